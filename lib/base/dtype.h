@@ -1,0 +1,26 @@
+/* The element types. */
+#pragma once
+
+#include "base/util.h"
+
+enum { DTYPE_COUNT = KVL_U8 - KVL_F32 + 1 };
+
+static inline bool dtype_valid(uint32_t dtype)
+{
+	return dtype >= KVL_F32 && dtype <= KVL_U8;
+}
+
+static inline size_t dtype_size(uint32_t dtype)
+{
+	static const uint8_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 4, 8, 1, 1};
+
+	return sizes[dtype - KVL_F32];
+}
+
+static inline const char *dtype_name(uint32_t dtype)
+{
+	static const char *const names[DTYPE_COUNT] = {"f32", "f64", "f16", "bf16",
+						       "i32", "i64", "i8",  "u8"};
+
+	return names[dtype - KVL_F32];
+}

@@ -1,0 +1,82 @@
+/*
+ * Settings. One table drives kvl_open's name=value strings, the KVLANE_NAME variables, the --name
+ * flags of the commands and docs/options.md.
+ */
+#pragma once
+
+#include "base/util.h"
+
+enum { HOST_MAX = 256, PATH_BYTES = 1024, TOKEN_MAX = 256 };
+enum { MAX_WORKERS = 16384, MAX_SERVERS = 4096, MAX_LANES = 64 };
+
+enum transport { TRANSPORT_AUTO, TRANSPORT_RDMA, TRANSPORT_SHM, TRANSPORT_TCP };
+enum isa { ISA_AUTO, ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_NEON, ISA_COUNT };
+enum log_level { LOG_OFF, LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG };
+enum binding { BIND_NUMA, BIND_CORE, BIND_NONE };
+
+struct host_port {
+	char host[HOST_MAX]; /* a name or a bare address, with no brackets */
+	uint16_t port;       /* 0 if not given */
+};
+
+struct port_range {
+	uint16_t first, last; /* both 0: any port */
+};
+
+struct options {
+	enum kvl_role role;
+	int rank;      /* binding; -1 if not given */
+	int rank_wish; /* from DMLC_*_ID; -1 if not given */
+	int workers, servers;
+	int observer;
+	bool alone; /* no settings describe a job */
+	struct host_port scheduler;
+	char rendezvous[PATH_BYTES];
+
+	int transport; /* enum transport */
+	char interface[HOST_MAX];
+	struct host_port advertise;
+	struct port_range ports;
+	char device[HOST_MAX];
+	int traffic_class; /* -1: the device's default */
+	int ack_timeout;
+
+	char token[TOKEN_MAX];
+	char token_file[PATH_BYTES];
+	int auth;
+
+	uint64_t start_timeout, peer_timeout, stall_warning; /* nanoseconds; 0 is none */
+
+	int lanes; /* 0: from the machine */
+	int bind;  /* enum binding */
+	int isa;   /* enum isa */
+	uint64_t ring_bytes, pool_bytes;
+	int spin_us;
+	int log; /* enum log_level */
+};
+
+/* An option as the manual and --help show it. */
+struct option_doc {
+	const char *name;     /* with underscores; a flag has hyphens in their place */
+	const char *values;   /* such as "HOST:PORT" or "auto|rdma|shm|tcp" */
+	const char *fallback; /* the default, in words */
+	const char *help;
+};
+
+/* The table's rows in turn; NULL past the last. */
+const struct option_doc *kvi_option_doc(size_t index);
+
+/* Checks one value. `source` is what the message calls it, such as "--transport". */
+int kvi_option_check(const char *name, const char *value, const char *source);
+
+/* Reads the defaults, DMLC_*, KVLANE_* and `given`, each overriding those before it. */
+int kvi_options_load(struct options *options, const char *const *given);
+
+const char *kvi_transport_name(enum transport transport);
+const char *kvi_isa_name(enum isa isa);
+const char *kvi_role_name(enum kvl_role role);
+
+/* "4096", "64K", "1MiB", "1 GB": all in powers of two. Sets no message. */
+bool kvi_parse_bytes(const char *text, uint64_t *bytes);
+/* A whole decimal number within the bounds. Sets no message. */
+bool kvi_parse_int(const char *text, long low, long high, int *value);

@@ -1,0 +1,2 @@
+sum_sources = []
+sum_variants = []

@@ -1,0 +1,51 @@
+/*
+ * Fused many-input sums. A sum of any number of inputs is a sequence of passes of at most
+ * SUM_MAX_INPUTS, folded strictly left to right, so its bits depend on the order of the inputs and
+ * on nothing else: not on the grouping into passes, and not on the instruction set.
+ */
+#pragma once
+
+#include "base/options.h"
+
+enum { SUM_MAX_INPUTS = 8, SUM_MAX_OUTPUTS = 9 };
+
+/*
+ * No pointer needs any alignment. An output may be exactly an input or the base; nothing else may
+ * overlap.
+ */
+struct sum_pass {
+	uint32_t dtype;
+	size_t count; /* of elements */
+
+	const void *inputs[SUM_MAX_INPUTS];
+	unsigned input_count; /* at least 1 */
+
+	/* The partial sum between passes, in a wider type: kvi_sum_carry_size() per element. */
+	void *carry;
+	bool resume; /* start from the carry, not from the first input */
+
+	/* 0 for a sum, else the mean's divisor. The same in every pass of one sum. */
+	uint32_t divisor;
+
+	/* A pass with no outputs leaves its sum in the carry. The last pass has some. */
+	const void *base; /* if not NULL, the result is base + the sum or mean, rounded once */
+	void *outputs[SUM_MAX_OUTPUTS];
+	unsigned output_count;
+	unsigned streaming; /* bit i: nobody reads output i soon, so it may bypass the cache */
+};
+
+struct sum_kernels; /* one instruction set's */
+
+/* ISA_AUTO gives the best that this CPU has; -ENOTSUP names what it lacks. */
+int kvi_sum_select(enum isa isa, const struct sum_kernels **kernels);
+enum isa kvi_sum_isa(const struct sum_kernels *kernels);
+
+/* Streaming stores are ordered before later ordinary stores by the time this returns. */
+void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass);
+
+/* At most SUM_CARRY_FACTOR times the element's size. */
+size_t kvi_sum_carry_size(uint32_t dtype, bool mean);
+enum { SUM_CARRY_FACTOR = 4 };
+
+/* Round to nearest, and keep denormals, on this thread: it may have inherited another mode. */
+void kvi_sum_reset_fp_environment(void);
