@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # soft-roce/run sets the options
+# The QEMU command line of one guest. Paths are relative to the job directory, which keeps them
+# free of commas and short enough for Unix sockets.
+
+# One for each device, from the ranges reserved for documentation.
+readonly subnets=(192.0.2 198.51.100 203.0.113)
+
+add_processors_and_memory() {
+    if kvm_is_usable; then
+        qemu+=(-accel kvm -cpu host)
+    else
+        qemu+=(-accel 'tcg,thread=multi' -cpu max)
+    fi
+    local node node_cpus=$((cpus / numa_nodes)) node_mib=$((memory_mib / numa_nodes))
+    qemu+=(-smp "$cpus,sockets=$numa_nodes" -m "$((node_mib * numa_nodes))M")
+    ((numa_nodes > 1)) || return 0
+    for ((node = 0; node < numa_nodes; node++)); do
+        local cpu_range=$((node * node_cpus))-$(((node + 1) * node_cpus - 1))
+        qemu+=(-object "memory-backend-ram,id=memory$node,size=${node_mib}M"
+            -numa "node,nodeid=$node,cpus=$cpu_range,memdev=memory$node")
+    done
+}
+
+add_kernel() {
+    local guest=$1 used_subnets=${subnets[*]:0:devices}
+    local arguments=(
+        console=ttyS0 quiet panic=-1 oops=panic
+        # These cost an emulated CPU much and give a throwaway guest nothing.
+        mitigations=off cryptomgr.notests init_on_alloc=0
+        # On a busy host the kernel's checks of its clocks fail for no fault of the clocks.
+        no_timer_check tsc=reliable
+        "guest=$guest" "guests=$guests" "subnets=${used_subnets// /,}"
+        "rdma_command=$(find_command rdma)"
+    )
+    qemu+=(-kernel kernel -initrd initramfs -append "${arguments[*]}")
+}
+
+# The command's output leaves as the ports' log files, on descriptors 3 and 4. QEMU writes those
+# before the guest goes on (given ioeventfd=off), so a slow reader loses nothing at shutdown.
+add_ports() {
+    local guest=$1 port
+    qemu+=(-serial "file:console$guest" -device 'virtio-serial-pci,max_ports=4,ioeventfd=off'
+        -chardev "pipe,id=control,path=control$guest"
+        -chardev 'file,id=stdout,path=/dev/null,logfile=/dev/fd/3'
+        -chardev 'file,id=stderr,path=/dev/null,logfile=/dev/fd/4')
+    for port in control stdout stderr; do
+        qemu+=(-device "virtserialport,chardev=$port,name=$port")
+    done
+}
+
+# Guest 0's QEMU has a hub for each subnet, and the others plug into it by Unix sockets.
+add_network() {
+    local guest=$1 device peer cable mac
+    ((guests > 1)) || return 0
+    for ((device = 0; device < devices; device++)); do
+        if ((guest == 0)); then
+            qemu+=(-netdev "hubport,id=net$device,hubid=$device")
+            for ((peer = 1; peer < guests; peer++)); do
+                cable=cable$peer-$device
+                qemu+=(-netdev "stream,id=$cable,server=on,addr.type=unix,addr.path=$cable"
+                    -netdev "hubport,id=hub-$cable,hubid=$device,netdev=$cable")
+            done
+        else
+            cable=cable$guest-$device
+            qemu+=(-netdev "stream,id=net$device,server=off,addr.type=unix,addr.path=$cable")
+        fi
+        printf -v mac '52:54:00:00:%02x:%02x' "$device" "$((guest + 1))"
+        qemu+=(-device "virtio-net-pci,netdev=net$device,mac=$mac,romfile=")
+    done
+}
+
+# Sets the array `qemu`.
+make_qemu_command() {
+    local guest=$1
+    qemu=("$(find_command qemu-system-x86_64)" -nodefaults -no-user-config -no-reboot
+        -display none -nic none
+        -virtfs 'local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap')
+    add_processors_and_memory
+    add_kernel "$guest"
+    add_ports "$guest"
+    add_network "$guest"
+}
