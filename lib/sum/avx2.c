@@ -1,0 +1,61 @@
+/* AVX2 with F16C. */
+#include <immintrin.h>
+
+#define VECTOR_BYTES 32
+#define VECTOR_HAS_STREAMING
+#include "sum/loop.h"
+
+ALWAYS_INLINE __m128i low_half(vector value)
+{
+	return _mm256_castsi256_si128((__m256i)value);
+}
+
+ALWAYS_INLINE __m128i high_half(vector value)
+{
+	return _mm256_extracti128_si256((__m256i)value, 1);
+}
+
+ALWAYS_INLINE struct wide widen_f16(vector halves)
+{
+	return (struct wide){(vector)_mm256_cvtph_ps(low_half(halves)),
+			     (vector)_mm256_cvtph_ps(high_half(halves))};
+}
+
+ALWAYS_INLINE vector narrow_f16(struct wide floats)
+{
+	return (vector)_mm256_set_m128i(
+		_mm256_cvtps_ph((__m256)floats.high, _MM_FROUND_TO_NEAREST_INT),
+		_mm256_cvtps_ph((__m256)floats.low, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* Packing and unpacking work within each 128 bits; this puts the quarters back in order. */
+ALWAYS_INLINE __m256i swap_middle_quarters(__m256i value)
+{
+	return _mm256_permute4x64_epi64(value, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+ALWAYS_INLINE struct wide unpack_upper(vector halves)
+{
+	__m256i swapped = swap_middle_quarters((__m256i)halves), zero = _mm256_setzero_si256();
+
+	return (struct wide){(vector)_mm256_unpacklo_epi16(zero, swapped),
+			     (vector)_mm256_unpackhi_epi16(zero, swapped)};
+}
+
+ALWAYS_INLINE vector pack_upper(struct wide words)
+{
+	return (vector)swap_middle_quarters(
+		_mm256_packus_epi32((__m256i)(words.low >> 16), (__m256i)(words.high >> 16)));
+}
+
+ALWAYS_INLINE void store_streaming(char *to, vector value)
+{
+	_mm256_stream_si256((__m256i *)to, (__m256i)value);
+}
+
+ALWAYS_INLINE void fence_streaming(void)
+{
+	_mm_sfence();
+}
+
+const struct sum_kernels kvi_sum_avx2 = {ISA_AVX2, run_pass};

@@ -1,0 +1,40 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include "base/dtype.h"
+#include "sum/sum.h"
+
+/* Forced, so that a constant type or vector count selects its code at compile time. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+/* How one pass writes its outputs. */
+struct store_plan {
+	size_t head;        /* bytes before the first whole cache line */
+	unsigned streaming; /* bit i: output i is aligned after the head, and bypasses the cache */
+};
+
+struct sum_kernels {
+	enum isa isa;
+	/* Any pass but an integer mean. */
+	void (*run)(const struct sum_pass *pass, struct store_plan plan);
+};
+
+extern const struct sum_kernels kvi_sum_portable, kvi_sum_avx2, kvi_sum_avx512, kvi_sum_neon;
+
+void kvi_sum_integer_mean(const struct sum_pass *pass);
+
+static inline bool dtype_is_half(uint32_t dtype)
+{
+	return dtype == KVL_F16 || dtype == KVL_BF16;
+}
+
+static inline bool dtype_is_integer(uint32_t dtype)
+{
+	return dtype == KVL_I32 || dtype == KVL_I64 || dtype == KVL_I8 || dtype == KVL_U8;
+}
+
+/* An exact sum of bytes fits in 32 bits up to 2^23 inputs; wider integers double. */
+static inline size_t exact_sum_size(uint32_t dtype)
+{
+	return dtype_size(dtype) == 1 ? sizeof(int32_t) : 2 * dtype_size(dtype);
+}

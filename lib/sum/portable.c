@@ -1,0 +1,69 @@
+/* No intrinsics: the compiler maps these vectors to whatever the baseline processor has. */
+#define VECTOR_BYTES 16
+#include "sum/loop.h"
+
+/* Magnitudes as the bits of an f32, and how an f16's fields move to become them. */
+enum {
+	F32_INFINITY = 255 << 23,
+	F32_TWO_TO_16 = (127 + 16) << 23,       /* beyond every finite f16 */
+	F32_TWO_TO_MINUS_14 = (127 - 14) << 23, /* the least normal f16 */
+	F32_ONE_HALF = (127 - 1) << 23,
+	EXPONENT_REBIAS = (127 - 15) << 23,
+	EXTRA_FRACTION_BITS = 23 - 10,
+};
+
+ALWAYS_INLINE struct wide unpack_upper(vector halves)
+{
+	vector_u16 in = (vector_u16)halves;
+
+	return (struct wide){(vector){in[0], in[1], in[2], in[3]} << 16,
+			     (vector){in[4], in[5], in[6], in[7]} << 16};
+}
+
+ALWAYS_INLINE vector pack_upper(struct wide words)
+{
+	vector low = words.low >> 16, high = words.high >> 16;
+
+	return (vector)(vector_u16){low[0],  low[1],  low[2],  low[3],
+				    high[0], high[1], high[2], high[3]};
+}
+
+/* Here and below, each f16 is in the upper half of a word. */
+ALWAYS_INLINE vector f16_to_f32(vector halves)
+{
+	vector normal = ((halves & 0x7fff0000) >> (16 - EXTRA_FRACTION_BITS)) + EXPONENT_REBIAS;
+	/* Give a denormal the implicit one that it lacks, and subtract that again. */
+	vector denormal = (vector)((vector_f32)(normal + (1 << 23)) - 0x1p-14f);
+	vector bits = choose((vector_i32)normal < F32_TWO_TO_MINUS_14, denormal, normal);
+
+	bits = choose((vector_i32)normal >= F32_TWO_TO_16, normal | F32_INFINITY, bits);
+	return bits | (halves & 0x80000000);
+}
+
+ALWAYS_INLINE vector f32_to_f16(vector floats)
+{
+	vector magnitude = floats & 0x7fffffff;
+	vector odd = magnitude >> EXTRA_FRACTION_BITS & 1;
+	vector normal = (magnitude - EXPONENT_REBIAS + 0xfff + odd) >> EXTRA_FRACTION_BITS;
+	/* The last place of 0.5 is that of a denormal f16, so this addition does the rounding. */
+	vector denormal = (vector)((vector_f32)magnitude + 0.5f) - F32_ONE_HALF;
+	vector quiet = (vector)((vector_i32)magnitude > F32_INFINITY) & 0x0200;
+	vector bits = choose((vector_i32)magnitude < F32_TWO_TO_MINUS_14, denormal, normal);
+
+	bits = choose((vector_i32)magnitude >= F32_TWO_TO_16, quiet | 0x7c00, bits);
+	return bits << 16 | (floats & 0x80000000);
+}
+
+ALWAYS_INLINE struct wide widen_f16(vector halves)
+{
+	struct wide words = unpack_upper(halves);
+
+	return (struct wide){f16_to_f32(words.low), f16_to_f32(words.high)};
+}
+
+ALWAYS_INLINE vector narrow_f16(struct wide floats)
+{
+	return pack_upper((struct wide){f32_to_f16(floats.low), f32_to_f16(floats.high)});
+}
+
+const struct sum_kernels kvi_sum_portable = {ISA_PORTABLE, run_pass};

@@ -1,0 +1,60 @@
+/* Decides how a pass writes its outputs, and hands it to a kernel. */
+#include "sum/kernels.h"
+
+/* Below this, the extra step that aligns the stores and the fence cost more than they save. */
+enum { PLANNED_MIN_BYTES = 4096 };
+
+static size_t bytes_to_line(const void *pointer)
+{
+	return -(uintptr_t)pointer % CACHE_LINE;
+}
+
+/* An output that the pass also reads is in the cache already: streaming would only evict it. */
+static bool is_read(const struct sum_pass *pass, const void *output)
+{
+	for (unsigned i = 0; i < pass->input_count; i++) {
+		if (pass->inputs[i] == output)
+			return true;
+	}
+	return pass->base == output;
+}
+
+/*
+ * Steps can be aligned to one output only. That is the first that can stream, and those that share
+ * its alignment stream with it; if none can, it is the first of all.
+ */
+static struct store_plan plan_stores(const struct sum_pass *pass)
+{
+	size_t element = dtype_size(pass->dtype);
+	struct store_plan plan = {0};
+
+	if (pass->count * element < PLANNED_MIN_BYTES)
+		return plan;
+	for (unsigned i = 0; i < pass->output_count; i++) {
+		size_t head = bytes_to_line(pass->outputs[i]);
+		bool streams = pass->streaming >> i & 1 && !is_read(pass, pass->outputs[i]);
+
+		if (head & (element - 1))
+			continue; /* its lines begin in the middle of elements */
+		if (i == 0 || (streams && !plan.streaming))
+			plan.head = head;
+		if (streams && head == plan.head)
+			plan.streaming |= 1u << i;
+	}
+	return plan;
+}
+
+void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	if (pass->divisor && dtype_is_integer(pass->dtype))
+		kvi_sum_integer_mean(pass);
+	else
+		kernels->run(pass, plan_stores(pass));
+}
+
+size_t kvi_sum_carry_size(uint32_t dtype, bool mean)
+{
+	if (mean && dtype_is_integer(dtype))
+		return exact_sum_size(dtype);
+	return dtype_is_half(dtype) ? sizeof(float) : dtype_size(dtype);
+}

@@ -1,0 +1,74 @@
+/*
+ * The primitives that an instruction set gives to loop.h. Arithmetic needs none: it is written
+ * once, with the compiler's vector types.
+ *
+ * A variant defines VECTOR_BYTES, and VECTOR_HAS_MASKS or VECTOR_HAS_STREAMING if they apply,
+ * before it includes loop.h. It then defines the functions that are only declared here.
+ */
+#pragma once
+
+#include "sum/kernels.h"
+
+typedef uint8_t vector_u8 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vector_u16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vector_i32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vector_u32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t vector_u64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef float vector_f32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef double vector_f64 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Bits of any type. A cast between vector types changes none of them. */
+typedef vector_u32 vector;
+
+/* A vector's elements in the type that they are summed in. Only f16 and bf16 reach `high`. */
+struct wide {
+	vector low, high;
+};
+
+/* Between f16 and f32: to nearest even, denormals kept, and a NaN stays one. */
+ALWAYS_INLINE struct wide widen_f16(vector halves);
+ALWAYS_INLINE vector narrow_f16(struct wide floats);
+
+/* Between 16-bit elements and the upper halves of 32-bit ones, whose lower halves become 0. */
+ALWAYS_INLINE struct wide unpack_upper(vector halves);
+ALWAYS_INLINE vector pack_upper(struct wide words);
+
+/* These touch only the first `bytes`, fewer than VECTOR_BYTES. A load zeroes the rest. */
+#ifdef VECTOR_HAS_MASKS
+ALWAYS_INLINE vector load_partial(const char *from, size_t bytes);
+ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes);
+#else
+ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
+{
+	vector value = {0};
+
+	memcpy(&value, from, bytes);
+	return value;
+}
+
+ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
+{
+	memcpy(to, &value, bytes);
+}
+#endif
+
+/* An aligned store that bypasses the cache, and the fence that orders it before later stores. */
+#ifdef VECTOR_HAS_STREAMING
+ALWAYS_INLINE void store_streaming(char *to, vector value);
+ALWAYS_INLINE void fence_streaming(void);
+#else
+ALWAYS_INLINE void store_streaming(char *to, vector value)
+{
+	memcpy(to, &value, sizeof(value));
+}
+
+ALWAYS_INLINE void fence_streaming(void)
+{
+}
+#endif
+
+/* `mask` is a comparison's result: all ones or all zeros in each element. */
+ALWAYS_INLINE vector choose(vector_i32 mask, vector if_set, vector if_clear)
+{
+	return ((vector)mask & if_set) | (~(vector)mask & if_clear);
+}
