@@ -11,6 +11,14 @@ subdir('sum')
 
 lib_sources = files(
   'base/error.c',
+  'base/heap.c',
+  'base/log.c',
+  'base/option_table.c',
+  'base/options.c',
+  'base/parse.c',
+  'base/slab.c',
+  'base/text.c',
+  'base/thread.c',
 )
 
 # The commands and the unit tests link this for the internal (kvi_) functions.

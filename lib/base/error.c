@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
 static _Thread_local char message[ERROR_MAX];
 
@@ -14,12 +15,17 @@ static void set_message(const char *format, va_list args, int cause)
 {
 	char text[ERROR_MAX]; /* an argument may be the old message */
 	char buffer[128];
+	struct rlimit limit;
 
 	vsnprintf(text, sizeof(text), format, args);
 	size_t used = strlen(text);
 	if (cause)
 		snprintf(text + used, sizeof(text) - used, ": %s",
 			 strerror_r(cause, buffer, sizeof(buffer)));
+	used = strlen(text);
+	if (cause == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0)
+		snprintf(text + used, sizeof(text) - used, " (the limit is %ju: raise ulimit -n)",
+			 (uintmax_t)limit.rlim_cur);
 	memcpy(message, text, strlen(text) + 1);
 }
 

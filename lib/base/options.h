@@ -46,13 +46,15 @@ struct options {
 	int auth;
 
 	uint64_t start_timeout, peer_timeout, stall_warning; /* nanoseconds; 0 is none */
+	bool peer_timeout_given;
 
-	int lanes; /* 0: from the machine */
-	int bind;  /* enum binding */
-	int isa;   /* enum isa */
-	uint64_t ring_bytes, pool_bytes;
-	int spin_us;
-	int log; /* enum log_level */
+	int lanes;           /* 0: from the machine */
+	int bind;            /* enum binding */
+	int isa;             /* enum isa */
+	uint64_t ring_bytes; /* 0: from the budget */
+	uint64_t pool_bytes;
+	int spin_us; /* -1: by how crowded the host is */
+	int log;     /* enum log_level */
 };
 
 /* An option as the manual and --help show it. */
@@ -80,3 +82,7 @@ const char *kvi_role_name(enum kvl_role role);
 bool kvi_parse_bytes(const char *text, uint64_t *bytes);
 /* A whole decimal number within the bounds. Sets no message. */
 bool kvi_parse_int(const char *text, long low, long high, int *value);
+/* "host", "host:port", "::1" or "[::1]:port". Sets no message. */
+bool kvi_parse_host_port(const char *text, struct host_port *address);
+/* Decimal seconds, in nanoseconds. Sets no message. */
+bool kvi_parse_seconds(const char *text, uint64_t *nanoseconds);

@@ -16,7 +16,8 @@
 #define GiB ((size_t)1 << 30)
 #define CACHE_LINE 64
 
-#define PRINTF_LIKE(format_index, first_arg) __attribute__((format(printf, format_index, first_arg)))
+#define PRINTF_LIKE(format_index, first_arg)                                                       \
+	__attribute__((format(printf, format_index, first_arg)))
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 

@@ -1,0 +1,244 @@
+#include "base/option_table.h"
+
+#include <stdio.h>
+#include <strings.h>
+
+#include "base/error.h"
+#include "base/text.h"
+
+#define FIELD(kind, name) .type = OPTION_##kind, .offset = offsetof(struct options, name)
+#define TEXT(name) FIELD(TEXT, name), .high = sizeof(((struct options *)0)->name)
+
+static const struct option_row rows[] = {
+	{{"role", "worker|server|scheduler", "worker", "What this process is."},
+	 FIELD(KEYWORD, role),
+	 .low = KVL_ROLE_WORKER,
+	 .dmlc = "DMLC_ROLE"},
+	{{"rank", "N", "assigned", "This node's rank within its role."},
+	 FIELD(INT, rank),
+	 .high = MAX_WORKERS - 1},
+	{{"scheduler", "HOST:PORT", "none", "Where the scheduler listens."},
+	 FIELD(HOST_PORT, scheduler),
+	 .dmlc = "DMLC_PS_ROOT_URI"},
+	{{"workers", "N", "none", "How many workers the job has, observers included."},
+	 FIELD(INT, workers),
+	 .low = 1,
+	 .high = MAX_WORKERS,
+	 .dmlc = "DMLC_NUM_WORKER"},
+	{{"servers", "N", "0", "How many servers; with 0, one worker on each host runs one."},
+	 FIELD(INT, servers),
+	 .high = MAX_SERVERS,
+	 .dmlc = "DMLC_NUM_SERVER"},
+	{{"observer", "on|off", "off", "This worker is in no round."}, FIELD(SWITCH, observer)},
+	{{"rendezvous", "FILE", "none", "A shared file for the scheduler's address and the token."},
+	 TEXT(rendezvous)},
+	{{"transport", "auto|rdma|shm|tcp", "auto", "The link between workers and servers."},
+	 FIELD(KEYWORD, transport)},
+	{{"interface", "NAME", "the one that routes to the scheduler",
+	  "The network interface that servers listen on."},
+	 TEXT(interface),
+	 .dmlc = "DMLC_INTERFACE"},
+	{{"advertise", "HOST[:PORT]", "the address it listens on",
+	  "The address at which workers reach this server."},
+	 FIELD(HOST_PORT, advertise),
+	 .dmlc = "DMLC_NODE_HOST"},
+	{{"ports", "FIRST[-LAST]", "any", "The ports that a server's lanes may listen on."},
+	 FIELD(PORTS, ports)},
+	{{"device", "NAME[,NAME...]", "the nearest", "The RDMA devices to use."}, TEXT(device)},
+	{{"traffic_class", "N", "the device's", "RoCE's type of service (DSCP times 4)."},
+	 FIELD(INT, traffic_class),
+	 .high = 255},
+	{{"ack_timeout", "N", "16", "RDMA resends after 4.096 us times 2 to this power."},
+	 FIELD(INT, ack_timeout),
+	 .low = 1,
+	 .high = 31},
+	{{"token", "TEXT", "from token_file", "The job's secret."}, TEXT(token)},
+	{{"token_file", "FILE", "~/.config/kvlane/token", "A file that holds the job's secret."},
+	 TEXT(token_file)},
+	{{"auth", "on|off", "on", "Off lets anyone who can reach the ports join the job."},
+	 FIELD(SWITCH, auth)},
+	{{"start_timeout", "SECONDS", "300",
+	  "How long the job may take to assemble; 0 is no limit."},
+	 FIELD(SECONDS, start_timeout)},
+	{{"peer_timeout", "SECONDS", "60", "How long a node may be silent; 0 is no limit."},
+	 FIELD(SECONDS, peer_timeout),
+	 .dmlc = "PS_HEARTBEAT_TIMEOUT"},
+	{{"stall_warning", "SECONDS", "10, or peer_timeout if less",
+	  "When a wait logs who is missing; 0 is never."},
+	 FIELD(SECONDS, stall_warning)},
+	{{"lanes", "N", "one per NUMA node or 100 Gb/s", "A server's summing threads."},
+	 FIELD(INT, lanes),
+	 .low = 1,
+	 .high = MAX_LANES},
+	{{"bind", "numa|core|none", "numa", "What a lane is bound to."}, FIELD(KEYWORD, bind)},
+	{{"isa", "auto|portable|avx2|avx512|neon", "auto", "The kernels' instruction set."},
+	 FIELD(KEYWORD, isa)},
+	{{"ring_bytes", "BYTES", "256K, less with many links",
+	  "Each direction of a link; rounded down to a power of two."},
+	 FIELD(BYTES, ring_bytes),
+	 .low = 4 * KiB,
+	 .high = 4 * MiB},
+	{{"pool_bytes", "BYTES", "16M", "A lane's staging memory."},
+	 FIELD(BYTES, pool_bytes),
+	 .low = 1 * MiB,
+	 .high = 1 * GiB},
+	{{"spin_us", "N", "100, or 0 on a crowded host", "Microseconds of polling before a sleep."},
+	 FIELD(INT, spin_us),
+	 .high = 1000000},
+	{{"log", "off|error|warn|info|debug", "warn", "What goes to standard error."},
+	 FIELD(KEYWORD, log)},
+};
+
+const struct option_row *kvi_option_row(size_t index)
+{
+	return index < ARRAY_SIZE(rows) ? &rows[index] : NULL;
+}
+
+const struct option_doc *kvi_option_doc(size_t index)
+{
+	return index < ARRAY_SIZE(rows) ? &rows[index].doc : NULL;
+}
+
+const struct option_row *kvi_option_find(const char *name, size_t length)
+{
+	char wanted[64];
+
+	if (length >= sizeof(wanted))
+		return NULL;
+	memcpy(wanted, name, length);
+	wanted[length] = '\0';
+	kvi_text_trim(wanted, sizeof(wanted), wanted);
+	for (char *hyphen = wanted; (hyphen = strchr(hyphen, '-'));)
+		*hyphen = '_';
+	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
+		if (strcasecmp(wanted, rows[i].doc.name) == 0)
+			return &rows[i];
+	return NULL;
+}
+
+/* The place of `word` in "a|b|c", or -1. */
+static int keyword_index(const char *keywords, const char *word)
+{
+	for (int index = 0; *keywords; index++) {
+		size_t length = strcspn(keywords, "|");
+
+		if (length == strlen(word) && strncasecmp(keywords, word, length) == 0)
+			return index;
+		keywords += length + (keywords[length] == '|');
+	}
+	return -1;
+}
+
+static bool parse_ports(char *text, struct port_range *ports)
+{
+	char *hyphen = strchr(text, '-');
+	int first, last;
+
+	if (hyphen)
+		*hyphen = '\0';
+	if (!kvi_parse_int(text, 1, UINT16_MAX, &first) ||
+	    !kvi_parse_int(hyphen ? hyphen + 1 : text, first, UINT16_MAX, &last))
+		return false;
+	*ports = (struct port_range){(uint16_t)first, (uint16_t)last};
+	return true;
+}
+
+static bool parse(const struct option_row *row, char *text, void *field)
+{
+	uint64_t *bytes = field;
+	int *number = field;
+	int index;
+
+	switch (row->type) {
+	case OPTION_INT:
+		return kvi_parse_int(text, row->low, row->high, number);
+	case OPTION_KEYWORD:
+		index = keyword_index(row->doc.values, text);
+		*number = (int)row->low + index;
+		return index >= 0;
+	case OPTION_SWITCH:
+		index = keyword_index("off|on|0|1|no|yes|false|true", text);
+		*number = index % 2;
+		return index >= 0;
+	case OPTION_TEXT:
+		return *text && kvi_text_trim(field, (size_t)row->high, text);
+	case OPTION_SECONDS:
+		return kvi_parse_seconds(text, field);
+	case OPTION_BYTES:
+		return kvi_parse_bytes(text, bytes) && *bytes >= (uint64_t)row->low &&
+		       *bytes <= (uint64_t)row->high;
+	case OPTION_HOST_PORT:
+		return kvi_parse_host_port(text, field);
+	case OPTION_PORTS:
+		return parse_ports(text, field);
+	}
+	return false;
+}
+
+static struct phrase expectation(const struct option_row *row)
+{
+	struct phrase phrase;
+	char *text = phrase.text;
+	size_t size = sizeof(phrase.text);
+
+	if (row->type == OPTION_INT)
+		snprintf(text, size, "a whole number from %ld to %ld", row->low, row->high);
+	else if (row->type == OPTION_BYTES)
+		snprintf(text, size, "a size from %s to %s",
+			 kvi_bytes_text((uint64_t)row->low).text,
+			 kvi_bytes_text((uint64_t)row->high).text);
+	else if (row->type == OPTION_SECONDS)
+		snprintf(text, size, "a number of seconds, such as 30 or 0.5");
+	else if (row->type == OPTION_HOST_PORT || row->type == OPTION_PORTS)
+		snprintf(text, size, "%s, with ports from 1 to 65535", row->doc.values);
+	else
+		snprintf(text, size, "%s", row->doc.values);
+	return phrase;
+}
+
+int kvi_option_store(const struct option_row *row, const char *value, const char *source,
+		     struct options *options)
+{
+	char text[PATH_BYTES];
+
+	if (kvi_text_trim(text, sizeof(text), value) &&
+	    parse(row, text, (char *)options + row->offset))
+		return 0;
+	if (row->type == OPTION_TEXT) /* not shown: it may be the token */
+		return kvi_fail(-EINVAL, "%s must have 1 to %ld bytes", source, row->high - 1);
+	kvi_text_copy(text, 80, value);
+	kvi_text_sanitize(text, 80);
+	return kvi_fail(-EINVAL, "%s is \"%s\", but must be %s", source, text,
+			expectation(row).text);
+}
+
+int kvi_option_check(const char *name, const char *value, const char *source)
+{
+	const struct option_row *row = kvi_option_find(name, strlen(name));
+	struct options scratch;
+
+	if (!row)
+		return kvi_fail(-EINVAL, "%s is not an option", source);
+	return kvi_option_store(row, value, source, &scratch);
+}
+
+const char *kvi_transport_name(enum transport transport)
+{
+	static const char *const names[] = {"auto", "rdma", "shm", "tcp"};
+
+	return names[transport];
+}
+
+const char *kvi_isa_name(enum isa isa)
+{
+	static const char *const names[] = {"auto", "portable", "avx2", "avx512", "neon"};
+
+	return names[isa];
+}
+
+const char *kvi_role_name(enum kvl_role role)
+{
+	static const char *const names[] = {"worker", "server", "scheduler"};
+
+	return names[role - KVL_ROLE_WORKER];
+}

@@ -1,0 +1,90 @@
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+struct phrase kvi_bytes_text(uint64_t bytes)
+{
+	static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+	struct phrase phrase;
+	double amount = (double)bytes;
+	size_t unit = 0;
+
+	for (; amount >= 1024; unit++)
+		amount /= 1024;
+	snprintf(phrase.text, sizeof(phrase.text), "%.4g %s", amount, units[unit]);
+	return phrase;
+}
+
+struct phrase kvi_ranks_text(const char *noun, const bool *chosen, size_t count)
+{
+	struct phrase phrase;
+	size_t total = 0;
+	size_t shown = 0;
+
+	for (size_t rank = 0; rank < count; rank++)
+		total += chosen[rank];
+	snprintf(phrase.text, sizeof(phrase.text), "%s%s%s", total ? "" : "no ", noun,
+		 total == 1 ? "" : "s");
+
+	for (size_t first = 0, last; shown < total; first = last + 1) {
+		while (!chosen[first])
+			first++;
+		for (last = first; last + 1 < count && chosen[last + 1];)
+			last++;
+		if (strlen(phrase.text) > sizeof(phrase.text) - 48) {
+			kvi_text_append(phrase.text, sizeof(phrase.text), " and %zu more",
+					total - shown);
+			break;
+		}
+		kvi_text_append(phrase.text, sizeof(phrase.text), "%s %zu", shown ? "," : "",
+				first);
+		if (last > first)
+			kvi_text_append(phrase.text, sizeof(phrase.text), "%s%zu",
+					last == first + 1 ? ", " : "-", last);
+		shown += last - first + 1;
+	}
+	return phrase;
+}
+
+void kvi_text_copy(char *buffer, size_t size, const char *text)
+{
+	snprintf(buffer, size, "%s", text);
+}
+
+void kvi_text_append(char *buffer, size_t size, const char *format, ...)
+{
+	size_t used = strlen(buffer);
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(buffer + used, size - used, format, args);
+	va_end(args);
+}
+
+bool kvi_text_trim(char *buffer, size_t size, const char *text)
+{
+	static const char spaces[] = " \t\r\n\v\f";
+
+	if (strncmp(text, "\xef\xbb\xbf", 3) == 0)
+		text += 3;
+	text += strspn(text, spaces);
+
+	size_t length = strlen(text);
+
+	while (length && strchr(spaces, text[length - 1]))
+		length--;
+	if (length >= size)
+		return false;
+	memmove(buffer, text, length);
+	buffer[length] = '\0';
+	return true;
+}
+
+void kvi_text_sanitize(char *buffer, size_t size)
+{
+	buffer[size - 1] = '\0';
+	for (; *buffer; buffer++)
+		if ((unsigned char)*buffer < ' ' || *buffer == 0x7f)
+			*buffer = '?';
+}

@@ -1,0 +1,23 @@
+/* Pieces of messages. */
+#pragma once
+
+#include "base/util.h"
+
+/* A short string that is returned by value: printf("%s", kvi_bytes_text(n).text). */
+struct phrase {
+	char text[160];
+};
+
+/* "64 MiB" */
+struct phrase kvi_bytes_text(uint64_t bytes);
+/* "worker 2", "workers 0, 3-7" or "no workers": the ranks below `count` that are chosen. */
+struct phrase kvi_ranks_text(const char *noun, const bool *chosen, size_t count);
+
+/* These cut what doesn't fit. */
+void kvi_text_copy(char *buffer, size_t size, const char *text);
+void kvi_text_append(char *buffer, size_t size, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* Copies without surrounding white space or a byte-order mark. False if it doesn't fit. */
+bool kvi_text_trim(char *buffer, size_t size, const char *text);
+/* Ends a peer's text within its field, and blots out what a terminal or a log would act on. */
+void kvi_text_sanitize(char *buffer, size_t size);
