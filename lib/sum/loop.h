@@ -17,7 +17,8 @@ _Static_assert(STEP_BYTES >= CACHE_LINE, "a head must be shorter than a whole st
 enum { PREFETCH_DISTANCE = 1024 };
 
 /* Unrolled, so that arrays of vectors live in registers. */
-#define for_each_vector(v, step) _Pragma("GCC unroll 4") for (size_t v = 0; v < (step).vectors; v++)
+#define for_each_vector(v, step)                                                                   \
+	_Pragma("GCC unroll 4") for (size_t v = 0; (v) < (step).vectors; (v)++)
 
 struct step {
 	uint32_t dtype;     /* a constant */

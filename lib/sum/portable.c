@@ -12,20 +12,25 @@ enum {
 	EXTRA_FRACTION_BITS = 23 - 10,
 };
 
+/* A struct wide as one vector, so that a conversion can go between it and a vector of halves. */
+union words {
+	struct wide wide;
+	uint32_t all __attribute__((vector_size(2 * VECTOR_BYTES)));
+};
+
 ALWAYS_INLINE struct wide unpack_upper(vector halves)
 {
-	vector_u16 in = (vector_u16)halves;
+	union words words;
 
-	return (struct wide){(vector){in[0], in[1], in[2], in[3]} << 16,
-			     (vector){in[4], in[5], in[6], in[7]} << 16};
+	words.all = __builtin_convertvector((vector_u16)halves, __typeof__(words.all));
+	return (struct wide){words.wide.low << 16, words.wide.high << 16};
 }
 
 ALWAYS_INLINE vector pack_upper(struct wide words)
 {
-	vector low = words.low >> 16, high = words.high >> 16;
+	union words shifted = {.wide = {words.low >> 16, words.high >> 16}};
 
-	return (vector)(vector_u16){low[0],  low[1],  low[2],  low[3],
-				    high[0], high[1], high[2], high[3]};
+	return (vector) __builtin_convertvector(shifted.all, vector_u16);
 }
 
 /* Here and below, each f16 is in the upper half of a word. */
