@@ -1,0 +1,30 @@
+sum_checks = files('checks.c', 'examples.c', 'reference.c', 'trial.c')
+
+test_sum = executable('test_sum', 'test_sum.c', sum_checks, dependencies: [cmocka_dep, internal_dep])
+test('sum-dispatch', test_sum, env: tap_env, protocol: 'tap')
+
+native_isas = {'x86_64': ['avx2', 'avx512'], 'aarch64': ['neon']}
+foreach isa : ['portable'] + native_isas.get(host_machine.cpu_family(), [])
+  test('sum-' + isa, test_sum, args: isa, env: tap_env, protocol: 'tap', timeout: 300)
+endforeach
+
+if host_machine.cpu_family() != 'aarch64'
+  test(
+    'sum-neon-emulated',
+    find_program('run-emulated-neon'),
+    args: [
+      ['-std=c11', '-O2', '-D_GNU_SOURCE', '-ffp-contract=off'],
+      ['-Werror', '-Wall', '-Wextra', '-Wformat=2', '-Wno-format-truncation'],
+      ['-Wmissing-prototypes', '-Wshadow', '-Wstrict-prototypes', '-Wvla'],
+      '-I' + meson.project_source_root() / 'include',
+      '-I' + meson.project_source_root() / 'lib',
+      files('emulated_neon.c', '../../lib/base/error.c'),
+      sum_checks,
+      sum_common_sources,
+      sum_neon_sources,
+    ],
+    protocol: 'tap',
+    suite: 'slow',
+    timeout: 600,
+  )
+endif
