@@ -1,0 +1,296 @@
+/*
+ * `kvlane-bench sum`: the kernels alone, on one thread. Each round times the sum, a bare read of
+ * its inputs and, for f32, a copy and saxpy calls, so that all three meet the same disturbances.
+ */
+#include "sum.h"
+
+#include <getopt.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/dtype.h"
+#include "base/error.h"
+#include "stats.h"
+#include "sum_workload.h"
+
+#define MAX_SIZE (4 * GiB) /* saxpy's count is an int */
+
+enum { MAX_ROUNDS = 1000000, EXIT_USAGE = 2 };
+
+static const char usage[] =
+	"Usage: kvlane-bench sum [OPTION...]\n"
+	"Times the summing kernels on one thread, beside a bare read of the inputs and, for f32,\n"
+	"a copy and OpenBLAS saxpy calls. Bandwidths count the inputs' bytes.\n"
+	"\n"
+	"  --inputs N    how many to sum (default 8)\n"
+	"  --size BYTES  of each input, such as 4096 or 64M (default: a sweep from 8 B to 64 MiB)\n"
+	"  --dtype T     f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
+	"  --isa I       auto (default), portable, avx2, avx512 or neon\n"
+	"  --rounds R    samples of each size (default: fewer as the size grows)\n"
+	"  --json        one JSON object a line, in place of the table\n"
+	"  --help\n";
+
+struct settings {
+	struct sum_spec spec; /* a size of 0: the sweep */
+	int rounds;           /* 0: by size */
+	bool json, help;
+};
+
+/* ---- Measuring and reporting ---------------------------------------------------------------- */
+
+enum contender { KERNELS, READ, SAXPY, CONTENDER_COUNT };
+
+struct result {
+	struct sum_spec spec;
+	size_t rounds, calls_per_round;
+	struct percentiles times[CONTENDER_COUNT]; /* of one call */
+	bool verified;
+};
+
+static int measure(const struct sum_workload *work, size_t rounds, struct result *result)
+{
+	static void (*const run[])(const struct sum_workload *) = {sum_with_kernels, read_inputs,
+								   sum_with_saxpy};
+	const struct sum_spec *spec = &work->spec;
+	uint64_t bytes = spec->inputs * spec->size;
+	size_t contenders = spec->saxpy ? CONTENDER_COUNT : SAXPY;
+	size_t calls = clamp_u64(256 * KiB / bytes, 1, 100); /* or reading the clock would show */
+
+	if (!rounds)
+		rounds = clamp_u64(GiB / bytes, 15, 1000);
+
+	uint64_t *samples = calloc(contenders * rounds, sizeof(*samples));
+
+	if (!samples)
+		return kvi_fail_memory("the samples");
+	for (size_t c = 0; c < contenders; c++)
+		run[c](work);
+	for (size_t round = 0; round < rounds; round++) {
+		for (size_t c = 0; c < contenders; c++) {
+			uint64_t start = clock_now();
+
+			for (size_t call = 0; call < calls; call++)
+				run[c](work);
+			samples[c * rounds + round] = div_up(clock_now() - start, calls);
+		}
+	}
+	*result = (struct result){.spec = *spec, .rounds = rounds, .calls_per_round = calls};
+	for (size_t c = 0; c < contenders; c++)
+		result->times[c] = percentiles_of(samples + c * rounds, rounds);
+	result->verified = sum_workload_verify(work);
+	free(samples);
+	return 0;
+}
+
+static double bandwidth(const struct result *result, enum contender c)
+{
+	return bytes_per_second(result->spec.inputs * result->spec.size, result->times[c].median);
+}
+
+/* How many times as fast the kernels are. */
+static double speedup(const struct result *result, enum contender c)
+{
+	return bandwidth(result, KERNELS) / bandwidth(result, c);
+}
+
+static int print_json(const struct result *result)
+{
+	const struct sum_spec *spec = &result->spec;
+	bool saxpy = spec->saxpy;
+
+	/* clang-format off */
+	return print_json_line(json_pack(
+		"{ss ss sI si si ss ss sI sI sf sf sf sf sf so so sb}",
+		"benchmark", "sum",
+		"transport", "none",
+		"size", (json_int_t)result->spec.size,
+		"keys", 1,
+		"inputs", spec->inputs,
+		"dtype", dtype_name(spec->dtype),
+		"isa", kvi_isa_name(kvi_sum_isa(spec->kernels)),
+		"rounds", (json_int_t)result->rounds,
+		"calls_per_round", (json_int_t)result->calls_per_round,
+		"median_us", in_microseconds(result->times[KERNELS].median),
+		"p99_us", in_microseconds(result->times[KERNELS].p99),
+		"bytes_per_second", bandwidth(result, KERNELS),
+		"read_bytes_per_second", bandwidth(result, READ),
+		"vs_read", speedup(result, READ),
+		"saxpy_median_us",
+			saxpy ? json_real(in_microseconds(result->times[SAXPY].median)) : json_null(),
+		"vs_saxpy", saxpy ? json_real(speedup(result, SAXPY)) : json_null(),
+		"verified", result->verified));
+	/* clang-format on */
+}
+
+static void print_heading(const struct sum_spec *spec)
+{
+	printf("sum of %d x %s, %s kernels, one thread\n", spec->inputs, dtype_name(spec->dtype),
+	       kvi_isa_name(kvi_sum_isa(spec->kernels)));
+	printf("%10s %9s %9s %10s %10s %8s", "size", "p50", "p99", "bandwidth", "bare read",
+	       "vs read");
+	if (spec->saxpy)
+		printf(" %10s %8s", "copy+saxpy", "vs saxpy");
+	printf(" %9s\n", "verified");
+}
+
+static void print_row(const struct result *result)
+{
+	printf("%10s %9s %9s %10s %10s %7.2fx", format_size(result->spec.size).text,
+	       format_time(result->times[KERNELS].median).text,
+	       format_time(result->times[KERNELS].p99).text,
+	       format_rate(bandwidth(result, KERNELS)).text,
+	       format_rate(bandwidth(result, READ)).text, speedup(result, READ));
+	if (result->spec.saxpy)
+		printf(" %10s %7.2fx", format_time(result->times[SAXPY].median).text,
+		       speedup(result, SAXPY));
+	printf(" %9s\n", result->verified ? "yes" : "NO");
+	fflush(stdout);
+}
+
+static int run_size(const struct settings *settings, uint64_t size)
+{
+	struct sum_spec spec = settings->spec;
+	struct sum_workload work;
+	struct result result;
+
+	spec.size = size;
+	int status = sum_workload_open(&work, &spec);
+
+	if (!status)
+		status = measure(&work, settings->rounds, &result);
+	sum_workload_close(&work);
+	if (status)
+		return status;
+	if (settings->json)
+		status = print_json(&result);
+	else
+		print_row(&result);
+	return result.verified ? status
+			       : kvi_fail(-EDOM, "wrong sum at %s", format_size(size).text);
+}
+
+static int run_sizes(const struct settings *settings)
+{
+	int status = 0;
+
+	if (!settings->json)
+		print_heading(&settings->spec);
+	if (settings->spec.size)
+		return run_size(settings, settings->spec.size);
+	for (size_t i = 0; sweep_size(i) && !status; i++)
+		status = run_size(settings, sweep_size(i));
+	return status;
+}
+
+/* ---- The command line ----------------------------------------------------------------------- */
+
+static int parse_count(const char *flag, const char *text, int max, int *count)
+{
+	if (!kvi_parse_int(text, 1, max, count))
+		return kvi_fail(-EINVAL, "%s takes a number from 1 to %d, not '%s'", flag, max,
+				text);
+	return 0;
+}
+
+static int parse_size(const char *text, uint64_t *size)
+{
+	if (!kvi_parse_bytes(text, size) || *size == 0 || *size > MAX_SIZE)
+		return kvi_fail(-EINVAL, "--size takes from 1 B to %s, such as 64M, not '%s'",
+				format_size(MAX_SIZE).text, text);
+	return 0;
+}
+
+static int parse_dtype(const char *text, uint32_t *dtype)
+{
+	for (*dtype = KVL_F32; dtype_valid(*dtype); ++*dtype) {
+		if (strcasecmp(text, dtype_name(*dtype)) == 0)
+			return 0;
+	}
+	return kvi_fail(-EINVAL, "--dtype takes f32, f64, f16, bf16, i32, i64, i8 or u8, not '%s'",
+			text);
+}
+
+static int parse_isa(const char *text, const struct sum_kernels **kernels)
+{
+	for (enum isa isa = ISA_AUTO; isa < ISA_COUNT; isa++) {
+		if (strcasecmp(text, kvi_isa_name(isa)) == 0)
+			return kvi_sum_select(isa, kernels);
+	}
+	return kvi_fail(-EINVAL, "--isa takes auto, portable, avx2, avx512 or neon, not '%s'",
+			text);
+}
+
+static int parse_flag(int flag, const char *word, struct settings *settings)
+{
+	switch (flag) {
+	case 'n':
+		return parse_count("--inputs", optarg, MAX_WORKERS, &settings->spec.inputs);
+	case 'r':
+		return parse_count("--rounds", optarg, MAX_ROUNDS, &settings->rounds);
+	case 's':
+		return parse_size(optarg, &settings->spec.size);
+	case 'd':
+		return parse_dtype(optarg, &settings->spec.dtype);
+	case 'i':
+		return parse_isa(optarg, &settings->spec.kernels);
+	case 'j':
+		settings->json = true;
+		return 0;
+	case 'h':
+		settings->help = true;
+		return 0;
+	case ':':
+		return kvi_fail(-EINVAL, "%s needs a value", word);
+	default:
+		return kvi_fail(-EINVAL, "unknown option '%s'", word);
+	}
+}
+
+static int parse_arguments(int argc, char **argv, struct settings *settings)
+{
+	static const struct option flags[] = {
+		{"inputs", required_argument, NULL, 'n'}, {"rounds", required_argument, NULL, 'r'},
+		{"size", required_argument, NULL, 's'},   {"dtype", required_argument, NULL, 'd'},
+		{"isa", required_argument, NULL, 'i'},    {"json", no_argument, NULL, 'j'},
+		{"help", no_argument, NULL, 'h'},         {0},
+	};
+	int status = kvi_sum_select(ISA_AUTO, &settings->spec.kernels);
+
+	for (optind = 1; optind < argc && !status;) {
+		const char *word = argv[optind];
+		int flag = getopt_long(argc, argv, "+:h", flags, NULL);
+
+		if (flag == -1)
+			return kvi_fail(-EINVAL, "unexpected argument '%s'", word);
+		status = parse_flag(flag, word, settings);
+	}
+	if (!status && settings->spec.size % dtype_size(settings->spec.dtype))
+		return kvi_fail(-EINVAL, "--size %" PRIu64 " is not a whole number of %s elements",
+				settings->spec.size, dtype_name(settings->spec.dtype));
+	return status;
+}
+
+int bench_sum(int argc, char **argv)
+{
+	struct settings settings = {.spec = {.inputs = 8, .dtype = KVL_F32}};
+
+	if (parse_arguments(argc, argv, &settings)) {
+		fprintf(stderr, "kvlane-bench sum: %s\nTry 'kvlane-bench sum --help'.\n",
+			kvl_error());
+		return EXIT_USAGE;
+	}
+	if (settings.help) {
+		fputs(usage, stdout);
+		return EXIT_SUCCESS;
+	}
+	if (settings.spec.dtype == KVL_F32) {
+		settings.spec.saxpy = load_saxpy();
+		if (!settings.spec.saxpy)
+			fprintf(stderr, "kvlane-bench sum: %s\n", kvl_error());
+	}
+	if (run_sizes(&settings)) {
+		fprintf(stderr, "kvlane-bench sum: %s\n", kvl_error());
+		return EXIT_FAILURE;
+	}
+	return EXIT_SUCCESS;
+}

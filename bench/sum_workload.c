@@ -1,0 +1,206 @@
+#include "sum_workload.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "stats.h"
+
+#define CHUNK_BYTES (64 * KiB)        /* of each input, so that a carry stays in the cache */
+#define STREAMING_MIN_BYTES (4 * MiB) /* an output that no core's own cache holds */
+
+enum { PERIOD = 4099 }; /* of the data, in elements: a prime, so a misplaced vector shows */
+
+/* ---- Data: small integers, whose sum is known without the kernels --------------------------- */
+
+static int input_value(int input, size_t index)
+{
+	uint32_t hash = (uint32_t)(input * PERIOD + index + 1) * 2654435761u;
+
+	return (int)((hash ^ hash >> 15) * 2654435761u >> 28) - 8;
+}
+
+static uint32_t shift_to_nearest_even(uint32_t bits, int shift)
+{
+	return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+static void store_integer(uint32_t dtype, void *array, size_t index, int value)
+{
+	float single = (float)value;
+	uint32_t bits;
+
+	memcpy(&bits, &single, sizeof(bits));
+	if (dtype == KVL_F32) {
+		((float *)array)[index] = single;
+	} else if (dtype == KVL_F64) {
+		((double *)array)[index] = value;
+	} else if (dtype == KVL_BF16) {
+		((uint16_t *)array)[index] = shift_to_nearest_even(bits, 16);
+	} else if (dtype == KVL_F16) {
+		uint32_t magnitude = value ? (bits & 0x7fffffff) - ((127 - 15) << 23) : 0;
+
+		((uint16_t *)array)[index] =
+			bits >> 31 << 15 | shift_to_nearest_even(magnitude, 13);
+	} else if (dtype == KVL_I64) {
+		((int64_t *)array)[index] = value;
+	} else if (dtype == KVL_I32) {
+		((int32_t *)array)[index] = value;
+	} else {
+		((uint8_t *)array)[index] = value;
+	}
+}
+
+static size_t period_bytes(const struct sum_workload *work)
+{
+	return min_u64(PERIOD * dtype_size(work->spec.dtype), work->spec.size);
+}
+
+static void fill_input(const struct sum_workload *work, int input)
+{
+	uint32_t dtype = work->spec.dtype;
+	size_t period = period_bytes(work);
+	char *values = work->inputs[input];
+
+	for (size_t i = 0; i < period / dtype_size(dtype); i++)
+		store_integer(dtype, values, i, input_value(input, i));
+	for (size_t at = period; at < work->spec.size; at += period)
+		memcpy(values + at, values, min_u64(period, work->spec.size - at));
+}
+
+static bool holds_the_sum(const struct sum_workload *work, const char *output)
+{
+	uint32_t dtype = work->spec.dtype;
+	size_t period = period_bytes(work);
+
+	for (size_t i = 0; i < period / dtype_size(dtype); i++) {
+		union {
+			float f32;
+			double f64;
+			uint16_t half;
+			int32_t i32;
+			int64_t i64;
+		} expected;
+		int sum = 0;
+
+		for (int input = 0; input < work->spec.inputs; input++)
+			sum += input_value(input, i);
+		store_integer(dtype, &expected, 0, sum);
+		if (memcmp(output + i * dtype_size(dtype), &expected, dtype_size(dtype)) != 0)
+			return false;
+	}
+	return memcmp(output, output + period, work->spec.size - period) == 0;
+}
+
+bool sum_workload_verify(const struct sum_workload *work)
+{
+	return holds_the_sum(work, work->output) &&
+	       (!work->spec.saxpy || holds_the_sum(work, work->saxpy_output));
+}
+
+void sum_workload_close(struct sum_workload *work)
+{
+	for (int i = 0; work->inputs && i < work->spec.inputs; i++)
+		free(work->inputs[i]);
+	free(work->inputs);
+	free(work->output);
+	free(work->saxpy_output);
+	free(work->carry);
+}
+
+/* Touched, so that no round pays for page faults, and unlike any sum. */
+static char *allocate(size_t bytes)
+{
+	char *buffer = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
+
+	return buffer ? memset(buffer, 0x7f, round_up(bytes, CACHE_LINE)) : NULL;
+}
+
+int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
+{
+	int inputs = spec->inputs;
+
+	*work = (struct sum_workload){.spec = *spec};
+	/* Allocation would succeed, and the system would then kill a process. */
+	if ((inputs + 2) * work->spec.size >
+	    (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
+		return kvi_fail(-ENOMEM, "%d inputs of %s don't fit in this machine's memory",
+				inputs, format_size(work->spec.size).text);
+	work->inputs = calloc(inputs, sizeof(*work->inputs));
+	work->output = allocate(work->spec.size);
+	work->saxpy_output = allocate(work->spec.size);
+	work->carry = allocate(SUM_CARRY_FACTOR * CHUNK_BYTES);
+	if (!work->inputs || !work->output || !work->saxpy_output || !work->carry)
+		return kvi_fail_memory("the outputs");
+	for (int i = 0; i < inputs; i++) {
+		work->inputs[i] = allocate(work->spec.size);
+		if (!work->inputs[i])
+			return kvi_fail_memory("the inputs");
+		fill_input(work, i);
+	}
+	return 0;
+}
+
+/* ---- What is timed -------------------------------------------------------------------------- */
+
+void sum_with_kernels(const struct sum_workload *work)
+{
+	const struct sum_spec *spec = &work->spec;
+	struct sum_pass pass = {.dtype = spec->dtype,
+				.carry = work->carry,
+				.streaming = work->spec.size >= STREAMING_MIN_BYTES};
+
+	for (size_t at = 0; at < work->spec.size; at += CHUNK_BYTES) {
+		pass.count = min_u64(CHUNK_BYTES, work->spec.size - at) / dtype_size(pass.dtype);
+		pass.outputs[0] = work->output + at;
+		for (int first = 0; first < spec->inputs; first += SUM_MAX_INPUTS) {
+			pass.input_count = min_u64(SUM_MAX_INPUTS, spec->inputs - first);
+			for (unsigned i = 0; i < pass.input_count; i++)
+				pass.inputs[i] = work->inputs[first + i] + at;
+			pass.resume = first > 0;
+			pass.output_count = first + SUM_MAX_INPUTS >= spec->inputs;
+			kvi_sum_run(spec->kernels, &pass);
+		}
+	}
+}
+
+/*
+ * One load brings a whole line to the core, so from memory no instruction set can do better. It
+ * reads inputs side by side, as a pass does: a core fetches several streams faster than one.
+ */
+void read_inputs(const struct sum_workload *work)
+{
+	int inputs = work->spec.inputs;
+
+	for (int first = 0; first < inputs; first += SUM_MAX_INPUTS) {
+		int end = (int)min_u64(first + SUM_MAX_INPUTS, inputs);
+
+		for (size_t at = 0; at < work->spec.size; at += CACHE_LINE) {
+			for (int i = first; i < end; i++)
+				(void)*(const volatile char *)(work->inputs[i] + at);
+		}
+	}
+}
+
+void sum_with_saxpy(const struct sum_workload *work)
+{
+	memcpy(work->saxpy_output, work->inputs[0], work->spec.size);
+	for (int i = 1; i < work->spec.inputs; i++)
+		work->spec.saxpy((int)(work->spec.size / sizeof(float)), 1,
+				 (const float *)work->inputs[i], 1, (float *)work->saxpy_output, 1);
+}
+
+/* Not linked, because loading it starts a thread pool, which would disturb other benchmarks. */
+saxpy_function *load_saxpy(void)
+{
+	setenv("OPENBLAS_NUM_THREADS", "1", 1);
+	setenv("OMP_NUM_THREADS", "1", 1);
+
+	void *library = dlopen("libopenblas.so.0", RTLD_NOW);
+	void *symbol = library ? dlsym(library, "cblas_saxpy") : NULL;
+
+	if (!symbol)
+		kvi_error_set("no saxpy to compare with: %s", dlerror());
+	return (saxpy_function *)symbol;
+}

@@ -1,0 +1,35 @@
+/* The sum benchmark's data, and the three ways in which it goes through them. */
+#pragma once
+
+#include "sum/sum.h"
+
+typedef void saxpy_function(int count, float factor, const float *x, int x_stride, float *y,
+			    int y_stride);
+
+struct sum_spec {
+	int inputs;
+	uint64_t size; /* of each */
+	uint32_t dtype;
+	const struct sum_kernels *kernels;
+	saxpy_function *saxpy; /* NULL: no such yardstick */
+};
+
+struct sum_workload {
+	struct sum_spec spec;
+	char **inputs;
+	char *output, *saxpy_output, *carry;
+};
+
+/* OpenBLAS's, on one thread; NULL, with kvl_error() set, if it isn't installed. */
+saxpy_function *load_saxpy(void);
+
+/* Close it even if this fails. */
+int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec);
+void sum_workload_close(struct sum_workload *work);
+
+void sum_with_kernels(const struct sum_workload *work);
+void sum_with_saxpy(const struct sum_workload *work);
+void read_inputs(const struct sum_workload *work);
+
+/* Whether the kernels, and saxpy if there is one, have left the right sum. */
+bool sum_workload_verify(const struct sum_workload *work);
