@@ -1,0 +1,28 @@
+#include "flags.h"
+#include "sum.h"
+#include "transfer.h"
+
+static const char usage[] = "Usage: kvlane-bench BENCHMARK [FLAG]...\n"
+			    "\n"
+			    "  pushpull  workers push values and get their sum back\n"
+			    "  push      workers only push\n"
+			    "  pull      workers only pull\n"
+			    "  sum       the summing kernels alone, on one thread\n"
+			    "\n"
+			    "Examples:\n"
+			    "  kvlane-bench pushpull --transport tcp\n"
+			    "  kvlane-bench sum --help\n"
+			    "  kvlane-bench --version\n";
+
+int main(int argc, char **argv)
+{
+	static const struct subcommand benchmarks[] = {
+		{"pushpull", bench_transfer},
+		{"push", bench_transfer},
+		{"pull", bench_transfer},
+		{"sum", bench_sum},
+		{0},
+	};
+
+	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);
+}

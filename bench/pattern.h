@@ -1,0 +1,23 @@
+/*
+ * Inputs whose sums are known. They differ by worker, key, element and epoch, and are whole numbers
+ * so small that every partial sum is exact in the type, in whatever order it is taken.
+ */
+#pragma once
+
+#include "base/util.h"
+
+struct pattern {
+	uint32_t dtype;
+	int workers;
+	int key;
+	uint32_t epoch;
+};
+
+void pattern_fill(const struct pattern *pattern, int rank, void *buffer, size_t bytes);
+
+/* Fills the buffer with what is never a sum. */
+void pattern_poison(void *buffer, size_t bytes);
+
+/* Whether the buffer holds the sum of the first `ranks` inputs. If not, gives a wrong element. */
+bool pattern_check(const struct pattern *pattern, int ranks, const void *buffer, size_t bytes,
+		   size_t *wrong);

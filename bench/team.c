@@ -1,0 +1,87 @@
+#include "team.h"
+
+#include <glob.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/options.h"
+
+int team_max(struct team *team, uint64_t values[TEAM_VALUES])
+{
+	size_t bytes = team->workers * sizeof(*team->rows);
+
+	/* With every other row zero, the sum gathers the rows. */
+	memset(team->rows, 0, bytes);
+	memcpy(team->rows[team->rank], values, sizeof(*team->rows));
+	int status = kvl_pushpull(team->key, team->rows, team->rows, bytes, NULL);
+	if (status)
+		return status;
+	for (int rank = 0; rank < team->workers; rank++)
+		for (int i = 0; i < TEAM_VALUES; i++)
+			values[i] = max_u64(values[i], team->rows[rank][i]);
+	return 0;
+}
+
+/* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
+static bool has_soft_roce(void)
+{
+	glob_t found;
+
+	if (glob("/sys/class/infiniband/*/parent", 0, NULL, &found))
+		return false;
+	globfree(&found);
+	return true;
+}
+
+static int survey_transports(struct team *team)
+{
+	enum { EMULATED = TRANSPORT_AUTO }; /* the one place that no transport takes */
+	uint64_t used[TEAM_VALUES] = {0};
+
+	_Static_assert((int)TRANSPORT_TCP < TEAM_VALUES, "a value for each transport");
+	for (int server = 0; server < team->servers; server++) {
+		const char *name = kvl_transport(team->node, server);
+
+		if (!name)
+			return -EINVAL;
+		for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
+			used[transport] |= !strcmp(name, kvi_transport_name(transport));
+	}
+	used[EMULATED] = used[TRANSPORT_RDMA] && has_soft_roce();
+
+	int status = team_max(team, used);
+	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++) {
+		size_t length = strlen(team->transport);
+
+		if (used[transport])
+			snprintf(team->transport + length, sizeof(team->transport) - length, "%s%s",
+				 length ? "+" : "", kvi_transport_name(transport));
+	}
+	team->emulated = used[EMULATED];
+	return status;
+}
+
+int team_join(struct team *team, kvl_node *node)
+{
+	*team = (struct team){
+		.node = node,
+		.rank = kvl_rank(node),
+		.workers = kvl_num_workers(node),
+		.servers = kvl_num_servers(node),
+	};
+	if (team->rank >= team->workers)
+		return kvi_fail(-EINVAL, "an observer can't take part in a benchmark");
+	team->rows = calloc(team->workers, sizeof(*team->rows));
+	if (!team->rows)
+		return kvi_fail_memory("the workers' results");
+	int status = kvl_declare(node,
+				 KVL_KEY(.name = "bench/team", .dtype = KVL_I64,
+					 .count = (uint64_t)team->workers * TEAM_VALUES),
+				 &team->key);
+	return status ? status : survey_transports(team);
+}
+
+void team_leave(struct team *team)
+{
+	free(team->rows);
+}

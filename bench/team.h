@@ -1,0 +1,23 @@
+/* The workers of a benchmark, and how they come to the same decisions. */
+#pragma once
+
+#include "base/util.h"
+
+enum { TEAM_VALUES = 4 };
+
+struct team {
+	kvl_node *node;
+	int rank, workers, servers;
+	char transport[16]; /* all that any worker uses: "shm", or "rdma+shm" */
+	bool emulated;      /* some of the traffic goes through Soft-RoCE */
+
+	kvl_key *key;
+	uint64_t (*rows)[TEAM_VALUES]; /* one for each worker */
+};
+
+/* Every worker makes these calls, in the same order. team_leave follows even a failed join. */
+int team_join(struct team *team, kvl_node *node);
+void team_leave(struct team *team);
+
+/* Replaces each value with the largest that any worker gave in its place. */
+int team_max(struct team *team, uint64_t values[TEAM_VALUES]);

@@ -1,0 +1,286 @@
+#include "transfer.h"
+
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/options.h"
+#include "flags.h"
+#include "job.h"
+#include "serve.h"
+#include "stats.h"
+#include "workload.h"
+
+#define PROGRAM "kvlane-bench"
+
+/* How long the timed rounds of one size take, unless --rounds says how many. */
+#define SWEEP_BUDGET (200 * MILLISECOND)
+#define SINGLE_BUDGET SECOND
+
+/* The sweep stops short of a size whose round would take longer, or carry more for one worker. */
+#define SWEEP_MAX_ROUND (2500 * MILLISECOND)
+#define SWEEP_MAX_BYTES (256 * MiB)
+
+#define MAX_BYTES (1024 * GiB)
+
+enum { DEFAULT_WORKERS = 2, DEFAULT_SERVERS = 1, MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000 };
+
+static const char usage[] =
+	"Usage: kvlane-bench pushpull|push|pull [FLAG]...\n"
+	"Times rounds in which every worker does that to all the keys, and checks the data.\n"
+	"Starts its own job on this machine, unless it is run inside one.\n"
+	"\n"
+	"  -n, --num-workers W  default: 2\n"
+	"  -s, --num-servers S  default: 1. With 0, worker 0 hosts scheduler and server\n"
+	"      --size BYTES     of each key, such as 4096 or 1M. Default: 8 B to 64 MiB\n"
+	"      --keys K         default: 1\n"
+	"      --rounds R       default: as many as fit a short time\n"
+	"      --dtype T        f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
+	"      --mode M         sync (default) or async\n"
+	"      --memory M       alloc (kvl_alloc; default), registered or plain\n"
+	"      --json           one object a line\n"
+	"  -h, --help\n"
+	"\n"
+	"Examples:\n"
+	"  kvlane-bench pushpull\n"
+	"  kvlane-bench push -n 4 --transport tcp --size 4K --keys 256 --json\n"
+	"  kvlane run -n 8 -s 2 kvlane-bench pull --size 16M\n";
+
+static const char *const mode_names[] = {"sync", "async", NULL};
+static const char *const memory_names[] = {"alloc", "registered", "plain", NULL};
+
+struct benchmark {
+	const char *op_name;
+	struct workload_spec spec; /* size 0 is the sweep */
+	int workers, servers;      /* -1 if not given */
+	int rounds;                /* 0 if not given */
+	bool json, help;
+};
+
+static int check_size(const struct workload_spec *spec)
+{
+	if (spec->size % dtype_size(spec->dtype))
+		return kvi_fail(-EINVAL,
+				"--size is %" PRIu64 "; for %s it must be a multiple of %zu",
+				spec->size, dtype_name(spec->dtype), dtype_size(spec->dtype));
+	if (spec->size > MAX_BYTES / spec->keys)
+		return kvi_fail(-EINVAL, "--size times --keys must be at most %s",
+				format_size(MAX_BYTES).text);
+	return 0;
+}
+
+static int read_flags(struct benchmark *bench, int argc, char **argv)
+{
+	struct workload_spec *spec = &bench->spec;
+	const char *dtype_names[DTYPE_COUNT + 1] = {0};
+	int dtype = 0, mode = 0, memory = 0;
+	const struct flag flags[] = {
+		{"num-workers", 'n', .number = &bench->workers, .low = 1, .high = MAX_WORKERS},
+		{"num-servers", 's', .number = &bench->servers, .high = MAX_SERVERS},
+		{"size", .bytes = &spec->size},
+		{"keys", .number = &spec->keys, .low = 1, .high = MAX_KEYS},
+		{"rounds", .number = &bench->rounds, .low = 1, .high = MAX_GIVEN_ROUNDS},
+		{"dtype", .choice = &dtype, .choices = dtype_names},
+		{"mode", .choice = &mode, .choices = mode_names},
+		{"memory", .choice = &memory, .choices = memory_names},
+		{"json", .given = &bench->json},
+		{"help", 'h', .given = &bench->help},
+		{0},
+	};
+
+	for (int i = 0; i < DTYPE_COUNT; i++)
+		dtype_names[i] = dtype_name(KVL_F32 + i);
+	*bench = (struct benchmark){
+		.op_name = argv[0], .spec.keys = 1, .workers = -1, .servers = -1};
+	int status = flags_parse_all(argc, argv, flags, NULL);
+
+	spec->op = KVL_OP_PUSHPULL;
+	if (strcmp(argv[0], "pushpull") != 0)
+		spec->op = strcmp(argv[0], "push") != 0 ? KVL_OP_PULL : KVL_OP_PUSH;
+	spec->dtype = KVL_F32 + dtype;
+	spec->mode = KVL_MODE_SYNC + mode;
+	spec->memory = memory;
+	return status ? status : check_size(spec);
+}
+
+/* ---- Output --------------------------------------------------------------------------------- */
+
+#define ROW "%10s %10s %10s %12s %8s  %s\n"
+
+static const char *plural(int count)
+{
+	return count == 1 ? "" : "s";
+}
+
+static void print_heading(const struct benchmark *bench, const struct team *team)
+{
+	const struct workload_spec *spec = &bench->spec;
+
+	printf("%s over %s: %d worker%s, %d server%s, %d %s %s key%s, %s memory\n", bench->op_name,
+	       team->transport, team->workers, plural(team->workers), team->servers,
+	       plural(team->servers), spec->keys, mode_names[spec->mode - KVL_MODE_SYNC],
+	       dtype_name(spec->dtype), plural(spec->keys), memory_names[spec->memory]);
+	if (team->emulated)
+		puts("The RDMA device is emulated (Soft-RoCE): these figures predict no real "
+		     "card.");
+	printf("Times are of a round; bandwidth counts all workers' bytes%s.\n",
+	       spec->op == KVL_OP_PUSHPULL ? ", in both directions" : "");
+	printf(ROW, "size", "p50", "p99", "bandwidth", "rounds", "verified");
+}
+
+static int print_result(const struct benchmark *bench, const struct team *team, uint64_t size,
+			const struct measurement *result)
+{
+	const struct workload_spec *spec = &bench->spec;
+	uint64_t round_bytes =
+		size * spec->keys * team->workers * (spec->op == KVL_OP_PUSHPULL ? 2 : 1);
+	double bandwidth = bytes_per_second(round_bytes, result->elapsed) * (double)result->rounds;
+	char rounds[24];
+
+	if (bench->json)
+		return print_json_line(json_pack(
+			"{ss ss sI si si si ss ss ss sI sf sf sf sb sb}", "op", bench->op_name,
+			"transport", team->transport, "size", (json_int_t)size, "keys", spec->keys,
+			"workers", team->workers, "servers", team->servers, "dtype",
+			dtype_name(spec->dtype), "mode", mode_names[spec->mode - KVL_MODE_SYNC],
+			"memory", memory_names[spec->memory], "rounds", (json_int_t)result->rounds,
+			"median_us", in_microseconds(result->median), "p99_us",
+			in_microseconds(result->p99), "bytes_per_second", bandwidth, "verified",
+			result->verified, "emulated", team->emulated));
+
+	snprintf(rounds, sizeof(rounds), "%" PRIu64, result->rounds);
+	printf(ROW, format_size(size).text, format_time(result->median).text,
+	       format_time(result->p99).text, format_rate(bandwidth).text, rounds,
+	       result->verified ? "yes" : "NO");
+	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
+}
+
+/* ---- The job -------------------------------------------------------------------------------- */
+
+/* Every worker gets the same answer, from the same measurement. */
+static bool sweep_can_reach(const struct benchmark *bench, const struct team *team, uint64_t next,
+			    uint64_t last, const struct measurement *result)
+{
+	uint64_t bytes = next * bench->spec.keys, time = result->median * (next / last);
+	bool too_large = bytes > SWEEP_MAX_BYTES;
+
+	if (!too_large && time <= SWEEP_MAX_ROUND)
+		return true;
+	if (team->rank == 0)
+		fprintf(bench->json ? stderr : stdout,
+			"The sweep stops here: a round at %s would take %s. --size runs any "
+			"size.\n",
+			format_size(next).text,
+			too_large ? format_size(bytes).text : format_time(time).text);
+	return false;
+}
+
+static int run_sizes(const struct benchmark *bench, struct team *team, bool *verified)
+{
+	struct workload_spec spec = bench->spec;
+	bool sweep = !spec.size;
+
+	if (team->rank == 0 && !bench->json)
+		print_heading(bench, team);
+	for (size_t index = 0;; index++) {
+		struct measurement result;
+
+		if (sweep)
+			spec.size = sweep_size(index);
+		int status = workload_measure(team, &spec, bench->rounds,
+					      sweep ? SWEEP_BUDGET : SINGLE_BUDGET, &result);
+		if (!status && team->rank == 0)
+			status = print_result(bench, team, spec.size, &result);
+		if (status)
+			return status;
+		*verified &= result.verified;
+
+		uint64_t next = sweep ? sweep_size(index + 1) : 0;
+		if (!next || !sweep_can_reach(bench, team, next, spec.size, &result))
+			return 0;
+	}
+}
+
+static int work_and_close(const struct benchmark *bench, kvl_node *node)
+{
+	struct failure failure = {0};
+	struct team team;
+	bool verified = true;
+	int status = team_join(&team, node);
+
+	if (!status)
+		status = run_sizes(bench, &team, &verified);
+	if (status) {
+		kvi_failure_set(&failure, status, "%s", kvl_error());
+		kvl_abort(node, failure.message);
+	}
+	team_leave(&team);
+	if (!verified)
+		kvi_failure_set(&failure, -EIO, "some of the data was wrong");
+	return close_and_report(node, &failure, PROGRAM);
+}
+
+static int join_job(const struct benchmark *bench)
+{
+	kvl_node *node;
+
+	if (kvl_open(&node, NULL))
+		return runtime_error(PROGRAM);
+	return kvl_node_role(node) == KVL_ROLE_WORKER ? work_and_close(bench, node)
+						      : serve_and_close(node, PROGRAM);
+}
+
+/* Every process of the job is this command again, and finds itself inside one. */
+static int start_job(const struct benchmark *bench, int argc, char **argv)
+{
+	char self[PATH_MAX];
+	char **command = calloc(argc + 2, sizeof(*command));
+	struct plan plan = {
+		.program = PROGRAM,
+		.workers = bench->workers < 0 ? DEFAULT_WORKERS : bench->workers,
+		.servers = bench->servers < 0 ? DEFAULT_SERVERS : bench->servers,
+		.command = command,
+		.all_roles = true,
+		.bare_stdout = true,
+	};
+
+	if (command ? find_self(self) : kvi_fail_memory("the command line")) {
+		free(command);
+		return runtime_error(PROGRAM);
+	}
+	command[0] = self;
+	memcpy(command + 1, argv, argc * sizeof(*argv));
+	int status = launch(&plan);
+	free(command);
+	return status;
+}
+
+static int check_count(const char *flag, int given, int actual)
+{
+	if (given >= 0 && given != actual)
+		return kvi_fail(-EINVAL, "%s is %d, but this is inside a job that has %d", flag,
+				given, actual);
+	return 0;
+}
+
+int bench_transfer(int argc, char **argv)
+{
+	struct benchmark bench;
+	struct options options;
+	char program[32];
+	int status = read_flags(&bench, argc, argv);
+
+	snprintf(program, sizeof(program), PROGRAM " %s", argv[0]);
+	if (bench.help)
+		return flags_help(usage, NULL);
+	/* Any warnings are left to kvl_open. */
+	if (status || kvi_options_load(&options, (const char *[]){"log=off", NULL}))
+		return usage_error(program);
+	if (options.alone)
+		return start_job(&bench, argc, argv);
+	if (check_count("-n", bench.workers, options.workers) ||
+	    check_count("-s", bench.servers, options.servers))
+		return usage_error(program);
+	return join_job(&bench);
+}

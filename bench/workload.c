@@ -1,0 +1,315 @@
+#include "workload.h"
+
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/dtype.h"
+#include "base/error.h"
+#include "pattern.h"
+#include "stats.h"
+
+enum { MIN_ROUNDS = 5, MAX_ROUNDS = 1000000, PAGE = 4096 };
+
+struct workload {
+	struct team *team;
+	struct workload_spec spec;
+	struct kvl_op *ops; /* one for each key */
+	size_t stride;      /* from one key's buffer to the next's */
+	char *inputs, *outputs;
+	uint32_t epoch;
+	bool wrong;
+};
+
+static size_t buffer_bytes(const struct workload *work)
+{
+	return work->stride * work->spec.keys;
+}
+
+static int acquire(const struct workload *work, char **buffer)
+{
+	kvl_node *node = work->team->node;
+	void *memory = NULL;
+	int status = 0;
+
+	if (work->spec.memory == MEMORY_ALLOC)
+		status = kvl_alloc(node, buffer_bytes(work), &memory);
+	else if (posix_memalign(&memory, PAGE, buffer_bytes(work)))
+		status = kvi_fail_memory("the benchmark's buffers");
+	else if (work->spec.memory == MEMORY_REGISTERED)
+		status = kvl_register(node, memory, buffer_bytes(work), 0);
+	*buffer = memory;
+	return status;
+}
+
+static int set_up(struct workload *work)
+{
+	const struct workload_spec *spec = &work->spec;
+	/* An async key that assigned would give the server nothing to sum. */
+	uint32_t update = spec->mode == KVL_MODE_ASYNC ? KVL_UPDATE_ADD : KVL_UPDATE_ASSIGN;
+	int status = acquire(work, &work->inputs);
+
+	if (!status)
+		status = acquire(work, &work->outputs);
+	for (int key = 0; key < spec->keys && !status; key++) {
+		char name[64];
+
+		snprintf(name, sizeof(name), "bench/%" PRIu64 "/%d", spec->size, key);
+		work->ops[key] = KVL_OP(.bytes = spec->size);
+		status = kvl_declare(work->team->node,
+				     KVL_KEY(.name = name, .dtype = spec->dtype, .mode = spec->mode,
+					     .count = spec->size / dtype_size(spec->dtype),
+					     .update = update),
+				     &work->ops[key].key);
+	}
+	return status;
+}
+
+static int give_back(const struct workload *work, char *buffer)
+{
+	if (work->spec.memory == MEMORY_ALLOC)
+		return kvl_free(work->team->node, buffer);
+	return work->spec.memory == MEMORY_REGISTERED ? kvl_unregister(work->team->node, buffer)
+						      : 0;
+}
+
+static int tear_down(const struct workload *work)
+{
+	int status = give_back(work, work->inputs);
+
+	if (!status)
+		status = give_back(work, work->outputs);
+	for (int key = 0; key < work->spec.keys && !status; key++)
+		status = kvl_undeclare(work->ops[key].key);
+	return status;
+}
+
+static void aim(struct workload *work, enum kvl_op_kind kind)
+{
+	bool receives = kind == KVL_OP_PULL || kind == KVL_OP_PUSHPULL;
+
+	for (int key = 0; key < work->spec.keys; key++) {
+		struct kvl_op *op = &work->ops[key];
+
+		op->kind = kind;
+		op->src = kind != KVL_OP_PULL ? work->inputs + key * work->stride : NULL;
+		op->dst = receives ? work->outputs + key * work->stride : NULL;
+	}
+}
+
+static int submit(const struct workload *work)
+{
+	return kvl_submit(work->team->node, work->ops, work->spec.keys, NULL);
+}
+
+static int run_once(struct workload *work, enum kvl_op_kind kind)
+{
+	aim(work, kind);
+	return submit(work);
+}
+
+/* ---- Checks --------------------------------------------------------------------------------- */
+
+static struct pattern pattern_of(const struct workload *work, int key)
+{
+	return (struct pattern){work->spec.dtype, work->team->workers, key, work->epoch};
+}
+
+/* After this, nothing that an earlier round left anywhere can pass a check. */
+static void renew_buffers(struct workload *work)
+{
+	work->epoch++;
+	for (int key = 0; key < work->spec.keys; key++) {
+		struct pattern pattern = pattern_of(work, key);
+
+		pattern_fill(&pattern, work->team->rank, work->inputs + key * work->stride,
+			     work->spec.size);
+	}
+	pattern_poison(work->outputs, buffer_bytes(work));
+}
+
+static void check_outputs(struct workload *work, int ranks)
+{
+	for (int key = 0; key < work->spec.keys && !work->wrong; key++) {
+		struct pattern pattern = pattern_of(work, key);
+		size_t element;
+
+		if (pattern_check(&pattern, ranks, work->outputs + key * work->stride,
+				  work->spec.size, &element))
+			continue;
+		work->wrong = true;
+		fprintf(stderr, "kvlane-bench: wrong data at %s: key %d, element %zu\n",
+			format_size(work->spec.size).text, key, element);
+	}
+}
+
+static int pull_and_check(struct workload *work)
+{
+	pattern_poison(work->outputs, buffer_bytes(work));
+	int status = run_once(work, KVL_OP_PULL);
+	if (!status)
+		check_outputs(work, work->team->workers);
+	return status;
+}
+
+/* Rounds of a sync key between begin_sync and end_sync all have one known result. */
+static int begin_sync(struct workload *work)
+{
+	renew_buffers(work);
+	return work->spec.op == KVL_OP_PULL ? run_once(work, KVL_OP_PUSH) : 0;
+}
+
+static int end_sync(struct workload *work)
+{
+	if (work->spec.op == KVL_OP_PUSH)
+		return pull_and_check(work);
+	check_outputs(work, work->team->workers);
+	return 0;
+}
+
+static int checked_sync_round(struct workload *work)
+{
+	int status = begin_sync(work);
+
+	if (!status)
+		status = run_once(work, work->spec.op);
+	return status ? status : end_sync(work);
+}
+
+static int take_turn(struct workload *work)
+{
+	int status = 0;
+
+	if (work->team->rank == 0) {
+		memset(work->inputs, 0, buffer_bytes(work));
+		status = run_once(work, KVL_OP_SET);
+	}
+	renew_buffers(work);
+	if (!status)
+		status = run_once(work, work->spec.op == KVL_OP_PULL ? KVL_OP_PUSH : work->spec.op);
+	if (!status && work->spec.op == KVL_OP_PUSHPULL)
+		check_outputs(work, work->team->rank + 1);
+	return status;
+}
+
+/* An async result depends on who came before, so here the workers go in rank order, from zero. */
+static int checked_async_round(struct workload *work)
+{
+	const struct team *team = work->team;
+	int status = kvl_barrier(team->node);
+
+	for (int turn = 0; turn < team->workers && !status; turn++) {
+		if (turn == team->rank)
+			status = take_turn(work);
+		if (!status)
+			status = kvl_barrier(team->node);
+	}
+	if (!status)
+		status = pull_and_check(work);
+	return status ? status : kvl_barrier(team->node);
+}
+
+static int checked_round(struct workload *work)
+{
+	return work->spec.mode == KVL_MODE_SYNC ? checked_sync_round(work)
+						: checked_async_round(work);
+}
+
+/* ---- Timing --------------------------------------------------------------------------------- */
+
+static int time_rounds(struct workload *work, uint64_t rounds, struct measurement *result)
+{
+	uint64_t *samples = malloc(rounds * sizeof(*samples));
+
+	if (!samples)
+		return kvi_fail_memory("the rounds' times");
+	memset(samples, 0xff, rounds * sizeof(*samples)); /* or the rounds would fault it in */
+	aim(work, work->spec.op);
+
+	int status = kvl_barrier(work->team->node);
+	uint64_t start = clock_now(), last = start;
+	for (uint64_t round = 0; round < rounds && !status; round++) {
+		status = submit(work);
+		uint64_t now = clock_now();
+		samples[round] = now - last;
+		last = now;
+	}
+	/* A worker that sorts or checks would slow those that are still being timed. */
+	if (!status)
+		status = kvl_barrier(work->team->node);
+
+	struct percentiles own = percentiles_of(samples, rounds);
+	uint64_t slowest[TEAM_VALUES] = {own.median, own.p99, last - start};
+	free(samples);
+	if (!status)
+		status = team_max(work->team, slowest);
+	*result = (struct measurement){slowest[0], slowest[1], slowest[2], .rounds = rounds};
+	return status;
+}
+
+/* Runs for about a tenth of the budget, and says how many rounds would fill it. */
+static int warm_up(struct workload *work, uint64_t budget, uint64_t *rounds)
+{
+	for (uint64_t batch = 1;; batch *= 4) {
+		struct measurement trial;
+		int status = time_rounds(work, batch, &trial);
+
+		if (status)
+			return status;
+		if (trial.elapsed >= budget / 20 || batch >= MAX_ROUNDS) {
+			*rounds = clamp_u64(budget * batch / max_u64(trial.elapsed, 1), MIN_ROUNDS,
+					    MAX_ROUNDS);
+			return 0;
+		}
+	}
+}
+
+static int measure(struct workload *work, uint64_t rounds, uint64_t budget,
+		   struct measurement *result)
+{
+	bool sync = work->spec.mode == KVL_MODE_SYNC;
+	uint64_t fitting = 0;
+	int status = checked_round(work);
+
+	if (!status)
+		status = warm_up(work, budget, &fitting);
+	if (!status && sync)
+		status = begin_sync(work);
+	if (!status)
+		status = time_rounds(work, rounds ? rounds : fitting, result);
+	if (!status && sync)
+		status = end_sync(work);
+	/* The first timed round alone could have left that result. */
+	if (!status)
+		status = checked_round(work);
+	if (status)
+		return status;
+
+	uint64_t wrong[TEAM_VALUES] = {work->wrong};
+	status = team_max(work->team, wrong);
+	result->verified = !wrong[0];
+	return status;
+}
+
+int workload_measure(struct team *team, const struct workload_spec *spec, uint64_t rounds,
+		     uint64_t budget, struct measurement *result)
+{
+	struct workload work = {
+		.team = team,
+		.spec = *spec,
+		.ops = calloc(spec->keys, sizeof(struct kvl_op)),
+		.stride = round_up(spec->size, CACHE_LINE),
+	};
+	int status = work.ops ? set_up(&work) : kvi_fail_memory("the benchmark's keys");
+
+	if (!status)
+		status = measure(&work, rounds, budget, result);
+	/* After an error, kvl_close frees what is the library's. */
+	if (!status)
+		status = tear_down(&work);
+	if (spec->memory != MEMORY_ALLOC) {
+		free(work.inputs);
+		free(work.outputs);
+	}
+	free(work.ops);
+	return status;
+}
