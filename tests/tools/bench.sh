@@ -1,0 +1,115 @@
+#!/bin/bash
+# kvlane-bench's transfer benchmarks. Usage: bench.sh KVLANE KVLANE_BENCH FAULTY_BENCH
+set -u
+# shellcheck source=tests/tools/tap.sh
+source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
+kvlane=$(realpath "$1") bench=$(realpath "$2") faulty_bench=$(realpath "$3")
+
+readonly brief=(--size 40K --keys 3 --rounds 4 --json)
+
+# result_is FIELD=VALUE...: `out` is one JSON object, with those values and plausible figures.
+result_is() {
+    python3 - "$@" <<'END' || fail "not the expected result"
+import json, sys
+
+result = json.load(open("out"))
+assert 0 < result["median_us"] <= result["p99_us"] and result["bytes_per_second"] > 0
+for field, value in (pair.split("=") for pair in sys.argv[1:]):
+    assert json.dumps(result[field]).strip('"') == value, field
+END
+}
+
+test_each_operation_on_each_transport() {
+    local op transport
+    for op in pushpull push pull; do
+        for transport in shm tcp; do
+            expect 0 "$bench" "$op" --transport "$transport" "${brief[@]}"
+            result_is op="$op" transport="$transport" size=40960 keys=3 workers=2 servers=1 \
+                rounds=4 verified=true emulated=false
+        done
+    done
+}
+
+test_async_keys() {
+    local op
+    for op in pushpull push pull; do
+        expect 0 "$bench" "$op" -n 3 -s 2 --mode async "${brief[@]}"
+        result_is mode=async workers=3 servers=2 verified=true
+    done
+}
+
+test_each_type() {
+    local dtype
+    for dtype in f32 f64 f16 bf16 i32 i64 i8 u8; do
+        expect 0 "$bench" pushpull -n 3 --dtype "$dtype" "${brief[@]}"
+        result_is dtype="$dtype" verified=true
+    done
+}
+
+test_more_workers_than_the_type_can_sum_at_once() {
+    expect 0 "$bench" pushpull -n 9 --dtype i8 "${brief[@]}"
+    result_is workers=9 verified=true
+}
+
+test_each_kind_of_memory() {
+    local memory
+    for memory in registered plain; do
+        expect 0 "$bench" pushpull --memory "$memory" "${brief[@]}"
+        result_is memory="$memory" verified=true
+    done
+}
+
+test_a_joint_job() {
+    expect 0 "$bench" pushpull -s 0 "${brief[@]}"
+    result_is workers=2 verified=true
+}
+
+test_inside_kvlane_run() {
+    expect 0 "$kvlane" run -n 3 -s 2 --transport tcp "$bench" pushpull "${brief[@]}"
+    sed -i 's/^\[worker 0\] //' out
+    result_is transport=tcp workers=3 servers=2 verified=true
+    expect 2 "$kvlane" run -n 3 -s 0 "$bench" pushpull -n 2
+    has err '-n is 2, but this is inside a job that has 3'
+}
+
+test_the_workers_agree_on_the_rounds() {
+    expect 0 "$bench" pushpull --size 8 --json
+    result_is size=8 verified=true
+}
+
+test_the_sweep_prints_a_table_and_says_where_it_stops() {
+    expect 0 "$bench" pushpull -n 1 --keys 1025 --rounds 1
+    has out '^pushpull over shm: 1 worker, 1 server, 1025 sync f32 keys'
+    has out '^ +size +p50 +p99 +bandwidth +rounds +verified$'
+    has out '^ +8 B .*B/s +1 +yes$'
+    has out '^The sweep stops here'
+    lacks out ' NO$|^\['
+}
+
+test_wrong_data_on_one_worker_is_noticed() {
+    local op mode fault
+    for op in pushpull push pull; do
+        for mode in sync async; do
+            for fault in flip stale; do
+                FAULT=$fault expect 1 "$faulty_bench" "$op" --mode "$mode" "${brief[@]}"
+                result_is verified=false
+                has err '^\[worker 1\] .*wrong data at 40 KiB: key 2'
+            done
+        done
+    done
+}
+
+test_bad_flags() {
+    refuses "--size is '0'" "$bench" push --size 0
+    refuses "--size is 'big'" "$bench" push --size big
+    refuses 'multiple of 8' "$bench" push --size 12 --dtype f64
+    refuses '--size times --keys' "$bench" push --size 1024G --keys 2
+    refuses "--keys is '-1'" "$bench" pull --keys -1
+    refuses "--rounds is '0'" "$bench" pull --rounds 0
+    refuses "--mode is 'both'; it must be one of sync, async" "$bench" pull --mode both
+    refuses '--transport.*pigeon' "$bench" pushpull --transport pigeon
+    refuses "unexpected argument '4K'" "$bench" pushpull 4K
+    refuses "unknown command 'shove'" "$bench" shove
+}
+
+run_tests

@@ -1,0 +1,16 @@
+quitter = executable('quitter', 'quitter.c', dependencies: internal_dep)
+faulty_bench = executable(
+  'faulty-bench',
+  'faulty_submit.c',
+  objects: bench_exe.extract_all_objects(recursive: false),
+  dependencies: bench_dependencies,
+  link_args: '-Wl,--wrap=kvl_submit',
+)
+
+foreach name, programs : {
+  'launcher': [kvlane_exe],
+  'endings': [kvlane_exe, quitter],
+  'bench': [kvlane_exe, bench_exe, faulty_bench],
+}
+  test('tools-' + name, find_program(name + '.sh'), args: programs, protocol: 'tap', timeout: 600)
+endforeach
