@@ -84,7 +84,7 @@ KVL_API int kvl_abort(kvl_node *node, const char *reason);
 KVL_API int kvl_close(kvl_node *node);
 
 KVL_API enum kvl_role kvl_node_role(const kvl_node *node);
-/* Counts from 0 within a role. Observers follow the members, from kvl_num_workers() on. */
+/* Counts from 0 within a role. Observers count as workers. */
 KVL_API int kvl_rank(const kvl_node *node);
 KVL_API int kvl_num_workers(const kvl_node *node);
 KVL_API int kvl_num_servers(const kvl_node *node);
@@ -190,8 +190,8 @@ KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 struct kvl_op {
 	uint32_t size, kind;
 	kvl_key *key;
-	const void *src; /* the range's bytes, not the whole value's */
-	void *dst;       /* likewise; a broadcast's buffer, on every member */
+	const void *src;        /* the range's bytes, not the whole value's */
+	void *dst;              /* likewise; a broadcast's buffer, on every member */
 	uint64_t offset, bytes; /* a range of the value, on element boundaries; bytes is never 0 */
 	int32_t priority, root; /* higher priorities are served first */
 	uint64_t flags;         /* 0 */

@@ -11,7 +11,7 @@ const char *kvl_error(void)
 	return message;
 }
 
-static void set_message(const char *format, va_list args, int cause)
+PRINTF_LIKE(1, 0) static void set_message(const char *format, va_list args, int cause)
 {
 	char text[ERROR_MAX]; /* an argument may be the old message */
 	char buffer[128];

@@ -1,0 +1,45 @@
+/* Which CPUs, NUMA node and RDMA device each lane gets. The machine is an input, through hwloc. */
+#pragma once
+
+#include <hwloc.h>
+
+#include "base/options.h"
+
+struct nic {
+	hwloc_cpuset_t cpus; /* those near it */
+	unsigned gigabits;   /* per second */
+};
+
+struct place {
+	hwloc_obj_t numa;
+	hwloc_cpuset_t cpus; /* NULL: not bound */
+	int nic;             /* an index, or -1 if there is none */
+};
+
+struct plan_request {
+	unsigned lanes; /* 0: from the machine */
+	enum binding bind;
+	unsigned server; /* how many servers on this host come before this one */
+	hwloc_const_cpuset_t allowed;
+	const struct nic *nics;
+	unsigned nic_count;
+};
+
+struct plan {
+	struct place places[MAX_LANES];
+	unsigned count;
+};
+
+int kvi_topology_load(hwloc_topology_t *topology);
+/* The CPUs that this process may use. NULL when memory runs out. */
+hwloc_cpuset_t kvi_topology_allowed(hwloc_topology_t topology);
+
+int kvi_plan_make(hwloc_topology_t topology, const struct plan_request *request, struct plan *plan);
+void kvi_plan_destroy(struct plan *plan);
+
+/* Binds the calling thread, and what it allocates from now on. */
+int kvi_place_enter(hwloc_topology_t topology, const struct place *place);
+/* These only state a preference, so that a full node is slow rather than fatal. */
+void kvi_place_memory(hwloc_topology_t topology, const struct place *place, void *start,
+		      size_t bytes);
+void kvi_place_memory_here(hwloc_topology_t topology, void *start, size_t bytes);

@@ -1,0 +1,125 @@
+#include "mem/region.h"
+
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/text.h"
+
+size_t kvi_page_size(void)
+{
+	return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static int map(struct region *region, size_t size, int fd, const char *what)
+{
+	void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
+			  fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
+
+	if (base == MAP_FAILED)
+		return kvi_fail_errno("can't map %s for %s", kvi_bytes_text(size).text, what);
+	madvise(base, size, MADV_DONTFORK);
+	madvise(base, size, MADV_HUGEPAGE);
+	*region = (struct region){.base = base, .size = size, .fd = -1};
+	return 0;
+}
+
+int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what)
+{
+	uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
+
+	/* The kernel might promise it, and kill us when we came to use it. */
+	if (size > physical)
+		return kvi_fail(-ENOMEM, "%s for %s is more than this host's %s",
+				kvi_bytes_text(size).text, what, kvi_bytes_text(physical).text);
+	size = round_up(size, kvi_page_size());
+	if (!shareable)
+		return map(region, size, -1, what);
+
+	int fd = memfd_create("kvlane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	int status;
+
+	if (fd < 0 || ftruncate(fd, (off_t)size) < 0 ||
+	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
+		status = kvi_fail_errno("can't make %s of shared memory for %s",
+					kvi_bytes_text(size).text, what);
+	else
+		status = map(region, size, fd, what);
+	if (!status)
+		region->fd = fd;
+	else if (fd >= 0)
+		close(fd);
+	return status;
+}
+
+int kvi_region_map_peer(struct region *region, int fd)
+{
+	int seals = fcntl(fd, F_GET_SEALS);
+	struct stat file;
+
+	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0)
+		return kvi_fail(-EPROTO, "the peer's shared memory is not a sealed memfd");
+	return map(region, (size_t)file.st_size, fd, "the peer's shared memory");
+}
+
+void kvi_region_unmap(struct region *region)
+{
+	if (!region->base)
+		return;
+	munmap(region->base, region->size);
+	if (region->fd >= 0)
+		close(region->fd);
+	*region = (struct region){.fd = -1};
+}
+
+void kvi_region_discard(struct region *region)
+{
+	if (region->fd >= 0)
+		fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+			  (off_t)region->size);
+}
+
+int kvi_region_unshare(struct region *region)
+{
+	if (region->fd < 0)
+		return 0;
+	if (mmap(region->base, region->size, PROT_READ | PROT_WRITE,
+		 MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, region->fd, 0) == MAP_FAILED)
+		return kvi_fail_errno("can't take back %s of shared memory",
+				      kvi_bytes_text(region->size).text);
+	madvise(region->base, region->size, MADV_DONTFORK);
+	close(region->fd);
+	region->fd = -1;
+	return 0;
+}
+
+/* A private mapping follows its file until a page is written, and never after. */
+void kvi_region_isolate(char *start, size_t bytes)
+{
+	size_t page = kvi_page_size();
+
+	for (size_t at = 0; at < bytes; at += page - (uintptr_t)(start + at) % page) {
+		volatile char *byte = start + at;
+
+		*byte = *byte;
+	}
+}
+
+uint64_t kvi_memlock_limit(void)
+{
+	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
+	struct rlimit limit;
+
+	if (syscall(SYS_capget, &header, sets) == 0 &&
+	    sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK))
+		return UINT64_MAX;
+	if (getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
+		return UINT64_MAX;
+	return limit.rlim_cur;
+}

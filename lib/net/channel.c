@@ -1,0 +1,71 @@
+#include "net/channel.h"
+
+#include "base/array.h"
+#include "base/error.h"
+#include "net/socket.h"
+
+void kvi_channel_init(struct channel *channel, int fd)
+{
+	*channel = (struct channel){.fd = fd};
+}
+
+void kvi_channel_close(struct channel *channel)
+{
+	kvi_socket_close(channel->fd);
+	free(channel->out);
+	kvi_channel_init(channel, -1);
+}
+
+void kvi_channel_flush(struct channel *channel)
+{
+	while (channel_backlogged(channel)) {
+		ssize_t sent = send(channel->fd, channel->out + channel->out_start,
+				    channel->out_end - channel->out_start, MSG_NOSIGNAL);
+
+		if (sent < 0 && errno == EAGAIN)
+			return;
+		if (sent < 0 && errno != EINTR)
+			break;
+		channel->out_start += sent > 0 ? (size_t)sent : 0;
+	}
+	channel->out_start = channel->out_end = 0;
+}
+
+void kvi_channel_send(struct channel *channel, const struct control_message *message)
+{
+	if (channel->fd < 0)
+		return;
+	if (!array_reserve(channel->out, channel->out_capacity,
+			   channel->out_end + CONTROL_MAX_BYTES)) {
+		shutdown(channel->fd, SHUT_RDWR); /* a lost message would be a hang */
+		return;
+	}
+	channel->out_end += kvi_control_encode(message, channel->out + channel->out_end);
+	kvi_channel_flush(channel);
+}
+
+int kvi_channel_receive(struct channel *channel, struct control_message *message)
+{
+	for (;;) {
+		size_t held = channel->in_end - channel->in_start;
+		int used = kvi_control_decode(channel->in + channel->in_start, held, message);
+
+		if (used < 0)
+			return used;
+		if (used) {
+			channel->in_start += (size_t)used;
+			return 1;
+		}
+		memmove(channel->in, channel->in + channel->in_start, held);
+		channel->in_start = 0;
+		channel->in_end = held;
+
+		ssize_t got = recv(channel->fd, channel->in + held, sizeof(channel->in) - held, 0);
+
+		if (got < 0 && (errno == EAGAIN || errno == EINTR))
+			return 0;
+		if (got <= 0)
+			return kvi_fail(-ECONNRESET, "it closed the connection");
+		channel->in_end += (size_t)got;
+	}
+}

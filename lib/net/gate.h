@@ -1,0 +1,33 @@
+/*
+ * Listens, and lets through those that prove the secret. It never blocks, and strangers hold a
+ * bounded number of descriptors: when they are many, the oldest makes way.
+ */
+#pragma once
+
+#include "net/auth.h"
+
+enum { MAX_GREETING_BYTES = 256 };
+
+struct gate;
+
+struct gate_config {
+	const struct secret *secret;
+	const struct logger *logger;
+	size_t greeting_bytes;
+	unsigned expected; /* real callers that may come at once */
+	/* Takes over the socket. */
+	void (*admit)(void *owner, int fd, const struct address *from, const void *greeting);
+	void *owner;
+};
+
+int kvi_gate_open(const struct gate_config *config, struct gate **gate);
+/* Harmless on NULL. */
+void kvi_gate_close(struct gate *gate);
+
+/* At most twice. Fills in the port if it was 0. */
+int kvi_gate_listen(struct gate *gate, struct address *address);
+
+/* Readable when kvi_gate_run has work. */
+int kvi_gate_fd(const struct gate *gate);
+/* Fails only when this process has run out of descriptors or memory. */
+int kvi_gate_run(struct gate *gate);

@@ -1,0 +1,76 @@
+/* Addresses and stream sockets. Every descriptor is non-blocking and closes on exec. */
+#pragma once
+
+#include <net/if.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "base/options.h"
+#include "base/text.h"
+#include "wire/wire.h"
+
+struct address {
+	union {
+		struct sockaddr any;
+		struct sockaddr_in v4;
+		struct sockaddr_in6 v6;
+		struct sockaddr_un local;
+	};
+	socklen_t size;
+};
+
+enum { MAX_ADDRESSES = 8 };
+
+struct address_list {
+	struct address items[MAX_ADDRESSES];
+	unsigned count;
+};
+
+/* IPv4 addresses come first. */
+int kvi_address_resolve(const char *host, uint16_t port, struct address_list *list);
+/* False unless it is IPv4 or IPv6. */
+bool kvi_address_from(const struct sockaddr *from, struct address *address);
+/* In the abstract namespace, which leaves no file behind. */
+void kvi_address_unix(const uint8_t id[ID_BYTES], struct address *address);
+
+struct interface {
+	char name[IF_NAMESIZE];
+	struct address address;
+};
+
+/* One entry for each address that is up, IPv4 first. Returns how many; the caller frees them. */
+int kvi_interfaces_list(struct interface **list);
+/* The error lists the interfaces that there are. */
+int kvi_address_of_interface(const char *name, struct address *address);
+/* "lo 127.0.0.1, eth0 10.0.0.7" */
+struct phrase kvi_interfaces_text(void);
+
+uint16_t kvi_address_port(const struct address *address);
+void kvi_address_set_port(struct address *address, uint16_t port);
+bool kvi_address_is_loopback(const struct address *address);
+/* "::1", and "[::1]:9000" */
+struct phrase kvi_address_host(const struct address *address);
+struct phrase kvi_address_text(const struct address *address);
+
+/* These return a descriptor or a negative errno. Listening on port 0 fills in the real one. */
+int kvi_socket_listen(struct address *address);
+int kvi_socket_accept(int listener, struct address *from);
+int kvi_socket_connect(const struct address *address, uint64_t deadline);
+
+int kvi_socket_address(int fd, struct address *address);
+/* Ends the connection even if a forked child holds the descriptor too. Harmless on -1. */
+void kvi_socket_close(int fd);
+
+/* For setting up: these wait until all has moved. */
+int kvi_socket_send(int fd, const void *data, size_t bytes, uint64_t deadline);
+int kvi_socket_receive(int fd, void *data, size_t bytes, uint64_t deadline);
+int kvi_socket_wait(int fd, short events, uint64_t deadline);
+
+enum { MAX_PASSED_FDS = 2 };
+
+/* One small message with descriptors, on a Unix socket, without waiting. False if it didn't go. */
+bool kvi_socket_send_fds(int fd, const void *data, size_t bytes, const int *fds, unsigned count);
+/* Returns 1, 0 if there is no message yet, or an error. Unused `fds` are -1. */
+int kvi_socket_receive_fds(int fd, void *data, size_t bytes, int fds[MAX_PASSED_FDS]);
+void kvi_socket_drop_fds(int fds[MAX_PASSED_FDS]);

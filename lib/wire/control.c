@@ -1,0 +1,117 @@
+#include "wire/control.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+
+#define BODY offsetof(struct control_message, assign)
+#define LONGEST_TIMEOUT (((uint64_t)INT_MAX + 1) * SECOND)
+
+static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
+	[CONTROL_ASSIGN] = sizeof(struct control_assign),
+	[CONTROL_PEER] = sizeof(struct control_peer),
+	[CONTROL_LANE] = sizeof(struct control_lane),
+	[CONTROL_GO] = sizeof(struct control_go),
+	[CONTROL_DECLARE] = sizeof(struct spec),
+	[CONTROL_CREATE] = sizeof(struct control_create),
+	[CONTROL_CREATED] = sizeof(struct control_item),
+	[CONTROL_PLACED] = sizeof(struct control_placed),
+	[CONTROL_UNDECLARE] = sizeof(struct control_item),
+	[CONTROL_DROP] = sizeof(struct control_item),
+	[CONTROL_STALL] = sizeof(struct control_stall),
+	[CONTROL_SUSPECT] = sizeof(struct control_suspect),
+	[CONTROL_LEAVE] = sizeof(struct control_item),
+};
+
+size_t kvi_control_encode(const struct control_message *message, char *out)
+{
+	size_t body = body_bytes[message->type];
+	size_t text = strnlen(message->text, sizeof(message->text) - 1);
+	struct control_header header = {message->type, (uint32_t)(body + text), message->status};
+
+	memcpy(out, &header, sizeof(header));
+	memcpy(out + sizeof(header), (const char *)message + BODY, body);
+	memcpy(out + sizeof(header) + body, message->text, text);
+	return sizeof(header) + header.bytes;
+}
+
+static bool is_node_role(uint32_t role)
+{
+	return role == KVL_ROLE_WORKER || role == KVL_ROLE_SERVER;
+}
+
+static bool assign_valid(struct control_assign *assign)
+{
+	kvi_text_sanitize(assign->scheduler, sizeof(assign->scheduler));
+	return assign->servers >= 1 && assign->servers <= MAX_WORKERS && assign->worker >= -1 &&
+	       assign->server >= -1 && assign->server < (int32_t)assign->servers &&
+	       assign->heartbeat <= LONGEST_TIMEOUT && assign->peer_timeout <= LONGEST_TIMEOUT;
+}
+
+/* What can be checked without knowing the job; the receiver checks ranks and ids. */
+static bool body_valid(struct control_message *message)
+{
+	switch (message->type) {
+	case CONTROL_ASSIGN:
+		return assign_valid(&message->assign);
+	case CONTROL_PEER:
+		kvi_text_sanitize(message->peer.identity.host, HOST_NAME_TEXT);
+		return is_node_role(message->peer.role);
+	case CONTROL_LANE:
+		kvi_text_sanitize(message->lane.host, sizeof(message->lane.host));
+		return message->lane.index < message->lane.count &&
+		       message->lane.count <= MAX_LANES && message->lane.port <= UINT16_MAX;
+	case CONTROL_DECLARE:
+		return kvi_spec_check(&message->declare) == 0;
+	case CONTROL_CREATE:
+		return message->create.key < MAX_KEYS &&
+		       kvi_spec_check(&message->create.spec) == 0 &&
+		       spec_has_range(&message->create.spec, message->create.stripe);
+	case CONTROL_PLACED:
+		return message->status ||
+		       (message->placed.key < MAX_KEYS && message->placed.stripe_count >= 1 &&
+			message->placed.stripe_count <= MAX_STRIPES);
+	case CONTROL_SUSPECT:
+		return is_node_role(message->suspect.role);
+	case CONTROL_FAIL:
+		return message->status;
+	default:
+		return true;
+	}
+}
+
+int kvi_control_decode(const char *data, size_t bytes, struct control_message *message)
+{
+	struct control_header header;
+
+	if (bytes < sizeof(header))
+		return 0;
+	memcpy(&header, data, sizeof(header));
+	if (!header.type || header.type >= CONTROL_TYPE_COUNT ||
+	    header.bytes < body_bytes[header.type] ||
+	    header.bytes - body_bytes[header.type] >= sizeof(message->text))
+		return kvi_fail(-EPROTO, "a message has type %u and %u bytes", header.type,
+				header.bytes);
+	if (bytes - sizeof(header) < header.bytes)
+		return 0;
+
+	size_t body = body_bytes[header.type];
+
+	memset(message, 0, sizeof(*message));
+	message->type = header.type;
+	message->status = header.status ? wire_status(header.status) : 0;
+	memcpy((char *)message + BODY, data + sizeof(header), body);
+	memcpy(message->text, data + sizeof(header) + body, header.bytes - body);
+	kvi_text_sanitize(message->text, sizeof(message->text));
+	if (!body_valid(message))
+		return kvi_fail(-EPROTO, "a message of type %u has impossible fields", header.type);
+	return (int)(sizeof(header) + header.bytes);
+}
+
+int kvi_control_check_join(struct control_join *join)
+{
+	kvi_text_sanitize(join->identity.host, sizeof(join->identity.host));
+	if (!is_node_role(join->role) || join->rank < -1 || join->rank_wish < -1 ||
+	    join->start_patience > LONGEST_TIMEOUT || join->peer_timeout > LONGEST_TIMEOUT)
+		return kvi_fail(-EPROTO, "its request to join has impossible fields");
+	return 0;
+}

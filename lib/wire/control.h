@@ -1,0 +1,145 @@
+/* The messages between the scheduler and the other nodes. */
+#pragma once
+
+#include "base/options.h"
+#include "wire/spec.h"
+
+enum control_type {
+	/* Starting, in this order. */
+	CONTROL_ASSIGN = 1, /* to all */
+	CONTROL_PEER,       /* to workers of each server, and to servers of each worker */
+	CONTROL_LANE,       /* from a server of each of its lanes, then to workers of every lane */
+	CONTROL_READY,      /* from all: its links are up */
+	CONTROL_GO,         /* to all */
+
+	CONTROL_HEARTBEAT, /* both ways */
+	CONTROL_BARRIER,   /* from a worker, and back when all have come */
+
+	CONTROL_DECLARE,   /* from a worker */
+	CONTROL_CREATE,    /* to a server */
+	CONTROL_CREATED,   /* from it */
+	CONTROL_PLACED,    /* to the worker */
+	CONTROL_UNDECLARE, /* from a worker */
+	CONTROL_DROP,      /* to a server */
+
+	CONTROL_STALL,   /* from a server, then to a worker that waits */
+	CONTROL_SUSPECT, /* from a node whose link broke */
+	CONTROL_FAIL,    /* from a node that aborts; to all when the job fails or one is refused */
+	CONTROL_LEAVE,   /* from a worker, then to the servers and back to it */
+	CONTROL_END,     /* to servers, after the last worker */
+	CONTROL_TYPE_COUNT,
+};
+
+enum { HOST_NAME_TEXT = 64, CPU_MASK_BYTES = 128, MAX_STRIPES = 256 };
+
+/* Who a process is. Nodes with one host_id can share memory. */
+struct identity {
+	uint8_t host_id[ID_BYTES];
+	char host[HOST_NAME_TEXT];
+	uint32_t pid, reserved;
+};
+
+/* A node's greeting, once it has proved the token. */
+struct control_join {
+	struct identity identity;
+	uint32_t role;
+	int32_t rank, rank_wish; /* -1 for none */
+	uint32_t workers, servers;
+	uint8_t observer, hosts_scheduler, peer_timeout_given, reserved;
+	uint64_t start_patience; /* nanoseconds until it gives up; 0 for never */
+	uint64_t peer_timeout;
+	uint8_t cpus[CPU_MASK_BYTES]; /* that it may run on */
+};
+WIRE_SIZE(struct control_join, 256);
+
+struct control_assign {
+	int32_t worker, server;  /* its ranks; -1 for a role that it doesn't play */
+	uint32_t servers;        /* as there really are */
+	uint32_t servers_before; /* on its host */
+	uint8_t job_id[ID_BYTES];
+	uint64_t heartbeat, peer_timeout; /* nanoseconds; 0 for none */
+	char scheduler[160];              /* how to name it in a message */
+};
+WIRE_SIZE(struct control_assign, 208);
+
+struct control_peer {
+	struct identity identity;
+	uint32_t role, rank, observer, reserved;
+};
+WIRE_SIZE(struct control_peer, 104);
+
+struct control_lane {
+	uint32_t server, index, count; /* count is that server's */
+	uint32_t port;
+	uint8_t socket_id[ID_BYTES]; /* names its Unix socket */
+	char host[HOST_MAX];
+};
+WIRE_SIZE(struct control_lane, 288);
+
+struct control_go {
+	uint32_t crowded; /* its host has more lanes and workers than CPUs */
+};
+
+struct control_create {
+	uint32_t key, lane;
+	struct span stripe;
+	struct spec spec;
+};
+WIRE_SIZE(struct control_create, 312);
+
+/* CREATED, UNDECLARE, DROP and LEAVE. */
+struct control_item {
+	uint32_t id;    /* a key's, or a worker's rank */
+	uint32_t round; /* UNDECLARE: the key's next */
+};
+
+/* Stripe i starts at i * stripe_bytes, on lanes[i], which counts through all servers' lanes. */
+struct control_placed {
+	uint32_t key, round;
+	uint64_t stripe_bytes;
+	uint32_t stripe_count, reserved;
+	uint32_t lanes[MAX_STRIPES];
+};
+WIRE_SIZE(struct control_placed, 1048);
+
+struct control_stall {
+	uint32_t waiting; /* a worker that does */
+	int32_t missing;  /* one that it waits for, or -1 */
+};
+
+struct control_suspect {
+	uint32_t role, rank;
+};
+
+struct control_header {
+	uint32_t type;
+	uint32_t bytes; /* of the body and the text together */
+	int32_t status; /* FAIL, CREATED, PLACED: if not 0, the text says why */
+};
+WIRE_SIZE(struct control_header, 12);
+
+struct control_message {
+	uint32_t type;
+	int32_t status;
+	union {
+		struct control_assign assign;
+		struct control_peer peer;
+		struct control_lane lane;
+		struct control_go go;
+		struct spec declare;
+		struct control_create create;
+		struct control_item item;
+		struct control_placed placed;
+		struct control_stall stall;
+		struct control_suspect suspect;
+	};
+	char text[REASON_MAX];
+};
+
+enum { CONTROL_MAX_BYTES = sizeof(struct control_header) + sizeof(struct control_message) };
+
+/* Returns how many bytes it wrote, at most CONTROL_MAX_BYTES. */
+size_t kvi_control_encode(const struct control_message *message, char *out);
+/* Returns how many bytes the first message took, 0 if it isn't all there yet, or -EPROTO. */
+int kvi_control_decode(const char *data, size_t bytes, struct control_message *message);
+int kvi_control_check_join(struct control_join *join);

@@ -1,0 +1,80 @@
+/* What links exchange: the greeting that sets one up, and then frames. */
+#pragma once
+
+#include "wire/wire.h"
+
+enum { MIN_RING_BYTES = 4 * 1024, MAX_RING_BYTES = 4 * 1024 * 1024 };
+enum { MIN_QUEUE_DEPTH = 16, MAX_QUEUE_DEPTH = 128 };
+
+/* From a worker, once it has proved the token to a lane. */
+struct link_hello {
+	uint32_t worker;
+	uint32_t transport;
+	uint32_t ring_bytes, queue_depth; /* the most that it can afford */
+};
+WIRE_SIZE(struct link_hello, 16);
+
+struct link_welcome {
+	int32_t status; /* 0, or `reason` says why the lane can't offer this transport */
+	uint32_t ring_bytes, queue_depth;
+	uint32_t inline_credit;
+	/* For RDMA: where to connect, what to show there, and the lane's ring. */
+	uint64_t ring_address;
+	uint32_t ring_key;
+	uint32_t rdma_port;
+	char rdma_address[ADDRESS_TEXT];
+	uint8_t ticket[ID_BYTES];
+	char reason[REASON_MAX];
+};
+WIRE_SIZE(struct link_welcome, 752);
+
+/* rdma_cm's private data, of which a connect request holds 56 bytes. */
+struct link_ticket {
+	uint32_t magic, version;
+	uint8_t ticket[ID_BYTES];
+	uint64_t ring_address;
+	uint32_t ring_key, reserved;
+};
+WIRE_SIZE(struct link_ticket, 40);
+
+/* On an shm link's socket. With a descriptor it shares a region, and without it withdraws one. */
+struct region_notice {
+	uint32_t id;
+};
+
+enum frame_type {
+	FRAME_RECORD = 1, /* wire/record.h */
+	FRAME_WRAP,       /* rings only: the next frame is at the start */
+	FRAME_PROBE,      /* a lane echoes it, which shows that data gets through */
+	FRAME_FETCH,      /* lane to worker: struct frame_fetch */
+	FRAME_DATA,       /* worker to lane: struct frame_span, then bytes of the oldest fetch */
+	FRAME_STORE,      /* lane to worker: struct frame_span, then bytes for a destination */
+};
+
+struct frame {
+	uint32_t type;
+	uint32_t bytes; /* that follow */
+};
+WIRE_SIZE(struct frame, 8);
+
+/* A place in a buffer of one of the worker's requests. */
+struct frame_span {
+	uint64_t request, offset;
+};
+
+struct frame_fetch {
+	struct frame_span span;
+	uint64_t bytes;
+};
+
+/* What comes before the payload of FRAME_DATA and FRAME_STORE. */
+struct bulk_header {
+	struct frame frame;
+	struct frame_span span;
+};
+WIRE_SIZE(struct bulk_header, 24);
+
+/* How many fetches a lane may have unanswered on a link. */
+enum { FETCH_WINDOW = 32 };
+/* The most that one fetch or store covers. */
+enum { MAX_STREAM_BYTES = 1024 * 1024 };

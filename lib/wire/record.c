@@ -1,0 +1,64 @@
+#include "wire/record.h"
+
+#include "base/error.h"
+
+const char *kvi_op_name(uint32_t kind)
+{
+	static const char *const names[] = {"push", "pull", "pushpull", "set", "broadcast"};
+
+	return names[kind - KVL_OP_PUSH];
+}
+
+static bool buffers_suit_kind(const struct request_record *request)
+{
+	bool src = request->src_access != ACCESS_NONE;
+	bool dst = request->dst_access != ACCESS_NONE;
+
+	switch (request->kind) {
+	case KVL_OP_PUSH:
+		return !dst;
+	case KVL_OP_PULL:
+		return dst && !src;
+	case KVL_OP_PUSHPULL:
+		return dst;
+	case KVL_OP_SET:
+		return src && !dst;
+	case KVL_OP_BROADCAST:
+		return src || dst;
+	default:
+		return false;
+	}
+}
+
+static int check_request(const struct record *record)
+{
+	const struct request_record *request = &record->request;
+
+	if (request->src_access > ACCESS_DIRECT || request->dst_access > ACCESS_DIRECT ||
+	    !buffers_suit_kind(request))
+		return kvi_fail(-EPROTO, "a request of kind %u has buffers of forms %u and %u",
+				request->kind, request->src_access, request->dst_access);
+	if (request_is_inline(request) &&
+	    (request->src_access > ACCESS_INLINE || request->dst_access > ACCESS_INLINE))
+		return kvi_fail(-EPROTO, "a request is only half inline");
+	if (record->payload_bytes && request->src_access != ACCESS_INLINE)
+		return kvi_fail(-EPROTO, "a request that isn't inline has a payload");
+	return 0;
+}
+
+int kvi_record_decode(const void *data, size_t bytes, struct record *record)
+{
+	static const size_t sizes[] = {[RECORD_REQUEST] = sizeof(struct request_record),
+				       [RECORD_CANCEL] = sizeof(struct cancel_record),
+				       [RECORD_REPLY] = sizeof(struct reply_record)};
+	uint8_t type = bytes ? *(const volatile uint8_t *)data : 0;
+	size_t size = type < ARRAY_SIZE(sizes) ? sizes[type] : 0;
+
+	if (!size || size > bytes || (type == RECORD_CANCEL && size != bytes))
+		return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
+	memcpy(record, data, size);
+	record->type = type; /* a ring is the peer's to write, so the two reads may differ */
+	record->payload = (const char *)data + size;
+	record->payload_bytes = bytes - size;
+	return type == RECORD_REQUEST ? check_request(record) : 0;
+}

@@ -1,0 +1,88 @@
+/* The push and pull protocol between a worker and a lane, the same on every link. */
+#pragma once
+
+#include "wire/wire.h"
+
+enum record_type { RECORD_REQUEST = 1, RECORD_CANCEL, RECORD_REPLY };
+
+/* How the lane gets at one of a request's two buffers. */
+enum access {
+	ACCESS_NONE,
+	ACCESS_INLINE,   /* the bytes follow the request, or the reply */
+	ACCESS_STREAMED, /* the worker's CPU moves them, in frames */
+	ACCESS_DIRECT,   /* by key and address: registered or shared. It can be streamed as well */
+};
+
+/* One stripe's part of an op. */
+struct request_record {
+	uint8_t type;
+	uint8_t kind; /* enum kvl_op_kind */
+	uint8_t src_access, dst_access;
+	uint32_t key;
+	uint64_t id;            /* the worker's; comes back in the reply */
+	uint64_t offset, bytes; /* the whole op's, so that any lane can see members disagree */
+	uint32_t round;
+	int32_t root;
+	int32_t priority;
+	uint32_t reserved;
+	uint32_t src_key, dst_key;         /* an rkey, or a shared region's id */
+	uint64_t src_address, dst_address; /* of this stripe's part */
+};
+WIRE_SIZE(struct request_record, 72);
+
+/* Withdraws a request if it is still waiting for others. It gets its one reply either way. */
+struct cancel_record {
+	uint8_t type;
+	uint8_t reserved[3];
+	uint32_t key;
+	uint64_t id;
+};
+WIRE_SIZE(struct cancel_record, 16);
+
+/* Followed by an inline result, or by a failure's message. */
+struct reply_record {
+	uint8_t type;
+	uint8_t reserved;
+	int16_t status;
+	uint32_t contributors;
+	uint64_t id;
+	/* What the worker needs to read the stripe by itself; version 0 if it can't. */
+	uint64_t version;
+	uint64_t value_address;
+	uint32_t value_key, reserved2;
+};
+WIRE_SIZE(struct reply_record, 40);
+
+/* A stripe's version is the word this far before its value. */
+enum { VERSION_OFFSET = CACHE_LINE };
+
+enum { MIN_INLINE_CHARGE = 256, MAX_INLINE_BYTES = 32 * 1024 };
+
+/* What an inline request takes from its link's credit: the size of the buffer that holds it. */
+static inline uint32_t inline_charge(size_t bytes)
+{
+	return bytes <= MIN_INLINE_CHARGE ? MIN_INLINE_CHARGE
+					  : UINT32_C(1) << (64 - __builtin_clzll(bytes - 1));
+}
+
+static inline bool request_is_inline(const struct request_record *request)
+{
+	return request->src_access == ACCESS_INLINE || request->dst_access == ACCESS_INLINE;
+}
+
+/* A record, copied out and checked as far as can be without knowing the key. */
+struct record {
+	union {
+		uint8_t type;
+		struct request_record request;
+		struct cancel_record cancel;
+		struct reply_record reply;
+	};
+	const char *payload; /* still where it arrived */
+	size_t payload_bytes;
+};
+
+int kvi_record_decode(const void *data, size_t bytes, struct record *record);
+
+/* "pushpull" */
+const char *kvi_op_name(uint32_t kind);

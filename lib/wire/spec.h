@@ -1,0 +1,68 @@
+/* A key's declaration with its defaults filled in, as every role holds it and as it travels. */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "wire/wire.h"
+
+enum { KEY_NAME_MAX = 255, MAX_KEYS = 1 << 22 };
+#define MAX_VALUE_BYTES (UINT64_C(1) << 46)
+
+struct spec {
+	uint64_t count;
+	uint32_t flags, dtype, mode, reduce, update, reserved;
+	char name[KEY_NAME_MAX + 1];
+};
+WIRE_SIZE(struct spec, 288);
+
+/* -EINVAL, naming the key and the field. */
+int kvi_spec_check(const struct spec *spec);
+bool kvi_spec_equal(const struct spec *a, const struct spec *b);
+/* "1000 x f32, sync, sum, assign" */
+struct phrase kvi_spec_text(const struct spec *spec);
+
+static inline uint64_t spec_bytes(const struct spec *spec)
+{
+	return spec->count * dtype_size(spec->dtype);
+}
+
+/* Whether an op is in a round, and so waits for every member. */
+static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
+{
+	return spec->mode == KVL_MODE_SYNC && kind != KVL_OP_PULL && kind != KVL_OP_SET;
+}
+
+/* Whether an op releases a key that awaits its first value. Such an op goes to every stripe. */
+static inline bool spec_initialises(const struct spec *spec, uint32_t kind)
+{
+	return spec->flags & KVL_KEY_NEEDS_INIT && (kind == KVL_OP_SET || kind == KVL_OP_BROADCAST);
+}
+
+struct span {
+	uint64_t offset, bytes;
+};
+
+/* The part of `range` that lies in `stripe`; empty, at the stripe's start, if there is none. */
+static inline struct span span_clip(struct span range, struct span stripe)
+{
+	uint64_t start = max_u64(range.offset, stripe.offset);
+	uint64_t end = min_u64(range.offset + range.bytes, stripe.offset + stripe.bytes);
+
+	return start < end ? (struct span){start, end - start} : (struct span){stripe.offset, 0};
+}
+
+/* Whether a range is made of whole elements of the value, and of at least one. */
+static inline bool spec_has_range(const struct spec *spec, struct span range)
+{
+	return range.bytes && range_fits(range.offset, range.bytes, spec_bytes(spec)) &&
+	       !((range.offset | range.bytes) & (dtype_size(spec->dtype) - 1));
+}
+
+/* Every stripe but the last has stripe_bytes. */
+static inline struct span stripe_span(const struct spec *spec, uint64_t stripe_bytes,
+				      unsigned index)
+{
+	uint64_t offset = index * stripe_bytes;
+
+	return (struct span){offset, min_u64(stripe_bytes, spec_bytes(spec) - offset)};
+}
