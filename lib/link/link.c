@@ -1,0 +1,162 @@
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "link/driver.h"
+#include "net/socket.h"
+
+/* Enough for a frame's header and any record's. */
+enum { RECORD_OVERHEAD = 128 };
+
+void kvi_link_init(struct link *link, const struct link_ops *ops, const struct link_terms *terms,
+		   enum transport transport, size_t inline_wish)
+{
+	link->ops = ops;
+	link->hub = terms->hub;
+	link->socket = terms->socket;
+	link->socket_watcher.ready = ops->socket_ready;
+	link->at_lane = terms->at_lane;
+	link->transport = transport;
+	link->domain = -1;
+	/* So that a frame fits whatever credit is held back, and whatever a wrap wastes. */
+	link->max_frame = terms->ring_bytes / 4;
+	link->inline_max = min_u64(inline_wish, link->max_frame - RECORD_OVERHEAD);
+	list_init(&link->dirty_node);
+	list_init(&link->stream.unasked);
+	list_init(&link->stream.asked);
+	list_init(&link->stream.outgoing);
+}
+
+void kvi_link_close(struct link *link)
+{
+	if (!link)
+		return;
+
+	int socket = link->socket;
+
+	kvi_hub_unwatch(link->hub, socket, &link->socket_watcher);
+	list_remove(&link->dirty_node);
+	free(link->stream.answers);
+	link->ops->destroy(link);
+	kvi_socket_close(socket);
+}
+
+void kvi_link_fail(struct link *link, int status, const char *format, ...)
+{
+	va_list args;
+
+	if (link->failure.status)
+		return;
+	link->failure.status = status;
+	va_start(args, format);
+	vsnprintf(link->failure.message, sizeof(link->failure.message), format, args);
+	va_end(args);
+	kvi_hub_unwatch(link->hub, link->socket, &link->socket_watcher);
+	if (link->owner)
+		link->hub->handler->failed(link);
+}
+
+char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes)
+{
+	const struct frame frame = {type, (uint32_t)bytes};
+	char *room = link->failure.status ? NULL : link->ops->reserve(link, sizeof(frame) + bytes);
+
+	if (!room)
+		return NULL;
+	memcpy(room, &frame, sizeof(frame));
+	return room + sizeof(frame);
+}
+
+void *kvi_link_reserve(struct link *link, size_t bytes)
+{
+	char *room = kvi_link_frame(link, FRAME_RECORD, bytes);
+
+	if (room)
+		link_wake(link);
+	else
+		link->starved = true;
+	return room;
+}
+
+void kvi_link_flush(struct link *link)
+{
+	if (link->starved && !link->failure.status) {
+		link->starved = false;
+		link->hub->handler->writable(link);
+	}
+	if (link->failure.status)
+		return;
+	if (link->probe_due && kvi_link_frame(link, FRAME_PROBE, 0))
+		link->probe_due = false;
+	kvi_stream_ask(link);
+	list_remove(&link->dirty_node);
+	link->ops->flush(link);
+}
+
+static void receive_bulk(struct link *link, const struct frame *frame, const char *body)
+{
+	struct bulk_header header = {.frame = *frame};
+
+	memcpy(&header.span, body, sizeof(header.span));
+
+	char *target = kvi_stream_target(link, &header);
+
+	if (!target)
+		return;
+	memcpy(target, body + sizeof(header.span), bulk_payload(&header));
+	kvi_stream_landed(link, &header);
+}
+
+void kvi_link_receive(struct link *link, const struct frame *frame, const char *body)
+{
+	struct frame_fetch fetch;
+
+	if (frame->type == FRAME_RECORD && link->owner) {
+		link->hub->handler->record(link, body, frame->bytes);
+	} else if (frame_is_bulk(frame) && frame->bytes >= sizeof(struct frame_span)) {
+		receive_bulk(link, frame, body);
+	} else if (frame->type == FRAME_FETCH && frame->bytes == sizeof(fetch)) {
+		memcpy(&fetch, body, sizeof(fetch));
+		kvi_stream_answer(link, &fetch);
+	} else if (frame->type == FRAME_PROBE && !link->proven) {
+		link->proven = true;
+		link->probe_due = link->at_lane;
+		link_wake(link);
+	} else {
+		kvi_link_fail(link, -EPROTO, "it sent a frame of type %u and %u bytes", frame->type,
+			      frame->bytes);
+	}
+}
+
+bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,
+		     struct handle *handle)
+{
+	return link->ops->expose && link->ops->expose(link, region, buffer, write, handle);
+}
+
+void kvi_link_withdraw(struct link *link, const struct region *region)
+{
+	if (link->ops->withdraw)
+		link->ops->withdraw(link, region);
+}
+
+char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes)
+{
+	char *start = NULL;
+
+	if (!__builtin_add_overflow(handle.address, offset, &handle.address))
+		start = link->ops->map(link, handle, bytes);
+	if (!start)
+		kvi_link_fail(link, -EPROTO, "it named memory that it hasn't shared");
+	return start;
+}
+
+void kvi_link_start(struct link *link, struct transfer *transfer)
+{
+	transfer->progress = 0;
+	list_init(&transfer->node);
+	if (transfer->direct && (!transfer->local || link_has_pinned(link, transfer->region)))
+		link->ops->start_direct(link, transfer);
+	else
+		kvi_stream_start(link, transfer);
+	link_wake(link);
+}

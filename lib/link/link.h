@@ -1,0 +1,125 @@
+/*
+ * A link joins one worker to one lane. It moves bytes and knows nothing of keys:
+ *
+ *   records    ordered, under credits. Nothing leaves before the hub is flushed.
+ *   transfers  reads and writes of a peer's buffer. They go by RDMA where both sides are
+ *              registered, and are streamed otherwise. They have no order among themselves, and
+ *              records pass them; a record sent after a write has finished arrives after its data.
+ *   mapping    on shm, a peer's buffer as plain memory.
+ *
+ * A link that fails stays failed, and its unfinished transfers never finish.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "base/heap.h"
+#include "link/hub.h"
+#include "mem/region.h"
+#include "wire/frame.h"
+
+struct link;
+
+/* These may send records and start transfers, but must not flush the hub or close a link. */
+struct link_handler {
+	/* The data is gone after the call, and the peer may be able to change it meanwhile. */
+	void (*record)(struct link *link, const void *data, size_t bytes);
+	/* There may be room again, after kvi_link_reserve found none. */
+	void (*writable)(struct link *link);
+	void (*failed)(struct link *link);
+	/* Workers only: the memory that a lane fetches or stores. NULL if it has no right to it. */
+	char *(*locate)(struct link *link, const struct frame_span *span, size_t bytes, bool store);
+};
+
+/* How a peer reaches a buffer without its owner's CPU. */
+struct handle {
+	uint64_t address;
+	uint32_t key;
+};
+
+struct transfer {
+	/* The caller's. */
+	void *owner;
+	bool write;
+	bool direct; /* `remote` is valid */
+	int32_t priority;
+	char *local; /* NULL, on a worker's direct read of 8 bytes, puts them in `word` */
+	const struct region *region; /* that holds `local` */
+	size_t bytes;
+	struct handle remote;   /* of the start of the peer's buffer */
+	struct frame_span span; /* its request, and the offset in it */
+
+	/* The link's. `node` puts it on the hub's list when it has finished. */
+	struct list node;
+	struct heap_entry order;
+	size_t progress;
+	struct bulk_header header;
+	uint64_t word;
+};
+
+/* Transfers in frames; see stream.c. */
+struct stream {
+	struct list unasked, asked; /* a lane's reads */
+	unsigned asked_count;
+	struct list outgoing;     /* a lane's writes, or a worker's answers */
+	struct transfer *answers; /* FETCH_WINDOW of them, used in turn */
+	uint64_t answers_queued, answers_sent;
+};
+
+struct link {
+	/* For the owner. */
+	void *owner;
+	enum transport transport;
+	size_t inline_max;      /* the most that should ride in a record */
+	uint32_t inline_credit; /* the lane's grant */
+	struct failure failure;
+
+	const struct link_ops *ops;
+	struct hub *hub;
+	int socket;
+	struct watcher socket_watcher;
+	struct list dirty_node;
+	size_t max_frame;
+	int domain; /* the index of its pins in a region; -1 unless it is RDMA */
+	bool at_lane;
+	bool proven;    /* the probe came back */
+	bool starved;   /* a record found no room */
+	bool probe_due; /* to be sent or echoed */
+	struct stream stream;
+};
+
+/* Room for a record, to be filled before any other call. NULL when out of credit. */
+void *kvi_link_reserve(struct link *link, size_t bytes);
+
+/* Gives the handle by which the peer can reach a buffer. False if it must be streamed. */
+bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,
+		     struct handle *handle);
+/* Before an exposed region is unmapped. */
+void kvi_link_withdraw(struct link *link, const struct region *region);
+
+static inline bool link_maps(const struct link *link)
+{
+	return link->transport == TRANSPORT_SHM;
+}
+
+/* Valid until the hub is polled. A bad handle fails the link and gives NULL. */
+char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
+
+/* Whether direct transfers can use this local memory. */
+static inline bool link_has_pinned(const struct link *link, const struct region *region)
+{
+	return link->domain >= 0 && region && region->pins[link->domain].handle;
+}
+
+/* A streamed transfer, which only a lane can start, has at most MAX_STREAM_BYTES. */
+void kvi_link_start(struct link *link, struct transfer *transfer);
+/* Whether a worker's link is still sending from a request's buffer. */
+bool kvi_link_is_sending(const struct link *link, uint64_t request);
+
+/* Tells the handler, unless the link has failed already. */
+void kvi_link_fail(struct link *link, int status, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/*
+ * When this returns, the peer can reach none of our memory, except regions that an shm link has
+ * exposed: see kvi_region_unshare. Harmless on NULL.
+ */
+void kvi_link_close(struct link *link);

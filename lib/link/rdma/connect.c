@@ -1,0 +1,471 @@
+/*
+ * Setting a queue pair up and taking it down. The worker has proved the token on the link's TCP
+ * socket, and got a ticket that is good for one rdma_cm connection, so a stranger never has a queue
+ * pair made or sees an rkey. The socket stays open: it shows at once when the peer's process ends.
+ */
+#include <sodium.h>
+
+#include "base/array.h"
+#include "link/rdma/internal.h"
+
+enum {
+	INLINE_RECORD_BYTES = 8 * 1024,
+	INLINE_SEND_BYTES = 256, /* that the device takes in the work request itself */
+	RESOLVE_MILLISECONDS = 5000,
+	RETRY_COUNT = 6, /* to Soft-RoCE, 7 means for ever */
+	MAX_READ_DEPTH = 32,
+	LISTEN_BACKLOG = 1024,
+};
+
+static int set_option(struct rdma_cm_id *id, int option, int value, const char *name)
+{
+	uint8_t byte = (uint8_t)value;
+
+	if (value >= 0 && rdma_set_option(id, RDMA_OPTION_ID, option, &byte, sizeof(byte)) < 0)
+		return kvi_fail_errno("rdma_cm refused %s=%d", name, value);
+	return 0;
+}
+
+/* Before the route is resolved, or the request accepted. */
+static int set_path_options(const struct rdma_link *link)
+{
+	const struct options *options = link->link.hub->options;
+	int status = set_option(link->id, RDMA_OPTION_ID_ACK_TIMEOUT, options->ack_timeout,
+				"ack_timeout");
+
+	if (status || link->link.at_lane) /* which takes its class from the request */
+		return status;
+	return set_option(link->id, RDMA_OPTION_ID_TOS, options->traffic_class, "traffic_class");
+}
+
+static int open_ring(struct rdma_link *link, struct ring *ring, struct region *memory, size_t extra,
+		     enum rights rights)
+{
+	int status = kvi_region_map(memory, ring->size + extra, false, "a link's ring");
+
+	ring->base = memory->base;
+	return status ? status : kvi_rdma_pin_in(link->domain, memory, rights);
+}
+
+static int open_rings(struct rdma_link *link, struct ibv_context *verbs)
+{
+	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
+	int status =
+		kvi_rdma_domain(link->rdma, verbs, link_queue_depth(link->link.hub), &link->domain);
+
+	if (status)
+		return status;
+	link->link.domain = (int)link->domain->index;
+	status = open_ring(link, &link->in, &link->in_memory, 0, RIGHTS_PEER_WRITES);
+	if (!status)
+		status = open_ring(link, &link->out, &link->out_memory, word_bytes,
+				   word_bytes ? RIGHTS_STAGING : RIGHTS_SOURCE);
+	if (!status)
+		link->words = (uint64_t *)(link->out.base + link->out.size);
+	return status;
+}
+
+static int open_queue_pair(struct rdma_link *link)
+{
+	struct domain *domain = link->domain;
+	struct ibv_port_attr port;
+
+	errno = ibv_query_port(domain->verbs, link->id->port_num, &port);
+	if (errno)
+		return kvi_rdma_refused(domain, "describe its port", 0);
+	link->max_message = port.max_msg_sz;
+	if (link->max_message < link->out.size)
+		return kvi_fail(-ENOTSUP, "the device's messages end at %u bytes: lower ring_bytes",
+				link->max_message);
+
+	/* No query gives the inline limit: ask, and ask for less if refused. */
+	for (link->max_inline = INLINE_SEND_BYTES;; link->max_inline /= 2) {
+		struct ibv_qp_init_attr wanted = {
+			.send_cq = domain->cq,
+			.recv_cq = domain->cq,
+			.qp_type = IBV_QPT_RC,
+			.cap = {.max_send_wr = link->depth,
+				.max_recv_wr = link->depth,
+				.max_send_sge = 1,
+				.max_recv_sge = 1,
+				.max_inline_data = link->max_inline},
+		};
+
+		if (rdma_create_qp(link->id, domain->pd, &wanted) == 0) {
+			link->max_inline = min_u64(wanted.cap.max_inline_data, INLINE_SEND_BYTES);
+			return kvi_rdma_queue_start(link);
+		}
+		if (!link->max_inline)
+			return kvi_rdma_refused(domain, "make a queue pair",
+						(uint64_t)link->depth * 2 * CACHE_LINE);
+	}
+}
+
+/* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
+static struct rdma_conn_param connection_terms(const struct rdma_link *link)
+{
+	const struct ibv_device_attr *limits = &link->domain->limits;
+
+	return (struct rdma_conn_param){
+		.responder_resources = min_u64((uint64_t)limits->max_qp_rd_atom, MAX_READ_DEPTH),
+		.initiator_depth = min_u64((uint64_t)limits->max_qp_init_rd_atom, MAX_READ_DEPTH),
+		.retry_count = RETRY_COUNT,
+	};
+}
+
+/* rdma_cm has turned the peer's two numbers round, so that they read as ours. */
+static int settle_read_depth(struct rdma_link *link, struct rdma_conn_param *own,
+			     const struct rdma_conn_param *peer)
+{
+	own->responder_resources = min_u64(own->responder_resources, peer->responder_resources);
+	own->initiator_depth = min_u64(own->initiator_depth, peer->initiator_depth);
+	link->reads.max_in_flight = own->initiator_depth;
+	if (!own->initiator_depth || !own->responder_resources)
+		return kvi_fail(-ENOTSUP, "the two devices can't do RDMA reads");
+	return 0;
+}
+
+static int request_connection(struct rdma_link *link)
+{
+	struct link_ticket ticket = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
+	int status = open_rings(link, link->id->verbs);
+
+	if (!status)
+		status = open_queue_pair(link);
+	if (status)
+		return status;
+
+	struct rdma_conn_param terms = connection_terms(link);
+
+	memcpy(ticket.ticket, link->ticket, ID_BYTES);
+	ticket.ring_address = (uintptr_t)link->in.base;
+	ticket.ring_key = link->in_memory.pins[link->link.domain].rkey;
+	terms.private_data = &ticket;
+	terms.private_data_len = sizeof(ticket);
+	if (rdma_connect(link->id, &terms) < 0)
+		return kvi_fail_errno("can't connect to %s", link->peer_address.text);
+	return 0;
+}
+
+static int accept_connection(struct rdma_link *link, const struct rdma_cm_event *event,
+			     const struct link_ticket *ticket)
+{
+	struct rdma_conn_param terms = connection_terms(link);
+	int status = settle_read_depth(link, &terms, &event->param.conn);
+
+	link->peer_ring = (struct handle){ticket->ring_address, ticket->ring_key};
+	if (!status && link->id->verbs != link->domain->verbs)
+		status = kvi_fail(-ENODEV, "it connected by way of another device");
+	if (!status)
+		status = set_path_options(link);
+	if (!status)
+		status = open_queue_pair(link);
+	if (!status && rdma_accept(link->id, &terms) < 0)
+		status = kvi_fail_errno("can't accept an RDMA connection");
+	return status;
+}
+
+static void answer_request(struct rdma *rdma, const struct rdma_cm_event *event,
+			   const struct link_ticket *ticket)
+{
+	bool is_ticket = ticket->magic == WIRE_MAGIC && ticket->version == WIRE_VERSION;
+
+	for (size_t slot = 0; is_ticket && slot < rdma->link_capacity; slot++) {
+		struct rdma_link *link = rdma->links[slot];
+
+		if (!link || !link->awaits_ticket ||
+		    sodium_memcmp(link->ticket, ticket->ticket, ID_BYTES) != 0)
+			continue;
+		link->awaits_ticket = false;
+		link->id = event->id;
+		link->id->context = link;
+
+		int status = accept_connection(link, event, ticket);
+
+		if (status) {
+			kvi_log(rdma->hub->logger, LOG_WARN, "%s", kvl_error());
+			kvi_link_fail(&link->link, status, "%s", kvl_error());
+			rdma_reject(link->id, NULL, 0);
+		}
+		return;
+	}
+	kvi_log(rdma->hub->logger, LOG_INFO, "refused an RDMA connection that had no ticket");
+	rdma_reject(event->id, NULL, 0);
+	rdma_destroy_id(event->id);
+}
+
+static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
+{
+	struct rdma_conn_param terms;
+	int status;
+
+	switch (event->event) {
+	case RDMA_CM_EVENT_ADDR_RESOLVED:
+		status = set_path_options(link);
+		if (!status && rdma_resolve_route(link->id, RESOLVE_MILLISECONDS) < 0)
+			status = kvi_fail_errno("no RDMA route to %s", link->peer_address.text);
+		return status;
+	case RDMA_CM_EVENT_ROUTE_RESOLVED:
+		return request_connection(link);
+	case RDMA_CM_EVENT_ESTABLISHED:
+		link->may_send = true;
+		link_wake(&link->link);
+		terms = connection_terms(link);
+		return link->link.at_lane ? 0 : settle_read_depth(link, &terms, &event->param.conn);
+	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
+	case RDMA_CM_EVENT_ADDR_CHANGE:
+		return 0;
+	case RDMA_CM_EVENT_DISCONNECTED:
+		return kvi_fail(-ECONNRESET, "it closed the connection");
+	default:
+		return kvi_fail(-ECONNRESET, "rdma_cm reports %s (status %d) for %s",
+				rdma_event_str(event->event), event->status,
+				link->peer_address.text);
+	}
+}
+
+static void events_ready(struct watcher *watcher, uint32_t events)
+{
+	struct rdma *rdma = container_of(watcher, struct rdma, watcher);
+	struct rdma_cm_event *pending;
+	struct link_ticket ticket = {0};
+
+	(void)events;
+	if (rdma_get_cm_event(rdma->events, &pending) < 0)
+		return;
+
+	/* Acknowledging frees the event, and an id can't be destroyed before that. */
+	const struct rdma_cm_event event = *pending;
+	bool is_request = event.event == RDMA_CM_EVENT_CONNECT_REQUEST;
+
+	if (is_request && event.param.conn.private_data_len >= sizeof(ticket))
+		memcpy(&ticket, event.param.conn.private_data, sizeof(ticket));
+	rdma_ack_cm_event(pending);
+
+	struct rdma_link *link = event.id->context;
+
+	if (is_request) {
+		answer_request(rdma, &event, &ticket);
+	} else if (link && !link->link.failure.status) {
+		int status = advance(link, &event);
+
+		if (status)
+			kvi_link_fail(&link->link, status, "%s", kvl_error());
+	}
+}
+
+static int open_rdma(struct hub *hub)
+{
+	struct rdma *rdma = calloc(1, sizeof(*rdma));
+
+	if (!rdma)
+		return kvi_fail_memory("RDMA");
+	hub->rdma = rdma;
+	rdma->hub = hub;
+	rdma->watcher.ready = events_ready;
+	rdma->events = rdma_create_event_channel();
+
+	int status = rdma->events ? kvi_set_nonblocking(rdma->events->fd)
+				  : kvi_fail_errno("can't open rdma_cm");
+
+	if (!status)
+		status = kvi_hub_watch(hub, rdma->events->fd, EPOLLIN, &rdma->watcher);
+	if (status)
+		kvi_rdma_close(hub);
+	return status;
+}
+
+void kvi_rdma_close(struct hub *hub)
+{
+	struct rdma *rdma = hub->rdma;
+
+	if (!rdma)
+		return;
+	if (rdma->listener)
+		rdma_destroy_id(rdma->listener);
+	kvi_rdma_close_domains(rdma);
+	if (rdma->events) {
+		kvi_hub_unwatch(hub, rdma->events->fd, &rdma->watcher);
+		rdma_destroy_event_channel(rdma->events);
+	}
+	free(rdma->links);
+	free(rdma);
+	hub->rdma = NULL;
+}
+
+/*
+ * Disconnecting puts the queue pair in error, and once it is destroyed the device has done with
+ * our memory. Completions that it leaves behind are known by their generation.
+ */
+static void rdma_destroy(struct link *base)
+{
+	struct rdma_link *link = rdma_of(base);
+
+	if (link->id && link->id->qp) {
+		rdma_disconnect(link->id);
+		rdma_destroy_qp(link->id);
+	}
+	if (link->id)
+		rdma_destroy_id(link->id);
+	kvi_rdma_unpin(base->hub, &link->in_memory);
+	kvi_rdma_unpin(base->hub, &link->out_memory);
+	kvi_region_unmap(&link->in_memory);
+	kvi_region_unmap(&link->out_memory);
+	link->rdma->links[link->slot] = NULL;
+	free(link->sends);
+	free(link);
+}
+
+static bool rdma_expose(struct link *link, const struct region *region, const void *buffer,
+			bool write, struct handle *handle)
+{
+	if (!link_has_pinned(link, region) || (write && region->read_only))
+		return false;
+	*handle = (struct handle){(uintptr_t)buffer, region->pins[link->domain].rkey};
+	return true;
+}
+
+static void rdma_socket_ready(struct watcher *watcher, uint32_t events)
+{
+	(void)events;
+	kvi_link_fail(container_of(watcher, struct link, socket_watcher), -ECONNRESET,
+		      "it closed the connection");
+}
+
+static const struct link_ops rdma_ops = {
+	.reserve = kvi_rdma_reserve,
+	.flush = kvi_rdma_flush,
+	.socket_ready = rdma_socket_ready,
+	.destroy = rdma_destroy,
+	.expose = rdma_expose,
+	.start_direct = kvi_rdma_start_direct,
+};
+
+static int new_link(const struct link_terms *terms, struct link **base)
+{
+	int status = terms->hub->rdma ? 0 : open_rdma(terms->hub);
+
+	if (status)
+		return status;
+
+	struct rdma *rdma = terms->hub->rdma;
+	struct rdma_link *link = calloc(1, sizeof(*link));
+	size_t slot = 0;
+
+	while (slot < rdma->link_capacity && rdma->links[slot])
+		slot++;
+	if (!link || slot > UINT16_MAX ||
+	    !array_reserve(rdma->links, rdma->link_capacity, slot + 1)) {
+		free(link);
+		return kvi_fail_memory("a link");
+	}
+	kvi_link_init(&link->link, &rdma_ops, terms, TRANSPORT_RDMA, INLINE_RECORD_BYTES);
+	*base = &link->link;
+	rdma->links[slot] = link;
+	link->rdma = rdma;
+	link->slot = (uint16_t)slot;
+	link->generation = ++rdma->last_generation;
+	link->in.size = link->out.size = terms->ring_bytes;
+	link->depth = terms->queue_depth;
+	link->sends = calloc(link->depth, sizeof(*link->sends));
+	return link->sends ? 0 : kvi_fail_memory("a link");
+}
+
+static int listen_on(struct rdma *rdma, const struct rdma_device *device)
+{
+	struct address address = device->address;
+	struct rdma_cm_id *id;
+
+	if (rdma_create_id(rdma->events, &id, NULL, RDMA_PS_TCP) < 0)
+		return kvi_fail_errno("can't make an rdma_cm listener");
+	if (rdma_bind_addr(id, &address.any) == 0 && rdma_listen(id, LISTEN_BACKLOG) == 0) {
+		rdma->listener = id;
+		return 0;
+	}
+
+	int status = kvi_fail_errno("can't listen for RDMA on %s", kvi_address_host(&address).text);
+
+	rdma_destroy_id(id);
+	return status;
+}
+
+int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *device,
+		    struct link_welcome *welcome, struct link **base)
+{
+	int status = new_link(terms, base);
+
+	if (status)
+		return status;
+
+	struct rdma_link *link = rdma_of(*base);
+
+	if (!link->rdma->listener)
+		status = listen_on(link->rdma, device);
+	if (!status)
+		status = open_rings(link, device->verbs);
+	if (status)
+		return status;
+
+	randombytes_buf(link->ticket, ID_BYTES);
+	link->awaits_ticket = true;
+	link->peer_address = (struct phrase){"the worker"};
+	memcpy(welcome->ticket, link->ticket, ID_BYTES);
+	welcome->ring_address = (uintptr_t)link->in.base;
+	welcome->ring_key = link->in_memory.pins[link->link.domain].rkey;
+	welcome->rdma_port = ntohs(rdma_get_src_port(link->rdma->listener));
+	kvi_text_copy(welcome->rdma_address, sizeof(welcome->rdma_address),
+		      kvi_address_host(&device->address).text);
+	return 0;
+}
+
+static size_t common_prefix(const struct address *a, const struct address *b)
+{
+	bool v4 = a->any.sa_family == AF_INET;
+	const uint8_t *left = v4 ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
+	const uint8_t *right = v4 ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
+	size_t bits = 0;
+
+	if (a->any.sa_family != b->any.sa_family)
+		return 0;
+	while (bits < (v4 ? 32 : 128) && !((left[bits / 8] ^ right[bits / 8]) & 0x80 >> bits % 8))
+		bits++;
+	return bits + 1;
+}
+
+/* Of the devices that we may use, the one on the lane's subnet, or nearest to it. */
+static struct address pick_source(const struct rdma_devices *devices, const struct address *target)
+{
+	const struct address *best = &devices->items[0].address;
+
+	for (unsigned i = 1; i < devices->count; i++)
+		if (common_prefix(&devices->items[i].address, target) > common_prefix(best, target))
+			best = &devices->items[i].address;
+	return *best;
+}
+
+int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *devices,
+		     const struct link_welcome *welcome, struct link **base)
+{
+	struct address_list targets;
+	int status =
+		kvi_address_resolve(welcome->rdma_address, (uint16_t)welcome->rdma_port, &targets);
+
+	if (!status)
+		status = new_link(terms, base);
+	if (status)
+		return status;
+
+	struct rdma_link *link = rdma_of(*base);
+	struct address *target = &targets.items[0];
+	struct address source = pick_source(devices, target);
+
+	memcpy(link->ticket, welcome->ticket, ID_BYTES);
+	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_key};
+	link->peer_address = kvi_address_text(target);
+	if (rdma_create_id(link->rdma->events, &link->id, link, RDMA_PS_TCP) < 0)
+		return kvi_fail_errno("can't make an rdma_cm id");
+	if (rdma_resolve_addr(link->id, &source.any, &target->any, RESOLVE_MILLISECONDS) < 0)
+		return kvi_fail_errno("can't reach %s from %s by RDMA", link->peer_address.text,
+				      kvi_address_host(&source).text);
+	return 0;
+}

@@ -1,0 +1,299 @@
+#include <fcntl.h>
+
+#include "link/rdma/internal.h"
+
+enum { COMPLETIONS_PER_POLL = 32, EVENTS_PER_ACKNOWLEDGEMENT = 64 };
+
+static const char *device_name(const struct domain *domain)
+{
+	return ibv_get_device_name(domain->verbs->device);
+}
+
+int kvi_set_nonblocking(int fd)
+{
+	int flags = fcntl(fd, F_GETFL);
+
+	if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
+		return kvi_fail_errno("can't make an RDMA descriptor non-blocking");
+	return 0;
+}
+
+int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t bytes)
+{
+	int cause = errno;
+	uint64_t limit = kvi_memlock_limit();
+
+	if (limit == UINT64_MAX || (cause != ENOMEM && cause != EPERM)) {
+		errno = cause;
+		return kvi_fail_errno("%s refused to %s", device_name(domain), action);
+	}
+	return kvi_fail(-ENOMEM,
+			"%s refused to %s: that needs %s of locked memory or more, and the memlock "
+			"limit (RLIMIT_MEMLOCK) allows %s; raise ulimit -l",
+			device_name(domain), action,
+			kvi_bytes_text(domain->rdma->pinned + bytes).text,
+			kvi_bytes_text(limit).text);
+}
+
+static void fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause)
+{
+	for (size_t slot = 0; slot < domain->rdma->link_capacity; slot++) {
+		struct rdma_link *link = domain->rdma->links[slot];
+
+		if (link && link->domain == domain && (!qp || (link->id && link->id->qp == qp)))
+			kvi_link_fail(&link->link, -ECONNRESET, "%s reports: %s",
+				      device_name(domain), cause);
+	}
+}
+
+static bool poll_completions(struct source *source)
+{
+	struct domain *domain = container_of(source, struct domain, source);
+	struct ibv_wc completions[COMPLETIONS_PER_POLL];
+	int count = ibv_poll_cq(domain->cq, COMPLETIONS_PER_POLL, completions);
+
+	if (count < 0)
+		fail_links(domain, NULL, "its completion queue can't be polled");
+	for (int i = 0; i < count; i++)
+		kvi_rdma_complete(domain->rdma, &completions[i]);
+	return count > 0;
+}
+
+static void arm_completions(struct source *source)
+{
+	struct domain *domain = container_of(source, struct domain, source);
+
+	if (!domain->armed && ibv_req_notify_cq(domain->cq, 0))
+		fail_links(domain, NULL, "its completion queue can't be armed");
+	domain->armed = true;
+}
+
+static void channel_ready(struct watcher *watcher, uint32_t events)
+{
+	struct domain *domain = container_of(watcher, struct domain, channel_watcher);
+	struct ibv_cq *cq;
+	void *context;
+
+	(void)events;
+	if (ibv_get_cq_event(domain->channel, &cq, &context) < 0) {
+		if (errno == EAGAIN || errno == EINTR)
+			return;
+		kvi_hub_unwatch(domain->rdma->hub, domain->channel->fd, watcher);
+		fail_links(domain, NULL, "its completion channel has closed");
+		return;
+	}
+	domain->armed = false;
+	if (++domain->unacknowledged == EVENTS_PER_ACKNOWLEDGEMENT) {
+		ibv_ack_cq_events(cq, domain->unacknowledged);
+		domain->unacknowledged = 0;
+	}
+}
+
+static void notify_established(const struct domain *domain, const struct ibv_qp *qp)
+{
+	for (size_t slot = 0; slot < domain->rdma->link_capacity; slot++) {
+		struct rdma_link *link = domain->rdma->links[slot];
+
+		if (link && link->id && link->id->qp == qp)
+			rdma_notify(link->id, IBV_EVENT_COMM_EST);
+	}
+}
+
+/*
+ * The whole process shares this descriptor, so the object of an event may be another hub's or
+ * another library's, and is only compared. A failed queue pair also flushes its receives, so its
+ * owner finds out without the event.
+ */
+static void async_ready(struct watcher *watcher, uint32_t events)
+{
+	struct domain *domain = container_of(watcher, struct domain, async_watcher);
+	struct ibv_async_event event;
+
+	(void)events;
+	if (ibv_get_async_event(domain->verbs, &event) < 0) {
+		if (errno != EAGAIN && errno != EINTR)
+			kvi_hub_unwatch(domain->rdma->hub, domain->verbs->async_fd, watcher);
+		return;
+	}
+
+	const char *text = ibv_event_type_str(event.event_type);
+	enum log_level level = LOG_WARN;
+
+	switch (event.event_type) {
+	case IBV_EVENT_QP_FATAL:
+	case IBV_EVENT_QP_REQ_ERR:
+	case IBV_EVENT_QP_ACCESS_ERR:
+		fail_links(domain, event.element.qp, text);
+		break;
+	case IBV_EVENT_CQ_ERR:
+		if (event.element.cq == domain->cq)
+			fail_links(domain, NULL, text);
+		break;
+	case IBV_EVENT_DEVICE_FATAL:
+		fail_links(domain, NULL, text);
+		break;
+	case IBV_EVENT_COMM_EST:
+		notify_established(domain, event.element.qp);
+		level = LOG_DEBUG;
+		break;
+	case IBV_EVENT_PORT_ERR: /* the port may be back before the retries run out */
+	case IBV_EVENT_GID_CHANGE:
+		break;
+	default:
+		level = LOG_INFO;
+	}
+	kvi_log(domain->rdma->hub->logger, level, "%s reports: %s", device_name(domain), text);
+	ibv_ack_async_event(&event);
+}
+
+static void check_released(const struct domain *domain, const char *what, int result)
+{
+	if (result)
+		kvi_log(domain->rdma->hub->logger, LOG_WARN, "%s refused to free %s (error %d)",
+			device_name(domain), what, result);
+}
+
+static void close_domain(struct domain *domain)
+{
+	struct hub *hub = domain->rdma->hub;
+
+	list_remove(&domain->source.node);
+	kvi_hub_unwatch(hub, domain->verbs->async_fd, &domain->async_watcher);
+	if (domain->cq) {
+		ibv_ack_cq_events(domain->cq, domain->unacknowledged);
+		check_released(domain, "a completion queue", ibv_destroy_cq(domain->cq));
+	}
+	if (domain->channel) {
+		kvi_hub_unwatch(hub, domain->channel->fd, &domain->channel_watcher);
+		check_released(domain, "a channel", ibv_destroy_comp_channel(domain->channel));
+	}
+	if (domain->pd)
+		check_released(domain, "a protection domain", ibv_dealloc_pd(domain->pd));
+	free(domain);
+}
+
+void kvi_rdma_close_domains(struct rdma *rdma)
+{
+	while (rdma->domain_count)
+		close_domain(rdma->domains[--rdma->domain_count]);
+}
+
+static int open_domain(struct domain *domain, unsigned queue_depth)
+{
+	struct hub *hub = domain->rdma->hub;
+	/* In a flush every request completes, signalled or not. One link more may be replacing one.
+	 */
+	uint64_t entries = 2 * (uint64_t)queue_depth * (hub->link_count + 1);
+	int status;
+
+	errno = ibv_query_device(domain->verbs, &domain->limits);
+	if (errno)
+		return kvi_rdma_refused(domain, "describe itself", 0);
+	if (entries > (uint64_t)domain->limits.max_cqe)
+		return kvi_fail(
+			-ENOSPC, "%u links need %" PRIu64 " completion entries, and %s has only %d",
+			hub->link_count, entries, device_name(domain), domain->limits.max_cqe);
+	domain->pd = ibv_alloc_pd(domain->verbs);
+	if (!domain->pd)
+		return kvi_rdma_refused(domain, "make a protection domain", 0);
+	domain->channel = ibv_create_comp_channel(domain->verbs);
+	if (!domain->channel)
+		return kvi_rdma_refused(domain, "make a completion channel", 0);
+	domain->cq = ibv_create_cq(domain->verbs, (int)entries, NULL, domain->channel, 0);
+	if (!domain->cq)
+		return kvi_rdma_refused(domain, "make a completion queue", entries * CACHE_LINE);
+
+	status = kvi_set_nonblocking(domain->channel->fd);
+	if (!status)
+		status = kvi_set_nonblocking(domain->verbs->async_fd);
+	if (!status)
+		status = kvi_hub_watch(hub, domain->channel->fd, EPOLLIN, &domain->channel_watcher);
+	if (!status)
+		status = kvi_hub_watch(hub, domain->verbs->async_fd, EPOLLIN,
+				       &domain->async_watcher);
+	return status;
+}
+
+int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
+		    struct domain **found)
+{
+	for (unsigned i = 0; i < rdma->domain_count; i++) {
+		if (rdma->domains[i]->verbs == verbs) {
+			*found = rdma->domains[i];
+			return 0;
+		}
+	}
+	if (rdma->domain_count == MAX_DEVICES)
+		return kvi_fail(-ENOSPC, "a node can use at most %d RDMA devices", MAX_DEVICES);
+
+	struct domain *domain = malloc(sizeof(*domain));
+
+	if (!domain)
+		return kvi_fail_memory("an RDMA device");
+	*domain = (struct domain){
+		.rdma = rdma,
+		.index = rdma->domain_count,
+		.verbs = verbs,
+		.source = {.poll = poll_completions, .arm = arm_completions},
+		.channel_watcher = {channel_ready},
+		.async_watcher = {async_ready},
+	};
+	list_init(&domain->source.node);
+
+	int status = open_domain(domain, queue_depth);
+
+	if (status) {
+		close_domain(domain);
+		return status;
+	}
+	list_append(&rdma->hub->sources, &domain->source.node);
+	*found = rdma->domains[rdma->domain_count++] = domain;
+	return 0;
+}
+
+int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights rights)
+{
+	static const unsigned flags[] = {
+		[RIGHTS_SOURCE] = 0,
+		[RIGHTS_STAGING] = IBV_ACCESS_LOCAL_WRITE,
+		[RIGHTS_PEER_READS] = IBV_ACCESS_REMOTE_READ,
+		[RIGHTS_PEER_WRITES] = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+		[RIGHTS_BUFFER] =
+			IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+	};
+	struct ibv_mr *mr = ibv_reg_mr(domain->pd, region->base, region->size, flags[rights]);
+
+	if (!mr) {
+		int cause = errno;
+		struct phrase action = {"register "};
+
+		kvi_text_append(action.text, sizeof(action.text), "%s",
+				kvi_bytes_text(region->size).text);
+		errno = cause;
+		return kvi_rdma_refused(domain, action.text, region->size);
+	}
+	region->pins[domain->index] = (struct pin){mr, mr->lkey, mr->rkey};
+	domain->rdma->pinned += region->size;
+	return 0;
+}
+
+int kvi_rdma_pin(struct hub *hub, struct region *region, enum rights rights)
+{
+	int status = 0;
+
+	for (unsigned i = 0; hub->rdma && !status && i < hub->rdma->domain_count; i++)
+		status = kvi_rdma_pin_in(hub->rdma->domains[i], region, rights);
+	return status;
+}
+
+void kvi_rdma_unpin(struct hub *hub, struct region *region)
+{
+	for (unsigned i = 0; hub->rdma && i < hub->rdma->domain_count; i++) {
+		if (!region->pins[i].handle)
+			continue;
+		check_released(hub->rdma->domains[i], "a region",
+			       ibv_dereg_mr(region->pins[i].handle));
+		region->pins[i] = (struct pin){0};
+		hub->rdma->pinned -= region->size;
+	}
+}

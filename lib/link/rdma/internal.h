@@ -1,0 +1,128 @@
+/*
+ * The RDMA link's own parts:
+ *
+ *   devices.c  finds ports and their addresses
+ *   domain.c   what a hub's links on one device share: PD, CQ, events, registrations
+ *   connect.c  rdma_cm, and a queue pair's life
+ *   queue.c    the data path: rings, credits, the send queue
+ */
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include "link/rdma/rdma.h"
+#include "link/ring.h"
+
+struct domain {
+	struct rdma *rdma;
+	unsigned index;
+	struct ibv_context *verbs;
+	struct ibv_device_attr limits;
+	struct ibv_pd *pd;
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	struct source source;
+	struct watcher channel_watcher, async_watcher;
+	bool armed;
+	unsigned unacknowledged; /* CQ events */
+};
+
+/* A hub's. */
+struct rdma {
+	struct hub *hub;
+	struct rdma_event_channel *events;
+	struct watcher watcher;
+	struct rdma_cm_id *listener; /* at a lane */
+	struct domain *domains[MAX_DEVICES];
+	unsigned domain_count;
+	struct rdma_link **links; /* by slot; NULL where free */
+	size_t link_capacity;
+	uint16_t last_generation;
+	_Atomic uint64_t pinned; /* bytes; a server pins values off its lanes' threads */
+};
+
+/*
+ * A work request's id. It holds no pointer, since completions may outlive their link, and it holds
+ * the kind, since a failed completion's opcode is undefined.
+ */
+union work_id {
+	uint64_t bits;
+	struct {
+		uint16_t slot, generation;
+		uint16_t is_receive;
+		uint16_t sequence; /* the low bits of a send's number */
+	};
+};
+
+/* What must be known of a posted send when it completes. */
+struct posted_send {
+	struct transfer *transfer; /* NULL for a write to the ring */
+	uint32_t bytes;            /* of the transfer */
+	bool last;                 /* part of the transfer */
+	uint64_t ring_end;         /* of a write to the ring */
+};
+
+/* Reads and writes wait apart, so that both directions of the wire stay busy. */
+struct direct_queue {
+	struct heap waiting;
+	size_t bytes_in_flight;
+	unsigned in_flight, max_in_flight;
+};
+
+struct rdma_link {
+	struct link link;
+	struct rdma *rdma;
+	struct domain *domain;
+	struct rdma_cm_id *id;
+	uint16_t slot, generation;
+	uint8_t ticket[ID_BYTES];
+	bool awaits_ticket;
+	bool may_send;
+	struct phrase peer_address;
+
+	/* Frames are built in `out`, and written to the same offset of the peer's ring. */
+	struct region out_memory, in_memory;
+	struct ring out, in;
+	struct handle peer_ring;
+	uint64_t *words; /* a worker's: targets of 8-byte reads, one per send slot */
+
+	/* Positions in `out`. */
+	uint64_t sent;      /* posted */
+	uint64_t signalled; /* posted, with a completion to come */
+	uint64_t completed; /* the device has finished with our copy */
+	uint64_t credited;  /* the peer has finished with its copy */
+	unsigned slots;     /* the peer's receives that we may still use */
+
+	uint64_t returned; /* the position in `in` that the peer knows we have reached */
+	unsigned slots_owed;
+	unsigned receives_missing;
+
+	/* The send queue, counted in software: devices differ in when they free a slot. */
+	unsigned depth;
+	uint32_t max_inline, max_message;
+	uint64_t posted, retired, last_signal;
+	struct posted_send *sends;
+	struct direct_queue reads, writes;
+	uint64_t arrivals; /* of transfers, to order them */
+};
+
+static inline struct rdma_link *rdma_of(struct link *link)
+{
+	return container_of(link, struct rdma_link, link);
+}
+
+int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
+		    struct domain **domain);
+void kvi_rdma_close_domains(struct rdma *rdma);
+int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights rights);
+/* For a verbs call that failed with errno: says so, and names the memlock limit if it may be why.
+ */
+int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t bytes);
+int kvi_set_nonblocking(int fd);
+
+/* Starts the accounts of a new queue pair, and posts its receives. */
+int kvi_rdma_queue_start(struct rdma_link *link);
+void *kvi_rdma_reserve(struct link *link, size_t bytes);
+void kvi_rdma_flush(struct link *link);
+void kvi_rdma_start_direct(struct link *link, struct transfer *transfer);
+void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion);

@@ -1,0 +1,340 @@
+/*
+ * The data path of a queue pair.
+ *
+ * Frames go by WRITE with immediate, as many as there are in one request. The receive completion
+ * is the only sign that they have arrived; memory is never polled. The immediate returns credits.
+ *
+ * A write of frames spends ring bytes and one of the peer's receives. With no traffic to ride on,
+ * credits go alone, in an empty write, once a quarter of the ring or half of the receives is owed.
+ * The peer can't spend them before it has taken that write and replaced its receive, so at most
+ * 4 + 2 such writes are ever outstanding. That many receives are kept back for them, and a
+ * receiver is therefore never "not ready".
+ */
+#include <arpa/inet.h>
+
+#include "link/rdma/internal.h"
+
+enum {
+	RESERVED_RECEIVES = 6,
+	RESERVED_SENDS = 4, /* that transfers leave for frames */
+	REQUESTS_PER_POST = 16,
+	/* The immediate: receives in the high bits, and ring bytes / 8 in the low ones. */
+	RING_CREDIT_BITS = 20,
+};
+_Static_assert(MAX_RING_BYTES / FRAME_ALIGNMENT < 1 << RING_CREDIT_BITS, "a ring's credit fits");
+_Static_assert(MAX_QUEUE_DEPTH < 1 << (32 - RING_CREDIT_BITS), "the receives' credit fits");
+
+/* Frames wait behind whatever is in the send queue, so transfers enter it a little at a time. */
+#define SEGMENT_BYTES (256 * KiB)
+#define BYTES_IN_FLIGHT (1 * MiB)
+
+struct batch {
+	struct ibv_send_wr requests[REQUESTS_PER_POST];
+	struct ibv_sge parts[REQUESTS_PER_POST];
+	unsigned count;
+};
+
+static uint64_t work_id(const struct rdma_link *link, bool is_receive, uint64_t sequence)
+{
+	return (union work_id){.slot = link->slot,
+			       .generation = link->generation,
+			       .is_receive = is_receive,
+			       .sequence = (uint16_t)sequence}
+		.bits;
+}
+
+static unsigned data_slots(const struct rdma_link *link)
+{
+	return link->depth - RESERVED_RECEIVES;
+}
+
+static void fail_post(struct rdma_link *link, const char *action, int cause)
+{
+	errno = cause;
+	kvi_rdma_refused(link->domain, action, 0);
+	kvi_link_fail(&link->link, -ECONNRESET, "%s", kvl_error());
+}
+
+/* They need no buffer: a write with immediate only uses one up. */
+static void replace_receives(struct rdma_link *link)
+{
+	while (link->receives_missing && !link->link.failure.status) {
+		struct ibv_recv_wr requests[REQUESTS_PER_POST], *refused;
+		unsigned count = min_u64(link->receives_missing, REQUESTS_PER_POST);
+
+		for (unsigned i = 0; i < count; i++)
+			requests[i] = (struct ibv_recv_wr){
+				.wr_id = work_id(link, true, 0),
+				.next = i + 1 < count ? &requests[i + 1] : NULL,
+			};
+		link->receives_missing -= count;
+
+		int cause = ibv_post_recv(link->id->qp, requests, &refused);
+
+		if (cause)
+			fail_post(link, "post a receive", cause);
+	}
+}
+
+int kvi_rdma_queue_start(struct rdma_link *link)
+{
+	link->slots = data_slots(link);
+	link->receives_missing = link->depth;
+	link->writes.max_in_flight = link->depth;
+	replace_receives(link);
+	return kvi_failure_raise(&link->link.failure);
+}
+
+static void post(struct rdma_link *link, struct batch *batch)
+{
+	struct ibv_send_wr *refused;
+	int cause = 0;
+
+	if (batch->count && !link->link.failure.status)
+		cause = ibv_post_send(link->id->qp, batch->requests, &refused);
+	if (cause)
+		fail_post(link, "post a send", cause);
+	batch->count = 0;
+}
+
+static unsigned free_sends(const struct rdma_link *link)
+{
+	return link->depth - (unsigned)(link->posted - link->retired);
+}
+
+/* Takes a slot of the send queue, of which one must be free. */
+static struct ibv_send_wr *add_request(struct rdma_link *link, struct batch *batch,
+				       struct posted_send send, struct ibv_sge part, bool signalled)
+{
+	if (batch->count == REQUESTS_PER_POST)
+		post(link, batch);
+
+	struct ibv_send_wr *request = &batch->requests[batch->count];
+
+	/* Slots come back only with a later completion, so the queue must not fill without one. */
+	signalled |= link->posted - link->last_signal >= link->depth / 4;
+	batch->parts[batch->count] = part;
+	*request = (struct ibv_send_wr){
+		.wr_id = work_id(link, false, link->posted),
+		.sg_list = &batch->parts[batch->count],
+		.num_sge = part.length > 0, /* some devices take a length of 0 for 2 GiB */
+		.send_flags = signalled ? IBV_SEND_SIGNALED : 0,
+	};
+	if (batch->count++)
+		request[-1].next = request;
+	link->sends[link->posted++ % link->depth] = send;
+	if (signalled) {
+		link->last_signal = link->posted;
+		link->signalled = link->sent;
+	}
+	return request;
+}
+
+static uint32_t take_credits(struct rdma_link *link)
+{
+	uint32_t ring_credit = (uint32_t)(link->in.position - link->returned) / FRAME_ALIGNMENT;
+	uint32_t immediate = link->slots_owed << RING_CREDIT_BITS | ring_credit;
+
+	link->returned = link->in.position;
+	link->slots_owed = 0;
+	return htonl(immediate);
+}
+
+/* Writes `bytes` from the position `sent`, which then becomes `end`. */
+static void add_ring_write(struct rdma_link *link, struct batch *batch, uint32_t bytes,
+			   uint64_t end)
+{
+	uint32_t offset = ring_offset(&link->out, link->sent);
+	struct ibv_sge part = {(uintptr_t)link->out.base + offset, bytes,
+			       link->out_memory.pins[link->link.domain].lkey};
+
+	link->sent = end;
+
+	/* Our copy of the ring is free again only after a completion, so ask for one in time. */
+	struct ibv_send_wr *request =
+		add_request(link, batch, (struct posted_send){.ring_end = end}, part,
+			    end - link->signalled >= link->out.size / 4);
+
+	request->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+	request->imm_data = take_credits(link);
+	request->wr.rdma.remote_addr = link->peer_ring.address + offset;
+	request->wr.rdma.rkey = link->peer_ring.key;
+	if (bytes && bytes <= link->max_inline)
+		request->send_flags |= IBV_SEND_INLINE;
+}
+
+static void add_frames(struct rdma_link *link, struct batch *batch)
+{
+	const struct ring *out = &link->out;
+
+	while (link->sent < out->position && link->slots && free_sends(link)) {
+		uint64_t end = min_u64(out->position, round_up(link->sent + 1, out->size));
+		bool wraps = out->last_wrap && out->last_wrap >= link->sent && out->last_wrap < end;
+		uint64_t last_byte = wraps ? out->last_wrap + sizeof(struct frame) : end;
+
+		link->slots--;
+		add_ring_write(link, batch, (uint32_t)(last_byte - link->sent), end);
+	}
+	if (free_sends(link) && (link->in.position - link->returned >= link->in.size / 4 ||
+				 2 * link->slots_owed >= data_slots(link)))
+		add_ring_write(link, batch, 0, link->sent);
+}
+
+static struct ibv_sge local_part(const struct rdma_link *link, const struct transfer *transfer,
+				 uint32_t bytes)
+{
+	if (!transfer->local)
+		return (struct ibv_sge){(uintptr_t)&link->words[link->posted % link->depth], bytes,
+					link->out_memory.pins[link->link.domain].lkey};
+	return (struct ibv_sge){(uintptr_t)transfer->local + transfer->progress, bytes,
+				transfer->region->pins[link->link.domain].lkey};
+}
+
+/* Returns whether it added one. */
+static bool add_segment(struct rdma_link *link, struct batch *batch, struct direct_queue *queue)
+{
+	/* A read beyond the agreed depth would stall everything behind it in the send queue. */
+	if (!queue->waiting.top || free_sends(link) <= RESERVED_SENDS ||
+	    queue->in_flight >= queue->max_in_flight || queue->bytes_in_flight >= BYTES_IN_FLIGHT)
+		return false;
+
+	struct transfer *transfer = container_of(queue->waiting.top, struct transfer, order);
+	size_t left = transfer->bytes - transfer->progress;
+	uint32_t bytes = min_u64(left, min_u64(SEGMENT_BYTES, link->max_message));
+	struct posted_send send = {transfer, bytes, .last = bytes == left};
+	struct ibv_send_wr *request =
+		add_request(link, batch, send, local_part(link, transfer, bytes), true);
+
+	request->opcode = transfer->write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+	request->wr.rdma.remote_addr =
+		transfer->remote.address + transfer->span.offset + transfer->progress;
+	request->wr.rdma.rkey = transfer->remote.key;
+	transfer->progress += bytes;
+	queue->in_flight++;
+	queue->bytes_in_flight += bytes;
+	if (send.last)
+		kvi_heap_pop(&queue->waiting);
+	return true;
+}
+
+void kvi_rdma_flush(struct link *base)
+{
+	struct rdma_link *link = rdma_of(base);
+	struct batch batch;
+
+	if (!link->may_send)
+		return;
+	replace_receives(link); /* before any credit is returned or spent */
+	kvi_stream_copy_out(base);
+	batch.count = 0;
+	add_frames(link, &batch);
+	for (bool added = true; added;) {
+		added = add_segment(link, &batch, &link->reads);
+		added |= add_segment(link, &batch, &link->writes);
+	}
+	post(link, &batch);
+}
+
+void *kvi_rdma_reserve(struct link *base, size_t bytes)
+{
+	struct rdma_link *link = rdma_of(base);
+
+	if (!link->may_send)
+		return NULL;
+	return kvi_ring_reserve(&link->out, min_u64(link->credited, link->completed), bytes);
+}
+
+void kvi_rdma_start_direct(struct link *base, struct transfer *transfer)
+{
+	struct rdma_link *link = rdma_of(base);
+
+	transfer->order.priority = transfer->priority;
+	transfer->order.sequence = link->arrivals++;
+	kvi_heap_push(transfer->write ? &link->writes.waiting : &link->reads.waiting,
+		      &transfer->order);
+}
+
+static void retire_oldest(struct rdma_link *link)
+{
+	size_t slot = link->retired++ % link->depth;
+	const struct posted_send *send = &link->sends[slot];
+	struct transfer *transfer = send->transfer;
+
+	if (!transfer) {
+		link->completed = send->ring_end;
+		return;
+	}
+
+	struct direct_queue *queue = transfer->write ? &link->writes : &link->reads;
+
+	queue->in_flight--;
+	queue->bytes_in_flight -= send->bytes;
+	if (!transfer->local)
+		transfer->word = link->words[slot];
+	if (send->last)
+		list_append(&link->link.hub->finished, &transfer->node);
+}
+
+/* Sends complete in order, so one completion speaks for the unsignalled ones before it. */
+static void sends_completed(struct rdma_link *link, uint16_t sequence)
+{
+	uint64_t count = (uint16_t)(sequence - link->retired) + 1U;
+
+	if (count > link->posted - link->retired) {
+		kvi_link_fail(&link->link, -EIO, "the device completed a send that wasn't posted");
+		return;
+	}
+	while (count--)
+		retire_oldest(link);
+}
+
+static void frames_arrived(struct rdma_link *link, const struct ibv_wc *completion)
+{
+	uint32_t immediate = ntohl(completion->imm_data);
+	uint64_t written = link->in.position + completion->byte_len;
+
+	link->receives_missing++;
+	link->slots_owed += completion->byte_len > 0;
+	link->slots += immediate >> RING_CREDIT_BITS;
+	link->credited += (uint64_t)(immediate & ((1U << RING_CREDIT_BITS) - 1)) * FRAME_ALIGNMENT;
+	if (completion->opcode != IBV_WC_RECV_RDMA_WITH_IMM || link->slots > data_slots(link) ||
+	    link->slots_owed > data_slots(link) || link->credited > link->sent ||
+	    written - link->returned > link->in.size)
+		kvi_link_fail(&link->link, -EPROTO, "it broke the rules of credit");
+	/* Data can overtake the news that the connection is established. */
+	link->may_send = true;
+	while (link->in.position < written && !link->link.failure.status)
+		kvi_ring_deliver(&link->in, &link->link, written);
+}
+
+static const char *failure_hint(enum ibv_wc_status status)
+{
+	switch (status) {
+	case IBV_WC_RETRY_EXC_ERR:
+		return " (it is gone, or the network drops packets: check the MTU and "
+		       "traffic_class)";
+	case IBV_WC_WR_FLUSH_ERR:
+		return " (the connection had already failed)";
+	default:
+		return "";
+	}
+}
+
+void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion)
+{
+	union work_id id = {.bits = completion->wr_id};
+	struct rdma_link *link = id.slot < rdma->link_capacity ? rdma->links[id.slot] : NULL;
+
+	if (!link || link->generation != id.generation || link->link.failure.status)
+		return;
+	if (completion->status != IBV_WC_SUCCESS)
+		kvi_link_fail(&link->link, -ECONNRESET, "an RDMA %s failed: %s, vendor code %#x%s",
+			      id.is_receive ? "receive" : "request",
+			      ibv_wc_status_str(completion->status), completion->vendor_err,
+			      failure_hint(completion->status));
+	else if (id.is_receive)
+		frames_arrived(link, completion);
+	else
+		sends_completed(link, id.sequence);
+	link_wake(&link->link);
+}

@@ -1,0 +1,205 @@
+#include "link/setup.h"
+
+#include <poll.h>
+
+#include "base/clock.h"
+#include "link/shm/shm.h"
+#include "link/tcp/tcp.h"
+
+#define RING_BUDGET (32 * MiB) /* for all of a hub's links */
+#define USUAL_RING_BYTES (256 * KiB)
+#define CONNECT_TIME (20 * SECOND)
+
+static uint32_t affordable_ring(const struct hub *hub, enum transport transport)
+{
+	uint64_t budget =
+		transport == TRANSPORT_RDMA ? min_u64(RING_BUDGET, hub->memlock) : RING_BUDGET;
+	uint64_t bytes = hub->options->ring_bytes;
+
+	if (!bytes)
+		bytes = clamp_u64(budget / 2 / hub->link_count, MIN_RING_BYTES, USUAL_RING_BYTES);
+	return UINT32_C(1) << (63 - __builtin_clzll(bytes));
+}
+
+static int agree(struct link_terms *terms, enum transport transport, uint32_t ring_bytes,
+		 uint32_t queue_depth)
+{
+	if (ring_bytes < MIN_RING_BYTES || ring_bytes & (ring_bytes - 1) ||
+	    queue_depth < MIN_QUEUE_DEPTH)
+		return kvi_fail(-EPROTO, "rings of %u bytes with %u requests won't do", ring_bytes,
+				queue_depth);
+	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->hub, transport));
+	terms->queue_depth = min_u64(queue_depth, link_queue_depth(terms->hub));
+	return 0;
+}
+
+static int watch_socket(struct link *link)
+{
+	return kvi_hub_watch(link->hub, link->socket, EPOLLIN, &link->socket_watcher);
+}
+
+/* Closes the link if there is one, and else its socket. */
+static void abandon(struct link **link, int socket)
+{
+	if (*link)
+		kvi_link_close(*link);
+	else
+		kvi_socket_close(socket);
+	*link = NULL;
+}
+
+static void send_refusal(int socket, int status)
+{
+	struct link_welcome welcome = {.status = status};
+
+	kvi_text_copy(welcome.reason, sizeof(welcome.reason), kvl_error());
+	kvi_socket_send_fds(socket, &welcome, sizeof(welcome), NULL, 0);
+}
+
+void kvi_link_refuse(int socket, int status)
+{
+	send_refusal(socket, status);
+	kvi_socket_close(socket);
+}
+
+static int open_at_lane(const struct link_terms *terms, enum transport transport,
+			const struct link_offer *offer, struct link_welcome *welcome, int fds[2],
+			struct link **link)
+{
+	if (transport == TRANSPORT_TCP)
+		return kvi_tcp_open(terms, link);
+	if (transport == TRANSPORT_SHM)
+		return kvi_shm_accept(terms, offer->same_process, fds, link);
+	if (transport != TRANSPORT_RDMA)
+		return kvi_fail(-EPROTO, "there is no transport number %u", transport);
+	if (!offer->device)
+		return kvi_fail(-ENODEV, "%s", offer->no_device->message);
+	return kvi_rdma_accept(terms, offer->device, welcome, link);
+}
+
+int kvi_link_accept(struct hub *hub, int socket, const struct link_hello *hello,
+		    const struct link_offer *offer, struct link **link)
+{
+	struct link_terms terms = {.hub = hub, .socket = socket, .at_lane = true};
+	struct link_welcome welcome = {.inline_credit = offer->inline_credit};
+	int fds[2] = {-1, -1};
+	int status = agree(&terms, hello->transport, hello->ring_bytes, hello->queue_depth);
+
+	*link = NULL;
+	welcome.ring_bytes = terms.ring_bytes;
+	welcome.queue_depth = terms.queue_depth;
+	if (!status)
+		status = open_at_lane(&terms, hello->transport, offer, &welcome, fds, link);
+	if (!status)
+		status = watch_socket(*link);
+	if (!status &&
+	    !kvi_socket_send_fds(socket, &welcome, sizeof(welcome), fds, fds[0] < 0 ? 0 : 2))
+		status = kvi_fail_errno("can't send the welcome");
+	if (status) {
+		send_refusal(socket, status);
+		abandon(link, socket);
+		return status;
+	}
+	(*link)->inline_credit = offer->inline_credit;
+	return 0;
+}
+
+static int dial(const struct link_target *target, const struct link_hello *hello, uint64_t deadline)
+{
+	struct address_list addresses = {.count = 1};
+	int socket = 0;
+
+	if (hello->transport == TRANSPORT_SHM)
+		kvi_address_unix(target->lane->socket_id, &addresses.items[0]);
+	else
+		socket = kvi_address_resolve(target->lane->host, (uint16_t)target->lane->port,
+					     &addresses);
+	if (socket < 0)
+		return socket;
+	for (unsigned i = 0; i == 0 || (socket < 0 && i < addresses.count); i++)
+		socket = kvi_auth_dial(&addresses.items[i], target->secret, hello, sizeof(*hello),
+				       deadline);
+	return socket;
+}
+
+static int receive_welcome(int socket, enum transport transport, struct link_welcome *welcome,
+			   int fds[MAX_PASSED_FDS], uint64_t deadline)
+{
+	int status = 0;
+
+	if (transport != TRANSPORT_SHM)
+		status = kvi_socket_receive(socket, welcome, sizeof(*welcome), deadline);
+	while (transport == TRANSPORT_SHM && !status &&
+	       !(status = kvi_socket_wait(socket, POLLIN, deadline)))
+		status = kvi_socket_receive_fds(socket, welcome, sizeof(*welcome), fds);
+	if (status < 0)
+		return status;
+	kvi_text_sanitize(welcome->reason, sizeof(welcome->reason));
+	kvi_text_sanitize(welcome->rdma_address, sizeof(welcome->rdma_address));
+	if (welcome->status)
+		return kvi_fail(wire_status(welcome->status), "the server says: %s",
+				welcome->reason);
+	return 0;
+}
+
+static int open_at_worker(struct link_terms *terms, enum transport transport,
+			  const struct link_target *target, uint64_t deadline, struct link **link)
+{
+	struct link_welcome welcome = {0};
+	int fds[MAX_PASSED_FDS] = {-1, -1};
+	int status = receive_welcome(terms->socket, transport, &welcome, fds, deadline);
+
+	if (!status)
+		status = agree(terms, transport, welcome.ring_bytes, welcome.queue_depth);
+	if (!status && transport == TRANSPORT_TCP)
+		status = kvi_tcp_open(terms, link);
+	else if (!status && transport == TRANSPORT_SHM)
+		status = kvi_shm_connect(terms, target->same_process, fds, link);
+	else if (!status)
+		status = kvi_rdma_connect(terms, target->devices, &welcome, link);
+	kvi_socket_drop_fds(fds);
+	if (status)
+		return status;
+	(*link)->inline_credit = welcome.inline_credit;
+	(*link)->stream.answers = calloc(FETCH_WINDOW, sizeof(struct transfer));
+	return (*link)->stream.answers ? watch_socket(*link) : kvi_fail_memory("a link");
+}
+
+/* A network can carry the set-up and still drop the data, so a link counts only after an echo. */
+static int probe(struct link *link, uint64_t deadline)
+{
+	link->probe_due = true;
+	link_wake(link);
+	for (;;) {
+		kvi_hub_flush(link->hub);
+		if (link->failure.status)
+			return kvi_failure_raise(&link->failure);
+		if (link->proven)
+			return 0;
+		if (clock_now() >= deadline)
+			return kvi_fail(-ETIMEDOUT, "no data got through in %g s",
+					in_seconds(CONNECT_TIME));
+		kvi_hub_sleep(link->hub, deadline);
+	}
+}
+
+int kvi_link_connect(struct hub *hub, enum transport transport, const struct link_target *target,
+		     struct link **link)
+{
+	uint64_t deadline = clock_now() + CONNECT_TIME;
+	const struct link_hello hello = {target->worker, transport, affordable_ring(hub, transport),
+					 link_queue_depth(hub)};
+	struct link_terms terms = {.hub = hub, .socket = dial(target, &hello, deadline)};
+
+	*link = NULL;
+	if (terms.socket < 0)
+		return terms.socket;
+
+	int status = open_at_worker(&terms, transport, target, deadline, link);
+
+	if (!status)
+		status = probe(*link, deadline);
+	if (status)
+		abandon(link, terms.socket);
+	return status;
+}

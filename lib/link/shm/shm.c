@@ -1,0 +1,363 @@
+/*
+ * Each side publishes how far it has written and read, and rings the other's doorbell only if that
+ * side says it sleeps. The Unix socket carries descriptors, and shows when the peer is gone.
+ */
+#include "link/shm/shm.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "link/ring.h"
+#include "net/socket.h"
+
+enum { INLINE_BYTES = 16 * 1024, HEADER_BYTES = 4096 };
+/* No region has this id: it stands for the doorbell, and for a plain address. */
+enum { NO_REGION = 0 };
+
+/* What one side tells the other. They change at different times, hence the separate lines. */
+struct side {
+	_Alignas(CACHE_LINE) _Atomic uint64_t written;
+	_Alignas(CACHE_LINE) _Atomic uint64_t read;
+	_Alignas(CACHE_LINE) _Atomic uint32_t asleep;
+	_Atomic uint32_t wants_room;
+};
+
+struct shm_link {
+	struct link link;
+	struct source source;
+	bool same_process;
+	int peer_doorbell;
+
+	struct region memory;
+	struct side *own, *peer;
+	struct ring out, in;
+	uint64_t published; /* own->written */
+	uint64_t freed;     /* peer->read, when last needed */
+	bool wants_room;
+
+	/* At a lane, the mappings of the worker's regions; at a worker, only their ids. */
+	struct region *shared;
+	size_t shared_count, shared_capacity;
+};
+
+static struct shm_link *shm_of(struct link *link)
+{
+	return container_of(link, struct shm_link, link);
+}
+
+static struct region *find_shared(struct shm_link *shm, uint32_t id)
+{
+	for (size_t i = 0; i < shm->shared_count; i++)
+		if (shm->shared[i].id == id)
+			return &shm->shared[i];
+	return NULL;
+}
+
+static bool forget_shared(struct shm_link *shm, uint32_t id)
+{
+	struct region *region = find_shared(shm, id);
+
+	if (!region)
+		return false;
+	kvi_region_unmap(region);
+	*region = shm->shared[--shm->shared_count];
+	return true;
+}
+
+static int keep_doorbell(struct shm_link *shm, int fd)
+{
+	shm->peer_doorbell = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	return shm->peer_doorbell < 0 ? kvi_fail_errno("can't keep the peer's doorbell") : 0;
+}
+
+static int take_notice(struct shm_link *shm, uint32_t id, int fd)
+{
+	if (!shm->link.at_lane || (id == NO_REGION && (fd < 0 || shm->peer_doorbell >= 0)))
+		return kvi_fail(-EPROTO, "it sent a stray notice");
+	if (id == NO_REGION)
+		return keep_doorbell(shm, fd);
+	forget_shared(shm, id);
+	if (fd < 0)
+		return 0;
+	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1))
+		return kvi_fail_memory("the list of shared regions");
+
+	int status = kvi_region_map_peer(&shm->shared[shm->shared_count], fd);
+
+	if (!status)
+		shm->shared[shm->shared_count++].id = id;
+	return status;
+}
+
+static void read_notices(struct shm_link *shm)
+{
+	struct region_notice notice;
+	int fds[MAX_PASSED_FDS];
+	int status;
+
+	while ((status = kvi_socket_receive_fds(shm->link.socket, &notice, sizeof(notice), fds)) >
+	       0) {
+		status = take_notice(shm, notice.id, fds[0]);
+		kvi_socket_drop_fds(fds);
+		if (status)
+			break;
+	}
+	if (status)
+		kvi_link_fail(&shm->link, status, "%s", kvl_error());
+}
+
+static bool send_notice(struct shm_link *shm, uint32_t id, int fd)
+{
+	const struct region_notice notice = {id};
+
+	return kvi_socket_send_fds(shm->link.socket, &notice, sizeof(notice), &fd, fd >= 0);
+}
+
+/* After a sequentially consistent store of the news; kvi_hub_arm is the other half. */
+static void wake_peer(struct shm_link *shm)
+{
+	if (!atomic_load(&shm->peer->asleep) || !atomic_exchange(&shm->peer->asleep, 0))
+		return;
+	if (shm->peer_doorbell < 0)
+		read_notices(shm);
+	kvi_doorbell_ring(shm->peer_doorbell);
+}
+
+static void publish(struct shm_link *shm)
+{
+	if (shm->published == shm->out.position)
+		return;
+	shm->published = shm->out.position;
+	atomic_store(&shm->own->written, shm->published);
+	wake_peer(shm);
+}
+
+/* Returns whether the peer has read more. */
+static bool refresh_freed(struct shm_link *shm)
+{
+	uint64_t freed = atomic_load(&shm->peer->read);
+
+	if (freed < shm->freed || freed > shm->published)
+		kvi_link_fail(&shm->link, -EPROTO, "it claims to have read what wasn't written");
+	if (freed == shm->freed || shm->link.failure.status)
+		return false;
+	shm->freed = freed;
+	return true;
+}
+
+static void *shm_reserve(struct link *link, size_t bytes)
+{
+	struct shm_link *shm = shm_of(link);
+
+	/* In a long burst the peer reads one part of the ring while we fill the next. */
+	if (shm->out.position - shm->published >= shm->out.size / 8)
+		publish(shm);
+
+	void *room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
+
+	if (!room && refresh_freed(shm))
+		room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
+	if (room || shm->wants_room)
+		return room;
+	/* Say so and then look again, or the peer might make room and not tell us. */
+	shm->wants_room = true;
+	atomic_store(&shm->own->wants_room, 1);
+	return refresh_freed(shm) ? kvi_ring_reserve(&shm->out, shm->freed, bytes) : NULL;
+}
+
+static void shm_flush(struct link *link)
+{
+	kvi_stream_copy_out(link);
+	publish(shm_of(link));
+}
+
+static void release(struct shm_link *shm)
+{
+	atomic_store(&shm->own->read, shm->in.position);
+	if (atomic_load(&shm->peer->wants_room))
+		wake_peer(shm);
+}
+
+static bool shm_poll(struct source *source)
+{
+	struct shm_link *shm = container_of(source, struct shm_link, source);
+	struct link *link = &shm->link;
+	uint64_t written = atomic_load_explicit(&shm->peer->written, memory_order_acquire);
+	uint64_t released = shm->in.position;
+	bool found = written != released;
+
+	if (written - released > shm->in.size)
+		kvi_link_fail(link, -EPROTO, "it claims to have written more than the ring holds");
+	if (link->failure.status)
+		return false;
+
+	while (shm->in.position < written && !link->failure.status) {
+		kvi_ring_deliver(&shm->in, link, written);
+		if (shm->in.position - released >= shm->in.size / 8 ||
+		    shm->in.position >= written) {
+			release(shm);
+			released = shm->in.position;
+		}
+	}
+	if (shm->wants_room && refresh_freed(shm)) {
+		shm->wants_room = false;
+		atomic_store_explicit(&shm->own->wants_room, 0, memory_order_relaxed);
+		link_wake(link);
+		found = true;
+	}
+	return found;
+}
+
+static void shm_arm(struct source *source)
+{
+	struct shm_link *shm = container_of(source, struct shm_link, source);
+
+	atomic_store_explicit(&shm->own->asleep, 1, memory_order_relaxed);
+}
+
+static void shm_disarm(struct source *source)
+{
+	struct shm_link *shm = container_of(source, struct shm_link, source);
+
+	atomic_store_explicit(&shm->own->asleep, 0, memory_order_relaxed);
+}
+
+static bool shm_expose(struct link *link, const struct region *region, const void *buffer,
+		       bool write, struct handle *handle)
+{
+	struct shm_link *shm = shm_of(link);
+
+	(void)write;
+	if (link->at_lane)
+		return false;
+	if (shm->same_process) {
+		*handle = (struct handle){(uintptr_t)buffer, NO_REGION};
+		return true;
+	}
+	if (!region || region->fd < 0)
+		return false;
+	if (!find_shared(shm, region->id)) {
+		if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1) ||
+		    !send_notice(shm, region->id, region->fd))
+			return false;
+		shm->shared[shm->shared_count++] = (struct region){.id = region->id};
+	}
+	*handle = (struct handle){(uint64_t)((const char *)buffer - region->base), region->id};
+	return true;
+}
+
+/* If the notice is lost, the lane keeps an empty mapping: ids aren't reused. */
+static void shm_withdraw(struct link *link, const struct region *region)
+{
+	if (forget_shared(shm_of(link), region->id))
+		send_notice(shm_of(link), region->id, -1);
+}
+
+static char *shm_map(struct link *link, struct handle handle, size_t bytes)
+{
+	struct shm_link *shm = shm_of(link);
+
+	if (shm->same_process)
+		return (char *)(uintptr_t)handle.address;
+
+	const struct region *region = find_shared(shm, handle.key);
+
+	if (!region) { /* its notice was sent before the record that names it */
+		read_notices(shm);
+		region = find_shared(shm, handle.key);
+	}
+	if (!region || !range_fits(handle.address, bytes, region->size))
+		return NULL;
+	return region->base + handle.address;
+}
+
+static void shm_socket_ready(struct watcher *watcher, uint32_t events)
+{
+	(void)events;
+	read_notices(container_of(watcher, struct shm_link, link.socket_watcher));
+}
+
+static void shm_destroy(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+
+	list_remove(&shm->source.node);
+	for (size_t i = 0; i < shm->shared_count; i++)
+		kvi_region_unmap(&shm->shared[i]);
+	kvi_region_unmap(&shm->memory);
+	if (shm->peer_doorbell >= 0)
+		close(shm->peer_doorbell);
+	free(shm->shared);
+	free(shm);
+}
+
+static const struct link_ops shm_ops = {
+	.reserve = shm_reserve,
+	.flush = shm_flush,
+	.socket_ready = shm_socket_ready,
+	.destroy = shm_destroy,
+	.expose = shm_expose,
+	.withdraw = shm_withdraw,
+	.map = shm_map,
+};
+
+/* The lane makes the rings, and the worker maps them from `fd`. */
+static int open_rings(const struct link_terms *terms, bool same_process, int fd, struct link **link)
+{
+	struct shm_link *shm = calloc(1, sizeof(*shm));
+	size_t size = HEADER_BYTES + 2 * (size_t)terms->ring_bytes;
+	size_t own = terms->at_lane;
+
+	if (!shm)
+		return kvi_fail_memory("a link");
+	kvi_link_init(&shm->link, &shm_ops, terms, TRANSPORT_SHM, INLINE_BYTES);
+	shm->source = (struct source){.poll = shm_poll, .arm = shm_arm, .disarm = shm_disarm};
+	list_init(&shm->source.node);
+	shm->same_process = same_process;
+	shm->peer_doorbell = -1;
+	*link = &shm->link;
+
+	int status = terms->at_lane ? kvi_region_map(&shm->memory, size, true, "a link's rings")
+				    : kvi_region_map_peer(&shm->memory, fd);
+
+	if (status)
+		return status;
+	if (shm->memory.size < size)
+		return kvi_fail(-EPROTO, "its rings are smaller than it said");
+
+	char *rings = shm->memory.base + HEADER_BYTES;
+
+	shm->own = (struct side *)shm->memory.base + own;
+	shm->peer = (struct side *)shm->memory.base + !own;
+	shm->out =
+		(struct ring){.base = rings + own * terms->ring_bytes, .size = terms->ring_bytes};
+	shm->in =
+		(struct ring){.base = rings + !own * terms->ring_bytes, .size = terms->ring_bytes};
+	list_append(&terms->hub->sources, &shm->source.node);
+	return 0;
+}
+
+int kvi_shm_accept(const struct link_terms *terms, bool same_process, int fds[2],
+		   struct link **link)
+{
+	int status = open_rings(terms, same_process, -1, link);
+
+	if (status)
+		return status;
+	fds[0] = shm_of(*link)->memory.fd;
+	fds[1] = terms->hub->doorbell;
+	return 0;
+}
+
+int kvi_shm_connect(const struct link_terms *terms, bool same_process, const int fds[2],
+		    struct link **link)
+{
+	int status = open_rings(terms, same_process, fds[0], link);
+
+	if (!status)
+		status = keep_doorbell(shm_of(*link), fds[1]);
+	if (!status && !send_notice(shm_of(*link), NO_REGION, terms->hub->doorbell))
+		status = kvi_fail_errno("can't send our doorbell");
+	return status;
+}
