@@ -1,0 +1,273 @@
+/* A key has at most one stripe on a lane, so its id is all that a request needs to name one. */
+#include <sodium.h>
+#include <stdio.h>
+
+#include "base/array.h"
+#include "cluster/job.h"
+
+/* Below this a stripe's extra messages cost more than its lane's help is worth. */
+#define MIN_STRIPE_BYTES (256 * KiB)
+#define STRIPE_ALIGNMENT (4 * KiB)
+
+struct key_entry {
+	struct key_entry *next; /* in its bucket */
+	struct spec spec;
+	uint32_t id;
+	int declarer;     /* the first */
+	uint64_t holders; /* declarations not yet undone */
+	uint32_t round;   /* for a worker that undeclares and declares again */
+
+	unsigned uncreated;  /* stripes */
+	struct list waiters; /* clients */
+	struct failure *refusal;
+
+	uint64_t stripe_bytes;
+	unsigned stripe_count;
+	uint32_t lanes[];
+};
+
+static struct key_entry **bucket_of(const struct directory *directory, const char *name)
+{
+	uint64_t hash;
+
+	crypto_shorthash((uint8_t *)&hash, (const uint8_t *)name, strlen(name),
+			 directory->hash_key);
+	return &directory->buckets[hash % directory->bucket_count];
+}
+
+/* The link that points to the name's entry, or else the NULL at the end of its bucket. */
+static struct key_entry **find(const struct directory *directory, const char *name)
+{
+	struct key_entry **link = bucket_of(directory, name);
+
+	while (*link && strcmp((*link)->spec.name, name) != 0)
+		link = &(*link)->next;
+	return link;
+}
+
+static bool make_room(struct directory *directory)
+{
+	size_t count = max_u64(2 * directory->bucket_count, 64);
+
+	if (!array_reserve(directory->by_id, directory->id_capacity, directory->key_count + 1))
+		return false;
+	if (directory->key_count < directory->bucket_count)
+		return true;
+
+	struct key_entry **buckets = calloc(count, sizeof(struct key_entry *));
+
+	if (!buckets)
+		return false;
+	free(directory->buckets);
+	directory->buckets = buckets;
+	directory->bucket_count = count;
+	for (size_t id = 0; id < directory->id_capacity; id++) {
+		struct key_entry *entry = directory->by_id[id];
+
+		if (entry) {
+			struct key_entry **bucket = bucket_of(directory, entry->spec.name);
+
+			entry->next = *bucket;
+			*bucket = entry;
+		}
+	}
+	return true;
+}
+
+static struct span stripe_of(const struct key_entry *entry, unsigned index)
+{
+	return stripe_span(&entry->spec, entry->stripe_bytes, index);
+}
+
+/* Among equals, a first lane goes before a second one, which spreads the keys over servers. */
+static uint32_t least_loaded_lane(const struct scheduler *job, const uint32_t *taken,
+				  unsigned count)
+{
+	const struct lane_entry *best = NULL;
+
+	for (uint32_t id = 0; id < job->lane_count; id++) {
+		const struct lane_entry *lane = &job->lanes[id];
+		bool better = !best || lane->load < best->load ||
+			      (lane->load == best->load && lane->index < best->index);
+
+		for (unsigned i = 0; better && i < count; i++)
+			better = taken[i] != id;
+		if (better)
+			best = lane;
+	}
+	return (uint32_t)(best - job->lanes);
+}
+
+static struct key_entry *add_entry(struct scheduler *job, const struct spec *spec)
+{
+	struct directory *directory = &job->directory;
+	uint64_t bytes = spec_bytes(spec);
+	uint64_t count =
+		clamp_u64(bytes / MIN_STRIPE_BYTES, 1, min_u64(job->lane_count, MAX_STRIPES));
+	struct key_entry *entry = calloc(1, sizeof(*entry) + count * sizeof(entry->lanes[0]));
+
+	if (!entry)
+		return NULL;
+	entry->spec = *spec;
+	entry->stripe_bytes = round_up(div_up(bytes, count), STRIPE_ALIGNMENT);
+	entry->stripe_count = entry->uncreated = div_up(bytes, entry->stripe_bytes);
+	list_init(&entry->waiters);
+	while (directory->by_id[directory->lowest_free_id])
+		directory->lowest_free_id++;
+	entry->id = directory->lowest_free_id;
+	directory->by_id[entry->id] = *find(directory, spec->name) = entry;
+	directory->key_count++;
+
+	struct control_message create = {.type = CONTROL_CREATE,
+					 .create = {.key = entry->id, .spec = *spec}};
+
+	for (unsigned i = 0; i < entry->stripe_count; i++) {
+		entry->lanes[i] = least_loaded_lane(job, entry->lanes, i);
+
+		struct lane_entry *lane = &job->lanes[entry->lanes[i]];
+
+		create.create.lane = lane->index;
+		create.create.stripe = stripe_of(entry, i);
+		lane->load += create.create.stripe.bytes;
+		kvi_client_send(job, lane->server, &create);
+	}
+	return entry;
+}
+
+static void remove_entry(struct scheduler *job, struct key_entry *entry)
+{
+	struct directory *directory = &job->directory;
+	const struct control_message drop = {.type = CONTROL_DROP, .item.id = entry->id};
+
+	for (unsigned i = 0; i < entry->stripe_count; i++) {
+		job->lanes[entry->lanes[i]].load -= stripe_of(entry, i).bytes;
+		kvi_client_send(job, job->lanes[entry->lanes[i]].server, &drop);
+	}
+	*find(directory, entry->spec.name) = entry->next;
+	directory->by_id[entry->id] = NULL;
+	directory->lowest_free_id = min_u64(directory->lowest_free_id, entry->id);
+	directory->key_count--;
+	free(entry->refusal);
+	free(entry);
+}
+
+static void refuse(struct scheduler *job, struct client *client, int status, const char *reason)
+{
+	struct control_message answer = {.type = CONTROL_PLACED, .status = status};
+
+	kvi_text_copy(answer.text, sizeof(answer.text), reason);
+	kvi_client_send(job, client, &answer);
+}
+
+static void grant(struct scheduler *job, struct client *client, struct key_entry *entry)
+{
+	struct control_message answer = {
+		.type = CONTROL_PLACED,
+		.placed = {entry->id, entry->round, entry->stripe_bytes, entry->stripe_count},
+	};
+
+	memcpy(answer.placed.lanes, entry->lanes, entry->stripe_count * sizeof(entry->lanes[0]));
+	entry->holders++;
+	kvi_client_send(job, client, &answer);
+}
+
+static int find_or_add(struct scheduler *job, const struct client *client, const struct spec *spec,
+		       struct key_entry **found)
+{
+	if (!make_room(&job->directory))
+		return kvi_fail_memory("the scheduler's directory");
+	*found = *find(&job->directory, spec->name);
+	if (*found && !kvi_spec_equal(&(*found)->spec, spec))
+		return kvi_fail(
+			-EINVAL,
+			"key \"%s\": worker %d declares it as %s, but worker %d declared it as %s",
+			spec->name, client->worker, kvi_spec_text(spec).text, (*found)->declarer,
+			kvi_spec_text(&(*found)->spec).text);
+	if (*found)
+		return 0;
+	if (job->directory.key_count == MAX_KEYS)
+		return kvi_fail(-ENOSPC, "key \"%s\": a job can have at most %d keys", spec->name,
+				MAX_KEYS);
+	*found = add_entry(job, spec);
+	if (!*found)
+		return kvi_fail_memory("the scheduler's directory");
+	(*found)->declarer = client->worker;
+	return 0;
+}
+
+bool kvi_directory_declare(struct scheduler *job, struct client *client, const struct spec *spec)
+{
+	struct key_entry *entry;
+
+	if (!list_empty(&client->declare_node))
+		return false;
+
+	int status = find_or_add(job, client, spec, &entry);
+
+	if (status)
+		refuse(job, client, status, kvl_error());
+	else if (entry->uncreated)
+		list_append(&entry->waiters, &client->declare_node);
+	else
+		grant(job, client, entry);
+	return true;
+}
+
+static struct key_entry *entry_by_id(const struct directory *directory, uint32_t id)
+{
+	return id < directory->id_capacity ? directory->by_id[id] : NULL;
+}
+
+bool kvi_directory_created(struct scheduler *job, const struct client *client,
+			   const struct control_message *message)
+{
+	struct key_entry *entry = entry_by_id(&job->directory, message->item.id);
+
+	if (!entry || !entry->uncreated)
+		return false;
+	if (message->status && !entry->refusal) {
+		entry->refusal = calloc(1, sizeof(*entry->refusal));
+		if (!entry->refusal) {
+			kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
+			return true;
+		}
+		kvi_failure_set(entry->refusal, message->status, "key \"%s\": %s can't hold it: %s",
+				entry->spec.name, kvi_client_name(client).text, message->text);
+	}
+	if (--entry->uncreated)
+		return true;
+	list_drain(struct client, waiter, &entry->waiters, declare_node) {
+		if (entry->refusal)
+			refuse(job, waiter, entry->refusal->status, entry->refusal->message);
+		else
+			grant(job, waiter, entry);
+	}
+	if (entry->refusal)
+		remove_entry(job, entry);
+	return true;
+}
+
+bool kvi_directory_undeclare(struct scheduler *job, const struct control_item *item)
+{
+	struct key_entry *entry = entry_by_id(&job->directory, item->id);
+
+	if (!entry || !entry->holders)
+		return false;
+	/* No round can start without this worker, so its count stays right until it is back. */
+	if ((int32_t)(item->round - entry->round) > 0)
+		entry->round = item->round;
+	if (!--entry->holders)
+		remove_entry(job, entry);
+	return true;
+}
+
+void kvi_directory_destroy(struct directory *directory)
+{
+	for (size_t id = 0; id < directory->id_capacity; id++) {
+		if (directory->by_id[id])
+			free(directory->by_id[id]->refusal);
+		free(directory->by_id[id]);
+	}
+	free(directory->by_id);
+	free(directory->buckets);
+}

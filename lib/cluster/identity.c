@@ -1,0 +1,39 @@
+#include "cluster/identity.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+/* A host is one kernel and one network namespace, which is how far a Unix socket's name reaches. */
+void kvi_identity_own(struct identity *identity)
+{
+	char description[256];
+	struct stat file;
+
+	*identity = (struct identity){.pid = (uint32_t)getpid()};
+	gethostname(identity->host, sizeof(identity->host) - 1);
+	if (kvi_file_read_text("file", "/proc/sys/kernel/random/boot_id", description,
+			       sizeof(description), &file))
+		kvi_text_copy(description, sizeof(description), identity->host);
+	if (stat("/proc/thread-self/ns/net", &file) == 0)
+		kvi_text_append(description, sizeof(description), "%ju", (uintmax_t)file.st_ino);
+	crypto_generichash(identity->host_id, ID_BYTES, (const uint8_t *)description,
+			   strlen(description), NULL, 0);
+}
+
+struct phrase kvi_node_name(enum kvl_role role, int rank, const struct identity *identity)
+{
+	struct phrase name;
+
+	if (role == KVL_ROLE_SCHEDULER)
+		snprintf(name.text, sizeof(name.text), "the scheduler");
+	else if (rank < 0)
+		snprintf(name.text, sizeof(name.text), "a %s", kvi_role_name(role));
+	else
+		snprintf(name.text, sizeof(name.text), "%s %d", kvi_role_name(role), rank);
+	kvi_text_append(name.text, sizeof(name.text), " (host %s, pid %u)", identity->host,
+			identity->pid);
+	return name;
+}

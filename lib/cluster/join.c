@@ -1,0 +1,251 @@
+/* A node's side of the start. Roles may start in any order, so the scheduler may not be up yet. */
+#include <poll.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+
+#include "base/array.h"
+#include "base/stall.h"
+#include "cluster/member.h"
+#include "cluster/rendezvous.h"
+
+#define FIRST_PAUSE (1 * MILLISECOND)
+#define LONGEST_PAUSE (250 * MILLISECOND)
+#define ATTEMPT_TIME (10 * SECOND)
+/* The scheduler gives up when we would, and its message says who was missing. */
+#define VERDICT_TIME (1 * SECOND)
+
+static void describe_self(const struct member *member, bool hosts_scheduler,
+			  struct control_join *join)
+{
+	const struct options *options = member->options;
+	uint64_t now = clock_now();
+	cpu_set_t cpus;
+
+	*join = (struct control_join){
+		.identity = member->identity,
+		.role = options->role,
+		.rank = options->rank,
+		.rank_wish = options->rank_wish,
+		.workers = (uint32_t)options->workers,
+		.servers = (uint32_t)options->servers,
+		.observer = (uint8_t)options->observer,
+		.hosts_scheduler = hosts_scheduler,
+		.peer_timeout_given = options->peer_timeout_given,
+		.peer_timeout = options->peer_timeout,
+	};
+	if (member->deadline != NEVER)
+		join->start_patience = max_u64(member->deadline, now + 1) - now;
+	_Static_assert(sizeof(cpus) == sizeof(join->cpus), "a cpu_set_t fits");
+	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0) /* more CPUs than it has room for */
+		memset(&cpus, 0xff, sizeof(cpus));
+	memcpy(join->cpus, &cpus, sizeof(cpus));
+}
+
+/* A rendezvous file may be left from an earlier job, and name a port that another has now. */
+static bool may_pass(const struct options *options, int status)
+{
+	if (status == -EACCES || status == -EPROTO)
+		return options->rendezvous[0];
+	return status != -EINVAL && status != -EMFILE && status != -ENOMEM && status != -EISDIR;
+}
+
+static int dial_once(struct member *member, struct options *options, bool hosts_scheduler)
+{
+	struct address_list addresses;
+	struct control_join join;
+	int fd = options->rendezvous[0] && !hosts_scheduler ? kvi_rendezvous_read(options) : 0;
+
+	if (!fd)
+		fd = kvi_address_resolve(options->scheduler.host, options->scheduler.port,
+					 &addresses);
+	if (fd)
+		return fd;
+	kvi_secret_from_token(options, &member->lane_secret);
+	for (unsigned i = 0; i == 0 || (fd < 0 && may_pass(options, fd) && i < addresses.count);
+	     i++) {
+		uint64_t now = clock_now();
+
+		describe_self(member, hosts_scheduler, &join);
+		fd = kvi_auth_dial(
+			&addresses.items[i], &member->lane_secret, &join, sizeof(join),
+			clamp_u64(member->deadline, now + LONGEST_PAUSE, now + ATTEMPT_TIME));
+		snprintf(member->assign.scheduler, sizeof(member->assign.scheduler),
+			 "the scheduler (at %s)", kvi_address_text(&addresses.items[i]).text);
+	}
+	return fd;
+}
+
+static int dial(struct member *member, struct options *options, bool hosts_scheduler)
+{
+	struct stall stall = stall_begin(clock_now(), options->stall_warning);
+
+	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
+		int fd = dial_once(member, options, hosts_scheduler);
+		uint64_t now = clock_now();
+
+		if (fd >= 0)
+			return fd;
+		if (!may_pass(options, fd))
+			return kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
+		if (now >= member->deadline)
+			return kvi_fail(-ETIMEDOUT,
+					"found no scheduler in %g s (start_timeout): %s",
+					in_seconds(options->start_timeout), kvl_error());
+		if (stall_due(&stall, now))
+			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
+				stall_seconds(&stall, now), kvl_error());
+		poll(NULL, 0, milliseconds_until(min_u64(now + pause, member->deadline)));
+	}
+}
+
+static int await_message(struct member *member, struct control_message *message)
+{
+	struct stall stall = stall_begin(clock_now(), 2 * member->options->stall_warning);
+	uint64_t deadline = member->deadline == NEVER ? NEVER : member->deadline + VERDICT_TIME;
+	int status;
+
+	while (!(status = kvi_channel_receive(&member->channel, message))) {
+		if (clock_now() >= deadline)
+			return kvi_fail(-ETIMEDOUT,
+					"%s didn't start the job in %g s (start_timeout)",
+					member->assign.scheduler,
+					in_seconds(member->options->start_timeout));
+		if (stall_due(&stall, clock_now()))
+			kvi_log(member->logger, LOG_WARN, "has waited %g s for %s to start the job",
+				stall_seconds(&stall, clock_now()), member->assign.scheduler);
+		pthread_mutex_lock(&member->lock);
+		kvi_channel_flush(&member->channel);
+
+		short events = POLLIN | (channel_backlogged(&member->channel) ? POLLOUT : 0);
+
+		pthread_mutex_unlock(&member->lock);
+		kvi_socket_wait(member->channel.fd, events, min_u64(deadline, stall.due));
+	}
+	return status < 0 ? kvi_member_lost_scheduler(member, status) : 0;
+}
+
+static int out_of_place(const struct member *member, const struct control_message *message)
+{
+	kvi_error_set("a message of type %u doesn't fit the start", message->type);
+	return kvi_member_lost_scheduler(member, -EPROTO);
+}
+
+static int expect(struct member *member, enum control_type type, struct control_message *message)
+{
+	int status;
+
+	while (!(status = await_message(member, message)) && message->type == CONTROL_STALL)
+		kvi_log(member->logger, LOG_WARN, "%s", message->text);
+	if (status)
+		return status;
+	if (message->type == CONTROL_FAIL)
+		return kvi_fail(message->status, "%s", message->text);
+	return message->type == type ? 0 : out_of_place(member, message);
+}
+
+static int meet_peers(struct member *member, enum kvl_role role, size_t count,
+		      struct control_peer **peers)
+{
+	struct control_message message;
+
+	*peers = calloc(count, sizeof(**peers));
+	if (!*peers)
+		return kvi_fail_memory("the list of peers");
+	for (size_t rank = 0; rank < count; rank++) {
+		int status = expect(member, CONTROL_PEER, &message);
+
+		if (status)
+			return status;
+		if (message.peer.role != role || message.peer.rank != rank)
+			return out_of_place(member, &message);
+		(*peers)[rank] = message.peer;
+	}
+	return 0;
+}
+
+static int take_assignment(struct member *member)
+{
+	const struct options *options = member->options;
+	struct control_assign *assign = &member->assign;
+	struct control_message message;
+	bool is_worker = options->role == KVL_ROLE_WORKER;
+	int status = expect(member, CONTROL_ASSIGN, &message);
+
+	if (status)
+		return status;
+
+	int rank = is_worker ? message.assign.worker : message.assign.server;
+
+	if (rank < 0 || message.assign.worker >= (is_worker ? options->workers : 0))
+		return out_of_place(member, &message);
+	*assign = message.assign;
+	snprintf(member->logger->name, sizeof(member->logger->name), "%s %d",
+		 kvi_role_name(options->role), rank);
+	if (options->rank_wish >= 0 && options->rank_wish != rank)
+		kvi_log(member->logger, LOG_WARN,
+			"the DMLC id %d is taken or out of range, so this node's rank is %d",
+			options->rank_wish, rank);
+
+	const struct secret token = member->lane_secret;
+
+	kvi_secret_for_job(&token, assign->job_id, &member->lane_secret);
+	/* Making the links has the same time again. */
+	member->deadline = deadline_after(clock_now(), options->start_timeout);
+	if (assign->worker >= 0)
+		status = meet_peers(member, KVL_ROLE_SERVER, assign->servers, &member->servers);
+	if (!status && assign->server >= 0)
+		status = meet_peers(member, KVL_ROLE_WORKER, (size_t)options->workers,
+				    &member->workers);
+	return status;
+}
+
+int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
+{
+	member->deadline = deadline_after(clock_now(), options->start_timeout);
+	member->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+	if (member->doorbell < 0)
+		return kvi_fail_errno("can't make an eventfd");
+
+	int fd = dial(member, options, hosts_scheduler);
+
+	if (fd < 0)
+		return fd;
+	kvi_channel_init(&member->channel, fd);
+
+	int status = kvi_socket_address(fd, &member->local);
+
+	return status ? status : take_assignment(member);
+}
+
+int kvi_member_await_lanes(struct member *member)
+{
+	struct control_message message;
+
+	for (uint32_t server = 0, index = 0; server < member->assign.servers;) {
+		int status = expect(member, CONTROL_LANE, &message);
+
+		if (status)
+			return status;
+		if (message.lane.server != server || message.lane.index != index)
+			return out_of_place(member, &message);
+		if (!array_reserve(member->lanes, member->lane_capacity, member->lane_count + 1))
+			return kvi_fail_memory("the list of lanes");
+		member->lanes[member->lane_count++] = message.lane;
+		index = (index + 1) % message.lane.count;
+		server += !index;
+	}
+	return 0;
+}
+
+int kvi_member_await_start(struct member *member)
+{
+	struct control_message message = {.type = CONTROL_READY};
+
+	kvi_member_post(member, &message);
+
+	int status = expect(member, CONTROL_GO, &message);
+
+	member->crowded = !status && message.go.crowded;
+	return status;
+}

@@ -1,0 +1,308 @@
+#include "cluster/member.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/stall.h"
+
+#define USUAL_SPIN_TIME (100 * MICROSECOND)
+/* For the scheduler to pass an abort on, before we break links and the peers have to guess. */
+#define ABORT_TIME (1 * SECOND)
+
+void kvi_member_init(struct member *member, const struct options *options, struct logger *logger)
+{
+	*member = (struct member){.options = options, .logger = logger, .doorbell = -1};
+	kvi_identity_own(&member->identity);
+	kvi_channel_init(&member->channel, -1);
+	pthread_mutex_init(&member->lock, NULL);
+	kvi_cond_init(&member->changed);
+}
+
+void kvi_member_close(struct member *member)
+{
+	kvi_thread_join(&member->thread);
+	kvi_channel_close(&member->channel);
+	if (member->doorbell >= 0)
+		close(member->doorbell);
+	pthread_cond_destroy(&member->changed);
+	pthread_mutex_destroy(&member->lock);
+	free(member->lanes);
+	free(member->workers);
+	free(member->servers);
+}
+
+uint64_t kvi_member_spin_time(const struct member *member)
+{
+	if (member->options->spin_us >= 0)
+		return (uint64_t)member->options->spin_us * MICROSECOND;
+	return member->crowded ? 0 : USUAL_SPIN_TIME;
+}
+
+static void post_locked(struct member *member, const struct control_message *message)
+{
+	kvi_channel_send(&member->channel, message);
+	if (channel_backlogged(&member->channel) || member->failure.status)
+		eventfd_write(member->doorbell, 1);
+}
+
+void kvi_member_post(struct member *member, const struct control_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+	post_locked(member, message);
+	pthread_mutex_unlock(&member->lock);
+}
+
+void kvi_member_suspect(struct member *member, enum kvl_role role, unsigned rank,
+			const char *reason)
+{
+	struct control_message message = {.type = CONTROL_SUSPECT, .suspect = {role, rank}};
+
+	kvi_text_copy(message.text, sizeof(message.text), reason);
+	kvi_member_post(member, &message);
+}
+
+void kvi_member_abort(struct member *member, int status, const char *what)
+{
+	struct control_message message = {.type = CONTROL_FAIL, .status = status};
+
+	kvi_text_copy(message.text, sizeof(message.text), what);
+	pthread_mutex_lock(&member->lock);
+	if (!member->failure.status && !member->finished) {
+		kvi_failure_set(&member->failure, status, "%s (host %s, this process) %s",
+				member->logger->name, member->identity.host, what);
+		post_locked(member, &message);
+	}
+	pthread_mutex_unlock(&member->lock);
+}
+
+int kvi_member_call(struct member *member, struct control_message *message,
+		    enum control_type answer, const char *purpose)
+{
+	struct stall stall = stall_begin(clock_now(), member->options->stall_warning);
+
+	pthread_mutex_lock(&member->lock);
+	while (member->awaited[answer] && !member->finished) /* another thread's call */
+		pthread_cond_wait(&member->changed, &member->lock);
+	member->awaited[answer] = message;
+	if (!member->failure.status)
+		post_locked(member, message);
+	while (member->awaited[answer] == message && !member->finished) {
+		if (stall_due(&stall, clock_now()))
+			kvi_log(member->logger, LOG_WARN, "has waited %g s %s",
+				stall_seconds(&stall, clock_now()), purpose);
+		kvi_cond_wait_until(&member->changed, &member->lock, stall.due);
+	}
+
+	int status = message->status;
+
+	if (member->awaited[answer] == message) {
+		member->awaited[answer] = NULL;
+		status = member->failure.status ? kvi_failure_raise(&member->failure)
+						: kvi_fail(-ECANCELED, "the job has ended");
+	} else if (status) {
+		kvi_error_set("%s", message->text);
+	}
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+int kvi_member_failure(struct member *member)
+{
+	pthread_mutex_lock(&member->lock);
+
+	int status = kvi_failure_raise(&member->failure);
+
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+int kvi_member_await_end(struct member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	while (!member->finished)
+		pthread_cond_wait(&member->changed, &member->lock);
+	pthread_mutex_unlock(&member->lock);
+	return kvi_member_failure(member);
+}
+
+int kvi_member_lost_scheduler(const struct member *member, int status)
+{
+	const char *name = member->assign.scheduler;
+
+	if (status == -EPROTO)
+		return kvi_fail(status, "%s broke the protocol: %s", name, kvl_error());
+	return kvi_fail(status, "%s died, or exited without calling kvl_close", name);
+}
+
+/* What the thread does next: go on, or stop with 0 or an error. */
+enum { GO_ON = 1 };
+
+static int answer_call(struct member *member, const struct control_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+
+	struct control_message *call = member->awaited[message->type];
+
+	if (call)
+		*call = *message;
+	member->awaited[message->type] = NULL;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+	return call ? GO_ON : -EPROTO;
+}
+
+static int serve(struct member *member, const struct control_message *message)
+{
+	return member->assign.server >= 0 && member->handler->serve(member->owner, message)
+		       ? GO_ON
+		       : -EPROTO;
+}
+
+static int take_leave(struct member *member, const struct control_message *message)
+{
+	int next = member->assign.server >= 0 ? serve(member, message) : 0;
+
+	if (next >= 0 && (int)message->item.id == member->assign.worker)
+		return answer_call(member, message) < 0 ? -EPROTO : next;
+	return next ? next : -EPROTO;
+}
+
+static int handle(struct member *member, const struct control_message *message)
+{
+	int next = -EPROTO;
+
+	switch (message->type) {
+	case CONTROL_FAIL:
+		return kvi_fail(message->status, "%s", message->text);
+	case CONTROL_END:
+		return 0;
+	case CONTROL_HEARTBEAT:
+		return GO_ON;
+	case CONTROL_STALL:
+		kvi_log(member->logger, LOG_WARN, "%s", message->text);
+		return GO_ON;
+	case CONTROL_BARRIER:
+	case CONTROL_PLACED:
+		next = answer_call(member, message);
+		break;
+	case CONTROL_CREATE:
+	case CONTROL_DROP:
+		next = serve(member, message);
+		break;
+	case CONTROL_LEAVE:
+		next = take_leave(member, message);
+		break;
+	default:
+		break;
+	}
+	if (next >= 0)
+		return next;
+	kvi_error_set("a message of type %u is out of place", message->type);
+	return kvi_member_lost_scheduler(member, next);
+}
+
+struct timers {
+	uint64_t heard, next_heartbeat, abort_due;
+};
+
+static int take_messages(struct member *member, struct timers *timers)
+{
+	struct control_message message;
+	int next = GO_ON;
+	int status;
+
+	while (next == GO_ON && (status = kvi_channel_receive(&member->channel, &message))) {
+		next = status < 0 ? kvi_member_lost_scheduler(member, status)
+				  : handle(member, &message);
+		timers->heard = clock_now();
+		if (timers->heard >= timers->next_heartbeat)
+			break;
+	}
+	return next;
+}
+
+static int keep_time(struct member *member, struct timers *timers)
+{
+	const struct control_assign *assign = &member->assign;
+	uint64_t now = clock_now();
+
+	if (now >= timers->next_heartbeat) {
+		/* If we were stopped ourselves, the scheduler's silence proves nothing. */
+		if (now - timers->next_heartbeat > assign->heartbeat)
+			timers->heard = now;
+		timers->next_heartbeat = now + assign->heartbeat;
+		kvi_member_post(member, &(struct control_message){.type = CONTROL_HEARTBEAT});
+	}
+	if (now >= timers->abort_due)
+		return kvi_member_failure(member);
+	if (now >= deadline_after(timers->heard, assign->peer_timeout))
+		return kvi_fail(
+			-ETIMEDOUT,
+			"%s has been silent for %g s (peer_timeout): it is stopped, or its host "
+			"or the network is down",
+			assign->scheduler, in_seconds(assign->peer_timeout));
+	return GO_ON;
+}
+
+static void await_news(struct member *member, struct timers *timers)
+{
+	struct pollfd watched[] = {{member->channel.fd, POLLIN, 0}, {member->doorbell, POLLIN, 0}};
+	uint64_t silence = deadline_after(timers->heard, member->assign.peer_timeout);
+	eventfd_t rings;
+
+	pthread_mutex_lock(&member->lock);
+	kvi_channel_flush(&member->channel);
+	if (channel_backlogged(&member->channel))
+		watched[0].events |= POLLOUT;
+	if (member->failure.status && timers->abort_due == NEVER)
+		timers->abort_due = clock_now() + ABORT_TIME;
+	pthread_mutex_unlock(&member->lock);
+
+	if (!channel_has_input(&member->channel))
+		poll(watched, ARRAY_SIZE(watched),
+		     milliseconds_until(
+			     min_u64(silence, min_u64(timers->next_heartbeat, timers->abort_due))));
+	if (watched[1].revents)
+		eventfd_read(member->doorbell, &rings);
+}
+
+static void *member_main(void *argument)
+{
+	struct member *member = argument;
+	uint64_t now = clock_now();
+	struct timers timers = {now, deadline_after(now, member->assign.heartbeat), NEVER};
+	int next = GO_ON;
+
+	while (next == GO_ON) {
+		await_news(member, &timers);
+		next = take_messages(member, &timers);
+		if (next == GO_ON)
+			next = keep_time(member, &timers);
+	}
+
+	pthread_mutex_lock(&member->lock);
+	if (next)
+		kvi_failure_set(&member->failure, next, "%s", kvl_error());
+	shutdown(member->channel.fd, SHUT_WR); /* the scheduler waits for that */
+
+	const struct failure failure = member->failure;
+
+	pthread_mutex_unlock(&member->lock);
+	if (failure.status)
+		member->handler->failed(member->owner, &failure);
+
+	pthread_mutex_lock(&member->lock);
+	member->finished = true;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+	return NULL;
+}
+
+int kvi_member_run(struct member *member, const struct member_handler *handler, void *owner)
+{
+	member->handler = handler;
+	member->owner = owner;
+	return kvi_thread_start(&member->thread, "kvl-control", member_main, member);
+}

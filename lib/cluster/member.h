@@ -1,0 +1,78 @@
+/*
+ * A worker's or a server's tie to the scheduler. The opening thread walks through the start
+ * (join.c). Then a thread of its own sends heartbeats, takes messages, and carries out the job's
+ * failure (member.c), so none of that depends on what the program or the data path is doing.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "base/thread.h"
+#include "cluster/identity.h"
+#include "net/auth.h"
+#include "net/channel.h"
+
+/* Both run on the member's thread. */
+struct member_handler {
+	/* CREATE, DROP and LEAVE, to a node that runs a server. False if it makes no sense. */
+	bool (*serve)(void *owner, const struct control_message *message);
+	void (*failed)(void *owner, const struct failure *failure);
+};
+
+struct member {
+	/* Fixed once the job has started. */
+	const struct options *options;
+	struct logger *logger;
+	struct identity identity;
+	struct address local; /* our end of the connection */
+	struct secret lane_secret;
+	struct control_assign assign;
+	struct control_peer *servers; /* known to a worker */
+	struct control_peer *workers; /* known to a server */
+	struct control_lane *lanes;   /* known to a worker */
+	size_t lane_count, lane_capacity;
+	bool crowded;
+
+	uint64_t deadline; /* of the start */
+	const struct member_handler *handler;
+	void *owner;
+	struct thread thread;
+	int doorbell;
+
+	pthread_mutex_t lock;
+	pthread_cond_t changed;
+	struct channel channel; /* only sending needs the lock */
+	struct control_message *awaited[CONTROL_TYPE_COUNT];
+	struct failure failure;
+	bool finished; /* the job has ended for this node, and any failure has been carried out */
+};
+
+/* Close it whatever happens next. */
+void kvi_member_init(struct member *member, const struct options *options, struct logger *logger);
+void kvi_member_close(struct member *member);
+
+/* Returns when all have joined, with ranks and peers. A rendezvous file fills in `options`. */
+int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler);
+/* For a worker, once its own server, if any, has posted its lanes. */
+int kvi_member_await_lanes(struct member *member);
+/* Says that our links are up, and waits until everyone's are. */
+int kvi_member_await_start(struct member *member);
+int kvi_member_run(struct member *member, const struct member_handler *handler, void *owner);
+
+/* From any thread; these never block. */
+void kvi_member_post(struct member *member, const struct control_message *message);
+void kvi_member_suspect(struct member *member, enum kvl_role role, unsigned rank,
+			const char *reason);
+/* Fails the job. `what` completes this node's name: "aborted: out of data". */
+void kvi_member_abort(struct member *member, int status, const char *what);
+
+/* Sends `message`, and overwrites it with the answer, whose error it returns. */
+int kvi_member_call(struct member *member, struct control_message *message,
+		    enum control_type answer, const char *purpose);
+/* Returns the job's failure, if it has one. */
+int kvi_member_await_end(struct member *member);
+int kvi_member_failure(struct member *member);
+
+/* For how long a thread of this node polls before it sleeps. */
+uint64_t kvi_member_spin_time(const struct member *member);
+/* Sets this thread's error for a connection to the scheduler that gave `status`. */
+int kvi_member_lost_scheduler(const struct member *member, int status);

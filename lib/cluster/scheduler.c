@@ -1,0 +1,566 @@
+#include <sodium.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "cluster/job.h"
+#include "cluster/rendezvous.h"
+#include "net/gate.h"
+
+/* A broken link is usually the first sign of a death or an abort, which says more. */
+#define SUSPICION_TIME (250 * MILLISECOND)
+/* For the nodes to take their last message and hang up. */
+#define FAREWELL_TIME (1 * SECOND)
+
+struct phrase kvi_client_name(const struct client *client)
+{
+	bool is_worker = client->join.role == KVL_ROLE_WORKER;
+	int rank = is_worker ? client->worker : client->server;
+	struct phrase name = kvi_node_name(client->join.role, rank >= 0 ? rank : client->join.rank,
+					   &client->join.identity);
+
+	if (is_worker && client->server >= 0)
+		kvi_text_append(name.text, sizeof(name.text), ", which runs server %d,",
+				client->server);
+	return name;
+}
+
+struct phrase kvi_job_scheduler_name(const struct scheduler *job)
+{
+	struct phrase name = kvi_node_name(job->options.role, 0, &job->identity);
+
+	if (job->options.role == KVL_ROLE_WORKER)
+		kvi_text_append(name.text, sizeof(name.text), ", which runs the scheduler,");
+	return name;
+}
+
+static int watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what)
+{
+	struct epoll_event event = {events, {.ptr = what}};
+
+	if (epoll_ctl(job->epoll, operation, fd, &event) < 0)
+		return kvi_fail_errno("the scheduler can't watch a descriptor");
+	return 0;
+}
+
+static void watch_backlog(struct scheduler *job, struct client *client)
+{
+	if (client->awaits_writable == channel_backlogged(&client->channel))
+		return;
+	client->awaits_writable = !client->awaits_writable;
+	watch(job, EPOLL_CTL_MOD, client->channel.fd,
+	      EPOLLIN | (client->awaits_writable ? EPOLLOUT : 0), client);
+}
+
+void kvi_client_send(struct scheduler *job, struct client *client,
+		     const struct control_message *message)
+{
+	kvi_channel_send(&client->channel, message);
+	watch_backlog(job, client);
+}
+
+static void hang_up(struct scheduler *job, struct client *client)
+{
+	if (client->channel.fd >= 0)
+		epoll_ctl(job->epoll, EPOLL_CTL_DEL, client->channel.fd, NULL);
+	kvi_channel_close(&client->channel);
+	client->awaits_writable = false;
+}
+
+static void free_client(struct scheduler *job, struct client *client)
+{
+	hang_up(job, client);
+	list_remove(&client->node);
+	free(client->lanes);
+	free(client);
+}
+
+static void end_job(struct scheduler *job, const struct control_message *farewell)
+{
+	job->phase = PHASE_ENDED;
+	job->deadline = job->now + FAREWELL_TIME;
+	list_for_each(struct client, client, &job->clients, node)
+		if (!client->left || client->server >= 0)
+			kvi_client_send(job, client, farewell);
+}
+
+void kvi_job_fail(struct scheduler *job, int status, const char *format, ...)
+{
+	struct control_message message = {.type = CONTROL_FAIL, .status = status};
+	va_list args;
+
+	if (job->phase == PHASE_ENDED)
+		return;
+	va_start(args, format);
+	vsnprintf(message.text, sizeof(message.text), format, args);
+	va_end(args);
+	pthread_mutex_lock(&job->lock);
+	kvi_failure_set(&job->failure, status, "%s", message.text);
+	pthread_mutex_unlock(&job->lock);
+	end_job(job, &message);
+}
+
+static void announce(struct scheduler *job, bool *news)
+{
+	pthread_mutex_lock(&job->lock);
+	*news = true;
+	pthread_cond_broadcast(&job->changed);
+	pthread_mutex_unlock(&job->lock);
+}
+
+void kvi_job_started(struct scheduler *job)
+{
+	job->phase = PHASE_RUNNING;
+	job->deadline = NEVER;
+	job->next_heartbeat = deadline_after(job->now, job->heartbeat);
+	job->next_silence = deadline_after(job->now, job->peer_timeout);
+	list_for_each(struct client, client, &job->clients, node)
+		client->heard = job->now;
+	announce(job, &job->started);
+}
+
+static void admit(void *owner, int fd, const struct address *from, const void *greeting)
+{
+	struct scheduler *job = owner;
+	struct client *client = calloc(1, sizeof(*client));
+
+	if (!client) {
+		kvi_socket_close(fd); /* it will try again */
+		return;
+	}
+	kvi_channel_init(&client->channel, fd);
+	list_init(&client->node);
+	list_init(&client->declare_node);
+	client->worker = client->server = -1;
+	memcpy(&client->join, greeting, sizeof(client->join));
+
+	int status = kvi_control_check_join(&client->join);
+
+	if (!status)
+		status = kvi_assembly_check(job, client);
+	if (!status)
+		status = watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
+	if (!status) {
+		list_append(&job->clients, &client->node);
+		kvi_assembly_joined(job, client);
+		return;
+	}
+
+	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
+
+	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
+		 kvl_error());
+	kvi_log(&job->logger, LOG_WARN, "refused pid %u of host %s, at %s: %s",
+		client->join.identity.pid, client->join.identity.host, kvi_address_host(from).text,
+		kvl_error());
+	kvi_channel_send(&client->channel, &refusal);
+	free_client(job, client);
+}
+
+static bool leave(struct scheduler *job, struct client *client)
+{
+	const struct control_message notice = {.type = CONTROL_LEAVE,
+					       .item.id = (uint32_t)client->worker};
+
+	if (client->in_barrier || !list_empty(&client->declare_node))
+		return false;
+	client->left = true;
+	for (unsigned rank = 0; rank < job->server_count; rank++)
+		kvi_client_send(job, job->servers[rank], &notice);
+	if (client->server < 0)
+		kvi_client_send(job, client, &notice);
+	if (++job->workers_left == (unsigned)job->options.workers)
+		end_job(job, &(struct control_message){.type = CONTROL_END});
+	else
+		kvi_barrier_release_if_full(job);
+	return true;
+}
+
+/* A worker hangs up its links only after its leaving was confirmed, so that is never mistaken. */
+static bool suspect(struct scheduler *job, const struct client *accuser,
+		    const struct control_message *message)
+{
+	bool is_worker = message->suspect.role == KVL_ROLE_WORKER;
+
+	if (message->suspect.rank >=
+	    (is_worker ? (unsigned)job->options.workers : job->server_count))
+		return false;
+
+	const struct client *accused =
+		(is_worker ? job->workers : job->servers)[message->suspect.rank];
+
+	if ((is_worker ? accused : accuser)->left || job->suspicion.status)
+		return true;
+	kvi_failure_set(&job->suspicion, -ECONNRESET, "%s can't be reached by %s: %s",
+			kvi_client_name(accused).text, kvi_client_name(accuser).text,
+			message->text);
+	job->suspicion_due = job->now + SUSPICION_TIME;
+	return true;
+}
+
+static bool handle(struct scheduler *job, struct client *client,
+		   const struct control_message *message)
+{
+	bool running = job->phase == PHASE_RUNNING;
+	bool works = running && client->worker >= 0 && !client->left;
+	bool serves = running && client->server >= 0;
+
+	switch (message->type) {
+	case CONTROL_HEARTBEAT:
+		return true;
+	case CONTROL_LANE:
+		return kvi_assembly_lane(job, client, &message->lane);
+	case CONTROL_READY:
+		return kvi_assembly_ready(job, client);
+	case CONTROL_BARRIER:
+		return works && kvi_barrier_enter(job, client);
+	case CONTROL_DECLARE:
+		return works && kvi_directory_declare(job, client, &message->declare);
+	case CONTROL_CREATED:
+		return serves && kvi_directory_created(job, client, message);
+	case CONTROL_UNDECLARE:
+		return works && kvi_directory_undeclare(job, &message->item);
+	case CONTROL_STALL:
+		return serves && kvi_barrier_explain_stall(job, message);
+	case CONTROL_SUSPECT:
+		return job->phase != PHASE_JOINING && suspect(job, client, message);
+	case CONTROL_LEAVE:
+		return works && leave(job, client);
+	case CONTROL_FAIL:
+		kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_client_name(client).text,
+			     message->text);
+		return true;
+	default:
+		return false;
+	}
+}
+
+static void lose(struct scheduler *job, struct client *client, int status)
+{
+	struct phrase name = kvi_client_name(client);
+
+	if (job->phase == PHASE_JOINING) { /* its place is free for another */
+		kvi_log(&job->logger, LOG_WARN, "%s went away before the start", name.text);
+		job->awaited++;
+		free_client(job, client);
+		return;
+	}
+	hang_up(job, client);
+	if (status == -EPROTO)
+		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
+	else if (!client->left || client->server >= 0)
+		kvi_job_fail(job, -ECONNRESET, "%s died, or exited without calling kvl_close",
+			     name.text);
+}
+
+static void serve_client(struct scheduler *job, struct client *client)
+{
+	struct control_message message;
+	int status;
+
+	kvi_channel_flush(&client->channel);
+	watch_backlog(job, client);
+	while ((status = kvi_channel_receive(&client->channel, &message)) > 0) {
+		client->heard = job->now;
+		if (job->phase != PHASE_ENDED && !handle(job, client, &message)) {
+			status = kvi_fail(-EPROTO, "a message of type %u is out of place",
+					  message.type);
+			break;
+		}
+	}
+	if (status)
+		lose(job, client, status);
+}
+
+static void check_silence(struct scheduler *job)
+{
+	job->next_silence = NEVER;
+	list_for_each(struct client, client, &job->clients, node) {
+		/* A node that times nobody out is under a debugger, and isn't timed out either. */
+		if ((client->left && client->server < 0) || !client->join.peer_timeout)
+			continue;
+		if (job->now >= client->heard + job->peer_timeout)
+			kvi_job_fail(
+				job, -ETIMEDOUT,
+				"%s has been silent for %g s (peer_timeout): it is stopped, or "
+				"its host or the network is down",
+				kvi_client_name(client).text, in_seconds(job->peer_timeout));
+		job->next_silence = min_u64(job->next_silence, client->heard + job->peer_timeout);
+	}
+}
+
+static void send_heartbeats(struct scheduler *job)
+{
+	const struct control_message heartbeat = {.type = CONTROL_HEARTBEAT};
+	/* If we were stopped ourselves, as by Ctrl-Z, the others' silence proves nothing. */
+	bool overslept = job->now - job->next_heartbeat > job->heartbeat;
+
+	list_for_each(struct client, client, &job->clients, node) {
+		if (overslept)
+			client->heard = job->now;
+		if (!channel_backlogged(&client->channel))
+			kvi_client_send(job, client, &heartbeat);
+	}
+	job->next_heartbeat = job->now + job->heartbeat;
+}
+
+static void tick(struct scheduler *job)
+{
+	if (job->phase < PHASE_RUNNING)
+		kvi_assembly_tick(job);
+	if (job->now >= job->suspicion_due)
+		kvi_job_fail(job, job->suspicion.status, "%s", job->suspicion.message);
+	if (job->phase != PHASE_RUNNING)
+		return;
+	if (job->now >= job->next_heartbeat)
+		send_heartbeats(job);
+	if (job->now >= job->next_silence)
+		check_silence(job);
+	kvi_barrier_tick(job);
+}
+
+static uint64_t next_tick(const struct scheduler *job)
+{
+	uint64_t next = min_u64(job->deadline, job->suspicion_due);
+
+	if (job->phase == PHASE_ENDED)
+		return job->deadline;
+	if (job->phase != PHASE_RUNNING)
+		return min_u64(next, job->start_stall.due);
+	if (job->barrier_count)
+		next = min_u64(next, job->barrier_stall.due);
+	return min_u64(next, min_u64(job->next_heartbeat, job->next_silence));
+}
+
+static bool is_over(const struct scheduler *job)
+{
+	if (job->phase != PHASE_ENDED)
+		return false;
+	list_for_each(struct client, client, &job->clients, node)
+		if (client->channel.fd >= 0)
+			return job->now >= job->deadline;
+	return true;
+}
+
+static void take_abort(struct scheduler *job)
+{
+	char reason[REASON_MAX];
+	eventfd_t rings;
+
+	eventfd_read(job->doorbell, &rings);
+	pthread_mutex_lock(&job->lock);
+	memcpy(reason, job->abort_reason, sizeof(reason));
+	pthread_mutex_unlock(&job->lock);
+	kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
+}
+
+static void run_gate(struct scheduler *job)
+{
+	int status = kvi_gate_run(job->gate);
+
+	if (!status)
+		return;
+	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_gate_fd(job->gate), NULL);
+	if (job->phase == PHASE_JOINING)
+		kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+}
+
+static void *scheduler_main(void *argument)
+{
+	struct scheduler *job = argument;
+
+	while (!is_over(job)) {
+		struct epoll_event events[64];
+		int count = epoll_wait(job->epoll, events, ARRAY_SIZE(events),
+				       milliseconds_until(next_tick(job)));
+
+		job->now = clock_now();
+		for (int i = 0; i < count; i++) {
+			if (events[i].data.ptr == job)
+				take_abort(job);
+			else if (events[i].data.ptr == job->gate)
+				run_gate(job);
+			else
+				serve_client(job, events[i].data.ptr);
+		}
+		tick(job);
+	}
+	list_for_each(struct client, client, &job->clients, node)
+		hang_up(job, client);
+	announce(job, &job->finished);
+	return NULL;
+}
+
+/* With only a rendezvous file, any address that other hosts may be able to reach. */
+static int choose_addresses(const struct options *options, struct address_list *addresses)
+{
+	struct interface *interfaces = NULL;
+
+	if (options->scheduler.host[0])
+		return kvi_address_resolve(options->scheduler.host, options->scheduler.port,
+					   addresses);
+
+	int status = kvi_address_resolve("127.0.0.1", 0, addresses);
+
+	if (status || options->alone)
+		return status;
+	if (options->interface[0])
+		return kvi_address_of_interface(options->interface, &addresses->items[0]);
+	for (int i = kvi_interfaces_list(&interfaces); i-- > 0;)
+		if (!kvi_address_is_loopback(&interfaces[i].address))
+			addresses->items[0] = interfaces[i].address;
+	free(interfaces);
+	return 0;
+}
+
+static int start_listening(struct scheduler *job, struct options *options)
+{
+	struct address_list addresses;
+	struct address *address = addresses.items;
+	int status = choose_addresses(options, &addresses);
+
+	for (unsigned i = 0; i == 0 ? !status : status == -EADDRNOTAVAIL && i < addresses.count;
+	     i++) {
+		address = &addresses.items[i];
+		status = kvi_auth_check_listener(options, &job->secret, address);
+		if (!status)
+			status = kvi_gate_listen(job->gate, address);
+	}
+	if (status == -EADDRINUSE)
+		return kvi_fail(status,
+				"the scheduler %s; end what holds the port, or choose another",
+				kvl_error());
+	if (status == -EADDRNOTAVAIL)
+		return kvi_fail(status, "the scheduler %s; this host's addresses: %s", kvl_error(),
+				kvi_interfaces_text().text);
+	if (status)
+		return status;
+	kvi_text_copy(options->scheduler.host, HOST_MAX, kvi_address_host(address).text);
+	options->scheduler.port = kvi_address_port(address);
+	kvi_log(&job->logger, LOG_INFO, "listening on %s", kvi_address_text(address).text);
+	return options->rendezvous[0] ? kvi_rendezvous_write(options, address) : 0;
+}
+
+static int start(struct scheduler *job, struct options *options)
+{
+	size_t most = max_u64((size_t)options->workers, (size_t)options->servers);
+	const struct gate_config gate = {&job->secret, &job->logger, sizeof(struct control_join),
+					 job->awaited, admit,        job};
+
+	job->workers = calloc(most, sizeof(struct client *));
+	job->servers = calloc(most, sizeof(struct client *));
+	job->marks = calloc(most, sizeof(bool));
+	if (!job->workers || !job->servers || !job->marks)
+		return kvi_fail_memory("the scheduler");
+	job->epoll = epoll_create1(EPOLL_CLOEXEC);
+	job->doorbell = job->epoll < 0 ? -1 : eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+	if (job->doorbell < 0)
+		return kvi_fail_errno("the scheduler can't make its event loop");
+
+	int status = kvi_gate_open(&gate, &job->gate);
+
+	if (!status)
+		status = watch(job, EPOLL_CTL_ADD, job->doorbell, EPOLLIN, job);
+	if (!status)
+		status = watch(job, EPOLL_CTL_ADD, kvi_gate_fd(job->gate), EPOLLIN, job->gate);
+	if (!status)
+		status = start_listening(job, options);
+	if (!status)
+		status = kvi_thread_start(&job->thread, "kvl-scheduler", scheduler_main, job);
+	return status;
+}
+
+int kvi_scheduler_open(struct options *options, struct scheduler **opened)
+{
+	struct scheduler *job = calloc(1, sizeof(*job));
+
+	if (!job)
+		return kvi_fail_memory("the scheduler");
+	if (!options->token[0] && (options->alone || options->rendezvous[0]))
+		kvi_token_invent(options->token);
+	job->options = *options;
+	job->logger = (struct logger){options->log, "scheduler"};
+	job->epoll = job->doorbell = -1;
+	job->now = clock_now();
+	job->deadline = deadline_after(job->now, options->start_timeout);
+	job->start_stall = stall_begin(job->now, options->stall_warning);
+	job->suspicion_due = NEVER;
+	job->awaited = (unsigned)(options->workers + options->servers);
+	randombytes_buf(job->directory.hash_key, sizeof(job->directory.hash_key));
+	kvi_identity_own(&job->identity);
+	kvi_secret_from_token(options, &job->secret);
+	list_init(&job->clients);
+	pthread_mutex_init(&job->lock, NULL);
+	kvi_cond_init(&job->changed);
+
+	int status = start(job, options);
+
+	if (status)
+		kvi_scheduler_close(job);
+	else
+		*opened = job;
+	return status;
+}
+
+static int await(struct scheduler *job, const bool *news)
+{
+	pthread_mutex_lock(&job->lock);
+	while (!*news && !job->finished)
+		pthread_cond_wait(&job->changed, &job->lock);
+
+	int status = news == &job->started && *news ? 0 : kvi_failure_raise(&job->failure);
+
+	pthread_mutex_unlock(&job->lock);
+	return status;
+}
+
+int kvi_scheduler_await_start(struct scheduler *job)
+{
+	return await(job, &job->started);
+}
+
+int kvi_scheduler_await_end(struct scheduler *job)
+{
+	return await(job, &job->finished);
+}
+
+void kvi_scheduler_abort(struct scheduler *job, const char *what)
+{
+	pthread_mutex_lock(&job->lock);
+	kvi_text_copy(job->abort_reason, sizeof(job->abort_reason), what);
+	pthread_mutex_unlock(&job->lock);
+	eventfd_write(job->doorbell, 1);
+}
+
+void kvi_scheduler_close(struct scheduler *job)
+{
+	if (!job)
+		return;
+	if (job->thread.running && job->options.rendezvous[0]) {
+		kvi_scheduler_await_start(job);
+		unlink(job->options.rendezvous);
+	}
+	kvi_thread_join(&job->thread);
+	list_drain(struct client, client, &job->clients, node)
+		free_client(job, client);
+	kvi_gate_close(job->gate);
+	kvi_directory_destroy(&job->directory);
+	if (job->doorbell >= 0)
+		close(job->doorbell);
+	if (job->epoll >= 0)
+		close(job->epoll);
+	pthread_cond_destroy(&job->changed);
+	pthread_mutex_destroy(&job->lock);
+	free(job->lanes);
+	free(job->marks);
+	free(job->servers);
+	free(job->workers);
+	free(job);
+}
+
+unsigned kvi_scheduler_servers(const struct scheduler *job)
+{
+	return job->server_count;
+}

@@ -1,0 +1,28 @@
+/*
+ * The scheduler: it admits nodes, gives ranks, keeps the key directory, runs barriers and watches
+ * liveness, on a thread of its own. It alone decides that the job has failed and whose fault that
+ * is, so every node tells the same story. No push or pull passes through it.
+ */
+#pragma once
+
+#include "net/auth.h"
+
+struct scheduler;
+
+/*
+ * Listens where the options say, and starts serving. Where they leave it open (alone, or with a
+ * rendezvous file) it chooses the address and the token, and writes them back into `options`.
+ */
+int kvi_scheduler_open(struct options *options, struct scheduler **scheduler);
+
+/* These return the job's failure, if it fails first. */
+int kvi_scheduler_await_start(struct scheduler *scheduler);
+int kvi_scheduler_await_end(struct scheduler *scheduler);
+
+/* Fails the job unless it has ended; `what` completes "the scheduler ...". */
+void kvi_scheduler_abort(struct scheduler *scheduler, const char *what);
+/* Waits for the job's end. Harmless on NULL. */
+void kvi_scheduler_close(struct scheduler *scheduler);
+
+/* How many servers the job really has, once it has started. */
+unsigned kvi_scheduler_servers(const struct scheduler *scheduler);
