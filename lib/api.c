@@ -1,0 +1,231 @@
+/* The workers' calls: the checks that need no lock, and the short forms of an op. */
+#include "node.h"
+
+static int check_worker(const kvl_node *node, const char *call)
+{
+	int status = node_check(node, call);
+
+	if (!status && !node->worker)
+		return kvi_fail(-EPERM, "%s is for workers; this node's role is %s", call,
+				kvi_role_name(node->options.role));
+	return status;
+}
+
+static int check_given(const void *pointer, const char *name, const char *call)
+{
+	return pointer ? 0 : kvi_fail(-EINVAL, "%s: %s is NULL", call, name);
+}
+
+/* As check_worker, and that an argument is there. */
+static int check_call(const kvl_node *node, const void *pointer, const char *name, const char *call)
+{
+	int status = check_worker(node, call);
+
+	return status ? status : check_given(pointer, name, call);
+}
+
+static int check_key(const kvl_key *key, const char *call)
+{
+	return key ? node_check(kvi_key_node(key), call) : check_given(key, "the key", call);
+}
+
+static int check_queue(const kvl_queue *queue, const char *call)
+{
+	return queue ? node_check(kvi_queue_node(queue), call)
+		     : check_given(queue, "the queue", call);
+}
+
+static int check_timeout(int timeout_ms, const char *call)
+{
+	if (timeout_ms < -1)
+		return kvi_fail(-EINVAL, "%s: timeout_ms is %d, but must be -1 or more", call,
+				timeout_ms);
+	return 0;
+}
+
+const char *kvl_transport(const kvl_node *node, int server)
+{
+	if (check_worker(node, __func__))
+		return NULL;
+	if (server >= 0 && server < kvl_num_servers(node))
+		return kvi_transport_name(kvi_worker_transport(node->worker, (unsigned)server));
+	kvi_error_set("%s: there is no server %d", __func__, server);
+	return NULL;
+}
+
+int kvl_barrier(kvl_node *node)
+{
+	struct control_message message = {.type = CONTROL_BARRIER};
+	int status = check_worker(node, __func__);
+
+	if (status)
+		return status;
+	return kvi_member_call(&node->member, &message, CONTROL_BARRIER, "in a barrier");
+}
+
+int kvl_alloc(kvl_node *node, size_t bytes, void **buffer)
+{
+	int status = check_call(node, buffer, "buffer", __func__);
+
+	if (status)
+		return status;
+	*buffer = NULL;
+	if (!bytes)
+		return kvi_fail(-EINVAL, "%s: bytes is 0", __func__);
+	return kvi_buffer_alloc(node->worker, bytes, buffer);
+}
+
+int kvl_free(kvl_node *node, void *buffer)
+{
+	int status = check_worker(node, __func__);
+
+	return status || !buffer ? status : kvi_buffer_release(node->worker, buffer, false);
+}
+
+int kvl_register(kvl_node *node, void *buffer, size_t bytes, uint32_t flags)
+{
+	int status = check_call(node, buffer, "buffer", __func__);
+
+	if (status)
+		return status;
+	if (!bytes)
+		return kvi_fail(-EINVAL, "%s: bytes is 0", __func__);
+	if (flags)
+		return kvi_fail(-EINVAL, "%s: flags is %#x, but must be 0", __func__, flags);
+	return kvi_buffer_register(node->worker, buffer, bytes);
+}
+
+int kvl_unregister(kvl_node *node, void *buffer)
+{
+	int status = check_call(node, buffer, "buffer", __func__);
+
+	return status ? status : kvi_buffer_release(node->worker, buffer, true);
+}
+
+int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key)
+{
+	int status = check_call(node, key, "key", __func__);
+
+	if (status)
+		return status;
+	*key = NULL;
+	status = check_given(spec, "spec", __func__);
+	return status ? status : kvi_key_declare(node->worker, spec, key);
+}
+
+int kvl_undeclare(kvl_key *key)
+{
+	int status = check_key(key, __func__);
+
+	return status ? status : kvi_key_undeclare(key);
+}
+
+static int submit_whole(struct kvl_op op, kvl_request *request, const char *call)
+{
+	int status = check_key(op.key, call);
+
+	if (request)
+		*request = 0;
+	return status ? status : kvi_submit(kvi_key_node(op.key)->worker, &op, 1, true, request);
+}
+
+int kvl_push(kvl_key *key, const void *src, size_t bytes, kvl_request *request)
+{
+	return submit_whole(KVL_OP(.kind = KVL_OP_PUSH, .key = key, .src = src, .bytes = bytes),
+			    request, __func__);
+}
+
+int kvl_pull(kvl_key *key, void *dst, size_t bytes, kvl_request *request)
+{
+	return submit_whole(KVL_OP(.kind = KVL_OP_PULL, .key = key, .dst = dst, .bytes = bytes),
+			    request, __func__);
+}
+
+int kvl_pushpull(kvl_key *key, const void *src, void *dst, size_t bytes, kvl_request *request)
+{
+	return submit_whole(
+		KVL_OP(.kind = KVL_OP_PUSHPULL, .key = key, .src = src, .dst = dst, .bytes = bytes),
+		request, __func__);
+}
+
+int kvl_set(kvl_key *key, const void *src, size_t bytes, kvl_request *request)
+{
+	return submit_whole(KVL_OP(.kind = KVL_OP_SET, .key = key, .src = src, .bytes = bytes),
+			    request, __func__);
+}
+
+int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kvl_request *request)
+{
+	return submit_whole(KVL_OP(.kind = KVL_OP_BROADCAST, .key = key, .dst = buffer,
+				   .bytes = bytes, .root = root),
+			    request, __func__);
+}
+
+int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_request *request)
+{
+	int status = count ? check_call(node, ops, "ops", __func__) : check_worker(node, __func__);
+
+	if (request)
+		*request = 0;
+	return status ? status : kvi_submit(node->worker, ops, count, false, request);
+}
+
+int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
+{
+	int status = check_worker(node, __func__);
+
+	if (!status)
+		status = check_timeout(timeout_ms, __func__);
+	return status ? status : kvi_request_wait(node->worker, request, timeout_ms);
+}
+
+int kvl_queue_open(kvl_node *node, kvl_queue **queue)
+{
+	int status = check_call(node, queue, "queue", __func__);
+
+	if (status)
+		return status;
+	*queue = NULL;
+	return kvi_queue_open(node->worker, queue);
+}
+
+int kvl_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count)
+{
+	int status = check_queue(queue, __func__);
+
+	if (!status && count)
+		status = check_given(ops, "ops", __func__);
+	return status ? status : kvi_queue_submit(queue, ops, count);
+}
+
+int kvl_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms)
+{
+	int status = check_queue(queue, __func__);
+
+	if (!status)
+		status = check_given(events, "events", __func__);
+	if (!status && !max)
+		status = kvi_fail(-EINVAL, "%s: max is 0", __func__);
+	if (!status)
+		status = check_timeout(timeout_ms, __func__);
+	return status ? status : kvi_queue_poll(queue, events, max, timeout_ms);
+}
+
+const char *kvl_queue_error(const kvl_queue *queue, size_t index)
+{
+	return check_queue(queue, __func__) ? kvl_error() : kvi_queue_error(queue, index);
+}
+
+int kvl_queue_fd(const kvl_queue *queue)
+{
+	int status = check_queue(queue, __func__);
+
+	return status ? status : kvi_queue_fd((kvl_queue *)queue);
+}
+
+int kvl_queue_close(kvl_queue *queue)
+{
+	int status = queue ? check_queue(queue, __func__) : 0;
+
+	return status || !queue ? status : kvi_queue_close(queue);
+}

@@ -1,0 +1,284 @@
+/* Puts a node together, and takes it apart. */
+#include "node.h"
+
+#include <sodium.h>
+#include <stdio.h>
+
+#define TEXT(token) #token
+#define VERSION_TEXT(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
+
+const char *kvl_version(void)
+{
+	return VERSION_TEXT(KVL_VERSION_MAJOR, KVL_VERSION_MINOR, KVL_VERSION_PATCH);
+}
+
+static bool serve_message(void *owner, const struct control_message *message)
+{
+	return kvi_server_handle(((kvl_node *)owner)->server, message);
+}
+
+/* Our own lanes use the worker's memory directly, so they stop before its ops may fail. */
+static void carry_out_failure(void *owner, const struct failure *failure)
+{
+	kvl_node *node = owner;
+
+	kvi_server_stop(node->server);
+	if (!node->worker)
+		return;
+	/* The program may be computing, and not hear of it for a long time. */
+	if (!node->failure_known)
+		kvi_log(&node->logger, LOG_ERROR, "%s", failure->message);
+	kvi_worker_fail(node->worker, failure);
+}
+
+/* What can be known to be wrong before anyone else is kept waiting. */
+static int check_machine(kvl_node *node)
+{
+	const struct options *options = &node->options;
+	struct address address;
+	int status = kvi_sum_select(options->isa, &node->kernels);
+
+	if (!status && options->interface[0])
+		status = kvi_address_of_interface(options->interface, &address);
+	if (status || options->role == KVL_ROLE_SCHEDULER || options->transport != TRANSPORT_RDMA)
+		return status;
+	status = kvi_rdma_discover(options, &node->devices);
+	return status ? kvi_fail(status, "transport is rdma, but %s", kvl_error()) : 0;
+}
+
+/*
+ * In a joint job rank 0 runs the scheduler. Where ranks are only wishes, or not given, any worker
+ * that might be rank 0 tries, and the one that gets the port is.
+ */
+static int host_scheduler_if_ours(kvl_node *node)
+{
+	struct options *options = &node->options;
+	bool may_be_first = options->rank_wish <= 0 || options->rank_wish >= options->workers;
+
+	if (options->servers || options->rank > 0 || (options->rank < 0 && !may_be_first))
+		return 0;
+
+	int status = kvi_scheduler_open(options, &node->scheduler);
+
+	if (options->rank < 0 &&
+	    (status == -EADDRINUSE || status == -EADDRNOTAVAIL || status == -EHOSTUNREACH)) {
+		kvi_log(&node->logger, LOG_INFO, "looks for a scheduler, since %s", kvl_error());
+		return 0;
+	}
+	return status;
+}
+
+static int start_roles(kvl_node *node)
+{
+	static const struct member_handler handler = {serve_message, carry_out_failure};
+	struct member *member = &node->member;
+	int status = 0;
+
+	if (member->assign.server >= 0) {
+		if (node->options.transport == TRANSPORT_AUTO && !node->options.alone)
+			kvi_rdma_discover(&node->options, &node->devices);
+		status = kvi_server_open(member, &node->devices, node->kernels, &node->server);
+	}
+	if (!status && member->assign.worker >= 0) {
+		status = kvi_member_await_lanes(member);
+		if (!status)
+			status = kvi_worker_open(node, member, &node->devices, &node->worker);
+	}
+	if (!status)
+		status = kvi_member_await_start(member);
+	if (!status && node->server)
+		status = kvi_server_start(node->server);
+	if (!status && node->worker)
+		status = kvi_worker_start(node->worker);
+	return status ? status : kvi_member_run(member, &handler, node);
+}
+
+static int start(kvl_node *node)
+{
+	int status = kvi_token_load(&node->options, &node->logger);
+
+	if (!status)
+		status = check_machine(node);
+	if (status)
+		return status;
+	if (node->options.role == KVL_ROLE_SCHEDULER) {
+		status = kvi_scheduler_open(&node->options, &node->scheduler);
+		return status ? status : kvi_scheduler_await_start(node->scheduler);
+	}
+	status = host_scheduler_if_ours(node);
+	if (!status)
+		status = kvi_member_join(&node->member, &node->options, node->scheduler);
+	return status ? status : start_roles(node);
+}
+
+/* Keeps this thread's error. */
+static void destroy(kvl_node *node, int status)
+{
+	struct failure kept = {0};
+
+	kvi_failure_set(&kept, status, "%s", kvl_error());
+	kvi_thread_join(&node->member.thread);
+	kvi_server_close(node->server);
+	kvi_worker_close(node->worker);
+	kvi_member_close(&node->member);
+	kvi_scheduler_close(node->scheduler);
+	kvi_fork_guard_close(&node->fork_guard);
+	sodium_memzero(node->options.token, sizeof(node->options.token));
+	free(node);
+	kvi_failure_raise(&kept);
+}
+
+/* The others are waiting for us, and should hear why we won't come. */
+static void give_up_start(kvl_node *node, int status)
+{
+	char what[REASON_MAX];
+
+	snprintf(what, sizeof(what), "failed to start: %s", kvl_error());
+	if (node->scheduler)
+		kvi_scheduler_abort(node->scheduler, what);
+	else
+		kvi_member_abort(&node->member, status, what);
+}
+
+int kvl_open(kvl_node **opened, const char *const *options)
+{
+	if (!opened)
+		return kvi_fail(-EINVAL, "kvl_open: node is NULL");
+	*opened = NULL;
+	if (sodium_init() < 0)
+		return kvi_fail(-EIO, "libsodium can't start");
+
+	kvl_node *node = calloc(1, sizeof(*node));
+
+	if (!node)
+		return kvi_fail_memory("a node");
+
+	int status = kvi_options_load(&node->options, options);
+
+	if (status) {
+		free(node);
+		return status;
+	}
+	node->logger.level = node->options.log;
+	kvi_text_copy(node->logger.name, sizeof(node->logger.name),
+		      kvi_role_name(node->options.role));
+	kvi_fork_guard_open(&node->fork_guard);
+	kvi_member_init(&node->member, &node->options, &node->logger);
+
+	status = start(node);
+	if (status) {
+		give_up_start(node, status);
+		destroy(node, status);
+		return status;
+	}
+	*opened = node;
+	return 0;
+}
+
+static int await_end(kvl_node *node)
+{
+	if (node->options.role == KVL_ROLE_SCHEDULER)
+		return kvi_scheduler_await_end(node->scheduler);
+	return kvi_member_await_end(&node->member);
+}
+
+int kvl_serve(kvl_node *node)
+{
+	int status = node_check(node, __func__);
+
+	if (status)
+		return status;
+	if (node->options.role == KVL_ROLE_WORKER)
+		return kvi_fail(-EPERM, "kvl_serve is for servers and the scheduler; this is %s",
+				node->logger.name);
+	status = await_end(node);
+	node->failure_known = true;
+	return status;
+}
+
+static void abort_job(kvl_node *node, const char *what)
+{
+	node->failure_known = true;
+	if (node->options.role == KVL_ROLE_SCHEDULER)
+		kvi_scheduler_abort(node->scheduler, what);
+	else
+		kvi_member_abort(&node->member, -ECANCELED, what);
+	await_end(node);
+}
+
+int kvl_abort(kvl_node *node, const char *reason)
+{
+	char what[REASON_MAX];
+	int status = node_check(node, __func__);
+
+	if (status)
+		return status;
+	snprintf(what, sizeof(what), "aborted: %s", reason && *reason ? reason : "no reason given");
+	kvi_text_sanitize(what, sizeof(what));
+	abort_job(node, what);
+	return 0;
+}
+
+static int leave(kvl_node *node)
+{
+	struct control_message message = {.type = CONTROL_LEAVE};
+	unsigned pending = kvi_worker_retire(node->worker);
+	char what[64];
+
+	if (kvi_member_failure(&node->member)) {
+		await_end(node);
+		return 0;
+	}
+	if (pending) {
+		snprintf(what, sizeof(what), "closed with %u op%s pending", pending,
+			 pending == 1 ? "" : "s");
+		abort_job(node, what);
+		return kvi_fail(-EBUSY, "%s %s, which fails the job: wait for every request first",
+				node->logger.name, what);
+	}
+	kvi_member_call(&node->member, &message, CONTROL_LEAVE,
+			"for the scheduler to let it leave");
+	return kvi_member_await_end(&node->member);
+}
+
+int kvl_close(kvl_node *node)
+{
+	int status = node ? node_check(node, __func__) : 0;
+
+	if (!node || status)
+		return status;
+	if (node->worker)
+		status = leave(node);
+	else if (!node->failure_known)
+		status = await_end(node);
+	destroy(node, status);
+	return status;
+}
+
+enum kvl_role kvl_node_role(const kvl_node *node)
+{
+	return node ? node->options.role : 0;
+}
+
+int kvl_rank(const kvl_node *node)
+{
+	if (!node)
+		return node_check(node, __func__);
+	if (node->options.role == KVL_ROLE_SCHEDULER)
+		return 0;
+	return node->worker ? node->member.assign.worker : node->member.assign.server;
+}
+
+int kvl_num_workers(const kvl_node *node)
+{
+	return node ? node->options.workers : node_check(node, __func__);
+}
+
+int kvl_num_servers(const kvl_node *node)
+{
+	if (!node)
+		return node_check(node, __func__);
+	if (node->options.role == KVL_ROLE_SCHEDULER)
+		return (int)kvi_scheduler_servers(node->scheduler);
+	return (int)node->member.assign.servers;
+}

@@ -1,0 +1,283 @@
+/* A lane's thread: its set-up, its loop and its end. */
+#include "server/lane.h"
+
+#include <sodium.h>
+#include <stdio.h>
+
+#include "net/gate.h"
+
+#define INLINE_BUDGET (16 * MiB) /* for all of a lane's links */
+#define MIN_INLINE_CREDIT (64 * KiB)
+#define MAX_INLINE_CREDIT (2 * MiB)
+
+void kvi_lane_exhausted(struct lane *lane)
+{
+	kvi_member_abort(lane->config.member, -ENOMEM, "ran out of memory for requests");
+}
+
+void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
+{
+	pthread_mutex_lock(&lane->call_lock);
+	lane->call_argument = argument;
+	atomic_store(&lane->call, function);
+	kvi_doorbell_ring(lane->hub.doorbell);
+	while (atomic_load(&lane->call))
+		pthread_cond_wait(&lane->call_done, &lane->call_lock);
+	pthread_mutex_unlock(&lane->call_lock);
+}
+
+static void answer_call(struct lane *lane)
+{
+	if (!atomic_load_explicit(&lane->call, memory_order_acquire))
+		return;
+	pthread_mutex_lock(&lane->call_lock);
+	atomic_load (&lane->call)(lane, lane->call_argument);
+	atomic_store(&lane->call, NULL);
+	pthread_cond_signal(&lane->call_done);
+	pthread_mutex_unlock(&lane->call_lock);
+}
+
+static void *lane_main(void *argument)
+{
+	struct lane *lane = argument;
+	uint64_t last_work = 0;
+
+	kvi_sum_reset_fp_environment();
+	if (kvi_place_enter(lane->config.topology, lane->config.place))
+		kvi_log(lane->logger, LOG_WARN, "lane %u %s; bind=none doesn't try",
+			lane->config.index, kvl_error());
+
+	while (!lane->stopping) {
+		uint64_t next_report = kvi_stripes_watch_stalls(lane);
+		bool has_work = lane->runnable.top || !list_empty(&lane->hub.finished);
+		bool worked = true;
+
+		if (has_work || lane->now - last_work < lane->spin_time)
+			worked = kvi_hub_poll(&lane->hub);
+		else
+			kvi_hub_sleep(&lane->hub, next_report);
+		answer_call(lane);
+		worked |= kvi_tasks_run(lane);
+		kvi_hub_flush(&lane->hub);
+
+		lane->now = clock_now();
+		if (worked)
+			last_work = lane->now;
+		else
+			cpu_relax();
+	}
+	return NULL;
+}
+
+static void gate_ready(struct watcher *watcher, uint32_t events)
+{
+	struct lane *lane = container_of(watcher, struct lane, gate_watcher);
+	int status = kvi_gate_run(lane->gate);
+
+	(void)events;
+	if (!status)
+		return;
+	kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), watcher);
+	kvi_member_abort(lane->config.member, status, kvl_error());
+}
+
+static int listen_on_tcp(struct lane *lane, struct address *address)
+{
+	const struct port_range *ports = &lane->hub.options->ports;
+	int status = -EADDRINUSE;
+
+	for (unsigned port = ports->first; port <= ports->last && status == -EADDRINUSE; port++) {
+		kvi_address_set_port(address, (uint16_t)port);
+		status = kvi_gate_listen(lane->gate, address);
+	}
+	if (status == -EADDRINUSE && ports->first)
+		return kvi_fail(status, "no port of %u-%u is free for lane %u: %s", ports->first,
+				ports->last, lane->config.index, kvl_error());
+	return status;
+}
+
+static int open_gate(struct lane *lane, struct address *address, struct control_lane *entry)
+{
+	const struct gate_config config = {&lane->config.member->lane_secret,
+					   lane->logger,
+					   sizeof(struct link_hello),
+					   lane->hub.link_count,
+					   kvi_peer_admit,
+					   lane};
+	struct address local;
+	int status = kvi_gate_open(&config, &lane->gate);
+
+	randombytes_buf(entry->socket_id, ID_BYTES);
+	kvi_address_unix(entry->socket_id, &local);
+	if (!status)
+		status = kvi_gate_listen(lane->gate, &local);
+	if (!status)
+		status = listen_on_tcp(lane, address);
+	entry->port = kvi_address_port(address);
+	lane->gate_watcher.ready = gate_ready;
+	if (!status)
+		status = kvi_hub_watch(&lane->hub, kvi_gate_fd(lane->gate), EPOLLIN,
+				       &lane->gate_watcher);
+	return status;
+}
+
+static int open_peers(struct lane *lane)
+{
+	unsigned workers = lane->hub.link_count;
+	int status = kvi_membership_init(&lane->membership, workers);
+
+	if (status)
+		return status;
+	lane->peers = calloc(workers, sizeof(*lane->peers));
+	if (!lane->peers)
+		return kvi_fail_memory("a lane");
+	for (unsigned rank = 0; rank < workers; rank++) {
+		struct peer *peer = &lane->peers[rank];
+
+		peer->lane = lane;
+		peer->rank = rank;
+		peer->observer = lane->config.member->workers[rank].observer;
+		list_init(&peer->replies);
+		kvi_membership_set(&lane->membership, rank, !peer->observer);
+	}
+	lane->inline_credit =
+		clamp_u64(INLINE_BUDGET / workers, MIN_INLINE_CREDIT, MAX_INLINE_CREDIT);
+	return 0;
+}
+
+static void place_values(void *owner, struct region *region)
+{
+	struct lane *lane = owner;
+
+	kvi_place_memory(lane->config.topology, lane->config.place, region->base, region->size);
+}
+
+/* Only sync values are read by workers, or sent without a copy. */
+static void place_and_pin_values(void *owner, struct region *region)
+{
+	struct lane *lane = owner;
+
+	place_values(lane, region);
+	if (!kvi_rdma_pin(&lane->hub, region, RIGHTS_PEER_READS))
+		return;
+	kvi_log(lane->logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
+		"%s. Until then pulls are copied by the CPUs, where they could be one-sided",
+		kvl_error());
+	lane->told_of_memlock = true;
+}
+
+static void unpin_values(void *owner, struct region *region)
+{
+	kvi_rdma_unpin(&((struct lane *)owner)->hub, region);
+}
+
+int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
+		  struct control_lane *entry)
+{
+	static const struct arena_hooks sync_hooks = {place_and_pin_values, unpin_values};
+	static const struct arena_hooks async_hooks = {place_values, unpin_values};
+	const struct options *options = config->member->options;
+	char name[16];
+
+	*lane = (struct lane){
+		.config = *config,
+		.logger = config->member->logger,
+		.hub = {.options = options,
+			.logger = config->member->logger,
+			.handler = &kvi_peer_link_handler,
+			.link_count = (unsigned)options->workers,
+			.memlock = kvi_memlock_limit() / 4 / config->count},
+		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
+		.async_values = {&async_hooks, lane, "a value", .zeroed = true},
+	};
+	kvi_arena_init(&lane->sync_values);
+	kvi_arena_init(&lane->async_values);
+	kvi_slab_init(&lane->requests, sizeof(struct request));
+	kvi_slab_init(&lane->tasks, sizeof(struct task));
+	kvi_slab_init(&lane->chunks, sizeof(struct chunk));
+	kvi_slab_init(&lane->transfers, sizeof(struct transfer));
+	list_init(&lane->stalls);
+	pthread_mutex_init(&lane->call_lock, NULL);
+	kvi_cond_init(&lane->call_done);
+	snprintf(name, sizeof(name), "kvl-lane%u", config->index);
+
+	int status = kvi_hub_open(&lane->hub);
+
+	if (!status)
+		status = open_peers(lane);
+	if (!status)
+		status = open_gate(lane, address, entry);
+	return status ? status : kvi_thread_start(&lane->thread, name, lane_main, lane);
+}
+
+static void close_gate(struct lane *lane)
+{
+	if (lane->gate)
+		kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), &lane->gate_watcher);
+	kvi_gate_close(lane->gate);
+	lane->gate = NULL;
+}
+
+static void start_here(struct lane *lane, void *argument)
+{
+	struct failure *failure = argument;
+	int status = kvi_pool_open(lane);
+
+	if (status)
+		kvi_failure_set(failure, status, "%s", kvl_error());
+	lane->spin_time = kvi_member_spin_time(lane->config.member);
+	lane->started = true;
+	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
+		struct link *link = lane->peers[rank].link;
+
+		if (link && link->failure.status)
+			kvi_peer_link_handler.failed(link);
+	}
+}
+
+int kvi_lane_start(struct lane *lane)
+{
+	struct failure failure = {0};
+
+	kvi_lane_call(lane, start_here, &failure);
+	return kvi_failure_raise(&failure);
+}
+
+static void stop_here(struct lane *lane, void *argument)
+{
+	(void)argument;
+	lane->stopping = true;
+}
+
+void kvi_lane_stop(struct lane *lane)
+{
+	if (lane->thread.running)
+		kvi_lane_call(lane, stop_here, NULL);
+	kvi_thread_join(&lane->thread);
+	close_gate(lane);
+	for (unsigned rank = 0; lane->peers && rank < lane->membership.workers; rank++) {
+		kvi_link_close(lane->peers[rank].link);
+		lane->peers[rank].link = NULL;
+	}
+}
+
+void kvi_lane_close(struct lane *lane)
+{
+	kvi_lane_stop(lane);
+	kvi_peers_free_requests(lane);
+	for (size_t key = 0; key < lane->stripe_capacity; key++)
+		free(lane->stripes[key]);
+	free(lane->stripes);
+	kvi_arena_destroy(&lane->sync_values);
+	kvi_arena_destroy(&lane->async_values);
+	kvi_pool_close(lane);
+	kvi_hub_close(&lane->hub);
+	kvi_slab_destroy(&lane->requests);
+	kvi_slab_destroy(&lane->tasks);
+	kvi_slab_destroy(&lane->chunks);
+	kvi_slab_destroy(&lane->transfers);
+	kvi_membership_destroy(&lane->membership);
+	free(lane->peers);
+	pthread_cond_destroy(&lane->call_done);
+	pthread_mutex_destroy(&lane->call_lock);
+}

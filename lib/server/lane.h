@@ -1,0 +1,236 @@
+/*
+ * A lane: one thread with its own links, memory and stripes. Nothing on its data path locks or
+ * blocks; other threads reach it only through kvi_lane_call.
+ *
+ * A request goes through these files, and waits in at most one place at a time:
+ *
+ *   peer.c    checked, and taken off the link
+ *   stripe.c  waits for the round's other members, for the key's first value, or for its turn
+ *   task.c    waits for slots or for a link's window, then runs chunk by chunk
+ *   chunk.c   is fetched, folded and delivered
+ *   peer.c    its reply waits for credit
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/slab.h"
+#include "base/stall.h"
+#include "cluster/member.h"
+#include "link/setup.h"
+#include "mem/placement.h"
+#include "store/round.h"
+#include "store/tensor.h"
+#include "wire/record.h"
+
+/* A worker, as one lane sees it. */
+struct peer {
+	struct lane *lane;
+	unsigned rank;
+	bool observer;
+	struct link *link; /* NULL before it connects and after it leaves */
+	struct list replies;
+	unsigned requests, bulk_requests; /* unanswered; those not inline */
+	uint32_t inline_used;
+
+	/* What the chunks that move its data have in flight, and the tasks that wait for less. */
+	size_t window_used;
+	unsigned slots_held;
+	struct heap waiting;
+};
+
+struct stripe {
+	struct tensor tensor;
+	uint32_t key;
+	unsigned requests; /* unanswered */
+	struct round round;
+
+	bool initialised;
+	struct list held; /* tasks, until it is */
+
+	/* On a sync stripe, replies go straight from the value, so a writer runs alone. */
+	struct list queue;
+	unsigned readers;
+	bool writing, advancing;
+
+	struct list stall_node; /* while it has a round open or tasks held */
+	struct stall stall;
+};
+
+struct request {
+	struct announcement seat; /* its node serves for whichever list it is on */
+	struct peer *peer;
+	struct stripe *stripe;
+	struct request_record record;
+	struct span part; /* the stripe's */
+	char *payload;    /* if inline: the input, and then the result */
+
+	struct reply_record reply;
+	char *message; /* of a failure */
+};
+
+/* One op on one stripe: a whole round, or a request by itself. */
+struct task {
+	struct heap_entry order;
+	struct list node;
+	struct stripe *stripe;
+	struct list requests; /* in rank order */
+	uint32_t kind;
+	struct span part;
+	struct recipe recipe;
+
+	bool takes_turns; /* in the stripe's queue */
+	bool from_copy;   /* the value may change before the replies have left */
+	bool is_inline;   /* every request is */
+	bool moves;       /* some buffer needs transfers */
+	unsigned slots;   /* that each chunk holds */
+	size_t chunk_bytes;
+
+	uint64_t next;   /* the offset of the first chunk not started */
+	unsigned chunks; /* in flight */
+	struct heap *woken_from;
+};
+
+/* A group of inputs, and the sum between groups. */
+enum { MAX_CHUNK_SLOTS = SUM_MAX_INPUTS + 1 };
+
+/* A cache-sized part of a task. */
+struct chunk {
+	struct task *task;
+	struct span span;
+	char *slots[MAX_CHUNK_SLOTS];
+	struct list *cursor; /* the first request not yet looked at for an input */
+	unsigned folded;     /* inputs */
+	unsigned transfers;  /* in flight */
+	bool delivering;
+
+	/* The next pass's inputs; one with no slot is found when it is folded. */
+	struct {
+		const struct request *request;
+		char *slot;
+	} group[SUM_MAX_INPUTS];
+	unsigned group_size;
+};
+
+/* The staging memory, in slots of one size. A chunk takes all that it needs or none. */
+struct pool {
+	struct region region;
+	size_t slot_bytes;
+	unsigned slot_count, free_count;
+	char **free;
+	char *scratch; /* one more slot, for a fold that is over in one call */
+	struct heap waiting;
+};
+
+/* Buffers for inline values, by power of two. */
+struct payloads {
+	void *free[8];
+	size_t cached_bytes;
+};
+
+struct lane_config {
+	struct member *member;
+	const struct sum_kernels *kernels;
+	const struct rdma_devices *devices;
+	hwloc_topology_t topology;
+	const struct place *place;
+	unsigned index, count;
+};
+
+struct lane {
+	struct lane_config config;
+	const struct logger *logger;
+	struct thread thread;
+	struct hub hub;
+	struct gate *gate;
+	struct watcher gate_watcher;
+	bool started, stopping;
+	uint64_t now; /* as of this turn of the loop */
+	uint64_t spin_time;
+
+	struct peer *peers;
+	struct membership membership;
+	uint32_t inline_credit;
+
+	struct stripe **stripes; /* by key */
+	size_t stripe_capacity, stripe_count;
+	struct list stalls; /* oldest first */
+
+	struct slab requests, tasks, chunks, transfers;
+	struct payloads payloads;
+	struct pool pool;
+	struct heap runnable;
+	uint64_t task_sequence;
+
+	/* These belong to the member's thread, which makes and frees the stripes. */
+	struct arena sync_values, async_values;
+	bool told_of_memlock;
+
+	pthread_mutex_t call_lock;
+	pthread_cond_t call_done;
+	void (*_Atomic call)(struct lane *lane, void *argument);
+	void *call_argument;
+};
+
+/* lane.c. Close the lane whatever opening returns. */
+int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
+		  struct control_lane *entry);
+int kvi_lane_start(struct lane *lane);
+void kvi_lane_stop(struct lane *lane);
+void kvi_lane_close(struct lane *lane);
+/* Runs a function on the lane's thread, and waits for it. One caller at a time. */
+void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
+/* Fails the job: the lane has no memory to go on with. */
+void kvi_lane_exhausted(struct lane *lane);
+
+/* peer.c */
+extern const struct link_handler kvi_peer_link_handler;
+void kvi_peer_admit(void *lane, int socket, const struct address *from, const void *hello);
+/* False if it still has requests here. */
+bool kvi_peer_leave(struct peer *peer);
+void kvi_peer_reply(struct request *request, int status, const char *message);
+void kvi_peers_free_requests(struct lane *lane);
+
+/* stripe.c */
+void kvi_stripe_init(struct stripe *stripe, uint32_t key);
+void kvi_stripe_admit(struct lane *lane, struct request *request);
+void kvi_stripe_cancel(struct lane *lane, struct stripe *stripe, const struct peer *peer,
+		       uint64_t id);
+void kvi_stripe_task_done(struct lane *lane, struct task *task);
+void kvi_stripes_members_changed(struct lane *lane);
+/* Reports a stall if one is due, and returns when to look again. */
+uint64_t kvi_stripes_watch_stalls(struct lane *lane);
+
+/* task.c */
+struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests);
+void kvi_task_start(struct lane *lane, struct task *task);
+/* Does a bounded amount of work. Returns whether it did any. */
+bool kvi_tasks_run(struct lane *lane);
+void kvi_task_return_slots(struct lane *lane, struct task *task, char *const *slots);
+void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes);
+
+/* chunk.c. `slots` are task->slots many. */
+void kvi_chunk_start(struct lane *lane, struct task *task, struct span span, char *const *slots);
+void kvi_chunk_transfer_done(struct lane *lane, struct transfer *transfer);
+
+/* pool.c */
+int kvi_pool_open(struct lane *lane);
+void kvi_pool_close(struct lane *lane);
+char *kvi_payload_take(struct payloads *payloads, uint32_t charge);
+void kvi_payload_give(struct payloads *payloads, char *payload, uint32_t charge);
+
+#define for_each_request(item, task)                                                               \
+	list_for_each(struct request, item, &(task)->requests, seat.node)
+
+/* Whether the lane needs a transfer to get at a buffer, rather than a pointer. */
+static inline bool needs_transfer(const struct request *request, enum access access)
+{
+	return access == ACCESS_STREAMED ||
+	       (access == ACCESS_DIRECT && !link_maps(request->peer->link));
+}
+
+static inline bool request_moves(const struct request *request)
+{
+	return needs_transfer(request, request->record.src_access) ||
+	       needs_transfer(request, request->record.dst_access);
+}

@@ -1,0 +1,250 @@
+#include "server/server.h"
+
+#include "base/array.h"
+#include "server/lane.h"
+
+struct server {
+	struct member *member;
+	hwloc_topology_t topology;
+	struct plan plan;
+	struct lane *lanes[MAX_LANES];
+	unsigned lane_count;
+};
+
+static int make_plan(struct server *server, const struct rdma_devices *devices)
+{
+	struct nic nics[MAX_DEVICES] = {0};
+	hwloc_cpuset_t allowed = kvi_topology_allowed(server->topology);
+	const struct plan_request request = {
+		.lanes = (unsigned)server->member->options->lanes,
+		.bind = server->member->options->bind,
+		.server = server->member->assign.servers_before,
+		.allowed = allowed,
+		.nics = nics,
+		.nic_count = devices->count,
+	};
+	bool complete = allowed;
+
+	for (unsigned i = 0; complete && i < devices->count; i++) {
+		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].gigabits};
+		complete = nics[i].cpus;
+		if (complete)
+			kvi_rdma_device_cpus(&devices->items[i], server->topology, nics[i].cpus);
+	}
+
+	int status = complete ? kvi_plan_make(server->topology, &request, &server->plan)
+			      : kvi_fail_memory("a set of CPUs");
+
+	for (unsigned i = 0; i < devices->count; i++)
+		hwloc_bitmap_free(nics[i].cpus);
+	hwloc_bitmap_free(allowed);
+	return status;
+}
+
+/* By default, the address that routes to the scheduler is taken to reach the workers too. */
+static int choose_address(const struct member *member, struct address *address)
+{
+	const struct options *options = member->options;
+	int status = 0;
+
+	*address = member->local;
+	if (options->interface[0] && !options->alone)
+		status = kvi_address_of_interface(options->interface, address);
+	return status ? status : kvi_auth_check_listener(options, &member->lane_secret, address);
+}
+
+static int open_lane(struct server *server, const struct lane_config *config,
+		     struct address address)
+{
+	struct member *member = server->member;
+	const struct host_port *advertised = &member->options->advertise;
+	struct control_message message = {
+		.type = CONTROL_LANE,
+		.lane = {(uint32_t)member->assign.server, config->index, config->count},
+	};
+	struct lane *lane = aligned_alloc(CACHE_LINE, round_up(sizeof(*lane), CACHE_LINE));
+
+	if (!lane)
+		return kvi_fail_memory("a lane");
+	server->lanes[server->lane_count++] = lane;
+
+	int status = kvi_lane_open(lane, config, &address, &message.lane);
+
+	if (status)
+		return status;
+	kvi_text_copy(message.lane.host, sizeof(message.lane.host),
+		      advertised->host[0] ? advertised->host : kvi_address_host(&address).text);
+	if (advertised->port)
+		message.lane.port = min_u64(advertised->port + config->index, UINT16_MAX);
+	kvi_member_post(member, &message);
+	kvi_log(member->logger, LOG_INFO, "lane %u: NUMA node %u, %s kernels, RDMA device %s, %s",
+		config->index, config->place->numa->os_index,
+		kvi_isa_name(kvi_sum_isa(config->kernels)),
+		config->place->nic < 0
+			? "none"
+			: kvi_rdma_device_name(&config->devices->items[config->place->nic]),
+		kvi_address_text(&address).text);
+	return 0;
+}
+
+int kvi_server_open(struct member *member, const struct rdma_devices *devices,
+		    const struct sum_kernels *kernels, struct server **opened)
+{
+	struct server *server = *opened = calloc(1, sizeof(*server));
+	struct address address;
+
+	if (!server)
+		return kvi_fail_memory("the server");
+	server->member = member;
+
+	int status = choose_address(member, &address);
+
+	if (!status)
+		status = kvi_topology_load(&server->topology);
+	if (!status)
+		status = make_plan(server, devices);
+	for (unsigned i = 0; !status && i < server->plan.count; i++)
+		status = open_lane(server,
+				   &(struct lane_config){member, kernels, devices, server->topology,
+							 &server->plan.places[i], i,
+							 server->plan.count},
+				   address);
+	return status;
+}
+
+int kvi_server_start(struct server *server)
+{
+	int status = 0;
+
+	for (unsigned i = 0; !status && i < server->lane_count; i++)
+		status = kvi_lane_start(server->lanes[i]);
+	return status;
+}
+
+/* Between the member's thread and a lane's. */
+struct order {
+	uint32_t id; /* of a key, or a worker's rank */
+	struct stripe *stripe;
+	int status;
+};
+
+static void add_stripe(struct lane *lane, void *argument)
+{
+	struct order *order = argument;
+
+	if (!array_reserve(lane->stripes, lane->stripe_capacity, order->id + 1)) {
+		order->status = -ENOMEM;
+	} else if (lane->stripes[order->id]) {
+		order->status = -EEXIST;
+	} else {
+		lane->stripes[order->id] = order->stripe;
+		lane->stripe_count++;
+	}
+}
+
+static void remove_stripe(struct lane *lane, void *argument)
+{
+	struct order *order = argument;
+	struct stripe *stripe = order->id < lane->stripe_capacity ? lane->stripes[order->id] : NULL;
+
+	if (stripe && stripe->requests) {
+		order->status = -EBUSY;
+	} else if (stripe) {
+		order->stripe = stripe;
+		lane->stripes[order->id] = NULL;
+		lane->stripe_count--;
+	}
+}
+
+static void remove_worker(struct lane *lane, void *argument)
+{
+	struct order *order = argument;
+
+	if (order->id >= lane->membership.workers || !kvi_peer_leave(&lane->peers[order->id]))
+		order->status = -EBUSY;
+}
+
+static struct arena *arena_for(struct lane *lane, const struct spec *spec)
+{
+	return spec->mode == KVL_MODE_SYNC ? &lane->sync_values : &lane->async_values;
+}
+
+static void free_stripe(struct lane *lane, struct stripe *stripe)
+{
+	kvi_tensor_destroy(&stripe->tensor, arena_for(lane, &stripe->tensor.spec));
+	free(stripe);
+}
+
+/* Mapping and pinning may take long, so they happen here, and the lane gets the finished stripe. */
+static int create_stripe(struct lane *lane, const struct control_create *create)
+{
+	struct order order = {create->key, calloc(1, sizeof(struct stripe)), 0};
+
+	if (!order.stripe)
+		return kvi_fail_memory("a stripe");
+
+	int status = kvi_tensor_create(&order.stripe->tensor, &create->spec, create->stripe,
+				       arena_for(lane, &create->spec));
+
+	if (status) {
+		free(order.stripe);
+		return status;
+	}
+	kvi_stripe_init(order.stripe, create->key);
+	kvi_lane_call(lane, add_stripe, &order);
+	if (!order.status)
+		return 0;
+	free_stripe(lane, order.stripe);
+	errno = -order.status;
+	return kvi_fail_errno("the lane can't take key number %u", create->key);
+}
+
+bool kvi_server_handle(struct server *server, const struct control_message *message)
+{
+	if (message->type == CONTROL_CREATE) {
+		struct control_message answer = {.type = CONTROL_CREATED,
+						 .item.id = message->create.key};
+
+		if (message->create.lane >= server->lane_count)
+			return false;
+		answer.status =
+			create_stripe(server->lanes[message->create.lane], &message->create);
+		if (answer.status)
+			kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
+		kvi_member_post(server->member, &answer);
+		return true;
+	}
+
+	for (unsigned i = 0; i < server->lane_count; i++) {
+		struct order order = {.id = message->item.id};
+
+		kvi_lane_call(server->lanes[i],
+			      message->type == CONTROL_DROP ? remove_stripe : remove_worker,
+			      &order);
+		if (order.status)
+			return false;
+		if (order.stripe)
+			free_stripe(server->lanes[i], order.stripe);
+	}
+	return true;
+}
+
+void kvi_server_stop(struct server *server)
+{
+	for (unsigned i = 0; server && i < server->lane_count; i++)
+		kvi_lane_stop(server->lanes[i]);
+}
+
+void kvi_server_close(struct server *server)
+{
+	if (!server)
+		return;
+	for (unsigned i = 0; i < server->lane_count; i++) {
+		kvi_lane_close(server->lanes[i]);
+		free(server->lanes[i]);
+	}
+	kvi_plan_destroy(&server->plan);
+	if (server->topology)
+		hwloc_topology_destroy(server->topology);
+	free(server);
+}

@@ -1,0 +1,21 @@
+/* A server: lanes, placed on the machine, and the scheduler's orders to them. */
+#pragma once
+
+#include "cluster/member.h"
+#include "link/rdma/rdma.h"
+#include "sum/sum.h"
+
+struct server;
+
+/* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
+int kvi_server_open(struct member *member, const struct rdma_devices *devices,
+		    const struct sum_kernels *kernels, struct server **server);
+/* Once every link is up. */
+int kvi_server_start(struct server *server);
+
+/* A message of the member's handler. */
+bool kvi_server_handle(struct server *server, const struct control_message *message);
+
+/* When this returns no lane runs, and every link is closed. Both are harmless on NULL. */
+void kvi_server_stop(struct server *server);
+void kvi_server_close(struct server *server);

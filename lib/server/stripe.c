@@ -1,0 +1,217 @@
+/*
+ * The order in which a stripe's requests take effect.
+ *
+ * A worker sends a key's next op only when the last is answered, unless that one was inline on an
+ * async key. Those are applied as they arrive, or in order of arrival if held, so one worker's ops
+ * never overtake each other.
+ */
+#include <stdio.h>
+
+#include "server/lane.h"
+
+void kvi_stripe_init(struct stripe *stripe, uint32_t key)
+{
+	stripe->key = key;
+	stripe->initialised = !(stripe->tensor.spec.flags & KVL_KEY_NEEDS_INIT);
+	round_init(&stripe->round);
+	list_init(&stripe->held);
+	list_init(&stripe->queue);
+	list_init(&stripe->stall_node);
+}
+
+static void update_stall(struct lane *lane, struct stripe *stripe)
+{
+	if (!stripe->round.count && list_empty(&stripe->held)) {
+		list_remove(&stripe->stall_node);
+	} else if (list_empty(&stripe->stall_node)) {
+		stripe->stall.since = 0; /* the lane may have slept since it last read the clock */
+		list_append(&lane->stalls, &stripe->stall_node);
+	}
+}
+
+static void advance_queue(struct lane *lane, struct stripe *stripe)
+{
+	if (stripe->advancing) /* a task that we started has finished at once */
+		return;
+	stripe->advancing = true;
+	while (!list_empty(&stripe->queue) && !stripe->writing) {
+		struct task *task = list_first(&stripe->queue, struct task, node);
+
+		if (task->recipe.inputs && stripe->readers)
+			break;
+		list_remove(&task->node);
+		if (task->recipe.inputs) {
+			stripe->writing = true;
+			*stripe->tensor.version += 1;
+			dma_store_barrier();
+		} else {
+			stripe->readers++;
+		}
+		kvi_task_start(lane, task);
+	}
+	stripe->advancing = false;
+}
+
+static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task)
+{
+	if (!stripe->initialised && !spec_initialises(&stripe->tensor.spec, task->kind)) {
+		list_append(&stripe->held, &task->node);
+	} else if (task->takes_turns) {
+		list_append(&stripe->queue, &task->node);
+		advance_queue(lane, stripe);
+	} else {
+		kvi_task_start(lane, task);
+	}
+}
+
+static void run_requests(struct lane *lane, struct stripe *stripe, struct list *requests)
+{
+	struct task *task = kvi_task_create(lane, stripe, requests);
+
+	if (task)
+		dispatch(lane, stripe, task);
+	else
+		kvi_lane_exhausted(lane);
+}
+
+static void run_round_if_full(struct lane *lane, struct stripe *stripe)
+{
+	struct list ranked;
+
+	if (!kvi_round_is_full(&stripe->round, &lane->membership))
+		return;
+
+	int status = kvi_round_take(&stripe->round, &lane->membership, stripe->tensor.spec.name,
+				    &ranked);
+
+	if (!status) {
+		run_requests(lane, stripe, &ranked);
+		return;
+	}
+	list_drain(struct request, request, &ranked, seat.node)
+		kvi_peer_reply(request, status, kvl_error());
+}
+
+void kvi_stripe_admit(struct lane *lane, struct request *request)
+{
+	struct stripe *stripe = request->stripe;
+
+	if (spec_is_round(&stripe->tensor.spec, request->record.kind)) {
+		round_add(&stripe->round, &request->seat);
+		run_round_if_full(lane, stripe);
+	} else {
+		struct list alone;
+
+		list_init(&alone);
+		list_append(&alone, &request->seat.node);
+		run_requests(lane, stripe, &alone);
+	}
+	update_stall(lane, stripe);
+}
+
+void kvi_stripe_cancel(struct lane *lane, struct stripe *stripe, const struct peer *peer,
+		       uint64_t id)
+{
+	list_for_each(struct request, request, &stripe->round.announcements, seat.node) {
+		if (request->peer == peer && request->record.id == id) {
+			round_remove(&stripe->round, &request->seat);
+			kvi_peer_reply(request, -ECANCELED, "the round failed on another stripe");
+			break;
+		}
+	}
+	update_stall(lane, stripe);
+}
+
+void kvi_stripes_members_changed(struct lane *lane)
+{
+	list_for_each(struct stripe, stripe, &lane->stalls, stall_node) {
+		run_round_if_full(lane, stripe);
+		update_stall(lane, stripe);
+	}
+}
+
+static void reply(const struct task *task, struct request *request)
+{
+	const struct tensor *tensor = &task->stripe->tensor;
+	struct link *link = request->peer->link;
+	struct handle handle;
+
+	request->reply.contributors = task->recipe.inputs;
+	/* Only on its turn can a task be sure that no write is under way. */
+	if (task->takes_turns && !request->peer->observer &&
+	    kvi_link_expose(link, tensor->block.region, tensor->value, false, &handle)) {
+		request->reply.version = *tensor->version;
+		request->reply.value_address = handle.address;
+		request->reply.value_key = handle.key;
+	}
+	kvi_peer_reply(request, 0, NULL);
+}
+
+void kvi_stripe_task_done(struct lane *lane, struct task *task)
+{
+	struct stripe *stripe = task->stripe;
+
+	list_drain(struct request, request, &task->requests, seat.node)
+		reply(task, request);
+	if (task->takes_turns && task->recipe.inputs)
+		stripe->writing = false;
+	else if (task->takes_turns)
+		stripe->readers--;
+	kvi_slab_give(&lane->tasks, task);
+
+	if (!stripe->initialised) {
+		stripe->initialised = true;
+		list_drain(struct task, held, &stripe->held, node)
+			dispatch(lane, stripe, held);
+		update_stall(lane, stripe);
+	}
+	advance_queue(lane, stripe);
+}
+
+static void report_stall(struct lane *lane, const struct stripe *stripe)
+{
+	struct control_message report = {.type = CONTROL_STALL, .stall.missing = -1};
+	char cause[400];
+	const struct list *requests = &stripe->round.announcements;
+	size_t others = 0;
+
+	if (stripe->round.count) {
+		report.stall.missing =
+			kvi_round_describe(&stripe->round, &lane->membership, cause, sizeof(cause));
+	} else {
+		requests = &list_first(&stripe->held, struct task, node)->requests;
+		snprintf(cause, sizeof(cause), "for its first set (KVL_KEY_NEEDS_INIT)");
+	}
+
+	const struct request *first = list_first(requests, struct request, seat.node);
+
+	report.stall.waiting = first->peer->rank;
+	snprintf(report.text, sizeof(report.text), "a %s of key \"%s\" has waited %g s %s",
+		 kvi_op_name(first->record.kind), stripe->tensor.spec.name,
+		 stall_seconds(&stripe->stall, lane->now), cause);
+	for (const struct list *at = stripe->stall_node.next; at != &lane->stalls; at = at->next)
+		others++;
+	if (others)
+		kvi_text_append(report.text, sizeof(report.text), "; %zu more key%s too", others,
+				others == 1 ? " waits" : "s wait");
+	kvi_member_post(lane->config.member, &report);
+}
+
+uint64_t kvi_stripes_watch_stalls(struct lane *lane)
+{
+	for (struct list *at = lane->stalls.prev; at != &lane->stalls; at = at->prev) {
+		struct stripe *newest = container_of(at, struct stripe, stall_node);
+
+		if (newest->stall.since)
+			break;
+		newest->stall = stall_begin(lane->now, lane->hub.options->stall_warning);
+	}
+	if (list_empty(&lane->stalls))
+		return NEVER;
+
+	struct stripe *oldest = list_first(&lane->stalls, struct stripe, stall_node);
+
+	if (stall_due(&oldest->stall, lane->now))
+		report_stall(lane, oldest);
+	return oldest->stall.due;
+}

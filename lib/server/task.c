@@ -1,0 +1,219 @@
+/*
+ * Decides which task's chunk starts next: higher priority first, then older.
+ *
+ * A chunk takes everything it will need when it starts, so a started chunk waits only for its own
+ * transfers and nothing can deadlock. The lane sets the pace: each link has a window of bytes, and
+ * the chunks that involve one link hold at most half the slots, so a stalled link stalls only
+ * what needs it.
+ *
+ * A task that lacks something waits in that resource's heap. A release wakes one waiter, which
+ * wakes the next when it leaves the runnable heap, so no release has to scan them all.
+ */
+#include "server/lane.h"
+
+#define WINDOW_BYTES (2 * MiB)
+#define MIN_WINDOW_CHARGE (16 * KiB) /* bounds the number of small transfers */
+#define BYTES_PER_TURN (1 * MiB)     /* folded before the links are polled again */
+
+struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests)
+{
+	struct task *task = kvi_slab_take(&lane->tasks);
+	const struct request *first = list_first(requests, struct request, seat.node);
+	unsigned inputs = 0, fetches = 0, stores = 0;
+
+	if (!task)
+		return NULL;
+	*task = (struct task){
+		.order = {.priority = INT32_MIN, .sequence = lane->task_sequence++},
+		.stripe = stripe,
+		.kind = first->record.kind,
+		.part = first->part,
+		.next = first->part.offset,
+		.is_inline = true,
+	};
+	list_init(&task->node);
+	list_move_all(&task->requests, requests);
+	for_each_request(request, task) {
+		inputs += request->record.src_access != ACCESS_NONE;
+		fetches += needs_transfer(request, request->record.src_access);
+		stores += needs_transfer(request, request->record.dst_access);
+		task->is_inline &= request->record.src_access <= ACCESS_INLINE &&
+				   request->record.dst_access <= ACCESS_INLINE;
+		if (request->record.priority > task->order.priority)
+			task->order.priority = request->record.priority;
+	}
+	task->recipe = kvi_tensor_recipe(&stripe->tensor, task->kind, inputs);
+	task->chunk_bytes = kvi_recipe_reach(&task->recipe, lane->pool.slot_bytes);
+
+	/* An observer must not be able to hold the members up. */
+	task->takes_turns = stripe->tensor.spec.mode == KVL_MODE_SYNC &&
+			    !(first->peer->observer && task->kind == KVL_OP_PULL);
+	task->from_copy = stores && !task->takes_turns;
+	task->moves = fetches || stores;
+	task->slots = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && inputs > SUM_MAX_INPUTS);
+	if (task->from_copy && !task->slots)
+		task->slots = 1;
+	return task;
+}
+
+static struct task *task_of(struct heap_entry *entry)
+{
+	return container_of(entry, struct task, order);
+}
+
+static void wake_one(struct lane *lane, struct heap *waiting)
+{
+	if (!waiting || !waiting->top)
+		return;
+
+	struct task *task = task_of(kvi_heap_pop(waiting));
+
+	task->woken_from = waiting;
+	kvi_heap_push(&lane->runnable, &task->order);
+}
+
+/* Without this, small tasks could take every slot as it comes free and starve a large one. */
+static bool has_waiter_ahead(const struct heap *waiting, const struct task *task)
+{
+	return waiting->top && heap_precedes(waiting->top, &task->order);
+}
+
+/* The heap to wait in, or NULL if the task's next chunk can start. */
+static struct heap *find_shortage(struct lane *lane, const struct task *task)
+{
+	struct pool *pool = &lane->pool;
+
+	if (!task->moves)
+		return NULL;
+	for_each_request(request, task) {
+		struct peer *peer = request->peer;
+
+		if (request_moves(request) &&
+		    (peer->window_used >= WINDOW_BYTES ||
+		     peer->slots_held + task->slots > pool->slot_count / 2 ||
+		     has_waiter_ahead(&peer->waiting, task)))
+			return &peer->waiting;
+	}
+	if (task->slots &&
+	    (pool->free_count < task->slots || has_waiter_ahead(&pool->waiting, task)))
+		return &pool->waiting;
+	return NULL;
+}
+
+static bool all_started(const struct task *task)
+{
+	return task->next == task->part.offset + task->part.bytes;
+}
+
+static struct span next_span(struct task *task)
+{
+	struct span span = {task->next, min_u64(task->chunk_bytes,
+						task->part.offset + task->part.bytes - task->next)};
+
+	task->next += span.bytes;
+	task->chunks++;
+	return span;
+}
+
+static void start_chunk(struct lane *lane, struct task *task, struct span span)
+{
+	struct pool *pool = &lane->pool;
+
+	for_each_request(request, task) {
+		if (!task->moves)
+			break;
+		if (request_moves(request)) {
+			request->peer->window_used += max_u64(span.bytes, MIN_WINDOW_CHARGE);
+			request->peer->slots_held += task->slots;
+		}
+	}
+	pool->free_count -= task->slots;
+	kvi_chunk_start(lane, task, span, &pool->free[pool->free_count]);
+}
+
+void kvi_task_return_slots(struct lane *lane, struct task *task, char *const *slots)
+{
+	struct pool *pool = &lane->pool;
+
+	if (!task->slots)
+		return;
+	for (unsigned i = 0; i < task->slots; i++)
+		pool->free[pool->free_count++] = slots[i];
+	wake_one(lane, &pool->waiting);
+	for_each_request(request, task) {
+		if (request_moves(request)) {
+			request->peer->slots_held -= task->slots;
+			wake_one(lane, &request->peer->waiting);
+		}
+	}
+}
+
+void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes)
+{
+	for_each_request(request, task) {
+		if (!task->moves)
+			break;
+		if (request_moves(request)) {
+			request->peer->window_used -= max_u64(bytes, MIN_WINDOW_CHARGE);
+			wake_one(lane, &request->peer->waiting);
+		}
+	}
+	if (!--task->chunks && all_started(task))
+		kvi_stripe_task_done(lane, task);
+}
+
+void kvi_task_start(struct lane *lane, struct task *task)
+{
+	if (!task->part.bytes) {
+		kvi_stripe_task_done(lane, task);
+		return;
+	}
+	if (!task->is_inline) {
+		kvi_heap_push(&lane->runnable, &task->order);
+		return;
+	}
+	for (bool last = false; !last;) { /* the last chunk frees the task */
+		struct span span = next_span(task);
+
+		last = all_started(task);
+		start_chunk(lane, task, span);
+	}
+}
+
+/* Returns how many bytes it has folded, at most. */
+static size_t run_first_task(struct lane *lane)
+{
+	struct task *task = task_of(lane->runnable.top);
+	struct heap *woken_from = task->woken_from;
+	struct heap *shortage = find_shortage(lane, task);
+
+	if (shortage) {
+		kvi_heap_push(shortage, kvi_heap_pop(&lane->runnable));
+		if (shortage != woken_from)
+			wake_one(lane, woken_from);
+		return 0;
+	}
+
+	struct span span = next_span(task);
+	size_t work = span.bytes * max_u64(task->recipe.inputs, 1);
+
+	if (all_started(task)) {
+		kvi_heap_pop(&lane->runnable);
+		wake_one(lane, woken_from);
+	}
+	if (task->moves && !task->from_copy)
+		work = 0; /* it only starts transfers */
+	start_chunk(lane, task, span);
+	return work;
+}
+
+bool kvi_tasks_run(struct lane *lane)
+{
+	bool worked = lane->runnable.top || !list_empty(&lane->hub.finished);
+
+	list_drain(struct transfer, transfer, &lane->hub.finished, node)
+		kvi_chunk_transfer_done(lane, transfer);
+	for (size_t work = 0; lane->runnable.top && work < BYTES_PER_TURN;)
+		work += run_first_task(lane);
+	return worked;
+}

@@ -1,0 +1,134 @@
+#include "store/round.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+
+int kvi_membership_init(struct membership *membership, unsigned workers)
+{
+	*membership = (struct membership){
+		.workers = workers,
+		.is_member = calloc(workers, sizeof(bool)),
+		.seats = calloc(workers, sizeof(struct announcement *)),
+		.marks = calloc(workers, sizeof(bool)),
+	};
+	if (!membership->is_member || !membership->seats || !membership->marks)
+		return kvi_fail_memory("the list of members");
+	return 0;
+}
+
+void kvi_membership_destroy(struct membership *membership)
+{
+	free(membership->is_member);
+	free(membership->seats);
+	free(membership->marks);
+}
+
+void kvi_membership_set(struct membership *membership, unsigned rank, bool is_member)
+{
+	membership->count += (unsigned)is_member - (unsigned)membership->is_member[rank];
+	membership->is_member[rank] = is_member;
+}
+
+static const struct announcement *first_of(const struct list *announcements)
+{
+	return list_first(announcements, struct announcement, node);
+}
+
+/*
+ * Numbers differ only after a round failed on another stripe, until its announcement here is
+ * cancelled, or when members' ranges share no stripe, which the stall report shows.
+ */
+bool kvi_round_is_full(const struct round *round, const struct membership *membership)
+{
+	if (!round->count || round->count < membership->count)
+		return false;
+	list_for_each(struct announcement, announcement, &round->announcements, node)
+		if (announcement->number != first_of(&round->announcements)->number)
+			return false;
+	return true;
+}
+
+static struct phrase intention(const struct announcement *announcement)
+{
+	struct phrase phrase;
+
+	snprintf(phrase.text, sizeof(phrase.text),
+		 "worker %u %s %" PRIu64 " bytes at offset %" PRIu64, announcement->rank,
+		 announcement->root < 0 ? "pushes" : "broadcasts", announcement->range.bytes,
+		 announcement->range.offset);
+	if (announcement->root >= 0)
+		kvi_text_append(phrase.text, sizeof(phrase.text), " from root %d",
+				announcement->root);
+	return phrase;
+}
+
+static int check_agreement(const struct list *ranked, const struct membership *membership,
+			   const char *key)
+{
+	const struct announcement *first = first_of(ranked);
+
+	list_for_each(struct announcement, other, ranked, node)
+		if (other->root != first->root || other->range.offset != first->range.offset ||
+		    other->range.bytes != first->range.bytes)
+			return kvi_fail(-EINVAL,
+					"key \"%s\": the workers disagree on round %u: %s, but %s",
+					key, first->number + 1, intention(first).text,
+					intention(other).text);
+	if (first->root >= 0 && !membership->is_member[first->root])
+		return kvi_fail(
+			-EINVAL,
+			"key \"%s\": the broadcast's root, worker %d, has left or is an observer",
+			key, first->root);
+	return 0;
+}
+
+int kvi_round_take(struct round *round, struct membership *membership, const char *key,
+		   struct list *ranked)
+{
+	int status = 0;
+
+	list_init(ranked);
+	round->count = 0;
+	list_drain(struct announcement, announcement, &round->announcements, node) {
+		if (!membership->seats[announcement->rank] &&
+		    membership->is_member[announcement->rank]) {
+			membership->seats[announcement->rank] = announcement;
+			continue;
+		}
+		list_append(ranked, &announcement->node);
+		status =
+			kvi_fail(-EPROTO, "key \"%s\": worker %u is in a round that it can't be in",
+				 key, announcement->rank);
+	}
+	for (unsigned rank = 0; rank < membership->workers; rank++) {
+		if (membership->seats[rank])
+			list_append(ranked, &membership->seats[rank]->node);
+		membership->seats[rank] = NULL;
+	}
+	return status ? status : check_agreement(ranked, membership, key);
+}
+
+int kvi_round_describe(const struct round *round, struct membership *membership, char *text,
+		       size_t size)
+{
+	uint32_t number = first_of(&round->announcements)->number;
+	bool *marks = membership->marks;
+	int missing = -1;
+
+	memset(marks, 0, membership->workers);
+	list_for_each(struct announcement, announcement, &round->announcements, node)
+		marks[announcement->rank] = announcement->number == number;
+
+	struct phrase present = kvi_ranks_text("worker", marks, membership->workers);
+
+	for (unsigned rank = membership->workers; rank-- > 0;) {
+		marks[rank] = membership->is_member[rank] && !marks[rank];
+		if (marks[rank])
+			missing = (int)rank;
+	}
+	snprintf(text, size, "for %s in round %u; in it: %s",
+		 kvi_ranks_text("worker", marks, membership->workers).text, number + 1,
+		 present.text);
+	return missing;
+}

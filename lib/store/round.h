@@ -1,0 +1,63 @@
+/* Gathers a sync round of one stripe: who has announced it, and whether they all mean the same. */
+#pragma once
+
+#include "base/list.h"
+#include "wire/spec.h"
+
+struct announcement {
+	struct list node;
+	uint32_t rank;
+	uint32_t number;
+	int32_t root;      /* of a broadcast; -1 for a push */
+	struct span range; /* of the whole op */
+};
+
+struct round {
+	struct list announcements;
+	unsigned count;
+};
+
+/* The workers that rounds wait for. */
+struct membership {
+	unsigned workers, count;
+	bool *is_member;
+	struct announcement **seats; /* scratch, all NULL between calls */
+	bool *marks;                 /* scratch */
+};
+
+/* With no members yet. */
+int kvi_membership_init(struct membership *membership, unsigned workers);
+void kvi_membership_destroy(struct membership *membership);
+void kvi_membership_set(struct membership *membership, unsigned rank, bool is_member);
+
+static inline void round_init(struct round *round)
+{
+	list_init(&round->announcements);
+	round->count = 0;
+}
+
+static inline void round_add(struct round *round, struct announcement *announcement)
+{
+	list_append(&round->announcements, &announcement->node);
+	round->count++;
+}
+
+static inline void round_remove(struct round *round, struct announcement *announcement)
+{
+	list_remove(&announcement->node);
+	round->count--;
+}
+
+/* Whether every member has announced it, with one number. */
+bool kvi_round_is_full(const struct round *round, const struct membership *membership);
+
+/*
+ * Empties a full round into `ranked`, in rank order. -EINVAL if the members disagree, with a
+ * message for all of them.
+ */
+int kvi_round_take(struct round *round, struct membership *membership, const char *key,
+		   struct list *ranked);
+
+/* "for worker 2; in it: workers 0, 1". Returns a member that is missing, or -1. */
+int kvi_round_describe(const struct round *round, struct membership *membership, char *text,
+		       size_t size);

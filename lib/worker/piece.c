@@ -1,0 +1,289 @@
+/* What a worker says to a lane about one stripe's part of an op, and what it makes of the answer.
+ */
+#include "worker/state.h"
+
+/* Above this, a lane that can map the buffers does better without the two copies. */
+enum { MAPPED_INLINE_BYTES = 256 };
+
+static char *src_of(const struct piece *piece)
+{
+	const struct kvl_op *args = &piece->op->args;
+
+	if (!args->src || !piece->part.bytes)
+		return (char *)args->src;
+	return (char *)args->src + (piece->part.offset - args->offset);
+}
+
+static char *dst_of(const struct piece *piece)
+{
+	const struct kvl_op *args = &piece->op->args;
+
+	if (!args->dst || !piece->part.bytes)
+		return args->dst;
+	return (char *)args->dst + (piece->part.offset - args->offset);
+}
+
+static const struct region *region_of(const struct buffer *buffer)
+{
+	return buffer ? buffer->block.region : NULL;
+}
+
+static enum access offer(const struct piece *piece, bool dst, struct handle *handle)
+{
+	const char *start = dst ? dst_of(piece) : src_of(piece);
+	const struct buffer *buffer = dst ? piece->op->dst_buffer : piece->op->src_buffer;
+
+	*handle = (struct handle){0};
+	if (!start)
+		return ACCESS_NONE;
+	if (piece->is_inline)
+		return ACCESS_INLINE;
+	return kvi_link_expose(piece->stripe->route->link, region_of(buffer), start, dst, handle)
+		       ? ACCESS_DIRECT
+		       : ACCESS_STREAMED;
+}
+
+static bool send_request(struct piece *piece)
+{
+	const struct kvl_op *args = &piece->op->args;
+	size_t payload = piece->is_inline && args->src ? piece->part.bytes : 0;
+	struct handle src, dst;
+	struct request_record record = {
+		.type = RECORD_REQUEST,
+		.kind = (uint8_t)args->kind,
+		.src_access = offer(piece, false, &src),
+		.dst_access = offer(piece, true, &dst),
+		.key = args->key->id,
+		.id = kvi_slab_handle(piece),
+		.offset = args->offset,
+		.bytes = args->bytes,
+		.round = piece->op->round,
+		.root = args->root,
+		.priority = args->priority,
+	};
+	char *room = kvi_link_reserve(piece->stripe->route->link, sizeof(record) + payload);
+
+	if (!room)
+		return false;
+	record.src_key = src.key;
+	record.src_address = src.address;
+	record.dst_key = dst.key;
+	record.dst_address = dst.address;
+	memcpy(room, &record, sizeof(record));
+	if (payload)
+		memcpy(room + sizeof(record), src_of(piece), payload);
+	return true;
+}
+
+static bool send_cancel(const struct piece *piece)
+{
+	const struct cancel_record record = {.type = RECORD_CANCEL,
+					     .key = piece->op->args.key->id,
+					     .id = kvi_slab_handle(piece)};
+	void *room = kvi_link_reserve(piece->stripe->route->link, sizeof(record));
+
+	if (room)
+		memcpy(room, &record, sizeof(record));
+	return room;
+}
+
+static void send_backlog(struct link *link)
+{
+	struct route *route = link->owner;
+
+	while (!list_empty(&route->backlog)) {
+		struct piece *piece = list_first(&route->backlog, struct piece, backlog_node);
+
+		if (!(piece->state == PIECE_UNSENT ? send_request(piece) : send_cancel(piece)))
+			return;
+		piece->state = PIECE_SENT;
+		list_remove(&piece->backlog_node);
+	}
+}
+
+static void send_in_turn(struct piece *piece, enum piece_state state)
+{
+	struct route *route = piece->stripe->route;
+	bool first = list_empty(&route->backlog);
+
+	piece->state = state;
+	list_append(&route->backlog, &piece->backlog_node);
+	if (first)
+		send_backlog(route->link);
+}
+
+static bool is_shared(const void *start, const struct buffer *buffer)
+{
+	return !start || (buffer && !buffer->registered);
+}
+
+static bool goes_inline(const struct piece *piece)
+{
+	const struct op *op = piece->op;
+	const struct route *route = piece->stripe->route;
+	size_t bytes = piece->part.bytes;
+
+	/* With no credit we send an address: waiting for it could deadlock rounds in another order.
+	 */
+	if ((!op->args.src && !op->args.dst) || bytes > route->link->inline_max ||
+	    route->inline_used + inline_charge(bytes) > route->link->inline_credit)
+		return false;
+	return bytes <= MAPPED_INLINE_BYTES || !link_maps(route->link) ||
+	       op->args.key->spec.mode == KVL_MODE_ASYNC ||
+	       !is_shared(op->args.src, op->src_buffer) || !is_shared(op->args.dst, op->dst_buffer);
+}
+
+static bool reads_by_itself(const struct piece *piece)
+{
+	const struct link *link = piece->stripe->route->link;
+	const struct region *region = region_of(piece->op->dst_buffer);
+
+	return piece->op->args.kind == KVL_OP_PULL && piece->stripe->version &&
+	       piece->part.bytes > link->inline_max && link_has_pinned(link, region) &&
+	       !region->read_only;
+}
+
+static void read_stripe(struct piece *piece, enum piece_state state)
+{
+	const struct key_stripe *stripe = piece->stripe;
+	struct transfer *transfer = &piece->transfer;
+
+	piece->state = state;
+	*transfer = (struct transfer){.owner = piece, .direct = true, .remote = stripe->value};
+	if (state == PIECE_READING) {
+		transfer->priority = piece->op->args.priority;
+		transfer->local = dst_of(piece);
+		transfer->region = region_of(piece->op->dst_buffer);
+		transfer->bytes = piece->part.bytes;
+		transfer->span.offset = piece->part.offset - stripe->span.offset;
+	} else {
+		transfer->priority = INT32_MAX;
+		transfer->bytes = sizeof(uint64_t);
+		transfer->remote.address -= VERSION_OFFSET;
+	}
+	kvi_link_start(stripe->route->link, transfer);
+}
+
+void kvi_piece_start(struct piece *piece)
+{
+	piece->is_inline = goes_inline(piece);
+	if (piece->is_inline)
+		piece->stripe->route->inline_used += inline_charge(piece->part.bytes);
+	if (reads_by_itself(piece))
+		read_stripe(piece, PIECE_READING);
+	else
+		send_in_turn(piece, PIECE_UNSENT);
+}
+
+/*
+ * The version is read only after the value's read has completed, since a device may fetch two
+ * reads in either order. If it is still that of the last reply, no write began in between.
+ */
+void kvi_piece_transfer_done(struct worker *worker, struct piece *piece)
+{
+	if (piece->state == PIECE_READING) {
+		read_stripe(piece, PIECE_CHECKING);
+	} else if (piece->transfer.word == piece->stripe->version) {
+		kvi_op_piece_done(worker, piece, 0, NULL);
+	} else {
+		piece->stripe->version = 0;
+		send_in_turn(piece, PIECE_UNSENT);
+	}
+}
+
+static void return_credit(const struct piece *piece)
+{
+	if (piece->is_inline)
+		piece->stripe->route->inline_used -= inline_charge(piece->part.bytes);
+}
+
+bool kvi_piece_cancel(struct piece *piece)
+{
+	if (piece->state == PIECE_SENT)
+		send_in_turn(piece, PIECE_CANCELLING);
+	if (piece->state != PIECE_UNSENT)
+		return false;
+	return_credit(piece);
+	return true;
+}
+
+/* A lane may speak only of pieces that were sent to it and that it hasn't answered. */
+static struct piece *find_sent(const struct link *link, uint64_t id)
+{
+	const struct route *route = link->owner;
+	struct piece *piece = kvi_slab_find(&route->worker->pieces, id);
+
+	if (!piece || piece->stripe->route != route)
+		return NULL;
+	return piece->state == PIECE_SENT || piece->state == PIECE_CANCELLING ? piece : NULL;
+}
+
+static char *locate(struct link *link, const struct frame_span *span, size_t bytes, bool store)
+{
+	const struct piece *piece = find_sent(link, span->request);
+	char *start = !piece ? NULL : store ? dst_of(piece) : src_of(piece);
+
+	return start && range_fits(span->offset, bytes, piece->part.bytes) ? start + span->offset
+									   : NULL;
+}
+
+static int take_reply(struct link *link, const struct record *record)
+{
+	struct worker *worker = ((struct route *)link->owner)->worker;
+	const struct reply_record *reply = &record->reply;
+	struct piece *piece = record->type == RECORD_REPLY ? find_sent(link, reply->id) : NULL;
+	char message[REASON_MAX];
+
+	if (!piece || kvi_link_is_sending(link, reply->id))
+		return kvi_fail(-EPROTO, "a record answers no request");
+
+	size_t expected = piece->is_inline && piece->op->args.dst ? piece->part.bytes : 0;
+
+	if (reply->status ? record->payload_bytes >= sizeof(message)
+			  : record->payload_bytes != expected)
+		return kvi_fail(-EPROTO, "a reply has %zu bytes too", record->payload_bytes);
+	return_credit(piece);
+	if (reply->status) {
+		memcpy(message, record->payload, record->payload_bytes);
+		kvi_text_sanitize(message, record->payload_bytes + 1);
+		kvi_op_piece_done(worker, piece, wire_status(reply->status), message);
+		return 0;
+	}
+	if (expected)
+		memcpy(dst_of(piece), record->payload, expected);
+	piece->stripe->version = reply->version;
+	piece->stripe->value = (struct handle){reply->value_address, reply->value_key};
+	piece->op->contributors = reply->contributors;
+	kvi_op_piece_done(worker, piece, 0, NULL);
+	return 0;
+}
+
+static void receive_record(struct link *link, const void *data, size_t bytes)
+{
+	struct record record;
+	int status = kvi_record_decode(data, bytes, &record);
+
+	if (!status)
+		status = take_reply(link, &record);
+	if (status)
+		kvi_link_fail(link, status, "it broke the protocol: %s", kvl_error());
+}
+
+/* The ops stay pending until the scheduler has said whose fault it is. */
+static void link_failed(struct link *link)
+{
+	struct route *route = link->owner;
+	struct member *member = route->worker->member;
+
+	if (link->failure.status == -EFAULT)
+		kvi_member_abort(member, -EFAULT, "failed: a request's buffer is not valid memory");
+	else if (!route->worker->retired)
+		kvi_member_suspect(member, KVL_ROLE_SERVER, route->server, link->failure.message);
+}
+
+const struct link_handler kvi_piece_link_handler = {
+	.record = receive_record,
+	.writable = send_backlog,
+	.failed = link_failed,
+	.locate = locate,
+};

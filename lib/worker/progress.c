@@ -1,0 +1,193 @@
+/*
+ * Who drives the links. A waiting caller does, so that a reply reaches it with no hand-off; other
+ * callers then wait for it. With ops pending and no caller waiting, the background thread does.
+ *
+ * The background thread sleeps without consuming events, so a caller takes over by just starting
+ * to drive. A program of blocking calls never wakes it.
+ */
+#include <sched.h>
+
+#include "worker/state.h"
+
+void kvi_worker_lock(struct worker *worker)
+{
+	if (pthread_mutex_trylock(&worker->lock) == 0)
+		return;
+	atomic_fetch_add_explicit(&worker->contenders, 1, memory_order_relaxed);
+	pthread_mutex_lock(&worker->lock);
+	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
+}
+
+/* A mutex isn't fair: a driver that only unlocked and locked would keep it. */
+static void let_others_in(struct worker *worker)
+{
+	if (!atomic_load_explicit(&worker->contenders, memory_order_relaxed) &&
+	    !worker->waiters_woken)
+		return;
+	worker_unlock(worker);
+	sched_yield();
+	pthread_mutex_lock(&worker->lock);
+}
+
+void kvi_progress_notify(struct worker *worker)
+{
+	if (!worker->waiters)
+		return;
+	worker->waiters_woken = true;
+	pthread_cond_broadcast(&worker->changed);
+}
+
+static void finish_turn(struct worker *worker)
+{
+	list_drain(struct transfer, transfer, &worker->hub.finished, node)
+		kvi_piece_transfer_done(worker, transfer->owner);
+	kvi_hub_flush(&worker->hub);
+}
+
+static bool poll_links(struct worker *worker)
+{
+	bool worked = kvi_hub_poll(&worker->hub);
+
+	finish_turn(worker);
+	return worked;
+}
+
+static void sleep_on_links(struct worker *worker, uint64_t deadline)
+{
+	struct hub_events events;
+
+	if (!kvi_hub_arm(&worker->hub)) {
+		poll_links(worker);
+		return;
+	}
+	worker_unlock(worker);
+	kvi_hub_wait(&worker->hub, deadline, &events);
+	kvi_worker_lock(worker);
+	if (worker->failure.status) /* the links that the events name are gone */
+		return;
+	kvi_hub_dispatch(&worker->hub, &events);
+	finish_turn(worker);
+}
+
+static void drive(struct worker *worker, bool (*done)(const void *), const void *subject,
+		  uint64_t now, uint64_t deadline)
+{
+	uint64_t last_work = now;
+
+	worker->driven = true;
+	do {
+		uint64_t next_report = kvi_ops_watch_stalls(worker, now);
+		bool worked = true;
+
+		if (now >= deadline || now - last_work < worker->spin_time)
+			worked = poll_links(worker);
+		else
+			sleep_on_links(worker, min_u64(deadline, next_report));
+		if (done(subject))
+			break;
+		let_others_in(worker);
+		now = clock_now();
+		if (worked)
+			last_work = now;
+		else
+			cpu_relax();
+	} while (now < deadline && !done(subject));
+	worker->driven = false;
+	kvi_progress_notify(worker);
+}
+
+/* `done` is true once the job has failed. */
+bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const void *subject,
+			int timeout_ms)
+{
+	if (done(subject))
+		return true;
+
+	uint64_t now = clock_now();
+	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
+
+	while (worker->driven && now < deadline && !done(subject)) {
+		worker->waiters++;
+		kvi_cond_wait_until(&worker->changed, &worker->lock, deadline);
+		worker->waiters--;
+		worker->waiters_woken = false;
+		now = clock_now();
+	}
+	if (!worker->driven && !done(subject))
+		drive(worker, done, subject, now, deadline);
+	return done(subject);
+}
+
+static bool needs_background(const struct worker *worker)
+{
+	return !worker->driven && !list_empty(&worker->pending);
+}
+
+void kvi_progress_hand_over(struct worker *worker)
+{
+	if (!needs_background(worker))
+		return;
+	if (worker->background_state == BACKGROUND_IDLE)
+		pthread_cond_signal(&worker->background_needed);
+	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS && !worker->hub.armed)
+		kvi_doorbell_ring(worker->hub.doorbell); /* a caller has disarmed them since */
+}
+
+/* It doesn't spin: the program is computing, and wants its CPUs. */
+static void drive_in_background(struct worker *worker)
+{
+	struct hub_events events;
+
+	kvi_hub_wait(&worker->hub, 0, &events);
+	kvi_hub_dispatch(&worker->hub, &events);
+	finish_turn(worker);
+	let_others_in(worker);
+	if (!needs_background(worker))
+		return;
+
+	uint64_t next_report = kvi_ops_watch_stalls(worker, clock_now());
+
+	if (!kvi_hub_arm(&worker->hub)) {
+		finish_turn(worker);
+		return;
+	}
+	worker->background_state = BACKGROUND_ASLEEP_ON_LINKS;
+	worker_unlock(worker);
+	kvi_hub_await_events(&worker->hub, next_report);
+	pthread_mutex_lock(&worker->lock);
+}
+
+static void *background_main(void *argument)
+{
+	struct worker *worker = argument;
+
+	pthread_mutex_lock(&worker->lock);
+	while (!worker->retired) {
+		if (needs_background(worker)) {
+			worker->background_state = BACKGROUND_BUSY;
+			drive_in_background(worker);
+		} else {
+			worker->background_state = BACKGROUND_IDLE;
+			pthread_cond_wait(&worker->background_needed, &worker->lock);
+		}
+	}
+	worker_unlock(worker);
+	return NULL;
+}
+
+int kvi_progress_start(struct worker *worker)
+{
+	return kvi_thread_start(&worker->background, "kvl-progress", background_main, worker);
+}
+
+void kvi_progress_stop(struct worker *worker)
+{
+	if (!worker->background.running)
+		return;
+	kvi_worker_lock(worker);
+	worker->retired = true;
+	pthread_cond_signal(&worker->background_needed);
+	kvi_doorbell_ring(worker->hub.doorbell);
+	worker_unlock(worker);
+	kvi_thread_join(&worker->background);
+}

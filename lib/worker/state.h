@@ -1,0 +1,210 @@
+/*
+ * A worker's state, all of it under one lock.
+ *
+ *   worker.c    links, and the job's failure
+ *   buffer.c    kvl_alloc and kvl_register
+ *   key.c       declarations
+ *   submit.c    checks a caller's ops, and makes requests of them
+ *   op.c        an op's life: its turn on its key, its pieces, its end
+ *   piece.c     the protocol with a lane
+ *   queue.c     completion queues
+ *   progress.c  who drives the links, and how callers wait
+ */
+#pragma once
+
+#include "base/slab.h"
+#include "base/stall.h"
+#include "mem/arena.h"
+#include "wire/record.h"
+#include "worker/worker.h"
+
+/* A lane, as a worker sees it. */
+struct route {
+	struct worker *worker;
+	struct link *link; /* NULL once the job has failed */
+	unsigned server;
+	enum transport transport;
+	struct list backlog; /* pieces whose record waits for credit */
+	uint32_t inline_used;
+};
+
+struct key_stripe {
+	struct route *route;
+	struct span span;
+	/* From the lane's last reply: how to read the value without it. Version 0 if we can't. */
+	uint64_t version;
+	struct handle value;
+};
+
+struct kvl_key {
+	struct worker *worker;
+	unsigned declarations; /* 0: the handle is stale */
+	uint32_t id;
+	struct spec spec;
+	uint64_t stripe_bytes;
+	unsigned stripe_count;
+	struct key_stripe *stripes;
+
+	uint32_t next_round;
+	struct list waiting; /* ops whose turn hasn't come */
+	unsigned active;     /* ops whose turn has */
+	bool barred;         /* by an active op that later ones might overtake */
+};
+
+struct buffer {
+	char *start;
+	size_t bytes;
+	struct block block; /* from the arena, or else only its region, which is the buffer's own */
+	bool registered;
+	unsigned users; /* pending ops */
+};
+
+/* The first failure among several things. A message is only allocated when there is one. */
+struct outcome {
+	int status;
+	char *message;
+};
+
+struct request {
+	size_t ops_left;
+	bool awaited;
+	struct outcome outcome;
+};
+
+struct kvl_queue {
+	struct worker *worker;
+	bool open;
+	size_t ops_left;
+	struct list done; /* ops */
+	int fd;
+	bool fd_wanted, fd_set;
+	struct outcome *errors; /* of the last poll's events */
+	size_t error_count, error_capacity;
+};
+
+struct op {
+	struct list node;     /* on its key while it waits; on its queue when done */
+	struct list age_node; /* on the worker while pending */
+	struct kvl_op args;   /* with the buffers that its kind doesn't use set to NULL */
+	struct buffer *src_buffer, *dst_buffer;
+	struct request *request; /* or else: */
+	struct kvl_queue *queue;
+
+	struct stall stall;
+	uint32_t round;
+	bool bars;          /* its key */
+	struct list pieces; /* unfinished */
+	uint32_t contributors;
+	struct outcome outcome;
+};
+
+enum piece_state {
+	PIECE_NEW,
+	PIECE_UNSENT,     /* in the backlog */
+	PIECE_SENT,       /* the lane may use its buffers */
+	PIECE_CANCELLING, /* sent, and its cancel is in the backlog */
+	PIECE_READING,    /* the value, by itself */
+	PIECE_CHECKING,   /* then the version */
+};
+
+/* An op's part on one stripe. */
+struct piece {
+	struct list op_node, backlog_node;
+	struct op *op;
+	struct key_stripe *stripe;
+	struct span part;
+	enum piece_state state;
+	bool is_inline;
+	struct transfer transfer;
+};
+
+enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_LINKS };
+
+struct worker {
+	kvl_node *node;
+	struct member *member;
+	const struct logger *logger;
+	pthread_mutex_t lock;
+	atomic_uint contenders;
+	pthread_mutex_t declare_lock; /* held across a declaration's round trip; taken first */
+
+	struct hub hub;
+	struct route *routes;
+	struct failure failure;
+	bool retired;
+
+	struct slab keys, ops, pieces, requests, queues;
+	struct kvl_key **keys_by_id;
+	size_t key_capacity;
+	struct list pending; /* ops, oldest first */
+
+	struct arena arena;
+	struct buffer **buffers; /* by address */
+	size_t buffer_count, buffer_capacity;
+	hwloc_topology_t topology; /* loaded with the first region */
+	bool told_of_memlock;
+
+	uint64_t spin_time;
+	bool driven;      /* by a waiting caller */
+	unsigned waiters; /* other callers */
+	bool waiters_woken;
+	pthread_cond_t changed;
+	struct thread background;
+	enum background_state background_state;
+	pthread_cond_t background_needed;
+};
+
+/* progress.c */
+void kvi_worker_lock(struct worker *worker);
+int kvi_progress_start(struct worker *worker);
+/* Without the lock. The worker has retired or failed. */
+void kvi_progress_stop(struct worker *worker);
+/* Returns whether `done` came true before the time-out. */
+bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const void *subject,
+			int timeout_ms);
+/* Something that a caller may be waiting for has happened. */
+void kvi_progress_notify(struct worker *worker);
+/* The caller leaves, perhaps with ops pending. */
+void kvi_progress_hand_over(struct worker *worker);
+
+static inline void worker_unlock(struct worker *worker)
+{
+	pthread_mutex_unlock(&worker->lock);
+}
+
+/* buffer.c. Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */
+int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
+		    struct buffer **buffer);
+void kvi_buffers_init(struct worker *worker);
+void kvi_buffers_destroy(struct worker *worker);
+
+/* key.c */
+void kvi_keys_destroy(struct worker *worker);
+
+/* submit.c. Starts all of the ops or none. */
+int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+		   struct request *request, struct kvl_queue *queue);
+/* Copies a caller's struct that begins with its size, and may come from a later header. */
+int kvi_sized_copy(void *to, size_t size, const void *from, const char *type);
+
+/* op.c */
+bool kvi_op_add_pieces(struct worker *worker, struct op *op);
+void kvi_op_free(struct worker *worker, struct op *op);
+void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now);
+void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message);
+/* Once no lane can reach their buffers. */
+void kvi_ops_fail_all(struct worker *worker);
+/* Reports a stall if one is due, and returns when to look again. */
+uint64_t kvi_ops_watch_stalls(struct worker *worker, uint64_t now);
+const char *kvi_outcome_message(const struct outcome *outcome);
+
+/* piece.c */
+extern const struct link_handler kvi_piece_link_handler;
+void kvi_piece_start(struct piece *piece);
+/* Returns true if the piece was never sent, and so is over. */
+bool kvi_piece_cancel(struct piece *piece);
+void kvi_piece_transfer_done(struct worker *worker, struct piece *piece);
+
+/* queue.c */
+void kvi_queue_add_event(struct kvl_queue *queue, struct op *op);
+void kvi_queues_destroy(struct worker *worker);

@@ -1,0 +1,245 @@
+/* From a caller's arguments to ops that are known to be good, and back to a request's result. */
+#include "worker/state.h"
+
+enum { MAX_STRUCT_BYTES = 4096 };
+
+int kvi_sized_copy(void *to, size_t size, const void *from, const char *type)
+{
+	uint32_t given;
+
+	memcpy(&given, from, sizeof(given));
+	if (given < size || given > MAX_STRUCT_BYTES)
+		return kvi_fail(-EINVAL,
+				"the size field of a %s is %u: set it to sizeof(struct %s)", type,
+				given, type);
+	for (size_t at = size; at < given; at++)
+		if (((const char *)from)[at])
+			return kvi_fail(-EINVAL, "a %s sets fields that kvlane %s doesn't have",
+					type, kvl_version());
+	memcpy(to, from, size);
+	return 0;
+}
+
+static int check_range(const struct kvl_op *args, bool whole)
+{
+	const struct spec *spec = &args->key->spec;
+
+	if (whole && args->bytes != spec_bytes(spec))
+		return kvi_fail(-EINVAL,
+				"the length is %" PRIu64 " bytes, but the value (%" PRIu64
+				" x %s) has %" PRIu64,
+				args->bytes, spec->count, dtype_name(spec->dtype),
+				spec_bytes(spec));
+	if (!spec_has_range(spec, (struct span){args->offset, args->bytes}))
+		return kvi_fail(-EINVAL,
+				"%" PRIu64 " bytes at offset %" PRIu64 " are not one or more whole "
+				"elements of the value (%" PRIu64 " x %s, %" PRIu64 " bytes)",
+				args->bytes, args->offset, spec->count, dtype_name(spec->dtype),
+				spec_bytes(spec));
+	return 0;
+}
+
+/* The root sends from src if it gave one, and else from dst; the others receive in dst. */
+static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
+{
+	if (args->key->spec.mode != KVL_MODE_SYNC)
+		return kvi_fail(-EINVAL, "an async key has no rounds; use a set and pulls");
+	if (args->root < 0 || args->root >= worker->member->options->workers)
+		return kvi_fail(-EINVAL, "the root is %d, but the workers are 0 to %d", args->root,
+				worker->member->options->workers - 1);
+	if (args->root != worker->member->assign.worker) {
+		args->src = NULL;
+	} else if (!args->src || args->src == args->dst) {
+		args->src = args->dst;
+		args->dst = NULL;
+	}
+	return args->src || args->dst ? 0 : kvi_fail(-EINVAL, "the buffer (dst) is NULL");
+}
+
+static int settle_buffers(const struct worker *worker, struct kvl_op *args)
+{
+	bool has_dst = args->kind == KVL_OP_PULL || args->kind == KVL_OP_PUSHPULL;
+
+	if (args->kind == KVL_OP_BROADCAST)
+		return settle_broadcast(worker, args);
+	if (has_dst && !args->dst)
+		return kvi_fail(-EINVAL, "dst is NULL");
+	if (!has_dst)
+		args->dst = NULL;
+	if (args->kind == KVL_OP_PULL)
+		args->src = NULL;
+	else if (!args->src && !spec_is_round(&args->key->spec, args->kind))
+		return kvi_fail(-EINVAL, "src is NULL, which only a push to a sync key allows");
+	return 0;
+}
+
+static int check_op(const struct worker *worker, struct op *op, bool whole)
+{
+	struct kvl_op *args = &op->args;
+	int status = check_range(args, whole);
+
+	if (!status)
+		status = settle_buffers(worker, args);
+	if (status)
+		return status;
+
+	uintptr_t src = (uintptr_t)args->src, dst = (uintptr_t)args->dst;
+
+	if (args->flags)
+		return kvi_fail(-EINVAL, "flags is %#" PRIx64 ", but must be 0", args->flags);
+	if (src && dst && src != dst && max_u64(src, dst) - min_u64(src, dst) < args->bytes)
+		return kvi_fail(-EINVAL,
+				"src and dst overlap in part; they may be equal, or apart");
+	if (worker->member->options->observer && spec_is_round(&args->key->spec, args->kind))
+		return kvi_fail(-EPERM, "this worker is an observer, and in no round");
+	if (src)
+		status = kvi_buffer_find(worker, args->src, args->bytes, &op->src_buffer);
+	if (dst && !status)
+		status = kvi_buffer_find(worker, args->dst, args->bytes, &op->dst_buffer);
+	return status;
+}
+
+static int prepare(struct worker *worker, struct op *op, const void *given, bool whole)
+{
+	struct kvl_op *args = &op->args;
+	int status = kvi_sized_copy(args, sizeof(*args), given, "kvl_op");
+
+	if (status)
+		return status;
+	if (!args->key || args->key->worker != worker)
+		return kvi_fail(-EINVAL, "the key is %s", args->key ? "another node's" : "NULL");
+	if (!args->key->declarations)
+		return kvi_fail(-EINVAL, "key \"%s\" was undeclared", args->key->spec.name);
+	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
+		args->kind = KVL_OP_PUSH;
+	if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_BROADCAST)
+		return kvi_fail(-EINVAL,
+				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
+				args->key->spec.name, args->kind);
+	status = check_op(worker, op, whole);
+	if (status)
+		return kvi_fail(status, "%s of key \"%s\": %s", kvi_op_name(args->kind),
+				args->key->spec.name, kvl_error());
+	return kvi_op_add_pieces(worker, op) ? 0 : kvi_fail_memory("an op");
+}
+
+static int prepare_all(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+		       struct list *prepared)
+{
+	/* The stride is the caller's idea of the struct, which may be a later one than ours. */
+	for (size_t i = 0; i < count; i++) {
+		const char *given = (const char *)ops + i * ops->size;
+		struct op *op = kvi_slab_take(&worker->ops);
+
+		if (!op)
+			return kvi_fail_memory("an op");
+		*op = (struct op){0};
+		list_init(&op->pieces);
+		list_append(prepared, &op->node);
+
+		int status = memcmp(given, &ops->size, sizeof(ops->size)) == 0
+				     ? prepare(worker, op, given, whole)
+				     : kvi_fail(-EINVAL, "its size field is not that of op 0");
+
+		if (status)
+			return count > 1 ? kvi_fail(status, "op %zu: %s", i, kvl_error()) : status;
+	}
+	return 0;
+}
+
+int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+		   struct request *request, struct kvl_queue *queue)
+{
+	struct list prepared;
+	int status = kvi_failure_raise(&worker->failure);
+
+	list_init(&prepared);
+	if (!status)
+		status = prepare_all(worker, ops, count, whole, &prepared);
+	if (status) {
+		list_drain(struct op, op, &prepared, node)
+			kvi_op_free(worker, op);
+		return status;
+	}
+
+	uint64_t now = clock_now();
+
+	*(request ? &request->ops_left : &queue->ops_left) += count;
+	list_drain(struct op, op, &prepared, node) {
+		op->request = request;
+		op->queue = queue;
+		kvi_op_begin(worker, op, now);
+	}
+	kvi_hub_flush(&worker->hub);
+	return 0;
+}
+
+static bool request_done(const void *request)
+{
+	return !((const struct request *)request)->ops_left;
+}
+
+static int finish(struct worker *worker, struct request *request, int timeout_ms)
+{
+	request->awaited = true;
+	if (!kvi_progress_await(worker, request_done, request, timeout_ms)) {
+		request->awaited = false;
+		return kvi_fail(-EAGAIN, "the request is still pending");
+	}
+
+	int status = request->outcome.status;
+
+	if (status)
+		kvi_error_set("%s", kvi_outcome_message(&request->outcome));
+	free(request->outcome.message);
+	kvi_slab_give(&worker->requests, request);
+	return status;
+}
+
+int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+	       kvl_request *handle)
+{
+	int status;
+
+	kvi_worker_lock(worker);
+
+	struct request *request = kvi_slab_take(&worker->requests);
+
+	if (!request) {
+		worker_unlock(worker);
+		return kvi_fail_memory("a request");
+	}
+	*request = (struct request){0};
+	status = kvi_ops_submit(worker, ops, count, whole, request, NULL);
+	if (status)
+		kvi_slab_give(&worker->requests, request);
+	else if (handle)
+		*handle = kvi_slab_handle(request);
+	else
+		status = finish(worker, request, -1);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	return status;
+}
+
+int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms)
+{
+	int status;
+
+	kvi_worker_lock(worker);
+
+	struct request *request = kvi_slab_find(&worker->requests, handle);
+
+	if (!request)
+		status = kvi_fail(
+			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
+			handle);
+	else if (request->awaited)
+		status =
+			kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64, handle);
+	else
+		status = finish(worker, request, timeout_ms);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	return status;
+}

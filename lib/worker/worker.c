@@ -1,0 +1,218 @@
+#include "link/setup.h"
+#include "worker/state.h"
+
+struct connector {
+	struct worker *worker;
+	struct rdma_devices *devices;
+	bool told_of_fallback[TRANSPORT_TCP + 1];
+};
+
+static int try_transport(struct connector *connector, enum transport transport,
+			 const struct link_target *target, struct link **link)
+{
+	struct rdma_devices *devices = connector->devices;
+	const struct member *member = connector->worker->member;
+
+	if (transport == TRANSPORT_SHM &&
+	    !same_host(&member->identity, &member->servers[target->lane->server].identity))
+		return kvi_fail(-ENODEV, "it is not on this host, %s", member->identity.host);
+	if (transport == TRANSPORT_RDMA && !devices->count && !devices->absence.status)
+		kvi_rdma_discover(member->options, devices);
+	if (transport == TRANSPORT_RDMA && !devices->count)
+		return kvi_failure_raise(&devices->absence);
+	return kvi_link_connect(&connector->worker->hub, transport, target, link);
+}
+
+static int connect_route(struct connector *connector, struct route *route,
+			 const struct control_lane *lane)
+{
+	static const enum transport best_first[] = {TRANSPORT_SHM, TRANSPORT_RDMA, TRANSPORT_TCP};
+	const struct member *member = connector->worker->member;
+	const struct identity *server = &member->servers[lane->server].identity;
+	const struct link_target target = {lane, &member->lane_secret, connector->devices,
+					   (uint32_t)member->assign.worker,
+					   (int)lane->server == member->assign.server};
+	enum transport wanted = target.same_process ? TRANSPORT_SHM : member->options->transport;
+	struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
+
+	for (size_t i = !same_host(&member->identity, server);; i++) {
+		route->transport = wanted == TRANSPORT_AUTO ? best_first[i] : wanted;
+
+		int status = try_transport(connector, route->transport, &target, &route->link);
+		const char *transport = kvi_transport_name(route->transport);
+
+		if (!status) {
+			kvi_log(member->logger, LOG_INFO, "%s to lane %u of %s", transport,
+				lane->index, name.text);
+			route->link->owner = route;
+			/* Otherwise private memory is better: more huge pages, no descriptors. */
+			connector->worker->arena.shareable |=
+				route->transport == TRANSPORT_SHM && !target.same_process;
+			return 0;
+		}
+		if (wanted != TRANSPORT_AUTO || route->transport == TRANSPORT_TCP)
+			return kvi_fail(status, "%s can't be reached over %s: %s", name.text,
+					transport, kvl_error());
+		kvi_log(member->logger,
+			connector->told_of_fallback[route->transport] ? LOG_DEBUG : LOG_WARN,
+			"falls back from %s to %s for %s: %s", transport,
+			kvi_transport_name(best_first[i + 1]), name.text, kvl_error());
+		connector->told_of_fallback[route->transport] = true;
+	}
+}
+
+/* One at a time, each worker starting at another lane, so that no lane is rushed by all at once. */
+static int connect_routes(struct worker *worker, struct rdma_devices *devices)
+{
+	const struct member *member = worker->member;
+	struct connector connector = {.worker = worker, .devices = devices};
+	int status = 0;
+
+	worker->routes = calloc(member->lane_count, sizeof(*worker->routes));
+	if (!worker->routes)
+		return kvi_fail_memory("the links");
+	for (size_t turn = 0; !status && turn < member->lane_count; turn++) {
+		size_t lane = (turn + (size_t)member->assign.worker) % member->lane_count;
+		struct route *route = &worker->routes[lane];
+
+		route->worker = worker;
+		route->server = member->lanes[lane].server;
+		list_init(&route->backlog);
+		status = connect_route(&connector, route, &member->lanes[lane]);
+	}
+	return status;
+}
+
+int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *devices,
+		    struct worker **opened)
+{
+	struct worker *worker = *opened = calloc(1, sizeof(*worker));
+
+	if (!worker)
+		return kvi_fail_memory("the worker");
+	worker->node = node;
+	worker->member = member;
+	worker->logger = member->logger;
+	worker->hub = (struct hub){
+		.options = member->options,
+		.logger = member->logger,
+		.handler = &kvi_piece_link_handler,
+		.link_count = (unsigned)member->lane_count,
+		.memlock = kvi_memlock_limit() / 4,
+	};
+	pthread_mutex_init(&worker->lock, NULL);
+	pthread_mutex_init(&worker->declare_lock, NULL);
+	kvi_cond_init(&worker->changed);
+	kvi_cond_init(&worker->background_needed);
+	kvi_slab_init(&worker->keys, sizeof(struct kvl_key));
+	kvi_slab_init(&worker->ops, sizeof(struct op));
+	kvi_slab_init(&worker->pieces, sizeof(struct piece));
+	kvi_slab_init(&worker->requests, sizeof(struct request));
+	kvi_slab_init(&worker->queues, sizeof(struct kvl_queue));
+	list_init(&worker->pending);
+	kvi_buffers_init(worker);
+
+	int status = kvi_hub_open(&worker->hub);
+
+	return status ? status : connect_routes(worker, devices);
+}
+
+int kvi_worker_start(struct worker *worker)
+{
+	worker->spin_time = kvi_member_spin_time(worker->member);
+	return kvi_progress_start(worker);
+}
+
+/* Where a server's lanes differ, the slowest. */
+enum transport kvi_worker_transport(const struct worker *worker, unsigned server)
+{
+	enum transport slowest = TRANSPORT_SHM;
+
+	for (size_t lane = 0; lane < worker->member->lane_count; lane++) {
+		const struct route *route = &worker->routes[lane];
+
+		if (route->server == server && slowest != TRANSPORT_TCP &&
+		    route->transport != TRANSPORT_SHM)
+			slowest = route->transport;
+	}
+	return slowest;
+}
+
+static void close_links(struct worker *worker)
+{
+	for (size_t lane = 0; worker->routes && lane < worker->member->lane_count; lane++) {
+		kvi_link_close(worker->routes[lane].link);
+		worker->routes[lane].link = NULL;
+	}
+	list_init(&worker->hub.finished);
+}
+
+/*
+ * A lane on this host may be stopped, and go on later with our regions still mapped. It must then
+ * neither write a destination, nor sum what the caller has since put in a source.
+ */
+static void take_back(struct worker *worker, struct buffer *buffer, void *dst, size_t bytes)
+{
+	if (!buffer || buffer->registered || !worker->arena.shareable)
+		return;
+	if (kvi_region_unshare(buffer->block.region))
+		kvi_log(worker->logger, LOG_ERROR, "%s", kvl_error());
+	else if (dst)
+		kvi_region_isolate(dst, bytes);
+}
+
+void kvi_worker_fail(struct worker *worker, const struct failure *failure)
+{
+	kvi_worker_lock(worker);
+	worker->failure = *failure;
+	close_links(worker);
+	list_for_each(struct op, op, &worker->pending, age_node) {
+		take_back(worker, op->src_buffer, NULL, 0);
+		take_back(worker, op->dst_buffer, op->args.dst, op->args.bytes);
+	}
+	kvi_ops_fail_all(worker);
+	kvi_progress_notify(worker);
+	kvi_doorbell_ring(worker->hub.doorbell);
+	worker_unlock(worker);
+}
+
+unsigned kvi_worker_retire(struct worker *worker)
+{
+	unsigned pending = 0;
+
+	kvi_worker_lock(worker);
+	list_for_each(struct op, op, &worker->pending, age_node)
+		pending++;
+	worker->retired = !pending;
+	worker_unlock(worker);
+	return pending;
+}
+
+void kvi_worker_close(struct worker *worker)
+{
+	if (!worker)
+		return;
+	kvi_progress_stop(worker);
+	close_links(worker);
+	kvi_queues_destroy(worker);
+	for (uint32_t index = 0; index < worker->requests.capacity; index++) {
+		struct request *unclaimed = kvi_slab_at(&worker->requests, index);
+
+		if (unclaimed)
+			free(unclaimed->outcome.message);
+	}
+	kvi_keys_destroy(worker);
+	kvi_buffers_destroy(worker);
+	kvi_hub_close(&worker->hub);
+	kvi_slab_destroy(&worker->keys);
+	kvi_slab_destroy(&worker->ops);
+	kvi_slab_destroy(&worker->pieces);
+	kvi_slab_destroy(&worker->requests);
+	kvi_slab_destroy(&worker->queues);
+	pthread_cond_destroy(&worker->background_needed);
+	pthread_cond_destroy(&worker->changed);
+	pthread_mutex_destroy(&worker->declare_lock);
+	pthread_mutex_destroy(&worker->lock);
+	free(worker->routes);
+	free(worker);
+}

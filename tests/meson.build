@@ -1,0 +1,19 @@
+cmocka_dep = dependency('cmocka', required: get_option('tests'))
+if not cmocka_dep.found()
+  subdir_done()
+endif
+
+tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
+guest_runner = find_program('../soft-roce/run')
+
+subdir('sum')
+subdir('tools')
+
+test(
+  'soft-roce',
+  find_program('soft-roce.sh'),
+  protocol: 'tap',
+  suite: 'rdma',
+  is_parallel: false,
+  timeout: 900,
+)
