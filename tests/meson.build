@@ -6,8 +6,10 @@ endif
 tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
 guest_runner = find_program('../soft-roce/run')
 
+subdir('harness')
 subdir('sum')
 subdir('tools')
+subdir('unit')
 
 test(
   'soft-roce',
