@@ -42,8 +42,25 @@ enum kvl_role { KVL_ROLE_WORKER = 0x10, KVL_ROLE_SERVER, KVL_ROLE_SCHEDULER };
 enum kvl_dtype { KVL_F32 = 0x20, KVL_F64, KVL_F16, KVL_BF16, KVL_I32, KVL_I64, KVL_I8, KVL_U8 };
 enum kvl_mode { KVL_MODE_SYNC = 0x40, KVL_MODE_ASYNC };
 enum kvl_reduce { KVL_REDUCE_SUM = 0x50, KVL_REDUCE_MEAN };
-enum kvl_update { KVL_UPDATE_ASSIGN = 0x60, KVL_UPDATE_ADD };
-enum kvl_op_kind { KVL_OP_PUSH = 0x80, KVL_OP_PULL, KVL_OP_PUSHPULL, KVL_OP_SET, KVL_OP_BROADCAST };
+enum kvl_update {
+	KVL_UPDATE_ASSIGN = 0x60,
+	KVL_UPDATE_ADD,
+	/* These have settings, and so come by kvl_set_updater. */
+	KVL_UPDATE_SGD,
+	KVL_UPDATE_ADAM,
+	KVL_UPDATE_ADAMW,
+	KVL_UPDATE_ADAGRAD,
+	KVL_UPDATE_CUSTOM,
+};
+enum kvl_op_kind {
+	KVL_OP_PUSH = 0x80,
+	KVL_OP_PULL,
+	KVL_OP_PUSHPULL,
+	KVL_OP_SET,
+	KVL_OP_BROADCAST,
+	KVL_OP_SET_ONCE,
+};
+enum kvl_compression { KVL_COMPRESS_NONE = 0xa0, KVL_COMPRESS_2BIT, KVL_COMPRESS_BF16 };
 
 /* The message of this thread's last failed call; valid until its next call. Never NULL. */
 KVL_API const char *kvl_error(void);
@@ -95,6 +112,17 @@ KVL_API const char *kvl_transport(const kvl_node *node, int server);
 /* Waits for every worker that hasn't closed. It doesn't wait for pending requests. */
 KVL_API int kvl_barrier(kvl_node *node);
 
+/* Sets of roles. */
+#define KVL_WORKERS 0x100u
+#define KVL_SERVERS 0x200u
+#define KVL_SCHEDULER 0x400u
+
+/*
+ * Waits until every node that plays one of the roles has called this with the same set; a node of
+ * a joint job calls once, however many it plays. A node is in one barrier at a time.
+ */
+KVL_API int kvl_barrier_among(kvl_node *node, uint32_t roles);
+
 /* ---- Memory --------------------------------------------------------------------------------- */
 
 /*
@@ -122,6 +150,10 @@ KVL_API int kvl_unregister(kvl_node *node, void *buffer);
 
 /* A key starts as zeros; with this flag, other operations wait for a set or a broadcast. */
 #define KVL_KEY_NEEDS_INIT 1u
+/* An f16 or bf16 key keeps an f32 copy of its value, to which updates are applied. */
+#define KVL_KEY_MASTER_COPY 2u
+/* The key is a table: rows of `count` elements under any 64-bit ids. See "Tables" below. */
+#define KVL_KEY_TABLE 4u
 
 /*
  * A sync key applies one push of every member together, as a round, summed in rank order; an async
@@ -132,9 +164,26 @@ KVL_API int kvl_unregister(kvl_node *node, void *buffer);
  */
 struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
 	uint32_t size, flags;
-	const char *name; /* 1 to 255 bytes; copied */
+	const char *name; /* 1 to 255 bytes of UTF-8; copied */
 	uint64_t count;   /* of elements */
 	uint32_t dtype, mode, reduce, update;
+
+	/*
+	 * Async keys: a member's push waits while it would put that member more than this many
+	 * pushes ahead of the slowest. 0 is no bound.
+	 */
+	uint32_t staleness;
+
+	/*
+	 * How pushes to an f32 key that is no table travel. KVL_COMPRESS_2BIT sends each element as
+	 * -threshold, 0 or +threshold (default 0.5), and carries the rest over to the next push.
+	 */
+	uint32_t compression;
+	double threshold;
+
+	/* A table's rows start uniform in [-init_range, init_range), by their id and the seed. */
+	double init_range;
+	uint64_t seed;
 };
 
 /*
@@ -175,6 +224,12 @@ KVL_API int kvl_pushpull(kvl_key *key, const void *src, void *dst, size_t bytes,
 /* Replaces the value: no round, no updater. */
 KVL_API int kvl_set(kvl_key *key, const void *src, size_t bytes, kvl_request *request);
 
+/*
+ * A set that does nothing if the key was ever set, pushed to or restored, so that a restarted chief
+ * doesn't wipe the model. Of several at once, one wins whole; its event has one contributor.
+ */
+KVL_API int kvl_set_once(kvl_key *key, const void *src, size_t bytes, kvl_request *request);
+
 /* A round of a sync key in which the root's buffer becomes the value and everyone else's buffer. */
 KVL_API int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kvl_request *request);
 
@@ -196,6 +251,8 @@ struct kvl_op {
 	int32_t priority, root; /* higher priorities are served first */
 	uint64_t flags;         /* 0 */
 	uint64_t user;          /* comes back in the op's event */
+	/* Tables: one id for each row in `bytes`, or NULL for consecutive ids from `offset` on. */
+	const uint64_t *ids;
 };
 
 /*
@@ -230,6 +287,160 @@ KVL_API int kvl_queue_fd(const kvl_queue *queue);
 /* -EBUSY while ops are pending. Events that were never polled are dropped. NULL is allowed. */
 KVL_API int kvl_queue_close(kvl_queue *queue);
 
+/* ---- Tables --------------------------------------------------------------------------------- */
+
+/*
+ * A table's ops name rows. Ids may come in any order and be repeated, and the list may be empty;
+ * `bytes` must be `count` rows, and the ids are copied. A row that was never pushed or set has its
+ * initial value and takes no memory. Many ops on an async table are in flight at once, in order.
+ *
+ * A push sums the rows given for one id, in rank order and then list order, and updates those rows
+ * only. In a sync round each member has a list of its own, and counts as a contributor unless its
+ * src is NULL, which needs an empty list. To set rows, use a kvl_op; the last of a repeated id
+ * wins.
+ */
+KVL_API int kvl_push_rows(kvl_key *table, const uint64_t *ids, size_t count, const void *src,
+			  size_t bytes, kvl_request *request);
+KVL_API int kvl_pull_rows(kvl_key *table, const uint64_t *ids, size_t count, void *dst,
+			  size_t bytes, kvl_request *request);
+KVL_API int kvl_pushpull_rows(kvl_key *table, const uint64_t *ids, size_t count, const void *src,
+			      void *dst, size_t bytes, kvl_request *request);
+/* The rows of the ids first, first + 1, ... */
+KVL_API int kvl_pull_row_range(kvl_key *table, uint64_t first, size_t count, void *dst,
+			       size_t bytes, kvl_request *request);
+
+/* ---- Updaters: optimizers that run on the servers ------------------------------------------- */
+
+/* PyTorch's form of SGD, Adam or AdaGrad, where the default is MXNet's. AdamW is PyTorch's. */
+#define KVL_UPDATER_PYTORCH 1u
+
+/* docs/updaters.md has the formulas. The gradient is the sum or mean, rescaled and then clipped. */
+struct kvl_updater {
+	uint32_t size, flags;
+	uint32_t kind, reserved; /* enum kvl_update; the default is KVL_UPDATE_SGD */
+	const char *name;        /* KVL_UPDATE_CUSTOM: as the servers registered it */
+	double learning_rate;
+	double weight_decay;
+	double rescale;      /* default 1 */
+	double clip;         /* to [-clip, clip]; 0 is none */
+	double momentum;     /* SGD */
+	double beta1, beta2; /* Adam and AdamW; defaults 0.9 and 0.999 */
+	double epsilon;      /* default 1e-8; AdaGrad's is 1e-7, and 1e-10 in PyTorch's form */
+};
+
+/*
+ * Sets how the key's later pushes change its value. The struct is copied. On a sync key this is a
+ * round: every member gives the same settings at the same point among its pushes, or all get
+ * -EINVAL and nothing changes. On an async key the last call, by any worker, holds for all.
+ *
+ * New settings of the same updater keep its state and step count; another updater starts afresh.
+ * Optimizers need a floating-point key. -ENOENT names a server that lacks a custom updater; the
+ * first use of each name blocks until the servers have registered it or called kvl_serve.
+ */
+KVL_API int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request);
+
+/* A part of a value, or one row, for a custom updater. All of it is valid during the call only. */
+struct kvl_update_call {
+	const char *key;
+	const struct kvl_updater *updater; /* as given, with defaults filled in */
+	uint64_t step;                     /* of the key, from 1 */
+	uint64_t position;                 /* the first element's index, or the row's id */
+	uint64_t count;                    /* of elements */
+	const void *sum;                   /* or the mean; neither rescaled nor clipped */
+	void *value;
+	void *state[2];           /* as many as registered: float, or double for an f64 key */
+	uint32_t dtype, reserved; /* of sum and value: the key's, or KVL_F32 with a master copy */
+};
+
+/*
+ * On a node that runs a server, before kvl_serve. `states` is 0, 1 or 2 numbers to keep for each
+ * element; they start at zero and are in checkpoints. The function runs on the lanes' threads, on
+ * several at once, and must not block or call this library. -EEXIST if the name is taken.
+ */
+KVL_API int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
+				 void (*update)(void *context, const struct kvl_update_call *call),
+				 void *context);
+
+/* ---- Checkpoints ---------------------------------------------------------------------------- */
+
+/*
+ * Every worker that hasn't closed calls these together, with the same folder, and all get the same
+ * result. Each call first waits for its worker's pending ops; ops issued meanwhile start after it.
+ * The servers do the reading and writing, so they must all see the folder.
+ */
+
+/*
+ * Saves every key with its updater, state and step count, and the blob of the lowest rank (NULL for
+ * none, at most 1 GiB). The folder keeps the checkpoint before this one too. A save that fails
+ * leaves the earlier ones as they were.
+ */
+KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes);
+
+/*
+ * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
+ * with the same type and count; other keys stay as they are. On an error nothing has changed.
+ *
+ * *bytes gives the room in `blob`, and gets the blob's length; both may be NULL to do without it.
+ * -ENOENT if there is no checkpoint, -EBADMSG naming a damaged file, -ERANGE with too little room.
+ */
+KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
+
+/* ---- Messages: for programs with server logic of their own ---------------------------------- */
+
+struct kvl_part {
+	const void *data;
+	size_t bytes;
+};
+
+/* A request or a reply, as it arrives. Its parts are aligned to 16 bytes. */
+struct kvl_message {
+	uint32_t role; /* the sender's */
+	int32_t rank;
+	uint32_t to_role; /* in a joint job, which of this node's roles it is for */
+	uint32_t part_count;
+	const struct kvl_part *parts;
+	uint64_t tag; /* a reply has its request's */
+};
+
+#define KVL_EVERY_RANK (-1)
+
+struct kvl_envelope {
+	uint32_t size;
+	uint32_t roles; /* KVL_WORKERS, KVL_SERVERS, KVL_SCHEDULER, or several */
+	int32_t rank;   /* within one role, or KVL_EVERY_RANK, which includes the sender */
+	uint32_t part_count;
+	const struct kvl_part *parts; /* at most 1024; the array is copied, the data is not */
+	uint64_t tag;
+	/* Optional. Runs on the message thread, for each reply, which is valid during the call. */
+	void (*on_reply)(void *context, const struct kvl_message *reply);
+	void *context;
+};
+
+/*
+ * Sends a request from any role. It is complete when every destination has replied, and the parts
+ * are the library's until then. Requests from one node to another are handled in the order sent.
+ * With request NULL it blocks, which the message thread can't: -EDEADLK.
+ *
+ * -ENOTCONN if the one worker addressed has left, or one leaves without replying; -ENOSYS from a
+ * node that serves with no handler.
+ */
+KVL_API int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *request);
+
+/*
+ * Sets this node's handler, once; requests wait for it until kvl_serve or kvl_close. It runs on the
+ * node's one message thread, and owns the request until it gives it to kvl_reply.
+ */
+KVL_API int kvl_on_message(kvl_node *node,
+			   void (*handler)(void *context, struct kvl_message *request),
+			   void *context);
+
+/*
+ * Answers a request, at any time and from any thread, and frees it unless the arguments are bad.
+ * The parts are copied, and may be the request's own. It never blocks.
+ */
+KVL_API int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
+		      size_t count);
+
 #ifdef __cplusplus
 }
 #endif
@@ -239,13 +450,17 @@ KVL_API int kvl_queue_close(kvl_queue *queue);
 #ifdef __cplusplus
 /* kvl_key_spec spec = KVL_KEY_INIT; spec.name = "weights"; */
 /* clang-format off */
-#define KVL_KEY_INIT {sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0}
-#define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0}
+#define KVL_KEY_INIT {sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr}
+#define KVL_UPDATER_INIT {sizeof(struct kvl_updater), 0, 0, 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0}
+#define KVL_ENVELOPE_INIT {sizeof(struct kvl_envelope), 0, 0, 0, nullptr, 0, nullptr, nullptr}
 /* clang-format on */
 #else
 /* kvl_declare(node, KVL_KEY(.name = "weights", .count = 1000), &key) */
 #define KVL_KEY(...) (&(struct kvl_key_spec){.size = sizeof(struct kvl_key_spec), __VA_ARGS__})
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})
+#define KVL_UPDATER(...) (&(struct kvl_updater){.size = sizeof(struct kvl_updater), __VA_ARGS__})
+#define KVL_ENVELOPE(...) (&(struct kvl_envelope){.size = sizeof(struct kvl_envelope), __VA_ARGS__})
 #endif
 
 #endif

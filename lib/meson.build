@@ -4,10 +4,12 @@ lib_dependencies = [
   dependency('libibverbs'),
   dependency('librdmacm'),
   dependency('libsodium'),
+  dependency('jansson'),
   cc.find_library('m', required: false),
 ]
 
 subdir('sum')
+subdir('checkpoint')
 
 lib_sources = files(
   'base/error.c',
@@ -18,6 +20,7 @@ lib_sources = files(
   'base/option_table.c',
   'base/options.c',
   'base/parse.c',
+  'base/rule.c',
   'base/slab.c',
   'base/text.c',
   'base/thread.c',
@@ -76,6 +79,7 @@ static_lib = static_library(
   'kvlane',
   lib_sources,
   sum_sources,
+  checkpoint_sources,
   include_directories: private_include,
   dependencies: lib_dependencies,
   link_whole: sum_variants,

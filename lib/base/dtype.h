@@ -24,3 +24,8 @@ static inline const char *dtype_name(uint32_t dtype)
 
 	return names[dtype - KVL_F32];
 }
+
+static inline bool dtype_is_float(uint32_t dtype)
+{
+	return dtype <= KVL_BF16;
+}

@@ -88,3 +88,34 @@ void kvi_text_sanitize(char *buffer, size_t size)
 		if ((unsigned char)*buffer < ' ' || *buffer == 0x7f)
 			*buffer = '?';
 }
+
+/* Returns how many bytes the first character has, or 0 if it is not well formed. */
+static size_t utf8_length(const unsigned char *text)
+{
+	static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+	size_t length = (size_t)__builtin_clz(~((unsigned)*text << 24));
+
+	if (length < 2 || length > 4)
+		return length == 0;
+
+	uint32_t code = *text & 0x7fU >> length;
+
+	for (size_t i = 1; i < length; i++) {
+		if ((text[i] & 0xc0) != 0x80)
+			return 0;
+		code = code << 6 | (text[i] & 0x3fU);
+	}
+	return code < least[length] || code > 0x10ffff || code >> 11 == 0xd800 >> 11 ? 0 : length;
+}
+
+bool kvi_text_is_name(const char *text, size_t size)
+{
+	if (!*text || strnlen(text, size) == size)
+		return false;
+	for (size_t length; *text; text += length) {
+		length = utf8_length((const unsigned char *)text);
+		if (!length || (unsigned char)*text < ' ' || *text == 0x7f)
+			return false;
+	}
+	return true;
+}

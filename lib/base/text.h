@@ -21,3 +21,5 @@ void kvi_text_append(char *buffer, size_t size, const char *format, ...) PRINTF_
 bool kvi_text_trim(char *buffer, size_t size, const char *text);
 /* Ends a peer's text within its field, and blots out what a terminal or a log would act on. */
 void kvi_text_sanitize(char *buffer, size_t size);
+/* Whether it ends within `size`, isn't empty, and is UTF-8 with no control characters. */
+bool kvi_text_is_name(const char *text, size_t size);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/options.h"
+#include "sum/update.h"
 
 enum { SUM_MAX_INPUTS = 8, SUM_MAX_OUTPUTS = 9 };
 
@@ -32,6 +33,15 @@ struct sum_pass {
 	void *outputs[SUM_MAX_OUTPUTS];
 	unsigned output_count;
 	unsigned streaming; /* bit i: nobody reads output i soon, so it may bypass the cache */
+
+	/*
+	 * In the last pass of a floating-point sum: the result is then the updater's new weight,
+	 * from the sum or mean as its gradient, unrounded, and from `master` or else `base` as the
+	 * old one.
+	 */
+	const struct update *update;
+	float *master;  /* NULL, or a 16-bit value's f32 copy, which gets the result unrounded */
+	void *state[2]; /* those that the rule uses: double for f64, and else float */
 };
 
 struct sum_kernels; /* one instruction set's */
@@ -49,3 +59,16 @@ enum { SUM_CARRY_FACTOR = 4 };
 
 /* Round to nearest, and keep denormals, on this thread: it may have inherited another mode. */
 void kvi_sum_reset_fp_environment(void);
+
+/* Between f32 and any floating-point type, either way, rounding to nearest even. No overlap. */
+void kvi_sum_convert(const struct sum_kernels *kernels, void *to, uint32_t to_dtype,
+		     const void *from, uint32_t from_dtype, size_t count);
+
+/*
+ * 2-bit compression of f32. Element i is bits 2 * (i % 4) and up of byte i / 4: 1 for +threshold, 2
+ * for -threshold, and 0 (or, from a peer, 3) for 0. Unused bits of the last byte are 0.
+ */
+void kvi_sum_pack_2bit(const struct sum_kernels *kernels, uint8_t *packed, const void *values,
+		       float *residual, float threshold, size_t count);
+void kvi_sum_unpack_2bit(const struct sum_kernels *kernels, float *values, const uint8_t *packed,
+			 float threshold, size_t count);

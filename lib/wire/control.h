@@ -85,7 +85,7 @@ struct control_create {
 	struct span stripe;
 	struct spec spec;
 };
-WIRE_SIZE(struct control_create, 312);
+WIRE_SIZE(struct control_create, 336);
 
 /* CREATED, UNDECLARE, DROP and LEAVE. */
 struct control_item {

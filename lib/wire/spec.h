@@ -10,10 +10,14 @@ enum { KEY_NAME_MAX = 255, MAX_KEYS = 1 << 22 };
 
 struct spec {
 	uint64_t count;
-	uint32_t flags, dtype, mode, reduce, update, reserved;
+	uint32_t flags, dtype, mode, reduce, update;
+	uint32_t staleness, compression;
+	float threshold;
+	double init_range;
+	uint64_t seed;
 	char name[KEY_NAME_MAX + 1];
 };
-WIRE_SIZE(struct spec, 288);
+WIRE_SIZE(struct spec, 312);
 
 /* -EINVAL, naming the key and the field. */
 int kvi_spec_check(const struct spec *spec);

@@ -1,0 +1,108 @@
+/*
+ * Checkpoints on disk; docs/checkpoints.md has the format. A folder holds numbered generations,
+ * each with a safetensors file for every server, and a manifest whose arrival commits it.
+ * Every failure names the file.
+ */
+#pragma once
+
+#include "base/options.h"
+#include "base/rule.h"
+#include "wire/spec.h"
+
+/* The arrays that make up a shard. */
+enum plane { PLANE_VALUE, PLANE_MASTER, PLANE_STATE0, PLANE_STATE1, PLANE_IDS, PLANE_COUNT };
+
+/* A unit is an element of a tensor, or a row of a table. */
+static inline size_t plane_unit_bytes(const struct spec *spec, enum plane plane)
+{
+	size_t elements = spec->flags & KVL_KEY_TABLE ? spec->count : 1;
+
+	if (plane == PLANE_IDS)
+		return sizeof(uint64_t);
+	if (plane == PLANE_VALUE || spec->dtype == KVL_F64)
+		return elements * dtype_size(spec->dtype);
+	return elements * sizeof(float);
+}
+
+/* One lane's part of a key. */
+struct shard {
+	const struct spec *spec;
+	const struct rule *rule;
+	uint64_t step;
+	bool written;    /* by any set, push or restore */
+	uint64_t first;  /* a tensor's first element; of a table, any number that no other shard has
+			  */
+	uint64_t units;  /* may be 0 in a table */
+	unsigned planes; /* bit i: it has plane i */
+	const void *data[PLANE_COUNT];
+};
+
+/* A generation that is being written. It travels between servers as it is. */
+struct draft {
+	char path[PATH_BYTES];
+	char nonce[40];
+};
+
+/* On one server. Makes the folder if need be, and the next generation in it. */
+int kvi_checkpoint_begin(const char *folder, struct draft *draft);
+
+/*
+ * On every server. If the draft can't be seen from here, it fails with -EXDEV before writing, and
+ * says that the servers share no disk. The report is text for kvi_checkpoint_commit; free it.
+ */
+int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struct shard *shards,
+			 size_t count, char **report);
+
+/*
+ * On the first server again. When this returns 0 the checkpoint is durable, and only it and the
+ * one before it remain. Shards of a key may differ in step (the greatest counts), in written (any),
+ * and, if async changes of updater crossed, in rule and planes (the rule is that of the first).
+ */
+int kvi_checkpoint_commit(const struct draft *draft, const struct kvl_part *reports, size_t count,
+			  struct kvl_part blob);
+/* Removes a draft that won't be committed. */
+void kvi_checkpoint_discard(const struct draft *draft);
+
+struct saved_shard {
+	uint64_t first, units;
+	unsigned planes;
+	unsigned file;
+	uint64_t offsets[PLANE_COUNT]; /* in the file */
+};
+
+struct saved_key {
+	struct spec spec; /* only its name, dtype, count, KVL_KEY_TABLE, seed and init_range */
+	struct rule rule;
+	uint64_t step;
+	bool written;
+	struct saved_shard *shards; /* by `first`; a tensor's cover it exactly once */
+	size_t shard_count;
+};
+
+struct checkpoint {
+	char path[PATH_BYTES];  /* of the generation */
+	struct saved_key *keys; /* by name, as strcmp orders them */
+	size_t key_count;
+	uint64_t blob_bytes;
+	struct saved_file *files;
+	size_t file_count;
+};
+
+/*
+ * Opens the newest committed generation in a folder, or the generation that the path itself names.
+ * Checks the manifest, and each file's size and header. -ENOENT only if there is no checkpoint;
+ * -EBADMSG for a damaged one, with the path of the one before it if that exists.
+ */
+int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint);
+/* Harmless on NULL. */
+void kvi_checkpoint_close(struct checkpoint *checkpoint);
+
+/* Checks the checksums of every `parts`th file from `part` on, so that servers share the work. */
+int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, unsigned parts);
+
+/* `first` counts units from the shard's start. */
+int kvi_checkpoint_read(const struct checkpoint *checkpoint, const struct saved_key *key,
+			const struct saved_shard *shard, enum plane plane, uint64_t first,
+			uint64_t units, void *to);
+/* blob_bytes of it. */
+int kvi_checkpoint_read_blob(const struct checkpoint *checkpoint, void *to);
