@@ -1,1 +1,11 @@
-checkpoint_sources = []
+checkpoint_sources = files(
+  'commit.c',
+  'cursor.c',
+  'generation.c',
+  'io.c',
+  'key.c',
+  'manifest.c',
+  'read.c',
+  'safetensors.c',
+  'write.c',
+)

@@ -1,0 +1,70 @@
+/* Reading and writing large files, with their checksums. */
+#pragma once
+
+#include <sodium.h>
+
+#include "base/error.h"
+#include "base/options.h"
+
+/* BLAKE2b-512 in lower-case hex, as b2sum prints it. */
+enum { CHECKSUM_DIGITS = 128 };
+
+struct checksum {
+	char hex[CHECKSUM_DIGITS + 1];
+};
+
+struct checksum kvi_checksum_of(const void *data, size_t bytes);
+
+/* Room for a folder of PATH_BYTES and any name in it. */
+struct path {
+	char text[PATH_BYTES + 256];
+};
+
+struct path kvi_path_join(const char *folder, const char *name);
+/* Gives the last name in a path that doesn't end in a slash, and the folder that holds it. */
+const char *kvi_path_split(const char *path, struct path *folder);
+
+/* Returns a descriptor. */
+int kvi_folder_open(const char *path);
+/* Makes the folder's list of names durable. */
+int kvi_folder_sync(const char *path);
+
+struct input {
+	int fd; /* -1 when closed */
+	uint64_t bytes;
+	struct path path;
+};
+
+/* For files that must exist: one that is missing, or ends early, is -EBADMSG. */
+int kvi_input_open(struct input *input, const char *folder, const char *name);
+int kvi_input_read(const struct input *input, uint64_t offset, uint64_t bytes, void *to);
+/* The same, into memory that the caller frees, also on failure. */
+int kvi_input_load(const struct input *input, uint64_t offset, uint64_t bytes, char **text);
+int kvi_input_checksum(const struct input *input, struct checksum *checksum);
+void kvi_input_close(struct input *input);
+
+/* Buffered. After a failure it does nothing, so only kvi_output_close needs checking. */
+struct output {
+	crypto_generichash_state hash;
+	bool hashed;
+	int fd;
+	uint64_t offset; /* of the buffer in the file */
+	uint64_t limit;  /* RLIMIT_FSIZE */
+	char *buffer;
+	size_t buffered;
+	struct path path;
+	struct failure failure;
+};
+
+enum output_flags {
+	OUTPUT_HASHED = 1,   /* and so never seeks */
+	OUTPUT_EXISTING = 2, /* the file must exist, where otherwise it must not */
+};
+
+/* `folder` names folder_fd in messages. */
+void kvi_output_open(struct output *output, int folder_fd, const char *folder, const char *name,
+		     unsigned flags);
+void kvi_output_write(struct output *output, const void *data, size_t bytes);
+void kvi_output_seek(struct output *output, uint64_t offset);
+/* 0 if all of it is durable. `checksum` is NULL unless the output is hashed. */
+int kvi_output_close(struct output *output, struct checksum *checksum);

@@ -1,0 +1,293 @@
+#include "checkpoint/key.h"
+
+#include <math.h>
+
+/* Keeps every size in bytes within a JSON integer and an off_t. */
+#define MAX_SHARD_ELEMENTS (UINT64_C(1) << 56)
+
+const char *kvi_plane_name(enum plane plane)
+{
+	static const char *const names[PLANE_COUNT] = {"value", "master", "state0", "state1",
+						       "ids"};
+
+	return names[plane];
+}
+
+enum plane kvi_plane_named(const char *name)
+{
+	enum plane plane = 0;
+
+	while (plane < PLANE_COUNT && strcmp(name, kvi_plane_name(plane)) != 0)
+		plane++;
+	return plane;
+}
+
+/* Readers of JSON lose the low bits of large numbers, and jansson has none above 2^63. */
+static json_t *decimal_to_json(uint64_t number)
+{
+	return json_sprintf("%" PRIu64, number);
+}
+
+/* Gives the container, or releases it if filling it failed. */
+static json_t *unless_failed(json_t *container, int failed)
+{
+	if (!failed)
+		return container;
+	json_decref(container);
+	return NULL;
+}
+
+json_t *kvi_saved_rule_to_json(const struct rule *rule)
+{
+	struct rule copy = *rule;
+	json_t *settings = json_object();
+	int failed = 0;
+
+	for (unsigned i = 0; kvi_rule_setting_name(i); i++)
+		if (*kvi_rule_setting(&copy, i) != 0)
+			failed |= json_object_set_new(settings, kvi_rule_setting_name(i),
+						      json_real(*kvi_rule_setting(&copy, i)));
+	return json_pack("{s:s, s:s*, s:b, s:o}", "kind", kvi_update_name(rule->kind), "name",
+			 rule->name[0] ? rule->name : NULL, "pytorch",
+			 !!(rule->flags & KVL_UPDATER_PYTORCH), "settings",
+			 unless_failed(settings, failed));
+}
+
+static json_t *shard_to_json(const struct saved_shard *shard)
+{
+	json_t *planes = json_array();
+	int failed = 0;
+
+	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
+		if (has_plane(shard->planes, plane))
+			failed |= json_array_append_new(planes, json_string(kvi_plane_name(plane)));
+	return json_pack("{s:I, s:o, s:I, s:o}", "server", (json_int_t)shard->file, "first",
+			 decimal_to_json(shard->first), "units", (json_int_t)shard->units, "planes",
+			 unless_failed(planes, failed));
+}
+
+json_t *kvi_saved_key_to_json(const struct saved_key *key)
+{
+	const struct spec *spec = &key->spec;
+	json_t *shards = json_array();
+	int failed = 0;
+
+	for (size_t i = 0; i < key->shard_count; i++)
+		failed |= json_array_append_new(shards, shard_to_json(&key->shards[i]));
+	return json_pack("{s:s, s:s, s:I, s:b, s:o, s:f, s:o, s:I, s:b, s:o}", "name", spec->name,
+			 "dtype", dtype_name(spec->dtype), "count", (json_int_t)spec->count,
+			 "table", !!(spec->flags & KVL_KEY_TABLE), "seed",
+			 decimal_to_json(spec->seed), "init_range", spec->init_range, "updater",
+			 kvi_saved_rule_to_json(&key->rule), "step", (json_int_t)key->step,
+			 "written", key->written, "shards", unless_failed(shards, failed));
+}
+
+static int setting_from_json(const char *name, const json_t *value, struct rule *rule)
+{
+	for (unsigned i = 0; kvi_rule_setting_name(i); i++) {
+		if (json_is_number(value) && !strcmp(name, kvi_rule_setting_name(i))) {
+			*kvi_rule_setting(rule, i) = json_number_value(value);
+			return 0;
+		}
+	}
+	return kvi_malformed("the setting \"%.64s\" is unknown or not a number", name);
+}
+
+static int rule_from_json(json_t *record, struct rule *rule)
+{
+	const char *kind, *name = "";
+	json_t *settings;
+	int pytorch;
+	int status = kvi_json_unpack(record, "{s:s, s?s, s:b, s:o}", "kind", &kind, "name", &name,
+				     "pytorch", &pytorch, "settings", &settings);
+
+	if (status)
+		return status;
+	rule->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
+	rule->kind = KVL_UPDATE_ASSIGN;
+	while (kvi_update_name(rule->kind) && strcmp(kind, kvi_update_name(rule->kind)) != 0)
+		rule->kind++;
+	if (!kvi_update_name(rule->kind))
+		return kvi_malformed("the updater \"%.64s\" is unknown", kind);
+	/* A name that is too long is left with no end, which kvi_rule_check refuses. */
+	memcpy(rule->name, name, strnlen(name, sizeof(rule->name)));
+	if (!json_is_object(settings))
+		return kvi_malformed("the updater's settings are not an object");
+	for (void *at = json_object_iter(settings); at && !status;
+	     at = json_object_iter_next(settings, at))
+		status = setting_from_json(json_object_iter_key(at), json_object_iter_value(at),
+					   rule);
+	return status;
+}
+
+static int shard_from_json(json_t *record, struct saved_shard *shard)
+{
+	json_int_t server, units;
+	const char *first;
+	json_t *planes;
+	int status = kvi_json_unpack(record, "{s:I, s:s, s:I, s:o}", "server", &server, "first",
+				     &first, "units", &units, "planes", &planes);
+
+	if (status)
+		return status;
+	if (server < 0 || server >= MAX_SERVERS || !kvi_decimal_parse(first, &shard->first) ||
+	    !json_is_array(planes))
+		return kvi_malformed("a shard has a bad server, first or planes");
+	shard->file = (unsigned)server;
+	shard->units = (uint64_t)units;
+	for (size_t i = 0; i < json_array_size(planes); i++) {
+		const char *name = json_string_value(json_array_get(planes, i));
+		enum plane plane = kvi_plane_named(name ? name : "");
+
+		if (plane == PLANE_COUNT || has_plane(shard->planes, plane))
+			return kvi_malformed("a shard has an unknown or repeated plane");
+		shard->planes |= 1U << plane;
+	}
+	return 0;
+}
+
+static int shards_from_json(const json_t *list, struct saved_key *key)
+{
+	int status = 0;
+
+	key->shard_count = json_array_size(list);
+	if (!key->shard_count)
+		return kvi_malformed("it has no shards");
+	key->shards = calloc(key->shard_count, sizeof(*key->shards));
+	if (!key->shards)
+		return kvi_fail_memory("its shards");
+	for (size_t i = 0; i < key->shard_count && !status; i++)
+		status = shard_from_json(json_array_get(list, i), &key->shards[i]);
+	return status;
+}
+
+static int about_key(int status, const struct saved_key *key)
+{
+	if (status)
+		kvi_error_set("key \"%.*s\": %s", KEY_NAME_MAX, key->spec.name, kvl_error());
+	return status;
+}
+
+int kvi_saved_key_from_json(json_t *record, struct saved_key *key)
+{
+	struct spec *spec = &key->spec;
+	const char *name, *dtype, *seed;
+	json_t *updater, *shards;
+	json_int_t count, step;
+	int table, written;
+
+	*key = (struct saved_key){0};
+
+	int status =
+		kvi_json_unpack(record, "{s:s, s:s, s:I, s:b, s:s, s:F, s:o, s:I, s:b, s:o}",
+				"name", &name, "dtype", &dtype, "count", &count, "table", &table,
+				"seed", &seed, "init_range", &spec->init_range, "updater", &updater,
+				"step", &step, "written", &written, "shards", &shards);
+
+	if (status)
+		return status;
+	memcpy(spec->name, name, strnlen(name, sizeof(spec->name)));
+	spec->dtype = KVL_F32;
+	while (dtype_valid(spec->dtype) && strcmp(dtype, dtype_name(spec->dtype)) != 0)
+		spec->dtype++;
+	spec->count = (uint64_t)count;
+	spec->flags = table ? KVL_KEY_TABLE : 0;
+	key->step = (uint64_t)step;
+	key->written = written;
+	if (!kvi_decimal_parse(seed, &spec->seed))
+		status = kvi_malformed("its seed is not a 64-bit number");
+	if (!status)
+		status = rule_from_json(updater, &key->rule);
+	if (!status)
+		status = shards_from_json(shards, key);
+	return status ? about_key(status, key) : kvi_saved_key_check(key);
+}
+
+static int check_shard(const struct spec *spec, const struct saved_shard *shard)
+{
+	bool table = spec->flags & KVL_KEY_TABLE;
+	unsigned needed = 1U << PLANE_VALUE | (table ? 1U << PLANE_IDS : 0);
+	unsigned allowed = needed | 1U << PLANE_STATE0 | 1U << PLANE_STATE1 |
+			   (dtype_size(spec->dtype) == 2 ? 1U << PLANE_MASTER : 0);
+
+	if (table ? shard->units > MAX_SHARD_ELEMENTS / spec->count
+		  : !shard->units || !range_fits(shard->first, shard->units, spec->count))
+		return kvi_malformed("shard %" PRIu64 " can't have %" PRIu64 " units", shard->first,
+				     shard->units);
+	if (shard->planes & ~allowed || (shard->units && needed & ~shard->planes))
+		return kvi_malformed("shard %" PRIu64 " has the wrong planes", shard->first);
+	return 0;
+}
+
+static int check_fields(const struct saved_key *key)
+{
+	const struct spec *spec = &key->spec;
+
+	if (!kvi_text_is_name(spec->name, sizeof(spec->name)))
+		return kvi_malformed("a name must have 1 to %d bytes of printable UTF-8",
+				     KEY_NAME_MAX);
+	if (!dtype_valid(spec->dtype))
+		return kvi_malformed("its dtype is unknown");
+	if (!spec->count || spec->count > MAX_VALUE_BYTES / dtype_size(spec->dtype))
+		return kvi_malformed("its count is out of range");
+	if (!isfinite(spec->init_range) || spec->init_range < 0)
+		return kvi_malformed("its init_range is out of range");
+	if (key->step > INT64_MAX)
+		return kvi_malformed("its step is out of range");
+	return kvi_rule_check(&key->rule, spec->dtype) ? -EBADMSG : 0;
+}
+
+int kvi_saved_key_check(const struct saved_key *key)
+{
+	int status = check_fields(key);
+
+	for (size_t i = 0; i < key->shard_count && !status; i++)
+		status = check_shard(&key->spec, &key->shards[i]);
+	return about_key(status, key);
+}
+
+static int check_cover(const struct saved_key *key, size_t servers)
+{
+	bool table = key->spec.flags & KVL_KEY_TABLE;
+	bool with_master = false, without_master = false;
+	uint64_t covered = 0;
+
+	for (size_t i = 0; i < key->shard_count; i++) {
+		const struct saved_shard *shard = &key->shards[i];
+
+		if (shard->file >= servers)
+			return kvi_malformed("server %u has no file", shard->file);
+		if (i && shard->first <= shard[-1].first)
+			return kvi_malformed("its shards are repeated or out of order");
+		if (!table && shard->first != covered)
+			return kvi_malformed(
+				"its shards overlap or leave a gap at element %" PRIu64,
+				min_u64(shard->first, covered));
+		covered += shard->units;
+		with_master |= shard->units && has_plane(shard->planes, PLANE_MASTER);
+		without_master |= shard->units && !has_plane(shard->planes, PLANE_MASTER);
+	}
+	if (!table && covered != key->spec.count)
+		return kvi_malformed("its shards leave a gap at element %" PRIu64, covered);
+	if (with_master && without_master)
+		return kvi_malformed("only some of its shards have a master copy");
+	return 0;
+}
+
+int kvi_saved_key_check_whole(const struct saved_key *key, size_t servers)
+{
+	return about_key(check_cover(key, servers), key);
+}
+
+static int compare_name_to_key(const void *name, const void *key)
+{
+	return strcmp(name, ((const struct saved_key *)key)->spec.name);
+}
+
+struct saved_key *kvi_saved_key_find(const struct checkpoint *checkpoint, const char *name)
+{
+	if (!checkpoint->key_count)
+		return NULL;
+	return bsearch(name, checkpoint->keys, checkpoint->key_count, sizeof(*checkpoint->keys),
+		       compare_name_to_key);
+}
