@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
+#define VECTOR_HAS_MASKS
 #define VECTOR_HAS_STREAMING
 #include "sum/loop.h"
 
@@ -48,6 +49,30 @@ ALWAYS_INLINE vector pack_upper(struct wide words)
 		_mm256_packus_epi32((__m256i)(words.low >> 16), (__m256i)(words.high >> 16)));
 }
 
+/* Masks select whole words, so the ends of narrower types may have to be copied. */
+ALWAYS_INLINE __m256i first_words(size_t bytes)
+{
+	return (__m256i)((vector_i32){0, 4, 8, 12, 16, 20, 24, 28} < (int32_t)bytes);
+}
+
+ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
+{
+	vector value = {0};
+
+	if (bytes % sizeof(int) == 0)
+		return (vector)_mm256_maskload_epi32((const int *)from, first_words(bytes));
+	memcpy(&value, from, bytes);
+	return value;
+}
+
+ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
+{
+	if (bytes % sizeof(int) == 0)
+		_mm256_maskstore_epi32((int *)to, first_words(bytes), (__m256i)value);
+	else
+		memcpy(to, &value, bytes);
+}
+
 ALWAYS_INLINE void store_streaming(char *to, vector value)
 {
 	_mm256_stream_si256((__m256i *)to, (__m256i)value);
@@ -58,4 +83,14 @@ ALWAYS_INLINE void fence_streaming(void)
 	_mm_sfence();
 }
 
-const struct sum_kernels kvi_sum_avx2 = {ISA_AVX2, run_pass};
+ALWAYS_INLINE vector_f32 sqrt_f32(vector_f32 value)
+{
+	return _mm256_sqrt_ps(value);
+}
+
+ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value)
+{
+	return _mm256_sqrt_pd(value);
+}
+
+const struct sum_kernels kvi_sum_avx2 = SUM_KERNELS(ISA_AVX2);

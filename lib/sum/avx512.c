@@ -65,4 +65,14 @@ ALWAYS_INLINE void fence_streaming(void)
 	_mm_sfence();
 }
 
-const struct sum_kernels kvi_sum_avx512 = {ISA_AVX512, run_pass};
+ALWAYS_INLINE vector_f32 sqrt_f32(vector_f32 value)
+{
+	return _mm512_sqrt_ps(value);
+}
+
+ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value)
+{
+	return _mm512_sqrt_pd(value);
+}
+
+const struct sum_kernels kvi_sum_avx512 = SUM_KERNELS(ISA_AVX512);

@@ -15,8 +15,13 @@ struct store_plan {
 
 struct sum_kernels {
 	enum isa isa;
-	/* Any pass but an integer mean. */
+	/* Any pass but an integer mean or an update. */
 	void (*run)(const struct sum_pass *pass, struct store_plan plan);
+	/* The last pass of a floating-point sum that has an update. */
+	void (*run_update)(const struct sum_pass *pass, struct store_plan plan);
+	void (*pack_2bit)(uint8_t *packed, const char *values, float *residual, float threshold,
+			  size_t count);
+	void (*unpack_2bit)(float *values, const uint8_t *packed, float threshold, size_t count);
 };
 
 extern const struct sum_kernels kvi_sum_portable, kvi_sum_avx2, kvi_sum_avx512, kvi_sum_neon;

@@ -27,4 +27,14 @@ ALWAYS_INLINE vector pack_upper(struct wide words)
 	return (vector)vuzp2q_u16((uint16x8_t)words.low, (uint16x8_t)words.high);
 }
 
-const struct sum_kernels kvi_sum_neon = {ISA_NEON, run_pass};
+ALWAYS_INLINE vector_f32 sqrt_f32(vector_f32 value)
+{
+	return vsqrtq_f32(value);
+}
+
+ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value)
+{
+	return vsqrtq_f64(value);
+}
+
+const struct sum_kernels kvi_sum_neon = SUM_KERNELS(ISA_NEON);

@@ -1,4 +1,6 @@
 /* No intrinsics: the compiler maps these vectors to whatever the baseline processor has. */
+#include <math.h>
+
 #define VECTOR_BYTES 16
 #include "sum/loop.h"
 
@@ -71,4 +73,14 @@ ALWAYS_INLINE vector narrow_f16(struct wide floats)
 	return pack_upper((struct wide){f32_to_f16(floats.low), f32_to_f16(floats.high)});
 }
 
-const struct sum_kernels kvi_sum_portable = {ISA_PORTABLE, run_pass};
+ALWAYS_INLINE vector_f32 sqrt_f32(vector_f32 value)
+{
+	return (vector_f32){sqrtf(value[0]), sqrtf(value[1]), sqrtf(value[2]), sqrtf(value[3])};
+}
+
+ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value)
+{
+	return (vector_f64){sqrt(value[0]), sqrt(value[1])};
+}
+
+const struct sum_kernels kvi_sum_portable = SUM_KERNELS(ISA_PORTABLE);

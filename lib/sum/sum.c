@@ -48,6 +48,8 @@ void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
 {
 	if (pass->divisor && dtype_is_integer(pass->dtype))
 		kvi_sum_integer_mean(pass);
+	else if (pass->update && pass->output_count && dtype_is_float(pass->dtype))
+		kernels->run_update(pass, plan_stores(pass));
 	else
 		kernels->run(pass, plan_stores(pass));
 }

@@ -19,7 +19,7 @@ struct sum_pass {
 	size_t count; /* of elements */
 
 	const void *inputs[SUM_MAX_INPUTS];
-	unsigned input_count; /* at least 1 */
+	unsigned input_count; /* at least 1, unless the pass resumes */
 
 	/* The partial sum between passes, in a wider type: kvi_sum_carry_size() per element. */
 	void *carry;

@@ -3,10 +3,39 @@
 
 #include "base/rule.h"
 
+/*
+ * Every kind and form is one of these, for a weight w, a gradient g and states m, v and h. The
+ * optimizers subtract rate * direction from w.
+ */
+enum formula {
+	FORMULA_ASSIGN,
+	FORMULA_ADD,
+	FORMULA_DESCENT,  /* along g */
+	FORMULA_MOMENTUM, /* along m, an average of g */
+	FORMULA_ADAM,     /* along m / (sqrt(v) + epsilon), where v is an average of g * g */
+	FORMULA_ADAGRAD,  /* along g / (sqrt(h + inner_epsilon) + epsilon), where h sums g * g */
+};
+
+/* What decay * w is added to. */
+enum decay_target { DECAY_NOTHING, DECAY_UNCLIPPED_GRADIENT, DECAY_GRADIENT, DECAY_CHANGE };
+
+/* Rounded once here, and not for every row. */
+struct coefficient {
+	double f64;
+	float f32;
+};
+
+/* average = keep * average + gain * sample */
+struct averaging {
+	struct coefficient keep, gain;
+};
+
 struct update {
-	uint32_t kind, flags;
-	/* The kernels' coefficients. */
-	double coefficients[12];
+	enum formula formula;
+	enum decay_target decay_target;
+	bool clips;
+	struct coefficient rescale, clip, decay, rate, epsilon, inner_epsilon;
+	struct averaging gradients, squares;
 };
 
 /* `step` counts from 1. Assign and add are updates too, for a value with a master copy. */

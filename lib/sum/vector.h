@@ -1,5 +1,5 @@
 /*
- * The primitives that an instruction set gives to loop.h. Arithmetic needs none: it is written
+ * The primitives that an instruction set gives to loop.h. Other arithmetic is written
  * once, with the compiler's vector types.
  *
  * A variant defines VECTOR_BYTES, and VECTOR_HAS_MASKS or VECTOR_HAS_STREAMING if they apply,
@@ -33,22 +33,42 @@ ALWAYS_INLINE vector narrow_f16(struct wide floats);
 ALWAYS_INLINE struct wide unpack_upper(vector halves);
 ALWAYS_INLINE vector pack_upper(struct wide words);
 
+/* Correctly rounded, never an estimate. */
+ALWAYS_INLINE vector_f32 sqrt_f32(vector_f32 value);
+ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value);
+
 /* These touch only the first `bytes`, fewer than VECTOR_BYTES. A load zeroes the rest. */
 #ifdef VECTOR_HAS_MASKS
 ALWAYS_INLINE vector load_partial(const char *from, size_t bytes);
 ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes);
 #else
-ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
+/* Word by word if it can be: short rows are all ends, and a copy costs a call and a stall. */
+_Static_assert(VECTOR_BYTES == 16, "a partial vector has at most three words");
+
+static inline vector load_partial(const char *from, size_t bytes)
 {
+	uint32_t first, middle, last;
 	vector value = {0};
 
-	memcpy(&value, from, bytes);
-	return value;
+	if (bytes == 0 || bytes % 4)
+		return *(vector *)memcpy(&value, from, bytes);
+	memcpy(&first, from, 4);
+	memcpy(&middle, from + bytes / 8 * 4, 4);
+	memcpy(&last, from + bytes - 4, 4);
+	return (vector){first, bytes > 4 ? middle : 0, bytes > 8 ? last : 0, 0};
 }
 
-ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
+static inline void store_partial(char *to, vector value, size_t bytes)
 {
-	memcpy(to, &value, bytes);
+	const char *from = (const char *)&value;
+
+	if (bytes == 0 || bytes % 4) {
+		memcpy(to, from, bytes);
+		return;
+	}
+	memcpy(to, from, 4);
+	memcpy(to + bytes / 8 * 4, from + bytes / 8 * 4, 4);
+	memcpy(to + bytes - 4, from + bytes - 4, 4);
 }
 #endif
 

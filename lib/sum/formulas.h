@@ -1,0 +1,217 @@
+/*
+ * The updaters of update.h, on sums that are still in registers. Each stage goes over all of a
+ * step's vectors, so the branches that choose the formula are shared among them.
+ */
+#pragma once
+
+#include "sum/step.h"
+
+/*
+ * A step's elements in arrays of the wide type: the states and the master copy. A 16-bit step has
+ * two slices, of its low and its high vectors, which interleave in those arrays.
+ */
+struct slice {
+	uint32_t dtype; /* a constant: KVL_F32 or KVL_F64 */
+	size_t vectors, bytes, offset;
+	size_t stride; /* a constant: from one vector to the next */
+};
+
+/* ---- Arithmetic in f32 or f64 --------------------------------------------------------------- */
+
+#define ELEMENTWISE(dtype, a, operator, b)                                                         \
+	((dtype) == KVL_F64 ? (vector)((vector_f64)(a) operator(vector_f64)(b))                    \
+			    : (vector)((vector_f32)(a) operator(vector_f32)(b)))
+
+ALWAYS_INLINE vector broadcast(uint32_t dtype, const struct coefficient *value)
+{
+	/* Subtracting +0 changes no number, so the compiler keeps only the spreading. */
+	return dtype == KVL_F64 ? (vector)(value->f64 - (vector_f64){0})
+				: (vector)(value->f32 - (vector_f32){0});
+}
+
+ALWAYS_INLINE vector scale(uint32_t dtype, const struct coefficient *factor, vector value)
+{
+	return ELEMENTWISE(dtype, broadcast(dtype, factor), *, value);
+}
+
+ALWAYS_INLINE vector square(uint32_t dtype, vector value)
+{
+	return ELEMENTWISE(dtype, value, *, value);
+}
+
+/* value / (sqrt(squares) + epsilon) */
+ALWAYS_INLINE vector normalize(uint32_t dtype, vector value, vector squares,
+			       const struct coefficient *epsilon)
+{
+	vector root = dtype == KVL_F64 ? (vector)sqrt_f64((vector_f64)squares)
+				       : (vector)sqrt_f32((vector_f32)squares);
+
+	return ELEMENTWISE(dtype, value, /, add_vectors(dtype, root, broadcast(dtype, epsilon)));
+}
+
+/* A NaN is greater than nothing, so it stays. Minimum instructions disagree about that. */
+ALWAYS_INLINE vector clip(uint32_t dtype, vector value, const struct coefficient *bound)
+{
+	vector sign_bit = broadcast(dtype, &(struct coefficient){-0.0, -0.0f});
+	vector limit = broadcast(dtype, bound);
+	vector beyond = ELEMENTWISE(dtype, value & ~sign_bit, >, limit);
+
+	return choose((vector_i32)beyond, limit | (value & sign_bit), value);
+}
+
+/* ---- State ---------------------------------------------------------------------------------- */
+
+ALWAYS_INLINE vector load_state(const char *array, struct slice slice, size_t v)
+{
+	const char *from = array + slice.offset + v * slice.stride;
+
+	if (slice.vectors > 1 && v * slice.stride % CACHE_LINE == 0)
+		prefetch_beyond(from);
+	return load(from, slice.bytes);
+}
+
+ALWAYS_INLINE vector store_state(char *array, struct slice slice, size_t v, vector value)
+{
+	store(array + slice.offset + v * slice.stride, value, slice.bytes);
+	return value;
+}
+
+/* Takes a sample into a stored average, and returns the new one. */
+ALWAYS_INLINE vector advance(char *array, struct slice slice, size_t v,
+			     const struct averaging *averaging, vector sample)
+{
+	vector kept = scale(slice.dtype, &averaging->keep, load_state(array, slice, v));
+	vector gained = scale(slice.dtype, &averaging->gain, sample);
+
+	return store_state(array, slice, v, add_vectors(slice.dtype, kept, gained));
+}
+
+/* ---- The stages of an optimizer, each of which rewrites `values` ---------------------------- */
+
+ALWAYS_INLINE void add_decay(const struct update *update, enum decay_target target,
+			     struct slice slice, const vector *weights, vector *values)
+{
+	if (update->decay_target != target)
+		return;
+	for_each_vector(v, slice) values[v] =
+		add_vectors(slice.dtype, values[v], scale(slice.dtype, &update->decay, weights[v]));
+}
+
+ALWAYS_INLINE void sums_to_gradients(const struct update *update, struct slice slice,
+				     const vector *weights, vector *values)
+{
+	for_each_vector(v, slice) values[v] = scale(slice.dtype, &update->rescale, values[v]);
+	add_decay(update, DECAY_UNCLIPPED_GRADIENT, slice, weights, values);
+	if (update->clips) {
+		for_each_vector(v, slice) values[v] = clip(slice.dtype, values[v], &update->clip);
+	}
+	add_decay(update, DECAY_GRADIENT, slice, weights, values);
+}
+
+ALWAYS_INLINE vector adam_direction(const struct sum_pass *pass, struct slice slice, size_t v,
+				    vector gradient)
+{
+	const struct update *update = pass->update;
+	vector mean = advance(pass->state[0], slice, v, &update->gradients, gradient);
+	vector squares =
+		advance(pass->state[1], slice, v, &update->squares, square(slice.dtype, gradient));
+
+	return normalize(slice.dtype, mean, squares, &update->epsilon);
+}
+
+ALWAYS_INLINE vector adagrad_direction(const struct sum_pass *pass, struct slice slice, size_t v,
+				       vector gradient)
+{
+	uint32_t dtype = slice.dtype;
+	vector squares =
+		add_vectors(dtype, load_state(pass->state[0], slice, v), square(dtype, gradient));
+
+	store_state(pass->state[0], slice, v, squares);
+	squares = add_vectors(dtype, squares, broadcast(dtype, &pass->update->inner_epsilon));
+	return normalize(dtype, gradient, squares, &pass->update->epsilon);
+}
+
+ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct slice slice,
+					   vector *values)
+{
+	const struct update *update = pass->update;
+
+	if (update->formula == FORMULA_MOMENTUM) {
+		for_each_vector(v, slice) values[v] =
+			advance(pass->state[0], slice, v, &update->gradients, values[v]);
+	} else if (update->formula == FORMULA_ADAM) {
+		for_each_vector(v, slice) values[v] = adam_direction(pass, slice, v, values[v]);
+	} else if (update->formula == FORMULA_ADAGRAD) {
+		for_each_vector(v, slice) values[v] = adagrad_direction(pass, slice, v, values[v]);
+	}
+}
+
+ALWAYS_INLINE void directions_to_weights(const struct update *update, struct slice slice,
+					 const vector *weights, vector *values)
+{
+	for_each_vector(v, slice) values[v] = scale(slice.dtype, &update->rate, values[v]);
+	add_decay(update, DECAY_CHANGE, slice, weights, values);
+	for_each_vector(v, slice) values[v] = ELEMENTWISE(slice.dtype, weights[v], -, values[v]);
+}
+
+/* ---- A step --------------------------------------------------------------------------------- */
+
+ALWAYS_INLINE struct slice slice_of(struct step step, bool high)
+{
+	if (!dtype_is_half(step.dtype))
+		return (struct slice){step.dtype, step.vectors, step.bytes, step.offset,
+				      VECTOR_BYTES};
+
+	size_t low_bytes = min_u64(2 * step.bytes, VECTOR_BYTES);
+
+	return (struct slice){KVL_F32, step.vectors, high ? 2 * step.bytes - low_bytes : low_bytes,
+			      2 * step.offset + (high ? VECTOR_BYTES : 0), 2 * VECTOR_BYTES};
+}
+
+ALWAYS_INLINE vector *half_of(struct wide *value, bool high)
+{
+	return high ? &value->high : &value->low;
+}
+
+ALWAYS_INLINE void update_slice(const struct sum_pass *pass, struct step step, bool high,
+				struct wide *sums)
+{
+	const struct update *update = pass->update;
+	struct slice slice = slice_of(step, high);
+	char *master = dtype_is_half(step.dtype) ? (char *)pass->master : NULL;
+	vector values[STEP_VECTORS], weights[STEP_VECTORS];
+
+	for_each_vector(v, slice) values[v] = *half_of(&sums[v], high);
+	if (update->formula != FORMULA_ASSIGN) {
+		if (master) {
+			for_each_vector(v, slice) weights[v] = load_state(master, slice, v);
+		} else {
+			for_each_vector(v, slice)
+			{
+				struct wide old = load_input(pass->base, step, v);
+
+				weights[v] = *half_of(&old, high);
+			}
+		}
+		if (update->formula == FORMULA_ADD) {
+			for_each_vector(v, slice) values[v] =
+				add_vectors(slice.dtype, weights[v], values[v]);
+		} else {
+			sums_to_gradients(update, slice, weights, values);
+			gradients_to_directions(pass, slice, values);
+			directions_to_weights(update, slice, weights, values);
+		}
+	}
+	if (master) {
+		for_each_vector(v, slice) store_state(master, slice, v, values[v]);
+	}
+	for_each_vector(v, slice) * half_of(&sums[v], high) = values[v];
+}
+
+/* Replaces the sums with the new weights, and advances the states and the master copy. */
+ALWAYS_INLINE void update_weights(const struct sum_pass *pass, struct step step, struct wide *sums)
+{
+	update_slice(pass, step, false, sums);
+	if (dtype_is_half(step.dtype) && 2 * step.bytes > VECTOR_BYTES)
+		update_slice(pass, step, true, sums);
+}
