@@ -42,16 +42,18 @@ ALWAYS_INLINE vector_f64 sqrt_f64(vector_f64 value);
 ALWAYS_INLINE vector load_partial(const char *from, size_t bytes);
 ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes);
 #else
-/* Word by word if it can be: short rows are all ends, and a copy costs a call and a stall. */
-_Static_assert(VECTOR_BYTES == 16, "a partial vector has at most three words");
+_Static_assert(VECTOR_BYTES == 16, "wider vectors need their own partial loads and stores");
 
+/* Word by word if it can be: short rows are all ends, and a copy costs a call and a stall. */
 static inline vector load_partial(const char *from, size_t bytes)
 {
 	uint32_t first, middle, last;
 	vector value = {0};
 
-	if (bytes == 0 || bytes % 4)
-		return *(vector *)memcpy(&value, from, bytes);
+	if (bytes == 0 || bytes % 4) {
+		memcpy(&value, from, bytes);
+		return value;
+	}
 	memcpy(&first, from, 4);
 	memcpy(&middle, from + bytes / 8 * 4, 4);
 	memcpy(&last, from + bytes - 4, 4);

@@ -232,4 +232,10 @@ const struct check checks[] = {
 	{"a lane's chunk", check_chunks},
 	{"buffers that end at an unreadable page", check_page_ends},
 	{"an inherited floating-point mode is reset", check_fp_environment_reset},
+	{"updaters follow the reference as their settings change", check_training},
+	{"a NaN gradient survives the clip", check_nan_gradients},
+	{"a master copy keeps small updates", check_small_updates},
+	{"updates have the same bits at every length and alignment", check_update_bits},
+	{"conversions to and from f32", check_conversions},
+	{"2-bit compression", check_two_bit},
 };

@@ -1,4 +1,12 @@
-sum_checks = files('checks.c', 'examples.c', 'reference.c', 'trial.c')
+sum_checks = files(
+  'checks.c',
+  'encodings.c',
+  'examples.c',
+  'optimizers.c',
+  'reference.c',
+  'trial.c',
+  'updates.c',
+)
 
 test_sum = executable('test_sum', 'test_sum.c', sum_checks, dependencies: [cmocka_dep, internal_dep])
 test('sum-dispatch', test_sum, env: tap_env, protocol: 'tap')
@@ -18,7 +26,8 @@ if host_machine.cpu_family() != 'aarch64'
       ['-Wmissing-prototypes', '-Wshadow', '-Wstrict-prototypes', '-Wvla'],
       '-I' + meson.project_source_root() / 'include',
       '-I' + meson.project_source_root() / 'lib',
-      files('emulated_neon.c', '../../lib/base/error.c'),
+      files('emulated_neon.c'),
+      files('../../lib/base/error.c', '../../lib/base/rule.c', '../../lib/base/text.c'),
       sum_checks,
       sum_common_sources,
       sum_neon_sources,

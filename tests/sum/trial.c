@@ -45,7 +45,7 @@ static uint64_t special_value(uint32_t dtype, uint64_t *random)
 }
 
 /* The kind follows the index, or one NaN among the inputs would hide most sums' rounding. */
-static uint64_t random_value(uint32_t dtype, size_t index, uint64_t *random)
+uint64_t random_value(uint32_t dtype, size_t index, uint64_t *random)
 {
 	if (index % 5 == 3)
 		return special_value(dtype, random);

@@ -27,6 +27,9 @@ struct trial {
 
 uint64_t next_random(uint64_t *state);
 
+/* An element's bits: ordinary, special or wholly random, by its index. */
+uint64_t random_value(uint32_t dtype, size_t index, uint64_t *random);
+
 /* Every field but the type and the count is drawn from the seed. */
 struct trial random_trial(uint32_t dtype, size_t count, uint64_t seed);
 

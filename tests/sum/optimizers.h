@@ -1,0 +1,14 @@
+/* The updaters as docs/updaters.md defines them, in double, sharing no code with the kernels. */
+#pragma once
+
+#include "base/rule.h"
+
+struct parameter {
+	double weight, state[MAX_STATES];
+};
+
+void reference_update(const struct rule *rule, uint64_t step, double sum, struct parameter *p);
+
+/* Every kind in each of its forms, with settings drawn from the seed. Some are then off. */
+enum { FORM_COUNT = 11 };
+struct rule random_rule(unsigned form, uint64_t seed);
