@@ -1,6 +1,7 @@
 /*
  * `kvlane-bench sum`: the kernels alone, on one thread. Each round times the sum, a bare read of
  * its inputs and, for f32, a copy and saxpy calls, so that all three meet the same disturbances.
+ * With --update, it times the sum and the same sum with an updater fused in.
  */
 #include "sum.h"
 
@@ -26,6 +27,7 @@ static const char usage[] =
 	"  --size BYTES  of each input, such as 4096 or 64M (default: a sweep from 8 B to 64 MiB)\n"
 	"  --dtype T     f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
 	"  --isa I       auto (default), portable, avx2, avx512 or neon\n"
+	"  --update U    sgd, momentum, adam, adamw or adagrad: time that step beside the sum\n"
 	"  --rounds R    samples of each size (default: fewer as the size grows)\n"
 	"  --json        one JSON object a line, in place of the table\n"
 	"  --help\n";
@@ -38,7 +40,15 @@ struct settings {
 
 /* ---- Measuring and reporting ---------------------------------------------------------------- */
 
-enum contender { KERNELS, READ, SAXPY, CONTENDER_COUNT };
+enum contender { KERNELS, READ, SAXPY, UPDATE, CONTENDER_COUNT };
+
+/* An update meets the sum alone, so that each finds the cache as the other left it. */
+static bool competes(const struct sum_spec *spec, enum contender c)
+{
+	if (spec->update)
+		return c == KERNELS || c == UPDATE;
+	return c == SAXPY ? spec->saxpy != NULL : c != UPDATE;
+}
 
 struct result {
 	struct sum_spec spec;
@@ -47,26 +57,30 @@ struct result {
 	bool verified;
 };
 
-static int measure(const struct sum_workload *work, size_t rounds, struct result *result)
+static int measure(struct sum_workload *work, size_t rounds, struct result *result)
 {
-	static void (*const run[])(const struct sum_workload *) = {sum_with_kernels, read_inputs,
-								   sum_with_saxpy};
+	static void (*const run[])(struct sum_workload *) = {sum_with_kernels, read_inputs,
+							     sum_with_saxpy, sum_and_update};
 	const struct sum_spec *spec = &work->spec;
 	uint64_t bytes = spec->inputs * spec->size;
-	size_t contenders = spec->saxpy ? CONTENDER_COUNT : SAXPY;
 	size_t calls = clamp_u64(256 * KiB / bytes, 1, 100); /* or reading the clock would show */
 
 	if (!rounds)
 		rounds = clamp_u64(GiB / bytes, 15, 1000);
 
-	uint64_t *samples = calloc(contenders * rounds, sizeof(*samples));
+	uint64_t *samples = calloc(CONTENDER_COUNT * rounds, sizeof(*samples));
 
 	if (!samples)
 		return kvi_fail_memory("the samples");
-	for (size_t c = 0; c < contenders; c++)
-		run[c](work);
+	for (size_t c = 0; c < CONTENDER_COUNT; c++) {
+		if (competes(spec, c))
+			run[c](work);
+	}
 	for (size_t round = 0; round < rounds; round++) {
-		for (size_t c = 0; c < contenders; c++) {
+		for (size_t c = 0; c < CONTENDER_COUNT; c++) {
+			if (!competes(spec, c))
+				continue;
+
 			uint64_t start = clock_now();
 
 			for (size_t call = 0; call < calls; call++)
@@ -75,7 +89,7 @@ static int measure(const struct sum_workload *work, size_t rounds, struct result
 		}
 	}
 	*result = (struct result){.spec = *spec, .rounds = rounds, .calls_per_round = calls};
-	for (size_t c = 0; c < contenders; c++)
+	for (size_t c = 0; c < CONTENDER_COUNT; c++)
 		result->times[c] = percentiles_of(samples + c * rounds, rounds);
 	result->verified = sum_workload_verify(work);
 	free(samples);
@@ -87,20 +101,31 @@ static double bandwidth(const struct result *result, enum contender c)
 	return bytes_per_second(result->spec.inputs * result->spec.size, result->times[c].median);
 }
 
-/* How many times as fast the kernels are. */
+/* How many times as fast the plain sum is. */
 static double speedup(const struct result *result, enum contender c)
 {
 	return bandwidth(result, KERNELS) / bandwidth(result, c);
 }
 
+/* Null for a contender that didn't run. */
+static json_t *figure(const struct result *result, enum contender c,
+		      double (*compute)(const struct result *result, enum contender c))
+{
+	return competes(&result->spec, c) ? json_real(compute(result, c)) : json_null();
+}
+
+static double median_us(const struct result *result, enum contender c)
+{
+	return in_microseconds(result->times[c].median);
+}
+
 static int print_json(const struct result *result)
 {
 	const struct sum_spec *spec = &result->spec;
-	bool saxpy = spec->saxpy;
 
 	/* clang-format off */
 	return print_json_line(json_pack(
-		"{ss ss sI si si ss ss sI sI sf sf sf sf sf so so sb}",
+		"{ss ss sI si si ss ss sI sI sf sf sf so so so so ss? so so sb}",
 		"benchmark", "sum",
 		"transport", "none",
 		"size", (json_int_t)result->spec.size,
@@ -113,11 +138,13 @@ static int print_json(const struct result *result)
 		"median_us", in_microseconds(result->times[KERNELS].median),
 		"p99_us", in_microseconds(result->times[KERNELS].p99),
 		"bytes_per_second", bandwidth(result, KERNELS),
-		"read_bytes_per_second", bandwidth(result, READ),
-		"vs_read", speedup(result, READ),
-		"saxpy_median_us",
-			saxpy ? json_real(in_microseconds(result->times[SAXPY].median)) : json_null(),
-		"vs_saxpy", saxpy ? json_real(speedup(result, SAXPY)) : json_null(),
+		"read_bytes_per_second", figure(result, READ, bandwidth),
+		"vs_read", figure(result, READ, speedup),
+		"saxpy_median_us", figure(result, SAXPY, median_us),
+		"vs_saxpy", figure(result, SAXPY, speedup),
+		"update", spec->update,
+		"update_median_us", figure(result, UPDATE, median_us),
+		"update_cost", figure(result, UPDATE, speedup),
 		"verified", result->verified));
 	/* clang-format on */
 }
@@ -126,8 +153,11 @@ static void print_heading(const struct sum_spec *spec)
 {
 	printf("sum of %d x %s, %s kernels, one thread\n", spec->inputs, dtype_name(spec->dtype),
 	       kvi_isa_name(kvi_sum_isa(spec->kernels)));
-	printf("%10s %9s %9s %10s %10s %8s", "size", "p50", "p99", "bandwidth", "bare read",
-	       "vs read");
+	printf("%10s %9s %9s %10s", "size", "p50", "p99", "bandwidth");
+	if (spec->update)
+		printf(" %10s %8s", spec->update, "cost");
+	else
+		printf(" %10s %8s", "bare read", "vs read");
 	if (spec->saxpy)
 		printf(" %10s %8s", "copy+saxpy", "vs saxpy");
 	printf(" %9s\n", "verified");
@@ -135,11 +165,16 @@ static void print_heading(const struct sum_spec *spec)
 
 static void print_row(const struct result *result)
 {
-	printf("%10s %9s %9s %10s %10s %7.2fx", format_size(result->spec.size).text,
+	printf("%10s %9s %9s %10s", format_size(result->spec.size).text,
 	       format_time(result->times[KERNELS].median).text,
 	       format_time(result->times[KERNELS].p99).text,
-	       format_rate(bandwidth(result, KERNELS)).text,
-	       format_rate(bandwidth(result, READ)).text, speedup(result, READ));
+	       format_rate(bandwidth(result, KERNELS)).text);
+	if (result->spec.update)
+		printf(" %10s %7.2fx", format_time(result->times[UPDATE].median).text,
+		       speedup(result, UPDATE));
+	else
+		printf(" %10s %7.2fx", format_rate(bandwidth(result, READ)).text,
+		       speedup(result, READ));
 	if (result->spec.saxpy)
 		printf(" %10s %7.2fx", format_time(result->times[SAXPY].median).text,
 		       speedup(result, SAXPY));
@@ -166,7 +201,7 @@ static int run_size(const struct settings *settings, uint64_t size)
 	else
 		print_row(&result);
 	return result.verified ? status
-			       : kvi_fail(-EDOM, "wrong sum at %s", format_size(size).text);
+			       : kvi_fail(-EDOM, "wrong result at %s", format_size(size).text);
 }
 
 static int run_sizes(const struct settings *settings)
@@ -220,6 +255,29 @@ static int parse_isa(const char *text, const struct sum_kernels **kernels)
 			text);
 }
 
+static int parse_update(const char *text, struct sum_spec *spec)
+{
+	static const struct {
+		const char *name;
+		struct kvl_updater updater;
+	} updates[] = {
+		{"sgd", {.kind = KVL_UPDATE_SGD, .learning_rate = 0.01}},
+		{"momentum", {.kind = KVL_UPDATE_SGD, .learning_rate = 0.01, .momentum = 0.9}},
+		{"adam", {.kind = KVL_UPDATE_ADAM, .learning_rate = 0.01}},
+		{"adamw", {.kind = KVL_UPDATE_ADAMW, .learning_rate = 0.01, .weight_decay = 0.01}},
+		{"adagrad", {.kind = KVL_UPDATE_ADAGRAD, .learning_rate = 0.01}},
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(updates); i++) {
+		if (strcasecmp(text, updates[i].name) == 0) {
+			spec->update = updates[i].name;
+			return kvi_rule_make(&updates[i].updater, KVL_F32, &spec->rule);
+		}
+	}
+	return kvi_fail(-EINVAL, "--update takes sgd, momentum, adam, adamw or adagrad, not '%s'",
+			text);
+}
+
 static int parse_flag(int flag, const char *word, struct settings *settings)
 {
 	switch (flag) {
@@ -233,6 +291,8 @@ static int parse_flag(int flag, const char *word, struct settings *settings)
 		return parse_dtype(optarg, &settings->spec.dtype);
 	case 'i':
 		return parse_isa(optarg, &settings->spec.kernels);
+	case 'u':
+		return parse_update(optarg, &settings->spec);
 	case 'j':
 		settings->json = true;
 		return 0;
@@ -249,10 +309,15 @@ static int parse_flag(int flag, const char *word, struct settings *settings)
 static int parse_arguments(int argc, char **argv, struct settings *settings)
 {
 	static const struct option flags[] = {
-		{"inputs", required_argument, NULL, 'n'}, {"rounds", required_argument, NULL, 'r'},
-		{"size", required_argument, NULL, 's'},   {"dtype", required_argument, NULL, 'd'},
-		{"isa", required_argument, NULL, 'i'},    {"json", no_argument, NULL, 'j'},
-		{"help", no_argument, NULL, 'h'},         {0},
+		{"inputs", required_argument, NULL, 'n'},
+		{"rounds", required_argument, NULL, 'r'},
+		{"size", required_argument, NULL, 's'},
+		{"dtype", required_argument, NULL, 'd'},
+		{"isa", required_argument, NULL, 'i'},
+		{"json", no_argument, NULL, 'j'},
+		{"update", required_argument, NULL, 'u'},
+		{"help", no_argument, NULL, 'h'},
+		{0},
 	};
 	int status = kvi_sum_select(ISA_AUTO, &settings->spec.kernels);
 
@@ -267,6 +332,8 @@ static int parse_arguments(int argc, char **argv, struct settings *settings)
 	if (!status && settings->spec.size % dtype_size(settings->spec.dtype))
 		return kvi_fail(-EINVAL, "--size %" PRIu64 " is not a whole number of %s elements",
 				settings->spec.size, dtype_name(settings->spec.dtype));
+	if (!status && settings->spec.update)
+		return kvi_rule_check(&settings->spec.rule, settings->spec.dtype);
 	return status;
 }
 
@@ -283,7 +350,7 @@ int bench_sum(int argc, char **argv)
 		fputs(usage, stdout);
 		return EXIT_SUCCESS;
 	}
-	if (settings.spec.dtype == KVL_F32) {
+	if (settings.spec.dtype == KVL_F32 && !settings.spec.update) {
 		settings.spec.saxpy = load_saxpy();
 		if (!settings.spec.saxpy)
 			fprintf(stderr, "kvlane-bench sum: %s\n", kvl_error());

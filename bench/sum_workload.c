@@ -1,6 +1,7 @@
 #include "sum_workload.h"
 
 #include <dlfcn.h>
+#include <math.h>
 #include <unistd.h>
 
 #include "base/dtype.h"
@@ -52,6 +53,15 @@ static void store_integer(uint32_t dtype, void *array, size_t index, int value)
 	}
 }
 
+static int sum_value(const struct sum_spec *spec, size_t index)
+{
+	int sum = 0;
+
+	for (int input = 0; input < spec->inputs; input++)
+		sum += input_value(input, index);
+	return sum;
+}
+
 static size_t period_bytes(const struct sum_workload *work)
 {
 	return min_u64(PERIOD * dtype_size(work->spec.dtype), work->spec.size);
@@ -82,20 +92,65 @@ static bool holds_the_sum(const struct sum_workload *work, const char *output)
 			int32_t i32;
 			int64_t i64;
 		} expected;
-		int sum = 0;
 
-		for (int input = 0; input < work->spec.inputs; input++)
-			sum += input_value(input, i);
-		store_integer(dtype, &expected, 0, sum);
+		store_integer(dtype, &expected, 0, sum_value(&work->spec, i));
 		if (memcmp(output + i * dtype_size(dtype), &expected, dtype_size(dtype)) != 0)
 			return false;
 	}
 	return memcmp(output, output + period, work->spec.size - period) == 0;
 }
 
-bool sum_workload_verify(const struct sum_workload *work)
+/* States have the type that sums are carried in. */
+static size_t state_bytes(const struct sum_spec *spec, size_t value_bytes)
 {
-	return holds_the_sum(work, work->output) &&
+	return value_bytes / dtype_size(spec->dtype) * kvi_sum_carry_size(spec->dtype, false);
+}
+
+static void restart_training(struct sum_workload *work)
+{
+	work->steps = 0;
+	memset(work->weights, 0, work->spec.size);
+	for (unsigned i = 0; i < kvi_rule_states(&work->spec.rule); i++)
+		memset(work->state[i], 0, state_bytes(&work->spec, work->spec.size));
+}
+
+/* After two steps from zero with one gradient, in units of the learning rate. */
+static double expected_descent(const struct rule *rule, int gradient)
+{
+	int sign = (gradient > 0) - (gradient < 0);
+
+	if (rule->kind == KVL_UPDATE_SGD)
+		return (2 + rule->momentum) * gradient;
+	if (rule->kind == KVL_UPDATE_ADAGRAD)
+		return (1 + M_SQRT1_2) * sign;
+	return (2 - rule->learning_rate * rule->weight_decay) * sign;
+}
+
+/* The timed steps are too many to follow, so it takes two afresh: the second needs the state. */
+static bool updates_rightly(struct sum_workload *work)
+{
+	const struct sum_spec *spec = &work->spec;
+	size_t period = period_bytes(work), count = period / dtype_size(spec->dtype);
+	double tolerance = dtype_size(spec->dtype) == 2 ? 1e-2 : 1e-5;
+	float weights[PERIOD];
+
+	restart_training(work);
+	sum_and_update(work);
+	sum_and_update(work);
+	kvi_sum_convert(spec->kernels, weights, KVL_F32, work->weights, spec->dtype, count);
+	for (size_t i = 0; i < count; i++) {
+		double expected = -spec->rule.learning_rate *
+				  expected_descent(&spec->rule, sum_value(spec, i));
+
+		if (!(fabs(weights[i] - expected) <= tolerance * fabs(expected)))
+			return false;
+	}
+	return memcmp(work->weights, work->weights + period, spec->size - period) == 0;
+}
+
+bool sum_workload_verify(struct sum_workload *work)
+{
+	return holds_the_sum(work, work->output) && (!work->spec.update || updates_rightly(work)) &&
 	       (!work->spec.saxpy || holds_the_sum(work, work->saxpy_output));
 }
 
@@ -107,6 +162,9 @@ void sum_workload_close(struct sum_workload *work)
 	free(work->output);
 	free(work->saxpy_output);
 	free(work->carry);
+	free(work->weights);
+	for (unsigned i = 0; i < MAX_STATES; i++)
+		free(work->state[i]);
 }
 
 /* Touched, so that no round pays for page faults, and unlike any sum. */
@@ -117,14 +175,30 @@ static char *allocate(size_t bytes)
 	return buffer ? memset(buffer, 0x7f, round_up(bytes, CACHE_LINE)) : NULL;
 }
 
+static int open_training(struct sum_workload *work)
+{
+	work->weights = allocate(work->spec.size);
+	if (!work->weights)
+		return kvi_fail_memory("the weights");
+	for (unsigned i = 0; i < kvi_rule_states(&work->spec.rule); i++) {
+		work->state[i] = allocate(state_bytes(&work->spec, work->spec.size));
+		if (!work->state[i])
+			return kvi_fail_memory("the updater's state");
+	}
+	restart_training(work);
+	return 0;
+}
+
 int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
 {
 	int inputs = spec->inputs;
+	uint64_t bytes = (inputs + 2) * spec->size;
 
+	if (spec->update)
+		bytes += spec->size + kvi_rule_states(&spec->rule) * state_bytes(spec, spec->size);
 	*work = (struct sum_workload){.spec = *spec};
 	/* Allocation would succeed, and the system would then kill a process. */
-	if ((inputs + 2) * work->spec.size >
-	    (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
+	if (bytes > (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
 		return kvi_fail(-ENOMEM, "%d inputs of %s don't fit in this machine's memory",
 				inputs, format_size(work->spec.size).text);
 	work->inputs = calloc(inputs, sizeof(*work->inputs));
@@ -139,29 +213,53 @@ int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
 			return kvi_fail_memory("the inputs");
 		fill_input(work, i);
 	}
-	return 0;
+	return spec->update ? open_training(work) : 0;
 }
 
 /* ---- What is timed -------------------------------------------------------------------------- */
 
-void sum_with_kernels(const struct sum_workload *work)
+/* Sums the chunk at byte `at` into the one output of `pass`. */
+static void sum_chunk(const struct sum_workload *work, size_t at, struct sum_pass *pass)
 {
 	const struct sum_spec *spec = &work->spec;
-	struct sum_pass pass = {.dtype = spec->dtype,
+
+	pass->count = min_u64(CHUNK_BYTES, spec->size - at) / dtype_size(spec->dtype);
+	for (int first = 0; first < spec->inputs; first += SUM_MAX_INPUTS) {
+		pass->input_count = min_u64(SUM_MAX_INPUTS, spec->inputs - first);
+		for (unsigned i = 0; i < pass->input_count; i++)
+			pass->inputs[i] = work->inputs[first + i] + at;
+		pass->resume = first > 0;
+		pass->output_count = first + SUM_MAX_INPUTS >= spec->inputs;
+		kvi_sum_run(spec->kernels, pass);
+	}
+}
+
+void sum_with_kernels(struct sum_workload *work)
+{
+	struct sum_pass pass = {.dtype = work->spec.dtype,
 				.carry = work->carry,
 				.streaming = work->spec.size >= STREAMING_MIN_BYTES};
 
 	for (size_t at = 0; at < work->spec.size; at += CHUNK_BYTES) {
-		pass.count = min_u64(CHUNK_BYTES, work->spec.size - at) / dtype_size(pass.dtype);
 		pass.outputs[0] = work->output + at;
-		for (int first = 0; first < spec->inputs; first += SUM_MAX_INPUTS) {
-			pass.input_count = min_u64(SUM_MAX_INPUTS, spec->inputs - first);
-			for (unsigned i = 0; i < pass.input_count; i++)
-				pass.inputs[i] = work->inputs[first + i] + at;
-			pass.resume = first > 0;
-			pass.output_count = first + SUM_MAX_INPUTS >= spec->inputs;
-			kvi_sum_run(spec->kernels, &pass);
-		}
+		sum_chunk(work, at, &pass);
+	}
+}
+
+/* As a lane does it: in place, with the coefficients prepared for each chunk. */
+void sum_and_update(struct sum_workload *work)
+{
+	const struct sum_spec *spec = &work->spec;
+	struct update update;
+	struct sum_pass pass = {.dtype = spec->dtype, .carry = work->carry, .update = &update};
+
+	work->steps++;
+	for (size_t at = 0; at < spec->size; at += CHUNK_BYTES) {
+		kvi_update_prepare(&spec->rule, work->steps, &update);
+		pass.base = pass.outputs[0] = work->weights + at;
+		for (unsigned i = 0; i < MAX_STATES && work->state[i]; i++)
+			pass.state[i] = work->state[i] + state_bytes(spec, at);
+		sum_chunk(work, at, &pass);
 	}
 }
 
@@ -169,7 +267,7 @@ void sum_with_kernels(const struct sum_workload *work)
  * One load brings a whole line to the core, so from memory no instruction set can do better. It
  * reads inputs side by side, as a pass does: a core fetches several streams faster than one.
  */
-void read_inputs(const struct sum_workload *work)
+void read_inputs(struct sum_workload *work)
 {
 	int inputs = work->spec.inputs;
 
@@ -183,7 +281,7 @@ void read_inputs(const struct sum_workload *work)
 	}
 }
 
-void sum_with_saxpy(const struct sum_workload *work)
+void sum_with_saxpy(struct sum_workload *work)
 {
 	memcpy(work->saxpy_output, work->inputs[0], work->spec.size);
 	for (int i = 1; i < work->spec.inputs; i++)
