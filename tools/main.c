@@ -7,6 +7,7 @@ static const char usage[] =
 	"  run        start a job on this machine\n"
 	"  scheduler  be the scheduler of a job that is started some other way\n"
 	"  server     be one of its servers\n"
+	"  export     merge a checkpoint into one safetensors file\n"
 	"\n"
 	"Examples:\n"
 	"  kvlane run -n 4 -s 1 ./train --epochs 3\n"
@@ -19,6 +20,7 @@ int main(int argc, char **argv)
 		{"run", command_run},
 		{"scheduler", command_serve},
 		{"server", command_serve},
+		{"export", command_export},
 		{0},
 	};
 

@@ -23,6 +23,7 @@ launcher_dep = declare_dependency(
 kvlane_exe = executable(
   'kvlane',
   files('command_run.c', 'command_serve.c', 'main.c'),
+  files('export.c', 'export_command.c', 'export_table.c'),
   dependencies: launcher_dep,
   install: true,
 )

@@ -1,0 +1,21 @@
+checkpoint_support = static_library(
+  'checkpoint-support',
+  files('model.c', 'scratch.c'),
+  dependencies: [cmocka_dep, internal_dep],
+)
+
+foreach name : ['round_trip', 'damage', 'generations', 'export']
+  test(
+    'checkpoint-' + name,
+    executable(
+      'test_' + name,
+      'test_' + name + '.c',
+      link_with: checkpoint_support,
+      dependencies: [cmocka_dep, internal_dep],
+    ),
+    args: name == 'export' ? [kvlane_exe] : [],
+    env: tap_env,
+    protocol: 'tap',
+    timeout: 300,
+  )
+endforeach

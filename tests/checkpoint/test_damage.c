@@ -1,0 +1,223 @@
+/* A checkpoint that isn't as it was written is refused, and the message names the file. */
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "checkpoint/io.h"
+#include "model.h"
+
+#define NEWEST "run/checkpoint-000002/"
+#define MANIFEST NEWEST "manifest.json"
+#define SERVER_0 NEWEST "server-0.safetensors"
+
+static const char *const files[] = {MANIFEST, SERVER_0, NEWEST "server-1.safetensors",
+				    NEWEST "blob.bin"};
+
+static void save_twice(void)
+{
+	assert_ok(model_save(small_model(), "run", 1, 1));
+	assert_ok(model_save(small_model(), "run", 2, 1));
+}
+
+static void assert_refused(const char *file)
+{
+	assert_fails(load_status("run"), -EBADMSG, file);
+	assert_non_null(strstr(kvl_error(), "load run/checkpoint-000001"));
+}
+
+static void any_flipped_byte(void **state)
+{
+	(void)state;
+	save_twice();
+	for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
+		for (size_t offset = file_size(files[i]); offset--;) {
+			flip_byte(files[i], offset, 1 << offset % 8);
+			assert_refused(files[i]);
+			flip_byte(files[i], offset, 1 << offset % 8);
+		}
+	}
+	assert_holds("run", small_model());
+}
+
+static void any_other_length(void **state)
+{
+	(void)state;
+	save_twice();
+	for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
+		struct bytes whole = read_file(files[i]);
+
+		for (size_t size = whole.size + 2; size--;) {
+			assert_int_equal(truncate(files[i], (off_t)size), 0);
+			if (size != whole.size)
+				assert_refused(files[i]);
+		}
+		write_file(files[i], whole.data, whole.size);
+		free(whole.data);
+	}
+	assert_holds("run", small_model());
+}
+
+static void a_file_that_is_missing_or_a_fifo(void **state)
+{
+	(void)state;
+	save_twice();
+	for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
+		assert_int_equal(rename(files[i], "aside"), 0);
+		assert_refused(files[i]);
+		assert_int_equal(mkfifo(files[i], 0600), 0);
+		assert_refused(files[i]);
+		assert_holds("run/checkpoint-000001/", small_model());
+		assert_int_equal(rename("aside", files[i]), 0);
+	}
+}
+
+static void verifiers_share_the_files(void **state)
+{
+	struct checkpoint *checkpoint;
+
+	(void)state;
+	save_twice();
+	assert_ok(kvi_checkpoint_open("run", &checkpoint));
+	for (size_t i = 1; i < ARRAY_SIZE(files); i++) {
+		flip_byte(files[i], file_size(files[i]) - 1, 1);
+		for (unsigned parts = 1; parts <= 4; parts++) {
+			int sum = 0;
+
+			for (unsigned part = 0; part < parts; part++)
+				sum += kvi_checkpoint_verify(checkpoint, part, parts);
+			assert_fails(sum, -EBADMSG, files[i]);
+		}
+		flip_byte(files[i], file_size(files[i]) - 1, 1);
+	}
+	kvi_checkpoint_close(checkpoint);
+}
+
+struct edit {
+	const char *from, *to, *complaint;
+};
+
+/* Edits the manifest, and gives it the right checksum, as docs/checkpoints.md defines that. */
+static void forge_manifest(const char *original, struct edit edit)
+{
+	const char *body = strchr(original, '\n') + 1;
+	const char *at = strstr(body, edit.from);
+	char forged[4096], sealed[4352];
+
+	assert_non_null(at);
+	snprintf(forged, sizeof(forged), "%.*s%s%s", (int)(at - body), body, edit.to,
+		 at + strlen(edit.from));
+	snprintf(sealed, sizeof(sealed), "{\"blake2b\":\"%s\",\n%s",
+		 kvi_checksum_of(forged, strlen(forged)).hex, forged);
+	write_file(MANIFEST, sealed, strlen(sealed));
+}
+
+static void a_bad_manifest_with_the_right_checksum(void **state)
+{
+	static const struct edit edits[] = {
+		{"kvlane-checkpoint", "other", "its format"},
+		{"\"version\":1", "\"version\":0", "its version"},
+		{"\"version\":1", "\"version\":\"2\"", "its version"},
+		{"\"files\"", "\"flies\"", "\"files\" is missing"},
+		{"server-0.safetensors", "../checkpoint-000001/server-0.safetensors", "not a file"},
+		{"server-1.safetensors", "server-0.safetensors", "in place of server-1"},
+		{"blob.bin", "server-2.safetensors", "then blob.bin"},
+		{"\"bytes\":4,", "\"bytes\":-4,", "bad size"},
+		{"\"blake2b\":\"", "\"blake2b\":\"0", "bad size or checksum"},
+		{"\"name\":\"t\"", "\"name\":\"w\"", "repeated or out of order"},
+		{"\"name\":\"t\"", "\"name\":\"\"", "printable"},
+		{"\"name\":\"t\"", "\"name\":\"\\u001b[2J\"", "key \"?[2J\""},
+		{"\"name\":\"t\"", "\"name\":\"t\",\"name\":\"u\"", "duplicate"},
+		{"\"name\":\"t\"", "\"name\":\"t\",\"colour\":1", "colour"},
+		{"f16", "f8", "dtype"},
+		{"\"count\":2", "\"count\":0", "count"},
+		{"\"count\":2", "\"count\":4611686018427387906", "count"},
+		{"\"count\":6", "\"count\":7", "gap at element 6"},
+		{"\"seed\":\"9\"", "\"seed\":\"18446744073709551616\"", "seed"},
+		{"\"seed\":\"9\"", "\"seed\":\"-1\"", "seed"},
+		{"\"init_range\":0.0", "\"init_range\":-1", "init_range"},
+		{"\"step\":4", "\"step\":-4", "step"},
+		{"sgd", "lion", "\"lion\" is unknown"},
+		{"sgd", "custom", "custom updater's name"},
+		{"sgd", "adam", "adam has no momentum"},
+		{"momentum", "inertia", "inertia"},
+		{"0.5", "-0.5", "momentum is -0.5"},
+		{"\"server\":1", "\"server\":2", "server 2 has no file"},
+		{"\"server\":1", "\"server\":4294967297", "bad server"},
+		{"\"first\":\"3\"", "\"first\":\"2\"", "overlap"},
+		{"\"first\":\"3\"", "\"first\":\"18446744073709551615\"", "can't have"},
+		{"\"units\":1,", "\"units\":4611686018427387905,", "can't have"},
+		{"\"units\":1,", "\"units\":-1,", "can't have"},
+		{"\"value\",\"ids\"", "\"value\"", "wrong planes"},
+		{"\"value\",\"ids\"", "\"value\",\"ids\",\"ids\"", "repeated plane"},
+		{"\"value\",\"ids\"", "\"value\",\"master\",\"ids\"", "only some"},
+		{"\"value\",\"state0\"", "\"value\",\"master\"", "wrong planes"},
+		{"\n]}\n", "\n]}\n{}", "follows"},
+		{"\n]}\n", "\n]", "lacks a '}'"},
+	};
+
+	(void)state;
+	save_twice();
+
+	struct bytes original = read_file(MANIFEST);
+
+	for (size_t i = 0; i < ARRAY_SIZE(edits); i++) {
+		forge_manifest(original.data, edits[i]);
+		assert_fails(load_status("run"), -EBADMSG, edits[i].complaint);
+		assert_refused(MANIFEST);
+	}
+	forge_manifest(original.data, (struct edit){"\"keys\":[", " \"keys\" : [ ", NULL});
+	assert_holds("run", small_model());
+	free(original.data);
+}
+
+static void a_manifest_that_contradicts_a_header(void **state)
+{
+	static const struct edit edits[] = {
+		{"f16", "bf16", "another type or shape"},
+		{"\"name\":\"w\"", "\"name\":\"x\"", "not in the manifest"},
+		{"\"units\":1,", "\"units\":2,", "length doesn't fit"},
+		{"\"units\":1,", "\"units\":36028797018963968,", "length doesn't fit"},
+		{"state0", "state1", "not in the manifest"},
+	};
+
+	(void)state;
+	save_twice();
+
+	struct bytes original = read_file(MANIFEST);
+
+	for (size_t i = 0; i < ARRAY_SIZE(edits); i++) {
+		forge_manifest(original.data, edits[i]);
+		assert_fails(load_status("run"), -EBADMSG, edits[i].complaint);
+		assert_refused(".safetensors is damaged");
+	}
+	free(original.data);
+}
+
+static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
+{
+	(void)state;
+	save_twice();
+
+	struct bytes original = read_file(MANIFEST);
+
+	forge_manifest(original.data,
+		       (struct edit){"\"version\":1", "\"version\":2,\"novelty\":[]", NULL});
+	free(original.data);
+	assert_fails(load_status("run"), -ENOTSUP, MANIFEST ": it has format version 2");
+	assert_ok(model_save(small_model(), "run", 1, 1));
+	assert_listing("run", "checkpoint-000001 checkpoint-000002 checkpoint-000003");
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		scratch_test(any_flipped_byte),
+		scratch_test(any_other_length),
+		scratch_test(a_file_that_is_missing_or_a_fifo),
+		scratch_test(verifiers_share_the_files),
+		scratch_test(a_bad_manifest_with_the_right_checksum),
+		scratch_test(a_manifest_that_contradicts_a_header),
+		scratch_test(a_later_version_is_neither_loaded_nor_taken_for_damage),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,297 @@
+/* Runs the kvlane command that argv[1] names, and reads what it wrote without the library. */
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "model.h"
+
+static char *kvlane;
+
+#define assert_export(status, part, ...)                                                           \
+	check_command(RLIM_INFINITY, status, part, (char *[]){kvlane, "export", __VA_ARGS__, NULL})
+
+static void check_command(rlim_t file_limit, int status, const char *part, char **argv)
+{
+	pid_t child = fork();
+	int ending;
+
+	if (child == 0) {
+		int log = open(".log", O_WRONLY | O_CREAT | O_TRUNC, 0666);
+
+		dup2(log, STDOUT_FILENO);
+		dup2(log, STDERR_FILENO);
+		setrlimit(RLIMIT_FSIZE, &(struct rlimit){file_limit, file_limit});
+		execv(kvlane, argv);
+		_exit(127);
+	}
+	assert_int_equal(waitpid(child, &ending, 0), child);
+
+	struct bytes log = read_file(".log");
+
+	kvi_error_set("%s", log.data);
+	free(log.data);
+	assert_fails(WIFEXITED(ending) ? WEXITSTATUS(ending) : -1, status, part);
+}
+
+struct exported {
+	struct bytes file;
+	json_t *header;
+	size_t data_start;
+};
+
+static struct exported load(const char *path)
+{
+	struct exported exported = {.file = read_file(path)};
+	uint64_t length;
+
+	memcpy(&length, exported.file.data, sizeof(length));
+	exported.header = json_loadb(exported.file.data + sizeof(length), length,
+				     JSON_REJECT_DUPLICATES, NULL);
+	exported.data_start = sizeof(length) + length;
+	assert_non_null(exported.header);
+	return exported;
+}
+
+static void unload(struct exported exported)
+{
+	json_decref(exported.header);
+	free(exported.file.data);
+}
+
+static const char *array_data(struct exported exported, const char *name, size_t bytes)
+{
+	json_int_t start, end;
+	const char *dtype;
+
+	assert_int_equal(json_unpack(exported.header, "{s:{s:s, s:[II]}}", name, "dtype", &dtype,
+				     "data_offsets", &start, &end),
+			 0);
+
+	size_t bits = strtoul(dtype + strcspn(dtype, "123456789"), NULL, 10);
+
+	assert_int_equal(end - start, bytes);
+	assert_int_equal((exported.data_start + start) * 8 % bits, 0);
+	assert_true(exported.data_start + end <= exported.file.size);
+	return exported.file.data + exported.data_start + start;
+}
+
+/* Returns the array's size. */
+static size_t check_plane(struct exported exported, const struct model_key *key, enum plane plane)
+{
+	static const char *const suffixes[] = {"", ":master", ":state0", ":state1", ":ids"};
+	size_t unit_bytes = plane_unit_bytes(&key->spec, plane);
+	size_t bytes = model_units(key) * unit_bytes;
+	char name[300], *wanted = zalloc(bytes);
+
+	snprintf(name, sizeof(name), "%s%s", key->spec.name, suffixes[plane]);
+	for (uint64_t unit = 0; unit < model_units(key); unit++)
+		model_fill(key, plane, unit, wanted + unit * unit_bytes);
+	assert_int_equal(memcmp(array_data(exported, name, bytes), wanted, bytes), 0);
+	free(wanted);
+	return bytes;
+}
+
+static void assert_exported(const char *path, struct model model, unsigned left_out)
+{
+	struct exported exported = load(path);
+	size_t bytes = strlen(model.blob);
+
+	assert_memory_equal(array_data(exported, "__blob__", bytes), model.blob, bytes);
+	for (size_t i = 0; i < model.count; i++)
+		for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
+			if (has_plane(model_planes(&model.keys[i]) & ~left_out, plane))
+				bytes += check_plane(exported, &model.keys[i], plane);
+	assert_int_equal(exported.data_start + bytes, exported.file.size);
+	unload(exported);
+}
+
+static void values_and_state(void **state)
+{
+	(void)state;
+	assert_ok(model_save(varied_model(), "run", 3, 2));
+	assert_export(0, "10 keys from run/checkpoint-000001", "run", "out");
+	assert_exported("out", varied_model(), 0);
+	assert_export(0, "", "run/checkpoint-000001", "./out", "--values-only");
+	assert_exported("out", varied_model(), MASTER | STATES);
+	assert_listing(".", "out run");
+}
+
+static void types_shapes_and_metadata(void **state)
+{
+	static const char *const parts[] = {
+		"\"half\":{\"dtype\":\"F16\",\"shape\":[101],",
+		"\"double:state1\":{\"dtype\":\"F64\",\"shape\":[50],",
+		"\"counts:state0\":{\"dtype\":\"F32\",\"shape\":[33],",
+		"\"rows\":{\"dtype\":\"BF16\",\"shape\":[200,3],",
+		"\"rows:master\":{\"dtype\":\"F32\",\"shape\":[200,3],",
+		"\"rows:ids\":{\"dtype\":\"U64\",\"shape\":[200],",
+		"\"no rows\":{\"dtype\":\"F32\",\"shape\":[0,4],",
+		"\"half:step\":\"5\"",
+		"\"half:updater\":\"{\\\"kind\\\":\\\"sgd\\\",",
+		"\"rows:seed\":\"18446744073709551614\"",
+		"\"rows:init_range\":\"0.01\"",
+	};
+
+	(void)state;
+	assert_ok(model_save(varied_model(), "run", 2, 1));
+	assert_export(0, "", "run", "out");
+
+	struct bytes file = read_file("out");
+
+	for (size_t i = 0; i < ARRAY_SIZE(parts); i++)
+		if (!strstr(file.data + sizeof(uint64_t), parts[i]))
+			fail_msg("the header lacks %s", parts[i]);
+	free(file.data);
+}
+
+static void the_same_bytes_from_any_sharding(void **state)
+{
+	(void)state;
+	assert_ok(model_save(varied_model(), "run", 1, 1));
+	assert_export(0, "", "run", "first");
+
+	struct bytes first = read_file("first");
+
+	for (unsigned servers = 2; servers <= 11; servers += 3) {
+		assert_ok(model_save(varied_model(), "run", servers, 3));
+		assert_export(0, "", "run", "other");
+
+		struct bytes other = read_file("other");
+
+		assert_int_equal(other.size, first.size);
+		assert_memory_equal(other.data, first.data, first.size);
+		free(other.data);
+	}
+	free(first.data);
+}
+
+static void keys_larger_than_the_buffers(void **state)
+{
+	static const struct model_key keys[] = {
+		{.spec = {.name = "long", .dtype = KVL_F64, .count = 300001}},
+		{{.name = "tall", .flags = KVL_KEY_TABLE, .dtype = KVL_U8, .count = 33},
+		 .rows = 280000},
+		{{.name = "wide", .flags = KVL_KEY_TABLE, .dtype = KVL_F32, .count = 300000},
+		 .rows = 3},
+	};
+
+	(void)state;
+	assert_ok(model_save(MODEL(keys, "blob"), "run", 2, 1));
+	assert_export(0, "", "run", "out");
+	assert_exported("out", MODEL(keys, "blob"), 0);
+}
+
+/* Two shards of a table with a row each, of which only the first has state. */
+static void save_rows(uint64_t first_id, uint64_t second_id)
+{
+	const struct spec spec = {.name = "t", .flags = KVL_KEY_TABLE, .dtype = KVL_U8, .count = 1};
+	const struct rule rule = {.kind = KVL_UPDATE_ADD};
+	const unsigned planes = 1U << PLANE_VALUE | 1U << PLANE_IDS;
+	const struct shard shards[] = {
+		{&spec,
+		 &rule,
+		 0,
+		 true,
+		 0,
+		 1,
+		 planes | STATE0,
+		 {"a", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &first_id}},
+		{&spec, &rule, 0, true, 1, 1, planes, {"b", [PLANE_IDS] = &second_id}},
+	};
+	struct save save = {0};
+
+	assert_ok(kvi_checkpoint_begin("run", &save.draft));
+	assert_ok(save_shards(&save, shards, ARRAY_SIZE(shards)));
+	assert_ok(save_commit(&save, NULL));
+	save_free(&save);
+}
+
+static void missing_state_is_zeros(void **state)
+{
+	const float wanted[] = {0, 2.5F};
+
+	(void)state;
+	save_rows(8, 7);
+	assert_export(0, "", "run", "out");
+
+	struct exported exported = load("out");
+
+	assert_memory_equal(array_data(exported, "t", 2), "ba", 2);
+	assert_memory_equal(array_data(exported, "t:state0", sizeof(wanted)), wanted,
+			    sizeof(wanted));
+	assert_null(json_object_get(exported.header, "__blob__"));
+	unload(exported);
+}
+
+static void names_that_clash(void **state)
+{
+	static const char *const names[] = {"__metadata__", "__blob__", "t:ids", "t:state0"};
+	struct model_key keys[] = {
+		{{.name = "t", .flags = KVL_KEY_TABLE, .dtype = KVL_F32, .count = 1},
+		 .rows = 1,
+		 .extra_planes = STATE0},
+		{.spec = {.dtype = KVL_F32, .count = 1}},
+	};
+
+	(void)state;
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+		kvi_text_copy(keys[1].spec.name, sizeof(keys[1].spec.name), names[i]);
+		assert_ok(model_save(MODEL(keys, "blob"), "run", 1, 1));
+		assert_export(1, names[i], "run", "out");
+		assert_listing(".", "run");
+	}
+	assert_export(0, "", "--values-only", "run", "out");
+	assert_exported("out", MODEL(keys, "blob"), STATES);
+}
+
+static void a_failure_leaves_the_old_file(void **state)
+{
+	(void)state;
+	assert_ok(model_save(varied_model(), "run", 2, 1));
+	assert_export(0, "", "run", "out");
+	check_command(file_size("out") - 1, 1, "ulimit -f",
+		      (char *[]){kvlane, "export", "run", "out", NULL});
+	flip_byte("run/checkpoint-000001/blob.bin", 0, 1);
+	assert_export(1, "blob.bin is damaged", "run", "out");
+	save_rows(7, 7);
+	assert_export(1, "the id 7 twice", "run", "out");
+	assert_exported("out", varied_model(), 0);
+	assert_listing(".", "out run");
+}
+
+static void bad_arguments(void **state)
+{
+	(void)state;
+	assert_export(0, "Examples:", "--help");
+	assert_export(2, "the file to write", "run");
+	assert_export(2, "unexpected argument 'more'", "run", "out", "more");
+	assert_export(2, "unknown flag --all", "--all", "run", "out");
+	assert_export(1, "no checkpoint in -run", "--", "-run", "out");
+	assert_ok(model_save(small_model(), "run", 1, 1));
+	assert_export(1, "not a regular file", "run", "run/");
+	assert_export(1, "can't open the folder absent", "run", "absent/out");
+	assert_export(1, "inside the checkpoint", "run", "run/checkpoint-000001/blob.bin");
+	assert_holds("run", small_model());
+}
+
+int main(int argc, char **argv)
+{
+	const struct CMUnitTest tests[] = {
+		scratch_test(values_and_state),
+		scratch_test(types_shapes_and_metadata),
+		scratch_test(the_same_bytes_from_any_sharding),
+		scratch_test(keys_larger_than_the_buffers),
+		scratch_test(missing_state_is_zeros),
+		scratch_test(names_that_clash),
+		scratch_test(a_failure_leaves_the_old_file),
+		scratch_test(bad_arguments),
+	};
+
+	kvlane = argc == 2 ? realpath(argv[1], NULL) : NULL;
+	if (!kvlane) {
+		fputs("Usage: test_export PATH-OF-KVLANE\n", stderr);
+		return 2;
+	}
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,271 @@
+#include "export.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "checkpoint/safetensors.h"
+
+#define BLOB_ARRAY "__blob__"
+
+static struct array_name name_with(const struct saved_key *key, const char *suffix)
+{
+	struct array_name name;
+
+	snprintf(name.text, sizeof(name.text), "%s%s%s", key->spec.name, *suffix ? ":" : "",
+		 suffix);
+	return name;
+}
+
+static struct array_name name_of(const struct saved_key *key, enum plane plane)
+{
+	return name_with(key, plane == PLANE_VALUE ? "" : kvi_plane_name(plane));
+}
+
+static struct merged_key merge_shards(const struct saved_key *saved, bool values_only)
+{
+	unsigned values =
+		1U << PLANE_VALUE | (saved->spec.flags & KVL_KEY_TABLE ? 1U << PLANE_IDS : 0);
+	struct merged_key key = {.saved = saved, .planes = values};
+
+	for (size_t i = 0; i < saved->shard_count; i++) {
+		key.units += saved->shards[i].units;
+		/* Whether there are empty shards depends on the sharding, so they have no say. */
+		if (saved->shards[i].units && !values_only)
+			key.planes |= saved->shards[i].planes;
+	}
+	return key;
+}
+
+static int check_name_free(const struct checkpoint *checkpoint, const char *name, const char *use)
+{
+	if (!kvi_saved_key_find(checkpoint, name))
+		return 0;
+	return kvi_fail(-EEXIST,
+			"can't export %s: the name of the key \"%s\" is needed for %s; declare the "
+			"key under another name",
+			checkpoint->path, name, use);
+}
+
+/* Suffixes differ, so a name that we make can clash only with a key's own. */
+static int check_names(const struct checkpoint *checkpoint, const struct merged_key *keys)
+{
+	int status = check_name_free(checkpoint, METADATA_NAME, "the file's metadata");
+
+	if (!status && checkpoint->blob_bytes)
+		status = check_name_free(checkpoint, BLOB_ARRAY, "the blob");
+	for (size_t i = 0; i < checkpoint->key_count; i++)
+		for (enum plane plane = PLANE_VALUE + 1; plane < PLANE_COUNT && !status; plane++)
+			if (has_plane(keys[i].planes, plane))
+				status = check_name_free(checkpoint,
+							 name_of(keys[i].saved, plane).text,
+							 "an array of another key");
+	return status;
+}
+
+/* Safetensors takes only strings as metadata. Releases the value; nonzero if memory ran out. */
+static int note(json_t *metadata, const struct saved_key *key, const char *suffix, json_t *value)
+{
+	if (!json_is_string(value)) {
+		char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
+
+		json_decref(value);
+		value = json_string(text);
+		free(text);
+	}
+	return json_object_set_new(metadata, name_with(key, suffix).text, value);
+}
+
+static json_t *make_metadata(const struct checkpoint *checkpoint)
+{
+	json_t *metadata = json_pack("{s:s}", "kvlane-export", "1");
+	int failed = 0;
+
+	for (size_t i = 0; i < checkpoint->key_count && !failed; i++) {
+		const struct saved_key *key = &checkpoint->keys[i];
+
+		failed |= note(metadata, key, "step", json_integer((json_int_t)key->step));
+		failed |= note(metadata, key, "updater", kvi_saved_rule_to_json(&key->rule));
+		if (key->spec.flags & KVL_KEY_TABLE) {
+			failed |= note(metadata, key, "seed",
+				       json_sprintf("%" PRIu64, key->spec.seed));
+			failed |=
+				note(metadata, key, "init_range", json_real(key->spec.init_range));
+		}
+	}
+	if (!failed)
+		return metadata;
+	json_decref(metadata);
+	return NULL;
+}
+
+static void add_arrays(struct header *header, struct merged_key *key, size_t element_bytes)
+{
+	for (enum plane plane = 0; plane < PLANE_COUNT; plane++) {
+		struct array_type type = kvi_plane_type(&key->saved->spec, plane, key->units);
+
+		if (has_plane(key->planes, plane) && type.element_bytes == element_bytes)
+			key->offsets[plane] =
+				kvi_header_add(header, name_of(key->saved, plane).text, type);
+	}
+}
+
+/* Places every array, and returns the blob's offset. */
+static uint64_t write_header(struct merger *merger, struct merged_key *keys)
+{
+	const struct checkpoint *checkpoint = merger->reader.checkpoint;
+	struct header header;
+
+	kvi_header_open(&header, make_metadata(checkpoint));
+	for (size_t element_bytes = WIDEST_ELEMENT; element_bytes; element_bytes /= 2)
+		for (size_t i = 0; i < checkpoint->key_count; i++)
+			add_arrays(&header, &keys[i], element_bytes);
+
+	uint64_t blob_offset = header.data_bytes;
+
+	if (checkpoint->blob_bytes)
+		kvi_header_add(&header, BLOB_ARRAY,
+			       (struct array_type){"U8", 1, checkpoint->blob_bytes, 0});
+	merger->data_start = kvi_header_write(&header, &merger->output);
+	return blob_offset;
+}
+
+int export_read(struct merger *merger, const struct saved_key *key, const struct saved_shard *shard,
+		enum plane plane, uint64_t first, uint64_t units, void *to)
+{
+	/* Nothing more is worth reading once a write has failed. */
+	if (merger->output.failure.status)
+		return kvi_failure_raise(&merger->output.failure);
+	if (has_plane(shard->planes, plane))
+		return kvi_reader_read(&merger->reader, key, shard, plane, first, units, to);
+	memset(to, 0, units * plane_unit_bytes(&key->spec, plane));
+	return 0;
+}
+
+static int copy_shard(struct merger *merger, const struct saved_key *key,
+		      const struct saved_shard *shard, enum plane plane)
+{
+	size_t unit_bytes = plane_unit_bytes(&key->spec, plane);
+
+	for (uint64_t done = 0, units; done < shard->units; done += units) {
+		units = min_u64(shard->units - done, EXPORT_BLOCK_BYTES / unit_bytes);
+
+		int status = export_read(merger, key, shard, plane, done, units, merger->block);
+
+		if (status)
+			return status;
+		kvi_output_write(&merger->output, merger->block, units * unit_bytes);
+	}
+	return 0;
+}
+
+static int export_tensor(struct merger *merger, const struct merged_key *key)
+{
+	int status = 0;
+
+	for (enum plane plane = 0; plane < PLANE_COUNT; plane++) {
+		if (!has_plane(key->planes, plane))
+			continue;
+		kvi_output_seek(&merger->output, merger->data_start + key->offsets[plane]);
+		for (size_t i = 0; i < key->saved->shard_count && !status; i++)
+			status = copy_shard(merger, key->saved, &key->saved->shards[i], plane);
+	}
+	return status;
+}
+
+static int export_blob(struct merger *merger, uint64_t offset)
+{
+	uint64_t total = merger->reader.checkpoint->blob_bytes;
+
+	kvi_output_seek(&merger->output, merger->data_start + offset);
+	for (uint64_t done = 0; done < total; done += EXPORT_BLOCK_BYTES) {
+		size_t bytes = min_u64(total - done, EXPORT_BLOCK_BYTES);
+		int status = kvi_reader_read_blob(&merger->reader, done, bytes, merger->block);
+
+		if (status)
+			return status;
+		kvi_output_write(&merger->output, merger->block, bytes);
+	}
+	return 0;
+}
+
+static int write_arrays(struct merger *merger, struct merged_key *keys)
+{
+	uint64_t blob_offset = write_header(merger, keys);
+	int status = 0;
+
+	for (size_t i = 0; i < merger->reader.checkpoint->key_count && !status; i++)
+		status = keys[i].saved->spec.flags & KVL_KEY_TABLE
+				 ? export_table(merger, &keys[i])
+				 : export_tensor(merger, &keys[i]);
+	return status ? status : export_blob(merger, blob_offset);
+}
+
+/* Writes under another name in the same folder, and renames. */
+static int write_file(const struct checkpoint *checkpoint, struct merged_key *keys, int folder_fd,
+		      const char *folder, const char *name)
+{
+	struct merger merger = {.block = malloc(EXPORT_BLOCK_BYTES)};
+	char partial[256];
+
+	if (!merger.block)
+		return kvi_fail_memory("copying");
+	snprintf(partial, sizeof(partial), "%.200s.%08" PRIx32 ".partial", name,
+		 randombytes_random());
+	kvi_output_open(&merger.output, folder_fd, folder, partial, 0);
+	kvi_reader_open(&merger.reader, checkpoint);
+
+	int status = write_arrays(&merger, keys);
+
+	if (status)
+		kvi_failure_set(&merger.output.failure, status, "%s", kvl_error());
+	kvi_reader_close(&merger.reader);
+	free(merger.block);
+	status = kvi_output_close(&merger.output, NULL);
+	if (!status && renameat(folder_fd, partial, folder_fd, name))
+		status = kvi_fail_errno("can't make %s", kvi_path_join(folder, name).text);
+	if (status && merger.output.fd >= 0)
+		unlinkat(folder_fd, partial, 0);
+	return status ? status : kvi_folder_sync(folder);
+}
+
+/* A rename would replace a device, a link such as /dev/stdout, or a file of the checkpoint. */
+static int check_destination(const struct checkpoint *checkpoint, const char *path,
+			     const char *folder)
+{
+	struct stat file, source;
+
+	if (!*path || strlen(path) >= PATH_BYTES)
+		return kvi_fail(-EINVAL, "the file's path must have 1 to %d bytes", PATH_BYTES - 1);
+	if (!lstat(path, &file) && !S_ISREG(file.st_mode))
+		return kvi_fail(-EINVAL,
+				"%s is not a regular file: name one such as model.safetensors",
+				path);
+	if (!stat(folder, &file) && !stat(checkpoint->path, &source) &&
+	    file.st_dev == source.st_dev && file.st_ino == source.st_ino)
+		return kvi_fail(-EINVAL, "%s is inside the checkpoint: write it elsewhere", path);
+	return 0;
+}
+
+int export_checkpoint(const struct checkpoint *checkpoint, const char *path, bool values_only)
+{
+	struct path folder;
+	const char *name = kvi_path_split(path, &folder);
+	int status = check_destination(checkpoint, path, folder.text);
+	int folder_fd = status ? status : kvi_folder_open(folder.text);
+
+	if (folder_fd < 0)
+		return folder_fd;
+
+	struct merged_key *keys = calloc(checkpoint->key_count + 1, sizeof(*keys));
+
+	for (size_t i = 0; keys && i < checkpoint->key_count; i++)
+		keys[i] = merge_shards(&checkpoint->keys[i], values_only);
+	status = keys ? check_names(checkpoint, keys) : kvi_fail_memory("the keys");
+	if (!status)
+		status = kvi_checkpoint_verify(checkpoint, 0, 1);
+	if (!status)
+		status = write_file(checkpoint, keys, folder_fd, folder.text, name);
+	free(keys);
+	close(folder_fd);
+	return status;
+}
