@@ -110,6 +110,22 @@ static void forge_manifest(const char *original, struct edit edit)
 	write_file(MANIFEST, sealed, strlen(sealed));
 }
 
+static void assert_edits_refused(const struct edit *edits, size_t count, const char *file)
+{
+	save_twice();
+
+	struct bytes original = read_file(MANIFEST);
+
+	for (size_t i = 0; i < count; i++) {
+		forge_manifest(original.data, edits[i]);
+		assert_fails(load_status("run"), -EBADMSG, edits[i].complaint);
+		assert_refused(file);
+	}
+	forge_manifest(original.data, (struct edit){"\"keys\":[", " \"keys\" : [ ", NULL});
+	assert_holds("run", small_model());
+	free(original.data);
+}
+
 static void a_bad_manifest_with_the_right_checksum(void **state)
 {
 	static const struct edit edits[] = {
@@ -155,18 +171,7 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 	};
 
 	(void)state;
-	save_twice();
-
-	struct bytes original = read_file(MANIFEST);
-
-	for (size_t i = 0; i < ARRAY_SIZE(edits); i++) {
-		forge_manifest(original.data, edits[i]);
-		assert_fails(load_status("run"), -EBADMSG, edits[i].complaint);
-		assert_refused(MANIFEST);
-	}
-	forge_manifest(original.data, (struct edit){"\"keys\":[", " \"keys\" : [ ", NULL});
-	assert_holds("run", small_model());
-	free(original.data);
+	assert_edits_refused(edits, ARRAY_SIZE(edits), MANIFEST);
 }
 
 static void a_manifest_that_contradicts_a_header(void **state)
@@ -180,16 +185,7 @@ static void a_manifest_that_contradicts_a_header(void **state)
 	};
 
 	(void)state;
-	save_twice();
-
-	struct bytes original = read_file(MANIFEST);
-
-	for (size_t i = 0; i < ARRAY_SIZE(edits); i++) {
-		forge_manifest(original.data, edits[i]);
-		assert_fails(load_status("run"), -EBADMSG, edits[i].complaint);
-		assert_refused(".safetensors is damaged");
-	}
-	free(original.data);
+	assert_edits_refused(edits, ARRAY_SIZE(edits), ".safetensors is damaged");
 }
 
 static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
