@@ -110,7 +110,7 @@ static void restart_training(struct sum_workload *work)
 {
 	work->steps = 0;
 	memset(work->weights, 0, work->spec.size);
-	for (unsigned i = 0; i < kvi_rule_states(&work->spec.rule); i++)
+	for (unsigned i = 0; i < MAX_STATES && work->state[i]; i++)
 		memset(work->state[i], 0, state_bytes(&work->spec, work->spec.size));
 }
 

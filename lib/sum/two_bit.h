@@ -31,9 +31,10 @@ ALWAYS_INLINE vector levels(vector is_plus, vector is_minus, float threshold)
 
 ALWAYS_INLINE uint32_t merge_elements(vector codes)
 {
+	typedef uint64_t part __attribute__((vector_size(16)));
 	union {
 		vector whole;
-		uint64_t parts[VECTOR_BYTES / 16] __attribute__((vector_size(16)));
+		part parts[VECTOR_BYTES / sizeof(part)];
 	} split = {codes};
 
 #pragma GCC unroll 4
