@@ -63,11 +63,11 @@ ALWAYS_INLINE vector clip(uint32_t dtype, vector value, const struct coefficient
 
 ALWAYS_INLINE vector load_state(const char *array, struct slice slice, size_t v)
 {
-	const char *from = array + slice.offset + v * slice.stride;
+	size_t offset = slice.offset + v * slice.stride;
 
 	if (slice.vectors > 1 && v * slice.stride % CACHE_LINE == 0)
-		prefetch_beyond(from);
-	return load(from, slice.bytes);
+		prefetch_beyond(array, offset);
+	return load(array + offset, slice.bytes);
 }
 
 ALWAYS_INLINE vector store_state(char *array, struct slice slice, size_t v, vector value)

@@ -112,9 +112,9 @@ ALWAYS_INLINE size_t vector_offset(struct step step, size_t v)
 }
 
 /* As an integer, since it may lie past the array's end, where a prefetch does no harm. */
-ALWAYS_INLINE void prefetch_beyond(const char *position)
+ALWAYS_INLINE void prefetch_beyond(const char *array, size_t offset)
 {
-	__builtin_prefetch((const void *)((uintptr_t)position + PREFETCH_DISTANCE));
+	__builtin_prefetch((const void *)((uintptr_t)array + offset + PREFETCH_DISTANCE));
 }
 
 ALWAYS_INLINE struct wide load_input(const char *input, struct step step, size_t v)
@@ -122,7 +122,7 @@ ALWAYS_INLINE struct wide load_input(const char *input, struct step step, size_t
 	size_t offset = vector_offset(step, v);
 
 	if (step.vectors > 1 && v * VECTOR_BYTES % CACHE_LINE == 0)
-		prefetch_beyond(input + offset);
+		prefetch_beyond(input, offset);
 	return widen(step.dtype, load(input + offset, step.bytes));
 }
 
