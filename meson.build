@@ -29,8 +29,7 @@ public_include = include_directories('include')
 private_include = include_directories('include', 'lib')
 
 subdir('lib')
-foreach part : ['tools', 'bench', 'examples', 'tests']
-  if import('fs').exists(part / 'meson.build')
-    subdir(part)
-  endif
-endforeach
+subdir('tools')
+subdir('bench')
+subdir('examples')
+subdir('tests')

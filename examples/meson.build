@@ -1,0 +1,1 @@
+executable('allreduce', 'allreduce.c', dependencies: kvlane_dep)
