@@ -206,7 +206,8 @@ int kvi_option_store(const struct option_row *row, const char *value, const char
 		return 0;
 	if (row->type == OPTION_TEXT) /* not shown: it may be the token */
 		return kvi_fail(-EINVAL, "%s must have 1 to %ld bytes", source, row->high - 1);
-	kvi_text_copy(text, 80, value);
+	if (!kvi_text_trim(text, 80, value))
+		kvi_text_copy(text, 80, value);
 	kvi_text_sanitize(text, 80);
 	return kvi_fail(-EINVAL, "%s is \"%s\", but must be %s", source, text,
 			expectation(row).text);

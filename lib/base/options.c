@@ -71,6 +71,11 @@ static int check_names(const char *const *given)
 	return 0;
 }
 
+static bool is_given(const char *name, const char *const *given)
+{
+	return strncmp(setting_of(name, given).source, "option ", 7) == 0;
+}
+
 /* Leaves `value` as it is if the variable is unset. */
 static int number_variable(const char *name, long low, long high, int *value)
 {
@@ -140,7 +145,8 @@ static struct setting job_setting(const char *const *given)
 {
 	static const char *const names[] = {"role",    "scheduler", "workers",
 					    "servers", "rank",      "rendezvous"};
-	static const char *const others[] = {"DMLC_PS_ROOT_PORT", "DMLC_WORKER_ID"};
+	static const char *const others[] = {"DMLC_PS_ROOT_PORT", "DMLC_WORKER_ID",
+					     "DMLC_SERVER_ID"};
 	struct setting setting = {0};
 
 	for (size_t i = 0; i < ARRAY_SIZE(names) && !setting.value; i++)
@@ -235,6 +241,9 @@ int kvi_options_load(struct options *options, const char *const *given)
 	if (status)
 		return status;
 
+	/* They are two ways to say one thing, so a variable doesn't outrank an option. */
+	if (is_given("token_file", given) && !is_given("token", given))
+		memset(options->token, 0, sizeof(options->token));
 	options->peer_timeout_given = setting_of("peer_timeout", given).value;
 	if (!setting_of("stall_warning", given).value && options->peer_timeout)
 		options->stall_warning = min_u64(options->stall_warning, options->peer_timeout);

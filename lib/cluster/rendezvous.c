@@ -7,10 +7,44 @@
 #include "base/error.h"
 #include "base/file.h"
 
+enum { TEXT_BYTES = HOST_MAX + TOKEN_MAX + 32 };
+
+static bool parse(char text[TEXT_BYTES], struct host_port *scheduler, char token[TOKEN_MAX])
+{
+	kvi_text_trim(text, TEXT_BYTES, text);
+
+	char *rest = text + strcspn(text, "\r\n");
+
+	if (*rest)
+		*rest++ = '\0';
+	kvi_text_trim(text, TEXT_BYTES, text);
+	return kvi_parse_host_port(text, scheduler) && scheduler->port &&
+	       kvi_text_trim(token, TOKEN_MAX, rest) && *token && !strpbrk(token, "\r\n");
+}
+
+/* A mistaken path must not cost the user a file, or the host its /dev/null. */
+static bool may_replace(const char *path)
+{
+	char text[TEXT_BYTES], token[TOKEN_MAX];
+	struct host_port scheduler;
+	struct stat file;
+
+	if (stat(path, &file) < 0)
+		return true;
+	return S_ISREG(file.st_mode) &&
+	       !kvi_file_read_text("rendezvous file", path, text, sizeof(text), &file) &&
+	       (!*text || parse(text, &scheduler, token));
+}
+
 int kvi_rendezvous_write(const struct options *options, const struct address *scheduler)
 {
 	char draft[PATH_BYTES + 8];
 
+	if (!may_replace(options->rendezvous))
+		return kvi_fail(-EINVAL,
+				"%s exists and is not a rendezvous file of yours: remove it, or "
+				"set rendezvous to another path",
+				options->rendezvous);
 	snprintf(draft, sizeof(draft), "%s.XXXXXX", options->rendezvous);
 
 	int fd = mkostemp(draft, O_CLOEXEC);
@@ -30,23 +64,18 @@ int kvi_rendezvous_write(const struct options *options, const struct address *sc
 int kvi_rendezvous_read(struct options *options)
 {
 	const char *path = options->rendezvous;
-	char text[HOST_MAX + TOKEN_MAX + 32];
+	char text[TEXT_BYTES];
 	struct host_port scheduler;
 	struct stat file;
 	int status = kvi_file_read_text("rendezvous file", path, text, sizeof(text), &file);
 
 	if (status)
 		return status;
+	if (!*text) /* as mktemp leaves it */
+		return kvi_fail(-ENOENT, "rendezvous file %s is still empty", path);
 	if (file.st_uid != geteuid() || file.st_mode & (S_IRWXG | S_IRWXO))
 		return kvi_fail(-EINVAL, "rendezvous file %s must be yours, with mode 0600", path);
-
-	char *token = text + strcspn(text, "\n");
-
-	if (*token)
-		*token++ = '\0';
-	kvi_text_trim(text, sizeof(text), text);
-	if (!kvi_parse_host_port(text, &scheduler) || !scheduler.port ||
-	    !kvi_text_trim(options->token, sizeof(options->token), token))
+	if (!parse(text, &scheduler, options->token))
 		return kvi_fail(
 			-EINVAL,
 			"rendezvous file %s must have HOST:PORT on one line and the token on "

@@ -5,5 +5,5 @@
 
 /* Replaces the file in one step, readable by its owner alone. */
 int kvi_rendezvous_write(const struct options *options, const struct address *scheduler);
-/* Fills in the options' scheduler and token. -ENOENT until the file is there. */
+/* Fills in the options' scheduler and token. -ENOENT until the file is written. */
 int kvi_rendezvous_read(struct options *options);
