@@ -31,15 +31,27 @@ static void carry_out_failure(void *owner, const struct failure *failure)
 	kvi_worker_fail(node->worker, failure);
 }
 
+static int check_interface(const struct options *options)
+{
+	bool listens = options->role == KVL_ROLE_SERVER;
+	struct address address;
+	struct secret secret;
+	int status = kvi_address_of_interface(options->interface, &address);
+
+	if (status || !listens || options->rendezvous[0]) /* that file will bring a token */
+		return status;
+	kvi_secret_from_token(options, &secret);
+	return kvi_auth_check_listener(options, &secret, &address);
+}
+
 /* What can be known to be wrong before anyone else is kept waiting. */
 static int check_machine(kvl_node *node)
 {
 	const struct options *options = &node->options;
-	struct address address;
 	int status = kvi_sum_select(options->isa, &node->kernels);
 
 	if (!status && options->interface[0])
-		status = kvi_address_of_interface(options->interface, &address);
+		status = check_interface(options);
 	if (status || options->role == KVL_ROLE_SCHEDULER || options->transport != TRANSPORT_RDMA)
 		return status;
 	status = kvi_rdma_discover(options, &node->devices);
@@ -68,6 +80,17 @@ static int host_scheduler_if_ours(kvl_node *node)
 	return status;
 }
 
+static int open_worker(kvl_node *node)
+{
+	enum transport transport = node->options.transport;
+	int status = kvi_worker_open(node, &node->member, &node->devices, &node->worker);
+
+	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
+		return kvi_fail(status, "%s; transport=auto would try the other links",
+				kvl_error());
+	return status;
+}
+
 static int start_roles(kvl_node *node)
 {
 	static const struct member_handler handler = {serve_message, carry_out_failure};
@@ -82,7 +105,7 @@ static int start_roles(kvl_node *node)
 	if (!status && member->assign.worker >= 0) {
 		status = kvi_member_await_lanes(member);
 		if (!status)
-			status = kvi_worker_open(node, member, &node->devices, &node->worker);
+			status = open_worker(node);
 	}
 	if (!status)
 		status = kvi_member_await_start(member);

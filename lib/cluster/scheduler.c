@@ -352,6 +352,9 @@ static void take_abort(struct scheduler *job)
 	eventfd_read(job->doorbell, &rings);
 	pthread_mutex_lock(&job->lock);
 	memcpy(reason, job->abort_reason, sizeof(reason));
+	if (job->phase != PHASE_ENDED) /* to itself an abort is no lost connection */
+		kvi_failure_set(&job->failure, -ECANCELED, "%s %s",
+				kvi_job_scheduler_name(job).text, reason);
 	pthread_mutex_unlock(&job->lock);
 	kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
 }

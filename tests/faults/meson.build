@@ -1,0 +1,46 @@
+faults_support = declare_dependency(
+  link_with: static_library('faults_support', 'hosts.c', 'support.c', dependencies: harness_dep),
+  dependencies: harness_dep,
+)
+
+test_faults = executable(
+  'test_faults',
+  files('endings.c', 'limits.c', 'ranks.c', 'starting.c', 'transports.c', 'trust.c', 'waiting.c'),
+  dependencies: faults_support,
+)
+test_footprint = executable('test_footprint', 'footprint.c', dependencies: faults_support)
+
+foreach link : ['shm', 'tcp']
+  test('faults-' + link, test_faults, args: link, protocol: 'tap', timeout: 600)
+  test('footprint-' + link, test_footprint, args: link, protocol: 'tap', suite: 'slow', timeout: 600)
+endforeach
+
+# One program, so that one boot serves them all.
+test_faults_rdma = executable(
+  'test_faults_rdma',
+  'one_sided.c',
+  objects: [
+    test_faults.extract_all_objects(recursive: false),
+    test_footprint.extract_all_objects(recursive: false),
+  ],
+  dependencies: faults_support,
+)
+test_big_guest = executable('test_big_guest', 'big_guest.c', dependencies: faults_support)
+test_two_guests = executable('test_two_guests', 'two_guests.c', dependencies: faults_support)
+
+foreach name, command : {
+  'faults-rdma': [test_faults_rdma],
+  'big-guest': ['--numa', '2', '--devices', '2', test_big_guest],
+  'two-guests': ['--guests', '2', test_two_guests],
+}
+  test(
+    name,
+    guest_runner,
+    args: ['--timeout', '1200', command, 'rdma'],
+    # The lines of several guests have prefixes, and so are not TAP.
+    protocol: command.contains('--guests') ? 'exitcode' : 'tap',
+    suite: 'rdma',
+    is_parallel: false,
+    timeout: 1500,
+  )
+endforeach
