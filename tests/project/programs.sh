@@ -4,6 +4,9 @@ set -uo pipefail
 # shellcheck source=tests/tools/tap.sh
 source "${SOURCE_DIR:?}/tests/tools/tap.sh"
 
+# Meson sets it, which would hide a program that can't find the library by itself.
+unset LD_LIBRARY_PATH
+
 readonly strict=(-Wall -Wextra -Wpadded -pedantic -Werror)
 readonly alone_output='rank 0 of 1: the sum is 1'
 
