@@ -23,6 +23,13 @@
 #include "store/tensor.h"
 #include "wire/record.h"
 
+/* What chunks have in flight on one link, and the tasks that wait for less. */
+struct share {
+	size_t window_used;
+	unsigned slots_held;
+	struct heap waiting;
+};
+
 /* A worker, as one lane sees it. */
 struct peer {
 	struct lane *lane;
@@ -33,10 +40,8 @@ struct peer {
 	unsigned requests, bulk_requests; /* unanswered; those not inline */
 	uint32_t inline_used;
 
-	/* What the chunks that move its data have in flight, and the tasks that wait for less. */
-	size_t window_used;
-	unsigned slots_held;
-	struct heap waiting;
+	/* Chunks that need other links too can stall on those, so they are counted apart. */
+	struct share alone, with_others;
 };
 
 struct stripe {
@@ -83,6 +88,7 @@ struct task {
 	bool from_copy;   /* the value may change before the replies have left */
 	bool is_inline;   /* every request is */
 	bool moves;       /* some buffer needs transfers */
+	bool many_links;  /* several do */
 	unsigned slots;   /* that each chunk holds */
 	size_t chunk_bytes;
 

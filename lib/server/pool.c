@@ -6,7 +6,7 @@
 #define MIN_POOL_BYTES (1 * MiB)
 #define MAX_CACHED_PAYLOADS (16 * MiB)
 enum { MIN_SLOTS = 64 };
-_Static_assert(MIN_SLOTS / 2 > MAX_CHUNK_SLOTS, "any chunk fits the half that one link may hold");
+_Static_assert(MIN_SLOTS * 3 / 8 > MAX_CHUNK_SLOTS, "any chunk fits a link's share of the slots");
 _Static_assert(MIN_POOL_BYTES / MIN_SLOTS / SUM_CARRY_FACTOR >= 4 * KiB, "4 KiB is one chunk");
 
 int kvi_pool_open(struct lane *lane)

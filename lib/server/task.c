@@ -19,7 +19,7 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 {
 	struct task *task = kvi_slab_take(&lane->tasks);
 	const struct request *first = list_first(requests, struct request, seat.node);
-	unsigned inputs = 0, fetches = 0, stores = 0;
+	unsigned inputs = 0, fetches = 0, stores = 0, links = 0;
 
 	if (!task)
 		return NULL;
@@ -37,6 +37,7 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 		inputs += request->record.src_access != ACCESS_NONE;
 		fetches += needs_transfer(request, request->record.src_access);
 		stores += needs_transfer(request, request->record.dst_access);
+		links += request_moves(request);
 		task->is_inline &= request->record.src_access <= ACCESS_INLINE &&
 				   request->record.dst_access <= ACCESS_INLINE;
 		if (request->record.priority > task->order.priority)
@@ -49,7 +50,8 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 	task->takes_turns = stripe->tensor.spec.mode == KVL_MODE_SYNC &&
 			    !(first->peer->observer && task->kind == KVL_OP_PULL);
 	task->from_copy = stores && !task->takes_turns;
-	task->moves = fetches || stores;
+	task->moves = links > 0;
+	task->many_links = links > 1;
 	task->slots = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && inputs > SUM_MAX_INPUTS);
 	if (task->from_copy && !task->slots)
 		task->slots = 1;
@@ -59,6 +61,17 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 static struct task *task_of(struct heap_entry *entry)
 {
 	return container_of(entry, struct task, order);
+}
+
+static struct share *share_of(const struct task *task, const struct request *request)
+{
+	return task->many_links ? &request->peer->with_others : &request->peer->alone;
+}
+
+/* A link's two shares add up to half the pool. A chunk of many links needs a slot for each. */
+static unsigned share_slots(const struct pool *pool, const struct task *task)
+{
+	return pool->slot_count * (task->many_links ? 3 : 1) / 8;
 }
 
 static void wake_one(struct lane *lane, struct heap *waiting)
@@ -86,13 +99,13 @@ static struct heap *find_shortage(struct lane *lane, const struct task *task)
 	if (!task->moves)
 		return NULL;
 	for_each_request(request, task) {
-		struct peer *peer = request->peer;
+		struct share *share = share_of(task, request);
 
 		if (request_moves(request) &&
-		    (peer->window_used >= WINDOW_BYTES ||
-		     peer->slots_held + task->slots > pool->slot_count / 2 ||
-		     has_waiter_ahead(&peer->waiting, task)))
-			return &peer->waiting;
+		    (share->window_used >= WINDOW_BYTES ||
+		     share->slots_held + task->slots > share_slots(pool, task) ||
+		     has_waiter_ahead(&share->waiting, task)))
+			return &share->waiting;
 	}
 	if (task->slots &&
 	    (pool->free_count < task->slots || has_waiter_ahead(&pool->waiting, task)))
@@ -123,8 +136,9 @@ static void start_chunk(struct lane *lane, struct task *task, struct span span)
 		if (!task->moves)
 			break;
 		if (request_moves(request)) {
-			request->peer->window_used += max_u64(span.bytes, MIN_WINDOW_CHARGE);
-			request->peer->slots_held += task->slots;
+			share_of(task, request)->window_used +=
+				max_u64(span.bytes, MIN_WINDOW_CHARGE);
+			share_of(task, request)->slots_held += task->slots;
 		}
 	}
 	pool->free_count -= task->slots;
@@ -142,8 +156,8 @@ void kvi_task_return_slots(struct lane *lane, struct task *task, char *const *sl
 	wake_one(lane, &pool->waiting);
 	for_each_request(request, task) {
 		if (request_moves(request)) {
-			request->peer->slots_held -= task->slots;
-			wake_one(lane, &request->peer->waiting);
+			share_of(task, request)->slots_held -= task->slots;
+			wake_one(lane, &share_of(task, request)->waiting);
 		}
 	}
 }
@@ -154,8 +168,8 @@ void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes)
 		if (!task->moves)
 			break;
 		if (request_moves(request)) {
-			request->peer->window_used -= max_u64(bytes, MIN_WINDOW_CHARGE);
-			wake_one(lane, &request->peer->waiting);
+			share_of(task, request)->window_used -= max_u64(bytes, MIN_WINDOW_CHARGE);
+			wake_one(lane, &share_of(task, request)->waiting);
 		}
 	}
 	if (!--task->chunks && all_started(task))
