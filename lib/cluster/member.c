@@ -77,6 +77,12 @@ void kvi_member_abort(struct member *member, int status, const char *what)
 	pthread_mutex_unlock(&member->lock);
 }
 
+static int explain_no_answer(const struct member *member)
+{
+	return member->failure.status ? kvi_failure_raise(&member->failure)
+				      : kvi_fail(-ECANCELED, "the job has ended");
+}
+
 int kvi_member_call(struct member *member, struct control_message *message,
 		    enum control_type answer, const char *purpose)
 {
@@ -85,6 +91,12 @@ int kvi_member_call(struct member *member, struct control_message *message,
 	pthread_mutex_lock(&member->lock);
 	while (member->awaited[answer] && !member->finished) /* another thread's call */
 		pthread_cond_wait(&member->changed, &member->lock);
+	if (member->finished) { /* taking that call's place would look like an answer to it */
+		int status = explain_no_answer(member);
+
+		pthread_mutex_unlock(&member->lock);
+		return status;
+	}
 	member->awaited[answer] = message;
 	if (!member->failure.status)
 		post_locked(member, message);
@@ -99,8 +111,7 @@ int kvi_member_call(struct member *member, struct control_message *message,
 
 	if (member->awaited[answer] == message) {
 		member->awaited[answer] = NULL;
-		status = member->failure.status ? kvi_failure_raise(&member->failure)
-						: kvi_fail(-ECANCELED, "the job has ended");
+		status = explain_no_answer(member);
 	} else if (status) {
 		kvi_error_set("%s", message->text);
 	}
