@@ -135,8 +135,9 @@ static bool has_ended(void *subject)
 {
 	struct process *process = subject;
 
-	if (!process->ended)
-		process->ended = waitpid(process->pid, &process->wait_status, WNOHANG) > 0;
+	/* Not an assignment: QEMU 7.2 gets a SETcc wrong if its store faults, as after a fork. */
+	if (!process->ended && waitpid(process->pid, &process->wait_status, WNOHANG) > 0)
+		process->ended = true;
 	return process->ended;
 }
 
