@@ -4,9 +4,8 @@
 #include "base/util.h"
 
 /* Makes room for `count` elements, clearing the new ones. False when memory runs out. */
-/* NOLINTNEXTLINE(bugprone-sizeof-expression): elements may be pointers */
 #define array_reserve(array, capacity, count)                                                      \
-	array_grow(&(array), &(capacity), count, sizeof(*(array)))
+	array_grow(&(array), &(capacity), count, sizeof(__typeof__(*(array))))
 
 static inline bool array_grow(void *array_address, size_t *capacity, size_t count, size_t size)
 {

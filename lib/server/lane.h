@@ -191,7 +191,7 @@ void kvi_lane_exhausted(struct lane *lane);
 
 /* peer.c */
 extern const struct link_handler kvi_peer_link_handler;
-void kvi_peer_admit(void *lane, int socket, const struct address *from, const void *hello);
+void kvi_peer_admit(void *owner, int socket, const struct address *from, const void *greeting);
 /* False if it still has requests here. */
 bool kvi_peer_leave(struct peer *peer);
 void kvi_peer_reply(struct request *request, int status, const char *message);

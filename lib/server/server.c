@@ -60,7 +60,9 @@ static int open_lane(struct server *server, const struct lane_config *config,
 	const struct host_port *advertised = &member->options->advertise;
 	struct control_message message = {
 		.type = CONTROL_LANE,
-		.lane = {(uint32_t)member->assign.server, config->index, config->count},
+		.lane = {.server = (uint32_t)member->assign.server,
+			 .index = config->index,
+			 .count = config->count},
 	};
 	struct lane *lane = aligned_alloc(CACHE_LINE, round_up(sizeof(*lane), CACHE_LINE));
 

@@ -9,7 +9,7 @@ struct server;
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
 int kvi_server_open(struct member *member, const struct rdma_devices *devices,
-		    const struct sum_kernels *kernels, struct server **server);
+		    const struct sum_kernels *kernels, struct server **opened);
 /* Once every link is up. */
 int kvi_server_start(struct server *server);
 

@@ -174,7 +174,7 @@ static inline void worker_unlock(struct worker *worker)
 
 /* buffer.c. Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */
 int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
-		    struct buffer **buffer);
+		    struct buffer **found);
 void kvi_buffers_init(struct worker *worker);
 void kvi_buffers_destroy(struct worker *worker);
 

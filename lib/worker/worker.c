@@ -50,7 +50,7 @@ static int connect_route(struct connector *connector, struct route *route,
 				route->transport == TRANSPORT_SHM && !target.same_process;
 			return 0;
 		}
-		if (wanted != TRANSPORT_AUTO || route->transport == TRANSPORT_TCP)
+		if (wanted != TRANSPORT_AUTO || i + 1 == ARRAY_SIZE(best_first))
 			return kvi_fail(status, "%s can't be reached over %s: %s", name.text,
 					transport, kvl_error());
 		kvi_log(member->logger,

@@ -8,7 +8,7 @@ struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
 int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *devices,
-		    struct worker **worker);
+		    struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */
@@ -20,20 +20,20 @@ void kvi_worker_close(struct worker *worker);
 
 enum transport kvi_worker_transport(const struct worker *worker, unsigned server);
 
-int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **buffer);
-int kvi_buffer_register(struct worker *worker, void *buffer, size_t bytes);
-int kvi_buffer_release(struct worker *worker, void *buffer, bool registered);
+int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start);
+int kvi_buffer_register(struct worker *worker, void *start, size_t bytes);
+int kvi_buffer_release(struct worker *worker, void *start, bool registered);
 
-int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *spec, kvl_key **key);
+int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key);
 int kvi_key_undeclare(kvl_key *key);
 kvl_node *kvi_key_node(const kvl_key *key);
 
-/* With `whole`, the one op must cover its key's value. With `request` NULL it waits. */
+/* With `whole`, the one op must cover its key's value. With `handle` NULL it waits. */
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
-	       kvl_request *request);
-int kvi_request_wait(struct worker *worker, kvl_request request, int timeout_ms);
+	       kvl_request *handle);
+int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms);
 
-int kvi_queue_open(struct worker *worker, kvl_queue **queue);
+int kvi_queue_open(struct worker *worker, kvl_queue **opened);
 int kvi_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count);
 int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms);
 const char *kvi_queue_error(const kvl_queue *queue, size_t index);

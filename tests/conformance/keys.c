@@ -10,7 +10,7 @@ static void declare_in_own_order(struct process *self)
 	for (size_t turn = 0; turn < ARRAY_SIZE(keys); turn++) {
 		size_t i = self->rank ? ARRAY_SIZE(keys) - 1 - turn : turn;
 
-		keys[i] = declare(self->node, INT_KEY(formatted("layer %zu", i), sizeof(int32_t)));
+		keys[i] = declare(self->node, INT_KEY(formatted("layer %zu", i), 4));
 	}
 	for (int32_t i = 0; i < (int32_t)ARRAY_SIZE(keys); i++) {
 		int32_t value = -1;
@@ -76,11 +76,11 @@ static void declare_twice(struct process *self)
 
 	memset(name, 'n', sizeof(name) - 1);
 
-	kvl_key *key = declare(self->node, INT_KEY(name, sizeof(value)));
+	kvl_key *key = declare(self->node, INT_KEY(name, 4));
 
-	CHECK(declare(self->node, INT_KEY(name, sizeof(value))) == key);
+	CHECK(declare(self->node, INT_KEY(name, 4)) == key);
 	name[sizeof(name) - 2] = 'm';
-	CHECK(declare(self->node, INT_KEY(name, sizeof(value))) != key);
+	CHECK(declare(self->node, INT_KEY(name, 4)) != key);
 	CHECK_OK(kvl_set(key, &value, sizeof(value), NULL));
 	CHECK_OK(kvl_undeclare(key));
 	value = 0;

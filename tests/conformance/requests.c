@@ -190,7 +190,7 @@ static void run_an_event_loop(struct process *self)
 
 		int count = kvl_queue_poll(queue, events, ARRAY_SIZE(events), 0);
 
-		CHECK_BETWEEN(count, 1, ARRAY_SIZE(events));
+		CHECK(count >= 1 && count <= (int)ARRAY_SIZE(events));
 		for (int i = 0; i < count; i++, left--) {
 			uint64_t op = ~events[i].user;
 
