@@ -81,6 +81,16 @@ static void enter(struct supervisor *supervisor, enum phase phase, uint64_t dura
 
 static void stop(struct supervisor *supervisor, int signal_number)
 {
+	const struct process *first = &supervisor->job->processes[0];
+
+	/*
+	 * Other signals wait for a main thread to run, and meanwhile the scheduler's own thread
+	 * would warn of each node that goes away.
+	 */
+	if (!supervisor->assembled && first->built_in && first->pid && !first->ended) {
+		descendants_signal(SIGSTOP);
+		kill(first->pid, SIGKILL);
+	}
 	descendants_signal(signal_number);
 	enter(supervisor, STOPPING, STOP_TIME);
 }
