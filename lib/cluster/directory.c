@@ -163,7 +163,8 @@ static void grant(struct scheduler *job, struct client *client, struct key_entry
 {
 	struct control_message answer = {
 		.type = CONTROL_PLACED,
-		.placed = {entry->id, entry->round, entry->stripe_bytes, entry->stripe_count},
+		.placed = {entry->id, entry->round, entry->stripe_bytes,
+			   .stripe_count = entry->stripe_count},
 	};
 
 	memcpy(answer.placed.lanes, entry->lanes, entry->stripe_count * sizeof(entry->lanes[0]));

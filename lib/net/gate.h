@@ -20,7 +20,7 @@ struct gate_config {
 	void *owner;
 };
 
-int kvi_gate_open(const struct gate_config *config, struct gate **gate);
+int kvi_gate_open(const struct gate_config *config, struct gate **opened);
 /* Harmless on NULL. */
 void kvi_gate_close(struct gate *gate);
 

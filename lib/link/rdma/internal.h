@@ -112,7 +112,7 @@ static inline struct rdma_link *rdma_of(struct link *link)
 }
 
 int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
-		    struct domain **domain);
+		    struct domain **found);
 void kvi_rdma_close_domains(struct rdma *rdma);
 int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights rights);
 /* For a verbs call that failed with errno: says so, and names the memlock limit if it may be why.
@@ -122,7 +122,7 @@ int kvi_set_nonblocking(int fd);
 
 /* Starts the accounts of a new queue pair, and posts its receives. */
 int kvi_rdma_queue_start(struct rdma_link *link);
-void *kvi_rdma_reserve(struct link *link, size_t bytes);
-void kvi_rdma_flush(struct link *link);
-void kvi_rdma_start_direct(struct link *link, struct transfer *transfer);
+void *kvi_rdma_reserve(struct link *base, size_t bytes);
+void kvi_rdma_flush(struct link *base);
+void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion);

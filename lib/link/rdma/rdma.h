@@ -41,11 +41,11 @@ enum rights {
 int kvi_rdma_pin(struct hub *hub, struct region *region, enum rights rights);
 void kvi_rdma_unpin(struct hub *hub, struct region *region);
 
-/* In both, *link must be closed if it is set, even on an error. They go on in the hub's loop. */
+/* In both, *base must be closed if it is set, even on an error. They go on in the hub's loop. */
 int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *device,
-		    struct link_welcome *welcome, struct link **link);
+		    struct link_welcome *welcome, struct link **base);
 int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *devices,
-		     const struct link_welcome *welcome, struct link **link);
+		     const struct link_welcome *welcome, struct link **base);
 
 /* Frees what the hub's RDMA links shared. */
 void kvi_rdma_close(struct hub *hub);
