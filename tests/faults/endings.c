@@ -226,16 +226,23 @@ TEST(closing_with_a_request_pending_ends_the_job)
 }
 
 /* The three buffers share a region, and the outer ones share pages with the destination. */
-static void reuse_buffer_after_failure(struct process *self)
+static void watch_buffers_after_failure(struct process *self)
 {
 	const size_t bytes = 1536 * KIB, margin = 10000;
-	kvl_key *key = declare_words(self, "stream", bytes, KVL_MODE_SYNC);
 	const uint32_t *before = alloc_words(self, margin, 3);
 	uint32_t *dst = alloc_words(self, bytes, 0);
 	const uint32_t *after = alloc_words(self, margin, 5);
 	const uint32_t *src = alloc_words(self, bytes, 1);
+	void *as_returned = malloc(bytes);
 	kvl_request requests[8];
+	kvl_key *key;
 	int status = 0;
+
+	/* It adds, so that a late write would differ from what the buffer holds. */
+	CHECK_OK(kvl_declare(self->node,
+			     KVL_KEY(.name = "total", .count = bytes / sizeof(*src),
+				     .dtype = KVL_I32, .update = KVL_UPDATE_ADD),
+			     &key));
 
 	/* Several at a time, so that the stop finds the server at work. */
 	while (!status) {
@@ -249,10 +256,11 @@ static void reuse_buffer_after_failure(struct process *self)
 		job_post(self->job, "batches");
 	}
 	CHECK_FAILS(status, -ETIMEDOUT, "server 0");
-	fill_words(dst, bytes, 7);
-	job_post(self->job, "refilled");
+	memcpy(as_returned, dst, bytes); /* writing to it would itself make the pages private */
+	job_post(self->job, "returned");
 	job_await(self->job, "server gone", 1);
-	check_words(dst, bytes, 7);
+	CHECK_EQ(memcmp(dst, as_returned, bytes), 0);
+	free(as_returned);
 	check_words(before, margin, 3);
 	check_words(after, margin, 5);
 	check_words(src, bytes, 1);
@@ -260,14 +268,14 @@ static void reuse_buffer_after_failure(struct process *self)
 
 TEST(a_stopped_server_that_wakes_writes_into_no_returned_buffer)
 {
-	struct job *job =
-		job_start(JOB(.workers = 1, .servers = 1, .end_status = ANY_ERROR,
-			      .options = short_peer_timeout(), .body = reuse_buffer_after_failure));
+	struct job *job = job_start(JOB(.workers = 1, .servers = 1, .end_status = ANY_ERROR,
+					.options = short_peer_timeout(),
+					.body = watch_buffers_after_failure));
 	struct process *server = job_process(job, KVL_ROLE_SERVER, 0);
 
 	job_await(job, "batches", 1);
 	process_stop(server);
-	job_await(job, "refilled", 1);
+	job_await(job, "returned", 1);
 	process_continue(server);
 	process_finish(server);
 	CHECK_LOGGED(server, formatted("%s has been silent", name_of(server)));

@@ -3,6 +3,17 @@
 
 enum { WORKERS = 3 };
 
+static struct process *join_first_of_two(void)
+{
+	struct job *job = job_create(
+		JOB(.workers = 2, .servers = 1, .options = "log=info", .body = sum_once));
+	struct process *first = job_spawn(job, PROCESS(.rank = 0));
+
+	job_spawn_services(job);
+	job_await_log(job, formatted("%s has joined", name_of(first)));
+	return first;
+}
+
 static struct process *spawn_refused(struct job *job, int rank, const char *options)
 {
 	struct process *odd =
@@ -14,14 +25,9 @@ static struct process *spawn_refused(struct job *job, int rank, const char *opti
 
 TEST_ON(ON_SHM, odd_nodes_are_refused_and_the_job_still_starts)
 {
-	struct job *job = job_create(
-		JOB(.workers = 2, .servers = 1, .options = "log=info", .body = sum_once));
+	struct process *first = join_first_of_two();
+	struct job *job = first->job;
 
-	job_spawn_services(job);
-
-	struct process *first = job_spawn(job, PROCESS(.rank = 0));
-
-	job_await_log(job, formatted("%s has joined", name_of(first)));
 	CHECK_LOGGED(
 		spawn_refused(job, 1, "workers=3"),
 		"it has workers=3 and servers=1, but the scheduler has workers=2 and servers=1");
@@ -37,14 +43,9 @@ TEST_ON(ON_SHM, odd_nodes_are_refused_and_the_job_still_starts)
 
 TEST_ON(ON_SHM, the_rank_of_a_node_that_dies_before_the_start_is_free_again)
 {
-	struct job *job = job_create(
-		JOB(.workers = 2, .servers = 1, .options = "log=info", .body = sum_once));
+	struct process *doomed = join_first_of_two();
+	struct job *job = doomed->job;
 
-	job_spawn_services(job);
-
-	struct process *doomed = job_spawn(job, PROCESS(.rank = 0));
-
-	job_await_log(job, formatted("%s has joined", name_of(doomed)));
 	process_kill(doomed);
 	job_await_log(job, formatted("%s went away", name_of(doomed)));
 	job_spawn(job, PROCESS(.rank = 0));
