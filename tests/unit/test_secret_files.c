@@ -95,8 +95,8 @@ TEST(a_rendezvous_file_is_the_same_however_its_lines_end)
 
 TEST(a_bad_rendezvous_file_is_named)
 {
-	const char *const *texts = STRINGS("head\nsecret\n", "secret\nhead:1\n", "head:1\n",
-					   "head:1\nsecret\nmore\n");
+	const char *const *texts =
+		STRINGS("head\nsecret\n", "secret\nhead:1\n", "head:1\n", "head:1\nsecret\nmore\n");
 
 	for (; *texts; texts++)
 		assert_refused(read_rendezvous(*texts), -EINVAL, path, "HOST:PORT");
@@ -139,7 +139,8 @@ int main(void)
 						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_bad_rendezvous_file_is_named, set_up, tear_down),
 		cmocka_unit_test_setup_teardown(
-			a_rendezvous_file_replaces_only_an_older_or_an_empty_one, set_up, tear_down),
+			a_rendezvous_file_replaces_only_an_older_or_an_empty_one, set_up,
+			tear_down),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
