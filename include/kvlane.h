@@ -4,7 +4,7 @@
  *
  * Errors.    Calls return 0 or a negative errno; kvl_error() then gives this thread's full message.
  *              -EINVAL     a bad argument or setting, or workers that disagree; nothing changed
- *              -EBUSY      the buffer, key or queue still has requests pending
+ *              -EBUSY      the buffer, key or queue has requests pending, or a request has a waiter
  *              -ECONNRESET a node that the call needs died, aborted or can't be reached
  *              -ETIMEDOUT  a node that the call needs fell silent, or the job never assembled
  *              -ECANCELED  this node aborted or closed
@@ -80,6 +80,9 @@ KVL_API int kvl_abort(kvl_node *node, const char *reason);
  * A worker with nothing pending leaves the rounds, and the others go on. With requests pending it
  * aborts the job and returns -EBUSY. A node that runs a server or the scheduler returns after the
  * last worker has left, with the job's failure if it failed meanwhile. NULL is allowed.
+ *
+ * If the job had failed before, it returns that failure, unless a call or an event on this node has
+ * given it already, or this node called kvl_abort.
  */
 KVL_API int kvl_close(kvl_node *node);
 
@@ -183,6 +186,8 @@ KVL_API int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kv
  *
  * timeout_ms: 0 polls, -1 waits. -EAGAIN means still pending, and nothing else. When a request
  * fails, no server can write its buffers any more, and their contents are undefined.
+ *
+ * -EBUSY if another thread is waiting for the request; that thread gets the result.
  */
 KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 
@@ -218,7 +223,11 @@ KVL_API int kvl_queue_open(kvl_node *node, kvl_queue **queue);
 /* Never blocks. If any op is invalid, none starts; otherwise each gives exactly one event. */
 KVL_API int kvl_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count);
 
-/* Returns how many events it stored, 0 if the time ran out. timeout_ms: 0 polls, -1 waits. */
+/*
+ * Returns how many events it stored, 0 if the time ran out. timeout_ms: 0 polls, -1 waits.
+ *
+ * Once the job has failed and no event is left, it returns the failure, unless timeout_ms is 0.
+ */
 KVL_API int kvl_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms);
 
 /* The message of an event of the last poll, "" if it has none; valid until the next poll. */

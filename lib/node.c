@@ -249,8 +249,9 @@ static int leave(kvl_node *node)
 	char what[64];
 
 	if (kvi_member_failure(&node->member)) {
-		await_end(node);
-		return 0;
+		int status = await_end(node);
+
+		return node->failure_known || node->member.failure_returned ? 0 : status;
 	}
 	if (pending) {
 		snprintf(what, sizeof(what), "closed with %u op%s pending", pending,

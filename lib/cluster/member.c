@@ -77,8 +77,10 @@ void kvi_member_abort(struct member *member, int status, const char *what)
 	pthread_mutex_unlock(&member->lock);
 }
 
-static int explain_no_answer(const struct member *member)
+static int explain_no_answer(struct member *member)
 {
+	if (member->failure.status)
+		member->failure_returned = true;
 	return member->failure.status ? kvi_failure_raise(&member->failure)
 				      : kvi_fail(-ECANCELED, "the job has ended");
 }

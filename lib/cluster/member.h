@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "base/error.h"
 #include "base/thread.h"
 #include "cluster/identity.h"
@@ -44,6 +46,7 @@ struct member {
 	struct control_message *awaited[CONTROL_TYPE_COUNT];
 	struct failure failure;
 	bool finished; /* the job has ended for this node, and any failure has been carried out */
+	atomic_bool failure_returned; /* by a call; needs no lock */
 };
 
 /* Close it whatever happens next. */

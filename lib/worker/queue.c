@@ -93,7 +93,7 @@ static int take_events(struct kvl_queue *queue, struct kvl_event *events, size_t
 
 		events[count] = (struct kvl_event){op->args.user, op->outcome.status,
 						   op->outcome.status ? 0 : op->contributors};
-		if (op->outcome.status &&
+		if (worker_returns(queue->worker, op->outcome.status) &&
 		    array_reserve(queue->errors, queue->error_capacity, count + 1)) {
 			queue->errors[count] = op->outcome;
 			queue->error_count = count + 1;
@@ -122,8 +122,8 @@ int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int t
 			in_seconds(warning));
 	kvi_progress_await(worker, has_news, queue, timeout_ms);
 	status = take_events(queue, events, max);
-	if (!status && timeout_ms < 0)
-		status = kvi_failure_raise(&worker->failure);
+	if (!status && timeout_ms)
+		status = worker_returns(worker, kvi_failure_raise(&worker->failure));
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
 	return status;

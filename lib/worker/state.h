@@ -172,6 +172,14 @@ static inline void worker_unlock(struct worker *worker)
 	pthread_mutex_unlock(&worker->lock);
 }
 
+/* For a status on its way to the caller, so that kvl_close doesn't repeat the job's failure. */
+static inline int worker_returns(struct worker *worker, int status)
+{
+	if (status && status == worker->failure.status)
+		worker->member->failure_returned = true;
+	return status;
+}
+
 /* buffer.c. Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */
 int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
 		    struct buffer **found);

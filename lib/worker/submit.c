@@ -151,7 +151,7 @@ int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count
 		   struct request *request, struct kvl_queue *queue)
 {
 	struct list prepared;
-	int status = kvi_failure_raise(&worker->failure);
+	int status = worker_returns(worker, kvi_failure_raise(&worker->failure));
 
 	list_init(&prepared);
 	if (!status)
@@ -187,7 +187,7 @@ static int finish(struct worker *worker, struct request *request, int timeout_ms
 		return kvi_fail(-EAGAIN, "the request is still pending");
 	}
 
-	int status = request->outcome.status;
+	int status = worker_returns(worker, request->outcome.status);
 
 	if (status)
 		kvi_error_set("%s", kvi_outcome_message(&request->outcome));

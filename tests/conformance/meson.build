@@ -8,6 +8,7 @@ conformance_dep = declare_dependency(
 conformance = executable(
   'conformance',
   files(
+    'aftermath.c',
     'arguments.c',
     'flow.c',
     'keys.c',
