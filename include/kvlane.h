@@ -149,7 +149,12 @@ struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
  */
 KVL_API int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key);
 
-/* Servers free the key after every worker has undeclared it or left. -EBUSY with ops pending. */
+/*
+ * Servers free the key once every declaration of it has been undone. kvl_close undoes none: a
+ * worker's keys outlive it, since others may declare them later.
+ *
+ * -EBUSY if this is the handle's last declaration and it has ops pending.
+ */
 KVL_API int kvl_undeclare(kvl_key *key);
 
 /* ---- Operations ----------------------------------------------------------------------------- */

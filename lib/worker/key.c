@@ -87,6 +87,7 @@ static int adopt(struct worker *worker, const struct spec *spec,
 		return kvi_fail_memory("a key");
 	}
 	key->declarations++;
+	key->placed_round = placed->round;
 	*adopted = key;
 	return 0;
 }
@@ -121,7 +122,9 @@ static int undeclare(struct worker *worker, struct kvl_key *key)
 	if (key->declarations == 1 && (key->active || !list_empty(&key->waiting)))
 		return kvi_fail(-EBUSY, "key \"%s\" has requests pending; wait for them",
 				key->spec.name);
-	post_undeclare(worker, key->id, key->next_round);
+	/* Before the last, a round may be open that a later declarer has yet to join. */
+	post_undeclare(worker, key->id,
+		       key->declarations == 1 ? key->next_round : key->placed_round);
 	if (--key->declarations)
 		return 0;
 	/* The slab keeps the memory, so a stale handle is recognised until it is used again. */

@@ -46,9 +46,10 @@ struct kvl_key {
 	struct key_stripe *stripes;
 
 	uint32_t next_round;
-	struct list waiting; /* ops whose turn hasn't come */
-	unsigned active;     /* ops whose turn has */
-	bool barred;         /* by an active op that later ones might overtake */
+	uint32_t placed_round; /* the scheduler's count, at the latest declaration */
+	struct list waiting;   /* ops whose turn hasn't come */
+	unsigned active;       /* ops whose turn has */
+	bool barred;           /* by an active op that later ones might overtake */
 };
 
 struct buffer {

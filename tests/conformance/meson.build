@@ -17,6 +17,7 @@ conformance = executable(
     'nodes.c',
     'ordering.c',
     'random.c',
+    'redeclaring.c',
     'requests.c',
     'rounds.c',
     'sizes.c',
