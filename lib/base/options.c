@@ -178,11 +178,38 @@ static const char *missing_setting(const struct options *options, const char *co
 	return NULL;
 }
 
+/* The variable by which a launcher says that it started other ranks too, or NULL. */
+static const char *sign_of_other_ranks(void)
+{
+	static const char *const sizes[] = {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+					    "SLURM_STEP_NUM_TASKS"};
+
+	for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
+		const char *value = variable(sizes[i]);
+		char text[32];
+		int size;
+
+		if (value && kvi_text_trim(text, sizeof(text), value) &&
+		    kvi_parse_int(text, 2, INT_MAX, &size))
+			return sizes[i];
+	}
+	return variable("TF_CONFIG") ? "TF_CONFIG" : NULL;
+}
+
 static int check_job(struct options *options, const char *const *given)
 {
 	struct setting cause = job_setting(given);
 
 	if (!cause.value) {
+		const char *sign = sign_of_other_ranks();
+
+		if (sign)
+			return kvi_fail(
+				-EINVAL,
+				"%s says that this process is one of several, but no setting "
+				"describes their job: set KVLANE_SCHEDULER=HOST:PORT and "
+				"KVLANE_WORKERS, or unset %s to run alone",
+				sign, sign);
 		options->alone = true;
 		options->workers = 1;
 		options->rank = 0;
