@@ -48,7 +48,7 @@ static const struct option_row rows[] = {
 	{{"traffic_class", "N", "the device's", "RoCE's type of service (DSCP times 4)."},
 	 FIELD(INT, traffic_class),
 	 .high = 255},
-	{{"ack_timeout", "N", "16", "RDMA resends after 4.096 us times 2 to this power."},
+	{{"ack_timeout", "N", "18", "RDMA resends after 4.096 us times 2 to this power."},
 	 FIELD(INT, ack_timeout),
 	 .low = 1,
 	 .high = 31},

@@ -248,7 +248,7 @@ int kvi_options_load(struct options *options, const char *const *given)
 		.rank = -1,
 		.rank_wish = -1,
 		.traffic_class = -1,
-		.ack_timeout = 16,
+		.ack_timeout = 18,
 		.auth = true,
 		.start_timeout = 300 * SECOND,
 		.peer_timeout = 60 * SECOND,
