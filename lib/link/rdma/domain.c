@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "link/rdma/internal.h"
 
@@ -178,6 +179,12 @@ void kvi_rdma_close_domains(struct rdma *rdma)
 		close_domain(rdma->domains[--rdma->domain_count]);
 }
 
+/* Each hub opens its domains on a thread of its own, so this spreads a host's interrupts. */
+static int completion_vector(const struct ibv_context *verbs)
+{
+	return verbs->num_comp_vectors > 0 ? gettid() % verbs->num_comp_vectors : 0;
+}
+
 static int open_domain(struct domain *domain, unsigned queue_depth)
 {
 	struct hub *hub = domain->rdma->hub;
@@ -199,7 +206,8 @@ static int open_domain(struct domain *domain, unsigned queue_depth)
 	domain->channel = ibv_create_comp_channel(domain->verbs);
 	if (!domain->channel)
 		return kvi_rdma_refused(domain, "make a completion channel", 0);
-	domain->cq = ibv_create_cq(domain->verbs, (int)entries, NULL, domain->channel, 0);
+	domain->cq = ibv_create_cq(domain->verbs, (int)entries, NULL, domain->channel,
+				   completion_vector(domain->verbs));
 	if (!domain->cq)
 		return kvi_rdma_refused(domain, "make a completion queue", entries * CACHE_LINE);
 
