@@ -9,6 +9,12 @@
 
 #include "worker/state.h"
 
+/* A caller asleep on `changed`. It takes the lock back without being counted as a contender. */
+struct waiter {
+	struct list node;
+	uint64_t wakes_at; /* 0 once notified */
+};
+
 void kvi_worker_lock(struct worker *worker)
 {
 	if (pthread_mutex_trylock(&worker->lock) == 0)
@@ -18,11 +24,19 @@ void kvi_worker_lock(struct worker *worker)
 	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
 }
 
+static bool a_waiter_is_awake(const struct worker *worker)
+{
+	list_for_each(struct waiter, waiter, &worker->waiters, node)
+		if (waiter->wakes_at != NEVER && waiter->wakes_at <= clock_now())
+			return true;
+	return false;
+}
+
 /* A mutex isn't fair: a driver that only unlocked and locked would keep it. */
 static void let_others_in(struct worker *worker)
 {
 	if (!atomic_load_explicit(&worker->contenders, memory_order_relaxed) &&
-	    !worker->waiters_woken)
+	    !a_waiter_is_awake(worker))
 		return;
 	worker_unlock(worker);
 	sched_yield();
@@ -31,9 +45,10 @@ static void let_others_in(struct worker *worker)
 
 void kvi_progress_notify(struct worker *worker)
 {
-	if (!worker->waiters)
+	if (list_empty(&worker->waiters))
 		return;
-	worker->waiters_woken = true;
+	list_for_each(struct waiter, waiter, &worker->waiters, node)
+		waiter->wakes_at = 0;
 	pthread_cond_broadcast(&worker->changed);
 }
 
@@ -107,10 +122,11 @@ bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const
 	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
 
 	while (worker->driven && now < deadline && !done(subject)) {
-		worker->waiters++;
+		struct waiter waiter = {.wakes_at = deadline};
+
+		list_append(&worker->waiters, &waiter.node);
 		kvi_cond_wait_until(&worker->changed, &worker->lock, deadline);
-		worker->waiters--;
-		worker->waiters_woken = false;
+		list_remove(&waiter.node);
 		now = clock_now();
 	}
 	if (!worker->driven && !done(subject))

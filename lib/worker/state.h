@@ -146,9 +146,8 @@ struct worker {
 	bool told_of_memlock;
 
 	uint64_t spin_time;
-	bool driven;      /* by a waiting caller */
-	unsigned waiters; /* other callers */
-	bool waiters_woken;
+	bool driven;         /* by a waiting caller */
+	struct list waiters; /* other callers */
 	pthread_cond_t changed;
 	struct thread background;
 	enum background_state background_state;

@@ -110,6 +110,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 	kvi_slab_init(&worker->requests, sizeof(struct request));
 	kvi_slab_init(&worker->queues, sizeof(struct kvl_queue));
 	list_init(&worker->pending);
+	list_init(&worker->waiters);
 	kvi_buffers_init(worker);
 
 	int status = kvi_hub_open(&worker->hub);
