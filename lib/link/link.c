@@ -6,6 +6,8 @@
 
 /* Enough for a frame's header and any record's. */
 enum { RECORD_OVERHEAD = 128 };
+/* More than RDMA's largest MTU, so that a path which drops full packets drops the probe. */
+enum { RDMA_PROBE_BYTES = 8 * 1024 };
 
 void kvi_link_init(struct link *link, const struct link_ops *ops, const struct link_terms *terms,
 		   enum transport transport, size_t inline_wish)
@@ -77,6 +79,19 @@ void *kvi_link_reserve(struct link *link, size_t bytes)
 	return room;
 }
 
+static void send_probe(struct link *link)
+{
+	size_t padding = link->transport == TRANSPORT_RDMA
+				 ? min_u64(link->max_frame, RDMA_PROBE_BYTES) - sizeof(struct frame)
+				 : 0;
+	char *room = kvi_link_frame(link, FRAME_PROBE, padding);
+
+	if (!room)
+		return;
+	memset(room, 0, padding);
+	link->probe_due = false;
+}
+
 void kvi_link_flush(struct link *link)
 {
 	if (link->starved && !link->failure.status) {
@@ -85,8 +100,8 @@ void kvi_link_flush(struct link *link)
 	}
 	if (link->failure.status)
 		return;
-	if (link->probe_due && kvi_link_frame(link, FRAME_PROBE, 0))
-		link->probe_due = false;
+	if (link->probe_due)
+		send_probe(link);
 	kvi_stream_ask(link);
 	list_remove(&link->dirty_node);
 	link->ops->flush(link);

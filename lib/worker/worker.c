@@ -1,10 +1,16 @@
 #include "link/setup.h"
 #include "worker/state.h"
 
+/* A network that drops RDMA costs a time-out for each lane, which could outlast start_timeout. */
+enum { MAX_RDMA_TIMEOUTS = 2 };
+/* Time-outs of rdma_cm, the device and the probe differ in status, but all are slow to fail. */
+#define SLOW_FAILURE (1 * SECOND)
+
 struct connector {
 	struct worker *worker;
 	struct rdma_devices *devices;
 	bool told_of_fallback[TRANSPORT_TCP + 1];
+	unsigned rdma_timeouts;
 };
 
 static int try_transport(struct connector *connector, enum transport transport,
@@ -38,6 +44,11 @@ static int connect_route(struct connector *connector, struct route *route,
 	for (size_t i = !same_host(&member->identity, server);; i++) {
 		route->transport = wanted == TRANSPORT_AUTO ? best_first[i] : wanted;
 
+		if (route->transport == TRANSPORT_RDMA &&
+		    connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
+			continue;
+
+		uint64_t began = clock_now();
 		int status = try_transport(connector, route->transport, &target, &route->link);
 		const char *transport = kvi_transport_name(route->transport);
 
@@ -58,6 +69,11 @@ static int connect_route(struct connector *connector, struct route *route,
 			"falls back from %s to %s for %s: %s", transport,
 			kvi_transport_name(best_first[i + 1]), name.text, kvl_error());
 		connector->told_of_fallback[route->transport] = true;
+		if (route->transport == TRANSPORT_RDMA && clock_now() - began >= SLOW_FAILURE &&
+		    ++connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
+			kvi_log(member->logger, LOG_WARN,
+				"stops trying rdma after %d time-outs; the last: %s",
+				MAX_RDMA_TIMEOUTS, kvl_error());
 	}
 }
 
