@@ -324,8 +324,18 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 static void describe_wait(struct scheduler *job, char *text, size_t size)
 {
 	if (job->phase == PHASE_JOINING) {
-		describe_joiners(job, KVL_ROLE_WORKER, text, size);
-		describe_joiners(job, KVL_ROLE_SERVER, text, size);
+		char hint[240] = "";
+
+		if (job->loopback_by_name)
+			snprintf(hint, sizeof(hint),
+				 "; the scheduler listens on loopback only, as its host resolves "
+				 "\"%.64s\" to that: for other hosts to join, set scheduler to an "
+				 "IP "
+				 "address that they can reach",
+				 job->options.scheduler.host);
+		describe_joiners(job, KVL_ROLE_WORKER, text, size - strlen(hint));
+		describe_joiners(job, KVL_ROLE_SERVER, text, size - strlen(hint));
+		kvi_text_append(text, size, "%s", hint);
 		return;
 	}
 	list_for_each(struct client, client, &job->clients, node) {

@@ -59,6 +59,7 @@ struct scheduler {
 	struct identity identity;
 	struct secret secret;
 	struct gate *gate;
+	bool loopback_by_name; /* which other hosts may resolve to an address that we don't serve */
 	int epoll, doorbell;
 	struct thread thread;
 

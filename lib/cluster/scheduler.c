@@ -1,6 +1,7 @@
 #include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <strings.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -440,6 +441,10 @@ static int start_listening(struct scheduler *job, struct options *options)
 				kvi_interfaces_text().text);
 	if (status)
 		return status;
+	job->loopback_by_name =
+		kvi_address_is_loopback(address) && options->scheduler.host[0] &&
+		strcasecmp(options->scheduler.host, "localhost") != 0 &&
+		strcmp(options->scheduler.host, kvi_address_host(address).text) != 0;
 	kvi_text_copy(options->scheduler.host, HOST_MAX, kvi_address_host(address).text);
 	options->scheduler.port = kvi_address_port(address);
 	kvi_log(&job->logger, LOG_INFO, "listening on %s", kvi_address_text(address).text);
