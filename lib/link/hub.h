@@ -38,8 +38,9 @@ struct hub {
 	const struct options *options;
 	const struct logger *logger;
 	const struct link_handler *handler;
-	unsigned link_count; /* that it will have: they share its budgets */
-	uint64_t memlock;    /* that its rings may pin */
+	unsigned link_count;   /* that it will have: they share its budgets */
+	uint64_t memlock;      /* that its rings may pin */
+	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
 
 	int epoll;
 	int doorbell; /* an eventfd, which shm peers ring too */

@@ -35,6 +35,8 @@ static int agree(struct link_terms *terms, enum transport transport, uint32_t ri
 
 static int watch_socket(struct link *link)
 {
+	if (link->transport != TRANSPORT_SHM)
+		kvi_socket_keep_alive(link->socket, link->hub->peer_timeout);
 	return kvi_hub_watch(link->hub, link->socket, EPOLLIN, &link->socket_watcher);
 }
 

@@ -36,6 +36,21 @@ int kvi_socket_address(int fd, struct address *address)
 	return 0;
 }
 
+/* Not TCP_USER_TIMEOUT: that also ends a connection whose peer is well, but isn't reading. */
+void kvi_socket_keep_alive(int fd, uint64_t timeout)
+{
+	enum { MAX_SECONDS = 32767 }; /* the kernel's limit */
+	const int probes = 5;         /* the first and the last are `timeout` apart */
+	int seconds = (int)min_u64(div_up(timeout, (probes - 1) * SECOND), MAX_SECONDS);
+
+	if (!timeout)
+		return;
+	setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof(seconds));
+	setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof(seconds));
+	setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof(probes));
+	switch_on(fd, SOL_SOCKET, SO_KEEPALIVE);
+}
+
 int kvi_socket_listen(struct address *address)
 {
 	int fd = open_socket(address);

@@ -186,6 +186,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 			.logger = config->member->logger,
 			.handler = &kvi_peer_link_handler,
 			.link_count = (unsigned)options->workers,
+			.peer_timeout = config->member->assign.peer_timeout,
 			.memlock = kvi_memlock_limit() / 4 / config->count},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
 		.async_values = {&async_hooks, lane, "a value", .zeroed = true},

@@ -115,6 +115,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 		.handler = &kvi_piece_link_handler,
 		.link_count = (unsigned)member->lane_count,
 		.memlock = kvi_memlock_limit() / 4,
+		.peer_timeout = member->assign.peer_timeout,
 	};
 	pthread_mutex_init(&worker->lock, NULL);
 	pthread_mutex_init(&worker->declare_lock, NULL);

@@ -6,6 +6,7 @@ faults_support = declare_dependency(
 test_faults = executable(
   'test_faults',
   files('endings.c', 'limits.c', 'ranks.c', 'starting.c', 'transports.c', 'trust.c', 'waiting.c'),
+  files('unreachable.c'),
   dependencies: faults_support,
 )
 test_footprint = executable('test_footprint', 'footprint.c', dependencies: faults_support)

@@ -327,9 +327,10 @@ static bool rdma_expose(struct link *link, const struct region *region, const vo
 
 static void rdma_socket_ready(struct watcher *watcher, uint32_t events)
 {
-	(void)events;
-	kvi_link_fail(container_of(watcher, struct link, socket_watcher), -ECONNRESET,
-		      "it closed the connection");
+	kvi_link_fail(container_of(watcher, struct link, socket_watcher), -ECONNRESET, "%s",
+		      events & EPOLLERR
+			      ? "the TCP connection beside the link was reset or timed out"
+			      : "it closed the connection");
 }
 
 static const struct link_ops rdma_ops = {
