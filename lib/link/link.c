@@ -1,6 +1,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/clock.h"
 #include "link/driver.h"
 #include "net/socket.h"
 
@@ -55,6 +56,17 @@ void kvi_link_fail(struct link *link, int status, const char *format, ...)
 	kvi_hub_unwatch(link->hub, link->socket, &link->socket_watcher);
 	if (link->owner)
 		link->hub->handler->failed(link);
+}
+
+void kvi_link_check_path(struct link *link)
+{
+	uint64_t limit = link->hub->peer_timeout * 3 / 2; /* as long as keepalive takes */
+
+	if (link->transport == TRANSPORT_TCP && kvi_socket_is_unanswered(link->socket, limit))
+		kvi_link_fail(
+			link, -ECONNRESET,
+			"nothing was acknowledged for %g s: the network drops the link's packets",
+			in_seconds(limit));
 }
 
 char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes)

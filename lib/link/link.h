@@ -115,6 +115,9 @@ void kvi_link_start(struct link *link, struct transfer *transfer);
 /* Whether a worker's link is still sending from a request's buffer. */
 bool kvi_link_is_sending(const struct link *link, uint64_t request);
 
+/* Fails a tcp link whose data has long gone unacknowledged. The hub must have a peer_timeout. */
+void kvi_link_check_path(struct link *link);
+
 /* Tells the handler, unless the link has failed already. */
 void kvi_link_fail(struct link *link, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 

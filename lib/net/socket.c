@@ -51,6 +51,21 @@ void kvi_socket_keep_alive(int fd, uint64_t timeout)
 	switch_on(fd, SOL_SOCKET, SO_KEEPALIVE);
 }
 
+/* A peer that merely isn't reading answers each try, however far apart they have become. */
+bool kvi_socket_is_unanswered(int fd, uint64_t timeout)
+{
+	enum { TRIES = 3, ANSWER_MILLISECONDS = 1000 };
+	struct tcp_info info;
+	socklen_t size = sizeof(info);
+
+	if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) < 0 ||
+	    info.tcpi_last_ack_recv * MILLISECOND < timeout)
+		return false;
+	return info.tcpi_probes >= TRIES ||
+	       (info.tcpi_retransmits >= TRIES && info.tcpi_last_data_sent >= ANSWER_MILLISECONDS &&
+		info.tcpi_last_data_sent + ANSWER_MILLISECONDS < info.tcpi_last_ack_recv);
+}
+
 int kvi_socket_listen(struct address *address)
 {
 	int fd = open_socket(address);

@@ -61,6 +61,8 @@ int kvi_socket_connect(const struct address *address, uint64_t deadline);
 int kvi_socket_address(int fd, struct address *address);
 /* Has an idle TCP connection fail once its peer's kernel is unheard for `timeout`; 0 is never. */
 void kvi_socket_keep_alive(int fd, uint64_t timeout);
+/* For what keepalive can't see: data has been sent again and again, and nothing acknowledged. */
+bool kvi_socket_is_unanswered(int fd, uint64_t timeout);
 /* Ends the connection even if a forked child holds the descriptor too. Harmless on -1. */
 void kvi_socket_close(int fd);
 

@@ -84,6 +84,21 @@ static void sleep_on_links(struct worker *worker, uint64_t deadline)
 	finish_turn(worker);
 }
 
+/* Looks for stalled ops and dead paths, and returns when to look again. */
+static uint64_t keep_watch(struct worker *worker, uint64_t now)
+{
+	uint64_t next_report = kvi_ops_watch_stalls(worker, now);
+
+	if (!worker->hub.socket_links || !worker->hub.peer_timeout || list_empty(&worker->pending))
+		return next_report;
+	if (now >= worker->next_path_check) {
+		worker->next_path_check = now + worker->hub.peer_timeout / 4;
+		for (size_t lane = 0; lane < worker->member->lane_count; lane++)
+			kvi_link_check_path(worker->routes[lane].link);
+	}
+	return min_u64(next_report, worker->next_path_check);
+}
+
 static void drive(struct worker *worker, bool (*done)(const void *), const void *subject,
 		  uint64_t now, uint64_t deadline)
 {
@@ -91,7 +106,7 @@ static void drive(struct worker *worker, bool (*done)(const void *), const void 
 
 	worker->driven = true;
 	do {
-		uint64_t next_report = kvi_ops_watch_stalls(worker, now);
+		uint64_t next_report = keep_watch(worker, now);
 		bool worked = true;
 
 		if (now >= deadline || now - last_work < worker->spin_time)
@@ -161,7 +176,7 @@ static void drive_in_background(struct worker *worker)
 	if (!needs_background(worker))
 		return;
 
-	uint64_t next_report = kvi_ops_watch_stalls(worker, clock_now());
+	uint64_t next_report = keep_watch(worker, clock_now());
 
 	if (!kvi_hub_arm(&worker->hub)) {
 		finish_turn(worker);

@@ -146,6 +146,7 @@ struct worker {
 	bool told_of_memlock;
 
 	uint64_t spin_time;
+	uint64_t next_path_check;
 	bool driven;         /* by a waiting caller */
 	struct list waiters; /* other callers */
 	pthread_cond_t changed;
