@@ -27,11 +27,13 @@ test_faults_rdma = executable(
   dependencies: faults_support,
 )
 test_big_guest = executable('test_big_guest', 'big_guest.c', dependencies: faults_support)
+test_bad_fabric = executable('test_bad_fabric', 'bad_fabric.c', dependencies: faults_support)
 test_two_guests = executable('test_two_guests', 'two_guests.c', dependencies: faults_support)
 
 foreach name, command : {
   'faults-rdma': [test_faults_rdma],
   'big-guest': ['--numa', '2', '--devices', '2', test_big_guest],
+  'bad-fabric': ['--guests', '2', '--devices', '2', test_bad_fabric],
   'two-guests': ['--guests', '2', test_two_guests],
 }
   test(

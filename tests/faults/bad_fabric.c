@@ -1,0 +1,55 @@
+/* For soft-roce/run --guests 2 --devices 2: TCP goes by eth0, and RDMA by an eth1 that is faulty.
+ */
+#include "support.h"
+
+static bool in_first_guest(void)
+{
+	const char *guest = getenv("SOFT_ROCE_GUEST");
+
+	CHECK(guest);
+	return strcmp(guest, "0") == 0;
+}
+
+static void sum_over_tcp(struct process *self)
+{
+	CHECK_CONTAINS(kvl_transport(self->node, 0), "tcp");
+	sum_bytes(self, MIB);
+}
+
+/* Returns the worker, in the first guest, and NULL in the second, which has the server. */
+static struct process *fall_back(int port, int lanes)
+{
+	struct job *job = job_create(
+		JOB(.workers = 1, .servers = 1, .body = sum_over_tcp,
+		    .options = formatted("transport=auto device=rxe1 ack_timeout=16 lanes=%d "
+					 "scheduler=192.0.2.2:%d token=bad-fabric",
+					 lanes, port)));
+	struct process *worker = in_first_guest() ? job_spawn(job, PROCESS(.rank = 0)) : NULL;
+
+	if (!worker)
+		job_spawn_services(job);
+	job_finish(job);
+	return worker;
+}
+
+TEST(the_probe_finds_an_mtu_mismatch)
+{
+	if (!in_first_guest())
+		shell("ip link set eth1 mtu 1500");
+
+	struct process *worker = fall_back(9001, 1);
+
+	if (worker)
+		CHECK_LOGGED(worker, "falls back from rdma to tcp");
+}
+
+TEST(rdma_is_given_up_after_two_timeouts)
+{
+	if (in_first_guest())
+		shell("tc qdisc add dev eth1 root netem loss 100% && ip neighbour flush dev eth1");
+
+	struct process *worker = fall_back(9002, 4);
+
+	if (worker)
+		CHECK_EQ(times_logged(worker, "stops trying rdma after 2 time-outs"), 1);
+}
