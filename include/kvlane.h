@@ -4,7 +4,7 @@
  *
  * Errors.    Calls return 0 or a negative errno; kvl_error() then gives this thread's full message.
  *              -EINVAL     a bad argument or setting, or workers that disagree; nothing changed
- *              -EBUSY      the buffer, key or queue still has requests pending
+ *              -EBUSY      the buffer, key or queue has requests pending, or a request has a waiter
  *              -ECONNRESET a node that the call needs died, aborted or can't be reached
  *              -ETIMEDOUT  a node that the call needs fell silent, or the job never assembled
  *              -ECANCELED  this node aborted or closed
@@ -72,7 +72,8 @@ KVL_API const char *kvl_version(void);
 
 /*
  * Joins a job, and returns when every node has joined. With no settings at all the job is this
- * process alone. Every role serves from here on, on threads of its own.
+ * process alone, unless a launcher such as mpirun says that there are other ranks: that is -EINVAL.
+ * Every role serves from here on, on threads of its own.
  *
  * options: NULL, or "name=value" strings ending in NULL; they override the environment, and are
  * not kept. docs/options.md lists them.
@@ -97,6 +98,9 @@ KVL_API int kvl_abort(kvl_node *node, const char *reason);
  * A worker with nothing pending leaves the rounds, and the others go on. With requests pending it
  * aborts the job and returns -EBUSY. A node that runs a server or the scheduler returns after the
  * last worker has left, with the job's failure if it failed meanwhile. NULL is allowed.
+ *
+ * If the job had failed before, it returns that failure, unless a call or an event on this node has
+ * given it already, or this node called kvl_abort.
  */
 KVL_API int kvl_close(kvl_node *node);
 
@@ -195,7 +199,12 @@ struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
  */
 KVL_API int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key);
 
-/* Servers free the key after every worker has undeclared it or left. -EBUSY with ops pending. */
+/*
+ * Servers free the key once every declaration of it has been undone. kvl_close undoes none: a
+ * worker's keys outlive it, since others may declare them later.
+ *
+ * -EBUSY if this is the handle's last declaration and it has ops pending.
+ */
 KVL_API int kvl_undeclare(kvl_key *key);
 
 /* ---- Operations ----------------------------------------------------------------------------- */
@@ -238,6 +247,8 @@ KVL_API int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kv
  *
  * timeout_ms: 0 polls, -1 waits. -EAGAIN means still pending, and nothing else. When a request
  * fails, no server can write its buffers any more, and their contents are undefined.
+ *
+ * -EBUSY if another thread is waiting for the request; that thread gets the result.
  */
 KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 
@@ -275,7 +286,11 @@ KVL_API int kvl_queue_open(kvl_node *node, kvl_queue **queue);
 /* Never blocks. If any op is invalid, none starts; otherwise each gives exactly one event. */
 KVL_API int kvl_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count);
 
-/* Returns how many events it stored, 0 if the time ran out. timeout_ms: 0 polls, -1 waits. */
+/*
+ * Returns how many events it stored, 0 if the time ran out. timeout_ms: 0 polls, -1 waits.
+ *
+ * Once the job has failed and no event is left, it returns the failure, unless timeout_ms is 0.
+ */
 KVL_API int kvl_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms);
 
 /* The message of an event of the last poll, "" if it has none; valid until the next poll. */

@@ -46,9 +46,10 @@ struct kvl_key {
 	struct key_stripe *stripes;
 
 	uint32_t next_round;
-	struct list waiting; /* ops whose turn hasn't come */
-	unsigned active;     /* ops whose turn has */
-	bool barred;         /* by an active op that later ones might overtake */
+	uint32_t placed_round; /* the scheduler's count, at the latest declaration */
+	struct list waiting;   /* ops whose turn hasn't come */
+	unsigned active;       /* ops whose turn has */
+	bool barred;           /* by an active op that later ones might overtake */
 };
 
 struct buffer {
@@ -145,9 +146,9 @@ struct worker {
 	bool told_of_memlock;
 
 	uint64_t spin_time;
-	bool driven;      /* by a waiting caller */
-	unsigned waiters; /* other callers */
-	bool waiters_woken;
+	uint64_t next_path_check;
+	bool driven;         /* by a waiting caller */
+	struct list waiters; /* other callers */
 	pthread_cond_t changed;
 	struct thread background;
 	enum background_state background_state;
@@ -170,6 +171,14 @@ void kvi_progress_hand_over(struct worker *worker);
 static inline void worker_unlock(struct worker *worker)
 {
 	pthread_mutex_unlock(&worker->lock);
+}
+
+/* For a status on its way to the caller, so that kvl_close doesn't repeat the job's failure. */
+static inline int worker_returns(struct worker *worker, int status)
+{
+	if (status && status == worker->failure.status)
+		worker->member->failure_returned = true;
+	return status;
 }
 
 /* buffer.c. Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */

@@ -1,10 +1,16 @@
 #include "link/setup.h"
 #include "worker/state.h"
 
+/* A network that drops RDMA costs a time-out for each lane, which could outlast start_timeout. */
+enum { MAX_RDMA_TIMEOUTS = 2 };
+/* Time-outs of rdma_cm, the device and the probe differ in status, but all are slow to fail. */
+#define SLOW_FAILURE (1 * SECOND)
+
 struct connector {
 	struct worker *worker;
 	struct rdma_devices *devices;
 	bool told_of_fallback[TRANSPORT_TCP + 1];
+	unsigned rdma_timeouts;
 };
 
 static int try_transport(struct connector *connector, enum transport transport,
@@ -38,6 +44,11 @@ static int connect_route(struct connector *connector, struct route *route,
 	for (size_t i = !same_host(&member->identity, server);; i++) {
 		route->transport = wanted == TRANSPORT_AUTO ? best_first[i] : wanted;
 
+		if (route->transport == TRANSPORT_RDMA &&
+		    connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
+			continue;
+
+		uint64_t began = clock_now();
 		int status = try_transport(connector, route->transport, &target, &route->link);
 		const char *transport = kvi_transport_name(route->transport);
 
@@ -58,6 +69,11 @@ static int connect_route(struct connector *connector, struct route *route,
 			"falls back from %s to %s for %s: %s", transport,
 			kvi_transport_name(best_first[i + 1]), name.text, kvl_error());
 		connector->told_of_fallback[route->transport] = true;
+		if (route->transport == TRANSPORT_RDMA && clock_now() - began >= SLOW_FAILURE &&
+		    ++connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
+			kvi_log(member->logger, LOG_WARN,
+				"stops trying rdma after %d time-outs; the last: %s",
+				MAX_RDMA_TIMEOUTS, kvl_error());
 	}
 }
 
@@ -99,6 +115,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 		.handler = &kvi_piece_link_handler,
 		.link_count = (unsigned)member->lane_count,
 		.memlock = kvi_memlock_limit() / 4,
+		.peer_timeout = member->assign.peer_timeout,
 	};
 	pthread_mutex_init(&worker->lock, NULL);
 	pthread_mutex_init(&worker->declare_lock, NULL);
@@ -110,6 +127,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 	kvi_slab_init(&worker->requests, sizeof(struct request));
 	kvi_slab_init(&worker->queues, sizeof(struct kvl_queue));
 	list_init(&worker->pending);
+	list_init(&worker->waiters);
 	kvi_buffers_init(worker);
 
 	int status = kvi_hub_open(&worker->hub);

@@ -8,6 +8,7 @@ conformance_dep = declare_dependency(
 conformance = executable(
   'conformance',
   files(
+    'aftermath.c',
     'arguments.c',
     'flow.c',
     'keys.c',
@@ -16,6 +17,7 @@ conformance = executable(
     'nodes.c',
     'ordering.c',
     'random.c',
+    'redeclaring.c',
     'requests.c',
     'rounds.c',
     'sizes.c',
