@@ -1,28 +1,5 @@
-/* The workers' calls: the checks that need no lock, and the short forms of an op. */
+/* The calls on keys and memory: the checks that need no lock, and the short forms of an op. */
 #include "node.h"
-
-static int check_worker(const kvl_node *node, const char *call)
-{
-	int status = node_check(node, call);
-
-	if (!status && !node->worker)
-		return kvi_fail(-EPERM, "%s is for workers; this node's role is %s", call,
-				kvi_role_name(node->options.role));
-	return status;
-}
-
-static int check_given(const void *pointer, const char *name, const char *call)
-{
-	return pointer ? 0 : kvi_fail(-EINVAL, "%s: %s is NULL", call, name);
-}
-
-/* As check_worker, and that an argument is there. */
-static int check_call(const kvl_node *node, const void *pointer, const char *name, const char *call)
-{
-	int status = check_worker(node, call);
-
-	return status ? status : check_given(pointer, name, call);
-}
 
 static int check_key(const kvl_key *key, const char *call)
 {
@@ -51,16 +28,6 @@ const char *kvl_transport(const kvl_node *node, int server)
 		return kvi_transport_name(kvi_worker_transport(node->worker, (unsigned)server));
 	kvi_error_set("%s: there is no server %d", __func__, server);
 	return NULL;
-}
-
-int kvl_barrier(kvl_node *node)
-{
-	struct control_message message = {.type = CONTROL_BARRIER};
-	int status = check_worker(node, __func__);
-
-	if (status)
-		return status;
-	return kvi_member_call(&node->member, &message, CONTROL_BARRIER, "in a barrier");
 }
 
 int kvl_alloc(kvl_node *node, size_t bytes, void **buffer)
@@ -126,7 +93,8 @@ static int submit_whole(struct kvl_op op, kvl_request *request, const char *call
 
 	if (request)
 		*request = 0;
-	return status ? status : kvi_submit(kvi_key_node(op.key)->worker, &op, 1, true, request);
+	return status ? status
+		      : kvi_submit(kvi_key_node(op.key)->worker, &op, 1, FORM_WHOLE, request);
 }
 
 int kvl_push(kvl_key *key, const void *src, size_t bytes, kvl_request *request)
@@ -154,11 +122,83 @@ int kvl_set(kvl_key *key, const void *src, size_t bytes, kvl_request *request)
 			    request, __func__);
 }
 
+int kvl_set_once(kvl_key *key, const void *src, size_t bytes, kvl_request *request)
+{
+	return submit_whole(KVL_OP(.kind = KVL_OP_SET_ONCE, .key = key, .src = src, .bytes = bytes),
+			    request, __func__);
+}
+
 int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kvl_request *request)
 {
 	return submit_whole(KVL_OP(.kind = KVL_OP_BROADCAST, .key = key, .dst = buffer,
 				   .bytes = bytes, .root = root),
 			    request, __func__);
+}
+
+static int submit_rows(struct kvl_op op, size_t count, bool listed, kvl_request *request,
+		       const char *call)
+{
+	int status = check_key(op.key, call);
+
+	if (request)
+		*request = 0;
+	if (!status)
+		status = kvi_key_check_rows(op.key, count, op.bytes, call);
+	if (!status && count && listed)
+		status = check_given(op.ids, "ids", call);
+	return status ? status
+		      : kvi_submit(kvi_key_node(op.key)->worker, &op, 1, FORM_GENERAL, request);
+}
+
+int kvl_push_rows(kvl_key *table, const uint64_t *ids, size_t count, const void *src, size_t bytes,
+		  kvl_request *request)
+{
+	return submit_rows(
+		KVL_OP(.kind = KVL_OP_PUSH, .key = table, .ids = ids, .src = src, .bytes = bytes),
+		count, true, request, __func__);
+}
+
+int kvl_pull_rows(kvl_key *table, const uint64_t *ids, size_t count, void *dst, size_t bytes,
+		  kvl_request *request)
+{
+	return submit_rows(
+		KVL_OP(.kind = KVL_OP_PULL, .key = table, .ids = ids, .dst = dst, .bytes = bytes),
+		count, true, request, __func__);
+}
+
+int kvl_pushpull_rows(kvl_key *table, const uint64_t *ids, size_t count, const void *src, void *dst,
+		      size_t bytes, kvl_request *request)
+{
+	return submit_rows(KVL_OP(.kind = KVL_OP_PUSHPULL, .key = table, .ids = ids, .src = src,
+				  .dst = dst, .bytes = bytes),
+			   count, true, request, __func__);
+}
+
+int kvl_pull_row_range(kvl_key *table, uint64_t first, size_t count, void *dst, size_t bytes,
+		       kvl_request *request)
+{
+	return submit_rows(KVL_OP(.kind = KVL_OP_PULL, .key = table, .offset = first, .dst = dst,
+				  .bytes = bytes),
+			   count, false, request, __func__);
+}
+
+int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request)
+{
+	struct kvl_updater own;
+	int status = check_key(key, __func__);
+
+	if (request)
+		*request = 0;
+	if (!status)
+		status = check_given(updater, "updater", __func__);
+	if (!status)
+		status = kvi_sized_copy(&own, sizeof(own), sizeof(own), updater, "kvl_updater");
+	if (status)
+		return status;
+	if (own.kind == KVL_UPDATE_CUSTOM &&
+	    kvi_key_node(key)->server) /* or we might wait for ourselves */
+		kvi_server_seal(kvi_key_node(key)->server);
+	return kvi_key_set_updater(key, &own, request);
 }
 
 int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_request *request)
@@ -167,15 +207,20 @@ int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_reque
 
 	if (request)
 		*request = 0;
-	return status ? status : kvi_submit(node->worker, ops, count, false, request);
+	return status ? status : kvi_submit(node->worker, ops, count, FORM_GENERAL, request);
 }
 
 int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
 {
-	int status = check_worker(node, __func__);
+	int status = node_check(node, __func__);
 
 	if (!status)
 		status = check_timeout(timeout_ms, __func__);
+	if (status)
+		return status;
+	if (request & MAIL_REQUEST)
+		return node_returns(node, kvi_mail_wait(node->mail, request, timeout_ms));
+	status = check_worker(node, __func__);
 	return status ? status : kvi_request_wait(node->worker, request, timeout_ms);
 }
 

@@ -17,18 +17,44 @@ static bool serve_message(void *owner, const struct control_message *message)
 	return kvi_server_handle(((kvl_node *)owner)->server, message);
 }
 
-/* Our own lanes use the worker's memory directly, so they stop before its ops may fail. */
-static void carry_out_failure(void *owner, const struct failure *failure)
+static void take_relayed(void *owner, const struct control_message *message)
+{
+	kvi_mail_relayed(((kvl_node *)owner)->mail, message);
+}
+
+static void carry_segment(void *owner, enum kvl_role to, struct segment *segment)
+{
+	kvl_node *node = owner;
+
+	if (to == KVL_ROLE_SERVER)
+		kvi_worker_carry(node->worker, segment);
+	else
+		kvi_server_carry(node->server, segment);
+}
+
+static bool serve_request(void *owner, struct kvl_message *request)
+{
+	kvl_node *node = owner;
+
+	if (node->server)
+		return kvi_server_serve(node->server, request);
+	kvi_mail_refuse(node->mail, request, kvi_fail(-EPROTO, "it is no server"));
+	return true;
+}
+
+/* Each step stops something that uses the memory which the next gives back to the program. */
+static void carry_out_end(void *owner, const struct failure *failure)
 {
 	kvl_node *node = owner;
 
 	kvi_server_stop(node->server);
-	if (!node->worker)
-		return;
-	/* The program may be computing, and not hear of it for a long time. */
-	if (!node->failure_known)
-		kvi_log(&node->logger, LOG_ERROR, "%s", failure->message);
-	kvi_worker_fail(node->worker, failure);
+	if (node->worker && failure->status) {
+		/* The program may be computing, and not hear of it for a long time. */
+		if (!node->failure_known)
+			kvi_log(&node->logger, LOG_ERROR, "%s", failure->message);
+		kvi_worker_fail(node->worker, failure);
+	}
+	kvi_mail_end(node->mail, failure);
 }
 
 static int check_interface(const struct options *options)
@@ -83,7 +109,8 @@ static int host_scheduler_if_ours(kvl_node *node)
 static int open_worker(kvl_node *node)
 {
 	enum transport transport = node->options.transport;
-	int status = kvi_worker_open(node, &node->member, &node->devices, &node->worker);
+	int status =
+		kvi_worker_open(node, &node->member, node->mail, &node->devices, &node->worker);
 
 	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
 		return kvi_fail(status, "%s; transport=auto would try the other links",
@@ -93,14 +120,16 @@ static int open_worker(kvl_node *node)
 
 static int start_roles(kvl_node *node)
 {
-	static const struct member_handler handler = {serve_message, carry_out_failure};
+	static const struct member_handler handler = {serve_message, take_relayed, carry_out_end};
+	static const struct mail_hooks hooks = {carry_segment, serve_request};
 	struct member *member = &node->member;
-	int status = 0;
+	int status = kvi_mail_open(member, &hooks, node, &node->mail);
 
-	if (member->assign.server >= 0) {
+	if (!status && member->assign.server >= 0) {
 		if (node->options.transport == TRANSPORT_AUTO && !node->options.alone)
 			kvi_rdma_discover(&node->options, &node->devices);
-		status = kvi_server_open(member, &node->devices, node->kernels, &node->server);
+		status = kvi_server_open(member, node->mail, &node->devices, node->kernels,
+					 &node->server);
 	}
 	if (!status && member->assign.worker >= 0) {
 		status = kvi_member_await_lanes(member);
@@ -113,6 +142,8 @@ static int start_roles(kvl_node *node)
 		status = kvi_server_start(node->server);
 	if (!status && node->worker)
 		status = kvi_worker_start(node->worker);
+	if (!status)
+		status = kvi_mail_start(node->mail);
 	return status ? status : kvi_member_run(member, &handler, node);
 }
 
@@ -124,11 +155,9 @@ static int start(kvl_node *node)
 		status = check_machine(node);
 	if (status)
 		return status;
-	if (node->options.role == KVL_ROLE_SCHEDULER) {
-		status = kvi_scheduler_open(&node->options, &node->scheduler);
-		return status ? status : kvi_scheduler_await_start(node->scheduler);
-	}
-	status = host_scheduler_if_ours(node);
+	status = node->options.role == KVL_ROLE_SCHEDULER
+			 ? kvi_scheduler_open(&node->options, &node->scheduler)
+			 : host_scheduler_if_ours(node);
 	if (!status)
 		status = kvi_member_join(&node->member, &node->options, node->scheduler);
 	return status ? status : start_roles(node);
@@ -141,8 +170,10 @@ static void destroy(kvl_node *node, int status)
 
 	kvi_failure_set(&kept, status, "%s", kvl_error());
 	kvi_thread_join(&node->member.thread);
+	kvi_mail_stop(node->mail);
 	kvi_server_close(node->server);
 	kvi_worker_close(node->worker);
+	kvi_mail_close(node->mail);
 	kvi_member_close(&node->member);
 	kvi_scheduler_close(node->scheduler);
 	kvi_fork_guard_close(&node->fork_guard);
@@ -198,10 +229,17 @@ int kvl_open(kvl_node **opened, const char *const *options)
 	return 0;
 }
 
+/* The program has set every handler and updater that it is going to. */
+static void seal(kvl_node *node)
+{
+	kvi_mail_seal(node->mail);
+	if (node->server)
+		kvi_server_seal(node->server);
+}
+
 static int await_end(kvl_node *node)
 {
-	if (node->options.role == KVL_ROLE_SCHEDULER)
-		return kvi_scheduler_await_end(node->scheduler);
+	seal(node);
 	return kvi_member_await_end(&node->member);
 }
 
@@ -222,10 +260,7 @@ int kvl_serve(kvl_node *node)
 static void abort_job(kvl_node *node, const char *what)
 {
 	node->failure_known = true;
-	if (node->options.role == KVL_ROLE_SCHEDULER)
-		kvi_scheduler_abort(node->scheduler, what);
-	else
-		kvi_member_abort(&node->member, -ECANCELED, what);
+	kvi_member_abort(&node->member, -ECANCELED, what);
 	await_end(node);
 }
 
@@ -245,8 +280,14 @@ int kvl_abort(kvl_node *node, const char *reason)
 static int leave(kvl_node *node)
 {
 	struct control_message message = {.type = CONTROL_LEAVE};
-	unsigned pending = kvi_worker_retire(node->worker);
 	char what[64];
+
+	seal(node);
+
+	unsigned pending = kvi_mail_drain(node->mail);
+
+	if (!pending)
+		pending = kvi_worker_retire(node->worker);
 
 	if (kvi_member_failure(&node->member)) {
 		int status = await_end(node);
@@ -302,7 +343,6 @@ int kvl_num_servers(const kvl_node *node)
 {
 	if (!node)
 		return node_check(node, __func__);
-	if (node->options.role == KVL_ROLE_SCHEDULER)
-		return (int)kvi_scheduler_servers(node->scheduler);
+
 	return (int)node->member.assign.servers;
 }

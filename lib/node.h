@@ -14,7 +14,8 @@ struct kvl_node {
 	const struct sum_kernels *kernels;
 
 	struct scheduler *scheduler;
-	struct member member; /* unused in the scheduler's role */
+	struct member member;
+	struct mail *mail;
 	struct server *server;
 	struct worker *worker;
 	atomic_bool failure_known; /* to the program, so that kvl_close need not report it */
@@ -25,4 +26,36 @@ static inline int node_check(const kvl_node *node, const char *call)
 {
 	return node ? fork_guard_check(&node->fork_guard)
 		    : kvi_fail(-EINVAL, "%s: the node is NULL", call);
+}
+
+static inline int check_worker(const kvl_node *node, const char *call)
+{
+	int status = node_check(node, call);
+
+	if (!status && !node->worker)
+		return kvi_fail(-EPERM, "%s is for workers; this node's role is %s", call,
+				kvi_role_name(node->options.role));
+	return status;
+}
+
+static inline int check_given(const void *pointer, const char *name, const char *call)
+{
+	return pointer ? 0 : kvi_fail(-EINVAL, "%s: %s is NULL", call, name);
+}
+
+/* As check_worker, and that an argument is there. */
+static inline int check_call(const kvl_node *node, const void *pointer, const char *name,
+			     const char *call)
+{
+	int status = check_worker(node, call);
+
+	return status ? status : check_given(pointer, name, call);
+}
+
+/* For a status on its way to the caller, so that kvl_close doesn't repeat the job's failure. */
+static inline int node_returns(kvl_node *node, int status)
+{
+	if (status == -ECONNRESET || status == -ETIMEDOUT)
+		node->member.failure_returned = true;
+	return status;
 }

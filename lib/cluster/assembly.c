@@ -8,6 +8,8 @@ enum { HEARTBEATS_PER_TIMEOUT = 4 };
 
 static unsigned declared(const struct scheduler *job, uint32_t role)
 {
+	if (role == KVL_ROLE_SCHEDULER)
+		return job->options.role == role;
 	return (unsigned)(role == KVL_ROLE_WORKER ? job->options.workers : job->options.servers);
 }
 
@@ -23,6 +25,9 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 	const char *role = kvi_role_name(join->role);
 	unsigned joined = 0;
 
+	if (join->hosts_scheduler &&
+	    memcmp(&join->identity, &job->identity, sizeof(job->identity)) != 0)
+		return kvi_fail(-EINVAL, "the job has its scheduler already");
 	if (job->failure.status)
 		return kvi_fail(job->failure.status, "the job has failed: %s",
 				job->failure.message);
@@ -173,6 +178,8 @@ void kvi_assembly_joined(struct scheduler *job, struct client *client)
 	/* Whoever gives up first should still hear who was missing. */
 	job->deadline =
 		min_u64(job->deadline, deadline_after(job->now, client->join.start_patience));
+	if (client->join.hosts_scheduler)
+		job->host = client;
 	if (--job->awaited)
 		return;
 
@@ -201,7 +208,7 @@ static void send_lanes(struct scheduler *job)
 	struct control_message message = {.type = CONTROL_LANE};
 
 	job->phase = PHASE_CONNECTING;
-	job->awaited = (unsigned)(job->options.workers + job->options.servers);
+	job->awaited = job_nodes(&job->options);
 	job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
 	if (!job->lanes) {
 		kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
@@ -254,7 +261,8 @@ static bool is_crowded(const struct scheduler *job, const struct client *client)
 	int spare = 0;
 
 	list_for_each(struct client, other, &job->clients, node) {
-		if (!same_host(&other->join.identity, &client->join.identity))
+		if (other->join.role == KVL_ROLE_SCHEDULER ||
+		    !same_host(&other->join.identity, &client->join.identity))
 			continue;
 		spare -= (int)other->lane_count + (other->worker >= 0);
 		for (size_t i = 0; i < sizeof(cpus); i++)
@@ -267,9 +275,9 @@ static bool is_crowded(const struct scheduler *job, const struct client *client)
 
 bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 {
-	bool in_time =
-		job->phase == PHASE_CONNECTING ||
-		(job->phase == PHASE_LISTENING && client->worker < 0 && has_all_lanes(client));
+	bool in_time = job->phase == PHASE_CONNECTING ||
+		       (job->phase == PHASE_LISTENING && client->worker < 0 &&
+			(client->server < 0 || has_all_lanes(client)));
 
 	if (!in_time || client->ready)
 		return false;

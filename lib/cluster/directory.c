@@ -76,6 +76,8 @@ static bool make_room(struct directory *directory)
 
 static struct span stripe_of(const struct key_entry *entry, unsigned index)
 {
+	if (spec_is_table(&entry->spec))
+		return (struct span){index, entry->stripe_count};
 	return stripe_span(&entry->spec, entry->stripe_bytes, index);
 }
 
@@ -101,7 +103,8 @@ static uint32_t least_loaded_lane(const struct scheduler *job, const uint32_t *t
 static struct key_entry *add_entry(struct scheduler *job, const struct spec *spec)
 {
 	struct directory *directory = &job->directory;
-	uint64_t bytes = spec_bytes(spec);
+	/* Nobody knows how large a table will be, so it goes on every lane. */
+	uint64_t bytes = spec_is_table(spec) ? MAX_VALUE_BYTES : spec_bytes(spec);
 	uint64_t count =
 		clamp_u64(bytes / MIN_STRIPE_BYTES, 1, min_u64(job->lane_count, MAX_STRIPES));
 	struct key_entry *entry = calloc(1, sizeof(*entry) + count * sizeof(entry->lanes[0]));

@@ -6,6 +6,7 @@
  *   assembly.c   joining, ranks and addresses
  *   barrier.c    barriers, and reports of who waits for whom
  *   directory.c  keys and where their stripes are
+ *   relay.c      messages between nodes that have no link
  */
 #pragma once
 
@@ -32,10 +33,21 @@ struct client {
 	int worker, server; /* ranks, or -1; in a joint job a client may have both */
 	uint64_t heard;
 	bool awaits_writable;
-	bool ready, left, in_barrier;
-	struct control_lane *lanes; /* a server's */
+	bool ready, left;
+	bool relays;                    /* and so hears of workers that leave */
+	struct control_barrier barrier; /* its roles are 0 unless it is in one */
+	struct control_lane *lanes;     /* a server's */
 	unsigned lane_count;
 	struct list declare_node; /* while it waits for a key to be created */
+};
+
+/* There is one for each set of roles. */
+struct barrier {
+	unsigned arrived, expected;
+	struct stall stall;
+	int speaker; /* the lowest rank that brought a status or a text */
+	int status;
+	char text[REASON_MAX];
 };
 
 struct lane_entry {
@@ -69,6 +81,7 @@ struct scheduler {
 	struct stall start_stall;
 	struct list clients;
 	struct client **workers, **servers;
+	struct client *host; /* the node of this process */
 	unsigned server_count;
 	unsigned awaited; /* clients that this phase still needs */
 	unsigned workers_left;
@@ -77,12 +90,11 @@ struct scheduler {
 	bool *marks; /* scratch: one for each worker or server */
 
 	uint64_t heartbeat, peer_timeout;
-	uint64_t next_heartbeat, next_silence;
+	uint64_t next_heartbeat, next_silence, next_barrier_report;
 	struct failure suspicion; /* a broken link, while a better explanation may yet come */
 	uint64_t suspicion_due;
 
-	unsigned barrier_count;
-	struct stall barrier_stall;
+	struct barrier barriers[ALL_ROLES / KVL_WORKERS];
 	struct directory directory;
 
 	pthread_mutex_t lock;
@@ -109,13 +121,26 @@ bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 bool kvi_assembly_ready(struct scheduler *job, struct client *client);
 void kvi_assembly_tick(struct scheduler *job);
 
-bool kvi_barrier_enter(struct scheduler *job, struct client *client);
-void kvi_barrier_release_if_full(struct scheduler *job);
-void kvi_barrier_tick(struct scheduler *job);
-bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_message *report);
+bool kvi_barrier_enter(struct scheduler *job, struct client *client,
+		       const struct control_message *message);
+void kvi_barriers_worker_left(struct scheduler *job);
+/* Reports the stalls that are due, and returns when to look again. */
+uint64_t kvi_barriers_watch(struct scheduler *job);
+bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_message *report_of_lane);
+
+bool kvi_relay_forward(struct scheduler *job, struct client *client,
+		       const struct control_message *message);
+void kvi_relay_worker_left(struct scheduler *job, const struct client *worker);
 
 bool kvi_directory_declare(struct scheduler *job, struct client *client, const struct spec *spec);
 bool kvi_directory_created(struct scheduler *job, const struct client *client,
 			   const struct control_message *message);
 bool kvi_directory_undeclare(struct scheduler *job, const struct control_item *item);
 void kvi_directory_destroy(struct directory *directory);
+
+/* Every node joins, even that of a scheduler with no other role. */
+static inline unsigned job_nodes(const struct options *options)
+{
+	return (unsigned)(options->workers + options->servers) +
+	       (options->role == KVL_ROLE_SCHEDULER);
+}

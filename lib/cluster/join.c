@@ -175,13 +175,15 @@ static int take_assignment(struct member *member)
 	if (status)
 		return status;
 
+	bool has_rank = options->role != KVL_ROLE_SCHEDULER;
 	int rank = is_worker ? message.assign.worker : message.assign.server;
 
-	if (rank < 0 || message.assign.worker >= (is_worker ? options->workers : 0))
+	if ((rank >= 0) != has_rank || message.assign.worker >= (is_worker ? options->workers : 0))
 		return out_of_place(member, &message);
 	*assign = message.assign;
-	snprintf(member->logger->name, sizeof(member->logger->name), "%s %d",
-		 kvi_role_name(options->role), rank);
+	if (has_rank)
+		snprintf(member->logger->name, sizeof(member->logger->name), "%s %d",
+			 kvi_role_name(options->role), rank);
 	if (options->rank_wish >= 0 && options->rank_wish != rank)
 		kvi_log(member->logger, LOG_WARN,
 			"the DMLC id %d is taken or out of range, so this node's rank is %d",

@@ -70,7 +70,8 @@ void kvi_member_abort(struct member *member, int status, const char *what)
 	kvi_text_copy(message.text, sizeof(message.text), what);
 	pthread_mutex_lock(&member->lock);
 	if (!member->failure.status && !member->finished) {
-		kvi_failure_set(&member->failure, status, "%s (host %s, this process) %s",
+		kvi_failure_set(&member->failure, status, "%s%s (host %s, this process) %s",
+				member->options->role == KVL_ROLE_SCHEDULER ? "the " : "",
 				member->logger->name, member->identity.host, what);
 		post_locked(member, &message);
 	}
@@ -196,6 +197,10 @@ static int handle(struct member *member, const struct control_message *message)
 	case CONTROL_STALL:
 		kvi_log(member->logger, LOG_WARN, "%s", message->text);
 		return GO_ON;
+	case CONTROL_RELAY:
+	case CONTROL_GONE:
+		member->handler->relayed(member->owner, message);
+		return GO_ON;
 	case CONTROL_BARRIER:
 	case CONTROL_PLACED:
 		next = answer_call(member, message);
@@ -303,8 +308,7 @@ static void *member_main(void *argument)
 	const struct failure failure = member->failure;
 
 	pthread_mutex_unlock(&member->lock);
-	if (failure.status)
-		member->handler->failed(member->owner, &failure);
+	member->handler->ended(member->owner, &failure);
 
 	pthread_mutex_lock(&member->lock);
 	member->finished = true;

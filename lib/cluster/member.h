@@ -1,5 +1,5 @@
 /*
- * A worker's or a server's tie to the scheduler. The opening thread walks through the start
+ * A node's tie to the scheduler. The opening thread walks through the start
  * (join.c). Then a thread of its own sends heartbeats, takes messages, and carries out the job's
  * failure (member.c), so none of that depends on what the program or the data path is doing.
  */
@@ -13,11 +13,14 @@
 #include "net/auth.h"
 #include "net/channel.h"
 
-/* Both run on the member's thread. */
+/* These run on the member's thread. */
 struct member_handler {
 	/* CREATE, DROP and LEAVE, to a node that runs a server. False if it makes no sense. */
 	bool (*serve)(void *owner, const struct control_message *message);
-	void (*failed)(void *owner, const struct failure *failure);
+	/* RELAY and GONE. */
+	void (*relayed)(void *owner, const struct control_message *message);
+	/* The job is over for this node; the status is 0 if all went well. */
+	void (*ended)(void *owner, const struct failure *failure);
 };
 
 struct member {

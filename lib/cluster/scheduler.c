@@ -165,17 +165,18 @@ static bool leave(struct scheduler *job, struct client *client)
 	const struct control_message notice = {.type = CONTROL_LEAVE,
 					       .item.id = (uint32_t)client->worker};
 
-	if (client->in_barrier || !list_empty(&client->declare_node))
+	if (client->barrier.roles || !list_empty(&client->declare_node))
 		return false;
 	client->left = true;
 	for (unsigned rank = 0; rank < job->server_count; rank++)
 		kvi_client_send(job, job->servers[rank], &notice);
 	if (client->server < 0)
 		kvi_client_send(job, client, &notice);
-	if (++job->workers_left == (unsigned)job->options.workers)
+	job->workers_left++;
+	kvi_relay_worker_left(job, client);
+	kvi_barriers_worker_left(job);
+	if (job->workers_left == (unsigned)job->options.workers)
 		end_job(job, &(struct control_message){.type = CONTROL_END});
-	else
-		kvi_barrier_release_if_full(job);
 	return true;
 }
 
@@ -216,7 +217,9 @@ static bool handle(struct scheduler *job, struct client *client,
 	case CONTROL_READY:
 		return kvi_assembly_ready(job, client);
 	case CONTROL_BARRIER:
-		return works && kvi_barrier_enter(job, client);
+		return running && kvi_barrier_enter(job, client, message);
+	case CONTROL_RELAY:
+		return running && kvi_relay_forward(job, client, message);
 	case CONTROL_DECLARE:
 		return works && kvi_directory_declare(job, client, &message->declare);
 	case CONTROL_CREATED:
@@ -319,7 +322,7 @@ static void tick(struct scheduler *job)
 		send_heartbeats(job);
 	if (job->now >= job->next_silence)
 		check_silence(job);
-	kvi_barrier_tick(job);
+	job->next_barrier_report = kvi_barriers_watch(job);
 }
 
 static uint64_t next_tick(const struct scheduler *job)
@@ -330,8 +333,7 @@ static uint64_t next_tick(const struct scheduler *job)
 		return job->deadline;
 	if (job->phase != PHASE_RUNNING)
 		return min_u64(next, job->start_stall.due);
-	if (job->barrier_count)
-		next = min_u64(next, job->barrier_stall.due);
+	next = min_u64(next, job->next_barrier_report);
 	return min_u64(next, min_u64(job->next_heartbeat, job->next_silence));
 }
 
@@ -495,7 +497,7 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
 	job->suspicion_due = NEVER;
-	job->awaited = (unsigned)(options->workers + options->servers);
+	job->awaited = job_nodes(options);
 	randombytes_buf(job->directory.hash_key, sizeof(job->directory.hash_key));
 	kvi_identity_own(&job->identity);
 	kvi_secret_from_token(options, &job->secret);
@@ -512,26 +514,12 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	return status;
 }
 
-static int await(struct scheduler *job, const bool *news)
+static void await_start(struct scheduler *job)
 {
 	pthread_mutex_lock(&job->lock);
-	while (!*news && !job->finished)
+	while (!job->started && !job->finished)
 		pthread_cond_wait(&job->changed, &job->lock);
-
-	int status = news == &job->started && *news ? 0 : kvi_failure_raise(&job->failure);
-
 	pthread_mutex_unlock(&job->lock);
-	return status;
-}
-
-int kvi_scheduler_await_start(struct scheduler *job)
-{
-	return await(job, &job->started);
-}
-
-int kvi_scheduler_await_end(struct scheduler *job)
-{
-	return await(job, &job->finished);
 }
 
 void kvi_scheduler_abort(struct scheduler *job, const char *what)
@@ -547,7 +535,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	if (!job)
 		return;
 	if (job->thread.running && job->options.rendezvous[0]) {
-		kvi_scheduler_await_start(job);
+		await_start(job);
 		unlink(job->options.rendezvous);
 	}
 	kvi_thread_join(&job->thread);
@@ -566,9 +554,4 @@ void kvi_scheduler_close(struct scheduler *job)
 	free(job->servers);
 	free(job->workers);
 	free(job);
-}
-
-unsigned kvi_scheduler_servers(const struct scheduler *job)
-{
-	return job->server_count;
 }

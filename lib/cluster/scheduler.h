@@ -15,14 +15,7 @@ struct scheduler;
  */
 int kvi_scheduler_open(struct options *options, struct scheduler **opened);
 
-/* These return the job's failure, if it fails first. */
-int kvi_scheduler_await_start(struct scheduler *job);
-int kvi_scheduler_await_end(struct scheduler *job);
-
 /* Fails the job unless it has ended; `what` completes "the scheduler ...". */
 void kvi_scheduler_abort(struct scheduler *job, const char *what);
 /* Waits for the job's end. Harmless on NULL. */
 void kvi_scheduler_close(struct scheduler *job);
-
-/* How many servers the job really has, once it has started. */
-unsigned kvi_scheduler_servers(const struct scheduler *job);

@@ -6,6 +6,7 @@
 
 /* Small at first, so that a small job fits the usual memlock limit of 8 MiB. */
 #define FIRST_ZONE_BYTES (2 * MiB)
+#define MAX_SCRATCH_ZONE_BYTES (64 * MiB)
 enum { MAX_DOUBLINGS = 7 };
 
 struct extent {
@@ -51,6 +52,9 @@ static int add_zone(struct arena *arena, size_t bytes, struct zone **added)
 		free(zone);
 		return kvi_fail_memory(arena->what);
 	}
+
+	while (arena->scratch && usual < bytes && bytes <= MAX_SCRATCH_ZONE_BYTES)
+		usual *= 2;
 
 	int status =
 		kvi_region_map(&zone->region, max_u64(usual, bytes), arena->shareable, arena->what);
@@ -134,6 +138,7 @@ void kvi_arena_free(struct arena *arena, const struct block *block)
 	/* The first small zone stays, or a loop of alloc and free would register on every turn. */
 	bool stays = &zone->node == arena->zones.next && zone->region.size == FIRST_ZONE_BYTES;
 
+	stays |= arena->scratch && zone->region.size <= MAX_SCRATCH_ZONE_BYTES;
 	if (!--zone->block_count && !stays) {
 		retire_zone(arena, zone);
 		return;

@@ -17,7 +17,8 @@ struct arena {
 	void *owner;
 	const char *what; /* for messages */
 	bool shareable;
-	bool zeroed; /* blocks start as zeros */
+	bool zeroed;  /* blocks start as zeros */
+	bool scratch; /* blocks come and go all the time, so all but huge regions stay */
 	struct list zones;
 	unsigned zone_count;
 	uint32_t last_id;

@@ -35,6 +35,11 @@ void kvi_channel_send(struct channel *channel, const struct control_message *mes
 {
 	if (channel->fd < 0)
 		return;
+	if (channel->out_start > channel->out_capacity / 2) { /* a backlog that never empties */
+		channel->out_end -= channel->out_start;
+		memmove(channel->out, channel->out + channel->out_start, channel->out_end);
+		channel->out_start = 0;
+	}
 	if (!array_reserve(channel->out, channel->out_capacity,
 			   channel->out_end + CONTROL_MAX_BYTES)) {
 		shutdown(channel->fd, SHUT_RDWR); /* a lost message would be a hang */

@@ -20,15 +20,36 @@ static struct handle handle_of(const struct request *request, bool dst)
 		   : (struct handle){record->src_address, record->src_key};
 }
 
+static bool is_push(const struct task *task)
+{
+	return task->errand == ERRAND_OP && op_is_push(task->kind);
+}
+
+static char *value_of(const struct chunk *chunk)
+{
+	return chunk->task->value + (chunk->span.offset - chunk->task->part.offset);
+}
+
+/* Where the chunk is in a request's buffer. */
+static struct span span_in(const struct chunk *chunk, bool dst)
+{
+	const struct task *task = chunk->task;
+	struct span span = {chunk->span.offset - task->part.offset, chunk->span.bytes};
+
+	if (dst || !is_push(task))
+		return span;
+	return (struct span){spec_packed_bytes(&task->stripe->tensor.spec, span.offset),
+			     spec_packed_bytes(&task->stripe->tensor.spec, span.bytes)};
+}
+
 /* The chunk's part of an inline or mapped buffer. NULL if the peer's handle is bad. */
 static char *memory_of(const struct chunk *chunk, const struct request *request, bool dst)
 {
-	uint64_t offset = chunk->span.offset - request->part.offset;
+	struct span span = span_in(chunk, dst);
 
-	if (request->payload)
-		return request->payload + offset;
-	return kvi_link_map(request->peer->link, handle_of(request, dst), offset,
-			    chunk->span.bytes);
+	if (request->charge)
+		return (dst ? request->result : request->input) + span.offset;
+	return kvi_link_map(request->peer->link, handle_of(request, dst), span.offset, span.bytes);
 }
 
 static bool start_transfer(struct lane *lane, struct chunk *chunk, const struct request *request,
@@ -48,9 +69,9 @@ static bool start_transfer(struct lane *lane, struct chunk *chunk, const struct 
 		.priority = chunk->task->order.priority,
 		.local = local,
 		.region = region,
-		.bytes = chunk->span.bytes,
+		.bytes = span_in(chunk, dst).bytes,
 		.remote = handle_of(request, dst),
-		.span = {request->record.id, chunk->span.offset - request->part.offset},
+		.span = {request->record.id, span_in(chunk, dst).offset},
 	};
 	chunk->transfers++;
 	kvi_link_start(request->peer->link, transfer);
@@ -84,7 +105,7 @@ static struct sum_pass copy_pass(const struct chunk *chunk)
 	return (struct sum_pass){
 		.dtype = KVL_U8,
 		.count = chunk->span.bytes,
-		.inputs = {tensor_at(&chunk->task->stripe->tensor, chunk->span.offset)},
+		.inputs = {value_of(chunk)},
 		.input_count = 1,
 	};
 }
@@ -118,17 +139,68 @@ static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct s
 	return true;
 }
 
+static const char *input_of(struct lane *lane, const struct chunk *chunk, unsigned index)
+{
+	const char *slot = chunk->group[index].slot;
+	const char *input = slot ? slot : memory_of(chunk, chunk->group[index].request, false);
+
+	if (!input || !is_push(chunk->task))
+		return input;
+
+	const struct spec *spec = &chunk->task->stripe->tensor.spec;
+	char *unpacked = lane->pool.unpacked + index * MAX_SLOT_BYTES;
+	size_t count = chunk->span.bytes / sizeof(float);
+
+	if (spec->compression == KVL_COMPRESS_NONE)
+		return input;
+	if (spec->compression == KVL_COMPRESS_BF16)
+		kvi_sum_convert(lane->config.kernels, unpacked, KVL_F32, input, KVL_BF16, count);
+	else
+		kvi_sum_unpack_2bit(lane->config.kernels, (float *)unpacked, (const uint8_t *)input,
+				    spec->threshold, count);
+	return unpacked;
+}
+
+/* The pass has the last inputs. */
+static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum_pass *pass)
+{
+	const struct task *task = chunk->task;
+
+	if (task->errand != ERRAND_OP) {
+		pass->outputs[pass->output_count++] = value_of(chunk);
+		return run_last_pass(lane, chunk, pass);
+	}
+
+	const struct tensor *tensor = &task->stripe->tensor;
+	size_t size = dtype_size(tensor->spec.dtype);
+	uint64_t unit = (chunk->span.offset - tensor->span.offset) / size;
+	struct step step;
+
+	if (is_push(task)) {
+		kvi_tensor_prepare_step(tensor, task->step, &step);
+		kvi_tensor_aim(tensor, &lane->bench, &step, unit, chunk->span.offset / size, pass);
+	} else {
+		pass->outputs[pass->output_count++] = value_of(chunk);
+	}
+	pass->streaming = pass->output_count && !task->moves && task->part.bytes >= STREAMING_BYTES;
+	if (!run_last_pass(lane, chunk, pass))
+		return false;
+	if (!is_push(task))
+		kvi_tensor_refresh_master(tensor, lane->config.kernels, unit,
+					  chunk->span.bytes / size);
+	return true;
+}
+
 static bool fold_group(struct lane *lane, struct chunk *chunk)
 {
 	const struct task *task = chunk->task;
 	const struct recipe *recipe = &task->recipe;
-	char *value = tensor_at(&task->stripe->tensor, chunk->span.offset);
 	struct sum_pass pass = {
 		.dtype = recipe->dtype,
 		.count = chunk->span.bytes / dtype_size(recipe->dtype),
 		.input_count = chunk->group_size,
 		/* With no slots nothing is fetched, so every pass runs within this call. */
-		.carry = task->slots ? chunk->slots[task->slots - 1] : lane->pool.scratch,
+		.carry = task->slots ? chunk->slots[task->slots - 1] : lane->bench.carry,
 		.resume = chunk->folded > 0,
 		.divisor = recipe->divisor,
 	};
@@ -138,9 +210,7 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 		return run_last_pass(lane, chunk, &pass);
 	}
 	for (unsigned i = 0; i < chunk->group_size; i++) {
-		char *slot = chunk->group[i].slot;
-
-		pass.inputs[i] = slot ? slot : memory_of(chunk, chunk->group[i].request, false);
+		pass.inputs[i] = input_of(lane, chunk, i);
 		if (!pass.inputs[i])
 			return false;
 	}
@@ -149,19 +219,15 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 		kvi_sum_run(lane->config.kernels, &pass);
 		return true;
 	}
-	pass.base = recipe->adds ? value : NULL;
-	pass.outputs[pass.output_count++] = value;
-	pass.streaming = !task->moves && task->part.bytes >= STREAMING_BYTES;
-	return run_last_pass(lane, chunk, &pass);
+	return write_value(lane, chunk, &pass);
 }
 
 /* Each chunk starts at another worker, so that none is always the last to be served. */
 static bool deliver(struct lane *lane, struct chunk *chunk)
 {
 	struct task *task = chunk->task;
-	const struct tensor *tensor = &task->stripe->tensor;
-	char *source = task->from_copy ? chunk->slots[0] : tensor_at(tensor, chunk->span.offset);
-	const struct region *region = task->from_copy ? &lane->pool.region : tensor->block.region;
+	char *source = task->from_copy ? chunk->slots[0] : value_of(chunk);
+	const struct region *region = task->from_copy ? &lane->pool.region : task->region;
 	unsigned first = chunk->span.offset / task->chunk_bytes % lane->membership.workers;
 
 	for (int wrapped = 0; task->moves && wrapped < 2; wrapped++)

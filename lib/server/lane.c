@@ -12,10 +12,12 @@
 
 void kvi_lane_exhausted(struct lane *lane)
 {
-	kvi_member_abort(lane->config.member, -ENOMEM, "ran out of memory for requests");
+	lane->exhausted = true;
+	kvi_member_abort(lane->config.member, -ENOMEM,
+			 "ran out of memory for requests, rows or an updater's state");
 }
 
-void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
+static void call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
 {
 	pthread_mutex_lock(&lane->call_lock);
 	lane->call_argument = argument;
@@ -24,6 +26,41 @@ void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), v
 	while (atomic_load(&lane->call))
 		pthread_cond_wait(&lane->call_done, &lane->call_lock);
 	pthread_mutex_unlock(&lane->call_lock);
+}
+
+void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
+{
+	pthread_mutex_lock(&lane->caller_lock);
+	if (lane->thread.running)
+		call(lane, function, argument);
+	pthread_mutex_unlock(&lane->caller_lock);
+}
+
+void kvi_lane_post_mail(struct lane *lane, struct segment *segment)
+{
+	pthread_mutex_lock(&lane->call_lock);
+	list_append(&lane->mailbox, &segment->node);
+	if (!atomic_exchange(&lane->has_mail, true))
+		kvi_doorbell_ring(lane->hub.doorbell);
+	pthread_mutex_unlock(&lane->call_lock);
+}
+
+static void take_mail(struct lane *lane)
+{
+	struct list segments;
+
+	if (!atomic_load_explicit(&lane->has_mail, memory_order_relaxed))
+		return;
+	pthread_mutex_lock(&lane->call_lock);
+	lane->has_mail = false;
+	list_move_all(&segments, &lane->mailbox);
+	pthread_mutex_unlock(&lane->call_lock);
+	list_drain(struct segment, segment, &segments, node) {
+		struct peer *peer = &lane->peers[segment->rank];
+
+		list_append(&peer->mail, &segment->node);
+		kvi_peer_send_mail(peer);
+	}
 }
 
 static void answer_call(struct lane *lane)
@@ -57,6 +94,7 @@ static void *lane_main(void *argument)
 		else
 			kvi_hub_sleep(&lane->hub, next_report);
 		answer_call(lane);
+		take_mail(lane);
 		worked |= kvi_tasks_run(lane);
 		kvi_hub_flush(&lane->hub);
 
@@ -138,6 +176,8 @@ static int open_peers(struct lane *lane)
 		peer->rank = rank;
 		peer->observer = lane->config.member->workers[rank].observer;
 		list_init(&peer->replies);
+		list_init(&peer->parcels);
+		list_init(&peer->mail);
 		kvi_membership_set(&lane->membership, rank, !peer->observer);
 	}
 	lane->inline_credit =
@@ -198,6 +238,8 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	kvi_slab_init(&lane->chunks, sizeof(struct chunk));
 	kvi_slab_init(&lane->transfers, sizeof(struct transfer));
 	list_init(&lane->stalls);
+	list_init(&lane->mailbox);
+	pthread_mutex_init(&lane->caller_lock, NULL);
 	pthread_mutex_init(&lane->call_lock, NULL);
 	kvi_cond_init(&lane->call_done);
 	snprintf(name, sizeof(name), "kvl-lane%u", config->index);
@@ -252,9 +294,11 @@ static void stop_here(struct lane *lane, void *argument)
 
 void kvi_lane_stop(struct lane *lane)
 {
+	pthread_mutex_lock(&lane->caller_lock);
 	if (lane->thread.running)
-		kvi_lane_call(lane, stop_here, NULL);
+		call(lane, stop_here, NULL);
 	kvi_thread_join(&lane->thread);
+	pthread_mutex_unlock(&lane->caller_lock);
 	close_gate(lane);
 	for (unsigned rank = 0; lane->peers && rank < lane->membership.workers; rank++) {
 		kvi_link_close(lane->peers[rank].link);
@@ -267,7 +311,7 @@ void kvi_lane_close(struct lane *lane)
 	kvi_lane_stop(lane);
 	kvi_peers_free_requests(lane);
 	for (size_t key = 0; key < lane->stripe_capacity; key++)
-		free(lane->stripes[key]);
+		kvi_stripe_free(lane->stripes[key], NULL);
 	free(lane->stripes);
 	kvi_arena_destroy(&lane->sync_values);
 	kvi_arena_destroy(&lane->async_values);
@@ -281,4 +325,5 @@ void kvi_lane_close(struct lane *lane)
 	free(lane->peers);
 	pthread_cond_destroy(&lane->call_done);
 	pthread_mutex_destroy(&lane->call_lock);
+	pthread_mutex_destroy(&lane->caller_lock);
 }

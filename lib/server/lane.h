@@ -5,6 +5,7 @@
  * A request goes through these files, and waits in at most one place at a time:
  *
  *   peer.c    checked, and taken off the link
+ *   parcel.c  if it isn't a part of a value, is loaded whole, and waits for earlier ones
  *   stripe.c  waits for the round's other members, for the key's first value, or for its turn
  *   task.c    waits for slots or for a link's window, then runs chunk by chunk
  *   chunk.c   is fetched, folded and delivered
@@ -19,8 +20,9 @@
 #include "cluster/member.h"
 #include "link/setup.h"
 #include "mem/placement.h"
+#include "message/mail.h"
 #include "store/round.h"
-#include "store/tensor.h"
+#include "store/table.h"
 #include "wire/record.h"
 
 /* What chunks have in flight on one link, and the tasks that wait for less. */
@@ -40,6 +42,10 @@ struct peer {
 	unsigned requests, bulk_requests; /* unanswered; those not inline */
 	uint32_t inline_used;
 
+	struct list parcels; /* requests, until they and all before them are loaded */
+	struct list mail;    /* segments for it */
+	bool mail_announced, mail_collected; /* the first of them, if it is not inline */
+
 	/* Chunks that need other links too can stall on those, so they are counted apart. */
 	struct share alone, with_others;
 };
@@ -51,7 +57,8 @@ struct stripe {
 	struct round round;
 
 	bool initialised;
-	struct list held; /* tasks, until it is */
+	uint64_t *pushes; /* by rank, if staleness is bounded */
+	struct list held; /* tasks, until it is initialised or the slowest has caught up */
 
 	/* On a sync stripe, replies go straight from the value, so a writer runs alone. */
 	struct list queue;
@@ -65,16 +72,26 @@ struct stripe {
 struct request {
 	struct announcement seat; /* its node serves for whichever list it is on */
 	struct peer *peer;
-	struct stripe *stripe;
+	struct stripe *stripe; /* NULL for messages */
 	struct request_record record;
-	struct span part; /* the stripe's */
-	char *payload;    /* if inline: the input, and then the result */
+	struct span part; /* the stripe's, of a value */
+	struct request_sizes sizes;
+	uint32_t charge; /* of inline credit; 0 if it isn't inline */
+
+	/* If it is inline or a parcel: its memory, and where in that the input and the result are.
+	 */
+	char *payload, *input, *result;
+	struct list parcel_node;
+	bool loaded;
+	uint8_t result_access; /* a parcel's, which is set aside while it loads */
 
 	struct reply_record reply;
 	char *message; /* of a failure */
 };
 
-/* One op on one stripe: a whole round, or a request by itself. */
+enum errand { ERRAND_OP, ERRAND_LOAD, ERRAND_UNLOAD };
+
+/* One op on one stripe (a whole round, or a request by itself), or the moving of a parcel. */
 struct task {
 	struct heap_entry order;
 	struct list node;
@@ -83,6 +100,10 @@ struct task {
 	uint32_t kind;
 	struct span part;
 	struct recipe recipe;
+	enum errand errand;
+	char *value;                 /* where the part is */
+	const struct region *region; /* that holds it */
+	uint64_t step;               /* of a push */
 
 	bool takes_turns; /* in the stripe's queue */
 	bool from_copy;   /* the value may change before the replies have left */
@@ -96,6 +117,9 @@ struct task {
 	unsigned chunks; /* in flight */
 	struct heap *woken_from;
 };
+
+/* Eight inputs and a value of this size fit a core's L2 cache. */
+#define MAX_SLOT_BYTES (128 * KiB)
 
 /* A group of inputs, and the sum between groups. */
 enum { MAX_CHUNK_SLOTS = SUM_MAX_INPUTS + 1 };
@@ -124,7 +148,7 @@ struct pool {
 	size_t slot_bytes;
 	unsigned slot_count, free_count;
 	char **free;
-	char *scratch; /* one more slot, for a fold that is over in one call */
+	char *unpacked; /* a group of compressed inputs, during one fold */
 	struct heap waiting;
 };
 
@@ -140,6 +164,8 @@ struct lane_config {
 	const struct rdma_devices *devices;
 	hwloc_topology_t topology;
 	const struct place *place;
+	struct mail *mail;
+	struct updaters *updaters;
 	unsigned index, count;
 };
 
@@ -150,7 +176,7 @@ struct lane {
 	struct hub hub;
 	struct gate *gate;
 	struct watcher gate_watcher;
-	bool started, stopping;
+	bool started, stopping, exhausted;
 	uint64_t now; /* as of this turn of the loop */
 	uint64_t spin_time;
 
@@ -165,6 +191,8 @@ struct lane {
 	struct slab requests, tasks, chunks, transfers;
 	struct payloads payloads;
 	struct pool pool;
+	struct workbench bench;
+	struct row_batch row_batch;
 	struct heap runnable;
 	uint64_t task_sequence;
 
@@ -172,6 +200,9 @@ struct lane {
 	struct arena sync_values, async_values;
 	bool told_of_memlock;
 
+	struct list mailbox; /* segments for workers, under call_lock */
+	atomic_bool has_mail;
+	pthread_mutex_t caller_lock; /* one call at a time */
 	pthread_mutex_t call_lock;
 	pthread_cond_t call_done;
 	void (*_Atomic call)(struct lane *lane, void *argument);
@@ -184,8 +215,10 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 int kvi_lane_start(struct lane *lane);
 void kvi_lane_stop(struct lane *lane);
 void kvi_lane_close(struct lane *lane);
-/* Runs a function on the lane's thread, and waits for it. One caller at a time. */
+/* Runs a function on the lane's thread, and waits for it; not if the lane has stopped. */
 void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
+/* From any thread. */
+void kvi_lane_post_mail(struct lane *lane, struct segment *segment);
 /* Fails the job: the lane has no memory to go on with. */
 void kvi_lane_exhausted(struct lane *lane);
 
@@ -197,11 +230,20 @@ bool kvi_peer_leave(struct peer *peer);
 void kvi_peer_reply(struct request *request, int status, const char *message);
 void kvi_peers_free_requests(struct lane *lane);
 
-/* stripe.c */
-void kvi_stripe_init(struct stripe *stripe, uint32_t key);
+/* parcel.c */
+void kvi_parcel_admit(struct lane *lane, struct request *request);
+void kvi_parcel_moved(struct lane *lane, struct task *task);
+/* Carries out a task of parcels. False if the lane is exhausted. */
+bool kvi_parcels_apply(struct lane *lane, struct task *task);
+/* Sends the result, if it isn't inline, and then the reply. */
+void kvi_parcel_answer(struct lane *lane, struct request *request);
+void kvi_peer_send_mail(struct peer *peer);
+
+/* stripe.c. False if there is no memory. */
+bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers);
+/* With no arena, the value goes when its arena does. Harmless on NULL. */
+void kvi_stripe_free(struct stripe *stripe, struct arena *arena);
 void kvi_stripe_admit(struct lane *lane, struct request *request);
-void kvi_stripe_cancel(struct lane *lane, struct stripe *stripe, const struct peer *peer,
-		       uint64_t id);
 void kvi_stripe_task_done(struct lane *lane, struct task *task);
 void kvi_stripes_members_changed(struct lane *lane);
 /* Reports a stall if one is due, and returns when to look again. */
@@ -209,6 +251,8 @@ uint64_t kvi_stripes_watch_stalls(struct lane *lane);
 
 /* task.c */
 struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests);
+/* Copies a parcel in or out. */
+void kvi_task_start_errand(struct lane *lane, struct request *request, enum errand errand);
 void kvi_task_start(struct lane *lane, struct task *task);
 /* Does a bounded amount of work. Returns whether it did any. */
 bool kvi_tasks_run(struct lane *lane);
@@ -239,4 +283,10 @@ static inline bool request_moves(const struct request *request)
 {
 	return needs_transfer(request, request->record.src_access) ||
 	       needs_transfer(request, request->record.dst_access);
+}
+
+/* Rows, updaters and messages are of no use in chunks. */
+static inline bool is_parcel(const struct request_record *record)
+{
+	return record->kind >= OP_RULE || record->flags & REQUEST_ROWS;
 }

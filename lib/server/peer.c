@@ -59,6 +59,7 @@ bool kvi_peer_leave(struct peer *peer)
 		return false;
 	kvi_link_close(peer->link);
 	peer->link = NULL;
+	kvi_peer_send_mail(peer);
 	kvi_membership_set(&peer->lane->membership, peer->rank, false);
 	kvi_stripes_members_changed(peer->lane);
 	return true;
@@ -75,9 +76,10 @@ static void link_failed(struct link *link)
 
 static void free_request(struct lane *lane, struct request *request)
 {
-	if (request->payload)
-		kvi_payload_give(&lane->payloads, request->payload,
-				 inline_charge(request->part.bytes));
+	if (request->charge && request->payload && request->record.kind != OP_MAIL)
+		kvi_payload_give(&lane->payloads, request->payload, request->charge);
+	else
+		free(request->payload);
 	free(request->message);
 	kvi_slab_give(&lane->requests, request);
 }
@@ -95,7 +97,7 @@ void kvi_peers_free_requests(struct lane *lane)
 static bool send_reply(struct peer *peer, struct request *request)
 {
 	bool has_result = !request->reply.status && request->record.dst_access == ACCESS_INLINE;
-	size_t extra = has_result         ? request->part.bytes
+	size_t extra = has_result         ? request->sizes.dst
 		       : request->message ? strlen(request->message)
 					  : 0;
 	char *room = kvi_link_reserve(peer->link, sizeof(request->reply) + extra);
@@ -105,11 +107,9 @@ static bool send_reply(struct peer *peer, struct request *request)
 	memcpy(room, &request->reply, sizeof(request->reply));
 	if (extra)
 		memcpy(room + sizeof(request->reply),
-		       has_result ? request->payload : request->message, extra);
-	if (request->payload)
-		peer->inline_used -= inline_charge(request->part.bytes);
-	else
-		peer->bulk_requests--;
+		       has_result ? request->result : request->message, extra);
+	peer->inline_used -= request->charge;
+	peer->bulk_requests -= !request->charge;
 	peer->requests--;
 	list_remove(&request->seat.node);
 	free_request(peer->lane, request);
@@ -123,6 +123,7 @@ static void send_replies(struct link *link)
 	while (!list_empty(&peer->replies) &&
 	       send_reply(peer, list_first(&peer->replies, struct request, seat.node)))
 		continue;
+	kvi_peer_send_mail(peer);
 }
 
 void kvi_peer_reply(struct request *request, int status, const char *message)
@@ -135,119 +136,160 @@ void kvi_peer_reply(struct request *request, int status, const char *message)
 	request->reply.status = (int16_t)status;
 	if (status)
 		request->message = strndup(message, REASON_MAX - 1);
-	request->stripe->requests--;
+	if (request->stripe)
+		request->stripe->requests--;
 	list_append(&peer->replies, &request->seat.node);
 	if (first)
 		send_reply(peer, request);
+}
+
+static int check_shape(const struct spec *spec, const struct request_record *record)
+{
+	bool rows = record->flags & REQUEST_ROWS;
+
+	if (record->kind == OP_RULE)
+		return record->offset || record->bytes ? kvi_fail(-EPROTO, "it has a range") : 0;
+	if (rows != spec_is_table(spec))
+		return kvi_fail(-EPROTO, "it mistakes a table for a value, or a value for a table");
+	if (rows ? record->offset || record->bytes > MAX_OP_ROWS
+		 : !spec_has_range(spec, (struct span){record->offset, record->bytes}))
+		return kvi_fail(-EPROTO, "its range is not within the value");
+	if (rows ? record->bytes && record->kind != KVL_OP_PULL && !(record->flags & REQUEST_VALUES)
+		 : !spec_is_round(spec, record->kind) && record->kind != KVL_OP_PULL &&
+			    !record->src_access)
+		return kvi_fail(-EPROTO, "it has no value");
+	return 0;
 }
 
 static int check_meaning(const struct peer *peer, const struct spec *spec,
 			 const struct request_record *record)
 {
 	bool is_round = spec_is_round(spec, record->kind);
-	bool has_src = record->src_access != ACCESS_NONE;
 
-	if (!spec_has_range(spec, (struct span){record->offset, record->bytes}))
-		return kvi_fail(-EPROTO, "its range is not within the value");
 	if (is_round && !peer->lane->membership.is_member[peer->rank])
 		return kvi_fail(-EPROTO, "it is no member");
 	if (record->kind == KVL_OP_BROADCAST &&
 	    (!is_round || (uint32_t)record->root >= peer->lane->membership.workers ||
-	     has_src != ((uint32_t)record->root == peer->rank)))
+	     (record->src_access != ACCESS_NONE) != ((uint32_t)record->root == peer->rank)))
 		return kvi_fail(-EPROTO, "its broadcast makes no sense");
-	if (!is_round && record->kind != KVL_OP_PULL && !has_src)
-		return kvi_fail(-EPROTO, "it has no value");
-	return 0;
+	return check_shape(spec, record);
 }
 
-/* What a worker has parked here is bounded: inline bytes by credit, and the rest by one a key. */
-static int check_room(const struct peer *peer, const struct record *record, size_t bytes)
+/* What a worker has parked here is bounded: inline bytes by credit, and the rest by a few a key. */
+static int check_room(const struct peer *peer, const struct record *record,
+		      struct request_sizes sizes)
 {
 	const struct request_record *request = &record->request;
 
 	if (!request_is_inline(request))
-		return peer->bulk_requests < peer->lane->stripe_count
+		return peer->bulk_requests < (peer->lane->stripe_count + 1) * MAX_PARCELS
 			       ? 0
-			       : kvi_fail(-EPROTO, "it has more requests open than there are keys");
-	if (bytes > peer->link->inline_max ||
-	    peer->inline_used + inline_charge(bytes) > peer->lane->inline_credit)
+			       : kvi_fail(-EPROTO, "it has more requests open than its keys allow");
+	if (sizes.held > peer->link->inline_max || request->kind == OP_COLLECT ||
+	    peer->inline_used + inline_charge(sizes.held) > peer->lane->inline_credit)
 		return kvi_fail(-EPROTO, "it is beyond its inline credit");
-	if (request->src_access == ACCESS_INLINE && record->payload_bytes != bytes)
-		return kvi_fail(-EPROTO, "it has %zu bytes for %zu", record->payload_bytes, bytes);
+	if (request->src_access == ACCESS_INLINE && record->payload_bytes != sizes.src)
+		return kvi_fail(-EPROTO, "it has %zu bytes for %" PRIu64, record->payload_bytes,
+				sizes.src);
 	return 0;
 }
 
-static struct request *new_request(struct peer *peer, struct stripe *stripe,
-				   const struct record *record, struct span part)
+static bool give_memory(struct lane *lane, struct request *request)
 {
-	struct lane *lane = peer->lane;
-	struct request *request = kvi_slab_take(&lane->requests);
+	const struct request_sizes *sizes = &request->sizes;
+	bool parcel = is_parcel(&request->record);
 
-	if (!request)
-		return NULL;
-	*request = (struct request){
-		.seat = {.rank = peer->rank,
-			 .number = record->request.round,
-			 .root = record->request.kind == KVL_OP_BROADCAST ? record->request.root
-									  : -1,
-			 .range = {record->request.offset, record->request.bytes}},
-		.peer = peer,
-		.stripe = stripe,
-		.record = record->request,
-		.part = part,
-	};
-	if (request_is_inline(&record->request)) {
-		request->payload = kvi_payload_take(&lane->payloads, inline_charge(part.bytes));
-		if (!request->payload)
-			return NULL;
-		memcpy(request->payload, record->payload, record->payload_bytes);
-		peer->inline_used += inline_charge(part.bytes);
-	} else {
-		peer->bulk_requests++;
-	}
-	peer->requests++;
-	stripe->requests++;
-	return request;
+	if (request->record.kind == OP_COLLECT || !(parcel || request->charge))
+		return true;
+	/* A segment is passed on as it is, to be freed. */
+	request->payload = request->charge && request->record.kind != OP_MAIL
+				   ? kvi_payload_take(&lane->payloads, request->charge)
+				   : malloc(max_u64(sizes->held, 1));
+	if (!request->payload)
+		return false;
+	/* At the far end, a compressed input is read before the result reaches it. */
+	request->input = request->payload + (parcel ? 0 : sizes->held - sizes->src);
+	request->result = request->payload + (sizes->held - sizes->dst);
+	return true;
 }
 
-static int take_request(struct peer *peer, struct stripe *stripe, const struct record *record)
+static int admit_request(struct peer *peer, const struct record *record,
+			 const struct request *draft)
 {
-	const struct spec *spec = &stripe->tensor.spec;
-	struct span part = span_clip((struct span){record->request.offset, record->request.bytes},
-				     stripe->tensor.span);
-	int status = check_meaning(peer, spec, &record->request);
+	struct lane *lane = peer->lane;
+	int status = check_room(peer, record, draft->sizes);
 
-	if (!status)
-		status = check_room(peer, record, part.bytes);
 	if (status)
-		return kvi_fail(status, "a %s of key \"%s\" is wrong: %s",
-				kvi_op_name(record->request.kind), spec->name, kvl_error());
+		return status;
 
-	struct request *request = new_request(peer, stripe, record, part);
+	struct request *request = kvi_slab_take(&lane->requests);
 
-	if (request)
-		kvi_stripe_admit(peer->lane, request);
+	if (request) {
+		*request = *draft;
+		request->charge =
+			request_is_inline(&record->request) ? inline_charge(draft->sizes.held) : 0;
+	}
+	if (!request || !give_memory(lane, request)) {
+		kvi_lane_exhausted(lane);
+		return 0;
+	}
+	if (record->payload_bytes)
+		memcpy(request->input, record->payload, record->payload_bytes);
+	peer->inline_used += request->charge;
+	peer->bulk_requests += !request->charge;
+	peer->requests++;
+	if (request->stripe)
+		request->stripe->requests++;
+	if (is_parcel(&request->record))
+		kvi_parcel_admit(lane, request);
 	else
-		kvi_lane_exhausted(peer->lane);
+		kvi_stripe_admit(lane, request);
+	return 0;
+}
+
+static int take_request(struct peer *peer, const struct record *record)
+{
+	const struct request_record *asked = &record->request;
+	struct lane *lane = peer->lane;
+	struct request draft = {
+		.seat = {.rank = peer->rank,
+			 .number = asked->round,
+			 .root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1},
+		.peer = peer,
+		.record = *asked,
+		.sizes = {asked->bytes, asked->bytes, asked->bytes},
+	};
+
+	if (asked->kind == OP_MAIL || asked->kind == OP_COLLECT)
+		return asked->bytes - 1 < MAX_VALUE_BYTES
+			       ? admit_request(peer, record, &draft)
+			       : kvi_fail(-EPROTO, "a segment has an impossible length");
+	draft.stripe = asked->key < lane->stripe_capacity ? lane->stripes[asked->key] : NULL;
+	if (!draft.stripe)
+		return kvi_fail(-EPROTO, "this lane has no key number %u", asked->key);
+
+	const struct tensor *tensor = &draft.stripe->tensor;
+	int status = check_meaning(peer, &tensor->spec, asked);
+
+	if (!status && !is_parcel(asked)) {
+		draft.seat.range = (struct span){asked->offset, asked->bytes};
+		draft.part = span_clip(draft.seat.range, tensor->span);
+	}
+	draft.sizes = kvi_request_sizes(&tensor->spec, asked->kind, asked->flags,
+					is_parcel(asked) ? asked->bytes : draft.part.bytes);
+	if (!status)
+		status = admit_request(peer, record, &draft);
+	if (status)
+		return kvi_fail(status, "a %s of key \"%s\" is wrong: %s", kvi_op_name(asked->kind),
+				tensor->spec.name, kvl_error());
 	return 0;
 }
 
 static int take_record(struct peer *peer, const struct record *record)
 {
-	struct lane *lane = peer->lane;
-
-	if (record->type == RECORD_REPLY)
-		return kvi_fail(-EPROTO, "a worker sent a reply");
-
-	uint32_t key = record->type == RECORD_REQUEST ? record->request.key : record->cancel.key;
-	struct stripe *stripe = key < lane->stripe_capacity ? lane->stripes[key] : NULL;
-
-	if (record->type == RECORD_REQUEST)
-		return stripe ? take_request(peer, stripe, record)
-			      : kvi_fail(-EPROTO, "this lane has no key number %u", key);
-	if (stripe) /* its reply may have crossed the cancel, and the key be gone since */
-		kvi_stripe_cancel(lane, stripe, peer, record->cancel.id);
-	return 0;
+	if (record->type != RECORD_REQUEST)
+		return kvi_fail(-EPROTO, "a worker sent a lane's record");
+	return peer->lane->exhausted ? 0 : take_request(peer, record);
 }
 
 static void receive_record(struct link *link, const void *data, size_t bytes)

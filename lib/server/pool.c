@@ -1,8 +1,6 @@
 /* A lane's fixed memory for data on its way through. */
 #include "server/lane.h"
 
-/* Eight inputs and a value of this size fit a core's L2 cache. */
-#define USUAL_SLOT_BYTES (128 * KiB)
 #define MIN_POOL_BYTES (1 * MiB)
 #define MAX_CACHED_PAYLOADS (16 * MiB)
 enum { MIN_SLOTS = 64 };
@@ -16,10 +14,15 @@ int kvi_pool_open(struct lane *lane)
 
 	if (lane->hub.rdma) /* a small pool that is pinned beats a large one that isn't */
 		bytes = clamp_u64(lane->hub.memlock, MIN_POOL_BYTES, bytes);
-	pool->slot_bytes = min_u64(USUAL_SLOT_BYTES, bytes / MIN_SLOTS / (4 * KiB) * (4 * KiB));
-	pool->slot_count = (unsigned)(bytes / pool->slot_bytes) - 1;
+	pool->slot_bytes = min_u64(MAX_SLOT_BYTES, bytes / MIN_SLOTS / (4 * KiB) * (4 * KiB));
+	pool->slot_count = (unsigned)(bytes / pool->slot_bytes);
 	pool->free = calloc(pool->slot_count, sizeof(char *));
-	if (!pool->free)
+	/* Pages of these that no key needs are never touched. */
+	pool->unpacked = malloc(SUM_MAX_INPUTS * MAX_SLOT_BYTES);
+	lane->bench =
+		(struct workbench){lane->config.kernels, malloc(SUM_CARRY_FACTOR * MAX_ROW_BYTES),
+				   malloc(3 * MAX_ROW_BYTES)};
+	if (!pool->free || !pool->unpacked || !lane->bench.carry || !lane->bench.sum)
 		return kvi_fail_memory("the staging pool");
 
 	int status = kvi_region_map(&pool->region, bytes, false, "the staging pool");
@@ -33,8 +36,7 @@ int kvi_pool_open(struct lane *lane)
 			"one-sided",
 			kvl_error());
 	/* A stack: the slots in use are few and warm, and the rest is never touched. */
-	pool->scratch = pool->region.base;
-	for (unsigned slot = pool->slot_count; slot > 0; slot--)
+	for (unsigned slot = pool->slot_count; slot-- > 0;)
 		pool->free[pool->free_count++] = pool->region.base + slot * pool->slot_bytes;
 	return 0;
 }
@@ -79,4 +81,8 @@ void kvi_pool_close(struct lane *lane)
 	kvi_rdma_unpin(&lane->hub, &lane->pool.region);
 	kvi_region_unmap(&lane->pool.region);
 	free(lane->pool.free);
+	free(lane->pool.unpacked);
+	free(lane->bench.carry);
+	free(lane->bench.sum);
+	kvi_row_batch_destroy(&lane->row_batch);
 }

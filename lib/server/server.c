@@ -1,15 +1,5 @@
-#include "server/server.h"
-
 #include "base/array.h"
-#include "server/lane.h"
-
-struct server {
-	struct member *member;
-	hwloc_topology_t topology;
-	struct plan plan;
-	struct lane *lanes[MAX_LANES];
-	unsigned lane_count;
-};
+#include "server/parts.h"
 
 static int make_plan(struct server *server, const struct rdma_devices *devices)
 {
@@ -89,7 +79,7 @@ static int open_lane(struct server *server, const struct lane_config *config,
 	return 0;
 }
 
-int kvi_server_open(struct member *member, const struct rdma_devices *devices,
+int kvi_server_open(struct member *member, struct mail *mail, const struct rdma_devices *devices,
 		    const struct sum_kernels *kernels, struct server **opened)
 {
 	struct server *server = *opened = calloc(1, sizeof(*server));
@@ -98,6 +88,8 @@ int kvi_server_open(struct member *member, const struct rdma_devices *devices,
 	if (!server)
 		return kvi_fail_memory("the server");
 	server->member = member;
+	server->mail = mail;
+	kvi_updaters_init(&server->updaters);
 
 	int status = choose_address(member, &address);
 
@@ -108,8 +100,8 @@ int kvi_server_open(struct member *member, const struct rdma_devices *devices,
 	for (unsigned i = 0; !status && i < server->plan.count; i++)
 		status = open_lane(server,
 				   &(struct lane_config){member, kernels, devices, server->topology,
-							 &server->plan.places[i], i,
-							 server->plan.count},
+							 &server->plan.places[i], mail,
+							 &server->updaters, i, server->plan.count},
 				   address);
 	return status;
 }
@@ -173,8 +165,7 @@ static struct arena *arena_for(struct lane *lane, const struct spec *spec)
 
 static void free_stripe(struct lane *lane, struct stripe *stripe)
 {
-	kvi_tensor_destroy(&stripe->tensor, arena_for(lane, &stripe->tensor.spec));
-	free(stripe);
+	kvi_stripe_free(stripe, arena_for(lane, &stripe->tensor.spec));
 }
 
 /* Mapping and pinning may take long, so they happen here, and the lane gets the finished stripe. */
@@ -186,14 +177,17 @@ static int create_stripe(struct lane *lane, const struct control_create *create)
 		return kvi_fail_memory("a stripe");
 
 	int status = kvi_tensor_create(&order.stripe->tensor, &create->spec, create->stripe,
+				       (struct home){lane->config.topology, lane->config.place},
 				       arena_for(lane, &create->spec));
 
 	if (status) {
 		free(order.stripe);
 		return status;
 	}
-	kvi_stripe_init(order.stripe, create->key);
-	kvi_lane_call(lane, add_stripe, &order);
+	if (kvi_stripe_init(order.stripe, create->key, lane->membership.workers))
+		kvi_lane_call(lane, add_stripe, &order);
+	else
+		order.status = -ENOMEM;
 	if (!order.status)
 		return 0;
 	free_stripe(lane, order.stripe);
@@ -231,6 +225,11 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 	return true;
 }
 
+void kvi_server_carry(struct server *server, struct segment *segment)
+{
+	kvi_lane_post_mail(server->lanes[segment->rank % server->lane_count], segment);
+}
+
 void kvi_server_stop(struct server *server)
 {
 	for (unsigned i = 0; server && i < server->lane_count; i++)
@@ -245,6 +244,8 @@ void kvi_server_close(struct server *server)
 		kvi_lane_close(server->lanes[i]);
 		free(server->lanes[i]);
 	}
+	kvi_checkpoint_close(server->checkpoint);
+	kvi_updaters_destroy(&server->updaters);
 	kvi_plan_destroy(&server->plan);
 	if (server->topology)
 		hwloc_topology_destroy(server->topology);

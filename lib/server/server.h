@@ -3,18 +3,28 @@
 
 #include "cluster/member.h"
 #include "link/rdma/rdma.h"
+#include "message/mail.h"
+#include "store/updaters.h"
 #include "sum/sum.h"
 
 struct server;
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
-int kvi_server_open(struct member *member, const struct rdma_devices *devices,
+int kvi_server_open(struct member *member, struct mail *mail, const struct rdma_devices *devices,
 		    const struct sum_kernels *kernels, struct server **opened);
 /* Once every link is up. */
 int kvi_server_start(struct server *server);
 
 /* A message of the member's handler. */
 bool kvi_server_handle(struct server *server, const struct control_message *message);
+
+/* The hooks of mail.h. */
+void kvi_server_carry(struct server *server, struct segment *segment);
+bool kvi_server_serve(struct server *server, struct kvl_message *request);
+
+int kvi_server_register(struct server *server, const struct custom_updater *updater);
+/* The program has registered all of its updaters, so a request for another need wait no longer. */
+void kvi_server_seal(struct server *server);
 
 /* When this returns no lane runs, and every link is closed. Both are harmless on NULL. */
 void kvi_server_stop(struct server *server);

@@ -3,13 +3,13 @@
  *
  * A worker sends a key's next op only when the last is answered, unless that one was inline on an
  * async key. Those are applied as they arrive, or in order of arrival if held, so one worker's ops
- * never overtake each other.
+ * never overtake each other. Parcels come here in the order sent, and are applied whole.
  */
 #include <stdio.h>
 
 #include "server/lane.h"
 
-void kvi_stripe_init(struct stripe *stripe, uint32_t key)
+bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers)
 {
 	stripe->key = key;
 	stripe->initialised = !(stripe->tensor.spec.flags & KVL_KEY_NEEDS_INIT);
@@ -17,6 +17,18 @@ void kvi_stripe_init(struct stripe *stripe, uint32_t key)
 	list_init(&stripe->held);
 	list_init(&stripe->queue);
 	list_init(&stripe->stall_node);
+	if (stripe->tensor.spec.staleness)
+		stripe->pushes = calloc(workers, sizeof(uint64_t));
+	return stripe->pushes || !stripe->tensor.spec.staleness;
+}
+
+void kvi_stripe_free(struct stripe *stripe, struct arena *arena)
+{
+	if (!stripe)
+		return;
+	kvi_tensor_destroy(&stripe->tensor, arena);
+	free(stripe->pushes);
+	free(stripe);
 }
 
 static void update_stall(struct lane *lane, struct stripe *stripe)
@@ -52,16 +64,61 @@ static void advance_queue(struct lane *lane, struct stripe *stripe)
 	stripe->advancing = false;
 }
 
+static const struct request *first_request(const struct task *task)
+{
+	return list_first(&task->requests, struct request, seat.node);
+}
+
+static unsigned slowest_member(const struct lane *lane, const struct stripe *stripe,
+			       unsigned member)
+{
+	for (unsigned rank = 0; rank < lane->membership.workers; rank++)
+		if (lane->membership.is_member[rank] &&
+		    stripe->pushes[rank] < stripe->pushes[member])
+			member = rank;
+	return member;
+}
+
+static bool runs_ahead(const struct lane *lane, const struct stripe *stripe,
+		       const struct task *task)
+{
+	const struct peer *peer = first_request(task)->peer;
+
+	return stripe->pushes && op_is_push(task->kind) && !peer->observer &&
+	       stripe->pushes[peer->rank] -
+			       stripe->pushes[slowest_member(lane, stripe, peer->rank)] >=
+		       stripe->tensor.spec.staleness;
+}
+
 static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task)
 {
-	if (!stripe->initialised && !spec_initialises(&stripe->tensor.spec, task->kind)) {
+	struct tensor *tensor = &stripe->tensor;
+
+	if ((!stripe->initialised && !spec_initialises(&tensor->spec, task->kind) &&
+	     task->kind != OP_RULE) ||
+	    runs_ahead(lane, stripe, task)) {
 		list_append(&stripe->held, &task->node);
-	} else if (task->takes_turns) {
+		return;
+	}
+	if (task->kind == KVL_OP_SET_ONCE && tensor->written)
+		task->part.bytes = task->recipe.inputs = 0;
+	tensor->written |= task->recipe.inputs > 0;
+	if (task->takes_turns) {
 		list_append(&stripe->queue, &task->node);
 		advance_queue(lane, stripe);
 	} else {
 		kvi_task_start(lane, task);
 	}
+}
+
+static void retry_held(struct lane *lane, struct stripe *stripe)
+{
+	struct list held;
+
+	list_move_all(&held, &stripe->held);
+	list_drain(struct task, task, &held, node)
+		dispatch(lane, stripe, task);
+	update_stall(lane, stripe);
 }
 
 static void run_requests(struct lane *lane, struct stripe *stripe, struct list *requests)
@@ -78,7 +135,7 @@ static void run_round_if_full(struct lane *lane, struct stripe *stripe)
 {
 	struct list ranked;
 
-	if (!kvi_round_is_full(&stripe->round, &lane->membership))
+	if (!round_is_full(&stripe->round, &lane->membership))
 		return;
 
 	int status = kvi_round_take(&stripe->round, &lane->membership, stripe->tensor.spec.name,
@@ -109,37 +166,29 @@ void kvi_stripe_admit(struct lane *lane, struct request *request)
 	update_stall(lane, stripe);
 }
 
-void kvi_stripe_cancel(struct lane *lane, struct stripe *stripe, const struct peer *peer,
-		       uint64_t id)
-{
-	list_for_each(struct request, request, &stripe->round.announcements, seat.node) {
-		if (request->peer == peer && request->record.id == id) {
-			round_remove(&stripe->round, &request->seat);
-			kvi_peer_reply(request, -ECANCELED, "the round failed on another stripe");
-			break;
-		}
-	}
-	update_stall(lane, stripe);
-}
-
 void kvi_stripes_members_changed(struct lane *lane)
 {
 	list_for_each(struct stripe, stripe, &lane->stalls, stall_node) {
 		run_round_if_full(lane, stripe);
-		update_stall(lane, stripe);
+		retry_held(lane, stripe);
 	}
 }
 
-static void reply(const struct task *task, struct request *request)
+static void reply(struct lane *lane, const struct task *task, struct request *request)
 {
 	const struct tensor *tensor = &task->stripe->tensor;
 	struct link *link = request->peer->link;
 	struct handle handle;
 
 	request->reply.contributors = task->recipe.inputs;
+	if (is_parcel(&request->record)) {
+		kvi_parcel_answer(lane, request);
+		return;
+	}
 	/* Only on its turn can a task be sure that no write is under way. */
 	if (task->takes_turns && !request->peer->observer &&
-	    kvi_link_expose(link, tensor->block.region, tensor->value, false, &handle)) {
+	    kvi_link_expose(link, tensor->block.region, tensor->planes[PLANE_VALUE], false,
+			    &handle)) {
 		request->reply.version = *tensor->version;
 		request->reply.value_address = handle.address;
 		request->reply.value_key = handle.key;
@@ -151,20 +200,22 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 {
 	struct stripe *stripe = task->stripe;
 
+	bool initialises = !stripe->initialised && task->recipe.inputs;
+	bool counts = stripe->pushes && op_is_push(task->kind);
+
+	if (counts)
+		stripe->pushes[first_request(task)->peer->rank]++;
 	list_drain(struct request, request, &task->requests, seat.node)
-		reply(task, request);
+		reply(lane, task, request);
 	if (task->takes_turns && task->recipe.inputs)
 		stripe->writing = false;
 	else if (task->takes_turns)
 		stripe->readers--;
 	kvi_slab_give(&lane->tasks, task);
 
-	if (!stripe->initialised) {
-		stripe->initialised = true;
-		list_drain(struct task, held, &stripe->held, node)
-			dispatch(lane, stripe, held);
-		update_stall(lane, stripe);
-	}
+	stripe->initialised |= initialises;
+	if (initialises || counts)
+		retry_held(lane, stripe);
 	advance_queue(lane, stripe);
 }
 
@@ -181,6 +232,13 @@ static void report_stall(struct lane *lane, const struct stripe *stripe)
 	} else {
 		requests = &list_first(&stripe->held, struct task, node)->requests;
 		snprintf(cause, sizeof(cause), "for its first set (KVL_KEY_NEEDS_INIT)");
+	}
+	if (!stripe->round.count && stripe->initialised) {
+		report.stall.missing = (int)slowest_member(
+			lane, stripe, list_first(requests, struct request, seat.node)->peer->rank);
+		snprintf(cause, sizeof(cause),
+			 "for worker %d, which is %u pushes behind (staleness)",
+			 report.stall.missing, stripe->tensor.spec.staleness);
 	}
 
 	const struct request *first = list_first(requests, struct request, seat.node);

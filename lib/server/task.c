@@ -15,47 +15,107 @@
 #define MIN_WINDOW_CHARGE (16 * KiB) /* bounds the number of small transfers */
 #define BYTES_PER_TURN (1 * MiB)     /* folded before the links are polled again */
 
-struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests)
+/* Takes the requests, and works out what their chunks will need. */
+static struct task *new_task(struct lane *lane, struct list *requests, struct span part,
+			     unsigned *inputs)
 {
 	struct task *task = kvi_slab_take(&lane->tasks);
-	const struct request *first = list_first(requests, struct request, seat.node);
-	unsigned inputs = 0, fetches = 0, stores = 0, links = 0;
+	unsigned fetches = 0, links = 0;
 
 	if (!task)
 		return NULL;
 	*task = (struct task){
 		.order = {.priority = INT32_MIN, .sequence = lane->task_sequence++},
-		.stripe = stripe,
-		.kind = first->record.kind,
-		.part = first->part,
-		.next = first->part.offset,
+		.kind = list_first(requests, struct request, seat.node)->record.kind,
+		.part = part,
+		.next = part.offset,
 		.is_inline = true,
 	};
 	list_init(&task->node);
 	list_move_all(&task->requests, requests);
+	*inputs = 0;
 	for_each_request(request, task) {
-		inputs += request->record.src_access != ACCESS_NONE;
+		*inputs += request->record.src_access != ACCESS_NONE;
 		fetches += needs_transfer(request, request->record.src_access);
-		stores += needs_transfer(request, request->record.dst_access);
 		links += request_moves(request);
 		task->is_inline &= request->record.src_access <= ACCESS_INLINE &&
 				   request->record.dst_access <= ACCESS_INLINE;
 		if (request->record.priority > task->order.priority)
 			task->order.priority = request->record.priority;
 	}
-	task->recipe = kvi_tensor_recipe(&stripe->tensor, task->kind, inputs);
-	task->chunk_bytes = kvi_recipe_reach(&task->recipe, lane->pool.slot_bytes);
-
-	/* An observer must not be able to hold the members up. */
-	task->takes_turns = stripe->tensor.spec.mode == KVL_MODE_SYNC &&
-			    !(first->peer->observer && task->kind == KVL_OP_PULL);
-	task->from_copy = stores && !task->takes_turns;
 	task->moves = links > 0;
 	task->many_links = links > 1;
-	task->slots = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && inputs > SUM_MAX_INPUTS);
-	if (task->from_copy && !task->slots)
-		task->slots = 1;
+	task->slots = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && *inputs > SUM_MAX_INPUTS);
 	return task;
+}
+
+static void send_from_copy(struct task *task, const struct request *only)
+{
+	task->from_copy = needs_transfer(only, only->record.dst_access);
+	if (task->from_copy)
+		task->slots = 1;
+}
+
+struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests)
+{
+	const struct request *first = list_first(requests, struct request, seat.node);
+	const struct tensor *tensor = &stripe->tensor;
+	unsigned inputs;
+	struct task *task = new_task(lane, requests, first->part, &inputs);
+
+	if (!task)
+		return NULL;
+	task->stripe = stripe;
+	if (is_parcel(&first->record)) {
+		inputs = 0;
+		for_each_request(request, task)
+			inputs += !!(request->record.flags & REQUEST_VALUES);
+	} else {
+		task->value = tensor_at(tensor, task->part.offset);
+		task->region = tensor->block.region;
+		/* An observer must not be able to hold the members up. */
+		task->takes_turns = tensor->spec.mode == KVL_MODE_SYNC &&
+				    !(first->peer->observer && task->kind == KVL_OP_PULL);
+		if (!task->takes_turns)
+			send_from_copy(task, first);
+	}
+	task->recipe = kvi_tensor_recipe(tensor, task->kind, inputs);
+	task->chunk_bytes = kvi_recipe_reach(&task->recipe, lane->pool.slot_bytes);
+	return task;
+}
+
+void kvi_task_start_errand(struct lane *lane, struct request *request, enum errand errand)
+{
+	bool load = errand == ERRAND_LOAD;
+	struct list alone;
+	unsigned inputs;
+
+	list_init(&alone);
+	list_append(&alone, &request->seat.node);
+
+	struct task *task =
+		new_task(lane, &alone,
+			 (struct span){0, load ? request->sizes.src : request->sizes.dst}, &inputs);
+
+	if (!task) {
+		kvi_lane_exhausted(lane);
+		return;
+	}
+	task->errand = errand;
+	task->value = load ? request->input : request->result;
+	task->recipe = copy_recipe(inputs);
+	task->chunk_bytes = lane->pool.slot_bytes;
+	if (request->record.dst_access == ACCESS_DIRECT) /* a parcel isn't pinned, but a slot is */
+		send_from_copy(task, request);
+	kvi_task_start(lane, task);
+}
+
+static void finish(struct lane *lane, struct task *task)
+{
+	if (task->errand == ERRAND_OP)
+		kvi_stripe_task_done(lane, task);
+	else
+		kvi_parcel_moved(lane, task);
 }
 
 static struct task *task_of(struct heap_entry *entry)
@@ -173,13 +233,20 @@ void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes)
 		}
 	}
 	if (!--task->chunks && all_started(task))
-		kvi_stripe_task_done(lane, task);
+		finish(lane, task);
 }
 
 void kvi_task_start(struct lane *lane, struct task *task)
 {
+	bool is_op = task->errand == ERRAND_OP;
+
+	if (lane->exhausted)
+		return;
+	if (is_op && op_is_push(task->kind) && task->recipe.inputs)
+		task->step = ++task->stripe->tensor.step;
 	if (!task->part.bytes) {
-		kvi_stripe_task_done(lane, task);
+		if (!is_op || task->value || kvi_parcels_apply(lane, task))
+			finish(lane, task);
 		return;
 	}
 	if (!task->is_inline) {

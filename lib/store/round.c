@@ -35,24 +35,16 @@ static const struct announcement *first_of(const struct list *announcements)
 	return list_first(announcements, struct announcement, node);
 }
 
-/*
- * Numbers differ only after a round failed on another stripe, until its announcement here is
- * cancelled, or when members' ranges share no stripe, which the stall report shows.
- */
-bool kvi_round_is_full(const struct round *round, const struct membership *membership)
-{
-	if (!round->count || round->count < membership->count)
-		return false;
-	list_for_each(struct announcement, announcement, &round->announcements, node)
-		if (announcement->number != first_of(&round->announcements)->number)
-			return false;
-	return true;
-}
-
 static struct phrase intention(const struct announcement *announcement)
 {
 	struct phrase phrase;
 
+	if (announcement->rule || !announcement->range.bytes) {
+		snprintf(phrase.text, sizeof(phrase.text), "worker %u %s%s", announcement->rank,
+			 announcement->rule ? "sets " : "pushes rows",
+			 announcement->rule ? kvi_rule_text(announcement->rule).text : "");
+		return phrase;
+	}
 	snprintf(phrase.text, sizeof(phrase.text),
 		 "worker %u %s %" PRIu64 " bytes at offset %" PRIu64, announcement->rank,
 		 announcement->root < 0 ? "pushes" : "broadcasts", announcement->range.bytes,
@@ -63,13 +55,20 @@ static struct phrase intention(const struct announcement *announcement)
 	return phrase;
 }
 
+static bool same_rule(const struct rule *a, const struct rule *b)
+{
+	/* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): checked, so no NaN and no -0 */
+	return a && b ? memcmp(a, b, sizeof(*a)) == 0 : a == b;
+}
+
 static int check_agreement(const struct list *ranked, const struct membership *membership,
 			   const char *key)
 {
 	const struct announcement *first = first_of(ranked);
 
 	list_for_each(struct announcement, other, ranked, node)
-		if (other->root != first->root || other->range.offset != first->range.offset ||
+		if (other->number != first->number || !same_rule(other->rule, first->rule) ||
+		    other->root != first->root || other->range.offset != first->range.offset ||
 		    other->range.bytes != first->range.bytes)
 			return kvi_fail(-EINVAL,
 					"key \"%s\": the workers disagree on round %u: %s, but %s",
@@ -118,7 +117,7 @@ int kvi_round_describe(const struct round *round, struct membership *membership,
 
 	memset(marks, 0, membership->workers);
 	list_for_each(struct announcement, announcement, &round->announcements, node)
-		marks[announcement->rank] = announcement->number == number;
+		marks[announcement->rank] = true;
 
 	struct phrase present = kvi_ranks_text("worker", marks, membership->workers);
 

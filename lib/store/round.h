@@ -2,14 +2,16 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/rule.h"
 #include "wire/spec.h"
 
 struct announcement {
 	struct list node;
 	uint32_t rank;
 	uint32_t number;
-	int32_t root;      /* of a broadcast; -1 for a push */
-	struct span range; /* of the whole op */
+	int32_t root;            /* of a broadcast; -1 for a push */
+	struct span range;       /* of the whole op; empty in a table */
+	const struct rule *rule; /* if it changes the updater */
 };
 
 struct round {
@@ -42,14 +44,10 @@ static inline void round_add(struct round *round, struct announcement *announcem
 	round->count++;
 }
 
-static inline void round_remove(struct round *round, struct announcement *announcement)
+static inline bool round_is_full(const struct round *round, const struct membership *membership)
 {
-	list_remove(&announcement->node);
-	round->count--;
+	return round->count && round->count >= membership->count;
 }
-
-/* Whether every member has announced it, with one number. */
-bool kvi_round_is_full(const struct round *round, const struct membership *membership);
 
 /*
  * Empties a full round into `ranked`, in rank order. -EINVAL if the members disagree, with a

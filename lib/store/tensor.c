@@ -1,39 +1,77 @@
 #include "store/tensor.h"
 
+#include "base/error.h"
+#include "store/table.h"
 #include "wire/record.h"
 
 int kvi_tensor_create(struct tensor *tensor, const struct spec *spec, struct span span,
-		      struct arena *arena)
+		      struct home home, struct arena *arena)
 {
-	int status = kvi_arena_alloc(arena, VERSION_OFFSET + span.bytes, &tensor->block);
+	*tensor = (struct tensor){.spec = *spec,
+				  .span = span,
+				  .home = home,
+				  .plane_set = 1U << PLANE_VALUE,
+				  .rule.kind = spec->update};
+	if (spec_is_table(spec)) {
+		kvi_table_init(tensor);
+	} else {
+		int status = kvi_arena_alloc(arena, VERSION_OFFSET + span.bytes, &tensor->block);
 
-	if (status)
-		return status;
-	tensor->spec = *spec;
-	tensor->span = span;
-	tensor->version = (uint64_t *)tensor->block.start;
-	tensor->value = tensor->block.start + VERSION_OFFSET;
-	*tensor->version = 1;
-	return 0;
+		if (status)
+			return status;
+		tensor->version = (uint64_t *)tensor->block.start;
+		*tensor->version = 1;
+		tensor->planes[PLANE_VALUE] = tensor->block.start + VERSION_OFFSET;
+		tensor->units = tensor->capacity = span.bytes / dtype_size(spec->dtype);
+	}
+	if (!(spec->flags & KVL_KEY_MASTER_COPY) || kvi_tensor_add_plane(tensor, PLANE_MASTER))
+		return 0;
+	kvi_tensor_destroy(tensor, arena);
+	return kvi_fail_memory("a master copy");
 }
 
 void kvi_tensor_destroy(struct tensor *tensor, struct arena *arena)
 {
-	kvi_arena_free(arena, &tensor->block);
+	if (spec_is_table(&tensor->spec)) {
+		kvi_table_clear(tensor);
+		return;
+	}
+	for (enum plane plane = PLANE_MASTER; plane < PLANE_COUNT; plane++)
+		kvi_tensor_drop_plane(tensor, plane);
+	if (arena)
+		kvi_arena_free(arena, &tensor->block);
+}
+
+bool kvi_tensor_set_rule(struct tensor *tensor, const struct rule *rule,
+			 const struct custom_updater *custom)
+{
+	unsigned states = custom ? custom->states : kvi_rule_states(rule);
+
+	if (!kvi_rule_continues(&tensor->rule, rule)) {
+		kvi_tensor_drop_plane(tensor, PLANE_STATE0);
+		kvi_tensor_drop_plane(tensor, PLANE_STATE1);
+		tensor->rule = (struct rule){.kind = KVL_UPDATE_ASSIGN}; /* which needs none */
+		tensor->custom = NULL;
+		tensor->step = 0;
+	}
+	for (unsigned state = 0; state < states; state++)
+		if (!kvi_tensor_add_plane(tensor, PLANE_STATE0 + state))
+			return false;
+	tensor->rule = *rule;
+	tensor->custom = custom;
+	return true;
 }
 
 struct recipe kvi_tensor_recipe(const struct tensor *tensor, uint32_t kind, uint32_t contributors)
 {
 	const struct spec *spec = &tensor->spec;
 
-	/* A copy is a sum of one input of bytes, which keeps even a NaN's bits. */
-	if (kind == KVL_OP_SET || kind == KVL_OP_BROADCAST)
-		return (struct recipe){.inputs = contributors, .dtype = KVL_U8};
+	if (!op_is_push(kind))
+		return copy_recipe(contributors);
 	return (struct recipe){
 		.inputs = contributors,
 		.dtype = spec->dtype,
 		.divisor = spec->reduce == KVL_REDUCE_MEAN && contributors > 1 ? contributors : 0,
-		.adds = spec->update == KVL_UPDATE_ADD,
 	};
 }
 
@@ -43,4 +81,79 @@ size_t kvi_recipe_reach(const struct recipe *recipe, size_t room)
 		return room;
 	return room / kvi_sum_carry_size(recipe->dtype, recipe->divisor) *
 	       dtype_size(recipe->dtype);
+}
+
+void kvi_tensor_prepare_step(const struct tensor *tensor, uint64_t number, struct step *step)
+{
+	step->number = number;
+	step->fused = !tensor->custom && (tensor->rule.kind > KVL_UPDATE_ADD ||
+					  tensor->spec.flags & KVL_KEY_MASTER_COPY);
+	if (step->fused)
+		kvi_update_prepare(&tensor->rule, number, &step->update);
+}
+
+/* Leaves a pass that copies the new value. */
+static void run_custom(const struct tensor *tensor, const struct workbench *bench,
+		       const struct step *step, uint64_t unit, uint64_t position,
+		       struct sum_pass *pass)
+{
+	const struct kvl_updater settings = kvi_rule_public(&tensor->rule);
+	char *value = tensor_unit(tensor, PLANE_VALUE, unit);
+	char *master = tensor_unit(tensor, PLANE_MASTER, unit);
+	char *wide_sum = bench->sum + MAX_ROW_BYTES;
+	const struct kvl_update_call call = {
+		.key = tensor->spec.name,
+		.updater = &settings,
+		.step = step->number,
+		.position = position,
+		.count = pass->count,
+		.sum = master ? wide_sum : bench->sum,
+		.value = master ? master : value,
+		.state = {tensor_unit(tensor, PLANE_STATE0, unit),
+			  tensor_unit(tensor, PLANE_STATE1, unit)},
+		.dtype = master ? KVL_F32 : pass->dtype,
+	};
+
+	pass->outputs[pass->output_count++] = bench->sum;
+	kvi_sum_run(bench->kernels, pass);
+	if (master)
+		kvi_sum_convert(bench->kernels, wide_sum, KVL_F32, bench->sum, pass->dtype,
+				pass->count);
+	tensor->custom->update(tensor->custom->context, &call);
+	if (master)
+		kvi_sum_convert(bench->kernels, value, pass->dtype, master, KVL_F32, pass->count);
+	*pass = (struct sum_pass){.dtype = KVL_U8,
+				  .count = pass->count * dtype_size(pass->dtype),
+				  .inputs = {value},
+				  .input_count = 1};
+}
+
+void kvi_tensor_aim(const struct tensor *tensor, const struct workbench *bench,
+		    const struct step *step, uint64_t unit, uint64_t position,
+		    struct sum_pass *pass)
+{
+	char *value = tensor_unit(tensor, PLANE_VALUE, unit);
+
+	if (tensor->custom) {
+		run_custom(tensor, bench, step, unit, position, pass);
+		return;
+	}
+	pass->outputs[pass->output_count++] = value;
+	pass->base = tensor->rule.kind == KVL_UPDATE_ASSIGN ? NULL : value;
+	if (!step->fused)
+		return;
+	pass->update = &step->update;
+	pass->master = (float *)tensor_unit(tensor, PLANE_MASTER, unit);
+	pass->state[0] = tensor_unit(tensor, PLANE_STATE0, unit);
+	pass->state[1] = tensor_unit(tensor, PLANE_STATE1, unit);
+}
+
+void kvi_tensor_refresh_master(const struct tensor *tensor, const struct sum_kernels *kernels,
+			       uint64_t unit, uint64_t units)
+{
+	if (tensor->planes[PLANE_MASTER])
+		kvi_sum_convert(kernels, tensor_unit(tensor, PLANE_MASTER, unit), KVL_F32,
+				tensor_unit(tensor, PLANE_VALUE, unit), tensor->spec.dtype,
+				units * plane_unit_bytes(&tensor->spec, PLANE_MASTER) /
+					sizeof(float));
 }

@@ -20,23 +20,40 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_STALL] = sizeof(struct control_stall),
 	[CONTROL_SUSPECT] = sizeof(struct control_suspect),
 	[CONTROL_LEAVE] = sizeof(struct control_item),
+	[CONTROL_BARRIER] = sizeof(struct control_barrier),
+	[CONTROL_RELAY] = offsetof(struct control_relay, data),
+	[CONTROL_GONE] = sizeof(struct control_item),
 };
 
 size_t kvi_control_encode(const struct control_message *message, char *out)
 {
+	bool relay = message->type == CONTROL_RELAY; /* has its data in the text's place */
 	size_t body = body_bytes[message->type];
-	size_t text = strnlen(message->text, sizeof(message->text) - 1);
+	size_t text =
+		relay ? message->relay.bytes : strnlen(message->text, sizeof(message->text) - 1);
 	struct control_header header = {message->type, (uint32_t)(body + text), message->status};
 
 	memcpy(out, &header, sizeof(header));
 	memcpy(out + sizeof(header), (const char *)message + BODY, body);
-	memcpy(out + sizeof(header) + body, message->text, text);
+	memcpy(out + sizeof(header) + body, relay ? message->relay.data : message->text, text);
 	return sizeof(header) + header.bytes;
 }
 
 static bool is_node_role(uint32_t role)
 {
 	return role == KVL_ROLE_WORKER || role == KVL_ROLE_SERVER;
+}
+
+static bool is_role(uint32_t role)
+{
+	return is_node_role(role) || role == KVL_ROLE_SCHEDULER;
+}
+
+static bool stripe_valid(const struct spec *spec, struct span stripe)
+{
+	if (spec_is_table(spec))
+		return stripe.offset < stripe.bytes && stripe.bytes <= MAX_STRIPES;
+	return spec_has_range(spec, stripe);
 }
 
 static bool assign_valid(struct control_assign *assign)
@@ -65,7 +82,13 @@ static bool body_valid(struct control_message *message)
 	case CONTROL_CREATE:
 		return message->create.key < MAX_KEYS &&
 		       kvi_spec_check(&message->create.spec) == 0 &&
-		       spec_has_range(&message->create.spec, message->create.stripe);
+		       stripe_valid(&message->create.spec, message->create.stripe);
+	case CONTROL_BARRIER:
+		return roles_valid(message->barrier.roles) &&
+		       message->barrier.purpose <= BARRIER_RESTORE;
+	case CONTROL_RELAY:
+		return is_role(message->relay.from_role) && is_role(message->relay.to_role) &&
+		       message->relay.system <= 1;
 	case CONTROL_PLACED:
 		return message->status ||
 		       (message->placed.key < MAX_KEYS && message->placed.stripe_count >= 1 &&
@@ -88,7 +111,8 @@ int kvi_control_decode(const char *data, size_t bytes, struct control_message *m
 	memcpy(&header, data, sizeof(header));
 	if (!header.type || header.type >= CONTROL_TYPE_COUNT ||
 	    header.bytes < body_bytes[header.type] ||
-	    header.bytes - body_bytes[header.type] >= sizeof(message->text))
+	    header.bytes - body_bytes[header.type] >
+		    (header.type == CONTROL_RELAY ? RELAY_BYTES : REASON_MAX - 1))
 		return kvi_fail(-EPROTO, "a message has type %u and %u bytes", header.type,
 				header.bytes);
 	if (bytes - sizeof(header) < header.bytes)
@@ -100,7 +124,10 @@ int kvi_control_decode(const char *data, size_t bytes, struct control_message *m
 	message->type = header.type;
 	message->status = header.status ? wire_status(header.status) : 0;
 	memcpy((char *)message + BODY, data + sizeof(header), body);
-	memcpy(message->text, data + sizeof(header) + body, header.bytes - body);
+	memcpy(header.type == CONTROL_RELAY ? message->relay.data : message->text,
+	       data + sizeof(header) + body, header.bytes - body);
+	if (header.type == CONTROL_RELAY)
+		message->relay.bytes = header.bytes - (uint32_t)body;
 	kvi_text_sanitize(message->text, sizeof(message->text));
 	if (!body_valid(message))
 		return kvi_fail(-EPROTO, "a message of type %u has impossible fields", header.type);
@@ -110,8 +137,10 @@ int kvi_control_decode(const char *data, size_t bytes, struct control_message *m
 int kvi_control_check_join(struct control_join *join)
 {
 	kvi_text_sanitize(join->identity.host, sizeof(join->identity.host));
-	if (!is_node_role(join->role) || join->rank < -1 || join->rank_wish < -1 ||
-	    join->start_patience > LONGEST_TIMEOUT || join->peer_timeout > LONGEST_TIMEOUT)
+	if (!(join->role == KVL_ROLE_SCHEDULER ? join->hosts_scheduler
+					       : is_node_role(join->role)) ||
+	    join->rank < -1 || join->rank_wish < -1 || join->start_patience > LONGEST_TIMEOUT ||
+	    join->peer_timeout > LONGEST_TIMEOUT)
 		return kvi_fail(-EPROTO, "its request to join has impossible fields");
 	return 0;
 }

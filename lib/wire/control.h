@@ -27,6 +27,8 @@ enum control_type {
 	CONTROL_FAIL,    /* from a node that aborts; to all when the job fails or one is refused */
 	CONTROL_LEAVE,   /* from a worker, then to the servers and back to it */
 	CONTROL_END,     /* to servers, after the last worker */
+	CONTROL_RELAY,   /* from any node, then to another */
+	CONTROL_GONE,    /* a worker has left; to servers, and to nodes that have relayed */
 	CONTROL_TYPE_COUNT,
 };
 
@@ -80,14 +82,40 @@ struct control_go {
 	uint32_t crowded; /* its host has more lanes and workers than CPUs */
 };
 
+/* What a barrier is for. Callers must agree on that, and on its terms. */
+enum barrier_purpose { BARRIER_PLAIN, BARRIER_SAVE, BARRIER_RESTORE };
+
+/* The release has the status and text of the lowest rank that brought either. */
+struct control_barrier {
+	uint32_t roles; /* KVL_WORKERS and the like */
+	uint32_t purpose;
+	uint64_t terms;
+	int32_t leader; /* in the release: the lowest worker in it */
+	uint32_t reserved;
+};
+
+enum { RELAY_BYTES = 4000 };
+
+/* A piece of a message's segment, or with no piece, word of bytes received. */
+struct control_relay {
+	uint8_t from_role, to_role;
+	uint8_t system; /* the library's own, and not the program's */
+	uint8_t reserved;
+	uint32_t from_rank, to_rank;
+	uint32_t bytes; /* of `data`, which is all of it that travels */
+	uint64_t segment_bytes;
+	uint64_t received;
+	char data[RELAY_BYTES];
+};
+
 struct control_create {
 	uint32_t key, lane;
-	struct span stripe;
+	struct span stripe; /* of a table: its index, and how many there are */
 	struct spec spec;
 };
 WIRE_SIZE(struct control_create, 336);
 
-/* CREATED, UNDECLARE, DROP and LEAVE. */
+/* CREATED, UNDECLARE, DROP, LEAVE and GONE. */
 struct control_item {
 	uint32_t id;    /* a key's, or a worker's rank */
 	uint32_t round; /* UNDECLARE: the key's next */
@@ -132,6 +160,8 @@ struct control_message {
 		struct control_placed placed;
 		struct control_stall stall;
 		struct control_suspect suspect;
+		struct control_barrier barrier;
+		struct control_relay relay;
 	};
 	char text[REASON_MAX];
 };
@@ -143,3 +173,15 @@ size_t kvi_control_encode(const struct control_message *message, char *out);
 /* Returns how many bytes the first message took, 0 if it isn't all there yet, or -EPROTO. */
 int kvi_control_decode(const char *data, size_t bytes, struct control_message *message);
 int kvi_control_check_join(struct control_join *join);
+
+#define ALL_ROLES (KVL_WORKERS | KVL_SERVERS | KVL_SCHEDULER)
+
+static inline uint32_t role_bit(enum kvl_role role)
+{
+	return KVL_WORKERS << (role - KVL_ROLE_WORKER);
+}
+
+static inline bool roles_valid(uint32_t roles)
+{
+	return roles && !(roles & ~ALL_ROLES);
+}

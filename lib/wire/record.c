@@ -1,12 +1,30 @@
 #include "wire/record.h"
 
 #include "base/error.h"
+#include "base/rule.h"
 
 const char *kvi_op_name(uint32_t kind)
 {
-	static const char *const names[] = {"push", "pull", "pushpull", "set", "broadcast"};
+	static const char *const names[] = {"push", "pull", "pushpull", "set", "broadcast", "set"};
 
+	if (kind >= OP_RULE)
+		return kind == OP_RULE ? "change of updater" : "message";
 	return names[kind - KVL_OP_PUSH];
+}
+
+struct request_sizes kvi_request_sizes(const struct spec *spec, uint32_t kind, uint32_t flags,
+				       uint64_t amount)
+{
+	if (kind == OP_RULE)
+		return (struct request_sizes){sizeof(struct rule), 0, sizeof(struct rule)};
+	if (flags & REQUEST_ROWS) {
+		uint64_t ids = amount * sizeof(uint64_t), rows = amount * spec_bytes(spec);
+
+		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
+					      ids + rows};
+	}
+	return (struct request_sizes){op_is_push(kind) ? spec_packed_bytes(spec, amount) : amount,
+				      amount, amount};
 }
 
 static bool buffers_suit_kind(const struct request_record *request)
@@ -14,14 +32,28 @@ static bool buffers_suit_kind(const struct request_record *request)
 	bool src = request->src_access != ACCESS_NONE;
 	bool dst = request->dst_access != ACCESS_NONE;
 
+	if (request->flags & REQUEST_ROWS) {
+		bool values = request->flags & REQUEST_VALUES;
+
+		if (!src || request->flags > (REQUEST_ROWS | REQUEST_VALUES) ||
+		    request->kind > KVL_OP_SET)
+			return false;
+		src = values;
+	} else if (request->flags) {
+		return false;
+	}
 	switch (request->kind) {
 	case KVL_OP_PUSH:
 		return !dst;
 	case KVL_OP_PULL:
+	case OP_COLLECT:
 		return dst && !src;
 	case KVL_OP_PUSHPULL:
 		return dst;
 	case KVL_OP_SET:
+	case KVL_OP_SET_ONCE:
+	case OP_RULE:
+	case OP_MAIL:
 		return src && !dst;
 	case KVL_OP_BROADCAST:
 		return src || dst;
@@ -49,12 +81,13 @@ static int check_request(const struct record *record)
 int kvi_record_decode(const void *data, size_t bytes, struct record *record)
 {
 	static const size_t sizes[] = {[RECORD_REQUEST] = sizeof(struct request_record),
-				       [RECORD_CANCEL] = sizeof(struct cancel_record),
-				       [RECORD_REPLY] = sizeof(struct reply_record)};
+
+				       [RECORD_REPLY] = sizeof(struct reply_record),
+				       [RECORD_MAIL] = sizeof(struct mail_record)};
 	uint8_t type = bytes ? *(const volatile uint8_t *)data : 0;
 	size_t size = type < ARRAY_SIZE(sizes) ? sizes[type] : 0;
 
-	if (!size || size > bytes || (type == RECORD_CANCEL && size != bytes))
+	if (!size || size > bytes)
 		return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
 	memcpy(record, data, size);
 	record->type = type; /* a ring is the peer's to write, so the two reads may differ */

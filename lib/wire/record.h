@@ -1,9 +1,24 @@
 /* The push and pull protocol between a worker and a lane, the same on every link. */
 #pragma once
 
-#include "wire/wire.h"
+#include "wire/spec.h"
 
-enum record_type { RECORD_REQUEST = 1, RECORD_CANCEL, RECORD_REPLY };
+enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_MAIL };
+
+/* Kinds of request beyond enum kvl_op_kind. */
+enum {
+	OP_RULE = 0xf0, /* sets the updater; its source is a struct rule */
+	OP_MAIL,        /* a segment of a message, for the server */
+	OP_COLLECT,     /* fetches the segment that a mail record announced */
+};
+
+enum {
+	REQUEST_ROWS = 1,   /* of a table: `bytes` counts ids, and the source starts with them */
+	REQUEST_VALUES = 2, /* and their rows follow */
+};
+
+/* How many ops of a table, or segments of messages, a worker may have open at a lane. */
+enum { MAX_PARCELS = 32 };
 
 /* How the lane gets at one of a request's two buffers. */
 enum access {
@@ -24,20 +39,11 @@ struct request_record {
 	uint32_t round;
 	int32_t root;
 	int32_t priority;
-	uint32_t reserved;
+	uint32_t flags;
 	uint32_t src_key, dst_key;         /* an rkey, or a shared region's id */
 	uint64_t src_address, dst_address; /* of this stripe's part */
 };
 WIRE_SIZE(struct request_record, 72);
-
-/* Withdraws a request if it is still waiting for others. It gets its one reply either way. */
-struct cancel_record {
-	uint8_t type;
-	uint8_t reserved[3];
-	uint32_t key;
-	uint64_t id;
-};
-WIRE_SIZE(struct cancel_record, 16);
 
 /* Followed by an inline result, or by a failure's message. */
 struct reply_record {
@@ -52,6 +58,14 @@ struct reply_record {
 	uint32_t value_key, reserved2;
 };
 WIRE_SIZE(struct reply_record, 40);
+
+/* A segment of a message, for the worker. It follows, or else must be collected. */
+struct mail_record {
+	uint8_t type;
+	uint8_t reserved[7];
+	uint64_t bytes;
+};
+WIRE_SIZE(struct mail_record, 16);
 
 /* A stripe's version is the word this far before its value. */
 enum { VERSION_OFFSET = CACHE_LINE };
@@ -75,8 +89,9 @@ struct record {
 	union {
 		uint8_t type;
 		struct request_record request;
-		struct cancel_record cancel;
+
 		struct reply_record reply;
+		struct mail_record mail;
 	};
 	const char *payload; /* still where it arrived */
 	size_t payload_bytes;
@@ -86,3 +101,12 @@ int kvi_record_decode(const void *data, size_t bytes, struct record *record);
 
 /* "pushpull" */
 const char *kvi_op_name(uint32_t kind);
+
+/* A request's two buffers, and the memory that serves for first one and then the other. */
+struct request_sizes {
+	uint64_t src, dst, held;
+};
+
+/* `amount` is the bytes of the stripe's part or of the segment, or the number of ids. */
+struct request_sizes kvi_request_sizes(const struct spec *spec, uint32_t kind, uint32_t flags,
+				       uint64_t amount);

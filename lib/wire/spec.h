@@ -7,6 +7,8 @@
 
 enum { KEY_NAME_MAX = 255, MAX_KEYS = 1 << 22 };
 #define MAX_VALUE_BYTES (UINT64_C(1) << 46)
+#define MAX_ROW_BYTES (256 * KiB)
+#define MAX_OP_ROWS INT32_MAX
 
 struct spec {
 	uint64_t count;
@@ -25,21 +27,59 @@ bool kvi_spec_equal(const struct spec *a, const struct spec *b);
 /* "1000 x f32, sync, sum, assign" */
 struct phrase kvi_spec_text(const struct spec *spec);
 
+static inline bool spec_is_table(const struct spec *spec)
+{
+	return spec->flags & KVL_KEY_TABLE;
+}
+
+/* Of the value, or of a table's row. */
 static inline uint64_t spec_bytes(const struct spec *spec)
 {
 	return spec->count * dtype_size(spec->dtype);
 }
 
+/* How long a push of `bytes` is on the wire. */
+static inline uint64_t spec_packed_bytes(const struct spec *spec, uint64_t bytes)
+{
+	if (spec->compression == KVL_COMPRESS_2BIT)
+		return div_up(bytes / sizeof(float), 4);
+	return spec->compression == KVL_COMPRESS_BF16 ? bytes / 2 : bytes;
+}
+
+static inline bool op_is_push(uint32_t kind)
+{
+	return kind == KVL_OP_PUSH || kind == KVL_OP_PUSHPULL;
+}
+
+static inline bool op_is_set(uint32_t kind)
+{
+	return kind == KVL_OP_SET || kind == KVL_OP_SET_ONCE;
+}
+
+/* The finaliser of SplitMix64: every bit of the result depends on every bit given. */
+static inline uint64_t mix_bits(uint64_t bits)
+{
+	bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+	bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+	return bits ^ bits >> 31;
+}
+
+/* Which of a table's stripes has a row. */
+static inline unsigned stripe_of_row(uint64_t id, unsigned stripes)
+{
+	return (unsigned)((mix_bits(id) >> 32) * stripes >> 32);
+}
+
 /* Whether an op is in a round, and so waits for every member. */
 static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
 {
-	return spec->mode == KVL_MODE_SYNC && kind != KVL_OP_PULL && kind != KVL_OP_SET;
+	return spec->mode == KVL_MODE_SYNC && kind != KVL_OP_PULL && !op_is_set(kind);
 }
 
 /* Whether an op releases a key that awaits its first value. Such an op goes to every stripe. */
 static inline bool spec_initialises(const struct spec *spec, uint32_t kind)
 {
-	return spec->flags & KVL_KEY_NEEDS_INIT && (kind == KVL_OP_SET || kind == KVL_OP_BROADCAST);
+	return spec->flags & KVL_KEY_NEEDS_INIT && (op_is_set(kind) || kind == KVL_OP_BROADCAST);
 }
 
 struct span {

@@ -42,6 +42,13 @@ void kvi_buffers_init(struct worker *worker)
 
 	worker->arena = (struct arena){.hooks = &hooks, .owner = worker, .what = "a buffer"};
 	kvi_arena_init(&worker->arena);
+	/* The two arenas' regions go to the same links, so their ids must differ. */
+	worker->staging = (struct arena){.hooks = &hooks,
+					 .owner = worker,
+					 .what = "staging an op",
+					 .scratch = true,
+					 .last_id = UINT32_MAX / 2};
+	kvi_arena_init(&worker->staging);
 }
 
 /* The index of the first buffer that ends after `address`. */
@@ -220,6 +227,7 @@ void kvi_buffers_destroy(struct worker *worker)
 		free_buffer(worker, worker->buffers[--worker->buffer_count]);
 	free(worker->buffers);
 	kvi_arena_destroy(&worker->arena);
+	kvi_arena_destroy(&worker->staging);
 	if (worker->topology)
 		hwloc_topology_destroy(worker->topology);
 }

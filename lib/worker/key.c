@@ -2,12 +2,14 @@
 #include <stdio.h>
 
 #include "base/array.h"
+#include "wire/letter.h"
 #include "worker/state.h"
 
 static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 {
 	struct kvl_key_spec given;
-	int status = kvi_sized_copy(&given, sizeof(given), from_caller, "kvl_key_spec");
+	int status = kvi_sized_copy(&given, sizeof(given), offsetof(struct kvl_key_spec, staleness),
+				    from_caller, "kvl_key_spec");
 
 	if (status)
 		return status;
@@ -18,6 +20,13 @@ static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 		.mode = given.mode ? given.mode : KVL_MODE_SYNC,
 		.reduce = given.reduce ? given.reduce : KVL_REDUCE_SUM,
 		.update = given.update ? given.update : KVL_UPDATE_ASSIGN,
+		.staleness = given.staleness,
+		.compression = given.compression ? given.compression : KVL_COMPRESS_NONE,
+		.threshold = given.compression == KVL_COMPRESS_2BIT && given.threshold == 0
+				     ? 0.5F
+				     : (float)given.threshold + 0,
+		.init_range = given.init_range + 0, /* -0 is 0 */
+		.seed = given.seed,
 	};
 	if (given.name) /* one that is too long is left with no end, and refused */
 		memcpy(spec->name, given.name, strnlen(given.name, sizeof(spec->name)));
@@ -27,9 +36,10 @@ static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 static bool placement_valid(const struct worker *worker, const struct spec *spec,
 			    const struct control_placed *placed)
 {
-	if (!placed->stripe_bytes || placed->stripe_bytes > MAX_VALUE_BYTES ||
-	    placed->stripe_bytes % dtype_size(spec->dtype) ||
-	    div_up(spec_bytes(spec), placed->stripe_bytes) != placed->stripe_count)
+	if (!spec_is_table(spec) &&
+	    (!placed->stripe_bytes || placed->stripe_bytes > MAX_VALUE_BYTES ||
+	     placed->stripe_bytes % CACHE_LINE ||
+	     div_up(spec_bytes(spec), placed->stripe_bytes) != placed->stripe_count))
 		return false;
 	for (unsigned i = 0; i < placed->stripe_count; i++)
 		if (placed->lanes[i] >= worker->member->lane_count)
@@ -59,7 +69,8 @@ static struct kvl_key *new_key(struct worker *worker, const struct spec *spec,
 	list_init(&key->waiting);
 	for (unsigned i = 0; i < key->stripe_count; i++) {
 		stripes[i].route = &worker->routes[placed->lanes[i]];
-		stripes[i].span = stripe_span(spec, key->stripe_bytes, i);
+		if (!spec_is_table(spec))
+			stripes[i].span = stripe_span(spec, key->stripe_bytes, i);
 	}
 	return key;
 }
@@ -115,6 +126,13 @@ int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl
 	return status;
 }
 
+static void free_key(struct worker *worker, struct kvl_key *key)
+{
+	free(key->stripes);
+	free(key->residual);
+	kvi_slab_give(&worker->keys, key);
+}
+
 static int undeclare(struct worker *worker, struct kvl_key *key)
 {
 	if (!key->declarations)
@@ -129,8 +147,7 @@ static int undeclare(struct worker *worker, struct kvl_key *key)
 		return 0;
 	/* The slab keeps the memory, so a stale handle is recognised until it is used again. */
 	worker->keys_by_id[key->id] = NULL;
-	free(key->stripes);
-	kvi_slab_give(&worker->keys, key);
+	free_key(worker, key);
 	return 0;
 }
 
@@ -153,10 +170,64 @@ kvl_node *kvi_key_node(const kvl_key *key)
 	return key->worker->node;
 }
 
+int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call)
+{
+	const struct spec *spec = &key->spec;
+
+	if (!spec_is_table(spec))
+		return kvi_fail(-EINVAL,
+				"%s: key \"%s\" is no table: declare it with KVL_KEY_TABLE", call,
+				spec->name);
+	if (count > MAX_OP_ROWS || bytes != count * spec_bytes(spec))
+		return kvi_fail(-EINVAL,
+				"%s: the length is %zu bytes for %zu ids, but a row of table "
+				"\"%s\" has %" PRIu64 " bytes, and an op at most %d rows",
+				call, bytes, count, spec->name, spec_bytes(spec), MAX_OP_ROWS);
+	return 0;
+}
+
+/* Asking first means that a change never takes effect on only some of the servers. */
+static int find_on_servers(struct worker *worker, const struct rule *rule)
+{
+	const struct kvl_envelope envelope = {.roles = KVL_SERVERS,
+					      .rank = KVL_EVERY_RANK,
+					      .part_count = 1,
+					      .parts = &(struct kvl_part){rule, sizeof(*rule)},
+					      .tag = SYSTEM_FIND_UPDATER};
+
+	for (size_t i = 0; i < worker->known_count; i++)
+		if (strcmp(worker->known_updaters[i].name, rule->name) == 0)
+			return 0;
+
+	int status = kvi_mail_send(worker->mail, &envelope, true, NULL);
+
+	if (!status &&
+	    array_reserve(worker->known_updaters, worker->known_capacity, worker->known_count + 1))
+		worker->known_updaters[worker->known_count++] = *rule;
+	return status;
+}
+
+int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request)
+{
+	struct worker *worker = key->worker;
+	struct rule rule;
+	int status = kvi_rule_make(updater, key->spec.dtype, &rule);
+
+	if (!status && rule.kind == KVL_UPDATE_CUSTOM) {
+		pthread_mutex_lock(&worker->declare_lock);
+		status = find_on_servers(worker, &rule);
+		pthread_mutex_unlock(&worker->declare_lock);
+	}
+	if (status)
+		return kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error());
+	return kvi_submit(worker, &KVL_OP(.key = key, .src = &rule), 1, FORM_RULE, request);
+}
+
 void kvi_keys_destroy(struct worker *worker)
 {
-	for (size_t id = 0; id < worker->key_capacity; id++)
-		if (worker->keys_by_id[id])
-			free(worker->keys_by_id[id]->stripes);
+	for (uint32_t index = 0; index < worker->keys.capacity; index++)
+		if (kvi_slab_at(&worker->keys, index))
+			free_key(worker, kvi_slab_at(&worker->keys, index));
 	free(worker->keys_by_id);
+	free(worker->known_updaters);
 }

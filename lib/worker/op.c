@@ -2,8 +2,8 @@
  * An op, from its turn on its key to its end.
  *
  * Ops on one key go one at a time, which keeps their order over stripes, chunks and one-sided
- * reads, and bounds what a lane must park. The exception is an inline op on an async key: a lane
- * applies it on arrival, so the next may follow at once.
+ * reads, and bounds what a lane must park. The exceptions are on async keys: a lane applies an
+ * inline op on arrival, and a table's ops in the order sent, so the next may follow at once.
  */
 #include <stdio.h>
 
@@ -23,28 +23,15 @@ const char *kvi_outcome_message(const struct outcome *outcome)
 				: "the op failed, with no memory left to say why";
 }
 
-bool kvi_op_add_pieces(struct worker *worker, struct op *op)
+struct op *kvi_op_new(struct worker *worker)
 {
-	struct kvl_key *key = op->args.key;
-	const struct span range = {op->args.offset, op->args.bytes};
-	bool everywhere = key->stripe_count == 1 || spec_initialises(&key->spec, op->args.kind);
-	size_t first = everywhere ? 0 : range.offset / key->stripe_bytes;
-	size_t end = everywhere ? key->stripe_count
-				: div_up(range.offset + range.bytes, key->stripe_bytes);
+	struct op *op = kvi_slab_take(&worker->ops);
 
-	for (size_t i = first; i < end; i++) {
-		struct piece *piece = kvi_slab_take(&worker->pieces);
-
-		if (!piece)
-			return false;
-		piece->op = op;
-		piece->stripe = &key->stripes[i];
-		piece->part = span_clip(range, piece->stripe->span);
-		piece->state = PIECE_NEW;
-		list_init(&piece->backlog_node);
-		list_append(&op->pieces, &piece->op_node);
+	if (op) {
+		*op = (struct op){0};
+		list_init(&op->pieces);
 	}
-	return true;
+	return op;
 }
 
 static void free_piece(struct worker *worker, struct piece *piece)
@@ -60,31 +47,71 @@ static void free_pieces(struct worker *worker, struct op *op)
 		free_piece(worker, piece);
 }
 
+static void free_staging(struct worker *worker, struct op *op)
+{
+	if (op->staging.region)
+		kvi_arena_free(&worker->staging, &op->staging);
+	free(op->row_stripes);
+	free(op->results);
+	op->staging.region = NULL;
+	op->row_stripes = NULL;
+	op->results = NULL;
+}
+
 void kvi_op_free(struct worker *worker, struct op *op)
 {
 	free_pieces(worker, op);
+	free_staging(worker, op);
 	free(op->outcome.message);
 	kvi_slab_give(&worker->ops, op);
 }
 
+static bool sends_parcels(const struct kvl_key *key)
+{
+	return key->is_mail || spec_is_table(&key->spec);
+}
+
+static bool may_start(const struct kvl_key *key, const struct op *op)
+{
+	if (key->barred || (key->worker->frozen && !key->is_mail) ||
+	    (sends_parcels(key) && key->active == MAX_PARCELS))
+		return false;
+	/* These would pass our earlier ops, if the lane holds those for the key's first value. */
+	return !key->active ||
+	       !(op->args.kind == OP_RULE || spec_initialises(&key->spec, op->args.kind));
+}
+
+static void start_op(struct kvl_key *key, struct op *op)
+{
+	uint32_t kind = op->args.kind;
+
+	key->active++;
+	if (spec_is_round(&key->spec, kind))
+		op->round = key->next_round++;
+	op->bars = key->spec.mode == KVL_MODE_SYNC || kind == OP_RULE || kind == KVL_OP_SET_ONCE ||
+		   (key->spec.staleness && op_is_push(kind));
+	kvi_op_compress(op);
+	list_for_each(struct piece, piece, &op->pieces, op_node) {
+		kvi_piece_start(piece);
+		op->bars |= !piece->is_inline && !sends_parcels(key);
+		if (kind == KVL_OP_SET_ONCE) /* the first stripe decides who wins */
+			break;
+	}
+	key->barred = op->bars;
+}
+
 static void start_waiting_ops(struct kvl_key *key)
 {
-	while (!list_empty(&key->waiting) && !key->barred) {
-		struct op *op = list_first(&key->waiting, struct op, node);
+	while (!list_empty(&key->waiting) &&
+	       may_start(key, list_first(&key->waiting, struct op, node)))
+		start_op(key, container_of(list_shift(&key->waiting), struct op, node));
+}
 
-		/* A first set would pass our earlier ops, which the lane holds for it. */
-		if (key->active && spec_initialises(&key->spec, op->args.kind))
-			return;
-		list_remove(&op->node);
-		key->active++;
-		if (spec_is_round(&key->spec, op->args.kind))
-			op->round = key->next_round++;
-		list_for_each(struct piece, piece, &op->pieces, op_node) {
-			kvi_piece_start(piece);
-			op->bars |= !piece->is_inline || key->spec.mode == KVL_MODE_SYNC;
-		}
-		key->barred = op->bars;
-	}
+void kvi_ops_thaw(struct worker *worker)
+{
+	worker->frozen = false;
+	list_for_each(struct op, op, &worker->pending, age_node)
+		start_waiting_ops(op->args.key);
 }
 
 static void count_users(const struct op *op, int change)
@@ -99,6 +126,8 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 {
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
 	count_users(op, 1);
+	worker->program_ops += !op->args.key->is_mail;
+	op->args.key->has_rule |= op->args.kind == OP_RULE;
 	list_append(&worker->pending, &op->age_node);
 	list_append(&op->args.key->waiting, &op->node);
 	start_waiting_ops(op->args.key);
@@ -110,7 +139,18 @@ static void report(struct worker *worker, struct op *op)
 
 	list_remove(&op->age_node);
 	count_users(op, -1);
+	if (op->args.key->is_mail) {
+		kvi_courier_done(worker, op);
+		kvi_op_free(worker, op);
+		kvi_progress_notify(worker);
+		return;
+	}
+	if (!op->outcome.status)
+		kvi_op_scatter_rows(op);
+	if (!--worker->program_ops)
+		kvi_progress_notify(worker);
 	if (!request) {
+		free_staging(worker, op);
 		kvi_queue_add_event(op->queue, op);
 		kvi_progress_notify(worker);
 		return;
@@ -127,12 +167,14 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 	struct kvl_key *key = op->args.key;
 
 	free_piece(worker, piece);
-	if (status && !op->outcome.status) {
-		record_failure(&op->outcome, status, message);
-		/* Members that disagree on a range leave rounds open that could never fill. */
-		list_for_each(struct piece, other, &op->pieces, op_node)
-			if (kvi_piece_cancel(other))
-				free_piece(worker, other);
+	record_failure(&op->outcome, status, message);
+	list_for_each(struct piece, other, &op->pieces, op_node) {
+		if (other->state != PIECE_NEW) /* only a set-once has pieces that wait */
+			break;
+		if (op->contributors)
+			kvi_piece_start(other);
+		else
+			free_piece(worker, other);
 	}
 	if (!list_empty(&op->pieces))
 		return;
@@ -165,6 +207,8 @@ uint64_t kvi_ops_watch_stalls(struct worker *worker, uint64_t now)
 
 	struct op *op = list_first(&worker->pending, struct op, age_node);
 
+	if (worker->frozen)
+		return NEVER;
 	if (!stall_due(&op->stall, now))
 		return op->stall.due;
 

@@ -5,40 +5,17 @@
 /* Above this, a lane that can map the buffers does better without the two copies. */
 enum { MAPPED_INLINE_BYTES = 256 };
 
-static char *src_of(const struct piece *piece)
-{
-	const struct kvl_op *args = &piece->op->args;
-
-	if (!args->src || !piece->part.bytes)
-		return (char *)args->src;
-	return (char *)args->src + (piece->part.offset - args->offset);
-}
-
-static char *dst_of(const struct piece *piece)
-{
-	const struct kvl_op *args = &piece->op->args;
-
-	if (!args->dst || !piece->part.bytes)
-		return args->dst;
-	return (char *)args->dst + (piece->part.offset - args->offset);
-}
-
-static const struct region *region_of(const struct buffer *buffer)
-{
-	return buffer ? buffer->block.region : NULL;
-}
-
 static enum access offer(const struct piece *piece, bool dst, struct handle *handle)
 {
-	const char *start = dst ? dst_of(piece) : src_of(piece);
-	const struct buffer *buffer = dst ? piece->op->dst_buffer : piece->op->src_buffer;
+	const char *start = dst ? piece->dst : piece->src;
 
 	*handle = (struct handle){0};
 	if (!start)
 		return ACCESS_NONE;
 	if (piece->is_inline)
 		return ACCESS_INLINE;
-	return kvi_link_expose(piece->stripe->route->link, region_of(buffer), start, dst, handle)
+	return kvi_link_expose(piece->stripe->route->link,
+			       dst ? piece->dst_region : piece->src_region, start, dst, handle)
 		       ? ACCESS_DIRECT
 		       : ACCESS_STREAMED;
 }
@@ -46,7 +23,8 @@ static enum access offer(const struct piece *piece, bool dst, struct handle *han
 static bool send_request(struct piece *piece)
 {
 	const struct kvl_op *args = &piece->op->args;
-	size_t payload = piece->is_inline && args->src ? piece->part.bytes : 0;
+	size_t payload = piece->is_inline && piece->src ? piece->sizes.src : 0;
+	uint32_t flags = op_flags(piece->op);
 	struct handle src, dst;
 	struct request_record record = {
 		.type = RECORD_REQUEST,
@@ -55,11 +33,12 @@ static bool send_request(struct piece *piece)
 		.dst_access = offer(piece, true, &dst),
 		.key = args->key->id,
 		.id = kvi_slab_handle(piece),
-		.offset = args->offset,
-		.bytes = args->bytes,
+		.offset = flags ? 0 : args->offset,
+		.bytes = flags ? piece->rows : args->bytes,
 		.round = piece->op->round,
 		.root = args->root,
 		.priority = args->priority,
+		.flags = flags,
 	};
 	char *room = kvi_link_reserve(piece->stripe->route->link, sizeof(record) + payload);
 
@@ -71,20 +50,8 @@ static bool send_request(struct piece *piece)
 	record.dst_address = dst.address;
 	memcpy(room, &record, sizeof(record));
 	if (payload)
-		memcpy(room + sizeof(record), src_of(piece), payload);
+		memcpy(room + sizeof(record), piece->src, payload);
 	return true;
-}
-
-static bool send_cancel(const struct piece *piece)
-{
-	const struct cancel_record record = {.type = RECORD_CANCEL,
-					     .key = piece->op->args.key->id,
-					     .id = kvi_slab_handle(piece)};
-	void *room = kvi_link_reserve(piece->stripe->route->link, sizeof(record));
-
-	if (room)
-		memcpy(room, &record, sizeof(record));
-	return room;
 }
 
 static void send_backlog(struct link *link)
@@ -94,53 +61,53 @@ static void send_backlog(struct link *link)
 	while (!list_empty(&route->backlog)) {
 		struct piece *piece = list_first(&route->backlog, struct piece, backlog_node);
 
-		if (!(piece->state == PIECE_UNSENT ? send_request(piece) : send_cancel(piece)))
+		if (!send_request(piece))
 			return;
 		piece->state = PIECE_SENT;
 		list_remove(&piece->backlog_node);
 	}
 }
 
-static void send_in_turn(struct piece *piece, enum piece_state state)
+static void send_in_turn(struct piece *piece)
 {
 	struct route *route = piece->stripe->route;
 	bool first = list_empty(&route->backlog);
 
-	piece->state = state;
+	piece->state = PIECE_UNSENT;
 	list_append(&route->backlog, &piece->backlog_node);
 	if (first)
 		send_backlog(route->link);
 }
 
-static bool is_shared(const void *start, const struct buffer *buffer)
+static bool is_shared(const void *start, const struct region *region)
 {
-	return !start || (buffer && !buffer->registered);
+	return !start || (region && region->id);
 }
 
 static bool goes_inline(const struct piece *piece)
 {
-	const struct op *op = piece->op;
+	const struct kvl_op *args = &piece->op->args;
 	const struct route *route = piece->stripe->route;
-	size_t bytes = piece->part.bytes;
+	size_t bytes = piece->sizes.held;
 
-	/* With no credit we send an address: waiting for it could deadlock rounds in another order.
-	 */
-	if ((!op->args.src && !op->args.dst) || bytes > route->link->inline_max ||
+	/* With no credit we send an address: waiting could deadlock rounds in another order. */
+	if ((!piece->src && !piece->dst) || args->kind == OP_COLLECT ||
+	    bytes > route->link->inline_max ||
 	    route->inline_used + inline_charge(bytes) > route->link->inline_credit)
 		return false;
 	return bytes <= MAPPED_INLINE_BYTES || !link_maps(route->link) ||
-	       op->args.key->spec.mode == KVL_MODE_ASYNC ||
-	       !is_shared(op->args.src, op->src_buffer) || !is_shared(op->args.dst, op->dst_buffer);
+	       args->key->spec.mode == KVL_MODE_ASYNC ||
+	       !is_shared(piece->src, piece->src_region) ||
+	       !is_shared(piece->dst, piece->dst_region);
 }
 
 static bool reads_by_itself(const struct piece *piece)
 {
 	const struct link *link = piece->stripe->route->link;
-	const struct region *region = region_of(piece->op->dst_buffer);
 
 	return piece->op->args.kind == KVL_OP_PULL && piece->stripe->version &&
-	       piece->part.bytes > link->inline_max && link_has_pinned(link, region) &&
-	       !region->read_only;
+	       piece->part.bytes > link->inline_max && link_has_pinned(link, piece->dst_region) &&
+	       !piece->dst_region->read_only;
 }
 
 static void read_stripe(struct piece *piece, enum piece_state state)
@@ -152,8 +119,8 @@ static void read_stripe(struct piece *piece, enum piece_state state)
 	*transfer = (struct transfer){.owner = piece, .direct = true, .remote = stripe->value};
 	if (state == PIECE_READING) {
 		transfer->priority = piece->op->args.priority;
-		transfer->local = dst_of(piece);
-		transfer->region = region_of(piece->op->dst_buffer);
+		transfer->local = piece->dst;
+		transfer->region = piece->dst_region;
 		transfer->bytes = piece->part.bytes;
 		transfer->span.offset = piece->part.offset - stripe->span.offset;
 	} else {
@@ -168,11 +135,11 @@ void kvi_piece_start(struct piece *piece)
 {
 	piece->is_inline = goes_inline(piece);
 	if (piece->is_inline)
-		piece->stripe->route->inline_used += inline_charge(piece->part.bytes);
+		piece->stripe->route->inline_used += inline_charge(piece->sizes.held);
 	if (reads_by_itself(piece))
 		read_stripe(piece, PIECE_READING);
 	else
-		send_in_turn(piece, PIECE_UNSENT);
+		send_in_turn(piece);
 }
 
 /*
@@ -187,24 +154,8 @@ void kvi_piece_transfer_done(struct worker *worker, struct piece *piece)
 		kvi_op_piece_done(worker, piece, 0, NULL);
 	} else {
 		piece->stripe->version = 0;
-		send_in_turn(piece, PIECE_UNSENT);
+		send_in_turn(piece);
 	}
-}
-
-static void return_credit(const struct piece *piece)
-{
-	if (piece->is_inline)
-		piece->stripe->route->inline_used -= inline_charge(piece->part.bytes);
-}
-
-bool kvi_piece_cancel(struct piece *piece)
-{
-	if (piece->state == PIECE_SENT)
-		send_in_turn(piece, PIECE_CANCELLING);
-	if (piece->state != PIECE_UNSENT)
-		return false;
-	return_credit(piece);
-	return true;
 }
 
 /* A lane may speak only of pieces that were sent to it and that it hasn't answered. */
@@ -213,18 +164,17 @@ static struct piece *find_sent(const struct link *link, uint64_t id)
 	const struct route *route = link->owner;
 	struct piece *piece = kvi_slab_find(&route->worker->pieces, id);
 
-	if (!piece || piece->stripe->route != route)
-		return NULL;
-	return piece->state == PIECE_SENT || piece->state == PIECE_CANCELLING ? piece : NULL;
+	return piece && piece->state == PIECE_SENT && piece->stripe->route == route ? piece : NULL;
 }
 
 static char *locate(struct link *link, const struct frame_span *span, size_t bytes, bool store)
 {
 	const struct piece *piece = find_sent(link, span->request);
-	char *start = !piece ? NULL : store ? dst_of(piece) : src_of(piece);
+	char *start = !piece ? NULL : store ? piece->dst : piece->src;
 
-	return start && range_fits(span->offset, bytes, piece->part.bytes) ? start + span->offset
-									   : NULL;
+	if (!start || !range_fits(span->offset, bytes, store ? piece->sizes.dst : piece->sizes.src))
+		return NULL;
+	return start + span->offset;
 }
 
 static int take_reply(struct link *link, const struct record *record)
@@ -237,12 +187,13 @@ static int take_reply(struct link *link, const struct record *record)
 	if (!piece || kvi_link_is_sending(link, reply->id))
 		return kvi_fail(-EPROTO, "a record answers no request");
 
-	size_t expected = piece->is_inline && piece->op->args.dst ? piece->part.bytes : 0;
+	size_t expected = piece->is_inline && piece->dst ? piece->sizes.dst : 0;
 
 	if (reply->status ? record->payload_bytes >= sizeof(message)
 			  : record->payload_bytes != expected)
 		return kvi_fail(-EPROTO, "a reply has %zu bytes too", record->payload_bytes);
-	return_credit(piece);
+	if (piece->is_inline)
+		piece->stripe->route->inline_used -= inline_charge(piece->sizes.held);
 	if (reply->status) {
 		memcpy(message, record->payload, record->payload_bytes);
 		kvi_text_sanitize(message, record->payload_bytes + 1);
@@ -250,10 +201,10 @@ static int take_reply(struct link *link, const struct record *record)
 		return 0;
 	}
 	if (expected)
-		memcpy(dst_of(piece), record->payload, expected);
+		memcpy(piece->dst, record->payload, expected);
 	piece->stripe->version = reply->version;
 	piece->stripe->value = (struct handle){reply->value_address, reply->value_key};
-	piece->op->contributors = reply->contributors;
+	piece->op->contributors = max_u64(piece->op->contributors, reply->contributors);
 	kvi_op_piece_done(worker, piece, 0, NULL);
 	return 0;
 }
@@ -264,7 +215,8 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 	int status = kvi_record_decode(data, bytes, &record);
 
 	if (!status)
-		status = take_reply(link, &record);
+		status = record.type == RECORD_MAIL ? kvi_courier_receive(link->owner, &record)
+						    : take_reply(link, &record);
 	if (status)
 		kvi_link_fail(link, status, "it broke the protocol: %s", kvl_error());
 }

@@ -151,7 +151,8 @@ bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const
 
 static bool needs_background(const struct worker *worker)
 {
-	return !worker->driven && !list_empty(&worker->pending);
+	return !worker->driven && !worker->failure.status &&
+	       (worker->listening || !list_empty(&worker->pending));
 }
 
 void kvi_progress_hand_over(struct worker *worker)

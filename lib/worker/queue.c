@@ -62,7 +62,7 @@ int kvi_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count)
 
 	if (status)
 		return status;
-	status = kvi_ops_submit(queue->worker, ops, count, false, NULL, queue);
+	status = kvi_ops_submit(queue->worker, ops, count, FORM_GENERAL, NULL, queue);
 	kvi_progress_hand_over(queue->worker);
 	worker_unlock(queue->worker);
 	return status;

@@ -5,9 +5,12 @@
  *   buffer.c    kvl_alloc and kvl_register
  *   key.c       declarations
  *   submit.c    checks a caller's ops, and makes requests of them
+ *   plan.c      cuts an op into pieces, and stages rows and compressed values
  *   op.c        an op's life: its turn on its key, its pieces, its end
  *   piece.c     the protocol with a lane
  *   queue.c     completion queues
+ *   courier.c   messages, as ops
+ *   checkpoint.c  kvl_save and kvl_restore
  *   progress.c  who drives the links, and how callers wait
  */
 #pragma once
@@ -15,6 +18,7 @@
 #include "base/slab.h"
 #include "base/stall.h"
 #include "mem/arena.h"
+#include "sum/sum.h"
 #include "wire/record.h"
 #include "worker/worker.h"
 
@@ -26,6 +30,7 @@ struct route {
 	enum transport transport;
 	struct list backlog; /* pieces whose record waits for credit */
 	uint32_t inline_used;
+	struct kvl_key *mail_key; /* what messages are ops of; made when first needed */
 };
 
 struct key_stripe {
@@ -44,6 +49,10 @@ struct kvl_key {
 	uint64_t stripe_bytes;
 	unsigned stripe_count;
 	struct key_stripe *stripes;
+
+	bool is_mail;    /* no key of the program's: see courier.c */
+	bool has_rule;   /* this worker has set an updater */
+	float *residual; /* of 2-bit compression */
 
 	uint32_t next_round;
 	uint32_t placed_round; /* the scheduler's count, at the latest declaration */
@@ -91,6 +100,11 @@ struct op {
 	struct request *request; /* or else: */
 	struct kvl_queue *queue;
 
+	struct segment *segment; /* that it carries */
+	struct block staging;    /* if the lanes don't get the caller's own bytes */
+	uint8_t *row_stripes;    /* of each row */
+	char **results;          /* by stripe: its next row of the result, in the staging */
+
 	struct stall stall;
 	uint32_t round;
 	bool bars;          /* its key */
@@ -101,11 +115,10 @@ struct op {
 
 enum piece_state {
 	PIECE_NEW,
-	PIECE_UNSENT,     /* in the backlog */
-	PIECE_SENT,       /* the lane may use its buffers */
-	PIECE_CANCELLING, /* sent, and its cancel is in the backlog */
-	PIECE_READING,    /* the value, by itself */
-	PIECE_CHECKING,   /* then the version */
+	PIECE_UNSENT,   /* in the backlog */
+	PIECE_SENT,     /* the lane may use its buffers */
+	PIECE_READING,  /* the value, by itself */
+	PIECE_CHECKING, /* then the version */
 };
 
 /* An op's part on one stripe. */
@@ -113,7 +126,11 @@ struct piece {
 	struct list op_node, backlog_node;
 	struct op *op;
 	struct key_stripe *stripe;
-	struct span part;
+	struct span part; /* of a value */
+	uint64_t rows;    /* of a table */
+	struct request_sizes sizes;
+	char *src, *dst;
+	const struct region *src_region, *dst_region;
 	enum piece_state state;
 	bool is_inline;
 	struct transfer transfer;
@@ -124,11 +141,13 @@ enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_L
 struct worker {
 	kvl_node *node;
 	struct member *member;
+	struct mail *mail;
 	const struct logger *logger;
 	pthread_mutex_t lock;
 	atomic_uint contenders;
 	pthread_mutex_t declare_lock; /* held across a declaration's round trip; taken first */
 
+	const struct sum_kernels *kernels;
 	struct hub hub;
 	struct route *routes;
 	struct failure failure;
@@ -138,8 +157,14 @@ struct worker {
 	struct kvl_key **keys_by_id;
 	size_t key_capacity;
 	struct list pending; /* ops, oldest first */
+	size_t program_ops;  /* those of them that aren't messages */
+	bool frozen;         /* for a checkpoint: none of those may start */
+	bool restored;       /* so any key may have an updater */
+	bool listening;
+	struct rule *known_updaters; /* that every server has, under declare_lock */
+	size_t known_count, known_capacity;
 
-	struct arena arena;
+	struct arena arena, staging;
 	struct buffer **buffers; /* by address */
 	size_t buffer_count, buffer_capacity;
 	hwloc_topology_t topology; /* loaded with the first region */
@@ -191,13 +216,24 @@ void kvi_buffers_destroy(struct worker *worker);
 void kvi_keys_destroy(struct worker *worker);
 
 /* submit.c. Starts all of the ops or none. */
-int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 		   struct request *request, struct kvl_queue *queue);
-/* Copies a caller's struct that begins with its size, and may come from a later header. */
-int kvi_sized_copy(void *to, size_t size, const void *from, const char *type);
+
+/* plan.c */
+/* Gives a checked op its pieces, and copies what the caller need not keep. */
+int kvi_op_plan(struct worker *worker, struct op *op);
+/* When its turn has come, and when all its pieces have succeeded. */
+void kvi_op_compress(const struct op *op);
+void kvi_op_scatter_rows(const struct op *op);
+
+/* courier.c */
+int kvi_courier_receive(struct route *route, const struct record *record);
+void kvi_courier_done(struct worker *worker, struct op *op);
 
 /* op.c */
-bool kvi_op_add_pieces(struct worker *worker, struct op *op);
+/* NULL when memory runs out. */
+struct op *kvi_op_new(struct worker *worker);
+void kvi_ops_thaw(struct worker *worker);
 void kvi_op_free(struct worker *worker, struct op *op);
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now);
 void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message);
@@ -210,10 +246,15 @@ const char *kvi_outcome_message(const struct outcome *outcome);
 /* piece.c */
 extern const struct link_handler kvi_piece_link_handler;
 void kvi_piece_start(struct piece *piece);
-/* Returns true if the piece was never sent, and so is over. */
-bool kvi_piece_cancel(struct piece *piece);
 void kvi_piece_transfer_done(struct worker *worker, struct piece *piece);
 
 /* queue.c */
 void kvi_queue_add_event(struct kvl_queue *queue, struct op *op);
 void kvi_queues_destroy(struct worker *worker);
+
+static inline uint32_t op_flags(const struct op *op)
+{
+	if (!spec_is_table(&op->args.key->spec) || op->args.kind == OP_RULE)
+		return 0;
+	return REQUEST_ROWS | (op->args.src || op->args.kind == KVL_OP_SET ? REQUEST_VALUES : 0);
+}

@@ -3,12 +3,12 @@
 
 enum { MAX_STRUCT_BYTES = 4096 };
 
-int kvi_sized_copy(void *to, size_t size, const void *from, const char *type)
+int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, const char *type)
 {
 	uint32_t given;
 
 	memcpy(&given, from, sizeof(given));
-	if (given < size || given > MAX_STRUCT_BYTES)
+	if ((given < size && given != oldest_size) || given > MAX_STRUCT_BYTES)
 		return kvi_fail(-EINVAL,
 				"the size field of a %s is %u: set it to sizeof(struct %s)", type,
 				given, type);
@@ -16,13 +16,41 @@ int kvi_sized_copy(void *to, size_t size, const void *from, const char *type)
 		if (((const char *)from)[at])
 			return kvi_fail(-EINVAL, "a %s sets fields that kvlane %s doesn't have",
 					type, kvl_version());
-	memcpy(to, from, size);
+	memset(to, 0, size);
+	memcpy(to, from, min_u64(size, given));
+	return 0;
+}
+
+static int check_rows(const struct kvl_op *args, bool whole)
+{
+	uint64_t row_bytes = spec_bytes(&args->key->spec);
+	uint64_t rows = args->bytes / row_bytes;
+
+	if (whole || args->kind > KVL_OP_SET)
+		return kvi_fail(-EINVAL, "a table has no whole value; push, pull or set its rows");
+	if (args->bytes % row_bytes || rows > MAX_OP_ROWS)
+		return kvi_fail(-EINVAL,
+				"%" PRIu64 " bytes are not 0 to %d whole rows of %" PRIu64 " bytes",
+				args->bytes, MAX_OP_ROWS, row_bytes);
+	if (args->ids && args->offset)
+		return kvi_fail(-EINVAL, "it has both ids and an offset");
+	if (rows && args->offset + (rows - 1) < args->offset)
+		return kvi_fail(-EINVAL, "%" PRIu64 " ids from %" PRIu64 " on run past the last id",
+				rows, args->offset);
+	if (rows && !args->src && args->kind != KVL_OP_PULL)
+		return kvi_fail(-EINVAL, "src is NULL, which needs an empty list of ids");
 	return 0;
 }
 
 static int check_range(const struct kvl_op *args, bool whole)
 {
 	const struct spec *spec = &args->key->spec;
+
+	if (spec_is_table(spec))
+		return check_rows(args, whole);
+	if (args->ids)
+		return kvi_fail(-EINVAL, "it has ids, but the key is no table");
+	whole |= args->kind == KVL_OP_SET_ONCE;
 
 	if (whole && args->bytes != spec_bytes(spec))
 		return kvi_fail(-EINVAL,
@@ -62,21 +90,27 @@ static int settle_buffers(const struct worker *worker, struct kvl_op *args)
 
 	if (args->kind == KVL_OP_BROADCAST)
 		return settle_broadcast(worker, args);
-	if (has_dst && !args->dst)
+	if (has_dst && !args->dst && args->bytes)
 		return kvi_fail(-EINVAL, "dst is NULL");
 	if (!has_dst)
 		args->dst = NULL;
 	if (args->kind == KVL_OP_PULL)
 		args->src = NULL;
-	else if (!args->src && !spec_is_round(&args->key->spec, args->kind))
+	else if (!args->src && args->bytes && !spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which only a push to a sync key allows");
 	return 0;
 }
 
-static int check_op(const struct worker *worker, struct op *op, bool whole)
+static int check_op(const struct worker *worker, struct op *op, enum op_form form)
 {
 	struct kvl_op *args = &op->args;
-	int status = check_range(args, whole);
+
+	if (worker->member->options->observer && spec_is_round(&args->key->spec, args->kind))
+		return kvi_fail(-EPERM, "this worker is an observer, and in no round");
+	if (form == FORM_RULE)
+		return 0;
+
+	int status = check_range(args, form == FORM_WHOLE);
 
 	if (!status)
 		status = settle_buffers(worker, args);
@@ -90,8 +124,6 @@ static int check_op(const struct worker *worker, struct op *op, bool whole)
 	if (src && dst && src != dst && max_u64(src, dst) - min_u64(src, dst) < args->bytes)
 		return kvi_fail(-EINVAL,
 				"src and dst overlap in part; they may be equal, or apart");
-	if (worker->member->options->observer && spec_is_round(&args->key->spec, args->kind))
-		return kvi_fail(-EPERM, "this worker is an observer, and in no round");
 	if (src)
 		status = kvi_buffer_find(worker, args->src, args->bytes, &op->src_buffer);
 	if (dst && !status)
@@ -99,10 +131,11 @@ static int check_op(const struct worker *worker, struct op *op, bool whole)
 	return status;
 }
 
-static int prepare(struct worker *worker, struct op *op, const void *given, bool whole)
+static int prepare(struct worker *worker, struct op *op, const void *given, enum op_form form)
 {
 	struct kvl_op *args = &op->args;
-	int status = kvi_sized_copy(args, sizeof(*args), given, "kvl_op");
+	int status =
+		kvi_sized_copy(args, sizeof(*args), offsetof(struct kvl_op, ids), given, "kvl_op");
 
 	if (status)
 		return status;
@@ -112,33 +145,34 @@ static int prepare(struct worker *worker, struct op *op, const void *given, bool
 		return kvi_fail(-EINVAL, "key \"%s\" was undeclared", args->key->spec.name);
 	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
 		args->kind = KVL_OP_PUSH;
-	if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_BROADCAST)
+	if (form == FORM_RULE)
+		args->kind = OP_RULE;
+	else if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_SET_ONCE)
 		return kvi_fail(-EINVAL,
 				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
 				args->key->spec.name, args->kind);
-	status = check_op(worker, op, whole);
+	status = check_op(worker, op, form);
 	if (status)
 		return kvi_fail(status, "%s of key \"%s\": %s", kvi_op_name(args->kind),
 				args->key->spec.name, kvl_error());
-	return kvi_op_add_pieces(worker, op) ? 0 : kvi_fail_memory("an op");
+	return kvi_op_plan(worker, op);
 }
 
-static int prepare_all(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
-		       struct list *prepared)
+static int prepare_all(struct worker *worker, const struct kvl_op *ops, size_t count,
+		       enum op_form form, struct list *prepared)
 {
 	/* The stride is the caller's idea of the struct, which may be a later one than ours. */
 	for (size_t i = 0; i < count; i++) {
 		const char *given = (const char *)ops + i * ops->size;
-		struct op *op = kvi_slab_take(&worker->ops);
+		struct op *op = kvi_op_new(worker);
 
 		if (!op)
 			return kvi_fail_memory("an op");
-		*op = (struct op){0};
-		list_init(&op->pieces);
+
 		list_append(prepared, &op->node);
 
 		int status = memcmp(given, &ops->size, sizeof(ops->size)) == 0
-				     ? prepare(worker, op, given, whole)
+				     ? prepare(worker, op, given, form)
 				     : kvi_fail(-EINVAL, "its size field is not that of op 0");
 
 		if (status)
@@ -147,7 +181,7 @@ static int prepare_all(struct worker *worker, const struct kvl_op *ops, size_t c
 	return 0;
 }
 
-int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 		   struct request *request, struct kvl_queue *queue)
 {
 	struct list prepared;
@@ -155,7 +189,7 @@ int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count
 
 	list_init(&prepared);
 	if (!status)
-		status = prepare_all(worker, ops, count, whole, &prepared);
+		status = prepare_all(worker, ops, count, form, &prepared);
 	if (status) {
 		list_drain(struct op, op, &prepared, node)
 			kvi_op_free(worker, op);
@@ -196,7 +230,7 @@ static int finish(struct worker *worker, struct request *request, int timeout_ms
 	return status;
 }
 
-int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle)
 {
 	int status;
@@ -210,7 +244,7 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bo
 		return kvi_fail_memory("a request");
 	}
 	*request = (struct request){0};
-	status = kvi_ops_submit(worker, ops, count, whole, request, NULL);
+	status = kvi_ops_submit(worker, ops, count, form, request, NULL);
 	if (status)
 		kvi_slab_give(&worker->requests, request);
 	else if (handle)

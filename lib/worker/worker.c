@@ -99,8 +99,8 @@ static int connect_routes(struct worker *worker, struct rdma_devices *devices)
 	return status;
 }
 
-int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *devices,
-		    struct worker **opened)
+int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
+		    struct rdma_devices *devices, struct worker **opened)
 {
 	struct worker *worker = *opened = calloc(1, sizeof(*worker));
 
@@ -108,6 +108,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 		return kvi_fail_memory("the worker");
 	worker->node = node;
 	worker->member = member;
+	worker->mail = mail;
 	worker->logger = member->logger;
 	worker->hub = (struct hub){
 		.options = member->options,
@@ -132,7 +133,12 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *
 
 	int status = kvi_hub_open(&worker->hub);
 
-	return status ? status : connect_routes(worker, devices);
+	if (!status)
+		status = kvi_sum_select(member->options->isa, &worker->kernels);
+	if (!status)
+		status = connect_routes(worker, devices);
+	worker->staging.shareable = worker->arena.shareable;
+	return status;
 }
 
 int kvi_worker_start(struct worker *worker)
@@ -186,6 +192,8 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	close_links(worker);
 	list_for_each(struct op, op, &worker->pending, age_node) {
 		take_back(worker, op->src_buffer, NULL, 0);
+		if (op->staging.region)
+			take_back(worker, &(struct buffer){.block = op->staging}, NULL, 0);
 		take_back(worker, op->dst_buffer, op->args.dst, op->args.bytes);
 	}
 	kvi_ops_fail_all(worker);
@@ -194,14 +202,19 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	worker_unlock(worker);
 }
 
+static bool is_idle(const void *worker)
+{
+	return list_empty(&((const struct worker *)worker)->pending);
+}
+
 unsigned kvi_worker_retire(struct worker *worker)
 {
-	unsigned pending = 0;
-
 	kvi_worker_lock(worker);
-	list_for_each(struct op, op, &worker->pending, age_node)
-		pending++;
-	worker->retired = !pending;
+
+	unsigned pending = (unsigned)worker->program_ops;
+
+	if (!pending) /* a segment of a message may be on its way */
+		worker->retired = kvi_progress_await(worker, is_idle, worker, -1);
 	worker_unlock(worker);
 	return pending;
 }

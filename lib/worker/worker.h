@@ -3,12 +3,13 @@
 
 #include "cluster/member.h"
 #include "link/rdma/rdma.h"
+#include "message/mail.h"
 
 struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
-int kvi_worker_open(kvl_node *node, struct member *member, struct rdma_devices *devices,
-		    struct worker **opened);
+int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
+		    struct rdma_devices *devices, struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */
@@ -28,8 +29,19 @@ int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl
 int kvi_key_undeclare(kvl_key *key);
 kvl_node *kvi_key_node(const kvl_key *key);
 
-/* With `whole`, the one op must cover its key's value. With `handle` NULL it waits. */
-int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, bool whole,
+/* -EINVAL unless the key is a table, and `bytes` is that many of its rows. */
+int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call);
+/* The updater is of our size. */
+int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request);
+
+enum op_form {
+	FORM_GENERAL,
+	FORM_WHOLE, /* it must cover its key's value */
+	FORM_RULE,  /* its src is a checked struct rule, which is copied */
+};
+
+/* With `handle` NULL it waits. */
+int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle);
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms);
 
@@ -40,3 +52,14 @@ const char *kvi_queue_error(const kvl_queue *queue, size_t index);
 int kvi_queue_fd(kvl_queue *queue);
 int kvi_queue_close(kvl_queue *queue);
 kvl_node *kvi_queue_node(const kvl_queue *queue);
+
+/* Copies a caller's struct that begins with its size, and may be from another release's header. */
+int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, const char *type);
+
+/* The hook of mail.h. */
+void kvi_worker_carry(struct worker *worker, struct segment *segment);
+/* From now on a server may speak first, so the links are watched even with nothing pending. */
+void kvi_worker_listen(struct worker *worker);
+
+int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob);
+int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes);

@@ -1,0 +1,122 @@
+/* The calls that involve other nodes rather than a key: barriers, messages and checkpoints. */
+#include "node.h"
+
+int kvl_barrier_among(kvl_node *node, uint32_t roles)
+{
+	struct control_message message = {.type = CONTROL_BARRIER, .barrier.roles = roles};
+	int status = node_check(node, __func__);
+
+	if (status)
+		return status;
+	if (!roles_valid(roles))
+		return kvi_fail(-EINVAL,
+				"%s: roles is %#x, but must be made of KVL_WORKERS, KVL_SERVERS "
+				"and KVL_SCHEDULER",
+				__func__, roles);
+	if (!(roles & KVL_WORKERS && node->worker) && !(roles & KVL_SERVERS && node->server) &&
+	    !(roles & KVL_SCHEDULER && node->scheduler))
+		return kvi_fail(-EPERM, "%s: %s plays none of the barrier's roles", __func__,
+				node->logger.name);
+	return kvi_member_call(&node->member, &message, CONTROL_BARRIER, "in a barrier");
+}
+
+int kvl_barrier(kvl_node *node)
+{
+	int status = check_worker(node, __func__);
+
+	return status ? status : kvl_barrier_among(node, KVL_WORKERS);
+}
+
+int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *request)
+{
+	struct kvl_envelope own;
+	int status = node_check(node, __func__);
+
+	if (request)
+		*request = 0;
+	if (!status)
+		status = check_given(envelope, "envelope", __func__);
+	if (!status)
+		status = kvi_sized_copy(&own, sizeof(own), sizeof(own), envelope, "kvl_envelope");
+	if (status)
+		return status;
+	if (node->worker && own.roles & KVL_SERVERS)
+		kvi_worker_listen(node->worker);
+	return node_returns(node, kvi_mail_send(node->mail, &own, false, request));
+}
+
+int kvl_on_message(kvl_node *node, void (*handler)(void *context, struct kvl_message *request),
+		   void *context)
+{
+	int status = node_check(node, __func__);
+
+	if (status)
+		return status;
+	if (!handler)
+		return check_given(NULL, "handler", __func__);
+	if (node->worker)
+		kvi_worker_listen(node->worker);
+	return kvi_mail_set_handler(node->mail, handler, context);
+}
+
+int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
+	      size_t count)
+{
+	int status = node_check(node, __func__);
+
+	if (!status)
+		status = check_given(request, "request", __func__);
+	return status ? status : kvi_mail_reply(node->mail, request, parts, count);
+}
+
+int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
+			 void (*update)(void *context, const struct kvl_update_call *call),
+			 void *context)
+{
+	struct custom_updater updater = {.states = states, .update = update, .context = context};
+	int status = node_check(node, __func__);
+
+	if (status)
+		return status;
+	if (!node->server)
+		return kvi_fail(-EPERM, "%s: %s runs no server", __func__, node->logger.name);
+	if (!name || !kvi_text_is_name(name, sizeof(updater.name)))
+		return kvi_fail(-EINVAL, "%s: the name must have 1 to %d bytes of printable UTF-8",
+				__func__, UPDATER_NAME_MAX);
+	if (states > MAX_STATES)
+		return kvi_fail(-EINVAL, "%s: states is %u, but must be 0 to %d", __func__, states,
+				MAX_STATES);
+	if (!update)
+		return check_given(NULL, "update", __func__);
+	kvi_text_copy(updater.name, sizeof(updater.name), name);
+	return kvi_server_register(node->server, &updater);
+}
+
+int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
+{
+	int status = check_call(node, folder, "folder", __func__);
+
+	if (!status && bytes)
+		status = check_given(blob, "blob", __func__);
+	if (!status && bytes > GiB)
+		status = kvi_fail(-EINVAL, "%s: the blob has %zu bytes, and can have 1 GiB",
+				  __func__, bytes);
+	return status ? status
+		      : node_returns(node, kvi_worker_save(node->worker, folder,
+							   (struct kvl_part){blob, bytes}));
+}
+
+int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
+{
+	int status = check_call(node, folder, "folder", __func__);
+
+	if (!status && blob)
+		status = check_given(bytes, "bytes", __func__);
+	if (!status && bytes && *bytes)
+		status = check_given(blob, "blob", __func__);
+	if (status)
+		return status;
+	if (node->server)
+		kvi_server_seal(node->server);
+	return node_returns(node, kvi_worker_restore(node->worker, folder, blob, bytes));
+}

@@ -1,0 +1,67 @@
+/*
+ * A node's messages: requests and replies between any two roles, and the thread that handles them.
+ *
+ * Carriers only move segments, in order: a link between a worker and a server, and the scheduler
+ * between any other two. The library's own requests ("system") always go by the scheduler, which
+ * keeps them in order with the creating and dropping of keys.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "cluster/member.h"
+
+struct mail;
+
+struct segment {
+	struct list node; /* the carrier's, until it says that the segment is sent */
+	const char *data;
+	size_t bytes;
+	unsigned rank; /* of the destination */
+	struct outgoing *message;
+};
+
+struct mail_hooks {
+	/* Takes a segment for the link to a worker or a server. It may say at once that it is sent.
+	 */
+	void (*carry)(void *owner, enum kvl_role to, struct segment *segment);
+	/* Handles a system request, and answers it, or returns false to see it again at a retry. */
+	bool (*serve)(void *owner, struct kvl_message *request);
+};
+
+/* Once the node has its ranks. Close it if it is set, even on an error. */
+int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *owner,
+		  struct mail **opened);
+int kvi_mail_start(struct mail *mail);
+/* Fails all that is pending. No carrier may touch a segment again. */
+void kvi_mail_end(struct mail *mail, const struct failure *failure);
+/* Waits for the handler that is running. Both are harmless on NULL. */
+void kvi_mail_stop(struct mail *mail);
+void kvi_mail_close(struct mail *mail);
+
+/* For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. */
+void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, char *data,
+		      size_t bytes);
+void kvi_mail_sent(struct mail *mail, struct segment *segment);
+void kvi_mail_relayed(struct mail *mail, const struct control_message *message);
+
+/* Requests share their numbers' space with a worker's, and have this bit. */
+#define MAIL_REQUEST (UINT64_C(1) << 31)
+
+/* The envelope is of our size. With `request` NULL it waits. */
+int kvi_mail_send(struct mail *mail, const struct kvl_envelope *envelope, bool system,
+		  kvl_request *request);
+int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms);
+int kvi_mail_reply(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
+		   size_t count);
+/* Answers with this thread's error. */
+void kvi_mail_refuse(struct mail *mail, struct kvl_message *request, int status);
+
+int kvi_mail_set_handler(struct mail *mail, void (*handler)(void *, struct kvl_message *),
+			 void *context);
+/* No handler will come: requests that wait for one are refused, now and later. */
+void kvi_mail_seal(struct mail *mail);
+void kvi_mail_retry_system(struct mail *mail);
+
+/* For a worker that leaves. Returns how many of its requests are pending; if none, waits for its
+ * replies to go. */
+unsigned kvi_mail_drain(struct mail *mail);

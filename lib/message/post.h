@@ -1,0 +1,158 @@
+/*
+ * The state behind mail.h, under one lock.
+ *
+ *   mail.c      peers, the inbox, and the end
+ *   outgoing.c  sending, credit and waiting
+ *   incoming.c  the message thread
+ *   relay.c     the scheduler as a carrier
+ *
+ * Memory is bounded for each pair of nodes by a window, plus one message of any size. A request
+ * holds its sender's window until the handler has returned, not until it is answered, so that a
+ * server may keep requests for as long as it likes. While a window of replies is still untaken, no
+ * more of that peer's requests are handled; so replying never has to block.
+ */
+#pragma once
+
+#include "base/slab.h"
+#include "base/stall.h"
+#include "message/mail.h"
+#include "wire/letter.h"
+
+/* One of this node's roles, and a role and rank that it deals with. */
+struct correspondent {
+	enum kvl_role own_role, role;
+	unsigned rank;
+	bool system;
+
+	struct list unsent;                   /* outgoing requests, until the window has room */
+	struct list unanswered;               /* those that it had room for */
+	uint64_t requests_out, replies_out;   /* bytes that the peer hasn't credited */
+	uint64_t requests_owed, replies_owed; /* and that we haven't */
+
+	struct incoming *arriving; /* until its last segment has come */
+	struct list requests;      /* incoming, until they are handled */
+	struct list turn_node;     /* on the mail's list of those that have some */
+
+	/* By the scheduler: segments go in pieces, under a window of their own. */
+	struct list relay_queue;
+	size_t relay_sent; /* of the first in the queue */
+	uint64_t relay_out, relay_owed;
+	char *relay_segment;
+	size_t relay_bytes, relay_received;
+};
+
+/* One kvl_send. */
+struct call {
+	struct kvl_envelope envelope; /* its parts are our copy */
+	size_t unfinished;            /* destinations */
+	bool awaited;
+	struct failure *failure;
+	int status;
+};
+
+struct outgoing {
+	struct list node;
+	struct correspondent *to;
+	struct call *call; /* NULL for a reply or a credit */
+	bool answered;
+	struct stall stall;
+	char *head;
+	struct segment *segments;
+	size_t segments_out;
+};
+
+struct incoming {
+	struct list node;
+	struct correspondent *from;
+	struct letter letter;
+	uint64_t charge;
+	bool handed_out;
+	char *head;
+	size_t head_bytes;
+	uint32_t next_part; /* that may still be to come */
+	struct kvl_part *parts;
+	struct kvl_message message;
+};
+
+/* What a carrier has brought. */
+struct arrival {
+	struct list node;
+	enum kvl_role from;
+	unsigned rank;
+	char *data; /* a segment, or if NULL, the control message */
+	size_t bytes;
+	struct control_message control[];
+};
+
+struct mail {
+	struct member *member;
+	const struct mail_hooks *hooks;
+	void *owner;
+	uint64_t window;
+	struct thread thread;
+
+	pthread_mutex_t carry_lock; /* keeps segments in order on their way out; taken first */
+	pthread_mutex_t lock;
+	pthread_cond_t work, changed;
+	struct failure end; /* set once the job is over */
+	bool stopping, sealed;
+	void (*handler)(void *context, struct kvl_message *request);
+	void *handler_context;
+
+	struct correspondent **correspondents;
+	bool *left; /* by worker */
+	struct slab calls, outgoings, incomings;
+	struct list ready;    /* segments, for links */
+	struct list inbox;    /* arrivals */
+	struct list turns;    /* correspondents with requests that can be handled */
+	struct list deferred; /* system requests */
+	uint64_t retries;
+};
+
+/* mail.c */
+unsigned kvi_mail_role_size(const struct mail *mail, enum kvl_role role);
+/* NULL when memory runs out. */
+struct correspondent *kvi_mail_correspondent(struct mail *mail, enum kvl_role own_role,
+					     enum kvl_role role, unsigned rank, bool system);
+struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent *peer);
+/* Fails the job, with this thread's error. */
+void kvi_mail_break(struct mail *mail, int status);
+void kvi_mail_worker_left(struct mail *mail, unsigned rank);
+/* Unlocks, and hands the ready segments to their links. */
+void kvi_mail_unlock(struct mail *mail);
+
+static inline bool mail_has_left(const struct mail *mail, const struct correspondent *peer)
+{
+	return peer->role == KVL_ROLE_WORKER && mail->left[peer->rank];
+}
+
+/* What a message takes of a window. */
+static inline uint64_t mail_charge(const struct kvl_part *parts, size_t count)
+{
+	uint64_t charge = 512;
+
+	for (size_t i = 0; i < count; i++)
+		charge += parts[i].bytes + 2 * PART_ALIGNMENT;
+	return charge;
+}
+
+/* outgoing.c */
+void kvi_outgoing_release(struct mail *mail, struct correspondent *peer);
+/* For a reply or a credit, which wait for nothing. */
+int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
+		      const struct kvl_part *parts);
+void kvi_outgoing_segment_sent(struct mail *mail, struct segment *segment);
+/* A status other than 0 comes with this thread's error. */
+void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int status);
+void kvi_outgoing_abandon_all(struct mail *mail);
+int kvi_parts_check(const struct kvl_part *parts, size_t count);
+
+/* incoming.c */
+void *kvi_incoming_main(void *argument);
+void kvi_incoming_segment(struct mail *mail, struct correspondent *peer, char *data, size_t bytes);
+void kvi_incoming_offer_turn(struct mail *mail, struct correspondent *peer);
+void kvi_incoming_free(struct mail *mail, struct incoming *message);
+
+/* relay.c */
+void kvi_relay_send(struct mail *mail, struct correspondent *peer);
+void kvi_relay_receive(struct mail *mail, const struct control_relay *relay);

@@ -1,0 +1,189 @@
+/*
+ * Requests that must be here whole before they mean anything: rows of a table, a change of updater,
+ * a segment of a message. One that isn't inline is copied in, and its result out, by the same
+ * chunks and windows as a value. A worker's parcels load side by side and take effect in order.
+ */
+#include "server/lane.h"
+
+static struct segment *first_segment(const struct peer *peer)
+{
+	return list_first(&peer->mail, struct segment, node);
+}
+
+static void segment_sent(struct peer *peer)
+{
+	kvi_mail_sent(peer->lane->config.mail,
+		      container_of(list_shift(&peer->mail), struct segment, node));
+}
+
+/* Nothing follows a segment that must be collected until the reply to that has gone. */
+void kvi_peer_send_mail(struct peer *peer)
+{
+	while (!peer->link && !list_empty(&peer->mail))
+		segment_sent(peer);
+	while (!list_empty(&peer->mail) && !peer->mail_announced && list_empty(&peer->replies)) {
+		const struct segment *segment = first_segment(peer);
+		const struct mail_record record = {.type = RECORD_MAIL, .bytes = segment->bytes};
+		size_t payload = segment->bytes <= peer->link->inline_max ? segment->bytes : 0;
+		char *room = kvi_link_reserve(peer->link, sizeof(record) + payload);
+
+		if (!room)
+			return;
+		memcpy(room, &record, sizeof(record));
+		memcpy(room + sizeof(record), segment->data, payload);
+		if (payload)
+			segment_sent(peer);
+		else
+			peer->mail_announced = true;
+	}
+}
+
+static void refuse(struct request *request)
+{
+	kvi_link_fail(request->peer->link, -EPROTO, "it broke the protocol: %s", kvl_error());
+}
+
+static void collect(struct lane *lane, struct request *request)
+{
+	struct peer *peer = request->peer;
+
+	if (!peer->mail_announced || peer->mail_collected ||
+	    first_segment(peer)->bytes != request->sizes.dst) {
+		kvi_error_set("it collects a segment that there isn't");
+		refuse(request);
+		return;
+	}
+	peer->mail_collected = true;
+	request->result = (char *)first_segment(peer)->data;
+	kvi_parcel_answer(lane, request);
+}
+
+static void take_effect(struct lane *lane, struct request *request)
+{
+	if (request->record.kind == OP_COLLECT) {
+		collect(lane, request);
+	} else if (request->record.kind == OP_MAIL) {
+		kvi_mail_deliver(lane->config.mail, KVL_ROLE_WORKER, request->peer->rank,
+				 request->payload, request->sizes.src);
+		request->payload = NULL;
+		kvi_peer_reply(request, 0, NULL);
+	} else if (request->record.kind != OP_RULE) {
+		kvi_stripe_admit(lane, request);
+	} else {
+		request->seat.rule = (const struct rule *)request->input;
+		if (kvi_rule_check(request->seat.rule, request->stripe->tensor.spec.dtype))
+			refuse(request);
+		else
+			kvi_stripe_admit(lane, request);
+	}
+}
+
+static void loaded(struct lane *lane, struct request *request)
+{
+	struct list *parcels = &request->peer->parcels;
+
+	request->loaded = true;
+	while (!list_empty(parcels) && list_first(parcels, struct request, parcel_node)->loaded)
+		take_effect(lane, container_of(list_shift(parcels), struct request, parcel_node));
+}
+
+void kvi_parcel_admit(struct lane *lane, struct request *request)
+{
+	list_append(&request->peer->parcels, &request->parcel_node);
+	if (!request->charge) {
+		request->result_access = request->record.dst_access;
+		request->record.dst_access = ACCESS_NONE;
+	}
+	if (request->charge || request->record.src_access == ACCESS_NONE)
+		loaded(lane, request);
+	else
+		kvi_task_start_errand(lane, request, ERRAND_LOAD);
+}
+
+void kvi_parcel_answer(struct lane *lane, struct request *request)
+{
+	if (request->result_access == ACCESS_NONE) {
+		kvi_peer_reply(request, 0, NULL);
+		return;
+	}
+	request->record.dst_access = request->result_access;
+	kvi_task_start_errand(lane, request, ERRAND_UNLOAD);
+}
+
+void kvi_parcel_moved(struct lane *lane, struct task *task)
+{
+	struct request *request =
+		container_of(list_shift(&task->requests), struct request, seat.node);
+	struct peer *peer = request->peer;
+	bool load = task->errand == ERRAND_LOAD, collected = task->kind == OP_COLLECT;
+
+	kvi_slab_give(&lane->tasks, task);
+	if (load) {
+		request->record.src_access = ACCESS_NONE;
+		loaded(lane, request);
+		return;
+	}
+	kvi_peer_reply(request, 0, NULL);
+	if (collected) {
+		segment_sent(peer);
+		peer->mail_announced = peer->mail_collected = false;
+		kvi_peer_send_mail(peer);
+	}
+}
+
+static struct row_list rows_of(const struct request *request)
+{
+	return (struct row_list){(const uint64_t *)request->input, request->result,
+				 request->record.bytes};
+}
+
+static bool push_rows(struct lane *lane, const struct task *task)
+{
+	struct tensor *table = &task->stripe->tensor;
+	struct step step;
+	size_t rows = 0;
+
+	for_each_request(request, task)
+		rows += request->record.bytes;
+	if (!kvi_table_begin_push(table, &lane->row_batch, rows))
+		return false;
+	for_each_request(request, task)
+		kvi_table_gather(table, &lane->bench, &lane->row_batch, rows_of(request));
+	kvi_tensor_prepare_step(table, task->step, &step);
+	kvi_table_apply(table, &lane->bench, &lane->row_batch, &step, task->recipe.divisor);
+	return true;
+}
+
+static bool change_rule(struct lane *lane, struct tensor *tensor, const struct rule *rule)
+{
+	const struct custom_updater *custom;
+
+	if (kvi_updaters_find(lane->config.updaters, rule,
+			      &custom)) { /* the worker didn't ask first */
+		kvi_member_abort(lane->config.member, -EPROTO, kvl_error());
+		return false;
+	}
+	return kvi_tensor_set_rule(tensor, rule, custom);
+}
+
+bool kvi_parcels_apply(struct lane *lane, struct task *task)
+{
+	const struct request *first = list_first(&task->requests, struct request, seat.node);
+	struct tensor *tensor = &task->stripe->tensor;
+	bool done = true;
+
+	if (task->kind == OP_RULE)
+		done = change_rule(lane, tensor, first->seat.rule);
+	else if (task->kind == KVL_OP_SET)
+		done = kvi_table_set(tensor, &lane->bench, rows_of(first));
+	else if (task->recipe.inputs)
+		done = push_rows(lane, task);
+	if (!done) {
+		kvi_lane_exhausted(lane);
+		return false;
+	}
+	for_each_request(request, task)
+		if (request->record.kind == KVL_OP_PULL || request->record.kind == KVL_OP_PUSHPULL)
+			kvi_table_pull(tensor, &lane->bench, rows_of(request));
+	return true;
+}

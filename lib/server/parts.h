@@ -1,0 +1,18 @@
+/* A server's state, for server.c and service.c. */
+#pragma once
+
+#include "server/lane.h"
+#include "server/server.h"
+
+struct server {
+	struct member *member;
+	struct mail *mail;
+	hwloc_topology_t topology;
+	struct plan plan;
+	struct lane *lanes[MAX_LANES];
+	unsigned lane_count;
+
+	struct updaters updaters;
+	atomic_bool sealed;
+	struct checkpoint *checkpoint; /* being restored; the message thread's */
+};

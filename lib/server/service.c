@@ -1,0 +1,313 @@
+/*
+ * The library's own requests, on the message thread: custom updaters, and checkpoints.
+ *
+ * For a checkpoint every worker is inside kvl_save or kvl_restore with nothing pending, so the
+ * lanes leave their stripes alone, and files are written from and read into those with no copy.
+ */
+
+#include "server/parts.h"
+#include "store/snapshot.h"
+#include "wire/letter.h"
+
+/* Not an errno: the request must wait for the program to register its updaters. */
+enum { NOT_YET = 1 };
+
+int kvi_server_register(struct server *server, const struct custom_updater *updater)
+{
+	int status = kvi_updaters_add(&server->updaters, updater);
+
+	if (!status)
+		kvi_mail_retry_system(server->mail);
+	return status;
+}
+
+void kvi_server_seal(struct server *server)
+{
+	if (!atomic_exchange(&server->sealed, true))
+		kvi_mail_retry_system(server->mail);
+}
+
+static int find_updater(struct server *server, const struct rule *rule,
+			const struct custom_updater **custom)
+{
+	bool sealed = server->sealed;
+	int status = kvi_updaters_find(&server->updaters, rule, custom);
+
+	return status && !sealed ? NOT_YET : status;
+}
+
+static void do_nothing(struct lane *lane, void *argument)
+{
+	(void)lane;
+	(void)argument;
+}
+
+/* Orders what this thread does to the stripes with what the lanes do. */
+static void meet_lanes(struct server *server)
+{
+	for (unsigned i = 0; i < server->lane_count; i++)
+		kvi_lane_call(server->lanes[i], do_nothing, NULL);
+}
+
+/* Every stripe, for the caller to free. */
+static int list_stripes(struct server *server, struct stripe ***stripes, size_t *count)
+{
+	meet_lanes(server);
+	*count = 1;
+	for (unsigned i = 0; i < server->lane_count; i++)
+		*count += server->lanes[i]->stripe_count;
+	*stripes = calloc(*count, sizeof(struct stripe *));
+	*count = 0;
+	if (!*stripes)
+		return kvi_fail_memory("a checkpoint");
+	for (unsigned i = 0; i < server->lane_count; i++)
+		for (size_t key = 0; key < server->lanes[i]->stripe_capacity; key++)
+			if (server->lanes[i]->stripes[key])
+				(*stripes)[(*count)++] = server->lanes[i]->stripes[key];
+	return 0;
+}
+
+/* A reply, whose memory is freed after it has been sent. */
+struct answer {
+	struct kvl_part parts[2];
+	size_t count;
+	void *owned;
+	struct draft draft;
+};
+
+static int write_shards(struct server *server, const struct draft *draft, struct answer *answer)
+{
+	struct stripe **stripes;
+	size_t count;
+	int status = list_stripes(server, &stripes, &count);
+	struct shard *shards = status ? NULL : calloc(count + 1, sizeof(*shards));
+	char *report = NULL;
+
+	for (size_t i = 0; shards && i < count; i++)
+		shards[i] = kvi_tensor_shard(&stripes[i]->tensor);
+	status = shards ? kvi_checkpoint_write(draft, (unsigned)server->member->assign.server,
+					       shards, count, &report)
+			: kvi_fail_memory("a checkpoint");
+	meet_lanes(server);
+	free(shards);
+	free(stripes);
+	if (!status)
+		answer->parts[answer->count++] =
+			(struct kvl_part){answer->owned = report, strlen(report) + 1};
+	return status;
+}
+
+static bool is_text(struct kvl_part part)
+{
+	return part.bytes && !((const char *)part.data)[part.bytes - 1];
+}
+
+static int commit(const struct server *server, const struct draft *draft, struct kvl_part joined,
+		  struct kvl_part blob)
+{
+	unsigned servers = server->member->assign.servers;
+	struct kvl_part *reports = calloc(servers, sizeof(*reports));
+	size_t count = 0;
+
+	if (!reports)
+		return kvi_fail_memory("a checkpoint");
+	for (size_t at = 0; at < joined.bytes && count < servers;
+	     at += reports[count++].bytes + 1) {
+		const char *report = (const char *)joined.data + at;
+
+		reports[count] = (struct kvl_part){report, strlen(report)};
+	}
+
+	int status = kvi_checkpoint_commit(draft, reports, count, blob);
+
+	free(reports);
+	return status;
+}
+
+static int continue_save(struct server *server, const struct kvl_message *request,
+			 struct answer *answer)
+{
+	const struct kvl_part *parts = request->parts;
+	struct draft draft;
+
+	if (parts[0].bytes != sizeof(draft) ||
+	    (request->tag == SYSTEM_COMMIT && (request->part_count != 3 || !is_text(parts[1]))))
+		return kvi_fail(-EPROTO, "a request to save makes no sense");
+	memcpy(&draft, parts[0].data, sizeof(draft));
+	draft.path[sizeof(draft.path) - 1] = draft.nonce[sizeof(draft.nonce) - 1] = '\0';
+	if (request->tag == SYSTEM_WRITE)
+		return write_shards(server, &draft, answer);
+	if (request->tag == SYSTEM_COMMIT)
+		return commit(server, &draft, parts[1], parts[2]);
+	kvi_checkpoint_discard(&draft);
+	return 0;
+}
+
+static int reopen(struct server *server, const char *path)
+{
+	kvi_checkpoint_close(server->checkpoint);
+	server->checkpoint = NULL;
+	return kvi_checkpoint_open(path, &server->checkpoint);
+}
+
+static int list_names(const struct checkpoint *checkpoint, struct answer *answer)
+{
+	char *names = answer->owned = calloc(checkpoint->key_count + 1, KEY_NAME_MAX + 1);
+	char *end = names;
+
+	if (!names)
+		return kvi_fail_memory("a checkpoint");
+	for (size_t i = 0; i < checkpoint->key_count; i++)
+		end = stpcpy(end, checkpoint->keys[i].spec.name) + 1;
+	answer->parts[answer->count++] =
+		(struct kvl_part){checkpoint->path, strlen(checkpoint->path) + 1};
+	answer->parts[answer->count++] = (struct kvl_part){names, (size_t)(end - names)};
+	return 0;
+}
+
+static int by_name(const void *name, const void *key)
+{
+	return strcmp(name, ((const struct saved_key *)key)->spec.name);
+}
+
+/* Checks each stripe that the checkpoint has, and marks its key; or with no marks, loads it. */
+static int visit_stripes(struct server *server, uint8_t *marks)
+{
+	const struct checkpoint *checkpoint = server->checkpoint;
+	struct stripe **stripes;
+	size_t count;
+	int status = list_stripes(server, &stripes, &count);
+
+	for (size_t i = 0; !status && i < count; i++) {
+		struct tensor *tensor = &stripes[i]->tensor;
+		const struct saved_key *saved =
+			!checkpoint->key_count
+				? NULL
+				: bsearch(tensor->spec.name, checkpoint->keys,
+					  checkpoint->key_count, sizeof(*saved), by_name);
+		const struct custom_updater *custom;
+
+		if (!saved && !marks && !tensor->span.offset)
+			kvi_log(server->member->logger, LOG_WARN,
+				"%s has no key \"%s\", which stays as it is", checkpoint->path,
+				tensor->spec.name);
+		if (!saved)
+			continue;
+		status = kvi_tensor_check_saved(tensor, saved);
+		if (!status)
+			status = find_updater(server, &saved->rule, &custom);
+		if (status == -ENOENT) /* to the program, that would mean no checkpoint */
+			status = kvi_fail(-EINVAL, "key \"%s\" was saved with an updater, but %s",
+					  tensor->spec.name, kvl_error());
+		if (marks) {
+			marks[saved - checkpoint->keys] = 1;
+		} else if (!status) {
+			status = kvi_tensor_load(tensor, server->lanes[0]->config.kernels,
+						 checkpoint, saved, custom);
+			stripes[i]->initialised =
+				tensor->written || !(tensor->spec.flags & KVL_KEY_NEEDS_INIT);
+		}
+	}
+	meet_lanes(server);
+	free(stripes);
+	return status;
+}
+
+static int check(struct server *server, const char *path, struct answer *answer)
+{
+	const struct control_assign *assign = &server->member->assign;
+	int status = assign->server || !server->checkpoint ? reopen(server, path) : 0;
+
+	if (status == -ENOENT)
+		return kvi_fail(
+			-EXDEV,
+			"it can't see %s, which server 0 can: the servers must share a disk", path);
+	if (status)
+		return status;
+	answer->owned = calloc(server->checkpoint->key_count + 1, 1);
+	answer->parts[answer->count++] =
+		(struct kvl_part){answer->owned, server->checkpoint->key_count};
+	status = answer->owned ? visit_stripes(server, answer->owned)
+			       : kvi_fail_memory("a checkpoint");
+	return status ? status
+		      : kvi_checkpoint_verify(server->checkpoint, (unsigned)assign->server,
+					      assign->servers);
+}
+
+static int read_blob(const struct checkpoint *checkpoint, struct answer *answer)
+{
+	answer->owned = malloc(checkpoint->blob_bytes + 1);
+	answer->parts[answer->count++] = (struct kvl_part){answer->owned, checkpoint->blob_bytes};
+	return answer->owned ? kvi_checkpoint_read_blob(checkpoint, answer->owned)
+			     : kvi_fail_memory("the blob");
+}
+
+/* With some stripes loaded and some not, training must not go on. */
+static int load(struct server *server)
+{
+	int status = visit_stripes(server, NULL);
+
+	if (status) {
+		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
+		kvi_member_abort(server->member, -EIO, kvl_error());
+	}
+	kvi_checkpoint_close(server->checkpoint);
+	server->checkpoint = NULL;
+	return status ? -EIO : 0;
+}
+
+static int serve_path(struct server *server, uint64_t tag, const char *path, struct answer *answer)
+{
+	int status;
+
+	switch (tag) {
+	case SYSTEM_BEGIN_SAVE:
+		answer->parts[answer->count++] =
+			(struct kvl_part){&answer->draft, sizeof(answer->draft)};
+		return kvi_checkpoint_begin(path, &answer->draft);
+	case SYSTEM_OPEN:
+		status = reopen(server, path);
+		return status ? status : list_names(server->checkpoint, answer);
+	case SYSTEM_CHECK:
+		return check(server, path, answer);
+	default:
+		if (!server->checkpoint || (tag != SYSTEM_READ_BLOB && tag != SYSTEM_LOAD))
+			return kvi_fail(-EPROTO,
+					"a request with the tag %" PRIu64 " is out of place", tag);
+		return tag == SYSTEM_LOAD ? load(server) : read_blob(server->checkpoint, answer);
+	}
+}
+
+static int serve(struct server *server, const struct kvl_message *request, struct answer *answer)
+{
+	const struct kvl_part first =
+		request->part_count ? request->parts[0] : (struct kvl_part){0};
+	const struct custom_updater *custom;
+	struct rule rule;
+
+	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(rule)) {
+		memcpy(&rule, first.data, sizeof(rule));
+
+		int status = kvi_rule_check(&rule, KVL_F32);
+
+		return status ? status : find_updater(server, &rule, &custom);
+	}
+	if (first.bytes && request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD)
+		return continue_save(server, request, answer);
+	if (!is_text(first))
+		return kvi_fail(-EPROTO, "a request has no path");
+	return serve_path(server, request->tag, first.data, answer);
+}
+
+bool kvi_server_serve(struct server *server, struct kvl_message *request)
+{
+	struct answer answer = {0};
+	int status = serve(server, request, &answer);
+
+	if (status < 0)
+		kvi_mail_refuse(server->mail, request, status);
+	else if (!status)
+		kvi_mail_reply(server->mail, request, answer.parts, answer.count);
+	free(answer.owned);
+	return status != NOT_YET;
+}

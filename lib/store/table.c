@@ -1,0 +1,274 @@
+/*
+ * The index is an open-addressed hash of ids, at most half full. In a large table every look-up
+ * and every row is a cache miss, so each loop prefetches for the rows that come a little later.
+ */
+#include "store/table.h"
+
+#include <sodium.h>
+
+#include "base/array.h"
+
+enum { AHEAD = 12, MIN_INDEX_SIZE = 64 };
+
+struct row_entry {
+	uint64_t id;
+	uint32_t row;    /* its unit + 1; 0 if the entry is free */
+	uint32_t target; /* during a push: its place in the batch + 1 */
+};
+
+struct row_input {
+	const char *row;
+	size_t next; /* of the same id; 0 at the end */
+};
+
+struct row_target {
+	struct row_entry *entry;
+	uint64_t unit;
+	size_t first, last; /* inputs */
+};
+
+void kvi_table_init(struct tensor *table)
+{
+	table->plane_set |= 1U << PLANE_IDS;
+	/* So that no pattern of ids, nor the order of another index, makes long runs in this one.
+	 */
+	randombytes_buf(&table->index_salt, sizeof(table->index_salt));
+}
+
+static void free_index(const struct tensor *table, struct row_entry *index, uint64_t size)
+{
+	char *memory = (char *)index;
+
+	kvi_plane_resize(&table->home, &memory, size * sizeof(*index), 0);
+}
+
+void kvi_table_clear(struct tensor *table)
+{
+	unsigned plane_set = table->plane_set;
+
+	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
+		kvi_tensor_drop_plane(table, plane);
+	free_index(table, table->index, table->index_size);
+	table->index = NULL;
+	table->plane_set = plane_set;
+	table->units = table->capacity = table->index_size = 0;
+}
+
+static uint64_t home_of(const struct tensor *table, uint64_t id)
+{
+	return mix_bits(id ^ table->index_salt) & (table->index_size - 1);
+}
+
+/* The id's entry, or the free one where it would go. */
+static struct row_entry *find(const struct tensor *table, uint64_t id)
+{
+	uint64_t at = home_of(table, id);
+
+	while (table->index[at].row && table->index[at].id != id)
+		at = (at + 1) & (table->index_size - 1);
+	return &table->index[at];
+}
+
+static bool grow_index(struct tensor *table, uint64_t rows)
+{
+	struct row_entry *old = table->index;
+	uint64_t old_size = table->index_size;
+	uint64_t size = max_u64(old_size, MIN_INDEX_SIZE);
+	char *memory = NULL;
+
+	while (size < 2 * rows)
+		size *= 2;
+	if (size == old_size)
+		return true;
+	if (!kvi_plane_resize(&table->home, &memory, 0, size * sizeof(*old)))
+		return false;
+	table->index = (struct row_entry *)memory;
+	table->index_size = size;
+	for (uint64_t at = 0; at < old_size; at++)
+		if (old[at].row)
+			*find(table, old[at].id) = old[at];
+	free_index(table, old, old_size);
+	return true;
+}
+
+bool kvi_table_reserve(struct tensor *table, size_t rows)
+{
+	if (table->units + rows >= UINT32_MAX || !grow_index(table, table->units + rows))
+		return false;
+	if (kvi_tensor_reserve(table, table->units + rows))
+		return true;
+	kvi_table_clear(table);
+	return false;
+}
+
+static void occupy(struct tensor *table, struct row_entry *entry, uint64_t id)
+{
+	((uint64_t *)table->planes[PLANE_IDS])[table->units] = id;
+	*entry = (struct row_entry){id, (uint32_t)++table->units, 0};
+}
+
+uint64_t kvi_table_add(struct tensor *table, uint64_t id)
+{
+	struct row_entry *entry = find(table, id);
+
+	if (!entry->row)
+		occupy(table, entry, id);
+	return entry->row - 1;
+}
+
+/* A function of the seed, the id and the column alone; checkpoints rely on it never changing. */
+static void initial_row(const struct spec *spec, const struct workbench *bench, uint64_t id,
+			char *row)
+{
+	const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
+	uint64_t counter = mix_bits(mix_bits(spec->seed + golden) ^ id);
+	float *floats = spec->dtype == KVL_F32 ? (float *)row : (float *)bench->sum;
+
+	if (spec->init_range == 0) {
+		memset(row, 0, spec_bytes(spec));
+		return;
+	}
+	for (size_t column = 0; column < spec->count; column++) {
+		double unit = (double)(mix_bits(counter += golden) >> 40) * 0x1p-23 - 1;
+
+		floats[column] = (float)(unit * spec->init_range);
+	}
+	if (spec->dtype != KVL_F32)
+		kvi_sum_convert(bench->kernels, row, spec->dtype, floats, KVL_F32, spec->count);
+}
+
+static void prefetch_entry(const struct tensor *table, struct row_list list, size_t at)
+{
+	if (at < list.count)
+		__builtin_prefetch(&table->index[home_of(table, list.ids[at])]);
+}
+
+static void prefetch_unit(const struct tensor *table, enum plane plane, uint64_t unit)
+{
+	const char *start = tensor_unit(table, plane, unit);
+	/* The CPU follows a longer row by itself. */
+	size_t bytes = min_u64(plane_unit_bytes(&table->spec, plane), 4 * CACHE_LINE);
+
+	for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
+		__builtin_prefetch(start + at);
+}
+
+void kvi_table_pull(const struct tensor *table, const struct workbench *bench, struct row_list list)
+{
+	size_t row_bytes = spec_bytes(&table->spec);
+	uint32_t found[AHEAD] = {0};
+
+	/* Row i is looked up AHEAD turns before it is copied. */
+	for (size_t at = 0; at < list.count + AHEAD; at++) {
+		uint32_t *row = &found[at % AHEAD];
+
+		if (at >= AHEAD && *row)
+			memcpy(list.rows + (at - AHEAD) * row_bytes,
+			       tensor_unit(table, PLANE_VALUE, *row - 1), row_bytes);
+		else if (at >= AHEAD)
+			initial_row(&table->spec, bench, list.ids[at - AHEAD],
+				    list.rows + (at - AHEAD) * row_bytes);
+		if (at >= list.count || !table->units)
+			continue;
+		prefetch_entry(table, list, at + AHEAD);
+		*row = find(table, list.ids[at])->row;
+		if (*row)
+			prefetch_unit(table, PLANE_VALUE, *row - 1);
+	}
+}
+
+bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct row_list list)
+{
+	size_t row_bytes = spec_bytes(&table->spec);
+
+	if (!kvi_table_reserve(table, list.count))
+		return false;
+	for (size_t at = 0; at < list.count; at++) {
+		uint64_t unit = kvi_table_add(table, list.ids[at]);
+
+		prefetch_entry(table, list, at + AHEAD);
+		memcpy(tensor_unit(table, PLANE_VALUE, unit), list.rows + at * row_bytes,
+		       row_bytes);
+		kvi_tensor_refresh_master(table, bench->kernels, unit, 1);
+	}
+	return true;
+}
+
+bool kvi_table_begin_push(struct tensor *table, struct row_batch *batch, size_t rows)
+{
+	batch->input_count = batch->target_count = 0;
+	return array_reserve(batch->inputs, batch->input_capacity, rows) &&
+	       array_reserve(batch->targets, batch->target_capacity, rows) &&
+	       kvi_table_reserve(table, rows);
+}
+
+void kvi_table_gather(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+		      struct row_list list)
+{
+	size_t row_bytes = spec_bytes(&table->spec);
+
+	for (size_t at = 0; at < list.count; at++) {
+		struct row_entry *entry = find(table, list.ids[at]);
+		size_t input = batch->input_count++;
+
+		prefetch_entry(table, list, at + AHEAD);
+		if (!entry->row) {
+			occupy(table, entry, list.ids[at]);
+			initial_row(&table->spec, bench, entry->id,
+				    tensor_unit(table, PLANE_VALUE, entry->row - 1));
+			kvi_tensor_refresh_master(table, bench->kernels, entry->row - 1, 1);
+		}
+		batch->inputs[input] = (struct row_input){list.rows + at * row_bytes, 0};
+		if (entry->target) {
+			struct row_target *target = &batch->targets[entry->target - 1];
+
+			target->last = batch->inputs[target->last].next = input;
+		} else {
+			batch->targets[batch->target_count++] =
+				(struct row_target){entry, entry->row - 1, input, input};
+			entry->target = (uint32_t)batch->target_count;
+		}
+	}
+}
+
+static void prefetch_target(const struct tensor *table, const struct row_batch *batch, size_t at)
+{
+	if (at >= batch->target_count)
+		return;
+	__builtin_prefetch(batch->targets[at].entry);
+	for (enum plane plane = 0; plane < PLANE_IDS; plane++)
+		prefetch_unit(table, plane, batch->targets[at].unit);
+}
+
+void kvi_table_apply(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+		     const struct step *step, uint32_t divisor)
+{
+	for (size_t at = 0; at < batch->target_count; at++) {
+		const struct row_target *target = &batch->targets[at];
+		struct sum_pass pass = {.dtype = table->spec.dtype,
+					.count = table->spec.count,
+					.carry = bench->carry,
+					.divisor = divisor};
+		size_t input = target->first;
+
+		prefetch_target(table, batch, at + AHEAD);
+		do {
+			if (pass.input_count == SUM_MAX_INPUTS) {
+				kvi_sum_run(bench->kernels, &pass);
+				pass.resume = true;
+				pass.input_count = 0;
+			}
+			pass.inputs[pass.input_count++] = batch->inputs[input].row;
+		} while ((input = batch->inputs[input].next));
+		kvi_tensor_aim(table, bench, step, target->unit, target->entry->id, &pass);
+		if (pass.output_count)
+			kvi_sum_run(bench->kernels, &pass);
+		target->entry->target = 0;
+	}
+}
+
+void kvi_row_batch_destroy(struct row_batch *batch)
+{
+	free(batch->inputs);
+	free(batch->targets);
+}

@@ -1,0 +1,47 @@
+/*
+ * A message between two nodes is one or more segments. The first has the letter, a length for each
+ * part, and the parts that travel with it; each part that doesn't is a segment of its own.
+ */
+#pragma once
+
+#include "wire/wire.h"
+
+enum letter_type { LETTER_REQUEST = 1, LETTER_REPLY, LETTER_CREDIT };
+
+enum { MAX_PARTS = 1024, PART_ALIGNMENT = 16 };
+#define PART_APART (UINT64_C(1) << 63) /* in a part's length */
+
+struct letter {
+	uint32_t type;
+	int32_t status; /* of a reply; if not 0, its one part says why */
+	uint64_t id;    /* the requester's */
+	uint64_t tag;
+	uint32_t part_count;
+	uint32_t reserved;
+	uint64_t request_credit, reply_credit; /* LETTER_CREDIT: bytes that have been dealt with */
+};
+WIRE_SIZE(struct letter, 48);
+
+/* Returns the first segment, to be freed, or NULL. Parts of `apart_from` bytes or more are left
+ * out. */
+char *kvi_letter_encode(const struct letter *letter, const struct kvl_part *parts,
+			size_t apart_from, size_t *bytes);
+
+/* Checks a first segment, and copies its letter out. */
+int kvi_letter_decode(const char *head, size_t bytes, struct letter *letter);
+/* Of a checked one. Parts that are apart get NULL for their data. */
+void kvi_letter_parts(const char *head, uint32_t count, struct kvl_part *parts);
+
+/* The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
+ */
+enum system_tag {
+	SYSTEM_FIND_UPDATER = 1, /* a rule */
+	SYSTEM_BEGIN_SAVE,       /* a folder: a draft */
+	SYSTEM_WRITE,            /* a draft: a report */
+	SYSTEM_COMMIT,           /* a draft, the reports one after another, and the blob */
+	SYSTEM_DISCARD,          /* a draft */
+	SYSTEM_OPEN,             /* a folder: a generation, and its keys' names one after another */
+	SYSTEM_CHECK,     /* a generation: a byte for each key, 1 if the server has a stripe */
+	SYSTEM_READ_BLOB, /* a folder: the blob of the generation that is open */
+	SYSTEM_LOAD,      /* a folder; loads the generation that is open */
+};

@@ -1,0 +1,236 @@
+/*
+ * kvl_save and kvl_restore. Each worker finishes its ops and starts no more, and all meet in a
+ * barrier: that is the consistent cut. The lowest rank then directs the servers, and each later
+ * barrier carries any worker's failure to all the others.
+ */
+#include <sodium.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "checkpoint/checkpoint.h"
+#include "wire/letter.h"
+#include "worker/state.h"
+
+struct session {
+	struct worker *worker;
+	struct control_barrier barrier;
+	bool leads;
+	char folder[PATH_BYTES];
+};
+
+/* Every worker brings its status, with this thread's error, and all leave with the first. */
+static int meet(struct session *session, int status)
+{
+	struct member *member = session->worker->member;
+	struct control_message message = {
+		.type = CONTROL_BARRIER, .status = status, .barrier = session->barrier};
+
+	if (status)
+		kvi_text_copy(message.text, sizeof(message.text), kvl_error());
+	status = kvi_member_call(member, &message, CONTROL_BARRIER,
+				 session->barrier.purpose == BARRIER_SAVE ? "in kvl_save"
+									  : "in kvl_restore");
+	session->leads = !status && message.barrier.leader == member->assign.worker;
+	return status;
+}
+
+static bool is_quiet(const void *worker)
+{
+	return !((const struct worker *)worker)->program_ops;
+}
+
+/* The servers' working directories may be anywhere. */
+static int make_absolute(const char *folder, char path[PATH_BYTES])
+{
+	char here[PATH_BYTES] = "";
+
+	if (*folder != '/' && !getcwd(here, sizeof(here)))
+		return kvi_fail_errno("can't tell where folder \"%s\" is", folder);
+	if (!*folder ||
+	    snprintf(path, PATH_BYTES, "%s%s%s", here, *here ? "/" : "", folder) >= PATH_BYTES - 64)
+		return kvi_fail(-EINVAL, "a checkpoint's folder needs a path of 1 to %d bytes",
+				PATH_BYTES - 65);
+	return 0;
+}
+
+/* Call end whatever this returns. */
+static int begin(struct session *session, struct worker *worker, enum barrier_purpose purpose,
+		 const char *folder)
+{
+	uint8_t digest[crypto_generichash_BYTES_MIN];
+
+	*session = (struct session){.worker = worker,
+				    .barrier = {.roles = KVL_WORKERS, .purpose = purpose}};
+	crypto_generichash(digest, sizeof(digest), (const uint8_t *)folder, strlen(folder), NULL,
+			   0);
+	memcpy(&session->barrier.terms, digest, sizeof(session->barrier.terms));
+	pthread_mutex_lock(&worker->declare_lock);
+	kvi_worker_lock(worker);
+	worker->frozen = kvi_progress_await(worker, is_quiet, worker, -1);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	return meet(session, make_absolute(folder, session->folder));
+}
+
+static int end(struct session *session, int status)
+{
+	struct worker *worker = session->worker;
+
+	kvi_worker_lock(worker);
+	worker->restored |= !status && session->barrier.purpose == BARRIER_RESTORE;
+	kvi_ops_thaw(worker);
+	kvi_hub_flush(&worker->hub);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	pthread_mutex_unlock(&worker->declare_lock);
+	return status;
+}
+
+/* The parts of all replies, one after another, with a NUL after the last. */
+struct replies {
+	char *data;
+	size_t bytes, capacity;
+	bool incomplete;
+};
+
+static void keep_reply(void *context, const struct kvl_message *reply)
+{
+	struct replies *replies = context;
+
+	for (uint32_t i = 0; i < reply->part_count && !replies->incomplete; i++) {
+		replies->incomplete = !array_reserve(replies->data, replies->capacity,
+						     replies->bytes + reply->parts[i].bytes + 1);
+		if (!replies->incomplete)
+			memcpy(replies->data + replies->bytes, reply->parts[i].data,
+			       reply->parts[i].bytes);
+		replies->bytes += reply->parts[i].bytes;
+	}
+}
+
+static int ask(const struct session *session, int server, enum system_tag tag,
+	       const struct kvl_part *parts, uint32_t count, struct replies *replies)
+{
+	const struct kvl_envelope envelope = {.roles = KVL_SERVERS,
+					      .rank = server,
+					      .part_count = count,
+					      .parts = parts,
+					      .tag = tag,
+					      .on_reply = replies ? keep_reply : NULL,
+					      .context = replies};
+	int status = kvi_mail_send(session->worker->mail, &envelope, true, NULL);
+
+	if (!status && replies && (replies->incomplete || !replies->data))
+		return kvi_fail_memory("a server's part in a checkpoint");
+	return status;
+}
+
+static int ask_about(const struct session *session, int server, enum system_tag tag,
+		     const char *path, struct replies *replies)
+{
+	return ask(session, server, tag, &(struct kvl_part){path, strlen(path) + 1}, 1, replies);
+}
+
+static int direct_save(const struct session *session, struct kvl_part blob)
+{
+	struct replies draft = {0}, reports = {0};
+	struct failure failure = {0};
+	int status = ask_about(session, 0, SYSTEM_BEGIN_SAVE, session->folder, &draft);
+	struct kvl_part parts[] = {{draft.data, draft.bytes}, {0}, blob};
+
+	if (status) {
+		free(draft.data);
+		return status;
+	}
+	status = ask(session, KVL_EVERY_RANK, SYSTEM_WRITE, parts, 1, &reports);
+	parts[1] = (struct kvl_part){reports.data, reports.bytes};
+	if (!status)
+		status = ask(session, 0, SYSTEM_COMMIT, parts, ARRAY_SIZE(parts), NULL);
+	kvi_failure_set(&failure, status, "nothing was saved: %s", kvl_error());
+	if (status)
+		ask(session, 0, SYSTEM_DISCARD, parts, 1, NULL);
+	free(draft.data);
+	free(reports.data);
+	return kvi_failure_raise(&failure);
+}
+
+int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob)
+{
+	struct session session;
+	int status = begin(&session, worker, BARRIER_SAVE, folder);
+
+	if (!status)
+		status = meet(&session, session.leads ? direct_save(&session, blob) : 0);
+	return end(&session, status);
+}
+
+/* `opened` has the generation's path and its keys' names, and `marks` each server's byte for each.
+ */
+static int check_declared(const struct replies *opened, const struct replies *marks,
+			  unsigned servers)
+{
+	size_t count = marks->bytes / servers;
+	size_t at = strlen(opened->data) + 1;
+
+	for (size_t key = 0; at < opened->bytes; key++, at += strlen(opened->data + at) + 1) {
+		bool declared = false;
+
+		for (unsigned server = 0; key < count && server < servers; server++)
+			declared |= marks->data[server * count + key];
+		if (!declared)
+			return kvi_fail(-EINVAL,
+					"%s has key \"%s\", which no worker has declared: declare "
+					"every key first",
+					opened->data, opened->data + at);
+	}
+	return 0;
+}
+
+static int direct_check(const struct session *session)
+{
+	struct replies opened = {0}, marks = {0};
+	int status = ask_about(session, 0, SYSTEM_OPEN, session->folder, &opened);
+
+	if (!status)
+		status = ask_about(session, KVL_EVERY_RANK, SYSTEM_CHECK, opened.data, &marks);
+	if (!status)
+		status = check_declared(&opened, &marks, session->worker->member->assign.servers);
+	free(opened.data);
+	free(marks.data);
+	return status;
+}
+
+static int fetch_blob(const struct session *session, struct replies *blob, size_t *room)
+{
+	int status = ask_about(session, 0, SYSTEM_READ_BLOB, session->folder, blob);
+
+	if (status || blob->bytes <= *room)
+		return status;
+	status = kvi_fail(-ERANGE,
+			  "the checkpoint's blob has %zu bytes, and worker %d has room for %zu",
+			  blob->bytes, session->worker->member->assign.worker, *room);
+	*room = blob->bytes;
+	return status;
+}
+
+int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes)
+{
+	struct session session;
+	struct replies saved = {0};
+	int status = begin(&session, worker, BARRIER_RESTORE, folder);
+
+	if (!status)
+		status = meet(&session, session.leads ? direct_check(&session) : 0);
+	if (!status)
+		status = meet(&session, bytes ? fetch_blob(&session, &saved, bytes) : 0);
+	if (!status)
+		status = meet(&session, session.leads ? ask_about(&session, KVL_EVERY_RANK,
+								  SYSTEM_LOAD, session.folder, NULL)
+						      : 0);
+	if (!status && bytes)
+		*bytes = saved.bytes;
+	if (!status && saved.bytes)
+		memcpy(blob, saved.data, saved.bytes);
+	free(saved.data);
+	return end(&session, status);
+}

@@ -1,0 +1,223 @@
+/*
+ * Cuts an op into a piece for each stripe. Lanes use the caller's own buffers where they can. Rows,
+ * which must be sorted by stripe, and compressed values are staged in memory that links can reach.
+ */
+#include "base/rule.h"
+#include "worker/state.h"
+
+static const struct region *region_of(const struct buffer *buffer)
+{
+	return buffer ? buffer->block.region : NULL;
+}
+
+static struct piece *add_piece(struct worker *worker, struct op *op, unsigned stripe,
+			       uint64_t amount)
+{
+	struct kvl_key *key = op->args.key;
+	struct piece *piece = kvi_slab_take(&worker->pieces);
+
+	if (!piece)
+		return NULL;
+	memset(piece, 0, offsetof(struct piece, transfer));
+	piece->op = op;
+	piece->stripe = &key->stripes[stripe];
+	piece->sizes = kvi_request_sizes(&key->spec, op->args.kind, op_flags(op), amount);
+	list_init(&piece->backlog_node);
+	list_append(&op->pieces, &piece->op_node);
+	return piece;
+}
+
+/*
+ * A stripe gets even an empty piece if it must count the op: as a round, which lets every stripe
+ * see that members disagree; as a step of the updater or towards staleness; or as the first value.
+ */
+static bool goes_everywhere(const struct worker *worker, const struct op *op)
+{
+	const struct kvl_key *key = op->args.key;
+
+	return spec_is_round(&key->spec, op->args.kind) ||
+	       spec_initialises(&key->spec, op->args.kind) ||
+	       (op_is_push(op->args.kind) &&
+		(key->spec.staleness || key->has_rule || worker->restored));
+}
+
+static bool is_compressed(const struct op *op)
+{
+	return op->args.key->spec.compression != KVL_COMPRESS_NONE && op_is_push(op->args.kind) &&
+	       op->args.src;
+}
+
+/* Gives each piece `held` bytes of staging, or only `src` bytes, as its source. */
+static int stage(struct worker *worker, struct op *op, bool with_result)
+{
+	size_t total = CACHE_LINE;
+
+	list_for_each(struct piece, piece, &op->pieces, op_node)
+		total += round_up(with_result ? piece->sizes.held : piece->sizes.src, CACHE_LINE);
+
+	int status = kvi_arena_alloc(&worker->staging, total, &op->staging);
+	char *next = op->staging.start;
+
+	if (status)
+		return status;
+	list_for_each(struct piece, piece, &op->pieces, op_node) {
+		piece->src = next;
+		piece->src_region = op->staging.region;
+		next += round_up(with_result ? piece->sizes.held : piece->sizes.src, CACHE_LINE);
+	}
+	return 0;
+}
+
+static int plan_value(struct worker *worker, struct op *op)
+{
+	const struct kvl_op *args = &op->args;
+	struct kvl_key *key = args->key;
+	const struct span range = {args->offset, args->bytes};
+	bool everywhere = key->stripe_count == 1 || goes_everywhere(worker, op);
+	size_t first = everywhere ? 0 : range.offset / key->stripe_bytes;
+	size_t end = everywhere ? key->stripe_count
+				: div_up(range.offset + range.bytes, key->stripe_bytes);
+
+	for (size_t i = first; i < end; i++) {
+		struct span part = span_clip(range, key->stripes[i].span);
+		struct piece *piece = add_piece(worker, op, i, part.bytes);
+		size_t skipped = part.bytes ? part.offset - range.offset : 0;
+
+		if (!piece)
+			return kvi_fail_memory("an op");
+		piece->part = part;
+		piece->src = args->src ? (char *)args->src + skipped : NULL;
+		piece->dst = args->dst ? (char *)args->dst + skipped : NULL;
+		piece->src_region = region_of(op->src_buffer);
+		piece->dst_region = region_of(op->dst_buffer);
+	}
+	if (!is_compressed(op))
+		return 0;
+	if (key->spec.compression == KVL_COMPRESS_2BIT && !key->residual &&
+	    !(key->residual = calloc(key->spec.count, sizeof(float))))
+		return kvi_fail_memory("the residual of a compressed key");
+	return stage(worker, op, false);
+}
+
+void kvi_op_compress(const struct op *op)
+{
+	const struct kvl_key *key = op->args.key;
+
+	if (!is_compressed(op))
+		return;
+	list_for_each(struct piece, piece, &op->pieces, op_node) {
+		size_t count = piece->part.bytes / sizeof(float);
+
+		if (!count)
+			continue;
+
+		const char *values =
+			(const char *)op->args.src + (piece->part.offset - op->args.offset);
+
+		if (key->spec.compression == KVL_COMPRESS_BF16)
+			kvi_sum_convert(key->worker->kernels, piece->src, KVL_BF16, values, KVL_F32,
+					count);
+		else
+			kvi_sum_pack_2bit(key->worker->kernels, (uint8_t *)piece->src, values,
+					  key->residual + piece->part.offset / sizeof(float),
+					  key->spec.threshold, count);
+	}
+}
+
+static uint64_t id_at(const struct kvl_op *args, size_t row)
+{
+	return args->ids ? args->ids[row] : args->offset + row;
+}
+
+static void gather_rows(const struct op *op, struct piece *const *pieces, size_t rows)
+{
+	const struct kvl_op *args = &op->args;
+	size_t row_bytes = spec_bytes(&args->key->spec);
+	size_t filled[MAX_STRIPES];
+
+	memset(filled, 0, args->key->stripe_count * sizeof(filled[0]));
+	for (size_t row = 0; row < rows; row++) {
+		const struct piece *piece = pieces[op->row_stripes[row]];
+		size_t place = filled[op->row_stripes[row]]++;
+
+		((uint64_t *)piece->src)[place] = id_at(args, row);
+		if (args->src)
+			memcpy(piece->src + piece->rows * sizeof(uint64_t) + place * row_bytes,
+			       (const char *)args->src + row * row_bytes, row_bytes);
+	}
+}
+
+/* A piece's staging is its ids and then its rows; the result takes the rows' place. */
+static int plan_rows(struct worker *worker, struct op *op)
+{
+	const struct kvl_op *args = &op->args;
+	unsigned stripes = args->key->stripe_count;
+	size_t rows = args->bytes / spec_bytes(&args->key->spec);
+	bool has_result = args->kind == KVL_OP_PULL || args->kind == KVL_OP_PUSHPULL;
+	size_t counts[MAX_STRIPES] = {0};
+	struct piece *pieces[MAX_STRIPES] = {0};
+
+	_Static_assert(MAX_STRIPES <= UINT8_MAX + 1, "a stripe's index is a byte");
+	op->row_stripes = malloc(rows + 1);
+	op->results = has_result ? calloc(stripes, sizeof(char *)) : NULL;
+	if (!op->row_stripes || (has_result && !op->results))
+		return kvi_fail_memory("an op");
+	for (size_t row = 0; row < rows; row++)
+		counts[op->row_stripes[row] = (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
+	for (unsigned i = 0; i < stripes; i++) {
+		if (!counts[i] && (rows || i) && !goes_everywhere(worker, op))
+			continue;
+		pieces[i] = add_piece(worker, op, i, counts[i]);
+		if (!pieces[i])
+			return kvi_fail_memory("an op");
+		pieces[i]->rows = counts[i];
+	}
+
+	int status = stage(worker, op, true);
+
+	for (unsigned i = 0; !status && has_result && i < stripes; i++) {
+		if (pieces[i]) {
+			op->results[i] = pieces[i]->dst =
+				pieces[i]->src + counts[i] * sizeof(uint64_t);
+			pieces[i]->dst_region = op->staging.region;
+		}
+	}
+	if (!status)
+		gather_rows(op, pieces, rows);
+	return status;
+}
+
+void kvi_op_scatter_rows(const struct op *op)
+{
+	size_t row_bytes = op->results ? spec_bytes(&op->args.key->spec) : 0;
+
+	for (size_t row = 0; op->results && row * row_bytes < op->args.bytes; row++) {
+		char **next = &op->results[op->row_stripes[row]];
+
+		memcpy((char *)op->args.dst + row * row_bytes, *next, row_bytes);
+		*next += row_bytes;
+	}
+}
+
+static int plan_rule(struct worker *worker, struct op *op)
+{
+	for (unsigned i = 0; i < op->args.key->stripe_count; i++)
+		if (!add_piece(worker, op, i, 0))
+			return kvi_fail_memory("an op");
+
+	int status = stage(worker, op, false);
+
+	if (status)
+		return status;
+	list_for_each(struct piece, piece, &op->pieces, op_node)
+		memcpy(piece->src, op->args.src, sizeof(struct rule));
+	op->args.src = NULL;
+	return 0;
+}
+
+int kvi_op_plan(struct worker *worker, struct op *op)
+{
+	if (op->args.kind == OP_RULE)
+		return plan_rule(worker, op);
+	return spec_is_table(&op->args.key->spec) ? plan_rows(worker, op) : plan_value(worker, op);
+}
