@@ -275,6 +275,8 @@ static void start_here(struct lane *lane, void *argument)
 
 		if (link && link->failure.status)
 			kvi_peer_link_handler.failed(link);
+		else if (!status)
+			kvi_parcels_admit_early(&lane->peers[rank]);
 	}
 }
 

@@ -235,6 +235,8 @@ void kvi_parcel_admit(struct lane *lane, struct request *request);
 void kvi_parcel_moved(struct lane *lane, struct task *task);
 /* Carries out a task of parcels. False if the lane is exhausted. */
 bool kvi_parcels_apply(struct lane *lane, struct task *task);
+/* A worker may hear of the job's start, and send a message, before this lane has its pool. */
+void kvi_parcels_admit_early(struct peer *peer);
 /* Sends the result, if it isn't inline, and then the reply. */
 void kvi_parcel_answer(struct lane *lane, struct request *request);
 void kvi_peer_send_mail(struct peer *peer);

@@ -90,6 +90,8 @@ static void loaded(struct lane *lane, struct request *request)
 void kvi_parcel_admit(struct lane *lane, struct request *request)
 {
 	list_append(&request->peer->parcels, &request->parcel_node);
+	if (!lane->started)
+		return;
 	if (!request->charge) {
 		request->result_access = request->record.dst_access;
 		request->record.dst_access = ACCESS_NONE;
@@ -98,6 +100,15 @@ void kvi_parcel_admit(struct lane *lane, struct request *request)
 		loaded(lane, request);
 	else
 		kvi_task_start_errand(lane, request, ERRAND_LOAD);
+}
+
+void kvi_parcels_admit_early(struct peer *peer)
+{
+	struct list early;
+
+	list_move_all(&early, &peer->parcels);
+	list_drain(struct request, request, &early, parcel_node)
+		kvi_parcel_admit(peer->lane, request);
 }
 
 void kvi_parcel_answer(struct lane *lane, struct request *request)
