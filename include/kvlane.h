@@ -393,10 +393,11 @@ KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_
 
 /*
  * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
- * with the same type and count; other keys stay as they are. On an error nothing has changed.
+ * with the same type and count; other keys stay as they are. A refusal changes nothing.
  *
  * *bytes gives the room in `blob`, and gets the blob's length; both may be NULL to do without it.
- * -ENOENT if there is no checkpoint, -EBADMSG naming a damaged file, -ERANGE with too little room.
+ * -ENOENT if there is no checkpoint, -EBADMSG naming a damaged file, -ERANGE with too little room,
+ * -ENOTSUP for the format of a later release. A read that fails in mid-load fails the job: -EIO.
  */
 KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
 

@@ -124,6 +124,10 @@ static void disagree_in_every_way(struct process *self)
 			 "pushes 8 bytes");
 		disagree(&model, KVL_OP(.kind = KVL_OP_PUSH, .bytes = 8),
 			 KVL_OP(.kind = KVL_OP_PUSH, .offset = 4, .bytes = 8), "at offset 4");
+		/* In a large value, these two ranges share no stripe. */
+		disagree(&model, KVL_OP(.kind = KVL_OP_PUSH, .bytes = 4),
+			 KVL_OP(.kind = KVL_OP_PUSH, .offset = bytes - 4, .bytes = 4),
+			 "pushes 4 bytes");
 		model_close(&model);
 	}
 }
@@ -131,34 +135,6 @@ static void disagree_in_every_way(struct process *self)
 TEST(members_that_disagree_all_get_an_error_and_the_key_goes_on)
 {
 	run_job(JOB(.workers = 3, .servers = 2, .body = disagree_in_every_way));
-}
-
-static void push_separate_stripes(struct process *self)
-{
-	kvl_key *key = declare(self->node, INT_KEY("apart", STRIPED_BYTES));
-	int32_t one = 1;
-	kvl_request request;
-
-	CHECK_OK(kvl_submit(self->node,
-			    &KVL_OP(.kind = KVL_OP_PUSH, .key = key, .src = &one, .bytes = 4,
-				    .offset = self->rank * (STRIPED_BYTES - 4)),
-			    1, &request));
-	job_await(self->job, "logged", 1);
-	if (self->rank == 0)
-		CHECK_OK(kvl_abort(self->node, "stalled"));
-	CHECK_FAILS(kvl_wait(self->node, request, -1), self->rank ? -ECONNRESET : -ECANCELED,
-		    "stalled");
-}
-
-TEST(ranges_that_share_no_stripe_get_the_stall_report)
-{
-	struct job *job = job_start(JOB(.workers = 2, .servers = 2, .options = "stall_warning=0.1",
-					.body = push_separate_stripes, .end_status = -ECONNRESET));
-
-	process_await_log(job_process(job, KVL_ROLE_WORKER, 0), "for worker 1 in round 1");
-	process_await_log(job_process(job, KVL_ROLE_WORKER, 1), "for worker 0 in round 1");
-	job_post(job, "logged");
-	job_finish(job);
 }
 
 static void pull_between_rounds(struct process *self)

@@ -73,7 +73,7 @@ TEST(a_record_needs_a_known_type_and_all_its_bytes)
 		bytes[0] = (uint8_t)type;
 		for (size_t size = 0; size <= sizeof(bytes); size++) {
 			bool whole = (type == RECORD_REQUEST && size == sizeof(record.request)) ||
-				     (type == RECORD_CANCEL && size == sizeof(record.cancel)) ||
+				     (type == RECORD_MAIL && size >= sizeof(record.mail)) ||
 				     (type == RECORD_REPLY && size >= sizeof(record.reply));
 
 			assert_int_equal(decode_record(bytes, size, &record), whole ? 0 : -EPROTO);
