@@ -78,7 +78,6 @@ static int end(struct session *session, int status)
 	struct worker *worker = session->worker;
 
 	kvi_worker_lock(worker);
-	worker->restored |= !status && session->barrier.purpose == BARRIER_RESTORE;
 	kvi_ops_thaw(worker);
 	kvi_hub_flush(&worker->hub);
 	kvi_progress_hand_over(worker);

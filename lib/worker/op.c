@@ -127,7 +127,6 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
 	count_users(op, 1);
 	worker->program_ops += !op->args.key->is_mail;
-	op->args.key->has_rule |= op->args.kind == OP_RULE;
 	list_append(&worker->pending, &op->age_node);
 	list_append(&op->args.key->waiting, &op->node);
 	start_waiting_ops(op->args.key);

@@ -28,17 +28,15 @@ static struct piece *add_piece(struct worker *worker, struct op *op, unsigned st
 }
 
 /*
- * A stripe gets even an empty piece if it must count the op: as a round, which lets every stripe
- * see that members disagree; as a step of the updater or towards staleness; or as the first value.
+ * A stripe gets even an empty piece of a write, since it must count it: as a round, which lets
+ * every stripe see that members disagree; as a step of an updater, which any worker may have set;
+ * towards staleness; or as the first value, which a table never waits for.
  */
-static bool goes_everywhere(const struct worker *worker, const struct op *op)
+static bool goes_everywhere(const struct op *op)
 {
-	const struct kvl_key *key = op->args.key;
+	uint32_t kind = op->args.kind;
 
-	return spec_is_round(&key->spec, op->args.kind) ||
-	       spec_initialises(&key->spec, op->args.kind) ||
-	       (op_is_push(op->args.kind) &&
-		(key->spec.staleness || key->has_rule || worker->restored));
+	return spec_is_table(&op->args.key->spec) ? op_is_push(kind) : kind != KVL_OP_PULL;
 }
 
 static bool is_compressed(const struct op *op)
@@ -73,7 +71,7 @@ static int plan_value(struct worker *worker, struct op *op)
 	const struct kvl_op *args = &op->args;
 	struct kvl_key *key = args->key;
 	const struct span range = {args->offset, args->bytes};
-	bool everywhere = key->stripe_count == 1 || goes_everywhere(worker, op);
+	bool everywhere = key->stripe_count == 1 || goes_everywhere(op);
 	size_t first = everywhere ? 0 : range.offset / key->stripe_bytes;
 	size_t end = everywhere ? key->stripe_count
 				: div_up(range.offset + range.bytes, key->stripe_bytes);
@@ -165,7 +163,7 @@ static int plan_rows(struct worker *worker, struct op *op)
 	for (size_t row = 0; row < rows; row++)
 		counts[op->row_stripes[row] = (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
 	for (unsigned i = 0; i < stripes; i++) {
-		if (!counts[i] && (rows || i) && !goes_everywhere(worker, op))
+		if (!counts[i] && (rows || i) && !goes_everywhere(op))
 			continue;
 		pieces[i] = add_piece(worker, op, i, counts[i]);
 		if (!pieces[i])

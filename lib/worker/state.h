@@ -51,7 +51,6 @@ struct kvl_key {
 	struct key_stripe *stripes;
 
 	bool is_mail;    /* no key of the program's: see courier.c */
-	bool has_rule;   /* this worker has set an updater */
 	float *residual; /* of 2-bit compression */
 
 	uint32_t next_round;
@@ -159,7 +158,6 @@ struct worker {
 	struct list pending; /* ops, oldest first */
 	size_t program_ops;  /* those of them that aren't messages */
 	bool frozen;         /* for a checkpoint: none of those may start */
-	bool restored;       /* so any key may have an updater */
 	bool listening;
 	struct rule *known_updaters; /* that every server has, under declare_lock */
 	size_t known_count, known_capacity;
