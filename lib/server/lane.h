@@ -58,7 +58,8 @@ struct stripe {
 
 	bool initialised;
 	uint64_t *pushes; /* by rank, if staleness is bounded */
-	struct list held; /* tasks, until it is initialised or the slowest has caught up */
+	unsigned sets;    /* under way */
+	struct list held; /* tasks, until it has its first value or the slowest has caught up */
 
 	/* On a sync stripe, replies go straight from the value, so a writer runs alone. */
 	struct list queue;

@@ -90,19 +90,30 @@ static bool runs_ahead(const struct lane *lane, const struct stripe *stripe,
 		       stripe->tensor.spec.staleness;
 }
 
+/*
+ * The first stripe decides a set-once, and its winner sends plain sets to the others. A loser waits
+ * on each stripe for the value that beat it, so that its next op finds that whole.
+ */
+static bool awaits_winner(const struct stripe *stripe, const struct task *task)
+{
+	return task->kind == KVL_OP_SET_ONCE &&
+	       (stripe->tensor.written ? stripe->sets > 0 : stripe->tensor.span.offset > 0);
+}
+
 static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task)
 {
 	struct tensor *tensor = &stripe->tensor;
 
 	if ((!stripe->initialised && !spec_initialises(&tensor->spec, task->kind) &&
 	     task->kind != OP_RULE) ||
-	    runs_ahead(lane, stripe, task)) {
+	    runs_ahead(lane, stripe, task) || awaits_winner(stripe, task)) {
 		list_append(&stripe->held, &task->node);
 		return;
 	}
 	if (task->kind == KVL_OP_SET_ONCE && tensor->written)
 		task->part.bytes = task->recipe.inputs = 0;
 	tensor->written |= task->recipe.inputs > 0;
+	stripe->sets += op_is_set(task->kind) && task->recipe.inputs;
 	if (task->takes_turns) {
 		list_append(&stripe->queue, &task->node);
 		advance_queue(lane, stripe);
@@ -200,9 +211,10 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 {
 	struct stripe *stripe = task->stripe;
 
-	bool initialises = !stripe->initialised && task->recipe.inputs;
+	bool wrote = task->recipe.inputs > 0;
 	bool counts = stripe->pushes && op_is_push(task->kind);
 
+	stripe->sets -= op_is_set(task->kind) && wrote;
 	if (counts)
 		stripe->pushes[first_request(task)->peer->rank]++;
 	list_drain(struct request, request, &task->requests, seat.node)
@@ -213,8 +225,8 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 		stripe->readers--;
 	kvi_slab_give(&lane->tasks, task);
 
-	stripe->initialised |= initialises;
-	if (initialises || counts)
+	stripe->initialised |= wrote;
+	if ((wrote || counts) && !list_empty(&stripe->held))
 		retry_held(lane, stripe);
 	advance_queue(lane, stripe);
 }
@@ -226,23 +238,24 @@ static void report_stall(struct lane *lane, const struct stripe *stripe)
 	const struct list *requests = &stripe->round.announcements;
 	size_t others = 0;
 
+	if (!stripe->round.count)
+		requests = &list_first(&stripe->held, struct task, node)->requests;
+
+	const struct request *first = list_first(requests, struct request, seat.node);
+
 	if (stripe->round.count) {
 		report.stall.missing =
 			kvi_round_describe(&stripe->round, &lane->membership, cause, sizeof(cause));
-	} else {
-		requests = &list_first(&stripe->held, struct task, node)->requests;
+	} else if (first->record.kind == KVL_OP_SET_ONCE) {
+		snprintf(cause, sizeof(cause), "for the value that came first");
+	} else if (!stripe->initialised) {
 		snprintf(cause, sizeof(cause), "for its first set (KVL_KEY_NEEDS_INIT)");
-	}
-	if (!stripe->round.count && stripe->initialised) {
-		report.stall.missing = (int)slowest_member(
-			lane, stripe, list_first(requests, struct request, seat.node)->peer->rank);
+	} else {
+		report.stall.missing = (int)slowest_member(lane, stripe, first->peer->rank);
 		snprintf(cause, sizeof(cause),
 			 "for worker %d, which is %u pushes behind (staleness)",
 			 report.stall.missing, stripe->tensor.spec.staleness);
 	}
-
-	const struct request *first = list_first(requests, struct request, seat.node);
-
 	report.stall.waiting = first->peer->rank;
 	snprintf(report.text, sizeof(report.text), "a %s of key \"%s\" has waited %g s %s",
 		 kvi_op_name(first->record.kind), stripe->tensor.spec.name,

@@ -170,10 +170,7 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 	list_for_each(struct piece, other, &op->pieces, op_node) {
 		if (other->state != PIECE_NEW) /* only a set-once has pieces that wait */
 			break;
-		if (op->contributors)
-			kvi_piece_start(other);
-		else
-			free_piece(worker, other);
+		kvi_piece_start(other);
 	}
 	if (!list_empty(&op->pieces))
 		return;

@@ -25,10 +25,11 @@ static bool send_request(struct piece *piece)
 	const struct kvl_op *args = &piece->op->args;
 	size_t payload = piece->is_inline && piece->src ? piece->sizes.src : 0;
 	uint32_t flags = op_flags(piece->op);
+	bool has_won = args->kind == KVL_OP_SET_ONCE && piece->op->contributors;
 	struct handle src, dst;
 	struct request_record record = {
 		.type = RECORD_REQUEST,
-		.kind = (uint8_t)args->kind,
+		.kind = (uint8_t)(has_won ? KVL_OP_SET : args->kind),
 		.src_access = offer(piece, false, &src),
 		.dst_access = offer(piece, true, &dst),
 		.key = args->key->id,
