@@ -1,4 +1,5 @@
 #include "flags.h"
+#include "rows.h"
 #include "sum.h"
 #include "transfer.h"
 
@@ -7,6 +8,7 @@ static const char usage[] = "Usage: kvlane-bench BENCHMARK [FLAG]...\n"
 			    "  pushpull  workers push values and get their sum back\n"
 			    "  push      workers only push\n"
 			    "  pull      workers only pull\n"
+			    "  rows      workers push and pull random rows of a table\n"
 			    "  sum       the summing kernels alone, on one thread\n"
 			    "\n"
 			    "Examples:\n"
@@ -17,11 +19,8 @@ static const char usage[] = "Usage: kvlane-bench BENCHMARK [FLAG]...\n"
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer},
-		{"push", bench_transfer},
-		{"pull", bench_transfer},
-		{"sum", bench_sum},
-		{0},
+		{"pushpull", bench_transfer}, {"push", bench_transfer}, {"pull", bench_transfer},
+		{"rows", bench_rows},         {"sum", bench_sum},       {0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

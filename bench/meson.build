@@ -3,7 +3,8 @@ bench_dependencies = [launcher_dep, dependency('jansson'), dependency('dl')]
 bench_exe = executable(
   'kvlane-bench',
   files('main.c', 'stats.c'),
-  files('pattern.c', 'team.c', 'transfer.c', 'workload.c'),
+  files('entry.c', 'pattern.c', 'team.c', 'transfer.c', 'workload.c'),
+  files('rows.c', 'rows_workload.c'),
   files('sum.c', 'sum_workload.c'),
   dependencies: bench_dependencies,
   install: true,

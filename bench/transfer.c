@@ -6,13 +6,10 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/options.h"
+#include "entry.h"
 #include "flags.h"
-#include "job.h"
-#include "serve.h"
 #include "stats.h"
 #include "workload.h"
-
-#define PROGRAM "kvlane-bench"
 
 /* How long the timed rounds of one size take, unless --rounds says how many. */
 #define SWEEP_BUDGET (200 * MILLISECOND)
@@ -24,7 +21,7 @@
 
 #define MAX_BYTES (1024 * GiB)
 
-enum { DEFAULT_WORKERS = 2, DEFAULT_SERVERS = 1, MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000 };
+enum { MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench pushpull|push|pull [FLAG]...\n"
@@ -176,8 +173,9 @@ static bool sweep_can_reach(const struct benchmark *bench, const struct team *te
 	return false;
 }
 
-static int run_sizes(const struct benchmark *bench, struct team *team, bool *verified)
+static int run_sizes(const void *context, struct team *team, bool *verified)
 {
+	const struct benchmark *bench = context;
 	struct workload_spec spec = bench->spec;
 	bool sweep = !spec.size;
 
@@ -202,85 +200,15 @@ static int run_sizes(const struct benchmark *bench, struct team *team, bool *ver
 	}
 }
 
-static int work_and_close(const struct benchmark *bench, kvl_node *node)
-{
-	struct failure failure = {0};
-	struct team team;
-	bool verified = true;
-	int status = team_join(&team, node);
-
-	if (!status)
-		status = run_sizes(bench, &team, &verified);
-	if (status) {
-		kvi_failure_set(&failure, status, "%s", kvl_error());
-		kvl_abort(node, failure.message);
-	}
-	team_leave(&team);
-	if (!verified)
-		kvi_failure_set(&failure, -EIO, "some of the data was wrong");
-	return close_and_report(node, &failure, PROGRAM);
-}
-
-static int join_job(const struct benchmark *bench)
-{
-	kvl_node *node;
-
-	if (kvl_open(&node, NULL))
-		return runtime_error(PROGRAM);
-	return kvl_node_role(node) == KVL_ROLE_WORKER ? work_and_close(bench, node)
-						      : serve_and_close(node, PROGRAM);
-}
-
-/* Every process of the job is this command again, and finds itself inside one. */
-static int start_job(const struct benchmark *bench, int argc, char **argv)
-{
-	char self[PATH_MAX];
-	char **command = calloc(argc + 2, sizeof(*command));
-	struct plan plan = {
-		.program = PROGRAM,
-		.workers = bench->workers < 0 ? DEFAULT_WORKERS : bench->workers,
-		.servers = bench->servers < 0 ? DEFAULT_SERVERS : bench->servers,
-		.command = command,
-		.all_roles = true,
-		.bare_stdout = true,
-	};
-
-	if (command ? find_self(self) : kvi_fail_memory("the command line")) {
-		free(command);
-		return runtime_error(PROGRAM);
-	}
-	command[0] = self;
-	memcpy(command + 1, argv, argc * sizeof(*argv));
-	int status = launch(&plan);
-	free(command);
-	return status;
-}
-
-static int check_count(const char *flag, int given, int actual)
-{
-	if (given >= 0 && given != actual)
-		return kvi_fail(-EINVAL, "%s is %d, but this is inside a job that has %d", flag,
-				given, actual);
-	return 0;
-}
-
 int bench_transfer(int argc, char **argv)
 {
 	struct benchmark bench;
-	struct options options;
 	char program[32];
 	int status = read_flags(&bench, argc, argv);
+	const struct bench_job job = {bench.workers, bench.servers, run_sizes, &bench};
 
-	snprintf(program, sizeof(program), PROGRAM " %s", argv[0]);
+	snprintf(program, sizeof(program), "kvlane-bench %s", argv[0]);
 	if (bench.help)
 		return flags_help(usage, NULL);
-	/* Any warnings are left to kvl_open. */
-	if (status || kvi_options_load(&options, (const char *[]){"log=off", NULL}))
-		return usage_error(program);
-	if (options.alone)
-		return start_job(&bench, argc, argv);
-	if (check_count("-n", bench.workers, options.workers) ||
-	    check_count("-s", bench.servers, options.servers))
-		return usage_error(program);
-	return join_job(&bench);
+	return status ? usage_error(program) : bench_enter_job(&job, program, argc, argv);
 }
