@@ -21,7 +21,7 @@ int kvi_pool_open(struct lane *lane)
 	pool->unpacked = malloc(SUM_MAX_INPUTS * MAX_SLOT_BYTES);
 	lane->bench =
 		(struct workbench){lane->config.kernels, malloc(SUM_CARRY_FACTOR * MAX_ROW_BYTES),
-				   malloc(3 * MAX_ROW_BYTES)};
+				   malloc(2 * MAX_ROW_BYTES)};
 	if (!pool->free || !pool->unpacked || !lane->bench.carry || !lane->bench.sum)
 		return kvi_fail_memory("the staging pool");
 

@@ -92,6 +92,21 @@ void kvi_tensor_prepare_step(const struct tensor *tensor, uint64_t number, struc
 		kvi_update_prepare(&tensor->rule, number, &step->update);
 }
 
+/* A 16-bit sum's carry is an array of f32, which nothing has rounded. */
+static void finish_in_f32(const struct sum_kernels *kernels, struct sum_pass *pass, char *result)
+{
+	if (!pass->resume)
+		pass->carry = result;
+	kvi_sum_run(kernels, pass);
+	kvi_sum_run(kernels, &(struct sum_pass){.dtype = KVL_F32,
+						.count = pass->count,
+						.inputs = {pass->carry},
+						.input_count = 1,
+						.divisor = pass->divisor,
+						.outputs = {result},
+						.output_count = 1});
+}
+
 /* Leaves a pass that copies the new value. */
 static void run_custom(const struct tensor *tensor, const struct workbench *bench,
 		       const struct step *step, uint64_t unit, uint64_t position,
@@ -100,25 +115,25 @@ static void run_custom(const struct tensor *tensor, const struct workbench *benc
 	const struct kvl_updater settings = kvi_rule_public(&tensor->rule);
 	char *value = tensor_unit(tensor, PLANE_VALUE, unit);
 	char *master = tensor_unit(tensor, PLANE_MASTER, unit);
-	char *wide_sum = bench->sum + MAX_ROW_BYTES;
 	const struct kvl_update_call call = {
 		.key = tensor->spec.name,
 		.updater = &settings,
 		.step = step->number,
 		.position = position,
 		.count = pass->count,
-		.sum = master ? wide_sum : bench->sum,
+		.sum = bench->sum,
 		.value = master ? master : value,
 		.state = {tensor_unit(tensor, PLANE_STATE0, unit),
 			  tensor_unit(tensor, PLANE_STATE1, unit)},
 		.dtype = master ? KVL_F32 : pass->dtype,
 	};
 
-	pass->outputs[pass->output_count++] = bench->sum;
-	kvi_sum_run(bench->kernels, pass);
-	if (master)
-		kvi_sum_convert(bench->kernels, wide_sum, KVL_F32, bench->sum, pass->dtype,
-				pass->count);
+	if (master) {
+		finish_in_f32(bench->kernels, pass, bench->sum);
+	} else {
+		pass->outputs[pass->output_count++] = bench->sum;
+		kvi_sum_run(bench->kernels, pass);
+	}
 	tensor->custom->update(tensor->custom->context, &call);
 	if (master)
 		kvi_sum_convert(bench->kernels, value, pass->dtype, master, KVL_F32, pass->count);

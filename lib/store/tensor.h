@@ -91,7 +91,7 @@ size_t kvi_recipe_reach(const struct recipe *recipe, size_t room);
 struct workbench {
 	const struct sum_kernels *kernels;
 	char *carry; /* SUM_CARRY_FACTOR times that */
-	char *sum;   /* 3 times that */
+	char *sum;   /* twice that */
 };
 
 /* One push's use of the updater. */
