@@ -7,12 +7,15 @@ tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
 guest_runner = find_program('../soft-roce/run')
 
 subdir('harness')
+subdir('checkpoint')
 subdir('conformance')
 subdir('faults')
 subdir('project')
+subdir('store')
 subdir('sum')
 subdir('tools')
 subdir('unit')
+subdir('examples')
 
 test(
   'soft-roce',

@@ -1,0 +1,96 @@
+/*
+ * fixtures/v1 is a checkpoint that two servers of kvlane 0.1.0 wrote, after the steps of `retrace`.
+ * Every later version must load it, so it is never written again: if this test fails, the reader is
+ * wrong, or the numbers that mirror.c draws have changed.
+ */
+#include "store.h"
+
+enum { SAVED_STEPS = 3, TABLE_ROWS = 12 };
+
+static const struct saved_key {
+	const struct kvl_key_spec *spec;
+	const struct kvl_updater *updater;
+} saved_keys[] = {
+	{KVL_KEY(.name = "sgd", .count = 5, .flags = KVL_KEY_NEEDS_INIT),
+	 KVL_UPDATER(.learning_rate = 0.125, .momentum = 0.5, .weight_decay = 0.25, .rescale = 2,
+		     .clip = 1.5)},
+	{KVL_KEY(.name = "layer:0/\"adam\" é", .count = 7, .dtype = KVL_F64),
+	 KVL_UPDATER(.kind = KVL_UPDATE_ADAM, .learning_rate = 0.1, .beta1 = 0.8, .epsilon = 0.01)},
+	{KVL_KEY(.name = "adamw", .count = 6, .dtype = KVL_BF16, .flags = KVL_KEY_MASTER_COPY),
+	 KVL_UPDATER(.kind = KVL_UPDATE_ADAMW, .learning_rate = 0.25, .weight_decay = 0.1)},
+	{KVL_KEY(.name = "adagrad", .count = 3, .dtype = KVL_F16, .mode = KVL_MODE_ASYNC),
+	 KVL_UPDATER(.kind = KVL_UPDATE_ADAGRAD, .flags = KVL_UPDATER_PYTORCH,
+		     .learning_rate = 0.5)},
+	{KVL_KEY(.name = "custom", .count = 4),
+	 KVL_UPDATER(.kind = KVL_UPDATE_CUSTOM, .name = DRIFT, .learning_rate = 0.25)},
+	{KVL_KEY(.name = "sums", .count = 2), KVL_UPDATER(.kind = KVL_UPDATE_ADD)},
+	{KVL_KEY(.name = "table", .count = 3, .flags = KVL_KEY_TABLE, .init_range = 0.5,
+		 .seed = UINT64_MAX - 1),
+	 KVL_UPDATER(.kind = KVL_UPDATE_ADAM, .flags = KVL_UPDATER_PYTORCH, .learning_rate = 0.1)},
+	{KVL_KEY(.name = "master table", .count = 2, .dtype = KVL_F16,
+		 .flags = KVL_KEY_TABLE | KVL_KEY_MASTER_COPY),
+	 KVL_UPDATER(.flags = KVL_UPDATER_PYTORCH, .learning_rate = 0.1, .momentum = 0.9)},
+};
+
+static const char saved_blob[] = "epoch 3\0\xff";
+static const unsigned char saved_integers[16] = {1, 2, 3, 4, 5, 6, 7, 0x88, 9, [15] = 0xff};
+
+static struct mirror retrace(kvl_node *node, const struct saved_key *saved)
+{
+	bool is_table = saved->spec->flags & KVL_KEY_TABLE;
+	struct mirror mirror = mirror_open(node, saved->spec, is_table ? TABLE_ROWS : 0);
+
+	mirror.offline = true;
+	mirror_set(&mirror, CHANGE(.seed = 100, .units = is_table));
+	mirror_set_updater(&mirror, saved->updater);
+	for (uint64_t step = 0; step < SAVED_STEPS; step++)
+		mirror_push(&mirror, CHANGE(.seed = step, .units = is_table ? 4 : 0));
+	mirror.offline = false;
+	return mirror;
+}
+
+static kvl_key *declare_integers(kvl_node *node, uint32_t dtype)
+{
+	return declare(node, KVL_KEY(.name = dtype_name(dtype), .dtype = dtype,
+				     .count = sizeof(saved_integers) / dtype_size(dtype)));
+}
+
+static void resume_from_version_1(struct process *self)
+{
+	kvl_node *node = self->node;
+	struct mirror mirrors[ARRAY_SIZE(saved_keys)];
+	kvl_key *empty = declare(node, INT_KEY("empty table", 8, .flags = KVL_KEY_TABLE));
+	int32_t row[2] = {1, 1};
+	char data[64];
+	size_t bytes = sizeof(data);
+
+	for (size_t i = 0; i < ARRAY_SIZE(saved_keys); i++)
+		mirrors[i] = retrace(node, &saved_keys[i]);
+	for (uint32_t dtype = KVL_I32; dtype <= KVL_U8; dtype++)
+		declare_integers(node, dtype);
+
+	CHECK_OK(kvl_restore(node, FIXTURES "/v1", data, &bytes));
+	CHECK_EQ(bytes, sizeof(saved_blob));
+	check_bytes(__FILE__, __LINE__, "the blob", data, saved_blob, bytes);
+	for (uint32_t dtype = KVL_I32; dtype <= KVL_U8; dtype++) {
+		CHECK_OK(kvl_pull(declare_integers(node, dtype), data, sizeof(saved_integers),
+				  NULL));
+		check_bytes(__FILE__, __LINE__, dtype_name(dtype), data, saved_integers,
+			    sizeof(saved_integers));
+	}
+	CHECK_OK(kvl_pull_row_range(empty, 0, 1, row, sizeof(row), NULL));
+	CHECK_INTS(row, sizeof(row), 0);
+	for (size_t i = 0; i < ARRAY_SIZE(saved_keys); i++) {
+		mirror_check(&mirrors[i]);
+		for (uint64_t step = SAVED_STEPS; step < SAVED_STEPS + 2; step++)
+			mirror_push(&mirrors[i], CHANGE(.seed = step));
+		mirror_close(&mirrors[i]);
+	}
+}
+
+TEST_ON(ON_HOST, a_checkpoint_of_format_1_loads_and_training_goes_on)
+{
+	for (int servers = 1; servers <= 3; servers++)
+		run_with_drift(
+			JOB(.workers = 2, .servers = servers, .body = resume_from_version_1));
+}

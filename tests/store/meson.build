@@ -1,0 +1,37 @@
+store = executable(
+  'store',
+  files(
+    '../sum/optimizers.c',
+    'barriers.c',
+    'checkpoints.c',
+    'compression.c',
+    'custom.c',
+    'damage.c',
+    'fixture.c',
+    'jobs.c',
+    'messages.c',
+    'mirror.c',
+    'random.c',
+    'replies.c',
+    'set_once.c',
+    'staleness.c',
+    'tables.c',
+    'updaters.c',
+  ),
+  c_args: '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures'),
+  dependencies: conformance_dep,
+)
+
+foreach link : ['shm', 'tcp']
+  test('store-' + link, store, args: link, protocol: 'tap', timeout: 900)
+endforeach
+
+test(
+  'store-rdma',
+  guest_runner,
+  args: ['--timeout', '1500', store, 'rdma'],
+  protocol: 'tap',
+  suite: 'rdma',
+  is_parallel: false,
+  timeout: 1800,
+)
