@@ -368,7 +368,8 @@ struct kvl_update_call {
 };
 
 /*
- * On a node that runs a server, before kvl_serve. `states` is 0, 1 or 2 numbers to keep for each
+ * On each server before kvl_serve, or on each worker of a joint job.
+ * `states` is 0, 1 or 2 numbers to keep for each
  * element; they start at zero and are in checkpoints. The function runs on the lanes' threads, on
  * several at once, and must not block or call this library. -EEXIST if the name is taken.
  */

@@ -78,7 +78,7 @@ int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 
 	if (status)
 		return status;
-	if (!node->server)
+	if (!node->server && (!node->worker || node->options.servers))
 		return kvi_fail(-EPERM, "%s: %s runs no server", __func__, node->logger.name);
 	if (!name || !kvi_text_is_name(name, sizeof(updater.name)))
 		return kvi_fail(-EINVAL, "%s: the name must have 1 to %d bytes of printable UTF-8",
@@ -89,7 +89,8 @@ int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 	if (!update)
 		return check_given(NULL, "update", __func__);
 	kvi_text_copy(updater.name, sizeof(updater.name), name);
-	return kvi_server_register(node->server, &updater);
+	/* In a joint job every worker runs one program, and can't know whether it has a server. */
+	return node->server ? kvi_server_register(node->server, &updater) : 0;
 }
 
 int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
