@@ -52,6 +52,7 @@ lib_sources = files(
   'cluster/directory.c',
   'cluster/identity.c',
   'cluster/join.c',
+  'cluster/listen.c',
   'cluster/member.c',
   'cluster/relay.c',
   'cluster/rendezvous.c',

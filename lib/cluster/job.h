@@ -3,6 +3,7 @@
  * under `lock`.
  *
  *   scheduler.c  the thread, connections, liveness and the job's end
+ *   listen.c     its address
  *   assembly.c   joining, ranks and addresses
  *   barrier.c    barriers, and reports of who waits for whom
  *   directory.c  keys and where their stripes are
@@ -110,6 +111,8 @@ void kvi_client_send(struct scheduler *job, struct client *client,
 		     const struct control_message *message);
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 void kvi_job_started(struct scheduler *job);
+/* Writes the address into `options`, and into the rendezvous file if there is one. */
+int kvi_job_listen(struct scheduler *job, struct options *options);
 
 /* Handlers of messages return false if a message has no place now, or from that client. */
 

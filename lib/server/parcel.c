@@ -21,7 +21,8 @@ void kvi_peer_send_mail(struct peer *peer)
 {
 	while (!peer->link && !list_empty(&peer->mail))
 		segment_sent(peer);
-	while (!list_empty(&peer->mail) && !peer->mail_announced && list_empty(&peer->replies)) {
+	while (peer->link && !list_empty(&peer->mail) && !peer->mail_announced &&
+	       list_empty(&peer->replies)) {
 		const struct segment *segment = first_segment(peer);
 		const struct mail_record record = {.type = RECORD_MAIL, .bytes = segment->bytes};
 		size_t payload = segment->bytes <= peer->link->inline_max ? segment->bytes : 0;

@@ -233,7 +233,7 @@ static int admit_request(struct peer *peer, const struct record *record,
 		kvi_lane_exhausted(lane);
 		return 0;
 	}
-	if (record->payload_bytes)
+	if (request->input && record->payload_bytes)
 		memcpy(request->input, record->payload, record->payload_bytes);
 	peer->inline_used += request->charge;
 	peer->bulk_requests += !request->charge;

@@ -238,7 +238,7 @@ void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes)
 
 void kvi_task_start(struct lane *lane, struct task *task)
 {
-	bool is_op = task->errand == ERRAND_OP;
+	bool is_op = task->stripe; /* an errand has none */
 
 	if (lane->exhausted)
 		return;

@@ -2,12 +2,14 @@
 #include "unit.h"
 
 #include "wire/control.h"
+#include "wire/letter.h"
 #include "wire/record.h"
 
 #define SPEC(elements)                                                                             \
 	{                                                                                          \
 		.count = (elements), .dtype = KVL_F32, .mode = KVL_MODE_SYNC,                      \
-		.reduce = KVL_REDUCE_SUM, .update = KVL_UPDATE_ASSIGN, .name = "key"               \
+		.reduce = KVL_REDUCE_SUM, .update = KVL_UPDATE_ASSIGN,                             \
+		.compression = KVL_COMPRESS_NONE, .name = "key"                                    \
 	}
 
 /* Both decode from an allocation of the exact size, so that ASan sees a read past the end. */
@@ -81,6 +83,29 @@ TEST(a_record_needs_a_known_type_and_all_its_bytes)
 	}
 }
 
+TEST(a_letter_must_account_for_every_byte_of_its_segment)
+{
+	static const char large[100] = "left out";
+	const struct kvl_part sent[] = {{"abc", 3}, {NULL, 0}, {large, sizeof(large)}, {"z", 1}};
+	struct letter letter = {.type = LETTER_REQUEST, .part_count = ARRAY_SIZE(sent)};
+	struct kvl_part parts[ARRAY_SIZE(sent)];
+	size_t bytes;
+	char *head = kvi_letter_encode(&letter, sent, sizeof(large), &bytes);
+
+	for (size_t part = 0; part < bytes; part++)
+		assert_int_equal(kvi_letter_decode(head, part, &letter), -EPROTO);
+	assert_int_equal(kvi_letter_decode(head, bytes, &letter), 0);
+	kvi_letter_parts(head, letter.part_count, parts);
+	assert_memory_equal(parts[0].data, "abc", 3);
+	assert_null(parts[2].data);
+	assert_int_equal(parts[2].bytes, sizeof(large));
+	assert_memory_equal(parts[3].data, "z", 1);
+
+	memset(head + sizeof(letter), 0x7f, sizeof(uint64_t));
+	assert_int_equal(kvi_letter_decode(head, bytes, &letter), -EPROTO);
+	free(head);
+}
+
 TEST(a_control_message_waits_for_its_last_byte)
 {
 	const struct control_message sent = {CONTROL_CREATE, .create = {5, 1, {8, 32}, SPEC(10)},
@@ -131,6 +156,9 @@ TEST(impossible_control_fields_are_refused)
 		{CONTROL_PLACED, .placed.stripe_count = MAX_STRIPES + 1},
 		{CONTROL_SUSPECT, .suspect.role = 0},
 		{CONTROL_FAIL, .status = 0},
+		{CONTROL_BARRIER, .barrier.roles = 0},
+		{CONTROL_BARRIER, .barrier = {KVL_WORKERS, BARRIER_RESTORE + 1}},
+		{CONTROL_RELAY, .relay = {KVL_ROLE_WORKER, 0}},
 	};
 	struct control_message received;
 	char wire[CONTROL_MAX_BYTES];
@@ -167,7 +195,7 @@ TEST(random_control_bytes_give_an_error_or_printable_text)
 	for (int trial = 0; trial < 5000; trial++) {
 		const struct control_header header = {
 			random_below(&seed, CONTROL_TYPE_COUNT),
-			random_below(&seed, sizeof(wire) - sizeof(header)), -EIO};
+			random_below(&seed, sizeof(struct control_placed) + REASON_MAX), -EIO};
 		size_t bytes = sizeof(header) + header.bytes;
 
 		for (size_t i = 0; i < bytes; i++)
@@ -206,6 +234,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_requests_buffers_must_suit_its_kind),
 		cmocka_unit_test(a_record_needs_a_known_type_and_all_its_bytes),
+		cmocka_unit_test(a_letter_must_account_for_every_byte_of_its_segment),
 		cmocka_unit_test(a_control_message_waits_for_its_last_byte),
 		cmocka_unit_test(a_bad_control_header_is_refused_before_its_body_comes),
 		cmocka_unit_test(impossible_control_fields_are_refused),
