@@ -98,6 +98,11 @@ static int host_scheduler_if_ours(kvl_node *node)
 
 	int status = kvi_scheduler_open(options, &node->scheduler);
 
+	/* Two that begin to listen in the same instant can both be refused. */
+	if (options->rank < 0 && status == -EADDRINUSE) {
+		usleep(randombytes_uniform(2000));
+		status = kvi_scheduler_open(options, &node->scheduler);
+	}
 	if (options->rank < 0 &&
 	    (status == -EADDRINUSE || status == -EADDRNOTAVAIL || status == -EHOSTUNREACH)) {
 		kvi_log(&node->logger, LOG_INFO, "looks for a scheduler, since %s", kvl_error());

@@ -157,8 +157,9 @@ TEST(impossible_control_fields_are_refused)
 		{CONTROL_SUSPECT, .suspect.role = 0},
 		{CONTROL_FAIL, .status = 0},
 		{CONTROL_BARRIER, .barrier.roles = 0},
-		{CONTROL_BARRIER, .barrier = {KVL_WORKERS, BARRIER_RESTORE + 1}},
-		{CONTROL_RELAY, .relay = {KVL_ROLE_WORKER, 0}},
+		{CONTROL_BARRIER,
+		 .barrier = {.roles = KVL_WORKERS, .purpose = BARRIER_RESTORE + 1}},
+		{CONTROL_RELAY, .relay.from_role = KVL_ROLE_WORKER},
 	};
 	struct control_message received;
 	char wire[CONTROL_MAX_BYTES];
