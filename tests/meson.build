@@ -4,6 +4,7 @@ if not cmocka_dep.found()
 endif
 
 tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
+# Tests in a guest are the longest, so they have a priority that starts them first.
 guest_runner = find_program('../soft-roce/run')
 
 subdir('harness')
@@ -22,6 +23,6 @@ test(
   find_program('soft-roce.sh'),
   protocol: 'tap',
   suite: 'rdma',
-  is_parallel: false,
+  priority: 1,
   timeout: 900,
 )

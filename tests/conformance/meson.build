@@ -46,6 +46,6 @@ test(
   args: ['--timeout', '1500', conformance, 'rdma'],
   protocol: 'tap',
   suite: 'rdma',
-  is_parallel: false,
+  priority: 1,
   timeout: 1800,
 )

@@ -38,6 +38,6 @@ test(
   args: [files('mnist-rdma.sh'), mnist_programs],
   protocol: 'tap',
   suite: 'rdma',
-  is_parallel: false,
+  priority: 1,
   timeout: 900,
 )

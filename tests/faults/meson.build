@@ -43,7 +43,7 @@ foreach name, command : {
     # The lines of several guests have prefixes, and so are not TAP.
     protocol: command.contains('--guests') ? 'exitcode' : 'tap',
     suite: 'rdma',
-    is_parallel: false,
+    priority: 1,
     timeout: 1500,
   )
 endforeach

@@ -32,6 +32,6 @@ test(
   args: ['--timeout', '1500', store, 'rdma'],
   protocol: 'tap',
   suite: 'rdma',
-  is_parallel: false,
+  priority: 1,
   timeout: 1800,
 )
