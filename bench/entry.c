@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/options.h"
 #include "flags.h"
-#include "job.h"
+#include "run/job.h"
 #include "serve.h"
 
 #define PROGRAM "kvlane-bench"

@@ -1,0 +1,12 @@
+lib_sources += files(
+  'assembly.c',
+  'barrier.c',
+  'directory.c',
+  'identity.c',
+  'join.c',
+  'listen.c',
+  'member.c',
+  'relay.c',
+  'rendezvous.c',
+  'scheduler.c',
+)

@@ -1,0 +1,13 @@
+lib_sources += files(
+  'hub.c',
+  'link.c',
+  'ring.c',
+  'setup.c',
+  'stream.c',
+  'rdma/connect.c',
+  'rdma/devices.c',
+  'rdma/domain.c',
+  'rdma/queue.c',
+  'shm/shm.c',
+  'tcp/tcp.c',
+)

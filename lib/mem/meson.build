@@ -1,0 +1,1 @@
+lib_sources += files('arena.c', 'placement.c', 'region.c')

@@ -1,0 +1,1 @@
+lib_sources += files('incoming.c', 'mail.c', 'outgoing.c', 'relay.c')

@@ -1,0 +1,11 @@
+lib_sources += files(
+  'chunk.c',
+  'lane.c',
+  'parcel.c',
+  'peer.c',
+  'pool.c',
+  'server.c',
+  'service.c',
+  'stripe.c',
+  'task.c',
+)

@@ -1,0 +1,1 @@
+lib_sources += files('control.c', 'letter.c', 'record.c', 'spec.c')
