@@ -30,6 +30,21 @@ private_include = include_directories('include', 'lib')
 
 subdir('lib')
 subdir('tools')
-subdir('bench')
-subdir('examples')
-subdir('tests')
+meson.override_find_program('kvlane', kvlane_exe)
+
+with_bench = get_option('bench').disable_auto_if(meson.is_subproject()).allowed()
+with_examples = get_option('examples').disable_auto_if(meson.is_subproject()).allowed()
+with_tests = get_option('tests').disable_auto_if(meson.is_subproject()).require(
+  with_bench and with_examples,
+  error_message: 'the tests run the benchmarks and the examples',
+).allowed()
+
+if with_bench
+  subdir('bench')
+endif
+if with_examples
+  subdir('examples')
+endif
+if with_tests
+  subdir('tests')
+endif
