@@ -17,6 +17,7 @@ subdir('sum')
 subdir('tools')
 subdir('unit')
 subdir('examples')
+subdir('python')
 
 test(
   'soft-roce',

@@ -1,0 +1,46 @@
+"""kvlane moves and sums tensors between training processes.
+
+    with kvlane.Node() as node:                    # the environment describes the job
+        key = node.declare("gradient", 1000)
+        gradient = node.zeros(1000)                # any array works; this is the fastest
+        key.pushpull(gradient)                     # now the sum over all the workers
+
+docs/python.md is the manual.
+"""
+
+try:
+    from . import _core
+except ImportError as error:
+    if "cannot open shared object file" not in str(error):
+        raise
+    raise ImportError(
+        f"kvlane needs a system library that is missing ({error}). On Debian and Ubuntu, install "
+        "libibverbs1 librdmacm1 ibverbs-providers libhwloc15 libsodium23 libjansson4"
+    ) from None
+
+from ._arrays import Array, DType, Ids, Shape
+from ._errors import CheckpointError, Error, JobError, NoCheckpointError, UsageError
+from ._future import Future
+from ._keys import Key, Op, Table
+from ._node import Node
+from ._updater import Updater
+
+__all__ = [
+    "Array",
+    "CheckpointError",
+    "DType",
+    "Error",
+    "Future",
+    "Ids",
+    "JobError",
+    "Key",
+    "NoCheckpointError",
+    "Node",
+    "Op",
+    "Shape",
+    "Table",
+    "Updater",
+    "UsageError",
+]
+
+__version__: str = _core.version()

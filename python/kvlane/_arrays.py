@@ -1,0 +1,62 @@
+"""Element types, shapes and row ids, as callers may give them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Union
+
+import numpy as np
+
+from . import _core
+from ._errors import UsageError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+#: A C-contiguous array in host memory, with the buffer protocol or DLPack. It is never copied.
+Array = Any
+#: "float32", "float64", "float16", "bfloat16", "int32", "int64", "int8" or "uint8", or the same
+#: type of NumPy, PyTorch or TensorFlow.
+DType = Any
+#: Row ids: an array of integers of any shape, a sequence of integers, or a range.
+Ids = Any
+Shape = Union[int, Sequence[int]]
+
+
+def dtype_name(dtype: DType) -> str:
+    if isinstance(dtype, type):
+        dtype = np.dtype(dtype)
+    name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    if name not in _core.DTYPES:
+        raise UsageError(f"dtype is {dtype!r}, but must be one of: {', '.join(_core.DTYPES)}")
+    return name
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so its bits travel as uint16."""
+    return np.dtype("uint16" if name == "bfloat16" else name)
+
+
+def as_shape(shape: Shape) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore
+    if any(size < 0 for size in sizes):
+        raise UsageError(f"the shape {sizes} has a negative size")
+    return sizes
+
+
+def as_ids(ids: Ids) -> NDArray[Any]:
+    """An array of 64-bit ids. A negative id stands for the unsigned one with the same bits."""
+    if isinstance(ids, (list, tuple, range)):
+        # NumPy would make floats of a list with ids on both sides of 2**63.
+        listed = [operator.index(each) for each in ids]
+        if listed and not -(2**63) <= min(listed) <= max(listed) < 2**64:
+            raise UsageError("an id doesn't fit in 64 bits")
+        return np.array([each % 2**64 for each in listed], np.uint64)
+    if not isinstance(ids, np.ndarray):
+        _core.check_on_host(ids, "ids")
+        ids = np.asarray(ids)
+    if ids.dtype.kind not in "iu":
+        raise UsageError(f"ids has elements of {ids.dtype}, but needs integers")
+    array: NDArray[Any] = ids.astype(ids.dtype.kind + "8", order="C", copy=False)
+    return array

@@ -1,0 +1,51 @@
+"""The exceptions, and which of the C library's errors becomes which."""
+
+from __future__ import annotations
+
+import errno as codes
+from collections.abc import Mapping
+
+
+class Error(Exception):
+    """The base of kvlane's exceptions. `errno` is the C library's code, such as errno.ENOMEM."""
+
+    def __init__(self, message: str, errno: int = codes.EINVAL) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+class UsageError(Error, ValueError):
+    """A bad argument or setting, a call at the wrong time, or workers that disagree.
+
+    Nothing has changed, and the job goes on.
+    """
+
+
+class JobError(Error):
+    """The job has failed or never assembled: a node died, aborted or fell silent."""
+
+
+class CheckpointError(Error):
+    """A checkpoint couldn't be written or read."""
+
+
+class NoCheckpointError(CheckpointError):
+    """The folder holds no checkpoint."""
+
+
+_CLASSES: dict[int, type[Error]] = {
+    **dict.fromkeys((codes.EINVAL, codes.EBUSY, codes.EPERM, codes.EEXIST), UsageError),
+    **dict.fromkeys((codes.ECONNRESET, codes.ETIMEDOUT, codes.ECANCELED), JobError),
+}
+
+
+def from_errno(errno: int, message: str) -> Error:
+    """The extension makes every exception of its own with this."""
+    return _CLASSES.get(errno, Error)(message, errno)
+
+
+def choose(what: str, word: str, choices: Mapping[str, int]) -> int:
+    """The C constant for a keyword."""
+    if word not in choices:
+        raise UsageError(f"{what} is {word!r}, but must be one of: {', '.join(choices)}")
+    return choices[word]

@@ -1,0 +1,119 @@
+"""Futures, and the thread that runs their callbacks."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from . import _core
+from ._errors import Error
+
+
+class Future:
+    """The result of operations that were started. Any thread may use it.
+
+    Their arrays are kvlane's until it is done. It may be dropped: the operations go on and their
+    arrays stay alive, and `Node.close` raises a failure that nobody has looked at.
+    """
+
+    __slots__ = ("_callbacks", "_request")
+
+    def __init__(self, request: _core.Request, callbacks: CallbackThread) -> None:
+        self._request = request
+        self._callbacks = callbacks
+
+    def done(self) -> bool:
+        """Whether every operation has ended, well or not. It never waits."""
+        return self._request.wait(0.0)
+
+    def result(self, timeout: float | None = None) -> int:
+        """Waits, and gives the number of workers that contributed a value; 0 for a pull.
+
+        For a batch that is the largest of `contributors`, and the first failure is raised.
+        TimeoutError after `timeout` seconds, and Ctrl-C, leave the operations pending.
+        """
+        self._wait(timeout)
+        return self._request.result()
+
+    def exception(self, timeout: float | None = None) -> Error | None:
+        """Waits like `result`, and gives the failure instead of raising it."""
+        try:
+            self.result(timeout)
+        except Error as error:
+            return error
+        return None
+
+    @property
+    def contributors(self) -> tuple[int, ...]:
+        """Waits like `result`, and gives the number of contributors to each operation."""
+        self.result()
+        return self._request.contributors()
+
+    def add_done_callback(self, callback: Callable[[Future], object]) -> None:
+        """Has `callback(future)` called once this is done: at once, if it is known to be already.
+
+        Otherwise it runs on the node's one callback thread, with nobody having to wait for the
+        future. It may start operations and wait for them. What it raises is logged.
+        """
+        self._callbacks.add(self._request, partial(_call_logged, callback, self))
+
+    def _wait(self, timeout: float | None) -> None:
+        if not self._request.wait(timeout):
+            raise TimeoutError(f"the operation is still pending after {timeout} s")
+
+
+def _call_logged(callback: Callable[[Future], object], future: Future) -> None:
+    try:
+        callback(future)
+    except BaseException as error:
+        if not isinstance(error, Exception) and not isinstance(
+            threading.current_thread(), CallbackThread
+        ):
+            raise
+        logging.getLogger("kvlane").exception("the callback %r of a future failed", callback)
+
+
+class CallbackThread(threading.Thread):
+    """Started by the first callback. It drives the links only while callbacks are waiting."""
+
+    def __init__(self, node: _core.Node) -> None:
+        super().__init__(name="kvlane-callbacks", daemon=True)
+        self._node = node
+        self._changed = threading.Condition()
+        self._owed = 0
+        self._finishing = False
+
+    def add(self, request: _core.Request, callback: Callable[[], None]) -> None:
+        with self._changed:
+            if request.watch(callback):
+                self._owed += 1
+                if self.ident is None:
+                    self.start()
+                self._changed.notify()
+                return
+        callback()
+
+    def finish(self) -> None:
+        """Waits for the callbacks that are owed. Nothing may be pending any more."""
+        with self._changed:
+            self._finishing = True
+            self._changed.notify()
+        if self.ident is not None and threading.current_thread() is not self:
+            self.join()
+
+    def run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._owed or self._finishing)
+                if not self._owed:
+                    return
+            self._run_due()
+
+    def _run_due(self) -> None:
+        due = self._node.due_callbacks()
+        for callback in due:
+            callback()
+        with self._changed:
+            self._owed -= len(due)

@@ -1,0 +1,232 @@
+"""Keys, tables and the operations on them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
+
+import numpy as np
+
+from . import _core
+from ._arrays import Array, Ids, as_ids, numpy_dtype
+from ._errors import UsageError, choose
+from ._future import Future
+from ._updater import Updater
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ._node import Node
+
+_Out = TypeVar("_Out")
+
+_PUSH, _PULL, _PUSHPULL, _SET, _SET_ONCE, _BROADCAST = (
+    _core.OPS[kind] for kind in ("push", "pull", "pushpull", "set", "set_once", "broadcast")
+)
+
+
+class _Declared:
+    """What keys and tables have in common."""
+
+    def __init__(
+        self, node: Node, handle: _core.Key, name: str, shape: tuple[int, ...], dtype: str
+    ) -> None:
+        self.node = node
+        self.name = name
+        #: Of a key's value, or of one row of a table.
+        self.shape = shape
+        #: The element type's name, such as "float32".
+        self.dtype = dtype
+        self._handle = handle
+        self._run = node._handle.run
+        self._start = node._start
+
+    def __repr__(self) -> str:
+        return f"<kvlane.{type(self).__name__} {self.name!r} {self.shape} {self.dtype}>"
+
+    def set_updater(self, updater: Updater) -> None:
+        """Sets how later pushes change the value. New settings of one kind keep its state.
+
+        On a sync key this is a round: every member gives the same settings at the same point among
+        its pushes. On an async key the last call, by any worker, holds for all.
+        """
+        self.start_set_updater(updater)._request.complete()
+
+    def start_set_updater(self, updater: Updater) -> Future:
+        """Like `set_updater`, without waiting. It holds for the pushes that are started later."""
+        fields = updater._fields()
+        if updater.kind == "custom":  # the first use of a name waits for the servers
+            request = self.node._call("set_updater", self._handle.set_updater, *fields)
+        else:
+            request = self._handle.set_updater(*fields)
+        return Future(request, self.node._callbacks)
+
+    def undeclare(self) -> None:
+        """Undoes this declaration. The servers free the key once every one has been undone."""
+        self.node._call("undeclare", self._handle.undeclare)
+
+
+class Key(_Declared):
+    """A named value on the servers, from `Node.declare`.
+
+    An array must have the key's element type and as many elements, in any shape. With `offset`, it
+    is instead a range of the value, which starts at that element. Higher priorities go first.
+
+    One worker's operations on one key take effect in the order issued. A push to a sync key waits
+    for every member, so blocking calls need the same order of keys on every worker; the `start_`
+    forms and `Node.submit` don't.
+    """
+
+    def push(self, src: Array | None, *, offset: int | None = None, priority: int = 0) -> int:
+        """Pushes `src`, and gives the number of workers that contributed a value.
+
+        With None, this worker is in a sync key's round and adds nothing.
+        """
+        return self._run((_PUSH, self._handle, src, None, offset, priority, 0, None))
+
+    @overload
+    def pull(self, dst: None = None, *, priority: int = 0) -> NDArray[Any]: ...
+    @overload
+    def pull(self, dst: _Out, *, offset: int | None = None, priority: int = 0) -> _Out: ...
+    def pull(self, dst: Any = None, *, offset: int | None = None, priority: int = 0) -> Any:
+        """Reads the value into `dst`, or into a new NumPy array, and returns that."""
+        if dst is None:
+            if offset is not None:
+                raise UsageError("a pull with an offset needs dst, which gives the range's length")
+            dst = np.empty(self.shape, numpy_dtype(self.dtype))
+        self._run((_PULL, self._handle, None, dst, offset, priority, 0, None))
+        return dst
+
+    def pushpull(
+        self,
+        src: Array | None,
+        dst: Array | None = None,
+        *,
+        offset: int | None = None,
+        priority: int = 0,
+    ) -> int:
+        """A push, with the value that it left written to `dst`, or else over `src`."""
+        return self._run((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None))
+
+    def set(self, src: Array, *, offset: int | None = None) -> None:
+        """Replaces the value: no round, no updater."""
+        self._run((_SET, self._handle, src, None, offset, 0, 0, None))
+
+    def set_once(self, src: Array) -> bool:
+        """Sets the value unless it was ever set, pushed to or restored; says whether it did."""
+        return self._run((_SET_ONCE, self._handle, src, None, None, 0, 0, None)) > 0
+
+    def broadcast(self, array: Array, root: int = 0) -> None:
+        """A round in which the root's array becomes the value, and everyone else's array."""
+        self._run((_BROADCAST, self._handle, None, array, None, 0, root, None))
+
+    def start_push(
+        self, src: Array | None, *, offset: int | None = None, priority: int = 0
+    ) -> Future:
+        """Like `push`, without waiting."""
+        return self._start((_PUSH, self._handle, src, None, offset, priority, 0, None))
+
+    def start_pull(self, dst: Array, *, offset: int | None = None, priority: int = 0) -> Future:
+        """Like `pull`, without waiting."""
+        return self._start((_PULL, self._handle, None, dst, offset, priority, 0, None))
+
+    def start_pushpull(
+        self,
+        src: Array | None,
+        dst: Array | None = None,
+        *,
+        offset: int | None = None,
+        priority: int = 0,
+    ) -> Future:
+        """Like `pushpull`, without waiting."""
+        return self._start((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None))
+
+
+class Table(_Declared):
+    """Rows under any 64-bit ids, from `Node.declare_table`.
+
+    Ids may come in any order and be repeated, and there may be none. An array holds one row for
+    each id. A row that was never pushed or set has its initial value, and takes no memory.
+    """
+
+    def push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> int:
+        """Sums the rows given for each id and updates those rows; gives the contributors.
+
+        With no ids and None, this worker is in a sync table's round and isn't a contributor.
+        """
+        return self._run(self._op(_PUSH, ids, src, None, priority))
+
+    @overload
+    def pull(self, ids: Ids, dst: None = None, *, priority: int = 0) -> NDArray[Any]: ...
+    @overload
+    def pull(self, ids: Ids, dst: _Out, *, priority: int = 0) -> _Out: ...
+    def pull(self, ids: Ids, dst: Any = None, *, priority: int = 0) -> Any:
+        """Reads rows into `dst`, or a new NumPy array of shape `ids.shape + table.shape`."""
+        if dst is None:
+            ids = ids if _is_consecutive(ids) else as_ids(ids)
+            outer = (len(ids),) if isinstance(ids, range) else ids.shape
+            dst = np.empty(outer + self.shape, numpy_dtype(self.dtype))
+        self._run(self._op(_PULL, ids, None, dst, priority))
+        return dst
+
+    def pushpull(
+        self, ids: Ids, src: Array | None, dst: Array | None = None, *, priority: int = 0
+    ) -> int:
+        """A push, with the rows that it left written to `dst`, or else over `src`."""
+        return self._run(self._op(_PUSHPULL, ids, src, dst, priority))
+
+    def set(self, ids: Ids, src: Array) -> None:
+        """Replaces rows: no round, no updater. The last of a repeated id wins."""
+        self._run(self._op(_SET, ids, src, None, 0))
+
+    def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> Future:
+        """Like `push`, without waiting. The ids are copied."""
+        return self._start(self._op(_PUSH, ids, src, None, priority))
+
+    def start_pull(self, ids: Ids, dst: Array, *, priority: int = 0) -> Future:
+        """Like `pull`, without waiting."""
+        return self._start(self._op(_PULL, ids, None, dst, priority))
+
+    def start_pushpull(
+        self, ids: Ids, src: Array | None, dst: Array | None = None, *, priority: int = 0
+    ) -> Future:
+        """Like `pushpull`, without waiting."""
+        return self._start(self._op(_PUSHPULL, ids, src, dst, priority))
+
+    def _op(self, kind: int, ids: Ids, src: Array, dst: Array, priority: int) -> _core.Op:
+        if _is_consecutive(ids):
+            return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids))
+        return (kind, self._handle, src, dst, None, priority, 0, as_ids(ids))
+
+
+def _is_consecutive(ids: Ids) -> bool:
+    return isinstance(ids, range) and ids.step == 1 and ids.start >= 0
+
+
+class Op(NamedTuple):
+    """One operation of a batch, for `Node.submit`. The fields are the arguments of Key and Table.
+
+    A pull's and a broadcast's array is `dst`. A pushpull with no `dst` writes over `src`.
+    """
+
+    kind: Literal["push", "pull", "pushpull", "set", "set_once", "broadcast"]
+    key: Key | Table
+    src: Array | None = None
+    dst: Array | None = None
+    ids: Ids | None = None
+    offset: int | None = None
+    priority: int = 0
+    root: int = 0
+
+
+def encode(op: Op) -> _core.Op:
+    word, key, src, dst, ids, offset, priority, root = op
+    kind = choose("an op's kind", word, _core.OPS)
+    if isinstance(key, Key):
+        if ids is not None:
+            raise UsageError(f'{word} of key "{key.name}": it has ids, but the key is no table')
+        return (kind, key._handle, src, dst, offset, priority, root, None)
+    if not isinstance(key, Table):
+        raise TypeError(f"an op's key must be a Key or a Table, not {type(key).__name__}")
+    if ids is None or offset is not None:
+        raise UsageError(f'{word} of table "{key.name}": it needs ids, and takes no offset')
+    return key._op(kind, ids, src, dst, priority)

@@ -1,0 +1,300 @@
+"""A node: this process's part in a job."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import numpy as np
+
+from . import _core
+from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
+from ._errors import CheckpointError, Error, JobError, NoCheckpointError, UsageError, choose
+from ._future import CallbackThread, Future
+from ._keys import Key, Op, Table, encode
+from ._waiting import interruptible
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_Result = TypeVar("_Result")
+_Role = Literal["worker", "server", "scheduler"]
+
+
+class Node:
+    """Joins a job, and returns when every node has joined.
+
+    The keywords are those of docs/options.md, such as `Node(workers=4, scheduler="host:9091")`, and
+    override the environment; None leaves one unset. With no settings at all, the job is this
+    process alone. Any thread may make any call; a forked child must open a node of its own.
+
+    A `with` block closes the node, and fails the job if an exception ends it. A node that is still
+    open when the interpreter exits does the same.
+
+    Ctrl-C in a blocking call fails the job, since the others can't be told to forget that call.
+    """
+
+    def __init__(self, **options: str | float | bool | os.PathLike[str] | None) -> None:
+        settings = [_setting(name, value) for name, value in options.items() if value is not None]
+        # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
+        self._handle = interruptible(partial(_core.Node, *settings), lambda _: None)
+        self._callbacks = CallbackThread(self._handle)
+        self._closing = threading.RLock()
+        self._earlier_error = _uncaught_error()
+        role, rank, workers, servers = self._handle.identity()
+        self.role: _Role = role
+        #: Counts from 0 within the role.
+        self.rank: int = rank
+        #: Observers count as workers.
+        self.num_workers: int = workers
+        self.num_servers: int = servers
+        _open_nodes.append(self)
+
+    def __repr__(self) -> str:
+        return f"<kvlane.Node {self.role} {self.rank}{', closed' if self.closed else ''}>"
+
+    def __enter__(self) -> Node:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self.close()
+            return
+        self.abort(_describe(error))
+        with contextlib.suppress(Error):
+            self.close()
+
+    @property
+    def closed(self) -> bool:
+        """Also true in a forked child, which can't use its parent's node."""
+        return not self._handle.usable()
+
+    def transport(self, server: int = 0) -> str:
+        """What carries this worker's traffic to a server: "rdma", "shm" or "tcp"."""
+        return self._handle.transport(server)
+
+    def declare(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType = "float32",
+        *,
+        mode: Literal["sync", "async"] = "sync",
+        reduce: Literal["sum", "mean"] = "sum",
+        update: Literal["assign", "add"] = "assign",
+        needs_init: bool = False,
+        master_copy: bool = False,
+        staleness: int = 0,
+        compression: Literal["none", "2bit", "bf16"] = "none",
+        threshold: float | None = None,
+    ) -> Key:
+        """Declares a key, without waiting for other workers. Declarations of a name must agree.
+
+        A sync key applies one push of every member together; an async key applies each as it comes.
+        The sum or mean replaces the value or is added to it, until `Key.set_updater` says otherwise.
+
+        The value starts as zeros; with `needs_init`, operations wait for a set or a broadcast.
+        `master_copy` keeps a 16-bit value in float32 too. `staleness` bounds how many pushes a
+        worker may be ahead of the slowest on an async key. `compression` is for pushes of float32;
+        `threshold` is that of "2bit", by default 0.5.
+        """
+        flags = needs_init * _core.KEY_NEEDS_INIT | master_copy * _core.KEY_MASTER_COPY
+        packing = choose("compression", compression, _core.COMPRESSIONS)
+        rest = (staleness, packing, threshold or 0.0, 0.0, 0)
+        return Key(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
+
+    def declare_table(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType = "float32",
+        *,
+        mode: Literal["sync", "async"] = "sync",
+        reduce: Literal["sum", "mean"] = "sum",
+        update: Literal["assign", "add"] = "assign",
+        master_copy: bool = False,
+        staleness: int = 0,
+        init_range: float = 0.0,
+        seed: int = 0,
+    ) -> Table:
+        """Like `declare`, for a table whose rows have this shape.
+
+        Rows start uniform in [-init_range, init_range), by their id and the seed.
+        """
+        flags = _core.KEY_TABLE | master_copy * _core.KEY_MASTER_COPY
+        rest = (staleness, 0, 0.0, init_range, seed)
+        return Table(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
+
+    def submit(self, ops: Iterable[Op]) -> Future:
+        """Starts a batch, whose small operations share writes. If any is invalid, none starts."""
+        return self._start(*map(encode, ops))
+
+    def zeros(self, shape: Shape, dtype: DType = "float32") -> NDArray[Any]:
+        """A NumPy array in the memory that is fastest on every link, and so is any part of it.
+
+        It is shared with the servers on this host and registered for RDMA. It lives as long as any
+        view of it, and keeps its contents when the node closes. Allocate once, not on every step.
+        For "bfloat16" the array is of uint16, which a bfloat16 key takes as its bits.
+        """
+        sizes, element = as_shape(shape), numpy_dtype(dtype_name(dtype))
+        count = math.prod(sizes)
+        memory = self._handle.allocate(max(count * element.itemsize, 1))
+        return np.frombuffer(memory, element, count).reshape(sizes)
+
+    def register(self, array: Array) -> None:
+        """Registers the caller's own array for RDMA, and keeps it until `unregister` or `close`."""
+        self._handle.register(array)
+
+    def unregister(self, array: Array) -> None:
+        """Undoes `register`. No pending operation may be using the array."""
+        self._handle.unregister(array)
+
+    def barrier(self, *roles: _Role) -> None:
+        """Waits for every worker that hasn't closed, or for every node of the roles given.
+
+        It doesn't wait for pending operations.
+        """
+        among = {choose("a role", role, _core.ROLE_SETS) for role in roles or ("worker",)}
+        self._call("barrier", self._handle.barrier, sum(among))
+
+    def save(self, folder: str | os.PathLike[str], blob: bytes = b"") -> None:
+        """Saves every key with its updater's state, and the blob of the lowest rank.
+
+        Every worker calls this together. The servers write, so they must all see the folder.
+        """
+        with _checkpoint_errors(CheckpointError):
+            self._call("save", self._handle.save, folder, blob)
+
+    def restore(self, folder: str | os.PathLike[str]) -> bytes:
+        """Loads the folder's newest checkpoint into the declared keys, and returns its blob.
+
+        Every worker calls this together. NoCheckpointError says that there is none.
+        """
+        with _checkpoint_errors(NoCheckpointError):
+            return self._call("restore", self._handle.restore, folder)
+
+    def serve(self) -> None:
+        """For servers and the scheduler: returns when the job ends, or raises its failure."""
+        self._call("serve", self._handle.serve)
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the job; the errors of the other nodes carry the reason. `close` still follows."""
+        self._handle.abort(reason)
+
+    def close(self) -> None:
+        """Waits for pending operations and their callbacks, and leaves the job; the others go on.
+
+        A node that runs a server or the scheduler returns after the last worker has left. It raises
+        a failure that no call has raised yet. Closing again, or in a forked child, does nothing.
+        """
+        if self not in _open_nodes:
+            return
+        try:
+            self._settle()
+        finally:
+            with self._closing:
+                if self in _open_nodes and self._handle.idle():
+                    _open_nodes.remove(self)
+                    interruptible(self._handle.close, lambda _: None)
+
+    def _settle(self) -> None:
+        """Refuses new calls, and waits until nothing uses the node."""
+        try:
+            self._handle.drain()
+            self._callbacks.finish()
+        except BaseException as error:
+            self._give_up("close", error)
+            self._handle.drain()
+            raise
+
+    def _declare(
+        self,
+        flags: int,
+        name: str,
+        shape: Shape,
+        dtype: DType,
+        mode: str,
+        reduce: str,
+        update: str,
+        rest: tuple[int, int, float, float, int],
+    ) -> tuple[_core.Key, str, tuple[int, ...], str]:
+        sizes, element = as_shape(shape), dtype_name(dtype)
+        spec = (  # in the order of struct kvl_key_spec
+            flags,
+            name,
+            math.prod(sizes),
+            _core.DTYPES[element],
+            choose("mode", mode, _core.MODES),
+            choose("reduce", reduce, _core.REDUCTIONS),
+            choose("update", update, {word: _core.UPDATES[word] for word in ("assign", "add")}),
+            *rest,
+        )
+        return self._call("declare", self._handle.declare, *spec), name, sizes, element
+
+    def _start(self, *ops: _core.Op) -> Future:
+        return Future(self._handle.start(*ops), self._callbacks)
+
+    def _call(self, what: str, call: Callable[..., _Result], *arguments: object) -> _Result:
+        return interruptible(partial(call, *arguments), partial(self._give_up, what))
+
+    def _give_up(self, what: str, error: BaseException) -> None:
+        self.abort(f"{_describe(error)} in {what}")
+
+
+def _setting(name: str, value: object) -> bytes:
+    if isinstance(value, bool):
+        value = "on" if value else "off"
+    elif isinstance(value, float):
+        value = np.format_float_positional(value, trim="-")
+    text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
+    return os.fsencode(name) + b"=" + os.fsencode(text)
+
+
+def _describe(error: BaseException) -> str:
+    return ": ".join(filter(None, (type(error).__name__, str(error))))
+
+
+@contextlib.contextmanager
+def _checkpoint_errors(if_absent: type[CheckpointError]) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        # The file system can say EPERM and EEXIST too, but then no call would be allowed.
+        if isinstance(error, JobError) or error.errno in (errno.EINVAL, errno.EPERM, errno.EBUSY):
+            raise
+        kind = if_absent if error.errno == errno.ENOENT else CheckpointError
+        raise kind(str(error), error.errno) from None
+
+
+def _uncaught_error() -> BaseException | None:
+    """The exception that ended the script. At a prompt, one ends nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _leave_at_exit() -> None:
+    error = _uncaught_error()
+    for node in _open_nodes[::-1]:
+        if error is not None and error is not node._earlier_error:
+            node.abort(_describe(error))
+        node._settle()
+        _open_nodes.remove(node)
+        node._handle.close_at_exit()
+
+
+_open_nodes: list[Node] = []
+atexit.register(_leave_at_exit)
+os.register_at_fork(after_in_child=_open_nodes.clear)

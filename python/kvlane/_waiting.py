@@ -1,0 +1,50 @@
+"""Ctrl-C for the C calls that have no time-out."""
+
+from __future__ import annotations
+
+import _thread
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+# A signal that another thread of the process took doesn't wake this one.
+_SLICE_SECONDS = 0.05
+
+
+def interruptible(call: Callable[[], _Result], give_up: Callable[[BaseException], None]) -> _Result:
+    """Gives the result of `call`, while letting signal handlers run.
+
+    Python runs them on the main thread only, so that thread has another make the call. If a handler
+    raises and the call doesn't end promptly, `give_up` gets the exception before it goes on.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+
+    results: list[_Result] = []
+    errors: list[BaseException] = []
+    running = threading.Lock()
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+        running.release()
+
+    running.acquire()
+    try:
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # no thread can start, as in some versions' atexit handlers
+        return call()
+    try:
+        while not running.acquire(timeout=_SLICE_SECONDS):
+            pass
+    except BaseException as error:
+        if not (results or errors or running.acquire(timeout=_SLICE_SECONDS)):
+            give_up(error)
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]
