@@ -1,0 +1,339 @@
+#include "hosts.h"
+
+#include <ctype.h>
+#include <search.h>
+#include <stdio.h>
+#include <strings.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "base/text.h"
+
+enum {
+	FILE_BYTES = 4 * MiB,
+	LINE_BYTES = 64 * KiB,
+	/* Ranges multiply, so a short line could otherwise take for ever. */
+	MAX_MENTIONS = 1 << 20,
+	RANGE_DIGITS = 9,
+	/* MPICH writes HOST:SLOTS, and nobody runs sshd on a port below its own. */
+	LOWEST_PORT = 22,
+};
+
+#define BLANKS " \t"
+#define DIGITS "0123456789"
+#define USER_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ" DIGITS "._-@"
+
+struct parser {
+	struct hosts *hosts;
+	void *seen; /* a search tree of struct mention */
+	size_t mentions;
+	int port, slots; /* what follows the hosts on this line; 0 if not given */
+};
+
+struct mention {
+	struct host host;
+	size_t index;
+};
+
+struct host_text host_text(const struct host *host)
+{
+	struct host_text result;
+	bool brackets = host->port && strchr(host->name, ':');
+
+	snprintf(result.text, sizeof(result.text), "%s%s%s%s%s", host->user,
+		 host->user[0] ? "@" : "", brackets ? "[" : "", host->name, brackets ? "]" : "");
+	if (host->port)
+		kvi_text_append(result.text, sizeof(result.text), ":%u", host->port);
+	return result;
+}
+
+static int compare_mentions(const void *left, const void *right)
+{
+	const struct host *a = left, *b = right;
+	int order = strcasecmp(a->name, b->name);
+
+	if (!order)
+		order = strcmp(a->user, b->user);
+	return order ? order : a->port - b->port;
+}
+
+static int add_host(struct parser *parser, const struct host *host)
+{
+	struct hosts *hosts = parser->hosts;
+	struct mention **known = tfind(host, &parser->seen, compare_mentions);
+
+	if (++parser->mentions > MAX_MENTIONS || (!known && hosts->count == MAX_HOSTS))
+		return kvi_fail(-EINVAL, "too many hosts; a job can use %d", MAX_HOSTS);
+	if (known) {
+		struct host *first = &hosts->items[(*known)->index];
+
+		first->slots = (int)min_u64(first->slots + host->slots, MAX_HOSTS);
+		return 0;
+	}
+
+	struct mention *mention = malloc(sizeof(*mention));
+	if (mention)
+		*mention = (struct mention){*host, hosts->count};
+	if (!mention || !array_reserve(hosts->items, hosts->capacity, hosts->count + 1) ||
+	    !tsearch(mention, &parser->seen, compare_mentions)) {
+		free(mention);
+		return kvi_fail_memory("the hosts");
+	}
+	hosts->items[hosts->count++] = *host;
+	return 0;
+}
+
+/* [USER@]HOST[:PORT] */
+static int parse_host(struct parser *parser, const char *word)
+{
+	struct host host = {.slots = parser->slots ? parser->slots : 1};
+	const char *at = strrchr(word, '@'), *rest = at ? at + 1 : word;
+	size_t user_length = at ? (size_t)(at - word) : 0;
+	struct host_port address;
+
+	if (at &&
+	    (!user_length || user_length >= USER_MAX || strspn(word, USER_LETTERS) < user_length))
+		return kvi_fail(-EINVAL, "'%s' has no valid user name before its @", word);
+	if (*word == '-' || rest[*rest == '['] == '-')
+		return kvi_fail(-EINVAL,
+				"'%s' starts with a dash; ssh's options belong in ~/.ssh/config",
+				word);
+	if (!kvi_parse_host_port(rest, &address) ||
+	    address.host[strspn(address.host, USER_LETTERS ":%")])
+		return kvi_fail(
+			-EINVAL,
+			"'%s' isn't HOST, HOST:PORT or [IPV6]:PORT, with a port up to 65535", word);
+	if (address.port && parser->port)
+		return kvi_fail(-EINVAL, "'%s' is followed by a second port, %d", word,
+				parser->port);
+
+	memcpy(host.user, word, user_length);
+	kvi_text_copy(host.name, sizeof(host.name), address.host);
+	host.port = address.port ? address.port : parser->port;
+	if (host.port && host.port < LOWEST_PORT)
+		return kvi_fail(
+			-EINVAL,
+			"%u would be ssh's port; for a count of processes, write '%s slots=%u'",
+			host.port, host.name, host.port);
+	return add_host(parser, &host);
+}
+
+/* Returns how many digits there were; 0 if none or too many. */
+static int read_number(const char **text, long *number)
+{
+	size_t digits = strspn(*text, DIGITS);
+
+	if (!digits || digits > RANGE_DIGITS)
+		return 0;
+	*number = strtol(*text, NULL, 10);
+	*text += digits;
+	return (int)digits;
+}
+
+/* Slurm's ranges: node-[08-10,12], rack[1-2]-node[1-4]. An IPv6 address has colons instead. */
+static int expand_ranges(struct parser *parser, const char *word)
+{
+	const char *open = strchr(word, '['), *close = open ? strchr(open, ']') : NULL;
+
+	if (!close || memchr(open, ':', close - open))
+		return parse_host(parser, word);
+	for (const char *at = open; at != close;) {
+		char expanded[sizeof(struct host_text)];
+		long first = 0, last;
+
+		at++;
+		int width = read_number(&at, &first);
+		last = first;
+		if (width && *at == '-') {
+			at++;
+			width = read_number(&at, &last) ? width : 0;
+		}
+		if (!width || last < first || (*at != ',' && at != close))
+			return kvi_fail(-EINVAL,
+					"'%s' has a bad range; a good one is node-[08-10,12]",
+					word);
+		for (long number = first; number <= last; number++) {
+			int length = snprintf(expanded, sizeof(expanded), "%.*s%0*ld%s",
+					      (int)(open - word), word, width, number, close + 1);
+			int status = (size_t)length < sizeof(expanded)
+					     ? expand_ranges(parser, expanded)
+					     : kvi_fail(-EINVAL, "a host's name is too long");
+			if (status)
+				return status;
+		}
+	}
+	return 0;
+}
+
+/* Commas part hosts, except within brackets. */
+static int parse_list(struct parser *parser, char *list)
+{
+	bool bracketed = false;
+
+	for (char *at = list, *word = list;; at++) {
+		bracketed = *at == '[' || (bracketed && *at != ']');
+		if (*at && (*at != ',' || bracketed))
+			continue;
+		bool last = !*at;
+		*at = '\0';
+		int status = *word ? expand_ranges(parser, word) : 0;
+		if (status || last)
+			return status;
+		word = at + 1;
+	}
+}
+
+static int parse_setting(struct parser *parser, char *word, int *max_slots)
+{
+	char *equals = strchr(word, '=');
+
+	if (!equals) {
+		if (!parser->port && kvi_parse_int(word, 1, UINT16_MAX, &parser->port))
+			return 0;
+		return kvi_fail(-EINVAL,
+				"'%s' is neither ssh's port nor slots=N; a line has one host",
+				word);
+	}
+	*equals = '\0';
+	bool is_limit = !strcasecmp(word, "max_slots") || !strcasecmp(word, "max-slots");
+	int *number = is_limit ? max_slots : &parser->slots;
+
+	if (!is_limit && strcasecmp(word, "slots") != 0)
+		return kvi_fail(-EINVAL, "'%s' is unknown; there are slots and max_slots", word);
+	if (*number)
+		return kvi_fail(-EINVAL, "%s is given twice", word);
+	if (!kvi_parse_int(equals + 1, 1, MAX_HOSTS, number))
+		return kvi_fail(-EINVAL, "%s is '%s'; it must be a whole number from 1 to %d", word,
+				equals + 1, MAX_HOSTS);
+	return 0;
+}
+
+/* So that "slots = 2" and "node-a, node-b" are each one word. */
+static void close_gaps(char *line)
+{
+	char *end = line;
+
+	for (const char *at = line; *at; at++) {
+		size_t blanks = strspn(at, BLANKS);
+
+		if (blanks) {
+			at += blanks - 1;
+			if (end == line || strchr("=,", end[-1]) || strchr("=,", at[1]))
+				continue;
+		}
+		*end++ = *at;
+	}
+	*end = '\0';
+}
+
+/* Without its comment. Text that was pasted from a page may have no-break spaces. */
+static int copy_line(char *line, const char *text, size_t length)
+{
+	for (size_t i = 0, used = 0;; i++) {
+		if (i == length || text[i] == '#') {
+			line[used] = '\0';
+			return 0;
+		}
+		if (used == LINE_BYTES - 1)
+			return kvi_fail(-EINVAL, "it is longer than %d bytes", LINE_BYTES - 1);
+		if (length - i >= 2 && !memcmp(text + i, "\xc2\xa0", 2)) {
+			line[used++] = ' ';
+			i++;
+		} else if (length - i >= 3 && !memcmp(text + i, "\xef\xbb\xbf", 3)) {
+			i += 2; /* a byte-order mark, also where files were joined */
+		} else if (isprint((unsigned char)text[i]) || text[i] == '\t') {
+			line[used++] = text[i];
+		} else {
+			return kvi_fail(-EINVAL,
+					"byte 0x%02x is in no host's name; save the file as "
+					"plain text, in ASCII or UTF-8",
+					(unsigned char)text[i]);
+		}
+	}
+}
+
+static int parse_line(struct parser *parser, char *line)
+{
+	char *position;
+	int max_slots = 0;
+
+	close_gaps(line);
+	char *list = strtok_r(line, BLANKS, &position);
+	if (!list)
+		return 0;
+	parser->port = parser->slots = 0;
+	for (char *word; (word = strtok_r(NULL, BLANKS, &position));)
+		if (parse_setting(parser, word, &max_slots))
+			return -EINVAL;
+	if (!parser->slots)
+		parser->slots = max_slots;
+	return parse_list(parser, list);
+}
+
+int hosts_parse(struct hosts *hosts, const char *text, size_t length, const char *source)
+{
+	struct parser parser = {.hosts = hosts};
+	char line[LINE_BYTES];
+	int status = 0;
+
+	*hosts = (struct hosts){0};
+	for (size_t start = 0, end, number = 1; start < length && !status; number++) {
+		for (end = start; end < length && text[end] != '\n' && text[end] != '\r';)
+			end++;
+		status = copy_line(line, text + start, end - start);
+		if (!status)
+			status = parse_line(&parser, line);
+		if (status)
+			kvi_error_set("%s, line %zu: %s", source, number, kvl_error());
+		start = end + 1 + (length - end >= 2 && !memcmp(text + end, "\r\n", 2));
+	}
+	tdestroy(parser.seen, free);
+	if (!status && !hosts->count)
+		status = kvi_fail(-EINVAL, "%s has no hosts", source);
+	if (status)
+		hosts_free(hosts);
+	return status;
+}
+
+/* Windows PowerShell's > writes UTF-16. What isn't ASCII can only be part of a comment. */
+static size_t narrow_utf16(char *text, size_t length)
+{
+	bool big_endian = length >= 2 && !memcmp(text, "\xfe\xff", 2);
+	size_t count = 0;
+
+	if (!big_endian && (length < 2 || memcmp(text, "\xff\xfe", 2) != 0))
+		return length;
+	for (size_t i = 2; i + 1 < length; i += 2)
+		text[count++] = text[i + !big_endian] ? '\xff' : text[i + big_endian];
+	return count;
+}
+
+/* The file may be a pipe, as in -H <(scontrol show hostnames). */
+int hosts_read(struct hosts *hosts, const char *path)
+{
+	*hosts = (struct hosts){0};
+	FILE *file = fopen(path, "re");
+	if (!file)
+		return kvi_fail_errno("can't open the hosts file %s", path);
+
+	char *text = malloc(FILE_BYTES);
+	size_t length = text ? fread(text, 1, FILE_BYTES, file) : 0;
+	int status;
+
+	if (!text || ferror(file))
+		status = kvi_fail_errno("can't read the hosts file %s", path);
+	else if (length == FILE_BYTES)
+		status = kvi_fail(-EFBIG, "%s is too large for a hosts file: %s or more", path,
+				  kvi_bytes_text(FILE_BYTES).text);
+	else
+		status = hosts_parse(hosts, text, narrow_utf16(text, length), path);
+	free(text);
+	fclose(file);
+	return status;
+}
+
+void hosts_free(struct hosts *hosts)
+{
+	free(hosts->items);
+	*hosts = (struct hosts){0};
+}
