@@ -85,14 +85,17 @@ static int check_machine(kvl_node *node)
 }
 
 /*
- * In a joint job rank 0 runs the scheduler. Where ranks are only wishes, or not given, any worker
- * that might be rank 0 tries, and the one that gets the port is.
+ * In a TensorFlow cluster server 0 runs the scheduler, and in a joint job worker 0. Where ranks are
+ * only wishes, or not given, any worker that might be rank 0 tries, and the one that gets the port
+ * is.
  */
 static int host_scheduler_if_ours(kvl_node *node)
 {
 	struct options *options = &node->options;
 	bool may_be_first = options->rank_wish <= 0 || options->rank_wish >= options->workers;
 
+	if (options->server_schedules && options->role == KVL_ROLE_SERVER && options->rank == 0)
+		return kvi_scheduler_open(options, &node->scheduler);
 	if (options->servers || options->rank > 0 || (options->rank < 0 && !may_be_first))
 		return 0;
 
@@ -103,8 +106,7 @@ static int host_scheduler_if_ours(kvl_node *node)
 		usleep(randombytes_uniform(2000));
 		status = kvi_scheduler_open(options, &node->scheduler);
 	}
-	if (options->rank < 0 &&
-	    (status == -EADDRINUSE || status == -EADDRNOTAVAIL || status == -EHOSTUNREACH)) {
+	if (options->rank < 0 && (status == -EADDRINUSE || status == -EADDRNOTAVAIL)) {
 		kvi_log(&node->logger, LOG_INFO, "looks for a scheduler, since %s", kvl_error());
 		return 0;
 	}
@@ -156,6 +158,8 @@ static int start(kvl_node *node)
 {
 	int status = kvi_token_load(&node->options, &node->logger);
 
+	if (!status)
+		status = kvi_auth_check_hosts(&node->options);
 	if (!status)
 		status = check_machine(node);
 	if (status)

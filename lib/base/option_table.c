@@ -32,6 +32,18 @@ static const struct option_row rows[] = {
 	{{"observer", "on|off", "off", "This worker is in no round."}, FIELD(SWITCH, observer)},
 	{{"rendezvous", "FILE", "none", "A shared file for the scheduler's address and the token."},
 	 TEXT(rendezvous)},
+	{{"job_name", "ps|worker|chief|master|evaluator", "from TF_CONFIG",
+	  "This process's kind of task in a TensorFlow cluster."},
+	 FIELD(KEYWORD, job_name),
+	 .low = TF_PS},
+	{{"task_index", "N", "from TF_CONFIG", "Its place among the tasks of that kind."},
+	 FIELD(INT, task_index),
+	 .high = MAX_WORKERS - 1},
+	{{"ps_hosts", "HOST:PORT[,...]", "from TF_CONFIG",
+	  "That cluster's servers; the first runs the scheduler there."},
+	 FIELD(HOSTS, ps_hosts)},
+	{{"worker_hosts", "HOST:PORT[,...]", "from TF_CONFIG", "That cluster's workers."},
+	 FIELD(HOSTS, worker_hosts)},
 	{{"transport", "auto|rdma|shm|tcp", "auto", "The link between workers and servers."},
 	 FIELD(KEYWORD, transport)},
 	{{"interface", "NAME", "the one that routes to the scheduler",
@@ -134,10 +146,13 @@ static bool parse_ports(char *text, struct port_range *ports)
 	char *hyphen = strchr(text, '-');
 	int first, last;
 
-	if (hyphen)
-		*hyphen = '\0';
+	if (hyphen) {
+		*hyphen++ = '\0';
+		hyphen += strspn(hyphen, " \t");
+		kvi_text_trim(text, PATH_BYTES, text);
+	}
 	if (!kvi_parse_int(text, 1, UINT16_MAX, &first) ||
-	    !kvi_parse_int(hyphen ? hyphen + 1 : text, first, UINT16_MAX, &last))
+	    !kvi_parse_int(hyphen ? hyphen : text, first, UINT16_MAX, &last))
 		return false;
 	*ports = (struct port_range){(uint16_t)first, (uint16_t)last};
 	return true;
@@ -171,6 +186,8 @@ static bool parse(const struct option_row *row, char *text, void *field)
 		return kvi_parse_host_port(text, field);
 	case OPTION_PORTS:
 		return parse_ports(text, field);
+	case OPTION_HOSTS: /* which may be longer than any `text` */
+		break;
 	}
 	return false;
 }
@@ -196,20 +213,30 @@ static struct phrase expectation(const struct option_row *row)
 	return phrase;
 }
 
+struct phrase kvi_value_text(const char *value)
+{
+	enum { SHOWN = 80 };
+	struct phrase phrase;
+
+	if (!kvi_text_trim(phrase.text, SHOWN, value))
+		kvi_text_copy(phrase.text, SHOWN, value);
+	kvi_text_sanitize(phrase.text, SHOWN);
+	return phrase;
+}
+
 int kvi_option_store(const struct option_row *row, const char *value, const char *source,
 		     struct options *options)
 {
+	void *field = (char *)options + row->offset;
 	char text[PATH_BYTES];
 
-	if (kvi_text_trim(text, sizeof(text), value) &&
-	    parse(row, text, (char *)options + row->offset))
+	if (row->type == OPTION_HOSTS)
+		return kvi_parse_hosts(value, source, memset(field, 0, sizeof(struct host_list)));
+	if (kvi_text_trim(text, sizeof(text), value) && parse(row, text, field))
 		return 0;
 	if (row->type == OPTION_TEXT) /* not shown: it may be the token */
 		return kvi_fail(-EINVAL, "%s must have 1 to %ld bytes", source, row->high - 1);
-	if (!kvi_text_trim(text, 80, value))
-		kvi_text_copy(text, 80, value);
-	kvi_text_sanitize(text, 80);
-	return kvi_fail(-EINVAL, "%s is \"%s\", but must be %s", source, text,
+	return kvi_fail(-EINVAL, "%s is \"%s\", but must be %s", source, kvi_value_text(value).text,
 			expectation(row).text);
 }
 

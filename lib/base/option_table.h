@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/options.h"
+#include "base/text.h"
 
 enum option_type {
 	OPTION_INT,
@@ -11,6 +12,7 @@ enum option_type {
 	OPTION_SECONDS,
 	OPTION_BYTES,
 	OPTION_HOST_PORT,
+	OPTION_HOSTS,
 	OPTION_PORTS,
 };
 
@@ -26,5 +28,7 @@ struct option_row {
 const struct option_row *kvi_option_row(size_t index);
 /* Ignores letter case, and takes a hyphen for an underscore. NULL if there is none. */
 const struct option_row *kvi_option_find(const char *name, size_t length);
+/* A bad value, fit to be shown. */
+struct phrase kvi_value_text(const char *value);
 int kvi_option_store(const struct option_row *row, const char *value, const char *source,
 		     struct options *options);

@@ -23,6 +23,14 @@ struct port_range {
 	uint16_t first, last; /* both 0: any port */
 };
 
+/* Of a list of TensorFlow's tasks, only the length and the first address matter. */
+struct host_list {
+	struct host_port first;
+	int count;
+};
+
+enum tf_job { TF_NO_JOB, TF_PS, TF_WORKER, TF_CHIEF, TF_MASTER, TF_EVALUATOR, TF_JOB_COUNT };
+
 struct options {
 	enum kvl_role role;
 	int rank;      /* binding; -1 if not given */
@@ -32,6 +40,18 @@ struct options {
 	bool alone; /* no settings describe a job */
 	struct host_port scheduler;
 	char rendezvous[PATH_BYTES];
+
+	int job_name;   /* enum tf_job */
+	int task_index; /* -1 if not given */
+	struct host_list ps_hosts, worker_hosts;
+
+	/* What follows from other systems' variables. */
+	const char *origin;       /* what described the job in our settings' place, or NULL */
+	char local_job[HOST_MAX]; /* tells a job that has no address from the host's others */
+	bool several_hosts;       /* its launcher says so */
+	bool server_schedules;    /* server 0 runs the scheduler */
+	bool also_server;         /* a worker that is one of the declared servers too */
+	int listen_everywhere;    /* the scheduler's name may not be an address of its host */
 
 	int transport; /* enum transport */
 	char interface[HOST_MAX];
@@ -71,7 +91,10 @@ const struct option_doc *kvi_option_doc(size_t index);
 /* Checks one value. `source` is what the message calls it, such as "--transport". */
 int kvi_option_check(const char *name, const char *value, const char *source);
 
-/* Reads the defaults, DMLC_*, KVLANE_* and `given`, each overriding those before it. */
+/*
+ * Reads the defaults, a launcher's variables, TF_CONFIG, DMLC_*, KVLANE_* and `given`, each
+ * overriding those before it.
+ */
 int kvi_options_load(struct options *options, const char *const *given);
 
 const char *kvi_transport_name(enum transport transport);
@@ -84,5 +107,7 @@ bool kvi_parse_bytes(const char *text, uint64_t *bytes);
 bool kvi_parse_int(const char *text, long low, long high, int *value);
 /* "host", "host:port", "::1" or "[::1]:port". Sets no message. */
 bool kvi_parse_host_port(const char *text, struct host_port *address);
+/* Adds "host:port,host:port" to the list. Sets a message that shows the bad entry. */
+int kvi_parse_hosts(const char *text, const char *source, struct host_list *list);
 /* Decimal seconds, in nanoseconds. Sets no message. */
 bool kvi_parse_seconds(const char *text, uint64_t *nanoseconds);

@@ -1,10 +1,11 @@
 /* Values as people type them. Nothing here depends on the locale. */
 #include <arpa/inet.h>
+#include <stdio.h>
 #include <strings.h>
 
 #include "base/clock.h"
-#include "base/options.h"
-#include "base/text.h"
+#include "base/error.h"
+#include "base/option_table.h"
 
 /* Returns what follows the digits, or NULL if there are none or too many. */
 static const char *read_digits(const char *text, uint64_t *value)
@@ -110,4 +111,26 @@ bool kvi_parse_host_port(const char *text, struct host_port *address)
 	address->host[end - text] = '\0';
 	address->port = (uint16_t)port;
 	return is_host(address->host);
+}
+
+int kvi_parse_hosts(const char *text, const char *source, struct host_list *list)
+{
+	while (*(text += strspn(text, " \t\r\n"))) {
+		size_t length = strcspn(text, ",");
+		char entry[2 * HOST_MAX];
+		struct host_port address;
+
+		snprintf(entry, sizeof(entry), "%.*s", (int)min_u64(length, sizeof(entry)), text);
+		kvi_text_trim(entry, sizeof(entry), entry);
+		if (length >= sizeof(entry) || !kvi_parse_host_port(entry, &address) ||
+		    !address.port)
+			return kvi_fail(-EINVAL,
+					"%s has \"%s\" for task %d, but each must be HOST:PORT, "
+					"with commas between",
+					source, kvi_value_text(entry).text, list->count);
+		if (!list->count++)
+			list->first = address;
+		text += length + (text[length] == ',');
+	}
+	return 0;
 }

@@ -13,7 +13,21 @@ static unsigned declared(const struct scheduler *job, uint32_t role)
 	return (unsigned)(role == KVL_ROLE_WORKER ? job->options.workers : job->options.servers);
 }
 
-/* The worker that runs the scheduler is rank 0. */
+static bool plays(const struct client *client, uint32_t role)
+{
+	return client->join.role == role || (role == KVL_ROLE_SERVER && client->join.also_server);
+}
+
+static bool is_full(const struct scheduler *job, uint32_t role)
+{
+	unsigned joined = 0;
+
+	list_for_each(struct client, client, &job->clients, node)
+		joined += plays(client, role);
+	return joined == declared(job, role);
+}
+
+/* The node that runs the scheduler is rank 0. */
 static int bound_rank(const struct client *client)
 {
 	return client->join.hosts_scheduler ? 0 : client->join.rank;
@@ -23,7 +37,6 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 {
 	const struct control_join *join = &client->join;
 	const char *role = kvi_role_name(join->role);
-	unsigned joined = 0;
 
 	if (join->hosts_scheduler &&
 	    memcmp(&join->identity, &job->identity, sizeof(job->identity)) != 0)
@@ -46,10 +59,11 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 		if (bound_rank(client) >= 0 && bound_rank(client) == bound_rank(other))
 			return kvi_fail(-EINVAL, "rank %d is taken by %s", bound_rank(client),
 					kvi_client_name(other).text);
-		joined++;
 	}
-	if (joined == declared(job, join->role))
-		return kvi_fail(-EINVAL, "the job has all of its %u %ss already", joined, role);
+	for (uint32_t each = KVL_ROLE_WORKER; each <= KVL_ROLE_SCHEDULER; each++)
+		if (plays(client, each) && is_full(job, each))
+			return kvi_fail(-EINVAL, "the job has all of its %u %ss already",
+					declared(job, each), kvi_role_name(each));
 	return 0;
 }
 
@@ -80,19 +94,32 @@ static bool seat(struct client **seats, unsigned count, struct client *client, i
 static void assign_ranks(struct scheduler *job, uint32_t role, struct client **seats,
 			 struct client **queue)
 {
-	unsigned count = 0;
+	unsigned count = 0, seat_count = declared(job, role);
 
 	list_for_each(struct client, client, &job->clients, node)
 		if (client->join.role == role)
 			queue[count++] = client;
 	qsort(queue, count, sizeof(struct client *), by_host_and_pid);
 	for (unsigned i = 0; i < count; i++)
-		seat(seats, count, queue[i], bound_rank(queue[i]));
+		seat(seats, seat_count, queue[i], bound_rank(queue[i]));
 	for (unsigned i = 0; i < count; i++)
-		seat(seats, count, queue[i], queue[i]->join.rank_wish);
+		seat(seats, seat_count, queue[i], queue[i]->join.rank_wish);
 	for (unsigned i = 0, rank = 0; i < count; i++)
 		while (*rank_of(queue[i]) < 0)
-			seat(seats, count, queue[i], (int)rank++);
+			seat(seats, seat_count, queue[i], (int)rank++);
+}
+
+/* The seats that real servers have left, in the order of the workers' ranks. */
+static void seat_workers_that_serve(struct scheduler *job)
+{
+	for (int rank = 0, vacant = 0; rank < job->options.workers; rank++) {
+		if (!job->workers[rank]->join.also_server)
+			continue;
+		while (job->servers[vacant])
+			vacant++;
+		job->workers[rank]->server = vacant;
+		job->servers[vacant] = job->workers[rank];
+	}
 }
 
 static unsigned servers_on_host(const struct scheduler *job, const struct client *client,
@@ -144,10 +171,24 @@ static void introduce(struct scheduler *job, struct client *to, uint32_t role,
 	}
 }
 
+/* The address at which a node of another host has reached ours; empty if none has. */
+static struct phrase outward_address(const struct scheduler *job)
+{
+	struct address address;
+
+	list_for_each(struct client, client, &job->clients, node)
+		if (!same_host(&client->join.identity, &job->identity) &&
+		    !kvi_socket_address(client->channel.fd, &address) &&
+		    !kvi_address_is_loopback(&address))
+			return kvi_address_host(&address);
+	return (struct phrase){""};
+}
+
 static void send_assignments(struct scheduler *job)
 {
 	struct control_message message = {.type = CONTROL_ASSIGN};
 	struct control_assign *assign = &message.assign;
+	const struct phrase outward = outward_address(job);
 
 	randombytes_buf(assign->job_id, ID_BYTES);
 	kvi_text_copy(assign->scheduler, sizeof(assign->scheduler),
@@ -163,6 +204,9 @@ static void send_assignments(struct scheduler *job)
 		assign->peer_timeout = client->join.peer_timeout && job->options.peer_timeout
 					       ? job->peer_timeout
 					       : 0;
+		kvi_text_copy(assign->outward, sizeof(assign->outward),
+			      same_host(&client->join.identity, &job->identity) ? outward.text
+										: "");
 		kvi_client_send(job, client, &message);
 		if (client->worker >= 0)
 			introduce(job, client, KVL_ROLE_SERVER, job->servers, job->server_count);
@@ -180,8 +224,10 @@ void kvi_assembly_joined(struct scheduler *job, struct client *client)
 		min_u64(job->deadline, deadline_after(job->now, client->join.start_patience));
 	if (client->join.hosts_scheduler)
 		job->host = client;
-	if (--job->awaited)
+	job->awaited -= 1U + client->join.also_server;
+	if (job->awaited)
 		return;
+	kvi_job_close_local_socket(job); /* these ranks may go on to start another job */
 
 	struct client **queue = calloc((size_t)job->options.workers + (size_t)job->options.servers,
 				       sizeof(struct client *));
@@ -193,6 +239,7 @@ void kvi_assembly_joined(struct scheduler *job, struct client *client)
 	assign_ranks(job, KVL_ROLE_WORKER, job->workers, queue);
 	assign_ranks(job, KVL_ROLE_SERVER, job->servers, queue);
 	free(queue);
+	seat_workers_that_serve(job);
 	job->server_count = (unsigned)job->options.servers;
 	if (!job->server_count)
 		appoint_joint_servers(job);
@@ -208,7 +255,7 @@ static void send_lanes(struct scheduler *job)
 	struct control_message message = {.type = CONTROL_LANE};
 
 	job->phase = PHASE_CONNECTING;
-	job->awaited = job_nodes(&job->options);
+	job->awaited = 0;
 	job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
 	if (!job->lanes) {
 		kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
@@ -226,7 +273,7 @@ static void send_lanes(struct scheduler *job)
 		}
 	}
 	list_for_each(struct client, client, &job->clients, node)
-		job->awaited -= client->ready;
+		job->awaited += !client->ready;
 }
 
 static bool has_all_lanes(const struct client *server)
@@ -305,15 +352,18 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 	list_for_each(struct client, client, &job->clients, node) {
 		int rank = bound_rank(client) >= 0 ? bound_rank(client) : client->join.rank_wish;
 
-		if (client->join.role != role)
+		if (!plays(client, role))
 			continue;
-		if (rank >= 0 && (unsigned)rank < expected && job->marks[rank]) {
+		if (client->join.role == role && rank >= 0 && (unsigned)rank < expected &&
+		    job->marks[rank]) {
 			job->marks[rank] = false;
 			ranked++;
 		}
 		if (joined++ < 3)
-			kvi_text_append(who, sizeof(who), "%s%s", who[0] ? ", " : ": ",
-					kvi_node_name(role, rank, &client->join.identity).text);
+			kvi_text_append(
+				who, sizeof(who), "%s%s", who[0] ? ", " : ": ",
+				kvi_node_name(client->join.role, rank, &client->join.identity)
+					.text);
 	}
 	if (joined == expected)
 		return;
@@ -332,15 +382,17 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 static void describe_wait(struct scheduler *job, char *text, size_t size)
 {
 	if (job->phase == PHASE_JOINING) {
-		char hint[240] = "";
+		char hint[280] = "";
 
 		if (job->loopback_by_name)
 			snprintf(hint, sizeof(hint),
 				 "; the scheduler listens on loopback only, as its host resolves "
-				 "\"%.64s\" to that: for other hosts to join, set scheduler to an "
-				 "IP "
-				 "address that they can reach",
+				 "\"%.64s\" to that: for other hosts to join, give the job a token "
+				 "and no rendezvous file, or set scheduler to an IP address",
 				 job->options.scheduler.host);
+		else if (job->options.origin)
+			snprintf(hint, sizeof(hint), "; the counts are from %s",
+				 job->options.origin);
 		describe_joiners(job, KVL_ROLE_WORKER, text, size - strlen(hint));
 		describe_joiners(job, KVL_ROLE_SERVER, text, size - strlen(hint));
 		kvi_text_append(text, size, "%s", hint);

@@ -74,6 +74,7 @@ struct scheduler {
 	struct gate *gate;
 	bool loopback_by_name; /* which other hosts may resolve to an address that we don't serve */
 	int epoll, doorbell;
+	int local_socket; /* see local.h; negative if there is none */
 	struct thread thread;
 
 	enum phase phase;
@@ -113,6 +114,8 @@ void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PR
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */
 int kvi_job_listen(struct scheduler *job, struct options *options);
+void kvi_job_answer_local_socket(struct scheduler *job);
+void kvi_job_close_local_socket(struct scheduler *job);
 
 /* Handlers of messages return false if a message has no place now, or from that client. */
 

@@ -6,6 +6,7 @@
 
 #include "base/array.h"
 #include "base/stall.h"
+#include "cluster/local.h"
 #include "cluster/member.h"
 #include "cluster/rendezvous.h"
 
@@ -31,6 +32,7 @@ static void describe_self(const struct member *member, bool hosts_scheduler,
 		.servers = (uint32_t)options->servers,
 		.observer = (uint8_t)options->observer,
 		.hosts_scheduler = hosts_scheduler,
+		.also_server = options->also_server,
 		.peer_timeout_given = options->peer_timeout_given,
 		.peer_timeout = options->peer_timeout,
 	};
@@ -50,26 +52,44 @@ static bool may_pass(const struct options *options, int status)
 	return status != -EINVAL && status != -EMFILE && status != -ENOMEM && status != -EISDIR;
 }
 
+static uint64_t attempt_deadline(const struct member *member)
+{
+	uint64_t now = clock_now();
+
+	return clamp_u64(member->deadline, now + LONGEST_PAUSE, now + ATTEMPT_TIME);
+}
+
+static int find_scheduler(const struct member *member, struct options *options,
+			  bool hosts_scheduler, struct address_list *addresses)
+{
+	int status = 0;
+
+	if (options->rendezvous[0] && !hosts_scheduler)
+		status = kvi_rendezvous_read(options);
+	if (options->local_job[0] && !hosts_scheduler)
+		status = kvi_local_ask(options, attempt_deadline(member));
+	return status ? status
+		      : kvi_address_resolve(options->scheduler.host, options->scheduler.port,
+					    addresses);
+}
+
 static int dial_once(struct member *member, struct options *options, bool hosts_scheduler)
 {
 	struct address_list addresses;
 	struct control_join join;
-	int fd = options->rendezvous[0] && !hosts_scheduler ? kvi_rendezvous_read(options) : 0;
+	int fd = find_scheduler(member, options, hosts_scheduler, &addresses);
 
-	if (!fd)
-		fd = kvi_address_resolve(options->scheduler.host, options->scheduler.port,
-					 &addresses);
+	kvi_secret_from_token(options, &member->lane_secret);
+	/* Its tasks all have the same settings, so the scheduler's has failed for this reason. */
+	if (!fd && options->origin)
+		fd = kvi_auth_check_listener(options, &member->lane_secret, &addresses.items[0]);
 	if (fd)
 		return fd;
-	kvi_secret_from_token(options, &member->lane_secret);
 	for (unsigned i = 0; i == 0 || (fd < 0 && may_pass(options, fd) && i < addresses.count);
 	     i++) {
-		uint64_t now = clock_now();
-
 		describe_self(member, hosts_scheduler, &join);
-		fd = kvi_auth_dial(
-			&addresses.items[i], &member->lane_secret, &join, sizeof(join),
-			clamp_u64(member->deadline, now + LONGEST_PAUSE, now + ATTEMPT_TIME));
+		fd = kvi_auth_dial(&addresses.items[i], &member->lane_secret, &join, sizeof(join),
+				   attempt_deadline(member));
 		snprintf(member->assign.scheduler, sizeof(member->assign.scheduler),
 			 "the scheduler (at %s)", kvi_address_text(&addresses.items[i]).text);
 	}
@@ -202,6 +222,21 @@ static int take_assignment(struct member *member)
 	return status;
 }
 
+/* We may have reached the scheduler on loopback, where other hosts couldn't reach our lanes. */
+static int face_outward(struct member *member)
+{
+	struct address_list outward;
+
+	if (!member->assign.outward[0] || !kvi_address_is_loopback(&member->local))
+		return 0;
+
+	int status = kvi_address_resolve(member->assign.outward, 0, &outward);
+
+	if (!status)
+		member->local = outward.items[0];
+	return status;
+}
+
 int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
 {
 	member->deadline = deadline_after(clock_now(), options->start_timeout);
@@ -217,7 +252,9 @@ int kvi_member_join(struct member *member, struct options *options, bool hosts_s
 
 	int status = kvi_socket_address(fd, &member->local);
 
-	return status ? status : take_assignment(member);
+	if (!status)
+		status = take_assignment(member);
+	return status ? status : face_outward(member);
 }
 
 int kvi_member_await_lanes(struct member *member)

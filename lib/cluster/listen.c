@@ -1,22 +1,52 @@
 /* Where the scheduler listens. */
+#include <arpa/inet.h>
+#include <poll.h>
 #include <strings.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 #include "cluster/job.h"
+#include "cluster/local.h"
 #include "cluster/rendezvous.h"
 #include "net/gate.h"
 
-/* With only a rendezvous file, any address that other hosts may be able to reach. */
-static int choose_addresses(const struct options *options, struct address_list *addresses)
+#define LOOKUP_PAUSE (250 * MILLISECOND)
+
+/* Kubernetes gives a pod its name some time after it has started. */
+static int await_name(const struct scheduler *job, struct address_list *addresses)
 {
+	const struct host_port *scheduler = &job->options.scheduler;
+	struct stall stall = stall_begin(clock_now(), job->options.stall_warning);
+	int status;
+
+	while ((status = kvi_address_resolve(scheduler->host, scheduler->port, addresses)) ==
+	       -EHOSTUNREACH) {
+		uint64_t now = clock_now();
+
+		if (now >= job->deadline)
+			return kvi_fail(-ETIMEDOUT,
+					"found no scheduler in %g s (start_timeout): %s",
+					in_seconds(job->options.start_timeout), kvl_error());
+		if (stall_due(&stall, now))
+			kvi_log(&job->logger, LOG_WARN, "has had no address for %g s: %s",
+				stall_seconds(&stall, now), kvl_error());
+		poll(NULL, 0, milliseconds_until(min_u64(now + LOOKUP_PAUSE, job->deadline)));
+	}
+	return status;
+}
+
+/* With only a rendezvous file, any address that other hosts may be able to reach. */
+static int choose_addresses(const struct scheduler *job, struct address_list *addresses)
+{
+	const struct options *options = &job->options;
 	struct interface *interfaces = NULL;
 
 	if (options->scheduler.host[0])
-		return kvi_address_resolve(options->scheduler.host, options->scheduler.port,
-					   addresses);
+		return await_name(job, addresses);
 
 	int status = kvi_address_resolve("127.0.0.1", 0, addresses);
 
-	if (status || options->alone)
+	if (status || !options->rendezvous[0])
 		return status;
 	if (options->interface[0])
 		return kvi_address_of_interface(options->interface, &addresses->items[0]);
@@ -27,34 +57,117 @@ static int choose_addresses(const struct options *options, struct address_list *
 	return 0;
 }
 
-int kvi_job_listen(struct scheduler *job, struct options *options)
+static int listen_at(struct scheduler *job, struct address *address)
 {
-	struct address_list addresses;
-	struct address *address = addresses.items;
-	int status = choose_addresses(options, &addresses);
+	int status = kvi_auth_check_listener(&job->options, &job->secret, address);
 
-	for (unsigned i = 0; i == 0 ? !status : status == -EADDRNOTAVAIL && i < addresses.count;
-	     i++) {
-		address = &addresses.items[i];
-		status = kvi_auth_check_listener(options, &job->secret, address);
-		if (!status)
-			status = kvi_gate_listen(job->gate, address);
-	}
-	if (status == -EADDRINUSE)
-		return kvi_fail(status,
-				"the scheduler %s; end what holds the port, or choose another",
-				kvl_error());
-	if (status == -EADDRNOTAVAIL)
-		return kvi_fail(status, "the scheduler %s; this host's addresses: %s", kvl_error(),
-				kvi_interfaces_text().text);
+	return status ? status : kvi_gate_listen(job->gate, address);
+}
+
+/* Gives the address by which this process reaches it. */
+static int listen_everywhere(struct scheduler *job, struct address *address)
+{
+	uint16_t port = job->options.scheduler.port;
+
+	*address = (struct address){.v6 = {AF_INET6, htons(port)}, .size = sizeof(address->v6)};
+
+	int status = listen_at(job, address);
+
+	*address = (struct address){.v4 = {AF_INET, htons(port)}, .size = sizeof(address->v4)};
+	if (status == -EAFNOSUPPORT)
+		status = listen_at(job, address);
+	address->v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+	return status;
+}
+
+/* Debian's /etc/hosts gives a host's own name 127.0.1.1, while the others know its real address. */
+static bool is_host_name_for_loopback(const char *host, const struct address *address)
+{
+	struct in_addr number;
+
+	return *host && kvi_address_is_loopback(address) && !strchr(host, ':') &&
+	       !inet_aton(host, &number) && !strcasestr(host, "localhost") &&
+	       !strcasestr(host, "loopback");
+}
+
+static int listen_as_told(struct scheduler *job, struct address *address)
+{
+	const struct options *options = &job->options;
+	/* Among workers with no ranks, the one that can listen at the address is the scheduler. */
+	bool is_appointed =
+		options->role != KVL_ROLE_WORKER || options->rank == 0 || options->rank_wish == 0;
+	struct address_list addresses;
+
+	if (options->listen_everywhere && is_appointed && !options->rendezvous[0] &&
+	    options->scheduler.port)
+		return listen_everywhere(job, address);
+
+	int status = choose_addresses(job, &addresses);
+
 	if (status)
 		return status;
-	job->loopback_by_name =
-		kvi_address_is_loopback(address) && options->scheduler.host[0] &&
-		strcasecmp(options->scheduler.host, "localhost") != 0 &&
-		strcmp(options->scheduler.host, kvi_address_host(address).text) != 0;
-	kvi_text_copy(options->scheduler.host, HOST_MAX, kvi_address_host(address).text);
-	options->scheduler.port = kvi_address_port(address);
-	kvi_log(&job->logger, LOG_INFO, "listening on %s", kvi_address_text(address).text);
-	return options->rendezvous[0] ? kvi_rendezvous_write(options, address) : 0;
+	if (is_host_name_for_loopback(options->scheduler.host, &addresses.items[0])) {
+		if ((job->secret.guards || !options->auth) && !options->rendezvous[0])
+			return listen_everywhere(job, address);
+		job->loopback_by_name = true;
+	}
+	for (unsigned i = 0; i == 0 || (status == -EADDRNOTAVAIL && i < addresses.count); i++) {
+		*address = addresses.items[i];
+		status = listen_at(job, address);
+	}
+	return status;
+}
+
+static int open_local_socket(struct scheduler *job)
+{
+	struct epoll_event event = {EPOLLIN, {.ptr = &job->local_socket}};
+
+	job->local_socket = kvi_local_listen(&job->options);
+	if (job->local_socket < 0)
+		return job->local_socket;
+	if (epoll_ctl(job->epoll, EPOLL_CTL_ADD, job->local_socket, &event) < 0)
+		return kvi_fail_errno("the scheduler can't watch a descriptor");
+	return 0;
+}
+
+void kvi_job_close_local_socket(struct scheduler *job)
+{
+	if (job->local_socket >= 0)
+		epoll_ctl(job->epoll, EPOLL_CTL_DEL, job->local_socket, NULL);
+	kvi_socket_close(job->local_socket);
+	job->local_socket = -1;
+}
+
+void kvi_job_answer_local_socket(struct scheduler *job)
+{
+	int status = job->local_socket < 0 ? 0 : kvi_local_answer(job->local_socket, &job->options);
+
+	if (!status)
+		return;
+	kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+	kvi_job_close_local_socket(job);
+}
+
+int kvi_job_listen(struct scheduler *job, struct options *options)
+{
+	struct address address;
+	int status = listen_as_told(job, &address);
+
+	if (status == -EADDRINUSE)
+		return kvi_fail(status,
+				"the scheduler %s; end what holds the port, or choose another%s",
+				kvl_error(), options->origin ? " with KVLANE_SCHEDULER" : "");
+	if (status == -EADDRNOTAVAIL)
+		return kvi_fail(status,
+				"the scheduler %s; this host's addresses: %s. If a Service or NAT "
+				"leads here from that address, set DMLC_USE_KUBERNETES=1",
+				kvl_error(), kvi_interfaces_text().text);
+	if (status)
+		return status;
+	kvi_text_copy(options->scheduler.host, HOST_MAX, kvi_address_host(&address).text);
+	options->scheduler.port = job->options.scheduler.port = kvi_address_port(&address);
+	kvi_log(&job->logger, LOG_INFO, "listening on %s", kvi_address_text(&address).text);
+	if (options->local_job[0])
+		return open_local_socket(job);
+	return options->rendezvous[0] ? kvi_rendezvous_write(options, &address) : 0;
 }

@@ -5,6 +5,7 @@ lib_sources += files(
   'identity.c',
   'join.c',
   'listen.c',
+  'local.c',
   'member.c',
   'relay.c',
   'rendezvous.c',

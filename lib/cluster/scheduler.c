@@ -30,7 +30,7 @@ struct phrase kvi_job_scheduler_name(const struct scheduler *job)
 {
 	struct phrase name = kvi_node_name(job->options.role, 0, &job->identity);
 
-	if (job->options.role == KVL_ROLE_WORKER)
+	if (job->options.role != KVL_ROLE_SCHEDULER)
 		kvi_text_append(name.text, sizeof(name.text), ", which runs the scheduler,");
 	return name;
 }
@@ -245,7 +245,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 
 	if (job->phase == PHASE_JOINING) { /* its place is free for another */
 		kvi_log(&job->logger, LOG_WARN, "%s went away before the start", name.text);
-		job->awaited++;
+		job->awaited += 1U + client->join.also_server;
 		free_client(job, client);
 		return;
 	}
@@ -386,6 +386,8 @@ static void *scheduler_main(void *argument)
 				take_abort(job);
 			else if (events[i].data.ptr == job->gate)
 				run_gate(job);
+			else if (events[i].data.ptr == &job->local_socket)
+				kvi_job_answer_local_socket(job);
 			else
 				serve_client(job, events[i].data.ptr);
 		}
@@ -432,11 +434,12 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 
 	if (!job)
 		return kvi_fail_memory("the scheduler");
-	if (!options->token[0] && (options->alone || options->rendezvous[0]))
+	if (!options->token[0] &&
+	    (options->alone || options->rendezvous[0] || options->local_job[0]))
 		kvi_token_invent(options->token);
 	job->options = *options;
 	job->logger = (struct logger){options->log, "scheduler"};
-	job->epoll = job->doorbell = -1;
+	job->epoll = job->doorbell = job->local_socket = -1;
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
@@ -486,6 +489,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	list_drain(struct client, client, &job->clients, node)
 		free_client(job, client);
 	kvi_gate_close(job->gate);
+	kvi_job_close_local_socket(job);
 	kvi_directory_destroy(&job->directory);
 	if (job->doorbell >= 0)
 		close(job->doorbell);

@@ -8,6 +8,10 @@
 #include "base/file.h"
 
 #define DEFAULT_TOKEN_FILE ".config/kvlane/token"
+#define TOKEN_REMEDY                                                                               \
+	"Make one with `umask 077; mkdir -p ~/.config/kvlane; head -c 32 /dev/urandom | base64 > " \
+	"~/" DEFAULT_TOKEN_FILE "` and copy it to every host, or set KVLANE_TOKEN; "               \
+	"on a network that you trust, set KVLANE_AUTH=off"
 
 int kvi_token_load(struct options *options, const struct logger *logger)
 {
@@ -71,11 +75,19 @@ int kvi_auth_check_listener(const struct options *options, const struct secret *
 	if (secret->guards || !options->auth || kvi_address_is_loopback(address))
 		return 0;
 	return kvi_fail(-EACCES,
-			"there is no token, so anyone could join by way of %s. Make one with "
-			"`umask 077; mkdir -p ~/.config/kvlane; head -c 32 /dev/urandom | base64 > "
-			"~/" DEFAULT_TOKEN_FILE "` and copy it to every host, or set KVLANE_TOKEN; "
-			"on a network that you trust, set KVLANE_AUTH=off",
+			"there is no token, so anyone could join by way of %s. " TOKEN_REMEDY,
 			kvi_address_host(address).text);
+}
+
+int kvi_auth_check_hosts(const struct options *options)
+{
+	if (!options->several_hosts || options->token[0] || !options->auth ||
+	    options->rendezvous[0])
+		return 0;
+	return kvi_fail(-EACCES,
+			"%s describes a job on several hosts, which needs a token. " TOKEN_REMEDY
+			". If the hosts share a disk, KVLANE_RENDEZVOUS=FILE is enough",
+			options->origin);
 }
 
 void kvi_auth_proof(const struct secret *secret, enum prover prover,

@@ -23,6 +23,8 @@ void kvi_secret_for_job(const struct secret *secret, const uint8_t job_id[ID_BYT
 /* -EACCES, with the remedy, if listening there would let strangers in unasked. */
 int kvi_auth_check_listener(const struct options *options, const struct secret *secret,
 			    const struct address *address);
+/* The same for a launcher's job on several hosts, so that every rank fails at once. */
+int kvi_auth_check_hosts(const struct options *options);
 
 enum prover { PROVER_CALLER, PROVER_LISTENER };
 

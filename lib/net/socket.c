@@ -20,6 +20,9 @@ static int open_socket(const struct address *address)
 
 	if (fd < 0)
 		return kvi_fail_errno("can't make a socket for %s", kvi_address_text(address).text);
+	/* So that "::" means every address, of IPv4 too, whatever the host's default. */
+	if (address->any.sa_family == AF_INET6)
+		setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
 	if (address->any.sa_family != AF_UNIX) {
 		/* Accepted sockets inherit both. */
 		switch_on(fd, IPPROTO_TCP, TCP_NODELAY);
@@ -28,11 +31,23 @@ static int open_socket(const struct address *address)
 	return fd;
 }
 
+/* A listener on "::" gives IPv4 addresses in the form ::ffff:10.0.0.1. */
+static void unmap(struct address *address)
+{
+	const struct sockaddr_in6 mapped = address->v6;
+
+	if (address->any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&mapped.sin6_addr))
+		return;
+	*address = (struct address){.v4 = {AF_INET, mapped.sin6_port}, .size = sizeof(address->v4)};
+	memcpy(&address->v4.sin_addr, &mapped.sin6_addr.s6_addr[12], sizeof(struct in_addr));
+}
+
 int kvi_socket_address(int fd, struct address *address)
 {
 	*address = (struct address){.size = sizeof(address->local)};
 	if (getsockname(fd, &address->any, &address->size) < 0)
 		return kvi_fail_errno("can't read a socket's address");
+	unmap(address);
 	return 0;
 }
 
@@ -88,6 +103,7 @@ int kvi_socket_accept(int listener, struct address *from)
 
 	int fd = accept4(listener, &from->any, &from->size, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
+	unmap(from);
 	if (fd >= 0)
 		return fd;
 	/* Any other error is that of a connection which has gone again. */

@@ -69,6 +69,7 @@ static bool body_valid(struct control_message *message)
 {
 	switch (message->type) {
 	case CONTROL_ASSIGN:
+		kvi_text_sanitize(message->assign.outward, sizeof(message->assign.outward));
 		return assign_valid(&message->assign);
 	case CONTROL_PEER:
 		kvi_text_sanitize(message->peer.identity.host, HOST_NAME_TEXT);
@@ -139,7 +140,8 @@ int kvi_control_check_join(struct control_join *join)
 	kvi_text_sanitize(join->identity.host, sizeof(join->identity.host));
 	if (!(join->role == KVL_ROLE_SCHEDULER ? join->hosts_scheduler
 					       : is_node_role(join->role)) ||
-	    join->rank < -1 || join->rank_wish < -1 || join->start_patience > LONGEST_TIMEOUT ||
+	    join->also_server > (join->role == KVL_ROLE_WORKER) || join->rank < -1 ||
+	    join->rank_wish < -1 || join->start_patience > LONGEST_TIMEOUT ||
 	    join->peer_timeout > LONGEST_TIMEOUT)
 		return kvi_fail(-EPROTO, "its request to join has impossible fields");
 	return 0;

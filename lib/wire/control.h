@@ -47,7 +47,7 @@ struct control_join {
 	uint32_t role;
 	int32_t rank, rank_wish; /* -1 for none */
 	uint32_t workers, servers;
-	uint8_t observer, hosts_scheduler, peer_timeout_given, reserved;
+	uint8_t observer, hosts_scheduler, peer_timeout_given, also_server;
 	uint64_t start_patience; /* nanoseconds until it gives up; 0 for never */
 	uint64_t peer_timeout;
 	uint8_t cpus[CPU_MASK_BYTES]; /* that it may run on */
@@ -61,8 +61,9 @@ struct control_assign {
 	uint8_t job_id[ID_BYTES];
 	uint64_t heartbeat, peer_timeout; /* nanoseconds; 0 for none */
 	char scheduler[160];              /* how to name it in a message */
+	char outward[ADDRESS_TEXT];       /* on the scheduler's host: how other hosts reached it */
 };
-WIRE_SIZE(struct control_assign, 208);
+WIRE_SIZE(struct control_assign, 272);
 
 struct control_peer {
 	struct identity identity;

@@ -1,29 +1,6 @@
 /* Addresses that lead nowhere, while the nodes themselves are well. */
 #include "support.h"
 
-static struct process *time_out_at(const char *host)
-{
-	struct job *job = job_create(JOB(.workers = 1, .servers = 1));
-	struct process *scheduler =
-		job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .open_status = -ETIMEDOUT,
-				       .options = formatted("scheduler=%s:%d start_timeout=0.5",
-							    host, job->port)));
-
-	job_finish(job);
-	return scheduler;
-}
-
-TEST_ON(ON_TCP, a_scheduler_whose_name_means_loopback_says_so)
-{
-	/* Every resolver turns this into 127.0.0.1, with no entry in /etc/hosts. */
-	struct process *scheduler = time_out_at("127.1");
-
-	CHECK_LOGGED(scheduler, "listens on loopback only");
-	CHECK_LOGGED(scheduler, "set scheduler to");
-	CHECK_EQ(times_logged(time_out_at("127.0.0.1"), "loopback"), 0);
-	CHECK_EQ(times_logged(time_out_at("localhost"), "loopback"), 0);
-}
-
 /* In the caller's network namespace. The scheduler's connections are spared. */
 static void drop_the_lanes_packets(void)
 {

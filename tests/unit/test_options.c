@@ -33,22 +33,6 @@ TEST(no_settings_make_a_job_of_one)
 	assert_true(options.auth);
 }
 
-TEST(one_of_a_launchers_several_ranks_never_runs_alone)
-{
-	const char *const *variable =
-		STRINGS("WORLD_SIZE=2", "OMPI_COMM_WORLD_SIZE=8", "PMI_SIZE= 4\r",
-			"SLURM_STEP_NUM_TASKS=16", "TF_CONFIG={}");
-
-	for (; *variable; variable++) {
-		assert_int_equal(load(STRINGS(*variable), NULL), -EINVAL);
-		assert_memory_equal(kvl_error(), *variable, strcspn(*variable, "="));
-		assert_non_null(strstr(kvl_error(), "KVLANE_SCHEDULER"));
-		assert_int_equal(load(STRINGS(*variable), STRINGS(JOB)), 0);
-	}
-	assert_int_equal(load(STRINGS("WORLD_SIZE=1", "SLURM_NTASKS=4", "TF_CONFIG="), NULL), 0);
-	assert_true(options.alone);
-}
-
 TEST(options_outrank_our_variables_which_outrank_dmlc)
 {
 	const char *const *variables =
@@ -147,7 +131,7 @@ TEST(a_bad_value_of_any_option_names_its_source)
 			continue;
 		}
 		assert_every_source_is_named(row, "1,5");
-		assert_message_has(STRINGS("\"1,5\""));
+		assert_message_has(STRINGS(row->type == OPTION_HOSTS ? "\"1\"" : "\"1,5\""));
 	}
 	assert_refused(load(STRINGS("DMLC_PS_ROOT_URI=head", "DMLC_PS_ROOT_PORT=9000x"), NULL),
 		       -EINVAL, "DMLC_PS_ROOT_PORT", "\"9000x\"");
@@ -252,7 +236,6 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(no_settings_make_a_job_of_one),
-		cmocka_unit_test(one_of_a_launchers_several_ranks_never_runs_alone),
 		cmocka_unit_test(options_outrank_our_variables_which_outrank_dmlc),
 		cmocka_unit_test(a_token_file_option_outranks_a_token_variable),
 		cmocka_unit_test(ps_lite_variables_give_way_to_ours),
