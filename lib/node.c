@@ -22,6 +22,16 @@ static void take_relayed(void *owner, const struct control_message *message)
 	kvi_mail_relayed(((kvl_node *)owner)->mail, message);
 }
 
+static void answer_query(void *owner, uint32_t query)
+{
+	kvl_node *node = owner;
+
+	if (node->server)
+		kvi_server_report(node->server, query);
+	if (node->worker)
+		kvi_worker_report(node->worker, query);
+}
+
 static void carry_segment(void *owner, enum kvl_role to, struct segment *segment)
 {
 	kvl_node *node = owner;
@@ -127,7 +137,8 @@ static int open_worker(kvl_node *node)
 
 static int start_roles(kvl_node *node)
 {
-	static const struct member_handler handler = {serve_message, take_relayed, carry_out_end};
+	static const struct member_handler handler = {serve_message, take_relayed, answer_query,
+						      carry_out_end};
 	static const struct mail_hooks hooks = {carry_segment, serve_request};
 	struct member *member = &node->member;
 	int status = kvi_mail_open(member, &hooks, node, &node->mail);

@@ -1,4 +1,5 @@
 subdir('run')
+subdir('status')
 
 tools_include = include_directories('.')
 
@@ -21,6 +22,7 @@ kvlane_exe = executable(
   files('command_serve.c', 'main.c'),
   files('export/command.c', 'export/export.c', 'export/table.c'),
   run_sources,
+  status_sources,
   dependencies: launcher_dep,
   install: true,
 )

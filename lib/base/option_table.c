@@ -97,6 +97,8 @@ static const struct option_row rows[] = {
 	{{"spin_us", "N", "100, or 0 on a crowded host", "Microseconds of polling before a sleep."},
 	 FIELD(INT, spin_us),
 	 .high = 1000000},
+	{{"trace", "FOLDER", "none", "Where each worker writes a trace of its ops, for Perfetto."},
+	 TEXT(trace)},
 	{{"log", "off|error|warn|info|debug", "warn", "What goes to standard error."},
 	 FIELD(KEYWORD, log)},
 };

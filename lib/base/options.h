@@ -75,6 +75,7 @@ struct options {
 	uint64_t pool_bytes;
 	int spin_us; /* -1: by how crowded the host is */
 	int log;     /* enum log_level */
+	char trace[PATH_BYTES];
 };
 
 /* An option as the manual and --help show it. */

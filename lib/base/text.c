@@ -81,14 +81,6 @@ bool kvi_text_trim(char *buffer, size_t size, const char *text)
 	return true;
 }
 
-void kvi_text_sanitize(char *buffer, size_t size)
-{
-	buffer[size - 1] = '\0';
-	for (; *buffer; buffer++)
-		if ((unsigned char)*buffer < ' ' || *buffer == 0x7f)
-			*buffer = '?';
-}
-
 /* Returns how many bytes the first character has, or 0 if it is not well formed. */
 static size_t utf8_length(const unsigned char *text)
 {
@@ -108,13 +100,33 @@ static size_t utf8_length(const unsigned char *text)
 	return code < least[length] || code > 0x10ffff || code >> 11 == 0xd800 >> 11 ? 0 : length;
 }
 
+/* 0 unless the first character is well formed and no control character. */
+static size_t printable_length(const char *text)
+{
+	if ((unsigned char)*text < ' ' || *text == 0x7f)
+		return 0;
+	return utf8_length((const unsigned char *)text);
+}
+
+void kvi_text_sanitize(char *buffer, size_t size)
+{
+	buffer[size - 1] = '\0';
+	while (*buffer) {
+		size_t length = printable_length(buffer);
+
+		if (!length)
+			*buffer = '?';
+		buffer += max_u64(length, 1);
+	}
+}
+
 bool kvi_text_is_name(const char *text, size_t size)
 {
 	if (!*text || strnlen(text, size) == size)
 		return false;
 	for (size_t length; *text; text += length) {
-		length = utf8_length((const unsigned char *)text);
-		if (!length || (unsigned char)*text < ' ' || *text == 0x7f)
+		length = printable_length(text);
+		if (!length)
 			return false;
 	}
 	return true;

@@ -19,7 +19,7 @@ void kvi_text_append(char *buffer, size_t size, const char *format, ...) PRINTF_
 
 /* Copies without surrounding white space or a byte-order mark. False if it doesn't fit. */
 bool kvi_text_trim(char *buffer, size_t size, const char *text);
-/* Ends a peer's text within its field, and blots out what a terminal or a log would act on. */
+/* Ends a peer's text within its field, and blots out control characters and bad UTF-8. */
 void kvi_text_sanitize(char *buffer, size_t size);
 /* Whether it ends within `size`, isn't empty, and is UTF-8 with no control characters. */
 bool kvi_text_is_name(const char *text, size_t size);

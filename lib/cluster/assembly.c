@@ -379,7 +379,7 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 			kvi_role_name(role), who, joined > 3 ? " and others" : "");
 }
 
-static void describe_wait(struct scheduler *job, char *text, size_t size)
+void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size)
 {
 	if (job->phase == PHASE_JOINING) {
 		char hint[280] = "";
@@ -417,7 +417,7 @@ void kvi_assembly_tick(struct scheduler *job)
 
 	if (job->now < job->deadline && !stall_due(&job->start_stall, job->now))
 		return;
-	describe_wait(job, who, sizeof(who));
+	kvi_assembly_describe_wait(job, who, sizeof(who));
 	if (job->now >= job->deadline) {
 		kvi_job_fail(job, -ETIMEDOUT, "the job didn't start in %g s (start_timeout): %s",
 			     waited, who);

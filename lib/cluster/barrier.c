@@ -140,17 +140,36 @@ static void report(struct scheduler *job, struct client *waiting, struct control
 		kvi_client_send(job, waiting, message);
 }
 
+bool kvi_barrier_describe(struct scheduler *job, uint32_t roles, struct report_wait *wait,
+			  char text[REASON_MAX])
+{
+	const struct barrier *barrier = barrier_of(job, roles);
+
+	if (!barrier->arrived)
+		return false;
+	*wait = (struct report_wait){WAIT_BARRIER, -1, job->now - barrier->stall.since, ""};
+	for (int rank = job->options.workers; rank-- > 0;)
+		if (belongs(job, job->workers[rank], roles) &&
+		    job->workers[rank]->barrier.roles != roles)
+			wait->missing = rank;
+	snprintf(text, REASON_MAX, "for %s; in it: %s", nodes_text(job, roles, false).text,
+		 nodes_text(job, roles, true).text);
+	return true;
+}
+
 static void report_barrier(struct scheduler *job, uint32_t roles)
 {
 	struct control_message message = {.type = CONTROL_STALL};
 	struct client *waiting = NULL;
+	struct report_wait wait;
+	char cause[REASON_MAX];
 
 	for (int rank = job->options.workers; rank-- > 0;)
 		if (job->workers[rank]->barrier.roles == roles)
 			waiting = job->workers[rank];
-	snprintf(message.text, sizeof(message.text), "a barrier has waited %g s for %s; in it: %s",
-		 stall_seconds(&barrier_of(job, roles)->stall, job->now),
-		 nodes_text(job, roles, false).text, nodes_text(job, roles, true).text);
+	kvi_barrier_describe(job, roles, &wait, cause);
+	snprintf(message.text, sizeof(message.text), "a barrier has waited %g s %s",
+		 stall_seconds(&barrier_of(job, roles)->stall, job->now), cause);
 	report(job, waiting, &message);
 }
 

@@ -8,6 +8,7 @@
  *   barrier.c    barriers, and reports of who waits for whom
  *   directory.c  keys and where their stripes are
  *   relay.c      messages between nodes that have no link
+ *   inspect.c    `kvlane status`
  */
 #pragma once
 
@@ -66,6 +67,13 @@ struct directory {
 	uint8_t hash_key[16];
 };
 
+struct inspection {
+	int epoll; /* readable when kvi_inspection_run has work */
+	int listener;
+	struct list inspectors;
+	uint32_t queries;
+};
+
 struct scheduler {
 	struct options options;
 	struct logger logger;
@@ -98,6 +106,7 @@ struct scheduler {
 
 	struct barrier barriers[ALL_ROLES / KVL_WORKERS];
 	struct directory directory;
+	struct inspection inspection;
 
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
@@ -126,12 +135,16 @@ bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 		       const struct control_lane *lane);
 bool kvi_assembly_ready(struct scheduler *job, struct client *client);
 void kvi_assembly_tick(struct scheduler *job);
+void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size);
 
 bool kvi_barrier_enter(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
 void kvi_barriers_worker_left(struct scheduler *job);
 /* Reports the stalls that are due, and returns when to look again. */
 uint64_t kvi_barriers_watch(struct scheduler *job);
+/* False if nobody is in that barrier. */
+bool kvi_barrier_describe(struct scheduler *job, uint32_t roles, struct report_wait *wait,
+			  char text[REASON_MAX]);
 bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_message *report_of_lane);
 
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
@@ -143,6 +156,22 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 			   const struct control_message *message);
 bool kvi_directory_undeclare(struct scheduler *job, const struct control_item *item);
 void kvi_directory_destroy(struct directory *directory);
+
+/* Close it whatever opening returns; closing twice is harmless. */
+void kvi_inspection_init(struct inspection *inspection);
+int kvi_inspection_open(struct inspection *inspection);
+void kvi_inspection_close(struct inspection *inspection);
+void kvi_inspection_run(struct scheduler *job);
+/* Takes over the socket of one that has proved the token. */
+void kvi_inspection_admit(struct scheduler *job, int fd);
+bool kvi_inspection_forward(struct scheduler *job, const struct client *client,
+			    const struct control_message *message);
+
+/* A worker that has left stays for as long as it runs a server. */
+static inline bool client_is_present(const struct client *client)
+{
+	return !client->left || client->server >= 0;
+}
 
 /* Every node joins, even that of a scheduler with no other role. */
 static inline unsigned job_nodes(const struct options *options)

@@ -201,6 +201,9 @@ static int handle(struct member *member, const struct control_message *message)
 	case CONTROL_GONE:
 		member->handler->relayed(member->owner, message);
 		return GO_ON;
+	case CONTROL_QUERY:
+		member->handler->queried(member->owner, message->item.id);
+		return GO_ON;
 	case CONTROL_BARRIER:
 	case CONTROL_PLACED:
 		next = answer_call(member, message);

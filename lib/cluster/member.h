@@ -19,6 +19,8 @@ struct member_handler {
 	bool (*serve)(void *owner, const struct control_message *message);
 	/* RELAY and GONE. */
 	void (*relayed)(void *owner, const struct control_message *message);
+	/* An inspector wants reports. It must not wait for long. */
+	void (*queried)(void *owner, uint32_t query);
 	/* The job is over for this node; the status is 0 if all went well. */
 	void (*ended)(void *owner, const struct failure *failure);
 };

@@ -3,6 +3,7 @@ lib_sources += files(
   'barrier.c',
   'directory.c',
   'identity.c',
+  'inspect.c',
   'join.c',
   'listen.c',
   'local.c',

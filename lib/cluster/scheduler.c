@@ -81,7 +81,7 @@ static void end_job(struct scheduler *job, const struct control_message *farewel
 	job->phase = PHASE_ENDED;
 	job->deadline = job->now + FAREWELL_TIME;
 	list_for_each(struct client, client, &job->clients, node)
-		if (!client->left || client->server >= 0)
+		if (client_is_present(client))
 			kvi_client_send(job, client, farewell);
 }
 
@@ -123,6 +123,12 @@ void kvi_job_started(struct scheduler *job)
 static void admit(void *owner, int fd, const struct address *from, const void *greeting)
 {
 	struct scheduler *job = owner;
+
+	if (((const struct control_join *)greeting)->role == ROLE_INSPECTOR) {
+		kvi_inspection_admit(job, fd);
+		return;
+	}
+
 	struct client *client = calloc(1, sizeof(*client));
 
 	if (!client) {
@@ -228,6 +234,10 @@ static bool handle(struct scheduler *job, struct client *client,
 		return serves && kvi_barrier_explain_stall(job, message);
 	case CONTROL_SUSPECT:
 		return job->phase != PHASE_JOINING && suspect(job, client, message);
+	case CONTROL_REPORT_LINK:
+	case CONTROL_REPORT_WAIT:
+	case CONTROL_REPORT_END:
+		return running && kvi_inspection_forward(job, client, message);
 	case CONTROL_LEAVE:
 		return works && leave(job, client);
 	case CONTROL_FAIL:
@@ -252,7 +262,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	hang_up(job, client);
 	if (status == -EPROTO)
 		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
-	else if (!client->left || client->server >= 0)
+	else if (client_is_present(client))
 		kvi_job_fail(job, -ECONNRESET, "%s died, or exited without calling kvl_close",
 			     name.text);
 }
@@ -281,7 +291,7 @@ static void check_silence(struct scheduler *job)
 	job->next_silence = NEVER;
 	list_for_each(struct client, client, &job->clients, node) {
 		/* A node that times nobody out is under a debugger, and isn't timed out either. */
-		if ((client->left && client->server < 0) || !client->join.peer_timeout)
+		if (!client_is_present(client) || !client->join.peer_timeout)
 			continue;
 		if (job->now >= client->heard + job->peer_timeout)
 			kvi_job_fail(
@@ -388,6 +398,8 @@ static void *scheduler_main(void *argument)
 				run_gate(job);
 			else if (events[i].data.ptr == &job->local_socket)
 				kvi_job_answer_local_socket(job);
+			else if (events[i].data.ptr == &job->inspection)
+				kvi_inspection_run(job);
 			else
 				serve_client(job, events[i].data.ptr);
 		}
@@ -395,6 +407,7 @@ static void *scheduler_main(void *argument)
 	}
 	list_for_each(struct client, client, &job->clients, node)
 		hang_up(job, client);
+	kvi_inspection_close(&job->inspection);
 	announce(job, &job->finished);
 	return NULL;
 }
@@ -422,7 +435,13 @@ static int start(struct scheduler *job, struct options *options)
 	if (!status)
 		status = watch(job, EPOLL_CTL_ADD, kvi_gate_fd(job->gate), EPOLLIN, job->gate);
 	if (!status)
+		status = kvi_inspection_open(&job->inspection);
+	if (!status)
+		status =
+			watch(job, EPOLL_CTL_ADD, job->inspection.epoll, EPOLLIN, &job->inspection);
+	if (!status)
 		status = kvi_job_listen(job, options);
+	job->options.scheduler = options->scheduler;
 	if (!status)
 		status = kvi_thread_start(&job->thread, "kvl-scheduler", scheduler_main, job);
 	return status;
@@ -448,6 +467,7 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	randombytes_buf(job->directory.hash_key, sizeof(job->directory.hash_key));
 	kvi_identity_own(&job->identity);
 	kvi_secret_from_token(options, &job->secret);
+	kvi_inspection_init(&job->inspection);
 	list_init(&job->clients);
 	pthread_mutex_init(&job->lock, NULL);
 	kvi_cond_init(&job->changed);
@@ -490,6 +510,7 @@ void kvi_scheduler_close(struct scheduler *job)
 		free_client(job, client);
 	kvi_gate_close(job->gate);
 	kvi_job_close_local_socket(job);
+	kvi_inspection_close(&job->inspection);
 	kvi_directory_destroy(&job->directory);
 	if (job->doorbell >= 0)
 		close(job->doorbell);

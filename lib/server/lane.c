@@ -36,6 +36,31 @@ void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), v
 	pthread_mutex_unlock(&lane->caller_lock);
 }
 
+struct link_question {
+	unsigned rank;
+	struct report_link report;
+};
+
+static void report_link_here(struct lane *lane, void *argument)
+{
+	struct link_question *question = argument;
+
+	question->report = kvi_peer_report(&lane->peers[question->rank]);
+}
+
+struct report_link kvi_lane_link_report(struct lane *lane, unsigned rank)
+{
+	struct link_question question = {.rank = rank};
+
+	pthread_mutex_lock(&lane->caller_lock);
+	if (lane->thread.running)
+		call(lane, report_link_here, &question);
+	else
+		report_link_here(lane, &question);
+	pthread_mutex_unlock(&lane->caller_lock);
+	return question.report;
+}
+
 void kvi_lane_post_mail(struct lane *lane, struct segment *segment)
 {
 	pthread_mutex_lock(&lane->call_lock);
@@ -63,6 +88,18 @@ static void take_mail(struct lane *lane)
 	}
 }
 
+void kvi_lane_post_query(struct lane *lane, uint32_t query)
+{
+	lane->query = (uint64_t)query + 1;
+	kvi_doorbell_ring(lane->hub.doorbell);
+}
+
+static void answer_query(struct lane *lane)
+{
+	if (atomic_load_explicit(&lane->query, memory_order_relaxed))
+		kvi_lane_report(lane, (uint32_t)(atomic_exchange(&lane->query, 0) - 1));
+}
+
 static void answer_call(struct lane *lane)
 {
 	if (!atomic_load_explicit(&lane->call, memory_order_acquire))
@@ -85,15 +122,18 @@ static void *lane_main(void *argument)
 			lane->config.index, kvl_error());
 
 	while (!lane->stopping) {
-		uint64_t next_report = kvi_stripes_watch_stalls(lane);
+		uint64_t next_report = kvi_lane_watch_stalls(lane);
 		bool has_work = lane->runnable.top || !list_empty(&lane->hub.finished);
 		bool worked = true;
 
-		if (has_work || lane->now - last_work < lane->spin_time)
+		if (has_work || lane->now - last_work < lane->spin_time) {
 			worked = kvi_hub_poll(&lane->hub);
-		else
+		} else {
+			lane->now = 0;
 			kvi_hub_sleep(&lane->hub, next_report);
+		}
 		answer_call(lane);
+		answer_query(lane);
 		take_mail(lane);
 		worked |= kvi_tasks_run(lane);
 		kvi_hub_flush(&lane->hub);

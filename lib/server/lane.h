@@ -38,6 +38,7 @@ struct peer {
 	unsigned rank;
 	bool observer;
 	struct link *link; /* NULL before it connects and after it leaves */
+	enum transport transport;
 	struct list replies;
 	unsigned requests, bulk_requests; /* unanswered; those not inline */
 	uint32_t inline_used;
@@ -48,6 +49,9 @@ struct peer {
 
 	/* Chunks that need other links too can stall on those, so they are counted apart. */
 	struct share alone, with_others;
+
+	struct tally tally;
+	uint64_t waited_until; /* so that keys which wait for it together count once */
 };
 
 struct stripe {
@@ -55,6 +59,7 @@ struct stripe {
 	uint32_t key;
 	unsigned requests; /* unanswered */
 	struct round round;
+	uint64_t last_arrival; /* in the round */
 
 	bool initialised;
 	uint64_t *pushes; /* by rank, if staleness is bounded */
@@ -77,6 +82,7 @@ struct request {
 	struct request_record record;
 	struct span part; /* the stripe's, of a value */
 	struct request_sizes sizes;
+	bool has_source; /* which a parcel's record no longer says once it is loaded */
 	uint32_t charge; /* of inline credit; 0 if it isn't inline */
 
 	/* If it is inline or a parcel: its memory, and where in that the input and the result are.
@@ -178,7 +184,7 @@ struct lane {
 	struct gate *gate;
 	struct watcher gate_watcher;
 	bool started, stopping, exhausted;
-	uint64_t now; /* as of this turn of the loop */
+	uint64_t now; /* as of this turn of the loop; 0 from a sleep until lane_time */
 	uint64_t spin_time;
 
 	struct peer *peers;
@@ -203,6 +209,7 @@ struct lane {
 
 	struct list mailbox; /* segments for workers, under call_lock */
 	atomic_bool has_mail;
+	_Atomic uint64_t query;      /* 1 more than an inspector's, or 0 */
 	pthread_mutex_t caller_lock; /* one call at a time */
 	pthread_mutex_t call_lock;
 	pthread_cond_t call_done;
@@ -220,6 +227,8 @@ void kvi_lane_close(struct lane *lane);
 void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
 /* From any thread. */
 void kvi_lane_post_mail(struct lane *lane, struct segment *segment);
+void kvi_lane_post_query(struct lane *lane, uint32_t query);
+struct report_link kvi_lane_link_report(struct lane *lane, unsigned rank);
 /* Fails the job: the lane has no memory to go on with. */
 void kvi_lane_exhausted(struct lane *lane);
 
@@ -249,8 +258,14 @@ void kvi_stripe_free(struct stripe *stripe, struct arena *arena);
 void kvi_stripe_admit(struct lane *lane, struct request *request);
 void kvi_stripe_task_done(struct lane *lane, struct task *task);
 void kvi_stripes_members_changed(struct lane *lane);
-/* Reports a stall if one is due, and returns when to look again. */
-uint64_t kvi_stripes_watch_stalls(struct lane *lane);
+/* The member with the fewest pushes to a stripe of bounded staleness; `member` among equals. */
+unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
+				   unsigned member);
+
+/* report.c. Reports a stall if one is due, and returns when to look again. */
+uint64_t kvi_lane_watch_stalls(struct lane *lane);
+void kvi_lane_report(struct lane *lane, uint32_t query);
+struct report_link kvi_peer_report(const struct peer *peer);
 
 /* task.c */
 struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests);
@@ -271,6 +286,13 @@ int kvi_pool_open(struct lane *lane);
 void kvi_pool_close(struct lane *lane);
 char *kvi_payload_take(struct payloads *payloads, uint32_t charge);
 void kvi_payload_give(struct payloads *payloads, char *payload, uint32_t charge);
+
+static inline uint64_t lane_time(struct lane *lane)
+{
+	if (!lane->now)
+		lane->now = clock_now();
+	return lane->now;
+}
 
 #define for_each_request(item, task)                                                               \
 	list_for_each(struct request, item, &(task)->requests, seat.node)

@@ -4,6 +4,7 @@ lib_sources += files(
   'parcel.c',
   'peer.c',
   'pool.c',
+  'report.c',
   'server.c',
   'service.c',
   'stripe.c',

@@ -46,11 +46,13 @@ void kvi_peer_admit(void *owner, int socket, const struct address *from, const v
 	struct peer *peer = &lane->peers[hello->worker];
 
 	kvi_link_close(peer->link); /* the worker has given it up, and tries another transport */
-	if (kvi_link_accept(&lane->hub, socket, hello, &offer, &peer->link))
+	if (kvi_link_accept(&lane->hub, socket, hello, &offer, &peer->link)) {
 		kvi_log(lane->logger, LOG_INFO, "no link for worker %u: %s", peer->rank,
 			kvl_error());
-	else
-		peer->link->owner = peer;
+		return;
+	}
+	peer->link->owner = peer;
+	peer->transport = peer->link->transport;
 }
 
 bool kvi_peer_leave(struct peer *peer)
@@ -108,6 +110,9 @@ static bool send_reply(struct peer *peer, struct request *request)
 	if (extra)
 		memcpy(room + sizeof(request->reply),
 		       has_result ? request->result : request->message, extra);
+	if (!request->reply.status)
+		tally_request(&peer->tally, request->record.dst_access ? request->sizes.dst : 0,
+			      request->has_source ? request->sizes.src : 0);
 	peer->inline_used -= request->charge;
 	peer->bulk_requests -= !request->charge;
 	peer->requests--;
@@ -139,8 +144,8 @@ void kvi_peer_reply(struct request *request, int status, const char *message)
 	if (request->stripe)
 		request->stripe->requests--;
 	list_append(&peer->replies, &request->seat.node);
-	if (first)
-		send_reply(peer, request);
+	if (first && !send_reply(peer, request))
+		peer->tally.credit_stalls++;
 }
 
 static int check_shape(const struct spec *spec, const struct request_record *record)
@@ -257,6 +262,7 @@ static int take_request(struct peer *peer, const struct record *record)
 			 .root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1},
 		.peer = peer,
 		.record = *asked,
+		.has_source = asked->src_access != ACCESS_NONE,
 		.sizes = {asked->bytes, asked->bytes, asked->bytes},
 	};
 

@@ -225,6 +225,23 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 	return true;
 }
 
+void kvi_server_report(struct server *server, uint32_t query)
+{
+	for (unsigned i = 0; i < server->lane_count; i++)
+		kvi_lane_post_query(server->lanes[i], query);
+}
+
+size_t kvi_server_link_count(const struct server *server)
+{
+	return server->lane_count * (size_t)server->member->options->workers;
+}
+
+struct report_link kvi_server_link_report(struct server *server, size_t link)
+{
+	return kvi_lane_link_report(server->lanes[link % server->lane_count],
+				    (unsigned)(link / server->lane_count));
+}
+
 void kvi_server_carry(struct server *server, struct segment *segment)
 {
 	kvi_lane_post_mail(server->lanes[segment->rank % server->lane_count], segment);

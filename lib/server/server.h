@@ -18,6 +18,11 @@ int kvi_server_start(struct server *server);
 /* A message of the member's handler. */
 bool kvi_server_handle(struct server *server, const struct control_message *message);
 
+/* Each lane answers by itself, so one that is stuck holds up nobody. */
+void kvi_server_report(struct server *server, uint32_t query);
+size_t kvi_server_link_count(const struct server *server);
+struct report_link kvi_server_link_report(struct server *server, size_t link);
+
 /* The hooks of mail.h. */
 void kvi_server_carry(struct server *server, struct segment *segment);
 bool kvi_server_serve(struct server *server, struct kvl_message *request);

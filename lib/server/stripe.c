@@ -5,8 +5,6 @@
  * async key. Those are applied as they arrive, or in order of arrival if held, so one worker's ops
  * never overtake each other. Parcels come here in the order sent, and are applied whole.
  */
-#include <stdio.h>
-
 #include "server/lane.h"
 
 bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers)
@@ -36,7 +34,7 @@ static void update_stall(struct lane *lane, struct stripe *stripe)
 	if (!stripe->round.count && list_empty(&stripe->held)) {
 		list_remove(&stripe->stall_node);
 	} else if (list_empty(&stripe->stall_node)) {
-		stripe->stall.since = 0; /* the lane may have slept since it last read the clock */
+		stripe->stall = stall_begin(lane_time(lane), lane->hub.options->stall_warning);
 		list_append(&lane->stalls, &stripe->stall_node);
 	}
 }
@@ -69,8 +67,8 @@ static const struct request *first_request(const struct task *task)
 	return list_first(&task->requests, struct request, seat.node);
 }
 
-static unsigned slowest_member(const struct lane *lane, const struct stripe *stripe,
-			       unsigned member)
+unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
+				   unsigned member)
 {
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++)
 		if (lane->membership.is_member[rank] &&
@@ -85,8 +83,8 @@ static bool runs_ahead(const struct lane *lane, const struct stripe *stripe,
 	const struct peer *peer = first_request(task)->peer;
 
 	return stripe->pushes && op_is_push(task->kind) && !peer->observer &&
-	       stripe->pushes[peer->rank] -
-			       stripe->pushes[slowest_member(lane, stripe, peer->rank)] >=
+	       stripe->pushes[peer->rank] - stripe->pushes[kvi_stripe_slowest_member(lane, stripe,
+										     peer->rank)] >=
 		       stripe->tensor.spec.staleness;
 }
 
@@ -160,12 +158,25 @@ static void run_round_if_full(struct lane *lane, struct stripe *stripe)
 		kvi_peer_reply(request, status, kvl_error());
 }
 
+static void count_arrival(struct lane *lane, struct stripe *stripe, struct peer *peer)
+{
+	uint64_t now = lane_time(lane);
+
+	if (stripe->round.count > 1 && round_is_full(&stripe->round, &lane->membership)) {
+		peer->tally.rounds_last++;
+		peer->tally.waited += now - max_u64(stripe->last_arrival, peer->waited_until);
+		peer->waited_until = now;
+	}
+	stripe->last_arrival = now;
+}
+
 void kvi_stripe_admit(struct lane *lane, struct request *request)
 {
 	struct stripe *stripe = request->stripe;
 
 	if (spec_is_round(&stripe->tensor.spec, request->record.kind)) {
 		round_add(&stripe->round, &request->seat);
+		count_arrival(lane, stripe, request->peer);
 		run_round_if_full(lane, stripe);
 	} else {
 		struct list alone;
@@ -229,60 +240,4 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 	if ((wrote || counts) && !list_empty(&stripe->held))
 		retry_held(lane, stripe);
 	advance_queue(lane, stripe);
-}
-
-static void report_stall(struct lane *lane, const struct stripe *stripe)
-{
-	struct control_message report = {.type = CONTROL_STALL, .stall.missing = -1};
-	char cause[400];
-	const struct list *requests = &stripe->round.announcements;
-	size_t others = 0;
-
-	if (!stripe->round.count)
-		requests = &list_first(&stripe->held, struct task, node)->requests;
-
-	const struct request *first = list_first(requests, struct request, seat.node);
-
-	if (stripe->round.count) {
-		report.stall.missing =
-			kvi_round_describe(&stripe->round, &lane->membership, cause, sizeof(cause));
-	} else if (first->record.kind == KVL_OP_SET_ONCE) {
-		snprintf(cause, sizeof(cause), "for the value that came first");
-	} else if (!stripe->initialised) {
-		snprintf(cause, sizeof(cause), "for its first set (KVL_KEY_NEEDS_INIT)");
-	} else {
-		report.stall.missing = (int)slowest_member(lane, stripe, first->peer->rank);
-		snprintf(cause, sizeof(cause),
-			 "for worker %d, which is %u pushes behind (staleness)",
-			 report.stall.missing, stripe->tensor.spec.staleness);
-	}
-	report.stall.waiting = first->peer->rank;
-	snprintf(report.text, sizeof(report.text), "a %s of key \"%s\" has waited %g s %s",
-		 kvi_op_name(first->record.kind), stripe->tensor.spec.name,
-		 stall_seconds(&stripe->stall, lane->now), cause);
-	for (const struct list *at = stripe->stall_node.next; at != &lane->stalls; at = at->next)
-		others++;
-	if (others)
-		kvi_text_append(report.text, sizeof(report.text), "; %zu more key%s too", others,
-				others == 1 ? " waits" : "s wait");
-	kvi_member_post(lane->config.member, &report);
-}
-
-uint64_t kvi_stripes_watch_stalls(struct lane *lane)
-{
-	for (struct list *at = lane->stalls.prev; at != &lane->stalls; at = at->prev) {
-		struct stripe *newest = container_of(at, struct stripe, stall_node);
-
-		if (newest->stall.since)
-			break;
-		newest->stall = stall_begin(lane->now, lane->hub.options->stall_warning);
-	}
-	if (list_empty(&lane->stalls))
-		return NEVER;
-
-	struct stripe *oldest = list_first(&lane->stalls, struct stripe, stall_node);
-
-	if (stall_due(&oldest->stall, lane->now))
-		report_stall(lane, oldest);
-	return oldest->stall.due;
 }

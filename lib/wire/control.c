@@ -23,6 +23,12 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_BARRIER] = sizeof(struct control_barrier),
 	[CONTROL_RELAY] = offsetof(struct control_relay, data),
 	[CONTROL_GONE] = sizeof(struct control_item),
+	[CONTROL_JOB] = sizeof(struct control_job),
+	[CONTROL_NODE] = sizeof(struct control_node),
+	[CONTROL_QUERY] = sizeof(struct control_item),
+	[CONTROL_REPORT_LINK] = REPORT_BYTES(link),
+	[CONTROL_REPORT_WAIT] = REPORT_BYTES(wait),
+	[CONTROL_REPORT_END] = REPORT_BYTES(backlog),
 };
 
 size_t kvi_control_encode(const struct control_message *message, char *out)
@@ -64,6 +70,19 @@ static bool assign_valid(struct control_assign *assign)
 	       assign->heartbeat <= LONGEST_TIMEOUT && assign->peer_timeout <= LONGEST_TIMEOUT;
 }
 
+static bool report_valid(uint32_t type, struct report *report)
+{
+	if (!is_role(report->from.role) || report->from.rank >= MAX_WORKERS ||
+	    report->from.lane >= MAX_LANES)
+		return false;
+	if (type == CONTROL_REPORT_LINK)
+		return report->link.rank < MAX_WORKERS && report->link.lane < MAX_LANES &&
+		       report->link.transport && report->link.transport <= TRANSPORT_TCP;
+	if (type == CONTROL_REPORT_WAIT)
+		kvi_text_sanitize(report->wait.key, sizeof(report->wait.key));
+	return type == CONTROL_REPORT_END || report->wait.kind < WAIT_KIND_COUNT;
+}
+
 /* What can be checked without knowing the job; the receiver checks ranks and ids. */
 static bool body_valid(struct control_message *message)
 {
@@ -96,6 +115,16 @@ static bool body_valid(struct control_message *message)
 			message->placed.stripe_count <= MAX_STRIPES);
 	case CONTROL_SUSPECT:
 		return is_node_role(message->suspect.role);
+	case CONTROL_JOB:
+		kvi_text_sanitize(message->job.host, sizeof(message->job.host));
+		return message->job.workers <= MAX_WORKERS && message->job.servers <= MAX_WORKERS;
+	case CONTROL_NODE:
+		kvi_text_sanitize(message->node.identity.host, HOST_NAME_TEXT);
+		return is_role(message->node.role);
+	case CONTROL_REPORT_LINK:
+	case CONTROL_REPORT_WAIT:
+	case CONTROL_REPORT_END:
+		return report_valid(message->type, &message->report);
 	case CONTROL_FAIL:
 		return message->status;
 	default:

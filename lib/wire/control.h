@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/options.h"
-#include "wire/spec.h"
+#include "wire/report.h"
 
 enum control_type {
 	/* Starting, in this order. */
@@ -29,6 +29,15 @@ enum control_type {
 	CONTROL_END,     /* to servers, after the last worker */
 	CONTROL_RELAY,   /* from any node, then to another */
 	CONTROL_GONE,    /* a worker has left; to servers, and to nodes that have relayed */
+
+	/* Inspection. Reports go from workers and lanes to the scheduler, and on to the inspector.
+	 */
+	CONTROL_JOB,   /* to the inspector, */
+	CONTROL_NODE,  /* with a server's lanes after it */
+	CONTROL_QUERY, /* to all */
+	CONTROL_REPORT_LINK,
+	CONTROL_REPORT_WAIT,
+	CONTROL_REPORT_END,
 	CONTROL_TYPE_COUNT,
 };
 
@@ -116,9 +125,9 @@ struct control_create {
 };
 WIRE_SIZE(struct control_create, 336);
 
-/* CREATED, UNDECLARE, DROP, LEAVE and GONE. */
+/* CREATED, UNDECLARE, DROP, LEAVE, GONE and QUERY. */
 struct control_item {
-	uint32_t id;    /* a key's, or a worker's rank */
+	uint32_t id;    /* a key's or a query's, or a worker's rank */
 	uint32_t round; /* UNDECLARE: the key's next */
 };
 
@@ -139,6 +148,22 @@ struct control_stall {
 struct control_suspect {
 	uint32_t role, rank;
 };
+
+struct control_job {
+	uint32_t workers, servers;
+	uint32_t port, running;
+	uint64_t age;
+	char host[HOST_MAX];
+};
+WIRE_SIZE(struct control_job, 280);
+
+struct control_node {
+	struct identity identity;
+	uint32_t role;
+	int32_t worker, server; /* -1 for none, or none yet */
+	uint8_t observer, hosts_scheduler, left, in_barrier;
+};
+WIRE_SIZE(struct control_node, 104);
 
 struct control_header {
 	uint32_t type;
@@ -163,6 +188,9 @@ struct control_message {
 		struct control_suspect suspect;
 		struct control_barrier barrier;
 		struct control_relay relay;
+		struct control_job job;
+		struct control_node node;
+		struct report report;
 	};
 	char text[REASON_MAX];
 };

@@ -8,6 +8,8 @@ lib_sources += files(
   'plan.c',
   'progress.c',
   'queue.c',
+  'report.c',
   'submit.c',
+  'trace.c',
   'worker.c',
 )

@@ -5,8 +5,6 @@
  * reads, and bounds what a lane must park. The exceptions are on async keys: a lane applies an
  * inline op on arrival, and a table's ops in the order sent, so the next may follow at once.
  */
-#include <stdio.h>
-
 #include "worker/state.h"
 
 static void record_failure(struct outcome *outcome, int status, const char *message)
@@ -126,6 +124,9 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 {
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
 	count_users(op, 1);
+	if (worker->trace)
+		kvi_trace_begin(worker->trace, kvi_slab_handle(op), op->args.key->spec.name,
+				kvi_op_name(op->args.kind), op->args.bytes);
 	worker->program_ops += !op->args.key->is_mail;
 	list_append(&worker->pending, &op->age_node);
 	list_append(&op->args.key->waiting, &op->node);
@@ -138,6 +139,9 @@ static void report(struct worker *worker, struct op *op)
 
 	list_remove(&op->age_node);
 	count_users(op, -1);
+	if (worker->trace)
+		kvi_trace_end(worker->trace, kvi_slab_handle(op), op->args.key->spec.name,
+			      op->outcome.status);
 	if (op->args.key->is_mail) {
 		kvi_courier_done(worker, op);
 		kvi_op_free(worker, op);
@@ -165,6 +169,9 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 	struct op *op = piece->op;
 	struct kvl_key *key = op->args.key;
 
+	if (!status)
+		tally_request(&piece->stripe->route->tally, piece->src ? piece->sizes.src : 0,
+			      piece->dst ? piece->sizes.dst : 0);
 	free_piece(worker, piece);
 	record_failure(&op->outcome, status, message);
 	list_for_each(struct piece, other, &op->pieces, op_node) {
@@ -194,27 +201,4 @@ void kvi_ops_fail_all(struct worker *worker)
 		record_failure(&op->outcome, worker->failure.status, kvl_error());
 		report(worker, op);
 	}
-}
-
-uint64_t kvi_ops_watch_stalls(struct worker *worker, uint64_t now)
-{
-	if (list_empty(&worker->pending))
-		return NEVER;
-
-	struct op *op = list_first(&worker->pending, struct op, age_node);
-
-	if (worker->frozen)
-		return NEVER;
-	if (!stall_due(&op->stall, now))
-		return op->stall.due;
-
-	unsigned server = list_first(&op->pieces, struct piece, op_node)->stripe->route->server;
-
-	kvi_log(worker->logger, LOG_WARN, "has waited %g s for %s to answer a %s of key \"%s\"",
-		stall_seconds(&op->stall, now),
-		kvi_node_name(KVL_ROLE_SERVER, (int)server,
-			      &worker->member->servers[server].identity)
-			.text,
-		kvi_op_name(op->args.kind), op->args.key->spec.name);
-	return op->stall.due;
 }

@@ -76,8 +76,10 @@ static void send_in_turn(struct piece *piece)
 
 	piece->state = PIECE_UNSENT;
 	list_append(&route->backlog, &piece->backlog_node);
-	if (first)
-		send_backlog(route->link);
+	if (!first)
+		return;
+	send_backlog(route->link);
+	route->tally.credit_stalls += !list_empty(&route->backlog);
 }
 
 static bool is_shared(const void *start, const struct region *region)

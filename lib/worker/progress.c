@@ -24,6 +24,19 @@ void kvi_worker_lock(struct worker *worker)
 	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
 }
 
+bool kvi_worker_lock_within(struct worker *worker, uint64_t patience)
+{
+	uint64_t end = clock_read(CLOCK_REALTIME) + patience;
+	const struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
+
+	atomic_fetch_add_explicit(&worker->contenders, 1, memory_order_relaxed);
+
+	bool locked = pthread_mutex_timedlock(&worker->lock, &deadline) == 0;
+
+	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
+	return locked;
+}
+
 static bool a_waiter_is_awake(const struct worker *worker)
 {
 	list_for_each(struct waiter, waiter, &worker->waiters, node)
@@ -87,7 +100,7 @@ static void sleep_on_links(struct worker *worker, uint64_t deadline)
 /* Looks for stalled ops and dead paths, and returns when to look again. */
 static uint64_t keep_watch(struct worker *worker, uint64_t now)
 {
-	uint64_t next_report = kvi_ops_watch_stalls(worker, now);
+	uint64_t next_report = kvi_worker_watch_stalls(worker, now);
 
 	if (!worker->hub.socket_links || !worker->hub.peer_timeout || list_empty(&worker->pending))
 		return next_report;

@@ -12,6 +12,7 @@
  *   courier.c   messages, as ops
  *   checkpoint.c  kvl_save and kvl_restore
  *   progress.c  who drives the links, and how callers wait
+ *   report.c    stalls and counters
  */
 #pragma once
 
@@ -20,6 +21,7 @@
 #include "mem/arena.h"
 #include "sum/sum.h"
 #include "wire/record.h"
+#include "worker/trace.h"
 #include "worker/worker.h"
 
 /* A lane, as a worker sees it. */
@@ -30,6 +32,7 @@ struct route {
 	enum transport transport;
 	struct list backlog; /* pieces whose record waits for credit */
 	uint32_t inline_used;
+	struct tally tally;
 	struct kvl_key *mail_key; /* what messages are ops of; made when first needed */
 };
 
@@ -149,6 +152,7 @@ struct worker {
 	const struct sum_kernels *kernels;
 	struct hub hub;
 	struct route *routes;
+	struct trace *trace; /* or NULL */
 	struct failure failure;
 	bool retired;
 
@@ -180,6 +184,8 @@ struct worker {
 
 /* progress.c */
 void kvi_worker_lock(struct worker *worker);
+/* False, and without the lock, if the time runs out. */
+bool kvi_worker_lock_within(struct worker *worker, uint64_t patience);
 int kvi_progress_start(struct worker *worker);
 /* Without the lock. The worker has retired or failed. */
 void kvi_progress_stop(struct worker *worker);
@@ -237,9 +243,10 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now);
 void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message);
 /* Once no lane can reach their buffers. */
 void kvi_ops_fail_all(struct worker *worker);
-/* Reports a stall if one is due, and returns when to look again. */
-uint64_t kvi_ops_watch_stalls(struct worker *worker, uint64_t now);
 const char *kvi_outcome_message(const struct outcome *outcome);
+
+/* report.c. Reports a stall if one is due, and returns when to look again. */
+uint64_t kvi_worker_watch_stalls(struct worker *worker, uint64_t now);
 
 /* piece.c */
 extern const struct link_handler kvi_piece_link_handler;

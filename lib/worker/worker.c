@@ -135,6 +135,9 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 
 	if (!status)
 		status = kvi_sum_select(member->options->isa, &worker->kernels);
+	if (!status && member->options->trace[0])
+		status = kvi_trace_open(member->options->trace, member->assign.worker,
+					member->logger, &worker->trace);
 	if (!status)
 		status = connect_routes(worker, devices);
 	worker->staging.shareable = worker->arena.shareable;
@@ -197,6 +200,7 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 		take_back(worker, op->dst_buffer, op->args.dst, op->args.bytes);
 	}
 	kvi_ops_fail_all(worker);
+	kvi_trace_flush(worker->trace);
 	kvi_progress_notify(worker);
 	kvi_doorbell_ring(worker->hub.doorbell);
 	worker_unlock(worker);
@@ -225,6 +229,7 @@ void kvi_worker_close(struct worker *worker)
 		return;
 	kvi_progress_stop(worker);
 	close_links(worker);
+	kvi_trace_close(worker->trace);
 	kvi_queues_destroy(worker);
 	for (uint32_t index = 0; index < worker->requests.capacity; index++) {
 		struct request *unclaimed = kvi_slab_at(&worker->requests, index);

@@ -20,6 +20,9 @@ unsigned kvi_worker_retire(struct worker *worker);
 void kvi_worker_close(struct worker *worker);
 
 enum transport kvi_worker_transport(const struct worker *worker, unsigned server);
+/* Sends its reports to an inspector, unless the worker is busy for too long. */
+void kvi_worker_report(struct worker *worker, uint32_t query);
+struct report_link kvi_worker_link_report(struct worker *worker, size_t lane);
 
 int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start);
 int kvi_buffer_register(struct worker *worker, void *start, size_t bytes);

@@ -1,0 +1,50 @@
+/* The counters that `kvlane status` shows, for the program itself. */
+#include "node.h"
+
+static int find_link(kvl_node *node, size_t index, enum kvl_role *far_end,
+		     struct report_link *report)
+{
+	size_t as_worker = node->worker ? node->member.lane_count : 0;
+	size_t count = as_worker + (node->server ? kvi_server_link_count(node->server) : 0);
+
+	if (index >= count)
+		return kvi_fail(-ENOENT, "kvl_counters: %s has %zu links, and so no link %zu",
+				node->logger.name, count, index);
+	*far_end = index < as_worker ? KVL_ROLE_SERVER : KVL_ROLE_WORKER;
+	*report = index < as_worker ? kvi_worker_link_report(node->worker, index)
+				    : kvi_server_link_report(node->server, index - as_worker);
+	return 0;
+}
+
+int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters)
+{
+	struct report_link report;
+	enum kvl_role far_end;
+	int status = node_check(node, __func__);
+
+	if (!status)
+		status = check_given(counters, "counters", __func__);
+	if (!status && counters->size < sizeof(*counters))
+		status = kvi_fail(-EINVAL,
+				  "the size field of a kvl_link_counters is %u: set it to "
+				  "sizeof(struct kvl_link_counters)",
+				  counters->size);
+	if (!status)
+		status = find_link(node, link, &far_end, &report);
+	if (status)
+		return status;
+	*counters = (struct kvl_link_counters){
+		.size = counters->size,
+		.role = far_end,
+		.rank = (int32_t)report.rank,
+		.lane = report.lane,
+		.transport = report.transport ? kvi_transport_name(report.transport) : "none",
+		.requests = report.tally.requests,
+		.bytes_sent = report.tally.bytes_sent,
+		.bytes_received = report.tally.bytes_received,
+		.credit_stalls = report.tally.credit_stalls,
+		.rounds_last = report.tally.rounds_last,
+		.waited_ns = report.tally.waited,
+	};
+	return 0;
+}

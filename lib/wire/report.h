@@ -1,0 +1,55 @@
+/* The bodies of the control messages by which an inspector, such as `kvlane status`, sees a job. */
+#pragma once
+
+#include "wire/spec.h"
+
+/* The role in an inspector's join. It takes no place in the job, and can change nothing. */
+enum { ROLE_INSPECTOR = 1 };
+
+/* What has passed over a link, as one of its ends counts it. */
+struct tally {
+	uint64_t requests, bytes_sent, bytes_received, credit_stalls;
+	uint64_t rounds_last, waited; /* at a lane: see struct kvl_link_counters */
+};
+
+static inline void tally_request(struct tally *tally, uint64_t sent, uint64_t received)
+{
+	tally->requests++;
+	tally->bytes_sent += sent;
+	tally->bytes_received += received;
+}
+
+/* A worker, a lane or the scheduler, in answer to one query. */
+struct reporter {
+	uint32_t query;
+	uint32_t role, rank, lane;
+};
+
+struct report_link {
+	uint32_t rank, lane; /* the far end's rank, and the lane's index in its server */
+	uint32_t transport, reserved;
+	struct tally tally;
+};
+
+enum wait_kind { WAIT_START, WAIT_BARRIER, WAIT_KEY, WAIT_REQUEST, WAIT_KIND_COUNT };
+
+/* The message's text says for whom. */
+struct report_wait {
+	uint32_t kind;
+	int32_t missing; /* the lowest worker that is, or -1 */
+	uint64_t time;
+	char key[KEY_NAME_MAX + 1];
+};
+
+struct report {
+	struct reporter from;
+	union {
+		struct report_link link;
+		struct report_wait wait;
+		uint64_t backlog; /* at the end: a worker's pending ops, or a lane's waiting keys */
+	};
+};
+
+#define REPORT_BYTES(part) (offsetof(struct report, part) + sizeof(((struct report *)0)->part))
+WIRE_SIZE(struct report_link, 64);
+WIRE_SIZE(struct report, 288);

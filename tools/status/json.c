@@ -1,0 +1,92 @@
+/* A snapshot, for a program: one line. docs/status.md lists the fields. */
+#include <jansson.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "snapshot.h"
+
+static json_t *rank_or_null(int rank)
+{
+	return rank < 0 ? json_null() : json_integer(rank);
+}
+
+static json_t *node_json(const struct snapshot *snapshot, size_t index)
+{
+	const struct status_node *node = &snapshot->nodes[index];
+	json_t *ports = json_array(), *transports = json_array();
+
+	if (node->role == KVL_ROLE_SCHEDULER)
+		json_array_append_new(ports, json_integer(snapshot->job.port));
+	for (unsigned lane = 0; lane < node->lane_count; lane++)
+		json_array_append_new(ports, json_integer(node->ports[lane]));
+	for (enum transport each = TRANSPORT_RDMA; each <= TRANSPORT_TCP; each++)
+		if (node->transports & 1U << each)
+			json_array_append_new(transports, json_string(kvi_transport_name(each)));
+	return json_pack("{ss so ss sI so so ss sI}", "role", kvi_role_name(node->role), "rank",
+			 rank_or_null(node->rank), "host", node->process.identity.host, "pid",
+			 (json_int_t)node->process.identity.pid, "ports", ports, "transports",
+			 transports, "state", status_node_state(snapshot, node), "pending",
+			 (json_int_t)node->backlog);
+}
+
+static json_t *link_json(const struct snapshot *snapshot, size_t index)
+{
+	const struct status_link *link = &snapshot->links[index];
+	const struct tally *tally = &link->tally;
+
+	return json_pack(
+		"{si si si ss sI sI sI sI sI sI sf}", "worker", (int)link->worker, "server",
+		(int)link->server, "lane", (int)link->lane, "transport",
+		kvi_transport_name(link->transport), "requests", (json_int_t)tally->requests,
+		"bytes_to_server", (json_int_t)tally->bytes_sent, "bytes_to_worker",
+		(json_int_t)tally->bytes_received, "worker_credit_stalls",
+		(json_int_t)tally->credit_stalls, "server_credit_stalls",
+		(json_int_t)link->server_stalls, "rounds_last", (json_int_t)tally->rounds_last,
+		"waited_seconds", in_seconds(tally->waited));
+}
+
+static json_t *wait_json(const struct snapshot *snapshot, size_t index)
+{
+	static const char *const kinds[WAIT_KIND_COUNT] = {"start", "barrier", "key", "request"};
+	const struct status_wait *wait = &snapshot->waits[index];
+	const struct report_wait *what = &wait->what;
+
+	return json_pack("{ss ss si ss? sf so ss}", "kind", kinds[what->kind], "role",
+			 kvi_role_name(wait->from.role), "rank", (int)wait->from.rank, "key",
+			 what->key[0] ? what->key : NULL, "seconds", in_seconds(what->time),
+			 "missing_worker", rank_or_null(what->missing), "cause", wait->cause);
+}
+
+static json_t *list_json(const struct snapshot *snapshot, size_t count,
+			 json_t *(*item)(const struct snapshot *, size_t))
+{
+	json_t *list = json_array();
+
+	for (size_t i = 0; i < count; i++) {
+		if (json_array_append_new(list, item(snapshot, i))) {
+			json_decref(list);
+			return NULL;
+		}
+	}
+	return list;
+}
+
+int snapshot_print_json(const struct snapshot *snapshot, FILE *out)
+{
+	const struct control_job *job = &snapshot->job;
+	json_t *all = json_pack("{ss si sb sf si si so so so so}", "host", job->host, "port",
+				(int)job->port, "running", job->running, "seconds",
+				in_seconds(job->age), "workers", (int)job->workers, "servers",
+				(int)job->servers, "slowest_worker",
+				rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1),
+				"nodes", list_json(snapshot, snapshot->node_count, node_json),
+				"links", list_json(snapshot, snapshot->link_count, link_json),
+				"waits", list_json(snapshot, snapshot->wait_count, wait_json));
+
+	if (!all)
+		return kvi_fail_memory("the job's status");
+	json_dumpf(all, out, JSON_REAL_PRECISION(9));
+	fputc('\n', out);
+	json_decref(all);
+	return 0;
+}

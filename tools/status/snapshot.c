@@ -1,0 +1,357 @@
+#include "snapshot.h"
+
+#include <poll.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "net/channel.h"
+#include "net/socket.h"
+
+#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
+
+static int by_role_and_rank(const void *left, const void *right)
+{
+	const struct status_node *a = left, *b = right;
+
+	return a->role != b->role ? COMPARE(b->role, a->role) : COMPARE(a->rank, b->rank);
+}
+
+static int by_ends(const void *left, const void *right)
+{
+	const struct status_link *a = left, *b = right;
+
+	if (a->worker != b->worker)
+		return COMPARE(a->worker, b->worker);
+	return a->server != b->server ? COMPARE(a->server, b->server) : COMPARE(a->lane, b->lane);
+}
+
+static int by_kind_and_time(const void *left, const void *right)
+{
+	const struct report_wait *a = &((const struct status_wait *)left)->what;
+	const struct report_wait *b = &((const struct status_wait *)right)->what;
+
+	return a->kind != b->kind ? COMPARE(a->kind, b->kind) : COMPARE(b->time, a->time);
+}
+
+/* The nodes must have been sorted. */
+static struct status_node *find_node(const struct snapshot *snapshot, uint32_t role, uint32_t rank)
+{
+	const struct status_node wanted = {.role = role, .rank = (int)rank};
+
+	if (!snapshot->node_count)
+		return NULL;
+	return bsearch(&wanted, snapshot->nodes, snapshot->node_count, sizeof(wanted),
+		       by_role_and_rank);
+}
+
+static bool add_node(struct snapshot *snapshot, const struct control_node *process,
+		     enum kvl_role role, int rank)
+{
+	if (!array_reserve(snapshot->nodes, snapshot->node_capacity, snapshot->node_count + 1))
+		return false;
+	snapshot->nodes[snapshot->node_count++] =
+		(struct status_node){.process = *process, .role = role, .rank = rank};
+	return true;
+}
+
+/* The server comes last, since its lanes follow. */
+static bool add_process(struct snapshot *snapshot, const struct control_node *process)
+{
+	return (!process->hosts_scheduler || add_node(snapshot, process, KVL_ROLE_SCHEDULER, 0)) &&
+	       (process->role != KVL_ROLE_WORKER ||
+		add_node(snapshot, process, KVL_ROLE_WORKER, process->worker)) &&
+	       ((process->role != KVL_ROLE_SERVER && process->server < 0) ||
+		add_node(snapshot, process, KVL_ROLE_SERVER, process->server));
+}
+
+static void add_lane(struct snapshot *snapshot, const struct control_lane *lane)
+{
+	if (!snapshot->node_count)
+		return;
+
+	struct status_node *server = &snapshot->nodes[snapshot->node_count - 1];
+
+	server->ports[lane->index] = (uint16_t)lane->port;
+	server->lane_count = lane->count;
+}
+
+static bool add_link(struct snapshot *snapshot, const struct report *report)
+{
+	const struct report_link *seen = &report->link;
+	struct status_link link = {.worker = report->from.rank,
+				   .server = seen->rank,
+				   .lane = seen->lane,
+				   .transport = seen->transport,
+				   .from_worker = true,
+				   .tally = seen->tally};
+
+	if (report->from.role == KVL_ROLE_SERVER) {
+		link.worker = seen->rank;
+		link.server = report->from.rank;
+		link.from_worker = false;
+		link.tally.bytes_sent = seen->tally.bytes_received;
+		link.tally.bytes_received = seen->tally.bytes_sent;
+		link.tally.credit_stalls = 0;
+		link.server_stalls = seen->tally.credit_stalls;
+	}
+	if (!array_reserve(snapshot->links, snapshot->link_capacity, snapshot->link_count + 1))
+		return false;
+	snapshot->links[snapshot->link_count++] = link;
+	return true;
+}
+
+static bool add_wait(struct snapshot *snapshot, const struct control_message *message)
+{
+	const struct report_wait *what = &message->report.wait;
+
+	/* Each stripe of a key says much the same. */
+	for (size_t i = 0; what->kind == WAIT_KEY && i < snapshot->wait_count; i++)
+		if (snapshot->waits[i].what.kind == WAIT_KEY &&
+		    strcmp(snapshot->waits[i].what.key, what->key) == 0)
+			return true;
+	if (!array_reserve(snapshot->waits, snapshot->wait_capacity, snapshot->wait_count + 1))
+		return false;
+
+	struct status_wait *wait = &snapshot->waits[snapshot->wait_count++];
+
+	wait->from = message->report.from;
+	wait->what = *what;
+	memcpy(wait->cause, message->text, sizeof(wait->cause));
+	return true;
+}
+
+bool status_node_answered(const struct status_node *node)
+{
+	return (unsigned)__builtin_popcountll(node->answered) >= max_u64(node->lane_count, 1);
+}
+
+static bool has_left(const struct status_node *node)
+{
+	return node->role == KVL_ROLE_WORKER && node->process.left;
+}
+
+const char *status_node_state(const struct snapshot *snapshot, const struct status_node *node)
+{
+	if (!snapshot->job.running)
+		return "joined";
+	if (has_left(node))
+		return "left";
+	if (!status_node_answered(node))
+		return "no answer";
+	if (node->process.in_barrier && node->role == node->process.role)
+		return "in a barrier";
+	return node->backlog ? "waiting" : "running";
+}
+
+/* What is being put together. The scheduler's own report ends its list of nodes. */
+struct collection {
+	struct snapshot *snapshot;
+	bool listed;
+	size_t silent; /* nodes */
+};
+
+static void end_list(struct collection *collection)
+{
+	struct snapshot *snapshot = collection->snapshot;
+
+	if (snapshot->node_count)
+		qsort(snapshot->nodes, snapshot->node_count, sizeof(*snapshot->nodes),
+		      by_role_and_rank);
+	for (size_t i = 0; i < snapshot->node_count; i++) {
+		struct status_node *node = &snapshot->nodes[i];
+
+		node->answered = node->role == KVL_ROLE_SCHEDULER || has_left(node);
+		collection->silent += snapshot->job.running && !status_node_answered(node);
+	}
+	collection->listed = true;
+}
+
+/* False when memory runs out. */
+static bool take_listing(struct collection *collection, const struct control_message *message)
+{
+	struct snapshot *snapshot = collection->snapshot;
+
+	if (message->type == CONTROL_NODE)
+		return add_process(snapshot, &message->node);
+	if (message->type == CONTROL_REPORT_WAIT)
+		return add_wait(snapshot, message);
+	if (message->type == CONTROL_JOB)
+		snapshot->job = message->job;
+	else if (message->type == CONTROL_LANE)
+		add_lane(snapshot, &message->lane);
+	else if (message->type == CONTROL_REPORT_END)
+		end_list(collection);
+	return true;
+}
+
+static bool take_report(struct collection *collection, const struct control_message *message)
+{
+	const struct report *report = &message->report;
+
+	if (message->type < CONTROL_REPORT_LINK || message->type > CONTROL_REPORT_END)
+		return true;
+
+	struct status_node *node =
+		find_node(collection->snapshot, report->from.role, report->from.rank);
+	uint64_t bit = UINT64_C(1) << report->from.lane;
+
+	if (!node || node->answered & bit || status_node_answered(node)) /* it is another's query */
+		return true;
+	if (message->type == CONTROL_REPORT_LINK)
+		return add_link(collection->snapshot, report);
+	if (message->type == CONTROL_REPORT_WAIT)
+		return add_wait(collection->snapshot, message);
+	node->answered |= bit;
+	node->backlog += report->backlog;
+	collection->silent -= status_node_answered(node);
+	return true;
+}
+
+static int collect(struct snapshot *snapshot, struct channel *channel, uint64_t deadline)
+{
+	struct collection collection = {.snapshot = snapshot};
+	struct control_message message;
+
+	while (!collection.listed || collection.silent) {
+		int status = kvi_channel_receive(channel, &message);
+
+		if (status > 0 &&
+		    !(collection.listed ? take_report : take_listing)(&collection, &message))
+			return kvi_fail_memory("the job's status");
+		if (!status)
+			status = kvi_socket_wait(channel->fd, POLLIN, deadline);
+		if (status < 0)
+			return status == -ETIMEDOUT && collection.listed ? 0 : status;
+	}
+	return 0;
+}
+
+static void merge_ends(struct snapshot *snapshot)
+{
+	size_t count = 0;
+
+	if (snapshot->link_count)
+		qsort(snapshot->links, snapshot->link_count, sizeof(*snapshot->links), by_ends);
+	for (size_t i = 0; i < snapshot->link_count; i++) {
+		const struct status_link link = snapshot->links[i];
+
+		if (!count || by_ends(&snapshot->links[count - 1], &link)) {
+			snapshot->links[count++] = link;
+			continue;
+		}
+
+		struct status_link *merged = &snapshot->links[count - 1];
+		const struct status_link at_lane = link.from_worker ? *merged : link;
+
+		if (link.from_worker)
+			*merged = link;
+		merged->server_stalls = at_lane.server_stalls;
+		merged->tally.rounds_last = at_lane.tally.rounds_last;
+		merged->tally.waited = at_lane.tally.waited;
+	}
+	snapshot->link_count = count;
+}
+
+static void add_to_node(struct status_node *node, const struct status_link *link)
+{
+	bool is_worker = node->role == KVL_ROLE_WORKER;
+	const struct tally *tally = &link->tally;
+
+	node->transports |= 1U << link->transport;
+	node->tally.requests += tally->requests;
+	node->tally.bytes_sent += is_worker ? tally->bytes_sent : tally->bytes_received;
+	node->tally.bytes_received += is_worker ? tally->bytes_received : tally->bytes_sent;
+	node->tally.credit_stalls += is_worker ? tally->credit_stalls : link->server_stalls;
+	if (!is_worker)
+		return;
+	node->tally.rounds_last += tally->rounds_last;
+	node->tally.waited = max_u64(node->tally.waited, tally->waited); /* lanes wait together */
+}
+
+static void total_nodes(struct snapshot *snapshot)
+{
+	snapshot->slowest = NULL;
+	for (size_t i = 0; i < snapshot->node_count; i++)
+		snapshot->nodes[i].tally = (struct tally){0};
+	for (size_t i = 0; i < snapshot->link_count; i++) {
+		const struct status_link *link = &snapshot->links[i];
+		struct status_node *worker = find_node(snapshot, KVL_ROLE_WORKER, link->worker);
+		struct status_node *server = find_node(snapshot, KVL_ROLE_SERVER, link->server);
+
+		if (!worker || !server)
+			continue;
+		add_to_node(worker, link);
+		add_to_node(server, link);
+		if (worker->tally.waited >
+		    (snapshot->slowest ? snapshot->slowest->tally.waited : 0))
+			snapshot->slowest = worker;
+	}
+}
+
+int snapshot_take(struct snapshot *snapshot, int socket, uint64_t deadline)
+{
+	struct channel channel;
+
+	*snapshot = (struct snapshot){0};
+	kvi_channel_init(&channel, socket);
+
+	int status = collect(snapshot, &channel, deadline);
+
+	kvi_channel_close(&channel);
+	if (status) {
+		snapshot_destroy(snapshot);
+		return status;
+	}
+	if (snapshot->wait_count)
+		qsort(snapshot->waits, snapshot->wait_count, sizeof(*snapshot->waits),
+		      by_kind_and_time);
+	merge_ends(snapshot);
+	total_nodes(snapshot);
+	return 0;
+}
+
+void snapshot_destroy(struct snapshot *snapshot)
+{
+	free(snapshot->nodes);
+	free(snapshot->links);
+	free(snapshot->waits);
+	*snapshot = (struct snapshot){0};
+}
+
+/* A counter seems to fall when the end that had reported it is silent. */
+static void subtract(uint64_t *now, uint64_t before)
+{
+	*now -= min_u64(*now, before);
+}
+
+int snapshot_since(struct snapshot *snapshot, struct snapshot *earlier)
+{
+	struct snapshot kept = {.job = snapshot->job, .link_count = snapshot->link_count};
+
+	if (!array_reserve(kept.links, kept.link_capacity, kept.link_count))
+		return kvi_fail_memory("the job's status");
+	for (size_t i = 0; i < snapshot->link_count; i++) {
+		struct status_link *link = &snapshot->links[i];
+		const struct status_link *before =
+			earlier->link_count ? bsearch(link, earlier->links, earlier->link_count,
+						      sizeof(*link), by_ends)
+					    : NULL;
+
+		kept.links[i] = *link;
+		if (!before)
+			continue;
+		subtract(&link->tally.requests, before->tally.requests);
+		subtract(&link->tally.bytes_sent, before->tally.bytes_sent);
+		subtract(&link->tally.bytes_received, before->tally.bytes_received);
+		subtract(&link->tally.credit_stalls, before->tally.credit_stalls);
+		subtract(&link->tally.rounds_last, before->tally.rounds_last);
+		subtract(&link->tally.waited, before->tally.waited);
+		subtract(&link->server_stalls, before->server_stalls);
+	}
+	if (earlier->link_count)
+		snapshot->period = snapshot->job.age - earlier->job.age;
+	total_nodes(snapshot);
+	snapshot_destroy(earlier);
+	*earlier = kept;
+	return 0;
+}

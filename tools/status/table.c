@@ -1,0 +1,169 @@
+/* A snapshot, for a person. */
+#include "base/clock.h"
+#include "snapshot.h"
+
+enum { FEW_LINKS = 24, FEW_WAITS = 12 };
+/* Shorter waits are how a healthy job looks. */
+#define NOTABLE_WAIT (100 * MILLISECOND)
+
+static struct phrase name_of(enum kvl_role role, int rank)
+{
+	struct phrase name;
+
+	kvi_text_copy(name.text, sizeof(name.text), kvi_role_name(role));
+	if (role != KVL_ROLE_SCHEDULER && rank >= 0)
+		kvi_text_append(name.text, sizeof(name.text), " %d", rank);
+	return name;
+}
+
+static struct phrase ports_of(const struct snapshot *snapshot, const struct status_node *node)
+{
+	struct phrase ports = {"-"};
+
+	if (node->role == KVL_ROLE_SCHEDULER)
+		snprintf(ports.text, sizeof(ports.text), "%u", snapshot->job.port);
+	else if (node->lane_count)
+		snprintf(ports.text, sizeof(ports.text), "%u%s", node->ports[0],
+			 node->lane_count > 1 ? "+" : "");
+	return ports;
+}
+
+static struct phrase transports_of(const struct status_node *node)
+{
+	struct phrase names = {""};
+
+	for (enum transport each = TRANSPORT_RDMA; each <= TRANSPORT_TCP; each++)
+		if (node->transports & 1U << each)
+			kvi_text_append(names.text, sizeof(names.text), "%s%s",
+					names.text[0] ? "," : "", kvi_transport_name(each));
+	return names.text[0] ? names : (struct phrase){"-"};
+}
+
+static struct phrase amount(const struct snapshot *snapshot, uint64_t bytes)
+{
+	if (!snapshot->period)
+		return kvi_bytes_text(bytes);
+
+	struct phrase rate =
+		kvi_bytes_text((uint64_t)((double)bytes / in_seconds(snapshot->period)));
+
+	kvi_text_append(rate.text, sizeof(rate.text), "/s");
+	return rate;
+}
+
+static void print_heading(const struct snapshot *snapshot, FILE *out)
+{
+	const struct control_job *job = &snapshot->job;
+	bool is_v6 = strchr(job->host, ':');
+
+	fprintf(out, "The job at %s%s%s:%u, of %u worker%s and %u server%s, has %s for %.1f s.\n",
+		is_v6 ? "[" : "", job->host, is_v6 ? "]" : "", job->port, job->workers,
+		job->workers == 1 ? "" : "s", job->servers, job->servers == 1 ? "" : "s",
+		job->running ? "run" : "been starting", in_seconds(job->age));
+	if (snapshot->period)
+		fprintf(out, "The counts are of the last %.1f s.\n", in_seconds(snapshot->period));
+}
+
+static void print_nodes(const struct snapshot *snapshot, FILE *out)
+{
+	size_t width = strlen("HOST");
+
+	for (size_t i = 0; i < snapshot->node_count; i++)
+		width = max_u64(width, strlen(snapshot->nodes[i].process.identity.host));
+	fprintf(out, "\n%-12s  %-*s  %7s  %6s  %-9s  %11s  %11s  %6s  %s\n", "NODE", (int)width,
+		"HOST", "PID", "PORT", "TRANSPORT", "SENT", "RECEIVED", "STALLS", "STATE");
+	for (size_t i = 0; i < snapshot->node_count; i++) {
+		const struct status_node *node = &snapshot->nodes[i];
+
+		fprintf(out, "%-12s  %-*s  %7u  %6s  %-9s  ", name_of(node->role, node->rank).text,
+			(int)width, node->process.identity.host, node->process.identity.pid,
+			ports_of(snapshot, node).text, transports_of(node).text);
+		if (node->transports)
+			fprintf(out, "%11s  %11s  %6" PRIu64,
+				amount(snapshot, node->tally.bytes_sent).text,
+				amount(snapshot, node->tally.bytes_received).text,
+				node->tally.credit_stalls);
+		else
+			fprintf(out, "%11s  %11s  %6s", "-", "-", "-");
+		fprintf(out, "  %s\n", status_node_state(snapshot, node));
+	}
+}
+
+static void print_links(const struct snapshot *snapshot, FILE *out)
+{
+	fprintf(out, "\n%6s  %6s  %4s  %-9s  %10s  %11s  %11s  %13s  %13s\n", "WORKER", "SERVER",
+		"LANE", "TRANSPORT", "REQUESTS", "TO SERVER", "TO WORKER", "WORKER STALLS",
+		"SERVER STALLS");
+	for (size_t i = 0; i < snapshot->link_count; i++) {
+		const struct status_link *link = &snapshot->links[i];
+
+		fprintf(out,
+			"%6u  %6u  %4u  %-9s  %10" PRIu64 "  %11s  %11s  %13" PRIu64 "  %13" PRIu64
+			"\n",
+			link->worker, link->server, link->lane, kvi_transport_name(link->transport),
+			link->tally.requests, amount(snapshot, link->tally.bytes_sent).text,
+			amount(snapshot, link->tally.bytes_received).text,
+			link->tally.credit_stalls, link->server_stalls);
+	}
+}
+
+static void print_wait(const struct status_wait *wait, FILE *out)
+{
+	const struct report_wait *what = &wait->what;
+	double seconds = in_seconds(what->time);
+
+	if (what->kind == WAIT_START)
+		fprintf(out, "The start has waited %.1f s: %s.\n", seconds, wait->cause);
+	else if (what->kind == WAIT_BARRIER)
+		fprintf(out, "A barrier has waited %.1f s %s.\n", seconds, wait->cause);
+	else if (what->kind == WAIT_KEY)
+		fprintf(out, "Key \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
+	else
+		fprintf(out, "Worker %u has waited %.1f s %s of key \"%s\".\n", wait->from.rank,
+			seconds, wait->cause, what->key);
+}
+
+/* A key that waits for a worker says more than the others' waiting for that key. */
+static bool is_explained(const struct snapshot *snapshot, const struct report_wait *request)
+{
+	for (size_t i = 0; i < snapshot->wait_count; i++)
+		if (snapshot->waits[i].what.kind == WAIT_KEY &&
+		    strcmp(snapshot->waits[i].what.key, request->key) == 0)
+			return true;
+	return false;
+}
+
+static void print_findings(const struct snapshot *snapshot, FILE *out)
+{
+	const struct status_node *slowest = snapshot->slowest;
+	size_t notable = 0;
+
+	fputc('\n', out);
+	if (slowest)
+		fprintf(out, "The slowest is worker %d: rounds have waited %.3g s for it alone.\n",
+			slowest->rank, in_seconds(slowest->tally.waited));
+	for (size_t i = 0; i < snapshot->wait_count; i++) {
+		const struct report_wait *what = &snapshot->waits[i].what;
+
+		if ((what->kind != WAIT_START && what->time < NOTABLE_WAIT) ||
+		    (what->kind == WAIT_REQUEST && is_explained(snapshot, what)))
+			continue;
+		if (notable++ < FEW_WAITS)
+			print_wait(&snapshot->waits[i], out);
+	}
+	if (notable > FEW_WAITS)
+		fprintf(out, "--json has %zu more waits.\n", notable - FEW_WAITS);
+	if (!notable)
+		fputs("Nothing has waited long.\n", out);
+}
+
+void snapshot_print_table(const struct snapshot *snapshot, bool all_links, FILE *out)
+{
+	print_heading(snapshot, out);
+	print_nodes(snapshot, out);
+	if (snapshot->link_count > FEW_LINKS && !all_links)
+		fprintf(out, "\n--links shows each of the %zu links.\n", snapshot->link_count);
+	else if (snapshot->link_count)
+		print_links(snapshot, out);
+	print_findings(snapshot, out);
+}
