@@ -35,6 +35,7 @@ extern "C" {
 typedef struct kvl_node kvl_node;
 typedef struct kvl_key kvl_key;
 typedef struct kvl_queue kvl_queue;
+typedef struct kvl_kept kvl_kept;
 typedef uint64_t kvl_request; /* never 0; a stale one is an error, not a crash */
 
 /* Values differ between enums, so that one in the wrong field is refused. */
@@ -431,12 +432,16 @@ struct kvl_envelope {
 	/* Optional. Runs on the message thread, for each reply, which is valid during the call. */
 	void (*on_reply)(void *context, const struct kvl_message *reply);
 	void *context;
+	/* Optional. Runs there once the send is complete; kvl_error() explains a failure. */
+	void (*on_done)(void *context, int status);
 };
 
 /*
  * Sends a request from any role. It is complete when every destination has replied, and the parts
  * are the library's until then. Requests from one node to another are handled in the order sent.
- * With request NULL it blocks, which the message thread can't: -EDEADLK.
+ * With request NULL it blocks, which the message thread can't: -EDEADLK. With on_done, request must
+ * be NULL and the call returns at once; if with 0, on_done runs exactly once, before kvl_close
+ * ends.
  *
  * -ENOTCONN if the one worker addressed has left, or one leaves without replying; -ENOSYS from a
  * node that serves with no handler.
@@ -457,6 +462,23 @@ KVL_API int kvl_on_message(kvl_node *node,
  */
 KVL_API int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
 		      size_t count);
+
+/*
+ * As kvl_reply, but large parts are sent from where they are, so the data must stay as it is until
+ * `release` runs. If the call returns 0 it does so once, on the message thread; otherwise never.
+ */
+KVL_API int kvl_reply_in_place(kvl_node *node, struct kvl_message *request,
+			       const struct kvl_part *parts, size_t count,
+			       void (*release)(void *context), void *context);
+
+/*
+ * Keeps the data of a request or a reply where it is, past kvl_reply, on_reply and even kvl_close,
+ * until kvl_release. The keeper may write to it. The message itself ends as it would have.
+ */
+KVL_API int kvl_keep(const struct kvl_message *message, kvl_kept **kept);
+
+/* Undoes one kvl_keep. NULL is allowed. */
+KVL_API void kvl_release(kvl_kept *kept);
 
 /* ---- Counters: what `kvlane status` shows --------------------------------------------------- */
 
@@ -495,7 +517,8 @@ KVL_API int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *
 #define KVL_KEY_INIT {sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr}
 #define KVL_UPDATER_INIT {sizeof(struct kvl_updater), 0, 0, 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0}
-#define KVL_ENVELOPE_INIT {sizeof(struct kvl_envelope), 0, 0, 0, nullptr, 0, nullptr, nullptr}
+#define KVL_ENVELOPE_INIT \
+	{sizeof(struct kvl_envelope), 0, 0, 0, nullptr, 0, nullptr, nullptr, nullptr}
 /* clang-format on */
 #else
 /* kvl_declare(node, KVL_KEY(.name = "weights", .count = 1000), &key) */

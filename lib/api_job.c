@@ -40,6 +40,8 @@ int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *r
 		status = kvi_sized_copy(&own, sizeof(own), sizeof(own), envelope, "kvl_envelope");
 	if (status)
 		return status;
+	if (own.on_done && request)
+		return kvi_fail(-EINVAL, "%s: with on_done, request must be NULL", __func__);
 	if (node->worker && own.roles & KVL_SERVERS)
 		kvi_worker_listen(node->worker);
 	return node_returns(node, kvi_mail_send(node->mail, &own, false, request));
@@ -67,6 +69,34 @@ int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part
 	if (!status)
 		status = check_given(request, "request", __func__);
 	return status ? status : kvi_mail_reply(node->mail, request, parts, count);
+}
+
+int kvl_reply_in_place(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
+		       size_t count, void (*release)(void *context), void *context)
+{
+	int status = node_check(node, __func__);
+
+	if (!status)
+		status = check_given(request, "request", __func__);
+	if (!status && !release)
+		status = check_given(NULL, "release", __func__);
+	return status ? status
+		      : kvi_mail_lend(node->mail, request, parts, count,
+				      &(struct loan){release, context});
+}
+
+int kvl_keep(const struct kvl_message *message, kvl_kept **kept)
+{
+	if (!kept)
+		return check_given(NULL, "kept", __func__);
+	*kept = message ? kvi_contents_keep(message) : NULL;
+	return check_given(message, "message", __func__);
+}
+
+void kvl_release(kvl_kept *kept)
+{
+	if (kept)
+		kvi_contents_release(kept);
 }
 
 int kvl_register_updater(kvl_node *node, const char *name, unsigned states,

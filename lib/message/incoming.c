@@ -3,18 +3,9 @@
 
 #include "message/post.h"
 
-static bool is_apart(const struct incoming *message, const struct kvl_part *part)
-{
-	return (uintptr_t)part->data - (uintptr_t)message->head > message->head_bytes;
-}
-
 void kvi_incoming_free(struct mail *mail, struct incoming *message)
 {
-	for (uint32_t i = 0; message->parts && i < message->letter.part_count; i++)
-		if (is_apart(message, &message->parts[i]))
-			free((void *)message->parts[i].data);
-	free(message->parts);
-	free(message->head);
+	kvi_contents_release(message->contents);
 	message->handed_out = false;
 	kvi_slab_give(&mail->incomings, message);
 }
@@ -28,7 +19,7 @@ static void return_credit(struct mail *mail, struct correspondent *peer)
 	if (max_u64(peer->requests_owed, peer->replies_owed) < mail->window / 2)
 		return;
 	peer->requests_owed = peer->replies_owed = 0;
-	if (kvi_outgoing_post(mail, peer, &credit, NULL))
+	if (kvi_outgoing_post(mail, peer, &credit, NULL, NULL))
 		kvi_mail_break(mail, -ENOMEM);
 }
 
@@ -62,8 +53,8 @@ static int refusal(const struct mail *mail, const struct incoming *reply)
 	char reason[ERROR_MAX] = "";
 
 	if (reply->letter.part_count)
-		memcpy(reason, reply->parts[0].data,
-		       min_u64(reply->parts[0].bytes, sizeof(reason) - 1));
+		memcpy(reason, reply->contents->parts[0].data,
+		       min_u64(reply->contents->parts[0].bytes, sizeof(reason) - 1));
 	kvi_text_sanitize(reason, sizeof(reason));
 	return kvi_fail(wire_status(reply->letter.status), "%s: %s",
 			kvi_mail_name(mail, reply->from).text, reason);
@@ -94,10 +85,10 @@ static int take_message(struct mail *mail, struct correspondent *peer, struct in
 {
 	const struct letter *letter = &message->letter;
 
-	message->charge = mail_charge(message->parts, letter->part_count);
+	message->charge = mail_charge(message->contents->parts, letter->part_count);
 	message->message =
-		(struct kvl_message){peer->role,         (int32_t)peer->rank, peer->own_role,
-				     letter->part_count, message->parts,      letter->tag};
+		(struct kvl_message){peer->role,         (int32_t)peer->rank,      peer->own_role,
+				     letter->part_count, message->contents->parts, letter->tag};
 	if (letter->type == LETTER_REQUEST) {
 		list_append(&peer->requests, &message->node);
 		kvi_incoming_offer_turn(mail, peer);
@@ -117,17 +108,16 @@ static int begin_message(struct mail *mail, struct correspondent *peer, char *he
 {
 	struct letter letter;
 	int status = kvi_letter_decode(head, bytes, &letter);
-	struct kvl_part *parts = status ? NULL : calloc(letter.part_count + 1, sizeof(*parts));
-	struct incoming *message = parts ? kvi_slab_take(&mail->incomings) : NULL;
+	struct kvl_kept *contents =
+		status ? NULL : kvi_contents_new(head, bytes, letter.part_count);
+	struct incoming *message = contents ? kvi_slab_take(&mail->incomings) : NULL;
 
 	if (!message) {
-		free(parts);
+		free(contents);
 		free(head);
 		return status ? status : kvi_fail_memory("a message");
 	}
-	*message = (struct incoming){
-		.from = peer, .letter = letter, .head = head, .head_bytes = bytes, .parts = parts};
-	kvi_letter_parts(head, letter.part_count, parts);
+	*message = (struct incoming){.from = peer, .letter = letter, .contents = contents};
 	peer->arriving = message;
 	return 0;
 }
@@ -140,8 +130,8 @@ static int add_segment(struct mail *mail, struct correspondent *peer, char *data
 	if (!message) {
 		status = begin_message(mail, peer, data, bytes);
 		message = peer->arriving;
-	} else if (message->parts[message->next_part].bytes == bytes) {
-		message->parts[message->next_part].data = data;
+	} else if (message->contents->parts[message->next_part].bytes == bytes) {
+		message->contents->parts[message->next_part].data = data;
 	} else {
 		free(data);
 		status = kvi_fail(-EPROTO, "a part has another length than its message says");
@@ -149,7 +139,7 @@ static int add_segment(struct mail *mail, struct correspondent *peer, char *data
 	if (status || !message)
 		return status;
 	while (message->next_part < message->letter.part_count &&
-	       message->parts[message->next_part].data)
+	       message->contents->parts[message->next_part].data)
 		message->next_part++;
 	if (message->next_part < message->letter.part_count)
 		return 0;
@@ -224,14 +214,16 @@ void *kvi_incoming_main(void *argument)
 
 	pthread_mutex_lock(&mail->lock);
 	while (!mail->stopping) {
+		kvi_calls_watch(mail);
 		if (!list_empty(&mail->ready)) {
 			kvi_mail_unlock(mail);
 			pthread_mutex_lock(&mail->lock);
+		} else if (!list_empty(&mail->finished)) {
+			kvi_calls_announce(mail);
 		} else if (!list_empty(&mail->inbox)) {
 			take_arrival(mail,
 				     container_of(list_shift(&mail->inbox), struct arrival, node));
 		} else if (mail->end.status) {
-			kvi_outgoing_abandon_all(mail);
 			break;
 		} else if (!list_empty(&mail->turns)) {
 			struct correspondent *peer = container_of(list_shift(&mail->turns),
@@ -240,15 +232,18 @@ void *kvi_incoming_main(void *argument)
 			if (can_handle(mail, peer))
 				handle_request(mail, peer);
 		} else {
-			pthread_cond_wait(&mail->work, &mail->lock);
+			kvi_cond_wait_until(&mail->work, &mail->lock, mail->next_look);
 		}
 	}
+	kvi_outgoing_abandon_all(mail);
+	while (!list_empty(&mail->finished))
+		kvi_calls_announce(mail);
 	pthread_mutex_unlock(&mail->lock);
 	return NULL;
 }
 
 static int answer(struct mail *mail, struct kvl_message *given, int status,
-		  const struct kvl_part *parts, size_t count)
+		  const struct kvl_part *parts, size_t count, const struct loan *loan)
 {
 	struct incoming *request = container_of(given, struct incoming, message);
 
@@ -266,7 +261,7 @@ static int answer(struct mail *mail, struct kvl_message *given, int status,
 				     .tag = request->letter.tag,
 				     .part_count = (uint32_t)count};
 
-	status = kvi_outgoing_post(mail, request->from, &reply, parts);
+	status = kvi_outgoing_post(mail, request->from, &reply, parts, loan);
 	if (status) /* or the requester would wait for ever */
 		kvi_mail_break(mail, status);
 	else
@@ -276,15 +271,22 @@ static int answer(struct mail *mail, struct kvl_message *given, int status,
 	return status;
 }
 
-int kvi_mail_reply(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
-		   size_t count)
+int kvi_mail_lend(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
+		  size_t count, const struct loan *loan)
 {
 	int status = kvi_parts_check(parts, count);
 
-	return status ? status : answer(mail, request, 0, parts, count);
+	return status ? status : answer(mail, request, 0, parts, count, loan);
+}
+
+int kvi_mail_reply(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
+		   size_t count)
+{
+	return kvi_mail_lend(mail, request, parts, count, NULL);
 }
 
 void kvi_mail_refuse(struct mail *mail, struct kvl_message *request, int status)
 {
-	answer(mail, request, status, &(struct kvl_part){kvl_error(), strlen(kvl_error())}, 1);
+	answer(mail, request, status, &(struct kvl_part){kvl_error(), strlen(kvl_error())}, 1,
+	       NULL);
 }

@@ -90,6 +90,8 @@ int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *o
 	list_init(&mail->inbox);
 	list_init(&mail->turns);
 	list_init(&mail->deferred);
+	list_init(&mail->finished);
+	mail->next_look = NEVER;
 
 	size_t nodes = place_of(mail, KVL_ROLE_SCHEDULER, 1);
 
@@ -270,14 +272,9 @@ void kvi_mail_close(struct mail *mail)
 	for (uint32_t i = 0; i < mail->incomings.capacity; i++)
 		if (kvi_slab_at(&mail->incomings, i))
 			kvi_incoming_free(mail, kvi_slab_at(&mail->incomings, i));
-	for (uint32_t i = 0; i < mail->calls.capacity; i++) {
-		struct call *call = kvi_slab_at(&mail->calls, i);
-
-		if (call) {
-			free((void *)call->envelope.parts);
-			free(call->failure);
-		}
-	}
+	for (uint32_t i = 0; i < mail->calls.capacity; i++)
+		if (kvi_slab_at(&mail->calls, i))
+			kvi_call_free(mail, kvi_slab_at(&mail->calls, i));
 	for (size_t i = 0; i < correspondent_count(mail); i++) {
 		if (mail->correspondents[i])
 			free(mail->correspondents[i]->relay_segment);

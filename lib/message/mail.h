@@ -47,14 +47,27 @@ void kvi_mail_relayed(struct mail *mail, const struct control_message *message);
 /* Requests share their numbers' space with a worker's, and have this bit. */
 #define MAIL_REQUEST (UINT64_C(1) << 31)
 
-/* The envelope is of our size. With `request` NULL it waits. */
+/* The envelope is of our size. With neither `request` nor on_done, it waits. */
 int kvi_mail_send(struct mail *mail, const struct kvl_envelope *envelope, bool system,
 		  kvl_request *request);
 int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms);
 int kvi_mail_reply(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
 		   size_t count);
+
+/* Whom to tell when a reply has no more need of its parts. */
+struct loan {
+	void (*release)(void *context);
+	void *context;
+};
+
+int kvi_mail_lend(struct mail *mail, struct kvl_message *request, const struct kvl_part *parts,
+		  size_t count, const struct loan *loan);
 /* Answers with this thread's error. */
 void kvi_mail_refuse(struct mail *mail, struct kvl_message *request, int status);
+
+/* These need no lock, and no mail. */
+kvl_kept *kvi_contents_keep(const struct kvl_message *message);
+void kvi_contents_release(kvl_kept *contents);
 
 int kvi_mail_set_handler(struct mail *mail, void (*handler)(void *, struct kvl_message *),
 			 void *context);

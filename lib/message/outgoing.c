@@ -8,22 +8,12 @@ static bool has_link(const struct correspondent *peer)
 	return !peer->system && peer->own_role + peer->role == KVL_ROLE_WORKER + KVL_ROLE_SERVER;
 }
 
-static void fail_call(struct call *call, int status)
-{
-	if (call->status || !status)
-		return;
-	call->status = status;
-	call->failure = calloc(1, sizeof(*call->failure));
-	if (call->failure)
-		kvi_failure_set(call->failure, status, "%s", kvl_error());
-}
-
 static void finish_if_done(struct mail *mail, struct outgoing *message)
 {
 	if (!message->answered || message->segments_out)
 		return;
 	if (message->call)
-		message->call->unfinished--;
+		kvi_call_step_done(mail, message->call);
 	list_remove(&message->node);
 	free(message->head);
 	free(message->segments);
@@ -42,7 +32,7 @@ void kvi_outgoing_segment_sent(struct mail *mail, struct segment *segment)
 void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int status)
 {
 	if (request->call && !request->answered)
-		fail_call(request->call, status);
+		kvi_call_fail(request->call, status);
 	request->answered = true;
 	list_remove(&request->node);
 	finish_if_done(mail, request);
@@ -67,7 +57,9 @@ static struct outgoing *new_outgoing(struct mail *mail, struct correspondent *pe
 
 	if (!message)
 		return NULL;
-	*message = (struct outgoing){.to = peer, .call = call, .answered = !call};
+	if (call)
+		call->unfinished++;
+	*message = (struct outgoing){.to = peer, .call = call};
 	message->stall = stall_begin(clock_now(), mail->member->options->stall_warning);
 	list_init(&message->node);
 	return message;
@@ -122,22 +114,43 @@ void kvi_outgoing_release(struct mail *mail, struct correspondent *peer)
 	}
 }
 
-int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
-		      const struct kvl_part *parts)
+static bool post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
+		 const struct kvl_part *parts, struct call *lender)
 {
-	if (mail->end.status || mail_has_left(mail, peer))
-		return 0;
+	struct outgoing *message = new_outgoing(mail, peer, lender);
 
-	struct outgoing *message = new_outgoing(mail, peer, NULL);
-
-	if (message && launch(mail, message, letter, parts, SIZE_MAX)) {
-		if (letter->type == LETTER_REPLY)
-			peer->replies_out += mail_charge(parts, letter->part_count);
-		return 0;
-	}
-	if (message)
+	if (!message)
+		return false;
+	message->answered = true;
+	if (!launch(mail, message, letter, parts, lender ? APART_BYTES : SIZE_MAX)) {
 		finish_if_done(mail, message);
-	return kvi_fail_memory("a reply");
+		return false;
+	}
+	if (letter->type == LETTER_REPLY)
+		peer->replies_out += mail_charge(parts, letter->part_count);
+	return true;
+}
+
+int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
+		      const struct kvl_part *parts, const struct loan *loan)
+{
+	if (mail->end.status)
+		return 0;
+
+	struct call *lender = loan ? kvi_call_new(mail, &(struct kvl_envelope){0}) : NULL;
+
+	if (loan && !lender)
+		return kvi_fail_memory("a reply");
+	if (!mail_has_left(mail, peer) && !post(mail, peer, letter, parts, lender)) {
+		if (lender)
+			kvi_call_free(mail, lender);
+		return kvi_fail_memory("a reply");
+	}
+	if (lender) {
+		lender->loan = *loan;
+		kvi_call_step_done(mail, lender);
+	}
+	return 0;
 }
 
 int kvi_parts_check(const struct kvl_part *parts, size_t count)
@@ -187,10 +200,9 @@ static void address(struct mail *mail, struct call *call, enum kvl_role role, un
 	struct outgoing *request = peer ? new_outgoing(mail, peer, call) : NULL;
 
 	if (!request) {
-		fail_call(call, kvi_fail_memory("a message"));
+		kvi_call_fail(call, kvi_fail_memory("a message"));
 		return;
 	}
-	call->unfinished++;
 	list_append(&peer->unsent, &request->node);
 	kvi_outgoing_release(mail, peer);
 }
@@ -198,18 +210,11 @@ static void address(struct mail *mail, struct call *call, enum kvl_role role, un
 static int start_call(struct mail *mail, const struct kvl_envelope *envelope, bool system,
 		      kvl_request *request)
 {
-	struct kvl_part *parts = calloc(envelope->part_count + 1, sizeof(*parts));
-	struct call *call = parts ? kvi_slab_take(&mail->calls) : NULL;
+	struct call *call = kvi_call_new(mail, envelope);
 	bool every = envelope->rank == KVL_EVERY_RANK;
 
-	if (!call) {
-		free(parts);
+	if (!call)
 		return kvi_fail_memory("a message");
-	}
-	for (uint32_t i = 0; i < envelope->part_count; i++)
-		parts[i] = envelope->parts[i];
-	*call = (struct call){.envelope = *envelope};
-	call->envelope.parts = parts;
 	*request = kvi_slab_handle(call) | MAIL_REQUEST;
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
 		unsigned end =
@@ -219,23 +224,16 @@ static int start_call(struct mail *mail, const struct kvl_envelope *envelope, bo
 		     envelope->roles & role_bit(role) && rank < end; rank++)
 			address(mail, call, role, rank, system);
 	}
+	kvi_call_step_done(mail, call);
 	return 0;
-}
-
-static int check_may_block(const struct mail *mail)
-{
-	if (!pthread_equal(pthread_self(), mail->thread.id))
-		return 0;
-	return kvi_fail(
-		-EDEADLK,
-		"a handler can't wait for a reply, which its own thread would have to take");
 }
 
 int kvi_mail_send(struct mail *mail, const struct kvl_envelope *envelope, bool system,
 		  kvl_request *request)
 {
 	kvl_request own;
-	int status = request ? 0 : check_may_block(mail);
+	bool blocks = !request && !envelope->on_done;
+	int status = blocks ? kvi_calls_check_may_block(mail) : 0;
 
 	if (!status)
 		status = kvi_parts_check(envelope->parts, envelope->part_count);
@@ -248,104 +246,5 @@ int kvi_mail_send(struct mail *mail, const struct kvl_envelope *envelope, bool s
 	if (!status)
 		status = start_call(mail, envelope, system, request ? request : &own);
 	kvi_mail_unlock(mail);
-	return status || request ? status : kvi_mail_wait(mail, own, -1);
-}
-
-/* Names a destination that keeps the call, or with none any message, waiting. */
-static void report_stall(struct mail *mail, const struct call *call, uint64_t now)
-{
-	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
-
-		if (!message || (call && message->call != call))
-			continue;
-		if (stall_due(&message->stall, now))
-			kvi_log(mail->member->logger, LOG_WARN, "has waited %g s for %s to %s",
-				stall_seconds(&message->stall, now),
-				kvi_mail_name(mail, message->to).text,
-				message->to->system
-					? "finish with a checkpoint or register an updater"
-				: message->call ? "reply to a message"
-						: "take a reply");
-		return;
-	}
-}
-
-static void await_change(struct mail *mail, const struct call *call, uint64_t deadline,
-			 uint64_t *next_look)
-{
-	uint64_t now = clock_now();
-
-	if (now >= *next_look) {
-		report_stall(mail, call, now);
-		*next_look = deadline_after(now, mail->member->options->stall_warning);
-	}
-	kvi_cond_wait_until(&mail->changed, &mail->lock, min_u64(deadline, *next_look));
-}
-
-static int finish_call(struct mail *mail, struct call *call, int timeout_ms)
-{
-	uint64_t now = clock_now();
-	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
-	/* A caller that waits in short steps must hear of a stall too. */
-	uint64_t next_look =
-		timeout_ms > 0 ? now : deadline_after(now, mail->member->options->stall_warning);
-
-	if (call->unfinished && timeout_ms && check_may_block(mail))
-		return -EDEADLK;
-	call->awaited = true;
-	while (call->unfinished && clock_now() < deadline)
-		await_change(mail, call, deadline, &next_look);
-	call->awaited = false;
-	if (call->unfinished)
-		return kvi_fail(-EAGAIN, "the request is still pending");
-
-	int status = call->status;
-
-	if (status)
-		kvi_error_set("%s", call->failure ? call->failure->message : "a message failed");
-	free((void *)call->envelope.parts);
-	free(call->failure);
-	kvi_slab_give(&mail->calls, call);
-	return status;
-}
-
-int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
-{
-	int status;
-
-	pthread_mutex_lock(&mail->lock);
-
-	struct call *call = request & MAIL_REQUEST
-				    ? kvi_slab_find(&mail->calls, request & ~MAIL_REQUEST)
-				    : NULL;
-
-	if (!call)
-		status = kvi_fail(
-			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
-			request);
-	else if (call->awaited)
-		status = kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64,
-				  request);
-	else
-		status = finish_call(mail, call, timeout_ms);
-	pthread_mutex_unlock(&mail->lock);
-	return status;
-}
-
-unsigned kvi_mail_drain(struct mail *mail)
-{
-	uint64_t next_look = deadline_after(clock_now(), mail->member->options->stall_warning);
-	unsigned pending = 0;
-
-	pthread_mutex_lock(&mail->lock);
-	for (uint32_t i = 0; i < mail->calls.capacity; i++) {
-		const struct call *call = kvi_slab_at(&mail->calls, i);
-
-		pending += call && call->unfinished;
-	}
-	while (!pending && mail->outgoings.used)
-		await_change(mail, NULL, NEVER, &next_look);
-	pthread_mutex_unlock(&mail->lock);
-	return pending;
+	return status || !blocks ? status : kvi_mail_wait(mail, own, -1);
 }

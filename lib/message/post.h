@@ -2,7 +2,9 @@
  * The state behind mail.h, under one lock.
  *
  *   mail.c      peers, the inbox, and the end
- *   outgoing.c  sending, credit and waiting
+ *   outgoing.c  sending and credit
+ *   calls.c     how a send ends: waiting, on_done, and stalls
+ *   contents.c  the memory of a message that has come
  *   incoming.c  the message thread
  *   relay.c     the scheduler as a carrier
  *
@@ -41,8 +43,10 @@ struct correspondent {
 	size_t relay_bytes, relay_received;
 };
 
-/* One kvl_send. */
+/* One kvl_send, or one kvl_reply_in_place. */
 struct call {
+	struct list node;             /* on the mail's list of those that are finished */
+	struct loan loan;             /* of a reply, which has no envelope */
 	struct kvl_envelope envelope; /* its parts are our copy */
 	size_t unfinished;            /* destinations */
 	bool awaited;
@@ -53,12 +57,21 @@ struct call {
 struct outgoing {
 	struct list node;
 	struct correspondent *to;
-	struct call *call; /* NULL for a reply or a credit */
+	struct call *call; /* NULL for a copied reply or a credit */
 	bool answered;
 	struct stall stall;
 	char *head;
 	struct segment *segments;
 	size_t segments_out;
+};
+
+/* A message's segments, which a program can keep for longer than the message or the node. */
+struct kvl_kept {
+	atomic_size_t holders;
+	char *head;
+	size_t head_bytes;
+	uint32_t part_count;
+	struct kvl_part parts[];
 };
 
 struct incoming {
@@ -67,10 +80,8 @@ struct incoming {
 	struct letter letter;
 	uint64_t charge;
 	bool handed_out;
-	char *head;
-	size_t head_bytes;
 	uint32_t next_part; /* that may still be to come */
-	struct kvl_part *parts;
+	struct kvl_kept *contents;
 	struct kvl_message message;
 };
 
@@ -107,6 +118,8 @@ struct mail {
 	struct list turns;    /* correspondents with requests that can be handled */
 	struct list deferred; /* system requests */
 	uint64_t retries;
+	struct list finished; /* calls whose on_done or release is due */
+	uint64_t next_look;   /* for stalls of the calls that nobody waits for; NEVER with none */
 };
 
 /* mail.c */
@@ -138,14 +151,31 @@ static inline uint64_t mail_charge(const struct kvl_part *parts, size_t count)
 
 /* outgoing.c */
 void kvi_outgoing_release(struct mail *mail, struct correspondent *peer);
-/* For a reply or a credit, which wait for nothing. */
+/* For a reply or a credit, which wait for nothing. With no loan the parts are copied. */
 int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
-		      const struct kvl_part *parts);
+		      const struct kvl_part *parts, const struct loan *loan);
 void kvi_outgoing_segment_sent(struct mail *mail, struct segment *segment);
 /* A status other than 0 comes with this thread's error. */
 void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int status);
 void kvi_outgoing_abandon_all(struct mail *mail);
 int kvi_parts_check(const struct kvl_part *parts, size_t count);
+
+/* calls.c */
+/* It has one step unfinished, for its maker. NULL when memory runs out. */
+struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope);
+/* The first failure counts. It comes with this thread's error. */
+void kvi_call_fail(struct call *call, int status);
+void kvi_call_step_done(struct mail *mail, struct call *call);
+void kvi_call_free(struct mail *mail, struct call *call);
+/* On the message thread: tells the program of the first finished call. */
+void kvi_calls_announce(struct mail *mail);
+/* Likewise: reports a stall that no waiter would. */
+void kvi_calls_watch(struct mail *mail);
+int kvi_calls_check_may_block(const struct mail *mail);
+
+/* contents.c */
+/* Takes over a checked first segment, unless memory runs out: NULL. */
+struct kvl_kept *kvi_contents_new(char *head, size_t bytes, uint32_t part_count);
 
 /* incoming.c */
 void *kvi_incoming_main(void *argument);

@@ -1,0 +1,199 @@
+/* How a call ends: a thread waits for it, or the message thread announces it. */
+#include "message/post.h"
+
+struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope)
+{
+	struct kvl_part *parts = calloc(envelope->part_count + 1, sizeof(*parts));
+	struct call *call = parts ? kvi_slab_take(&mail->calls) : NULL;
+
+	if (!call) {
+		free(parts);
+		return NULL;
+	}
+	for (uint32_t i = 0; i < envelope->part_count; i++)
+		parts[i] = envelope->parts[i];
+	*call = (struct call){.envelope = *envelope, .unfinished = 1};
+	call->envelope.parts = parts;
+	if (envelope->on_done && mail->next_look == NEVER) {
+		mail->next_look = deadline_after(clock_now(), mail->member->options->stall_warning);
+		if (mail->next_look != NEVER)
+			pthread_cond_signal(&mail->work);
+	}
+	return call;
+}
+
+void kvi_call_free(struct mail *mail, struct call *call)
+{
+	free((void *)call->envelope.parts);
+	free(call->failure);
+	kvi_slab_give(&mail->calls, call);
+}
+
+void kvi_call_fail(struct call *call, int status)
+{
+	if (call->status || !status)
+		return;
+	call->status = status;
+	call->failure = calloc(1, sizeof(*call->failure));
+	if (call->failure)
+		kvi_failure_set(call->failure, status, "%s", kvl_error());
+}
+
+void kvi_call_step_done(struct mail *mail, struct call *call)
+{
+	if (--call->unfinished || !(call->envelope.on_done || call->loan.release))
+		return;
+	list_append(&mail->finished, &call->node);
+	pthread_cond_signal(&mail->work);
+}
+
+/* Frees the call, and makes its failure this thread's error. */
+static int take_result(struct mail *mail, struct call *call)
+{
+	int status = call->status;
+
+	if (status)
+		kvi_error_set("%s", call->failure ? call->failure->message : "a message failed");
+	kvi_call_free(mail, call);
+	return status;
+}
+
+void kvi_calls_announce(struct mail *mail)
+{
+	struct call *call = container_of(list_shift(&mail->finished), struct call, node);
+	const struct call copy = *call;
+	int status = take_result(mail, call);
+
+	pthread_mutex_unlock(&mail->lock);
+	if (copy.loan.release)
+		copy.loan.release(copy.loan.context);
+	else
+		copy.envelope.on_done(copy.envelope.context, status);
+	pthread_mutex_lock(&mail->lock);
+}
+
+int kvi_calls_check_may_block(const struct mail *mail)
+{
+	if (!pthread_equal(pthread_self(), mail->thread.id))
+		return 0;
+	return kvi_fail(
+		-EDEADLK,
+		"a handler can't wait for a reply, which its own thread would have to take");
+}
+
+static void report_if_due(struct mail *mail, struct outgoing *message, uint64_t now)
+{
+	if (stall_due(&message->stall, now))
+		kvi_log(mail->member->logger, LOG_WARN, "has waited %g s for %s to %s",
+			stall_seconds(&message->stall, now), kvi_mail_name(mail, message->to).text,
+			message->to->system ? "finish with a checkpoint or register an updater"
+			: message->answered ? "take a reply"
+					    : "reply to a message");
+}
+
+/* Names a destination that keeps the call, or with none any message, waiting. */
+static void report_stall(struct mail *mail, const struct call *call, uint64_t now)
+{
+	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
+		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
+
+		if (message && (!call || message->call == call)) {
+			report_if_due(mail, message, now);
+			return;
+		}
+	}
+}
+
+/* The oldest speaks for all, since a program may have thousands behind it. */
+void kvi_calls_watch(struct mail *mail)
+{
+	struct outgoing *oldest = NULL;
+	uint64_t now = mail->next_look == NEVER ? 0 : clock_now();
+
+	if (now < mail->next_look)
+		return;
+	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
+		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
+
+		if (message && message->call && message->call->envelope.on_done &&
+		    (!oldest || message->stall.since < oldest->stall.since))
+			oldest = message;
+	}
+	mail->next_look = NEVER;
+	if (!oldest)
+		return;
+	report_if_due(mail, oldest, now);
+	mail->next_look = min_u64(oldest->stall.due,
+				  deadline_after(now, mail->member->options->stall_warning));
+}
+
+static void await_change(struct mail *mail, const struct call *call, uint64_t deadline,
+			 uint64_t *next_look)
+{
+	uint64_t now = clock_now();
+
+	if (now >= *next_look) {
+		report_stall(mail, call, now);
+		*next_look = deadline_after(now, mail->member->options->stall_warning);
+	}
+	kvi_cond_wait_until(&mail->changed, &mail->lock, min_u64(deadline, *next_look));
+}
+
+static int finish_call(struct mail *mail, struct call *call, int timeout_ms)
+{
+	uint64_t now = clock_now();
+	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
+	/* A caller that waits in short steps must hear of a stall too. */
+	uint64_t next_look =
+		timeout_ms > 0 ? now : deadline_after(now, mail->member->options->stall_warning);
+
+	if (call->unfinished && timeout_ms && kvi_calls_check_may_block(mail))
+		return -EDEADLK;
+	call->awaited = true;
+	while (call->unfinished && clock_now() < deadline)
+		await_change(mail, call, deadline, &next_look);
+	call->awaited = false;
+	if (call->unfinished)
+		return kvi_fail(-EAGAIN, "the request is still pending");
+	return take_result(mail, call);
+}
+
+int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
+{
+	int status;
+
+	pthread_mutex_lock(&mail->lock);
+
+	struct call *call = request & MAIL_REQUEST
+				    ? kvi_slab_find(&mail->calls, request & ~MAIL_REQUEST)
+				    : NULL;
+
+	if (!call || call->envelope.on_done || call->loan.release)
+		status = kvi_fail(
+			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
+			request);
+	else if (call->awaited)
+		status = kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64,
+				  request);
+	else
+		status = finish_call(mail, call, timeout_ms);
+	pthread_mutex_unlock(&mail->lock);
+	return status;
+}
+
+unsigned kvi_mail_drain(struct mail *mail)
+{
+	uint64_t next_look = deadline_after(clock_now(), mail->member->options->stall_warning);
+	unsigned pending = 0;
+
+	pthread_mutex_lock(&mail->lock);
+	for (uint32_t i = 0; i < mail->calls.capacity; i++) {
+		const struct call *call = kvi_slab_at(&mail->calls, i);
+
+		pending += call && call->unfinished && !call->loan.release;
+	}
+	while (!pending && mail->outgoings.used)
+		await_change(mail, NULL, NEVER, &next_look);
+	pthread_mutex_unlock(&mail->lock);
+	return pending;
+}
