@@ -207,7 +207,7 @@ class Node:
             self._settle()
         finally:
             with self._closing:
-                if self in _open_nodes and self._handle.idle():
+                if self in _open_nodes:
                     _open_nodes.remove(self)
                     interruptible(self._handle.close, lambda _: None)
 
@@ -218,7 +218,6 @@ class Node:
             self._callbacks.finish()
         except BaseException as error:
             self._give_up("close", error)
-            self._handle.drain()
             raise
 
     def _declare(

@@ -1,0 +1,36 @@
+python = import('python').find_installation(pure: false)
+python_dep = python.dependency(required: false)
+if not python_dep.found()
+  error('The Python package needs Python\'s headers. On Debian and Ubuntu: apt-get install python3-dev')
+endif
+
+python.extension_module(
+  '_core',
+  files(
+    'src/closing.c',
+    'src/key.c',
+    'src/memory.c',
+    'src/module.c',
+    'src/node.c',
+    'src/progress.c',
+    'src/request.c',
+    'src/submit.c',
+    'src/view.c',
+  ),
+  include_directories: public_include,
+  dependencies: python_dep,
+  link_with: static_lib,
+  # The process may hold a libkvlane.so too, and neither copy may call into the other.
+  link_args: '-Wl,--exclude-libs,ALL',
+  subdir: 'kvlane',
+  install: true,
+)
+
+# meson can't leave a name out at every depth, so it gets the list of those that exist.
+caches = run_command('find', meson.current_source_dir() / 'kvlane', '-name', '__pycache__', '-printf', '%P\\n', check: true)
+install_subdir(
+  'kvlane',
+  install_dir: python.get_install_dir(),
+  exclude_directories: caches.stdout().split(),
+  install_tag: 'python-runtime',
+)

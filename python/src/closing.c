@@ -1,0 +1,163 @@
+/* The ways in which a node ends. */
+#include "core.h"
+
+/* A node that is still open when the interpreter has gone. */
+struct leftover {
+	struct leftover *next;
+	kvl_node *handle;
+	unsigned generation;
+	bool failed, threaded;
+	pthread_t thread;
+};
+
+static struct leftover *leftovers;
+
+PyObject *node_abort(struct node *node, PyObject *reason)
+{
+	PyObject *text = PyUnicode_AsEncodedString(reason, "utf-8", "backslashreplace");
+
+	if (!text)
+		return NULL;
+	if (node->handle && node->generation == fork_generation) {
+		node->calls++;
+		node->failure_raised = true;
+		WITHOUT_GIL(kvl_abort(node->handle, PyBytes_AS_STRING(text)));
+		node_leave(node);
+	}
+	Py_DECREF(text);
+	Py_RETURN_NONE;
+}
+
+static int drain(struct node *node)
+{
+	if (node_check_process(node))
+		return -1;
+	node->closing = true;
+	while (node->pending || node->calls) {
+		if (node->pending)
+			progress_turn(node, NULL, SLICE_MS);
+		else
+			progress_sleep(node, SLICE_MS);
+		if (PyErr_CheckSignals())
+			return -1;
+	}
+	return 0;
+}
+
+PyObject *node_drain(struct node *node, PyObject *Py_UNUSED(unused))
+{
+	if (drain(node))
+		return NULL;
+	Py_RETURN_NONE;
+}
+
+/* The library counts a failure as told once it has given the event, but nobody may have looked. */
+static bool has_lost_a_failure(const struct node *node)
+{
+	const struct request *lost = node->lost;
+
+	return lost && !lost->observed && !(node->failure_raised && ends_the_job(lost->status));
+}
+
+PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
+{
+	int status;
+
+	if (drain(node))
+		return NULL;
+
+	kvl_node *handle = node->handle;
+
+	node->handle = NULL;
+	memory_detach_all(node);
+	WITHOUT_GIL(status = kvl_close(handle));
+	if (status)
+		fail(status, "%s", kvl_error());
+	else if (has_lost_a_failure(node))
+		fail(node->lost->status, "%s", request_message(node->lost));
+	Py_CLEAR(node->lost);
+	PyDict_Clear(node->registered);
+	if (PyErr_Occurred())
+		return NULL;
+	Py_RETURN_NONE;
+}
+
+static void *close_leftover(void *argument)
+{
+	struct leftover *leftover = argument;
+
+	if (kvl_close(leftover->handle)) {
+		fprintf(stderr, "kvlane: %s\n", kvl_error());
+		leftover->failed = true;
+	}
+	return NULL;
+}
+
+/* Only here is the exit status known: an atexit handler in Python can't see that of sys.exit. */
+static void close_leftovers(int exit_status, void *Py_UNUSED(unused))
+{
+	char reason[32];
+	bool failed = false;
+
+	if (leftovers->generation != fork_generation)
+		return;
+	snprintf(reason, sizeof(reason), "exit status %d", exit_status);
+	/* Side by side, since one node's close may wait for another's. */
+	for (struct leftover *each = leftovers; each; each = each->next) {
+		if (exit_status)
+			kvl_abort(each->handle, reason);
+		each->threaded = !pthread_create(&each->thread, NULL, close_leftover, each);
+	}
+	for (struct leftover *each = leftovers; each; each = each->next) {
+		if (each->threaded)
+			pthread_join(each->thread, NULL);
+		else
+			close_leftover(each);
+		failed |= each->failed;
+	}
+	if (failed && !exit_status) {
+		fflush(NULL);
+		_exit(1);
+	}
+}
+
+#ifdef __GLIBC__
+static int install_exit_handler(void)
+{
+	return on_exit(close_leftovers, NULL);
+}
+#else
+static void close_leftovers_blindly(void)
+{
+	close_leftovers(0, NULL);
+}
+
+static int install_exit_handler(void)
+{
+	return atexit(close_leftovers_blindly);
+}
+#endif
+
+/* Until then the node's arrays stay as they are, for the exit handlers that are still to run. */
+PyObject *node_close_at_exit(struct node *node, PyObject *Py_UNUSED(unused))
+{
+	if (drain(node))
+		return NULL;
+
+	struct leftover *leftover = malloc(sizeof(*leftover));
+
+	if (!leftover || (!leftovers && install_exit_handler())) {
+		free(leftover);
+		return PyErr_NoMemory();
+	}
+	*leftover = (struct leftover){.next = leftovers,
+				      .handle = node->handle,
+				      .generation = fork_generation,
+				      .failed = has_lost_a_failure(node)};
+	if (leftover->failed)
+		fprintf(stderr, "kvlane: %s\n", request_message(node->lost));
+	leftovers = leftover;
+	node->handle = NULL;
+	Py_INCREF(node); /* registered arrays must outlive the interpreter */
+	Py_RETURN_NONE;
+}

@@ -1,0 +1,178 @@
+/*
+ * The extension kvlane._core, over kvlane.h alone.
+ *
+ * The GIL guards everything here. A thread that releases it to call the library is counted in its
+ * node's `calls`, so that kvl_close never runs beside another call.
+ */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+#include <kvlane.h>
+
+#define WITHOUT_GIL(statement)                                                                     \
+	do {                                                                                       \
+		PyThreadState *thread_ = PyEval_SaveThread();                                      \
+		statement;                                                                         \
+		PyEval_RestoreThread(thread_);                                                     \
+	} while (0)
+
+#define METHOD(name, function, flags)                                                              \
+	{                                                                                          \
+		name, (PyCFunction)(void (*)(void))(function), flags, NULL                         \
+	}
+
+#define TYPE(name, type, dealloc)                                                                  \
+	PyVarObject_HEAD_INIT(NULL, 0).tp_name = "kvlane._core." name,                             \
+				    .tp_basicsize = sizeof(type),                                  \
+				    .tp_dealloc = (destructor)(dealloc),                           \
+				    .tp_flags = Py_TPFLAGS_DEFAULT
+
+enum { SLICE_MS = 50 }; /* the longest that a wait goes without running signal handlers */
+
+struct node {
+	PyObject ob_base;
+	kvl_node *handle; /* NULL once kvl_close has begun */
+	kvl_queue *queue; /* a worker's one queue */
+	unsigned generation, calls;
+	bool closing, failure_raised;
+
+	/* progress.c */
+	struct request *oldest, *newest; /* those pending; the list owns a reference to each */
+	size_t pending, watched;
+	PyObject *updating;   /* list of the pending requests that have a kvl_request */
+	PyObject *due;        /* list of the callbacks of requests that have ended */
+	struct request *lost; /* a failure that the program may never look at */
+	bool polling;
+	uint64_t epoch; /* counts the polls; written with both the GIL and `lock` */
+	pthread_mutex_t lock;
+	pthread_cond_t polled;
+
+	/* memory.c */
+	struct memory **aliases; /* by address */
+	size_t alias_count, alias_capacity;
+	bool shares_memory;
+	PyObject *registered; /* dict from an address to the capsule that holds its view */
+};
+
+struct key {
+	PyObject ob_base;
+	struct node *node;
+	kvl_key *handle; /* NULL once undeclared */
+	PyObject *name;
+	uint64_t count;
+	uint32_t dtype;
+	unsigned calls;
+	bool table;
+};
+
+/* An array's memory, which stays in place until view_close. */
+struct view {
+	void *data;
+	size_t bytes;
+	unsigned code, bits; /* the element type, as DLPack gives it */
+	Py_buffer buffer;    /* from the buffer protocol, */
+	PyObject *capsule;   /* or from DLPack */
+};
+
+struct slot {
+	struct request *request;
+	struct key *key;
+	struct view src, dst, ids;
+	uint32_t contributors;
+};
+
+struct request {
+	PyVarObject ob_base;
+	struct node *node;
+	struct request *older, *newer;
+	kvl_request handle; /* of a change of updater, which can't go by the queue */
+	Py_ssize_t ops_left;
+	bool done, claimed, observed;
+	int status;
+	char *message;
+	PyObject *callbacks; /* a list, or NULL */
+	struct slot slots[];
+};
+
+/* What a complaint about an array begins with: push of key "weights": src */
+struct subject {
+	const char *argument;
+	const char *op; /* NULL if there is no op, and so no key */
+	PyObject *key;
+};
+
+static inline bool ends_the_job(int status)
+{
+	return status == -ECONNRESET || status == -ETIMEDOUT || status == -ECANCELED;
+}
+
+/* module.c */
+extern unsigned fork_generation;
+PyObject *fail(int status, const char *format, ...); /* as PyUnicode_FromFormat; gives NULL */
+const char *dtype_name(uint32_t dtype);
+const char *op_name(uint32_t kind);
+int to_uint64(PyObject *number, const char *what, uint64_t *value);
+int to_int32(PyObject *number, const char *what, int32_t *value);
+
+/* node.c */
+extern PyTypeObject node_type;
+int node_check_process(const struct node *node);
+int node_enter(struct node *node);
+void node_leave(struct node *node);
+PyObject *node_fail(struct node *node, int status, const char *message);
+PyObject *node_finish(struct node *node, int status); /* leaves; gives None, or raises */
+
+/* closing.c */
+PyObject *node_abort(struct node *node, PyObject *reason);
+PyObject *node_drain(struct node *node, PyObject *unused);
+PyObject *node_close(struct node *node, PyObject *unused);
+PyObject *node_close_at_exit(struct node *node, PyObject *unused);
+
+/* key.c */
+extern PyTypeObject key_type;
+int key_check(const struct key *key);
+PyObject *node_declare(struct node *node, PyObject *args);
+
+/* view.c */
+int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);
+int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject);
+void view_close(struct view *view);
+int check_on_host(PyObject *array, const struct subject *subject);
+int complain(const struct subject *subject, const char *format, ...); /* gives -1 */
+size_t dtype_bytes(uint32_t dtype);
+
+/* memory.c */
+extern PyTypeObject memory_type;
+PyObject *node_allocate(struct node *node, PyObject *size);
+PyObject *node_register(struct node *node, PyObject *array);
+PyObject *node_unregister(struct node *node, PyObject *array);
+void *memory_address(const struct node *node, const struct view *view);
+void memory_detach_all(struct node *node);
+
+/* submit.c */
+PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count);
+PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count);
+
+/* request.c */
+extern PyTypeObject request_type;
+struct request *request_new(struct node *node, Py_ssize_t ops);
+void request_release_arrays(struct request *request);
+PyObject *request_complete(struct request *request, PyObject *unused);
+const char *request_message(const struct request *request);
+
+/* progress.c */
+int progress_init(struct node *node);
+void progress_destroy(struct node *node);
+void progress_add(struct request *request);
+void progress_remove(struct request *request);
+void progress_announce(struct node *node);
+void progress_turn(struct node *node, struct request *goal, int timeout_ms);
+void progress_sleep(struct node *node, int timeout_ms);
+void progress_collect(struct node *node);
+PyObject *node_due_callbacks(struct node *node, PyObject *unused);

@@ -1,0 +1,131 @@
+/* One declaration of a key. */
+#include "core.h"
+
+int key_check(const struct key *key)
+{
+	if (key->handle)
+		return 0;
+	fail(-EINVAL, "key \"%U\" was undeclared", key->name);
+	return -1;
+}
+
+static int read_spec(PyObject *args, struct kvl_key_spec *spec)
+{
+	PyObject *count, *staleness, *seed;
+	int32_t bound;
+
+	if (!PyArg_ParseTuple(args, "IsOIIIIOIddO:declare", &spec->flags, &spec->name, &count,
+			      &spec->dtype, &spec->mode, &spec->reduce, &spec->update, &staleness,
+			      &spec->compression, &spec->threshold, &spec->init_range, &seed) ||
+	    to_uint64(count, "the number of elements", &spec->count) ||
+	    to_uint64(seed, "seed", &spec->seed) || to_int32(staleness, "staleness", &bound))
+		return -1;
+	if (bound < 0) {
+		fail(-EINVAL, "staleness is %d, but must be 0 or more", bound);
+		return -1;
+	}
+	spec->staleness = (uint32_t)bound;
+	return 0;
+}
+
+PyObject *node_declare(struct node *node, PyObject *args)
+{
+	struct kvl_key_spec *spec = KVL_KEY();
+	int status;
+
+	if (read_spec(args, spec))
+		return NULL;
+
+	struct key *key = (struct key *)key_type.tp_alloc(&key_type, 0);
+
+	if (!key)
+		return NULL;
+	key->node = node;
+	key->name = PyTuple_GET_ITEM(args, 1);
+	key->count = spec->count;
+	key->dtype = spec->dtype;
+	key->table = spec->flags & KVL_KEY_TABLE;
+	Py_INCREF(key->node);
+	Py_INCREF(key->name);
+	if (!node_enter(node)) {
+		WITHOUT_GIL(status = kvl_declare(node->handle, spec, &key->handle));
+		node_leave(node);
+		if (!status)
+			return (PyObject *)key;
+		node_fail(node, status, kvl_error());
+	}
+	Py_DECREF(key);
+	return NULL;
+}
+
+static PyObject *key_undeclare(struct key *key, PyObject *Py_UNUSED(args))
+{
+	kvl_key *handle = key->handle;
+	int status;
+
+	if (key->calls)
+		return fail(-EBUSY, "another thread is starting an op on key \"%U\"", key->name);
+	if (key_check(key) || node_enter(key->node))
+		return NULL;
+	key->handle = NULL;
+	WITHOUT_GIL(status = kvl_undeclare(handle));
+	if (status == -EBUSY)
+		key->handle = handle;
+	return node_finish(key->node, status);
+}
+
+static int start_updater(struct key *key, const struct kvl_updater *updater,
+			 struct request *request)
+{
+	struct node *node = key->node;
+	int status;
+
+	if (key_check(key) || node_enter(node))
+		return -1;
+	key->calls++;
+	WITHOUT_GIL(status = kvl_set_updater(key->handle, updater, &request->handle));
+	key->calls--;
+	node_leave(node);
+	if (status) {
+		node_fail(node, status, kvl_error());
+		return -1;
+	}
+	progress_add(request);
+	return PyList_Append(node->updating, (PyObject *)request);
+}
+
+static PyObject *key_set_updater(struct key *key, PyObject *args)
+{
+	struct kvl_updater *updater = KVL_UPDATER();
+	int pytorch;
+
+	if (!PyArg_ParseTuple(args, "pIzdddddddd:set_updater", &pytorch, &updater->kind,
+			      &updater->name, &updater->learning_rate, &updater->weight_decay,
+			      &updater->rescale, &updater->clip, &updater->momentum,
+			      &updater->beta1, &updater->beta2, &updater->epsilon))
+		return NULL;
+	updater->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
+	progress_collect(key->node);
+
+	struct request *request = request_new(key->node, 1);
+
+	if (request && start_updater(key, updater, request))
+		Py_CLEAR(request);
+	return (PyObject *)request;
+}
+
+/* As in C, a key outlives its handles: other workers may declare it later. */
+static void key_dealloc(struct key *key)
+{
+	Py_DECREF(key->name);
+	Py_DECREF(key->node);
+	Py_TYPE(key)->tp_free(key);
+}
+
+static PyMethodDef key_methods[] = {
+	METHOD("set_updater", key_set_updater, METH_VARARGS),
+	METHOD("undeclare", key_undeclare, METH_NOARGS),
+	{0},
+};
+
+PyTypeObject key_type = {TYPE("Key", struct key, key_dealloc), .tp_methods = key_methods};

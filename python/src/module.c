@@ -1,0 +1,192 @@
+/* The module: its constants, its exceptions and its reading of numbers. */
+#include "core.h"
+
+struct word {
+	const char *text;
+	uint32_t value;
+};
+
+static const struct word dtypes[] = {
+	{"float32", KVL_F32},   {"float64", KVL_F64}, {"float16", KVL_F16},
+	{"bfloat16", KVL_BF16}, {"int32", KVL_I32},   {"int64", KVL_I64},
+	{"int8", KVL_I8},       {"uint8", KVL_U8},    {NULL, 0},
+};
+static const struct word ops[] = {
+	{"push", KVL_OP_PUSH},
+	{"pull", KVL_OP_PULL},
+	{"pushpull", KVL_OP_PUSHPULL},
+	{"set", KVL_OP_SET},
+	{"set_once", KVL_OP_SET_ONCE},
+	{"broadcast", KVL_OP_BROADCAST},
+	{NULL, 0},
+};
+static const struct word updates[] = {
+	{"assign", KVL_UPDATE_ASSIGN}, {"add", KVL_UPDATE_ADD},
+	{"sgd", KVL_UPDATE_SGD},       {"adam", KVL_UPDATE_ADAM},
+	{"adamw", KVL_UPDATE_ADAMW},   {"adagrad", KVL_UPDATE_ADAGRAD},
+	{"custom", KVL_UPDATE_CUSTOM}, {NULL, 0},
+};
+static const struct word modes[] = {{"sync", KVL_MODE_SYNC}, {"async", KVL_MODE_ASYNC}, {NULL, 0}};
+static const struct word reductions[] = {
+	{"sum", KVL_REDUCE_SUM}, {"mean", KVL_REDUCE_MEAN}, {NULL, 0}};
+static const struct word compressions[] = {
+	{"none", KVL_COMPRESS_NONE},
+	{"2bit", KVL_COMPRESS_2BIT},
+	{"bf16", KVL_COMPRESS_BF16},
+	{NULL, 0},
+};
+static const struct word role_sets[] = {
+	{"worker", KVL_WORKERS},
+	{"server", KVL_SERVERS},
+	{"scheduler", KVL_SCHEDULER},
+	{NULL, 0},
+};
+
+unsigned fork_generation;
+static PyObject *from_errno;
+
+static const char *text_of(const struct word *word, uint32_t value)
+{
+	while (word->text && word->value != value)
+		word++;
+	return word->text;
+}
+
+const char *dtype_name(uint32_t dtype)
+{
+	return text_of(dtypes, dtype);
+}
+
+const char *op_name(uint32_t kind)
+{
+	return text_of(ops, kind);
+}
+
+PyObject *fail(int status, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+
+	PyObject *message = PyUnicode_FromFormatV(format, arguments);
+	PyObject *error =
+		message ? PyObject_CallFunction(from_errno, "iO", -status, message) : NULL;
+
+	va_end(arguments);
+	if (error)
+		PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+	Py_XDECREF(error);
+	Py_XDECREF(message);
+	return NULL;
+}
+
+static int out_of_range(PyObject *number, const char *what, const char *range)
+{
+	PyErr_Clear();
+	fail(-EINVAL, "%s is %S, but must be %s", what, number, range);
+	return -1;
+}
+
+int to_uint64(PyObject *number, const char *what, uint64_t *value)
+{
+	PyObject *index = PyNumber_Index(number);
+
+	if (!index)
+		return -1;
+	*value = PyLong_AsUnsignedLongLong(index);
+	Py_DECREF(index);
+	return PyErr_Occurred() ? out_of_range(number, what, "0 to 2**64 - 1") : 0;
+}
+
+int to_int32(PyObject *number, const char *what, int32_t *value)
+{
+	Py_ssize_t clamped = PyNumber_AsSsize_t(number, NULL);
+
+	if (clamped == -1 && PyErr_Occurred())
+		return -1;
+	*value = (int32_t)clamped;
+	return *value == clamped ? 0 : out_of_range(number, what, "-2**31 to 2**31 - 1");
+}
+
+static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+	return PyUnicode_FromString(kvl_version());
+}
+
+static PyObject *module_check_on_host(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct subject subject = {0};
+	PyObject *array;
+
+	if (!PyArg_ParseTuple(args, "Os", &array, &subject.argument) ||
+	    check_on_host(array, &subject))
+		return NULL;
+	Py_RETURN_NONE;
+}
+
+static int add_words(PyObject *module, const char *name, const struct word *word)
+{
+	PyObject *words = PyDict_New();
+	int status = words ? 0 : -1;
+
+	for (; !status && word->text; word++) {
+		PyObject *value = PyLong_FromUnsignedLong(word->value);
+
+		status = value ? PyDict_SetItemString(words, word->text, value) : -1;
+		Py_XDECREF(value);
+	}
+	if (!status)
+		status = PyObject_SetAttrString(module, name, words);
+	Py_XDECREF(words);
+	return status;
+}
+
+static bool fill(PyObject *module)
+{
+	return !(PyModule_AddType(module, &node_type) || PyModule_AddType(module, &key_type) ||
+		 PyModule_AddType(module, &request_type) || PyType_Ready(&memory_type) ||
+		 add_words(module, "COMPRESSIONS", compressions) ||
+		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
+		 add_words(module, "OPS", ops) || add_words(module, "REDUCTIONS", reductions) ||
+		 add_words(module, "ROLE_SETS", role_sets) ||
+		 add_words(module, "UPDATES", updates) ||
+		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||
+		 PyModule_AddIntConstant(module, "KEY_NEEDS_INIT", KVL_KEY_NEEDS_INIT) ||
+		 PyModule_AddIntConstant(module, "KEY_TABLE", KVL_KEY_TABLE));
+}
+
+static void count_fork(void)
+{
+	fork_generation++;
+}
+
+PyMODINIT_FUNC PyInit__core(void);
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+	static PyMethodDef functions[] = {
+		METHOD("version", version, METH_NOARGS),
+		METHOD("check_on_host", module_check_on_host, METH_VARARGS),
+		{0},
+	};
+	static PyModuleDef definition = {
+		.m_base = PyModuleDef_HEAD_INIT,
+		.m_name = "kvlane._core",
+		.m_size = -1,
+		.m_methods = functions,
+	};
+	PyObject *errors = PyImport_ImportModule("kvlane._errors");
+
+	from_errno = errors ? PyObject_GetAttrString(errors, "from_errno") : NULL;
+	Py_XDECREF(errors);
+	if (!from_errno)
+		return NULL;
+	if (pthread_atfork(NULL, NULL, count_fork))
+		return PyErr_NoMemory();
+
+	PyObject *module = PyModule_Create(&definition);
+
+	if (module && !fill(module))
+		Py_CLEAR(module);
+	return module;
+}

@@ -1,0 +1,230 @@
+/* A node, and its calls that map one to one onto the library's. */
+#include "core.h"
+
+#include <sys/mman.h>
+
+#define MAX_BLOB_BYTES ((size_t)1 << 30)
+
+int node_check_process(const struct node *node)
+{
+	if (node->generation == fork_generation)
+		return 0;
+	fail(-EPERM, "this node belongs to the parent process; a forked child must open its own");
+	return -1;
+}
+
+int node_enter(struct node *node)
+{
+	if (node_check_process(node))
+		return -1;
+	if (node->closing) {
+		fail(-EINVAL, "the node was closed");
+		return -1;
+	}
+	node->calls++;
+	return 0;
+}
+
+void node_leave(struct node *node)
+{
+	if (!--node->calls && node->closing)
+		progress_announce(node);
+}
+
+PyObject *node_fail(struct node *node, int status, const char *message)
+{
+	node->failure_raised |= ends_the_job(status);
+	return fail(status, "%s", message);
+}
+
+PyObject *node_finish(struct node *node, int status)
+{
+	node_leave(node);
+	if (status)
+		return node_fail(node, status, kvl_error());
+	Py_RETURN_NONE;
+}
+
+static int join(struct node *node, const char *const *options)
+{
+	int status = kvl_open(&node->handle, options);
+
+	if (status || kvl_node_role(node->handle) != KVL_ROLE_WORKER)
+		return status;
+	for (int server = 0; server < kvl_num_servers(node->handle); server++)
+		node->shares_memory |= strcmp(kvl_transport(node->handle, server), "shm") == 0;
+	return kvl_queue_open(node->handle, &node->queue);
+}
+
+static int open_node(struct node *node, PyObject *settings)
+{
+	Py_ssize_t count = PyTuple_GET_SIZE(settings);
+	char **options = PyMem_Calloc((size_t)count + 1, sizeof(*options));
+	int status = 0;
+
+	if (!options) {
+		PyErr_NoMemory();
+		return -1;
+	}
+	for (Py_ssize_t i = 0; i < count && !status; i++)
+		status = PyBytes_AsStringAndSize(PyTuple_GET_ITEM(settings, i), &options[i], NULL);
+	if (!status) {
+		WITHOUT_GIL(status = join(node, (const char *const *)options));
+		if (status)
+			fail(status, "%s", kvl_error());
+	}
+	PyMem_Free(options);
+	return status;
+}
+
+static PyObject *node_new(PyTypeObject *type, PyObject *settings, PyObject *Py_UNUSED(keywords))
+{
+	struct node *node = (struct node *)type->tp_alloc(type, 0);
+
+	if (!node)
+		return NULL;
+	node->generation = fork_generation;
+	if (progress_init(node) || !(node->registered = PyDict_New()) || open_node(node, settings))
+		Py_CLEAR(node);
+	return (PyObject *)node;
+}
+
+/* kvlane.Node keeps every open node, so one that is open here never reached its caller. */
+static void node_dealloc(struct node *node)
+{
+	if (node->handle && node->generation == fork_generation)
+		WITHOUT_GIL(kvl_abort(node->handle, "gave up joining"); kvl_close(node->handle));
+	progress_destroy(node);
+	Py_XDECREF(node->registered);
+	PyMem_Free(node->aliases);
+	Py_TYPE(node)->tp_free(node);
+}
+
+static PyObject *node_identity(struct node *node, PyObject *Py_UNUSED(args))
+{
+	enum kvl_role role = kvl_node_role(node->handle);
+	const char *other = role == KVL_ROLE_SERVER ? "server" : "scheduler";
+
+	return Py_BuildValue("siii", role == KVL_ROLE_WORKER ? "worker" : other,
+			     kvl_rank(node->handle), kvl_num_workers(node->handle),
+			     kvl_num_servers(node->handle));
+}
+
+static PyObject *node_usable(struct node *node, PyObject *Py_UNUSED(args))
+{
+	return PyBool_FromLong(node->generation == fork_generation && !node->closing);
+}
+
+static PyObject *node_transport(struct node *node, PyObject *number)
+{
+	int32_t server;
+
+	if (to_int32(number, "server", &server) || node_enter(node))
+		return NULL;
+
+	const char *name = kvl_transport(node->handle, server);
+
+	node_leave(node);
+	return name ? PyUnicode_FromString(name) : fail(-EINVAL, "%s", kvl_error());
+}
+
+static PyObject *node_barrier(struct node *node, PyObject *number)
+{
+	int32_t roles;
+	int status;
+
+	if (to_int32(number, "roles", &roles) || node_enter(node))
+		return NULL;
+	WITHOUT_GIL(status = kvl_barrier_among(node->handle, (uint32_t)roles));
+	return node_finish(node, status);
+}
+
+static PyObject *node_serve(struct node *node, PyObject *Py_UNUSED(args))
+{
+	int status;
+
+	if (node_enter(node))
+		return NULL;
+	WITHOUT_GIL(status = kvl_serve(node->handle));
+	return node_finish(node, status);
+}
+
+static PyObject *node_save(struct node *node, PyObject *args)
+{
+	PyObject *folder, *result = NULL;
+	Py_buffer blob;
+	int status;
+
+	if (!PyArg_ParseTuple(args, "O&y*:save", PyUnicode_FSConverter, &folder, &blob))
+		return NULL;
+	if (!node_enter(node)) {
+		WITHOUT_GIL(status = kvl_save(node->handle, PyBytes_AS_STRING(folder), blob.buf,
+					      (size_t)blob.len));
+		result = node_finish(node, status);
+	}
+	PyBuffer_Release(&blob);
+	Py_DECREF(folder);
+	return result;
+}
+
+static PyObject *restore_into(struct node *node, const char *folder, char *blob)
+{
+	size_t bytes = MAX_BLOB_BYTES;
+	int status;
+
+	if (node_enter(node))
+		return NULL;
+	WITHOUT_GIL(status = kvl_restore(node->handle, folder, blob, &bytes));
+	node_leave(node);
+	return status ? node_fail(node, status, kvl_error())
+		      : PyBytes_FromStringAndSize(blob, (Py_ssize_t)bytes);
+}
+
+/* A second try would need every worker, so there is room for any blob. Unused pages are free. */
+static PyObject *node_restore(struct node *node, PyObject *path)
+{
+	PyObject *folder, *result;
+
+	if (!PyUnicode_FSConverter(path, &folder))
+		return NULL;
+
+	char *blob = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
+			  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	if (blob == MAP_FAILED) {
+		result = fail(-ENOMEM, "can't reserve 1 GiB of addresses for a checkpoint's blob");
+	} else {
+		result = restore_into(node, PyBytes_AS_STRING(folder), blob);
+		munmap(blob, MAX_BLOB_BYTES);
+	}
+	Py_DECREF(folder);
+	return result;
+}
+
+static PyMethodDef node_methods[] = {
+	METHOD("abort", node_abort, METH_O),
+	METHOD("allocate", node_allocate, METH_O),
+	METHOD("barrier", node_barrier, METH_O),
+	METHOD("close", node_close, METH_NOARGS),
+	METHOD("close_at_exit", node_close_at_exit, METH_NOARGS),
+	METHOD("declare", node_declare, METH_VARARGS),
+	METHOD("drain", node_drain, METH_NOARGS),
+	METHOD("due_callbacks", node_due_callbacks, METH_NOARGS),
+	METHOD("identity", node_identity, METH_NOARGS),
+	METHOD("register", node_register, METH_O),
+	METHOD("restore", node_restore, METH_O),
+	METHOD("run", node_run, METH_FASTCALL),
+	METHOD("save", node_save, METH_VARARGS),
+	METHOD("serve", node_serve, METH_NOARGS),
+	METHOD("start", node_start, METH_FASTCALL),
+	METHOD("transport", node_transport, METH_O),
+	METHOD("unregister", node_unregister, METH_O),
+	METHOD("usable", node_usable, METH_NOARGS),
+	{0},
+};
+
+PyTypeObject node_type = {
+	TYPE("Node", struct node, node_dealloc),
+	.tp_new = node_new,
+	.tp_methods = node_methods,
+};

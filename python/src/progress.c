@@ -1,0 +1,222 @@
+/*
+ * Who polls the node's queue. One waiting thread does, and so drives the links and gets its reply
+ * with no hand-off. It ends every request whose events it meets; other threads sleep until then.
+ */
+#include "core.h"
+
+enum { EVENTS_PER_POLL = 64, STARTS_PER_POLL = 64 };
+
+int progress_init(struct node *node)
+{
+	pthread_condattr_t attributes;
+
+	pthread_mutex_init(&node->lock, NULL);
+	pthread_condattr_init(&attributes);
+	pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+	pthread_cond_init(&node->polled, &attributes);
+	pthread_condattr_destroy(&attributes);
+	return (node->updating = PyList_New(0)) && (node->due = PyList_New(0)) ? 0 : -1;
+}
+
+void progress_destroy(struct node *node)
+{
+	if (node->generation == fork_generation) { /* or it may count a parent's thread as asleep */
+		pthread_cond_destroy(&node->polled);
+		pthread_mutex_destroy(&node->lock);
+	}
+	Py_XDECREF(node->updating);
+	Py_XDECREF(node->due);
+}
+
+void progress_add(struct request *request)
+{
+	struct node *node = request->node;
+
+	Py_INCREF(request);
+	request->older = node->newest;
+	*(node->newest ? &node->newest->newer : &node->oldest) = request;
+	node->newest = request;
+	node->pending++;
+}
+
+/* The list's reference goes to the caller. */
+void progress_remove(struct request *request)
+{
+	struct node *node = request->node;
+
+	*(request->older ? &request->older->newer : &node->oldest) = request->newer;
+	*(request->newer ? &request->newer->older : &node->newest) = request->older;
+	node->pending--;
+}
+
+void progress_announce(struct node *node)
+{
+	pthread_mutex_lock(&node->lock);
+	node->epoch++;
+	pthread_mutex_unlock(&node->lock);
+	pthread_cond_broadcast(&node->polled);
+}
+
+static void sleep_past(struct node *node, uint64_t epoch, int timeout_ms)
+{
+	struct timespec until;
+
+	clock_gettime(CLOCK_MONOTONIC, &until);
+	until.tv_nsec += timeout_ms * 1000000L;
+	until.tv_sec += until.tv_nsec / 1000000000;
+	until.tv_nsec %= 1000000000;
+	pthread_mutex_lock(&node->lock);
+	while (node->epoch == epoch && !pthread_cond_timedwait(&node->polled, &node->lock, &until))
+		continue;
+	pthread_mutex_unlock(&node->lock);
+}
+
+void progress_sleep(struct node *node, int timeout_ms)
+{
+	uint64_t epoch = node->epoch;
+
+	WITHOUT_GIL(sleep_past(node, epoch, timeout_ms));
+}
+
+/* Runs no Python code. A request that has ended joins `ended`, for release_all. */
+static void end_op(struct request *request, int status, const char *message, struct request **ended)
+{
+	struct node *node = request->node;
+
+	if (status && !request->status) {
+		request->status = status;
+		request->message = strdup(message);
+		if (kvl_queue_submit(node->queue, NULL, 0)) /* the job has failed */
+			memory_detach_all(node);
+	}
+	if (--request->ops_left)
+		return;
+	request->done = true;
+	progress_remove(request);
+	request->newer = NULL;
+	while (*ended)
+		ended = &(*ended)->newer;
+	*ended = request;
+	if (!request->callbacks)
+		return;
+	node->watched--;
+	if (PyList_SetSlice(node->due, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, request->callbacks))
+		PyErr_WriteUnraisable(NULL);
+}
+
+/* Letting go of an array can run any Python code, so this comes when the node is in order. */
+static void release_all(struct node *node, struct request *ended)
+{
+	while (ended) {
+		struct request *request = ended;
+
+		ended = request->newer;
+		if (request->status && node->handle && (!node->lost || node->lost->observed)) {
+			Py_INCREF(request);
+			Py_XSETREF(node->lost, request);
+		}
+		request_release_arrays(request);
+		Py_CLEAR(request->callbacks);
+		Py_DECREF(request);
+	}
+}
+
+static void end_update(struct request *request, int status, struct request **ended)
+{
+	PyObject *updating = request->node->updating;
+
+	end_op(request, status, kvl_error(), ended);
+	for (Py_ssize_t i = 0; i < PyList_GET_SIZE(updating); i++)
+		if (PyList_GET_ITEM(updating, i) == (PyObject *)request)
+			PyList_SetSlice(updating, i, i + 1, NULL);
+}
+
+static void await_update(struct request *request, int timeout_ms, struct request **ended)
+{
+	int status;
+
+	request->claimed = true;
+	WITHOUT_GIL(status = kvl_wait(request->node->handle, request->handle, timeout_ms));
+	request->claimed = false;
+	if (status != -EAGAIN)
+		end_update(request, status, ended);
+}
+
+static void poll_updates(struct node *node, struct request **ended)
+{
+	for (Py_ssize_t i = 0; i < PyList_GET_SIZE(node->updating);) {
+		struct request *request = (struct request *)PyList_GET_ITEM(node->updating, i);
+		int status =
+			request->claimed ? -EAGAIN : kvl_wait(node->handle, request->handle, 0);
+
+		if (status == -EAGAIN)
+			i++;
+		else
+			end_update(request, status, ended);
+	}
+}
+
+static void poll_queue(struct node *node, int timeout_ms, struct request **ended)
+{
+	struct kvl_event events[EVENTS_PER_POLL];
+	int count;
+
+	if (PyList_GET_SIZE(node->updating)) /* their ends don't wake the queue */
+		timeout_ms = Py_MIN(timeout_ms, 1);
+	node->polling = true;
+	WITHOUT_GIL(count = kvl_queue_poll(node->queue, events, EVENTS_PER_POLL, timeout_ms));
+	node->polling = false;
+	/* Before the events, which may be those of pushes that came after them. */
+	poll_updates(node, ended);
+	for (int i = 0; i < count; i++) {
+		struct slot *slot = (struct slot *)(uintptr_t)events[i].user;
+		int status = events[i].status;
+
+		slot->contributors = events[i].contributors;
+		end_op(slot->request, status, status ? kvl_queue_error(node->queue, (size_t)i) : "",
+		       ended);
+	}
+}
+
+/* Returns when there may be news. Some request must be pending, which keeps the node open. */
+void progress_turn(struct node *node, struct request *goal, int timeout_ms)
+{
+	bool updates = goal && goal->handle;
+	struct request *ended = NULL;
+
+	if (updates ? goal->claimed : node->polling) {
+		progress_sleep(node, timeout_ms);
+		return;
+	}
+	node->calls++;
+	if (updates)
+		await_update(goal, timeout_ms, &ended);
+	else
+		poll_queue(node, timeout_ms, &ended);
+	node->calls--;
+	progress_announce(node);
+	release_all(node, ended);
+}
+
+/* A program that drops its futures never waits, but must get its arrays back. */
+void progress_collect(struct node *node)
+{
+	if (node->pending && !node->polling && node->generation == fork_generation &&
+	    (Py_REFCNT(node->oldest) == 1 || node->pending % STARTS_PER_POLL == 0))
+		progress_turn(node, NULL, 0);
+}
+
+PyObject *node_due_callbacks(struct node *node, PyObject *Py_UNUSED(unused))
+{
+	if (node_check_process(node))
+		return NULL;
+	while (node->watched && !PyList_GET_SIZE(node->due))
+		progress_turn(node, NULL, SLICE_MS);
+
+	PyObject *fresh = PyList_New(0), *due = node->due;
+
+	if (!fresh)
+		return NULL;
+	node->due = fresh;
+	return due;
+}

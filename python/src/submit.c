@@ -1,0 +1,202 @@
+/* From Python's tuples to ops on the node's queue. */
+#include "core.h"
+
+enum field { KIND, KEY, SRC, DST, OFFSET, PRIORITY, ROOT, IDS, FIELDS };
+
+static int open_array(struct view *view, PyObject *array, bool writable, const struct key *key,
+		      const struct subject *subject)
+{
+	if (array == Py_None)
+		return 0;
+	return view_open(view, array, writable, subject) ||
+	       view_check_dtype(view, key->dtype, subject);
+}
+
+/* Refuses an array that the op would ignore. Afterwards a missing array's view has no data. */
+static int open_arrays(struct slot *slot, PyObject *const *fields, const struct kvl_op *op,
+		       struct subject *subject)
+{
+	bool broadcast = op->kind == KVL_OP_BROADCAST, has_src = fields[SRC] != Py_None;
+	bool writes = broadcast || op->kind == KVL_OP_PULL || op->kind == KVL_OP_PUSHPULL;
+	bool sends_dst = broadcast && op->root == kvl_rank(slot->key->node->handle);
+
+	subject->argument = "src";
+	if (has_src && (broadcast || op->kind == KVL_OP_PULL))
+		return complain(subject, "must be None: the array of a %s is dst", subject->op);
+	if (!has_src && (op->kind == KVL_OP_SET || op->kind == KVL_OP_SET_ONCE))
+		return complain(subject, "is None");
+	if (open_array(&slot->src, fields[SRC], writes && fields[DST] == Py_None, slot->key,
+		       subject))
+		return -1;
+	if (fields[DST] == Py_None && (has_src || !writes)) {
+		slot->dst.data = writes ? slot->src.data : NULL;
+		slot->dst.bytes = slot->src.bytes;
+		return 0;
+	}
+	subject->argument = "dst";
+	if (!writes)
+		return complain(subject, "must be None: a %s writes no array", subject->op);
+	if (fields[DST] == Py_None)
+		return complain(subject, "is None");
+	if (open_array(&slot->dst, fields[DST], !sends_dst, slot->key, subject))
+		return -1;
+	if (has_src && slot->src.bytes != slot->dst.bytes)
+		return complain(subject, "has %zu elements, but src has %zu",
+				slot->dst.bytes / dtype_bytes(slot->key->dtype),
+				slot->src.bytes / dtype_bytes(slot->key->dtype));
+	return 0;
+}
+
+static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op *op,
+		       const struct subject *subject)
+{
+	static const uint64_t no_ids[1];
+	const struct subject about_ids = {"ids", subject->op, subject->key};
+	uint64_t rows, width = slot->key->count;
+	uint64_t given = op->bytes / dtype_bytes(slot->key->dtype);
+
+	if (PyLong_Check(fields[IDS])) {
+		if (to_uint64(fields[IDS], "the number of ids", &rows) ||
+		    to_uint64(fields[OFFSET], "the first id", &op->offset))
+			return -1;
+	} else {
+		if (view_open(&slot->ids, fields[IDS], false, &about_ids))
+			return -1;
+		rows = slot->ids.bytes / sizeof(uint64_t);
+		op->ids = rows ? slot->ids.data : no_ids;
+	}
+	if (fields[SRC] == Py_None && fields[DST] == Py_None && rows)
+		return complain(subject, "is None, which needs an empty list of ids");
+	if (given % width || given / width != rows)
+		return complain(subject, "has %llu elements, but must have %llu rows of %llu",
+				(unsigned long long)given, (unsigned long long)rows,
+				(unsigned long long)width);
+	return 0;
+}
+
+static int settle_range(const struct key *key, PyObject *const *fields, struct kvl_op *op,
+			const struct subject *subject)
+{
+	uint64_t size = dtype_bytes(key->dtype), first = 0;
+	bool whole = fields[OFFSET] == Py_None;
+
+	if (fields[SRC] == Py_None && fields[DST] == Py_None) {
+		op->bytes = key->count * size;
+		return whole ? 0 : complain(subject, "is None, so the range has no length");
+	}
+
+	unsigned long long given = op->bytes / size, count = key->count;
+
+	if (whole && given != count)
+		return complain(subject, "has %llu elements, but the key has %llu", given, count);
+	if (!whole && to_uint64(fields[OFFSET], "offset", &first))
+		return -1;
+	if (!given || first > count || given > count - first)
+		return complain(
+			subject,
+			"has %llu elements, which at offset %llu are no range of the key's %llu",
+			given, (unsigned long long)first, count);
+	op->offset = first * size;
+	return 0;
+}
+
+static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
+{
+	static char no_elements;
+	int32_t kind;
+
+	if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != FIELDS ||
+	    !Py_IS_TYPE(PyTuple_GET_ITEM(tuple, KEY), &key_type)) {
+		PyErr_BadArgument();
+		return -1;
+	}
+
+	PyObject *const *fields = PySequence_Fast_ITEMS(tuple);
+	struct key *key = slot->key = (struct key *)fields[KEY];
+
+	*op = KVL_OP(.user = (uintptr_t)slot);
+	if (to_int32(fields[KIND], "kind", &kind) || to_int32(fields[ROOT], "root", &op->root) ||
+	    to_int32(fields[PRIORITY], "priority", &op->priority))
+		return -1;
+	op->kind = (uint32_t)kind;
+
+	struct subject subject = {"the key", op_name(op->kind), key->name};
+
+	if (key->node != slot->request->node)
+		return complain(&subject, "is another node's");
+	if (open_arrays(slot, fields, op, &subject))
+		return -1;
+	if (fields[SRC] != Py_None && !slot->src.bytes) /* it still counts as a contribution */
+		slot->src.data = &no_elements;
+	op->bytes = slot->dst.bytes;
+	return key->table ? settle_rows(slot, fields, op, &subject)
+			  : settle_range(key, fields, op, &subject);
+}
+
+/* Reading an array can run any Python code, so the handles are taken only after that. */
+static int enqueue(struct request *request, struct kvl_op *ops, Py_ssize_t count)
+{
+	struct node *node = request->node;
+	int status;
+
+	for (Py_ssize_t i = 0; i < count; i++) {
+		const struct slot *slot = &request->slots[i];
+
+		if (key_check(slot->key))
+			return -1;
+		ops[i].key = slot->key->handle;
+		ops[i].src = memory_address(node, &slot->src);
+		ops[i].dst = memory_address(node, &slot->dst);
+	}
+	if (node_enter(node))
+		return -1;
+	for (Py_ssize_t i = 0; i < count; i++)
+		request->slots[i].key->calls++;
+	progress_add(request); /* before another thread can meet its events */
+	WITHOUT_GIL(status = kvl_queue_submit(node->queue, ops, (size_t)count));
+	for (Py_ssize_t i = 0; i < count; i++)
+		request->slots[i].key->calls--;
+	node_leave(node);
+	if (!status)
+		return 0;
+	progress_remove(request);
+	Py_DECREF(request);
+	node_fail(node, status, kvl_error());
+	return -1;
+}
+
+static struct request *submit(struct node *node, PyObject *const *tuples, Py_ssize_t count)
+{
+	struct request *request = request_new(node, count);
+	struct kvl_op one, *ops = &one;
+	int status = 0;
+
+	if (!request || !count)
+		return request;
+	if (count > 1 && !(ops = PyMem_Calloc((size_t)count, sizeof(*ops)))) {
+		PyErr_NoMemory();
+		status = -1;
+	}
+	for (Py_ssize_t i = 0; i < count && !status; i++)
+		status = read_op(&request->slots[i], tuples[i], &ops[i]);
+	if (status || enqueue(request, ops, count))
+		Py_CLEAR(request);
+	if (ops != &one)
+		PyMem_Free(ops);
+	return request;
+}
+
+PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count)
+{
+	progress_collect(node);
+	return (PyObject *)submit(node, ops, count);
+}
+
+PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count)
+{
+	struct request *request = submit(node, ops, count);
+	PyObject *result = request ? request_complete(request, NULL) : NULL;
+
+	Py_XDECREF(request);
+	return result;
+}
