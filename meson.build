@@ -28,6 +28,26 @@ add_project_arguments(
 public_include = include_directories('include')
 private_include = include_directories('include', 'lib')
 
+# Name everything that is missing at once: pip shows little else of a failed build.
+missing_packages = []
+foreach module, package : {
+  'hwloc': 'libhwloc-dev',
+  'jansson': 'libjansson-dev',
+  'libibverbs': 'libibverbs-dev',
+  'librdmacm': 'librdmacm-dev',
+  'libsodium': 'libsodium-dev',
+}
+  if not dependency(module, required: false).found()
+    missing_packages += package
+  endif
+endforeach
+if missing_packages.length() > 0
+  error(
+    'kvlane needs system libraries that pkg-config can\'t find. On Debian and Ubuntu:',
+    'apt-get install pkg-config', ' '.join(missing_packages),
+  )
+endif
+
 subdir('lib')
 subdir('tools')
 meson.override_find_program('kvlane', kvlane_exe)
@@ -39,6 +59,9 @@ with_tests = get_option('tests').disable_auto_if(meson.is_subproject()).require(
   error_message: 'the tests run the benchmarks and the examples',
 ).allowed()
 
+if get_option('python')
+  subdir('python')
+endif
 if with_bench
   subdir('bench')
 endif
