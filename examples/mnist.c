@@ -1,4 +1,5 @@
 /* Trains a perceptron on MNIST. Workers compute gradients, and the servers run the optimizer. */
+#include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdbool.h>
@@ -19,7 +20,7 @@ static const char usage[] =
 	"  --epochs N      in all, counting those before a resume (default: 5)\n"
 	"  --async         apply each gradient as it comes\n"
 	"  --save DIR      save a checkpoint after each epoch\n"
-	"  --resume DIR    go on from the newest checkpoint there\n"
+	"  --resume DIR    go on from the newest checkpoint there, if there is one\n"
 	"  --predict FILE  only test a model that `kvlane export` wrote\n";
 
 struct settings {
@@ -159,20 +160,34 @@ static void print_accuracy(struct perceptron *net, const struct dataset *test)
 		err(1, "can't write the accuracy");
 }
 
+/* Returns how many epochs are done: all that a checkpoint needs beside the keys. */
+static uint64_t resume(kvl_node *node, const char *folder)
+{
+	uint64_t epoch = 0;
+	size_t blob_bytes = sizeof(epoch);
+	int status = kvl_restore(node, folder, &epoch, &blob_bytes);
+
+	/* So one command line serves the first attempt of `kvlane run --restarts`, and the rest. */
+	if (status == -ENOENT) {
+		if (kvl_rank(node) == 0)
+			warnx("%s has no checkpoint; starting afresh", folder);
+		return 0;
+	}
+	check(status);
+	if (blob_bytes != sizeof(epoch))
+		errx(1, "%s: another program saved this checkpoint", folder);
+	return epoch;
+}
+
 static void train(const struct settings *settings, struct perceptron *net,
 		  const struct dataset *test)
 {
 	struct dataset data = dataset_read(settings->data, "train", test->pixels);
 	struct trainer trainer = {.net = net};
-	uint64_t epoch = 0; /* how many are done: all that a checkpoint needs beside the keys */
-	size_t blob_bytes = sizeof(epoch);
 
 	check(kvl_open(&trainer.node, NULL));
 	declare_keys(&trainer, settings->async);
-	if (settings->resume)
-		check(kvl_restore(trainer.node, settings->resume, &epoch, &blob_bytes));
-	if (blob_bytes != sizeof(epoch))
-		errx(1, "%s: another program saved this checkpoint", settings->resume);
+	uint64_t epoch = settings->resume ? resume(trainer.node, settings->resume) : 0;
 	if (epoch >= settings->epochs && kvl_rank(trainer.node) == 0)
 		warnx("%s is already at epoch %" PRIu64 "; --epochs is the total", settings->resume,
 		      epoch);

@@ -27,7 +27,7 @@ static struct spelling option_flag(const char *option)
 	return flag;
 }
 
-static bool is_listed(const char *const *list, const char *word)
+bool is_listed(const char *const *list, const char *word)
 {
 	for (; list && *list; list++)
 		if (!strcmp(*list, word))
@@ -81,6 +81,12 @@ static int store_choice(const struct flag *flag, const char *name, const char *v
 
 static int store_value(const struct flag *flag, const char *name, const char *value)
 {
+	if (flag->take)
+		return flag->take(flag->context, name, value);
+	if (flag->text) {
+		*flag->text = value;
+		return *value ? 0 : kvi_fail(-EINVAL, "%s is empty", name);
+	}
 	if (flag->choice)
 		return store_choice(flag, name, value);
 	if (flag->bytes && !(kvi_parse_bytes(value, flag->bytes) && *flag->bytes))

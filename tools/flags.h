@@ -24,6 +24,10 @@ struct flag {
 	uint64_t *bytes;
 	int *choice; /* an index into choices, which ends in NULL */
 	const char *const *choices;
+	const char **text; /* not empty */
+	/* For each time that the flag is given. `name` is the flag as it was typed. */
+	int (*take)(void *context, const char *name, const char *value);
+	void *context;
 };
 
 /*
@@ -51,3 +55,6 @@ struct spelling {
 
 /* "peer_timeout" gives "KVLANE_PEER_TIMEOUT". */
 struct spelling option_variable(const char *option);
+
+/* The list is NULL, or ends in NULL. */
+bool is_listed(const char *const *list, const char *word);

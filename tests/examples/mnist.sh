@@ -88,11 +88,17 @@ test_a_resume_with_nothing_to_do_says_so() {
     is_empty out
 }
 
+test_a_resume_with_no_checkpoint_starts_afresh() {
+    make_digits digits
+    expect 0 "$mnist" --data digits --epochs 2 --save reference
+    expect 0 "$mnist" --data digits --epochs 2 --resume run --save run
+    has err 'run has no checkpoint; starting afresh'
+    same_checkpoints reference run
+}
+
 test_a_resume_needs_a_checkpoint_that_fits() {
     make_digits digits
     make_digits smaller 5
-    expect 1 "$mnist" --data digits --resume nowhere
-    has err nowhere
     expect 0 "$mnist" --data smaller --epochs 1 --save run
     expect 1 "$mnist" --data digits --resume run
     has err 'hidden\.weight'

@@ -10,7 +10,7 @@ kvlane=$(realpath "$1") quitter=$(realpath "$2")
 readonly family='
     sleep 300 & echo $! >>pids
     (trap "" TERM INT HUP; setsid sleep 300 & echo $! >>pids)
-    echo $PPID >supervisor
+    echo $PPID >agent
     echo $$ >>pids'
 
 # state_is EXTENDED_REGEX PID: the state is empty once the process has gone.
@@ -68,11 +68,11 @@ test_kill_of_the_launchers_group_leaves_nothing() {
     family_ends_with 137
 }
 
-test_kill_of_the_supervisor_leaves_nothing() {
+test_kill_of_the_agent_leaves_nothing() {
     start_family
-    kill -KILL "$(<supervisor)"
+    kill -KILL "$(<agent)"
     family_ends_with 1
-    has err 'supervisor was killed by signal 9'
+    has err 'agent was killed by signal 9'
 }
 
 test_suspending_the_launcher_suspends_the_job() {

@@ -106,7 +106,7 @@ test_a_dry_run_starts_nothing_and_shows_no_token() {
     KVLANE_TOKEN=secret expect 0 "$kvlane" run -n 2 -s 1 --lanes 2 --dry-run touch "it's"
     has out '^\[scheduler\] .* kvlane scheduler'
     has out '^\[server 0\] .*KVLANE_LANES=2 .*kvlane server$'
-    has out "^\[worker 1\] .*DMLC_WORKER_ID=1 .* touch 'it'\\\\''s'$"
+    has out "^\[worker 1\] .*DMLC_WORKER_ID=1 touch 'it'\\\\''s'$"
     lacks out 'TOKEN|secret|[0-9a-f]{64}'
     [[ ! -e "it's" ]] || fail "the command ran"
 }

@@ -96,27 +96,73 @@ static void print_tail(const struct tail *tail)
 		fprintf(stderr, "    %s\n", tail->lines[i % TAIL_LINES]);
 }
 
+static void print_place(const struct process *process)
+{
+	if (!site_is_local(process->site))
+		fprintf(stderr, " on %s", site_name(process->site));
+}
+
+static int report_no_start(const struct job *job, const struct process *process)
+{
+	const char *command = process->built_in ? "kvlane" : job->plan->command[0];
+
+	if (process->wrap)
+		command = process->wrap->command.items[0];
+	fprintf(stderr, "%s: can't run '%s' as %s", job->plan->program, command, process->name);
+	print_place(process);
+	fprintf(stderr, ": %s\n", strerror(process->start_errno));
+	if (process->start_errno == ENOENT && strchr(command, ' '))
+		fputs("No shell splits the command: drop its quotes, or put `sh -c` before it.\n",
+		      stderr);
+	return process->start_errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANT_RUN;
+}
+
+static int report_end(const struct job *job, const struct process *process, const struct tail *tail)
+{
+	int ending = process->wait_status;
+
+	fprintf(stderr, "%s: the job failed: %s (pid %d", job->plan->program, process->name,
+		process->pid);
+	print_place(process);
+	if (WIFSIGNALED(ending))
+		fprintf(stderr, ") was killed by signal %d (%s)", WTERMSIG(ending),
+			strsignal(WTERMSIG(ending)));
+	else
+		fprintf(stderr, ") exited with status %d", WEXITSTATUS(ending));
+	print_tail(tail);
+	if (process->core_note)
+		fprintf(stderr, "%s\n", process->core_note);
+	return WIFSIGNALED(ending) ? EXIT_SIGNALLED + WTERMSIG(ending) : WEXITSTATUS(ending);
+}
+
+/* Only the first host that can't be reached is named, but every one that was lost. */
+static void report_sites(const struct job *job)
+{
+	for (int i = 0; i < job->site_count; i++) {
+		const struct site *site = &job->sites[i];
+
+		if (site->failure.status && site != job->failed_site && site->facts.count)
+			fprintf(stderr, "%s: lost %s: %s\n", job->plan->program, site_name(site),
+				site->failure.message);
+	}
+	if (job->failed_site)
+		fprintf(stderr, "%s: the job failed on %s: %s\n", job->plan->program,
+			site_name(job->failed_site), job->failed_site->failure.message);
+}
+
 int blame(const struct job *job, const struct tail *tails)
 {
 	const struct process *culprit = find_culprit(job, tails);
+	int status = job->failed_site ? EXIT_FAILURE : 0;
 
-	if (!culprit)
-		return 0;
-	if (culprit->start_errno) {
-		fprintf(stderr, "%s: can't run '%s' as %s: %s\n", job->plan->program,
-			job_command(job, culprit)[0], culprit->name,
-			strerror(culprit->start_errno));
-		return culprit->start_errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANT_RUN;
-	}
-
-	int ending = culprit->wait_status;
-	fprintf(stderr, "%s: the job failed: %s (pid %d) ", job->plan->program, culprit->name,
-		culprit->pid);
-	if (WIFSIGNALED(ending))
-		fprintf(stderr, "was killed by signal %d (%s%s)", WTERMSIG(ending),
-			strsignal(WTERMSIG(ending)), WCOREDUMP(ending) ? ", core dumped" : "");
-	else
-		fprintf(stderr, "exited with status %d", WEXITSTATUS(ending));
-	print_tail(&tails[culprit - job->processes]);
-	return WIFSIGNALED(ending) ? EXIT_SIGNALLED + WTERMSIG(ending) : WEXITSTATUS(ending);
+	/* The loss of a host explains those who only saw its processes go. */
+	if (culprit && job->failed_site &&
+	    suspicion_of(job, tails, culprit - job->processes) < FAILED_UNPROMPTED)
+		culprit = NULL;
+	if (culprit && culprit->start_errno)
+		status = report_no_start(job, culprit);
+	else if (culprit)
+		status = report_end(job, culprit, &tails[culprit - job->processes]);
+	report_sites(job);
+	return status;
 }

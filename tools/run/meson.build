@@ -1,14 +1,30 @@
 # kvlane-bench starts its job with these too.
 launcher_sources = files(
+  'agent.c',
+  'agent_start.c',
   'blame.c',
+  'carrier.c',
+  'child.c',
+  'core.c',
   'descendants.c',
+  'environment.c',
   'hosts.c',
+  'input.c',
   'job.c',
   'launch.c',
+  'logs.c',
+  'orders.c',
+  'packet.c',
+  'phases.c',
+  'process.c',
   'relay.c',
   'remote.c',
+  'reserve.c',
   'sink.c',
+  'site.c',
+  'stream.c',
   'supervisor.c',
+  'sync.c',
   'words.c',
 )
-run_sources = files('command.c')
+run_sources = files('command.c', 'dry_run.c', 'wrap.c')

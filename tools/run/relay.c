@@ -1,182 +1,118 @@
 #include "relay.h"
 
-#include <poll.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "base/error.h"
-#include "sink.h"
+#include "logs.h"
 
-enum {
-	READ_BYTES = 64 * KiB,
-	/* A longer line goes out in parts, and is broken if another's comes between them. */
-	HELD_MAX = 16 * MiB,
-	/* On a terminal, an unfinished line that rests this long is a prompt, and is shown. */
-	PROMPT_MS = 200,
-	/* More than any pipe holds. It only ends the wait for a writer from outside the job. */
-	LAST_READS = 256,
-};
-
-struct stream {
-	enum channel channel;
-	char prefix[32];
-	struct sink *sink;
-	struct tail *tail;
-	char *held; /* the start of a line whose end hasn't come */
-	size_t held_bytes, capacity;
-};
+#define BACKLOG_MAX MiB
+/* On a terminal, an unfinished line that rests this long is a prompt, and is shown. */
+#define PROMPT_TIME (200 * MILLISECOND)
 
 struct relay {
 	pthread_t thread;
+	int change_fd;
+
+	pthread_mutex_t lock;
+	pthread_cond_t work;
+	struct queue backlog;
+	bool finishing, reader_gone;
+	int lost; /* an errno */
+
+	/* The thread's own, while it runs. */
 	size_t count;
 	struct stream *streams;
-	struct pollfd *polls; /* one for each stream, then finish_fd */
-	int finish_fd;
 	struct tail *tails;
 	struct sink sinks[CHANNEL_COUNT];
+	int log_error;
 };
 
-static bool ends_line(char c)
+static void flush(struct relay *relay, struct stream *stream)
 {
-	return c == '\n' || c == '\r';
-}
-
-static void remember(struct stream *stream, const char *piece, size_t length)
-{
-	struct tail *tail = stream->tail;
-	char last = piece[length - 1];
-	size_t width = min_u64(length - ends_line(last), TAIL_WIDTH - 1);
-
-	if (width) {
-		tail->count += !tail->redrawn;
-		char *line = tail->lines[(tail->count - 1) % TAIL_LINES];
-		memcpy(line, piece, width);
-		line[width] = '\0';
-		if (stream->channel == CHANNEL_ERR)
-			memcpy(tail->last_error, line, width + 1);
-	}
-	if (width || last == '\n')
-		tail->redrawn = last == '\r';
-}
-
-static void emit(struct stream *stream, const char *piece, size_t length)
-{
-	if (length) {
-		remember(stream, piece, length);
-		sink_put(stream->sink, stream, stream->prefix, piece, length);
-	}
-}
-
-static void emit_held(struct stream *stream)
-{
-	emit(stream, stream->held, stream->held_bytes);
-	stream->held_bytes = 0;
-}
-
-static bool hold(struct stream *stream, const char *bytes, size_t length)
-{
-	size_t needed = stream->held_bytes + length;
-
-	if (needed > stream->capacity) {
-		size_t capacity = min_u64(2 * needed, HELD_MAX);
-		char *grown = needed <= capacity ? realloc(stream->held, capacity) : NULL;
-
-		if (!grown)
-			return false;
-		stream->held = grown;
-		stream->capacity = capacity;
-	}
-	memcpy(stream->held + stream->held_bytes, bytes, length);
-	stream->held_bytes = needed;
-	return true;
-}
-
-static void split_lines(struct stream *stream, const char *bytes, size_t length)
-{
-	for (size_t start = 0, end = 0; start < length; start = end) {
-		bool complete = false;
-
-		while (end < length && !complete)
-			complete = ends_line(bytes[end++]);
-		bool held = (!complete || stream->held_bytes) &&
-			    hold(stream, bytes + start, end - start);
-		if (complete || !held)
-			emit_held(stream);
-		if (!held)
-			emit(stream, bytes + start, end - start);
-	}
-}
-
-static void close_stream(struct relay *relay, size_t index)
-{
-	struct stream *stream = &relay->streams[index];
-
-	emit_held(stream);
-	sink_end_line(stream->sink, stream);
+	if (stream->log && fflush(stream->log) && !relay->log_error)
+		relay->log_error = errno;
 	sink_flush(stream->sink);
-	close(relay->polls[index].fd);
-	relay->polls[index].fd = -1;
 }
 
-/* Returns whether it got anything. */
-static bool read_stream(struct relay *relay, size_t index)
+static void pass_on(struct relay *relay, struct queue *batch)
 {
-	struct stream *stream = &relay->streams[index];
-	char bytes[READ_BYTES];
+	struct packet output;
 
-	if (relay->polls[index].fd < 0)
-		return false;
-	ssize_t length = read(relay->polls[index].fd, bytes, sizeof(bytes));
-	if (length > 0) {
-		split_lines(stream, bytes, length);
-		sink_flush(stream->sink);
-	} else if (length == 0 || (errno != EAGAIN && errno != EINTR)) {
-		close_stream(relay, index);
+	while (queue_take_packet(batch, &output) > 0) {
+		struct stream *stream =
+			&relay->streams[output.process * CHANNEL_COUNT + output.value];
+
+		if (output.length)
+			stream_put(stream, output.data, output.length);
+		else
+			stream_end(stream);
+		flush(relay, stream);
 	}
-	return length > 0;
 }
 
 static bool holds_prompt(const struct stream *stream)
 {
-	return stream->held_bytes && stream->sink->terminal;
+	return stream->held_bytes && stream->sink->terminal && !stream->verbatim;
 }
 
-static void relay_once(struct relay *relay)
+static void show_prompts(struct relay *relay)
 {
-	bool prompts = false;
-
-	for (size_t i = 0; i < relay->count; i++)
-		prompts |= holds_prompt(&relay->streams[i]);
-	int ready = poll(relay->polls, relay->count + 1, prompts ? PROMPT_MS : -1);
-
 	for (size_t i = 0; i < relay->count; i++) {
-		struct stream *stream = &relay->streams[i];
-
-		if (ready > 0 && relay->polls[i].revents) {
-			read_stream(relay, i);
-		} else if (ready == 0 && holds_prompt(stream)) {
-			emit_held(stream);
-			sink_flush(stream->sink);
+		if (holds_prompt(&relay->streams[i])) {
+			stream_release(&relay->streams[i]);
+			flush(relay, &relay->streams[i]);
 		}
 	}
+}
+
+/* Trades the empty batch for the backlog; it stays empty when it is time for prompts, or to end. */
+static bool await_batch(struct relay *relay, struct queue *batch)
+{
+	uint64_t time = clock_now() + PROMPT_TIME;
+	struct timespec deadline = {(time_t)(time / SECOND), (long)(time % SECOND)};
+	bool prompts = false;
+
+	for (size_t i = 0; i < relay->count && !prompts; i++)
+		prompts = holds_prompt(&relay->streams[i]);
+
+	pthread_mutex_lock(&relay->lock);
+	if (!relay->reader_gone && relay_error(relay) == EPIPE) {
+		relay->reader_gone = true;
+		eventfd_write(relay->change_fd, 1);
+	}
+	for (int late = 0; !queue_length(&relay->backlog) && !relay->finishing && !late;)
+		late = prompts ? pthread_cond_timedwait(&relay->work, &relay->lock, &deadline)
+			       : pthread_cond_wait(&relay->work, &relay->lock);
+
+	struct queue taken = relay->backlog;
+	bool more = queue_length(&taken) || !relay->finishing;
+
+	relay->backlog = *batch;
+	*batch = taken;
+	if (queue_length(batch) > BACKLOG_MAX)
+		eventfd_write(relay->change_fd, 1);
+	pthread_mutex_unlock(&relay->lock);
+	return more;
 }
 
 static void *relay_thread(void *argument)
 {
 	struct relay *relay = argument;
+	struct queue batch = {0};
 
-	while (!relay->polls[relay->count].revents)
-		relay_once(relay);
-	for (size_t i = 0; i < relay->count; i++) {
-		for (int reads = 0; reads < LAST_READS && read_stream(relay, i);)
-			reads++;
-		if (relay->polls[i].fd >= 0)
-			close_stream(relay, i);
+	while (await_batch(relay, &batch)) {
+		if (queue_length(&batch))
+			pass_on(relay, &batch);
+		else
+			show_prompts(relay);
 	}
+	for (size_t i = 0; i < relay->count; i++) {
+		stream_end(&relay->streams[i]);
+		flush(relay, &relay->streams[i]);
+	}
+	queue_free(&batch);
 	return NULL;
 }
 
@@ -188,7 +124,7 @@ static bool outputs_are_one_file(void)
 	       out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
-static void connect_streams(struct relay *relay, const struct job *job)
+static int connect_streams(struct relay *relay, const struct job *job)
 {
 	/* One file has one unfinished line, whichever descriptor reaches it. */
 	bool one_file = outputs_are_one_file();
@@ -197,41 +133,46 @@ static void connect_streams(struct relay *relay, const struct job *job)
 	sink_init(&relay->sinks[CHANNEL_ERR], STDERR_FILENO);
 	for (int i = 0; i < job->count; i++) {
 		const struct process *process = &job->processes[i];
+		FILE *log = NULL;
+		int status = job->plan->log_dir ? log_open(&log, job, process) : 0;
 
+		if (status)
+			return status;
 		for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
-			struct stream *stream = &relay->streams[relay->count];
+			struct stream *stream = &relay->streams[relay->count++];
 
 			stream->channel = channel;
+			stream->verbatim = job->lends_terminal && process == job->reader;
 			stream->sink = &relay->sinks[one_file ? CHANNEL_OUT : channel];
 			stream->tail = &relay->tails[i];
+			stream->log = log;
 			if (channel == CHANNEL_ERR || !job->plan->bare_stdout)
 				snprintf(stream->prefix, sizeof(stream->prefix), "[%s] ",
 					 process->name);
-			relay->polls[relay->count++] =
-				(struct pollfd){.fd = process->read_fds[channel], .events = POLLIN};
 		}
 	}
-	relay->polls[relay->count] = (struct pollfd){.fd = relay->finish_fd, .events = POLLIN};
+	return 0;
 }
 
 static int set_up(struct relay *relay, const struct job *job)
 {
-	size_t streams = (size_t)job->count * CHANNEL_COUNT;
+	pthread_condattr_t monotonic;
 
-	relay->finish_fd = eventfd(0, EFD_CLOEXEC);
-	if (relay->finish_fd < 0)
+	pthread_mutex_init(&relay->lock, NULL);
+	pthread_condattr_init(&monotonic);
+	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+	pthread_cond_init(&relay->work, &monotonic);
+	relay->change_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (relay->change_fd < 0)
 		return kvi_fail_errno("can't relay the job's output");
-	relay->streams = calloc(streams, sizeof(*relay->streams));
-	relay->polls = calloc(streams + 1, sizeof(*relay->polls));
+	relay->streams = calloc((size_t)job->count * CHANNEL_COUNT, sizeof(*relay->streams));
 	relay->tails = calloc(job->count, sizeof(*relay->tails));
-	if (!relay->streams || !relay->polls || !relay->tails)
+	if (!relay->streams || !relay->tails)
 		return kvi_fail_memory("the job's output");
-	connect_streams(relay, job);
-	errno = pthread_create(&relay->thread, NULL, relay_thread, relay);
-	return errno ? kvi_fail_errno("can't start a thread for the job's output") : 0;
+	return connect_streams(relay, job);
 }
 
-int relay_start(struct relay **relay, const struct job *job)
+int relay_new(struct relay **relay, const struct job *job)
 {
 	*relay = calloc(1, sizeof(**relay));
 	if (!*relay)
@@ -242,11 +183,45 @@ int relay_start(struct relay **relay, const struct job *job)
 	return status;
 }
 
+int relay_start(struct relay *relay)
+{
+	errno = pthread_create(&relay->thread, NULL, relay_thread, relay);
+	return errno ? kvi_fail_errno("can't start a thread for the job's output") : 0;
+}
+
+void relay_put(struct relay *relay, const struct packet *output)
+{
+	pthread_mutex_lock(&relay->lock);
+	if (!queue_add_packet(&relay->backlog, output))
+		relay->lost = ENOMEM;
+	pthread_cond_signal(&relay->work);
+	pthread_mutex_unlock(&relay->lock);
+}
+
+enum relay_state relay_state(struct relay *relay)
+{
+	eventfd_t changes;
+
+	eventfd_read(relay->change_fd, &changes);
+	pthread_mutex_lock(&relay->lock);
+	bool behind = queue_length(&relay->backlog) > BACKLOG_MAX, gone = relay->reader_gone;
+	pthread_mutex_unlock(&relay->lock);
+	return gone ? RELAY_READER_GONE : behind ? RELAY_BEHIND : RELAY_FLOWING;
+}
+
+int relay_fd(const struct relay *relay)
+{
+	return relay->change_fd;
+}
+
 bool relay_finish(struct relay *relay, int timeout_seconds)
 {
 	struct timespec deadline;
 
-	eventfd_write(relay->finish_fd, 1);
+	pthread_mutex_lock(&relay->lock);
+	relay->finishing = true;
+	pthread_cond_signal(&relay->work);
+	pthread_mutex_unlock(&relay->lock);
 	if (!timeout_seconds)
 		return !pthread_join(relay->thread, NULL);
 	clock_gettime(CLOCK_REALTIME, &deadline);
@@ -261,19 +236,25 @@ const struct tail *relay_tails(const struct relay *relay)
 
 int relay_error(const struct relay *relay)
 {
-	int error = relay->sinks[CHANNEL_OUT].error;
+	const int errors[] = {relay->sinks[CHANNEL_OUT].error, relay->sinks[CHANNEL_ERR].error,
+			      relay->log_error};
 
-	return error ? error : relay->sinks[CHANNEL_ERR].error;
+	for (size_t i = 0; i < ARRAY_SIZE(errors); i++)
+		if (errors[i])
+			return errors[i];
+	return relay->lost;
 }
 
 void relay_free(struct relay *relay)
 {
-	for (size_t i = 0; i < relay->count; i++)
+	for (size_t i = 0; i < relay->count; i++) {
 		free(relay->streams[i].held);
-	if (relay->finish_fd >= 0)
-		close(relay->finish_fd);
+		if (relay->streams[i].log && relay->streams[i].channel == CHANNEL_OUT)
+			fclose(relay->streams[i].log);
+	}
+	close_fd(&relay->change_fd);
+	queue_free(&relay->backlog);
 	free(relay->streams);
-	free(relay->polls);
 	free(relay->tails);
 	free(relay);
 }

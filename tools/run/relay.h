@@ -1,23 +1,23 @@
-/* A thread that copies the job's output to ours, line by line, and remembers how each part ended.
- */
+/* A thread that copies the job's output to ours and to the logs, and remembers its last lines. */
 #pragma once
 
 #include "job.h"
+#include "stream.h"
 
-enum { TAIL_LINES = 10, TAIL_WIDTH = 1024 };
-
-/* A process's last lines that weren't empty, cut to the width. */
-struct tail {
-	char lines[TAIL_LINES][TAIL_WIDTH]; /* a ring */
-	size_t count;                       /* of all lines so far */
-	bool redrawn;                       /* the newest is a progress bar; the next replaces it */
-	char last_error[TAIL_WIDTH];        /* the newest from stderr */
-};
+enum relay_state { RELAY_FLOWING, RELAY_BEHIND, RELAY_READER_GONE };
 
 struct relay;
 
-/* Takes over the job's read ends. Raises SIGPIPE in the process if our reader goes away. */
-int relay_start(struct relay **relay, const struct job *job);
+/* Opens the logs, if the plan has any. */
+int relay_new(struct relay **relay, const struct job *job);
+int relay_start(struct relay *relay);
+
+/* Takes a copy of a NEWS_OUTPUT, without waiting. */
+void relay_put(struct relay *relay, const struct packet *output);
+
+/* The descriptor is readable when the state may have changed by itself. */
+enum relay_state relay_state(struct relay *relay);
+int relay_fd(const struct relay *relay);
 
 /*
  * Once the job is over: passes on what is left, and returns whether that was done in time. If not,

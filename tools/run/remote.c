@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "job.h"
+#include "process.h"
 
 #define GREETING "kvlane-greeting:"
 #define NOT_FOUND "kvlane-not-found"
@@ -38,15 +38,12 @@ void ssh_add_command(struct words *command, const struct host *host)
 
 static _Noreturn void become(char *const *command, int pipes[3][2], pid_t parent)
 {
-	sigset_t none;
-
 	prctl(PR_SET_PDEATHSIG, SIGTERM);
 	if (getppid() != parent)
 		_exit(EXIT_FAILURE);
 	setsid();
 	signal(SIGPIPE, SIG_DFL);
-	sigemptyset(&none);
-	sigprocmask(SIG_SETMASK, &none, NULL);
+	restore_process();
 	if (dup2(pipes[0][0], STDIN_FILENO) >= 0 && dup2(pipes[1][1], STDOUT_FILENO) >= 0 &&
 	    dup2(pipes[2][1], STDERR_FILENO) >= 0)
 		execvp(command[0], command);

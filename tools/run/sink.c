@@ -1,7 +1,6 @@
 #include "sink.h"
 
 #include <poll.h>
-#include <signal.h>
 #include <unistd.h>
 
 void sink_init(struct sink *sink, int fd)
@@ -20,10 +19,6 @@ void sink_flush(struct sink *sink)
 			poll(&(struct pollfd){.fd = sink->fd, .events = POLLOUT}, 1, -1);
 		} else if (errno != EINTR) {
 			sink->error = errno;
-			/* The kernel's own went to this thread, not to the one that waits for it.
-			 */
-			if (sink->error == EPIPE)
-				kill(getpid(), SIGPIPE);
 		}
 	}
 	sink->used = 0;
@@ -49,6 +44,15 @@ void sink_end_line(struct sink *sink, const void *writer)
 		append(sink, "\n", 1);
 		sink->owner = NULL;
 	}
+}
+
+void sink_put_verbatim(struct sink *sink, const void *writer, const char *bytes, size_t length)
+{
+	if (sink->owner && sink->owner != writer)
+		sink_end_line(sink, sink->owner);
+	append(sink, bytes, length);
+	sink->owner = bytes[length - 1] == '\n' ? NULL : writer;
+	sink->rewound = false;
 }
 
 void sink_put(struct sink *sink, const void *writer, const char *prefix, const char *piece,

@@ -21,6 +21,9 @@ void sink_init(struct sink *sink, int fd);
 void sink_put(struct sink *sink, const void *writer, const char *prefix, const char *piece,
 	      size_t length);
 
+/* For a writer that has the terminal: any bytes, but not none. */
+void sink_put_verbatim(struct sink *sink, const void *writer, const char *bytes, size_t length);
+
 /* Ends the writer's line, if it is unfinished. */
 void sink_end_line(struct sink *sink, const void *writer);
 

@@ -1,253 +1,245 @@
 #include "supervisor.h"
 
-#include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <poll.h>
+#include <stdio.h>
 
-#include "base/clock.h"
-#include "base/error.h"
-#include "descendants.h"
+#include "base/text.h"
+#include "carrier.h"
+#include "phases.h"
 
-#define SETTLE_TIME (250 * MILLISECOND)
-#define REPORT_TIME SECOND
-#define STOP_TIME (3 * SECOND)
-
-enum phase {
-	RUNNING,
-	SETTLING,  /* every command succeeded; what they left behind has a moment to finish */
-	REPORTING, /* one failed; the others have a moment to say what they saw */
-	STOPPING,  /* all have been asked to end, and will be killed */
+enum {
+	LEAST_PATIENCE = 3,
+	/* An agent can be silent for some seconds while it kills what won't stop. */
+	STOPPING_PATIENCE = 10,
+	NOTICE_BEATS = 15,
+	/* More than any pipe holds. */
+	LAST_READS = 256,
 };
+
+enum { POLL_SIGNALS, POLL_RELAY, POLL_INPUT, POLL_SITES };
+enum { POLL_NEWS, POLL_ORDERS, POLL_ERRORS, POLLS_PER_SITE };
 
 struct supervisor {
-	const struct job *job;
-	enum phase phase;
-	uint64_t deadline;       /* of the phase */
-	int commands, built_ins; /* still running */
-	int failures;
-	int ready_pipe[2];
-	bool assembled;
-	int stop_signal;
+	struct course course;
+	struct pollfd *polls;
+	int signal_fd;
+	int ending_signal;
+	bool holding;
+	uint64_t next_beat;
+	int beats;
+	int patience, start_patience; /* in beats; 0 is endless */
 };
 
-static bool redirect(const struct supervisor *supervisor, const struct process *process)
+/* Agents are given as long as the job's own nodes are. */
+static int beats_of(const char *variable, int fallback)
 {
-	/* Several readers of one input would each get arbitrary pieces of it. */
-	if (process->role != KVL_ROLE_WORKER || process->rank != 0) {
-		int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+	const char *value = getenv(variable);
+	uint64_t time;
+	char text[32];
 
-		if (nothing < 0 || dup2(nothing, STDIN_FILENO) < 0)
-			return false;
+	if (!value || !kvi_text_trim(text, sizeof(text), value) || !kvi_parse_seconds(text, &time))
+		return fallback;
+	return time ? (int)clamp_u64(div_up(time, BEAT_TIME), LEAST_PATIENCE, INT_MAX) : 0;
+}
+
+static bool hear_site(struct course *course, struct site *site)
+{
+	struct packet news;
+	bool any = site_receive(site);
+
+	while (site_take_news(site, &news))
+		course_hear(course, site, &news);
+	return any;
+}
+
+static void reap_sites(struct course *course)
+{
+	for (int i = 0; i < course->job->site_count; i++) {
+		struct site *site = &course->job->sites[i];
+
+		if (!site_reap(site))
+			continue;
+		for (int reads = 0; reads < LAST_READS && hear_site(course, site);)
+			reads++;
+		site_conclude(site);
 	}
-	if (dup2(process->write_fds[CHANNEL_OUT], STDOUT_FILENO) < 0 ||
-	    dup2(process->write_fds[CHANNEL_ERR], STDERR_FILENO) < 0)
-		return false;
-	if (process->built_in && process->role == KVL_ROLE_SCHEDULER)
-		return dup2(supervisor->ready_pipe[1], READY_FD) >= 0 &&
-		       !fcntl(READY_FD, F_SETFD, 0);
-	return true;
 }
 
-static _Noreturn void become(const struct supervisor *supervisor, struct process *process,
-			     pid_t parent)
+static void flush_orders(const struct job *job)
 {
-	const struct job *job = supervisor->job;
-	char *const *command = job_command(job, process);
-	sigset_t none;
-
-	/* For when launcher and supervisor are killed together. */
-	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	if (getppid() != parent)
-		_exit(EXIT_FAILURE);
-	/* A script's `kill 0` then reaches only its own children. */
-	setpgid(0, 0);
-
-	if (redirect(supervisor, process) && !job_export(job, process)) {
-		setrlimit(RLIMIT_NOFILE, &job->file_limit);
-		sigemptyset(&none);
-		sigprocmask(SIG_SETMASK, &none, NULL);
-		execvp(process->built_in ? job->self : command[0], command);
-	}
-	process->start_errno = errno;
-	_exit(EXIT_FAILURE);
+	for (int i = 0; i < job->site_count; i++)
+		conduit_flush(&job->sites[i].conduit);
 }
 
-static void enter(struct supervisor *supervisor, enum phase phase, uint64_t duration)
+/* A second signal is from someone who won't wait for a host that doesn't answer. */
+static void end_by_signal(struct supervisor *supervisor, int signal_number)
 {
-	supervisor->phase = phase;
-	supervisor->deadline = deadline_after(clock_now(), duration);
+	const struct job *job = supervisor->course.job;
+
+	for (int i = 0; i < job->site_count && supervisor->ending_signal; i++)
+		if (!site_is_local(&job->sites[i]) && job->sites[i].conduit.silent_beats > 1)
+			site_abandon(&job->sites[i]);
+	if (!supervisor->ending_signal)
+		supervisor->ending_signal = signal_number;
+	course_stop(&supervisor->course, signal_number);
 }
 
-static void stop(struct supervisor *supervisor, int signal_number)
+static void hear_signals(struct supervisor *supervisor)
 {
-	const struct process *first = &supervisor->job->processes[0];
+	struct course *course = &supervisor->course;
 
-	/*
-	 * Other signals wait for a main thread to run, and meanwhile the scheduler's own thread
-	 * would warn of each node that goes away.
-	 */
-	if (!supervisor->assembled && first->built_in && first->pid && !first->ended) {
-		descendants_signal(SIGSTOP);
-		kill(first->pid, SIGKILL);
-	}
-	descendants_signal(signal_number);
-	enter(supervisor, STOPPING, STOP_TIME);
-}
-
-static void note_failure(struct supervisor *supervisor, struct process *process)
-{
-	if (supervisor->phase == STOPPING)
-		return;
-	process->failure_order = ++supervisor->failures;
-	if (process->start_errno)
-		stop(supervisor, SIGTERM);
-	else if (supervisor->phase != REPORTING)
-		enter(supervisor, REPORTING, REPORT_TIME);
-}
-
-static int *running_count(struct supervisor *supervisor, const struct process *process)
-{
-	return process->built_in ? &supervisor->built_ins : &supervisor->commands;
-}
-
-static void start_all(struct supervisor *supervisor)
-{
-	const struct job *job = supervisor->job;
-	pid_t self = getpid();
-
-	for (int i = 0; i < job->count && supervisor->phase == RUNNING; i++) {
-		struct process *process = &job->processes[i];
-		pid_t pid = fork();
-
-		if (pid == 0)
-			become(supervisor, process, self);
-		if (pid < 0) {
-			process->start_errno = errno;
-			note_failure(supervisor, process);
-		} else {
-			process->pid = pid;
-			++*running_count(supervisor, process);
+	for (int signal_number; (signal_number = next_signal(supervisor->signal_fd));) {
+		if (signal_number == SIGCHLD) {
+			reap_sites(course);
+		} else if (signal_number == SIGWINCH) {
+			course_order_window(course);
+		} else if (signal_number == SIGTSTP) {
+			course_order_all(course, PACKET(ORDER_SUSPEND, 0, true));
+			flush_orders(course->job);
+			raise(SIGSTOP);
+			course_order_all(course, PACKET(ORDER_SUSPEND, 0, false));
+		} else if (signal_ends_job(signal_number)) {
+			end_by_signal(supervisor, signal_number);
 		}
 	}
-	job_close_write_ends(job);
 }
 
-static void note_end(struct supervisor *supervisor, pid_t pid, int wait_status)
+/* The agents hold back output while our reader is behind, so that none of it piles up here. */
+static void hear_relay(struct supervisor *supervisor)
 {
-	for (int i = 0; i < supervisor->job->count; i++) {
-		struct process *process = &supervisor->job->processes[i];
+	struct course *course = &supervisor->course;
+	enum relay_state state = relay_state(course->relay);
 
-		/* An orphan that we inherit may have the pid of a process that ended long ago. */
-		if (process->pid != pid || process->ended)
-			continue;
-		process->ended = true;
-		process->wait_status = wait_status;
-		--*running_count(supervisor, process);
-		if (wait_status)
-			note_failure(supervisor, process);
+	if (supervisor->holding != (state == RELAY_BEHIND)) {
+		supervisor->holding = state == RELAY_BEHIND;
+		course_order_all(course, PACKET(ORDER_HOLD, 0, supervisor->holding));
+	}
+	if (state == RELAY_READER_GONE && !supervisor->ending_signal) {
+		supervisor->ending_signal = SIGPIPE;
+		/* Python, for one, ignores SIGPIPE. */
+		course_stop(course, SIGTERM);
 	}
 }
 
-/* Returns whether any child is left. */
-static bool reap(struct supervisor *supervisor)
+static void mind_late_site(const struct supervisor *supervisor, struct site *site, bool first)
 {
-	int wait_status;
-	pid_t pid;
+	const char *carrier = carrier_name(site->launcher);
 
-	while ((pid = waitpid(-1, &wait_status, WNOHANG)) > 0)
-		note_end(supervisor, pid, wait_status);
-	return pid == 0;
-}
-
-/*
- * The built-in roles of a job that assembled end by themselves, and their status tells whether the
- * workers closed. If the workers never joined, they would wait for them in vain.
- */
-static bool awaits_built_ins(struct supervisor *supervisor)
-{
-	char ready;
-
-	if (read(supervisor->ready_pipe[0], &ready, 1) == 1)
-		supervisor->assembled = true;
-	return supervisor->assembled && supervisor->built_ins;
-}
-
-/* Returns false when the time for asking is over. */
-static bool advance(struct supervisor *supervisor)
-{
-	bool expired = clock_now() >= supervisor->deadline;
-
-	switch (supervisor->phase) {
-	case RUNNING:
-		if (!supervisor->commands && !awaits_built_ins(supervisor))
-			enter(supervisor, SETTLING, SETTLE_TIME);
-		break;
-	case SETTLING:
-		/* A quick worker can be gone before the scheduler has said that it joined. */
-		if (awaits_built_ins(supervisor))
-			enter(supervisor, RUNNING, 0);
-		else if (expired)
-			stop(supervisor, SIGTERM);
-		break;
-	case REPORTING:
-		if (expired)
-			stop(supervisor, SIGTERM);
-		break;
-	case STOPPING:
-		return !expired;
+	if (supervisor->beats == supervisor->start_patience && !carrier_may_queue(site->launcher)) {
+		kvi_error_set("%s hasn't started kvlane there in %d s (start_timeout)", carrier,
+			      supervisor->beats);
+		site_fail(site);
+	} else if (supervisor->beats == NOTICE_BEATS && first) {
+		fprintf(stderr, "%s: still waiting for %s to start kvlane on %s\n%s",
+			supervisor->course.job->plan->program, carrier, site_name(site),
+			site->errors);
 	}
+}
+
+/* Silence is counted in our own beats, so time that we spent suspended is held against nobody. */
+static void beat(struct supervisor *supervisor)
+{
+	const struct job *job = supervisor->course.job;
+	int patience = supervisor->patience, late = 0;
+
+	if (supervisor->course.phase == STOPPING)
+		patience = (int)min_u64(patience ? patience : INT_MAX, STOPPING_PATIENCE);
+	supervisor->next_beat = clock_now() + BEAT_TIME;
+	supervisor->beats++;
+	supervisor->course.input.resting = false;
+	for (int i = 0; i < job->site_count; i++) {
+		struct site *site = &job->sites[i];
+
+		if (site->state == SITE_CALLED)
+			mind_late_site(supervisor, site, !late++);
+		site_beat(site, site_is_local(site) ? 0 : patience);
+	}
+}
+
+/* Returns whether any site is left to wait for. */
+static bool fill_polls(const struct supervisor *supervisor)
+{
+	const struct course *course = &supervisor->course;
+	struct pollfd *polls = supervisor->polls;
+	bool any = false;
+
+	polls[POLL_SIGNALS] = (struct pollfd){supervisor->signal_fd, POLLIN, 0};
+	polls[POLL_RELAY] = (struct pollfd){relay_fd(course->relay), POLLIN, 0};
+	polls[POLL_INPUT] = (struct pollfd){input_fd(&course->input), POLLIN, 0};
+	polls += POLL_SITES;
+	for (int i = 0; i < course->job->site_count; i++, polls += POLLS_PER_SITE) {
+		const struct site *site = &course->job->sites[i];
+		bool unsent = queue_length(&site->conduit.unsent);
+
+		polls[POLL_NEWS] = (struct pollfd){site->conduit.read_fd, POLLIN, 0};
+		polls[POLL_ORDERS] =
+			(struct pollfd){unsent ? site->conduit.write_fd : -1, POLLOUT, 0};
+		polls[POLL_ERRORS] = (struct pollfd){site->errors_fd, POLLIN, 0};
+		any |= site->pid != 0;
+	}
+	return any;
+}
+
+static bool supervise_once(struct supervisor *supervisor)
+{
+	struct course *course = &supervisor->course;
+	const struct job *job = course->job;
+	struct pollfd *polls = supervisor->polls;
+
+	course_advance(course);
+	flush_orders(job);
+	if (!fill_polls(supervisor))
+		return false;
+	poll(polls, POLL_SITES + job->site_count * POLLS_PER_SITE,
+	     milliseconds_until(min_u64(supervisor->next_beat, course->deadline)));
+
+	if (polls[POLL_INPUT].revents)
+		input_send(&course->input);
+	for (int i = 0; i < job->site_count; i++) {
+		const struct pollfd *own = &polls[POLL_SITES + i * POLLS_PER_SITE];
+
+		if (own[POLL_NEWS].revents)
+			hear_site(course, &job->sites[i]);
+		if (own[POLL_ERRORS].revents)
+			site_receive_errors(&job->sites[i]);
+	}
+	if (polls[POLL_SIGNALS].revents)
+		hear_signals(supervisor);
+	hear_relay(supervisor);
+	if (clock_now() >= supervisor->next_beat)
+		beat(supervisor);
 	return true;
 }
 
-static void await_signal(struct supervisor *supervisor, const sigset_t *signals)
+int supervise(struct job *job, struct relay *relay, int signal_fd)
 {
-	int wait_ms = milliseconds_until(supervisor->deadline);
-	struct timespec timeout = {wait_ms / 1000, wait_ms % 1000 * (long)MILLISECOND};
-	int signal_number = sigtimedwait(signals, NULL, wait_ms < 0 ? NULL : &timeout);
+	struct supervisor supervisor = {
+		.course = {.job = job, .relay = relay, .phase = CALLING, .deadline = NEVER},
+		.polls = calloc(POLL_SITES + job->site_count * POLLS_PER_SITE,
+				sizeof(struct pollfd)),
+		.signal_fd = signal_fd,
+		.next_beat = clock_now() + BEAT_TIME,
+		.patience = beats_of("KVLANE_PEER_TIMEOUT", 60),
+		.start_patience = beats_of("KVLANE_START_TIMEOUT", 300),
+	};
+	int status = 0;
 
-	if (signal_number < 0 || signal_number == SIGCHLD || supervisor->phase == STOPPING)
-		return;
-	if (signal_number == SIGTSTP || signal_number == SIGCONT) {
-		descendants_signal(signal_number == SIGTSTP ? SIGSTOP : SIGCONT);
-		return;
+	if (!supervisor.polls)
+		return kvi_fail_memory("the list of hosts");
+	/* This machine's agent is forked first: before any thread, and with no other site's pipes.
+	 */
+	for (int i = 0; i < job->site_count && !status; i++) {
+		site_start(&job->sites[i], job->plan, supervisor.patience);
+		status = job->sites[i].failure.status;
 	}
-	supervisor->stop_signal = signal_number;
-	/* Python, for one, ignores SIGPIPE. */
-	stop(supervisor, signal_number == SIGPIPE ? SIGTERM : signal_number);
-}
-
-static int supervise(struct supervisor *supervisor, const sigset_t *signals, pid_t launcher)
-{
-	/* Out of the launcher's group, which the terminal and timeout(1) signal as a whole. */
-	setsid();
-	prctl(PR_SET_NAME, "kvl-supervisor");
-	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	prctl(PR_SET_PDEATHSIG, SIGTERM);
-	if (getppid() != launcher)
-		return SIGTERM;
-
-	job_close_read_ends(supervisor->job);
-	start_all(supervisor);
-	while (reap(supervisor) && advance(supervisor))
-		await_signal(supervisor, signals);
-	descendants_kill();
-	return supervisor->stop_signal;
-}
-
-pid_t supervisor_start(const struct job *job, const sigset_t *signals)
-{
-	struct supervisor supervisor = {.job = job, .phase = RUNNING, .deadline = NEVER};
-	pid_t launcher = getpid();
-
-	if (pipe2(supervisor.ready_pipe, O_CLOEXEC | O_NONBLOCK))
-		return kvi_fail_errno("can't make a pipe for the scheduler");
-	pid_t pid = fork();
-	if (pid == 0)
-		_exit(supervise(&supervisor, signals, launcher));
-	if (pid < 0)
-		pid = kvi_fail_errno("can't start the supervisor");
-	close(supervisor.ready_pipe[0]);
-	close(supervisor.ready_pipe[1]);
-	return pid;
+	struct failure failure = {0};
+	if ((status = relay_start(relay))) {
+		kvi_failure_set(&failure, status, "%s", kvl_error());
+		course_stop(&supervisor.course, SIGTERM);
+	}
+	while (supervise_once(&supervisor))
+		continue;
+	input_close(&supervisor.course.input);
+	free(supervisor.polls);
+	return status ? kvi_failure_raise(&failure) : supervisor.ending_signal;
 }

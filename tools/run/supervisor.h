@@ -1,15 +1,11 @@
-/* The process that starts a job's processes, decides when the job is over, and ends them all. */
+/* Decides when a job starts and when it is over, wherever its processes are. */
 #pragma once
 
-#include <signal.h>
-
-#include "job.h"
+#include "relay.h"
 
 /*
- * Forks the supervisor and returns its pid, or a negative errno. The caller has blocked `signals`
- * and passes them on: SIGTSTP and SIGCONT pause and resume the job, and the others end it.
- *
- * The supervisor exits when nothing is left: with 0, or with the number of the signal that ended
- * the job. What became of each process is then in job->processes.
+ * Runs the job, and returns when nothing is left of it: with 0, the number of the signal that ended
+ * it, or a negative errno if it never began. What became of each process is then in the job. This
+ * starts the relay, and the caller finishes it. The signals are those of take_signals.
  */
-pid_t supervisor_start(const struct job *job, const sigset_t *signals);
+int supervise(struct job *job, struct relay *relay, int signal_fd);

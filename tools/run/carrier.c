@@ -1,0 +1,103 @@
+#include "carrier.h"
+
+#include <stdio.h>
+
+#include "agent.h"
+#include "base/error.h"
+#include "process.h"
+#include "sync.h"
+
+const char *carrier_name(enum launcher launcher)
+{
+	static const char *const names[] = {
+		[LAUNCHER_LOCAL] = "the agent", [LAUNCHER_SSH] = "ssh",  [LAUNCHER_MPI] = "mpirun",
+		[LAUNCHER_SLURM] = "srun",      [LAUNCHER_SGE] = "qrsh",
+	};
+
+	return names[launcher];
+}
+
+bool carrier_may_queue(enum launcher launcher)
+{
+	return launcher == LAUNCHER_SLURM || launcher == LAUNCHER_SGE;
+}
+
+/* The agent is one task that starts many processes, so it must not be bound to one task's core. */
+void carrier_add_command(struct words *command, enum launcher launcher, const struct host *host)
+{
+	if (launcher == LAUNCHER_SSH) {
+		ssh_add_command(command, host);
+		words_add_all(command, "--", host->name);
+	} else if (launcher == LAUNCHER_MPI) {
+		words_add_all(command, "mpirun", "-n", "1", "--bind-to", "none", "-host",
+			      host->name);
+	} else if (launcher == LAUNCHER_SLURM) {
+		words_add_all(command, "srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1",
+			      "--whole", "--overlap", "--cpu-bind=none", "--mpi=none",
+			      "--unbuffered", "--job-name=kvlane");
+		words_add(command, "--nodelist=%s", host->name);
+	} else if (host && getenv("PE_HOSTFILE")) {
+		words_add_all(command, "qrsh", "-inherit", host->name);
+	} else {
+		words_add_all(command, "qrsh", "-now", "no", "-N", "kvlane");
+		if (host) {
+			words_add_all(command, "-l");
+			words_add(command, "hostname=%s", host->name);
+		}
+	}
+}
+
+int carrier_start(struct remote *remote, const struct plan *plan, const struct host *host)
+{
+	bool through_shell = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_SGE;
+	struct words command = {0};
+	char executable[PATH_MAX];
+	int status = find_remote_executable(executable, plan);
+
+	carrier_add_command(&command, plan->launcher, host);
+	if (!status)
+		status = remote_start(remote, &command, through_shell, executable, AGENT_ARGUMENTS);
+	words_free(&command);
+	return status;
+}
+
+/* Its lines are "HOST SLOTS QUEUE PROCESSORS". */
+static int read_grid_engine_hosts(struct hosts *hosts, const char *path)
+{
+	char name[HOST_MAX], slots[16], *text = NULL;
+	size_t length = 0;
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return kvi_fail_errno("can't open PE_HOSTFILE, %s", path);
+	FILE *converted = open_memstream(&text, &length);
+	while (converted && fscanf(file, "%255s %15s%*[^\n]", name, slots) == 2)
+		fprintf(converted, "%s slots=%s\n", name, slots);
+	fclose(file);
+
+	int status = !converted || fclose(converted) ? kvi_fail_memory("the hosts")
+						     : hosts_parse(hosts, text, length, path);
+	free(text);
+	return status;
+}
+
+int carrier_find_hosts(struct hosts *hosts, enum launcher launcher)
+{
+	const char *slurm = getenv("SLURM_JOB_NODELIST"), *grid_engine = getenv("PE_HOSTFILE");
+	const char *file =
+		getenv("PBS_NODEFILE") ? getenv("PBS_NODEFILE") : getenv("LSB_DJOB_HOSTFILE");
+
+	*hosts = (struct hosts){0};
+	if (slurm && launcher != LAUNCHER_SGE)
+		return hosts_parse(hosts, slurm, strlen(slurm), "SLURM_JOB_NODELIST");
+	if (launcher == LAUNCHER_SLURM)
+		return kvi_fail(-EINVAL, "--launcher slurm needs an allocation: run this in an "
+					 "sbatch script, or as in `salloc -N 4 kvlane run ...`");
+	if (grid_engine)
+		return read_grid_engine_hosts(hosts, grid_engine);
+	if (launcher == LAUNCHER_SGE)
+		return 0;
+	/* With no hosts from anywhere, mpirun too stays on this machine. */
+	return file ? hosts_read(hosts, file)
+		    : hosts_parse(hosts, "localhost", strlen("localhost"), "the default");
+}

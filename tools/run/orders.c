@@ -1,0 +1,170 @@
+#include "orders.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "descendants.h"
+#include "hosts.h"
+#include "process.h"
+#include "reserve.h"
+
+/* A relative one is in the home directory, as it is for rsync. */
+static int enter_directory(const char *directory)
+{
+	const char *home = getenv("HOME");
+	bool absolute = *directory == '/';
+
+	if ((!absolute && home && chdir(home)) || chdir(directory)) {
+		kvi_error_set_errno("can't enter the working directory %s", directory);
+		return kvi_fail(-ENOENT, "%s; without a shared disk, give --sync-dst-dir",
+				kvl_error());
+	}
+	if (absolute ? setenv("PWD", directory, 1) : unsetenv("PWD"))
+		return kvi_fail_memory("the environment");
+	return 0;
+}
+
+static void set_core_limit(rlim_t wanted)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_CORE, &limit))
+		setrlimit(RLIMIT_CORE,
+			  &(struct rlimit){min_u64(wanted, limit.rlim_max), limit.rlim_max});
+}
+
+/* SSH_CONNECTION is "CLIENT PORT SERVER PORT". */
+static void add_ssh_address(struct words *words)
+{
+	const char *field = getenv("SSH_CONNECTION");
+
+	for (int skipped = 0; field && skipped < 2; skipped++)
+		if ((field = strchr(field, ' ')))
+			field++;
+	words_add(words, "%.*s", field ? (int)strcspn(field, " ") : 0, field ? field : "");
+}
+
+static int set_up(struct agent *agent, const struct packet *order, char **strings)
+{
+	char self[PATH_MAX], host[HOST_MAX] = "";
+	struct words identity = {0};
+
+	if (agent->children || order->process < 1 || order->process > 1 + MAX_HOSTS)
+		return kvi_fail(-EPROTO, "the agent can't take %d processes", order->process);
+	int status = find_self(self);
+	if (status || (*strings[0] && (status = enter_directory(strings[0]))))
+		return status;
+	set_core_limit(strtoull(strings[1], NULL, 10));
+
+	void *shared = mmap(NULL, order->process * sizeof(struct child), PROT_READ | PROT_WRITE,
+			    MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	if (shared == MAP_FAILED)
+		return kvi_fail_memory("the list of processes");
+	agent->children = shared;
+	agent->expected = order->process;
+	agent->patience = order->value;
+	agent->next_beat = clock_now() + BEAT_TIME;
+
+	gethostname(host, sizeof(host) - 1);
+	words_add_all(&identity, self, host);
+	add_ssh_address(&identity);
+	conduit_send_strings(&agent->conduit, PACKET(NEWS_READY), &identity);
+	return 0;
+}
+
+/* The port is held until the agent exits. */
+static int reserve(struct agent *agent, const struct packet *order, char **strings)
+{
+	struct words host = {0};
+	struct address address;
+	int fd = reserve_address(&address, strings[0], order->value, strings[1], strings + 2);
+
+	if (fd < 0)
+		return fd;
+	words_add(&host, "%s", kvi_address_host(&address).text);
+	conduit_send_strings(&agent->conduit, PACKET(NEWS_RESERVED, 0, kvi_address_port(&address)),
+			     &host);
+	return 0;
+}
+
+static int spawn(struct agent *agent, const struct packet *order, char **strings)
+{
+	if (agent->count == agent->expected)
+		return kvi_fail(-EPROTO, "the agent was given a process too many");
+	struct child *child = &agent->children[agent->count++];
+
+	*child = (struct child){.index = order->process, .flags = order->value};
+	child_start(child, strings, &agent->window);
+	if (child->pid)
+		conduit_send(&agent->conduit, PACKET(NEWS_STARTED, child->index, child->pid));
+	else
+		conduit_send(&agent->conduit,
+			     PACKET(NEWS_NOT_STARTED, child->index, child->start_errno));
+	if (child->ready_fd >= 0)
+		agent->scheduler = child;
+	if (child->input_fd >= 0)
+		agent->reader = child;
+	return 0;
+}
+
+static int with_strings(struct agent *agent, const struct packet *order,
+			int (*obey)(struct agent *, const struct packet *, char **))
+{
+	struct words strings = {0};
+	int status = packet_strings(order, 2, &strings);
+
+	if (!status)
+		status = obey(agent, order, strings.items);
+	words_free(&strings);
+	return status;
+}
+
+static int take_input(struct agent *agent, const struct packet *order)
+{
+	if (agent->reader && !order->length)
+		close_fd(&agent->reader->input_fd);
+	if (agent->reader && !queue_add(&agent->input, order->data, order->length))
+		return kvi_fail_memory("the job's input");
+	return 0;
+}
+
+int agent_obey(struct agent *agent, const struct packet *order)
+{
+	switch (order->type) {
+	case PACKET_BEAT:
+		return 0;
+	case ORDER_SETUP:
+		return with_strings(agent, order, set_up);
+	case ORDER_RESERVE:
+		return with_strings(agent, order, reserve);
+	case ORDER_SPAWN:
+		return with_strings(agent, order, spawn);
+	case ORDER_INPUT:
+		return take_input(agent, order);
+	case ORDER_WINDOW:
+		agent->window = (struct winsize){.ws_row = order->process, .ws_col = order->value};
+		if (agent->reader && agent->reader->flags & SPAWN_TERMINAL)
+			ioctl(agent->reader->input_fd, TIOCSWINSZ, &agent->window);
+		return 0;
+	case ORDER_HOLD:
+		agent->holding = order->value;
+		return 0;
+	case ORDER_SUSPEND:
+		if (agent->suspended != !!order->value)
+			descendants_signal(order->value ? SIGSTOP : SIGCONT);
+		agent->suspended = order->value;
+		return 0;
+	case ORDER_FREEZE:
+		if (!agent->idle)
+			descendants_signal(SIGSTOP);
+		conduit_send(&agent->conduit, PACKET(NEWS_FROZEN));
+		return 0;
+	case ORDER_STOP:
+		agent_stop(agent, order->value);
+		return 0;
+	default:
+		return kvi_fail(-EPROTO, "the agent doesn't know order %d", order->type);
+	}
+}

@@ -1,0 +1,36 @@
+/* The life of a job: what its agents report, and what they are told in return. */
+#pragma once
+
+#include "input.h"
+#include "relay.h"
+
+enum phase {
+	CALLING,   /* not every agent is ready */
+	RESERVING, /* the scheduler's host is choosing its address */
+	RUNNING,
+	SETTLING,  /* every command succeeded; what they left behind has a moment to finish */
+	REPORTING, /* one failed; the others have a moment to say what they saw */
+	FREEZING,  /* all hosts pause first, so that none reports another's end as a failure */
+	STOPPING,  /* all have been asked to end, and will be killed */
+};
+
+struct course {
+	struct job *job;
+	struct relay *relay;
+	struct input input;
+	enum phase phase;
+	uint64_t deadline;       /* of the phase */
+	int commands, built_ins; /* still running */
+	int failures;
+	bool assembled;
+	int stop_signal; /* for the processes */
+};
+
+/* To every agent that can be reached. */
+void course_order_all(struct course *course, const struct packet *order);
+void course_order_window(struct course *course);
+
+void course_hear(struct course *course, struct site *site, const struct packet *news);
+void course_stop(struct course *course, int signal_number);
+/* Moves on, if the news or the time calls for it. */
+void course_advance(struct course *course);

@@ -1,0 +1,80 @@
+#include "process.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+static struct rlimit original_file_limit;
+
+int find_self(char path[PATH_MAX])
+{
+	return realpath("/proc/self/exe", path) ? 0 : kvi_fail_errno("can't find this executable");
+}
+
+void fill_standard_fds(void)
+{
+	int fd;
+
+	do
+		fd = open("/dev/null", O_RDWR);
+	while (fd >= 0 && fd <= STDERR_FILENO);
+	if (fd >= 0)
+		close(fd);
+}
+
+void raise_file_limit(void)
+{
+	struct rlimit *limit = &original_file_limit;
+
+	if (!getrlimit(RLIMIT_NOFILE, limit))
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit->rlim_max, limit->rlim_max});
+}
+
+int take_signals(void)
+{
+	/* With the last two blocked, the write or read that would raise them fails instead. */
+	static const int taken[] = {SIGCHLD, SIGINT,   SIGTERM, SIGQUIT, SIGTSTP,
+				    SIGCONT, SIGWINCH, SIGPIPE, SIGTTIN};
+	struct sigaction hangup;
+	sigset_t signals;
+
+	sigemptyset(&signals);
+	for (size_t i = 0; i < ARRAY_SIZE(taken); i++) {
+		/* Had it been ignored, the job would inherit that. */
+		signal(taken[i], SIG_DFL);
+		sigaddset(&signals, taken[i]);
+	}
+	/* Under nohup, the job is meant to outlive the terminal. */
+	if (!sigaction(SIGHUP, NULL, &hangup) && hangup.sa_handler != SIG_IGN)
+		sigaddset(&signals, SIGHUP);
+	sigprocmask(SIG_BLOCK, &signals, NULL);
+
+	int fd = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
+	return fd < 0 ? kvi_fail_errno("can't watch for signals") : fd;
+}
+
+int next_signal(int signal_fd)
+{
+	struct signalfd_siginfo info;
+
+	return read(signal_fd, &info, sizeof(info)) == sizeof(info) ? (int)info.ssi_signo : 0;
+}
+
+bool signal_ends_job(int signal_number)
+{
+	return signal_number == SIGINT || signal_number == SIGTERM || signal_number == SIGHUP ||
+	       signal_number == SIGQUIT;
+}
+
+void restore_process(void)
+{
+	sigset_t none;
+
+	if (original_file_limit.rlim_max)
+		setrlimit(RLIMIT_NOFILE, &original_file_limit);
+	sigemptyset(&none);
+	pthread_sigmask(SIG_SETMASK, &none, NULL);
+}

@@ -1,0 +1,70 @@
+/* The launcher's end of one agent, and of the carrier that leads to it. */
+#pragma once
+
+#include "base/error.h"
+#include "launch.h"
+#include "packet.h"
+#include "remote.h"
+
+enum site_state {
+	SITE_UNUSED,
+	SITE_CALLED,  /* the carrier runs */
+	SITE_GREETED, /* what it brings now is packets */
+	SITE_READY,
+	SITE_LEAVING, /* its agent is done, or we are done with it; the carrier hasn't exited */
+	SITE_GONE,
+};
+
+/* The strings of NEWS_READY. */
+enum { SITE_EXECUTABLE, SITE_HOST_NAME, SITE_SSH_ADDRESS, SITE_FACTS };
+
+struct site {
+	enum launcher launcher;
+	const struct host *host; /* NULL for this machine, or where a cluster manager chooses */
+	int process_count;
+
+	enum site_state state;
+	pid_t pid; /* of the carrier, or of this machine's agent */
+	int wait_status;
+	struct conduit conduit;
+	int errors_fd;
+	char errors[ERROR_MAX]; /* the last that the carrier wrote there */
+	struct words facts;
+	bool idle, frozen;
+	struct failure failure;
+};
+
+static inline bool site_is_local(const struct site *site)
+{
+	return site->launcher == LAUNCHER_LOCAL;
+}
+
+void site_init(struct site *site, enum launcher launcher, const struct host *host);
+void site_destroy(struct site *site);
+
+/* For messages: "node-a", "this machine". */
+const char *site_name(const struct site *site);
+/* A name or address by which another host can find a route to it, once it is ready. */
+const char *site_address(const struct site *site);
+
+/* Starts its agent, which bears `patience` beats of silence from us. 0 is any number. */
+void site_start(struct site *site, const struct plan *plan, int patience);
+
+/* Read once from the carrier, and return whether anything came. */
+bool site_receive(struct site *site);
+bool site_receive_errors(struct site *site);
+
+/* The next packet of those received, less any that only change the site's state. */
+bool site_take_news(struct site *site, struct packet *news);
+
+/* Whether the carrier has just exited. Once its last news is taken, site_conclude follows. */
+bool site_reap(struct site *site);
+void site_conclude(struct site *site);
+
+/* Ends the carrier without waiting for the agent, which then ends its processes unasked. */
+void site_abandon(struct site *site);
+/* The same, with kvl_error() as the reason. */
+void site_fail(struct site *site);
+
+/* Sends a beat, and gives the site up after too many without a word from it. */
+void site_beat(struct site *site, int patience);
