@@ -64,6 +64,7 @@ if get_option('python')
 endif
 if with_bench
   subdir('bench')
+  subdir('man')
 endif
 if with_examples
   subdir('examples')

@@ -3,18 +3,20 @@
 #include "sum.h"
 #include "transfer.h"
 
-static const char usage[] = "Usage: kvlane-bench BENCHMARK [FLAG]...\n"
-			    "\n"
-			    "  pushpull  workers push values and get their sum back\n"
-			    "  push      workers only push\n"
-			    "  pull      workers only pull\n"
-			    "  rows      workers push and pull random rows of a table\n"
-			    "  sum       the summing kernels alone, on one thread\n"
-			    "\n"
-			    "Examples:\n"
-			    "  kvlane-bench pushpull --transport tcp\n"
-			    "  kvlane-bench sum --help\n"
-			    "  kvlane-bench --version\n";
+static const char usage[] =
+	"Usage: kvlane-bench BENCHMARK [FLAG]...\n"
+	"Measures the speed of kvlane. Each benchmark checks its data, and answers --help.\n"
+	"\n"
+	"  pushpull  workers push values and get their sum back\n"
+	"  push      workers only push\n"
+	"  pull      workers only pull\n"
+	"  rows      workers push and pull random rows of a table\n"
+	"  sum       the summing kernels alone, on one thread\n"
+	"\n"
+	"Examples:\n"
+	"  kvlane-bench pushpull --transport tcp\n"
+	"  kvlane-bench sum --help\n"
+	"  kvlane-bench --version\n";
 
 int main(int argc, char **argv)
 {

@@ -19,18 +19,23 @@
 enum { MAX_ROUNDS = 1000000, EXIT_USAGE = 2 };
 
 static const char usage[] =
-	"Usage: kvlane-bench sum [OPTION...]\n"
+	"Usage: kvlane-bench sum [FLAG]...\n"
 	"Times the summing kernels on one thread, beside a bare read of the inputs and, for f32,\n"
 	"a copy and OpenBLAS saxpy calls. Bandwidths count the inputs' bytes.\n"
 	"\n"
-	"  --inputs N    how many to sum (default 8)\n"
-	"  --size BYTES  of each input, such as 4096 or 64M (default: a sweep from 8 B to 64 MiB)\n"
-	"  --dtype T     f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
-	"  --isa I       auto (default), portable, avx2, avx512 or neon\n"
-	"  --update U    sgd, momentum, adam, adamw or adagrad: time that step beside the sum\n"
-	"  --rounds R    samples of each size (default: fewer as the size grows)\n"
-	"  --json        one JSON object a line, in place of the table\n"
-	"  --help\n";
+	"      --inputs N    how many to sum; default: 8\n"
+	"      --size BYTES  of each input, such as 4096 or 64M. Default: 8 B to 64 MiB\n"
+	"      --dtype T     f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
+	"      --isa I       auto (default), portable, avx2, avx512 or neon\n"
+	"      --update U    sgd, momentum, adam, adamw or adagrad: time that step too\n"
+	"      --rounds R    samples of each size; default: fewer as the size grows\n"
+	"      --json        one object a line\n"
+	"  -h, --help\n"
+	"\n"
+	"Examples:\n"
+	"  kvlane-bench sum\n"
+	"  kvlane-bench sum --inputs 4 --dtype bf16 --size 1M --json\n"
+	"  kvlane-bench sum --update adam --isa portable\n";
 
 struct settings {
 	struct sum_spec spec; /* a size of 0: the sweep */

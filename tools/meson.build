@@ -17,12 +17,15 @@ launcher_dep = declare_dependency(
   dependencies: internal_dep,
 )
 
+subdir('doctor')
+
 kvlane_exe = executable(
   'kvlane',
   files('command_serve.c', 'main.c'),
   files('export/command.c', 'export/export.c', 'export/table.c'),
+  files('doctor/command.c'),
   run_sources,
   status_sources,
-  dependencies: launcher_dep,
+  dependencies: [launcher_dep, doctor_dep],
   install: true,
 )

@@ -1,0 +1,105 @@
+#!/bin/bash
+# kvlane doctor on real verbs: two guests, each with two NUMA nodes and two Soft-RoCE devices.
+# guest0 runs the tests, and guest1 an sshd. Usage: guest.sh KVLANE
+set -uo pipefail
+here=$(dirname "$(realpath "$0")")
+# shellcheck source=tests/doctor/support.sh
+source "$here/support.sh"
+# shellcheck source=tests/launch/test-hosts.sh
+source "$here/../launch/test-hosts.sh"
+
+kvlane=$(realpath "$1")
+readonly kvlane doctor=("$kvlane" doctor --transport rdma --timeout 30)
+
+boot_guests() {
+    local keys sshd
+    needs jq ssh
+    sshd=$(find_sshd) || skip_all "Debian's openssh-server could not be fetched"
+    keys=$(mktemp -d)
+    # shellcheck disable=SC2064 # the variable is local
+    trap "rm -rf '$keys'" EXIT
+    ssh-keygen -q -t ed25519 -N '' -f "$keys/key"
+    "$here/../../soft-roce/run" --guests 2 --devices 2 --numa 2 --memory 1G \
+        "$here/guest.sh" "$kvlane" "$sshd" "$keys/key" | sed -u 's/^\[guest 0\] //; s/^\[/# [/'
+}
+
+# start_sshd SSHD KEY. No write in a guest reaches the host's files.
+start_sshd() {
+    printf '%s\n' 'root:*:0:0::/run/sshd:/bin/sh' 'sshd:*:1:1::/run/sshd:/bin/false' >/etc/passwd
+    install -d -m 755 /run/sshd
+    echo "* $(<"$2.pub")" >/etc/ssh/ssh_known_hosts
+    printf '%s\n' "IdentityFile $2" 'KexAlgorithms curve25519-sha256' >/etc/ssh/ssh_config
+    "$1" -f /dev/null -h "$2" -o "AuthorizedKeysFile $2.pub" -o 'StrictModes no' -o 'PidFile none'
+}
+
+port_is() {
+    grep -q "$2" "/sys/class/infiniband/$1/ports/1/state"
+}
+
+test_1_healthy_guests_and_their_pairs() {
+    printf '%s\n' guest0 guest1 >hosts
+    eventually bash -c ': </dev/tcp/guest1/22'
+    examine 0 "$kvlane" doctor -H hosts --timeout 30
+    finds '^guest0 ok port: rxe0 port 1 \(RoCE\) is active'
+    finds '^guest1 ok gid: rxe1 port 1 has GID [0-9]+, ::ffff:198.51.100.2 \(RoCE v2\), for 198.51.100.2 on eth1'
+    finds '^guest0 ok mtu: rxe0 .* 4096 bytes'
+    finds '^guest0 ok numa: node 0 has 1 CPU .*; node 1 has 1 CPU'
+    finds '^guest0 ok locality: rxe0 is as near'
+    finds '^guest0 ok memlock: unlimited'
+    finds '^guest1 ok transfer: rdma on rxe0: .* intact'
+    finds '^guest1 ok transfer: rdma on rxe1: .* intact'
+    finds '^all ok pair: tcp: 2 of 2 '
+    finds '^all ok pair: rdma: 4 of 4 '
+}
+
+# guest0 has no route for its answer to a request from guest1's second device.
+test_2_a_pair_that_rdma_cannot_join_is_named_with_its_address() {
+    trap 'ip route delete unreachable 198.51.100.2' EXIT
+    ip route add unreachable 198.51.100.2
+    printf '%s\n' guest0 guest1 >hosts
+    examine 1 "$kvlane" doctor -H hosts --timeout 30 --transport rdma
+    finds "failure pair: guest1 can't reach guest0 at 198.51.100.1 over rdma on rxe1: .* => .*4791"
+    lacks findings 'failure .* on rxe0:'
+}
+
+test_3_a_small_memlock_warns_and_none_fails() {
+    local unprivileged=(setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock)
+    examine 0 prlimit --memlock=65536 "${unprivileged[@]}" "${doctor[@]}" --device rxe0
+    finds 'warning memlock: a process may lock 64 KiB; .* => .*limits.conf'
+    finds 'ok transfer: rdma on rxe0'
+    finds 'note device: the options rule out rxe1'
+    examine 1 prlimit --memlock=0:unlimited "${unprivileged[@]}" "${doctor[@]}" --device rxe0
+    finds 'warning memlock: .* => .ulimit -l unlimited'
+    finds 'failure transfer: rdma on rxe0: .*memlock'
+}
+
+test_4_a_container_without_the_device_files() {
+    examine 1 unshare --mount sh -c 'mount -t tmpfs none /dev/infiniband && exec "$@"' - \
+        "${doctor[@]}"
+    finds 'warning device: rxe0 has no file in /dev/infiniband => .*--device /dev/infiniband'
+}
+
+test_5_a_small_mtu_and_an_interface_without_an_address() {
+    ip link set eth0 mtu 1500
+    ip address flush dev eth1
+    examine 0 "${doctor[@]}"
+    finds 'note mtu: rxe0 port 1 sends packets of 1024 bytes, and could send 4096 => eth0 has an MTU of 1500'
+    finds "note gid: rxe1 port 1's interface, eth1, has no IP address"
+    lacks findings 'rdma on rxe1'
+}
+
+test_6_links_that_are_down() {
+    ip link set eth0 down
+    eventually port_is rxe0 DOWN
+    examine 1 "${doctor[@]}"
+    finds 'warning port: rxe0 port 1 \(RoCE\) is down => .ip link set eth0 up'
+    finds 'failure rdma: no RDMA port is usable'
+}
+
+if (($# == 1)); then
+    boot_guests
+elif [[ ${SOFT_ROCE_GUEST-} ]]; then
+    start_sshd "$2" "$3" || exit
+    # The tests run in the order of their numbers, and the last ones spoil the guest for good.
+    ((SOFT_ROCE_GUEST > 0)) || run_tests
+fi

@@ -1,0 +1,243 @@
+#include "agent.h"
+
+#include <signal.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#include "examine.h"
+#include "flags.h"
+#include "run/reserve.h"
+#include "settings.h"
+#include "trial.h"
+
+struct agent {
+	struct trial common; /* the token and the time-out */
+	struct address address;
+	struct errand servers[MAX_TRIALS];
+};
+
+/* The interface option's, or else the one that ssh reached: a host's name may be only an alias. */
+static int find_own_address(struct address *address)
+{
+	const char *connection = getenv("SSH_CONNECTION");
+	char own[INET6_ADDRSTRLEN + IF_NAMESIZE] = "127.0.0.1";
+	struct options options;
+
+	if (!load_settings(&options) && options.interface[0])
+		return kvi_address_of_interface(options.interface, address);
+	if (connection)
+		sscanf(connection, "%*s %*s %61s", own);
+
+	struct address_list list;
+	int status = kvi_address_resolve(own, 0, &list);
+
+	if (!status)
+		*address = list.items[0];
+	return status;
+}
+
+/* A host that is listed as localhost needs another address for its peers. */
+static struct address address_toward(const struct agent *agent, const char *peer)
+{
+	struct address routed;
+
+	if (!kvi_address_is_loopback(&agent->address))
+		return agent->address;
+
+	int fd = reserve_address(&routed, "", 0, "", (char *[]){(char *)peer, NULL});
+
+	if (fd < 0)
+		return agent->address;
+	close(fd);
+	return routed;
+}
+
+/* Keyed by this run's token, so that it can be compared with other hosts' and with nothing else. */
+static json_t *fingerprint(const struct agent *agent, const struct token_facts *token)
+{
+	uint8_t hash[crypto_generichash_BYTES_MIN];
+	char hex[2 * sizeof(hash) + 1] = "";
+
+	if (token->source == TOKEN_FILE || token->source == TOKEN_VARIABLE) {
+		crypto_generichash(hash, sizeof(hash), (const uint8_t *)agent->common.token,
+				   strlen(agent->common.token), token->key, sizeof(token->key));
+		sodium_bin2hex(hex, sizeof(hex), hash, sizeof(hash));
+	}
+	return json_string(hex);
+}
+
+static json_t *answer_examine(struct agent *agent, json_t *request)
+{
+	json_t *variables = json_object_get(request, "variables"), *devices = json_array(), *value;
+	struct report report = {0};
+	struct examination found;
+	const char *name;
+
+	json_object_foreach(variables, name, value) setenv(name, json_field(variables, name), 1);
+	agent->common.timeout = number_field(request, "timeout");
+	kvi_text_copy(agent->common.token, TOKEN_MAX, json_field(request, "token"));
+	examine(&report, agent->common.timeout, &found);
+
+	bool ready = found.opens_nodes;
+
+	if (ready && find_own_address(&agent->address)) {
+		ready = false;
+		report_add(&report, GRADE_FAILURE, "network", "%s", kvl_error());
+		report_remedy(&report, "set the interface option");
+	}
+	for (unsigned i = 0; i < found.rdma.port_count; i++) {
+		const struct port_facts *port = &found.rdma.ports[i];
+
+		if (is_first_usable_port(&found.rdma, i))
+			json_array_append_new(devices,
+					      json_pack("{so ss}", "name", json_text(port->device),
+							"address", port->address));
+	}
+	return json_pack("{so ss so so sb}", "findings", report.findings, "address",
+			 ready ? kvi_address_host(&agent->address).text : "", "devices", devices,
+			 "fingerprint", fingerprint(agent, &found.host.token), "ready", ready);
+}
+
+static struct trial read_trial(const struct agent *agent, const json_t *item)
+{
+	struct trial trial = agent->common;
+
+	trial.transport = strcmp(json_field(item, "link"), "rdma") ? TRANSPORT_TCP : TRANSPORT_RDMA;
+	trial.server.port = number_field(item, "port");
+	kvi_text_copy(trial.server.host, HOST_MAX, json_field(item, "address"));
+	kvi_text_copy(trial.device, HOST_MAX, json_field(item, "device"));
+	return trial;
+}
+
+static json_t *write_outcome(const struct trial *trial, const struct outcome *outcome)
+{
+	return json_pack("{si si so ss si}", "error", outcome->failure.status, "stage",
+			 outcome->stage, "message", json_text(outcome->failure.message), "address",
+			 trial->server.host, "port", outcome->port);
+}
+
+static void stop_servers(struct agent *agent)
+{
+	for (size_t i = 0; i < MAX_TRIALS; i++)
+		errand_stop(&agent->servers[i]);
+}
+
+/* One after another, so that no two choose the same port. */
+static json_t *answer_serve(struct agent *agent, const json_t *items)
+{
+	json_t *outcomes = json_array();
+
+	stop_servers(agent);
+	for (size_t i = 0; i < json_array_size(items) && i < MAX_TRIALS; i++) {
+		const json_t *item = json_array_get(items, i);
+		struct address own = address_toward(agent, json_field(item, "toward"));
+		struct trial trial = read_trial(agent, item);
+		struct outcome outcome;
+
+		kvi_text_copy(trial.server.host, HOST_MAX, kvi_address_host(&own).text);
+		if (trial_start_server(&agent->servers[i], &trial, &outcome))
+			trial_await(&agent->servers[i], &outcome);
+		json_array_append_new(outcomes, write_outcome(&trial, &outcome));
+	}
+	return json_pack("{so}", "outcomes", outcomes);
+}
+
+/* All at once, so that several blocked paths cost one time-out. */
+static json_t *answer_work(const struct agent *agent, const json_t *items)
+{
+	size_t count = min_u64(json_array_size(items), MAX_TRIALS);
+	struct trial trials[MAX_TRIALS];
+	struct errand workers[MAX_TRIALS];
+	struct outcome results[MAX_TRIALS];
+	json_t *outcomes = json_array();
+
+	for (size_t i = 0; i < count; i++) {
+		trials[i] = read_trial(agent, json_array_get(items, i));
+		trial_start_worker(&workers[i], &trials[i], &results[i]);
+	}
+	for (size_t i = 0; i < count; i++) {
+		if (!results[i].failure.status)
+			trial_await(&workers[i], &results[i]);
+		errand_stop(&workers[i]);
+		json_array_append_new(outcomes, write_outcome(&trials[i], &results[i]));
+	}
+	return json_pack("{so}", "outcomes", outcomes);
+}
+
+static json_t *answer_knock(const struct agent *agent, const json_t *item)
+{
+	struct trial trial = read_trial(agent, item);
+	int status = trial_knock(&trial);
+
+	return json_pack("{si so}", "error", status, "message",
+			 json_text(status ? kvl_error() : ""));
+}
+
+static json_t *answer(struct agent *agent, const json_t *request)
+{
+	json_t *body;
+
+	if ((body = json_object_get(request, "examine")))
+		return answer_examine(agent, body);
+	if ((body = json_object_get(request, "serve")))
+		return answer_serve(agent, body);
+	if ((body = json_object_get(request, "work")))
+		return answer_work(agent, body);
+	if ((body = json_object_get(request, "knock")))
+		return answer_knock(agent, body);
+	return NULL;
+}
+
+/* If the doctor has gone, this ends us, and so our errands, within a second. */
+static void show_life(int signal_number)
+{
+	int cause = errno;
+
+	(void)signal_number;
+	if (write(STDOUT_FILENO, " ", 1) < 0 && errno == EPIPE)
+		_exit(EXIT_FAILURE);
+	errno = cause;
+}
+
+static bool send_reply(const json_t *reply)
+{
+	sigset_t alarm;
+
+	sigemptyset(&alarm);
+	sigaddset(&alarm, SIGALRM);
+	sigprocmask(SIG_BLOCK, &alarm, NULL);
+
+	bool sent = !json_dumpf(reply, stdout, JSON_COMPACT) && puts("") >= 0 && !fflush(stdout);
+
+	sigprocmask(SIG_UNBLOCK, &alarm, NULL);
+	return sent;
+}
+
+int answer_requests(void)
+{
+	const struct timeval second = {.tv_sec = 1};
+	struct agent agent = {0};
+	char *line = NULL;
+	size_t capacity = 0;
+	bool going = true;
+
+	sigaction(SIGALRM, &(struct sigaction){.sa_handler = show_life, .sa_flags = SA_RESTART},
+		  NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){second, second}, NULL);
+	while (going && getline(&line, &capacity, stdin) > 0) {
+		json_t *request = json_loads(line, 0, NULL), *reply = answer(&agent, request);
+
+		going = reply && send_reply(reply);
+		json_decref(request);
+		json_decref(reply);
+	}
+	setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
+	stop_servers(&agent);
+	free(line);
+	if (going)
+		return EXIT_SUCCESS;
+	kvi_error_set("%s takes only the requests of kvlane doctor -H", AGENT_FLAG);
+	return runtime_error("kvlane doctor");
+}

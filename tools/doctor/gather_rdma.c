@@ -1,0 +1,283 @@
+/* Every port that the kernel has, usable or not. Which are usable is the library's own answer. */
+#include <arpa/inet.h>
+#include <glob.h>
+#include <limits.h>
+#include <net/if_arp.h>
+#include <rdma/rdma_cma.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "facts.h"
+#include "link/rdma/rdma.h"
+#include "mem/placement.h"
+#include "settings.h"
+
+#define DEVICES "/sys/class/infiniband"
+#define INTERFACES "/sys/class/net"
+
+/* The text of a file in sysfs; empty if there is none. */
+PRINTF_LIKE(1, 2) static struct phrase attribute(const char *format, ...)
+{
+	char path[PATH_MAX];
+	struct phrase value;
+	struct stat file;
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(path, sizeof(path), format, args);
+	va_end(args);
+	if (kvi_file_read_text("file", path, value.text, sizeof(value.text), &file))
+		return (struct phrase){""};
+	kvi_text_trim(value.text, sizeof(value.text), value.text);
+	return value;
+}
+
+static unsigned interface_number(const char *interface, const char *name)
+{
+	return strtoul(attribute(INTERFACES "/%s/%s", interface, name).text, NULL, 0);
+}
+
+/* An IPoIB interface's hardware address ends in its port's GUID, as the port's first GID does. */
+static bool is_ipoib_of(const char *interface, const union ibv_gid *gid)
+{
+	struct phrase hardware = attribute(INTERFACES "/%s/address", interface);
+	char guid[32] = "";
+
+	for (size_t i = 8; i < sizeof(gid->raw); i++)
+		kvi_text_append(guid, sizeof(guid), ":%02x", gid->raw[i]);
+	return interface_number(interface, "type") == ARPHRD_INFINIBAND &&
+	       strstr(hardware.text, guid);
+}
+
+/* For a port that has no address, and so perhaps no GID that would name its interface. */
+static bool is_ethernet_of(const char *interface, const struct port_facts *port)
+{
+	char path[PATH_MAX];
+
+	if (!strcmp(interface, attribute(DEVICES "/%s/parent", port->device).text))
+		return true;
+	snprintf(path, sizeof(path), DEVICES "/%s/device/net/%s", port->device, interface);
+	return access(path, F_OK) == 0 &&
+	       interface_number(interface, "dev_port") + 1 == port->number;
+}
+
+static void find_interface(struct port_facts *port, const union ibv_gid *first_gid)
+{
+	struct if_nameindex *all = if_nameindex();
+
+	for (struct if_nameindex *at = all; at && at->if_name && !port->interface[0]; at++)
+		if (port->fabric == FABRIC_INFINIBAND ? is_ipoib_of(at->if_name, first_gid)
+						      : is_ethernet_of(at->if_name, port))
+			kvi_text_copy(port->interface, sizeof(port->interface), at->if_name);
+	if (all)
+		if_freenameindex(all);
+}
+
+/* Completes the pair of interface and address from whichever is known. */
+static void pair_interface_and_address(struct port_facts *port)
+{
+	struct interface *list = NULL;
+	int count = kvi_interfaces_list(&list);
+
+	for (int i = 0; i < count; i++) {
+		struct phrase address = kvi_address_host(&list[i].address);
+
+		if (port->address[0] ? strcmp(port->address, address.text) != 0
+				     : strcmp(port->interface, list[i].name) != 0)
+			continue;
+		kvi_text_copy(port->interface, sizeof(port->interface), list[i].name);
+		kvi_text_copy(port->address, sizeof(port->address), address.text);
+		break;
+	}
+	free(list);
+	port->interface_up = interface_number(port->interface, "flags") & IFF_UP;
+	port->interface_mtu = interface_number(port->interface, "mtu");
+}
+
+/* On RoCE a GID is an IP address, listed once for each version; rdma_cm prefers v2. */
+static void find_gid(struct ibv_context *verbs, int table_length, struct port_facts *port)
+{
+	struct ibv_gid_entry entry;
+	char gid[INET6_ADDRSTRLEN], wanted[INET6_ADDRSTRLEN + 8];
+
+	snprintf(wanted, sizeof(wanted), "%s%s",
+		 strchr(port->address, ':') ? "" : "::ffff:", port->address);
+	for (int i = 0; i < table_length; i++) {
+		if (ibv_query_gid_ex(verbs, port->number, i, &entry, 0))
+			continue;
+		inet_ntop(AF_INET6, entry.gid.raw, gid, sizeof(gid));
+		if (port->fabric == FABRIC_ROCE && strcmp(gid, wanted) != 0)
+			continue;
+		kvi_text_copy(port->gid, sizeof(port->gid), gid);
+		port->gid_index = entry.gid_index;
+		port->gid_type = entry.gid_type;
+		if (entry.gid_type != IBV_GID_TYPE_ROCE_V1)
+			return;
+	}
+}
+
+struct survey {
+	const struct host_facts *host;
+	struct rdma_facts *rdma;
+	hwloc_topology_t topology; /* or NULL */
+	struct rdma_devices reachable, allowed;
+};
+
+static const struct rdma_device *find_port(const struct rdma_devices *devices,
+					   const struct port_facts *port)
+{
+	for (unsigned i = 0; i < devices->count; i++)
+		if (devices->items[i].port == port->number &&
+		    !strcmp(kvi_rdma_device_name(&devices->items[i]), port->device))
+			return &devices->items[i];
+	return NULL;
+}
+
+static uint64_t near_nodes(const struct survey *survey, const struct rdma_device *device)
+{
+	hwloc_cpuset_t cpus = survey->topology ? hwloc_bitmap_alloc() : NULL;
+	uint64_t near = 0;
+
+	if (!cpus)
+		return UINT64_MAX;
+	kvi_rdma_device_cpus(device, survey->topology, cpus);
+	for (unsigned i = 0; i < survey->host->node_count; i++) {
+		hwloc_obj_t numa = hwloc_get_numanode_obj_by_os_index(survey->topology,
+								      survey->host->nodes[i].index);
+
+		if (numa && hwloc_bitmap_intersects(numa->cpuset, cpus))
+			near |= UINT64_C(1) << i;
+	}
+	hwloc_bitmap_free(cpus);
+	return near;
+}
+
+static void describe_port(const struct survey *survey, struct ibv_context *verbs,
+			  struct port_facts *port)
+{
+	const struct rdma_device *device = find_port(&survey->reachable, port);
+	struct ibv_port_attr attributes;
+	union ibv_gid first_gid = {0};
+
+	port->open_error = ibv_query_port(verbs, port->number, &attributes);
+	if (port->open_error)
+		return;
+	if (verbs->device->transport_type != IBV_TRANSPORT_IB) {
+		port->fabric = FABRIC_OTHER;
+		return;
+	}
+	port->fabric =
+		attributes.link_layer == IBV_LINK_LAYER_ETHERNET ? FABRIC_ROCE : FABRIC_INFINIBAND;
+	port->state = attributes.state;
+	port->physical_state = attributes.phys_state;
+	port->mtu = 128U << attributes.active_mtu;
+	port->max_mtu = 128U << attributes.max_mtu;
+	port->allowed = find_port(&survey->allowed, port);
+	/* The library lists only so many, and may have stopped before an allowed one. */
+	if (!device)
+		device = find_port(&survey->allowed, port);
+	if (device) {
+		port->reachable = true;
+		port->gigabits = device->gigabits;
+		port->near_nodes = near_nodes(survey, device);
+		kvi_text_copy(port->address, sizeof(port->address),
+			      kvi_address_host(&device->address).text);
+	} else {
+		ibv_query_gid(verbs, port->number, 0, &first_gid);
+		find_interface(port, &first_gid);
+	}
+	pair_interface_and_address(port);
+	find_gid(verbs, attributes.gid_tbl_len, port);
+}
+
+static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, unsigned number)
+{
+	if (rdma->port_count == MAX_PORTS)
+		return NULL;
+
+	struct port_facts *port = &rdma->ports[rdma->port_count++];
+
+	kvi_text_copy(port->device, sizeof(port->device), device);
+	port->number = number;
+	port->has_device_file = true;
+	return port;
+}
+
+static void describe_device(const struct survey *survey, struct ibv_device *device)
+{
+	const char *name = ibv_get_device_name(device);
+	struct ibv_context *verbs = ibv_open_device(device);
+	struct ibv_device_attr attributes = {0};
+	int cause = verbs ? ibv_query_device(verbs, &attributes) : errno;
+	struct port_facts *port;
+
+	if (cause && (port = add_port(survey->rdma, name, 1)))
+		port->open_error = cause;
+	for (unsigned number = 1; verbs && !cause && number <= attributes.phys_port_cnt; number++)
+		if ((port = add_port(survey->rdma, name, number)))
+			describe_port(survey, verbs, port);
+	if (verbs)
+		ibv_close_device(verbs);
+}
+
+static bool has_device_file(const char *device)
+{
+	char path[PATH_MAX];
+	glob_t found = {0};
+	bool has = false;
+
+	glob("/sys/class/infiniband_verbs/uverbs*", 0, NULL, &found);
+	for (size_t i = 0; i < found.gl_pathc; i++) {
+		snprintf(path, sizeof(path), "/dev/infiniband/%s", basename(found.gl_pathv[i]));
+		has |= !strcmp(device, attribute("%s/ibdev", found.gl_pathv[i]).text) &&
+		       access(path, F_OK) == 0;
+	}
+	globfree(&found);
+	return has;
+}
+
+/* Verbs leaves out a device that has no provider, or no file in /dev, as in many containers. */
+static void add_unlisted_devices(struct rdma_facts *rdma)
+{
+	glob_t found = {0};
+
+	glob(DEVICES "/*", 0, NULL, &found);
+	for (size_t i = 0; i < found.gl_pathc; i++) {
+		const char *name = basename(found.gl_pathv[i]);
+		struct port_facts *port;
+		bool listed = false;
+
+		for (unsigned k = 0; k < rdma->port_count; k++)
+			listed |= !strcmp(rdma->ports[k].device, name);
+		if (!listed && (port = add_port(rdma, name, 1)))
+			port->has_device_file = has_device_file(name);
+	}
+	globfree(&found);
+}
+
+void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
+{
+	struct survey survey = {.host = host, .rdma = rdma};
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct rdma_event_channel *events = rdma_create_event_channel();
+	struct options options;
+
+	*rdma = (struct rdma_facts){.cm_error = events ? 0 : errno};
+	if (events)
+		rdma_destroy_event_channel(events);
+	load_settings(&options);
+	kvi_rdma_discover(&options, &survey.allowed);
+	options.device[0] = options.interface[0] = '\0';
+	kvi_rdma_discover(&options, &survey.reachable);
+	kvi_topology_load(&survey.topology);
+
+	for (size_t i = 0; devices && devices[i]; i++)
+		describe_device(&survey, devices[i]);
+	add_unlisted_devices(rdma);
+	if (devices)
+		ibv_free_device_list(devices);
+	if (survey.topology)
+		hwloc_topology_destroy(survey.topology);
+}

@@ -1,0 +1,286 @@
+/* A port's checks go from the device upwards, and stop at the first that explains the rest. */
+#include <stdio.h>
+
+#include "judge.h"
+
+#define AMPLE_MEMLOCK GiB
+
+struct verdict {
+	struct report *report;
+	const struct port_facts *port;
+	struct phrase name;
+	enum grade unusable; /* a spare port beside one that works is no cause for alarm */
+};
+
+static bool judge_device(const struct verdict *verdict)
+{
+	const struct port_facts *port = verdict->port;
+	struct report *report = verdict->report;
+
+	if (port->fabric == FABRIC_INFINIBAND || port->fabric == FABRIC_ROCE)
+		return true;
+	if (port->fabric == FABRIC_OTHER) {
+		report_add(report, GRADE_NOTE, "device",
+			   "%s is neither InfiniBand nor RoCE, so it is passed over", port->device);
+		report_remedy(report, "if the card can do RoCE too, switch it to that");
+	} else if (!port->has_device_file) {
+		report_add(report, verdict->unusable, "device", "%s has no file in /dev/infiniband",
+			   port->device);
+		report_remedy(report, "`modprobe ib_uverbs`; start a container with "
+				      "`--device /dev/infiniband`");
+	} else if (port->open_error) {
+		report_add(report, verdict->unusable, "device", "%s can't be opened: %s",
+			   port->device, strerror(port->open_error));
+		report_remedy(report, "give this user read and write access to /dev/infiniband/*, "
+				      "and see dmesg for the driver's errors");
+	} else {
+		report_add(report, verdict->unusable, "device",
+			   "the kernel has %s, but libibverbs can't use it", port->device);
+		report_remedy(report, "install its provider (Debian: ibverbs-providers), and give "
+				      "this user read and write access to /dev/infiniband/*");
+	}
+	return false;
+}
+
+static bool judge_state(const struct verdict *verdict)
+{
+	const struct port_facts *port = verdict->port;
+	const char *fabric = port->fabric == FABRIC_ROCE ? "RoCE" : "InfiniBand";
+	struct report *report = verdict->report;
+	struct phrase speed = {""};
+
+	if (port->state == IBV_PORT_ACTIVE) {
+		if (port->gigabits)
+			snprintf(speed.text, sizeof(speed.text), " at %u Gb/s", port->gigabits);
+		report_add(report, GRADE_OK, "port", "%s (%s) is active%s", verdict->name.text,
+			   fabric, speed.text);
+		return true;
+	}
+
+	bool has_link = port->state == IBV_PORT_INIT || port->state == IBV_PORT_ARMED;
+
+	report_add(report, verdict->unusable, "port", "%s (%s) %s", verdict->name.text, fabric,
+		   has_link ? "has a link, but isn't active" : "is down");
+	if (port->fabric == FABRIC_INFINIBAND && has_link)
+		report_remedy(report, "start a subnet manager, on the switch or with opensm");
+	else if (port->fabric == FABRIC_ROCE && port->interface[0] && !port->interface_up)
+		report_remedy(report, "`ip link set %s up`", port->interface);
+	else if (port->fabric == FABRIC_INFINIBAND && port->physical_state == PHYSICAL_DISABLED)
+		report_remedy(report, "it is disabled: enable it with ibportstate");
+	else
+		report_remedy(report, "check the cable, and the switch's port");
+	return false;
+}
+
+static bool judge_address(const struct verdict *verdict, int cm_error)
+{
+	const struct port_facts *port = verdict->port;
+	bool ipoib = port->fabric == FABRIC_INFINIBAND;
+	const char *check = ipoib ? "ipoib" : "gid", *name = verdict->name.text;
+	struct report *report = verdict->report;
+
+	if (port->reachable)
+		return true;
+	if (!port->interface[0]) {
+		report_add(report, verdict->unusable, check,
+			   "%s has no %s interface here, and rdma_cm finds ports by IP address",
+			   name, ipoib ? "IPoIB" : "network");
+		report_remedy(report, "%sstart a container with `--network host`",
+			      ipoib ? "`modprobe ib_ipoib`, and give the new interface an address; "
+				    : "");
+	} else if (!port->interface_up) {
+		report_add(report, verdict->unusable, check, "%s's interface, %s, is down", name,
+			   port->interface);
+		report_remedy(report, "`ip link set %s up`", port->interface);
+	} else if (!port->address[0]) {
+		report_add(report, verdict->unusable, check,
+			   "%s's interface, %s, has no IP address, or only a link-local one", name,
+			   port->interface);
+		report_remedy(report, "`ip address add ADDRESS/PREFIX dev %s`", port->interface);
+	} else if (cm_error) {
+		report_add(report, verdict->unusable, "device",
+			   "%s can't be used, since rdma_cm can't be opened: %s", name,
+			   strerror(cm_error));
+		report_remedy(report, "`modprobe rdma_ucm`, and give this user or container read "
+				      "and write access to /dev/infiniband/rdma_cm");
+	} else {
+		report_add(report, verdict->unusable, check,
+			   "rdma_cm doesn't offer %s at its address, %s on %s", name, port->address,
+			   port->interface);
+		report_remedy(report, "give each port an address of its own, and name the ones "
+				      "to use in the device option");
+	}
+	return false;
+}
+
+static void judge_gid(const struct verdict *verdict)
+{
+	const struct port_facts *port = verdict->port;
+	struct report *report = verdict->report;
+	bool old = port->fabric == FABRIC_ROCE && port->gid_type == IBV_GID_TYPE_ROCE_V1;
+
+	if (port->fabric == FABRIC_INFINIBAND) {
+		report_add(report, GRADE_OK, "ipoib", "%s has GID %s, and address %s on %s",
+			   verdict->name.text, port->gid, port->address, port->interface);
+	} else if (!port->gid[0]) {
+		report_add(report, GRADE_WARNING, "gid", "%s has no GID for its address, %s on %s",
+			   verdict->name.text, port->address, port->interface);
+		report_remedy(report, "its GID table may be full: remove spare addresses");
+	} else {
+		report_add(report, old ? GRADE_WARNING : GRADE_OK, "gid",
+			   "%s has GID %u, %s (RoCE %s), for %s on %s", verdict->name.text,
+			   port->gid_index, port->gid, old ? "v1 only" : "v2", port->address,
+			   port->interface);
+		if (old)
+			report_remedy(report, "RoCE v1 crosses no router: keep the hosts in one "
+					      "subnet, or enable v2 in the driver");
+	}
+}
+
+static void judge_mtu(const struct verdict *verdict)
+{
+	const struct port_facts *port = verdict->port;
+	struct report *report = verdict->report;
+
+	if (port->mtu >= port->max_mtu) {
+		report_add(report, GRADE_OK, "mtu", "%s sends packets of %u bytes",
+			   verdict->name.text, port->mtu);
+		return;
+	}
+	report_add(report, GRADE_NOTE, "mtu", "%s sends packets of %u bytes, and could send %u",
+		   verdict->name.text, port->mtu, port->max_mtu);
+	if (port->fabric == FABRIC_ROCE)
+		report_remedy(report,
+			      "%s has an MTU of %u. If every switch and host carries jumbo frames, "
+			      "`ip link set %s mtu 9000`",
+			      port->interface, port->interface_mtu, port->interface);
+	else
+		report_remedy(report, "raise the MTU of the switch's port");
+}
+
+static struct phrase nodes_text(const struct host_facts *host, uint64_t nodes)
+{
+	struct phrase phrase = {""};
+
+	for (unsigned i = 0; i < host->node_count; i++)
+		if (nodes >> i & 1)
+			kvi_text_append(phrase.text, sizeof(phrase.text), "%s%u",
+					phrase.text[0] ? "," : "", host->nodes[i].index);
+	return phrase;
+}
+
+static void judge_locality(struct report *report, const struct host_facts *host,
+			   const struct rdma_facts *rdma)
+{
+	uint64_t all = 0, ours = 0, served = 0;
+
+	for (unsigned i = 0; i < host->node_count; i++) {
+		const struct numa_node *node = host->nodes + i;
+
+		all |= (uint64_t)(node->cpus > 0) << i;
+		ours |= (uint64_t)(node->allowed_cpus > 0) << i;
+	}
+	for (unsigned i = 0; host->node_count > 1 && i < rdma->port_count; i++) {
+		const struct port_facts *port = &rdma->ports[i];
+
+		if (!port->allowed)
+			continue;
+		served |= port->near_nodes;
+		if ((port->near_nodes & all) == all)
+			report_add(report, GRADE_OK, "locality",
+				   "%s is as near to one NUMA node as to another", port->device);
+		else if (port->near_nodes)
+			report_add(report, GRADE_OK, "locality", "%s is on NUMA node %s",
+				   port->device, nodes_text(host, port->near_nodes).text);
+	}
+	if (!(ours & ~served))
+		return;
+	report_add(report, ours & served ? GRADE_NOTE : GRADE_WARNING, "locality",
+		   "no usable RDMA port is near NUMA node %s, where this process %s, so traffic "
+		   "from there crosses between the nodes",
+		   nodes_text(host, ours & ~served).text, ours & served ? "may run" : "must run");
+	if (served)
+		report_remedy(report, "start servers with `numactl --cpunodebind=%s`",
+			      nodes_text(host, served).text);
+	else
+		report_remedy(report,
+			      "widen the cpuset of this job or container to the card's node");
+}
+
+static void judge_memlock(struct report *report, struct limit limit, bool matters)
+{
+	if (limit.soft == UNLIMITED) {
+		report_add(report, GRADE_OK, "memlock", "unlimited");
+		return;
+	}
+	if (!matters) {
+		report_add(report, GRADE_OK, "memlock", "%s, which only RDMA would need",
+			   kvi_bytes_text(limit.soft).text);
+		return;
+	}
+	report_add(report, limit.soft < AMPLE_MEMLOCK ? GRADE_WARNING : GRADE_NOTE, "memlock",
+		   "a process may lock %s; buffers and values beyond that are copied, which is "
+		   "slower, and a link whose rings don't fit falls back to TCP",
+		   kvi_bytes_text(limit.soft).text);
+	if (limit.hard == UNLIMITED)
+		report_remedy(report, "`ulimit -l unlimited`");
+	else
+		report_remedy(report,
+			      "set memlock to unlimited in /etc/security/limits.conf, or use "
+			      "systemd's LimitMEMLOCK=infinity or Docker's "
+			      "`--ulimit memlock=-1`");
+}
+
+static void judge_absence(struct report *report, const struct host_facts *host,
+			  const struct rdma_facts *rdma)
+{
+	bool demanded = host->transport == TRANSPORT_RDMA;
+	const char *effect = demanded ? "but transport is rdma" : "so jobs use TCP between hosts";
+	enum grade grade = rdma->port_count ? GRADE_WARNING : GRADE_NOTE;
+	bool ruled_out = false;
+
+	for (unsigned i = 0; i < rdma->port_count; i++)
+		ruled_out |= rdma->ports[i].reachable;
+	report_add(report, demanded ? GRADE_FAILURE : grade, "rdma", "%s, %s",
+		   rdma->port_count ? "no RDMA port is usable" : "there is no RDMA device", effect);
+	if (ruled_out)
+		report_remedy(report, "the device or interface option rules out the ports that "
+				      "work: correct or unset it");
+	else if (rdma->port_count)
+		report_remedy(report, "follow the remedy for one of the ports");
+	else
+		report_remedy(report, "if there is a card, load its driver (`lspci -k` shows it). "
+				      "Without one, Soft-RoCE can stand in for tests");
+}
+
+void judge_rdma(struct report *report, const struct host_facts *host, const struct rdma_facts *rdma)
+{
+	bool any_usable = false;
+
+	for (unsigned i = 0; i < rdma->port_count; i++)
+		any_usable |= rdma->ports[i].allowed;
+	for (unsigned i = 0; i < rdma->port_count; i++) {
+		const struct port_facts *port = &rdma->ports[i];
+		struct verdict verdict = {report, port,
+					  .unusable = any_usable ? GRADE_NOTE : GRADE_WARNING};
+
+		snprintf(verdict.name.text, sizeof(verdict.name.text), "%s port %u", port->device,
+			 port->number);
+		if (!judge_device(&verdict) || !judge_state(&verdict) ||
+		    !judge_address(&verdict, rdma->cm_error))
+			continue;
+		judge_gid(&verdict);
+		judge_mtu(&verdict);
+		if (!port->allowed) {
+			report_add(report, GRADE_NOTE, "device", "the options rule out %s",
+				   verdict.name.text);
+			report_remedy(report, "to use it, add %s to the device option",
+				      port->device);
+		}
+	}
+	if (any_usable)
+		judge_locality(report, host, rdma);
+	else
+		judge_absence(report, host, rdma);
+	judge_memlock(report, host->memlock, rdma->port_count > 0);
+}

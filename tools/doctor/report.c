@@ -1,0 +1,186 @@
+#include "report.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/text.h"
+
+enum { TEXT_BYTES = 2048, INDENT = 22, WIDTH = 78 };
+
+static const char *const grade_names[GRADE_COUNT] = {"ok", "note", "warning", "failure"};
+
+json_t *json_text(const char *text)
+{
+	char clean[TEXT_BYTES];
+
+	kvi_text_copy(clean, sizeof(clean), text);
+	kvi_text_sanitize(clean, sizeof(clean));
+	if (!kvi_text_is_name(clean, sizeof(clean)))
+		for (char *c = clean; *c; c++)
+			if ((unsigned char)*c > 0x7f)
+				*c = '?';
+	return json_string(clean);
+}
+
+const char *json_field(const json_t *object, const char *name)
+{
+	const char *text = json_string_value(json_object_get(object, name));
+
+	return text ? text : "";
+}
+
+int number_field(const json_t *object, const char *name)
+{
+	return (int)json_integer_value(json_object_get(object, name));
+}
+
+/* GRADE_COUNT if it has none. */
+static enum grade grade_of(const json_t *finding)
+{
+	enum grade grade = GRADE_OK;
+
+	while (grade < GRADE_COUNT &&
+	       strcmp(json_field(finding, "status"), grade_names[grade]) != 0)
+		grade++;
+	return grade;
+}
+
+void report_detail(struct report *report, const char *name, const char *text)
+{
+	json_t *last = json_array_get(report->findings, json_array_size(report->findings) - 1);
+
+	report->incomplete |= json_object_set_new(last, name, json_text(text)) < 0;
+}
+
+void report_add(struct report *report, enum grade grade, const char *check, const char *format, ...)
+{
+	char message[TEXT_BYTES];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(message, sizeof(message), format, args);
+	va_end(args);
+	if (!report->findings)
+		report->findings = json_array();
+	report->incomplete |= json_array_append_new(report->findings, json_object()) < 0;
+	if (report->host)
+		report_detail(report, "host", report->host);
+	report_detail(report, "check", check);
+	report_detail(report, "status", grade_names[grade]);
+	report_detail(report, "message", message);
+}
+
+void report_remedy(struct report *report, const char *format, ...)
+{
+	char remedy[TEXT_BYTES];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(remedy, sizeof(remedy), format, args);
+	va_end(args);
+	report_detail(report, "remedy", remedy);
+}
+
+bool report_merge(struct report *report, const json_t *findings)
+{
+	for (size_t i = 0; i < json_array_size(findings); i++) {
+		const json_t *finding = json_array_get(findings, i);
+
+		if (grade_of(finding) == GRADE_COUNT)
+			return false;
+		report_add(report, grade_of(finding), json_field(finding, "check"), "%s",
+			   json_field(finding, "message"));
+		if (*json_field(finding, "remedy"))
+			report_detail(report, "remedy", json_field(finding, "remedy"));
+	}
+	return json_array_size(findings) > 0;
+}
+
+static size_t count_grade(const struct report *report, enum grade grade)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < json_array_size(report->findings); i++)
+		count += grade_of(json_array_get(report->findings, i)) == grade;
+	return count;
+}
+
+enum grade report_worst(const struct report *report)
+{
+	enum grade grade = GRADE_FAILURE;
+
+	while (grade > GRADE_OK && !count_grade(report, grade))
+		grade--;
+	return grade;
+}
+
+/* Lines break at spaces, but not within `a command`, which must survive being copied. */
+static void print_wrapped(const char *text, size_t column)
+{
+	for (bool first = true; *text; first = false) {
+		bool quoted = false;
+		size_t length = 0;
+
+		for (; text[length] && (quoted || text[length] != ' '); length++)
+			quoted ^= text[length] == '`';
+		if (!first && column + length >= WIDTH) {
+			printf("\n%*s", INDENT, "");
+			column = 0;
+		} else if (!first) {
+			column += printf(" ");
+		}
+		column += printf("%.*s", (int)length, text);
+		text += length + (text[length] == ' ');
+	}
+	putchar('\n');
+}
+
+static void print_text(const struct report *report)
+{
+	size_t failures = count_grade(report, GRADE_FAILURE);
+	size_t warnings = count_grade(report, GRADE_WARNING);
+	const char *heading = NULL;
+
+	for (size_t i = 0; i < json_array_size(report->findings); i++) {
+		const json_t *finding = json_array_get(report->findings, i);
+		const char *host = json_field(finding, "host");
+
+		if (!heading || strcmp(heading, host) != 0)
+			printf("%s%s:\n", heading ? "\n" : "", *host ? host : "Between the hosts");
+		heading = host;
+		printf("  %-7s %-11s ", json_field(finding, "status"),
+		       json_field(finding, "check"));
+		print_wrapped(json_field(finding, "message"), 0);
+		if (*json_field(finding, "remedy"))
+			print_wrapped(json_field(finding, "remedy"),
+				      printf("%*sRemedy: ", INDENT, "") - INDENT);
+	}
+	printf("\n%zu failure%s, %zu warning%s\n", failures, failures == 1 ? "" : "s", warnings,
+	       warnings == 1 ? "" : "s");
+}
+
+static void print_json(struct report *report)
+{
+	json_t *whole = json_pack("{ss sO}", "status", grade_names[report_worst(report)],
+				  "findings", report->findings);
+
+	report->incomplete |= json_dumpf(whole, stdout, JSON_INDENT(2)) < 0;
+	putchar('\n');
+	json_decref(whole);
+}
+
+int report_finish(struct report *report, bool as_json)
+{
+	bool failed = report_worst(report) == GRADE_FAILURE;
+
+	if (as_json)
+		print_json(report);
+	else
+		print_text(report);
+	json_decref(report->findings);
+	if (fflush(stdout) || ferror(stdout) || report->incomplete) {
+		perror("kvlane doctor: the report is incomplete");
+		return EXIT_FAILURE;
+	}
+	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
