@@ -14,6 +14,7 @@ struct launcher {
 	const char *job_names[4];            /* together, they tell it from the host's other jobs */
 	/* Leaves the address empty if the variables don't say where rank 0 is. */
 	int (*find_rank_0)(struct host_port *address);
+	const char *rank_0_source;
 };
 
 static uint16_t derived_port(uint64_t number)
@@ -79,7 +80,8 @@ static const struct launcher launchers[LAUNCHER_COUNT] = {
 	[TORCHRUN] = {"WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE",
 		      .job_names = {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT",
 				    "TORCHELASTIC_RUN_ID"},
-		      .find_rank_0 = find_torch_master},
+		      .find_rank_0 = find_torch_master,
+		      .rank_0_source = "MASTER_ADDR or MASTER_PORT"},
 	[OPEN_MPI] = {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE",
 		      .job_names = {"PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri"}},
 	[PMI] = {"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS",
@@ -87,7 +89,7 @@ static const struct launcher launchers[LAUNCHER_COUNT] = {
 	/* Not SLURM_NTASKS, which a batch script has too, though it is one process. */
 	[SLURM] = {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", .host_count = "SLURM_STEP_NUM_NODES",
 		   .job_names = {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_CLUSTER_NAME"},
-		   .find_rank_0 = find_first_slurm_node},
+		   .find_rank_0 = find_first_slurm_node, .rank_0_source = "SLURM_STEP_NODELIST"},
 };
 
 static bool has_started_us(int which)
@@ -106,21 +108,24 @@ static bool has_started_us(int which)
 	return true;
 }
 
-/* A worker that is one of several must not train alone for want of its rank. */
-static int check_no_rank_is_missing(int before)
+/* A worker that is one of several must not train alone for want of a variable. */
+static int check_none_is_missing(int before)
 {
 	for (int which = 0; which < before; which++) {
 		const struct launcher *launcher = &launchers[which];
-		int size = 1;
+		int size = 1, rank = 0;
 		int status = kvi_variable_number(launcher->size, 1, MAX_WORKERS, &size);
 
 		if (status)
 			return status;
-		if (size > 1)
+		/* RANK is too common a name for a strange value to be an error. */
+		kvi_variable_number(launcher->rank, 0, INT_MAX, &rank);
+		if (size > 1 || rank > 0)
 			return kvi_fail(-EINVAL,
-					"%s says that this process is one of %d, but %s is "
-					"missing: set it, or unset %s to run alone",
-					launcher->size, size, launcher->rank, launcher->size);
+					"%s says that this process is one of several, but %s is "
+					"missing: set it, or unset both to run alone",
+					size > 1 ? launcher->size : launcher->rank,
+					size > 1 ? launcher->rank : launcher->size);
 	}
 	return 0;
 }
@@ -181,11 +186,12 @@ static int choose_meeting_place(const struct launcher *launcher, struct options 
 	status = launcher->find_rank_0 ? launcher->find_rank_0(&options->scheduler) : 0;
 	if (status || options->scheduler.host[0])
 		return status;
-	return kvi_fail(-EINVAL,
-			"%s describes a job on several hosts, but nothing says where rank 0 is: "
-			"set KVLANE_RENDEZVOUS to a file on a disk that they share, or "
-			"KVLANE_SCHEDULER to rank 0's HOST:PORT",
-			launcher->size);
+	return kvi_fail(
+		-EINVAL,
+		"%s describes a job on several hosts, but %s is missing: set KVLANE_RENDEZVOUS to "
+		"a file on a disk that they share, or KVLANE_SCHEDULER to rank 0's HOST:PORT",
+		launcher->size,
+		launcher->rank_0_source ? launcher->rank_0_source : "rank 0's address");
 }
 
 int kvi_launcher_load(struct options *options)
@@ -195,7 +201,7 @@ int kvi_launcher_load(struct options *options)
 	while (which < LAUNCHER_COUNT && !has_started_us(which))
 		which++;
 	if (which == LAUNCHER_COUNT)
-		return options->workers ? 0 : check_no_rank_is_missing(which);
+		return options->workers ? 0 : check_none_is_missing(which);
 
 	const struct launcher *launcher = &launchers[which];
 	int status = kvi_variable_number(launcher->size, 1, MAX_WORKERS, &size);
@@ -203,7 +209,7 @@ int kvi_launcher_load(struct options *options)
 	if (status || (options->workers && options->workers != size))
 		return status;
 	if (size == 1)
-		status = check_no_rank_is_missing(which);
+		status = check_none_is_missing(which);
 	if (!status && options->rank < 0)
 		status = kvi_variable_number(launcher->rank, 0, size - 1, &options->rank);
 	if (status)

@@ -47,7 +47,7 @@ static const struct option_row rows[] = {
 	{{"transport", "auto|rdma|shm|tcp", "auto", "The link between workers and servers."},
 	 FIELD(KEYWORD, transport)},
 	{{"interface", "NAME", "the one that routes to the scheduler",
-	  "The network interface that servers listen on."},
+	  "The network interface that the data goes by."},
 	 TEXT(interface),
 	 .dmlc = "DMLC_INTERFACE"},
 	{{"advertise", "HOST[:PORT]", "the address it listens on",

@@ -382,13 +382,12 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size)
 {
 	if (job->phase == PHASE_JOINING) {
-		char hint[280] = "";
+		char hint[240] = "";
 
 		if (job->loopback_by_name)
 			snprintf(hint, sizeof(hint),
 				 "; the scheduler listens on loopback only, as its host resolves "
-				 "\"%.64s\" to that: for other hosts to join, give the job a token "
-				 "and no rendezvous file, or set scheduler to an IP address",
+				 "\"%.64s\" to that: for other hosts to join, give the job a token",
 				 job->options.scheduler.host);
 		else if (job->options.origin)
 			snprintf(hint, sizeof(hint), "; the counts are from %s",

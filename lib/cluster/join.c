@@ -112,6 +112,9 @@ static int dial(struct member *member, struct options *options, bool hosts_sched
 			return kvi_fail(-ETIMEDOUT,
 					"found no scheduler in %g s (start_timeout): %s",
 					in_seconds(options->start_timeout), kvl_error());
+		if (pause == FIRST_PAUSE)
+			kvi_log(member->logger, LOG_INFO, "waits for the scheduler: %s",
+				kvl_error());
 		if (stall_due(&stall, now))
 			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
 				stall_seconds(&stall, now), kvl_error());

@@ -17,10 +17,11 @@ static int await_name(const struct scheduler *job, struct address_list *addresse
 {
 	const struct host_port *scheduler = &job->options.scheduler;
 	struct stall stall = stall_begin(clock_now(), job->options.stall_warning);
-	int status;
+	int status = kvi_address_resolve(scheduler->host, scheduler->port, addresses);
 
-	while ((status = kvi_address_resolve(scheduler->host, scheduler->port, addresses)) ==
-	       -EHOSTUNREACH) {
+	if (status == -EHOSTUNREACH)
+		kvi_log(&job->logger, LOG_INFO, "waits for its name: %s", kvl_error());
+	while (status == -EHOSTUNREACH) {
 		uint64_t now = clock_now();
 
 		if (now >= job->deadline)
@@ -31,30 +32,25 @@ static int await_name(const struct scheduler *job, struct address_list *addresse
 			kvi_log(&job->logger, LOG_WARN, "has had no address for %g s: %s",
 				stall_seconds(&stall, now), kvl_error());
 		poll(NULL, 0, milliseconds_until(min_u64(now + LOOKUP_PAUSE, job->deadline)));
+		status = kvi_address_resolve(scheduler->host, scheduler->port, addresses);
 	}
 	return status;
 }
 
-/* With only a rendezvous file, any address that other hosts may be able to reach. */
-static int choose_addresses(const struct scheduler *job, struct address_list *addresses)
+/* For a rendezvous file, any address that other hosts may be able to reach. */
+static int choose_outward(const struct options *options, struct address *address)
 {
-	const struct options *options = &job->options;
 	struct interface *interfaces = NULL;
+	int status = 0;
 
-	if (options->scheduler.host[0])
-		return await_name(job, addresses);
-
-	int status = kvi_address_resolve("127.0.0.1", 0, addresses);
-
-	if (status || !options->rendezvous[0])
-		return status;
 	if (options->interface[0])
-		return kvi_address_of_interface(options->interface, &addresses->items[0]);
-	for (int i = kvi_interfaces_list(&interfaces); i-- > 0;)
+		status = kvi_address_of_interface(options->interface, address);
+	for (int i = options->interface[0] ? 0 : kvi_interfaces_list(&interfaces); i-- > 0;)
 		if (!kvi_address_is_loopback(&interfaces[i].address))
-			addresses->items[0] = interfaces[i].address;
+			*address = interfaces[i].address;
 	free(interfaces);
-	return 0;
+	kvi_address_set_port(address, options->scheduler.port);
+	return status;
 }
 
 static int listen_at(struct scheduler *job, struct address *address)
@@ -93,25 +89,31 @@ static bool is_host_name_for_loopback(const char *host, const struct address *ad
 static int listen_as_told(struct scheduler *job, struct address *address)
 {
 	const struct options *options = &job->options;
+	const char *host = options->scheduler.host;
 	/* Among workers with no ranks, the one that can listen at the address is the scheduler. */
 	bool is_appointed =
 		options->role != KVL_ROLE_WORKER || options->rank == 0 || options->rank_wish == 0;
 	struct address_list addresses;
 
-	if (options->listen_everywhere && is_appointed && !options->rendezvous[0] &&
-	    options->scheduler.port)
+	if (options->listen_everywhere && is_appointed && *host && !options->rendezvous[0])
 		return listen_everywhere(job, address);
 
-	int status = choose_addresses(job, &addresses);
+	int status = *host ? await_name(job, &addresses)
+			   : kvi_address_resolve("127.0.0.1", 0, &addresses);
 
 	if (status)
 		return status;
-	if (is_host_name_for_loopback(options->scheduler.host, &addresses.items[0])) {
-		if ((job->secret.guards || !options->auth) && !options->rendezvous[0])
-			return listen_everywhere(job, address);
-		job->loopback_by_name = true;
-	}
-	for (unsigned i = 0; i == 0 || (status == -EADDRNOTAVAIL && i < addresses.count); i++) {
+
+	bool is_misleading = is_host_name_for_loopback(host, &addresses.items[0]);
+
+	if (options->rendezvous[0] && (!*host || is_misleading))
+		status = choose_outward(options, &addresses.items[0]);
+	else if (is_misleading && (job->secret.guards || !options->auth))
+		return listen_everywhere(job, address);
+	else
+		job->loopback_by_name = is_misleading;
+	for (unsigned i = 0; i == 0 ? !status : status == -EADDRNOTAVAIL && i < addresses.count;
+	     i++) {
 		*address = addresses.items[i];
 		status = listen_at(job, address);
 	}

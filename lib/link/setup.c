@@ -106,9 +106,22 @@ int kvi_link_accept(struct hub *hub, int socket, const struct link_hello *hello,
 	return 0;
 }
 
-static int dial(const struct link_target *target, const struct link_hello *hello, uint64_t deadline)
+/* NULL leaves it to the routing table. */
+static const struct address *choose_source(const struct options *options,
+					   const struct address *lane, struct address *source)
+{
+	if (!options->interface[0] || lane->any.sa_family == AF_UNIX ||
+	    kvi_address_is_loopback(lane) ||
+	    kvi_address_of_interface_like(options->interface, lane, source))
+		return NULL;
+	return source->any.sa_family == lane->any.sa_family ? source : NULL;
+}
+
+static int dial(const struct options *options, const struct link_target *target,
+		const struct link_hello *hello, uint64_t deadline)
 {
 	struct address_list addresses = {.count = 1};
+	struct address source;
 	int socket = 0;
 
 	if (hello->transport == TRANSPORT_SHM)
@@ -119,8 +132,9 @@ static int dial(const struct link_target *target, const struct link_hello *hello
 	if (socket < 0)
 		return socket;
 	for (unsigned i = 0; i == 0 || (socket < 0 && i < addresses.count); i++)
-		socket = kvi_auth_dial(&addresses.items[i], target->secret, hello, sizeof(*hello),
-				       deadline);
+		socket = kvi_auth_dial_from(choose_source(options, &addresses.items[i], &source),
+					    &addresses.items[i], target->secret, hello,
+					    sizeof(*hello), deadline);
 	return socket;
 }
 
@@ -191,7 +205,8 @@ int kvi_link_connect(struct hub *hub, enum transport transport, const struct lin
 	uint64_t deadline = clock_now() + CONNECT_TIME;
 	const struct link_hello hello = {target->worker, transport, affordable_ring(hub, transport),
 					 link_queue_depth(hub)};
-	struct link_terms terms = {.hub = hub, .socket = dial(target, &hello, deadline)};
+	struct link_terms terms = {.hub = hub,
+				   .socket = dial(hub->options, target, &hello, deadline)};
 
 	*link = NULL;
 	if (terms.socket < 0)

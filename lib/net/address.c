@@ -91,21 +91,84 @@ struct phrase kvi_interfaces_text(void)
 	return phrase;
 }
 
-int kvi_address_of_interface(const char *name, struct address *address)
+bool kvi_address_same_host(const struct address *a, const struct address *b)
+{
+	if (a->any.sa_family != b->any.sa_family)
+		return false;
+	if (a->any.sa_family == AF_INET)
+		return a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr;
+	return IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
+}
+
+static int likeness(const struct address *address, const struct address *like)
+{
+	if (!like || address->any.sa_family != like->any.sa_family)
+		return 0;
+	return 1 + kvi_address_same_host(address, like);
+}
+
+int kvi_address_of_interface_like(const char *name, const struct address *like,
+				  struct address *address)
 {
 	struct interface *list = NULL;
 	int count = kvi_interfaces_list(&list);
-	int found = 0;
+	int best = -1;
 
-	while (found < count && strcmp(list[found].name, name) != 0)
-		found++;
-	if (found < count)
-		*address = list[found].address;
+	for (int i = 0; i < count; i++)
+		if (strcmp(list[i].name, name) == 0 &&
+		    (best < 0 ||
+		     likeness(&list[i].address, like) > likeness(&list[best].address, like)))
+			best = i;
+	if (best >= 0)
+		*address = list[best].address;
 	free(list);
-	if (found == count)
+	if (count < 0)
+		return count;
+	if (best < 0)
 		return kvi_fail(-EINVAL, "interface \"%s\" isn't up with an address; there are: %s",
 				name, kvi_interfaces_text().text);
-	return count < 0 ? count : 0;
+	return 0;
+}
+
+int kvi_address_of_interface(const char *name, struct address *address)
+{
+	return kvi_address_of_interface_like(name, NULL, address);
+}
+
+bool kvi_address_advertised(const struct options *options, struct address *address)
+{
+	struct address_list advertised = {.count = 0};
+	struct interface *list = NULL;
+	bool found = false;
+
+	/* The name may mean something only to the other hosts. */
+	if (!options->advertise.host[0] ||
+	    kvi_address_resolve(options->advertise.host, 0, &advertised))
+		return false;
+
+	int count = kvi_interfaces_list(&list);
+
+	for (unsigned a = 0; a < advertised.count && !found; a++) {
+		for (int i = 0; i < count && !found; i++) {
+			found = kvi_address_same_host(&list[i].address, &advertised.items[a]) &&
+				!kvi_address_is_loopback(&list[i].address) &&
+				(!options->interface[0] ||
+				 strcmp(options->interface, list[i].name) == 0);
+			if (found)
+				*address = list[i].address;
+		}
+	}
+	free(list);
+	return found;
+}
+
+int kvi_address_for_lanes(const struct options *options, const struct address *to_scheduler,
+			  struct address *address)
+{
+	*address = *to_scheduler;
+	if (options->alone || kvi_address_advertised(options, address) || !options->interface[0])
+		return 0;
+	return kvi_address_of_interface_like(options->interface, to_scheduler, address);
 }
 
 uint16_t kvi_address_port(const struct address *address)

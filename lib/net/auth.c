@@ -146,10 +146,11 @@ static int shake_hands(int fd, const struct secret *secret, uint64_t deadline)
 				       : "it wants a token, and this node has none");
 }
 
-int kvi_auth_dial(const struct address *address, const struct secret *secret, const void *greeting,
-		  size_t greeting_bytes, uint64_t deadline)
+int kvi_auth_dial_from(const struct address *source, const struct address *address,
+		       const struct secret *secret, const void *greeting, size_t greeting_bytes,
+		       uint64_t deadline)
 {
-	int fd = kvi_socket_connect(address, deadline);
+	int fd = kvi_socket_connect_from(source, address, deadline);
 
 	if (fd < 0)
 		return fd;

@@ -36,5 +36,12 @@ void kvi_auth_proof(const struct secret *secret, enum prover prover,
  * Connects, proves the secret, checks the listener's proof and sends the greeting. Returns the
  * socket; -EACCES if the secrets differ, and -EPROTO if something else listens there.
  */
-int kvi_auth_dial(const struct address *address, const struct secret *secret, const void *greeting,
-		  size_t greeting_bytes, uint64_t deadline);
+int kvi_auth_dial_from(const struct address *source, const struct address *address,
+		       const struct secret *secret, const void *greeting, size_t greeting_bytes,
+		       uint64_t deadline);
+
+static inline int kvi_auth_dial(const struct address *address, const struct secret *secret,
+				const void *greeting, size_t greeting_bytes, uint64_t deadline)
+{
+	return kvi_auth_dial_from(NULL, address, secret, greeting, greeting_bytes, deadline);
+}

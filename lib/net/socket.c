@@ -148,16 +148,35 @@ static int await_connection(int fd, const struct address *address, uint64_t dead
 	return !cause && reached_itself(fd, address) ? ECONNREFUSED : cause;
 }
 
-int kvi_socket_connect(const struct address *address, uint64_t deadline)
+int kvi_socket_connect_from(const struct address *source, const struct address *address,
+			    uint64_t deadline)
 {
 	int fd = open_socket(address);
-	int cause = fd < 0 ? 0 : await_connection(fd, address, deadline);
+	int cause = 0;
 
+	if (fd < 0)
+		return fd;
+	if (source) {
+		switch_on(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT); /* connections may share one */
+		cause = bind(fd, &source->any, source->size) < 0 ? errno : 0;
+	}
+	if (!cause)
+		cause = await_connection(fd, address, deadline);
 	if (!cause)
 		return fd;
 	close(fd);
+
+	const struct phrase to = kvi_address_text(address);
+	const struct phrase from = source ? kvi_address_host(source) : (struct phrase){""};
+
 	errno = cause;
-	return kvi_fail_errno("can't connect to %s", kvi_address_text(address).text);
+	return kvi_fail_errno("can't connect to %s%s%s", to.text, source ? " from " : "",
+			      from.text);
+}
+
+int kvi_socket_connect(const struct address *address, uint64_t deadline)
+{
+	return kvi_socket_connect_from(NULL, address, deadline);
 }
 
 void kvi_socket_close(int fd)

@@ -43,12 +43,23 @@ struct interface {
 int kvi_interfaces_list(struct interface **list);
 /* The error lists the interfaces that there are. */
 int kvi_address_of_interface(const char *name, struct address *address);
+/* Of several, `like` itself, or else one of its family. */
+int kvi_address_of_interface_like(const char *name, const struct address *like,
+				  struct address *address);
+/* False unless `advertise` is an address of this host (of `interface`, if set), and not loopback.
+ */
+bool kvi_address_advertised(const struct options *options, struct address *address);
+/* By default, the address that routes to the scheduler is taken to reach the workers too. */
+int kvi_address_for_lanes(const struct options *options, const struct address *to_scheduler,
+			  struct address *address);
 /* "lo 127.0.0.1, eth0 10.0.0.7" */
 struct phrase kvi_interfaces_text(void);
 
 uint16_t kvi_address_port(const struct address *address);
 void kvi_address_set_port(struct address *address, uint16_t port);
 bool kvi_address_is_loopback(const struct address *address);
+/* Whatever their ports. */
+bool kvi_address_same_host(const struct address *a, const struct address *b);
 /* "::1", and "[::1]:9000" */
 struct phrase kvi_address_host(const struct address *address);
 struct phrase kvi_address_text(const struct address *address);
@@ -57,6 +68,9 @@ struct phrase kvi_address_text(const struct address *address);
 int kvi_socket_listen(struct address *address);
 int kvi_socket_accept(int listener, struct address *from);
 int kvi_socket_connect(const struct address *address, uint64_t deadline);
+/* With `source` NULL, the routing table chooses. */
+int kvi_socket_connect_from(const struct address *source, const struct address *address,
+			    uint64_t deadline);
 
 int kvi_socket_address(int fd, struct address *address);
 /* Has an idle TCP connection fail once its peer's kernel is unheard for `timeout`; 0 is never. */

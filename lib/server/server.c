@@ -31,15 +31,11 @@ static int make_plan(struct server *server, const struct rdma_devices *devices)
 	return status;
 }
 
-/* By default, the address that routes to the scheduler is taken to reach the workers too. */
 static int choose_address(const struct member *member, struct address *address)
 {
 	const struct options *options = member->options;
-	int status = 0;
+	int status = kvi_address_for_lanes(options, &member->local, address);
 
-	*address = member->local;
-	if (options->interface[0] && !options->alone)
-		status = kvi_address_of_interface(options->interface, address);
 	return status ? status : kvi_auth_check_listener(options, &member->lane_secret, address);
 }
 

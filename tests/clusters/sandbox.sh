@@ -3,7 +3,7 @@
 #
 #   source "$SOURCE_DIR/tests/tools/tap.sh"
 #   source "$SOURCE_DIR/tests/clusters/sandbox.sh"
-#   enter_sandbox slurm openmpi    # any of: slurm gridengine openmpi mpich
+#   enter_sandbox slurm openmpi    # any of sandbox_packages
 #   start_slurm 1
 #   run_tests
 #
@@ -19,6 +19,8 @@ declare -rA sandbox_packages=(
     [gridengine]='gridengine-master gridengine-exec gridengine-client'
     [openmpi]=openmpi-bin
     [mpich]=mpich
+    [socat]=socat
+    [yaml]=python3-yaml
 )
 
 skip_all() {

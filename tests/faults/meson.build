@@ -6,7 +6,7 @@ faults_support = declare_dependency(
 test_faults = executable(
   'test_faults',
   files('endings.c', 'limits.c', 'ranks.c', 'starting.c', 'transports.c', 'trust.c', 'waiting.c'),
-  files('unreachable.c'),
+  files('crowd.c', 'unreachable.c'),
   dependencies: faults_support,
 )
 test_footprint = executable('test_footprint', 'footprint.c', dependencies: faults_support)
@@ -26,7 +26,11 @@ test_faults_rdma = executable(
   ],
   dependencies: faults_support,
 )
-test_big_guest = executable('test_big_guest', 'big_guest.c', dependencies: faults_support)
+test_big_guest = executable(
+  'test_big_guest',
+  files('big_guest.c', 'rdma_addresses.c'),
+  dependencies: faults_support,
+)
 test_bad_fabric = executable('test_bad_fabric', 'bad_fabric.c', dependencies: faults_support)
 test_two_guests = executable('test_two_guests', 'two_guests.c', dependencies: faults_support)
 
@@ -45,5 +49,25 @@ foreach name, command : {
     suite: 'rdma',
     priority: 1,
     timeout: 1500,
+  )
+endforeach
+
+# Jobs that other systems start or describe.
+clusters = '../clusters'
+test(
+  'clusters-variables',
+  executable('test_variables', clusters / 'test_variables.c', dependencies: [cmocka_dep, internal_dep]),
+  env: tap_env,
+  protocol: 'tap',
+)
+foreach name, suite : {'networks': [], 'managers': 'slow', 'kubernetes': 'slow'}
+  test(
+    'clusters-' + name,
+    find_program(clusters / name + '.sh'),
+    env: {'SOURCE_DIR': meson.project_source_root(), 'BUILD_DIR': meson.project_build_root()},
+    depends: [kvlane_exe, example_programs['allreduce']],
+    protocol: 'tap',
+    suite: suite,
+    timeout: 600,
   )
 endforeach

@@ -1,4 +1,6 @@
 /* Who is let into a job, and which rank each gets. */
+#include <netinet/in.h>
+
 #include "support.h"
 
 enum { WORKERS = 3 };
@@ -23,6 +25,25 @@ static struct process *spawn_refused(struct job *job, int rank, const char *opti
 	return odd;
 }
 
+/* Opens as a node of protocol version 999 would, and waits to be hung up on. */
+static void speak_a_later_version(struct process *self)
+{
+	const struct sockaddr_in scheduler = {AF_INET, htons((uint16_t)self->job->port),
+					      .sin_addr = {htonl(INADDR_LOOPBACK)}};
+	const struct {
+		char magic[4];
+		uint32_t version;
+	} preamble = {{'k', 'v', 'l', 'n'}, 999};
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	char ignored[64];
+
+	CHECK_OK(connect(fd, (const struct sockaddr *)&scheduler, sizeof(scheduler)));
+	CHECK_EQ(write(fd, &preamble, sizeof(preamble)), sizeof(preamble));
+	while (read(fd, ignored, sizeof(ignored)) > 0)
+		continue;
+	close(fd);
+}
+
 TEST_ON(ON_SHM, odd_nodes_are_refused_and_the_job_still_starts)
 {
 	struct process *first = join_first_of_two();
@@ -37,6 +58,8 @@ TEST_ON(ON_SHM, odd_nodes_are_refused_and_the_job_still_starts)
 
 	CHECK_LOGGED(twin, formatted("rank 0 is taken by %s", name_of(first)));
 	job_await_log(job, formatted("refused pid %d", twin->pid));
+	process_finish(job_spawn(job, PROCESS(.main = speak_a_later_version)));
+	job_await_log(job, "it speaks protocol version 999, and this node ");
 	job_spawn(job, PROCESS(.rank = 1));
 	job_finish(job);
 }

@@ -2,26 +2,18 @@
 #include "unit.h"
 
 #include <ctype.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/option_table.h"
+#include "environment.h"
 
 #define JOB "scheduler=head:9000", "workers=4"
 
 static struct options options;
 
-/* With exactly these variables in the environment. Either list may be NULL. */
 static int load(const char *const *variables, const char *const *given)
 {
-	char **own = environ;
-
-	environ = (char **)variables;
-
-	int status = kvi_options_load(&options, given);
-
-	environ = own;
-	return status;
+	return load_with_only(variables, given, &options);
 }
 
 TEST(no_settings_make_a_job_of_one)
@@ -87,7 +79,7 @@ TEST(case_spaces_and_carriage_returns_do_not_matter)
 	assert_int_equal(load(STRINGS("DMLC_ROLE= Server\r", "KVLANE_SERVERS=\t2 \r\n"),
 			      STRINGS(" Scheduler = Head:9000\r", "WORKERS=4", "Transport=TCP ",
 				      "peer-timeout=0.25s", "pool_bytes=2 MiB", "auth=False",
-				      "token= Mixed Case\r", "ports=7000-7009")),
+				      "token= Mixed Case\r", "ports=7000 - 7009")),
 			 0);
 	assert_int_equal(options.role, KVL_ROLE_SERVER);
 	assert_int_equal(options.servers, 2);
@@ -180,20 +172,6 @@ TEST(partial_settings_never_run_alone)
 	}
 }
 
-TEST(each_dropped_dmlc_variable_is_named)
-{
-	static const char *const names[] = {"DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT",
-					    "DMLC_NUM_WORKER", "DMLC_NUM_SERVER"};
-
-	for (size_t dropped = 0; dropped < ARRAY_SIZE(names); dropped++) {
-		const char *variables[] = {"DMLC_PS_ROOT_URI=head", "DMLC_PS_ROOT_PORT=1",
-					   "DMLC_NUM_WORKER=2", "DMLC_NUM_SERVER=1", NULL};
-
-		variables[dropped] = "DMLC_ROLE=worker";
-		assert_refused(load(variables, NULL), -EINVAL, names[dropped], "is missing");
-	}
-}
-
 TEST(settings_that_contradict_each_other_are_refused)
 {
 	assert_refused(load(STRINGS("KVLANE_RANK=4"), STRINGS(JOB)), -EINVAL, "KVLANE_RANK is 4",
@@ -245,7 +223,6 @@ int main(void)
 		cmocka_unit_test(numbers_out_of_range_are_refused),
 		cmocka_unit_test(an_unknown_option_is_an_error_and_an_unknown_variable_is_not),
 		cmocka_unit_test(partial_settings_never_run_alone),
-		cmocka_unit_test(each_dropped_dmlc_variable_is_named),
 		cmocka_unit_test(settings_that_contradict_each_other_are_refused),
 		cmocka_unit_test(addresses_have_several_forms),
 	};

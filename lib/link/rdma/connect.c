@@ -14,7 +14,6 @@ enum {
 	RESOLVE_MILLISECONDS = 5000,
 	RETRY_COUNT = 6, /* to Soft-RoCE, 7 means for ever */
 	MAX_READ_DEPTH = 32,
-	LISTEN_BACKLOG = 1024,
 };
 
 static int set_option(struct rdma_cm_id *id, int option, int value, const char *name)
@@ -372,24 +371,6 @@ static int new_link(const struct link_terms *terms, struct link **base)
 	return link->sends ? 0 : kvi_fail_memory("a link");
 }
 
-static int listen_on(struct rdma *rdma, const struct rdma_device *device)
-{
-	struct address address = device->address;
-	struct rdma_cm_id *id;
-
-	if (rdma_create_id(rdma->events, &id, NULL, RDMA_PS_TCP) < 0)
-		return kvi_fail_errno("can't make an rdma_cm listener");
-	if (rdma_bind_addr(id, &address.any) == 0 && rdma_listen(id, LISTEN_BACKLOG) == 0) {
-		rdma->listener = id;
-		return 0;
-	}
-
-	int status = kvi_fail_errno("can't listen for RDMA on %s", kvi_address_host(&address).text);
-
-	rdma_destroy_id(id);
-	return status;
-}
-
 int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *device,
 		    struct link_welcome *welcome, struct link **base)
 {
@@ -399,9 +380,10 @@ int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *de
 		return status;
 
 	struct rdma_link *link = rdma_of(*base);
+	struct address listening;
 
 	if (!link->rdma->listener)
-		status = listen_on(link->rdma, device);
+		status = kvi_rdma_listen(link->rdma, device, terms->socket);
 	if (!status)
 		status = open_rings(link, device->verbs);
 	if (status)
@@ -413,35 +395,11 @@ int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *de
 	memcpy(welcome->ticket, link->ticket, ID_BYTES);
 	welcome->ring_address = (uintptr_t)link->in.base;
 	welcome->ring_key = link->in_memory.pins[link->link.domain].rkey;
-	welcome->rdma_port = ntohs(rdma_get_src_port(link->rdma->listener));
+	kvi_address_from(rdma_get_local_addr(link->rdma->listener), &listening);
+	welcome->rdma_port = kvi_address_port(&listening);
 	kvi_text_copy(welcome->rdma_address, sizeof(welcome->rdma_address),
-		      kvi_address_host(&device->address).text);
+		      kvi_address_host(&listening).text);
 	return 0;
-}
-
-static size_t common_prefix(const struct address *a, const struct address *b)
-{
-	bool v4 = a->any.sa_family == AF_INET;
-	const uint8_t *left = v4 ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
-	const uint8_t *right = v4 ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
-	size_t bits = 0;
-
-	if (a->any.sa_family != b->any.sa_family)
-		return 0;
-	while (bits < (v4 ? 32 : 128) && !((left[bits / 8] ^ right[bits / 8]) & 0x80 >> bits % 8))
-		bits++;
-	return bits + 1;
-}
-
-/* Of the devices that we may use, the one on the lane's subnet, or nearest to it. */
-static struct address pick_source(const struct rdma_devices *devices, const struct address *target)
-{
-	const struct address *best = &devices->items[0].address;
-
-	for (unsigned i = 1; i < devices->count; i++)
-		if (common_prefix(&devices->items[i].address, target) > common_prefix(best, target))
-			best = &devices->items[i].address;
-	return *best;
 }
 
 int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *devices,
@@ -458,7 +416,7 @@ int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *
 
 	struct rdma_link *link = rdma_of(*base);
 	struct address *target = &targets.items[0];
-	struct address source = pick_source(devices, target);
+	struct address source = kvi_rdma_pick_source(devices, target);
 
 	memcpy(link->ticket, welcome->ticket, ID_BYTES);
 	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_key};

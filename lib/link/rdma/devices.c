@@ -38,12 +38,12 @@ static bool list_has(const char *list, const char *name)
 	return false;
 }
 
-static bool is_known(const struct rdma_devices *devices, const struct rdma_cm_id *id)
+static struct rdma_device *find_known(struct rdma_devices *devices, const struct rdma_cm_id *id)
 {
 	for (unsigned i = 0; i < devices->count; i++)
 		if (devices->items[i].verbs == id->verbs && devices->items[i].port == id->port_num)
-			return true;
-	return false;
+			return &devices->items[i];
+	return NULL;
 }
 
 /* iWARP may lack WRITE with immediate, and EFA has no reliable connections. */
@@ -52,47 +52,69 @@ static bool has_our_verbs(const struct ibv_device *device)
 	return device->transport_type == IBV_TRANSPORT_IB;
 }
 
-/* Binding is the one way to find the port behind an address that serves both RoCE and IPoIB. */
-static void try_address(const struct options *options, struct rdma_event_channel *events,
-			struct address *address, struct rdma_devices *devices)
+static void add_address(const struct options *options, const struct rdma_cm_id *id,
+			const struct address *address, struct rdma_devices *devices)
 {
-	struct rdma_cm_id *id;
+	struct rdma_device *device = find_known(devices, id);
 	struct ibv_port_attr port;
 
-	if (rdma_create_id(events, &id, NULL, RDMA_PS_TCP) < 0)
-		return;
-	if (rdma_bind_addr(id, &address->any) == 0 && id->verbs && !is_known(devices, id) &&
-	    has_our_verbs(id->verbs->device) &&
+	if (!device && devices->count < MAX_DEVICES && has_our_verbs(id->verbs->device) &&
 	    (!options->device[0] ||
 	     list_has(options->device, ibv_get_device_name(id->verbs->device))) &&
-	    ibv_query_port(id->verbs, id->port_num, &port) == 0 && port.state == IBV_PORT_ACTIVE)
-		devices->items[devices->count++] = (struct rdma_device){
-			id->verbs, id->port_num, port_gigabits(&port), *address};
+	    ibv_query_port(id->verbs, id->port_num, &port) == 0 && port.state == IBV_PORT_ACTIVE) {
+		device = &devices->items[devices->count++];
+		*device = (struct rdma_device){id->verbs, id->port_num, port_gigabits(&port),
+					       .address = *address};
+	}
+	if (device && device->all.count < MAX_ADDRESSES)
+		device->all.items[device->all.count++] = *address;
+}
+
+/* Binding is the one way to find the port behind an address that serves both RoCE and IPoIB. */
+static void try_address(const struct options *options, struct rdma_event_channel *events,
+			struct address address, struct rdma_devices *devices)
+{
+	struct rdma_cm_id *id;
+
+	/* rdma_cm binds loopback to any device, and then can't route from it. */
+	if (!events || kvi_address_is_loopback(&address) ||
+	    rdma_create_id(events, &id, NULL, RDMA_PS_TCP) < 0)
+		return;
+	if (rdma_bind_addr(id, &address.any) == 0 && id->verbs)
+		add_address(options, id, &address, devices);
 	rdma_destroy_id(id);
 }
 
 /* Lists the addresses in `tried`. */
-static void try_interfaces(const struct options *options, struct rdma_devices *devices,
-			   struct phrase *tried)
+static void try_interfaces(const struct options *options, struct rdma_event_channel *events,
+			   struct rdma_devices *devices, struct phrase *tried)
 {
-	struct rdma_event_channel *events = rdma_create_event_channel();
 	struct interface *interfaces = NULL;
 	int count = kvi_interfaces_list(&interfaces);
 
-	for (int i = 0; i < count && devices->count < MAX_DEVICES; i++) {
-		struct address *address = &interfaces[i].address;
-
+	for (int i = 0; i < count; i++) {
 		if (options->interface[0] && !options->device[0] &&
 		    strcmp(options->interface, interfaces[i].name) != 0)
 			continue;
 		kvi_text_append(tried->text, sizeof(tried->text), "%s%s (%s)",
-				tried->text[0] ? ", " : "", kvi_address_host(address).text,
-				interfaces[i].name);
-		/* rdma_cm binds loopback to any device, and then can't route from it. */
-		if (events && !kvi_address_is_loopback(address))
-			try_address(options, events, address, devices);
+				tried->text[0] ? ", " : "",
+				kvi_address_host(&interfaces[i].address).text, interfaces[i].name);
+		try_address(options, events, interfaces[i].address, devices);
 	}
 	free(interfaces);
+}
+
+/* An advertised address with no device behind it is for TCP, and leaves the choice open. */
+static void find_devices(const struct options *options, struct rdma_devices *devices,
+			 struct phrase *tried)
+{
+	struct rdma_event_channel *events = rdma_create_event_channel();
+	struct address advertised;
+
+	if (!options->device[0] && kvi_address_advertised(options, &advertised))
+		try_address(options, events, advertised, devices);
+	if (!devices->count)
+		try_interfaces(options, events, devices, tried);
 	if (events)
 		rdma_destroy_event_channel(events);
 }
@@ -119,7 +141,7 @@ int kvi_rdma_discover(const struct options *options, struct rdma_devices *device
 	/* Kernels before 5.12 would otherwise give a forking parent new pages under its pins. */
 	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
 		ibv_fork_init();
-	try_interfaces(options, devices, &tried);
+	find_devices(options, devices, &tried);
 	if (devices->count)
 		return 0;
 

@@ -126,3 +126,9 @@ void *kvi_rdma_reserve(struct link *base, size_t bytes);
 void kvi_rdma_flush(struct link *base);
 void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion);
+
+/* `socket` is that of the lane's first RDMA link. */
+int kvi_rdma_listen(struct rdma *rdma, const struct rdma_device *device, int socket);
+/* Of the devices' addresses, the one on the lane's subnet, or nearest to it. */
+struct address kvi_rdma_pick_source(const struct rdma_devices *devices,
+				    const struct address *target);

@@ -6,12 +6,13 @@
 #include "link/driver.h"
 #include "net/socket.h"
 
-/* An active port, and the address by which rdma_cm knows it. */
+/* An active port, and the addresses by which rdma_cm knows it. */
 struct rdma_device {
 	struct ibv_context *verbs; /* librdmacm's, which is never closed */
 	uint8_t port;
 	unsigned gigabits;
-	struct address address;
+	struct address address;  /* its first */
+	struct address_list all; /* a port often has one of IPv4 and one of IPv6 */
 };
 
 struct rdma_devices {
