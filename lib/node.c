@@ -165,6 +165,15 @@ static int start_roles(kvl_node *node)
 	return status ? status : kvi_member_run(member, &handler, node);
 }
 
+/* If our own scheduler has shut us out, it knows better why. */
+static int join(kvl_node *node)
+{
+	int status = kvi_member_join(&node->member, &node->options, node->scheduler);
+	int cause = status && node->scheduler ? kvi_scheduler_failure(node->scheduler) : 0;
+
+	return cause ? cause : status;
+}
+
 static int start(kvl_node *node)
 {
 	int status = kvi_token_load(&node->options, &node->logger);
@@ -179,7 +188,7 @@ static int start(kvl_node *node)
 			 ? kvi_scheduler_open(&node->options, &node->scheduler)
 			 : host_scheduler_if_ours(node);
 	if (!status)
-		status = kvi_member_join(&node->member, &node->options, node->scheduler);
+		status = join(node);
 	return status ? status : start_roles(node);
 }
 

@@ -106,7 +106,7 @@ static int dial(struct member *member, struct options *options, bool hosts_sched
 
 		if (fd >= 0)
 			return fd;
-		if (!may_pass(options, fd))
+		if (!may_pass(options, fd) || (hosts_scheduler && fd == -ECONNREFUSED))
 			return kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
 		if (now >= member->deadline)
 			return kvi_fail(-ETIMEDOUT,

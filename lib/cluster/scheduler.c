@@ -377,8 +377,11 @@ static void run_gate(struct scheduler *job)
 	if (!status)
 		return;
 	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_gate_fd(job->gate), NULL);
-	if (job->phase == PHASE_JOINING)
-		kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+	if (job->phase != PHASE_JOINING)
+		return;
+	kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+	kvi_gate_close(job->gate); /* or our own node might wait for ever to be let in */
+	job->gate = NULL;
 }
 
 static void *scheduler_main(void *argument)
@@ -487,6 +490,16 @@ static void await_start(struct scheduler *job)
 	while (!job->started && !job->finished)
 		pthread_cond_wait(&job->changed, &job->lock);
 	pthread_mutex_unlock(&job->lock);
+}
+
+int kvi_scheduler_failure(struct scheduler *job)
+{
+	pthread_mutex_lock(&job->lock);
+
+	int status = kvi_failure_raise(&job->failure);
+
+	pthread_mutex_unlock(&job->lock);
+	return status;
 }
 
 void kvi_scheduler_abort(struct scheduler *job, const char *what)

@@ -15,6 +15,8 @@ struct scheduler;
  */
 int kvi_scheduler_open(struct options *options, struct scheduler **opened);
 
+/* Makes the job's failure, if it has one, this thread's error. */
+int kvi_scheduler_failure(struct scheduler *job);
 /* Fails the job unless it has ended; `what` completes "the scheduler ...". */
 void kvi_scheduler_abort(struct scheduler *job, const char *what);
 /* Waits for the job's end. Harmless on NULL. */

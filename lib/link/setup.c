@@ -1,6 +1,7 @@
 #include "link/setup.h"
 
 #include <poll.h>
+#include <sodium.h>
 
 #include "base/clock.h"
 #include "link/shm/shm.h"
@@ -9,6 +10,7 @@
 #define RING_BUDGET (32 * MiB) /* for all of a hub's links */
 #define USUAL_RING_BYTES (256 * KiB)
 #define CONNECT_TIME (20 * SECOND)
+enum { LONGEST_REDIAL_MILLISECONDS = 512 };
 
 static uint32_t affordable_ring(const struct hub *hub, enum transport transport)
 {
@@ -117,11 +119,28 @@ static const struct address *choose_source(const struct options *options,
 	return source->any.sa_family == lane->any.sa_family ? source : NULL;
 }
 
+/* A lane that is short of descriptors hangs up on callers that have yet to prove the token. */
+static int dial_address(const struct options *options, const struct address *address,
+			const struct secret *secret, const struct link_hello *hello,
+			uint64_t deadline)
+{
+	struct address chosen;
+	const struct address *source = choose_source(options, address, &chosen);
+
+	for (uint32_t pause = 1;; pause *= 2) {
+		int socket = kvi_auth_dial_from(source, address, secret, hello, sizeof(*hello),
+						deadline);
+
+		if (socket != -ECONNRESET || pause > LONGEST_REDIAL_MILLISECONDS)
+			return socket;
+		poll(NULL, 0, (int)(pause + randombytes_uniform(pause)));
+	}
+}
+
 static int dial(const struct options *options, const struct link_target *target,
 		const struct link_hello *hello, uint64_t deadline)
 {
 	struct address_list addresses = {.count = 1};
-	struct address source;
 	int socket = 0;
 
 	if (hello->transport == TRANSPORT_SHM)
@@ -132,9 +151,8 @@ static int dial(const struct options *options, const struct link_target *target,
 	if (socket < 0)
 		return socket;
 	for (unsigned i = 0; i == 0 || (socket < 0 && i < addresses.count); i++)
-		socket = kvi_auth_dial_from(choose_source(options, &addresses.items[i], &source),
-					    &addresses.items[i], target->secret, hello,
-					    sizeof(*hello), deadline);
+		socket =
+			dial_address(options, &addresses.items[i], target->secret, hello, deadline);
 	return socket;
 }
 

@@ -107,9 +107,13 @@ int kvi_socket_accept(int listener, struct address *from)
 	if (fd >= 0)
 		return fd;
 	/* Any other error is that of a connection which has gone again. */
-	if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)
-		return kvi_fail_errno("can't accept a connection");
-	return -EAGAIN;
+	if (errno != EMFILE && errno != ENFILE && errno != ENOMEM && errno != ENOBUFS)
+		return -EAGAIN;
+
+	int status = kvi_fail_errno("can't accept a connection");
+
+	/* The kernel looks for a free descriptor first, even when nobody is calling. */
+	return poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, 0) ? status : -EAGAIN;
 }
 
 int kvi_socket_wait(int fd, short events, uint64_t deadline)

@@ -74,6 +74,8 @@ static void link_failed(struct link *link)
 	if (peer->lane->started) /* before that, the worker falls back or reports it */
 		kvi_member_suspect(peer->lane->config.member, KVL_ROLE_WORKER, peer->rank,
 				   link->failure.message);
+	else if (link->failure.status == -EMFILE) /* which only we can know */
+		kvi_member_abort(peer->lane->config.member, -EMFILE, link->failure.message);
 }
 
 static void free_request(struct lane *lane, struct request *request)

@@ -60,8 +60,8 @@ static void open_and_close(struct process *self)
 static int start_short_of_descriptors(enum kvl_role role, int workers, int servers, int spare)
 {
 	const int counts[] = {workers, servers, 1};
-	struct job *job = job_create(JOB(.workers = workers, .servers = servers,
-					 .options = "lanes=1", .hang_seconds = 60));
+	struct job *job =
+		job_create(JOB(.workers = workers, .servers = servers, .options = "lanes=1"));
 	struct shortage *shortage = job->shared;
 
 	shortage->spare = spare;
