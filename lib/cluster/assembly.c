@@ -387,7 +387,7 @@ void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size)
 		if (job->loopback_by_name)
 			snprintf(hint, sizeof(hint),
 				 "; the scheduler listens on loopback only, as its host resolves "
-				 "\"%.64s\" to that: for other hosts to join, give the job a token",
+				 "its name to %s: for other hosts to join, give the job a token",
 				 job->options.scheduler.host);
 		else if (job->options.origin)
 			snprintf(hint, sizeof(hint), "; the counts are from %s",

@@ -167,7 +167,7 @@ int kvi_job_listen(struct scheduler *job, struct options *options)
 	if (status)
 		return status;
 	kvi_text_copy(options->scheduler.host, HOST_MAX, kvi_address_host(&address).text);
-	options->scheduler.port = job->options.scheduler.port = kvi_address_port(&address);
+	options->scheduler.port = kvi_address_port(&address);
 	kvi_log(&job->logger, LOG_INFO, "listening on %s", kvi_address_text(&address).text);
 	if (options->local_job[0])
 		return open_local_socket(job);

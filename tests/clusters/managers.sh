@@ -62,7 +62,7 @@ test_only_its_own_user_can_join_a_job_on_one_host() {
     local rank=(env WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500)
     start "${rank[@]}" RANK=0 KVLANE_LOG=info allreduce
     eventually has_joined 1
-    socket=$(ss -Hxl | grep -o 'kvlane-[0-9a-f]*')
+    socket=$(ss -Hxl | grep -o 'kvlane-[0-9a-f]\{32\}')
     port=$(sed -n 's/.*listening on 127.0.0.1://p' log)
 
     expect 0 socat -u "ABSTRACT-CONNECT:$socket" STDOUT
@@ -84,11 +84,13 @@ test_only_its_own_user_can_join_a_job_on_one_host() {
 }
 
 test_a_rank_that_waits_in_vain_says_why() {
-    local rank=(env PMI_SIZE=2 PMI_JOBID=7 KVLANE_START_TIMEOUT=0.1)
-    expect 1 "${rank[@]}" PMI_RANK=1 allreduce
+    export PMI_SIZE=2 PMI_JOBID=7
+    expect 1 env PMI_RANK=1 KVLANE_START_TIMEOUT=0.1 allreduce
     has err 'PMI_SIZE makes this one of 2 workers, but rank 0 .*PMI_JOBID=7.*KVLANE_RENDEZVOUS'
-    expect 1 "${rank[@]}" PMI_RANK=0 allreduce
-    has err 'missing worker 1.*the counts are from PMI_SIZE'
+    start env PMI_RANK=0 KVLANE_STALL_WARNING=0.05 allreduce
+    eventually logged 'missing worker 1.*the counts are from PMI_SIZE'
+    start env PMI_RANK=1 allreduce
+    finish
 }
 
 test_two_hosts_without_settings_fail_at_once_on_every_rank() {

@@ -155,12 +155,12 @@ test_a_host_whose_own_name_means_loopback_serves_the_others() {
 # stays_on_loopback COMMAND...: which is the scheduler, at port 9010.
 stays_on_loopback() {
     rm -f log
-    start "$@" --log info
-    eventually logged 'listening on'
+    start "$@" --stall-warning 0.05
+    eventually logged "hasn't started"
     ss -Htln 'sport = 9010' >listeners
     has listeners ' 127\.0\.[01]\.1:9010 '
-    expect 1 "${@:1:$#-2}" kvlane server --start-timeout 0.1
-    finish 1
+    kill "${started[@]}"
+    finish 143
 }
 
 test_localhost_and_a_job_with_no_token_stay_on_loopback() {
@@ -170,7 +170,7 @@ test_localhost_and_a_job_with_no_token_stay_on_loopback() {
     describe_job node1:9010
     unset KVLANE_TOKEN
     stays_on_loopback "${as_on_debian[@]}" kvlane scheduler
-    has log 'listens on loopback only.*"node1".*give the job a token'
+    has log 'listens on loopback only.*127\.0\.1\.1.*give the job a token'
 }
 
 # The address stands for a Service's: it leads to node1, which doesn't have it.
