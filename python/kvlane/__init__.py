@@ -22,7 +22,7 @@ from ._arrays import Array, DType, Ids, Shape
 from ._errors import CheckpointError, Error, JobError, NoCheckpointError, UsageError
 from ._future import Future
 from ._keys import Key, Op, Table
-from ._node import Node
+from ._node import LinkCounters, Node
 from ._updater import Updater
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "Ids",
     "JobError",
     "Key",
+    "LinkCounters",
     "NoCheckpointError",
     "Node",
     "Op",

@@ -39,7 +39,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def as_shape(shape: Shape) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     if any(size < 0 for size in sizes):
         raise UsageError(f"the shape {sizes} has a negative size")
     return sizes
@@ -55,8 +55,9 @@ def as_ids(ids: Ids) -> NDArray[Any]:
         return np.array([each % 2**64 for each in listed], np.uint64)
     if not isinstance(ids, np.ndarray):
         _core.check_on_host(ids, "ids")
-        ids = np.asarray(ids)
+        only_dlpack = hasattr(ids, "__dlpack__") and not hasattr(ids, "__array__")
+        ids = np.from_dlpack(ids) if only_dlpack else np.asarray(ids)
     if ids.dtype.kind not in "iu":
         raise UsageError(f"ids has elements of {ids.dtype}, but needs integers")
     array: NDArray[Any] = ids.astype(ids.dtype.kind + "8", order="C", copy=False)
-    return array
+    return array if array.flags.aligned else array.copy()

@@ -12,13 +12,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from . import _core
 from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
-from ._errors import CheckpointError, Error, JobError, NoCheckpointError, UsageError, choose
+from ._errors import CheckpointError, Error, JobError, NoCheckpointError, choose
 from ._future import CallbackThread, Future
 from ._keys import Key, Op, Table, encode
 from ._waiting import interruptible
@@ -28,6 +28,26 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _Role = Literal["worker", "server", "scheduler"]
+
+
+class LinkCounters(NamedTuple):
+    """This node's end of a link between a worker and a server's lane, since the job started."""
+
+    #: Of the far end.
+    role: _Role
+    rank: int
+    #: Within the server.
+    lane: int
+    transport: str
+    #: Finished ones, with the values and rows that they moved.
+    requests: int
+    bytes_sent: int
+    bytes_received: int
+    #: Times that this end had to queue for room at the other.
+    credit_stalls: int
+    #: At a server: rounds to which this worker came last, and how long others waited for it.
+    rounds_last: int
+    waited_ns: int
 
 
 class Node:
@@ -87,6 +107,10 @@ class Node:
         """What carries this worker's traffic to a server: "rdma", "shm" or "tcp"."""
         return self._handle.transport(server)
 
+    def counters(self) -> list[LinkCounters]:
+        """One entry for each of this node's links. It works after the job has failed, too."""
+        return [LinkCounters(*fields) for fields in self._handle.counters()]
+
     def declare(
         self,
         name: str,
@@ -105,7 +129,7 @@ class Node:
         """Declares a key, without waiting for other workers. Declarations of a name must agree.
 
         A sync key applies one push of every member together; an async key applies each as it comes.
-        The sum or mean replaces the value or is added to it, until `Key.set_updater` says otherwise.
+        The sum or mean replaces the value or is added to it, until the key is given an updater.
 
         The value starts as zeros; with `needs_init`, operations wait for a set or a broadcast.
         `master_copy` keeps a 16-bit value in float32 too. `staleness` bounds how many pushes a
@@ -199,7 +223,8 @@ class Node:
         """Waits for pending operations and their callbacks, and leaves the job; the others go on.
 
         A node that runs a server or the scheduler returns after the last worker has left. It raises
-        a failure that no call has raised yet. Closing again, or in a forked child, does nothing.
+        a failure that no call has raised yet. From its start, new calls are refused, those of
+        callbacks too. Closing again, or in a forked child, does nothing.
         """
         if self not in _open_nodes:
             return
@@ -210,6 +235,17 @@ class Node:
                 if self in _open_nodes:
                     _open_nodes.remove(self)
                     interruptible(self._handle.close, lambda _: None)
+
+    def _close_at_exit(self) -> None:
+        interrupted = False
+        try:
+            self._settle()
+        except BaseException:
+            interrupted = True
+        with self._closing:
+            if self in _open_nodes:
+                _open_nodes.remove(self)
+                self._handle.close_at_exit(interrupted)
 
     def _settle(self) -> None:
         """Refuses new calls, and waits until nothing uses the node."""
@@ -272,7 +308,6 @@ def _checkpoint_errors(if_absent: type[CheckpointError]) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        # The file system can say EPERM and EEXIST too, but then no call would be allowed.
         if isinstance(error, JobError) or error.errno in (errno.EINVAL, errno.EPERM, errno.EBUSY):
             raise
         kind = if_absent if error.errno == errno.ENOENT else CheckpointError
@@ -289,9 +324,7 @@ def _leave_at_exit() -> None:
     for node in _open_nodes[::-1]:
         if error is not None and error is not node._earlier_error:
             node.abort(_describe(error))
-        node._settle()
-        _open_nodes.remove(node)
-        node._handle.close_at_exit()
+        node._close_at_exit()
 
 
 _open_nodes: list[Node] = []

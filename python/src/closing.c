@@ -71,6 +71,7 @@ PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
 	node->handle = NULL;
 	memory_detach_all(node);
 	WITHOUT_GIL(status = kvl_close(handle));
+	node->closed = true;
 	if (status)
 		fail(status, "%s", kvl_error());
 	else if (has_lost_a_failure(node))
@@ -139,7 +140,7 @@ static int install_exit_handler(void)
 #endif
 
 /* Until then the node's arrays stay as they are, for the exit handlers that are still to run. */
-PyObject *node_close_at_exit(struct node *node, PyObject *Py_UNUSED(unused))
+PyObject *node_close_at_exit(struct node *node, PyObject *interrupted)
 {
 	if (drain(node))
 		return NULL;
@@ -156,6 +157,7 @@ PyObject *node_close_at_exit(struct node *node, PyObject *Py_UNUSED(unused))
 				      .failed = has_lost_a_failure(node)};
 	if (leftover->failed)
 		fprintf(stderr, "kvlane: %s\n", request_message(node->lost));
+	leftover->failed |= interrupted == Py_True;
 	leftovers = leftover;
 	node->handle = NULL;
 	Py_INCREF(node); /* registered arrays must outlive the interpreter */

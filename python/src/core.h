@@ -40,7 +40,7 @@ struct node {
 	kvl_node *handle; /* NULL once kvl_close has begun */
 	kvl_queue *queue; /* a worker's one queue */
 	unsigned generation, calls;
-	bool closing, failure_raised;
+	bool closing, closed, failure_raised;
 
 	/* progress.c */
 	struct request *oldest, *newest; /* those pending; the list owns a reference to each */
@@ -132,7 +132,7 @@ PyObject *node_finish(struct node *node, int status); /* leaves; gives None, or 
 PyObject *node_abort(struct node *node, PyObject *reason);
 PyObject *node_drain(struct node *node, PyObject *unused);
 PyObject *node_close(struct node *node, PyObject *unused);
-PyObject *node_close_at_exit(struct node *node, PyObject *unused);
+PyObject *node_close_at_exit(struct node *node, PyObject *interrupted);
 
 /* key.c */
 extern PyTypeObject key_type;

@@ -217,7 +217,8 @@ static void memory_dealloc(struct memory *memory)
 					       : kvl_free(node->handle, memory->block));
 		node_leave(node);
 	}
-	if (memory->data)
+	/* What is registered must stay mapped through a kvl_close that has begun. */
+	if (memory->data && (!memory->registered || node->handle || node->closed))
 		munmap(memory->data - slack, slack + memory->bytes);
 	Py_DECREF(node);
 	Py_TYPE(memory)->tp_free(memory);

@@ -100,14 +100,17 @@ static void node_dealloc(struct node *node)
 	Py_TYPE(node)->tp_free(node);
 }
 
+static const char *role_name(uint32_t role)
+{
+	if (role == KVL_ROLE_WORKER)
+		return "worker";
+	return role == KVL_ROLE_SERVER ? "server" : "scheduler";
+}
+
 static PyObject *node_identity(struct node *node, PyObject *Py_UNUSED(args))
 {
-	enum kvl_role role = kvl_node_role(node->handle);
-	const char *other = role == KVL_ROLE_SERVER ? "server" : "scheduler";
-
-	return Py_BuildValue("siii", role == KVL_ROLE_WORKER ? "worker" : other,
-			     kvl_rank(node->handle), kvl_num_workers(node->handle),
-			     kvl_num_servers(node->handle));
+	return Py_BuildValue("siii", role_name(kvl_node_role(node->handle)), kvl_rank(node->handle),
+			     kvl_num_workers(node->handle), kvl_num_servers(node->handle));
 }
 
 static PyObject *node_usable(struct node *node, PyObject *Py_UNUSED(args))
@@ -126,6 +129,40 @@ static PyObject *node_transport(struct node *node, PyObject *number)
 
 	node_leave(node);
 	return name ? PyUnicode_FromString(name) : fail(-EINVAL, "%s", kvl_error());
+}
+
+static int append_counters(PyObject *links, const struct kvl_link_counters *link)
+{
+	PyObject *fields = Py_BuildValue("siIsKKKKKK", role_name(link->role), link->rank,
+					 link->lane, link->transport, link->requests,
+					 link->bytes_sent, link->bytes_received,
+					 link->credit_stalls, link->rounds_last, link->waited_ns);
+	int status = fields ? PyList_Append(links, fields) : -1;
+
+	Py_XDECREF(fields);
+	return status;
+}
+
+static PyObject *node_counters(struct node *node, PyObject *Py_UNUSED(args))
+{
+	struct kvl_link_counters link = {.size = sizeof(link)};
+	int status = 0;
+
+	if (node_enter(node))
+		return NULL;
+
+	PyObject *links = PyList_New(0);
+
+	for (size_t index = 0; links && !status; index++) {
+		WITHOUT_GIL(status = kvl_counters(node->handle, index, &link));
+		if (!status && append_counters(links, &link))
+			Py_CLEAR(links);
+	}
+	node_leave(node);
+	if (!links || status == -ENOENT)
+		return links;
+	Py_DECREF(links);
+	return node_fail(node, status, kvl_error());
 }
 
 static PyObject *node_barrier(struct node *node, PyObject *number)
@@ -206,7 +243,8 @@ static PyMethodDef node_methods[] = {
 	METHOD("allocate", node_allocate, METH_O),
 	METHOD("barrier", node_barrier, METH_O),
 	METHOD("close", node_close, METH_NOARGS),
-	METHOD("close_at_exit", node_close_at_exit, METH_NOARGS),
+	METHOD("close_at_exit", node_close_at_exit, METH_O),
+	METHOD("counters", node_counters, METH_NOARGS),
 	METHOD("declare", node_declare, METH_VARARGS),
 	METHOD("drain", node_drain, METH_NOARGS),
 	METHOD("due_callbacks", node_due_callbacks, METH_NOARGS),

@@ -1,0 +1,157 @@
+"""Arrays from Node.zeros, and forks."""
+
+import gc
+import multiprocessing
+import os
+import pathlib
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import kvlane
+
+
+def mapping_of(array):
+    """The line of /proc/self/maps that has this array or address, or None."""
+    address = array if isinstance(array, int) else array.ctypes.data
+    for line in pathlib.Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+    return None
+
+
+def test_an_array_outlives_its_node(jobs, transport):
+    def worker(transport):
+        node = kvlane.Node()
+        key = node.declare("key", 1 << 20)
+        for _ in range(3):  # memory that is used again is cleared again
+            small = node.zeros((3, 5), np.int64)
+            assert not small.any()
+            small += 7
+        large = node.zeros(1 << 20)
+        assert ("memfd:kvlane" in mapping_of(large)) == (transport == "shm")
+        large += 1
+        key.pushpull(large)
+        view, stop, sums = memoryview(large)[5:], threading.Event(), set()
+
+        def read():
+            while not stop.is_set():
+                sums.add(np.sum(view))  # which releases the GIL
+
+        reader = threading.Thread(target=read)
+        reader.start()
+        node.close()
+        stop.set()
+        reader.join()
+        address = large.ctypes.data
+        del node, key, large
+        gc.collect()
+        assert sums | {np.sum(view)} == {2 * len(view)}
+        assert (small == 7).all()
+        view[0] = 9
+        assert view[0] == 9
+        view.release()
+        assert mapping_of(address + (2 << 20)) is None
+
+    jobs.run(worker, transport, transport=transport)
+
+
+def test_a_server_reaches_an_array_by_itself(jobs):
+    """Were the array streamed, the round would need the CPU of a worker that is stopped."""
+
+    def stopped():
+        with kvlane.Node() as node:
+            key, array = node.declare("key", 1 << 20), node.zeros((1 << 20) + 1)[1:]
+            key.pushpull(array)
+            array += 1
+            future = key.start_push(array)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            future.result()
+
+    child = jobs.start(stopped)
+    node = jobs.join()
+    key, array = node.declare("key", 1 << 20), node.zeros(1 << 20)
+    key.pushpull(array)
+    os.waitpid(child.pid, os.WUNTRACED)
+    assert key.start_pushpull(array).result(timeout=30) == 2
+    assert (array == 1).all()
+    child.send_signal(signal.SIGCONT)
+    assert jobs.finish(child)[0] == 0
+
+
+def test_a_failure_takes_arrays_back_from_the_servers(jobs):
+    def worker():
+        with kvlane.Node() as node:
+            array = node.zeros(1 << 16)
+            array += 3
+            assert "memfd" in mapping_of(array)
+            future = node.declare("key", 1 << 16).start_push(array)
+            node.barrier()
+            assert "on purpose" in str(future.exception())
+            assert "memfd" not in mapping_of(array)
+            assert (array == 3).all()
+            print(node.zeros(2).tolist())
+
+    child = jobs.start(worker)
+    node = jobs.join()
+    node.barrier()
+    node.abort("on purpose")
+    status, output = jobs.finish(child)
+    assert (status, output.splitlines()[-1]) == (0, "[0.0, 0.0]")
+
+
+def test_sizes_and_registrations(node):
+    assert node.zeros((0, 3)).shape == (0, 3)
+    assert node.zeros((), "bfloat16").dtype == np.uint16
+    with pytest.raises(kvlane.Error, match=str(2**62)):
+        node.zeros(2**60)
+    with pytest.raises(kvlane.UsageError, match="overlap"):
+        node.register(node.zeros(4))
+    with pytest.raises(kvlane.UsageError, match="not given to this node's register"):
+        node.unregister(node.zeros(4))
+
+    own = bytearray(64)
+    node.register(own)
+    with pytest.raises(BufferError):
+        own.clear()
+    node.close()
+    own.clear()
+
+
+def test_forked_children_leave_the_job_alone(jobs, transport):
+    def worker():
+        def child():
+            assert node.closed
+            assert array.sum() == 1000
+            for call in key.pull, node.barrier, future.result, lambda: node.zeros(1):
+                with pytest.raises(kvlane.UsageError, match="forked child must open its own"):
+                    call()
+            node.abort("ignored")
+            node.close()
+            for name in [name for name in os.environ if name.startswith(("KVLANE_", "DMLC_"))]:
+                del os.environ[name]
+            with kvlane.Node() as own:
+                assert own.declare("key", 1000).pushpull(array.copy()) == 1
+
+        with kvlane.Node() as node:
+            key, array = node.declare("key", 1000), node.zeros(1000)
+            array += 1
+            if node.rank == 0:
+                future = key.start_pushpull(array)
+                future.add_done_callback(id)
+                loader = multiprocessing.get_context("fork").Process(target=child)
+                loader.start()
+                loader.join()
+                assert loader.exitcode == 0
+                if not os.fork():
+                    sys.exit(0)  # through the with block, and the exit handlers
+                assert os.wait()[1] == 0
+            node.barrier()
+            assert (key.start_pushpull(array) if node.rank else future).result() == 2
+            assert array.sum() == 2000
+
+    jobs.run(worker, transport=transport)
