@@ -1,17 +1,14 @@
 # Nothing here needs Python until a test runs: each makes its own environment.
 pytest_runner = find_program('run')
 pytest_flags = ['--tap', '--build', meson.project_build_root()]
-pytest_depends = [shared_lib, kvlane_exe]
 
-test(
-  'python-numpy',
-  pytest_runner,
-  args: [pytest_flags, 'numpy'],
-  depends: pytest_depends,
-  protocol: 'tap',
-  suite: 'python',
-  timeout: 900,
-)
+# Each has its environment, its tests and its suites.
+pytest_runs = {
+  'numpy': ['numpy', 'numpy', 'python'],
+  'install': ['numpy', 'test_install.py', ['python', 'slow']],
+  'rdma': ['numpy', 'test_rdma.py', ['python', 'rdma']],
+  'oldest': ['oldest', 'numpy', 'frameworks'],
+}
 
 # A folder with requirements of the same name holds a framework's tests.
 fs = import('fs')
@@ -21,15 +18,20 @@ folders = run_command(
 )
 foreach name : folders.stdout().split()
   listed = fs.exists('requirements' / name + '.txt') or fs.exists('requirements' / name + '.conda.txt')
-  if listed and name != 'numpy'
-    test(
-      'python-' + name,
-      pytest_runner,
-      args: [pytest_flags, name],
-      depends: pytest_depends,
-      protocol: 'tap',
-      suite: 'frameworks',
-      timeout: 3600,
-    )
+  if listed and name not in pytest_runs
+    pytest_runs += {name: [name, name, 'frameworks']}
   endif
+endforeach
+
+foreach name, run : pytest_runs
+  test(
+    'python-' + name,
+    pytest_runner,
+    args: [pytest_flags, run[0], meson.current_source_dir() / run[1]],
+    depends: [shared_lib, kvlane_exe],
+    protocol: 'tap',
+    suite: run[2],
+    priority: name == 'rdma' ? 1 : 0,
+    timeout: 3600,
+  )
 endforeach

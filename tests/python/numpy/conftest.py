@@ -13,15 +13,6 @@ import kvlane
 LIMIT = 300  # seconds; only a hang gets near it
 
 
-def pytest_addoption(parser):
-    parser.addoption("--transport", action="append", help="by default shm and tcp")
-
-
-def pytest_generate_tests(metafunc):
-    if "transport" in metafunc.fixturenames:
-        metafunc.parametrize("transport", metafunc.config.getoption("transport") or ["shm", "tcp"])
-
-
 class Jobs:
     def __init__(self, folder):
         self.folder = folder
@@ -96,3 +87,8 @@ def node():
     """A job of this process alone."""
     with kvlane.Node() as node:
         yield node
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param

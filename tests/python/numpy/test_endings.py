@@ -36,7 +36,7 @@ def interrupt_when_waiting():
 def failure_of(node):
     """Waits for the job to fail."""
     with pytest.raises(kvlane.JobError) as raised:
-        node.declare("never set", 1, needs_init=True).pull()
+        node.declare("never set", 1, needs_init=True).start_pull(one()).result(timeout=300)
     return str(raised.value)
 
 
@@ -209,7 +209,8 @@ def test_a_whole_job_in_one_script_ends(jobs):
 def test_a_script_that_dies_fails_the_job_with_the_reason(jobs, block, error, reason, status):
     def worker(block, error):
         node = kvlane.Node()
-        node.declare("key", 1).start_push(one())
+        if block or not error.startswith("SystemExit"):  # which can't be seen before the wait
+            node.declare("key", 1).start_push(one())
         with node if block else contextlib.nullcontext():
             raise eval(error)
 
