@@ -172,7 +172,7 @@ def test_only_what_is_written_must_be_writable(node):
     assert key.pull().tolist() == values.tolist()
     with pytest.raises(UsageError, match="src is read-only"):
         key.pushpull(values)
-    with pytest.raises(TypeError, match="src must be an array .* not list"):
+    with pytest.raises(TypeError, match=r"src must be an array .* not list"):
         key.push([0.0] * 4)
 
 
