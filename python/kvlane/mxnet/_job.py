@@ -1,0 +1,81 @@
+"""The one node that all the stores of a process share."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+
+import mxnet as mx
+
+import kvlane
+
+from . import _engine
+from ._roles import MXNET_CAME_FIRST
+
+_node: kvlane.Node | None = None
+_opening = threading.Lock()
+_failure: BaseException | None = None
+
+
+def node() -> kvlane.Node:
+    """Joins the job on the first call."""
+    global _node
+    with _opening:
+        if _node is None:
+            _node = _join()
+            # This runs before the handlers of MXNet and kvlane, which were registered earlier.
+            atexit.register(_before_exit, _node)
+            os.register_at_fork(before=_before_fork)
+    return _node
+
+
+def fail(error: BaseException) -> None:
+    """Keeps the first failed request, which MXNet raises just once, or with NaiveEngine never."""
+    global _failure
+    _failure = _failure or error
+
+
+def raise_failure() -> None:
+    if _failure is not None:
+        raise _failure.with_traceback(None)
+
+
+def _join() -> kvlane.Node:
+    try:
+        return kvlane.Node()
+    except kvlane.Error as error:
+        if not MXNET_CAME_FIRST or isinstance(error, kvlane.UsageError):
+            raise
+        raise type(error)(
+            f"{error}. If this program is also the scheduler, that is running ps-lite: import "
+            "kvlane.mxnet before mxnet",
+            error.errno,
+        ) from None
+
+
+def _before_fork() -> None:
+    try:
+        _engine.drain()
+    except mx.MXNetError as error:  # which a fork can't raise
+        fail(error)
+
+
+def _before_exit(joined: kvlane.Node) -> None:
+    if joined.closed:
+        return
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if uncaught is not None:
+        # The rounds that are pending may be waiting for workers that wait for this one.
+        joined.abort(f"{type(uncaught).__name__}: {uncaught}")
+        with contextlib.suppress(mx.MXNetError):
+            _engine.drain()
+        return
+    try:
+        _engine.drain()
+        raise_failure()
+    except (mx.MXNetError, kvlane.Error) as error:
+        print(f"kvlane: a step of this worker failed: {error}", file=sys.stderr)
+        joined.abort(str(error))

@@ -1,0 +1,433 @@
+"""The workers' side of the tests. Usage: checks.py FOLDER CHECK...
+
+Importing MXNet is slow, so one job of two workers runs many checks. Each leaves a file in FOLDER,
+which is empty if it passed.
+"""
+
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import kvlane.mxnet
+
+# isort: split
+import mxnet as mx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+FOLDER = Path(sys.argv[1])
+job = mx.kv.create("dist_sync")
+RANK, WORKERS = job.rank, job.num_workers
+SIZE = 50
+STEPS = 8
+
+
+def noise(*seed, dtype="float32"):
+    return mx.nd.array(np.random.default_rng(seed).normal(size=SIZE), dtype=dtype)
+
+
+def parameters(rank, dtype="float32"):
+    made = [
+        mx.gluon.Parameter("plain", shape=SIZE, dtype=dtype),
+        mx.gluon.Parameter("scaled", shape=SIZE, dtype=dtype, lr_mult=0.25, wd_mult=4),
+        mx.gluon.Parameter("frozen", shape=SIZE, dtype=dtype, grad_req="null"),
+    ]
+    for index, parameter in enumerate(made):
+        parameter.initialize(mx.init.Constant(noise(rank, index, dtype=dtype)))
+    return made
+
+
+def step(trainer, made, number, ranks):
+    """One step on the sum of these workers' gradients."""
+    for index, parameter in enumerate(made[:2]):
+        gradient = sum(noise(rank, index, number, dtype=parameter.dtype) for rank in ranks)
+        with mx.autograd.record():
+            loss = parameter.data() * gradient
+        loss.backward()
+    trainer.step(4)
+
+
+def weights(made):
+    return np.stack([parameter.data().asnumpy() for parameter in made])
+
+
+class Twins:
+    """A model on the servers, and one that plain MXNet trains on all the workers' gradients."""
+
+    def __init__(self, optimizer, settings, dtype="float32", kvstore="dist_sync"):
+        self.shared, self.local = parameters(RANK, dtype), parameters(0, dtype)
+        self.trainer = mx.gluon.Trainer(self.shared, optimizer, settings(), kvstore=kvstore)
+        self.reference = mx.gluon.Trainer(self.local, optimizer, settings(), kvstore=None)
+
+    def train(self, numbers):
+        for number in numbers:
+            step(self.trainer, self.shared, number, [RANK])
+            step(self.reference, self.local, number, range(WORKERS))
+
+    def compare(self, tolerance=1e-5):
+        assert_allclose(weights(self.shared), weights(self.local), rtol=tolerance, atol=tolerance)
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 120
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path} never came"
+        time.sleep(0.01)
+
+
+# ---- Saved states. A checkpoint covers the job, so these come first in theirs.
+
+
+def scheduled():
+    schedule = mx.lr_scheduler.FactorScheduler(step=3, factor=0.5, base_lr=0.1)
+    return {"learning_rate": 0.1, "lr_scheduler": schedule}
+
+
+def save_and_roll_back():
+    twins = Twins("adam", scheduled)
+    twins.train(range(4))
+    twins.trainer.save_states(FOLDER / "states")
+    twins.reference.save_states(FOLDER / f"reference-{RANK}")
+    mx.nd.save(str(FOLDER / f"weights-{RANK}"), [p.data() for p in twins.shared])
+    twins.train(range(4, STEPS))
+    np.save(FOLDER / f"uninterrupted-{RANK}", weights(twins.shared))
+
+    with pytest.raises(kvlane.NoCheckpointError, match="nowhere"):
+        twins.trainer.load_states(FOLDER / "nowhere")
+    # As in MXNet, the states and the schedule go back, and the weights don't.
+    twins.trainer.load_states(FOLDER / "states")
+    twins.reference.load_states(FOLDER / f"reference-{RANK}")
+    twins.train(range(STEPS, 2 * STEPS))
+    twins.compare()
+
+
+def resume_in_a_new_job():
+    made = parameters(RANK)
+    for parameter, saved in zip(made, mx.nd.load(str(FOLDER / f"weights-{RANK}"))):
+        parameter.set_data(saved)
+    store = mx.kv.create("dist_sync")
+    trainer = mx.gluon.Trainer(made, "adam", scheduled(), kvstore=store)
+    trainer.load_states(FOLDER / "states")
+    for number in range(4, STEPS):
+        step(trainer, made, number, [RANK])
+    assert_array_equal(weights(made), np.load(FOLDER / f"uninterrupted-{RANK}.npy"))
+
+    store.set_optimizer(mx.optimizer.SGD())
+    with pytest.raises(kvlane.CheckpointError, match="holds the state of adam, not of sgd"):
+        store.load_optimizer_states(FOLDER / "states")
+    store.node.save(FOLDER / "foreign", b"[1]")
+    with pytest.raises(kvlane.CheckpointError, match="foreign wasn't saved by"):
+        store.load_optimizer_states(FOLDER / "foreign")
+
+
+def linear_module():
+    net = mx.sym.FullyConnected(mx.sym.Variable("data"), num_hidden=3, name="dense")
+    return mx.mod.Module(mx.sym.SoftmaxOutput(net, name="softmax"))
+
+
+def rows():
+    return mx.io.NDArrayIter(noise(RANK).reshape(10, 5), mx.nd.arange(10) % 3, batch_size=5)
+
+
+def module_states():
+    mx.random.seed(RANK)
+    module, store = linear_module(), mx.kv.create("dist_sync")
+    module.fit(rows(), kvstore=store, optimizer="adam", num_epoch=1)
+    module.save_optimizer_states(FOLDER / "module")
+    saved = {name: value.copy() for name, value in module.get_params()[0].items()}
+    module.fit(rows(), num_epoch=1)
+
+    resumed = linear_module()
+    resumed.bind(rows().provide_data, rows().provide_label)
+    resumed.set_params(saved, {})
+    resumed.init_optimizer(store, "adam", {"learning_rate": 0.01, "begin_num_update": 2})
+    resumed.load_optimizer_states(FOLDER / "module")
+    resumed.fit(rows(), num_epoch=1)
+    for name, value in module.get_params()[0].items():
+        assert_array_equal(resumed.get_params()[0][name].asnumpy(), value.asnumpy())
+
+
+# ---- Optimizers
+
+
+def optimizers_match_mxnets():
+    common = {"learning_rate": 0.1, "wd": 0.05, "rescale_grad": 2, "clip_gradient": 0.6}
+    for name, own in (
+        ("sgd", {}),
+        ("sgd", {"momentum": 0.9}),
+        ("adam", {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01}),
+        ("adam", {"beta1": 0}),
+        ("adagrad", {"eps": 0.1}),
+    ):
+        twins = Twins(name, {**common, **own}.copy)
+        twins.train(range(STEPS))
+        twins.compare()
+
+
+def learning_rates_arrive():
+    twins = Twins("sgd", {"learning_rate": 0.1, "momentum": 0.9}.copy)
+    for number, rate in enumerate((0.1, 0.5, 0.5, 0, 0.01)):
+        for trainer, made in (twins.trainer, twins.shared), (twins.reference, twins.local):
+            trainer.set_learning_rate(rate)
+            made[1].lr_mult = number
+        twins.train([number])
+    twins.compare()
+
+    def cosine():
+        return {"lr_scheduler": mx.lr_scheduler.CosineScheduler(STEPS, 0.5, warmup_steps=3)}
+
+    twins = Twins("sgd", cosine)
+    twins.train(range(STEPS))
+    twins.compare()
+
+
+def multi_precision_keeps_small_steps():
+    store = mx.kv.create("dist_sync")
+    weight = mx.nd.ones(SIZE, dtype="float16")
+    store.init("weight", weight)
+    store.set_optimizer(mx.optimizer.SGD(learning_rate=2**-14, multi_precision=True))
+    for _ in range(32):  # each alone would be rounded away
+        store.pushpull("weight", mx.nd.ones_like(weight), weight)
+    assert_array_equal(weight.asnumpy(), 1 - 32 * WORKERS * 2**-14)
+
+    settings = {"learning_rate": 0.1, "momentum": 0.9, "multi_precision": True}
+    twins = Twins("sgd", settings.copy, dtype="float16")
+    twins.train(range(STEPS))
+    twins.compare(tolerance=2e-3)
+
+
+def a_new_optimizer_starts_afresh():
+    store, value = mx.kv.create("dist_sync"), mx.nd.zeros(1)
+    store.init(0, value)
+    first, second = (mx.optimizer.SGD(learning_rate=1, momentum=0.5) for _ in range(2))
+    for optimizer, expected in (first, -1), (first, -2.5), (second, -3.5):
+        store.set_optimizer(optimizer)
+        store.pushpull(0, mx.nd.ones(1) / WORKERS, value)
+        assert value.asscalar() == expected
+
+
+def other_optimizers_are_refused():
+    class Custom(mx.optimizer.SGD):
+        pass
+
+    for optimizer in "nag", Custom(), mx.optimizer.Adam(begin_num_update=5):
+        made = parameters(RANK)
+        with pytest.raises(kvlane.UsageError, match="update_on_kvstore=False"):
+            step(mx.gluon.Trainer(made, optimizer, kvstore="dist_sync"), made, 0, [RANK])
+
+
+def modules_that_update_themselves_stay_together():
+    mx.random.seed(RANK)
+    module = linear_module()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MXNET_UPDATE_ON_KVSTORE", "0")
+        module.fit(rows(), kvstore="dist_device_sync", optimizer="rmsprop", num_epoch=2)
+    mine = module.get_params()[0]["dense_weight"]
+    firsts = mx.nd.empty(mine.shape)
+    mx.kv.create("dist_sync").broadcast(0, mine, firsts)
+    assert_array_equal(mine.asnumpy(), firsts.asnumpy())
+
+
+# ---- The store itself
+
+
+def lists_of_keys_and_devices():
+    store, devices = mx.kv.create("dist_sync"), [mx.cpu(i) for i in range(3)]
+    for dtype in "float32", "float64", "int32":
+        keys = [f"{dtype}-a", f"{dtype}-b"]
+
+        def filled(number, dtype=dtype):
+            return [mx.nd.full((2, 3), number, device, dtype) for device in devices]
+
+        outs = [filled(0), filled(0)]
+        store.broadcast(keys, [filled(RANK + 1)[0], filled(RANK + 5)[0]], outs)
+        assert_array_equal([[out.asnumpy()[1, 2] for out in o] for o in outs], [[1] * 3, [5] * 3])
+
+        store.push(keys, [filled(RANK + 1), filled(10)])
+        store.pull(keys[::-1], outs)
+        assert_array_equal([[out.asnumpy()[1, 2] for out in o] for o in outs], [[60] * 3, [9] * 3])
+
+        store.pushpull(keys[0], outs[1])
+        assert_array_equal([out.asnumpy() for out in outs[1]], 54)
+
+
+def numpy_arrays():
+    with mx.util.np_shape(), mx.util.np_array():
+        net = mx.gluon.nn.Dense(1, use_bias=False)
+        net.initialize(mx.init.Constant(RANK + 1))
+        trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1}, "dist_sync")
+        with mx.autograd.record():
+            loss = net(mx.np.ones((1, 2)))
+        loss.backward()
+        trainer.step(1)
+        assert_array_equal(net.weight.data().asnumpy(), [[1 - WORKERS] * 2])
+
+
+def requests_are_in_flight_together():
+    """Worker 1 pushes nothing until worker 0 has issued everything, and takes the other order."""
+    store, keys = mx.kv.create("dist_sync"), list(range(20))
+    values = [mx.nd.full(1000, key) for key in keys]
+    store.init(keys, values)
+    if RANK == 1:
+        wait_for(FOLDER / "issued")
+    for key in keys[::-1] if RANK else keys:
+        store.pushpull(key, values[key], priority=-key)
+        values[key] += 1
+        store.pushpull(key, values[key], priority=-key)
+    (FOLDER / "issued").touch()
+    for key in keys:
+        assert_array_equal(values[key].asnumpy(), (key * WORKERS + 1) * WORKERS)
+
+
+def forking_with_requests_pending():
+    store, value = mx.kv.create("dist_sync"), mx.nd.ones(1 << 20)
+    store.init(0, value)
+    for _ in range(5):
+        store.pushpull(0, value)
+        child = os.fork()
+        if child == 0:
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    store.pushpull(0, value)
+    loader = mx.gluon.data.DataLoader(np.arange(8), batch_size=4, num_workers=1)
+    assert [batch.sum().asscalar() for batch in loader] == [6, 22]
+    assert_array_equal(value.asnumpy(), WORKERS**6)
+
+
+def two_bit_compression():
+    made, threshold = parameters(RANK), 0.75
+    compression = {"type": "2bit", "threshold": threshold}
+    trainer = mx.gluon.Trainer(made, "sgd", {"learning_rate": 4}, "dist_sync", compression)
+    expected, residuals = noise(0, 0).asnumpy(), np.zeros((WORKERS, SIZE), np.float32)
+    for number in range(STEPS):
+        step(trainer, made, number, [RANK])
+        residuals += [noise(rank, 0, number).asnumpy() for rank in range(WORKERS)]
+        sent = np.sign(residuals) * threshold * (abs(residuals) >= threshold)
+        residuals -= sent
+        expected -= sent.sum(axis=0)
+    assert_allclose(weights(made)[0], expected, atol=1e-5)
+
+
+def async_workers_dont_wait():
+    """Worker 1 starts only when worker 0 is done, and goes on from its weights."""
+    made, local = parameters(RANK), parameters(0)
+    store = mx.kv.create("dist_async")
+    trainer = mx.gluon.Trainer(made, "sgd", {"momentum": 0.9}, kvstore=store)
+    reference = mx.gluon.Trainer(local, "sgd", {"momentum": 0.9}, kvstore=None)
+    trainer.optimizer.rescale_grad = 1 / 4
+    trainer._init_kvstore()
+    trainer._init_params()
+    assert_array_equal(weights(made), weights(local))
+    store._barrier()
+    for turn in range(WORKERS):
+        for number in range(STEPS):
+            for each in trainer, reference:
+                each.set_learning_rate(0.1 / (1 + number))
+            step(reference, local, number, [turn])
+            if turn == RANK:
+                step(trainer, made, number, [RANK])
+        if turn == RANK:
+            assert_allclose(weights(made), weights(local), atol=1e-5)
+        store._barrier()
+
+
+def async_module_learns():
+    module = linear_module()
+    settings = {"learning_rate": 0.5}
+    data = mx.io.NDArrayIter(mx.nd.eye(6, 6), mx.nd.arange(6) % 3, batch_size=3)
+    module.fit(data, kvstore="dist_async", optimizer_params=settings, num_epoch=10)
+    assert module.score(data, "acc") == [("accuracy", 1)]
+
+
+def no_worker_trains_alone():
+    alone = pytest.raises(kvlane.UsageError, match=r"2 workers would train alone.*'dist_sync'")
+    for options in {}, *({"kvstore": s} for s in ("local", "kvlane", mx.kv.create("local"))):
+        made = parameters(RANK)
+        with alone:
+            step(mx.gluon.Trainer(made, "sgd", **options), made, 0, [RANK])
+    with alone:
+        linear_module().fit(rows(), num_epoch=1)
+    twins = Twins("sgd", dict, kvstore="DIST_SYNC")
+    twins.train(range(2))
+    twins.compare()
+
+
+def mistakes_are_named():
+    store, unordered, value = mx.kv.create("dist_sync"), mx.kv.create("dist_async"), mx.nd.ones(3)
+    store.init(0, value)
+    unordered.init(0, value)
+    for message, mistake in {
+        "key 1 needs an init": lambda: store.push([0, 1], [value, value]),
+        r"shape \(3,\).*has \(4,\)": lambda: store.push(0, mx.nd.ones(4)),
+        "float32.*float64": lambda: store.pull(0, value.astype("float64")),
+        "list of 2 keys": lambda: store.push([0, 0], [value]),
+        "only dense": lambda: store.init(1, mx.nd.zeros((2, 2), stype="row_sparse")),
+        "sparse_grad=False": lambda: store.row_sparse_pull(0, value, row_ids=value),
+        "before the first key": lambda: store.set_gradient_compression({"type": "2bit"}),
+        "takes a 'type'": lambda: job.set_gradient_compression({"type": "1bit"}),
+        "above 0": lambda: job.set_gradient_compression({"type": "2bit", "threshold": 0}),
+        "needs the optimizer": lambda: unordered.push(0, value),
+        "no states to save": lambda: store.save_optimizer_states(FOLDER / "none"),
+        "must be one of": lambda: kvlane.mxnet.KVStore("local"),
+    }.items():
+        with pytest.raises(kvlane.UsageError, match=message):
+            mistake()
+    with pytest.raises(TypeError, match="needs an NDArray, not NoneType"):
+        store.pull(0)
+    store.pushpull(0, value)
+    assert_array_equal(value.asnumpy(), WORKERS)
+
+    store.set_optimizer(mx.optimizer.SGD())
+    with pytest.raises(kvlane.UsageError, match="covers the whole job"):
+        store.save_optimizer_states(FOLDER / "none")
+
+
+# ---- Failures. Each is the last of its job.
+
+
+def workers_that_disagree_fail():
+    made = parameters(RANK)
+    trainer = mx.gluon.Trainer(made, "sgd", {"learning_rate": 1 + RANK}, kvstore="dist_sync")
+    with pytest.raises((mx.MXNetError, kvlane.UsageError), match="learning_rate"):
+        step(trainer, made, 0, [RANK])
+        weights(made)
+    with pytest.raises(kvlane.UsageError, match="learning_rate"):
+        job.init(0, mx.nd.ones(1))
+
+
+def a_lost_worker_fails_what_reads_the_weights():
+    store, value = mx.kv.create("dist_sync"), mx.nd.ones(3)
+    store.init(0, value)
+    if RANK == 1:
+        wait_for(FOLDER / "pending")
+        job.node.abort("out of data")
+        return
+    store.pushpull(0, value)
+    result = value + 1
+    (FOLDER / "pending").touch()
+    with pytest.raises(mx.MXNetError, match=r"worker 1.*out of data"):
+        result.asnumpy()
+    with pytest.raises(kvlane.JobError, match="worker 1"):
+        store.pushpull(0, value)
+
+
+def an_uncaught_error_with_a_round_pending():
+    """Worker 1 never joins the round, so worker 0 mustn't wait for it as it exits."""
+    store, value = mx.kv.create("dist_sync"), mx.nd.ones(3)
+    store.init(0, value)
+    if RANK == 0:
+        store.pushpull(0, value)
+        raise RuntimeError("a bug in the script")
+    store._barrier()
+
+
+for check in sys.argv[2:]:
+    try:
+        globals()[check]()
+    except BaseException:
+        (FOLDER / f"{check}.{RANK}").write_text(traceback.format_exc())
+        raise
+    (FOLDER / f"{check}.{RANK}").touch()

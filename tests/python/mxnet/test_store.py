@@ -1,0 +1,80 @@
+"""Runs the functions of checks.py, in as few jobs as they allow."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+# The launcher's flags, and the checks. All jobs but the first end in a failure, on purpose.
+JOBS = {
+    "first": (
+        ["-s", "2", "--all-roles"],
+        [
+            "save_and_roll_back",
+            "optimizers_match_mxnets",
+            "learning_rates_arrive",
+            "multi_precision_keeps_small_steps",
+            "a_new_optimizer_starts_afresh",
+            "other_optimizers_are_refused",
+            "modules_that_update_themselves_stay_together",
+            "lists_of_keys_and_devices",
+            "numpy_arrays",
+            "requests_are_in_flight_together",
+            "forking_with_requests_pending",
+            "two_bit_compression",
+            "async_workers_dont_wait",
+            "async_module_learns",
+            "no_worker_trains_alone",
+            "mistakes_are_named",
+        ],
+    ),
+    "resumed": (
+        ["-s", "1", "--transport", "tcp"],
+        ["resume_in_a_new_job", "workers_that_disagree_fail"],
+    ),
+    "module": (["-s", "1"], ["module_states", "a_lost_worker_fails_what_reads_the_weights"]),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("checks")
+
+
+@pytest.fixture(scope="module")
+def finished(launch, folder):
+    @functools.cache
+    def run(name):
+        if name == "resumed":
+            run("first")
+        flags, checks = JOBS[name]
+        return launch(HERE / "checks.py", folder, *checks, flags=flags)
+
+    return run
+
+
+@pytest.mark.parametrize(("job", "check"), [(job, c) for job in JOBS for c in JOBS[job][1]])
+def test_check(finished, folder, job, check):
+    output = finished(job).stdout
+    reports = [path.read_text() for path in folder.glob(f"{check}.?")]
+    assert reports == ["", ""], "".join(reports) or output
+
+
+def test_every_role_runs_the_program_and_ends_well(finished):
+    assert finished("first").returncode == 0, finished("first").stdout
+    assert finished("first").stdout.count("Traceback") == 0, finished("first").stdout
+
+
+@pytest.mark.parametrize("job", ["resumed", "module"])
+def test_a_failed_step_fails_the_job_even_if_caught(finished, job):
+    assert finished(job).returncode == 1, finished(job).stdout
+
+
+def test_an_uncaught_error_ends_the_job_with_its_message(launch, tmp_path):
+    check = "an_uncaught_error_with_a_round_pending"
+    job = launch(HERE / "checks.py", tmp_path, check, flags=["-s", "1"])
+    assert job.returncode == 1, job.stdout
+    assert re.search(r"\[scheduler.*worker 0.*a bug in the script", job.stdout), job.stdout
