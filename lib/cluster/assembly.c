@@ -41,6 +41,10 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 	if (join->hosts_scheduler &&
 	    memcmp(&join->identity, &job->identity, sizeof(job->identity)) != 0)
 		return kvi_fail(-EINVAL, "the job has its scheduler already");
+	/* A launcher's ranks may run one job after another, all at one address. */
+	if (job->options.origin && !job->options.servers && job->phase != PHASE_JOINING &&
+	    !job->failure.status)
+		return kvi_fail(-EALREADY, "an earlier job is still running there");
 	if (job->failure.status)
 		return kvi_fail(job->failure.status, "the job has failed: %s",
 				job->failure.message);

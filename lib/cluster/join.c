@@ -96,32 +96,6 @@ static int dial_once(struct member *member, struct options *options, bool hosts_
 	return fd;
 }
 
-static int dial(struct member *member, struct options *options, bool hosts_scheduler)
-{
-	struct stall stall = stall_begin(clock_now(), options->stall_warning);
-
-	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
-		int fd = dial_once(member, options, hosts_scheduler);
-		uint64_t now = clock_now();
-
-		if (fd >= 0)
-			return fd;
-		if (!may_pass(options, fd) || (hosts_scheduler && fd == -ECONNREFUSED))
-			return kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
-		if (now >= member->deadline)
-			return kvi_fail(-ETIMEDOUT,
-					"found no scheduler in %g s (start_timeout): %s",
-					in_seconds(options->start_timeout), kvl_error());
-		if (pause == FIRST_PAUSE)
-			kvi_log(member->logger, LOG_INFO, "waits for the scheduler: %s",
-				kvl_error());
-		if (stall_due(&stall, now))
-			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
-				stall_seconds(&stall, now), kvl_error());
-		poll(NULL, 0, milliseconds_until(min_u64(now + pause, member->deadline)));
-	}
-}
-
 static int await_message(struct member *member, struct control_message *message)
 {
 	struct stall stall = stall_begin(clock_now(), 2 * member->options->stall_warning);
@@ -240,24 +214,56 @@ static int face_outward(struct member *member)
 	return status;
 }
 
-int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
+/* Sets `again` if the scheduler may just not be up yet. */
+static int try_joining(struct member *member, struct options *options, bool hosts_scheduler,
+		       bool *again)
 {
-	member->deadline = deadline_after(clock_now(), options->start_timeout);
-	member->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-	if (member->doorbell < 0)
-		return kvi_fail_errno("can't make an eventfd");
+	int fd = dial_once(member, options, hosts_scheduler);
 
-	int fd = dial(member, options, hosts_scheduler);
-
-	if (fd < 0)
-		return fd;
+	if (fd < 0) {
+		*again = may_pass(options, fd) && !(hosts_scheduler && fd == -ECONNREFUSED);
+		return *again ? fd : kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
+	}
 	kvi_channel_init(&member->channel, fd);
 
 	int status = kvi_socket_address(fd, &member->local);
 
 	if (!status)
 		status = take_assignment(member);
+	*again = status == -EALREADY && options->origin;
+	if (*again)
+		kvi_channel_close(&member->channel);
 	return status ? status : face_outward(member);
+}
+
+int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
+{
+	struct stall stall = stall_begin(clock_now(), options->stall_warning);
+
+	member->deadline = deadline_after(clock_now(), options->start_timeout);
+	member->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+	if (member->doorbell < 0)
+		return kvi_fail_errno("can't make an eventfd");
+
+	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
+		bool again;
+		int status = try_joining(member, options, hosts_scheduler, &again);
+		uint64_t now = clock_now();
+
+		if (!again)
+			return status;
+		if (now >= member->deadline)
+			return kvi_fail(-ETIMEDOUT,
+					"found no scheduler in %g s (start_timeout): %s",
+					in_seconds(options->start_timeout), kvl_error());
+		if (pause == FIRST_PAUSE)
+			kvi_log(member->logger, LOG_INFO, "waits for the scheduler: %s",
+				kvl_error());
+		if (stall_due(&stall, now))
+			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
+				stall_seconds(&stall, now), kvl_error());
+		poll(NULL, 0, milliseconds_until(min_u64(now + pause, member->deadline)));
+	}
 }
 
 int kvi_member_await_lanes(struct member *member)

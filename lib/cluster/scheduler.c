@@ -157,9 +157,9 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 
 	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
 		 kvl_error());
-	kvi_log(&job->logger, LOG_WARN, "refused pid %u of host %s, at %s: %s",
-		client->join.identity.pid, client->join.identity.host, kvi_address_host(from).text,
-		kvl_error());
+	kvi_log(&job->logger, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
+		"refused pid %u of host %s, at %s: %s", client->join.identity.pid,
+		client->join.identity.host, kvi_address_host(from).text, kvl_error());
 	kvi_channel_send(&client->channel, &refusal);
 	free_client(job, client);
 }

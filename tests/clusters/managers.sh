@@ -57,6 +57,22 @@ test_ranks_may_run_one_job_after_another() {
     has_sums out 3 3 3
 }
 
+# Rank 2 stays in the first job, as its output goes into a full pipe, while rank 1 seeks the second.
+test_a_rank_that_is_early_for_the_next_job_at_one_address_waits() {
+    local pipe
+    export KVLANE_TOKEN=sesame KVLANE_LOG=info WORLD_SIZE=3 MASTER_ADDR=node1 MASTER_PORT=29501
+    mkfifo full
+    exec {pipe}<>full
+    dd if=/dev/zero of=full oflag=nonblock bs=4k count=1k 2>/dev/null
+    start env RANK=0 sh -c 'allreduce && allreduce'
+    start env RANK=1 sh -c 'allreduce && allreduce'
+    start env RANK=2 sh -c 'stdbuf -oL allreduce >full && allreduce'
+    eventually logged 'waits for the scheduler: .*an earlier job'
+    head -c 4096 <&"$pipe" >/dev/null
+    finish
+    [[ $(grep -c 'the sum is 6' sums) == 5 ]] || fail 'a sum is missing'
+}
+
 test_only_its_own_user_can_join_a_job_on_one_host() {
     local socket port as_nobody=(setpriv --reuid=65534 --regid=65534 --clear-groups)
     local rank=(env WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500)

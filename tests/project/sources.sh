@@ -41,4 +41,13 @@ test_the_options_page_names_every_ps_lite_variable() {
     done <variables
 }
 
+test_the_clusters_page_names_every_launchers_variable() {
+    local name
+    grep -ohE '"[A-Z][A-Za-z_]+"' "$SOURCE_DIR/lib/base/option_launchers.c" | tr -d '"' | sort -u >variables
+    has variables '^WORLD_SIZE$'
+    while read -r name; do
+        has "$SOURCE_DIR/docs/clusters.md" "\\b$name\\b"
+    done <variables
+}
+
 run_tests
