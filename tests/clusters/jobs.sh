@@ -14,15 +14,19 @@ start() {
     started+=($!)
 }
 
-# finish [STATUS]: all that were started end with that status, or 0.
-finish() {
+# finish_with STATUS: all that were started end with that status.
+finish_with() {
     local pid status
     for pid in "${started[@]}"; do
         status=0
         wait "$pid" || status=$?
-        ((status == ${1-0})) || fail "a process ended with $status: $(cat log)"
+        ((status == $1)) || fail "a process ended with $status: $(cat log)"
     done
     started=()
+}
+
+finish() {
+    finish_with 0
 }
 
 # has_sums FILE WORKERS...: the output of one job of each of these sizes.

@@ -54,7 +54,7 @@ test_with_the_secret_left_empty_it_refuses_to_start() {
     expect 0 /usr/bin/python3 "$clusters_dir/pods.py" "$manifest"
     publish_names
     start_pod 0
-    finish 1
+    finish_with 1
     has log 'there is no token'
 }
 

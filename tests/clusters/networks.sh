@@ -55,7 +55,7 @@ test_a_worker_connects_from_its_interface() {
     local before
     describe_job node1:9003
     before=$(bytes_of fast)
-    on-node node2 sh -c 'for each in all wire; do echo 0 >/proc/sys/net/ipv4/conf/$each/rp_filter; done'
+    echo 0 | on-node node2 tee /proc/sys/net/ipv4/conf/{all,wire}/rp_filter
     echo 0 | tee /proc/sys/net/ipv4/conf/{all,fast}/rp_filter
     start kvlane scheduler
     start on-node node2 kvlane server
@@ -110,11 +110,11 @@ test_ports_get_a_job_through_a_firewall() {
     firewall add
     trap 'firewall delete' EXIT
     start_across
-    finish 1
+    finish_with 1
     has log "server 0 \(host node2, pid [0-9]+\).*can't connect to 192\.0\.2\.2:[0-9]+"
     sums_by wire --ports 7000-7009 --lanes 10
     start_across --ports 7000-7009 --lanes 11
-    finish 1
+    finish_with 1
     has log 'no port of 7000-7009 is free for lane 10'
 }
 
@@ -123,7 +123,7 @@ test_advertise_gets_a_job_through_a_mapped_port() {
     local inside=(--interface lo --ports 7100)
     describe_job node1:9008
     start_across "${inside[@]}" --advertise node2:17100
-    finish 1
+    finish_with 1
     has log "server 0 \(host node2, pid [0-9]+\).*can't connect to 192\.0\.2\.2:17100"
     start on-node node2 socat -d -d TCP-LISTEN:17100 TCP:127.0.0.1:7100
     eventually logged 'listening on'
@@ -160,7 +160,7 @@ stays_on_loopback() {
     ss -Htln 'sport = 9010' >listeners
     has listeners ' 127\.0\.[01]\.1:9010 '
     kill "${started[@]}"
-    finish 143
+    finish_with 143
 }
 
 test_localhost_and_a_job_with_no_token_stay_on_loopback() {
@@ -214,7 +214,7 @@ test_tf_config_and_its_flags_give_one_cluster() {
     local cluster='"ps": ["node2:2222", "node1:2222"], "chief": ["node1:2223"], "worker": ["node2:2223"], "evaluator": ["node1:2224"]'
     task node1 chief 0 allreduce
     task node2 ps 0 kvlane server
-    finish 1
+    finish_with 1
     [[ $(grep -c 'there is no token' log) == 2 ]] || fail 'not both said why'
 
     export KVLANE_TOKEN=sesame
