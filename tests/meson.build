@@ -29,3 +29,4 @@ test(
   priority: 1,
   timeout: 900,
 )
+subdir('verbs-model')

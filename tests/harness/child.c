@@ -129,12 +129,9 @@ static void run_node(struct process *self)
 
 void child_main(struct process *self)
 {
-	/* cmocka's handlers would go on with the next test in this process. */
-	static const int caught[] = {SIGFPE, SIGILL, SIGSEGV, SIGBUS, SIGSYS};
 	pid_t parent = self->pid;
 
-	for (size_t i = 0; i < sizeof(caught) / sizeof(*caught); i++)
-		signal(caught[i], SIG_DFL);
+	test_leave_runner();
 	self->pid = getpid();
 	dup2(self->log_fd, STDERR_FILENO);
 	end_with_parent(parent);

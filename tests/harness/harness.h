@@ -40,6 +40,11 @@ enum { ON_SHM = 1, ON_TCP = 2, ON_RDMA = 4, ON_ALL = 7 };
 void test_register(const char *name, void (*function)(void), unsigned links);
 void test_mark_skipped(const char *reason);
 
+/* From a constructor: functions to run before each test, and after each one that has passed. */
+void test_surround(void (*before)(const char *name), void (*after)(void));
+/* For a process that a test has forked by itself: a failed check or a crash then just ends it. */
+void test_leave_runner(void);
+
 /* The program's argument. */
 const char *test_transport(void);
 bool test_is_on(unsigned links);

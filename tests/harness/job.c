@@ -22,6 +22,16 @@ bool in_test_process(void)
 	return !forked;
 }
 
+void test_leave_runner(void)
+{
+	/* cmocka's handlers would go on with the next test in this process. */
+	static const int caught[] = {SIGFPE, SIGILL, SIGSEGV, SIGBUS, SIGSYS};
+
+	for (size_t i = 0; i < sizeof(caught) / sizeof(*caught); i++)
+		signal(caught[i], SIG_DFL);
+	forked = true;
+}
+
 /* A bound socket that doesn't listen keeps others off the port, but not the scheduler. */
 static void reserve_port(struct job *job)
 {
@@ -78,10 +88,8 @@ struct process *job_spawn(struct job *job, const struct process_plan *plan)
 	pid_t pid = fork();
 
 	CHECK(pid >= 0);
-	if (!pid) {
-		forked = true;
+	if (!pid)
 		child_main(process);
-	}
 	process->pid = pid;
 	process->ended = false;
 	return process;

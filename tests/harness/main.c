@@ -21,6 +21,7 @@ static struct test {
 static size_t test_count;
 static const char *const transports[] = {"shm", "tcp", "rdma"};
 static unsigned transport;
+static void (*before_test)(const char *name), (*after_test)(void);
 
 void test_register(const char *name, void (*function)(void), unsigned links)
 {
@@ -41,6 +42,12 @@ void test_mark_skipped(const char *reason)
 	snprintf(running->name + length, sizeof(running->name) - length, " # SKIP %s", reason);
 }
 
+void test_surround(void (*before)(const char *name), void (*after)(void))
+{
+	before_test = before;
+	after_test = after;
+}
+
 const char *test_transport(void)
 {
 	return transports[transport];
@@ -54,8 +61,12 @@ bool test_is_on(unsigned links)
 static void enter_test(void **state)
 {
 	running = *state;
+	if (before_test)
+		before_test(running->name);
 	running->function();
 	jobs_check_processes();
+	if (after_test)
+		after_test();
 }
 
 static int end_test(void **state)

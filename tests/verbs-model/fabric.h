@@ -1,0 +1,343 @@
+/*
+ * The model's own parts. They are divided as a real stack is: the card is a process of its own, so
+ * it goes on while a host is stopped, and reaches hosts' memory by process_vm_readv and _writev.
+ *
+ * Every object lies in one mapping that all of a test's processes inherit. Its memory is never used
+ * again, so any use after destruction shows. No lock spans processes: posts and completions pass
+ * through rings with one writer each, and the rest is handed to the card, which has one thread.
+ *
+ *   profile.c      a test's fabric, its random choices and its faults
+ *   host.c         a process's tie to the card, and the objects that it owns
+ *   card.c         the card's loop
+ *   events.c       queues of rdma_cm and asynchronous events
+ *   devices.c      devices, their interfaces and their contexts
+ *   memory.c       protection domains, regions and locked memory
+ *   completions.c  completion queues and their channels
+ *   queue_pair.c   making queue pairs, and posting to them
+ *   wire.c         the card carries out work requests
+ *   endpoint.c     rdma_cm's ids and addresses
+ *   connection.c   rdma_cm's handshake
+ */
+#pragma once
+
+#include <netinet/in.h>
+#include <rdma/rdma_cma.h>
+
+#include "base/clock.h"
+#include "base/list.h"
+#include "model.h"
+
+/* ---- Objects -------------------------------------------------------------------------------- */
+
+enum kind { PD = 1, MR, COMP_CHANNEL, CQ, QP, EVENT_CHANNEL, ID, EVENT, KINDS };
+
+struct object {
+	enum kind kind;
+	struct host *host;
+	_Atomic bool alive;
+	_Atomic int users;          /* objects that must be destroyed before it */
+	_Atomic int unacknowledged; /* events */
+	_Atomic pid_t event_taker;  /* the thread that took the last of them */
+	uint64_t locked_bytes;
+};
+
+/* An eventfd that counts events, as the host knows it and as the card does. */
+struct signal {
+	int fd, card_fd;
+};
+
+struct event_queue {
+	struct signal signal;
+	struct list events;
+};
+
+enum { MAX_CQ_ENTRIES = 32767, MAX_QUEUE_ENTRIES = 1024 };
+enum { MAX_CONNECT_DATA = 56, MAX_ACCEPT_DATA = 196, MAX_REJECT_DATA = 148 };
+
+struct event {
+	struct object object;
+	struct list node;
+	struct event_queue *queue;
+	struct object *subject; /* which can't be destroyed until the event is acknowledged */
+	uint64_t due;
+	struct ibv_async_event async;
+	struct rdma_cm_event cm;
+	uint8_t private_data[MAX_ACCEPT_DATA];
+};
+
+/* A device, as one process has it open. */
+struct context {
+	struct ibv_context verbs;
+	struct ibv_device device;
+	struct host *host;
+	struct event_queue async;
+	uint32_t max_inline;
+	uint8_t max_reads_started, max_reads_served;
+	_Atomic bool dead;
+};
+
+/* A process. */
+struct host {
+	struct list node;
+	pid_t pid;
+	bool dead;
+	struct context contexts[MAX_MODEL_DEVICES];
+	_Atomic int objects[KINDS];
+	_Atomic uint64_t locked_bytes;
+	_Atomic bool fork_safe, has_registered, fault_lasts;
+};
+
+struct pd {
+	struct object object;
+	struct ibv_pd verbs;
+};
+
+struct mr {
+	struct object object;
+	struct ibv_mr verbs;
+	unsigned access;
+};
+
+struct comp_channel {
+	struct object object;
+	struct ibv_comp_channel verbs;
+	struct signal signal;
+	struct cq *cq;
+};
+
+struct completion {
+	struct ibv_wc wc;
+	struct qp *qp;
+	bool is_receive;
+	uint64_t number; /* of the request in its queue */
+};
+
+struct cq {
+	struct object object;
+	struct ibv_cq verbs;
+	struct completion *ring;
+	_Atomic uint64_t added, polled;
+	_Atomic int promised; /* entries that its queue pairs would fill in a flush */
+	_Atomic bool armed;
+	_Atomic pid_t unpolled_armer; /* the thread that armed it, until the next poll */
+	_Atomic uint64_t armed_at;
+	_Atomic unsigned events_owed; /* an acknowledgement */
+	bool broken;
+};
+
+struct send {
+	uint64_t wr_id;
+	enum ibv_wr_opcode opcode;
+	unsigned flags;
+	struct ibv_sge local;
+	uint64_t remote_address;
+	uint32_t rkey, immediate;
+	uint64_t source_hash;
+	char *inline_copy;
+
+	/* The card's. */
+	unsigned pieces, unmoved; /* a bit for each piece */
+	bool finished;
+	uint64_t due;
+};
+
+struct qp {
+	struct object object;
+	struct ibv_qp verbs;
+	struct ibv_qp_cap cap;
+	bool signals_all;
+	struct send *sends;
+	char *inline_room;
+	uint64_t *receive_ids;
+	_Atomic enum ibv_qp_state state;
+	struct qp *peer;
+
+	/* Counts of requests. A slot is freed when its completion, or a later one, is polled. */
+	_Atomic uint64_t sends_posted, sends_freed, receives_posted, receives_freed;
+	uint64_t last_signalled, peer_receives_used;
+
+	/* The card's. */
+	struct list node;
+	struct endpoint *endpoint;
+	uint64_t sends_seen, sends_started, sends_completed, receives_taken;
+	unsigned read_depth, reads_open;
+	bool is_writing, is_cut;
+	enum ibv_wc_status first_error;
+	uint64_t gives_up_at;
+};
+
+enum endpoint_state {
+	IDLE,
+	BOUND,
+	LISTENING,
+	ADDRESS_RESOLVED,
+	RESOLVING_ROUTE,
+	ROUTE_RESOLVED,
+	CONNECTING,
+	REQUESTED,
+	ACCEPTED,
+	CONNECTED,
+	ENDED
+};
+
+struct event_channel {
+	struct object object;
+	struct rdma_event_channel cm;
+	struct event_queue queue;
+};
+
+struct endpoint {
+	struct object object;
+	struct rdma_cm_id cm;
+	enum endpoint_state state;
+	int traffic_class;
+	struct rdma_conn_param terms;
+	uint8_t private_data[MAX_ACCEPT_DATA];
+
+	/* The card's. */
+	struct list node;
+	struct endpoint *peer;
+	struct endpoint *listener; /* of a request, until its event is taken */
+	struct endpoint *unseen_requests, *next_unseen;
+	struct event *established; /* an acceptor's */
+	bool holds_port, is_unanswered, missed_ready;
+	uint64_t last_event_due;
+};
+
+struct fabric {
+	struct profile profile;
+	struct tally tally;
+	_Atomic uint64_t used_bytes, draws;
+	_Atomic unsigned fault_chances, hosts_seen;
+	_Atomic bool violated;
+	pid_t test_pid, card_pid;
+	int doorbell, entrance; /* descriptors that every process inherits */
+	struct list hosts, queue_pairs, endpoints, delayed_events;
+};
+
+extern struct fabric *fabric;
+
+#define context_of(pointer) container_of(pointer, struct context, verbs)
+#define cq_of(pointer) container_of(pointer, struct cq, verbs)
+#define qp_of(pointer) container_of(pointer, struct qp, verbs)
+#define pd_of(pointer) container_of(pointer, struct pd, verbs)
+#define endpoint_of(pointer) container_of(pointer, struct endpoint, cm)
+
+/* ---- profile.c ------------------------------------------------------------------------------ */
+
+/* Zeros. */
+void *fabric_alloc(size_t bytes);
+uint64_t draw(uint64_t limit);
+#define one_in(count) (draw(count) == 0)
+/* How long the card takes over its next step. */
+uint64_t draw_delay(void);
+/* Whether the fault strikes now. If so, errno has a cause. */
+bool strikes(enum fault fault);
+
+__attribute__((noreturn, format(printf, 1, 2))) void violation(const char *format, ...);
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : violation(__VA_ARGS__))
+#define UNMODELLED(what) violation("the model doesn't have %s yet", what)
+
+/* ---- host.c --------------------------------------------------------------------------------- */
+
+typedef intptr_t card_function(void *subject);
+
+struct card_call {
+	card_function *function; /* the card is a fork of the same program */
+	void *subject;
+};
+
+struct host *this_host(void);
+intptr_t on_card(card_function *function, void *subject);
+void ring_card(void);
+void signal_open(struct signal *signal);
+void signal_close(struct signal *signal);
+
+void *object_new(struct host *host, enum kind kind, size_t bytes);
+void object_check(const struct object *object, const char *call);
+/* Holds it to the rules for destroying. An event that another thread has is waited for. */
+void object_check_unused(struct object *object, const char *call);
+void object_end(struct object *object);
+/* The result of a call that destroys. The object is gone even if it fails. */
+int release_status(void);
+
+/* ---- card.c --------------------------------------------------------------------------------- */
+
+__attribute__((noreturn)) void card_main(int entrance);
+/* The descriptor that came with the current call. */
+int card_take_fd(void);
+
+/* ---- events.c: on the card ------------------------------------------------------------------ */
+
+/* The caller may fill in more until the card's next turn. */
+struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status);
+/* Of a queue pair, a completion queue, or with no subject the port or the device. */
+void raise_async_event(struct context *context, enum ibv_event_type type, struct object *subject);
+/* Returns when the next one is due. */
+uint64_t deliver_events(uint64_t now);
+/* NULL if there is none. */
+struct event *take_event(struct event_queue *queue);
+void drop_events(struct event_queue *queue, const struct object *subject);
+
+/* ---- devices.c ------------------------------------------------------------------------------ */
+
+void contexts_open(struct host *host, uint64_t random);
+struct sockaddr_in device_address(unsigned device);
+/* NULL if the address is no device's. */
+struct context *context_at(struct host *host, struct in_addr address);
+/* Whether a call that makes an object fails, by this fault or as the device is dead. */
+bool device_refuses(struct ibv_context *verbs, enum fault fault);
+
+/* ---- memory.c ------------------------------------------------------------------------------- */
+
+/* False, with errno, if the limit doesn't allow it. object_end gives it back. */
+bool lock_memory(struct object *object, uint64_t bytes);
+/* Holds an access to its key's domain, range and rights. */
+void check_key(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
+	       unsigned access);
+bool key_is_alive(uint32_t key);
+
+/* ---- completions.c -------------------------------------------------------------------------- */
+
+int poll_cq(struct ibv_cq *verbs, int count, struct ibv_wc *entries);
+int req_notify_cq(struct ibv_cq *verbs, int solicited_only);
+/* On the card. */
+void add_completion(struct cq *cq, const struct completion *completion);
+void purge_completions(struct cq *cq, const struct qp *qp);
+void check_for_lost_wakeup(const struct cq *cq, uint64_t now);
+
+/* ---- queue_pair.c --------------------------------------------------------------------------- */
+
+int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send_wr **refused);
+int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv_wr **refused);
+/* The host has polled this completion. */
+void free_slots(const struct completion *completion);
+
+static inline struct send *send_at(const struct qp *qp, uint64_t number)
+{
+	return &qp->sends[number % qp->cap.max_send_wr];
+}
+
+/* ---- wire.c: on the card -------------------------------------------------------------------- */
+
+/* Takes the steps that are due at `now`, and returns when the next one is. */
+uint64_t advance_queue_pair(struct qp *qp, uint64_t now);
+/* Puts it in the error state, and flushes it. The oldest send gets the status. */
+void break_queue_pair(struct qp *qp, enum ibv_wc_status status);
+
+/* ---- endpoint.c, connection.c --------------------------------------------------------------- */
+
+void endpoint_check(const struct endpoint *endpoint, enum endpoint_state state, const char *call);
+/* The rest is on the card. As the kernel does when an id is destroyed or its process ends. */
+void hang_up(struct endpoint *endpoint);
+/* The host is about to see the event. */
+void cm_event_taken(struct event *event);
+void first_packet_arrived(struct qp *qp);
+
+/* For rdma_cm's calls, from a result that is 0 or an errno. */
+static inline int cm_result(intptr_t cause)
+{
+	if (cause)
+		errno = (int)cause;
+	return cause ? -1 : 0;
+}

@@ -1,0 +1,50 @@
+# The library's and the tests' own objects, with the model in place of libibverbs and librdmacm.
+# Neither is linked, so a call that the model lacks is an error at once.
+modelled_deps = [
+  cmocka_dep,
+  dependency('threads'),
+  dependency('hwloc'),
+  dependency('libsodium'),
+  dependency('jansson'),
+  cc.find_library('m', required: false),
+]
+modelled_objects = [
+  static_lib.extract_all_objects(recursive: true),
+  harness_lib.extract_all_objects(recursive: true),
+]
+model_include = [private_include, include_directories('../harness')]
+
+verbs_model = static_library(
+  'verbs-model',
+  files(
+    'card.c',
+    'completions.c',
+    'connection.c',
+    'devices.c',
+    'endpoint.c',
+    'events.c',
+    'host.c',
+    'memory.c',
+    'profile.c',
+    'queue_pair.c',
+    'wire.c',
+  ),
+  include_directories: model_include,
+)
+
+foreach name, program : {'conformance': conformance, 'store': store}
+  modelled = executable(
+    'modelled-' + name,
+    objects: [modelled_objects, program.extract_all_objects(recursive: true)],
+    link_whole: verbs_model,
+    dependencies: modelled_deps,
+  )
+  test(
+    name + '-model',
+    modelled,
+    args: 'rdma',
+    protocol: 'tap',
+    suite: ['model', 'slow'],
+    timeout: 900,
+  )
+endforeach

@@ -1,0 +1,310 @@
+/*
+ * The card carries out work requests, each in a few pieces, in any order and at any time that the
+ * rules allow. Requests start in order, and complete in order. A write ends before the next request
+ * starts; a read holds up only a fenced request, or a read beyond the agreed depth.
+ */
+#include <sys/uio.h>
+
+#include "fabric.h"
+
+/* Far less than a card's retries take, so that a test is short. */
+#define RETRY_TIME (30 * MILLISECOND)
+enum { MAX_PIECES = 4, WHOLE_READ_BYTES = 8, COPY_BYTES = 256 * KiB };
+
+static bool is_read(const struct send *send)
+{
+	return send->opcode == IBV_WR_RDMA_READ;
+}
+
+/* Every field that the rules leave undefined is noise, and a failure's opcode is the wrong one. */
+static struct completion completion_of(struct qp *qp, bool is_receive, uint64_t number,
+				       enum ibv_wc_status status)
+{
+	struct completion completion = {.qp = qp, .is_receive = is_receive, .number = number};
+
+	completion.wc = (struct ibv_wc){
+		.wr_id = is_receive ? qp->receive_ids[number % qp->cap.max_recv_wr]
+				    : send_at(qp, number)->wr_id,
+		.status = status,
+		.opcode = is_receive ? IBV_WC_RDMA_WRITE : IBV_WC_RECV_RDMA_WITH_IMM,
+		.byte_len = (uint32_t)draw(UINT32_MAX),
+		.imm_data = (uint32_t)draw(UINT32_MAX),
+		.qp_num = qp->verbs.qp_num,
+		.src_qp = (uint32_t)draw(UINT32_MAX),
+		.wc_flags = (unsigned)draw(UINT8_MAX),
+	};
+	return completion;
+}
+
+static void flush(struct qp *qp)
+{
+	struct cq *cq = cq_of(qp->verbs.send_cq);
+
+	while (qp->sends_completed < qp->sends_posted) {
+		struct completion failed =
+			completion_of(qp, false, qp->sends_completed++, qp->first_error);
+
+		add_completion(cq, &failed);
+		qp->first_error = IBV_WC_WR_FLUSH_ERR;
+	}
+	while (qp->receives_taken < qp->receives_posted) {
+		struct completion failed =
+			completion_of(qp, true, qp->receives_taken++, IBV_WC_WR_FLUSH_ERR);
+
+		add_completion(cq, &failed);
+	}
+}
+
+void break_queue_pair(struct qp *qp, enum ibv_wc_status status)
+{
+	qp->state = IBV_QPS_ERR;
+	qp->first_error = status;
+	flush(qp);
+}
+
+/* Its queue pairs fail, and since nothing more is added to it, only events say so. */
+static void break_cq(struct cq *cq, bool with_events)
+{
+	cq->broken = true;
+	list_for_each(struct qp, qp, &fabric->queue_pairs, node) {
+		if (qp->verbs.send_cq != &cq->verbs)
+			continue;
+		break_queue_pair(qp, IBV_WC_WR_FLUSH_ERR);
+		if (with_events)
+			raise_async_event(context_of(qp->verbs.context), IBV_EVENT_QP_FATAL,
+					  &qp->object);
+	}
+}
+
+static void break_device(struct context *context)
+{
+	context->dead = true;
+	list_for_each(struct qp, qp, &fabric->queue_pairs, node)
+		if (qp->verbs.context == &context->verbs)
+			break_cq(cq_of(qp->verbs.send_cq), false);
+}
+
+/* At either end of the connection. */
+static void suffer_faults(struct qp *sender)
+{
+	struct qp *qp = one_in(2) && sender->peer->state == IBV_QPS_RTS ? sender->peer : sender;
+	struct context *context = context_of(qp->verbs.context);
+
+	if (one_in(512)) /* nothing that a connection should mind */
+		raise_async_event(context, one_in(2) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_LID_CHANGE,
+				  NULL);
+	if (strikes(FAULT_CUT_CABLE)) {
+		qp->is_cut = qp->peer->is_cut = true;
+		raise_async_event(context, IBV_EVENT_PORT_ERR, NULL);
+	} else if (strikes(FAULT_BAD_COMPLETION)) {
+		break_queue_pair(sender, IBV_WC_GENERAL_ERR);
+	} else if (strikes(FAULT_QP_FATAL)) {
+		break_queue_pair(qp, IBV_WC_WR_FLUSH_ERR);
+		raise_async_event(context, IBV_EVENT_QP_FATAL, &qp->object);
+	} else if (strikes(FAULT_CQ_ERR)) {
+		raise_async_event(context, IBV_EVENT_CQ_ERR, &cq_of(qp->verbs.send_cq)->object);
+		break_cq(cq_of(qp->verbs.send_cq), true);
+	} else if (strikes(FAULT_DEVICE_FATAL)) {
+		break_device(context);
+		raise_async_event(context, IBV_EVENT_DEVICE_FATAL, NULL);
+	} else if (strikes(FAULT_DEVICE_REMOVAL)) {
+		break_device(context);
+		list_for_each(struct endpoint, endpoint, &fabric->endpoints, node)
+			if (endpoint->cm.verbs == &context->verbs)
+				raise_cm_event(endpoint, RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
+	}
+}
+
+/* False if the process has ended. */
+static bool reach_memory(const struct qp *qp, uint64_t address, void *data, size_t bytes,
+			 bool write)
+{
+	const struct iovec here = {data, bytes}, there = {(void *)(uintptr_t)address, bytes};
+	pid_t pid = qp->object.host->pid;
+	ssize_t moved = write ? process_vm_writev(pid, &here, 1, &there, 1, 0)
+			      : process_vm_readv(pid, &here, 1, &there, 1, 0);
+
+	if (moved < 0 && errno == ESRCH)
+		return false;
+	REQUIRE(moved >= 0 || errno == EFAULT, "the model needs process_vm_readv, which says: %s",
+		strerror(errno));
+	REQUIRE(moved == (ssize_t)bytes, "memory was unmapped while it was registered");
+	return true;
+}
+
+static bool move_bytes(const struct qp *qp, const struct send *send, size_t offset, size_t bytes)
+{
+	static char carried[COPY_BYTES];
+	uint64_t local = send->local.addr + offset, remote = send->remote_address + offset;
+
+	if (is_read(send))
+		return reach_memory(qp->peer, remote, carried, bytes, false) &&
+		       reach_memory(qp, local, carried, bytes, true);
+	if (send->inline_copy)
+		return reach_memory(qp->peer, remote, send->inline_copy + offset, bytes, true);
+	return reach_memory(qp, local, carried, bytes, false) &&
+	       reach_memory(qp->peer, remote, carried, bytes, true);
+}
+
+static void move_a_piece(struct qp *qp, struct send *send)
+{
+	uint64_t length = send->local.length;
+	unsigned piece;
+
+	check_key(qp->peer, send->rkey, true, send->remote_address, length,
+		  is_read(send) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
+	do
+		piece = (unsigned)draw(send->pieces);
+	while (!(send->unmoved >> piece & 1));
+	send->unmoved &= ~(1U << piece);
+
+	uint64_t end = length * (piece + 1) / send->pieces;
+
+	for (uint64_t at = length * piece / send->pieces; at < end && !qp->is_cut; at += COPY_BYTES)
+		qp->is_cut = !move_bytes(qp, send, at, min_u64(end - at, COPY_BYTES));
+}
+
+static void use_up_receive(struct qp *qp, const struct send *send)
+{
+	struct completion arrival = completion_of(qp, true, qp->receives_taken++, IBV_WC_SUCCESS);
+
+	arrival.wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+	arrival.wc.byte_len = send->local.length;
+	arrival.wc.imm_data = send->immediate;
+	arrival.wc.wc_flags = IBV_WC_WITH_IMM | (one_in(2) ? IBV_WC_GRH : 0);
+	add_completion(cq_of(qp->verbs.recv_cq), &arrival);
+}
+
+static void finish(struct qp *qp, uint64_t number)
+{
+	struct send *send = send_at(qp, number);
+	bool overtook = false;
+
+	for (uint64_t earlier = qp->sends_completed; earlier < number; earlier++)
+		overtook |= !send_at(qp, earlier)->finished;
+	send->finished = true;
+	if (is_read(send)) {
+		qp->reads_open--;
+		fabric->tally.reads_out_of_order += overtook;
+		return;
+	}
+	qp->is_writing = false;
+	fabric->tally.writes_before_reads += overtook;
+	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+		use_up_receive(qp->peer, send);
+}
+
+static void see_new_sends(struct qp *qp, uint64_t now)
+{
+	for (; qp->sends_seen < qp->sends_posted; qp->sends_seen++) {
+		struct send *send = send_at(qp, qp->sends_seen);
+
+		send->due = now + draw_delay();
+		send->pieces = min_u64(send->local.length, one_in(2) ? 1 : 1 + draw(MAX_PIECES));
+		if (is_read(send) && send->local.length <= WHOLE_READ_BYTES)
+			send->pieces = send->local.length > 0;
+		send->unmoved = (1U << send->pieces) - 1;
+	}
+}
+
+static bool can_start(const struct qp *qp, const struct send *send)
+{
+	return !qp->is_writing && !(send->flags & IBV_SEND_FENCE && qp->reads_open) &&
+	       !(is_read(send) && qp->reads_open == qp->read_depth);
+}
+
+static void start_sends(struct qp *qp)
+{
+	while (qp->state == IBV_QPS_RTS && qp->sends_started < qp->sends_seen &&
+	       can_start(qp, send_at(qp, qp->sends_started))) {
+		if (is_read(send_at(qp, qp->sends_started++)))
+			qp->reads_open++;
+		else
+			qp->is_writing = true;
+		fabric->tally.requests++;
+		suffer_faults(qp);
+	}
+}
+
+static void complete_sends(struct qp *qp, uint64_t now)
+{
+	while (qp->sends_completed < qp->sends_started) {
+		const struct send *send = send_at(qp, qp->sends_completed);
+
+		if (!send->finished || send->due > now)
+			return;
+
+		struct completion done =
+			completion_of(qp, false, qp->sends_completed++, IBV_WC_SUCCESS);
+
+		done.wc.opcode = is_read(send) ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE;
+		if (is_read(send))
+			done.wc.byte_len = send->local.length;
+		if (send->flags & IBV_SEND_SIGNALED)
+			add_completion(cq_of(qp->verbs.send_cq), &done);
+	}
+}
+
+/* Of the requests whose data isn't all there, the one that is due first. */
+static uint64_t most_urgent(const struct qp *qp)
+{
+	uint64_t best = NEVER;
+
+	for (uint64_t number = qp->sends_completed; number < qp->sends_started; number++)
+		if (!send_at(qp, number)->finished &&
+		    (best == NEVER || send_at(qp, number)->due <= send_at(qp, best)->due))
+			best = number;
+	return best;
+}
+
+static bool is_through(const struct qp *qp)
+{
+	return qp->state == IBV_QPS_RTS && !qp->is_cut && qp->peer->state == IBV_QPS_RTS;
+}
+
+/* What was under way may have taken effect, in whole or in part. */
+static uint64_t retry(struct qp *qp, uint64_t now)
+{
+	if (qp->state != IBV_QPS_RTS || qp->sends_completed == qp->sends_seen ||
+	    qp->peer->state == IBV_QPS_INIT)
+		return NEVER;
+	if (!qp->gives_up_at)
+		qp->gives_up_at = now + draw(RETRY_TIME);
+	if (now < qp->gives_up_at)
+		return qp->gives_up_at;
+	break_queue_pair(qp, IBV_WC_RETRY_EXC_ERR);
+	return NEVER;
+}
+
+uint64_t advance_queue_pair(struct qp *qp, uint64_t now)
+{
+	uint64_t next = NEVER;
+
+	if (qp->state == IBV_QPS_ERR)
+		flush(qp);
+	if (qp->state != IBV_QPS_RTS)
+		return NEVER;
+	see_new_sends(qp, now);
+	for (start_sends(qp); is_through(qp); start_sends(qp)) {
+		uint64_t number = most_urgent(qp);
+		struct send *send = send_at(qp, number);
+
+		if (number == NEVER || send->due > now) {
+			next = number == NEVER ? NEVER : send->due;
+			break;
+		}
+		first_packet_arrived(qp->peer);
+		if (send->unmoved)
+			move_a_piece(qp, send);
+		else
+			finish(qp, number);
+		/* Pauses between pieces add up, so they are rarer than late completions. */
+		send->due = now + (send->finished || one_in(4) ? draw_delay() : 0);
+	}
+	if (!is_through(qp))
+		return retry(qp, now);
+	complete_sends(qp, now);
+	if (qp->sends_completed < qp->sends_started && send_at(qp, qp->sends_completed)->finished)
+		next = min_u64(next, send_at(qp, qp->sends_completed)->due);
+	return next;
+}
