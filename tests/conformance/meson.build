@@ -1,6 +1,7 @@
 # The tests call only the public API. From lib/ they take just the headers of sizes and types.
+conformance_sources = files('../sum/reference.c', 'device.c', 'model.c', 'sequence.c', 'support.c')
 conformance_dep = declare_dependency(
-  sources: files('../sum/reference.c', 'device.c', 'model.c', 'support.c'),
+  sources: conformance_sources,
   include_directories: private_include,
   dependencies: [harness_dep, dependency('libibverbs'), cc.find_library('m', required: false)],
 )

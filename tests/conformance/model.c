@@ -3,15 +3,27 @@
 
 enum { MAX_RANKS = 64 };
 
+int model_declare(struct model *model, kvl_node *node, const struct kvl_key_spec *spec)
+{
+	*model = (struct model){.node = node, .spec = *spec};
+
+	int status = kvl_declare(node, spec, &model->key);
+
+	if (status)
+		return status;
+	snprintf(model->name, sizeof(model->name), "%s", spec->name);
+	model->spec.dtype = spec->dtype ? spec->dtype : KVL_F32;
+	model->bytes = spec->count * dtype_size(model->spec.dtype);
+	model->value = calloc(1, model->bytes);
+	CHECK(model->value);
+	return 0;
+}
+
 struct model model_open(kvl_node *node, const struct kvl_key_spec *spec)
 {
-	struct model model = {.node = node, .key = declare(node, spec), .spec = *spec};
+	struct model model;
 
-	snprintf(model.name, sizeof(model.name), "%s", spec->name);
-	model.spec.dtype = spec->dtype ? spec->dtype : KVL_F32;
-	model.bytes = spec->count * dtype_size(model.spec.dtype);
-	model.value = calloc(1, model.bytes);
-	CHECK(model.value);
+	CHECK_OK(model_declare(&model, node, spec));
 	return model;
 }
 

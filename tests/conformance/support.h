@@ -72,6 +72,8 @@ struct pushes {
 };
 
 struct model model_open(kvl_node *node, const struct kvl_key_spec *spec);
+/* For a job that may fail. */
+int model_declare(struct model *model, kvl_node *node, const struct kvl_key_spec *spec);
 void model_close(struct model *model);
 /* The numbers of one rank: finite, and so unlike each other that a sum's order shows. */
 void model_input(const struct model *model, const struct pushes *pushes, int rank, void *input);
@@ -93,6 +95,19 @@ struct exchange {
 void model_exchange(struct model *model, const struct exchange *exchange);
 /* A checked pull of the whole value. */
 void model_pull(const struct model *model, enum memory memory);
+
+/* ---- sequence.c ----------------------------------------------------------------------------- */
+
+struct sequence_plan {
+	uint64_t seed;
+	int ops;
+	/* For a job that may fail. Gets the first failure, while kvl_error() has its text. */
+	void (*failed)(struct process *self, int status);
+	void (*await_late_writes)(void);
+};
+
+/* Random ops, each checked. Every worker calls it with the same plan. Returns the first failure. */
+int run_sequence_of_ops(struct process *self, const struct sequence_plan *plan);
 
 /* ---- device.c ------------------------------------------------------------------------------- */
 

@@ -93,7 +93,7 @@ static void take_steps_and_sleep(void)
 	uint64_t now = clock_now();
 	uint64_t next = advance_queue_pairs(now);
 
-	next = min_u64(next, deliver_events(now));
+	next = min_u64(next, deliver_events(clock_now()));
 	list_for_each(struct qp, qp, &fabric->queue_pairs, node)
 		check_for_lost_wakeup(cq_of(qp->verbs.recv_cq), now);
 	now = clock_now();

@@ -5,7 +5,13 @@
 
 #include "fabric.h"
 
+#define HEAD_START (10 * MILLISECOND)
 enum { POISON = 0xdb };
+
+struct taker {
+	struct event_queue *queue;
+	pid_t thread;
+};
 
 static struct event *new_event(struct event_queue *queue, struct object *subject, uint64_t due)
 {
@@ -34,7 +40,7 @@ struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type 
 
 void raise_async_event(struct context *context, enum ibv_event_type type, struct object *subject)
 {
-	struct event *event = new_event(&context->async, subject, 0);
+	struct event *event = new_event(&context->async, subject, clock_now());
 
 	event->async.event_type = type;
 	if (!subject)
@@ -69,7 +75,8 @@ static void unqueue(struct event *event)
 	eventfd_read(event->queue->signal.card_fd, &one);
 }
 
-struct event *take_event(struct event_queue *queue)
+/* NULL if there is none. */
+static struct event *take_event(struct event_queue *queue)
 {
 	if (list_empty(&queue->events))
 		return NULL;
@@ -100,7 +107,11 @@ static struct event *get_event(struct event_queue *queue, card_function *take, e
 	if (strikes(fault))
 		return NULL;
 
-	struct event *event = one_in(8) ? NULL : (struct event *)on_card(take, queue);
+	struct taker *taker = fabric_alloc(sizeof(*taker));
+
+	*taker = (struct taker){queue, gettid()};
+
+	struct event *event = one_in(8) ? NULL : (struct event *)on_card(take, taker);
 
 	if (!event)
 		errno = EAGAIN;
@@ -109,9 +120,22 @@ static struct event *get_event(struct event_queue *queue, card_function *take, e
 	return event;
 }
 
-static intptr_t take_async_event(void *queue)
+/* Any thread of the process may get the event. For a while, only those that it doesn't concern. */
+static intptr_t take_async_event(void *subject)
 {
-	return (intptr_t)take_event(queue);
+	const struct taker *taker = subject;
+
+	if (list_empty(&taker->queue->events))
+		return 0;
+
+	const struct event *first = list_first(&taker->queue->events, struct event, node);
+	const struct ibv_async_event *event = &first->async;
+	struct ibv_cq *cq = event->event_type == IBV_EVENT_CQ_ERR ? event->element.cq
+		: event->event_type == IBV_EVENT_QP_FATAL ? event->element.qp->send_cq : NULL;
+
+	if (cq && cq_of(cq)->last_poller == taker->thread && clock_now() < first->due + HEAD_START)
+		return 0;
+	return (intptr_t)take_event(taker->queue);
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
@@ -143,9 +167,9 @@ void ibv_ack_async_event(struct ibv_async_event *event)
 	REQUIRE(subject->unacknowledged-- > 0, "an asynchronous event is acknowledged twice");
 }
 
-static intptr_t take_cm_event(void *queue)
+static intptr_t take_cm_event(void *subject)
 {
-	struct event *event = take_event(queue);
+	struct event *event = take_event(((const struct taker *)subject)->queue);
 
 	if (event)
 		cm_event_taken(event);

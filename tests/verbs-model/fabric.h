@@ -119,6 +119,7 @@ struct cq {
 	_Atomic uint64_t added, polled;
 	_Atomic int promised; /* entries that its queue pairs would fill in a flush */
 	_Atomic bool armed;
+	_Atomic pid_t last_poller;
 	_Atomic pid_t unpolled_armer; /* the thread that armed it, until the next poll */
 	_Atomic uint64_t armed_at;
 	_Atomic unsigned events_owed; /* an acknowledgement */
@@ -275,8 +276,6 @@ struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type 
 void raise_async_event(struct context *context, enum ibv_event_type type, struct object *subject);
 /* Returns when the next one is due. */
 uint64_t deliver_events(uint64_t now);
-/* NULL if there is none. */
-struct event *take_event(struct event_queue *queue);
 void drop_events(struct event_queue *queue, const struct object *subject);
 
 /* ---- devices.c ------------------------------------------------------------------------------ */

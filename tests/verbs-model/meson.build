@@ -48,3 +48,22 @@ foreach name, program : {'conformance': conformance, 'store': store}
     timeout: 900,
   )
 endforeach
+
+# An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
+workload_lib = static_library(
+  'model-workload',
+  files('mishaps.c', 'scenario.c', 'workload.c'),
+  objects: [
+    verbs_model.extract_all_objects(recursive: true),
+    harness_lib.extract_all_objects(recursive: true),
+    conformance.extract_objects(conformance_sources),
+  ],
+  include_directories: model_include,
+)
+workload = executable(
+  'workload',
+  objects: static_lib.extract_all_objects(recursive: true),
+  link_whole: workload_lib,
+  link_args: '-Wl,--wrap=kvi_link_accept',
+  dependencies: modelled_deps,
+)

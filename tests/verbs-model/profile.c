@@ -162,6 +162,7 @@ static void draw_profile(const char *test)
 	fabric->profile.devices = 1 + draw(MAX_MODEL_DEVICES);
 	fabric->profile.max_message = messages[draw(ARRAY_SIZE(messages))];
 	fabric->profile.lateness_us = latenesses[draw(ARRAY_SIZE(latenesses))];
+	fabric->profile.retry_ms = draw(40);
 	fabric->profile.purges = one_in(2);
 	fabric->profile.old_kernel = one_in(2);
 }

@@ -155,7 +155,6 @@ static void take_slots(struct qp *qp, const struct send *send)
 		qp->last_signalled = qp->sends_posted + 1;
 	REQUIRE(qp->sends_posted + 1 - qp->last_signalled < qp->cap.max_send_wr,
 		"a send queue is full of unsignalled requests, so no slot will ever come free");
-	fabric->tally.full_send_queues += used == qp->cap.max_send_wr;
 
 	/* The request may arrive at once, however late this card happens to be. */
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && qp->state == IBV_QPS_RTS)

@@ -7,8 +7,7 @@
 
 #include "fabric.h"
 
-/* Far less than a card's retries take, so that a test is short. */
-#define RETRY_TIME (30 * MILLISECOND)
+#define LOST_ACK_TIME (3 * MILLISECOND)
 enum { MAX_PIECES = 4, WHOLE_READ_BYTES = 8, COPY_BYTES = 256 * KiB };
 
 static bool is_read(const struct send *send)
@@ -84,10 +83,10 @@ static void break_device(struct context *context)
 			break_cq(cq_of(qp->verbs.send_cq), false);
 }
 
-/* At either end of the connection. */
 static void suffer_faults(struct qp *sender)
 {
-	struct qp *qp = one_in(2) && sender->peer->state == IBV_QPS_RTS ? sender->peer : sender;
+	bool at_peer = fabric->profile.fault_hits_acceptor ? !sender->endpoint->established : one_in(2);
+	struct qp *qp = at_peer && sender->peer->state == IBV_QPS_RTS ? sender->peer : sender;
 	struct context *context = context_of(qp->verbs.context);
 
 	if (one_in(512)) /* nothing that a connection should mind */
@@ -257,6 +256,14 @@ static uint64_t most_urgent(const struct qp *qp)
 	return best;
 }
 
+/* Pauses between pieces add up, so they are rare. A lost acknowledgement holds up many requests. */
+static uint64_t draw_pause(const struct send *send)
+{
+	if (!send->finished)
+		return one_in(4) ? draw_delay() : 0;
+	return one_in(64) ? draw(LOST_ACK_TIME) : draw_delay();
+}
+
 static bool is_through(const struct qp *qp)
 {
 	return qp->state == IBV_QPS_RTS && !qp->is_cut && qp->peer->state == IBV_QPS_RTS;
@@ -269,7 +276,7 @@ static uint64_t retry(struct qp *qp, uint64_t now)
 	    qp->peer->state == IBV_QPS_INIT)
 		return NEVER;
 	if (!qp->gives_up_at)
-		qp->gives_up_at = now + draw(RETRY_TIME);
+		qp->gives_up_at = now + fabric->profile.retry_ms * MILLISECOND;
 	if (now < qp->gives_up_at)
 		return qp->gives_up_at;
 	break_queue_pair(qp, IBV_WC_RETRY_EXC_ERR);
@@ -298,8 +305,7 @@ uint64_t advance_queue_pair(struct qp *qp, uint64_t now)
 			move_a_piece(qp, send);
 		else
 			finish(qp, number);
-		/* Pauses between pieces add up, so they are rarer than late completions. */
-		send->due = now + (send->finished || one_in(4) ? draw_delay() : 0);
+		send->due = now + draw_pause(send);
 	}
 	if (!is_through(qp))
 		return retry(qp, now);

@@ -1,0 +1,23 @@
+/*
+ * A job on the model, with at most one mishap. With none, every sum must be right. With one, each
+ * op is right, or fails with a message that names a node; nothing may crash, hang or leak.
+ */
+#pragma once
+
+#include "model.h"
+
+enum mishap { CALM, SMALL_MEMLOCK, STOPPED_PROCESS, KILLED_PROCESS, FAULT /* the profile's */ };
+
+struct scenario {
+	uint64_t random;
+	enum mishap mishap;
+	int workers, servers;
+	bool may_fall_back; /* to TCP; not in a joint job */
+	uint32_t queue_depth;
+	uint64_t memlock;
+	char options[200];
+};
+
+enum outcome { RIGHT, FALLBACK, NAMED_ERROR };
+
+enum outcome run_scenario(const struct scenario *plan);
