@@ -8,6 +8,7 @@ lib_sources += files(
   'rdma/connect.c',
   'rdma/devices.c',
   'rdma/domain.c',
+  'rdma/events.c',
   'rdma/queue.c',
   'shm/shm.c',
   'tcp/tcp.c',

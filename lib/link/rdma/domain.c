@@ -5,11 +5,6 @@
 
 enum { COMPLETIONS_PER_POLL = 32, EVENTS_PER_ACKNOWLEDGEMENT = 64 };
 
-static const char *device_name(const struct domain *domain)
-{
-	return ibv_get_device_name(domain->verbs->device);
-}
-
 int kvi_set_nonblocking(int fd)
 {
 	int flags = fcntl(fd, F_GETFL);
@@ -36,15 +31,12 @@ int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t b
 			kvi_bytes_text(limit).text);
 }
 
-static void fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause)
+/* Its links would wait for completions that never come, and so would any later one. */
+static void break_domain(struct domain *domain, const char *cause)
 {
-	for (size_t slot = 0; slot < domain->rdma->link_capacity; slot++) {
-		struct rdma_link *link = domain->rdma->links[slot];
-
-		if (link && link->domain == domain && (!qp || (link->id && link->id->qp == qp)))
-			kvi_link_fail(&link->link, -ECONNRESET, "%s reports: %s",
-				      device_name(domain), cause);
-	}
+	if (!domain->broken_by)
+		domain->broken_by = cause;
+	kvi_rdma_fail_links(domain, NULL, cause);
 }
 
 static bool poll_completions(struct source *source)
@@ -52,9 +44,12 @@ static bool poll_completions(struct source *source)
 	struct domain *domain = container_of(source, struct domain, source);
 	struct ibv_wc completions[COMPLETIONS_PER_POLL];
 	int count = ibv_poll_cq(domain->cq, COMPLETIONS_PER_POLL, completions);
+	const char *alarm = atomic_load_explicit(&domain->alarm, memory_order_relaxed);
 
-	if (count < 0)
-		fail_links(domain, NULL, "its completion queue can't be polled");
+	if ((alarm || count < 0) && !domain->broken_by) {
+		break_domain(domain, alarm ? alarm : "its completion queue can't be polled");
+		return true;
+	}
 	for (int i = 0; i < count; i++)
 		kvi_rdma_complete(domain->rdma, &completions[i]);
 	return count > 0;
@@ -64,8 +59,9 @@ static void arm_completions(struct source *source)
 {
 	struct domain *domain = container_of(source, struct domain, source);
 
+	/* The poll that follows acts on it, and so keeps the hub from sleeping on failed links. */
 	if (!domain->armed && ibv_req_notify_cq(domain->cq, 0))
-		fail_links(domain, NULL, "its completion queue can't be armed");
+		domain->alarm = "its completion queue can't be armed";
 	domain->armed = true;
 }
 
@@ -80,7 +76,7 @@ static void channel_ready(struct watcher *watcher, uint32_t events)
 		if (errno == EAGAIN || errno == EINTR)
 			return;
 		kvi_hub_unwatch(domain->rdma->hub, domain->channel->fd, watcher);
-		fail_links(domain, NULL, "its completion channel has closed");
+		break_domain(domain, "its completion channel has closed");
 		return;
 	}
 	domain->armed = false;
@@ -88,63 +84,6 @@ static void channel_ready(struct watcher *watcher, uint32_t events)
 		ibv_ack_cq_events(cq, domain->unacknowledged);
 		domain->unacknowledged = 0;
 	}
-}
-
-static void notify_established(const struct domain *domain, const struct ibv_qp *qp)
-{
-	for (size_t slot = 0; slot < domain->rdma->link_capacity; slot++) {
-		struct rdma_link *link = domain->rdma->links[slot];
-
-		if (link && link->id && link->id->qp == qp)
-			rdma_notify(link->id, IBV_EVENT_COMM_EST);
-	}
-}
-
-/*
- * The whole process shares this descriptor, so the object of an event may be another hub's or
- * another library's, and is only compared. A failed queue pair also flushes its receives, so its
- * owner finds out without the event.
- */
-static void async_ready(struct watcher *watcher, uint32_t events)
-{
-	struct domain *domain = container_of(watcher, struct domain, async_watcher);
-	struct ibv_async_event event;
-
-	(void)events;
-	if (ibv_get_async_event(domain->verbs, &event) < 0) {
-		if (errno != EAGAIN && errno != EINTR)
-			kvi_hub_unwatch(domain->rdma->hub, domain->verbs->async_fd, watcher);
-		return;
-	}
-
-	const char *text = ibv_event_type_str(event.event_type);
-	enum log_level level = LOG_WARN;
-
-	switch (event.event_type) {
-	case IBV_EVENT_QP_FATAL:
-	case IBV_EVENT_QP_REQ_ERR:
-	case IBV_EVENT_QP_ACCESS_ERR:
-		fail_links(domain, event.element.qp, text);
-		break;
-	case IBV_EVENT_CQ_ERR:
-		if (event.element.cq == domain->cq)
-			fail_links(domain, NULL, text);
-		break;
-	case IBV_EVENT_DEVICE_FATAL:
-		fail_links(domain, NULL, text);
-		break;
-	case IBV_EVENT_COMM_EST:
-		notify_established(domain, event.element.qp);
-		level = LOG_DEBUG;
-		break;
-	case IBV_EVENT_PORT_ERR: /* the port may be back before the retries run out */
-	case IBV_EVENT_GID_CHANGE:
-		break;
-	default:
-		level = LOG_INFO;
-	}
-	kvi_log(domain->rdma->hub->logger, level, "%s reports: %s", device_name(domain), text);
-	ibv_ack_async_event(&event);
 }
 
 static void check_released(const struct domain *domain, const char *what, int result)
@@ -159,7 +98,7 @@ static void close_domain(struct domain *domain)
 	struct hub *hub = domain->rdma->hub;
 
 	list_remove(&domain->source.node);
-	kvi_hub_unwatch(hub, domain->verbs->async_fd, &domain->async_watcher);
+	kvi_rdma_unwatch_device(domain);
 	if (domain->cq) {
 		ibv_ack_cq_events(domain->cq, domain->unacknowledged);
 		check_released(domain, "a completion queue", ibv_destroy_cq(domain->cq));
@@ -213,23 +152,23 @@ static int open_domain(struct domain *domain, unsigned queue_depth)
 
 	status = kvi_set_nonblocking(domain->channel->fd);
 	if (!status)
-		status = kvi_set_nonblocking(domain->verbs->async_fd);
-	if (!status)
 		status = kvi_hub_watch(hub, domain->channel->fd, EPOLLIN, &domain->channel_watcher);
-	if (!status)
-		status = kvi_hub_watch(hub, domain->verbs->async_fd, EPOLLIN,
-				       &domain->async_watcher);
-	return status;
+	return status ? status : kvi_rdma_watch_device(domain);
 }
 
 int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
 		    struct domain **found)
 {
 	for (unsigned i = 0; i < rdma->domain_count; i++) {
-		if (rdma->domains[i]->verbs == verbs) {
-			*found = rdma->domains[i];
-			return 0;
-		}
+		struct domain *known = rdma->domains[i];
+
+		if (known->verbs != verbs)
+			continue;
+		if (known->broken_by)
+			return kvi_fail(-EIO, "%s reports: %s", device_name(known),
+					known->broken_by);
+		*found = known;
+		return 0;
 	}
 	if (rdma->domain_count == MAX_DEVICES)
 		return kvi_fail(-ENOSPC, "a node can use at most %d RDMA devices", MAX_DEVICES);
@@ -244,9 +183,9 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 		.verbs = verbs,
 		.source = {.poll = poll_completions, .arm = arm_completions},
 		.channel_watcher = {channel_ready},
-		.async_watcher = {async_ready},
 	};
 	list_init(&domain->source.node);
+	list_init(&domain->process_node);
 
 	int status = open_domain(domain, queue_depth);
 

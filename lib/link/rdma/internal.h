@@ -2,7 +2,8 @@
  * The RDMA link's own parts:
  *
  *   devices.c  finds ports and their addresses
- *   domain.c   what a hub's links on one device share: PD, CQ, events, registrations
+ *   domain.c   what a hub's links on one device share: PD, CQ, registrations
+ *   events.c   a device's asynchronous events, which the whole process shares
  *   connect.c  rdma_cm, and a queue pair's life
  *   queue.c    the data path: rings, credits, the send queue
  */
@@ -25,6 +26,10 @@ struct domain {
 	struct watcher channel_watcher, async_watcher;
 	bool armed;
 	unsigned unacknowledged; /* CQ events */
+
+	struct list process_node;
+	const char *_Atomic alarm; /* a cause for the next poll to break it, set by any thread */
+	const char *broken_by;
 };
 
 /* A hub's. */
@@ -111,6 +116,11 @@ static inline struct rdma_link *rdma_of(struct link *link)
 	return container_of(link, struct rdma_link, link);
 }
 
+static inline const char *device_name(const struct domain *domain)
+{
+	return ibv_get_device_name(domain->verbs->device);
+}
+
 int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
 		    struct domain **found);
 void kvi_rdma_close_domains(struct rdma *rdma);
@@ -120,6 +130,13 @@ int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights ri
 int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t bytes);
 int kvi_set_nonblocking(int fd);
 
+int kvi_rdma_watch_device(struct domain *domain);
+void kvi_rdma_unwatch_device(struct domain *domain);
+/* The domain's link with this queue pair, or with none, all of them. */
+void kvi_rdma_fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause);
+
+/* For a failure on this side, of which the peer may know nothing. */
+void kvi_rdma_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Starts the accounts of a new queue pair, and posts its receives. */
 int kvi_rdma_queue_start(struct rdma_link *link);
 void *kvi_rdma_reserve(struct link *base, size_t bytes);

@@ -11,6 +11,8 @@
  * receiver is therefore never "not ready".
  */
 #include <arpa/inet.h>
+#include <stdarg.h>
+#include <stdio.h>
 
 #include "link/rdma/internal.h"
 
@@ -48,11 +50,30 @@ static unsigned data_slots(const struct rdma_link *link)
 	return link->depth - RESERVED_RECEIVES;
 }
 
+void kvi_rdma_fail(struct rdma_link *link, const char *format, ...)
+{
+	struct link *base = &link->link;
+	char cause[ERROR_MAX];
+	va_list args;
+
+	if (base->failure.status)
+		return;
+	va_start(args, format);
+	vsnprintf(cause, sizeof(cause), format, args);
+	va_end(args);
+	/* The worker may be waiting for the probe's echo, and would until its deadline. */
+	if (base->at_lane && !link->retired) {
+		kvi_log(base->hub->logger, LOG_WARN, "gives up a new RDMA link: %s", cause);
+		shutdown(base->socket, SHUT_WR);
+	}
+	kvi_link_fail(base, -ECONNRESET, "%s", cause);
+}
+
 static void fail_post(struct rdma_link *link, const char *action, int cause)
 {
 	errno = cause;
 	kvi_rdma_refused(link->domain, action, 0);
-	kvi_link_fail(&link->link, -ECONNRESET, "%s", kvl_error());
+	kvi_rdma_fail(link, "%s", kvl_error());
 }
 
 /* They need no buffer: a write with immediate only uses one up. */
@@ -113,6 +134,7 @@ static struct ibv_send_wr *add_request(struct rdma_link *link, struct batch *bat
 
 	/* Slots come back only with a later completion, so the queue must not fill without one. */
 	signalled |= link->posted - link->last_signal >= link->depth / 4;
+	signalled |= !link->posted; /* which shows that the probe got through */
 	batch->parts[batch->count] = part;
 	*request = (struct ibv_send_wr){
 		.wr_id = work_id(link, false, link->posted),
@@ -328,7 +350,7 @@ void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion)
 	if (!link || link->generation != id.generation || link->link.failure.status)
 		return;
 	if (completion->status != IBV_WC_SUCCESS)
-		kvi_link_fail(&link->link, -ECONNRESET, "an RDMA %s failed: %s, vendor code %#x%s",
+		kvi_rdma_fail(link, "an RDMA %s failed: %s, vendor code %#x%s",
 			      id.is_receive ? "receive" : "request",
 			      ibv_wc_status_str(completion->status), completion->vendor_err,
 			      failure_hint(completion->status));
