@@ -50,7 +50,8 @@ static void declare_keys(struct sequence *sequence)
 		spec.count = 1 + draw(sequence, 20000);
 		if (i < KEYS / 2)
 			spec.count += STRIPED_BYTES / dtype_size(spec.dtype);
-		succeeds(sequence, model_declare(&sequence->keys[i], sequence->process->node, &spec));
+		succeeds(sequence,
+			 model_declare(&sequence->keys[i], sequence->process->node, &spec));
 	}
 }
 
@@ -109,7 +110,8 @@ static void launch(struct sequence *sequence, struct flight *flight)
 		model_input(model, &pushes, rank, src);
 		op.src = src;
 	}
-	flight->is_submitted = succeeds(sequence, kvl_submit(model->node, &op, 1, &flight->request));
+	flight->is_submitted =
+		succeeds(sequence, kvl_submit(model->node, &op, 1, &flight->request));
 
 	if (op.kind == KVL_OP_SET || op.kind == KVL_OP_BROADCAST)
 		model_input(model, &pushes, op.root, model->value + op.offset);
@@ -139,7 +141,8 @@ static void land(struct sequence *sequence, struct flight *flight)
 {
 	if (!flight->model)
 		return;
-	if (!flight->is_submitted || !succeeds(sequence, kvl_wait(flight->model->node, flight->request, -1)))
+	if (!flight->is_submitted ||
+	    !succeeds(sequence, kvl_wait(flight->model->node, flight->request, -1)))
 		check_fence(sequence, flight);
 	else if (flight->expected)
 		check_bytes(__FILE__, __LINE__, flight->model->name, flight->dst.data,

@@ -218,7 +218,8 @@ static void take_reply(struct endpoint *connector, struct event *event)
 	}
 	event->cm.event = RDMA_CM_EVENT_ESTABLISHED;
 	connector->state = CONNECTED;
-	qp->read_depth = min_u64(connector->terms.initiator_depth, event->cm.param.conn.initiator_depth);
+	qp->read_depth =
+		min_u64(connector->terms.initiator_depth, event->cm.param.conn.initiator_depth);
 	qp->state = IBV_QPS_RTS;
 	acceptor->missed_ready = one_in(4);
 	establish_acceptor(acceptor, acceptor->missed_ready ? RESEND_TIME : 0);

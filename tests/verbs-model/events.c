@@ -27,9 +27,11 @@ static struct event *new_event(struct event_queue *queue, struct object *subject
 
 struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status)
 {
-	struct event_channel *channel = container_of(endpoint->cm.channel, struct event_channel, cm);
+	struct event_channel *channel =
+		container_of(endpoint->cm.channel, struct event_channel, cm);
 
-	endpoint->last_event_due = max_u64(endpoint->last_event_due, clock_now() + 4 * draw_delay());
+	endpoint->last_event_due =
+		max_u64(endpoint->last_event_due, clock_now() + 4 * draw_delay());
 
 	struct event *event =
 		new_event(&channel->queue, &endpoint->object, endpoint->last_event_due);
@@ -130,8 +132,9 @@ static intptr_t take_async_event(void *subject)
 
 	const struct event *first = list_first(&taker->queue->events, struct event, node);
 	const struct ibv_async_event *event = &first->async;
-	struct ibv_cq *cq = event->event_type == IBV_EVENT_CQ_ERR ? event->element.cq
-		: event->event_type == IBV_EVENT_QP_FATAL ? event->element.qp->send_cq : NULL;
+	struct ibv_cq *cq = event->event_type == IBV_EVENT_CQ_ERR     ? event->element.cq
+			    : event->event_type == IBV_EVENT_QP_FATAL ? event->element.qp->send_cq
+								      : NULL;
 
 	if (cq && cq_of(cq)->last_poller == taker->thread && clock_now() < first->due + HEAD_START)
 		return 0;

@@ -8,14 +8,9 @@
 #include "net/socket.h"
 
 static const char *const kind_names[KINDS] = {
-	[PD] = "protection domain",
-	[MR] = "memory region",
-	[COMP_CHANNEL] = "completion channel",
-	[CQ] = "completion queue",
-	[QP] = "queue pair",
-	[EVENT_CHANNEL] = "event channel",
-	[ID] = "rdma_cm id",
-	[EVENT] = "event",
+	[PD] = "protection domain", [MR] = "memory region", [COMP_CHANNEL] = "completion channel",
+	[CQ] = "completion queue",  [QP] = "queue pair",    [EVENT_CHANNEL] = "event channel",
+	[ID] = "rdma_cm id",        [EVENT] = "event",
 };
 
 static struct tie {

@@ -67,3 +67,33 @@ workload = executable(
   link_args: '-Wl,--wrap=kvi_link_accept',
   dependencies: modelled_deps,
 )
+
+# 72 seeds try every kind of fault once.
+seed_count = get_option('b_sanitize') == 'none' ? '72' : '16'
+test('model-mishaps', workload, args: 'rdma', protocol: 'tap', suite: 'model', timeout: 600)
+test(
+  'model-seeds',
+  find_program('run-seeds'),
+  args: ['--tap', '--workload', workload, seed_count],
+  protocol: 'tap',
+  suite: 'model',
+  timeout: 900,
+)
+
+rounds_lib = static_library('model-rounds', objects: conformance.extract_objects('rounds.c'))
+sanitize = get_option('b_sanitize') == 'none' ? [] : ['-fsanitize=' + get_option('b_sanitize')]
+test(
+  'model-planted-bugs',
+  find_program('planted-bugs.sh'),
+  env: {
+    'SOURCE_DIR': meson.project_source_root(),
+    'COMPILER': ' '.join(cc.cmd_array() + sanitize),
+    'WORKLOAD_ARCHIVE': workload_lib.full_path(),
+    'ROUNDS_ARCHIVE': rounds_lib.full_path(),
+    'LIBRARY_ARCHIVE': static_lib.full_path(),
+  },
+  depends: [workload_lib, rounds_lib, static_lib],
+  protocol: 'tap',
+  suite: ['model', 'slow'],
+  timeout: 900,
+)

@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "scenario.h"
+#include "wire/frame.h"
 
 static enum outcome run_with(enum fault fault, unsigned turn, struct scenario scenario)
 {
@@ -11,7 +12,7 @@ static enum outcome run_with(enum fault fault, unsigned turn, struct scenario sc
 	profile->fault = fault;
 	profile->fault_turn = turn;
 	scenario.mishap = FAULT;
-	scenario.queue_depth = UINT32_MAX;
+	scenario.queue_depth = MAX_QUEUE_DEPTH;
 
 	enum outcome outcome = run_scenario(&scenario);
 
@@ -31,14 +32,15 @@ TEST_ON(ON_RDMA, a_lane_learns_of_its_broken_completion_queue_from_another_lane)
 
 TEST_ON(ON_RDMA, no_new_link_uses_a_completion_queue_that_could_not_be_armed)
 {
-	CHECK_EQ(run_with(FAULT_REQ_NOTIFY_CQ, 1, JOB_OF(.options = "lanes=2", .may_fall_back = true)),
+	CHECK_EQ(run_with(FAULT_REQ_NOTIFY_CQ, 1,
+			  JOB_OF(.options = "lanes=2", .may_fall_back = true)),
 		 FALLBACK);
 }
 
 TEST_ON(ON_RDMA, no_new_link_uses_a_completion_channel_that_has_failed)
 {
-	CHECK(run_with(FAULT_GET_CQ_EVENT, 1, JOB_OF(.options = "lanes=2", .may_fall_back = true)) !=
-	      RIGHT);
+	CHECK(run_with(FAULT_GET_CQ_EVENT, 1,
+		       JOB_OF(.options = "lanes=2", .may_fall_back = true)) != RIGHT);
 }
 
 TEST_ON(ON_RDMA, a_lane_that_cannot_echo_the_probe_says_so_before_the_workers_deadline)

@@ -63,16 +63,16 @@ struct profile {
 	unsigned devices;
 	uint32_t max_message;
 	unsigned lateness_us; /* of a usual step of the card; some take eight times as long */
-	unsigned retry_ms; /* until a lost request fails: far less than on a card, to save time */
-	bool purges;          /* destroying a queue pair removes its completions, as mlx5 does */
-	bool old_kernel;      /* which needs ibv_fork_init */
-	bool limits_memlock;  /* to RLIMIT_MEMLOCK, whatever the process's capabilities */
-	int traffic_class;    /* the only one that is lossless */
+	unsigned retry_ms;   /* until a lost request fails: far less than on a card, to save time */
+	bool purges;         /* destroying a queue pair removes its completions, as mlx5 does */
+	bool old_kernel;     /* which needs ibv_fork_init */
+	bool limits_memlock; /* to RLIMIT_MEMLOCK, whatever the process's capabilities */
+	int traffic_class;   /* the only one that is lossless */
 
 	enum fault fault;
-	unsigned fault_turn; /* it strikes at this chance, counted from 1 over all processes */
+	unsigned fault_turn;      /* it strikes at this chance, counted from 1 over all processes */
 	bool fault_hits_acceptor; /* and not either end, if it strikes under a work request */
-	bool fault_lasts;    /* and from then on in that process, if it is a call */
+	bool fault_lasts;         /* and from then on in that process, if it is a call */
 };
 
 /* What the card has done so far. */

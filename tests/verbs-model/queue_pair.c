@@ -1,7 +1,9 @@
 /* Queue pairs of exactly the depth asked for, and the rules for what is posted to them. */
+#include <unistd.h>
+
 #include "fabric.h"
 
-enum { SEND_BYTES = 64, RECEIVE_BYTES = 16, DOORBELL_BYTES = 4096 };
+enum { SEND_BYTES = 64, RECEIVE_BYTES = 16, DOORBELL_BYTES = 4096, MAX_STALL_US = 2000 };
 
 static intptr_t add_queue_pair(void *subject)
 {
@@ -160,7 +162,8 @@ static void take_slots(struct qp *qp, const struct send *send)
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && qp->state == IBV_QPS_RTS)
 		REQUIRE(++qp->peer_receives_used <= qp->peer->receives_posted ||
 				qp->peer->state == IBV_QPS_ERR || qp->peer->state == IBV_QPS_RESET,
-			"receiver not ready: a write with immediate is ahead of the peer's receives");
+			"receiver not ready: a write with immediate is ahead of the peer's "
+			"receives");
 }
 
 static void add_send(struct qp *qp, const struct ibv_send_wr *request)
@@ -201,6 +204,8 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
 
 	*refused = request;
 	ring_card();
+	if (one_in(64)) /* the thread loses its CPU, and the peer gets far ahead */
+		usleep(draw(MAX_STALL_US));
 	errno = 0; /* only the result has the cause */
 	return cause;
 }

@@ -12,7 +12,8 @@
 
 #include "link/setup.h"
 
-enum { SEQUENCE_OPS = 240, BURST_OPS = 200, HANG_SECONDS = 6 };
+enum { SEQUENCE_OPS = 240, HANG_SECONDS = 60 };
+enum { BURST_OPS = 640, BURST_WINDOW = 48, OPS_PER_PULL = 40 };
 
 static struct scenario scenario;
 
@@ -29,7 +30,8 @@ int __wrap_kvi_link_accept(struct hub *hub, int socket, const struct link_hello 
 {
 	struct link_hello modest = *hello;
 
-	modest.queue_depth = min_u64(hello->queue_depth, scenario.queue_depth);
+	if (scenario.queue_depth)
+		modest.queue_depth = min_u64(hello->queue_depth, scenario.queue_depth);
 	return __real_kvi_link_accept(hub, socket, &modest, offer, link);
 }
 
@@ -91,46 +93,90 @@ static bool mentions_any(const char *text, const char *const *parts)
 static void check_failure(struct process *self, int status)
 {
 	static const char *const culprits[] = {"server ", "worker ", "transport is rdma", NULL};
+	static int last_status;
 	const struct tally *tally = verbs_model_tally();
 
-	dprintf(STDERR_FILENO, "failed with %d: %s\n", status, kvl_error());
+	if (status != last_status)
+		dprintf(STDERR_FILENO, "failed with %d: %s\n", status, kvl_error());
+	last_status = status;
 	if (!tally->faults && !tally->memlock_refusals && !job_count(self->job, "killed"))
 		FAIL("a call failed for no reason");
 	if (scenario.mishap == SMALL_MEMLOCK && scenario.may_fall_back)
 		FAIL("a call failed, though TCP needs no locked memory");
-	if (status == -EPROTO || strstr(kvl_error(), "broke the") || !mentions_any(kvl_error(), culprits))
+	if (status == -EPROTO || strstr(kvl_error(), "broke the") ||
+	    !mentions_any(kvl_error(), culprits))
 		FAIL("the error doesn't name what went wrong");
 	job_post(self->job, "failures");
 }
 
-/* Each op is flushed alone, so these fill the send queue and use up the peer's receives. */
-static int send_burst(struct process *self)
+static bool succeeds(struct process *self, int status)
 {
-	kvl_request requests[BURST_OPS];
-	int32_t one = 1, counts[BURST_OPS];
-	int submitted = 0;
-	kvl_key *key;
-	int status = kvl_declare(self->node,
-				 INT_KEY(formatted("counter %d", self->rank), sizeof(one),
-					 .mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD),
-				 &key);
-
-	while (!status && submitted < BURST_OPS) {
-		status = kvl_pushpull(key, &one, &counts[submitted], sizeof(one),
-				      &requests[submitted]);
-		submitted += !status;
-	}
 	if (status)
 		check_failure(self, status);
-	for (int i = 0; i < submitted; i++) {
-		int result = kvl_wait(self->node, requests[i], -1);
+	return !status;
+}
 
-		if (!result)
-			CHECK_EQ(counts[i], i + 1);
-		else if (!status)
-			check_failure(self, status = result);
+struct burst {
+	struct process *process;
+	kvl_key *counter, *blank;
+	bool is_well;
+	struct burst_op {
+		bool is_pending;
+		kvl_request request;
+		int32_t count; /* that it must bring; 0 for a pull of the blank key */
+		int32_t result[BULK_BYTES / sizeof(int32_t)];
+	} ops[BURST_WINDOW];
+	int32_t adds;
+};
+
+static void finish_op(struct burst *burst, struct burst_op *op)
+{
+	if (!op->is_pending)
+		return;
+	op->is_pending = false;
+	if (succeeds(burst->process, kvl_wait(burst->process->node, op->request, -1)))
+		CHECK_INTS(op->result, op->count ? sizeof(int32_t) : BULK_BYTES, op->count);
+	else
+		burst->is_well = false;
+}
+
+static void start_op(struct burst *burst, struct burst_op *op, bool pulls)
+{
+	static const int32_t one = 1;
+
+	op->count = pulls ? 0 : ++burst->adds;
+	fill_ints(op->result, pulls ? BULK_BYTES : sizeof(one), -1);
+
+	int status =
+		pulls ? kvl_pull(burst->blank, op->result, BULK_BYTES, &op->request)
+		      : kvl_pushpull(burst->counter, &one, op->result, sizeof(one), &op->request);
+
+	op->is_pending = burst->is_well = succeeds(burst->process, status);
+}
+
+/*
+ * Each small op is flushed alone, so they fill the send queue and use up the lanes' receives.
+ * Streamed pulls meanwhile fill the ring the other way, so credit is owed with nothing to ride on.
+ */
+static bool send_burst(struct process *self)
+{
+	static struct burst burst;
+	const struct kvl_key_spec *blank = INT_KEY("blank", BULK_BYTES, .mode = KVL_MODE_ASYNC);
+	const struct kvl_key_spec *counter =
+		INT_KEY(formatted("counter %d", self->rank), sizeof(int32_t),
+			.mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD);
+
+	burst.process = self;
+	burst.is_well = succeeds(self, kvl_declare(self->node, counter, &burst.counter)) &&
+			succeeds(self, kvl_declare(self->node, blank, &burst.blank));
+	for (int i = 0; i < BURST_OPS + BURST_WINDOW; i++) {
+		struct burst_op *op = &burst.ops[i % BURST_WINDOW];
+
+		finish_op(&burst, op);
+		if (burst.is_well && i < BURST_OPS)
+			start_op(&burst, op, i % OPS_PER_PULL == 0);
 	}
-	return status;
+	return burst.is_well;
 }
 
 static void work(struct process *self)
@@ -141,7 +187,7 @@ static void work(struct process *self)
 	for (int server = 0; server < kvl_num_servers(self->node); server++)
 		if (strcmp(kvl_transport(self->node, server), "tcp") == 0)
 			job_post(self->job, "fallbacks");
-	if (!send_burst(self))
+	if (send_burst(self))
 		run_sequence_of_ops(self, &plan);
 }
 
@@ -180,7 +226,8 @@ static bool has_come(void *subject)
 {
 	const struct moment *moment = subject;
 
-	return verbs_model_tally()->requests >= moment->requests || job_count(moment->job, "closed");
+	return verbs_model_tally()->requests >= moment->requests ||
+	       job_count(moment->job, "closed");
 }
 
 /* The card goes on meanwhile, as a real one does. */

@@ -85,7 +85,8 @@ static void break_device(struct context *context)
 
 static void suffer_faults(struct qp *sender)
 {
-	bool at_peer = fabric->profile.fault_hits_acceptor ? !sender->endpoint->established : one_in(2);
+	bool at_peer =
+		fabric->profile.fault_hits_acceptor ? !sender->endpoint->established : one_in(2);
 	struct qp *qp = at_peer && sender->peer->state == IBV_QPS_RTS ? sender->peer : sender;
 	struct context *context = context_of(qp->verbs.context);
 

@@ -2,13 +2,13 @@
 #include "scenario.h"
 
 #define PICK(random, ...)                                                                          \
-	((const uint32_t[]){__VA_ARGS__})[next_random(random) %                                    \
-					  ARRAY_SIZE(((const uint32_t[]){__VA_ARGS__}))]
+	((const uint32_t[]){                                                                       \
+		__VA_ARGS__})[next_random(random) % ARRAY_SIZE(((const uint32_t[]){__VA_ARGS__}))]
 
 /* Odd seeds have a fault, each kind in turn. Half of the others have another mishap. */
 static void choose_mishap(struct scenario *scenario, uint64_t seed)
 {
-	static const enum mishap others[] = {CALM, SMALL_MEMLOCK,  CALM, STOPPED_PROCESS,
+	static const enum mishap others[] = {CALM, SMALL_MEMLOCK, CALM, STOPPED_PROCESS,
 					     CALM, KILLED_PROCESS};
 
 	scenario->mishap = seed % 2 ? FAULT : others[seed / 2 % ARRAY_SIZE(others)];
@@ -54,6 +54,5 @@ TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
 	enum outcome outcome = run_scenario(&scenario);
 
 	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64, outcomes[outcome],
-	     tally->requests, tally->reads_out_of_order, tally->writes_before_reads,
-	     tally->faults);
+	     tally->requests, tally->reads_out_of_order, tally->writes_before_reads, tally->faults);
 }

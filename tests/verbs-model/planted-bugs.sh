@@ -1,0 +1,173 @@
+#!/bin/bash
+# Plants a bug in a copy of one of the library's files, links the workload with that copy, and
+# expects the model to catch it for the stated reason. When the library changes so that a bug no
+# longer applies, its test fails: plant it afresh.
+set -uo pipefail
+# shellcheck source=tests/tools/tap.sh
+source "${SOURCE_DIR:?}/tests/tools/tap.sh"
+
+read -ra compiler <<<"${COMPILER:?}"
+read -ra libraries <<<"$(pkg-config --libs cmocka hwloc libsodium jansson) -lm -pthread"
+
+# plant FILE OLD NEW [OLD NEW]...: each OLD must be in lib/FILE exactly once.
+plant() {
+    local file=$1 text
+    text=$(<"$SOURCE_DIR/lib/$file")
+    shift
+    while (($#)); do
+        [[ $text == *"$1"* && $text != *"$1"*"$1"* ]] || fail "lib/$file must have once: $1"
+        text=${text/"$1"/"$2"}
+        shift 2
+    done
+    printf '%s\n' "$text" >planted.c
+    # The copy comes first, so the linker leaves the archive's own version out.
+    expect 0 "${compiler[@]}" -std=c11 -D_GNU_SOURCE -w -I"$SOURCE_DIR/include" \
+        -I"$SOURCE_DIR/lib" -o workload planted.c -Wl,--strip-debug,--wrap=kvi_link_accept \
+        -Wl,--whole-archive "${WORKLOAD_ARCHIVE:?}" "${ROUNDS_ARCHIVE:?}" -Wl,--no-whole-archive \
+        "${LIBRARY_ARCHIVE:?}" "${libraries[@]}"
+}
+
+# caught REASON [TEST]. Timing isn't seeded, so a bug may take a few seeds to show. Multiples of 4
+# have no mishap; $first_seed is one that suits the bug.
+caught() {
+    local seed started=$SECONDS
+    for seed in $(seq "${first_seed:-4}" 4 400); do
+        if ! VERBS_MODEL_SEED=$seed ./workload rdma "${2:-seeded}" >out 2>err; then
+            grep -qE -- "$1" out && return
+        fi
+        ((SECONDS < started + 2 * hang_limit)) || break
+    done
+    fail "no seed up to $seed failed with: $1"
+}
+
+readonly queue=link/rdma/queue.c domain=link/rdma/domain.c connect=link/rdma/connect.c
+
+test_a_copy_with_no_bug_passes() {
+    plant $queue
+    VERBS_MODEL_SEED=4 expect 0 ./workload rdma seeded
+    has out 'outcome: right'
+}
+
+test_frames_are_never_signalled_by_count() {
+    plant $queue 'link->posted - link->last_signal >= link->depth / 4' false
+    caught 'send queue is full of unsignalled requests'
+}
+
+test_a_send_slot_is_counted_free_from_the_last_signal_on() {
+    plant $queue '(unsigned)(link->posted - link->retired)' \
+        '(unsigned)(link->posted - link->last_signal)'
+    caught 'send queue of [0-9]+ overflows'
+}
+
+test_the_ring_is_reused_on_the_peers_credit_alone() {
+    plant $queue 'min_u64(link->credited, link->completed)' 'link->credited'
+    caught 'source of a write changed before its completion'
+}
+
+test_an_empty_write_is_thought_to_use_no_receive() {
+    plant $queue 'link->receives_missing++' 'link->receives_missing += completion->byte_len > 0'
+    caught 'receiver not ready'
+}
+
+test_credit_is_returned_before_the_receives_are_replaced() {
+    plant $queue 'replace_receives(link); /* before' '/* before' \
+        'post(link, &batch);' 'post(link, &batch); replace_receives(link);'
+    first_seed=20 caught 'receiver not ready'
+}
+
+test_no_receives_are_kept_back_for_credits() {
+    plant $queue 'RESERVED_RECEIVES = 6' 'RESERVED_RECEIVES = 0'
+    caught 'receiver not ready'
+}
+
+# plant_hasty_reads CONDITION: such reads are reported as finished as soon as they are posted.
+plant_hasty_reads() {
+    plant $queue 'struct batch {' 'static struct transfer stand_in; struct batch {' \
+        'if (send.last)' "if (send.last && !transfer->write && $1) {
+            kvi_heap_pop(&queue->waiting);
+            stand_in.local = transfer->local;
+            link->sends[(link->posted - 1) % link->depth] =
+                (struct posted_send){.transfer = &stand_in, .bytes = bytes};
+            list_append(&link->link.hub->finished, &transfer->node);
+        } else if (send.last)"
+}
+
+test_a_lane_sums_a_push_before_its_read_has_completed() {
+    plant_hasty_reads 'link->link.at_lane'
+    caught 'key ".*": byte [0-9]+ of [0-9]+ is'
+}
+
+# Completions come in order, so only a card that fetches two reads out of order shows this.
+test_a_pull_reads_the_version_without_waiting_for_the_value() {
+    plant_hasty_reads '!link->link.at_lane && transfer->local'
+    first_seed=16 caught 'element [0-9]+ of [0-9]+ is' torn
+}
+
+test_transfers_ignore_the_largest_message() {
+    plant $queue 'min_u64(SEGMENT_BYTES, link->max_message)' SEGMENT_BYTES
+    caught 'beyond max_msg_sz'
+}
+
+test_the_inline_limit_is_taken_for_granted() {
+    plant $queue 'bytes <= link->max_inline' 'bytes <= 256'
+    caught "can't go inline"
+}
+
+test_an_empty_write_has_an_empty_part() {
+    plant $queue '.num_sge = part.length > 0' '.num_sge = 1'
+    caught 'a part of 0 bytes'
+}
+
+test_a_write_names_its_source_by_the_rkey() {
+    plant $queue 'transfer->region->pins[link->link.domain].lkey' \
+        'transfer->region->pins[link->link.domain].rkey'
+    caught "is no live region's lkey"
+}
+
+test_completion_flags_are_compared_and_not_masked() {
+    plant $queue 'completion->opcode != IBV_WC_RECV_RDMA_WITH_IMM' \
+        'completion->wc_flags != IBV_WC_WITH_IMM'
+    caught 'broke the rules of credit'
+}
+
+test_the_completion_queue_has_no_room_for_a_flush() {
+    plant $domain '2 * (uint64_t)queue_depth * (hub->link_count + 1)' queue_depth
+    caught 'would overrun a completion queue'
+}
+
+test_completion_events_are_left_unacknowledged() {
+    plant $domain 'ibv_ack_cq_events(domain->cq, domain->unacknowledged);' ''
+    caught 'ibv_destroy_cq would block for ever'
+}
+
+test_the_target_of_a_read_is_not_writable() {
+    plant $domain '[RIGHTS_STAGING] = IBV_ACCESS_LOCAL_WRITE' '[RIGHTS_STAGING] = 0'
+    caught 'lacks the right LOCAL_WRITE'
+}
+
+test_the_protection_domain_is_never_freed() {
+    plant $domain 'ibv_dealloc_pd(domain->pd)' 0
+    caught 'leaks [0-9]+ of the kind "protection domain"'
+}
+
+test_the_queue_is_not_polled_after_arming() {
+    plant link/hub.c '!poll_sources(hub) && list_empty' list_empty
+    caught "didn't poll again"
+}
+
+test_the_peers_read_depth_is_ignored() {
+    plant $connect 'min_u64(own->initiator_depth, peer->initiator_depth)' 'own->initiator_depth'
+    caught 'the responder serves only'
+}
+
+test_the_traffic_class_is_not_passed_on() {
+    plant $connect 'RDMA_OPTION_ID_TOS, options->traffic_class' 'RDMA_OPTION_ID_TOS, -1'
+    caught 'the lossless one is'
+}
+
+test_an_old_kernel_is_not_prepared_for_fork() {
+    plant link/rdma/devices.c 'ibv_fork_init();' ';'
+    caught 'before ibv_fork_init'
+}
+
+run_tests
