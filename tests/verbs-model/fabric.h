@@ -207,7 +207,7 @@ struct endpoint {
 
 struct fabric {
 	struct profile profile;
-	struct tally tally;
+	struct card_tally tally;
 	_Atomic uint64_t used_bytes, draws;
 	_Atomic unsigned fault_chances, hosts_seen;
 	_Atomic bool violated;

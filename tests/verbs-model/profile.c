@@ -62,7 +62,7 @@ struct profile *verbs_model_profile(void)
 	return &fabric->profile;
 }
 
-const struct tally *verbs_model_tally(void)
+const struct card_tally *verbs_model_tally(void)
 {
 	return &fabric->tally;
 }

@@ -21,3 +21,8 @@ struct scenario {
 enum outcome { RIGHT, FALLBACK, NAMED_ERROR };
 
 enum outcome run_scenario(const struct scenario *plan);
+
+/* In a process of the job, while kvl_error() has the failure's text. */
+void check_failure(struct process *self, int status);
+/* In a worker. False if the job has failed. */
+bool send_burst(struct process *self);

@@ -50,7 +50,7 @@ TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
 	static const char *const outcomes[] = {
 		[RIGHT] = "right", [FALLBACK] = "fallback", [NAMED_ERROR] = "error"};
 	const struct scenario scenario = draw_scenario(verbs_model_profile());
-	const struct tally *tally = verbs_model_tally();
+	const struct card_tally *tally = verbs_model_tally();
 	enum outcome outcome = run_scenario(&scenario);
 
 	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64, outcomes[outcome],
