@@ -15,3 +15,5 @@ mnist_exe = executable(
     dependency('zlib', required: false, disabler: true),
   ],
 )
+
+subdir('ps-lite')

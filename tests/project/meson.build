@@ -11,6 +11,7 @@ project_env = environment({
   'SOURCE_DIR': meson.project_source_root(),
   'BUILD_DIR': meson.project_build_root(),
   'PROJECT_VERSION': meson.project_version(),
+  'INSTALL_PREFIX': get_option('prefix'),
   'INSTALL_BINDIR': get_option('prefix') / get_option('bindir'),
   'INSTALL_LIBDIR': get_option('prefix') / get_option('libdir'),
   # A program that links a sanitized library needs the same run-time libraries.

@@ -1,0 +1,266 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The requests for one app id and customer id, and the thread that runs that app's handlers and
+ * callbacks. An inbox lasts as long as the process, so requests can wait in it for their app.
+ */
+#pragma once
+
+#include <deque>
+
+#include "ledger.h"
+
+namespace kvlane_ps
+{
+
+class Inbox
+{
+public:
+	using Handler = std::function<void(const Letter &)>;
+
+	Inbox(Node *node, Ledger *ledger, int app, int customer)
+	    : node_(node), ledger_(ledger), name_(Text("app ", app, " of customer ", customer))
+	{
+	}
+
+	/* The inbox whose thread this is, if any. */
+	__attribute__((visibility("default"))) static const Inbox *&Current()
+	{
+		static thread_local const Inbox *current;
+
+		return current;
+	}
+
+	void Attach()
+	{
+		Lock lock(mutex_);
+
+		if (attached_)
+			Throw("there is an ", name_, " already");
+
+		const uint64_t tenancy = tenancy_;
+
+		thread_ = std::thread([this, tenancy] { Run(tenancy); });
+		attached_ = true;
+		/* A program sets its handlers right after it makes the app, or never. */
+		default_from_ = Clock::now() + std::chrono::seconds(2);
+	}
+
+	/* Ends the thread, and waits for the code that it is running, unless that is the caller. */
+	void Stop()
+	{
+		Lock lock(mutex_);
+		std::thread thread = std::move(thread_);
+
+		tenancy_++;
+		changed_.notify_all();
+		lock.unlock();
+		if (thread.get_id() == std::this_thread::get_id())
+			thread.detach();
+		else
+			thread.join();
+	}
+
+	/* After Stop. Requests stay, for the next app; the program's objects die outside the lock.
+	 */
+	void Detach()
+	{
+		decltype(handlers_) handlers;
+		decltype(tasks_) tasks;
+		Lock lock(mutex_);
+
+		handlers.swap(handlers_);
+		tasks.swap(tasks_);
+		attached_ = false;
+		Stir();
+	}
+
+	void SetHandler(Kind kind, Handler handler)
+	{
+		auto shared = std::make_shared<Handler>(std::move(handler));
+		Lock lock(mutex_);
+
+		handlers_[kind].swap(shared);
+		Stir();
+	}
+
+	/* The app is in use, so it has the handlers that it is going to have. */
+	void AllowDefault()
+	{
+		Lock lock(mutex_);
+
+		default_from_ = Clock::time_point();
+		if (!requests_.empty())
+			Stir();
+	}
+
+	/* Whether requests that find no app or no handler are refused, or wait. */
+	void Seal(bool sealed)
+	{
+		Lock lock(mutex_);
+
+		sealed_ = sealed;
+		Stir();
+	}
+
+	void Deliver(const Letter &request)
+	{
+		Lock lock(mutex_);
+
+		requests_.push_back(request);
+		Stir();
+	}
+
+	std::deque<Letter> TakeRequests()
+	{
+		Lock lock(mutex_);
+		std::deque<Letter> taken;
+
+		taken.swap(requests_);
+		return taken;
+	}
+
+	void Post(std::function<void()> task)
+	{
+		Lock lock(mutex_);
+
+		tasks_.push_back(std::move(task));
+		Stir();
+	}
+
+	bool has_tasks()
+	{
+		Lock lock(mutex_);
+
+		return !tasks_.empty() || busy_ == Busy::kWithTask;
+	}
+
+	bool is_attached()
+	{
+		Lock lock(mutex_);
+
+		return attached_;
+	}
+
+	/* Of a sealed inbox. Returns whether it had to wait. */
+	bool AwaitIdle()
+	{
+		Lock lock(mutex_);
+		const auto idle = [this] {
+			return busy_ == Busy::kNo && tasks_.empty() && requests_.empty();
+		};
+
+		if (idle())
+			return false;
+		Await(changed_, lock, "a handler or callback of " + name_, idle);
+		return true;
+	}
+
+private:
+	using Clock = std::chrono::steady_clock;
+	enum class Busy { kNo, kWithTask, kWithRequest };
+
+	/* Follows every change. A running handler may yet set the one that is missing. */
+	void Stir()
+	{
+		while (sealed_ && busy_ == Busy::kNo && !requests_.empty() && !CanHandleNext()) {
+			ledger_->Answer(Ledger::TicketOf(requests_.front()),
+					Letter(Kind::kRefusal,
+					       Text("reached ps::Finalize with no ",
+						    attached_ ? "KVServer request handle in " : "",
+						    name_)));
+			requests_.pop_front();
+		}
+		changed_.notify_all();
+	}
+
+	bool CanHandleNext() const
+	{
+		const Kind kind = requests_.front().header.kind;
+
+		return handlers_.count(kind) || (attached_ && kind == Kind::kSimple &&
+						 (sealed_ || Clock::now() >= default_from_));
+	}
+
+	void Run(uint64_t tenancy)
+	{
+		Lock lock(mutex_);
+
+		Current() = this;
+		while (tenancy == tenancy_) {
+			const bool is_free = busy_ == Busy::kNo; /* of an app that deleted itself */
+			const bool has_request = is_free && !requests_.empty();
+
+			if (is_free && !tasks_.empty())
+				RunTask(lock);
+			else if (has_request && CanHandleNext())
+				RunHandler(lock);
+			else if (has_request && requests_.front().header.kind == Kind::kSimple)
+				changed_.wait_until(lock, Clock::time_point(default_from_));
+			else
+				changed_.wait(lock);
+		}
+		ledger_->RefuseKept(this, Text("destroyed ", name_, " without responding"));
+	}
+
+	void RunTask(Lock &lock)
+	{
+		std::function<void()> task = std::move(tasks_.front());
+
+		tasks_.pop_front();
+		busy_ = Busy::kWithTask;
+		lock.unlock();
+		task();
+		task = nullptr;
+		lock.lock();
+		busy_ = Busy::kNo;
+		Stir();
+	}
+
+	void RunHandler(Lock &lock)
+	{
+		{
+			const Letter request = requests_.front();
+			const auto ticket = Ledger::TicketOf(request);
+			const auto found = handlers_.find(request.header.kind);
+			const auto handler = found == handlers_.end() ? nullptr : found->second;
+
+			if (!handler && !sealed_ && default_from_ != Clock::time_point()) {
+				node_->Report(name_ + " still has no request handle, and so "
+						      "responds with nothing");
+				default_from_ = Clock::time_point();
+			}
+			requests_.pop_front();
+			busy_ = Busy::kWithRequest;
+			lock.unlock();
+			/* After a failure the handlers' state may be half changed. */
+			if (node_->failure().empty())
+				node_->Guard("a request handle", [&] {
+					if (handler)
+						(*handler)(request);
+					else
+						ledger_->Answer(ticket, Letter(Kind::kResponse));
+					ledger_->Handled(ticket, this);
+				});
+		}
+		lock.lock();
+		busy_ = Busy::kNo;
+		Stir();
+	}
+
+	Node *node_;
+	Ledger *ledger_;
+	const std::string name_;
+
+	std::mutex mutex_;
+	std::condition_variable changed_;
+	std::thread thread_;
+	uint64_t tenancy_ = 0; /* counts the apps that have gone */
+	bool attached_ = false, sealed_ = false;
+	Busy busy_ = Busy::kNo;
+	Clock::time_point default_from_;
+	std::map<Kind, std::shared_ptr<Handler>> handlers_;
+	std::deque<Letter> requests_;
+	std::deque<std::function<void()>> tasks_;
+};
+
+} // namespace kvlane_ps

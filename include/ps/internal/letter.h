@@ -1,0 +1,100 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What travels in a kvlane message: a header, keys, values and lengths, a part each. */
+#pragma once
+
+#include <array>
+
+#include "../sarray.h"
+#include "layout.h"
+
+namespace kvlane_ps
+{
+
+/* Changes with the format. */
+const uint64_t kLetterTag = 0x70732d6c69746531;
+
+enum class Kind : int32_t {
+	/* Requests. */
+	kSimple,
+	kPairs,
+	kPing,
+	kMeeting, /* the sender's customer is in its barrier number `timestamp` */
+	kEnding,  /* a worker is on its way to Finalize's barrier */
+	kGoodbye, /* the sender is in Finalize, and waits for no response that a handler put off */
+	/* Replies. */
+	kResponse,
+	kRefusal, /* the body says why */
+	kDismissal,
+};
+
+struct Header {
+	Kind kind;
+	int32_t app, customer, timestamp;
+	int32_t head; /* or cmd */
+	int32_t priority, push, pull;
+};
+
+struct Letter {
+	enum { kParts = 4 };
+
+	explicit Letter(Kind kind, const std::string &body = "") : header()
+	{
+		header.kind = kind;
+		vals.CopyFrom(body.data(), body.size());
+	}
+
+	/* Shares the message's memory. */
+	explicit Letter(const kvl_message &message)
+	    : header(), sender(IdOf(message.role, message.rank))
+	{
+		kvl_kept *kept = nullptr;
+
+		if (!Fits(message))
+			Throw(NameOf(sender), " runs no ps-lite program of this version");
+		if (kvl_keep(&message, &kept))
+			Throw(kvl_error());
+
+		const std::shared_ptr<kvl_kept> keeper(kept, kvl_release);
+
+		std::memcpy(&header, message.parts[0].data, sizeof(header));
+		keys = Share(message.parts[1], keeper);
+		vals = Share(message.parts[2], keeper);
+		lens = Share(message.parts[3], keeper);
+	}
+
+	static bool Fits(const kvl_message &message)
+	{
+		return message.tag == kLetterTag && message.part_count == kParts &&
+		       message.parts[0].bytes == sizeof(Header);
+	}
+
+	std::array<kvl_part, kParts> Parts() const
+	{
+		return {{{&header, sizeof(header)},
+			 {keys.data(), keys.size()},
+			 {vals.data(), vals.size()},
+			 {lens.data(), lens.size()}}};
+	}
+
+	std::string Body() const
+	{
+		return std::string(vals.begin(), vals.end());
+	}
+
+	Header header;
+	int sender = 0;
+	ps::SArray<char> keys, vals, lens;
+
+private:
+	static ps::SArray<char> Share(const kvl_part &part, const std::shared_ptr<kvl_kept> &keeper)
+	{
+		ps::SArray<char> bytes;
+
+		if (part.bytes)
+			bytes.reset(static_cast<char *>(const_cast<void *>(part.data)), part.bytes,
+				    [keeper](char *) {});
+		return bytes;
+	}
+};
+
+} // namespace kvlane_ps

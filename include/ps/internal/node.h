@@ -1,0 +1,380 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The process's kvlane node. It keeps calls out of kvl_close's way, letters alive while they
+ * travel, and exceptions out of the library's threads. Its lock is the last that anyone takes.
+ */
+#pragma once
+
+#include <cerrno>
+#include <list>
+#include <set>
+
+#include "letter.h"
+
+namespace kvlane_ps
+{
+
+class Node
+{
+public:
+	using OnReply = std::function<void(const Letter &)>;
+	/* The error is "" if every destination has replied. */
+	using OnDone = std::function<void(const std::string &error)>;
+
+	void Open(void (*handler)(void *, kvl_message *), void *context)
+	{
+		kvl_node *node = nullptr;
+
+		if (kvl_open(&node, nullptr))
+			Throw(kvl_error());
+		{
+			Lock lock(mutex_);
+
+			layouts_.emplace_back(node);
+			layout_ = &layouts_.back();
+			node_ = node;
+			ending_ = closing_ = false;
+			failure_.clear();
+			told_.clear();
+		}
+		Check(kvl_on_message(node, handler, context));
+		if (layout().plan.group != ps::kWorkerGroup)
+			watcher_ = std::thread([this, node] { Watch(node); });
+	}
+
+	/* Any role but a worker first waits for the job's end. */
+	void Close()
+	{
+		if (watcher_.joinable())
+			watcher_.join();
+
+		Lock lock(mutex_);
+		kvl_node *node = node_;
+
+		closing_ = true;
+		lock.unlock();
+		Drain();
+		lock.lock();
+		node_ = nullptr;
+		changed_.wait(lock, [this] { return users_ == 0; });
+		lock.unlock();
+		if (kvl_close(node))
+			NoteFailure(kvl_error());
+	}
+
+	/* Both run on the library's message thread. If this throws, neither does. */
+	void Send(int to, const Letter &letter, OnReply on_reply, OnDone on_done)
+	{
+		std::unique_ptr<Errand> errand(
+			new Errand{this, to, letter, std::move(on_reply), std::move(on_done)});
+		const auto parts = errand->letter.Parts();
+		kvl_envelope envelope = KVL_ENVELOPE_INIT;
+		const Use use(this);
+
+		envelope.roles = RolesOf(to);
+		envelope.rank = to < kFirstServerId ? KVL_EVERY_RANK : RankOf(to);
+		envelope.parts = parts.data();
+		envelope.part_count = Letter::kParts;
+		envelope.tag = kLetterTag;
+		envelope.on_reply = TakeReply;
+		envelope.on_done = TakeResult;
+		envelope.context = errand.get();
+		BeginErrand(to, letter.header.kind);
+		if (const int status = kvl_send(use.node, &envelope, nullptr)) {
+			EndErrand(to);
+			Check(status);
+		}
+		(void)errand
+			.release(); /* NOLINT(bugprone-unused-return-value): TakeResult has it */
+	}
+
+	/* Sends, and waits. A refusal is an exception too. */
+	void Call(int to, const Letter &letter)
+	{
+		std::string error;
+		bool done = false;
+
+		Send(
+			to, letter,
+			[&](const Letter &reply) {
+				if (reply.header.kind == Kind::kRefusal)
+					error = Text(NameOf(reply.sender), ' ', reply.Body());
+			},
+			[&](const std::string &failure) {
+				Lock lock(mutex_);
+
+				error = failure.empty() ? error : failure;
+				done = true;
+				changed_.notify_all();
+			});
+
+		Lock lock(mutex_);
+
+		changed_.wait(lock, [&] { return done; });
+		if (!error.empty())
+			Throw(error);
+	}
+
+	/* Once the job is over there is nobody to answer, and no error in that. */
+	void Reply(kvl_message *request, const Letter &letter)
+	{
+		const Use use(this);
+
+		if (!use.node)
+			return;
+
+		std::unique_ptr<Letter> lent(new Letter(letter));
+		const auto parts = lent->Parts();
+		Letter *context = lent.release();
+
+		if (kvl_reply_in_place(use.node, request, parts.data(), parts.size(), EndLoan,
+				       context))
+			EndLoan(context);
+	}
+
+	void Barrier(int group)
+	{
+		const Use use(this);
+
+		if (!use.node)
+			Throw("ps::Finalize has been called");
+		Check(kvl_barrier_among(use.node, RolesOf(group)));
+	}
+
+	void Abort(const std::string &reason)
+	{
+		const Use use(this);
+
+		NoteFailure(Text(NameOf(layout().id), " aborted: ", reason));
+		Report(reason);
+		if (use.node)
+			kvl_abort(use.node, reason.c_str());
+	}
+
+	/* Runs code whose failure leaves the job in a state that nobody can trust. */
+	template <typename Work>
+	std::string Guard(const char *what, Work work)
+	{
+		std::string error = ErrorOf(work);
+
+		if (!error.empty()) {
+			error = Text(what, " threw: ", error);
+			Abort(error);
+		}
+		return error;
+	}
+
+	/*
+	 * Waits until nothing is under way, and returns whether anything was. A ps-lite handler
+	 * need not respond to what nobody waits for, so each destination is told to write that off.
+	 */
+	bool Drain()
+	{
+		Lock lock(mutex_);
+		const bool any = !errands_.empty();
+
+		while (!errands_.empty()) {
+			const auto untold =
+				std::find_if(errands_.begin(), errands_.end(),
+					     [this](const std::pair<const int, size_t> &to) {
+						     return !told_.count(to.first);
+					     });
+
+			if (untold == errands_.end()) {
+				changed_.wait(lock);
+				continue;
+			}
+
+			const int to = untold->first;
+
+			told_.insert(to);
+			lock.unlock();
+			/* If this can't be sent, the errands before it fail as well. */
+			ErrorOf([&] { Send(to, Letter(Kind::kGoodbye), nullptr, nullptr); });
+			lock.lock();
+		}
+		return any;
+	}
+
+	void NoteEnding()
+	{
+		Lock lock(mutex_);
+
+		ending_ = true;
+		changed_.notify_all();
+	}
+
+	/* Not for workers: until that, or the job's end. */
+	void AwaitEnding()
+	{
+		Lock lock(mutex_);
+
+		changed_.wait(lock, [this] { return ending_; });
+	}
+
+	bool is_open()
+	{
+		Lock lock(mutex_);
+
+		return node_ != nullptr;
+	}
+
+	std::string failure()
+	{
+		Lock lock(mutex_);
+
+		return failure_;
+	}
+
+	/* That of the last job, after Finalize. */
+	const Layout &layout() const
+	{
+		const Layout *known = layout_;
+
+		if (!known)
+			Throw("call ps::Start first");
+		return *known;
+	}
+
+	Plan plan() const
+	{
+		return layout_ ? layout().plan : Plan::FromEnvironment();
+	}
+
+	void Report(const std::string &error) const
+	{
+		PrintLine(Text("kvlane: ", NameOf(layout().id), ": ", error));
+	}
+
+private:
+	struct Errand {
+		Node *node;
+		int to;
+		Letter letter;
+		OnReply on_reply;
+		OnDone on_done;
+	};
+
+	/* Holds Close back. `node` is null if that came first. */
+	struct Use {
+		explicit Use(Node *used) : owner(used)
+		{
+			Lock lock(owner->mutex_);
+
+			node = owner->node_;
+			owner->users_++;
+		}
+
+		~Use()
+		{
+			Lock lock(owner->mutex_);
+
+			if (--owner->users_ == 0 && !owner->node_)
+				owner->changed_.notify_all();
+		}
+
+		Node *owner;
+		kvl_node *node;
+	};
+
+	void BeginErrand(int to, Kind kind)
+	{
+		Lock lock(mutex_);
+
+		if (closing_ && kind != Kind::kGoodbye)
+			Throw("ps::Finalize has been called");
+		errands_[to]++;
+		if (!told_.empty())
+			changed_.notify_all();
+	}
+
+	void EndErrand(int to)
+	{
+		Lock lock(mutex_);
+
+		if (--errands_[to] == 0) {
+			errands_.erase(to);
+			changed_.notify_all();
+		}
+	}
+
+	static void TakeReply(void *context, const kvl_message *reply)
+	{
+		Errand *errand = static_cast<Errand *>(context);
+
+		if (errand->on_reply)
+			errand->node->Guard("taking a reply",
+					    [&] { errand->on_reply(Letter(*reply)); });
+	}
+
+	static void TakeResult(void *context, int status)
+	{
+		const std::unique_ptr<Errand> errand(static_cast<Errand *>(context));
+		Node *node = errand->node;
+
+		node->Guard("ending a request", [&] {
+			const std::string error = status ? node->Explain(status) : "";
+
+			if (errand->on_done)
+				errand->on_done(error);
+		});
+		node->EndErrand(errand->to);
+	}
+
+	static void EndLoan(void *letter)
+	{
+		delete static_cast<Letter *>(letter);
+	}
+
+	/* The program's main thread may be waiting for a request that will now never come. */
+	void Watch(kvl_node *node)
+	{
+		if (kvl_serve(node) && NoteFailure(kvl_error()))
+			Report(failure());
+		NoteEnding();
+	}
+
+	bool NoteFailure(const std::string &error)
+	{
+		Lock lock(mutex_);
+		const bool first = failure_.empty();
+
+		if (first)
+			failure_ = error;
+		return first;
+	}
+
+	std::string Explain(int status)
+	{
+		std::string error = kvl_error();
+
+		if (status == -ENOSYS)
+			return Text("a ps-lite program must run in every role, as with `kvlane run "
+				    "--all-roles`, but ",
+				    error);
+		if ((status == -ECONNRESET || status == -ETIMEDOUT) &&
+		    layout().plan.group == ps::kWorkerGroup)
+			NoteFailure(error);
+		return error;
+	}
+
+	void Check(int status)
+	{
+		if (status)
+			Throw(Explain(status));
+	}
+
+	std::mutex mutex_;
+	std::condition_variable changed_;
+	kvl_node *node_ = nullptr;
+	size_t users_ = 0;
+	bool ending_ = false, closing_ = false;
+	std::string failure_;
+	std::map<int, size_t> errands_; /* how many are under way, by node or group */
+	std::set<int> told_;            /* goodbye */
+	std::thread watcher_;
+	std::list<Layout> layouts_;
+	std::atomic<const Layout *> layout_{nullptr};
+};
+
+} // namespace kvlane_ps

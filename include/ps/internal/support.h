@@ -1,0 +1,65 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Errors and waits, for the rest of these headers, which use none of the macros. */
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <mutex>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace kvlane_ps
+{
+
+template <typename... Pieces>
+std::string Text(const Pieces &...pieces)
+{
+	std::ostringstream text;
+	const bool in_order[] = {!(text << pieces)...};
+
+	(void)in_order;
+	return text.str();
+}
+
+template <typename... Pieces>
+[[noreturn]] void Throw(const Pieces &...pieces)
+{
+	throw std::runtime_error(Text(pieces...));
+}
+
+/* One write, so that the lines of several threads don't mix. */
+inline void PrintLine(const std::string &line)
+{
+	std::fputs((line + '\n').c_str(), stderr);
+}
+
+using Lock = std::unique_lock<std::mutex>;
+
+/* For waits on the program's own threads, whose stalls the library can't see. */
+template <typename Condition>
+void Await(std::condition_variable &changed, Lock &lock, const std::string &what, Condition holds)
+{
+	for (long waited = 0, step = 10; !changed.wait_for(lock, std::chrono::seconds(step), holds);
+	     step = waited) {
+		waited += step;
+		PrintLine(Text("kvlane: ps::Finalize has waited ", waited, " s for ", what));
+	}
+}
+
+/* The message of the exception that `work` throws, or "". */
+template <typename Work>
+std::string ErrorOf(Work work)
+{
+	try {
+		work();
+		return "";
+	} catch (const std::exception &error) {
+		return *error.what() ? error.what() : "an exception with no message";
+	} catch (...) {
+		return "an exception that is no std::exception";
+	}
+}
+
+} // namespace kvlane_ps

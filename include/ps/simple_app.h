@@ -1,0 +1,153 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Requests of a number and a string, between any nodes. */
+#pragma once
+
+#include "internal/postoffice.h"
+
+namespace ps
+{
+
+struct SimpleData {
+	int head;
+	std::string body;
+	int sender; /* a node id */
+	int timestamp;
+	int customer_id;
+};
+
+/*
+ * Each app has a thread, on which its handles and callbacks run one at a time. An exception from
+ * one of them fails the job. Any thread may call any method.
+ */
+class SimpleApp
+{
+public:
+	using Handle = std::function<void(const SimpleData &received, SimpleApp *app)>;
+
+	explicit SimpleApp(int app_id, int customer_id)
+	    : app_id_(app_id), customer_id_(customer_id),
+	      desk_(kvlane_ps::Process::Get().Attach(app_id, customer_id))
+	{
+	}
+
+	SimpleApp(const SimpleApp &) = delete;
+	SimpleApp &operator=(const SimpleApp &) = delete;
+
+	virtual ~SimpleApp()
+	{
+		Retire();
+	}
+
+	/* To a node or a group, which may include this node. Returns a timestamp for Wait. */
+	int Request(int head, const std::string &body, int node_or_group)
+	{
+		kvlane_ps::Request request;
+		kvlane_ps::Letter letter(kvlane_ps::Kind::kSimple, body);
+		const auto handle = response_handle();
+
+		Postoffice::Get()->GetNodeIDs(node_or_group); /* throws if there is none */
+		letter.header.head = head;
+		request.letters.emplace_back(node_or_group, letter);
+		if (handle)
+			request.on_reply = [this, head](const kvlane_ps::Letter &reply) {
+				(*response_handle())({head, reply.Body(), reply.sender,
+						      reply.header.timestamp, customer_id_},
+						     this);
+			};
+		return Submit(std::move(request));
+	}
+
+	/* Returns once every response has come and been handled; throws if the request failed. */
+	void Wait(int timestamp)
+	{
+		desk_->inbox.AllowDefault();
+		desk_->outbox.Wait(timestamp);
+	}
+
+	/* Once for each request, at any time. */
+	void Response(const SimpleData &request, const std::string &body = "")
+	{
+		Answer(request.sender, request.customer_id, request.timestamp,
+		       kvlane_ps::Letter(kvlane_ps::Kind::kResponse, body));
+	}
+
+	/* Without one, each request gets an empty response. */
+	void set_request_handle(const Handle &handle)
+	{
+		CheckGiven(handle, "set_request_handle");
+		SetHandler(kvlane_ps::Kind::kSimple,
+			   [this, handle](const kvlane_ps::Letter &request) {
+				   const kvlane_ps::Header &header = request.header;
+
+				   handle({header.head, request.Body(), request.sender,
+					   header.timestamp, header.customer},
+					  this);
+			   });
+	}
+
+	/* For the responses to later requests. */
+	void set_response_handle(const Handle &handle)
+	{
+		CheckGiven(handle, "set_response_handle");
+
+		auto shared = std::make_shared<Handle>(handle);
+		kvlane_ps::Lock lock(mutex_);
+
+		response_handle_.swap(shared);
+	}
+
+private:
+	template <typename>
+	friend class KVWorker;
+	template <typename>
+	friend class KVServer;
+
+	template <typename Given>
+	static void CheckGiven(const Given &given, const char *call)
+	{
+		if (!given)
+			kvlane_ps::Throw(call, ": the argument is null");
+	}
+
+	std::shared_ptr<Handle> response_handle()
+	{
+		kvlane_ps::Lock lock(mutex_);
+
+		return response_handle_;
+	}
+
+	int Submit(kvlane_ps::Request request)
+	{
+		return desk_->outbox.Submit(std::move(request));
+	}
+
+	void SetHandler(kvlane_ps::Kind kind, kvlane_ps::Inbox::Handler handler)
+	{
+		desk_->inbox.SetHandler(kind, std::move(handler));
+	}
+
+	void Answer(int sender, int customer, int timestamp, const kvlane_ps::Letter &reply) const
+	{
+		kvlane_ps::Process::Get().ledger.Answer(
+			kvlane_ps::Ledger::Ticket(app_id_, sender, customer, timestamp), reply);
+	}
+
+	/* Each class calls this before its members go, since a running handle may use them. */
+	void Retire()
+	{
+		if (retired_)
+			return;
+		retired_ = true;
+		desk_->inbox.Stop();
+		desk_->outbox.Abandon();
+		desk_->inbox.Detach();
+	}
+
+	const int app_id_, customer_id_;
+	kvlane_ps::Desk *const desk_;
+	bool retired_ = false;
+	std::mutex mutex_;
+	std::shared_ptr<Handle> response_handle_;
+};
+
+} // namespace ps

@@ -1,0 +1,102 @@
+#!/bin/bash
+# The headers under each compiler and standard, found as a user finds them in the build directory.
+set -uo pipefail
+# shellcheck source=tests/tools/tap.sh
+source "${SOURCE_DIR:?}/tests/tools/tap.sh"
+
+unset LD_LIBRARY_PATH
+export PKG_CONFIG_PATH=${BUILD_DIR:?}/meson-uninstalled
+read -ra cflags < <(pkg-config --cflags kvlane-ps)
+read -ra libs < <(pkg-config --libs kvlane-ps)
+readonly strict=(-Wall -Wextra -Wshadow -pedantic -Werror "${cflags[@]}")
+
+# Has every member of every template.
+write_whole_api() {
+    cat >whole.cc <<'END'
+#include "ps/ps.h"
+template class ps::SArray<double>;
+template class ps::KVWorker<float>;
+template class ps::KVServer<char>;
+template struct ps::KVServerDefaultHandle<int>;
+using namespace ps;
+int check(const std::unordered_map<Key, std::string> &map, int *pointer)
+{
+    CHECK_NE(map.find(1), map.end()) << "iterators can't be printed";
+    CHECK_EQ(map.size(), 1);
+    if (pointer)
+        PS_VLOG(1) << *CHECK_NOTNULL(pointer);
+    else
+        LL << std::strlen("") << std::max(1, 2) << sizeof(std::thread) << sizeof(std::mutex);
+    LOG(FATAL) << "no return follows";
+}
+END
+}
+
+in_each_standard() {
+    local standard
+    write_whole_api
+    for standard in 11 17 20; do
+        expect 0 "$1" -std=c++$standard "${strict[@]}" -fsyntax-only whole.cc
+    done
+}
+
+test_gcc_takes_the_whole_api_in_each_standard() {
+    in_each_standard g++
+}
+
+if type -P clang++ >/dev/null; then
+    test_clang_takes_the_whole_api_in_each_standard() {
+        in_each_standard clang++
+    }
+fi
+
+test_each_header_compiles_alone() {
+    local header
+    for header in "$SOURCE_DIR"/include/ps/*.h; do
+        echo "#include <ps/${header##*/}>" >alone.cc
+        expect 0 c++ -std=c++11 "${strict[@]}" -fsyntax-only alone.cc
+    done
+}
+
+test_a_program_keeps_its_own_macros() {
+    cat >own.cc <<'END'
+#define CHECK(a, b) 1
+#define CHECK_EQ 2
+#define CHECK_NOTNULL 3
+#define LOG(...) 4
+#define LL 5
+#define PS_VLOG 6
+#define INFO 7
+#define ERROR 8
+#define FATAL 9
+#include "ps/ps.h"
+static_assert(CHECK(, ) + CHECK_EQ + CHECK_NOTNULL + LOG() + LL + PS_VLOG == 21, "replaced");
+template class ps::KVWorker<float>;
+void ours(int number) { CHECK_GT(number, 0) << "still there"; }
+END
+    expect 0 c++ -std=c++11 "${strict[@]}" -fsyntax-only own.cc
+}
+
+# The example's job needs MyRank from another library to know of main's Start.
+test_a_programs_libraries_share_one_job() {
+    local hidden=(-std=c++17 "${strict[@]}" "${SANITIZE_FLAG:?}" -fvisibility=hidden)
+    cat >rank.cc <<'END'
+#include "ps/ps.h"
+__attribute__((visibility("default"))) int Rank() { return ps::MyRank(); }
+END
+    sed 's/ps::MyRank/Rank/; s/^#include.*/&\nint Rank();/' "$SOURCE_DIR/examples/ps-lite/sum.cc" >sum.cc
+    has sum.cc '<< Rank\(\)'
+    expect 0 c++ "${hidden[@]}" -shared -fPIC rank.cc -o librank.so "${libs[@]}"
+    expect 0 c++ "${hidden[@]}" sum.cc "$PWD/librank.so" -o sum "${libs[@]}"
+    expect 0 "$BUILD_DIR/tools/kvlane" run --all-roles -n 2 ./sum
+    has_lines out '[worker 0] rank 0: 2 20 200' '[worker 1] rank 1: 2 20 200'
+    is_empty err
+}
+
+test_the_include_path_has_the_public_headers_alone() {
+    expect 0 pkg-config --cflags-only-I kvlane
+    grep -oE -- "-I($SOURCE_DIR|$BUILD_DIR)\S*" out >ours
+    has_lines ours "-I$SOURCE_DIR/include"
+}
+
+run_tests
