@@ -1,5 +1,5 @@
 #!/bin/bash
-# The headers under each compiler and standard, found as a user finds them in the build directory.
+# The headers in programs of several shapes, found as a user finds them in the build directory.
 set -uo pipefail
 # shellcheck source=tests/tools/tap.sh
 source "${SOURCE_DIR:?}/tests/tools/tap.sh"
@@ -9,46 +9,6 @@ export PKG_CONFIG_PATH=${BUILD_DIR:?}/meson-uninstalled
 read -ra cflags < <(pkg-config --cflags kvlane-ps)
 read -ra libs < <(pkg-config --libs kvlane-ps)
 readonly strict=(-Wall -Wextra -Wshadow -pedantic -Werror "${cflags[@]}")
-
-# Has every member of every template.
-write_whole_api() {
-    cat >whole.cc <<'END'
-#include "ps/ps.h"
-template class ps::SArray<double>;
-template class ps::KVWorker<float>;
-template class ps::KVServer<char>;
-template struct ps::KVServerDefaultHandle<int>;
-using namespace ps;
-int check(const std::unordered_map<Key, std::string> &map, int *pointer)
-{
-    CHECK_NE(map.find(1), map.end()) << "iterators can't be printed";
-    CHECK_EQ(map.size(), 1);
-    if (pointer)
-        PS_VLOG(1) << *CHECK_NOTNULL(pointer);
-    else
-        LL << std::strlen("") << std::max(1, 2) << sizeof(std::thread) << sizeof(std::mutex);
-    LOG(FATAL) << "no return follows";
-}
-END
-}
-
-in_each_standard() {
-    local standard
-    write_whole_api
-    for standard in 11 17 20; do
-        expect 0 "$1" -std=c++$standard "${strict[@]}" -fsyntax-only whole.cc
-    done
-}
-
-test_gcc_takes_the_whole_api_in_each_standard() {
-    in_each_standard g++
-}
-
-if type -P clang++ >/dev/null; then
-    test_clang_takes_the_whole_api_in_each_standard() {
-        in_each_standard clang++
-    }
-fi
 
 test_each_header_compiles_alone() {
     local header

@@ -38,6 +38,17 @@ test(
   suite: 'slow',
   timeout: 900,
 )
+foreach compiler : ['g++', 'clang++']
+  test(
+    'ps-standards-' + compiler,
+    find_program('standards.sh'),
+    args: compiler,
+    env: project_env,
+    protocol: 'tap',
+    suite: 'slow',
+    timeout: 300,
+  )
+endforeach
 if sanitizers == 'none'
   test(
     'ps-copies',
