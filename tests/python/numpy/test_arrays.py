@@ -71,7 +71,13 @@ class Exporter(OldExporter):
 
 class OnlyDLPack:
     def __init__(self, values):
-        self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+        self.values = values
+
+    def __dlpack_device__(self):
+        return self.values.__dlpack_device__()
+
+    def __dlpack__(self, **keywords):
+        return self.values.__dlpack__(**keywords)
 
 
 def floats(count=4):
