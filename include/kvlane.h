@@ -106,15 +106,29 @@ KVL_API int kvl_abort(kvl_node *node, const char *reason);
 KVL_API int kvl_close(kvl_node *node);
 
 KVL_API enum kvl_role kvl_node_role(const kvl_node *node);
-/* Counts from 0 within a role. Observers count as workers. */
+/* Counts from 0 within a role. Observers count as workers, and so do an elastic job's empty places.
+ */
 KVL_API int kvl_rank(const kvl_node *node);
 KVL_API int kvl_num_workers(const kvl_node *node);
 KVL_API int kvl_num_servers(const kvl_node *node);
 
+/*
+ * The members are the workers that rounds wait for. These give their number, and this worker's
+ * place among them in rank order (-EPERM if it is none), as of its last kvl_barrier or the start.
+ */
+KVL_API int kvl_num_members(const kvl_node *node);
+KVL_API int kvl_member_rank(const kvl_node *node);
+
 /* What carries this worker's traffic to a server: "rdma", "shm" or "tcp". NULL on an error. */
 KVL_API const char *kvl_transport(const kvl_node *node, int server);
 
-/* Waits for every worker that hasn't closed. It doesn't wait for pending requests. */
+/*
+ * Waits for every worker that hasn't closed. It doesn't wait for pending requests.
+ *
+ * A worker that joined an elastic job late is in no round and holds up no barrier until it has
+ * called this. That first call waits for its pending requests, and then for a barrier of the others
+ * at which no round is open.
+ */
 KVL_API int kvl_barrier(kvl_node *node);
 
 /* Sets of roles. */

@@ -17,6 +17,8 @@ int kvl_barrier_among(kvl_node *node, uint32_t roles)
 	    !(roles & KVL_SCHEDULER && node->scheduler))
 		return kvi_fail(-EPERM, "%s: %s plays none of the barrier's roles", __func__,
 				node->logger.name);
+	if (node->worker)
+		return kvi_worker_barrier(node->worker, roles);
 	return kvi_member_call(&node->member, &message, CONTROL_BARRIER, "in a barrier");
 }
 

@@ -155,14 +155,14 @@ static int start_roles(kvl_node *node)
 			status = open_worker(node);
 	}
 	if (!status)
-		status = kvi_member_await_start(member);
+		status = kvi_member_await_start(member, &handler, node);
 	if (!status && node->server)
 		status = kvi_server_start(node->server);
 	if (!status && node->worker)
 		status = kvi_worker_start(node->worker);
 	if (!status)
 		status = kvi_mail_start(node->mail);
-	return status ? status : kvi_member_run(member, &handler, node);
+	return status ? status : kvi_member_run(member);
 }
 
 /* If our own scheduler has shut us out, it knows better why. */
@@ -365,7 +365,25 @@ int kvl_rank(const kvl_node *node)
 
 int kvl_num_workers(const kvl_node *node)
 {
-	return node ? node->options.workers : node_check(node, __func__);
+	return node ? (int)node->member.assign.seats : node_check(node, __func__);
+}
+
+int kvl_num_members(const kvl_node *node)
+{
+	int status = check_worker(node, __func__);
+
+	return status ? status : (int)member_standing(&node->member).members;
+}
+
+int kvl_member_rank(const kvl_node *node)
+{
+	int status = check_worker(node, __func__);
+	int place = status ? status : member_standing(&node->member).place;
+
+	if (!status && place < 0)
+		return kvi_fail(-EPERM, "%s is no member: it is an observer, or joined late",
+				node->logger.name);
+	return place;
 }
 
 int kvl_num_servers(const kvl_node *node)

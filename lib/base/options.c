@@ -93,10 +93,16 @@ static int check_job(struct options *options, const char *const *given)
 	}
 
 	const char *missing = options->local_job[0] ? NULL : missing_setting(options, given);
-	int count = options->role == KVL_ROLE_WORKER ? options->workers : options->servers;
+	int count = options->role != KVL_ROLE_WORKER ? options->servers
+		    : options->max_workers           ? options->max_workers
+						     : options->workers;
 
 	if (missing)
 		return kvi_fail(-EINVAL, "%s is set, but %s", cause.source, missing);
+	if (options->max_workers && options->max_workers < options->workers)
+		return kvi_fail(-EINVAL, "%s is %d, but the job starts with %d workers",
+				kvi_setting_of("max_workers", given).source, options->max_workers,
+				options->workers);
 	if (options->role == KVL_ROLE_SCHEDULER)
 		return 0;
 	if (!count)

@@ -36,6 +36,7 @@ struct options {
 	int rank;      /* binding; -1 if not given */
 	int rank_wish; /* from DMLC_*_ID; -1 if not given */
 	int workers, servers;
+	int max_workers; /* 0 unless the job is elastic */
 	int observer;
 	bool alone; /* no settings describe a job */
 	struct host_port scheduler;

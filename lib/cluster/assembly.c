@@ -55,6 +55,8 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 			"it has workers=%u and servers=%u, but the scheduler has workers=%d "
 			"and servers=%d",
 			join->workers, join->servers, job->options.workers, job->options.servers);
+	if (kvi_elastic_is_late(job, join))
+		return kvi_elastic_check(job, client);
 	if (bound_rank(client) >= (int)declared(job, join->role))
 		return kvi_fail(-EINVAL, "there is no %s %d", role, bound_rank(client));
 	list_for_each(struct client, other, &job->clients, node) {
@@ -188,36 +190,48 @@ static struct phrase outward_address(const struct scheduler *job)
 	return (struct phrase){""};
 }
 
-static void send_assignments(struct scheduler *job)
+static void send_assignment(struct scheduler *job, struct client *client, const char *outward)
 {
-	struct control_message message = {.type = CONTROL_ASSIGN};
+	struct control_message message = {
+		.type = CONTROL_ASSIGN,
+		.assign = {.worker = client->worker,
+			   .server = client->server,
+			   .servers = job->server_count,
+			   .seats = job->seats,
+			   .elastic = job->options.max_workers > 0,
+			   .late = client_is_arriving(client),
+			   .heartbeat = job->heartbeat},
+	};
 	struct control_assign *assign = &message.assign;
-	const struct phrase outward = outward_address(job);
 
-	randombytes_buf(assign->job_id, ID_BYTES);
+	memcpy(assign->job_id, job->id, ID_BYTES);
 	kvi_text_copy(assign->scheduler, sizeof(assign->scheduler),
 		      kvi_job_scheduler_name(job).text);
-	assign->servers = job->server_count;
-	assign->heartbeat = job->heartbeat;
-	list_for_each(struct client, client, &job->clients, node) {
-		assign->worker = client->worker;
-		assign->server = client->server;
-		assign->servers_before =
-			client->server < 0 ? 0
-					   : servers_on_host(job, client, (unsigned)client->server);
-		assign->peer_timeout = client->join.peer_timeout && job->options.peer_timeout
-					       ? job->peer_timeout
-					       : 0;
-		kvi_text_copy(assign->outward, sizeof(assign->outward),
-			      same_host(&client->join.identity, &job->identity) ? outward.text
-										: "");
-		kvi_client_send(job, client, &message);
-		if (client->worker >= 0)
-			introduce(job, client, KVL_ROLE_SERVER, job->servers, job->server_count);
-		if (client->server >= 0)
-			introduce(job, client, KVL_ROLE_WORKER, job->workers,
-				  (unsigned)job->options.workers);
-	}
+	if (client->worker >= 0)
+		assign->tenancy = job->tenancies[client->worker];
+	if (client->server >= 0)
+		assign->servers_before = servers_on_host(job, client, (unsigned)client->server);
+	if (client->join.peer_timeout && job->options.peer_timeout)
+		assign->peer_timeout = job->peer_timeout;
+	if (same_host(&client->join.identity, &job->identity))
+		kvi_text_copy(assign->outward, sizeof(assign->outward), outward);
+	kvi_client_send(job, client, &message);
+	if (client->worker >= 0)
+		introduce(job, client, KVL_ROLE_SERVER, job->servers, job->server_count);
+	if (client->server >= 0)
+		introduce(job, client, KVL_ROLE_WORKER, job->workers,
+			  (unsigned)job->options.workers);
+}
+
+static void send_assignments(struct scheduler *job)
+{
+	const struct phrase outward = outward_address(job);
+
+	randombytes_buf(job->id, ID_BYTES);
+	for (int rank = 0; rank < job->options.workers; rank++)
+		job->tenancies[rank] = 1;
+	list_for_each(struct client, client, &job->clients, node)
+		send_assignment(job, client, outward.text);
 }
 
 void kvi_assembly_joined(struct scheduler *job, struct client *client)
@@ -254,10 +268,24 @@ void kvi_assembly_joined(struct scheduler *job, struct client *client)
 	job->deadline = deadline_after(job->now, job->options.start_timeout);
 }
 
-static void send_lanes(struct scheduler *job)
+static void send_lanes_to(struct scheduler *job, struct client *worker)
 {
 	struct control_message message = {.type = CONTROL_LANE};
 
+	for (unsigned i = 0; i < job->lane_count; i++) {
+		message.lane = job->lanes[i].server->lanes[job->lanes[i].index];
+		kvi_client_send(job, worker, &message);
+	}
+}
+
+void kvi_assembly_send_place(struct scheduler *job, struct client *client)
+{
+	send_assignment(job, client, "");
+	send_lanes_to(job, client);
+}
+
+static void send_lanes(struct scheduler *job)
+{
 	job->phase = PHASE_CONNECTING;
 	job->awaited = 0;
 	job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
@@ -268,14 +296,11 @@ static void send_lanes(struct scheduler *job)
 
 	struct lane_entry *entry = job->lanes;
 
-	for (unsigned rank = 0; rank < job->server_count; rank++) {
-		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++) {
+	for (unsigned rank = 0; rank < job->server_count; rank++)
+		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++)
 			*entry++ = (struct lane_entry){job->servers[rank], index, 0};
-			message.lane = job->servers[rank]->lanes[index];
-			for (int worker = 0; worker < job->options.workers; worker++)
-				kvi_client_send(job, job->workers[worker], &message);
-		}
-	}
+	for (int rank = 0; rank < job->options.workers; rank++)
+		send_lanes_to(job, job->workers[rank]);
 	list_for_each(struct client, client, &job->clients, node)
 		job->awaited += !client->ready;
 }
@@ -324,6 +349,13 @@ static bool is_crowded(const struct scheduler *job, const struct client *client)
 	return spare < 0;
 }
 
+void kvi_assembly_send_go(struct scheduler *job, struct client *client)
+{
+	const struct control_go go = {{job->members, client->place}, is_crowded(job, client)};
+
+	kvi_client_send(job, client, &(struct control_message){.type = CONTROL_GO, .go = go});
+}
+
 bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 {
 	bool in_time = job->phase == PHASE_CONNECTING ||
@@ -335,10 +367,9 @@ bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 	client->ready = true;
 	if (job->phase != PHASE_CONNECTING || --job->awaited)
 		return true;
+	kvi_barriers_number_members(job);
 	list_for_each(struct client, each, &job->clients, node)
-		kvi_client_send(job, each,
-				&(struct control_message){.type = CONTROL_GO,
-							  .go.crowded = is_crowded(job, each)});
+		kvi_assembly_send_go(job, each);
 	kvi_log(&job->logger, LOG_INFO, "the job has started: workers=%d, servers=%u, lanes=%u",
 		job->options.workers, job->server_count, job->lane_count);
 	kvi_job_started(job);

@@ -7,14 +7,28 @@ static struct barrier *barrier_of(struct scheduler *job, uint32_t roles)
 	return &job->barriers[roles / KVL_WORKERS - 1];
 }
 
-static bool belongs(const struct scheduler *job, const struct client *client, uint32_t roles)
+static bool is_checkpoint(uint32_t purpose)
 {
-	return !client->left && ((roles & KVL_WORKERS && client->worker >= 0) ||
+	return purpose == BARRIER_SAVE || purpose == BARRIER_RESTORE;
+}
+
+/* A latecomer holds up only a checkpoint, and not even that once it has paused in kvl_barrier. */
+static bool worker_belongs(struct scheduler *job, const struct client *client, uint32_t roles)
+{
+	if (client->standing == STANDING_OUTSIDER)
+		return client->barrier.roles == roles ||
+		       is_checkpoint(barrier_of(job, roles)->purpose);
+	return client->worker >= 0 && client->standing != STANDING_CANDIDATE;
+}
+
+static bool belongs(struct scheduler *job, const struct client *client, uint32_t roles)
+{
+	return !client->left && ((roles & KVL_WORKERS && worker_belongs(job, client, roles)) ||
 				 (roles & KVL_SERVERS && client->server >= 0) ||
 				 (roles & KVL_SCHEDULER && client == job->host));
 }
 
-static unsigned count_members(const struct scheduler *job, uint32_t roles)
+static unsigned count_members(struct scheduler *job, uint32_t roles)
 {
 	unsigned count = 0;
 
@@ -26,7 +40,7 @@ static unsigned count_members(const struct scheduler *job, uint32_t roles)
 static void check_agreement(const struct client *first, const struct client *other,
 			    struct control_message *release)
 {
-	static const char *const calls[] = {"a barrier", "kvl_save", "kvl_restore"};
+	static const char *const calls[] = {"a barrier", "kvl_save", "kvl_restore", "a barrier"};
 	bool same_call = other->barrier.purpose == first->barrier.purpose;
 
 	if (same_call && other->barrier.terms == first->barrier.terms)
@@ -39,34 +53,132 @@ static void check_agreement(const struct client *first, const struct client *oth
 		 same_call ? " with another folder" : "");
 }
 
-static void release_if_full(struct scheduler *job, uint32_t roles)
+void kvi_barriers_number_members(struct scheduler *job)
+{
+	job->members = 0;
+	for (unsigned rank = 0; rank < job->seats; rank++) {
+		struct client *worker = job_worker(job, rank);
+
+		if (worker)
+			worker->place =
+				worker->standing == STANDING_MEMBER && !worker->join.observer
+					? (int)job->members++
+					: -1;
+	}
+}
+
+/* Returns how many workers it moved on. */
+static unsigned move_all(struct scheduler *job, enum client_standing from, enum client_standing to)
+{
+	unsigned count = 0;
+
+	for (unsigned rank = 0; job->options.max_workers && rank < job->seats; rank++) {
+		struct client *worker = job_worker(job, rank);
+
+		if (!worker || worker->standing != from)
+			continue;
+		worker->standing = to;
+		if (to == STANDING_ADMITTED)
+			kvi_elastic_order(job, worker, SEAT_ADMIT);
+		if (to == STANDING_ENTRANT)
+			worker->barrier = (struct control_barrier){.roles = KVL_WORKERS};
+		count++;
+	}
+	return count;
+}
+
+/* A checkpoint needs lanes that are idle, and new members need lanes that know them. */
+static bool awaits_lanes(const struct scheduler *job, const struct barrier *barrier)
+{
+	for (unsigned rank = 0; barrier->purpose != BARRIER_PLAIN && rank < job->seats; rank++)
+		if (job->workers[rank] && job->workers[rank]->answers_due)
+			return true;
+	return false;
+}
+
+/* Takes latecomers a step further, at a full barrier of the workers. False if it must wait. */
+static bool admit(struct scheduler *job, struct barrier *barrier)
+{
+	if (barrier->purpose == BARRIER_ADMIT)
+		move_all(job, STANDING_ENTRANT,
+			 barrier->flags & BARRIER_BUSY ? STANDING_OUTSIDER : STANDING_ADMITTED);
+	if (awaits_lanes(job, barrier))
+		return false;
+	if (barrier->purpose == BARRIER_ADMIT && !(barrier->flags & BARRIER_BUSY)) {
+		move_all(job, STANDING_ADMITTED, STANDING_MEMBER);
+		kvi_directory_restart_rounds(&job->directory);
+	}
+	return true;
+}
+
+static void release(struct scheduler *job, uint32_t roles)
 {
 	struct barrier *barrier = barrier_of(job, roles);
 	const struct client *first = NULL;
+	bool admits = false;
+	struct control_message message = {
+		.type = CONTROL_BARRIER,
+		.status = barrier->status,
+		.barrier = {.roles = roles, .leader = INT32_MAX, .flags = barrier->flags}};
 
-	if (!barrier->arrived || barrier->arrived < barrier->expected)
-		return;
-
-	struct control_message release = {.type = CONTROL_BARRIER,
-					  .status = barrier->status,
-					  .barrier = {.roles = roles, .leader = INT32_MAX}};
-
-	memcpy(release.text, barrier->text, sizeof(release.text));
+	memcpy(message.text, barrier->text, sizeof(message.text));
 	list_for_each(struct client, client, &job->clients, node) {
 		if (client->barrier.roles != roles)
 			continue;
 		first = first ? first : client;
-		check_agreement(first, client, &release);
-		if (client->worker >= 0 && client->worker < release.barrier.leader)
-			release.barrier.leader = client->worker;
+		check_agreement(first, client, &message);
+		if (client->worker >= 0 && client->worker < message.barrier.leader)
+			message.barrier.leader = client->worker;
+		admits |= client->barrier.purpose == BARRIER_ADMIT;
+	}
+	if (admits && message.status) { /* they would no longer agree on who is a member */
+		kvi_job_fail(job, message.status, "%s", message.text);
+		return;
+	}
+	if (roles == KVL_WORKERS) {
+		bool goes_on = first && !message.status && !(barrier->flags & BARRIER_LAST);
+
+		job->checkpoint_leader =
+			goes_on && is_checkpoint(barrier->purpose) ? message.barrier.leader : -1;
+		if (!message.status && barrier->purpose == BARRIER_PLAIN &&
+		    move_all(job, STANDING_CANDIDATE, STANDING_ENTRANT))
+			message.barrier.flags |= BARRIER_AGAIN;
+		kvi_barriers_number_members(job);
 	}
 	list_for_each(struct client, client, &job->clients, node) {
 		if (client->barrier.roles == roles) {
 			client->barrier.roles = 0;
-			kvi_client_send(job, client, &release);
+			message.barrier.standing = (struct standing){job->members, client->place};
+			kvi_client_send(job, client, &message);
 		}
 	}
-	barrier->arrived = 0;
+	*barrier = (struct barrier){0};
+}
+
+static void release_if_full(struct scheduler *job, uint32_t roles)
+{
+	struct barrier *barrier = barrier_of(job, roles);
+
+	if (barrier->arrived >= barrier->expected && (roles != KVL_WORKERS || admit(job, barrier)))
+		release(job, roles);
+}
+
+static void recount(struct scheduler *job, uint32_t roles)
+{
+	struct barrier *barrier = barrier_of(job, roles);
+
+	/* With no member left to call it, the workers' barrier lets the candidates in by itself. */
+	if (!barrier->arrived &&
+	    (roles != KVL_WORKERS || !job->options.max_workers || job->checkpoint_leader >= 0))
+		return;
+	barrier->expected = count_members(job, roles);
+	release_if_full(job, roles);
+}
+
+void kvi_barriers_recount(struct scheduler *job)
+{
+	for (uint32_t roles = KVL_WORKERS; roles <= ALL_ROLES; roles += KVL_WORKERS)
+		recount(job, roles);
 }
 
 bool kvi_barrier_enter(struct scheduler *job, struct client *client,
@@ -74,33 +186,40 @@ bool kvi_barrier_enter(struct scheduler *job, struct client *client,
 {
 	uint32_t roles = message->barrier.roles;
 	struct barrier *barrier = barrier_of(job, roles);
+	bool is_outsider = client->standing == STANDING_OUTSIDER;
 
-	if (client->barrier.roles || !belongs(job, client, roles))
+	if (client->barrier.roles ||
+	    !(is_outsider ? roles == KVL_WORKERS && !client->left : belongs(job, client, roles)))
 		return false;
+	if (is_outsider && message->barrier.purpose == BARRIER_PLAIN) {
+		client->standing = STANDING_CANDIDATE;
+		recount(job, roles);
+		return true;
+	}
 	client->barrier = message->barrier;
 	if (!barrier->arrived)
 		*barrier =
-			(struct barrier){.expected = count_members(job, roles),
+			(struct barrier){.purpose = message->barrier.purpose,
 					 .stall = stall_begin(job->now, job->options.stall_warning),
 					 .speaker = INT_MAX};
-	barrier->arrived++;
+	barrier->flags |= message->barrier.flags & (BARRIER_LAST | BARRIER_BUSY);
 	if ((message->status || message->text[0]) && client->worker < barrier->speaker) {
 		barrier->speaker = client->worker;
 		barrier->status = message->status;
 		memcpy(barrier->text, message->text, sizeof(barrier->text));
 	}
-	release_if_full(job, roles);
+	if (!barrier->arrived++ || is_outsider)
+		recount(job, roles);
+	else
+		release_if_full(job, roles);
 	return true;
 }
 
-void kvi_barriers_worker_left(struct scheduler *job)
+void kvi_barrier_withdraw(struct scheduler *job, struct client *client)
 {
-	for (uint32_t roles = KVL_WORKERS; roles <= ALL_ROLES; roles += KVL_WORKERS) {
-		if (!barrier_of(job, roles)->arrived)
-			continue;
-		barrier_of(job, roles)->expected = count_members(job, roles);
-		release_if_full(job, roles);
-	}
+	if (client->barrier.roles && !--barrier_of(job, client->barrier.roles)->arrived)
+		*barrier_of(job, client->barrier.roles) = (struct barrier){0};
+	client->barrier.roles = 0;
 }
 
 /* "workers 0, 2 and the scheduler": those of a barrier that are in it, or that are not. */
@@ -109,7 +228,7 @@ static struct phrase nodes_text(struct scheduler *job, uint32_t roles, bool insi
 	struct phrase phrase = {""};
 
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
-		size_t count = max_u64((size_t)job->options.workers, job->server_count);
+		size_t count = max_u64(job->seats, job->server_count);
 		bool any = false;
 
 		memset(job->marks, 0, count);
@@ -148,10 +267,10 @@ bool kvi_barrier_describe(struct scheduler *job, uint32_t roles, struct report_w
 	if (!barrier->arrived)
 		return false;
 	*wait = (struct report_wait){WAIT_BARRIER, -1, job->now - barrier->stall.since, ""};
-	for (int rank = job->options.workers; rank-- > 0;)
-		if (belongs(job, job->workers[rank], roles) &&
+	for (unsigned rank = job->seats; rank-- > 0;)
+		if (job_worker(job, rank) && belongs(job, job->workers[rank], roles) &&
 		    job->workers[rank]->barrier.roles != roles)
-			wait->missing = rank;
+			wait->missing = (int)rank;
 	snprintf(text, REASON_MAX, "for %s; in it: %s", nodes_text(job, roles, false).text,
 		 nodes_text(job, roles, true).text);
 	return true;
@@ -164,8 +283,8 @@ static void report_barrier(struct scheduler *job, uint32_t roles)
 	struct report_wait wait;
 	char cause[REASON_MAX];
 
-	for (int rank = job->options.workers; rank-- > 0;)
-		if (job->workers[rank]->barrier.roles == roles)
+	for (unsigned rank = job->seats; rank-- > 0;)
+		if (job_worker(job, rank) && job->workers[rank]->barrier.roles == roles)
 			waiting = job->workers[rank];
 	kvi_barrier_describe(job, roles, &wait, cause);
 	snprintf(message.text, sizeof(message.text), "a barrier has waited %g s %s",
@@ -195,15 +314,14 @@ bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_messa
 	struct control_message message = *report_of_lane;
 	int missing = message.stall.missing;
 
-	if (message.stall.waiting >= (unsigned)job->options.workers ||
-	    missing >= job->options.workers)
+	if (message.stall.waiting >= job->seats || missing >= (int)job->seats)
 		return false;
-	if (missing >= 0)
+	if (missing >= 0 && job_worker(job, (unsigned)missing))
 		kvi_text_append(message.text, sizeof(message.text), "; %s is %s",
 				kvi_client_name(job->workers[missing]).text,
 				job->workers[missing]->barrier.roles
 					? "in a barrier"
 					: "busy, or waiting on another key or range");
-	report(job, job->workers[message.stall.waiting], &message);
+	report(job, job_worker(job, message.stall.waiting), &message);
 	return true;
 }

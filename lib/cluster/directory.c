@@ -251,18 +251,26 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 	return true;
 }
 
-bool kvi_directory_undeclare(struct scheduler *job, const struct control_item *item)
+bool kvi_directory_undeclare(struct scheduler *job, const struct client *client,
+			     const struct control_item *item)
 {
 	struct key_entry *entry = entry_by_id(&job->directory, item->id);
 
 	if (!entry || !entry->holders)
 		return false;
 	/* No round can start without this worker, so its count stays right until it is back. */
-	if ((int32_t)(item->round - entry->round) > 0)
+	if (client->standing == STANDING_MEMBER && (int32_t)(item->round - entry->round) > 0)
 		entry->round = item->round;
 	if (!--entry->holders)
 		remove_entry(job, entry);
 	return true;
+}
+
+void kvi_directory_restart_rounds(struct directory *directory)
+{
+	for (size_t id = 0; id < directory->id_capacity; id++)
+		if (directory->by_id[id])
+			directory->by_id[id]->round = 0;
 }
 
 void kvi_directory_destroy(struct directory *directory)

@@ -76,7 +76,9 @@ static void answer(struct scheduler *job, struct inspector *inspector)
 	const struct control_message query = {.type = CONTROL_QUERY, .item.id = inspector->query};
 	struct control_message message = {
 		.type = CONTROL_JOB,
-		.job = {.workers = (uint32_t)job->options.workers,
+		.job = {.workers = job->options.max_workers && job->workers_present
+					   ? job->workers_present
+					   : (uint32_t)job->options.workers,
 			.servers = job->server_count ? job->server_count
 						     : (uint32_t)job->options.servers,
 			.port = job->options.scheduler.port,

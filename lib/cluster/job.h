@@ -5,6 +5,7 @@
  *   scheduler.c  the thread, connections, liveness and the job's end
  *   listen.c     its address
  *   assembly.c   joining, ranks and addresses
+ *   elastic.c    workers that come and go while it runs
  *   barrier.c    barriers, and reports of who waits for whom
  *   directory.c  keys and where their stripes are
  *   relay.c      messages between nodes that have no link
@@ -20,12 +21,28 @@
 #include "cluster/scheduler.h"
 #include "net/channel.h"
 
+/* A broken link is usually the first sign of a death or an abort, which says more. */
+#define SUSPICION_TIME (250 * MILLISECOND)
+
 enum phase {
 	PHASE_JOINING,
 	PHASE_LISTENING,  /* servers start their lanes */
 	PHASE_CONNECTING, /* workers make their links */
 	PHASE_RUNNING,
 	PHASE_ENDED, /* well or badly; the last messages are on their way */
+};
+
+/* A latecomer's way into an elastic job; see elastic.c. Every other client is a member. */
+enum client_standing {
+	STANDING_MEMBER,
+	STANDING_ADMITTED, /* until every lane knows */
+	STANDING_ENTRANT,  /* it meets the members again, to see whether a round is open */
+	STANDING_CANDIDATE,
+	STANDING_OUTSIDER,
+	STANDING_CONNECTED,
+	STANDING_CONNECTING,
+	STANDING_SEATING,
+	STANDING_QUEUED,
 };
 
 struct client {
@@ -41,11 +58,20 @@ struct client {
 	struct control_lane *lanes;     /* a server's */
 	unsigned lane_count;
 	struct list declare_node; /* while it waits for a key to be created */
+	int place;                /* among the members, or -1 */
+
+	enum client_standing standing;
+	unsigned answers_due; /* from lanes, about its seat */
+	uint64_t deadline;    /* of its arrival, or of the suspicion */
+	struct stall stall;   /* in the queue */
+	char suspicion[REASON_MAX];
 };
 
 /* There is one for each set of roles. */
 struct barrier {
 	unsigned arrived, expected;
+	uint32_t purpose; /* the first caller's */
+	uint32_t flags;
 	struct stall stall;
 	int speaker; /* the lowest rank that brought a status or a text */
 	int status;
@@ -89,18 +115,23 @@ struct scheduler {
 	uint64_t now;
 	uint64_t deadline; /* of the start, or of the last messages */
 	struct stall start_stall;
-	struct list clients;
-	struct client **workers, **servers;
+	struct list clients, latecomers;
+	struct client **workers,
+		**servers; /* a seat may be empty, or its worker gone: job_worker */
+	unsigned seats;
+	uint32_t *tenancies;
+	uint8_t id[ID_BYTES];
 	struct client *host; /* the node of this process */
 	unsigned server_count;
 	unsigned awaited; /* clients that this phase still needs */
-	unsigned workers_left;
+	unsigned workers_present, members;
+	int checkpoint_leader; /* -1 while none is under way */
 	struct lane_entry *lanes;
 	unsigned lane_count;
 	bool *marks; /* scratch: one for each worker or server */
 
 	uint64_t heartbeat, peer_timeout;
-	uint64_t next_heartbeat, next_silence, next_barrier_report;
+	uint64_t next_heartbeat, next_silence, next_barrier_report, next_arrival, next_sweep;
 	struct failure suspicion; /* a broken link, while a better explanation may yet come */
 	uint64_t suspicion_due;
 
@@ -119,6 +150,10 @@ struct phrase kvi_client_name(const struct client *client);
 struct phrase kvi_job_scheduler_name(const struct scheduler *job);
 void kvi_client_send(struct scheduler *job, struct client *client,
 		     const struct control_message *message);
+void kvi_client_hang_up(struct scheduler *job, struct client *client);
+void kvi_client_free(struct scheduler *job, struct client *client);
+/* It has left, or been dropped. */
+void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */
@@ -136,10 +171,33 @@ bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 bool kvi_assembly_ready(struct scheduler *job, struct client *client);
 void kvi_assembly_tick(struct scheduler *job);
 void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size);
+/* For a latecomer: its rank, the servers and their lanes. */
+void kvi_assembly_send_place(struct scheduler *job, struct client *client);
+void kvi_assembly_send_go(struct scheduler *job, struct client *client);
+
+bool kvi_elastic_is_late(const struct scheduler *job, const struct control_join *join);
+int kvi_elastic_check(struct scheduler *job, const struct client *client);
+void kvi_elastic_joined(struct scheduler *job, struct client *client);
+/* A message of a client that is still arriving. */
+bool kvi_elastic_handle(struct scheduler *job, struct client *client,
+			const struct control_message *message);
+void kvi_elastic_order(struct scheduler *job, struct client *client, enum seat_step step);
+bool kvi_elastic_answered(struct scheduler *job, const struct control_seat *answer);
+bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *client);
+/* Goes on without a client that is lost, if the job can, and else fails it. */
+void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, const char *format,
+		      ...) PRINTF_LIKE(4, 5);
+void kvi_elastic_suspect(struct scheduler *job, struct client *worker, const char *reason);
+/* Returns when to call it again. */
+uint64_t kvi_elastic_tick(struct scheduler *job);
 
 bool kvi_barrier_enter(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
-void kvi_barriers_worker_left(struct scheduler *job);
+void kvi_barrier_withdraw(struct scheduler *job, struct client *client);
+/* After any change in whom they wait for. */
+void kvi_barriers_recount(struct scheduler *job);
+/* Brings `members`, and each client's `place`, up to date. */
+void kvi_barriers_number_members(struct scheduler *job);
 /* Reports the stalls that are due, and returns when to look again. */
 uint64_t kvi_barriers_watch(struct scheduler *job);
 /* False if nobody is in that barrier. */
@@ -149,12 +207,16 @@ bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_messa
 
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
-void kvi_relay_worker_left(struct scheduler *job, const struct client *worker);
+/* Who has a rank now: a tenancy, or 0 for nobody. To one client, or to all that care. */
+void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank, uint32_t tenancy);
+void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t tenancy);
 
 bool kvi_directory_declare(struct scheduler *job, struct client *client, const struct spec *spec);
 bool kvi_directory_created(struct scheduler *job, const struct client *client,
 			   const struct control_message *message);
-bool kvi_directory_undeclare(struct scheduler *job, const struct control_item *item);
+bool kvi_directory_undeclare(struct scheduler *job, const struct client *client,
+			     const struct control_item *item);
+void kvi_directory_restart_rounds(struct directory *directory);
 void kvi_directory_destroy(struct directory *directory);
 
 /* Close it whatever opening returns; closing twice is harmless. */
@@ -166,6 +228,19 @@ void kvi_inspection_run(struct scheduler *job);
 void kvi_inspection_admit(struct scheduler *job, int fd);
 bool kvi_inspection_forward(struct scheduler *job, const struct client *client,
 			    const struct control_message *message);
+
+static inline bool client_is_arriving(const struct client *client)
+{
+	return client->standing >= STANDING_CONNECTED;
+}
+
+/* NULL unless a worker is at work under that rank. */
+static inline struct client *job_worker(const struct scheduler *job, uint32_t rank)
+{
+	struct client *worker = rank < job->seats ? job->workers[rank] : NULL;
+
+	return worker && !worker->left && !client_is_arriving(worker) ? worker : NULL;
+}
 
 /* A worker that has left stays for as long as it runs a server. */
 static inline bool client_is_present(const struct client *client)

@@ -132,8 +132,14 @@ static int expect(struct member *member, enum control_type type, struct control_
 {
 	int status;
 
-	while (!(status = await_message(member, message)) && message->type == CONTROL_STALL)
-		kvi_log(member->logger, LOG_WARN, "%s", message->text);
+	while (!(status = await_message(member, message))) {
+		if (message->type == CONTROL_STALL)
+			kvi_log(member->logger, LOG_WARN, "%s", message->text);
+		else if (message->type == CONTROL_TENANT && type == CONTROL_GO)
+			member->handler->relayed(member->owner, message);
+		else
+			break;
+	}
 	if (status)
 		return status;
 	if (message->type == CONTROL_FAIL)
@@ -175,7 +181,8 @@ static int take_assignment(struct member *member)
 	bool has_rank = options->role != KVL_ROLE_SCHEDULER;
 	int rank = is_worker ? message.assign.worker : message.assign.server;
 
-	if ((rank >= 0) != has_rank || message.assign.worker >= (is_worker ? options->workers : 0))
+	if ((rank >= 0) != has_rank || (!is_worker && message.assign.worker >= 0) ||
+	    message.assign.seats < (unsigned)options->workers)
 		return out_of_place(member, &message);
 	*assign = message.assign;
 	if (has_rank)
@@ -185,6 +192,11 @@ static int take_assignment(struct member *member)
 		kvi_log(member->logger, LOG_WARN,
 			"the DMLC id %d is taken or out of range, so this node's rank is %d",
 			options->rank_wish, rank);
+	if (options->max_workers &&
+	    (!assign->elastic || (int)assign->seats != options->max_workers))
+		kvi_log(member->logger, LOG_WARN,
+			"ignores max_workers=%d: the scheduler's setting holds, and it has %s",
+			options->max_workers, assign->elastic ? "another" : "none");
 
 	const struct secret token = member->lane_secret;
 
@@ -286,14 +298,19 @@ int kvi_member_await_lanes(struct member *member)
 	return 0;
 }
 
-int kvi_member_await_start(struct member *member)
+int kvi_member_await_start(struct member *member, const struct member_handler *handler, void *owner)
 {
 	struct control_message message = {.type = CONTROL_READY};
 
+	member->handler = handler;
+	member->owner = owner;
 	kvi_member_post(member, &message);
 
 	int status = expect(member, CONTROL_GO, &message);
 
-	member->crowded = !status && message.go.crowded;
-	return status;
+	if (status)
+		return status;
+	member->crowded = message.go.crowded;
+	member_set_standing(member, message.go.standing);
+	return 0;
 }

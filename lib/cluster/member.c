@@ -198,7 +198,7 @@ static int handle(struct member *member, const struct control_message *message)
 		kvi_log(member->logger, LOG_WARN, "%s", message->text);
 		return GO_ON;
 	case CONTROL_RELAY:
-	case CONTROL_GONE:
+	case CONTROL_TENANT:
 		member->handler->relayed(member->owner, message);
 		return GO_ON;
 	case CONTROL_QUERY:
@@ -210,6 +210,7 @@ static int handle(struct member *member, const struct control_message *message)
 		break;
 	case CONTROL_CREATE:
 	case CONTROL_DROP:
+	case CONTROL_SEAT:
 		next = serve(member, message);
 		break;
 	case CONTROL_LEAVE:
@@ -320,9 +321,7 @@ static void *member_main(void *argument)
 	return NULL;
 }
 
-int kvi_member_run(struct member *member, const struct member_handler *handler, void *owner)
+int kvi_member_run(struct member *member)
 {
-	member->handler = handler;
-	member->owner = owner;
 	return kvi_thread_start(&member->thread, "kvl-control", member_main, member);
 }

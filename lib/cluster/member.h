@@ -15,9 +15,10 @@
 
 /* These run on the member's thread. */
 struct member_handler {
-	/* CREATE, DROP and LEAVE, to a node that runs a server. False if it makes no sense. */
+	/* CREATE, DROP, LEAVE and SEAT, to a node that runs a server. False if it makes no sense.
+	 */
 	bool (*serve)(void *owner, const struct control_message *message);
-	/* RELAY and GONE. */
+	/* RELAY and TENANT. */
 	void (*relayed)(void *owner, const struct control_message *message);
 	/* An inspector wants reports. It must not wait for long. */
 	void (*queried)(void *owner, uint32_t query);
@@ -34,7 +35,7 @@ struct member {
 	struct secret lane_secret;
 	struct control_assign assign;
 	struct control_peer *servers; /* known to a worker */
-	struct control_peer *workers; /* known to a server */
+	struct control_peer *workers; /* the first tenants; known to a server */
 	struct control_lane *lanes;   /* known to a worker */
 	size_t lane_count, lane_capacity;
 	bool crowded;
@@ -52,6 +53,7 @@ struct member {
 	struct failure failure;
 	bool finished; /* the job has ended for this node, and any failure has been carried out */
 	atomic_bool failure_returned; /* by a call; needs no lock */
+	_Atomic uint64_t standing;    /* likewise */
 };
 
 /* Close it whatever happens next. */
@@ -63,8 +65,9 @@ int kvi_member_join(struct member *member, struct options *options, bool hosts_s
 /* For a worker, once its own server, if any, has posted its lanes. */
 int kvi_member_await_lanes(struct member *member);
 /* Says that our links are up, and waits until everyone's are. */
-int kvi_member_await_start(struct member *member);
-int kvi_member_run(struct member *member, const struct member_handler *handler, void *owner);
+int kvi_member_await_start(struct member *member, const struct member_handler *handler,
+			   void *owner);
+int kvi_member_run(struct member *member);
 
 /* From any thread; these never block. */
 void kvi_member_post(struct member *member, const struct control_message *message);
@@ -84,3 +87,15 @@ int kvi_member_failure(struct member *member);
 uint64_t kvi_member_spin_time(const struct member *member);
 /* Sets this thread's error for a connection to the scheduler that gave `status`. */
 int kvi_member_lost_scheduler(const struct member *member, int status);
+
+static inline void member_set_standing(struct member *member, struct standing standing)
+{
+	member->standing = (uint64_t)standing.members << 32 | (uint32_t)standing.place;
+}
+
+static inline struct standing member_standing(const struct member *member)
+{
+	uint64_t both = member->standing;
+
+	return (struct standing){(uint32_t)(both >> 32), (int32_t)both};
+}

@@ -2,6 +2,7 @@ lib_sources += files(
   'assembly.c',
   'barrier.c',
   'directory.c',
+  'elastic.c',
   'identity.c',
   'inspect.c',
   'join.c',

@@ -4,18 +4,34 @@
 static struct client *client_at(const struct scheduler *job, uint32_t role, uint32_t rank)
 {
 	if (role == KVL_ROLE_WORKER)
-		return rank < (unsigned)job->options.workers ? job->workers[rank] : NULL;
+		return rank < job->seats ? job->workers[rank] : NULL;
 	if (role == KVL_ROLE_SERVER)
 		return rank < job->server_count ? job->servers[rank] : NULL;
 	return rank ? NULL : job->host;
 }
 
-static void tell_of_leaving(struct scheduler *job, struct client *client,
-			    const struct client *worker)
+void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank, uint32_t tenancy)
 {
 	kvi_client_send(job, client,
-			&(struct control_message){.type = CONTROL_GONE,
-						  .item.id = (uint32_t)worker->worker});
+			&(struct control_message){.type = CONTROL_TENANT, .item = {rank, tenancy}});
+}
+
+void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t tenancy)
+{
+	list_for_each(struct client, client, &job->clients, node)
+		if (client->server >= 0 || (client->relays && !client->left))
+			kvi_relay_tell(job, client, rank, tenancy);
+}
+
+/* What is sent to a worker that has gone is dropped: the sender is about to hear of it. */
+static bool forward_to_worker(struct scheduler *job, const struct control_message *message)
+{
+	const struct control_relay *relay = &message->relay;
+	struct client *to = job_worker(job, relay->to_rank);
+
+	if (to && relay->to_tenancy == job->tenancies[relay->to_rank])
+		kvi_client_send(job, to, message);
+	return relay->to_rank < job->seats;
 }
 
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
@@ -23,23 +39,16 @@ bool kvi_relay_forward(struct scheduler *job, struct client *client,
 {
 	const struct control_relay *relay = &message->relay;
 	struct client *to = client_at(job, relay->to_role, relay->to_rank);
-	const struct client *from = client_at(job, relay->from_role, relay->from_rank);
 
-	if (!from || from != client || !to)
+	if (client_at(job, relay->from_role, relay->from_rank) != client)
 		return false;
-	for (int rank = 0; !client->relays && client->server < 0 && rank < job->options.workers;
-	     rank++)
-		if (job->workers[rank]->left)
-			tell_of_leaving(job, client, job->workers[rank]);
+	for (unsigned rank = 0; !client->relays && client->server < 0 && rank < job->seats; rank++)
+		if (!job_worker(job, rank))
+			kvi_relay_tell(job, client, rank, 0);
 	client->relays = true;
-	if (!(relay->to_role == KVL_ROLE_WORKER && to->left))
+	if (relay->to_role == KVL_ROLE_WORKER)
+		return forward_to_worker(job, message);
+	if (to)
 		kvi_client_send(job, to, message);
-	return true;
-}
-
-void kvi_relay_worker_left(struct scheduler *job, const struct client *worker)
-{
-	list_for_each(struct client, client, &job->clients, node)
-		if (client->server >= 0 || (client->relays && !client->left))
-			tell_of_leaving(job, client, worker);
+	return to;
 }

@@ -8,8 +8,6 @@
 #include "cluster/job.h"
 #include "net/gate.h"
 
-/* A broken link is usually the first sign of a death or an abort, which says more. */
-#define SUSPICION_TIME (250 * MILLISECOND)
 /* For the nodes to take their last message and hang up. */
 #define FAREWELL_TIME (1 * SECOND)
 
@@ -60,7 +58,7 @@ void kvi_client_send(struct scheduler *job, struct client *client,
 	watch_backlog(job, client);
 }
 
-static void hang_up(struct scheduler *job, struct client *client)
+void kvi_client_hang_up(struct scheduler *job, struct client *client)
 {
 	if (client->channel.fd >= 0)
 		epoll_ctl(job->epoll, EPOLL_CTL_DEL, client->channel.fd, NULL);
@@ -68,9 +66,9 @@ static void hang_up(struct scheduler *job, struct client *client)
 	client->awaits_writable = false;
 }
 
-static void free_client(struct scheduler *job, struct client *client)
+void kvi_client_free(struct scheduler *job, struct client *client)
 {
-	hang_up(job, client);
+	kvi_client_hang_up(job, client);
 	list_remove(&client->node);
 	free(client->lanes);
 	free(client);
@@ -83,6 +81,13 @@ static void end_job(struct scheduler *job, const struct control_message *farewel
 	list_for_each(struct client, client, &job->clients, node)
 		if (client_is_present(client))
 			kvi_client_send(job, client, farewell);
+
+	struct control_message too_late = {.type = CONTROL_FAIL, .status = -ECANCELED};
+
+	snprintf(too_late.text, sizeof(too_late.text), "the job has ended: %s",
+		 farewell->status ? farewell->text : "every worker has left");
+	list_for_each(struct client, client, &job->latecomers, node)
+		kvi_client_send(job, client, &too_late);
 }
 
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...)
@@ -115,8 +120,11 @@ void kvi_job_started(struct scheduler *job)
 	job->deadline = NEVER;
 	job->next_heartbeat = deadline_after(job->now, job->heartbeat);
 	job->next_silence = deadline_after(job->now, job->peer_timeout);
-	list_for_each(struct client, client, &job->clients, node)
+	job->workers_present = (unsigned)job->options.workers;
+	list_for_each(struct client, client, &job->clients, node) {
 		client->heard = job->now;
+		client->relays = job->options.max_workers; /* it must know whom it addresses */
+	}
 	announce(job, &job->started);
 }
 
@@ -138,7 +146,7 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 	kvi_channel_init(&client->channel, fd);
 	list_init(&client->node);
 	list_init(&client->declare_node);
-	client->worker = client->server = -1;
+	client->worker = client->server = client->place = -1;
 	memcpy(&client->join, greeting, sizeof(client->join));
 
 	int status = kvi_control_check_join(&client->join);
@@ -147,6 +155,10 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 		status = kvi_assembly_check(job, client);
 	if (!status)
 		status = watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
+	if (!status && kvi_elastic_is_late(job, &client->join)) {
+		kvi_elastic_joined(job, client);
+		return;
+	}
 	if (!status) {
 		list_append(&job->clients, &client->node);
 		kvi_assembly_joined(job, client);
@@ -161,7 +173,18 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 		"refused pid %u of host %s, at %s: %s", client->join.identity.pid,
 		client->join.identity.host, kvi_address_host(from).text, kvl_error());
 	kvi_channel_send(&client->channel, &refusal);
-	free_client(job, client);
+	kvi_client_free(job, client);
+}
+
+void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
+{
+	worker->left = true;
+	kvi_relay_announce(job, (unsigned)worker->worker, 0);
+	if (kvi_elastic_can_spare(job, worker))
+		kvi_elastic_order(job, worker, SEAT_CLEAR);
+	kvi_barriers_recount(job);
+	if (!--job->workers_present)
+		end_job(job, &(struct control_message){.type = CONTROL_END});
 }
 
 static bool leave(struct scheduler *job, struct client *client)
@@ -171,38 +194,37 @@ static bool leave(struct scheduler *job, struct client *client)
 
 	if (client->barrier.roles || !list_empty(&client->declare_node))
 		return false;
-	client->left = true;
 	for (unsigned rank = 0; rank < job->server_count; rank++)
 		kvi_client_send(job, job->servers[rank], &notice);
 	if (client->server < 0)
 		kvi_client_send(job, client, &notice);
-	job->workers_left++;
-	kvi_relay_worker_left(job, client);
-	kvi_barriers_worker_left(job);
-	if (job->workers_left == (unsigned)job->options.workers)
-		end_job(job, &(struct control_message){.type = CONTROL_END});
+	kvi_job_worker_gone(job, client);
 	return true;
 }
 
 /* A worker hangs up its links only after its leaving was confirmed, so that is never mistaken. */
-static bool suspect(struct scheduler *job, const struct client *accuser,
+static bool suspect(struct scheduler *job, struct client *accuser,
 		    const struct control_message *message)
 {
 	bool is_worker = message->suspect.role == KVL_ROLE_WORKER;
+	char reason[REASON_MAX];
 
-	if (message->suspect.rank >=
-	    (is_worker ? (unsigned)job->options.workers : job->server_count))
+	if (message->suspect.rank >= (is_worker ? job->seats : job->server_count))
 		return false;
 
-	const struct client *accused =
-		(is_worker ? job->workers : job->servers)[message->suspect.rank];
+	struct client *accused = (is_worker ? job->workers : job->servers)[message->suspect.rank];
+	struct client *worker = is_worker ? accused : accuser;
 
-	if ((is_worker ? accused : accuser)->left || job->suspicion.status)
+	if (!worker || worker->left)
 		return true;
-	kvi_failure_set(&job->suspicion, -ECONNRESET, "%s can't be reached by %s: %s",
-			kvi_client_name(accused).text, kvi_client_name(accuser).text,
-			message->text);
-	job->suspicion_due = job->now + SUSPICION_TIME;
+	snprintf(reason, sizeof(reason), "%s can't be reached by %s: %s",
+		 kvi_client_name(accused).text, kvi_client_name(accuser).text, message->text);
+	if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
+		kvi_elastic_suspect(job, worker, reason);
+	} else if (!job->suspicion.status) {
+		kvi_failure_set(&job->suspicion, -ECONNRESET, "%s", reason);
+		job->suspicion_due = job->now + SUSPICION_TIME;
+	}
 	return true;
 }
 
@@ -213,6 +235,8 @@ static bool handle(struct scheduler *job, struct client *client,
 	bool works = running && client->worker >= 0 && !client->left;
 	bool serves = running && client->server >= 0;
 
+	if (client_is_arriving(client))
+		return kvi_elastic_handle(job, client, message);
 	switch (message->type) {
 	case CONTROL_HEARTBEAT:
 		return true;
@@ -229,7 +253,9 @@ static bool handle(struct scheduler *job, struct client *client,
 	case CONTROL_CREATED:
 		return serves && kvi_directory_created(job, client, message);
 	case CONTROL_UNDECLARE:
-		return works && kvi_directory_undeclare(job, &message->item);
+		return works && kvi_directory_undeclare(job, client, &message->item);
+	case CONTROL_SEAT:
+		return serves && kvi_elastic_answered(job, &message->seat);
 	case CONTROL_STALL:
 		return serves && kvi_barrier_explain_stall(job, message);
 	case CONTROL_SUSPECT:
@@ -253,28 +279,32 @@ static void lose(struct scheduler *job, struct client *client, int status)
 {
 	struct phrase name = kvi_client_name(client);
 
-	if (job->phase == PHASE_JOINING) { /* its place is free for another */
+	if (job->phase == PHASE_JOINING && !client_is_arriving(client)) { /* its place is free */
 		kvi_log(&job->logger, LOG_WARN, "%s went away before the start", name.text);
 		job->awaited += 1U + client->join.also_server;
-		free_client(job, client);
+		kvi_client_free(job, client);
 		return;
 	}
-	hang_up(job, client);
-	if (status == -EPROTO)
+	kvi_client_hang_up(job, client);
+	if (status == -EPROTO && !client_is_arriving(client))
 		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
-	else if (client_is_present(client))
-		kvi_job_fail(job, -ECONNRESET, "%s died, or exited without calling kvl_close",
-			     name.text);
+	else if (client_is_present(client) && job->phase != PHASE_ENDED)
+		kvi_elastic_drop(job, client, -ECONNRESET,
+				 "%s died, or exited without calling kvl_close", name.text);
+	else if (job->options.max_workers)
+		job->next_sweep = job->now;
 }
 
 static void serve_client(struct scheduler *job, struct client *client)
 {
 	struct control_message message;
-	int status;
+	int status = 0;
 
 	kvi_channel_flush(&client->channel);
 	watch_backlog(job, client);
-	while ((status = kvi_channel_receive(&client->channel, &message)) > 0) {
+	/* It may be dropped meanwhile, or have been since the events were collected. */
+	while (client->channel.fd >= 0 &&
+	       (status = kvi_channel_receive(&client->channel, &message)) > 0) {
 		client->heard = job->now;
 		if (job->phase != PHASE_ENDED && !handle(job, client, &message)) {
 			status = kvi_fail(-EPROTO, "a message of type %u is out of place",
@@ -282,7 +312,7 @@ static void serve_client(struct scheduler *job, struct client *client)
 			break;
 		}
 	}
-	if (status)
+	if (status < 0)
 		lose(job, client, status);
 }
 
@@ -294,12 +324,14 @@ static void check_silence(struct scheduler *job)
 		if (!client_is_present(client) || !client->join.peer_timeout)
 			continue;
 		if (job->now >= client->heard + job->peer_timeout)
-			kvi_job_fail(
-				job, -ETIMEDOUT,
+			kvi_elastic_drop(
+				job, client, -ETIMEDOUT,
 				"%s has been silent for %g s (peer_timeout): it is stopped, or "
 				"its host or the network is down",
 				kvi_client_name(client).text, in_seconds(job->peer_timeout));
-		job->next_silence = min_u64(job->next_silence, client->heard + job->peer_timeout);
+		else
+			job->next_silence =
+				min_u64(job->next_silence, client->heard + job->peer_timeout);
 	}
 }
 
@@ -324,18 +356,18 @@ static void tick(struct scheduler *job)
 		kvi_assembly_tick(job);
 	if (job->now >= job->suspicion_due)
 		kvi_job_fail(job, job->suspicion.status, "%s", job->suspicion.message);
-	if (job->phase != PHASE_RUNNING)
-		return;
-	if (job->now >= job->next_heartbeat)
+	if (job->phase == PHASE_RUNNING && job->now >= job->next_heartbeat)
 		send_heartbeats(job);
-	if (job->now >= job->next_silence)
+	if (job->phase == PHASE_RUNNING && job->now >= job->next_silence)
 		check_silence(job);
-	job->next_barrier_report = kvi_barriers_watch(job);
+	job->next_arrival = job->phase == PHASE_ENDED ? NEVER : kvi_elastic_tick(job);
+	if (job->phase == PHASE_RUNNING)
+		job->next_barrier_report = kvi_barriers_watch(job);
 }
 
 static uint64_t next_tick(const struct scheduler *job)
 {
-	uint64_t next = min_u64(job->deadline, job->suspicion_due);
+	uint64_t next = min_u64(job->deadline, min_u64(job->suspicion_due, job->next_arrival));
 
 	if (job->phase == PHASE_ENDED)
 		return job->deadline;
@@ -409,7 +441,9 @@ static void *scheduler_main(void *argument)
 		tick(job);
 	}
 	list_for_each(struct client, client, &job->clients, node)
-		hang_up(job, client);
+		kvi_client_hang_up(job, client);
+	list_for_each(struct client, client, &job->latecomers, node)
+		kvi_client_hang_up(job, client);
 	kvi_inspection_close(&job->inspection);
 	announce(job, &job->finished);
 	return NULL;
@@ -417,14 +451,15 @@ static void *scheduler_main(void *argument)
 
 static int start(struct scheduler *job, struct options *options)
 {
-	size_t most = max_u64((size_t)options->workers, (size_t)options->servers);
+	size_t most = max_u64(job->seats, (size_t)options->servers);
 	const struct gate_config gate = {&job->secret, &job->logger, sizeof(struct control_join),
 					 job->awaited, admit,        job};
 
 	job->workers = calloc(most, sizeof(struct client *));
 	job->servers = calloc(most, sizeof(struct client *));
 	job->marks = calloc(most, sizeof(bool));
-	if (!job->workers || !job->servers || !job->marks)
+	job->tenancies = calloc(job->seats, sizeof(uint32_t));
+	if (!job->workers || !job->servers || !job->marks || !job->tenancies)
 		return kvi_fail_memory("the scheduler");
 	job->epoll = epoll_create1(EPOLL_CLOEXEC);
 	job->doorbell = job->epoll < 0 ? -1 : eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
@@ -465,13 +500,16 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
-	job->suspicion_due = NEVER;
+	job->suspicion_due = job->next_arrival = job->next_sweep = NEVER;
+	job->seats = (unsigned)(options->max_workers ? options->max_workers : options->workers);
+	job->checkpoint_leader = -1;
 	job->awaited = job_nodes(options);
 	randombytes_buf(job->directory.hash_key, sizeof(job->directory.hash_key));
 	kvi_identity_own(&job->identity);
 	kvi_secret_from_token(options, &job->secret);
 	kvi_inspection_init(&job->inspection);
 	list_init(&job->clients);
+	list_init(&job->latecomers);
 	pthread_mutex_init(&job->lock, NULL);
 	kvi_cond_init(&job->changed);
 
@@ -520,7 +558,9 @@ void kvi_scheduler_close(struct scheduler *job)
 	}
 	kvi_thread_join(&job->thread);
 	list_drain(struct client, client, &job->clients, node)
-		free_client(job, client);
+		kvi_client_free(job, client);
+	list_drain(struct client, client, &job->latecomers, node)
+		kvi_client_free(job, client);
 	kvi_gate_close(job->gate);
 	kvi_job_close_local_socket(job);
 	kvi_inspection_close(&job->inspection);
@@ -533,6 +573,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	pthread_mutex_destroy(&job->lock);
 	free(job->lanes);
 	free(job->marks);
+	free(job->tenancies);
 	free(job->servers);
 	free(job->workers);
 	free(job);

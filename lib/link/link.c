@@ -179,6 +179,7 @@ char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, siz
 
 void kvi_link_start(struct link *link, struct transfer *transfer)
 {
+	transfer->link = link;
 	transfer->progress = 0;
 	list_init(&transfer->node);
 	if (transfer->direct && (!transfer->local || link_has_pinned(link, transfer->region)))

@@ -49,6 +49,7 @@ struct transfer {
 	struct frame_span span; /* its request, and the offset in it */
 
 	/* The link's. `node` puts it on the hub's list when it has finished. */
+	struct link *link;
 	struct list node;
 	struct heap_entry order;
 	size_t progress;

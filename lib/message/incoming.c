@@ -156,10 +156,14 @@ void kvi_incoming_segment(struct mail *mail, struct correspondent *peer, char *d
 					      kvl_error()));
 }
 
-static void take_arrival(struct mail *mail, struct arrival *arrival)
+void kvi_incoming_take_arrival(struct mail *mail)
 {
+	struct arrival *arrival = container_of(list_shift(&mail->inbox), struct arrival, node);
 	const struct control_message *control = arrival->control;
 
+	/* A latecomer's link may be quicker than the scheduler's news of it. */
+	if (arrival->data && arrival->from == KVL_ROLE_WORKER)
+		kvi_mail_worker_came(mail, arrival->rank, arrival->tenancy);
 	if (arrival->data) {
 		enum kvl_role own_role =
 			arrival->from == KVL_ROLE_WORKER ? KVL_ROLE_SERVER : KVL_ROLE_WORKER;
@@ -175,7 +179,10 @@ static void take_arrival(struct mail *mail, struct arrival *arrival)
 	} else if (control->type == CONTROL_RELAY) {
 		kvi_relay_receive(mail, &control->relay);
 	} else if (control->item.id < kvi_mail_role_size(mail, KVL_ROLE_WORKER)) {
-		kvi_mail_worker_left(mail, control->item.id);
+		if (control->item.round)
+			kvi_mail_worker_came(mail, control->item.id, control->item.round);
+		else
+			kvi_mail_worker_left(mail, control->item.id);
 	}
 	free(arrival);
 }
@@ -221,8 +228,7 @@ void *kvi_incoming_main(void *argument)
 		} else if (!list_empty(&mail->finished)) {
 			kvi_calls_announce(mail);
 		} else if (!list_empty(&mail->inbox)) {
-			take_arrival(mail,
-				     container_of(list_shift(&mail->inbox), struct arrival, node));
+			kvi_incoming_take_arrival(mail);
 		} else if (mail->end.status) {
 			break;
 		} else if (!list_empty(&mail->turns)) {

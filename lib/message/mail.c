@@ -10,7 +10,7 @@ enum { STREAMS_PER_PEER = 2 * 3 }; /* the program's and the system's, for each r
 unsigned kvi_mail_role_size(const struct mail *mail, enum kvl_role role)
 {
 	if (role == KVL_ROLE_WORKER)
-		return (unsigned)mail->member->options->workers;
+		return mail->member->assign.seats;
 	return role == KVL_ROLE_SERVER ? mail->member->assign.servers : 1;
 }
 
@@ -41,6 +41,8 @@ struct correspondent *kvi_mail_correspondent(struct mail *mail, enum kvl_role ow
 
 	*peer = (struct correspondent){
 		.own_role = own_role, .role = role, .rank = rank, .system = system};
+	if (role == KVL_ROLE_WORKER)
+		peer->tenancy = mail->tenancies[rank];
 	list_init(&peer->unsent);
 	list_init(&peer->unanswered);
 	list_init(&peer->requests);
@@ -57,7 +59,8 @@ struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent 
 
 	if (peer->role == KVL_ROLE_SCHEDULER)
 		return name;
-	if (known)
+	if (known && (peer->role == KVL_ROLE_SERVER ||
+		      (peer->tenancy == 1 && (int)peer->rank < mail->member->options->workers)))
 		return kvi_node_name(peer->role, (int)peer->rank, &known[peer->rank].identity);
 	snprintf(name.text, sizeof(name.text), "%s %u", kvi_role_name(peer->role), peer->rank);
 	return name;
@@ -98,11 +101,23 @@ int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *o
 	mail->window = clamp_u64(WINDOW_BUDGET / nodes, MIN_WINDOW, MAX_WINDOW);
 	mail->correspondents = calloc(nodes * STREAMS_PER_PEER, sizeof(struct correspondent *));
 	mail->left = calloc(nodes, sizeof(bool));
-	return mail->correspondents && mail->left ? 0 : kvi_fail_memory("messages");
+	mail->tenancies = calloc(member->assign.seats, sizeof(uint32_t));
+	if (!mail->correspondents || !mail->left || !mail->tenancies)
+		return kvi_fail_memory("messages");
+	for (unsigned rank = 0; rank < member->assign.seats; rank++) {
+		mail->left[rank] = (int)rank >= member->options->workers;
+		mail->tenancies[rank] = !mail->left[rank];
+	}
+	return 0;
 }
 
 int kvi_mail_start(struct mail *mail)
 {
+	/* A latecomer must know who is there before it can send. */
+	pthread_mutex_lock(&mail->lock);
+	while (mail->member->assign.late && !list_empty(&mail->inbox))
+		kvi_incoming_take_arrival(mail);
+	pthread_mutex_unlock(&mail->lock);
 	return kvi_thread_start(&mail->thread, "kvl-messages", kvi_incoming_main, mail);
 }
 
@@ -136,14 +151,17 @@ static void add_arrival(struct mail *mail, struct arrival *arrival)
 	pthread_mutex_unlock(&mail->lock);
 }
 
-void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, char *data,
-		      size_t bytes)
+void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
+		      char *data, size_t bytes)
 {
 	struct arrival *arrival = data ? malloc(sizeof(*arrival)) : NULL;
 
 	if (arrival)
-		*arrival =
-			(struct arrival){.from = from, .rank = rank, .data = data, .bytes = bytes};
+		*arrival = (struct arrival){.from = from,
+					    .rank = rank,
+					    .tenancy = tenancy,
+					    .data = data,
+					    .bytes = bytes};
 	else
 		free(data);
 	add_arrival(mail, arrival);
@@ -186,6 +204,28 @@ void kvi_mail_worker_left(struct mail *mail, unsigned rank)
 			kvi_outgoing_answered(mail, request, -ENOTCONN);
 		peer->replies_out = 0;
 		kvi_incoming_offer_turn(mail, peer);
+	}
+}
+
+void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t tenancy)
+{
+	if (tenancy <= mail->tenancies[rank])
+		return;
+	mail->left[rank] = false;
+	mail->tenancies[rank] = tenancy;
+	for (size_t stream = 0; stream < STREAMS_PER_PEER; stream++) {
+		struct correspondent **slot =
+			&mail->correspondents[(size_t)rank * STREAMS_PER_PEER + stream];
+		struct correspondent *peer = *slot;
+
+		if (!peer)
+			continue;
+		if (peer->arriving)
+			kvi_incoming_free(mail, peer->arriving);
+		free(peer->relay_segment);
+		peer->next_retired = mail->retired;
+		mail->retired = peer;
+		*slot = NULL;
 	}
 }
 
@@ -280,6 +320,12 @@ void kvi_mail_close(struct mail *mail)
 			free(mail->correspondents[i]->relay_segment);
 		free(mail->correspondents[i]);
 	}
+	while (mail->retired) {
+		struct correspondent *next = mail->retired->next_retired;
+
+		free(mail->retired);
+		mail->retired = next;
+	}
 	kvi_slab_destroy(&mail->calls);
 	kvi_slab_destroy(&mail->outgoings);
 	kvi_slab_destroy(&mail->incomings);
@@ -289,5 +335,6 @@ void kvi_mail_close(struct mail *mail)
 	pthread_mutex_destroy(&mail->carry_lock);
 	free(mail->correspondents);
 	free(mail->left);
+	free(mail->tenancies);
 	free(mail);
 }

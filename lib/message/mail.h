@@ -16,7 +16,8 @@ struct segment {
 	struct list node; /* the carrier's, until it says that the segment is sent */
 	const char *data;
 	size_t bytes;
-	unsigned rank; /* of the destination */
+	unsigned rank;    /* of the destination */
+	uint32_t tenancy; /* if that is a worker; it is not for a later one of that rank */
 	struct outgoing *message;
 };
 
@@ -39,8 +40,8 @@ void kvi_mail_stop(struct mail *mail);
 void kvi_mail_close(struct mail *mail);
 
 /* For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. */
-void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, char *data,
-		      size_t bytes);
+void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
+		      char *data, size_t bytes);
 void kvi_mail_sent(struct mail *mail, struct segment *segment);
 void kvi_mail_relayed(struct mail *mail, const struct control_message *message);
 

@@ -86,6 +86,7 @@ static bool launch(struct mail *mail, struct outgoing *message, const struct let
 		*segment = (struct segment){.data = part.data,
 					    .bytes = part.bytes,
 					    .rank = peer->rank,
+					    .tenancy = peer->tenancy,
 					    .message = message};
 		list_append(has_link(peer) ? &mail->ready : &peer->relay_queue, &segment->node);
 		message->segments_out++;

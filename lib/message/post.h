@@ -24,7 +24,9 @@
 struct correspondent {
 	enum kvl_role own_role, role;
 	unsigned rank;
+	uint32_t tenancy; /* of a worker */
 	bool system;
+	struct correspondent *next_retired;
 
 	struct list unsent;                   /* outgoing requests, until the window has room */
 	struct list unanswered;               /* those that it had room for */
@@ -90,6 +92,7 @@ struct arrival {
 	struct list node;
 	enum kvl_role from;
 	unsigned rank;
+	uint32_t tenancy;
 	char *data; /* a segment, or if NULL, the control message */
 	size_t bytes;
 	struct control_message control[];
@@ -111,7 +114,9 @@ struct mail {
 	void *handler_context;
 
 	struct correspondent **correspondents;
-	bool *left; /* by worker */
+	struct correspondent *retired; /* the program may still hold their requests */
+	bool *left;                    /* by worker */
+	uint32_t *tenancies;           /* likewise: the latest */
 	struct slab calls, outgoings, incomings;
 	struct list ready;    /* segments, for links */
 	struct list inbox;    /* arrivals */
@@ -131,12 +136,15 @@ struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent 
 /* Fails the job, with this thread's error. */
 void kvi_mail_break(struct mail *mail, int status);
 void kvi_mail_worker_left(struct mail *mail, unsigned rank);
+/* Harmless if it is known already. */
+void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t tenancy);
 /* Unlocks, and hands the ready segments to their links. */
 void kvi_mail_unlock(struct mail *mail);
 
 static inline bool mail_has_left(const struct mail *mail, const struct correspondent *peer)
 {
-	return peer->role == KVL_ROLE_WORKER && mail->left[peer->rank];
+	return peer->role == KVL_ROLE_WORKER &&
+	       (mail->left[peer->rank] || peer->tenancy != mail->tenancies[peer->rank]);
 }
 
 /* What a message takes of a window. */
@@ -179,6 +187,7 @@ struct kvl_kept *kvi_contents_new(char *head, size_t bytes, uint32_t part_count)
 
 /* incoming.c */
 void *kvi_incoming_main(void *argument);
+void kvi_incoming_take_arrival(struct mail *mail);
 void kvi_incoming_segment(struct mail *mail, struct correspondent *peer, char *data, size_t bytes);
 void kvi_incoming_offer_turn(struct mail *mail, struct correspondent *peer);
 void kvi_incoming_free(struct mail *mail, struct incoming *message);

@@ -4,8 +4,8 @@
  * Inline and mapped buffers are plain memory, so the kernel reads and writes them in place, in the
  * same pass as the value. Only the others need a slot and a transfer.
  *
- * When a link or the lane fails here, the chunk just stops: the job is failing, and its end frees
- * everything.
+ * When a link or the lane fails here, the chunk just stops. Either the job is failing, and its end
+ * frees everything, or seat.c takes the link's worker for lost, and the chunk goes on without it.
  */
 #include "server/lane.h"
 
@@ -49,7 +49,17 @@ static char *memory_of(const struct chunk *chunk, const struct request *request,
 
 	if (request->charge)
 		return (dst ? request->result : request->input) + span.offset;
-	return kvi_link_map(request->peer->link, handle_of(request, dst), span.offset, span.bytes);
+	struct member *member = request->peer->lane->config.member;
+	char *start =
+		kvi_link_map(request->peer->link, handle_of(request, dst), span.offset, span.bytes);
+
+	if (!start &&
+	    member->assign.elastic) { /* dropping that worker wouldn't finish this chunk */
+		kvi_error_set("can't go on, as worker %u named memory that it hasn't shared",
+			      request->peer->rank);
+		kvi_member_abort(member, -EPROTO, kvl_error());
+	}
+	return start;
 }
 
 static bool start_transfer(struct lane *lane, struct chunk *chunk, const struct request *request,
@@ -94,7 +104,8 @@ static bool fetch_group(struct lane *lane, struct chunk *chunk)
 			continue;
 		chunk->group[chunk->group_size].request = request;
 		chunk->group[chunk->group_size++].slot = slot;
-		if (slot && !start_transfer(lane, chunk, request, false, slot, &lane->pool.region))
+		if (slot && !request->peer->lost &&
+		    !start_transfer(lane, chunk, request, false, slot, &lane->pool.region))
 			return false;
 	}
 	return true;
@@ -121,11 +132,10 @@ static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct s
 	for_each_request(request, task) {
 		enum access access = request->record.dst_access;
 
-		if (access == ACCESS_NONE || needs_transfer(request, access))
+		if (access == ACCESS_NONE || needs_transfer(request, access) || request->peer->lost)
 			continue;
 		if (pass->output_count == SUM_MAX_OUTPUTS) {
-			pass->streaming &=
-				task->recipe.inputs ? ~1U : ~0U; /* the value is read next */
+			pass->streaming &= chunk->summed ? ~1U : ~0U; /* the value is read next */
 			kvi_sum_run(lane->config.kernels, pass);
 			*pass = copy_pass(chunk);
 		}
@@ -193,33 +203,38 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 
 static bool fold_group(struct lane *lane, struct chunk *chunk)
 {
-	const struct task *task = chunk->task;
+	struct task *task = chunk->task;
 	const struct recipe *recipe = &task->recipe;
 	struct sum_pass pass = {
 		.dtype = recipe->dtype,
 		.count = chunk->span.bytes / dtype_size(recipe->dtype),
-		.input_count = chunk->group_size,
 		/* With no slots nothing is fetched, so every pass runs within this call. */
 		.carry = task->slots ? chunk->slots[task->slots - 1] : lane->bench.carry,
-		.resume = chunk->folded > 0,
+		.resume = chunk->summed > 0,
 		.divisor = recipe->divisor,
 	};
 
-	if (!recipe->inputs) {
-		pass = copy_pass(chunk);
-		return run_last_pass(lane, chunk, &pass);
-	}
 	for (unsigned i = 0; i < chunk->group_size; i++) {
-		pass.inputs[i] = input_of(lane, chunk, i);
-		if (!pass.inputs[i])
+		if (chunk->group[i].request->peer->lost)
+			continue;
+		pass.inputs[pass.input_count] = input_of(lane, chunk, i);
+		if (!pass.inputs[pass.input_count++])
 			return false;
 	}
 	chunk->folded += chunk->group_size;
+	chunk->summed += pass.input_count;
 	if (chunk->folded < recipe->inputs) {
-		kvi_sum_run(lane->config.kernels, &pass);
+		if (pass.input_count)
+			kvi_sum_run(lane->config.kernels, &pass);
 		return true;
 	}
-	return write_value(lane, chunk, &pass);
+	if (chunk->summed) {
+		pass.divisor = recipe->divisor ? chunk->summed : 0;
+		return write_value(lane, chunk, &pass);
+	}
+	task->cut_short |= recipe->inputs > 0;
+	pass = copy_pass(chunk);
+	return run_last_pass(lane, chunk, &pass);
 }
 
 /* Each chunk starts at another worker, so that none is always the last to be served. */
@@ -232,7 +247,7 @@ static bool deliver(struct lane *lane, struct chunk *chunk)
 
 	for (int wrapped = 0; task->moves && wrapped < 2; wrapped++)
 		for_each_request(request, task)
-			if ((request->peer->rank < first) == wrapped &&
+			if ((request->peer->rank < first) == wrapped && !request->peer->lost &&
 			    needs_transfer(request, request->record.dst_access) &&
 			    !start_transfer(lane, chunk, request, true, source, region))
 				return false;
@@ -277,7 +292,7 @@ void kvi_chunk_start(struct lane *lane, struct task *task, struct span span, cha
 	chunk->task = task;
 	chunk->span = span;
 	chunk->cursor = task->requests.next;
-	chunk->folded = chunk->transfers = 0;
+	chunk->folded = chunk->summed = chunk->transfers = 0;
 	chunk->delivering = false;
 	for (unsigned i = 0; i < task->slots; i++)
 		chunk->slots[i] = slots[i];

@@ -83,6 +83,10 @@ static void take_mail(struct lane *lane)
 	list_drain(struct segment, segment, &segments, node) {
 		struct peer *peer = &lane->peers[segment->rank];
 
+		if (segment->tenancy != peer->tenancy) {
+			kvi_mail_sent(lane->config.mail, segment);
+			continue;
+		}
 		list_append(&peer->mail, &segment->node);
 		kvi_peer_send_mail(peer);
 	}
@@ -210,15 +214,12 @@ static int open_peers(struct lane *lane)
 	if (!lane->peers)
 		return kvi_fail_memory("a lane");
 	for (unsigned rank = 0; rank < workers; rank++) {
-		struct peer *peer = &lane->peers[rank];
+		const struct member *member = lane->config.member;
+		bool taken = (int)rank < member->options->workers;
+		bool observer = taken && member->workers[rank].observer;
 
-		peer->lane = lane;
-		peer->rank = rank;
-		peer->observer = lane->config.member->workers[rank].observer;
-		list_init(&peer->replies);
-		list_init(&peer->parcels);
-		list_init(&peer->mail);
-		kvi_membership_set(&lane->membership, rank, !peer->observer);
+		kvi_peer_init(&lane->peers[rank], lane, rank, taken, observer);
+		kvi_membership_set(&lane->membership, rank, taken && !observer);
 	}
 	lane->inline_credit =
 		clamp_u64(INLINE_BUDGET / workers, MIN_INLINE_CREDIT, MAX_INLINE_CREDIT);
@@ -265,7 +266,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 		.hub = {.options = options,
 			.logger = config->member->logger,
 			.handler = &kvi_peer_link_handler,
-			.link_count = (unsigned)options->workers,
+			.link_count = config->member->assign.seats,
 			.peer_timeout = config->member->assign.peer_timeout,
 			.memlock = kvi_memlock_limit() / 4 / config->count},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
@@ -278,6 +279,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	kvi_slab_init(&lane->chunks, sizeof(struct chunk));
 	kvi_slab_init(&lane->transfers, sizeof(struct transfer));
 	list_init(&lane->stalls);
+	list_init(&lane->paced);
 	list_init(&lane->mailbox);
 	pthread_mutex_init(&lane->caller_lock, NULL);
 	pthread_mutex_init(&lane->call_lock, NULL);
@@ -313,6 +315,7 @@ static void start_here(struct lane *lane, void *argument)
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
 		struct link *link = lane->peers[rank].link;
 
+		lane->peers[rank].expected = false;
 		if (link && link->failure.status)
 			kvi_peer_link_handler.failed(link);
 		else if (!status)

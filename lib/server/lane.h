@@ -36,7 +36,10 @@ struct share {
 struct peer {
 	struct lane *lane;
 	unsigned rank;
+	uint32_t tenancy;
 	bool observer;
+	bool expected;     /* it may still connect, or try another transport */
+	bool lost;         /* see seat.c */
 	struct link *link; /* NULL before it connects and after it leaves */
 	enum transport transport;
 	struct list replies;
@@ -54,6 +57,9 @@ struct peer {
 	uint64_t waited_until; /* so that keys which wait for it together count once */
 };
 
+/* For a worker that holds no other back: one that isn't there, or came late and hasn't pushed. */
+#define NOT_PACED UINT64_MAX
+
 struct stripe {
 	struct tensor tensor;
 	uint32_t key;
@@ -62,7 +68,10 @@ struct stripe {
 	uint64_t last_arrival; /* in the round */
 
 	bool initialised;
-	uint64_t *pushes; /* by rank, if staleness is bounded */
+	bool orphaned; /* a worker was lost, who may have been giving it its first value */
+	const struct task *first_write; /* while that is the only one to have started */
+	uint64_t *pushes;               /* by rank, if staleness is bounded; or NOT_PACED */
+	struct list paced_node;
 	unsigned sets;    /* under way */
 	struct list held; /* tasks, until it has its first value or the slowest has caught up */
 
@@ -117,6 +126,7 @@ struct task {
 	bool is_inline;   /* every request is */
 	bool moves;       /* some buffer needs transfers */
 	bool many_links;  /* several do */
+	bool cut_short;   /* some chunk had none of its inputs, as their workers were lost */
 	unsigned slots;   /* that each chunk holds */
 	size_t chunk_bytes;
 
@@ -138,6 +148,7 @@ struct chunk {
 	char *slots[MAX_CHUNK_SLOTS];
 	struct list *cursor; /* the first request not yet looked at for an input */
 	unsigned folded;     /* inputs */
+	unsigned summed;     /* those of them that weren't lost */
 	unsigned transfers;  /* in flight */
 	bool delivering;
 
@@ -194,6 +205,7 @@ struct lane {
 	struct stripe **stripes; /* by key */
 	size_t stripe_capacity, stripe_count;
 	struct list stalls; /* oldest first */
+	struct list paced;  /* stripes of bounded staleness */
 
 	struct slab requests, tasks, chunks, transfers;
 	struct payloads payloads;
@@ -234,11 +246,20 @@ void kvi_lane_exhausted(struct lane *lane);
 
 /* peer.c */
 extern const struct link_handler kvi_peer_link_handler;
+/* With tenancy 0, the seat is empty. */
+void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t tenancy,
+		   bool observer);
 void kvi_peer_admit(void *owner, int socket, const struct address *from, const void *greeting);
 /* False if it still has requests here. */
 bool kvi_peer_leave(struct peer *peer);
 void kvi_peer_reply(struct request *request, int status, const char *message);
 void kvi_peers_free_requests(struct lane *lane);
+/* A lost worker's, which is on no list. */
+void kvi_peer_drop_request(struct request *request);
+
+/* seat.c. False if the order makes no sense. */
+bool kvi_seat_change(struct lane *lane, const struct control_seat *order);
+void kvi_seat_request_dropped(struct peer *peer);
 
 /* parcel.c */
 void kvi_parcel_admit(struct lane *lane, struct request *request);
@@ -257,7 +278,11 @@ bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers);
 void kvi_stripe_free(struct stripe *stripe, struct arena *arena);
 void kvi_stripe_admit(struct lane *lane, struct request *request);
 void kvi_stripe_task_done(struct lane *lane, struct task *task);
-void kvi_stripes_members_changed(struct lane *lane);
+/* On the lane's thread, as it takes the stripe. */
+void kvi_stripe_attach(struct lane *lane, struct stripe *stripe);
+/* Drops a lost worker's requests that wait for others. */
+void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct peer *peer);
+void kvi_stripes_remove_member(struct lane *lane, unsigned rank);
 /* The member with the fewest pushes to a stripe of bounded staleness; `member` among equals. */
 unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
 				   unsigned member);
@@ -301,7 +326,7 @@ static inline uint64_t lane_time(struct lane *lane)
 static inline bool needs_transfer(const struct request *request, enum access access)
 {
 	return access == ACCESS_STREAMED ||
-	       (access == ACCESS_DIRECT && !link_maps(request->peer->link));
+	       (access == ACCESS_DIRECT && request->peer->transport != TRANSPORT_SHM);
 }
 
 static inline bool request_moves(const struct request *request)

@@ -5,6 +5,7 @@ lib_sources += files(
   'peer.c',
   'pool.c',
   'report.c',
+  'seat.c',
   'server.c',
   'service.c',
   'stripe.c',

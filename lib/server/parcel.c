@@ -19,7 +19,7 @@ static void segment_sent(struct peer *peer)
 /* Nothing follows a segment that must be collected until the reply to that has gone. */
 void kvi_peer_send_mail(struct peer *peer)
 {
-	while (!peer->link && !list_empty(&peer->mail))
+	while (!peer->link && !peer->mail_collected && !list_empty(&peer->mail))
 		segment_sent(peer);
 	while (peer->link && !list_empty(&peer->mail) && !peer->mail_announced &&
 	       list_empty(&peer->replies)) {
@@ -62,11 +62,13 @@ static void collect(struct lane *lane, struct request *request)
 
 static void take_effect(struct lane *lane, struct request *request)
 {
-	if (request->record.kind == OP_COLLECT) {
+	if (request->peer->lost) { /* it may not have been loaded whole */
+		kvi_peer_reply(request, 0, NULL);
+	} else if (request->record.kind == OP_COLLECT) {
 		collect(lane, request);
 	} else if (request->record.kind == OP_MAIL) {
 		kvi_mail_deliver(lane->config.mail, KVL_ROLE_WORKER, request->peer->rank,
-				 request->payload, request->sizes.src);
+				 request->peer->tenancy, request->payload, request->sizes.src);
 		request->payload = NULL;
 		kvi_peer_reply(request, 0, NULL);
 	} else if (request->record.kind != OP_RULE) {

@@ -3,6 +3,19 @@
 
 #include "server/lane.h"
 
+void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t tenancy,
+		   bool observer)
+{
+	*peer = (struct peer){.lane = lane,
+			      .rank = rank,
+			      .tenancy = tenancy,
+			      .observer = observer,
+			      .expected = tenancy > 0};
+	list_init(&peer->replies);
+	list_init(&peer->parcels);
+	list_init(&peer->mail);
+}
+
 static bool is_own_process(const struct lane *lane, int socket, uint32_t worker)
 {
 	struct ucred caller;
@@ -17,7 +30,8 @@ static int check_hello(const struct lane *lane, const struct link_hello *hello, 
 {
 	enum transport allowed = lane->hub.options->transport;
 
-	if (lane->started || hello->worker >= lane->membership.workers)
+	if (hello->worker >= lane->membership.workers || !lane->peers[hello->worker].expected ||
+	    hello->tenancy != lane->peers[hello->worker].tenancy)
 		return kvi_fail(-EINVAL, "the job has no place for worker %u", hello->worker);
 	if (allowed != TRANSPORT_AUTO && allowed != hello->transport && !own_process)
 		return kvi_fail(-ENODEV, "it has transport=%s", kvi_transport_name(allowed));
@@ -62,8 +76,7 @@ bool kvi_peer_leave(struct peer *peer)
 	kvi_link_close(peer->link);
 	peer->link = NULL;
 	kvi_peer_send_mail(peer);
-	kvi_membership_set(&peer->lane->membership, peer->rank, false);
-	kvi_stripes_members_changed(peer->lane);
+	kvi_stripes_remove_member(peer->lane, peer->rank);
 	return true;
 }
 
@@ -71,7 +84,7 @@ static void link_failed(struct link *link)
 {
 	struct peer *peer = link->owner;
 
-	if (peer->lane->started) /* before that, the worker falls back or reports it */
+	if (!peer->expected) /* until then, the worker falls back or reports it */
 		kvi_member_suspect(peer->lane->config.member, KVL_ROLE_WORKER, peer->rank,
 				   link->failure.message);
 	else if (link->failure.status == -EMFILE) /* which only we can know */
@@ -96,6 +109,14 @@ void kvi_peers_free_requests(struct lane *lane)
 		if (request)
 			free_request(lane, request);
 	}
+}
+
+void kvi_peer_drop_request(struct request *request)
+{
+	struct peer *peer = request->peer;
+
+	free_request(peer->lane, request);
+	kvi_seat_request_dropped(peer);
 }
 
 static bool send_reply(struct peer *peer, struct request *request)
@@ -145,6 +166,10 @@ void kvi_peer_reply(struct request *request, int status, const char *message)
 		request->message = strndup(message, REASON_MAX - 1);
 	if (request->stripe)
 		request->stripe->requests--;
+	if (peer->lost) {
+		kvi_peer_drop_request(request);
+		return;
+	}
 	list_append(&peer->replies, &request->seat.node);
 	if (first && !send_reply(peer, request))
 		peer->tally.credit_stalls++;
@@ -297,6 +322,7 @@ static int take_record(struct peer *peer, const struct record *record)
 {
 	if (record->type != RECORD_REQUEST)
 		return kvi_fail(-EPROTO, "a worker sent a lane's record");
+	peer->expected = false;
 	return peer->lane->exhausted ? 0 : take_request(peer, record);
 }
 

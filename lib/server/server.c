@@ -116,6 +116,7 @@ struct order {
 	uint32_t id; /* of a key, or a worker's rank */
 	struct stripe *stripe;
 	int status;
+	const struct control_seat *seat;
 };
 
 static void add_stripe(struct lane *lane, void *argument)
@@ -129,6 +130,7 @@ static void add_stripe(struct lane *lane, void *argument)
 	} else {
 		lane->stripes[order->id] = order->stripe;
 		lane->stripe_count++;
+		kvi_stripe_attach(lane, order->stripe);
 	}
 }
 
@@ -141,6 +143,8 @@ static void remove_stripe(struct lane *lane, void *argument)
 		order->status = -EBUSY;
 	} else if (stripe) {
 		order->stripe = stripe;
+		list_remove(&stripe->paced_node);
+		list_remove(&stripe->stall_node);
 		lane->stripes[order->id] = NULL;
 		lane->stripe_count--;
 	}
@@ -152,6 +156,14 @@ static void remove_worker(struct lane *lane, void *argument)
 
 	if (order->id >= lane->membership.workers || !kvi_peer_leave(&lane->peers[order->id]))
 		order->status = -EBUSY;
+}
+
+static void change_seat(struct lane *lane, void *argument)
+{
+	struct order *order = argument;
+
+	if (!kvi_seat_change(lane, order->seat))
+		order->status = -EINVAL;
 }
 
 static struct arena *arena_for(struct lane *lane, const struct spec *spec)
@@ -167,7 +179,7 @@ static void free_stripe(struct lane *lane, struct stripe *stripe)
 /* Mapping and pinning may take long, so they happen here, and the lane gets the finished stripe. */
 static int create_stripe(struct lane *lane, const struct control_create *create)
 {
-	struct order order = {create->key, calloc(1, sizeof(struct stripe)), 0};
+	struct order order = {.id = create->key, .stripe = calloc(1, sizeof(struct stripe))};
 
 	if (!order.stripe)
 		return kvi_fail_memory("a stripe");
@@ -208,10 +220,12 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 	}
 
 	for (unsigned i = 0; i < server->lane_count; i++) {
-		struct order order = {.id = message->item.id};
+		struct order order = {.id = message->item.id, .seat = &message->seat};
 
 		kvi_lane_call(server->lanes[i],
-			      message->type == CONTROL_DROP ? remove_stripe : remove_worker,
+			      message->type == CONTROL_DROP   ? remove_stripe
+			      : message->type == CONTROL_SEAT ? change_seat
+							      : remove_worker,
 			      &order);
 		if (order.status)
 			return false;
@@ -229,7 +243,7 @@ void kvi_server_report(struct server *server, uint32_t query)
 
 size_t kvi_server_link_count(const struct server *server)
 {
-	return server->lane_count * (size_t)server->member->options->workers;
+	return server->lane_count * (size_t)server->member->assign.seats;
 }
 
 struct report_link kvi_server_link_report(struct server *server, size_t link)

@@ -15,9 +15,19 @@ bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers)
 	list_init(&stripe->held);
 	list_init(&stripe->queue);
 	list_init(&stripe->stall_node);
+	list_init(&stripe->paced_node);
 	if (stripe->tensor.spec.staleness)
 		stripe->pushes = calloc(workers, sizeof(uint64_t));
 	return stripe->pushes || !stripe->tensor.spec.staleness;
+}
+
+void kvi_stripe_attach(struct lane *lane, struct stripe *stripe)
+{
+	if (!stripe->pushes)
+		return;
+	list_append(&lane->paced, &stripe->paced_node);
+	for (unsigned rank = 0; rank < lane->membership.workers; rank++)
+		stripe->pushes[rank] = lane->membership.is_member[rank] ? 0 : NOT_PACED;
 }
 
 void kvi_stripe_free(struct stripe *stripe, struct arena *arena)
@@ -71,31 +81,41 @@ unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe 
 				   unsigned member)
 {
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++)
-		if (lane->membership.is_member[rank] &&
-		    stripe->pushes[rank] < stripe->pushes[member])
+		if (stripe->pushes[rank] < stripe->pushes[member])
 			member = rank;
 	return member;
 }
 
-static bool runs_ahead(const struct lane *lane, const struct stripe *stripe,
-		       const struct task *task)
+static bool is_paced(const struct stripe *stripe, const struct task *task)
 {
 	const struct peer *peer = first_request(task)->peer;
 
-	return stripe->pushes && op_is_push(task->kind) && !peer->observer &&
-	       stripe->pushes[peer->rank] - stripe->pushes[kvi_stripe_slowest_member(lane, stripe,
-										     peer->rank)] >=
-		       stripe->tensor.spec.staleness;
+	return stripe->pushes && op_is_push(task->kind) && !peer->observer && !peer->lost;
+}
+
+static bool runs_ahead(const struct lane *lane, struct stripe *stripe, const struct task *task)
+{
+	if (!is_paced(stripe, task))
+		return false;
+
+	unsigned rank = first_request(task)->peer->rank;
+	uint64_t slowest = stripe->pushes[kvi_stripe_slowest_member(lane, stripe, rank)];
+
+	if (stripe->pushes[rank] == NOT_PACED) /* a latecomer starts level with the slowest */
+		slowest = stripe->pushes[rank] = slowest == NOT_PACED ? 0 : slowest;
+	return stripe->pushes[rank] - slowest >= stripe->tensor.spec.staleness;
 }
 
 /*
  * The first stripe decides a set-once, and its winner sends plain sets to the others. A loser waits
- * on each stripe for the value that beat it, so that its next op finds that whole.
+ * on each stripe for the value that beat it, so that its next op finds that whole. If the winner
+ * may have been lost on the way, the loser fills in what it left unwritten.
  */
 static bool awaits_winner(const struct stripe *stripe, const struct task *task)
 {
 	return task->kind == KVL_OP_SET_ONCE &&
-	       (stripe->tensor.written ? stripe->sets > 0 : stripe->tensor.span.offset > 0);
+	       (stripe->tensor.written ? stripe->sets > 0
+				       : stripe->tensor.span.offset > 0 && !stripe->orphaned);
 }
 
 static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task)
@@ -110,6 +130,8 @@ static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task
 	}
 	if (task->kind == KVL_OP_SET_ONCE && tensor->written)
 		task->part.bytes = task->recipe.inputs = 0;
+	if (task->recipe.inputs)
+		stripe->first_write = tensor->written ? NULL : task;
 	tensor->written |= task->recipe.inputs > 0;
 	stripe->sets += op_is_set(task->kind) && task->recipe.inputs;
 	if (task->takes_turns) {
@@ -188,27 +210,82 @@ void kvi_stripe_admit(struct lane *lane, struct request *request)
 	update_stall(lane, stripe);
 }
 
-void kvi_stripes_members_changed(struct lane *lane)
+static struct request *take_request_of(const struct peer *peer, struct list *requests)
 {
+	list_for_each(struct request, request, requests, seat.node) {
+		if (request->peer == peer) {
+			list_remove(&request->seat.node);
+			return request;
+		}
+	}
+	return NULL;
+}
+
+/* What is left of a round is a task with other needs, in the same place in the line. */
+static void replace_held(struct lane *lane, struct stripe *stripe, struct task *task)
+{
+	bool is_empty = list_empty(&task->requests);
+	struct task *rest = is_empty ? NULL : kvi_task_create(lane, stripe, &task->requests);
+
+	if (rest)
+		list_append(&task->node, &rest->node);
+	else if (!is_empty)
+		kvi_lane_exhausted(lane);
+	list_remove(&task->node);
+	kvi_slab_give(&lane->tasks, task);
+}
+
+void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct peer *peer)
+{
+	struct request *request = take_request_of(peer, &stripe->round.announcements);
+
+	stripe->orphaned = true;
+	if (request) {
+		stripe->round.count--;
+		kvi_peer_reply(request, 0, NULL);
+	}
+	list_for_each(struct task, task, &stripe->held, node) {
+		request = take_request_of(peer, &task->requests);
+		if (request) {
+			kvi_peer_reply(request, 0, NULL);
+			replace_held(lane, stripe, task);
+		}
+	}
+	update_stall(lane, stripe);
+}
+
+void kvi_stripes_remove_member(struct lane *lane, unsigned rank)
+{
+	kvi_membership_set(&lane->membership, rank, false);
+	list_for_each(struct stripe, stripe, &lane->paced, paced_node)
+		stripe->pushes[rank] = NOT_PACED;
 	list_for_each(struct stripe, stripe, &lane->stalls, stall_node) {
 		run_round_if_full(lane, stripe);
 		retry_held(lane, stripe);
 	}
 }
 
-static void reply(struct lane *lane, const struct task *task, struct request *request)
+static void reply(struct lane *lane, const struct task *task, struct request *request,
+		  uint32_t contributors)
 {
 	const struct tensor *tensor = &task->stripe->tensor;
 	struct link *link = request->peer->link;
 	struct handle handle;
 
-	request->reply.contributors = task->recipe.inputs;
+	request->reply.contributors = contributors;
+	if (task->cut_short && task->kind == KVL_OP_BROADCAST) {
+		kvi_error_set(
+			"key \"%s\": the broadcast's root, worker %d, was lost in the middle of it",
+			tensor->spec.name, request->record.root);
+		kvi_peer_reply(request, -ENOTCONN, kvl_error());
+		return;
+	}
 	if (is_parcel(&request->record)) {
 		kvi_parcel_answer(lane, request);
 		return;
 	}
 	/* Only on its turn can a task be sure that no write is under way. */
-	if (task->takes_turns && !request->peer->observer &&
+	if (task->takes_turns && !request->peer->observer && link &&
 	    kvi_link_expose(link, tensor->block.region, tensor->planes[PLANE_VALUE], false,
 			    &handle)) {
 		request->reply.version = *tensor->version;
@@ -221,22 +298,28 @@ static void reply(struct lane *lane, const struct task *task, struct request *re
 void kvi_stripe_task_done(struct lane *lane, struct task *task)
 {
 	struct stripe *stripe = task->stripe;
+	bool wrote = task->recipe.inputs > 0, whole = !task->cut_short;
+	bool counts = is_paced(stripe, task);
+	uint32_t contributors = task->recipe.inputs;
 
-	bool wrote = task->recipe.inputs > 0;
-	bool counts = stripe->pushes && op_is_push(task->kind);
-
+	for_each_request(request, task)
+		contributors -= contributors && request->peer->lost && request->has_source;
 	stripe->sets -= op_is_set(task->kind) && wrote;
+	if (stripe->first_write == task) {
+		stripe->tensor.written = whole || op_is_push(task->kind);
+		stripe->first_write = NULL;
+	}
 	if (counts)
 		stripe->pushes[first_request(task)->peer->rank]++;
 	list_drain(struct request, request, &task->requests, seat.node)
-		reply(lane, task, request);
+		reply(lane, task, request, contributors);
 	if (task->takes_turns && task->recipe.inputs)
 		stripe->writing = false;
 	else if (task->takes_turns)
 		stripe->readers--;
 	kvi_slab_give(&lane->tasks, task);
 
-	stripe->initialised |= wrote;
+	stripe->initialised |= wrote && whole;
 	if ((wrote || counts) && !list_empty(&stripe->held))
 		retry_held(lane, stripe);
 	advance_queue(lane, stripe);

@@ -22,7 +22,8 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_LEAVE] = sizeof(struct control_item),
 	[CONTROL_BARRIER] = sizeof(struct control_barrier),
 	[CONTROL_RELAY] = offsetof(struct control_relay, data),
-	[CONTROL_GONE] = sizeof(struct control_item),
+	[CONTROL_TENANT] = sizeof(struct control_item),
+	[CONTROL_SEAT] = sizeof(struct control_seat),
 	[CONTROL_JOB] = sizeof(struct control_job),
 	[CONTROL_NODE] = sizeof(struct control_node),
 	[CONTROL_QUERY] = sizeof(struct control_item),
@@ -65,9 +66,11 @@ static bool stripe_valid(const struct spec *spec, struct span stripe)
 static bool assign_valid(struct control_assign *assign)
 {
 	kvi_text_sanitize(assign->scheduler, sizeof(assign->scheduler));
-	return assign->servers >= 1 && assign->servers <= MAX_WORKERS && assign->worker >= -1 &&
-	       assign->server >= -1 && assign->server < (int32_t)assign->servers &&
-	       assign->heartbeat <= LONGEST_TIMEOUT && assign->peer_timeout <= LONGEST_TIMEOUT;
+	return assign->servers >= 1 && assign->servers <= MAX_WORKERS &&
+	       assign->seats <= MAX_WORKERS && assign->worker < (int32_t)assign->seats &&
+	       assign->worker >= -1 && assign->server >= -1 &&
+	       assign->server < (int32_t)assign->servers && assign->heartbeat <= LONGEST_TIMEOUT &&
+	       assign->peer_timeout <= LONGEST_TIMEOUT;
 }
 
 static bool report_valid(uint32_t type, struct report *report)
@@ -105,7 +108,9 @@ static bool body_valid(struct control_message *message)
 		       stripe_valid(&message->create.spec, message->create.stripe);
 	case CONTROL_BARRIER:
 		return roles_valid(message->barrier.roles) &&
-		       message->barrier.purpose <= BARRIER_RESTORE;
+		       message->barrier.purpose <= BARRIER_ADMIT;
+	case CONTROL_SEAT:
+		return message->seat.step <= SEAT_CLEAR;
 	case CONTROL_RELAY:
 		return is_role(message->relay.from_role) && is_role(message->relay.to_role) &&
 		       message->relay.system <= 1;

@@ -28,7 +28,8 @@ enum control_type {
 	CONTROL_LEAVE,   /* from a worker, then to the servers and back to it */
 	CONTROL_END,     /* to servers, after the last worker */
 	CONTROL_RELAY,   /* from any node, then to another */
-	CONTROL_GONE,    /* a worker has left; to servers, and to nodes that have relayed */
+	CONTROL_TENANT,  /* a worker has left or come; to servers, and to nodes that have relayed */
+	CONTROL_SEAT,    /* to the servers of an elastic job, and back from each lane */
 
 	/* Inspection. Reports go from workers and lanes to the scheduler, and on to the inspector.
 	 */
@@ -67,12 +68,15 @@ struct control_assign {
 	int32_t worker, server;  /* its ranks; -1 for a role that it doesn't play */
 	uint32_t servers;        /* as there really are */
 	uint32_t servers_before; /* on its host */
+	uint32_t seats;          /* the workers' ranks are below this */
+	uint32_t tenancy;        /* a worker's: how many have had its rank, itself included */
+	uint32_t elastic, late;  /* the job is; this worker is */
 	uint8_t job_id[ID_BYTES];
 	uint64_t heartbeat, peer_timeout; /* nanoseconds; 0 for none */
 	char scheduler[160];              /* how to name it in a message */
 	char outward[ADDRESS_TEXT];       /* on the scheduler's host: how other hosts reached it */
 };
-WIRE_SIZE(struct control_assign, 272);
+WIRE_SIZE(struct control_assign, 288);
 
 struct control_peer {
 	struct identity identity;
@@ -88,12 +92,36 @@ struct control_lane {
 };
 WIRE_SIZE(struct control_lane, 288);
 
+struct standing {
+	uint32_t members;
+	int32_t place; /* of the receiver among them, or -1 */
+};
+
 struct control_go {
+	struct standing standing;
 	uint32_t crowded; /* its host has more lanes and workers than CPUs */
 };
 
+enum seat_step {
+	SEAT_OPEN,  /* a latecomer will connect */
+	SEAT_ADMIT, /* it is a member from now on */
+	SEAT_CLEAR, /* the worker has left, or is lost */
+};
+
+/* A lane answers with the rank once it has carried the step out. */
+struct control_seat {
+	uint32_t rank, tenancy, step, observer;
+};
+
 /* What a barrier is for. Callers must agree on that, and on its terms. */
-enum barrier_purpose { BARRIER_PLAIN, BARRIER_SAVE, BARRIER_RESTORE };
+enum barrier_purpose { BARRIER_PLAIN, BARRIER_SAVE, BARRIER_RESTORE, BARRIER_ADMIT };
+
+/* The release has those that any caller brought. */
+enum {
+	BARRIER_LAST = 1,  /* of a checkpoint's */
+	BARRIER_AGAIN = 2, /* from the scheduler: one of purpose BARRIER_ADMIT must follow */
+	BARRIER_BUSY = 4,  /* a round is open, so nobody is admitted */
+};
 
 /* The release has the status and text of the lowest rank that brought either. */
 struct control_barrier {
@@ -101,7 +129,8 @@ struct control_barrier {
 	uint32_t purpose;
 	uint64_t terms;
 	int32_t leader; /* in the release: the lowest worker in it */
-	uint32_t reserved;
+	uint32_t flags;
+	struct standing standing; /* in the release */
 };
 
 enum { RELAY_BYTES = 4000 };
@@ -115,6 +144,7 @@ struct control_relay {
 	uint32_t bytes; /* of `data`, which is all of it that travels */
 	uint64_t segment_bytes;
 	uint64_t received;
+	uint32_t to_tenancy, reserved2; /* of a worker */
 	char data[RELAY_BYTES];
 };
 
@@ -125,10 +155,10 @@ struct control_create {
 };
 WIRE_SIZE(struct control_create, 336);
 
-/* CREATED, UNDECLARE, DROP, LEAVE, GONE and QUERY. */
+/* CREATED, UNDECLARE, DROP, LEAVE, TENANT and QUERY. */
 struct control_item {
 	uint32_t id;    /* a key's or a query's, or a worker's rank */
-	uint32_t round; /* UNDECLARE: the key's next */
+	uint32_t round; /* UNDECLARE: the key's next. TENANT: the tenancy, or 0 if it has left */
 };
 
 /* Stripe i starts at i * stripe_bytes, on lanes[i], which counts through all servers' lanes. */
@@ -188,6 +218,7 @@ struct control_message {
 		struct control_suspect suspect;
 		struct control_barrier barrier;
 		struct control_relay relay;
+		struct control_seat seat;
 		struct control_job job;
 		struct control_node node;
 		struct report report;

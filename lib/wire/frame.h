@@ -8,11 +8,11 @@ enum { MIN_QUEUE_DEPTH = 16, MAX_QUEUE_DEPTH = 128 };
 
 /* From a worker, once it has proved the token to a lane. */
 struct link_hello {
-	uint32_t worker;
+	uint32_t worker, tenancy;
 	uint32_t transport;
 	uint32_t ring_bytes, queue_depth; /* the most that it can afford */
 };
-WIRE_SIZE(struct link_hello, 16);
+WIRE_SIZE(struct link_hello, 20);
 
 struct link_welcome {
 	int32_t status; /* 0, or `reason` says why the lane can't offer this transport */

@@ -35,9 +35,10 @@ static int meet(struct session *session, int status)
 	return status;
 }
 
-static bool is_quiet(const void *worker)
+static int meet_last(struct session *session, int status)
 {
-	return !((const struct worker *)worker)->program_ops;
+	session->barrier.flags = BARRIER_LAST;
+	return meet(session, status);
 }
 
 /* The servers' working directories may be anywhere. */
@@ -65,24 +66,15 @@ static int begin(struct session *session, struct worker *worker, enum barrier_pu
 	crypto_generichash(digest, sizeof(digest), (const uint8_t *)folder, strlen(folder), NULL,
 			   0);
 	memcpy(&session->barrier.terms, digest, sizeof(session->barrier.terms));
-	pthread_mutex_lock(&worker->declare_lock);
-	kvi_worker_lock(worker);
-	worker->frozen = kvi_progress_await(worker, is_quiet, worker, -1);
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
+	pthread_mutex_lock(&worker->barrier_lock);
+	kvi_worker_pause(worker, true);
 	return meet(session, make_absolute(folder, session->folder));
 }
 
 static int end(struct session *session, int status)
 {
-	struct worker *worker = session->worker;
-
-	kvi_worker_lock(worker);
-	kvi_ops_thaw(worker);
-	kvi_hub_flush(&worker->hub);
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
-	pthread_mutex_unlock(&worker->declare_lock);
+	kvi_worker_resume(session->worker);
+	pthread_mutex_unlock(&session->worker->barrier_lock);
 	return status;
 }
 
@@ -159,7 +151,7 @@ int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part b
 	int status = begin(&session, worker, BARRIER_SAVE, folder);
 
 	if (!status)
-		status = meet(&session, session.leads ? direct_save(&session, blob) : 0);
+		status = meet_last(&session, session.leads ? direct_save(&session, blob) : 0);
 	return end(&session, status);
 }
 
@@ -223,9 +215,10 @@ int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, si
 	if (!status)
 		status = meet(&session, bytes ? fetch_blob(&session, &saved, bytes) : 0);
 	if (!status)
-		status = meet(&session, session.leads ? ask_about(&session, KVL_EVERY_RANK,
-								  SYSTEM_LOAD, session.folder, NULL)
-						      : 0);
+		status = meet_last(&session, session.leads
+						     ? ask_about(&session, KVL_EVERY_RANK,
+								 SYSTEM_LOAD, session.folder, NULL)
+						     : 0);
 	if (!status && bytes)
 		*bytes = saved.bytes;
 	if (!status && saved.bytes)

@@ -104,7 +104,7 @@ static void deliver(const struct route *route, const void *data, size_t bytes)
 
 	if (copy)
 		memcpy(copy, data, bytes);
-	kvi_mail_deliver(route->worker->mail, KVL_ROLE_SERVER, route->server, copy, bytes);
+	kvi_mail_deliver(route->worker->mail, KVL_ROLE_SERVER, route->server, 0, copy, bytes);
 }
 
 int kvi_courier_receive(struct route *route, const struct record *record)

@@ -1,4 +1,5 @@
 lib_sources += files(
+  'barrier.c',
   'buffer.c',
   'checkpoint.c',
   'courier.c',

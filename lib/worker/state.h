@@ -10,6 +10,7 @@
  *   piece.c     the protocol with a lane
  *   queue.c     completion queues
  *   courier.c   messages, as ops
+ *   barrier.c   barriers, and becoming a member
  *   checkpoint.c  kvl_save and kvl_restore
  *   progress.c  who drives the links, and how callers wait
  *   report.c    stalls and counters
@@ -147,7 +148,8 @@ struct worker {
 	const struct logger *logger;
 	pthread_mutex_t lock;
 	atomic_uint contenders;
-	pthread_mutex_t declare_lock; /* held across a declaration's round trip; taken first */
+	pthread_mutex_t declare_lock; /* held across a declaration's round trip; before `lock` */
+	pthread_mutex_t barrier_lock; /* and across a call's barriers; before that */
 
 	const struct sum_kernels *kernels;
 	struct hub hub;
@@ -161,7 +163,8 @@ struct worker {
 	size_t key_capacity;
 	struct list pending; /* ops, oldest first */
 	size_t program_ops;  /* those of them that aren't messages */
-	bool frozen;         /* for a checkpoint: none of those may start */
+	bool frozen;         /* none of those may start */
+	bool outsider;       /* it came late, and is no member yet; changes under both locks */
 	bool listening;
 	struct rule *known_updaters; /* that every server has, under declare_lock */
 	size_t known_count, known_capacity;
@@ -229,6 +232,10 @@ int kvi_op_plan(struct worker *worker, struct op *op);
 /* When its turn has come, and when all its pieces have succeeded. */
 void kvi_op_compress(const struct op *op);
 void kvi_op_scatter_rows(const struct op *op);
+
+/* barrier.c. No op starts and no key is declared in between. Without the lock. */
+void kvi_worker_pause(struct worker *worker, bool finish_ops);
+void kvi_worker_resume(struct worker *worker);
 
 /* courier.c */
 int kvi_courier_receive(struct route *route, const struct record *record);

@@ -35,8 +35,11 @@ static int connect_route(struct connector *connector, struct route *route,
 	static const enum transport best_first[] = {TRANSPORT_SHM, TRANSPORT_RDMA, TRANSPORT_TCP};
 	const struct member *member = connector->worker->member;
 	const struct identity *server = &member->servers[lane->server].identity;
-	const struct link_target target = {lane, &member->lane_secret, connector->devices,
+	const struct link_target target = {lane,
+					   &member->lane_secret,
+					   connector->devices,
 					   (uint32_t)member->assign.worker,
+					   member->assign.tenancy,
 					   (int)lane->server == member->assign.server};
 	enum transport wanted = target.same_process ? TRANSPORT_SHM : member->options->transport;
 	struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
@@ -109,6 +112,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 	worker->node = node;
 	worker->member = member;
 	worker->mail = mail;
+	worker->outsider = member->assign.late;
 	worker->logger = member->logger;
 	worker->hub = (struct hub){
 		.options = member->options,
@@ -120,6 +124,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 	};
 	pthread_mutex_init(&worker->lock, NULL);
 	pthread_mutex_init(&worker->declare_lock, NULL);
+	pthread_mutex_init(&worker->barrier_lock, NULL);
 	kvi_cond_init(&worker->changed);
 	kvi_cond_init(&worker->background_needed);
 	kvi_slab_init(&worker->keys, sizeof(struct kvl_key));
@@ -248,6 +253,7 @@ void kvi_worker_close(struct worker *worker)
 	pthread_cond_destroy(&worker->background_needed);
 	pthread_cond_destroy(&worker->changed);
 	pthread_mutex_destroy(&worker->declare_lock);
+	pthread_mutex_destroy(&worker->barrier_lock);
 	pthread_mutex_destroy(&worker->lock);
 	free(worker->routes);
 	free(worker);

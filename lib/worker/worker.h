@@ -64,5 +64,6 @@ void kvi_worker_carry(struct worker *worker, struct segment *segment);
 /* From now on a server may speak first, so the links are watched even with nothing pending. */
 void kvi_worker_listen(struct worker *worker);
 
+int kvi_worker_barrier(struct worker *worker, uint32_t roles);
 int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob);
 int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes);

@@ -1,0 +1,128 @@
+/*
+ * A worker in a barrier, and how one that came late to an elastic job becomes a member there.
+ *
+ * A round must have the latecomer on all of its stripes or on none. So when the scheduler has one
+ * waiting, all meet a second time, having stopped starting ops. If nobody has a round pending then,
+ * the lanes take it in, and everyone numbers the rounds from 0 again.
+ */
+#include "worker/state.h"
+
+static bool is_quiet(const void *worker)
+{
+	return !((const struct worker *)worker)->program_ops;
+}
+
+void kvi_worker_pause(struct worker *worker, bool finish_ops)
+{
+	pthread_mutex_lock(&worker->declare_lock);
+	kvi_worker_lock(worker);
+	if (finish_ops)
+		kvi_progress_await(worker, is_quiet, worker, -1);
+	worker->frozen = true;
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+}
+
+void kvi_worker_resume(struct worker *worker)
+{
+	kvi_worker_lock(worker);
+	kvi_ops_thaw(worker);
+	kvi_hub_flush(&worker->hub);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	pthread_mutex_unlock(&worker->declare_lock);
+}
+
+static bool has_round_pending(struct worker *worker)
+{
+	bool found = false;
+
+	kvi_worker_lock(worker);
+	list_for_each(struct op, op, &worker->pending, age_node)
+		found |= spec_is_round(&op->args.key->spec, op->args.kind);
+	worker_unlock(worker);
+	return found;
+}
+
+static void restart_rounds(struct worker *worker)
+{
+	kvi_worker_lock(worker);
+	for (size_t id = 0; id < worker->key_capacity; id++) {
+		struct kvl_key *key = worker->keys_by_id[id];
+
+		if (key)
+			key->next_round = key->placed_round = 0;
+	}
+	worker->outsider = false;
+	worker_unlock(worker);
+}
+
+static int meet(struct worker *worker, struct control_message *message)
+{
+	int status =
+		kvi_member_call(worker->member, message, CONTROL_BARRIER,
+				worker->outsider ? "in a barrier, to become a member: that takes "
+						   "one at which no round is open"
+						 : "in a barrier");
+
+	if (!status && message->barrier.roles == KVL_WORKERS)
+		member_set_standing(worker->member, message->barrier.standing);
+	return status;
+}
+
+/* The worker is paused. */
+static int meet_to_admit(struct worker *worker)
+{
+	struct control_message message = {
+		.type = CONTROL_BARRIER,
+		.barrier = {.roles = KVL_WORKERS,
+			    .purpose = BARRIER_ADMIT,
+			    .flags = has_round_pending(worker) ? BARRIER_BUSY : 0},
+	};
+	int status = meet(worker, &message);
+
+	if (!status && !(message.barrier.flags & BARRIER_BUSY))
+		restart_rounds(worker);
+	return status;
+}
+
+static int meet_as_member(struct worker *worker, uint32_t roles)
+{
+	struct control_message message = {.type = CONTROL_BARRIER, .barrier.roles = roles};
+	int status = meet(worker, &message);
+
+	if (status || !(message.barrier.flags & BARRIER_AGAIN))
+		return status;
+	kvi_worker_pause(worker, false);
+	status = meet_to_admit(worker);
+	kvi_worker_resume(worker);
+	return status;
+}
+
+/* It stays paused throughout, so the members can take checkpoints without it. */
+static int meet_as_outsider(struct worker *worker, uint32_t roles)
+{
+	int status = 0;
+
+	if (roles != KVL_WORKERS)
+		return kvi_fail(-EPERM, "this worker joined late: call kvl_barrier first");
+	kvi_worker_pause(worker, true);
+	while (!status && worker->outsider) {
+		status = meet(worker, &(struct control_message){.type = CONTROL_BARRIER,
+								.barrier.roles = roles});
+		if (!status)
+			status = meet_to_admit(worker);
+	}
+	kvi_worker_resume(worker);
+	return status;
+}
+
+int kvi_worker_barrier(struct worker *worker, uint32_t roles)
+{
+	pthread_mutex_lock(&worker->barrier_lock);
+
+	int status = (worker->outsider ? meet_as_outsider : meet_as_member)(worker, roles);
+
+	pthread_mutex_unlock(&worker->barrier_lock);
+	return status;
+}
