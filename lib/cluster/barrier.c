@@ -80,8 +80,9 @@ static unsigned move_all(struct scheduler *job, enum client_standing from, enum 
 		worker->standing = to;
 		if (to == STANDING_ADMITTED)
 			kvi_elastic_order(job, worker, SEAT_ADMIT);
-		if (to == STANDING_ENTRANT)
-			worker->barrier = (struct control_barrier){.roles = KVL_WORKERS};
+		else if (to != STANDING_MEMBER)
+			worker->barrier = (struct control_barrier){
+				.roles = to == STANDING_ENTRANT ? KVL_WORKERS : 0};
 		count++;
 	}
 	return count;
@@ -99,12 +100,19 @@ static bool awaits_lanes(const struct scheduler *job, const struct barrier *barr
 /* Takes latecomers a step further, at a full barrier of the workers. False if it must wait. */
 static bool admit(struct scheduler *job, struct barrier *barrier)
 {
+	if (barrier->purpose == BARRIER_ADMIT && barrier->flags & BARRIER_BUSY) {
+		/* They aren't released, or the members might pass their next barrier first. */
+		unsigned waiting_on = move_all(job, STANDING_ENTRANT, STANDING_CANDIDATE);
+
+		barrier->arrived -= waiting_on;
+		barrier->expected -= waiting_on;
+		return true;
+	}
 	if (barrier->purpose == BARRIER_ADMIT)
-		move_all(job, STANDING_ENTRANT,
-			 barrier->flags & BARRIER_BUSY ? STANDING_OUTSIDER : STANDING_ADMITTED);
+		move_all(job, STANDING_ENTRANT, STANDING_ADMITTED);
 	if (awaits_lanes(job, barrier))
 		return false;
-	if (barrier->purpose == BARRIER_ADMIT && !(barrier->flags & BARRIER_BUSY)) {
+	if (barrier->purpose == BARRIER_ADMIT) {
 		move_all(job, STANDING_ADMITTED, STANDING_MEMBER);
 		kvi_directory_restart_rounds(&job->directory);
 	}

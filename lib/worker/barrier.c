@@ -81,7 +81,7 @@ static int meet_to_admit(struct worker *worker)
 	};
 	int status = meet(worker, &message);
 
-	if (!status && !(message.barrier.flags & BARRIER_BUSY))
+	if (!status && !(message.barrier.flags & (BARRIER_BUSY | BARRIER_AGAIN)))
 		restart_rounds(worker);
 	return status;
 }
@@ -102,17 +102,15 @@ static int meet_as_member(struct worker *worker, uint32_t roles)
 /* It stays paused throughout, so the members can take checkpoints without it. */
 static int meet_as_outsider(struct worker *worker, uint32_t roles)
 {
-	int status = 0;
+	int status;
 
 	if (roles != KVL_WORKERS)
 		return kvi_fail(-EPERM, "this worker joined late: call kvl_barrier first");
 	kvi_worker_pause(worker, true);
-	while (!status && worker->outsider) {
-		status = meet(worker, &(struct control_message){.type = CONTROL_BARRIER,
-								.barrier.roles = roles});
-		if (!status)
-			status = meet_to_admit(worker);
-	}
+	status = meet(worker,
+		      &(struct control_message){.type = CONTROL_BARRIER, .barrier.roles = roles});
+	while (!status && worker->outsider)
+		status = meet_to_admit(worker);
 	kvi_worker_resume(worker);
 	return status;
 }

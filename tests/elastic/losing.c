@@ -102,7 +102,8 @@ static void wait_in_every_way(struct process *self)
 		KVL_KEY(.name = "paced", .count = 1, .mode = KVL_MODE_ASYNC, .staleness = 1),
 		&paced));
 	if (self->rank == 2) { /* it will set the first value */
-		job_await(self->job, "killed", 1);
+		CHECK_OK(kvl_barrier(self->node));
+		job_await(self->job, "the lane knows", 1);
 		CHECK_OK(kvl_set(uninitialised, &first, 4, NULL));
 		return;
 	}
@@ -118,8 +119,10 @@ static void wait_in_every_way(struct process *self)
 	reach_lane(self);
 	job_post(self->job, "waiting");
 	CHECK_OK(kvl_barrier(self->node));
-	for (int i = 0; i < 5; i++)
+	for (int i = 1; i < 5; i++)
 		CHECK_OK(kvl_wait(self->node, requests[i], -1));
+	job_post(self->job, "the lane knows");
+	CHECK_OK(kvl_wait(self->node, requests[0], -1));
 	CHECK_OK(kvl_pull(uninitialised, &first, 4, NULL));
 	CHECK(sum == 1 && row == 2 && first == 6);
 }
@@ -135,8 +138,6 @@ TEST(rounds_barriers_and_staleness_stop_waiting_for_a_lost_worker)
 	job_await(job, "doomed", 1);
 	job_await(job, "waiting", 1);
 	process_kill(worker_of(job, 1));
-	job_await_log(job, "goes on without it");
-	job_post(job, "killed");
 	job_finish(job);
 }
 

@@ -34,12 +34,13 @@ static void check_echo(void *context, const struct kvl_message *reply)
 static int send_words(struct process *self, uint32_t roles, int rank, uint64_t tag,
 		      kvl_request *request)
 {
-	static uint32_t step;
+	static uint32_t step, *words;
 
-	step = (uint32_t)getpid();
+	if (!words)
+		words = streamed_words(BIG, step = (uint32_t)getpid());
 	return kvl_send(self->node,
 			KVL_ENVELOPE(.roles = roles, .rank = rank, .tag = tag, .part_count = 1,
-				     .parts = &(struct kvl_part){alloc_words(self, BIG, step), BIG},
+				     .parts = &(struct kvl_part){words, BIG},
 				     .on_reply = check_echo, .context = &step),
 			request);
 }
