@@ -6,9 +6,9 @@ neither, it trains alone.
 """
 
 import argparse
-import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -179,8 +179,7 @@ def parse_flags() -> argparse.Namespace:
 
 def is_evaluator() -> bool:
     """kvlane makes such a task a job of its own, where it would train alone."""
-    config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
-    return str(config.get("task", {}).get("type")).lower() == "evaluator"
+    return bool(re.search(r'(?i)"type"\s*:\s*"\s*evaluator', os.environ.get("TF_CONFIG", "")))
 
 
 def main() -> None:

@@ -311,6 +311,15 @@ def two_bit_compression():
     assert_allclose(weights(made)[0], expected, atol=1e-5)
 
 
+def bf16_compression():
+    store, value = mx.kv.create("dist_sync"), mx.nd.full(SIZE, 1.5 + 2**-10)
+    store.set_gradient_compression({"type": "bf16"})
+    store.broadcast(0, value, value)
+    assert_array_equal(value.asnumpy(), 1.5 + 2**-10)
+    store.pushpull(0, value)
+    assert_array_equal(value.asnumpy(), 1.5 * WORKERS)
+
+
 def async_workers_dont_wait():
     """Worker 1 starts only when worker 0 is done, and goes on from its weights."""
     made, local = parameters(RANK), parameters(0)

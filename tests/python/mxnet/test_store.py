@@ -25,6 +25,7 @@ JOBS = {
             "requests_are_in_flight_together",
             "forking_with_requests_pending",
             "two_bit_compression",
+            "bf16_compression",
             "async_workers_dont_wait",
             "async_module_learns",
             "no_worker_trains_alone",
