@@ -1,5 +1,7 @@
 """Reads MNIST, or any data set in its format, with NumPy alone."""
 
+from __future__ import annotations
+
 import gzip
 import math
 import os
