@@ -1,0 +1,217 @@
+"""The hook, against DDP on Gloo."""
+
+import contextlib
+import copy
+import itertools
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from checks import STEPS, Net, assert_same_weights, loss, raises
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import kvlane
+import kvlane.torch
+
+# DDP begins with one bucket, and rebuilds it as several of this size.
+SMALL_BUCKETS = {"bucket_cap_mb": 200 / 2**20}
+
+
+def used_net(seed=0):
+    model = Net(seed)
+    model.never.requires_grad_(False)
+    return model
+
+
+def compare(node, model, train, tolerance=None, **options):
+    """Trains a copy under each, and gives the hook's DDP."""
+    gloo, hooked = (DDP(copy.deepcopy(model), **SMALL_BUCKETS, **options) for _ in range(2))
+    kvlane.torch.register_comm_hook(hooked, node)
+    start = copy.deepcopy(hooked.module)
+    for ddp in gloo, hooked:
+        train(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1, momentum=0.9))
+    assert_same_weights(hooked, gloo, **tolerance or {"rtol": 1e-6, "atol": 1e-6})
+    moved = (not torch.equal(*pair) for pair in zip(hooked.parameters(), start.parameters()))
+    assert any(moved)
+
+    mine = torch.cat([each.detach().double().flatten() for each in hooked.parameters()])
+    first = mine.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(mine, first)
+    return hooked
+
+
+def plain_training(ddp, optimizer, sometimes=lambda step, rank: True, steps=STEPS):
+    rank = dist.get_rank()
+    for step in range(steps):
+        optimizer.zero_grad(set_to_none=step % 2 == 0)
+        loss(ddp, step, rank, sometimes(step, rank)).backward()
+        optimizer.step()
+
+
+def check_torchrun_makes_one_job(node):
+    assert (node.rank, node.num_workers) == (dist.get_rank(), dist.get_world_size())
+
+
+def check_weights_match_gloo_across_a_rebuild(node):
+    for view, static in itertools.product((False, True), repeat=2):
+        options = {"gradient_as_bucket_view": view, "static_graph": static}
+        facts = compare(
+            node, used_net(node.rank), plain_training, **options
+        )._get_ddp_logging_data()
+        assert facts["has_rebuilt_buckets"]
+        assert facts["rebuilt_bucket_sizes"] != facts["bucket_sizes"]
+
+
+def check_gloo_carries_no_gradient(node):
+    ddp = DDP(used_net(), **SMALL_BUCKETS)
+    kvlane.torch.register_comm_hook(ddp, node)
+    optimizer = torch.optim.SGD(ddp.parameters())
+    plain_training(ddp, optimizer)
+    collectives = ddp.process_group._get_sequence_number_for_group()
+    plain_training(ddp, optimizer)
+    assert ddp.process_group._get_sequence_number_for_group() == collectives > 0
+
+
+def check_other_types(node):
+    for dtype in torch.float64, torch.float16, torch.bfloat16:
+        ulps = 8 * torch.finfo(dtype).eps
+        compare(node, used_net().to(dtype), plain_training, {"rtol": ulps, "atol": ulps})
+
+
+def check_find_unused_parameters(node):
+    def train(ddp, optimizer):
+        plain_training(ddp, optimizer, lambda step, rank: rank < step % 3)
+
+    for view in False, True:
+        compare(node, Net(), train, find_unused_parameters=True, gradient_as_bucket_view=view)
+
+
+def check_a_skipped_last_bucket(node):
+    def train(ddp, optimizer):
+        plain_training(ddp, optimizer, lambda step, rank: False)
+
+    model = Net()
+    model._parameters = {"idle": nn.Parameter(torch.ones(100)), **model._parameters}
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    ((_, hook),) = compare(node, model, train, **options)._comm_hooks
+    assert hook._in_flight, "the hook saw the last bucket"
+
+
+def check_no_sync(node):
+    def train(ddp, optimizer):
+        for step in range(3 * STEPS):
+            with ddp.no_sync() if step % 3 < 2 else contextlib.nullcontext():
+                (loss(ddp, step, node.rank) / 3).backward()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    for view in False, True:
+        compare(node, used_net(), train, gradient_as_bucket_view=view)
+
+
+def check_join_with_uneven_data(node):
+    def train(ddp, optimizer):
+        with ddp.join():
+            plain_training(ddp, optimizer, steps=3 + node.rank)
+
+    compare(node, used_net(), train)
+
+
+def check_two_models_in_one_backward(node):
+    def gradients(hook):
+        models = [DDP(used_net(seed), **SMALL_BUCKETS) for seed in range(2)]
+        for model in models if hook else ():
+            kvlane.torch.register_comm_hook(model, node)
+        for step in range(3):
+            (loss(models[0], step, node.rank) * loss(models[1], step, node.rank)).backward()
+        return [each.grad for model in models for each in model.parameters()]
+
+    assert_close(gradients(hook=True), gradients(hook=False))
+
+
+def check_buckets_travel_while_backward_goes_on(node):
+    """Backward stops at the first layer until the last layer's mean has come back."""
+    ddp = DDP(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)), **SMALL_BUCKETS)
+    kvlane.torch.register_comm_hook(ddp, node)
+    for _ in range(2):
+        ddp(torch.ones(8)).sum().backward()
+    ((_, hook),) = ddp._comm_hooks
+    contributors = []
+    ddp.module[0].weight.register_hook(
+        lambda _: contributors.append(hook._in_flight[0].result(timeout=60))
+    )
+    ddp(torch.ones(8)).sum().backward()
+    assert contributors == [node.num_workers]
+
+
+class Data(TensorDataset):
+    """Its forked workers read a model that the servers train."""
+
+    def __init__(self, model):
+        super().__init__(torch.arange(12.0).unsqueeze(1))
+        self.model = model
+
+    def __getitem__(self, index):
+        assert all(each.isfinite().all() for each in self.model.parameters())
+        return super().__getitem__(index)
+
+
+def check_dataloader_workers(node):
+    on_servers, ddp = nn.Linear(1, 1), DDP(nn.Linear(1, 1))
+    on_servers.load_state_dict(ddp.module.state_dict())
+    kvlane.torch.register_comm_hook(ddp, node)
+    optimizers = (
+        kvlane.torch.SGD(on_servers.parameters(), node=node),
+        torch.optim.SGD(ddp.parameters()),
+    )
+    data = Data(nn.ModuleList([on_servers, ddp]))
+    sampler = DistributedSampler(data)
+    loader = DataLoader(data, 2, sampler=sampler, num_workers=2, multiprocessing_context="fork")
+    steps = 0
+    for _ in range(2):
+        for (inputs,) in loader:
+            for model, optimizer in zip((on_servers, ddp), optimizers):
+                optimizer.zero_grad()
+                model(inputs).square().mean().backward()
+                optimizer.step()
+            steps += 1
+    assert steps == len(data) // node.num_workers
+    assert_same_weights(on_servers, ddp)
+    optimizers[0].close()
+
+
+def check_an_embedding_inside_ddp_and_its_checkpoint(node):
+    """test_jobs.py restores it in a job that has no hook."""
+    embedding = kvlane.torch.Embedding("rows", 1, node=node, init_range=0)
+    ddp = DDP(nn.Sequential(embedding, nn.Linear(1, 1, bias=False)), **SMALL_BUCKETS)
+    nn.init.ones_(ddp.module[1].weight)
+    kvlane.torch.register_comm_hook(ddp, node)
+    optimizer = kvlane.torch.SGD(embedding.parameters(), lr=node.num_workers, node=node)
+    for step in range(4):
+        ddp.zero_grad()
+        ddp(torch.tensor([node.rank, 7])).sum().backward()
+        optimizer.step()
+        assert_close(ddp.module[1].weight.grad.item(), -step * (1.0 + node.num_workers))
+        if step == 2:
+            kvlane.torch.save(node, Path("rows").absolute())
+
+
+def check_the_hooks_refusals(node):
+    with raises(TypeError, "not a DistributedDataParallel"):
+        kvlane.torch.register_comm_hook(Net(), node)
+    groups = [dist.new_group([rank]) for rank in range(node.num_workers)]
+    with raises(kvlane.UsageError, "has 1 ranks, but the kvlane job has 3"):
+        kvlane.torch.register_comm_hook(DDP(Net(), process_group=groups[node.rank]), node)
+    ddp = DDP(nn.Linear(1, 1))
+    ddp.module.to("meta")
+    with raises(kvlane.UsageError, '"weight" is on the device meta'):
+        kvlane.torch.register_comm_hook(ddp, node)
+    ddp = DDP(nn.Embedding(4, 2, sparse=True))
+    kvlane.torch.register_comm_hook(ddp, node)
+    with raises(kvlane.UsageError, "is sparse"):
+        ddp(torch.tensor([1])).sum().backward()

@@ -1,0 +1,85 @@
+"""The embedding, against nn.Embedding on all the workers' data."""
+
+import torch
+from checks import EXACT, STEPS, assert_same_weights, raises
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.testing import assert_close
+
+import kvlane
+import kvlane.torch
+
+
+class Recommender(nn.Module):
+    IDS = 20
+
+    def __init__(self, embedding):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = embedding
+        self.out = nn.Linear(4, 1, dtype=torch.float64)
+
+    def forward(self, step, rank):
+        """Looks up twice, with repeated ids, and on one rank in some steps not at all."""
+        if rank == 1 and step % 2:
+            return self.out.bias.sum()
+        generator = torch.Generator().manual_seed(100 * step + rank)
+        users, items = torch.randint(self.IDS, (2, 3, 5), generator=generator)
+        return self.out(self.embedding(users) * self.embedding(items.int())).tanh().mean()
+
+
+def check_an_embedding_matches_pytorchs(node):
+    for kind in "SGD", "Adagrad":
+        embedding = kvlane.torch.Embedding(kind, 4, node=node, dtype=torch.float64)
+        every_id = torch.arange(Recommender.IDS)
+        first_rows = embedding(every_id).detach()
+        model = Recommender(embedding)
+        reference = Recommender(nn.Embedding.from_pretrained(first_rows.clone(), freeze=False))
+        optimizers = (
+            getattr(kvlane.torch, kind)(model.parameters(), lr=0.5, node=node),
+            getattr(torch.optim, kind)(reference.parameters(), lr=0.5),
+        )
+        schedulers = [lr_scheduler.ExponentialLR(each, 0.8) for each in optimizers]
+        for step in range(STEPS):
+            model(step + 50, 0).backward()  # which both ways of clearing must discard
+            (model if step < 3 else optimizers[0]).zero_grad()
+            reference.zero_grad()
+            for part in step, step + 10:
+                model(part, node.rank).backward()
+                for rank in range(node.num_workers):
+                    (reference(part, rank) / node.num_workers).backward()
+            for each in *optimizers, *schedulers:
+                each.step()
+        assert_close(embedding(every_id), reference.embedding.weight, **EXACT)
+        assert_same_weights(model.out, reference.out, **EXACT)
+        assert not torch.allclose(embedding(every_id), first_rows)
+
+
+def check_an_async_embedding_of_any_ids(node):
+    ids = torch.tensor([-1, 2**63 - 1, -1])
+    for dtype in torch.float32, torch.bfloat16:
+        embedding = kvlane.torch.Embedding(
+            f"wide {dtype}", 2, node=node, mode="async", dtype=dtype, init_range=0
+        )
+        optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node)
+        assert embedding(torch.empty(0, 3, dtype=torch.int64)).shape == (0, 3, 2)
+        for _ in range(node.rank):
+            embedding(ids).sum().backward()
+            optimizer.step()
+        node.barrier()
+        steps = sum(range(node.num_workers))
+        assert embedding(ids)[:, 0].tolist() == [-2 * steps, -steps, -2 * steps]
+
+
+def check_an_embeddings_refusals(node):
+    embedding = kvlane.torch.Embedding("unclaimed", 2, node=node)
+    with raises(kvlane.UsageError, "would never learn"):
+        embedding(torch.tensor([1])).sum().backward()
+    with raises(kvlane.UsageError, "must be int32 or int64"):
+        embedding(torch.tensor([1.0]))
+    with raises(kvlane.UsageError, "on the device meta"):
+        embedding(torch.tensor([1], device="meta"))
+    assert not embedding.requires_grad_(False)(torch.tensor([1])).requires_grad
+    kvlane.torch.SGD(embedding.parameters(), node=node)
+    with raises(kvlane.UsageError, "already has an optimizer"):
+        kvlane.torch.SGD(embedding.parameters(), node=node)
