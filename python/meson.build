@@ -24,6 +24,18 @@ python.extension_module(
   link_args: '-Wl,--exclude-libs,ALL',
   subdir: 'kvlane',
   install: true,
+  install_tag: 'python-runtime',
+)
+
+# A wheel takes this tag only, and the command's own tag is that of libkvlane.so too.
+custom_target(
+  'command',
+  input: kvlane_exe,
+  output: 'kvlane',
+  command: ['cp', '@INPUT@', '@OUTPUT@'],
+  install: true,
+  install_dir: get_option('bindir'),
+  install_tag: 'python-runtime',
 )
 
 # meson can't leave a name out at every depth, so it gets the list of those that exist.
