@@ -65,11 +65,13 @@ static int listen_everywhere(struct scheduler *job, struct address *address)
 {
 	uint16_t port = job->options.scheduler.port;
 
-	*address = (struct address){.v6 = {AF_INET6, htons(port)}, .size = sizeof(address->v6)};
+	*address = (struct address){.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)},
+				    .size = sizeof(address->v6)};
 
 	int status = listen_at(job, address);
 
-	*address = (struct address){.v4 = {AF_INET, htons(port)}, .size = sizeof(address->v4)};
+	*address = (struct address){.v4 = {.sin_family = AF_INET, .sin_port = htons(port)},
+				    .size = sizeof(address->v4)};
 	if (status == -EAFNOSUPPORT)
 		status = listen_at(job, address);
 	address->v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);

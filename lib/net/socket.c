@@ -38,7 +38,8 @@ static void unmap(struct address *address)
 
 	if (address->any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&mapped.sin6_addr))
 		return;
-	*address = (struct address){.v4 = {AF_INET, mapped.sin6_port}, .size = sizeof(address->v4)};
+	*address = (struct address){.v4 = {.sin_family = AF_INET, .sin_port = mapped.sin6_port},
+				    .size = sizeof(address->v4)};
 	memcpy(&address->v4.sin_addr, &mapped.sin6_addr.s6_addr[12], sizeof(struct in_addr));
 }
 
