@@ -43,7 +43,7 @@ int kvi_assembly_check(struct scheduler *job, const struct client *client)
 		return kvi_fail(-EINVAL, "the job has its scheduler already");
 	/* A launcher's ranks may run one job after another, all at one address. */
 	if (job->options.origin && !job->options.servers && job->phase != PHASE_JOINING &&
-	    !job->failure.status)
+	    !job->failure.status && !job->options.max_workers)
 		return kvi_fail(-EALREADY, "an earlier job is still running there");
 	if (job->failure.status)
 		return kvi_fail(job->failure.status, "the job has failed: %s",
