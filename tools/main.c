@@ -6,7 +6,7 @@ static const char usage[] =
 	"Starts and checks the jobs of a parameter server. Its workers move and sum tensors\n"
 	"over RDMA, shared memory or TCP. Each command answers --help.\n"
 	"\n"
-	"  run        start a job on this machine\n"
+	"  run        start a job, on this machine or on others\n"
 	"  scheduler  be the scheduler of a job that is started some other way\n"
 	"  server     be a server of a job that is started some other way\n"
 	"  status     show a running job, and who in it waits for whom\n"

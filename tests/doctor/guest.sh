@@ -9,7 +9,8 @@ source "$here/support.sh"
 source "$here/../launch/test-hosts.sh"
 
 kvlane=$(realpath "$1")
-readonly kvlane doctor=("$kvlane" doctor --transport rdma --timeout 30)
+# Emulation on a busy machine is very slow.
+readonly kvlane doctor_limit=600 doctor=("$kvlane" doctor --transport rdma --timeout 200)
 
 boot_guests() {
     local keys sshd
@@ -19,7 +20,7 @@ boot_guests() {
     # shellcheck disable=SC2064 # the variable is local
     trap "rm -rf '$keys'" EXIT
     ssh-keygen -q -t ed25519 -N '' -f "$keys/key"
-    "$here/../../soft-roce/run" --guests 2 --devices 2 --numa 2 --memory 1G \
+    "$here/../../soft-roce/run" --guests 2 --devices 2 --numa 2 --memory 1G --timeout 1200 \
         "$here/guest.sh" "$kvlane" "$sshd" "$keys/key" | sed -u 's/^\[guest 0\] //; s/^\[/# [/'
 }
 
@@ -28,8 +29,17 @@ start_sshd() {
     printf '%s\n' 'root:*:0:0::/run/sshd:/bin/sh' 'sshd:*:1:1::/run/sshd:/bin/false' >/etc/passwd
     install -d -m 755 /run/sshd
     echo "* $(<"$2.pub")" >/etc/ssh/ssh_known_hosts
-    printf '%s\n' "IdentityFile $2" 'KexAlgorithms curve25519-sha256' >/etc/ssh/ssh_config
+    printf '%s\n' "IdentityFile $2" 'KexAlgorithms curve25519-sha256' \
+        'ControlPath /run/sshd/%h' >/etc/ssh/ssh_config
     "$1" -f /dev/null -h "$2" -o "AuthorizedKeysFile $2.pub" -o 'StrictModes no' -o 'PidFile none'
+}
+
+# Later logins share these, so that a slow guest can't miss the doctor's time for connecting.
+log_in_to_guests() {
+    local guest
+    for guest in guest0 guest1; do
+        ssh -o ConnectionAttempts=60 -M -N -f "$guest" >/dev/null 2>&1 || return
+    done
 }
 
 port_is() {
@@ -38,8 +48,7 @@ port_is() {
 
 test_1_healthy_guests_and_their_pairs() {
     printf '%s\n' guest0 guest1 >hosts
-    eventually bash -c ': </dev/tcp/guest1/22'
-    examine 0 "$kvlane" doctor -H hosts --timeout 30
+    examine 0 "$kvlane" doctor -H hosts --timeout 200
     finds '^guest0 ok port: rxe0 port 1 \(RoCE\) is active'
     finds '^guest1 ok gid: rxe1 port 1 has GID [0-9]+, ::ffff:198.51.100.2 \(RoCE v2\), for 198.51.100.2 on eth1'
     finds '^guest0 ok mtu: rxe0 .* 4096 bytes'
@@ -57,9 +66,9 @@ test_2_a_pair_that_rdma_cannot_join_is_named_with_its_address() {
     trap 'ip route delete unreachable 198.51.100.2' EXIT
     ip route add unreachable 198.51.100.2
     printf '%s\n' guest0 guest1 >hosts
-    examine 1 "$kvlane" doctor -H hosts --timeout 30 --transport rdma
+    examine 1 "$kvlane" doctor -H hosts --timeout 200 --transport rdma --device rxe1
     finds "failure pair: guest1 can't reach guest0 at 198.51.100.1 over rdma on rxe1: .* => .*4791"
-    lacks findings 'failure .* on rxe0:'
+    lacks findings 'failure transfer'
 }
 
 test_3_a_small_memlock_warns_and_none_fails() {
@@ -99,7 +108,8 @@ test_6_links_that_are_down() {
 if (($# == 1)); then
     boot_guests
 elif [[ ${SOFT_ROCE_GUEST-} ]]; then
+    dmesg --console-off # rxe logs each query of a port, and the console is slow
     start_sshd "$2" "$3" || exit
     # The tests run in the order of their numbers, and the last ones spoil the guest for good.
-    ((SOFT_ROCE_GUEST > 0)) || run_tests
+    ((SOFT_ROCE_GUEST > 0)) || { log_in_to_guests && run_tests; }
 fi

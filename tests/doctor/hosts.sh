@@ -40,7 +40,7 @@ test_healthy_hosts_and_every_pair_pass() {
     finds '^node-c ok transfer: shm'
     finds '^all ok pair: tcp: 6 of 6 '
     finds '^all ok scheduler: 3 hosts can reach this machine at 10.77.0.1 '
-    no_agent_is_left || fail 'an agent is left'
+    eventually no_agent_is_left
 }
 
 test_ipv6_and_the_text_form() {

@@ -28,7 +28,7 @@ test(
   protocol: 'tap',
   suite: 'rdma',
   priority: 1,
-  timeout: 900,
+  timeout: 1500,
 )
 
 test(

@@ -166,7 +166,8 @@ static void begin_exchange(struct contact *contact, uint64_t patience)
 	contact->request = NULL;
 }
 
-static void attend(struct contact *contact, const struct pollfd watched[2], uint64_t patience)
+static void attend(struct contact *contact, const struct pollfd watched[2], uint64_t polled_at,
+		   uint64_t patience)
 {
 	int status = 0;
 
@@ -176,7 +177,7 @@ static void attend(struct contact *contact, const struct pollfd watched[2], uint
 		status = read_output(contact);
 	if (watched[0].revents && contact->greeted)
 		contact->deadline = clock_now() + patience;
-	if (!status && contact->awaited && clock_now() >= contact->deadline)
+	if (!status && contact->awaited && polled_at >= contact->deadline)
 		status = kvi_fail(-ETIMEDOUT, "%s in %g s",
 				  contact->greeted ? "it stopped answering, and said nothing"
 						   : "the login did not finish",
@@ -207,12 +208,14 @@ static bool wait_once(struct contact *contacts, size_t count, struct pollfd *wat
 	int status = poll(watched, 2 * count, milliseconds_until(deadline)) < 0 && errno != EINTR
 			     ? kvi_fail_errno("can't wait for %zu hosts", count)
 			     : 0;
+	/* Hanging up on one host takes time, which must not count against the next. */
+	uint64_t polled_at = clock_now();
 
 	for (size_t i = 0; i < count; i++) {
 		if (contacts[i].awaited && status)
 			lose(&contacts[i], status);
 		else if (contacts[i].awaited)
-			attend(&contacts[i], &watched[2 * i], patience);
+			attend(&contacts[i], &watched[2 * i], polled_at, patience);
 	}
 	return true;
 }

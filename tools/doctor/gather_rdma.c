@@ -189,7 +189,8 @@ static void describe_port(const struct survey *survey, struct ibv_context *verbs
 		find_interface(port, &first_gid);
 	}
 	pair_interface_and_address(port);
-	find_gid(verbs, attributes.gid_tbl_len, port);
+	if (port->reachable)
+		find_gid(verbs, attributes.gid_tbl_len, port);
 }
 
 static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, unsigned number)
