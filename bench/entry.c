@@ -3,7 +3,8 @@
 #include "base/error.h"
 #include "base/options.h"
 #include "flags.h"
-#include "run/job.h"
+#include "run/launch.h"
+#include "run/process.h"
 #include "serve.h"
 
 #define PROGRAM "kvlane-bench"

@@ -2,12 +2,18 @@
 # Runs each function named test_* in a subshell and an empty directory, and speaks TAP.
 
 # Seconds. Only a hang takes this long.
-readonly hang_limit=60
+hang_limit=60
 
 fail() {
     echo "$*"
     tail -n 20 out err 2>/dev/null | cut -c -300
     exit 1
+}
+
+# skip REASON
+skip() {
+    echo "$*"
+    exit 77
 }
 
 # expect STATUS COMMAND...: leaves the command's output in the files `out` and `err`.
@@ -67,6 +73,8 @@ run_tests() {
         mkdir "$scratch/$name"
         if (cd "$scratch/$name" && "$name") >"$scratch/log" 2>&1 </dev/null; then
             echo "ok $title"
+        elif (($? == 77)); then
+            echo "ok $title # SKIP $(tail -n 1 "$scratch/log")"
         else
             echo "not ok $title"
             sed 's/^/# /' "$scratch/log"

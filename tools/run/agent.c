@@ -170,7 +170,7 @@ static void beat(struct agent *agent)
 	}
 }
 
-/* Returns how many entries there are. */
+/* Returns how many entries there are. poll refuses more than we could have descriptors. */
 static size_t fill_polls(const struct agent *agent, struct pollfd *polls, int signal_fd)
 {
 	const struct conduit *conduit = &agent->conduit;
@@ -185,8 +185,9 @@ static size_t fill_polls(const struct agent *agent, struct pollfd *polls, int si
 		(struct pollfd){agent->scheduler ? agent->scheduler->ready_fd : -1, POLLIN, 0};
 	for (int i = 0; i < agent->count && !agent->holding && unsent < UNSENT_MAX; i++)
 		for (int channel = 0; channel < CHANNEL_COUNT; channel++)
-			polls[count++] =
-				(struct pollfd){agent->children[i].output_fds[channel], POLLIN, 0};
+			if (agent->children[i].output_fds[channel] >= 0)
+				polls[count++] = (struct pollfd){
+					agent->children[i].output_fds[channel], POLLIN, 0};
 	return count;
 }
 
@@ -198,9 +199,12 @@ static void serve_once(struct agent *agent, struct pollfd *polls, int signal_fd)
 	size_t count = fill_polls(agent, polls, signal_fd);
 	poll(polls, count, milliseconds_until(min_u64(agent->next_beat, agent->kill_time)));
 
-	for (size_t i = 0; i < count - POLL_OUTPUTS; i++)
-		if (polls[POLL_OUTPUTS + i].revents)
-			pass_output(agent, &agent->children[i / CHANNEL_COUNT], i % CHANNEL_COUNT);
+	for (size_t i = 0, entry = POLL_OUTPUTS; entry < count; i++) {
+		struct child *child = &agent->children[i / CHANNEL_COUNT];
+
+		if (child->output_fds[i % CHANNEL_COUNT] >= 0 && polls[entry++].revents)
+			pass_output(agent, child, i % CHANNEL_COUNT);
+	}
 	if (polls[POLL_READY].revents)
 		hear_scheduler(agent);
 	if (polls[POLL_ORDERS].revents)

@@ -110,7 +110,8 @@ static int report_no_start(const struct job *job, const struct process *process)
 		command = process->wrap->command.items[0];
 	fprintf(stderr, "%s: can't run '%s' as %s", job->plan->program, command, process->name);
 	print_place(process);
-	fprintf(stderr, ": %s\n", strerror(process->start_errno));
+	fprintf(stderr, ": %s%s\n", strerror(process->start_errno),
+		process->start_errno == EMFILE ? "; raise the hard limit of ulimit -n" : "");
 	if (process->start_errno == ENOENT && strchr(command, ' '))
 		fputs("No shell splits the command: drop its quotes, or put `sh -c` before it.\n",
 		      stderr);

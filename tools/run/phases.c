@@ -110,7 +110,8 @@ static void note_end(struct course *course, struct process *process)
 	--*running_count(course, process);
 	if (process == course->job->reader)
 		input_close(&course->input);
-	if (course->phase >= FREEZING || (!process->wait_status && !process->start_errno))
+	bool told_to = course->phase >= FREEZING || process->site->failure.status;
+	if (told_to || (!process->wait_status && !process->start_errno))
 		return;
 
 	process->failure_order = ++course->failures;

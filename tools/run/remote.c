@@ -24,7 +24,7 @@
 	"test -x \"$k\" || k=$(command -v kvlane) || { echo " NOT_FOUND " >&2; exit 127; }; "      \
 	"v=$(\"$k\" --version) && echo \"" GREETING "$v\" && exec \"$k\" "
 
-enum { SSH_FAILED = 255 };
+enum { SSH_FAILED = 255, QUOTE_HALF = 200 };
 
 void ssh_add_command(struct words *command, const struct host *host)
 {
@@ -173,7 +173,7 @@ int remote_explain(const char *carrier, int wait_status, const char *errors)
 {
 	bool ssh_failed = WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == SSH_FAILED;
 	const char *remedy = ssh_failed ? ssh_remedy(errors) : NULL;
-	char said[ERROR_MAX / 2], self[PATH_MAX];
+	char said[4 * KiB], self[PATH_MAX];
 
 	if (strstr(errors, NOT_FOUND))
 		return kvi_fail(-ENOENT,
@@ -184,7 +184,11 @@ int remote_explain(const char *carrier, int wait_status, const char *errors)
 	else
 		kvi_error_set("%s exited with status %d", carrier, WEXITSTATUS(wait_status));
 	condense(said, sizeof(said), errors);
-	if (*said)
+	/* mpirun starts with the cause, and ssh ends with it. */
+	if (strlen(said) > 2 * QUOTE_HALF + 5)
+		kvi_error_set("%s, saying \"%.*s ... %s\"", kvl_error(), QUOTE_HALF, said,
+			      said + strlen(said) - QUOTE_HALF);
+	else if (*said)
 		kvi_error_set("%s, saying \"%s\"", kvl_error(), said);
 	if (remedy)
 		kvi_error_set("%s; %s", kvl_error(), remedy);

@@ -41,7 +41,7 @@ const char *site_name(const struct site *site)
 	if (site->host)
 		return site->host->name;
 	return site->facts.count >= SITE_FACTS ? site->facts.items[SITE_HOST_NAME]
-					       : "a host yet to be chosen";
+					       : "a queue's host";
 }
 
 /* A name in a hosts file may be an alias that only ssh knows. */

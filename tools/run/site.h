@@ -28,7 +28,7 @@ struct site {
 	int wait_status;
 	struct conduit conduit;
 	int errors_fd;
-	char errors[ERROR_MAX]; /* the last that the carrier wrote there */
+	char errors[4 * KiB]; /* the last that the carrier wrote there */
 	struct words facts;
 	bool idle, frozen;
 	struct failure failure;

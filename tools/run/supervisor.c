@@ -22,6 +22,7 @@ enum { POLL_NEWS, POLL_ORDERS, POLL_ERRORS, POLLS_PER_SITE };
 struct supervisor {
 	struct course course;
 	struct pollfd *polls;
+	int called; /* how many sites were started; poll refuses more entries than descriptors */
 	int signal_fd;
 	int ending_signal;
 	bool holding;
@@ -190,7 +191,7 @@ static bool supervise_once(struct supervisor *supervisor)
 	flush_orders(job);
 	if (!fill_polls(supervisor))
 		return false;
-	poll(polls, POLL_SITES + job->site_count * POLLS_PER_SITE,
+	poll(polls, POLL_SITES + supervisor->called * POLLS_PER_SITE,
 	     milliseconds_until(min_u64(supervisor->next_beat, course->deadline)));
 
 	if (polls[POLL_INPUT].revents)
@@ -231,6 +232,7 @@ int supervise(struct job *job, struct relay *relay, int signal_fd)
 	for (int i = 0; i < job->site_count && !status; i++) {
 		site_start(&job->sites[i], job->plan, supervisor.patience);
 		status = job->sites[i].failure.status;
+		supervisor.called += !status;
 	}
 	struct failure failure = {0};
 	if ((status = relay_start(relay))) {

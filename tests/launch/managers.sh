@@ -1,0 +1,64 @@
+#!/bin/bash
+# kvlane run under real cluster managers: Grid Engine on one node, the others on two.
+# shellcheck disable=SC2016 # the workers' scripts expand their own variables
+set -u
+# shellcheck source=tests/launch/support.sh
+source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
+# shellcheck source=tests/clusters/sandbox.sh
+source "$launch_dir/../clusters/sandbox.sh"
+enter_sandbox slurm openmpi mpich gridengine
+start_slurm 2
+start_gridengine
+
+# mpirun reaches node2 with this in place of ssh.
+install /dev/stdin /run/remote-shell <<'END'
+#!/bin/bash
+while [[ $1 == -* ]]; do shift; done
+exec on-node "$1" sh -c "${*:2}"
+END
+export OMPI_MCA_plm_rsh_agent=/run/remote-shell HYDRA_LAUNCHER_EXEC=/run/remote-shell
+printf 'node1\nnode2\n' >/run/hosts
+
+# check_launcher HOST_OF_WORKER_1
+check_launcher() {
+    (check_what_arrives) || exit
+    check_a_job_assembles
+    check_a_failure_is_named "$1"
+    check_nothing_outlives KILL
+}
+
+test_mpich() {
+    ln -sf mpirun.mpich /usr/bin/mpirun
+    placement=(--launcher mpi -H /run/hosts)
+    (check_what_arrives) || exit
+    check_a_job_assembles
+}
+
+test_open_mpi() {
+    ln -sf mpirun.openmpi /usr/bin/mpirun
+    placement=(--launcher mpi -H /run/hosts)
+    check_launcher node2
+}
+
+test_slurm() {
+    placement=(--launcher slurm -H /run/hosts)
+    check_launcher node2
+}
+
+test_slurm_in_an_allocation() {
+    expect 0 salloc -N 2 -n 4 "$kvlane" run -n 3 -s 1 --launcher slurm sh -c 'hostname; exec "$0"' "$quitter"
+    has_lines out '[worker '{0,2}'] node2' '[worker 1] node1' '[worker '{0,1,2}'] joined'
+}
+
+test_sge() {
+    placement=(--launcher sge)
+    check_launcher node1
+}
+
+test_sge_in_a_parallel_environment() {
+    printf '%q ' "$kvlane" run -n 2 -s 1 --launcher sge "$quitter" >script
+    expect 0 qrsh -now no -cwd -pe smp 3 bash script
+    has_lines out '[worker '{0,1}'] joined'
+}
+
+run_tests

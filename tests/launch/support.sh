@@ -1,0 +1,91 @@
+# shellcheck shell=bash
+# What must hold under every launcher. Each check takes its flags from $placement.
+# shellcheck disable=SC2016 # the workers' scripts expand their own variables
+launch_dir=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+# shellcheck source=tests/tools/tap.sh
+source "$launch_dir/../tools/tap.sh"
+# shellcheck source=tests/tools/family.sh
+source "$launch_dir/../tools/family.sh"
+BUILD_DIR=$(realpath "${BUILD_DIR:?}")
+kvlane=$BUILD_DIR/tools/kvlane quitter=$BUILD_DIR/tests/tools/quitter
+
+# run STATUS FLAG... COMMAND...
+run() {
+    expect "$1" "$kvlane" run "${placement[@]}" "${@:2}"
+}
+
+# No process of the job is left in this pid namespace, nor any carrier or session.
+nothing_runs() {
+    ! grep -sE '^(kvl|quitter|mnist|ssh$|rsync|mpirun|srun|qrsh)' /proc/[0-9]*/comm &&
+        ! grep -sa '^sshd: [a-z]*@' /proc/[0-9]*/cmdline
+} >left
+
+# One job shows all of it, since a cluster manager takes seconds to start each.
+check_what_arrives() {
+    local words=('a b' '' "'\"\\" '$(touch ran); * `touch ran` !! ~' $'\n\xff\r' -n --help)
+    local folder="it's a \$folder" rank
+    mkdir -p "$folder/lib" && cd "$folder" || exit
+    python3 -m venv --without-pip env
+    cat >worker <<'END'
+printf '%s\0' "$@" "$ODD" "$SET" "$PWD" "$PYTHONPATH" "$LD_LIBRARY_PATH" "$VIRTUAL_ENV" \
+    "$CONDA_PREFIX" "$KVLANE_LANES" "$(python -c 'import sys; print(sys.prefix)')" >got$KVLANE_RANK
+cat >input$KVLANE_RANK
+[ $KVLANE_RANK = 1 ] || cat input0
+END
+    python3 -c 'import sys; sys.stdout.buffer.write((bytes(range(14, 256)) + bytes(range(11))) * 999)' >input
+    ODD="${words[*]}" PATH=$PWD/env/bin:$PATH VIRTUAL_ENV=$PWD/env CONDA_PREFIX=/conda \
+        PYTHONPATH='/a b:/c' LD_LIBRARY_PATH=$PWD/lib run 0 -n 2 -s 0 --lanes 2 --env ODD \
+        --env-worker "SET:${words[*]}" sh worker "${words[@]}" <input
+    for rank in 0 1; do
+        cmp "got$rank" <(printf '%s\0' "${words[@]}" "${words[*]}" "${words[*]}" "$PWD" '/a b:/c' \
+            "$PWD/lib" "$PWD/env" /conda 2 "$PWD/env") || fail "worker $rank got other things"
+    done
+    cmp input input0 || fail 'the input changed on its way'
+    is_empty input1
+    cmp input <(sed 's/^\[worker 0\] //' out) || fail 'the output changed on its way'
+    [[ ! -e ran ]] || fail 'an argument was run'
+}
+
+check_a_job_assembles() {
+    run 0 -n 2 -s 1 --transport tcp "$quitter" close
+    has_lines out '[worker '{0,1}'] joined'
+    is_empty err
+    eventually nothing_runs
+}
+
+# check_a_failure_is_named HOST_OF_WORKER_1
+check_a_failure_is_named() {
+    run 3 -n 2 -s 0 sh -c '[ $KVLANE_RANK = 0 ] && exec sleep 300; echo last words; exit 3'
+    has err "failed: worker 1 \(pid [0-9]+ on $1\) exited with status 3"
+    has err '^    last words$'
+    eventually nothing_runs
+}
+
+# check_nothing_outlives SIGNAL
+check_nothing_outlives() {
+    start_family
+    kill "-$1" "$launcher"
+    family_ends_with $((128 + $(kill -l "$1")))
+    is_empty err
+    eventually nothing_runs
+}
+
+# gdb gets its commands from the keyboard, and ^C goes to the program that it runs.
+check_gdb_has_the_terminal() {
+    type -P gdb >/dev/null || skip 'gdb is not installed'
+    printf '%q ' "$kvlane" run "${placement[@]}" -n 2 -s 0 --wrap 'worker:1=gdb -q -nx' \
+        /bin/sh -c 'echo $$ >pid$KVLANE_RANK; until [ -e go ]; do sleep 0.02; done' >line
+    type_commands() {
+        eventually grep -qs '(gdb) ' out
+        printf 'run\r'
+        eventually test -s pid1
+        printf '\003'
+        eventually grep -q 'received signal SIGINT' out
+        printf 'kill\ry\rshell touch go\rquit\r'
+        eventually grep -q 'kept' out
+    }
+    TERM=dumb SHELL=/bin/bash expect 0 script -qec \
+        'modes=$(stty -g); bash line && [[ $(stty -g) == "$modes" ]] && echo kept' /dev/null \
+        < <(type_commands)
+    lacks out '\[worker 1\]'
+}
