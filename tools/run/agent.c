@@ -113,7 +113,7 @@ static void pass_input(struct agent *agent)
 
 	if (!reader || !queue_length(&agent->input))
 		return;
-	if (!queue_write(&agent->input, reader->input_fd))
+	if (queue_write(&agent->input, reader->input_fd, SIZE_MAX) < 0)
 		close_fd(&reader->input_fd);
 	else if (!queue_length(&agent->input))
 		conduit_send(&agent->conduit, PACKET(NEWS_INPUT_TAKEN));
@@ -131,9 +131,10 @@ static void hear_scheduler(struct agent *agent)
 static void hear_launcher(struct agent *agent)
 {
 	struct packet order;
-	int taken;
+	int taken, heard = (int)conduit_receive(&agent->conduit);
 
-	conduit_receive(&agent->conduit);
+	if (heard)
+		conduit_send(&agent->conduit, PACKET(NEWS_HEARD, 0, heard));
 	while ((taken = queue_take_packet(&agent->conduit.received, &order)) > 0)
 		if (agent->kill_time == NEVER && agent_obey(agent, &order))
 			give_up(agent);
@@ -179,7 +180,7 @@ static size_t fill_polls(const struct agent *agent, struct pollfd *polls, int si
 
 	polls[POLL_SIGNALS] = (struct pollfd){signal_fd, POLLIN, 0};
 	polls[POLL_ORDERS] = (struct pollfd){conduit->read_fd, POLLIN, 0};
-	polls[POLL_NEWS] = (struct pollfd){unsent ? conduit->write_fd : -1, POLLOUT, 0};
+	polls[POLL_NEWS] = (struct pollfd){conduit_blocked_fd(conduit), POLLOUT, 0};
 	polls[POLL_INPUT] = (struct pollfd){has_input ? agent->reader->input_fd : -1, POLLOUT, 0};
 	polls[POLL_READY] =
 		(struct pollfd){agent->scheduler ? agent->scheduler->ready_fd : -1, POLLIN, 0};

@@ -63,20 +63,15 @@ int queue_take_packet(struct queue *queue, struct packet *packet)
 	return 1;
 }
 
-bool queue_write(struct queue *queue, int fd)
+ssize_t queue_write(struct queue *queue, int fd, size_t most)
 {
-	while (queue_length(queue)) {
-		ssize_t written = write(fd, queue->bytes + queue->start, queue_length(queue));
+	size_t length = min_u64(queue_length(queue), most);
+	ssize_t written = length ? write(fd, queue->bytes + queue->start, length) : 0;
 
-		if (written < 0 && (errno == EAGAIN || errno == EINTR))
-			return true;
-		if (written < 0) {
-			queue->start = queue->end;
-			return false;
-		}
-		queue->start += written;
-	}
-	return true;
+	if (written < 0 && (errno == EAGAIN || errno == EINTR))
+		return 0;
+	queue->start = written < 0 ? queue->end : queue->start + written;
+	return written;
 }
 
 void queue_free(struct queue *queue)
@@ -98,7 +93,7 @@ int packet_strings(const struct packet *packet, size_t least, struct words *stri
 
 void conduit_init(struct conduit *conduit, int read_fd, int write_fd)
 {
-	*conduit = (struct conduit){.read_fd = read_fd, .write_fd = write_fd};
+	*conduit = (struct conduit){.read_fd = read_fd, .write_fd = write_fd, .credit = SIZE_MAX};
 	fcntl(read_fd, F_SETFL, O_NONBLOCK);
 	fcntl(write_fd, F_SETFL, O_NONBLOCK);
 }
@@ -128,19 +123,28 @@ void conduit_send_strings(struct conduit *conduit, const struct packet *packet,
 
 void conduit_flush(struct conduit *conduit)
 {
-	if (!queue_write(&conduit->unsent, conduit->write_fd))
+	ssize_t written = queue_write(&conduit->unsent, conduit->write_fd, conduit->credit);
+
+	if (written < 0)
 		close_fd(&conduit->write_fd);
+	else
+		conduit->credit -= written;
 }
 
-bool conduit_receive(struct conduit *conduit)
+int conduit_blocked_fd(const struct conduit *conduit)
+{
+	return queue_length(&conduit->unsent) && conduit->credit ? conduit->write_fd : -1;
+}
+
+size_t conduit_receive(struct conduit *conduit)
 {
 	struct queue *queue = &conduit->received;
 
 	if (conduit->read_fd < 0)
-		return false;
+		return 0;
 	if (!make_room(queue, READ_BYTES)) {
 		conduit->out_of_memory = true;
-		return false;
+		return 0;
 	}
 	ssize_t length = read(conduit->read_fd, queue->bytes + queue->end, READ_BYTES);
 	if (length > 0) {
@@ -149,7 +153,7 @@ bool conduit_receive(struct conduit *conduit)
 	} else if (length == 0 || (errno != EAGAIN && errno != EINTR)) {
 		close_fd(&conduit->read_fd);
 	}
-	return length > 0;
+	return length > 0 ? length : 0;
 }
 
 void conduit_close(struct conduit *conduit)

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <sys/types.h>
+
 #include "base/clock.h"
 #include "words.h"
 
@@ -32,6 +34,7 @@ enum packet_type {
 	NEWS_NOT_STARTED, /* index; errno */
 	NEWS_OUTPUT,      /* index; enum channel; bytes, or none at the end */
 	NEWS_ENDED,       /* index; wait status; what became of its core, if it crashed */
+	NEWS_HEARD,       /* -; how many more bytes of orders have come */
 	NEWS_INPUT_TAKEN,
 	NEWS_ASSEMBLED, /* every node has joined the built-in scheduler */
 	NEWS_IDLE,      /* its processes have ended, and all that they started */
@@ -74,8 +77,8 @@ bool queue_add(struct queue *queue, const void *bytes, size_t length);
 bool queue_add_packet(struct queue *queue, const struct packet *packet);
 /* Returns 1, 0 if no packet is whole yet, or -EPROTO. Its data lasts until the next addition. */
 int queue_take_packet(struct queue *queue, struct packet *packet);
-/* Writes what the descriptor takes at once. False if it will never take more. */
-bool queue_write(struct queue *queue, int fd);
+/* Writes what the descriptor takes at once. Returns how much, or -1 if it will never take more. */
+ssize_t queue_write(struct queue *queue, int fd, size_t most);
 void queue_free(struct queue *queue);
 
 /* Adds the packet's strings to the list. Fails unless there are at least so many. */
@@ -85,6 +88,7 @@ int packet_strings(const struct packet *packet, size_t least, struct words *stri
 struct conduit {
 	int read_fd, write_fd;
 	struct queue received, unsent;
+	size_t credit; /* how much more may be written; endless at first */
 	bool out_of_memory;
 	int silent_beats;
 };
@@ -95,8 +99,10 @@ void conduit_send(struct conduit *conduit, const struct packet *packet);
 void conduit_send_strings(struct conduit *conduit, const struct packet *packet,
 			  struct words *strings);
 void conduit_flush(struct conduit *conduit);
-/* Reads once, and returns whether anything came. */
-bool conduit_receive(struct conduit *conduit);
+/* What to poll for the next flush, or -1. */
+int conduit_blocked_fd(const struct conduit *conduit);
+/* Reads once, and returns how much came. */
+size_t conduit_receive(struct conduit *conduit);
 void conduit_close(struct conduit *conduit);
 
 /* Harmless on -1, which it leaves. */

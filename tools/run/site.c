@@ -14,6 +14,8 @@
 enum {
 	/* What a login script may print. */
 	BANNER_MAX = MiB,
+	/* MPICH's mpirun ends a task whose stdin is more than a pipeful behind. */
+	UNHEARD_MAX = 16 * KiB,
 	LEAVING_BEATS = 10,
 };
 
@@ -86,6 +88,7 @@ void site_start(struct site *site, const struct plan *plan, int patience)
 	if (site->errors_fd >= 0)
 		fcntl(site->errors_fd, F_SETFL, O_NONBLOCK);
 	conduit_init(&site->conduit, remote.output, remote.input);
+	site->conduit.credit = UNHEARD_MAX;
 	order_setup(site, plan, patience);
 }
 
@@ -167,6 +170,9 @@ static bool absorb(struct site *site, const struct packet *news)
 			site_fail(site);
 		else
 			site->state = SITE_READY;
+		return true;
+	case NEWS_HEARD:
+		site->conduit.credit += (uint32_t)news->value;
 		return true;
 	case NEWS_IDLE:
 		site->idle = true;

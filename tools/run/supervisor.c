@@ -170,11 +170,10 @@ static bool fill_polls(const struct supervisor *supervisor)
 	polls += POLL_SITES;
 	for (int i = 0; i < course->job->site_count; i++, polls += POLLS_PER_SITE) {
 		const struct site *site = &course->job->sites[i];
-		bool unsent = queue_length(&site->conduit.unsent);
 
 		polls[POLL_NEWS] = (struct pollfd){site->conduit.read_fd, POLLIN, 0};
 		polls[POLL_ORDERS] =
-			(struct pollfd){unsent ? site->conduit.write_fd : -1, POLLOUT, 0};
+			(struct pollfd){conduit_blocked_fd(&site->conduit), POLLOUT, 0};
 		polls[POLL_ERRORS] = (struct pollfd){site->errors_fd, POLLIN, 0};
 		any |= site->pid != 0;
 	}
