@@ -49,8 +49,7 @@ test_a_crash_says_how_to_get_a_core() {
 }
 
 test_a_crash_names_its_core() {
-    [[ $(</proc/sys/kernel/core_pattern) != *[/\|@]* ]] || skip 'cores go elsewhere on this machine'
-    ulimit -c unlimited || skip 'cores are not allowed'
+    allow_cores
     run 134 -n 1 -s 0 sh -c 'kill -ABRT $$'
     has "$(sed -n 's,^Its core file is /,/,p' err)" ELF
 }

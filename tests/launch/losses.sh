@@ -47,17 +47,18 @@ test_a_host_that_is_down() {
     has err 'failed on node-down: .*check that the host is up'
 }
 
+writer_rests() {
+    local before
+    before=$(grep wchar "/proc/$(<pid)/io") && sleep 0.3 &&
+        [[ $(grep wchar "/proc/$(<pid)/io") == "$before" ]]
+}
+
 test_a_stalled_reader_holds_the_job_back_but_not_its_end() {
     use_hosts node-a
     mkfifo pipe
     exec 3<>pipe
     "$kvlane" run "${placement[@]}" -n 1 -s 0 sh -c 'echo $$ >pid; exec yes' >pipe &
     local launcher=$! status=0
-    writer_rests() {
-        local before
-        before=$(grep wchar "/proc/$(<pid)/io") && sleep 0.3 &&
-            [[ $(grep wchar "/proc/$(<pid)/io") == "$before" ]]
-    }
     eventually test -s pid
     eventually writer_rests
     (($(awk '/wchar/ { print $2 }' "/proc/$(<pid)/io") < 32 << 20)) || fail 'its output piled up'

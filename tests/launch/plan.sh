@@ -105,11 +105,11 @@ test_the_hosts_of_an_allocation() {
     placement=(-n 2 -s 0 --dry-run)
     SLURM_JOB_NODELIST='n[1-2]' run 0 --launcher slurm true
     has out '^# start: srun .* --nodelist=n2$'
-    printf 'n1 2 all.q@n1 UNDEFINED\nn2 1 all.q@n2 0,1\n' >file
-    PE_HOSTFILE=file run 0 --launcher sge true
+    printf 'n1 2 all.q@n1 UNDEFINED\nn2 1 all.q@n2 0,1\n' >nodes
+    PE_HOSTFILE=nodes run 0 --launcher sge true
     has out '^# start: qrsh -inherit n2$'
-    printf 'n1\nn1\nn2\n' >file
-    PBS_NODEFILE=file run 0 --launcher mpi true
+    printf 'n1\nn1\nn2\n' >nodes
+    PBS_NODEFILE=nodes run 0 --launcher mpi true
     has out '^# start: mpirun .* n2$'
     refuses 'salloc' "$kvlane" run -n 1 --launcher slurm true
 }

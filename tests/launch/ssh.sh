@@ -49,8 +49,7 @@ test_a_failure_is_named_with_its_host() {
 }
 
 test_a_crash_follows_our_core_limit() {
-    [[ $(</proc/sys/kernel/core_pattern) != *[/\|@]* ]] || skip 'cores go elsewhere on this machine'
-    ulimit -c unlimited || skip 'cores are not allowed'
+    allow_cores
     use_hosts node-a
     run 139 -n 1 -s 0 sh -c 'kill -SEGV $$'
     has err 'on node-a\) was killed by signal 11'

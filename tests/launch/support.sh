@@ -20,6 +20,12 @@ nothing_runs() {
         ! grep -sa '^sshd: [a-z]*@' /proc/[0-9]*/cmdline
 } >left
 
+allow_cores() {
+    [[ $(</proc/sys/kernel/core_pattern) != *[/\|@]* ]] || skip 'cores go elsewhere on this machine'
+    ulimit -c unlimited || skip 'cores are not allowed'
+    export ASAN_OPTIONS=${ASAN_OPTIONS-}:disable_coredump=0 # else the launcher lowers the limit
+}
+
 # One job shows all of it, since a cluster manager takes seconds to start each.
 check_what_arrives() {
     local words=('a b' '' "'\"\\" '$(touch ran); * `touch ran` !! ~' $'\n\xff\r' -n --help)

@@ -28,7 +28,8 @@ test_kill_leaves_nothing() {
 }
 
 test_kill_of_the_launchers_group_leaves_nothing() {
-    start_family setsid
+    starter=(setsid)
+    start_family
     kill -KILL -- "-$launcher"
     family_ends_with 137
 }

@@ -2,7 +2,7 @@
 # A job that is hard to end, for scripts that set $kvlane.
 # shellcheck disable=SC2016,SC2154 # the workers' scripts expand their own variables
 
-placement=()
+placement=() starter=()
 
 # Each worker records itself, a child, and an orphan in a session of its own that ignores TERM.
 readonly family='
@@ -24,11 +24,11 @@ family_is() {
     done <pids
 }
 
-# start_family [PREFIX]...: with the flags in $placement, if any.
+# With the flags in $placement, and under the command in $starter.
 start_family() {
     sleep 300 &
     bystander=$!
-    "$@" "$kvlane" run -n 2 -s 0 "${placement[@]}" sh -c "$family; wait" >out 2>err &
+    "${starter[@]}" "$kvlane" run -n 2 -s 0 "${placement[@]}" sh -c "$family; wait" >out 2>err &
     launcher=$!
     trap 'kill $(jobs -p) 2>/dev/null' EXIT
     eventually family_is S

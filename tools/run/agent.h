@@ -1,5 +1,4 @@
-/* The process that starts, reaps and stops a job's processes on one host, as the launcher orders.
- */
+/* Starts, reaps and stops a job's processes on one host, as the launcher orders. */
 #pragma once
 
 #include "remote.h"

@@ -15,8 +15,7 @@
 
 static _Noreturn void become_agent(int read_fd, int write_fd, pid_t parent)
 {
-	/* Out of the parent's group, which the terminal, timeout(1) and mpirun signal as a whole.
-	 */
+	/* Out of the parent's group, which a terminal or timeout(1) signals as a whole. */
 	setsid();
 	prctl(PR_SET_NAME, "kvl-agent");
 	prctl(PR_SET_CHILD_SUBREAPER, 1);

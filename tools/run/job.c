@@ -77,14 +77,16 @@ static void place_processes(struct job *job)
 	const struct plan *plan = job->plan;
 	struct turns turns = {.hosts = &plan->hosts};
 	bool all_here = plan->launcher == LAUNCHER_LOCAL;
-	struct site *here = all_here || plan->servers ? add_site(job, LAUNCHER_LOCAL, NULL) : NULL;
+
+	if (all_here || plan->servers)
+		add_site(job, LAUNCHER_LOCAL, NULL);
 	struct site *elsewhere = job->sites + job->site_count;
 
 	for (int i = 0; i < job->count; i++) {
 		struct process *process = &job->processes[i];
 
-		if (here && (all_here || process->role == KVL_ROLE_SCHEDULER)) {
-			process->site = here;
+		if (all_here || process->role == KVL_ROLE_SCHEDULER) {
+			process->site = job->sites;
 		} else if (!plan->hosts.count) {
 			process->site = add_site(job, plan->launcher, NULL);
 		} else {

@@ -18,8 +18,7 @@ void fill_standard_fds(void);
 /* At some descriptors for each process, the usual soft limit would allow only a few hundred. */
 void raise_file_limit(void);
 
-/* Blocks the signals that end, pause or resume a job, and returns a signalfd or a negative errno.
- */
+/* Blocks the signals that end or pause a job. Returns a signalfd, or a negative errno. */
 int take_signals(void);
 /* The next of them, or 0. */
 int next_signal(int signal_fd);

@@ -226,8 +226,7 @@ int supervise(struct job *job, struct relay *relay, int signal_fd)
 
 	if (!supervisor.polls)
 		return kvi_fail_memory("the list of hosts");
-	/* This machine's agent is forked first: before any thread, and with no other site's pipes.
-	 */
+	/* This machine's agent is forked first: before any thread or other site's pipes. */
 	for (int i = 0; i < job->site_count && !status; i++) {
 		site_start(&job->sites[i], job->plan, supervisor.patience);
 		status = job->sites[i].failure.status;
