@@ -17,7 +17,7 @@ endforeach
 
 launch_env = {'BUILD_DIR': meson.project_build_root()}
 
-foreach name, suite : {'plan': [], 'local': [], 'ssh': [], 'losses': 'slow', 'managers': 'slow'}
+foreach name, suite : {'plan': '', 'local': '', 'ssh': '', 'losses': 'slow', 'managers': 'slow'}
   test(
     'launch-' + name,
     find_program('../launch' / name + '.sh'),
