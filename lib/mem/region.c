@@ -110,6 +110,15 @@ void kvi_region_isolate(char *start, size_t bytes)
 	}
 }
 
+/* Only there does a capability lift the limit; a rootless container's root has them all in vain. */
+static bool in_first_user_namespace(void)
+{
+	const ino_t first = 0xeffffffd; /* the kernel's PROC_USER_INIT_INO */
+	struct stat own;
+
+	return stat("/proc/self/ns/user", &own) < 0 || own.st_ino == first;
+}
+
 uint64_t kvi_memlock_limit(void)
 {
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
@@ -117,7 +126,8 @@ uint64_t kvi_memlock_limit(void)
 	struct rlimit limit;
 
 	if (syscall(SYS_capget, &header, sets) == 0 &&
-	    sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK))
+	    sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK) &&
+	    in_first_user_namespace())
 		return UINT64_MAX;
 	if (getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
 		return UINT64_MAX;

@@ -29,7 +29,7 @@ foreach name : project_tests
     'project-' + name,
     find_program(name + '.sh'),
     env: project_env,
-    depends: [shared_lib, static_lib, kvlane_exe, bench_exe, option_printer],
+    depends: [shared_lib, static_lib, kvlane_exe, bench_exe, man_pages, option_printer],
     protocol: 'tap',
     timeout: 300,
   )
