@@ -226,12 +226,25 @@ static int face_outward(struct member *member)
 	return status;
 }
 
+/* An earlier job's scheduler may end between taking our proof and reading our join. */
+static bool hangs_up_at_once(const struct member *member, int fd)
+{
+	char first;
+
+	return !kvi_socket_wait(fd, POLLIN, min_u64(member->deadline, clock_now() + 2 * SECOND)) &&
+	       recv(fd, &first, 1, MSG_PEEK) <= 0;
+}
+
 /* Sets `again` if the scheduler may just not be up yet. */
 static int try_joining(struct member *member, struct options *options, bool hosts_scheduler,
 		       bool *again)
 {
 	int fd = dial_once(member, options, hosts_scheduler);
 
+	if (fd >= 0 && options->origin && !hosts_scheduler && hangs_up_at_once(member, fd)) {
+		kvi_socket_close(fd);
+		fd = kvi_fail(-ECONNRESET, "%s closed the connection", member->assign.scheduler);
+	}
 	if (fd < 0) {
 		*again = may_pass(options, fd) && !(hosts_scheduler && fd == -ECONNREFUSED);
 		return *again ? fd : kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
