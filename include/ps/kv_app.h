@@ -88,11 +88,7 @@ public:
 	void set_slicer(const Slicer &slicer)
 	{
 		CheckGiven(slicer, "set_slicer");
-
-		auto shared = std::make_shared<Slicer>(slicer);
-		kvlane_ps::Lock lock(mutex_);
-
-		slicer_.swap(shared);
+		slicer_.set(slicer);
 	}
 
 private:
@@ -122,11 +118,9 @@ private:
 	SlicedKVs Slice(const char *call, const KVPairs<Val> &pairs)
 	{
 		const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
-		kvlane_ps::Lock lock(mutex_);
-		const std::shared_ptr<Slicer> slicer = slicer_;
+		const auto slicer = slicer_.get();
 		SlicedKVs slices;
 
-		lock.unlock();
 		if (slicer)
 			(*slicer)(pairs, ranges, &slices);
 		else
@@ -163,7 +157,7 @@ private:
 		return Submit(std::move(request));
 	}
 
-	std::shared_ptr<Slicer> slicer_;
+	kvlane_ps::Slot<Slicer> slicer_;
 };
 
 struct KVMeta {

@@ -43,16 +43,15 @@ public:
 	{
 		kvlane_ps::Request request;
 		kvlane_ps::Letter letter(kvlane_ps::Kind::kSimple, body);
-		const auto handle = response_handle();
 
 		Postoffice::Get()->GetNodeIDs(node_or_group); /* throws if there is none */
 		letter.header.head = head;
 		request.letters.emplace_back(node_or_group, letter);
-		if (handle)
+		if (response_handle_.get())
 			request.on_reply = [this, head](const kvlane_ps::Letter &reply) {
-				(*response_handle())({head, reply.Body(), reply.sender,
-						      reply.header.timestamp, customer_id_},
-						     this);
+				(*response_handle_.get())({head, reply.Body(), reply.sender,
+							   reply.header.timestamp, customer_id_},
+							  this);
 			};
 		return Submit(std::move(request));
 	}
@@ -89,11 +88,7 @@ public:
 	void set_response_handle(const Handle &handle)
 	{
 		CheckGiven(handle, "set_response_handle");
-
-		auto shared = std::make_shared<Handle>(handle);
-		kvlane_ps::Lock lock(mutex_);
-
-		response_handle_.swap(shared);
+		response_handle_.set(handle);
 	}
 
 private:
@@ -107,13 +102,6 @@ private:
 	{
 		if (!given)
 			kvlane_ps::Throw(call, ": the argument is null");
-	}
-
-	std::shared_ptr<Handle> response_handle()
-	{
-		kvlane_ps::Lock lock(mutex_);
-
-		return response_handle_;
 	}
 
 	int Submit(kvlane_ps::Request request)
@@ -146,8 +134,7 @@ private:
 	const int app_id_, customer_id_;
 	kvlane_ps::Desk *const desk_;
 	bool retired_ = false;
-	std::mutex mutex_;
-	std::shared_ptr<Handle> response_handle_;
+	kvlane_ps::Slot<Handle> response_handle_;
 };
 
 } // namespace ps

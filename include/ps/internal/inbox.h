@@ -163,11 +163,10 @@ private:
 	void Stir()
 	{
 		while (sealed_ && busy_ == Busy::kNo && !requests_.empty() && !CanHandleNext()) {
-			ledger_->Answer(Ledger::TicketOf(requests_.front()),
-					Letter(Kind::kRefusal,
-					       Text("reached ps::Finalize with no ",
-						    attached_ ? "KVServer request handle in " : "",
-						    name_)));
+			ledger_->Refuse(Ledger::TicketOf(requests_.front()),
+					Text("reached ps::Finalize with no ",
+					     attached_ ? "KVServer request handle in " : "",
+					     name_));
 			requests_.pop_front();
 		}
 		changed_.notify_all();

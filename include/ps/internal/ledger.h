@@ -78,6 +78,15 @@ public:
 		}
 	}
 
+	void Refuse(const Ticket &ticket, const std::string &reason)
+	{
+		Lock lock(mutex_);
+		const auto debt = debts_.find(ticket);
+
+		if (debt != debts_.end())
+			Settle(debt, Letter(Kind::kRefusal, reason));
+	}
+
 	void RefuseKept(const void *keeper, const std::string &reason)
 	{
 		Lock lock(mutex_);

@@ -70,9 +70,8 @@ public:
 
 			if (on_own_thread && call->needs_thread)
 				Throw("Wait: a handle or callback can't wait for a request that "
-				      "needs "
-				      "its thread: one with a callback or response handle, or to "
-				      "this node");
+				      "needs its thread: one with a callback or response handle, "
+				      "or to this node");
 			call->changed.wait(
 				lock, [&] { return on_own_thread ? call->arrived : call->done; });
 		}

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <sstream>
 #include <stdexcept>
@@ -61,5 +62,31 @@ std::string ErrorOf(Work work)
 		return "an exception that is no std::exception";
 	}
 }
+
+/* A function of the program's, which one thread may replace while another runs it. */
+template <typename Function>
+class Slot
+{
+public:
+	void set(const Function &function)
+	{
+		auto shared = std::make_shared<Function>(function);
+		Lock lock(mutex_);
+
+		function_.swap(shared);
+	}
+
+	/* Null until it is set. */
+	std::shared_ptr<Function> get()
+	{
+		Lock lock(mutex_);
+
+		return function_;
+	}
+
+private:
+	std::mutex mutex_;
+	std::shared_ptr<Function> function_;
+};
 
 } // namespace kvlane_ps
