@@ -103,6 +103,17 @@ class Node:
         """Also true in a forked child, which can't use its parent's node."""
         return not self._handle.usable()
 
+    @property
+    def num_members(self) -> int:
+        """How many workers the rounds wait for, as of this one's last barrier or the start."""
+        return self._handle.members()[0]
+
+    @property
+    def member_rank(self) -> int | None:
+        """This worker's place among them; None for an observer, or one that is still joining."""
+        place = self._handle.members()[1]
+        return place if place >= 0 else None
+
     def transport(self, server: int = 0) -> str:
         """What carries this worker's traffic to a server: "rdma", "shm" or "tcp"."""
         return self._handle.transport(server)

@@ -118,6 +118,18 @@ static PyObject *node_usable(struct node *node, PyObject *Py_UNUSED(args))
 	return PyBool_FromLong(node->generation == fork_generation && !node->closing);
 }
 
+static PyObject *node_members(struct node *node, PyObject *Py_UNUSED(args))
+{
+	if (node_enter(node))
+		return NULL;
+
+	int count = kvl_num_members(node->handle);
+	int place = count < 0 ? count : kvl_member_rank(node->handle);
+
+	node_leave(node);
+	return count < 0 ? fail(count, "%s", kvl_error()) : Py_BuildValue("ii", count, place);
+}
+
 static PyObject *node_transport(struct node *node, PyObject *number)
 {
 	int32_t server;
@@ -255,6 +267,7 @@ static PyMethodDef node_methods[] = {
 	METHOD("save", node_save, METH_VARARGS),
 	METHOD("serve", node_serve, METH_NOARGS),
 	METHOD("start", node_start, METH_FASTCALL),
+	METHOD("members", node_members, METH_NOARGS),
 	METHOD("transport", node_transport, METH_O),
 	METHOD("unregister", node_unregister, METH_O),
 	METHOD("usable", node_usable, METH_NOARGS),

@@ -8,6 +8,15 @@ source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
 test_what_arrives() { check_what_arrives; }
 test_gdb_has_the_terminal() { check_gdb_has_the_terminal; }
 
+test_an_elastic_job_outlives_a_worker_but_not_its_last() {
+    run 0 -n 3 -s 1 --max-workers 3 "$BUILD_DIR/tests/tools/quitter" die
+    has err 'the job went on without one: worker 2 .* was killed by signal 9'
+    run 137 -n 1 -s 1 --max-workers 1 "$BUILD_DIR/tests/tools/quitter" die
+    has err 'the job failed: worker 0 .* was killed by signal 9'
+    run 3 -n 2 -s 1 --max-workers 3 sh -c '[ $KVLANE_RANK = 0 ] || exit 3; exec "$0"' \
+        "$BUILD_DIR/tests/tools/quitter"
+}
+
 test_each_process_has_a_log() {
     run 0 -n 2 -s 1 --log-dir a/logs echo old
     run 0 -n 2 -s 1 --log-dir a/logs sh -c 'echo out $KVLANE_RANK; printf unfinished >&2'

@@ -118,11 +118,12 @@ static int report_no_start(const struct job *job, const struct process *process)
 	return process->start_errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANT_RUN;
 }
 
-static int report_end(const struct job *job, const struct process *process, const struct tail *tail)
+static int report_end(const struct job *job, const char *verdict, const struct process *process,
+		      const struct tail *tail)
 {
 	int ending = process->wait_status;
 
-	fprintf(stderr, "%s: the job failed: %s (pid %d", job->plan->program, process->name,
+	fprintf(stderr, "%s: %s: %s (pid %d", job->plan->program, verdict, process->name,
 		process->pid);
 	print_place(process);
 	if (WIFSIGNALED(ending))
@@ -151,10 +152,34 @@ static void report_sites(const struct job *job)
 			site_name(job->failed_site), job->failed_site->failure.message);
 }
 
+/* Whether only workers failed that an elastic job could spare, and some other saw it through. */
+static bool has_survived(const struct job *job)
+{
+	bool finished = false;
+
+	for (int i = 0; i < job->count; i++) {
+		const struct process *process = &job->processes[i];
+
+		if (process->failure_order && !process->spared)
+			return false;
+		finished |=
+			process->role == KVL_ROLE_WORKER && process->ended && !process->wait_status;
+	}
+	return finished && !job->failed_site;
+}
+
 int blame(const struct job *job, const struct tail *tails)
 {
 	const struct process *culprit = find_culprit(job, tails);
 	int status = job->failed_site ? EXIT_FAILURE : 0;
+
+	if (culprit && has_survived(job)) {
+		for (int i = 0; i < job->count; i++)
+			if (job->processes[i].spared)
+				report_end(job, "the job went on without one", &job->processes[i],
+					   &tails[i]);
+		return 0;
+	}
 
 	/* The loss of a host explains those who only saw its processes go. */
 	if (culprit && job->failed_site &&
@@ -163,7 +188,8 @@ int blame(const struct job *job, const struct tail *tails)
 	if (culprit && culprit->start_errno)
 		status = report_no_start(job, culprit);
 	else if (culprit)
-		status = report_end(job, culprit, &tails[culprit - job->processes]);
+		status = report_end(job, "the job failed", culprit,
+				    &tails[culprit - job->processes]);
 	report_sites(job);
 	return status;
 }

@@ -170,6 +170,10 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 	if (next < 0 || choose_hosts(plan, launcher, unless_none(hosts_file)) || wraps_apply(plan))
 		return usage_error(PROGRAM);
 
+	const char *max_workers = getenv("KVLANE_MAX_WORKERS");
+
+	/* In a joint job no process would be left to say that the job has failed. */
+	plan->elastic = max_workers && *max_workers && plan->servers;
 	plan->command = argv + next;
 	return dry_run ? launch_dry_run(plan) : launch(plan);
 }

@@ -19,6 +19,7 @@ struct process {
 	int wait_status;
 	char *core_note;   /* if it crashed */
 	int failure_order; /* from 1; 0 if it succeeded, or ended after it was told to */
+	bool spared;       /* it failed, and the job was left to go on */
 };
 
 struct job {

@@ -42,6 +42,8 @@ struct plan {
 	struct wrap *wraps;
 	size_t wrap_count;
 	int restarts;
+	bool elastic; /* the library, and not the launcher, decides whether a worker can be spared
+		       */
 };
 
 /* The options that the launcher sets or clears for each process; ends in NULL. */

@@ -115,9 +115,12 @@ static void note_end(struct course *course, struct process *process)
 		return;
 
 	process->failure_order = ++course->failures;
+	/* If an elastic job can't go on without it after all, the scheduler fails next. */
+	process->spared = course->job->plan->elastic && process->role == KVL_ROLE_WORKER &&
+			  !process->start_errno;
 	if (process->start_errno)
 		course_stop(course, SIGTERM);
-	else if (course->phase != REPORTING)
+	else if (course->phase != REPORTING && !process->spared)
 		enter(course, REPORTING, REPORT_TIME);
 }
 
@@ -199,6 +202,20 @@ static void end_reporting(struct course *course)
 	}
 }
 
+/* Even an elastic job needs all its workers to start, but the news of a start can be overtaken. */
+static void watch_early_loss(struct course *course, bool expired)
+{
+	if (!course->failures || course->assembled || course->job->plan->all_roles) {
+		course->deadline = NEVER;
+	} else if (expired) {
+		for (int i = 0; i < course->job->count; i++)
+			course->job->processes[i].spared = false;
+		course_stop(course, SIGTERM);
+	} else if (course->deadline == NEVER) {
+		enter(course, RUNNING, REPORT_TIME);
+	}
+}
+
 void course_advance(struct course *course)
 {
 	struct census census = survey_sites(course);
@@ -226,6 +243,8 @@ void course_advance(struct course *course)
 	case RUNNING:
 		if (!course->commands && !awaits_built_ins)
 			enter(course, SETTLING, SETTLE_TIME);
+		else
+			watch_early_loss(course, expired);
 		break;
 	case SETTLING:
 		/* A quick worker can be gone before the scheduler has said that it joined. */

@@ -21,6 +21,7 @@ def test_sums_of_every_kind_of_memory(jobs, transport):
         with kvlane.Node() as node:
             assert (node.role, node.num_workers, node.num_servers) == ("worker", 2, 2)
             assert [node.transport(0), node.transport(1)] == [transport, transport]
+            assert (node.num_members, node.member_rank) == (2, node.rank)
             for count in 1, 1000, 300_001:
                 key = node.declare(f"sum of {count}", count)
                 ramp = np.arange(count, dtype=np.float32)
