@@ -73,7 +73,7 @@ KVL_API const char *kvl_version(void);
 
 /*
  * Joins a job, and returns when every node has joined. With no settings at all the job is this
- * process alone, unless a launcher such as mpirun says that there are other ranks: that is -EINVAL.
+ * process alone, or with the other ranks that mpirun, srun or torchrun started.
  * Every role serves from here on, on threads of its own.
  *
  * options: NULL, or "name=value" strings ending in NULL; they override the environment, and are

@@ -60,7 +60,8 @@ static const char *find_option(const char *name)
 	const struct option_doc *doc;
 
 	for (size_t i = 0; (doc = kvi_option_doc(i)); i++)
-		if (!strcmp(name, option_flag(doc->name).text))
+		if (!strcmp(name, option_flag(doc->name).text) ||
+		    (!strncmp(name, "--", 2) && !strcmp(name + 2, doc->name)))
 			return doc->name;
 	return NULL;
 }

@@ -87,7 +87,8 @@ static void link_failed(struct link *link)
 	if (!peer->expected) /* until then, the worker falls back or reports it */
 		kvi_member_suspect(peer->lane->config.member, KVL_ROLE_WORKER, peer->rank,
 				   link->failure.message);
-	else if (link->failure.status == -EMFILE) /* which only we can know */
+	else if (link->failure.status == -EMFILE &&
+		 !peer->lane->started) /* which only we can know */
 		kvi_member_abort(peer->lane->config.member, -EMFILE, link->failure.message);
 }
 

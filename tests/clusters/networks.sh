@@ -223,7 +223,7 @@ test_tf_config_and_its_flags_give_one_cluster() {
     task node1 chief 0 allreduce
     task node2 worker 0 allreduce
     task node2 ps 0 kvlane server
-    start kvlane server --job-name ps --task-index=1 --ps-hosts node2:2222,node1:2222 \
+    start kvlane server --job_name ps --task_index=1 --ps-hosts node2:2222,node1:2222 \
         --worker-hosts node1:2223,node2:2223
     finish
     has_sums sums 1 2

@@ -53,22 +53,3 @@ foreach name, command : {
 endforeach
 
 # Jobs that other systems start or describe.
-clusters = '../clusters'
-test(
-  'clusters-variables',
-  executable('test_variables', clusters / 'test_variables.c', dependencies: [cmocka_dep, internal_dep]),
-  env: tap_env,
-  protocol: 'tap',
-)
-cluster_worker = executable('allreduce', '../../examples/allreduce.c', dependencies: kvlane_dep)
-foreach name, suite : {'networks': [], 'managers': 'slow', 'kubernetes': 'slow'}
-  test(
-    'clusters-' + name,
-    find_program(clusters / name + '.sh'),
-    env: {'SOURCE_DIR': meson.project_source_root(), 'BUILD_DIR': meson.project_build_root()},
-    depends: [kvlane_exe, cluster_worker],
-    protocol: 'tap',
-    suite: suite,
-    timeout: 600,
-  )
-endforeach

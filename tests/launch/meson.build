@@ -1,0 +1,22 @@
+launch_env = {'BUILD_DIR': meson.project_build_root()}
+
+foreach name, suite : {'plan': '', 'local': '', 'ssh': '', 'losses': 'slow', 'managers': 'slow'}
+  test(
+    'launch-' + name,
+    find_program(name + '.sh'),
+    env: launch_env,
+    depends: [kvlane_exe, bench_exe, quitter],
+    protocol: 'tap',
+    suite: suite,
+    timeout: 600,
+  )
+endforeach
+test(
+  'launch-training',
+  find_program('training.sh'),
+  args: [kvlane_exe, mnist_exe],
+  env: launch_env,
+  protocol: 'tap',
+  suite: 'slow',
+  timeout: 600,
+)
