@@ -34,7 +34,7 @@ WARM_UP_STEPS = 3  # DDP rebuilds its buckets in the second.
 
 
 def mlp() -> nn.Module:
-    """25.2 million parameters."""
+    """25.1 million parameters."""
     layers: list[nn.Module] = [nn.Flatten(), nn.Linear(784, 3350), nn.ReLU()]
     for _ in range(2):
         layers += [nn.Linear(3350, 3350), nn.ReLU()]
