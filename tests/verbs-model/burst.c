@@ -4,7 +4,7 @@
  */
 #include "scenario.h"
 
-enum { BURST_OPS = 640, BURST_WINDOW = 48, OPS_PER_PULL = 40 };
+enum { BURST_OPS = 640, BURST_WINDOW = 48, OPS_PER_PULL = 40, COUNTER_BYTES = 4 };
 
 static bool succeeds(struct process *self, int status)
 {
@@ -32,7 +32,7 @@ static void finish_op(struct burst *burst, struct burst_op *op)
 		return;
 	op->is_pending = false;
 	if (succeeds(burst->process, kvl_wait(burst->process->node, op->request, -1)))
-		CHECK_INTS(op->result, op->count ? sizeof(int32_t) : BULK_BYTES, op->count);
+		CHECK_INTS(op->result, op->count ? COUNTER_BYTES : BULK_BYTES, op->count);
 	else
 		burst->is_well = false;
 }
@@ -56,8 +56,8 @@ bool send_burst(struct process *self)
 	static struct burst burst;
 	const struct kvl_key_spec *blank = INT_KEY("blank", BULK_BYTES, .mode = KVL_MODE_ASYNC);
 	const struct kvl_key_spec *counter =
-		INT_KEY(formatted("counter %d", self->rank), sizeof(int32_t),
-			.mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD);
+		INT_KEY(formatted("counter %d", self->rank), COUNTER_BYTES, .mode = KVL_MODE_ASYNC,
+			.update = KVL_UPDATE_ADD);
 
 	burst.process = self;
 	burst.is_well = succeeds(self, kvl_declare(self->node, counter, &burst.counter)) &&

@@ -108,12 +108,14 @@ static intptr_t send_request(void *subject)
 	struct endpoint *listener = find_listener(&addresses->dst_sin);
 
 	connector->state = CONNECTING;
-	if (strikes(FAULT_UNREACHABLE))
+	if (strikes(FAULT_UNREACHABLE)) {
 		end_connection(connector, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
-	else if (!listener)
-		end_connection(connector, RDMA_CM_EVENT_REJECTED, NO_LISTENER);
-	if (connector->state == ENDED)
 		return 0;
+	}
+	if (!listener) {
+		end_connection(connector, RDMA_CM_EVENT_REJECTED, NO_LISTENER);
+		return 0;
+	}
 
 	struct endpoint *acceptor = fabric_alloc(sizeof(*acceptor));
 

@@ -12,12 +12,11 @@
 
 static char device_names[MAX_MODEL_DEVICES][IF_NAMESIZE] = {"model0", "model1"};
 
-struct sockaddr_in device_address(unsigned device)
+static struct sockaddr_in device_address(unsigned device)
 {
-	static const char *const addresses[MAX_MODEL_DEVICES] = {"198.51.100.1", "203.0.113.1"};
-
 	return (struct sockaddr_in){.sin_family = AF_INET,
-				    .sin_addr.s_addr = inet_addr(addresses[device])};
+				    .sin_addr.s_addr =
+					    inet_addr(device ? "203.0.113.1" : "198.51.100.1")};
 }
 
 struct context *context_at(struct host *host, struct in_addr address)

@@ -41,9 +41,7 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 
 static intptr_t remove_endpoint(void *subject)
 {
-	struct endpoint *endpoint = subject;
-
-	hang_up(endpoint);
+	hang_up(subject);
 	return 0;
 }
 

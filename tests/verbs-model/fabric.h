@@ -281,7 +281,6 @@ void drop_events(struct event_queue *queue, const struct object *subject);
 /* ---- devices.c ------------------------------------------------------------------------------ */
 
 void contexts_open(struct host *host, uint64_t random);
-struct sockaddr_in device_address(unsigned device);
 /* NULL if the address is no device's. */
 struct context *context_at(struct host *host, struct in_addr address);
 /* Whether a call that makes an object fails, by this fault or as the device is dead. */

@@ -41,7 +41,8 @@ bool lock_memory(struct object *object, uint64_t bytes)
 
 	object->locked_bytes = pages_under(NULL, bytes).bytes;
 
-	uint64_t total = object->host->locked_bytes += object->locked_bytes;
+	uint64_t total = atomic_fetch_add(&object->host->locked_bytes, object->locked_bytes) +
+			 object->locked_bytes;
 
 	CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &limit));
 	if (!fabric->profile.limits_memlock || total <= limit.rlim_cur)

@@ -20,7 +20,8 @@ static void promise_entries(struct ibv_cq *verbs, int entries)
 
 	object_check(&cq->object, "making or destroying a queue pair");
 	cq->object.users += entries > 0 ? 1 : -1;
-	REQUIRE((cq->promised += entries) <= verbs->cqe,
+	cq->promised += entries;
+	REQUIRE(cq->promised <= verbs->cqe,
 		"a flush of %d requests would overrun a completion queue of %d entries",
 		cq->promised, verbs->cqe);
 }
