@@ -135,11 +135,7 @@ void child_main(struct process *self)
 	self->pid = getpid();
 	dup2(self->log_fd, STDERR_FILENO);
 	end_with_parent(parent);
-	for (struct job *job = self->job; job; job = job->older) {
-		close(job->port_fd);
-		for (int i = 0; i < job->process_count; i++)
-			close(job->processes[i].log_fd);
-	}
+	jobs_close_descriptors();
 	if (self->plan.main)
 		self->plan.main(self);
 	else

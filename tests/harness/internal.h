@@ -7,6 +7,8 @@
 bool in_test_process(void);
 void jobs_print_logs(void);
 void jobs_destroy(void);
+/* In a child. */
+void jobs_close_descriptors(void);
 /* Collects the processes that have ended, and fails the test if one ended badly. */
 void jobs_check_processes(void);
 

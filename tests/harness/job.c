@@ -227,6 +227,15 @@ void jobs_print_logs(void)
 	}
 }
 
+void jobs_close_descriptors(void)
+{
+	for (struct job *job = newest_job; job; job = job->older) {
+		close(job->port_fd);
+		for (int i = 0; i < job->process_count; i++)
+			close(job->processes[i].log_fd);
+	}
+}
+
 void jobs_destroy(void)
 {
 	while (newest_job) {

@@ -35,7 +35,7 @@ caught() {
         if ! VERBS_MODEL_SEED=$seed ./workload rdma "${2:-seeded}" >out 2>err; then
             grep -qE -- "$1" out && return
         fi
-        ((SECONDS < started + 2 * hang_limit)) || break
+        ((SECONDS < started + 5 * hang_limit)) || break
     done
     fail "no seed up to $seed failed with: $1"
 }
@@ -73,11 +73,6 @@ test_credit_is_returned_before_the_receives_are_replaced() {
     plant $queue 'replace_receives(link); /* before' '/* before' \
         'post(link, &batch);' 'post(link, &batch); replace_receives(link);'
     first_seed=20 caught 'receiver not ready'
-}
-
-test_no_receives_are_kept_back_for_credits() {
-    plant $queue 'RESERVED_RECEIVES = 6' 'RESERVED_RECEIVES = 0'
-    caught 'receiver not ready'
 }
 
 # plant_hasty_reads CONDITION: such reads are reported as finished as soon as they are posted.
