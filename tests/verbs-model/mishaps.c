@@ -43,10 +43,23 @@ TEST_ON(ON_RDMA, no_new_link_uses_a_completion_channel_that_has_failed)
 		       JOB_OF(.options = "lanes=2", .may_fall_back = true)) != RIGHT);
 }
 
-TEST_ON(ON_RDMA, a_lane_that_cannot_echo_the_probe_says_so_before_the_workers_deadline)
+/* The first request is the probe, and the second its echo. */
+static void lose_the_echo(enum fault fault)
 {
 	const struct scenario scenario = {
 		.workers = 1, .servers = 1, .options = "lanes=1", .may_fall_back = true};
 
-	CHECK_EQ(run_with(FAULT_POST_SEND, 2, scenario), FALLBACK);
+	verbs_model_profile()->fault_hits_acceptor = true;
+	CHECK_EQ(run_with(fault, 2, scenario), FALLBACK);
+}
+
+TEST_ON(ON_RDMA, a_lane_that_cannot_echo_the_probe_says_so_before_the_workers_deadline)
+{
+	lose_the_echo(FAULT_POST_SEND);
+}
+
+TEST_ON(ON_RDMA, a_lane_whose_device_is_removed_says_so_before_the_workers_deadline)
+{
+	verbs_model_profile()->retry_ms = UINT_MAX;
+	lose_the_echo(FAULT_DEVICE_REMOVAL);
 }

@@ -224,8 +224,7 @@ enum outcome run_scenario(const struct scenario *plan)
 	if (tally->memlock_refusals)
 		job_await_log(job, "raise ulimit -l");
 	/* Every mishap here is known to one side at once, so none needs the probe's deadline. */
-	for (int i = 0;
-	     verbs_model_profile()->fault != FAULT_DEVICE_REMOVAL && i < job->process_count; i++)
+	for (int i = 0; i < job->process_count; i++)
 		CHECK(!strstr(process_log(&job->processes[i]), "no data got through"));
 	CHECK(!job_count(job, "fallbacks") || tally->faults || tally->memlock_refusals);
 	for (int i = 0; getenv("VERBS_MODEL_LOGS") && i < job->process_count; i++)

@@ -214,6 +214,10 @@ static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
 	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 		return 0;
+	case RDMA_CM_EVENT_DEVICE_REMOVAL:
+		kvi_rdma_fail(link, "%s is being removed",
+			      ibv_get_device_name(link->id->verbs->device));
+		return 0;
 	case RDMA_CM_EVENT_DISCONNECTED:
 		return kvi_fail(-ECONNRESET, "it closed the connection");
 	default:
@@ -326,10 +330,14 @@ static bool rdma_expose(struct link *link, const struct region *region, const vo
 
 static void rdma_socket_ready(struct watcher *watcher, uint32_t events)
 {
-	kvi_link_fail(container_of(watcher, struct link, socket_watcher), -ECONNRESET, "%s",
-		      events & EPOLLERR
-			      ? "the TCP connection beside the link was reset or timed out"
-			      : "it closed the connection");
+	struct link *link = container_of(watcher, struct link, socket_watcher);
+
+	if (events & EPOLLERR)
+		kvi_link_fail(link, -ECONNRESET,
+			      "the TCP connection beside the link was reset or timed out");
+	else
+		kvi_link_fail(link, -ECONNRESET, "it closed the connection%s",
+			      link->at_lane || link->proven ? "" : ", and its log may say why");
 }
 
 static const struct link_ops rdma_ops = {
