@@ -130,9 +130,8 @@ static int open_worker(kvl_node *node)
 		kvi_worker_open(node, &node->member, node->mail, &node->devices, &node->worker);
 
 	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
-		return kvi_fail(status, "%s; transport=auto would try the other links",
-				kvl_error());
-	return status;
+		kvi_error_set("%s; transport=auto would try the other links", kvl_error());
+	return kvi_member_explain_start(&node->member, status);
 }
 
 static int start_roles(kvl_node *node)

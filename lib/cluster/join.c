@@ -15,6 +15,7 @@
 #define ATTEMPT_TIME (10 * SECOND)
 /* The scheduler gives up when we would, and its message says who was missing. */
 #define VERDICT_TIME (1 * SECOND)
+#define EXPLANATION_TIME (250 * MILLISECOND)
 
 static void describe_self(const struct member *member, bool hosts_scheduler,
 			  struct control_join *join)
@@ -326,4 +327,23 @@ int kvi_member_await_start(struct member *member, const struct member_handler *h
 	member->crowded = message.go.crowded;
 	member_set_standing(member, message.go.standing);
 	return 0;
+}
+
+int kvi_member_explain_start(struct member *member, int status)
+{
+	uint64_t deadline = clock_now() + EXPLANATION_TIME;
+	struct control_message message;
+	struct failure own = {0};
+	int received;
+
+	if (status != -ECONNREFUSED && status != -ECONNRESET && status != -EPIPE)
+		return status;
+	kvi_failure_set(&own, status, "%s", kvl_error());
+	while ((received = kvi_channel_receive(&member->channel, &message)) >= 0) {
+		if (received && message.type == CONTROL_FAIL)
+			return kvi_fail(message.status, "%s", message.text);
+		if (!received && kvi_socket_wait(member->channel.fd, POLLIN, deadline))
+			break;
+	}
+	return kvi_failure_raise(&own);
 }

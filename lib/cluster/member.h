@@ -64,6 +64,8 @@ void kvi_member_close(struct member *member);
 int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler);
 /* For a worker, once its own server, if any, has posted its lanes. */
 int kvi_member_await_lanes(struct member *member);
+/* A lane that is gone may only mean that the start has failed: then gives that error for ours. */
+int kvi_member_explain_start(struct member *member, int status);
 /* Says that our links are up, and waits until everyone's are. */
 int kvi_member_await_start(struct member *member, const struct member_handler *handler,
 			   void *owner);

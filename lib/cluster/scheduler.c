@@ -217,8 +217,13 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 
 	if (!worker || worker->left)
 		return true;
+	struct phrase witness = kvi_client_name(accuser);
+	char *last = witness.text + strlen(witness.text) - 1;
+
+	if (*last == ',') /* as in "..., which runs server 0," */
+		*last = '\0';
 	snprintf(reason, sizeof(reason), "%s can't be reached by %s: %s",
-		 kvi_client_name(accused).text, kvi_client_name(accuser).text, message->text);
+		 kvi_client_name(accused).text, witness.text, message->text);
 	if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
 		kvi_elastic_suspect(job, worker, reason);
 	} else if (!job->suspicion.status) {

@@ -201,3 +201,21 @@ TEST_ON(ON_TCP, a_rendezvous_file_gives_the_address_and_the_token)
 	meet_by_file(false);
 	meet_by_file(true);
 }
+
+TEST_ON(ON_TCP, a_slow_worker_hears_why_the_start_failed_and_not_that_the_server_is_gone)
+{
+	struct job *job = job_create(JOB(.workers = 2, .servers = 1, .options = "log=info"));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .open_status = -ECONNRESET));
+
+	struct process *slow = job_spawn(job, PROCESS(.rank = 0, .open_status = -ECONNRESET));
+
+	job_await_log(job, formatted("%s has joined", name_of(slow)));
+	process_stop(slow);
+	job_spawn(job, PROCESS(.rank = 1, .options = "trace=/dev/null/a", .open_status = -ENOTDIR));
+	process_finish(
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .open_status = -ECONNRESET)));
+	process_continue(slow);
+	job_finish(job);
+	CHECK_LOGGED(slow, "failed to start: trace: can't make folder");
+}

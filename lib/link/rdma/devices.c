@@ -70,6 +70,15 @@ static void add_address(const struct options *options, const struct rdma_cm_id *
 		device->all.items[device->all.count++] = *address;
 }
 
+/* A host with no device, or without rdma_ucm, gives ENODEV or ENOENT, and has a better message. */
+static void note_refusal(struct rdma_devices *devices)
+{
+	if (errno == ENODEV || errno == ENOENT)
+		return;
+	kvi_error_set_errno("can't look for RDMA devices with rdma_cm");
+	kvi_failure_set(&devices->absence, -ENODEV, "%s", kvl_error());
+}
+
 /* Binding is the one way to find the port behind an address that serves both RoCE and IPoIB. */
 static void try_address(const struct options *options, struct rdma_event_channel *events,
 			struct address address, struct rdma_devices *devices)
@@ -77,9 +86,12 @@ static void try_address(const struct options *options, struct rdma_event_channel
 	struct rdma_cm_id *id;
 
 	/* rdma_cm binds loopback to any device, and then can't route from it. */
-	if (!events || kvi_address_is_loopback(&address) ||
-	    rdma_create_id(events, &id, NULL, RDMA_PS_TCP) < 0)
+	if (!events || kvi_address_is_loopback(&address))
 		return;
+	if (rdma_create_id(events, &id, NULL, RDMA_PS_TCP) < 0) {
+		note_refusal(devices);
+		return;
+	}
 	if (rdma_bind_addr(id, &address.any) == 0 && id->verbs)
 		add_address(options, id, &address, devices);
 	rdma_destroy_id(id);
@@ -111,6 +123,8 @@ static void find_devices(const struct options *options, struct rdma_devices *dev
 	struct rdma_event_channel *events = rdma_create_event_channel();
 	struct address advertised;
 
+	if (!events)
+		note_refusal(devices);
 	if (!options->device[0] && kvi_address_advertised(options, &advertised))
 		try_address(options, events, advertised, devices);
 	if (!devices->count)
@@ -142,8 +156,10 @@ int kvi_rdma_discover(const struct options *options, struct rdma_devices *device
 	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
 		ibv_fork_init();
 	find_devices(options, devices, &tried);
-	if (devices->count)
+	if (devices->count) {
+		devices->absence.status = 0;
 		return 0;
+	}
 
 	struct phrase all = all_devices_text();
 
