@@ -74,18 +74,25 @@ bool kvi_parse_seconds(const char *text, uint64_t *nanoseconds)
 	return !*text || strcasecmp(text, "s") == 0;
 }
 
-static bool is_host(const char *host)
+static bool is_name(const char *text)
 {
 	static const char name_letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 					   "0123456789.-_";
+
+	return *text && !text[strspn(text, name_letters)];
+}
+
+static bool is_host(const char *host)
+{
+	const char *zone = strchr(host, '%'); /* of a link-local address */
 	char bare[HOST_MAX];
 	struct in6_addr address;
 
 	if (!strchr(host, ':'))
-		return *host && !host[strspn(host, name_letters)];
+		return is_name(host);
 	kvi_text_copy(bare, sizeof(bare), host);
-	bare[strcspn(bare, "%")] = '\0'; /* the zone of a link-local address */
-	return inet_pton(AF_INET6, bare, &address) == 1;
+	bare[strcspn(bare, "%")] = '\0';
+	return inet_pton(AF_INET6, bare, &address) == 1 && (!zone || is_name(zone + 1));
 }
 
 bool kvi_parse_host_port(const char *text, struct host_port *address)

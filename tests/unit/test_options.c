@@ -197,7 +197,8 @@ TEST(addresses_have_several_forms)
 	};
 	const char *const *bad =
 		STRINGS("", ":9000", "head:", "head:0", "head:65536", "head:90x", "[::1",
-			"[::1]9000", "[]:1", "tcp://head:1", "a b", "a:b:c");
+			"[::1]9000", "[]:1", "tcp://head:1", "a b", "a:b:c", "fe80::1%",
+			"[fe80::1%\x94]:1", "fe80::1%a b", "fe80::1%a]", "fe80::1%a%b");
 	struct host_port address;
 
 	for (size_t i = 0; i < ARRAY_SIZE(forms); i++) {

@@ -98,8 +98,7 @@ static int parse_host(struct parser *parser, const char *word)
 		return kvi_fail(-EINVAL,
 				"'%s' starts with a dash; ssh's options belong in ~/.ssh/config",
 				word);
-	if (!kvi_parse_host_port(rest, &address) ||
-	    address.host[strspn(address.host, USER_LETTERS ":%")])
+	if (!kvi_parse_host_port(rest, &address))
 		return kvi_fail(
 			-EINVAL,
 			"'%s' isn't HOST, HOST:PORT or [IPV6]:PORT, with a port up to 65535", word);
