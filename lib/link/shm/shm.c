@@ -23,6 +23,14 @@ struct side {
 	_Atomic uint32_t wants_room;
 };
 
+/* Before the rings. */
+struct header {
+	struct side sides[2];
+	/* Only within one process: the lane's mapping, and how many ends use it. */
+	char *mapping;
+	_Atomic uint32_t users;
+};
+
 struct shm_link {
 	struct link link;
 	struct source source;
@@ -30,6 +38,7 @@ struct shm_link {
 	int peer_doorbell;
 
 	struct region memory;
+	bool memory_is_counted;
 	struct side *own, *peer;
 	struct ring out, in;
 	uint64_t published; /* own->written */
@@ -278,6 +287,38 @@ static void shm_socket_ready(struct watcher *watcher, uint32_t events)
 	read_notices(container_of(watcher, struct shm_link, link.socket_watcher));
 }
 
+/*
+ * Within one process both ends use the lane's mapping. ThreadSanitizer knows memory by its address,
+ * and would not see that a store through one mapping comes before a load through another.
+ */
+static void map_rings_once(struct shm_link *shm)
+{
+	struct header *header = (struct header *)shm->memory.base;
+
+	if (shm->link.at_lane) {
+		header->mapping = shm->memory.base;
+		header->users = 1;
+	} else if (atomic_compare_exchange_strong(&header->users, &(uint32_t){1}, 2)) {
+		const struct region lanes = {header->mapping, shm->memory.size, .fd = -1};
+
+		kvi_region_unmap(&shm->memory);
+		shm->memory = lanes;
+	} else {
+		return; /* the lane has closed the link already */
+	}
+	shm->memory_is_counted = true;
+}
+
+static void unmap_rings(struct shm_link *shm)
+{
+	struct header *header = (struct header *)shm->memory.base;
+
+	if (!shm->memory_is_counted || --header->users == 0)
+		kvi_region_unmap(&shm->memory);
+	else if (shm->memory.fd >= 0)
+		close(shm->memory.fd);
+}
+
 static void shm_destroy(struct link *link)
 {
 	struct shm_link *shm = shm_of(link);
@@ -285,7 +326,7 @@ static void shm_destroy(struct link *link)
 	list_remove(&shm->source.node);
 	for (size_t i = 0; i < shm->shared_count; i++)
 		kvi_region_unmap(&shm->shared[i]);
-	kvi_region_unmap(&shm->memory);
+	unmap_rings(shm);
 	if (shm->peer_doorbell >= 0)
 		close(shm->peer_doorbell);
 	free(shm->shared);
@@ -325,11 +366,14 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 		return status;
 	if (shm->memory.size < size)
 		return kvi_fail(-EPROTO, "its rings are smaller than it said");
+	if (same_process)
+		map_rings_once(shm);
 
+	struct header *header = (struct header *)shm->memory.base;
 	char *rings = shm->memory.base + HEADER_BYTES;
 
-	shm->own = (struct side *)shm->memory.base + own;
-	shm->peer = (struct side *)shm->memory.base + !own;
+	shm->own = &header->sides[own];
+	shm->peer = &header->sides[!own];
 	shm->out =
 		(struct ring){.base = rings + own * terms->ring_bytes, .size = terms->ring_bytes};
 	shm->in =
