@@ -8,6 +8,7 @@ tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
 guest_runner = find_program('../soft-roce/run')
 
 subdir('harness')
+subdir('allocation')
 subdir('checkpoint')
 subdir('conformance')
 subdir('doctor')

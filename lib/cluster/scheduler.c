@@ -128,6 +128,17 @@ void kvi_job_started(struct scheduler *job)
 	announce(job, &job->started);
 }
 
+/* Takes no memory, and keeps this thread's error. A new socket always has room. */
+static void send_refusal(int fd, int status)
+{
+	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
+	char encoded[CONTROL_MAX_BYTES];
+
+	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
+		 kvl_error());
+	send(fd, encoded, kvi_control_encode(&refusal, encoded), MSG_NOSIGNAL);
+}
+
 static void admit(void *owner, int fd, const struct address *from, const void *greeting)
 {
 	struct scheduler *job = owner;
@@ -140,7 +151,8 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 	struct client *client = calloc(1, sizeof(*client));
 
 	if (!client) {
-		kvi_socket_close(fd); /* it will try again */
+		send_refusal(fd, kvi_fail_memory("a node"));
+		kvi_socket_close(fd);
 		return;
 	}
 	kvi_channel_init(&client->channel, fd);
@@ -165,14 +177,10 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 		return;
 	}
 
-	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
-
-	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
-		 kvl_error());
+	send_refusal(fd, status);
 	kvi_log(&job->logger, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
 		"refused pid %u of host %s, at %s: %s", client->join.identity.pid,
 		client->join.identity.host, kvi_address_host(from).text, kvl_error());
-	kvi_channel_send(&client->channel, &refusal);
 	kvi_client_free(job, client);
 }
 

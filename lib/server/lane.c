@@ -151,6 +151,14 @@ static void *lane_main(void *argument)
 	return NULL;
 }
 
+static void close_gate(struct lane *lane)
+{
+	if (lane->gate)
+		kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), &lane->gate_watcher);
+	kvi_gate_close(lane->gate);
+	lane->gate = NULL;
+}
+
 static void gate_ready(struct watcher *watcher, uint32_t events)
 {
 	struct lane *lane = container_of(watcher, struct lane, gate_watcher);
@@ -159,8 +167,8 @@ static void gate_ready(struct watcher *watcher, uint32_t events)
 	(void)events;
 	if (!status)
 		return;
-	kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), watcher);
 	kvi_member_abort(lane->config.member, status, kvl_error());
+	close_gate(lane); /* or callers, this node's own worker among them, would wait in vain */
 }
 
 static int listen_on_tcp(struct lane *lane, struct address *address)
@@ -293,14 +301,6 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	if (!status)
 		status = open_gate(lane, address, entry);
 	return status ? status : kvi_thread_start(&lane->thread, name, lane_main, lane);
-}
-
-static void close_gate(struct lane *lane)
-{
-	if (lane->gate)
-		kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), &lane->gate_watcher);
-	kvi_gate_close(lane->gate);
-	lane->gate = NULL;
 }
 
 static void start_here(struct lane *lane, void *argument)

@@ -1,0 +1,228 @@
+/*
+ * Runs one small job to see where a node asks for memory, descriptors and threads, and then once
+ * more for each such call, which fails. Every node must end with right sums or with an error that
+ * says why, and hold nothing afterwards.
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "internal.h"
+#include "scarcity.h"
+
+enum { WORKERS = 2, SMALL = 16, LARGE = 20000, ROWS = 3, ROW_WIDTH = 4 };
+
+struct run {
+	struct shortage shortage;
+	enum kvl_role role; /* of the node that is short, which has rank 0 */
+	atomic_bool opened[MAX_PROCESSES], gave_up[MAX_PROCESSES], one_was_refused;
+	atomic_int errors, right_sums;
+};
+
+static struct run *run_of(const struct process *process)
+{
+	return process->job->shared;
+}
+
+static bool is_short(const struct process *process)
+{
+	return process->plan.role == run_of(process)->role && process->rank == 0;
+}
+
+static int index_of(const struct process *process)
+{
+	return (int)(process - process->job->processes);
+}
+
+static bool succeeds(const struct process *self, int status)
+{
+	if (!status)
+		return true;
+	fprintf(stderr, "error %d: %s\n", status, kvl_error());
+	CHECK(status < 0 && status != -EAGAIN && status != -ETIMEDOUT && *kvl_error());
+	CHECK(run_of(self)->shortage.has_begun);
+	run_of(self)->errors++;
+	return false;
+}
+
+/* For calls whose failure changes nothing. */
+#define succeeds_in_two_tries(self, call) (succeeds(self, call) || succeeds(self, call))
+
+static void fill(const struct process *self, float *values, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		values[i] = (float)((i + 1) * (self->rank + 1));
+}
+
+static bool check_sums(const float *values, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		CHECK(values[i] == (float)((i + 1) * WORKERS * (WORKERS + 1)) / 2);
+	return true;
+}
+
+static bool sum_value(struct process *self, const char *name, float *values, size_t count)
+{
+	kvl_key *key;
+
+	fill(self, values, count);
+	return succeeds_in_two_tries(
+		       self,
+		       kvl_declare(self->node, KVL_KEY(.name = name, .count = count), &key)) &&
+	       succeeds(self, kvl_pushpull(key, values, values, count * sizeof(float), NULL)) &&
+	       check_sums(values, count);
+}
+
+static bool sum_rows(struct process *self)
+{
+	static const uint64_t ids[ROWS] = {5, 1, 900};
+	static float rows[ROWS * ROW_WIDTH];
+	const struct kvl_key_spec *spec =
+		KVL_KEY(.name = "table", .count = ROW_WIDTH, .flags = KVL_KEY_TABLE);
+	kvl_key *key;
+
+	fill(self, rows, ROWS * ROW_WIDTH);
+	return succeeds_in_two_tries(self, kvl_declare(self->node, spec, &key)) &&
+	       succeeds(self, kvl_pushpull_rows(key, ids, ROWS, rows, rows, sizeof(rows), NULL)) &&
+	       check_sums(rows, ROWS * ROW_WIDTH);
+}
+
+/* An updater with state, and a request that is waited for. */
+static bool take_a_step(struct process *self)
+{
+	static float value = 1;
+	kvl_request request;
+	kvl_key *key;
+
+	if (!succeeds_in_two_tries(
+		    self, kvl_declare(self->node, KVL_KEY(.name = "sgd", .count = 1), &key)) ||
+	    !succeeds(self, kvl_set_updater(key, KVL_UPDATER(.learning_rate = 1, .momentum = 0.5),
+					    NULL)) ||
+	    !succeeds(self, kvl_pushpull(key, &value, &value, sizeof(value), &request)) ||
+	    !succeeds(self, kvl_wait(self->node, request, -1)))
+		return false;
+	CHECK(value == -WORKERS);
+	return true;
+}
+
+static void work(struct process *self)
+{
+	static float plain[LARGE];
+	void *shared;
+
+	if (sum_value(self, "inline", plain, SMALL) && sum_value(self, "streamed", plain, LARGE) &&
+	    succeeds_in_two_tries(self, kvl_alloc(self->node, sizeof(plain), &shared)) &&
+	    sum_value(self, "direct", shared, LARGE) && sum_rows(self) && take_a_step(self))
+		run_of(self)->right_sums++;
+	else
+		CHECK_OK(kvl_abort(self->node, "a call failed"));
+}
+
+static void live(struct process *self)
+{
+	static struct shortage none;
+	struct run *run = run_of(self);
+
+	scarcity_begin(is_short(self) ? &run->shortage : &none);
+	if (succeeds(self, job_open_node(self->job, &self->plan, &self->node))) {
+		run->opened[index_of(self)] = true;
+		if (self->plan.role == KVL_ROLE_WORKER)
+			work(self);
+		else
+			succeeds(self, kvl_serve(self->node));
+		succeeds(self, kvl_close(self->node));
+	} else {
+		CHECK(!self->node);
+		run->gave_up[index_of(self)] = true;
+	}
+	scarcity_check_nothing_is_held();
+	if (strstr(kvl_error(), "the scheduler refused this node"))
+		run->one_was_refused = true;
+}
+
+static bool has_ended_or_refused(void *subject)
+{
+	const struct process *process = subject;
+
+	return process->ended || run_of(process)->one_was_refused;
+}
+
+/* The place of a node that gives up before it has joined stays open until start_timeout. */
+static void finish(struct job *job)
+{
+	struct run *run = job->shared;
+	bool one_gave_up = false;
+
+	job_await_condition(job, has_ended_or_refused, job_process(job, run->role, 0),
+			    "the end of the node that is short");
+	for (int i = 0; i < job->process_count; i++)
+		one_gave_up |= run->gave_up[i];
+	for (int i = 0; one_gave_up && i < job->process_count; i++)
+		if (!run->opened[i] && !run->gave_up[i])
+			process_kill(&job->processes[i]);
+	job_finish(job);
+}
+
+struct victim {
+	enum kvl_role role;
+	int servers;
+};
+
+/* The result is valid until the next call. */
+static const struct run *run_short(struct victim victim, const void *address, unsigned turn,
+				   bool lasting)
+{
+	jobs_destroy();
+
+	struct job *job = job_create(JOB(.workers = WORKERS, .servers = victim.servers,
+					 .options = "lanes=1 pool_bytes=1M spin_us=0"));
+	struct run *run = job->shared;
+
+	run->role = victim.role;
+	run->shortage.address = address;
+	run->shortage.turn = turn;
+	run->shortage.lasting = lasting;
+	if (victim.servers) {
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .main = live));
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .main = live));
+	}
+	for (int rank = 0; rank < WORKERS; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .main = live));
+	finish(job);
+	CHECK(run->errors || run->right_sums == WORKERS);
+	return run;
+}
+
+static void fail_each_call(struct victim victim, bool lasting)
+{
+	const struct shortage census = run_short(victim, NULL, 0, false)->shortage;
+	const struct site *site = census.sites;
+	unsigned calls = 0, failed = 0, errors = 0;
+
+	for (; site->address; site++) {
+		for (unsigned turn = 1; turn <= site->count; turn++) {
+			const struct run *run = run_short(victim, site->address, turn, lasting);
+
+			calls++;
+			failed += run->shortage.has_begun; /* timing may spare a run the call */
+			errors += run->errors > 0;
+		}
+	}
+	note("%u of %u calls from %td places were failed; %u runs had an error", failed, calls,
+	     site - census.sites, errors);
+	CHECK(errors > 0);
+}
+
+#define TEST_NODE(name, role, servers)                                                             \
+	TEST(name##_is_short_once)                                                                 \
+	{                                                                                          \
+		fail_each_call((struct victim){role, servers}, false);                             \
+	}                                                                                          \
+	TEST(name##_stays_short)                                                                   \
+	{                                                                                          \
+		fail_each_call((struct victim){role, servers}, true);                              \
+	}
+
+TEST_NODE(a_worker, KVL_ROLE_WORKER, 1)
+TEST_NODE(a_server, KVL_ROLE_SERVER, 1)
+TEST_NODE(the_scheduler, KVL_ROLE_SCHEDULER, 1)
+TEST_NODE(a_worker_that_plays_every_role, KVL_ROLE_WORKER, 0)
