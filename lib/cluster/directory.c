@@ -143,8 +143,12 @@ static void remove_entry(struct scheduler *job, struct key_entry *entry)
 	const struct control_message drop = {.type = CONTROL_DROP, .item.id = entry->id};
 
 	for (unsigned i = 0; i < entry->stripe_count; i++) {
-		job->lanes[entry->lanes[i]].load -= stripe_of(entry, i).bytes;
-		kvi_client_send(job, job->lanes[entry->lanes[i]].server, &drop);
+		struct lane_entry *lane = &job->lanes[entry->lanes[i]];
+
+		lane->load -= stripe_of(entry, i).bytes;
+		if (!entry->refusal)
+			lane->held -= stripe_of(entry, i).bytes;
+		kvi_client_send(job, lane->server, &drop);
 	}
 	*find(directory, entry->spec.name) = entry->next;
 	directory->by_id[entry->id] = NULL;
@@ -222,24 +226,51 @@ static struct key_entry *entry_by_id(const struct directory *directory, uint32_t
 	return id < directory->id_capacity ? directory->by_id[id] : NULL;
 }
 
+/* Each server has checked its own memory, but can't know what the others on its host hold. */
+static int check_host(const struct scheduler *job, const struct key_entry *entry,
+		      const struct identity *host, uint64_t memory)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t id = 0; id < job->lane_count; id++)
+		if (same_host(&job->lanes[id].server->join.identity, host))
+			bytes += job->lanes[id].held;
+	for (unsigned i = 0; i < entry->stripe_count; i++)
+		if (same_host(&job->lanes[entry->lanes[i]].server->join.identity, host))
+			bytes += stripe_of(entry, i).bytes;
+	if (bytes <= memory)
+		return 0;
+	return kvi_fail(-ENOMEM,
+			"the servers on its host would have %s of values, and its memory is %s; "
+			"add servers on other hosts",
+			kvi_bytes_text(bytes).text, kvi_bytes_text(memory).text);
+}
+
 bool kvi_directory_created(struct scheduler *job, const struct client *client,
 			   const struct control_message *message)
 {
-	struct key_entry *entry = entry_by_id(&job->directory, message->item.id);
+	struct key_entry *entry = entry_by_id(&job->directory, message->created.key);
 
 	if (!entry || !entry->uncreated)
 		return false;
-	if (message->status && !entry->refusal) {
+
+	int status = message->status ? kvi_fail(message->status, "%s", message->text)
+				     : check_host(job, entry, &client->join.identity,
+						  message->created.host_mib * MiB);
+
+	if (status && !entry->refusal) {
 		entry->refusal = calloc(1, sizeof(*entry->refusal));
 		if (!entry->refusal) {
 			kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
 			return true;
 		}
-		kvi_failure_set(entry->refusal, message->status, "key \"%s\": %s can't hold it: %s",
-				entry->spec.name, kvi_client_name(client).text, message->text);
+		kvi_failure_set(entry->refusal, status, "key \"%s\": %s can't hold it: %s",
+				entry->spec.name, kvi_client_name(client).text, kvl_error());
 	}
 	if (--entry->uncreated)
 		return true;
+	for (unsigned i = 0; !entry->refusal && i < entry->stripe_count; i++)
+		job->lanes[entry->lanes[i]].held += stripe_of(entry, i).bytes;
 	list_drain(struct client, waiter, &entry->waiters, declare_node) {
 		if (entry->refusal)
 			refuse(job, waiter, entry->refusal->status, entry->refusal->message);

@@ -82,6 +82,7 @@ struct lane_entry {
 	struct client *server;
 	uint32_t index;
 	uint64_t load; /* bytes */
+	uint64_t held; /* those of them whose keys have been granted */
 };
 
 struct directory {

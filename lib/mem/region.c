@@ -16,6 +16,11 @@ size_t kvi_page_size(void)
 	return (size_t)sysconf(_SC_PAGESIZE);
 }
 
+uint64_t kvi_host_memory(void)
+{
+	return (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
+}
+
 static int map(struct region *region, size_t size, int fd, const char *what)
 {
 	void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
@@ -31,7 +36,7 @@ static int map(struct region *region, size_t size, int fd, const char *what)
 
 int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what)
 {
-	uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
+	uint64_t physical = kvi_host_memory();
 
 	/* The kernel might promise it, and kill us when we came to use it. */
 	if (size > physical)

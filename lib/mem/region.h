@@ -38,3 +38,4 @@ void kvi_region_isolate(char *start, size_t bytes);
 /* How much this process may pin; UINT64_MAX if there is no limit. */
 uint64_t kvi_memlock_limit(void);
 size_t kvi_page_size(void);
+uint64_t kvi_host_memory(void);

@@ -163,8 +163,9 @@ int kvi_parts_check(const struct kvl_part *parts, size_t count)
 		return kvi_fail(-EINVAL, "a message's parts is NULL");
 	for (size_t i = 0; i < count; i++)
 		if ((parts[i].bytes && !parts[i].data) || parts[i].bytes > MAX_VALUE_BYTES)
-			return kvi_fail(-EINVAL, "part %zu of a message has %zu bytes at %p", i,
-					parts[i].bytes, parts[i].data);
+			return kvi_fail(-EINVAL, "part %zu of a message has %zu bytes%s", i,
+					parts[i].bytes,
+					parts[i].data ? ", and can have 64 TiB" : " at NULL");
 	return 0;
 }
 

@@ -13,8 +13,7 @@
 void kvi_lane_exhausted(struct lane *lane)
 {
 	lane->exhausted = true;
-	kvi_member_abort(lane->config.member, -ENOMEM,
-			 "ran out of memory for requests, rows or an updater's state");
+	kvi_member_abort(lane->config.member, -ENOMEM, "ran out of memory for requests");
 }
 
 static void call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)

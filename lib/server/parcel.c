@@ -194,7 +194,10 @@ bool kvi_parcels_apply(struct lane *lane, struct task *task)
 	else if (task->recipe.inputs)
 		done = push_rows(lane, task);
 	if (!done) {
-		kvi_lane_exhausted(lane);
+		kvi_error_set("ran out of memory for key \"%s\": %s", tensor->spec.name,
+			      kvl_error());
+		kvi_member_abort(lane->config.member, -ENOMEM, kvl_error());
+		lane->exhausted = true;
 		return false;
 	}
 	for_each_request(request, task)

@@ -11,6 +11,7 @@ struct server {
 	struct plan plan;
 	struct lane *lanes[MAX_LANES];
 	unsigned lane_count;
+	struct budget budget;
 
 	struct updaters updaters;
 	atomic_bool sealed;

@@ -93,6 +93,8 @@ int kvi_server_open(struct member *member, struct mail *mail, const struct rdma_
 		status = kvi_topology_load(&server->topology);
 	if (!status)
 		status = make_plan(server, devices);
+	kvi_budget_init(&server->budget, kvi_memory_limit(),
+			server->plan.count * (uint64_t)member->options->pool_bytes);
 	for (unsigned i = 0; !status && i < server->plan.count; i++)
 		status = open_lane(server,
 				   &(struct lane_config){member, kernels, devices, server->topology,
@@ -177,15 +179,16 @@ static void free_stripe(struct lane *lane, struct stripe *stripe)
 }
 
 /* Mapping and pinning may take long, so they happen here, and the lane gets the finished stripe. */
-static int create_stripe(struct lane *lane, const struct control_create *create)
+static int create_stripe(struct server *server, const struct control_create *create)
 {
+	struct lane *lane = server->lanes[create->lane];
+	const struct home home = {server->topology, lane->config.place, &server->budget};
 	struct order order = {.id = create->key, .stripe = calloc(1, sizeof(struct stripe))};
 
 	if (!order.stripe)
 		return kvi_fail_memory("a stripe");
 
-	int status = kvi_tensor_create(&order.stripe->tensor, &create->spec, create->stripe,
-				       (struct home){lane->config.topology, lane->config.place},
+	int status = kvi_tensor_create(&order.stripe->tensor, &create->spec, create->stripe, home,
 				       arena_for(lane, &create->spec));
 
 	if (status) {
@@ -206,13 +209,13 @@ static int create_stripe(struct lane *lane, const struct control_create *create)
 bool kvi_server_handle(struct server *server, const struct control_message *message)
 {
 	if (message->type == CONTROL_CREATE) {
-		struct control_message answer = {.type = CONTROL_CREATED,
-						 .item.id = message->create.key};
+		struct control_message answer = {
+			.type = CONTROL_CREATED,
+			.created = {message->create.key, kvi_host_memory() / MiB}};
 
 		if (message->create.lane >= server->lane_count)
 			return false;
-		answer.status =
-			create_stripe(server->lanes[message->create.lane], &message->create);
+		answer.status = create_stripe(server, &message->create);
 		if (answer.status)
 			kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
 		kvi_member_post(server->member, &answer);

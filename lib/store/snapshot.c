@@ -102,7 +102,7 @@ static int load_rows(const struct loader *loader, uint64_t first, size_t count)
 	int status = read_plane(loader, PLANE_IDS, first, count, loader->ids);
 
 	if (!status && !kvi_table_reserve(table, count))
-		status = kvi_fail_memory("a table's rows");
+		status = kvi_fail(-ENOMEM, "key \"%s\": %s", table->spec.name, kvl_error());
 	for (size_t i = 0; !status && i < count; i++) {
 		bool ours = stripe_of_row(loader->ids[i], (unsigned)table->span.bytes) ==
 			    table->span.offset;
@@ -182,7 +182,7 @@ int kvi_tensor_load(struct tensor *tensor, const struct sum_kernels *kernels,
 	int status = 0;
 
 	if (!adopt_rule(tensor, saved, custom))
-		return kvi_fail_memory("an updater's state");
+		return kvi_fail(-ENOMEM, "key \"%s\": %s", tensor->spec.name, kvl_error());
 	if (spec_is_table(&tensor->spec))
 		return load_table(&loader);
 	*tensor->version += 1;

@@ -7,6 +7,7 @@
 #include <sodium.h>
 
 #include "base/array.h"
+#include "base/error.h"
 
 enum { AHEAD = 12, MIN_INDEX_SIZE = 64 };
 
@@ -52,6 +53,7 @@ void kvi_table_clear(struct tensor *table)
 	table->index = NULL;
 	table->plane_set = plane_set;
 	table->units = table->capacity = table->index_size = 0;
+	kvi_tensor_charge(table, plane_set, 0, NULL);
 }
 
 static uint64_t home_of(const struct tensor *table, uint64_t id)
@@ -93,9 +95,19 @@ static bool grow_index(struct tensor *table, uint64_t rows)
 
 bool kvi_table_reserve(struct tensor *table, size_t rows)
 {
-	if (table->units + rows >= UINT32_MAX || !grow_index(table, table->units + rows))
+	uint64_t units = table->units + rows;
+
+	if (units >= UINT32_MAX) {
+		kvi_error_set("a lane can have at most %u rows of a table: add lanes or servers",
+			      UINT32_MAX - 1);
 		return false;
-	if (kvi_tensor_reserve(table, table->units + rows))
+	}
+	if (units > table->charged_units &&
+	    !kvi_tensor_charge(table, table->plane_set, units, "more rows"))
+		return false;
+	if (!grow_index(table, units))
+		return false;
+	if (kvi_tensor_reserve(table, units))
 		return true;
 	kvi_table_clear(table);
 	return false;
@@ -197,9 +209,11 @@ bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct r
 bool kvi_table_begin_push(struct tensor *table, struct row_batch *batch, size_t rows)
 {
 	batch->input_count = batch->target_count = 0;
-	return array_reserve(batch->inputs, batch->input_capacity, rows) &&
-	       array_reserve(batch->targets, batch->target_capacity, rows) &&
-	       kvi_table_reserve(table, rows);
+	if (array_reserve(batch->inputs, batch->input_capacity, rows) &&
+	    array_reserve(batch->targets, batch->target_capacity, rows))
+		return kvi_table_reserve(table, rows);
+	kvi_error_set("it can't list a push of %zu rows", rows);
+	return false;
 }
 
 void kvi_table_gather(struct tensor *table, const struct workbench *bench, struct row_batch *batch,

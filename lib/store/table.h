@@ -1,4 +1,5 @@
-/* A tensor whose units are rows, found by id. False means that memory ran out. */
+/* A tensor whose units are rows, found by id. False means that memory ran out, and sets the error.
+ */
 #pragma once
 
 #include "store/tensor.h"

@@ -4,6 +4,27 @@
 #include "store/table.h"
 #include "wire/record.h"
 
+static int create_value(struct tensor *tensor, struct arena *arena)
+{
+	uint64_t units = tensor->span.bytes / dtype_size(tensor->spec.dtype);
+
+	if (!kvi_tensor_charge(tensor, tensor->plane_set, units, "a value"))
+		return -ENOMEM;
+
+	int status = kvi_arena_alloc(arena, VERSION_OFFSET + tensor->span.bytes, &tensor->block);
+
+	if (status) {
+		kvi_tensor_charge(tensor, 0, 0, NULL);
+		return kvi_fail(status, "%s; %s", kvl_error(),
+				kvi_budget_text(tensor->home.budget).text);
+	}
+	tensor->version = (uint64_t *)tensor->block.start;
+	*tensor->version = 1;
+	tensor->planes[PLANE_VALUE] = tensor->block.start + VERSION_OFFSET;
+	tensor->units = tensor->capacity = units;
+	return 0;
+}
+
 int kvi_tensor_create(struct tensor *tensor, const struct spec *spec, struct span span,
 		      struct home home, struct arena *arena)
 {
@@ -15,19 +36,15 @@ int kvi_tensor_create(struct tensor *tensor, const struct spec *spec, struct spa
 	if (spec_is_table(spec)) {
 		kvi_table_init(tensor);
 	} else {
-		int status = kvi_arena_alloc(arena, VERSION_OFFSET + span.bytes, &tensor->block);
+		int status = create_value(tensor, arena);
 
 		if (status)
 			return status;
-		tensor->version = (uint64_t *)tensor->block.start;
-		*tensor->version = 1;
-		tensor->planes[PLANE_VALUE] = tensor->block.start + VERSION_OFFSET;
-		tensor->units = tensor->capacity = span.bytes / dtype_size(spec->dtype);
 	}
 	if (!(spec->flags & KVL_KEY_MASTER_COPY) || kvi_tensor_add_plane(tensor, PLANE_MASTER))
 		return 0;
 	kvi_tensor_destroy(tensor, arena);
-	return kvi_fail_memory("a master copy");
+	return -ENOMEM;
 }
 
 void kvi_tensor_destroy(struct tensor *tensor, struct arena *arena)
@@ -38,6 +55,7 @@ void kvi_tensor_destroy(struct tensor *tensor, struct arena *arena)
 	}
 	for (enum plane plane = PLANE_MASTER; plane < PLANE_COUNT; plane++)
 		kvi_tensor_drop_plane(tensor, plane);
+	kvi_tensor_charge(tensor, 0, 0, NULL);
 	if (arena)
 		kvi_arena_free(arena, &tensor->block);
 }

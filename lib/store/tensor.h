@@ -7,14 +7,16 @@
 
 #include "checkpoint/checkpoint.h"
 #include "mem/arena.h"
+#include "mem/budget.h"
 #include "mem/placement.h"
 #include "store/updaters.h"
 #include "sum/sum.h"
 
-/* Where a lane's large planes go. */
+/* Where a lane's large planes go, and what they all count against. */
 struct home {
 	hwloc_topology_t topology;
 	const struct place *place;
+	struct budget *budget;
 };
 
 struct tensor {
@@ -24,6 +26,8 @@ struct tensor {
 	char *planes[PLANE_COUNT]; /* NULL where there is none */
 	unsigned plane_set;        /* bit i: it has plane i, even if that is still empty */
 	uint64_t units, capacity;
+	uint64_t charged_units; /* the capacity beyond these is never touched, and so is free */
+	uint64_t charged_bytes;
 
 	struct rule rule;
 	const struct custom_updater *custom;
@@ -59,8 +63,10 @@ static inline char *tensor_unit(const struct tensor *tensor, enum plane plane, u
 	return start ? start + unit * plane_unit_bytes(&tensor->spec, plane) : NULL;
 }
 
-/* planes.c: zeroed memory that can grow. False when there is none left. */
+/* planes.c: zeroed memory that can grow. False, with a message, when there is none left. */
 bool kvi_plane_resize(const struct home *home, char **plane, size_t bytes, size_t new_bytes);
+/* Makes the charge to the budget that of these planes with so many units. Less never fails. */
+bool kvi_tensor_charge(struct tensor *tensor, unsigned plane_set, uint64_t units, const char *what);
 bool kvi_tensor_add_plane(struct tensor *tensor, enum plane plane);
 void kvi_tensor_drop_plane(struct tensor *tensor, enum plane plane);
 bool kvi_tensor_reserve(struct tensor *tensor, uint64_t units);

@@ -161,6 +161,11 @@ struct control_item {
 	uint32_t round; /* UNDECLARE: the key's next. TENANT: the tenancy, or 0 if it has left */
 };
 
+struct control_created {
+	uint32_t key;
+	uint32_t host_mib; /* the memory of the server's host, which other servers may share */
+};
+
 /* Stripe i starts at i * stripe_bytes, on lanes[i], which counts through all servers' lanes. */
 struct control_placed {
 	uint32_t key, round;
@@ -212,6 +217,7 @@ struct control_message {
 		struct control_go go;
 		struct spec declare;
 		struct control_create create;
+		struct control_created created;
 		struct control_item item;
 		struct control_placed placed;
 		struct control_stall stall;

@@ -32,15 +32,42 @@ static struct process *fall_back(int port, int lanes)
 	return worker;
 }
 
-TEST(the_probe_finds_an_mtu_mismatch)
+/* The set-up's packets are small enough to pass, and data is not. */
+static void mismatch_mtus(void)
 {
 	if (!in_first_guest())
 		shell("ip link set eth1 mtu 1500");
+}
+
+TEST(the_probe_finds_an_mtu_mismatch)
+{
+	mismatch_mtus();
 
 	struct process *worker = fall_back(9001, 1);
 
 	if (worker)
 		CHECK_LOGGED(worker, "falls back from rdma to tcp");
+}
+
+TEST(with_transport_rdma_dropped_data_fails_the_start_for_all)
+{
+	struct job *job = job_create(JOB(.workers = 1, .servers = 1,
+					 .options = "device=rxe1 ack_timeout=16 lanes=1 "
+						    "scheduler=192.0.2.2:9003 token=bad-fabric"));
+
+	mismatch_mtus();
+	if (in_first_guest()) {
+		job_spawn(job, PROCESS(.open_status = ANY_ERROR));
+	} else {
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .open_status = ANY_ERROR));
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .open_status = ANY_ERROR));
+	}
+	job_finish(job);
+	for (int i = 0; i < job->process_count; i++) {
+		CHECK_LOGGED(&job->processes[i], "server 0 (host guest1");
+		CHECK_LOGGED(&job->processes[i], "rdma");
+		note("%s", process_log(&job->processes[i]));
+	}
 }
 
 TEST(rdma_is_given_up_after_two_timeouts)

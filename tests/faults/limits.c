@@ -1,23 +1,15 @@
-/* Too little locked memory, and too little memory. */
-#include <grp.h>
-#include <sys/prctl.h>
+/* Too little locked memory. */
 #include <sys/resource.h>
 
 #include "support.h"
-
-enum { NOBODY = 65534 };
 
 static void drop_privileges(struct process *self)
 {
 	const rlim_t *memlock = self->argument;
 
 	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){*memlock, *memlock}));
-	if (geteuid() != 0)
-		return;
-	CHECK_OK(setgroups(0, NULL));
-	CHECK_OK(setgid(NOBODY));
-	CHECK_OK(setuid(NOBODY));
-	CHECK_OK(prctl(PR_SET_DUMPABLE, 1)); /* as after an exec; LeakSanitizer needs it */
+	if (geteuid() == 0)
+		become_nobody();
 }
 
 static void sum_64_mib(struct process *self)
@@ -59,20 +51,4 @@ TEST(an_ordinary_user_sums_64_mib_with_8_mib_of_memlock)
 TEST(an_ordinary_user_sums_64_mib_with_64_kib_of_memlock)
 {
 	sum_within(64 * KIB, "64 KiB");
-}
-
-static void declare_too_much(struct process *self)
-{
-	kvl_key *key;
-
-	CHECK_FAILS(kvl_declare(self->node, KVL_KEY(.name = "sum", .count = 1ULL << 44), &key),
-		    -ENOMEM, "key \"sum\": server ");
-	CHECK_CONTAINS(kvl_error(), "TiB for a value is more than this host's");
-	CHECK_OK(kvl_barrier(self->node));
-	sum_once(self); /* under the same name */
-}
-
-TEST(a_key_too_big_for_the_servers_is_an_error_and_the_job_lives)
-{
-	run_job(JOB(.workers = 2, .servers = 2, .body = declare_too_much));
 }

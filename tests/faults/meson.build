@@ -6,13 +6,24 @@ faults_support = declare_dependency(
 test_faults = executable(
   'test_faults',
   files('endings.c', 'limits.c', 'ranks.c', 'starting.c', 'transports.c', 'trust.c', 'waiting.c'),
-  files('crowd.c', 'unreachable.c'),
+  files('crowd.c', 'memory.c', 'stopped.c', 'unreachable.c'),
   dependencies: faults_support,
 )
-test_footprint = executable('test_footprint', 'footprint.c', dependencies: faults_support)
+test_footprint = executable(
+  'test_footprint',
+  files('endurance.c', 'footprint.c'),
+  dependencies: faults_support,
+)
+# These speak the protocol by themselves, or look into a node.
+test_guards = executable(
+  'test_guards',
+  files('bounds.c', 'listeners.c', 'strangers.c', 'tenants.c'),
+  dependencies: [internal_dep, faults_support],
+)
 
 foreach link : ['shm', 'tcp']
   test('faults-' + link, test_faults, args: link, protocol: 'tap', timeout: 600)
+  test('guards-' + link, test_guards, args: link, protocol: 'tap', timeout: 600)
   test('footprint-' + link, test_footprint, args: link, protocol: 'tap', suite: 'slow', timeout: 600)
 endforeach
 
@@ -23,8 +34,9 @@ test_faults_rdma = executable(
   objects: [
     test_faults.extract_all_objects(recursive: false),
     test_footprint.extract_all_objects(recursive: false),
+    test_guards.extract_all_objects(recursive: false),
   ],
-  dependencies: faults_support,
+  dependencies: [internal_dep, faults_support],
 )
 test_big_guest = executable(
   'test_big_guest',
@@ -33,6 +45,13 @@ test_big_guest = executable(
 )
 test_bad_fabric = executable('test_bad_fabric', 'bad_fabric.c', dependencies: faults_support)
 test_two_guests = executable('test_two_guests', 'two_guests.c', dependencies: faults_support)
+
+test(
+  'faults-page',
+  find_program('page.sh'),
+  env: {'SOURCE_DIR': meson.project_source_root()},
+  protocol: 'tap',
+)
 
 foreach name, command : {
   'faults-rdma': [test_faults_rdma],

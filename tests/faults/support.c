@@ -1,7 +1,10 @@
 #include "support.h"
 
 #include <glob.h>
+#include <grp.h>
 #include <stdarg.h>
+#include <sys/prctl.h>
+#include <time.h>
 
 const char *formatted(const char *format, ...)
 {
@@ -31,6 +34,16 @@ void shell(const char *command)
 {
 	if (system(command) != 0)
 		FAIL("this failed: %s", command);
+}
+
+void become_nobody(void)
+{
+	enum { NOBODY = 65534 };
+
+	CHECK_OK(setgroups(0, NULL));
+	CHECK_OK(setgid(NOBODY));
+	CHECK_OK(setuid(NOBODY));
+	CHECK_OK(prctl(PR_SET_DUMPABLE, 1)); /* as after an exec; LeakSanitizer needs it */
 }
 
 const char *name_of(const struct process *process)
@@ -70,6 +83,16 @@ int threads_of(const struct process *process, pid_t threads[MAX_THREADS])
 		threads[i] = (pid_t)strtol(strrchr(found.gl_pathv[i], '/') + 1, NULL, 10);
 	globfree(&found);
 	return count;
+}
+
+double cpu_ms_of(const struct process *process)
+{
+	struct timespec used;
+	clockid_t clock;
+
+	CHECK_OK(clock_getcpuclockid(process->pid, &clock));
+	CHECK_OK(clock_gettime(clock, &used));
+	return (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
 }
 
 kvl_key *declare_words(struct process *self, const char *name, size_t bytes, enum kvl_mode mode)

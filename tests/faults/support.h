@@ -20,6 +20,9 @@ const char *first_line_of(const char *path);
 /* Runs a shell command, which must succeed. */
 void shell(const char *command);
 
+/* For root. */
+void become_nobody(void);
+
 /* As messages have it: "server 0 (host gpu3, pid 812)". */
 const char *name_of(const struct process *process);
 int times_logged(const struct process *process, const char *part);
@@ -27,6 +30,8 @@ int times_logged(const struct process *process, const char *part);
 enum { MAX_THREADS = 32 };
 /* Returns how many. */
 int threads_of(const struct process *process, pid_t threads[MAX_THREADS]);
+
+double cpu_ms_of(const struct process *process);
 
 /* Keys of i32, whose values count up in steps: step, 2 * step, 3 * step... */
 kvl_key *declare_words(struct process *self, const char *name, size_t bytes, enum kvl_mode mode);

@@ -133,12 +133,8 @@ static struct activity activity_of(const struct job *job)
 
 	for (int i = 0; i < job->process_count; i++) {
 		pid_t threads[MAX_THREADS];
-		struct timespec used;
-		clockid_t clock;
 
-		CHECK_OK(clock_getcpuclockid(job->processes[i].pid, &clock));
-		CHECK_OK(clock_gettime(clock, &used));
-		total.cpu_ms += (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
+		total.cpu_ms += cpu_ms_of(&job->processes[i]);
 		for (int count = threads_of(&job->processes[i], threads); count-- > 0;)
 			total.sleeps +=
 				process_status_kib(threads[count], "voluntary_ctxt_switches");

@@ -168,40 +168,50 @@ TEST(silent_strangers_make_way_for_a_real_caller)
 	for (size_t i = 0; i < ARRAY_SIZE(strangers); i++)
 		strangers[i] = knock(&challenge);
 	assert_only_a_real_caller_gets_in();
-	for (size_t i = 0; i < ARRAY_SIZE(strangers) / 2; i++) {
+	/* There is room for the one expected caller and 64 more, and the real one took a place. */
+	for (size_t i = 0; i < ARRAY_SIZE(strangers) - 64; i++)
 		assert_hung_up(strangers[i]);
-		close(strangers[ARRAY_SIZE(strangers) - 1 - i]);
+	for (size_t i = ARRAY_SIZE(strangers) - 64; i < ARRAY_SIZE(strangers); i++) {
+		assert_int_equal(poll(&(struct pollfd){strangers[i], POLLIN, 0}, 1, 0), 0);
+		close(strangers[i]);
 	}
 }
 
-/* A listener that says its piece to the first caller, whatever that sends. */
+/* A listener without the token, which says its piece to the first caller. */
 struct impostor {
+	struct challenge challenge;
+	struct verdict verdict;
+	bool reflects; /* gives the caller's proof back as its own */
 	int listener, caller;
-	struct {
-		struct challenge challenge;
-		struct verdict verdict;
-	} piece;
 };
 
 static void *recite(void *argument)
 {
 	struct impostor *impostor = argument;
+	struct response response;
 	struct address from;
 
 	kvi_socket_wait(impostor->listener, POLLIN, soon());
 	impostor->caller = kvi_socket_accept(impostor->listener, &from);
-	kvi_socket_send(impostor->caller, &impostor->piece, sizeof(impostor->piece), soon());
+	kvi_socket_send(impostor->caller, &impostor->challenge, sizeof(struct challenge), soon());
+	if (impostor->reflects &&
+	    kvi_socket_receive(impostor->caller, &response, sizeof(response), soon()) == 0)
+		memcpy(impostor->verdict.proof, response.proof, PROOF_BYTES);
+	kvi_socket_send(impostor->caller, &impostor->verdict, sizeof(struct verdict), soon());
 	return NULL;
 }
 
-static int dial_impostor(uint32_t magic, uint32_t version)
+static struct impostor speaking(uint32_t magic, uint32_t version)
+{
+	return (struct impostor){.challenge.preamble = {magic, version}, .verdict.accepted = true};
+}
+
+static int dial_impostor(struct impostor impostor)
 {
 	struct address address = any_loopback_port();
-	struct impostor impostor = {kvi_socket_listen(&address),
-				    -1,
-				    {{.preamble = {magic, version}}, {.accepted = true}}};
 	struct thread thread;
 
+	impostor.listener = kvi_socket_listen(&address);
 	assert_int_equal(kvi_thread_start(&thread, "impostor", recite, &impostor), 0);
 
 	int status = dial(&address, host.secret);
@@ -218,9 +228,28 @@ TEST(a_caller_checks_the_listener_too)
 
 	snprintf(theirs, sizeof(theirs), "version %d", WIRE_VERSION + 1);
 	snprintf(ours, sizeof(ours), "this node %d", WIRE_VERSION);
-	assert_refused(dial_impostor(0, 0), -EPROTO, "127.0.0.1:", "not kvlane");
-	assert_refused(dial_impostor(WIRE_MAGIC, WIRE_VERSION + 1), -EPROTO, theirs, ours);
-	assert_refused(dial_impostor(WIRE_MAGIC, WIRE_VERSION), -EACCES, "token");
+	assert_refused(dial_impostor(speaking(0, 0)), -EPROTO, "127.0.0.1:", "not kvlane");
+	assert_refused(dial_impostor(speaking(WIRE_MAGIC, WIRE_VERSION + 1)), -EPROTO, theirs,
+		       ours);
+	assert_refused(dial_impostor(speaking(WIRE_MAGIC, WIRE_VERSION)), -EACCES, "token");
+}
+
+TEST(a_caller_refuses_its_own_proof_and_a_recorded_listener)
+{
+	struct response response = {.preamble = {WIRE_MAGIC, WIRE_VERSION}};
+	struct impostor mirror = speaking(WIRE_MAGIC, WIRE_VERSION), recording = {0};
+	int fd = knock(&recording.challenge);
+
+	kvi_auth_proof(&host.secret, PROVER_CALLER, &recording.challenge, &response,
+		       response.proof);
+	assert_int_equal(kvi_socket_send(fd, &response, sizeof(response), soon()), 0);
+	assert_int_equal(kvi_socket_receive(fd, &recording.verdict, sizeof(struct verdict), soon()),
+			 0);
+	assert_true(recording.verdict.accepted);
+	close(fd);
+	assert_refused(dial_impostor(recording), -EACCES, "token");
+	mirror.reflects = true;
+	assert_refused(dial_impostor(mirror), -EACCES, "token");
 }
 
 int main(void)
@@ -236,6 +265,8 @@ int main(void)
 						tear_down),
 		cmocka_unit_test_setup_teardown(a_caller_checks_the_listener_too, set_up,
 						tear_down),
+		cmocka_unit_test_setup_teardown(
+			a_caller_refuses_its_own_proof_and_a_recorded_listener, set_up, tear_down),
 	};
 
 	if (sodium_init() < 0)

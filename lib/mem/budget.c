@@ -1,0 +1,133 @@
+#include "mem/budget.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include "base/error.h"
+#include "mem/region.h"
+
+/* This share of the limit is left for page tables, rings, requests and the program itself. */
+enum { MARGIN_DIVISOR = 32 };
+
+/* "max", or no file, is no limit. */
+static uint64_t read_limit(const char *root, const char *mount, const char *group, const char *name)
+{
+	char path[PATH_MAX], text[32], *end = text;
+	uint64_t bytes = 0;
+
+	if (snprintf(path, sizeof(path), "%s%s%s/%s", root, mount, group, name) >= PATH_MAX)
+		return UINT64_MAX;
+
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return UINT64_MAX;
+	if (fgets(text, sizeof(text), file))
+		bytes = strtoull(text, &end, 10);
+	fclose(file);
+	return end == text ? UINT64_MAX : bytes;
+}
+
+/* A container may know its group by the host's path, and yet have it mounted as the top. */
+static uint64_t least_above(const char *root, const char *mount, char *group, const char *name)
+{
+	uint64_t least = read_limit(root, mount, group, name);
+
+	for (char *slash; (slash = strrchr(group, '/'));) {
+		*slash = '\0';
+		least = min_u64(least, read_limit(root, mount, group, name));
+	}
+	return least;
+}
+
+/* A line is "0::/group" in version 2, and "4:memory:/group" in version 1. */
+static uint64_t limit_of_line(const char *root, char *line)
+{
+	char *rest = line;
+
+	line[strcspn(line, "\n")] = '\0';
+	strsep(&rest, ":");
+
+	const char *controller = strsep(&rest, ":");
+
+	if (rest && !*controller)
+		return least_above(root, "/sys/fs/cgroup", rest, "memory.max");
+	if (rest && strcmp(controller, "memory") == 0)
+		return least_above(root, "/sys/fs/cgroup/memory", rest, "memory.limit_in_bytes");
+	return UINT64_MAX;
+}
+
+uint64_t kvi_cgroup_memory_limit(const char *root)
+{
+	char text[PATH_MAX];
+	uint64_t least = UINT64_MAX;
+
+	snprintf(text, sizeof(text), "%s/proc/self/cgroup", root);
+
+	FILE *groups = fopen(text, "re");
+
+	if (!groups)
+		return least;
+	while (fgets(text, sizeof(text), groups))
+		least = min_u64(least, limit_of_line(root, text));
+	fclose(groups);
+	return least;
+}
+
+static uint64_t soft_limit(int resource)
+{
+	struct rlimit limit;
+
+	return getrlimit(resource, &limit) < 0 ? UINT64_MAX : limit.rlim_cur;
+}
+
+struct memory_limit kvi_memory_limit(void)
+{
+	const struct memory_limit limits[] = {
+		{kvi_host_memory(), "its host's memory"},
+		{kvi_cgroup_memory_limit(""), "its cgroup's limit"},
+		{soft_limit(RLIMIT_AS), "ulimit -v"},
+		{soft_limit(RLIMIT_DATA), "ulimit -d"},
+	};
+	struct memory_limit least = limits[0];
+
+	for (size_t i = 1; i < ARRAY_SIZE(limits); i++)
+		if (limits[i].bytes < least.bytes)
+			least = limits[i];
+	return least;
+}
+
+void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t reserved)
+{
+	/* A small job touches little of what is reserved, and so may run under a small limit. */
+	reserved = min_u64(reserved + limit.bytes / MARGIN_DIVISOR, limit.bytes / 2);
+	*budget = (struct budget){.limit = limit, .allowed = limit.bytes - reserved};
+}
+
+int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what)
+{
+	uint64_t held = budget->held;
+
+	while (range_fits(held, bytes, budget->allowed))
+		if (atomic_compare_exchange_weak(&budget->held, &held, held + bytes))
+			return 0;
+	return kvi_fail(-ENOMEM, "%s for %s is too much: %s; give it more memory, or add servers",
+			kvi_bytes_text(bytes).text, what, kvi_budget_text(budget).text);
+}
+
+void kvi_budget_give(struct budget *budget, uint64_t bytes)
+{
+	budget->held -= bytes;
+}
+
+struct phrase kvi_budget_text(const struct budget *budget)
+{
+	struct phrase phrase = {""};
+
+	kvi_text_append(phrase.text, sizeof(phrase.text),
+			"its keys have %s of the %s that they may (%s is %s)",
+			kvi_bytes_text(budget->held).text, kvi_bytes_text(budget->allowed).text,
+			budget->limit.source, kvi_bytes_text(budget->limit.bytes).text);
+	return phrase;
+}

@@ -1,0 +1,33 @@
+/*
+ * How much a server may hold. The kernel maps far more than it can back, and kills the process that
+ * comes to touch it, so a server counts what it has promised and refuses in time.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/text.h"
+
+struct memory_limit {
+	uint64_t bytes;
+	const char *source; /* for messages */
+};
+
+struct budget {
+	struct memory_limit limit;
+	uint64_t allowed; /* the limit, less what the server needs for all else */
+	_Atomic uint64_t held;
+};
+
+/* The least of the host's memory, the cgroup's limit and the process's own. */
+struct memory_limit kvi_memory_limit(void);
+/* The least on the way up from this process's cgroup, or UINT64_MAX. `root` is "" outside tests. */
+uint64_t kvi_cgroup_memory_limit(const char *root);
+
+/* `reserved` is what the server is known to need beside its keys. */
+void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t reserved);
+/* From any thread. -ENOMEM, with the figures; `what` is for that message. */
+int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what);
+void kvi_budget_give(struct budget *budget, uint64_t bytes);
+/* "its keys have 1 GiB of the 1.9 GiB that they may (its cgroup's limit is 2 GiB)" */
+struct phrase kvi_budget_text(const struct budget *budget);
