@@ -298,7 +298,8 @@ static void send_lanes(struct scheduler *job)
 
 	for (unsigned rank = 0; rank < job->server_count; rank++)
 		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++)
-			*entry++ = (struct lane_entry){job->servers[rank], index, 0};
+			*entry++ =
+				(struct lane_entry){.server = job->servers[rank], .index = index};
 	for (int rank = 0; rank < job->options.workers; rank++)
 		send_lanes_to(job, job->workers[rank]);
 	list_for_each(struct client, client, &job->clients, node)
