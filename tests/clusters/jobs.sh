@@ -5,7 +5,7 @@ source "${SOURCE_DIR:?}/tests/tools/tap.sh"
 # shellcheck source=tests/clusters/sandbox.sh
 source "$SOURCE_DIR/tests/clusters/sandbox.sh"
 
-PATH=${BUILD_DIR:?}/tests/faults:$BUILD_DIR/tools:$PATH
+PATH=${BUILD_DIR:?}/tests/clusters:$BUILD_DIR/tools:$PATH
 started=()
 
 # start COMMAND...: in the background, adding its output to the files `sums` and `log`.
