@@ -13,8 +13,8 @@
  *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_queue_close.
  * Structs.   Those that callers fill begin with their size and have no padding, so they can grow.
  *            Zero is every field's default.
- * Process.   The library has no global state and no signal handlers, and never aborts or exits.
- *            Several nodes can live in one process.
+ * Process.   The library has no signal handlers, and never aborts or exits. Several nodes can live
+ *            in one process; all that they share is the news of an RDMA device that fails.
  */
 #ifndef KVLANE_H
 #define KVLANE_H

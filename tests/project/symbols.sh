@@ -27,19 +27,21 @@ test_every_global_symbol_has_a_prefix() {
 }
 
 # Tables of pointers are in .data.rel.ro, which only the loader writes.
-test_the_only_writable_data_is_the_threads_error() {
+test_the_only_writable_data_is_the_threads_error_and_the_users_of_a_device() {
     expect 0 nm --format=sysv "$archive"
     tr -d ' ' <out | awk -F '|' '$4 ~ /^(OBJECT|TLS)$/ && $7 !~ /^(\.rodata|\.data\.rel\.ro|\*UND\*)/ {
         print $1, $7
     }' >writable
-    has_lines writable 'message .tbss'
+    has_lines writable 'message .tbss' 'all_domains .data.rel.local' 'domains_lock .bss' 'once.0 .bss'
 }
 
 test_nothing_ends_the_process_or_handles_signals() {
     expect 0 nm --undefined-only --format=just-symbols "$archive"
     has out '^pthread_create$'
     lacks out '^(abort|_?exit|_Exit|quick_exit|__assert_fail|v?errx?|error|raise|kill)$'
-    lacks out '^(signal|(__)?(sysv|bsd)_signal|sigaction|sigset|(__cxa_)?atexit|pthread_atfork)$'
+    lacks out '^(signal|(__)?(sysv|bsd)_signal|sigaction|sigset|(__cxa_)?atexit)$'
+    expect 0 nm --undefined-only --print-file-name "$archive"
+    has_lines <(grep -w pthread_atfork out | cut -d : -f 2) link_rdma_events.c.o
 }
 
 run_tests

@@ -4,6 +4,7 @@
  *
  * A failed queue pair also flushes its receives, so its owner finds out without the event. A failed
  * completion queue or device says nothing more, so whichever hub gets the event passes it on.
+ * The list of whom to tell is the library's only global state: librdmacm's contexts are global too.
  */
 #include <pthread.h>
 
