@@ -65,8 +65,7 @@ TEST(with_transport_rdma_dropped_data_fails_the_start_for_all)
 	job_finish(job);
 	for (int i = 0; i < job->process_count; i++) {
 		CHECK_LOGGED(&job->processes[i], "server 0 (host guest1");
-		CHECK_LOGGED(&job->processes[i], "rdma");
-		note("%s", process_log(&job->processes[i]));
+		CHECK_LOGGED(&job->processes[i], "can't be reached over rdma");
 	}
 }
 
