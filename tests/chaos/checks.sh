@@ -6,7 +6,7 @@ source "$here/../tools/tap.sh"
 trial=$(realpath "$1")
 
 # Seeds of jobs on one host that aren't elastic. Their faults are a short stop and a kill.
-readonly ends_well=WELL ends_in_error=ERR
+readonly ends_well=21 ends_in_error=6
 
 # catches DEFECT SEED MESSAGE
 catches() {

@@ -10,3 +10,39 @@ chaos_scale = executable(
   include_directories: '../faults',
   dependencies: faults_support,
 )
+
+chaos_run = find_program('run')
+test(
+  'chaos',
+  chaos_run,
+  args: ['--tap', '--jobs', '18', '--program', chaos_trial, '36'],
+  protocol: 'tap',
+  suite: 'slow',
+  timeout: 600,
+)
+test(
+  'chaos-checks',
+  find_program('checks.sh'),
+  args: chaos_trial,
+  protocol: 'tap',
+  suite: 'slow',
+  timeout: 600,
+)
+test(
+  'chaos-endurance',
+  chaos_scale,
+  args: ['shm', 'memory'],
+  env: {'CHAOS_REQUESTS': '400000'},
+  protocol: 'tap',
+  suite: 'slow',
+  timeout: 900,
+)
+# The lines of several guests have prefixes, and so are not TAP.
+test(
+  'chaos-two-guests',
+  chaos_run,
+  args: ['--rdma', '--program', chaos_trial, '2'],
+  suite: 'rdma',
+  priority: 1,
+  timeout: 1200,
+)

@@ -92,6 +92,10 @@ void plan_draw(struct plan *plan, uint64_t seed)
 
 	*plan = (struct plan){.seed = seed, .waves = 1};
 	plan->fault = draw(&random, 4) ? (enum fault)draw(&random, FAULT_KINDS) : KILL;
+	if (getenv("CHAOS_RESTARTS")) {
+		is_elastic = true;
+		plan->fault = KILL;
+	}
 	if (guests && strcmp(guests, "2") == 0)
 		plan->topology = TWO_GUESTS;
 	else if (is_cut(plan->fault) || (is_joint && !test_is_on(ON_RDMA) && draw(&random, 2)))
