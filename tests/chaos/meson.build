@@ -41,7 +41,7 @@ test(
 test(
   'chaos-two-guests',
   chaos_run,
-  args: ['--rdma', '--program', chaos_trial, '2'],
+  args: ['--rdma', '--program', chaos_trial, '2', '971'],
   suite: 'rdma',
   priority: 1,
   timeout: 1200,
