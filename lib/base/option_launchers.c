@@ -149,6 +149,7 @@ static void name_local_job(const struct launcher *launcher, char name[HOST_MAX])
 					kvi_value_text(kvi_variable(*part)).text);
 	if (!*name)
 		snprintf(name, HOST_MAX, "the ranks started by pid %d", launcher_pid());
+	kvi_text_sanitize(name, HOST_MAX); /* it may have been cut within a character */
 }
 
 static int count_hosts(const struct launcher *launcher, struct options *options)

@@ -182,6 +182,24 @@ TEST(settings_that_contradict_each_other_are_refused)
 		       "needs a rank");
 }
 
+TEST(a_long_name_of_a_launchers_job_is_not_cut_within_a_character)
+{
+	char port[128], restarts[128], id[128] = "TORCHELASTIC_RUN_ID=";
+	struct options loaded;
+
+	for (int i = 0; i < 30; i++)
+		kvi_text_append(id, sizeof(id), "\xc3\xa9");
+	snprintf(port, sizeof(port), "MASTER_PORT=%070d", 1);
+	for (int digits = 70; digits < 72; digits++) {
+		snprintf(restarts, sizeof(restarts), "TORCHELASTIC_RESTART_COUNT=%0*d", digits, 0);
+		assert_int_equal(
+			load_with_only(STRINGS("WORLD_SIZE=2", "RANK=0", port, restarts, id), NULL,
+				       &loaded),
+			0);
+		assert_true(kvi_text_is_name(loaded.local_job, sizeof(loaded.local_job)));
+	}
+}
+
 TEST(addresses_have_several_forms)
 {
 	static const struct {
@@ -225,6 +243,7 @@ int main(void)
 		cmocka_unit_test(an_unknown_option_is_an_error_and_an_unknown_variable_is_not),
 		cmocka_unit_test(partial_settings_never_run_alone),
 		cmocka_unit_test(settings_that_contradict_each_other_are_refused),
+		cmocka_unit_test(a_long_name_of_a_launchers_job_is_not_cut_within_a_character),
 		cmocka_unit_test(addresses_have_several_forms),
 	};
 
