@@ -132,10 +132,10 @@ void fuzz_write_seeds(void)
 		"--role=server\n--rank=1\n--scheduler=[fe80::1%lo]:9000\n--workers=2\n--servers=2",
 		"--rendezvous=f\n--workers=2\n--max-workers=4\n--rank=3\n--observer=on\n--token=t",
 		"--ports=9000-9010\n--ring_bytes=64 KiB\n--peer_timeout=0.5s\n--advertise=a:1",
-		"KVLANE_TRANSPORT=tcp\nKVLANE_LANES=2\nKVLANE_TOKEN=t\nKVLANE_OTHER=1\n--token_"
-		"file=f",
-		"--job_name=ps\n--task_index=1\n--ps_hosts=a:1,b:2\n--worker_hosts=c:3, "
-		"d:4\n--rank=1",
+		("KVLANE_TRANSPORT=tcp\nKVLANE_LANES=2\nKVLANE_TOKEN=t\nKVLANE_OTHER=1\n--token_"
+		 "file=f"),
+		("--job_name=ps\n--task_index=1\n--ps_hosts=a:1,b:2\n--worker_hosts=c:3, "
+		 "d:4\n--rank=1"),
 		("DMLC_ROLE=joint\nDMLC_NUM_WORKER=2\nDMLC_NUM_SERVER=2\nDMLC_PS_ROOT_URI=a\n"
 		 "DMLC_PS_ROOT_PORT=9000\nDMLC_WORKER_ID=1\nDMLC_ENABLE_RDMA=1\nPS_VERBOSE=1"),
 		("TF_CONFIG={\"cluster\":{\"ps\":[\"a:1\"],\"chief\":[\"b:2\"],\"worker\":[\"c:3\","
