@@ -34,7 +34,7 @@ test(
   'soft-roce',
   find_program('soft-roce.sh'),
   protocol: 'tap',
-  suite: 'rdma',
+  suite: ['rdma', 'slow'],
   priority: 1,
   timeout: 900,
 )

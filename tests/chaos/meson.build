@@ -42,7 +42,7 @@ test(
   'chaos-two-guests',
   chaos_run,
   args: ['--rdma', '--program', chaos_trial, '2', '971'],
-  suite: 'rdma',
+  suite: ['rdma', 'slow'],
   priority: 1,
   timeout: 1200,
 )

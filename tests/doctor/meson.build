@@ -26,7 +26,7 @@ test(
   find_program('guest.sh'),
   args: kvlane_exe,
   protocol: 'tap',
-  suite: 'rdma',
+  suite: ['rdma', 'slow'],
   priority: 1,
   timeout: 1500,
 )

@@ -37,7 +37,7 @@ test(
   guest_runner,
   args: [files('mnist-rdma.sh'), mnist_programs],
   protocol: 'tap',
-  suite: 'rdma',
+  suite: ['rdma', 'slow'],
   priority: 1,
   timeout: 900,
 )

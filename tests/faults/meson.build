@@ -65,10 +65,8 @@ foreach name, command : {
     args: ['--timeout', '1200', command, 'rdma'],
     # The lines of several guests have prefixes, and so are not TAP.
     protocol: command.contains('--guests') ? 'exitcode' : 'tap',
-    suite: 'rdma',
+    suite: name in ['faults-rdma', 'two-guests'] ? 'rdma' : ['rdma', 'slow'],
     priority: 1,
     timeout: 1500,
   )
 endforeach
-
-# Jobs that other systems start or describe.
