@@ -5,7 +5,7 @@
 #include "chaos.h"
 
 #define for_each_victim(index, plan)                                                               \
-	for (int index = 0; (index) < (plan)->node_count; (index)++)                               \
+	for (int(index) = 0; (index) < (plan)->node_count; (index)++)                              \
 		if ((plan)->victims >> (index)&1)
 
 struct goal {

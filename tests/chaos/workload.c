@@ -318,7 +318,7 @@ int workload_run(struct process *self)
 
 	int status = kvl_declare(self->node,
 				 KVL_KEY(.name = "roll", .dtype = KVL_I32,
-					 .count = sizeof(worker.roll) / (sizeof(uint32_t))),
+					 .count = MAX_RANKS * sizeof(struct answer) / 4),
 				 &worker.roll_key);
 
 	for (unsigned i = 0; !status && i < KEYS; i++) {
