@@ -10,8 +10,8 @@ enum { ON_HOST = ON_SHM | ON_TCP };
 #define EVERY_ROLE (KVL_WORKERS | KVL_SERVERS | KVL_SCHEDULER)
 #define STRIPED_FLOATS (STRIPED_BYTES / sizeof(float))
 
-/* AddressSanitizer holds freed memory back, so a process's size says nothing under it. */
-#ifdef __SANITIZE_ADDRESS__
+/* These sanitizers keep much memory of their own, so a process's size says nothing under them. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define MEMORY_IS_MEASURABLE false
 #else
 #define MEMORY_IS_MEASURABLE true
