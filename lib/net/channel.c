@@ -33,19 +33,30 @@ void kvi_channel_flush(struct channel *channel)
 
 void kvi_channel_send(struct channel *channel, const struct control_message *message)
 {
+	char encoded[CONTROL_MAX_BYTES];
+
 	if (channel->fd < 0)
+		return;
+
+	/* Only a backlog takes memory, so a node that has run out can still say so. */
+	size_t bytes = kvi_control_encode(message, encoded);
+	ssize_t sent =
+		channel_backlogged(channel) ? 0 : send(channel->fd, encoded, bytes, MSG_NOSIGNAL);
+	size_t left = bytes - (sent > 0 ? (size_t)sent : 0);
+
+	if (!left)
 		return;
 	if (channel->out_start > channel->out_capacity / 2) { /* a backlog that never empties */
 		channel->out_end -= channel->out_start;
 		memmove(channel->out, channel->out + channel->out_start, channel->out_end);
 		channel->out_start = 0;
 	}
-	if (!array_reserve(channel->out, channel->out_capacity,
-			   channel->out_end + CONTROL_MAX_BYTES)) {
+	if (!array_reserve(channel->out, channel->out_capacity, channel->out_end + left)) {
 		shutdown(channel->fd, SHUT_RDWR); /* a lost message would be a hang */
 		return;
 	}
-	channel->out_end += kvi_control_encode(message, channel->out + channel->out_end);
+	memcpy(channel->out + channel->out_end, encoded + bytes - left, left);
+	channel->out_end += left;
 	kvi_channel_flush(channel);
 }
 

@@ -162,6 +162,17 @@ static void finish(struct job *job)
 	job_finish(job);
 }
 
+static bool a_log_names_the_shortage(const struct job *job)
+{
+	for (int i = 0; i < job->process_count; i++) {
+		const char *log = process_log(&job->processes[i]);
+
+		if (strstr(log, "memory") || strstr(log, "ulimit"))
+			return true;
+	}
+	return false;
+}
+
 struct victim {
 	enum kvl_role role;
 	int servers;
@@ -188,7 +199,7 @@ static const struct run *run_short(struct victim victim, const void *address, un
 	for (int rank = 0; rank < WORKERS; rank++)
 		job_spawn(job, PROCESS(.rank = rank, .main = live));
 	finish(job);
-	CHECK(run->errors || run->right_sums == WORKERS);
+	CHECK(run->errors ? a_log_names_the_shortage(job) : run->right_sums == WORKERS);
 	return run;
 }
 
