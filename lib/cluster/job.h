@@ -17,6 +17,7 @@
 #include "base/list.h"
 #include "base/stall.h"
 #include "base/thread.h"
+#include "cluster/absence.h"
 #include "cluster/identity.h"
 #include "cluster/scheduler.h"
 #include "net/channel.h"
@@ -133,6 +134,7 @@ struct scheduler {
 
 	uint64_t heartbeat, peer_timeout;
 	uint64_t next_heartbeat, next_silence, next_barrier_report, next_arrival, next_sweep;
+	struct absence absence;
 	struct failure suspicion; /* a broken link, while a better explanation may yet come */
 	uint64_t suspicion_due;
 

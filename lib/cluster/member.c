@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/stall.h"
+#include "cluster/absence.h"
 
 #define USUAL_SPIN_TIME (100 * MICROSECOND)
 /* For the scheduler to pass an abort on, before we break links and the peers have to guess. */
@@ -227,7 +228,24 @@ static int handle(struct member *member, const struct control_message *message)
 
 struct timers {
 	uint64_t heard, next_heartbeat, abort_due;
+	struct absence absence;
 };
+
+/* A farewell to a stopped node is lost if it had to queue behind other messages. */
+static int explain_hang_up(const struct member *member, struct timers *timers, int status)
+{
+	const struct control_assign *assign = &member->assign;
+	uint64_t now = clock_now();
+
+	absence_note(&timers->absence, now, timers->next_heartbeat, assign->heartbeat,
+		     assign->peer_timeout);
+	if (status == -EPROTO || now >= timers->absence.explains_until)
+		return kvi_member_lost_scheduler(member, status);
+	return kvi_fail(-ETIMEDOUT, "%s%s (host %s, this process) " ABSENCE_TEXT,
+			member->options->role == KVL_ROLE_SCHEDULER ? "the " : "",
+			member->logger->name, member->identity.host,
+			in_seconds(assign->peer_timeout));
+}
 
 static int take_messages(struct member *member, struct timers *timers)
 {
@@ -236,7 +254,7 @@ static int take_messages(struct member *member, struct timers *timers)
 	int status;
 
 	while (next == GO_ON && (status = kvi_channel_receive(&member->channel, &message))) {
-		next = status < 0 ? kvi_member_lost_scheduler(member, status)
+		next = status < 0 ? explain_hang_up(member, timers, status)
 				  : handle(member, &message);
 		timers->heard = clock_now();
 		if (timers->heard >= timers->next_heartbeat)
@@ -250,6 +268,8 @@ static int keep_time(struct member *member, struct timers *timers)
 	const struct control_assign *assign = &member->assign;
 	uint64_t now = clock_now();
 
+	absence_note(&timers->absence, now, timers->next_heartbeat, assign->heartbeat,
+		     assign->peer_timeout);
 	if (now >= timers->next_heartbeat) {
 		/* If we were stopped ourselves, the scheduler's silence proves nothing. */
 		if (now - timers->next_heartbeat > assign->heartbeat)
@@ -294,7 +314,7 @@ static void *member_main(void *argument)
 {
 	struct member *member = argument;
 	uint64_t now = clock_now();
-	struct timers timers = {now, deadline_after(now, member->assign.heartbeat), NEVER};
+	struct timers timers = {now, deadline_after(now, member->assign.heartbeat), NEVER, {0}};
 	int next = GO_ON;
 
 	while (next == GO_ON) {

@@ -301,6 +301,10 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	kvi_client_hang_up(job, client);
 	if (status == -EPROTO && !client_is_arriving(client))
 		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
+	else if (client_is_present(client) && job->now < job->absence.explains_until &&
+		 !kvi_elastic_can_spare(job, client))
+		kvi_job_fail(job, -ETIMEDOUT, "%s " ABSENCE_TEXT, kvi_job_scheduler_name(job).text,
+			     in_seconds(job->peer_timeout));
 	else if (client_is_present(client) && job->phase != PHASE_ENDED)
 		kvi_elastic_drop(job, client, -ECONNRESET,
 				 "%s died, or exited without calling kvl_close", name.text);
@@ -439,6 +443,9 @@ static void *scheduler_main(void *argument)
 				       milliseconds_until(next_tick(job)));
 
 		job->now = clock_now();
+		if (job->phase == PHASE_RUNNING)
+			absence_note(&job->absence, job->now, job->next_heartbeat, job->heartbeat,
+				     job->peer_timeout);
 		for (int i = 0; i < count; i++) {
 			if (events[i].data.ptr == job)
 				take_abort(job);

@@ -74,16 +74,14 @@ static unsigned culprits_for(const struct trial *trial, const struct process *pr
 {
 	const struct plan *plan = &trial->plan;
 	unsigned scheduler = plan->servers ? 1U << (plan->node_count - 1) : 1;
-	bool runs_scheduler =
-		process->plan.role == KVL_ROLE_SCHEDULER || (!plan->servers && process->rank == 0);
 
 	if (plan->fault == CUT_LANES)
 		return plan->topology == TWO_GUESTS ? plan->victims : 1U << plan->cut_server;
 	if (!node_is_victim(trial, process))
 		return plan->victims;
-	/* A scheduler that wakes finds the others gone. Beyond a cut, it is the one that is lost.
+	/* Seen from beyond a cut, the scheduler is the one that is lost.
 	 */
-	return runs_scheduler ? ~0U : plan->victims | (is_cut(plan->fault) ? scheduler : 0);
+	return plan->victims | (is_cut(plan->fault) ? scheduler : 0);
 }
 
 static void check_error(const struct trial *trial, const struct process *process)
