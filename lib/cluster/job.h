@@ -2,7 +2,8 @@
  * What the scheduler knows, shared by its parts. Only its thread touches this, but for the fields
  * under `lock`.
  *
- *   scheduler.c  the thread, connections, liveness and the job's end
+ *   scheduler.c  the thread, liveness and the job's end
+ *   client.c     one node's connection and messages
  *   listen.c     its address
  *   assembly.c   joining, ranks and addresses
  *   elastic.c    workers that come and go while it runs
@@ -151,12 +152,17 @@ struct scheduler {
 
 struct phrase kvi_client_name(const struct client *client);
 struct phrase kvi_job_scheduler_name(const struct scheduler *job);
+/* The gate's callback. */
+void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting);
+void kvi_client_serve(struct scheduler *job, struct client *client);
 void kvi_client_send(struct scheduler *job, struct client *client,
 		     const struct control_message *message);
 void kvi_client_hang_up(struct scheduler *job, struct client *client);
 void kvi_client_free(struct scheduler *job, struct client *client);
 /* It has left, or been dropped. */
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
+int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what);
+void kvi_job_end(struct scheduler *job, const struct control_message *farewell);
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */

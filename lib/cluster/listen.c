@@ -124,14 +124,10 @@ static int listen_as_told(struct scheduler *job, struct address *address)
 
 static int open_local_socket(struct scheduler *job)
 {
-	struct epoll_event event = {EPOLLIN, {.ptr = &job->local_socket}};
-
 	job->local_socket = kvi_local_listen(&job->options);
 	if (job->local_socket < 0)
 		return job->local_socket;
-	if (epoll_ctl(job->epoll, EPOLL_CTL_ADD, job->local_socket, &event) < 0)
-		return kvi_fail_errno("the scheduler can't watch a descriptor");
-	return 0;
+	return kvi_job_watch(job, EPOLL_CTL_ADD, job->local_socket, EPOLLIN, &job->local_socket);
 }
 
 void kvi_job_close_local_socket(struct scheduler *job)

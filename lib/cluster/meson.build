@@ -1,6 +1,7 @@
 lib_sources += files(
   'assembly.c',
   'barrier.c',
+  'client.c',
   'directory.c',
   'elastic.c',
   'identity.c',

@@ -1,0 +1,254 @@
+/* The scheduler's dealings with one node: letting it in, taking its messages, and losing it. */
+#include <stdio.h>
+#include <sys/epoll.h>
+
+#include "cluster/job.h"
+
+struct phrase kvi_client_name(const struct client *client)
+{
+	bool is_worker = client->join.role == KVL_ROLE_WORKER;
+	int rank = is_worker ? client->worker : client->server;
+	struct phrase name = kvi_node_name(client->join.role, rank >= 0 ? rank : client->join.rank,
+					   &client->join.identity);
+
+	if (is_worker && client->server >= 0)
+		kvi_text_append(name.text, sizeof(name.text), ", which runs server %d,",
+				client->server);
+	return name;
+}
+
+static void watch_backlog(struct scheduler *job, struct client *client)
+{
+	if (client->awaits_writable == channel_backlogged(&client->channel))
+		return;
+	client->awaits_writable = !client->awaits_writable;
+	kvi_job_watch(job, EPOLL_CTL_MOD, client->channel.fd,
+		      EPOLLIN | (client->awaits_writable ? EPOLLOUT : 0), client);
+}
+
+void kvi_client_send(struct scheduler *job, struct client *client,
+		     const struct control_message *message)
+{
+	kvi_channel_send(&client->channel, message);
+	watch_backlog(job, client);
+}
+
+void kvi_client_hang_up(struct scheduler *job, struct client *client)
+{
+	if (client->channel.fd >= 0)
+		epoll_ctl(job->epoll, EPOLL_CTL_DEL, client->channel.fd, NULL);
+	kvi_channel_close(&client->channel);
+	client->awaits_writable = false;
+}
+
+void kvi_client_free(struct scheduler *job, struct client *client)
+{
+	kvi_client_hang_up(job, client);
+	list_remove(&client->node);
+	free(client->lanes);
+	free(client);
+}
+
+static void send_refusal(int fd, int status)
+{
+	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
+	char encoded[CONTROL_MAX_BYTES];
+
+	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
+		 kvl_error());
+	send(fd, encoded, kvi_control_encode(&refusal, encoded), MSG_NOSIGNAL);
+}
+
+void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting)
+{
+	struct scheduler *job = owner;
+
+	if (((const struct control_join *)greeting)->role == ROLE_INSPECTOR) {
+		kvi_inspection_admit(job, fd);
+		return;
+	}
+
+	struct client *client = calloc(1, sizeof(*client));
+
+	if (!client) {
+		send_refusal(fd, kvi_fail_memory("a node"));
+		kvi_socket_close(fd);
+		return;
+	}
+	kvi_channel_init(&client->channel, fd);
+	list_init(&client->node);
+	list_init(&client->declare_node);
+	client->worker = client->server = client->place = -1;
+	memcpy(&client->join, greeting, sizeof(client->join));
+
+	int status = kvi_control_check_join(&client->join);
+
+	if (!status)
+		status = kvi_assembly_check(job, client);
+	if (!status)
+		status = kvi_job_watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
+	if (!status && kvi_elastic_is_late(job, &client->join)) {
+		kvi_elastic_joined(job, client);
+		return;
+	}
+	if (!status) {
+		list_append(&job->clients, &client->node);
+		kvi_assembly_joined(job, client);
+		return;
+	}
+
+	send_refusal(fd, status);
+	kvi_log(&job->logger, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
+		"refused pid %u of host %s, at %s: %s", client->join.identity.pid,
+		client->join.identity.host, kvi_address_host(from).text, kvl_error());
+	kvi_client_free(job, client);
+}
+
+void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
+{
+	worker->left = true;
+	kvi_relay_announce(job, (unsigned)worker->worker, 0);
+	if (kvi_elastic_can_spare(job, worker))
+		kvi_elastic_order(job, worker, SEAT_CLEAR);
+	kvi_barriers_recount(job);
+	if (!--job->workers_present)
+		kvi_job_end(job, &(struct control_message){.type = CONTROL_END});
+}
+
+static bool leave(struct scheduler *job, struct client *client)
+{
+	const struct control_message notice = {.type = CONTROL_LEAVE,
+					       .item.id = (uint32_t)client->worker};
+
+	if (client->barrier.roles || !list_empty(&client->declare_node))
+		return false;
+	for (unsigned rank = 0; rank < job->server_count; rank++)
+		kvi_client_send(job, job->servers[rank], &notice);
+	if (client->server < 0)
+		kvi_client_send(job, client, &notice);
+	kvi_job_worker_gone(job, client);
+	return true;
+}
+
+/* A worker hangs up its links only after its leaving was confirmed, so that is never mistaken. */
+static bool suspect(struct scheduler *job, struct client *accuser,
+		    const struct control_message *message)
+{
+	bool is_worker = message->suspect.role == KVL_ROLE_WORKER;
+	char reason[REASON_MAX];
+
+	if (message->suspect.rank >= (is_worker ? job->seats : job->server_count))
+		return false;
+
+	struct client *accused = (is_worker ? job->workers : job->servers)[message->suspect.rank];
+	struct client *worker = is_worker ? accused : accuser;
+
+	if (!worker || worker->left)
+		return true;
+	struct phrase witness = kvi_client_name(accuser);
+	char *last = witness.text + strlen(witness.text) - 1;
+
+	if (*last == ',') /* as in "..., which runs server 0," */
+		*last = '\0';
+	snprintf(reason, sizeof(reason), "%s can't be reached by %s: %s",
+		 kvi_client_name(accused).text, witness.text, message->text);
+	if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
+		kvi_elastic_suspect(job, worker, reason);
+	} else if (!job->suspicion.status) {
+		kvi_failure_set(&job->suspicion, -ECONNRESET, "%s", reason);
+		job->suspicion_due = job->now + SUSPICION_TIME;
+	}
+	return true;
+}
+
+static bool handle(struct scheduler *job, struct client *client,
+		   const struct control_message *message)
+{
+	bool running = job->phase == PHASE_RUNNING;
+	bool works = running && client->worker >= 0 && !client->left;
+	bool serves = running && client->server >= 0;
+
+	if (client_is_arriving(client))
+		return kvi_elastic_handle(job, client, message);
+	switch (message->type) {
+	case CONTROL_HEARTBEAT:
+		return true;
+	case CONTROL_LANE:
+		return kvi_assembly_lane(job, client, &message->lane);
+	case CONTROL_READY:
+		return kvi_assembly_ready(job, client);
+	case CONTROL_BARRIER:
+		return running && kvi_barrier_enter(job, client, message);
+	case CONTROL_RELAY:
+		return running && kvi_relay_forward(job, client, message);
+	case CONTROL_DECLARE:
+		return works && kvi_directory_declare(job, client, &message->declare);
+	case CONTROL_CREATED:
+		return serves && kvi_directory_created(job, client, message);
+	case CONTROL_UNDECLARE:
+		return works && kvi_directory_undeclare(job, client, &message->item);
+	case CONTROL_SEAT:
+		return serves && kvi_elastic_answered(job, &message->seat);
+	case CONTROL_STALL:
+		return serves && kvi_barrier_explain_stall(job, message);
+	case CONTROL_SUSPECT:
+		return job->phase != PHASE_JOINING && suspect(job, client, message);
+	case CONTROL_REPORT_LINK:
+	case CONTROL_REPORT_WAIT:
+	case CONTROL_REPORT_END:
+		return running && kvi_inspection_forward(job, client, message);
+	case CONTROL_LEAVE:
+		return works && leave(job, client);
+	case CONTROL_FAIL:
+		kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_client_name(client).text,
+			     message->text);
+		return true;
+	default:
+		return false;
+	}
+}
+
+static void lose(struct scheduler *job, struct client *client, int status)
+{
+	struct phrase name = kvi_client_name(client);
+
+	if (job->phase == PHASE_JOINING && !client_is_arriving(client)) { /* its place is free */
+		kvi_log(&job->logger, LOG_WARN, "%s went away before the start", name.text);
+		job->awaited += 1U + client->join.also_server;
+		kvi_client_free(job, client);
+		return;
+	}
+	kvi_client_hang_up(job, client);
+	if (status == -EPROTO && !client_is_arriving(client))
+		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
+	else if (client_is_present(client) && job->now < job->absence.explains_until &&
+		 !kvi_elastic_can_spare(job, client))
+		kvi_job_fail(job, -ETIMEDOUT, "%s " ABSENCE_TEXT, kvi_job_scheduler_name(job).text,
+			     in_seconds(job->peer_timeout));
+	else if (client_is_present(client) && job->phase != PHASE_ENDED)
+		kvi_elastic_drop(job, client, -ECONNRESET,
+				 "%s died, or exited without calling kvl_close", name.text);
+	else if (job->options.max_workers)
+		job->next_sweep = job->now;
+}
+
+void kvi_client_serve(struct scheduler *job, struct client *client)
+{
+	struct control_message message;
+	int status = 0;
+
+	kvi_channel_flush(&client->channel);
+	watch_backlog(job, client);
+	/* It may be dropped meanwhile, or have been since the events were collected. */
+	while (client->channel.fd >= 0 &&
+	       (status = kvi_channel_receive(&client->channel, &message)) > 0) {
+		client->heard = job->now;
+		if (job->phase != PHASE_ENDED && !handle(job, client, &message)) {
+			status = kvi_fail(-EPROTO, "a message of type %u is out of place",
+					  message.type);
+			break;
+		}
+	}
+	if (status < 0)
+		lose(job, client, status);
+}
