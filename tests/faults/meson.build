@@ -62,11 +62,11 @@ foreach name, command : {
   test(
     name,
     guest_runner,
-    args: ['--timeout', '1200', command, 'rdma'],
+    args: ['--timeout', '1800', command, 'rdma'],
     # The lines of several guests have prefixes, and so are not TAP.
     protocol: command.contains('--guests') ? 'exitcode' : 'tap',
     suite: name in ['faults-rdma', 'two-guests'] ? 'rdma' : ['rdma', 'slow'],
     priority: 1,
-    timeout: 1500,
+    timeout: 2100,
   )
 endforeach

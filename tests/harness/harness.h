@@ -91,7 +91,7 @@ struct job_plan {
 	process_function *body; /* of each worker */
 	const void *argument;   /* for the bodies */
 	int end_status;         /* expected from kvl_serve in the scheduler and the servers */
-	int hang_seconds;       /* for each wait; 120 by default */
+	int hang_seconds;       /* for each wait; by default 120, and 480 on RDMA */
 };
 
 /* A process runs before_open, kvl_open, its body, kvl_serve unless it is a worker, and kvl_close.

@@ -11,7 +11,8 @@
 
 #include "internal.h"
 
-enum { DEFAULT_HANG_SECONDS = 120 };
+/* An emulated guest can need minutes for what takes a host a second. */
+enum { DEFAULT_HANG_SECONDS = 120, RDMA_HANG_SECONDS = 480 };
 #define MAPPED_BYTES (JOB_SHARED_BYTES + MAX_COUNTERS * sizeof(struct counter))
 
 static struct job *newest_job;
@@ -56,7 +57,8 @@ struct job *job_create(const struct job_plan *plan)
 	CHECK(job && shared != MAP_FAILED);
 	job->plan = *plan;
 	if (!plan->hang_seconds)
-		job->plan.hang_seconds = DEFAULT_HANG_SECONDS;
+		job->plan.hang_seconds =
+			test_is_on(ON_RDMA) ? RDMA_HANG_SECONDS : DEFAULT_HANG_SECONDS;
 	job->shared = shared;
 	job->counters = (struct counter *)(shared + JOB_SHARED_BYTES);
 	job->older = newest_job;
