@@ -272,9 +272,11 @@ static void send_lanes_to(struct scheduler *job, struct client *worker)
 {
 	struct control_message message = {.type = CONTROL_LANE};
 
-	for (unsigned i = 0; i < job->lane_count; i++) {
-		message.lane = job->lanes[i].server->lanes[job->lanes[i].index];
-		kvi_client_send(job, worker, &message);
+	for (unsigned rank = 0; rank < job->server_count; rank++) {
+		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++) {
+			message.lane = job->servers[rank]->lanes[index];
+			kvi_client_send(job, worker, &message);
+		}
 	}
 }
 
