@@ -39,8 +39,9 @@ bool kvi_relay_forward(struct scheduler *job, struct client *client,
 {
 	const struct control_relay *relay = &message->relay;
 	struct client *to = client_at(job, relay->to_role, relay->to_rank);
+	const struct client *from = client_at(job, relay->from_role, relay->from_rank);
 
-	if (client_at(job, relay->from_role, relay->from_rank) != client)
+	if (!from || from != client)
 		return false;
 	for (unsigned rank = 0; !client->relays && client->server < 0 && rank < job->seats; rank++)
 		if (!job_worker(job, rank))
