@@ -21,7 +21,7 @@
 
 #define MAX_BYTES (1024 * GiB)
 
-enum { MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000 };
+enum { MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000, MAX_STRAGGLE_US = 10000000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench pushpull|push|pull [FLAG]...\n"
@@ -36,6 +36,7 @@ static const char usage[] =
 	"      --dtype T        f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
 	"      --mode M         sync (default) or async\n"
 	"      --memory M       alloc (kvl_alloc; default), registered or plain\n"
+	"      --straggle US    the last worker starts each round this many microseconds late\n"
 	"      --json           one object a line\n"
 	"  -h, --help\n"
 	"\n"
@@ -81,6 +82,7 @@ static int read_flags(struct benchmark *bench, int argc, char **argv)
 		{"dtype", .choice = &dtype, .choices = dtype_names},
 		{"mode", .choice = &mode, .choices = mode_names},
 		{"memory", .choice = &memory, .choices = memory_names},
+		{"straggle", .number = &spec->straggle_us, .high = MAX_STRAGGLE_US},
 		{"json", .given = &bench->json},
 		{"help", 'h', .given = &bench->help},
 		{0},
@@ -137,14 +139,16 @@ static int print_result(const struct benchmark *bench, const struct team *team, 
 
 	if (bench->json)
 		return print_json_line(json_pack(
-			"{ss ss sI si si si ss ss ss sI sf sf sf sb sb}", "op", bench->op_name,
-			"transport", team->transport, "size", (json_int_t)size, "keys", spec->keys,
-			"workers", team->workers, "servers", team->servers, "dtype",
-			dtype_name(spec->dtype), "mode", mode_names[spec->mode - KVL_MODE_SYNC],
-			"memory", memory_names[spec->memory], "rounds", (json_int_t)result->rounds,
+			"{ss ss sI si si si ss ss ss sI sf sf sf sb sb si sI}", "op",
+			bench->op_name, "transport", team->transport, "size", (json_int_t)size,
+			"keys", spec->keys, "workers", team->workers, "servers", team->servers,
+			"dtype", dtype_name(spec->dtype), "mode",
+			mode_names[spec->mode - KVL_MODE_SYNC], "memory",
+			memory_names[spec->memory], "rounds", (json_int_t)result->rounds,
 			"median_us", in_microseconds(result->median), "p99_us",
 			in_microseconds(result->p99), "bytes_per_second", bandwidth, "verified",
-			result->verified, "emulated", team->emulated));
+			result->verified, "emulated", team->emulated, "straggle_us",
+			spec->straggle_us, "all_rounds", (json_int_t)result->all_rounds));
 
 	snprintf(rounds, sizeof(rounds), "%" PRIu64, result->rounds);
 	printf(ROW, format_size(size).text, format_time(result->median).text,

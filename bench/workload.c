@@ -16,6 +16,7 @@ struct workload {
 	struct kvl_op *ops; /* one for each key */
 	size_t stride;      /* from one key's buffer to the next's */
 	char *inputs, *outputs;
+	uint64_t all_rounds;
 	uint32_t epoch;
 	bool wrong;
 };
@@ -96,8 +97,9 @@ static void aim(struct workload *work, enum kvl_op_kind kind)
 	}
 }
 
-static int submit(const struct workload *work)
+static int submit(struct workload *work)
 {
+	work->all_rounds++;
 	return kvl_submit(work->team->node, work->ops, work->spec.keys, NULL);
 }
 
@@ -216,6 +218,15 @@ static int checked_round(struct workload *work)
 
 /* ---- Timing --------------------------------------------------------------------------------- */
 
+/* Busy, as a worker that still computes would be. A sleep would also overshoot. */
+static void straggle(const struct workload *work, uint64_t round_start)
+{
+	if (!work->spec.straggle_us || work->team->rank != work->team->workers - 1)
+		return;
+	while (clock_now() - round_start < work->spec.straggle_us * MICROSECOND)
+		continue;
+}
+
 static int time_rounds(struct workload *work, uint64_t rounds, struct measurement *result)
 {
 	uint64_t *samples = malloc(rounds * sizeof(*samples));
@@ -228,6 +239,7 @@ static int time_rounds(struct workload *work, uint64_t rounds, struct measuremen
 	int status = kvl_barrier(work->team->node);
 	uint64_t start = clock_now(), last = start;
 	for (uint64_t round = 0; round < rounds && !status; round++) {
+		straggle(work, last);
 		status = submit(work);
 		uint64_t now = clock_now();
 		samples[round] = now - last;
@@ -287,6 +299,7 @@ static int measure(struct workload *work, uint64_t rounds, uint64_t budget,
 	uint64_t wrong[TEAM_VALUES] = {work->wrong};
 	status = team_max(work->team, wrong);
 	result->verified = !wrong[0];
+	result->all_rounds = work->all_rounds;
 	return status;
 }
 

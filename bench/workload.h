@@ -11,7 +11,8 @@ struct workload_spec {
 	enum kvl_mode mode;
 	enum memory memory;
 	int keys;
-	uint64_t size; /* of each key, in bytes */
+	uint64_t size;   /* of each key, in bytes */
+	int straggle_us; /* how late the last worker starts each timed round */
 };
 
 /* The slowest worker's, in nanoseconds. */
@@ -19,7 +20,8 @@ struct measurement {
 	uint64_t median, p99;
 	uint64_t elapsed; /* for all the rounds */
 	uint64_t rounds;
-	bool verified; /* on every worker */
+	uint64_t all_rounds; /* with those of the warm-up and the checks */
+	bool verified;       /* on every worker */
 };
 
 /*

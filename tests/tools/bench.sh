@@ -30,6 +30,14 @@ test_each_operation_on_each_transport() {
     done
 }
 
+test_a_straggler_delays_every_round() {
+    expect 0 "$bench" pushpull --straggle 60000 "${brief[@]}"
+    # One round outlasts the warm-up's time, and two more are checks.
+    result_is straggle_us=60000 all_rounds=7 verified=true
+    python3 -c 'import json; assert json.load(open("out"))["median_us"] >= 60000' ||
+        fail 'a round was shorter than the delay'
+}
+
 test_async_keys() {
     local op
     for op in pushpull push pull; do
