@@ -9,5 +9,6 @@ lib_sources += files(
   'server.c',
   'service.c',
   'stripe.c',
+  'survey.c',
   'task.c',
 )

@@ -1,4 +1,4 @@
-/* A server's state, for server.c and service.c. */
+/* A server's state, for server.c, service.c and survey.c. */
 #pragma once
 
 #include "server/lane.h"
@@ -17,3 +17,5 @@ struct server {
 	atomic_bool sealed;
 	struct checkpoint *checkpoint; /* being restored; the message thread's */
 };
+
+void kvi_server_answer_survey(struct server *server, struct kvl_message *request);

@@ -301,6 +301,11 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 
 bool kvi_server_serve(struct server *server, struct kvl_message *request)
 {
+	if (request->tag == SYSTEM_SURVEY) {
+		kvi_server_answer_survey(server, request);
+		return true;
+	}
+
 	struct answer answer = {0};
 	int status = serve(server, request, &answer);
 

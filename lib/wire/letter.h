@@ -44,4 +44,5 @@ enum system_tag {
 	SYSTEM_CHECK,     /* a generation: a byte for each key, 1 if the server has a stripe */
 	SYSTEM_READ_BLOB, /* a folder: the blob of the generation that is open */
 	SYSTEM_LOAD,      /* a folder; loads the generation that is open */
+	SYSTEM_SURVEY,    /* a lane's u32 index: a struct survey of its link to the sender */
 };

@@ -1,1 +1,1 @@
-lib_sources += files('control.c', 'letter.c', 'record.c', 'spec.c')
+lib_sources += files('control.c', 'letter.c', 'record.c', 'spec.c', 'survey.c')

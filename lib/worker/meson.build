@@ -11,6 +11,7 @@ lib_sources += files(
   'queue.c',
   'report.c',
   'submit.c',
+  'survey.c',
   'trace.c',
   'worker.c',
 )

@@ -14,6 +14,7 @@
  *   checkpoint.c  kvl_save and kvl_restore
  *   progress.c  who drives the links, and how callers wait
  *   report.c    stalls and counters
+ *   survey.c    the network under a link
  */
 #pragma once
 

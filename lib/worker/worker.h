@@ -4,6 +4,7 @@
 #include "cluster/member.h"
 #include "link/rdma/rdma.h"
 #include "message/mail.h"
+#include "wire/survey.h"
 
 struct worker;
 
@@ -23,6 +24,8 @@ enum transport kvi_worker_transport(const struct worker *worker, unsigned server
 /* Sends its reports to an inspector, unless the worker is busy for too long. */
 void kvi_worker_report(struct worker *worker, uint32_t query);
 struct report_link kvi_worker_link_report(struct worker *worker, size_t lane);
+/* Both ends of the link to a lane. The question goes by the scheduler, and not by the link. */
+int kvi_worker_survey(struct worker *worker, size_t lane, struct survey *own, struct survey *far);
 
 int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start);
 int kvi_buffer_register(struct worker *worker, void *start, size_t bytes);
@@ -31,6 +34,8 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered);
 int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key);
 int kvi_key_undeclare(kvl_key *key);
 kvl_node *kvi_key_node(const kvl_key *key);
+/* The lane that has all of it, numbered as by kvl_counters, or -1. */
+int kvi_key_lane(const kvl_key *key);
 
 /* -EINVAL unless the key is a table, and `bytes` is that many of its rows. */
 int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call);
