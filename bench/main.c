@@ -1,4 +1,5 @@
 #include "flags.h"
+#include "links.h"
 #include "rows.h"
 #include "sum.h"
 #include "transfer.h"
@@ -11,6 +12,7 @@ static const char usage[] =
 	"  push      workers only push\n"
 	"  pull      workers only pull\n"
 	"  rows      workers push and pull random rows of a table\n"
+	"  links     each pair of a worker and a lane by itself, with its device and retries\n"
 	"  sum       the summing kernels alone, on one thread\n"
 	"\n"
 	"Examples:\n"
@@ -21,8 +23,13 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer}, {"push", bench_transfer}, {"pull", bench_transfer},
-		{"rows", bench_rows},         {"sum", bench_sum},       {0},
+		{"pushpull", bench_transfer},
+		{"push", bench_transfer},
+		{"pull", bench_transfer},
+		{"rows", bench_rows},
+		{"links", bench_links},
+		{"sum", bench_sum},
+		{0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

@@ -4,6 +4,7 @@ bench_exe = executable(
   'kvlane-bench',
   files('main.c', 'stats.c'),
   files('entry.c', 'pattern.c', 'team.c', 'transfer.c', 'workload.c'),
+  files('links.c', 'links_pair.c', 'links_print.c'),
   files('rows.c', 'rows_workload.c'),
   files('sum.c', 'sum_workload.c'),
   dependencies: bench_dependencies,

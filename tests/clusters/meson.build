@@ -5,12 +5,12 @@ test(
   protocol: 'tap',
 )
 cluster_worker = executable('allreduce', '../../examples/allreduce.c', dependencies: kvlane_dep)
-foreach name, suite : {'networks': [], 'managers': 'slow', 'kubernetes': 'slow'}
+foreach name, suite : {'networks': [], 'lossy-link': [], 'managers': 'slow', 'kubernetes': 'slow'}
   test(
     'clusters-' + name,
     find_program(name + '.sh'),
     env: {'SOURCE_DIR': meson.project_source_root(), 'BUILD_DIR': meson.project_build_root()},
-    depends: [kvlane_exe, cluster_worker],
+    depends: [kvlane_exe, bench_exe, cluster_worker],
     protocol: 'tap',
     suite: suite,
     timeout: 600,

@@ -11,6 +11,15 @@ foreach name, programs : {
   'launcher': [kvlane_exe],
   'endings': [kvlane_exe, quitter],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
+  'links': [kvlane_exe, bench_exe, faulty_bench],
 }
   test('tools-' + name, find_program(name + '.sh'), args: programs, protocol: 'tap', timeout: 600)
 endforeach
+
+test_links = executable(
+  'test_links',
+  'test_links.c',
+  objects: bench_exe.extract_objects('links_print.c', 'stats.c'),
+  dependencies: [cmocka_dep, bench_dependencies],
+)
+test('tools-links-printing', test_links, env: tap_env, protocol: 'tap')
