@@ -43,7 +43,13 @@ static char *locate(struct link *link, const struct frame_span *span, uint64_t b
 {
 	char *start = NULL;
 
-	if (!link->at_lane && link->owner && bytes <= MAX_STREAM_BYTES)
+	if (bytes > MAX_STREAM_BYTES) {
+		kvi_link_fail(link, -EPROTO,
+			      "it tried to %s %" PRIu64 " bytes at once, and the limit is %d",
+			      store ? "write" : "read", bytes, MAX_STREAM_BYTES);
+		return NULL;
+	}
+	if (!link->at_lane && link->owner)
 		start = link->hub->handler->locate(link, span, bytes, store);
 	if (!start)
 		kvi_link_fail(link, -EPROTO, "it tried to %s memory that no request offers",

@@ -10,7 +10,7 @@ endforeach
 # With the library inside it, since the linker wraps only the calls that it sees.
 test_allocation = executable(
   'test_allocation',
-  files('allocation.c', 'scarcity.c'),
+  files('allocation.c', 'scarcity.c', 'steady.c'),
   link_whole: static_lib,
   link_args: wrap_args,
   dependencies: [harness_dep, lib_dependencies],

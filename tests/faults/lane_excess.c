@@ -1,0 +1,139 @@
+/*
+ * Limits of docs/protocol.md that these tests pass by reaching into a lane. The job must fail, and
+ * say which limit it was.
+ */
+#include "link/driver.h"
+#include "node.h"
+#include "server/parts.h"
+#include "support.h"
+
+/* The first key that is declared has this number. */
+enum { KEY = 0 };
+
+struct fetches {
+	unsigned count;
+	uint64_t bytes;
+	const char *complaint;
+	bool sent;
+};
+
+static struct lane *lane_of(const struct process *server)
+{
+	return server->node->server->lanes[0];
+}
+
+static void run_with_server(const struct job_plan *plan, process_function *server_body)
+{
+	struct job *job = job_create(plan);
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .end_status = ANY_ERROR));
+	job_spawn(job,
+		  PROCESS(.role = KVL_ROLE_SERVER, .body = server_body, .end_status = ANY_ERROR));
+	for (int rank = 0; rank < plan->workers; rank++)
+		job_spawn(job, PROCESS(.rank = rank));
+	job_finish(job);
+}
+
+/* Of a push that waits for its round, so every fetch is within a buffer that is on offer. */
+static void send_fetches(struct lane *lane, void *argument)
+{
+	struct fetches *fetches = argument;
+
+	if (!lane->stripe_count || !lane->stripes[KEY]->round.count)
+		return;
+
+	const struct request *push =
+		list_first(&lane->stripes[KEY]->round.announcements, struct request, seat.node);
+	const struct frame_fetch fetch = {{push->record.id, 0}, fetches->bytes};
+
+	for (unsigned i = 0; i < fetches->count; i++) {
+		char *room = kvi_link_frame(push->peer->link, FRAME_FETCH, sizeof(fetch));
+
+		CHECK(room);
+		memcpy(room, &fetch, sizeof(fetch));
+	}
+	link_wake(push->peer->link);
+	fetches->sent = true;
+}
+
+static bool has_sent_fetches(void *subject)
+{
+	const struct process *self = subject;
+	struct fetches fetches = *(const struct fetches *)self->argument;
+
+	kvi_lane_call(lane_of(self), send_fetches, &fetches);
+	return fetches.sent;
+}
+
+static void fetch_unasked(struct process *self)
+{
+	job_await_condition(self->job, has_sent_fetches, self, "the push");
+}
+
+static void push_alone(struct process *self)
+{
+	const struct fetches *fetches = self->argument;
+	kvl_key *key = declare_words(self, "words", 2 * MIB, KVL_MODE_SYNC);
+
+	CHECK_FAILS(self->rank ? kvl_barrier(self->node)
+			       : kvl_push(key, alloc_words(self, 2 * MIB, 1), 2 * MIB, NULL),
+		    -ECONNRESET, fetches->complaint);
+}
+
+static void check_fetches(unsigned count, uint64_t bytes, const char *complaint)
+{
+	run_with_server(JOB(.workers = 2, .servers = 1, .options = "lanes=1", .body = push_alone,
+			    .argument = &(struct fetches){count, bytes, complaint, false}),
+			fetch_unasked);
+}
+
+/* Within the limits the worker answers, which the lane's own accounts don't expect. */
+#define ANSWERED "it sent data that wasn't asked for"
+
+TEST_ON(ON_SHM | ON_TCP, a_worker_answers_a_fetch_of_1_mib_and_no_larger)
+{
+	check_fetches(1, MIB, ANSWERED);
+	check_fetches(1, MIB + 1, "read 1048577 bytes at once, and the limit is 1048576");
+}
+
+TEST_ON(ON_SHM | ON_TCP, a_worker_takes_32_open_fetches_and_no_more)
+{
+	check_fetches(32, MIB, ANSWERED);
+	check_fetches(33, MIB, "more than 32 fetches open");
+}
+
+/* Four billion real rows would take over a hundred gigabytes. */
+static void count_all_rows(struct lane *lane, void *argument)
+{
+	(void)argument;
+	lane->stripes[KEY]->tensor.units = UINT32_MAX - 1;
+}
+
+static void fill_the_table(struct process *self)
+{
+	job_await(self->job, "declared", 1);
+	kvi_lane_call(lane_of(self), count_all_rows, NULL);
+	job_post(self->job, "filled");
+}
+
+static void push_one_more_row(struct process *self)
+{
+	const uint64_t id = 5;
+	const float row = 1;
+	kvl_key *table;
+
+	CHECK_OK(kvl_declare(self->node,
+			     KVL_KEY(.name = "rows", .count = 1, .flags = KVL_KEY_TABLE), &table));
+	job_post(self->job, "declared");
+	job_await(self->job, "filled", 1);
+	CHECK_FAILS(kvl_push_rows(table, &id, 1, &row, sizeof(row), NULL), -ECONNRESET,
+		    "key \"rows\": a lane can have at most 4294967294 rows");
+	CHECK_CONTAINS(kvl_error(), "server 0");
+}
+
+TEST_ON(ON_SHM, a_row_past_a_lanes_last_fails_the_job_by_name)
+{
+	run_with_server(
+		JOB(.workers = 1, .servers = 1, .options = "lanes=1", .body = push_one_more_row),
+		fill_the_table);
+}
