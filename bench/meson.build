@@ -10,3 +10,5 @@ bench_exe = executable(
   dependencies: bench_dependencies,
   install: true,
 )
+
+subdir('peers')

@@ -70,6 +70,7 @@ def work(model: str, steps: int, folder: Path) -> None:
         seconds.append(time.perf_counter() - start)
     if store.rank == 0:
         result = {
+            "mxnet": mx.__version__,
             "seconds": seconds[WARM_UP_STEPS:],
             "loss": float(loss.mean().asscalar()),
             "parameters": sum(int(p.data().size) for p in net.collect_params().values()),
@@ -121,6 +122,7 @@ def compare(flags: argparse.Namespace, model: str) -> bool:
             "speedup": round(median_ms(turns["ps-lite"]) / median_ms(results), 2),
             "loss": round(results[0]["loss"], 5),
             "verified": verified,
+            "mxnet": results[0]["mxnet"],
         }
         print(json.dumps(line), flush=True)
     return all_verified

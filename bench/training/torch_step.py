@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import kvlane
 import kvlane.torch
 
+# An installation has that module beside this one.
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 import mnist_networks
 
@@ -117,6 +118,7 @@ def measure(network: str, node: kvlane.Node, args: argparse.Namespace) -> None:
             "step_ms": round(statistics.median(times[method]) * 1e3, 3),
             "step_ms_min": round(min(times[method]) * 1e3, 3),
             "step_ms_max": round(max(times[method]) * 1e3, 3),
+            "turns_ms": [round(seconds * 1e3, 3) for seconds in times[method]],
             "speedup_over_gloo": round(statistics.median(speedups), 3),
             "weights_from_gloo": distances[method],
             "torch": torch.__version__,

@@ -1,0 +1,14 @@
+peers_dir = get_option('datadir') / 'kvlane' / 'peers'
+
+install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
+install_data(
+  files('children.py', 'comparison.py', 'table.py', 'targets.py'),
+  files('guest.py', 'loopback.py', 'openmpi.py', 'ours.py', 'rdma.py', 'training.py'),
+  files('allreduce.c'),
+  install_dir: peers_dir,
+)
+install_data(
+  files('../training/mxnet_step.py', '../training/torch_step.py'),
+  files('../../examples/mnist_data.py', '../../examples/mnist_networks.py'),
+  install_dir: get_option('datadir') / 'kvlane' / 'training',
+)

@@ -1,0 +1,144 @@
+"""The limits of this machine's RDMA device, from perftest."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from children import Failed, Unavailable, need, run, started
+from comparison import MIB, Figures, Setup, Work, in_turns
+from loopback import free_port
+from ours import Pushpull
+
+DEVICES = Path("/sys/class/infiniband")
+CONNECT_ATTEMPTS = 10
+# The columns of perftest's results, counted from 0.
+AVERAGE_BANDWIDTH, TYPICAL_LATENCY = 3, 4
+COUNTED_ROUNDS = 10_000
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    address: str
+
+    @property
+    def emulated(self) -> bool:
+        """Only a Soft-RoCE device has a parent: the network interface that it runs on."""
+        return (DEVICES / self.name / "parent").exists()
+
+
+def interfaces_of(device: Path) -> list[str]:
+    """RoCE names them in its GID table, and IPoIB's share the device's PCI function."""
+    names = []
+    for path in (*device.glob("ports/*/gid_attrs/ndevs/0"), device / "parent"):
+        with suppress(OSError):
+            names.append(path.read_text().strip())
+    return names + [path.name for path in device.glob("device/net/*")]
+
+
+def has_device() -> bool:
+    return any("ACTIVE" in state.read_text() for state in DEVICES.glob("*/ports/*/state"))
+
+
+def find_device(setup: Setup) -> Device:
+    """The address is always the device's own, so that traffic never leaves this machine."""
+    for device in sorted(DEVICES.glob("*")):
+        for interface in interfaces_of(device) if setup.device in (None, device.name) else ():
+            shown = run(
+                [need("ip", "iproute2"), "-o", "-4", "address", "show", "dev", interface, "up"]
+            )
+            if address := re.search(r"inet ([\d.]+)", shown):
+                return Device(device.name, address[1])
+    named = f" named {setup.device}" if setup.device else ""
+    raise Unavailable(f"no RDMA device{named} has an IPv4 address; soft-roce/run gives one")
+
+
+def perftest(device: Device, program: str, size: int, iterations: int, column: int) -> float:
+    # Through rdma_cm, as kvlane connects, so that both get the same GID and MTU.
+    command = [need(program, "perftest"), "--rdma_cm", "--CPU-freq", "--ib-dev", device.name]
+    command += ["--port", str(free_port()), "--size", str(size), "--iters", str(iterations)]
+    with started(command) as server:
+        # The server gives no sign that it listens.
+        for attempt in range(1, CONNECT_ATTEMPTS + 1):
+            time.sleep(0.2 * attempt)
+            try:
+                output = run([*command, device.address])
+                break
+            except Failed:
+                if attempt == CONNECT_ATTEMPTS or server.process.poll() is not None:
+                    raise
+    for words in map(str.split, output.splitlines()):
+        if len(words) > column and words[0] == str(size):
+            return float(words[column])
+    raise Failed(f"{program} gave no result, but {output[-200:]!r}")
+
+
+def pushpull(device: Device, work: Work, setup: Setup) -> Pushpull:
+    return Pushpull(setup, "rdma", work, "--device", device.name)
+
+
+def note_version(setup: Setup) -> None:
+    # It exits with 1 after printing this.
+    with started([need("ib_write_bw", "perftest"), "--version"]) as child:
+        with suppress(Failed):
+            child.output()
+        if version := re.search(r"Version: (\S+)", child.printed()[0]):
+            setup.versions["perftest"] = version[1]
+
+
+def beside_bandwidth(work: Work, setup: Setup) -> Figures:
+    device = find_device(setup)
+    note_version(setup)
+    iterations = 40 if device.emulated or setup.quick else 5000
+
+    def limit() -> float:
+        """A pushpull is one READ and one WRITE. What perftest calls MB is a MiB."""
+        return MIB * statistics.harmonic_mean(
+            perftest(device, program, work.size, iterations, AVERAGE_BANDWIDTH)
+            for program in ("ib_read_bw", "ib_write_bw")
+        )
+
+    ours = pushpull(device, work, setup)
+    figures = in_turns(setup.passes, ours.bytes_per_second, limit, f"{device.name}, by rdma_cm")
+    figures.emulated = device.emulated
+    return figures
+
+
+def beside_latency(work: Work, setup: Setup) -> Figures:
+    device = find_device(setup)
+    note_version(setup)
+
+    def round_trip() -> float:
+        return 2 * perftest(device, "ib_send_lat", work.size, 1000, TYPICAL_LATENCY)
+
+    ours = pushpull(device, work, setup)
+    figures = in_turns(setup.passes, ours.microseconds, round_trip, f"{device.name}, by rdma_cm")
+    figures.emulated = device.emulated
+    return figures
+
+
+def receive_completions(work: Work, setup: Setup) -> Figures:
+    """For each side and round, as the device counts them. Both sides are on the one device."""
+    device = find_device(setup)
+    counters = list((DEVICES / device.name).glob("ports/*/hw_counters/rdma_recvs"))
+    if not counters:
+        raise Unavailable(f"{device.name} doesn't count receive completions; Soft-RoCE does")
+
+    def completed() -> int:
+        time.sleep(0.05)  # the kernel reuses a reading for 10 ms
+        return sum(int(counter.read_text()) for counter in counters)
+
+    def count(rounds: int) -> tuple[int, int]:
+        before = completed()
+        result = pushpull(device, work, setup).run(rounds)
+        return completed() - before, result["all_rounds"]
+
+    # The difference of two jobs leaves out what starting and ending one costs.
+    (few, few_rounds), (many, many_rounds) = count(1), count(COUNTED_ROUNDS)
+    each = round((many - few) / (many_rounds - few_rounds) / 2, 2)
+    return Figures([each], [1], f"{device.name}'s counter rdma_recvs", device.emulated)
