@@ -23,3 +23,10 @@ test_links = executable(
   dependencies: [cmocka_dep, bench_dependencies],
 )
 test('tools-links-printing', test_links, env: tap_env, protocol: 'tap')
+test(
+  'tools-peers',
+  find_program('peers.sh'),
+  args: [files('../../bench/peers/compare'), bench_exe],
+  protocol: 'tap',
+  timeout: 600,
+)

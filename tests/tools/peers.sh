@@ -1,0 +1,96 @@
+#!/bin/bash
+# The comparison with peers. Usage: peers.sh COMPARE KVLANE_BENCH
+# The commands in single quotes are for the mock to expand.
+# shellcheck disable=SC2016
+set -u
+# shellcheck source=tests/tools/tap.sh
+source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
+compare=$(realpath "$1") bench=$(realpath "$2")
+
+# row_is ID JQ_CONDITION
+row_is() {
+    jq -es --arg id "$1" "map(select(.id == \$id)) | length == 1 and (.[0] | $2)" out >/dev/null ||
+        fail "$1 isn't: $2"
+}
+
+# mock_bench COMMANDS: makes ./mock, whose `result` prints the fields given as a verified result.
+mock_bench() {
+    printf '%s\n' '#!/bin/bash' 'result() { echo "{\"verified\": true, $*}"; }' "$1" >mock
+    chmod +x mock
+}
+
+measures() {
+    local id
+    expect 0 "$compare" --bench "$bench" --quick --json "$@"
+    for id; do
+        row_is "$id" '.ours > 0 and .theirs > 0 and .ratio_low == .ratio_high and .met == null'
+    done
+}
+
+test_kvlane_beside_itself_and_a_bare_read() {
+    measures sum-bf16 straggler-shm plain-tcp keys-shm
+}
+
+test_open_mpi() {
+    { type -P mpicc && mpirun --version | grep -E "Open ?(MPI|RTE)"; } ||
+        skip 'needs openmpi-bin and libopenmpi-dev'
+    measures shm-4k tcp-joint
+    row_is shm-4k '.peer_settings | test("^MPI_.*btl=vader")'
+    has out '"kind": "versions", "Open MPI": "[0-9]'
+}
+
+test_iperf3() {
+    type -P iperf3 >/dev/null || skip 'needs iperf3'
+    measures tcp-64m
+}
+
+test_a_ratio_is_speed_over_speed_for_the_same_work() {
+    mock_bench 'case $* in
+        sum*) echo >>calls; result "\"bytes_per_second\": $(($(wc -l <calls) ** 2)), \"read_bytes_per_second\": 8" ;;
+        *"--keys 2560"*) result \"median_us\": 500 ;;
+        *"-n 20"*) result \"median_us\": 4000 ;;
+        *--straggle*) result \"median_us\": 5200 ;;
+        *) result \"median_us\": 100 ;;
+    esac'
+    expect 0 "$compare" --bench ./mock --passes 3 --json sum-f32 keys-shm workers-shm straggler-shm
+    row_is sum-f32 '[.ratio_low, .ratio, .ratio_high, .met, .passes] == [0.125, 0.5, 1.125, false, 3]'
+    row_is keys-shm '[.ours, .theirs, .ratio, .met] == [50, 100, 2, true]'
+    row_is workers-shm '[.ours, .ratio, .met] == [400, 0.25, false]'
+    row_is straggler-shm '[.ours, .ratio, .target] == [200, 0.5, null]'
+    expect 0 "$compare" --bench ./mock --passes 1 workers-shm
+    has out '^workers-shm +400.00 us +100.00 us +0.25 .* MISSED$'
+}
+
+test_a_missing_peer_is_skipped_with_its_package() {
+    local python
+    python=$(python3 -c 'import sys; print(sys.executable)')
+    expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json shm tcp
+    row_is shm-64m '.skipped | test("install openmpi-bin")'
+    row_is tcp-64m '.skipped | test("install iperf3")'
+    row_is tcp-pingpong '.skipped | test("install sockperf")'
+}
+
+test_a_failure_costs_one_row_and_the_exit_status() {
+    mock_bench '[[ $* != *tcp* ]] && result \"median_us\": 1 || { echo wrong data >&2; exit 1; }'
+    expect 1 "$compare" --bench ./mock --quick --json plain keys-shm
+    row_is plain-tcp '.failed and (.skipped | test("exited with 1: wrong data"))'
+    row_is keys-shm '.ratio == 10'
+}
+
+test_children_get_no_settings_and_end_with_it() {
+    mock_bench 'env >variables; echo $$ >pid; exec sleep 60'
+    KVLANE_SPIN_US=0 WORLD_SIZE=2 "$compare" --bench ./mock plain-shm >out 2>err &
+    eventually test -s pid
+    kill $!
+    wait $!
+    [[ ! -e /proc/$(<pid) ]] || fail 'its child lives on'
+    lacks variables '^(KVLANE_|WORLD_SIZE)'
+}
+
+test_bad_arguments() {
+    refuses "no row's id starts with 'pigeon'.* shm-64m" "$compare" --bench "$bench" pigeon
+    refuses 'from 1 to 999' "$compare" --bench "$bench" --passes 0
+    refuses "can't run ./absent" "$compare" --bench ./absent
+}
+
+run_tests
