@@ -84,7 +84,7 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 	int status = kvi_control_check_join(&client->join);
 
 	if (!status)
-		status = kvi_assembly_check(job, client);
+		status = kvi_roll_check(job, client);
 	if (!status)
 		status = kvi_job_watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
 	if (!status && kvi_elastic_is_late(job, &client->join)) {

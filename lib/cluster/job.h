@@ -5,7 +5,8 @@
  *   scheduler.c  the thread, liveness and the job's end
  *   client.c     one node's connection and messages
  *   listen.c     its address
- *   assembly.c   joining, ranks and addresses
+ *   roll.c       who may join, and under which rank
+ *   assembly.c   the steps of the start
  *   elastic.c    workers that come and go while it runs
  *   barrier.c    barriers, and reports of who waits for whom
  *   directory.c  keys and where their stripes are
@@ -170,10 +171,16 @@ int kvi_job_listen(struct scheduler *job, struct options *options);
 void kvi_job_answer_local_socket(struct scheduler *job);
 void kvi_job_close_local_socket(struct scheduler *job);
 
+/* -EINVAL, with the reason, if the client can't join. */
+int kvi_roll_check(struct scheduler *job, const struct client *client);
+/* Once all have joined. False if that has failed the job. */
+bool kvi_roll_give_ranks(struct scheduler *job);
+unsigned kvi_roll_servers_on_host(const struct scheduler *job, const struct client *client,
+				  unsigned below_rank);
+void kvi_roll_describe_missing(struct scheduler *job, char *text, size_t size);
+
 /* Handlers of messages return false if a message has no place now, or from that client. */
 
-/* -EINVAL, with the reason, if the client can't join. */
-int kvi_assembly_check(struct scheduler *job, const struct client *client);
 void kvi_assembly_joined(struct scheduler *job, struct client *client);
 bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 		       const struct control_lane *lane);

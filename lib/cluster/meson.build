@@ -12,5 +12,6 @@ lib_sources += files(
   'member.c',
   'relay.c',
   'rendezvous.c',
+  'roll.c',
   'scheduler.c',
 )
