@@ -106,8 +106,7 @@ KVL_API int kvl_abort(kvl_node *node, const char *reason);
 KVL_API int kvl_close(kvl_node *node);
 
 KVL_API enum kvl_role kvl_node_role(const kvl_node *node);
-/* Counts from 0 within a role. Observers count as workers, and so do an elastic job's empty places.
- */
+/* Counts from 0 within a role. Observers and an elastic job's empty places count as workers. */
 KVL_API int kvl_rank(const kvl_node *node);
 KVL_API int kvl_num_workers(const kvl_node *node);
 KVL_API int kvl_num_servers(const kvl_node *node);
@@ -326,8 +325,7 @@ KVL_API int kvl_queue_close(kvl_queue *queue);
  *
  * A push sums the rows given for one id, in rank order and then list order, and updates those rows
  * only. In a sync round each member has a list of its own, and counts as a contributor unless its
- * src is NULL, which needs an empty list. To set rows, use a kvl_op; the last of a repeated id
- * wins.
+ * src is NULL, which needs an empty list. A kvl_op can set rows; the last of a repeated id wins.
  */
 KVL_API int kvl_push_rows(kvl_key *table, const uint64_t *ids, size_t count, const void *src,
 			  size_t bytes, kvl_request *request);
@@ -383,10 +381,11 @@ struct kvl_update_call {
 };
 
 /*
- * On each server before kvl_serve, or on each worker of a joint job.
- * `states` is 0, 1 or 2 numbers to keep for each
- * element; they start at zero and are in checkpoints. The function runs on the lanes' threads, on
- * several at once, and must not block or call this library. -EEXIST if the name is taken.
+ * On each server before kvl_serve, or on each worker of a joint job. `states` is 0, 1 or 2 numbers
+ * to keep for each element; they start at zero and are in checkpoints. The function runs on the
+ * lanes' threads, on several at once, and must not block or call this library.
+ *
+ * -EEXIST if the name is taken.
  */
 KVL_API int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 				 void (*update)(void *context, const struct kvl_update_call *call),
@@ -454,8 +453,7 @@ struct kvl_envelope {
  * Sends a request from any role. It is complete when every destination has replied, and the parts
  * are the library's until then. Requests from one node to another are handled in the order sent.
  * With request NULL it blocks, which the message thread can't: -EDEADLK. With on_done, request must
- * be NULL and the call returns at once; if with 0, on_done runs exactly once, before kvl_close
- * ends.
+ * be NULL and the call returns at once; if with 0, on_done runs once, before kvl_close ends.
  *
  * -ENOTCONN if the one worker addressed has left, or one leaves without replying; -ENOSYS from a
  * node that serves with no handler.

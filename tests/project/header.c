@@ -20,6 +20,8 @@ int main(void)
 #ifdef __cplusplus
 	kvl_key_spec spec = KVL_KEY_INIT;
 	kvl_op pull = KVL_OP_INIT;
+	const kvl_updater updater = KVL_UPDATER_INIT;
+	const kvl_envelope envelope = KVL_ENVELOPE_INIT;
 
 	spec.name = "pair";
 	spec.count = 2;
@@ -29,7 +31,10 @@ int main(void)
 #else
 	struct kvl_key_spec spec = *KVL_KEY(.name = "pair", .count = 2);
 	struct kvl_op pull = KVL_OP(.kind = KVL_OP_PULL, .dst = pulled, .bytes = sizeof(pulled));
+	const struct kvl_updater updater = *KVL_UPDATER(.flags = 0);
+	const struct kvl_envelope envelope = *KVL_ENVELOPE(.tag = 0);
 #endif
+	assert(updater.size == sizeof(updater) && envelope.size == sizeof(envelope));
 	check_defaults(&spec, &pull);
 	if (kvl_open(&node, NULL) || kvl_declare(node, &spec, &pull.key) ||
 	    kvl_set(pull.key, stored, sizeof(stored), NULL) || kvl_submit(node, &pull, 1, NULL) ||

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "errand.h"
+#include "run/packet.h"
 
 /* Longer than ssh's own limit for connecting, whose message says more than ours. */
 #define LOGIN_TIME (11 * SECOND)
@@ -31,13 +32,6 @@ void contact_open(struct contact *contact, const struct host *host)
 	fcntl(contact->remote.errors, F_SETFL, O_NONBLOCK);
 }
 
-static void close_once(int *fd)
-{
-	if (*fd >= 0)
-		close(*fd);
-	*fd = -1;
-}
-
 /* Returns whether there may be more. */
 static bool read_errors(struct contact *contact)
 {
@@ -46,7 +40,7 @@ static bool read_errors(struct contact *contact)
 	size_t used = strlen(contact->errors);
 
 	if (got == 0)
-		close_once(&contact->remote.errors);
+		close_fd(&contact->remote.errors);
 	if (got <= 0)
 		return false;
 	if (used > sizeof(text))
@@ -61,14 +55,14 @@ static int hang_up(struct contact *contact, uint64_t deadline)
 	enum { READS_OF_A_FULL_PIPE = 256 };
 	struct remote *remote = &contact->remote;
 
-	close_once(&remote->input);
+	close_fd(&remote->input);
 
 	int ending = end_child(remote->pid, deadline);
 
 	for (int i = 0; i < READS_OF_A_FULL_PIPE && read_errors(contact); i++)
 		continue;
-	close_once(&remote->output);
-	close_once(&remote->errors);
+	close_fd(&remote->output);
+	close_fd(&remote->errors);
 	remote->pid = 0;
 	return ending;
 }
@@ -241,7 +235,7 @@ void contacts_close(struct contact *contacts, size_t count)
 
 	for (size_t i = 0; i < count; i++)
 		if (contacts[i].remote.pid)
-			close_once(&contacts[i].remote.input);
+			close_fd(&contacts[i].remote.input);
 	for (size_t i = 0; i < count; i++) {
 		if (contacts[i].remote.pid)
 			hang_up(&contacts[i], deadline);

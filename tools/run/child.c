@@ -10,6 +10,14 @@
 /* The child's side of its descriptors, by the numbers that it will know them by. */
 enum { FAR_ENDS = READY_FD + 1 };
 
+static void close_streams(struct child *child)
+{
+	for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+		close_fd(&child->output_fds[channel]);
+	close_fd(&child->input_fd);
+	close_fd(&child->ready_fd);
+}
+
 static bool open_pipe(int *near, int *far, bool child_reads)
 {
 	int ends[2];
@@ -131,18 +139,10 @@ void child_start(struct child *child, char **strings, const struct winsize *wind
 		become(child, strings, far, self);
 	if (pid < 0) {
 		child->start_errno = errno;
-		child_close(child);
+		close_streams(child);
 	} else {
 		child->pid = pid;
 	}
 	for (int fd = 0; fd < FAR_ENDS; fd++)
 		close_fd(&far[fd]);
-}
-
-void child_close(struct child *child)
-{
-	for (int channel = 0; channel < CHANNEL_COUNT; channel++)
-		close_fd(&child->output_fds[channel]);
-	close_fd(&child->input_fd);
-	close_fd(&child->ready_fd);
 }

@@ -21,4 +21,3 @@ struct child {
 
 /* The strings are those of ORDER_SPAWN. Sets pid, or else start_errno. */
 void child_start(struct child *child, char **strings, const struct winsize *window);
-void child_close(struct child *child);

@@ -120,7 +120,7 @@ static bool add_wait(struct snapshot *snapshot, const struct control_message *me
 	return true;
 }
 
-bool status_node_answered(const struct status_node *node)
+static bool has_answered(const struct status_node *node)
 {
 	return (unsigned)__builtin_popcountll(node->answered) >= max_u64(node->lane_count, 1);
 }
@@ -136,7 +136,7 @@ const char *status_node_state(const struct snapshot *snapshot, const struct stat
 		return "joined";
 	if (has_left(node))
 		return "left";
-	if (!status_node_answered(node))
+	if (!has_answered(node))
 		return "no answer";
 	if (node->process.in_barrier && node->role == node->process.role)
 		return "in a barrier";
@@ -161,7 +161,7 @@ static void end_list(struct collection *collection)
 		struct status_node *node = &snapshot->nodes[i];
 
 		node->answered = node->role == KVL_ROLE_SCHEDULER || has_left(node);
-		collection->silent += snapshot->job.running && !status_node_answered(node);
+		collection->silent += snapshot->job.running && !has_answered(node);
 	}
 	collection->listed = true;
 }
@@ -195,7 +195,7 @@ static bool take_report(struct collection *collection, const struct control_mess
 		find_node(collection->snapshot, report->from.role, report->from.rank);
 	uint64_t bit = UINT64_C(1) << report->from.lane;
 
-	if (!node || node->answered & bit || status_node_answered(node)) /* it is another's query */
+	if (!node || node->answered & bit || has_answered(node)) /* it is another's query */
 		return true;
 	if (message->type == CONTROL_REPORT_LINK)
 		return add_link(collection->snapshot, report);
@@ -203,7 +203,7 @@ static bool take_report(struct collection *collection, const struct control_mess
 		return add_wait(collection->snapshot, message);
 	node->answered |= bit;
 	node->backlog += report->backlog;
-	collection->silent -= status_node_answered(node);
+	collection->silent -= has_answered(node);
 	return true;
 }
 

@@ -54,7 +54,6 @@ void snapshot_destroy(struct snapshot *snapshot);
 /* Makes its counters those since `earlier`, which starts as zeros, and updates that. */
 int snapshot_since(struct snapshot *snapshot, struct snapshot *earlier);
 
-bool status_node_answered(const struct status_node *node);
 /* "left", "no answer", "in a barrier", "waiting", "running" or "joined" */
 const char *status_node_state(const struct snapshot *snapshot, const struct status_node *node);
 
