@@ -83,13 +83,14 @@ static void run_round(const struct work *work)
 /* Rank r gives r + 1 times this: whole numbers, whose sum is exact in any order. */
 static float element(const struct work *work, size_t index)
 {
-	return (float)((index + work->epoch) % 1021 + 1);
+	return (float)(int)(((unsigned)index + work->epoch) % 1021 + 1);
 }
 
 static void checked_round(struct work *work)
 {
 	float *inputs = work->style->in_place ? work->outputs : work->inputs;
 	int shares = work->ranks * (work->ranks + 1) / 2;
+	int wrong = 0;
 
 	work->epoch++; /* so that no earlier result can pass */
 	for (size_t i = 0; i < work->keys * work->stride; i++)
@@ -97,8 +98,9 @@ static void checked_round(struct work *work)
 	run_round(work);
 	for (size_t start = 0; start < work->keys * work->stride; start += work->stride)
 		for (size_t i = start; i < start + work->count; i++)
-			if (work->outputs[i] != element(work, i) * (float)shares)
-				fail("a sum is wrong");
+			wrong |= work->outputs[i] != element(work, i) * (float)shares;
+	if (wrong)
+		fail("a sum is wrong");
 }
 
 static int compare_samples(const void *left, const void *right)

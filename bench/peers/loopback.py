@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import socket
 import time
@@ -23,7 +24,6 @@ IPERF_CHOICES = [
     for zero_copy in ("", " --zerocopy")
 ]
 IPERF_TRIAL_BYTES = 512 * MIB
-PING_PONG_CHOICES = "--nonblocked", ""
 # sockperf takes over three seconds to time half of one.
 MAX_PING_PONG_PASSES = 3
 
@@ -89,7 +89,7 @@ def ping_pong(flags: str, setup: Setup) -> float:
 
 def beside_ping_pong(work: Work, setup: Setup) -> Figures:
     need("sockperf", "sockperf")
-    flags = "" if setup.quick else min(PING_PONG_CHOICES, key=lambda each: ping_pong(each, setup))
+    flags = "--nonblocked" if len(os.sched_getaffinity(0)) > 1 else ""
     return in_turns(
         min(setup.passes, MAX_PING_PONG_PASSES),
         Pushpull(setup, "tcp", work).microseconds,

@@ -29,12 +29,12 @@ LINK_CHOICES = {
     ],
     "tcp": ["btl_tcp_eager_limit=4194304 btl_tcp_max_send_size=4194304"],
 }
-# MPI_Allreduce's linear, recursive doubling, ring, segmented ring and Rabenseifner, each with the
-# nearest of MPI_Iallreduce's.
+# Recursive doubling, ring, segmented ring and Rabenseifner. MPI_Iallreduce has no segmented ring,
+# and tries its binomial tree in that turn.
 ALGORITHMS = [
     f"coll_tuned_use_dynamic_rules=1 coll_tuned_allreduce_algorithm={blocking} "
     f"coll_libnbc_iallreduce_algorithm={overlapped}"
-    for blocking, overlapped in ((1, 2), (3, 4), (4, 1), (5, 1), (6, 3))
+    for blocking, overlapped in ((3, 4), (4, 1), (5, 2), (6, 3))
 ]
 
 

@@ -18,7 +18,7 @@ DEVICES = Path("/sys/class/infiniband")
 CONNECT_ATTEMPTS = 10
 # The columns of perftest's results, counted from 0.
 AVERAGE_BANDWIDTH, TYPICAL_LATENCY = 3, 4
-COUNTED_ROUNDS = 10_000
+COUNTED_ROUNDS = 3000
 
 
 @dataclass(frozen=True)
