@@ -30,7 +30,7 @@ static int work_and_close(const struct bench_job *job, kvl_node *node)
 	return close_and_report(node, &failure, PROGRAM);
 }
 
-static int join_job(const struct bench_job *job)
+int bench_join_job(const struct bench_job *job)
 {
 	kvl_node *node;
 
@@ -85,5 +85,5 @@ int bench_enter_job(const struct bench_job *job, const char *command, int argc, 
 	if (check_count("-n", job->workers, options.workers) ||
 	    check_count("-s", job->servers, options.servers))
 		return usage_error(command);
-	return join_job(job);
+	return bench_join_job(job);
 }

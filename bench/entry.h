@@ -12,3 +12,6 @@ struct bench_job {
 
 /* argv is the subcommand's, and `command` names it in messages. Returns the exit status. */
 int bench_enter_job(const struct bench_job *job, const char *command, int argc, char **argv);
+
+/* Starts nothing: outside a job, this process is one by itself. Returns the exit status. */
+int bench_join_job(const struct bench_job *job);

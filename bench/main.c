@@ -1,5 +1,6 @@
 #include "flags.h"
 #include "links.h"
+#include "report/report.h"
 #include "rows.h"
 #include "sum.h"
 #include "transfer.h"
@@ -14,6 +15,7 @@ static const char usage[] =
 	"  rows      workers push and pull random rows of a table\n"
 	"  links     each pair of a worker and a lane by itself, with its device and retries\n"
 	"  sum       the summing kernels alone, on one thread\n"
+	"  report    links, scaling, kernels and peers, as one HTML page\n"
 	"\n"
 	"Examples:\n"
 	"  kvlane-bench pushpull --transport tcp\n"
@@ -23,13 +25,10 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer},
-		{"push", bench_transfer},
-		{"pull", bench_transfer},
-		{"rows", bench_rows},
-		{"links", bench_links},
-		{"sum", bench_sum},
-		{0},
+		{"pushpull", bench_transfer}, {"push", bench_transfer},
+		{"pull", bench_transfer},     {"rows", bench_rows},
+		{"links", bench_links},       {"sum", bench_sum},
+		{"report", bench_report},     {0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

@@ -1,4 +1,6 @@
-bench_dependencies = [launcher_dep, dependency('jansson'), dependency('dl')]
+bench_dependencies = [doctor_dep, dependency('jansson'), dependency('dl'), cc.find_library('m')]
+
+subdir('report')
 
 bench_exe = executable(
   'kvlane-bench',
@@ -7,6 +9,7 @@ bench_exe = executable(
   files('links.c', 'links_pair.c', 'links_print.c'),
   files('rows.c', 'rows_workload.c'),
   files('sum.c', 'sum_workload.c'),
+  report_sources,
   dependencies: bench_dependencies,
   install: true,
 )

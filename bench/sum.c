@@ -5,18 +5,19 @@
  */
 #include "sum.h"
 
-#include <getopt.h>
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "flags.h"
 #include "stats.h"
 #include "sum_workload.h"
 
+#define PROGRAM "kvlane-bench sum"
 #define MAX_SIZE (4 * GiB) /* saxpy's count is an int */
 
-enum { MAX_ROUNDS = 1000000, EXIT_USAGE = 2 };
+enum { MAX_ROUNDS = 1000000, MAX_OPTIONS = 64 };
 
 static const char usage[] =
 	"Usage: kvlane-bench sum [FLAG]...\n"
@@ -29,6 +30,7 @@ static const char usage[] =
 	"      --isa I       auto (default), portable, avx2, avx512 or neon\n"
 	"      --update U    sgd, momentum, adam, adamw or adagrad: time that step too\n"
 	"      --rounds R    samples of each size; default: fewer as the size grows\n"
+	"      --no-saxpy    leave OpenBLAS out\n"
 	"      --json        one object a line\n"
 	"  -h, --help\n"
 	"\n"
@@ -40,7 +42,7 @@ static const char usage[] =
 struct settings {
 	struct sum_spec spec; /* a size of 0: the sweep */
 	int rounds;           /* 0: by size */
-	bool json, help;
+	bool no_saxpy, json, help;
 };
 
 /* ---- Measuring and reporting ---------------------------------------------------------------- */
@@ -224,44 +226,9 @@ static int run_sizes(const struct settings *settings)
 
 /* ---- The command line ----------------------------------------------------------------------- */
 
-static int parse_count(const char *flag, const char *text, int max, int *count)
+static int take_update(void *context, const char *name, const char *text)
 {
-	if (!kvi_parse_int(text, 1, max, count))
-		return kvi_fail(-EINVAL, "%s takes a number from 1 to %d, not '%s'", flag, max,
-				text);
-	return 0;
-}
-
-static int parse_size(const char *text, uint64_t *size)
-{
-	if (!kvi_parse_bytes(text, size) || *size == 0 || *size > MAX_SIZE)
-		return kvi_fail(-EINVAL, "--size takes from 1 B to %s, such as 64M, not '%s'",
-				format_size(MAX_SIZE).text, text);
-	return 0;
-}
-
-static int parse_dtype(const char *text, uint32_t *dtype)
-{
-	for (*dtype = KVL_F32; dtype_valid(*dtype); ++*dtype) {
-		if (strcasecmp(text, dtype_name(*dtype)) == 0)
-			return 0;
-	}
-	return kvi_fail(-EINVAL, "--dtype takes f32, f64, f16, bf16, i32, i64, i8 or u8, not '%s'",
-			text);
-}
-
-static int parse_isa(const char *text, const struct sum_kernels **kernels)
-{
-	for (enum isa isa = ISA_AUTO; isa < ISA_COUNT; isa++) {
-		if (strcasecmp(text, kvi_isa_name(isa)) == 0)
-			return kvi_sum_select(isa, kernels);
-	}
-	return kvi_fail(-EINVAL, "--isa takes auto, portable, avx2, avx512 or neon, not '%s'",
-			text);
-}
-
-static int parse_update(const char *text, struct sum_spec *spec)
-{
+	struct sum_spec *spec = context;
 	static const struct {
 		const char *name;
 		struct kvl_updater updater;
@@ -279,90 +246,69 @@ static int parse_update(const char *text, struct sum_spec *spec)
 			return kvi_rule_make(&updates[i].updater, KVL_F32, &spec->rule);
 		}
 	}
-	return kvi_fail(-EINVAL, "--update takes sgd, momentum, adam, adamw or adagrad, not '%s'",
+	return kvi_fail(-EINVAL,
+			"%s is '%s'; it must be one of sgd, momentum, adam, adamw, adagrad", name,
 			text);
 }
 
-static int parse_flag(int flag, const char *word, struct settings *settings)
+static int check_spec(const struct sum_spec *spec)
 {
-	switch (flag) {
-	case 'n':
-		return parse_count("--inputs", optarg, MAX_WORKERS, &settings->spec.inputs);
-	case 'r':
-		return parse_count("--rounds", optarg, MAX_ROUNDS, &settings->rounds);
-	case 's':
-		return parse_size(optarg, &settings->spec.size);
-	case 'd':
-		return parse_dtype(optarg, &settings->spec.dtype);
-	case 'i':
-		return parse_isa(optarg, &settings->spec.kernels);
-	case 'u':
-		return parse_update(optarg, &settings->spec);
-	case 'j':
-		settings->json = true;
-		return 0;
-	case 'h':
-		settings->help = true;
-		return 0;
-	case ':':
-		return kvi_fail(-EINVAL, "%s needs a value", word);
-	default:
-		return kvi_fail(-EINVAL, "unknown option '%s'", word);
-	}
+	if (spec->size > MAX_SIZE)
+		return kvi_fail(-EINVAL, "--size must be at most %s", format_size(MAX_SIZE).text);
+	if (spec->size % dtype_size(spec->dtype))
+		return kvi_fail(-EINVAL, "--size %" PRIu64 " is not a whole number of %s elements",
+				spec->size, dtype_name(spec->dtype));
+	return spec->update ? kvi_rule_check(&spec->rule, spec->dtype) : 0;
 }
 
-static int parse_arguments(int argc, char **argv, struct settings *settings)
+static int read_flags(struct settings *settings, int argc, char **argv)
 {
-	static const struct option flags[] = {
-		{"inputs", required_argument, NULL, 'n'},
-		{"rounds", required_argument, NULL, 'r'},
-		{"size", required_argument, NULL, 's'},
-		{"dtype", required_argument, NULL, 'd'},
-		{"isa", required_argument, NULL, 'i'},
-		{"json", no_argument, NULL, 'j'},
-		{"update", required_argument, NULL, 'u'},
-		{"help", no_argument, NULL, 'h'},
+	struct sum_spec *spec = &settings->spec;
+	const char *dtype_names[DTYPE_COUNT + 1] = {0}, *isa_names[ISA_COUNT + 1] = {0};
+	const char *options[MAX_OPTIONS + 1] = {0};
+	int dtype = 0, isa = ISA_AUTO;
+	const struct flag flags[] = {
+		{"inputs", .number = &spec->inputs, .low = 1, .high = MAX_WORKERS},
+		{"size", .bytes = &spec->size},
+		{"dtype", .choice = &dtype, .choices = dtype_names},
+		{"isa", .choice = &isa, .choices = isa_names},
+		{"update", .take = take_update, .context = spec},
+		{"rounds", .number = &settings->rounds, .low = 1, .high = MAX_ROUNDS},
+		{"no-saxpy", .given = &settings->no_saxpy},
+		{"json", .given = &settings->json},
+		{"help", 'h', .given = &settings->help},
 		{0},
 	};
-	int status = kvi_sum_select(ISA_AUTO, &settings->spec.kernels);
 
-	for (optind = 1; optind < argc && !status;) {
-		const char *word = argv[optind];
-		int flag = getopt_long(argc, argv, "+:h", flags, NULL);
+	for (int i = 0; i < DTYPE_COUNT; i++)
+		dtype_names[i] = dtype_name(KVL_F32 + i);
+	for (int i = 0; i < ISA_COUNT; i++)
+		isa_names[i] = kvi_isa_name(i);
+	/* There is no job, so the library's options would be taken and then ignored. */
+	for (size_t i = 0; i < MAX_OPTIONS && kvi_option_doc(i); i++)
+		options[i] = kvi_option_doc(i)->name;
+	int status = flags_parse_all(argc, argv, flags, options);
 
-		if (flag == -1)
-			return kvi_fail(-EINVAL, "unexpected argument '%s'", word);
-		status = parse_flag(flag, word, settings);
-	}
-	if (!status && settings->spec.size % dtype_size(settings->spec.dtype))
-		return kvi_fail(-EINVAL, "--size %" PRIu64 " is not a whole number of %s elements",
-				settings->spec.size, dtype_name(settings->spec.dtype));
-	if (!status && settings->spec.update)
-		return kvi_rule_check(&settings->spec.rule, settings->spec.dtype);
-	return status;
+	spec->dtype = KVL_F32 + dtype;
+	if (!status)
+		status = kvi_sum_select(isa, &spec->kernels);
+	return status ? status : check_spec(spec);
 }
 
 int bench_sum(int argc, char **argv)
 {
-	struct settings settings = {.spec = {.inputs = 8, .dtype = KVL_F32}};
+	struct settings settings = {.spec.inputs = 8};
 
-	if (parse_arguments(argc, argv, &settings)) {
-		fprintf(stderr, "kvlane-bench sum: %s\nTry 'kvlane-bench sum --help'.\n",
-			kvl_error());
-		return EXIT_USAGE;
-	}
+	if (read_flags(&settings, argc, argv))
+		return usage_error(PROGRAM);
 	if (settings.help) {
 		fputs(usage, stdout);
 		return EXIT_SUCCESS;
 	}
-	if (settings.spec.dtype == KVL_F32 && !settings.spec.update) {
+	if (settings.spec.dtype == KVL_F32 && !settings.spec.update && !settings.no_saxpy) {
 		settings.spec.saxpy = load_saxpy();
 		if (!settings.spec.saxpy)
-			fprintf(stderr, "kvlane-bench sum: %s\n", kvl_error());
+			fprintf(stderr, PROGRAM ": %s\n", kvl_error());
 	}
-	if (run_sizes(&settings)) {
-		fprintf(stderr, "kvlane-bench sum: %s\n", kvl_error());
-		return EXIT_FAILURE;
-	}
-	return EXIT_SUCCESS;
+	return run_sizes(&settings) ? runtime_error(PROGRAM) : EXIT_SUCCESS;
 }

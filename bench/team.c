@@ -23,11 +23,13 @@ int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 }
 
 /* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
-static bool has_soft_roce(void)
+bool is_soft_roce(const char *device)
 {
+	char pattern[128];
 	glob_t found;
 
-	if (glob("/sys/class/infiniband/*/parent", 0, NULL, &found))
+	snprintf(pattern, sizeof(pattern), "/sys/class/infiniband/%s/parent", device);
+	if (glob(pattern, 0, NULL, &found))
 		return false;
 	globfree(&found);
 	return true;
@@ -47,7 +49,7 @@ static int survey_transports(struct team *team)
 		for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 			used[transport] |= !strcmp(name, kvi_transport_name(transport));
 	}
-	used[EMULATED] = used[TRANSPORT_RDMA] && has_soft_roce();
+	used[EMULATED] = used[TRANSPORT_RDMA] && is_soft_roce("*");
 
 	int status = team_max(team, used);
 	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++) {

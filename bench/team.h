@@ -12,12 +12,15 @@ struct team {
 	bool emulated;      /* some of the traffic goes through Soft-RoCE */
 
 	kvl_key *key;
-	uint64_t (*rows)[TEAM_VALUES]; /* one for each worker */
+	uint64_t (*rows)[TEAM_VALUES]; /* what each worker gave to the last team_max */
 };
 
 /* Every worker makes these calls, in the same order. team_leave follows even a failed join. */
 int team_join(struct team *team, kvl_node *node);
 void team_leave(struct team *team);
 
-/* Replaces each value with the largest that any worker gave in its place. */
+/* Replaces each value with the largest that any worker gave in its place; see `rows`. */
 int team_max(struct team *team, uint64_t values[TEAM_VALUES]);
+
+/* With "*", whether any RDMA device of this host is. */
+bool is_soft_roce(const char *device);

@@ -11,7 +11,7 @@
 #include "stats.h"
 #include "workload.h"
 
-/* How long the timed rounds of one size take, unless --rounds says how many. */
+/* How long the timed rounds of one size take, unless a flag says otherwise. */
 #define SWEEP_BUDGET (200 * MILLISECOND)
 #define SINGLE_BUDGET SECOND
 
@@ -22,22 +22,25 @@
 #define MAX_BYTES (1024 * GiB)
 
 enum { MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000, MAX_STRAGGLE_US = 10000000 };
+enum { MAX_MILLISECONDS = 3600000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench pushpull|push|pull [FLAG]...\n"
 	"Times rounds in which every worker does that to all the keys, and checks the data.\n"
 	"Starts its own job on this machine, unless it is run inside one.\n"
 	"\n"
-	"  -n, --num-workers W  default: 2\n"
-	"  -s, --num-servers S  default: 1. With 0, worker 0 hosts scheduler and server\n"
-	"      --size BYTES     of each key, such as 4096 or 1M. Default: 8 B to 64 MiB\n"
-	"      --keys K         default: 1\n"
-	"      --rounds R       default: as many as fit a short time\n"
-	"      --dtype T        f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
-	"      --mode M         sync (default) or async\n"
-	"      --memory M       alloc (kvl_alloc; default), registered or plain\n"
-	"      --straggle US    the last worker starts each round this many microseconds late\n"
-	"      --json           one object a line\n"
+	"  -n, --num-workers W   default: 2\n"
+	"  -s, --num-servers S   default: 1. With 0, worker 0 hosts scheduler and server\n"
+	"      --size BYTES      of each key, such as 4096 or 1M. Default: 8 B to 64 MiB\n"
+	"      --max-size BYTES  end that sweep here\n"
+	"      --keys K          default: 1\n"
+	"      --rounds R        default: as many as fit a short time\n"
+	"      --milliseconds T  that time, for each size; default: 1000, or 200 in a sweep\n"
+	"      --dtype T         f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
+	"      --mode M          sync (default) or async\n"
+	"      --memory M        alloc (kvl_alloc; default), registered or plain\n"
+	"      --straggle US     the last worker starts each round this many microseconds late\n"
+	"      --json            one object a line\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -52,7 +55,9 @@ struct benchmark {
 	const char *op_name;
 	struct workload_spec spec; /* size 0 is the sweep */
 	int workers, servers;      /* -1 if not given */
-	int rounds;                /* 0 if not given */
+	int rounds, milliseconds;  /* 0 if not given */
+	uint64_t max_size;         /* of the sweep */
+	json_t *results;           /* if not NULL, they go here and aren't printed */
 	bool json, help;
 };
 
@@ -79,6 +84,9 @@ static int read_flags(struct benchmark *bench, int argc, char **argv)
 		{"size", .bytes = &spec->size},
 		{"keys", .number = &spec->keys, .low = 1, .high = MAX_KEYS},
 		{"rounds", .number = &bench->rounds, .low = 1, .high = MAX_GIVEN_ROUNDS},
+		{"milliseconds", .number = &bench->milliseconds, .low = 1,
+		 .high = MAX_MILLISECONDS},
+		{"max-size", .bytes = &bench->max_size},
 		{"dtype", .choice = &dtype, .choices = dtype_names},
 		{"mode", .choice = &mode, .choices = mode_names},
 		{"memory", .choice = &memory, .choices = memory_names},
@@ -90,8 +98,11 @@ static int read_flags(struct benchmark *bench, int argc, char **argv)
 
 	for (int i = 0; i < DTYPE_COUNT; i++)
 		dtype_names[i] = dtype_name(KVL_F32 + i);
-	*bench = (struct benchmark){
-		.op_name = argv[0], .spec.keys = 1, .workers = -1, .servers = -1};
+	*bench = (struct benchmark){.op_name = argv[0],
+				    .spec.keys = 1,
+				    .workers = -1,
+				    .servers = -1,
+				    .max_size = UINT64_MAX};
 	int status = flags_parse_all(argc, argv, flags, NULL);
 
 	spec->op = KVL_OP_PUSHPULL;
@@ -128,32 +139,59 @@ static void print_heading(const struct benchmark *bench, const struct team *team
 	printf(ROW, "size", "p50", "p99", "bandwidth", "rounds", "verified");
 }
 
-static int print_result(const struct benchmark *bench, const struct team *team, uint64_t size,
-			const struct measurement *result)
+static double bandwidth_of(const struct workload_spec *spec, const struct team *team,
+			   const struct measurement *result)
 {
-	const struct workload_spec *spec = &bench->spec;
 	uint64_t round_bytes =
-		size * spec->keys * team->workers * (spec->op == KVL_OP_PUSHPULL ? 2 : 1);
-	double bandwidth = bytes_per_second(round_bytes, result->elapsed) * (double)result->rounds;
+		spec->size * spec->keys * team->workers * (spec->op == KVL_OP_PUSHPULL ? 2 : 1);
+
+	return bytes_per_second(round_bytes, result->elapsed) * (double)result->rounds;
+}
+
+static json_t *json_of(const char *op_name, const struct workload_spec *spec,
+		       const struct team *team, const struct measurement *result)
+{
+	/* clang-format off */
+	return json_pack("{ss ss sI si si si ss ss ss sI sf sf sf sb sb si sI}",
+		"op", op_name,
+		"transport", team->transport,
+		"size", (json_int_t)spec->size,
+		"keys", spec->keys,
+		"workers", team->workers,
+		"servers", team->servers,
+		"dtype", dtype_name(spec->dtype),
+		"mode", mode_names[spec->mode - KVL_MODE_SYNC],
+		"memory", memory_names[spec->memory],
+		"rounds", (json_int_t)result->rounds,
+		"median_us", in_microseconds(result->median),
+		"p99_us", in_microseconds(result->p99),
+		"bytes_per_second", bandwidth_of(spec, team, result),
+		"verified", result->verified,
+		"emulated", team->emulated,
+		"straggle_us", spec->straggle_us,
+		"all_rounds", (json_int_t)result->all_rounds);
+	/* clang-format on */
+}
+
+static int give_result(const struct benchmark *bench, const struct workload_spec *spec,
+		       const struct team *team, const struct measurement *result)
+{
 	char rounds[24];
 
+	if (bench->results)
+		return json_array_append_new(bench->results,
+					     json_of(bench->op_name, spec, team, result))
+			       ? kvi_fail_memory("a result")
+			       : 0;
+	if (team->rank != 0)
+		return 0;
 	if (bench->json)
-		return print_json_line(json_pack(
-			"{ss ss sI si si si ss ss ss sI sf sf sf sb sb si sI}", "op",
-			bench->op_name, "transport", team->transport, "size", (json_int_t)size,
-			"keys", spec->keys, "workers", team->workers, "servers", team->servers,
-			"dtype", dtype_name(spec->dtype), "mode",
-			mode_names[spec->mode - KVL_MODE_SYNC], "memory",
-			memory_names[spec->memory], "rounds", (json_int_t)result->rounds,
-			"median_us", in_microseconds(result->median), "p99_us",
-			in_microseconds(result->p99), "bytes_per_second", bandwidth, "verified",
-			result->verified, "emulated", team->emulated, "straggle_us",
-			spec->straggle_us, "all_rounds", (json_int_t)result->all_rounds));
+		return print_json_line(json_of(bench->op_name, spec, team, result));
 
 	snprintf(rounds, sizeof(rounds), "%" PRIu64, result->rounds);
-	printf(ROW, format_size(size).text, format_time(result->median).text,
-	       format_time(result->p99).text, format_rate(bandwidth).text, rounds,
-	       result->verified ? "yes" : "NO");
+	printf(ROW, format_size(spec->size).text, format_time(result->median).text,
+	       format_time(result->p99).text, format_rate(bandwidth_of(spec, team, result)).text,
+	       rounds, result->verified ? "yes" : "NO");
 	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
 }
 
@@ -182,7 +220,10 @@ static int run_sizes(const void *context, struct team *team, bool *verified)
 	const struct benchmark *bench = context;
 	struct workload_spec spec = bench->spec;
 	bool sweep = !spec.size;
+	uint64_t budget = sweep ? SWEEP_BUDGET : SINGLE_BUDGET;
 
+	if (bench->milliseconds)
+		budget = bench->milliseconds * MILLISECOND;
 	if (team->rank == 0 && !bench->json)
 		print_heading(bench, team);
 	for (size_t index = 0;; index++) {
@@ -190,18 +231,33 @@ static int run_sizes(const void *context, struct team *team, bool *verified)
 
 		if (sweep)
 			spec.size = sweep_size(index);
-		int status = workload_measure(team, &spec, bench->rounds,
-					      sweep ? SWEEP_BUDGET : SINGLE_BUDGET, &result);
-		if (!status && team->rank == 0)
-			status = print_result(bench, team, spec.size, &result);
+		int status = workload_measure(team, &spec, bench->rounds, budget, &result);
+		if (!status)
+			status = give_result(bench, &spec, team, &result);
 		if (status)
 			return status;
 		*verified &= result.verified;
 
 		uint64_t next = sweep ? sweep_size(index + 1) : 0;
-		if (!next || !sweep_can_reach(bench, team, next, spec.size, &result))
+		if (!next || next > bench->max_size ||
+		    !sweep_can_reach(bench, team, next, spec.size, &result))
 			return 0;
 	}
+}
+
+int transfer_collect(struct team *team, uint64_t max_size, int milliseconds, json_t *results)
+{
+	const struct benchmark bench = {
+		.op_name = "pushpull",
+		.spec = {.op = KVL_OP_PUSHPULL, .dtype = KVL_F32, .mode = KVL_MODE_SYNC, .keys = 1},
+		.milliseconds = milliseconds,
+		.max_size = max_size,
+		.results = results,
+		.json = true,
+	};
+	bool verified = true; /* each result says so too */
+
+	return run_sizes(&bench, team, &verified);
 }
 
 int bench_transfer(int argc, char **argv)

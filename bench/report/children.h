@@ -1,0 +1,32 @@
+/* The processes that one member runs for one measurement. They end when it does. */
+#pragma once
+
+#include <poll.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+#include "run/words.h"
+
+struct child {
+	pid_t pid;                                  /* 0 once it has ended */
+	char line[ERROR_MAX], last_line[ERROR_MAX]; /* of its stderr, which is also passed on */
+	size_t line_length;
+};
+
+struct children {
+	struct child *items;
+	struct pollfd *stderrs; /* one for each item */
+	int count, running;
+	int output;             /* a file that is the stdout of all */
+	struct failure failure; /* the first, with the child's last words */
+};
+
+/* A failure of this or of children_start is kept, as that of a child is. */
+void children_init(struct children *children, int capacity);
+/* The environment is ours without what describes a job, and with `variables`. */
+void children_start(struct children *children, const struct words *command,
+		    const struct words *variables);
+/* Returns when all have ended, or at the deadline. */
+void children_wait(struct children *children, uint64_t deadline);
+/* Stops those that remain, and gives what they all printed. */
+void children_finish(struct children *children, char *output, size_t size);

@@ -1,0 +1,183 @@
+#include "machine.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "base/clock.h"
+#include "cluster/identity.h"
+#include "doctor/errand.h"
+#include "doctor/facts.h"
+#include "doctor/settings.h"
+#include "document.h"
+#include "link/rdma/rdma.h"
+#include "mem/placement.h"
+#include "team.h"
+
+#define TIME_TO_LOOK (60 * SECOND)
+
+#ifdef __clang__
+#define COMPILER "clang " __clang_version__
+#else
+#define COMPILER "gcc " __VERSION__
+#endif
+
+enum { MAX_INTERFACES = 16 };
+
+struct findings {
+	struct host_facts host;
+	struct rdma_facts rdma;
+	struct phrase cpu;
+	char no_rdma[ERROR_MAX];
+};
+
+static struct phrase cpu_model(void)
+{
+	struct phrase model = {"unknown CPU"};
+	hwloc_topology_t topology;
+
+	if (kvi_topology_load(&topology))
+		return model;
+	hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
+	const char *name = hwloc_obj_get_info_by_name(
+		package ? package : hwloc_get_root_obj(topology), "CPUModel");
+
+	if (name)
+		kvi_text_copy(model.text, sizeof(model.text), name);
+	hwloc_topology_destroy(topology);
+	return model;
+}
+
+static void look(const void *task, int fd)
+{
+	static struct findings found;
+	struct rdma_devices devices;
+	struct options options;
+
+	(void)task;
+	gather_host(&found.host);
+	gather_rdma(&found.host, &found.rdma);
+	found.cpu = cpu_model();
+	if (load_settings(&options) || kvi_rdma_discover(&options, &devices))
+		kvi_text_copy(found.no_rdma, sizeof(found.no_rdma), kvl_error());
+	errand_answer(fd, &found, sizeof(found));
+}
+
+/* QEMU's translator names itself where a hypervisor would. */
+static bool cpu_is_emulated(void)
+{
+#ifdef __x86_64__
+	unsigned highest, name[3];
+
+	__cpuid(0x40000000, highest, name[0], name[1], name[2]);
+	return highest && !memcmp(name, "TCGTCGTCGTCG", sizeof(name));
+#else
+	return false;
+#endif
+}
+
+/* rdma-core has no call for its version, but 44.0 installs libibverbs.so.1.14.44.0. */
+static json_t *rdma_core_version(void)
+{
+	char path[PATH_MAX];
+	unsigned major, minor;
+	Dl_info library;
+
+	if (dladdr(dlsym(RTLD_NEXT, "ibv_fork_init"), &library) &&
+	    realpath(library.dli_fname, path) &&
+	    /* NOLINTNEXTLINE(cert-err34-c): a name that doesn't fit is only unknown */
+	    sscanf(basename(path), "libibverbs.so.%*u.%*u.%u.%u", &major, &minor) == 2)
+		return json_sprintf("%u.%u", major, minor);
+	return json_string("unknown");
+}
+
+static json_t *list_interfaces(void)
+{
+	json_t *rows = json_array(), *seen = json_object();
+	struct interface *list = NULL;
+	int count = kvi_interfaces_list(&list), fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+	for (int i = 0; i < count && json_array_size(rows) < MAX_INTERFACES; i++) {
+		struct ifreq request = {0};
+
+		kvi_text_copy(request.ifr_name, sizeof(request.ifr_name), list[i].name);
+		if (json_object_get(seen, list[i].name) || ioctl(fd, SIOCGIFMTU, &request))
+			continue;
+		json_object_set_new_nocheck(seen, list[i].name, json_true());
+		json_array_append_new(rows, json_pack("{so si}", "name", string_of(list[i].name),
+						      "mtu", request.ifr_mtu));
+	}
+	kvi_socket_close(fd);
+	json_decref(seen);
+	free(list);
+	return rows;
+}
+
+static json_t *list_ports(const struct rdma_facts *rdma)
+{
+	static const char *const fabrics[] = {[FABRIC_UNKNOWN] = "unknown",
+					      [FABRIC_INFINIBAND] = "InfiniBand",
+					      [FABRIC_ROCE] = "RoCE",
+					      [FABRIC_OTHER] = "other"};
+	json_t *rows = json_array();
+
+	for (const struct port_facts *port = rdma->ports; port < rdma->ports + rdma->port_count;
+	     port++)
+		json_array_append_new(
+			rows, json_pack("{so si ss si si sb sb}", "device", string_of(port->device),
+					"port", port->number, "fabric", fabrics[port->fabric],
+					"gigabits", port->gigabits, "mtu", port->mtu, "usable",
+					port->allowed, "emulated", is_soft_roce(port->device)));
+	return rows;
+}
+
+static json_t *facts_of(const struct findings *found)
+{
+	const struct host_facts *host = &found->host;
+	json_t *numa = json_array();
+	struct identity identity;
+	unsigned cpus = 0, allowed = 0;
+
+	kvi_identity_own(&identity);
+	for (const struct numa_node *node = host->nodes; node < host->nodes + host->node_count;
+	     node++) {
+		cpus += node->cpus;
+		allowed += node->allowed_cpus;
+		json_array_append_new(numa, json_pack("{si sI}", "cpus", node->cpus, "bytes",
+						      (json_int_t)node->bytes));
+	}
+	/* clang-format off */
+	return json_pack("{so so ss si si sb so so so s{ss so ss so}}",
+		"name", string_of(identity.host),
+		"cpu", string_of(found->cpu.text),
+		"isa", kvi_isa_name(host->best_isa),
+		"cpus", cpus,
+		"allowed_cpus", allowed,
+		"emulated", cpu_is_emulated(),
+		"numa", numa,
+		"interfaces", list_interfaces(),
+		"rdma", list_ports(&found->rdma),
+		"versions",
+			"kvlane", kvl_version(),
+			"kernel", string_of(host->system.text),
+			"compiler", COMPILER,
+			"rdma-core", rdma_core_version());
+	/* clang-format on */
+}
+
+int machine_describe(struct machine *machine)
+{
+	static struct findings found;
+	int status = errand_run(look, NULL, TIME_TO_LOOK, &found, sizeof(found));
+
+	if (status)
+		return kvi_fail(status, "can't look at this host: %s; try kvlane doctor",
+				kvl_error());
+	kvi_text_copy(machine->no_rdma, sizeof(machine->no_rdma), found.no_rdma);
+	machine->facts = facts_of(&found);
+	return machine->facts ? 0 : kvi_fail_memory("the host's facts");
+}

@@ -1,0 +1,21 @@
+/* What the report measures, and in what order. */
+#pragma once
+
+#include "machine.h"
+#include "team.h"
+
+enum part { PART_SIZES, PART_SCALING, PART_KERNELS, PART_COUNT };
+
+struct survey_plan {
+	bool quick;
+	bool skipped[PART_COUNT];
+	const char *self;
+	bool peers;
+};
+
+/*
+ * Every worker calls this, and fills its own `run` alike. A measurement that fails goes there too:
+ * an error is one of the team's own job.
+ */
+int survey(const struct survey_plan *plan, const struct machine *machine, struct team *team,
+	   json_t *run);
