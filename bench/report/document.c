@@ -299,8 +299,10 @@ static int take_runs(json_t *runs, const json_t *document)
 	if (strcmp(text_at(document, "format"), FORMAT) != 0)
 		return kvi_fail(-EINVAL, "it isn't the JSON that kvlane-bench report writes");
 	if (number_at(document, "version") != VERSION)
-		return kvi_fail(-EINVAL, "its version isn't %d; use the kvlane-bench that wrote it",
-				VERSION);
+		return kvi_fail(
+			-EINVAL,
+			"its version isn't the number %d; use the kvlane-bench that wrote it",
+			VERSION);
 	if (check_list(more, run_fields, MAX_RUNS))
 		return kvi_fail(-EINVAL, "runs%s", kvl_error());
 	if (!json_array_size(more))

@@ -120,4 +120,19 @@ test_bad_flags() {
     refuses "unknown command 'shove'" "$bench" shove
 }
 
+test_a_sweep_can_be_cut_short() {
+    expect 0 "$bench" pushpull --max-size 600 --milliseconds 1 --json
+    [[ $(jq -cs 'map(.size)' out) == '[8,64,512]' ]] || fail 'other sizes'
+}
+
+test_the_sum_takes_its_own_flags_and_no_others() {
+    expect 0 "$bench" sum --inputs 3 --size=4K --dtype f32 --isa portable --rounds 2 --no-saxpy --json
+    result_is inputs=3 size=4096 isa=portable rounds=2 vs_saxpy=null verified=true
+    expect 0 "$bench" sum --size 4K --dtype bf16 --update adam --rounds 2 --json
+    result_is dtype=bf16 update=adam verified=true
+    refuses 'must be one of sgd' "$bench" sum --update none
+    refuses 'whole number of f64' "$bench" sum --size 4 --dtype f64
+    refuses "lanes can't be given" "$bench" sum --lanes 2
+}
+
 run_tests

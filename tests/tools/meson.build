@@ -12,6 +12,7 @@ foreach name, programs : {
   'endings': [kvlane_exe, quitter],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],
+  'report': [kvlane_exe, bench_exe, faulty_bench, get_option('bindir'), get_option('datadir')],
 }
   test('tools-' + name, find_program(name + '.sh'), args: programs, protocol: 'tap', timeout: 600)
 endforeach
@@ -27,6 +28,14 @@ test(
   'tools-peers',
   find_program('peers.sh'),
   args: [files('../../bench/peers/compare'), bench_exe],
+  protocol: 'tap',
+  timeout: 600,
+)
+test(
+  'tools-report-hosts',
+  find_program('report-hosts.sh'),
+  env: {'BUILD_DIR': meson.project_build_root()},
+  depends: [kvlane_exe, bench_exe],
   protocol: 'tap',
   timeout: 600,
 )
