@@ -21,6 +21,12 @@ static bool is_lost(const json_t *row)
 	return was_run(row) && number_at(row, "ratio") < 1;
 }
 
+static bool has_range(const json_t *row)
+{
+	return number_at(row, "ratio_low") &&
+	       number_at(row, "ratio_high") > number_at(row, "ratio_low");
+}
+
 static struct axis ratio_axis(const json_t *runs)
 {
 	static const char *const fields[] = {"ratio", "ratio_low", "ratio_high", "target"};
@@ -71,7 +77,7 @@ static void draw_ratio(FILE *out, const json_t *row, const struct axis *axis)
 		"height=\"14\"/></g>",
 		is_lost(row) ? "c5" : "c0", flag_at(row, "emulated") ? " emulated" : "",
 		fmin(x, even), MIDDLE - 7, fabs(x - even));
-	if (low && high)
+	if (has_range(row))
 		fprintf(out, "<path class=\"range\" d=\"M%.1f %dv8m0-4H%.1fm0-4v8\"/>",
 			axis_place(axis, low), MIDDLE - 4, axis_place(axis, high));
 	if (number_at(row, "target"))
@@ -110,7 +116,7 @@ static void draw_outcome(FILE *out, const json_t *row, const struct axis *axis)
 	put_element(out, is_lost(row) ? "b class=\"bad\"" : "b", "%s%.*f×",
 		    is_lost(row) ? "▼ lost " : "", ratio < 0.1 ? 3 : 1 + (ratio < 10),
 		    is_lost(row) ? fmin(ratio, 0.99) : ratio);
-	if (number_at(row, "ratio_low") && number_at(row, "ratio_high"))
+	if (has_range(row))
 		put_element(out, "small", "%.2f–%.2f", number_at(row, "ratio_low"),
 			    number_at(row, "ratio_high"));
 	fputs("</td>", out);
@@ -124,7 +130,11 @@ static void draw_outcome(FILE *out, const json_t *row, const struct axis *axis)
 
 static void draw_row(FILE *out, const json_t *row, const char *suffix, const struct axis *axis)
 {
-	fprintf(out, "<tr%s><td class=\"words\">", is_lost(row) ? " class=\"lost\"" : "");
+	const char *class = was_run(row) ? "" : "idle";
+
+	if (is_lost(row) && !(number_at(row, "target") && meets_target(row)))
+		class = "lost";
+	fprintf(out, "<tr class=\"%s\"><td class=\"words\">", class);
 	put_element(out, "b", "%s%s", text_at(row, "link"), suffix);
 	put_emulated_tag(out, row);
 	fputs("</td>", out);
@@ -159,19 +169,30 @@ static void draw_tally(FILE *out, const json_t *runs)
 			met += has_target && meets_target(row);
 		}
 	}
-	fprintf(out,
-		"<p><b>kvlane loses %d of %d comparisons, and meets %d of %d targets.</b> The "
-		"ratio "
-		"is its speed over the peer's, so more is better. Whiskers show how it varied "
-		"between passes, and ▲ is the target. A target below 1 is one against a bare limit "
-		"of the machine, or allows for the trip to a server.</p>\n",
-		lost, compared, met, targets);
+	fprintf(out, "<p><b>kvlane loses %d of %d comparisons", lost, compared);
+	if (targets)
+		fprintf(out, ", and meets %d of %d targets", met, targets);
+	fputs(".</b> The ratio is its speed over the peer's, so more is better. Whiskers show how "
+	      "it varied between passes, and ▲ is the target. Some peers are bare limits of the "
+	      "machine, or kvlane itself on easier work; a loss is shaded unless its target allows "
+	      "for it.</p>\n",
+	      out);
+}
+
+static void draw_rows(FILE *out, const json_t *runs, const struct axis *axis, bool measured)
+{
+	const json_t *run, *row;
+
+	for_each_item(run, runs)
+		for_each_item(row, json_object_get(run, "comparisons"))
+			if (was_run(row) == measured)
+				draw_row(out, row, run_suffix(runs, run_index).text, axis);
 }
 
 void draw_peers(FILE *out, json_t *runs)
 {
 	struct axis axis = ratio_axis(runs);
-	const json_t *run, *row;
+	const json_t *run;
 
 	draw_tally(out, runs);
 	fprintf(out,
@@ -181,9 +202,8 @@ void draw_peers(FILE *out, json_t *runs)
 		WIDTH);
 	draw_ticks(out, &axis, true);
 	fputs("</svg></th><th>target</th></tr></thead>\n", out);
-	for_each_item(run, runs)
-		for_each_item(row, json_object_get(run, "comparisons"))
-			draw_row(out, row, run_suffix(runs, run_index).text, &axis);
+	draw_rows(out, runs, &axis, true);
+	draw_rows(out, runs, &axis, false);
 	fputs("</table></div>\n", out);
 	for_each_item(run, runs) {
 		json_t *versions = json_object_get(run, "peer_versions");

@@ -64,4 +64,5 @@ const char page_style[] =
 	".prose td,.prose th{padding:6px 8px;vertical-align:top}.whole{white-space:nowrap}\n"
 	"td svg,th svg.ratio{display:block}td.plot{padding:0 8px}\n"
 	"td.bad,b.bad{color:var(--bad);font-weight:600}tr.lost{background:var(--bad-wash)}\n"
+	"tr.idle{color:var(--soft)}.tiles:empty{display:none}\n"
 	"@media print{nav{display:none}.charts,tr{break-inside:avoid}h2,h3{break-after:avoid}}\n";
