@@ -7,7 +7,7 @@
 #include "markup.h"
 #include "series.h"
 
-enum { COLOURS = 7, MAX_TICKS = 8, LABEL_ROOM = 42 };
+enum { COLOURS = 7, MAX_TICKS = 8, FEW_DECADES = 4, LABEL_ROOM = 42 };
 
 /* Beyond this spread, a linear axis would flatten the slowest series. */
 #define WIDEST_LINEAR 30
@@ -63,6 +63,9 @@ void chart_begin(FILE *out, const char *title, const struct axis *y, struct cell
 		draw_rule(out, tick ? "grid" : "axis", axis_place(y, value));
 		fprintf(out, "<text class=\"end\" x=\"%d\" y=\"%.1f\">%s</text>\n", PLOT_LEFT - 8,
 			axis_place(y, value) + 4, value ? without_zeros(show(value)).text : "0");
+		for (int times = 2; !y->step && tick < ticks && ticks <= FEW_DECADES && times < 10;
+		     times++)
+			draw_rule(out, "grid minor", axis_place(y, value * times));
 	}
 }
 
@@ -156,6 +159,8 @@ static void draw_series(const struct plot *plot, const json_t *series)
 		fputs("<polygon class=\"band\" points=\"", out);
 		trace(plot, rows, plot->field, false);
 		trace(plot, rows, plot->upper_field, true);
+		fputs("\"/><polyline class=\"line upper\" points=\"", out);
+		trace(plot, rows, plot->upper_field, false);
 		fputs("\"/>", out);
 	}
 	fputs("<polyline class=\"line\" points=\"", out);
@@ -225,7 +230,7 @@ void draw_line_chart(FILE *out, const json_t *all, const char *x, enum metric me
 		plot.show = format_rate;
 	}
 	snprintf(title.text, sizeof(title.text), "%s: %s", subject,
-		 metric == BANDWIDTH ? "bandwidth" : "latency, p50 shaded up to p99");
+		 metric == BANDWIDTH ? "bandwidth" : "latency, p50 (thick) and p99 (thin)");
 	choose_axes(&plot, all, metric);
 	chart_begin(out, title.text, &plot.y, plot.show);
 	label_x_axis(&plot);

@@ -15,7 +15,7 @@
 
 enum { VERSION = 1, MAX_ROWS = 16384, MAX_TEXT = 1024 };
 
-enum kind { TEXT, FLAG, WHOLE, FIGURE, LIST, TEXTS };
+enum kind { TEXT, FLAG, AMOUNT, FIGURE, LIST, TEXTS };
 
 struct field {
 	const char *name; /* NULL ends a list */
@@ -32,7 +32,7 @@ static const struct field transfer_fields[] = {
 	{"size", .kind = FIGURE},
 	{"keys", .kind = FIGURE},
 	{"workers", .kind = FIGURE},
-	{"servers", .kind = WHOLE},
+	{"servers", .kind = AMOUNT},
 	{"lanes", FIGURE, .optional = true},
 	{"path", TEXT, .optional = true},
 	{"median_us", .kind = FIGURE},
@@ -74,13 +74,14 @@ static const struct field comparison_fields[] = {
 	{0},
 };
 
-static const struct field numa_fields[] = {{"cpus", .kind = WHOLE}, {"bytes", .kind = WHOLE}, {0}};
+static const struct field numa_fields[] = {
+	{"cpus", .kind = AMOUNT}, {"bytes", .kind = AMOUNT}, {0}};
 static const struct field interface_fields[] = {
-	{"name", .kind = TEXT}, {"mtu", .kind = WHOLE}, {0}};
+	{"name", .kind = TEXT}, {"mtu", .kind = AMOUNT}, {0}};
 static const struct field port_fields[] = {
-	{"device", .kind = TEXT},   {"port", .kind = WHOLE},
-	{"fabric", .kind = TEXT},   {"gigabits", .kind = WHOLE},
-	{"mtu", .kind = WHOLE},     {"usable", .kind = FLAG},
+	{"device", .kind = TEXT},   {"port", .kind = AMOUNT},
+	{"fabric", .kind = TEXT},   {"gigabits", .kind = AMOUNT},
+	{"mtu", .kind = AMOUNT},    {"usable", .kind = FLAG},
 	{"emulated", .kind = FLAG}, {0},
 };
 
@@ -88,8 +89,9 @@ static const struct field host_fields[] = {
 	{"name", .kind = TEXT},
 	{"cpu", .kind = TEXT},
 	{"isa", .kind = TEXT},
-	{"cpus", .kind = WHOLE},
-	{"allowed_cpus", .kind = WHOLE},
+	{"cpus", .kind = AMOUNT},
+	{"allowed_cpus", .kind = AMOUNT},
+	{"load", AMOUNT, .optional = true},
 	{"emulated", .kind = FLAG},
 	{"numa", LIST, .items = numa_fields},
 	{"interfaces", LIST, .items = interface_fields},
@@ -102,7 +104,7 @@ static const struct field remark_fields[] = {{"what", .kind = TEXT}, {"reason", 
 
 static const struct field run_fields[] = {
 	{"started", .kind = TEXT},
-	{"seconds", .kind = WHOLE},
+	{"seconds", .kind = AMOUNT},
 	{"quick", .kind = FLAG},
 	{"options", .kind = TEXTS},
 	{"hosts", LIST, .items = host_fields},
@@ -197,7 +199,7 @@ static int check_value(json_t *value, const struct field *field)
 		return check_text(value, field->choices);
 	case FLAG:
 		return json_is_boolean(value) ? 0 : kvi_fail(-EINVAL, " must be true or false");
-	case WHOLE:
+	case AMOUNT:
 		return check_number(value, 0);
 	case FIGURE: /* it may go on a logarithmic axis */
 		return check_number(value, MIN_FIGURE);

@@ -141,7 +141,9 @@ static json_t *facts_of(const struct findings *found)
 	json_t *numa = json_array();
 	struct identity identity;
 	unsigned cpus = 0, allowed = 0;
+	double load = 0;
 
+	getloadavg(&load, 1);
 	kvi_identity_own(&identity);
 	for (const struct numa_node *node = host->nodes; node < host->nodes + host->node_count;
 	     node++) {
@@ -151,12 +153,13 @@ static json_t *facts_of(const struct findings *found)
 						      (json_int_t)node->bytes));
 	}
 	/* clang-format off */
-	return json_pack("{so so ss si si sb so so so s{ss so ss so}}",
+	return json_pack("{so so ss si si sf sb so so so s{ss so ss so}}",
 		"name", string_of(identity.host),
 		"cpu", string_of(found->cpu.text),
 		"isa", kvi_isa_name(host->best_isa),
 		"cpus", cpus,
 		"allowed_cpus", allowed,
+		"load", load,
 		"emulated", cpu_is_emulated(),
 		"numa", numa,
 		"interfaces", list_interfaces(),

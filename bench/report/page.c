@@ -96,6 +96,25 @@ static void draw_run_line(FILE *out, const json_t *runs, size_t index)
 	fputs("</p>\n", out);
 }
 
+static void draw_busy_notice(FILE *out, const json_t *runs)
+{
+	const json_t *run, *host;
+
+	for_each_item(run, runs) {
+		for_each_item(host, json_object_get(run, "hosts")) {
+			if (number_at(host, "load") <= 0.75 * number_at(host, "cpus") ||
+			    flag_at(host, "emulated"))
+				continue;
+			put_element(out, "div class=\"note\"",
+				    "%s was already busy at the start%s: a load of %.1f on %g "
+				    "CPUs. Other work may have disturbed the figures.",
+				    text_at(host, "name"), run_suffix(runs, run_index).text,
+				    number_at(host, "load"), number_at(host, "cpus"));
+			break;
+		}
+	}
+}
+
 static void draw_notices(FILE *out, const json_t *runs)
 {
 	size_t emulated = 0;
@@ -145,6 +164,7 @@ void draw_page(FILE *out, json_t *runs)
 			fprintf(out, "<a href=\"#%s\">%s</a>", sections[i].part, sections[i].title);
 	fputs("</nav>\n", out);
 	draw_notices(out, runs);
+	draw_busy_notice(out, runs);
 	draw_headlines(out, runs);
 	for (size_t i = 0; i < ARRAY_SIZE(sections); i++) {
 		if (!shown[i])

@@ -50,7 +50,8 @@ void draw_sizes(FILE *out, json_t *runs)
 {
 	fputs("<p>Two workers and one server, each a process of its own, with one synchronous f32 "
 	      "key in memory from kvl_alloc. Latency is the time of a round, on the slower worker. "
-	      "Bandwidth counts both workers' bytes, and for pushpull both directions. Every "
+	      "Bandwidth counts both workers' bytes, and for pushpull both directions, over all "
+	      "the rounds. Every "
 	      "element of the result is checked.</p>\n",
 	      out);
 	draw_sweep(out, runs, "sizes", "pushpull", true);
@@ -90,17 +91,17 @@ static json_t *list_works(const json_t *runs, const char *part)
 static void draw_scaling(FILE *out, json_t *runs, const char *part)
 {
 	json_t *works = list_works(runs, part), *like;
+	json_t *every = series_select(runs, &(struct selection){part, .x = part});
 	const char *name;
 
+	draw_legend(out, every);
+	json_decref(every);
 	fputs("<div class=\"charts\">", out);
 	for_each_pair(name, like, works) {
 		json_t *all = series_select(runs, &(struct selection){part, part, .like = like});
 
-		fputs("<div>", out);
-		draw_legend(out, all);
 		draw_line_chart(out, all, part,
 				number_at(like, "size") < LEAST_BULK ? LATENCY : BANDWIDTH, name);
-		fputs("</div>\n", out);
 		json_decref(all);
 	}
 	fputs("</div>\n", out);
@@ -181,18 +182,25 @@ static void draw_plot_legend(FILE *out, const json_t *runs, const json_t *series
 	const json_t *hosts =
 		json_object_get(json_array_get(runs, (size_t)number_at(series, "run")), "hosts");
 	const json_t *host = json_array_get(hosts, 0), *row;
+	const json_t *rows = json_object_get(series, "rows"), *first = json_array_get(rows, 0);
+	const json_t *last = json_array_get(rows, json_array_size(rows) - 1);
 	bool verified = true;
 
-	for_each_item(row, json_object_get(series, "rows"))
+	for_each_item(row, rows)
 		verified &= flag_at(row, "verified");
 	fprintf(out, "<g transform=\"translate(%d %d)\">", PLOT_LEFT + 12, y);
 	draw_series_key(out, series);
 	fputs("<text x=\"36\" y=\"4\">", out);
-	put_element(out, "tspan class=\"name\"", "%s%s", text_at(series, "link"),
-		    flag_at(series, "emulated") ? ", emulated: it predicts no real hardware" : "");
-	put_element(out, "tspan dx=\"12\"", "%s · %s, %g CPUs%s",
+	put_element(out, "tspan class=\"name\"", "%s%s: %s at %s, %s at %s",
+		    text_at(series, "link"), flag_at(series, "emulated") ? " (emulated)" : "",
+		    show_time(number_at(first, "median_us")).text,
+		    show_size(number_at(first, "size")).text,
+		    format_rate(number_at(last, "bytes_per_second")).text,
+		    show_size(number_at(last, "size")).text);
+	put_element(out, "tspan dx=\"12\"", "%s · %s, %g CPUs%s%s",
 		    json_array_size(hosts) > 1 ? text_at(series, "path") : "one host",
 		    text_at(host, "cpu"), number_at(host, "cpus"),
+		    flag_at(series, "emulated") ? " · predicts no real hardware" : "",
 		    verified ? "" : " · ✗ wrong data");
 	fputs("</text></g>\n", out);
 }

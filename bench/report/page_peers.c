@@ -135,7 +135,7 @@ static void draw_row(FILE *out, const json_t *row, const char *suffix, const str
 	if (is_lost(row) && !(number_at(row, "target") && meets_target(row)))
 		class = "lost";
 	fprintf(out, "<tr class=\"%s\"><td class=\"words\">", class);
-	put_element(out, "b", "%s%s", text_at(row, "link"), suffix);
+	put_element(out, "b class=\"whole\"", "%s%s", text_at(row, "link"), suffix);
 	put_emulated_tag(out, row);
 	fputs("</td>", out);
 	put_element(out, "td class=\"words\"", "%s", text_at(row, "work"));
@@ -182,11 +182,17 @@ static void draw_tally(FILE *out, const json_t *runs)
 static void draw_rows(FILE *out, const json_t *runs, const struct axis *axis, bool measured)
 {
 	const json_t *run, *row;
+	int comparing = 0;
+
+	for_each_item(run, runs)
+		comparing += json_array_size(json_object_get(run, "comparisons")) > 0;
 
 	for_each_item(run, runs)
 		for_each_item(row, json_object_get(run, "comparisons"))
 			if (was_run(row) == measured)
-				draw_row(out, row, run_suffix(runs, run_index).text, axis);
+				draw_row(out, row,
+					 comparing > 1 ? run_suffix(runs, run_index).text : "",
+					 axis);
 }
 
 void draw_peers(FILE *out, json_t *runs)

@@ -9,7 +9,7 @@
 static const char *const links[] = {"shm",      "tcp",      "rdma",        "shm+tcp",
 				    "rdma+shm", "rdma+tcp", "rdma+shm+tcp"};
 
-enum { PLAIN_LINKS = 3 };
+enum { PLAIN_LINKS = 3, COLUMN_WIDTH = 90 };
 
 static bool fits(const json_t *row, const struct selection *selection, const char *link)
 {
@@ -155,7 +155,8 @@ void draw_series_table(FILE *out, const json_t *all, const char *x)
 	const json_t *series;
 	double value;
 
-	fputs("<div class=\"scroll\"><table>", out);
+	fprintf(out, "<div class=\"scroll\"><table class=\"even\" style=\"min-width:%zupx\">",
+		COLUMN_WIDTH * (1 + 3 * json_array_size(all)));
 	draw_head(out, all, x);
 	while (isfinite(value = next_x(all, places, x))) {
 		fputs("<tr>", out);

@@ -21,7 +21,7 @@ const char chart_style[] =
 	".card{fill:var(--paper);stroke:var(--rule)}\n"
 	".grid{stroke:var(--grid)}.axis{stroke:var(--soft)}\n"
 	".line{fill:none;stroke:currentColor;stroke-width:2;stroke-linejoin:round}\n"
-	".band{fill:currentColor;opacity:.17}\n"
+	".band{fill:currentColor;opacity:.09}.upper{stroke-width:.8}.minor{opacity:.45}\n"
 	".mark,.bar{fill:currentColor}.mark{stroke:currentColor;stroke-width:1.5}\n"
 	".emulated .line{stroke-dasharray:5 4}.emulated .mark{fill:var(--paper)}\n"
 	".emulated .bar{fill-opacity:.3;stroke:currentColor;stroke-dasharray:3 2}\n"
@@ -64,5 +64,7 @@ const char page_style[] =
 	".prose td,.prose th{padding:6px 8px;vertical-align:top}.whole{white-space:nowrap}\n"
 	"td svg,th svg.ratio{display:block}td.plot{padding:0 8px}\n"
 	"td.bad,b.bad{color:var(--bad);font-weight:600}tr.lost{background:var(--bad-wash)}\n"
+	".even{table-layout:fixed}.even td.bad{white-space:normal}\n"
+	".prose tbody th{white-space:nowrap}\n"
 	"tr.idle{color:var(--soft)}.tiles:empty{display:none}\n"
 	"@media print{nav{display:none}.charts,tr{break-inside:avoid}h2,h3{break-after:avoid}}\n";

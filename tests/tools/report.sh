@@ -113,6 +113,10 @@ test_the_page_shows_the_saved_figures() {
     has words 'mlx5_0 port 1: RoCE, 100 Gb/s, MTU 4096'
     has words 'Not measured tcp: no cable'
     lacks words 'emulated (come|at)|failed'
+    lacks words busy
+    draw 0 '.hosts[0].load = 7'
+    read_page
+    has words 'node0 was already busy'
     draw 1 '.comparisons[2].failed = true'
     draw 1 '.kernels[0].verified = false'
 }
@@ -125,7 +129,7 @@ test_runs_merge_and_emulated_figures_are_marked() {
     has words 'rdma, run 1 emulated .*rdma, run 1 at 8 B: 2.00 µs \(emulated\)'
     lacks words 'shm, run 2 emulated'
     read_page plot.svg
-    has words 'rdma, emulated.* shm one host'
+    has words 'rdma \(emulated\): 2.00 µs at 8 B, 20.0 GB/s at 1 MiB.* shm: 2.00'
 }
 
 test_text_stays_text() {
