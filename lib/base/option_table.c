@@ -99,7 +99,7 @@ static const struct option_row rows[] = {
 	 FIELD(BYTES, pool_bytes),
 	 .low = 1 * MiB,
 	 .high = 1 * GiB},
-	{{"spin_us", "N", "100, or 0 on a crowded host", "Microseconds of polling before a sleep."},
+	{{"spin_us", "N", "100", "Microseconds of polling before a sleep."},
 	 FIELD(INT, spin_us),
 	 .high = 1000000},
 	{{"trace", "FOLDER", "none", "Where each worker writes a trace of its ops, for Perfetto."},

@@ -149,7 +149,7 @@ int kvi_options_load(struct options *options, const char *const *given)
 		.peer_timeout = 60 * SECOND,
 		.stall_warning = 10 * SECOND,
 		.pool_bytes = 16 * MiB,
-		.spin_us = -1,
+		.spin_us = 100,
 		.log = LOG_WARN,
 	};
 	for (size_t i = 0; !status && (row = kvi_option_row(i)); i++) {

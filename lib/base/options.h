@@ -74,7 +74,7 @@ struct options {
 	int isa;             /* enum isa */
 	uint64_t ring_bytes; /* 0: from the budget */
 	uint64_t pool_bytes;
-	int spin_us; /* -1: by how crowded the host is */
+	int spin_us;
 	int log;     /* enum log_level */
 	char trace[PATH_BYTES];
 };

@@ -8,7 +8,6 @@
 #include "base/stall.h"
 #include "cluster/absence.h"
 
-#define USUAL_SPIN_TIME (100 * MICROSECOND)
 /* For the scheduler to pass an abort on, before we break links and the peers have to guess. */
 #define ABORT_TIME (1 * SECOND)
 
@@ -34,11 +33,10 @@ void kvi_member_close(struct member *member)
 	free(member->servers);
 }
 
-uint64_t kvi_member_spin_time(const struct member *member)
+struct spin kvi_member_spin(const struct member *member)
 {
-	if (member->options->spin_us >= 0)
-		return (uint64_t)member->options->spin_us * MICROSECOND;
-	return member->crowded ? 0 : USUAL_SPIN_TIME;
+	return (struct spin){.budget = (uint64_t)member->options->spin_us * MICROSECOND,
+			     .yields = member->crowded};
 }
 
 static void post_locked(struct member *member, const struct control_message *message)

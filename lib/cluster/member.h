@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "base/error.h"
+#include "base/spin.h"
 #include "base/thread.h"
 #include "cluster/identity.h"
 #include "net/auth.h"
@@ -85,8 +86,8 @@ int kvi_member_call(struct member *member, struct control_message *message,
 int kvi_member_await_end(struct member *member);
 int kvi_member_failure(struct member *member);
 
-/* For how long a thread of this node polls before it sleeps. */
-uint64_t kvi_member_spin_time(const struct member *member);
+/* How a thread of this node polls before it sleeps. */
+struct spin kvi_member_spin(const struct member *member);
 /* Sets this thread's error for a connection to the scheduler that gave `status`. */
 int kvi_member_lost_scheduler(const struct member *member, int status);
 

@@ -117,7 +117,6 @@ static void answer_call(struct lane *lane)
 static void *lane_main(void *argument)
 {
 	struct lane *lane = argument;
-	uint64_t last_work = 0;
 
 	kvi_sum_reset_fp_environment();
 	if (kvi_place_enter(lane->config.topology, lane->config.place))
@@ -129,7 +128,7 @@ static void *lane_main(void *argument)
 		bool has_work = lane->runnable.top || !list_empty(&lane->hub.finished);
 		bool worked = true;
 
-		if (has_work || lane->now - last_work < lane->spin_time) {
+		if (has_work || spin_goes_on(&lane->spin, lane->now)) {
 			worked = kvi_hub_poll(&lane->hub);
 		} else {
 			lane->now = 0;
@@ -143,9 +142,9 @@ static void *lane_main(void *argument)
 
 		lane->now = clock_now();
 		if (worked)
-			last_work = lane->now;
+			lane->spin.last_work = lane->now;
 		else
-			cpu_relax();
+			lane->now = spin_relax(&lane->spin, lane->now);
 	}
 	return NULL;
 }
@@ -309,7 +308,7 @@ static void start_here(struct lane *lane, void *argument)
 
 	if (status)
 		kvi_failure_set(failure, status, "%s", kvl_error());
-	lane->spin_time = kvi_member_spin_time(lane->config.member);
+	lane->spin = kvi_member_spin(lane->config.member);
 	lane->started = true;
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
 		struct link *link = lane->peers[rank].link;

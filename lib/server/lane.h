@@ -196,7 +196,7 @@ struct lane {
 	struct watcher gate_watcher;
 	bool started, stopping, exhausted;
 	uint64_t now; /* as of this turn of the loop; 0 from a sleep until lane_time */
-	uint64_t spin_time;
+	struct spin spin;
 
 	struct peer *peers;
 	struct membership membership;

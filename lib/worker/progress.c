@@ -112,17 +112,27 @@ static uint64_t keep_watch(struct worker *worker, uint64_t now)
 	return min_u64(next_report, worker->next_path_check);
 }
 
+/* Only the driver touches the spin, so it needs no lock. */
+static uint64_t relax(struct worker *worker, uint64_t now)
+{
+	if (!worker->spin.yields)
+		return spin_relax(&worker->spin, now);
+	worker_unlock(worker);
+	now = spin_relax(&worker->spin, now);
+	kvi_worker_lock(worker);
+	return now;
+}
+
 static void drive(struct worker *worker, bool (*done)(const void *), const void *subject,
 		  uint64_t now, uint64_t deadline)
 {
-	uint64_t last_work = now;
-
+	worker->spin.last_work = now;
 	worker->driven = true;
 	do {
 		uint64_t next_report = keep_watch(worker, now);
 		bool worked = true;
 
-		if (now >= deadline || now - last_work < worker->spin_time)
+		if (now >= deadline || spin_goes_on(&worker->spin, now))
 			worked = poll_links(worker);
 		else
 			sleep_on_links(worker, min_u64(deadline, next_report));
@@ -131,9 +141,9 @@ static void drive(struct worker *worker, bool (*done)(const void *), const void 
 		let_others_in(worker);
 		now = clock_now();
 		if (worked)
-			last_work = now;
-		else
-			cpu_relax();
+			worker->spin.last_work = now;
+		else if (now < deadline)
+			now = relax(worker, now);
 	} while (now < deadline && !done(subject));
 	worker->driven = false;
 	kvi_progress_notify(worker);

@@ -176,7 +176,7 @@ struct worker {
 	hwloc_topology_t topology; /* loaded with the first region */
 	bool told_of_memlock;
 
-	uint64_t spin_time;
+	struct spin spin;
 	uint64_t next_path_check;
 	bool driven;         /* by a waiting caller */
 	struct list waiters; /* other callers */

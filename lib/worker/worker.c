@@ -151,7 +151,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 
 int kvi_worker_start(struct worker *worker)
 {
-	worker->spin_time = kvi_member_spin_time(worker->member);
+	worker->spin = kvi_member_spin(worker->member);
 	return kvi_progress_start(worker);
 }
 

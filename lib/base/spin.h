@@ -1,0 +1,51 @@
+/*
+ * Whether a thread that waits for news should poll for it or sleep.
+ *
+ * With a CPU to itself, it polls for a while after its last work. On a crowded host it yields
+ * between polls, which hands the CPU to the thread that it waits for at a fraction of the cost of a
+ * sleep and a wake-up. But a thread that computes keeps the CPU for a whole time slice, whereas a
+ * sleeper would take it back on waking. So after a long yield it only sleeps, for long enough that
+ * such yields can't take more than a small part of the time.
+ */
+#pragma once
+
+#include <sched.h>
+
+#include "base/clock.h"
+#include "base/thread.h"
+
+#define SPIN_LONG_YIELD (250 * MICROSECOND)
+#define SPIN_MAX_PAUSE SECOND /* the process may have been stopped */
+enum { SPIN_PAUSE_FACTOR = 20 };
+
+struct spin {
+	uint64_t budget; /* of polling, since the last work */
+	bool yields;
+	uint64_t last_work, paused_until;
+};
+
+static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
+{
+	return now - spin->last_work < spin->budget && now >= spin->paused_until;
+}
+
+static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t end)
+{
+	if (end - start > SPIN_LONG_YIELD)
+		spin->paused_until = end + min_u64((end - start) * SPIN_PAUSE_FACTOR, SPIN_MAX_PAUSE);
+}
+
+/* After a poll that found nothing. Returns the time. */
+static inline uint64_t spin_relax(struct spin *spin, uint64_t now)
+{
+	if (!spin->yields) {
+		cpu_relax();
+		return now;
+	}
+	sched_yield();
+
+	uint64_t end = clock_now();
+
+	spin_note_yield(spin, now, end);
+	return end;
+}

@@ -1,0 +1,62 @@
+/* When a waiting thread polls, and when it sleeps. The times are made up. */
+#include "unit.h"
+
+#include "base/spin.h"
+
+#define START (1000 * SECOND)
+
+static struct spin spin_after_work_at(uint64_t time)
+{
+	return (struct spin){.budget = 100 * MICROSECOND, .yields = true, .last_work = time};
+}
+
+static void polling_ends_when_the_budget_is_spent(void **state)
+{
+	struct spin spin = spin_after_work_at(START);
+
+	(void)state;
+	spin_note_yield(&spin, START, START + 50 * MICROSECOND);
+	assert_true(spin_goes_on(&spin, START + 99 * MICROSECOND));
+	assert_false(spin_goes_on(&spin, START + 100 * MICROSECOND));
+	spin.budget = 0;
+	assert_false(spin_goes_on(&spin, START));
+}
+
+static void beside_a_thread_that_computes_yields_take_a_twentieth_of_the_time(void **state)
+{
+	const uint64_t slice = 3 * MILLISECOND;
+	struct spin spin = spin_after_work_at(START);
+	uint64_t lost = 0;
+
+	(void)state;
+	for (uint64_t now = START; now < START + 10 * SECOND; now += 10 * MICROSECOND) {
+		spin.last_work = now;
+		if (!spin_goes_on(&spin, now))
+			continue;
+		spin_note_yield(&spin, now, now + slice);
+		now += slice;
+		lost += slice;
+	}
+	assert_in_range(lost, 10 * SECOND / 25, 10 * SECOND / 20);
+}
+
+static void polling_resumes_soon_after_the_process_was_stopped(void **state)
+{
+	const uint64_t continued = START + 3600 * SECOND;
+	struct spin spin = spin_after_work_at(continued + SECOND);
+
+	(void)state;
+	spin_note_yield(&spin, START, continued);
+	assert_true(spin_goes_on(&spin, continued + SECOND));
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(polling_ends_when_the_budget_is_spent),
+		cmocka_unit_test(beside_a_thread_that_computes_yields_take_a_twentieth_of_the_time),
+		cmocka_unit_test(polling_resumes_soon_after_the_process_was_stopped),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
