@@ -13,6 +13,7 @@ lib_sources += files(
   'parse.c',
   'rule.c',
   'slab.c',
+  'stock.c',
   'text.c',
   'thread.c',
 )

@@ -17,6 +17,7 @@
 
 #include "base/slab.h"
 #include "base/stall.h"
+#include "base/stock.h"
 #include "cluster/member.h"
 #include "link/setup.h"
 #include "mem/placement.h"
@@ -170,12 +171,6 @@ struct pool {
 	struct heap waiting;
 };
 
-/* Buffers for inline values, by power of two. */
-struct payloads {
-	void *free[8];
-	size_t cached_bytes;
-};
-
 struct lane_config {
 	struct member *member;
 	const struct sum_kernels *kernels;
@@ -208,7 +203,7 @@ struct lane {
 	struct list paced;  /* stripes of bounded staleness */
 
 	struct slab requests, tasks, chunks, transfers;
-	struct payloads payloads;
+	struct stock payloads; /* of inline requests and parcels */
 	struct pool pool;
 	struct workbench bench;
 	struct row_batch row_batch;
@@ -309,8 +304,6 @@ void kvi_chunk_transfer_done(struct lane *lane, struct transfer *transfer);
 /* pool.c */
 int kvi_pool_open(struct lane *lane);
 void kvi_pool_close(struct lane *lane);
-char *kvi_payload_take(struct payloads *payloads, uint32_t charge);
-void kvi_payload_give(struct payloads *payloads, char *payload, uint32_t charge);
 
 static inline uint64_t lane_time(struct lane *lane)
 {

@@ -94,10 +94,10 @@ static void link_failed(struct link *link)
 
 static void free_request(struct lane *lane, struct request *request)
 {
-	if (request->charge && request->payload && request->record.kind != OP_MAIL)
-		kvi_payload_give(&lane->payloads, request->payload, request->charge);
-	else
+	if (request->record.kind == OP_MAIL)
 		free(request->payload);
+	else
+		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
 	free(request->message);
 	kvi_slab_give(&lane->requests, request);
 }
@@ -235,9 +235,9 @@ static bool give_memory(struct lane *lane, struct request *request)
 	if (request->record.kind == OP_COLLECT || !(parcel || request->charge))
 		return true;
 	/* A segment is passed on as it is, to be freed. */
-	request->payload = request->charge && request->record.kind != OP_MAIL
-				   ? kvi_payload_take(&lane->payloads, request->charge)
-				   : malloc(max_u64(sizes->held, 1));
+	request->payload = request->record.kind == OP_MAIL
+				   ? malloc(sizes->held)
+				   : kvi_stock_take(&lane->payloads, sizes->held);
 	if (!request->payload)
 		return false;
 	/* At the far end, a compressed input is read before the result reaches it. */

@@ -2,7 +2,6 @@
 #include "server/lane.h"
 
 #define MIN_POOL_BYTES (1 * MiB)
-#define MAX_CACHED_PAYLOADS (16 * MiB)
 enum { MIN_SLOTS = 64 };
 _Static_assert(MIN_SLOTS * 3 / 8 > MAX_CHUNK_SLOTS, "any chunk fits a link's share of the slots");
 _Static_assert(MIN_POOL_BYTES / MIN_SLOTS / SUM_CARRY_FACTOR >= 4 * KiB, "4 KiB is one chunk");
@@ -41,43 +40,9 @@ int kvi_pool_open(struct lane *lane)
 	return 0;
 }
 
-static void **class_of(struct payloads *payloads, uint32_t charge)
-{
-	_Static_assert(MIN_INLINE_CHARGE << (ARRAY_SIZE(payloads->free) - 1) == MAX_INLINE_BYTES,
-		       "a class for every charge");
-	return &payloads->free[__builtin_ctz(charge / MIN_INLINE_CHARGE)];
-}
-
-char *kvi_payload_take(struct payloads *payloads, uint32_t charge)
-{
-	void **first = class_of(payloads, charge);
-	void **payload = *first;
-
-	if (!payload)
-		return aligned_alloc(CACHE_LINE, charge);
-	*first = *payload;
-	payloads->cached_bytes -= charge;
-	return (char *)payload;
-}
-
-void kvi_payload_give(struct payloads *payloads, char *payload, uint32_t charge)
-{
-	void **first = class_of(payloads, charge);
-
-	if (payloads->cached_bytes >= MAX_CACHED_PAYLOADS) {
-		free(payload);
-		return;
-	}
-	*(void **)payload = *first;
-	*first = payload;
-	payloads->cached_bytes += charge;
-}
-
 void kvi_pool_close(struct lane *lane)
 {
-	for (uint32_t charge = MIN_INLINE_CHARGE; charge <= MAX_INLINE_BYTES; charge *= 2)
-		while (*class_of(&lane->payloads, charge))
-			free(kvi_payload_take(&lane->payloads, charge));
+	kvi_stock_destroy(&lane->payloads);
 	kvi_rdma_unpin(&lane->hub, &lane->pool.region);
 	kvi_region_unmap(&lane->pool.region);
 	free(lane->pool.free);

@@ -5,6 +5,7 @@
  * lanes leave their stripes alone, and files are written from and read into those with no copy.
  */
 
+#include "checkpoint/key.h"
 #include "server/parts.h"
 #include "store/snapshot.h"
 #include "wire/letter.h"
@@ -165,11 +166,6 @@ static int list_names(const struct checkpoint *checkpoint, struct answer *answer
 	return 0;
 }
 
-static int by_name(const void *name, const void *key)
-{
-	return strcmp(name, ((const struct saved_key *)key)->spec.name);
-}
-
 /* Checks each stripe that the checkpoint has, and marks its key; or with no marks, loads it. */
 static int visit_stripes(struct server *server, uint8_t *marks)
 {
@@ -180,11 +176,7 @@ static int visit_stripes(struct server *server, uint8_t *marks)
 
 	for (size_t i = 0; !status && i < count; i++) {
 		struct tensor *tensor = &stripes[i]->tensor;
-		const struct saved_key *saved =
-			!checkpoint->key_count
-				? NULL
-				: bsearch(tensor->spec.name, checkpoint->keys,
-					  checkpoint->key_count, sizeof(*saved), by_name);
+		const struct saved_key *saved = kvi_saved_key_find(checkpoint, tensor->spec.name);
 		const struct custom_updater *custom;
 
 		if (!saved && !marks && !tensor->span.offset)

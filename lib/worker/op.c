@@ -49,11 +49,10 @@ static void free_staging(struct worker *worker, struct op *op)
 {
 	if (op->staging.region)
 		kvi_arena_free(&worker->staging, &op->staging);
-	free(op->row_stripes);
-	free(op->results);
+	if (op->row_map)
+		kvi_stock_give(&worker->row_maps, op->row_map, op->row_map->size);
 	op->staging.region = NULL;
-	op->row_stripes = NULL;
-	op->results = NULL;
+	op->row_map = NULL;
 }
 
 void kvi_op_free(struct worker *worker, struct op *op)

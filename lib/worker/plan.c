@@ -135,8 +135,8 @@ static void gather_rows(const struct op *op, struct piece *const *pieces, size_t
 
 	memset(filled, 0, args->key->stripe_count * sizeof(filled[0]));
 	for (size_t row = 0; row < rows; row++) {
-		const struct piece *piece = pieces[op->row_stripes[row]];
-		size_t place = filled[op->row_stripes[row]]++;
+		const struct piece *piece = pieces[op->row_map->stripes[row]];
+		size_t place = filled[op->row_map->stripes[row]]++;
 
 		((uint64_t *)piece->src)[place] = id_at(args, row);
 		if (args->src)
@@ -145,23 +145,39 @@ static void gather_rows(const struct op *op, struct piece *const *pieces, size_t
 	}
 }
 
+static struct row_map *new_row_map(struct worker *worker, unsigned stripes, size_t rows)
+{
+	size_t size = sizeof(struct row_map) + stripes * sizeof(char *) + rows;
+	struct row_map *map = kvi_stock_take(&worker->row_maps, size);
+
+	if (map) {
+		map->size = size;
+		map->stripes = (uint8_t *)&map->results[stripes];
+	}
+	return map;
+}
+
+static bool returns_rows(const struct op *op)
+{
+	return op->row_map && (op->args.kind == KVL_OP_PULL || op->args.kind == KVL_OP_PUSHPULL);
+}
+
 /* A piece's staging is its ids and then its rows; the result takes the rows' place. */
 static int plan_rows(struct worker *worker, struct op *op)
 {
 	const struct kvl_op *args = &op->args;
 	unsigned stripes = args->key->stripe_count;
 	size_t rows = args->bytes / spec_bytes(&args->key->spec);
-	bool has_result = args->kind == KVL_OP_PULL || args->kind == KVL_OP_PUSHPULL;
 	size_t counts[MAX_STRIPES] = {0};
 	struct piece *pieces[MAX_STRIPES] = {0};
 
 	_Static_assert(MAX_STRIPES <= UINT8_MAX + 1, "a stripe's index is a byte");
-	op->row_stripes = malloc(rows + 1);
-	op->results = has_result ? calloc(stripes, sizeof(char *)) : NULL;
-	if (!op->row_stripes || (has_result && !op->results))
+	op->row_map = new_row_map(worker, stripes, rows);
+	if (!op->row_map)
 		return kvi_fail_memory("an op");
 	for (size_t row = 0; row < rows; row++)
-		counts[op->row_stripes[row] = (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
+		counts[op->row_map->stripes[row] =
+			       (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
 	for (unsigned i = 0; i < stripes; i++) {
 		if (!counts[i] && (rows || i) && !goes_everywhere(op))
 			continue;
@@ -173,9 +189,9 @@ static int plan_rows(struct worker *worker, struct op *op)
 
 	int status = stage(worker, op, true);
 
-	for (unsigned i = 0; !status && has_result && i < stripes; i++) {
+	for (unsigned i = 0; !status && returns_rows(op) && i < stripes; i++) {
 		if (pieces[i]) {
-			op->results[i] = pieces[i]->dst =
+			op->row_map->results[i] = pieces[i]->dst =
 				pieces[i]->src + counts[i] * sizeof(uint64_t);
 			pieces[i]->dst_region = op->staging.region;
 		}
@@ -187,10 +203,13 @@ static int plan_rows(struct worker *worker, struct op *op)
 
 void kvi_op_scatter_rows(const struct op *op)
 {
-	size_t row_bytes = op->results ? spec_bytes(&op->args.key->spec) : 0;
+	if (!returns_rows(op))
+		return;
 
-	for (size_t row = 0; op->results && row * row_bytes < op->args.bytes; row++) {
-		char **next = &op->results[op->row_stripes[row]];
+	size_t row_bytes = spec_bytes(&op->args.key->spec);
+
+	for (size_t row = 0; row * row_bytes < op->args.bytes; row++) {
+		char **next = &op->row_map->results[op->row_map->stripes[row]];
 
 		memcpy((char *)op->args.dst + row * row_bytes, *next, row_bytes);
 		*next += row_bytes;

@@ -20,6 +20,7 @@
 
 #include "base/slab.h"
 #include "base/stall.h"
+#include "base/stock.h"
 #include "mem/arena.h"
 #include "sum/sum.h"
 #include "wire/record.h"
@@ -96,6 +97,13 @@ struct kvl_queue {
 	size_t error_count, error_capacity;
 };
 
+/* Where an op's rows went. It is kept out of the staging, which lanes can write. */
+struct row_map {
+	size_t size;
+	uint8_t *stripes; /* of each row */
+	char *results[];  /* by stripe: its next row of the result, in the staging */
+};
+
 struct op {
 	struct list node;     /* on its key while it waits; on its queue when done */
 	struct list age_node; /* on the worker while pending */
@@ -106,8 +114,7 @@ struct op {
 
 	struct segment *segment; /* that it carries */
 	struct block staging;    /* if the lanes don't get the caller's own bytes */
-	uint8_t *row_stripes;    /* of each row */
-	char **results;          /* by stripe: its next row of the result, in the staging */
+	struct row_map *row_map; /* on a table */
 
 	struct stall stall;
 	uint32_t round;
@@ -160,6 +167,7 @@ struct worker {
 	bool retired;
 
 	struct slab keys, ops, pieces, requests, queues;
+	struct stock row_maps;
 	struct kvl_key **keys_by_id;
 	size_t key_capacity;
 	struct list pending; /* ops, oldest first */

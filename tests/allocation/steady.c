@@ -1,16 +1,16 @@
-/* Once its pools have grown to the work, no node asks for anything to push or pull a value. */
+/* Once its pools have grown to the work, no node asks for anything to push or pull. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "harness.h"
 #include "scarcity.h"
 
-enum { WORKERS = 2, KEYS = 4, ROUNDS = 10, STRETCHES = 8 };
+enum { WORKERS = 2, KEYS = 4, ROUNDS = 10, STRETCHES = 8, ROW_WIDTH = 2 };
 
 struct work {
 	size_t count; /* of floats */
 	enum kvl_mode mode;
-	bool plain_memory;
+	bool plain_memory, table;
 };
 
 struct rig {
@@ -112,10 +112,12 @@ static void check_work(const struct process *self, struct work work)
 	for (size_t i = 0; i < work.count; i++)
 		rig.src[i] = 1;
 	for (int i = 0; i < KEYS; i++) {
-		snprintf(name, sizeof(name), "%zu %d %d", work.count, work.mode, i);
-		CHECK_OK(kvl_declare(self->node,
-				     KVL_KEY(.name = name, .count = work.count, .mode = work.mode),
-				     &rig.keys[i]));
+		snprintf(name, sizeof(name), "%zu %d %d %d", work.count, work.mode, work.table, i);
+		CHECK_OK(kvl_declare(
+			self->node,
+			KVL_KEY(.name = name, .count = work.table ? ROW_WIDTH : work.count,
+				.mode = work.mode, .flags = work.table ? KVL_KEY_TABLE : 0),
+			&rig.keys[i]));
 	}
 	CHECK_OK(kvl_queue_open(self->node, &rig.queue));
 	if (!settles(self, &rig)) {
@@ -130,18 +132,19 @@ static void check_work(const struct process *self, struct work work)
 
 static void check_modes_and_memory(struct process *self)
 {
-	size_t count = *(const size_t *)self->argument;
+	const struct work *work = self->argument;
 
 	for (int plain = 0; plain < 2; plain++) {
-		check_work(self, (struct work){count, KVL_MODE_SYNC, plain});
-		check_work(self, (struct work){count, KVL_MODE_ASYNC, plain});
+		check_work(self, (struct work){work->count, KVL_MODE_SYNC, plain, work->table});
+		check_work(self, (struct work){work->count, KVL_MODE_ASYNC, plain, work->table});
 	}
 }
 
-static void check_size(size_t count)
+static void check_size(size_t count, bool table)
 {
+	const struct work work = {.count = count, .table = table};
 	struct job *job =
-		job_create(JOB(.workers = WORKERS, .servers = 1, .argument = &count,
+		job_create(JOB(.workers = WORKERS, .servers = 1, .argument = &work,
 			       .options = "lanes=1 spin_us=0", .body = check_modes_and_memory));
 
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .before_open = start_counting));
@@ -153,12 +156,18 @@ static void check_size(size_t count)
 
 TEST(steady_ops_on_small_values_allocate_nothing)
 {
-	check_size(2);
-	check_size(1024);
+	check_size(2, false);
+	check_size(1024, false);
 }
 
 /* Of two chunks. */
 TEST(steady_ops_on_large_values_allocate_nothing)
 {
-	check_size(40000);
+	check_size(40000, false);
+}
+
+TEST(steady_ops_on_rows_allocate_nothing)
+{
+	check_size(ROW_WIDTH, true);
+	check_size(10000, true);
 }
