@@ -83,7 +83,7 @@ static const struct option_row rows[] = {
 	{{"stall_warning", "SECONDS", "10, or peer_timeout if less",
 	  "When a wait logs who is missing; 0 is never."},
 	 FIELD(SECONDS, stall_warning)},
-	{{"lanes", "N", "one per NUMA node or 100 Gb/s", "A server's summing threads."},
+	{{"lanes", "N", "by NUMA nodes, cards and workers", "A server's summing threads."},
 	 FIELD(INT, lanes),
 	 .low = 1,
 	 .high = MAX_LANES},

@@ -4,8 +4,6 @@
 #include "base/error.h"
 #include "base/text.h"
 
-/* Small at first, so that a small job fits the usual memlock limit of 8 MiB. */
-#define FIRST_ZONE_BYTES (2 * MiB)
 #define MAX_SCRATCH_ZONE_BYTES (64 * MiB)
 enum { MAX_DOUBLINGS = 7 };
 

@@ -7,6 +7,9 @@
 #include "base/list.h"
 #include "mem/region.h"
 
+/* Small at first, so that a small job fits the usual memlock limit of 8 MiB. */
+#define FIRST_ZONE_BYTES (2 * MiB)
+
 struct arena_hooks {
 	void (*created)(void *owner, struct region *region); /* before any page is touched */
 	void (*retiring)(void *owner, struct region *region);

@@ -3,6 +3,8 @@
 #include "base/error.h"
 
 enum { GIGABITS_PER_LANE = 100 };
+/* About as many cores as it takes to use up a NUMA node's memory bandwidth. */
+enum { SHM_LANES_PER_NODE = 4 };
 
 int kvi_topology_load(hwloc_topology_t *topology)
 {
@@ -59,7 +61,14 @@ static unsigned default_lanes(const struct plan_request *request, unsigned node_
 
 	for (unsigned i = 0; i < request->nic_count; i++)
 		gigabits += request->nics[i].gigabits;
-	return clamp_u64(min_u64(gigabits / GIGABITS_PER_LANE, cpus), node_count, MAX_LANES);
+
+	uint64_t for_nics = min_u64(gigabits / GIGABITS_PER_LANE, cpus);
+	/* Over shm the lanes move every byte, on the CPUs that the waiting workers leave idle. */
+	uint64_t for_shm = min_u64(min_u64(request->shm_workers, cpus),
+				   (uint64_t)SHM_LANES_PER_NODE * node_count) /
+			   max_u64(request->servers, 1);
+
+	return clamp_u64(max_u64(for_nics, for_shm), node_count, MAX_LANES);
 }
 
 /* The lanes of a node take the devices near it in turn; with none near, lanes share them all. */

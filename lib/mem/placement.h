@@ -23,6 +23,8 @@ struct plan_request {
 	hwloc_const_cpuset_t allowed;
 	const struct nic *nics;
 	unsigned nic_count;
+	unsigned shm_workers; /* all of the job's, if shm is how all reach this server; else 0 */
+	unsigned servers;     /* in the job */
 };
 
 struct plan {

@@ -11,6 +11,13 @@
 #include "base/error.h"
 #include "base/text.h"
 
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
+
+/* With pages of 4 KiB. Under other sizes the advice that depends on this may just do nothing. */
+#define HUGE_PAGE_BYTES (2 * MiB)
+
 size_t kvi_page_size(void)
 {
 	return (size_t)sysconf(_SC_PAGESIZE);
@@ -21,9 +28,24 @@ uint64_t kvi_host_memory(void)
 	return (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
 }
 
+/* A free address at which a file's huge pages can be mapped whole. Only a hint: it may be taken. */
+static void *find_aligned_room(size_t size)
+{
+	if (size < HUGE_PAGE_BYTES)
+		return NULL;
+
+	char *room =
+		mmap(NULL, size + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (room == MAP_FAILED)
+		return NULL;
+	munmap(room, size + HUGE_PAGE_BYTES);
+	return room + -(uintptr_t)room % HUGE_PAGE_BYTES;
+}
+
 static int map(struct region *region, size_t size, int fd, const char *what)
 {
-	void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
+	void *base = mmap(find_aligned_room(size), size, PROT_READ | PROT_WRITE,
 			  fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
 
 	if (base == MAP_FAILED)
@@ -70,6 +92,21 @@ int kvi_region_map_peer(struct region *region, int fd)
 	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0)
 		return kvi_fail(-EPROTO, "the peer's shared memory is not a sealed memfd");
 	return map(region, (size_t)file.st_size, fd, "the peer's shared memory");
+}
+
+/*
+ * Most hosts ignore MADV_HUGEPAGE on shared memory, but not a collapse. That needs a page to start
+ * from, which also tells it the NUMA node.
+ */
+void kvi_region_use_huge_pages(const struct region *region)
+{
+	for (size_t at = 0; region->fd >= 0 && at + HUGE_PAGE_BYTES <= region->size;
+	     at += HUGE_PAGE_BYTES) {
+		(void)*(volatile char *)(region->base + at);
+		if (madvise(region->base + at, HUGE_PAGE_BYTES, MADV_COLLAPSE) < 0 &&
+		    errno != EAGAIN)
+			return;
+	}
 }
 
 void kvi_region_unmap(struct region *region)

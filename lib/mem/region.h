@@ -23,6 +23,8 @@ struct region {
 int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what);
 /* Maps a peer's memfd, which stays the caller's. Refuses one that could shrink under us. */
 int kvi_region_map_peer(struct region *region, int fd);
+/* Fills a new shareable region with huge pages now, as far as the kernel has them to give. */
+void kvi_region_use_huge_pages(const struct region *region);
 /* Harmless on a zeroed region. */
 void kvi_region_unmap(struct region *region);
 /* Gives back the pages of a shareable region now, although peers may still have it mapped. */

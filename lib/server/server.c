@@ -1,6 +1,20 @@
 #include "base/array.h"
 #include "server/parts.h"
 
+/* Where ports are given, there may be none for more lanes. */
+static unsigned count_shm_workers(const struct member *member)
+{
+	const struct options *options = member->options;
+
+	if ((options->transport != TRANSPORT_AUTO && options->transport != TRANSPORT_SHM) ||
+	    options->ports.first || options->advertise.port)
+		return 0;
+	for (int rank = 0; rank < options->workers; rank++)
+		if (!same_host(&member->identity, &member->workers[rank].identity))
+			return 0;
+	return (unsigned)options->workers;
+}
+
 static int make_plan(struct server *server, const struct rdma_devices *devices)
 {
 	struct nic nics[MAX_DEVICES] = {0};
@@ -12,6 +26,8 @@ static int make_plan(struct server *server, const struct rdma_devices *devices)
 		.allowed = allowed,
 		.nics = nics,
 		.nic_count = devices->count,
+		.shm_workers = count_shm_workers(server->member),
+		.servers = server->member->assign.servers,
 	};
 	bool complete = allowed;
 

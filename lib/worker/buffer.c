@@ -16,14 +16,25 @@ static void report_unpinned(struct worker *worker)
 	worker->told_of_memlock = true;
 }
 
-static void region_created(void *owner, struct region *region)
+static void place_and_pin(struct worker *worker, struct region *region, bool huge)
 {
-	struct worker *worker = owner;
-
 	if (worker->topology || kvi_topology_load(&worker->topology) == 0)
 		kvi_place_memory_here(worker->topology, region->base, region->size);
+	if (huge)
+		kvi_region_use_huge_pages(region);
 	if (kvi_rdma_pin(&worker->hub, region, RIGHTS_BUFFER))
 		report_unpinned(worker);
+}
+
+/* A job that never outgrows the first small regions takes only the pages that it touches. */
+static void buffers_created(void *owner, struct region *region)
+{
+	place_and_pin(owner, region, region->size > FIRST_ZONE_BYTES);
+}
+
+static void staging_created(void *owner, struct region *region)
+{
+	place_and_pin(owner, region, false);
 }
 
 static void region_retiring(void *owner, struct region *region)
@@ -38,12 +49,13 @@ static void region_retiring(void *owner, struct region *region)
 
 void kvi_buffers_init(struct worker *worker)
 {
-	static const struct arena_hooks hooks = {region_created, region_retiring};
+	static const struct arena_hooks hooks = {buffers_created, region_retiring};
+	static const struct arena_hooks staging_hooks = {staging_created, region_retiring};
 
 	worker->arena = (struct arena){.hooks = &hooks, .owner = worker, .what = "a buffer"};
 	kvi_arena_init(&worker->arena);
 	/* The two arenas' regions go to the same links, so their ids must differ. */
-	worker->staging = (struct arena){.hooks = &hooks,
+	worker->staging = (struct arena){.hooks = &staging_hooks,
 					 .owner = worker,
 					 .what = "staging an op",
 					 .scratch = true,

@@ -13,7 +13,7 @@ struct machine {
 		const char *cpus;
 		unsigned gigabits;
 	} nics[4];
-	unsigned lanes, server;
+	unsigned lanes, server, shm_workers, servers;
 	enum binding bind;
 };
 
@@ -58,8 +58,9 @@ static struct phrase plan_for(struct machine machine)
 	hwloc_cpuset_t allowed =
 		machine.allowed ? cpus_of(machine.allowed)
 				: hwloc_bitmap_dup(hwloc_topology_get_allowed_cpuset(topology));
-	const struct plan_request request = {machine.lanes, machine.bind, machine.server,
-					     allowed,       nics,         count};
+	const struct plan_request request = {
+		machine.lanes, machine.bind, machine.server,      allowed,
+		nics,          count,        machine.shm_workers, machine.servers};
 
 	if (kvi_plan_make(topology, &request, &plan))
 		kvi_text_copy(phrase.text, sizeof(phrase.text), kvl_error());
@@ -115,6 +116,16 @@ TEST(there_is_a_lane_for_every_100_gigabits_while_cpus_last)
 	assert_plan("node0:0-7:nic0", .lanes = 1, .nics = {{"0-7", 400}});
 }
 
+TEST(the_servers_of_a_job_on_shm_share_a_lane_for_each_worker)
+{
+	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 1, .servers = 1);
+	assert_plan("node0:0-7 node0:0-7", .allowed = "0-7", .shm_workers = 2, .servers = 1);
+	assert_plan("node0:0-7 node0:0-7", .allowed = "0-7", .shm_workers = 64, .servers = 2);
+	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 4, .servers = 4);
+	assert_plan("node0:0-1 node0:0-1", .allowed = "0-1", .shm_workers = 64, .servers = 1);
+	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 4, .servers = 1, .lanes = 1);
+}
+
 TEST(core_binding_gives_each_lane_a_core_from_the_end)
 {
 	assert_plan("node0:6-7 node1:14-15 node0:4-5", .bind = BIND_CORE, .lanes = 3);
@@ -131,6 +142,7 @@ int main(void)
 		cmocka_unit_test(lanes_and_the_servers_of_a_host_take_the_nodes_in_turn),
 		cmocka_unit_test(a_lane_takes_the_nearest_device),
 		cmocka_unit_test(there_is_a_lane_for_every_100_gigabits_while_cpus_last),
+		cmocka_unit_test(the_servers_of_a_job_on_shm_share_a_lane_for_each_worker),
 		cmocka_unit_test(core_binding_gives_each_lane_a_core_from_the_end),
 	};
 
