@@ -211,7 +211,7 @@ static void parse(struct tcp_link *tcp)
 	memmove(tcp->in, tcp->in + start, tcp->in_end);
 }
 
-/* Returns whether there may be more. */
+/* Returns whether to read again in this turn. */
 static bool receive(struct tcp_link *tcp)
 {
 	struct iovec parts[] = {
@@ -235,7 +235,9 @@ static bool receive(struct tcp_link *tcp)
 		take_bulk(tcp, bulk);
 	tcp->in_end += (size_t)got - bulk;
 	parse(tcp);
-	return (size_t)got == parts[0].iov_len + parts[1].iov_len && !tcp->link.failure.status;
+	/* After a buffer full of records, the other links may complete their rounds at once. */
+	return (size_t)got == parts[0].iov_len + parts[1].iov_len && !tcp->link.failure.status &&
+	       (size_t)got - bulk <= LOOKAHEAD_BYTES;
 }
 
 static void tcp_socket_ready(struct watcher *watcher, uint32_t events)
