@@ -21,6 +21,8 @@ add_project_arguments(
     '-Wvla',
     # Messages are cut to their buffers on purpose.
     '-Wno-format-truncation',
+    # GCC clears and copies structs with `rep`, whose start costs a tenth of a small op's time.
+    '-mstringop-strategy=libcall',
   ),
   language: 'c',
 )

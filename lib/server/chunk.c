@@ -9,8 +9,8 @@
  */
 #include "server/lane.h"
 
-/* From this size on, results go around the cache: they would only push the inputs out of it. */
-#define STREAMING_BYTES (512 * KiB)
+#define LARGE_PART_BYTES (512 * KiB)
+#define LANE_CACHE_BYTES (8 * MiB) /* what one core can expect to keep in the last level */
 
 static struct handle handle_of(const struct request *request, bool dst)
 {
@@ -23,6 +23,19 @@ static struct handle handle_of(const struct request *request, bool dst)
 static bool is_push(const struct task *task)
 {
 	return task->errand == ERRAND_OP && op_is_push(task->kind);
+}
+
+/*
+ * Whether results go around the cache, where they would only push the inputs out. Small parts do
+ * too if the lane's values and the members' buffers for them are too many to stay in it.
+ */
+static bool bypasses_cache(const struct lane *lane, const struct task *task)
+{
+	uint64_t copies = 1 + 2 * (uint64_t)lane->membership.count;
+
+	return task->part.bytes >= LARGE_PART_BYTES ||
+	       (task->errand == ERRAND_OP && !task->is_inline &&
+		lane->value_bytes * copies > LANE_CACHE_BYTES);
 }
 
 static char *value_of(const struct chunk *chunk)
@@ -125,7 +138,7 @@ static struct sum_pass copy_pass(const struct chunk *chunk)
 static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct sum_pass *pass)
 {
 	const struct task *task = chunk->task;
-	bool large = task->part.bytes >= STREAMING_BYTES;
+	bool bypass = bypasses_cache(lane, task);
 
 	if (task->from_copy)
 		pass->outputs[pass->output_count++] = chunk->slots[0];
@@ -139,7 +152,7 @@ static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct s
 			kvi_sum_run(lane->config.kernels, pass);
 			*pass = copy_pass(chunk);
 		}
-		pass->streaming |= (unsigned)large << pass->output_count;
+		pass->streaming |= (unsigned)(bypass && !request->charge) << pass->output_count;
 		pass->outputs[pass->output_count] = memory_of(chunk, request, true);
 		if (!pass->outputs[pass->output_count++])
 			return false;
@@ -192,7 +205,7 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 	} else {
 		pass->outputs[pass->output_count++] = value_of(chunk);
 	}
-	pass->streaming = pass->output_count && !task->moves && task->part.bytes >= STREAMING_BYTES;
+	pass->streaming = pass->output_count && !task->moves && bypasses_cache(lane, task);
 	if (!run_last_pass(lane, chunk, pass))
 		return false;
 	if (!is_push(task))

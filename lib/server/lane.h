@@ -199,8 +199,9 @@ struct lane {
 
 	struct stripe **stripes; /* by key */
 	size_t stripe_capacity, stripe_count;
-	struct list stalls; /* oldest first */
-	struct list paced;  /* stripes of bounded staleness */
+	uint64_t value_bytes; /* of all the stripes */
+	struct list stalls;   /* oldest first */
+	struct list paced;    /* stripes of bounded staleness */
 
 	struct slab requests, tasks, chunks, transfers;
 	struct stock payloads; /* of inline requests and parcels */

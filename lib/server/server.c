@@ -148,6 +148,7 @@ static void add_stripe(struct lane *lane, void *argument)
 	} else {
 		lane->stripes[order->id] = order->stripe;
 		lane->stripe_count++;
+		lane->value_bytes += order->stripe->tensor.span.bytes;
 		kvi_stripe_attach(lane, order->stripe);
 	}
 }
@@ -165,6 +166,7 @@ static void remove_stripe(struct lane *lane, void *argument)
 		list_remove(&stripe->stall_node);
 		lane->stripes[order->id] = NULL;
 		lane->stripe_count--;
+		lane->value_bytes -= stripe->tensor.span.bytes;
 	}
 }
 
