@@ -1,6 +1,6 @@
 /*
- * The report's JSON, which is all that passes from measuring to drawing. docs/commands.md describes
- * it. What has passed these checks can be drawn with no further ones.
+ * The report's JSON, which is all that passes from measuring to drawing. docs/benchmarks.md
+ * describes it. What has passed these checks can be drawn with no further ones.
  */
 #pragma once
 
