@@ -75,7 +75,7 @@ struct options {
 	uint64_t ring_bytes; /* 0: from the budget */
 	uint64_t pool_bytes;
 	int spin_us;
-	int log;     /* enum log_level */
+	int log; /* enum log_level */
 	char trace[PATH_BYTES];
 };
 

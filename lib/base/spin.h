@@ -32,7 +32,8 @@ static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
 static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t end)
 {
 	if (end - start > SPIN_LONG_YIELD)
-		spin->paused_until = end + min_u64((end - start) * SPIN_PAUSE_FACTOR, SPIN_MAX_PAUSE);
+		spin->paused_until =
+			end + min_u64((end - start) * SPIN_PAUSE_FACTOR, SPIN_MAX_PAUSE);
 }
 
 /* After a poll that found nothing. Returns the time. */
