@@ -184,7 +184,7 @@ static void pull_beside_sets(struct process *self)
 
 TEST(a_pull_of_a_stripe_is_neither_torn_nor_stale_beside_another_workers_sets)
 {
-	run_job(JOB(.workers = 2, .servers = 1, .body = pull_beside_sets));
+	run_job(JOB(.workers = 2, .servers = 1, .options = "lanes=1", .body = pull_beside_sets));
 }
 
 static void train_under_observation(struct process *self)
