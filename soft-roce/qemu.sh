@@ -10,7 +10,9 @@ add_processors_and_memory() {
     if kvm_is_usable; then
         qemu+=(-accel kvm -cpu host)
     else
-        qemu+=(-accel 'tcg,thread=multi' -cpu max)
+        # Told that `rep movsb` is fast, the guest would copy byte by byte, at half the speed
+        # overall. The other features only make each access to memory dearer to emulate.
+        qemu+=(-accel 'tcg,thread=multi' -cpu 'max,erms=off,fsrm=off,la57=off,smap=off,pku=off')
     fi
     local node node_cpus=$((cpus / numa_nodes)) node_mib=$((memory_mib / numa_nodes))
     qemu+=(-smp "$cpus,sockets=$numa_nodes" -m "$((node_mib * numa_nodes))M")
