@@ -23,6 +23,7 @@ static void dismiss(struct inspection *inspection, struct inspector *inspector)
 	epoll_ctl(inspection->epoll, EPOLL_CTL_DEL, inspector->channel.fd, NULL);
 	kvi_channel_close(&inspector->channel);
 	list_remove(&inspector->node);
+	inspection->count--;
 	free(inspector);
 }
 
@@ -111,9 +112,8 @@ void kvi_inspection_admit(struct scheduler *job, int fd)
 	kvi_channel_init(&inspector->channel, fd);
 	inspector->query = ++inspection->queries;
 	list_append(&inspection->inspectors, &inspector->node);
-	list_for_each(struct inspector, other, &inspection->inspectors, node)
-		if (inspector->query - other->query >= MAX_INSPECTORS)
-			dismiss(inspection, other);
+	if (++inspection->count > MAX_INSPECTORS)
+		dismiss(inspection, list_first(&inspection->inspectors, struct inspector, node));
 	answer(job, inspector);
 }
 

@@ -100,6 +100,7 @@ struct directory {
 struct inspection {
 	int epoll; /* readable when kvi_inspection_run has work */
 	int listener;
+	unsigned count;
 	struct list inspectors;
 	uint32_t queries;
 };

@@ -1,20 +1,31 @@
 /* `kvlane status` on jobs that are stuck in known ways, and the trace. */
 #include <jansson.h>
+#include <poll.h>
 #include <sys/wait.h>
 
 #include "support.h"
 
 static char output[1 << 16];
 
-/* Gives its exit status, and its output in `output`. */
-static int run_status(const char *flags)
+static FILE *start_status(const char *flags)
 {
 	/* NOLINTNEXTLINE(cert-env33-c): the flags are the tests' own */
 	FILE *pipe = popen(formatted("'" KVLANE_PATH "' status --timeout 60 %s 2>&1", flags), "r");
 
 	CHECK(pipe);
+	return pipe;
+}
+
+/* Gives its exit status, and its output in `output`. */
+static int finish_status(FILE *pipe)
+{
 	output[fread(output, 1, sizeof(output) - 1, pipe)] = '\0';
 	return WEXITSTATUS(pclose(pipe));
+}
+
+static int run_status(const char *flags)
+{
+	return finish_status(start_status(flags));
 }
 
 static const char *by_pid(struct job *job)
@@ -46,7 +57,8 @@ static json_t *status_json(const char *flags)
 {
 	static json_t *last;
 
-	CHECK_EQ(run_status(formatted("--json %s", flags)), 0);
+	if (run_status(formatted("--json %s", flags)))
+		FAIL("kvlane status failed: %s", output);
 	json_decref(last);
 	last = json_loads(output, 0, NULL);
 	CHECK(last);
@@ -185,6 +197,26 @@ TEST_ON(ON_TCP, status_shows_stopped_nodes_and_harms_nothing)
 	CHECK_CONTAINS(output, formatted("(pid %d) hasn't answered", scheduler->pid));
 	process_continue(scheduler);
 	process_continue(job_process(job, KVL_ROLE_SERVER, 0));
+	job_post(job, "seen");
+	job_finish(job);
+}
+
+/* Looking for a job, even another one, connects to every scheduler of the user's. */
+TEST_ON(ON_TCP, status_that_waits_outlasts_others_that_come_and_go)
+{
+	struct job *job = job_start(JOB(.workers = 1, .servers = 1, .body = idle));
+	struct process *server = job_process(job, KVL_ROLE_SERVER, 0);
+
+	job_await(job, "open", 1);
+	process_stop(server);
+
+	FILE *waiting = start_status(by_pid(job));
+	struct pollfd printed = {.fd = fileno(waiting), .events = POLLIN};
+
+	for (int i = 0; i < 30 && poll(&printed, 1, 10) == 0; i++)
+		CHECK_EQ(run_status("--pid 1"), 1);
+	process_continue(server);
+	CHECK_EQ(finish_status(waiting), 0);
 	job_post(job, "seen");
 	job_finish(job);
 }
