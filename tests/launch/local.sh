@@ -77,8 +77,9 @@ test_a_quoted_command_gets_a_hint() {
 test_the_schedulers_address_can_be_chosen() {
     run 0 -n 1 --scheduler 127.0.0.2 sh -c 'echo $KVLANE_SCHEDULER; exec "$0"' "$quitter"
     has out '127\.0\.0\.2:[0-9]+$'
-    run 1 -n 1 sh -c 'until "$0" run -n 1 --scheduler $KVLANE_SCHEDULER true 2>&1 | grep reserve; do
-        sleep 0.02; done; exit 1' "$kvlane"
+    # Until the first scheduler listens, a second job could take its port.
+    run 1 -n 1 sh -c 'until "$0" status >/dev/null 2>&1; do sleep 0.02; done
+        "$0" run -n 1 --scheduler $KVLANE_SCHEDULER true 2>&1 | grep reserve; exit 1' "$kvlane"
     has out "can't reserve 127.0.0.1:[0-9]+ for the scheduler: Address already in use"
 }
 
