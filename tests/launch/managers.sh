@@ -40,6 +40,16 @@ test_open_mpi() {
     check_launcher node2
 }
 
+# Two mpiruns that make and remove one folder at once can fail. Here the usual one can't be made.
+test_open_mpi_runs_share_no_session_folder() {
+    ln -sf mpirun.openmpi /usr/bin/mpirun
+    placement=(--launcher mpi -H /run/hosts)
+    export TMPDIR=$PWD
+    touch "ompi.node1.$UID"
+    check_a_job_assembles
+    ! compgen -G 'kvlane-mpi-*' || fail 'a session folder stayed'
+}
+
 test_slurm() {
     placement=(--launcher slurm -H /run/hosts)
     check_launcher node2

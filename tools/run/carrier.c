@@ -1,5 +1,6 @@
 #include "carrier.h"
 
+#include <sodium.h>
 #include <stdio.h>
 
 #include "agent.h"
@@ -47,16 +48,39 @@ void carrier_add_command(struct words *command, enum launcher launcher, const st
 	}
 }
 
+#define SESSION_VARIABLE "OMPI_MCA_orte_top_session_dir"
+
+/*
+ * Open MPI 4's mpiruns on one host share a folder, and one fails if another makes or removes that
+ * at the same moment. So each gets its own, unless the user has chosen. Returns whether it did.
+ */
+static bool name_session_folder(void)
+{
+	const char *base = getenv("OMPI_MCA_orte_tmpdir_base");
+	char folder[PATH_MAX];
+
+	if (getenv(SESSION_VARIABLE))
+		return false;
+	if (!base)
+		base = getenv("TMPDIR");
+	snprintf(folder, sizeof(folder), "%s/kvlane-mpi-%08x%08x", base && *base ? base : "/tmp",
+		 randombytes_random(), randombytes_random());
+	return setenv(SESSION_VARIABLE, folder, true) == 0;
+}
+
 int carrier_start(struct remote *remote, const struct plan *plan, const struct host *host)
 {
 	bool through_shell = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_SGE;
 	struct words command = {0};
 	char executable[PATH_MAX];
 	int status = find_remote_executable(executable, plan);
+	bool named = plan->launcher == LAUNCHER_MPI && name_session_folder();
 
 	carrier_add_command(&command, plan->launcher, host);
 	if (!status)
 		status = remote_start(remote, &command, through_shell, executable, AGENT_ARGUMENTS);
+	if (named)
+		unsetenv(SESSION_VARIABLE);
 	words_free(&command);
 	return status;
 }
