@@ -219,6 +219,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 		return;
 	}
 	kvi_client_hang_up(job, client);
+	kvi_job_read_clock(job); /* we may have been stopped in the middle of this turn */
 	if (status == -EPROTO && !client_is_arriving(client))
 		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
 	else if (client_is_present(client) && job->now < job->absence.explains_until &&

@@ -165,6 +165,7 @@ void kvi_client_free(struct scheduler *job, struct client *client);
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
 int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what);
 void kvi_job_end(struct scheduler *job, const struct control_message *farewell);
+void kvi_job_read_clock(struct scheduler *job);
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */

@@ -45,6 +45,14 @@ void kvi_job_end(struct scheduler *job, const struct control_message *farewell)
 		kvi_client_send(job, client, &too_late);
 }
 
+void kvi_job_read_clock(struct scheduler *job)
+{
+	job->now = clock_now();
+	if (job->phase == PHASE_RUNNING)
+		absence_note(&job->absence, job->now, job->next_heartbeat, job->heartbeat,
+			     job->peer_timeout);
+}
+
 void kvi_job_fail(struct scheduler *job, int status, const char *format, ...)
 {
 	struct control_message message = {.type = CONTROL_FAIL, .status = status};
@@ -195,10 +203,7 @@ static void *scheduler_main(void *argument)
 		int count = epoll_wait(job->epoll, events, ARRAY_SIZE(events),
 				       milliseconds_until(next_tick(job)));
 
-		job->now = clock_now();
-		if (job->phase == PHASE_RUNNING)
-			absence_note(&job->absence, job->now, job->next_heartbeat, job->heartbeat,
-				     job->peer_timeout);
+		kvi_job_read_clock(job);
 		for (int i = 0; i < count; i++) {
 			if (events[i].data.ptr == job)
 				take_abort(job);
