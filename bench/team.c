@@ -1,10 +1,10 @@
 #include "team.h"
 
-#include <glob.h>
 #include <stdio.h>
 
 #include "base/error.h"
 #include "base/options.h"
+#include "link/survey.h"
 
 int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 {
@@ -22,19 +22,6 @@ int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 	return 0;
 }
 
-/* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
-bool is_soft_roce(const char *device)
-{
-	char pattern[128];
-	glob_t found;
-
-	snprintf(pattern, sizeof(pattern), "/sys/class/infiniband/%s/parent", device);
-	if (glob(pattern, 0, NULL, &found))
-		return false;
-	globfree(&found);
-	return true;
-}
-
 static int survey_transports(struct team *team)
 {
 	enum { EMULATED = TRANSPORT_AUTO }; /* the one place that no transport takes */
@@ -49,7 +36,7 @@ static int survey_transports(struct team *team)
 		for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 			used[transport] |= !strcmp(name, kvi_transport_name(transport));
 	}
-	used[EMULATED] = used[TRANSPORT_RDMA] && is_soft_roce("*");
+	used[EMULATED] = used[TRANSPORT_RDMA] && kvi_is_soft_roce("*");
 
 	int status = team_max(team, used);
 	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++) {

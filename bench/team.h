@@ -21,6 +21,3 @@ void team_leave(struct team *team);
 
 /* Replaces each value with the largest that any worker gave in its place; see `rows`. */
 int team_max(struct team *team, uint64_t values[TEAM_VALUES]);
-
-/* With "*", whether any RDMA device of this host is. */
-bool is_soft_roce(const char *device);

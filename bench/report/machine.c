@@ -15,8 +15,8 @@
 #include "doctor/settings.h"
 #include "document.h"
 #include "link/rdma/rdma.h"
+#include "link/survey.h"
 #include "mem/placement.h"
-#include "team.h"
 
 #define TIME_TO_LOOK (60 * SECOND)
 
@@ -131,7 +131,7 @@ static json_t *list_ports(const struct rdma_facts *rdma)
 			rows, json_pack("{so si ss si si sb sb}", "device", string_of(port->device),
 					"port", port->number, "fabric", fabrics[port->fabric],
 					"gigabits", port->gigabits, "mtu", port->mtu, "usable",
-					port->allowed, "emulated", is_soft_roce(port->device)));
+					port->allowed, "emulated", kvi_is_soft_roce(port->device)));
 	return rows;
 }
 

@@ -1,12 +1,12 @@
 #include "link/survey.h"
 
+#include <glob.h>
 #include <limits.h>
 #include <linux/ethtool.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "base/file.h"
 #include "link/rdma/internal.h"
@@ -84,6 +84,19 @@ void kvi_survey_port(const char *folder, struct survey *survey)
 				    strtoull(figure.text, NULL, 10), port_counters[i].is_retry);
 }
 
+/* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
+bool kvi_is_soft_roce(const char *device)
+{
+	char pattern[128];
+	glob_t found;
+
+	snprintf(pattern, sizeof(pattern), RDMA_DEVICES "/%s/parent", device);
+	if (glob(pattern, 0, NULL, &found))
+		return false;
+	globfree(&found);
+	return true;
+}
+
 static void note_address(struct survey *survey, const struct address *address)
 {
 	kvi_text_copy(survey->address, sizeof(survey->address), kvi_address_host(address).text);
@@ -102,9 +115,7 @@ static void survey_rdma(const struct rdma_link *link, struct survey *survey)
 		note_address(survey, &own);
 	if (ibv_query_port(link->domain->verbs, number, &port) == 0)
 		survey->mtu = 128U << port.active_mtu;
-	/* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
-	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/parent", device);
-	survey->emulated = access(path, F_OK) == 0;
+	survey->emulated = kvi_is_soft_roce(device);
 	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, number);
 	kvi_survey_port(path, survey);
 }
