@@ -3,6 +3,7 @@
 
 #include "server/lane.h"
 #include "server/server.h"
+#include "wire/survey.h"
 
 struct server {
 	struct member *member;
@@ -18,4 +19,5 @@ struct server {
 	struct checkpoint *checkpoint; /* being restored; the message thread's */
 };
 
-void kvi_server_answer_survey(struct server *server, struct kvl_message *request);
+int kvi_server_survey(struct server *server, const struct kvl_message *request,
+		      struct survey *survey);

@@ -74,6 +74,7 @@ struct answer {
 	size_t count;
 	void *owned;
 	struct draft draft;
+	struct survey survey;
 };
 
 static int write_shards(struct server *server, const struct draft *draft, struct answer *answer)
@@ -277,6 +278,11 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 	const struct custom_updater *custom;
 	struct rule rule;
 
+	if (request->tag == SYSTEM_SURVEY) {
+		answer->parts[answer->count++] =
+			(struct kvl_part){&answer->survey, sizeof(answer->survey)};
+		return kvi_server_survey(server, request, &answer->survey);
+	}
 	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(rule)) {
 		memcpy(&rule, first.data, sizeof(rule));
 
@@ -293,11 +299,6 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 
 bool kvi_server_serve(struct server *server, struct kvl_message *request)
 {
-	if (request->tag == SYSTEM_SURVEY) {
-		kvi_server_answer_survey(server, request);
-		return true;
-	}
-
 	struct answer answer = {0};
 	int status = serve(server, request, &answer);
 

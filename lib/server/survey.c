@@ -5,7 +5,7 @@
 
 struct question {
 	unsigned rank;
-	struct survey survey;
+	struct survey *survey;
 };
 
 static void survey_here(struct lane *lane, void *argument)
@@ -13,23 +13,20 @@ static void survey_here(struct lane *lane, void *argument)
 	struct question *question = argument;
 
 	kvi_link_survey(lane->peers[question->rank].link, lane->config.member->identity.host,
-			&question->survey);
+			question->survey);
 }
 
-void kvi_server_answer_survey(struct server *server, struct kvl_message *request)
+int kvi_server_survey(struct server *server, const struct kvl_message *request,
+		      struct survey *survey)
 {
-	struct question question = {.rank = (unsigned)request->rank};
+	struct question question = {(unsigned)request->rank, survey};
 	uint32_t lane = UINT32_MAX;
 
 	if (request->part_count == 1 && request->parts[0].bytes == sizeof(lane))
 		memcpy(&lane, request->parts[0].data, sizeof(lane));
 	if (lane >= server->lane_count || request->role != KVL_ROLE_WORKER ||
-	    question.rank >= server->member->assign.seats) {
-		kvi_mail_refuse(server->mail, request,
-				kvi_fail(-EPROTO, "a request for a survey names no link"));
-		return;
-	}
+	    question.rank >= server->member->assign.seats)
+		return kvi_fail(-EPROTO, "a request for a survey names no link");
 	kvi_lane_call(server->lanes[lane], survey_here, &question);
-	kvi_mail_reply(server->mail, request,
-		       &(struct kvl_part){&question.survey, sizeof(question.survey)}, 1);
+	return 0;
 }
