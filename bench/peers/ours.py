@@ -50,7 +50,8 @@ class Pushpull:
 def beside_read(dtype: str, work: Work, setup: Setup) -> Figures:
     """kvlane-bench itself alternates the sum and the read."""
     flags = "--dtype", dtype, "--inputs", work.keys, "--size", work.size, "--rounds", MIN_ROUNDS
-    results = [bench(setup, "sum", *flags) for _ in range(min(setup.passes, MAX_SUM_PASSES))]
+    passes = min(setup.passes, MAX_SUM_PASSES)
+    results = [bench(setup, "sum", "--no-saxpy", *flags) for _ in range(passes)]
     return Figures(
         [result["bytes_per_second"] for result in results],
         [result["read_bytes_per_second"] for result in results],

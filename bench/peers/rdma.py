@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,9 +92,17 @@ def note_version(setup: Setup) -> None:
             setup.versions["perftest"] = version[1]
 
 
+def beside_perftest(
+    device: Device, setup: Setup, ours: Callable[[], float], theirs: Callable[[], float]
+) -> Figures:
+    note_version(setup)
+    figures = in_turns(setup.passes, ours, theirs, f"{device.name}, by rdma_cm")
+    figures.emulated = device.emulated
+    return figures
+
+
 def beside_bandwidth(work: Work, setup: Setup) -> Figures:
     device = find_device(setup)
-    note_version(setup)
     iterations = 40 if device.emulated or setup.quick else 5000
 
     def limit() -> float:
@@ -103,23 +112,16 @@ def beside_bandwidth(work: Work, setup: Setup) -> Figures:
             for program in ("ib_read_bw", "ib_write_bw")
         )
 
-    ours = pushpull(device, work, setup)
-    figures = in_turns(setup.passes, ours.bytes_per_second, limit, f"{device.name}, by rdma_cm")
-    figures.emulated = device.emulated
-    return figures
+    return beside_perftest(device, setup, pushpull(device, work, setup).bytes_per_second, limit)
 
 
 def beside_latency(work: Work, setup: Setup) -> Figures:
     device = find_device(setup)
-    note_version(setup)
 
     def round_trip() -> float:
         return 2 * perftest(device, "ib_send_lat", work.size, 1000, TYPICAL_LATENCY)
 
-    ours = pushpull(device, work, setup)
-    figures = in_turns(setup.passes, ours.microseconds, round_trip, f"{device.name}, by rdma_cm")
-    figures.emulated = device.emulated
-    return figures
+    return beside_perftest(device, setup, pushpull(device, work, setup).microseconds, round_trip)
 
 
 def receive_completions(work: Work, setup: Setup) -> Figures:
