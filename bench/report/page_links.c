@@ -119,7 +119,7 @@ void draw_workers(FILE *out, json_t *runs)
 {
 	fputs("<p>Rounds of pushpull against one server. Bandwidth is that of all the workers "
 	      "together. Where a host has more workers and lanes than <a href=\"#hosts\">CPUs</a>, "
-	      "they take turns, and sleep where they would have polled.</p>\n",
+	      "they take turns on them.</p>\n",
 	      out);
 	draw_scaling(out, runs, "workers");
 }

@@ -49,6 +49,7 @@ void kvi_client_free(struct scheduler *job, struct client *client)
 	free(client);
 }
 
+/* Takes no memory, and keeps this thread's error. A new socket always has room. */
 static void send_refusal(int fd, int status)
 {
 	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};

@@ -91,7 +91,6 @@ void kvi_job_started(struct scheduler *job)
 	announce(job, &job->started);
 }
 
-/* Takes no memory, and keeps this thread's error. A new socket always has room. */
 static void check_silence(struct scheduler *job)
 {
 	job->next_silence = NEVER;
