@@ -9,6 +9,7 @@ lib_sources += files(
   'rdma/connect.c',
   'rdma/devices.c',
   'rdma/domain.c',
+  'rdma/driver.c',
   'rdma/events.c',
   'rdma/queue.c',
   'shm/shm.c',

@@ -2,9 +2,11 @@
  * The RDMA link's own parts:
  *
  *   devices.c  finds ports and their addresses
+ *   address.c  which of those the two ends use
  *   domain.c   what a hub's links on one device share: PD, CQ, registrations
  *   events.c   a device's asynchronous events, which the whole process shares
- *   connect.c  rdma_cm, and a queue pair's life
+ *   driver.c   makes and destroys links
+ *   connect.c  rdma_cm's events, which lead to a queue pair
  *   queue.c    the data path: rings, credits, the send queue
  */
 #pragma once
@@ -13,6 +15,8 @@
 
 #include "link/rdma/rdma.h"
 #include "link/ring.h"
+
+enum { RESOLVE_MILLISECONDS = 5000 };
 
 struct domain {
 	struct rdma *rdma;
@@ -134,6 +138,10 @@ int kvi_rdma_watch_device(struct domain *domain);
 void kvi_rdma_unwatch_device(struct domain *domain);
 /* The domain's link with this queue pair, or with none, all of them. */
 void kvi_rdma_fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause);
+
+int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs);
+/* Takes one event from the hub's rdma_cm channel. */
+void kvi_rdma_cm_ready(struct watcher *watcher, uint32_t events);
 
 /* For a failure on this side, of which the peer may know nothing. */
 void kvi_rdma_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
