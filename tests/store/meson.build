@@ -8,6 +8,8 @@ store = executable(
     'custom.c',
     'damage.c',
     'fixture.c',
+    'forms.c',
+    'in_place.c',
     'jobs.c',
     'messages.c',
     'mirror.c',

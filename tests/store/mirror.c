@@ -16,89 +16,6 @@ uint64_t row_id(size_t index)
 	return index % 3 == 1 ? (uint64_t)index << 32 : UINT64_MAX - index;
 }
 
-/* ---- Updaters ------------------------------------------------------------------------------- */
-
-static void drift_one(double rate, uint64_t step, uint64_t position, double sum,
-		      struct parameter *p)
-{
-	p->state[0] += sum;
-	p->state[1] += (double)(position % 7) / 16;
-	p->weight -= rate * (p->state[0] / (double)step + p->state[1]);
-}
-
-static double load(uint32_t dtype, const void *array, size_t index)
-{
-	return decode_float(dtype, element_bits(dtype, array, index));
-}
-
-static void store(uint32_t dtype, void *array, size_t index, double value)
-{
-	set_element_bits(dtype, array, index, encode_float(dtype, value));
-}
-
-static void drift(void *context, const struct kvl_update_call *call)
-{
-	uint32_t state_type = call->dtype == KVL_F64 ? KVL_F64 : KVL_F32;
-
-	(void)context;
-	for (size_t i = 0; i < call->count; i++) {
-		struct parameter p = {
-			load(call->dtype, call->value, i),
-			{load(state_type, call->state[0], i), load(state_type, call->state[1], i)}};
-
-		drift_one(call->updater->learning_rate, call->step, call->position + i,
-			  load(call->dtype, call->sum, i), &p);
-		store(call->dtype, call->value, i, p.weight);
-		store(state_type, call->state[0], i, p.state[0]);
-		store(state_type, call->state[1], i, p.state[1]);
-	}
-}
-
-void register_drift(struct process *self)
-{
-	CHECK_OK(kvl_register_updater(self->node, DRIFT, 2, drift, NULL));
-}
-
-struct kvl_updater updater_form(unsigned form, uint64_t seed)
-{
-	if (form == FORM_COUNT)
-		return *KVL_UPDATER(.kind = KVL_UPDATE_CUSTOM, .name = DRIFT,
-				    .learning_rate = 0.05 * (double)(1 + seed % 3));
-
-	struct rule rule = random_rule(form, seed);
-
-	/* Steps large enough to show in a 16-bit weight. */
-	return *KVL_UPDATER(.kind = rule.kind, .flags = rule.flags,
-			    .learning_rate = 8 * rule.learning_rate,
-			    .weight_decay = rule.weight_decay, .rescale = rule.rescale,
-			    .clip = rule.clip, .momentum = rule.momentum, .beta1 = rule.beta1,
-			    .beta2 = rule.beta2, .epsilon = rule.epsilon);
-}
-
-static double or_default(double value, double fallback)
-{
-	return value != 0 ? value : fallback;
-}
-
-static struct rule with_defaults(const struct kvl_updater *given)
-{
-	double adagrad_epsilon = given->flags ? 1e-10 : 1e-7;
-
-	return (struct rule){
-		.kind = given->kind ? given->kind : KVL_UPDATE_SGD,
-		.flags = given->kind == KVL_UPDATE_ADAMW ? KVL_UPDATER_PYTORCH : given->flags,
-		.learning_rate = given->learning_rate,
-		.weight_decay = given->weight_decay,
-		.rescale = or_default(given->rescale, 1),
-		.clip = given->clip,
-		.momentum = given->momentum,
-		.beta1 = or_default(given->beta1, 0.9),
-		.beta2 = or_default(given->beta2, 0.999),
-		.epsilon = or_default(given->epsilon,
-				      given->kind == KVL_UPDATE_ADAGRAD ? adagrad_epsilon : 1e-8),
-	};
-}
-
 /* ---- One worker's side of an op ------------------------------------------------------------- */
 
 static bool is_table(const struct mirror *mirror)
@@ -176,7 +93,8 @@ static void compare(const struct mirror *mirror, const struct change *change, si
 		size_t unit = unit_at(mirror, change, rank, i), cell = first_cell(mirror, unit);
 
 		for (size_t column = 0; cell != SIZE_MAX && column < mirror->width; column++) {
-			double got = load(mirror->spec.dtype, data, i * mirror->width + column);
+			double got =
+				load_float(mirror->spec.dtype, data, i * mirror->width + column);
 			double wanted = mirror->cells[cell + column].weight;
 
 			if (!(fabs(got - wanted) <= tolerance(mirror) * fmax(1, fabs(wanted))))
@@ -267,7 +185,7 @@ struct mirror mirror_open(kvl_node *node, const struct kvl_key_spec *spec, size_
 		struct buffer initial = perform(&mirror, KVL_OP_PULL, NULL, rows);
 
 		for (size_t i = 0; i < cell_count(&mirror); i++)
-			mirror.cells[i].weight = load(mirror.spec.dtype, initial.data, i);
+			mirror.cells[i].weight = load_float(mirror.spec.dtype, initial.data, i);
 		buffer_close(&initial);
 		meet(&mirror);
 	}

@@ -85,10 +85,25 @@ void mirror_check(const struct mirror *mirror);
 /* Distinct ids: the extremes first, and then small ones, multiples of 2^32 and large ones. */
 uint64_t row_id(size_t index);
 
+/* ---- forms.c -------------------------------------------------------------------------------- */
+
 /* Each built-in updater in each of its forms, and last DRIFT. The seed varies the settings. */
 enum { UPDATER_FORMS = FORM_COUNT + 1 };
 struct kvl_updater updater_form(unsigned form, uint64_t seed);
+struct rule with_defaults(const struct kvl_updater *given);
 
 /* A custom updater whose result depends on two states, the step and the position. */
 #define DRIFT "drift"
 void register_drift(struct process *self);
+void drift_one(double rate, uint64_t step, uint64_t position, double sum, struct parameter *p);
+
+double load_float(uint32_t dtype, const void *array, size_t index);
+
+/* ---- replies.c ------------------------------------------------------------------------------ */
+
+#define TO_SERVER(...) KVL_ENVELOPE(.roles = KVL_SERVERS, __VA_ARGS__)
+
+/* Sets a handler that leaves each request in `held`, by its tag, and posts "held". */
+void hold_for_ever(struct process *self);
+enum { HELD = 5 };
+extern struct kvl_message *_Atomic held[HELD];
