@@ -81,7 +81,8 @@ unsigned model_planes(const struct model_key *key)
 	return 1U << PLANE_VALUE | (is_table(key) ? 1U << PLANE_IDS : 0) | key->extra_planes;
 }
 
-uint64_t model_id(uint64_t row)
+/* Ids rise with the row, and reach past 2^63. */
+static uint64_t model_id(uint64_t row)
 {
 	return row < 100 ? row : UINT64_C(1) << 63 | row;
 }

@@ -32,8 +32,6 @@ struct model small_model(void);
 
 uint64_t model_units(const struct model_key *key);
 unsigned model_planes(const struct model_key *key);
-/* Ids rise with the row, and reach past 2^63. */
-uint64_t model_id(uint64_t row);
 void model_fill(const struct model_key *key, enum plane plane, uint64_t unit, void *to);
 
 /* Begins a draft, and has each server write `lanes` shards of every key. */

@@ -3,7 +3,7 @@
 
 #include "elastic.h"
 
-enum { BYTES = 1 << 20, WORDS = BYTES / 4, MAX_ROUNDS = 1 << 14, TENANTS = 4 };
+enum { BYTES = 1 << 20, WORDS = BYTES / 4, MAX_ROUNDS = 1 << 14 };
 
 /* What the workers saw, to compare. */
 struct history {

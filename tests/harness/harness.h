@@ -145,7 +145,7 @@ struct process *job_spawn(struct job *job, const struct process_plan *plan);
 void job_spawn_services(struct job *job);
 /* Creates a job, and spawns all of it. */
 struct job *job_start(const struct job_plan *plan);
-/* Waits for every process. Each must exit with 0, unless process_kill or process_wait ended it. */
+/* Waits for every process. Each must exit with 0, unless process_kill ended it. */
 void job_finish(struct job *job);
 /* Starts and finishes. The job's logs and shared memory can still be read. */
 struct job *run_job(const struct job_plan *plan);
@@ -172,8 +172,6 @@ void process_continue(struct process *process);
 void process_kill(struct process *process);
 /* Waits for it to exit with 0. */
 void process_finish(struct process *process);
-/* Waits for it to end in any way, and returns the status as waitpid gives it. */
-int process_wait(struct process *process);
 
 /* Its stderr so far, valid until the next call. */
 const char *process_log(const struct process *process);

@@ -169,7 +169,7 @@ void jobs_check_processes(void)
 				check_end(&job->processes[i]);
 }
 
-int process_wait(struct process *process)
+void process_finish(struct process *process)
 {
 	char what[64];
 
@@ -177,12 +177,6 @@ int process_wait(struct process *process)
 		 process->rank);
 	process->end_expected = true;
 	job_await_condition(process->job, has_ended, process, what);
-	return process->wait_status;
-}
-
-void process_finish(struct process *process)
-{
-	process_wait(process);
 	check_end(process);
 }
 
