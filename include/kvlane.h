@@ -9,10 +9,11 @@
  *              -ETIMEDOUT  a node that the call needs fell silent, or the job never assembled
  *              -ECANCELED  this node aborted or closed
  *              -EPERM      the node's role doesn't allow the call, or this is a forked child
+ * Roles.     Memory, keys, their ops and queues, and checkpoints are for workers only.
  * Threads.   Any thread may make any call at any time, except that nothing may run beside, or
  *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_queue_close.
- * Structs.   Those that callers fill begin with their size and have no padding, so they can grow.
- *            Zero is every field's default.
+ * Structs.   Those that callers fill, but for kvl_part, begin with their size and have no padding,
+ *            so they can grow. Zero is every field's default.
  * Process.   The library has no signal handlers, and never aborts or exits. Several nodes can live
  *            in one process; all that they share is the news of an RDMA device that fails.
  */
@@ -157,7 +158,8 @@ KVL_API int kvl_free(kvl_node *node, void *buffer);
  * Registers the caller's own memory for RDMA. It must stay mapped until kvl_unregister or
  * kvl_close. Memory that can't be pinned still works, more slowly, and the log says why.
  *
- * flags: 0, for host memory. -EEXIST if it overlaps a registered or allocated buffer.
+ * flags: 0, for host memory. -EEXIST if it overlaps a registered or allocated buffer, and -EFAULT
+ * if it isn't all mapped.
  */
 KVL_API int kvl_register(kvl_node *node, void *buffer, size_t bytes, uint32_t flags);
 
@@ -182,7 +184,7 @@ KVL_API int kvl_unregister(kvl_node *node, void *buffer);
  */
 struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
 	uint32_t size, flags;
-	const char *name; /* 1 to 255 bytes of UTF-8; copied */
+	const char *name; /* 1 to 255 bytes of UTF-8, with no control characters; copied */
 	uint64_t count;   /* of elements */
 	uint32_t dtype, mode, reduce, update;
 
@@ -238,8 +240,8 @@ KVL_API int kvl_push(kvl_key *key, const void *src, size_t bytes, kvl_request *r
 KVL_API int kvl_pull(kvl_key *key, void *dst, size_t bytes, kvl_request *request);
 
 /*
- * A push, and the value that it left. src may equal dst, but not overlap it otherwise. On a small
- * async key (up to 4 KiB) this is an atomic add-and-fetch.
+ * A push, and the value that it left. src may equal dst, but not overlap it otherwise. On an async
+ * key of up to 4 KiB this is atomic, and so with KVL_UPDATE_ADD an add-and-fetch.
  */
 KVL_API int kvl_pushpull(kvl_key *key, const void *src, void *dst, size_t bytes,
 			 kvl_request *request);
@@ -268,7 +270,7 @@ KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 
 /* The general form: ranges, priorities, and many keys coalesced into few writes. */
 struct kvl_op {
-	uint32_t size, kind;
+	uint32_t size, kind; /* a kind of 0 is a push, if there is a src and no dst */
 	kvl_key *key;
 	const void *src;        /* the range's bytes, not the whole value's */
 	void *dst;              /* likewise; a broadcast's buffer, on every member */
@@ -396,7 +398,8 @@ KVL_API int kvl_register_updater(kvl_node *node, const char *name, unsigned stat
 /*
  * Every worker that hasn't closed calls these together, with the same folder, and all get the same
  * result. Each call first waits for its worker's pending ops; ops issued meanwhile start after it.
- * The servers do the reading and writing, so they must all see the folder.
+ * The servers do the reading and writing, so they must all see the folder. A relative path starts
+ * at the working directory of the lowest rank.
  */
 
 /*
@@ -410,7 +413,9 @@ KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_
  * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
  * with the same type and count; other keys stay as they are. A refusal changes nothing.
  *
- * *bytes gives the room in `blob`, and gets the blob's length; both may be NULL to do without it.
+ * *bytes gives the room in `blob`, and gets the blob's length, even if that is too much; both may
+ * be NULL to do without it.
+ *
  * -ENOENT if there is no checkpoint, -EBADMSG naming a damaged file, -ERANGE with too little room,
  * -ENOTSUP for the format of a later release. A read that fails in mid-load fails the job: -EIO.
  */
