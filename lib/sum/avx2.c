@@ -6,20 +6,10 @@
 #define VECTOR_HAS_STREAMING
 #include "sum/loop.h"
 
-ALWAYS_INLINE __m128i low_half(vector value)
+ALWAYS_INLINE struct wide widen_f16(const char *from)
 {
-	return _mm256_castsi256_si128((__m256i)value);
-}
-
-ALWAYS_INLINE __m128i high_half(vector value)
-{
-	return _mm256_extracti128_si256((__m256i)value, 1);
-}
-
-ALWAYS_INLINE struct wide widen_f16(vector halves)
-{
-	return (struct wide){(vector)_mm256_cvtph_ps(low_half(halves)),
-			     (vector)_mm256_cvtph_ps(high_half(halves))};
+	return (struct wide){(vector)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from)),
+			     (vector)_mm256_cvtph_ps(_mm_loadu_si128((const void *)(from + 16)))};
 }
 
 ALWAYS_INLINE vector narrow_f16(struct wide floats)

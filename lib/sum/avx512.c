@@ -6,11 +6,11 @@
 #define VECTOR_HAS_STREAMING
 #include "sum/loop.h"
 
-ALWAYS_INLINE struct wide widen_f16(vector halves)
+ALWAYS_INLINE struct wide widen_f16(const char *from)
 {
 	return (struct wide){
-		(vector)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves)),
-		(vector)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1))};
+		(vector)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)),
+		(vector)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from + 32)))};
 }
 
 ALWAYS_INLINE vector narrow_f16(struct wide floats)

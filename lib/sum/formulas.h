@@ -188,7 +188,7 @@ ALWAYS_INLINE void update_slice(const struct sum_pass *pass, struct step step, b
 		} else {
 			for_each_vector(v, slice)
 			{
-				struct wide old = load_input(pass->base, step, v);
+				struct wide old = load_input(step_in(pass->base, step), step, v);
 
 				weights[v] = *half_of(&old, high);
 			}

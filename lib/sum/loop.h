@@ -16,16 +16,20 @@ ALWAYS_INLINE void fold(const struct sum_pass *pass, struct step step, struct wi
 {
 	unsigned next = 0;
 
-	if (pass->resume) {
+	if (!step.alternate && pass->resume) {
 		for_each_vector(v, step) sums[v] = load_carry(pass->carry, step, v);
 	} else {
+		const char *first = step_in(pass->inputs[0], step);
+
 		/* Not from +0, which would turn a sum of -0 into +0. */
-		for_each_vector(v, step) sums[v] = load_input(pass->inputs[0], step, v);
+		for_each_vector(v, step) sums[v] = load_input(first, step, v);
 		next = 1;
 	}
 	for (; next < pass->input_count; next++) {
+		const char *input = step_in(pass->inputs[next], step);
+
 		for_each_vector(v, step) sums[v] =
-			add(step.dtype, sums[v], load_input(pass->inputs[next], step, v));
+			add(step.dtype, sums[v], load_input(input, step, v));
 	}
 }
 
@@ -39,36 +43,38 @@ ALWAYS_INLINE void finish(const struct sum_pass *pass, struct step step, bool up
 	if (updates) {
 		update_weights(pass, step, sums);
 	} else if (pass->base) {
+		const char *base = step_in(pass->base, step);
+
 		for_each_vector(v, step) sums[v] =
-			add(step.dtype, load_input(pass->base, step, v), sums[v]);
+			add(step.dtype, load_input(base, step, v), sums[v]);
 	}
 }
 
 ALWAYS_INLINE void store_outputs(const struct sum_pass *pass, struct step step,
 				 const struct wide *sums)
 {
-	vector results[STEP_VECTORS];
+	vector results[LONG_STEP_VECTORS];
 
-	for_each_vector(v, step) results[v] = narrow(step.dtype, sums[v]);
+	for_each_vector(v, step) results[v] = narrow(step, sums[v]);
 	for (unsigned i = 0; i < pass->output_count; i++) {
-		char *output = pass->outputs[i];
+		char *output = step_in(pass->outputs[i], step);
 
 		if (step.streaming >> i & 1) {
 			for_each_vector(v, step)
-				store_streaming(output + vector_offset(step, v), results[v]);
+				store_streaming(output + v * VECTOR_BYTES, results[v]);
 		} else {
 			for_each_vector(v, step)
-				store(output + vector_offset(step, v), results[v], step.bytes);
+				store(output + v * VECTOR_BYTES, results[v], step.bytes);
 		}
 	}
 }
 
 ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, bool updates)
 {
-	struct wide sums[STEP_VECTORS];
+	struct wide sums[LONG_STEP_VECTORS];
 
 	fold(pass, step, sums);
-	if (updates || pass->output_count) {
+	if (updates || step.alternate || pass->output_count) {
 		finish(pass, step, updates, sums);
 		store_outputs(pass, step, sums);
 	} else {
@@ -78,30 +84,43 @@ ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, bool 
 
 /* ---- A pass --------------------------------------------------------------------------------- */
 
-/* `updates` is a constant, so that a plain sum's loop has no trace of the updaters. */
-ALWAYS_INLINE void run_steps(uint32_t dtype, bool updates, const struct sum_pass *restrict pass,
-			     struct store_plan plan)
+/* The first three are constants, so that a plain sum's loop has no trace of the updaters. */
+ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, bool updates,
+				const struct sum_pass *restrict pass, struct store_plan plan)
 {
+	const size_t vectors = updates || dtype_is_half(dtype) ? STEP_VECTORS : LONG_STEP_VECTORS;
+	const size_t step_bytes = vectors * VECTOR_BYTES;
 	size_t total = pass->count * dtype_size(dtype);
 
 	for (size_t offset = 0; offset < total;) {
 		size_t left = (offset < plan.head ? plan.head : total) - offset;
 
-		if (left < STEP_BYTES) {
+		if (left < step_bytes) {
 			size_t bytes = min_u64(left, VECTOR_BYTES);
 
-			run_step(pass, (struct step){dtype, 1, bytes, offset, 0}, updates);
+			run_step(pass, (struct step){dtype, alternate, 1, bytes, offset, 0},
+				 updates);
 			offset += bytes;
 			continue;
 		}
-		for (; total - offset >= STEP_BYTES; offset += STEP_BYTES)
+		for (; total - offset >= step_bytes; offset += step_bytes)
 			run_step(pass,
-				 (struct step){dtype, STEP_VECTORS, VECTOR_BYTES, offset,
+				 (struct step){dtype, alternate, vectors, VECTOR_BYTES, offset,
 					       plan.streaming},
 				 updates);
 	}
 	if (plan.streaming)
 		fence_streaming();
+}
+
+ALWAYS_INLINE void run_steps(uint32_t dtype, bool updates, const struct sum_pass *pass,
+			     struct store_plan plan)
+{
+	/* Widening bf16 needs no shuffle unless an array of f32 must have the elements in order. */
+	if (dtype == KVL_BF16 && !updates && !pass->resume && pass->output_count)
+		run_steps_as(dtype, true, false, pass, plan);
+	else
+		run_steps_as(dtype, false, updates, pass, plan);
 }
 
 static void run_pass(const struct sum_pass *pass, struct store_plan plan)

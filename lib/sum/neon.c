@@ -4,8 +4,10 @@
 #define VECTOR_BYTES 16
 #include "sum/loop.h"
 
-ALWAYS_INLINE struct wide widen_f16(vector halves)
+ALWAYS_INLINE struct wide widen_f16(const char *from)
 {
+	vector halves = load(from, VECTOR_BYTES);
+
 	return (struct wide){(vector)vcvt_f32_f16(vget_low_f16((float16x8_t)halves)),
 			     (vector)vcvt_high_f32_f16((float16x8_t)halves)};
 }

@@ -61,9 +61,9 @@ ALWAYS_INLINE vector f32_to_f16(vector floats)
 	return bits << 16 | (floats & 0x80000000);
 }
 
-ALWAYS_INLINE struct wide widen_f16(vector halves)
+ALWAYS_INLINE struct wide widen_f16(const char *from)
 {
-	struct wide words = unpack_upper(halves);
+	struct wide words = unpack_upper(load(from, VECTOR_BYTES));
 
 	return (struct wide){f16_to_f32(words.low), f16_to_f32(words.high)};
 }

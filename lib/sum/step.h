@@ -4,19 +4,22 @@
 #include "sum/vector.h"
 
 /* Enough to hide an addition's latency and the loops over inputs and outputs, and to fill lines. */
-enum { STEP_VECTORS = 4, STEP_BYTES = STEP_VECTORS * VECTOR_BYTES };
-_Static_assert(STEP_BYTES >= CACHE_LINE, "a head must be shorter than a whole step");
+enum { STEP_VECTORS = 4 };
+_Static_assert(CACHE_LINE <= STEP_VECTORS * VECTOR_BYTES, "a head is shorter than a whole step");
+/* For plain sums of types that aren't widened, which leave the registers for it. */
+enum { LONG_STEP_VECTORS = 8 };
 
 /* Processors' own prefetchers stop at each page boundary. */
 enum { PREFETCH_DISTANCE = 1024 };
 
 /* Unrolled, so that arrays of vectors live in registers. */
 #define for_each_vector(v, step)                                                                   \
-	_Pragma("GCC unroll 4") for (size_t v = 0; (v) < (step).vectors; (v)++)
+	_Pragma("GCC unroll 8") for (size_t v = 0; (v) < (step).vectors; (v)++)
 
 struct step {
 	uint32_t dtype;     /* a constant */
-	size_t vectors;     /* a constant: STEP_VECTORS, or 1 at the ends */
+	bool alternate;     /* a constant: bf16 widens to its even and its odd elements */
+	size_t vectors;     /* a constant; 1 at the ends */
 	size_t bytes;       /* in each vector: fewer than VECTOR_BYTES only at the ends */
 	size_t offset;      /* in bytes, into the inputs and outputs */
 	unsigned streaming; /* as in the plan; 0 at the ends */
@@ -32,20 +35,24 @@ ALWAYS_INLINE vector round_to_bf16(vector bits)
 	return choose(is_nan, bits | 0x00400000, bits + 0x7fff + (bits >> 16 & 1));
 }
 
-ALWAYS_INLINE struct wide widen(uint32_t dtype, vector value)
+ALWAYS_INLINE struct wide widen(struct step step, vector value)
 {
-	if (dtype == KVL_F16)
-		return widen_f16(value);
-	if (dtype == KVL_BF16)
+	if (step.dtype == KVL_F16)
+		return widen_f16((const char *)&value);
+	if (step.alternate)
+		return (struct wide){value << 16, value & 0xffff0000};
+	if (step.dtype == KVL_BF16)
 		return unpack_upper(value);
 	return (struct wide){.low = value};
 }
 
-ALWAYS_INLINE vector narrow(uint32_t dtype, struct wide value)
+ALWAYS_INLINE vector narrow(struct step step, struct wide value)
 {
-	if (dtype == KVL_F16)
+	if (step.dtype == KVL_F16)
 		return narrow_f16(value);
-	if (dtype == KVL_BF16)
+	if (step.alternate)
+		return round_to_bf16(value.low) >> 16 | (round_to_bf16(value.high) & 0xffff0000);
+	if (step.dtype == KVL_BF16)
 		return pack_upper(
 			(struct wide){round_to_bf16(value.low), round_to_bf16(value.high)});
 	return value.low;
@@ -117,13 +124,26 @@ ALWAYS_INLINE void prefetch_beyond(const char *array, size_t offset)
 	__builtin_prefetch((const void *)((uintptr_t)array + offset + PREFETCH_DISTANCE));
 }
 
-ALWAYS_INLINE struct wide load_input(const char *input, struct step step, size_t v)
+/*
+ * Where a step is in an array. The compiler mustn't see through this, or it would keep an offset
+ * for each vector, run out of registers, and spend most of the loop's instructions on addresses.
+ */
+ALWAYS_INLINE char *step_in(const void *array, struct step step)
 {
-	size_t offset = vector_offset(step, v);
+	char *start = (char *)array + step.offset;
 
+	__asm__("" : "+r"(start));
+	return start;
+}
+
+/* `start` is from step_in. */
+ALWAYS_INLINE struct wide load_input(const char *start, struct step step, size_t v)
+{
 	if (step.vectors > 1 && v * VECTOR_BYTES % CACHE_LINE == 0)
-		prefetch_beyond(input, offset);
-	return widen(step.dtype, load(input + offset, step.bytes));
+		prefetch_beyond(start, v * VECTOR_BYTES);
+	if (step.dtype == KVL_F16 && step.vectors > 1)
+		return widen_f16(start + v * VECTOR_BYTES);
+	return widen(step, load(start + v * VECTOR_BYTES, step.bytes));
 }
 
 /* The carry is a plain array of the wide type, so passes needn't agree on where steps begin. */

@@ -25,8 +25,11 @@ struct wide {
 	vector low, high;
 };
 
-/* Between f16 and f32: to nearest even, denormals kept, and a NaN stays one. */
-ALWAYS_INLINE struct wide widen_f16(vector halves);
+/*
+ * Between f16 and f32: to nearest even, denormals kept, and a NaN stays one. Widening reads a whole
+ * vector from memory, where each half can be had without a shuffle.
+ */
+ALWAYS_INLINE struct wide widen_f16(const char *from);
 ALWAYS_INLINE vector narrow_f16(struct wide floats);
 
 /* Between 16-bit elements and the upper halves of 32-bit ones, whose lower halves become 0. */
