@@ -12,7 +12,7 @@ struct failure {
 };
 
 /* The arguments may include kvl_error(), to put context around a callee's message. */
-void kvi_error_set(const char *format, ...) PRINTF_LIKE(1, 2);
+void kvi_error_set(const char *format, ...) PRINTF_LIKE(1, 2) COLD;
 /* Appends ": " and the text of errno, and returns -errno. */
 int kvi_error_set_errno(const char *format, ...) PRINTF_LIKE(1, 2);
 

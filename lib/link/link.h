@@ -120,7 +120,7 @@ bool kvi_link_is_sending(const struct link *link, uint64_t request);
 void kvi_link_check_path(struct link *link);
 
 /* Tells the handler, unless the link has failed already. */
-void kvi_link_fail(struct link *link, int status, const char *format, ...) PRINTF_LIKE(3, 4);
+void kvi_link_fail(struct link *link, int status, const char *format, ...) PRINTF_LIKE(3, 4) COLD;
 
 /*
  * When this returns, the peer can reach none of our memory, except regions that an shm link has

@@ -4,7 +4,7 @@
 struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope)
 {
 	struct kvl_part *parts = calloc(envelope->part_count + 1, sizeof(*parts));
-	struct call *call = parts ? kvi_slab_take(&mail->calls) : NULL;
+	struct call *call = parts ? slab_take(&mail->calls) : NULL;
 
 	if (!call) {
 		free(parts);
@@ -26,7 +26,7 @@ void kvi_call_free(struct mail *mail, struct call *call)
 {
 	free((void *)call->envelope.parts);
 	free(call->failure);
-	kvi_slab_give(&mail->calls, call);
+	slab_give(&mail->calls, call);
 }
 
 void kvi_call_fail(struct call *call, int status)
@@ -95,7 +95,7 @@ static void report_if_due(struct mail *mail, struct outgoing *message, uint64_t 
 static void report_stall(struct mail *mail, const struct call *call, uint64_t now)
 {
 	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
+		struct outgoing *message = slab_at(&mail->outgoings, i);
 
 		if (message && (!call || message->call == call)) {
 			report_if_due(mail, message, now);
@@ -113,7 +113,7 @@ void kvi_calls_watch(struct mail *mail)
 	if (now < mail->next_look)
 		return;
 	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
+		struct outgoing *message = slab_at(&mail->outgoings, i);
 
 		if (message && message->call && message->call->envelope.on_done &&
 		    (!oldest || message->stall.since < oldest->stall.since))
@@ -164,9 +164,8 @@ int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
 
 	pthread_mutex_lock(&mail->lock);
 
-	struct call *call = request & MAIL_REQUEST
-				    ? kvi_slab_find(&mail->calls, request & ~MAIL_REQUEST)
-				    : NULL;
+	struct call *call =
+		request & MAIL_REQUEST ? slab_find(&mail->calls, request & ~MAIL_REQUEST) : NULL;
 
 	if (!call || call->envelope.on_done || call->loan.release)
 		status = kvi_fail(
@@ -188,7 +187,7 @@ unsigned kvi_mail_drain(struct mail *mail)
 
 	pthread_mutex_lock(&mail->lock);
 	for (uint32_t i = 0; i < mail->calls.capacity; i++) {
-		const struct call *call = kvi_slab_at(&mail->calls, i);
+		const struct call *call = slab_at(&mail->calls, i);
 
 		pending += call && call->unfinished && !call->loan.release;
 	}

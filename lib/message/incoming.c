@@ -7,7 +7,7 @@ void kvi_incoming_free(struct mail *mail, struct incoming *message)
 {
 	kvi_contents_release(message->contents);
 	message->handed_out = false;
-	kvi_slab_give(&mail->incomings, message);
+	slab_give(&mail->incomings, message);
 }
 
 static void return_credit(struct mail *mail, struct correspondent *peer)
@@ -63,7 +63,7 @@ static int refusal(const struct mail *mail, const struct incoming *reply)
 /* Only this thread answers requests or abandons them, so the request outlives the callback. */
 static int take_reply(struct mail *mail, struct correspondent *peer, const struct incoming *reply)
 {
-	struct outgoing *request = kvi_slab_find(&mail->outgoings, reply->letter.id);
+	struct outgoing *request = slab_find(&mail->outgoings, reply->letter.id);
 
 	if (!request || request->to != peer || request->answered || !request->head)
 		return kvi_fail(-EPROTO, "it replied to no request");
@@ -110,7 +110,7 @@ static int begin_message(struct mail *mail, struct correspondent *peer, char *he
 	int status = kvi_letter_decode(head, bytes, &letter);
 	struct kvl_kept *contents =
 		status ? NULL : kvi_contents_new(head, bytes, letter.part_count);
-	struct incoming *message = contents ? kvi_slab_take(&mail->incomings) : NULL;
+	struct incoming *message = contents ? slab_take(&mail->incomings) : NULL;
 
 	if (!message) {
 		free(contents);
@@ -254,8 +254,7 @@ static int answer(struct mail *mail, struct kvl_message *given, int status,
 	struct incoming *request = container_of(given, struct incoming, message);
 
 	pthread_mutex_lock(&mail->lock);
-	if (!request->handed_out ||
-	    kvi_slab_find(&mail->incomings, kvi_slab_handle(request)) != request) {
+	if (!request->handed_out || slab_find(&mail->incomings, slab_handle(request)) != request) {
 		pthread_mutex_unlock(&mail->lock);
 		return kvi_fail(-EINVAL,
 				"the message is no request of this node's, or has been answered");

@@ -310,11 +310,11 @@ void kvi_mail_close(struct mail *mail)
 	}
 	kvi_outgoing_abandon_all(mail);
 	for (uint32_t i = 0; i < mail->incomings.capacity; i++)
-		if (kvi_slab_at(&mail->incomings, i))
-			kvi_incoming_free(mail, kvi_slab_at(&mail->incomings, i));
+		if (slab_at(&mail->incomings, i))
+			kvi_incoming_free(mail, slab_at(&mail->incomings, i));
 	for (uint32_t i = 0; i < mail->calls.capacity; i++)
-		if (kvi_slab_at(&mail->calls, i))
-			kvi_call_free(mail, kvi_slab_at(&mail->calls, i));
+		if (slab_at(&mail->calls, i))
+			kvi_call_free(mail, slab_at(&mail->calls, i));
 	for (size_t i = 0; i < correspondent_count(mail); i++) {
 		if (mail->correspondents[i])
 			free(mail->correspondents[i]->relay_segment);

@@ -17,7 +17,7 @@ static void finish_if_done(struct mail *mail, struct outgoing *message)
 	list_remove(&message->node);
 	free(message->head);
 	free(message->segments);
-	kvi_slab_give(&mail->outgoings, message);
+	slab_give(&mail->outgoings, message);
 	pthread_cond_broadcast(&mail->changed);
 }
 
@@ -41,7 +41,7 @@ void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int stat
 void kvi_outgoing_abandon_all(struct mail *mail)
 {
 	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = kvi_slab_at(&mail->outgoings, i);
+		struct outgoing *message = slab_at(&mail->outgoings, i);
 
 		if (message) {
 			message->segments_out = 0;
@@ -53,7 +53,7 @@ void kvi_outgoing_abandon_all(struct mail *mail)
 static struct outgoing *new_outgoing(struct mail *mail, struct correspondent *peer,
 				     struct call *call)
 {
-	struct outgoing *message = kvi_slab_take(&mail->outgoings);
+	struct outgoing *message = slab_take(&mail->outgoings);
 
 	if (!message)
 		return NULL;
@@ -103,7 +103,7 @@ void kvi_outgoing_release(struct mail *mail, struct correspondent *peer)
 			container_of(list_shift(&peer->unsent), struct outgoing, node);
 		const struct kvl_envelope *envelope = &request->call->envelope;
 		const struct letter letter = {.type = LETTER_REQUEST,
-					      .id = kvi_slab_handle(request),
+					      .id = slab_handle(request),
 					      .tag = envelope->tag,
 					      .part_count = envelope->part_count};
 
@@ -217,7 +217,7 @@ static int start_call(struct mail *mail, const struct kvl_envelope *envelope, bo
 
 	if (!call)
 		return kvi_fail_memory("a message");
-	*request = kvi_slab_handle(call) | MAIL_REQUEST;
+	*request = slab_handle(call) | MAIL_REQUEST;
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
 		unsigned end =
 			every ? kvi_mail_role_size(mail, role) : (unsigned)envelope->rank + 1;

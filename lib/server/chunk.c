@@ -78,7 +78,7 @@ static char *memory_of(const struct chunk *chunk, const struct request *request,
 static bool start_transfer(struct lane *lane, struct chunk *chunk, const struct request *request,
 			   bool dst, char *local, const struct region *region)
 {
-	struct transfer *transfer = kvi_slab_take(&lane->transfers);
+	struct transfer *transfer = slab_take(&lane->transfers);
 	enum access access = dst ? request->record.dst_access : request->record.src_access;
 
 	if (!transfer) {
@@ -290,13 +290,13 @@ static void advance(struct lane *lane, struct chunk *chunk)
 
 	if (task->from_copy)
 		kvi_task_return_slots(lane, task, chunk->slots);
-	kvi_slab_give(&lane->chunks, chunk);
+	slab_give(&lane->chunks, chunk);
 	kvi_task_chunk_done(lane, task, bytes);
 }
 
 void kvi_chunk_start(struct lane *lane, struct task *task, struct span span, char *const *slots)
 {
-	struct chunk *chunk = kvi_slab_take(&lane->chunks);
+	struct chunk *chunk = slab_take(&lane->chunks);
 
 	if (!chunk) {
 		kvi_lane_exhausted(lane);
@@ -319,7 +319,7 @@ void kvi_chunk_transfer_done(struct lane *lane, struct transfer *transfer)
 {
 	struct chunk *chunk = transfer->owner;
 
-	kvi_slab_give(&lane->transfers, transfer);
+	slab_give(&lane->transfers, transfer);
 	chunk->transfers--;
 	advance(lane, chunk);
 }

@@ -132,7 +132,7 @@ void kvi_parcel_moved(struct lane *lane, struct task *task)
 	struct peer *peer = request->peer;
 	bool load = task->errand == ERRAND_LOAD, collected = task->kind == OP_COLLECT;
 
-	kvi_slab_give(&lane->tasks, task);
+	slab_give(&lane->tasks, task);
 	if (load) {
 		request->record.src_access = ACCESS_NONE;
 		loaded(lane, request);

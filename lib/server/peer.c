@@ -99,13 +99,13 @@ static void free_request(struct lane *lane, struct request *request)
 	else
 		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
 	free(request->message);
-	kvi_slab_give(&lane->requests, request);
+	slab_give(&lane->requests, request);
 }
 
 void kvi_peers_free_requests(struct lane *lane)
 {
 	for (uint32_t index = 0; index < lane->requests.capacity; index++) {
-		struct request *request = kvi_slab_at(&lane->requests, index);
+		struct request *request = slab_at(&lane->requests, index);
 
 		if (request)
 			free_request(lane, request);
@@ -255,7 +255,7 @@ static int admit_request(struct peer *peer, const struct record *record,
 	if (status)
 		return status;
 
-	struct request *request = kvi_slab_take(&lane->requests);
+	struct request *request = slab_take(&lane->requests);
 
 	if (request) {
 		*request = *draft;

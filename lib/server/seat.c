@@ -26,7 +26,7 @@ static void cut_link(struct lane *lane, struct peer *peer)
 
 	list_init(&cancelled);
 	for (uint32_t index = 0; peer->link && index < lane->transfers.capacity; index++) {
-		struct transfer *transfer = kvi_slab_at(&lane->transfers, index);
+		struct transfer *transfer = slab_at(&lane->transfers, index);
 
 		if (transfer && transfer->link == peer->link) {
 			list_remove(&transfer->node);

@@ -232,7 +232,7 @@ static void replace_held(struct lane *lane, struct stripe *stripe, struct task *
 	else if (!is_empty)
 		kvi_lane_exhausted(lane);
 	list_remove(&task->node);
-	kvi_slab_give(&lane->tasks, task);
+	slab_give(&lane->tasks, task);
 }
 
 void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct peer *peer)
@@ -317,7 +317,7 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 		stripe->writing = false;
 	else if (task->takes_turns)
 		stripe->readers--;
-	kvi_slab_give(&lane->tasks, task);
+	slab_give(&lane->tasks, task);
 
 	stripe->initialised |= wrote && whole;
 	if ((wrote || counts) && !list_empty(&stripe->held))

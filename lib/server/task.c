@@ -19,7 +19,7 @@
 static struct task *new_task(struct lane *lane, struct list *requests, struct span part,
 			     unsigned *inputs)
 {
-	struct task *task = kvi_slab_take(&lane->tasks);
+	struct task *task = slab_take(&lane->tasks);
 	unsigned fetches = 0, links = 0;
 
 	if (!task)

@@ -12,7 +12,7 @@ static struct kvl_key *mail_key(struct route *route)
 		return route->mail_key;
 
 	struct key_stripe *stripe = calloc(1, sizeof(*stripe));
-	struct kvl_key *key = stripe ? kvi_slab_take(&worker->keys) : NULL;
+	struct kvl_key *key = stripe ? slab_take(&worker->keys) : NULL;
 
 	if (!key) {
 		free(stripe);

@@ -51,7 +51,7 @@ static struct kvl_key *new_key(struct worker *worker, const struct spec *spec,
 			       const struct control_placed *placed)
 {
 	struct key_stripe *stripes = calloc(placed->stripe_count, sizeof(*stripes));
-	struct kvl_key *key = stripes ? kvi_slab_take(&worker->keys) : NULL;
+	struct kvl_key *key = stripes ? slab_take(&worker->keys) : NULL;
 
 	if (!key) {
 		free(stripes);
@@ -130,7 +130,7 @@ static void free_key(struct worker *worker, struct kvl_key *key)
 {
 	free(key->stripes);
 	free(key->residual);
-	kvi_slab_give(&worker->keys, key);
+	slab_give(&worker->keys, key);
 }
 
 static int undeclare(struct worker *worker, struct kvl_key *key)
@@ -226,8 +226,8 @@ int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_req
 void kvi_keys_destroy(struct worker *worker)
 {
 	for (uint32_t index = 0; index < worker->keys.capacity; index++)
-		if (kvi_slab_at(&worker->keys, index))
-			free_key(worker, kvi_slab_at(&worker->keys, index));
+		if (slab_at(&worker->keys, index))
+			free_key(worker, slab_at(&worker->keys, index));
 	free(worker->keys_by_id);
 	free(worker->known_updaters);
 }

@@ -23,7 +23,7 @@ const char *kvi_outcome_message(const struct outcome *outcome)
 
 struct op *kvi_op_new(struct worker *worker)
 {
-	struct op *op = kvi_slab_take(&worker->ops);
+	struct op *op = slab_take(&worker->ops);
 
 	if (op) {
 		*op = (struct op){0};
@@ -36,7 +36,7 @@ static void free_piece(struct worker *worker, struct piece *piece)
 {
 	list_remove(&piece->op_node);
 	list_remove(&piece->backlog_node);
-	kvi_slab_give(&worker->pieces, piece);
+	slab_give(&worker->pieces, piece);
 }
 
 static void free_pieces(struct worker *worker, struct op *op)
@@ -60,7 +60,7 @@ void kvi_op_free(struct worker *worker, struct op *op)
 	free_pieces(worker, op);
 	free_staging(worker, op);
 	free(op->outcome.message);
-	kvi_slab_give(&worker->ops, op);
+	slab_give(&worker->ops, op);
 }
 
 static bool sends_parcels(const struct kvl_key *key)
@@ -124,7 +124,7 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
 	count_users(op, 1);
 	if (worker->trace)
-		kvi_trace_begin(worker->trace, kvi_slab_handle(op), op->args.key->spec.name,
+		kvi_trace_begin(worker->trace, slab_handle(op), op->args.key->spec.name,
 				kvi_op_name(op->args.kind), op->args.bytes);
 	worker->program_ops += !op->args.key->is_mail;
 	list_append(&worker->pending, &op->age_node);
@@ -139,7 +139,7 @@ static void report(struct worker *worker, struct op *op)
 	list_remove(&op->age_node);
 	count_users(op, -1);
 	if (worker->trace)
-		kvi_trace_end(worker->trace, kvi_slab_handle(op), op->args.key->spec.name,
+		kvi_trace_end(worker->trace, slab_handle(op), op->args.key->spec.name,
 			      op->outcome.status);
 	if (op->args.key->is_mail) {
 		kvi_courier_done(worker, op);

@@ -33,7 +33,7 @@ static bool send_request(struct piece *piece)
 		.src_access = offer(piece, false, &src),
 		.dst_access = offer(piece, true, &dst),
 		.key = args->key->id,
-		.id = kvi_slab_handle(piece),
+		.id = slab_handle(piece),
 		.offset = flags ? 0 : args->offset,
 		.bytes = flags ? piece->rows : args->bytes,
 		.round = piece->op->round,
@@ -165,7 +165,7 @@ void kvi_piece_transfer_done(struct worker *worker, struct piece *piece)
 static struct piece *find_sent(const struct link *link, uint64_t id)
 {
 	const struct route *route = link->owner;
-	struct piece *piece = kvi_slab_find(&route->worker->pieces, id);
+	struct piece *piece = slab_find(&route->worker->pieces, id);
 
 	return piece && piece->state == PIECE_SENT && piece->stripe->route == route ? piece : NULL;
 }

@@ -14,7 +14,7 @@ static struct piece *add_piece(struct worker *worker, struct op *op, unsigned st
 			       uint64_t amount)
 {
 	struct kvl_key *key = op->args.key;
-	struct piece *piece = kvi_slab_take(&worker->pieces);
+	struct piece *piece = slab_take(&worker->pieces);
 
 	if (!piece)
 		return NULL;

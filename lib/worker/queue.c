@@ -33,7 +33,7 @@ int kvi_queue_open(struct worker *worker, kvl_queue **opened)
 		return kvi_fail_errno("can't make a queue's descriptor");
 	kvi_worker_lock(worker);
 
-	struct kvl_queue *queue = kvi_slab_take(&worker->queues);
+	struct kvl_queue *queue = slab_take(&worker->queues);
 
 	if (queue) {
 		*queue = (struct kvl_queue){.worker = worker, .open = true, .fd = fd};
@@ -161,7 +161,7 @@ static void free_queue(struct kvl_queue *queue)
 	free(queue->errors);
 	close(queue->fd);
 	queue->open = false;
-	kvi_slab_give(&queue->worker->queues, queue);
+	slab_give(&queue->worker->queues, queue);
 }
 
 int kvi_queue_close(kvl_queue *queue)
@@ -188,7 +188,7 @@ kvl_node *kvi_queue_node(const kvl_queue *queue)
 void kvi_queues_destroy(struct worker *worker)
 {
 	for (uint32_t index = 0; index < worker->queues.capacity; index++) {
-		struct kvl_queue *queue = kvi_slab_at(&worker->queues, index);
+		struct kvl_queue *queue = slab_at(&worker->queues, index);
 
 		if (queue)
 			free_queue(queue);

@@ -229,7 +229,7 @@ static int finish(struct worker *worker, struct request *request, int timeout_ms
 	if (status)
 		kvi_error_set("%s", kvi_outcome_message(&request->outcome));
 	free(request->outcome.message);
-	kvi_slab_give(&worker->requests, request);
+	slab_give(&worker->requests, request);
 	return status;
 }
 
@@ -240,7 +240,7 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, en
 
 	kvi_worker_lock(worker);
 
-	struct request *request = kvi_slab_take(&worker->requests);
+	struct request *request = slab_take(&worker->requests);
 
 	if (!request) {
 		worker_unlock(worker);
@@ -249,9 +249,9 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, en
 	*request = (struct request){0};
 	status = kvi_ops_submit(worker, ops, count, form, request, NULL);
 	if (status)
-		kvi_slab_give(&worker->requests, request);
+		slab_give(&worker->requests, request);
 	else if (handle)
-		*handle = kvi_slab_handle(request);
+		*handle = slab_handle(request);
 	else
 		status = finish(worker, request, -1);
 	kvi_progress_hand_over(worker);
@@ -265,7 +265,7 @@ int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms)
 
 	kvi_worker_lock(worker);
 
-	struct request *request = kvi_slab_find(&worker->requests, handle);
+	struct request *request = slab_find(&worker->requests, handle);
 
 	if (!request)
 		status = kvi_fail(

@@ -237,7 +237,7 @@ void kvi_worker_close(struct worker *worker)
 	kvi_trace_close(worker->trace);
 	kvi_queues_destroy(worker);
 	for (uint32_t index = 0; index < worker->requests.capacity; index++) {
-		struct request *unclaimed = kvi_slab_at(&worker->requests, index);
+		struct request *unclaimed = slab_at(&worker->requests, index);
 
 		if (unclaimed)
 			free(unclaimed->outcome.message);

@@ -54,25 +54,25 @@ TEST(a_slab_finds_live_handles_and_no_others)
 	for (int step = 0; step < STEPS; step++) {
 		size_t item = random_below(&seed, ITEMS);
 
-		assert_ptr_equal(kvi_slab_find(&slab, handles[item]), objects[item]);
+		assert_ptr_equal(slab_find(&slab, handles[item]), objects[item]);
 		if (objects[item]) {
 			assert_int_equal(objects[item][0], handles[item]);
 			assert_int_equal(objects[item][2], item);
-			kvi_slab_give(&slab, objects[item]);
+			slab_give(&slab, objects[item]);
 			objects[item] = NULL;
 			live--;
 		} else {
-			objects[item] = kvi_slab_take(&slab);
+			objects[item] = slab_take(&slab);
 			assert_int_equal((uintptr_t)objects[item] % 16, 0);
-			objects[item][0] = handles[item] = kvi_slab_handle(objects[item]);
+			objects[item][0] = handles[item] = slab_handle(objects[item]);
 			objects[item][2] = item;
 			live++;
 		}
 		assert_int_equal(slab.used, live);
 	}
 	assert_in_range(slab.capacity, live, 2 * ITEMS);
-	assert_null(kvi_slab_find(&slab, UINT64_MAX));
-	assert_null(kvi_slab_find(&slab, slab.capacity));
+	assert_null(slab_find(&slab, UINT64_MAX));
+	assert_null(slab_find(&slab, slab.capacity));
 	kvi_slab_destroy(&slab);
 }
 
