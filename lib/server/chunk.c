@@ -1,8 +1,9 @@
 /*
  * One chunk's way: fetch a group of inputs, fold it, and so on in rank order; then deliver.
  *
- * Inline and mapped buffers are plain memory, so the kernel reads and writes them in place, in the
- * same pass as the value. Only the others need a slot and a transfer.
+ * Mapped buffers and inline inputs are plain memory, so the kernel reads and writes them in place,
+ * in the same pass as the value. An inline result is taken from the value by the reply. Only the
+ * others need a slot and a transfer.
  *
  * When a link or the lane fails here, the chunk just stops. Either the job is failing, and its end
  * frees everything, or seat.c takes the link's worker for lost, and the chunk goes on without it.
@@ -55,13 +56,14 @@ static struct span span_in(const struct chunk *chunk, bool dst)
 			     spec_packed_bytes(&task->stripe->tensor.spec, span.bytes)};
 }
 
-/* The chunk's part of an inline or mapped buffer. NULL if the peer's handle is bad. */
+/* The chunk's part of an inline input or a mapped buffer. NULL if the peer's handle is bad. */
 static char *memory_of(const struct chunk *chunk, const struct request *request, bool dst)
 {
 	struct span span = span_in(chunk, dst);
 
 	if (request->charge)
-		return (dst ? request->result : request->input) + span.offset;
+		return request->input + span.offset;
+
 	struct member *member = request->peer->lane->config.member;
 	char *start =
 		kvi_link_map(request->peer->link, handle_of(request, dst), span.offset, span.bytes);
@@ -134,7 +136,7 @@ static struct sum_pass copy_pass(const struct chunk *chunk)
 	};
 }
 
-/* Runs the pass that makes the result, with every destination in memory among its outputs. */
+/* Runs the pass that makes the result, with every mapped destination among its outputs. */
 static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct sum_pass *pass)
 {
 	const struct task *task = chunk->task;
@@ -145,14 +147,15 @@ static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct s
 	for_each_request(request, task) {
 		enum access access = request->record.dst_access;
 
-		if (access == ACCESS_NONE || needs_transfer(request, access) || request->peer->lost)
+		if (access <= ACCESS_INLINE || needs_transfer(request, access) ||
+		    request->peer->lost)
 			continue;
 		if (pass->output_count == SUM_MAX_OUTPUTS) {
 			pass->streaming &= chunk->summed ? ~1U : ~0U; /* the value is read next */
 			kvi_sum_run(lane->config.kernels, pass);
 			*pass = copy_pass(chunk);
 		}
-		pass->streaming |= (unsigned)(bypass && !request->charge) << pass->output_count;
+		pass->streaming |= (unsigned)bypass << pass->output_count;
 		pass->outputs[pass->output_count] = memory_of(chunk, request, true);
 		if (!pass->outputs[pass->output_count++])
 			return false;

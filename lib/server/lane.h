@@ -204,7 +204,8 @@ struct lane {
 	struct list paced;    /* stripes of bounded staleness */
 
 	struct slab requests, tasks, chunks, transfers;
-	struct stock payloads; /* of inline requests and parcels */
+	struct stock payloads;    /* of inline requests and parcels */
+	struct request *borrower; /* unanswered, with its input still in the link's buffer */
 	struct pool pool;
 	struct workbench bench;
 	struct row_batch row_batch;

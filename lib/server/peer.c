@@ -96,9 +96,10 @@ static void free_request(struct lane *lane, struct request *request)
 {
 	if (request->record.kind == OP_MAIL)
 		free(request->payload);
-	else
+	else if (request->payload)
 		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
-	free(request->message);
+	if (request->message)
+		free(request->message);
 	slab_give(&lane->requests, request);
 }
 
@@ -120,9 +121,14 @@ void kvi_peer_drop_request(struct request *request)
 	kvi_seat_request_dropped(peer);
 }
 
+static bool has_inline_result(const struct request *request)
+{
+	return !request->reply.status && request->record.dst_access == ACCESS_INLINE;
+}
+
 static bool send_reply(struct peer *peer, struct request *request)
 {
-	bool has_result = !request->reply.status && request->record.dst_access == ACCESS_INLINE;
+	bool has_result = has_inline_result(request);
 	size_t extra = has_result         ? request->sizes.dst
 		       : request->message ? strlen(request->message)
 					  : 0;
@@ -167,13 +173,19 @@ void kvi_peer_reply(struct request *request, int status, const char *message)
 		request->message = strndup(message, REASON_MAX - 1);
 	if (request->stripe)
 		request->stripe->requests--;
+	if (peer->lane->borrower == request)
+		peer->lane->borrower = NULL;
 	if (peer->lost) {
 		kvi_peer_drop_request(request);
 		return;
 	}
 	list_append(&peer->replies, &request->seat.node);
-	if (first && !send_reply(peer, request))
-		peer->tally.credit_stalls++;
+	if (first && send_reply(peer, request))
+		return;
+	peer->tally.credit_stalls += first;
+	/* The result is still the value itself, which may change before there is room. */
+	if (has_inline_result(request) && !is_parcel(&request->record))
+		request->result = memcpy(request->payload, request->result, request->sizes.dst);
 }
 
 static int check_shape(const struct spec *spec, const struct request_record *record)
@@ -240,43 +252,85 @@ static bool give_memory(struct lane *lane, struct request *request)
 				   : kvi_stock_take(&lane->payloads, sizes->held);
 	if (!request->payload)
 		return false;
-	/* At the far end, a compressed input is read before the result reaches it. */
-	request->input = request->payload + (parcel ? 0 : sizes->held - sizes->src);
+	request->input = request->payload;
 	request->result = request->payload + (sizes->held - sizes->dst);
 	return true;
 }
 
-static int admit_request(struct peer *peer, const struct record *record,
-			 const struct request *draft)
+/*
+ * A value's inline input is folded from the link's own buffer if the request can be answered at
+ * once, which it is if it completes its round. Only one that has to wait is copied.
+ */
+static void admit_with_borrowed_input(struct lane *lane, struct request *request,
+				      const struct record *record)
 {
-	struct lane *lane = peer->lane;
-	int status = check_room(peer, record, draft->sizes);
+	request->input = (char *)record->payload;
+	lane->borrower = request;
+	kvi_stripe_admit(lane, request);
+	if (lane->borrower)
+		request->input = memcpy(request->payload, record->payload, record->payload_bytes);
+	lane->borrower = NULL;
+}
 
-	if (status)
-		return status;
+static void admit_request(struct lane *lane, struct request *request, const struct record *record)
+{
+	struct peer *peer = request->peer;
 
-	struct request *request = slab_take(&lane->requests);
-
-	if (request) {
-		*request = *draft;
-		request->charge =
-			request_is_inline(&record->request) ? inline_charge(draft->sizes.held) : 0;
-	}
-	if (!request || !give_memory(lane, request)) {
+	if (request_is_inline(&record->request))
+		request->charge = inline_charge(request->sizes.held);
+	if (!give_memory(lane, request)) {
 		kvi_lane_exhausted(lane);
-		return 0;
+		return;
 	}
-	if (request->input && record->payload_bytes)
-		memcpy(request->input, record->payload, record->payload_bytes);
 	peer->inline_used += request->charge;
 	peer->bulk_requests += !request->charge;
 	peer->requests++;
 	if (request->stripe)
 		request->stripe->requests++;
-	if (is_parcel(&request->record))
+	if (is_parcel(&request->record)) {
+		if (record->payload_bytes)
+			memcpy(request->input, record->payload, record->payload_bytes);
 		kvi_parcel_admit(lane, request);
-	else
+	} else if (record->payload_bytes) {
+		admit_with_borrowed_input(lane, request, record);
+	} else {
 		kvi_stripe_admit(lane, request);
+	}
+}
+
+static int check_segment(struct request *request, const struct record *record)
+{
+	uint64_t bytes = record->request.bytes;
+
+	if (bytes - 1 >= MAX_VALUE_BYTES)
+		return kvi_fail(-EPROTO, "a segment has an impossible length");
+	request->sizes = (struct request_sizes){bytes, bytes, bytes};
+	return check_room(request->peer, record, request->sizes);
+}
+
+/* Finds the request's stripe, and its part of that. */
+static int check_op(const struct lane *lane, struct request *request, const struct record *record)
+{
+	const struct request_record *asked = &record->request;
+
+	request->stripe = asked->key < lane->stripe_capacity ? lane->stripes[asked->key] : NULL;
+	if (!request->stripe)
+		return kvi_fail(-EPROTO, "this lane has no key number %u", asked->key);
+
+	const struct tensor *tensor = &request->stripe->tensor;
+	int status = check_meaning(request->peer, &tensor->spec, asked);
+
+	if (!status && !is_parcel(asked)) {
+		request->seat.range = (struct span){asked->offset, asked->bytes};
+		request->part = span_clip(request->seat.range, tensor->span);
+	}
+	request->sizes = kvi_request_sizes(&tensor->spec, asked->kind, asked->flags,
+					   is_parcel(asked) ? asked->bytes : request->part.bytes);
+	if (!status)
+		status = check_room(request->peer, record, request->sizes);
+	if (status)
+		return kvi_fail(status, "a %s of key \"%s\" is wrong: %s", kvi_op_name(asked->kind),
+				tensor->spec.name, kvl_error());
 	return 0;
 }
 
@@ -284,39 +338,30 @@ static int take_request(struct peer *peer, const struct record *record)
 {
 	const struct request_record *asked = &record->request;
 	struct lane *lane = peer->lane;
-	struct request draft = {
+	struct request *request = slab_take(&lane->requests);
+
+	if (!request) {
+		kvi_lane_exhausted(lane);
+		return 0;
+	}
+	*request = (struct request){
 		.seat = {.rank = peer->rank,
 			 .number = asked->round,
 			 .root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1},
 		.peer = peer,
 		.record = *asked,
 		.has_source = asked->src_access != ACCESS_NONE,
-		.sizes = {asked->bytes, asked->bytes, asked->bytes},
 	};
 
-	if (asked->kind == OP_MAIL || asked->kind == OP_COLLECT)
-		return asked->bytes - 1 < MAX_VALUE_BYTES
-			       ? admit_request(peer, record, &draft)
-			       : kvi_fail(-EPROTO, "a segment has an impossible length");
-	draft.stripe = asked->key < lane->stripe_capacity ? lane->stripes[asked->key] : NULL;
-	if (!draft.stripe)
-		return kvi_fail(-EPROTO, "this lane has no key number %u", asked->key);
+	int status = asked->kind == OP_MAIL || asked->kind == OP_COLLECT
+			     ? check_segment(request, record)
+			     : check_op(lane, request, record);
 
-	const struct tensor *tensor = &draft.stripe->tensor;
-	int status = check_meaning(peer, &tensor->spec, asked);
-
-	if (!status && !is_parcel(asked)) {
-		draft.seat.range = (struct span){asked->offset, asked->bytes};
-		draft.part = span_clip(draft.seat.range, tensor->span);
-	}
-	draft.sizes = kvi_request_sizes(&tensor->spec, asked->kind, asked->flags,
-					is_parcel(asked) ? asked->bytes : draft.part.bytes);
-	if (!status)
-		status = admit_request(peer, record, &draft);
 	if (status)
-		return kvi_fail(status, "a %s of key \"%s\" is wrong: %s", kvi_op_name(asked->kind),
-				tensor->spec.name, kvl_error());
-	return 0;
+		slab_give(&lane->requests, request);
+	else
+		admit_request(lane, request, record);
+	return status;
 }
 
 static int take_record(struct peer *peer, const struct record *record)

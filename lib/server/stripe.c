@@ -284,6 +284,7 @@ static void reply(struct lane *lane, const struct task *task, struct request *re
 		kvi_parcel_answer(lane, request);
 		return;
 	}
+	request->result = task->value;
 	/* Only on its turn can a task be sure that no write is under way. */
 	if (task->takes_turns && !request->peer->observer && link &&
 	    kvi_link_expose(link, tensor->block.region, tensor->planes[PLANE_VALUE], false,
