@@ -17,6 +17,12 @@ static inline size_t dtype_size(uint32_t dtype)
 	return sizes[dtype - KVL_F32];
 }
 
+/* How many elements are in so many bytes, without a division. */
+static inline uint64_t dtype_count(uint32_t dtype, uint64_t bytes)
+{
+	return bytes >> __builtin_ctzll(dtype_size(dtype));
+}
+
 static inline const char *dtype_name(uint32_t dtype)
 {
 	static const char *const names[DTYPE_COUNT] = {"f32", "f64", "f16", "bf16",

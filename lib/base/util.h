@@ -19,7 +19,7 @@
 #define PRINTF_LIKE(format_index, first_arg)                                                       \
 	__attribute__((format(printf, format_index, first_arg)))
 /* A path that calls such a function is rare, and is compiled out of the way of the others. */
-#define COLD __attribute__((cold))
+#define COLD __attribute__((cold, noinline))
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 

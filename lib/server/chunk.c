@@ -198,13 +198,14 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 	}
 
 	const struct tensor *tensor = &task->stripe->tensor;
-	size_t size = dtype_size(tensor->spec.dtype);
-	uint64_t unit = (chunk->span.offset - tensor->span.offset) / size;
+	uint32_t dtype = tensor->spec.dtype;
+	uint64_t unit = dtype_count(dtype, chunk->span.offset - tensor->span.offset);
 	struct step step;
 
 	if (is_push(task)) {
 		kvi_tensor_prepare_step(tensor, task->step, &step);
-		kvi_tensor_aim(tensor, &lane->bench, &step, unit, chunk->span.offset / size, pass);
+		kvi_tensor_aim(tensor, &lane->bench, &step, unit,
+			       dtype_count(dtype, chunk->span.offset), pass);
 	} else {
 		pass->outputs[pass->output_count++] = value_of(chunk);
 	}
@@ -213,7 +214,7 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 		return false;
 	if (!is_push(task))
 		kvi_tensor_refresh_master(tensor, lane->config.kernels, unit,
-					  chunk->span.bytes / size);
+					  dtype_count(dtype, chunk->span.bytes));
 	return true;
 }
 
@@ -223,7 +224,7 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 	const struct recipe *recipe = &task->recipe;
 	struct sum_pass pass = {
 		.dtype = recipe->dtype,
-		.count = chunk->span.bytes / dtype_size(recipe->dtype),
+		.count = dtype_count(recipe->dtype, chunk->span.bytes),
 		/* With no slots nothing is fetched, so every pass runs within this call. */
 		.carry = task->slots ? chunk->slots[task->slots - 1] : lane->bench.carry,
 		.resume = chunk->summed > 0,
@@ -257,11 +258,15 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 static bool deliver(struct lane *lane, struct chunk *chunk)
 {
 	struct task *task = chunk->task;
+
+	if (!task->moves)
+		return true;
+
 	char *source = task->from_copy ? chunk->slots[0] : value_of(chunk);
 	const struct region *region = task->from_copy ? &lane->pool.region : task->region;
 	unsigned first = chunk->span.offset / task->chunk_bytes % lane->membership.workers;
 
-	for (int wrapped = 0; task->moves && wrapped < 2; wrapped++)
+	for (int wrapped = 0; wrapped < 2; wrapped++)
 		for_each_request(request, task)
 			if ((request->peer->rank < first) == wrapped && !request->peer->lost &&
 			    needs_transfer(request, request->record.dst_access) &&

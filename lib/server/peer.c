@@ -324,8 +324,8 @@ static int check_op(const struct lane *lane, struct request *request, const stru
 		request->seat.range = (struct span){asked->offset, asked->bytes};
 		request->part = span_clip(request->seat.range, tensor->span);
 	}
-	request->sizes = kvi_request_sizes(&tensor->spec, asked->kind, asked->flags,
-					   is_parcel(asked) ? asked->bytes : request->part.bytes);
+	request->sizes = request_sizes(&tensor->spec, asked->kind, asked->flags,
+				       is_parcel(asked) ? asked->bytes : request->part.bytes);
 	if (!status)
 		status = check_room(request->peer, record, request->sizes);
 	if (status)
@@ -344,14 +344,14 @@ static int take_request(struct peer *peer, const struct record *record)
 		kvi_lane_exhausted(lane);
 		return 0;
 	}
-	*request = (struct request){
-		.seat = {.rank = peer->rank,
-			 .number = asked->round,
-			 .root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1},
-		.peer = peer,
-		.record = *asked,
-		.has_source = asked->src_access != ACCESS_NONE,
-	};
+	/* A literal would be built on the stack and copied, with a stall on each mixed word. */
+	memset(request, 0, sizeof(*request));
+	request->seat.rank = peer->rank;
+	request->seat.number = asked->round;
+	request->seat.root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1;
+	request->peer = peer;
+	request->record = *asked;
+	request->has_source = asked->src_access != ACCESS_NONE;
 
 	int status = asked->kind == OP_MAIL || asked->kind == OP_COLLECT
 			     ? check_segment(request, record)

@@ -1,7 +1,6 @@
 #include "wire/record.h"
 
 #include "base/error.h"
-#include "base/rule.h"
 
 const char *kvi_op_name(uint32_t kind)
 {
@@ -10,21 +9,6 @@ const char *kvi_op_name(uint32_t kind)
 	if (kind >= OP_RULE)
 		return kind == OP_RULE ? "change of updater" : "message";
 	return names[kind - KVL_OP_PUSH];
-}
-
-struct request_sizes kvi_request_sizes(const struct spec *spec, uint32_t kind, uint32_t flags,
-				       uint64_t amount)
-{
-	if (kind == OP_RULE)
-		return (struct request_sizes){sizeof(struct rule), 0, sizeof(struct rule)};
-	if (flags & REQUEST_ROWS) {
-		uint64_t ids = amount * sizeof(uint64_t), rows = amount * spec_bytes(spec);
-
-		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
-					      ids + rows};
-	}
-	return (struct request_sizes){op_is_push(kind) ? spec_packed_bytes(spec, amount) : amount,
-				      amount, amount};
 }
 
 static bool buffers_suit_kind(const struct request_record *request)
@@ -78,20 +62,28 @@ static int check_request(const struct record *record)
 	return 0;
 }
 
-int kvi_record_decode(const void *data, size_t bytes, struct record *record)
+/* With a constant size, the copy is a few moves. */
+static inline bool copy_record(struct record *record, uint8_t type, size_t size, const void *data,
+			       size_t bytes)
 {
-	static const size_t sizes[] = {[RECORD_REQUEST] = sizeof(struct request_record),
-
-				       [RECORD_REPLY] = sizeof(struct reply_record),
-				       [RECORD_MAIL] = sizeof(struct mail_record)};
-	uint8_t type = bytes ? *(const volatile uint8_t *)data : 0;
-	size_t size = type < ARRAY_SIZE(sizes) ? sizes[type] : 0;
-
-	if (!size || size > bytes)
-		return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
+	if (size > bytes)
+		return false;
 	memcpy(record, data, size);
-	record->type = type; /* a ring is the peer's to write, so the two reads may differ */
 	record->payload = (const char *)data + size;
 	record->payload_bytes = bytes - size;
-	return type == RECORD_REQUEST ? check_request(record) : 0;
+	return record->type == type; /* a ring is the peer's to write, so two reads may differ */
+}
+
+int kvi_record_decode(const void *data, size_t bytes, struct record *record)
+{
+	uint8_t type = bytes ? *(const volatile uint8_t *)data : 0;
+
+	if (type == RECORD_REQUEST &&
+	    copy_record(record, type, sizeof(record->request), data, bytes))
+		return check_request(record);
+	if (type == RECORD_REPLY && copy_record(record, type, sizeof(record->reply), data, bytes))
+		return 0;
+	if (type == RECORD_MAIL && copy_record(record, type, sizeof(record->mail), data, bytes))
+		return 0;
+	return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
 }

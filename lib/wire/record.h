@@ -1,6 +1,7 @@
 /* The push and pull protocol between a worker and a lane, the same on every link. */
 #pragma once
 
+#include "base/rule.h"
 #include "wire/spec.h"
 
 enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_MAIL };
@@ -28,8 +29,8 @@ enum access {
 	ACCESS_DIRECT,   /* by key and address: registered or shared. It can be streamed as well */
 };
 
-/* One stripe's part of an op. */
-struct request_record {
+/* One stripe's part of an op. Packed, so that it can be written wherever a link has room. */
+struct __attribute__((packed)) request_record {
 	uint8_t type;
 	uint8_t kind; /* enum kvl_op_kind */
 	uint8_t src_access, dst_access;
@@ -89,7 +90,6 @@ struct record {
 	union {
 		uint8_t type;
 		struct request_record request;
-
 		struct reply_record reply;
 		struct mail_record mail;
 	};
@@ -108,5 +108,17 @@ struct request_sizes {
 };
 
 /* `amount` is the bytes of the stripe's part or of the segment, or the number of ids. */
-struct request_sizes kvi_request_sizes(const struct spec *spec, uint32_t kind, uint32_t flags,
-				       uint64_t amount);
+static inline struct request_sizes request_sizes(const struct spec *spec, uint32_t kind,
+						 uint32_t flags, uint64_t amount)
+{
+	if (kind == OP_RULE)
+		return (struct request_sizes){sizeof(struct rule), 0, sizeof(struct rule)};
+	if (flags & REQUEST_ROWS) {
+		uint64_t ids = amount * sizeof(uint64_t), rows = amount * spec_bytes(spec);
+
+		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
+					      ids + rows};
+	}
+	return (struct request_sizes){op_is_push(kind) ? spec_packed_bytes(spec, amount) : amount,
+				      amount, amount};
+}

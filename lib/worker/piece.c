@@ -27,31 +27,30 @@ static bool send_request(struct piece *piece)
 	uint32_t flags = op_flags(piece->op);
 	bool has_won = args->kind == KVL_OP_SET_ONCE && piece->op->contributors;
 	struct handle src, dst;
-	struct request_record record = {
-		.type = RECORD_REQUEST,
-		.kind = (uint8_t)(has_won ? KVL_OP_SET : args->kind),
-		.src_access = offer(piece, false, &src),
-		.dst_access = offer(piece, true, &dst),
-		.key = args->key->id,
-		.id = slab_handle(piece),
-		.offset = flags ? 0 : args->offset,
-		.bytes = flags ? piece->rows : args->bytes,
-		.round = piece->op->round,
-		.root = args->root,
-		.priority = args->priority,
-		.flags = flags,
-	};
-	char *room = kvi_link_reserve(piece->stripe->route->link, sizeof(record) + payload);
+	enum access src_access = offer(piece, false, &src), dst_access = offer(piece, true, &dst);
+	struct request_record *record =
+		kvi_link_reserve(piece->stripe->route->link, sizeof(*record) + payload);
 
-	if (!room)
+	if (!record)
 		return false;
-	record.src_key = src.key;
-	record.src_address = src.address;
-	record.dst_key = dst.key;
-	record.dst_address = dst.address;
-	memcpy(room, &record, sizeof(record));
+	record->type = RECORD_REQUEST;
+	record->kind = (uint8_t)(has_won ? KVL_OP_SET : args->kind);
+	record->src_access = src_access;
+	record->dst_access = dst_access;
+	record->key = args->key->id;
+	record->id = slab_handle(piece);
+	record->offset = flags ? 0 : args->offset;
+	record->bytes = flags ? piece->rows : args->bytes;
+	record->round = piece->op->round;
+	record->root = args->root;
+	record->priority = args->priority;
+	record->flags = flags;
+	record->src_key = src.key;
+	record->dst_key = dst.key;
+	record->src_address = src.address;
+	record->dst_address = dst.address;
 	if (payload)
-		memcpy(room + sizeof(record), piece->src, payload);
+		memcpy(record + 1, piece->src, payload);
 	return true;
 }
 

@@ -21,7 +21,7 @@ static struct piece *add_piece(struct worker *worker, struct op *op, unsigned st
 	memset(piece, 0, offsetof(struct piece, transfer));
 	piece->op = op;
 	piece->stripe = &key->stripes[stripe];
-	piece->sizes = kvi_request_sizes(&key->spec, op->args.kind, op_flags(op), amount);
+	piece->sizes = request_sizes(&key->spec, op->args.kind, op_flags(op), amount);
 	list_init(&piece->backlog_node);
 	list_append(&op->pieces, &piece->op_node);
 	return piece;

@@ -134,12 +134,17 @@ static int check_op(const struct worker *worker, struct op *op, enum op_form for
 	return status;
 }
 
-static int prepare(struct worker *worker, struct op *op, const void *given, enum op_form form)
+static int prepare(struct worker *worker, struct op *op, const void *given, uint32_t size,
+		   enum op_form form)
 {
 	struct kvl_op *args = &op->args;
-	int status =
-		kvi_sized_copy(args, sizeof(*args), offsetof(struct kvl_op, ids), given, "kvl_op");
+	int status = 0;
 
+	if (size == sizeof(*args))
+		memcpy(args, given, sizeof(*args));
+	else
+		status = kvi_sized_copy(args, sizeof(*args), offsetof(struct kvl_op, ids), given,
+					"kvl_op");
 	if (status)
 		return status;
 	if (!args->key || args->key->worker != worker)
@@ -175,7 +180,7 @@ static int prepare_all(struct worker *worker, const struct kvl_op *ops, size_t c
 		list_append(prepared, &op->node);
 
 		int status = memcmp(given, &ops->size, sizeof(ops->size)) == 0
-				     ? prepare(worker, op, given, form)
+				     ? prepare(worker, op, given, ops->size, form)
 				     : kvi_fail(-EINVAL, "its size field is not that of op 0");
 
 		if (status)

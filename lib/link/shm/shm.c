@@ -99,7 +99,7 @@ static int take_notice(struct shm_link *shm, uint32_t id, int fd)
 	return status;
 }
 
-static void read_notices(struct shm_link *shm)
+static COLD void read_notices(struct shm_link *shm)
 {
 	struct region_notice notice;
 	int fds[MAX_PASSED_FDS];
@@ -155,6 +155,19 @@ static bool refresh_freed(struct shm_link *shm)
 	return true;
 }
 
+/* The ring was full when we last looked. */
+static COLD void *reserve_afresh(struct shm_link *shm, size_t bytes)
+{
+	void *room = refresh_freed(shm) ? kvi_ring_reserve(&shm->out, shm->freed, bytes) : NULL;
+
+	if (room || shm->wants_room)
+		return room;
+	/* Say so and then look again, or the peer might make room and not tell us. */
+	shm->wants_room = true;
+	atomic_store(&shm->own->wants_room, 1);
+	return refresh_freed(shm) ? kvi_ring_reserve(&shm->out, shm->freed, bytes) : NULL;
+}
+
 static void *shm_reserve(struct link *link, size_t bytes)
 {
 	struct shm_link *shm = shm_of(link);
@@ -165,14 +178,7 @@ static void *shm_reserve(struct link *link, size_t bytes)
 
 	void *room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
 
-	if (!room && refresh_freed(shm))
-		room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
-	if (room || shm->wants_room)
-		return room;
-	/* Say so and then look again, or the peer might make room and not tell us. */
-	shm->wants_room = true;
-	atomic_store(&shm->own->wants_room, 1);
-	return refresh_freed(shm) ? kvi_ring_reserve(&shm->out, shm->freed, bytes) : NULL;
+	return room ? room : reserve_afresh(shm, bytes);
 }
 
 static void shm_flush(struct link *link)
@@ -232,6 +238,15 @@ static void shm_disarm(struct source *source)
 	atomic_store_explicit(&shm->own->asleep, 0, memory_order_relaxed);
 }
 
+static COLD bool share(struct shm_link *shm, const struct region *region)
+{
+	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1) ||
+	    !send_notice(shm, region->id, region->fd))
+		return false;
+	shm->shared[shm->shared_count++] = (struct region){.id = region->id};
+	return true;
+}
+
 static bool shm_expose(struct link *link, const struct region *region, const void *buffer,
 		       bool write, struct handle *handle)
 {
@@ -246,14 +261,8 @@ static bool shm_expose(struct link *link, const struct region *region, const voi
 	}
 	if (!region || region->fd < 0)
 		return false;
-	if (!find_shared(shm, region->id)) {
-		if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1) ||
-		    !send_notice(shm, region->id, region->fd))
-			return false;
-		shm->shared[shm->shared_count++] = (struct region){.id = region->id};
-	}
 	*handle = (struct handle){(uint64_t)((const char *)buffer - region->base), region->id};
-	return true;
+	return find_shared(shm, region->id) || share(shm, region);
 }
 
 /* If the notice is lost, the lane keeps an empty mapping: ids aren't reused. */
