@@ -90,22 +90,52 @@ static int pick_nic(const struct plan_request *request, hwloc_obj_t numa, unsign
 	return request->nic_count ? (int)(turn_on_host % request->nic_count) : -1;
 }
 
-/* Counts from the node's last core, since programs tend to bind their own threads from the first.
- */
-static void narrow_to_core(hwloc_topology_t topology, hwloc_cpuset_t cpus, unsigned turn)
+static hwloc_obj_t next_core(hwloc_topology_t topology, hwloc_const_cpuset_t cpus, hwloc_obj_t core)
 {
 	int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
-	hwloc_obj_t core = NULL;
+
+	return hwloc_get_next_obj_covering_cpuset_by_depth(topology, cpus, depth, core);
+}
+
+static unsigned count_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus)
+{
 	unsigned count = 0;
 
-	while ((core = hwloc_get_next_obj_covering_cpuset_by_depth(topology, cpus, depth, core)))
+	for (hwloc_obj_t core = NULL; (core = next_core(topology, cpus, core));)
 		count++;
-	if (!count)
-		return;
-	for (unsigned i = turn % count; i < count; i++)
-		core = hwloc_get_next_obj_covering_cpuset_by_depth(topology, cpus, depth, core);
-	if (core)
-		hwloc_bitmap_and(cpus, cpus, core->cpuset);
+	return count;
+}
+
+/* Keeps the cores from `first` up to `end`, counted among those that `cpus` has. */
+static void keep_cores(hwloc_topology_t topology, hwloc_cpuset_t cpus, unsigned first, unsigned end)
+{
+	hwloc_obj_t core = NULL;
+
+	for (unsigned i = 0; (core = next_core(topology, cpus, core)); i++)
+		if (i < first || i >= end)
+			hwloc_bitmap_andnot(cpus, cpus, core->cpuset);
+}
+
+/* Counts from the node's last core, since programs tend to bind their threads from the first. */
+static void narrow_to_core(hwloc_topology_t topology, hwloc_cpuset_t cpus, unsigned turn)
+{
+	unsigned cores = count_cores(topology, cpus);
+
+	if (cores)
+		keep_cores(topology, cpus, cores - 1 - turn % cores, cores - turn % cores);
+}
+
+/*
+ * The lanes of a node divide its cores. Threads that poll all look equally busy, so the kernel
+ * would as gladly leave two lanes on one core, and two idle workers on the next.
+ */
+static void narrow_to_share(hwloc_topology_t topology, hwloc_cpuset_t cpus, unsigned index,
+			    unsigned lanes)
+{
+	unsigned cores = count_cores(topology, cpus);
+
+	if (lanes <= cores)
+		keep_cores(topology, cpus, index * cores / lanes, (index + 1) * cores / lanes);
 }
 
 int kvi_plan_make(hwloc_topology_t topology, const struct plan_request *request, struct plan *plan)
@@ -132,6 +162,9 @@ int kvi_plan_make(hwloc_topology_t topology, const struct plan_request *request,
 			return kvi_fail_memory("a set of CPUs");
 		if (request->bind == BIND_CORE)
 			narrow_to_core(topology, place->cpus, turn / node_count);
+		else
+			narrow_to_share(topology, place->cpus, lane / node_count,
+					div_up(plan->count - lane % node_count, node_count));
 	}
 	return 0;
 }

@@ -95,8 +95,16 @@ TEST(lanes_stay_in_the_allowed_cpus)
 
 TEST(lanes_and_the_servers_of_a_host_take_the_nodes_in_turn)
 {
-	assert_plan("node0:0-7 node1:8-15 node0:0-7", .lanes = 3);
+	assert_plan("node0:0-3 node1:8-15 node0:4-7", .lanes = 3);
 	assert_plan("node1:8-15", .lanes = 1, .server = 1);
+}
+
+TEST(the_lanes_of_a_node_divide_its_cores_if_there_are_enough)
+{
+	assert_plan("node0:0-1 node0:2-3 node0:4-7", .allowed = "0-7", .lanes = 3);
+	assert_plan("node0:1 node0:2-3", .allowed = "1-3", .lanes = 2);
+	assert_plan("node0:0-3 node0:0-3 node0:0-3", .allowed = "0-3", .lanes = 3);
+	assert_plan("node1:8-11 node0:0-7 node1:12-15", .lanes = 3, .server = 1);
 }
 
 TEST(a_lane_takes_the_nearest_device)
@@ -104,14 +112,14 @@ TEST(a_lane_takes_the_nearest_device)
 	assert_plan("node0:0-7:nic1 node1:8-15:nic0", .nics = {{"8-15", 100}, {"0-7", 100}});
 	assert_plan("node0:0-7:nic0 node1:8-15:nic0", .nics = {{"8-15", 100}});
 	assert_plan("node0:0-7:nic0 node1:8-15:nic1", .nics = {{"0-", 25}, {"0-", 25}});
-	assert_plan("node0:0-7:nic0 node1:8-15:nic2 node0:0-7:nic1 node1:8-15:nic3",
+	assert_plan("node0:0-3:nic0 node1:8-11:nic2 node0:4-7:nic1 node1:12-15:nic3",
 		    .nics = {{"0-7", 100}, {"0-7", 100}, {"8-15", 100}, {"8-15", 100}});
 }
 
 TEST(there_is_a_lane_for_every_100_gigabits_while_cpus_last)
 {
 	assert_plan("node0:0-7:nic0", .allowed = "0-7", .nics = {{"0-7", 199}});
-	assert_plan("node0:0-7:nic0 node0:0-7:nic0", .allowed = "0-7", .nics = {{"0-7", 200}});
+	assert_plan("node0:0-3:nic0 node0:4-7:nic0", .allowed = "0-7", .nics = {{"0-7", 200}});
 	assert_plan("node0:0-1:nic0 node0:0-1:nic0", .allowed = "0-1", .nics = {{"0-7", 400}});
 	assert_plan("node0:0-7:nic0", .lanes = 1, .nics = {{"0-7", 400}});
 }
@@ -119,8 +127,8 @@ TEST(there_is_a_lane_for_every_100_gigabits_while_cpus_last)
 TEST(the_servers_of_a_job_on_shm_share_a_lane_for_each_worker)
 {
 	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 1, .servers = 1);
-	assert_plan("node0:0-7 node0:0-7", .allowed = "0-7", .shm_workers = 2, .servers = 1);
-	assert_plan("node0:0-7 node0:0-7", .allowed = "0-7", .shm_workers = 64, .servers = 2);
+	assert_plan("node0:0-3 node0:4-7", .allowed = "0-7", .shm_workers = 2, .servers = 1);
+	assert_plan("node0:0-3 node0:4-7", .allowed = "0-7", .shm_workers = 64, .servers = 2);
 	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 4, .servers = 4);
 	assert_plan("node0:0-1 node0:0-1", .allowed = "0-1", .shm_workers = 64, .servers = 1);
 	assert_plan("node0:0-7", .allowed = "0-7", .shm_workers = 4, .servers = 1, .lanes = 1);
@@ -140,6 +148,7 @@ int main(void)
 		cmocka_unit_test(each_node_with_cpus_of_its_own_gets_a_lane),
 		cmocka_unit_test(lanes_stay_in_the_allowed_cpus),
 		cmocka_unit_test(lanes_and_the_servers_of_a_host_take_the_nodes_in_turn),
+		cmocka_unit_test(the_lanes_of_a_node_divide_its_cores_if_there_are_enough),
 		cmocka_unit_test(a_lane_takes_the_nearest_device),
 		cmocka_unit_test(there_is_a_lane_for_every_100_gigabits_while_cpus_last),
 		cmocka_unit_test(the_servers_of_a_job_on_shm_share_a_lane_for_each_worker),
