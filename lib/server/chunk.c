@@ -323,6 +323,25 @@ void kvi_chunk_start(struct lane *lane, struct task *task, struct span span, cha
 		chunk->transfers++;
 }
 
+/* A small chunk would spend much of its time waiting for the lines that a kernel starts with. */
+void kvi_chunk_look_ahead(const struct task *task)
+{
+	size_t bytes = min_u64(task->part.bytes, SUM_PREFETCH_BYTES);
+	unsigned inputs = 0;
+
+	for_each_request(request, task) {
+		if (task->moves || request->record.src_access != ACCESS_DIRECT ||
+		    request->peer->lost || ++inputs > SUM_MAX_INPUTS)
+			return;
+
+		const char *start =
+			kvi_link_map(request->peer->link, handle_of(request, false), 0, 0);
+
+		for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
+			__builtin_prefetch((const void *)((uintptr_t)start + at));
+	}
+}
+
 void kvi_chunk_transfer_done(struct lane *lane, struct transfer *transfer)
 {
 	struct chunk *chunk = transfer->owner;

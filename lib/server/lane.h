@@ -301,6 +301,8 @@ void kvi_task_chunk_done(struct lane *lane, struct task *task, size_t bytes);
 
 /* chunk.c. `slots` are task->slots many. */
 void kvi_chunk_start(struct lane *lane, struct task *task, struct span span, char *const *slots);
+/* For the task that will probably be next. */
+void kvi_chunk_look_ahead(const struct task *task);
 void kvi_chunk_transfer_done(struct lane *lane, struct transfer *transfer);
 
 /* pool.c */

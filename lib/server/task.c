@@ -281,6 +281,8 @@ static size_t run_first_task(struct lane *lane)
 	if (all_started(task)) {
 		kvi_heap_pop(&lane->runnable);
 		wake_one(lane, woken_from);
+		if (lane->runnable.top)
+			kvi_chunk_look_ahead(task_of(lane->runnable.top));
 	}
 	if (task->moves && !task->from_copy)
 		work = 0; /* it only starts transfers */

@@ -9,9 +9,6 @@ _Static_assert(CACHE_LINE <= STEP_VECTORS * VECTOR_BYTES, "a head is shorter tha
 /* For plain sums of types that aren't widened, which leave the registers for it. */
 enum { LONG_STEP_VECTORS = 8 };
 
-/* Processors' own prefetchers stop at each page boundary. */
-enum { PREFETCH_DISTANCE = 1024 };
-
 /* Unrolled, so that arrays of vectors live in registers. */
 #define for_each_vector(v, step)                                                                   \
 	_Pragma("GCC unroll 8") for (size_t v = 0; (v) < (step).vectors; (v)++)
@@ -121,7 +118,7 @@ ALWAYS_INLINE size_t vector_offset(struct step step, size_t v)
 /* As an integer, since it may lie past the array's end, where a prefetch does no harm. */
 ALWAYS_INLINE void prefetch_beyond(const char *array, size_t offset)
 {
-	__builtin_prefetch((const void *)((uintptr_t)array + offset + PREFETCH_DISTANCE));
+	__builtin_prefetch((const void *)((uintptr_t)array + offset + SUM_PREFETCH_BYTES));
 }
 
 /*

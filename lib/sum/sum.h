@@ -9,6 +9,8 @@
 #include "sum/update.h"
 
 enum { SUM_MAX_INPUTS = 8, SUM_MAX_OUTPUTS = 9 };
+/* How far ahead a pass fetches. Processors' own prefetchers stop at each page boundary. */
+enum { SUM_PREFETCH_BYTES = 1024 };
 
 /*
  * No pointer needs any alignment. An output may be exactly an input or the base; nothing else may
