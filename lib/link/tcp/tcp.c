@@ -1,6 +1,6 @@
 /*
- * Records are gathered in a buffer, so that a batch is one system call. Bulk data is not copied:
- * it is sent from the transfer's memory and received into its final place.
+ * Records are gathered in a buffer, so that a batch is one system call. Bulk data is sent from the
+ * transfer's memory and, unless it is short, received into its final place.
  */
 #include "link/tcp/tcp.h"
 
@@ -12,8 +12,11 @@
 enum {
 	TRANSFERS_PER_SEND = 16,
 	READS_PER_TURN = 8, /* then the other links have their turn */
-	/* Behind bulk data is usually more. Reading little of that keeps it out of our buffer. */
+	/* Behind a long frame is usually another. Reading little of that keeps it out of our
+	   buffer. */
 	LOOKAHEAD_BYTES = 256,
+	LONG_FRAME_BYTES =
+		16 * 1024, /* a shorter one is copied for less than a system call costs */
 };
 
 struct tcp_link {
@@ -30,7 +33,7 @@ struct tcp_link {
 	struct bulk_header bulk; /* the frame whose payload is arriving */
 	char *bulk_target;
 	size_t bulk_left;
-	bool after_bulk;
+	bool after_long_frame;
 };
 
 static struct tcp_link *tcp_of(struct link *link)
@@ -174,9 +177,9 @@ static size_t parse_frame(struct tcp_link *tcp, const char *data, size_t bytes)
 	if (bytes < sizeof(frame))
 		return 0;
 	memcpy(&frame, data, sizeof(frame));
-	tcp->after_bulk = frame_is_bulk(&frame) && frame.bytes >= sizeof(struct frame_span);
+	tcp->after_long_frame = frame_is_bulk(&frame) && frame.bytes >= LONG_FRAME_BYTES;
 
-	if (!tcp->after_bulk) {
+	if (!frame_is_bulk(&frame) || frame.bytes < sizeof(struct frame_span)) {
 		if (sizeof(frame) + frame.bytes > tcp->link.max_frame)
 			kvi_link_fail(&tcp->link, -EPROTO, "it sent a frame of %u bytes",
 				      frame.bytes);
@@ -217,7 +220,7 @@ static bool receive(struct tcp_link *tcp)
 	struct iovec parts[] = {
 		{tcp->bulk_target, tcp->bulk_left},
 		{tcp->in + tcp->in_end,
-		 tcp->after_bulk ? LOOKAHEAD_BYTES : tcp->capacity - tcp->in_end},
+		 tcp->after_long_frame ? LOOKAHEAD_BYTES : tcp->capacity - tcp->in_end},
 	};
 	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_SIZE(parts)};
 	ssize_t got = recvmsg(tcp->link.socket, &message, 0);
