@@ -207,3 +207,28 @@ TEST(structs_of_a_later_header_work_while_their_new_fields_are_zero)
 {
 	run_job(JOB(.workers = 1, .servers = 1, .body = pass_grown_structs));
 }
+
+/* What lies beyond the size would be refused, if it were read. */
+static void pass_short_structs(struct process *self)
+{
+	struct kvl_key_spec spec = *INT_KEY("short", 4, .staleness = 1);
+	const uint64_t id = 0;
+	int32_t five = 5, value = 0;
+
+	spec.size = offsetof(struct kvl_key_spec, staleness);
+
+	kvl_key *key = declare(self->node, &spec);
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_PUSHPULL, .key = key, .src = &five, .dst = &value,
+				  .bytes = 4, .ids = &id);
+
+	op.size = offsetof(struct kvl_op, ids);
+	CHECK_OK(kvl_submit(self->node, &op, 1, NULL));
+	CHECK_EQ(value, 5);
+	op.size -= sizeof(op.user);
+	CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "size field");
+}
+
+TEST(structs_may_end_with_their_core_fields_and_no_earlier)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = pass_short_structs));
+}

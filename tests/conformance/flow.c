@@ -57,6 +57,35 @@ TEST(pushes_in_opposite_key_orders_pass_the_smallest_ring_and_pool)
 		    .argument = &(struct load){40, 20000}));
 }
 
+enum { SNAPSHOTS = 200, SNAPSHOT_INTS = 200 };
+
+static void pull_between_pushes(struct process *self)
+{
+	static int32_t ones[SNAPSHOT_INTS], seen[SNAPSHOTS][SNAPSHOT_INTS];
+	static struct kvl_op ops[2 * SNAPSHOTS];
+	kvl_key *key = declare(self->node, INT_KEY("counts", sizeof(ones), .mode = KVL_MODE_ASYNC,
+						   .update = KVL_UPDATE_ADD));
+
+	for (size_t i = 0; i < SNAPSHOT_INTS; i++)
+		ones[i] = 1;
+	for (size_t i = 0; i < SNAPSHOTS; i++) {
+		ops[2 * i] = KVL_OP(.kind = KVL_OP_PUSH, .key = key, .src = ones,
+				    .bytes = sizeof(ones[0]));
+		ops[2 * i + 1] = KVL_OP(.kind = KVL_OP_PULL, .key = key, .dst = seen[i],
+					.bytes = sizeof(seen[i]));
+	}
+	CHECK_OK(kvl_submit(self->node, ops, 2 * (size_t)SNAPSHOTS, NULL));
+	for (int i = 0; i < SNAPSHOTS; i++)
+		CHECK_EQ(seen[i][0], i + 1);
+}
+
+/* The replies are far longer than the requests, so most find the ring full. */
+TEST(a_reply_that_waits_for_room_keeps_the_value_of_its_time)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .options = "ring_bytes=4K",
+		    .body = pull_between_pushes));
+}
+
 enum { FLOOD = 10000, PAUSE_SECONDS = 2 };
 
 static void flood(struct process *self)
