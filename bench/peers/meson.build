@@ -3,8 +3,8 @@ peers_dir = get_option('datadir') / 'kvlane' / 'peers'
 install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
   files('children.py', 'comparison.py', 'table.py', 'targets.py'),
-  files('guest.py', 'loopback.py', 'openmpi.py', 'ours.py', 'rdma.py', 'training.py'),
-  files('allreduce.c'),
+  files('guest.py', 'loopback.py', 'memory.py', 'openmpi.py', 'ours.py', 'rdma.py'),
+  files('training.py', 'allreduce.c', 'writes.c'),
   install_dir: peers_dir,
 )
 install_data(
@@ -12,3 +12,6 @@ install_data(
   files('../../examples/mnist_data.py', '../../examples/mnist_networks.py'),
   install_dir: get_option('datadir') / 'kvlane' / 'training',
 )
+
+# compare builds its own, wherever it runs. This one is for the compiler's warnings and the linter.
+executable('writes', 'writes.c', dependencies: dependency('threads'))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import loopback
+import memory
 import openmpi
 import ours
 import rdma
@@ -45,6 +46,10 @@ class Rows:
         yield self.allreduce("shm", "1m", self.large, 1.5)
         yield self.allreduce("shm", "4k", self.small, 2)
         yield self.allreduce("shm", "8b", self.tiny_alone, 0.25)
+        for name, work in ("64m", self.huge), ("1m", self.large):
+            measure = partial(memory.beside_writes, work)
+            peer = "bare writes of the results"
+            yield Row(f"writes-{name}", "shm", str(work), peer, "us", None, measure)
 
     def tcp(self) -> Iterator[Row]:
         yield self.allreduce("tcp", "4k", self.small, 3)

@@ -25,7 +25,7 @@ struct axis linear_axis(double most)
 	return (struct axis){0, ceil(most / step) * step, step, PLOT_BOTTOM, PLOT_TOP};
 }
 
-struct axis log_axis(double least, double most)
+static struct axis log_axis(double least, double most)
 {
 	double low = floor(log10(least)), high = fmax(ceil(log10(most)), low + 1);
 

@@ -18,7 +18,6 @@ struct axis {
 
 /* Upright axes with round ends. */
 struct axis linear_axis(double most);
-struct axis log_axis(double least, double most);
 double axis_place(const struct axis *axis, double value);
 
 /* Opens the <svg>, and draws the title and the upright axis. */

@@ -31,6 +31,10 @@ test_kvlane_beside_itself_and_a_bare_read() {
     measures sum-bf16 straggler-shm plain-tcp keys-shm
 }
 
+test_bare_writes() {
+    measures writes-64m writes-1m
+}
+
 test_open_mpi() {
     { type -P mpicc && mpirun --version | grep -E "Open ?(MPI|RTE)"; } ||
         skip 'needs openmpi-bin and libopenmpi-dev'
