@@ -69,7 +69,7 @@ void kvi_link_check_path(struct link *link)
 			in_seconds(limit));
 }
 
-inline char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes)
+char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes)
 {
 	const struct frame frame = {type, (uint32_t)bytes};
 	char *room = link->failure.status ? NULL : link->ops->reserve(link, sizeof(frame) + bytes);

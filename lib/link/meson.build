@@ -12,6 +12,7 @@ lib_sources += files(
   'rdma/driver.c',
   'rdma/events.c',
   'rdma/queue.c',
+  'shm/notices.c',
   'shm/shm.c',
   'tcp/tcp.c',
 )

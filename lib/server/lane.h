@@ -4,7 +4,7 @@
  *
  * A request goes through these files, and waits in at most one place at a time:
  *
- *   peer.c    checked, and taken off the link
+ *   intake.c  checked, and taken off the link
  *   parcel.c  if it isn't a part of a value, is loaded whole, and waits for earlier ones
  *   stripe.c  waits for the round's other members, for the key's first value, or for its turn
  *   task.c    waits for slots or for a link's window, then runs chunk by chunk
@@ -253,6 +253,9 @@ void kvi_peer_reply(struct request *request, int status, const char *message);
 void kvi_peers_free_requests(struct lane *lane);
 /* A lost worker's, which is on no list. */
 void kvi_peer_drop_request(struct request *request);
+
+/* intake.c */
+void kvi_intake_record(struct link *link, const void *data, size_t bytes);
 
 /* seat.c. False if the order makes no sense. */
 bool kvi_seat_change(struct lane *lane, const struct control_seat *order);

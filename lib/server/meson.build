@@ -1,5 +1,6 @@
 lib_sources += files(
   'chunk.c',
+  'intake.c',
   'lane.c',
   'parcel.c',
   'peer.c',

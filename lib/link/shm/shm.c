@@ -1,27 +1,14 @@
 /*
  * Each side publishes how far it has written and read, and rings the other's doorbell only if that
- * side says it sleeps. The Unix socket carries descriptors, and shows when the peer is gone.
+ * side says it sleeps.
  */
 #include "link/shm/shm.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
-#include "base/array.h"
-#include "link/ring.h"
-#include "net/socket.h"
+#include "link/shm/internal.h"
 
 enum { INLINE_BYTES = 16 * 1024, HEADER_BYTES = 4096 };
-/* No region has this id: it stands for the doorbell, and for a plain address. */
-enum { NO_REGION = 0 };
-
-/* What one side tells the other. They change at different times, hence the separate lines. */
-struct side {
-	_Alignas(CACHE_LINE) _Atomic uint64_t written;
-	_Alignas(CACHE_LINE) _Atomic uint64_t read;
-	_Alignas(CACHE_LINE) _Atomic uint32_t asleep;
-	_Atomic uint32_t wants_room;
-};
 
 /* Before the rings. */
 struct header {
@@ -31,105 +18,13 @@ struct header {
 	_Atomic uint32_t users;
 };
 
-struct shm_link {
-	struct link link;
-	struct source source;
-	bool same_process;
-	int peer_doorbell;
-
-	struct region memory;
-	bool memory_is_counted;
-	struct side *own, *peer;
-	struct ring out, in;
-	uint64_t published; /* own->written */
-	uint64_t freed;     /* peer->read, when last needed */
-	bool wants_room;
-
-	/* At a lane, the mappings of the worker's regions; at a worker, only their ids. */
-	struct region *shared;
-	size_t shared_count, shared_capacity;
-};
-
-static struct shm_link *shm_of(struct link *link)
-{
-	return container_of(link, struct shm_link, link);
-}
-
-static struct region *find_shared(struct shm_link *shm, uint32_t id)
-{
-	for (size_t i = 0; i < shm->shared_count; i++)
-		if (shm->shared[i].id == id)
-			return &shm->shared[i];
-	return NULL;
-}
-
-static bool forget_shared(struct shm_link *shm, uint32_t id)
-{
-	struct region *region = find_shared(shm, id);
-
-	if (!region)
-		return false;
-	kvi_region_unmap(region);
-	*region = shm->shared[--shm->shared_count];
-	return true;
-}
-
-static int keep_doorbell(struct shm_link *shm, int fd)
-{
-	shm->peer_doorbell = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-	return shm->peer_doorbell < 0 ? kvi_fail_errno("can't keep the peer's doorbell") : 0;
-}
-
-static int take_notice(struct shm_link *shm, uint32_t id, int fd)
-{
-	if (!shm->link.at_lane || (id == NO_REGION && (fd < 0 || shm->peer_doorbell >= 0)))
-		return kvi_fail(-EPROTO, "it sent a stray notice");
-	if (id == NO_REGION)
-		return keep_doorbell(shm, fd);
-	forget_shared(shm, id);
-	if (fd < 0)
-		return 0;
-	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1))
-		return kvi_fail_memory("the list of shared regions");
-
-	int status = kvi_region_map_peer(&shm->shared[shm->shared_count], fd);
-
-	if (!status)
-		shm->shared[shm->shared_count++].id = id;
-	return status;
-}
-
-static COLD void read_notices(struct shm_link *shm)
-{
-	struct region_notice notice;
-	int fds[MAX_PASSED_FDS];
-	int status;
-
-	while ((status = kvi_socket_receive_fds(shm->link.socket, &notice, sizeof(notice), fds)) >
-	       0) {
-		status = take_notice(shm, notice.id, fds[0]);
-		kvi_socket_drop_fds(fds);
-		if (status)
-			break;
-	}
-	if (status)
-		kvi_link_fail(&shm->link, status, "%s", kvl_error());
-}
-
-static bool send_notice(struct shm_link *shm, uint32_t id, int fd)
-{
-	const struct region_notice notice = {id};
-
-	return kvi_socket_send_fds(shm->link.socket, &notice, sizeof(notice), &fd, fd >= 0);
-}
-
 /* After a sequentially consistent store of the news; kvi_hub_arm is the other half. */
 static void wake_peer(struct shm_link *shm)
 {
 	if (!atomic_load(&shm->peer->asleep) || !atomic_exchange(&shm->peer->asleep, 0))
 		return;
 	if (shm->peer_doorbell < 0)
-		read_notices(shm);
+		kvi_shm_read_notices(shm);
 	kvi_doorbell_ring(shm->peer_doorbell);
 }
 
@@ -238,62 +133,10 @@ static void shm_disarm(struct source *source)
 	atomic_store_explicit(&shm->own->asleep, 0, memory_order_relaxed);
 }
 
-static COLD bool share(struct shm_link *shm, const struct region *region)
-{
-	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1) ||
-	    !send_notice(shm, region->id, region->fd))
-		return false;
-	shm->shared[shm->shared_count++] = (struct region){.id = region->id};
-	return true;
-}
-
-static bool shm_expose(struct link *link, const struct region *region, const void *buffer,
-		       bool write, struct handle *handle)
-{
-	struct shm_link *shm = shm_of(link);
-
-	(void)write;
-	if (link->at_lane)
-		return false;
-	if (shm->same_process) {
-		*handle = (struct handle){(uintptr_t)buffer, NO_REGION};
-		return true;
-	}
-	if (!region || region->fd < 0)
-		return false;
-	*handle = (struct handle){(uint64_t)((const char *)buffer - region->base), region->id};
-	return find_shared(shm, region->id) || share(shm, region);
-}
-
-/* If the notice is lost, the lane keeps an empty mapping: ids aren't reused. */
-static void shm_withdraw(struct link *link, const struct region *region)
-{
-	if (forget_shared(shm_of(link), region->id))
-		send_notice(shm_of(link), region->id, -1);
-}
-
-static char *shm_map(struct link *link, struct handle handle, size_t bytes)
-{
-	struct shm_link *shm = shm_of(link);
-
-	if (shm->same_process)
-		return (char *)(uintptr_t)handle.address;
-
-	const struct region *region = find_shared(shm, handle.key);
-
-	if (!region) { /* its notice was sent before the record that names it */
-		read_notices(shm);
-		region = find_shared(shm, handle.key);
-	}
-	if (!region || !range_fits(handle.address, bytes, region->size))
-		return NULL;
-	return region->base + handle.address;
-}
-
 static void shm_socket_ready(struct watcher *watcher, uint32_t events)
 {
 	(void)events;
-	read_notices(container_of(watcher, struct shm_link, link.socket_watcher));
+	kvi_shm_read_notices(container_of(watcher, struct shm_link, link.socket_watcher));
 }
 
 /*
@@ -347,9 +190,9 @@ static const struct link_ops shm_ops = {
 	.flush = shm_flush,
 	.socket_ready = shm_socket_ready,
 	.destroy = shm_destroy,
-	.expose = shm_expose,
-	.withdraw = shm_withdraw,
-	.map = shm_map,
+	.expose = kvi_shm_expose,
+	.withdraw = kvi_shm_withdraw,
+	.map = kvi_shm_map,
 };
 
 /* The lane makes the rings, and the worker maps them from `fd`. */
@@ -408,9 +251,5 @@ int kvi_shm_connect(const struct link_terms *terms, bool same_process, const int
 {
 	int status = open_rings(terms, same_process, fds[0], link);
 
-	if (!status)
-		status = keep_doorbell(shm_of(*link), fds[1]);
-	if (!status && !send_notice(shm_of(*link), NO_REGION, terms->hub->doorbell))
-		status = kvi_fail_errno("can't send our doorbell");
-	return status;
+	return status ? status : kvi_shm_swap_doorbells(shm_of(*link), fds[1]);
 }

@@ -1,0 +1,197 @@
+/* Checks what a worker sends, and makes a request of it. Nothing later need doubt the request. */
+#include "server/lane.h"
+
+static int check_shape(const struct spec *spec, const struct request_record *record)
+{
+	bool rows = record->flags & REQUEST_ROWS;
+
+	if (record->kind == OP_RULE)
+		return record->offset || record->bytes ? kvi_fail(-EPROTO, "it has a range") : 0;
+	if (rows != spec_is_table(spec))
+		return kvi_fail(-EPROTO, "it mistakes a table for a value, or a value for a table");
+	if (rows ? record->offset || record->bytes > MAX_OP_ROWS
+		 : !spec_has_range(spec, (struct span){record->offset, record->bytes}))
+		return kvi_fail(-EPROTO, "its range is not within the value");
+	if (rows ? record->bytes && record->kind != KVL_OP_PULL && !(record->flags & REQUEST_VALUES)
+		 : !spec_is_round(spec, record->kind) && record->kind != KVL_OP_PULL &&
+			    !record->src_access)
+		return kvi_fail(-EPROTO, "it has no value");
+	return 0;
+}
+
+static int check_meaning(const struct peer *peer, const struct spec *spec,
+			 const struct request_record *record)
+{
+	bool is_round = spec_is_round(spec, record->kind);
+
+	if (is_round && !peer->lane->membership.is_member[peer->rank])
+		return kvi_fail(-EPROTO, "it is no member");
+	if (record->kind == KVL_OP_BROADCAST &&
+	    (!is_round || (uint32_t)record->root >= peer->lane->membership.workers ||
+	     (record->src_access != ACCESS_NONE) != ((uint32_t)record->root == peer->rank)))
+		return kvi_fail(-EPROTO, "its broadcast makes no sense");
+	return check_shape(spec, record);
+}
+
+/* What a worker has parked here is bounded: inline bytes by credit, and the rest by a few a key. */
+static int check_room(const struct peer *peer, const struct record *record,
+		      struct request_sizes sizes)
+{
+	const struct request_record *request = &record->request;
+
+	if (!request_is_inline(request))
+		return peer->bulk_requests < (peer->lane->stripe_count + 1) * MAX_PARCELS
+			       ? 0
+			       : kvi_fail(-EPROTO, "it has more requests open than its keys allow");
+	if (sizes.held > peer->link->inline_max || request->kind == OP_COLLECT ||
+	    peer->inline_used + inline_charge(sizes.held) > peer->lane->inline_credit)
+		return kvi_fail(-EPROTO, "it is beyond its inline credit");
+	if (request->src_access == ACCESS_INLINE && record->payload_bytes != sizes.src)
+		return kvi_fail(-EPROTO, "it has %zu bytes for %" PRIu64, record->payload_bytes,
+				sizes.src);
+	return 0;
+}
+
+static bool give_memory(struct lane *lane, struct request *request)
+{
+	const struct request_sizes *sizes = &request->sizes;
+	bool parcel = is_parcel(&request->record);
+
+	if (request->record.kind == OP_COLLECT || !(parcel || request->charge))
+		return true;
+	/* A segment is passed on as it is, to be freed. */
+	request->payload = request->record.kind == OP_MAIL
+				   ? malloc(sizes->held)
+				   : kvi_stock_take(&lane->payloads, sizes->held);
+	if (!request->payload)
+		return false;
+	request->input = request->payload;
+	request->result = request->payload + (sizes->held - sizes->dst);
+	return true;
+}
+
+/*
+ * A value's inline input is folded from the link's own buffer if the request can be answered at
+ * once, which it is if it completes its round. Only one that has to wait is copied.
+ */
+static void admit_with_borrowed_input(struct lane *lane, struct request *request,
+				      const struct record *record)
+{
+	request->input = (char *)record->payload;
+	lane->borrower = request;
+	kvi_stripe_admit(lane, request);
+	if (lane->borrower)
+		request->input = memcpy(request->payload, record->payload, record->payload_bytes);
+	lane->borrower = NULL;
+}
+
+static void admit_request(struct lane *lane, struct request *request, const struct record *record)
+{
+	struct peer *peer = request->peer;
+
+	if (request_is_inline(&record->request))
+		request->charge = inline_charge(request->sizes.held);
+	if (!give_memory(lane, request)) {
+		kvi_lane_exhausted(lane);
+		return;
+	}
+	peer->inline_used += request->charge;
+	peer->bulk_requests += !request->charge;
+	peer->requests++;
+	if (request->stripe)
+		request->stripe->requests++;
+	if (is_parcel(&request->record)) {
+		if (record->payload_bytes)
+			memcpy(request->input, record->payload, record->payload_bytes);
+		kvi_parcel_admit(lane, request);
+	} else if (record->payload_bytes) {
+		admit_with_borrowed_input(lane, request, record);
+	} else {
+		kvi_stripe_admit(lane, request);
+	}
+}
+
+static int check_segment(struct request *request, const struct record *record)
+{
+	uint64_t bytes = record->request.bytes;
+
+	if (bytes - 1 >= MAX_VALUE_BYTES)
+		return kvi_fail(-EPROTO, "a segment has an impossible length");
+	request->sizes = (struct request_sizes){bytes, bytes, bytes};
+	return check_room(request->peer, record, request->sizes);
+}
+
+/* Finds the request's stripe, and its part of that. */
+static int check_op(const struct lane *lane, struct request *request, const struct record *record)
+{
+	const struct request_record *asked = &record->request;
+
+	request->stripe = asked->key < lane->stripe_capacity ? lane->stripes[asked->key] : NULL;
+	if (!request->stripe)
+		return kvi_fail(-EPROTO, "this lane has no key number %u", asked->key);
+
+	const struct tensor *tensor = &request->stripe->tensor;
+	int status = check_meaning(request->peer, &tensor->spec, asked);
+
+	if (!status && !is_parcel(asked)) {
+		request->seat.range = (struct span){asked->offset, asked->bytes};
+		request->part = span_clip(request->seat.range, tensor->span);
+	}
+	request->sizes = request_sizes(&tensor->spec, asked->kind, asked->flags,
+				       is_parcel(asked) ? asked->bytes : request->part.bytes);
+	if (!status)
+		status = check_room(request->peer, record, request->sizes);
+	if (status)
+		return kvi_fail(status, "a %s of key \"%s\" is wrong: %s", kvi_op_name(asked->kind),
+				tensor->spec.name, kvl_error());
+	return 0;
+}
+
+static int take_request(struct peer *peer, const struct record *record)
+{
+	const struct request_record *asked = &record->request;
+	struct lane *lane = peer->lane;
+	struct request *request = slab_take(&lane->requests);
+
+	if (!request) {
+		kvi_lane_exhausted(lane);
+		return 0;
+	}
+	/* A literal would be built on the stack and copied, with a stall on each mixed word. */
+	memset(request, 0, sizeof(*request));
+	request->seat.rank = peer->rank;
+	request->seat.number = asked->round;
+	request->seat.root = asked->kind == KVL_OP_BROADCAST ? asked->root : -1;
+	request->peer = peer;
+	request->record = *asked;
+	request->has_source = asked->src_access != ACCESS_NONE;
+
+	int status = asked->kind == OP_MAIL || asked->kind == OP_COLLECT
+			     ? check_segment(request, record)
+			     : check_op(lane, request, record);
+
+	if (status)
+		slab_give(&lane->requests, request);
+	else
+		admit_request(lane, request, record);
+	return status;
+}
+
+static int take_record(struct peer *peer, const struct record *record)
+{
+	if (record->type != RECORD_REQUEST)
+		return kvi_fail(-EPROTO, "a worker sent a lane's record");
+	peer->expected = false;
+	return peer->lane->exhausted ? 0 : take_request(peer, record);
+}
+
+void kvi_intake_record(struct link *link, const void *data, size_t bytes)
+{
+	struct record record;
+	int status = kvi_record_decode(data, bytes, &record);
+
+	if (!status)
+		status = take_record(link->owner, &record);
+	if (status)
+		kvi_link_fail(link, status, "it broke the protocol: %s", kvl_error());
+}
