@@ -24,12 +24,20 @@ struct step {
 
 /* ---- Arithmetic ----------------------------------------------------------------------------- */
 
-/* To nearest even, in the upper 16 bits. Instructions that do this flush denormals. */
+/*
+ * To nearest even, in the upper 16 bits. Instructions that do this flush denormals. It keeps a NaN
+ * whose lower bits are 0, as they are in any that comes of adding and dividing bf16.
+ */
+ALWAYS_INLINE vector round_sum_to_bf16(vector bits)
+{
+	return bits + 0x7fff + (bits >> 16 & 1);
+}
+
 ALWAYS_INLINE vector round_to_bf16(vector bits)
 {
 	vector_i32 is_nan = (vector_i32)(bits & 0x7fffffff) > 0x7f800000;
 
-	return choose(is_nan, bits | 0x00400000, bits + 0x7fff + (bits >> 16 & 1));
+	return choose(is_nan, bits | 0x00400000, round_sum_to_bf16(bits));
 }
 
 ALWAYS_INLINE struct wide widen(struct step step, vector value)
@@ -48,7 +56,8 @@ ALWAYS_INLINE vector narrow(struct step step, struct wide value)
 	if (step.dtype == KVL_F16)
 		return narrow_f16(value);
 	if (step.alternate)
-		return round_to_bf16(value.low) >> 16 | (round_to_bf16(value.high) & 0xffff0000);
+		return round_sum_to_bf16(value.low) >> 16 |
+		       (round_sum_to_bf16(value.high) & 0xffff0000);
 	if (step.dtype == KVL_BF16)
 		return pack_upper(
 			(struct wide){round_to_bf16(value.low), round_to_bf16(value.high)});
