@@ -13,7 +13,9 @@
 
 #define WINDOW_BYTES (2 * MiB)
 #define MIN_WINDOW_CHARGE (16 * KiB) /* bounds the number of small transfers */
-#define BYTES_PER_TURN (1 * MiB)     /* folded before the links are polled again */
+#define TURN_BYTES_PER_MEMBER (512 * KiB)
+#define MIN_TURN_BYTES (1 * MiB)
+#define MAX_TURN_BYTES (8 * MiB)
 
 /* Takes the requests, and works out what their chunks will need. */
 static struct task *new_task(struct lane *lane, struct list *requests, struct span part,
@@ -290,13 +292,23 @@ static size_t run_first_task(struct lane *lane)
 	return work;
 }
 
+/*
+ * How much is folded before the links are served again. The replies of a turn may wake every
+ * member, so with turns of one size the wake-ups would grow as the square of their number.
+ */
+static size_t turn_bytes(const struct lane *lane)
+{
+	return clamp_u64(TURN_BYTES_PER_MEMBER * lane->membership.count, MIN_TURN_BYTES,
+			 MAX_TURN_BYTES);
+}
+
 bool kvi_tasks_run(struct lane *lane)
 {
 	bool worked = lane->runnable.top || !list_empty(&lane->hub.finished);
 
 	list_drain(struct transfer, transfer, &lane->hub.finished, node)
 		kvi_chunk_transfer_done(lane, transfer);
-	for (size_t work = 0; lane->runnable.top && work < BYTES_PER_TURN;)
+	for (size_t work = 0; lane->runnable.top && work < turn_bytes(lane);)
 		work += run_first_task(lane);
 	return worked;
 }
