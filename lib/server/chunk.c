@@ -103,24 +103,33 @@ static bool start_transfer(struct lane *lane, struct chunk *chunk, const struct 
 	return true;
 }
 
+static char *buffer_of(const struct lane *lane, const struct chunk *chunk, unsigned index)
+{
+	unsigned per_slot = chunk->task->buffers_per_slot;
+	size_t stride = lane->pool.slot_bytes / per_slot / CACHE_LINE * CACHE_LINE;
+
+	return chunk->slots[index / per_slot] + index % per_slot * stride;
+}
+
 static bool fetch_group(struct lane *lane, struct chunk *chunk)
 {
 	const struct task *task = chunk->task;
 	unsigned size = min_u64(task->recipe.inputs - chunk->folded, SUM_MAX_INPUTS);
-	unsigned slots = 0;
+	unsigned buffers = 0;
 
 	for (chunk->group_size = 0; chunk->group_size < size; chunk->cursor = chunk->cursor->next) {
 		const struct request *request =
 			container_of(chunk->cursor, struct request, seat.node);
 		enum access access = request->record.src_access;
-		char *slot = needs_transfer(request, access) ? chunk->slots[slots++] : NULL;
+		char *buffer =
+			needs_transfer(request, access) ? buffer_of(lane, chunk, buffers++) : NULL;
 
 		if (access == ACCESS_NONE)
 			continue;
 		chunk->group[chunk->group_size].request = request;
-		chunk->group[chunk->group_size++].slot = slot;
-		if (slot && !request->peer->lost &&
-		    !start_transfer(lane, chunk, request, false, slot, &lane->pool.region))
+		chunk->group[chunk->group_size++].buffer = buffer;
+		if (buffer && !request->peer->lost &&
+		    !start_transfer(lane, chunk, request, false, buffer, &lane->pool.region))
 			return false;
 	}
 	return true;
@@ -167,8 +176,8 @@ static bool run_last_pass(struct lane *lane, const struct chunk *chunk, struct s
 
 static const char *input_of(struct lane *lane, const struct chunk *chunk, unsigned index)
 {
-	const char *slot = chunk->group[index].slot;
-	const char *input = slot ? slot : memory_of(chunk, chunk->group[index].request, false);
+	const char *buffer = chunk->group[index].buffer;
+	const char *input = buffer ? buffer : memory_of(chunk, chunk->group[index].request, false);
 
 	if (!input || !is_push(chunk->task))
 		return input;
@@ -225,8 +234,9 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 	struct sum_pass pass = {
 		.dtype = recipe->dtype,
 		.count = dtype_count(recipe->dtype, chunk->span.bytes),
-		/* With no slots nothing is fetched, so every pass runs within this call. */
-		.carry = task->slots ? chunk->slots[task->slots - 1] : lane->bench.carry,
+		/* With no buffers nothing is fetched, so every pass runs within this call. */
+		.carry = task->buffers ? buffer_of(lane, chunk, task->buffers - 1)
+				       : lane->bench.carry,
 		.resume = chunk->summed > 0,
 		.divisor = recipe->divisor,
 	};

@@ -128,7 +128,9 @@ struct task {
 	bool moves;       /* some buffer needs transfers */
 	bool many_links;  /* several do */
 	bool cut_short;   /* some chunk had none of its inputs, as their workers were lost */
-	unsigned slots;   /* that each chunk holds */
+	unsigned buffers; /* that each chunk needs, for inputs, the sum between groups or a copy */
+	unsigned slots;   /* that those take: small ones share */
+	unsigned buffers_per_slot;
 	size_t chunk_bytes;
 
 	uint64_t next;   /* the offset of the first chunk not started */
@@ -153,10 +155,10 @@ struct chunk {
 	unsigned transfers;  /* in flight */
 	bool delivering;
 
-	/* The next pass's inputs; one with no slot is found when it is folded. */
+	/* The next pass's inputs; one with no buffer is found when it is folded. */
 	struct {
 		const struct request *request;
-		char *slot;
+		char *buffer;
 	} group[SUM_MAX_INPUTS];
 	unsigned group_size;
 };

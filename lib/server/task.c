@@ -47,7 +47,7 @@ static struct task *new_task(struct lane *lane, struct list *requests, struct sp
 	}
 	task->moves = links > 0;
 	task->many_links = links > 1;
-	task->slots = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && *inputs > SUM_MAX_INPUTS);
+	task->buffers = min_u64(fetches, SUM_MAX_INPUTS) + (fetches && *inputs > SUM_MAX_INPUTS);
 	return task;
 }
 
@@ -55,7 +55,19 @@ static void send_from_copy(struct task *task, const struct request *only)
 {
 	task->from_copy = needs_transfer(only, only->record.dst_access);
 	if (task->from_copy)
-		task->slots = 1;
+		task->buffers = 1;
+}
+
+static void size_chunks(const struct pool *pool, struct task *task)
+{
+	task->chunk_bytes = kvi_recipe_reach(&task->recipe, pool->slot_bytes);
+	if (!task->buffers)
+		return;
+	/* A whole chunk's buffer is a slot, so a part of one needs that part of a slot. */
+	task->buffers_per_slot =
+		clamp_u64(task->chunk_bytes / round_up(max_u64(task->part.bytes, 1), CACHE_LINE), 1,
+			  task->buffers);
+	task->slots = div_up(task->buffers, task->buffers_per_slot);
 }
 
 struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests)
@@ -82,7 +94,7 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 			send_from_copy(task, first);
 	}
 	task->recipe = kvi_tensor_recipe(tensor, task->kind, inputs);
-	task->chunk_bytes = kvi_recipe_reach(&task->recipe, lane->pool.slot_bytes);
+	size_chunks(&lane->pool, task);
 	return task;
 }
 
@@ -106,9 +118,9 @@ void kvi_task_start_errand(struct lane *lane, struct request *request, enum erra
 	task->errand = errand;
 	task->value = load ? request->input : request->result;
 	task->recipe = copy_recipe(inputs);
-	task->chunk_bytes = lane->pool.slot_bytes;
 	if (request->record.dst_access == ACCESS_DIRECT) /* a parcel isn't pinned, but a slot is */
 		send_from_copy(task, request);
+	size_chunks(&lane->pool, task);
 	kvi_task_start(lane, task);
 }
 

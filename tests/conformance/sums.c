@@ -152,6 +152,43 @@ TEST(more_workers_than_one_pass_takes)
 		    .body = exchange_in_a_crowd));
 }
 
+enum { SHARERS = 9, SHARED_KEYS = 24, LONGEST_SHARE = 8200 };
+
+/*
+ * A slot has 16 KiB here, and none of these is inline. A mean of bytes has the widest carry, and
+ * with all the keys in flight, one that overran its slot would spoil a neighbour.
+ */
+static void exchange_parts_of_a_slot(struct process *self)
+{
+	static const size_t sizes[] = {1024, 1025, 1364, 1792, 2048, 2049, 4096, LONGEST_SHARE};
+	static uint8_t values[SHARED_KEYS][LONGEST_SHARE];
+	struct kvl_op ops[SHARED_KEYS];
+
+	for (size_t key = 0; key < SHARED_KEYS; key++) {
+		size_t bytes = sizes[key % ARRAY_SIZE(sizes)];
+
+		for (size_t i = 0; i < bytes; i++)
+			values[key][i] = (uint8_t)(key + i % 101 + 2 * (size_t)self->rank);
+		ops[key] =
+			KVL_OP(.kind = KVL_OP_PUSHPULL, .src = values[key], .dst = values[key],
+			       .bytes = bytes,
+			       .key = declare(self->node,
+					      KVL_KEY(.name = formatted("%zu", key), .count = bytes,
+						      .dtype = KVL_U8, .reduce = KVL_REDUCE_MEAN)));
+	}
+	CHECK_OK(kvl_submit(self->node, ops, SHARED_KEYS, NULL));
+	for (size_t key = 0; key < SHARED_KEYS; key++)
+		for (size_t i = 0; i < ops[key].bytes; i++)
+			CHECK_EQ(values[key][i], key + i % 101 + SHARERS - 1);
+}
+
+TEST(small_inputs_and_their_carry_share_slots)
+{
+	run_job(JOB(.workers = SHARERS, .servers = 1,
+		    .options = "lanes=1 pool_bytes=1M ring_bytes=4K",
+		    .body = exchange_parts_of_a_slot));
+}
+
 static void round_upwards(struct process *self)
 {
 	(void)self;
