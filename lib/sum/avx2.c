@@ -39,7 +39,17 @@ ALWAYS_INLINE vector pack_upper(struct wide words)
 		_mm256_packus_epi32((__m256i)(words.low >> 16), (__m256i)(words.high >> 16)));
 }
 
-/* Masks select whole words, so the ends of narrower types may have to be copied. */
+/*
+ * Masks select whole words, so the ends of narrower types may have to be copied. So must an end if
+ * its vector may reach another page: AMD lets a word that is masked off fault, and QEMU's do.
+ */
+ALWAYS_INLINE bool can_mask(const char *start, size_t bytes)
+{
+	const size_t page = 4096;
+
+	return bytes && bytes % sizeof(int) == 0 && (uintptr_t)start % page <= page - VECTOR_BYTES;
+}
+
 ALWAYS_INLINE __m256i first_words(size_t bytes)
 {
 	return (__m256i)((vector_i32){0, 4, 8, 12, 16, 20, 24, 28} < (int32_t)bytes);
@@ -49,7 +59,7 @@ ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
 {
 	vector value = {0};
 
-	if (bytes % sizeof(int) == 0)
+	if (can_mask(from, bytes))
 		return (vector)_mm256_maskload_epi32((const int *)from, first_words(bytes));
 	memcpy(&value, from, bytes);
 	return value;
@@ -57,7 +67,7 @@ ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
 
 ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
 {
-	if (bytes % sizeof(int) == 0)
+	if (can_mask(to, bytes))
 		_mm256_maskstore_epi32((int *)to, first_words(bytes), (__m256i)value);
 	else
 		memcpy(to, &value, bytes);

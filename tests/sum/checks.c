@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "trial.h"
 
-enum { WIDEST_STEP = 256, BATCH = 4096 };
+enum { WIDEST_STEP = 512, BATCH = 4096 };
 
 static int for_each_dtype(const struct sum_kernels *kernels,
 			  int (*check)(const struct sum_kernels *kernels, uint32_t dtype))

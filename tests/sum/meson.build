@@ -16,6 +16,18 @@ foreach isa : ['portable'] + native_isas.get(host_machine.cpu_family(), [])
   test('sum-' + isa, test_sum, args: isa, env: tap_env, protocol: 'tap', timeout: 300)
 endforeach
 
+# QEMU faults on the elements that a mask leaves out, as AMD's manual allows. No sanitizer runs in it.
+qemu = find_program('qemu-x86_64', required: false)
+if host_machine.cpu_family() == 'x86_64' and qemu.found() and get_option('b_sanitize') == 'none'
+  test(
+    'sum-avx2-emulated',
+    qemu,
+    args: ['-cpu', 'max', test_sum, 'avx2', '*unreadable page'],
+    env: tap_env,
+    protocol: 'tap',
+  )
+endif
+
 if host_machine.cpu_family() != 'aarch64'
   test(
     'sum-neon-emulated',

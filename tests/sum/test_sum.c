@@ -1,4 +1,7 @@
-/* With no argument, tests dispatch. With an instruction set's name, runs the checks on it. */
+/*
+ * With no argument, tests dispatch. With an instruction set's name, runs the checks on it: all, or
+ * those that a further argument matches.
+ */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -99,6 +102,8 @@ int main(int argc, char **argv)
 
 	if (argc == 1)
 		return cmocka_run_group_tests_name("dispatch", tests, NULL, NULL);
+	if (argc > 2)
+		cmocka_set_test_filter(argv[2]);
 	for (enum isa isa = ISA_PORTABLE; isa < ISA_COUNT; isa++) {
 		if (strcmp(argv[1], kvi_isa_name(isa)) == 0)
 			return test_variant(isa);
