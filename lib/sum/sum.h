@@ -10,7 +10,7 @@
 
 enum { SUM_MAX_INPUTS = 8, SUM_MAX_OUTPUTS = 9 };
 /* How far ahead a pass fetches. Processors' own prefetchers stop at each page boundary. */
-enum { SUM_PREFETCH_BYTES = 1024 };
+enum { SUM_PREFETCH_BYTES = 512 };
 
 /*
  * No pointer needs any alignment. An output may be exactly an input or the base; nothing else may
