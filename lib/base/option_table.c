@@ -88,7 +88,7 @@ static const struct option_row rows[] = {
 	 .low = 1,
 	 .high = MAX_LANES},
 	{{"bind", "numa|core|none", "numa",
-	  "What a lane is bound to. The lanes of one NUMA node divide its cores."},
+	  "What a lane is bound to. With numa, lanes on one node may divide its cores."},
 	 FIELD(KEYWORD, bind)},
 	{{"isa", "auto|portable|avx2|avx512|neon", "auto", "The kernels' instruction set."},
 	 FIELD(KEYWORD, isa)},

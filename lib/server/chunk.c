@@ -339,9 +339,11 @@ void kvi_chunk_look_ahead(const struct task *task)
 	size_t bytes = min_u64(task->part.bytes, SUM_PREFETCH_BYTES);
 	unsigned inputs = 0;
 
+	if (task->moves || task->next != task->part.offset)
+		return;
 	for_each_request(request, task) {
-		if (task->moves || request->record.src_access != ACCESS_DIRECT ||
-		    request->peer->lost || ++inputs > SUM_MAX_INPUTS)
+		if (request->record.src_access != ACCESS_DIRECT || request->peer->lost ||
+		    ++inputs > SUM_MAX_INPUTS)
 			return;
 
 		const char *start =

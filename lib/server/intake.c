@@ -72,7 +72,7 @@ static bool give_memory(struct lane *lane, struct request *request)
 
 /*
  * A value's inline input is folded from the link's own buffer if the request can be answered at
- * once, which it is if it completes its round. Only one that has to wait is copied.
+ * once, as when it completes a round of inline ones. Otherwise it is copied.
  */
 static void admit_with_borrowed_input(struct lane *lane, struct request *request,
 				      const struct record *record)

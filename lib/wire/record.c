@@ -1,5 +1,7 @@
 #include "wire/record.h"
 
+#include <stdatomic.h>
+
 #include "base/error.h"
 
 const char *kvi_op_name(uint32_t kind)
@@ -69,6 +71,7 @@ static inline bool copy_record(struct record *record, uint8_t type, size_t size,
 	if (size > bytes)
 		return false;
 	memcpy(record, data, size);
+	atomic_signal_fence(memory_order_seq_cst); /* the checks must read the copy, not the ring */
 	record->payload = (const char *)data + size;
 	record->payload_bytes = bytes - size;
 	return record->type == type; /* a ring is the peer's to write, so two reads may differ */
