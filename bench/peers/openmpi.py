@@ -54,8 +54,8 @@ class Allreduce:
         self.program = setup.scratch / "allreduce"
         if not self.program.exists():
             self.build()
-        self.settings = parse(f"{COMMON} {LINKS[link]}")
-        self.style = BLOCKING[0]
+        self.settings = self.defaults = parse(f"{COMMON} {LINKS[link]}")
+        self.styles: Sequence[str] = BLOCKING
 
     def build(self) -> None:
         version = re.search(r"\((?:Open MPI|OpenRTE)\) (\S+)", run([self.mpirun, "--version"]))
@@ -76,25 +76,31 @@ class Allreduce:
         lines = json_lines(run(command, {"UCX_TLS": "sm,self"}))
         return {line["style"]: line["median_us"] for line in lines}
 
+    def best_time(self, settings: dict[str, str], seconds: float) -> float:
+        return min(self.times(settings, self.styles, seconds).values())
+
     def tune(self) -> None:
         """Tries one change at a time, and keeps those that help."""
-        best = self.times(self.settings, BLOCKING + OVERLAPPED, TRIAL_SECONDS)
-        styles = [min(kind, key=best.__getitem__) for kind in (BLOCKING, OVERLAPPED)]
+        times = self.times(self.settings, BLOCKING + OVERLAPPED, TRIAL_SECONDS)
+        self.styles = [min(kind, key=times.__getitem__) for kind in (BLOCKING, OVERLAPPED)]
         changes = ["bind-to=core", *ALGORITHMS, *LINK_CHOICES[self.link]]
         for change in () if self.setup.quick else changes:
             settings = {**self.settings, **parse(change)}
+            # The best so far is timed afresh, since a machine's speed drifts by more than a gain.
+            to_beat = MARGIN * self.best_time(self.settings, TRIAL_SECONDS)
             # Not every build of Open MPI has every choice.
             with suppress(Failed):
-                times = self.times(settings, styles, TRIAL_SECONDS)
-                if min(times.values()) < MARGIN * min(best.values()):
-                    best, self.settings = times, settings
-        self.style = min(best, key=best.__getitem__)
+                if self.best_time(settings, TRIAL_SECONDS) < to_beat:
+                    self.settings = settings
 
     def microseconds(self) -> float:
-        return self.times(self.settings, [self.style], self.setup.seconds)[self.style]
+        """The least of the finalists, so that a trial which noise misled can't flatter kvlane."""
+        seconds = self.setup.seconds / len(self.styles)
+        plain = [] if self.settings == self.defaults else [self.defaults]
+        return min(self.best_time(settings, seconds) for settings in (*plain, self.settings))
 
     def __str__(self) -> str:
-        return f"{self.style}; " + " ".join(map("=".join, self.settings.items()))
+        return f"{' or '.join(self.styles)}; " + " ".join(map("=".join, self.settings.items()))
 
 
 def beside_allreduce(link: str, work: Work, servers: int, setup: Setup) -> Figures:
