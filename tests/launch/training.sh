@@ -15,7 +15,7 @@ use_all_hosts() {
 
 # The hosts have neither the programs nor the data until the launcher copies them.
 test_it_trains_on_three_hosts_and_leaves_nothing() {
-    local host before=() results=$PWD
+    local host before=() copy_bytes results=$PWD
     use_all_hosts
     mkdir "$host_disk/project" && cd "$host_disk/project" || exit
     mkdir bin lib
@@ -32,11 +32,12 @@ test_it_trains_on_three_hosts_and_leaves_nothing() {
     same_checkpoints "$results/here" "$results/there"
 
     eventually nothing_runs
+    copy_bytes=$(tar -cz . | wc -c)
     for host in "${test_hosts[@]}"; do
         has_lines <(on_host "$host" find "$host_disk" /dev/shm -mindepth 1 -maxdepth 1) "$host_disk/job"
         lacks <(on_host "$host" ss -Hlxt) 'kvlane|:[0-9]{5} '
-        # Beyond the copy: in each of 12 steps, most of a model of 800 KB, there and back.
-        (($(bytes_sent_to "$host") - before[0] > $(du -sb . | cut -f 1) + 12 * 800000)) ||
+        # Beyond the compressed copy: in each of 12 steps, most of a model of 800 KB.
+        (($(bytes_sent_to "$host") - before[0] > copy_bytes + 12 * 800000)) ||
             fail "too little reached $host"
         before=("${before[@]:1}")
     done

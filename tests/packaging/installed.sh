@@ -21,7 +21,7 @@ test_pkg_config_links_shared_and_static() {
     sed -i "s,^prefix=.*,prefix=$prefix," "$libdir"/pkgconfig/*.pc
     {
         echo "cc() { command cc $CFLAGS \"\$@\"; }; c++() { command c++ $CFLAGS \"\$@\"; }"
-        documented sh | grep -F pkg-config
+        documented sh | grep -E '\(pkg-config'
     } >commands
     expect 0 env PKG_CONFIG_PATH="$libdir/pkgconfig" bash -e commands
     is_static allreduce-static
