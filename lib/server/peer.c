@@ -98,8 +98,8 @@ static void free_request(struct lane *lane, struct request *request)
 		free(request->payload);
 	else if (request->payload)
 		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
-	if (request->message)
-		free(request->message);
+	free(request->message);
+	request->payload = request->message = NULL;
 	slab_give(&lane->requests, request);
 }
 
