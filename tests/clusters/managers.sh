@@ -133,6 +133,20 @@ test_two_hosts_need_only_a_token_and_under_mpirun_an_address() {
     under OMPI_COMM_WORLD_RANK "${mpirun_on_both[@]}" -x KVLANE_SCHEDULER=node1:9091
 }
 
+reports_across_the_nodes() {
+    rm -f kvlane-report.json
+    expect 0 "$@" "$BUILD_DIR/bench/kvlane-bench" report --quick --skip scaling --skip kernels
+    jq -r '.runs[0] | .hosts[].name, (.sizes[] | "\(.transport) \(.path)")' kvlane-report.json |
+        sort -u >facts
+    has_lines facts node1 node2 'shm within node1' 'tcp from node2 to node1'
+}
+
+test_the_benchmarks_report_needs_no_more() {
+    export KVLANE_RENDEZVOUS=$PWD/meet
+    reports_across_the_nodes srun --cpu-bind=none -N 2 -n 3
+    reports_across_the_nodes "${mpirun_on_both[@]}"
+}
+
 test_a_batch_script_is_one_process_and_its_launchers_count() {
     printf '%s\n' '#!/bin/sh -e' allreduce 'srun allreduce' "${mpirun[*]} -n 2 allreduce" 'touch done' >script
     expect 0 sbatch -N 1 -n 3 --output sums script
