@@ -10,9 +10,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include <mpi.h>
+
+#include "timing.h"
 
 enum { MIN_ROUNDS = 3, MAX_ROUNDS = 1000000, PAGE = 4096, FLOATS_IN_LINE = 16 };
 
@@ -55,14 +56,6 @@ static void *allocate(size_t bytes)
 	return memset(memory, 0xff, bytes); /* or the rounds would fault it in */
 }
 
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
-
 static void run_round(const struct work *work)
 {
 	for (int key = 0; key < work->keys; key++) {
@@ -103,13 +96,6 @@ static void checked_round(struct work *work)
 		fail("a sum is wrong");
 }
 
-static int compare_samples(const void *left, const void *right)
-{
-	double a = *(const double *)left, b = *(const double *)right;
-
-	return (a > b) - (a < b);
-}
-
 /* Sums in place soon reach infinity, which SIMD units add at full speed. */
 static struct timing time_rounds(const struct work *work, size_t rounds)
 {
@@ -125,8 +111,7 @@ static struct timing time_rounds(const struct work *work, size_t rounds)
 	}
 	MPI_Barrier(MPI_COMM_WORLD);
 
-	qsort(samples, rounds, sizeof(*samples), compare_samples);
-	double slowest[] = {samples[(rounds - 1) / 2], last - start};
+	double slowest[] = {median_of(samples, rounds), last - start};
 	free(samples);
 	MPI_Allreduce(MPI_IN_PLACE, slowest, 2, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 	return (struct timing){slowest[0], slowest[1]};

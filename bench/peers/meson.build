@@ -4,7 +4,7 @@ install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
   files('children.py', 'comparison.py', 'table.py', 'targets.py'),
   files('guest.py', 'loopback.py', 'memory.py', 'openmpi.py', 'ours.py', 'rdma.py'),
-  files('training.py', 'allreduce.c', 'writes.c'),
+  files('training.py', 'allreduce.c', 'timing.h', 'writes.c'),
   install_dir: peers_dir,
 )
 install_data(

@@ -14,10 +14,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <time.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
+
+#include "timing.h"
 
 enum { HUGE_PAGE = 2 << 20, LINE = 64, MAX_THREADS = 64, MAX_ROUNDS = 1000 };
 
@@ -31,14 +32,6 @@ static _Noreturn void fail(const char *reason)
 {
 	fprintf(stderr, "writes: %s\n", reason);
 	exit(EXIT_FAILURE);
-}
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
 static void fill(char *memory, int64_t value)
@@ -75,13 +68,6 @@ static void *write_rounds(void *times)
 	return NULL;
 }
 
-static int compare_times(const void *left, const void *right)
-{
-	double a = *(const double *)left, b = *(const double *)right;
-
-	return (a > b) - (a < b);
-}
-
 static size_t read_number(const char *text, size_t high)
 {
 	char *end;
@@ -112,7 +98,6 @@ int main(int argc, char **argv)
 	write_rounds(times);
 	for (size_t i = 1; i < threads; i++)
 		pthread_join(others[i], NULL);
-	qsort(times, work.rounds, sizeof(*times), compare_times);
-	printf("{\"median_us\": %.4f}\n", times[(work.rounds - 1) / 2] * 1e6);
+	printf("{\"median_us\": %.4f}\n", median_of(times, work.rounds) * 1e6);
 	return 0;
 }
