@@ -6,7 +6,7 @@
 
 static int create_value(struct tensor *tensor, struct arena *arena)
 {
-	uint64_t units = tensor->span.bytes / dtype_size(tensor->spec.dtype);
+	uint64_t units = dtype_count(tensor->spec.dtype, tensor->span.bytes);
 
 	if (!kvi_tensor_charge(tensor, tensor->plane_set, units, "a value"))
 		return -ENOMEM;

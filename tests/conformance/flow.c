@@ -61,16 +61,16 @@ enum { SNAPSHOTS = 200, SNAPSHOT_INTS = 200 };
 
 static void pull_between_pushes(struct process *self)
 {
-	static int32_t ones[SNAPSHOT_INTS], seen[SNAPSHOTS][SNAPSHOT_INTS];
+	static int32_t seen[SNAPSHOTS][SNAPSHOT_INTS];
 	static struct kvl_op ops[2 * SNAPSHOTS];
-	kvl_key *key = declare(self->node, INT_KEY("counts", sizeof(ones), .mode = KVL_MODE_ASYNC,
-						   .update = KVL_UPDATE_ADD));
+	const int32_t one = 1;
+	kvl_key *key =
+		declare(self->node, INT_KEY("counts", sizeof(seen[0]), .mode = KVL_MODE_ASYNC,
+					    .update = KVL_UPDATE_ADD));
 
-	for (size_t i = 0; i < SNAPSHOT_INTS; i++)
-		ones[i] = 1;
 	for (size_t i = 0; i < SNAPSHOTS; i++) {
-		ops[2 * i] = KVL_OP(.kind = KVL_OP_PUSH, .key = key, .src = ones,
-				    .bytes = sizeof(ones[0]));
+		ops[2 * i] =
+			KVL_OP(.kind = KVL_OP_PUSH, .key = key, .src = &one, .bytes = sizeof(one));
 		ops[2 * i + 1] = KVL_OP(.kind = KVL_OP_PULL, .key = key, .dst = seen[i],
 					.bytes = sizeof(seen[i]));
 	}

@@ -38,7 +38,7 @@ static inline struct shm_link *shm_of(struct link *link)
 /* notices.c */
 void kvi_shm_read_notices(struct shm_link *shm) COLD;
 /* At a worker: keeps the lane's doorbell, and sends its own. */
-int kvi_shm_swap_doorbells(struct shm_link *shm, int lanes);
+int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell);
 bool kvi_shm_expose(struct link *link, const struct region *region, const void *buffer, bool write,
 		    struct handle *handle);
 void kvi_shm_withdraw(struct link *link, const struct region *region);

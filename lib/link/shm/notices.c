@@ -131,9 +131,9 @@ char *kvi_shm_map(struct link *link, struct handle handle, size_t bytes)
 	return region->base + handle.address;
 }
 
-int kvi_shm_swap_doorbells(struct shm_link *shm, int lanes)
+int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell)
 {
-	int status = keep_doorbell(shm, lanes);
+	int status = keep_doorbell(shm, lane_doorbell);
 
 	if (!status && !send_notice(shm, NO_REGION, shm->link.hub->doorbell))
 		status = kvi_fail_errno("can't send our doorbell");

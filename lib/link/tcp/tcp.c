@@ -12,11 +12,10 @@
 enum {
 	TRANSFERS_PER_SEND = 16,
 	READS_PER_TURN = 8, /* then the other links have their turn */
-	/* Behind a long frame is usually another. Reading little of that keeps it out of our
-	   buffer. */
+	/* Long frames come in runs. Reading little of the next keeps it out of our buffer. */
 	LOOKAHEAD_BYTES = 256,
-	LONG_FRAME_BYTES =
-		16 * 1024, /* a shorter one is copied for less than a system call costs */
+	/* A shorter frame is copied for less than a system call costs. */
+	LONG_FRAME_BYTES = 16 * 1024,
 };
 
 struct tcp_link {
