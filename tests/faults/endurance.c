@@ -3,7 +3,7 @@
 
 #include "support.h"
 
-enum { WORKERS = 2, NODES = WORKERS + 2, WINDOW = 50, WARM_UP = 1000 };
+enum { WORKERS = 2, NODES = WORKERS + 2, WINDOW = 50, WARM_UP = 1000, SUM_BYTES = 4096 };
 
 /* A guest's CPU is emulated. */
 static uint32_t requests_each(void)
@@ -41,8 +41,9 @@ static void rest(struct process *self)
 
 static void work_idle_and_wait(struct process *self)
 {
-	kvl_key *counter;
-	uint32_t total;
+	kvl_key *sum = declare_words(self, "sum", SUM_BYTES, KVL_MODE_SYNC), *counter;
+	uint32_t *words = alloc_words(self, SUM_BYTES, (uint32_t)self->rank + 1), total;
+	kvl_request round;
 
 	CHECK_OK(kvl_declare(self->node,
 			     KVL_KEY(.name = "counter", .count = 1, .dtype = KVL_I32,
@@ -52,7 +53,10 @@ static void work_idle_and_wait(struct process *self)
 	rest(self);
 	count_up(self, counter, requests_each());
 	rest(self);
-	sum_bytes(self, 4 * KIB);
+	CHECK_OK(kvl_pushpull(sum, words, words, SUM_BYTES, &round));
+	job_post(self->job, "waiting");
+	CHECK_OK(kvl_wait(self->node, round, -1));
+	check_words(words, SUM_BYTES, step_of_sum(self));
 	CHECK_OK(kvl_pull(counter, &total, sizeof(total), NULL));
 	CHECK_EQ(total, WORKERS * (WARM_UP + requests_each()));
 }
@@ -121,6 +125,7 @@ TEST(many_requests_leave_memory_flat_and_waiting_takes_no_cpu)
 	}
 	check_cpu_while(job, "idle");
 	wake(pipes[0]);
+	job_await(job, "waiting", 1); /* the work of getting there isn't waiting */
 	check_cpu_while(job, "in a round that waits for worker 1");
 	wake(pipes[1]);
 	job_finish(job);
