@@ -17,12 +17,12 @@ foreach isa : ['portable'] + native_isas.get(host_machine.cpu_family(), [])
 endforeach
 
 # QEMU faults on the elements that a mask leaves out, as AMD's manual allows. No sanitizer runs in it.
-qemu = find_program('qemu-x86_64', required: false)
-if host_machine.cpu_family() == 'x86_64' and qemu.found() and get_option('b_sanitize') == 'none'
+if host_machine.cpu_family() == 'x86_64' and get_option('b_sanitize') == 'none'
+  # Through env, so that a missing QEMU fails the test by name instead of dropping it.
   test(
     'sum-avx2-emulated',
-    qemu,
-    args: ['-cpu', 'max', test_sum, 'avx2', '*unreadable page'],
+    find_program('env'),
+    args: ['qemu-x86_64', '-cpu', 'max', test_sum, 'avx2', '*unreadable page'],
     env: tap_env,
     protocol: 'tap',
   )
