@@ -49,9 +49,9 @@ static _Noreturn void fail(const char *reason)
 
 static void *allocate(size_t bytes)
 {
-	void *memory;
+	void *memory = aligned_alloc(PAGE, (bytes + PAGE - 1) / PAGE * PAGE);
 
-	if (posix_memalign(&memory, PAGE, bytes))
+	if (!memory)
 		fail("out of memory");
 	return memset(memory, 0xff, bytes); /* or the rounds would fault it in */
 }

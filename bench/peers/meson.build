@@ -13,5 +13,9 @@ install_data(
   install_dir: get_option('datadir') / 'kvlane' / 'training',
 )
 
-# compare builds its own, wherever it runs. This one is for the compiler's warnings and the linter.
+# compare builds its own, wherever it runs. These are for the compiler's warnings and the linter.
 executable('writes', 'writes.c', dependencies: dependency('threads'))
+open_mpi = dependency('ompi-c', required: false, include_type: 'system')
+if open_mpi.found()
+  executable('mpi-allreduce', 'allreduce.c', dependencies: open_mpi)
+endif
