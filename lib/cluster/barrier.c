@@ -199,6 +199,8 @@ bool kvi_barrier_enter(struct scheduler *job, struct client *client,
 	if (client->barrier.roles ||
 	    !(is_outsider ? roles == KVL_WORKERS && !client->left : belongs(job, client, roles)))
 		return false;
+	if (is_outsider && job->checkpoint_leader < 0) /* or it has waited since that began */
+		kvi_elastic_order(job, client, SEAT_WAIT);
 	if (is_outsider && message->barrier.purpose == BARRIER_PLAIN) {
 		client->standing = STANDING_CANDIDATE;
 		recount(job, roles);

@@ -58,7 +58,7 @@ struct peer {
 	uint64_t waited_until; /* so that keys which wait for it together count once */
 };
 
-/* For a worker that holds no other back: one that isn't there, or came late and hasn't pushed. */
+/* A worker that holds no other back: one that isn't there, or a latecomer that isn't pushing. */
 #define NOT_PACED UINT64_MAX
 
 struct stripe {
@@ -284,7 +284,9 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task);
 void kvi_stripe_attach(struct lane *lane, struct stripe *stripe);
 /* Drops a lost worker's requests that wait for others. */
 void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct peer *peer);
-void kvi_stripes_remove_member(struct lane *lane, unsigned rank);
+void kvi_stripes_add_member(struct lane *lane, unsigned rank);
+/* In rounds, and under staleness bounds until its next push. */
+void kvi_stripes_stop_waiting_for(struct lane *lane, unsigned rank);
 /* The member with the fewest pushes to a stripe of bounded staleness; `member` among equals. */
 unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
 				   unsigned member);

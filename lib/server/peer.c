@@ -76,7 +76,7 @@ bool kvi_peer_leave(struct peer *peer)
 	kvi_link_close(peer->link);
 	peer->link = NULL;
 	kvi_peer_send_mail(peer);
-	kvi_stripes_remove_member(peer->lane, peer->rank);
+	kvi_stripes_stop_waiting_for(peer->lane, peer->rank);
 	return true;
 }
 

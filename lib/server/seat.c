@@ -51,7 +51,7 @@ static void clear(struct lane *lane, struct peer *peer)
 	for (size_t key = 0; key < lane->stripe_capacity; key++)
 		if (lane->stripes[key])
 			kvi_stripe_evict(lane, lane->stripes[key], peer);
-	kvi_stripes_remove_member(lane, peer->rank);
+	kvi_stripes_stop_waiting_for(lane, peer->rank);
 	kvi_seat_request_dropped(peer);
 }
 
@@ -72,8 +72,10 @@ bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
 		return false;
 	if (order->step == SEAT_OPEN)
 		kvi_peer_init(peer, lane, order->rank, order->tenancy, order->observer);
-	else
-		kvi_membership_set(&lane->membership, peer->rank, !peer->observer);
+	else if (order->step == SEAT_WAIT)
+		kvi_stripes_stop_waiting_for(lane, peer->rank);
+	else if (!peer->observer)
+		kvi_stripes_add_member(lane, peer->rank);
 	answer(peer);
 	return true;
 }

@@ -93,16 +93,25 @@ static bool is_paced(const struct stripe *stripe, const struct task *task)
 	return stripe->pushes && op_is_push(task->kind) && !peer->observer && !peer->lost;
 }
 
+static void level_with_slowest(const struct lane *lane, struct stripe *stripe, unsigned rank)
+{
+	uint64_t slowest = stripe->pushes[kvi_stripe_slowest_member(lane, stripe, rank)];
+
+	stripe->pushes[rank] = slowest == NOT_PACED ? 0 : slowest;
+}
+
 static bool runs_ahead(const struct lane *lane, struct stripe *stripe, const struct task *task)
 {
 	if (!is_paced(stripe, task))
 		return false;
 
 	unsigned rank = first_request(task)->peer->rank;
+
+	if (stripe->pushes[rank] == NOT_PACED)
+		level_with_slowest(lane, stripe, rank);
+
 	uint64_t slowest = stripe->pushes[kvi_stripe_slowest_member(lane, stripe, rank)];
 
-	if (stripe->pushes[rank] == NOT_PACED) /* a latecomer starts level with the slowest */
-		slowest = stripe->pushes[rank] = slowest == NOT_PACED ? 0 : slowest;
 	return stripe->pushes[rank] - slowest >= stripe->tensor.spec.staleness;
 }
 
@@ -254,7 +263,14 @@ void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct pee
 	update_stall(lane, stripe);
 }
 
-void kvi_stripes_remove_member(struct lane *lane, unsigned rank)
+void kvi_stripes_add_member(struct lane *lane, unsigned rank)
+{
+	kvi_membership_set(&lane->membership, rank, true);
+	list_for_each(struct stripe, stripe, &lane->paced, paced_node)
+		level_with_slowest(lane, stripe, rank);
+}
+
+void kvi_stripes_stop_waiting_for(struct lane *lane, unsigned rank)
 {
 	kvi_membership_set(&lane->membership, rank, false);
 	list_for_each(struct stripe, stripe, &lane->paced, paced_node)
@@ -310,7 +326,7 @@ void kvi_stripe_task_done(struct lane *lane, struct task *task)
 		stripe->tensor.written = whole || op_is_push(task->kind);
 		stripe->first_write = NULL;
 	}
-	if (counts)
+	if (counts && stripe->pushes[first_request(task)->peer->rank] != NOT_PACED)
 		stripe->pushes[first_request(task)->peer->rank]++;
 	list_drain(struct request, request, &task->requests, seat.node)
 		reply(lane, task, request, contributors);

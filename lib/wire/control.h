@@ -104,6 +104,7 @@ struct control_go {
 
 enum seat_step {
 	SEAT_OPEN,  /* a latecomer will connect */
+	SEAT_WAIT,  /* it waits for the members, who therefore mustn't wait for it */
 	SEAT_ADMIT, /* it is a member from now on */
 	SEAT_CLEAR, /* the worker has left, or is lost */
 };

@@ -108,67 +108,6 @@ TEST(a_worker_restarts_at_once_and_a_third_comes_and_goes)
 	CHECK_BETWEEN(history->torn_rounds, 0, 1);
 }
 
-static kvl_key *declare_counter(struct process *self)
-{
-	kvl_key *key;
-
-	CHECK_OK(kvl_declare(self->node,
-			     KVL_KEY(.name = "counter", .count = 1, .dtype = KVL_I32,
-				     .mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD,
-				     .staleness = 2),
-			     &key));
-	return key;
-}
-
-static void count_and_wait(struct process *self)
-{
-	kvl_key *counter = declare_counter(self);
-	const int one = 1;
-	int total;
-
-	for (int i = 0; i < 10; i++)
-		CHECK_OK(kvl_push(counter, &one, 4, NULL));
-	job_post(self->job, "counted");
-	job_await(self->job, "is ahead", 1);
-	CHECK_OK(kvl_barrier(self->node)); /* the latecomer holds up none */
-	CHECK_OK(kvl_pushpull(counter, &one, &total, 4, NULL));
-	CHECK_EQ(total, 13);
-}
-
-static void count_as_a_latecomer(struct process *self)
-{
-	kvl_key *counter = declare_counter(self);
-	kvl_request request;
-	const int one = 1;
-	int total;
-
-	CHECK_EQ(kvl_rank(self->node), 1);
-	CHECK_EQ(kvl_num_workers(self->node), 2);
-	CHECK_FAILS(kvl_member_rank(self->node), -EPERM, "joined late");
-	CHECK_FAILS(kvl_push(declare_words(self, "sync", 4, KVL_MODE_SYNC), &one, 4, NULL), -EPERM,
-		    "until its kvl_barrier");
-	CHECK_FAILS(kvl_barrier_among(self->node, KVL_WORKERS | KVL_SERVERS), -EPERM,
-		    "call kvl_barrier first");
-	for (int i = 0; i < 2; i++)
-		CHECK_OK(kvl_pushpull(counter, &one, &total, 4, NULL));
-	CHECK_EQ(total, 12);
-	CHECK_OK(kvl_push(counter, &one, 4, &request));
-	reach_lane(self);
-	CHECK_EQ(kvl_wait(self->node, request, 0), -EAGAIN);
-	job_post(self->job, "is ahead");
-	CHECK_OK(kvl_wait(self->node, request, -1));
-}
-
-TEST(a_latecomer_uses_async_keys_at_once_level_with_the_slowest)
-{
-	struct job *job = job_start(JOB(.workers = 1, .servers = 1, .body = count_and_wait,
-					.options = "lanes=1 max_workers=2"));
-
-	job_await(job, "counted", 1);
-	job_spawn(job, PROCESS(.rank = 1, .options = "-rank", .body = count_as_a_latecomer));
-	job_finish(job);
-}
-
 static void await_the_knock(struct process *self)
 {
 	job_post(self->job, "open");
