@@ -6,7 +6,7 @@
 /* Enough to hide an addition's latency and the loops over inputs and outputs, and to fill lines. */
 enum { STEP_VECTORS = 4 };
 _Static_assert(CACHE_LINE <= STEP_VECTORS * VECTOR_BYTES, "a head is shorter than a whole step");
-/* For plain sums of types that aren't widened, which leave the registers for it. */
+/* For plain sums of types that aren't widened. It would slow updaters on large values and rows. */
 enum { LONG_STEP_VECTORS = 8 };
 
 /* Unrolled, so that arrays of vectors live in registers. */
