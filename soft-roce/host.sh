@@ -41,3 +41,8 @@ active_rdma_device() {
 kvm_is_usable() {
     grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -c /dev/kvm ]] && (: <>/dev/kvm) 2>/dev/null
 }
+
+# The rate of the time-stamp counter, from which Linux derives its BogoMIPS; 0 if it shows none.
+tsc_khz() {
+    LC_ALL=C awk '/^bogomips/ { khz = $3 * 500; exit } END { printf "%d\n", khz }' /proc/cpuinfo
+}

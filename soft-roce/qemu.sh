@@ -35,6 +35,9 @@ add_kernel() {
         "guest=$guest" "guests=$guests" "subnets=${used_subnets// /,}"
         "rdma_command=$(find_command rdma)"
     )
+    # An emulated CPU reads the host's time-stamp counter. Left to measure its rate on a busy host,
+    # about one kernel in seventy gets a clock that runs tens of times too fast.
+    kvm_is_usable || arguments+=("tsc_early_khz=$(tsc_khz)")
     qemu+=(-kernel kernel -initrd initramfs -append "${arguments[*]}")
 }
 

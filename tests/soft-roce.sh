@@ -26,6 +26,11 @@ packets_sent() {
     cat "/sys/class/infiniband/$1/ports/1/hw_counters/sent_pkts"
 }
 
+# Twice the megahertz that the kernel took its clock to have when it booted.
+bogomips() {
+    grep -m 1 ^bogomips /proc/cpuinfo | grep -oE '[0-9]+' | head -n 1
+}
+
 ping_over_rdma() {
     local address=$1 tries
     for ((tries = 0; tries < 60; tries++)); do
@@ -65,6 +70,7 @@ guest_alone() {
     report host-file cat from-host
     report writes tee from-host from-guest /{tmp,run,dev/shm}/from-guest <<<changed
     report memlock ulimit -l
+    report clock bogomips
     report numa cat /sys/devices/system/node/node*/cpulist
     report devices ls /sys/class/infiniband
     report traffic setpriv --reuid 65534 --regid 65534 --clear-groups bash -c \
@@ -145,6 +151,13 @@ printed_like() {
     grep -aqx -- "$1" stdout
 }
 
+# Either kernel may have rounded the other way.
+clock_is_the_hosts() {
+    local rate
+    rate=$(bogomips)
+    printed_like "clock: 0 \($((rate - 1))\|$rate\|$((rate + 1))\)"
+}
+
 ended_with() {
     ((status == $1)) && grep -aqF -- "$2" stderr
 }
@@ -213,6 +226,7 @@ test_one_guest() {
     check 'the guest can write files' printed 'writes: 0 changed'
     check 'its writes stay in the guest' test "$(cat from-*)" = original
     check 'locked memory is unlimited' printed 'memlock: 0 unlimited'
+    check "the clock has the host's rate" clock_is_the_hosts
     check '--numa 2 gives two nodes with a CPU each' printed 'numa: 0 0 1'
     check '--devices 2 gives two devices' printed 'devices: 0 rxe0 rxe1'
     check "the device carries an unprivileged user's traffic" printed 'traffic: 0 '
