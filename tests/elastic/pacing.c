@@ -15,14 +15,22 @@ static kvl_key *declare_counter(struct process *self)
 	return key;
 }
 
+static void count(struct process *self, int times)
+{
+	kvl_key *counter = declare_counter(self);
+	const int one = 1;
+
+	for (int i = 0; i < times; i++)
+		CHECK_OK(kvl_push(counter, &one, 4, NULL));
+}
+
 static void count_and_wait(struct process *self)
 {
 	kvl_key *counter = declare_counter(self);
 	const int one = 1;
 	int total;
 
-	for (int i = 0; i < 10; i++)
-		CHECK_OK(kvl_push(counter, &one, 4, NULL));
+	count(self, 10);
 	job_post(self->job, "counted");
 	job_await(self->job, "is ahead", 1);
 	CHECK_OK(kvl_barrier(self->node)); /* the latecomer holds up none */
@@ -62,15 +70,6 @@ TEST(a_latecomer_uses_async_keys_at_once_level_with_the_slowest)
 	job_await(job, "counted", 1);
 	job_spawn(job, PROCESS(.rank = 1, .options = "-rank", .body = count_as_a_latecomer));
 	job_finish(job);
-}
-
-static void count(struct process *self, int times)
-{
-	kvl_key *counter = declare_counter(self);
-	const int one = 1;
-
-	for (int i = 0; i < times; i++)
-		CHECK_OK(kvl_push(counter, &one, 4, NULL));
 }
 
 static void check_count(struct process *self, int expected)
