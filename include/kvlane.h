@@ -216,8 +216,9 @@ struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
 KVL_API int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key);
 
 /*
- * Servers free the key once every declaration of it has been undone. kvl_close undoes none: a
- * worker's keys outlive it, since others may declare them later.
+ * Servers free the key once every declaration of it has been undone, and a worker that declares it
+ * after that gets a new key, without the value. So if others have yet to declare it, wait for them
+ * first, in a round or a barrier. kvl_close undoes none: a worker's keys outlive it.
  *
  * -EBUSY if this is the handle's last declaration and it has ops pending.
  */

@@ -61,7 +61,10 @@ class _Declared:
         return Future(request, self.node._callbacks)
 
     def undeclare(self) -> None:
-        """Undoes this declaration. The servers free the key once every one has been undone."""
+        """Undoes this declaration. The servers free the key once every one has been undone.
+
+        A worker that declares it after that gets a new key, without the value.
+        """
         self.node._call("undeclare", self._handle.undeclare)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +35,8 @@ def save(node: Node, folder: str | os.PathLike[str], extra: Any = None) -> None:
             "extra or a parameter group holds something that could not be restored; keep to "
             "tensors, Python's own numbers and strings, and containers of them"
         ) from error
-    node.save(folder, blob.getvalue())
+    with _then_restart_clocks(node):
+        node.save(folder, blob.getvalue())
 
 
 def restore(node: Node, folder: str | os.PathLike[str]) -> Any:
@@ -45,7 +48,8 @@ def restore(node: Node, folder: str | os.PathLike[str]) -> Any:
     optimizers = OPTIMIZERS.on(node)
     for optimizer in optimizers.values():
         optimizer._prepare_checkpoint()  # Keeps edits of parameters that the checkpoint lacks.
-    blob = node.restore(folder)
+    with _then_restart_clocks(node):
+        blob = node.restore(folder)
     try:
         saved = _decode(blob)
     except Exception as error:  # Another program's bytes can make the parser raise anything.
@@ -56,6 +60,22 @@ def restore(node: Node, folder: str | os.PathLike[str]) -> Any:
     for name, optimizer in optimizers.items():
         optimizer._adopt_checkpoint(saved["groups"].get(name, []))
     return saved["extra"]
+
+
+@contextmanager
+def _then_restart_clocks(node: Node) -> Iterator[None]:
+    """Only after an outcome that every worker gets, since it waits for them all."""
+    try:
+        yield
+    except CheckpointError:
+        _restart_clocks(node)
+        raise
+    _restart_clocks(node)
+
+
+def _restart_clocks(node: Node) -> None:
+    for optimizer in OPTIMIZERS.on(node).values():
+        optimizer._restart_clock()
 
 
 def _decode(blob: bytes) -> Any:

@@ -64,6 +64,13 @@ def count_members(node: Node, name: str, description: str, complaint: str) -> in
     return members
 
 
+def wait_for_members(node: Node, name: str) -> None:
+    """A round of no data. Unlike a barrier, it admits nobody and waits for no observer."""
+    key = node.declare(f"{name}/meeting", 1, "uint8")
+    key.push(None)
+    key.undeclare()
+
+
 class Registry(Generic[_Owner]):
     """The owners of keys on each node, by names that all workers give alike and only once.
 

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import Future, Key, Node, Op, Updater, UsageError
-from ._common import Mode, Registry, check_dtype, check_on_cpu, count_members
+from ._common import Mode, Registry, check_dtype, check_on_cpu, count_members, wait_for_members
 from ._embedding import Rows
 from ._weights import Weights
 
@@ -189,9 +189,16 @@ class Optimizer(torch.optim.Optimizer):
                 group.tables.append(rows)
             elif parameter.numel():
                 group.weights.append(Weights(self._node, name, parameter, self._mode))
+        self._send_settings()  # First, so that a refusal leaves nobody waiting for a value.
         self._publish_edits()
         self._pull(group.weights)
-        self._send_settings()  # A round, and so last: rank 0 can't edit what others still pull.
+        self._start_together()
+
+    def _start_together(self) -> None:
+        """Or a fast worker could change, or drop, a key that a slow one has yet to declare."""
+        if self._staleness:
+            self._clock_key()
+        wait_for_members(self._node, self._name)
 
     def _detach_groups_from(self, first: int) -> None:
         while len(self._groups) > first:
@@ -225,13 +232,13 @@ class Optimizer(torch.optim.Optimizer):
                     raise error
             group.sent = updater
 
-    def _wait_for_the_slowest(self) -> None:
+    def _clock_key(self) -> Key:
         """One key bounds the staleness of all, since a parameter can go without gradients."""
         if self._clock is None:
             self._clock = self._node.declare(
                 self._name, 1, "uint8", mode="async", staleness=self._staleness
             )
-        self._clock.push(bytes(1))
+        return self._clock
 
     def _release_clock(self) -> None:
         if self._clock and not self._node.closed:
@@ -240,7 +247,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _exchange(self) -> None:
         if self._staleness:
-            self._wait_for_the_slowest()
+            self._clock_key().push(bytes(1))  # which waits for the slowest
         started: list[tuple[Future, list[Weights]]] = []
         ops: list[Op] = [push for rows in self._tables() if (push := rows.take_push())]
         batch: list[Weights] = []
@@ -270,6 +277,11 @@ class Optimizer(torch.optim.Optimizer):
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in self.param_groups
         ]
+
+    def _restart_clock(self) -> None:
+        """After a checkpoint, on every worker."""
+        if self._staleness:
+            self._start_together()
 
     @torch.no_grad()
     def _adopt_checkpoint(self, saved: list[Settings]) -> None:

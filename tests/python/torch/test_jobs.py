@@ -18,7 +18,7 @@ import kvlane.torch
 HERE = Path(__file__).parent
 WORKER = HERE / "worker.py"
 WORKERS = 3
-SERVER_MODULES = ("optimizer_checks", "embedding_checks", "leaving_checks")
+SERVER_MODULES = ("optimizer_checks", "lagging_checks", "embedding_checks", "leaving_checks")
 
 
 @pytest.fixture(scope="module")
