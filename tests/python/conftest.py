@@ -48,3 +48,7 @@ class Tap:
         elif report.skipped:
             line += f" # SKIP {report.longrepr[2].removeprefix('Skipped: ')}"
         print(" ".join(line.splitlines()), file=self.stream)
+        if report.failed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            for reason in (crash.message if crash else report.longreprtext).splitlines():
+                print(f"# {reason}", file=self.stream)

@@ -37,6 +37,9 @@ class Process(subprocess.Popen):
     def finish(self):
         try:
             self.out, self.err = self.communicate(timeout=HANG_LIMIT)
+        except subprocess.TimeoutExpired:
+            self.terminate()
+            self.out, self.err = self.communicate()  # The warnings say whom it waited for.
         except BaseException:
             self.terminate()  # which a launcher passes on
             raise
