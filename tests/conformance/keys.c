@@ -286,6 +286,9 @@ static void fill_servers(struct process *self)
 {
 	int32_t *ones = alloc_ints(self->node, LARGE_VALUE_BYTES, 1);
 
+	/* A table goes on every lane, so after this no server is still starting. */
+	CHECK_OK(kvl_undeclare(
+		declare(self->node, KVL_KEY(.name = "table", .count = 1, .flags = KVL_KEY_TABLE))));
 	job_post(self->job, "open");
 	job_await(self->job, "measured", 1);
 	for (int i = 0; i <= SMALL_KEYS; i++) {

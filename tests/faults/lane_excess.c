@@ -75,6 +75,8 @@ static void push_alone(struct process *self)
 	const struct fetches *fetches = self->argument;
 	kvl_key *key = declare_words(self, "words", 2 * MIB, KVL_MODE_SYNC);
 
+	job_post(self->job, "declared");
+	job_await(self->job, "declared", 2); /* the push fails the job */
 	CHECK_FAILS(self->rank ? kvl_barrier(self->node)
 			       : kvl_push(key, alloc_words(self, 2 * MIB, 1), 2 * MIB, NULL),
 		    -ECONNRESET, fetches->complaint);
