@@ -10,6 +10,12 @@ chaos_scale = executable(
   include_directories: '../faults',
   dependencies: faults_support,
 )
+# For ./stalled.
+shared_module(
+  'stalls',
+  'stalls.c',
+  dependencies: [internal_dep.partial_dependency(includes: true), dependency('dl'), dependency('threads')],
+)
 
 chaos_run = find_program('run')
 test(
