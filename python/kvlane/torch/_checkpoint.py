@@ -35,7 +35,7 @@ def save(node: Node, folder: str | os.PathLike[str], extra: Any = None) -> None:
             "extra or a parameter group holds something that could not be restored; keep to "
             "tensors, Python's own numbers and strings, and containers of them"
         ) from error
-    with _then_restart_clocks(node):
+    with _without_clocks(node):
         node.save(folder, blob.getvalue())
 
 
@@ -48,7 +48,7 @@ def restore(node: Node, folder: str | os.PathLike[str]) -> Any:
     optimizers = OPTIMIZERS.on(node)
     for optimizer in optimizers.values():
         optimizer._prepare_checkpoint()  # Keeps edits of parameters that the checkpoint lacks.
-    with _then_restart_clocks(node):
+    with _without_clocks(node):
         blob = node.restore(folder)
     try:
         saved = _decode(blob)
@@ -63,19 +63,22 @@ def restore(node: Node, folder: str | os.PathLike[str]) -> Any:
 
 
 @contextmanager
-def _then_restart_clocks(node: Node) -> Iterator[None]:
-    """Only after an outcome that every worker gets, since it waits for them all."""
+def _without_clocks(node: Node) -> Iterator[None]:
+    """A job with no bound on staleness could not restore the keys that keep one."""
+    bounded = [each for each in OPTIMIZERS.on(node).values() if each._staleness]
+
+    def restart() -> None:
+        for optimizer in bounded:
+            optimizer._start_together()
+
+    for optimizer in bounded:
+        optimizer._release_clock()
     try:
         yield
-    except CheckpointError:
-        _restart_clocks(node)
+    except CheckpointError:  # Every worker gets it. After another error, some may never come.
+        restart()
         raise
-    _restart_clocks(node)
-
-
-def _restart_clocks(node: Node) -> None:
-    for optimizer in OPTIMIZERS.on(node).values():
-        optimizer._restart_clock()
+    restart()
 
 
 def _decode(blob: bytes) -> Any:

@@ -56,7 +56,7 @@ def count_members(node: Node, name: str, description: str, complaint: str) -> in
     halves = np.array(divmod(digest, 2**16), np.int64)
     mine = np.concatenate([halves, halves**2])
     sums = mine.copy()
-    key = node.declare(f"{name}/agreement", len(sums), "int64")
+    key = node.declare(f"{name} agreement", len(sums), "int64")
     members = key.pushpull(sums)
     key.undeclare()
     if (sums != members * mine).any():
@@ -66,7 +66,7 @@ def count_members(node: Node, name: str, description: str, complaint: str) -> in
 
 def wait_for_members(node: Node, name: str) -> None:
     """A round of no data. Unlike a barrier, it admits nobody and waits for no observer."""
-    key = node.declare(f"{name}/meeting", 1, "uint8")
+    key = node.declare(f"{name} meeting", 1, "uint8")
     key.push(None)
     key.undeclare()
 

@@ -271,17 +271,11 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _prepare_checkpoint(self) -> list[Settings]:
         """Brings the servers up to date, and gives the groups' settings."""
-        self._release_clock()  # A job with no bound could not restore it.
         self._publish_edits()
         return [
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in self.param_groups
         ]
-
-    def _restart_clock(self) -> None:
-        """After a checkpoint, on every worker."""
-        if self._staleness:
-            self._start_together()
 
     @torch.no_grad()
     def _adopt_checkpoint(self, saved: list[Settings]) -> None:

@@ -59,11 +59,15 @@ def check_steps_of_workers_that_have_closed_count_in_the_staleness(node):
     def save():
         kvlane.torch.save(node, "bounded")
 
+    def save_nonsense():
+        with raises(kvlane.UsageError, "could not be restored"):
+            kvlane.torch.save(node, "bounded", nn.Identity())
+
     def save_and_restore():
         save()
         kvlane.torch.restore(node, "bounded")
 
-    for before_the_steps in lambda: None, restore_nothing, save, save_and_restore:
+    for before_the_steps in lambda: None, restore_nothing, save, save_nonsense, save_and_restore:
         weight = own_weight(node)
         with lagging(node):
             optimizer = kvlane.torch.SGD([weight], lr=1, node=node, mode="async", staleness=1)

@@ -156,6 +156,14 @@ def check_edits_of_the_parameters_reach_the_servers(node):
         pair.train()
 
 
+def check_no_name_of_a_parameter_is_reserved(node):
+    first, second = (nn.Parameter(torch.tensor([1.0 + node.rank])) for _ in range(2))
+    optimizer = kvlane.torch.SGD([("agreement", first)], node=node)
+    optimizer.add_param_group({"params": [("meeting", second)]})
+    assert first == second == 1
+    optimizer.close()
+
+
 def check_a_closure(node):
     weight = nn.Parameter(torch.tensor([3.0]))
     optimizer = kvlane.torch.SGD([weight, nn.Parameter(torch.empty(0))], lr=0.25, node=node)
