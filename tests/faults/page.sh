@@ -14,7 +14,8 @@ test_every_row_names_tests_that_exist() {
     done <cells
     tr -d '` ' <cells | tr , '\n' >names
     while IFS=: read -r file name; do
-        has "$SOURCE_DIR/tests/$file" "^(TEST\\($name\\)|TEST_ON\\(.*, $name\\)|test_$name\\(\\).*)\$"
+        has "$SOURCE_DIR/tests/$file" \
+            "^(TEST\\($name\\)|TEST_ON\\(.*, $name\\)|test_$name\\(\\).*|def $name\\(.*)\$"
     done <names
 }
 
