@@ -39,7 +39,8 @@ class Process(subprocess.Popen):
             self.out, self.err = self.communicate(timeout=HANG_LIMIT)
         except subprocess.TimeoutExpired:
             self.terminate()
-            self.out, self.err = self.communicate()  # The warnings say whom it waited for.
+            _, warnings = self.communicate()  # They say whom it waited for.
+            pytest.fail(f"it hung for {HANG_LIMIT} s:\n{warnings}")
         except BaseException:
             self.terminate()  # which a launcher passes on
             raise
