@@ -1,7 +1,7 @@
 /*
  * Preloaded into tests, it brings out the orders of events that only a busy host would.
  *
- * A process that has started a thread of kvlane's draws a temper. Most must stay quick, since a
+ * A process that has started a thread of kvlane's draws a temper. Some must stay quick, since a
  * race needs one side to overtake the other.
  */
 #include <dlfcn.h>

@@ -56,7 +56,7 @@ def count_members(node: Node, name: str, description: str, complaint: str) -> in
     halves = np.array(divmod(digest, 2**16), np.int64)
     mine = np.concatenate([halves, halves**2])
     sums = mine.copy()
-    key = node.declare(f"{name} agreement", len(sums), "int64")
+    key = node.declare(f"{name} agreement", len(sums), "int64")  # "name/..." is a parameter's.
     members = key.pushpull(sums)
     key.undeclare()
     if (sums != members * mine).any():
