@@ -174,6 +174,8 @@ KVL_API int kvl_unregister(kvl_node *node, void *buffer);
 #define KVL_KEY_MASTER_COPY 2u
 /* The key is a table: rows of `count` elements under any 64-bit ids. See "Tables" below. */
 #define KVL_KEY_TABLE 4u
+/* The workers may do different numbers of rounds: sums go on without those that have closed. */
+#define KVL_KEY_UNEVEN 8u
 
 /*
  * A sync key applies one push of every member together, as a round, summed in rank order; an async
@@ -204,6 +206,14 @@ struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
 	/* A table's rows start uniform in [-init_range, init_range), by their id and the seed. */
 	double init_range;
 	uint64_t seed;
+
+	/*
+	 * Optional: the sizes of the value or of a row, at most 64, whose product is `count`;
+	 * copied. Declarations and restores that have a shape must have the same, and an export
+	 * keeps it.
+	 */
+	const uint64_t *shape;
+	uint64_t dimensions;
 };
 
 /*
@@ -532,7 +542,8 @@ KVL_API int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *
 #ifdef __cplusplus
 /* kvl_key_spec spec = KVL_KEY_INIT; spec.name = "weights"; */
 /* clang-format off */
-#define KVL_KEY_INIT {sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define KVL_KEY_INIT \
+	{sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, nullptr, 0}
 #define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr}
 #define KVL_UPDATER_INIT {sizeof(struct kvl_updater), 0, 0, 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0}
 #define KVL_ENVELOPE_INIT \

@@ -154,7 +154,7 @@ struct control_create {
 	struct span stripe; /* of a table: its index, and how many there are */
 	struct spec spec;
 };
-WIRE_SIZE(struct control_create, 336);
+WIRE_SIZE(struct control_create, 24 + sizeof(struct spec));
 
 /* CREATED, UNDECLARE, DROP, LEAVE, TENANT and QUERY. */
 struct control_item {

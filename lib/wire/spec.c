@@ -62,19 +62,26 @@ int kvi_spec_check(const struct spec *spec)
 	if (spec->compression < KVL_COMPRESS_NONE || spec->compression > KVL_COMPRESS_BF16)
 		return bad_field(spec, "compression", spec->compression,
 				 "one of enum kvl_compression");
-	if (spec->flags & ~(KVL_KEY_NEEDS_INIT | KVL_KEY_MASTER_COPY | KVL_KEY_TABLE))
+	if (spec->flags &
+	    ~(KVL_KEY_NEEDS_INIT | KVL_KEY_MASTER_COPY | KVL_KEY_TABLE | KVL_KEY_UNEVEN))
 		return bad_field(spec, "flags", spec->flags, "made of the KVL_KEY_ flags");
 	if (!spec->count || spec->count > MAX_VALUE_BYTES / dtype_size(spec->dtype))
 		return kvi_fail(-EINVAL,
 				"key \"%s\": count is %" PRIu64
 				", but a value must have from one element to %s",
 				spec->name, spec->count, kvi_bytes_text(MAX_VALUE_BYTES).text);
+	if (!kvi_shape_holds(spec->shape, spec->count))
+		return kvi_fail(
+			-EINVAL,
+			"key \"%s\": the sizes of its shape don't multiply to its count, %" PRIu64,
+			spec->name, spec->count);
 	return conflict(spec) ? kvi_fail(-EINVAL, "key \"%s\": %s", spec->name, conflict(spec)) : 0;
 }
 
 bool kvi_spec_equal(const struct spec *a, const struct spec *b)
 {
-	return memcmp(a, b, offsetof(struct spec, name)) == 0 && strcmp(a->name, b->name) == 0;
+	return memcmp(a, b, offsetof(struct spec, name)) == 0 && strcmp(a->name, b->name) == 0 &&
+	       kvi_shapes_agree(a->shape, b->shape);
 }
 
 struct phrase kvi_spec_text(const struct spec *spec)
@@ -89,6 +96,10 @@ struct phrase kvi_spec_text(const struct spec *spec)
 
 	char *text = phrase.text;
 
+	if (strchr(spec->shape, ',') || strcmp(spec->shape, "[]") == 0)
+		kvi_text_append(text, sizeof(phrase.text), ", shape %s", spec->shape);
+	if (spec->flags & KVL_KEY_UNEVEN)
+		kvi_text_append(text, sizeof(phrase.text), ", uneven");
 	if (spec->flags & KVL_KEY_MASTER_COPY)
 		kvi_text_append(text, sizeof(phrase.text), ", master copy");
 	if (spec->staleness)

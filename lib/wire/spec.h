@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "base/text.h"
+#include "wire/shape.h"
 #include "wire/wire.h"
 
 enum { KEY_NAME_MAX = 255, MAX_KEYS = 1 << 22 };
@@ -18,8 +19,9 @@ struct spec {
 	double init_range;
 	uint64_t seed;
 	char name[KEY_NAME_MAX + 1];
+	char shape[SHAPE_TEXT]; /* of the value, or of a row */
 };
-WIRE_SIZE(struct spec, 312);
+WIRE_SIZE(struct spec, 464);
 
 /* -EINVAL, naming the key and the field. */
 int kvi_spec_check(const struct spec *spec);

@@ -66,11 +66,11 @@ void kvi_buffers_init(struct worker *worker)
 /* The index of the first buffer that ends after `address`. */
 static size_t search(const struct worker *worker, const void *address)
 {
-	size_t low = 0, high = worker->buffer_count;
+	size_t low = 0, high = worker->buffers.count;
 
 	while (low < high) {
 		size_t middle = low + (high - low) / 2;
-		const struct buffer *buffer = worker->buffers[middle];
+		const struct buffer *buffer = worker->buffers.by_address[middle];
 
 		if ((uintptr_t)buffer->start + buffer->bytes <= (uintptr_t)address)
 			low = middle + 1;
@@ -84,7 +84,8 @@ int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes
 		    struct buffer **found)
 {
 	size_t index = search(worker, start);
-	struct buffer *buffer = index < worker->buffer_count ? worker->buffers[index] : NULL;
+	struct buffer *buffer =
+		index < worker->buffers.count ? worker->buffers.by_address[index] : NULL;
 
 	*found = NULL;
 	if (!buffer || (uintptr_t)start < (uintptr_t)buffer->start)
@@ -104,7 +105,8 @@ int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes
 static int new_buffer(struct worker *worker, struct buffer **buffer)
 {
 	*buffer = NULL;
-	if (array_reserve(worker->buffers, worker->buffer_capacity, worker->buffer_count + 1))
+	if (array_reserve(worker->buffers.by_address, worker->buffers.capacity,
+			  worker->buffers.count + 1))
 		*buffer = calloc(1, sizeof(**buffer));
 	return *buffer ? 0 : kvi_fail_memory("the list of buffers");
 }
@@ -113,9 +115,9 @@ static void insert(struct worker *worker, struct buffer *buffer)
 {
 	size_t index = search(worker, buffer->start);
 
-	memmove(&worker->buffers[index + 1], &worker->buffers[index],
-		(worker->buffer_count++ - index) * sizeof(struct buffer *));
-	worker->buffers[index] = buffer;
+	memmove(&worker->buffers.by_address[index + 1], &worker->buffers.by_address[index],
+		(worker->buffers.count++ - index) * sizeof(struct buffer *));
+	worker->buffers.by_address[index] = buffer;
 }
 
 int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start)
@@ -147,13 +149,13 @@ static int check_registrable(const struct worker *worker, char *start, size_t by
 	if (bytes > SIZE_MAX / 2 || msync(start - slack, bytes + slack, MS_ASYNC) < 0)
 		return kvi_fail(-EFAULT, "kvl_register: the %zu bytes at %p are not all mapped",
 				bytes, (void *)start);
-	if (index < worker->buffer_count &&
-	    (uintptr_t)worker->buffers[index]->start < (uintptr_t)start + bytes)
-		return kvi_fail(-EEXIST,
-				"kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
-				bytes, (void *)start,
-				worker->buffers[index]->registered ? "registered" : "kvl_alloc",
-				(void *)worker->buffers[index]->start);
+	if (index < worker->buffers.count &&
+	    (uintptr_t)worker->buffers.by_address[index]->start < (uintptr_t)start + bytes)
+		return kvi_fail(
+			-EEXIST, "kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
+			bytes, (void *)start,
+			worker->buffers.by_address[index]->registered ? "registered" : "kvl_alloc",
+			(void *)worker->buffers.by_address[index]->start);
 	return 0;
 }
 
@@ -214,7 +216,8 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 	kvi_worker_lock(worker);
 
 	size_t index = search(worker, start);
-	struct buffer *buffer = index < worker->buffer_count ? worker->buffers[index] : NULL;
+	struct buffer *buffer =
+		index < worker->buffers.count ? worker->buffers.by_address[index] : NULL;
 
 	if (!buffer || buffer->start != start || buffer->registered != registered) {
 		status =
@@ -225,8 +228,8 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 			kvi_fail(-EBUSY, "%s: a pending request uses the buffer at %p; wait for it",
 				 call, start);
 	} else {
-		memmove(&worker->buffers[index], &worker->buffers[index + 1],
-			(--worker->buffer_count - index) * sizeof(struct buffer *));
+		memmove(&worker->buffers.by_address[index], &worker->buffers.by_address[index + 1],
+			(--worker->buffers.count - index) * sizeof(struct buffer *));
 		free_buffer(worker, buffer);
 	}
 	worker_unlock(worker);
@@ -235,9 +238,9 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 
 void kvi_buffers_destroy(struct worker *worker)
 {
-	while (worker->buffer_count)
-		free_buffer(worker, worker->buffers[--worker->buffer_count]);
-	free(worker->buffers);
+	while (worker->buffers.count)
+		free_buffer(worker, worker->buffers.by_address[--worker->buffers.count]);
+	free(worker->buffers.by_address);
 	kvi_arena_destroy(&worker->arena);
 	kvi_arena_destroy(&worker->staging);
 	if (worker->topology)

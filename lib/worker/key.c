@@ -8,7 +8,7 @@
 static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 {
 	struct kvl_key_spec given;
-	int status = kvi_sized_copy(&given, sizeof(given), offsetof(struct kvl_key_spec, staleness),
+	int status = kvi_sized_copy(&given, sizeof(given), offsetof(struct kvl_key_spec, shape),
 				    from_caller, "kvl_key_spec");
 
 	if (status)
@@ -30,6 +30,14 @@ static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 	};
 	if (given.name) /* one that is too long is left with no end, and refused */
 		memcpy(spec->name, given.name, strnlen(given.name, sizeof(spec->name)));
+	status = kvi_spec_check(spec);
+	if (status || (!given.shape && !given.dimensions))
+		return status;
+	if (!given.shape || !kvi_shape_format(given.shape, given.dimensions, spec->shape))
+		return kvi_fail(
+			-EINVAL,
+			"key \"%s\": shape must point to at most %d sizes, whose product is count",
+			spec->name, MAX_DIMENSIONS);
 	return kvi_spec_check(spec);
 }
 

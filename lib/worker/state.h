@@ -24,6 +24,7 @@
 #include "mem/arena.h"
 #include "sum/sum.h"
 #include "wire/record.h"
+#include "worker/buffer.h"
 #include "worker/trace.h"
 #include "worker/worker.h"
 
@@ -64,14 +65,6 @@ struct kvl_key {
 	struct list waiting;   /* ops whose turn hasn't come */
 	unsigned active;       /* ops whose turn has */
 	bool barred;           /* by an active op that later ones might overtake */
-};
-
-struct buffer {
-	char *start;
-	size_t bytes;
-	struct block block; /* from the arena, or else only its region, which is the buffer's own */
-	bool registered;
-	unsigned users; /* pending ops */
 };
 
 /* The first failure among several things. A message is only allocated when there is one. */
@@ -179,8 +172,7 @@ struct worker {
 	size_t known_count, known_capacity;
 
 	struct arena arena, staging;
-	struct buffer **buffers; /* by address */
-	size_t buffer_count, buffer_capacity;
+	struct buffers buffers;
 	hwloc_topology_t topology; /* loaded with the first region */
 	bool told_of_memlock;
 
@@ -221,12 +213,6 @@ static inline int worker_returns(struct worker *worker, int status)
 		worker->member->failure_returned = true;
 	return status;
 }
-
-/* buffer.c. Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */
-int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
-		    struct buffer **found);
-void kvi_buffers_init(struct worker *worker);
-void kvi_buffers_destroy(struct worker *worker);
 
 /* key.c */
 void kvi_keys_destroy(struct worker *worker);

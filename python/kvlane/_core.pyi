@@ -19,6 +19,7 @@ UPDATES: dict[str, int]
 KEY_MASTER_COPY: int
 KEY_NEEDS_INIT: int
 KEY_TABLE: int
+KEY_UNEVEN: int
 
 def version() -> str: ...
 def check_on_host(array: object, what: str, /) -> None: ...

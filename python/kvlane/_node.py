@@ -132,6 +132,7 @@ class Node:
         reduce: Literal["sum", "mean"] = "sum",
         update: Literal["assign", "add"] = "assign",
         needs_init: bool = False,
+        uneven: bool = False,
         master_copy: bool = False,
         staleness: int = 0,
         compression: Literal["none", "2bit", "bf16"] = "none",
@@ -141,6 +142,7 @@ class Node:
 
         A sync key applies one push of every member together; an async key applies each as it comes.
         The sum or mean replaces the value or is added to it, until the key is given an updater.
+        A sum fails if it lacks a member that has closed, unless the key is for `uneven` work.
 
         The value starts as zeros; with `needs_init`, operations wait for a set or a broadcast.
         `master_copy` keeps a 16-bit value in float32 too. `staleness` bounds how many pushes a
@@ -148,6 +150,7 @@ class Node:
         `threshold` is that of "2bit", by default 0.5.
         """
         flags = needs_init * _core.KEY_NEEDS_INIT | master_copy * _core.KEY_MASTER_COPY
+        flags |= uneven * _core.KEY_UNEVEN
         packing = choose("compression", compression, _core.COMPRESSIONS)
         rest = (staleness, packing, threshold or 0.0, 0.0, 0)
         return Key(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
@@ -161,6 +164,7 @@ class Node:
         mode: Literal["sync", "async"] = "sync",
         reduce: Literal["sum", "mean"] = "sum",
         update: Literal["assign", "add"] = "assign",
+        uneven: bool = False,
         master_copy: bool = False,
         staleness: int = 0,
         init_range: float = 0.0,
@@ -170,7 +174,7 @@ class Node:
 
         Rows start uniform in [-init_range, init_range), by their id and the seed.
         """
-        flags = _core.KEY_TABLE | master_copy * _core.KEY_MASTER_COPY
+        flags = _core.KEY_TABLE | master_copy * _core.KEY_MASTER_COPY | uneven * _core.KEY_UNEVEN
         rest = (staleness, 0, 0.0, init_range, seed)
         return Table(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
 
@@ -288,6 +292,7 @@ class Node:
             choose("reduce", reduce, _core.REDUCTIONS),
             choose("update", update, {word: _core.UPDATES[word] for word in ("assign", "add")}),
             *rest,
+            sizes,
         )
         return self._call("declare", self._handle.declare, *spec), name, sizes, element
 

@@ -1,6 +1,8 @@
 /* One declaration of a key. */
 #include "core.h"
 
+enum { MAX_DIMENSIONS = 64 };
+
 int key_check(const struct key *key)
 {
 	if (key->handle)
@@ -9,14 +11,15 @@ int key_check(const struct key *key)
 	return -1;
 }
 
-static int read_spec(PyObject *args, struct kvl_key_spec *spec)
+static int read_spec(PyObject *args, struct kvl_key_spec *spec, PyObject **shape)
 {
 	PyObject *count, *staleness, *seed;
 	int32_t bound;
 
-	if (!PyArg_ParseTuple(args, "IsOIIIIOIddO:declare", &spec->flags, &spec->name, &count,
+	if (!PyArg_ParseTuple(args, "IsOIIIIOIddOO!:declare", &spec->flags, &spec->name, &count,
 			      &spec->dtype, &spec->mode, &spec->reduce, &spec->update, &staleness,
-			      &spec->compression, &spec->threshold, &spec->init_range, &seed) ||
+			      &spec->compression, &spec->threshold, &spec->init_range, &seed,
+			      &PyTuple_Type, shape) ||
 	    to_uint64(count, "the number of elements", &spec->count) ||
 	    to_uint64(seed, "seed", &spec->seed) || to_int32(staleness, "staleness", &bound))
 		return -1;
@@ -28,12 +31,24 @@ static int read_spec(PyObject *args, struct kvl_key_spec *spec)
 	return 0;
 }
 
+static int read_shape(PyObject *shape, uint64_t sizes[MAX_DIMENSIONS], struct kvl_key_spec *spec)
+{
+	spec->shape = sizes;
+	spec->dimensions = (uint64_t)PyTuple_GET_SIZE(shape); /* the library refuses too many */
+	for (size_t i = 0; i < Py_MIN(spec->dimensions, MAX_DIMENSIONS); i++)
+		if (to_uint64(PyTuple_GET_ITEM(shape, i), "a size", &sizes[i]))
+			return -1;
+	return 0;
+}
+
 PyObject *node_declare(struct node *node, PyObject *args)
 {
 	struct kvl_key_spec *spec = KVL_KEY();
+	uint64_t sizes[MAX_DIMENSIONS];
+	PyObject *shape;
 	int status;
 
-	if (read_spec(args, spec))
+	if (read_spec(args, spec, &shape) || read_shape(shape, sizes, spec))
 		return NULL;
 
 	struct key *key = (struct key *)key_type.tp_alloc(&key_type, 0);

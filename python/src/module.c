@@ -152,7 +152,8 @@ static bool fill(PyObject *module)
 		 add_words(module, "UPDATES", updates) ||
 		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||
 		 PyModule_AddIntConstant(module, "KEY_NEEDS_INIT", KVL_KEY_NEEDS_INIT) ||
-		 PyModule_AddIntConstant(module, "KEY_TABLE", KVL_KEY_TABLE));
+		 PyModule_AddIntConstant(module, "KEY_TABLE", KVL_KEY_TABLE) ||
+		 PyModule_AddIntConstant(module, "KEY_UNEVEN", KVL_KEY_UNEVEN));
 }
 
 static void count_fork(void)

@@ -215,7 +215,7 @@ static void pass_short_structs(struct process *self)
 	const uint64_t id = 0;
 	int32_t five = 5, value = 0;
 
-	spec.size = offsetof(struct kvl_key_spec, staleness);
+	spec.size = offsetof(struct kvl_key_spec, shape);
 
 	kvl_key *key = declare(self->node, &spec);
 	struct kvl_op op = KVL_OP(.kind = KVL_OP_PUSHPULL, .key = key, .src = &five, .dst = &value,
