@@ -21,6 +21,7 @@ from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
 from ._errors import CheckpointError, Error, JobError, NoCheckpointError, choose
 from ._future import CallbackThread, Future
 from ._keys import Key, Op, Table, encode
+from ._process_group import job_options
 from ._waiting import interruptible
 
 if TYPE_CHECKING:
@@ -54,8 +55,9 @@ class Node:
     """Joins a job, and returns when every node has joined.
 
     The keywords are those of docs/options.md, such as `Node(workers=4, scheduler="host:9091")`, and
-    override the environment; None leaves one unset. With no settings at all, the job is this
-    process alone. Any thread may make any call; a forked child must open a node of its own.
+    override the environment; None leaves one unset. Where they describe no job, it is the ranks of
+    PyTorch's default process group, or with no group this process alone. Any thread may make any
+    call; a forked child must open a node of its own.
 
     A `with` block closes the node, and fails the job if an exception ends it. A node that is still
     open when the interpreter exits does the same.
@@ -64,9 +66,11 @@ class Node:
     """
 
     def __init__(self, **options: str | float | bool | os.PathLike[str] | None) -> None:
-        settings = [_setting(name, value) for name, value in options.items() if value is not None]
-        # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
-        self._handle = interruptible(partial(_core.Node, *settings), lambda _: None)
+        given = {name: value for name, value in options.items() if value is not None}
+        with job_options(given) as complete:
+            settings = [_setting(*each) for each in complete.items()]
+            # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
+            self._handle = interruptible(partial(_core.Node, *settings), lambda _: None)
         self._callbacks = CallbackThread(self._handle)
         self._closing = threading.RLock()
         self._earlier_error = _uncaught_error()
