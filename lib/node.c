@@ -57,6 +57,8 @@ static void carry_out_end(void *owner, const struct failure *failure)
 {
 	kvl_node *node = owner;
 
+	/* The program may exit as soon as it hears, and the others would blame the scheduler. */
+	kvi_scheduler_await_end(node->scheduler);
 	kvi_server_stop(node->server);
 	if (node->worker && failure->status) {
 		/* The program may be computing, and not hear of it for a long time. */
@@ -173,6 +175,22 @@ static int join(kvl_node *node)
 	return cause ? cause : status;
 }
 
+static int assemble(kvl_node *node)
+{
+	struct stopwatch stopwatch;
+	int status = kvi_stopwatch_start(&stopwatch);
+
+	if (status)
+		return status;
+	node->member.stopwatch = &stopwatch;
+	status = join(node);
+	if (!status)
+		status = start_roles(node);
+	node->member.stopwatch = NULL;
+	kvi_stopwatch_stop(&stopwatch);
+	return status;
+}
+
 static int start(kvl_node *node)
 {
 	int status = kvi_token_load(&node->options, &node->logger);
@@ -186,9 +204,7 @@ static int start(kvl_node *node)
 	status = node->options.role == KVL_ROLE_SCHEDULER
 			 ? kvi_scheduler_open(&node->options, &node->scheduler)
 			 : host_scheduler_if_ours(node);
-	if (!status)
-		status = join(node);
-	return status ? status : start_roles(node);
+	return status ? status : assemble(node);
 }
 
 /* Keeps this thread's error. */
@@ -323,11 +339,15 @@ static int leave(kvl_node *node)
 		return node->failure_known || node->member.failure_returned ? 0 : status;
 	}
 	if (pending) {
+		bool spared =
+			node->member.assign.elastic && node->options.observer && !node->server;
+
 		snprintf(what, sizeof(what), "closed with %u op%s pending", pending,
 			 pending == 1 ? "" : "s");
 		abort_job(node, what);
-		return kvi_fail(-EBUSY, "%s %s, which fails the job: wait for every request first",
-				node->logger.name, what);
+		return kvi_fail(-EBUSY, "%s %s, which %s: wait for every request first",
+				node->logger.name, what,
+				spared ? "drops it from the job" : "fails the job");
 	}
 	kvi_member_call(&node->member, &message, CONTROL_LEAVE,
 			"for the scheduler to let it leave");

@@ -93,10 +93,7 @@ static void send_assignments(struct scheduler *job)
 
 void kvi_assembly_joined(struct scheduler *job, struct client *client)
 {
-	kvi_log(&job->logger, LOG_INFO, "%s has joined", kvi_client_name(client).text);
-	/* Whoever gives up first should still hear who was missing. */
-	job->deadline =
-		min_u64(job->deadline, deadline_after(job->now, client->join.start_patience));
+	kvi_job_log(job, LOG_INFO, "%s has joined", kvi_client_name(client).text);
 	if (client->join.hosts_scheduler)
 		job->host = client;
 	job->awaited -= 1U + client->join.also_server;
@@ -136,7 +133,7 @@ static void send_lanes(struct scheduler *job)
 	job->awaited = 0;
 	job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
 	if (!job->lanes) {
-		kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
+		kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
 		return;
 	}
 
@@ -167,7 +164,7 @@ bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 	if (!client->lanes)
 		client->lanes = calloc(lane->count, sizeof(*lane));
 	if (!client->lanes) {
-		kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
+		kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
 		return true;
 	}
 	client->lanes[client->lane_count++] = *lane;
@@ -217,8 +214,8 @@ bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 	kvi_barriers_number_members(job);
 	list_for_each(struct client, each, &job->clients, node)
 		kvi_assembly_send_go(job, each);
-	kvi_log(&job->logger, LOG_INFO, "the job has started: workers=%d, servers=%u, lanes=%u",
-		job->options.workers, job->server_count, job->lane_count);
+	kvi_job_log(job, LOG_INFO, "the job has started: workers=%d, servers=%u, lanes=%u",
+		    job->options.workers, job->server_count, job->lane_count);
 	kvi_job_started(job);
 	return true;
 }
@@ -256,7 +253,7 @@ void kvi_assembly_tick(struct scheduler *job)
 	}
 	snprintf(report.text, sizeof(report.text), "the job hasn't started after %g s: %s", waited,
 		 who);
-	kvi_log(&job->logger, LOG_WARN, "%s", report.text);
+	kvi_job_log(job, LOG_WARN, "%s", report.text);
 	list_for_each(struct client, client, &job->clients, node)
 		if (!client->join.hosts_scheduler)
 			kvi_client_send(job, client, &report);

@@ -264,7 +264,7 @@ static struct phrase nodes_text(struct scheduler *job, uint32_t roles, bool insi
 /* People watch their workers' output, so one of those that wait logs it too. */
 static void report(struct scheduler *job, struct client *waiting, struct control_message *message)
 {
-	kvi_log(&job->logger, LOG_WARN, "%s", message->text);
+	kvi_job_log(job, LOG_WARN, "%s", message->text);
 	if (waiting && waiting != job->host)
 		kvi_client_send(job, waiting, message);
 }

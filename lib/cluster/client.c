@@ -4,14 +4,15 @@
 
 #include "cluster/job.h"
 
+/* So that one node that never pauses holds up neither the others nor the heartbeats. */
+enum { MESSAGES_PER_TURN = 64 };
+
 struct phrase kvi_client_name(const struct client *client)
 {
-	bool is_worker = client->join.role == KVL_ROLE_WORKER;
-	int rank = is_worker ? client->worker : client->server;
-	struct phrase name = kvi_node_name(client->join.role, rank >= 0 ? rank : client->join.rank,
-					   &client->join.identity);
+	struct phrase name =
+		kvi_node_name(client->join.role, client_rank(client), &client->join.identity);
 
-	if (is_worker && client->server >= 0)
+	if (client->join.role == KVL_ROLE_WORKER && client->server >= 0)
 		kvi_text_append(name.text, sizeof(name.text), ", which runs server %d,",
 				client->server);
 	return name;
@@ -99,9 +100,9 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 	}
 
 	send_refusal(fd, status);
-	kvi_log(&job->logger, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
-		"refused pid %u of host %s, at %s: %s", client->join.identity.pid,
-		client->join.identity.host, kvi_address_host(from).text, kvl_error());
+	kvi_job_log(job, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
+		    "refused pid %u of host %s, at %s: %s", client->join.identity.pid,
+		    client->join.identity.host, kvi_address_host(from).text, kvl_error());
 	kvi_client_free(job, client);
 }
 
@@ -113,7 +114,7 @@ void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
 		kvi_elastic_order(job, worker, SEAT_CLEAR);
 	kvi_barriers_recount(job);
 	if (!--job->workers_present)
-		kvi_job_end(job, &(struct control_message){.type = CONTROL_END});
+		kvi_job_succeed(job);
 }
 
 static bool leave(struct scheduler *job, struct client *client)
@@ -162,6 +163,17 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 	return true;
 }
 
+/* An observer is in no round, so its abort is no worse for the others than its death. */
+static void take_abort(struct scheduler *job, struct client *client, const char *what)
+{
+	const struct phrase name = kvi_client_name(client);
+
+	if (client->worker < 0 || !client->join.observer || !job->options.max_workers)
+		kvi_job_blame(job, client, -ECONNRESET, "%s %s", name.text, what);
+	else if (client_is_present(client))
+		kvi_elastic_drop(job, client, -ECONNRESET, "%s %s", name.text, what);
+}
+
 static bool handle(struct scheduler *job, struct client *client,
 		   const struct control_message *message)
 {
@@ -178,6 +190,10 @@ static bool handle(struct scheduler *job, struct client *client,
 		return kvi_assembly_lane(job, client, &message->lane);
 	case CONTROL_READY:
 		return kvi_assembly_ready(job, client);
+	case CONTROL_GIVE_UP: /* which may have crossed with our GO */
+		if (!running)
+			job->deadline = job->now;
+		return true;
 	case CONTROL_BARRIER:
 		return running && kvi_barrier_enter(job, client, message);
 	case CONTROL_RELAY:
@@ -201,8 +217,7 @@ static bool handle(struct scheduler *job, struct client *client,
 	case CONTROL_LEAVE:
 		return works && leave(job, client);
 	case CONTROL_FAIL:
-		kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_client_name(client).text,
-			     message->text);
+		take_abort(job, client, message->text);
 		return true;
 	default:
 		return false;
@@ -214,7 +229,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	struct phrase name = kvi_client_name(client);
 
 	if (job->phase == PHASE_JOINING && !client_is_arriving(client)) { /* its place is free */
-		kvi_log(&job->logger, LOG_WARN, "%s went away before the start", name.text);
+		kvi_job_log(job, LOG_WARN, "%s went away before the start", name.text);
 		job->awaited += 1U + client->join.also_server;
 		kvi_client_free(job, client);
 		return;
@@ -222,11 +237,12 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	kvi_client_hang_up(job, client);
 	kvi_job_read_clock(job); /* we may have been stopped in the middle of this turn */
 	if (status == -EPROTO && !client_is_arriving(client))
-		kvi_job_fail(job, status, "%s broke the protocol: %s", name.text, kvl_error());
+		kvi_job_blame(job, client, status, "%s broke the protocol: %s", name.text,
+			      kvl_error());
 	else if (client_is_present(client) && job->now < job->absence.explains_until &&
 		 !kvi_elastic_can_spare(job, client))
-		kvi_job_fail(job, -ETIMEDOUT, "%s " ABSENCE_TEXT, kvi_job_scheduler_name(job).text,
-			     in_seconds(job->peer_timeout));
+		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " ABSENCE_TEXT,
+			      kvi_job_scheduler_name(job).text, in_seconds(job->peer_timeout));
 	else if (client_is_present(client) && job->phase != PHASE_ENDED)
 		kvi_elastic_drop(job, client, -ECONNRESET,
 				 "%s died, or exited without calling kvl_close", name.text);
@@ -237,6 +253,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 void kvi_client_serve(struct scheduler *job, struct client *client)
 {
 	struct control_message message;
+	unsigned taken = 0;
 	int status = 0;
 
 	kvi_channel_flush(&client->channel);
@@ -250,6 +267,8 @@ void kvi_client_serve(struct scheduler *job, struct client *client)
 					  message.type);
 			break;
 		}
+		if (++taken >= MESSAGES_PER_TURN && !channel_has_input(&client->channel))
+			break; /* epoll brings us back for the rest */
 	}
 	if (status < 0)
 		lose(job, client, status);

@@ -261,7 +261,7 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 	if (status && !entry->refusal) {
 		entry->refusal = calloc(1, sizeof(*entry->refusal));
 		if (!entry->refusal) {
-			kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
+			kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
 			return true;
 		}
 		kvi_failure_set(entry->refusal, status, "key \"%s\": %s can't hold it: %s",

@@ -66,7 +66,7 @@ int kvi_elastic_check(struct scheduler *job, const struct client *client)
 void kvi_elastic_joined(struct scheduler *job, struct client *client)
 {
 	client->standing = STANDING_QUEUED;
-	client->deadline = deadline_after(job->now, client->join.start_patience);
+	client->deadline = NEVER;
 	client->stall = stall_begin(job->now, job->options.stall_warning);
 	list_append(&job->latecomers, &client->node);
 }
@@ -152,8 +152,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	kvi_barriers_number_members(job);
 	kvi_assembly_send_go(job, client);
 	kvi_barriers_recount(job);
-	kvi_log(&job->logger, LOG_INFO, "%s has joined the running job",
-		kvi_client_name(client).text);
+	kvi_job_log(job, LOG_INFO, "%s has joined the running job", kvi_client_name(client).text);
 }
 
 bool kvi_elastic_handle(struct scheduler *job, struct client *client,
@@ -165,6 +164,8 @@ bool kvi_elastic_handle(struct scheduler *job, struct client *client,
 			message->type == CONTROL_FAIL ? "" : "lost a link: ", message->text);
 	else if (message->type == CONTROL_READY && client->standing == STANDING_CONNECTING)
 		client->standing = STANDING_CONNECTED;
+	else if (message->type == CONTROL_GIVE_UP)
+		client->deadline = job->now;
 	else
 		return false;
 	return true;
@@ -210,11 +211,11 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 	vsnprintf(farewell.text, sizeof(farewell.text), format, args);
 	va_end(args);
 	if (!kvi_elastic_can_spare(job, client) || (had_arrived && job->workers_present == 1)) {
-		kvi_job_fail(job, status, "%s", farewell.text);
+		kvi_job_blame(job, client, status, "%s", farewell.text);
 		return;
 	}
 	kvi_text_append(farewell.text, sizeof(farewell.text), "; the job goes on without it");
-	kvi_log(&job->logger, LOG_WARN, "%s", farewell.text);
+	kvi_job_log(job, LOG_WARN, "%s", farewell.text);
 	kvi_client_send(job, client, &farewell);
 	kvi_client_hang_up(job, client);
 	list_remove(&client->declare_node);

@@ -14,6 +14,8 @@ void kvi_identity_own(struct identity *identity)
 
 	*identity = (struct identity){.pid = (uint32_t)getpid()};
 	gethostname(identity->host, sizeof(identity->host) - 1);
+	/* As every receiver does, so that all of them see one identity. */
+	kvi_text_sanitize(identity->host, sizeof(identity->host));
 	if (kvi_file_read_text("file", "/proc/sys/kernel/random/boot_id", description,
 			       sizeof(description), &file))
 		kvi_text_copy(description, sizeof(description), identity->host);

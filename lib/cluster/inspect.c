@@ -153,7 +153,7 @@ static void accept_one(struct scheduler *job)
 	} else if (fd >= 0) {
 		kvi_socket_close(fd);
 	} else if (fd != -EAGAIN) {
-		kvi_log(&job->logger, LOG_WARN, "stops answering kvlane status: %s", kvl_error());
+		kvi_job_log(job, LOG_WARN, "stops answering kvlane status: %s", kvl_error());
 		stop_listening(&job->inspection);
 	}
 }

@@ -2,7 +2,9 @@
  * What the scheduler knows, shared by its parts. Only its thread touches this, but for the fields
  * under `lock`.
  *
- *   scheduler.c  the thread, liveness and the job's end
+ *   scheduler.c  the thread, and liveness
+ *   ending.c     the job's end, and whose fault it is
+ *   job_log.c    a log that the thread never waits for
  *   client.c     one node's connection and messages
  *   listen.c     its address
  *   roll.c       who may join, and under which rank
@@ -22,6 +24,7 @@
 #include "cluster/absence.h"
 #include "cluster/identity.h"
 #include "cluster/scheduler.h"
+#include "cluster/workqueue.h"
 #include "net/channel.h"
 
 /* A broken link is usually the first sign of a death or an abort, which says more. */
@@ -107,7 +110,9 @@ struct inspection {
 
 struct scheduler {
 	struct options options;
-	struct logger logger;
+	struct logger logger; /* the thread uses kvi_job_log */
+	struct workqueue log;
+	int launcher; /* see verdict.h */
 	struct identity identity;
 	struct secret secret;
 	struct gate *gate;
@@ -164,14 +169,26 @@ void kvi_client_free(struct scheduler *job, struct client *client);
 /* It has left, or been dropped. */
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
 int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what);
-void kvi_job_end(struct scheduler *job, const struct control_message *farewell);
 void kvi_job_read_clock(struct scheduler *job);
-void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */
 int kvi_job_listen(struct scheduler *job, struct options *options);
 void kvi_job_answer_local_socket(struct scheduler *job);
 void kvi_job_close_local_socket(struct scheduler *job);
+
+/* Every worker has left. */
+void kvi_job_succeed(struct scheduler *job);
+/* For a failure that is no one node's fault. */
+void kvi_job_fail(struct scheduler *job, int status, const char *format, ...) PRINTF_LIKE(3, 4);
+/* The culprit is NULL if it is the scheduler's own node. */
+void kvi_job_blame(struct scheduler *job, const struct client *culprit, int status,
+		   const char *format, ...) PRINTF_LIKE(4, 5);
+
+void kvi_job_log_init(struct scheduler *job);
+void kvi_job_log(struct scheduler *job, enum log_level level, const char *format, ...)
+	PRINTF_LIKE(3, 4);
+/* As the gate wants it. */
+void kvi_job_log_text(void *job, enum log_level level, const char *text);
 
 /* -EINVAL, with the reason, if the client can't join. */
 int kvi_roll_check(struct scheduler *job, const struct client *client);
@@ -250,6 +267,14 @@ bool kvi_inspection_forward(struct scheduler *job, const struct client *client,
 static inline bool client_is_arriving(const struct client *client)
 {
 	return client->standing >= STANDING_CONNECTED;
+}
+
+/* Within the role that it joined in. Until ranks are given, the one that it asked for, or -1. */
+static inline int client_rank(const struct client *client)
+{
+	int rank = client->join.role == KVL_ROLE_WORKER ? client->worker : client->server;
+
+	return rank >= 0 ? rank : client->join.rank;
 }
 
 /* NULL unless a worker is at work under that rank. */

@@ -13,7 +13,7 @@
 #define FIRST_PAUSE (1 * MILLISECOND)
 #define LONGEST_PAUSE (250 * MILLISECOND)
 #define ATTEMPT_TIME (10 * SECOND)
-/* The scheduler gives up when we would, and its message says who was missing. */
+/* When we give up we tell the scheduler, whose answer says who was missing. */
 #define VERDICT_TIME (1 * SECOND)
 #define EXPLANATION_TIME (250 * MILLISECOND)
 
@@ -21,7 +21,6 @@ static void describe_self(const struct member *member, bool hosts_scheduler,
 			  struct control_join *join)
 {
 	const struct options *options = member->options;
-	uint64_t now = clock_now();
 	cpu_set_t cpus;
 
 	*join = (struct control_join){
@@ -37,8 +36,6 @@ static void describe_self(const struct member *member, bool hosts_scheduler,
 		.peer_timeout_given = options->peer_timeout_given,
 		.peer_timeout = options->peer_timeout,
 	};
-	if (member->deadline != NEVER)
-		join->start_patience = max_u64(member->deadline, now + 1) - now;
 	_Static_assert(sizeof(cpus) == sizeof(join->cpus), "a cpu_set_t fits");
 	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0) /* more CPUs than it has room for */
 		memset(&cpus, 0xff, sizeof(cpus));
@@ -53,11 +50,22 @@ static bool may_pass(const struct options *options, int status)
 	return status != -EINVAL && status != -EMFILE && status != -ENOMEM && status != -EISDIR;
 }
 
+static uint64_t start_clock(const struct member *member)
+{
+	return kvi_stopwatch_read(member->stopwatch);
+}
+
+/* By clock_now: the start's deadline, or `reading` of its clock if that comes first. */
+static uint64_t due_by(const struct member *member, uint64_t reading)
+{
+	return kvi_stopwatch_due(member->stopwatch, min_u64(member->deadline, reading));
+}
+
 static uint64_t attempt_deadline(const struct member *member)
 {
 	uint64_t now = clock_now();
 
-	return clamp_u64(member->deadline, now + LONGEST_PAUSE, now + ATTEMPT_TIME);
+	return clamp_u64(due_by(member, NEVER), now + LONGEST_PAUSE, now + ATTEMPT_TIME);
 }
 
 static int find_scheduler(const struct member *member, struct options *options,
@@ -97,28 +105,38 @@ static int dial_once(struct member *member, struct options *options, bool hosts_
 	return fd;
 }
 
+static void give_up(struct member *member)
+{
+	kvi_member_post(member, &(struct control_message){.type = CONTROL_GIVE_UP});
+	member->gave_up = true;
+	member->deadline = start_clock(member) + VERDICT_TIME;
+}
+
 static int await_message(struct member *member, struct control_message *message)
 {
-	struct stall stall = stall_begin(clock_now(), 2 * member->options->stall_warning);
-	uint64_t deadline = member->deadline == NEVER ? NEVER : member->deadline + VERDICT_TIME;
+	struct stall stall = stall_begin(start_clock(member), 2 * member->options->stall_warning);
 	int status;
 
 	while (!(status = kvi_channel_receive(&member->channel, message))) {
-		if (clock_now() >= deadline)
+		uint64_t now = start_clock(member);
+
+		if (now >= member->deadline && !member->gave_up)
+			give_up(member);
+		else if (now >= member->deadline)
 			return kvi_fail(-ETIMEDOUT,
 					"%s didn't start the job in %g s (start_timeout)",
 					member->assign.scheduler,
 					in_seconds(member->options->start_timeout));
-		if (stall_due(&stall, clock_now()))
+		if (stall_due(&stall, now))
 			kvi_log(member->logger, LOG_WARN, "has waited %g s for %s to start the job",
-				stall_seconds(&stall, clock_now()), member->assign.scheduler);
+				stall_seconds(&stall, now), member->assign.scheduler);
 		pthread_mutex_lock(&member->lock);
 		kvi_channel_flush(&member->channel);
 
 		short events = POLLIN | (channel_backlogged(&member->channel) ? POLLOUT : 0);
 
 		pthread_mutex_unlock(&member->lock);
-		kvi_socket_wait(member->channel.fd, events, min_u64(deadline, stall.due));
+		kvi_socket_wait(member->channel.fd, events, due_by(member, stall.due));
 	}
 	return status < 0 ? kvi_member_lost_scheduler(member, status) : 0;
 }
@@ -203,7 +221,8 @@ static int take_assignment(struct member *member)
 
 	kvi_secret_for_job(&token, assign->job_id, &member->lane_secret);
 	/* Making the links has the same time again. */
-	member->deadline = deadline_after(clock_now(), options->start_timeout);
+	member->deadline = deadline_after(start_clock(member), options->start_timeout);
+	member->gave_up = false;
 	if (assign->worker >= 0)
 		status = meet_peers(member, KVL_ROLE_SERVER, assign->servers, &member->servers);
 	if (!status && assign->server >= 0)
@@ -232,7 +251,7 @@ static bool hangs_up_at_once(const struct member *member, int fd)
 {
 	char first;
 
-	return !kvi_socket_wait(fd, POLLIN, min_u64(member->deadline, clock_now() + 2 * SECOND)) &&
+	return !kvi_socket_wait(fd, POLLIN, due_by(member, start_clock(member) + 2 * SECOND)) &&
 	       recv(fd, &first, 1, MSG_PEEK) <= 0;
 }
 
@@ -264,9 +283,9 @@ static int try_joining(struct member *member, struct options *options, bool host
 
 int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
 {
-	struct stall stall = stall_begin(clock_now(), options->stall_warning);
+	struct stall stall = stall_begin(start_clock(member), options->stall_warning);
 
-	member->deadline = deadline_after(clock_now(), options->start_timeout);
+	member->deadline = deadline_after(start_clock(member), options->start_timeout);
 	member->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
 	if (member->doorbell < 0)
 		return kvi_fail_errno("can't make an eventfd");
@@ -274,11 +293,11 @@ int kvi_member_join(struct member *member, struct options *options, bool hosts_s
 	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
 		bool again;
 		int status = try_joining(member, options, hosts_scheduler, &again);
-		uint64_t now = clock_now();
+		uint64_t now = start_clock(member);
 
 		if (!again)
 			return status;
-		if (now >= member->deadline)
+		if (now >= member->deadline || member->gave_up)
 			return kvi_fail(-ETIMEDOUT,
 					"found no scheduler in %g s (start_timeout): %s",
 					in_seconds(options->start_timeout), kvl_error());
@@ -288,7 +307,7 @@ int kvi_member_join(struct member *member, struct options *options, bool hosts_s
 		if (stall_due(&stall, now))
 			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
 				stall_seconds(&stall, now), kvl_error());
-		poll(NULL, 0, milliseconds_until(min_u64(now + pause, member->deadline)));
+		poll(NULL, 0, milliseconds_until(due_by(member, now + pause)));
 	}
 }
 

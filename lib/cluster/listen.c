@@ -8,32 +8,50 @@
 #include "cluster/job.h"
 #include "cluster/local.h"
 #include "cluster/rendezvous.h"
+#include "cluster/stopwatch.h"
 #include "net/gate.h"
 
 #define LOOKUP_PAUSE (250 * MILLISECOND)
 
-/* Kubernetes gives a pod its name some time after it has started. */
-static int await_name(const struct scheduler *job, struct address_list *addresses)
+static int retry_lookup(const struct scheduler *job, struct stopwatch *stopwatch,
+			struct address_list *addresses)
 {
 	const struct host_port *scheduler = &job->options.scheduler;
-	struct stall stall = stall_begin(clock_now(), job->options.stall_warning);
-	int status = kvi_address_resolve(scheduler->host, scheduler->port, addresses);
+	uint64_t deadline = deadline_after(0, job->options.start_timeout);
+	struct stall stall = stall_begin(0, job->options.stall_warning);
+	int status = -EHOSTUNREACH;
 
-	if (status == -EHOSTUNREACH)
-		kvi_log(&job->logger, LOG_INFO, "waits for its name: %s", kvl_error());
 	while (status == -EHOSTUNREACH) {
-		uint64_t now = clock_now();
+		uint64_t now = kvi_stopwatch_read(stopwatch);
 
-		if (now >= job->deadline)
+		if (now >= deadline)
 			return kvi_fail(-ETIMEDOUT,
 					"found no scheduler in %g s (start_timeout): %s",
 					in_seconds(job->options.start_timeout), kvl_error());
 		if (stall_due(&stall, now))
 			kvi_log(&job->logger, LOG_WARN, "has had no address for %g s: %s",
 				stall_seconds(&stall, now), kvl_error());
-		poll(NULL, 0, milliseconds_until(min_u64(now + LOOKUP_PAUSE, job->deadline)));
+		poll(NULL, 0, (int)div_up(min_u64(LOOKUP_PAUSE, deadline - now), MILLISECOND));
 		status = kvi_address_resolve(scheduler->host, scheduler->port, addresses);
 	}
+	return status;
+}
+
+/* Kubernetes gives a pod its name some time after it has started. */
+static int await_name(const struct scheduler *job, struct address_list *addresses)
+{
+	const struct host_port *scheduler = &job->options.scheduler;
+	struct stopwatch stopwatch;
+	int status = kvi_address_resolve(scheduler->host, scheduler->port, addresses);
+
+	if (status != -EHOSTUNREACH)
+		return status;
+	kvi_log(&job->logger, LOG_INFO, "waits for its name: %s", kvl_error());
+	status = kvi_stopwatch_start(&stopwatch);
+	if (status)
+		return status;
+	status = retry_lookup(job, &stopwatch, addresses);
+	kvi_stopwatch_stop(&stopwatch);
 	return status;
 }
 
@@ -144,7 +162,7 @@ void kvi_job_answer_local_socket(struct scheduler *job)
 
 	if (!status)
 		return;
-	kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+	kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
 	kvi_job_close_local_socket(job);
 }
 

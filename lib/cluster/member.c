@@ -7,6 +7,8 @@
 
 #include "base/stall.h"
 #include "cluster/absence.h"
+#include "cluster/orders.h"
+#include "cluster/verdict.h"
 
 /* For the scheduler to pass an abort on, before we break links and the peers have to guess. */
 #define ABORT_TIME (1 * SECOND)
@@ -16,6 +18,8 @@ void kvi_member_init(struct member *member, const struct options *options, struc
 	*member = (struct member){.options = options, .logger = logger, .doorbell = -1};
 	kvi_identity_own(&member->identity);
 	kvi_channel_init(&member->channel, -1);
+	kvi_workqueue_init(&member->orders, kvi_orders_run, member);
+	member->launcher = kvi_verdict_connect(); /* now, while there are descriptors */
 	pthread_mutex_init(&member->lock, NULL);
 	kvi_cond_init(&member->changed);
 }
@@ -23,7 +27,10 @@ void kvi_member_init(struct member *member, const struct options *options, struc
 void kvi_member_close(struct member *member)
 {
 	kvi_thread_join(&member->thread);
+	kvi_workqueue_close(&member->orders);
 	kvi_channel_close(&member->channel);
+	if (member->launcher >= 0)
+		close(member->launcher);
 	if (member->doorbell >= 0)
 		close(member->doorbell);
 	pthread_cond_destroy(&member->changed);
@@ -103,10 +110,14 @@ int kvi_member_call(struct member *member, struct control_message *message,
 	if (!member->failure.status)
 		post_locked(member, message);
 	while (member->awaited[answer] == message && !member->finished) {
-		if (stall_due(&stall, clock_now()))
-			kvi_log(member->logger, LOG_WARN, "has waited %g s %s",
-				stall_seconds(&stall, clock_now()), purpose);
-		kvi_cond_wait_until(&member->changed, &member->lock, stall.due);
+		if (!stall_due(&stall, clock_now())) {
+			kvi_cond_wait_until(&member->changed, &member->lock, stall.due);
+			continue;
+		}
+		pthread_mutex_unlock(&member->lock); /* heartbeats need it, and stderr may block */
+		kvi_log(member->logger, LOG_WARN, "has waited %g s %s",
+			stall_seconds(&stall, clock_now()), purpose);
+		pthread_mutex_lock(&member->lock);
 	}
 
 	int status = message->status;
@@ -140,88 +151,47 @@ int kvi_member_await_end(struct member *member)
 	return kvi_member_failure(member);
 }
 
+/* With this thread's error. A scheduler that is lost can't tell the launcher so itself. */
+static int blame_scheduler(const struct member *member, int status)
+{
+	struct job_verdict verdict = {.version = WIRE_VERSION,
+				      .port = member->options->scheduler.port,
+				      .status = status,
+				      .role = KVL_ROLE_SCHEDULER};
+
+	kvi_text_copy(verdict.message, sizeof(verdict.message), kvl_error());
+	kvi_verdict_send(member->launcher, &verdict);
+	return status;
+}
+
 int kvi_member_lost_scheduler(const struct member *member, int status)
 {
 	const char *name = member->assign.scheduler;
 
 	if (status == -EPROTO)
-		return kvi_fail(status, "%s broke the protocol: %s", name, kvl_error());
-	return kvi_fail(status, "%s died, or exited without calling kvl_close", name);
+		kvi_error_set("%s broke the protocol: %s", name, kvl_error());
+	else
+		kvi_error_set("%s died, or exited without calling kvl_close", name);
+	return blame_scheduler(member, status);
 }
 
 /* What the thread does next: go on, or stop with 0 or an error. */
 enum { GO_ON = 1 };
 
-static int answer_call(struct member *member, const struct control_message *message)
-{
-	pthread_mutex_lock(&member->lock);
-
-	struct control_message *call = member->awaited[message->type];
-
-	if (call)
-		*call = *message;
-	member->awaited[message->type] = NULL;
-	pthread_cond_broadcast(&member->changed);
-	pthread_mutex_unlock(&member->lock);
-	return call ? GO_ON : -EPROTO;
-}
-
-static int serve(struct member *member, const struct control_message *message)
-{
-	return member->assign.server >= 0 && member->handler->serve(member->owner, message)
-		       ? GO_ON
-		       : -EPROTO;
-}
-
-static int take_leave(struct member *member, const struct control_message *message)
-{
-	int next = member->assign.server >= 0 ? serve(member, message) : 0;
-
-	if (next >= 0 && (int)message->item.id == member->assign.worker)
-		return answer_call(member, message) < 0 ? -EPROTO : next;
-	return next ? next : -EPROTO;
-}
-
 static int handle(struct member *member, const struct control_message *message)
 {
-	int next = -EPROTO;
-
-	switch (message->type) {
-	case CONTROL_FAIL:
+	if (message->type == CONTROL_FAIL)
 		return kvi_fail(message->status, "%s", message->text);
-	case CONTROL_END:
+	if (message->type == CONTROL_END)
 		return 0;
-	case CONTROL_HEARTBEAT:
-		return GO_ON;
-	case CONTROL_STALL:
-		kvi_log(member->logger, LOG_WARN, "%s", message->text);
-		return GO_ON;
-	case CONTROL_RELAY:
-	case CONTROL_TENANT:
-		member->handler->relayed(member->owner, message);
-		return GO_ON;
-	case CONTROL_QUERY:
-		member->handler->queried(member->owner, message->item.id);
-		return GO_ON;
-	case CONTROL_BARRIER:
-	case CONTROL_PLACED:
-		next = answer_call(member, message);
-		break;
-	case CONTROL_CREATE:
-	case CONTROL_DROP:
-	case CONTROL_SEAT:
-		next = serve(member, message);
-		break;
-	case CONTROL_LEAVE:
-		next = take_leave(member, message);
-		break;
-	default:
-		break;
-	}
-	if (next >= 0)
-		return next;
-	kvi_error_set("a message of type %u is out of place", message->type);
-	return kvi_member_lost_scheduler(member, next);
+	if (message->type != CONTROL_HEARTBEAT)
+		kvi_orders_take(member, message);
+
+	/* Nothing follows a worker's own leave, unless it stays to run a server. */
+	bool has_left = message->type == CONTROL_LEAVE && member->assign.server < 0 &&
+			(int)message->item.id == member->assign.worker;
+
+	return has_left ? 0 : GO_ON;
 }
 
 struct timers {
@@ -277,13 +247,12 @@ static int keep_time(struct member *member, struct timers *timers)
 	}
 	if (now >= timers->abort_due)
 		return kvi_member_failure(member);
-	if (now >= deadline_after(timers->heard, assign->peer_timeout))
-		return kvi_fail(
-			-ETIMEDOUT,
-			"%s has been silent for %g s (peer_timeout): it is stopped, or its host "
-			"or the network is down",
-			assign->scheduler, in_seconds(assign->peer_timeout));
-	return GO_ON;
+	if (now < deadline_after(timers->heard, assign->peer_timeout))
+		return GO_ON;
+	kvi_error_set("%s has been silent for %g s (peer_timeout): it is stopped, or its host or "
+		      "the network is down",
+		      assign->scheduler, in_seconds(assign->peer_timeout));
+	return blame_scheduler(member, -ETIMEDOUT);
 }
 
 static void await_news(struct member *member, struct timers *timers)
@@ -326,6 +295,10 @@ static void *member_main(void *argument)
 	if (next)
 		kvi_failure_set(&member->failure, next, "%s", kvl_error());
 	shutdown(member->channel.fd, SHUT_WR); /* the scheduler waits for that */
+	pthread_mutex_unlock(&member->lock);
+	kvi_workqueue_finish(&member->orders);
+
+	pthread_mutex_lock(&member->lock);
 
 	const struct failure failure = member->failure;
 
@@ -341,5 +314,8 @@ static void *member_main(void *argument)
 
 int kvi_member_run(struct member *member)
 {
-	return kvi_thread_start(&member->thread, "kvl-control", member_main, member);
+	int status = kvi_workqueue_start(&member->orders, "kvl-service");
+
+	return status ? status
+		      : kvi_thread_start(&member->thread, "kvl-control", member_main, member);
 }

@@ -1,7 +1,7 @@
 /*
- * A node's tie to the scheduler. The opening thread walks through the start
- * (join.c). Then a thread of its own sends heartbeats, takes messages, and carries out the job's
- * failure (member.c), so none of that depends on what the program or the data path is doing.
+ * A node's tie to the scheduler. The opening thread walks through the start (join.c). Then the
+ * heartbeat thread keeps the connection alive and carries out the job's end (member.c). It leaves
+ * all other work to the service thread (orders.c), so nothing that is slow makes a node silent.
  */
 #pragma once
 
@@ -11,17 +11,19 @@
 #include "base/spin.h"
 #include "base/thread.h"
 #include "cluster/identity.h"
+#include "cluster/stopwatch.h"
+#include "cluster/workqueue.h"
 #include "net/auth.h"
 #include "net/channel.h"
 
-/* These run on the member's thread. */
+/* These run one at a time, in the order of the scheduler's messages, and may take long. */
 struct member_handler {
 	/* CREATE, DROP, LEAVE and SEAT, to a node that runs a server. False if it makes no sense.
 	 */
 	bool (*serve)(void *owner, const struct control_message *message);
 	/* RELAY and TENANT. */
 	void (*relayed)(void *owner, const struct control_message *message);
-	/* An inspector wants reports. It must not wait for long. */
+	/* An inspector wants reports. */
 	void (*queried)(void *owner, uint32_t query);
 	/* The job is over for this node; the status is 0 if all went well. */
 	void (*ended)(void *owner, const struct failure *failure);
@@ -41,11 +43,15 @@ struct member {
 	size_t lane_count, lane_capacity;
 	bool crowded;
 
-	uint64_t deadline; /* of the start */
+	struct stopwatch *stopwatch; /* only during the start */
+	uint64_t deadline;           /* of the start, by that */
+	bool gave_up;                /* and the scheduler has been told */
 	const struct member_handler *handler;
 	void *owner;
 	struct thread thread;
+	struct workqueue orders;
 	int doorbell;
+	int launcher; /* see verdict.h */
 
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
@@ -76,7 +82,10 @@ int kvi_member_run(struct member *member);
 void kvi_member_post(struct member *member, const struct control_message *message);
 void kvi_member_suspect(struct member *member, enum kvl_role role, unsigned rank,
 			const char *reason);
-/* Fails the job. `what` completes this node's name: "aborted: out of data". */
+/*
+ * Fails the job, or only this node if it is an observer that an elastic job can spare. `what`
+ * completes this node's name: "aborted: out of data".
+ */
 void kvi_member_abort(struct member *member, int status, const char *what);
 
 /* Sends `message`, and overwrites it with the answer, whose error it returns. */

@@ -140,6 +140,9 @@ static void appoint_joint_servers(struct scheduler *job)
 	for (int rank = 0; rank < job->options.workers; rank++) {
 		struct client *worker = job->workers[rank];
 
+		/* An elastic job can't spare a worker that serves, and must spare an observer. */
+		if (job->options.max_workers && worker->join.observer && worker != job->host)
+			continue;
 		if (!kvi_roll_servers_on_host(job, worker, job->server_count)) {
 			worker->server = (int)job->server_count;
 			job->servers[job->server_count++] = worker;
@@ -153,7 +156,7 @@ bool kvi_roll_give_ranks(struct scheduler *job)
 				       sizeof(struct client *));
 
 	if (!queue) {
-		kvi_job_fail(job, -ENOMEM, "the scheduler is out of memory");
+		kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
 		return false;
 	}
 	assign_ranks(job, KVL_ROLE_WORKER, job->workers, queue);

@@ -1,15 +1,12 @@
 #include <sodium.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "cluster/job.h"
+#include "cluster/stopwatch.h"
+#include "cluster/verdict.h"
 #include "net/gate.h"
-
-/* For the nodes to take their last message and hang up. */
-#define FAREWELL_TIME (1 * SECOND)
 
 struct phrase kvi_job_scheduler_name(const struct scheduler *job)
 {
@@ -29,44 +26,39 @@ int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events,
 	return 0;
 }
 
-void kvi_job_end(struct scheduler *job, const struct control_message *farewell)
+/* Whether a start_timeout is running, the job's or a latecomer's. */
+static bool awaits_arrivals(const struct scheduler *job)
 {
-	job->phase = PHASE_ENDED;
-	job->deadline = job->now + FAREWELL_TIME;
-	list_for_each(struct client, client, &job->clients, node)
-		if (client_is_present(client))
-			kvi_client_send(job, client, farewell);
+	return job->phase < PHASE_RUNNING || !list_empty(&job->latecomers);
+}
 
-	struct control_message too_late = {.type = CONTROL_FAIL, .status = -ECANCELED};
+static void postpone(uint64_t *deadline, uint64_t delay)
+{
+	if (*deadline != NEVER)
+		*deadline += delay;
+}
 
-	snprintf(too_late.text, sizeof(too_late.text), "the job has ended: %s",
-		 farewell->status ? farewell->text : "every worker has left");
+static void discount_suspension(struct scheduler *job, uint64_t suspension)
+{
+	if (job->phase < PHASE_RUNNING) {
+		postpone(&job->deadline, suspension);
+		postpone(&job->start_stall.since, suspension);
+		postpone(&job->start_stall.due, suspension);
+	}
 	list_for_each(struct client, client, &job->latecomers, node)
-		kvi_client_send(job, client, &too_late);
+		postpone(&client->deadline, suspension);
 }
 
 void kvi_job_read_clock(struct scheduler *job)
 {
+	uint64_t before = job->now;
+
 	job->now = clock_now();
+	if (suspension_between(before, job->now))
+		discount_suspension(job, suspension_between(before, job->now));
 	if (job->phase == PHASE_RUNNING)
 		absence_note(&job->absence, job->now, job->next_heartbeat, job->heartbeat,
 			     job->peer_timeout);
-}
-
-void kvi_job_fail(struct scheduler *job, int status, const char *format, ...)
-{
-	struct control_message message = {.type = CONTROL_FAIL, .status = status};
-	va_list args;
-
-	if (job->phase == PHASE_ENDED)
-		return;
-	va_start(args, format);
-	vsnprintf(message.text, sizeof(message.text), format, args);
-	va_end(args);
-	pthread_mutex_lock(&job->lock);
-	kvi_failure_set(&job->failure, status, "%s", message.text);
-	pthread_mutex_unlock(&job->lock);
-	kvi_job_end(job, &message);
 }
 
 static void announce(struct scheduler *job, bool *news)
@@ -146,6 +138,8 @@ static uint64_t next_tick(const struct scheduler *job)
 
 	if (job->phase == PHASE_ENDED)
 		return job->deadline;
+	if (awaits_arrivals(job))
+		next = min_u64(next, job->now + SUSPENSION_TICK);
 	if (job->phase != PHASE_RUNNING)
 		return min_u64(next, job->start_stall.due);
 	next = min_u64(next, job->next_barrier_report);
@@ -174,7 +168,7 @@ static void take_abort(struct scheduler *job)
 		kvi_failure_set(&job->failure, -ECANCELED, "%s %s",
 				kvi_job_scheduler_name(job).text, reason);
 	pthread_mutex_unlock(&job->lock);
-	kvi_job_fail(job, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
+	kvi_job_blame(job, NULL, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
 }
 
 static void run_gate(struct scheduler *job)
@@ -185,10 +179,11 @@ static void run_gate(struct scheduler *job)
 		return;
 	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_gate_fd(job->gate), NULL);
 	if (job->phase == PHASE_JOINING)
-		kvi_job_fail(job, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+		kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text,
+			      kvl_error());
 	else
-		kvi_log(&job->logger, LOG_WARN, "stops listening, so nobody can join late: %s",
-			kvl_error());
+		kvi_job_log(job, LOG_WARN, "stops listening, so nobody can join late: %s",
+			    kvl_error());
 	kvi_gate_close(job->gate); /* or our own node might wait for ever to be let in */
 	job->gate = NULL;
 }
@@ -222,6 +217,7 @@ static void *scheduler_main(void *argument)
 	list_for_each(struct client, client, &job->latecomers, node)
 		kvi_client_hang_up(job, client);
 	kvi_inspection_close(&job->inspection);
+	kvi_workqueue_finish(&job->log);
 	announce(job, &job->finished);
 	return NULL;
 }
@@ -246,8 +242,10 @@ static int start(struct scheduler *job, struct options *options)
 
 	int status = kvi_gate_open(&gate, &job->gate);
 
-	if (!status)
-		status = kvi_job_watch(job, EPOLL_CTL_ADD, job->doorbell, EPOLLIN, job);
+	if (status)
+		return status;
+	kvi_gate_divert_log(job->gate, kvi_job_log_text);
+	status = kvi_job_watch(job, EPOLL_CTL_ADD, job->doorbell, EPOLLIN, job);
 	if (!status)
 		status = kvi_job_watch(job, EPOLL_CTL_ADD, kvi_gate_fd(job->gate), EPOLLIN,
 				       job->gate);
@@ -259,6 +257,8 @@ static int start(struct scheduler *job, struct options *options)
 	if (!status)
 		status = kvi_job_listen(job, options);
 	job->options.scheduler = options->scheduler;
+	if (!status)
+		status = kvi_workqueue_start(&job->log, "kvl-log");
 	if (!status)
 		status = kvi_thread_start(&job->thread, "kvl-scheduler", scheduler_main, job);
 	return status;
@@ -274,7 +274,8 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	    (options->alone || options->rendezvous[0] || options->local_job[0]))
 		kvi_token_invent(options->token);
 	job->options = *options;
-	job->logger = (struct logger){options->log, "scheduler"};
+	kvi_job_log_init(job);
+	job->launcher = kvi_verdict_connect();
 	job->epoll = job->doorbell = job->local_socket = -1;
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
@@ -301,12 +302,18 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	return status;
 }
 
-static void await_start(struct scheduler *job)
+static void await(struct scheduler *job, const bool *news)
 {
 	pthread_mutex_lock(&job->lock);
-	while (!job->started && !job->finished)
+	while (!*news && !job->finished)
 		pthread_cond_wait(&job->changed, &job->lock);
 	pthread_mutex_unlock(&job->lock);
+}
+
+void kvi_scheduler_await_end(struct scheduler *job)
+{
+	if (job)
+		await(job, &job->finished);
 }
 
 int kvi_scheduler_failure(struct scheduler *job)
@@ -332,7 +339,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	if (!job)
 		return;
 	if (job->thread.running && job->options.rendezvous[0]) {
-		await_start(job);
+		await(job, &job->started);
 		unlink(job->options.rendezvous);
 	}
 	kvi_thread_join(&job->thread);
@@ -340,10 +347,13 @@ void kvi_scheduler_close(struct scheduler *job)
 		kvi_client_free(job, client);
 	list_drain(struct client, client, &job->latecomers, node)
 		kvi_client_free(job, client);
+	kvi_workqueue_close(&job->log);
 	kvi_gate_close(job->gate);
 	kvi_job_close_local_socket(job);
 	kvi_inspection_close(&job->inspection);
 	kvi_directory_destroy(&job->directory);
+	if (job->launcher >= 0)
+		close(job->launcher);
 	if (job->doorbell >= 0)
 		close(job->doorbell);
 	if (job->epoll >= 0)

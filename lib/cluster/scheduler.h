@@ -19,5 +19,6 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened);
 int kvi_scheduler_failure(struct scheduler *job);
 /* Fails the job unless it has ended; `what` completes "the scheduler ...". */
 void kvi_scheduler_abort(struct scheduler *job, const char *what);
-/* Waits for the job's end. Harmless on NULL. */
+/* Until the job has ended and the nodes have the verdict. Both are harmless on NULL. */
+void kvi_scheduler_await_end(struct scheduler *job);
 void kvi_scheduler_close(struct scheduler *job);

@@ -30,6 +30,7 @@ struct gate {
 	struct list visitors; /* oldest first */
 	unsigned visitor_count;
 	unsigned refusals;
+	void (*log)(void *owner, enum log_level level, const char *text);
 };
 
 int kvi_gate_open(const struct gate_config *config, struct gate **opened)
@@ -49,6 +50,12 @@ int kvi_gate_open(const struct gate_config *config, struct gate **opened)
 	}
 	*opened = gate;
 	return 0;
+}
+
+void kvi_gate_divert_log(struct gate *gate,
+			 void (*log)(void *owner, enum log_level level, const char *text))
+{
+	gate->log = log;
 }
 
 static void forget(struct gate *gate, struct visitor *visitor)
@@ -186,6 +193,19 @@ static void admit(struct gate *gate, struct visitor *visitor)
 	gate->config.admit(gate->config.owner, admitted.fd, &admitted.from, admitted.greeting);
 }
 
+static void refuse(struct gate *gate, struct visitor *visitor)
+{
+	enum log_level level = gate->refusals++ < LOUD_REFUSALS ? LOG_WARN : LOG_DEBUG;
+
+	kvi_error_set("refused a connection from %s: %s", kvi_address_text(&visitor->from).text,
+		      kvl_error());
+	if (gate->log)
+		gate->log(gate->config.owner, level, kvl_error());
+	else
+		kvi_log(gate->config.logger, level, "%s", kvl_error());
+	turn_away(gate, visitor);
+}
+
 static void hear(struct gate *gate, struct visitor *visitor)
 {
 	size_t wanted = visitor->proved ? gate->config.greeting_bytes : sizeof(visitor->response);
@@ -208,13 +228,8 @@ static void hear(struct gate *gate, struct visitor *visitor)
 		status = check_preamble(&visitor->response.preamble);
 	if (!status && visitor->received == wanted)
 		status = judge(gate, visitor);
-	if (status) {
-		kvi_log(gate->config.logger,
-			gate->refusals++ < LOUD_REFUSALS ? LOG_WARN : LOG_DEBUG,
-			"refused a connection from %s: %s", kvi_address_text(&visitor->from).text,
-			kvl_error());
-		turn_away(gate, visitor);
-	}
+	if (status)
+		refuse(gate, visitor);
 }
 
 int kvi_gate_run(struct gate *gate)

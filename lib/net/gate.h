@@ -24,6 +24,10 @@ int kvi_gate_open(const struct gate_config *config, struct gate **opened);
 /* Harmless on NULL. */
 void kvi_gate_close(struct gate *gate);
 
+/* For an owner that can't wait for stderr: refusals go to this, and not to the logger. */
+void kvi_gate_divert_log(struct gate *gate,
+			 void (*log)(void *owner, enum log_level level, const char *text));
+
 /* At most twice. Fills in the port if it was 0. */
 int kvi_gate_listen(struct gate *gate, struct address *address);
 

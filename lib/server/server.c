@@ -129,7 +129,7 @@ int kvi_server_start(struct server *server)
 	return status;
 }
 
-/* Between the member's thread and a lane's. */
+/* Between the service thread and a lane's. */
 struct order {
 	uint32_t id; /* of a key, or a worker's rank */
 	struct stripe *stripe;

@@ -175,8 +175,7 @@ int kvi_control_check_join(struct control_join *join)
 	if (!(join->role == KVL_ROLE_SCHEDULER ? join->hosts_scheduler
 					       : is_node_role(join->role)) ||
 	    join->also_server > (join->role == KVL_ROLE_WORKER) || join->rank < -1 ||
-	    join->rank_wish < -1 || join->start_patience > LONGEST_TIMEOUT ||
-	    join->peer_timeout > LONGEST_TIMEOUT)
+	    join->rank_wish < -1 || join->peer_timeout > LONGEST_TIMEOUT)
 		return kvi_fail(-EPROTO, "its request to join has impossible fields");
 	return 0;
 }

@@ -11,6 +11,7 @@ enum control_type {
 	CONTROL_LANE,       /* from a server of each of its lanes, then to workers of every lane */
 	CONTROL_READY,      /* from all: its links are up */
 	CONTROL_GO,         /* to all */
+	CONTROL_GIVE_UP,    /* at any step, from a node whose start_timeout has run out */
 
 	CONTROL_HEARTBEAT, /* both ways */
 	CONTROL_BARRIER,   /* from a worker, and back when all have come */
@@ -58,11 +59,10 @@ struct control_join {
 	int32_t rank, rank_wish; /* -1 for none */
 	uint32_t workers, servers;
 	uint8_t observer, hosts_scheduler, peer_timeout_given, also_server;
-	uint64_t start_patience; /* nanoseconds until it gives up; 0 for never */
 	uint64_t peer_timeout;
 	uint8_t cpus[CPU_MASK_BYTES]; /* that it may run on */
 };
-WIRE_SIZE(struct control_join, 256);
+WIRE_SIZE(struct control_join, 248);
 
 struct control_assign {
 	int32_t worker, server;  /* its ranks; -1 for a role that it doesn't play */

@@ -1,6 +1,6 @@
 test_elastic = executable(
   'test_elastic',
-  files('joining.c', 'losing.c', 'messages.c', 'pacing.c', 'waking.c'),
+  files('joining.c', 'losing.c', 'messages.c', 'observers.c', 'pacing.c', 'waking.c'),
   include_directories: '../faults',
   dependencies: faults_support,
 )

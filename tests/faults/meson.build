@@ -18,7 +18,7 @@ test_footprint = executable(
 test_guards = executable(
   'test_guards',
   files('bounds.c', 'listeners.c', 'strangers.c', 'tenants.c'),
-  files('lane_excess.c', 'worker_excess.c'),
+  files('blame.c', 'lane_excess.c', 'worker_excess.c'),
   dependencies: [internal_dep, faults_support],
 )
 

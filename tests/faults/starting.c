@@ -1,5 +1,7 @@
 /* Finding the scheduler, and starts that go wrong. No link is involved until they go right. */
 #include <netinet/in.h>
+#include <poll.h>
+#include <sched.h>
 #include <sys/stat.h>
 
 #include "support.h"
@@ -218,4 +220,83 @@ TEST_ON(ON_TCP, a_slow_worker_hears_why_the_start_failed_and_not_that_the_server
 	process_continue(slow);
 	job_finish(job);
 	CHECK_LOGGED(slow, "failed to start: trace: can't make folder");
+}
+
+static void spawn_and_stop(struct job *job, const struct process_plan *plan, const char *cue)
+{
+	struct process *process = job_spawn(job, plan);
+
+	job_await_log(job, cue);
+	process_stop(process);
+}
+
+static void stay_until_resumed(struct process *self)
+{
+	job_post(self->job, "in");
+	job_await(self->job, "resumed", 1);
+}
+
+/* One node of each job is suspended for longer than its start_timeout, at another step. */
+TEST_ON(ON_SHM, a_suspension_does_not_count_against_start_timeout)
+{
+	enum { SEEKING, JOINED, SCHEDULING, QUEUED, JOBS };
+	const struct process_plan hasty = {.rank = 1, .options = "start_timeout=2"};
+	struct job *jobs[JOBS];
+
+	for (int i = 0; i < QUEUED; i++)
+		jobs[i] = job_create(JOB(.workers = 2, .servers = 1, .body = sum_once,
+					 .options = "log=info peer_timeout=0"));
+	jobs[QUEUED] = job_start(JOB(.workers = 2, .servers = 1, .body = stay_until_resumed,
+				     .options = "max_workers=2 stall_warning=0.1 peer_timeout=0"));
+	spawn_and_stop(jobs[SEEKING], &hasty, "waits for the scheduler");
+	job_spawn(jobs[JOINED], PROCESS(.role = KVL_ROLE_SCHEDULER));
+	process_await_log(jobs[JOINED]->processes, "listening on");
+	spawn_and_stop(jobs[JOINED], &hasty, "worker 1 (");
+	spawn_and_stop(jobs[SCHEDULING],
+		       PROCESS(.role = KVL_ROLE_SCHEDULER, .options = hasty.options),
+		       "listening on");
+	job_await(jobs[QUEUED], "in", 2);
+	spawn_and_stop(jobs[QUEUED], &hasty, "for a place");
+	poll(NULL, 0, 3100); /* past the second that a node gives the scheduler, too */
+
+	for (int i = 0; i < JOBS; i++)
+		process_continue(&jobs[i]->processes[jobs[i]->process_count - 1]);
+	poll(NULL, 0, 100);
+	process_kill(&jobs[QUEUED]->processes[3]);
+	job_await(jobs[QUEUED], "in", 3);
+	job_post(jobs[QUEUED], "resumed");
+	job_spawn(jobs[SEEKING], PROCESS(.role = KVL_ROLE_SCHEDULER));
+	job_spawn(jobs[SCHEDULING], PROCESS(.rank = 1));
+	for (int i = 0; i < QUEUED; i++) {
+		job_spawn(jobs[i], PROCESS(.role = KVL_ROLE_SERVER));
+		job_spawn(jobs[i], PROCESS(.rank = 0));
+	}
+	for (int i = 0; i < JOBS; i++)
+		job_finish(jobs[i]);
+}
+
+static void take_odd_host_name(struct process *self)
+{
+	const char *name = self->argument;
+
+	CHECK_OK(unshare(CLONE_NEWUTS));
+	CHECK_OK(sethostname(name, strlen(name)));
+}
+
+TEST_ON(ON_SHM, a_host_may_have_any_name)
+{
+	static const char *const names[] = {
+		"node1\r", "caf\xe9", "two words\n", "",
+		"a-name-of-64-bytes-whose-last-character-is-cut-through-the-mid\xc3\xa9"};
+
+	if (unshare(CLONE_NEWUTS))
+		SKIP("making a UTS namespace is not permitted");
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
+		struct job *job =
+			job_create(JOB(.workers = 2, .body = sum_once, .argument = names[i]));
+
+		for (int rank = 0; rank < 2; rank++)
+			job_spawn(job, PROCESS(.rank = rank, .before_open = take_odd_host_name));
+		job_finish(job);
+	}
 }

@@ -1,0 +1,12 @@
+/*
+ * What a node does with the scheduler's messages while the job runs. That may take long, so it is
+ * the work of the service thread, which takes them in the order in which they came.
+ */
+#pragma once
+
+#include "cluster/member.h"
+
+/* For the heartbeat thread; it never waits. */
+void kvi_orders_take(struct member *member, const struct control_message *message);
+/* The service thread's work_function. */
+void kvi_orders_run(void *member, const char *encoded, size_t bytes);
