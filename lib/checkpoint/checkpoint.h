@@ -7,6 +7,7 @@
 
 #include "base/options.h"
 #include "base/rule.h"
+#include "checkpoint/lock.h"
 #include "wire/spec.h"
 
 /* The arrays that make up a shard. */
@@ -43,7 +44,13 @@ struct draft {
 	char nonce[40];
 };
 
-/* On one server. Makes the folder if need be, and the next generation in it. */
+/*
+ * On one server, before each save. Moves its claim to this folder, which it makes if need be.
+ * -EBUSY if another job still has it at the deadline; -ENOLCK if the file system can't tell.
+ */
+int kvi_checkpoint_claim(const char *folder, uint64_t deadline, struct file_lock *claim);
+
+/* On that server. Clears what failed saves left, and makes the next generation. */
 int kvi_checkpoint_begin(const char *folder, struct draft *draft);
 
 /*
@@ -54,14 +61,27 @@ int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struc
 			 size_t count, char **report);
 
 /*
- * On the first server again. When this returns 0 the checkpoint is durable, and only it and the
- * one before it remain. Shards of a key may differ in step (the greatest counts), in written (any),
- * and, if async changes of updater crossed, in rule and planes (the rule is that of the first).
+ * On the first server again. When this returns 0 the checkpoint is durable. Shards of a key may
+ * differ in step (the greatest counts), in written (any), and in planes.
  */
 int kvi_checkpoint_commit(const struct draft *draft, const struct kvl_part *reports, size_t count,
 			  struct kvl_part blob);
 /* Removes a draft that won't be committed. */
 void kvi_checkpoint_discard(const struct draft *draft);
+
+/*
+ * After a commit, the generations before it are verified, newest first, until one is sound. Then
+ * the rest are removed. The caller does the verifying, so that all servers can share it.
+ */
+struct pruning {
+	char next[PATH_BYTES]; /* the generation to verify; "" at the end */
+	char damaged[PATH_BYTES];
+	bool first;
+};
+
+void kvi_pruning_begin(struct pruning *pruning, const struct draft *committed);
+/* `verdict` is the status of verifying `next`. What can't be removed waits for the next save. */
+void kvi_pruning_advance(struct pruning *pruning, int verdict);
 
 struct saved_shard {
 	uint64_t first, units;
@@ -71,7 +91,7 @@ struct saved_shard {
 };
 
 struct saved_key {
-	struct spec spec; /* only its name, dtype, count, KVL_KEY_TABLE, seed and init_range */
+	struct spec spec; /* only name, dtype, count, shape, KVL_KEY_TABLE, seed and init_range */
 	struct rule rule;
 	uint64_t step;
 	bool written;
@@ -86,12 +106,14 @@ struct checkpoint {
 	uint64_t blob_bytes;
 	struct saved_file *files;
 	size_t file_count;
+	struct file_lock lock; /* on the manifest */
 };
 
 /*
  * Opens the newest committed generation in a folder, or the generation that the path itself names.
  * Checks the manifest, and each file's size and header. -ENOENT only if there is no checkpoint;
- * -EBADMSG for a damaged one, with the path of the one before it if that exists.
+ * -EBADMSG for a damaged one, with the path of the one before it if that exists. No save removes
+ * the generation until it is closed.
  */
 int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint);
 /* Harmless on NULL. */

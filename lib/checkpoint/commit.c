@@ -1,12 +1,9 @@
-/* Makes the servers' reports into a manifest, commits it, and removes what it supersedes. */
+/* Makes the servers' reports into a manifest, and commits it. */
 #include <unistd.h>
 
 #include "checkpoint/generation.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/read.h"
-
-/* Up to this size, an old generation's checksums are verified before it displaces an older one. */
-#define CHEAP_TO_VERIFY (64 * MiB)
 
 static int compare_files(const void *a, const void *b)
 {
@@ -34,7 +31,8 @@ static int join_parts(struct saved_key *parts, size_t count)
 
 		if (spec->dtype != key->spec.dtype || spec->count != key->spec.count ||
 		    spec->flags != key->spec.flags || spec->seed != key->spec.seed ||
-		    spec->init_range != key->spec.init_range)
+		    spec->init_range != key->spec.init_range ||
+		    !kvi_shapes_agree(spec->shape, key->spec.shape))
 			return kvi_malformed("the shards of key \"%s\" disagree on its declaration",
 					     spec->name);
 		total += parts[i].shard_count;
@@ -134,55 +132,6 @@ static int publish(const char *path, int fd, const struct marker *marker)
 	return status;
 }
 
-static int check_cheaply(const char *path)
-{
-	struct checkpoint *checkpoint;
-	uint64_t bytes = 0;
-	int status = kvi_checkpoint_open(path, &checkpoint);
-
-	if (status)
-		return status;
-	for (size_t i = 0; i < checkpoint->file_count; i++)
-		bytes += checkpoint->files[i].bytes;
-	if (bytes <= CHEAP_TO_VERIFY)
-		status = kvi_checkpoint_verify(checkpoint, 0, 1);
-	kvi_checkpoint_close(checkpoint);
-	return status;
-}
-
-/*
- * Keeps the newest sound generation before the committed one, or else the newest. One that can't
- * be judged, such as a later version's, also stays. What can't be removed waits for the next save.
- */
-static void prune(const char *committed)
-{
-	struct generation *list;
-	struct path folder;
-	size_t count, earlier = 0;
-	bool past_committed = false, have_sound = false, remove_newest = false;
-
-	kvi_path_split(committed, &folder);
-	kvi_generations_list(folder.text, &list, &count);
-	for (size_t i = 0; i < count; i++) {
-		if (past_committed && list[i].state == GENERATION_COMMITTED && !list[i].linked)
-			list[earlier++] = list[i];
-		else if (!strcmp(kvi_generation_path(folder.text, list[i].number).text, committed))
-			past_committed = true;
-	}
-	for (size_t i = 0; i < earlier && earlier > 1; i++) {
-		struct path path = kvi_generation_path(folder.text, list[i].number);
-		int status = have_sound ? 0 : check_cheaply(path.text);
-
-		if (have_sound || (status == -EBADMSG && i))
-			kvi_generation_remove(path.text);
-		remove_newest |= status == -EBADMSG && !i;
-		have_sound |= !status;
-	}
-	if (remove_newest && have_sound)
-		kvi_generation_remove(kvi_generation_path(folder.text, list[0].number).text);
-	free(list);
-}
-
 static int commit_in(int fd, const struct marker *marker, const struct draft *draft,
 		     const struct kvl_part *reports, size_t count, struct kvl_part blob)
 {
@@ -220,7 +169,5 @@ int kvi_checkpoint_commit(const struct draft *draft, const struct kvl_part *repo
 	int status = commit_in(fd, &marker, draft, reports, count, blob);
 
 	close(fd);
-	if (!status)
-		prune(draft->path);
 	return status;
 }

@@ -22,7 +22,7 @@ struct path kvi_generation_path(const char *folder, uint64_t number)
 	return kvi_path_join(folder, name);
 }
 
-static bool parse_generation(const char *name, uint64_t *number)
+bool kvi_generation_parse(const char *name, uint64_t *number)
 {
 	*number = strtoull(name + strcspn(name, "0123456789"), NULL, 10);
 	return *number <= MAX_GENERATION &&
@@ -75,8 +75,8 @@ static enum generation_state state_by_manifest(const char *path)
 
 static enum generation_state state_of(const char *path)
 {
-	bool marker = false, manifest = false, blob = false, first_server = false;
-	struct saved_file first = kvi_server_file(0);
+	bool marker = false, manifest = false, blob = false, any_server = false;
+	unsigned server;
 	DIR *listing = opendir(path);
 
 	if (!listing)
@@ -87,7 +87,7 @@ static enum generation_state state_of(const char *path)
 		marker |= is_marker(name);
 		manifest |= !strcmp(name, MANIFEST_NAME);
 		blob |= !strcmp(name, BLOB_NAME);
-		first_server |= !strcmp(name, first.name);
+		any_server |= kvi_server_file_parse(name, &server);
 	}
 
 	bool failed = errno;
@@ -98,9 +98,11 @@ static enum generation_state state_of(const char *path)
 	if (marker && !manifest)
 		return GENERATION_DRAFT;
 	/* The blob is written just before the manifest, so a straggling server can't fake this. */
-	if (first_server && (manifest || blob))
+	if (any_server && (manifest || blob))
 		return GENERATION_COMMITTED;
-	return manifest ? state_by_manifest(path) : GENERATION_FOREIGN;
+	if (manifest)
+		return state_by_manifest(path);
+	return any_server ? GENERATION_DRAFT : GENERATION_FOREIGN;
 }
 
 static int compare_newest_first(const void *left, const void *right)
@@ -123,7 +125,7 @@ int kvi_generations_list(const char *folder, struct generation **list, size_t *c
 	for (const char *name; (name = next_name(listing));) {
 		struct stat file;
 
-		if (!parse_generation(name, &number))
+		if (!kvi_generation_parse(name, &number))
 			continue;
 		if (!array_reserve(*list, capacity, *count + 1))
 			break;
@@ -161,12 +163,15 @@ static int tidy_folder(const char *folder, size_t spare, char tidy[PATH_BYTES])
 	return 0;
 }
 
-static int find_newest_below(const char *folder, uint64_t limit, struct path *path)
+/* `highest` gets the highest number in use, whatever has it. */
+static int find_newest_below(const char *folder, uint64_t limit, struct path *path,
+			     uint64_t *highest)
 {
 	struct generation *list;
 	size_t count, i = 0;
 	int status = kvi_generations_list(folder, &list, &count);
 
+	*highest = count ? list[0].number : 0;
 	while (i < count && !(list[i].number < limit && generation_is_saved(list[i].state)))
 		i++;
 	if (!status && i < count)
@@ -180,24 +185,55 @@ static int find_newest_below(const char *folder, uint64_t limit, struct path *pa
 
 int kvi_generation_choose(const char *folder, char path[PATH_BYTES])
 {
+	uint64_t highest = 0, before;
 	struct path newest;
 	int status = tidy_folder(folder, 0, path);
 
 	if (status || state_of(path) == GENERATION_COMMITTED)
 		return status;
-	status = find_newest_below(path, UINT64_MAX, &newest);
+	/* Another job's saves may replace all that were listed before they are looked into. */
+	do {
+		before = highest;
+		status = find_newest_below(path, UINT64_MAX, &newest, &highest);
+	} while (status == -ENOENT && highest != before);
 	return status ? status : tidy_folder(newest.text, 0, path);
+}
+
+static int open_manifest(const char *path, int access)
+{
+	return open(kvi_path_join(path, MANIFEST_NAME).text, access | O_CLOEXEC | O_NONBLOCK);
+}
+
+bool kvi_generation_hold(const char *path, struct file_lock *lock)
+{
+	int fd = open_manifest(path, O_RDONLY);
+
+	if (fd < 0)
+		return true; /* reading it will say why */
+
+	int status = kvi_lock_try(fd, false);
+
+	if (status)
+		close(fd);
+	else
+		kvi_lock_keep(lock, fd);
+	return status != -EBUSY;
+}
+
+bool kvi_generation_is_gone(const char *path)
+{
+	return !generation_is_saved(state_of(path));
 }
 
 void kvi_generation_advise(const char *path)
 {
 	char damage[ERROR_MAX];
 	struct path folder, earlier;
-	uint64_t number;
+	uint64_t number, highest;
 
 	kvi_text_copy(damage, sizeof(damage), kvl_error());
-	if (parse_generation(kvi_path_split(path, &folder), &number) &&
-	    !find_newest_below(folder.text, number, &earlier))
+	if (kvi_generation_parse(kvi_path_split(path, &folder), &number) &&
+	    !find_newest_below(folder.text, number, &earlier, &highest))
 		kvi_error_set("%s; to go back to the checkpoint before it, load %s", damage,
 			      earlier.text);
 	else
@@ -217,7 +253,30 @@ static bool remove_matching(DIR *listing, bool (*matches)(const char *name))
 	return removed && !errno;
 }
 
-void kvi_generation_remove(const char *path)
+/* After this no commit can succeed. False if one has. */
+static bool revoke_markers(DIR *listing)
+{
+	int fd = dirfd(listing);
+
+	for (const char *name; (name = next_name(listing));)
+		if (is_marker(name) && renameat(fd, name, fd, REMOVAL_MARKER) && errno != ENOENT)
+			return false;
+	return faccessat(fd, MANIFEST_NAME, F_OK, 0) && errno == ENOENT;
+}
+
+/* False if it is held. */
+static bool revoke_manifest(DIR *listing, const char *path)
+{
+	int fd = dirfd(listing), manifest = open_manifest(path, O_RDWR);
+	bool revoked = (manifest < 0 || kvi_lock_try(manifest, true) != -EBUSY) &&
+		       (!renameat(fd, MANIFEST_NAME, fd, REMOVAL_MARKER) || errno == ENOENT);
+
+	if (manifest >= 0)
+		close(manifest);
+	return revoked;
+}
+
+static void remove_generation(const char *path, enum generation_state state)
 {
 	int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 	DIR *listing = fd < 0 ? NULL : fdopendir(fd);
@@ -228,7 +287,7 @@ void kvi_generation_remove(const char *path)
 		return;
 	}
 	/* The syncs keep these steps in order across a loss of power. */
-	if (!renameat(fd, MANIFEST_NAME, fd, REMOVAL_MARKER) || errno == ENOENT) {
+	if (state == GENERATION_DRAFT ? revoke_markers(listing) : revoke_manifest(listing, path)) {
 		fsync(fd);
 		if (remove_matching(listing, is_data_file)) {
 			fsync(fd);
@@ -237,6 +296,11 @@ void kvi_generation_remove(const char *path)
 	}
 	closedir(listing);
 	rmdir(path);
+}
+
+void kvi_generation_remove(const char *path)
+{
+	remove_generation(path, GENERATION_COMMITTED);
 }
 
 static int make_folders(const char *path)
@@ -262,6 +326,16 @@ static int make_folders(const char *path)
 	return 0;
 }
 
+int kvi_generations_make_folder(const char *folder, char tidy[PATH_BYTES])
+{
+	int status = tidy_folder(folder, GENERATION_NAME_BYTES, tidy);
+
+	if (!status && state_of(tidy) == GENERATION_COMMITTED)
+		return kvi_fail(-EINVAL, "%s is itself a checkpoint: save to the folder above it",
+				tidy);
+	return status ? status : make_folders(tidy);
+}
+
 /* Before a save rather than after it, since they may be what has filled the disk. */
 static int clear_leftovers(const char *folder, uint64_t *last_number)
 {
@@ -274,7 +348,7 @@ static int clear_leftovers(const char *folder, uint64_t *last_number)
 		struct path path = kvi_generation_path(folder, list[i].number);
 
 		if (list[i].state == GENERATION_DRAFT)
-			kvi_generation_remove(path.text);
+			remove_generation(path.text, GENERATION_DRAFT);
 		else if (list[i].state == GENERATION_FOREIGN)
 			rmdir(path.text); /* empty, if a save died before making its marker */
 	}
@@ -312,19 +386,14 @@ int kvi_checkpoint_begin(const char *folder, struct draft *draft)
 {
 	char tidy[PATH_BYTES];
 	uint64_t last;
-	int status = tidy_folder(folder, GENERATION_NAME_BYTES, tidy);
+	int status = kvi_generations_make_folder(folder, tidy);
 
 	*draft = (struct draft){0};
 	if (status)
 		return status;
 	if (sodium_init() < 0)
 		return kvi_fail(-EIO, "can't save to %s: libsodium failed to start", tidy);
-	if (state_of(tidy) == GENERATION_COMMITTED)
-		return kvi_fail(-EINVAL, "%s is itself a checkpoint: save to the folder above it",
-				tidy);
-	status = make_folders(tidy);
-	if (!status)
-		status = clear_leftovers(tidy, &last);
+	status = clear_leftovers(tidy, &last);
 	if (status)
 		return status;
 	if (last == MAX_GENERATION)
@@ -335,7 +404,7 @@ int kvi_checkpoint_begin(const char *folder, struct draft *draft)
 		return kvi_fail_errno("can't make the folder %s", draft->path);
 	status = mark_draft(draft);
 	if (status)
-		kvi_generation_remove(draft->path);
+		remove_generation(draft->path, GENERATION_DRAFT);
 	return status;
 }
 
@@ -373,7 +442,7 @@ void kvi_checkpoint_discard(const struct draft *draft)
 
 	if (fd >= 0) {
 		close(fd);
-		kvi_generation_remove(draft->path);
+		remove_generation(draft->path, GENERATION_DRAFT);
 	}
 	kvi_error_set("%s", cause);
 }

@@ -2,7 +2,8 @@
  * The generations in a folder. A draft has a marker, a file named for its nonce. The manifest is
  * written into the marker, which is then renamed, and removing a generation starts by renaming it
  * back. So after a crash each generation is a draft, empty, or whole, and one that has neither a
- * marker nor a manifest has been damaged.
+ * marker nor a manifest has been damaged. Readers hold a shared lock on the manifest, and removal
+ * needs an exclusive one.
  */
 #pragma once
 
@@ -10,8 +11,8 @@
 #include "checkpoint/io.h"
 
 enum generation_state {
-	GENERATION_FOREIGN, /* or empty */
-	GENERATION_DRAFT,
+	GENERATION_FOREIGN,   /* or empty */
+	GENERATION_DRAFT,     /* or what a server wrote into one while it was being removed */
 	GENERATION_COMMITTED, /* though it may be damaged */
 	GENERATION_UNREADABLE,
 };
@@ -28,15 +29,23 @@ static inline bool generation_is_saved(enum generation_state state)
 }
 
 struct path kvi_generation_path(const char *folder, uint64_t number);
+/* Whether it is the name of a generation, and of which. */
+bool kvi_generation_parse(const char *name, uint64_t *number);
+/* For a save. `tidy` gets its path without trailing slashes. */
+int kvi_generations_make_folder(const char *folder, char tidy[PATH_BYTES]);
 /* The newest comes first. The caller frees the list, also on failure. */
 int kvi_generations_list(const char *folder, struct generation **list, size_t *count);
 
 /* Gives the path of what kvi_checkpoint_open should open. */
 int kvi_generation_choose(const char *folder, char path[PATH_BYTES]);
+/* Keeps it from being removed, where the file system has locks. False if that has begun. */
+bool kvi_generation_hold(const char *path, struct file_lock *lock);
+/* Whether a generation that was committed has been removed since, or is being removed. */
+bool kvi_generation_is_gone(const char *path);
 /* Adds to the error message how to recover from damage to this generation. */
 void kvi_generation_advise(const char *path);
 
-/* As far as it can. Whatever isn't ours stays, and so then does the generation's folder. */
+/* A committed one, unless it is held. Whatever isn't ours stays, and so then does its folder. */
 void kvi_generation_remove(const char *path);
 
 struct marker {

@@ -66,6 +66,12 @@ static json_t *shard_to_json(const struct saved_shard *shard)
 			 unless_failed(planes, failed));
 }
 
+/* A shape's text is JSON. */
+static json_t *shape_to_json(const struct spec *spec)
+{
+	return spec->shape[0] ? json_loads(spec->shape, 0, NULL) : json_null();
+}
+
 json_t *kvi_saved_key_to_json(const struct saved_key *key)
 {
 	const struct spec *spec = &key->spec;
@@ -74,10 +80,11 @@ json_t *kvi_saved_key_to_json(const struct saved_key *key)
 
 	for (size_t i = 0; i < key->shard_count; i++)
 		failed |= json_array_append_new(shards, shard_to_json(&key->shards[i]));
-	return json_pack("{s:s, s:s, s:I, s:b, s:o, s:f, s:o, s:I, s:b, s:o}", "name", spec->name,
-			 "dtype", dtype_name(spec->dtype), "count", (json_int_t)spec->count,
-			 "table", !!(spec->flags & KVL_KEY_TABLE), "seed",
-			 decimal_to_json(spec->seed), "init_range", spec->init_range, "updater",
+	return json_pack("{s:s, s:s, s:I, s:o, s:b, s:o, s:f, s:o, s:I, s:b, s:o}", "name",
+			 spec->name, "dtype", dtype_name(spec->dtype), "count",
+			 (json_int_t)spec->count, "shape", shape_to_json(spec), "table",
+			 !!(spec->flags & KVL_KEY_TABLE), "seed", decimal_to_json(spec->seed),
+			 "init_range", spec->init_range, "updater",
 			 kvi_saved_rule_to_json(&key->rule), "step", (json_int_t)key->step,
 			 "written", key->written, "shards", unless_failed(shards, failed));
 }
@@ -161,6 +168,23 @@ static int shards_from_json(const json_t *list, struct saved_key *key)
 	return status;
 }
 
+static int shape_from_json(const json_t *list, struct spec *spec)
+{
+	size_t dimensions = json_array_size(list);
+	bool valid = json_is_array(list) && dimensions <= MAX_DIMENSIONS;
+	uint64_t sizes[MAX_DIMENSIONS];
+
+	if (!list || json_is_null(list))
+		return 0;
+	for (size_t i = 0; valid && i < dimensions; i++) {
+		sizes[i] = (uint64_t)json_integer_value(json_array_get(list, i));
+		valid = (json_int_t)sizes[i] > 0;
+	}
+	if (!valid || !kvi_shape_format(sizes, dimensions, spec->shape))
+		return kvi_malformed("its shape is not a list of sizes");
+	return 0;
+}
+
 static int about_key(int status, const struct saved_key *key)
 {
 	if (status)
@@ -168,21 +192,21 @@ static int about_key(int status, const struct saved_key *key)
 	return status;
 }
 
-int kvi_saved_key_from_json(json_t *record, struct saved_key *key)
+int kvi_saved_key_from_json(json_t *record, unsigned version, struct saved_key *key)
 {
 	struct spec *spec = &key->spec;
 	const char *name, *dtype, *seed;
-	json_t *updater, *shards;
+	json_t *updater, *shards, *shape = NULL;
 	json_int_t count, step;
 	int table, written;
 
 	*key = (struct saved_key){0};
 
-	int status =
-		kvi_json_unpack(record, "{s:s, s:s, s:I, s:b, s:s, s:F, s:o, s:I, s:b, s:o}",
-				"name", &name, "dtype", &dtype, "count", &count, "table", &table,
-				"seed", &seed, "init_range", &spec->init_range, "updater", &updater,
-				"step", &step, "written", &written, "shards", &shards);
+	int status = kvi_json_unpack(
+		record, "{s:s, s:s, s:I, s?o, s:b, s:s, s:F, s:o, s:I, s:b, s:o}", "name", &name,
+		"dtype", &dtype, "count", &count, "shape", &shape, "table", &table, "seed", &seed,
+		"init_range", &spec->init_range, "updater", &updater, "step", &step, "written",
+		&written, "shards", &shards);
 
 	if (status)
 		return status;
@@ -196,6 +220,11 @@ int kvi_saved_key_from_json(json_t *record, struct saved_key *key)
 	key->written = written;
 	if (!kvi_decimal_parse(seed, &spec->seed))
 		status = kvi_malformed("its seed is not a 64-bit number");
+	if (!status && (shape != NULL) != (version >= 2))
+		status = kvi_malformed("it %s a shape, in version %u", shape ? "has" : "lacks",
+				       version);
+	if (!status)
+		status = shape_from_json(shape, spec);
 	if (!status)
 		status = rule_from_json(updater, &key->rule);
 	if (!status)
@@ -230,6 +259,8 @@ static int check_fields(const struct saved_key *key)
 		return kvi_malformed("its dtype is unknown");
 	if (!spec->count || spec->count > MAX_VALUE_BYTES / dtype_size(spec->dtype))
 		return kvi_malformed("its count is out of range");
+	if (!kvi_shape_holds(spec->shape, spec->count))
+		return kvi_malformed("its shape doesn't fit its count");
 	if (!isfinite(spec->init_range) || spec->init_range < 0)
 		return kvi_malformed("its init_range is out of range");
 	if (key->step > INT64_MAX)

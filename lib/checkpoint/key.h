@@ -19,7 +19,7 @@ json_t *kvi_saved_key_to_json(const struct saved_key *key);
 json_t *kvi_saved_rule_to_json(const struct rule *rule);
 
 /* Checks what kvi_saved_key_check does. The caller frees the shards, also on failure. */
-int kvi_saved_key_from_json(json_t *record, struct saved_key *key);
+int kvi_saved_key_from_json(json_t *record, unsigned version, struct saved_key *key);
 
 /* The key and each shard alone, as one server can. -EBADMSG. */
 int kvi_saved_key_check(const struct saved_key *key);

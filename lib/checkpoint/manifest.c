@@ -3,7 +3,7 @@
 #include "base/array.h"
 
 #define FORMAT_NAME "kvlane-checkpoint"
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 2 };
 
 /* The first line holds the checksum of all the others. */
 struct seal {
@@ -106,6 +106,7 @@ int kvi_report_close(struct document *report)
 struct lists {
 	struct checkpoint *checkpoint;
 	size_t file_capacity, key_capacity;
+	unsigned version;
 };
 
 static int append_file(void *context, json_t *record)
@@ -142,7 +143,8 @@ static int append_key(void *context, json_t *record)
 
 	if (!array_reserve(checkpoint->keys, lists->key_capacity, checkpoint->key_count + 1))
 		return kvi_fail_memory("its keys");
-	return kvi_saved_key_from_json(record, &checkpoint->keys[checkpoint->key_count++]);
+	return kvi_saved_key_from_json(record, lists->version,
+				       &checkpoint->keys[checkpoint->key_count++]);
 }
 
 static int read_lists(struct cursor *cursor, struct lists *lists)
@@ -169,7 +171,7 @@ static int expect_text(struct cursor *cursor, char before, const char *name, con
 	return status;
 }
 
-static int read_version(struct cursor *cursor)
+static int read_version(struct cursor *cursor, struct lists *lists)
 {
 	json_t *value;
 	int status = kvi_cursor_member(cursor, ',', "version", &value);
@@ -183,6 +185,7 @@ static int read_version(struct cursor *cursor)
 				"it has format version %lld, and this kvlane reads up to version "
 				"%d; use a newer kvlane",
 				(long long)version, FORMAT_VERSION);
+	lists->version = (unsigned)version;
 	return version < 1 ? kvi_malformed("its version is not a positive integer") : 0;
 }
 
@@ -216,12 +219,13 @@ static int parse_manifest(const char *text, size_t bytes, struct checkpoint *che
 		return kvi_malformed("it doesn't match the checksum on its first line");
 
 	struct cursor cursor = {text + SEAL_BYTES - strlen(",\n"), text + bytes};
+	struct lists lists = {.checkpoint = checkpoint};
 	int status = expect_text(&cursor, ',', "format", FORMAT_NAME);
 
 	if (!status)
-		status = read_version(&cursor);
+		status = read_version(&cursor, &lists);
 	if (!status)
-		status = read_lists(&cursor, &(struct lists){.checkpoint = checkpoint});
+		status = read_lists(&cursor, &lists);
 	if (!status)
 		status = kvi_manifest_check(checkpoint);
 	if (!status)
@@ -256,7 +260,7 @@ static int read_report(const struct draft *draft, struct kvl_part report, struct
 int kvi_reports_read(const struct draft *draft, const struct kvl_part *reports, size_t count,
 		     struct checkpoint *checkpoint)
 {
-	struct lists lists = {.checkpoint = checkpoint};
+	struct lists lists = {.checkpoint = checkpoint, .version = FORMAT_VERSION};
 	int status = 0;
 
 	for (size_t i = 0; i < count && !status; i++) {

@@ -1,12 +1,25 @@
-/* An open checkpoint holds no descriptors and never changes, so any threads can share it. */
+/* An open checkpoint never changes, so any threads can share it. */
 #include "checkpoint/read.h"
+
+#include <unistd.h>
 
 #include "checkpoint/generation.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
 
+/* How often a reader starts again because saves removed the generation that it chose. */
+enum { OPEN_ATTEMPTS = 100, RETRY_MICROSECONDS = 10000 };
+
+static int fail_removed(const struct checkpoint *checkpoint)
+{
+	return kvi_fail(-ESTALE, "%s was removed while it was being read; try again",
+			checkpoint->path);
+}
+
 static int with_advice(int status, const struct checkpoint *checkpoint)
 {
+	if (status == -EBADMSG && kvi_generation_is_gone(checkpoint->path))
+		return fail_removed(checkpoint);
 	if (status == -EBADMSG)
 		kvi_generation_advise(checkpoint->path);
 	return status;
@@ -79,7 +92,7 @@ int kvi_checkpoint_locate(struct checkpoint *checkpoint)
 	return status;
 }
 
-int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint)
+static int open_once(const char *folder, struct checkpoint **checkpoint)
 {
 	struct checkpoint *opened = calloc(1, sizeof(*opened));
 
@@ -89,14 +102,28 @@ int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint)
 
 	int status = kvi_generation_choose(folder, opened->path);
 
+	if (!status && !kvi_generation_hold(opened->path, &opened->lock))
+		status = fail_removed(opened);
 	if (!status)
 		status = kvi_manifest_read(opened);
 	if (!status)
 		status = kvi_checkpoint_locate(opened);
-	if (with_advice(status, opened))
+	status = with_advice(status, opened);
+	if (status)
 		kvi_checkpoint_close(opened);
 	else
 		*checkpoint = opened;
+	return status;
+}
+
+int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint)
+{
+	int status = open_once(folder, checkpoint);
+
+	for (unsigned i = 1; status == -ESTALE && i < OPEN_ATTEMPTS; i++) {
+		usleep(RETRY_MICROSECONDS);
+		status = open_once(folder, checkpoint);
+	}
 	return status;
 }
 
@@ -106,6 +133,7 @@ void kvi_checkpoint_close(struct checkpoint *checkpoint)
 		return;
 	for (size_t i = 0; i < checkpoint->key_count; i++)
 		free(checkpoint->keys[i].shards);
+	kvi_lock_release(&checkpoint->lock);
 	free(checkpoint->keys);
 	free(checkpoint->files);
 	free(checkpoint);

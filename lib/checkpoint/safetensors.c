@@ -9,9 +9,18 @@ struct array_type kvi_plane_type(const struct spec *spec, enum plane plane, uint
 	uint32_t dtype = plane == PLANE_VALUE || spec->dtype == KVL_F64 ? spec->dtype : KVL_F32;
 
 	if (plane == PLANE_IDS)
-		return (struct array_type){"U64", sizeof(uint64_t), units, 0};
+		return (struct array_type){"U64", sizeof(uint64_t), units, 0, NULL};
 	return (struct array_type){names[dtype - KVL_F32], dtype_size(dtype), units,
-				   spec->flags & KVL_KEY_TABLE ? spec->count : 0};
+				   spec->flags & KVL_KEY_TABLE ? spec->count : 0, NULL};
+}
+
+struct array_type kvi_whole_plane_type(const struct spec *spec, enum plane plane, uint64_t units)
+{
+	struct array_type type = kvi_plane_type(spec, plane, units);
+
+	if (plane != PLANE_IDS && spec->shape[0])
+		type.shape = spec->shape;
+	return type;
 }
 
 struct array_name kvi_shard_array_name(const struct spec *spec, enum plane plane, uint64_t first)
@@ -31,6 +40,20 @@ void kvi_header_open(struct header *header, json_t *metadata)
 	kvi_document_add(&header->json, metadata);
 }
 
+static void print_shape(struct document *json, struct array_type type)
+{
+	if (type.shape && !type.width)
+		kvi_document_print(json, "%s", type.shape);
+	else if (type.shape)
+		kvi_document_print(json, "[%" PRIu64 "%s%s", type.rows,
+				   strcmp(type.shape, "[]") != 0 ? "," : "",
+				   type.shape + strlen("["));
+	else if (type.width)
+		kvi_document_print(json, "[%" PRIu64 ",%" PRIu64 "]", type.rows, type.width);
+	else
+		kvi_document_print(json, "[%" PRIu64 "]", type.rows);
+}
+
 uint64_t kvi_header_add(struct header *header, const char *name, struct array_type type)
 {
 	struct document *json = &header->json;
@@ -39,10 +62,9 @@ uint64_t kvi_header_add(struct header *header, const char *name, struct array_ty
 	header->data_bytes += array_bytes(type);
 	kvi_document_print(json, ",");
 	kvi_document_add(json, json_string(name));
-	kvi_document_print(json, ":{\"dtype\":\"%s\",\"shape\":[%" PRIu64, type.dtype, type.rows);
-	if (type.width)
-		kvi_document_print(json, ",%" PRIu64, type.width);
-	kvi_document_print(json, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", offset,
+	kvi_document_print(json, ":{\"dtype\":\"%s\",\"shape\":", type.dtype);
+	print_shape(json, type);
+	kvi_document_print(json, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", offset,
 			   header->data_bytes);
 	return offset;
 }

@@ -16,9 +16,12 @@ struct array_type {
 	const char *dtype; /* "BF16" */
 	size_t element_bytes;
 	uint64_t rows, width; /* width is 0 if there is one dimension */
+	const char *shape;    /* of the array, or of a row if it has a width; NULL for a flat one */
 };
 
 struct array_type kvi_plane_type(const struct spec *spec, enum plane plane, uint64_t units);
+/* Of all the shards together, and so in the declared shape. */
+struct array_type kvi_whole_plane_type(const struct spec *spec, enum plane plane, uint64_t units);
 
 static inline uint64_t array_bytes(struct array_type type)
 {

@@ -1,6 +1,7 @@
 /* A server's state, for server.c, service.c and survey.c. */
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "server/lane.h"
 #include "server/server.h"
 #include "wire/survey.h"
@@ -16,7 +17,12 @@ struct server {
 
 	struct updaters updaters;
 	atomic_bool sealed;
-	struct checkpoint *checkpoint; /* being restored; the message thread's */
+
+	/* The message thread's. */
+	struct checkpoint *checkpoint; /* being restored */
+	struct file_lock claim;        /* on the folder of the last save */
+	bool warned_of_no_locks;
+	struct pruning pruning;
 };
 
 int kvi_server_survey(struct server *server, const struct kvl_message *request,

@@ -293,6 +293,7 @@ void kvi_server_close(struct server *server)
 		free(server->lanes[i]);
 	}
 	kvi_checkpoint_close(server->checkpoint);
+	kvi_lock_release(&server->claim);
 	kvi_updaters_destroy(&server->updaters);
 	kvi_plan_destroy(&server->plan);
 	if (server->topology)

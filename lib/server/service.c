@@ -5,6 +5,7 @@
  * lanes leave their stripes alone, and files are written from and read into those with no copy.
  */
 
+#include "base/clock.h"
 #include "checkpoint/key.h"
 #include "server/parts.h"
 #include "store/snapshot.h"
@@ -12,6 +13,9 @@
 
 /* Not an errno: the request must wait for the program to register its updaters. */
 enum { NOT_YET = 1 };
+
+/* How long a save waits for the folder: enough for the servers of a job that has just ended. */
+#define CLAIM_PATIENCE (3 * SECOND)
 
 int kvi_server_register(struct server *server, const struct custom_updater *updater)
 {
@@ -77,6 +81,24 @@ struct answer {
 	struct survey survey;
 };
 
+static void add_text(struct answer *answer, const char *text)
+{
+	answer->parts[answer->count++] = (struct kvl_part){text, strlen(text) + 1};
+}
+
+static int begin_save(struct server *server, const char *folder, struct answer *answer)
+{
+	int status = kvi_checkpoint_claim(folder, clock_now() + CLAIM_PATIENCE, &server->claim);
+
+	if (status == -ENOLCK && !server->warned_of_no_locks)
+		kvi_log(server->member->logger, LOG_WARN, "%s", kvl_error());
+	server->warned_of_no_locks |= status == -ENOLCK;
+	if (status && status != -ENOLCK)
+		return status;
+	answer->parts[answer->count++] = (struct kvl_part){&answer->draft, sizeof(answer->draft)};
+	return kvi_checkpoint_begin(folder, &answer->draft);
+}
+
 static int write_shards(struct server *server, const struct draft *draft, struct answer *answer)
 {
 	struct stripe **stripes;
@@ -94,8 +116,7 @@ static int write_shards(struct server *server, const struct draft *draft, struct
 	free(shards);
 	free(stripes);
 	if (!status)
-		answer->parts[answer->count++] =
-			(struct kvl_part){answer->owned = report, strlen(report) + 1};
+		add_text(answer, answer->owned = report);
 	return status;
 }
 
@@ -104,8 +125,8 @@ static bool is_text(struct kvl_part part)
 	return part.bytes && !((const char *)part.data)[part.bytes - 1];
 }
 
-static int commit(const struct server *server, const struct draft *draft, struct kvl_part joined,
-		  struct kvl_part blob)
+static int commit(struct server *server, const struct draft *draft, struct kvl_part joined,
+		  struct kvl_part blob, struct answer *answer)
 {
 	unsigned servers = server->member->assign.servers;
 	struct kvl_part *reports = calloc(servers, sizeof(*reports));
@@ -123,7 +144,23 @@ static int commit(const struct server *server, const struct draft *draft, struct
 	int status = kvi_checkpoint_commit(draft, reports, count, blob);
 
 	free(reports);
-	return status;
+	if (status)
+		return status;
+	kvi_pruning_begin(&server->pruning, draft);
+	add_text(answer, server->pruning.next);
+	return 0;
+}
+
+static int prune(struct server *server, struct kvl_part part, struct answer *answer)
+{
+	int32_t verdict;
+
+	if (part.bytes != sizeof(verdict) || !server->pruning.next[0])
+		return kvi_fail(-EPROTO, "a request to remove old checkpoints is out of place");
+	memcpy(&verdict, part.data, sizeof(verdict));
+	kvi_pruning_advance(&server->pruning, verdict);
+	add_text(answer, server->pruning.next);
+	return 0;
 }
 
 static int continue_save(struct server *server, const struct kvl_message *request,
@@ -140,15 +177,20 @@ static int continue_save(struct server *server, const struct kvl_message *reques
 	if (request->tag == SYSTEM_WRITE)
 		return write_shards(server, &draft, answer);
 	if (request->tag == SYSTEM_COMMIT)
-		return commit(server, &draft, parts[1], parts[2]);
+		return commit(server, &draft, parts[1], parts[2], answer);
 	kvi_checkpoint_discard(&draft);
 	return 0;
 }
 
-static int reopen(struct server *server, const char *path)
+static void close_checkpoint(struct server *server)
 {
 	kvi_checkpoint_close(server->checkpoint);
 	server->checkpoint = NULL;
+}
+
+static int reopen(struct server *server, const char *path)
+{
+	close_checkpoint(server);
 	return kvi_checkpoint_open(path, &server->checkpoint);
 }
 
@@ -161,8 +203,7 @@ static int list_names(const struct checkpoint *checkpoint, struct answer *answer
 		return kvi_fail_memory("a checkpoint");
 	for (size_t i = 0; i < checkpoint->key_count; i++)
 		end = stpcpy(end, checkpoint->keys[i].spec.name) + 1;
-	answer->parts[answer->count++] =
-		(struct kvl_part){checkpoint->path, strlen(checkpoint->path) + 1};
+	add_text(answer, checkpoint->path);
 	answer->parts[answer->count++] = (struct kvl_part){names, (size_t)(end - names)};
 	return 0;
 }
@@ -206,6 +247,23 @@ static int visit_stripes(struct server *server, uint8_t *marks)
 	return status;
 }
 
+static int verify_share(const struct server *server)
+{
+	const struct control_assign *assign = &server->member->assign;
+
+	return kvi_checkpoint_verify(server->checkpoint, (unsigned)assign->server, assign->servers);
+}
+
+static int verify(struct server *server, const char *path)
+{
+	int status = reopen(server, path);
+
+	if (!status)
+		status = verify_share(server);
+	close_checkpoint(server);
+	return status;
+}
+
 static int check(struct server *server, const char *path, struct answer *answer)
 {
 	const struct control_assign *assign = &server->member->assign;
@@ -222,9 +280,7 @@ static int check(struct server *server, const char *path, struct answer *answer)
 		(struct kvl_part){answer->owned, server->checkpoint->key_count};
 	status = answer->owned ? visit_stripes(server, answer->owned)
 			       : kvi_fail_memory("a checkpoint");
-	return status ? status
-		      : kvi_checkpoint_verify(server->checkpoint, (unsigned)assign->server,
-					      assign->servers);
+	return status ? status : verify_share(server);
 }
 
 static int read_blob(const struct checkpoint *checkpoint, struct answer *answer)
@@ -244,8 +300,7 @@ static int load(struct server *server)
 		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
 		kvi_member_abort(server->member, -EIO, kvl_error());
 	}
-	kvi_checkpoint_close(server->checkpoint);
-	server->checkpoint = NULL;
+	close_checkpoint(server);
 	return status ? -EIO : 0;
 }
 
@@ -255,9 +310,12 @@ static int serve_path(struct server *server, uint64_t tag, const char *path, str
 
 	switch (tag) {
 	case SYSTEM_BEGIN_SAVE:
-		answer->parts[answer->count++] =
-			(struct kvl_part){&answer->draft, sizeof(answer->draft)};
-		return kvi_checkpoint_begin(path, &answer->draft);
+		return begin_save(server, path, answer);
+	case SYSTEM_VERIFY:
+		return verify(server, path);
+	case SYSTEM_CLOSE:
+		close_checkpoint(server);
+		return 0;
 	case SYSTEM_OPEN:
 		status = reopen(server, path);
 		return status ? status : list_names(server->checkpoint, answer);
@@ -292,6 +350,8 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 	}
 	if (first.bytes && request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD)
 		return continue_save(server, request, answer);
+	if (request->tag == SYSTEM_PRUNE)
+		return prune(server, first, answer);
 	if (!is_text(first))
 		return kvi_fail(-EPROTO, "a request has no path");
 	return serve_path(server, request->tag, first.data, answer);

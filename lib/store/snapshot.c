@@ -25,7 +25,7 @@ struct shard kvi_tensor_shard(const struct tensor *tensor)
 	return shard;
 }
 
-static struct phrase shape_text(const struct spec *spec)
+static struct phrase type_text(const struct spec *spec)
 {
 	struct phrase phrase;
 
@@ -42,11 +42,15 @@ int kvi_tensor_check_saved(const struct tensor *tensor, const struct saved_key *
 {
 	const struct spec *a = &tensor->spec, *b = &saved->spec;
 
+	if (spec_is_table(a) == spec_is_table(b) && !kvi_shapes_agree(a->shape, b->shape))
+		return kvi_fail(-EINVAL, "key \"%s\" is declared with %s %s, but was saved with %s",
+				a->name, spec_is_table(a) ? "rows of shape" : "shape", a->shape,
+				b->shape);
 	if (a->dtype == b->dtype && a->count == b->count && spec_is_table(a) == spec_is_table(b) &&
 	    a->init_range == b->init_range && a->seed == b->seed)
 		return 0;
 	return kvi_fail(-EINVAL, "key \"%s\" is declared as %s, but was saved as %s", a->name,
-			shape_text(a).text, shape_text(b).text);
+			type_text(a).text, type_text(b).text);
 }
 
 struct loader {

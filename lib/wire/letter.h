@@ -38,11 +38,14 @@ enum system_tag {
 	SYSTEM_FIND_UPDATER = 1, /* a rule */
 	SYSTEM_BEGIN_SAVE,       /* a folder: a draft */
 	SYSTEM_WRITE,            /* a draft: a report */
-	SYSTEM_COMMIT,           /* a draft, the reports one after another, and the blob */
+	SYSTEM_COMMIT,           /* a draft, the reports in a row, and the blob: as SYSTEM_PRUNE */
 	SYSTEM_DISCARD,          /* a draft */
 	SYSTEM_OPEN,             /* a folder: a generation, and its keys' names one after another */
 	SYSTEM_CHECK,     /* a generation: a byte for each key, 1 if the server has a stripe */
 	SYSTEM_READ_BLOB, /* a folder: the blob of the generation that is open */
 	SYSTEM_LOAD,      /* a folder; loads the generation that is open */
 	SYSTEM_SURVEY,    /* a lane's u32 index: a struct survey of its link to the sender */
+	SYSTEM_VERIFY,    /* a generation; checks this server's share of its files */
+	SYSTEM_PRUNE,     /* an i32, the status of that: the next generation to verify, or "" */
+	SYSTEM_CLOSE,     /* a folder; gives up the generation that is open */
 };

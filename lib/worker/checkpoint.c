@@ -122,9 +122,25 @@ static int ask_about(const struct session *session, int server, enum system_tag 
 	return ask(session, server, tag, &(struct kvl_part){path, strlen(path) + 1}, 1, replies);
 }
 
+/* `next` names the first generation to verify. The save has succeeded, whatever happens here. */
+static void direct_pruning(const struct session *session, struct replies *next)
+{
+	for (int status = 0; !status && next->bytes > 1;) {
+		int32_t verdict =
+			ask_about(session, KVL_EVERY_RANK, SYSTEM_VERIFY, next->data, NULL);
+
+		if (verdict)
+			kvi_log(session->worker->member->logger, LOG_WARN,
+				"saved, but an earlier checkpoint doesn't load: %s", kvl_error());
+		next->bytes = 0;
+		status = ask(session, 0, SYSTEM_PRUNE,
+			     &(struct kvl_part){&verdict, sizeof(verdict)}, 1, next);
+	}
+}
+
 static int direct_save(const struct session *session, struct kvl_part blob)
 {
-	struct replies draft = {0}, reports = {0};
+	struct replies draft = {0}, reports = {0}, older = {0};
 	struct failure failure = {0};
 	int status = ask_about(session, 0, SYSTEM_BEGIN_SAVE, session->folder, &draft);
 	struct kvl_part parts[] = {{draft.data, draft.bytes}, {0}, blob};
@@ -136,10 +152,13 @@ static int direct_save(const struct session *session, struct kvl_part blob)
 	status = ask(session, KVL_EVERY_RANK, SYSTEM_WRITE, parts, 1, &reports);
 	parts[1] = (struct kvl_part){reports.data, reports.bytes};
 	if (!status)
-		status = ask(session, 0, SYSTEM_COMMIT, parts, ARRAY_SIZE(parts), NULL);
+		status = ask(session, 0, SYSTEM_COMMIT, parts, ARRAY_SIZE(parts), &older);
 	kvi_failure_set(&failure, status, "nothing was saved: %s", kvl_error());
 	if (status)
 		ask(session, 0, SYSTEM_DISCARD, parts, 1, NULL);
+	else
+		direct_pruning(session, &older);
+	free(older.data);
 	free(draft.data);
 	free(reports.data);
 	return kvi_failure_raise(&failure);
@@ -204,11 +223,22 @@ static int fetch_blob(const struct session *session, struct replies *blob, size_
 	return status;
 }
 
+/* While the servers have a generation open, no save removes it. Keeps this thread's error. */
+static void direct_close(const struct session *session, int status)
+{
+	struct failure failure = {0};
+
+	kvi_failure_set(&failure, status, "%s", kvl_error());
+	ask_about(session, KVL_EVERY_RANK, SYSTEM_CLOSE, session->folder, NULL);
+	kvi_failure_raise(&failure);
+}
+
 int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes)
 {
 	struct session session;
 	struct replies saved = {0};
 	int status = begin(&session, worker, BARRIER_RESTORE, folder);
+	bool opens = session.leads;
 
 	if (!status)
 		status = meet(&session, session.leads ? direct_check(&session) : 0);
@@ -219,6 +249,8 @@ int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, si
 						     ? ask_about(&session, KVL_EVERY_RANK,
 								 SYSTEM_LOAD, session.folder, NULL)
 						     : 0);
+	if (status && opens)
+		direct_close(&session, status);
 	if (!status && bytes)
 		*bytes = saved.bytes;
 	if (!status && saved.bytes)

@@ -4,12 +4,13 @@ checkpoint_support = static_library(
   dependencies: [cmocka_dep, internal_dep],
 )
 
-foreach name : ['round_trip', 'damage', 'generations', 'export']
+foreach name : ['round_trip', 'damage', 'generations', 'sharing', 'export']
   test(
     'checkpoint-' + name,
     executable(
       'test_' + name,
       'test_' + name + '.c',
+      c_args: '-DFIXTURES="@0@"'.format(meson.project_source_root() / 'tests/store/fixtures'),
       link_with: checkpoint_support,
       dependencies: [cmocka_dep, internal_dep],
     ),

@@ -7,7 +7,7 @@ struct model varied_model(void)
 {
 	static const struct model_key keys[] = {
 		{{.name = "../up/\"quoted\"\\", .dtype = KVL_U8, .count = 3}, .step = 0},
-		{{.name = "a:value:0", .dtype = KVL_I8, .count = 1}, .step = 1},
+		{{.name = "a:value:0", .dtype = KVL_I8, .count = 1, .shape = "[]"}, .step = 1},
 		{{.name = "a", .dtype = KVL_I64, .count = 9}, {.kind = KVL_UPDATE_ADD}, .step = 2},
 		{{.name = "counts", .dtype = KVL_I32, .count = 33},
 		 {.kind = KVL_UPDATE_CUSTOM,
@@ -16,7 +16,7 @@ struct model varied_model(void)
 		  .rescale = -0.5},
 		 .step = INT64_MAX,
 		 .extra_planes = STATES},
-		{{.name = "double", .dtype = KVL_F64, .count = 50},
+		{{.name = "double", .dtype = KVL_F64, .count = 50, .shape = "[5,2,5]"},
 		 {KVL_UPDATE_ADAM, KVL_UPDATER_PYTORCH, 1.0 / 3, 1e-300, 1, 5, 0, 0.9, 0.999,
 		  5e-324, ""},
 		 .step = 10,
@@ -33,13 +33,16 @@ struct model varied_model(void)
 		  TABLE,
 		  .dtype = KVL_BF16,
 		  .count = 3,
+		  .shape = "[1,3]",
 		  .seed = UINT64_MAX - 1,
 		  .init_range = 0.01},
 		 {.kind = KVL_UPDATE_ADAMW, .flags = KVL_UPDATER_PYTORCH, .beta1 = 0.8},
 		 .step = 3,
 		 .rows = 200,
 		 .extra_planes = MASTER | STATES},
-		{{.name = "one row", TABLE, .dtype = KVL_I8, .count = 1}, .step = 1, .rows = 1},
+		{{.name = "one row", TABLE, .dtype = KVL_I8, .count = 1, .shape = "[]"},
+		 .step = 1,
+		 .rows = 1},
 		{{.name = "no rows", TABLE, .dtype = KVL_F32, .count = 4}, .step = 0},
 	};
 
@@ -50,7 +53,7 @@ struct model small_model(void)
 {
 	static const struct model_key keys[] = {
 		{{.name = "t", TABLE, .dtype = KVL_F16, .count = 2, .seed = 9}, .rows = 3},
-		{{.name = "w", .dtype = KVL_F32, .count = 6},
+		{{.name = "w", .dtype = KVL_F32, .count = 6, .shape = "[2,3]"},
 		 {.kind = KVL_UPDATE_SGD, .momentum = 0.5},
 		 .step = 4,
 		 .extra_planes = STATE0},
@@ -174,8 +177,15 @@ int model_write(struct model model, const char *folder, unsigned servers, unsign
 
 int save_commit(const struct save *save, const char *blob)
 {
-	return kvi_checkpoint_commit(&save->draft, save->reports, save->servers,
-				     (struct kvl_part){blob, blob ? strlen(blob) : 0});
+	int status = kvi_checkpoint_commit(&save->draft, save->reports, save->servers,
+					   (struct kvl_part){blob, blob ? strlen(blob) : 0});
+	struct pruning pruning;
+
+	if (status)
+		return status;
+	for (kvi_pruning_begin(&pruning, &save->draft); pruning.next[0];)
+		kvi_pruning_advance(&pruning, load_status(pruning.next));
+	return 0;
 }
 
 void save_free(struct save *save)

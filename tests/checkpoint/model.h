@@ -45,6 +45,7 @@ int model_write(struct model model, const char *folder, unsigned servers, unsign
 		struct save *save);
 /* Adds one server's report. */
 int save_shards(struct save *save, const struct shard *shards, size_t count);
+/* And prunes. */
 int save_commit(const struct save *save, const char *blob);
 void save_free(struct save *save);
 /* All of the above. A draft that fails is left behind. */

@@ -130,8 +130,8 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 {
 	static const struct edit edits[] = {
 		{"kvlane-checkpoint", "other", "its format"},
-		{"\"version\":1", "\"version\":0", "its version"},
-		{"\"version\":1", "\"version\":\"2\"", "its version"},
+		{"\"version\":2", "\"version\":0", "its version"},
+		{"\"version\":2", "\"version\":\"2\"", "its version"},
 		{"\"files\"", "\"flies\"", "\"files\" is missing"},
 		{"server-0.safetensors", "../checkpoint-000001/server-0.safetensors", "not a file"},
 		{"server-1.safetensors", "server-0.safetensors", "in place of server-1"},
@@ -146,7 +146,13 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 		{"f16", "f8", "dtype"},
 		{"\"count\":2", "\"count\":0", "count"},
 		{"\"count\":2", "\"count\":4611686018427387906", "count"},
-		{"\"count\":6", "\"count\":7", "gap at element 6"},
+		{"\"count\":6,\"shape\":[2,3]", "\"count\":7,\"shape\":[7]", "gap at element 6"},
+		{"[2,3]", "[2,4]", "shape doesn't fit"},
+		{"[2,3]", "[-2,-3]", "list of sizes"},
+		{"[2,3]", "[2,3.0]", "list of sizes"},
+		{"[2,3]", "\"[2,3]\"", "list of sizes"},
+		{"\"shape\":[2,3],", "", "lacks a shape"},
+		{"\"version\":2", "\"version\":1", "has a shape"},
 		{"\"seed\":\"9\"", "\"seed\":\"18446744073709551616\"", "seed"},
 		{"\"seed\":\"9\"", "\"seed\":\"-1\"", "seed"},
 		{"\"init_range\":0.0", "\"init_range\":-1", "init_range"},
@@ -196,9 +202,9 @@ static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
 	struct bytes original = read_file(MANIFEST);
 
 	forge_manifest(original.data,
-		       (struct edit){"\"version\":1", "\"version\":2,\"novelty\":[]", NULL});
+		       (struct edit){"\"version\":2", "\"version\":3,\"novelty\":[]", NULL});
 	free(original.data);
-	assert_fails(load_status("run"), -ENOTSUP, MANIFEST ": it has format version 2");
+	assert_fails(load_status("run"), -ENOTSUP, MANIFEST ": it has format version 3");
 	assert_ok(model_save(small_model(), "run", 1, 1));
 	assert_listing("run", "checkpoint-000001 checkpoint-000002 checkpoint-000003");
 }

@@ -121,12 +121,14 @@ static void types_shapes_and_metadata(void **state)
 {
 	static const char *const parts[] = {
 		"\"half\":{\"dtype\":\"F16\",\"shape\":[101],",
-		"\"double:state1\":{\"dtype\":\"F64\",\"shape\":[50],",
+		"\"double:state1\":{\"dtype\":\"F64\",\"shape\":[5,2,5],",
 		"\"counts:state0\":{\"dtype\":\"F32\",\"shape\":[33],",
-		"\"rows\":{\"dtype\":\"BF16\",\"shape\":[200,3],",
-		"\"rows:master\":{\"dtype\":\"F32\",\"shape\":[200,3],",
+		"\"rows\":{\"dtype\":\"BF16\",\"shape\":[200,1,3],",
+		"\"rows:master\":{\"dtype\":\"F32\",\"shape\":[200,1,3],",
 		"\"rows:ids\":{\"dtype\":\"U64\",\"shape\":[200],",
 		"\"no rows\":{\"dtype\":\"F32\",\"shape\":[0,4],",
+		"\"a:value:0\":{\"dtype\":\"I8\",\"shape\":[],",
+		"\"one row\":{\"dtype\":\"I8\",\"shape\":[1],",
 		"\"half:step\":\"5\"",
 		"\"half:updater\":\"{\\\"kind\\\":\\\"sgd\\\",",
 		"\"rows:seed\":\"18446744073709551614\"",
@@ -260,6 +262,22 @@ static void a_failure_leaves_the_old_file(void **state)
 	assert_listing(".", "out run");
 }
 
+/* fixtures/v1.safetensors is what kvlane 0.1.0 exported from fixtures/v1. */
+static void format_1_exports_as_it_did(void **state)
+{
+	char folder[] = FIXTURES "/v1";
+
+	(void)state;
+	assert_export(0, "13 keys", folder, "out");
+
+	struct bytes now = read_file("out"), then = read_file(FIXTURES "/v1.safetensors");
+
+	assert_int_equal(now.size, then.size);
+	assert_memory_equal(now.data, then.data, then.size);
+	free(now.data);
+	free(then.data);
+}
+
 static void bad_arguments(void **state)
 {
 	(void)state;
@@ -285,6 +303,7 @@ int main(int argc, char **argv)
 		scratch_test(missing_state_is_zeros),
 		scratch_test(names_that_clash),
 		scratch_test(a_failure_leaves_the_old_file),
+		scratch_test(format_1_exports_as_it_did),
 		scratch_test(bad_arguments),
 	};
 

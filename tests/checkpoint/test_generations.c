@@ -42,6 +42,17 @@ static void drafts_are_ignored_and_then_cleared(void **state)
 	save_free(&abandoned);
 }
 
+static void what_a_late_server_wrote_into_a_removed_draft_is_cleared(void **state)
+{
+	(void)state;
+	save_small(1);
+	assert_int_equal(mkdir("run/checkpoint-000002", 0777), 0);
+	write_file("run/checkpoint-000002/server-1.safetensors", "late", 4);
+	assert_holds("run", small_model());
+	save_small(1);
+	assert_listing("run", "checkpoint-000001 checkpoint-000003");
+}
+
 static void discarding_spares_a_committed_draft(void **state)
 {
 	struct save save;
@@ -216,6 +227,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		scratch_test(the_newest_two_remain),
 		scratch_test(drafts_are_ignored_and_then_cleared),
+		scratch_test(what_a_late_server_wrote_into_a_removed_draft_is_cleared),
 		scratch_test(discarding_spares_a_committed_draft),
 		scratch_test(a_file_lost_before_the_commit_fails_it),
 		scratch_test(servers_that_share_no_disk),

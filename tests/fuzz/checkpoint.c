@@ -99,7 +99,7 @@ static void check_same_key(const struct saved_key *a, const struct saved_key *b)
 
 	require(json_equal(first, second));
 	require(a->step == b->step && a->spec.seed == b->spec.seed &&
-		a->spec.count == b->spec.count);
+		a->spec.count == b->spec.count && !strcmp(a->spec.shape, b->spec.shape));
 	json_decref(first);
 	json_decref(second);
 }
@@ -158,6 +158,7 @@ static void check_opened(struct checkpoint *checkpoint, const struct checksum *c
 		const struct saved_key *key = &checkpoint->keys[i];
 
 		require(kvi_text_is_name(key->spec.name, sizeof(key->spec.name)));
+		require(kvi_shape_holds(key->spec.shape, key->spec.count));
 		require(kvi_saved_key_find(checkpoint, key->spec.name) == key);
 		check_arrays(checkpoint, key, taken);
 	}
@@ -227,16 +228,19 @@ void fuzz_one(struct bytes input)
 #define FILE_OF(name, bytes)                                                                       \
 	"{'name':'" name "','bytes':" #bytes ",'blake2b':'" ZEROS ZEROS ZEROS ZEROS "'}"
 #define SERVER(rank) FILE_OF("server-" #rank ".safetensors", 600)
-#define OPENING(servers)                                                                           \
-	"@'format':'kvlane-checkpoint','version':1,'files':[" servers                              \
+#define TWO_SERVERS SERVER(0) "," SERVER(1)
+#define SHAPE(sizes) "'shape':" sizes ","
+#define OPENING(version, servers)                                                                  \
+	"@'format':'kvlane-checkpoint','version':" #version ",'files':[" servers                   \
 	"," FILE_OF("blob.bin", 4) "],"
-#define TENSOR                                                                                     \
-	"{'name':'a:b','dtype':'f32','count':4,'table':false,'seed':'0','init_range':0.0,"         \
+#define TENSOR(shape)                                                                              \
+	"{'name':'a:b','dtype':'f32','count':4," shape                                             \
+	"'table':false,'seed':'0','init_range':0.0,"                                               \
 	"'updater':{'kind':'custom','name':'c','pytorch':false,'settings':{'rescale':1.0}},"       \
 	"'step':3,'written':true,'shards':[{'server':0,'first':'0','units':3,'planes':['value']}," \
 	"{'server':1,'first':'3','units':1,'planes':['value']}]}"
-#define TABLE                                                                                      \
-	"{'name':'t','dtype':'f16','count':2,'table':true,'seed':'7','init_range':0.5,"            \
+#define TABLE(shape)                                                                               \
+	"{'name':'t','dtype':'f16','count':2," shape "'table':true,'seed':'7','init_range':0.5,"   \
 	"'updater':{'kind':'sgd','pytorch':true,'settings':{'learning_rate':0.1,'rescale':1}},"    \
 	"'step':0,'written':false,'shards':[{'server':0,'first':'0','units':1,"                    \
 	"'planes':['value','master','ids']}]}"
@@ -253,10 +257,11 @@ void fuzz_one(struct bytes input)
 void fuzz_write_seeds(void)
 {
 	char seeds[][2 * KiB] = {
-		OPENING(SERVER(0) "," SERVER(1)) "'keys':[" TENSOR "]}" TENSOR_HEADERS,
-		OPENING(SERVER(0)) "'keys':[" TABLE "]}" HEADER(TABLE_ARRAYS),
-		OPENING(SERVER(0) "," SERVER(1)) "'keys':[" TENSOR "," TABLE "]}",
-		"D{'draft':'n','files':[" SERVER(0) "],'keys':[" TABLE "]}",
+		OPENING(1, TWO_SERVERS) "'keys':[" TENSOR("") "]}" TENSOR_HEADERS,
+		OPENING(2, TWO_SERVERS) "'keys':[" TENSOR(SHAPE("[2,1,2]")) "]}" TENSOR_HEADERS,
+		OPENING(2, SERVER(0)) "'keys':[" TABLE(SHAPE("null")) "]}" HEADER(TABLE_ARRAYS),
+		OPENING(1, TWO_SERVERS) "'keys':[" TENSOR("") "," TABLE("") "]}",
+		"D{'draft':'n','files':[" SERVER(0) "],'keys':[" TABLE(SHAPE("[2]")) "]}",
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(seeds); i++) {

@@ -123,6 +123,44 @@ TEST_ON(ON_HOST, a_damaged_file_is_refused_by_name_and_the_generation_before_loa
 	run_job(JOB(.workers = 2, .servers = 2, .body = restore_damaged_files));
 }
 
+static bool exists_in_scratch(void *name)
+{
+	return access(in_scratch(name), F_OK) == 0;
+}
+
+/* Each server's share of the files is damaged in turn, where only a checksum shows it. */
+static void save_over_unseen_damage(struct process *self)
+{
+	struct state state = open_state(self->node);
+
+	CHECK_OK(save_state(&state, 1));
+	CHECK_OK(save_state(&state, 2));
+	for (int newest = 2; newest <= 3; newest++) {
+		char *path = strdup(in_scratch(formatted(
+			"run/checkpoint-%06d/server-%d.safetensors", newest, newest % 2)));
+
+		CHECK(path);
+		damage_file(path, FLIP_LAST);
+		CHECK_OK(save_state(&state, newest + 1));
+		CHECK(access(path, F_OK) < 0);
+		check_restore(&state, "run/checkpoint-000001", 1);
+		free(path);
+	}
+	/* A restore that is refused must not go on holding its generation. */
+	CHECK_EQ(kvl_restore(self->node, in_scratch("run/checkpoint-000001"), (char[1]){0},
+			     &(size_t){1}),
+		 -ERANGE);
+	CHECK_OK(save_state(&state, 5));
+	CHECK(!exists_in_scratch("run/checkpoint-000001"));
+	check_restore(&state, "run/checkpoint-000004", 4);
+}
+
+TEST_ON(ON_HOST, a_save_keeps_the_sound_generation_when_the_newest_is_damaged)
+{
+	make_scratch();
+	run_job(JOB(.workers = 1, .servers = 2, .body = save_over_unseen_damage));
+}
+
 /* ---- Saves that fail ------------------------------------------------------------------------ */
 
 static void save_past_a_size_limit(struct process *self)
@@ -219,6 +257,34 @@ static void save_once(struct process *self)
 	CHECK_OK(save_state(&state, 1));
 }
 
+static void save_and_linger(struct process *self)
+{
+	save_once(self);
+	job_post(self->job, "saved");
+	job_await(self->job, "refused", 1);
+}
+
+static void save_as_a_second_job(struct process *self)
+{
+	struct state state = open_state(self->node);
+
+	CHECK_FAILS(save_state(&state, 2), -EBUSY, "another job saves to");
+	check_restore(&state, "run", 1);
+}
+
+TEST_ON(ON_SHM, a_second_job_may_restore_but_not_save_until_the_first_has_ended)
+{
+	make_scratch();
+
+	struct job *first = job_start(JOB(.workers = 1, .servers = 1, .body = save_and_linger));
+
+	job_await(first, "saved", 1);
+	run_job(JOB(.workers = 1, .servers = 2, .body = save_as_a_second_job));
+	job_post(first, "refused");
+	job_finish(first);
+	run_job(JOB(.workers = 1, .servers = 1, .body = restore_and_save_again));
+}
+
 static void hide_the_disk_from_server_1(struct process *self)
 {
 	if (self->rank == 1)
@@ -254,11 +320,6 @@ static void save_until_a_server_dies(struct process *self)
 	set_state(&state, 2);
 	ask_for_stop(self);
 	CHECK_FAILS(kvl_save(self->node, in_scratch("run"), NULL, 0), -ECONNRESET, "server 1");
-}
-
-static bool exists_in_scratch(void *name)
-{
-	return access(in_scratch(name), F_OK) == 0;
 }
 
 TEST_ON(ON_HOST, a_server_killed_during_a_save_leaves_the_last_checkpoint)

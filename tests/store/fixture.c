@@ -1,11 +1,14 @@
 /*
  * fixtures/v1 is a checkpoint that two servers of kvlane 0.1.0 wrote, after the steps of `retrace`.
- * Every later version must load it, so it is never written again: if this test fails, the reader is
- * wrong, or the numbers that mirror.c draws have changed.
+ * fixtures/v2 is the same in format 2, with shapes. Every later version must load them, so they are
+ * never written again: if a test fails, the reader is wrong, or the numbers that mirror.c draws
+ * have changed.
  */
 #include "store.h"
 
 enum { SAVED_STEPS = 3, TABLE_ROWS = 12 };
+
+#define SHAPE(rows, columns) .shape = (const uint64_t[]){rows, columns}, .dimensions = 2
 
 static const struct saved_key {
 	const struct kvl_key_spec *spec;
@@ -16,7 +19,8 @@ static const struct saved_key {
 		     .clip = 1.5)},
 	{KVL_KEY(.name = "layer:0/\"adam\" é", .count = 7, .dtype = KVL_F64),
 	 KVL_UPDATER(.kind = KVL_UPDATE_ADAM, .learning_rate = 0.1, .beta1 = 0.8, .epsilon = 0.01)},
-	{KVL_KEY(.name = "adamw", .count = 6, .dtype = KVL_BF16, .flags = KVL_KEY_MASTER_COPY),
+	{KVL_KEY(.name = "adamw", .count = 6, SHAPE(2, 3), .dtype = KVL_BF16,
+		 .flags = KVL_KEY_MASTER_COPY),
 	 KVL_UPDATER(.kind = KVL_UPDATE_ADAMW, .learning_rate = 0.25, .weight_decay = 0.1)},
 	{KVL_KEY(.name = "adagrad", .count = 3, .dtype = KVL_F16, .mode = KVL_MODE_ASYNC),
 	 KVL_UPDATER(.kind = KVL_UPDATE_ADAGRAD, .flags = KVL_UPDATER_PYTORCH,
@@ -24,8 +28,8 @@ static const struct saved_key {
 	{KVL_KEY(.name = "custom", .count = 4),
 	 KVL_UPDATER(.kind = KVL_UPDATE_CUSTOM, .name = DRIFT, .learning_rate = 0.25)},
 	{KVL_KEY(.name = "sums", .count = 2), KVL_UPDATER(.kind = KVL_UPDATE_ADD)},
-	{KVL_KEY(.name = "table", .count = 3, .flags = KVL_KEY_TABLE, .init_range = 0.5,
-		 .seed = UINT64_MAX - 1),
+	{KVL_KEY(.name = "table", .count = 3, SHAPE(1, 3), .flags = KVL_KEY_TABLE,
+		 .init_range = 0.5, .seed = UINT64_MAX - 1),
 	 KVL_UPDATER(.kind = KVL_UPDATE_ADAM, .flags = KVL_UPDATER_PYTORCH, .learning_rate = 0.1)},
 	{KVL_KEY(.name = "master table", .count = 2, .dtype = KVL_F16,
 		 .flags = KVL_KEY_TABLE | KVL_KEY_MASTER_COPY),
@@ -55,7 +59,7 @@ static kvl_key *declare_integers(kvl_node *node, uint32_t dtype)
 				     .count = sizeof(saved_integers) / dtype_size(dtype)));
 }
 
-static void resume_from_version_1(struct process *self)
+static void resume(struct process *self)
 {
 	kvl_node *node = self->node;
 	struct mirror mirrors[ARRAY_SIZE(saved_keys)];
@@ -69,7 +73,7 @@ static void resume_from_version_1(struct process *self)
 	for (uint32_t dtype = KVL_I32; dtype <= KVL_U8; dtype++)
 		declare_integers(node, dtype);
 
-	CHECK_OK(kvl_restore(node, FIXTURES "/v1", data, &bytes));
+	CHECK_OK(kvl_restore(node, self->argument, data, &bytes));
 	CHECK_EQ(bytes, sizeof(saved_blob));
 	check_bytes(__FILE__, __LINE__, "the blob", data, saved_blob, bytes);
 	for (uint32_t dtype = KVL_I32; dtype <= KVL_U8; dtype++) {
@@ -91,6 +95,26 @@ static void resume_from_version_1(struct process *self)
 TEST_ON(ON_HOST, a_checkpoint_of_format_1_loads_and_training_goes_on)
 {
 	for (int servers = 1; servers <= 3; servers++)
-		run_with_drift(
-			JOB(.workers = 2, .servers = servers, .body = resume_from_version_1));
+		run_with_drift(JOB(.workers = 2, .servers = servers, .body = resume,
+				   .argument = FIXTURES "/v1"));
+}
+
+static void restore_other_shapes(struct process *self)
+{
+	kvl_node *node = self->node;
+	kvl_key *key =
+		declare(node, KVL_KEY(.name = "adamw", .count = 6, SHAPE(3, 2), .dtype = KVL_BF16));
+
+	CHECK_FAILS(kvl_restore(node, FIXTURES "/v2", NULL, NULL), -EINVAL,
+		    "\"adamw\" is declared with shape [3,2], but was saved with [2,3]");
+	CHECK_OK(kvl_undeclare(key));
+	declare(node, KVL_KEY(.name = "table", .count = 3, SHAPE(3, 1), .flags = KVL_KEY_TABLE));
+	CHECK_FAILS(kvl_restore(node, FIXTURES "/v2", NULL, NULL), -EINVAL,
+		    "\"table\" is declared with rows of shape [3,1], but was saved with [1,3]");
+}
+
+TEST_ON(ON_HOST, a_checkpoint_of_format_2_loads_only_into_its_shapes)
+{
+	run_with_drift(JOB(.workers = 2, .servers = 3, .body = resume, .argument = FIXTURES "/v2"));
+	run_job(JOB(.workers = 1, .servers = 2, .body = restore_other_shapes));
 }

@@ -101,7 +101,7 @@ static json_t *make_metadata(const struct checkpoint *checkpoint)
 static void add_arrays(struct header *header, struct merged_key *key, size_t element_bytes)
 {
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++) {
-		struct array_type type = kvi_plane_type(&key->saved->spec, plane, key->units);
+		struct array_type type = kvi_whole_plane_type(&key->saved->spec, plane, key->units);
 
 		if (has_plane(key->planes, plane) && type.element_bytes == element_bytes)
 			key->offsets[plane] =
@@ -124,7 +124,7 @@ static uint64_t write_header(struct merger *merger, struct merged_key *keys)
 
 	if (checkpoint->blob_bytes)
 		kvi_header_add(&header, BLOB_ARRAY,
-			       (struct array_type){"U8", 1, checkpoint->blob_bytes, 0});
+			       (struct array_type){"U8", 1, checkpoint->blob_bytes, 0, NULL});
 	merger->data_start = kvi_header_write(&header, &merger->output);
 	return blob_offset;
 }
