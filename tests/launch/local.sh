@@ -103,4 +103,12 @@ test_a_signal_or_a_missing_command_is_not_restarted() {
     lacks err restart
 }
 
+test_workers_get_the_variables_of_a_process_group() {
+    check_the_process_group -s 1
+    has_lines groups '0 3 0 3 0' '1 3 1 3 0' '2 3 2 3 0'
+    MASTER_ADDR=mine run 0 -n 1 -s 0 --env MASTER_ADDR --env-worker MASTER_PORT=29500 \
+        sh -c 'echo $MASTER_ADDR:$MASTER_PORT'
+    has_lines out '[worker 0] mine:29500'
+}
+
 run_tests

@@ -118,4 +118,13 @@ test_the_directory_is_copied_whatever_its_name() {
     has err "can't copy this directory to node-b: .*Permission denied"
 }
 
+test_the_process_group_spans_the_hosts() {
+    local servers
+    use_hosts node-a node-b
+    for servers in 0 1; do
+        check_the_process_group -s "$servers"
+        has_lines groups '0 3 0 2 0' '1 3 0 1 1' '2 3 1 2 0'
+    done
+}
+
 run_tests

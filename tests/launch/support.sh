@@ -59,6 +59,34 @@ check_a_job_assembles() {
     eventually nothing_runs
 }
 
+# check_the_process_group FLAG...: each worker leaves its variables in group.RANK, and worker 0
+# listens at MASTER_ADDR and MASTER_PORT as PyTorch's store does, until the others have called.
+check_the_process_group() {
+    cat >group.py <<'END'
+import os, socket, sys, time
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if rank == 0:
+    store = socket.create_server(("", port))
+    for _ in range(size - 1):
+        store.accept()[0].close()
+else:
+    for _ in range(3000):
+        with socket.socket() as client:
+            if client.connect_ex((host, port)) == 0:
+                break
+        time.sleep(0.02)
+names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
+with open(f"group.{os.environ['KVLANE_RANK']}", "w") as file:
+    print(*(os.environ[name] for name in names), file=file)
+assert "TORCHELASTIC_USE_AGENT_STORE" not in os.environ
+sys.exit(rank == 0 and os.environ["KVL_ATTEMPT"] == "1")
+END
+    RANK=7 MASTER_PORT=1 TORCHELASTIC_USE_AGENT_STORE=True run 0 -n 3 "$@" --restarts 1 python3 group.py
+    has err 'restart 1 of 1'
+    cat group.? >groups
+}
+
 # check_a_failure_is_named HOST_OF_WORKER_1
 check_a_failure_is_named() {
     run 3 -n 2 -s 0 sh -c '[ $KVLANE_RANK = 0 ] && exec sleep 300; echo last words; exit 3'

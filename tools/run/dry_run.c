@@ -116,10 +116,16 @@ static int print_job(struct job *job)
 	const char *unknown = local ? "127.0.0.1" : "ADDRESS";
 	int status = local ? 0 : print_hosts(job);
 
-	kvi_text_copy(job->scheduler_host, HOST_MAX,
+	struct endpoint *scheduler = &job->endpoints[ENDPOINT_SCHEDULER];
+	struct endpoint *store = &job->endpoints[ENDPOINT_TORCH_STORE];
+
+	kvi_text_copy(scheduler->host, HOST_MAX,
 		      plan->scheduler.host[0] ? plan->scheduler.host : unknown);
-	snprintf(job->scheduler_port, sizeof(job->scheduler_port),
-		 plan->scheduler.port ? "%u" : "PORT", plan->scheduler.port);
+	snprintf(scheduler->port, sizeof(scheduler->port), plan->scheduler.port ? "%u" : "PORT",
+		 plan->scheduler.port);
+	kvi_text_copy(store->host, HOST_MAX, local ? scheduler->host : "ADDRESS2");
+	kvi_text_copy(store->port, sizeof(store->port), "PORT2");
+	job_number_workers(job);
 	for (int i = 0; i < job->count && !status; i++)
 		status = print_process(job, &job->processes[i]);
 	return !status && fflush(stdout) ? kvi_fail_errno("can't write the plan") : status;

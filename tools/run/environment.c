@@ -17,6 +17,18 @@ static const char *const dmlc_variables[] = {
 	"DMLC_SERVER_ID",   "DMLC_TASK_ID",      NULL,
 };
 
+/* What an enclosing torchrun has left. With the first, rank 0 would start no store. */
+static const char *const torchrun_variables[] = {
+	"TORCHELASTIC_USE_AGENT_STORE",
+	"TORCHELASTIC_RUN_ID",
+	"TORCHELASTIC_RESTART_COUNT",
+	"TORCHELASTIC_MAX_RESTARTS",
+	"GROUP_WORLD_SIZE",
+	"ROLE_RANK",
+	"ROLE_WORLD_SIZE",
+	NULL,
+};
+
 /* By name, and not by family: CONDA_* and PYTHON* also hold passwords and tokens. */
 static const char *const forwarded[] = {
 	"PATH",
@@ -78,7 +90,9 @@ static void add_assignments(struct words *variables, const struct words *given)
 static void add_identity(struct words *variables, const struct job *job,
 			 const struct process *process)
 {
-	const char *role = kvi_role_name(process->role), *host = job->scheduler_host;
+	const char *role = kvi_role_name(process->role);
+	const char *host = job->endpoints[ENDPOINT_SCHEDULER].host;
+	const char *port = job->endpoints[ENDPOINT_SCHEDULER].port;
 	const struct plan *plan = job->plan;
 	bool brackets = strchr(host, ':');
 
@@ -92,17 +106,63 @@ static void add_identity(struct words *variables, const struct job *job,
 	words_add(variables, "KVLANE_WORKERS=%d", plan->workers);
 	words_add(variables, "KVLANE_SERVERS=%d", plan->servers);
 	words_add(variables, "KVLANE_SCHEDULER=%s%s%s:%s", brackets ? "[" : "", host,
-		  brackets ? "]" : "", job->scheduler_port);
+		  brackets ? "]" : "", port);
 	words_add(variables, TOKEN_VARIABLE "=%s", job->token);
 	words_add(variables, "KVL_ATTEMPT=%d", job->attempt);
 	words_add(variables, "DMLC_ROLE=%s", role);
 	words_add(variables, "DMLC_NUM_WORKER=%d", plan->workers);
 	words_add(variables, "DMLC_NUM_SERVER=%d", plan->servers);
 	words_add(variables, "DMLC_PS_ROOT_URI=%s", host);
-	words_add(variables, "DMLC_PS_ROOT_PORT=%s", job->scheduler_port);
+	words_add(variables, "DMLC_PS_ROOT_PORT=%s", port);
 	if (process->role != KVL_ROLE_SCHEDULER)
 		words_add(variables, "DMLC_%s_ID=%d",
 			  process->role == KVL_ROLE_WORKER ? "WORKER" : "SERVER", process->rank);
+}
+
+static bool is_given(const struct words *given, const char *name)
+{
+	size_t length = strlen(name);
+
+	for (size_t i = 0; i < given->count; i++)
+		if (strcspn(given->items[i], "=") == length &&
+		    !strncmp(given->items[i], name, length))
+			return true;
+	return false;
+}
+
+/* What torch.distributed.init_process_group reads. The workers are the process group. */
+static void add_process_group(struct words *variables, const struct job *job,
+			      const struct process *worker)
+{
+	const struct plan *plan = job->plan;
+	const struct endpoint *store = &job->endpoints[ENDPOINT_TORCH_STORE];
+	const struct site *machine = worker->site->machine;
+	const struct {
+		const char *name, *text;
+		int number;
+	} settings[] = {
+		{"RANK", .number = worker->rank},
+		{"WORLD_SIZE", .number = plan->workers},
+		{"LOCAL_RANK", .number = worker->local_rank},
+		{"LOCAL_WORLD_SIZE", .number = machine->machine_workers},
+		{"GROUP_RANK", .number = machine->machine_rank},
+		{"MASTER_ADDR", .text = store->host},
+		{"MASTER_PORT", .text = store->port},
+	};
+
+	for (const char *const *name = torchrun_variables; *name; name++)
+		if (!is_given(&plan->variables, *name))
+			words_add(variables, "%s", *name);
+	for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
+		const char *name = settings[i].name;
+
+		if (is_given(&plan->variables, name) || is_given(&plan->worker_variables, name))
+			continue;
+		if (settings[i].text)
+			words_add(variables, "%s=%s", name, settings[i].text);
+		else
+			words_add(variables, "%s=%d", name, settings[i].number);
+	}
 }
 
 void add_process_variables(struct words *variables, const struct job *job,
@@ -114,6 +174,8 @@ void add_process_variables(struct words *variables, const struct job *job,
 	words_add(variables, "PYTHONUNBUFFERED=%s", unbuffered ? unbuffered : "1");
 	if (job->lends_terminal && process == job->reader)
 		add_ours(variables, "TERM");
+	if (process->role == KVL_ROLE_WORKER)
+		add_process_group(variables, job, process);
 	add_assignments(variables, &plan->variables);
 	if (process->role == KVL_ROLE_SERVER)
 		add_assignments(variables, &plan->server_variables);

@@ -105,7 +105,7 @@ static void choose_reader(struct job *job)
 {
 	const struct plan *plan = job->plan;
 
-	job->reader = &job->processes[job->count - plan->workers];
+	job->reader = job_workers(job);
 	job->lends_terminal = plan->wrap_count && isatty(STDIN_FILENO) && isatty(STDOUT_FILENO);
 	for (int i = 0; i < job->count && job->lends_terminal; i++)
 		if (job->processes[i].wrap == plan->wraps)
@@ -127,6 +127,33 @@ int job_init(struct job *job, const struct plan *plan, int attempt)
 	place_processes(job);
 	choose_reader(job);
 	return make_token(job);
+}
+
+/* A queue may start several of our agents on one machine. */
+static struct site *machine_of(const struct job *job, struct site *site)
+{
+	if (site->host || site_is_local(site) || !site->facts.count)
+		return site;
+	for (struct site *other = job->sites; other < site; other++)
+		if (other->machine && !strcmp(site_name(other), site_name(site)))
+			return other->machine;
+	return site;
+}
+
+void job_number_workers(struct job *job)
+{
+	int machines = 0;
+
+	for (int rank = 0; rank < job->plan->workers; rank++) {
+		struct process *worker = &job_workers(job)[rank];
+		struct site *site = worker->site;
+
+		if (!site->machine)
+			site->machine = machine_of(job, site);
+		worker->local_rank = site->machine->machine_workers++;
+		if (!worker->local_rank)
+			site->machine->machine_rank = machines++;
+	}
 }
 
 void job_destroy(struct job *job)

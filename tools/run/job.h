@@ -12,6 +12,7 @@ struct process {
 	bool built_in;
 	const struct wrap *wrap; /* or NULL */
 	struct site *site;
+	int local_rank; /* a worker's, among those of its machine */
 
 	pid_t pid;
 	int start_errno; /* why it couldn't be run */
@@ -20,6 +21,11 @@ struct process {
 	char *core_note;   /* if it crashed */
 	int failure_order; /* from 1; 0 if it succeeded, or ended after it was told to */
 	bool spared;       /* it failed, and the job was left to go on */
+};
+
+/* An address that an agent holds for a process. Empty until it does. */
+struct endpoint {
+	char host[HOST_MAX], port[8];
 };
 
 struct job {
@@ -34,7 +40,7 @@ struct job {
 	const struct process *reader;
 	bool lends_terminal;
 
-	char scheduler_host[HOST_MAX], scheduler_port[8];
+	struct endpoint endpoints[ENDPOINT_COUNT];
 	char token[65];
 	const struct site *failed_site; /* if its failure is what ended the job */
 };
@@ -42,3 +48,11 @@ struct job {
 /* job_destroy follows, whatever this returns. */
 int job_init(struct job *job, const struct plan *plan, int attempt);
 void job_destroy(struct job *job);
+
+/* Gives each worker its place on its machine. Where a queue chooses, the sites must be ready. */
+void job_number_workers(struct job *job);
+
+static inline struct process *job_workers(const struct job *job)
+{
+	return &job->processes[job->count - job->plan->workers];
+}

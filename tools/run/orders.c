@@ -79,12 +79,14 @@ static int reserve(struct agent *agent, const struct packet *order, char **strin
 {
 	struct words host = {0};
 	struct address address;
-	int fd = reserve_address(&address, strings[0], order->value, strings[1], strings + 2);
+	const char *user = order->process == ENDPOINT_SCHEDULER ? "the scheduler" : "MASTER_PORT";
+	int fd = reserve_address(&address, user, strings[0], order->value, strings[1], strings + 2);
 
 	if (fd < 0)
 		return fd;
 	words_add(&host, "%s", kvi_address_host(&address).text);
-	conduit_send_strings(&agent->conduit, PACKET(NEWS_RESERVED, 0, kvi_address_port(&address)),
+	conduit_send_strings(&agent->conduit,
+			     PACKET(NEWS_RESERVED, order->process, kvi_address_port(&address)),
 			     &host);
 	return 0;
 }

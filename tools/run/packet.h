@@ -18,7 +18,7 @@ enum packet_type {
 
 	/* From the launcher */
 	ORDER_SETUP,   /* how many; beats of silence to bear, or 0; directory, core limit */
-	ORDER_RESERVE, /* -; the scheduler's port, or 0; its host, an interface, other hosts */
+	ORDER_RESERVE, /* which endpoint; its port, or 0; its host, an interface, other hosts */
 	ORDER_SPAWN,   /* index; enum spawn_flag; variables, an empty string, arguments */
 	ORDER_INPUT,   /* -; -; bytes, or none at the end */
 	ORDER_WINDOW,  /* rows; columns */
@@ -29,7 +29,7 @@ enum packet_type {
 
 	/* From an agent */
 	NEWS_READY,       /* -; -; its executable, its host's name, the address that ssh reached */
-	NEWS_RESERVED,    /* -; the port; the address */
+	NEWS_RESERVED,    /* which endpoint; the port; the address */
 	NEWS_STARTED,     /* index; pid */
 	NEWS_NOT_STARTED, /* index; errno */
 	NEWS_OUTPUT,      /* index; enum channel; bytes, or none at the end */
@@ -50,6 +50,9 @@ enum spawn_flag {
 	SPAWN_TERMINAL = 1 << 3,     /* all three streams are its controlling terminal */
 	SPAWN_READY_FD = 1 << 4,     /* it is the built-in scheduler */
 };
+
+/* Who listens at an address that an agent reserves. */
+enum { ENDPOINT_SCHEDULER, ENDPOINT_TORCH_STORE, ENDPOINT_COUNT };
 
 enum channel { CHANNEL_OUT, CHANNEL_ERR, CHANNEL_COUNT };
 

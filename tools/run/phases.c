@@ -30,22 +30,51 @@ void course_order_window(struct course *course)
 		course_order_all(course, PACKET(ORDER_WINDOW, window.ws_row, window.ws_col));
 }
 
-static void order_reservation(struct course *course)
+static const char *chosen_interface(void)
+{
+	const char *interface = getenv("KVLANE_INTERFACE");
+
+	if (!interface || !*interface)
+		interface = getenv("DMLC_INTERFACE");
+	return interface ? interface : "";
+}
+
+static void reserve_for_scheduler(struct course *course)
 {
 	const struct job *job = course->job;
 	const struct host_port *given = &job->plan->scheduler;
 	struct site *schedulers = job->processes[0].site;
-	const char *interface = getenv("KVLANE_INTERFACE");
 	struct words strings = {0};
 
-	if (!interface || !*interface)
-		interface = getenv("DMLC_INTERFACE");
-	words_add_all(&strings, given->host, interface ? interface : "");
+	words_add_all(&strings, given->host, chosen_interface());
 	for (int i = 0; i < job->site_count; i++)
 		if (&job->sites[i] != schedulers)
 			words_add(&strings, "%s", site_address(&job->sites[i]));
-	conduit_send_strings(&schedulers->conduit, PACKET(ORDER_RESERVE, 0, given->port), &strings);
+	conduit_send_strings(&schedulers->conduit,
+			     PACKET(ORDER_RESERVE, ENDPOINT_SCHEDULER, given->port), &strings);
 	enter(course, RESERVING, 0);
+}
+
+/* Worker 0 runs it, on the network by which it reaches the scheduler. */
+static void reserve_for_torch_store(const struct job *job)
+{
+	const char *scheduler = job->endpoints[ENDPOINT_SCHEDULER].host;
+	struct site *site = job_workers(job)->site;
+	struct words strings = {0};
+
+	words_add_all(&strings, site == job->processes[0].site ? scheduler : "", chosen_interface(),
+		      scheduler);
+	conduit_send_strings(&site->conduit, PACKET(ORDER_RESERVE, ENDPOINT_TORCH_STORE), &strings);
+}
+
+static void take_reservation(struct job *job, const struct packet *news)
+{
+	struct endpoint *endpoint = &job->endpoints[news->process];
+
+	snprintf(endpoint->host, HOST_MAX, "%.*s", (int)news->length, news->data);
+	snprintf(endpoint->port, sizeof(endpoint->port), "%d", news->value);
+	if (news->process == ENDPOINT_SCHEDULER)
+		reserve_for_torch_store(job);
 }
 
 static int *running_count(struct course *course, const struct process *process)
@@ -58,6 +87,7 @@ static void start_all(struct course *course)
 	const struct job *job = course->job;
 	bool interactive = isatty(STDOUT_FILENO);
 
+	job_number_workers(course->job);
 	course_order_window(course);
 	for (int i = 0; i < job->count; i++) {
 		const struct process *process = &job->processes[i];
@@ -155,9 +185,8 @@ void course_hear(struct course *course, struct site *site, const struct packet *
 		course->assembled = true;
 	} else if (news->type == NEWS_INPUT_TAKEN) {
 		course->input.unanswered = false;
-	} else if (news->type == NEWS_RESERVED) {
-		snprintf(job->scheduler_host, HOST_MAX, "%.*s", (int)news->length, news->data);
-		snprintf(job->scheduler_port, sizeof(job->scheduler_port), "%d", news->value);
+	} else if (news->type == NEWS_RESERVED && (unsigned)news->process < ENDPOINT_COUNT) {
+		take_reservation(job, news);
 	} else if (!its_own || !hear_of_process(course, &job->processes[news->process], news)) {
 		kvi_error_set("the agent sent a message that makes no sense (type %d)", news->type);
 		site_fail(site);
@@ -234,10 +263,10 @@ void course_advance(struct course *course)
 	switch (course->phase) {
 	case CALLING:
 		if (census.ready == sites)
-			order_reservation(course);
+			reserve_for_scheduler(course);
 		break;
 	case RESERVING:
-		if (course->job->scheduler_port[0])
+		if (course->job->endpoints[ENDPOINT_TORCH_STORE].port[0])
 			start_all(course);
 		break;
 	case RUNNING:

@@ -6,7 +6,7 @@
 
 enum phase {
 	CALLING,   /* not every agent is ready */
-	RESERVING, /* the scheduler's host is choosing its address */
+	RESERVING, /* hosts are choosing the job's addresses, one after the other */
 	RUNNING,
 	SETTLING,  /* every command succeeded; what they left behind has a moment to finish */
 	REPORTING, /* one failed; the others have a moment to say what they saw */

@@ -22,6 +22,10 @@ struct site {
 	enum launcher launcher;
 	const struct host *host; /* NULL for this machine, or where a cluster manager chooses */
 	int process_count;
+	/* Sites can share a machine. The first of them keeps its number and its count of workers.
+	 */
+	struct site *machine;
+	int machine_rank, machine_workers;
 
 	enum site_state state;
 	pid_t pid; /* of the carrier, or of this machine's agent */
