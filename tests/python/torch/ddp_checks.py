@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import pickle
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -115,11 +117,82 @@ def check_no_sync(node):
 
 
 def check_join_with_uneven_data(node):
+    def train(ddp, optimizer, initial, sometimes):
+        for epoch in range(2):
+            with ddp.join(divide_by_initial_world_size=initial):
+                plain_training(ddp, optimizer, sometimes, steps=2 + (node.rank + epoch) % 3)
+
+    for initial in True, False:
+        always = partial(train, initial=initial, sometimes=lambda step, rank: True)
+        compare(node, used_net(), always)
+        compare(node, used_net(), always, gradient_as_bucket_view=True)
+        some = partial(train, initial=initial, sometimes=lambda step, rank: rank < step % 3)
+        compare(node, Net(), some, find_unused_parameters=True)
+
+
+def check_join_with_accumulation(node):
     def train(ddp, optimizer):
-        with ddp.join():
-            plain_training(ddp, optimizer, steps=3 + node.rank)
+        with ddp.join(divide_by_initial_world_size=False):
+            for step in range(2 * (1 + node.rank)):
+                with contextlib.nullcontext() if step % 2 else ddp.no_sync():
+                    loss(ddp, step, node.rank).backward()
+                if step % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
 
     compare(node, used_net(), train)
+
+
+def check_an_overflow_on_one_rank_and_clipping(node):
+    def train(ddp, optimizer):
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            factor = float("inf") if (step, node.rank) == (2, 1) else 1
+            scaler.scale(loss(ddp, step, node.rank) * factor).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(ddp.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 512
+
+    compare(node, used_net(), train)
+
+
+def check_sparse_gradients(node):
+    def train(ddp, optimizer):
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            ddp(torch.tensor([node.rank, step])).square().mean().backward()
+            assert ddp.module[0].weight.grad.is_sparse
+            optimizer.step()
+
+    torch.manual_seed(0)
+    compare(node, nn.Sequential(nn.Embedding(STEPS, 2, sparse=True), nn.Linear(2, 1)), train)
+
+
+def check_copies_of_a_hooked_model(node):
+    """As with PyTorch's hooks, a copy trains on the process group until it gets its own."""
+    hooked = compare(node, used_net(), plain_training)
+    copies = copy.deepcopy(hooked), pickle.loads(pickle.dumps(hooked)), copy.deepcopy(hooked)
+    kvlane.torch.register_comm_hook(copies[2], node)
+    for ddp in hooked, *copies:
+        plain_training(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1))
+        assert_same_weights(ddp, hooked)
+
+
+def check_a_subgroup_with_a_node_of_its_own(node):
+    group = dist.new_group([0, 2])
+    if node.rank == 1:
+        return
+    gloo, hooked = (DDP(used_net(), process_group=group) for _ in range(2))
+    with raises(kvlane.UsageError, "has 2 ranks, but the kvlane job has 3"):
+        kvlane.torch.register_comm_hook(hooked, node)  # Rank 1 never calls it.
+    with kvlane.Node(workers=2, rank=group.rank(), rendezvous="pair", interface="lo") as pair:
+        kvlane.torch.register_comm_hook(hooked, pair)
+        for ddp in gloo, hooked:
+            plain_training(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1))
+    assert_same_weights(hooked, gloo)
 
 
 def check_two_models_in_one_backward(node):
@@ -204,14 +277,9 @@ def check_an_embedding_inside_ddp_and_its_checkpoint(node):
 def check_the_hooks_refusals(node):
     with raises(TypeError, "not a DistributedDataParallel"):
         kvlane.torch.register_comm_hook(Net(), node)
-    groups = [dist.new_group([rank]) for rank in range(node.num_workers)]
-    with raises(kvlane.UsageError, "has 1 ranks, but the kvlane job has 3"):
-        kvlane.torch.register_comm_hook(DDP(Net(), process_group=groups[node.rank]), node)
+    with raises(kvlane.UsageError, "different models"):
+        kvlane.torch.register_comm_hook(DDP(nn.ModuleDict({f"{node.rank}": nn.Linear(1, 1)})), node)
     ddp = DDP(nn.Linear(1, 1))
     ddp.module.to("meta")
     with raises(kvlane.UsageError, '"weight" is on the device meta'):
         kvlane.torch.register_comm_hook(ddp, node)
-    ddp = DDP(nn.Embedding(4, 2, sparse=True))
-    kvlane.torch.register_comm_hook(ddp, node)
-    with raises(kvlane.UsageError, "is sparse"):
-        ddp(torch.tensor([1])).sum().backward()
