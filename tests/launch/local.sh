@@ -80,7 +80,7 @@ test_the_schedulers_address_can_be_chosen() {
     # Until the first scheduler listens, a second job could take its port.
     run 1 -n 1 sh -c 'until "$0" status >/dev/null 2>&1; do sleep 0.02; done
         "$0" run -n 1 --scheduler $KVLANE_SCHEDULER true 2>&1 | grep reserve; exit 1' "$kvlane"
-    has out "can't reserve 127.0.0.1:[0-9]+ for the scheduler: Address already in use"
+    has out "can't reserve 127.0.0.1:[0-9]+: Address already in use"
 }
 
 test_restarts_end_at_the_first_success() {

@@ -79,9 +79,10 @@ static int reserve(struct agent *agent, const struct packet *order, char **strin
 {
 	struct words host = {0};
 	struct address address;
-	const char *user = order->process == ENDPOINT_SCHEDULER ? "the scheduler" : "MASTER_PORT";
-	int fd = reserve_address(&address, user, strings[0], order->value, strings[1], strings + 2);
+	int fd = reserve_address(&address, strings[0], order->value, strings[1], strings + 2);
 
+	if (fd < 0 && order->process == ENDPOINT_TORCH_STORE)
+		return kvi_fail(fd, "found no MASTER_PORT for the workers: %s", kvl_error());
 	if (fd < 0)
 		return fd;
 	words_add(&host, "%s", kvi_address_host(&address).text);

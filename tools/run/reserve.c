@@ -60,8 +60,8 @@ static int choose_for_peers(struct address *address, const char *interface, char
  * A bound socket that never listens keeps the port out of the kernel's automatic choices, yet
  * SO_REUSEADDR on both sides lets its process bind it and listen.
  */
-int reserve_address(struct address *address, const char *user, const char *host, uint16_t port,
-		    const char *interface, char *const *peers)
+int reserve_address(struct address *address, const char *host, uint16_t port, const char *interface,
+		    char *const *peers)
 {
 	int status = *host ? resolve(address, host) : choose_for_peers(address, interface, peers);
 	int on = 1;
@@ -72,8 +72,7 @@ int reserve_address(struct address *address, const char *user, const char *host,
 	int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) ||
 	    bind(fd, &address->any, address->size))
-		status = kvi_fail_errno("can't reserve %s for %s", kvi_address_text(address).text,
-					user);
+		status = kvi_fail_errno("can't reserve %s", kvi_address_text(address).text);
 	else
 		status = kvi_socket_address(fd, address);
 	if (status && fd >= 0)
