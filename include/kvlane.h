@@ -287,7 +287,7 @@ struct kvl_op {
 	void *dst;              /* likewise; a broadcast's buffer, on every member */
 	uint64_t offset, bytes; /* a range of the value, on element boundaries; bytes is never 0 */
 	int32_t priority, root; /* higher priorities are served first */
-	uint64_t flags;         /* 0 */
+	uint64_t flags;         /* 0, or see "State" below */
 	uint64_t user;          /* comes back in the op's event */
 	/* Tables: one id for each row in `bytes`, or NULL for consecutive ids from `offset` on. */
 	const uint64_t *ids;
@@ -403,6 +403,32 @@ struct kvl_update_call {
 KVL_API int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 				 void (*update)(void *context, const struct kvl_update_call *call),
 				 void *context);
+
+/* ---- State: for frameworks that keep checkpoints of their own -------------------------------- */
+
+/*
+ * With one of these in its flags, a kvl_op that is a pull or a set is of the key's master copy, or
+ * of its updater's first or second state, and its range or rows count in that: f32 elements, or
+ * f64 for an f64 key. A state that the updater lacks reads as zeros, and setting it is -EINVAL.
+ * Setting the master copy sets the value too. A server holds a copy of its part meanwhile.
+ */
+#define KVL_OP_MASTER_COPY 0x100u
+#define KVL_OP_STATE0 0x200u
+#define KVL_OP_STATE1 0x400u
+
+/* The updater's step count, below 2^63. Like all here, these are in no round. */
+KVL_API int kvl_get_steps(kvl_key *key, uint64_t *steps);
+KVL_API int kvl_set_steps(kvl_key *key, uint64_t steps);
+
+/*
+ * Gives some of the ids of the rows that were ever written, in no order. *cursor starts as 0.
+ * *count has the room in `ids`, and gets their number, which is 0 only at the end. A scan gives
+ * each row once, if it was there at the start and the table isn't cleared or restored meanwhile.
+ */
+KVL_API int kvl_scan_rows(kvl_key *table, uint64_t *cursor, uint64_t *ids, size_t *count);
+
+/* Frees every row with its state, so that all have their initial values again. */
+KVL_API int kvl_clear_rows(kvl_key *table);
 
 /* ---- Checkpoints ---------------------------------------------------------------------------- */
 

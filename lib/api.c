@@ -1,11 +1,6 @@
 /* The calls on keys and memory: the checks that need no lock, and the short forms of an op. */
 #include "node.h"
 
-static int check_key(const kvl_key *key, const char *call)
-{
-	return key ? node_check(kvi_key_node(key), call) : check_given(key, "the key", call);
-}
-
 static int check_queue(const kvl_queue *queue, const char *call)
 {
 	return queue ? node_check(kvi_queue_node(queue), call)

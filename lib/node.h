@@ -59,3 +59,8 @@ static inline int node_returns(kvl_node *node, int status)
 		node->member.failure_returned = true;
 	return status;
 }
+
+static inline int check_key(const kvl_key *key, const char *call)
+{
+	return key ? node_check(kvi_key_node(key), call) : check_given(key, "the key", call);
+}

@@ -41,7 +41,7 @@ static bool bypasses_cache(const struct lane *lane, const struct task *task)
 
 static char *value_of(const struct chunk *chunk)
 {
-	return chunk->task->value + (chunk->span.offset - chunk->task->part.offset);
+	return chunk->task->value + (chunk->span.offset - chunk->task->value_offset);
 }
 
 /* Where the chunk is in a request's buffer. */

@@ -5,15 +5,24 @@ static int check_shape(const struct spec *spec, const struct request_record *rec
 {
 	bool rows = record->flags & REQUEST_ROWS;
 
-	if (record->kind == OP_RULE)
+	if (record->flags & REQUEST_ORDERING && spec_is_round(spec, record->kind))
+		return kvi_fail(-EPROTO, "it mistakes a round for a write with a ticket");
+	if (record->flags & KVL_OP_MASTER_COPY && !(spec->flags & KVL_KEY_MASTER_COPY))
+		return kvi_fail(-EPROTO, "the key has no master copy");
+	if ((record->kind == OP_SCAN_ROWS || record->kind == OP_CLEAR_ROWS) && !spec_is_table(spec))
+		return kvi_fail(-EPROTO, "the key is no table");
+	if (record->kind == OP_SCAN_ROWS)
+		return record->bytes > MAX_SCAN_ROWS ? kvi_fail(-EPROTO, "it asks for too many ids")
+						     : 0;
+	if (!op_has_extent(record->kind) || record->flags & REQUEST_ASKS)
 		return record->offset || record->bytes ? kvi_fail(-EPROTO, "it has a range") : 0;
 	if (rows != spec_is_table(spec))
 		return kvi_fail(-EPROTO, "it mistakes a table for a value, or a value for a table");
 	if (rows ? record->offset || record->bytes > MAX_OP_ROWS
 		 : !spec_has_range(spec, (struct span){record->offset, record->bytes}))
 		return kvi_fail(-EPROTO, "its range is not within the value");
-	if (rows ? record->bytes && record->kind != KVL_OP_PULL && !(record->flags & REQUEST_VALUES)
-		 : !spec_is_round(spec, record->kind) && record->kind != KVL_OP_PULL &&
+	if (rows ? record->bytes && !op_is_pull(record->kind) && !(record->flags & REQUEST_VALUES)
+		 : !spec_is_round(spec, record->kind) && !op_is_pull(record->kind) &&
 			    !record->src_access)
 		return kvi_fail(-EPROTO, "it has no value");
 	return 0;
@@ -121,6 +130,20 @@ static int check_segment(struct request *request, const struct record *record)
 	return check_room(request->peer, record, request->sizes);
 }
 
+static void measure(struct request *request, const struct tensor *tensor)
+{
+	const struct request_record *asked = &request->record;
+	const struct span range = {asked->offset, asked->bytes};
+	bool has_range = op_has_extent(asked->kind) && !(asked->flags & REQUEST_ROWS);
+	struct span part = has_range ? span_clip(range, tensor->span) : range;
+
+	if (!is_parcel(asked)) {
+		request->seat.range = range;
+		request->part = part;
+	}
+	request->sizes = request_sizes(&tensor->spec, asked->kind, asked->flags, part.bytes);
+}
+
 /* Finds the request's stripe, and its part of that. */
 static int check_op(const struct lane *lane, struct request *request, const struct record *record)
 {
@@ -133,12 +156,8 @@ static int check_op(const struct lane *lane, struct request *request, const stru
 	const struct tensor *tensor = &request->stripe->tensor;
 	int status = check_meaning(request->peer, &tensor->spec, asked);
 
-	if (!status && !is_parcel(asked)) {
-		request->seat.range = (struct span){asked->offset, asked->bytes};
-		request->part = span_clip(request->seat.range, tensor->span);
-	}
-	request->sizes = request_sizes(&tensor->spec, asked->kind, asked->flags,
-				       is_parcel(asked) ? asked->bytes : request->part.bytes);
+	if (!status && !(asked->flags & REQUEST_ASKS))
+		measure(request, tensor);
 	if (!status)
 		status = check_room(request->peer, record, request->sizes);
 	if (status)

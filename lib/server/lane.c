@@ -114,6 +114,18 @@ static void answer_call(struct lane *lane)
 	pthread_mutex_unlock(&lane->call_lock);
 }
 
+/* Returns when the next is due. */
+static uint64_t run_timers(struct lane *lane)
+{
+	uint64_t next = kvi_lane_watch_stalls(lane);
+
+	if (list_empty(&lane->lingering))
+		return next;
+	next = min_u64(next, kvi_turn_expire_lingering(lane));
+	kvi_hub_flush(&lane->hub);
+	return next;
+}
+
 static void *lane_main(void *argument)
 {
 	struct lane *lane = argument;
@@ -124,7 +136,7 @@ static void *lane_main(void *argument)
 			lane->config.index, kvl_error());
 
 	while (!lane->stopping) {
-		uint64_t next_report = kvi_lane_watch_stalls(lane);
+		uint64_t next_timer = run_timers(lane);
 		bool has_work = lane->runnable.top || !list_empty(&lane->hub.finished);
 		bool worked = true;
 
@@ -132,7 +144,7 @@ static void *lane_main(void *argument)
 			worked = kvi_hub_poll(&lane->hub);
 		} else {
 			lane->now = 0;
-			kvi_hub_sleep(&lane->hub, next_report);
+			kvi_hub_sleep(&lane->hub, next_timer);
 		}
 		answer_call(lane);
 		answer_query(lane);
@@ -286,6 +298,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	kvi_slab_init(&lane->transfers, sizeof(struct transfer));
 	list_init(&lane->stalls);
 	list_init(&lane->paced);
+	list_init(&lane->lingering);
 	list_init(&lane->mailbox);
 	pthread_mutex_init(&lane->caller_lock, NULL);
 	pthread_mutex_init(&lane->call_lock, NULL);
@@ -353,6 +366,7 @@ void kvi_lane_close(struct lane *lane)
 {
 	kvi_lane_stop(lane);
 	kvi_peers_free_requests(lane);
+	kvi_readers_free_copies(lane);
 	for (size_t key = 0; key < lane->stripe_capacity; key++)
 		kvi_stripe_free(lane->stripes[key], NULL);
 	free(lane->stripes);

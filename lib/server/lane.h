@@ -6,9 +6,12 @@
  *
  *   intake.c  checked, and taken off the link
  *   parcel.c  if it isn't a part of a value, is loaded whole, and waits for earlier ones
- *   stripe.c  waits for the round's other members, for the key's first value, or for its turn
+ *   stripe.c  waits for the round's other members
+ *   turn.c    waits for the key's first value, for earlier writes, or for its turn
+ *   reader.c  as a pull of a sync key, may wait for a write that all stripes can agree on
  *   task.c    waits for slots or for a link's window, then runs chunk by chunk
  *   chunk.c   is fetched, folded and delivered
+ *   apply.c   or, as a parcel, is applied at once
  *   peer.c    its reply waits for credit
  */
 #pragma once
@@ -23,6 +26,7 @@
 #include "mem/placement.h"
 #include "message/mail.h"
 #include "store/round.h"
+#include "store/sequencer.h"
 #include "store/table.h"
 #include "wire/record.h"
 
@@ -40,7 +44,7 @@ struct peer {
 	uint32_t tenancy;
 	bool observer;
 	bool expected;     /* it may still connect, or try another transport */
-	bool lost;         /* see seat.c */
+	bool left, lost;   /* see seat.c */
 	struct link *link; /* NULL before it connects and after it leaves */
 	enum transport transport;
 	struct list replies;
@@ -69,17 +73,23 @@ struct stripe {
 	uint64_t last_arrival; /* in the round */
 
 	bool initialised;
-	bool orphaned; /* a worker was lost, who may have been giving it its first value */
+	struct sequencer sequencer;
 	const struct task *first_write; /* while that is the only one to have started */
 	uint64_t *pushes;               /* by rank, if staleness is bounded; or NOT_PACED */
 	struct list paced_node;
-	unsigned sets;    /* under way */
-	struct list held; /* tasks, until it has its first value or the slowest has caught up */
+
+	struct list held; /* tasks */
+	unsigned exclusive_held;
+	bool retry_held, settling;
+	int dropper; /* the worker that dropped the key, or -1 */
 
 	/* On a sync stripe, replies go straight from the value, so a writer runs alone. */
 	struct list queue;
 	unsigned readers;
 	bool writing, advancing;
+	struct list observers; /* their tasks that read the value, which no writer waits for */
+	uint32_t stamp;        /* names the last write */
+	bool cut_short;        /* see REPLY_CUT_SHORT */
 
 	struct list stall_node; /* while it has a round open or tasks held */
 	struct stall stall;
@@ -106,6 +116,18 @@ struct request {
 	char *message; /* of a failure */
 };
 
+enum purpose { PURPOSE_OP, PURPOSE_TICKET, PURPOSE_FENCE };
+
+/* What a task waits for before it may queue. */
+enum hold {
+	HOLD_NONE,
+	HOLD_RESTORE,
+	HOLD_FIRST_VALUE,
+	HOLD_OWN_OP,
+	HOLD_STALENESS,
+	HOLD_WRITER,
+};
+
 enum errand { ERRAND_OP, ERRAND_LOAD, ERRAND_UNLOAD };
 
 /* One op on one stripe (a whole round, or a request by itself), or the moving of a parcel. */
@@ -118,10 +140,25 @@ struct task {
 	struct span part;
 	struct recipe recipe;
 	enum errand errand;
-	char *value;                 /* where the part is */
+	char *value; /* where the part is, from `value_offset` on */
+	uint64_t value_offset;
 	const struct region *region; /* that holds it */
 	uint64_t step;               /* of a push */
 
+	enum purpose purpose;
+	enum hold hold;
+	struct ticket ticket;
+	uint32_t stamp; /* of the write that it is, and once started of the one that it sees */
+	int refusal;    /* by the store, as it applied a parcel */
+
+	/* reader.c */
+	uint32_t period;
+	uint64_t linger_until;
+	char *copy;
+	size_t copy_bytes;
+	bool observes, torn;
+
+	bool has_ticket;
 	bool takes_turns; /* in the stripe's queue */
 	bool from_copy;   /* the value may change before the replies have left */
 	bool is_inline;   /* every request is */
@@ -201,9 +238,13 @@ struct lane {
 
 	struct stripe **stripes; /* by key */
 	size_t stripe_capacity, stripe_count;
-	uint64_t value_bytes; /* of all the stripes */
-	struct list stalls;   /* oldest first */
-	struct list paced;    /* stripes of bounded staleness */
+	uint64_t value_bytes;  /* of all the stripes */
+	struct list stalls;    /* oldest first */
+	struct list paced;     /* stripes of bounded staleness */
+	struct list lingering; /* tasks; see reader.c */
+	uint32_t epoch;        /* how many writers have been lost */
+	uint32_t admissions, restores;
+	bool loading; /* a restore has the stripes */
 
 	struct slab requests, tasks, chunks, transfers;
 	struct stock payloads;    /* of inline requests and parcels */
@@ -266,30 +307,56 @@ void kvi_seat_request_dropped(struct peer *peer);
 /* parcel.c */
 void kvi_parcel_admit(struct lane *lane, struct request *request);
 void kvi_parcel_moved(struct lane *lane, struct task *task);
-/* Carries out a task of parcels. False if the lane is exhausted. */
-bool kvi_parcels_apply(struct lane *lane, struct task *task);
 /* A worker may hear of the job's start, and send a message, before this lane has its pool. */
 void kvi_parcels_admit_early(struct peer *peer);
 /* Sends the result, if it isn't inline, and then the reply. */
 void kvi_parcel_answer(struct lane *lane, struct request *request);
 void kvi_peer_send_mail(struct peer *peer);
 
+/* apply.c. Carries out a task of parcels. False if the lane is exhausted. */
+bool kvi_parcels_apply(struct lane *lane, struct task *task);
+
 /* stripe.c. False if there is no memory. */
 bool kvi_stripe_init(struct stripe *stripe, uint32_t key, unsigned workers);
 /* With no arena, the value goes when its arena does. Harmless on NULL. */
 void kvi_stripe_free(struct stripe *stripe, struct arena *arena);
 void kvi_stripe_admit(struct lane *lane, struct request *request);
-void kvi_stripe_task_done(struct lane *lane, struct task *task);
 /* On the lane's thread, as it takes the stripe. */
 void kvi_stripe_attach(struct lane *lane, struct stripe *stripe);
 /* Drops a lost worker's requests that wait for others. */
 void kvi_stripe_evict(struct lane *lane, struct stripe *stripe, const struct peer *peer);
+/* Refuses the requests that wait for others, and all that come later. */
+void kvi_stripe_revoke(struct lane *lane, struct stripe *stripe, unsigned dropper);
+/* While another thread loads the stripes from a checkpoint, no task starts. */
+void kvi_stripes_set_loading(struct lane *lane, bool loading);
+void kvi_stripes_restart_rounds(struct lane *lane);
 void kvi_stripes_add_member(struct lane *lane, unsigned rank);
 /* In rounds, and under staleness bounds until its next push. */
 void kvi_stripes_stop_waiting_for(struct lane *lane, unsigned rank);
+
+/* turn.c */
+void kvi_turn_request(struct lane *lane, struct stripe *stripe, struct task *task);
+/* What held tasks wait for may have changed. */
+void kvi_turn_retry(struct lane *lane, struct stripe *stripe);
+/* Frees a held task, whose requests have been taken from it. */
+void kvi_turn_withdraw(struct lane *lane, struct stripe *stripe, struct task *task);
+void kvi_turn_task_done(struct lane *lane, struct task *task);
+/* Returns when to call it again. */
+uint64_t kvi_turn_expire_lingering(struct lane *lane);
 /* The member with the fewest pushes to a stripe of bounded staleness; `member` among equals. */
 unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
 				   unsigned member);
+void kvi_stripe_level_with_slowest(const struct lane *lane, struct stripe *stripe, unsigned rank);
+
+/* reader.c. The value is about to change under the observers' tasks. */
+void kvi_readers_detach(struct lane *lane, struct stripe *stripe);
+void kvi_reader_finish(struct lane *lane, struct task *task);
+void kvi_readers_free_copies(struct lane *lane);
+void kvi_reader_linger(struct lane *lane, struct task *task);
+/* These move tasks that need linger no more to `woken`. The second returns when to look again. */
+void kvi_readers_wake(struct lane *lane, const struct stripe *stripe, uint32_t number,
+		      struct list *woken);
+uint64_t kvi_readers_expire(struct lane *lane, struct list *woken);
 
 /* report.c. Reports a stall if one is due, and returns when to look again. */
 uint64_t kvi_lane_watch_stalls(struct lane *lane);
@@ -323,6 +390,17 @@ static inline uint64_t lane_time(struct lane *lane)
 	return lane->now;
 }
 
+/* Keeps `stalls` up to date, after a change to the stripe's round or to its held tasks. */
+static inline void lane_note_waiting(struct lane *lane, struct stripe *stripe)
+{
+	if (!stripe->round.count && list_empty(&stripe->held)) {
+		list_remove(&stripe->stall_node);
+	} else if (list_empty(&stripe->stall_node)) {
+		stripe->stall = stall_begin(lane_time(lane), lane->hub.options->stall_warning);
+		list_append(&lane->stalls, &stripe->stall_node);
+	}
+}
+
 #define for_each_request(item, task)                                                               \
 	list_for_each(struct request, item, &(task)->requests, seat.node)
 
@@ -339,8 +417,9 @@ static inline bool request_moves(const struct request *request)
 	       needs_transfer(request, request->record.dst_access);
 }
 
-/* Rows, updaters and messages are of no use in chunks. */
+/* Rows, updaters, their state and messages are of no use in chunks. */
 static inline bool is_parcel(const struct request_record *record)
 {
-	return record->kind >= OP_RULE || record->flags & REQUEST_ROWS;
+	return (record->kind >= OP_RULE || record->flags & REQUEST_ROWS) &&
+	       !(record->flags & REQUEST_ASKS);
 }

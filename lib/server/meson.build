@@ -1,10 +1,12 @@
 lib_sources += files(
+  'apply.c',
   'chunk.c',
   'intake.c',
   'lane.c',
   'parcel.c',
   'peer.c',
   'pool.c',
+  'reader.c',
   'report.c',
   'seat.c',
   'server.c',
@@ -12,4 +14,5 @@ lib_sources += files(
   'stripe.c',
   'survey.c',
   'task.c',
+  'turn.c',
 )

@@ -75,7 +75,10 @@ bool kvi_peer_leave(struct peer *peer)
 		return false;
 	kvi_link_close(peer->link);
 	peer->link = NULL;
+	peer->left = true;
 	kvi_peer_send_mail(peer);
+	if (!peer->lane->config.member->assign.elastic)
+		kvi_membership_note_closed(&peer->lane->membership, peer->rank);
 	kvi_stripes_stop_waiting_for(peer->lane, peer->rank);
 	return true;
 }
@@ -140,7 +143,7 @@ static bool send_reply(struct peer *peer, struct request *request)
 	if (extra)
 		memcpy(room + sizeof(request->reply),
 		       has_result ? request->result : request->message, extra);
-	if (!request->reply.status)
+	if (!request->reply.status && !(request->record.flags & REQUEST_ASKS))
 		tally_request(&peer->tally, request->record.dst_access ? request->sizes.dst : 0,
 			      request->has_source ? request->sizes.src : 0);
 	peer->inline_used -= request->charge;

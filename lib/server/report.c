@@ -20,16 +20,20 @@ static int describe_cause(struct lane *lane, const struct stripe *stripe, char *
 	const struct request *first = first_waiting(stripe);
 	int missing = -1;
 
-	if (stripe->round.count) {
-		missing = kvi_round_describe(&stripe->round, &lane->membership, text, size);
-	} else if (first->record.kind == KVL_OP_SET_ONCE) {
-		snprintf(text, size, "for the value that came first");
-	} else if (!stripe->initialised) {
-		snprintf(text, size, "for its first set (KVL_KEY_NEEDS_INIT)");
-	} else {
+	if (stripe->round.count)
+		return kvi_round_describe(&stripe->round, &lane->membership, text, size);
+
+	enum hold hold = list_first(&stripe->held, struct task, node)->hold;
+
+	if (hold == HOLD_STALENESS) {
 		missing = (int)kvi_stripe_slowest_member(lane, stripe, first->peer->rank);
 		snprintf(text, size, "for worker %d, which is %u pushes behind (staleness)",
 			 missing, stripe->tensor.spec.staleness);
+	} else {
+		snprintf(text, size, "%s",
+			 hold == HOLD_FIRST_VALUE ? "for its first set (KVL_KEY_NEEDS_INIT)"
+			 : hold == HOLD_RESTORE   ? "for a restore to end"
+						  : "for another worker's write, which came first");
 	}
 	return missing;
 }

@@ -39,8 +39,9 @@ static void cut_link(struct lane *lane, struct peer *peer)
 		list_append(&lane->hub.finished, &transfer->node);
 }
 
-static void clear(struct lane *lane, struct peer *peer)
+static void clear(struct lane *lane, struct peer *peer, bool only_read)
 {
+	lane->epoch += !peer->left && !only_read;
 	peer->lost = true;
 	peer->expected = false;
 	peer->requests++; /* so that the answer goes once, when all of this is done */
@@ -55,6 +56,13 @@ static void clear(struct lane *lane, struct peer *peer)
 	kvi_seat_request_dropped(peer);
 }
 
+static void admit(struct lane *lane, const struct peer *peer)
+{
+	kvi_stripes_restart_rounds(lane);
+	if (!peer->observer)
+		kvi_stripes_add_member(lane, peer->rank);
+}
+
 bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
 {
 	if (order->rank >= lane->membership.workers)
@@ -65,7 +73,7 @@ bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
 	if (order->step == SEAT_CLEAR) {
 		if (peer->lost)
 			return false;
-		clear(lane, peer);
+		clear(lane, peer, false);
 		return true;
 	}
 	if (order->step == SEAT_OPEN ? peer->link || peer->requests : peer->lost)
@@ -74,8 +82,8 @@ bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
 		kvi_peer_init(peer, lane, order->rank, order->tenancy, order->observer);
 	else if (order->step == SEAT_WAIT)
 		kvi_stripes_stop_waiting_for(lane, peer->rank);
-	else if (!peer->observer)
-		kvi_stripes_add_member(lane, peer->rank);
+	else
+		admit(lane, peer);
 	answer(peer);
 	return true;
 }

@@ -30,6 +30,7 @@ static struct task *new_task(struct lane *lane, struct list *requests, struct sp
 		.order = {.priority = INT32_MIN, .sequence = lane->task_sequence++},
 		.kind = list_first(requests, struct request, seat.node)->record.kind,
 		.part = part,
+		.value_offset = part.offset,
 		.next = part.offset,
 		.is_inline = true,
 	};
@@ -70,6 +71,28 @@ static void size_chunks(const struct pool *pool, struct task *task)
 	task->slots = div_up(task->buffers, task->buffers_per_slot);
 }
 
+static void read_ordering(struct task *task, const struct request_record *record)
+{
+	task->purpose = record->flags & REQUEST_ASKS_TICKET  ? PURPOSE_TICKET
+			: record->flags & REQUEST_ASKS_FENCE ? PURPOSE_FENCE
+							     : PURPOSE_OP;
+	task->has_ticket = record->flags & REQUEST_HAS_TICKET;
+	task->ticket =
+		(struct ticket){record->epoch, record->after, record->flags & REQUEST_EXCLUSIVE};
+}
+
+/* A change of updater has none: it leaves the value as it is. */
+static unsigned count_parcel_inputs(const struct task *task)
+{
+	unsigned inputs = 0;
+
+	if (task->kind >= OP_RULE)
+		return task->kind != OP_RULE && op_writes(task->kind);
+	for_each_request(request, task)
+		inputs += !!(request->record.flags & REQUEST_VALUES);
+	return inputs;
+}
+
 struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests)
 {
 	const struct request *first = list_first(requests, struct request, seat.node);
@@ -80,17 +103,19 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 	if (!task)
 		return NULL;
 	task->stripe = stripe;
+	task->takes_turns = tensor->spec.mode == KVL_MODE_SYNC;
+	if (first->record.flags & REQUEST_ORDERING)
+		read_ordering(task, &first->record);
+	if (task->takes_turns && op_is_pull(task->kind))
+		task->period = first->record.round;
 	if (is_parcel(&first->record)) {
-		inputs = 0;
-		for_each_request(request, task)
-			inputs += !!(request->record.flags & REQUEST_VALUES);
-	} else {
+		inputs = count_parcel_inputs(task);
+	} else if (task->purpose == PURPOSE_OP) {
 		task->value = tensor_at(tensor, task->part.offset);
 		task->region = tensor->block.region;
-		/* An observer must not be able to hold the members up. */
-		task->takes_turns = tensor->spec.mode == KVL_MODE_SYNC &&
-				    !(first->peer->observer && task->kind == KVL_OP_PULL);
-		if (!task->takes_turns)
+		task->observes =
+			task->takes_turns && first->peer->observer && task->kind == KVL_OP_PULL;
+		if (!task->takes_turns || task->observes)
 			send_from_copy(task, first);
 	}
 	task->recipe = kvi_tensor_recipe(tensor, task->kind, inputs);
@@ -127,7 +152,7 @@ void kvi_task_start_errand(struct lane *lane, struct request *request, enum erra
 static void finish(struct lane *lane, struct task *task)
 {
 	if (task->errand == ERRAND_OP)
-		kvi_stripe_task_done(lane, task);
+		kvi_turn_task_done(lane, task);
 	else
 		kvi_parcel_moved(lane, task);
 }

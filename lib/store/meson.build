@@ -1,1 +1,10 @@
-lib_sources += files('planes.c', 'round.c', 'snapshot.c', 'table.c', 'tensor.c', 'updaters.c')
+lib_sources += files(
+  'planes.c',
+  'round.c',
+  'sequencer.c',
+  'snapshot.c',
+  'state.c',
+  'table.c',
+  'tensor.c',
+  'updaters.c',
+)

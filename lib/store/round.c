@@ -9,10 +9,12 @@ int kvi_membership_init(struct membership *membership, unsigned workers)
 	*membership = (struct membership){
 		.workers = workers,
 		.is_member = calloc(workers, sizeof(bool)),
+		.has_closed = calloc(workers, sizeof(bool)),
 		.seats = calloc(workers, sizeof(struct announcement *)),
 		.marks = calloc(workers, sizeof(bool)),
 	};
-	if (!membership->is_member || !membership->seats || !membership->marks)
+	if (!membership->is_member || !membership->has_closed || !membership->seats ||
+	    !membership->marks)
 		return kvi_fail_memory("the list of members");
 	return 0;
 }
@@ -20,6 +22,7 @@ int kvi_membership_init(struct membership *membership, unsigned workers)
 void kvi_membership_destroy(struct membership *membership)
 {
 	free(membership->is_member);
+	free(membership->has_closed);
 	free(membership->seats);
 	free(membership->marks);
 }
@@ -28,6 +31,22 @@ void kvi_membership_set(struct membership *membership, unsigned rank, bool is_me
 {
 	membership->count += (unsigned)is_member - (unsigned)membership->is_member[rank];
 	membership->is_member[rank] = is_member;
+}
+
+void kvi_membership_note_closed(struct membership *membership, unsigned rank)
+{
+	membership->closed += membership->is_member[rank];
+	membership->has_closed[rank] |= membership->is_member[rank];
+}
+
+int kvi_membership_refuse_sum(const struct membership *membership, const char *key, uint32_t round)
+{
+	return kvi_fail(-ENOTCONN,
+			"key \"%s\": the sum of round %u lacks %s, which %s closed. If workers may "
+			"stop early, declare the key with KVL_KEY_UNEVEN (in Python, uneven=True)",
+			key, round + 1,
+			kvi_ranks_text("worker", membership->has_closed, membership->workers).text,
+			membership->closed == 1 ? "has" : "have");
 }
 
 static const struct announcement *first_of(const struct list *announcements)

@@ -23,6 +23,8 @@ struct round {
 struct membership {
 	unsigned workers, count;
 	bool *is_member;
+	bool *has_closed; /* a member once, which a sum would miss */
+	unsigned closed;
 	struct announcement **seats; /* scratch, all NULL between calls */
 	bool *marks;                 /* scratch */
 };
@@ -31,6 +33,12 @@ struct membership {
 int kvi_membership_init(struct membership *membership, unsigned workers);
 void kvi_membership_destroy(struct membership *membership);
 void kvi_membership_set(struct membership *membership, unsigned rank, bool is_member);
+
+/* For a job whose sums are meant to have every member that it started with. */
+void kvi_membership_note_closed(struct membership *membership, unsigned rank);
+
+/* -ENOTCONN, for a sum that lacks those members. */
+int kvi_membership_refuse_sum(const struct membership *membership, const char *key, uint32_t round);
 
 static inline void round_init(struct round *round)
 {

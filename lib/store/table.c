@@ -149,6 +149,39 @@ static void initial_row(const struct spec *spec, const struct workbench *bench, 
 		kvi_sum_convert(bench->kernels, row, spec->dtype, floats, KVL_F32, spec->count);
 }
 
+static void create_row(struct tensor *table, const struct workbench *bench, struct row_entry *entry,
+		       uint64_t id)
+{
+	occupy(table, entry, id);
+	initial_row(&table->spec, bench, id, tensor_unit(table, PLANE_VALUE, entry->row - 1));
+	kvi_tensor_refresh_master(table, bench->kernels, entry->row - 1, 1);
+}
+
+uint64_t kvi_table_touch(struct tensor *table, const struct workbench *bench, uint64_t id)
+{
+	struct row_entry *entry = find(table, id);
+
+	if (!entry->row)
+		create_row(table, bench, entry, id);
+	return entry->row - 1;
+}
+
+uint64_t kvi_table_find(const struct tensor *table, uint64_t id)
+{
+	uint32_t row = table->units ? find(table, id)->row : 0;
+
+	return row ? row - 1 : NO_ROW;
+}
+
+size_t kvi_table_scan(const struct tensor *table, uint64_t first, uint64_t *ids, size_t room)
+{
+	size_t count = first < table->units ? min_u64(room, table->units - first) : 0;
+
+	if (count)
+		memcpy(ids, tensor_unit(table, PLANE_IDS, first), count * sizeof(*ids));
+	return count;
+}
+
 static void prefetch_entry(const struct tensor *table, struct row_list list, size_t at)
 {
 	if (at < list.count)
@@ -226,12 +259,8 @@ void kvi_table_gather(struct tensor *table, const struct workbench *bench, struc
 		size_t input = batch->input_count++;
 
 		prefetch_entry(table, list, at + AHEAD);
-		if (!entry->row) {
-			occupy(table, entry, list.ids[at]);
-			initial_row(&table->spec, bench, entry->id,
-				    tensor_unit(table, PLANE_VALUE, entry->row - 1));
-			kvi_tensor_refresh_master(table, bench->kernels, entry->row - 1, 1);
-		}
+		if (!entry->row)
+			create_row(table, bench, entry, list.ids[at]);
 		batch->inputs[input] = (struct row_input){list.rows + at * row_bytes, 0};
 		if (entry->target) {
 			struct row_target *target = &batch->targets[entry->target - 1];

@@ -28,6 +28,17 @@ bool kvi_table_reserve(struct tensor *table, size_t rows);
 /* The unit of a row, which is all zeros if it is new. */
 uint64_t kvi_table_add(struct tensor *table, uint64_t id);
 
+/* Likewise, but a new row has its initial value. */
+uint64_t kvi_table_touch(struct tensor *table, const struct workbench *bench, uint64_t id);
+
+#define NO_ROW UINT64_MAX
+
+/* The unit of a row, or NO_ROW if it was never written. */
+uint64_t kvi_table_find(const struct tensor *table, uint64_t id);
+
+/* Copies at most `room` ids, from the unit `first` on, and returns how many. */
+size_t kvi_table_scan(const struct tensor *table, uint64_t first, uint64_t *ids, size_t room);
+
 void kvi_table_pull(const struct tensor *table, const struct workbench *bench,
 		    struct row_list list);
 bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct row_list list);

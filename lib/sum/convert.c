@@ -49,9 +49,9 @@ void kvi_sum_convert(const struct sum_kernels *kernels, void *to, uint32_t to_dt
 }
 
 void kvi_sum_pack_2bit(const struct sum_kernels *kernels, uint8_t *packed, const void *values,
-		       float *residual, float threshold, size_t count)
+		       const float *residual, float *next_residual, float threshold, size_t count)
 {
-	kernels->pack_2bit(packed, values, residual, threshold, count);
+	kernels->pack_2bit(packed, values, residual, next_residual, threshold, count);
 }
 
 void kvi_sum_unpack_2bit(const struct sum_kernels *kernels, float *values, const uint8_t *packed,

@@ -19,8 +19,8 @@ struct sum_kernels {
 	void (*run)(const struct sum_pass *pass, struct store_plan plan);
 	/* The last pass of a floating-point sum that has an update. */
 	void (*run_update)(const struct sum_pass *pass, struct store_plan plan);
-	void (*pack_2bit)(uint8_t *packed, const char *values, float *residual, float threshold,
-			  size_t count);
+	void (*pack_2bit)(uint8_t *packed, const char *values, const float *residual,
+			  float *next_residual, float threshold, size_t count);
 	void (*unpack_2bit)(float *values, const uint8_t *packed, float threshold, size_t count);
 };
 

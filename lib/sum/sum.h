@@ -69,8 +69,11 @@ void kvi_sum_convert(const struct sum_kernels *kernels, void *to, uint32_t to_dt
 /*
  * 2-bit compression of f32. Element i is bits 2 * (i % 4) and up of byte i / 4: 1 for +threshold, 2
  * for -threshold, and 0 (or, from a peer, 3) for 0. Unused bits of the last byte are 0.
+ *
+ * What is still owed goes to `next_residual`, which may be `residual`. Where that would not be
+ * finite, it is what was owed before.
  */
 void kvi_sum_pack_2bit(const struct sum_kernels *kernels, uint8_t *packed, const void *values,
-		       float *residual, float threshold, size_t count);
+		       const float *residual, float *next_residual, float threshold, size_t count);
 void kvi_sum_unpack_2bit(const struct sum_kernels *kernels, float *values, const uint8_t *packed,
 			 float threshold, size_t count);

@@ -11,6 +11,8 @@ enum {
 	GROUP_BYTES = GROUP * sizeof(float),
 };
 
+#define F32_EXPONENT 0x7f800000U
+
 /* Each element's code for +threshold, in its place in the word. That for -threshold is twice it. */
 ALWAYS_INLINE vector plus_codes(size_t offset)
 {
@@ -46,19 +48,22 @@ ALWAYS_INLINE uint32_t merge_elements(vector codes)
 	return (uint32_t)(pair | pair >> 32);
 }
 
-ALWAYS_INLINE uint32_t pack_group(const char *values, char *residual, float threshold)
+ALWAYS_INLINE uint32_t pack_group(const char *values, const char *residual, char *next_residual,
+				  float threshold)
 {
 	vector codes = {0};
 
 #pragma GCC unroll 4
 	for (size_t at = 0; at < GROUP_BYTES; at += VECTOR_BYTES) {
-		vector_f32 owed = (vector_f32)load(residual + at, VECTOR_BYTES) +
-				  (vector_f32)load(values + at, VECTOR_BYTES);
+		vector before = load(residual + at, VECTOR_BYTES);
+		vector_f32 owed = (vector_f32)before + (vector_f32)load(values + at, VECTOR_BYTES);
+		vector is_finite = (vector)(((vector)owed & F32_EXPONENT) != F32_EXPONENT);
 		vector is_plus = (vector)(owed >= threshold);
 		vector is_minus = (vector)(owed <= -threshold);
 
 		owed -= (vector_f32)levels(is_plus, is_minus, threshold);
-		store(residual + at, (vector)owed, VECTOR_BYTES);
+		store(next_residual + at, (is_finite & (vector)owed) | (~is_finite & before),
+		      VECTOR_BYTES);
 		codes |= (is_plus & plus_codes(at)) | (is_minus & 2 * plus_codes(at));
 	}
 	return merge_elements(codes);
@@ -76,14 +81,15 @@ ALWAYS_INLINE void unpack_group(char *values, uint32_t word, float threshold)
 	}
 }
 
-static void pack_2bit(uint8_t *packed, const char *values, float *residual, float threshold,
-		      size_t count)
+static void pack_2bit(uint8_t *packed, const char *values, const float *residual,
+		      float *next_residual, float threshold, size_t count)
 {
 	size_t rest = count % GROUP, whole = count - rest;
 	uint32_t word;
 
 	for (size_t i = 0; i < whole; i += GROUP) {
-		word = pack_group(values + i * sizeof(float), (char *)(residual + i), threshold);
+		word = pack_group(values + i * sizeof(float), (const char *)(residual + i),
+				  (char *)(next_residual + i), threshold);
 		memcpy(packed + i / CODES_PER_BYTE, &word, sizeof(word));
 	}
 	if (!rest)
@@ -93,8 +99,8 @@ static void pack_2bit(uint8_t *packed, const char *values, float *residual, floa
 
 	memcpy(last_values, values + whole * sizeof(float), rest * sizeof(float));
 	memcpy(last_residual, residual + whole, rest * sizeof(float));
-	word = pack_group(last_values, last_residual, threshold);
-	memcpy(residual + whole, last_residual, rest * sizeof(float));
+	word = pack_group(last_values, last_residual, last_residual, threshold);
+	memcpy(next_residual + whole, last_residual, rest * sizeof(float));
 	memcpy(packed + whole / CODES_PER_BYTE, &word, div_up(rest, CODES_PER_BYTE));
 }
 

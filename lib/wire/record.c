@@ -7,10 +7,30 @@
 const char *kvi_op_name(uint32_t kind)
 {
 	static const char *const names[] = {"push", "pull", "pushpull", "set", "broadcast", "set"};
+	static const char *const own[] = {
+		"change of updater",     "message",      "message",
+		"pull of state",         "set of state", "read of the step count",
+		"set of the step count", "scan",         "clearing"};
 
-	if (kind >= OP_RULE)
-		return kind == OP_RULE ? "change of updater" : "message";
-	return names[kind - KVL_OP_PUSH];
+	return kind >= OP_RULE ? own[kind - OP_RULE] : names[kind - KVL_OP_PUSH];
+}
+
+static bool flags_suit_kind(const struct request_record *request)
+{
+	uint32_t flags = request->flags, state = flags & STATE_FLAGS;
+	uint32_t step = flags & (REQUEST_ASKS | REQUEST_FENCED);
+
+	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_ORDERING | STATE_FLAGS) ||
+	    state & (state - 1) || step & (step - 1) || !state == op_is_on_state(request->kind))
+		return false;
+	if (flags & REQUEST_ROWS ? request->kind > KVL_OP_SET && !state : flags & REQUEST_VALUES)
+		return false;
+	if (!(flags & REQUEST_ORDERING))
+		return true;
+	if (flags & REQUEST_ASKS_TICKET)
+		return op_writes(request->kind) &&
+		       !(flags & (REQUEST_HAS_TICKET | REQUEST_EXCLUSIVE));
+	return op_writes(request->kind) && flags & REQUEST_HAS_TICKET;
 }
 
 static bool buffers_suit_kind(const struct request_record *request)
@@ -18,21 +38,22 @@ static bool buffers_suit_kind(const struct request_record *request)
 	bool src = request->src_access != ACCESS_NONE;
 	bool dst = request->dst_access != ACCESS_NONE;
 
+	if (request->flags & REQUEST_ASKS)
+		return !src && !dst && request->kind >= KVL_OP_PUSH &&
+		       (request->kind <= KVL_OP_SET_ONCE || request->kind >= OP_RULE);
 	if (request->flags & REQUEST_ROWS) {
-		bool values = request->flags & REQUEST_VALUES;
-
-		if (!src || request->flags > (REQUEST_ROWS | REQUEST_VALUES) ||
-		    request->kind > KVL_OP_SET)
+		if (!src)
 			return false;
-		src = values;
-	} else if (request->flags) {
-		return false;
+		src = request->flags & REQUEST_VALUES;
 	}
 	switch (request->kind) {
 	case KVL_OP_PUSH:
 		return !dst;
 	case KVL_OP_PULL:
 	case OP_COLLECT:
+	case OP_PULL_STATE:
+	case OP_GET_STEPS:
+	case OP_SCAN_ROWS:
 		return dst && !src;
 	case KVL_OP_PUSHPULL:
 		return dst;
@@ -40,7 +61,11 @@ static bool buffers_suit_kind(const struct request_record *request)
 	case KVL_OP_SET_ONCE:
 	case OP_RULE:
 	case OP_MAIL:
+	case OP_SET_STATE:
+	case OP_SET_STEPS:
 		return src && !dst;
+	case OP_CLEAR_ROWS:
+		return !src && !dst;
 	case KVL_OP_BROADCAST:
 		return src || dst;
 	default:
@@ -52,6 +77,9 @@ static int check_request(const struct record *record)
 {
 	const struct request_record *request = &record->request;
 
+	if (!flags_suit_kind(request))
+		return kvi_fail(-EPROTO, "a request of kind %u has the flags %#x", request->kind,
+				request->flags);
 	if (request->src_access > ACCESS_DIRECT || request->dst_access > ACCESS_DIRECT ||
 	    !buffers_suit_kind(request))
 		return kvi_fail(-EPROTO, "a request of kind %u has buffers of forms %u and %u",

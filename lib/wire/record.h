@@ -6,17 +6,40 @@
 
 enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_MAIL };
 
-/* Kinds of request beyond enum kvl_op_kind. */
-enum {
-	OP_RULE = 0xf0, /* sets the updater; its source is a struct rule */
-	OP_MAIL,        /* a segment of a message, for the server */
-	OP_COLLECT,     /* fetches the segment that a mail record announced */
-};
+#define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1)
 
+/* An op on state has one of STATE_FLAGS as well. */
 enum {
 	REQUEST_ROWS = 1,   /* of a table: `bytes` counts ids, and the source starts with them */
 	REQUEST_VALUES = 2, /* and their rows follow */
+	/* The steps that put a write in order; see store/sequencer.h. */
+	REQUEST_ASKS_TICKET = 4,
+	REQUEST_HAS_TICKET = 8,
+	REQUEST_EXCLUSIVE = 0x10,
+	REQUEST_ASKS_FENCE = 0x20,
+	REQUEST_FENCED = 0x40,
+
+	REQUEST_ASKS = REQUEST_ASKS_TICKET | REQUEST_ASKS_FENCE, /* with no buffers */
+	REQUEST_ORDERING = REQUEST_ASKS | REQUEST_HAS_TICKET | REQUEST_EXCLUSIVE | REQUEST_FENCED,
 };
+
+enum {
+	REPLY_EXCLUSIVE = 1, /* the ticket is */
+	REPLY_CUT_SHORT = 2, /* the key's last write may be a lost worker's, and not everywhere */
+};
+
+struct ticket {
+	uint32_t epoch, after;
+	bool exclusive;
+};
+
+/* For counts that wrap. */
+static inline bool serial_before(uint32_t a, uint32_t b)
+{
+	return (int32_t)(a - b) < 0;
+}
+
+enum { MAX_SCAN_ROWS = 1 << 20 };
 
 /* How many ops of a table, or segments of messages, a worker may have open at a lane. */
 enum { MAX_PARCELS = 32 };
@@ -37,28 +60,45 @@ struct __attribute__((packed)) request_record {
 	uint32_t key;
 	uint64_t id;            /* the worker's; comes back in the reply */
 	uint64_t offset, bytes; /* the whole op's, so that any lane can see members disagree */
-	uint32_t round;
+	uint32_t round; /* its number; if fenced, the first round after it; a pull's period */
 	int32_t root;
 	int32_t priority;
 	uint32_t flags;
+	uint32_t epoch, after;             /* its ticket */
 	uint32_t src_key, dst_key;         /* an rkey, or a shared region's id */
 	uint64_t src_address, dst_address; /* of this stripe's part */
 };
-WIRE_SIZE(struct request_record, 72);
+WIRE_SIZE(struct request_record, 80);
 
 /* Followed by an inline result, or by a failure's message. */
 struct reply_record {
 	uint8_t type;
-	uint8_t reserved;
+	uint8_t flags;
 	int16_t status;
-	uint32_t contributors;
+	union {
+		uint32_t contributors;
+		uint32_t epoch; /* of a ticket */
+	};
 	uint64_t id;
 	/* What the worker needs to read the stripe by itself; version 0 if it can't. */
 	uint64_t version;
 	uint64_t value_address;
-	uint32_t value_key, reserved2;
+	uint32_t value_key;
+	uint32_t position; /* the stamp of the last write; a ticket's count; a fence's round */
 };
 WIRE_SIZE(struct reply_record, 40);
+
+static inline void reply_put_ticket(struct reply_record *reply, struct ticket ticket)
+{
+	reply->epoch = ticket.epoch;
+	reply->position = ticket.after;
+	reply->flags = ticket.exclusive ? REPLY_EXCLUSIVE : 0;
+}
+
+static inline struct ticket reply_ticket(const struct reply_record *reply)
+{
+	return (struct ticket){reply->epoch, reply->position, reply->flags & REPLY_EXCLUSIVE};
+}
 
 /* A segment of a message, for the worker. It follows, or else must be collected. */
 struct mail_record {
@@ -99,9 +139,6 @@ struct record {
 
 int kvi_record_decode(const void *data, size_t bytes, struct record *record);
 
-/* "pushpull" */
-const char *kvi_op_name(uint32_t kind);
-
 /* A request's two buffers, and the memory that serves for first one and then the other. */
 struct request_sizes {
 	uint64_t src, dst, held;
@@ -111,14 +148,21 @@ struct request_sizes {
 static inline struct request_sizes request_sizes(const struct spec *spec, uint32_t kind,
 						 uint32_t flags, uint64_t amount)
 {
-	if (kind == OP_RULE)
-		return (struct request_sizes){sizeof(struct rule), 0, sizeof(struct rule)};
 	if (flags & REQUEST_ROWS) {
 		uint64_t ids = amount * sizeof(uint64_t), rows = amount * spec_bytes(spec);
 
+		if (op_is_on_state(kind))
+			rows = spec_state_bytes(spec, rows);
 		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
 					      ids + rows};
 	}
-	return (struct request_sizes){op_is_push(kind) ? spec_packed_bytes(spec, amount) : amount,
-				      amount, amount};
+	if (op_is_push(kind))
+		return (struct request_sizes){spec_packed_bytes(spec, amount), amount, amount};
+	if (op_is_on_state(kind))
+		amount = spec_state_bytes(spec, amount);
+	else if (kind == OP_RULE)
+		amount = sizeof(struct rule);
+	else if (kind >= OP_GET_STEPS)
+		amount = kind == OP_CLEAR_ROWS ? 0 : (1 + amount) * sizeof(uint64_t);
+	return (struct request_sizes){amount, amount, amount};
 }

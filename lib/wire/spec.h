@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "base/text.h"
+#include "wire/kind.h"
 #include "wire/shape.h"
 #include "wire/wire.h"
 
@@ -48,14 +49,10 @@ static inline uint64_t spec_packed_bytes(const struct spec *spec, uint64_t bytes
 	return spec->compression == KVL_COMPRESS_BF16 ? bytes / 2 : bytes;
 }
 
-static inline bool op_is_push(uint32_t kind)
+/* How long the master copy, or a state of the updater, is for `bytes` of the value. */
+static inline uint64_t spec_state_bytes(const struct spec *spec, uint64_t bytes)
 {
-	return kind == KVL_OP_PUSH || kind == KVL_OP_PUSHPULL;
-}
-
-static inline bool op_is_set(uint32_t kind)
-{
-	return kind == KVL_OP_SET || kind == KVL_OP_SET_ONCE;
+	return spec->dtype == KVL_F64 ? bytes : dtype_count(spec->dtype, bytes) * sizeof(float);
 }
 
 /* The finaliser of SplitMix64: every bit of the result depends on every bit given. */
@@ -75,7 +72,8 @@ static inline unsigned stripe_of_row(uint64_t id, unsigned stripes)
 /* Whether an op is in a round, and so waits for every member. */
 static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
 {
-	return spec->mode == KVL_MODE_SYNC && kind != KVL_OP_PULL && !op_is_set(kind);
+	return spec->mode == KVL_MODE_SYNC &&
+	       (op_is_push(kind) || kind == KVL_OP_BROADCAST || kind == OP_RULE);
 }
 
 /* Whether an op releases a key that awaits its first value. Such an op goes to every stripe. */

@@ -11,7 +11,7 @@
 #endif
 
 #define WIRE_MAGIC UINT32_C(0x6e6c766b) /* "kvln" */
-enum { WIRE_VERSION = 1 };
+enum { WIRE_VERSION = 2 };
 
 enum { ID_BYTES = 16, ADDRESS_TEXT = 64, REASON_MAX = 640 };
 

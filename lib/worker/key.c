@@ -138,6 +138,7 @@ static void free_key(struct worker *worker, struct kvl_key *key)
 {
 	free(key->stripes);
 	free(key->residual);
+	free(key->next_residual);
 	slab_give(&worker->keys, key);
 }
 
@@ -176,6 +177,11 @@ int kvi_key_undeclare(kvl_key *key)
 kvl_node *kvi_key_node(const kvl_key *key)
 {
 	return key->worker->node;
+}
+
+unsigned kvi_key_stripes(const kvl_key *key)
+{
+	return key->stripe_count;
 }
 
 int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call)
@@ -228,7 +234,8 @@ int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_req
 	}
 	if (status)
 		return kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error());
-	return kvi_submit(worker, &KVL_OP(.key = key, .src = &rule), 1, FORM_RULE, request);
+	return kvi_submit(worker, &KVL_OP(.kind = OP_RULE, .key = key, .src = &rule), 1, FORM_OWN,
+			  request);
 }
 
 void kvi_keys_destroy(struct worker *worker)

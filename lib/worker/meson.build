@@ -5,6 +5,7 @@ lib_sources += files(
   'courier.c',
   'key.c',
   'op.c',
+  'phase.c',
   'piece.c',
   'plan.c',
   'progress.c',

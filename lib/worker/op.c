@@ -3,7 +3,7 @@
  *
  * Ops on one key go one at a time, which keeps their order over stripes, chunks and one-sided
  * reads, and bounds what a lane must park. The exceptions are on async keys: a lane applies an
- * inline op on arrival, and a table's ops in the order sent, so the next may follow at once.
+ * inline op, and a table's ops, in the order sent, so the next may follow at once.
  */
 #include "worker/state.h"
 
@@ -68,14 +68,21 @@ static bool sends_parcels(const struct kvl_key *key)
 	return key->is_mail || spec_is_table(&key->spec);
 }
 
+/* A lane takes a value's parcels in another order than its other ops. */
+static bool goes_alone(const struct kvl_key *key, const struct op *op)
+{
+	return op->args.kind >= OP_RULE && !key->is_mail;
+}
+
 static bool may_start(const struct kvl_key *key, const struct op *op)
 {
 	if (key->barred || (key->worker->frozen && !key->is_mail) ||
-	    (sends_parcels(key) && key->active == MAX_PARCELS))
+	    (sends_parcels(key) && key->active == MAX_PARCELS) ||
+	    (key->ticketless && !kvi_op_needs_ticket(op)))
 		return false;
-	/* These would pass our earlier ops, if the lane holds those for the key's first value. */
+	/* A first value would pass our earlier ops, if the lane holds those for it. */
 	return !key->active ||
-	       !(op->args.kind == OP_RULE || spec_initialises(&key->spec, op->args.kind));
+	       !(goes_alone(key, op) || spec_initialises(&key->spec, op->args.kind));
 }
 
 static void start_op(struct kvl_key *key, struct op *op)
@@ -85,15 +92,14 @@ static void start_op(struct kvl_key *key, struct op *op)
 	key->active++;
 	if (spec_is_round(&key->spec, kind))
 		op->round = key->next_round++;
-	op->bars = key->spec.mode == KVL_MODE_SYNC || kind == OP_RULE || kind == KVL_OP_SET_ONCE ||
-		   (key->spec.staleness && op_is_push(kind));
 	kvi_op_compress(op);
-	list_for_each(struct piece, piece, &op->pieces, op_node) {
-		kvi_piece_start(piece);
-		op->bars |= !piece->is_inline && !sends_parcels(key);
-		if (kind == KVL_OP_SET_ONCE) /* the first stripe decides who wins */
-			break;
-	}
+	kvi_op_enter_first_phase(op);
+	key->ticketless += op->phase == PHASE_TICKET;
+	op->bars = key->spec.mode == KVL_MODE_SYNC || goes_alone(key, op) ||
+		   kind == KVL_OP_SET_ONCE || (key->spec.staleness && op_is_push(kind));
+	if (!op->bars && !sends_parcels(key))
+		list_for_each(struct piece, piece, &op->pieces, op_node)
+			op->bars |= !piece->is_inline;
 	key->barred = op->bars;
 }
 
@@ -148,10 +154,11 @@ static void report(struct worker *worker, struct op *op)
 		return;
 	}
 	if (!op->outcome.status)
-		kvi_op_scatter_rows(op);
+		kvi_op_keep_results(op);
 	if (!--worker->program_ops)
 		kvi_progress_notify(worker);
 	if (!request) {
+		free_pieces(worker, op);
 		free_staging(worker, op);
 		kvi_queue_add_event(op->queue, op);
 		kvi_progress_notify(worker);
@@ -167,19 +174,20 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 {
 	struct op *op = piece->op;
 	struct kvl_key *key = op->args.key;
+	bool had_no_ticket = op->phase == PHASE_TICKET;
 
-	if (!status)
+	if (!status && op->phase >= PHASE_DECIDE)
 		tally_request(&piece->stripe->route->tally, piece->src ? piece->sizes.src : 0,
 			      piece->dst ? piece->sizes.dst : 0);
-	free_piece(worker, piece);
+	piece->state = op->phase >= PHASE_DECIDE ? PIECE_DONE : PIECE_NEW;
 	record_failure(&op->outcome, status, message);
-	list_for_each(struct piece, other, &op->pieces, op_node) {
-		if (other->state != PIECE_NEW) /* only a set-once has pieces that wait */
-			break;
-		kvi_piece_start(other);
-	}
-	if (!list_empty(&op->pieces))
+	if (--op->open)
 		return;
+	key->ticketless -= had_no_ticket;
+	if (!op->outcome.status && kvi_op_enter_next_phase(op)) {
+		start_waiting_ops(key);
+		return;
+	}
 	key->active--;
 	key->barred &= !op->bars;
 	report(worker, op);
@@ -193,7 +201,7 @@ void kvi_ops_fail_all(struct worker *worker)
 
 		list_remove(&op->node);
 		free_pieces(worker, op);
-		key->active = 0;
+		key->active = key->ticketless = 0;
 		key->barred = false;
 		kvi_error_set("%s of key \"%s\" failed: %s", kvi_op_name(op->args.kind),
 			      key->spec.name, worker->failure.message);

@@ -10,7 +10,7 @@ static enum access offer(const struct piece *piece, bool dst, struct handle *han
 	const char *start = dst ? piece->dst : piece->src;
 
 	*handle = (struct handle){0};
-	if (!start)
+	if (!start || piece->op->phase < PHASE_DECIDE)
 		return ACCESS_NONE;
 	if (piece->is_inline)
 		return ACCESS_INLINE;
@@ -20,11 +20,30 @@ static enum access offer(const struct piece *piece, bool dst, struct handle *han
 		       : ACCESS_STREAMED;
 }
 
+/* Sets the request's flags, and gives its range. */
+static struct span describe(const struct piece *piece, uint32_t *flags)
+{
+	const struct op *op = piece->op;
+
+	if (op->phase < PHASE_DECIDE) {
+		*flags = op->phase == PHASE_TICKET
+				 ? REQUEST_ASKS_TICKET
+				 : (op->ordering & ~REQUEST_FENCED) | REQUEST_ASKS_FENCE;
+		*flags |= op->args.flags;
+		return (struct span){0};
+	}
+	*flags = op_flags(op) | op->ordering;
+	if (*flags & REQUEST_ROWS)
+		return (struct span){0, piece->rows};
+	return op->args.kind == OP_SCAN_ROWS ? piece->part : op_range(&op->args);
+}
+
 static bool send_request(struct piece *piece)
 {
 	const struct kvl_op *args = &piece->op->args;
 	size_t payload = piece->is_inline && piece->src ? piece->sizes.src : 0;
-	uint32_t flags = op_flags(piece->op);
+	uint32_t flags;
+	const struct span range = describe(piece, &flags);
 	bool has_won = args->kind == KVL_OP_SET_ONCE && piece->op->contributors;
 	struct handle src, dst;
 	enum access src_access = offer(piece, false, &src), dst_access = offer(piece, true, &dst);
@@ -39,12 +58,14 @@ static bool send_request(struct piece *piece)
 	record->dst_access = dst_access;
 	record->key = args->key->id;
 	record->id = slab_handle(piece);
-	record->offset = flags ? 0 : args->offset;
-	record->bytes = flags ? piece->rows : args->bytes;
+	record->offset = range.offset;
+	record->bytes = range.bytes;
 	record->round = piece->op->round;
 	record->root = args->root;
 	record->priority = args->priority;
 	record->flags = flags;
+	record->epoch = piece->op->ticket.epoch;
+	record->after = piece->op->ticket.after;
 	record->src_key = src.key;
 	record->dst_key = dst.key;
 	record->src_address = src.address;
@@ -94,7 +115,7 @@ static bool goes_inline(const struct piece *piece)
 
 	/* With no credit we send an address: waiting could deadlock rounds in another order. */
 	if ((!piece->src && !piece->dst) || args->kind == OP_COLLECT ||
-	    bytes > route->link->inline_max ||
+	    piece->op->phase < PHASE_DECIDE || bytes > route->link->inline_max ||
 	    route->inline_used + inline_charge(bytes) > route->link->inline_credit)
 		return false;
 	return bytes <= MAPPED_INLINE_BYTES || !link_maps(route->link) ||
@@ -107,7 +128,7 @@ static bool reads_by_itself(const struct piece *piece)
 {
 	const struct link *link = piece->stripe->route->link;
 
-	return piece->op->args.kind == KVL_OP_PULL && piece->stripe->version &&
+	return piece->op->args.kind == KVL_OP_PULL && piece->stripe->version && !piece->op->tries &&
 	       piece->part.bytes > link->inline_max && link_has_pinned(link, piece->dst_region) &&
 	       !piece->dst_region->read_only;
 }
@@ -174,7 +195,8 @@ static char *locate(struct link *link, const struct frame_span *span, size_t byt
 	const struct piece *piece = find_sent(link, span->request);
 	char *start = !piece ? NULL : store ? piece->dst : piece->src;
 
-	if (!start || !range_fits(span->offset, bytes, store ? piece->sizes.dst : piece->sizes.src))
+	if (!start || piece->op->phase < PHASE_DECIDE ||
+	    !range_fits(span->offset, bytes, store ? piece->sizes.dst : piece->sizes.src))
 		return NULL;
 	return start + span->offset;
 }
@@ -206,7 +228,9 @@ static int take_reply(struct link *link, const struct record *record)
 		memcpy(piece->dst, record->payload, expected);
 	piece->stripe->version = reply->version;
 	piece->stripe->value = (struct handle){reply->value_address, reply->value_key};
-	piece->op->contributors = max_u64(piece->op->contributors, reply->contributors);
+	piece->stripe->stamp = reply->position;
+	piece->stripe->cut_short = reply->flags & REPLY_CUT_SHORT;
+	kvi_op_take_reply(piece->op, reply);
 	kvi_op_piece_done(worker, piece, 0, NULL);
 	return 0;
 }

@@ -29,14 +29,12 @@ static struct piece *add_piece(struct worker *worker, struct op *op, unsigned st
 
 /*
  * A stripe gets even an empty piece of a write, since it must count it: as a round, which lets
- * every stripe see that members disagree; as a step of an updater, which any worker may have set;
- * towards staleness; or as the first value, which a table never waits for.
+ * every stripe see that members disagree; as a ticket; as a step of an updater, which any worker
+ * may have set; towards staleness; or as the first value.
  */
 static bool goes_everywhere(const struct op *op)
 {
-	uint32_t kind = op->args.kind;
-
-	return spec_is_table(&op->args.key->spec) ? op_is_push(kind) : kind != KVL_OP_PULL;
+	return op_writes(op->args.kind);
 }
 
 static bool is_compressed(const struct op *op)
@@ -66,11 +64,22 @@ static int stage(struct worker *worker, struct op *op, bool with_result)
 	return 0;
 }
 
+static bool make_residuals(struct kvl_key *key)
+{
+	bool has_rounds = key->spec.mode == KVL_MODE_SYNC;
+
+	if (!key->residual)
+		key->residual = calloc(key->spec.count, sizeof(float));
+	if (!key->next_residual && has_rounds)
+		key->next_residual = malloc(key->spec.count * sizeof(float));
+	return key->residual && (key->next_residual || !has_rounds);
+}
+
 static int plan_value(struct worker *worker, struct op *op)
 {
 	const struct kvl_op *args = &op->args;
 	struct kvl_key *key = args->key;
-	const struct span range = {args->offset, args->bytes};
+	const struct span range = op_range(args);
 	bool everywhere = key->stripe_count == 1 || goes_everywhere(op);
 	size_t first = everywhere ? 0 : range.offset / key->stripe_bytes;
 	size_t end = everywhere ? key->stripe_count
@@ -79,7 +88,7 @@ static int plan_value(struct worker *worker, struct op *op)
 	for (size_t i = first; i < end; i++) {
 		struct span part = span_clip(range, key->stripes[i].span);
 		struct piece *piece = add_piece(worker, op, i, part.bytes);
-		size_t skipped = part.bytes ? part.offset - range.offset : 0;
+		size_t skipped = part.bytes ? op_buffer_bytes(args, part.offset - range.offset) : 0;
 
 		if (!piece)
 			return kvi_fail_memory("an op");
@@ -91,8 +100,7 @@ static int plan_value(struct worker *worker, struct op *op)
 	}
 	if (!is_compressed(op))
 		return 0;
-	if (key->spec.compression == KVL_COMPRESS_2BIT && !key->residual &&
-	    !(key->residual = calloc(key->spec.count, sizeof(float))))
+	if (key->spec.compression == KVL_COMPRESS_2BIT && !make_residuals(key))
 		return kvi_fail_memory("the residual of a compressed key");
 	return stage(worker, op, false);
 }
@@ -100,10 +108,12 @@ static int plan_value(struct worker *worker, struct op *op)
 void kvi_op_compress(const struct op *op)
 {
 	const struct kvl_key *key = op->args.key;
+	float *next_residual = key->next_residual ? key->next_residual : key->residual;
 
 	if (!is_compressed(op))
 		return;
 	list_for_each(struct piece, piece, &op->pieces, op_node) {
+		size_t first = piece->part.offset / sizeof(float);
 		size_t count = piece->part.bytes / sizeof(float);
 
 		if (!count)
@@ -117,9 +127,28 @@ void kvi_op_compress(const struct op *op)
 					count);
 		else
 			kvi_sum_pack_2bit(key->worker->kernels, (uint8_t *)piece->src, values,
-					  key->residual + piece->part.offset / sizeof(float),
+					  key->residual + first, next_residual + first,
 					  key->spec.threshold, count);
 	}
+}
+
+static void keep_residual(const struct op *op)
+{
+	struct kvl_key *key = op->args.key;
+	float *before = key->residual;
+
+	if (op->args.bytes < spec_bytes(&key->spec)) {
+		memcpy((char *)before + op->args.offset,
+		       (char *)key->next_residual + op->args.offset, op->args.bytes);
+		return;
+	}
+	key->residual = key->next_residual;
+	key->next_residual = before;
+}
+
+static size_t row_size(const struct kvl_op *args)
+{
+	return op_buffer_bytes(args, spec_bytes(&args->key->spec));
 }
 
 static uint64_t id_at(const struct kvl_op *args, size_t row)
@@ -130,7 +159,7 @@ static uint64_t id_at(const struct kvl_op *args, size_t row)
 static void gather_rows(const struct op *op, struct piece *const *pieces, size_t rows)
 {
 	const struct kvl_op *args = &op->args;
-	size_t row_bytes = spec_bytes(&args->key->spec);
+	size_t row_bytes = row_size(args);
 	size_t filled[MAX_STRIPES];
 
 	memset(filled, 0, args->key->stripe_count * sizeof(filled[0]));
@@ -159,7 +188,7 @@ static struct row_map *new_row_map(struct worker *worker, unsigned stripes, size
 
 static bool returns_rows(const struct op *op)
 {
-	return op->row_map && (op->args.kind == KVL_OP_PULL || op->args.kind == KVL_OP_PUSHPULL);
+	return op->row_map && (op_is_pull(op->args.kind) || op->args.kind == KVL_OP_PUSHPULL);
 }
 
 /* A piece's staging is its ids and then its rows; the result takes the rows' place. */
@@ -167,7 +196,7 @@ static int plan_rows(struct worker *worker, struct op *op)
 {
 	const struct kvl_op *args = &op->args;
 	unsigned stripes = args->key->stripe_count;
-	size_t rows = args->bytes / spec_bytes(&args->key->spec);
+	size_t rows = args->bytes / row_size(args);
 	size_t counts[MAX_STRIPES] = {0};
 	struct piece *pieces[MAX_STRIPES] = {0};
 
@@ -201,12 +230,9 @@ static int plan_rows(struct worker *worker, struct op *op)
 	return status;
 }
 
-void kvi_op_scatter_rows(const struct op *op)
+static void scatter_rows(const struct op *op)
 {
-	if (!returns_rows(op))
-		return;
-
-	size_t row_bytes = spec_bytes(&op->args.key->spec);
+	size_t row_bytes = row_size(&op->args);
 
 	for (size_t row = 0; row * row_bytes < op->args.bytes; row++) {
 		char **next = &op->row_map->results[op->row_map->stripes[row]];
@@ -216,25 +242,50 @@ void kvi_op_scatter_rows(const struct op *op)
 	}
 }
 
-static int plan_rule(struct worker *worker, struct op *op)
+void kvi_op_keep_results(const struct op *op)
+{
+	if (returns_rows(op))
+		scatter_rows(op);
+	else if (op->args.key->next_residual && is_compressed(op))
+		keep_residual(op);
+}
+
+/* An op on the key as a whole. Every stripe gets a copy of its source. */
+static int plan_order(struct worker *worker, struct op *op)
 {
 	for (unsigned i = 0; i < op->args.key->stripe_count; i++)
 		if (!add_piece(worker, op, i, 0))
 			return kvi_fail_memory("an op");
+	if (!op->args.src)
+		return 0;
 
 	int status = stage(worker, op, false);
 
 	if (status)
 		return status;
 	list_for_each(struct piece, piece, &op->pieces, op_node)
-		memcpy(piece->src, op->args.src, sizeof(struct rule));
+		memcpy(piece->src, op->args.src, piece->sizes.src);
 	op->args.src = NULL;
+	return 0;
+}
+
+/* One stripe answers: the one in the high half of the offset. */
+static int plan_question(struct worker *worker, struct op *op)
+{
+	struct piece *piece = add_piece(worker, op, op->args.offset >> 32, op->args.bytes);
+
+	if (!piece)
+		return kvi_fail_memory("an op");
+	piece->part = (struct span){(uint32_t)op->args.offset, op->args.bytes};
+	piece->dst = op->args.dst;
 	return 0;
 }
 
 int kvi_op_plan(struct worker *worker, struct op *op)
 {
-	if (op->args.kind == OP_RULE)
-		return plan_rule(worker, op);
-	return spec_is_table(&op->args.key->spec) ? plan_rows(worker, op) : plan_value(worker, op);
+	const struct kvl_key *key = op->args.key;
+
+	if (!op_has_extent(op->args.kind) && !key->is_mail)
+		return goes_everywhere(op) ? plan_order(worker, op) : plan_question(worker, op);
+	return spec_is_table(&key->spec) ? plan_rows(worker, op) : plan_value(worker, op);
 }

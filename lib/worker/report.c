@@ -14,10 +14,18 @@ static struct op *oldest_op(const struct worker *worker)
 	return list_first(&worker->pending, struct op, age_node);
 }
 
+static unsigned awaited_server(const struct op *op)
+{
+	list_for_each(struct piece, piece, &op->pieces, op_node)
+		if (piece->state != PIECE_NEW && piece->state != PIECE_DONE)
+			return piece->stripe->route->server;
+	return list_first(&op->pieces, struct piece, op_node)->stripe->route->server;
+}
+
 static void describe_cause(const struct worker *worker, const struct op *op, char *text,
 			   size_t size)
 {
-	unsigned server = list_first(&op->pieces, struct piece, op_node)->stripe->route->server;
+	unsigned server = awaited_server(op);
 	const struct identity *identity = &worker->member->servers[server].identity;
 
 	snprintf(text, size, "for %s to answer a %s",

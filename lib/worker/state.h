@@ -7,6 +7,7 @@
  *   submit.c    checks a caller's ops, and makes requests of them
  *   plan.c      cuts an op into pieces, and stages rows and compressed values
  *   op.c        an op's life: its turn on its key, its pieces, its end
+ *   phase.c     the steps of an op that must agree across stripes
  *   piece.c     the protocol with a lane
  *   queue.c     completion queues
  *   courier.c   messages, as ops
@@ -46,6 +47,8 @@ struct key_stripe {
 	/* From the lane's last reply: how to read the value without it. Version 0 if we can't. */
 	uint64_t version;
 	struct handle value;
+	uint32_t stamp; /* of the last write that it had seen */
+	bool cut_short;
 };
 
 struct kvl_key {
@@ -57,13 +60,16 @@ struct kvl_key {
 	unsigned stripe_count;
 	struct key_stripe *stripes;
 
-	bool is_mail;    /* no key of the program's: see courier.c */
-	float *residual; /* of 2-bit compression */
+	bool is_mail; /* no key of the program's: see courier.c */
+	/* Of 2-bit compression. A round may be refused, so its push leaves what it owes aside. */
+	float *residual, *next_residual;
+	uint64_t lasting_stamps; /* stripes that differ for good; see phase.c */
 
 	uint32_t next_round;
 	uint32_t placed_round; /* the scheduler's count, at the latest declaration */
 	struct list waiting;   /* ops whose turn hasn't come */
 	unsigned active;       /* ops whose turn has */
+	unsigned ticketless;   /* those of them that wait for their tickets */
 	bool barred;           /* by an active op that later ones might overtake */
 };
 
@@ -97,6 +103,8 @@ struct row_map {
 	char *results[];  /* by stripe: its next row of the result, in the staging */
 };
 
+enum op_phase { PHASE_TICKET, PHASE_FENCE, PHASE_DECIDE, PHASE_MAIN };
+
 struct op {
 	struct list node;     /* on its key while it waits; on its queue when done */
 	struct list age_node; /* on the worker while pending */
@@ -110,9 +118,15 @@ struct op {
 	struct row_map *row_map; /* on a table */
 
 	struct stall stall;
-	uint32_t round;
-	bool bars;          /* its key */
-	struct list pieces; /* unfinished */
+	uint32_t round; /* as in its requests */
+	bool bars;      /* its key */
+	struct list pieces;
+	unsigned open; /* pieces of this phase that have no answer yet */
+	enum op_phase phase;
+	uint32_t ordering; /* flags of its requests */
+	struct ticket ticket;
+	unsigned tries;  /* of a pull, before this one */
+	uint64_t stamps; /* a hash of those that the last one saw */
 	uint32_t contributors;
 	struct outcome outcome;
 };
@@ -123,6 +137,7 @@ enum piece_state {
 	PIECE_SENT,     /* the lane may use its buffers */
 	PIECE_READING,  /* the value, by itself */
 	PIECE_CHECKING, /* then the version */
+	PIECE_DONE,
 };
 
 /* An op's part on one stripe. */
@@ -226,7 +241,7 @@ int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count
 int kvi_op_plan(struct worker *worker, struct op *op);
 /* When its turn has come, and when all its pieces have succeeded. */
 void kvi_op_compress(const struct op *op);
-void kvi_op_scatter_rows(const struct op *op);
+void kvi_op_keep_results(const struct op *op);
 
 /* barrier.c. No op starts and no key is declared in between. Without the lock. */
 void kvi_worker_pause(struct worker *worker, bool finish_ops);
@@ -250,6 +265,13 @@ const char *kvi_outcome_message(const struct outcome *outcome);
 /* report.c. Reports a stall if one is due, and returns when to look again. */
 uint64_t kvi_worker_watch_stalls(struct worker *worker, uint64_t now);
 
+/* phase.c */
+bool kvi_op_needs_ticket(const struct op *op);
+void kvi_op_enter_first_phase(struct op *op);
+void kvi_op_take_reply(struct op *op, const struct reply_record *reply);
+/* When every piece of a phase has succeeded. False if that was the last. */
+bool kvi_op_enter_next_phase(struct op *op);
+
 /* piece.c */
 extern const struct link_handler kvi_piece_link_handler;
 void kvi_piece_start(struct piece *piece);
@@ -259,9 +281,36 @@ void kvi_piece_transfer_done(struct worker *worker, struct piece *piece);
 void kvi_queue_add_event(struct kvl_queue *queue, struct op *op);
 void kvi_queues_destroy(struct worker *worker);
 
+static inline bool worker_is_member(const struct worker *worker)
+{
+	return !worker->member->options->observer && !worker->outsider;
+}
+
 static inline uint32_t op_flags(const struct op *op)
 {
-	if (!spec_is_table(&op->args.key->spec) || op->args.kind == OP_RULE)
-		return 0;
-	return REQUEST_ROWS | (op->args.src || op->args.kind == KVL_OP_SET ? REQUEST_VALUES : 0);
+	const struct kvl_op *args = &op->args;
+
+	if (!spec_is_table(&args->key->spec) || !op_has_extent(args->kind))
+		return (uint32_t)args->flags;
+	return (uint32_t)args->flags | REQUEST_ROWS |
+	       (args->src || (op_writes(args->kind) && !op_is_push(args->kind)) ? REQUEST_VALUES
+										: 0);
+}
+
+/* How many bytes of an op's buffers stand for so many of the value. */
+static inline uint64_t op_buffer_bytes(const struct kvl_op *args, uint64_t value_bytes)
+{
+	return op_is_on_state(args->kind) ? spec_state_bytes(&args->key->spec, value_bytes)
+					  : value_bytes;
+}
+
+/* The range of the value that an op is about. */
+static inline struct span op_range(const struct kvl_op *args)
+{
+	if (!op_is_on_state(args->kind))
+		return (struct span){args->offset, args->bytes};
+
+	uint64_t size = dtype_size(args->key->spec.dtype), wide = op_buffer_bytes(args, size);
+
+	return (struct span){args->offset / wide * size, args->bytes / wide * size};
 }

@@ -23,10 +23,10 @@ int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, 
 
 static int check_rows(const struct kvl_op *args, bool whole)
 {
-	uint64_t row_bytes = spec_bytes(&args->key->spec);
+	uint64_t row_bytes = op_buffer_bytes(args, spec_bytes(&args->key->spec));
 	uint64_t rows = args->bytes / row_bytes;
 
-	if (whole || args->kind > KVL_OP_SET)
+	if (whole || args->kind == KVL_OP_BROADCAST || args->kind == KVL_OP_SET_ONCE)
 		return kvi_fail(-EINVAL, "a table has no whole value; push, pull or set its rows");
 	if (args->bytes % row_bytes || rows > MAX_OP_ROWS)
 		return kvi_fail(-EINVAL,
@@ -37,8 +37,21 @@ static int check_rows(const struct kvl_op *args, bool whole)
 	if (rows && args->offset + (rows - 1) < args->offset)
 		return kvi_fail(-EINVAL, "%" PRIu64 " ids from %" PRIu64 " on run past the last id",
 				rows, args->offset);
-	if (rows && !args->src && args->kind != KVL_OP_PULL)
+	if (rows && !args->src && !op_is_pull(args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which needs an empty list of ids");
+	return 0;
+}
+
+static int check_state_range(const struct kvl_op *args)
+{
+	const struct spec *spec = &args->key->spec;
+	uint64_t size = op_buffer_bytes(args, dtype_size(spec->dtype));
+
+	if ((args->offset | args->bytes) % size || !spec_has_range(spec, op_range(args)))
+		return kvi_fail(-EINVAL,
+				"%" PRIu64 " bytes at offset %" PRIu64 " are not one or more whole "
+				"elements of the state (%" PRIu64 " x f%d)",
+				args->bytes, args->offset, spec->count, 8 * (int)size);
 	return 0;
 }
 
@@ -58,7 +71,9 @@ static int check_range(const struct kvl_op *args, bool whole)
 				" x %s) has %" PRIu64,
 				args->bytes, spec->count, dtype_name(spec->dtype),
 				spec_bytes(spec));
-	if (!spec_has_range(spec, (struct span){args->offset, args->bytes}))
+	if (op_is_on_state(args->kind))
+		return check_state_range(args);
+	if (!spec_has_range(spec, op_range(args)))
 		return kvi_fail(-EINVAL,
 				"%" PRIu64 " bytes at offset %" PRIu64 " are not one or more whole "
 				"elements of the value (%" PRIu64 " x %s, %" PRIu64 " bytes)",
@@ -86,7 +101,7 @@ static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
 
 static int settle_buffers(const struct worker *worker, struct kvl_op *args)
 {
-	bool has_dst = args->kind == KVL_OP_PULL || args->kind == KVL_OP_PUSHPULL;
+	bool has_dst = op_is_pull(args->kind) || args->kind == KVL_OP_PUSHPULL;
 
 	if (args->kind == KVL_OP_BROADCAST)
 		return settle_broadcast(worker, args);
@@ -94,10 +109,26 @@ static int settle_buffers(const struct worker *worker, struct kvl_op *args)
 		return kvi_fail(-EINVAL, "dst is NULL");
 	if (!has_dst)
 		args->dst = NULL;
-	if (args->kind == KVL_OP_PULL)
+	if (op_is_pull(args->kind))
 		args->src = NULL;
 	else if (!args->src && args->bytes && !spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which only a push to a sync key allows");
+	return 0;
+}
+
+static int settle_flags(struct kvl_op *args)
+{
+	if (args->flags & ~(uint64_t)STATE_FLAGS || args->flags & (args->flags - 1) ||
+	    (args->kind != KVL_OP_PULL && args->kind != KVL_OP_SET))
+		return kvi_fail(-EINVAL,
+				"flags is %#" PRIx64
+				", but must be 0, or in a pull or a set one of "
+				"KVL_OP_MASTER_COPY, KVL_OP_STATE0 and KVL_OP_STATE1",
+				args->flags);
+	if (args->flags == KVL_OP_MASTER_COPY && !(args->key->spec.flags & KVL_KEY_MASTER_COPY))
+		return kvi_fail(-EINVAL,
+				"it has no master copy: declare it with KVL_KEY_MASTER_COPY");
+	args->kind = args->kind == KVL_OP_PULL ? OP_PULL_STATE : OP_SET_STATE;
 	return 0;
 }
 
@@ -110,11 +141,16 @@ static int check_op(const struct worker *worker, struct op *op, enum op_form for
 	if (worker->outsider && spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EPERM, "this worker joined late, and is in no round until its "
 					"kvl_barrier has returned");
-	if (form == FORM_RULE)
+	if ((args->kind == OP_SCAN_ROWS || args->kind == OP_CLEAR_ROWS) &&
+	    !spec_is_table(&args->key->spec))
+		return kvi_fail(-EINVAL, "it is no table: declare it with KVL_KEY_TABLE");
+	if (form == FORM_OWN)
 		return 0;
 
-	int status = check_range(args, form == FORM_WHOLE);
+	int status = args->flags ? settle_flags(args) : 0;
 
+	if (!status)
+		status = check_range(args, form == FORM_WHOLE);
 	if (!status)
 		status = settle_buffers(worker, args);
 	if (status)
@@ -122,8 +158,6 @@ static int check_op(const struct worker *worker, struct op *op, enum op_form for
 
 	uintptr_t src = (uintptr_t)args->src, dst = (uintptr_t)args->dst;
 
-	if (args->flags)
-		return kvi_fail(-EINVAL, "flags is %#" PRIx64 ", but must be 0", args->flags);
 	if (src && dst && src != dst && max_u64(src, dst) - min_u64(src, dst) < args->bytes)
 		return kvi_fail(-EINVAL,
 				"src and dst overlap in part; they may be equal, or apart");
@@ -153,9 +187,7 @@ static int prepare(struct worker *worker, struct op *op, const void *given, uint
 		return kvi_fail(-EINVAL, "key \"%s\" was undeclared", args->key->spec.name);
 	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
 		args->kind = KVL_OP_PUSH;
-	if (form == FORM_RULE)
-		args->kind = OP_RULE;
-	else if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_SET_ONCE)
+	if (form != FORM_OWN && (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_SET_ONCE))
 		return kvi_fail(-EINVAL,
 				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
 				args->key->spec.name, args->kind);

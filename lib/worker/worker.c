@@ -51,7 +51,7 @@ static int connect_route(struct connector *connector, struct route *route,
 		    connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
 			continue;
 
-		uint64_t began = clock_now();
+		uint64_t began = clock_now(), ran = kvi_stopwatch_read(member->stopwatch);
 		int status = try_transport(connector, route->transport, &target, &route->link);
 		const char *transport = kvi_transport_name(route->transport);
 
@@ -63,6 +63,11 @@ static int connect_route(struct connector *connector, struct route *route,
 			connector->worker->arena.shareable |=
 				route->transport == TRANSPORT_SHM && !target.same_process;
 			return 0;
+		}
+		if (clock_now() - began >
+		    2 * (kvi_stopwatch_read(member->stopwatch) - ran) + SLOW_FAILURE) {
+			i--; /* an attempt that was suspended for most of its time proves nothing */
+			continue;
 		}
 		if (wanted != TRANSPORT_AUTO || i + 1 == ARRAY_SIZE(best_first))
 			return kvi_fail(status, "%s can't be reached over %s: %s", name.text,

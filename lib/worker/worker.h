@@ -34,6 +34,7 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered);
 int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key);
 int kvi_key_undeclare(kvl_key *key);
 kvl_node *kvi_key_node(const kvl_key *key);
+unsigned kvi_key_stripes(const kvl_key *key);
 /* The lane that has all of it, numbered as by kvl_counters, or -1. */
 int kvi_key_lane(const kvl_key *key);
 
@@ -45,7 +46,7 @@ int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_req
 enum op_form {
 	FORM_GENERAL,
 	FORM_WHOLE, /* it must cover its key's value */
-	FORM_RULE,  /* its src is a checked struct rule, which is copied */
+	FORM_OWN,   /* of a kind of the library's own, with checked arguments; its src is copied */
 };
 
 /* With `handle` NULL it waits. */

@@ -45,6 +45,13 @@ def as_shape(shape: Shape) -> tuple[int, ...]:
     return sizes
 
 
+def as_numpy(array: Array) -> NDArray[Any]:
+    """The same memory, so that it can be sliced."""
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        return np.from_dlpack(array) if not hasattr(array, "__array__") else np.asarray(array)
+    return np.asarray(memoryview(array))
+
+
 def as_ids(ids: Ids) -> NDArray[Any]:
     """An array of 64-bit ids. A negative id stands for the unsigned one with the same bits."""
     if isinstance(ids, (list, tuple, range)):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 
 from . import _core
-from ._arrays import Array, Ids, as_ids, numpy_dtype
+from ._arrays import Array, Ids, as_ids, as_numpy, numpy_dtype
 from ._errors import UsageError, choose
 from ._future import Future
 from ._updater import Updater
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
     from ._node import Node
 
 _Out = TypeVar("_Out")
+#: The master copy, or one of the updater's states, as docs/updaters.md lists them.
+Plane = Literal["master", "state0", "state1"]
+
+# A server holds a copy of what one op on state moves.
+_STATE_PAGE_BYTES = 32 << 20
+_SCAN_PAGE_IDS = 1 << 16
 
 _PUSH, _PULL, _PUSHPULL, _SET, _SET_ONCE, _BROADCAST = (
     _core.OPS[kind] for kind in ("push", "pull", "pushpull", "set", "set_once", "broadcast")
@@ -66,6 +73,38 @@ class _Declared:
         A worker that declares it after that gets a new key, without the value.
         """
         self.node._call("undeclare", self._handle.undeclare)
+
+    def steps(self) -> int:
+        """The updater's step count."""
+        return self.node._call("steps", self._handle.steps)
+
+    def set_steps(self, steps: int) -> None:
+        """Replaces the updater's step count: no round."""
+        self.node._call("set_steps", self._handle.set_steps, steps)
+
+    def _new_state(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.empty(shape, "float64" if self.dtype == "float64" else "float32")
+
+    def _move_state(self, kind: int, plane: Plane, array: Array, ids: NDArray[Any] | None) -> None:
+        pulls, kind = kind == _PULL, kind | choose("plane", plane, _core.PLANES)
+        size = math.prod(self.shape)
+        units, width = (size, 1) if ids is None else (ids.size, size)
+        _core.check_on_host(array, "the state")
+        whole = as_numpy(array)
+        if whole.size != units * width or not whole.flags.c_contiguous:
+            raise UsageError(
+                f'the {plane} of "{self.name}" needs a contiguous array of {units * width} '
+                f"elements, and this one has {whole.size} elements"
+            )
+        rows = whole.reshape(units, width)
+        page = max(_STATE_PAGE_BYTES // (width * whole.itemsize), 1)
+        for first in range(0, units, page):
+            part = rows[first : first + page]
+            src, dst = (None, part) if pulls else (part, None)
+            if ids is None:
+                self._run((kind, self._handle, src, dst, first, 0, 0, None))
+            else:
+                self._run((kind, self._handle, src, dst, None, 0, 0, ids.ravel()[first:][:page]))
 
 
 class Key(_Declared):
@@ -121,6 +160,19 @@ class Key(_Declared):
     def broadcast(self, array: Array, root: int = 0) -> None:
         """A round in which the root's array becomes the value, and everyone else's array."""
         self._run((_BROADCAST, self._handle, None, array, None, 0, root, None))
+
+    def pull_state(self, plane: Plane, dst: Array | None = None) -> Any:
+        """Reads the master copy or a state, which is of float32, or of float64 if the key is.
+
+        A state that the updater lacks reads as zeros.
+        """
+        dst = self._new_state(self.shape) if dst is None else dst
+        self._move_state(_PULL, plane, dst, None)
+        return dst
+
+    def set_state(self, plane: Plane, src: Array) -> None:
+        """Replaces a state that the updater has, or the master copy and with it the value."""
+        self._move_state(_SET, plane, src, None)
 
     def start_push(
         self, src: Array | None, *, offset: int | None = None, priority: int = 0
@@ -180,6 +232,29 @@ class Table(_Declared):
     def set(self, ids: Ids, src: Array) -> None:
         """Replaces rows: no round, no updater. The last of a repeated id wins."""
         self._run(self._op(_SET, ids, src, None, 0))
+
+    def pull_state(self, plane: Plane, ids: Ids, dst: Array | None = None) -> Any:
+        """Like `Key.pull_state`, for these rows."""
+        listed = as_ids(ids)
+        dst = self._new_state(listed.shape + self.shape) if dst is None else dst
+        self._move_state(_PULL, plane, dst, listed)
+        return dst
+
+    def set_state(self, plane: Plane, ids: Ids, src: Array) -> None:
+        """Like `Key.set_state`, for these rows."""
+        self._move_state(_SET, plane, src, as_ids(ids))
+
+    def ids(self) -> NDArray[np.uint64]:
+        """The ids of the rows that were ever written, sorted."""
+        page, pages, cursor, count = np.empty(_SCAN_PAGE_IDS, np.uint64), [], 0, 1
+        while count:
+            cursor, count = self.node._call("ids", self._handle.scan, cursor, page)
+            pages.append(page[:count].copy())
+        return np.sort(np.concatenate(pages))
+
+    def clear(self) -> None:
+        """Frees every row with its state, so that all have their initial values again."""
+        self.node._call("clear", self._handle.clear)
 
     def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> Future:
         """Like `push`, without waiting. The ids are copied."""

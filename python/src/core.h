@@ -84,6 +84,7 @@ struct slot {
 	struct request *request;
 	struct key *key;
 	struct view src, dst, ids;
+	uint32_t dtype; /* of src and dst */
 	uint32_t contributors;
 };
 

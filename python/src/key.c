@@ -129,6 +129,85 @@ static PyObject *key_set_updater(struct key *key, PyObject *args)
 	return (PyObject *)request;
 }
 
+/* These block, and so are for a thread that Ctrl-C needn't reach. */
+static int key_enter(struct key *key)
+{
+	if (key_check(key) || node_enter(key->node))
+		return -1;
+	key->calls++;
+	return 0;
+}
+
+static PyObject *key_finish(struct key *key, int status)
+{
+	key->calls--;
+	return node_finish(key->node, status);
+}
+
+/* Gives what Py_BuildValue makes of the numbers, unless the call failed. */
+static PyObject *key_finish_with(struct key *key, int status, const char *format, uint64_t first,
+				 uint64_t second)
+{
+	PyObject *none = key_finish(key, status);
+
+	Py_XDECREF(none);
+	return none ? Py_BuildValue(format, (unsigned long long)first, (unsigned long long)second)
+		    : NULL;
+}
+
+static PyObject *key_steps(struct key *key, PyObject *Py_UNUSED(args))
+{
+	uint64_t steps = 0;
+	int status;
+
+	if (key_enter(key))
+		return NULL;
+	WITHOUT_GIL(status = kvl_get_steps(key->handle, &steps));
+	return key_finish_with(key, status, "K", steps, 0);
+}
+
+static PyObject *key_set_steps(struct key *key, PyObject *number)
+{
+	uint64_t steps;
+	int status;
+
+	if (to_uint64(number, "steps", &steps) || key_enter(key))
+		return NULL;
+	WITHOUT_GIL(status = kvl_set_steps(key->handle, steps));
+	return key_finish(key, status);
+}
+
+static PyObject *key_scan(struct key *key, PyObject *args)
+{
+	PyObject *result = NULL;
+	unsigned long long start;
+	Py_buffer ids;
+	int status;
+
+	if (!PyArg_ParseTuple(args, "Kw*:scan", &start, &ids))
+		return NULL;
+
+	uint64_t cursor = start;
+	size_t count = (size_t)ids.len / sizeof(uint64_t);
+
+	if (!key_enter(key)) {
+		WITHOUT_GIL(status = kvl_scan_rows(key->handle, &cursor, ids.buf, &count));
+		result = key_finish_with(key, status, "KK", cursor, count);
+	}
+	PyBuffer_Release(&ids);
+	return result;
+}
+
+static PyObject *key_clear(struct key *key, PyObject *Py_UNUSED(args))
+{
+	int status;
+
+	if (key_enter(key))
+		return NULL;
+	WITHOUT_GIL(status = kvl_clear_rows(key->handle));
+	return key_finish(key, status);
+}
+
 /* As in C, a key outlives its handles: other workers may declare it later. */
 static void key_dealloc(struct key *key)
 {
@@ -138,6 +217,10 @@ static void key_dealloc(struct key *key)
 }
 
 static PyMethodDef key_methods[] = {
+	METHOD("clear", key_clear, METH_NOARGS),
+	METHOD("scan", key_scan, METH_VARARGS),
+	METHOD("set_steps", key_set_steps, METH_O),
+	METHOD("steps", key_steps, METH_NOARGS),
 	METHOD("set_updater", key_set_updater, METH_VARARGS),
 	METHOD("undeclare", key_undeclare, METH_NOARGS),
 	{0},

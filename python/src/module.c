@@ -35,6 +35,12 @@ static const struct word compressions[] = {
 	{"bf16", KVL_COMPRESS_BF16},
 	{NULL, 0},
 };
+static const struct word planes[] = {
+	{"master", KVL_OP_MASTER_COPY},
+	{"state0", KVL_OP_STATE0},
+	{"state1", KVL_OP_STATE1},
+	{NULL, 0},
+};
 static const struct word role_sets[] = {
 	{"worker", KVL_WORKERS},
 	{"server", KVL_SERVERS},
@@ -147,7 +153,8 @@ static bool fill(PyObject *module)
 		 PyModule_AddType(module, &request_type) || PyType_Ready(&memory_type) ||
 		 add_words(module, "COMPRESSIONS", compressions) ||
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
-		 add_words(module, "OPS", ops) || add_words(module, "REDUCTIONS", reductions) ||
+		 add_words(module, "OPS", ops) || add_words(module, "PLANES", planes) ||
+		 add_words(module, "REDUCTIONS", reductions) ||
 		 add_words(module, "ROLE_SETS", role_sets) ||
 		 add_words(module, "UPDATES", updates) ||
 		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||

@@ -1,15 +1,16 @@
 /* From Python's tuples to ops on the node's queue. */
 #include "core.h"
 
+/* The kind of an op on state has the op's flags in its higher bits. */
 enum field { KIND, KEY, SRC, DST, OFFSET, PRIORITY, ROOT, IDS, FIELDS };
+enum { KIND_BITS = 0xff };
 
-static int open_array(struct view *view, PyObject *array, bool writable, const struct key *key,
+static int open_array(struct view *view, PyObject *array, bool writable, uint32_t dtype,
 		      const struct subject *subject)
 {
 	if (array == Py_None)
 		return 0;
-	return view_open(view, array, writable, subject) ||
-	       view_check_dtype(view, key->dtype, subject);
+	return view_open(view, array, writable, subject) || view_check_dtype(view, dtype, subject);
 }
 
 /* Refuses an array that the op would ignore. Afterwards a missing array's view has no data. */
@@ -25,7 +26,7 @@ static int open_arrays(struct slot *slot, PyObject *const *fields, const struct 
 		return complain(subject, "must be None: the array of a %s is dst", subject->op);
 	if (!has_src && (op->kind == KVL_OP_SET || op->kind == KVL_OP_SET_ONCE))
 		return complain(subject, "is None");
-	if (open_array(&slot->src, fields[SRC], writes && fields[DST] == Py_None, slot->key,
+	if (open_array(&slot->src, fields[SRC], writes && fields[DST] == Py_None, slot->dtype,
 		       subject))
 		return -1;
 	if (fields[DST] == Py_None && (has_src || !writes)) {
@@ -38,12 +39,12 @@ static int open_arrays(struct slot *slot, PyObject *const *fields, const struct 
 		return complain(subject, "must be None: a %s writes no array", subject->op);
 	if (fields[DST] == Py_None)
 		return complain(subject, "is None");
-	if (open_array(&slot->dst, fields[DST], !sends_dst, slot->key, subject))
+	if (open_array(&slot->dst, fields[DST], !sends_dst, slot->dtype, subject))
 		return -1;
 	if (has_src && slot->src.bytes != slot->dst.bytes)
 		return complain(subject, "has %zu elements, but src has %zu",
-				slot->dst.bytes / dtype_bytes(slot->key->dtype),
-				slot->src.bytes / dtype_bytes(slot->key->dtype));
+				slot->dst.bytes / dtype_bytes(slot->dtype),
+				slot->src.bytes / dtype_bytes(slot->dtype));
 	return 0;
 }
 
@@ -53,7 +54,7 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 	static const uint64_t no_ids[1];
 	const struct subject about_ids = {"ids", subject->op, subject->key};
 	uint64_t rows, width = slot->key->count;
-	uint64_t given = op->bytes / dtype_bytes(slot->key->dtype);
+	uint64_t given = op->bytes / dtype_bytes(slot->dtype);
 
 	if (PyLong_Check(fields[IDS])) {
 		if (to_uint64(fields[IDS], "the number of ids", &rows) ||
@@ -74,18 +75,18 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 	return 0;
 }
 
-static int settle_range(const struct key *key, PyObject *const *fields, struct kvl_op *op,
+static int settle_range(const struct slot *slot, PyObject *const *fields, struct kvl_op *op,
 			const struct subject *subject)
 {
-	uint64_t size = dtype_bytes(key->dtype), first = 0;
+	uint64_t size = dtype_bytes(slot->dtype), first = 0;
 	bool whole = fields[OFFSET] == Py_None;
 
 	if (fields[SRC] == Py_None && fields[DST] == Py_None) {
-		op->bytes = key->count * size;
+		op->bytes = slot->key->count * size;
 		return whole ? 0 : complain(subject, "is None, so the range has no length");
 	}
 
-	unsigned long long given = op->bytes / size, count = key->count;
+	unsigned long long given = op->bytes / size, count = slot->key->count;
 
 	if (whole && given != count)
 		return complain(subject, "has %llu elements, but the key has %llu", given, count);
@@ -118,7 +119,9 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 	if (to_int32(fields[KIND], "kind", &kind) || to_int32(fields[ROOT], "root", &op->root) ||
 	    to_int32(fields[PRIORITY], "priority", &op->priority))
 		return -1;
-	op->kind = (uint32_t)kind;
+	op->kind = (uint32_t)kind & KIND_BITS;
+	op->flags = (uint32_t)kind - op->kind;
+	slot->dtype = op->flags && key->dtype != KVL_F64 ? KVL_F32 : key->dtype;
 
 	struct subject subject = {"the key", op_name(op->kind), key->name};
 
@@ -130,7 +133,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 		slot->src.data = &no_elements;
 	op->bytes = slot->dst.bytes;
 	return key->table ? settle_rows(slot, fields, op, &subject)
-			  : settle_range(key, fields, op, &subject);
+			  : settle_range(slot, fields, op, &subject);
 }
 
 /* Reading an array can run any Python code, so the handles are taken only after that. */

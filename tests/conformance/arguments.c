@@ -211,7 +211,7 @@ TEST(structs_of_a_later_header_work_while_their_new_fields_are_zero)
 /* What lies beyond the size would be refused, if it were read. */
 static void pass_short_structs(struct process *self)
 {
-	struct kvl_key_spec spec = *INT_KEY("short", 4, .staleness = 1);
+	struct kvl_key_spec spec = *INT_KEY("short", 4, .dimensions = 1);
 	const uint64_t id = 0;
 	int32_t five = 5, value = 0;
 

@@ -177,3 +177,55 @@ TEST_ON(ON_HOST, compression_is_refused_where_it_does_not_apply)
 {
 	run_job(JOB(.workers = 1, .servers = 1, .body = declare_bad_compression));
 }
+
+static kvl_key *declare_two_bit(struct process *self, uint32_t mode)
+{
+	return declare(self->node,
+		       KVL_KEY(.name = "g", .count = STRIPED_FLOATS, .mode = mode,
+			       .update = KVL_UPDATE_ADD, .compression = KVL_COMPRESS_2BIT));
+}
+
+static void retry_a_refused_round(struct process *self)
+{
+	kvl_key *key = declare_two_bit(self, KVL_MODE_SYNC);
+	float *gradient = alloc_floats(self->node, STRIPED_FLOATS, 0.125F);
+	float *value = alloc_floats(self->node, STRIPED_FLOATS, 0);
+	/* The ranges differ, so each round is refused: a whole push on one worker, a part on the
+	 * other. */
+	const struct kvl_op refused =
+		KVL_OP(.key = key, .src = gradient, .bytes = self->rank ? STRIPED_BYTES : 400);
+
+	for (int push = 1; push <= 4; push++) {
+		CHECK_FAILS(kvl_submit(self->node, &refused, 1, NULL), -EINVAL, "disagree");
+		CHECK_OK(kvl_pushpull(key, gradient, value, STRIPED_BYTES, NULL));
+		CHECK_FLOATS(value, STRIPED_FLOATS, push == 4 ? 1 : 0);
+	}
+}
+
+TEST_ON(ON_HOST, a_refused_round_leaves_the_residual_as_it_was)
+{
+	run_job(JOB(.workers = 2, .servers = 2, .body = retry_a_refused_round));
+}
+
+static void overflow_once(struct process *self)
+{
+	kvl_key *key = declare_two_bit(self, KVL_MODE_ASYNC);
+	float *quarter = alloc_floats(self->node, STRIPED_FLOATS, -0.25F);
+	float *value = alloc_floats(self->node, STRIPED_FLOATS, 0);
+
+	CHECK_OK(kvl_push(key, quarter, STRIPED_BYTES, NULL));
+	value[0] = NAN;
+	value[1] = INFINITY;
+	value[2] = -INFINITY;
+	CHECK_OK(kvl_push(key, value, STRIPED_BYTES, NULL));
+	CHECK_OK(kvl_pushpull(key, quarter, value, STRIPED_BYTES, NULL));
+	CHECK_FLOATS(&value[0], 1, -0.5F);
+	CHECK_FLOATS(&value[1], 1, 0);
+	CHECK_FLOATS(&value[2], 1, -1);
+	CHECK_FLOATS(&value[3], STRIPED_FLOATS - 3, -0.5F);
+}
+
+TEST_ON(ON_HOST, a_gradient_that_is_not_finite_stays_out_of_the_residual)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = overflow_once));
+}

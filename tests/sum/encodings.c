@@ -1,4 +1,6 @@
 /* Conversions and 2-bit compression, against their definitions. */
+#include <math.h>
+
 #include "base/error.h"
 #include "checks.h"
 #include "trial.h"
@@ -51,6 +53,8 @@ int check_conversions(const struct sum_kernels *kernels)
 
 static unsigned reference_code(float value, float threshold, float *residual)
 {
+	if (!isfinite(*residual + value))
+		return isnan(value) ? 0 : value > 0 ? 1 : 2;
 	*residual += value;
 	if (*residual >= threshold) {
 		*residual -= threshold;
@@ -100,8 +104,8 @@ static int try_packing(const struct sum_kernels *kernels, size_t count, float th
 				<< 2 * (i % 4);
 		}
 		memcpy(unaligned + shift, values, sizeof(values));
-		kvi_sum_pack_2bit(kernels, packed + shift, unaligned + shift, residual, threshold,
-				  count);
+		kvi_sum_pack_2bit(kernels, packed + shift, unaligned + shift, residual, residual,
+				  threshold, count);
 		if (memcmp(packed, expected, sizeof(packed)) != 0)
 			return kvi_fail(-EDOM, "wrong codes in push %u of %zu elements", push,
 					count);

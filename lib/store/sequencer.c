@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "store/sequencer.h"
+
+void kvi_sequencer_new_epoch(struct sequencer *sequencer, uint32_t epoch)
+{
+	sequencer->epoch = epoch;
+	sequencer->issued = sequencer->finished = (struct write_counts){0};
+	sequencer->rules_pending = 0;
+	sequencer->fence = FENCE_DOWN;
+}
+
+bool kvi_sequencer_take_rule(struct sequencer *sequencer, struct ticket ticket)
+{
+	const struct ticket last = sequencer->last_rule;
+
+	if (!sequencer_is_current(sequencer, ticket) && last.exclusive &&
+	    (ticket.epoch == last.epoch ? serial_before(ticket.after, last.after)
+					: serial_before(ticket.epoch, last.epoch)))
+		return false;
+	sequencer->last_rule = ticket;
+	return true;
+}

@@ -1,0 +1,97 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * One order for the writes to a key that are in no round, on all of its stripes.
+ *
+ * The first stripe gives each such write a ticket, and every stripe follows the tickets as a
+ * readers-writer lock would. A push that accumulates is shared: it waits only for the exclusive
+ * writes before it, so one slow worker holds up no other's pushes. Any other write is exclusive,
+ * and waits for all before it. A ticket is thus one number: how many writes must have finished.
+ *
+ * A lost worker may leave a ticket that never arrives. Its loss begins a new epoch, in which the
+ * counts start again. Tickets of earlier epochs wait for nothing but the writes that are running.
+ */
+#pragma once
+
+#include "wire/record.h"
+
+struct write_counts {
+	uint32_t exclusive, all;
+};
+
+/*
+ * Rounds have no tickets. A member's set lies between two of its own rounds, but anyone else first
+ * raises a fence on every stripe, to learn how far the rounds have got and to stop them there.
+ */
+enum fence { FENCE_DOWN, FENCE_RAISED, FENCE_PLACED };
+
+struct sequencer {
+	uint32_t epoch;
+	struct write_counts issued, finished;
+	unsigned rules_pending; /* issued here, and not finished */
+	unsigned running;
+	bool running_exclusive;
+	struct ticket last_rule;
+
+	uint32_t rounds; /* the number of the first that hasn't started */
+	enum fence fence;
+	uint32_t fence_round; /* the first that waits for a fence which is placed */
+};
+
+/* `assigns` is whether a push would replace the value, under the updater as it is now. */
+static inline struct ticket sequencer_issue(struct sequencer *sequencer, uint32_t kind,
+					    bool assigns)
+{
+	bool exclusive = !op_is_push(kind) || assigns || sequencer->rules_pending;
+	const struct ticket ticket = {
+		sequencer->epoch, exclusive ? sequencer->issued.all : sequencer->issued.exclusive,
+		exclusive};
+
+	sequencer->issued.all++;
+	sequencer->issued.exclusive += exclusive;
+	sequencer->rules_pending += kind == OP_RULE;
+	return ticket;
+}
+
+static inline bool sequencer_is_current(const struct sequencer *sequencer, struct ticket ticket)
+{
+	return ticket.epoch == sequencer->epoch;
+}
+
+static inline bool sequencer_admits(const struct sequencer *sequencer, struct ticket ticket)
+{
+	if (ticket.exclusive ? sequencer->running > 0 : sequencer->running_exclusive)
+		return false;
+	if (!sequencer_is_current(sequencer, ticket)) /* news of a later one is on its way here */
+		return serial_before(ticket.epoch, sequencer->epoch);
+	return !serial_before(ticket.exclusive ? sequencer->finished.all
+					       : sequencer->finished.exclusive,
+			      ticket.after);
+}
+
+static inline void sequencer_begin(struct sequencer *sequencer, struct ticket ticket)
+{
+	sequencer->running++;
+	sequencer->running_exclusive = ticket.exclusive;
+}
+
+static inline void sequencer_end(struct sequencer *sequencer, uint32_t kind, struct ticket ticket)
+{
+	sequencer->running--;
+	sequencer->running_exclusive = false;
+	if (!sequencer_is_current(sequencer, ticket))
+		return;
+	sequencer->finished.all++;
+	sequencer->finished.exclusive += ticket.exclusive;
+	sequencer->rules_pending -= kind == OP_RULE && sequencer->rules_pending;
+}
+
+static inline bool sequencer_stops_round(const struct sequencer *sequencer, uint32_t number)
+{
+	return sequencer->fence == FENCE_RAISED ||
+	       (sequencer->fence == FENCE_PLACED && !serial_before(number, sequencer->fence_round));
+}
+
+void kvi_sequencer_new_epoch(struct sequencer *sequencer, uint32_t epoch);
+
+/* False for a change of updater that a later one has overtaken, as it can across epochs. */
+bool kvi_sequencer_take_rule(struct sequencer *sequencer, struct ticket ticket);

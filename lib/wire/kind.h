@@ -1,0 +1,57 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The kinds of op: those of enum kvl_op_kind, and the library's own. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "kvlane.h"
+
+enum {
+	OP_RULE = 0xf0, /* sets the updater; its source is a struct rule */
+	OP_MAIL,        /* a segment of a message, for the server */
+	OP_COLLECT,     /* fetches the segment that a mail record announced */
+	OP_PULL_STATE,  /* a pull of a master copy or of an updater's state */
+	OP_SET_STATE,
+	OP_GET_STEPS, /* the updater's step count, as a u64 */
+	OP_SET_STEPS,
+	OP_SCAN_ROWS, /* a u64 count, and that many of a stripe's ids from a place on */
+	OP_CLEAR_ROWS,
+};
+
+/* "pushpull" */
+const char *kvi_op_name(uint32_t kind);
+
+static inline bool op_is_push(uint32_t kind)
+{
+	return kind == KVL_OP_PUSH || kind == KVL_OP_PUSHPULL;
+}
+
+static inline bool op_is_pull(uint32_t kind)
+{
+	return kind == KVL_OP_PULL || kind == OP_PULL_STATE;
+}
+
+static inline bool op_is_set(uint32_t kind)
+{
+	return kind == KVL_OP_SET || kind == KVL_OP_SET_ONCE;
+}
+
+static inline bool op_is_on_state(uint32_t kind)
+{
+	return kind == OP_PULL_STATE || kind == OP_SET_STATE;
+}
+
+/* Whether it changes a key. */
+static inline bool op_writes(uint32_t kind)
+{
+	if (kind < OP_RULE)
+		return kind != KVL_OP_PULL;
+	return kind == OP_RULE || kind == OP_SET_STATE || kind == OP_SET_STEPS ||
+	       kind == OP_CLEAR_ROWS;
+}
+
+/* Whether it names a range of a value, or rows of a table. */
+static inline bool op_has_extent(uint32_t kind)
+{
+	return kind < OP_RULE || op_is_on_state(kind);
+}
