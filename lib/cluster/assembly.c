@@ -211,6 +211,7 @@ bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 	client->ready = true;
 	if (job->phase != PHASE_CONNECTING || --job->awaited)
 		return true;
+	kvi_job_report_start(job);
 	kvi_barriers_number_members(job);
 	list_for_each(struct client, each, &job->clients, node)
 		kvi_assembly_send_go(job, each);

@@ -25,6 +25,19 @@ static void send_farewells(struct scheduler *job, int status, const char *reason
 		kvi_client_send(job, client, &too_late);
 }
 
+static void tell_launcher(const struct scheduler *job, struct job_verdict *verdict)
+{
+	verdict->version = WIRE_VERSION;
+	verdict->port = job->options.scheduler.port;
+	verdict->from_scheduler = true;
+	kvi_verdict_send(job->launcher, verdict);
+}
+
+void kvi_job_report_start(const struct scheduler *job)
+{
+	tell_launcher(job, &(struct job_verdict){.status = 1});
+}
+
 static void end(struct scheduler *job, struct job_verdict *verdict)
 {
 	if (job->phase == PHASE_ENDED)
@@ -36,10 +49,7 @@ static void end(struct scheduler *job, struct job_verdict *verdict)
 	pthread_mutex_unlock(&job->lock);
 
 	/* First, so that the launcher has it before any node can exit because of it. */
-	verdict->version = WIRE_VERSION;
-	verdict->port = job->options.scheduler.port;
-	verdict->from_scheduler = true;
-	kvi_verdict_send(job->launcher, verdict);
+	tell_launcher(job, verdict);
 	send_farewells(job, verdict->status, verdict->message);
 }
 

@@ -176,6 +176,8 @@ int kvi_job_listen(struct scheduler *job, struct options *options);
 void kvi_job_answer_local_socket(struct scheduler *job);
 void kvi_job_close_local_socket(struct scheduler *job);
 
+/* To the launcher, which can let an elastic job lose workers from then on. */
+void kvi_job_report_start(const struct scheduler *job);
 /* Every worker has left. */
 void kvi_job_succeed(struct scheduler *job);
 /* For a failure that is no one node's fault. */

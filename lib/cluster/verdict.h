@@ -13,7 +13,7 @@ struct job_verdict {
 	uint32_t port;    /* the scheduler's, since a program may run other jobs on the side */
 	/* If not, it is from a node that has lost the scheduler, and blames whatever runs that. */
 	uint32_t from_scheduler;
-	int32_t status; /* 0 if the job ended well */
+	int32_t status; /* 0 if the job ended well; 1 only says that it has started */
 	uint32_t role;  /* the culprit's; 0 if no one node is at fault */
 	int32_t rank;
 	struct identity identity;

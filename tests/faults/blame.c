@@ -65,6 +65,8 @@ static struct job_verdict verdict_at(int launcher)
 	struct job_verdict verdict;
 
 	CHECK(kvi_verdict_receive(launcher, &verdict));
+	CHECK_EQ(verdict.status, 1); /* the job has started */
+	CHECK(kvi_verdict_receive(launcher, &verdict));
 	return verdict;
 }
 
