@@ -458,6 +458,9 @@ KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_
  */
 KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
 
+/* As kvl_restore, but it loads no key, so that the blob can say what to declare or to refuse. */
+KVL_API int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes);
+
 /* ---- Messages: for programs with server logic of their own ---------------------------------- */
 
 struct kvl_part {

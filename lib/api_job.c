@@ -139,6 +139,18 @@ int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
 							   (struct kvl_part){blob, bytes}));
 }
 
+int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes)
+{
+	int status = check_call(node, folder, "folder", __func__);
+
+	if (!status)
+		status = check_given(bytes, "bytes", __func__);
+	if (!status && *bytes)
+		status = check_given(blob, "blob", __func__);
+	return status ? status
+		      : node_returns(node, kvi_worker_read_blob(node->worker, folder, blob, bytes));
+}
+
 int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 {
 	int status = check_call(node, folder, "folder", __func__);

@@ -233,6 +233,36 @@ static void direct_close(const struct session *session, int status)
 	kvi_failure_raise(&failure);
 }
 
+static int direct_open(const struct session *session)
+{
+	struct replies opened = {0};
+	int status = ask_about(session, 0, SYSTEM_OPEN, session->folder, &opened);
+
+	free(opened.data);
+	return status;
+}
+
+int kvi_worker_read_blob(struct worker *worker, const char *folder, void *blob, size_t *bytes)
+{
+	struct session session;
+	struct replies saved = {0};
+	int status = begin(&session, worker, BARRIER_RESTORE, folder);
+	bool opens = session.leads;
+
+	if (!status)
+		status = meet(&session, session.leads ? direct_open(&session) : 0);
+	if (!status)
+		status = meet_last(&session, fetch_blob(&session, &saved, bytes));
+	if (opens)
+		direct_close(&session, status);
+	if (!status)
+		*bytes = saved.bytes;
+	if (!status && saved.bytes)
+		memcpy(blob, saved.data, saved.bytes);
+	free(saved.data);
+	return end(&session, status);
+}
+
 int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes)
 {
 	struct session session;

@@ -73,3 +73,4 @@ void kvi_worker_listen(struct worker *worker);
 int kvi_worker_barrier(struct worker *worker, uint32_t roles);
 int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob);
 int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes);
+int kvi_worker_read_blob(struct worker *worker, const char *folder, void *blob, size_t *bytes);

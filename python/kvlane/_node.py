@@ -230,6 +230,11 @@ class Node:
         with _checkpoint_errors(NoCheckpointError):
             return self._call("restore", self._handle.restore, folder)
 
+    def read_blob(self, folder: str | os.PathLike[str]) -> bytes:
+        """Like `restore`, but it loads no key, and so needs none to be declared."""
+        with _checkpoint_errors(NoCheckpointError):
+            return self._call("read_blob", self._handle.read_blob, folder)
+
     def serve(self) -> None:
         """For servers and the scheduler: returns when the job ends, or raises its failure."""
         self._call("serve", self._handle.serve)

@@ -216,21 +216,23 @@ static PyObject *node_save(struct node *node, PyObject *args)
 	return result;
 }
 
-static PyObject *restore_into(struct node *node, const char *folder, char *blob)
+typedef int blob_call(kvl_node *node, const char *folder, void *blob, size_t *bytes);
+
+static PyObject *blob_into(struct node *node, blob_call *call, const char *folder, char *blob)
 {
 	size_t bytes = MAX_BLOB_BYTES;
 	int status;
 
 	if (node_enter(node))
 		return NULL;
-	WITHOUT_GIL(status = kvl_restore(node->handle, folder, blob, &bytes));
+	WITHOUT_GIL(status = call(node->handle, folder, blob, &bytes));
 	node_leave(node);
 	return status ? node_fail(node, status, kvl_error())
 		      : PyBytes_FromStringAndSize(blob, (Py_ssize_t)bytes);
 }
 
 /* A second try would need every worker, so there is room for any blob. Unused pages are free. */
-static PyObject *node_restore(struct node *node, PyObject *path)
+static PyObject *blob_from(struct node *node, blob_call *call, PyObject *path)
 {
 	PyObject *folder, *result;
 
@@ -243,11 +245,21 @@ static PyObject *node_restore(struct node *node, PyObject *path)
 	if (blob == MAP_FAILED) {
 		result = fail(-ENOMEM, "can't reserve 1 GiB of addresses for a checkpoint's blob");
 	} else {
-		result = restore_into(node, PyBytes_AS_STRING(folder), blob);
+		result = blob_into(node, call, PyBytes_AS_STRING(folder), blob);
 		munmap(blob, MAX_BLOB_BYTES);
 	}
 	Py_DECREF(folder);
 	return result;
+}
+
+static PyObject *node_restore(struct node *node, PyObject *path)
+{
+	return blob_from(node, kvl_restore, path);
+}
+
+static PyObject *node_read_blob(struct node *node, PyObject *path)
+{
+	return blob_from(node, kvl_read_blob, path);
 }
 
 static PyMethodDef node_methods[] = {
@@ -261,6 +273,7 @@ static PyMethodDef node_methods[] = {
 	METHOD("drain", node_drain, METH_NOARGS),
 	METHOD("due_callbacks", node_due_callbacks, METH_NOARGS),
 	METHOD("identity", node_identity, METH_NOARGS),
+	METHOD("read_blob", node_read_blob, METH_O),
 	METHOD("register", node_register, METH_O),
 	METHOD("restore", node_restore, METH_O),
 	METHOD("run", node_run, METH_FASTCALL),
