@@ -11,7 +11,7 @@ import ctypes
 import itertools
 import time
 from collections.abc import Callable
-from typing import Optional
+from typing import Any, Optional
 
 import mxnet as mx
 
@@ -61,11 +61,11 @@ _START = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(_OnComplete), ct
 )
 
 
-def schedule(array: mx.nd.NDArray, priority: int, start: Callable[[Finish], None]) -> None:
-    """Has the engine call `start` once all earlier uses of `array` are over.
+def schedule(arrays: list[mx.nd.NDArray], priority: int, start: Callable[[Finish], None]) -> None:
+    """Has the engine call `start` once all earlier uses of the arrays are over.
 
     Later uses wait until someone calls the function that `start` is given; it must not raise. If an
-    earlier operation on the array failed, the engine passes that error on and never calls `start`.
+    earlier operation on them failed, the engine passes that error on and never calls `start`.
     """
     ticket = next(_tickets)
     _scheduled[ticket] = start
@@ -77,14 +77,28 @@ def schedule(array: mx.nd.NDArray, priority: int, start: Callable[[Finish], None
             _CPU,
             None,  # no arrays that are only read
             0,
-            ctypes.byref(array.handle),
-            1,
+            mx.base.c_handle_array(arrays),
+            len(arrays),
             ctypes.byref(_PRIORITIZED),
             priority,
             b"kvlane",
             False,
         )
     )
+
+
+def view(array: Any) -> mx.nd.NDArray:
+    """An NDArray on a NumPy array's memory, which the caller keeps while the engine uses it.
+
+    mx.nd.from_dlpack would own it, but aborts the process when it frees an array of NumPy's.
+    """
+    arrays, capsule, handle = mx.nd.ndarray, array.__dlpack__(), mx.base.NDArrayHandle()
+    address = ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), b"dltensor")
+    unowned = arrays.DLManagedTensor(dl_tensor=arrays.DLTensor.from_address(address))
+    mx.base.check_call(
+        _LIB.MXNDArrayFromDLPackEx(ctypes.byref(unowned), True, ctypes.byref(handle))
+    )
+    return mx.nd.NDArray(handle)
 
 
 def drain() -> None:

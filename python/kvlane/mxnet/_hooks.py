@@ -1,6 +1,7 @@
-"""What changes in MXNet: the names of its stores, and how a trainer picks and fills one."""
+"""What changes in MXNet: the names of its stores, and how a Trainer or a Module uses one."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,10 @@ import mxnet as mx
 
 import kvlane
 
-from . import _job
+from . import _job, _module, _names, _trainer
 from ._store import TYPES, KVStore
+
+_Function = Callable[..., Any]
 
 
 def install() -> None:
@@ -17,41 +20,82 @@ def install() -> None:
         mx.kv.KVStoreBase.kv_registry[name] = functools.partial(KVStore, name)
     # Each module has imported these by name.
     for module in mx.model, mx.gluon.trainer, mx.module.module:
-        for name, wrap in (
-            ("_create_kvstore", _never_alone),
-            ("_create_sparse_kvstore", _never_alone),
-            ("_initialize_kvstore", _always_broadcasting),
-        ):
-            if hasattr(module, name):
-                setattr(module, name, wrap(getattr(module, name)))
+        _wrap(module, "_create_kvstore", _never_alone)
+        _wrap(module, "_create_sparse_kvstore", _never_alone)
+        for function in _module.initialize_kvstore, _module.update_params_on_kvstore:
+            _wrap(module, f"_{function.__name__}", functools.partial(_given_our_store, function))
+
+    trainer = mx.gluon.Trainer
+    for kind, methods in (trainer, _trainer.METHODS), (mx.mod.Module, _module.METHODS):
+        for method in methods:
+            _wrap(kind, method.__name__, functools.partial(_having_our_store, method))
+    for name in "save_states", "load_states":
+        _wrap(trainer, name, _making_the_store)
+    trainer.__getstate__ = _trainer.state_for_a_copy
+    _wrap(trainer, "__init__", functools.partial(_followed_by, _trainer.note))
+    _wrap(mx.gluon.Block, "collect_params", functools.partial(_followed_by, _names.note_block))
 
 
-def _never_alone(create: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(owner: Any, name: str, wrapper: Callable[[_Function], _Function]) -> None:
+    if original := getattr(owner, name, None):
+        setattr(owner, name, functools.wraps(original)(wrapper(original)))
+
+
+def _never_alone(create: _Function) -> _Function:
     """MXNet's default stores are local, and with one device it drops any name without "dist"."""
 
-    @functools.wraps(create)
     def checked(kvstore: Any, *rest: Any) -> Any:
-        if isinstance(kvstore, str) and kvstore.lower() in TYPES:
+        if isinstance(kvstore, KVStore):
+            kvstore = kvstore._for_a_model()
+        elif isinstance(kvstore, str) and kvstore.lower() in TYPES:
             kvstore = kvstore.lower()
-        elif kvstore is not None and not isinstance(kvstore, KVStore):
-            workers = _job.node().num_workers
-            if workers > 1:
-                raise kvlane.UsageError(
-                    f"with kvstore={getattr(kvstore, 'type', kvstore)!r}, each of this job's "
-                    f"{workers} workers would train alone. Pass kvstore='dist_sync' or "
-                    "'dist_async', or None for a model that they aren't meant to share"
-                )
+        elif kvstore is not None and (workers := _job.node().num_workers) > 1:
+            raise kvlane.UsageError(
+                f"with kvstore={getattr(kvstore, 'type', kvstore)!r}, each of this job's "
+                f"{workers} workers would train alone. Pass kvstore='dist_sync' or "
+                "'dist_async', or None for a model that they aren't meant to share"
+            )
         return create(kvstore, *rest)
 
     return checked
 
 
-def _always_broadcasting(initialize: Callable[..., None]) -> Callable[..., None]:
-    """A Module that runs its own optimizer never pulls, so each worker would keep its own start."""
+def _given_our_store(ours: _Function, original: _Function) -> _Function:
+    signature = inspect.signature(original)
 
-    @functools.wraps(initialize)
-    def broadcasting(kvstore: Any, **rest: Any) -> None:
-        rest["update_on_kvstore"] |= isinstance(kvstore, KVStore)
-        initialize(kvstore, **rest)
+    def chosen(*arguments: Any, **keywords: Any) -> Any:
+        store = signature.bind(*arguments, **keywords).arguments["kvstore"]
+        return (ours if isinstance(store, KVStore) else original)(*arguments, **keywords)
 
-    return broadcasting
+    return chosen
+
+
+def _having_our_store(ours: _Function, original: _Function) -> _Function:
+    def chosen(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(self._kvstore, KVStore):
+            return ours(self, original, *arguments, **keywords)
+        return original(self, *arguments, **keywords)
+
+    return chosen
+
+
+def _making_the_store(method: _Function) -> _Function:
+    """A Trainer makes its store at the first call that needs one."""
+
+    def made(trainer: Any, fname: str) -> Any:
+        if not trainer._kv_initialized:
+            trainer._init_kvstore()
+        if trainer._params_to_init:
+            trainer._init_params()
+        return method(trainer, fname)
+
+    return made
+
+
+def _followed_by(note: Callable[[Any], None], original: _Function) -> _Function:
+    def noted(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(self, *arguments, **keywords)
+        note(self)
+        return result
+
+    return noted

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
+import subprocess
 import sys
 import threading
+from typing import Any
 
 import mxnet as mx
 
@@ -29,6 +32,7 @@ def node() -> kvlane.Node:
             # This runs before the handlers of MXNet and kvlane, which were registered earlier.
             atexit.register(_before_exit, _node)
             os.register_at_fork(before=_before_fork)
+            _announce_forks_of_subprocess()
     return _node
 
 
@@ -61,6 +65,20 @@ def _before_fork() -> None:
         _engine.drain()
     except mx.MXNetError as error:  # which a fork can't raise
         fail(error)
+
+
+def _announce_forks_of_subprocess() -> None:
+    """Where subprocess can't use vfork, it forks without running Python's fork handlers."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def announced(*arguments: Any, **keywords: Any) -> None:
+        ids = (keywords.get(name) for name in ("user", "group", "extra_groups"))
+        if sys.version_info < (3, 10) or any(each is not None for each in ids):
+            _before_fork()
+        start(*arguments, **keywords)
+
+    subprocess.Popen.__init__ = announced  # type: ignore[method-assign]
 
 
 def _before_exit(joined: kvlane.Node) -> None:

@@ -1,13 +1,17 @@
-"""An optimizer of MXNet's, as settings for the servers' updaters."""
+"""An optimizer of MXNet's, as settings and state for the servers' updaters."""
 
 from __future__ import annotations
 
-import json
-from typing import Any
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mxnet as mx
+import numpy as np
 
 import kvlane
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 ON_WORKERS = (
     "Run the optimizer on the workers, with a sync store: give Trainer update_on_kvstore=False, or "
@@ -16,6 +20,23 @@ ON_WORKERS = (
 
 # By exact class, since a subclass may compute anything.
 _KINDS = {mx.optimizer.SGD: "sgd", mx.optimizer.Adam: "adam", mx.optimizer.AdaGrad: "adagrad"}
+_serials = itertools.count()
+
+
+class State(NamedTuple):
+    """What the servers keep for a key beside its value."""
+
+    planes: list[NDArray[Any]]
+    master: NDArray[Any] | None
+    steps: int
+
+
+class Step(NamedTuple):
+    updater: kvlane.Updater
+    #: The serial number of its ServerOptimizer.
+    owner: int
+    #: How many steps the optimizer had counted for the key before this one.
+    taken: int
 
 
 class ServerOptimizer:
@@ -28,69 +49,54 @@ class ServerOptimizer:
                 + ON_WORKERS
             )
         self.optimizer = optimizer
-        self._kind: Any = _KINDS[type(optimizer)]
-        self._restored = False
+        self.kind: Any = _KINDS[type(optimizer)]
+        self.serial = next(_serials)
+        self.plane_count = 2 if self.kind == "adam" else 1
 
-    def next_step(self, key: int | str) -> kvlane.Updater:
+    def count(self, key: int | str) -> int:
+        return int(self.optimizer._index_update_count.get(key, self.optimizer.begin_num_update))
+
+    def next_step(self, key: int | str) -> Step:
         """Counts a step of the key, and gives its settings."""
-        optimizer = self.optimizer
-        if self._kind == "sgd":
+        optimizer, count = self.optimizer, self.count(key)
+        if self.kind == "sgd":
             own = {"momentum": max(optimizer.momentum, 0.0)}
-        elif self._kind == "adagrad":
+        elif self.kind == "adagrad":
             own = {"epsilon": optimizer.float_stable_eps}
-        elif optimizer.begin_num_update and not self._restored:
-            raise kvlane.UsageError(
-                "Adam on the servers counts its steps from 0, not from begin_num_update, unless "
-                "its saved states were loaded. Load them. Or: " + ON_WORKERS
-            )
         else:
             own = {name: getattr(optimizer, name) for name in ("beta1", "beta2", "epsilon")}
         optimizer._update_count(key)
-        return kvlane.Updater(
-            self._kind,
+        updater = kvlane.Updater(
+            self.kind,
             learning_rate=float(optimizer._get_lr(key)),
             weight_decay=float(optimizer._get_wd(key)),
             rescale=float(optimizer.rescale_grad),
             clip=max(optimizer.clip_gradient or 0.0, 0.0),
             **own,
         )
+        return Step(updater, self.serial, count)
 
-    def dump(self, with_settings: bool) -> bytes:
-        """What a checkpoint needs beside the servers' state. MXNet would pickle it."""
-        saved: dict[str, Any] = {"mxnet_optimizer": self._kind}
-        if with_settings:
-            saved["settings"] = _numbers(self.optimizer)
-            saved["schedule"] = _numbers(self.optimizer.lr_scheduler)
-            saved["steps"] = list(self.optimizer._index_update_count.items())
-        return json.dumps(saved, default=lambda number: number.item()).encode()
+    def holder(self, key: int | str) -> Step:
+        """Settings that have all of this kind's state, and are the same on every worker."""
+        momentum = 0.5 if self.kind == "sgd" else 0.0
+        return Step(kvlane.Updater(self.kind, momentum=momentum), self.serial, self.count(key))
 
-    def load(self, blob: bytes, source: str) -> None:
-        try:
-            saved = json.loads(blob)
-            kind = saved["mxnet_optimizer"]
-            settings, schedule = (dict(saved.get(part, {})) for part in ("settings", "schedule"))
-            steps = {key: int(count) for key, count in saved.get("steps", ())}
-        except (ValueError, LookupError, TypeError):
-            raise kvlane.CheckpointError(f"{source} wasn't saved by kvlane.mxnet") from None
-        if kind != self._kind:
-            raise kvlane.CheckpointError(f"{source} holds the state of {kind}, not of {self._kind}")
-        _set_numbers(self.optimizer, settings)
-        _set_numbers(self.optimizer.lr_scheduler, schedule)
-        self.optimizer._index_update_count.update(steps)
-        self._restored = True
+    def to_mxnet(self, state: State) -> Any:
+        """In the form of the optimizer's `create_state_multi_precision`."""
+        mixed = state.master is not None
+        planes = [mx.nd.array(plane, mx.cpu(), plane.dtype) for plane in state.planes]
+        inner = tuple(planes) if self.kind == "adam" else planes[0]
+        if not mixed:
+            return inner
+        master = mx.nd.array(state.master, mx.cpu())
+        return (inner, master) if self.kind == "sgd" else (master, inner)
 
-
-def _numbers(holder: object) -> dict[str, Any]:
-    fields = getattr(holder, "__dict__", {})
-    return {name: value for name, value in fields.items() if _is_number(value)}
-
-
-def _set_numbers(holder: object, numbers: dict[str, Any]) -> None:
-    fields = getattr(holder, "__dict__", {})
-    fields.update(
-        {name: value for name, value in numbers.items() if name in fields and _is_number(value)}
-    )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, mx.base.numeric_types)
+    def from_mxnet(self, saved: Any, steps: int) -> State:
+        master = None
+        if isinstance(saved, tuple) and (self.kind != "adam" or isinstance(saved[1], tuple)):
+            master, saved = saved[::-1] if self.kind == "sgd" else saved
+        planes = () if saved is None else saved if isinstance(saved, tuple) else (saved,)
+        if len(planes) not in (0, self.plane_count):
+            raise kvlane.CheckpointError(f"the saved states aren't those of {self.kind}")
+        weights = None if master is None else master.asnumpy().astype(np.float32)
+        return State([plane.asnumpy() for plane in planes], weights, steps)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+import itertools
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, Union
 
 import mxnet as mx
@@ -12,9 +13,10 @@ from mxnet.ndarray import NDArray
 
 import kvlane
 
-from . import _engine, _job
-from ._optimizer import ON_WORKERS, ServerOptimizer
-from ._slot import Slot
+from . import _engine, _job, _states
+from ._names import Identity
+from ._optimizer import ServerOptimizer
+from ._slot import Entry, Slot
 
 # MXNet searches a store's type for "dist", "_sync" and "async", so these must keep their spelling.
 TYPES = (
@@ -30,9 +32,10 @@ TYPES = (
 _Key = Union[int, str]
 _NO_SPARSE = "kvlane.mxnet takes only dense arrays: use stype='default' and sparse_grad=False"
 
-# The stores that have keys. Every Trainer counts its keys from 0, so their places here tell them
-# apart. The list also keeps their buffers for operations that the engine has yet to run.
-_filled: list[KVStore] = []
+# Stores are numbered as they get their first keys.
+_numbers = itertools.count()
+# This keeps their buffers for operations that the engine has yet to run.
+_filled: list[tuple[weakref.ref[KVStore], dict[_Key, Slot]]] = []
 
 
 class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
@@ -52,6 +55,9 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         self._sync = "async" not in name
         self._slots: dict[_Key, Slot] = {}
         self._compression: dict[str, Any] = {}
+        self._number: int | None = None
+        # The parameters of the Trainer or Module that uses this store, in worker 0's order.
+        self._entries: list[Entry] = []
         # Trainer.load_states reads `_updater.optimizer`.
         self._updater: ServerOptimizer | None = None
 
@@ -74,20 +80,12 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         return True
 
     def init(self, key: Any, value: Any) -> None:
-        """Gives keys worker 0's values. Every worker calls it, with the keys in the same order."""
+        """Gives keys worker 0's values. Every worker makes the same calls, in one order."""
         _job.raise_failure()
-        for name, (first, *_) in _by_key(key, value).items():
-            slot = self._slots.get(name) or self._declare(name, first)
-            slot.check([first])
+        for name, (first, *_) in sorted(_by_key(key, value).items(), key=lambda item: str(item[0])):
+            slot = self._slots.get(name) or self._declare(name, f"/{name}", first)
             with mx.autograd.pause():
-                slot.gather([first])
-            slot.wait()
-            if self._sync:
-                slot.key.broadcast(slot.buffer)
-                continue
-            if self.rank == 0:
-                slot.key.set(slot.buffer)
-            self.node.barrier()
+                slot.start_from(first)
 
     def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
         """`init`, and then `pull`."""
@@ -136,35 +134,36 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
             self._updater = ServerOptimizer(optimizer)
 
     def save_optimizer_states(self, fname: str, dump_optimizer: bool = False) -> None:
-        """Has the servers write a checkpoint into the folder `fname`. Every worker calls this."""
-        blob = self._settle("save").dump(dump_optimizer)
-        self.node.save(os.path.abspath(fname), blob)
+        """Writes the states to a file that MXNet reads too. One worker may call this alone."""
+        server = self._settle("save")
+        _states.save(fname, self._stateful(), server, dump_optimizer)
 
     def load_optimizer_states(self, fname: str) -> None:
         """Loads the saved states, and leaves the weights as they are. Every worker calls this."""
-        optimizer = self._settle("load")
-        self.node.barrier()
-        keys = [slot.key for slot in self._slots.values()] if self.rank == 0 else []
-        weights = [key.pull() for key in keys]
-        blob = self.node.restore(os.path.abspath(fname))
-        for key, weight in zip(keys, weights):
-            # A needless set would round away what the master copy has beyond float16.
-            if not np.array_equal(key.pull(), weight):
-                key.set(weight)
-        self.node.barrier()
-        for slot in self._slots.values():
-            slot.adopt_state()
-        optimizer.load(blob, fname)
+        server = self._settle("load")
+        _states.load(fname, self._stateful(), server, self._sync)
 
     def _barrier(self) -> None:
         """Private in MXNet, but its only barrier, and so widely used."""
         self.node.barrier()
 
-    def _declare(self, name: _Key, like: NDArray) -> Slot:
-        if self not in _filled:
-            _filled.append(self)
+    def _for_a_model(self) -> KVStore:
+        """Each model needs keys and an optimizer of its own, so a used store gives a new one."""
+        if not self._slots:
+            return self
+        store = KVStore(self._type)
+        store._compression = self._compression
+        return store
+
+    def _declare(self, name: _Key, suffix: str, like: NDArray) -> Slot:
+        if name in self._slots:  # from a start that failed half-way
+            self._slots.pop(name).free()
+        if self._number is None:
+            _free_unused_keys()
+            self._number = next(_numbers)
+            _filled.append((weakref.ref(self), self._slots))
         key = self.node.declare(
-            f"mxnet{_filled.index(self)}/{name}",
+            f"mxnet{self._number}{suffix}",
             like.shape,
             like.dtype,
             mode="sync" if self._sync else "async",
@@ -172,18 +171,15 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
             master_copy=like.dtype == np.float16,
             **self._compression,
         )
-        self._slots[name] = Slot(key)
+        self._slots[name] = Slot(key, self._sync)
         return self._slots[name]
 
     def _exchange(
         self, values: dict[_Key, list[NDArray]], outs: dict[_Key, list[NDArray]], priority: int
     ) -> None:
         _job.raise_failure()
-        if values and not self._sync and self._updater is None:
-            raise kvlane.UsageError(
-                f"{self._type} can't sum the workers' gradients, so it needs the optimizer on the "
-                "servers: call set_optimizer, and leave MXNET_UPDATE_ON_KVSTORE unset"
-            )
+        if values:
+            self._check_it_can_push()
         for name, arrays in (*values.items(), *outs.items()):
             if name not in self._slots:
                 raise kvlane.UsageError(f"key {name!r} needs an init or a broadcast first")
@@ -191,28 +187,37 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
 
         with mx.autograd.pause():
             for name in values or outs:
-                slot = self._slots[name]
-                if values:
-                    updater = self._updater.next_step(name) if self._updater else None
-                    slot.gather(values[name])
-                    start = slot.key.start_pushpull if outs else slot.key.start_push
-                    slot.schedule(start, priority, updater, self._updater)
-                else:
-                    slot.schedule(slot.key.start_pull, priority)
-                slot.scatter(outs.get(name, []))
+                step = self._updater.next_step(name) if values and self._updater else None
+                self._slots[name].exchange(values.get(name), outs.get(name, []), priority, step)
+
+    def _check_it_can_push(self) -> None:
+        if not self._sync and self._updater is None:
+            raise kvlane.UsageError(
+                f"{self._type} can't sum the workers' gradients, so it needs the optimizer on the "
+                "servers: call set_optimizer, and leave MXNET_UPDATE_ON_KVSTORE unset"
+            )
+
+    def _stateful(self) -> list[Entry]:
+        slots = sorted(self._slots.items(), key=lambda item: str(item[0]))
+        return self._entries or [
+            Entry(name, name, Identity(str(name), slot.key.shape), slot) for name, slot in slots
+        ]
 
     def _settle(self, verb: str) -> ServerOptimizer:
-        """Prepares for a checkpoint, which must follow the steps that the engine still holds."""
+        """Saving and loading must follow the steps that the engine still holds."""
         if self._updater is None:
             raise kvlane.UsageError(f"there are no states to {verb}: set_optimizer wasn't called")
-        if any(store is not self for store in _filled):
-            raise kvlane.UsageError(
-                f"can't {verb} the states of one store among {len(_filled)}, since a checkpoint "
-                "covers the whole job. " + ON_WORKERS
-            )
         _engine.drain()
         _job.raise_failure()
         return self._updater
+
+
+def _free_unused_keys() -> None:
+    """Of stores that are gone, such as those of a script that makes a Trainer for each epoch."""
+    for store, slots in _filled:
+        while store() is None and slots:
+            slots.popitem()[1].free()
+    _filled[:] = [each for each in _filled if each[0]() is not None or each[1]]
 
 
 def _by_key(key: Any, value: Any) -> dict[_Key, list[NDArray]]:
@@ -224,11 +229,17 @@ def _by_key(key: Any, value: Any) -> dict[_Key, list[NDArray]]:
     for name, arrays in zip(keys, values):
         if not isinstance(name, (int, str)):
             raise TypeError(f"a key must be an int or a str, not {type(name).__name__}")
-        for array in arrays if isinstance(arrays, (list, tuple)) and arrays else [arrays]:
-            if not isinstance(array, NDArray):
-                raise TypeError(f"key {name!r} needs an NDArray, not {type(array).__name__}")
-            classic = array.as_nd_ndarray()  # of an mx.np.ndarray, a view
-            if classic.stype != "default":
-                raise kvlane.UsageError(f"key {name!r} has a {classic.stype} array. {_NO_SPARSE}")
-            grouped.setdefault(name, []).append(classic)
+        listed = arrays if isinstance(arrays, (list, tuple)) and arrays else [arrays]
+        grouped.setdefault(name, []).extend(dense_arrays(name, listed))
     return grouped
+
+
+def dense_arrays(name: _Key, arrays: Iterable[Any]) -> list[NDArray]:
+    checked = []
+    for array in arrays:
+        if not isinstance(array, NDArray):
+            raise TypeError(f"key {name!r} needs an NDArray, not {type(array).__name__}")
+        checked.append(array.as_nd_ndarray())  # of an mx.np.ndarray, a view
+        if checked[-1].stype != "default":
+            raise kvlane.UsageError(f"key {name!r} has a {checked[-1].stype} array. {_NO_SPARSE}")
+    return checked

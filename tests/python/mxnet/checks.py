@@ -4,7 +4,11 @@ Importing MXNet is slow, so one job of two workers runs many checks. Each leaves
 which is empty if it passed.
 """
 
+import copy
+import gc
 import os
+import shutil
+import subprocess
 import sys
 import time
 import traceback
@@ -16,9 +20,12 @@ import kvlane.mxnet
 import mxnet as mx
 import numpy as np
 import pytest
+import scripts
+from fixtures.make import CASES
 from numpy.testing import assert_allclose, assert_array_equal
 
 FOLDER = Path(sys.argv[1])
+FIXTURES = Path(__file__).with_name("fixtures")
 job = mx.kv.create("dist_sync")
 RANK, WORKERS = job.rank, job.num_workers
 SIZE = 50
@@ -78,7 +85,7 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-# ---- Saved states. A checkpoint covers the job, so these come first in theirs.
+# ---- Saved states
 
 
 def scheduled():
@@ -150,6 +157,219 @@ def module_states():
         assert_array_equal(resumed.get_params()[0][name].asnumpy(), value.asnumpy())
 
 
+def fixtures_resume():
+    """On more workers than wrote them. The first store reads in place."""
+    for release in FIXTURES / "unnamed", FIXTURES / "named-1":
+        for case, make in CASES.items():
+            # A file of MXNet's own has nothing to tell its parameters apart by.
+            nameless = (release.name, case) == ("unnamed", "on_workers")
+            for order in ("ab",) if nameless else ("ab", "ba"):
+                model = make(share=1 / WORKERS, order=order)
+                model.set(mx.nd.load(f"{release}/{case}.params"))
+                model.load(f"{release}/{case}.states")
+                for number in range(3, 6):
+                    model.step(number)
+                for name, end in mx.nd.load(f"{release}/{case}.final").items():
+                    got = model.get()[name].asnumpy()
+                    assert_allclose(got, end.asnumpy(), 1e-6, err_msg=f"{release} {case} {order}")
+                del model
+                gc.collect()
+
+
+def a_folder_is_saved_over_and_kept():
+    folder = FOLDER / f"old-{RANK}"
+    shutil.copytree(FIXTURES / "unnamed/trainer.states", folder)
+    model = CASES["trainer"]()
+    model.step(0)
+    model.save(folder)
+    model.step(1)
+    model.load(folder)
+    assert model.trainer.optimizer.num_update == 1
+    assert (folder / "checkpoint-000001/manifest.json").exists()
+
+
+def mxnet_reads_our_states_and_we_read_its():
+    for name, dtype in ("adam", "float32"), *((n, "float16") for n in ("adam", "sgd", "adagrad")):
+        own = {"momentum": 0.9} if name == "sgd" else {}
+        twins = Twins(name, {"learning_rate": 0.1, "multi_precision": True, **own}.copy, dtype)
+        twins.train(range(3))
+        ours, its = (FOLDER / f"{whose}-{RANK}" for whose in ("ours", "its"))
+        twins.trainer.save_states(ours)
+        twins.reference.save_states(its)
+        twins.trainer.load_states(its)
+        twins.reference.load_states(ours)
+        twins.train(range(3, 6))
+        twins.compare(1e-5 if dtype == "float32" else 1e-2)
+
+
+def a_schedule_that_pickle_refuses():
+    class Local(mx.lr_scheduler.FactorScheduler):
+        pass
+
+    twins = Twins("sgd", lambda: {"lr_scheduler": Local(1, 0.5, base_lr=1)})
+    twins.train(range(2))
+    twins.trainer.save_states(FOLDER / "local")
+    twins.train(range(2))
+    twins.trainer.load_states(FOLDER / "local")
+    assert twins.trainer.learning_rate == 0.5
+
+
+def wrong_states_are_refused_and_change_nothing():
+    def saved(name, optimizer, **shapes):
+        made = [mx.gluon.Parameter(each, shape=shape) for each, shape in shapes.items()]
+        for each in made:
+            each.initialize()
+        mx.gluon.Trainer(made, optimizer, kvstore="dist_sync").save_states(FOLDER / name)
+
+    same = {"plain": SIZE, "scaled": SIZE, "frozen": SIZE}
+    saved("kind", "adagrad", **same)
+    saved("shape", "adam", **{**same, "plain": (SIZE, 1)})
+    saved("name", "adam", plain=SIZE, other=SIZE, frozen=SIZE)
+    saved("one-0", "adam", **same)
+    (FOLDER / f"cut-{RANK}").write_bytes((FOLDER / "one-0").read_bytes()[:-9])
+    twins = Twins("adam", dict)
+    twins.train(range(2))
+    for name, message in {
+        "kind": "holds the state of adagrad, not of adam",
+        "shape": r'"plain" of shape \(50, 1\)',
+        "name": '"scaled".*"other"',
+        f"cut-{RANK}": "can't read",
+        f"one-{RANK}": "no states at .*one-1",
+    }.items():
+        with pytest.raises(kvlane.CheckpointError, match=message):
+            twins.trainer.load_states(FOLDER / name)
+    with pytest.raises(kvlane.CheckpointError, match="can't write"):
+        twins.trainer.save_states(FOLDER / "kind" / "below")
+    twins.train(range(2, 4))
+    twins.compare()
+
+
+# ---- One script, with a store and without
+
+
+def scripts_end_as_without_a_store():
+    for script in scripts.SCRIPTS:
+        for on_servers in True, False:
+            folder = FOLDER / f"{script.__name__}-{on_servers}"
+            folder.mkdir(exist_ok=True)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("MXNET_UPDATE_ON_KVSTORE", str(int(on_servers)))
+                ours = script(scripts.Run(folder, RANK, mx.kv.create("dist_sync")))
+            expected = script(scripts.Run(folder, RANK))
+            assert np.isfinite(expected).all()
+            assert_allclose(ours, expected, rtol=1e-4, atol=1e-5, err_msg=folder.name)
+
+
+def one_workers_edit_holds_for_all():
+    for kvstore in "dist_sync", "dist_async":
+        made = parameters(RANK)
+        trainer = mx.gluon.Trainer(made, "sgd", {"learning_rate": 0}, kvstore)
+        step(trainer, made, 0, [RANK])
+        made[RANK].data()[:] = 5 + RANK
+        for number in 1, 2:
+            step(trainer, made, number, [RANK])
+            weights(made)
+            job._barrier()
+        assert_array_equal(weights(made)[:2], [[5] * SIZE, [6] * SIZE])
+
+
+def edits_that_cant_hold_are_refused():
+    twins = Twins("adam", dict)
+    twins.train([0])
+    before = twins.shared[1].data().copy()
+    twins.shared[1].data()[:] = RANK
+    with pytest.raises(kvlane.UsageError, match='changed the parameter "scaled" to different'):
+        step(twins.trainer, twins.shared, 1, [RANK])
+    twins.shared[1].set_data(before)
+    with pytest.raises(kvlane.UsageError, match="states are on the servers"):
+        twins.trainer._updaters[0].states.clear()
+    with pytest.raises(kvlane.UsageError, match="states are on the servers"):
+        twins.trainer._updaters[0].states = {}
+    with pytest.raises(kvlane.UsageError, match="copy of a Trainer"):
+        copy.deepcopy(twins.trainer).step(1)
+    with pytest.raises(kvlane.UsageError, match="another isn't"):
+        if RANK == 0:
+            twins.trainer.load_states(FOLDER / "states")
+        else:
+            step(twins.trainer, twins.shared, 1, [RANK])
+    twins.train([1, 2])
+    twins.compare()
+
+
+def parameters_that_could_be_confused_are_refused():
+    def start(*described):
+        made = [mx.gluon.Parameter(name, shape=shape) for name, shape in described]
+        for each in made:
+            each.initialize(mx.init.Constant(RANK))
+        mx.gluon.Trainer(made, "sgd", kvstore="dist_sync").step(1, ignore_stale_grad=True)
+        return made
+
+    for message, described in {
+        r'"w" of shape \(3, 2\)': [("w", (3, 2) if RANK else (2, 3))],
+        '"b".*lacks': [("a", 1), ("b", 1)][: 1 + RANK],
+        'two parameters are "a"': [("a", 1), ("a", 1)],
+        '"dense2_w".*"dense0_w"': [(f"dense{RANK + i}_w", 1) for i in range(2)],
+    }.items():
+        with pytest.raises(kvlane.UsageError, match=message):
+            start(*described)
+    # Where only MXNet's numbers differ, the shapes can settle it.
+    made = start(*((f"dense{RANK + i}_w", 1 + i) for i in range(2)))
+    assert not any(each.data().asnumpy().any() for each in made)
+
+    twins = [mx.gluon.nn.Dense(1, in_units=1, prefix=f"twin{i}_") for i in range(2)]
+    for net in twins:
+        net.initialize()
+    trainers = [mx.gluon.Trainer(net.collect_params(), "sgd", None, "dist_sync") for net in twins]
+    with pytest.raises(kvlane.UsageError, match="start their Trainers in the same order"):
+        trainers[RANK].step(1, ignore_stale_grad=True)
+
+
+def workers_in_different_buckets():
+    def symbol(bucket):
+        data = mx.sym.Variable("data")
+        terms = [mx.sym.Variable(name, shape=(1, 1)) * data for name in bucket]
+        return mx.sym.MakeLoss(mx.sym.add_n(*terms)), ["data"], None
+
+    module, shapes = mx.mod.BucketingModule(symbol, "abc"), [("data", (1, 1))]
+    module.bind(shapes)
+    module.set_params({name: mx.nd.zeros((1, 1)) for name in "abc"}, {})
+    module.init_optimizer("dist_sync", "sgd", {"learning_rate": 1, "rescale_grad": 1})
+    for bucket in ("ab", "b")[RANK], ("c", "ba")[RANK], "a":
+        module.forward_backward(
+            mx.io.DataBatch([mx.nd.ones((1, 1))], bucket_key=bucket, provide_data=shapes)
+        )
+        module.update()
+    module.switch_bucket("abc", shapes)
+    assert [module.get_params()[0][name].asscalar() for name in "abc"] == [-4, -3, -1]
+
+
+def clipping_with_a_layer_that_some_skip():
+    def train(run):
+        run.start("sgd", scripts.MOMENTUM)
+        for number in range(6):
+            run.backward(number, skips=lambda rank, number=number: rank < number % 3)
+            run.trainer.allreduce_grads()
+            mx.gluon.utils.clip_global_norm([each.grad() for each in run.net.by_path()], 1)
+            run.trainer.update(1, ignore_stale_grad=True)
+        return run.weights()
+
+    ours = train(scripts.Run(FOLDER, RANK, "dist_sync", update_on_kvstore=False))
+    assert_allclose(ours, train(scripts.Run(FOLDER, RANK)), atol=1e-5)
+
+
+def keys_go_with_their_trainer():
+    made = parameters(RANK)
+    keys = []
+    for number in range(3):
+        gc.collect()
+        trainer = mx.gluon.Trainer(made, "sgd", kvstore="dist_sync")
+        step(trainer, made, number, [RANK])
+        keys.append(trainer._kvstore._slots[0].key)
+    with pytest.raises(kvlane.UsageError, match="undeclared"):
+        keys[0].pull()
+    assert_array_equal(weights(made)[0], keys[2].pull())
+
+
 # ---- Optimizers
 
 
@@ -213,7 +433,7 @@ def other_optimizers_are_refused():
     class Custom(mx.optimizer.SGD):
         pass
 
-    for optimizer in "nag", Custom(), mx.optimizer.Adam(begin_num_update=5):
+    for optimizer in "nag", Custom():
         made = parameters(RANK)
         with pytest.raises(kvlane.UsageError, match="update_on_kvstore=False"):
             step(mx.gluon.Trainer(made, optimizer, kvstore="dist_sync"), made, 0, [RANK])
@@ -292,9 +512,12 @@ def forking_with_requests_pending():
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     store.pushpull(0, value)
+    subprocess.run(["true"], user=os.getuid(), check=True)
+    assert not kvlane.mxnet._engine._scheduled and not kvlane.mxnet._engine._starting
+    store.pushpull(0, value)
     loader = mx.gluon.data.DataLoader(np.arange(8), batch_size=4, num_workers=1)
     assert [batch.sum().asscalar() for batch in loader] == [6, 22]
-    assert_array_equal(value.asnumpy(), WORKERS**6)
+    assert_array_equal(value.asnumpy(), WORKERS**7)
 
 
 def two_bit_compression():
@@ -389,10 +612,6 @@ def mistakes_are_named():
     store.pushpull(0, value)
     assert_array_equal(value.asnumpy(), WORKERS)
 
-    store.set_optimizer(mx.optimizer.SGD())
-    with pytest.raises(kvlane.UsageError, match="covers the whole job"):
-        store.save_optimizer_states(FOLDER / "none")
-
 
 # ---- Failures. Each is the last of its job.
 
@@ -421,6 +640,17 @@ def a_lost_worker_fails_what_reads_the_weights():
         result.asnumpy()
     with pytest.raises(kvlane.JobError, match="worker 1"):
         store.pushpull(0, value)
+
+
+def a_step_without_a_worker_that_left_fails():
+    twins = Twins("sgd", dict)
+    twins.train([0])
+    if RANK == 1:
+        return
+    with pytest.raises(kvlane.Error, match=r"same number of batches.*worker 1"):
+        step(twins.trainer, twins.shared, 1, [RANK])
+    twins.compare()
+    twins.trainer.save_states(FOLDER / "last")
 
 
 def an_uncaught_error_with_a_round_pending():

@@ -13,7 +13,19 @@ JOBS = {
     "first": (
         ["-s", "2", "--all-roles"],
         [
+            "fixtures_resume",
             "save_and_roll_back",
+            "a_folder_is_saved_over_and_kept",
+            "mxnet_reads_our_states_and_we_read_its",
+            "a_schedule_that_pickle_refuses",
+            "wrong_states_are_refused_and_change_nothing",
+            "scripts_end_as_without_a_store",
+            "one_workers_edit_holds_for_all",
+            "edits_that_cant_hold_are_refused",
+            "parameters_that_could_be_confused_are_refused",
+            "workers_in_different_buckets",
+            "clipping_with_a_layer_that_some_skip",
+            "keys_go_with_their_trainer",
             "optimizers_match_mxnets",
             "learning_rates_arrive",
             "multi_precision_keeps_small_steps",
@@ -30,6 +42,7 @@ JOBS = {
             "async_module_learns",
             "no_worker_trains_alone",
             "mistakes_are_named",
+            "a_step_without_a_worker_that_left_fails",
         ],
     ),
     "resumed": (

@@ -1,0 +1,181 @@
+"""The parameters of a Trainer or a Module, and their steps.
+
+Without a store, a step starts from the weights that the script sees, and leaves out parameters that
+have no new gradient. So a step here first looks for edits, and sync workers meet to compare notes.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+import kvlane
+
+from . import _job, _meeting
+from ._names import Identity, match
+from ._slot import Buffer, Entry, Slot
+from ._store import KVStore, dense_arrays
+
+# Of a key's name, in bytes. The library takes 255.
+_LONGEST_NAME = 200
+
+
+class Parameter(NamedTuple):
+    key: int | str
+    identity: Identity
+    #: One for each device.
+    weights: list[NDArray]
+    #: MXNet's own name for it.
+    label: str
+
+
+class Arrays(NamedTuple):
+    weights: list[NDArray]
+    #: Those that backward has written since the last step, which may be none.
+    gradients: list[NDArray]
+
+
+class Model:
+    def __init__(
+        self, store: KVStore, parameters: Sequence[Parameter], other_labels: Collection[str] = ()
+    ) -> None:
+        """Gives every worker the weights of worker 0. `other_labels` are other models'."""
+        _job.raise_failure()
+        self._store = store
+        self._ever_fresh: set[int | str] = set()
+        entries = []
+        for order, (place, name) in enumerate(_agree_on_names(parameters, other_labels)):
+            key, identity, weights, _ = parameters[place]
+            weights = dense_arrays(key, weights)
+            shown = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
+            slot = store._declare(key, f".{order}/{shown}", weights[0])
+            slot.pulled = Buffer(slot.key) if store._updater else None
+            with mx.autograd.pause():
+                slot.start_from(weights[0])
+                slot.exchange(None, weights, 0, into=slot.pulled)
+            entries.append(Entry(key, place, identity, slot))
+        store._entries = entries
+        self._name = f"model {store._number}"
+
+    def step(self, trained: Mapping[Any, Arrays]) -> None:
+        """Has the servers' optimizer update the parameters that aren't frozen."""
+        server = self._store._updater
+        assert server is not None
+        entries, arrays = self._checked(trained)
+        with mx.autograd.pause():
+            for entry, (weights, _) in zip(entries, arrays):
+                entry.slot.buffer.gather(weights[:1])
+            edits = [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
+            counts = [server.count(entry.key) for entry in entries] if server.kind == "adam" else []
+            stepped, edited = self._meet(entries, arrays, edits, counts)
+
+            for order, (key, _, _, slot) in enumerate(entries):
+                if edits[order] is not None:
+                    slot.key.set(edits[order])
+                if stepped[order] or edited[order]:
+                    weights, gradients = arrays[order]
+                    step = server.next_step(key) if stepped[order] else None
+                    pushed = gradients if gradients or self._store._sync else None
+                    slot.exchange(pushed, weights, -order, step, slot.pulled)
+
+    def sum(
+        self, trained: Mapping[Any, Arrays], gradients: Mapping[Any, list[NDArray]]
+    ) -> list[Any]:
+        """Sums for an optimizer on the workers. Gives the keys that are fresh on any of them."""
+        entries, arrays = self._checked(trained)
+        fresh, _ = self._meet(entries, arrays, [None] * len(entries), [])
+        with mx.autograd.pause():
+            for order, (key, _, _, slot) in enumerate(entries):
+                outs = dense_arrays(key, gradients[key])
+                if fresh[order]:
+                    self._ever_fresh.add(key)
+                    slot.exchange(arrays[order].gradients, outs, -order)
+                elif key not in self._ever_fresh:  # It is zeros, or the script wrote it.
+                    slot.exchange(outs, outs, -order)
+        return [entry.key for entry, chosen in zip(entries, fresh) if chosen]
+
+    def anyone(self, what: str, flag: bool) -> bool:
+        return _meeting.meet(f"{what} of {self._name}", flag=flag)[1] if self._store._sync else flag
+
+    def _checked(self, trained: Mapping[Any, Arrays]) -> tuple[list[Entry], list[Arrays]]:
+        _job.raise_failure()
+        self._store._check_it_can_push()
+        entries = [entry for entry in self._store._entries if entry.key in trained]
+        arrays = [
+            Arrays(*(dense_arrays(entry.key, each) for each in trained[entry.key]))
+            for entry in entries
+        ]
+        for entry, (weights, gradients) in zip(entries, arrays):
+            entry.slot.check(weights + gradients)
+        return entries, arrays
+
+    def _meet(
+        self, entries: list[Entry], arrays: list[Arrays], edits: list[Any], counts: list[int]
+    ) -> tuple[list[bool], list[bool]]:
+        """For each parameter, whether any worker has a gradient, and whether any has an edit."""
+        fresh = [bool(each.gradients) for each in arrays]
+        edited = [each is not None for each in edits]
+        if not self._store._sync:
+            return fresh, edited
+        # Workers that step other keys, or Adam at other counts, aren't at the same step.
+        same = [entry.slot.key.name for entry in entries], counts
+        alike, any_edit = _meeting.meet(f"a step of {self._name}", fresh, any(edited), same)
+        if alike and not any_edit:
+            return fresh, edited
+
+        none = np.zeros_like(_meeting.fingerprint(b""))
+        prints = [none if edit is None else _meeting.fingerprint(edit.tobytes()) for edit in edits]
+        sums = _meeting.total(np.column_stack([fresh, prints]))
+        for entry, row in zip(entries, sums):
+            if not _meeting.are_equal(row[1:]):
+                raise _conflict(entry, "workers")
+        return (sums[:, 0] > 0).tolist(), (sums[:, 1] > 0).tolist()
+
+
+def _agree_on_names(
+    parameters: Sequence[Parameter], other_labels: Collection[str]
+) -> list[tuple[int, str]]:
+    """Worker 0's parameters in its order, each as its place here and its name there."""
+    mine = [each.identity for each in parameters]
+    _meeting.meet("the start of a model")
+    text = json.dumps([(*each.identity, each.label) for each in parameters])
+    first = json.loads(_meeting.first_text(text))
+    with _meeting.all_or_none("the start of a model"):
+        places = match(
+            mine, [Identity(name, tuple(shape)) for name, shape, _ in first], "worker 0's"
+        )
+        for place, (_, _, label) in zip(places, first):
+            if label != parameters[place].label and label in other_labels:
+                raise kvlane.UsageError(
+                    f'worker 0 is starting the Trainer of "{label}", and this one that of '
+                    f'"{parameters[place].label}": all must start their Trainers in the same order'
+                )
+    return [(place, name) for place, (name, _, _) in zip(places, first)]
+
+
+def _find_edit(entry: Entry, weights: list[NDArray]) -> Any:
+    """The weight, if it isn't what the servers last gave. The buffer has the first device's."""
+    slot: Slot = entry.slot
+    assert slot.pulled is not None
+    edit = None
+    for device, weight in enumerate(weights):
+        if device:
+            slot.buffer.gather([weight])
+        if slot.buffer.equals(slot.pulled):
+            continue
+        if edit is not None and edit.tobytes() != slot.buffer.array.tobytes():
+            raise _conflict(entry, "devices")
+        edit = slot.buffer.array.copy()
+    return edit
+
+
+def _conflict(entry: Entry, who: str) -> kvlane.UsageError:
+    return kvlane.UsageError(
+        f'the {who} have changed the parameter "{entry.identity.name}" to different values, but '
+        "they share it: make the same change on all, or make it on one"
+    )

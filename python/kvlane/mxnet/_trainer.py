@@ -1,0 +1,183 @@
+"""What Gluon's Trainer does when its store is kvlane's."""
+
+from __future__ import annotations
+
+import copy
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import kvlane
+
+from . import _names, _saved
+from ._model import Arrays, Model, Parameter
+from ._optimizer import ON_WORKERS
+from ._store import KVStore
+
+_Method = Callable[..., Any]
+_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _StatesOnServers:
+    """In place of a Trainer's own updaters, whose states would be empty, and deaf to edits."""
+
+    def _refuse(self, name: str, *_: Any) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise kvlane.UsageError(
+            "this Trainer's states are on the servers: use save_states and load_states, or make a "
+            "new Trainer to start afresh. Or: " + ON_WORKERS
+        )
+
+    __getattr__ = __setattr__ = _refuse
+
+
+def note(trainer: Any) -> None:
+    _trainers.add(trainer)
+
+
+def state_for_a_copy(trainer: Any) -> dict[str, Any]:
+    """Parameters refer to their Trainer, so a copy of a net has one too. It has yet to start."""
+    state = dict(vars(trainer))
+    if isinstance(given := trainer._kvstore_params["kvstore"], KVStore):
+        state["_kvstore_params"] = {**trainer._kvstore_params, "kvstore": given.type}
+    if isinstance(trainer._kvstore, KVStore):
+        state.update(dict.fromkeys(("_kvstore", "_kvlane_model", "_update_on_kvstore")))
+        state.update(_kv_initialized=False, _params_to_init=list(trainer._params))
+    return state
+
+
+def _init_params(trainer: Any, _original: _Method) -> None:
+    if isinstance(trainer._updaters[0], _StatesOnServers):
+        raise kvlane.UsageError(
+            "this is a copy of a Trainer whose states are on the servers, and lacks them: make a "
+            "new Trainer, and use save_states and load_states"
+        )
+    identities = _names.of_gluon(trainer._params)
+    parameters = [
+        Parameter(index, identity, each.list_data(), each.name)
+        for index, (identity, each) in enumerate(zip(identities, trainer._params))
+    ]
+    others = {
+        each.name
+        for other in list(_trainers)
+        if other._kvstore_params["kvstore"] is not None
+        for each in other._params
+    }
+    others -= {each.name for each in trainer._params}
+    trainer._kvlane_model = Model(trainer._kvstore, parameters, others)
+    trainer._params_to_init = []
+    if trainer._update_on_kvstore:
+        trainer._updaters = [_StatesOnServers()]
+
+
+def _reset_kvstore(_trainer: Any, _original: _Method) -> None:
+    """For set_data and load_parameters. The next step finds their change, like any other."""
+
+
+def _check_and_rescale_grad(trainer: Any, _original: _Method, scale: float) -> None:
+    trainer._optimizer.rescale_grad = scale  # which reaches the servers, unlike MXNet's own
+
+
+def _allreduce_grads(trainer: Any, _original: _Method) -> None:
+    if trainer._update_on_kvstore:
+        return  # Only _update is told what to do about stale gradients.
+    trained = _trained(trainer)
+    gradients = {index: trainer._params[index].list_grad() for index in trained}
+    for index in trainer._kvlane_model.sum(trained, gradients):
+        _mark(trained[index], fresh=True)
+
+
+def _update(trainer: Any, original: _Method, ignore_stale_grad: bool = False) -> None:
+    if not trainer._update_on_kvstore:
+        original(trainer, ignore_stale_grad)
+        return
+    _follow_new_updaters(trainer)
+    skips = _share_overflow(trainer)
+    original(trainer, ignore_stale_grad)  # It only checks the gradients, and moves the loss scale.
+    if not skips:
+        trained = _trained(trainer)
+        trainer._kvlane_model.step(trained)
+        for arrays in trained.values():
+            _mark(arrays, fresh=False)
+
+
+def save_states(trainer: Any, original: _Method, fname: str) -> None:
+    if trainer._update_on_kvstore:
+        _follow_new_updaters(trainer)
+        original(trainer, fname)
+        return
+    saved = _saved.Saved(trainer._updaters[0].states, trainer._optimizer, {})
+    _saved.write(fname, saved, type(trainer._optimizer), _identities(trainer._kvstore))
+
+
+def load_states(trainer: Any, original: _Method, fname: str) -> None:
+    if trainer._update_on_kvstore:
+        _follow_new_updaters(trainer)
+        original(trainer, fname)
+        return
+    saved = _saved.read(fname, type(trainer._optimizer), _identities(trainer._kvstore))
+    if saved.optimizer:
+        _saved.adopt(trainer._optimizer, saved.optimizer)
+    for updater in trainer._updaters:
+        updater.states = copy.deepcopy(saved.states)
+        updater.states_synced = dict.fromkeys(saved.states, False)
+
+
+def _identities(store: KVStore) -> dict[Any, _names.Identity]:
+    return {entry.position: entry.identity for entry in store._entries}
+
+
+def _trained(trainer: Any) -> dict[int, Arrays]:
+    trained = {}
+    for index, parameter in enumerate(trainer._params):
+        if parameter.grad_req != "null":
+            weights = parameter.list_data()
+            pairs = zip(weights, parameter.list_grad())
+            trained[index] = Arrays(weights, [grad for each, grad in pairs if each._fresh_grad])
+    return trained
+
+
+def _mark(arrays: Arrays, fresh: bool) -> None:
+    for weight in arrays.weights:
+        weight._fresh_grad = fresh
+
+
+def _follow_new_updaters(trainer: Any) -> None:
+    """Scripts replace them, as by _init_optimizer, to start afresh."""
+    first = trainer._updaters[0]
+    if isinstance(first, _StatesOnServers):
+        return
+    if first.states:
+        _StatesOnServers()._refuse("states")
+    trainer._kvstore._updater = None
+    trainer._kvstore.set_optimizer(first.optimizer)
+    trainer._updaters = [_StatesOnServers()]
+
+
+def _share_overflow(trainer: Any) -> bool:
+    """Under AMP, one worker's overflow shows on all, as it would in the sum of their gradients."""
+    scaler = getattr(trainer, "_amp_loss_scaler", None)
+    if scaler is None:
+        return False
+    mine = copy.copy(scaler).has_overflow(trainer._params)
+    if not trainer._kvlane_model.anyone("a check for overflow", mine):
+        return False
+    if not mine:
+        next(each for each in trainer._params if each._grad is not None).list_grad()[0][:] = (
+            math.inf
+        )
+    return True
+
+
+#: Each replaces the method of its name, which it is given, once the Trainer has a store of ours.
+METHODS: tuple[_Method, ...] = (
+    _init_params,
+    _reset_kvstore,
+    _check_and_rescale_grad,
+    _allreduce_grads,
+    _update,
+    save_states,
+    load_states,
+)
