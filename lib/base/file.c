@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/signals.h"
 
 int kvi_file_read_text(const char *what, const char *path, char *text, size_t size,
 		       struct stat *file)
@@ -29,4 +30,28 @@ int kvi_file_read_text(const char *what, const char *path, char *text, size_t si
 				path);
 	text[used] = '\0';
 	return 0;
+}
+
+ssize_t kvi_file_write_at(int fd, const void *data, size_t bytes, uint64_t offset)
+{
+	struct signal_guard guard;
+
+	kvi_signals_block(&guard);
+
+	ssize_t written = pwrite(fd, data, bytes, (off_t)offset);
+
+	kvi_signals_restore(&guard, written < 0);
+	return written;
+}
+
+int kvi_file_resize(int fd, uint64_t bytes)
+{
+	struct signal_guard guard;
+
+	kvi_signals_block(&guard);
+
+	int result = ftruncate(fd, (off_t)bytes);
+
+	kvi_signals_restore(&guard, result < 0);
+	return result;
 }

@@ -1,4 +1,4 @@
-/* Small files. */
+/* Reading small files, and writing any. */
 #pragma once
 
 #include <sys/stat.h>
@@ -8,3 +8,7 @@
 /* Reads all of a file as a string, and its metadata. `what` names it in a message. */
 int kvi_file_read_text(const char *what, const char *path, char *text, size_t size,
 		       struct stat *file);
+
+/* pwrite and ftruncate, which past ulimit -f fail with EFBIG and raise no signal. */
+ssize_t kvi_file_write_at(int fd, const void *data, size_t bytes, uint64_t offset);
+int kvi_file_resize(int fd, uint64_t bytes);

@@ -5,12 +5,14 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/signals.h"
 
 void kvi_log(const struct logger *logger, enum log_level level, const char *format, ...)
 {
 	static const char *const labels[] = {"", "error: ", "warning: ", "", ""};
 	char text[ERROR_MAX];
 	char line[ERROR_MAX + 64];
+	struct signal_guard guard;
 	va_list args;
 
 	if (level > logger->level)
@@ -21,7 +23,8 @@ void kvi_log(const struct logger *logger, enum log_level level, const char *form
 
 	int length = snprintf(line, sizeof(line), "kvlane %s: %s%s\n", logger->name, labels[level],
 			      text);
+
 	/* One write, so that lines don't mix. A log that can't be written has nowhere to say so. */
-	if (write(STDERR_FILENO, line, (size_t)length) < 0)
-		return;
+	kvi_signals_block(&guard);
+	kvi_signals_restore(&guard, write(STDERR_FILENO, line, (size_t)length) < 0);
 }

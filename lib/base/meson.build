@@ -12,8 +12,10 @@ lib_sources += files(
   'options.c',
   'parse.c',
   'rule.c',
+  'signals.c',
   'slab.c',
   'stock.c',
   'text.c',
   'thread.c',
+  'tree.c',
 )

@@ -1,5 +1,6 @@
 #include "base/thread.h"
 
+#include <fenv.h>
 #include <signal.h>
 
 #include "base/clock.h"
@@ -8,11 +9,15 @@
 int kvi_thread_start(struct thread *thread, const char *name, void *(*main)(void *), void *argument)
 {
 	sigset_t all, before;
+	fenv_t arithmetic;
 
+	/* With traps that the program has switched on, a sum that overflowed would raise SIGFPE. */
+	feholdexcept(&arithmetic);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	int cause = pthread_create(&thread->id, NULL, main, argument);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	fesetenv(&arithmetic);
 	if (cause) {
 		errno = cause;
 		return kvi_fail_errno("can't start thread %s (see ulimit -u)", name);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "checkpoint/generation.h"
 
 #define LOCK_NAME ".lock"
@@ -13,10 +14,12 @@ enum { RETRY_MICROSECONDS = 20000 };
 static void sign(int fd)
 {
 	char host[HOST_NAME_MAX + 1] = "";
+	struct phrase line;
 
 	gethostname(host, sizeof(host) - 1);
+	snprintf(line.text, sizeof(line.text), "process %d on %s\n", (int)getpid(), host);
 	if (!ftruncate(fd, 0))
-		dprintf(fd, "process %d on %s\n", (int)getpid(), host);
+		kvi_file_write_at(fd, line.text, strlen(line.text), 0);
 }
 
 static int refuse(int fd, const char *folder)

@@ -2,10 +2,10 @@
 
 #include <fcntl.h>
 #include <stdio.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/text.h"
 
 /* Small enough to stay in cache between the hash and the system call. */
@@ -170,11 +170,9 @@ void kvi_output_open(struct output *output, int folder_fd, const char *folder, c
 		     unsigned flags)
 {
 	int how = flags & OUTPUT_EXISTING ? O_TRUNC : O_CREAT | O_EXCL;
-	struct rlimit limit;
 
 	*output = (struct output){
 		.hashed = flags & OUTPUT_HASHED,
-		.limit = getrlimit(RLIMIT_FSIZE, &limit) ? UINT64_MAX : limit.rlim_cur,
 		.buffer = malloc(BLOCK_BYTES),
 		.path = kvi_path_join(folder, name),
 	};
@@ -188,13 +186,10 @@ void kvi_output_open(struct output *output, int folder_fd, const char *folder, c
 
 static void put_block(struct output *output, const char *data, size_t bytes)
 {
-	/* The kernel would answer with SIGXFSZ, which kills a program that doesn't expect it. */
-	if (bytes && !range_fits(output->offset, bytes, output->limit))
-		fail_output(output, EFBIG);
 	if (output->hashed)
 		crypto_generichash_update(&output->hash, (const unsigned char *)data, bytes);
 	while (bytes && !output->failure.status) {
-		ssize_t put = pwrite(output->fd, data, bytes, (off_t)output->offset);
+		ssize_t put = kvi_file_write_at(output->fd, data, bytes, output->offset);
 
 		if (put > 0) {
 			data += put;

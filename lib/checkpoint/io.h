@@ -49,7 +49,6 @@ struct output {
 	bool hashed;
 	int fd;
 	uint64_t offset; /* of the buffer in the file */
-	uint64_t limit;  /* RLIMIT_FSIZE */
 	char *buffer;
 	size_t buffered;
 	struct path path;

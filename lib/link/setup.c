@@ -20,6 +20,8 @@ static uint32_t affordable_ring(const struct hub *hub, enum transport transport)
 
 	if (!bytes)
 		bytes = clamp_u64(budget / 2 / hub->link_count, MIN_RING_BYTES, USUAL_RING_BYTES);
+	if (transport == TRANSPORT_SHM) /* two rings and a header make one shareable region */
+		bytes = min_u64(bytes, max_u64(kvi_shareable_limit() / 3, MIN_RING_BYTES));
 	return UINT32_C(1) << (63 - __builtin_clzll(bytes));
 }
 

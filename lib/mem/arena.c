@@ -1,27 +1,32 @@
 #include "mem/arena.h"
 
-#include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "base/tree.h"
 
 #define MAX_SCRATCH_ZONE_BYTES (64 * MiB)
 enum { MAX_DOUBLINGS = 7 };
 
+/* A block, or a gap between blocks. No two gaps touch. */
 struct extent {
+	struct list node;
+	struct tree_node by_size; /* of a gap */
 	size_t offset, bytes;
+	bool is_gap;
 };
 
 struct zone {
 	struct region region;
 	struct list node;
 	size_t block_count;
-	struct extent *gaps; /* by offset; no two touch */
-	size_t gap_count, gap_capacity;
+	struct list extents; /* by offset; they cover the region */
+	struct tree gaps;
 };
 
 void kvi_arena_init(struct arena *arena)
 {
 	list_init(&arena->zones);
+	kvi_slab_init(&arena->extents, sizeof(struct extent));
 }
 
 static void retire_zone(struct arena *arena, struct zone *zone)
@@ -31,7 +36,8 @@ static void retire_zone(struct arena *arena, struct zone *zone)
 	kvi_region_unmap(&zone->region);
 	list_remove(&zone->node);
 	arena->zone_count--;
-	free(zone->gaps);
+	list_drain(struct extent, extent, &zone->extents, node)
+		slab_give(&arena->extents, extent);
 	free(zone);
 }
 
@@ -39,31 +45,44 @@ void kvi_arena_destroy(struct arena *arena)
 {
 	list_drain(struct zone, zone, &arena->zones, node)
 		retire_zone(arena, zone);
+	kvi_slab_destroy(&arena->extents);
+}
+
+static void add_gap(struct zone *zone, struct extent *gap)
+{
+	gap->is_gap = true;
+	gap->by_size.key = gap->bytes;
+	kvi_tree_insert(&zone->gaps, &gap->by_size);
+}
+
+static int map_zone(const struct arena *arena, size_t bytes, struct region *region)
+{
+	size_t size = FIRST_ZONE_BYTES << min_u64(arena->zone_count / 2, MAX_DOUBLINGS);
+
+	while (arena->scratch && size < bytes && bytes <= MAX_SCRATCH_ZONE_BYTES)
+		size *= 2;
+	size = max_u64(size, bytes);
+	return kvi_region_map(region, size, arena->shareable && size <= kvi_shareable_limit(),
+			      arena->what);
 }
 
 static int add_zone(struct arena *arena, size_t bytes, struct zone **added)
 {
-	size_t usual = FIRST_ZONE_BYTES << min_u64(arena->zone_count / 2, MAX_DOUBLINGS);
 	struct zone *zone = calloc(1, sizeof(*zone));
-
-	if (!zone || !array_reserve(zone->gaps, zone->gap_capacity, 2)) {
-		free(zone);
-		return kvi_fail_memory(arena->what);
-	}
-
-	while (arena->scratch && usual < bytes && bytes <= MAX_SCRATCH_ZONE_BYTES)
-		usual *= 2;
-
-	int status =
-		kvi_region_map(&zone->region, max_u64(usual, bytes), arena->shareable, arena->what);
+	struct extent *gap = zone ? slab_take(&arena->extents) : NULL;
+	int status = gap ? map_zone(arena, bytes, &zone->region) : kvi_fail_memory(arena->what);
 
 	if (status) {
-		free(zone->gaps);
+		if (gap)
+			slab_give(&arena->extents, gap);
 		free(zone);
 		return status;
 	}
 	zone->region.id = ++arena->last_id;
-	zone->gaps[zone->gap_count++] = (struct extent){0, zone->region.size};
+	*gap = (struct extent){.bytes = zone->region.size};
+	list_init(&zone->extents);
+	list_append(&zone->extents, &gap->node);
+	add_gap(zone, gap);
 	list_append(&arena->zones, &zone->node);
 	arena->zone_count++;
 	arena->hooks->created(arena->owner, &zone->region);
@@ -71,28 +90,31 @@ static int add_zone(struct arena *arena, size_t bytes, struct zone **added)
 	return 0;
 }
 
-static void remove_gap(struct zone *zone, size_t index)
+/* Makes `taken` the start of the smallest gap that fits. False if none does. */
+static bool carve(struct arena *arena, struct zone *zone, struct extent *taken, struct block *block)
 {
-	zone->gap_count--;
-	memmove(&zone->gaps[index], &zone->gaps[index + 1],
-		(zone->gap_count - index) * sizeof(struct extent));
-}
+	struct tree_node *fit = tree_at_least(&zone->gaps, taken->bytes);
 
-static int carve(struct zone *zone, size_t index, size_t bytes, struct block *block)
-{
-	/* Room for a gap beside every block, so that freeing can't fail. */
-	if (!array_reserve(zone->gaps, zone->gap_capacity, zone->block_count + 2))
-		return kvi_fail_memory("a list of blocks");
+	if (!fit)
+		return false;
 
-	struct extent *gap = &zone->gaps[index];
+	struct extent *gap = container_of(fit, struct extent, by_size);
 
-	*block = (struct block){&zone->region, zone->region.base + gap->offset, bytes};
-	gap->offset += bytes;
-	gap->bytes -= bytes;
-	if (!gap->bytes)
-		remove_gap(zone, index);
+	kvi_tree_remove(&zone->gaps, fit);
+	taken->offset = gap->offset;
+	list_append(&gap->node, &taken->node); /* which is to say, before it */
+	gap->offset += taken->bytes;
+	gap->bytes -= taken->bytes;
+	if (gap->bytes) {
+		add_gap(zone, gap);
+	} else {
+		list_remove(&gap->node);
+		slab_give(&arena->extents, gap);
+	}
 	zone->block_count++;
-	return 0;
+	*block = (struct block){&zone->region, zone->region.base + taken->offset, taken->bytes,
+				taken};
+	return true;
 }
 
 int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block)
@@ -100,39 +122,45 @@ int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block)
 	if (bytes > SIZE_MAX / 2)
 		return kvi_fail(-ENOMEM, "%s for %s is more than any host has",
 				kvi_bytes_text(bytes).text, arena->what);
-	bytes = round_up(bytes, CACHE_LINE);
+
+	struct extent *taken = slab_take(&arena->extents);
+
+	if (!taken)
+		return kvi_fail_memory(arena->what);
+	*taken = (struct extent){.bytes = round_up(bytes, CACHE_LINE)};
+	/* The oldest first, so that a small block doesn't keep a late and large zone alive. */
 	list_for_each(struct zone, zone, &arena->zones, node)
-		for (size_t i = 0; i < zone->gap_count; i++)
-			if (zone->gaps[i].bytes >= bytes)
-				return carve(zone, i, bytes, block);
+		if (carve(arena, zone, taken, block))
+			return 0;
 
 	struct zone *zone;
-	int status = add_zone(arena, bytes, &zone);
+	int status = add_zone(arena, taken->bytes, &zone);
 
-	return status ? status : carve(zone, 0, bytes, block);
+	if (status)
+		slab_give(&arena->extents, taken);
+	else
+		carve(arena, zone, taken, block);
+	return status;
 }
 
-static void add_gap(struct zone *zone, struct extent gap)
+static void absorb_if_gap(struct arena *arena, struct zone *zone, struct extent *freed,
+			  struct list *neighbour)
 {
-	size_t at = zone->gap_count;
+	struct extent *gap = container_of(neighbour, struct extent, node);
 
-	while (at > 0 && zone->gaps[at - 1].offset > gap.offset)
-		at--;
-	if (at < zone->gap_count && gap.offset + gap.bytes == zone->gaps[at].offset) {
-		gap.bytes += zone->gaps[at].bytes;
-		remove_gap(zone, at);
-	}
-	if (at > 0 && zone->gaps[at - 1].offset + zone->gaps[at - 1].bytes == gap.offset) {
-		zone->gaps[at - 1].bytes += gap.bytes;
+	if (neighbour == &zone->extents || !gap->is_gap)
 		return;
-	}
-	memmove(&zone->gaps[at + 1], &zone->gaps[at], (zone->gap_count++ - at) * sizeof(gap));
-	zone->gaps[at] = gap;
+	freed->offset = min_u64(freed->offset, gap->offset);
+	freed->bytes += gap->bytes;
+	kvi_tree_remove(&zone->gaps, &gap->by_size);
+	list_remove(&gap->node);
+	slab_give(&arena->extents, gap);
 }
 
 void kvi_arena_free(struct arena *arena, const struct block *block)
 {
 	struct zone *zone = container_of(block->region, struct zone, region);
+	struct extent *freed = block->extent;
 	/* The first small zone stays, or a loop of alloc and free would register on every turn. */
 	bool stays = &zone->node == arena->zones.next && zone->region.size == FIRST_ZONE_BYTES;
 
@@ -143,5 +171,7 @@ void kvi_arena_free(struct arena *arena, const struct block *block)
 	}
 	if (arena->zeroed)
 		memset(block->start, 0, block->bytes);
-	add_gap(zone, (struct extent){(size_t)(block->start - zone->region.base), block->bytes});
+	absorb_if_gap(arena, zone, freed, freed->node.prev);
+	absorb_if_gap(arena, zone, freed, freed->node.next);
+	add_gap(zone, freed);
 }

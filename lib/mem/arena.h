@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "base/slab.h"
 #include "mem/region.h"
 
 /* Small at first, so that a small job fits the usual memlock limit of 8 MiB. */
@@ -19,18 +20,20 @@ struct arena {
 	const struct arena_hooks *hooks;
 	void *owner;
 	const char *what; /* for messages */
-	bool shareable;
-	bool zeroed;  /* blocks start as zeros */
-	bool scratch; /* blocks come and go all the time, so all but huge regions stay */
+	bool shareable;   /* as far as ulimit -f allows: a larger region is private */
+	bool zeroed;      /* blocks start as zeros */
+	bool scratch;     /* blocks come and go all the time, so all but huge regions stay */
 	struct list zones;
 	unsigned zone_count;
 	uint32_t last_id;
+	struct slab extents;
 };
 
 struct block {
 	struct region *region;
 	char *start; /* on a cache line */
 	size_t bytes;
+	struct extent *extent;
 };
 
 /* The caller has set the fields before `zones`, and cleared the rest. */

@@ -30,20 +30,26 @@ static uint64_t read_limit(const char *root, const char *mount, const char *grou
 }
 
 /* A container may know its group by the host's path, and yet have it mounted as the top. */
-static uint64_t least_above(const char *root, const char *mount, char *group, const char *name)
+static uint64_t least_above(const char *root, const char *mount, char *group,
+			    const char *const *names)
 {
-	uint64_t least = read_limit(root, mount, group, name);
+	for (uint64_t least = UINT64_MAX;;) {
+		char *slash = strrchr(group, '/');
 
-	for (char *slash; (slash = strrchr(group, '/'));) {
+		for (const char *const *name = names; *name; name++)
+			least = min_u64(least, read_limit(root, mount, group, *name));
+		if (!slash)
+			return least;
 		*slash = '\0';
-		least = min_u64(least, read_limit(root, mount, group, name));
 	}
-	return least;
 }
 
 /* A line is "0::/group" in version 2, and "4:memory:/group" in version 1. */
 static uint64_t limit_of_line(const char *root, char *line)
 {
+	/* Above memory.high the kernel doesn't kill, but slows the process to a crawl. */
+	static const char *const version_2[] = {"memory.max", "memory.high", NULL};
+	static const char *const version_1[] = {"memory.limit_in_bytes", NULL};
 	char *rest = line;
 
 	line[strcspn(line, "\n")] = '\0';
@@ -52,9 +58,9 @@ static uint64_t limit_of_line(const char *root, char *line)
 	const char *controller = strsep(&rest, ":");
 
 	if (rest && !*controller)
-		return least_above(root, "/sys/fs/cgroup", rest, "memory.max");
+		return least_above(root, "/sys/fs/cgroup", rest, version_2);
 	if (rest && strcmp(controller, "memory") == 0)
-		return least_above(root, "/sys/fs/cgroup/memory", rest, "memory.limit_in_bytes");
+		return least_above(root, "/sys/fs/cgroup/memory", rest, version_1);
 	return UINT64_MAX;
 }
 

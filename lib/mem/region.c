@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
 
 #ifndef MADV_COLLAPSE
@@ -26,6 +27,15 @@ size_t kvi_page_size(void)
 uint64_t kvi_host_memory(void)
 {
 	return (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
+}
+
+uint64_t kvi_shareable_limit(void)
+{
+	struct rlimit limit;
+
+	return getrlimit(RLIMIT_FSIZE, &limit) < 0
+		       ? UINT64_MAX
+		       : limit.rlim_cur - limit.rlim_cur % kvi_page_size();
 }
 
 /* A free address at which a file's huge pages can be mapped whole. Only a hint: it may be taken. */
@@ -56,6 +66,25 @@ static int map(struct region *region, size_t size, int fd, const char *what)
 	return 0;
 }
 
+/*
+ * Where the kernel doesn't overcommit, it still charges a memfd only page by page, and answers a
+ * touch that it can't afford with SIGBUS. So there the pages are taken at once.
+ */
+static int reserve_pages(int fd, size_t size)
+{
+	struct stat file;
+	char mode[8];
+
+	if (kvi_file_read_text("the setting", "/proc/sys/vm/overcommit_memory", mode, sizeof(mode),
+			       &file) ||
+	    mode[0] != '2')
+		return 0;
+	while (fallocate(fd, 0, 0, (off_t)size) < 0)
+		if (errno != EINTR)
+			return -1;
+	return 0;
+}
+
 int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what)
 {
 	uint64_t physical = kvi_host_memory();
@@ -71,10 +100,11 @@ int kvi_region_map(struct region *region, size_t size, bool shareable, const cha
 	int fd = memfd_create("kvlane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 	int status;
 
-	if (fd < 0 || ftruncate(fd, (off_t)size) < 0 ||
+	if (fd < 0 || kvi_file_resize(fd, size) < 0 || reserve_pages(fd, size) < 0 ||
 	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
-		status = kvi_fail_errno("can't make %s of shared memory for %s",
-					kvi_bytes_text(size).text, what);
+		status = kvi_fail_errno("can't make %s of shared memory for %s%s",
+					kvi_bytes_text(size).text, what,
+					errno == EFBIG ? " (raise ulimit -f)" : "");
 	else
 		status = map(region, size, fd, what);
 	if (!status)

@@ -39,5 +39,7 @@ void kvi_region_isolate(char *start, size_t bytes);
 
 /* How much this process may pin; UINT64_MAX if there is no limit. */
 uint64_t kvi_memlock_limit(void);
+/* The largest shareable region: it is a file, so ulimit -f applies. */
+uint64_t kvi_shareable_limit(void);
 size_t kvi_page_size(void);
 uint64_t kvi_host_memory(void);

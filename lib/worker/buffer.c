@@ -4,7 +4,6 @@
  */
 #include <sys/mman.h>
 
-#include "base/array.h"
 #include "mem/placement.h"
 #include "worker/state.h"
 
@@ -16,8 +15,19 @@ static void report_unpinned(struct worker *worker)
 	worker->told_of_memlock = true;
 }
 
+static void report_unshared(struct worker *worker, const struct region *region)
+{
+	kvi_log(worker->logger, worker->buffers.told_of_file_limit ? LOG_DEBUG : LOG_WARN,
+		"can't share %s with the servers on this host: raise ulimit -f. Until then this "
+		"memory is copied, where they could reach it directly",
+		kvi_bytes_text(region->size).text);
+	worker->buffers.told_of_file_limit = true;
+}
+
 static void place_and_pin(struct worker *worker, struct region *region, bool huge)
 {
+	if (worker->arena.shareable && region->fd < 0)
+		report_unshared(worker, region);
 	if (worker->topology || kvi_topology_load(&worker->topology) == 0)
 		kvi_place_memory_here(worker->topology, region->base, region->size);
 	if (huge)
@@ -63,29 +73,18 @@ void kvi_buffers_init(struct worker *worker)
 	kvi_arena_init(&worker->staging);
 }
 
-/* The index of the first buffer that ends after `address`. */
-static size_t search(const struct worker *worker, const void *address)
+/* The first buffer that ends after `address`, or NULL. */
+static struct buffer *search(const struct worker *worker, const void *address)
 {
-	size_t low = 0, high = worker->buffers.count;
+	struct tree_node *node = tree_at_least(&worker->buffers.by_end, (uintptr_t)address + 1);
 
-	while (low < high) {
-		size_t middle = low + (high - low) / 2;
-		const struct buffer *buffer = worker->buffers.by_address[middle];
-
-		if ((uintptr_t)buffer->start + buffer->bytes <= (uintptr_t)address)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	return low;
+	return node ? container_of(node, struct buffer, by_end) : NULL;
 }
 
 int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
 		    struct buffer **found)
 {
-	size_t index = search(worker, start);
-	struct buffer *buffer =
-		index < worker->buffers.count ? worker->buffers.by_address[index] : NULL;
+	struct buffer *buffer = search(worker, start);
 
 	*found = NULL;
 	if (!buffer || (uintptr_t)start < (uintptr_t)buffer->start)
@@ -102,22 +101,16 @@ int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes
 	return 0;
 }
 
-static int new_buffer(struct worker *worker, struct buffer **buffer)
+static int new_buffer(struct buffer **buffer)
 {
-	*buffer = NULL;
-	if (array_reserve(worker->buffers.by_address, worker->buffers.capacity,
-			  worker->buffers.count + 1))
-		*buffer = calloc(1, sizeof(**buffer));
+	*buffer = calloc(1, sizeof(**buffer));
 	return *buffer ? 0 : kvi_fail_memory("the list of buffers");
 }
 
 static void insert(struct worker *worker, struct buffer *buffer)
 {
-	size_t index = search(worker, buffer->start);
-
-	memmove(&worker->buffers.by_address[index + 1], &worker->buffers.by_address[index],
-		(worker->buffers.count++ - index) * sizeof(struct buffer *));
-	worker->buffers.by_address[index] = buffer;
+	buffer->by_end.key = (uintptr_t)buffer->start + buffer->bytes;
+	kvi_tree_insert(&worker->buffers.by_end, &buffer->by_end);
 }
 
 int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start)
@@ -126,7 +119,7 @@ int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start)
 
 	kvi_worker_lock(worker);
 
-	int status = new_buffer(worker, &buffer);
+	int status = new_buffer(&buffer);
 
 	if (!status)
 		status = kvi_arena_alloc(&worker->arena, bytes, &buffer->block);
@@ -143,19 +136,17 @@ int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start)
 
 static int check_registrable(const struct worker *worker, char *start, size_t bytes)
 {
-	size_t index = search(worker, start);
+	const struct buffer *next = search(worker, start);
 	size_t slack = (uintptr_t)start % kvi_page_size();
 
 	if (bytes > SIZE_MAX / 2 || msync(start - slack, bytes + slack, MS_ASYNC) < 0)
 		return kvi_fail(-EFAULT, "kvl_register: the %zu bytes at %p are not all mapped",
 				bytes, (void *)start);
-	if (index < worker->buffers.count &&
-	    (uintptr_t)worker->buffers.by_address[index]->start < (uintptr_t)start + bytes)
-		return kvi_fail(
-			-EEXIST, "kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
-			bytes, (void *)start,
-			worker->buffers.by_address[index]->registered ? "registered" : "kvl_alloc",
-			(void *)worker->buffers.by_address[index]->start);
+	if (next && (uintptr_t)next->start < (uintptr_t)start + bytes)
+		return kvi_fail(-EEXIST,
+				"kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
+				bytes, (void *)start, next->registered ? "registered" : "kvl_alloc",
+				(void *)next->start);
 	return 0;
 }
 
@@ -184,12 +175,13 @@ int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
 	int status = check_registrable(worker, start, bytes);
 
 	if (!status)
-		status = new_buffer(worker, &buffer);
+		status = new_buffer(&buffer);
 	if (status) {
 		free(region);
 	} else {
 		*region = (struct region){.base = start, .size = bytes, .fd = -1};
-		*buffer = (struct buffer){start, bytes, {.region = region}, .registered = true};
+		*buffer = (struct buffer){
+			.start = start, .bytes = bytes, .block.region = region, .registered = true};
 		pin_callers_memory(worker, region);
 		insert(worker, buffer);
 	}
@@ -199,6 +191,7 @@ int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
 
 static void free_buffer(struct worker *worker, struct buffer *buffer)
 {
+	kvi_tree_remove(&worker->buffers.by_end, &buffer->by_end);
 	if (buffer->registered) {
 		kvi_rdma_unpin(&worker->hub, buffer->block.region);
 		free(buffer->block.region);
@@ -215,9 +208,7 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 
 	kvi_worker_lock(worker);
 
-	size_t index = search(worker, start);
-	struct buffer *buffer =
-		index < worker->buffers.count ? worker->buffers.by_address[index] : NULL;
+	struct buffer *buffer = search(worker, start);
 
 	if (!buffer || buffer->start != start || buffer->registered != registered) {
 		status =
@@ -228,8 +219,6 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 			kvi_fail(-EBUSY, "%s: a pending request uses the buffer at %p; wait for it",
 				 call, start);
 	} else {
-		memmove(&worker->buffers.by_address[index], &worker->buffers.by_address[index + 1],
-			(--worker->buffers.count - index) * sizeof(struct buffer *));
 		free_buffer(worker, buffer);
 	}
 	worker_unlock(worker);
@@ -238,9 +227,8 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 
 void kvi_buffers_destroy(struct worker *worker)
 {
-	while (worker->buffers.count)
-		free_buffer(worker, worker->buffers.by_address[--worker->buffers.count]);
-	free(worker->buffers.by_address);
+	for (struct buffer *buffer; (buffer = search(worker, NULL));)
+		free_buffer(worker, buffer);
 	kvi_arena_destroy(&worker->arena);
 	kvi_arena_destroy(&worker->staging);
 	if (worker->topology)

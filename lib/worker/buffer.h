@@ -2,11 +2,13 @@
 /* The buffers of kvl_alloc and kvl_register. The worker's lock guards them. */
 #pragma once
 
+#include "base/tree.h"
 #include "mem/arena.h"
 
 struct worker;
 
 struct buffer {
+	struct tree_node by_end;
 	char *start;
 	size_t bytes;
 	struct block block; /* from the arena, or else only its region, which is the buffer's own */
@@ -15,8 +17,8 @@ struct buffer {
 };
 
 struct buffers {
-	struct buffer **by_address;
-	size_t count, capacity;
+	struct tree by_end;
+	bool told_of_file_limit;
 };
 
 void kvi_buffers_init(struct worker *worker);

@@ -21,6 +21,7 @@ conformance = executable(
     'redeclaring.c',
     'requests.c',
     'rounds.c',
+    'signals.c',
     'sizes.c',
     'sums.c',
   ),

@@ -34,6 +34,16 @@ TEST(the_least_limit_above_the_process_counts)
 			 7000);
 }
 
+TEST(the_limit_that_throttles_counts_as_the_one_that_kills)
+{
+	assert_int_equal(limit_in("0::/job/step\n",
+				  "echo max >job/step/memory.high && "
+				  "echo 4000 >job/memory.high && echo 9000 >job/memory.max"),
+			 4000);
+	assert_int_equal(limit_in("0::/\n", "echo 4000 >memory.high && echo 3000 >memory.max"),
+			 3000);
+}
+
 TEST(a_containers_limit_is_at_the_top_whatever_its_group_is_called)
 {
 	assert_int_equal(limit_in("0::/\n", "echo 3000 >memory.max"), 3000);
@@ -67,6 +77,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(the_least_limit_above_the_process_counts),
+		cmocka_unit_test(the_limit_that_throttles_counts_as_the_one_that_kills),
 		cmocka_unit_test(a_containers_limit_is_at_the_top_whatever_its_group_is_called),
 		cmocka_unit_test(other_groups_and_odd_files_are_no_limit),
 		cmocka_unit_test(a_budget_fills_to_its_last_byte),

@@ -6,6 +6,7 @@
 #include "base/heap.h"
 #include "base/slab.h"
 #include "base/stock.h"
+#include "base/tree.h"
 #include "mem/arena.h"
 
 enum { ITEMS = 300, STEPS = 20000 };
@@ -74,6 +75,49 @@ TEST(a_slab_finds_live_handles_and_no_others)
 	assert_null(slab_find(&slab, UINT64_MAX));
 	assert_null(slab_find(&slab, slab.capacity));
 	kvi_slab_destroy(&slab);
+}
+
+/* No path of an AVL tree is longer than 1.44 times the logarithm of its size. */
+static void assert_balanced(const struct tree_node *node)
+{
+	unsigned left = node->children[0] ? node->children[0]->height : 0;
+	unsigned right = node->children[1] ? node->children[1]->height : 0;
+
+	assert_in_range(node->height - left, 1, 2);
+	assert_in_range(node->height - right, 1, 2);
+	assert_int_equal(node->height, 1 + max_u64(left, right));
+}
+
+TEST(a_tree_finds_the_least_key_and_stays_balanced)
+{
+	struct tree_node nodes[200] = {0};
+	bool present[ARRAY_SIZE(nodes)] = {0};
+	struct tree tree = {0};
+	uint64_t seed = 5;
+
+	for (size_t step = 0; step < STEPS / 4; step++) {
+		bool in_order = step < ARRAY_SIZE(nodes);
+		size_t index = in_order ? step : random_below(&seed, ARRAY_SIZE(nodes));
+		uint64_t wanted = random_below(&seed, 210), least = UINT64_MAX;
+
+		if (present[index]) {
+			kvi_tree_remove(&tree, &nodes[index]);
+		} else {
+			nodes[index].key = in_order ? step : random_below(&seed, 200);
+			kvi_tree_insert(&tree, &nodes[index]);
+		}
+		present[index] = !present[index];
+		for (size_t i = 0; i < ARRAY_SIZE(nodes); i++) {
+			if (present[i])
+				assert_balanced(&nodes[i]);
+			if (present[i] && nodes[i].key >= wanted)
+				least = min_u64(least, nodes[i].key);
+		}
+
+		const struct tree_node *found = tree_at_least(&tree, wanted);
+
+		assert_int_equal(found ? found->key : UINT64_MAX, least);
+	}
 }
 
 struct region_counts {
@@ -199,6 +243,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(the_heap_gives_high_priorities_first_and_equals_in_order),
 		cmocka_unit_test(a_slab_finds_live_handles_and_no_others),
+		cmocka_unit_test(a_tree_finds_the_least_key_and_stays_balanced),
 		cmocka_unit_test(arena_blocks_are_aligned_zeroed_and_apart),
 		cmocka_unit_test(a_stock_reuses_buffers_of_any_size_and_keeps_a_bounded_amount),
 		cmocka_unit_test(freed_neighbours_merge_in_any_order),
