@@ -13,6 +13,7 @@ python.extension_module(
     'src/module.c',
     'src/node.c',
     'src/progress.c',
+    'src/register.c',
     'src/request.c',
     'src/submit.c',
     'src/view.c',

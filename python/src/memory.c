@@ -5,25 +5,64 @@
  * shared with a server, Python gets a second mapping of the same pages, an alias, and ops on it are
  * given the library's address. When the node ends, a private copy takes the alias's place in one
  * step. Where nothing is shared, a mapping of our own that is registered is just as fast.
+ *
+ * A process can have only some 65,000 mappings, so arrays of about one size share one, in slots.
  */
 #include "core.h"
 
 #include <sys/mman.h>
+#include <sys/queue.h>
 
+enum {
+	ALIGNMENT = 64,
+	CLASSES_PER_DOUBLING = 8,
+	MAX_SLOT_BYTES = 1 << 20, /* a larger array has a mapping to itself */
+	CLASS_COUNT = 12 * CLASSES_PER_DOUBLING,
+	MIN_SHARED_BYTES = 64 << 10,
+	MAX_SHARED_BYTES = 8 << 20,
+	SPARE_MAPPINGS = 16,
+};
+
+/* The sizes that round up to one size of slot. */
+struct size_class {
+	LIST_HEAD(, memory) open; /* with a free slot, of any node */
+	size_t bytes;             /* of all its mappings */
+};
+
+/* One mapping. It lives as long as it has an array. */
 struct memory {
-	PyObject ob_base;
 	struct node *node;
 	char *data; /* as Python sees it */
 	size_t bytes;
 	char *block; /* as the library does, if `data` is an alias */
 	bool registered, detached;
+
+	struct size_class *class; /* NULL for a large array */
+	LIST_ENTRY(memory) link;
+	bool open;
+	size_t slot_bytes;
+	uint32_t slots, touched, freed_count;
+	uint32_t freed[]; /* slots below `touched` that are free again */
 };
 
-static const char registration[] = "kvlane.registration";
+struct array {
+	PyObject ob_base;
+	struct memory *memory;
+	char *data;
+	size_t bytes;
+};
+
+static struct size_class classes[CLASS_COUNT];
+static char *spare_mappings;
+
+static size_t page_size(void)
+{
+	return (size_t)sysconf(_SC_PAGESIZE);
+}
 
 static size_t page_offset(const void *address)
 {
-	return (uintptr_t)address % (size_t)sysconf(_SC_PAGESIZE);
+	return (uintptr_t)address % page_size();
 }
 
 static void *map_private(size_t bytes)
@@ -92,6 +131,46 @@ static void unlist_alias(struct node *node, const struct memory *memory)
 			(--node->alias_count - index) * sizeof(struct memory *));
 }
 
+/* Detaching needs a few mappings for a moment, also when the program has used up the rest. */
+static void hold_spare_mappings(void)
+{
+	if (spare_mappings)
+		return;
+
+	char *pages = map_private(SPARE_MAPPINGS * page_size());
+
+	if (pages == MAP_FAILED)
+		return;
+	for (size_t i = 0; i < SPARE_MAPPINGS; i++)
+		mprotect(pages + i * page_size(), page_size(), i % 2 ? PROT_READ : PROT_NONE);
+	spare_mappings = pages;
+}
+
+static void release_spare_mappings(void)
+{
+	if (spare_mappings)
+		munmap(spare_mappings, SPARE_MAPPINGS * page_size());
+	spare_mappings = NULL;
+}
+
+/* With no room for a whole copy. A thread that reads meanwhile may see zeros for a moment. */
+static bool detach_in_pieces(const struct memory *memory)
+{
+	static char piece[256 << 10]; /* a whole number of pages of any size */
+	char *end = memory->data + memory->bytes;
+
+	for (char *at = memory->data - page_offset(memory->data); at < end; at += sizeof(piece)) {
+		size_t bytes = Py_MIN((size_t)(end - at), sizeof(piece));
+
+		memcpy(piece, at, bytes);
+		if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+			 -1, 0) == MAP_FAILED)
+			return false;
+		memcpy(at, piece, bytes);
+	}
+	return true;
+}
+
 static bool detach(struct memory *memory)
 {
 	size_t slack = page_offset(memory->data), length = slack + memory->bytes;
@@ -110,16 +189,18 @@ static bool detach(struct memory *memory)
 /* Also when the job fails, since a server that was stopped may wake and write the shared pages. */
 void memory_detach_all(struct node *node)
 {
+	release_spare_mappings();
 	for (size_t i = 0; i < node->alias_count; i++) {
 		struct memory *memory = node->aliases[i];
 
-		if (!memory->detached && !detach(memory))
+		if (!memory->detached && !detach(memory) && !detach_in_pieces(memory))
 			fprintf(stderr,
-				"kvlane: out of memory; an array of %zu bytes from Node.zeros "
-				"loses its contents\n",
+				"kvlane: out of memory; %zu bytes of arrays from Node.zeros "
+				"lose their contents\n",
 				memory->bytes);
 		memory->detached = true;
 	}
+	hold_spare_mappings(); /* for other nodes */
 }
 
 /* Leaves `data` NULL if the library's memory is private, as when its server is in this process. */
@@ -165,15 +246,14 @@ static int map(struct node *node, struct memory *memory)
 {
 	int status = 0, error = 0;
 
-	if (node_enter(node))
-		return -1;
-	if (node->shares_memory)
+	if (node->shares_memory) {
+		hold_spare_mappings();
 		WITHOUT_GIL(status = map_alias(memory, node->handle, &error));
+	}
 	if (!status && !error && !memory->data) {
 		node->shares_memory = false;
 		WITHOUT_GIL(status = map_registered(memory, node->handle, &error));
 	}
-	node_leave(node);
 	if (memory->block && !list_alias(node, memory))
 		error = ENOMEM;
 	if (status)
@@ -184,31 +264,24 @@ static int map(struct node *node, struct memory *memory)
 	return status || error;
 }
 
-PyObject *node_allocate(struct node *node, PyObject *size)
+static void set_open(struct memory *memory, bool open)
 {
-	uint64_t bytes;
-
-	if (to_uint64(size, "the array's size in bytes", &bytes))
-		return NULL;
-
-	struct memory *memory = (struct memory *)memory_type.tp_alloc(&memory_type, 0);
-
-	if (!memory)
-		return NULL;
-	Py_INCREF(node);
-	memory->node = node;
-	memory->bytes = bytes;
-	if (map(node, memory))
-		Py_CLEAR(memory);
-	return (PyObject *)memory;
+	if (open && !memory->open)
+		LIST_INSERT_HEAD(&memory->class->open, memory, link);
+	else if (!open && memory->open)
+		LIST_REMOVE(memory, link);
+	memory->open = open;
 }
 
 /* A pending op holds a view, so the library is done with the memory. */
-static void memory_dealloc(struct memory *memory)
+static void memory_free(struct memory *memory)
 {
 	struct node *node = memory->node;
 	size_t slack = page_offset(memory->data);
 
+	set_open(memory, false);
+	if (memory->class)
+		memory->class->bytes -= memory->bytes;
 	if (memory->block)
 		unlist_alias(node, memory);
 	if (node->handle && node->generation == fork_generation) {
@@ -221,80 +294,112 @@ static void memory_dealloc(struct memory *memory)
 	if (memory->data && (!memory->registered || node->handle || node->closed))
 		munmap(memory->data - slack, slack + memory->bytes);
 	Py_DECREF(node);
-	Py_TYPE(memory)->tp_free(memory);
+	PyMem_Free(memory);
 }
 
-static int memory_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
+/* A class grows by a quarter at a time, so its mappings are few and little of them is idle. */
+static struct memory *memory_new(struct node *node, struct size_class *class, size_t slot_bytes)
 {
-	const struct memory *memory = (struct memory *)self;
+	size_t wanted =
+		class ? Py_MIN(Py_MAX(class->bytes / 4, MIN_SHARED_BYTES), MAX_SHARED_BYTES) : 0;
+	size_t slots = Py_MAX(wanted / slot_bytes, 1);
+	struct memory *memory = PyMem_Malloc(sizeof(*memory) + slots * sizeof(memory->freed[0]));
 
-	return PyBuffer_FillInfo(buffer, self, memory->data, (Py_ssize_t)memory->bytes, 0, flags);
-}
-
-static PyBufferProcs memory_buffer = {.bf_getbuffer = memory_get_buffer};
-
-PyTypeObject memory_type = {TYPE("Memory", struct memory, memory_dealloc),
-			    .tp_as_buffer = &memory_buffer};
-
-static void free_view(PyObject *holder)
-{
-	struct view *view = PyCapsule_GetPointer(holder, registration);
-
-	view_close(view);
-	PyMem_Free(view);
-}
-
-static PyObject *hold(PyObject *array, struct view **view)
-{
-	static const struct subject subject = {.argument = "the array"};
-
-	*view = PyMem_Calloc(1, sizeof(**view));
-	if (!*view)
-		return PyErr_NoMemory();
-
-	PyObject *holder = PyCapsule_New(*view, registration, free_view);
-
-	if (!holder)
-		PyMem_Free(*view);
-	else if (view_open(*view, array, false, &subject))
-		Py_CLEAR(holder);
-	return holder;
-}
-
-static PyObject *set_registered(struct node *node, PyObject *array, bool wanted)
-{
-	struct view *view;
-	PyObject *holder = hold(array, &view), *result = NULL;
-	PyObject *address = holder ? PyLong_FromVoidPtr(view->data) : NULL;
-	int status;
-
-	if (address && !node_enter(node)) {
-		void *data = memory_address(node, view);
-
-		if (!wanted && PyDict_Contains(node->registered, address) != 1) {
-			node_leave(node);
-			fail(-EINVAL, "the array was not given to this node's register");
-		} else {
-			WITHOUT_GIL(
-				status = wanted ? kvl_register(node->handle, data, view->bytes, 0)
-						: kvl_unregister(node->handle, data));
-			result = node_finish(node, status);
-		}
+	if (!memory) {
+		PyErr_NoMemory();
+		return NULL;
 	}
-	if (result && (wanted ? PyDict_SetItem(node->registered, address, holder)
-			      : PyDict_DelItem(node->registered, address)))
-		Py_CLEAR(result);
-	Py_XDECREF(address);
-	Py_XDECREF(holder);
-	return result;
+	Py_INCREF(node);
+	*memory = (struct memory){.node = node,
+				  .bytes = slots * slot_bytes,
+				  .class = class,
+				  .slot_bytes = slot_bytes,
+				  .slots = (uint32_t)slots};
+	if (class)
+		class->bytes += memory->bytes;
+	if (!map(node, memory))
+		return memory;
+	memory_free(memory);
+	return NULL;
 }
 
-PyObject *node_register(struct node *node, PyObject *array)
+/* Finds or makes a mapping with a free slot for so many bytes. */
+static struct memory *memory_for(struct node *node, size_t bytes)
 {
-	return set_registered(node, array, true);
+	size_t units = bytes ? (bytes - 1) / ALIGNMENT : 0, doublings = 0;
+
+	if (bytes > MAX_SLOT_BYTES)
+		return memory_new(node, NULL, bytes);
+	for (; units / CLASSES_PER_DOUBLING > 1; units /= 2)
+		doublings++;
+
+	struct size_class *class = &classes[doublings * CLASSES_PER_DOUBLING + units];
+
+	for (struct memory *memory = LIST_FIRST(&class->open), *next; memory; memory = next) {
+		if (memory->node == node)
+			return memory;
+		next = LIST_NEXT(memory, link);
+		if (!memory->node->handle)
+			set_open(memory, false);
+	}
+	return memory_new(node, class, (units + 1) * ALIGNMENT << doublings);
 }
 
-PyObject *node_unregister(struct node *node, PyObject *array)
+static char *take_slot(struct memory *memory)
 {
-	return set_registered(node, array, false);
+	bool used = memory->freed_count;
+	uint32_t index = used ? memory->freed[--memory->freed_count] : memory->touched++;
+	char *slot = memory->data + index * memory->slot_bytes;
+
+	set_open(memory, memory->freed_count || memory->touched < memory->slots);
+	return used ? memset(slot, 0, memory->slot_bytes) : slot;
 }
+
+static void give_slot(struct memory *memory, const char *slot)
+{
+	memory->freed[memory->freed_count++] = (size_t)(slot - memory->data) / memory->slot_bytes;
+	if (memory->freed_count == memory->touched)
+		memory_free(memory);
+	else
+		set_open(memory, true);
+}
+
+PyObject *node_allocate(struct node *node, PyObject *size)
+{
+	uint64_t bytes;
+
+	if (to_uint64(size, "the array's size in bytes", &bytes))
+		return NULL;
+
+	struct array *array = (struct array *)memory_type.tp_alloc(&memory_type, 0);
+
+	if (array && !node_enter(node)) {
+		array->bytes = bytes;
+		array->memory = memory_for(node, bytes);
+		if (array->memory)
+			array->data = take_slot(array->memory);
+		node_leave(node);
+	}
+	if (array && !array->memory)
+		Py_CLEAR(array);
+	return (PyObject *)array;
+}
+
+static void array_dealloc(struct array *array)
+{
+	if (array->memory)
+		give_slot(array->memory, array->data);
+	Py_TYPE(array)->tp_free(array);
+}
+
+static int array_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
+{
+	const struct array *array = (struct array *)self;
+
+	return PyBuffer_FillInfo(buffer, self, array->data, (Py_ssize_t)array->bytes, 0, flags);
+}
+
+static PyBufferProcs memory_buffer = {.bf_getbuffer = array_get_buffer};
+
+PyTypeObject memory_type = {TYPE("Memory", struct array, array_dealloc),
+			    .tp_as_buffer = &memory_buffer};

@@ -1,9 +1,11 @@
 """Arrays from Node.zeros, and forks."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import pathlib
+import resource
 import signal
 import sys
 import threading
@@ -58,6 +60,55 @@ def test_an_array_outlives_its_node(jobs, transport):
         assert mapping_of(address + (2 << 20)) is None
 
     jobs.run(worker, transport, transport=transport)
+
+
+def mapping_count():
+    return len(pathlib.Path("/proc/self/maps").read_text().splitlines())
+
+
+def test_many_arrays_share_mappings_and_keep_their_contents(jobs, transport):
+    def worker():
+        sizes = [1 + index * 37 % 500 for index in range(20_000)] + [2**18 - 1, 2**18, 2**18 + 1]
+        with kvlane.Node() as node:
+            before = mapping_count()
+            arrays = [node.zeros(size) for size in sizes]
+            assert mapping_count() - before < 1000
+            for index, array in enumerate(arrays):
+                array += index
+            for index in range(0, len(sizes), 3):
+                arrays[index] = None
+                arrays[index] = node.zeros(sizes[index])
+                arrays[index] += index
+        for index, array in enumerate(arrays):
+            assert array.min() == array.max() == index
+
+    jobs.run(worker, transport=transport)
+
+
+@pytest.mark.parametrize("used_up", ["addresses"])
+def test_an_array_outlives_its_node_with_no_room_for_a_copy(jobs, used_up):
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("AddressSanitizer itself needs mappings and addresses")
+    if int(pathlib.Path("/proc/sys/vm/max_map_count").read_text()) > 2**17:
+        pytest.skip("vm.max_map_count is too large to reach quickly")
+
+    def worker(used_up):
+        node, ballast = kvlane.Node(), [None] * 2**17
+        array = node.zeros(8 << 20)
+        array += 5
+        if used_up == "mappings":
+            with pytest.raises(OSError, match="allocate memory"):  # noqa: PT012
+                for index in range(len(ballast)):
+                    ballast[index] = mmap.mmap(-1, 1)
+        else:
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+            limit = pages * mmap.PAGESIZE + (8 << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        node.close()
+        ballast.clear()
+        assert array.min() == array.max() == 5
+
+    jobs.run(worker, used_up)
 
 
 def test_a_server_reaches_an_array_by_itself(jobs):
