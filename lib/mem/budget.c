@@ -5,10 +5,14 @@
 #include <sys/resource.h>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "mem/region.h"
 
 /* This share of the limit is left for page tables, rings, requests and the program itself. */
 enum { MARGIN_DIVISOR = 32 };
+
+/* Less than this isn't worth the reading of several files. */
+#define LEAST_CHECKED_BYTES (32 * MiB)
 
 /* "max", or no file, is no limit. */
 static uint64_t read_limit(const char *root, const char *mount, const char *group, const char *name)
@@ -102,6 +106,35 @@ struct memory_limit kvi_memory_limit(void)
 		if (limits[i].bytes < least.bytes)
 			least = limits[i];
 	return least;
+}
+
+/* What is resident, less files and shared memory, which may be another process's. */
+static uint64_t private_bytes(void)
+{
+	char text[256], *at;
+	struct stat file;
+
+	if (kvi_file_read_text("the file", "/proc/self/statm", text, sizeof(text), &file))
+		return 0;
+
+	uint64_t resident = strtoull(text + strcspn(text, " "), &at, 10);
+
+	return (resident - strtoull(at, NULL, 10)) * kvi_page_size();
+}
+
+bool kvi_memory_can_hold(uint64_t bytes)
+{
+	if (bytes < LEAST_CHECKED_BYTES)
+		return true;
+
+	uint64_t limit = kvi_memory_limit().bytes;
+
+	return range_fits(private_bytes(), bytes, limit - limit / MARGIN_DIVISOR);
+}
+
+void *kvi_memory_allocate(uint64_t bytes)
+{
+	return kvi_memory_can_hold(bytes) ? malloc(bytes) : NULL;
 }
 
 void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t reserved)

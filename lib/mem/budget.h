@@ -24,6 +24,11 @@ struct memory_limit kvi_memory_limit(void);
 /* The least on the way up from this process's cgroup, or UINT64_MAX. `root` is "" outside tests. */
 uint64_t kvi_cgroup_memory_limit(const char *root);
 
+/* Whether so many more bytes, once touched, would leave this process within that limit. */
+bool kvi_memory_can_hold(uint64_t bytes);
+/* malloc, for a size that a peer chose: NULL unless it can hold them. */
+void *kvi_memory_allocate(uint64_t bytes);
+
 /* `reserved` is what the server is known to need beside its keys. */
 void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t reserved);
 /* From any thread. -ENOMEM, with the figures; `what` is for that message. */

@@ -48,10 +48,28 @@ static int take_credit(struct mail *mail, struct correspondent *peer, const stru
 	return 0;
 }
 
-static int refusal(const struct mail *mail, const struct incoming *reply)
+static uint64_t parts_bytes(const struct incoming *message)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < message->letter.part_count; i++)
+		bytes += message->contents->parts[i].bytes;
+	return bytes;
+}
+
+/* 0 if the reply is a good one. */
+static int reply_status(const struct mail *mail, const struct incoming *reply)
 {
 	char reason[ERROR_MAX] = "";
 
+	if (reply->too_big)
+		return kvi_fail(-ENOMEM,
+				"this node has no memory for the reply of %s from %s; ask for less "
+				"at a time",
+				kvi_bytes_text(parts_bytes(reply)).text,
+				kvi_mail_name(mail, reply->from).text);
+	if (!reply->letter.status)
+		return 0;
 	if (reply->letter.part_count)
 		memcpy(reason, reply->contents->parts[0].data,
 		       min_u64(reply->contents->parts[0].bytes, sizeof(reason) - 1));
@@ -70,14 +88,14 @@ static int take_reply(struct mail *mail, struct correspondent *peer, const struc
 
 	const struct kvl_envelope *envelope = &request->call->envelope;
 
-	if (envelope->on_reply && !reply->letter.status) {
+	if (envelope->on_reply && !reply->letter.status && !reply->too_big) {
 		kvi_mail_unlock(mail);
 		envelope->on_reply(envelope->context, &reply->message);
 		pthread_mutex_lock(&mail->lock);
 	}
 	peer->replies_owed += reply->charge;
 	return_credit(mail, peer);
-	kvi_outgoing_answered(mail, request, reply->letter.status ? refusal(mail, reply) : 0);
+	kvi_outgoing_answered(mail, request, reply_status(mail, reply));
 	return 0;
 }
 
@@ -107,7 +125,7 @@ static int take_message(struct mail *mail, struct correspondent *peer, struct in
 static int begin_message(struct mail *mail, struct correspondent *peer, char *head, size_t bytes)
 {
 	struct letter letter;
-	int status = kvi_letter_decode(head, bytes, &letter);
+	int status = head ? kvi_letter_decode(head, bytes, &letter) : kvi_fail_memory("a message");
 	struct kvl_kept *contents =
 		status ? NULL : kvi_contents_new(head, bytes, letter.part_count);
 	struct incoming *message = contents ? slab_take(&mail->incomings) : NULL;
@@ -131,7 +149,8 @@ static int add_segment(struct mail *mail, struct correspondent *peer, char *data
 		status = begin_message(mail, peer, data, bytes);
 		message = peer->arriving;
 	} else if (message->contents->parts[message->next_part].bytes == bytes) {
-		message->contents->parts[message->next_part].data = data;
+		message->contents->parts[message->next_part++].data = data;
+		message->too_big |= !data;
 	} else {
 		free(data);
 		status = kvi_fail(-EPROTO, "a part has another length than its message says");
@@ -162,9 +181,9 @@ void kvi_incoming_take_arrival(struct mail *mail)
 	const struct control_message *control = arrival->control;
 
 	/* A latecomer's link may be quicker than the scheduler's news of it. */
-	if (arrival->data && arrival->from == KVL_ROLE_WORKER)
+	if (arrival->bytes && arrival->from == KVL_ROLE_WORKER)
 		kvi_mail_worker_came(mail, arrival->rank, arrival->tenancy);
-	if (arrival->data) {
+	if (arrival->bytes) {
 		enum kvl_role own_role =
 			arrival->from == KVL_ROLE_WORKER ? KVL_ROLE_SERVER : KVL_ROLE_WORKER;
 		struct correspondent *peer =
@@ -196,7 +215,13 @@ static void handle_request(struct mail *mail, struct correspondent *peer)
 
 	request->handed_out = true;
 	kvi_mail_unlock(mail);
-	if (peer->system)
+	if (request->too_big)
+		kvi_mail_refuse(
+			mail, &request->message,
+			kvi_fail(-ENOMEM,
+				 "it has no memory for a message of %s; send less at a time",
+				 kvi_bytes_text(parts_bytes(request)).text));
+	else if (peer->system)
 		taken = mail->hooks->serve(mail->owner, &request->message);
 	else if (handler)
 		handler(mail->handler_context, &request->message);
@@ -248,6 +273,18 @@ void *kvi_incoming_main(void *argument)
 	return NULL;
 }
 
+/* The requester would wait for ever for a reply that can't be sent. Keeps this thread's error. */
+static void refuse_instead(struct mail *mail, const struct incoming *request, struct letter reply,
+			   int status)
+{
+	const struct kvl_part reason = {kvl_error(), strlen(kvl_error())};
+
+	reply.status = status;
+	reply.part_count = 1;
+	if (kvi_outgoing_post(mail, request->from, &reply, &reason, NULL))
+		kvi_mail_break(mail, status);
+}
+
 static int answer(struct mail *mail, struct kvl_message *given, int status,
 		  const struct kvl_part *parts, size_t count, const struct loan *loan)
 {
@@ -267,8 +304,8 @@ static int answer(struct mail *mail, struct kvl_message *given, int status,
 				     .part_count = (uint32_t)count};
 
 	status = kvi_outgoing_post(mail, request->from, &reply, parts, loan);
-	if (status) /* or the requester would wait for ever */
-		kvi_mail_break(mail, status);
+	if (status)
+		refuse_instead(mail, request, reply, status);
 	else
 		status = kvi_failure_raise(&mail->end);
 	kvi_incoming_free(mail, request);

@@ -154,7 +154,7 @@ static void add_arrival(struct mail *mail, struct arrival *arrival)
 void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
 		      char *data, size_t bytes)
 {
-	struct arrival *arrival = data ? malloc(sizeof(*arrival)) : NULL;
+	struct arrival *arrival = malloc(sizeof(*arrival));
 
 	if (arrival)
 		*arrival = (struct arrival){.from = from,
@@ -173,6 +173,7 @@ void kvi_mail_relayed(struct mail *mail, const struct control_message *message)
 
 	if (arrival) {
 		arrival->data = NULL;
+		arrival->bytes = 0;
 		arrival->control[0] = *message;
 	}
 	add_arrival(mail, arrival);

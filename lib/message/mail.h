@@ -39,7 +39,10 @@ void kvi_mail_end(struct mail *mail, const struct failure *failure);
 void kvi_mail_stop(struct mail *mail);
 void kvi_mail_close(struct mail *mail);
 
-/* For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. */
+/*
+ * For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. It is
+ * NULL for a segment that was skipped for lack of memory, which fails its send.
+ */
 void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
 		      char *data, size_t bytes);
 void kvi_mail_sent(struct mail *mail, struct segment *segment);

@@ -1,7 +1,10 @@
+#include "mem/budget.h"
 #include "message/post.h"
 
 /* A part of this size is worth a transfer of its own, straight from the caller's memory. */
 #define APART_BYTES (32 * KiB)
+/* A receiver can skip any segment but the first, so that has no more than this of the parts. */
+#define MAX_HEAD_BYTES MiB
 
 static bool has_link(const struct correspondent *peer)
 {
@@ -16,6 +19,7 @@ static void finish_if_done(struct mail *mail, struct outgoing *message)
 		kvi_call_step_done(mail, message->call);
 	list_remove(&message->node);
 	free(message->head);
+	free(message->copy);
 	free(message->segments);
 	slab_give(&mail->outgoings, message);
 	pthread_cond_broadcast(&mail->changed);
@@ -65,13 +69,28 @@ static struct outgoing *new_outgoing(struct mail *mail, struct correspondent *pe
 	return message;
 }
 
+static uint64_t bytes_from(const struct kvl_part *parts, uint32_t count, size_t least)
+{
+	uint64_t bytes = 0;
+
+	for (uint32_t i = 0; i < count; i++)
+		bytes += parts[i].bytes >= least ? parts[i].bytes : 0;
+	return bytes;
+}
+
 /* A reply or a credit may be gone when this returns true. */
 static bool launch(struct mail *mail, struct outgoing *message, const struct letter *letter,
-		   const struct kvl_part *parts, size_t apart_from)
+		   const struct kvl_part *parts)
 {
 	struct correspondent *peer = message->to;
-	size_t head_bytes;
+	uint64_t small = bytes_from(parts, letter->part_count, 0) -
+			 bytes_from(parts, letter->part_count, APART_BYTES);
+	size_t apart_from = small <= MAX_HEAD_BYTES ? APART_BYTES : MAX_HEAD_BYTES / MAX_PARTS;
+	uint64_t to_copy = message->call ? 0 : bytes_from(parts, letter->part_count, apart_from);
+	size_t head_bytes, copied = 0;
 
+	if (to_copy && !(message->copy = kvi_memory_allocate(to_copy)))
+		return false;
 	message->head = kvi_letter_encode(letter, parts, apart_from, &head_bytes);
 	message->segments = calloc(letter->part_count + 1, sizeof(struct segment));
 	if (!message->head || !message->segments)
@@ -83,6 +102,10 @@ static bool launch(struct mail *mail, struct outgoing *message, const struct let
 
 		if (i && part.bytes < apart_from)
 			continue;
+		if (i && to_copy) {
+			part.data = memcpy(message->copy + copied, part.data, part.bytes);
+			copied += part.bytes;
+		}
 		*segment = (struct segment){.data = part.data,
 					    .bytes = part.bytes,
 					    .rank = peer->rank,
@@ -108,7 +131,7 @@ void kvi_outgoing_release(struct mail *mail, struct correspondent *peer)
 					      .part_count = envelope->part_count};
 
 		list_append(&peer->unanswered, &request->node);
-		if (launch(mail, request, &letter, envelope->parts, APART_BYTES))
+		if (launch(mail, request, &letter, envelope->parts))
 			peer->requests_out += mail_charge(envelope->parts, envelope->part_count);
 		else
 			kvi_outgoing_answered(mail, request, kvi_fail_memory("a message"));
@@ -123,7 +146,7 @@ static bool post(struct mail *mail, struct correspondent *peer, const struct let
 	if (!message)
 		return false;
 	message->answered = true;
-	if (!launch(mail, message, letter, parts, lender ? APART_BYTES : SIZE_MAX)) {
+	if (!launch(mail, message, letter, parts)) {
 		finish_if_done(mail, message);
 		return false;
 	}
@@ -145,7 +168,9 @@ int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struc
 	if (!mail_has_left(mail, peer) && !post(mail, peer, letter, parts, lender)) {
 		if (lender)
 			kvi_call_free(mail, lender);
-		return kvi_fail_memory("a reply");
+		return kvi_fail(-ENOMEM,
+				"out of memory for a reply of %s; reply in place, or with less",
+				kvi_bytes_text(bytes_from(parts, letter->part_count, 0)).text);
 	}
 	if (lender) {
 		lender->loan = *loan;

@@ -41,7 +41,7 @@ struct correspondent {
 	struct list relay_queue;
 	size_t relay_sent; /* of the first in the queue */
 	uint64_t relay_out, relay_owed;
-	char *relay_segment;
+	char *relay_segment; /* NULL while one is skipped */
 	size_t relay_bytes, relay_received;
 };
 
@@ -63,6 +63,7 @@ struct outgoing {
 	bool answered;
 	struct stall stall;
 	char *head;
+	char *copy; /* of the parts that are apart, unless the call keeps them */
 	struct segment *segments;
 	size_t segments_out;
 };
@@ -82,6 +83,7 @@ struct incoming {
 	struct letter letter;
 	uint64_t charge;
 	bool handed_out;
+	bool too_big;       /* a part was skipped */
 	uint32_t next_part; /* that may still be to come */
 	struct kvl_kept *contents;
 	struct kvl_message message;
@@ -93,8 +95,8 @@ struct arrival {
 	enum kvl_role from;
 	unsigned rank;
 	uint32_t tenancy;
-	char *data; /* a segment, or if NULL, the control message */
-	size_t bytes;
+	char *data;   /* NULL if it was skipped */
+	size_t bytes; /* of a segment; 0 for the control message */
 	struct control_message control[];
 };
 

@@ -1,4 +1,5 @@
 /* Segments by way of the scheduler: in small pieces, so that heartbeats never wait behind one. */
+#include "mem/budget.h"
 #include "message/post.h"
 
 #define RELAY_WINDOW (256 * KiB) /* of one stream, in the scheduler and the receiver's inbox */
@@ -43,18 +44,17 @@ void kvi_relay_send(struct mail *mail, struct correspondent *peer)
 static int take_piece(struct mail *mail, struct correspondent *peer,
 		      const struct control_relay *relay)
 {
-	if (!peer->relay_segment) {
+	if (peer->relay_received == peer->relay_bytes) {
+		if (relay->segment_bytes - 1 >= MAX_VALUE_BYTES)
+			return kvi_fail(-EPROTO, "a segment has an impossible length");
 		peer->relay_bytes = relay->segment_bytes;
 		peer->relay_received = 0;
-		peer->relay_segment =
-			peer->relay_bytes - 1 < MAX_VALUE_BYTES ? malloc(peer->relay_bytes) : NULL;
+		peer->relay_segment = kvi_memory_allocate(peer->relay_bytes);
 	}
-	if (!peer->relay_segment)
-		return kvi_fail(-ENOMEM, "no memory for %s",
-				kvi_bytes_text(peer->relay_bytes).text);
 	if (!range_fits(peer->relay_received, relay->bytes, peer->relay_bytes))
 		return kvi_fail(-EPROTO, "a piece overruns its segment");
-	memcpy(peer->relay_segment + peer->relay_received, relay->data, relay->bytes);
+	if (peer->relay_segment)
+		memcpy(peer->relay_segment + peer->relay_received, relay->data, relay->bytes);
 	peer->relay_received += relay->bytes;
 	peer->relay_owed += RELAY_BYTES;
 	if (peer->relay_owed >= RELAY_WINDOW / 2) {

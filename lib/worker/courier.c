@@ -2,6 +2,7 @@
  * Carries the segments of messages between this worker and a server, as ops of a key that stands
  * for the link, so they get the same credits, bulk paths and fencing as a push or a pull.
  */
+#include "mem/budget.h"
 #include "worker/state.h"
 
 static struct kvl_key *mail_key(struct route *route)
@@ -33,8 +34,8 @@ static struct kvl_key *mail_key(struct route *route)
 	return route->mail_key = key;
 }
 
-/* With no segment, collects one of that many bytes. */
-static int start(struct route *route, struct segment *segment, size_t bytes)
+/* With no segment, collects the first `bytes` of one that has `whole`; the lane drops the rest. */
+static int start(struct route *route, struct segment *segment, size_t bytes, size_t whole)
 {
 	struct worker *worker = route->worker;
 	struct kvl_key *key = mail_key(route);
@@ -44,7 +45,8 @@ static int start(struct route *route, struct segment *segment, size_t bytes)
 
 	if (!op)
 		return kvi_fail_memory("a message");
-	op->args = KVL_OP(.kind = segment ? OP_MAIL : OP_COLLECT, .key = key, .bytes = bytes);
+	op->args = KVL_OP(.kind = segment ? OP_MAIL : OP_COLLECT, .key = key, .bytes = bytes,
+			  .user = whole);
 	op->segment = segment;
 	if (segment) {
 		op->args.src = segment->data;
@@ -81,7 +83,8 @@ void kvi_worker_carry(struct worker *worker, struct segment *segment)
 	kvi_worker_lock(worker);
 	if (worker->failure.status || worker->retired) {
 		kvi_mail_sent(worker->mail, segment);
-	} else if (start(route_to(worker, segment->rank), segment, segment->bytes)) {
+	} else if (start(route_to(worker, segment->rank), segment, segment->bytes,
+			 segment->bytes)) {
 		kvi_member_abort(worker->member, -ENOMEM, "ran out of memory for a message");
 	} else {
 		kvi_hub_flush(&worker->hub);
@@ -100,11 +103,19 @@ void kvi_worker_listen(struct worker *worker)
 
 static void deliver(const struct route *route, const void *data, size_t bytes)
 {
-	char *copy = malloc(bytes);
+	char *copy = data ? malloc(bytes) : NULL;
 
 	if (copy)
 		memcpy(copy, data, bytes);
 	kvi_mail_deliver(route->worker->mail, KVL_ROLE_SERVER, route->server, 0, copy, bytes);
+}
+
+/* A segment is staged and then copied. With no room for that, one byte stands for it. */
+static int collect(struct route *route, size_t bytes)
+{
+	if (kvi_memory_can_hold(2 * bytes) && !start(route, NULL, bytes, bytes))
+		return 0;
+	return start(route, NULL, 1, bytes);
 }
 
 int kvi_courier_receive(struct route *route, const struct record *record)
@@ -117,7 +128,7 @@ int kvi_courier_receive(struct route *route, const struct record *record)
 	route->tally.bytes_received += record->payload_bytes;
 	if (record->payload_bytes)
 		deliver(route, record->payload, bytes);
-	else if (!route->worker->retired && start(route, NULL, bytes))
+	else if (!route->worker->retired && collect(route, bytes))
 		kvi_member_abort(route->worker->member, -ENOMEM, "ran out of memory for a message");
 	return 0;
 }
@@ -127,5 +138,6 @@ void kvi_courier_done(struct worker *worker, struct op *op)
 	if (op->segment)
 		kvi_mail_sent(worker->mail, op->segment);
 	else if (!op->outcome.status)
-		deliver(op->args.key->stripes->route, op->args.dst, op->args.bytes);
+		deliver(op->args.key->stripes->route,
+			op->args.bytes == op->args.user ? op->args.dst : NULL, op->args.user);
 }
