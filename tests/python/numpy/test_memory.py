@@ -183,8 +183,7 @@ def test_forked_children_leave_the_job_alone(jobs, transport):
                     call()
             node.abort("ignored")
             node.close()
-            for name in [name for name in os.environ if name.startswith(("KVLANE_", "DMLC_"))]:
-                del os.environ[name]
+            os.environ.clear()
             with kvlane.Node() as own:
                 assert own.declare("key", 1000).pushpull(array.copy()) == 1
 
