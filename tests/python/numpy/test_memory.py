@@ -97,7 +97,7 @@ def test_an_array_outlives_its_node_with_no_room_for_a_copy(jobs, used_up):
         array = node.zeros(8 << 20)
         array += 5
         if used_up == "mappings":
-            with pytest.raises(OSError, match="allocate memory"):  # noqa: PT012
+            with pytest.raises(OSError, match="allocate memory"):
                 for index in range(len(ballast)):
                     ballast[index] = mmap.mmap(-1, 1)
         else:
