@@ -47,10 +47,33 @@ test_ranges() {
     places 'me@r[1-2]n[1,9-10]:2222,x' me@r{1,2}n{1,9,10}:2222 x
 }
 
+test_a_number_is_never_guessed_at() {
+    local count
+    for count in 4 22 32 64 256 2048; do
+        rejects "a:$count" "write 'a slots=$count' or 'a port=$count'"
+        rejects "a $count" "write 'a slots=$count' or 'a port=$count'"
+    done
+    rejects 'me@a:32' "write 'me@a slots=32' or 'me@a port=32'"
+    rejects '[::1]:32' "write '::1 slots=32'"
+    rejects 'n[1-2]:32 max_slots=64' "write 'n1 slots=32'"
+    rejects 'a port=2222 4' 'write slots=4'
+    for count in 4 a,4 'a, 2222' '4 slots=2' '[1-2]' me@4; do
+        rejects "$count" "could be a count, ssh's port or a host; write 'HOST slots=[0-9]+'"
+    done
+    for count in 10.0.7 10.0.0.010 '10.0.0.[08-09]' 10.0.0.256 0x7f000001 4.0; do
+        rejects "$count" "isn't a whole address"
+    done
+    rejects '2001:db8::1:2222' "write '.2001:db8::1.:2222' if it does, or '.2001:db8::1:2222.'"
+    places '[2001:db8::1:2222]\n10.0.0.7\n4a\n2001:db8::1:a' '[2001:db8::1:2222]' 10.0.0.7 4a 2001:db8::1:a
+    printf 'a port=32\nb:64 slots=2\nc PORT = 4\n' >hosts
+    run 0 -n 4 -s 0 -H hosts --dry-run true
+    has_lines <(grep -oE -- '-p[0-9]+ -- .*' out) '-p32 -- a' '-p64 -- b' '-p4 -- c'
+    has out '^\[worker 3 on b port=64\]'
+}
+
 test_bad_lines_are_named() {
     rejects 'a:22x' "'a:22x' isn't HOST"
     rejects 'a:65536' 'port up to 65535'
-    rejects 'a:4' "write 'a slots=4'"
     rejects 'a:2222 2223' 'second port'
     rejects 'a b' 'one host'
     rejects '-oProxyCommand=x' 'dash'
@@ -123,6 +146,7 @@ test_bad_flags() {
     refuses '--log-dir is empty' "$kvlane" run -n 1 --log-dir '' true
     refuses 'NAME:VALUE' "$kvlane" run -n 1 --env-worker NAME true
     refuses 'NAME:VALUE' "$kvlane" run -n 1 --env 'A B' true
+    refuses 'number of seconds' "$kvlane" run -n 1 --grace -1 true
     refuses 'HOST:PORT' "$kvlane" run -n 1 --scheduler a:b true
     refuses 'ROLE:RANK=COMMAND' "$kvlane" run -n 1 --wrap gdb true
     refuses 'ROLE:RANK=COMMAND' "$kvlane" run -n 1 --wrap worker=gdb true

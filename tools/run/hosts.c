@@ -1,5 +1,6 @@
 #include "hosts.h"
 
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <search.h>
 #include <stdio.h>
@@ -15,8 +16,9 @@ enum {
 	/* Ranges multiply, so a short line could otherwise take for ever. */
 	MAX_MENTIONS = 1 << 20,
 	RANGE_DIGITS = 9,
-	/* MPICH writes HOST:SLOTS, and nobody runs sshd on a port below its own. */
-	LOWEST_PORT = 22,
+	SSH_PORT = 22,
+	/* MPICH writes HOST:COUNT. No machine has more CPUs than this, so more is a port. */
+	MOST_CPUS = 2048,
 };
 
 #define BLANKS " \t"
@@ -27,7 +29,8 @@ struct parser {
 	struct hosts *hosts;
 	void *seen; /* a search tree of struct mention */
 	size_t mentions;
-	int port, slots; /* what follows the hosts on this line; 0 if not given */
+	/* What follows the hosts on this line; 0 if not given. */
+	int port, number, slots, max_slots; /* the number has no name */
 };
 
 struct mention {
@@ -35,15 +38,37 @@ struct mention {
 	size_t index;
 };
 
+/* Whether it is an IPv6 address both with its last group and without, as 2001:db8::1:2222 is. */
+static bool may_end_in_port(const char *name)
+{
+	const char *colon = strrchr(name, ':');
+	char front[HOST_MAX];
+	struct in6_addr address;
+	int port;
+
+	if (!colon || !kvi_parse_int(colon + 1, 1, UINT16_MAX, &port))
+		return false;
+	snprintf(front, sizeof(front), "%.*s", (int)(colon - name), name);
+	front[strcspn(front, "%")] = '\0';
+	return inet_pton(AF_INET6, front, &address) == 1;
+}
+
+/* Only ssh has users, and USER@HOST:22 is how people write its address. */
+static bool can_only_be_port(const struct host *host)
+{
+	return host->port > MOST_CPUS || (host->user[0] && host->port == SSH_PORT);
+}
+
 struct host_text host_text(const struct host *host)
 {
 	struct host_text result;
-	bool brackets = host->port && strchr(host->name, ':');
+	bool brackets = strchr(host->name, ':') && (host->port || may_end_in_port(host->name));
 
 	snprintf(result.text, sizeof(result.text), "%s%s%s%s%s", host->user,
 		 host->user[0] ? "@" : "", brackets ? "[" : "", host->name, brackets ? "]" : "");
 	if (host->port)
-		kvi_text_append(result.text, sizeof(result.text), ":%u", host->port);
+		kvi_text_append(result.text, sizeof(result.text), "%s%u",
+				can_only_be_port(host) ? ":" : " port=", host->port);
 	return result;
 }
 
@@ -83,10 +108,51 @@ static int add_host(struct parser *parser, const struct host *host)
 	return 0;
 }
 
+/* A resolver takes 4 for 0.0.0.4, and 10.0.0.010 for 10.0.0.8. */
+static int check_name(const char *name, bool bracketed)
+{
+	const char *colon = strrchr(name, ':');
+	struct in_addr address;
+
+	if (colon && !bracketed && may_end_in_port(name))
+		return kvi_fail(-EINVAL,
+				"'%s' could end in a port; write '[%.*s]%s' if it does, or '[%s]'",
+				name, (int)(colon - name), name, colon, name);
+	if (!name[strspn(name, DIGITS)])
+		return kvi_fail(-EINVAL,
+				"%s could be a count, ssh's port or a host; write 'HOST slots=%s', "
+				"'HOST port=%s', or the host's name or address",
+				name, name, name);
+	if ((!name[strspn(name, DIGITS ".")] || inet_aton(name, &address)) &&
+	    inet_pton(AF_INET, name, &address) != 1)
+		return kvi_fail(-EINVAL,
+				"'%s' isn't a whole address; write four numbers up to 255 with no "
+				"leading zeros, as in 10.0.0.8",
+				name);
+	return 0;
+}
+
+/* For a port that has no name. If the line has slots=N, the number isn't that. */
+static int check_port(const struct parser *parser, const struct host *host)
+{
+	struct host bare = *host;
+
+	if (can_only_be_port(host) || (parser->slots && host->port >= SSH_PORT))
+		return 0;
+	bare.port = 0;
+	return kvi_fail(-EINVAL,
+			"%u could be a count of processes or ssh's port; write '%s slots=%u' or "
+			"'%s port=%u'",
+			host->port, host_text(&bare).text, host->port, host_text(&bare).text,
+			host->port);
+}
+
 /* [USER@]HOST[:PORT] */
 static int parse_host(struct parser *parser, const char *word)
 {
-	struct host host = {.slots = parser->slots ? parser->slots : 1};
+	struct host host = {.slots = parser->slots ? parser->slots
+						   : (int)max_u64(parser->max_slots, 1)};
+	int port = parser->port ? parser->port : parser->number;
 	const char *at = strrchr(word, '@'), *rest = at ? at + 1 : word;
 	size_t user_length = at ? (size_t)(at - word) : 0;
 	struct host_port address;
@@ -102,19 +168,18 @@ static int parse_host(struct parser *parser, const char *word)
 		return kvi_fail(
 			-EINVAL,
 			"'%s' isn't HOST, HOST:PORT or [IPV6]:PORT, with a port up to 65535", word);
-	if (address.port && parser->port)
-		return kvi_fail(-EINVAL, "'%s' is followed by a second port, %d", word,
-				parser->port);
+	if (address.port && port)
+		return kvi_fail(-EINVAL, "'%s' is followed by a second port, %d", word, port);
 
 	memcpy(host.user, word, user_length);
 	kvi_text_copy(host.name, sizeof(host.name), address.host);
-	host.port = address.port ? address.port : parser->port;
-	if (host.port && host.port < LOWEST_PORT)
-		return kvi_fail(
-			-EINVAL,
-			"%u would be ssh's port; for a count of processes, write '%s slots=%u'",
-			host.port, host.name, host.port);
-	return add_host(parser, &host);
+	host.port = address.port ? address.port : port;
+
+	int status = check_name(host.name, *rest == '[');
+
+	if (!status && host.port && !parser->port)
+		status = check_port(parser, &host);
+	return status ? status : add_host(parser, &host);
 }
 
 /* Returns how many digits there were; 0 if none or too many. */
@@ -182,28 +247,37 @@ static int parse_list(struct parser *parser, char *list)
 	}
 }
 
-static int parse_setting(struct parser *parser, char *word, int *max_slots)
+static int *setting_named(struct parser *parser, const char *name)
+{
+	if (!strcasecmp(name, "max_slots") || !strcasecmp(name, "max-slots"))
+		return &parser->max_slots;
+	if (!strcasecmp(name, "slots"))
+		return &parser->slots;
+	return strcasecmp(name, "port") ? NULL : &parser->port;
+}
+
+static int parse_setting(struct parser *parser, char *word)
 {
 	char *equals = strchr(word, '=');
 
 	if (!equals) {
-		if (!parser->port && kvi_parse_int(word, 1, UINT16_MAX, &parser->port))
+		if (!parser->number && kvi_parse_int(word, 1, UINT16_MAX, &parser->number))
 			return 0;
-		return kvi_fail(-EINVAL,
-				"'%s' is neither ssh's port nor slots=N; a line has one host",
+		return kvi_fail(-EINVAL, "'%s' is neither port=N nor slots=N; a line has one host",
 				word);
 	}
 	*equals = '\0';
-	bool is_limit = !strcasecmp(word, "max_slots") || !strcasecmp(word, "max-slots");
-	int *number = is_limit ? max_slots : &parser->slots;
+	int *number = setting_named(parser, word);
+	int most = number == &parser->port ? UINT16_MAX : MAX_HOSTS;
 
-	if (!is_limit && strcasecmp(word, "slots") != 0)
-		return kvi_fail(-EINVAL, "'%s' is unknown; there are slots and max_slots", word);
+	if (!number)
+		return kvi_fail(-EINVAL, "'%s' is unknown; there are port, slots and max_slots",
+				word);
 	if (*number)
 		return kvi_fail(-EINVAL, "%s is given twice", word);
-	if (!kvi_parse_int(equals + 1, 1, MAX_HOSTS, number))
+	if (!kvi_parse_int(equals + 1, 1, most, number))
 		return kvi_fail(-EINVAL, "%s is '%s'; it must be a whole number from 1 to %d", word,
-				equals + 1, MAX_HOSTS);
+				equals + 1, most);
 	return 0;
 }
 
@@ -254,18 +328,18 @@ static int copy_line(char *line, const char *text, size_t length)
 static int parse_line(struct parser *parser, char *line)
 {
 	char *position;
-	int max_slots = 0;
 
 	close_gaps(line);
 	char *list = strtok_r(line, BLANKS, &position);
 	if (!list)
 		return 0;
-	parser->port = parser->slots = 0;
+	parser->port = parser->number = parser->slots = parser->max_slots = 0;
 	for (char *word; (word = strtok_r(NULL, BLANKS, &position));)
-		if (parse_setting(parser, word, &max_slots))
+		if (parse_setting(parser, word))
 			return -EINVAL;
-	if (!parser->slots)
-		parser->slots = max_slots;
+	if (parser->port && parser->number)
+		return kvi_fail(-EINVAL, "%d would be a second port; for a count, write slots=%d",
+				parser->number, parser->number);
 	return parse_list(parser, list);
 }
 
