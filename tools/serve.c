@@ -8,7 +8,7 @@ int close_and_report(kvl_node *node, struct failure *failure, const char *progra
 
 	if (status)
 		kvi_failure_set(failure, status, "%s", kvl_error());
-	/* After anything that closing logs: the launcher reads the cause from the last line. */
+	/* After anything that closing logs: people look for the cause in the last line. */
 	return kvi_failure_raise(failure) ? runtime_error(program) : EXIT_SUCCESS;
 }
 

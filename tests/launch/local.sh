@@ -17,6 +17,18 @@ test_an_elastic_job_outlives_a_worker_but_not_its_last() {
         "$BUILD_DIR/tests/tools/quitter"
 }
 
+test_an_elastic_job_outlives_an_observer_that_aborts() {
+    local roles
+    for roles in '-s 0' '-s 1' '-s 1 --all-roles'; do
+        # shellcheck disable=SC2086 # several flags
+        run 0 -n 2 $roles --max-workers 2 "$quitter" abort 1
+        has err 'the job went on without one: worker 1 .* exited with status 3'
+    done
+    run 3 -n 2 -s 0 --max-workers 2 "$quitter" abort
+    has err 'the job failed: worker 1 .* exited with status 3'
+    run 3 -n 2 -s 0 --max-workers 2 sh -c '[ $KVLANE_RANK = 0 ] || exit 3; exec "$0"' "$quitter"
+}
+
 test_each_process_has_a_log() {
     run 0 -n 2 -s 1 --log-dir a/logs echo old
     run 0 -n 2 -s 1 --log-dir a/logs sh -c 'echo out $KVLANE_RANK; printf unfinished >&2'

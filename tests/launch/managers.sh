@@ -25,6 +25,7 @@ check_launcher() {
     check_a_job_assembles
     check_a_failure_is_named "$1"
     check_nothing_outlives KILL
+    check_savers_save TERM -s 1 "$saver"
 }
 
 test_mpich() {
@@ -58,6 +59,31 @@ test_slurm() {
 test_slurm_in_an_allocation() {
     expect 0 salloc -N 2 -n 4 "$kvlane" run -n 3 -s 1 --launcher slurm sh -c 'hostname; exec "$0"' "$quitter"
     has_lines out '[worker '{0,2}'] node2' '[worker 1] node1' '[worker '{0,1,2}'] joined'
+}
+
+# Plain scancel is also what Slurm does at a time limit or a pre-emption.
+test_slurm_preempts_a_batch_job() {
+    local how job
+    for how in TERM: USR1:--signal=USR1; do
+        rm -rf running saved.* checkpoint
+        job=$(sbatch --parsable -N 2 -n 4 -o out --wrap \
+            "$(printf '%q ' exec "$kvlane" run -n 2 -s 1 --launcher slurm "$saver")")
+        eventually test -e running
+        # shellcheck disable=SC2086 # a flag or none
+        scancel ${how#*:} "$job"
+        eventually test -s saved.0 -a -s saved.1
+        has_lines <(cat saved.[01]) "$(kill -l "${how%:*}")"{,}
+        eventually nothing_runs
+    done
+}
+
+test_open_mpi_is_signalled_with_the_rest() {
+    ln -sf mpirun.openmpi /usr/bin/mpirun
+    placement=(--launcher mpi -H /run/hosts)
+    start_savers -s 1 "$saver"
+    # shellcheck disable=SC2046 # several pids, mpirun's among them
+    kill -TERM $(descendants_of "$launcher") 2>/dev/null
+    savers_end_with TERM
 }
 
 test_sge() {

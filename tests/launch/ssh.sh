@@ -127,4 +127,20 @@ test_the_process_group_spans_the_hosts() {
     done
 }
 
+test_preempted_workers_save_on_every_host() {
+    use_hosts node-a node-b
+    check_savers_save TERM -s 1 "$saver"
+    check_savers_save USR1 -s 0 sh -c '"$0"; true' "$saver"
+    start_savers -s 1 "$saver"
+    # shellcheck disable=SC2046 # several pids, ssh's among them
+    kill -TERM $(descendants_of "$launcher")
+    savers_end_with TERM
+}
+
+test_a_scheduler_on_another_host_names_the_culprit() {
+    use_hosts node-a node-b
+    run 3 -n 2 -s 0 sh -c '"$0" abort 2>/dev/null; exit $?' "$quitter"
+    has err 'failed: worker 1 \(pid [0-9]+ on node-b\) exited with status 3'
+}
+
 run_tests

@@ -8,6 +8,8 @@ source "$launch_dir/../tools/tap.sh"
 source "$launch_dir/../tools/family.sh"
 BUILD_DIR=$(realpath "${BUILD_DIR:?}")
 kvlane=$BUILD_DIR/tools/kvlane quitter=$BUILD_DIR/tests/tools/quitter
+# shellcheck disable=SC2034 # for the scripts that source this
+saver=$BUILD_DIR/tests/tools/saver
 
 # run STATUS FLAG... COMMAND...
 run() {
@@ -16,7 +18,7 @@ run() {
 
 # No process of the job is left in this pid namespace, nor any carrier or session.
 nothing_runs() {
-    ! grep -sE '^(kvl|quitter|mnist|ssh$|rsync|mpirun|srun|qrsh)' /proc/[0-9]*/comm &&
+    ! grep -sE '^(kvl|quitter|saver|mnist|ssh$|rsync|mpirun|srun|qrsh)' /proc/[0-9]*/comm &&
         ! grep -sa '^sshd: [a-z]*@' /proc/[0-9]*/cmdline
 } >left
 
@@ -102,6 +104,41 @@ check_nothing_outlives() {
     family_ends_with $((128 + $(kill -l "$1")))
     is_empty err
     eventually nothing_runs
+}
+
+# start_savers FLAG... COMMAND...: two workers, which run $saver in the current folder.
+start_savers() {
+    rm -rf running saved.* checkpoint
+    "${starter[@]}" "$kvlane" run -n 2 --transport tcp "${placement[@]}" "$@" >out 2>err &
+    launcher=$!
+    trap 'kill -INT $(jobs -p) 2>/dev/null' EXIT
+    eventually test -e running
+}
+
+# savers_end_with SIGNAL
+savers_end_with() {
+    local status=0
+    wait "$launcher" || status=$?
+    ((status == 128 + $(kill -l "$1"))) || fail "status $status after $1"
+    has_lines <(cat saved.[01]) "$(kill -l "$1")"{,}
+    compgen -G 'checkpoint/*/manifest.json' || fail 'there is no checkpoint'
+}
+
+# check_savers_save SIGNAL FLAG... COMMAND...
+check_savers_save() {
+    start_savers "${@:2}"
+    kill "-$1" "$launcher"
+    savers_end_with "$1"
+    is_empty err
+}
+
+# descendants_of PID: itself included.
+descendants_of() {
+    local stat
+    echo "$1"
+    grep -lsE "\) . $1 " /proc/[0-9]*/stat | while read -r stat; do
+        descendants_of "${stat//[^0-9]/}"
+    done
 }
 
 # gdb gets its commands from the keyboard, and ^C goes to the program that it runs.

@@ -1,12 +1,12 @@
 #!/bin/bash
-# How kvlane run ends a job, and whom it blames. Usage: endings.sh KVLANE QUITTER
+# How kvlane run ends a job, and whom it blames. Usage: endings.sh KVLANE QUITTER SAVER
 # shellcheck disable=SC2016 # the workers' scripts expand their own variables
 set -u
 # shellcheck source=tests/tools/tap.sh
 source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
 # shellcheck source=tests/tools/family.sh
 source "$(dirname "${BASH_SOURCE[0]}")/family.sh"
-kvlane=$(realpath "$1") quitter=$(realpath "$2")
+kvlane=$(realpath "$1") quitter=$(realpath "$2") saver=$(realpath "$3")
 
 test_int_leaves_nothing() {
     start_family
@@ -90,12 +90,34 @@ test_a_signal_is_named() {
     has err 'worker 0 .* killed by signal 9 \(Killed\)'
 }
 
-test_a_witness_that_exits_first_is_not_blamed() {
-    expect 3 "$kvlane" run -n 2 -s 0 sh -c '
-        if [ $KVLANE_RANK = 0 ]; then echo "worker 1 aborted" >&2; echo $$ >witness; exit 1; fi
-        until [ -s witness ] && [ ! -e /proc/$(cat witness) ]; do sleep 0.02; done
-        exit 3'
-    has err 'failed: worker 1 '
+# Every worker is under a shell, whose last words accuse another.
+test_the_text_of_stderr_blames_nobody() {
+    local roles
+    for roles in '-s 0' '-s 1' '-s 1 --all-roles'; do
+        # shellcheck disable=SC2086 # several flags
+        expect 3 "$kvlane" run -n 3 $roles sh -c '
+            "$0" abort 2>/dev/null; status=$?
+            echo "worker 0 aborted" >&2; exit $status' "$quitter"
+        has err 'failed: worker 2 .* status 3'
+    done
+}
+
+test_a_worker_that_aborts_and_never_exits_is_blamed() {
+    expect 1 "$kvlane" run -n 2 -s 1 "$quitter" linger
+    has err '^kvlane run: the job failed: worker 1 \(host .*\) aborted: told to'
+}
+
+# It exits after its witnesses, as a large process does, and has had no chance of a verdict.
+test_a_scheduler_that_is_killed_is_blamed() {
+    expect 9 "$kvlane" run -n 1 -s 1 --all-roles sh -c '
+        if [ $KVLANE_ROLE = scheduler ]; then
+            "$0" & until [ -e running ]; do sleep 0.02; done
+            kill -KILL $!
+            until [ -e witnessed ]; do sleep 0.02; done
+            sleep 0.1; exit 9
+        fi
+        "$1" || { touch witnessed; exit 1; }' "$quitter" "$saver"
+    has err 'failed: scheduler .* status 9'
 }
 
 test_a_command_that_cannot_run() {
@@ -123,10 +145,11 @@ test_workers_that_close() {
 
 test_a_worker_that_returns_without_closing() {
     expect 1 "$kvlane" run -n 2 -s 1 "$quitter" return
-    has err 'failed: scheduler '
-    has err '^    kvlane scheduler: .*worker 1'
+    has err '^kvlane run: the job failed: worker 1 .* without calling kvl_close'
+    expect 1 "$kvlane" run -n 2 -s 0 "$quitter" return
+    has err '^kvlane run: the job failed: worker 1 .* without calling kvl_close'
     expect 1 "$kvlane" run -n 1 -s 1 "$quitter" return
-    has err '^    kvlane scheduler: .*worker 0'
+    has err '^kvlane run: the job failed: worker 0 .* without calling kvl_close'
 }
 
 test_a_worker_that_aborts_is_blamed_though_it_exits_last() {

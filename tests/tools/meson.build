@@ -1,4 +1,5 @@
 quitter = executable('quitter', 'quitter.c', dependencies: internal_dep)
+saver = executable('saver', 'saver.c', dependencies: internal_dep)
 faulty_bench = executable(
   'faulty-bench',
   'faulty_submit.c',
@@ -9,7 +10,7 @@ faulty_bench = executable(
 
 foreach name, programs : {
   'launcher': [kvlane_exe],
-  'endings': [kvlane_exe, quitter],
+  'endings': [kvlane_exe, quitter, saver],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],
   'report': [kvlane_exe, bench_exe, faulty_bench, get_option('bindir'), get_option('datadir')],

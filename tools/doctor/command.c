@@ -43,6 +43,7 @@ static int report_on_this_host(int timeout, bool json)
 	struct examination found;
 
 	gethostname(name, sizeof(name) - 1);
+	kvi_text_sanitize(name, sizeof(name));
 	examine(&report, timeout, &found);
 	return report_finish(&report, json);
 }

@@ -6,12 +6,15 @@
 
 #include "base/error.h"
 #include "child.h"
+#include "cluster/verdict.h"
 #include "core.h"
 #include "descendants.h"
 #include "orders.h"
 #include "process.h"
 
 #define STOP_TIME (3 * SECOND)
+/* Nothing wakes us when a process ends that isn't our own child. */
+#define PREEMPTION_POLL_TIME (20 * MILLISECOND)
 
 enum {
 	READ_BYTES = 64 * KiB,
@@ -23,7 +26,7 @@ enum {
 };
 
 /* The children's outputs follow these. */
-enum { POLL_SIGNALS, POLL_ORDERS, POLL_NEWS, POLL_INPUT, POLL_READY, POLL_OUTPUTS };
+enum { POLL_SIGNALS, POLL_ORDERS, POLL_NEWS, POLL_INPUT, POLL_READY, POLL_VERDICT, POLL_OUTPUTS };
 
 void agent_stop(struct agent *agent, int signal_number)
 {
@@ -55,10 +58,37 @@ static void give_up(struct agent *agent)
 	agent_stop(agent, SIGTERM);
 }
 
+/* A manager that pre-empts every process may end the carrier, and the workers must still save. */
+static bool outlasts_launcher(struct agent *agent)
+{
+	bool serves = false;
+
+	for (int i = 0; i < agent->count; i++)
+		serves |= agent->children[i].pid != 0;
+	return clock_now() < agent->grace_end &&
+	       (serves || !preemption_is_over(&agent->preemption, agent->children, agent->count));
+}
+
+static void lose_launcher(struct agent *agent)
+{
+	if (!outlasts_launcher(agent))
+		give_up(agent);
+}
+
+static void pass_verdicts(struct agent *agent)
+{
+	struct job_verdict verdict;
+
+	while (kvi_verdict_receive(agent->verdict_fd, &verdict))
+		conduit_send(&agent->conduit,
+			     PACKET(NEWS_VERDICT, 0, 0, sizeof(verdict), (const char *)&verdict));
+}
+
 static void report_end(struct agent *agent, struct child *child, int wait_status)
 {
 	struct words note = {0};
 
+	pass_verdicts(agent); /* which may be why it ended */
 	if (child->start_errno) {
 		conduit_send(&agent->conduit,
 			     PACKET(NEWS_NOT_STARTED, child->index, child->start_errno));
@@ -145,13 +175,34 @@ static void hear_launcher(struct agent *agent)
 	}
 }
 
+static void take_preemption(struct agent *agent, int signal_number)
+{
+	if (agent->kill_time != NEVER || agent->preemption.delivered & 1U << signal_number)
+		return;
+	conduit_send(&agent->conduit, PACKET(NEWS_SIGNALLED, 0, signal_number));
+	preemption_deliver(&agent->preemption, signal_number, agent->children, agent->count);
+}
+
+static void watch_preemption(struct agent *agent)
+{
+	if (agent->preemption.delivered && !agent->told_of_preemption &&
+	    agent->count == agent->expected &&
+	    preemption_is_over(&agent->preemption, agent->children, agent->count)) {
+		agent->told_of_preemption = true;
+		conduit_send(&agent->conduit, PACKET(NEWS_PREEMPTED));
+	}
+}
+
 static void hear_signals(struct agent *agent, int signal_fd)
 {
 	for (int signal_number; (signal_number = next_signal(signal_fd));) {
-		if (signal_ends_job(signal_number)) {
+		if (signal_preempts(signal_number)) {
+			agent->grace_end = deadline_after(clock_now(), agent->grace);
+			take_preemption(agent, signal_number);
+		} else if (signal_ends_job(signal_number)) {
 			kvi_error_set("the agent got signal %d (%s)", signal_number,
 				      strsignal(signal_number));
-			give_up(agent);
+			lose_launcher(agent);
 		}
 	}
 }
@@ -167,7 +218,7 @@ static void beat(struct agent *agent)
 		kvi_error_set(
 			"the agent heard nothing from the launcher for %d s, and ended the job",
 			agent->patience);
-		give_up(agent);
+		lose_launcher(agent);
 	}
 }
 
@@ -184,6 +235,7 @@ static size_t fill_polls(const struct agent *agent, struct pollfd *polls, int si
 	polls[POLL_INPUT] = (struct pollfd){has_input ? agent->reader->input_fd : -1, POLLOUT, 0};
 	polls[POLL_READY] =
 		(struct pollfd){agent->scheduler ? agent->scheduler->ready_fd : -1, POLLIN, 0};
+	polls[POLL_VERDICT] = (struct pollfd){agent->verdict_fd, POLLIN, 0};
 	for (int i = 0; i < agent->count && !agent->holding && unsent < UNSENT_MAX; i++)
 		for (int channel = 0; channel < CHANNEL_COUNT; channel++)
 			if (agent->children[i].output_fds[channel] >= 0)
@@ -196,10 +248,17 @@ static void serve_once(struct agent *agent, struct pollfd *polls, int signal_fd)
 {
 	struct conduit *conduit = &agent->conduit;
 
+	uint64_t next = min_u64(agent->next_beat, agent->kill_time);
+
+	if (agent->preemption.delivered)
+		next = min_u64(next, clock_now() + PREEMPTION_POLL_TIME);
+	watch_preemption(agent);
 	conduit_flush(conduit);
 	size_t count = fill_polls(agent, polls, signal_fd);
-	poll(polls, count, milliseconds_until(min_u64(agent->next_beat, agent->kill_time)));
+	poll(polls, count, milliseconds_until(next));
 
+	if (polls[POLL_VERDICT].revents)
+		pass_verdicts(agent);
 	for (size_t i = 0, entry = POLL_OUTPUTS; entry < count; i++) {
 		struct child *child = &agent->children[i / CHANNEL_COUNT];
 
@@ -222,7 +281,7 @@ static void serve_once(struct agent *agent, struct pollfd *polls, int signal_fd)
 	}
 	if (conduit->read_fd < 0 || conduit->write_fd < 0) {
 		kvi_error_set("the agent's connection to the launcher was closed");
-		give_up(agent);
+		lose_launcher(agent);
 		agent->holding = false;
 	}
 }
@@ -247,7 +306,8 @@ static void take_leave(struct agent *agent)
 void agent_serve(int read_fd, int write_fd)
 {
 	static struct pollfd polls[POLL_OUTPUTS + (1 + MAX_HOSTS) * CHANNEL_COUNT];
-	struct agent agent = {.kill_time = NEVER, .next_beat = NEVER, .start_time = time(NULL)};
+	struct agent agent = {
+		.kill_time = NEVER, .next_beat = NEVER, .start_time = time(NULL), .verdict_fd = -1};
 	int signal_fd = take_signals();
 
 	conduit_init(&agent.conduit, read_fd, write_fd);

@@ -1,11 +1,16 @@
 /* Starts, reaps and stops a job's processes on one host, as the launcher orders. */
 #pragma once
 
+#include <signal.h>
+
 #include "remote.h"
 
 /* What `kvlane` is given on another host. It is no part of the manual. */
 #define AGENT_FLAG "--agent"
 #define AGENT_ARGUMENTS "run " AGENT_FLAG
+
+/* Has an agent stop its processes at once, where TERM would give them the grace period. */
+#define AGENT_QUIT_SIGNAL SIGQUIT
 
 /* Serves the launcher on stdin and stdout, and returns the exit status. */
 int agent_main(void);

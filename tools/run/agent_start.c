@@ -19,7 +19,7 @@ static _Noreturn void become_agent(int read_fd, int write_fd, pid_t parent)
 	setsid();
 	prctl(PR_SET_NAME, "kvl-agent");
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	prctl(PR_SET_PDEATHSIG, SIGTERM);
+	prctl(PR_SET_PDEATHSIG, AGENT_QUIT_SIGNAL);
 	if (getppid() == parent)
 		agent_serve(read_fd, write_fd);
 	_exit(EXIT_SUCCESS);
@@ -59,13 +59,20 @@ static void forget_mpi(void)
 	words_free(&names);
 }
 
-/* Stays behind as the agent's guard: if the agent is killed, its orphans come to us. */
-static int guard(pid_t agent)
+/*
+ * Stays behind as the agent's guard: if the agent is killed, its orphans come to us. A cluster
+ * manager knows only this process, so its signals are passed on.
+ */
+static int guard(pid_t agent, const sigset_t *signals)
 {
 	int wait_status = 0;
 
-	while (waitpid(agent, &wait_status, 0) < 0 && errno == EINTR)
-		continue;
+	while (!waitpid(agent, &wait_status, WNOHANG)) {
+		int signal_number = sigwaitinfo(signals, NULL);
+
+		if (signal_preempts(signal_number))
+			kill(agent, signal_number);
+	}
 	descendants_kill();
 	if (!WIFSIGNALED(wait_status))
 		return WEXITSTATUS(wait_status);
@@ -76,6 +83,7 @@ static int guard(pid_t agent)
 int agent_main(void)
 {
 	struct termios modes;
+	sigset_t signals;
 	pid_t self = getpid();
 
 	fill_standard_fds();
@@ -93,11 +101,16 @@ int agent_main(void)
 	signal(SIGCHLD, SIG_DFL);
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
 
+	sigemptyset(&signals);
+	sigaddset(&signals, SIGCHLD);
+	add_preempting_signals(&signals);
+	sigprocmask(SIG_BLOCK, &signals, NULL);
+
 	pid_t agent = fork();
 	if (agent == 0)
 		become_agent(STDIN_FILENO, STDOUT_FILENO, self);
 	if (agent > 0)
-		return guard(agent);
+		return guard(agent, &signals);
 	kvi_error_set_errno("can't start an agent");
 	return runtime_error("kvlane run");
 }

@@ -1,92 +1,44 @@
 /*
- * The order of exits is not the order of failures: a node's peers learn of its end from its
- * connections, and can report it and exit before it does. But the library's errors name the node at
- * fault, so a process's last line on stderr tells a witness from a culprit.
+ * The order of exits is not the order of failures: a node's peers learn of its end from the
+ * scheduler, and can report it and exit before it does. So the scheduler's verdict says whose fault
+ * it was, and the order of exits counts only where there is none.
  */
 #include "blame.h"
 
-#include <ctype.h>
 #include <stdio.h>
 #include <sys/wait.h>
 
 /* In rising order. */
-enum suspicion {
-	WITNESS,
-	FAILED_SCHEDULER, /* the best account, when the node at fault didn't itself fail */
-	FAILED_UNPROMPTED,
-	ACCUSED_BY_SCHEDULER,
-	NEVER_RAN,
-};
+enum suspicion { INNOCENT, SPARED, FAILED, KILLED, NEVER_RAN };
 
-/* "worker 1" is not in "worker 12". */
-static const char *find_name(const char *line, const char *name)
+static enum suspicion suspicion_of(const struct job *job, const struct process *process)
 {
-	for (const char *at = line; (at = strstr(at, name)); at++)
-		if (!isalnum((unsigned char)at[strlen(name)]))
-			return at;
-	return NULL;
-}
-
-/*
- * The first other process that a witness names; NULL if none. The scheduler passes on the news of
- * every failure, so its name counts only if it was killed.
- */
-static const struct process *accused_by(const struct job *job, const struct tail *tails,
-					int witness)
-{
-	const struct process *accused = NULL;
-	const char *first = NULL;
-
-	for (int i = 0; i < job->count; i++) {
-		const struct process *process = &job->processes[i];
-		bool killed = process->failure_order && WIFSIGNALED(process->wait_status);
-
-		if (i == witness || (process->role == KVL_ROLE_SCHEDULER && !killed))
-			continue;
-		const char *at = find_name(tails[witness].last_error, process->name);
-		if (at && (!first || at < first)) {
-			first = at;
-			accused = process;
-		}
-	}
-	return accused;
-}
-
-static enum suspicion suspicion_of(const struct job *job, const struct tail *tails, int index)
-{
-	const struct process *process = &job->processes[index], *scheduler = &job->processes[0];
-
+	if (!process->failure_order)
+		return INNOCENT;
 	if (process->start_errno)
 		return NEVER_RAN;
-	if (scheduler->role == KVL_ROLE_SCHEDULER && scheduler->failure_order &&
-	    WIFEXITED(scheduler->wait_status) && accused_by(job, tails, 0) == process)
-		return ACCUSED_BY_SCHEDULER;
-
-	bool prompted = process->built_in ? WIFEXITED(process->wait_status)
-					  : accused_by(job, tails, index) != NULL;
-	if (!prompted)
-		return FAILED_UNPROMPTED;
-	return process->role == KVL_ROLE_SCHEDULER ? FAILED_SCHEDULER : WITNESS;
+	if (process->spared)
+		return SPARED;
+	/* Those that only report a verdict exit with a status. */
+	return job_has_failed(job) && WIFSIGNALED(process->wait_status) ? KILLED : FAILED;
 }
 
-static const struct process *find_culprit(const struct job *job, const struct tail *tails)
+static const struct process *first_failure(const struct job *job)
 {
-	const struct process *culprit = NULL;
-	enum suspicion highest = WITNESS;
+	const struct process *first = NULL;
+	enum suspicion highest = INNOCENT;
 
 	for (int i = 0; i < job->count; i++) {
 		const struct process *process = &job->processes[i];
+		enum suspicion suspicion = suspicion_of(job, process);
 
-		if (!process->failure_order)
-			continue;
-		enum suspicion suspicion = suspicion_of(job, tails, i);
-		if (!culprit || suspicion > highest ||
-		    (suspicion == highest && process->failure_order < culprit->failure_order)) {
-			culprit = process;
+		if (suspicion > highest || (first && suspicion == highest &&
+					    process->failure_order < first->failure_order)) {
+			first = process;
 			highest = suspicion;
 		}
 	}
-	return culprit;
+	return first;
 }
 
 static void print_tail(const struct tail *tail)
@@ -137,6 +89,35 @@ static int report_end(const struct job *job, const char *verdict, const struct p
 	return WIFSIGNALED(ending) ? EXIT_SIGNALLED + WTERMSIG(ending) : WEXITSTATUS(ending);
 }
 
+/* For a culprit whose own end says nothing: it exited with 0, or we had to stop it. */
+static int report_verdict(const struct job *job, const struct process *accused,
+			  const struct tail *tails)
+{
+	fprintf(stderr, "%s: the job failed: %s", job->plan->program, job->verdict.message);
+	if (accused && tails[accused - job->processes].count)
+		print_tail(&tails[accused - job->processes]);
+	else
+		fputc('\n', stderr);
+	return EXIT_FAILURE;
+}
+
+static int report_failure(const struct job *job, const struct process *first,
+			  const struct tail *tails)
+{
+	const struct process *accused = job_accused(job);
+
+	if (first->start_errno)
+		return report_no_start(job, first);
+	/* The loss of a host explains those who only saw its processes go. */
+	if (job->failed_site && job_has_failed(job) && (!accused || accused->site->failure.status))
+		return EXIT_FAILURE;
+	if (accused && accused->ended && accused->wait_status && !accused->stopped)
+		first = accused;
+	else if (accused || (job_has_failed(job) && suspicion_of(job, first) != KILLED))
+		return report_verdict(job, accused, tails);
+	return report_end(job, "the job failed", first, &tails[first - job->processes]);
+}
+
 /* Only the first host that can't be reached is named, but every one that was lost. */
 static void report_sites(const struct job *job)
 {
@@ -165,15 +146,15 @@ static bool has_survived(const struct job *job)
 		finished |=
 			process->role == KVL_ROLE_WORKER && process->ended && !process->wait_status;
 	}
-	return finished && !job->failed_site;
+	return finished && !job->failed_site && !job_has_failed(job);
 }
 
 int blame(const struct job *job, const struct tail *tails)
 {
-	const struct process *culprit = find_culprit(job, tails);
+	const struct process *first = first_failure(job);
 	int status = job->failed_site ? EXIT_FAILURE : 0;
 
-	if (culprit && has_survived(job)) {
+	if (first && has_survived(job)) {
 		for (int i = 0; i < job->count; i++)
 			if (job->processes[i].spared)
 				report_end(job, "the job went on without one", &job->processes[i],
@@ -181,15 +162,8 @@ int blame(const struct job *job, const struct tail *tails)
 		return 0;
 	}
 
-	/* The loss of a host explains those who only saw its processes go. */
-	if (culprit && job->failed_site &&
-	    suspicion_of(job, tails, culprit - job->processes) < FAILED_UNPROMPTED)
-		culprit = NULL;
-	if (culprit && culprit->start_errno)
-		status = report_no_start(job, culprit);
-	else if (culprit)
-		status = report_end(job, "the job failed", culprit,
-				    &tails[culprit - job->processes]);
+	if (first)
+		status = report_failure(job, first, tails);
 	report_sites(job);
 	return status;
 }

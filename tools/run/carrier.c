@@ -68,9 +68,16 @@ static bool name_session_folder(void)
 	return setenv(SESSION_VARIABLE, folder, true) == 0;
 }
 
+/* A manager's own carriers act on signals whatever they inherit, and pass them to the agent. */
+unsigned carrier_flags(enum launcher launcher)
+{
+	if (launcher == LAUNCHER_SSH)
+		return REMOTE_THROUGH_SHELL | REMOTE_SHIELDED;
+	return launcher == LAUNCHER_SGE ? REMOTE_THROUGH_SHELL : 0;
+}
+
 int carrier_start(struct remote *remote, const struct plan *plan, const struct host *host)
 {
-	bool through_shell = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_SGE;
 	struct words command = {0};
 	char executable[PATH_MAX];
 	int status = find_remote_executable(executable, plan);
@@ -78,7 +85,8 @@ int carrier_start(struct remote *remote, const struct plan *plan, const struct h
 
 	carrier_add_command(&command, plan->launcher, host);
 	if (!status)
-		status = remote_start(remote, &command, through_shell, executable, AGENT_ARGUMENTS);
+		status = remote_start(remote, &command, carrier_flags(plan->launcher), executable,
+				      AGENT_ARGUMENTS);
 	if (named)
 		unsetenv(SESSION_VARIABLE);
 	words_free(&command);

@@ -17,3 +17,6 @@ int carrier_start(struct remote *remote, const struct plan *plan, const struct h
 
 /* The hosts that a cluster manager has given us; none if it is to place each process itself. */
 int carrier_find_hosts(struct hosts *hosts, enum launcher launcher);
+
+/* How it is started: enum remote_flag. */
+unsigned carrier_flags(enum launcher launcher);

@@ -118,6 +118,8 @@ static _Noreturn void become(struct child *child, char **strings, const int far[
 		_exit(EXIT_FAILURE);
 
 	char **command = take_streams(child, far) ? take_variables(strings) : NULL;
+	if (child->flags & SPAWN_SHIELDED)
+		shield_process();
 	if (command) {
 		restore_process();
 		execvp(command[0], command);

@@ -1,6 +1,7 @@
 #include <stdio.h>
 
 #include "agent.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "carrier.h"
 #include "commands.h"
@@ -17,7 +18,7 @@ static const char usage[] =
 	"  -n, --num-workers W\n"
 	"  -s, --num-servers S      default: W. With 0, the workers host the other roles\n"
 	"      --all-roles          run COMMAND as the scheduler and the servers too\n"
-	"  -H, --hostfile FILE      lines of [USER@]HOST[:SSH_PORT] [slots=N]\n"
+	"  -H, --hostfile FILE      lines of [USER@]HOST [port=SSH_PORT] [slots=N]\n"
 	"      --launcher NAME      local, ssh, mpi, slurm or sge; default: ssh with -H\n"
 	"      --sync-dst-dir DIR   copy this directory to DIR on each host, and run there\n"
 	"      --env NAME[=VALUE]   pass one more variable to every process\n"
@@ -26,6 +27,8 @@ static const char usage[] =
 	"      --scheduler HOST[:PORT]  the address at which the hosts reach the scheduler\n"
 	"      --log-dir DIR        also keep each process's output in a file there\n"
 	"      --restarts N         after a failure, start the job again, up to N times\n"
+	"      --grace SECONDS      how long the workers have to save and exit after TERM,\n"
+	"                           USR1 or USR2; default: 30. 0 is no limit\n"
 	"      --wrap ROLE:RANK=COMMAND  run one process under a tool, with time-outs off\n"
 	"      --dry-run            print the plan; start nothing and contact nobody\n"
 	"  -h, --help\n"
@@ -82,6 +85,14 @@ static int take_scheduler(void *address, const char *flag, const char *text)
 {
 	if (!kvi_parse_host_port(text, address))
 		return kvi_fail(-EINVAL, "%s is '%s'; it must be HOST or HOST:PORT", flag, text);
+	return 0;
+}
+
+static int take_seconds(void *time, const char *flag, const char *text)
+{
+	if (!kvi_parse_seconds(text, time))
+		return kvi_fail(-EINVAL, "%s is '%s'; it must be a number of seconds, such as 30",
+				flag, text);
 	return 0;
 }
 
@@ -151,6 +162,7 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 		{"scheduler", .take = take_scheduler, .context = &plan->scheduler},
 		{"log-dir", .text = &plan->log_dir},
 		{"restarts", .number = &plan->restarts, .high = 1000000},
+		{"grace", .take = take_seconds, .context = &plan->grace},
 		{"wrap", .take = wrap_take, .context = plan},
 		{"dry-run", .given = &dry_run},
 		{"help", 'h', .given = &help},
@@ -172,15 +184,14 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 
 	const char *max_workers = getenv("KVLANE_MAX_WORKERS");
 
-	/* In a joint job no process would be left to say that the job has failed. */
-	plan->elastic = max_workers && *max_workers && plan->servers;
+	plan->elastic = max_workers && *max_workers;
 	plan->command = argv + next;
 	return dry_run ? launch_dry_run(plan) : launch(plan);
 }
 
 int command_run(int argc, char **argv)
 {
-	struct plan plan = {.program = PROGRAM, .servers = -1};
+	struct plan plan = {.program = PROGRAM, .servers = -1, .grace = 30 * SECOND};
 
 	if (argc == 2 && !strcmp(argv[1], AGENT_FLAG))
 		return agent_main();

@@ -9,30 +9,80 @@
 
 #include "base/clock.h"
 #include "base/options.h"
+#include "process.h"
 
 #define KILL_PATIENCE (5 * SECOND)
 
-struct kin {
-	pid_t pid, parent;
-};
-
-/* 0 if the process has gone. */
-static pid_t parent_of(pid_t pid)
+/* Empty if the process has gone. */
+static void read_proc(const char *path, char *text, size_t size)
 {
-	char path[32], stat[256];
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
+
+	text[length > 0 ? length : 0] = '\0';
+	if (fd >= 0)
+		close(fd);
+}
+
+/* Fields of /proc/PID/stat, as proc(5) numbers them. */
+enum { STAT_STATE = 3, STAT_PARENT = 4, STAT_IGNORED_SIGNALS = 33, STAT_BYTES = 1024 };
+
+static void read_stat(pid_t pid, char stat[STAT_BYTES])
+{
+	char path[32];
 
 	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	int fd = open(path, O_RDONLY | O_CLOEXEC);
-	if (fd < 0)
-		return 0;
-	ssize_t length = read(fd, stat, sizeof(stat) - 1);
-	close(fd);
-	stat[length > 0 ? length : 0] = '\0';
+	read_proc(path, stat, STAT_BYTES);
+}
 
-	/* "PID (NAME) STATE PARENT ...", where the name may hold any character. */
-	const char *name_end = strrchr(stat, ')');
-	size_t skip = strlen(") S ");
-	return name_end && strlen(name_end) > skip ? (pid_t)strtol(name_end + skip, NULL, 10) : 0;
+/* "PID (NAME) STATE PARENT ...", where the name may hold any character. */
+static const char *stat_field(const char *stat, int number)
+{
+	const char *at = strrchr(stat, ')');
+
+	for (int field = 2; at && field < number; field++)
+		at = strchr(at + 1, ' ');
+	return at ? at + 1 : "";
+}
+
+static struct kin describe(pid_t pid)
+{
+	char stat[STAT_BYTES];
+
+	read_stat(pid, stat);
+	return (struct kin){
+		.pid = pid,
+		.parent = (pid_t)strtol(stat_field(stat, STAT_PARENT), NULL, 10),
+		.shielded = is_shield(strtoull(stat_field(stat, STAT_IGNORED_SIGNALS), NULL, 10)),
+	};
+}
+
+bool process_runs(pid_t pid)
+{
+	char stat[STAT_BYTES];
+
+	read_stat(pid, stat);
+
+	char state = *stat_field(stat, STAT_STATE);
+
+	return state && state != 'Z' && state != 'X';
+}
+
+bool process_has_node(pid_t pid)
+{
+	static const char prefix[] = "kvl-";
+	char path[32 + NAME_MAX], name[sizeof(prefix)] = "";
+
+	snprintf(path, sizeof(path), "/proc/%d/task", pid);
+	DIR *threads = opendir(path);
+	if (!threads)
+		return false;
+	for (const struct dirent *entry; strcmp(name, prefix) != 0 && (entry = readdir(threads));) {
+		snprintf(path, sizeof(path), "/proc/%d/task/%s/comm", pid, entry->d_name);
+		read_proc(path, name, sizeof(name));
+	}
+	closedir(threads);
+	return !strcmp(name, prefix);
 }
 
 /* The numbers in another pid namespace's /proc would name the wrong processes. */
@@ -65,19 +115,25 @@ static size_t list_processes(struct kin **list)
 				break;
 			*list = grown;
 		}
-		(*list)[count++] = (struct kin){pid, parent_of(pid)};
+		(*list)[count++] = describe(pid);
 	}
 	closedir(proc);
 	return count;
 }
 
-/* Moves the children of `parent` up to list[found], and returns the new count of those found. */
-static size_t gather_children(struct kin *list, size_t count, size_t found, pid_t parent)
+/*
+ * Moves the children of list[above], or ours if that is SIZE_MAX, up to list[found]. Returns the
+ * new count of those found.
+ */
+static size_t gather_children(struct kin *list, size_t count, size_t found, size_t above)
 {
+	pid_t parent = above == SIZE_MAX ? getpid() : list[above].pid;
+
 	for (size_t i = found; i < count; i++) {
 		if (list[i].parent == parent) {
 			struct kin child = list[i];
 
+			child.above = min_u64(above, found);
 			list[i] = list[found];
 			list[found++] = child;
 		}
@@ -85,20 +141,27 @@ static size_t gather_children(struct kin *list, size_t count, size_t found, pid_
 	return found;
 }
 
+size_t descendants_list(struct kin **list)
+{
+	size_t count = list_processes(list);
+	size_t found = *list ? gather_children(*list, count, 0, SIZE_MAX) : 0;
+
+	for (size_t i = 0; i < found; i++)
+		found = gather_children(*list, count, found, i);
+	return found;
+}
+
 static void signal_each(const struct kin *list, size_t count, int signal_number)
 {
 	for (size_t i = 0; i < count; i++)
-		kill(list[i].pid, signal_number);
+		kill(list[i].pid,
+		     list[i].shielded && signal_preempts(signal_number) ? SIGKILL : signal_number);
 }
 
 void descendants_signal(int signal_number)
 {
 	struct kin *list;
-	size_t count = list_processes(&list);
-	size_t found = gather_children(list, count, 0, getpid());
-
-	for (size_t i = 0; i < found; i++)
-		found = gather_children(list, count, found, list[i].pid);
+	size_t found = descendants_list(&list);
 
 	/* All get it at one instant, so that none reports the others' end as a failure. */
 	signal_each(list, found, SIGSTOP);

@@ -156,6 +156,30 @@ void job_number_workers(struct job *job)
 	}
 }
 
+const struct process *job_accused(const struct job *job)
+{
+	const struct job_verdict *verdict = &job->verdict;
+	const struct process *by_rank = NULL;
+
+	if (!job_has_failed(job))
+		return NULL;
+	if (!verdict->from_scheduler)
+		return &job->processes[0];
+	for (int i = 0; i < job->count; i++) {
+		const struct process *process = &job->processes[i];
+		const struct words *facts = &process->site->facts;
+
+		/* A program may choose another rank than ours, but under a wrapper only that tells.
+		 */
+		if ((uint32_t)process->pid == verdict->identity.pid && facts->count &&
+		    !strcmp(facts->items[SITE_HOST_NAME], verdict->identity.host))
+			return process;
+		if (process->role == verdict->role && process->rank == verdict->rank)
+			by_rank = process;
+	}
+	return by_rank;
+}
+
 void job_destroy(struct job *job)
 {
 	for (int i = 0; i < job->count; i++)

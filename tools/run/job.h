@@ -1,6 +1,7 @@
 /* One attempt at a job: its processes, and the sites that they run at. */
 #pragma once
 
+#include "cluster/verdict.h"
 #include "launch.h"
 #include "process.h"
 #include "site.h"
@@ -17,9 +18,10 @@ struct process {
 	pid_t pid;
 	int start_errno; /* why it couldn't be run */
 	bool ended;
+	bool stopped; /* it ended only after we had stopped the job */
 	int wait_status;
 	char *core_note;   /* if it crashed */
-	int failure_order; /* from 1; 0 if it succeeded, or ended after it was told to */
+	int failure_order; /* from 1; 0 if it succeeded, or ended as it was told to */
 	bool spared;       /* it failed, and the job was left to go on */
 };
 
@@ -42,6 +44,8 @@ struct job {
 
 	struct endpoint endpoints[ENDPOINT_COUNT];
 	char token[65];
+	struct job_verdict verdict;     /* the last before we stopped it; zeros if none */
+	bool preempted;                 /* and not because of an earlier failure */
 	const struct site *failed_site; /* if its failure is what ended the job */
 };
 
@@ -51,6 +55,14 @@ void job_destroy(struct job *job);
 
 /* Gives each worker its place on its machine. Where a queue chooses, the sites must be ready. */
 void job_number_workers(struct job *job);
+
+/* The process that the verdict blames, or NULL. */
+const struct process *job_accused(const struct job *job);
+
+static inline bool job_has_failed(const struct job *job)
+{
+	return job->verdict.status < 0;
+}
 
 static inline struct process *job_workers(const struct job *job)
 {

@@ -83,8 +83,10 @@ static struct outcome run_job(struct job *job, bool adopting)
 	if (stop_signal == SIGINT)
 		raise(SIGINT);
 	if (stop_signal)
-		return (struct outcome){
-			outcome.status ? outcome.status : EXIT_SIGNALLED + stop_signal, false};
+		return (struct outcome){outcome.status && !job->preempted
+						? outcome.status
+						: EXIT_SIGNALLED + stop_signal,
+					false};
 	return outcome;
 }
 

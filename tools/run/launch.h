@@ -42,8 +42,9 @@ struct plan {
 	struct wrap *wraps;
 	size_t wrap_count;
 	int restarts;
-	bool elastic; /* the library, and not the launcher, decides whether a worker can be spared
-		       */
+	uint64_t grace; /* how long pre-empted workers have to end; 0 is no limit */
+	bool elastic;   /* the library, and not the launcher, decides whether a worker can be spared
+			 */
 };
 
 /* The options that the launcher sets or clears for each process; ends in NULL. */

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "cluster/verdict.h"
 #include "descendants.h"
 #include "hosts.h"
 #include "process.h"
@@ -57,6 +58,10 @@ static int set_up(struct agent *agent, const struct packet *order, char **string
 	if (status || (*strings[0] && (status = enter_directory(strings[0]))))
 		return status;
 	set_core_limit(strtoull(strings[1], NULL, 10));
+	agent->grace = strings[2] ? strtoull(strings[2], NULL, 10) : 0;
+	agent->verdict_fd = kvi_verdict_listen();
+	if (agent->verdict_fd < 0)
+		return agent->verdict_fd;
 
 	void *shared = mmap(NULL, order->process * sizeof(struct child), PROT_READ | PROT_WRITE,
 			    MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -68,6 +73,7 @@ static int set_up(struct agent *agent, const struct packet *order, char **string
 	agent->next_beat = clock_now() + BEAT_TIME;
 
 	gethostname(host, sizeof(host) - 1);
+	kvi_text_sanitize(host, sizeof(host));
 	words_add_all(&identity, self, host);
 	add_ssh_address(&identity);
 	conduit_send_strings(&agent->conduit, PACKET(NEWS_READY), &identity);
@@ -163,6 +169,11 @@ int agent_obey(struct agent *agent, const struct packet *order)
 		if (!agent->idle)
 			descendants_signal(SIGSTOP);
 		conduit_send(&agent->conduit, PACKET(NEWS_FROZEN));
+		return 0;
+	case ORDER_PREEMPT:
+		if (!signal_preempts(order->value))
+			return kvi_fail(-EPROTO, "signal %d pre-empts no job", order->value);
+		preemption_deliver(&agent->preemption, order->value, agent->children, agent->count);
 		return 0;
 	case ORDER_STOP:
 		agent_stop(agent, order->value);

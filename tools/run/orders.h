@@ -2,6 +2,7 @@
 #pragma once
 
 #include "child.h"
+#include "preemption.h"
 
 struct agent {
 	struct conduit conduit;
@@ -16,6 +17,12 @@ struct agent {
 	uint64_t kill_time; /* NEVER until it is stopping */
 	time_t start_time;
 	bool holding, suspended, idle;
+
+	int verdict_fd;
+	struct preemption preemption;
+	bool told_of_preemption;
+	uint64_t grace;
+	uint64_t grace_end; /* 0 unless this process itself was pre-empted */
 };
 
 int agent_obey(struct agent *agent, const struct packet *order);

@@ -17,7 +17,7 @@ enum packet_type {
 	PACKET_BEAT,
 
 	/* From the launcher */
-	ORDER_SETUP,   /* how many; beats of silence to bear, or 0; directory, core limit */
+	ORDER_SETUP,   /* how many; beats of silence to bear, or 0; directory, core limit, grace */
 	ORDER_RESERVE, /* which endpoint; its port, or 0; its host, an interface, other hosts */
 	ORDER_SPAWN,   /* index; enum spawn_flag; variables, an empty string, arguments */
 	ORDER_INPUT,   /* -; -; bytes, or none at the end */
@@ -25,6 +25,7 @@ enum packet_type {
 	ORDER_HOLD,    /* -; whether to hold back output */
 	ORDER_SUSPEND, /* -; whether the job and the launcher's beats are to pause */
 	ORDER_FREEZE,  /* pause the job, which is about to be stopped */
+	ORDER_PREEMPT, /* -; a signal for the workers */
 	ORDER_STOP,    /* -; a signal */
 
 	/* From an agent */
@@ -37,6 +38,9 @@ enum packet_type {
 	NEWS_HEARD,       /* -; how many more bytes of orders have come */
 	NEWS_INPUT_TAKEN,
 	NEWS_ASSEMBLED, /* every node has joined the built-in scheduler */
+	NEWS_VERDICT,   /* -; -; a struct job_verdict */
+	NEWS_SIGNALLED, /* -; a signal that pre-empts, which the agent itself got */
+	NEWS_PREEMPTED, /* the workers that it has signalled have ended */
 	NEWS_IDLE,      /* its processes have ended, and all that they started */
 	NEWS_FROZEN,
 	NEWS_FAILED, /* -; -; why it can't go on */
@@ -49,6 +53,7 @@ enum spawn_flag {
 	SPAWN_LINES = 1 << 2,        /* its stdout is a terminal */
 	SPAWN_TERMINAL = 1 << 3,     /* all three streams are its controlling terminal */
 	SPAWN_READY_FD = 1 << 4,     /* it is the built-in scheduler */
+	SPAWN_SHIELDED = 1 << 5,     /* it is no worker, and goes on through a pre-emption */
 };
 
 /* Who listens at an address that an agent reserves. */

@@ -2,12 +2,15 @@
 
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-#include "environment.h"
+#include "startup.h"
 
 #define SETTLE_TIME (250 * MILLISECOND)
 #define REPORT_TIME SECOND
+/* A culprit may take longer, as to print a traceback, and its status is the job's. */
+#define CULPRIT_TIME (5 * SECOND)
 #define FREEZE_TIME (250 * MILLISECOND)
 
 static void enter(struct course *course, enum phase phase, uint64_t duration)
@@ -30,53 +33,6 @@ void course_order_window(struct course *course)
 		course_order_all(course, PACKET(ORDER_WINDOW, window.ws_row, window.ws_col));
 }
 
-static const char *chosen_interface(void)
-{
-	const char *interface = getenv("KVLANE_INTERFACE");
-
-	if (!interface || !*interface)
-		interface = getenv("DMLC_INTERFACE");
-	return interface ? interface : "";
-}
-
-static void reserve_for_scheduler(struct course *course)
-{
-	const struct job *job = course->job;
-	const struct host_port *given = &job->plan->scheduler;
-	struct site *schedulers = job->processes[0].site;
-	struct words strings = {0};
-
-	words_add_all(&strings, given->host, chosen_interface());
-	for (int i = 0; i < job->site_count; i++)
-		if (&job->sites[i] != schedulers)
-			words_add(&strings, "%s", site_address(&job->sites[i]));
-	conduit_send_strings(&schedulers->conduit,
-			     PACKET(ORDER_RESERVE, ENDPOINT_SCHEDULER, given->port), &strings);
-	enter(course, RESERVING, 0);
-}
-
-/* Worker 0 runs it, on the network by which it reaches the scheduler. */
-static void reserve_for_torch_store(const struct job *job)
-{
-	const char *scheduler = job->endpoints[ENDPOINT_SCHEDULER].host;
-	struct site *site = job_workers(job)->site;
-	struct words strings = {0};
-
-	words_add_all(&strings, site == job->processes[0].site ? scheduler : "", chosen_interface(),
-		      scheduler);
-	conduit_send_strings(&site->conduit, PACKET(ORDER_RESERVE, ENDPOINT_TORCH_STORE), &strings);
-}
-
-static void take_reservation(struct job *job, const struct packet *news)
-{
-	struct endpoint *endpoint = &job->endpoints[news->process];
-
-	snprintf(endpoint->host, HOST_MAX, "%.*s", (int)news->length, news->data);
-	snprintf(endpoint->port, sizeof(endpoint->port), "%d", news->value);
-	if (news->process == ENDPOINT_SCHEDULER)
-		reserve_for_torch_store(job);
-}
-
 static int *running_count(struct course *course, const struct process *process)
 {
 	return process->built_in ? &course->built_ins : &course->commands;
@@ -84,28 +40,12 @@ static int *running_count(struct course *course, const struct process *process)
 
 static void start_all(struct course *course)
 {
-	const struct job *job = course->job;
-	bool interactive = isatty(STDOUT_FILENO);
+	struct job *job = course->job;
 
-	job_number_workers(course->job);
 	course_order_window(course);
-	for (int i = 0; i < job->count; i++) {
-		const struct process *process = &job->processes[i];
-		struct site *site = process->site;
-		struct words strings = {0};
-		int flags = process == job->reader ? input_open(&course->input, job) : 0;
-
-		if (interactive && !process->built_in)
-			flags |= SPAWN_LINES;
-		if (process->built_in && process->role == KVL_ROLE_SCHEDULER)
-			flags |= SPAWN_READY_FD;
-		add_forwarded_variables(&strings, job->plan, !site_is_local(site));
-		add_process_variables(&strings, job, process);
-		words_add_all(&strings, "");
-		add_process_command(&strings, job, process, site->facts.items[SITE_EXECUTABLE]);
-		conduit_send_strings(&site->conduit, PACKET(ORDER_SPAWN, i, flags), &strings);
-		++*running_count(course, process);
-	}
+	startup_spawn(job, &course->input);
+	for (int i = 0; i < job->count; i++)
+		++*running_count(course, &job->processes[i]);
 	enter(course, RUNNING, 0);
 }
 
@@ -134,24 +74,103 @@ void course_stop(struct course *course, int signal_number)
 	}
 }
 
+/* A shell reports its command's signal in its status. */
+static bool ended_by_preemption(const struct course *course, const struct process *process)
+{
+	int status = process->wait_status;
+	int signal_number =
+		WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - EXIT_SIGNALLED;
+
+	if (course->preemptions && process->role != KVL_ROLE_WORKER && WIFEXITED(status) &&
+	    job_accused(course->job) != process)
+		return true; /* it has only seen a worker go */
+	return signal_preempts(signal_number) && course->preemptions & 1U << signal_number;
+}
+
+void course_preempt(struct course *course, int signal_number)
+{
+	struct job *job = course->job;
+	bool can_save = course->phase == RUNNING || course->phase == PREEMPTING ||
+			(course->phase == REPORTING && !job_has_failed(job));
+
+	if (course->preemptions & 1U << signal_number)
+		return;
+	course->preemptions |= 1U << signal_number;
+	if (!course->preempting_signal)
+		course->preempting_signal = signal_number;
+	/* A manager that signals every process may have reached a worker before us. */
+	for (int i = 0; i < job->count; i++) {
+		struct process *process = &job->processes[i];
+
+		if (process->failure_order && process->role == KVL_ROLE_WORKER &&
+		    ended_by_preemption(course, process))
+			process->failure_order = process->spared = false;
+	}
+	if (!can_save) {
+		course_stop(course, SIGTERM);
+		return;
+	}
+	job->preempted |= course->phase == RUNNING;
+	course_order_all(course, PACKET(ORDER_PREEMPT, 0, signal_number));
+	enter(course, PREEMPTING, job->plan->grace);
+}
+
+static void begin_reporting(struct course *course)
+{
+	course->reporting_since = clock_now();
+	enter(course, REPORTING, REPORT_TIME);
+}
+
+/* Whether the job may go on without it. If it can't after all, the scheduler's verdict says so. */
+static bool may_spare(const struct job *job, const struct process *process)
+{
+	return job->plan->elastic && process->role == KVL_ROLE_WORKER && !process->start_errno &&
+	       process != &job->processes[0];
+}
+
 static void note_end(struct course *course, struct process *process)
 {
 	process->ended = true;
 	--*running_count(course, process);
 	if (process == course->job->reader)
 		input_close(&course->input);
-	bool told_to = course->phase >= FREEZING || process->site->failure.status;
-	if (told_to || (!process->wait_status && !process->start_errno))
+	process->stopped = course->phase >= FREEZING || process->site->failure.status;
+	if (process->stopped || (!process->start_errno &&
+				 (!process->wait_status || ended_by_preemption(course, process))))
 		return;
 
 	process->failure_order = ++course->failures;
-	/* If an elastic job can't go on without it after all, the scheduler fails next. */
-	process->spared = course->job->plan->elastic && process->role == KVL_ROLE_WORKER &&
-			  !process->start_errno;
+	process->spared = may_spare(course->job, process);
 	if (process->start_errno)
 		course_stop(course, SIGTERM);
-	else if (course->phase != REPORTING && !process->spared)
-		enter(course, REPORTING, REPORT_TIME);
+	else if (course->phase < REPORTING && !process->spared)
+		begin_reporting(course);
+}
+
+static void take_verdict(struct course *course, const struct packet *news)
+{
+	struct job *job = course->job;
+	struct job_verdict verdict;
+
+	if (course->phase >= FREEZING || !kvi_verdict_decode(news->data, news->length, &verdict) ||
+	    verdict.port != strtoul(job->endpoints[ENDPOINT_SCHEDULER].port, NULL, 10))
+		return;
+	/* A node that is cut off blames the scheduler, which knows better if it still speaks. */
+	if (verdict.status > 0) {
+		course->assembled = true;
+		job->verdict = (struct job_verdict){0};
+	} else if (verdict.from_scheduler || !job->verdict.version) {
+		job->verdict = verdict;
+	}
+}
+
+/* A worker that doesn't catch the signal dies of it, and that is no news. */
+static bool only_echoes_preemption(const struct course *course, const struct process *process)
+{
+	const struct job_verdict *verdict = &course->job->verdict;
+
+	return course->preemptions && process->built_in && job_has_failed(course->job) &&
+	       verdict->role == KVL_ROLE_WORKER;
 }
 
 /* Returns whether the news made sense. */
@@ -159,7 +178,8 @@ static bool hear_of_process(struct course *course, struct process *process,
 			    const struct packet *news)
 {
 	if (news->type == NEWS_OUTPUT && news->value >= 0 && news->value < CHANNEL_COUNT) {
-		relay_put(course->relay, news);
+		if (!news->length || !only_echoes_preemption(course, process))
+			relay_put(course->relay, news);
 	} else if (news->type == NEWS_STARTED) {
 		process->pid = news->value;
 	} else if (news->type == NEWS_NOT_STARTED && !process->ended) {
@@ -183,19 +203,24 @@ void course_hear(struct course *course, struct site *site, const struct packet *
 
 	if (news->type == NEWS_ASSEMBLED) {
 		course->assembled = true;
+	} else if (news->type == NEWS_VERDICT) {
+		take_verdict(course, news);
+	} else if (news->type == NEWS_SIGNALLED && signal_preempts(news->value)) {
+		course_preempt(course, news->value);
 	} else if (news->type == NEWS_INPUT_TAKEN) {
 		course->input.unanswered = false;
 	} else if (news->type == NEWS_RESERVED && (unsigned)news->process < ENDPOINT_COUNT) {
-		take_reservation(job, news);
+		startup_take_reservation(job, news);
 	} else if (!its_own || !hear_of_process(course, &job->processes[news->process], news)) {
 		kvi_error_set("the agent sent a message that makes no sense (type %d)", news->type);
 		site_fail(site);
 	}
 }
 
-/* How many sites are ready, idle and still to freeze. A site's failure ends the job. */
+/* How many sites are in each state. A site's failure ends the job, unless it is pre-empted. */
 struct census {
-	int ready, idle, unfrozen;
+	int ready, idle, unfrozen, preempted;
+	int busy; /* ready, and not idle */
 };
 
 static struct census survey_sites(struct course *course)
@@ -206,15 +231,26 @@ static struct census survey_sites(struct course *course)
 	for (int i = 0; i < job->site_count; i++) {
 		struct site *site = &job->sites[i];
 
-		if (site->failure.status && course->phase < FREEZING) {
+		if (site->failure.status && course->phase < PREEMPTING) {
 			job->failed_site = site;
 			course_stop(course, SIGTERM);
 		}
 		census.ready += site->state == SITE_READY;
 		census.idle += site->idle;
+		census.busy += site->state == SITE_READY && !site->idle;
+		census.preempted += site->preempted;
 		census.unfrozen += site->state == SITE_READY && !site->frozen;
 	}
 	return census;
+}
+
+static bool awaits_culprit(const struct course *course)
+{
+	const struct process *accused = job_accused(course->job);
+
+	/* One that was silent is stopped or cut off, and won't end by itself. */
+	return accused && !accused->ended && course->job->verdict.status != -ETIMEDOUT &&
+	       clock_now() < course->reporting_since + CULPRIT_TIME;
 }
 
 /* Someone at a debugger's prompt decides when it has seen enough. */
@@ -222,7 +258,9 @@ static void end_reporting(struct course *course)
 {
 	const struct job *job = course->job;
 
-	if (!job->lends_terminal || job->reader->ended) {
+	if (!job->lends_terminal && awaits_culprit(course)) {
+		enter(course, REPORTING, SETTLE_TIME);
+	} else if (!job->lends_terminal || job->reader->ended) {
 		course_stop(course, SIGTERM);
 	} else if (course->deadline != NEVER) {
 		fprintf(stderr, "\n%s: the job has failed, and ends when %s does\n",
@@ -232,9 +270,12 @@ static void end_reporting(struct course *course)
 }
 
 /* Even an elastic job needs all its workers to start, but the news of a start can be overtaken. */
-static void watch_early_loss(struct course *course, bool expired)
+static void watch_spared(struct course *course, bool expired)
 {
-	if (!course->failures || course->assembled || course->job->plan->all_roles) {
+	if (course->failures && job_has_failed(course->job) &&
+	    course->job->verdict.from_scheduler) {
+		begin_reporting(course);
+	} else if (!course->failures || course->assembled) {
 		course->deadline = NEVER;
 	} else if (expired) {
 		for (int i = 0; i < course->job->count; i++)
@@ -243,6 +284,36 @@ static void watch_early_loss(struct course *course, bool expired)
 	} else if (course->deadline == NEVER) {
 		enter(course, RUNNING, REPORT_TIME);
 	}
+}
+
+/* After a good end the servers and the scheduler exit by themselves, and may have more to write. */
+static void watch_preemption(struct course *course, const struct census *census, bool expired)
+{
+	const struct job *job = course->job;
+	bool ended_well = job->verdict.from_scheduler && !job->verdict.status;
+	bool others_run = course->commands || course->built_ins;
+
+	if (census->preempted == job->site_count && !course->preempted_since)
+		course->preempted_since = clock_now();
+
+	bool settled =
+		course->preempted_since && clock_now() >= course->preempted_since + SETTLE_TIME;
+
+	if (expired) {
+		fprintf(stderr, "%s: the job hasn't ended in %g s (--grace), and is killed\n",
+			job->plan->program, in_seconds(job->plan->grace));
+		course_stop(course, SIGKILL);
+	} else if (!census->busy || (settled && !(ended_well && others_run))) {
+		course_stop(course, SIGTERM);
+	}
+}
+
+uint64_t course_next_time(const struct course *course)
+{
+	uint64_t settled = course->preempted_since + SETTLE_TIME;
+
+	return course->preempted_since && clock_now() < settled ? min_u64(settled, course->deadline)
+								: course->deadline;
 }
 
 void course_advance(struct course *course)
@@ -262,8 +333,10 @@ void course_advance(struct course *course)
 	}
 	switch (course->phase) {
 	case CALLING:
-		if (census.ready == sites)
-			reserve_for_scheduler(course);
+		if (census.ready == sites) {
+			startup_reserve(course->job);
+			enter(course, RESERVING, 0);
+		}
 		break;
 	case RESERVING:
 		if (course->job->endpoints[ENDPOINT_TORCH_STORE].port[0])
@@ -273,7 +346,7 @@ void course_advance(struct course *course)
 		if (!course->commands && !awaits_built_ins)
 			enter(course, SETTLING, SETTLE_TIME);
 		else
-			watch_early_loss(course, expired);
+			watch_spared(course, expired);
 		break;
 	case SETTLING:
 		/* A quick worker can be gone before the scheduler has said that it joined. */
@@ -285,6 +358,9 @@ void course_advance(struct course *course)
 	case REPORTING:
 		if (expired || course->deadline == NEVER)
 			end_reporting(course);
+		break;
+	case PREEMPTING:
+		watch_preemption(course, &census, expired);
 		break;
 	case FREEZING:
 		if (expired || !census.unfrozen)

@@ -8,10 +8,11 @@ enum phase {
 	CALLING,   /* not every agent is ready */
 	RESERVING, /* hosts are choosing the job's addresses, one after the other */
 	RUNNING,
-	SETTLING,  /* every command succeeded; what they left behind has a moment to finish */
-	REPORTING, /* one failed; the others have a moment to say what they saw */
-	FREEZING,  /* all hosts pause first, so that none reports another's end as a failure */
-	STOPPING,  /* all have been asked to end, and will be killed */
+	SETTLING,   /* every command succeeded; what they left behind has a moment to finish */
+	REPORTING,  /* one failed; the others have a moment to say what they saw */
+	PREEMPTING, /* the workers have the grace period to save and exit; the rest serve on */
+	FREEZING,   /* all hosts pause first, so that none reports another's end as a failure */
+	STOPPING,   /* all have been asked to end, and will be killed */
 };
 
 struct course {
@@ -23,7 +24,10 @@ struct course {
 	int commands, built_ins; /* still running */
 	int failures;
 	bool assembled;
-	int stop_signal; /* for the processes */
+	int stop_signal;                           /* for the processes */
+	uint64_t reporting_since, preempted_since; /* the latter: since the workers are gone */
+	int preempting_signal;                     /* the first; 0 if none */
+	uint32_t preemptions;                      /* a bit for each that has come */
 };
 
 /* To every agent that can be reached. */
@@ -32,5 +36,9 @@ void course_order_window(struct course *course);
 
 void course_hear(struct course *course, struct site *site, const struct packet *news);
 void course_stop(struct course *course, int signal_number);
+/* For TERM, USR1 and USR2. */
+void course_preempt(struct course *course, int signal_number);
 /* Moves on, if the news or the time calls for it. */
 void course_advance(struct course *course);
+/* When the time will next call for it. */
+uint64_t course_next_time(const struct course *course);

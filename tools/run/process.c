@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 
+static const int preempting[] = {SIGTERM, SIGUSR1, SIGUSR2};
+
 static struct rlimit original_file_limit;
 
 int find_self(char path[PATH_MAX])
@@ -36,8 +38,8 @@ void raise_file_limit(void)
 int take_signals(void)
 {
 	/* With the last two blocked, the write or read that would raise them fails instead. */
-	static const int taken[] = {SIGCHLD, SIGINT,   SIGTERM, SIGQUIT, SIGTSTP,
-				    SIGCONT, SIGWINCH, SIGPIPE, SIGTTIN};
+	static const int taken[] = {SIGCHLD, SIGINT,  SIGTERM,  SIGUSR1, SIGUSR2, SIGQUIT,
+				    SIGTSTP, SIGCONT, SIGWINCH, SIGPIPE, SIGTTIN};
 	struct sigaction hangup;
 	sigset_t signals;
 
@@ -65,8 +67,35 @@ int next_signal(int signal_fd)
 
 bool signal_ends_job(int signal_number)
 {
-	return signal_number == SIGINT || signal_number == SIGTERM || signal_number == SIGHUP ||
-	       signal_number == SIGQUIT;
+	return signal_number == SIGINT || signal_number == SIGHUP || signal_number == SIGQUIT;
+}
+
+void add_preempting_signals(sigset_t *signals)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(preempting); i++)
+		sigaddset(signals, preempting[i]);
+}
+
+bool signal_preempts(int signal_number)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(preempting); i++)
+		if (preempting[i] == signal_number)
+			return true;
+	return false;
+}
+
+void shield_process(void)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(preempting); i++)
+		signal(preempting[i], SIG_IGN);
+}
+
+bool is_shield(uint64_t ignored)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(preempting); i++)
+		if (!(ignored >> (preempting[i] - 1) & 1))
+			return false;
+	return true;
 }
 
 void restore_process(void)

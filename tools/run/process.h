@@ -22,7 +22,19 @@ void raise_file_limit(void);
 int take_signals(void);
 /* The next of them, or 0. */
 int next_signal(int signal_fd);
+/* At once: INT, HUP and QUIT. */
 bool signal_ends_job(int signal_number);
+/* After the grace period: TERM, USR1 and USR2. */
+bool signal_preempts(int signal_number);
+void add_preempting_signals(sigset_t *signals);
+
+/*
+ * Ignores the signals that pre-empt, which an exec passes on. That is for what the workers need in
+ * order to save, since a cluster manager may signal every process of the job.
+ */
+void shield_process(void);
+/* Whether ignored signals, as a mask of /proc, are those. */
+bool is_shield(uint64_t ignored);
 
 /* Undoes raise_file_limit and take_signals, before an exec or at the end. */
 void restore_process(void);

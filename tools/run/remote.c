@@ -36,9 +36,16 @@ void ssh_add_command(struct words *command, const struct host *host)
 		words_add(command, "-l%s", host->user);
 }
 
-static _Noreturn void become(char *const *command, int pipes[3][2], pid_t parent)
+int remote_end_signal(unsigned flags)
 {
-	prctl(PR_SET_PDEATHSIG, SIGTERM);
+	return flags & REMOTE_SHIELDED ? SIGKILL : SIGTERM;
+}
+
+static _Noreturn void become(char *const *command, int pipes[3][2], pid_t parent, unsigned flags)
+{
+	if (flags & REMOTE_SHIELDED)
+		shield_process();
+	prctl(PR_SET_PDEATHSIG, remote_end_signal(flags));
 	if (getppid() != parent)
 		_exit(EXIT_FAILURE);
 	setsid();
@@ -52,7 +59,8 @@ static _Noreturn void become(char *const *command, int pipes[3][2], pid_t parent
 }
 
 /* The opening is in the pipe before its reader exists, so writing it can raise no signal. */
-static int spawn(struct remote *remote, const struct words *command, const char *opening)
+static int spawn(struct remote *remote, const struct words *command, const char *opening,
+		 unsigned flags)
 {
 	int pipes[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}};
 	int status = words_check(command);
@@ -66,7 +74,7 @@ static int spawn(struct remote *remote, const struct words *command, const char 
 	    fcntl(pipes[0][0], F_SETFL, 0) || fcntl(pipes[0][1], F_SETFL, 0) || (pid = fork()) < 0)
 		status = kvi_fail_errno("can't start %s", command->items[0]);
 	if (pid == 0)
-		become(command->items, pipes, self);
+		become(command->items, pipes, self, flags);
 
 	for (int fd = 0; fd < 3; fd++)
 		for (int end = 0; end < 2; end++)
@@ -79,7 +87,7 @@ static int spawn(struct remote *remote, const struct words *command, const char 
 
 int remote_spawn(struct remote *remote, const struct words *command)
 {
-	return spawn(remote, command, "");
+	return spawn(remote, command, "", 0);
 }
 
 /* These only help to find and load the executable, so what won't go on a line is left out. */
@@ -88,10 +96,10 @@ static const char *as_line(const char *text)
 	return text && !strchr(text, '\n') && strlen(text) < 16 * KiB ? text : "";
 }
 
-int remote_start(struct remote *remote, struct words *carrier, bool through_shell,
+int remote_start(struct remote *remote, struct words *carrier, unsigned flags,
 		 const char *executable, const char *arguments)
 {
-	const char *quote = through_shell ? "'" : "";
+	const char *quote = flags & REMOTE_THROUGH_SHELL ? "'" : "";
 	char self[PATH_MAX], *opening;
 	int status = executable ? 0 : find_self(self);
 
@@ -102,7 +110,7 @@ int remote_start(struct remote *remote, struct words *carrier, bool through_shel
 		return kvi_fail_memory("a command line");
 	words_add_all(carrier, "/bin/sh", "-c");
 	words_add(carrier, "%s%s%s%s", quote, BOOTSTRAP, arguments, quote);
-	status = spawn(remote, carrier, opening);
+	status = spawn(remote, carrier, opening, flags);
 	free(opening);
 	return status;
 }
@@ -113,7 +121,7 @@ int remote_start_ssh(struct remote *remote, const struct host *host, const char 
 
 	ssh_add_command(&command, host);
 	words_add_all(&command, "--", host->name);
-	int status = remote_start(remote, &command, true, NULL, arguments);
+	int status = remote_start(remote, &command, REMOTE_THROUGH_SHELL, NULL, arguments);
 	words_free(&command);
 	return status;
 }

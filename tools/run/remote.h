@@ -13,8 +13,9 @@
 
 /*
  * The carrier's process. It has a session of its own, so it can ask for no password and gets none
- * of the terminal's signals, and it gets SIGTERM when the thread that started it ends. The caller
- * reaps it, and closes the descriptors. These block; writing to `input` can raise SIGPIPE.
+ * of the terminal's signals, and it gets remote_end_signal when the thread that started it ends.
+ * The caller reaps it, and closes the descriptors. These block; writing to `input` can raise
+ * SIGPIPE.
  */
 struct remote {
 	pid_t pid;
@@ -42,11 +43,19 @@ int remote_explain(const char *carrier, int wait_status, const char *errors);
 /* Adds "ssh" and its options for that host, but not the host's name. */
 void ssh_add_command(struct words *command, const struct host *host);
 
+enum remote_flag {
+	REMOTE_THROUGH_SHELL = 1 << 0, /* the carrier joins its arguments for a shell */
+	REMOTE_SHIELDED = 1 << 1,      /* see shield_process */
+};
+
+/* The signal that ends a carrier with these flags. */
+int remote_end_signal(unsigned flags);
+
 /*
- * Adds to the carrier's command, and starts it. `through_shell` says that the carrier joins its
- * arguments for a shell. `executable` is the path to try first, or NULL for this one's.
+ * Adds to the carrier's command, and starts it. `executable` is the path to try first, or NULL for
+ * this one's.
  */
-int remote_start(struct remote *remote, struct words *carrier, bool through_shell,
+int remote_start(struct remote *remote, struct words *carrier, unsigned flags,
 		 const char *executable, const char *arguments);
 
 /* Starts any command the way that a carrier is started. */

@@ -65,6 +65,7 @@ static void order_setup(struct site *site, const struct plan *plan, int patience
 		add_remote_directory(&strings, plan);
 	getrlimit(RLIMIT_CORE, &core);
 	words_add(&strings, "%ju", (uintmax_t)core.rlim_cur);
+	words_add(&strings, "%ju", (uintmax_t)plan->grace);
 	conduit_send_strings(
 		&site->conduit,
 		PACKET(ORDER_SETUP, site->process_count, site_is_local(site) ? 0 : patience),
@@ -104,7 +105,9 @@ void site_abandon(struct site *site)
 	if (site->state == SITE_UNUSED || site->state == SITE_GONE)
 		return;
 	if (site->pid)
-		kill(site->pid, SIGTERM);
+		kill(site->pid, site_is_local(site)
+					? AGENT_QUIT_SIGNAL
+					: remote_end_signal(carrier_flags(site->launcher)));
 	await_exit(site);
 	close_fd(&site->conduit.read_fd);
 }
@@ -176,6 +179,9 @@ static bool absorb(struct site *site, const struct packet *news)
 		return true;
 	case NEWS_IDLE:
 		site->idle = true;
+		return true;
+	case NEWS_PREEMPTED:
+		site->preempted = true;
 		return true;
 	case NEWS_FROZEN:
 		site->frozen = true;

@@ -34,7 +34,7 @@ struct site {
 	int errors_fd;
 	char errors[4 * KiB]; /* the last that the carrier wrote there */
 	struct words facts;
-	bool idle, frozen;
+	bool idle, frozen, preempted;
 	struct failure failure;
 };
 

@@ -19,8 +19,6 @@ static void remember(struct stream *stream, const char *piece, size_t length)
 		char *line = tail->lines[(tail->count - 1) % TAIL_LINES];
 		memcpy(line, piece, width);
 		line[width] = '\0';
-		if (stream->channel == CHANNEL_ERR)
-			memcpy(tail->last_error, line, width + 1);
 	}
 	if (width || last == '\n')
 		tail->redrawn = last == '\r';

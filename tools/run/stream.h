@@ -13,7 +13,6 @@ struct tail {
 	char lines[TAIL_LINES][TAIL_WIDTH]; /* a ring */
 	size_t count;                       /* of all lines so far */
 	bool redrawn;                       /* the newest is a progress bar; the next replaces it */
-	char last_error[TAIL_WIDTH];        /* the newest from stderr */
 };
 
 struct stream {

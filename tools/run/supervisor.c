@@ -76,13 +76,27 @@ static void flush_orders(const struct job *job)
 static void end_by_signal(struct supervisor *supervisor, int signal_number)
 {
 	const struct job *job = supervisor->course.job;
+	bool is_second = supervisor->ending_signal || supervisor->course.preempting_signal;
 
-	for (int i = 0; i < job->site_count && supervisor->ending_signal; i++)
+	for (int i = 0; i < job->site_count && is_second; i++)
 		if (!site_is_local(&job->sites[i]) && job->sites[i].conduit.silent_beats > 1)
 			site_abandon(&job->sites[i]);
 	if (!supervisor->ending_signal)
 		supervisor->ending_signal = signal_number;
 	course_stop(&supervisor->course, signal_number);
+}
+
+/* The time doesn't count against the phase, which may be the workers' grace period. */
+static void suspend(struct course *course)
+{
+	uint64_t since = clock_now();
+
+	course_order_all(course, PACKET(ORDER_SUSPEND, 0, true));
+	flush_orders(course->job);
+	raise(SIGSTOP);
+	course_order_all(course, PACKET(ORDER_SUSPEND, 0, false));
+	if (course->deadline != NEVER)
+		course->deadline += clock_now() - since;
 }
 
 static void hear_signals(struct supervisor *supervisor)
@@ -95,11 +109,10 @@ static void hear_signals(struct supervisor *supervisor)
 		} else if (signal_number == SIGWINCH) {
 			course_order_window(course);
 		} else if (signal_number == SIGTSTP) {
-			course_order_all(course, PACKET(ORDER_SUSPEND, 0, true));
-			flush_orders(course->job);
-			raise(SIGSTOP);
-			course_order_all(course, PACKET(ORDER_SUSPEND, 0, false));
-		} else if (signal_ends_job(signal_number)) {
+			suspend(course);
+		} else if (signal_preempts(signal_number) && course->phase < FREEZING) {
+			course_preempt(course, signal_number);
+		} else if (signal_preempts(signal_number) || signal_ends_job(signal_number)) {
 			end_by_signal(supervisor, signal_number);
 		}
 	}
@@ -115,7 +128,9 @@ static void hear_relay(struct supervisor *supervisor)
 		supervisor->holding = state == RELAY_BEHIND;
 		course_order_all(course, PACKET(ORDER_HOLD, 0, supervisor->holding));
 	}
-	if (state == RELAY_READER_GONE && !supervisor->ending_signal) {
+	/* What pre-empts the job may end our reader too, and the workers must still save. */
+	if (state == RELAY_READER_GONE && !supervisor->ending_signal &&
+	    !course->preempting_signal) {
 		supervisor->ending_signal = SIGPIPE;
 		/* Python, for one, ignores SIGPIPE. */
 		course_stop(course, SIGTERM);
@@ -191,7 +206,7 @@ static bool supervise_once(struct supervisor *supervisor)
 	if (!fill_polls(supervisor))
 		return false;
 	poll(polls, POLL_SITES + supervisor->called * POLLS_PER_SITE,
-	     milliseconds_until(min_u64(supervisor->next_beat, course->deadline)));
+	     milliseconds_until(min_u64(supervisor->next_beat, course_next_time(course))));
 
 	if (polls[POLL_INPUT].revents)
 		input_send(&course->input);
@@ -241,5 +256,8 @@ int supervise(struct job *job, struct relay *relay, int signal_fd)
 		continue;
 	input_close(&supervisor.course.input);
 	free(supervisor.polls);
-	return status ? kvi_failure_raise(&failure) : supervisor.ending_signal;
+	if (status)
+		return kvi_failure_raise(&failure);
+	return supervisor.ending_signal ? supervisor.ending_signal
+					: supervisor.course.preempting_signal;
 }
