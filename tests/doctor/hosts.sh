@@ -97,10 +97,10 @@ test_ten_hosts() {
 }
 
 test_hosts_that_cannot_be_reached_are_named_and_the_rest_go_on() {
-    list_hosts node-a locked@node-b node-b:23 no-such-name node-c
+    list_hosts node-a locked@node-b node-b:2323 no-such-name node-c
     examine 1 "${doctor[@]}"
     finds '^locked@node-b failure ssh: .*Permission denied.* => .*ssh-copy-id'
-    finds '^node-b:23 failure ssh: .*refused.* => .*sshd runs'
+    finds '^node-b:2323 failure ssh: .*refused.* => .*sshd runs'
     finds '^no-such-name failure ssh: .* => check its name'
     finds '^all ok pair: tcp: 2 of 2 '
 }
