@@ -66,7 +66,7 @@ ends_with() {
     ((status == $1)) || fail "status $status, not $1"
 }
 
-readonly stubborn='trap "touch told" TERM; touch running; while :; do sleep 0.02; done 2>/dev/null'
+readonly stubborn='exec 2>/dev/null; trap ": >told" TERM; : >running; while :; do sleep 0.02; done'
 
 test_the_grace_period_ends_in_a_kill() {
     start_savers -s 1 --grace 0.3 sh -c "$stubborn"
