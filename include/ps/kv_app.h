@@ -198,7 +198,7 @@ public:
 			   });
 	}
 
-	/* Once for each request, at any time. The pairs are shared until they are sent. */
+	/* Once for each request, at any time. The pairs are copied. */
 	void Response(const KVMeta &meta, const KVPairs<Val> &pairs = KVPairs<Val>())
 	{
 		Answer(meta.sender, meta.customer_id, meta.timestamp,

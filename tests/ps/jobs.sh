@@ -59,6 +59,15 @@ test_an_app_with_no_handle_responds_with_nothing() {
     has err 'server 0: app 0 of customer 0 still has no request handle'
 }
 
+test_a_handle_that_comes_after_the_default_throws() {
+    job handle_after_the_default 1 1
+}
+
+test_a_handle_may_change_what_it_responded_with() {
+    job response_that_changes 1 1 --transport shm
+    job response_that_changes 1 1 --transport tcp
+}
+
 test_requests_wait_in_order_for_their_app_and_handles() {
     job early_requests 1 1
 }

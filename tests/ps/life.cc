@@ -112,6 +112,22 @@ SCENARIO(default_handle)
 	ps::Finalize(0);
 }
 
+/* The request that the default handle took is lost to the program's own. */
+SCENARIO(handle_after_the_default)
+{
+	ps::Start(0);
+
+	ps::SimpleApp app(0, 0);
+
+	if (ps::IsWorker())
+		app.Wait(app.Request(1, "a setting", ps::kServerGroup));
+	Barrier(kEveryone);
+	if (ps::IsServer())
+		CHECK_THROWS("came too late",
+			     app.set_request_handle([](const SimpleData &, SimpleApp *) {}));
+	ps::Finalize(0);
+}
+
 /* App 9's response shows that the requests before it have reached the server. */
 SCENARIO(early_requests)
 {

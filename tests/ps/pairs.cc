@@ -231,9 +231,30 @@ SCENARIO(copies)
 		CHECK_LT(PeakBytes() - before, 2.5 * bytes);
 		CHECK_EQ(vals.back(), 2);
 	});
-	if (ps::IsServer()) {
+	if (ps::IsServer()) { /* It keeps the push, and copies the response. */
 		std::cout << "server: " << (PeakBytes() - at_start) / bytes << " copies"
 			  << std::endl;
-		CHECK_LT(PeakBytes() - at_start, (maps_the_workers_buffer ? 2.5 : 1.5) * bytes);
+		CHECK_LT(PeakBytes() - at_start, (maps_the_workers_buffer ? 3.5 : 2.5) * bytes);
 	}
+}
+
+/* As a server does that applies the next push to the array with which it answered a pull. */
+SCENARIO(response_that_changes)
+{
+	const size_t count = size_t(1) << 20;
+	Pairs stored;
+
+	stored.keys = ps::SArray<ps::Key>(1, 1);
+	stored.vals.resize(count, 1);
+	RunJob(
+		[&](const ps::KVMeta &meta, const Pairs &, Server *server) {
+			server->Response(meta, stored);
+			std::fill(stored.vals.begin(), stored.vals.end(), 2.0F);
+		},
+		[&](Worker &worker) {
+			Floats vals;
+
+			worker.Wait(worker.Pull({1}, &vals));
+			CHECK(vals == Floats(count, 1));
+		});
 }

@@ -41,6 +41,7 @@ public:
 
 		thread_ = std::thread([this, tenancy] { Run(tenancy); });
 		attached_ = true;
+		timed_out_ = false;
 		/* A program sets its handlers right after it makes the app, or never. */
 		default_from_ = Clock::now() + std::chrono::seconds(2);
 	}
@@ -79,6 +80,12 @@ public:
 		auto shared = std::make_shared<Handler>(std::move(handler));
 		Lock lock(mutex_);
 
+		if (kind == Kind::kSimple && timed_out_) {
+			timed_out_ = false;
+			Throw("set_request_handle came too late: ", name_,
+			      " has answered a request with nothing. Set it right after making the "
+			      "app");
+		}
 		handlers_[kind].swap(shared);
 		Stir();
 	}
@@ -227,6 +234,7 @@ private:
 				node_->Report(name_ + " still has no request handle, and so "
 						      "responds with nothing");
 				default_from_ = Clock::time_point();
+				timed_out_ = true;
 			}
 			requests_.pop_front();
 			busy_ = Busy::kWithRequest;
@@ -255,6 +263,7 @@ private:
 	std::thread thread_;
 	uint64_t tenancy_ = 0; /* counts the apps that have gone */
 	bool attached_ = false, sealed_ = false;
+	bool timed_out_ = false; /* the default took a request, though the app may be setting up */
 	Busy busy_ = Busy::kNo;
 	Clock::time_point default_from_;
 	std::map<Kind, std::shared_ptr<Handler>> handlers_;

@@ -115,21 +115,17 @@ public:
 			Throw(error);
 	}
 
-	/* Once the job is over there is nobody to answer, and no error in that. */
+	/*
+	 * It copies, since a handle can't know when it may change its arrays again. Once the job is
+	 * over there is nobody to answer, and no error in that.
+	 */
 	void Reply(kvl_message *request, const Letter &letter)
 	{
 		const Use use(this);
+		const auto parts = letter.Parts();
 
-		if (!use.node)
-			return;
-
-		std::unique_ptr<Letter> lent(new Letter(letter));
-		const auto parts = lent->Parts();
-		Letter *context = lent.release();
-
-		if (kvl_reply_in_place(use.node, request, parts.data(), parts.size(), EndLoan,
-				       context))
-			EndLoan(context);
+		if (use.node)
+			kvl_reply(use.node, request, parts.data(), parts.size());
 	}
 
 	void Barrier(int group)
@@ -319,11 +315,6 @@ private:
 				errand->on_done(error);
 		});
 		node->EndErrand(errand->to);
-	}
-
-	static void EndLoan(void *letter)
-	{
-		delete static_cast<Letter *>(letter);
 	}
 
 	/* The program's main thread may be waiting for a request that will now never come. */
