@@ -27,11 +27,20 @@ class SharedModel:
     def __init__(self, node: kvlane.Node, model: Any, sync: bool) -> None:
         mode: Literal["sync", "async"] = "sync" if sync else "async"
         self.node = node
-        self.variables = model.trainable_variables
+        self.variables = list(model.trainable_variables)
         # With needs_init, the other workers' pulls wait for the chief.
         self.keys = [
             node.declare(v.path, tuple(v.shape), mode=mode, reduce="mean", needs_init=True)
             for v in self.variables
+        ]
+        # Batch normalization's averages change in the forward pass, so workers push their changes.
+        self.trained = len(self.variables)
+        self.variables += [v for v in model.non_trainable_weights if "float" in v.dtype]
+        self.keys += [
+            node.declare(
+                v.path, tuple(v.shape), mode=mode, reduce="mean", update="add", needs_init=True
+            )
+            for v in self.variables[self.trained :]
         ]
         # A round adds the mean of the workers' ones, so it is one step, as an async push is.
         self.keys.append(
@@ -50,7 +59,7 @@ class SharedModel:
         return all(were_set)
 
     def set_optimizer(self, updater: kvlane.Updater) -> None:
-        for key in self.keys[:-1]:
+        for key in self.keys[: self.trained]:
             key.set_updater(updater)
 
     def pull(self) -> None:
@@ -59,7 +68,9 @@ class SharedModel:
 
     def apply_gradients(self, gradients: list[Any]) -> None:
         """Takes a step on the servers, and brings back the variables as it left them."""
-        rows = zip(self.keys, [*gradients, np.ones(1, np.int64)], self.values)
+        pairs = zip(self.variables[self.trained :], self.values[self.trained :])
+        changes = [variable.numpy() - value for variable, value in pairs]
+        rows = zip(self.keys, [*gradients, *changes, np.ones(1, np.int64)], self.values)
         self._run([kvlane.Op("pushpull", key, pushed, value) for key, pushed, value in rows])
 
     def _run(self, ops: list[kvlane.Op]) -> None:

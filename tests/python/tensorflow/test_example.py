@@ -128,6 +128,41 @@ def test_tf_config_async(run_cluster, digits):
     assert check_async(said, ("worker", 0), 0, 400) > 0.88
 
 
+BATCH_NORMALIZATION = """
+import numpy as np, tensorflow as tf, kvlane
+from train_mnist_tensorflow import SharedModel
+
+layers = tf.keras.layers
+model = tf.keras.Sequential([layers.Input((1,)), layers.BatchNormalization(momentum=0.5)])
+with kvlane.Node() as node:
+    shared = SharedModel(node, model, sync=True)
+    shared.initialize()
+    shared.set_optimizer(kvlane.Updater("sgd", learning_rate=1))
+    shared.pull()
+    for _ in range(2):
+        model(np.full((2, 1), 8.0 * node.rank), training=True)
+        shared.apply_gradients([tf.zeros(1)] * 2)
+    print("mean", model.layers[0].moving_mean.numpy()[0])
+"""
+
+
+def test_batch_normalizations_averages_are_shared():
+    command = (
+        "timeout",
+        "600",
+        "kvlane",
+        "run",
+        "-n",
+        "2",
+        sys.executable,
+        "-c",
+        BATCH_NORMALIZATION,
+    )
+    variables = {**os.environ, "PYTHONPATH": str(EXAMPLE.parent)}
+    job = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert re.findall(r"mean (\S+)", job.stdout) == ["3.0", "3.0"], job.stderr
+
+
 def test_missing_data_ends_every_task_with_the_cause(run_cluster, tmp_path):
     said = run_cluster(by_flags, {"ps": 1, "worker": 1}, "--data", tmp_path / "absent", status=1)
     for text in said.values():
