@@ -234,6 +234,13 @@ KVL_API int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key
  */
 KVL_API int kvl_undeclare(kvl_key *key);
 
+/*
+ * Frees a key, whoever declared it, and returns when no worker has an op on it. Its ops that wait,
+ * and all later ones on the old handles, fail with -ENOENT; kvl_undeclare still frees a handle.
+ * Declaring the name again makes a new key. -ENOENT if there is no such key.
+ */
+KVL_API int kvl_drop(kvl_node *node, const char *name);
+
 /* ---- Operations ----------------------------------------------------------------------------- */
 
 /*
@@ -278,6 +285,14 @@ KVL_API int kvl_broadcast(kvl_key *key, void *buffer, size_t bytes, int root, kv
  * -EBUSY if another thread is waiting for the request; that thread gets the result.
  */
 KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
+
+/*
+ * Workers that provably wait for each other fail the job with -EDEADLK. Most such proofs need to
+ * know that no other thread will make the missing call, which is plain if a process has no other.
+ * While `on`, the program promises that one thread alone makes this node's calls, and repeats any
+ * wait that times out. It suits programs whose other threads only compute, and language bindings.
+ */
+KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
 
 /* The general form: ranges, priorities, and many keys coalesced into few writes. */
 struct kvl_op {
@@ -458,7 +473,7 @@ KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_
  */
 KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
 
-/* As kvl_restore, but it loads no key, so that the blob can say what to declare or to refuse. */
+/* Gives the blob as kvl_restore would, but loads no key and waits for no other worker. */
 KVL_API int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes);
 
 /* ---- Messages: for programs with server logic of their own ---------------------------------- */

@@ -82,6 +82,22 @@ int kvl_undeclare(kvl_key *key)
 	return status ? status : kvi_key_undeclare(key);
 }
 
+int kvl_drop(kvl_node *node, const char *name)
+{
+	int status = check_call(node, name, "name", __func__);
+
+	return status ? status : kvi_key_drop(node->worker, name);
+}
+
+int kvl_set_sole_caller(kvl_node *node, int on)
+{
+	int status = check_worker(node, __func__);
+
+	if (!status)
+		kvi_worker_set_sole_caller(node->worker, on);
+	return status;
+}
+
 static int submit_whole(struct kvl_op op, kvl_request *request, const char *call)
 {
 	int status = check_key(op.key, call);

@@ -44,7 +44,7 @@ int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *r
 		return status;
 	if (own.on_done && request)
 		return kvi_fail(-EINVAL, "%s: with on_done, request must be NULL", __func__);
-	if (node->worker && own.roles & KVL_SERVERS)
+	if (node->worker && (own.roles & KVL_SERVERS || own.on_reply || own.on_done))
 		kvi_worker_listen(node->worker);
 	return node_returns(node, kvi_mail_send(node->mail, &own, false, request));
 }

@@ -17,6 +17,16 @@ static bool serve_message(void *owner, const struct control_message *message)
 	return kvi_server_handle(((kvl_node *)owner)->server, message);
 }
 
+static bool order_worker(void *owner, const struct control_message *message)
+{
+	return kvi_worker_handle(((kvl_node *)owner)->worker, message);
+}
+
+static void note_long_barrier(void *owner)
+{
+	kvi_worker_waits_in_barrier(((kvl_node *)owner)->worker);
+}
+
 static void take_relayed(void *owner, const struct control_message *message)
 {
 	kvi_mail_relayed(((kvl_node *)owner)->mail, message);
@@ -138,8 +148,9 @@ static int open_worker(kvl_node *node)
 
 static int start_roles(kvl_node *node)
 {
-	static const struct member_handler handler = {serve_message, take_relayed, answer_query,
-						      carry_out_end};
+	static const struct member_handler handler = {serve_message, order_worker,
+						      take_relayed,  answer_query,
+						      carry_out_end, note_long_barrier};
 	static const struct mail_hooks hooks = {carry_segment, serve_request};
 	struct member *member = &node->member;
 	int status = kvi_mail_open(member, &hooks, node, &node->mail);

@@ -7,17 +7,16 @@ static struct barrier *barrier_of(struct scheduler *job, uint32_t roles)
 	return &job->barriers[roles / KVL_WORKERS - 1];
 }
 
-static bool is_checkpoint(uint32_t purpose)
-{
-	return purpose == BARRIER_SAVE || purpose == BARRIER_RESTORE;
-}
-
 /* A latecomer holds up only a checkpoint, and not even that once it has paused in kvl_barrier. */
 static bool worker_belongs(struct scheduler *job, const struct client *client, uint32_t roles)
 {
+	if (client->join.observer && client->barrier.roles != roles &&
+	    barrier_is_checkpoint(barrier_of(job, roles)->purpose))
+		return !barrier_of(job, roles)->has_members &&
+		       client->standing != STANDING_CANDIDATE;
 	if (client->standing == STANDING_OUTSIDER)
 		return client->barrier.roles == roles ||
-		       is_checkpoint(barrier_of(job, roles)->purpose);
+		       barrier_is_checkpoint(barrier_of(job, roles)->purpose);
 	return client->worker >= 0 && client->standing != STANDING_CANDIDATE;
 }
 
@@ -26,6 +25,11 @@ static bool belongs(struct scheduler *job, const struct client *client, uint32_t
 	return !client->left && ((roles & KVL_WORKERS && worker_belongs(job, client, roles)) ||
 				 (roles & KVL_SERVERS && client->server >= 0) ||
 				 (roles & KVL_SCHEDULER && client == job->host));
+}
+
+bool kvi_barrier_awaits(struct scheduler *job, uint32_t roles, const struct client *client)
+{
+	return client->barrier.roles != roles && belongs(job, client, roles);
 }
 
 static unsigned count_members(struct scheduler *job, uint32_t roles)
@@ -97,6 +101,27 @@ static bool awaits_lanes(const struct scheduler *job, const struct barrier *barr
 	return false;
 }
 
+/* A checkpoint begins once nothing that an observer has started can change a key. */
+static bool awaits_observers(struct scheduler *job, const struct barrier *barrier)
+{
+	if (!barrier_is_checkpoint(barrier->purpose))
+		return false;
+	job->frozen = true;
+	return kvi_observers_recall_leases(job) || job->directory.creating;
+}
+
+static void thaw_unless_checkpointing(struct scheduler *job)
+{
+	const struct barrier *barrier = barrier_of(job, KVL_WORKERS);
+
+	if (!job->frozen || job->checkpoint_leader >= 0 ||
+	    (barrier->arrived && barrier->arrived >= barrier->expected))
+		return;
+	job->frozen = false;
+	kvi_directory_thaw(job);
+	kvi_observers_grant_leases(job);
+}
+
 /* Takes latecomers a step further, at a full barrier of the workers. False if it must wait. */
 static bool admit(struct scheduler *job, struct barrier *barrier)
 {
@@ -110,7 +135,7 @@ static bool admit(struct scheduler *job, struct barrier *barrier)
 	}
 	if (barrier->purpose == BARRIER_ADMIT)
 		move_all(job, STANDING_ENTRANT, STANDING_ADMITTED);
-	if (awaits_lanes(job, barrier))
+	if (awaits_lanes(job, barrier) || awaits_observers(job, barrier))
 		return false;
 	if (barrier->purpose == BARRIER_ADMIT) {
 		move_all(job, STANDING_ADMITTED, STANDING_MEMBER);
@@ -146,8 +171,11 @@ static void release(struct scheduler *job, uint32_t roles)
 	if (roles == KVL_WORKERS) {
 		bool goes_on = first && !message.status && !(barrier->flags & BARRIER_LAST);
 
-		job->checkpoint_leader =
-			goes_on && is_checkpoint(barrier->purpose) ? message.barrier.leader : -1;
+		job->checkpoint_leader = goes_on && barrier_is_checkpoint(barrier->purpose)
+						 ? message.barrier.leader
+						 : -1;
+		if (first && !goes_on && barrier_is_checkpoint(first->barrier.purpose))
+			kvi_observers_note_result(job, &first->barrier, &message);
 		if (!message.status && barrier->purpose == BARRIER_PLAIN &&
 		    move_all(job, STANDING_CANDIDATE, STANDING_ENTRANT))
 			message.barrier.flags |= BARRIER_AGAIN;
@@ -183,45 +211,135 @@ static void recount(struct scheduler *job, uint32_t roles)
 	release_if_full(job, roles);
 }
 
-void kvi_barriers_recount(struct scheduler *job)
-{
-	for (uint32_t roles = KVL_WORKERS; roles <= ALL_ROLES; roles += KVL_WORKERS)
-		recount(job, roles);
-}
-
-bool kvi_barrier_enter(struct scheduler *job, struct client *client,
-		       const struct control_message *message)
+static void enter(struct scheduler *job, struct client *client,
+		  const struct control_message *message)
 {
 	uint32_t roles = message->barrier.roles;
 	struct barrier *barrier = barrier_of(job, roles);
 	bool is_outsider = client->standing == STANDING_OUTSIDER;
 
-	if (client->barrier.roles ||
-	    !(is_outsider ? roles == KVL_WORKERS && !client->left : belongs(job, client, roles)))
-		return false;
 	if (is_outsider && job->checkpoint_leader < 0) /* or it has waited since that began */
 		kvi_elastic_order(job, client, SEAT_WAIT);
 	if (is_outsider && message->barrier.purpose == BARRIER_PLAIN) {
 		client->standing = STANDING_CANDIDATE;
 		recount(job, roles);
-		return true;
+		return;
 	}
 	client->barrier = message->barrier;
+	if (barrier_is_checkpoint(client->barrier.purpose) && job->checkpoint_leader < 0)
+		kvi_deadlock_note_change(job, client);
 	if (!barrier->arrived)
 		*barrier =
 			(struct barrier){.purpose = message->barrier.purpose,
 					 .stall = stall_begin(job->now, job->options.stall_warning),
 					 .speaker = INT_MAX};
+
+	bool had_members = barrier->has_members;
+
 	barrier->flags |= message->barrier.flags & (BARRIER_LAST | BARRIER_BUSY);
 	if ((message->status || message->text[0]) && client->worker < barrier->speaker) {
 		barrier->speaker = client->worker;
 		barrier->status = message->status;
 		memcpy(barrier->text, message->text, sizeof(barrier->text));
 	}
-	if (!barrier->arrived++ || is_outsider)
+	barrier->has_members |= !client->join.observer;
+	if (!barrier->arrived++ || is_outsider || client->join.observer || !had_members)
 		recount(job, roles);
 	else
 		release_if_full(job, roles);
+}
+
+/* One in a checkpoint's call goes into a plain barrier that waits for it, and all hear of that. */
+static bool waits_apart(struct scheduler *job, const struct client *observer, uint32_t purpose)
+{
+	const struct barrier *barrier = barrier_of(job, KVL_WORKERS);
+	bool has_members = barrier->arrived && barrier->has_members;
+
+	if (!barrier_is_checkpoint(purpose))
+		return job->checkpoint_leader >= 0 ||
+		       (has_members && barrier_is_checkpoint(barrier->purpose));
+	if (job->checkpoint_leader >= 0) /* it is among the callers only if they all observe */
+		return !job->workers[job->checkpoint_leader]->join.observer;
+	if (has_members && barrier->purpose == BARRIER_PLAIN)
+		return observer->standing == STANDING_OUTSIDER;
+	return !kvi_observers_are_alone(job);
+}
+
+static void set_apart(struct scheduler *job, struct client *observer, struct control_barrier call)
+{
+	job->observers_apart += (unsigned)(call.roles != 0) - (observer->apart.roles != 0);
+	observer->apart = call;
+}
+
+static void route_observer(struct scheduler *job, struct client *observer,
+			   const struct control_message *message)
+{
+	uint32_t purpose = message->barrier.purpose;
+
+	set_apart(job, observer, (struct control_barrier){0});
+	if (barrier_is_checkpoint(purpose) &&
+	    kvi_observer_give_result(job, observer, &message->barrier))
+		return;
+	if (waits_apart(job, observer, purpose))
+		set_apart(job, observer, message->barrier);
+	else
+		enter(job, observer, message);
+}
+
+static void after_change(struct scheduler *job)
+{
+	thaw_unless_checkpointing(job);
+	for (unsigned rank = 0; job->observers_apart && rank < job->seats; rank++) {
+		struct client *worker = job_worker(job, rank);
+
+		if (worker && worker->apart.roles)
+			route_observer(job, worker,
+				       &(struct control_message){.barrier = worker->apart});
+	}
+}
+
+void kvi_barriers_recount(struct scheduler *job)
+{
+	for (uint32_t roles = KVL_WORKERS; roles <= ALL_ROLES; roles += KVL_WORKERS)
+		recount(job, roles);
+	after_change(job);
+}
+
+/* The first member of a checkpoint takes the workers' barrier from the observers that are in it. */
+static void make_way(struct scheduler *job)
+{
+	const struct barrier *barrier = barrier_of(job, KVL_WORKERS);
+
+	for (unsigned rank = 0; barrier->arrived && !barrier->has_members && rank < job->seats;
+	     rank++) {
+		struct client *worker = job_worker(job, rank);
+
+		if (worker && worker->barrier.roles == KVL_WORKERS) {
+			const struct control_barrier call = worker->barrier;
+
+			kvi_barrier_withdraw(job, worker);
+			set_apart(job, worker, call);
+		}
+	}
+}
+
+bool kvi_barrier_enter(struct scheduler *job, struct client *client,
+		       const struct control_message *message)
+{
+	uint32_t roles = message->barrier.roles;
+	bool observes = client->worker >= 0 && client->join.observer && roles == KVL_WORKERS;
+
+	if (client->barrier.roles || client->apart.roles || client->left ||
+	    !(client->standing == STANDING_OUTSIDER ? roles == KVL_WORKERS
+						    : observes || belongs(job, client, roles)))
+		return false;
+	if (!observes && barrier_is_checkpoint(message->barrier.purpose))
+		make_way(job);
+	if (observes)
+		route_observer(job, client, message);
+	else
+		enter(job, client, message);
+	after_change(job);
 	return true;
 }
 
@@ -230,6 +348,7 @@ void kvi_barrier_withdraw(struct scheduler *job, struct client *client)
 	if (client->barrier.roles && !--barrier_of(job, client->barrier.roles)->arrived)
 		*barrier_of(job, client->barrier.roles) = (struct barrier){0};
 	client->barrier.roles = 0;
+	set_apart(job, client, (struct control_barrier){0});
 }
 
 /* "workers 0, 2 and the scheduler": those of a barrier that are in it, or that are not. */

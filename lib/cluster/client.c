@@ -47,6 +47,7 @@ void kvi_client_free(struct scheduler *job, struct client *client)
 	kvi_client_hang_up(job, client);
 	list_remove(&client->node);
 	free(client->lanes);
+	free(client->deferred);
 	free(client);
 }
 
@@ -112,6 +113,9 @@ void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
 	kvi_relay_announce(job, (unsigned)worker->worker, 0);
 	if (kvi_elastic_can_spare(job, worker))
 		kvi_elastic_order(job, worker, SEAT_CLEAR);
+	else
+		kvi_directory_forget(job, worker);
+	kvi_deadlock_note_change(job, worker);
 	kvi_barriers_recount(job);
 	if (!--job->workers_present)
 		kvi_job_succeed(job);
@@ -122,7 +126,7 @@ static bool leave(struct scheduler *job, struct client *client)
 	const struct control_message notice = {.type = CONTROL_LEAVE,
 					       .item.id = (uint32_t)client->worker};
 
-	if (client->barrier.roles || !list_empty(&client->declare_node))
+	if (client->barrier.roles || client->apart.roles || !list_empty(&client->declare_node))
 		return false;
 	for (unsigned rank = 0; rank < job->server_count; rank++)
 		kvi_client_send(job, job->servers[rank], &notice);
@@ -174,6 +178,21 @@ static void take_abort(struct scheduler *job, struct client *client, const char 
 		kvi_elastic_drop(job, client, -ECONNRESET, "%s %s", name.text, what);
 }
 
+/* What a worker's own threads send, which may come after its leaving. */
+static bool handle_news(struct scheduler *job, struct client *client,
+			const struct control_message *message)
+{
+	if (message->type == CONTROL_REVOKE)
+		return kvi_directory_let_go(job, client, message->revoke.key);
+	if (message->type == CONTROL_LEASE)
+		return kvi_observer_lease(job, client, message->item.id);
+	if (message->type == CONTROL_STUCK)
+		kvi_deadlock_take_report(job, client, message);
+	else
+		kvi_deadlock_take_echo(job, message->item.id);
+	return true;
+}
+
 static bool handle(struct scheduler *job, struct client *client,
 		   const struct control_message *message)
 {
@@ -199,7 +218,15 @@ static bool handle(struct scheduler *job, struct client *client,
 	case CONTROL_RELAY:
 		return running && kvi_relay_forward(job, client, message);
 	case CONTROL_DECLARE:
-		return works && kvi_directory_declare(job, client, &message->declare);
+	case CONTROL_DROP_KEY:
+		return works && kvi_directory_call(job, client, message);
+	case CONTROL_REVOKE:
+	case CONTROL_LEASE:
+	case CONTROL_STUCK:
+	case CONTROL_ECHO:
+		return works ? handle_news(job, client, message) : client->left;
+	case CONTROL_FINDINGS:
+		return serves && kvi_deadlock_take_findings(job, message);
 	case CONTROL_CREATED:
 		return serves && kvi_directory_created(job, client, message);
 	case CONTROL_UNDECLARE:

@@ -21,6 +21,10 @@ struct key_entry {
 	struct list waiters; /* clients */
 	struct failure *refusal;
 
+	struct list leaving_node;
+	struct rank_set *users; /* once it is dropped: workers that have yet to let go of it */
+	unsigned user_count;
+
 	uint64_t stripe_bytes;
 	unsigned stripe_count;
 	uint32_t lanes[];
@@ -64,7 +68,7 @@ static bool make_room(struct directory *directory)
 	for (size_t id = 0; id < directory->id_capacity; id++) {
 		struct key_entry *entry = directory->by_id[id];
 
-		if (entry) {
+		if (entry && list_empty(&entry->leaving_node)) {
 			struct key_entry **bucket = bucket_of(directory, entry->spec.name);
 
 			entry->next = *bucket;
@@ -115,6 +119,8 @@ static struct key_entry *add_entry(struct scheduler *job, const struct spec *spe
 	entry->stripe_bytes = round_up(div_up(bytes, count), STRIPE_ALIGNMENT);
 	entry->stripe_count = entry->uncreated = div_up(bytes, entry->stripe_bytes);
 	list_init(&entry->waiters);
+	list_init(&entry->leaving_node);
+	directory->creating++;
 	while (directory->by_id[directory->lowest_free_id])
 		directory->lowest_free_id++;
 	entry->id = directory->lowest_free_id;
@@ -137,6 +143,25 @@ static struct key_entry *add_entry(struct scheduler *job, const struct spec *spe
 	return entry;
 }
 
+static void free_entry(struct key_entry *entry)
+{
+	if (!entry)
+		return;
+	free(entry->users);
+	free(entry->refusal);
+	free(entry);
+}
+
+/* With this thread's error, if the status is one. */
+static void answer_drop(struct scheduler *job, struct client *client, const char *name, int status)
+{
+	struct control_message answer = {.type = CONTROL_DROP_KEY, .status = status};
+
+	kvi_text_copy(answer.name, sizeof(answer.name), name);
+	kvi_text_copy(answer.text, sizeof(answer.text), status ? kvl_error() : "");
+	kvi_client_send(job, client, &answer);
+}
+
 static void remove_entry(struct scheduler *job, struct key_entry *entry)
 {
 	struct directory *directory = &job->directory;
@@ -150,12 +175,26 @@ static void remove_entry(struct scheduler *job, struct key_entry *entry)
 			lane->held -= stripe_of(entry, i).bytes;
 		kvi_client_send(job, lane->server, &drop);
 	}
-	*find(directory, entry->spec.name) = entry->next;
+	list_drain(struct client, dropper, &entry->waiters, declare_node)
+		answer_drop(job, dropper, entry->spec.name, 0);
+	list_remove(&entry->leaving_node);
 	directory->by_id[entry->id] = NULL;
 	directory->lowest_free_id = min_u64(directory->lowest_free_id, entry->id);
 	directory->key_count--;
-	free(entry->refusal);
-	free(entry);
+	free_entry(entry);
+}
+
+static void take_name(struct directory *directory, struct key_entry *entry)
+{
+	*find(directory, entry->spec.name) = entry->next;
+	list_append(&directory->leaving, &entry->leaving_node);
+}
+
+/* A checkpoint needs the same keys on every server from its first step to its last. */
+static void remove_if_unused(struct scheduler *job, struct key_entry *entry)
+{
+	if (!entry->user_count && !job->frozen)
+		remove_entry(job, entry);
 }
 
 static void refuse(struct scheduler *job, struct client *client, int status, const char *reason)
@@ -191,6 +230,9 @@ static int find_or_add(struct scheduler *job, const struct client *client, const
 			"key \"%s\": worker %d declares it as %s, but worker %d declared it as %s",
 			spec->name, client->worker, kvi_spec_text(spec).text, (*found)->declarer,
 			kvi_spec_text(&(*found)->spec).text);
+	if (*found &&
+	    !(*found)->spec.shape[0]) /* so that later declarations must agree with this */
+		memcpy((*found)->spec.shape, spec->shape, sizeof(spec->shape));
 	if (*found)
 		return 0;
 	if (job->directory.key_count == MAX_KEYS)
@@ -203,13 +245,9 @@ static int find_or_add(struct scheduler *job, const struct client *client, const
 	return 0;
 }
 
-bool kvi_directory_declare(struct scheduler *job, struct client *client, const struct spec *spec)
+static void declare(struct scheduler *job, struct client *client, const struct spec *spec)
 {
 	struct key_entry *entry;
-
-	if (!list_empty(&client->declare_node))
-		return false;
-
 	int status = find_or_add(job, client, spec, &entry);
 
 	if (status)
@@ -218,7 +256,77 @@ bool kvi_directory_declare(struct scheduler *job, struct client *client, const s
 		list_append(&entry->waiters, &client->declare_node);
 	else
 		grant(job, client, entry);
+}
+
+static struct key_entry *entry_by_name(const struct directory *directory, const char *name)
+{
+	return directory->bucket_count ? *find(directory, name) : NULL;
+}
+
+/* A worker that was lost counts as a user until the lanes have dropped its requests. */
+static void drop(struct scheduler *job, struct client *dropper, const char *name)
+{
+	struct key_entry *entry = entry_by_name(&job->directory, name);
+
+	if (!entry || entry->uncreated) {
+		answer_drop(job, dropper, name,
+			    kvi_fail(-ENOENT, "there is no key \"%s\" to drop", name));
+		return;
+	}
+	entry->users = calloc(1, sizeof(*entry->users));
+	if (!entry->users) {
+		answer_drop(job, dropper, name, kvi_fail_memory("the scheduler's directory"));
+		return;
+	}
+
+	const struct control_message order = {.type = CONTROL_REVOKE,
+					      .revoke = {entry->id, (uint32_t)dropper->worker}};
+
+	take_name(&job->directory, entry);
+	list_append(&entry->waiters, &dropper->declare_node);
+	list_for_each(struct client, client, &job->clients, node) {
+		if (client->worker >= 0 && (!client->left || client->answers_due)) {
+			rank_set_add(entry->users, (unsigned)client->worker);
+			entry->user_count++;
+		}
+		if (client_is_present(client) && (client->worker >= 0 || client->server >= 0))
+			kvi_client_send(job, client, &order);
+	}
+}
+
+bool kvi_directory_call(struct scheduler *job, struct client *client,
+			const struct control_message *message)
+{
+	bool drops = message->type == CONTROL_DROP_KEY;
+
+	if (!list_empty(&client->declare_node) || client->deferred)
+		return false;
+	if (job->frozen && (drops || !entry_by_name(&job->directory, message->declare.name))) {
+		client->deferred = malloc(sizeof(*message));
+		if (client->deferred)
+			*client->deferred = *message;
+		else
+			kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
+	} else if (drops) {
+		drop(job, client, message->name);
+	} else {
+		declare(job, client, &message->declare);
+	}
 	return true;
+}
+
+void kvi_directory_thaw(struct scheduler *job)
+{
+	list_for_each(struct key_entry, entry, &job->directory.leaving, leaving_node)
+		remove_if_unused(job, entry);
+	list_for_each(struct client, client, &job->clients, node) {
+		struct control_message *message = client->deferred;
+
+		client->deferred = NULL;
+		if (message && !client->left)
+			kvi_directory_call(job, client, message);
+		free(message);
+	}
 }
 
 static struct key_entry *entry_by_id(const struct directory *directory, uint32_t id)
@@ -277,8 +385,13 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 		else
 			grant(job, waiter, entry);
 	}
-	if (entry->refusal)
+	if (entry->refusal) { /* no checkpoint has begun, as it waits for keys that are being made
+			       */
+		take_name(&job->directory, entry);
 		remove_entry(job, entry);
+	}
+	if (!--job->directory.creating && job->frozen)
+		kvi_barriers_recount(job);
 	return true;
 }
 
@@ -292,9 +405,32 @@ bool kvi_directory_undeclare(struct scheduler *job, const struct client *client,
 	/* No round can start without this worker, so its count stays right until it is back. */
 	if (client->standing == STANDING_MEMBER && (int32_t)(item->round - entry->round) > 0)
 		entry->round = item->round;
-	if (!--entry->holders)
-		remove_entry(job, entry);
+	if (!--entry->holders && !entry->users) {
+		take_name(&job->directory, entry);
+		remove_if_unused(job, entry);
+	}
 	return true;
+}
+
+static bool let_go(struct scheduler *job, struct key_entry *entry, unsigned rank)
+{
+	if (!entry || !entry->users || !rank_set_has(entry->users, rank))
+		return false;
+	rank_set_remove(entry->users, rank);
+	entry->user_count--;
+	remove_if_unused(job, entry);
+	return true;
+}
+
+bool kvi_directory_let_go(struct scheduler *job, const struct client *client, uint32_t key)
+{
+	return let_go(job, entry_by_id(&job->directory, key), (unsigned)client->worker);
+}
+
+void kvi_directory_forget(struct scheduler *job, const struct client *client)
+{
+	list_for_each(struct key_entry, entry, &job->directory.leaving, leaving_node)
+		let_go(job, entry, (unsigned)client->worker);
 }
 
 void kvi_directory_restart_rounds(struct directory *directory)
@@ -306,11 +442,8 @@ void kvi_directory_restart_rounds(struct directory *directory)
 
 void kvi_directory_destroy(struct directory *directory)
 {
-	for (size_t id = 0; id < directory->id_capacity; id++) {
-		if (directory->by_id[id])
-			free(directory->by_id[id]->refusal);
-		free(directory->by_id[id]);
-	}
+	for (size_t id = 0; id < directory->id_capacity; id++)
+		free_entry(directory->by_id[id]);
 	free(directory->by_id);
 	free(directory->buckets);
 }

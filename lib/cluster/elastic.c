@@ -25,7 +25,8 @@ void kvi_elastic_order(struct scheduler *job, struct client *client, enum seat_s
 	const struct control_message order = {
 		.type = CONTROL_SEAT,
 		.seat = {(uint32_t)client->worker, job->tenancies[client->worker], step,
-			 client->join.observer},
+			 client->join.observer &&
+				 (step != SEAT_CLEAR || client->lease < LEASE_HELD)},
 	};
 
 	for (unsigned rank = 0; rank < job->server_count; rank++)
@@ -149,6 +150,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	job->workers_present++;
 	job->next_silence = min_u64(job->next_silence, deadline_after(job->now, job->peer_timeout));
 	tell_of_changes(job, client);
+	client->next_save = job->result_count;
 	kvi_barriers_number_members(job);
 	kvi_assembly_send_go(job, client);
 	kvi_barriers_recount(job);
@@ -180,6 +182,7 @@ bool kvi_elastic_answered(struct scheduler *job, const struct control_seat *answ
 	if (--client->answers_due)
 		return true;
 	if (client->left) {
+		kvi_directory_forget(job, client);
 		job->workers[answer->rank] = NULL;
 		job->next_sweep = job->now;
 	} else if (client->standing == STANDING_SEATING) {

@@ -11,6 +11,8 @@
  *   assembly.c   the steps of the start
  *   elastic.c    workers that come and go while it runs
  *   barrier.c    barriers, and reports of who waits for whom
+ *   observers.c  how checkpoints do without them
+ *   deadlock.c   workers that provably wait for each other
  *   directory.c  keys and where their stripes are
  *   relay.c      messages between nodes that have no link
  *   inspect.c    `kvlane status`
@@ -66,6 +68,17 @@ struct client {
 	struct list declare_node; /* while it waits for a key to be created */
 	int place;                /* among the members, or -1 */
 
+	struct control_message *deferred; /* a call on the directory, while the job is frozen */
+
+	/* An observer's. The roles of `apart` are 0 unless it waits apart from that barrier. */
+	enum lease lease;
+	struct control_barrier apart;
+	size_t next_save, next_restore; /* the first results that it may still ask for */
+
+	struct control_stuck stuck;
+	char stuck_where[KEY_NAME_MAX + 48];
+	bool probed;
+
 	enum client_standing standing;
 	unsigned answers_due; /* from lanes, about its seat */
 	uint64_t deadline;    /* of its arrival, or of the suspicion */
@@ -77,11 +90,31 @@ struct client {
 struct barrier {
 	unsigned arrived, expected;
 	uint32_t purpose; /* the first caller's */
+	bool has_members; /* or latecomers: any worker in it that is no observer */
 	uint32_t flags;
 	struct stall stall;
 	int speaker; /* the lowest rank that brought a status or a text */
 	int status;
 	char text[REASON_MAX];
+};
+
+/* Of a save or a restore, for observers that make the call later than the members. */
+struct checkpoint_result {
+	uint64_t terms;
+	uint32_t purpose;
+	int status;
+	char *text; /* of a failure, if there was memory for it */
+};
+
+/* The latest probe for one. */
+struct deadlock {
+	uint64_t due; /* of the next */
+	uint32_t number;
+	unsigned answers_due, echoes_due;
+	bool spoilt; /* a worker that it is about has moved since */
+	uint64_t parked;
+	int culprit; /* a paused worker that a request waits for, or -1 */
+	char example[REASON_MAX];
 };
 
 struct lane_entry {
@@ -98,6 +131,8 @@ struct directory {
 	struct key_entry **buckets;
 	size_t bucket_count, key_count;
 	uint8_t hash_key[16];
+	size_t creating;     /* keys that some server has yet to make */
+	struct list leaving; /* keys that have no name any more, but are still on the lanes */
 };
 
 struct inspection {
@@ -136,6 +171,11 @@ struct scheduler {
 	unsigned awaited; /* clients that this phase still needs */
 	unsigned workers_present, members;
 	int checkpoint_leader; /* -1 while none is under way */
+	bool frozen;           /* for a checkpoint: no key is made or freed, and no lease granted */
+	unsigned observers_apart;
+	struct checkpoint_result *results;
+	size_t result_count, result_capacity;
+	struct deadlock deadlock;
 	struct lane_entry *lanes;
 	unsigned lane_count;
 	bool *marks; /* scratch: one for each worker or server */
@@ -242,17 +282,50 @@ bool kvi_barrier_describe(struct scheduler *job, uint32_t roles, struct report_w
 			  char text[REASON_MAX]);
 bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_message *report_of_lane);
 
+/* Whether that barrier, which somebody is in, waits for this client. */
+bool kvi_barrier_awaits(struct scheduler *job, uint32_t roles, const struct client *client);
+
+bool kvi_observer_lease(struct scheduler *job, struct client *client, bool wanted);
+/* Returns whether any is still out. */
+bool kvi_observers_recall_leases(struct scheduler *job);
+void kvi_observers_grant_leases(struct scheduler *job);
+/* Then checkpoints are theirs to take. */
+bool kvi_observers_are_alone(const struct scheduler *job);
+/* Before the last release of a checkpoint. */
+void kvi_observers_note_result(struct scheduler *job, const struct control_barrier *call,
+			       const struct control_message *release);
+/* False if the members have made no such call since the last that it was told of. */
+bool kvi_observer_give_result(struct scheduler *job, struct client *client,
+			      const struct control_barrier *call);
+void kvi_observers_free_results(struct scheduler *job);
+
+/* The client has paused, or says that it is stuck or no longer so. */
+void kvi_deadlock_note_change(struct scheduler *job, struct client *client);
+void kvi_deadlock_take_report(struct scheduler *job, struct client *client,
+			      const struct control_message *message);
+bool kvi_deadlock_take_findings(struct scheduler *job, const struct control_message *message);
+void kvi_deadlock_take_echo(struct scheduler *job, uint32_t number);
+/* Returns when to call it again. */
+uint64_t kvi_deadlock_watch(struct scheduler *job);
+
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
 /* Who has a rank now: a tenancy, or 0 for nobody. To one client, or to all that care. */
 void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank, uint32_t tenancy);
 void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t tenancy);
 
-bool kvi_directory_declare(struct scheduler *job, struct client *client, const struct spec *spec);
+/* DECLARE or DROP_KEY. */
+bool kvi_directory_call(struct scheduler *job, struct client *client,
+			const struct control_message *message);
 bool kvi_directory_created(struct scheduler *job, const struct client *client,
 			   const struct control_message *message);
 bool kvi_directory_undeclare(struct scheduler *job, const struct client *client,
 			     const struct control_item *item);
+bool kvi_directory_let_go(struct scheduler *job, const struct client *client, uint32_t key);
+/* The worker has gone, and no lane has a request of its. */
+void kvi_directory_forget(struct scheduler *job, const struct client *client);
+/* Catches up with what had to wait while the job was frozen. */
+void kvi_directory_thaw(struct scheduler *job);
 void kvi_directory_restart_rounds(struct directory *directory);
 void kvi_directory_destroy(struct directory *directory);
 

@@ -96,6 +96,8 @@ int kvi_member_call(struct member *member, struct control_message *message,
 		    enum control_type answer, const char *purpose)
 {
 	struct stall stall = stall_begin(clock_now(), member->options->stall_warning);
+	bool looks = answer == CONTROL_BARRIER && member->assign.worker >= 0;
+	uint64_t next_look = looks ? stall.since + STUCK_PATIENCE : NEVER;
 
 	pthread_mutex_lock(&member->lock);
 	while (member->awaited[answer] && !member->finished) /* another thread's call */
@@ -110,13 +112,21 @@ int kvi_member_call(struct member *member, struct control_message *message,
 	if (!member->failure.status)
 		post_locked(member, message);
 	while (member->awaited[answer] == message && !member->finished) {
-		if (!stall_due(&stall, clock_now())) {
-			kvi_cond_wait_until(&member->changed, &member->lock, stall.due);
+		uint64_t now = clock_now();
+
+		if (now < min_u64(stall.due, next_look)) {
+			kvi_cond_wait_until(&member->changed, &member->lock,
+					    min_u64(stall.due, next_look));
 			continue;
 		}
 		pthread_mutex_unlock(&member->lock); /* heartbeats need it, and stderr may block */
-		kvi_log(member->logger, LOG_WARN, "has waited %g s %s",
-			stall_seconds(&stall, clock_now()), purpose);
+		if (stall_due(&stall, now))
+			kvi_log(member->logger, LOG_WARN, "has waited %g s %s",
+				stall_seconds(&stall, now), purpose);
+		if (now >= next_look) {
+			member->handler->waiting(member->owner);
+			next_look = clock_now() + STUCK_PATIENCE;
+		}
 		pthread_mutex_lock(&member->lock);
 	}
 

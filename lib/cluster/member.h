@@ -16,17 +16,24 @@
 #include "net/auth.h"
 #include "net/channel.h"
 
+/* How long a worker waits before it looks whether it is stuck. */
+#define STUCK_PATIENCE (250 * MILLISECOND)
+
 /* These run one at a time, in the order of the scheduler's messages, and may take long. */
 struct member_handler {
-	/* CREATE, DROP, LEAVE and SEAT, to a node that runs a server. False if it makes no sense.
-	 */
+	/* An order to the node's server. False if it makes no sense. */
 	bool (*serve)(void *owner, const struct control_message *message);
+	/* Likewise, to its worker: REVOKE and LEASE. */
+	bool (*work)(void *owner, const struct control_message *message);
 	/* RELAY and TENANT. */
 	void (*relayed)(void *owner, const struct control_message *message);
 	/* An inspector wants reports. */
 	void (*queried)(void *owner, uint32_t query);
 	/* The job is over for this node; the status is 0 if all went well. */
 	void (*ended)(void *owner, const struct failure *failure);
+	/* Unlike the others, on the thread that has waited in a barrier for another STUCK_PATIENCE.
+	 */
+	void (*waiting)(void *owner);
 };
 
 struct member {

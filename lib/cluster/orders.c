@@ -21,6 +21,11 @@ static bool serve(struct member *member, const struct control_message *message)
 	return member->assign.server >= 0 && member->handler->serve(member->owner, message);
 }
 
+static bool work(struct member *member, const struct control_message *message)
+{
+	return member->assign.worker >= 0 && member->handler->work(member->owner, message);
+}
+
 static bool take_leave(struct member *member, const struct control_message *message)
 {
 	if ((int)message->item.id != member->assign.worker)
@@ -45,7 +50,17 @@ static bool dispatch(struct member *member, const struct control_message *messag
 		return true;
 	case CONTROL_BARRIER:
 	case CONTROL_PLACED:
+	case CONTROL_DROP_KEY:
 		return answer_call(member, message);
+	case CONTROL_ECHO:
+		kvi_member_post(member, message);
+		return true;
+	case CONTROL_REVOKE:
+		return (member->assign.server < 0 || serve(member, message)) &&
+		       (member->assign.worker < 0 || work(member, message));
+	case CONTROL_LEASE:
+		return work(member, message);
+	case CONTROL_PROBE:
 	case CONTROL_CREATE:
 	case CONTROL_DROP:
 	case CONTROL_SEAT:

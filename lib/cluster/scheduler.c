@@ -129,7 +129,8 @@ static void tick(struct scheduler *job)
 		check_silence(job);
 	job->next_arrival = job->phase == PHASE_ENDED ? NEVER : kvi_elastic_tick(job);
 	if (job->phase == PHASE_RUNNING)
-		job->next_barrier_report = kvi_barriers_watch(job);
+		job->next_barrier_report =
+			min_u64(kvi_barriers_watch(job), kvi_deadlock_watch(job));
 }
 
 static uint64_t next_tick(const struct scheduler *job)
@@ -283,6 +284,8 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->suspicion_due = job->next_arrival = job->next_sweep = NEVER;
 	job->seats = (unsigned)(options->max_workers ? options->max_workers : options->workers);
 	job->checkpoint_leader = -1;
+	job->deadlock.due = NEVER;
+	list_init(&job->directory.leaving);
 	job->awaited = job_nodes(options);
 	randombytes_buf(job->directory.hash_key, sizeof(job->directory.hash_key));
 	kvi_identity_own(&job->identity);
@@ -352,6 +355,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	kvi_job_close_local_socket(job);
 	kvi_inspection_close(&job->inspection);
 	kvi_directory_destroy(&job->directory);
+	kvi_observers_free_results(job);
 	if (job->launcher >= 0)
 		close(job->launcher);
 	if (job->doorbell >= 0)

@@ -360,8 +360,19 @@ uint64_t kvi_readers_expire(struct lane *lane, struct list *woken);
 
 /* report.c. Reports a stall if one is due, and returns when to look again. */
 uint64_t kvi_lane_watch_stalls(struct lane *lane);
+/* "for worker 2 in round 7; in it: workers 0, 1". Returns a worker that is missing, or -1. */
+int kvi_stripe_describe_wait(struct lane *lane, const struct stripe *stripe, char *text,
+			     size_t size);
 void kvi_lane_report(struct lane *lane, uint32_t query);
 struct report_link kvi_peer_report(const struct peer *peer);
+
+/* probe.c. For kvi_lane_call; each lane adds to the answer. */
+struct inquiry {
+	const struct control_probe *probe;
+	struct control_message answer;
+};
+
+void kvi_lane_probe(struct lane *lane, void *argument);
 
 /* task.c */
 struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct list *requests);

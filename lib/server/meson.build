@@ -6,6 +6,7 @@ lib_sources += files(
   'parcel.c',
   'peer.c',
   'pool.c',
+  'probe.c',
   'reader.c',
   'report.c',
   'seat.c',

@@ -14,8 +14,8 @@ static const struct request *first_waiting(const struct stripe *stripe)
 	return list_first(requests, struct request, seat.node);
 }
 
-/* "for worker 2 in round 7; in it: workers 0, 1". Returns a worker that is missing, or -1. */
-static int describe_cause(struct lane *lane, const struct stripe *stripe, char *text, size_t size)
+int kvi_stripe_describe_wait(struct lane *lane, const struct stripe *stripe, char *text,
+			     size_t size)
 {
 	const struct request *first = first_waiting(stripe);
 	int missing = -1;
@@ -54,7 +54,7 @@ static void report_stall(struct lane *lane, const struct stripe *stripe)
 	size_t others = count_waiting_keys(lane) - 1;
 	char cause[400];
 
-	report.stall.missing = describe_cause(lane, stripe, cause, sizeof(cause));
+	report.stall.missing = kvi_stripe_describe_wait(lane, stripe, cause, sizeof(cause));
 	snprintf(report.text, sizeof(report.text), "a %s of key \"%s\" has waited %g s %s",
 		 kvi_op_name(first->record.kind), stripe->tensor.spec.name,
 		 stall_seconds(&stripe->stall, lane->now), cause);
@@ -104,7 +104,8 @@ void kvi_lane_report(struct lane *lane, uint32_t query)
 		if (shown++ == MAX_REPORTED_KEYS)
 			break;
 		wait->kind = WAIT_KEY;
-		wait->missing = describe_cause(lane, stripe, message.text, sizeof(message.text));
+		wait->missing =
+			kvi_stripe_describe_wait(lane, stripe, message.text, sizeof(message.text));
 		wait->time = lane_time(lane) - stripe->stall.since;
 		memcpy(wait->key, stripe->tensor.spec.name, sizeof(wait->key));
 		kvi_member_post(member, &message);

@@ -73,7 +73,7 @@ bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
 	if (order->step == SEAT_CLEAR) {
 		if (peer->lost)
 			return false;
-		clear(lane, peer, false);
+		clear(lane, peer, order->observer);
 		return true;
 	}
 	if (order->step == SEAT_OPEN ? peer->link || peer->requests : peer->lost)

@@ -134,7 +134,7 @@ struct order {
 	uint32_t id; /* of a key, or a worker's rank */
 	struct stripe *stripe;
 	int status;
-	const struct control_seat *seat;
+	const struct control_message *message;
 };
 
 static void add_stripe(struct lane *lane, void *argument)
@@ -170,6 +170,14 @@ static void remove_stripe(struct lane *lane, void *argument)
 	}
 }
 
+static void revoke_stripe(struct lane *lane, void *argument)
+{
+	const struct control_revoke *revoke = &((struct order *)argument)->message->revoke;
+
+	if (revoke->key < lane->stripe_capacity && lane->stripes[revoke->key])
+		kvi_stripe_revoke(lane, lane->stripes[revoke->key], revoke->dropper);
+}
+
 static void remove_worker(struct lane *lane, void *argument)
 {
 	struct order *order = argument;
@@ -182,7 +190,7 @@ static void change_seat(struct lane *lane, void *argument)
 {
 	struct order *order = argument;
 
-	if (!kvi_seat_change(lane, order->seat))
+	if (!kvi_seat_change(lane, &order->message->seat))
 		order->status = -EINVAL;
 }
 
@@ -224,8 +232,22 @@ static int create_stripe(struct server *server, const struct control_create *cre
 	return kvi_fail_errno("the lane can't take key number %u", create->key);
 }
 
+static void answer_probe(struct server *server, const struct control_probe *probe)
+{
+	struct inquiry inquiry = {probe,
+				  {.type = CONTROL_FINDINGS, .findings = {probe->number, -1, 0}}};
+
+	for (unsigned i = 0; i < server->lane_count; i++)
+		kvi_lane_call(server->lanes[i], kvi_lane_probe, &inquiry);
+	kvi_member_post(server->member, &inquiry.answer);
+}
+
 bool kvi_server_handle(struct server *server, const struct control_message *message)
 {
+	if (message->type == CONTROL_PROBE) {
+		answer_probe(server, &message->probe);
+		return true;
+	}
 	if (message->type == CONTROL_CREATE) {
 		struct control_message answer = {
 			.type = CONTROL_CREATED,
@@ -241,12 +263,13 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 	}
 
 	for (unsigned i = 0; i < server->lane_count; i++) {
-		struct order order = {.id = message->item.id, .seat = &message->seat};
+		struct order order = {.id = message->item.id, .message = message};
 
 		kvi_lane_call(server->lanes[i],
-			      message->type == CONTROL_DROP   ? remove_stripe
-			      : message->type == CONTROL_SEAT ? change_seat
-							      : remove_worker,
+			      message->type == CONTROL_DROP     ? remove_stripe
+			      : message->type == CONTROL_REVOKE ? revoke_stripe
+			      : message->type == CONTROL_SEAT   ? change_seat
+								: remove_worker,
 			      &order);
 		if (order.status)
 			return false;

@@ -1,8 +1,8 @@
 /*
  * The library's own requests, on the message thread: custom updaters, and checkpoints.
  *
- * For a checkpoint every worker is inside kvl_save or kvl_restore with nothing pending, so the
- * lanes leave their stripes alone, and files are written from and read into those with no copy.
+ * During a checkpoint no worker writes, and no key is made or freed. Observers still read, but not
+ * while a restore loads. So files are written from the stripes, and read into them, with no copy.
  */
 
 #include "base/clock.h"
@@ -67,7 +67,8 @@ static int list_stripes(struct server *server, struct stripe ***stripes, size_t 
 		return kvi_fail_memory("a checkpoint");
 	for (unsigned i = 0; i < server->lane_count; i++)
 		for (size_t key = 0; key < server->lanes[i]->stripe_capacity; key++)
-			if (server->lanes[i]->stripes[key])
+			if (server->lanes[i]->stripes[key] &&
+			    server->lanes[i]->stripes[key]->dropper < 0)
 				(*stripes)[(*count)++] = server->lanes[i]->stripes[key];
 	return 0;
 }
@@ -291,12 +292,38 @@ static int read_blob(const struct checkpoint *checkpoint, struct answer *answer)
 			     : kvi_fail_memory("the blob");
 }
 
+static int peek_blob(const char *path, struct answer *answer)
+{
+	struct checkpoint *checkpoint = NULL;
+	int status = kvi_checkpoint_open(path, &checkpoint);
+
+	if (!status)
+		status = read_blob(checkpoint, answer);
+	kvi_checkpoint_close(checkpoint);
+	return status;
+}
+
+static void set_loading_here(struct lane *lane, void *loading)
+{
+	kvi_stripes_set_loading(lane, *(const bool *)loading);
+}
+
+static void set_loading(struct server *server, bool loading)
+{
+	for (unsigned i = 0; i < server->lane_count; i++)
+		kvi_lane_call(server->lanes[i], set_loading_here, &loading);
+}
+
 /* With some stripes loaded and some not, training must not go on. */
 static int load(struct server *server)
 {
+	set_loading(server, true);
+
 	int status = visit_stripes(server, NULL);
 
-	if (status) {
+	if (!status) {
+		set_loading(server, false);
+	} else {
 		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
 		kvi_member_abort(server->member, -EIO, kvl_error());
 	}
@@ -313,6 +340,8 @@ static int serve_path(struct server *server, uint64_t tag, const char *path, str
 		return begin_save(server, path, answer);
 	case SYSTEM_VERIFY:
 		return verify(server, path);
+	case SYSTEM_PEEK_BLOB:
+		return peek_blob(path, answer);
 	case SYSTEM_CLOSE:
 		close_checkpoint(server);
 		return 0;

@@ -127,24 +127,35 @@ int kvi_round_take(struct round *round, struct membership *membership, const cha
 	return status ? status : check_agreement(ranked, membership, key);
 }
 
+static bool *mark_present(const struct round *round, struct membership *membership)
+{
+	memset(membership->marks, 0, membership->workers);
+	list_for_each(struct announcement, announcement, &round->announcements, node)
+		membership->marks[announcement->rank] = true;
+	return membership->marks;
+}
+
+const bool *kvi_round_mark_missing(const struct round *round, struct membership *membership)
+{
+	bool *marks = mark_present(round, membership);
+
+	for (unsigned rank = 0; rank < membership->workers; rank++)
+		marks[rank] = membership->is_member[rank] && !marks[rank];
+	return marks;
+}
+
 int kvi_round_describe(const struct round *round, struct membership *membership, char *text,
 		       size_t size)
 {
 	uint32_t number = first_of(&round->announcements)->number;
-	bool *marks = membership->marks;
+	struct phrase present =
+		kvi_ranks_text("worker", mark_present(round, membership), membership->workers);
+	const bool *marks = kvi_round_mark_missing(round, membership);
 	int missing = -1;
 
-	memset(marks, 0, membership->workers);
-	list_for_each(struct announcement, announcement, &round->announcements, node)
-		marks[announcement->rank] = true;
-
-	struct phrase present = kvi_ranks_text("worker", marks, membership->workers);
-
-	for (unsigned rank = membership->workers; rank-- > 0;) {
-		marks[rank] = membership->is_member[rank] && !marks[rank];
+	for (unsigned rank = membership->workers; rank-- > 0;)
 		if (marks[rank])
 			missing = (int)rank;
-	}
 	snprintf(text, size, "for %s in round %u; in it: %s",
 		 kvi_ranks_text("worker", marks, membership->workers).text, number + 1,
 		 present.text);

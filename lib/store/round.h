@@ -64,6 +64,9 @@ static inline bool round_is_full(const struct round *round, const struct members
 int kvi_round_take(struct round *round, struct membership *membership, const char *key,
 		   struct list *ranked);
 
+/* By rank, whether the round waits for that worker. Valid until the next call. */
+const bool *kvi_round_mark_missing(const struct round *round, struct membership *membership);
+
 /* "for worker 2; in it: workers 0, 1". Returns a member that is missing, or -1. */
 int kvi_round_describe(const struct round *round, struct membership *membership, char *text,
 		       size_t size);

@@ -17,6 +17,13 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_PLACED] = sizeof(struct control_placed),
 	[CONTROL_UNDECLARE] = sizeof(struct control_item),
 	[CONTROL_DROP] = sizeof(struct control_item),
+	[CONTROL_DROP_KEY] = KEY_NAME_MAX + 1,
+	[CONTROL_REVOKE] = sizeof(struct control_revoke),
+	[CONTROL_LEASE] = sizeof(struct control_item),
+	[CONTROL_STUCK] = sizeof(struct control_stuck),
+	[CONTROL_PROBE] = sizeof(struct control_probe),
+	[CONTROL_FINDINGS] = sizeof(struct control_findings),
+	[CONTROL_ECHO] = sizeof(struct control_item),
 	[CONTROL_STALL] = sizeof(struct control_stall),
 	[CONTROL_SUSPECT] = sizeof(struct control_suspect),
 	[CONTROL_LEAVE] = sizeof(struct control_item),
@@ -109,6 +116,10 @@ static bool body_valid(struct control_message *message)
 	case CONTROL_BARRIER:
 		return roles_valid(message->barrier.roles) &&
 		       message->barrier.purpose <= BARRIER_ADMIT;
+	case CONTROL_DROP_KEY:
+		return kvi_text_is_name(message->name, sizeof(message->name));
+	case CONTROL_REVOKE:
+		return message->revoke.key < MAX_KEYS && message->revoke.dropper < MAX_WORKERS;
 	case CONTROL_SEAT:
 		return message->seat.step <= SEAT_CLEAR;
 	case CONTROL_RELAY:

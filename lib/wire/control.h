@@ -22,6 +22,15 @@ enum control_type {
 	CONTROL_PLACED,    /* to the worker */
 	CONTROL_UNDECLARE, /* from a worker */
 	CONTROL_DROP,      /* to a server */
+	CONTROL_DROP_KEY,  /* from a worker, and back when the key is gone */
+	CONTROL_REVOKE,    /* to workers and servers, and back from each worker */
+	CONTROL_LEASE,     /* between an observer that writes and the scheduler */
+
+	/* The search for a deadlock. */
+	CONTROL_STUCK,    /* from a worker */
+	CONTROL_PROBE,    /* to the servers */
+	CONTROL_FINDINGS, /* from each */
+	CONTROL_ECHO,     /* to a worker, and back */
 
 	CONTROL_STALL,   /* from a server, then to a worker that waits */
 	CONTROL_SUSPECT, /* from a node whose link broke */
@@ -111,11 +120,17 @@ enum seat_step {
 
 /* A lane answers with the rank once it has carried the step out. */
 struct control_seat {
-	uint32_t rank, tenancy, step, observer;
+	uint32_t rank, tenancy, step;
+	uint32_t observer; /* to clear a seat: one that can have left no write unfinished */
 };
 
 /* What a barrier is for. Callers must agree on that, and on its terms. */
 enum barrier_purpose { BARRIER_PLAIN, BARRIER_SAVE, BARRIER_RESTORE, BARRIER_ADMIT };
+
+static inline bool barrier_is_checkpoint(uint32_t purpose)
+{
+	return purpose == BARRIER_SAVE || purpose == BARRIER_RESTORE;
+}
 
 /* The release has those that any caller brought. */
 enum {
@@ -156,9 +171,9 @@ struct control_create {
 };
 WIRE_SIZE(struct control_create, 24 + sizeof(struct spec));
 
-/* CREATED, UNDECLARE, DROP, LEAVE, TENANT and QUERY. */
+/* CREATED, UNDECLARE, DROP, LEAVE, TENANT, QUERY, ECHO and LEASE. */
 struct control_item {
-	uint32_t id;    /* a key's or a query's, or a worker's rank */
+	uint32_t id;    /* a key's, a query's or a probe's; a rank; 1 to ask for or grant a lease */
 	uint32_t round; /* UNDECLARE: the key's next. TENANT: the tenancy, or 0 if it has left */
 };
 
@@ -175,6 +190,51 @@ struct control_placed {
 	uint32_t lanes[MAX_STRIPES];
 };
 WIRE_SIZE(struct control_placed, 1048);
+
+struct control_revoke {
+	uint32_t key, dropper;
+};
+
+/* An observer's right to write. */
+enum lease { LEASE_NONE, LEASE_WANTED, LEASE_HELD, LEASE_RECALLED };
+
+/* Outside a barrier, its text says where the worker waits. */
+struct control_stuck {
+	uint32_t is_stuck, in_barrier;
+	uint64_t requests; /* that the lanes have yet to answer */
+};
+
+struct rank_set {
+	uint8_t bits[MAX_WORKERS / 8];
+};
+
+static inline void rank_set_add(struct rank_set *set, unsigned rank)
+{
+	set->bits[rank / 8] |= 1U << rank % 8;
+}
+
+static inline void rank_set_remove(struct rank_set *set, unsigned rank)
+{
+	set->bits[rank / 8] &= ~(1U << rank % 8);
+}
+
+static inline bool rank_set_has(const struct rank_set *set, unsigned rank)
+{
+	return set->bits[rank / 8] >> rank % 8 & 1;
+}
+
+struct control_probe {
+	uint32_t number;
+	uint32_t is_everyone; /* the two sets are all the workers that there will ever be */
+	struct rank_set stuck, paused;
+};
+
+/* Its text describes one wait. */
+struct control_findings {
+	uint32_t number;
+	int32_t paused;  /* a paused worker for which a request waits, or -1 */
+	uint64_t parked; /* requests of stuck workers that wait for stuck or paused ones */
+};
 
 struct control_stall {
 	uint32_t waiting; /* a worker that does */
@@ -221,6 +281,11 @@ struct control_message {
 		struct control_created created;
 		struct control_item item;
 		struct control_placed placed;
+		char name[KEY_NAME_MAX + 1];
+		struct control_revoke revoke;
+		struct control_stuck stuck;
+		struct control_probe probe;
+		struct control_findings findings;
 		struct control_stall stall;
 		struct control_suspect suspect;
 		struct control_barrier barrier;

@@ -47,5 +47,6 @@ enum system_tag {
 	SYSTEM_SURVEY,    /* a lane's u32 index: a struct survey of its link to the sender */
 	SYSTEM_VERIFY,    /* a generation; checks this server's share of its files */
 	SYSTEM_PRUNE,     /* an i32, the status of that: the next generation to verify, or "" */
+	SYSTEM_PEEK_BLOB, /* a folder: the blob of its newest generation */
 	SYSTEM_CLOSE,     /* a folder; gives up the generation that is open */
 };

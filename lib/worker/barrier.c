@@ -26,20 +26,22 @@ void kvi_worker_pause(struct worker *worker, bool finish_ops)
 void kvi_worker_resume(struct worker *worker)
 {
 	kvi_worker_lock(worker);
-	kvi_ops_thaw(worker);
+	worker->frozen = false;
+	kvi_ops_start_waiting(worker);
 	kvi_hub_flush(&worker->hub);
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
 	pthread_mutex_unlock(&worker->declare_lock);
 }
 
+/* A set counts too, as it may carry the number of a round. */
 static bool has_round_pending(struct worker *worker)
 {
 	bool found = false;
 
 	kvi_worker_lock(worker);
 	list_for_each(struct op, op, &worker->pending, age_node)
-		found |= spec_is_round(&op->args.key->spec, op->args.kind);
+		found |= op->args.key->spec.mode == KVL_MODE_SYNC && op_writes(op->args.kind);
 	worker_unlock(worker);
 	return found;
 }
@@ -57,10 +59,20 @@ static void restart_rounds(struct worker *worker)
 	worker_unlock(worker);
 }
 
+int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose)
+{
+	int status = kvi_member_call(worker->member, message, CONTROL_BARRIER, purpose);
+
+	kvi_worker_lock(worker);
+	worker_note_progress(worker);
+	worker_unlock(worker);
+	return status;
+}
+
 static int meet(struct worker *worker, struct control_message *message)
 {
 	int status =
-		kvi_member_call(worker->member, message, CONTROL_BARRIER,
+		kvi_worker_meet(worker, message,
 				worker->outsider ? "in a barrier, to become a member: that takes "
 						   "one at which no round is open"
 						 : "in a barrier");

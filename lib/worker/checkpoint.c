@@ -16,6 +16,7 @@ struct session {
 	struct worker *worker;
 	struct control_barrier barrier;
 	bool leads;
+	bool is_over; /* an observer gets only the result */
 	char folder[PATH_BYTES];
 };
 
@@ -28,9 +29,10 @@ static int meet(struct session *session, int status)
 
 	if (status)
 		kvi_text_copy(message.text, sizeof(message.text), kvl_error());
-	status = kvi_member_call(member, &message, CONTROL_BARRIER,
+	status = kvi_worker_meet(session->worker, &message,
 				 session->barrier.purpose == BARRIER_SAVE ? "in kvl_save"
 									  : "in kvl_restore");
+	session->is_over = message.barrier.flags & BARRIER_LAST;
 	session->leads = !status && message.barrier.leader == member->assign.worker;
 	return status;
 }
@@ -169,7 +171,7 @@ int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part b
 	struct session session;
 	int status = begin(&session, worker, BARRIER_SAVE, folder);
 
-	if (!status)
+	if (!status && !session.is_over)
 		status = meet_last(&session, session.leads ? direct_save(&session, blob) : 0);
 	return end(&session, status);
 }
@@ -210,9 +212,10 @@ static int direct_check(const struct session *session)
 	return status;
 }
 
-static int fetch_blob(const struct session *session, struct replies *blob, size_t *room)
+static int fetch_blob(const struct session *session, enum system_tag tag, struct replies *blob,
+		      size_t *room)
 {
-	int status = ask_about(session, 0, SYSTEM_READ_BLOB, session->folder, blob);
+	int status = ask_about(session, 0, tag, session->folder, blob);
 
 	if (status || blob->bytes <= *room)
 		return status;
@@ -233,34 +236,44 @@ static void direct_close(const struct session *session, int status)
 	kvi_failure_raise(&failure);
 }
 
-static int direct_open(const struct session *session)
+/* Frees what was fetched. */
+static int give_blob(int status, struct replies *saved, void *blob, size_t *bytes)
 {
-	struct replies opened = {0};
-	int status = ask_about(session, 0, SYSTEM_OPEN, session->folder, &opened);
-
-	free(opened.data);
+	if (!status && bytes)
+		*bytes = saved->bytes;
+	if (!status && saved->bytes)
+		memcpy(blob, saved->data, saved->bytes);
+	free(saved->data);
 	return status;
 }
 
 int kvi_worker_read_blob(struct worker *worker, const char *folder, void *blob, size_t *bytes)
 {
-	struct session session;
+	struct session session = {.worker = worker};
 	struct replies saved = {0};
-	int status = begin(&session, worker, BARRIER_RESTORE, folder);
-	bool opens = session.leads;
+	int status = make_absolute(folder, session.folder);
 
 	if (!status)
-		status = meet(&session, session.leads ? direct_open(&session) : 0);
+		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
+	return give_blob(status, &saved, blob, bytes);
+}
+
+static int restore(struct session *session, struct replies *saved, size_t *bytes)
+{
+	bool opens = session->leads;
+	int status = meet(session, session->leads ? direct_check(session) : 0);
+
 	if (!status)
-		status = meet_last(&session, fetch_blob(&session, &saved, bytes));
-	if (opens)
-		direct_close(&session, status);
+		status = meet(session,
+			      bytes ? fetch_blob(session, SYSTEM_READ_BLOB, saved, bytes) : 0);
 	if (!status)
-		*bytes = saved.bytes;
-	if (!status && saved.bytes)
-		memcpy(blob, saved.data, saved.bytes);
-	free(saved.data);
-	return end(&session, status);
+		status = meet_last(session, session->leads
+						    ? ask_about(session, KVL_EVERY_RANK,
+								SYSTEM_LOAD, session->folder, NULL)
+						    : 0);
+	if (status && opens)
+		direct_close(session, status);
+	return status;
 }
 
 int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes)
@@ -268,23 +281,12 @@ int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, si
 	struct session session;
 	struct replies saved = {0};
 	int status = begin(&session, worker, BARRIER_RESTORE, folder);
-	bool opens = session.leads;
 
+	if (!status && !session.is_over)
+		status = restore(&session, &saved, bytes);
+	else if (!status && bytes)
+		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
 	if (!status)
-		status = meet(&session, session.leads ? direct_check(&session) : 0);
-	if (!status)
-		status = meet(&session, bytes ? fetch_blob(&session, &saved, bytes) : 0);
-	if (!status)
-		status = meet_last(&session, session.leads
-						     ? ask_about(&session, KVL_EVERY_RANK,
-								 SYSTEM_LOAD, session.folder, NULL)
-						     : 0);
-	if (status && opens)
-		direct_close(&session, status);
-	if (!status && bytes)
-		*bytes = saved.bytes;
-	if (!status && saved.bytes)
-		memcpy(blob, saved.data, saved.bytes);
-	free(saved.data);
-	return end(&session, status);
+		kvi_keys_clear_residuals(worker);
+	return end(&session, give_blob(status, &saved, blob, bytes));
 }

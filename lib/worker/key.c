@@ -124,12 +124,20 @@ int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl
 	snprintf(purpose, sizeof(purpose), "for the scheduler and the servers to create key \"%s\"",
 		 spec.name);
 	pthread_mutex_lock(&worker->declare_lock);
+	kvi_worker_lock(worker);
+	worker->declaring = true;
+	worker_unlock(worker);
 	status = kvi_member_call(worker->member, &message, CONTROL_PLACED, purpose);
-	if (!status) {
-		kvi_worker_lock(worker);
+	kvi_worker_lock(worker);
+	if (!status)
 		status = adopt(worker, &spec, &message.placed, key);
-		worker_unlock(worker);
-	}
+
+	struct failure failure = {0};
+
+	kvi_failure_set(&failure, status, "%s", kvl_error());
+	kvi_keys_end_declaring(worker);
+	worker_unlock(worker);
+	status = kvi_failure_raise(&failure);
 	pthread_mutex_unlock(&worker->declare_lock);
 	return status;
 }
@@ -150,12 +158,14 @@ static int undeclare(struct worker *worker, struct kvl_key *key)
 		return kvi_fail(-EBUSY, "key \"%s\" has requests pending; wait for them",
 				key->spec.name);
 	/* Before the last, a round may be open that a later declarer has yet to join. */
-	post_undeclare(worker, key->id,
-		       key->declarations == 1 ? key->next_round : key->placed_round);
+	if (!key->is_dropped)
+		post_undeclare(worker, key->id,
+			       key->declarations == 1 ? key->next_round : key->placed_round);
 	if (--key->declarations)
 		return 0;
 	/* The slab keeps the memory, so a stale handle is recognised until it is used again. */
-	worker->keys_by_id[key->id] = NULL;
+	if (!key->is_dropped)
+		worker->keys_by_id[key->id] = NULL;
 	free_key(worker, key);
 	return 0;
 }
@@ -238,6 +248,18 @@ int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_req
 			  request);
 }
 
+void kvi_keys_clear_residuals(struct worker *worker)
+{
+	kvi_worker_lock(worker);
+	for (size_t id = 0; id < worker->key_capacity; id++) {
+		const struct kvl_key *key = worker->keys_by_id[id];
+
+		if (key && key->residual)
+			memset(key->residual, 0, key->spec.count * sizeof(float));
+	}
+	worker_unlock(worker);
+}
+
 void kvi_keys_destroy(struct worker *worker)
 {
 	for (uint32_t index = 0; index < worker->keys.capacity; index++)
@@ -245,4 +267,5 @@ void kvi_keys_destroy(struct worker *worker)
 			free_key(worker, slab_at(&worker->keys, index));
 	free(worker->keys_by_id);
 	free(worker->known_updaters);
+	free(worker->revocations);
 }

@@ -103,16 +103,25 @@ static void start_op(struct kvl_key *key, struct op *op)
 	key->barred = op->bars;
 }
 
-static void start_waiting_ops(struct kvl_key *key)
+static bool needs_lease(const struct op *op)
 {
-	while (!list_empty(&key->waiting) &&
-	       may_start(key, list_first(&key->waiting, struct op, node)))
-		start_op(key, container_of(list_shift(&key->waiting), struct op, node));
+	return op->args.key->worker->member->options->observer && op_writes(op->args.kind);
 }
 
-void kvi_ops_thaw(struct worker *worker)
+static void start_waiting_ops(struct kvl_key *key)
 {
-	worker->frozen = false;
+	while (!list_empty(&key->waiting)) {
+		struct op *op = list_first(&key->waiting, struct op, node);
+
+		if (!may_start(key, op) || (needs_lease(op) && !kvi_lease_acquire(key->worker)))
+			return;
+		list_remove(&op->node);
+		start_op(key, op);
+	}
+}
+
+void kvi_ops_start_waiting(struct worker *worker)
+{
 	list_for_each(struct op, op, &worker->pending, age_node)
 		start_waiting_ops(op->args.key);
 }
@@ -128,6 +137,7 @@ static void count_users(const struct op *op, int change)
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 {
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
+	worker_note_progress(worker);
 	count_users(op, 1);
 	if (worker->trace)
 		kvi_trace_begin(worker->trace, slab_handle(op), op->args.key->spec.name,
@@ -170,12 +180,28 @@ static void report(struct worker *worker, struct op *op)
 		kvi_progress_notify(worker);
 }
 
+static void finish(struct worker *worker, struct op *op)
+{
+	struct kvl_key *key = op->args.key;
+	bool had_lease = needs_lease(op);
+
+	key->active--;
+	key->barred &= !op->bars;
+	report(worker, op);
+	if (had_lease)
+		kvi_lease_release(worker);
+	if (key->is_dropped && !key->active)
+		kvi_key_let_go(key);
+	start_waiting_ops(key);
+}
+
 void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message)
 {
 	struct op *op = piece->op;
 	struct kvl_key *key = op->args.key;
 	bool had_no_ticket = op->phase == PHASE_TICKET;
 
+	worker_note_progress(worker);
 	if (!status && op->phase >= PHASE_DECIDE)
 		tally_request(&piece->stripe->route->tally, piece->src ? piece->sizes.src : 0,
 			      piece->dst ? piece->sizes.dst : 0);
@@ -188,10 +214,15 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 		start_waiting_ops(key);
 		return;
 	}
-	key->active--;
-	key->barred &= !op->bars;
-	report(worker, op);
-	start_waiting_ops(key);
+	finish(worker, op);
+}
+
+void kvi_ops_refuse_waiting(struct kvl_key *key, int status)
+{
+	list_drain(struct op, op, &key->waiting, node) {
+		record_failure(&op->outcome, status, kvl_error());
+		report(key->worker, op);
+	}
 }
 
 void kvi_ops_fail_all(struct worker *worker)

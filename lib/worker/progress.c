@@ -126,10 +126,17 @@ static uint64_t relax(struct worker *worker, uint64_t now)
 static void drive(struct worker *worker, bool (*done)(const void *), const void *subject,
 		  uint64_t now, uint64_t deadline)
 {
+	uint64_t next_look = worker->has_sole_caller ? now
+			     : deadline == NEVER     ? now + STUCK_PATIENCE
+						     : NEVER;
+
 	worker->spin.last_work = now;
 	worker->driven = true;
 	do {
-		uint64_t next_report = keep_watch(worker, now);
+		if (now >= next_look)
+			next_look = kvi_worker_look_if_stuck(worker, false, now);
+
+		uint64_t next_report = min_u64(keep_watch(worker, now), next_look);
 		bool worked = true;
 
 		if (now >= deadline || spin_goes_on(&worker->spin, now))

@@ -4,6 +4,7 @@
  *   worker.c    links, and the job's failure
  *   buffer.c    kvl_alloc and kvl_register
  *   key.c       declarations
+ *   drop.c      keys that are dropped
  *   submit.c    checks a caller's ops, and makes requests of them
  *   plan.c      cuts an op into pieces, and stages rows and compressed values
  *   op.c        an op's life: its turn on its key, its pieces, its end
@@ -13,6 +14,8 @@
  *   courier.c   messages, as ops
  *   barrier.c   barriers, and becoming a member
  *   checkpoint.c  kvl_save and kvl_restore
+ *   lease.c     an observer's right to write
+ *   stuck.c     its part in proving a deadlock
  *   progress.c  who drives the links, and how callers wait
  *   report.c    stalls and counters
  *   survey.c    the network under a link
@@ -60,6 +63,8 @@ struct kvl_key {
 	unsigned stripe_count;
 	struct key_stripe *stripes;
 
+	bool is_dropped;
+	uint32_t dropper;
 	bool is_mail; /* no key of the program's: see courier.c */
 	/* Of 2-bit compression. A round may be refused, so its push leaves what it owes aside. */
 	float *residual, *next_residual;
@@ -183,6 +188,16 @@ struct worker {
 	bool frozen;         /* none of those may start */
 	bool outsider;       /* it came late, and is no member yet; changes under both locks */
 	bool listening;
+	enum lease lease;
+	unsigned leased_writes; /* under way */
+
+	bool declaring;
+	struct control_revoke *revocations; /* that wait for that to end */
+	size_t revocation_count, revocation_capacity;
+
+	bool has_sole_caller, is_stuck;
+	uint64_t next_look;
+
 	struct rule *known_updaters; /* that every server has, under declare_lock */
 	size_t known_count, known_capacity;
 
@@ -230,7 +245,33 @@ static inline int worker_returns(struct worker *worker, int status)
 }
 
 /* key.c */
+/* What they owed was for values that a restore has replaced. */
+void kvi_keys_clear_residuals(struct worker *worker);
 void kvi_keys_destroy(struct worker *worker);
+
+/* drop.c */
+void kvi_key_take_revocation(struct worker *worker, struct control_revoke order);
+void kvi_keys_end_declaring(struct worker *worker);
+int kvi_key_check_not_dropped(const struct kvl_key *key);
+/* When a dropped key's last op has ended. */
+void kvi_key_let_go(struct kvl_key *key);
+
+/* lease.c. For one write; if false, the write must wait. */
+bool kvi_lease_acquire(struct worker *worker);
+void kvi_lease_release(struct worker *worker);
+/* False if it makes no sense. */
+bool kvi_lease_take_order(struct worker *worker, bool granted);
+
+/* stuck.c. By a caller whose wait has no end. Returns when to call it again. */
+uint64_t kvi_worker_look_if_stuck(struct worker *worker, bool in_barrier, uint64_t now);
+void kvi_worker_retract_stuck(struct worker *worker);
+
+/* Before anything that a stuck worker would not do. */
+static inline void worker_note_progress(struct worker *worker)
+{
+	if (worker->is_stuck)
+		kvi_worker_retract_stuck(worker);
+}
 
 /* submit.c. Starts all of the ops or none. */
 int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
@@ -246,6 +287,8 @@ void kvi_op_keep_results(const struct op *op);
 /* barrier.c. No op starts and no key is declared in between. Without the lock. */
 void kvi_worker_pause(struct worker *worker, bool finish_ops);
 void kvi_worker_resume(struct worker *worker);
+/* One BARRIER and its release. Likewise. */
+int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose);
 
 /* courier.c */
 int kvi_courier_receive(struct route *route, const struct record *record);
@@ -254,7 +297,10 @@ void kvi_courier_done(struct worker *worker, struct op *op);
 /* op.c */
 /* NULL when memory runs out. */
 struct op *kvi_op_new(struct worker *worker);
-void kvi_ops_thaw(struct worker *worker);
+/* What held them back may be gone. */
+void kvi_ops_start_waiting(struct worker *worker);
+/* With this thread's error. */
+void kvi_ops_refuse_waiting(struct kvl_key *key, int status);
 void kvi_op_free(struct worker *worker, struct op *op);
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now);
 void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message);

@@ -185,6 +185,8 @@ static int prepare(struct worker *worker, struct op *op, const void *given, uint
 		return kvi_fail(-EINVAL, "the key is %s", args->key ? "another node's" : "NULL");
 	if (!args->key->declarations)
 		return kvi_fail(-EINVAL, "key \"%s\" was undeclared", args->key->spec.name);
+	if (args->key->is_dropped)
+		return kvi_key_check_not_dropped(args->key);
 	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
 		args->kind = KVL_OP_PUSH;
 	if (form != FORM_OWN && (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_SET_ONCE))

@@ -216,6 +216,25 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	worker_unlock(worker);
 }
 
+bool kvi_worker_handle(struct worker *worker, const struct control_message *message)
+{
+	bool made_sense = true;
+
+	kvi_worker_lock(worker);
+	worker_note_progress(worker);
+	if (message->type == CONTROL_REVOKE)
+		kvi_key_take_revocation(worker, message->revoke);
+	else
+		made_sense = kvi_lease_take_order(worker, message->item.id);
+	if (!worker->retired) {
+		kvi_hub_flush(&worker->hub);
+		kvi_doorbell_ring(worker->hub.doorbell); /* a caller may be asleep on the links */
+		kvi_progress_hand_over(worker);
+	}
+	worker_unlock(worker);
+	return made_sense;
+}
+
 static bool is_idle(const void *worker)
 {
 	return list_empty(&((const struct worker *)worker)->pending);

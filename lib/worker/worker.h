@@ -15,6 +15,12 @@ int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */
 void kvi_worker_fail(struct worker *worker, const struct failure *failure);
+/* The member's hooks. */
+bool kvi_worker_handle(struct worker *worker, const struct control_message *message);
+void kvi_worker_waits_in_barrier(struct worker *worker);
+
+void kvi_worker_set_sole_caller(struct worker *worker, bool on);
+
 /* Returns how many ops are pending; if none, the worker stops using its links. */
 unsigned kvi_worker_retire(struct worker *worker);
 /* Harmless on NULL. */
@@ -33,6 +39,7 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered);
 
 int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key);
 int kvi_key_undeclare(kvl_key *key);
+int kvi_key_drop(struct worker *worker, const char *name);
 kvl_node *kvi_key_node(const kvl_key *key);
 unsigned kvi_key_stripes(const kvl_key *key);
 /* The lane that has all of it, numbered as by kvl_counters, or -1. */

@@ -22,7 +22,7 @@ class UsageError(Error, ValueError):
 
 
 class JobError(Error):
-    """The job has failed or never assembled: a node died, aborted or fell silent."""
+    """The job failed or never assembled: a node died, aborted or fell silent, or it deadlocked."""
 
 
 class CheckpointError(Error):
@@ -35,7 +35,7 @@ class NoCheckpointError(CheckpointError):
 
 _CLASSES: dict[int, type[Error]] = {
     **dict.fromkeys((codes.EINVAL, codes.EBUSY, codes.EPERM, codes.EEXIST), UsageError),
-    **dict.fromkeys((codes.ECONNRESET, codes.ETIMEDOUT, codes.ECANCELED), JobError),
+    **dict.fromkeys((codes.ECONNRESET, codes.ETIMEDOUT, codes.ECANCELED, codes.EDEADLK), JobError),
 }
 
 

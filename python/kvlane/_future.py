@@ -85,6 +85,10 @@ class CallbackThread(threading.Thread):
         self._owed = 0
         self._finishing = False
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._owed and not self._finishing and self.is_alive()
+
     def add(self, request: _core.Request, callback: Callable[[], None]) -> None:
         with self._changed:
             if request.watch(callback):

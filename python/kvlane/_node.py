@@ -182,6 +182,10 @@ class Node:
         rest = (staleness, 0, 0.0, init_range, seed)
         return Table(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
 
+    def drop(self, name: str) -> None:
+        """Frees a key or a table, whoever declared it. Operations on it fail from then on."""
+        self._call("drop", self._handle.drop, name)
+
     def submit(self, ops: Iterable[Op]) -> Future:
         """Starts a batch, whose small operations share writes. If any is invalid, none starts."""
         return self._start(*map(encode, ops))
@@ -217,7 +221,7 @@ class Node:
     def save(self, folder: str | os.PathLike[str], blob: bytes = b"") -> None:
         """Saves every key with its updater's state, and the blob of the lowest rank.
 
-        Every worker calls this together. The servers write, so they must all see the folder.
+        Every member calls this together. The servers write, so they must all see the folder.
         """
         with _checkpoint_errors(CheckpointError):
             self._call("save", self._handle.save, folder, blob)
@@ -225,13 +229,13 @@ class Node:
     def restore(self, folder: str | os.PathLike[str]) -> bytes:
         """Loads the folder's newest checkpoint into the declared keys, and returns its blob.
 
-        Every worker calls this together. NoCheckpointError says that there is none.
+        Every member calls this together. NoCheckpointError says that there is none.
         """
         with _checkpoint_errors(NoCheckpointError):
             return self._call("restore", self._handle.restore, folder)
 
     def read_blob(self, folder: str | os.PathLike[str]) -> bytes:
-        """Like `restore`, but it loads no key, and so needs none to be declared."""
+        """The blob that `restore` would give. It loads no key, and waits for no other worker."""
         with _checkpoint_errors(NoCheckpointError):
             return self._call("read_blob", self._handle.read_blob, folder)
 
@@ -309,7 +313,8 @@ class Node:
         return Future(self._handle.start(*ops), self._callbacks)
 
     def _call(self, what: str, call: Callable[..., _Result], *arguments: object) -> _Result:
-        return interruptible(partial(call, *arguments), partial(self._give_up, what))
+        give_up = partial(self._give_up, what)
+        return interruptible(partial(call, *arguments), give_up, self._handle.set_sole_caller)
 
     def _give_up(self, what: str, error: BaseException) -> None:
         self.abort(f"{_describe(error)} in {what}")

@@ -1,4 +1,4 @@
-"""Ctrl-C for the C calls that have no time-out."""
+"""Long waits: Ctrl-C for the C calls that have no time-out, and who else could end one."""
 
 from __future__ import annotations
 
@@ -7,13 +7,26 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from ._future import CallbackThread
+
 _Result = TypeVar("_Result")
 
 # A signal that another thread of the process took doesn't wake this one.
 _SLICE_SECONDS = 0.05
 
 
-def interruptible(call: Callable[[], _Result], give_up: Callable[[BaseException], None]) -> _Result:
+def is_only_thread(helpers: int = 0) -> bool:
+    """Whether no other thread could make a call. Those of NumPy and the like run no Python."""
+    idle = sum(isinstance(each, CallbackThread) and each.is_idle for each in threading.enumerate())
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and _thread._count() == helpers + idle
+
+
+def interruptible(
+    call: Callable[[], _Result],
+    give_up: Callable[[BaseException], None],
+    set_sole_caller: Callable[[bool], None] = lambda _: None,
+) -> _Result:
     """Gives the result of `call`, while letting signal handlers run.
 
     Python runs them on the main thread only, so that thread has another make the call. If a handler
@@ -25,8 +38,11 @@ def interruptible(call: Callable[[], _Result], give_up: Callable[[BaseException]
     results: list[_Result] = []
     errors: list[BaseException] = []
     running = threading.Lock()
+    began = False
 
     def run() -> None:
+        nonlocal began
+        began = True
         try:
             results.append(call())
         except BaseException as error:
@@ -40,11 +56,13 @@ def interruptible(call: Callable[[], _Result], give_up: Callable[[BaseException]
         return call()
     try:
         while not running.acquire(timeout=_SLICE_SECONDS):
-            pass
+            set_sole_caller(began and is_only_thread(helpers=1) and running.locked())
     except BaseException as error:
         if not (results or errors or running.acquire(timeout=_SLICE_SECONDS)):
             give_up(error)
         raise
+    finally:
+        set_sole_caller(False)
     if errors:
         raise errors.pop()
     return results[0]

@@ -38,10 +38,11 @@ static int drain(struct node *node)
 			progress_turn(node, NULL, SLICE_MS);
 		else
 			progress_sleep(node, SLICE_MS);
-		if (PyErr_CheckSignals())
-			return -1;
+		if (PyErr_CheckSignals() || (node->pending && progress_note_long_wait(node)))
+			break;
 	}
-	return 0;
+	progress_end_long_wait(node);
+	return PyErr_Occurred() ? -1 : 0;
 }
 
 PyObject *node_drain(struct node *node, PyObject *Py_UNUSED(unused))

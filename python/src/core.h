@@ -33,6 +33,7 @@
 				    .tp_dealloc = (destructor)(dealloc),                           \
 				    .tp_flags = Py_TPFLAGS_DEFAULT
 
+enum { LONG_WAIT_MS = 250 };
 enum { SLICE_MS = 50 }; /* the longest that a wait goes without running signal handlers */
 
 struct node {
@@ -48,7 +49,7 @@ struct node {
 	PyObject *updating;   /* list of the pending requests that have a kvl_request */
 	PyObject *due;        /* list of the callbacks of requests that have ended */
 	struct request *lost; /* a failure that the program may never look at */
-	bool polling;
+	bool polling, is_sole_caller;
 	uint64_t epoch; /* counts the polls; written with both the GIL and `lock` */
 	pthread_mutex_t lock;
 	pthread_cond_t polled;
@@ -110,7 +111,8 @@ struct subject {
 
 static inline bool ends_the_job(int status)
 {
-	return status == -ECONNRESET || status == -ETIMEDOUT || status == -ECANCELED;
+	return status == -ECONNRESET || status == -ETIMEDOUT || status == -ECANCELED ||
+	       status == -EDEADLK;
 }
 
 /* module.c */
@@ -138,6 +140,7 @@ PyObject *node_close_at_exit(struct node *node, PyObject *interrupted);
 /* key.c */
 extern PyTypeObject key_type;
 int key_check(const struct key *key);
+PyObject *node_drop(struct node *node, PyObject *args);
 PyObject *node_declare(struct node *node, PyObject *args);
 
 /* view.c */
@@ -174,6 +177,10 @@ void progress_add(struct request *request);
 void progress_remove(struct request *request);
 void progress_announce(struct node *node);
 void progress_turn(struct node *node, struct request *goal, int timeout_ms);
+/* For a wait with no end: tells the library whether another thread could end it. -1 raises. */
+int progress_note_long_wait(struct node *node);
+void progress_end_long_wait(struct node *node);
 void progress_sleep(struct node *node, int timeout_ms);
 void progress_collect(struct node *node);
+PyObject *node_set_sole_caller(struct node *node, PyObject *on);
 PyObject *node_due_callbacks(struct node *node, PyObject *unused);

@@ -73,6 +73,17 @@ PyObject *node_declare(struct node *node, PyObject *args)
 	return NULL;
 }
 
+PyObject *node_drop(struct node *node, PyObject *args)
+{
+	const char *name;
+	int status;
+
+	if (!PyArg_ParseTuple(args, "s:drop", &name) || node_enter(node))
+		return NULL;
+	WITHOUT_GIL(status = kvl_drop(node->handle, name));
+	return node_finish(node, status);
+}
+
 static PyObject *key_undeclare(struct key *key, PyObject *Py_UNUSED(args))
 {
 	kvl_key *handle = key->handle;

@@ -198,6 +198,37 @@ void progress_turn(struct node *node, struct request *goal, int timeout_ms)
 	release_all(node, ended);
 }
 
+static void set_sole_caller(struct node *node, bool on)
+{
+	if (on == node->is_sole_caller || !node->queue || !node->handle ||
+	    node->generation != fork_generation)
+		return;
+	node->is_sole_caller = on;
+	kvl_set_sole_caller(node->handle, on);
+}
+
+int progress_note_long_wait(struct node *node)
+{
+	PyObject *module = PyImport_ImportModule("kvlane._waiting");
+	PyObject *alone = module ? PyObject_CallMethod(module, "is_only_thread", NULL) : NULL;
+
+	set_sole_caller(node, alone == Py_True);
+	Py_XDECREF(module);
+	Py_XDECREF(alone);
+	return alone ? 0 : -1;
+}
+
+void progress_end_long_wait(struct node *node)
+{
+	set_sole_caller(node, false);
+}
+
+PyObject *node_set_sole_caller(struct node *node, PyObject *on)
+{
+	set_sole_caller(node, on == Py_True);
+	Py_RETURN_NONE;
+}
+
 /* A program that drops its futures never waits, but must get its arrays back. */
 void progress_collect(struct node *node)
 {

@@ -50,11 +50,8 @@ static double now_ms(void)
 }
 
 /* Signal handlers don't run in the first slice, so Ctrl-C never breaks into a quick op. */
-static int await(struct request *request, double timeout_ms)
+static int await_in_slices(struct request *request, double timeout_ms)
 {
-	if (request->done)
-		return 0;
-
 	double began = now_ms(), left = timeout_ms;
 
 	do {
@@ -68,9 +65,23 @@ static int await(struct request *request, double timeout_ms)
 
 		if (waited >= SLICE_MS && PyErr_CheckSignals())
 			return -1;
+		if (waited >= LONG_WAIT_MS && isinf(timeout_ms) &&
+		    progress_note_long_wait(request->node))
+			return -1;
 		left = timeout_ms - waited;
 	} while (left > 0 && !request->done);
 	return 0;
+}
+
+static int await(struct request *request, double timeout_ms)
+{
+	if (request->done)
+		return 0;
+
+	int status = await_in_slices(request, timeout_ms);
+
+	progress_end_long_wait(request->node);
+	return status;
 }
 
 static PyObject *request_wait(struct request *request, PyObject *timeout)

@@ -48,7 +48,7 @@ TEST(a_joint_jobs_first_worker_serves_the_others_from_its_close)
 
 static void go_to_a_barrier_early(struct process *self)
 {
-	kvl_key *key = declare(self->node, INT_KEY("steps", 4));
+	kvl_key *key = declare(self->node, INT_KEY("steps", 4, .flags = KVL_KEY_UNEVEN));
 	int32_t one = 1, sum;
 	kvl_request request;
 

@@ -7,6 +7,8 @@ store = executable(
     'compression.c',
     'custom.c',
     'damage.c',
+    'deadlocks.c',
+    'dropping.c',
     'fixture.c',
     'forms.c',
     'in_place.c',

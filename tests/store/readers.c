@@ -98,3 +98,158 @@ TEST_ON(ON_HOST, rounds_go_on_while_an_observer_is_stopped_in_a_pull_which_stays
 	process_continue(observer);
 	job_finish(job);
 }
+
+static void save_and_restore(struct process *self)
+{
+	const struct kvl_op push = whole(self, KVL_OP_PUSH, 1);
+	char blob[8] = "";
+	size_t bytes = sizeof(blob);
+
+	job_await(self->job, "attached", 1);
+	for (int epoch = 0; epoch < 3; epoch++) {
+		CHECK_OK(kvl_submit(self->node, &push, 1, NULL));
+		CHECK_OK(kvl_save(self->node, in_scratch("run"), formatted("rank %d", self->rank),
+				  7));
+	}
+	CHECK_OK(kvl_submit(self->node, &push, 1, NULL));
+	CHECK_OK(kvl_restore(self->node, in_scratch("run"), blob, &bytes));
+	CHECK_CONTAINS(blob, "rank 1");
+	job_post(self->job, "restored");
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+static void read_through_checkpoints(struct process *self)
+{
+	const struct kvl_op pull = whole(self, KVL_OP_PULL, 0);
+	const float *value = pull.dst;
+
+	job_post(self->job, "attached");
+	for (bool last = false; !last;) {
+		last = job_count(self->job, "restored");
+		CHECK_OK(kvl_submit(self->node, &pull, 1, NULL));
+		CHECK_FLOATS(value, pull.bytes / sizeof(float), value[0]);
+	}
+	CHECK_EQ(value[0], 3 * TRAINERS);
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+static void run_checkpoints_with(process_function *observe, const void *argument)
+{
+	make_scratch();
+	job_finish(start_with_observer("lanes=2", save_and_restore, observe, argument));
+}
+
+TEST(checkpoints_go_on_while_an_observer_reads_whole_rounds)
+{
+	run_checkpoints_with(read_through_checkpoints, NULL);
+	if (test_is_on(ON_HOST))
+		run_checkpoints_with(read_through_checkpoints, "table");
+}
+
+static void wait_in_a_barrier(struct process *self)
+{
+	job_post(self->job, "attached");
+	CHECK_OK(kvl_barrier(self->node));
+	CHECK_EQ(job_count(self->job, "restored"), TRAINERS);
+}
+
+TEST_ON(ON_HOST, checkpoints_go_on_while_an_observer_waits_in_a_barrier)
+{
+	run_checkpoints_with(wait_in_a_barrier, NULL);
+}
+
+static void make_the_members_calls(struct process *self)
+{
+	char blob[8] = "";
+	size_t bytes = sizeof(blob);
+
+	job_post(self->job, "attached");
+	CHECK_OK(kvl_save(self->node, in_scratch("run"), "rank 0", 7));
+	job_await(self->job, "restored", TRAINERS); /* it is late for the others */
+	for (int epoch = 1; epoch < 3; epoch++)
+		CHECK_OK(kvl_save(self->node, in_scratch("run"), "rank 0", 7));
+	CHECK_OK(kvl_restore(self->node, in_scratch("run"), blob, &bytes));
+	CHECK_CONTAINS(blob, "rank 1");
+	CHECK_OK(kvl_barrier(self->node));
+
+	/* No member makes this call, so it is the observer's own once they have left. */
+	CHECK_OK(kvl_save(self->node, in_scratch("own"), "rank 0", 7));
+	CHECK_OK(kvl_read_blob(self->node, in_scratch("own"), blob, &bytes));
+	CHECK_CONTAINS(blob, "rank 0");
+	CHECK_OK(kvl_read_blob(self->node, in_scratch("run"), blob, &bytes));
+	CHECK_CONTAINS(blob, "rank 1");
+}
+
+TEST_ON(ON_HOST, an_observer_that_calls_save_and_restore_gets_the_members_results)
+{
+	run_checkpoints_with(make_the_members_calls, NULL);
+}
+
+static void stop_after_reading(struct process *self)
+{
+	const struct kvl_op pull = whole(self, KVL_OP_PULL, 0);
+
+	CHECK_OK(kvl_submit(self->node, &pull, 1, NULL));
+	ask_for_stop(self);
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+TEST_ON(ON_HOST, checkpoints_go_on_while_an_observer_is_stopped)
+{
+	make_scratch();
+
+	struct job *job = start_with_observer(NULL, save_and_restore, stop_after_reading, NULL);
+
+	stop_when_asked(job_process(job, KVL_ROLE_WORKER, 0));
+	job_post(job, "attached");
+	job_await(job, "restored", TRAINERS);
+	process_continue(job_process(job, KVL_ROLE_WORKER, 0));
+	job_finish(job);
+}
+
+enum { SAVES = 12 };
+
+static kvl_key *declare_tally(struct process *self)
+{
+	return declare(self->node, KVL_KEY(.name = "tally", .count = FLOATS, .mode = KVL_MODE_ASYNC,
+					   .update = KVL_UPDATE_ADD));
+}
+
+static void write_and_declare(struct process *self)
+{
+	kvl_key *tally = declare_tally(self);
+	float *ones = alloc_floats(self->node, FLOATS, 1);
+
+	while (!job_count(self->job, "saved")) {
+		CHECK_OK(kvl_push(tally, ones, BYTES, NULL));
+		CHECK_OK(kvl_undeclare(declare(self->node, INT_KEY("brief", STRIPED_BYTES))));
+		job_post(self->job, "writes");
+	}
+}
+
+static void save_beside_a_writer(struct process *self)
+{
+	kvl_key *tally = declare_tally(self);
+	float *value = alloc_floats(self->node, FLOATS, 0);
+
+	for (int save = 0; save < SAVES; save++) {
+		job_await(self->job, "writes", job_count(self->job, "writes") + 1);
+		CHECK_OK(kvl_save(self->node, in_scratch(formatted("run%d", save)), NULL, 0));
+	}
+	job_post(self->job, "saved");
+	declare(self->node, INT_KEY("brief", STRIPED_BYTES));
+	CHECK_OK(kvl_barrier(self->node)); /* the observer has left */
+	for (int save = 0; save < SAVES; save++) {
+		CHECK_OK(kvl_restore(self->node, in_scratch(formatted("run%d", save)), NULL, NULL));
+		CHECK_OK(kvl_pull(tally, value, BYTES, NULL));
+		CHECK_FLOATS(value, FLOATS, value[0]);
+		CHECK(value[0] > (float)save);
+	}
+}
+
+TEST_ON(ON_HOST, a_save_has_each_write_and_each_key_of_an_observer_whole_or_not_at_all)
+{
+	make_scratch();
+	job_finish(start_with_observer("lanes=2 log=error", save_beside_a_writer, write_and_declare,
+				       NULL));
+}

@@ -64,3 +64,24 @@ def test_declarations_that_differ_only_in_shape_are_refused(node):
         node.declare("w", (3, 2))
     with pytest.raises(kvlane.UsageError, match="at most 64"):
         node.declare("deep", (1,) * 65)
+
+
+def test_a_dropped_keys_handle_fails_and_its_name_is_free(node):
+    key = node.declare("w", 4)
+    key.set(np.ones(4, "f"))
+    node.drop("w")
+    with pytest.raises(kvlane.Error, match='"w" was dropped by worker 0'):
+        key.pull()
+    assert not node.declare("w", 2).pull().any()
+
+
+def test_only_an_uneven_sum_goes_on_without_a_worker(jobs):
+    def worker():
+        with kvlane.Node() as node:
+            even, uneven = node.declare("even", 1), node.declare("uneven", 1, uneven=True)
+            if node.rank == 0:
+                with pytest.raises(kvlane.Error, match="lacks worker 1"):
+                    even.push(np.ones(1, "f"))
+                assert uneven.push(np.ones(1, "f")) == 1
+
+    jobs.run(worker)
