@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/signals.h"
 
 enum { TEXT_BYTES = HOST_MAX + TOKEN_MAX + 32 };
 
@@ -39,6 +40,7 @@ static bool may_replace(const char *path)
 int kvi_rendezvous_write(const struct options *options, const struct address *scheduler)
 {
 	char draft[PATH_BYTES + 8];
+	struct signal_guard guard;
 
 	if (!may_replace(options->rendezvous))
 		return kvi_fail(-EINVAL,
@@ -46,11 +48,13 @@ int kvi_rendezvous_write(const struct options *options, const struct address *sc
 				"set rendezvous to another path",
 				options->rendezvous);
 	snprintf(draft, sizeof(draft), "%s.XXXXXX", options->rendezvous);
+	kvi_signals_block(&guard);
 
 	int fd = mkostemp(draft, O_CLOEXEC);
 	bool written = fd >= 0 && dprintf(fd, "%s\n%s\n", kvi_address_text(scheduler).text,
 					  options->token) > 0;
 
+	kvi_signals_restore(&guard, !written);
 	if (fd >= 0 && close(fd) == 0 && written && rename(draft, options->rendezvous) == 0)
 		return 0;
 

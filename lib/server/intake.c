@@ -1,4 +1,5 @@
 /* Checks what a worker sends, and makes a request of it. Nothing later need doubt the request. */
+#include "mem/budget.h"
 #include "server/lane.h"
 
 static int check_shape(const struct spec *spec, const struct request_record *record)
@@ -70,8 +71,12 @@ static bool give_memory(struct lane *lane, struct request *request)
 		return true;
 	/* A segment is passed on as it is, to be freed. */
 	request->payload = request->record.kind == OP_MAIL
-				   ? malloc(sizes->held)
+				   ? kvi_memory_allocate(sizes->held)
 				   : kvi_stock_take(&lane->payloads, sizes->held);
+	if (!request->payload && request->record.kind == OP_MAIL && !request->charge) {
+		request->record.src_access = ACCESS_NONE; /* it is skipped, which fails its send */
+		return true;
+	}
 	if (!request->payload)
 		return false;
 	request->input = request->payload;

@@ -45,12 +45,13 @@ static void refuse(struct request *request)
 	kvi_link_fail(request->peer->link, -EPROTO, "it broke the protocol: %s", kvl_error());
 }
 
+/* A worker that has no memory for a segment collects only its start. */
 static void collect(struct lane *lane, struct request *request)
 {
 	struct peer *peer = request->peer;
 
 	if (!peer->mail_announced || peer->mail_collected ||
-	    first_segment(peer)->bytes != request->sizes.dst) {
+	    first_segment(peer)->bytes < request->sizes.dst) {
 		kvi_error_set("it collects a segment that there isn't");
 		refuse(request);
 		return;

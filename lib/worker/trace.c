@@ -13,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "wire/spec.h"
 
 enum { BUFFER_BYTES = 256 * 1024, MAX_EVENT_BYTES = 2 * KEY_NAME_MAX + 256 };
@@ -48,8 +49,9 @@ void kvi_trace_flush(struct trace *trace)
 		return;
 	append(trace, "%s", ending);
 	for (size_t done = 0; trace->fd >= 0 && done < trace->used;) {
-		ssize_t count = pwrite(trace->fd, trace->buffer + done, trace->used - done,
-				       trace->written + (off_t)done);
+		ssize_t count =
+			kvi_file_write_at(trace->fd, trace->buffer + done, trace->used - done,
+					  (uint64_t)trace->written + done);
 
 		if (count < 0 && errno != EINTR) {
 			kvi_error_set_errno("stops tracing: can't write %s", trace->path);

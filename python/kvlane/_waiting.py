@@ -13,6 +13,8 @@ _Result = TypeVar("_Result")
 
 # A signal that another thread of the process took doesn't wake this one.
 _SLICE_SECONDS = 0.05
+# A thread with no memory for its first frame dies before it runs. Its caller then makes the call.
+_START_SLICES = 20
 
 
 def is_only_thread(helpers: int = 0) -> bool:
@@ -37,12 +39,11 @@ def interruptible(
 
     results: list[_Result] = []
     errors: list[BaseException] = []
-    running = threading.Lock()
-    began = False
+    running, claimed = threading.Lock(), threading.Lock()
 
     def run() -> None:
-        nonlocal began
-        began = True
+        if not claimed.acquire(blocking=False):
+            return
         try:
             results.append(call())
         except BaseException as error:
@@ -55,8 +56,12 @@ def interruptible(
     except RuntimeError:  # no thread can start, as in some versions' atexit handlers
         return call()
     try:
+        slices = 0
         while not running.acquire(timeout=_SLICE_SECONDS):
-            set_sole_caller(began and is_only_thread(helpers=1) and running.locked())
+            set_sole_caller(claimed.locked() and is_only_thread(helpers=1) and running.locked())
+            slices += 1
+            if slices == _START_SLICES and not claimed.locked():
+                run()
     except BaseException as error:
         if not (results or errors or running.acquire(timeout=_SLICE_SECONDS)):
             give_up(error)

@@ -1,6 +1,7 @@
 /* Limits and closed pipes that the kernel answers with a signal, which would kill these processes.
  */
 #include <signal.h>
+#include <stdio.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -27,6 +28,13 @@ static void allow_no_files(struct process *self)
 {
 	(void)self;
 	limit_files(0);
+}
+
+/* The harness writes a failure to open to its log, which is a file. */
+static void allow_no_files_or_log(struct process *self)
+{
+	CHECK(freopen("/dev/null", "w", stderr) && freopen("/dev/null", "w", stdout));
+	allow_no_files(self);
 }
 
 static void sum_a_buffer_and_a_row(struct process *self)
@@ -60,6 +68,26 @@ TEST_ON(ON_SHM, a_job_works_under_a_limit_on_file_size)
 
 	CHECK_CONTAINS(process_log(job_process(job, KVL_ROLE_WORKER, 1)), "raise ulimit -f");
 	run_limited(1, "log=debug", allow_no_files); /* its log is a file too */
+}
+
+TEST_ON(ON_SHM, a_trace_or_a_rendezvous_file_past_that_limit_kills_nobody)
+{
+	char folder[] = "/tmp/kvlane-test.XXXXXX", options[128];
+
+	CHECK(mkdtemp(folder));
+	snprintf(options, sizeof(options), "trace=%s", folder);
+	run_limited(1, options, allow_no_files);
+	for (int rank = 0; rank < 2; rank++)
+		CHECK_OK(unlink(formatted("%s/worker-%d.json", folder, rank)));
+
+	snprintf(options, sizeof(options), "-scheduler rendezvous=%s/job", folder);
+
+	struct job *job = job_create(JOB(.workers = 1, .servers = 1, .options = options));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .before_open = allow_no_files_or_log,
+			       .open_status = -EFBIG));
+	job_finish(job);
+	CHECK_OK(rmdir(folder));
 }
 
 static void close_the_log(struct process *self)

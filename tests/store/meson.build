@@ -16,6 +16,7 @@ store = executable(
     'messages.c',
     'mirror.c',
     'one_order.c',
+    'oversize.c',
     'random.c',
     'readers.c',
     'replies.c',

@@ -85,7 +85,7 @@ def test_many_arrays_share_mappings_and_keep_their_contents(jobs, transport):
     jobs.run(worker, transport=transport)
 
 
-@pytest.mark.parametrize("used_up", ["addresses"])
+@pytest.mark.parametrize("used_up", ["mappings", "addresses"])
 def test_an_array_outlives_its_node_with_no_room_for_a_copy(jobs, used_up):
     if "libasan" in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("AddressSanitizer itself needs mappings and addresses")
