@@ -154,6 +154,8 @@ size_t dtype_bytes(uint32_t dtype);
 /* memory.c */
 extern PyTypeObject memory_type;
 PyObject *node_allocate(struct node *node, PyObject *size);
+
+/* register.c */
 PyObject *node_register(struct node *node, PyObject *array);
 PyObject *node_unregister(struct node *node, PyObject *array);
 void *memory_address(const struct node *node, const struct view *view);

@@ -75,6 +75,8 @@ static void wait_for_failure(struct process *self)
 		job_post(self->job, "waiting");
 		status = kvl_wait(self->node, request, -1);
 	} else if (self->rank == IN_BARRIER) {
+		CHECK_OK(
+			kvl_submit(self->node, &push, 1, &request)); /* or it would be a deadlock */
 		job_post(self->job, "waiting");
 		status = kvl_barrier(self->node);
 	} else {

@@ -158,7 +158,7 @@ def test_ctrl_c_while_an_exit_waits_for_other_workers(jobs):
 
     child = jobs.start(worker, rank=0)
     node = jobs.join(rank=1)
-    assert node.declare("key", 1).push(one()) == 1  # so the other has begun to leave
+    assert node.declare("key", 1, uneven=True).push(one()) == 1  # so the other has begun to leave
     child.send_signal(signal.SIGINT)
     assert jobs.finish(child)[0] == -signal.SIGINT
 
@@ -168,7 +168,7 @@ def test_a_script_that_just_ends_leaves_cleanly(jobs):
         node = kvlane.Node()
         array = node.zeros(1)
         array += 1
-        future = node.declare("key", 1).start_pushpull(array)
+        future = node.declare("key", 1, uneven=True).start_pushpull(array)
         future.add_done_callback(lambda _: print("the sum is", array[0]))
         busy = node.declare("busy", 1, mode="async")
 
@@ -181,7 +181,7 @@ def test_a_script_that_just_ends_leaves_cleanly(jobs):
 
     child = jobs.start(worker)
     node = jobs.join()
-    key = node.declare("key", 1)
+    key = node.declare("key", 1, uneven=True)
     assert [key.push(one()), key.push(one())] == [2, 1]
     node.close()
     assert jobs.finish(child) == (0, "the sum is 2.0\n")
