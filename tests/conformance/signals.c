@@ -1,5 +1,8 @@
 /* Limits and closed pipes that the kernel answers with a signal, which would kill these processes.
  */
+#include <fenv.h>
+#include <float.h>
+#include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -105,4 +108,28 @@ static void close_the_log(struct process *self)
 TEST_ON(ON_SHM, a_job_outlives_the_reader_of_its_log)
 {
 	run_limited(1, "log=debug", close_the_log);
+}
+
+static void trap_overflow(struct process *self)
+{
+	(void)self;
+	feenableexcept(FE_OVERFLOW); /* many Arm processors can't, and then just add */
+}
+
+static void overflow_a_sum(struct process *self)
+{
+	kvl_key *key = declare(self->node, KVL_KEY(.name = "large", .count = 1));
+	float value = FLT_MAX;
+
+	CHECK_OK(kvl_pushpull(key, &value, &value, sizeof(value), NULL));
+	CHECK(isinf(value));
+}
+
+TEST_ON(ON_SHM, a_lane_does_not_inherit_the_programs_floating_point_traps)
+{
+	struct job *job = job_create(JOB(.workers = 2, .body = overflow_a_sum));
+
+	for (int rank = 0; rank < 2; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .before_open = trap_overflow));
+	job_finish(job);
 }

@@ -117,3 +117,46 @@ TEST_ON(ON_SHM, a_relayed_message_too_big_for_its_receiver_fails_alone)
 {
 	run_between(KVL_ROLE_SERVER, KVL_ROLE_SCHEDULER);
 }
+
+enum { MANY_PARTS = 1024 };
+
+static void echo(void *node, struct kvl_message *request)
+{
+	CHECK_OK(kvl_reply(node, request, request->parts, request->part_count));
+}
+
+static void compare_parts(void *context, const struct kvl_message *reply)
+{
+	const struct kvl_part *sent = context;
+
+	CHECK_EQ(reply->part_count, MANY_PARTS);
+	for (size_t i = 0; i < MANY_PARTS; i++) {
+		CHECK_EQ(reply->parts[i].bytes, sent[i].bytes);
+		check_bytes(__FILE__, __LINE__, "a part", reply->parts[i].data, sent[i].data,
+			    sent[i].bytes);
+	}
+}
+
+static void echo_many_parts(struct process *self)
+{
+	static struct kvl_part parts[MANY_PARTS];
+	static uint32_t numbers[2 * MANY_PARTS];
+
+	CHECK_OK(kvl_on_message(self->node, echo, self->node));
+	if (self->plan.role != KVL_ROLE_WORKER)
+		return;
+	for (uint32_t i = 0; i < ARRAY_SIZE(numbers); i++)
+		numbers[i] = i;
+	for (size_t i = 0; i < MANY_PARTS; i++)
+		parts[i] = (struct kvl_part){numbers + i, 3 * i};
+	CHECK_OK(kvl_send(self->node,
+			  KVL_ENVELOPE(.roles = KVL_SERVERS | KVL_SCHEDULER, .rank = KVL_EVERY_RANK,
+				       .parts = parts, .part_count = MANY_PARTS,
+				       .on_reply = compare_parts, .context = parts),
+			  NULL));
+}
+
+TEST_ON(ON_HOST, small_parts_that_overfill_the_first_segment_arrive_whole)
+{
+	run_on_every_node(JOB(.workers = 1, .servers = 1, .body = echo_many_parts));
+}
