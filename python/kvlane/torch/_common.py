@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import zlib
+from collections.abc import Iterator
+from types import FrameType
 from typing import Generic, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Node, UsageError
+from .. import Array, Node, UsageError
 
 Mode = Literal["sync", "async"]
 _Owner = TypeVar("_Owner")
@@ -37,6 +40,34 @@ def check_dense(gradient: Tensor, what: str) -> None:
         raise UsageError(f"{what} is sparse; use sparse=False, or a kvlane.torch.Embedding")
 
 
+def as_array(tensor: Tensor) -> Array:
+    """In row-major order. NumPy has no bfloat16, whose bits kvlane takes as uint16."""
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(np.uint16)
+    return tensor.numpy()
+
+
+def as_tensor(array: Array) -> Tensor:
+    """The reverse of `as_array`."""
+    if array.dtype == np.uint16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(as_array(tensor).reshape(-1))
+
+
+def callers(module: str) -> Iterator[FrameType]:
+    """The calls in progress in a module, innermost first, for where PyTorch offers no hook."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+        frame = frame.f_back
+
+
 class Staging:
     """Memory that the servers reach by themselves, as an array for kvlane and as a tensor.
 
@@ -56,19 +87,12 @@ def count_members(node: Node, name: str, description: str, complaint: str) -> in
     halves = np.array(divmod(digest, 2**16), np.int64)
     mine = np.concatenate([halves, halves**2])
     sums = mine.copy()
-    key = node.declare(f"{name} agreement", len(sums), "int64")  # "name/..." is a parameter's.
+    key = node.declare(f"{name} agreement", len(sums), "int64", uneven=True)
     members = key.pushpull(sums)
     key.undeclare()
     if (sums != members * mine).any():
         raise UsageError(complaint)
     return members
-
-
-def wait_for_members(node: Node, name: str) -> None:
-    """A round of no data. Unlike a barrier, it admits nobody and waits for no observer."""
-    key = node.declare(f"{name} meeting", 1, "uint8")
-    key.push(None)
-    key.undeclare()
 
 
 class Registry(Generic[_Owner]):
@@ -97,6 +121,14 @@ class Registry(Generic[_Owner]):
         if node in self._nodes:
             self._nodes[node][name] = None
 
+    def replace(self, node: Node, name: str, owner: _Owner) -> None:
+        self._nodes.get(node, {}).pop(name, None)
+        self.add(node, owner, name)
+
     def on(self, node: Node) -> dict[str, _Owner]:
         owners = self._nodes.get(node, {})
         return {name: owner for name, owner in owners.items() if owner is not None}
+
+    def all(self) -> list[_Owner]:
+        """On every node that is open."""
+        return [each for node in self._nodes if not node.closed for each in self.on(node).values()]

@@ -1,22 +1,29 @@
 """An embedding whose rows are a table on the servers."""
 
-# mypy: allow-subclassing-any, allow-untyped-calls
+# mypy: allow-subclassing-any, allow-untyped-calls, allow-untyped-decorators
 
 from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-from .. import Array, Node, Op, Table, UsageError
-from ._common import HALF_TYPES, Mode, check_dtype, check_on_cpu
+from .. import Node, Table, UsageError
+from ._common import Mode, check_dtype, check_on_cpu
+from ._gradient import RowGradient
+from ._rows import TABLES, Anchor, Rows, Snapshot, Start
 
 # Uniform in this range has the variance of nn.Embedding's rows, which is 1.
 _UNIT_VARIANCE = math.sqrt(3)
+_ENTRIES = ("ids", "rows", "seed", "init_range")
+_WITH_TABLES = ContextVar("with_tables", default=True)
 
 
 class Embedding(nn.Module):
@@ -24,7 +31,10 @@ class Embedding(nn.Module):
 
     An optimizer of kvlane.torch that is given its parameters trains it. Rows start uniform in
     [-init_range, init_range), by their id and the seed, whose default follows from the name.
+    Embeddings of one name on one node are tied. A deep copy or a pickle has rows of its own.
     """
+
+    _version = 2  # Before that, a state_dict had no rows.
 
     def __init__(
         self,
@@ -40,111 +50,126 @@ class Embedding(nn.Module):
         super().__init__()
         check_dtype(dtype, f'the embedding "{name}"')
         self.embedding_dim = embedding_dim
-        #: For reading and setting rows outside of training.
-        self.table = node.declare_table(
-            name,
-            embedding_dim,
-            dtype,
-            mode=mode,
-            master_copy=dtype in HALF_TYPES,
-            init_range=init_range,
-            seed=zlib.crc32(name.encode()) if seed is None else seed,
-        )
-        # An empty parameter stands for the rows, in autograd and in an optimizer's groups.
-        self.anchor = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"))
-        self._rows = Rows(self.table, mode, self.anchor)
+        start = Start(zlib.crc32(name.encode()) if seed is None else seed, float(init_range))
+        no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
+        no_rows = torch.empty((0, max(embedding_dim, 0)), dtype=dtype, device="cpu")
+        rows = Rows(name, Snapshot(no_ids, no_rows, start))
+        table = rows.declare(node, name, mode)
+        tied = TABLES.on(node).get(name)
+        if tied and tied.is_declared():
+            table.undeclare()  # The first module's declaration serves both.
+            rows = tied
+        else:
+            rows.move_to(table, mode, uploads=False)
+        self.anchor = rows.anchor()
+
+    @property
+    def table(self) -> Table:
+        """For reading and setting rows outside of training."""
+        rows = self.anchor.rows
+        if rows.table is None:
+            raise UsageError(f'this copy of the embedding "{rows.name}" isn\'t on the servers')
+        return rows.table
 
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
-        check_on_cpu(ids, f'the tensor of ids for the embedding "{self.table.name}"')
+        name = self.anchor.rows.name
+        check_on_cpu(ids, f'the tensor of ids for the embedding "{name}"')
         if ids.dtype not in (torch.int32, torch.int64):
             raise UsageError(
-                f'the ids for the embedding "{self.table.name}" are of {ids.dtype}, '
-                "but must be int32 or int64"
+                f'the ids for the embedding "{name}" are of {ids.dtype}, but must be int32 or int64'
             )
         distinct, places = ids.unique(return_inverse=True)
-        rows = _Pull.apply(self.anchor, self._rows, distinct)
-        return nn.functional.embedding(places, rows)
+        return nn.functional.embedding(places, _Pull.apply(self.anchor, distinct.long()))
 
     def extra_repr(self) -> str:
-        return f"{self.table.name!r}, {self.embedding_dim}"
+        return f"{self.anchor.rows.name!r}, {self.embedding_dim}"
 
+    def _apply(self, *arguments: Any, **keywords: Any) -> Embedding:
+        with self._without_anchor():
+            super()._apply(*arguments, **keywords)
+        return self
 
-class Rows:
-    """A table's gradients, from backward until the optimizer's step."""
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        rows = self.anchor.rows
+        if not keep_vars:
+            destination[prefix + "anchor"] = torch.empty(0, dtype=rows.dtype, device="cpu")
+        if rows.table is None or _WITH_TABLES.get():
+            saved = rows.snapshot()
+            seed = torch.tensor((saved.start.seed + 2**63) % 2**64 - 2**63)
+            init_range = torch.tensor(saved.start.init_range, dtype=torch.float64)
+            for name, value in zip(_ENTRIES, (saved.ids, saved.values, seed, init_range)):
+                destination[prefix + name] = value
 
-    def __init__(self, table: Table, mode: Mode, anchor: Tensor) -> None:
-        self.key = table
-        self.mode = mode
-        self.has_optimizer = False
-        self.dtype = getattr(torch, table.dtype)
-        self._anchor = anchor
-        self._gradients: list[tuple[Tensor, Tensor]] = []
-        self._backward_ended = False
-        anchor.register_post_accumulate_grad_hook(self._end_backward)
-        vars(anchor)["_kvlane_rows"] = self
-
-    @staticmethod
-    def of(parameter: Tensor) -> Rows | None:
-        """The rows that the parameter stands for, if any."""
-        rows: Rows | None = vars(parameter).get("_kvlane_rows")
-        return rows
-
-    def add_gradient(self, ids: Tensor, gradient: Tensor) -> None:
-        if not self.has_optimizer:
-            raise UsageError(
-                f'the embedding "{self.key.name}" would never learn: give its parameters to an '
-                "optimizer of kvlane.torch, or freeze it with requires_grad_(False)"
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        names = {prefix + name: name for name in ("anchor", "weight", *_ENTRIES)}
+        unexpected: list[str] = []
+        with self._without_anchor():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
             )
-        if self._backward_ended:
-            self._notice_zero_grad()
-        self._backward_ended = False
-        self._gradients.append((ids, gradient))
+        unexpected_keys += [key for key in unexpected if key not in names]
+        given = {name: state_dict[key] for key, name in names.items() if key in state_dict}
+        if "weight" in given:  # of an nn.Embedding
+            start = self.anchor.rows.start
+            given = {"ids": torch.arange(len(given["weight"])), "rows": given["weight"]}
+            given |= start._asdict()
+        if lacking := [prefix + name for name in _ENTRIES if name not in given]:
+            if local_metadata.get("version") != 1:
+                missing_keys += lacking
+            return
+        ids, values = given["ids"], given["rows"].detach()
+        if ids.dtype != torch.int64 or values.shape != (*ids.shape, self.embedding_dim):
+            error_msgs.append(
+                f"size mismatch for {prefix}rows: it has the shape {list(values.shape)} for "
+                f"{list(ids.shape)} ids of {ids.dtype}, but needs a row of {self.embedding_dim} "
+                "for each int64 id."
+            )
+            return
+        ids, order = ids.cpu().sort()
+        start = Start(int(given["seed"]) % 2**64, float(given["init_range"]))
+        self.anchor.rows.load(Snapshot(ids, values.cpu()[order], start))
 
-    def drop_gradients(self) -> None:
-        self._gradients.clear()
+    @contextmanager
+    def _without_anchor(self) -> Iterator[None]:
+        """So that nn.Module neither converts nor replaces it."""
+        anchor, self._parameters["anchor"] = self.anchor, None
+        try:
+            yield
+        finally:
+            self._parameters["anchor"] = anchor
 
-    def take_push(self) -> Op | None:
-        """The step's operation. A sync table has a round even if this worker has nothing for it."""
-        self._notice_zero_grad()
-        if not self._gradients:
-            in_round = self.mode == "sync" and self._anchor.requires_grad
-            return Op("push", self.key, None, ids=[]) if in_round else None
-        ids, gradients = zip(*self._gradients)
-        push = Op("push", self.key, _as_array(_joined(gradients)), ids=_joined(ids).numpy())
-        self.drop_gradients()
-        return push
 
-    def _end_backward(self, _anchor: Tensor) -> None:
-        self._backward_ended = True
-
-    def _notice_zero_grad(self) -> None:
-        """Module.zero_grad tells nobody, but it leaves the anchor with no gradient."""
-        if self._anchor.grad is None:
-            self.drop_gradients()
+@contextmanager
+def without_tables() -> Iterator[None]:
+    """Leaves the rows that the servers hold out of a state_dict."""
+    token = _WITH_TABLES.set(False)
+    try:
+        yield
+    finally:
+        _WITH_TABLES.reset(token)
 
 
 class _Pull(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, anchor: Tensor, rows: Rows, ids: Tensor) -> Tensor:
-        context.rows, context.ids = rows, ids
-        values = torch.empty((len(ids), *rows.key.shape), dtype=rows.dtype, device="cpu")
-        rows.key.pull(ids.numpy(), _as_array(values))
-        return values
+    def forward(context: Any, anchor: Anchor, ids: Tensor) -> Tensor:
+        context.anchor, context.ids = anchor, ids
+        return anchor.rows.look_up(ids)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,) = gradients
-        context.rows.add_gradient(context.ids, gradient.detach())
-        return gradient.new_empty(0), None, None
-
-
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
-
-
-def _as_array(tensor: Tensor) -> Array:
-    """NumPy has no bfloat16, whose bits kvlane takes as uint16."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(np.uint16)
-    return tensor.numpy()
+    @once_differentiable
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (gradient,), anchor = gradients, context.anchor
+        if anchor.grad is not None and not isinstance(anchor.grad, RowGradient):
+            anchor.grad = anchor.rows.gradient()  # It was cleared with zeros_like.
+        return anchor.rows.gradient(context.ids, gradient.contiguous()), None

@@ -1,47 +1,41 @@
-"""How an optimizer steps on the servers; _optimizers.py has the kinds."""
+"""torch.optim's interface to an optimizer on the servers; _optimizers.py has the kinds."""
 
 # mypy: allow-subclassing-any, allow-untyped-calls, allow-untyped-decorators
 
 from __future__ import annotations
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, ClassVar, NoReturn, overload
 
 import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import OptState
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
-from .. import Future, Key, Node, Op, Updater, UsageError
-from ._common import Mode, Registry, check_dtype, check_on_cpu, count_members, wait_for_members
-from ._embedding import Rows
-from ._weights import Weights
-
-Settings = dict[str, Any]
-
-# Gradients leave in batches of this size, so that the servers work while the rest is copied.
-_BATCH_BYTES = 4 << 20
+from .. import Node, Updater, UsageError
+from ._common import Mode, callers
+from ._engine import Engine, Settings
+from ._join import Follower, find_models, model_of
+from ._state_dict import fit, labels_of
 
 
-@dataclass
-class _Group:
-    """The servers' side of one parameter group."""
-
-    members: int
-    weights: list[Weights] = field(default_factory=list)
-    tables: list[Rows] = field(default_factory=list)
-    sent: Updater | None = None
-
-
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch.optim.Optimizer, Joinable):
     """The base of the optimizers that run on the servers. The model needs no DDP.
 
-    Every worker makes the same optimizers in the same order, and gets rank 0's parameters. With
-    mode="sync" a step applies the workers' mean gradient. With "async" it applies this worker's at
-    once, unless that would put it over `staleness` steps ahead of the slowest; 0 is no bound.
-    `name` begins the names of the keys, and is by default "optimizer0", "optimizer1" and so on.
+    Every worker makes the same optimizers in the same order, and gets the lowest rank's parameters.
+    With mode="sync" a step applies the workers' mean gradient. With "async" it applies this
+    worker's at once, unless that would put it over `staleness` steps ahead of the slowest; 0 is no
+    bound. `name` begins the names of the keys, and is by default "optimizer0", "optimizer1" and so
+    on.
     """
 
-    #: Arguments of torch.optim's class that must keep their default, which is 0, False or None.
+    #: The class in torch.optim.
+    _KIND: str
+    #: Its arguments that must keep their default, which is 0, False or None.
     _UNSUPPORTED: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -57,29 +51,39 @@ class Optimizer(torch.optim.Optimizer):
             raise UsageError(f"mode is {mode!r}, but must be one of: sync, async")
         if staleness < 0 or (staleness and mode == "sync"):
             raise UsageError(f'staleness is {staleness}; it must be 0, or above with mode="async"')
-        self._node = node
-        self._mode = mode
-        self._staleness = staleness
-        self._groups: list[_Group] = []
-        self._clock: Key | None = None
-        self._closed = False
-        self._name = OPTIMIZERS.add(node, self, name)
+        self._engine = Engine(self, node, name, mode, staleness)
+        self._has_keys = False
         try:
-            super().__init__(params, defaults)
+            torch.optim.Optimizer.__init__(self, params, defaults)
+            Joinable.__init__(self)
+            self._engine.attach(self.param_groups)
         except BaseException:
             self.close()
             raise
+        self._has_keys = True
+        find_models(self._engine)
+
+    @property
+    def state(self) -> Any:
+        """Fetched from the servers. Changes to it take effect at the next step."""
+        self._engine.check_open()
+        return self._engine.state.get(self._engine.parts)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._engine.state.replace(self._engine.parts, state)
 
     def add_param_group(self, param_group: Settings) -> None:
-        """As in torch.optim, but every worker calls it, and gets rank 0's values."""
-        self._check_open()
+        """As in torch.optim, but every worker calls it, and gets the lowest rank's values."""
+        self._engine.check_open()
         super().add_param_group(param_group)
-        try:
-            self._attach(param_group)
-        except BaseException:
-            self._detach_groups_from(len(self.param_groups) - 1)
-            self.param_groups.pop()
-            raise
+        if self._has_keys:
+            try:
+                self._engine.attach([param_group])
+            except BaseException:
+                self.param_groups.pop()
+                raise
+            find_models(self._engine)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -87,49 +91,87 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Pushes the gradients, and replaces the parameters with the servers' new values."""
-        self._check_open()
+        self._engine.check_open()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            for weights in self._weights():
-                weights.check()
-            self._publish_edits()
-            self._send_settings()
-            try:
-                self._exchange()
-            except BaseException as error:
-                # Some keys have taken the step and some have not, and it can't be undone.
-                self._node.abort(f"{error!r} in a step of {self._name}")
-                raise
+        self._engine.step()
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        for rows in self._tables():
-            rows.drop_gradients()
+    def average_gradients(self) -> None:
+        """Makes each `.grad` the workers' mean, as DDP's backward does. Every worker calls it.
+
+        A step doesn't need this. It lets a model without DDP clip or inspect the mean.
+        """
+        self._engine.average(lambda part: True)
+
+    def state_dict(self) -> Settings:
+        """A copy in torch.optim's form, with the parameters' "names". Any worker may call it."""
+        engine = self._engine
+        engine.state.expire(but=engine.state.edits())
+        saved: Settings = super().state_dict()
+        saved["state"] = copy.deepcopy(saved["state"])
+        engine.state.expire(but=engine.state.edits())
+        if not any(part.ambiguous for part in engine.parts):
+            saved["names"] = {
+                index: label
+                for group, packed in zip(self.param_groups, saved["param_groups"])
+                for index, label in zip(packed["params"], labels_of(engine, group))
+                if label is not None
+            }
+        return saved
+
+    def load_state_dict(self, state_dict: Settings) -> None:
+        """Takes ours or torch.optim's, by name where it has names, on one worker or on all."""
+        self._engine.check_open()
+        state_dict = state_dict.copy()
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        self.param_groups, entries = fit(self._engine, state_dict)
+        self.state = defaultdict(dict, entries)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def close(self) -> None:
         """Frees the keys and their state, once every worker has called it. The parameters stay.
 
         Only a job that makes optimizer after optimizer needs this.
         """
-        self._closed = True
-        OPTIMIZERS.remove(self._node, self._name)
-        self._detach_groups_from(0)
-        self._release_clock()
+        self._engine.close()
 
-    def state_dict(self) -> NoReturn:
-        """Refused, since it would lack the state."""
-        raise UsageError("this optimizer's state is on the servers; use kvlane.torch.save")
+    def join_hook(self, **options: Any) -> JoinHook:
+        """For Join. A step is the mean over the workers that still have inputs."""
+        return Follower(self._engine, self, options.get("divide_by_initial_world_size", False))
 
-    def load_state_dict(self, state_dict: Settings) -> NoReturn:
-        """Refused, since the state would not reach the servers."""
-        raise UsageError("this optimizer's state is on the servers; use kvlane.torch.restore")
+    @property
+    def join_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def join_process_group(self) -> Any:
+        model = model_of(self._engine)
+        return dist.group.WORLD if model is None else model.process_group
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler.step asks this just before it decides whether to skip the step.
+
+        It has no other hook, so this is where the workers pool their overflows. It then skips, and
+        lowers its scale, on all of them or on none.
+        """
+        frame = next(callers("torch.amp.grad_scaler"), None)
+        if frame and frame.f_code.co_name == "step":
+            scaler, optimizer = frame.f_locals["self"], frame.f_locals["optimizer"]
+            record = scaler._per_optimizer_states[id(optimizer)]
+            if record["stage"] is OptState.READY:
+                scaler.unscale_(optimizer)
+            overflow = self._engine.agree_on_overflow(any(record["found_inf_per_device"].values()))
+            record["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(overflow))}
+        return False
 
     def __getstate__(self) -> NoReturn:
-        self.state_dict()
+        raise UsageError("an optimizer on the servers can't be copied, but its state_dict() can")
 
     def _formula(self, settings: Settings) -> Updater:
         """The kind, and the settings that only it has."""
@@ -148,154 +190,3 @@ class Optimizer(torch.optim.Optimizer):
             weight_decay=float(settings["weight_decay"]),
             rescale=-1.0 if settings["maximize"] else 1.0,
         )
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UsageError(f'the optimizer "{self._name}" is closed')
-
-    def _weights(self) -> list[Weights]:
-        return [weights for group in self._groups for weights in group.weights]
-
-    def _tables(self) -> list[Rows]:
-        return [rows for group in self._groups for rows in group.tables]
-
-    @torch.no_grad()
-    def _attach(self, settings: Settings) -> None:
-        self._updater(settings)
-        number, parameters = len(self._groups), settings["params"]
-        labels = settings.get("param_names") or [f"{number}.{i}" for i in range(len(parameters))]
-        named = {f"{self._name}/{label}": each for label, each in zip(labels, parameters)}
-        taken = {weights.key.name for weights in self._weights()}
-        if len(set(named.values())) < len(parameters) or not taken.isdisjoint(named):
-            raise UsageError(f'the optimizer "{self._name}" was given a parameter or a name twice')
-        for name, parameter in named.items():
-            check_on_cpu(parameter, f'the parameter "{name}"')
-            check_dtype(parameter.dtype, f'the parameter "{name}"')
-
-        members = count_members(
-            self._node,
-            self._name,
-            repr([(name, each.shape, each.dtype) for name, each in named.items()]),
-            f'the workers gave group {number} of the optimizer "{self._name}" parameters that '
-            "differ in number, name, shape or type",
-        )
-        group = _Group(members)
-        self._groups.append(group)
-        for name, parameter in named.items():
-            if rows := Rows.of(parameter):
-                if rows.has_optimizer:
-                    raise UsageError(f'the embedding "{rows.key.name}" already has an optimizer')
-                rows.has_optimizer = True
-                group.tables.append(rows)
-            elif parameter.numel():
-                group.weights.append(Weights(self._node, name, parameter, self._mode))
-        self._send_settings()  # First, so that a refusal leaves nobody waiting for a value.
-        self._publish_edits()
-        self._pull(group.weights)
-        self._start_together()
-
-    def _start_together(self) -> None:
-        """Or a fast worker could change, or drop, a key that a slow one has yet to declare."""
-        if self._staleness:
-            self._clock_key()
-        wait_for_members(self._node, self._name)
-
-    def _detach_groups_from(self, first: int) -> None:
-        while len(self._groups) > first:
-            group = self._groups.pop()
-            for rows in group.tables:
-                rows.has_optimizer = False
-            if not self._node.closed:
-                for weights in group.weights:
-                    weights.key.undeclare()
-
-    def _publish_edits(self) -> None:
-        if self._node.rank == 0:
-            for weights in self._weights():
-                weights.publish_edit()
-
-    def _send_settings(self) -> None:
-        """Those that have changed: a scheduler writes to the groups, and tells nobody."""
-        for settings, group in zip(self.param_groups, self._groups):
-            updater = self._updater(settings)
-            if updater == group.sent:
-                continue
-            # Not the key's mean: as in DDP, a worker with no gradient counts as one of zeros.
-            averaging = replace(updater, rescale=(updater.rescale or 1) / group.members)
-            parts: list[Weights | Rows] = [*group.weights, *group.tables]
-            changes = [
-                part.key.start_set_updater(averaging if part.mode == "sync" else updater)
-                for part in parts
-            ]
-            for error in [change.exception() for change in changes]:
-                if error:
-                    raise error
-            group.sent = updater
-
-    def _clock_key(self) -> Key:
-        """One key bounds the staleness of all, since a parameter can go without gradients."""
-        if self._clock is None:
-            self._clock = self._node.declare(
-                self._name, 1, "uint8", mode="async", staleness=self._staleness
-            )
-        return self._clock
-
-    def _release_clock(self) -> None:
-        if self._clock and not self._node.closed:
-            self._clock.undeclare()
-        self._clock = None
-
-    def _exchange(self) -> None:
-        if self._staleness:
-            self._clock_key().push(bytes(1))  # which waits for the slowest
-        started: list[tuple[Future, list[Weights]]] = []
-        ops: list[Op] = [push for rows in self._tables() if (push := rows.take_push())]
-        batch: list[Weights] = []
-        batch_bytes = 0
-        for weights in self._weights():
-            if op := weights.step():
-                ops.append(op)
-                batch.append(weights)
-                batch_bytes += weights.nbytes
-            if batch_bytes >= _BATCH_BYTES:
-                started.append((self._node.submit(ops), batch))
-                ops, batch, batch_bytes = [], [], 0
-        if ops:
-            started.append((self._node.submit(ops), batch))
-        _receive(started)
-
-    def _pull(self, wanted: list[Weights]) -> None:
-        if wanted:
-            _receive([(self._node.submit(weights.pull() for weights in wanted), wanted)])
-
-    @torch.no_grad()
-    def _prepare_checkpoint(self) -> list[Settings]:
-        """Brings the servers up to date, and gives the groups' settings."""
-        self._publish_edits()
-        return [
-            {name: value for name, value in group.items() if name not in ("params", "param_names")}
-            for group in self.param_groups
-        ]
-
-    @torch.no_grad()
-    def _adopt_checkpoint(self, saved: list[Settings]) -> None:
-        """After the servers have loaded it."""
-        for group, settings in zip(self.param_groups, saved):
-            group.update(settings)
-        for attached in self._groups:
-            attached.sent = None  # The saved updaters may be for another number of workers.
-        self._pull(self._weights())
-        self._send_settings()
-
-
-def _receive(started: list[tuple[Future, list[Weights]]]) -> None:
-    for future, batch in started:
-        future.result()
-        for weights in batch:
-            weights.receive()
-    for _, batch in started:
-        for weights in batch:
-            weights.mark_unedited()
-
-
-OPTIMIZERS: Registry[Optimizer] = Registry("optimizer")

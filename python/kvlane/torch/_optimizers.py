@@ -7,12 +7,14 @@ from torch.optim.optimizer import ParamsT
 
 from .. import Node, Updater
 from ._common import Mode
-from ._optimizer import Optimizer, Settings
+from ._engine import Settings
+from ._optimizer import Optimizer
 
 
 class SGD(Optimizer):
     """torch.optim.SGD on the servers. `Optimizer` explains the last four arguments."""
 
+    _KIND = "SGD"
     _UNSUPPORTED = ("dampening", "nesterov")
 
     def __init__(
@@ -53,6 +55,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """torch.optim.Adam on the servers. `Optimizer` explains the last four arguments."""
 
+    _KIND = "Adam"
     _UNSUPPORTED = ("amsgrad", "capturable")
 
     def __init__(
@@ -91,12 +94,13 @@ class Adam(Optimizer):
         super().__init__(params, defaults, node, mode, staleness, name)
 
     def _formula(self, settings: Settings) -> Updater:
-        return _adam(settings, decoupled=settings["decoupled_weight_decay"])
+        return _adam(settings)
 
 
 class AdamW(Optimizer):
     """torch.optim.AdamW on the servers. `Optimizer` explains the last four arguments."""
 
+    _KIND = "AdamW"
     _UNSUPPORTED = ("amsgrad", "capturable")
 
     def __init__(
@@ -129,16 +133,18 @@ class AdamW(Optimizer):
             "capturable": capturable,
             "differentiable": differentiable,
             "fused": fused,
+            "decoupled_weight_decay": True,
         }
         super().__init__(params, defaults, node, mode, staleness, name)
 
     def _formula(self, settings: Settings) -> Updater:
-        return _adam(settings, decoupled=True)
+        return _adam(settings)
 
 
 class Adagrad(Optimizer):
     """torch.optim.Adagrad on the servers. `Optimizer` explains the last four arguments."""
 
+    _KIND = "Adagrad"
     _UNSUPPORTED = ("lr_decay", "initial_accumulator_value")
 
     def __init__(
@@ -176,7 +182,8 @@ class Adagrad(Optimizer):
         return Updater("adagrad", epsilon=float(settings["eps"]))
 
 
-def _adam(settings: Settings, decoupled: bool) -> Updater:
+def _adam(settings: Settings) -> Updater:
+    decoupled = settings["decoupled_weight_decay"]
     beta1, beta2 = map(float, settings["betas"])
     epsilon = float(settings["eps"])
     return Updater("adamw" if decoupled else "adam", beta1=beta1, beta2=beta2, epsilon=epsilon)

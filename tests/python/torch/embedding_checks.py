@@ -53,6 +53,7 @@ def check_an_embedding_matches_pytorchs(node):
         assert_close(embedding(every_id), reference.embedding.weight, **EXACT)
         assert_same_weights(model.out, reference.out, **EXACT)
         assert not torch.allclose(embedding(every_id), first_rows)
+        optimizers[0].close()
 
 
 def check_an_async_embedding_of_any_ids(node):
@@ -64,11 +65,33 @@ def check_an_async_embedding_of_any_ids(node):
         optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node)
         assert embedding(torch.empty(0, 3, dtype=torch.int64)).shape == (0, 3, 2)
         for _ in range(node.rank):
+            optimizer.zero_grad()
             embedding(ids).sum().backward()
             optimizer.step()
         node.barrier()
         steps = sum(range(node.num_workers))
         assert embedding(ids)[:, 0].tolist() == [-2 * steps, -steps, -2 * steps]
+        optimizer.close()
+
+
+def check_a_state_dict_from_one_worker_and_onto_all(node):
+    """The second embedding has another seed, and a row that the first lacks."""
+    first, second = (kvlane.torch.Embedding(name, 2, node=node) for name in ("source", "target"))
+    optimizer = kvlane.torch.Adagrad([first.anchor, second.anchor], lr=1, node=node)
+    (first(torch.tensor([node.rank])) + second(torch.tensor([7]))).sum().backward()
+    optimizer.step()
+    if node.rank == 1:
+        assert first.state_dict()["ids"].tolist() == list(range(node.num_workers))
+    second.load_state_dict(first.state_dict())
+    ids = torch.arange(9)
+    assert_close(second(ids), first(ids), rtol=0, atol=0)
+
+    optimizer.zero_grad()
+    before = first(torch.tensor([7])).detach()
+    second(torch.tensor([7])).sum().backward()
+    optimizer.step()
+    assert_close(second(torch.tensor([7])), before - 0.5**0.5)  # Adagrad's sum has survived.
+    optimizer.close()
 
 
 def check_an_embeddings_refusals(node):
@@ -80,6 +103,7 @@ def check_an_embeddings_refusals(node):
     with raises(kvlane.UsageError, "on the device meta"):
         embedding(torch.tensor([1], device="meta"))
     assert not embedding.requires_grad_(False)(torch.tensor([1])).requires_grad
-    kvlane.torch.SGD(embedding.parameters(), node=node)
+    optimizer = kvlane.torch.SGD(embedding.parameters(), node=node)
     with raises(kvlane.UsageError, "already has an optimizer"):
         kvlane.torch.SGD(embedding.parameters(), node=node)
+    optimizer.close()

@@ -156,6 +156,45 @@ def check_edits_of_the_parameters_reach_the_servers(node):
         pair.train()
 
 
+def check_a_parameter_may_be_frozen_on_some_workers(node):
+    weight = nn.Parameter(torch.zeros(1), requires_grad=node.rank == 1)
+    optimizer = kvlane.torch.SGD([weight], lr=node.num_workers, node=node)
+    if weight.requires_grad:
+        weight.sum().backward()
+    optimizer.step()
+    assert_close(weight.item(), -1.0)
+    optimizer.close()
+
+
+def check_an_async_overflow_skips_one_workers_step(node):
+    """The skipped steps count in the staleness, or the others would wait for them."""
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = kvlane.torch.SGD([weight], lr=1, node=node, mode="async", staleness=1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * (torch.inf if node.rank == 1 and step < 4 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    node.barrier()
+    optimizer.zero_grad()
+    optimizer.step()
+    assert weight == 4 - STEPS * node.num_workers
+    assert scaler.get_scale() == (4 if node.rank == 1 else 64)
+    optimizer.close()
+
+
+def check_a_save_against_a_step_is_refused_on_all(node):
+    weight = nn.Parameter(torch.zeros(1))
+    weight.grad = torch.ones(1)
+    optimizer = kvlane.torch.SGD([weight], lr=1, node=node)
+    with raises(kvlane.UsageError, r"out of step: some are in step\(\) and some in a save.*Join"):
+        optimizer.step() if node.rank else kvlane.torch.save(node, "uneven")
+    optimizer.step()
+    assert_close(weight.item(), -1.0)
+    optimizer.close()
+
+
 def check_no_name_of_a_parameter_is_reserved(node):
     first, second = (nn.Parameter(torch.tensor([1.0 + node.rank])) for _ in range(2))
     optimizer = kvlane.torch.SGD([("agreement", first)], node=node)
@@ -204,7 +243,8 @@ def check_async_workers_step_by_themselves(node):
 def check_async_steps_all_count_and_staleness_bounds_them(node):
     """The parameters are views of one tensor, and only rank 0 has a gradient for the second."""
     weight, lopsided = map(nn.Parameter, torch.zeros(2).split(1))
-    optimizer = kvlane.torch.SGD([weight, lopsided], lr=1, node=node, mode="async", staleness=2)
+    named = [("weight", weight), ("lopsided", lopsided)]
+    optimizer = kvlane.torch.SGD(named, lr=1, node=node, mode="async", staleness=2)
     weight.grad = torch.tensor([-1.0])
     lopsided.grad = weight.grad if node.rank == 0 else None
     for steps in range(1, 51):
@@ -246,11 +286,8 @@ def check_refusals(node):
     embedding(torch.tensor([1])).sum().backward()
     with raises(kvlane.UsageError, "is sparse.*kvlane.torch.Embedding"):
         optimizer.step()
-    for call in optimizer.state_dict, lambda: copy.deepcopy(optimizer):
-        with raises(kvlane.UsageError, "kvlane.torch.save"):
-            call()
-    with raises(kvlane.UsageError, "kvlane.torch.restore"):
-        optimizer.load_state_dict({})
+    with raises(kvlane.UsageError, "can't be copied, but its state_dict"):
+        copy.deepcopy(optimizer)
     optimizer.close()
 
 

@@ -18,7 +18,14 @@ import kvlane.torch
 HERE = Path(__file__).parent
 WORKER = HERE / "worker.py"
 WORKERS = 3
-SERVER_MODULES = ("optimizer_checks", "lagging_checks", "embedding_checks", "leaving_checks")
+SERVER_MODULES = (
+    "optimizer_checks",
+    "naming_checks",
+    "edit_checks",
+    "lagging_checks",
+    "embedding_checks",
+    "leaving_checks",
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +46,12 @@ def job_of_torchrun(start, torchrun, folder):
     ).finish()
 
 
+@pytest.fixture(scope="module")
+def job_of_scripts(start, torchrun, folder):
+    modules = "differential_checks", "join_checks"
+    return start(*torchrun, "--nproc-per-node", WORKERS, WORKER, *modules, folder=folder).finish()
+
+
 def assert_passed(job, check):
     for rank in range(WORKERS):
         assert f"rank {rank} passed {check}\n" in job.out, job.err
@@ -54,8 +67,13 @@ def test_under_torchrun(job_of_torchrun, check):
     assert_passed(job_of_torchrun, check)
 
 
-def test_the_jobs_end_well(job_with_servers, job_of_torchrun):
-    for job in job_with_servers, job_of_torchrun:
+@pytest.mark.parametrize("check", [*checks_of("differential_checks"), *checks_of("join_checks")])
+def test_against_plain_pytorch(job_of_scripts, check):
+    assert_passed(job_of_scripts, check)
+
+
+def test_the_jobs_end_well(job_with_servers, job_of_torchrun, job_of_scripts):
+    for job in job_with_servers, job_of_torchrun, job_of_scripts:
         assert job.returncode == 0, job.err
         assert "Traceback" not in job.err
 

@@ -1,0 +1,428 @@
+"""One worker's side of an optimizer on the servers: its parts, and the protocol of a step.
+
+A step of sync parts begins with a meeting, one small round. There the workers learn who is still
+present, which parameters have gradients, and whether anyone has changed a setting, a weight or the
+state. So they all take the same rounds after it, and one with no inputs left can follow them.
+"""
+
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from numbers import Real
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import Future, Node, Op, Updater, UsageError
+from .._process_group import check_job_is_group
+from ._common import Mode, Registry, check_dtype, check_on_cpu
+from ._edits import Edits
+from ._founding import agree, digest_of
+from ._names import Label, find_labels
+from ._parts import Part, RowsPart, Weights
+from ._rounds import gather, release
+from ._rows import Anchor
+from ._state import State
+from ._team import Ballot, Call, FirstBarrier, Tally, Team
+
+Settings = dict[str, Any]
+
+# Gradients leave in batches of this size, so that the servers work while the rest is copied.
+_BATCH_BYTES = 4 << 20
+
+
+class Front(Protocol):
+    """The optimizer that a program sees."""
+
+    defaults: Settings
+    param_groups: list[Settings]
+    _KIND: str
+
+    def _updater(self, settings: Settings) -> Updater: ...
+
+
+class Joining(Protocol):
+    """A Join that the optimizer takes part in."""
+
+    divides_by_all: bool
+
+    def notify(self) -> None: ...
+
+
+class Engine:
+    def __init__(
+        self, front: Front, node: Node, name: str | None, mode: Mode, staleness: int
+    ) -> None:
+        self.name = ENGINES.add(node, self, name)
+        self.front = front
+        self.node = node
+        self.mode = mode
+        self.state = State()
+        self.team = Team(node, self.name, staleness)
+        #: In the same order on every worker.
+        self.parts: list[Part] = []
+        #: A parameter with no elements has no part.
+        self.part_of: dict[Tensor, Part | None] = {}
+        self.joining: Callable[[], Joining | None] = lambda: None
+        self.closed = False
+        self._paired = False
+        self._behind = False
+        self._is_fresh = node.num_workers > 1
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError(f'the optimizer "{self.name}" is closed')
+
+    def close(self) -> None:
+        self.closed = True
+        ENGINES.remove(self.node, self.name)
+        self._detach(self.parts)
+        self.parts = []
+        self.team.release()
+
+    @torch.no_grad()
+    def attach(self, groups: Sequence[Settings]) -> None:
+        """Gives new groups their keys, and every worker the lowest rank's values."""
+        check_job_is_group(self.node)
+        updaters: dict[Tensor, Updater] = {}
+        for group in groups:
+            updaters |= dict.fromkeys(group["params"], self.front._updater(group))
+        labels = self._label(groups)
+        late = self.team.is_late(digest_of(labels))
+        leader = None
+        if not late:
+            leader, labels = agree(self.node, self.name, labels, updaters)
+        parts: list[Part] = []
+        try:
+            for parameter in sorted(labels, key=labels.__getitem__):
+                parts.append(self._make_part(parameter, labels[parameter], leader))
+                parts[-1].sent = updaters[parameter]
+            if not late:
+                self._initialize(parts, updaters, leads=leader == self.node.rank)
+            self.pull(parts)
+        except BaseException:
+            self._detach(parts)
+            raise
+        self.parts += parts
+        self.part_of |= dict.fromkeys(updaters) | {part.parameter: part for part in parts}
+        self._paired = any(part.mode == "sync" for part in self.parts)
+        self.team.add(digest_of(labels))
+        if not late:
+            self.team.start()
+        elif self._paired:
+            self._behind = True
+            FirstBarrier.expect(self.node, self.fetch)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        check_job_is_group(self.node)
+        updaters = self._updaters()
+        gradients = [part in updaters and part.has_gradient() for part in self.parts]
+        joining = self.joining()
+        if joining:
+            joining.notify()
+        ballot = Ballot(Call.STEP, gradients=gradients)
+        tally = self._bring_up_to_date(ballot, updaters, meets=self._paired or bool(joining))
+        try:
+            if not joining:  # whose meetings keep the workers level
+                self.team.tick()
+            self._exchange(gradients, tally)
+        except BaseException as error:
+            # Some keys have taken the step and some have not, and it can't be undone.
+            self.node.abort(f"{error!r} in a step of {self.name}")
+            raise
+        self.state.expire()
+
+    @torch.no_grad()
+    def settle(self, behind: bool = False) -> None:
+        """Brings the servers up to date without a step, and any worker that is `behind`."""
+        if behind:
+            self.fetch()
+            self._behind = True
+        self._bring_up_to_date(Ballot(Call.SETTLE), self._updaters(), meets=self._paired)
+        self.state.expire()
+
+    def agree_on_overflow(self, overflow: bool) -> bool:
+        """Whether this step is to be skipped. Under DDP the scales must stay equal in any mode."""
+        joining = self.joining()
+        if joining:
+            joining.notify()
+        if self._paired or joining or any(part.ddp() is not None for part in self.parts):
+            overflow = bool(self._meet(Ballot(Call.SCALER, overflow=overflow)).overflow)
+        if overflow and not joining:
+            self.team.tick()
+        return overflow
+
+    def average(self, wanted: Callable[[Part], bool]) -> None:
+        """Replaces the gradients of some parts with the workers' mean."""
+        if joining := self.joining():
+            joining.notify()
+        gradients = [part.has_gradient() for part in self.parts]
+        flags = list(map(wanted, self.parts))
+        self._meet(Ballot(Call.AVERAGE, gradients=gradients, wanted=flags))
+
+    @torch.no_grad()
+    def follow(self) -> bool:
+        """Takes part in the others' rounds until all follow, and says whether it missed a step."""
+        missed = False
+        while True:
+            tally = self._meet(Ballot(Call.FOLLOW, behind=True))
+            if list(tally.calls) == [Call.FOLLOW]:
+                return missed
+            self._apply_changes(tally, Edits([], self.state), follows=True)
+            if Call.STEP in tally.calls:
+                missed = True
+                stepped = compress(self.parts, tally.gradients)
+                if ops := [part.abstain() for part in stepped if part.mode == "sync"]:
+                    self.node.submit(ops).result()
+
+    @torch.no_grad()
+    def pull(self, parts: Iterable[Part]) -> None:
+        if wanted := [part for part in parts if isinstance(part, Weights)]:
+            _receive([(self.node.submit(each.pull() for each in wanted), wanted)])
+
+    def fetch(self) -> None:
+        """Takes the servers' weights and state in place of this worker's."""
+        self.pull(self.parts)
+        self.state.expire()
+
+    def send_settings(self, parts: Iterable[Part]) -> None:
+        self._send(parts, self._updaters())
+
+    def _label(self, groups: Sequence[Settings]) -> dict[Tensor, Label]:
+        given = [each for group in groups for each in group["params"]]
+        names = [name for group in groups for name in group.get("param_names", ())]
+        dense = [each for each in given if not isinstance(each, Anchor)]
+        taken = {part.label for part in self.parts}
+        if len(set(dense)) < len(dense) or len({*names, *taken}) < len(names) + len(taken):
+            raise UsageError(f'the optimizer "{self.name}" was given a parameter or a name twice')
+        kept = [each for each in dict.fromkeys(given) if each.numel() or isinstance(each, Anchor)]
+        if names:
+            named = dict(zip(given, map(Label, names)))
+            labels = {each: named[each] for each in kept}
+        else:
+            labels = dict(zip(kept, find_labels(kept, taken)))
+        for parameter, label in labels.items():
+            what = f'the parameter "{self.name}/{label.text}"'
+            check_on_cpu(parameter, what)
+            check_dtype(parameter.dtype, what)
+            if not isinstance(parameter, Anchor):
+                continue
+            if parameter.rows.trainer:
+                raise UsageError(
+                    f'the embedding "{parameter.rows.name}" already has an optimizer; close() '
+                    "that one first"
+                )
+            if parameter.rows.table and parameter.rows.table.node is not self.node:
+                raise UsageError(f'the embedding "{parameter.rows.name}" is on another node')
+        return labels
+
+    def _make_part(self, parameter: Tensor, label: Label, leader: int | None) -> Part:
+        name = f"{self.name}/{label.text}"
+        if not isinstance(parameter, Anchor):
+            return Weights(self.node, name, label, parameter, self.mode)
+        rows = parameter.rows
+        if rows.table is None:
+            table = rows.declare(self.node, name, self.mode)
+            rows.move_to(table, self.mode, uploads=leader == self.node.rank)
+        part = rows.trainer = RowsPart(label, parameter, lambda: self.average(_is_ddp_table))
+        return part
+
+    def _initialize(self, parts: list[Part], updaters: dict[Tensor, Updater], leads: bool) -> None:
+        for part in parts:
+            if isinstance(part, RowsPart):
+                if part.rows.was_trained:  # Another kind of updater discards the old state.
+                    part.key.set_updater(Updater("assign"))
+                part.rows.was_trained = True
+        # First, so that a refusal leaves nobody waiting for a value.
+        self._send(parts, {part: updaters[part.parameter] for part in parts})
+        for part in parts if leads else ():
+            if isinstance(part, Weights):
+                part.set(part.parameter, first=True)
+
+    def _detach(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if isinstance(part, RowsPart):
+                part.rows.trainer = None
+            elif isinstance(part, Weights):
+                release(part.key)
+
+    def _updaters(self) -> dict[Part, Updater]:
+        """As the groups are now: a scheduler writes to them, and tells nobody."""
+        updaters = {}
+        for group in self.front.param_groups:
+            updater = self.front._updater(group)
+            for parameter in group["params"]:
+                if parameter not in self.part_of:
+                    raise UsageError(
+                        f'a parameter was put into a group of the optimizer "{self.name}" by hand; '
+                        "use add_param_group, on every worker"
+                    )
+                if part := self.part_of[parameter]:
+                    updaters[part] = updater
+        return updaters
+
+    def _send(self, parts: Iterable[Part], updaters: dict[Part, Updater]) -> None:
+        changes = []
+        for part in parts:
+            updater = updaters.get(part) or part.sent
+            assert updater
+            changes.append((part, updater, part.key.start_set_updater(updater)))
+        for part, updater, change in changes:
+            if not change.exception():
+                part.sent = updater
+        for *_, change in changes:
+            change.result()
+
+    def _bring_up_to_date(
+        self, ballot: Ballot, updaters: dict[Part, Updater], meets: bool
+    ) -> Tally | None:
+        """Sends what the program has changed since the last step."""
+        self.check_open()
+        for part, updater in updaters.items():
+            if part.sent and part.sent.kind != updater.kind:
+                self.state.keep(part)  # The servers start afresh with another kind.
+        changed = {part for part, updater in updaters.items() if updater != part.sent}
+        edits = Edits(self.parts, self.state)
+        self._send([part for part in changed if part.mode == "async"], updaters)
+        if edits.any("async"):
+            if self._is_fresh:  # A slow worker that loads a model must not undo the others' steps.
+                self.team.once(edits.digest(), edits.publish_alone)
+            else:
+                edits.publish_alone()
+            self.pull(edits.weights("async"))
+        self._is_fresh = False
+        if not meets:
+            return None
+        behind, self._behind = self._behind, False
+        flags = [part.mode == "sync" and (behind or part in changed) for part in self.parts]
+        tally = self._meet(ballot._replace(edited=edits.any("sync"), behind=behind, changed=flags))
+        self._apply_changes(tally, edits, behind=behind)
+        return tally
+
+    def _meet(self, ballot: Ballot) -> Tally:
+        """A request for mean gradients is served by all, who then come to their own call."""
+        self.check_open()
+        FirstBarrier.cancel(self.node)
+        while True:
+            tally = self.team.meet(ballot, len(self.parts))
+            if Call.AVERAGE not in tally.calls:
+                break
+            self._average(tally, follows=ballot.call is Call.FOLLOW)
+            if ballot.call is Call.AVERAGE:
+                return tally
+        calls = [call.value for call in tally.calls if call is not Call.FOLLOW]
+        if len(calls) > 1:
+            raise UsageError(
+                f'the workers of the optimizer "{self.name}" are out of step: some are in '
+                f"{calls[0]} and some in {calls[1]}. If their inputs are uneven, train inside "
+                "torch.distributed.algorithms.join.Join([optimizer])"
+            )
+        return tally
+
+    def _apply_changes(
+        self, tally: Tally, edits: Edits, behind: bool = False, follows: bool = False
+    ) -> None:
+        if any(tally.changed):
+            if tally.behind:
+                self._share_settings(behind or follows)
+            self.send_settings(compress(self.parts, tally.changed))
+        if tally.edited:
+            edited = edits.publish_together(self.node, self.name, self.parts)
+            if not follows:  # A follower's model is in another thread's hands.
+                self.pull(edited)
+
+    def _share_settings(self, behind: bool) -> None:
+        """Workers that have missed steps take the groups' settings from one that hasn't."""
+        groups = {
+            min(part.label for part in parts): group
+            for group in self.front.param_groups
+            if (parts := [part for each in group["params"] if (part := self.part_of.get(each))])
+        }
+        mine = {
+            label: {name: _plain(group[name]) for name in self.front.defaults}
+            for label, group in groups.items()
+        }
+        reports = gather(self.node, self.name, None if behind else mine)
+        current: Settings = next(filter(None, reports.values()), {})
+        for label, group in groups.items() if behind else ():
+            group.update(current.get(label, {}))
+
+    def _share(self, part: Part, tally: Tally) -> float:
+        """The weight of a gradient. Under Join, DDP by default divides by all its ranks."""
+        if Call.FOLLOW not in tally.calls or part.mode == "async":
+            return 1.0
+        if (ddp := part.ddp()) is not None:
+            divides_by_all = isinstance(part, RowsPart) and ddp._divide_by_initial_world_size
+        else:
+            divides_by_all = (joining := self.joining()) is not None and joining.divides_by_all
+        return 1 - tally.calls[Call.FOLLOW] / sum(tally.calls.values()) if divides_by_all else 1.0
+
+    @torch.no_grad()
+    def _average(self, tally: Tally, follows: bool) -> None:
+        for place, part in enumerate(self.parts):
+            if not (tally.wanted[place] and tally.gradients[place]):
+                continue
+            if isinstance(part, RowsPart):
+                reports = gather(self.node, self.name, None if follows else part.entries())
+                if not follows:
+                    part.take_mean(list(filter(None, reports.values())), self._share(part, tally))
+                continue
+            parameter = part.parameter
+            if parameter.grad is None and not follows:
+                parameter.grad = torch.zeros_like(parameter)
+            mine = None if follows else parameter.grad.contiguous()
+            self.team.mean(place, parameter, mine)
+            if mine is not None:
+                parameter.grad.copy_(mine)
+
+    def _exchange(self, gradients: list[bool], tally: Tally | None) -> None:
+        started: list[tuple[Future, list[Weights]]] = []
+        ops: list[Op] = []
+        batch: list[Weights] = []
+        batch_bytes = 0
+        for place, part in enumerate(self.parts):
+            if part.mode == "sync":
+                if not (tally and tally.gradients[place]):
+                    continue
+                ops.append(part.push(self._share(part, tally)))
+            elif gradients[place]:
+                ops.append(part.push(1.0))
+            elif isinstance(part, Weights) and part.parameter.requires_grad:
+                ops.append(part.pull())  # Other workers may have had a gradient.
+            else:
+                continue
+            if isinstance(part, Weights):
+                batch.append(part)
+                batch_bytes += part.nbytes
+            if batch_bytes >= _BATCH_BYTES:
+                started.append((self.node.submit(ops), batch))
+                ops, batch, batch_bytes = [], [], 0
+        if ops:
+            started.append((self.node.submit(ops), batch))
+        _receive(started)
+
+
+def _receive(started: list[tuple[Future, list[Weights]]]) -> None:
+    for future, batch in started:
+        future.result()
+        for weights in batch:
+            weights.receive()
+
+
+def _is_ddp_table(part: Part) -> bool:
+    return isinstance(part, RowsPart) and part.ddp() is not None
+
+
+def _plain(value: Any) -> Any:
+    """With Python's own numbers for NumPy's."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_plain, value))
+    return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
+
+
+ENGINES: Registry[Engine] = Registry("optimizer")

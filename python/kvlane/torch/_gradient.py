@@ -1,0 +1,174 @@
+"""The gradient of an embedding: a tensor for autograd, and some rows of a table within."""
+
+# mypy: allow-subclassing-any, allow-untyped-calls, allow-untyped-decorators
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import UsageError
+from ._common import callers
+
+_ALIASES = {"alias", "detach"}
+_EMPTIES = {"empty_like", "new_empty_strided", "zeros_like"}
+_NORMS = {"linalg_vector_norm", "_foreach_norm"}
+_REDUCTIONS = {"all", "amax", "amin", "any", "count_nonzero", "max", "min", "norm", "sum", *_NORMS}
+_REDUCTIONS |= {"_is_all_true", "_is_any_true"}
+_SCALINGS = {
+    "_amp_foreach_non_finite_check_and_unscale_",
+    *(f"_foreach_{name}_" for name in ("mul", "div", "neg", "clamp_min", "clamp_max")),
+}
+
+
+@dataclass
+class Entries:
+    """What the aliases of one gradient share."""
+
+    #: Sorted and distinct.
+    ids: Tensor
+    values: Tensor
+    #: Makes the embedding's gradient the workers' mean, if DDP would have done so.
+    average: Callable[[], None]
+    averaged: bool = False
+
+    def none(self) -> Entries:
+        return Entries(self.ids[:0], self.values[:0].clone(), self.average)
+
+    def spread_over(self, ids: Tensor) -> Tensor:
+        """The values, with rows of zeros for the other ids."""
+        if len(ids) == len(self.ids):
+            return self.values
+        spread = self.values.new_zeros((len(ids), *self.values.shape[1:]))
+        return spread.index_copy_(0, torch.searchsorted(ids, self.ids), self.values)
+
+
+class RowGradient(Tensor):
+    """Like a coalesced sparse tensor, whose size PyTorch couldn't express: 2**64 rows.
+
+    To autograd it has the shape of the embedding's empty parameter. Elementwise operations and
+    reductions act on its rows.
+    """
+
+    entries: Entries
+
+    @staticmethod
+    def __new__(cls: type[RowGradient], entries: Entries) -> RowGradient:
+        gradient: RowGradient = Tensor._make_wrapper_subclass(
+            cls, (0,), dtype=entries.values.dtype, device="cpu"
+        )
+        gradient.entries = entries
+        return gradient
+
+    def indices(self) -> Tensor:
+        return self.entries.ids.unsqueeze(0)
+
+    def values(self) -> Tensor:
+        return self.entries.values
+
+    def coalesce(self) -> RowGradient:
+        return self
+
+    def is_coalesced(self) -> bool:
+        return True
+
+    def flatten(self, *_: Any) -> Tensor:
+        return self.entries.values.view(-1)
+
+    _indices, _values = indices, values
+    view = reshape = flatten
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        self._become(other.entries if isinstance(other, RowGradient) else self.entries.none())
+
+    def __repr__(self, **_: Any) -> str:
+        return f"RowGradient(ids={self.entries.ids}, values={self.entries.values})"
+
+    def __deepcopy__(self, _memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, op: Any, _types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        name, keywords = op.overloadpacket.__name__, keywords or {}
+        first = arguments[0]
+        target = keywords.get("out", first if name.endswith("_") else None)
+        if _is_plain_and_empty(target):  # such as its place in a bucket of DDP
+            return target
+        if name in _ALIASES:
+            return cls(first.entries)
+        if name in _EMPTIES:
+            return cls(first.entries.none())
+        if name in ("clone", "_to_copy"):
+            dtype = keywords.get("dtype") or first.dtype
+            return cls(replace(first.entries, values=first.entries.values.to(dtype, copy=True)))
+        if name == "zero_":
+            return first._become(first.entries.none())
+        if name == "_foreach_zero_":
+            for each in first:
+                each.zero_()
+            return None
+        if name == "copy_" and isinstance(first, cls):
+            source = arguments[1]
+            return first._become(source.clone().entries) if isinstance(source, cls) else first
+
+        gradients = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, cls)]
+        if "clamp" in name or (name in _NORMS and any(callers("torch.nn.utils.clip_grad"))):
+            for each in gradients:
+                if not each.entries.averaged:
+                    each.entries.average()
+        if name in _REDUCTIONS or name in _SCALINGS:
+            arguments, keywords = tree_map_only(cls, cls._some_values, (arguments, keywords))
+            return op(*arguments, **keywords)
+        if torch.Tag.pointwise in op.tags or name in ("equal", "masked_fill_"):
+            return _elementwise(op, arguments, keywords, gradients, target)
+        raise UsageError(
+            f"an embedding's gradient is sparse, and doesn't support {op}; its indices() and "
+            "values() are ordinary tensors"
+        )
+
+    def _become(self, entries: Entries) -> RowGradient:
+        vars(self.entries).update(vars(entries))
+        return self
+
+    def _some_values(self) -> Tensor:
+        """A row of zeros where it has none, since nothing has no maximum."""
+        values = self.entries.values
+        return values if len(values) else values.new_zeros((1, *values.shape[1:]))
+
+
+def _is_plain_and_empty(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, RowGradient) and not value.numel()
+
+
+def _elementwise(
+    op: Any, arguments: Sequence[Any], keywords: Any, gradients: list[RowGradient], target: Any
+) -> Any:
+    first, *others = (each.entries for each in gradients)
+    ids = torch.cat([first.ids, *(each.ids for each in others)]).unique() if others else first.ids
+
+    def operand(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, RowGradient):
+            return tensor.entries.spread_over(ids)
+        return tensor if tensor.numel() else tensor.new_zeros(())
+
+    arguments, keywords = tree_map_only(Tensor, operand, (arguments, keywords))
+    values = op(*arguments, **keywords)
+    if not isinstance(values, Tensor):
+        return values
+    averaged = all(each.entries.averaged for each in gradients)
+    result = Entries(ids, values, first.average, averaged)
+    return target._become(result) if isinstance(target, RowGradient) else RowGradient(result)

@@ -1,0 +1,283 @@
+"""An embedding's rows, on the servers or in a copy, and the parameter that stands for them."""
+
+# mypy: allow-subclassing-any, allow-untyped-calls
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import Array, Error, Node, Table, UsageError
+from ._common import HALF_TYPES, Mode, Registry, as_array, as_tensor, callers
+from ._gradient import Entries, RowGradient
+from ._rounds import drop, wait_for_members
+
+# A lane holds an op's rows whole, so whole tables travel in pieces of about this many elements.
+_PIECE = 1 << 20
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Start(NamedTuple):
+    """What gives the rows that were never written."""
+
+    seed: int
+    init_range: float
+
+    def rows(self, ids: Tensor, width: int) -> Tensor:
+        """By the formula of docs/tables.md."""
+        seed = _mix(np.array([self.seed], np.uint64) + _GOLDEN)
+        columns = np.arange(1, width + 1, dtype=np.uint64) * _GOLDEN
+        bits = _mix(_mix(seed ^ ids.numpy().view(np.uint64))[:, None] + columns)
+        return torch.from_numpy(((bits >> np.uint64(40)) / 2**23 - 1) * self.init_range).float()
+
+
+@dataclass
+class Snapshot:
+    """The written rows, by rising id."""
+
+    ids: Tensor
+    values: Tensor
+    start: Start
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        values = self.start.rows(ids, self.values.shape[1]).to(self.values.dtype)
+        if len(self.ids):
+            places = torch.searchsorted(self.ids, ids).clamp_(max=len(self.ids) - 1)
+            written = self.ids[places] == ids
+            values[written] = self.values[places[written]]
+        return values
+
+
+class Trainer(Protocol):
+    """What rows need of the optimizer that has them."""
+
+    def average_like_ddp(self) -> None: ...
+    def across_tables(self, change: Callable[[], None], leads: bool) -> None: ...
+
+
+class Rows:
+    """They are in `table`, or else in `copy` until an optimizer moves them to the servers."""
+
+    def __init__(self, name: str, copy: Snapshot) -> None:
+        self.name = name
+        self.width, self.dtype, self.start = copy.values.shape[1], copy.values.dtype, copy.start
+        self.copy = copy
+        self.table: Table | None = None
+        self.mode: Mode = "sync"
+        self.trainer: Trainer | None = None
+        self.was_trained = False
+        self._anchor: Callable[[], Anchor | None] = lambda: None
+
+    def anchor(self) -> Anchor:
+        """One for all the modules on this table, as with tied weights."""
+        anchor = self._anchor()
+        if anchor is None:
+            anchor = Anchor(torch.empty(0, dtype=self.dtype, device="cpu"))
+            anchor.rows = self
+            anchor.register_post_accumulate_grad_hook(_check_trained)
+            self._anchor = weakref.ref(anchor)
+        return anchor
+
+    def declare(self, node: Node, name: str, mode: Mode) -> Table:
+        return node.declare_table(
+            name,
+            self.width,
+            self.dtype,
+            mode=mode,
+            reduce="mean",
+            master_copy=self.dtype in HALF_TYPES,
+            **self.start._asdict(),
+        )
+
+    def is_declared(self) -> bool:
+        """A program may have undeclared or dropped the table."""
+        try:
+            self.look_up(self.copy.ids[:0])
+        except Error:
+            return False
+        return self.table is not None
+
+    def move_to(self, table: Table, mode: Mode, uploads: bool) -> None:
+        self.table, self.mode = table, mode
+        TABLES.replace(table.node, table.name, self)
+        if uploads:
+            self._write(self.copy.ids, self.copy.values)
+        self.copy = Snapshot(self.copy.ids[:0].clone(), self.copy.values[:0].clone(), self.start)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        if self.table is None:
+            return self.copy.look_up(ids)
+        return as_tensor(self.table.pull(ids.numpy()))
+
+    def snapshot(self) -> Snapshot:
+        if self.table is None:
+            return Snapshot(self.copy.ids.clone(), self.copy.values.clone(), self.start)
+        ids = written_ids(self.table)
+        return Snapshot(ids, self.read(self.table.pull, ids, self.dtype), self.start)
+
+    def load(self, saved: Snapshot) -> None:
+        """Workers that load the same rows need not wait for each other: no step undoes another."""
+        if self.table is None:
+            self.start = saved.start
+            self.copy = Snapshot(
+                saved.ids.clone(), saved.values.to(self.dtype, copy=True), self.start
+            )
+            return
+        if saved.start != self.start and (saved.start.init_range or self.start.init_range):
+            self.restart(saved.start)
+        ids = written_ids(self.table)
+        others = ids[~torch.isin(ids, saved.ids)]
+        for piece in self.pieces(len(others)):
+            self._write(others[piece], self.start.rows(others[piece], self.width))
+        self._write(saved.ids, saved.values)
+
+    def restart(self, start: Start) -> None:
+        """A table's seed is part of its declaration, so all the members make the table anew."""
+        old = self.table
+        assert old
+        node = old.node
+        wait = partial(wait_for_members, node, f"{old.name}, which every worker must load,")
+        leads = wait() == node.rank
+
+        def declare_anew() -> None:
+            written = self.snapshot() if leads else self.copy
+            old.undeclare()
+            wait()
+            if leads:
+                drop(node, old.name)
+            wait()
+            self.start = start
+            self.table = self.declare(node, old.name, self.mode)
+            self._write(written.ids, written.values)
+
+        if self.trainer:
+            self.trainer.across_tables(declare_anew, leads)
+        else:
+            declare_anew()
+        wait()
+
+    def gradient(self, ids: Tensor | None = None, values: Tensor | None = None) -> RowGradient:
+        """By default, of no rows."""
+        if ids is None or values is None:
+            ids, values = self.copy.ids[:0], self.copy.values[:0].clone()
+        return RowGradient(Entries(ids, values, self._average))
+
+    def pieces(self, count: int) -> Iterator[slice]:
+        step = max(1, _PIECE // self.width)
+        return (slice(first, first + step) for first in range(0, count, step))
+
+    def read(self, pull: Callable[[Array, Array], Any], ids: Tensor, dtype: torch.dtype) -> Tensor:
+        values = torch.empty((len(ids), self.width), dtype=dtype, device="cpu")
+        for piece in self.pieces(len(ids)):
+            pull(ids[piece].numpy(), as_array(values[piece]))
+        return values
+
+    def _write(self, ids: Tensor, values: Tensor) -> None:
+        assert self.table
+        for piece in self.pieces(len(ids)):
+            self.table.set(ids[piece].numpy(), as_array(values[piece].to(self.dtype)))
+
+    def _average(self) -> None:
+        if self.trainer:
+            self.trainer.average_like_ddp()
+
+
+class Anchor(nn.Parameter):
+    """An empty parameter that stands for the rows, in autograd and in an optimizer's groups."""
+
+    rows: Rows
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        """Refuses edits, which would change no element and so pass unnoticed."""
+        keywords = keywords or {}
+        name = getattr(function, "__name__", "")
+        if _edits(name) or "out" in keywords:
+            edited = keywords.get("out", arguments[0] if arguments else keywords.get("tensor"))
+            if name == "copy_" and isinstance(edited, cls) and isinstance(arguments[1], cls):
+                edited.rows.load(arguments[1].rows.snapshot())
+                return edited
+            for each in edited if isinstance(edited, (list, tuple)) else [edited]:
+                if isinstance(each, cls):
+                    _refuse_edit(each.rows, name)
+        if name in ("add", "add_") and isinstance(arguments[0], RowGradient):  # decay by hand
+            _refuse_edit(
+                next(p for p in (*arguments, *keywords.values()) if isinstance(p, cls)).rows, name
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*arguments, **keywords)
+        if name == "detach" or function == Tensor.data.__get__:  # type: ignore[attr-defined, unused-ignore]
+            result = cls(result, requires_grad=False)
+            result.rows = arguments[0].rows
+        return result
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return _copied, (self.rows.name, self.rows.snapshot(), self.requires_grad)
+
+    def __deepcopy__(self, _memo: Any) -> Anchor:
+        return _copied(self.rows.name, self.rows.snapshot(), self.requires_grad)
+
+    def __repr__(self, **_: Any) -> str:
+        return f'Parameter that stands for the rows of the embedding "{self.rows.name}"'
+
+
+def written_ids(table: Table) -> Tensor:
+    return torch.from_numpy(np.sort(table.ids().view(np.int64)))
+
+
+def _copied(name: str, rows: Snapshot, requires_grad: bool) -> Anchor:
+    anchor = Rows(name, rows).anchor()
+    anchor.requires_grad = requires_grad
+    return anchor
+
+
+def _edits(name: str) -> bool:
+    if name.endswith("__"):
+        return name in (
+            "__setitem__",
+            "__iadd__",
+            "__isub__",
+            "__imul__",
+            "__itruediv__",
+            "__idiv__",
+        )
+    return name.endswith("_") and name not in ("requires_grad_", "share_memory_", "detach_")
+
+
+def _refuse_edit(rows: Rows, operation: str) -> None:
+    # An optimizer of torch.optim may have been given a whole model, of which ours trains the rows.
+    steps = (each for each in callers("torch.optim.optimizer") if each.f_code.co_name == "wrapper")
+    if not (rows.trainer and any(steps)):
+        raise UsageError(
+            f'{operation} can\'t change the rows of the embedding "{rows.name}", for which its '
+            "parameter only stands: leave out parameters with no elements, and set rows with "
+            "load_state_dict or the embedding's table"
+        )
+
+
+def _check_trained(anchor: Anchor) -> None:
+    if anchor.rows.table and not anchor.rows.trainer:
+        anchor.grad = None
+        raise UsageError(
+            f'the embedding "{anchor.rows.name}" would never learn: give its parameters to an '
+            "optimizer of kvlane.torch, or freeze it with requires_grad_(False)"
+        )
+
+
+def _mix(bits: Array) -> Array:
+    """The finaliser of SplitMix64."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+TABLES: Registry[Rows] = Registry("embedding")

@@ -1,0 +1,181 @@
+"""The keys by which the workers of one optimizer stay together."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from .. import Error, Key, Node, UsageError
+from ._common import as_array
+from ._rounds import release, wait_for_members
+
+
+class Call(Enum):
+    """Where a worker is when it comes to a meeting."""
+
+    STEP = "step()"
+    SCALER = "GradScaler.step()"
+    SETTLE = "a save, a restore or the end of a Join"
+    AVERAGE = "averaging gradients"
+    FOLLOW = "a Join, with no inputs left"
+
+
+class Ballot(NamedTuple):
+    """What a worker brings to a meeting. Sequences have a flag for each part, or are empty."""
+
+    call: Call
+    overflow: bool = False
+    edited: bool = False
+    #: It has missed steps, and so perhaps changes of settings.
+    behind: bool = False
+    gradients: Sequence[bool] = ()
+    changed: Sequence[bool] = ()
+    wanted: Sequence[bool] = ()
+
+
+class Tally(NamedTuple):
+    """The ballots together: a flag is set if any worker set it."""
+
+    calls: dict[Call, int]
+    overflow: int
+    edited: int
+    behind: int
+    gradients: list[int]
+    changed: list[int]
+    wanted: list[int]
+
+
+_CALLS = tuple(Call)
+_HEAD = len(_CALLS) + 3
+
+
+class Team:
+    """None of its keys is a part of a checkpoint, so they are released around a save."""
+
+    def __init__(self, node: Node, name: str, staleness: int) -> None:
+        self._node = node
+        self._name = name
+        self._staleness = staleness
+        self._keys: dict[str, Key] = {}
+        #: For each time that parameters were added, a digest of them.
+        self._digests: list[int] = []
+
+    def meet(self, ballot: Ballot, parts: int) -> Tally:
+        counts = np.zeros(_HEAD + 3 * parts, np.int32)
+        counts[_CALLS.index(ballot.call)] = 1
+        counts[len(_CALLS) : _HEAD] = ballot.overflow, ballot.edited, ballot.behind
+        flags = counts[_HEAD:].reshape(3, parts)
+        for row, given in zip(flags, (ballot.gradients, ballot.changed, ballot.wanted)):
+            row[: len(given)] = given
+        if self._node.num_workers > 1:
+            self._key(f"meeting {parts}", counts.shape, "int32", uneven=True).pushpull(counts)
+        head = counts[:_HEAD].tolist()
+        calls = {call: count for call, count in zip(_CALLS, head) if count}
+        return Tally(calls, *head[len(_CALLS) :], *flags.tolist())
+
+    def mean(self, place: int, like: Tensor, mine: Tensor | None) -> None:
+        """Replaces `mine`, which is contiguous, with the mean of those that the workers give."""
+        key = self._key(f"mean {place}", tuple(like.shape), like.dtype, reduce="mean")
+        if mine is None:
+            key.push(None)
+        else:
+            key.pushpull(as_array(mine))
+
+    def tick(self) -> None:
+        """Counts a step, and waits if that is too far ahead of the slowest worker."""
+        if self._staleness:
+            self._clock().push(bytes(1))
+
+    def once(self, digest: int, action: Callable[[], None]) -> None:
+        """Runs on the first worker that comes with this digest. The others wait until it has."""
+        claim, done = (
+            self._key(f"{what} {digest}", 1, "uint8", mode="async", needs_init=True)
+            for what in ("claim", "done")
+        )
+        if claim.set_once(bytes(1)):
+            action()
+            done.set(bytes(1))
+        done.pull()
+
+    def is_late(self, digest: int) -> bool:
+        """Whether the members added these parameters without this worker, in an elastic job."""
+        if self._node.num_workers == 1:
+            return False
+        record = self._record(len(self._digests))
+        try:
+            found = int(record.pull()[0])
+        except Error as error:  # A save may drop it under a worker that is no member yet.
+            if error.errno != errno.ENOENT:
+                raise
+            found = 0
+        is_member = self._node.member_rank is not None
+        if not is_member:
+            release(self._keys.pop(record.name))
+        if found and found != digest + 1:
+            raise UsageError(
+                f'the job\'s optimizer "{self._name}" has parameters that differ in number, name, '
+                "shape or type from this worker's"
+            )
+        return bool(found) or not is_member
+
+    def add(self, digest: int) -> None:
+        self._digests.append(digest)
+
+    def start(self) -> None:
+        """Or a fast worker could change, or drop, a key that a slow one has yet to declare."""
+        if self._staleness:
+            self._clock()
+        if self._node.num_workers > 1:
+            for place, digest in enumerate(self._digests):
+                self._record(place).set(np.array([digest + 1]))
+        wait_for_members(self._node, self._name)
+
+    def release(self) -> None:
+        while self._keys:
+            release(self._keys.popitem()[1])
+
+    def _clock(self) -> Key:
+        """One key bounds the staleness of all, since a parameter can go without gradients."""
+        return self._key("clock", 1, "uint8", mode="async", staleness=self._staleness)
+
+    def _record(self, place: int) -> Key:
+        return self._key(f"parameters {place}", 1, "int64", mode="async")
+
+    def _key(self, purpose: str, *arguments: Any, **keywords: Any) -> Key:
+        name = f"{self._name} {purpose}"  # "name/..." is a parameter's.
+        if name not in self._keys:
+            self._keys[name] = self._node.declare(name, *arguments, **keywords)
+        return self._keys[name]
+
+
+class FirstBarrier:
+    """Stands in for `node.barrier` from when a latecomer makes an optimizer until it steps.
+
+    The members train on until a barrier admits it, so that is when it must fetch the weights. If
+    one has admitted it already, they are waiting in their step, and would never come to another.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._admitted = node.member_rank is not None
+        self._fetches: list[Callable[[], None]] = []
+
+    @classmethod
+    def expect(cls, node: Node, fetch: Callable[[], None]) -> None:
+        vars(node).setdefault("barrier", cls(node))._fetches.append(fetch)
+
+    @staticmethod
+    def cancel(node: Node) -> None:
+        vars(node).pop("barrier", None)
+
+    def __call__(self, *roles: Any) -> None:
+        self.cancel(self._node)
+        if not self._admitted:
+            self._node.barrier(*roles)
+        for fetch in self._fetches:
+            fetch()

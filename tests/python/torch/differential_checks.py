@@ -1,0 +1,130 @@
+"""Runs each of scripts.py with plain PyTorch and with kvlane, and compares what they learn."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import scripts
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Joinable
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.testing import assert_close
+
+import kvlane
+import kvlane.torch
+
+EVERY_ID = torch.arange(scripts.IDS)
+NUMBERS = itertools.count()
+
+
+class Stack:
+    """The embedding, with Adagrad, and the other layers, with AdamW, are each kvlane's or not."""
+
+    def __init__(self, node, rows, layers, ddp=True, hook=False):
+        self.node, self.rows, self.layers, self.ddp, self.hook = node, rows, layers, ddp, hook
+        self.name = f"stack{next(NUMBERS)}"
+        self.opened = []
+
+    def build(self, **options):
+        embedding = kvlane.torch.Embedding(
+            f"items{next(NUMBERS)}", scripts.WIDTH, node=self.node, seed=1
+        )
+        if not self.rows:
+            embedding = nn.Embedding.from_pretrained(embedding(EVERY_ID).detach(), freeze=False)
+        model = forward = scripts.Model(embedding)
+        if self.ddp:
+            forward = DDP(model, gradient_as_bucket_view=self.hook, **options)
+        if self.hook:
+            kvlane.torch.register_comm_hook(forward, self.node)
+        layers = [*model.hidden.parameters(), *model.out.parameters()]
+        optimizers = [
+            self.optimizer("Adagrad", self.rows, embedding.parameters(), lr=0.1, eps=1e-3),
+            self.optimizer("AdamW", self.layers, layers, lr=0.02, eps=1e-3),
+        ]
+
+        def before_clipping():
+            for optimizer in () if self.ddp else optimizers:
+                optimizer.average_gradients()
+
+        def share_state(last):
+            """After a Join, torch.optim's state is stale on the ranks that joined early."""
+            for optimizer in optimizers:
+                if not isinstance(optimizer, Joinable):
+                    state = [optimizer.state_dict()]
+                    dist.broadcast_object_list(state, last)
+                    optimizer.load_state_dict(state[0])
+
+        return SimpleNamespace(
+            model=model,
+            forward=forward,
+            optimizers=optimizers,
+            no_sync=forward.no_sync if self.ddp else contextlib.nullcontext,
+            joinables=[each for each in (forward, *optimizers[::-1]) if isinstance(each, Joinable)],
+            before_clipping=before_clipping,
+            share_state=share_state,
+        )
+
+    def optimizer(self, kind, ours, parameters, **settings):
+        if not ours:
+            return getattr(torch.optim, kind)(parameters, **settings)
+        self.opened.append(getattr(kvlane.torch, kind)(parameters, node=self.node, **settings))
+        return self.opened[-1]
+
+    def learned(self, script):
+        run = script(self)
+        model = run.model
+        results = {
+            "rows": model.items(EVERY_ID),
+            "layers": [*model.hidden.parameters(), *model.out.parameters()],
+            "norms": getattr(run, "norms", None),
+        }
+        for optimizer in self.opened:
+            optimizer.close()
+        return results
+
+
+def compare(node, script, tolerance=1e-5):
+    expected = Stack(node, rows=False, layers=False).learned(script)
+    untrained = Stack(node, rows=False, layers=False).learned(Stack.build)
+    assert (expected["rows"] - untrained["rows"]).abs().max() > 100 * tolerance
+    for options in (
+        {"rows": True, "layers": True, "ddp": False},
+        {"rows": True, "layers": True},
+        {"rows": True, "layers": False, "hook": True},
+    ):
+        actual = Stack(node, **options).learned(script)
+        assert_close(actual, expected, rtol=0, atol=tolerance, msg=lambda m, o=options: f"{o}: {m}")
+
+
+def check_plain_training(node):
+    compare(node, scripts.plain)
+
+
+def check_mixed_precision(node):
+    compare(node, scripts.mixed_precision, tolerance=1e-3)  # A bfloat16 may round the other way.
+
+
+def check_accumulation(node):
+    compare(node, scripts.accumulation)
+
+
+def check_clipping(node):
+    compare(node, scripts.clipping)
+
+
+def check_a_skipped_step(node):
+    compare(node, scripts.a_skipped_step)
+
+
+def check_uneven_shards(node):
+    compare(node, scripts.uneven_shards)
+
+
+def check_freezing(node):
+    compare(node, scripts.freezing)
+
+
+def check_stop_and_resume(node):
+    compare(node, scripts.stop_and_resume)
