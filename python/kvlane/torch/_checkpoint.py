@@ -7,6 +7,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from ._parts import Part, Weights
 from ._rounds import decode, drop, drop_released, encode, wait_for_members
 from ._rows import TABLES, Anchor, Rows, Start
 from ._state_dict import family_of, fit_groups, settings_of
+from ._team import leave_bounds
 
 _FORMAT = "kvlane.torch 2"
 # It has only the groups' settings, and its keys of unnamed parameters are named by position.
@@ -62,8 +64,7 @@ def save(
     if node.member_rank is None:
         node.save(folder, blob)
         return
-    for engine in engines.values():
-        engine.settle()
+    _settle(node, list(engines.values()))
     with _only_parameters(node, list(engines.values())):
         node.save(folder, blob)
 
@@ -107,8 +108,8 @@ def restore(
     if node.member_rank is None:
         node.restore(folder)
     else:
-        for engine in () if strict else engines.values():
-            engine.settle()  # Keeps edits of parameters that the checkpoint lacks.
+        if not strict:  # Keeps edits of parameters that the checkpoint lacks.
+            _settle(node, list(engines.values()))
         old_names = {part: name for plan in plans for part, name in plan.old_names().items()}
         with ExitStack() as stack:
             stack.enter_context(_reseeded(node, saved.get("embeddings", {})))
@@ -277,9 +278,25 @@ def _check_rest(node: Node, model: nn.Module, saved: Settings, strict: bool) -> 
             )
 
 
+def _settle(node: Node, engines: list[Engine]) -> None:
+    """All at once, since a worker that is out of step may be waiting in any of them."""
+    if len(engines) < 2 or node.num_workers == 1:
+        for engine in engines:
+            engine.settle()
+        return
+    with ThreadPoolExecutor(len(engines)) as pool:
+        try:
+            for settled in as_completed([pool.submit(engine.settle) for engine in engines]):
+                settled.result()
+        except BaseException as error:
+            node.abort(f"{error!r} before a checkpoint")  # The other rounds may never end.
+            raise
+
+
 @contextmanager
 def _only_parameters(node: Node, engines: list[Engine]) -> Iterator[None]:
     """A later job could not restore keys that it doesn't declare, such as those of a backward."""
+    leave_bounds(node, [engine.team for engine in engines])
     release_buckets(node)
     for engine in engines:
         engine.team.release()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from .. import Error, Key, Node, UsageError
+from .. import Error, Future, Key, Node, UsageError
 from ._common import as_array
-from ._rounds import release, wait_for_members
+from ._rounds import gather, release, wait_for_members
 
 
 class Call(Enum):
@@ -52,6 +53,7 @@ class Tally(NamedTuple):
 
 _CALLS = tuple(Call)
 _HEAD = len(_CALLS) + 3
+_PATIENCE = 0.05  # seconds
 
 
 class Team:
@@ -151,6 +153,33 @@ class Team:
         if name not in self._keys:
             self._keys[name] = self._node.declare(name, *arguments, **keywords)
         return self._keys[name]
+
+
+def leave_bounds(node: Node, teams: Sequence[Team]) -> None:
+    """Waits for the members, and meanwhile holds none of them up by a bound on staleness."""
+    clocks = [team._clock() for team in teams if team._staleness]
+    if not clocks or node.num_workers == 1:
+        return
+    ticks: dict[Key, Future] = {}
+
+    def tick() -> bool:
+        """Says whether a tick is still waiting for a slower worker."""
+        for clock in clocks:
+            if clock not in ticks or ticks[clock].done():
+                ticks[clock] = clock.start_push(bytes(1))
+        for each in ticks.values():
+            with suppress(TimeoutError):
+                each.result(_PATIENCE)
+        return not all(each.done() for each in ticks.values())
+
+    key = node.declare("kvlane.torch arrival", 1, "uint8", uneven=True)
+    arrival = key.start_push(None)
+    while not arrival.done():
+        tick()
+    arrival.result()
+    release(key)
+    while any(gather(node, "kvlane.torch ticks", tick()).values()):
+        pass
 
 
 class FirstBarrier:

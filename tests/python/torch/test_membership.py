@@ -91,6 +91,34 @@ def test_a_checkpoint_has_no_keys_that_a_departed_worker_left(job, tmp_path, cap
     assert "has no key" not in capfd.readouterr().err
 
 
+def test_a_worker_that_waits_to_save_holds_up_no_bound(job, tmp_path):
+    def train(node):
+        pairs = [descending(node, 0.0, mode="async", staleness=bound) for bound in (1, 3)]
+        for epoch in range(2):
+            for _ in range(1 + 5 * ((node.rank + epoch) % 3)):
+                for _, optimizer in pairs:
+                    optimizer.step()
+            kvlane.torch.save(node, tmp_path / "saved")
+        kvlane.torch.restore(node, tmp_path / "saved")
+        assert [weight.item() for weight, _ in pairs] == [-36, -36]
+
+    job.serve(workers=3)
+    for rank in range(3):
+        job.start(train, rank=rank)
+    job.finish()
+
+
+def test_a_save_against_a_step_of_the_second_optimizer(job, tmp_path):
+    def train(node):
+        _, (_, second) = descending(node, 0.0), descending(node, 0.0)
+        second.step() if node.rank else kvlane.torch.save(node, tmp_path / "saved")
+
+    job.serve(workers=2)
+    for worker in [job.start(train, rank=rank) for rank in range(2)]:
+        with pytest.raises(kvlane.Error, match="out of step"):
+            worker.result(HANG_LIMIT)
+
+
 @pytest.mark.parametrize("barriers", ["in the loop", "first too", "first only"])
 def test_a_latecomer_takes_up_the_weights_and_the_settings(job, tmp_path, barriers):
     """The veteran has halved its rate and saved. Their gradients are 1 and 3."""
