@@ -7,6 +7,7 @@
  *              -EBUSY      the buffer, key or queue has requests pending, or a request has a waiter
  *              -ECONNRESET a node that the call needs died, aborted or can't be reached
  *              -ETIMEDOUT  a node that the call needs fell silent, or the job never assembled
+ *              -EDEADLK    the job has failed, as its workers provably wait for each other
  *              -ECANCELED  this node aborted or closed
  *              -EPERM      the node's role doesn't allow the call, or this is a forked child
  * Roles.     Memory, keys, their ops and queues, and checkpoints are for workers only.
@@ -89,17 +90,18 @@ KVL_API int kvl_open(kvl_node **node, const char *const *options);
 KVL_API int kvl_serve(kvl_node *node);
 
 /*
- * Fails the job. Pending and later requests fail here, and the errors of the peers carry the
- * reason, which may be NULL. kvl_close must still follow.
+ * Fails the job; an elastic job only drops an observer that calls it. Pending and later requests
+ * fail here, and the peers' errors carry the reason, which may be NULL. kvl_close must follow.
  */
 KVL_API int kvl_abort(kvl_node *node, const char *reason);
 
 /*
  * Leaves the job and frees the node with its keys, queues and buffers, whatever it returns.
  *
- * A worker with nothing pending leaves the rounds, and the others go on. With requests pending it
- * aborts the job and returns -EBUSY. A node that runs a server or the scheduler returns after the
- * last worker has left, with the job's failure if it failed meanwhile. NULL is allowed.
+ * A worker with nothing pending leaves the rounds, and the others go on; see KVL_KEY_UNEVEN. With
+ * requests pending it aborts, as by kvl_abort, and returns -EBUSY. A node that runs a server or the
+ * scheduler returns after the last worker has left, with the job's failure if it failed meanwhile.
+ * NULL is allowed.
  *
  * If the job had failed before, it returns that failure, unless a call or an event on this node has
  * given it already, or this node called kvl_abort.
@@ -174,7 +176,10 @@ KVL_API int kvl_unregister(kvl_node *node, void *buffer);
 #define KVL_KEY_MASTER_COPY 2u
 /* The key is a table: rows of `count` elements under any 64-bit ids. See "Tables" below. */
 #define KVL_KEY_TABLE 4u
-/* The workers may do different numbers of rounds: sums go on without those that have closed. */
+/*
+ * Sums go on without members that have closed. Otherwise such a round changes nothing, and fails
+ * with -ENOTCONN, unless it is a mean, nobody gives a value, or the job is elastic.
+ */
 #define KVL_KEY_UNEVEN 8u
 
 /*
@@ -228,7 +233,7 @@ KVL_API int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key
 /*
  * Servers free the key once every declaration of it has been undone, and a worker that declares it
  * after that gets a new key, without the value. So if others have yet to declare it, wait for them
- * first, in a round or a barrier. kvl_close undoes none: a worker's keys outlive it.
+ * first, in a round or a barrier. kvl_close undoes none; kvl_drop frees what it leaves.
  *
  * -EBUSY if this is the handle's last declaration and it has ops pending.
  */
@@ -249,12 +254,14 @@ KVL_API int kvl_drop(kvl_node *node, const char *name);
  *
  * One worker's operations on one key take effect in the order issued; different keys are
  * independent. A blocking sync push waits for every member, so blocking calls need one key order.
+ * Writes by several workers take one order on the whole value, except that an async key may
+ * interleave pushes which accumulate, and its pulls see writes that are under way.
  */
 
 /* Complete when applied. With src NULL a sync push is in the round and adds nothing. */
 KVL_API int kvl_push(kvl_key *key, const void *src, size_t bytes, kvl_request *request);
 
-/* A member's pull of a sync key sees a whole round. */
+/* A pull of a sync key sees the whole of one round or set. An observer's holds nobody up. */
 KVL_API int kvl_pull(kvl_key *key, void *dst, size_t bytes, kvl_request *request);
 
 /*
@@ -450,6 +457,7 @@ KVL_API int kvl_clear_rows(kvl_key *table);
 /*
  * Every worker that hasn't closed calls these together, with the same folder, and all get the same
  * result. Each call first waits for its worker's pending ops; ops issued meanwhile start after it.
+ * Observers aren't waited for. One that makes the call gets the others' result, and gives no blob.
  * The servers do the reading and writing, so they must all see the folder. A relative path starts
  * at the working directory of the lowest rank.
  */
