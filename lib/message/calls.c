@@ -64,17 +64,17 @@ void kvi_calls_announce(struct mail *mail)
 	const struct call copy = *call;
 	int status = take_result(mail, call);
 
-	pthread_mutex_unlock(&mail->lock);
+	kvi_mail_call_out(mail);
 	if (copy.loan.release)
 		copy.loan.release(copy.loan.context);
 	else
 		copy.envelope.on_done(copy.envelope.context, status);
-	pthread_mutex_lock(&mail->lock);
+	kvi_mail_come_back(mail);
 }
 
 int kvi_calls_check_may_block(const struct mail *mail)
 {
-	if (!pthread_equal(pthread_self(), mail->thread.id))
+	if (!kvi_mail_is_own_thread(mail))
 		return 0;
 	return kvi_fail(
 		-EDEADLK,

@@ -23,10 +23,15 @@ static void return_credit(struct mail *mail, struct correspondent *peer)
 		kvi_mail_break(mail, -ENOMEM);
 }
 
+static bool is_paused(const struct mail *mail)
+{
+	return mail->paused && !mail->end.status;
+}
+
 static bool can_handle(const struct mail *mail, const struct correspondent *peer)
 {
 	return !list_empty(&peer->requests) && peer->replies_out < mail->window &&
-	       (peer->system || mail->handler || mail->sealed);
+	       (peer->system || (!is_paused(mail) && (mail->handler || mail->sealed)));
 }
 
 void kvi_incoming_offer_turn(struct mail *mail, struct correspondent *peer)
@@ -79,23 +84,36 @@ static int reply_status(const struct mail *mail, const struct incoming *reply)
 }
 
 /* Only this thread answers requests or abandons them, so the request outlives the callback. */
-static int take_reply(struct mail *mail, struct correspondent *peer, const struct incoming *reply)
+static void finish_reply(struct mail *mail, struct incoming *reply)
 {
 	struct outgoing *request = slab_find(&mail->outgoings, reply->letter.id);
-
-	if (!request || request->to != peer || request->answered || !request->head)
-		return kvi_fail(-EPROTO, "it replied to no request");
-
+	struct correspondent *peer = reply->from;
 	const struct kvl_envelope *envelope = &request->call->envelope;
 
 	if (envelope->on_reply && !reply->letter.status && !reply->too_big) {
-		kvi_mail_unlock(mail);
+		kvi_mail_call_out(mail);
 		envelope->on_reply(envelope->context, &reply->message);
-		pthread_mutex_lock(&mail->lock);
+		kvi_mail_come_back(mail);
 	}
 	peer->replies_owed += reply->charge;
 	return_credit(mail, peer);
 	kvi_outgoing_answered(mail, request, reply_status(mail, reply));
+	kvi_incoming_free(mail, reply);
+}
+
+static int take_reply(struct mail *mail, struct correspondent *peer, struct incoming *reply)
+{
+	struct outgoing *request = slab_find(&mail->outgoings, reply->letter.id);
+
+	if (!request || request->to != peer || list_empty(&request->node) || !request->head) {
+		kvi_incoming_free(mail, reply);
+		return kvi_fail(-EPROTO, "it replied to no request");
+	}
+	list_remove(&request->node); /* from those that fail if the peer leaves */
+	if (peer->system || !is_paused(mail))
+		finish_reply(mail, reply);
+	else
+		list_append(&mail->postponed, &reply->node);
 	return 0;
 }
 
@@ -113,11 +131,13 @@ static int take_message(struct mail *mail, struct correspondent *peer, struct in
 		return 0;
 	}
 
-	int status = 0;
+	bool written_off = mail_has_left(mail, peer);
 
-	if (!mail_has_left(mail, peer)) /* else it has been written off */
-		status = letter->type == LETTER_REPLY ? take_reply(mail, peer, message)
-						      : take_credit(mail, peer, letter);
+	if (letter->type == LETTER_REPLY && !written_off)
+		return take_reply(mail, peer, message);
+
+	int status = written_off ? 0 : take_credit(mail, peer, letter);
+
 	kvi_incoming_free(mail, message);
 	return status;
 }
@@ -214,7 +234,7 @@ static void handle_request(struct mail *mail, struct correspondent *peer)
 	bool taken = true;
 
 	request->handed_out = true;
-	kvi_mail_unlock(mail);
+	kvi_mail_call_out(mail);
 	if (request->too_big)
 		kvi_mail_refuse(
 			mail, &request->message,
@@ -228,7 +248,7 @@ static void handle_request(struct mail *mail, struct correspondent *peer)
 	else
 		kvi_mail_refuse(mail, &request->message,
 				kvi_fail(-ENOSYS, "it has no message handler: see kvl_on_message"));
-	pthread_mutex_lock(&mail->lock);
+	kvi_mail_come_back(mail);
 	if (taken) {
 		peer->requests_owed += charge;
 		return_credit(mail, peer);
@@ -250,7 +270,10 @@ void *kvi_incoming_main(void *argument)
 		if (!list_empty(&mail->ready)) {
 			kvi_mail_unlock(mail);
 			pthread_mutex_lock(&mail->lock);
-		} else if (!list_empty(&mail->finished)) {
+		} else if (!list_empty(&mail->postponed) && !is_paused(mail)) {
+			finish_reply(mail, container_of(list_shift(&mail->postponed),
+							struct incoming, node));
+		} else if (!list_empty(&mail->finished) && !is_paused(mail)) {
 			kvi_calls_announce(mail);
 		} else if (!list_empty(&mail->inbox)) {
 			kvi_incoming_take_arrival(mail);

@@ -93,6 +93,7 @@ int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *o
 	list_init(&mail->inbox);
 	list_init(&mail->turns);
 	list_init(&mail->deferred);
+	list_init(&mail->postponed);
 	list_init(&mail->finished);
 	mail->next_look = NEVER;
 
@@ -137,6 +138,20 @@ void kvi_mail_unlock(struct mail *mail)
 	list_drain(struct segment, segment, &ready, node)
 		mail->hooks->carry(mail->owner, segment->message->to->role, segment);
 	pthread_mutex_unlock(&mail->carry_lock);
+}
+
+void kvi_mail_call_out(struct mail *mail)
+{
+	mail->busy = true;
+	kvi_mail_unlock(mail);
+}
+
+void kvi_mail_come_back(struct mail *mail)
+{
+	pthread_mutex_lock(&mail->lock);
+	mail->busy = false;
+	if (mail->paused)
+		pthread_cond_broadcast(&mail->changed);
 }
 
 static void add_arrival(struct mail *mail, struct arrival *arrival)
@@ -287,6 +302,29 @@ void kvi_mail_retry_system(struct mail *mail)
 		list_append(&request->from->requests, &request->node);
 		kvi_incoming_offer_turn(mail, request->from);
 	}
+	pthread_mutex_unlock(&mail->lock);
+}
+
+bool kvi_mail_is_own_thread(const struct mail *mail)
+{
+	return pthread_equal(pthread_self(), mail->thread.id);
+}
+
+void kvi_mail_pause(struct mail *mail)
+{
+	pthread_mutex_lock(&mail->lock);
+	mail->paused = true;
+	while (mail->busy && !kvi_mail_is_own_thread(mail))
+		pthread_cond_wait(&mail->changed, &mail->lock);
+	pthread_mutex_unlock(&mail->lock);
+}
+
+void kvi_mail_resume(struct mail *mail)
+{
+	pthread_mutex_lock(&mail->lock);
+	mail->paused = false;
+	offer_every_turn(mail);
+	pthread_cond_signal(&mail->work);
 	pthread_mutex_unlock(&mail->lock);
 }
 

@@ -79,6 +79,12 @@ int kvi_mail_set_handler(struct mail *mail, void (*handler)(void *, struct kvl_m
 void kvi_mail_seal(struct mail *mail);
 void kvi_mail_retry_system(struct mail *mail);
 
+bool kvi_mail_is_own_thread(const struct mail *mail);
+/* Keeps the message thread for system messages: waits for the program's code, and runs no more. */
+void kvi_mail_pause(struct mail *mail);
+/* Harmless if it isn't paused. */
+void kvi_mail_resume(struct mail *mail);
+
 /* For a worker that leaves. Returns how many of its requests are pending; if none, waits for its
  * replies to go. */
 unsigned kvi_mail_drain(struct mail *mail);

@@ -111,7 +111,8 @@ struct mail {
 	pthread_mutex_t lock;
 	pthread_cond_t work, changed;
 	struct failure end; /* set once the job is over */
-	bool stopping, sealed;
+	bool stopping, sealed, paused;
+	bool busy; /* the message thread is in the program's code */
 	void (*handler)(void *context, struct kvl_message *request);
 	void *handler_context;
 
@@ -120,10 +121,11 @@ struct mail {
 	bool *left;                    /* by worker */
 	uint32_t *tenancies;           /* likewise: the latest */
 	struct slab calls, outgoings, incomings;
-	struct list ready;    /* segments, for links */
-	struct list inbox;    /* arrivals */
-	struct list turns;    /* correspondents with requests that can be handled */
-	struct list deferred; /* system requests */
+	struct list ready;     /* segments, for links */
+	struct list inbox;     /* arrivals */
+	struct list turns;     /* correspondents with requests that can be handled */
+	struct list deferred;  /* system requests */
+	struct list postponed; /* replies to the program, while it is paused */
 	uint64_t retries;
 	struct list finished; /* calls whose on_done or release is due */
 	uint64_t next_look;   /* for stalls of the calls that nobody waits for; NEVER with none */
@@ -142,6 +144,10 @@ void kvi_mail_worker_left(struct mail *mail, unsigned rank);
 void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t tenancy);
 /* Unlocks, and hands the ready segments to their links. */
 void kvi_mail_unlock(struct mail *mail);
+
+/* The message thread unlocks for the program's code, and locks again. */
+void kvi_mail_call_out(struct mail *mail);
+void kvi_mail_come_back(struct mail *mail);
 
 static inline bool mail_has_left(const struct mail *mail, const struct correspondent *peer)
 {

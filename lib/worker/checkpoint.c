@@ -57,6 +57,42 @@ static int make_absolute(const char *folder, char path[PATH_BYTES])
 	return 0;
 }
 
+static bool has_no_op_under_way(const void *worker)
+{
+	list_for_each(struct op, op, &((const struct worker *)worker)->pending, age_node)
+		if (op->passes_pause && op->args.key->active)
+			return false;
+	return true;
+}
+
+/*
+ * A handler may wait for an op, and another worker for that handler. So the message thread's ops
+ * go on while the workers gather, and all meet again once those have ended.
+ */
+static int gather(struct session *session, int status)
+{
+	struct worker *worker = session->worker;
+
+	kvi_worker_lock(worker);
+	worker->gathering = true;
+	worker_unlock(worker);
+	kvi_worker_pause(worker, true);
+	status = meet(session, status);
+
+	bool goes_on = !status && !session->is_over;
+
+	/* These need the message thread, which a handler would keep while its op is held back. */
+	if (goes_on && (session->leads || session->barrier.purpose == BARRIER_RESTORE ||
+			worker->member->assign.server >= 0))
+		kvi_mail_pause(worker->mail);
+	kvi_worker_lock(worker);
+	worker->gathering = false;
+	if (goes_on)
+		kvi_progress_await(worker, has_no_op_under_way, worker, -1);
+	worker_unlock(worker);
+	return goes_on ? meet(session, 0) : status;
+}
+
 /* Call end whatever this returns. */
 static int begin(struct session *session, struct worker *worker, enum barrier_purpose purpose,
 		 const char *folder)
@@ -69,13 +105,13 @@ static int begin(struct session *session, struct worker *worker, enum barrier_pu
 			   0);
 	memcpy(&session->barrier.terms, digest, sizeof(session->barrier.terms));
 	pthread_mutex_lock(&worker->barrier_lock);
-	kvi_worker_pause(worker, true);
-	return meet(session, make_absolute(folder, session->folder));
+	return gather(session, make_absolute(folder, session->folder));
 }
 
 static int end(struct session *session, int status)
 {
 	kvi_worker_resume(session->worker);
+	kvi_mail_resume(session->worker->mail);
 	pthread_mutex_unlock(&session->worker->barrier_lock);
 	return status;
 }

@@ -76,7 +76,9 @@ static bool goes_alone(const struct kvl_key *key, const struct op *op)
 
 static bool may_start(const struct kvl_key *key, const struct op *op)
 {
-	if (key->barred || (key->worker->frozen && !key->is_mail) ||
+	if (key->barred ||
+	    (key->worker->frozen && !key->is_mail &&
+	     !(key->worker->gathering && op->passes_pause)) ||
 	    (sends_parcels(key) && key->active == MAX_PARCELS) ||
 	    (key->ticketless && !kvi_op_needs_ticket(op)))
 		return false;
@@ -134,10 +136,19 @@ static void count_users(const struct op *op, int change)
 		op->dst_buffer->users += change;
 }
 
+static bool may_pass_pause(const struct worker *worker, const struct op *op)
+{
+	const struct kvl_key *key = op->args.key;
+
+	return !key->is_mail && !key->spec.staleness && !spec_is_round(&key->spec, op->args.kind) &&
+	       kvi_mail_is_own_thread(worker->mail);
+}
+
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 {
 	op->stall = stall_begin(now, worker->hub.options->stall_warning);
 	worker_note_progress(worker);
+	op->passes_pause = worker->gathering && may_pass_pause(worker, op);
 	count_users(op, 1);
 	if (worker->trace)
 		kvi_trace_begin(worker->trace, slab_handle(op), op->args.key->spec.name,
@@ -165,7 +176,7 @@ static void report(struct worker *worker, struct op *op)
 	}
 	if (!op->outcome.status)
 		kvi_op_keep_results(op);
-	if (!--worker->program_ops)
+	if (!--worker->program_ops || op->passes_pause)
 		kvi_progress_notify(worker);
 	if (!request) {
 		free_pieces(worker, op);

@@ -119,6 +119,7 @@ struct op {
 	struct kvl_queue *queue;
 
 	struct segment *segment; /* that it carries */
+	bool passes_pause;       /* a handler's, which waits for no other worker */
 	struct block staging;    /* if the lanes don't get the caller's own bytes */
 	struct row_map *row_map; /* on a table */
 
@@ -186,6 +187,7 @@ struct worker {
 	struct list pending; /* ops, oldest first */
 	size_t program_ops;  /* those of them that aren't messages */
 	bool frozen;         /* none of those may start */
+	bool gathering;      /* for a checkpoint; an op with passes_pause may start all the same */
 	bool outsider;       /* it came late, and is no member yet; changes under both locks */
 	bool listening;
 	enum lease lease;

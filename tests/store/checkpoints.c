@@ -289,3 +289,48 @@ TEST_ON(ON_HOST, workers_that_disagree_on_the_folder_or_the_call_all_fail)
 	make_scratch();
 	run_job(JOB(.workers = 2, .servers = 1, .body = disagree_on_the_call));
 }
+
+static kvl_node *answering;
+
+static void reply_after_a_pull(void *key, struct kvl_message *request)
+{
+	CHECK_EQ(value_of(key), 4);
+	CHECK_OK(kvl_reply(answering, request, NULL, 0));
+}
+
+static void pull_on_reply(void *key, const struct kvl_message *reply)
+{
+	(void)reply;
+	CHECK_EQ(value_of(key), 4);
+}
+
+/* Worker 1 saves only once worker 0 has answered, and some requests are always under way. */
+static void save_among_messages(struct process *self)
+{
+	enum { SENDS = 40 };
+	kvl_key *key = declare_with_value(answering = self->node, "k", 4);
+	const struct kvl_envelope *envelope =
+		KVL_ENVELOPE(.roles = KVL_WORKERS, .rank = !self->rank, .on_reply = pull_on_reply,
+			     .context = key);
+	kvl_request requests[SENDS];
+
+	CHECK_OK(kvl_on_message(self->node, reply_after_a_pull, key));
+	for (int turn = 0; turn < 4; turn++) {
+		for (int i = 0; i < SENDS && self->rank == 1; i++)
+			CHECK_OK(kvl_send(self->node, envelope, NULL));
+		for (int i = 0; i < SENDS; i++)
+			CHECK_OK(kvl_send(self->node, envelope, &requests[i]));
+		CHECK_OK(turn % 2 ? kvl_restore(self->node, in_scratch("run"), NULL, NULL)
+				  : kvl_save(self->node, in_scratch("run"), NULL, 0));
+		for (int i = 0; i < SENDS; i++)
+			CHECK_OK(kvl_wait(self->node, requests[i], -1));
+	}
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+TEST_ON(ON_HOST, handlers_that_wait_for_ops_do_not_block_a_checkpoint)
+{
+	make_scratch();
+	for (int servers = 0; servers <= 1; servers++)
+		run_job(JOB(.workers = 2, .servers = servers, .body = save_among_messages));
+}
