@@ -25,7 +25,7 @@
 #include <stdint.h>
 
 #define KVL_VERSION_MAJOR 0
-#define KVL_VERSION_MINOR 1
+#define KVL_VERSION_MINOR 2
 #define KVL_VERSION_PATCH 0
 
 #define KVL_API __attribute__((visibility("default")))
@@ -68,7 +68,7 @@ enum kvl_compression { KVL_COMPRESS_NONE = 0xa0, KVL_COMPRESS_2BIT, KVL_COMPRESS
 /* The message of this thread's last failed call; valid until its next call. Never NULL. */
 KVL_API const char *kvl_error(void);
 
-/* The version of the library that is running, such as "0.1.0". */
+/* The version of the library that is running, such as "0.2.0". */
 KVL_API const char *kvl_version(void);
 
 /* ---- Nodes ---------------------------------------------------------------------------------- */
@@ -464,14 +464,14 @@ KVL_API int kvl_clear_rows(kvl_key *table);
 
 /*
  * Saves every key with its updater, state and step count, and the blob of the lowest rank (NULL for
- * none, at most 1 GiB). The folder keeps the checkpoint before this one too. A save that fails
- * leaves the earlier ones as they were.
+ * none, at most 1 GiB). The folder keeps the newest sound checkpoint before this one too. A save
+ * that fails leaves the earlier ones as they were. -EBUSY if another job saves to the folder.
  */
 KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes);
 
 /*
  * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
- * with the same type and count; other keys stay as they are. A refusal changes nothing.
+ * with the same type, count and shape; other keys stay as they are. A refusal changes nothing.
  *
  * *bytes gives the room in `blob`, and gets the blob's length, even if that is too much; both may
  * be NULL to do without it.
@@ -524,7 +524,7 @@ struct kvl_envelope {
  * be NULL and the call returns at once; if with 0, on_done runs once, before kvl_close ends.
  *
  * -ENOTCONN if the one worker addressed has left, or one leaves without replying; -ENOSYS from a
- * node that serves with no handler.
+ * node that serves with no handler; -ENOMEM if a node has no memory for the request or its reply.
  */
 KVL_API int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *request);
 
