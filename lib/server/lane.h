@@ -116,7 +116,7 @@ struct request {
 	char *message; /* of a failure */
 };
 
-enum purpose { PURPOSE_OP, PURPOSE_TICKET, PURPOSE_FENCE };
+enum purpose { PURPOSE_OP, PURPOSE_VALUE, PURPOSE_TICKET, PURPOSE_FENCE };
 
 /* What a task waits for before it may queue. */
 enum hold {

@@ -206,9 +206,12 @@ void kvi_stripes_set_loading(struct lane *lane, bool loading)
 void kvi_stripes_restart_rounds(struct lane *lane)
 {
 	lane->admissions++;
-	for (size_t key = 0; key < lane->stripe_capacity; key++)
-		if (lane->stripes[key])
-			lane->stripes[key]->sequencer.rounds = 0;
+	for (size_t key = 0; key < lane->stripe_capacity; key++) {
+		struct stripe *stripe = lane->stripes[key];
+
+		if (stripe)
+			stripe->sequencer.rounds = stripe->sequencer.fence_round = 0;
+	}
 }
 
 void kvi_stripes_add_member(struct lane *lane, unsigned rank)

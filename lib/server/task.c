@@ -75,6 +75,7 @@ static void read_ordering(struct task *task, const struct request_record *record
 {
 	task->purpose = record->flags & REQUEST_ASKS_TICKET  ? PURPOSE_TICKET
 			: record->flags & REQUEST_ASKS_FENCE ? PURPOSE_FENCE
+			: record->flags & REQUEST_ASKS_VALUE ? PURPOSE_VALUE
 							     : PURPOSE_OP;
 	task->has_ticket = record->flags & REQUEST_HAS_TICKET;
 	task->ticket =

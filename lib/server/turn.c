@@ -60,14 +60,18 @@ static bool runs_ahead(const struct lane *lane, struct stripe *stripe, const str
 	return stripe->pushes[rank] - slowest >= stripe->tensor.spec.staleness;
 }
 
+/* A request for a ticket doesn't count: it is that of a later op, though it came first. */
 static bool follows_a_held_task(const struct stripe *stripe, const struct task *task)
 {
 	if (stripe->tensor.spec.mode == KVL_MODE_SYNC || task->purpose != PURPOSE_OP)
 		return false;
-	for (const struct list *at = stripe->held.prev; at != &stripe->held; at = at->prev)
-		if (first_request(container_of(at, struct task, node))->peer ==
-		    first_request(task)->peer)
+	for (const struct list *at = stripe->held.prev; at != &stripe->held; at = at->prev) {
+		const struct task *held = container_of(at, struct task, node);
+
+		if (held->purpose == PURPOSE_OP &&
+		    first_request(held)->peer == first_request(task)->peer)
 			return true;
+	}
 	return false;
 }
 
@@ -77,7 +81,10 @@ static struct ticket issue_ticket(struct stripe *stripe, const struct task *task
 			       stripe->tensor.rule.kind == KVL_UPDATE_ASSIGN);
 }
 
-/* A write that raised fences brings the furthest round that any of them found. */
+/*
+ * A write that raised fences brings the furthest round that any of them found. If the members have
+ * numbered their rounds from 0 again since, all of those are over.
+ */
 static bool awaits_rounds(const struct lane *lane, struct stripe *stripe, const struct task *task)
 {
 	struct sequencer *sequencer = &stripe->sequencer;
@@ -88,8 +95,19 @@ static bool awaits_rounds(const struct lane *lane, struct stripe *stripe, const 
 	if (sequencer->fence != FENCE_PLACED)
 		stripe->retry_held = true;
 	sequencer->fence = FENCE_PLACED;
-	sequencer->fence_round = record->round;
-	return lane->membership.count && serial_before(sequencer->rounds, record->round);
+	sequencer->fence_round = record->admissions == lane->admissions ? record->round : 0;
+	return lane->membership.count && serial_before(sequencer->rounds, sequencer->fence_round);
+}
+
+/*
+ * If a push's turn comes and there is still no value, the worker that was setting it was lost. The
+ * push gives up its turn, or the set that completes the value would wait for it.
+ */
+static enum hold await_first_value(struct stripe *stripe, struct task *task)
+{
+	if (task->has_ticket && sequencer_forfeit(&stripe->sequencer, task->kind, &task->ticket))
+		stripe->retry_held = true;
+	return HOLD_FIRST_VALUE;
 }
 
 static enum hold find_hold(struct lane *lane, struct stripe *stripe, struct task *task)
@@ -98,8 +116,10 @@ static enum hold find_hold(struct lane *lane, struct stripe *stripe, struct task
 
 	if (lane->loading)
 		return HOLD_RESTORE;
-	if (!stripe->initialised && task->kind < OP_RULE && !spec_initialises(spec, task->kind))
-		return HOLD_FIRST_VALUE;
+	if (!stripe->initialised && spec_awaits_value(spec, task->kind))
+		return await_first_value(stripe, task);
+	if (task->purpose == PURPOSE_VALUE)
+		return HOLD_NONE;
 	if (follows_a_held_task(stripe, task))
 		return HOLD_OWN_OP;
 	if (runs_ahead(lane, stripe, task))
@@ -169,17 +189,18 @@ static void queue_task(struct lane *lane, struct stripe *stripe, struct task *ta
 	advance_queue(lane, stripe);
 }
 
-static void answer_ticket_or_fence(struct lane *lane, struct stripe *stripe, struct task *task)
+static void answer_question(struct lane *lane, struct stripe *stripe, struct task *task)
 {
 	struct request *request =
 		container_of(list_shift(&task->requests), struct request, seat.node);
 
 	if (task->purpose == PURPOSE_TICKET) {
 		reply_put_ticket(&request->reply, issue_ticket(stripe, task));
-	} else {
+	} else if (task->purpose == PURPOSE_FENCE) {
 		if (sequencer_is_current(&stripe->sequencer, task->ticket))
 			stripe->sequencer.fence = FENCE_RAISED;
 		request->reply.position = stripe->sequencer.rounds;
+		request->reply.admissions = lane->admissions;
 	}
 	slab_give(&lane->tasks, task);
 	kvi_peer_reply(request, 0, NULL);
@@ -236,11 +257,19 @@ static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task
 	if (task->hold)
 		list_append(&stripe->held, &task->node);
 	else if (task->purpose != PURPOSE_OP)
-		answer_ticket_or_fence(lane, stripe, task);
+		answer_question(lane, stripe, task);
 	else if (task->period)
 		kvi_reader_linger(lane, task);
 	else
 		begin(lane, stripe, task);
+}
+
+static void find_oldest_stale(struct stripe *stripe)
+{
+	stripe->sequencer.oldest_stale = (struct ticket){0};
+	list_for_each(struct task, task, &stripe->held, node)
+		if (is_exclusive(task) && task->hold != HOLD_FIRST_VALUE)
+			sequencer_note_waiting(&stripe->sequencer, task->ticket);
 }
 
 /* A loop, and not recursion, since each task that it starts may finish and free the next. */
@@ -253,10 +282,12 @@ static void settle(struct lane *lane, struct stripe *stripe)
 		struct list held;
 
 		stripe->retry_held = false;
+		find_oldest_stale(stripe);
 		list_move_all(&held, &stripe->held);
 		list_drain(struct task, task, &held, node)
 			dispatch(lane, stripe, task);
 	}
+	stripe->sequencer.oldest_stale = (struct ticket){0};
 	stripe->retry_held = stripe->settling = false;
 	lane_note_waiting(lane, stripe);
 }

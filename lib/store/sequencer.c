@@ -14,8 +14,7 @@ bool kvi_sequencer_take_rule(struct sequencer *sequencer, struct ticket ticket)
 	const struct ticket last = sequencer->last_rule;
 
 	if (!sequencer_is_current(sequencer, ticket) && last.exclusive &&
-	    (ticket.epoch == last.epoch ? serial_before(ticket.after, last.after)
-					: serial_before(ticket.epoch, last.epoch)))
+	    ticket_precedes(ticket, last))
 		return false;
 	sequencer->last_rule = ticket;
 	return true;

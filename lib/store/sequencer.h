@@ -8,7 +8,8 @@
  * and waits for all before it. A ticket is thus one number: how many writes must have finished.
  *
  * A lost worker may leave a ticket that never arrives. Its loss begins a new epoch, in which the
- * counts start again. Tickets of earlier epochs wait for nothing but the writes that are running.
+ * counts start again. Tickets of earlier epochs wait for none that hasn't arrived, but the
+ * exclusive ones among those that were waiting keep their order.
  */
 #pragma once
 
@@ -31,6 +32,7 @@ struct sequencer {
 	unsigned running;
 	bool running_exclusive;
 	struct ticket last_rule;
+	struct ticket oldest_stale; /* of those that wait; like last_rule, none unless exclusive */
 
 	uint32_t rounds; /* the number of the first that hasn't started */
 	enum fence fence;
@@ -57,9 +59,28 @@ static inline bool sequencer_is_current(const struct sequencer *sequencer, struc
 	return ticket.epoch == sequencer->epoch;
 }
 
+/* `first` is exclusive. Within an epoch, a shared ticket's count is of another kind. */
+static inline bool ticket_precedes(struct ticket first, struct ticket second)
+{
+	if (first.epoch != second.epoch)
+		return serial_before(first.epoch, second.epoch);
+	return second.exclusive && serial_before(first.after, second.after);
+}
+
+/* Of an exclusive ticket. */
+static inline void sequencer_note_waiting(struct sequencer *sequencer, struct ticket ticket)
+{
+	if (serial_before(ticket.epoch, sequencer->epoch) &&
+	    (!sequencer->oldest_stale.exclusive ||
+	     ticket_precedes(ticket, sequencer->oldest_stale)))
+		sequencer->oldest_stale = ticket;
+}
+
 static inline bool sequencer_admits(const struct sequencer *sequencer, struct ticket ticket)
 {
 	if (ticket.exclusive ? sequencer->running > 0 : sequencer->running_exclusive)
+		return false;
+	if (sequencer->oldest_stale.exclusive && ticket_precedes(sequencer->oldest_stale, ticket))
 		return false;
 	if (!sequencer_is_current(sequencer, ticket)) /* news of a later one is on its way here */
 		return serial_before(ticket.epoch, sequencer->epoch);
@@ -83,6 +104,18 @@ static inline void sequencer_end(struct sequencer *sequencer, uint32_t kind, str
 	sequencer->finished.all++;
 	sequencer->finished.exclusive += ticket.exclusive;
 	sequencer->rules_pending -= kind == OP_RULE && sequencer->rules_pending;
+}
+
+/* If it is the ticket's turn, counts its write as finished, and makes the ticket a stale one. */
+static inline bool sequencer_forfeit(struct sequencer *sequencer, uint32_t kind,
+				     struct ticket *ticket)
+{
+	if (!sequencer_is_current(sequencer, *ticket) || !sequencer_admits(sequencer, *ticket))
+		return false;
+	sequencer_begin(sequencer, *ticket);
+	sequencer_end(sequencer, kind, *ticket);
+	ticket->epoch--;
+	return true;
 }
 
 static inline bool sequencer_stops_round(const struct sequencer *sequencer, uint32_t number)

@@ -27,7 +27,7 @@ static bool flags_suit_kind(const struct request_record *request)
 		return false;
 	if (!(flags & REQUEST_ORDERING))
 		return true;
-	if (flags & REQUEST_ASKS_TICKET)
+	if (flags & (REQUEST_ASKS_VALUE | REQUEST_ASKS_TICKET))
 		return op_writes(request->kind) &&
 		       !(flags & (REQUEST_HAS_TICKET | REQUEST_EXCLUSIVE));
 	return op_writes(request->kind) && flags & REQUEST_HAS_TICKET;

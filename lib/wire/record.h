@@ -18,8 +18,10 @@ enum {
 	REQUEST_EXCLUSIVE = 0x10,
 	REQUEST_ASKS_FENCE = 0x20,
 	REQUEST_FENCED = 0x40,
+	REQUEST_ASKS_VALUE = 0x80, /* is answered once the key has its first value */
 
-	REQUEST_ASKS = REQUEST_ASKS_TICKET | REQUEST_ASKS_FENCE, /* with no buffers */
+	/* These have no buffers. */
+	REQUEST_ASKS = REQUEST_ASKS_VALUE | REQUEST_ASKS_TICKET | REQUEST_ASKS_FENCE,
 	REQUEST_ORDERING = REQUEST_ASKS | REQUEST_HAS_TICKET | REQUEST_EXCLUSIVE | REQUEST_FENCED,
 };
 
@@ -61,7 +63,10 @@ struct __attribute__((packed)) request_record {
 	uint64_t id;            /* the worker's; comes back in the reply */
 	uint64_t offset, bytes; /* the whole op's, so that any lane can see members disagree */
 	uint32_t round; /* its number; if fenced, the first round after it; a pull's period */
-	int32_t root;
+	union {
+		int32_t root;
+		uint32_t admissions; /* if fenced: says which numbering `round` is in */
+	};
 	int32_t priority;
 	uint32_t flags;
 	uint32_t epoch, after;             /* its ticket */
@@ -77,7 +82,8 @@ struct reply_record {
 	int16_t status;
 	union {
 		uint32_t contributors;
-		uint32_t epoch; /* of a ticket */
+		uint32_t epoch;      /* of a ticket */
+		uint32_t admissions; /* at a fence: each began a new numbering of the rounds */
 	};
 	uint64_t id;
 	/* What the worker needs to read the stripe by itself; version 0 if it can't. */

@@ -82,6 +82,11 @@ static inline bool spec_initialises(const struct spec *spec, uint32_t kind)
 	return spec->flags & KVL_KEY_NEEDS_INIT && (op_is_set(kind) || kind == KVL_OP_BROADCAST);
 }
 
+static inline bool spec_awaits_value(const struct spec *spec, uint32_t kind)
+{
+	return spec->flags & KVL_KEY_NEEDS_INIT && kind < OP_RULE && !spec_initialises(spec, kind);
+}
+
 struct span {
 	uint64_t offset, bytes;
 };

@@ -110,15 +110,33 @@ static bool needs_lease(const struct op *op)
 	return op->args.key->worker->member->options->observer && op_writes(op->args.kind);
 }
 
+/* A checkpoint waits for leased writes, so none may wait for a value that is to come after it. */
+static bool must_ask_for_value(const struct kvl_key *key, const struct op *op)
+{
+	return needs_lease(op) && !key->has_value && spec_awaits_value(&key->spec, op->args.kind);
+}
+
+static void ask_for_value(struct kvl_key *key, struct op *op)
+{
+	key->active++;
+	key->barred = op->bars = true;
+	kvi_op_ask_for_value(op);
+}
+
 static void start_waiting_ops(struct kvl_key *key)
 {
 	while (!list_empty(&key->waiting)) {
 		struct op *op = list_first(&key->waiting, struct op, node);
+		bool asks = must_ask_for_value(key, op);
 
-		if (!may_start(key, op) || (needs_lease(op) && !kvi_lease_acquire(key->worker)))
+		if (!may_start(key, op) ||
+		    (!asks && needs_lease(op) && !kvi_lease_acquire(key->worker)))
 			return;
 		list_remove(&op->node);
-		start_op(key, op);
+		if (asks)
+			ask_for_value(key, op);
+		else
+			start_op(key, op);
 	}
 }
 
@@ -194,7 +212,7 @@ static void report(struct worker *worker, struct op *op)
 static void finish(struct worker *worker, struct op *op)
 {
 	struct kvl_key *key = op->args.key;
-	bool had_lease = needs_lease(op);
+	bool had_lease = needs_lease(op) && op->phase != PHASE_VALUE;
 
 	key->active--;
 	key->barred &= !op->bars;
@@ -203,6 +221,24 @@ static void finish(struct worker *worker, struct op *op)
 		kvi_lease_release(worker);
 	if (key->is_dropped && !key->active)
 		kvi_key_let_go(key);
+	start_waiting_ops(key);
+}
+
+/* The op has only asked for the key's first value, and is next again. */
+static void start_over(struct worker *worker, struct op *op)
+{
+	struct kvl_key *key = op->args.key;
+	int status = kvi_key_check_not_dropped(key);
+
+	record_failure(&op->outcome, status, kvl_error());
+	if (op->outcome.status) {
+		finish(worker, op);
+		return;
+	}
+	key->has_value = true;
+	key->active--;
+	key->barred = false;
+	list_append(key->waiting.next, &op->node);
 	start_waiting_ops(key);
 }
 
@@ -220,6 +256,10 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 	record_failure(&op->outcome, status, message);
 	if (--op->open)
 		return;
+	if (op->phase == PHASE_VALUE) {
+		start_over(worker, op);
+		return;
+	}
 	key->ticketless -= had_no_ticket;
 	if (!op->outcome.status && kvi_op_enter_next_phase(op)) {
 		start_waiting_ops(key);

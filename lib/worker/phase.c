@@ -3,8 +3,7 @@
  * The exchanges with the lanes that make up an op. Most ops have one. The others keep the stripes
  * of a key in agreement, since lanes never talk to each other:
  *
- *   - a write that is in no round first gets a ticket, and perhaps raises fences
- * (store/sequencer.h);
+ *   - a write that is in no round gets a ticket, and may raise fences (store/sequencer.h);
  *   - the first stripe decides who wins a set-once;
  *   - a pull of a sync key is repeated until all stripes give the same version (server/reader.c).
  */
@@ -46,6 +45,11 @@ static void enter_write(struct op *op)
 	enter(op, op->args.kind == KVL_OP_SET_ONCE ? PHASE_DECIDE : PHASE_MAIN);
 }
 
+void kvi_op_ask_for_value(struct op *op)
+{
+	enter(op, PHASE_VALUE);
+}
+
 void kvi_op_enter_first_phase(struct op *op)
 {
 	if (kvi_op_needs_ticket(op))
@@ -54,14 +58,25 @@ void kvi_op_enter_first_phase(struct op *op)
 		enter_write(op);
 }
 
+static bool fence_is_further(const struct op *op, const struct reply_record *reply)
+{
+	if (!(op->ordering & REQUEST_FENCED))
+		return true;
+	return op->admissions == reply->admissions
+		       ? serial_before(op->round, reply->position)
+		       : serial_before(op->admissions, reply->admissions);
+}
+
 void kvi_op_take_reply(struct op *op, const struct reply_record *reply)
 {
 	if (op->phase == PHASE_TICKET) {
 		op->ticket = reply_ticket(reply);
 		op->ordering = REQUEST_HAS_TICKET | (op->ticket.exclusive ? REQUEST_EXCLUSIVE : 0);
 	} else if (op->phase == PHASE_FENCE) {
-		if (!(op->ordering & REQUEST_FENCED) || serial_before(op->round, reply->position))
+		if (fence_is_further(op, reply)) {
 			op->round = reply->position;
+			op->admissions = reply->admissions;
+		}
 		op->ordering |= REQUEST_FENCED;
 	} else if (op->phase == PHASE_DECIDE || op->args.kind != KVL_OP_SET_ONCE) {
 		op->contributors = max_u64(op->contributors, reply->contributors);

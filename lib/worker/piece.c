@@ -20,16 +20,20 @@ static enum access offer(const struct piece *piece, bool dst, struct handle *han
 		       : ACCESS_STREAMED;
 }
 
+static uint32_t question(const struct op *op)
+{
+	if (op->phase == PHASE_FENCE)
+		return (op->ordering & ~REQUEST_FENCED) | REQUEST_ASKS_FENCE;
+	return op->phase == PHASE_TICKET ? REQUEST_ASKS_TICKET : REQUEST_ASKS_VALUE;
+}
+
 /* Sets the request's flags, and gives its range. */
 static struct span describe(const struct piece *piece, uint32_t *flags)
 {
 	const struct op *op = piece->op;
 
 	if (op->phase < PHASE_DECIDE) {
-		*flags = op->phase == PHASE_TICKET
-				 ? REQUEST_ASKS_TICKET
-				 : (op->ordering & ~REQUEST_FENCED) | REQUEST_ASKS_FENCE;
-		*flags |= op->args.flags;
+		*flags = question(op) | (uint32_t)op->args.flags;
 		return (struct span){0};
 	}
 	*flags = op_flags(op) | op->ordering;
@@ -61,7 +65,10 @@ static bool send_request(struct piece *piece)
 	record->offset = range.offset;
 	record->bytes = range.bytes;
 	record->round = piece->op->round;
-	record->root = args->root;
+	if (flags & REQUEST_FENCED)
+		record->admissions = piece->op->admissions;
+	else
+		record->root = args->root;
 	record->priority = args->priority;
 	record->flags = flags;
 	record->epoch = piece->op->ticket.epoch;

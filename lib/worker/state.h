@@ -63,6 +63,7 @@ struct kvl_key {
 	unsigned stripe_count;
 	struct key_stripe *stripes;
 
+	bool has_value; /* for certain; see op.c */
 	bool is_dropped;
 	uint32_t dropper;
 	bool is_mail; /* no key of the program's: see courier.c */
@@ -108,7 +109,7 @@ struct row_map {
 	char *results[];  /* by stripe: its next row of the result, in the staging */
 };
 
-enum op_phase { PHASE_TICKET, PHASE_FENCE, PHASE_DECIDE, PHASE_MAIN };
+enum op_phase { PHASE_VALUE, PHASE_TICKET, PHASE_FENCE, PHASE_DECIDE, PHASE_MAIN };
 
 struct op {
 	struct list node;     /* on its key while it waits; on its queue when done */
@@ -124,8 +125,8 @@ struct op {
 	struct row_map *row_map; /* on a table */
 
 	struct stall stall;
-	uint32_t round; /* as in its requests */
-	bool bars;      /* its key */
+	uint32_t round, admissions; /* as in its requests */
+	bool bars;                  /* its key */
 	struct list pieces;
 	unsigned open; /* pieces of this phase that have no answer yet */
 	enum op_phase phase;
@@ -315,6 +316,7 @@ uint64_t kvi_worker_watch_stalls(struct worker *worker, uint64_t now);
 
 /* phase.c */
 bool kvi_op_needs_ticket(const struct op *op);
+void kvi_op_ask_for_value(struct op *op);
 void kvi_op_enter_first_phase(struct op *op);
 void kvi_op_take_reply(struct op *op, const struct reply_record *reply);
 /* When every piece of a phase has succeeded. False if that was the last. */
