@@ -66,6 +66,14 @@ static int check_complete(const struct lane *lane, const struct spec *spec, stru
 	return 0;
 }
 
+/* It may have run on another stripe, if its root was lost, and a fence there has counted it. */
+static void refuse_round(struct lane *lane, struct stripe *stripe, struct list *ranked, int status)
+{
+	stripe->sequencer.rounds = list_first(ranked, struct request, seat.node)->seat.number + 1;
+	refuse_all(ranked, status);
+	kvi_turn_retry(lane, stripe);
+}
+
 static void run_round_if_full(struct lane *lane, struct stripe *stripe)
 {
 	struct list ranked;
@@ -79,7 +87,7 @@ static void run_round_if_full(struct lane *lane, struct stripe *stripe)
 	if (!status)
 		status = check_complete(lane, &stripe->tensor.spec, &ranked);
 	if (status)
-		refuse_all(&ranked, status);
+		refuse_round(lane, stripe, &ranked, status);
 	else
 		run_requests(lane, stripe, &ranked);
 }

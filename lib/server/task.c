@@ -78,8 +78,7 @@ static void read_ordering(struct task *task, const struct request_record *record
 			: record->flags & REQUEST_ASKS_VALUE ? PURPOSE_VALUE
 							     : PURPOSE_OP;
 	task->has_ticket = record->flags & REQUEST_HAS_TICKET;
-	task->ticket =
-		(struct ticket){record->epoch, record->after, record->flags & REQUEST_EXCLUSIVE};
+	task->ticket = request_ticket(record);
 }
 
 /* A change of updater has none: it leaves the value as it is. */

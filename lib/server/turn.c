@@ -266,9 +266,9 @@ static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task
 
 static void find_oldest_stale(struct stripe *stripe)
 {
-	stripe->sequencer.oldest_stale = (struct ticket){0};
+	sequencer_forget_waiting(&stripe->sequencer);
 	list_for_each(struct task, task, &stripe->held, node)
-		if (is_exclusive(task) && task->hold != HOLD_FIRST_VALUE)
+		if (task->has_ticket && task->hold != HOLD_FIRST_VALUE)
 			sequencer_note_waiting(&stripe->sequencer, task->ticket);
 }
 
@@ -287,7 +287,7 @@ static void settle(struct lane *lane, struct stripe *stripe)
 		list_drain(struct task, task, &held, node)
 			dispatch(lane, stripe, task);
 	}
-	stripe->sequencer.oldest_stale = (struct ticket){0};
+	sequencer_forget_waiting(&stripe->sequencer);
 	stripe->retry_held = stripe->settling = false;
 	lane_note_waiting(lane, stripe);
 }

@@ -5,11 +5,11 @@
  * The first stripe gives each such write a ticket, and every stripe follows the tickets as a
  * readers-writer lock would. A push that accumulates is shared: it waits only for the exclusive
  * writes before it, so one slow worker holds up no other's pushes. Any other write is exclusive,
- * and waits for all before it. A ticket is thus one number: how many writes must have finished.
+ * and waits for all before it. A ticket thus says how many writes must have finished.
  *
  * A lost worker may leave a ticket that never arrives. Its loss begins a new epoch, in which the
- * counts start again. Tickets of earlier epochs wait for none that hasn't arrived, but the
- * exclusive ones among those that were waiting keep their order.
+ * counts start again. Tickets of earlier epochs wait for none that hasn't arrived, but those that
+ * were waiting keep their order.
  */
 #pragma once
 
@@ -25,6 +25,11 @@ struct write_counts {
  */
 enum fence { FENCE_DOWN, FENCE_RAISED, FENCE_PLACED };
 
+struct oldest {
+	bool exists;
+	struct ticket ticket;
+};
+
 struct sequencer {
 	uint32_t epoch;
 	struct write_counts issued, finished;
@@ -32,7 +37,7 @@ struct sequencer {
 	unsigned running;
 	bool running_exclusive;
 	struct ticket last_rule;
-	struct ticket oldest_stale; /* of those that wait; like last_rule, none unless exclusive */
+	struct oldest stale_exclusive, stale_shared; /* while waiting writes are looked at */
 
 	uint32_t rounds; /* the number of the first that hasn't started */
 	enum fence fence;
@@ -46,7 +51,7 @@ static inline struct ticket sequencer_issue(struct sequencer *sequencer, uint32_
 	bool exclusive = !op_is_push(kind) || assigns || sequencer->rules_pending;
 	const struct ticket ticket = {
 		sequencer->epoch, exclusive ? sequencer->issued.all : sequencer->issued.exclusive,
-		exclusive};
+		sequencer->issued.exclusive, exclusive};
 
 	sequencer->issued.all++;
 	sequencer->issued.exclusive += exclusive;
@@ -59,28 +64,42 @@ static inline bool sequencer_is_current(const struct sequencer *sequencer, struc
 	return ticket.epoch == sequencer->epoch;
 }
 
-/* `first` is exclusive. Within an epoch, a shared ticket's count is of another kind. */
+/* Pushes between the same two exclusive writes have no order. */
 static inline bool ticket_precedes(struct ticket first, struct ticket second)
 {
 	if (first.epoch != second.epoch)
 		return serial_before(first.epoch, second.epoch);
-	return second.exclusive && serial_before(first.after, second.after);
+	if (first.exclusives != second.exclusives)
+		return serial_before(first.exclusives, second.exclusives);
+	return !first.exclusive && second.exclusive;
 }
 
-/* Of an exclusive ticket. */
 static inline void sequencer_note_waiting(struct sequencer *sequencer, struct ticket ticket)
 {
+	struct oldest *oldest =
+		ticket.exclusive ? &sequencer->stale_exclusive : &sequencer->stale_shared;
+
 	if (serial_before(ticket.epoch, sequencer->epoch) &&
-	    (!sequencer->oldest_stale.exclusive ||
-	     ticket_precedes(ticket, sequencer->oldest_stale)))
-		sequencer->oldest_stale = ticket;
+	    (!oldest->exists || ticket_precedes(ticket, oldest->ticket)))
+		*oldest = (struct oldest){true, ticket};
+}
+
+static inline void sequencer_forget_waiting(struct sequencer *sequencer)
+{
+	sequencer->stale_exclusive.exists = sequencer->stale_shared.exists = false;
+}
+
+static inline bool overtakes(struct ticket ticket, const struct oldest *oldest)
+{
+	return oldest->exists && ticket_precedes(oldest->ticket, ticket);
 }
 
 static inline bool sequencer_admits(const struct sequencer *sequencer, struct ticket ticket)
 {
 	if (ticket.exclusive ? sequencer->running > 0 : sequencer->running_exclusive)
 		return false;
-	if (sequencer->oldest_stale.exclusive && ticket_precedes(sequencer->oldest_stale, ticket))
+	if (overtakes(ticket, &sequencer->stale_exclusive) ||
+	    (ticket.exclusive && overtakes(ticket, &sequencer->stale_shared)))
 		return false;
 	if (!sequencer_is_current(sequencer, ticket)) /* news of a later one is on its way here */
 		return serial_before(ticket.epoch, sequencer->epoch);

@@ -32,6 +32,7 @@ enum {
 
 struct ticket {
 	uint32_t epoch, after;
+	uint32_t exclusives; /* how many such came before it */
 	bool exclusive;
 };
 
@@ -66,6 +67,7 @@ struct __attribute__((packed)) request_record {
 	union {
 		int32_t root;
 		uint32_t admissions; /* if fenced: says which numbering `round` is in */
+		uint32_t exclusives; /* of any other ticket */
 	};
 	int32_t priority;
 	uint32_t flags;
@@ -89,7 +91,10 @@ struct reply_record {
 	/* What the worker needs to read the stripe by itself; version 0 if it can't. */
 	uint64_t version;
 	uint64_t value_address;
-	uint32_t value_key;
+	union {
+		uint32_t value_key;
+		uint32_t exclusives; /* of a ticket */
+	};
 	uint32_t position; /* the stamp of the last write; a ticket's count; a fence's round */
 };
 WIRE_SIZE(struct reply_record, 40);
@@ -98,12 +103,23 @@ static inline void reply_put_ticket(struct reply_record *reply, struct ticket ti
 {
 	reply->epoch = ticket.epoch;
 	reply->position = ticket.after;
+	reply->exclusives = ticket.exclusives;
 	reply->flags = ticket.exclusive ? REPLY_EXCLUSIVE : 0;
 }
 
 static inline struct ticket reply_ticket(const struct reply_record *reply)
 {
-	return (struct ticket){reply->epoch, reply->position, reply->flags & REPLY_EXCLUSIVE};
+	return (struct ticket){reply->epoch, reply->position, reply->exclusives,
+			       reply->flags & REPLY_EXCLUSIVE};
+}
+
+/* Only a sync key has fences, and all of its tickets are exclusive. */
+static inline struct ticket request_ticket(const struct request_record *request)
+{
+	return (struct ticket){request->epoch, request->after,
+			       request->flags & REQUEST_FENCED ? request->after
+							       : request->exclusives,
+			       request->flags & REQUEST_EXCLUSIVE};
 }
 
 /* A segment of a message, for the worker. It follows, or else must be collected. */

@@ -67,6 +67,8 @@ static bool send_request(struct piece *piece)
 	record->round = piece->op->round;
 	if (flags & REQUEST_FENCED)
 		record->admissions = piece->op->admissions;
+	else if (flags & REQUEST_HAS_TICKET)
+		record->exclusives = piece->op->ticket.exclusives;
 	else
 		record->root = args->root;
 	record->priority = args->priority;

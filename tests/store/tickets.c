@@ -243,10 +243,17 @@ TEST_ON(ON_HOST, a_first_value_whose_setter_died_can_be_completed_while_pushes_w
 	job_finish(job);
 }
 
+/* Workers 0 and 1 write 10 and 11. */
+static struct two_writes {
+	int (*calls[2])(kvl_key *key, const void *src, size_t bytes, kvl_request *request);
+	int32_t result;
+} writes;
+
 /* The tickets go to workers 2, 0 and 1, but worker 1's value arrives before worker 0's. */
-static void set_behind_a_doomed_worker(struct process *self)
+static void write_behind_a_doomed_worker(struct process *self)
 {
-	kvl_key *key = declare(self->node, INT_KEY("w", BYTES, .mode = KVL_MODE_ASYNC));
+	kvl_key *key = declare(
+		self->node, INT_KEY("w", BYTES, .mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD));
 	kvl_key *probe = declare_probe(self);
 	int32_t *mine = alloc_ints(self->node, BYTES, 10 + self->rank);
 	kvl_request request;
@@ -257,7 +264,7 @@ static void set_behind_a_doomed_worker(struct process *self)
 	if (self->rank == 0) {
 		job_await(self->job, "has a ticket", 1);
 		ask_for_stop(self); /* of server 0 */
-		CHECK_OK(kvl_set(key, mine, BYTES, &request));
+		CHECK_OK(writes.calls[self->rank](key, mine, BYTES, &request));
 		ask_for_stop(self);
 	} else {
 		for (int tickets = 1; tickets <= 2; tickets++) {
@@ -265,18 +272,20 @@ static void set_behind_a_doomed_worker(struct process *self)
 			reach_server_0(probe);
 			job_post(self->job, "has a ticket");
 		}
-		CHECK_OK(kvl_set(key, mine, BYTES, &request));
+		CHECK_OK(writes.calls[self->rank](key, mine, BYTES, &request));
 	}
 	reach_server_0(probe);
 	job_post(self->job, "waits");
 	CHECK_OK(kvl_wait(self->node, request, -1));
 	CHECK_OK(kvl_barrier(self->node));
-	check_value(self, key, 11);
+	check_value(self, key, writes.result);
 }
 
-TEST_ON(ON_HOST, sets_that_wait_for_a_lost_workers_go_by_their_tickets_and_not_by_arrival)
+static void run_behind_a_doomed_worker(struct two_writes plan)
 {
-	struct job *job = start_job(3, "lanes=1 max_workers=3", set_behind_a_doomed_worker);
+	writes = plan;
+
+	struct job *job = start_job(3, "lanes=1 max_workers=3", write_behind_a_doomed_worker);
 	struct process *server = job_process(job, KVL_ROLE_SERVER, 0);
 	struct process *doomed = job_process(job, KVL_ROLE_WORKER, 2);
 	struct process *slow = job_process(job, KVL_ROLE_WORKER, 0);
@@ -294,5 +303,68 @@ TEST_ON(ON_HOST, sets_that_wait_for_a_lost_workers_go_by_their_tickets_and_not_b
 	process_continue(slow);
 	job_await(job, "waits", 2);
 	process_kill(doomed);
+	job_finish(job);
+}
+
+TEST_ON(ON_HOST, writes_that_wait_for_a_lost_workers_go_by_their_tickets_and_not_by_arrival)
+{
+	run_behind_a_doomed_worker((struct two_writes){{kvl_set, kvl_set}, 11});
+	run_behind_a_doomed_worker((struct two_writes){{kvl_set, kvl_push}, 21});
+	run_behind_a_doomed_worker((struct two_writes){{kvl_push, kvl_set}, 11});
+}
+
+/* The root's broadcast is behind more pushes than its ring to the stopped server 1 holds. */
+static void broadcast_to_one_stripe(struct process *self, kvl_key *key, kvl_key *filler)
+{
+	int32_t *fives = alloc_ints(self->node, BYTES, 5);
+	kvl_request request;
+
+	ask_for_stop(self);
+	for (int push = 0; push < 1000; push++)
+		CHECK_OK(kvl_push(filler, fives, 4 * KiB, &request));
+	CHECK_OK(kvl_broadcast(key, fives, BYTES, self->rank, &request));
+	job_await(self->job, "never", 1);
+}
+
+static void set_after_half_a_broadcast(struct process *self)
+{
+	kvl_key *key = declare(self->node, INT_KEY("w", BYTES));
+	int32_t *array = alloc_ints(self->node, BYTES, 9), first = 0;
+
+	declare_probe(self); /* so that the next key is on server 1 */
+
+	kvl_key *filler = declare(self->node, INT_KEY("filler", 4 * KiB, .mode = KVL_MODE_ASYNC));
+
+	CHECK_OK(kvl_barrier(self->node));
+	if (self->rank == 0) {
+		CHECK_FAILS(kvl_broadcast(key, array, BYTES, 1, NULL), -EINVAL, "has left");
+	} else if (self->rank == 1) {
+		broadcast_to_one_stripe(self, key, filler);
+	} else {
+		while (!first)
+			CHECK_OK(kvl_submit(
+				self->node,
+				&KVL_OP(.kind = KVL_OP_PULL, .key = key, .dst = &first, .bytes = 4),
+				1, NULL));
+		job_post(self->job, "half done");
+	}
+	CHECK_OK(kvl_barrier(self->node));
+	if (self->rank == 2)
+		CHECK_OK(kvl_set(key, array, BYTES, NULL));
+	CHECK_OK(kvl_barrier(self->node));
+	check_value(self, key, 9);
+}
+
+TEST_ON(ON_SHM, an_observers_set_gets_through_after_a_round_that_only_one_stripe_refused)
+{
+	struct job *job = create_job(3, "lanes=1 max_workers=3", set_after_half_a_broadcast);
+	struct process *server = job_process(job, KVL_ROLE_SERVER, 1);
+
+	for (int rank = 0; rank < 3; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .options = rank < 2 ? NULL : "observer=on"));
+	stop_when_asked(server);
+	job_await(job, "half done", 1);
+	process_kill(job_process(job, KVL_ROLE_WORKER, 1));
+	process_continue(server);
 	job_finish(job);
 }
