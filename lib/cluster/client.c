@@ -128,6 +128,8 @@ static bool leave(struct scheduler *job, struct client *client)
 
 	if (client->barrier.roles || client->apart.roles || !list_empty(&client->declare_node))
 		return false;
+	if (!client->join.observer)
+		kvi_job_report_worker(job, client, VERDICT_CLOSED);
 	for (unsigned rank = 0; rank < job->server_count; rank++)
 		kvi_client_send(job, job->servers[rank], &notice);
 	if (client->server < 0)

@@ -149,6 +149,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	list_append(&job->clients, &client->node);
 	job->workers_present++;
 	job->next_silence = min_u64(job->next_silence, deadline_after(job->now, job->peer_timeout));
+	kvi_job_report_worker(job, client, VERDICT_JOINED_LATE);
 	tell_of_changes(job, client);
 	client->next_save = job->result_count;
 	kvi_barriers_number_members(job);
@@ -224,6 +225,7 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 	list_remove(&client->declare_node);
 	kvi_barrier_withdraw(job, client);
 	if (had_arrived) {
+		kvi_job_report_worker(job, client, VERDICT_DROPPED);
 		kvi_job_worker_gone(job, client);
 		return;
 	}

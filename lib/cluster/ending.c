@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "cluster/job.h"
-#include "cluster/verdict.h"
 
 /* For the nodes to take their last message and hang up. */
 #define FAREWELL_TIME (1 * SECOND)
@@ -35,7 +34,16 @@ static void tell_launcher(const struct scheduler *job, struct job_verdict *verdi
 
 void kvi_job_report_start(const struct scheduler *job)
 {
-	tell_launcher(job, &(struct job_verdict){.status = 1});
+	tell_launcher(job, &(struct job_verdict){.status = VERDICT_STARTED});
+}
+
+void kvi_job_report_worker(const struct scheduler *job, const struct client *worker,
+			   enum verdict_news news)
+{
+	tell_launcher(job, &(struct job_verdict){.status = (int32_t)news,
+						 .role = KVL_ROLE_WORKER,
+						 .rank = worker->worker,
+						 .identity = worker->join.identity});
 }
 
 static void end(struct scheduler *job, struct job_verdict *verdict)

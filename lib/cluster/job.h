@@ -26,6 +26,7 @@
 #include "cluster/absence.h"
 #include "cluster/identity.h"
 #include "cluster/scheduler.h"
+#include "cluster/verdict.h"
 #include "cluster/workqueue.h"
 #include "net/channel.h"
 
@@ -218,6 +219,8 @@ void kvi_job_close_local_socket(struct scheduler *job);
 
 /* To the launcher, which can let an elastic job lose workers from then on. */
 void kvi_job_report_start(const struct scheduler *job);
+void kvi_job_report_worker(const struct scheduler *job, const struct client *worker,
+			   enum verdict_news news);
 /* Every worker has left. */
 void kvi_job_succeed(struct scheduler *job);
 /* For a failure that is no one node's fault. */

@@ -161,16 +161,31 @@ int kvi_member_await_end(struct member *member)
 	return kvi_member_failure(member);
 }
 
+static void tell_launcher(const struct member *member, struct job_verdict *verdict,
+			  const char *message)
+{
+	verdict->version = WIRE_VERSION;
+	verdict->port = member->options->scheduler.port;
+	kvi_text_copy(verdict->message, sizeof(verdict->message), message);
+	kvi_verdict_send(member->launcher, verdict);
+}
+
+void kvi_member_report_refused_sum(struct member *member, const char *reason)
+{
+	if (!atomic_exchange(&member->reported_refusal, true))
+		tell_launcher(member,
+			      &(struct job_verdict){.status = VERDICT_SUM_REFUSED,
+						    .role = KVL_ROLE_WORKER,
+						    .rank = member->assign.worker,
+						    .identity = member->identity},
+			      reason);
+}
+
 /* With this thread's error. A scheduler that is lost can't tell the launcher so itself. */
 static int blame_scheduler(const struct member *member, int status)
 {
-	struct job_verdict verdict = {.version = WIRE_VERSION,
-				      .port = member->options->scheduler.port,
-				      .status = status,
-				      .role = KVL_ROLE_SCHEDULER};
-
-	kvi_text_copy(verdict.message, sizeof(verdict.message), kvl_error());
-	kvi_verdict_send(member->launcher, &verdict);
+	tell_launcher(member, &(struct job_verdict){.status = status, .role = KVL_ROLE_SCHEDULER},
+		      kvl_error());
 	return status;
 }
 

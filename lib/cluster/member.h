@@ -59,6 +59,7 @@ struct member {
 	struct workqueue orders;
 	int doorbell;
 	int launcher; /* see verdict.h */
+	atomic_bool reported_refusal;
 
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
@@ -94,6 +95,9 @@ void kvi_member_suspect(struct member *member, enum kvl_role role, unsigned rank
  * completes this node's name: "aborted: out of data".
  */
 void kvi_member_abort(struct member *member, int status, const char *what);
+
+/* Tells the launcher, once, that a failure of this worker may be the fault of one that closed. */
+void kvi_member_report_refused_sum(struct member *member, const char *reason);
 
 /* Sends `message`, and overwrites it with the answer, whose error it returns. */
 int kvi_member_call(struct member *member, struct control_message *message,

@@ -5,7 +5,6 @@
 
 #include "cluster/job.h"
 #include "cluster/stopwatch.h"
-#include "cluster/verdict.h"
 #include "net/gate.h"
 
 struct phrase kvi_job_scheduler_name(const struct scheduler *job)

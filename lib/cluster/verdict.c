@@ -1,15 +1,14 @@
 #include "cluster/verdict.h"
 
+#include <fcntl.h>
 #include <sodium.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "net/socket.h"
 
-static int open_datagram_socket(void)
-{
-	return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-}
+/* The kernel may queue as few as ten datagrams, and every worker can close at one instant. */
+static const struct timeval send_patience = {.tv_sec = 1};
 
 int kvi_verdict_connect(void)
 {
@@ -21,9 +20,12 @@ int kvi_verdict_connect(void)
 		return -1;
 	kvi_address_unix(id, &address);
 
-	int fd = open_datagram_socket();
+	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 
-	if (fd < 0 || connect(fd, &address.any, address.size) == 0)
+	if (fd < 0)
+		return -1;
+	if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &send_patience, sizeof(send_patience)) == 0 &&
+	    connect(fd, &address.any, address.size) == 0)
 		return fd;
 	close(fd);
 	return -1;
@@ -31,8 +33,8 @@ int kvi_verdict_connect(void)
 
 void kvi_verdict_send(int fd, const struct job_verdict *verdict)
 {
-	if (fd >= 0)
-		send(fd, verdict, sizeof(*verdict), MSG_NOSIGNAL);
+	if (fd >= 0 && TEMP_FAILURE_RETRY(send(fd, verdict, sizeof(*verdict), MSG_NOSIGNAL)) < 0)
+		fcntl(fd, F_SETFL, O_NONBLOCK);
 }
 
 int kvi_verdict_listen(void)
@@ -45,7 +47,7 @@ int kvi_verdict_listen(void)
 	sodium_bin2hex(name, sizeof(name), id, sizeof(id));
 	kvi_address_unix(id, &address);
 
-	int fd = open_datagram_socket();
+	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
 	if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) == 0 &&
 	    bind(fd, &address.any, address.size) == 0 && setenv(VERDICT_VARIABLE, name, 1) == 0)

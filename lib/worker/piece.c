@@ -230,6 +230,8 @@ static int take_reply(struct link *link, const struct record *record)
 	if (reply->status) {
 		memcpy(message, record->payload, record->payload_bytes);
 		kvi_text_sanitize(message, record->payload_bytes + 1);
+		if (wire_status(reply->status) == -ENOTCONN && !worker->member->assign.elastic)
+			kvi_member_report_refused_sum(worker->member, message);
 		kvi_op_piece_done(worker, piece, wire_status(reply->status), message);
 		return 0;
 	}
