@@ -7,6 +7,8 @@
 #include "base/options.h"
 #include "commands.h"
 #include "flags.h"
+#include "grace.h"
+#include "run/process.h"
 #include "serve.h"
 
 static const char usage[] =
@@ -15,7 +17,9 @@ static const char usage[] =
 	"Serves one job in that role, and exits when it ends: with 0, or 1 if it failed.\n"
 	"The job is described by flags, or by KVLANE_* or DMLC_* variables.\n"
 	"\n"
-	"      --ready-fd FD  write a newline there, and close it, once all have joined\n"
+	"      --ready-fd FD    write a newline there, and close it, once all have joined\n"
+	"      --grace SECONDS  how long to serve a running job after TERM, USR1 or USR2,\n"
+	"                       so that its workers can save; default 30, 0 is no limit\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -36,11 +40,14 @@ static int check_settings(const char *role, int ready_fd)
 
 int command_serve(int argc, char **argv)
 {
-	char program[32], role[32];
+	static char program[32]; /* the thread that watches for signals outlives this call */
+	char role[32];
+	uint64_t grace = DEFAULT_GRACE;
 	int ready_fd = -1;
 	bool help = false;
 	const struct flag flags[] = {
 		{"ready-fd", .number = &ready_fd, .high = INT_MAX},
+		{"grace", .take = flags_take_seconds, .context = &grace},
 		{"help", 'h', .given = &help},
 		{0},
 	};
@@ -54,8 +61,9 @@ int command_serve(int argc, char **argv)
 	if (status || check_settings(role, ready_fd))
 		return usage_error(program);
 
-	if (kvl_open(&node, (const char *[]){role, NULL}))
+	if (grace_watch(program, grace) || kvl_open(&node, (const char *[]){role, NULL}))
 		return runtime_error(program);
+	grace_note_job_started();
 	if (ready_fd >= 0) {
 		dprintf(ready_fd, "\n");
 		close(ready_fd);

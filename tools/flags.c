@@ -226,3 +226,11 @@ int run_subcommand(const char *program, const char *usage, const struct subcomma
 	kvi_error_set("unknown command '%s'", argv[1]);
 	return usage_error(program);
 }
+
+int flags_take_seconds(void *time, const char *flag, const char *text)
+{
+	if (!kvi_parse_seconds(text, time))
+		return kvi_fail(-EINVAL, "%s is '%s'; it must be a number of seconds, such as 30",
+				flag, text);
+	return 0;
+}

@@ -40,6 +40,9 @@ int flags_parse(int argc, char **argv, const struct flag *flags, const char *con
 /* For a command that takes nothing but flags. Returns 0 or -EINVAL. */
 int flags_parse_all(int argc, char **argv, const struct flag *flags, const char *const *excluded);
 
+/* A flag's `take`, whose context is a uint64_t of nanoseconds. */
+int flags_take_seconds(void *time, const char *flag, const char *text);
+
 /* Prints the usage, then the library's options as flags. Returns the exit status. */
 int flags_help(const char *usage, const char *const *excluded);
 

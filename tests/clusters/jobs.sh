@@ -16,12 +16,7 @@ start() {
 
 # finish_with STATUS: all that were started end with that status.
 finish_with() {
-    local pid status
-    for pid in "${started[@]}"; do
-        status=0
-        wait "$pid" || status=$?
-        ((status == $1)) || fail "a process ended with $status: $(cat log)"
-    done
+    jobs_end_with "$1" "${started[@]}"
     started=()
 }
 

@@ -71,8 +71,9 @@ readonly stubborn='exec 2>/dev/null; trap ": >told" TERM; : >running; while :; d
 test_the_grace_period_ends_in_a_kill() {
     start_savers -s 1 --grace 0.3 sh -c "$stubborn"
     kill -TERM "$launcher"
-    ends_with 143
-    has_lines err "kvlane run: the job hasn't ended in 0.3 s (--grace), and is killed"
+    ends_with 137
+    has_lines err "kvlane run: pre-empted by signal 15 (Terminated), and killed after 0.3 s \
+(--grace): the workers may not have saved"
 }
 
 test_ctrl_c_cuts_the_grace_period_short() {
@@ -90,12 +91,29 @@ test_workers_that_do_not_catch_it_end_the_job_in_silence() {
     lacks err 'kvlane (run|server|scheduler):'
 }
 
-test_a_save_that_fails_is_reported() {
-    start_savers -s 1 "$saver"
+# fails_to_save COMMAND...
+fails_to_save() {
+    start_savers -s 1 --restarts 1 "$@"
     touch checkpoint
     kill -TERM "$launcher"
-    ends_with 143
+    ends_with 1
+    has <(tail -n 1 err) '^kvlane run: pre-empted by signal 15 .* may not have saved$'
+    lacks err restarting
+}
+
+test_a_save_that_fails_is_reported() {
+    fails_to_save "$saver"
     has err '^kvlane run: the job failed: worker . .* exited with status 1'
+}
+
+test_a_save_that_fails_is_reported_though_the_signal_ended_its_wrapper() {
+    fails_to_save sh -c '"$0"; true' "$saver"
+}
+
+test_an_elastic_job_spares_no_worker_that_fails_to_save() {
+    start_savers -s 1 --max-workers 2 sh -c 'trap : TERM; "$0"; exit $((KVLANE_RANK * 4))' "$saver"
+    kill -TERM "$launcher"
+    ends_with 4
 }
 
 run_tests

@@ -1,12 +1,12 @@
 #!/bin/bash
-# How kvlane run ends a job, and whom it blames. Usage: endings.sh KVLANE QUITTER SAVER
+# How kvlane run ends a job, and whom it blames. Usage: endings.sh KVLANE QUITTER SAVER SUMMER
 # shellcheck disable=SC2016 # the workers' scripts expand their own variables
 set -u
 # shellcheck source=tests/tools/tap.sh
 source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
 # shellcheck source=tests/tools/family.sh
 source "$(dirname "${BASH_SOURCE[0]}")/family.sh"
-kvlane=$(realpath "$1") quitter=$(realpath "$2") saver=$(realpath "$3")
+kvlane=$(realpath "$1") quitter=$(realpath "$2") saver=$(realpath "$3") summer=$(realpath "$4")
 
 test_int_leaves_nothing() {
     start_family
@@ -163,6 +163,54 @@ test_a_worker_that_aborts_is_blamed_though_it_exits_last() {
 test_a_worker_that_is_killed_is_blamed() {
     expect 137 "$kvlane" run -n 3 -s 1 "$quitter" die
     has err 'failed: worker 2 .* signal 9'
+}
+
+# It exits last, and once after the second that its peers are given.
+test_a_worker_that_closes_and_then_fails_is_blamed() {
+    local row servers way delay
+    for row in '1 close 1.5' '1 abort 0' '1 crash 0' '0 close 0' '0 abort 0'; do
+        read -r servers way delay <<<"$row"
+        rm -f gone
+        expect 7 "$kvlane" run -n 3 -s "$servers" sh -c '
+            "$0" $1; status=$?
+            [ $KVLANE_RANK = 2 ] || { touch gone; exit $status; }
+            until [ -e gone ]; do sleep 0.02; done
+            sleep $2; echo out of data; exit 7' "$summer" "$way" "$delay"
+        has err '^kvlane run: the job failed: worker 2 .* status 7'
+        has err '^    out of data'
+    done
+}
+
+test_a_worker_that_closes_early_and_succeeds_is_named() {
+    local way
+    for way in close abort; do
+        expect 1 "$kvlane" run -n 3 -s 1 "$summer" "$way"
+        has err '^kvlane run: the job failed: a worker closed early: .* lacks worker 2, .*UNEVEN'
+        has err '^kvlane run: as a result: worker [01] .* status 1'
+    done
+}
+
+test_a_worker_that_closed_in_good_time_is_not_named() {
+    expect 5 "$kvlane" run -n 2 -s 1 sh -c '"$0" close; exit $((KVLANE_RANK ? 0 : 5))' "$quitter"
+    has err '^kvlane run: the job failed: worker 0 .* status 5'
+    lacks err 'worker 1|closed early'
+}
+
+test_a_deadlock_is_nobodys_fault() {
+    local row
+    for row in '0 close' '1 abort' '1 crash'; do
+        expect 1 "$kvlane" run -n 2 -s "${row% *}" "$summer" "${row#* }" deadlock
+        has <(tail -n 1 err) '^kvlane run: the job failed: deadlock: .*worker 0'
+    done
+}
+
+# The other worker has more to do after the job's end.
+test_a_dropped_worker_is_not_waited_for() {
+    expect 0 "$kvlane" run -n 2 -s 1 --max-workers 2 sh -c '
+        [ $KVLANE_RANK = 0 ] && "$0" && sleep 0.5 && exec touch finished
+        "$0" die; kill -STOP $$' "$quitter"
+    has err '^kvlane run: the job went on without one: worker 1 .* had to be stopped'
+    [[ -e finished ]] || fail 'worker 0 was stopped too'
 }
 
 run_tests

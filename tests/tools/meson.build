@@ -1,5 +1,6 @@
 quitter = executable('quitter', 'quitter.c', dependencies: internal_dep)
 saver = executable('saver', 'saver.c', dependencies: internal_dep)
+summer = executable('summer', 'summer.c', dependencies: internal_dep)
 faulty_bench = executable(
   'faulty-bench',
   'faulty_submit.c',
@@ -10,7 +11,8 @@ faulty_bench = executable(
 
 foreach name, programs : {
   'launcher': [kvlane_exe],
-  'endings': [kvlane_exe, quitter, saver],
+  'endings': [kvlane_exe, quitter, saver, summer],
+  'serving': [kvlane_exe, saver],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],
   'report': [kvlane_exe, bench_exe, faulty_bench, get_option('bindir'), get_option('datadir')],

@@ -6,7 +6,7 @@ hang_limit=60
 
 fail() {
     echo "$*"
-    tail -n 20 out err 2>/dev/null | cut -c -300
+    tail -n 20 out err log 2>/dev/null | cut -c -300
     exit 1
 }
 
@@ -22,6 +22,16 @@ expect() {
     shift
     timeout --kill-after 5 "$hang_limit" "$@" >out 2>err || status=$?
     ((status == wanted)) || fail "status $status, not $wanted, from: $*"
+}
+
+# jobs_end_with STATUS PID...
+jobs_end_with() {
+    local pid status
+    for pid in "${@:2}"; do
+        status=0
+        wait "$pid" || status=$?
+        ((status == $1)) || fail "status $status, not $1"
+    done
 }
 
 # has FILE EXTENDED_REGEX

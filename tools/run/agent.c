@@ -101,6 +101,18 @@ static void report_end(struct agent *agent, struct child *child, int wait_status
 	child->pid = 0;
 }
 
+static void note_exit(struct agent *agent, pid_t pid, int wait_status)
+{
+	for (int i = 0; i < agent->count; i++) {
+		if (agent->children[i].pid == pid) {
+			report_end(agent, &agent->children[i], wait_status);
+			return;
+		}
+	}
+	if (wait_status && preemption_awaits(&agent->preemption, pid))
+		conduit_send(&agent->conduit, PACKET(NEWS_ORPHAN_FAILED, 0, wait_status));
+}
+
 /* Returns whether any descendant is left. */
 static bool reap(struct agent *agent)
 {
@@ -108,9 +120,7 @@ static bool reap(struct agent *agent)
 	pid_t pid;
 
 	while ((pid = waitpid(-1, &wait_status, WNOHANG)) > 0)
-		for (int i = 0; i < agent->count; i++)
-			if (agent->children[i].pid == pid)
-				report_end(agent, &agent->children[i], wait_status);
+		note_exit(agent, pid, wait_status);
 	if (pid < 0 && !agent->idle && agent->count && agent->count == agent->expected) {
 		agent->idle = true;
 		conduit_send(&agent->conduit, PACKET(NEWS_IDLE));

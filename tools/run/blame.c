@@ -1,45 +1,9 @@
-/*
- * The order of exits is not the order of failures: a node's peers learn of its end from the
- * scheduler, and can report it and exit before it does. So the scheduler's verdict says whose fault
- * it was, and the order of exits counts only where there is none.
- */
 #include "blame.h"
 
 #include <stdio.h>
 #include <sys/wait.h>
 
-/* In rising order. */
-enum suspicion { INNOCENT, SPARED, FAILED, KILLED, NEVER_RAN };
-
-static enum suspicion suspicion_of(const struct job *job, const struct process *process)
-{
-	if (!process->failure_order)
-		return INNOCENT;
-	if (process->start_errno)
-		return NEVER_RAN;
-	if (process->spared)
-		return SPARED;
-	/* Those that only report a verdict exit with a status. */
-	return job_has_failed(job) && WIFSIGNALED(process->wait_status) ? KILLED : FAILED;
-}
-
-static const struct process *first_failure(const struct job *job)
-{
-	const struct process *first = NULL;
-	enum suspicion highest = INNOCENT;
-
-	for (int i = 0; i < job->count; i++) {
-		const struct process *process = &job->processes[i];
-		enum suspicion suspicion = suspicion_of(job, process);
-
-		if (suspicion > highest || (first && suspicion == highest &&
-					    process->failure_order < first->failure_order)) {
-			first = process;
-			highest = suspicion;
-		}
-	}
-	return first;
-}
+#include "culprit.h"
 
 static void print_tail(const struct tail *tail)
 {
@@ -52,6 +16,14 @@ static void print_place(const struct process *process)
 {
 	if (!site_is_local(process->site))
 		fprintf(stderr, " on %s", site_name(process->site));
+}
+
+static void print_process(const struct job *job, const char *verdict, const struct process *process)
+{
+	fprintf(stderr, "%s: %s: %s (pid %d", job->plan->program, verdict, process->name,
+		process->pid);
+	print_place(process);
+	fputc(')', stderr);
 }
 
 static int report_no_start(const struct job *job, const struct process *process)
@@ -75,14 +47,12 @@ static int report_end(const struct job *job, const char *verdict, const struct p
 {
 	int ending = process->wait_status;
 
-	fprintf(stderr, "%s: %s: %s (pid %d", job->plan->program, verdict, process->name,
-		process->pid);
-	print_place(process);
+	print_process(job, verdict, process);
 	if (WIFSIGNALED(ending))
-		fprintf(stderr, ") was killed by signal %d (%s)", WTERMSIG(ending),
+		fprintf(stderr, " was killed by signal %d (%s)", WTERMSIG(ending),
 			strsignal(WTERMSIG(ending)));
 	else
-		fprintf(stderr, ") exited with status %d", WEXITSTATUS(ending));
+		fprintf(stderr, " exited with status %d", WEXITSTATUS(ending));
 	print_tail(tail);
 	if (process->core_note)
 		fprintf(stderr, "%s\n", process->core_note);
@@ -104,18 +74,39 @@ static int report_verdict(const struct job *job, const struct process *accused,
 static int report_failure(const struct job *job, const struct process *first,
 			  const struct tail *tails)
 {
-	const struct process *accused = job_accused(job);
+	const struct process *accused = job_accused(job), *culprit = culprit_of(job);
+	const char *headline = "the job failed";
 
 	if (first->start_errno)
 		return report_no_start(job, first);
 	/* The loss of a host explains those who only saw its processes go. */
 	if (job->failed_site && job_has_failed(job) && (!accused || accused->site->failure.status))
 		return EXIT_FAILURE;
-	if (accused && accused->ended && accused->wait_status && !accused->stopped)
-		first = accused;
-	else if (accused || (job_has_failed(job) && suspicion_of(job, first) != KILLED))
-		return report_verdict(job, accused, tails);
-	return report_end(job, "the job failed", first, &tails[first - job->processes]);
+	if (!culprit || !culprit->ended || !culprit->wait_status || culprit->stopped)
+		return report_verdict(job, culprit, tails);
+	if (culprit->sum_refused) {
+		fprintf(stderr, "%s: %s: a worker closed early: %s\n", job->plan->program, headline,
+			job->refusal);
+		headline = "as a result";
+	}
+	return report_end(job, headline, culprit, &tails[culprit - job->processes]);
+}
+
+static void report_losses(const struct job *job, const struct tail *tails)
+{
+	static const char headline[] = "the job went on without one";
+
+	for (int i = 0; i < job->count; i++) {
+		const struct process *process = &job->processes[i];
+
+		if (process->spared) {
+			report_end(job, headline, process, &tails[i]);
+		} else if (process->dropped && process->stopped && !job->preempted) {
+			print_process(job, headline, process);
+			fputs(" was dropped and had to be stopped", stderr);
+			print_tail(&tails[i]);
+		}
+	}
 }
 
 /* Only the first host that can't be reached is named, but every one that was lost. */
@@ -143,8 +134,8 @@ static bool has_survived(const struct job *job)
 
 		if (process->failure_order && !process->spared)
 			return false;
-		finished |=
-			process->role == KVL_ROLE_WORKER && process->ended && !process->wait_status;
+		finished |= process->role == KVL_ROLE_WORKER && process->ended &&
+			    (!process->wait_status || (job->preempted && !process->failure_order));
 	}
 	return finished && !job->failed_site && !job_has_failed(job);
 }
@@ -154,16 +145,30 @@ int blame(const struct job *job, const struct tail *tails)
 	const struct process *first = first_failure(job);
 	int status = job->failed_site ? EXIT_FAILURE : 0;
 
-	if (first && has_survived(job)) {
-		for (int i = 0; i < job->count; i++)
-			if (job->processes[i].spared)
-				report_end(job, "the job went on without one", &job->processes[i],
-					   &tails[i]);
+	if (has_survived(job)) {
+		report_losses(job, tails);
 		return 0;
 	}
-
 	if (first)
 		status = report_failure(job, first, tails);
 	report_sites(job);
 	return status;
+}
+
+int blame_preemption(const struct job *job, int status, int signal_number)
+{
+	int all_well = EXIT_SIGNALLED + signal_number;
+
+	if (!status && !job->orphan_failed && !job->out_of_grace)
+		return all_well;
+	fprintf(stderr, "%s: pre-empted by signal %d (%s), and ", job->plan->program, signal_number,
+		strsignal(signal_number));
+	if (job->out_of_grace)
+		fprintf(stderr, "killed after %g s (--grace)", in_seconds(job->plan->grace));
+	else
+		fputs(status ? "then failed" : "then a worker failed", stderr);
+	fputs(": the workers may not have saved\n", stderr);
+	if (status && status != all_well)
+		return status;
+	return job->out_of_grace ? EXIT_SIGNALLED + SIGKILL : EXIT_FAILURE;
 }

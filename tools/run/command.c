@@ -6,6 +6,7 @@
 #include "carrier.h"
 #include "commands.h"
 #include "flags.h"
+#include "process.h"
 #include "wrap.h"
 
 #define PROGRAM "kvlane run"
@@ -88,14 +89,6 @@ static int take_scheduler(void *address, const char *flag, const char *text)
 	return 0;
 }
 
-static int take_seconds(void *time, const char *flag, const char *text)
-{
-	if (!kvi_parse_seconds(text, time))
-		return kvi_fail(-EINVAL, "%s is '%s'; it must be a number of seconds, such as 30",
-				flag, text);
-	return 0;
-}
-
 /* Scripts around MXNet's launcher pass Python's word for "not given". */
 static const char *unless_none(const char *value)
 {
@@ -162,7 +155,7 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 		{"scheduler", .take = take_scheduler, .context = &plan->scheduler},
 		{"log-dir", .text = &plan->log_dir},
 		{"restarts", .number = &plan->restarts, .high = 1000000},
-		{"grace", .take = take_seconds, .context = &plan->grace},
+		{"grace", .take = flags_take_seconds, .context = &plan->grace},
 		{"wrap", .take = wrap_take, .context = plan},
 		{"dry-run", .given = &dry_run},
 		{"help", 'h', .given = &help},
@@ -191,7 +184,7 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 
 int command_run(int argc, char **argv)
 {
-	struct plan plan = {.program = PROGRAM, .servers = -1, .grace = 30 * SECOND};
+	struct plan plan = {.program = PROGRAM, .servers = -1, .grace = DEFAULT_GRACE};
 
 	if (argc == 2 && !strcmp(argv[1], AGENT_FLAG))
 		return agent_main();

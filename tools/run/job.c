@@ -156,17 +156,12 @@ void job_number_workers(struct job *job)
 	}
 }
 
-const struct process *job_accused(const struct job *job)
+static struct process *subject_of(const struct job *job, const struct job_verdict *verdict)
 {
-	const struct job_verdict *verdict = &job->verdict;
-	const struct process *by_rank = NULL;
+	struct process *by_rank = NULL;
 
-	if (!job_has_failed(job))
-		return NULL;
-	if (!verdict->from_scheduler)
-		return &job->processes[0];
 	for (int i = 0; i < job->count; i++) {
-		const struct process *process = &job->processes[i];
+		struct process *process = &job->processes[i];
 		const struct words *facts = &process->site->facts;
 
 		/* A program may choose another rank than ours, but under a wrapper only that tells.
@@ -178,6 +173,32 @@ const struct process *job_accused(const struct job *job)
 			by_rank = process;
 	}
 	return by_rank;
+}
+
+void job_note_worker(struct job *job, const struct job_verdict *news)
+{
+	struct process *worker = subject_of(job, news);
+
+	if (!worker)
+		return;
+	if (news->status == VERDICT_CLOSED) {
+		worker->close_order = ++job->closes;
+	} else if (news->status == VERDICT_DROPPED) {
+		worker->dropped = true;
+	} else if (news->status == VERDICT_JOINED_LATE) {
+		worker->dropped = false;
+	} else if (news->status == VERDICT_SUM_REFUSED) {
+		worker->sum_refused = true;
+		if (!job->refusal[0])
+			kvi_text_copy(job->refusal, sizeof(job->refusal), news->message);
+	}
+}
+
+const struct process *job_accused(const struct job *job)
+{
+	if (!job_has_failed(job))
+		return NULL;
+	return job->verdict.from_scheduler ? subject_of(job, &job->verdict) : &job->processes[0];
 }
 
 void job_destroy(struct job *job)

@@ -23,6 +23,9 @@ struct process {
 	char *core_note;   /* if it crashed */
 	int failure_order; /* from 1; 0 if it succeeded, or ended as it was told to */
 	bool spared;       /* it failed, and the job was left to go on */
+	int close_order;   /* from 1, among the workers that have closed their nodes */
+	bool sum_refused;  /* for lack of one of those */
+	bool dropped;      /* from an elastic job, and it hasn't come back */
 };
 
 /* An address that an agent holds for a process. Empty until it does. */
@@ -44,8 +47,12 @@ struct job {
 
 	struct endpoint endpoints[ENDPOINT_COUNT];
 	char token[65];
-	struct job_verdict verdict;     /* the last before we stopped it; zeros if none */
-	bool preempted;                 /* and not because of an earlier failure */
+	struct job_verdict verdict; /* the last before we stopped it; zeros if none */
+	bool preempted;             /* and not because of an earlier failure */
+	bool out_of_grace;          /* so it was killed */
+	bool orphan_failed;         /* a pre-empted worker did, whose wrapper had ended */
+	int closes;
+	char refusal[REASON_MAX];       /* of the first sum that lacked a worker */
 	const struct site *failed_site; /* if its failure is what ended the job */
 };
 
@@ -55,6 +62,9 @@ void job_destroy(struct job *job);
 
 /* Gives each worker its place on its machine. Where a queue chooses, the sites must be ready. */
 void job_number_workers(struct job *job);
+
+/* For a verdict whose status is news of one worker. */
+void job_note_worker(struct job *job, const struct job_verdict *news);
 
 /* The process that the verdict blames, or NULL. */
 const struct process *job_accused(const struct job *job);

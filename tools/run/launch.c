@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "blame.h"
+#include "culprit.h"
 #include "descendants.h"
 #include "flags.h"
 #include "supervisor.h"
@@ -77,11 +78,15 @@ static struct outcome run_job(struct job *job, bool adopting)
 	if (relay_finish(relay, stop_signal ? FLUSH_SECONDS : 0)) {
 		outcome = conclude(job, relay);
 		relay_free(relay);
+	} else if (job->preempted && first_failure(job)) {
+		outcome.status = EXIT_FAILURE;
 	}
 
 	/* A shell leaves its loop or script on ^C only if the command died of it. */
 	if (stop_signal == SIGINT)
 		raise(SIGINT);
+	if (job->preempted && signal_preempts(stop_signal))
+		return (struct outcome){blame_preemption(job, outcome.status, stop_signal), false};
 	if (stop_signal)
 		return (struct outcome){outcome.status && !job->preempted
 						? outcome.status

@@ -6,6 +6,7 @@ launcher_sources = files(
   'carrier.c',
   'child.c',
   'core.c',
+  'culprit.c',
   'descendants.c',
   'environment.c',
   'hosts.c',

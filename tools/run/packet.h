@@ -37,11 +37,12 @@ enum packet_type {
 	NEWS_ENDED,       /* index; wait status; what became of its core, if it crashed */
 	NEWS_HEARD,       /* -; how many more bytes of orders have come */
 	NEWS_INPUT_TAKEN,
-	NEWS_ASSEMBLED, /* every node has joined the built-in scheduler */
-	NEWS_VERDICT,   /* -; -; a struct job_verdict */
-	NEWS_SIGNALLED, /* -; a signal that pre-empts, which the agent itself got */
-	NEWS_PREEMPTED, /* the workers that it has signalled have ended */
-	NEWS_IDLE,      /* its processes have ended, and all that they started */
+	NEWS_ASSEMBLED,     /* every node has joined the built-in scheduler */
+	NEWS_VERDICT,       /* -; -; a struct job_verdict */
+	NEWS_SIGNALLED,     /* -; a signal that pre-empts, which the agent itself got */
+	NEWS_ORPHAN_FAILED, /* -; the wait status of a signalled worker that outlived its wrapper */
+	NEWS_PREEMPTED,     /* the workers that it has signalled have ended */
+	NEWS_IDLE,          /* its processes have ended, and all that they started */
 	NEWS_FROZEN,
 	NEWS_FAILED, /* -; -; why it can't go on */
 	NEWS_DONE,   /* its last word */

@@ -5,12 +5,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "culprit.h"
 #include "startup.h"
 
 #define SETTLE_TIME (250 * MILLISECOND)
 #define REPORT_TIME SECOND
-/* A culprit may take longer, as to print a traceback, and its status is the job's. */
-#define CULPRIT_TIME (5 * SECOND)
+/* For a worker that the job has dropped to end by itself, once all others have. */
+#define DROPPED_TIME (3 * SECOND)
 #define FREEZE_TIME (250 * MILLISECOND)
 
 static void enter(struct course *course, enum phase phase, uint64_t duration)
@@ -75,16 +76,20 @@ void course_stop(struct course *course, int signal_number)
 }
 
 /* A shell reports its command's signal in its status. */
-static bool ended_by_preemption(const struct course *course, const struct process *process)
+static bool shows_preemption(const struct course *course, int status)
 {
-	int status = process->wait_status;
 	int signal_number =
 		WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - EXIT_SIGNALLED;
 
-	if (course->preemptions && process->role != KVL_ROLE_WORKER && WIFEXITED(status) &&
-	    job_accused(course->job) != process)
-		return true; /* it has only seen a worker go */
 	return signal_preempts(signal_number) && course->preemptions & 1U << signal_number;
+}
+
+static bool ended_by_preemption(const struct course *course, const struct process *process)
+{
+	if (course->preemptions && process->role != KVL_ROLE_WORKER &&
+	    WIFEXITED(process->wait_status) && job_accused(course->job) != process)
+		return true; /* it has only seen a worker go */
+	return shows_preemption(course, process->wait_status);
 }
 
 void course_preempt(struct course *course, int signal_number)
@@ -140,7 +145,8 @@ static void note_end(struct course *course, struct process *process)
 		return;
 
 	process->failure_order = ++course->failures;
-	process->spared = may_spare(course->job, process);
+	/* Once pre-empted, any worker may be the one whose save matters. */
+	process->spared = !course->preemptions && may_spare(course->job, process);
 	if (process->start_errno)
 		course_stop(course, SIGTERM);
 	else if (course->phase < REPORTING && !process->spared)
@@ -155,11 +161,13 @@ static void take_verdict(struct course *course, const struct packet *news)
 	if (course->phase >= FREEZING || !kvi_verdict_decode(news->data, news->length, &verdict) ||
 	    verdict.port != strtoul(job->endpoints[ENDPOINT_SCHEDULER].port, NULL, 10))
 		return;
-	/* A node that is cut off blames the scheduler, which knows better if it still speaks. */
-	if (verdict.status > 0) {
+	if (verdict.status > VERDICT_STARTED) {
+		job_note_worker(job, &verdict);
+	} else if (verdict.status == VERDICT_STARTED) {
 		course->assembled = true;
 		job->verdict = (struct job_verdict){0};
 	} else if (verdict.from_scheduler || !job->verdict.version) {
+		/* A node that is cut off blames the scheduler, which knows better if it speaks. */
 		job->verdict = verdict;
 	}
 }
@@ -207,6 +215,9 @@ void course_hear(struct course *course, struct site *site, const struct packet *
 		take_verdict(course, news);
 	} else if (news->type == NEWS_SIGNALLED && signal_preempts(news->value)) {
 		course_preempt(course, news->value);
+	} else if (news->type == NEWS_ORPHAN_FAILED) {
+		job->orphan_failed |=
+			course->phase == PREEMPTING && !shows_preemption(course, news->value);
 	} else if (news->type == NEWS_INPUT_TAKEN) {
 		course->input.unanswered = false;
 	} else if (news->type == NEWS_RESERVED && (unsigned)news->process < ENDPOINT_COUNT) {
@@ -244,21 +255,12 @@ static struct census survey_sites(struct course *course)
 	return census;
 }
 
-static bool awaits_culprit(const struct course *course)
-{
-	const struct process *accused = job_accused(course->job);
-
-	/* One that was silent is stopped or cut off, and won't end by itself. */
-	return accused && !accused->ended && course->job->verdict.status != -ETIMEDOUT &&
-	       clock_now() < course->reporting_since + CULPRIT_TIME;
-}
-
 /* Someone at a debugger's prompt decides when it has seen enough. */
 static void end_reporting(struct course *course)
 {
 	const struct job *job = course->job;
 
-	if (!job->lends_terminal && awaits_culprit(course)) {
+	if (!job->lends_terminal && clock_now() < course->reporting_since + culprit_patience(job)) {
 		enter(course, REPORTING, SETTLE_TIME);
 	} else if (!job->lends_terminal || job->reader->ended) {
 		course_stop(course, SIGTERM);
@@ -286,10 +288,22 @@ static void watch_spared(struct course *course, bool expired)
 	}
 }
 
+/* One that was dropped may be stopped or hung. One that has closed may have work of its own. */
+static bool only_dropped_run(const struct job *job)
+{
+	for (int i = 0; i < job->count; i++) {
+		const struct process *process = &job->processes[i];
+
+		if (!process->ended && (!process->dropped || process->close_order))
+			return false;
+	}
+	return !job->lends_terminal || job->reader->ended;
+}
+
 /* After a good end the servers and the scheduler exit by themselves, and may have more to write. */
 static void watch_preemption(struct course *course, const struct census *census, bool expired)
 {
-	const struct job *job = course->job;
+	struct job *job = course->job;
 	bool ended_well = job->verdict.from_scheduler && !job->verdict.status;
 	bool others_run = course->commands || course->built_ins;
 
@@ -300,8 +314,7 @@ static void watch_preemption(struct course *course, const struct census *census,
 		course->preempted_since && clock_now() >= course->preempted_since + SETTLE_TIME;
 
 	if (expired) {
-		fprintf(stderr, "%s: the job hasn't ended in %g s (--grace), and is killed\n",
-			job->plan->program, in_seconds(job->plan->grace));
+		job->out_of_grace = true;
 		course_stop(course, SIGKILL);
 	} else if (!census->busy || (settled && !(ended_well && others_run))) {
 		course_stop(course, SIGTERM);
@@ -345,6 +358,8 @@ void course_advance(struct course *course)
 	case RUNNING:
 		if (!course->commands && !awaits_built_ins)
 			enter(course, SETTLING, SETTLE_TIME);
+		else if (only_dropped_run(course->job))
+			enter(course, SETTLING, DROPPED_TIME);
 		else
 			watch_spared(course, expired);
 		break;

@@ -8,7 +8,7 @@ enum phase {
 	CALLING,   /* not every agent is ready */
 	RESERVING, /* hosts are choosing the job's addresses, one after the other */
 	RUNNING,
-	SETTLING,   /* every command succeeded; what they left behind has a moment to finish */
+	SETTLING,   /* the job is done; what it left behind or dropped has a moment to finish */
 	REPORTING,  /* one failed; the others have a moment to say what they saw */
 	PREEMPTING, /* the workers have the grace period to save and exit; the rest serve on */
 	FREEZING,   /* all hosts pause first, so that none reports another's end as a failure */

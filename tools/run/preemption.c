@@ -25,7 +25,7 @@ static enum family family_of(pid_t root, const struct child *children, int count
 	return FAMILY_ORPHAN;
 }
 
-static bool is_awaited(const struct preemption *preemption, pid_t pid)
+bool preemption_awaits(const struct preemption *preemption, pid_t pid)
 {
 	for (size_t i = 0; i < preemption->awaited_count; i++)
 		if (preemption->awaited[i] == pid)
@@ -57,7 +57,7 @@ static bool choose(struct preemption *preemption, const struct child *children, 
 		own->root = is_root ? i : candidates[kin[i].above].root;
 		own->family = is_root ? family_of(kin[i].pid, children, child_count)
 				      : candidates[own->root].family;
-		own->is_awaited = is_awaited(preemption, kin[i].pid);
+		own->is_awaited = preemption_awaits(preemption, kin[i].pid);
 		if (own->family == FAMILY_SERVICE || !process_has_node(kin[i].pid))
 			continue;
 		for (size_t at = i; !candidates[at].leads_to_node; at = kin[at].above)
@@ -103,13 +103,14 @@ void preemption_deliver(struct preemption *preemption, int signal_number,
 			notify(children[i].pid, signal_number);
 }
 
-bool preemption_is_over(struct preemption *preemption, const struct child *children, int count)
+bool preemption_is_over(const struct preemption *preemption, const struct child *children,
+			int count)
 {
 	for (int i = 0; i < count; i++)
 		if (is_running_worker(&children[i]))
 			return false;
-	while (preemption->awaited_count &&
-	       !process_runs(preemption->awaited[preemption->awaited_count - 1]))
-		preemption->awaited_count--;
-	return !preemption->awaited_count;
+	for (size_t i = 0; i < preemption->awaited_count; i++)
+		if (process_runs(preemption->awaited[i]))
+			return false;
+	return true;
 }

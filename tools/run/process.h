@@ -4,7 +4,10 @@
 #include <limits.h>
 #include <signal.h>
 
-#include "base/util.h"
+#include "base/clock.h"
+
+/* How long pre-empted workers have to save, as in Kubernetes and Slurm. */
+#define DEFAULT_GRACE (30 * SECOND)
 
 /* As in a shell. */
 enum { EXIT_CANT_RUN = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNALLED = 128 };
