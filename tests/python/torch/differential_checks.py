@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import scripts
@@ -98,33 +99,12 @@ def compare(node, script, tolerance=1e-5):
         assert_close(actual, expected, rtol=0, atol=tolerance, msg=lambda m, o=options: f"{o}: {m}")
 
 
-def check_plain_training(node):
-    compare(node, scripts.plain)
-
-
-def check_mixed_precision(node):
-    compare(node, scripts.mixed_precision, tolerance=1e-3)  # A bfloat16 may round the other way.
-
-
-def check_accumulation(node):
-    compare(node, scripts.accumulation)
-
-
-def check_clipping(node):
-    compare(node, scripts.clipping)
-
-
-def check_a_skipped_step(node):
-    compare(node, scripts.a_skipped_step)
-
-
-def check_uneven_shards(node):
-    compare(node, scripts.uneven_shards)
-
-
-def check_freezing(node):
-    compare(node, scripts.freezing)
-
-
-def check_stop_and_resume(node):
-    compare(node, scripts.stop_and_resume)
+check_plain_training = partial(compare, script=scripts.plain)
+# A bfloat16 may round the other way.
+check_mixed_precision = partial(compare, script=scripts.mixed_precision, tolerance=1e-3)
+check_accumulation = partial(compare, script=scripts.accumulation)
+check_clipping = partial(compare, script=scripts.clipping)
+check_a_skipped_step = partial(compare, script=scripts.a_skipped_step)
+check_uneven_shards = partial(compare, script=scripts.uneven_shards)
+check_freezing = partial(compare, script=scripts.freezing)
+check_stop_and_resume = partial(compare, script=scripts.stop_and_resume)
