@@ -20,7 +20,9 @@ class Pair:
     def __init__(self, jobs):
         with ThreadPoolExecutor(2) as pool:
             self.node, self.other = pool.map(jobs.join, (1, 0))
-        self.key, self.other_key = (node.declare("key", 4, uneven=True) for node in (self.node, self.other))
+        self.key, self.other_key = (
+            node.declare("key", 4, uneven=True) for node in (self.node, self.other)
+        )
 
     def release(self):
         self.other_key.push(ones())
