@@ -5,9 +5,14 @@
 
 #include "base/util.h"
 
-/* Reads all of a file as a string, and its metadata. `what` names it in a message. */
+/*
+ * Reads all of a file as a string, less a byte-order mark, and its metadata. Anything but UTF-8 is
+ * refused: no encoding is guessed. `what` names the file in a message.
+ */
 int kvi_file_read_text(const char *what, const char *path, char *text, size_t size,
 		       struct stat *file);
+/* The same, given what open() has just returned, be it -1. It closes the descriptor. */
+int kvi_file_take_text(const char *what, const char *path, int fd, char *text, size_t size);
 
 /* pwrite and ftruncate, which past ulimit -f fail with EFBIG and raise no signal. */
 ssize_t kvi_file_write_at(int fd, const void *data, size_t bytes, uint64_t offset);

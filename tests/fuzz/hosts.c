@@ -68,8 +68,8 @@ static int read_as_file(struct hosts *hosts, struct bytes input)
 
 void fuzz_one(struct bytes input)
 {
-	/* A file is slower, and differs only in that it may be UTF-16. */
-	bool as_file = input.size && (uint8_t)input.data[0] >= 0xfe;
+	/* A file is slower, and differs only in that it must be UTF-8. */
+	bool as_file = input.size && (uint8_t)input.data[0] >= 0x80;
 	struct hosts hosts;
 
 	if (fails(as_file ? read_as_file(&hosts, input)
@@ -89,9 +89,8 @@ void fuzz_write_seeds(void)
 		"train@node-a:2222, node-b\n",        "[::1]:2222\nfe80::1%lo\n127.0.0.1\n",
 		"rack[1-2]-node[08-10,12]\n",         "\xef\xbb\xbfnode-a\xc2\xa0max-slots=2\n",
 	};
-	static const char little_endian[] = "\xff\xfen\0\r\0\n", big_endian[] = "\xfe\xff\0n\0\n";
+	static const char utf16[] = "\xff\xfen\0\r\0\n";
 
 	add_text_seeds(texts, ARRAY_SIZE(texts));
-	add_seed(little_endian, sizeof(little_endian));
-	add_seed(big_endian, sizeof(big_endian) - 1);
+	add_seed(utf16, sizeof(utf16));
 }

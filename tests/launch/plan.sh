@@ -22,10 +22,33 @@ rejects() {
 test_files_read_the_same_however_they_were_saved() {
     local text
     for text in 'a\nb\nc\n' 'a\r\nb\r\nc' 'a\rb\rc\r' '\xef\xbb\xbf# r\xc3\xa4ck\n\n a # x\n\tb\n\nc \n\n' \
-        'a, b,c,\n' '\xc2\xa0a\xc2\xa0\nb\n\xef\xbb\xbfc' '\xff\xfea\0\r\0\n\0b\0\n\0c\0' \
-        '\xfe\xff\0a\0\n\0b\0\n\0c'; do
+        'a, b,c,\n' '\xc2\xa0a\xc2\xa0\nb\n\xef\xbb\xbfc'; do
         places "$text" a b c a
     done
+}
+
+# UTF-16 in both orders and with no mark, Latin-1, a cut character, a surrogate and a long form.
+test_a_file_that_is_not_utf8_is_refused_by_name() {
+    local text remedy='is not UTF-8 text, at line'
+    unset SLURM_JOB_NODELIST
+    for text in '\xff\xfea\0\n\0' '\xfe\xff\0a\0\n' 'a\0\n\0' 'a # r\xe4ck\n' 'a # \xe2\x82' \
+        'a # \xed\xa0\x80\n' 'a # \xc0\xaf\n'; do
+        printf '%b' "$text" >saved
+        refuses "hosts file saved $remedy 1: save it as UTF-8" "$kvlane" run -n 1 -H saved --dry-run true
+    done
+    printf 'a 1 # \xe2\x82\xac\r\nb 1\rc 1 # \xff\n' >saved
+    PE_HOSTFILE=saved refuses "saved $remedy 3: " "$kvlane" run -n 1 --launcher sge --dry-run true
+    printf 's\xe9cret\n' >saved
+    KVLANE_TOKEN_FILE=saved expect 1 "$kvlane" server --workers 1 --servers 1 \
+        --rendezvous "$PWD/absent" --start-timeout 1
+    has err "token file saved $remedy 1: "
+}
+
+test_a_hosts_file_may_be_a_pipe_whose_writer_comes_late() {
+    mkfifo hosts
+    { sleep 0.2 && timeout "$hang_limit" sh -c 'echo a >hosts'; } &
+    run 0 -n 1 -s 0 -H hosts --dry-run true
+    has out '^\[worker 0 on a\] '
 }
 
 test_users_and_ports() {
@@ -90,12 +113,13 @@ test_bad_lines_are_named() {
     rejects 'n[3-1]' 'bad range'
     rejects 'n[1-' "isn't HOST"
     rejects 'n[1-999999999]' 'too many hosts'
-    rejects 'a\0b' 'byte 0x00'
+    rejects 'a\x01b' 'byte 0x01'
+    rejects 'node\xe2\x80\x93a' 'byte 0xe2 .*ASCII'
     printf '# none\n\n' >hosts
     refuses 'hosts has no hosts' "$kvlane" run -n 1 -H hosts true
     refuses 'missing: No such file' "$kvlane" run -n 1 -H missing true
     refuses 'Is a directory' "$kvlane" run -n 1 -H . true
-    refuses 'too large' "$kvlane" run -n 1 -H /dev/zero true
+    refuses '/dev/zero is longer than' "$kvlane" run -n 1 -H /dev/zero true
 }
 
 test_a_command_line_of_mxnets_launcher() {

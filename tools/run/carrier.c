@@ -96,20 +96,20 @@ int carrier_start(struct remote *remote, const struct plan *plan, const struct h
 /* Its lines are "HOST SLOTS QUEUE PROCESSORS". */
 static int read_grid_engine_hosts(struct hosts *hosts, const char *path)
 {
-	char name[HOST_MAX], slots[16], *text = NULL;
+	char name[HOST_MAX], slots[16], *file, *position, *text = NULL;
 	size_t length = 0;
-	FILE *file = fopen(path, "re");
+	int status = hosts_read_text(path, &file);
+	FILE *converted = status ? NULL : open_memstream(&text, &length);
 
-	if (!file)
-		return kvi_fail_errno("can't open PE_HOSTFILE, %s", path);
-	FILE *converted = open_memstream(&text, &length);
-	while (converted && fscanf(file, "%255s %15s%*[^\n]", name, slots) == 2)
-		fprintf(converted, "%s slots=%s\n", name, slots);
-	fclose(file);
-
-	int status = !converted || fclose(converted) ? kvi_fail_memory("the hosts")
-						     : hosts_parse(hosts, text, length, path);
+	for (char *line = file; converted && (line = strtok_r(line, "\r\n", &position));
+	     line = NULL)
+		if (sscanf(line, "%255s %15s", name, slots) == 2)
+			fprintf(converted, "%s slots=%s\n", name, slots);
+	if (!status)
+		status = !converted || fclose(converted) ? kvi_fail_memory("the hosts")
+							 : hosts_parse(hosts, text, length, path);
 	free(text);
+	free(file);
 	return status;
 }
 

@@ -2,12 +2,14 @@
 
 #include <arpa/inet.h>
 #include <ctype.h>
+#include <fcntl.h>
 #include <search.h>
 #include <stdio.h>
 #include <strings.h>
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
 
 enum {
@@ -313,13 +315,12 @@ static int copy_line(char *line, const char *text, size_t length)
 			line[used++] = ' ';
 			i++;
 		} else if (length - i >= 3 && !memcmp(text + i, "\xef\xbb\xbf", 3)) {
-			i += 2; /* a byte-order mark, also where files were joined */
+			i += 2; /* a byte-order mark, where files were joined */
 		} else if (isprint((unsigned char)text[i]) || text[i] == '\t') {
 			line[used++] = text[i];
 		} else {
 			return kvi_fail(-EINVAL,
-					"byte 0x%02x is in no host's name; save the file as "
-					"plain text, in ASCII or UTF-8",
+					"byte 0x%02x is in no host's name; retype it in ASCII",
 					(unsigned char)text[i]);
 		}
 	}
@@ -368,40 +369,25 @@ int hosts_parse(struct hosts *hosts, const char *text, size_t length, const char
 	return status;
 }
 
-/* Windows PowerShell's > writes UTF-16. What isn't ASCII can only be part of a comment. */
-static size_t narrow_utf16(char *text, size_t length)
+/* The file may be a pipe, as in -H <(scontrol show hostnames), so this waits for a writer. */
+int hosts_read_text(const char *path, char **text)
 {
-	bool big_endian = length >= 2 && !memcmp(text, "\xfe\xff", 2);
-	size_t count = 0;
-
-	if (!big_endian && (length < 2 || memcmp(text, "\xff\xfe", 2) != 0))
-		return length;
-	for (size_t i = 2; i + 1 < length; i += 2)
-		text[count++] = text[i + !big_endian] ? '\xff' : text[i + big_endian];
-	return count;
+	*text = malloc(FILE_BYTES);
+	if (!*text)
+		return kvi_fail_memory("the hosts");
+	return kvi_file_take_text("hosts file", path, open(path, O_RDONLY | O_CLOEXEC), *text,
+				  FILE_BYTES);
 }
 
-/* The file may be a pipe, as in -H <(scontrol show hostnames). */
 int hosts_read(struct hosts *hosts, const char *path)
 {
+	char *text;
+	int status = hosts_read_text(path, &text);
+
 	*hosts = (struct hosts){0};
-	FILE *file = fopen(path, "re");
-	if (!file)
-		return kvi_fail_errno("can't open the hosts file %s", path);
-
-	char *text = malloc(FILE_BYTES);
-	size_t length = text ? fread(text, 1, FILE_BYTES, file) : 0;
-	int status;
-
-	if (!text || ferror(file))
-		status = kvi_fail_errno("can't read the hosts file %s", path);
-	else if (length == FILE_BYTES)
-		status = kvi_fail(-EFBIG, "%s is too large for a hosts file: %s or more", path,
-				  kvi_bytes_text(FILE_BYTES).text);
-	else
-		status = hosts_parse(hosts, text, narrow_utf16(text, length), path);
+	if (!status)
+		status = hosts_parse(hosts, text, strlen(text), path);
 	free(text);
-	fclose(file);
 	return status;
 }
 

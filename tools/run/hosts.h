@@ -24,6 +24,9 @@ int hosts_read(struct hosts *hosts, const char *path);
 /* The text may hold any bytes, and needs no final zero. `source` names it in messages. */
 int hosts_parse(struct hosts *hosts, const char *text, size_t length, const char *source);
 
+/* For a file with another syntax. The caller frees the text, even after a failure. */
+int hosts_read_text(const char *path, char **text);
+
 void hosts_free(struct hosts *hosts);
 
 struct host_text {
