@@ -1,16 +1,23 @@
-# The pages come from running the commands. A subproject has no use for them.
-if meson.is_subproject() or meson.is_cross_build()
-  man_pages = disabler()
+man_pages = []
+if meson.is_subproject()
   subdir_done()
 endif
 
-# A folder, since only the commands know their subcommands.
-man_pages = custom_target(
-  'man-pages',
-  input: [kvlane_exe, bench_exe],
-  output: 'man1',
-  command: [find_program('make-pages'), '@OUTPUT@', '@INPUT@'],
-  install: true,
-  install_dir: get_option('mandir'),
-  install_tag: 'man',
-)
+# Each section is a folder, since only the header and the commands know what pages it has.
+sections = {
+  'man3': [find_program('api-page'), files('../include/kvlane.h'), meson.project_version(), '@OUTPUT@'],
+}
+help2man = find_program('help2man', required: false)
+if help2man.found() and not meson.is_cross_build()
+  sections += {'man1': [find_program('command-pages'), help2man, '@OUTPUT@', kvlane_exe, bench_exe]}
+endif
+
+foreach section, command : sections
+  man_pages += custom_target(
+    output: section,
+    command: command,
+    install: true,
+    install_dir: get_option('mandir'),
+    install_tag: 'man',
+  )
+endforeach

@@ -13,7 +13,7 @@
 
 static const char usage[] =
 	"Usage: kvlane scheduler [FLAG]...\n"
-	"       kvlane server [FLAG]...\n"
+	"   or: kvlane server [FLAG]...\n"
 	"Serves one job in that role, and exits when it ends: with 0, or 1 if it failed.\n"
 	"The job is described by flags, or by KVLANE_* or DMLC_* variables.\n"
 	"\n"

@@ -1,93 +1,75 @@
 #!/bin/bash
-# Every command's --help and man page. Usage: man.sh BUILD_FOLDER MANDIR PROGRAM...
+# The man pages, as installed. Usage: man.sh BUILD_FOLDER MANDIR PROGRAM...
 set -uo pipefail
 # shellcheck source=tests/doctor/support.sh
 source "$(dirname "$0")/support.sh"
 needs mandoc
 
 build=$(realpath "$1")
+header=$(realpath "$(dirname "$0")/../../include/kvlane.h")
 mapfile -t programs < <(realpath "${@:3}")
-readonly build mandir=$2 programs
+readonly build header mandir=$2 programs
 
-# for_each_command FUNCTION: calls it with the command's name, with its help in the file `help`.
-for_each_command() {
+install_pages() {
+    expect 0 meson install -C "$build" --no-rebuild --tags man --destdir "$PWD/root"
+    cd "root$mandir" || fail 'nothing was installed'
+}
+
+# render PAGE: into the file `page`. mandoc wants a date with a day, which these pages lack.
+render() {
+    [[ -e $1 ]] || fail "there is no $1"
+    ! mandoc -T lint -W warning "$1" 2>&1 | grep -vw date || fail "$1 has warnings"
+    mandoc -T ascii -O width=1000 "$1" | sed 's/.\x08//g' >page
+}
+
+# check_command PROGRAM [SUBCOMMAND]
+check_command() {
+    local name=${1##*/}${2:+ $2} example
+    expect 0 "$@" --help
+    is_empty err
+    has out '^Usage: '
+    render "man1/${name// /-}.1"
+    sed -n '/^Examples:$/,/^$/s/^  //p' out >examples
+    has examples "\\b$name( |\$)"
+    while read -r example; do
+        grep -qxF -- "$example" <(sed 's/^ *//' page) || fail "can't be pasted from the page: $example"
+    done <examples
+}
+
+test_every_command_has_a_page_with_its_examples_whole() {
     local program subcommand subcommands
+    type -P help2man >/dev/null || skip 'help2man is not installed'
+    install_pages
     for program in "${programs[@]}"; do
-        expect 0 "$program" --help
-        mv out help
-        mapfile -t subcommands < <(sed -nE '/^Examples:/q; s/^  ([a-z]+)  .*/\1/p' help)
+        check_command "$program"
+        mapfile -t subcommands < <(sed -nE '/^Examples:/q; s/^  ([a-z]+)  .*/\1/p' out)
         ((${#subcommands[@]} >= 5)) || fail "$program lists too few subcommands"
-        "$1" "${program##*/}"
         for subcommand in "${subcommands[@]}"; do
-            expect 0 "$program" "$subcommand" --help
-            is_empty err
-            mv out help
-            "$1" "${program##*/} $subcommand"
+            check_command "$program" "$subcommand"
         done
     done
 }
 
-page_of() {
-    echo "$build/man/man1/${1// /-}.1"
+test_every_exported_function_leads_to_its_prototype() {
+    local name
+    install_pages
+    render man3/kvlane.3
+    expect 0 nm --dynamic --defined-only --format=just-symbols "$build/lib/libkvlane.so"
+    sed -n 's/^\(kvl_\w*\)@.*/\1/p' out >functions
+    has functions '^kvl_open$'
+    while read -r name; do
+        has_lines "man3/$name.3" '.so man3/kvlane.3'
+        has page "^ {7}\\w[^(]*[ *]$name\\(.*[,;]\$"
+    done <functions
 }
 
-has_examples() {
-    sed -n '/^Examples:$/,/^$/p' help >examples
-    has help '^Usage: '
-    has examples "^  .*\\b$1( |\$)"
+test_the_api_page_loses_nothing_of_the_header() {
+    install_pages
+    render man3/kvlane.3
+    grep -vE '^(#(if|else|endif|include|define KVL(_API|ANE_H))|extern|/\* (SPDX|clang|--))' "$header" |
+        sed 's/^KVL_API //' | grep -oE '\w+' | sort >wanted
+    comm -23 wanted <(grep -oE '\w+' page | sort) >missing
+    [[ ! -s missing ]] || fail "the page lacks: $(<missing)"
 }
 
-renders_cleanly() {
-    expect 0 mandoc -T lint -W warning "$(page_of "$1")"
-    is_empty out
-}
-
-words() {
-    tr -s ' \n' '\n' | grep . | sort -u
-}
-
-holds_its_help() {
-    local flag
-    mandoc -T ascii -O width=1000 "$(page_of "$1")" | sed 's/.\x08//g' >page
-    sed -nE 's/^ {2,6}((-\w, )?--[a-z-]+).*/\1/p' help >flags
-    [[ $1 != *' '* ]] || has flags '--help'
-    while read -r flag; do
-        has page "^ {7}$flag( |,|\$)"
-    done <flags
-    comm -23 <(sed -E '1s/^Usage://; /^\S.*:$/d' help | words) <(words <page) >missing
-    [[ ! -s missing ]] || fail "the page of $1 lacks: $(<missing)"
-}
-
-test_every_command_has_help_with_examples_of_itself() {
-    for_each_command has_examples
-}
-
-test_every_page_renders_without_warnings() {
-    for_each_command renders_cleanly
-}
-
-test_every_page_holds_each_flag_and_word_of_the_help() {
-    for_each_command holds_its_help
-}
-
-test_the_pages_are_installed() {
-    expect 0 meson install -C "$build" --no-rebuild --tags man --destdir "$PWD/root"
-    diff -r "$build/man/man1" "root$mandir/man1" || fail 'they differ'
-    has "root$mandir/man1/kvlane-doctor.1" '^\.TH KVLANE\\-DOCTOR 1 '
-}
-
-test_text_that_means_something_to_roff_prints_as_itself() {
-    cat >tool <<'END'
-#!/bin/sh
-[ "$1" != --version ] || exec echo tool 1.0
-printf '%s\n' 'Usage: tool' 'Does little.' '.SH not a heading' "'quoted' \\fBplain ~/x" '' 'Examples:' '  ./tool'
-END
-    chmod +x tool
-    expect 0 "$generator" pages tool
-    mandoc -T ascii pages/tool.1 >page
-    grep -qF ".SH not a heading 'quoted' \\fBplain ~/x" <(tr -s ' \n' ' ' <page) || fail "$(<page)"
-    has page '^ +\./tool$'
-}
-
-generator=$(realpath "$(dirname "$0")/../../man/make-pages")
 run_tests

@@ -35,7 +35,7 @@ test(
   'man-pages',
   find_program('man.sh'),
   args: [meson.project_build_root(), get_option('prefix') / get_option('mandir'), kvlane_exe, bench_exe],
-  depends: man_pages,
+  depends: [man_pages, shared_lib],
   protocol: 'tap',
   suite: 'slow',
   timeout: 300,
