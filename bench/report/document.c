@@ -316,11 +316,7 @@ static int take_runs(json_t *runs, const json_t *document)
 
 static int parse(json_t *runs, const char *text)
 {
-	static const char byte_order_mark[] = "\xef\xbb\xbf";
 	json_error_t error;
-
-	if (!strncmp(text, byte_order_mark, strlen(byte_order_mark)))
-		text += strlen(byte_order_mark);
 	json_t *document = json_loads(text, JSON_REJECT_DUPLICATES, &error);
 
 	if (!document) {
