@@ -23,7 +23,8 @@ from ._founding import confusable
 from ._names import describe, pair_up, paths_in, some_of, unwrapped
 from ._parts import Part, Weights
 from ._rounds import decode, drop, drop_released, encode, wait_for_members
-from ._rows import TABLES, Anchor, Rows, Start
+from ._rows import TABLES, Anchor, Rows
+from ._snapshot import Start
 from ._state_dict import family_of, fit_groups, settings_of
 from ._team import leave_bounds
 

@@ -18,7 +18,8 @@ from torch.autograd.function import once_differentiable
 from .. import Node, Table, UsageError
 from ._common import Mode, check_dtype, check_on_cpu
 from ._gradient import RowGradient
-from ._rows import TABLES, Anchor, Rows, Snapshot, Start
+from ._rows import TABLES, Anchor, Rows
+from ._snapshot import Snapshot, Start
 
 # Uniform in this range has the variance of nn.Embedding's rows, which is 1.
 _UNIT_VARIANCE = math.sqrt(3)
@@ -96,7 +97,7 @@ class Embedding(nn.Module):
         if not keep_vars:
             destination[prefix + "anchor"] = torch.empty(0, dtype=rows.dtype, device="cpu")
         if rows.table is None or _WITH_TABLES.get():
-            saved = rows.snapshot()
+            saved = rows.copy if rows.table is None else rows.snapshot()  # An edit reaches a copy.
             seed = torch.tensor((saved.start.seed + 2**63) % 2**64 - 2**63)
             init_range = torch.tensor(saved.start.init_range, dtype=torch.float64)
             for name, value in zip(_ENTRIES, (saved.ids, saved.values, seed, init_range)):

@@ -71,6 +71,7 @@ class Engine:
         self.closed = False
         self._paired = False
         self._behind = False
+        self._given_up: str | None = None
         self._is_fresh = node.num_workers > 1
 
     def check_open(self) -> None:
@@ -108,7 +109,8 @@ class Engine:
             self._detach(parts)
             raise
         self.parts += parts
-        self.part_of |= dict.fromkeys(updaters) | {part.parameter: part for part in parts}
+        self.part_of |= {each: self.part_of.get(each) for each in updaters}
+        self.part_of |= {part.parameter: part for part in parts}
         self._paired = any(part.mode == "sync" for part in self.parts)
         self.team.add(digest_of(labels))
         if not late:
@@ -120,6 +122,11 @@ class Engine:
     @torch.no_grad()
     def step(self) -> None:
         check_job_is_group(self.node)
+        if self._given_up:
+            raise UsageError(
+                f'the optimizer "{self.name}" can\'t step, as the embedding "{self._given_up}" has '
+                "gone to a newer one; give an embedding to one optimizer at a time"
+            )
         updaters = self._updaters()
         gradients = [part in updaters and part.has_gradient() for part in self.parts]
         joining = self.joining()
@@ -197,10 +204,13 @@ class Engine:
         given = [each for group in groups for each in group["params"]]
         names = [name for group in groups for name in group.get("param_names", ())]
         dense = [each for each in given if not isinstance(each, Anchor)]
+        # One that has moved here from another group keeps its key and its state.
         taken = {part.label for part in self.parts}
-        if len(set(dense)) < len(dense) or len({*names, *taken}) < len(names) + len(taken):
+        others = taken - {part.label for each in given if (part := self.part_of.get(each))}
+        if len(set(dense)) < len(dense) or len({*names, *others}) < len(names) + len(others):
             raise UsageError(f'the optimizer "{self.name}" was given a parameter or a name twice')
         kept = [each for each in dict.fromkeys(given) if each.numel() or isinstance(each, Anchor)]
+        kept = [each for each in kept if each not in self.part_of]
         if names:
             named = dict(zip(given, map(Label, names)))
             labels = {each: named[each] for each in kept}
@@ -212,11 +222,6 @@ class Engine:
             check_dtype(parameter.dtype, what)
             if not isinstance(parameter, Anchor):
                 continue
-            if parameter.rows.trainer:
-                raise UsageError(
-                    f'the embedding "{parameter.rows.name}" already has an optimizer; close() '
-                    "that one first"
-                )
             if parameter.rows.table and parameter.rows.table.node is not self.node:
                 raise UsageError(f'the embedding "{parameter.rows.name}" is on another node')
         return labels
@@ -229,8 +234,21 @@ class Engine:
         if rows.table is None:
             table = rows.declare(self.node, name, self.mode)
             rows.move_to(table, self.mode, uploads=leader == self.node.rank)
-        part = rows.trainer = RowsPart(label, parameter, lambda: self.average(_is_ddp_table))
+        if rows.trainer:
+            rows.trainer.give_up()
+        part = rows.trainer = RowsPart(
+            label, parameter, lambda: self.average(_is_ddp_table), lambda: self._give_up(parameter)
+        )
         return part
+
+    def _give_up(self, anchor: Anchor) -> None:
+        """A table has one state, which goes to its newest optimizer."""
+        part = self.part_of[anchor]
+        assert part
+        self.part_of[anchor] = None
+        self.parts.remove(part)
+        self.state.forget(part)
+        self._given_up = anchor.rows.name
 
     def _initialize(self, parts: list[Part], updaters: dict[Tensor, Updater], leads: bool) -> None:
         for part in parts:

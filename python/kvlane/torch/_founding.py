@@ -39,7 +39,7 @@ def agree(
 def confusable(name: str, labels: list[str], where: str) -> UsageError:
     return UsageError(
         f'parameters of the optimizer "{name}" could be confused {where}, since they have one '
-        f"shape and no module gives them different names: {some_of(labels)}; give it (name, "
+        f"shape and no module or variable names them apart: {some_of(labels)}; give it (name, "
         "parameter) pairs, or keep them in one nn.Module"
     )
 

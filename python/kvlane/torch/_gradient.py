@@ -5,10 +5,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,16 +26,41 @@ _SCALINGS = {
 }
 
 
-@dataclass
-class Entries:
-    """What the aliases of one gradient share."""
+#: Sorted, distinct ids, and their rows.
+Run = tuple[Tensor, Tensor]
 
-    #: Sorted and distinct.
-    ids: Tensor
-    values: Tensor
-    #: Makes the embedding's gradient the workers' mean, if DDP would have done so.
-    average: Callable[[], None]
-    averaged: bool = False
+
+class Entries:
+    """What the aliases of one gradient share.
+
+    A sum stays in runs of falling size until it is read. Merging at each addition would make a
+    backward through many lookups quadratic.
+    """
+
+    def __init__(
+        self, ids: Tensor, values: Tensor, average: Callable[[], None], averaged: bool = False
+    ) -> None:
+        #: Several may be shared with other sums, so only a lone one is ever written.
+        self.runs: list[Run] = [(ids, values)]
+        #: Makes the embedding's gradient the workers' mean, if DDP would have done so.
+        self.average = average
+        self.averaged = averaged
+
+    @property
+    def ids(self) -> Tensor:
+        return self._merged()[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self._merged()[1]
+
+    def plus(self, other: Entries) -> Entries:
+        runs = sorted([*self._unshared(), *other._unshared()], key=lambda run: -len(run[0]))
+        while len(runs) > 1 and 2 * len(runs[-1][0]) >= len(runs[-2][0]):
+            runs[-2:] = [add_up(runs[-2:])]
+        total = Entries(*runs[0], self.average, self.averaged and other.averaged)
+        total.runs = runs
+        return total
 
     def none(self) -> Entries:
         return Entries(self.ids[:0], self.values[:0].clone(), self.average)
@@ -46,6 +71,20 @@ class Entries:
             return self.values
         spread = self.values.new_zeros((len(ids), *self.values.shape[1:]))
         return spread.index_copy_(0, torch.searchsorted(ids, self.ids), self.values)
+
+    def _merged(self) -> Run:
+        if len(self.runs) > 1:
+            self.runs = [add_up(self.runs)]
+        return self.runs[0]
+
+    def _unshared(self) -> list[Run]:
+        return self.runs if len(self.runs) > 1 else [(self.ids, self.values.clone())]
+
+
+def add_up(runs: Sequence[Run]) -> Run:
+    ids, values = (torch.cat(column) for column in zip(*runs))
+    ids, places = ids.unique(return_inverse=True)
+    return ids, values.new_zeros((len(ids), *values.shape[1:])).index_add_(0, places, values)
 
 
 class RowGradient(Tensor):
@@ -60,7 +99,7 @@ class RowGradient(Tensor):
     @staticmethod
     def __new__(cls: type[RowGradient], entries: Entries) -> RowGradient:
         gradient: RowGradient = Tensor._make_wrapper_subclass(
-            cls, (0,), dtype=entries.values.dtype, device="cpu"
+            cls, (0,), dtype=entries.runs[0][1].dtype, device="cpu"
         )
         gradient.entries = entries
         return gradient
@@ -114,7 +153,8 @@ class RowGradient(Tensor):
             return cls(first.entries.none())
         if name in ("clone", "_to_copy"):
             dtype = keywords.get("dtype") or first.dtype
-            return cls(replace(first.entries, values=first.entries.values.to(dtype, copy=True)))
+            old = first.entries
+            return cls(Entries(old.ids, old.values.to(dtype, copy=True), old.average, old.averaged))
         if name == "zero_":
             return first._become(first.entries.none())
         if name == "_foreach_zero_":
@@ -126,6 +166,11 @@ class RowGradient(Tensor):
             return first._become(source.clone().entries) if isinstance(source, cls) else first
 
         gradients = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, cls)]
+        if name in ("add", "add_") and len(gradients) == 2 and not keywords:
+            total = first.entries.plus(arguments[1].entries)
+            return cls(total) if target is None else first._become(total)
+        if name == "allreduce_":
+            return _all_reduce(op, arguments, keywords)
         if "clamp" in name or (name in _NORMS and any(callers("torch.nn.utils.clip_grad"))):
             for each in gradients:
                 if not each.entries.averaged:
@@ -152,6 +197,18 @@ class RowGradient(Tensor):
 
 def _is_plain_and_empty(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, RowGradient) and not value.numel()
+
+
+def _all_reduce(op: Any, arguments: Sequence[Any], keywords: Any) -> Any:
+    """Over the rows that any rank has."""
+    (gradient,), boxed_group, *others = arguments
+    group, entries = dist.ProcessGroup.unbox(boxed_group), gradient.entries
+    every: list[Any] = [None] * group.size()
+    dist.all_gather_object(every, entries.ids.tolist(), group)
+    ids = torch.tensor(sorted(set().union(*every)), dtype=torch.int64)
+    entries.runs, entries.averaged = [(ids, entries.spread_over(ids))], True
+    _, work = op([entries.values], boxed_group, *others, **keywords)
+    return [gradient], work
 
 
 def _elementwise(

@@ -8,6 +8,7 @@ import threading
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
@@ -165,6 +166,14 @@ def _rows_parts(model: DistributedDataParallel) -> list[RowsPart]:
     return [each for each in trainers if isinstance(each, RowsPart)]
 
 
+def _average_rows(model: DistributedDataParallel) -> None:
+    """Now, as DDP does: later, one rank alone might look at the gradient."""
+    wanted = {part for part in _rows_parts(model) if part.mode == "sync"}
+    for engine in ENGINES.all():
+        if not wanted.isdisjoint(engine.parts) and model.process_group.size() > 1:
+            engine.average(wanted.__contains__)
+
+
 def _before_forward(model: DistributedDataParallel, _inputs: Any) -> None:
     _check_order(model)
     for part in _rows_parts(model):
@@ -173,17 +182,29 @@ def _before_forward(model: DistributedDataParallel, _inputs: Any) -> None:
 
 def _after_forward(model: DistributedDataParallel, _inputs: Any, outputs: Any) -> None:
     parts = _rows_parts(model)
+    syncs, queued = model.require_backward_grad_sync, False
 
     def return_gradients() -> None:
         for part in parts:
             part.return_gradient()
 
+    def after_backward(accumulates: bool) -> None:
+        nonlocal queued
+        queued = False
+        return_gradients()
+        if syncs and accumulates:
+            _average_rows(model)
+
     def before_backward(_gradient: Tensor) -> None:
+        nonlocal queued
         for part in parts:
             part.expect_gradient()
             part.hold_gradient()
-        at_end = Variable._execution_engine.queue_callback
-        at_end(lambda: at_end(return_gradients))  # after DDP's own callback
+        if not queued:
+            queued = True
+            accumulates = torch.autograd._is_checkpoint_valid()  # False in autograd.grad
+            at_end = Variable._execution_engine.queue_callback
+            at_end(lambda: at_end(lambda: after_backward(accumulates)))  # after DDP's own callback
 
     return_gradients()
     for output in tree_leaves(outputs) if parts else ():

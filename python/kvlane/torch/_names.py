@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import gc
+import sys
+import traceback
 import zlib
-from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,6 +23,13 @@ class Label(NamedTuple):
     text: str
     #: Only its position tells the parameter from another.
     ambiguous: bool = False
+
+
+class _Owner(NamedTuple):
+    """The outermost module that holds a parameter."""
+
+    module: nn.Module
+    path: str
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -42,14 +52,32 @@ def paths_in(model: nn.Module) -> dict[Tensor, str]:
 
 
 def find_labels(parameters: Sequence[Tensor], taken: Collection[str]) -> list[Label]:
-    """Each one's name in its model. Where that is lacking or shared, its shape is added."""
+    """Each one's name in its model. Where that is lacking or shared, more is said of it."""
     owners = _find_owners(parameters)
-    texts = [owners[each][1] if each in owners else "" for each in parameters]
-    counts = Counter([*texts, *taken, ""])
-    for place, parameter in enumerate(parameters):
-        if counts[texts[place]] > 1:
-            path = ".".join(owners.get(parameter, ()))
-            texts[place] = f"{path} {describe(parameter)}".lstrip()
+    texts = [owners[each].path if each in owners else "" for each in parameters]
+    for place in (place for clash in _clashes(texts, taken) for place in clash):
+        owner = owners.get(parameters[place])
+        path = f"{type(owner.module).__name__}.{owner.path} " if owner else ""
+        texts[place] = path + describe(parameters[place])
+
+    shapes_of = cache(_digest_of_shapes)
+    for place in (place for clash in _clashes(texts, taken) for place in clash):
+        if owner := owners.get(parameters[place]):
+            texts[place] += f" in {shapes_of(owner.module):08x}"
+
+    clashes = _clashes(texts, taken)
+    for variables in _variables() if clashes else ():
+        for clash in clashes:
+            members = (parameters[place] for place in clash)
+            names = [
+                variables.get(id(owners[each].module if each in owners else each))
+                for each in members
+            ]
+            if None not in names:
+                for place, name in zip(clash, names):
+                    texts[place] = f"{name}: {texts[place]}"
+                clash.clear()
+
     counts = Counter([*texts, *taken])
     return [
         Label(_shortened(f"{text} #{len(taken) + place}"), ambiguous=True)
@@ -84,24 +112,59 @@ def some_of(names: Collection[str]) -> str:
     return listed + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _find_owners(parameters: Sequence[Tensor]) -> dict[Tensor, tuple[str, str]]:
-    """The class of the outermost module that holds each parameter, and its path there.
+def _clashes(texts: Sequence[str], taken: Collection[str]) -> list[list[int]]:
+    """The places of the texts that don't yet identify a parameter, by text."""
+    places = defaultdict(list)
+    for place, text in enumerate(texts):
+        places[text].append(place)
+    return [each for text, each in places.items() if len(each) > 1 or not text or text in taken]
 
-    A parameter doesn't know its module, so this looks through all that are alive.
+
+def _digest_of_shapes(module: nn.Module) -> int:
+    shapes = sorted((path, describe(each)) for each, path in paths_in(module).items())
+    return zlib.crc32(repr(shapes).encode())
+
+
+def _variables() -> Iterator[dict[int, str]]:
+    """For each caller, the outermost first, what it calls its tensors and modules, by their ids.
+
+    A list's items have no names. Of several names the first counts, as the others are aliases.
     """
+    for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in ("kvlane", "torch"):
+            continue
+        for scope in frame.f_globals, frame.f_locals:
+            named: list[tuple[str, Any]] = list(scope.items())
+            named += getattr(scope.get("self"), "__dict__", {}).items()
+            for name, items in [each for each in named if type(each[1]) is dict]:
+                named += ((f"{name}[{key}]", items[key]) for key in list(items) if type(key) is str)
+            names: dict[int, str] = {}
+            for name, value in named:
+                if issubclass(type(value), (Tensor, nn.Module)):
+                    names.setdefault(id(value), name)
+                if issubclass(type(value), nn.Module) and "_modules" in vars(value):
+                    names.setdefault(id(unwrapped(value)), name)
+            yield names
+
+
+def _find_owners(parameters: Sequence[Tensor]) -> dict[Tensor, _Owner]:
+    """A parameter doesn't know its module, so this looks through all that are alive."""
     modules = [
         each
         for each in gc.get_objects()
         if issubclass(type(each), nn.Module) and "_modules" in vars(each)
     ]
     inner = {id(child) for each in modules for child in each._modules.values()}
+    wanted = set(parameters)
     candidates = []
     for root in (unwrapped(each) for each in modules if id(each) not in inner):
         paths = paths_in(root)
-        if held := {each: paths[each] for each in parameters if each in paths}:
-            candidates.append((len(held), len(paths), type(root).__name__, held))
+        if held := {each: path for each, path in paths.items() if each in wanted}:
+            candidates.append((len(held), len(paths), type(root).__name__, held, root))
     candidates.sort(key=lambda each: (*each[:3], sorted(each[3].values())))
-    return {each: (kind, path) for *_, kind, held in candidates for each, path in held.items()}
+    return {
+        each: _Owner(root, path) for *_, held, root in candidates for each, path in held.items()
+    }
 
 
 def _shortened(text: str) -> str:

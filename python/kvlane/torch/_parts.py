@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import Key, Node, Op, Table, Updater, UsageError
 from .._keys import Plane
 from ._common import HALF_TYPES, Mode, Staging, as_array, as_tensor, check_dense, check_on_cpu
-from ._gradient import RowGradient
+from ._gradient import RowGradient, add_up
 from ._names import Label, describe
 from ._rows import Anchor, written_ids
 
@@ -220,11 +220,14 @@ class RowsPart(Part):
 
     parameter: Anchor
 
-    def __init__(self, label: Label, anchor: Anchor, average: Callable[[], None]) -> None:
+    def __init__(
+        self, label: Label, anchor: Anchor, average: Callable[[], None], give_up: Callable[[], None]
+    ) -> None:
         super().__init__(label, anchor)
         self.rows = anchor.rows
         self.mode = self.rows.mode
         self._average = average
+        self._give_up = give_up
         self._stand_in: Tensor | None = None
         self._held: Tensor | None = None
 
@@ -272,17 +275,17 @@ class RowsPart(Part):
 
     def take_mean(self, entries: list[tuple[Tensor, Tensor]], share: float) -> None:
         """Makes the gradient the mean of the workers' `entries`, times `share`."""
-        ids, values = (torch.cat(column) for column in zip(*entries))
-        ids, places = ids.unique(return_inverse=True)
-        total = torch.zeros(len(ids), self.rows.width, dtype=self._state_dtype())
-        total.index_add_(0, places, values.to(total.dtype)).mul_(share / len(entries))
+        ids, total = add_up([(ids, values.to(self._state_dtype())) for ids, values in entries])
         self.parameter.grad = gradient = self.gradient()
-        mine = gradient.entries
-        mine.ids, mine.values, mine.averaged = ids, total.to(self.dtype), True
+        gradient.entries.runs = [(ids, total.mul_(share / len(entries)).to(self.dtype))]
+        gradient.entries.averaged = True
 
     def average_like_ddp(self) -> None:
         if self.ddp() is not None:
             self._average()
+
+    def give_up(self) -> None:
+        self._give_up()
 
     def across_tables(self, change: Callable[[], None], leads: bool) -> None:
         """Keeps the settings and the state while the rows get a new table."""

@@ -6,59 +6,29 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .. import Array, Error, Node, Table, UsageError
 from ._common import HALF_TYPES, Mode, Registry, as_array, as_tensor, callers
 from ._gradient import Entries, RowGradient
 from ._rounds import drop, wait_for_members
+from ._snapshot import Snapshot, Start, linear_factors, weighted_sum
 
 # A lane holds an op's rows whole, so whole tables travel in pieces of about this many elements.
 _PIECE = 1 << 20
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-class Start(NamedTuple):
-    """What gives the rows that were never written."""
-
-    seed: int
-    init_range: float
-
-    def rows(self, ids: Tensor, width: int) -> Tensor:
-        """By the formula of docs/tables.md."""
-        seed = _mix(np.array([self.seed], np.uint64) + _GOLDEN)
-        columns = np.arange(1, width + 1, dtype=np.uint64) * _GOLDEN
-        bits = _mix(_mix(seed ^ ids.numpy().view(np.uint64))[:, None] + columns)
-        return torch.from_numpy(((bits >> np.uint64(40)) / 2**23 - 1) * self.init_range).float()
-
-
-@dataclass
-class Snapshot:
-    """The written rows, by rising id."""
-
-    ids: Tensor
-    values: Tensor
-    start: Start
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        values = self.start.rows(ids, self.values.shape[1]).to(self.values.dtype)
-        if len(self.ids):
-            places = torch.searchsorted(self.ids, ids).clamp_(max=len(self.ids) - 1)
-            written = self.ids[places] == ids
-            values[written] = self.values[places[written]]
-        return values
 
 
 class Trainer(Protocol):
     """What rows need of the optimizer that has them."""
 
     def average_like_ddp(self) -> None: ...
+    def give_up(self) -> None: ...
     def across_tables(self, change: Callable[[], None], leads: bool) -> None: ...
 
 
@@ -73,6 +43,8 @@ class Rows:
         self.mode: Mode = "sync"
         self.trainer: Trainer | None = None
         self.was_trained = False
+        #: Of arithmetic on parameters.
+        self.is_result = False
         self._anchor: Callable[[], Anchor | None] = lambda: None
 
     def anchor(self) -> Anchor:
@@ -198,17 +170,26 @@ class Anchor(nn.Parameter):
     def __torch_function__(
         cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        """Refuses edits, which would change no element and so pass unnoticed."""
+        """Carries an edit over to the rows or refuses it, as it would change no element."""
         keywords = keywords or {}
         name = getattr(function, "__name__", "")
-        if _edits(name) or "out" in keywords:
-            edited = keywords.get("out", arguments[0] if arguments else keywords.get("tensor"))
-            if name == "copy_" and isinstance(edited, cls) and isinstance(arguments[1], cls):
-                edited.rows.load(arguments[1].rows.snapshot())
-                return edited
-            for each in edited if isinstance(edited, (list, tuple)) else [edited]:
+        alpha = keywords.get("alpha", 1)
+        operands = [*arguments, *(each for key, each in keywords.items() if key != "alpha")]
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined, unused-ignore]
+            name = "copy_"
+        if "out" in keywords:
+            for each in tree_leaves(keywords["out"]):
                 if isinstance(each, cls):
                     _refuse_edit(each.rows, name)
+        elif _edits(name):
+            for place, each in enumerate(tree_leaves(operands[0])):
+                if isinstance(each, cls):
+                    own = [o[place] if isinstance(o, (list, tuple)) else o for o in operands]
+                    _edit(name, own, alpha)
+        elif summed := _linear(name, operands, alpha):
+            result = _copied(operands[0].rows.name, summed, requires_grad=False)
+            result.rows.is_result = True
+            return result
         if name in ("add", "add_") and isinstance(arguments[0], RowGradient):  # decay by hand
             _refuse_edit(
                 next(p for p in (*arguments, *keywords.values()) if isinstance(p, cls)).rows, name
@@ -253,6 +234,32 @@ def _edits(name: str) -> bool:
     return name.endswith("_") and name not in ("requires_grad_", "share_memory_", "detach_")
 
 
+def _linear(name: str, operands: list[Any], alpha: Any) -> Snapshot | None:
+    """The rows that an operation gives, if it is a weighted sum of embeddings outside autograd."""
+    factors = linear_factors(name.strip("_").removeprefix("foreach_"), operands, alpha)
+    terms = operands[: len(factors or ())]
+    if not factors or not all(isinstance(each, Anchor) for each in terms):
+        return None
+    if torch.is_grad_enabled() and any(each.requires_grad for each in terms):
+        return None
+    return weighted_sum(factors, [each.rows.snapshot() for each in terms])
+
+
+def _edit(name: str, operands: list[Any], alpha: Any) -> None:
+    """Only a copy takes arithmetic: on a table, each worker would do it to the others' result."""
+    rows: Rows = operands[0].rows
+    source = operands[1] if len(operands) > 1 else None
+    is_copy = rows.table is None
+    if name in ("copy_", "_foreach_copy_") and isinstance(source, Anchor):
+        if source.rows is rows:
+            return None
+        if is_copy or not source.rows.is_result:
+            return rows.load(source.rows.snapshot())
+    elif is_copy and (summed := _linear(name, operands, alpha)):
+        return rows.load(summed)
+    return _refuse_edit(rows, name)
+
+
 def _refuse_edit(rows: Rows, operation: str) -> None:
     # An optimizer of torch.optim may have been given a whole model, of which ours trains the rows.
     steps = (each for each in callers("torch.optim.optimizer") if each.f_code.co_name == "wrapper")
@@ -271,13 +278,6 @@ def _check_trained(anchor: Anchor) -> None:
             f'the embedding "{anchor.rows.name}" would never learn: give its parameters to an '
             "optimizer of kvlane.torch, or freeze it with requires_grad_(False)"
         )
-
-
-def _mix(bits: Array) -> Array:
-    """The finaliser of SplitMix64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
 
 
 TABLES: Registry[Rows] = Registry("embedding")

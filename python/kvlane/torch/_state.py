@@ -36,6 +36,10 @@ class State:
         self.get([part])
         self._fetched[part] = None
 
+    def forget(self, part: Part) -> None:
+        self._fetched.pop(part, None)
+        self._entries.pop(part.parameter, None)
+
     def entry(self, part: Part) -> Entry:
         return self._entries.get(part.parameter) or {}
 
@@ -83,7 +87,16 @@ class State:
             things.append(self._entries[part.parameter])
             things += filter(torch.is_tensor, map(self.entry(part).get, STATE_NAMES))
         alone, *counts = map(sys.getrefcount, things)
-        return max(counts) > alone
+        return max(counts) > alone or any(map(_has_views, things[3:]))
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """Such as a slice, its `.data` or a NumPy array."""
+
+    def users(each: Tensor) -> int:
+        return int(torch._C._storage_Use_Count(each.untyped_storage()._cdata))
+
+    return tensor.layout == torch.strided and users(tensor) > users(torch.empty(1, device="cpu"))
 
 
 def _is_like(old: Any, new: Tensor) -> bool:

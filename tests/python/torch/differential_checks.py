@@ -99,11 +99,22 @@ def compare(node, script, tolerance=1e-5):
         assert_close(actual, expected, rtol=0, atol=tolerance, msg=lambda m, o=options: f"{o}: {m}")
 
 
+def check_an_all_reduce_by_hand(node):
+    embedding = kvlane.torch.Embedding("summed", 1, node=node, init_range=0)
+    optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node)
+    embedding(torch.tensor([node.rank, -1])).sum().backward()
+    dist.all_reduce(embedding.anchor.grad)
+    optimizer.step()
+    assert embedding(torch.arange(-1, 4)).flatten().tolist() == [-3, -1, -1, -1, 0]
+    optimizer.close()
+
+
 check_plain_training = partial(compare, script=scripts.plain)
 # A bfloat16 may round the other way.
 check_mixed_precision = partial(compare, script=scripts.mixed_precision, tolerance=1e-3)
 check_accumulation = partial(compare, script=scripts.accumulation)
 check_clipping = partial(compare, script=scripts.clipping)
+check_clipping_by_hand = partial(compare, script=scripts.clipping_by_hand)
 check_a_skipped_step = partial(compare, script=scripts.a_skipped_step)
 check_uneven_shards = partial(compare, script=scripts.uneven_shards)
 check_freezing = partial(compare, script=scripts.freezing)

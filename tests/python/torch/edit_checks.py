@@ -136,6 +136,21 @@ def check_state_that_a_program_holds_stays_live(node):
         assert pair.optimizers[0].state[pair.model.scale]["mine"] == "kept"
 
 
+def check_a_view_of_the_state_stays_live(node):
+    for view in torch.Tensor.detach, torch.Tensor.numpy, lambda tensor: tensor[1]:
+        with Pair(node, "Adam", lr=0.01) as pair:
+            pair.step(0)
+            views = [
+                view(optimizer.state[model.out.weight]["exp_avg"])
+                for model, optimizer in zip((pair.model, pair.reference), pair.optimizers)
+            ]
+            pair.step(1)
+            assert_close(*views, **EXACT)
+            for each in views:
+                each[:] = 0
+            pair.train()
+
+
 def check_edits_of_the_groups(node):
     def groups(model):
         first = all_but(model, model.conv)
@@ -145,10 +160,14 @@ def check_edits_of_the_groups(node):
         first, second = optimizer.param_groups
         second["params"].append(first["params"].pop(0))
 
+    def split(_, optimizer):
+        optimizer.add_param_group({"params": optimizer.param_groups[0]["params"].pop(2), "lr": 0.2})
+
     with Pair(node, "Adam", groups, lr=0.01, weight_decay=0.1) as pair:
         for step, edit in enumerate(
             (
                 move,
+                split,
                 lambda _, optimizer: optimizer.param_groups.reverse(),
                 lambda _, optimizer: optimizer.param_groups[0].update(decoupled_weight_decay=True),
                 lambda _, optimizer: optimizer.param_groups.pop(),

@@ -104,6 +104,8 @@ def check_an_embeddings_refusals(node):
         embedding(torch.tensor([1], device="meta"))
     assert not embedding.requires_grad_(False)(torch.tensor([1])).requires_grad
     optimizer = kvlane.torch.SGD(embedding.parameters(), node=node)
-    with raises(kvlane.UsageError, "already has an optimizer"):
-        kvlane.torch.SGD(embedding.parameters(), node=node)
+    newer = kvlane.torch.SGD(embedding.parameters(), node=node)
+    with raises(kvlane.UsageError, '"unclaimed" has gone to a newer one'):
+        optimizer.step()
+    newer.close()
     optimizer.close()

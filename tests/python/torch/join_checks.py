@@ -96,10 +96,12 @@ def check_a_models_own_join_covers_its_optimizers(node):
         with ddp.join():
             for batch in range(2 * (1 + node.rank)):
                 ddp(ROW).sum().backward()
+                assert_close(model[0].anchor.grad.sum(), model[1].bias.grad.sum())
                 if batch % 2:
                     optimizer.step()
-                    optimizer.zero_grad()
-        assert_close(model[0](ROW).item(), -2 * (3 + 2 + 1) / 3)
+                    model.zero_grad()
+        # DDP divides the first batch's share again when it reduces the second's.
+        assert_close(model[0](ROW).item(), -sum(n / 3 * (n / 3 + 1) for n in (3, 2, 1)))
         assert_close(copy.deepcopy(ddp).module[0](ROW), model[0](ROW))
 
 

@@ -55,12 +55,20 @@ def check_bare_tensors_are_known_by_shape_or_by_value(node):
     assert_steps_apart(node, parameters, parameters.values())
 
 
+def check_variables_name_what_no_module_does(node):
+    parameters = made(turned(SLOPES, node))
+    assert_steps_apart(node, parameters, parameters.values())
+    first, second = (nn.ParameterDict({"weight": each}) for each in made("ab").values())
+    given = [each.weight for each in turned((first, second), node)]
+    assert_steps_apart(node, {"a": first.weight, "b": second.weight}, given)
+
+
 def check_what_could_be_confused_is_refused(node):
     twins = nn.Linear(2, 2), nn.Linear(2, 2)
     for each in twins:
         nn.init.constant_(each.weight, node.rank)
     for given in (
-        made(turned(SLOPES, node)).values(),
+        list(made(turned(SLOPES, node)).values()),
         [torch.zeros(1), torch.zeros(1)],
         [each.weight for each in twins],
     ):

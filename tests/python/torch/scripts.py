@@ -99,6 +99,23 @@ def clipping(stack):
     return run
 
 
+def clipping_by_hand(stack):
+    """Rank 0 alone logs a norm, while the others go on to the next batch."""
+    run = stack.build()
+    run.norms = []
+    for batch in range(STEPS):
+        run.forward(batch).backward()
+        run.before_clipping()
+        gradients = [each.grad for each in run.model.parameters()]
+        norm = sum(each.pow(2).sum() for each in gradients).sqrt()
+        for each in gradients:
+            each.div_(norm)
+        step(run)
+        if dist.get_rank() == 0:
+            run.norms.append(gradients[0].norm())
+    return run
+
+
 def a_skipped_step(stack):
     run = stack.build()
     for batch in range(STEPS):

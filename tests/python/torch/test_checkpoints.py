@@ -138,6 +138,29 @@ def test_optimizers_in_another_order_are_refused(tmp_path):
             kvlane.torch.restore(node, tmp_path, model=model)
 
 
+class Agent:
+    """Twin modules, twin tensors, and modules that only their shapes tell apart."""
+
+    def __init__(self, node, seed, order):
+        torch.manual_seed(seed)
+        self.actor, self.critic = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.gain, self.shift = torch.randn(3), torch.randn(3)
+        self.heads = [nn.Linear(inputs, 4) for inputs in (5, 6)]
+        modules = self.actor, self.critic, *self.heads
+        self.parameters = [self.gain, self.shift, *(p for m in modules for p in m.parameters())]
+        sgd(self.parameters[::order], node)
+
+
+def test_parameters_of_no_common_module_are_restored_by_their_variables(tmp_path):
+    with kvlane.Node() as node:
+        saved = Agent(node, seed=0, order=1)
+        kvlane.torch.save(node, tmp_path)
+    with kvlane.Node() as node:
+        restored = Agent(node, seed=1, order=-1)
+        kvlane.torch.restore(node, tmp_path)
+    assert_close(restored.parameters, saved.parameters, rtol=0, atol=0)
+
+
 def test_bare_tensors_are_restored_by_shape_or_not_saved(tmp_path):
     with kvlane.Node() as node:
         sgd([torch.ones(1), torch.full((2,), 2.0)], node)

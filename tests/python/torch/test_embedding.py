@@ -4,15 +4,17 @@ import copy
 import io
 import pickle
 from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 import kvlane
 import kvlane.torch
+from kvlane.torch import _gradient
 
 EVERY_ID = torch.arange(8)
 WIDE_IDS = torch.tensor([0, 1, 5, -1, 2**62, -(2**63)])
@@ -92,6 +94,9 @@ LIKE_SPARSE = {
         loss(e, 4) * (other := torch.ones((), requires_grad=True))
     ).backward(inputs=[other]),
     "two lookups": lambda e, o, p: (loss(e, 1, 4) * loss(e, 4, 6)).mul(0.01).backward(),
+    "many lookups": lambda e, o, p: sum(
+        loss(e, *range(n % 7, 8, 1 + n)) for n in range(20)
+    ).backward(),
     "hook": with_hook,
 }
 # PyTorch refuses these for a sparse gradient, or ignores them.
@@ -127,6 +132,16 @@ def test_the_gradient_is_where_pytorch_looks(node, name):
         optimizer.step()
         optimizer.step()  # A step leaves the gradient.
     assert_close(ours(EVERY_ID), theirs.weight)
+
+
+def test_a_backward_through_many_lookups_copies_each_row_a_few_times(node, monkeypatch):
+    merged = []
+    add_up = _gradient.add_up
+    monkeypatch.setattr(_gradient, "add_up", lambda runs: merged.extend(runs) or add_up(runs))
+    embedding, _ = trained(node)
+    sum(loss(embedding, each) for each in range(256)).backward()
+    assert embedding.anchor.grad.indices().tolist() == [list(range(256))]
+    assert 256 <= sum(len(ids) for ids, _ in merged) <= 256 * 16
 
 
 def test_cleared_rows_dont_coast(node):
@@ -166,13 +181,18 @@ def test_two_modules_on_one_table_are_tied(node):
         kvlane.torch.Embedding("items", 2, node=node, init_range=0)
 
 
-def test_a_new_optimizer_starts_with_no_state(node):
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_new_optimizer_starts_with_no_state(node, closes, tmp_path):
     embedding, optimizer = trained(node)
-    optimizer.close()
+    if closes:
+        optimizer.close()
     optimizer = kvlane.torch.Adam(embedding.parameters(), lr=0.1, node=node)
     before = embedding(torch.tensor([1]))
     (1000 * embedding(torch.tensor([1]))).sum().backward()
     optimizer.step()
+    kvlane.torch.save(node, tmp_path)
+    optimizer.step()
+    kvlane.torch.restore(node, tmp_path)
     assert_close(embedding(torch.tensor([1])), before - 0.1)
 
 
@@ -182,6 +202,8 @@ def test_a_new_optimizer_starts_with_no_state(node):
         lambda p: p.data.mul_(0.5),
         lambda p: p.detach().zero_(),
         nn.init.normal_,
+        lambda p: p.data.copy_(p.data * 0.5),
+        lambda p: setattr(p, "data", p.data.clone()),
         lambda p: torch._foreach_mul_([p.data], 0.5),
     ],
 )
@@ -259,6 +281,52 @@ def test_copies_keep_their_rows_and_need_no_node(dtype):
     copies[-1].load_state_dict(copies[0].state_dict())
     for each in copies:
         assert_close(each(WIDE_IDS), expected, rtol=0, atol=0)
+
+
+def by_hand(update):
+    def average(averaged, model):
+        with torch.no_grad():
+            update(*averaged.parameters(), *model.parameters())
+
+    return average
+
+
+def by_state_dict(averaged, model):
+    for mine, other in zip(averaged.module.state_dict().values(), model.state_dict().values()):
+        if mine.dim() == 2:
+            mine.lerp_(other, 0.3)
+
+
+def exponential(averaged, model):
+    averaged.multi_avg_fn = get_ema_multi_avg_fn(0.7)
+    averaged.update_parameters(model)
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        AveragedModel.update_parameters,
+        exponential,
+        by_state_dict,
+        by_hand(lambda mine, other: mine.mul_(0.7).add_(other, alpha=0.3)),
+        by_hand(lambda mine, other: mine.data.lerp_(other.data, weight=0.3)),
+        by_hand(lambda mine, other: mine.sub_(0.3 * (mine - other))),
+        by_hand(lambda mine, other: setattr(mine, "data", 0.7 * mine.data + other.data / 5)),
+    ],
+)
+def test_a_copy_can_be_an_average(node, average):
+    ours, our_optimizer = trained(node)
+    theirs = nn.Embedding.from_pretrained(ours(EVERY_ID).detach(), freeze=False)
+    our_optimizer.close()
+    results = []
+    for model, kind in (ours, partial(kvlane.torch.SGD, node=node)), (theirs, torch.optim.SGD):
+        optimizer, averaged = kind(model.parameters(), lr=0.1), AveragedModel(model)
+        for step in range(3):
+            loss(model, 1, 1 if average is by_state_dict else step).backward()
+            optimizer.step()
+            average(averaged, model)
+        results.append(averaged(EVERY_ID))
+    assert_close(*results)
 
 
 def test_a_copy_trains_by_itself(node):
