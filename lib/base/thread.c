@@ -44,6 +44,14 @@ void kvi_cond_init(pthread_cond_t *cond)
 	pthread_condattr_destroy(&attributes);
 }
 
+bool kvi_mutex_lock_within(pthread_mutex_t *lock, uint64_t patience)
+{
+	uint64_t end = clock_read(CLOCK_REALTIME) + patience;
+	const struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
+
+	return pthread_mutex_timedlock(lock, &deadline) == 0;
+}
+
 void kvi_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t deadline)
 {
 	if (deadline == NEVER) {

@@ -19,6 +19,8 @@ void kvi_thread_join(struct thread *thread);
 /* A condition variable on the monotonic clock. */
 void kvi_cond_init(pthread_cond_t *cond);
 void kvi_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, uint64_t deadline);
+/* False, and without the lock, if the time runs out. */
+bool kvi_mutex_lock_within(pthread_mutex_t *lock, uint64_t patience);
 
 static inline void cpu_relax(void)
 {

@@ -104,7 +104,7 @@ static bool awaits_lanes(const struct scheduler *job, const struct barrier *barr
 /* A checkpoint begins once nothing that an observer has started can change a key. */
 static bool awaits_observers(struct scheduler *job, const struct barrier *barrier)
 {
-	if (!barrier_is_checkpoint(barrier->purpose))
+	if (!barrier_is_checkpoint(barrier->purpose) || barrier->flags & BARRIER_BUSY)
 		return false;
 	job->frozen = true;
 	return kvi_observers_recall_leases(job) || job->directory.creating;
@@ -114,7 +114,7 @@ static void thaw_unless_checkpointing(struct scheduler *job)
 {
 	const struct barrier *barrier = barrier_of(job, KVL_WORKERS);
 
-	if (!job->frozen || job->checkpoint_leader >= 0 ||
+	if (!job->frozen || (job->checkpoint_leader >= 0 && !job->regathering) ||
 	    (barrier->arrived && barrier->arrived >= barrier->expected))
 		return;
 	job->frozen = false;
@@ -174,6 +174,7 @@ static void release(struct scheduler *job, uint32_t roles)
 		job->checkpoint_leader = goes_on && barrier_is_checkpoint(barrier->purpose)
 						 ? message.barrier.leader
 						 : -1;
+		job->regathering = job->checkpoint_leader >= 0 && barrier->flags & BARRIER_BUSY;
 		if (first && !goes_on && barrier_is_checkpoint(first->barrier.purpose))
 			kvi_observers_note_result(job, &first->barrier, &message);
 		if (!message.status && barrier->purpose == BARRIER_PLAIN &&
@@ -226,7 +227,8 @@ static void enter(struct scheduler *job, struct client *client,
 		return;
 	}
 	client->barrier = message->barrier;
-	if (barrier_is_checkpoint(client->barrier.purpose) && job->checkpoint_leader < 0)
+	if (barrier_is_checkpoint(client->barrier.purpose) &&
+	    (job->checkpoint_leader < 0 || job->regathering))
 		kvi_deadlock_note_change(job, client);
 	if (!barrier->arrived)
 		*barrier =

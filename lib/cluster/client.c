@@ -191,7 +191,7 @@ static bool handle_news(struct scheduler *job, struct client *client,
 	if (message->type == CONTROL_STUCK)
 		kvi_deadlock_take_report(job, client, message);
 	else
-		kvi_deadlock_take_echo(job, message->item.id);
+		kvi_deadlock_take_echo(job, message->item);
 	return true;
 }
 

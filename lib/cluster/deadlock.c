@@ -2,14 +2,15 @@
 /*
  * Proves deadlocks among the workers, and fails the job with who waits where.
  *
- * A worker is paused while it waits for a checkpoint to begin: none of its threads can start an op.
+ * A worker is paused while it waits for a checkpoint to begin: only a handler can start an op.
  * It says that it is stuck when its only thread waits, and takes that back before it sends again.
  * A probe asks the lanes about the requests that wait for such workers, and there is a deadlock if
  *
  *   - any request waits for a paused worker, since the checkpoint waits for that request; or
  *   - every request of a stuck worker, and every barrier of either kind, waits for one of them.
  *
- * An echo from each stuck worker then shows that none had taken its word back meanwhile.
+ * An echo from each stuck worker then shows that none had taken its word back meanwhile. One
+ * from a paused worker shows that no handler of its is about to end the wait.
  */
 #include <stdio.h>
 
@@ -22,7 +23,7 @@
 static bool is_paused(const struct scheduler *job, const struct client *client)
 {
 	return client->barrier.roles && barrier_is_checkpoint(client->barrier.purpose) &&
-	       job->checkpoint_leader < 0;
+	       (job->checkpoint_leader < 0 || job->regathering);
 }
 
 /* A barrier's release may have crossed with the report. */
@@ -159,17 +160,25 @@ static void fail_with_all(struct scheduler *job)
 					      : "they need the same barriers in the same order");
 }
 
+/* The paused worker that a request waits for, or NULL. */
+static struct client *paused_culprit(struct scheduler *job)
+{
+	const struct deadlock *search = &job->deadlock;
+	struct client *paused = search->culprit < 0 ? NULL : job_worker(job, search->culprit);
+
+	return paused && paused->probed && !search->spoilt && is_paused(job, paused) ? paused
+										     : NULL;
+}
+
 static void judge(struct scheduler *job)
 {
 	struct deadlock *search = &job->deadlock;
-	struct client *paused = search->culprit < 0 ? NULL : job_worker(job, search->culprit);
+	struct client *paused = paused_culprit(job);
 
-	if (paused && paused->probed && !search->spoilt && is_paused(job, paused)) {
-		kvi_job_fail(job, -EDEADLK,
-			     "deadlock: %s; but %s is in %s, which waits for the others' pending "
-			     "ops. Every member must make the same pushes before a checkpoint",
-			     search->example, kvi_client_name(paused).text,
-			     whereabouts(job, paused));
+	if (paused) {
+		kvi_client_send(job, paused,
+				&(struct control_message){.type = CONTROL_ECHO,
+							  .item = {search->number, 1}});
 		return;
 	}
 	if (!all_wait_for_each_other(job))
@@ -201,11 +210,20 @@ bool kvi_deadlock_take_findings(struct scheduler *job, const struct control_mess
 	return true;
 }
 
-void kvi_deadlock_take_echo(struct scheduler *job, uint32_t number)
+void kvi_deadlock_take_echo(struct scheduler *job, struct control_item echo)
 {
 	struct deadlock *search = &job->deadlock;
+	const struct client *paused = paused_culprit(job);
 
-	if (number == search->number && search->echoes_due && !--search->echoes_due &&
-	    all_wait_for_each_other(job))
+	if (echo.id != search->number)
+		return;
+	if (echo.round && paused)
+		kvi_job_fail(job, -EDEADLK,
+			     "deadlock: %s; but %s is in %s, which waits for the others' pending "
+			     "ops. Every member must make the same pushes before a checkpoint",
+			     search->example, kvi_client_name(paused).text,
+			     whereabouts(job, paused));
+	else if (!echo.round && search->echoes_due && !--search->echoes_due &&
+		 all_wait_for_each_other(job))
 		fail_with_all(job);
 }

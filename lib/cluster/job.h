@@ -173,6 +173,7 @@ struct scheduler {
 	unsigned workers_present, members;
 	int checkpoint_leader; /* -1 while none is under way */
 	bool frozen;           /* for a checkpoint: no key is made or freed, and no lease granted */
+	bool regathering;      /* that checkpoint has found a handler busy, and has yet to begin */
 	unsigned observers_apart;
 	struct checkpoint_result *results;
 	size_t result_count, result_capacity;
@@ -307,7 +308,7 @@ void kvi_deadlock_note_change(struct scheduler *job, struct client *client);
 void kvi_deadlock_take_report(struct scheduler *job, struct client *client,
 			      const struct control_message *message);
 bool kvi_deadlock_take_findings(struct scheduler *job, const struct control_message *message);
-void kvi_deadlock_take_echo(struct scheduler *job, uint32_t number);
+void kvi_deadlock_take_echo(struct scheduler *job, struct control_item echo);
 /* Returns when to call it again. */
 uint64_t kvi_deadlock_watch(struct scheduler *job);
 

@@ -3,7 +3,8 @@
  * Checkpoints go on without the observers.
  *
  * One that writes holds a lease, which a checkpoint recalls: its library then finishes the writes
- * that it has begun, whatever its program is doing. One that only reads is never asked anything.
+ * that it has begun, whatever its program is doing. An idle lease comes back unasked, so one that
+ * only reads, or hasn't written of late, is never asked anything.
  *
  * An observer may call kvl_save or kvl_restore all the same, as every worker of a script does. Its
  * nth call on a folder waits apart for the members' nth, and gets their result. An observer in a
@@ -22,8 +23,13 @@ static void send_lease(struct scheduler *job, struct client *client, enum lease 
 
 bool kvi_observer_lease(struct scheduler *job, struct client *client, bool wanted)
 {
-	if (!client->join.observer || client->lease != (wanted ? LEASE_NONE : LEASE_RECALLED))
+	bool has_one = client->lease == LEASE_HELD || client->lease == LEASE_RECALLED;
+
+	if (!client->join.observer || (wanted ? client->lease != LEASE_NONE : !has_one))
 		return false;
+	if (client->lease == LEASE_HELD)
+		kvi_job_log(job, LOG_DEBUG, "%s gave back its idle lease",
+			    kvi_client_name(client).text);
 	client->lease = wanted ? LEASE_WANTED : LEASE_NONE;
 	if (!wanted)
 		kvi_barriers_recount(job);

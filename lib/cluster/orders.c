@@ -53,6 +53,8 @@ static bool dispatch(struct member *member, const struct control_message *messag
 	case CONTROL_DROP_KEY:
 		return answer_call(member, message);
 	case CONTROL_ECHO:
+		if (message->item.round) /* it asks whether the worker is paused */
+			return work(member, message);
 		kvi_member_post(member, message);
 		return true;
 	case CONTROL_REVOKE:

@@ -310,13 +310,27 @@ bool kvi_mail_is_own_thread(const struct mail *mail)
 	return pthread_equal(pthread_self(), mail->thread.id);
 }
 
-void kvi_mail_pause(struct mail *mail)
+bool kvi_mail_is_busy(struct mail *mail)
 {
 	pthread_mutex_lock(&mail->lock);
-	mail->paused = true;
-	while (mail->busy && !kvi_mail_is_own_thread(mail))
-		pthread_cond_wait(&mail->changed, &mail->lock);
+
+	bool is_busy = mail->busy;
+
 	pthread_mutex_unlock(&mail->lock);
+	return is_busy;
+}
+
+bool kvi_mail_pause(struct mail *mail, uint64_t patience)
+{
+	uint64_t deadline = clock_now() + patience;
+	bool is_free;
+
+	pthread_mutex_lock(&mail->lock);
+	mail->paused = true;
+	while (!(is_free = !mail->busy || kvi_mail_is_own_thread(mail)) && clock_now() < deadline)
+		kvi_cond_wait_until(&mail->changed, &mail->lock, deadline);
+	pthread_mutex_unlock(&mail->lock);
+	return is_free;
 }
 
 void kvi_mail_resume(struct mail *mail)

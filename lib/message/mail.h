@@ -80,8 +80,10 @@ void kvi_mail_seal(struct mail *mail);
 void kvi_mail_retry_system(struct mail *mail);
 
 bool kvi_mail_is_own_thread(const struct mail *mail);
-/* Keeps the message thread for system messages: waits for the program's code, and runs no more. */
-void kvi_mail_pause(struct mail *mail);
+/* Whether that thread is in the program's code. */
+bool kvi_mail_is_busy(struct mail *mail);
+/* Keeps it for system messages. False if the program's code that it runs hasn't ended in time. */
+bool kvi_mail_pause(struct mail *mail, uint64_t patience);
 /* Harmless if it isn't paused. */
 void kvi_mail_resume(struct mail *mail);
 

@@ -136,7 +136,7 @@ static inline bool barrier_is_checkpoint(uint32_t purpose)
 enum {
 	BARRIER_LAST = 1,  /* of a checkpoint's */
 	BARRIER_AGAIN = 2, /* from the scheduler: one of purpose BARRIER_ADMIT must follow */
-	BARRIER_BUSY = 4,  /* a round is open, so nobody is admitted */
+	BARRIER_BUSY = 4,  /* a round is open, so nobody is admitted; or a checkpoint must wait */
 };
 
 /* The release has the status and text of the lowest rank that brought either. */

@@ -7,14 +7,15 @@
  */
 #include "worker/state.h"
 
+#define LOOK_PERIOD (10 * MILLISECOND)
+
 static bool is_quiet(const void *worker)
 {
 	return !((const struct worker *)worker)->program_ops;
 }
 
-void kvi_worker_pause(struct worker *worker, bool finish_ops)
+void kvi_worker_freeze(struct worker *worker, bool finish_ops)
 {
-	pthread_mutex_lock(&worker->declare_lock);
 	kvi_worker_lock(worker);
 	if (finish_ops)
 		kvi_progress_await(worker, is_quiet, worker, -1);
@@ -23,14 +24,26 @@ void kvi_worker_pause(struct worker *worker, bool finish_ops)
 	worker_unlock(worker);
 }
 
-void kvi_worker_resume(struct worker *worker)
+void kvi_worker_thaw(struct worker *worker)
 {
 	kvi_worker_lock(worker);
-	worker->frozen = false;
+	worker->frozen = worker->gathering = false;
 	kvi_ops_start_waiting(worker);
 	kvi_hub_flush(&worker->hub);
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
+}
+
+/* No op starts and no key is declared in between. */
+static void pause_worker(struct worker *worker, bool finish_ops)
+{
+	pthread_mutex_lock(&worker->declare_lock);
+	kvi_worker_freeze(worker, finish_ops);
+}
+
+static void resume_worker(struct worker *worker)
+{
+	kvi_worker_thaw(worker);
 	pthread_mutex_unlock(&worker->declare_lock);
 }
 
@@ -105,9 +118,9 @@ static int meet_as_member(struct worker *worker, uint32_t roles)
 
 	if (status || !(message.barrier.flags & BARRIER_AGAIN))
 		return status;
-	kvi_worker_pause(worker, false);
+	pause_worker(worker, false);
 	status = meet_to_admit(worker);
-	kvi_worker_resume(worker);
+	resume_worker(worker);
 	return status;
 }
 
@@ -118,18 +131,35 @@ static int meet_as_outsider(struct worker *worker, uint32_t roles)
 
 	if (roles != KVL_WORKERS)
 		return kvi_fail(-EPERM, "this worker joined late: call kvl_barrier first");
-	kvi_worker_pause(worker, true);
+	pause_worker(worker, true);
 	status = meet(worker,
 		      &(struct control_message){.type = CONTROL_BARRIER, .barrier.roles = roles});
 	while (!status && worker->outsider)
 		status = meet_to_admit(worker);
-	kvi_worker_resume(worker);
+	resume_worker(worker);
 	return status;
+}
+
+/* False for a handler that would wait for a checkpoint, which may be waiting for it. */
+static bool await_turn(struct worker *worker)
+{
+	bool is_in_checkpoint = false;
+
+	if (!kvi_mail_is_own_thread(worker->mail))
+		return pthread_mutex_lock(&worker->barrier_lock) == 0;
+	while (!is_in_checkpoint && !kvi_mutex_lock_within(&worker->barrier_lock, LOOK_PERIOD)) {
+		kvi_worker_lock(worker);
+		is_in_checkpoint = worker->gathering;
+		worker_unlock(worker);
+	}
+	return !is_in_checkpoint;
 }
 
 int kvi_worker_barrier(struct worker *worker, uint32_t roles)
 {
-	pthread_mutex_lock(&worker->barrier_lock);
+	if (!await_turn(worker))
+		return kvi_fail(-EDEADLK, "a handler can't wait in a barrier while its node is in "
+					  "kvl_save or kvl_restore; call it from another thread");
 
 	int status = (worker->outsider ? meet_as_outsider : meet_as_member)(worker, roles);
 

@@ -12,11 +12,14 @@
 #include "wire/letter.h"
 #include "worker/state.h"
 
+enum { FIRST_PATIENCE_MS = 20 };
+
 struct session {
 	struct worker *worker;
 	struct control_barrier barrier;
 	bool leads;
 	bool is_over; /* an observer gets only the result */
+	bool any_busy, bars_declarations;
 	char folder[PATH_BYTES];
 };
 
@@ -33,6 +36,7 @@ static int meet(struct session *session, int status)
 				 session->barrier.purpose == BARRIER_SAVE ? "in kvl_save"
 									  : "in kvl_restore");
 	session->is_over = message.barrier.flags & BARRIER_LAST;
+	session->any_busy = message.barrier.flags & BARRIER_BUSY;
 	session->leads = !status && message.barrier.leader == member->assign.worker;
 	return status;
 }
@@ -65,32 +69,85 @@ static bool has_no_op_under_way(const void *worker)
 	return true;
 }
 
+static void open_to_handlers(struct worker *worker)
+{
+	kvi_worker_lock(worker);
+	worker->gathering = true;
+	kvi_ops_start_waiting(worker);
+	kvi_hub_flush(&worker->hub);
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	kvi_mail_resume(worker->mail);
+}
+
+/* True if the handler's ops end in time. Unless `go_on`, it can start no more. */
+static bool await_handler_ops(struct worker *worker, bool go_on, int timeout_ms)
+{
+	kvi_worker_lock(worker);
+	worker->gathering = go_on;
+
+	bool ended = kvi_progress_await(worker, has_no_op_under_way, worker, timeout_ms);
+
+	kvi_progress_hand_over(worker);
+	worker_unlock(worker);
+	return ended;
+}
+
+/* Stops all that went on while the workers gathered. False if something hasn't ended in time. */
+static bool settle(struct session *session, int patience_ms)
+{
+	struct worker *worker = session->worker;
+	uint64_t patience = (uint64_t)patience_ms * MILLISECOND;
+	/* These need the message thread, which a handler would keep while its op is held back. */
+	bool needs_thread = session->leads || session->barrier.purpose == BARRIER_RESTORE ||
+			    worker->member->assign.server >= 0;
+
+	session->bars_declarations = (!needs_thread || kvi_mail_pause(worker->mail, patience)) &&
+				     await_handler_ops(worker, false, patience_ms) &&
+				     kvi_mutex_lock_within(&worker->declare_lock, patience);
+	return session->bars_declarations;
+}
+
+static void allow_declarations(struct session *session)
+{
+	if (session->bars_declarations)
+		pthread_mutex_unlock(&session->worker->declare_lock);
+	session->bars_declarations = false;
+}
+
+static int meet_busy(struct session *session, bool is_busy)
+{
+	session->barrier.flags = is_busy ? BARRIER_BUSY : 0;
+
+	int status = meet(session, 0);
+
+	session->barrier.flags = 0;
+	return status;
+}
+
 /*
- * A handler may wait for an op, and another worker for that handler. So the message thread's ops
- * go on while the workers gather, and all meet again once those have ended.
+ * A handler may wait for an op or a declaration, and another worker for that handler. So those go
+ * on while the workers gather, and all meet again once they have ended. One that doesn't end may
+ * need another worker's handler, or the scheduler: then all let them go on, and try again.
  */
 static int gather(struct session *session, int status)
 {
 	struct worker *worker = session->worker;
 
-	kvi_worker_lock(worker);
-	worker->gathering = true;
-	worker_unlock(worker);
-	kvi_worker_pause(worker, true);
+	open_to_handlers(worker);
+	kvi_worker_freeze(worker, true);
 	status = meet(session, status);
-
-	bool goes_on = !status && !session->is_over;
-
-	/* These need the message thread, which a handler would keep while its op is held back. */
-	if (goes_on && (session->leads || session->barrier.purpose == BARRIER_RESTORE ||
-			worker->member->assign.server >= 0))
-		kvi_mail_pause(worker->mail);
-	kvi_worker_lock(worker);
-	worker->gathering = false;
-	if (goes_on)
-		kvi_progress_await(worker, has_no_op_under_way, worker, -1);
-	worker_unlock(worker);
-	return goes_on ? meet(session, 0) : status;
+	for (int patience_ms = FIRST_PATIENCE_MS; !status && !session->is_over;
+	     patience_ms = (int)min_u64(2 * (uint64_t)patience_ms, INT_MAX)) {
+		status = meet_busy(session, !settle(session, patience_ms));
+		if (status || !session->any_busy)
+			break;
+		allow_declarations(session);
+		open_to_handlers(worker);
+		await_handler_ops(worker, true, -1);
+		status = meet_busy(session, true);
+	}
+	return status;
 }
 
 /* Call end whatever this returns. */
@@ -110,7 +167,8 @@ static int begin(struct session *session, struct worker *worker, enum barrier_pu
 
 static int end(struct session *session, int status)
 {
-	kvi_worker_resume(session->worker);
+	kvi_worker_thaw(session->worker);
+	allow_declarations(session);
 	kvi_mail_resume(session->worker->mail);
 	pthread_mutex_unlock(&session->worker->barrier_lock);
 	return status;

@@ -154,12 +154,52 @@ static void count_users(const struct op *op, int change)
 		op->dst_buffer->users += change;
 }
 
+static bool involves_others(const struct op *op)
+{
+	const struct spec *spec = &op->args.key->spec;
+
+	return spec_is_round(spec, op->args.kind) || (spec->staleness && op_is_push(op->args.kind));
+}
+
 static bool may_pass_pause(const struct worker *worker, const struct op *op)
 {
 	const struct kvl_key *key = op->args.key;
 
-	return !key->is_mail && !key->spec.staleness && !spec_is_round(&key->spec, op->args.kind) &&
-	       kvi_mail_is_own_thread(worker->mail);
+	return !key->is_mail && !involves_others(op) && kvi_mail_is_own_thread(worker->mail);
+}
+
+/* The owner's ops, and those that are before them on their keys. */
+static void let_pass_pause(struct worker *worker, const void *owner)
+{
+	list_for_each(struct op, op, &worker->pending, age_node)
+		if (op->request == owner || op->queue == owner)
+			op->args.key->last_awaited = op;
+	list_for_each(struct op, op, &worker->pending, age_node) {
+		struct kvl_key *key = op->args.key;
+
+		if (!key->last_awaited)
+			continue;
+		worker->handler_moved |= !op->passes_pause && involves_others(op);
+		op->passes_pause = true;
+		if (op == key->last_awaited)
+			key->last_awaited = NULL;
+	}
+	kvi_ops_start_waiting(worker);
+	kvi_hub_flush(&worker->hub);
+}
+
+bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void *owner,
+		   int timeout_ms)
+{
+	if (!worker->frozen || !kvi_mail_is_own_thread(worker->mail))
+		return kvi_progress_await(worker, done, owner, timeout_ms);
+	let_pass_pause(worker, owner);
+	worker->handler_waits = true;
+
+	bool is_done = kvi_progress_await(worker, done, owner, timeout_ms);
+
+	worker->handler_waits = false;
+	return is_done;
 }
 
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)

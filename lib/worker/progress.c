@@ -26,12 +26,9 @@ void kvi_worker_lock(struct worker *worker)
 
 bool kvi_worker_lock_within(struct worker *worker, uint64_t patience)
 {
-	uint64_t end = clock_read(CLOCK_REALTIME) + patience;
-	const struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
-
 	atomic_fetch_add_explicit(&worker->contenders, 1, memory_order_relaxed);
 
-	bool locked = pthread_mutex_timedlock(&worker->lock, &deadline) == 0;
+	bool locked = kvi_mutex_lock_within(&worker->lock, patience);
 
 	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
 	return locked;
@@ -207,7 +204,7 @@ static void drive_in_background(struct worker *worker)
 	if (!needs_background(worker))
 		return;
 
-	uint64_t next_report = keep_watch(worker, clock_now());
+	uint64_t next_report = min_u64(keep_watch(worker, clock_now()), kvi_lease_watch(worker));
 
 	if (!kvi_hub_arm(&worker->hub)) {
 		finish_turn(worker);
@@ -230,7 +227,8 @@ static void *background_main(void *argument)
 			drive_in_background(worker);
 		} else {
 			worker->background_state = BACKGROUND_IDLE;
-			pthread_cond_wait(&worker->background_needed, &worker->lock);
+			kvi_cond_wait_until(&worker->background_needed, &worker->lock,
+					    kvi_lease_watch(worker));
 		}
 	}
 	worker_unlock(worker);

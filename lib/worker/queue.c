@@ -120,7 +120,7 @@ int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int t
 	    !queue->ops_left)
 		kvi_log(worker->logger, LOG_WARN, "has waited %g s on a queue with no ops pending",
 			in_seconds(warning));
-	kvi_progress_await(worker, has_news, queue, timeout_ms);
+	kvi_ops_await(worker, has_news, queue, timeout_ms);
 	status = take_events(queue, events, max);
 	if (!status && timeout_ms)
 		status = worker_returns(worker, kvi_failure_raise(&worker->failure));

@@ -72,11 +72,12 @@ struct kvl_key {
 	uint64_t lasting_stamps; /* stripes that differ for good; see phase.c */
 
 	uint32_t next_round;
-	uint32_t placed_round; /* the scheduler's count, at the latest declaration */
-	struct list waiting;   /* ops whose turn hasn't come */
-	unsigned active;       /* ops whose turn has */
-	unsigned ticketless;   /* those of them that wait for their tickets */
-	bool barred;           /* by an active op that later ones might overtake */
+	uint32_t placed_round;         /* the scheduler's count, at the latest declaration */
+	struct list waiting;           /* ops whose turn hasn't come */
+	unsigned active;               /* ops whose turn has */
+	unsigned ticketless;           /* those of them that wait for their tickets */
+	bool barred;                   /* by an active op that later ones might overtake */
+	const struct op *last_awaited; /* scratch, for op.c */
 };
 
 /* The first failure among several things. A message is only allocated when there is one. */
@@ -120,7 +121,7 @@ struct op {
 	struct kvl_queue *queue;
 
 	struct segment *segment; /* that it carries */
-	bool passes_pause;       /* a handler's, which waits for no other worker */
+	bool passes_pause;       /* a handler waits for it, or it needs no other worker */
 	struct block staging;    /* if the lanes don't get the caller's own bytes */
 	struct row_map *row_map; /* on a table */
 
@@ -191,8 +192,12 @@ struct worker {
 	bool gathering;      /* for a checkpoint; an op with passes_pause may start all the same */
 	bool outsider;       /* it came late, and is no member yet; changes under both locks */
 	bool listening;
+	bool handler_waits; /* for an op */
+	bool handler_moved; /* it began what others may wait for, since the scheduler last asked */
 	enum lease lease;
 	unsigned leased_writes; /* under way */
+	bool lease_used;        /* since the last look */
+	uint64_t next_lease_look;
 
 	bool declaring;
 	struct control_revoke *revocations; /* that wait for that to end */
@@ -262,12 +267,16 @@ void kvi_key_let_go(struct kvl_key *key);
 /* lease.c. For one write; if false, the write must wait. */
 bool kvi_lease_acquire(struct worker *worker);
 void kvi_lease_release(struct worker *worker);
+/* Gives back a lease that has been idle, and returns when to look again. */
+uint64_t kvi_lease_watch(struct worker *worker);
 /* False if it makes no sense. */
 bool kvi_lease_take_order(struct worker *worker, bool granted);
 
 /* stuck.c. By a caller whose wait has no end. Returns when to call it again. */
 uint64_t kvi_worker_look_if_stuck(struct worker *worker, bool in_barrier, uint64_t now);
 void kvi_worker_retract_stuck(struct worker *worker);
+/* Returns the scheduler's echo, unless a handler may yet start what another worker waits for. */
+void kvi_worker_confirm_paused(struct worker *worker, const struct control_message *echo);
 
 /* Before anything that a stuck worker would not do. */
 static inline void worker_note_progress(struct worker *worker)
@@ -287,9 +296,9 @@ int kvi_op_plan(struct worker *worker, struct op *op);
 void kvi_op_compress(const struct op *op);
 void kvi_op_keep_results(const struct op *op);
 
-/* barrier.c. No op starts and no key is declared in between. Without the lock. */
-void kvi_worker_pause(struct worker *worker, bool finish_ops);
-void kvi_worker_resume(struct worker *worker);
+/* barrier.c. No op starts in between. Without the lock. */
+void kvi_worker_freeze(struct worker *worker, bool finish_ops);
+void kvi_worker_thaw(struct worker *worker);
 /* One BARRIER and its release. Likewise. */
 int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose);
 
@@ -302,6 +311,9 @@ void kvi_courier_done(struct worker *worker, struct op *op);
 struct op *kvi_op_new(struct worker *worker);
 /* What held them back may be gone. */
 void kvi_ops_start_waiting(struct worker *worker);
+/* As kvi_progress_await, for the ops of `owner`, which is a request or a queue. */
+bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void *owner,
+		   int timeout_ms);
 /* With this thread's error. */
 void kvi_ops_refuse_waiting(struct kvl_key *key, int status);
 void kvi_op_free(struct worker *worker, struct op *op);

@@ -66,7 +66,8 @@ static bool count_requests(const struct worker *worker, uint64_t *requests)
 
 static void report(struct worker *worker, bool in_barrier)
 {
-	struct control_message message = {.type = CONTROL_STUCK, .stuck = {true, in_barrier}};
+	struct control_message message = {.type = CONTROL_STUCK,
+					  .stuck = {.is_stuck = true, .in_barrier = in_barrier}};
 
 	if (!count_requests(worker, &message.stuck.requests) ||
 	    !(in_barrier || message.stuck.requests))
@@ -100,6 +101,14 @@ void kvi_worker_retract_stuck(struct worker *worker)
 {
 	worker->is_stuck = false;
 	kvi_member_post(worker->member, &(struct control_message){.type = CONTROL_STUCK});
+}
+
+void kvi_worker_confirm_paused(struct worker *worker, const struct control_message *echo)
+{
+	if (worker->gathering && !worker->handler_moved &&
+	    (worker->handler_waits || !kvi_mail_is_busy(worker->mail)))
+		kvi_member_post(worker->member, echo);
+	worker->handler_moved = false;
 }
 
 void kvi_worker_waits_in_barrier(struct worker *worker)

@@ -258,7 +258,7 @@ static bool request_done(const void *request)
 static int finish(struct worker *worker, struct request *request, int timeout_ms)
 {
 	request->awaited = true;
-	if (!kvi_progress_await(worker, request_done, request, timeout_ms)) {
+	if (!kvi_ops_await(worker, request_done, request, timeout_ms)) {
 		request->awaited = false;
 		return kvi_fail(-EAGAIN, "the request is still pending");
 	}

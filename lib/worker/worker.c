@@ -221,6 +221,11 @@ bool kvi_worker_handle(struct worker *worker, const struct control_message *mess
 	bool made_sense = true;
 
 	kvi_worker_lock(worker);
+	if (message->type == CONTROL_ECHO) {
+		kvi_worker_confirm_paused(worker, message);
+		worker_unlock(worker);
+		return true;
+	}
 	worker_note_progress(worker);
 	if (message->type == CONTROL_REVOKE)
 		kvi_key_take_revocation(worker, message->revoke);

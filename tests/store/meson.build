@@ -11,6 +11,7 @@ store = executable(
     'dropping.c',
     'fixture.c',
     'forms.c',
+    'handlers.c',
     'in_place.c',
     'jobs.c',
     'medley.c',

@@ -194,17 +194,41 @@ static void stop_after_reading(struct process *self)
 	CHECK_OK(kvl_barrier(self->node));
 }
 
-TEST_ON(ON_HOST, checkpoints_go_on_while_an_observer_is_stopped)
+static void checkpoint_while_stopped(struct job *job)
 {
-	make_scratch();
-
-	struct job *job = start_with_observer(NULL, save_and_restore, stop_after_reading, NULL);
-
 	stop_when_asked(job_process(job, KVL_ROLE_WORKER, 0));
 	job_post(job, "attached");
 	job_await(job, "restored", TRAINERS);
 	process_continue(job_process(job, KVL_ROLE_WORKER, 0));
 	job_finish(job);
+}
+
+TEST_ON(ON_HOST, checkpoints_go_on_while_an_observer_is_stopped)
+{
+	make_scratch();
+	checkpoint_while_stopped(
+		start_with_observer(NULL, save_and_restore, stop_after_reading, NULL));
+}
+
+static void write_before_and_after_a_stop(struct process *self)
+{
+	const struct kvl_op set = whole(self, KVL_OP_SET, 0);
+
+	CHECK_OK(kvl_submit(self->node, &set, 1, NULL));
+	ask_for_stop(self);
+	CHECK_OK(kvl_submit(self->node, &set, 1, NULL));
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+TEST_ON(ON_HOST, checkpoints_go_on_while_an_observer_that_once_wrote_is_stopped)
+{
+	make_scratch();
+
+	struct job *job = start_with_observer("log=debug peer_timeout=0", save_and_restore,
+					      write_before_and_after_a_stop, NULL);
+
+	job_await_log(job, "gave back its idle lease");
+	checkpoint_while_stopped(job);
 }
 
 enum { SAVES = 12 };
