@@ -22,7 +22,7 @@ subdir('doctor')
 kvlane_exe = executable(
   'kvlane',
   files('command_serve.c', 'grace.c', 'main.c'),
-  files('export/command.c', 'export/export.c', 'export/table.c'),
+  files('export/command.c', 'export/draft.c', 'export/export.c', 'export/table.c'),
   files('doctor/command.c'),
   run_sources,
   status_sources,

@@ -166,22 +166,32 @@ static void fail_output(struct output *output, int cause)
 	kvi_failure_set(&output->failure, status, "%s%s", kvl_error(), remedy);
 }
 
+void kvi_output_adopt(struct output *output, int fd, struct path path, unsigned flags)
+{
+	int error = errno;
+
+	*output = (struct output){
+		.hashed = flags & OUTPUT_HASHED,
+		.fd = fd,
+		.buffer = malloc(BLOCK_BYTES),
+		.path = path,
+	};
+	start_hash(&output->hash);
+	if (fd < 0)
+		fail_output(output, error);
+	else if (!output->buffer)
+		fail_output(output, ENOMEM);
+}
+
 void kvi_output_open(struct output *output, int folder_fd, const char *folder, const char *name,
 		     unsigned flags)
 {
 	int how = flags & OUTPUT_EXISTING ? O_TRUNC : O_CREAT | O_EXCL;
+	const struct path path = kvi_path_join(folder, name);
 
-	*output = (struct output){
-		.hashed = flags & OUTPUT_HASHED,
-		.buffer = malloc(BLOCK_BYTES),
-		.path = kvi_path_join(folder, name),
-	};
-	start_hash(&output->hash);
-	output->fd = openat(folder_fd, name, how | O_WRONLY | O_CLOEXEC | O_NOFOLLOW, 0666);
-	if (output->fd < 0)
-		fail_output(output, errno);
-	else if (!output->buffer)
-		fail_output(output, ENOMEM);
+	kvi_output_adopt(output,
+			 openat(folder_fd, name, how | O_WRONLY | O_CLOEXEC | O_NOFOLLOW, 0666),
+			 path, flags);
 }
 
 static void put_block(struct output *output, const char *data, size_t bytes)

@@ -63,6 +63,8 @@ enum output_flags {
 /* `folder` names folder_fd in messages. */
 void kvi_output_open(struct output *output, int folder_fd, const char *folder, const char *name,
 		     unsigned flags);
+/* For a file that the caller has opened. If that failed, `fd` is -1 and errno says why. */
+void kvi_output_adopt(struct output *output, int fd, struct path path, unsigned flags);
 void kvi_output_write(struct output *output, const void *data, size_t bytes);
 void kvi_output_seek(struct output *output, uint64_t offset);
 /* 0 if all of it is durable. `checksum` is NULL unless the output is hashed. */

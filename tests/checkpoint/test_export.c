@@ -1,6 +1,11 @@
 /* Runs the kvlane command that argv[1] names, and reads what it wrote without the library. */
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <signal.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -262,6 +267,56 @@ static void a_failure_leaves_the_old_file(void **state)
 	assert_listing(".", "out run");
 }
 
+/* As on NFS. */
+static int refuse_unnamed_files(void)
+{
+	struct sock_filter steps[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_openat, 0, 3),
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+		BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, O_TMPFILE & ~O_DIRECTORY, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EOPNOTSUPP),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+
+	return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+	       prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+		     &(struct sock_fprog){ARRAY_SIZE(steps), steps});
+}
+
+/* The kernel sends the export this signal at its first write to the folder. */
+static void interrupt_export(int signal_number, bool needs_name)
+{
+	pid_t child = fork();
+	int ending;
+
+	if (child == 0) {
+		int folder = open(".", O_RDONLY);
+
+		signal(signal_number, SIG_DFL);
+		if (!fcntl(folder, F_SETSIG, signal_number) &&
+		    !fcntl(folder, F_NOTIFY, DN_MODIFY) && !(needs_name && refuse_unnamed_files()))
+			execl(kvlane, kvlane, "export", "run", "out", NULL);
+		_exit(127);
+	}
+	assert_int_equal(waitpid(child, &ending, 0), child);
+	assert_int_equal(ending, signal_number);
+	assert_exported("out", varied_model(), 0);
+	assert_listing(".", "out run");
+}
+
+static void a_signal_leaves_only_the_old_file(void **state)
+{
+	(void)state;
+	assert_ok(model_save(varied_model(), "run", 2, 1));
+	assert_export(0, "", "run", "out");
+	assert_ok(model_save(small_model(), "run", 1, 1));
+	interrupt_export(SIGKILL, false);
+	interrupt_export(SIGINT, false);
+	interrupt_export(SIGINT, true);
+	interrupt_export(SIGTERM, true);
+}
+
 /* fixtures/v1.safetensors is what kvlane 0.1.0 exported from fixtures/v1. */
 static void format_1_exports_as_it_did(void **state)
 {
@@ -303,6 +358,7 @@ int main(int argc, char **argv)
 		scratch_test(missing_state_is_zeros),
 		scratch_test(names_that_clash),
 		scratch_test(a_failure_leaves_the_old_file),
+		scratch_test(a_signal_leaves_only_the_old_file),
 		scratch_test(format_1_exports_as_it_did),
 		scratch_test(bad_arguments),
 	};

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "checkpoint/safetensors.h"
+#include "draft.h"
 
 #define BLOB_ARRAY "__blob__"
 
@@ -200,18 +201,14 @@ static int write_arrays(struct merger *merger, struct merged_key *keys)
 	return status ? status : export_blob(merger, blob_offset);
 }
 
-/* Writes under another name in the same folder, and renames. */
 static int write_file(const struct checkpoint *checkpoint, struct merged_key *keys, int folder_fd,
 		      const char *folder, const char *name)
 {
 	struct merger merger = {.block = malloc(EXPORT_BLOCK_BYTES)};
-	char partial[256];
 
 	if (!merger.block)
 		return kvi_fail_memory("copying");
-	snprintf(partial, sizeof(partial), "%.200s.%08" PRIx32 ".partial", name,
-		 randombytes_random());
-	kvi_output_open(&merger.output, folder_fd, folder, partial, 0);
+	draft_open(&merger.output, folder_fd, folder, name);
 	kvi_reader_open(&merger.reader, checkpoint);
 
 	int status = write_arrays(&merger, keys);
@@ -220,11 +217,7 @@ static int write_file(const struct checkpoint *checkpoint, struct merged_key *ke
 		kvi_failure_set(&merger.output.failure, status, "%s", kvl_error());
 	kvi_reader_close(&merger.reader);
 	free(merger.block);
-	status = kvi_output_close(&merger.output, NULL);
-	if (!status && renameat(folder_fd, partial, folder_fd, name))
-		status = kvi_fail_errno("can't make %s", kvi_path_join(folder, name).text);
-	if (status && merger.output.fd >= 0)
-		unlinkat(folder_fd, partial, 0);
+	status = draft_close(&merger.output, folder, name);
 	return status ? status : kvi_folder_sync(folder);
 }
 
