@@ -197,9 +197,13 @@ class Node:
         view of it, and keeps its contents when the node closes. Allocate once, not on every step.
         For "bfloat16" the array is of uint16, which a bfloat16 key takes as its bits.
         """
+        return self._zeros(shape, dtype, staging=False)
+
+    def _zeros(self, shape: Shape, dtype: DType, *, staging: bool) -> NDArray[Any]:
+        """A fork doesn't copy `staging`, which is for buffers that only this node's ops use."""
         sizes, element = as_shape(shape), numpy_dtype(dtype_name(dtype))
         count = math.prod(sizes)
-        memory = self._handle.allocate(max(count * element.itemsize, 1))
+        memory = self._handle.allocate(max(count * element.itemsize, 1), staging)
         return np.frombuffer(memory, element, count).reshape(sizes)
 
     def register(self, array: Array) -> None:
@@ -360,3 +364,8 @@ def _leave_at_exit() -> None:
 _open_nodes: list[Node] = []
 atexit.register(_leave_at_exit)
 os.register_at_fork(after_in_child=_open_nodes.clear)
+os.register_at_fork(
+    before=_core.before_fork,
+    after_in_parent=_core.after_fork_in_parent,
+    after_in_child=_core.after_fork_in_child,
+)

@@ -153,13 +153,16 @@ size_t dtype_bytes(uint32_t dtype);
 
 /* memory.c */
 extern PyTypeObject memory_type;
-PyObject *node_allocate(struct node *node, PyObject *size);
+PyObject *node_allocate(struct node *node, PyObject *args);
 
 /* register.c */
 PyObject *node_register(struct node *node, PyObject *array);
 PyObject *node_unregister(struct node *node, PyObject *array);
 void *memory_address(const struct node *node, const struct view *view);
 void memory_detach_all(struct node *node);
+PyObject *memory_before_fork(PyObject *module, PyObject *args);
+PyObject *memory_after_fork_in_parent(PyObject *module, PyObject *args);
+PyObject *memory_after_fork_in_child(PyObject *module, PyObject *args);
 
 /* submit.c */
 PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count);

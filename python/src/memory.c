@@ -6,6 +6,8 @@
  * given the library's address. When the node ends, a private copy takes the alias's place in one
  * step. Where nothing is shared, a mapping of our own that is registered is just as fast.
  *
+ * A forked child would share an alias with its parent, so it gets a copy, made before the fork.
+ *
  * A process can have only some 65,000 mappings, so arrays of about one size share one, in slots.
  */
 #include "core.h"
@@ -36,6 +38,9 @@ struct memory {
 	size_t bytes;
 	char *block; /* as the library does, if `data` is an alias */
 	bool registered, detached;
+	bool is_staging;              /* no child uses it, so none needs a copy */
+	LIST_ENTRY(memory) fork_link; /* if it has a block */
+	char *copy;                   /* for the child, during a fork */
 
 	struct size_class *class; /* NULL for a large array */
 	LIST_ENTRY(memory) link;
@@ -53,6 +58,7 @@ struct array {
 };
 
 static struct size_class classes[CLASS_COUNT];
+static LIST_HEAD(, memory) all_aliases;
 static char *spare_mappings;
 
 static size_t page_size(void)
@@ -171,19 +177,52 @@ static bool detach_in_pieces(const struct memory *memory)
 	return true;
 }
 
-static bool detach(struct memory *memory)
+static size_t mapped_bytes(const struct memory *memory)
 {
-	size_t slack = page_offset(memory->data), length = slack + memory->bytes;
-	char *copy = map_private(length);
+	return page_offset(memory->data) + memory->bytes;
+}
+
+static void make_copy(struct memory *memory)
+{
+	if (memory->copy)
+		return;
+
+	char *copy = map_private(mapped_bytes(memory));
 
 	if (copy == MAP_FAILED)
-		return false;
-	memcpy(copy + slack, memory->data, memory->bytes);
-	if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, memory->data - slack) !=
-	    MAP_FAILED)
-		return true;
-	munmap(copy, length);
-	return false;
+		return;
+	madvise(copy, mapped_bytes(memory), MADV_HUGEPAGE);
+	memcpy(copy + page_offset(memory->data), memory->data, memory->bytes);
+	memory->copy = copy;
+}
+
+static void drop_copy(struct memory *memory)
+{
+	if (memory->copy)
+		munmap(memory->copy, mapped_bytes(memory));
+	memory->copy = NULL;
+}
+
+/* Puts a private copy in the alias's place. */
+static void detach(struct memory *memory)
+{
+	size_t length = mapped_bytes(memory);
+
+	if (memory->detached)
+		return;
+	memory->detached = true;
+	make_copy(memory);
+	if (memory->copy && mremap(memory->copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED,
+				   memory->data - page_offset(memory->data)) != MAP_FAILED) {
+		memory->copy = NULL;
+		return;
+	}
+	drop_copy(memory);
+	if (!detach_in_pieces(memory))
+		fprintf(stderr,
+			"kvlane: out of memory; %zu bytes of arrays from Node.zeros lose their "
+			"contents\n",
+			memory->bytes);
 }
 
 /* Also when the job fails, since a server that was stopped may wake and write the shared pages. */
@@ -191,16 +230,35 @@ void memory_detach_all(struct node *node)
 {
 	release_spare_mappings();
 	for (size_t i = 0; i < node->alias_count; i++) {
-		struct memory *memory = node->aliases[i];
-
-		if (!memory->detached && !detach(memory) && !detach_in_pieces(memory))
-			fprintf(stderr,
-				"kvlane: out of memory; %zu bytes of arrays from Node.zeros "
-				"lose their contents\n",
-				memory->bytes);
-		memory->detached = true;
+		drop_copy(node->aliases[i]); /* of another thread's fork, and so out of date */
+		detach(node->aliases[i]);
 	}
 	hold_spare_mappings(); /* for other nodes */
+}
+
+static PyObject *for_each_inherited(void (*action)(struct memory *))
+{
+	for (struct memory *each = LIST_FIRST(&all_aliases); each;
+	     each = LIST_NEXT(each, fork_link))
+		if (!each->is_staging && !each->detached)
+			action(each);
+	Py_RETURN_NONE;
+}
+
+PyObject *memory_before_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+	return for_each_inherited(make_copy);
+}
+
+PyObject *memory_after_fork_in_parent(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+	return for_each_inherited(drop_copy);
+}
+
+PyObject *memory_after_fork_in_child(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+	release_spare_mappings();
+	return for_each_inherited(detach);
 }
 
 /* Leaves `data` NULL if the library's memory is private, as when its server is in this process. */
@@ -254,6 +312,8 @@ static int map(struct node *node, struct memory *memory)
 		node->shares_memory = false;
 		WITHOUT_GIL(status = map_registered(memory, node->handle, &error));
 	}
+	if (memory->block)
+		LIST_INSERT_HEAD(&all_aliases, memory, fork_link);
 	if (memory->block && !list_alias(node, memory))
 		error = ENOMEM;
 	if (status)
@@ -282,8 +342,11 @@ static void memory_free(struct memory *memory)
 	set_open(memory, false);
 	if (memory->class)
 		memory->class->bytes -= memory->bytes;
-	if (memory->block)
+	if (memory->block) {
 		unlist_alias(node, memory);
+		LIST_REMOVE(memory, fork_link);
+		drop_copy(memory);
+	}
 	if (node->handle && node->generation == fork_generation) {
 		node->calls++;
 		WITHOUT_GIL(memory->registered ? kvl_unregister(node->handle, memory->data)
@@ -298,7 +361,8 @@ static void memory_free(struct memory *memory)
 }
 
 /* A class grows by a quarter at a time, so its mappings are few and little of them is idle. */
-static struct memory *memory_new(struct node *node, struct size_class *class, size_t slot_bytes)
+static struct memory *memory_new(struct node *node, struct size_class *class, size_t slot_bytes,
+				 bool is_staging)
 {
 	size_t wanted =
 		class ? Py_MIN(Py_MAX(class->bytes / 4, MIN_SHARED_BYTES), MAX_SHARED_BYTES) : 0;
@@ -312,6 +376,7 @@ static struct memory *memory_new(struct node *node, struct size_class *class, si
 	Py_INCREF(node);
 	*memory = (struct memory){.node = node,
 				  .bytes = slots * slot_bytes,
+				  .is_staging = is_staging,
 				  .class = class,
 				  .slot_bytes = slot_bytes,
 				  .slots = (uint32_t)slots};
@@ -324,25 +389,25 @@ static struct memory *memory_new(struct node *node, struct size_class *class, si
 }
 
 /* Finds or makes a mapping with a free slot for so many bytes. */
-static struct memory *memory_for(struct node *node, size_t bytes)
+static struct memory *memory_for(struct node *node, size_t bytes, bool is_staging)
 {
 	size_t units = bytes ? (bytes - 1) / ALIGNMENT : 0, doublings = 0;
 
 	if (bytes > MAX_SLOT_BYTES)
-		return memory_new(node, NULL, bytes);
+		return memory_new(node, NULL, bytes, is_staging);
 	for (; units / CLASSES_PER_DOUBLING > 1; units /= 2)
 		doublings++;
 
 	struct size_class *class = &classes[doublings * CLASSES_PER_DOUBLING + units];
 
 	for (struct memory *memory = LIST_FIRST(&class->open), *next; memory; memory = next) {
-		if (memory->node == node)
+		if (memory->node == node && memory->is_staging == is_staging)
 			return memory;
 		next = LIST_NEXT(memory, link);
 		if (!memory->node->handle)
 			set_open(memory, false);
 	}
-	return memory_new(node, class, (units + 1) * ALIGNMENT << doublings);
+	return memory_new(node, class, (units + 1) * ALIGNMENT << doublings, is_staging);
 }
 
 static char *take_slot(struct memory *memory)
@@ -364,18 +429,21 @@ static void give_slot(struct memory *memory, const char *slot)
 		set_open(memory, true);
 }
 
-PyObject *node_allocate(struct node *node, PyObject *size)
+PyObject *node_allocate(struct node *node, PyObject *args)
 {
+	PyObject *size;
+	int is_staging;
 	uint64_t bytes;
 
-	if (to_uint64(size, "the array's size in bytes", &bytes))
+	if (!PyArg_ParseTuple(args, "Op", &size, &is_staging) ||
+	    to_uint64(size, "the array's size in bytes", &bytes))
 		return NULL;
 
 	struct array *array = (struct array *)memory_type.tp_alloc(&memory_type, 0);
 
 	if (array && !node_enter(node)) {
 		array->bytes = bytes;
-		array->memory = memory_for(node, bytes);
+		array->memory = memory_for(node, bytes, is_staging);
 		if (array->memory)
 			array->data = take_slot(array->memory);
 		node_leave(node);

@@ -264,7 +264,7 @@ static PyObject *node_read_blob(struct node *node, PyObject *path)
 
 static PyMethodDef node_methods[] = {
 	METHOD("abort", node_abort, METH_O),
-	METHOD("allocate", node_allocate, METH_O),
+	METHOD("allocate", node_allocate, METH_VARARGS),
 	METHOD("barrier", node_barrier, METH_O),
 	METHOD("close", node_close, METH_NOARGS),
 	METHOD("close_at_exit", node_close_at_exit, METH_O),

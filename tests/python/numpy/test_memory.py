@@ -173,6 +173,28 @@ def test_sizes_and_registrations(node):
     own.clear()
 
 
+@pytest.mark.parametrize("count", [10, 1 << 20])
+def test_a_forked_child_has_its_own_copy_of_an_array(jobs, count):
+    def worker(count):
+        with kvlane.Node() as node:
+            key, array = node.declare("key", count), node.zeros(count)
+            array += 1
+            changed, tell = os.pipe()
+            if not (child := os.fork()):
+                os.read(changed, 1)
+                as_at_the_fork = (array == 1).all()
+                array[:] = 100
+                os._exit(0 if as_at_the_fork else 1)
+            array += 1
+            os.write(tell, b".")
+            assert os.waitpid(child, 0)[1] == 0
+            assert (array == 2).all()
+            key.pushpull(array)
+            assert (array == 4).all()
+
+    jobs.run(worker, count, transport="shm")
+
+
 def test_forked_children_leave_the_job_alone(jobs, transport):
     def worker():
         def child():
