@@ -141,6 +141,27 @@ SCENARIO(throwing_callback)
 		     }));
 }
 
+/* The worker waits for the callback by its own means, and only the job's end can stop that. */
+SCENARIO(failure_that_nobody_waits_for)
+{
+	const char *const reason = "its callback won't run, and no Wait has thrown";
+
+	CHECK_THROWS(reason, RunJob([](const ps::KVMeta &meta, const Pairs &,
+				       Server *server) { server->Response(meta); },
+				    [&](Worker &worker) {
+					    Floats vals;
+					    std::atomic<bool> called(false);
+					    const auto spin = [&] {
+						    while (!called)
+							    worker.Wait(worker.Push({1}, {1}));
+					    };
+
+					    worker.Pull({1}, &vals, nullptr, 0,
+							[&] { called = true; });
+					    CHECK_THROWS(reason, spin());
+				    }));
+}
+
 SCENARIO(dead_server)
 {
 	bool called = false, exited = false;

@@ -100,6 +100,10 @@ test_bad_responses_throw_and_leave_the_outputs() {
     has err "callback won't run"
 }
 
+test_a_callback_that_will_never_run_fails_the_job() {
+    job failure_that_nobody_waits_for 1 1
+}
+
 test_requests_to_apps_that_are_missing_throw() {
     job missing_apps 1 1
 }

@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <chrono>
+
 #include "inbox.h"
 
 namespace kvlane_ps
@@ -80,6 +82,7 @@ public:
 
 		if (failure != failures_.end()) {
 			failure->second.unheard = false;
+			heard_.notify_all();
 			Throw(failure->second.error);
 		}
 	}
@@ -193,7 +196,8 @@ private:
 			Collect(lock, call);
 		call->arrived = true;
 		call->changed.notify_all();
-		if (call->abandoned || (!call->request.callback && !inbox_->has_tasks())) {
+		if (call->abandoned ||
+		    (!call->request.callback && !IsUnheard(call) && !inbox_->has_tasks())) {
 			Finish(call);
 			return;
 		}
@@ -204,7 +208,33 @@ private:
 			Lock relock(mutex_);
 
 			Finish(call);
+			FailJobUnlessHeard(relock, call);
 		});
+	}
+
+	/* Whether a mistake has cost the program a callback, and nothing has thrown it. */
+	bool IsUnheard(const Shared &call) const
+	{
+		const auto failure = failures_.find(call->timestamp);
+
+		return (call->request.callback || call->request.on_reply) &&
+		       failure != failures_.end() && failure->second.unheard;
+	}
+
+	/* The program may be waiting for the callback by its own means. ps-lite would crash here.
+	 */
+	void FailJobUnlessHeard(Lock &lock, const Shared &call)
+	{
+		if (call->abandoned || heard_.wait_for(lock, std::chrono::seconds(2),
+						       [&] { return !IsUnheard(call); }))
+			return;
+
+		const std::string error = failures_.at(call->timestamp).error;
+
+		lock.unlock();
+		node_->Abort("a request failed, so its callback won't run, and no Wait has thrown "
+			     "that: " +
+			     error);
 	}
 
 	bool IsWanted(const Shared &call) const
@@ -254,7 +284,7 @@ private:
 	const int app_, customer_;
 
 	std::mutex mutex_; /* before the inbox's */
-	std::condition_variable collected_;
+	std::condition_variable collected_, heard_;
 	uint64_t issued_ = 0;
 	size_t collecting_ = 0;
 	bool reported_ = false;
