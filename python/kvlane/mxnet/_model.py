@@ -48,13 +48,15 @@ class Model:
         _job.raise_failure()
         self._store = store
         self._ever_fresh: set[int | str] = set()
+        #: Whether an optimizer on this worker has loaded states since the last step.
+        self.has_loaded = False
         entries = []
         for order, (place, name) in enumerate(_agree_on_names(parameters, other_labels)):
             key, identity, weights, _ = parameters[place]
             weights = dense_arrays(key, weights)
             shown = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
             slot = store._declare(key, f".{order}/{shown}", weights[0])
-            slot.pulled = Buffer(slot.key) if store._updater else None
+            slot.pulled = Buffer(slot.key)
             with mx.autograd.pause():
                 slot.start_from(weights[0])
                 slot.exchange(None, weights, 0, into=slot.pulled)
@@ -68,9 +70,7 @@ class Model:
         assert server is not None
         entries, arrays = self._checked(trained)
         with mx.autograd.pause():
-            for entry, (weights, _) in zip(entries, arrays):
-                entry.slot.buffer.gather(weights[:1])
-            edits = [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
+            edits = _find_edits(entries, arrays)
             counts = [server.count(entry.key) for entry in entries] if server.kind == "adam" else []
             stepped, edited = self._meet(entries, arrays, edits, counts)
 
@@ -88,7 +88,7 @@ class Model:
     ) -> list[Any]:
         """Sums for an optimizer on the workers. Gives the keys that are fresh on any of them."""
         entries, arrays = self._checked(trained)
-        fresh, _ = self._meet(entries, arrays, [None] * len(entries), [])
+        fresh = self._share_edits(entries, arrays)
         with mx.autograd.pause():
             for order, (key, _, _, slot) in enumerate(entries):
                 outs = dense_arrays(key, gradients[key])
@@ -98,6 +98,17 @@ class Model:
                 elif key not in self._ever_fresh:  # It is zeros, or the script wrote it.
                     slot.exchange(outs, outs, -order)
         return [entry.key for entry, chosen in zip(entries, fresh) if chosen]
+
+    def share_edits(self, trained: Mapping[Any, Arrays]) -> None:
+        """Comes before the step of an optimizer on the workers, unless `sum` does."""
+        self._share_edits(*self._checked(trained))
+
+    def note_weights(self, trained: Mapping[Any, Arrays]) -> None:
+        """Follows the step of an optimizer on the workers, so that later edits show."""
+        with mx.autograd.pause():
+            for key, _, _, slot in self._store._entries:
+                if key in trained and slot.pulled:
+                    slot.pulled.gather(dense_arrays(key, trained[key].weights[:1]))
 
     def anyone(self, what: str, flag: bool) -> bool:
         return _meeting.meet(f"{what} of {self._name}", flag=flag)[1] if self._store._sync else flag
@@ -114,6 +125,22 @@ class Model:
             entry.slot.check(weights + gradients)
         return entries, arrays
 
+    def _share_edits(self, entries: list[Entry], arrays: list[Arrays]) -> list[bool]:
+        """Gives, for each parameter, whether any worker has a gradient."""
+        with mx.autograd.pause():
+            edits = _find_edits(entries, arrays)
+            fresh, edited = self._meet(entries, arrays, edits, [self.has_loaded])
+            self.has_loaded = False
+            for entry, edit in zip(entries, edits):
+                if edit is not None:
+                    entry.slot.key.set(edit)
+            if any(edited):
+                _meeting.meet(f"the edits of {self._name}")
+            for entry, (weights, _), chosen in zip(entries, arrays, edited):
+                if chosen:
+                    entry.slot.exchange(None, weights, 0, into=entry.slot.pulled)
+        return fresh
+
     def _meet(
         self, entries: list[Entry], arrays: list[Arrays], edits: list[Any], counts: list[int]
     ) -> tuple[list[bool], list[bool]]:
@@ -122,7 +149,7 @@ class Model:
         edited = [each is not None for each in edits]
         if not self._store._sync:
             return fresh, edited
-        # Workers that step other keys, or Adam at other counts, aren't at the same step.
+        # Workers that differ in their keys, Adam's counts or a load aren't at the same step.
         same = [entry.slot.key.name for entry in entries], counts
         alike, any_edit = _meeting.meet(f"a step of {self._name}", fresh, any(edited), same)
         if alike and not any_edit:
@@ -158,8 +185,14 @@ def _agree_on_names(
     return [(place, name) for place, (name, _, _) in zip(places, first)]
 
 
+def _find_edits(entries: list[Entry], arrays: list[Arrays]) -> list[Any]:
+    for entry, (weights, _) in zip(entries, arrays):
+        entry.slot.buffer.gather(weights[:1])
+    return [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
+
+
 def _find_edit(entry: Entry, weights: list[NDArray]) -> Any:
-    """The weight, if it isn't what the servers last gave. The buffer has the first device's."""
+    """The weight, if it isn't what the last step left. The buffer has the first device's."""
     slot: Slot = entry.slot
     assert slot.pulled is not None
     edit = None

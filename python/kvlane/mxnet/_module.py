@@ -35,6 +35,18 @@ def update_params_on_kvstore(
     model.step({name: Arrays(each, gradients.get(name, [])) for name, each in weights.items()})
 
 
+def update(module: Any, original: Callable[..., None]) -> None:
+    if module._update_on_kvstore:
+        original(module)
+        return
+    model, weights = module._kvstore._module
+    weights.update(zip(module._exec_group.param_names, module._exec_group.param_arrays))
+    trained = {name: Arrays(each, []) for name, each in weights.items()}
+    model.share_edits(trained)
+    original(module)
+    model.note_weights(trained)
+
+
 def save_optimizer_states(module: Any, original: Callable[..., None], fname: str) -> None:
     if module._update_on_kvstore:
         original(module, fname)
@@ -48,6 +60,7 @@ def load_optimizer_states(module: Any, original: Callable[..., None], fname: str
         original(module, fname)
         return
     saved = _saved.read(fname, type(module._optimizer), _identities(module))
+    module._kvstore._module[0].has_loaded = True
     module._updater.states = saved.states
     module._updater.states_synced = dict.fromkeys(saved.states, False)
 
@@ -65,4 +78,4 @@ def _identities(module: Any) -> dict[int, Identity]:
 
 
 #: Each replaces the method of its name, which it is given, once the Module has a store of ours.
-METHODS: tuple[Callable[..., None], ...] = (save_optimizer_states, load_optimizer_states)
+METHODS: tuple[Callable[..., None], ...] = (update, save_optimizer_states, load_optimizer_states)

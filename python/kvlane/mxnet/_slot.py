@@ -33,7 +33,7 @@ class Buffer:
     """The same memory, as an array for kvlane and as an NDArray."""
 
     def __init__(self, key: kvlane.Key) -> None:
-        self.array = key.node.zeros(key.shape, key.dtype)
+        self.array = key.node._zeros(key.shape, key.dtype, staging=True)
         self.ndarray = _engine.view(self.array)
 
     def gather(self, values: list[NDArray]) -> None:
@@ -62,7 +62,7 @@ class Slot:
     def __init__(self, key: kvlane.Key, sync: bool) -> None:
         self.key = key
         self.buffer = Buffer(key)
-        #: For a weight that the servers train: what this worker last got, so that edits show.
+        #: For a weight: what the last step left on this worker, so that edits show.
         self.pulled: Buffer | None = None
         #: The last step that was scheduled, with the count that it leaves.
         self.last: Step | None = None

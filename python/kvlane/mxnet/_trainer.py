@@ -92,6 +92,7 @@ def _allreduce_grads(trainer: Any, _original: _Method) -> None:
 def _update(trainer: Any, original: _Method, ignore_stale_grad: bool = False) -> None:
     if not trainer._update_on_kvstore:
         original(trainer, ignore_stale_grad)
+        trainer._kvlane_model.note_weights(_trained(trainer))
         return
     _follow_new_updaters(trainer)
     skips = _share_overflow(trainer)
@@ -118,6 +119,7 @@ def load_states(trainer: Any, original: _Method, fname: str) -> None:
         original(trainer, fname)
         return
     saved = _saved.read(fname, type(trainer._optimizer), _identities(trainer._kvstore))
+    trainer._kvlane_model.has_loaded = True
     if saved.optimizer:
         _saved.adopt(trainer._optimizer, saved.optimizer)
     for updater in trainer._updaters:

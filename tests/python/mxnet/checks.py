@@ -273,6 +273,28 @@ def one_workers_edit_holds_for_all():
         assert_array_equal(weights(made)[:2], [[5] * SIZE, [6] * SIZE])
 
 
+def one_workers_edit_holds_with_the_optimizer_on_the_workers():
+    made = parameters(RANK)
+    trainer = mx.gluon.Trainer(made, "nag", {"learning_rate": 0}, "dist_sync", None, False)
+    step(trainer, made, 0, [RANK])
+    made[RANK].set_data(mx.nd.full(SIZE, 5 + RANK))
+    step(trainer, made, 1, [RANK])
+    assert_array_equal(weights(made)[:2], [[5] * SIZE, [6] * SIZE])
+
+    trainer.save_states(FOLDER / f"own-{RANK}")
+    if RANK == 0:
+        trainer.load_states(FOLDER / "own-0")
+    with pytest.raises(kvlane.UsageError, match="step and load the same"):
+        step(trainer, made, 2, [RANK])
+    if RANK == 1:
+        trainer.load_states(FOLDER / "own-1")
+    step(trainer, made, 2, [RANK])
+
+    made[0].data()[:] = RANK
+    with pytest.raises(kvlane.UsageError, match='changed the parameter "plain" to different'):
+        step(trainer, made, 3, [RANK])
+
+
 def edits_that_cant_hold_are_refused():
     twins = Twins("adam", dict)
     twins.train([0])
@@ -445,10 +467,14 @@ def modules_that_update_themselves_stay_together():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MXNET_UPDATE_ON_KVSTORE", "0")
         module.fit(rows(), kvstore="dist_device_sync", optimizer="rmsprop", num_epoch=2)
+    if RANK == 1:
+        module.init_params(mx.init.Constant(5), force_init=True)
+    module.fit(rows(), num_epoch=1)
     mine = module.get_params()[0]["dense_weight"]
     firsts = mx.nd.empty(mine.shape)
     mx.kv.create("dist_sync").broadcast(0, mine, firsts)
     assert_array_equal(mine.asnumpy(), firsts.asnumpy())
+    assert_allclose(mine.asnumpy(), 5, atol=0.5)
 
 
 # ---- The store itself

@@ -21,6 +21,7 @@ JOBS = {
             "wrong_states_are_refused_and_change_nothing",
             "scripts_end_as_without_a_store",
             "one_workers_edit_holds_for_all",
+            "one_workers_edit_holds_with_the_optimizer_on_the_workers",
             "edits_that_cant_hold_are_refused",
             "parameters_that_could_be_confused_are_refused",
             "workers_in_different_buckets",
