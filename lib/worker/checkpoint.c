@@ -126,6 +126,28 @@ static int meet_busy(struct session *session, bool is_busy)
 }
 
 /*
+ * Returns the patience for the next try. An op may have taken `wasted_ms` only because another
+ * worker had stopped, so what counts for it is how long it takes now.
+ */
+static int let_handler_go_on(struct worker *worker, int wasted_ms)
+{
+	uint64_t start = clock_now();
+
+	kvi_worker_lock(worker);
+
+	bool was_slow_itself = has_no_op_under_way(worker);
+
+	worker_unlock(worker);
+	open_to_handlers(worker);
+	await_handler_ops(worker, true, -1);
+
+	uint64_t needed_ms =
+		was_slow_itself ? (uint64_t)wasted_ms : (clock_now() - start) / MILLISECOND;
+
+	return (int)min_u64(FIRST_PATIENCE_MS + 2 * needed_ms, INT_MAX);
+}
+
+/*
  * A handler may wait for an op or a declaration, and another worker for that handler. So those go
  * on while the workers gather, and all meet again once they have ended. One that doesn't end may
  * need another worker's handler, or the scheduler: then all let them go on, and try again.
@@ -137,14 +159,14 @@ static int gather(struct session *session, int status)
 	open_to_handlers(worker);
 	kvi_worker_freeze(worker, true);
 	status = meet(session, status);
-	for (int patience_ms = FIRST_PATIENCE_MS; !status && !session->is_over;
-	     patience_ms = (int)min_u64(2 * (uint64_t)patience_ms, INT_MAX)) {
-		status = meet_busy(session, !settle(session, patience_ms));
+	for (int patience_ms = FIRST_PATIENCE_MS; !status && !session->is_over;) {
+		bool is_settled = settle(session, patience_ms);
+
+		status = meet_busy(session, !is_settled);
 		if (status || !session->any_busy)
 			break;
 		allow_declarations(session);
-		open_to_handlers(worker);
-		await_handler_ops(worker, true, -1);
+		patience_ms = let_handler_go_on(worker, is_settled ? 0 : patience_ms);
 		status = meet_busy(session, true);
 	}
 	return status;

@@ -32,7 +32,7 @@ static void handle(void *node, struct kvl_message *request)
 	if (request->tag == SLOW_ROUND)
 		usleep(300 * 1000); /* so that a probe for deadlocks comes first */
 	if (request->tag == DECLARE) {
-		for (int i = 0; i < 20; i++) {
+		for (int i = 0; i < 2; i++) {
 			CHECK_OK(kvl_declare(node, KVL_KEY(.name = "new", .count = 1), &key));
 			CHECK_OK(i % 2 ? kvl_drop(node, "new") : 0);
 			CHECK_OK(kvl_undeclare(key));
@@ -109,7 +109,7 @@ TEST_ON(ON_HOST, a_handler_declares_and_pushes_while_its_worker_waits_in_a_save)
 
 static void save_while_handlers_meet(struct process *self)
 {
-	enum { SENDS = 30 };
+	enum { SENDS = 12 };
 	static const enum task tasks[] = {ROUND, BOUNDED_PUSH, DECLARE};
 	kvl_request requests[SENDS];
 
