@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .. import Node, Table, UsageError
-from ._common import Mode, check_dtype, check_on_cpu
+from ._common import Mode, callers, check_dtype, check_on_cpu
 from ._gradient import RowGradient
 from ._rows import TABLES, Anchor, Rows
 from ._snapshot import Snapshot, Start
@@ -71,6 +71,12 @@ class Embedding(nn.Module):
         if rows.table is None:
             raise UsageError(f'this copy of the embedding "{rows.name}" isn\'t on the servers')
         return rows.table
+
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint expects an attribute for each entry of a state_dict."""
+        if name in _ENTRIES and any(callers("torch.distributed.checkpoint.state_dict")):
+            return None
+        return super().__getattr__(name)
 
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""

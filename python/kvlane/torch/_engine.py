@@ -24,7 +24,7 @@ from ._edits import Edits
 from ._founding import agree, digest_of
 from ._names import Label, find_labels
 from ._parts import Part, RowsPart, Weights
-from ._rounds import gather, release
+from ._rounds import gather, release, wait_for_members
 from ._rows import Anchor
 from ._state import State
 from ._team import Ballot, Call, FirstBarrier, Tally, Team
@@ -102,8 +102,8 @@ class Engine:
             for parameter in sorted(labels, key=labels.__getitem__):
                 parts.append(self._make_part(parameter, labels[parameter], leader))
                 parts[-1].sent = updaters[parameter]
-            if not late:
-                self._initialize(parts, updaters, leads=leader == self.node.rank)
+            if leader is not None:
+                self._initialize(parts, updaters, leader)
             self.pull(parts)
         except BaseException:
             self._detach(parts)
@@ -250,7 +250,7 @@ class Engine:
         self.state.forget(part)
         self._given_up = anchor.rows.name
 
-    def _initialize(self, parts: list[Part], updaters: dict[Tensor, Updater], leads: bool) -> None:
+    def _initialize(self, parts: list[Part], updaters: dict[Tensor, Updater], leader: int) -> None:
         for part in parts:
             if isinstance(part, RowsPart):
                 if part.rows.was_trained:  # Another kind of updater discards the old state.
@@ -258,9 +258,13 @@ class Engine:
                 part.rows.was_trained = True
         # First, so that a refusal leaves nobody waiting for a value.
         self._send(parts, {part: updaters[part.parameter] for part in parts})
-        for part in parts if leads else ():
-            if isinstance(part, Weights):
-                part.set(part.parameter, first=True)
+        while True:  # An elastic job may lose its leader before that has given every value.
+            for part in parts if leader == self.node.rank else ():
+                if isinstance(part, Weights):
+                    part.set(part.parameter, first=True)
+            last, leader = leader, wait_for_members(self.node, self.name)
+            if leader == last:
+                return
 
     def _detach(self, parts: Iterable[Part]) -> None:
         for part in parts:

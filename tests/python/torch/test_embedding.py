@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
@@ -144,6 +145,22 @@ def test_a_backward_through_many_lookups_copies_each_row_a_few_times(node, monke
     assert 256 <= sum(len(ids) for ids, _ in merged) <= 256 * 16
 
 
+def test_async_steps_with_autocast_and_clipping(node):
+    ours = nn.Sequential(kvlane.torch.Embedding("e", 3, node=node, mode="async"), nn.Linear(3, 1))
+    rows = nn.Embedding.from_pretrained(ours[0](EVERY_ID).detach(), freeze=False)
+    theirs = nn.Sequential(rows, copy.deepcopy(ours[1]))
+    for model, optimizer in (
+        (ours, kvlane.torch.SGD(ours.parameters(), lr=1, node=node, mode="async")),
+        (theirs, torch.optim.SGD(theirs.parameters(), lr=1)),
+    ):
+        with torch.autocast("cpu"):
+            error = loss(model, 1, 3, 1)
+        error.backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 1e-3) > 1e-3
+        optimizer.step()
+    assert_close(ours(EVERY_ID), theirs(EVERY_ID))
+
+
 def test_cleared_rows_dont_coast(node):
     embedding, optimizer = trained(node)
     loss(embedding, 1).backward()
@@ -234,6 +251,21 @@ def test_state_dicts_resume_training(dtype, name):
         for each, state in zip(second, torch.load(file)):
             each.load_state_dict(state)
         assert_close(train(*second), expected, rtol=0, atol=0)
+
+
+def test_the_state_dicts_of_distributed_checkpoint(node):
+    embedding, optimizer = trained(node)
+    of_model, of_optimizer = get_state_dict(embedding, optimizer)
+    results = []
+    for _ in range(2):
+        loss(embedding, 1, 5).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        results.append(embedding(WIDE_IDS))
+        set_state_dict(
+            embedding, optimizer, model_state_dict=of_model, optim_state_dict=of_optimizer
+        )
+    assert_close(*results, rtol=0, atol=0)
 
 
 def test_it_takes_over_from_nn_embedding(node):

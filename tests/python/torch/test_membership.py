@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import kvlane
 import kvlane.torch
+from kvlane.torch._parts import Weights
 
 
 class Job:
@@ -64,6 +65,30 @@ def test_the_lowest_member_gives_the_first_values(job, rank_0, mode):
     job.serve(workers=3)
     job.start(lambda node: None, rank=0, observer=rank_0 == "observes")
     for rank in 1, 2:
+        job.start(train, rank=rank)
+    job.finish()
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_the_next_member_gives_the_values_of_a_lost_leader(job, mode, monkeypatch):
+    set_value = Weights.set
+
+    def set_or_leave(weights, value, first):
+        if weights.key.node.rank == 0:
+            weights.key.node.close()
+            raise SystemExit
+        set_value(weights, value, first)
+
+    def train(node):
+        if node.rank == 0:
+            with pytest.raises(SystemExit):
+                descending(node, 0.0, mode=mode)
+        else:
+            assert descending(node, 10.0 * node.rank, mode=mode)[0] == 10
+
+    monkeypatch.setattr(Weights, "set", set_or_leave)
+    job.serve(workers=3, max_workers=4)
+    for rank in range(3):
         job.start(train, rank=rank)
     job.finish()
 
