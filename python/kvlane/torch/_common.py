@@ -76,7 +76,7 @@ class Staging:
     """
 
     def __init__(self, node: Node, like: Tensor) -> None:
-        self.array = node.zeros(like.numel(), like.dtype)
+        self.array = node._zeros(like.numel(), like.dtype, staging=True)
         self.tensor = torch.frombuffer(self.array, dtype=like.dtype).view(like.shape)
 
 
