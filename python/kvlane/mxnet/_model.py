@@ -186,25 +186,17 @@ def _agree_on_names(
 
 
 def _find_edits(entries: list[Entry], arrays: list[Arrays]) -> list[Any]:
-    for entry, (weights, _) in zip(entries, arrays):
-        entry.slot.buffer.gather(weights[:1])
     return [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
 
 
 def _find_edit(entry: Entry, weights: list[NDArray]) -> Any:
-    """The weight, if it isn't what the last step left. The buffer has the first device's."""
-    slot: Slot = entry.slot
-    assert slot.pulled is not None
-    edit = None
-    for device, weight in enumerate(weights):
-        if device:
-            slot.buffer.gather([weight])
-        if slot.buffer.equals(slot.pulled):
-            continue
-        if edit is not None and edit.tobytes() != slot.buffer.array.tobytes():
-            raise _conflict(entry, "devices")
-        edit = slot.buffer.array.copy()
-    return edit
+    """The weight, if it isn't what the last step left."""
+    pulled = entry.slot.pulled
+    assert pulled is not None
+    edits = [weight.asnumpy() for weight in weights if not pulled.equals(weight)]
+    if any(edit.tobytes() != edits[0].tobytes() for edit in edits[1:]):
+        raise _conflict(entry, "devices")
+    return edits[0] if edits else None
 
 
 def _conflict(entry: Entry, who: str) -> kvlane.UsageError:

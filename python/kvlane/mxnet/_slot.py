@@ -29,6 +29,14 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
+def _address(array: NDArray) -> ctypes.c_void_p:
+    """Once its writers are done. MXNet first undoes any layout of oneDNN's."""
+    address = ctypes.c_void_p()
+    array.wait_to_read()
+    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address
+
+
 class Buffer:
     """The same memory, as an array for kvlane and as an NDArray."""
 
@@ -53,9 +61,10 @@ class Buffer:
         mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(self.ndarray.handle))
         return self.array
 
-    def equals(self, other: Buffer) -> bool:
-        """Bit for bit, so that a NaN equals itself."""
-        return not _memcmp(self.wait().ctypes.data, other.wait().ctypes.data, self.array.nbytes)
+    def equals(self, array: NDArray) -> bool:
+        """Bit for bit, so that a NaN equals itself. Unlike a copy, it waits for no reader."""
+        on_host = array.copyto(mx.cpu()) if array.context.device_type == "gpu" else array
+        return not _memcmp(_address(self.ndarray), _address(on_host), self.array.nbytes)
 
 
 class Slot:
