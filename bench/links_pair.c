@@ -42,7 +42,7 @@ static int declare_keys(struct pair_rig *rig)
 
 int pair_rig_open(struct pair_rig *rig, struct team *team, uint64_t duration)
 {
-	size_t lanes = team->node->member.lane_count;
+	size_t lanes = team->node->control.lane_count;
 	void *buffer;
 
 	*rig = (struct pair_rig){

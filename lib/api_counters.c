@@ -4,7 +4,7 @@
 static int find_link(kvl_node *node, size_t index, enum kvl_role *far_end,
 		     struct report_link *report)
 {
-	size_t as_worker = node->worker ? node->member.lane_count : 0;
+	size_t as_worker = node->worker ? node->control.lane_count : 0;
 	size_t count = as_worker + (node->server ? kvi_server_link_count(node->server) : 0);
 
 	if (index >= count)

@@ -19,7 +19,7 @@ int kvl_barrier_among(kvl_node *node, uint32_t roles)
 				node->logger.name);
 	if (node->worker)
 		return kvi_worker_barrier(node->worker, roles);
-	return kvi_member_call(&node->member, &message, CONTROL_BARRIER, "in a barrier");
+	return kvi_control_call(&node->control, &message, CONTROL_BARRIER, "in a barrier");
 }
 
 int kvl_barrier(kvl_node *node)

@@ -139,48 +139,48 @@ static int open_worker(kvl_node *node)
 {
 	enum transport transport = node->options.transport;
 	int status =
-		kvi_worker_open(node, &node->member, node->mail, &node->devices, &node->worker);
+		kvi_worker_open(node, &node->control, node->mail, &node->devices, &node->worker);
 
 	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
 		kvi_error_set("%s; transport=auto would try the other links", kvl_error());
-	return kvi_member_explain_start(&node->member, status);
+	return kvi_control_explain_start(&node->control, status);
 }
 
 static int start_roles(kvl_node *node)
 {
-	static const struct member_handler handler = {serve_message, order_worker,
-						      take_relayed,  answer_query,
-						      carry_out_end, note_long_barrier};
+	static const struct control_handler handler = {serve_message, order_worker,
+						       take_relayed,  answer_query,
+						       carry_out_end, note_long_barrier};
 	static const struct mail_hooks hooks = {carry_segment, serve_request};
-	struct member *member = &node->member;
-	int status = kvi_mail_open(member, &hooks, node, &node->mail);
+	struct control_client *control = &node->control;
+	int status = kvi_mail_open(control, &hooks, node, &node->mail);
 
-	if (!status && member->assign.server >= 0) {
+	if (!status && control->assign.server >= 0) {
 		if (node->options.transport == TRANSPORT_AUTO && !node->options.alone)
 			kvi_rdma_discover(&node->options, &node->devices);
-		status = kvi_server_open(member, node->mail, &node->devices, node->kernels,
+		status = kvi_server_open(control, node->mail, &node->devices, node->kernels,
 					 &node->server);
 	}
-	if (!status && member->assign.worker >= 0) {
-		status = kvi_member_await_lanes(member);
+	if (!status && control->assign.worker >= 0) {
+		status = kvi_control_await_lanes(control);
 		if (!status)
 			status = open_worker(node);
 	}
 	if (!status)
-		status = kvi_member_await_start(member, &handler, node);
+		status = kvi_control_await_start(control, &handler, node);
 	if (!status && node->server)
 		status = kvi_server_start(node->server);
 	if (!status && node->worker)
 		status = kvi_worker_start(node->worker);
 	if (!status)
 		status = kvi_mail_start(node->mail);
-	return status ? status : kvi_member_run(member);
+	return status ? status : kvi_control_run(control);
 }
 
 /* If our own scheduler has shut us out, it knows better why. */
 static int join(kvl_node *node)
 {
-	int status = kvi_member_join(&node->member, &node->options, node->scheduler);
+	int status = kvi_control_join(&node->control, &node->options, node->scheduler);
 	int cause = status && node->scheduler ? kvi_scheduler_failure(node->scheduler) : 0;
 
 	return cause ? cause : status;
@@ -193,11 +193,11 @@ static int assemble(kvl_node *node)
 
 	if (status)
 		return status;
-	node->member.stopwatch = &stopwatch;
+	node->control.stopwatch = &stopwatch;
 	status = join(node);
 	if (!status)
 		status = start_roles(node);
-	node->member.stopwatch = NULL;
+	node->control.stopwatch = NULL;
 	kvi_stopwatch_stop(&stopwatch);
 	return status;
 }
@@ -224,12 +224,12 @@ static void destroy(kvl_node *node, int status)
 	struct failure kept = {0};
 
 	kvi_failure_set(&kept, status, "%s", kvl_error());
-	kvi_thread_join(&node->member.thread);
+	kvi_thread_join(&node->control.thread);
 	kvi_mail_stop(node->mail);
 	kvi_server_close(node->server);
 	kvi_worker_close(node->worker);
 	kvi_mail_close(node->mail);
-	kvi_member_close(&node->member);
+	kvi_control_close(&node->control);
 	kvi_scheduler_close(node->scheduler);
 	kvi_fork_guard_close(&node->fork_guard);
 	sodium_memzero(node->options.token, sizeof(node->options.token));
@@ -246,7 +246,7 @@ static void give_up_start(kvl_node *node, int status)
 	if (node->scheduler)
 		kvi_scheduler_abort(node->scheduler, what);
 	else
-		kvi_member_abort(&node->member, status, what);
+		kvi_control_abort(&node->control, status, what);
 }
 
 int kvl_open(kvl_node **opened, const char *const *options)
@@ -272,7 +272,7 @@ int kvl_open(kvl_node **opened, const char *const *options)
 	kvi_text_copy(node->logger.name, sizeof(node->logger.name),
 		      kvi_role_name(node->options.role));
 	kvi_fork_guard_open(&node->fork_guard);
-	kvi_member_init(&node->member, &node->options, &node->logger);
+	kvi_control_init(&node->control, &node->options, &node->logger);
 
 	status = start(node);
 	if (status) {
@@ -295,7 +295,7 @@ static void seal(kvl_node *node)
 static int await_end(kvl_node *node)
 {
 	seal(node);
-	return kvi_member_await_end(&node->member);
+	return kvi_control_await_end(&node->control);
 }
 
 int kvl_serve(kvl_node *node)
@@ -315,7 +315,7 @@ int kvl_serve(kvl_node *node)
 static void abort_job(kvl_node *node, const char *what)
 {
 	node->failure_known = true;
-	kvi_member_abort(&node->member, -ECANCELED, what);
+	kvi_control_abort(&node->control, -ECANCELED, what);
 	await_end(node);
 }
 
@@ -344,14 +344,14 @@ static int leave(kvl_node *node)
 	if (!pending)
 		pending = kvi_worker_retire(node->worker);
 
-	if (kvi_member_failure(&node->member)) {
+	if (kvi_control_failure(&node->control)) {
 		int status = await_end(node);
 
-		return node->failure_known || node->member.failure_returned ? 0 : status;
+		return node->failure_known || node->control.failure_returned ? 0 : status;
 	}
 	if (pending) {
 		bool spared =
-			node->member.assign.elastic && node->options.observer && !node->server;
+			node->control.assign.elastic && node->options.observer && !node->server;
 
 		snprintf(what, sizeof(what), "closed with %u op%s pending", pending,
 			 pending == 1 ? "" : "s");
@@ -360,9 +360,9 @@ static int leave(kvl_node *node)
 				node->logger.name, what,
 				spared ? "drops it from the job" : "fails the job");
 	}
-	kvi_member_call(&node->member, &message, CONTROL_LEAVE,
-			"for the scheduler to let it leave");
-	return kvi_member_await_end(&node->member);
+	kvi_control_call(&node->control, &message, CONTROL_LEAVE,
+			 "for the scheduler to let it leave");
+	return kvi_control_await_end(&node->control);
 }
 
 int kvl_close(kvl_node *node)
@@ -390,25 +390,25 @@ int kvl_rank(const kvl_node *node)
 		return node_check(node, __func__);
 	if (node->options.role == KVL_ROLE_SCHEDULER)
 		return 0;
-	return node->worker ? node->member.assign.worker : node->member.assign.server;
+	return node->worker ? node->control.assign.worker : node->control.assign.server;
 }
 
 int kvl_num_workers(const kvl_node *node)
 {
-	return node ? (int)node->member.assign.seats : node_check(node, __func__);
+	return node ? (int)node->control.assign.seats : node_check(node, __func__);
 }
 
 int kvl_num_members(const kvl_node *node)
 {
 	int status = check_worker(node, __func__);
 
-	return status ? status : (int)member_standing(&node->member).members;
+	return status ? status : (int)control_standing(&node->control).members;
 }
 
 int kvl_member_rank(const kvl_node *node)
 {
 	int status = check_worker(node, __func__);
-	int place = status ? status : member_standing(&node->member).place;
+	int place = status ? status : control_standing(&node->control).place;
 
 	if (!status && place < 0)
 		return kvi_fail(-EPERM, "%s is no member: it is an observer, or joined late",
@@ -421,5 +421,5 @@ int kvl_num_servers(const kvl_node *node)
 	if (!node)
 		return node_check(node, __func__);
 
-	return (int)node->member.assign.servers;
+	return (int)node->control.assign.servers;
 }

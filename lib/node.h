@@ -14,7 +14,7 @@ struct kvl_node {
 	const struct sum_kernels *kernels;
 
 	struct scheduler *scheduler;
-	struct member member;
+	struct control_client control;
 	struct mail *mail;
 	struct server *server;
 	struct worker *worker;
@@ -56,7 +56,7 @@ static inline int check_call(const kvl_node *node, const void *pointer, const ch
 static inline int node_returns(kvl_node *node, int status)
 {
 	if (status == -ECONNRESET || status == -ETIMEDOUT)
-		node->member.failure_returned = true;
+		node->control.failure_returned = true;
 	return status;
 }
 

@@ -10,7 +10,7 @@ static int find_hosts(struct crew *crew)
 	struct team *team = crew->team;
 	uint64_t id[TEAM_VALUES] = {0};
 
-	memcpy(id, team->node->member.identity.host_id, ID_BYTES);
+	memcpy(id, team->node->control.identity.host_id, ID_BYTES);
 	int status = team_max(team, id);
 
 	for (int member = 0; member < team->workers && !status; member++) {
@@ -93,7 +93,7 @@ int crew_pick(const struct crew *crew, bool away, int turn)
 const char *crew_unmanned_host(const struct crew *crew, int *cursor)
 {
 	const struct team *team = crew->team;
-	const struct control_peer *servers = team->node->member.servers;
+	const struct control_peer *servers = team->node->control.servers;
 
 	while (*cursor < team->servers) {
 		int server = (*cursor)++;
@@ -118,7 +118,7 @@ int crew_reserve_address(const struct crew *crew, char *text, size_t size)
 	int fd = -EADDRINUSE;
 
 	if (crew->hosts > 1) {
-		int status = kvi_address_for_lanes(crew->options, &crew->team->node->member.local,
+		int status = kvi_address_for_lanes(crew->options, &crew->team->node->control.local,
 						   &address);
 		if (status)
 			return status;

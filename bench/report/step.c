@@ -31,7 +31,7 @@ static void start_node(const struct crew *crew, const struct step *step, const c
 }
 
 /* On one host the server's member has the last turn, in case each is bound to its own CPUs. */
-static int member_of_worker(const struct crew *crew, const struct step *step, int rank)
+static int control_of_worker(const struct crew *crew, const struct step *step, int rank)
 {
 	return step->workers ? crew_pick(crew, step->away, rank + !step->away) : 0;
 }
@@ -52,7 +52,7 @@ static void start_job(const struct crew *crew, const struct step *step, const ch
 		start_node(crew, step, scheduler, token, KVL_ROLE_SERVER, 0, children);
 	}
 	for (int rank = 0; rank < step->workers; rank++)
-		if (member_of_worker(crew, step, rank) == own)
+		if (control_of_worker(crew, step, rank) == own)
 			start_node(crew, step, scheduler, token, KVL_ROLE_WORKER, rank, children);
 }
 
@@ -106,5 +106,5 @@ int step_run(struct crew *crew, const struct step *step, struct step_result *res
 		kvi_text_copy(result->failure, CREW_TEXT, children.failure.message);
 		status = crew_share(crew, witness, result->failure);
 	}
-	return status ? status : crew_share(crew, member_of_worker(crew, step, 0), result->output);
+	return status ? status : crew_share(crew, control_of_worker(crew, step, 0), result->output);
 }

@@ -67,7 +67,7 @@ static void send_assignment(struct scheduler *job, struct client *client, const 
 		assign->tenancy = job->tenancies[client->worker];
 	if (client->server >= 0)
 		assign->servers_before =
-			kvi_roll_servers_on_host(job, client, (unsigned)client->server);
+			kvi_ranks_servers_on_host(job, client, (unsigned)client->server);
 	if (client->join.peer_timeout && job->options.peer_timeout)
 		assign->peer_timeout = job->peer_timeout;
 	if (same_host(&client->join.identity, &job->identity))
@@ -100,7 +100,7 @@ void kvi_assembly_joined(struct scheduler *job, struct client *client)
 	if (job->awaited)
 		return;
 	kvi_job_close_local_socket(job); /* these ranks may go on to start another job */
-	if (!kvi_roll_give_ranks(job))
+	if (!kvi_ranks_assign(job))
 		return;
 	settle_timeouts(job);
 	send_assignments(job);
@@ -224,7 +224,7 @@ bool kvi_assembly_ready(struct scheduler *job, struct client *client)
 void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size)
 {
 	if (job->phase == PHASE_JOINING) {
-		kvi_roll_describe_missing(job, text, size);
+		kvi_ranks_describe_missing(job, text, size);
 		return;
 	}
 	list_for_each(struct client, client, &job->clients, node) {

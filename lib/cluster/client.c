@@ -87,7 +87,7 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 	int status = kvi_control_check_join(&client->join);
 
 	if (!status)
-		status = kvi_roll_check(job, client);
+		status = kvi_ranks_check(job, client);
 	if (!status)
 		status = kvi_job_watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
 	if (!status && kvi_elastic_is_late(job, &client->join)) {
@@ -268,9 +268,9 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	if (status == -EPROTO && !client_is_arriving(client))
 		kvi_job_blame(job, client, status, "%s broke the protocol: %s", name.text,
 			      kvl_error());
-	else if (client_is_present(client) && job->now < job->absence.explains_until &&
+	else if (client_is_present(client) && job->now < job->suspension.explains_until &&
 		 !kvi_elastic_can_spare(job, client))
-		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " ABSENCE_TEXT,
+		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " SUSPENSION_TEXT,
 			      kvi_job_scheduler_name(job).text, in_seconds(job->peer_timeout));
 	else if (client_is_present(client) && job->phase != PHASE_ENDED)
 		kvi_elastic_drop(job, client, -ECONNRESET,

@@ -7,7 +7,7 @@
  *   job_log.c    a log that the thread never waits for
  *   client.c     one node's connection and messages
  *   listen.c     its address
- *   roll.c       who may join, and under which rank
+ *   ranks.c       who may join, and under which rank
  *   assembly.c   the steps of the start
  *   elastic.c    workers that come and go while it runs
  *   barrier.c    barriers, and reports of who waits for whom
@@ -23,9 +23,9 @@
 #include "base/list.h"
 #include "base/stall.h"
 #include "base/thread.h"
-#include "cluster/absence.h"
 #include "cluster/identity.h"
 #include "cluster/scheduler.h"
+#include "cluster/suspension.h"
 #include "cluster/verdict.h"
 #include "cluster/workqueue.h"
 #include "net/channel.h"
@@ -184,7 +184,7 @@ struct scheduler {
 
 	uint64_t heartbeat, peer_timeout;
 	uint64_t next_heartbeat, next_silence, next_barrier_report, next_arrival, next_sweep;
-	struct absence absence;
+	struct suspension suspension;
 	struct failure suspicion; /* a broken link, while a better explanation may yet come */
 	uint64_t suspicion_due;
 
@@ -237,12 +237,12 @@ void kvi_job_log(struct scheduler *job, enum log_level level, const char *format
 void kvi_job_log_text(void *job, enum log_level level, const char *text);
 
 /* -EINVAL, with the reason, if the client can't join. */
-int kvi_roll_check(struct scheduler *job, const struct client *client);
+int kvi_ranks_check(struct scheduler *job, const struct client *client);
 /* Once all have joined. False if that has failed the job. */
-bool kvi_roll_give_ranks(struct scheduler *job);
-unsigned kvi_roll_servers_on_host(const struct scheduler *job, const struct client *client,
-				  unsigned below_rank);
-void kvi_roll_describe_missing(struct scheduler *job, char *text, size_t size);
+bool kvi_ranks_assign(struct scheduler *job);
+unsigned kvi_ranks_servers_on_host(const struct scheduler *job, const struct client *client,
+				   unsigned below_rank);
+void kvi_ranks_describe_missing(struct scheduler *job, char *text, size_t size);
 
 /* Handlers of messages return false if a message has no place now, or from that client. */
 

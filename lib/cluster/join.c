@@ -6,8 +6,8 @@
 
 #include "base/array.h"
 #include "base/stall.h"
+#include "cluster/control_client.h"
 #include "cluster/local.h"
-#include "cluster/member.h"
 #include "cluster/rendezvous.h"
 
 #define FIRST_PAUSE (1 * MILLISECOND)
@@ -17,14 +17,14 @@
 #define VERDICT_TIME (1 * SECOND)
 #define EXPLANATION_TIME (250 * MILLISECOND)
 
-static void describe_self(const struct member *member, bool hosts_scheduler,
+static void describe_self(const struct control_client *control, bool hosts_scheduler,
 			  struct control_join *join)
 {
-	const struct options *options = member->options;
+	const struct options *options = control->options;
 	cpu_set_t cpus;
 
 	*join = (struct control_join){
-		.identity = member->identity,
+		.identity = control->identity,
 		.role = options->role,
 		.rank = options->rank,
 		.rank_wish = options->rank_wish,
@@ -50,25 +50,25 @@ static bool may_pass(const struct options *options, int status)
 	return status != -EINVAL && status != -EMFILE && status != -ENOMEM && status != -EISDIR;
 }
 
-static uint64_t start_clock(const struct member *member)
+static uint64_t start_clock(const struct control_client *control)
 {
-	return kvi_stopwatch_read(member->stopwatch);
+	return kvi_stopwatch_read(control->stopwatch);
 }
 
 /* By clock_now: the start's deadline, or `reading` of its clock if that comes first. */
-static uint64_t due_by(const struct member *member, uint64_t reading)
+static uint64_t due_by(const struct control_client *control, uint64_t reading)
 {
-	return kvi_stopwatch_due(member->stopwatch, min_u64(member->deadline, reading));
+	return kvi_stopwatch_due(control->stopwatch, min_u64(control->deadline, reading));
 }
 
-static uint64_t attempt_deadline(const struct member *member)
+static uint64_t attempt_deadline(const struct control_client *control)
 {
 	uint64_t now = clock_now();
 
-	return clamp_u64(due_by(member, NEVER), now + LONGEST_PAUSE, now + ATTEMPT_TIME);
+	return clamp_u64(due_by(control, NEVER), now + LONGEST_PAUSE, now + ATTEMPT_TIME);
 }
 
-static int find_scheduler(const struct member *member, struct options *options,
+static int find_scheduler(const struct control_client *control, struct options *options,
 			  bool hosts_scheduler, struct address_list *addresses)
 {
 	int status = 0;
@@ -76,86 +76,88 @@ static int find_scheduler(const struct member *member, struct options *options,
 	if (options->rendezvous[0] && !hosts_scheduler)
 		status = kvi_rendezvous_read(options);
 	if (options->local_job[0] && !hosts_scheduler)
-		status = kvi_local_ask(options, attempt_deadline(member));
+		status = kvi_local_ask(options, attempt_deadline(control));
 	return status ? status
 		      : kvi_address_resolve(options->scheduler.host, options->scheduler.port,
 					    addresses);
 }
 
-static int dial_once(struct member *member, struct options *options, bool hosts_scheduler)
+static int dial_once(struct control_client *control, struct options *options, bool hosts_scheduler)
 {
 	struct address_list addresses;
 	struct control_join join;
-	int fd = find_scheduler(member, options, hosts_scheduler, &addresses);
+	int fd = find_scheduler(control, options, hosts_scheduler, &addresses);
 
-	kvi_secret_from_token(options, &member->lane_secret);
+	kvi_secret_from_token(options, &control->lane_secret);
 	/* Its tasks all have the same settings, so the scheduler's has failed for this reason. */
 	if (!fd && options->origin)
-		fd = kvi_auth_check_listener(options, &member->lane_secret, &addresses.items[0]);
+		fd = kvi_auth_check_listener(options, &control->lane_secret, &addresses.items[0]);
 	if (fd)
 		return fd;
 	for (unsigned i = 0; i == 0 || (fd < 0 && may_pass(options, fd) && i < addresses.count);
 	     i++) {
-		describe_self(member, hosts_scheduler, &join);
-		fd = kvi_auth_dial(&addresses.items[i], &member->lane_secret, &join, sizeof(join),
-				   attempt_deadline(member));
-		snprintf(member->assign.scheduler, sizeof(member->assign.scheduler),
+		describe_self(control, hosts_scheduler, &join);
+		fd = kvi_auth_dial(&addresses.items[i], &control->lane_secret, &join, sizeof(join),
+				   attempt_deadline(control));
+		snprintf(control->assign.scheduler, sizeof(control->assign.scheduler),
 			 "the scheduler (at %s)", kvi_address_text(&addresses.items[i]).text);
 	}
 	return fd;
 }
 
-static void give_up(struct member *member)
+static void give_up(struct control_client *control)
 {
-	kvi_member_post(member, &(struct control_message){.type = CONTROL_GIVE_UP});
-	member->gave_up = true;
-	member->deadline = start_clock(member) + VERDICT_TIME;
+	kvi_control_post(control, &(struct control_message){.type = CONTROL_GIVE_UP});
+	control->gave_up = true;
+	control->deadline = start_clock(control) + VERDICT_TIME;
 }
 
-static int await_message(struct member *member, struct control_message *message)
+static int await_message(struct control_client *control, struct control_message *message)
 {
-	struct stall stall = stall_begin(start_clock(member), 2 * member->options->stall_warning);
+	struct stall stall = stall_begin(start_clock(control), 2 * control->options->stall_warning);
 	int status;
 
-	while (!(status = kvi_channel_receive(&member->channel, message))) {
-		uint64_t now = start_clock(member);
+	while (!(status = kvi_channel_receive(&control->channel, message))) {
+		uint64_t now = start_clock(control);
 
-		if (now >= member->deadline && !member->gave_up)
-			give_up(member);
-		else if (now >= member->deadline)
+		if (now >= control->deadline && !control->gave_up)
+			give_up(control);
+		else if (now >= control->deadline)
 			return kvi_fail(-ETIMEDOUT,
 					"%s didn't start the job in %g s (start_timeout)",
-					member->assign.scheduler,
-					in_seconds(member->options->start_timeout));
+					control->assign.scheduler,
+					in_seconds(control->options->start_timeout));
 		if (stall_due(&stall, now))
-			kvi_log(member->logger, LOG_WARN, "has waited %g s for %s to start the job",
-				stall_seconds(&stall, now), member->assign.scheduler);
-		pthread_mutex_lock(&member->lock);
-		kvi_channel_flush(&member->channel);
+			kvi_log(control->logger, LOG_WARN,
+				"has waited %g s for %s to start the job",
+				stall_seconds(&stall, now), control->assign.scheduler);
+		pthread_mutex_lock(&control->lock);
+		kvi_channel_flush(&control->channel);
 
-		short events = POLLIN | (channel_backlogged(&member->channel) ? POLLOUT : 0);
+		short events = POLLIN | (channel_backlogged(&control->channel) ? POLLOUT : 0);
 
-		pthread_mutex_unlock(&member->lock);
-		kvi_socket_wait(member->channel.fd, events, due_by(member, stall.due));
+		pthread_mutex_unlock(&control->lock);
+		kvi_socket_wait(control->channel.fd, events, due_by(control, stall.due));
 	}
-	return status < 0 ? kvi_member_lost_scheduler(member, status) : 0;
+	return status < 0 ? kvi_control_lost_scheduler(control, status) : 0;
 }
 
-static int out_of_place(const struct member *member, const struct control_message *message)
+static int out_of_place(const struct control_client *control, const struct control_message *message)
 {
 	kvi_error_set("a message of type %u doesn't fit the start", message->type);
-	return kvi_member_lost_scheduler(member, -EPROTO);
+	return kvi_control_lost_scheduler(control, -EPROTO);
 }
 
-static int expect(struct member *member, enum control_type type, struct control_message *message)
+static int expect(struct control_client *control, enum control_type type,
+		  struct control_message *message)
 {
 	int status;
 
-	while (!(status = await_message(member, message))) {
+	while (!(status = await_message(control, message))) {
 		if (message->type == CONTROL_STALL)
-			kvi_log(member->logger, LOG_WARN, "%s", message->text);
+			kvi_log(control->logger, LOG_WARN, "%s", message->text);
 		else if (message->type == CONTROL_TENANT && type == CONTROL_GO)
-			member->handler->relayed(member->owner, message);
+			control->handler->relayed(control->owner, message);
 		else
 			break;
 	}
@@ -163,10 +165,10 @@ static int expect(struct member *member, enum control_type type, struct control_
 		return status;
 	if (message->type == CONTROL_FAIL)
 		return kvi_fail(message->status, "%s", message->text);
-	return message->type == type ? 0 : out_of_place(member, message);
+	return message->type == type ? 0 : out_of_place(control, message);
 }
 
-static int meet_peers(struct member *member, enum kvl_role role, size_t count,
+static int meet_peers(struct control_client *control, enum kvl_role role, size_t count,
 		      struct control_peer **peers)
 {
 	struct control_message message;
@@ -175,24 +177,24 @@ static int meet_peers(struct member *member, enum kvl_role role, size_t count,
 	if (!*peers)
 		return kvi_fail_memory("the list of peers");
 	for (size_t rank = 0; rank < count; rank++) {
-		int status = expect(member, CONTROL_PEER, &message);
+		int status = expect(control, CONTROL_PEER, &message);
 
 		if (status)
 			return status;
 		if (message.peer.role != role || message.peer.rank != rank)
-			return out_of_place(member, &message);
+			return out_of_place(control, &message);
 		(*peers)[rank] = message.peer;
 	}
 	return 0;
 }
 
-static int take_assignment(struct member *member)
+static int take_assignment(struct control_client *control)
 {
-	const struct options *options = member->options;
-	struct control_assign *assign = &member->assign;
+	const struct options *options = control->options;
+	struct control_assign *assign = &control->assign;
 	struct control_message message;
 	bool is_worker = options->role == KVL_ROLE_WORKER;
-	int status = expect(member, CONTROL_ASSIGN, &message);
+	int status = expect(control, CONTROL_ASSIGN, &message);
 
 	if (status)
 		return status;
@@ -202,153 +204,154 @@ static int take_assignment(struct member *member)
 
 	if ((rank >= 0) != has_rank || (!is_worker && message.assign.worker >= 0) ||
 	    message.assign.seats < (unsigned)options->workers)
-		return out_of_place(member, &message);
+		return out_of_place(control, &message);
 	*assign = message.assign;
 	if (has_rank)
-		snprintf(member->logger->name, sizeof(member->logger->name), "%s %d",
+		snprintf(control->logger->name, sizeof(control->logger->name), "%s %d",
 			 kvi_role_name(options->role), rank);
 	if (options->rank_wish >= 0 && options->rank_wish != rank)
-		kvi_log(member->logger, LOG_WARN,
+		kvi_log(control->logger, LOG_WARN,
 			"the DMLC id %d is taken or out of range, so this node's rank is %d",
 			options->rank_wish, rank);
 	if (options->max_workers &&
 	    (!assign->elastic || (int)assign->seats != options->max_workers))
-		kvi_log(member->logger, LOG_WARN,
+		kvi_log(control->logger, LOG_WARN,
 			"ignores max_workers=%d: the scheduler's setting holds, and it has %s",
 			options->max_workers, assign->elastic ? "another" : "none");
 
-	const struct secret token = member->lane_secret;
+	const struct secret token = control->lane_secret;
 
-	kvi_secret_for_job(&token, assign->job_id, &member->lane_secret);
+	kvi_secret_for_job(&token, assign->job_id, &control->lane_secret);
 	/* Making the links has the same time again. */
-	member->deadline = deadline_after(start_clock(member), options->start_timeout);
-	member->gave_up = false;
+	control->deadline = deadline_after(start_clock(control), options->start_timeout);
+	control->gave_up = false;
 	if (assign->worker >= 0)
-		status = meet_peers(member, KVL_ROLE_SERVER, assign->servers, &member->servers);
+		status = meet_peers(control, KVL_ROLE_SERVER, assign->servers, &control->servers);
 	if (!status && assign->server >= 0)
-		status = meet_peers(member, KVL_ROLE_WORKER, (size_t)options->workers,
-				    &member->workers);
+		status = meet_peers(control, KVL_ROLE_WORKER, (size_t)options->workers,
+				    &control->workers);
 	return status;
 }
 
 /* We may have reached the scheduler on loopback, where other hosts couldn't reach our lanes. */
-static int face_outward(struct member *member)
+static int face_outward(struct control_client *control)
 {
 	struct address_list outward;
 
-	if (!member->assign.outward[0] || !kvi_address_is_loopback(&member->local))
+	if (!control->assign.outward[0] || !kvi_address_is_loopback(&control->local))
 		return 0;
 
-	int status = kvi_address_resolve(member->assign.outward, 0, &outward);
+	int status = kvi_address_resolve(control->assign.outward, 0, &outward);
 
 	if (!status)
-		member->local = outward.items[0];
+		control->local = outward.items[0];
 	return status;
 }
 
 /* An earlier job's scheduler may end between taking our proof and reading our join. */
-static bool hangs_up_at_once(const struct member *member, int fd)
+static bool hangs_up_at_once(const struct control_client *control, int fd)
 {
 	char first;
 
-	return !kvi_socket_wait(fd, POLLIN, due_by(member, start_clock(member) + 2 * SECOND)) &&
+	return !kvi_socket_wait(fd, POLLIN, due_by(control, start_clock(control) + 2 * SECOND)) &&
 	       recv(fd, &first, 1, MSG_PEEK) <= 0;
 }
 
 /* Sets `again` if the scheduler may just not be up yet. */
-static int try_joining(struct member *member, struct options *options, bool hosts_scheduler,
-		       bool *again)
+static int try_joining(struct control_client *control, struct options *options,
+		       bool hosts_scheduler, bool *again)
 {
-	int fd = dial_once(member, options, hosts_scheduler);
+	int fd = dial_once(control, options, hosts_scheduler);
 
-	if (fd >= 0 && options->origin && !hosts_scheduler && hangs_up_at_once(member, fd)) {
+	if (fd >= 0 && options->origin && !hosts_scheduler && hangs_up_at_once(control, fd)) {
 		kvi_socket_close(fd);
-		fd = kvi_fail(-ECONNRESET, "%s closed the connection", member->assign.scheduler);
+		fd = kvi_fail(-ECONNRESET, "%s closed the connection", control->assign.scheduler);
 	}
 	if (fd < 0) {
 		*again = may_pass(options, fd) && !(hosts_scheduler && fd == -ECONNREFUSED);
 		return *again ? fd : kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
 	}
-	kvi_channel_init(&member->channel, fd);
+	kvi_channel_init(&control->channel, fd);
 
-	int status = kvi_socket_address(fd, &member->local);
+	int status = kvi_socket_address(fd, &control->local);
 
 	if (!status)
-		status = take_assignment(member);
+		status = take_assignment(control);
 	*again = status == -EALREADY && options->origin;
 	if (*again)
-		kvi_channel_close(&member->channel);
-	return status ? status : face_outward(member);
+		kvi_channel_close(&control->channel);
+	return status ? status : face_outward(control);
 }
 
-int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler)
+int kvi_control_join(struct control_client *control, struct options *options, bool hosts_scheduler)
 {
-	struct stall stall = stall_begin(start_clock(member), options->stall_warning);
+	struct stall stall = stall_begin(start_clock(control), options->stall_warning);
 
-	member->deadline = deadline_after(start_clock(member), options->start_timeout);
-	member->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-	if (member->doorbell < 0)
+	control->deadline = deadline_after(start_clock(control), options->start_timeout);
+	control->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+	if (control->doorbell < 0)
 		return kvi_fail_errno("can't make an eventfd");
 
 	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
 		bool again;
-		int status = try_joining(member, options, hosts_scheduler, &again);
-		uint64_t now = start_clock(member);
+		int status = try_joining(control, options, hosts_scheduler, &again);
+		uint64_t now = start_clock(control);
 
 		if (!again)
 			return status;
-		if (now >= member->deadline || member->gave_up)
+		if (now >= control->deadline || control->gave_up)
 			return kvi_fail(-ETIMEDOUT,
 					"found no scheduler in %g s (start_timeout): %s",
 					in_seconds(options->start_timeout), kvl_error());
 		if (pause == FIRST_PAUSE)
-			kvi_log(member->logger, LOG_INFO, "waits for the scheduler: %s",
+			kvi_log(control->logger, LOG_INFO, "waits for the scheduler: %s",
 				kvl_error());
 		if (stall_due(&stall, now))
-			kvi_log(member->logger, LOG_WARN, "has found no scheduler in %g s: %s",
+			kvi_log(control->logger, LOG_WARN, "has found no scheduler in %g s: %s",
 				stall_seconds(&stall, now), kvl_error());
-		poll(NULL, 0, milliseconds_until(due_by(member, now + pause)));
+		poll(NULL, 0, milliseconds_until(due_by(control, now + pause)));
 	}
 }
 
-int kvi_member_await_lanes(struct member *member)
+int kvi_control_await_lanes(struct control_client *control)
 {
 	struct control_message message;
 
-	for (uint32_t server = 0, index = 0; server < member->assign.servers;) {
-		int status = expect(member, CONTROL_LANE, &message);
+	for (uint32_t server = 0, index = 0; server < control->assign.servers;) {
+		int status = expect(control, CONTROL_LANE, &message);
 
 		if (status)
 			return status;
 		if (message.lane.server != server || message.lane.index != index)
-			return out_of_place(member, &message);
-		if (!array_reserve(member->lanes, member->lane_capacity, member->lane_count + 1))
+			return out_of_place(control, &message);
+		if (!array_reserve(control->lanes, control->lane_capacity, control->lane_count + 1))
 			return kvi_fail_memory("the list of lanes");
-		member->lanes[member->lane_count++] = message.lane;
+		control->lanes[control->lane_count++] = message.lane;
 		index = (index + 1) % message.lane.count;
 		server += !index;
 	}
 	return 0;
 }
 
-int kvi_member_await_start(struct member *member, const struct member_handler *handler, void *owner)
+int kvi_control_await_start(struct control_client *control, const struct control_handler *handler,
+			    void *owner)
 {
 	struct control_message message = {.type = CONTROL_READY};
 
-	member->handler = handler;
-	member->owner = owner;
-	kvi_member_post(member, &message);
+	control->handler = handler;
+	control->owner = owner;
+	kvi_control_post(control, &message);
 
-	int status = expect(member, CONTROL_GO, &message);
+	int status = expect(control, CONTROL_GO, &message);
 
 	if (status)
 		return status;
-	member->crowded = message.go.crowded;
-	member_set_standing(member, message.go.standing);
+	control->crowded = message.go.crowded;
+	control_set_standing(control, message.go.standing);
 	return 0;
 }
 
-int kvi_member_explain_start(struct member *member, int status)
+int kvi_control_explain_start(struct control_client *control, int status)
 {
 	uint64_t deadline = clock_now() + EXPLANATION_TIME;
 	struct control_message message;
@@ -358,10 +361,10 @@ int kvi_member_explain_start(struct member *member, int status)
 	if (status != -ECONNREFUSED && status != -ECONNRESET && status != -EPIPE)
 		return status;
 	kvi_failure_set(&own, status, "%s", kvl_error());
-	while ((received = kvi_channel_receive(&member->channel, &message)) >= 0) {
+	while ((received = kvi_channel_receive(&control->channel, &message)) >= 0) {
 		if (received && message.type == CONTROL_FAIL)
 			return kvi_fail(message.status, "%s", message.text);
-		if (!received && kvi_socket_wait(member->channel.fd, POLLIN, deadline))
+		if (!received && kvi_socket_wait(control->channel.fd, POLLIN, deadline))
 			break;
 	}
 	return kvi_failure_raise(&own);

@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "cluster/member.h"
+#include "cluster/control_client.h"
 
 /* For the heartbeat thread; it never waits. */
-void kvi_orders_take(struct member *member, const struct control_message *message);
+void kvi_orders_take(struct control_client *control, const struct control_message *message);
 /* The service thread's work_function. */
-void kvi_orders_run(void *member, const char *encoded, size_t bytes);
+void kvi_orders_run(void *control, const char *encoded, size_t bytes);

@@ -56,8 +56,8 @@ void kvi_job_read_clock(struct scheduler *job)
 	if (suspension_between(before, job->now))
 		discount_suspension(job, suspension_between(before, job->now));
 	if (job->phase == PHASE_RUNNING)
-		absence_note(&job->absence, job->now, job->next_heartbeat, job->heartbeat,
-			     job->peer_timeout);
+		suspension_note(&job->suspension, job->now, job->next_heartbeat, job->heartbeat,
+				job->peer_timeout);
 }
 
 static void announce(struct scheduler *job, bool *news)

@@ -15,7 +15,8 @@ struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope
 	*call = (struct call){.envelope = *envelope, .unfinished = 1};
 	call->envelope.parts = parts;
 	if (envelope->on_done && mail->next_look == NEVER) {
-		mail->next_look = deadline_after(clock_now(), mail->member->options->stall_warning);
+		mail->next_look =
+			deadline_after(clock_now(), mail->control->options->stall_warning);
 		if (mail->next_look != NEVER)
 			pthread_cond_signal(&mail->work);
 	}
@@ -84,7 +85,7 @@ int kvi_calls_check_may_block(const struct mail *mail)
 static void report_if_due(struct mail *mail, struct outgoing *message, uint64_t now)
 {
 	if (stall_due(&message->stall, now))
-		kvi_log(mail->member->logger, LOG_WARN, "has waited %g s for %s to %s",
+		kvi_log(mail->control->logger, LOG_WARN, "has waited %g s for %s to %s",
 			stall_seconds(&message->stall, now), kvi_mail_name(mail, message->to).text,
 			message->to->system ? "finish with a checkpoint or register an updater"
 			: message->answered ? "take a reply"
@@ -124,7 +125,7 @@ void kvi_calls_watch(struct mail *mail)
 		return;
 	report_if_due(mail, oldest, now);
 	mail->next_look = min_u64(oldest->stall.due,
-				  deadline_after(now, mail->member->options->stall_warning));
+				  deadline_after(now, mail->control->options->stall_warning));
 }
 
 static void await_change(struct mail *mail, const struct call *call, uint64_t deadline,
@@ -134,7 +135,7 @@ static void await_change(struct mail *mail, const struct call *call, uint64_t de
 
 	if (now >= *next_look) {
 		report_stall(mail, call, now);
-		*next_look = deadline_after(now, mail->member->options->stall_warning);
+		*next_look = deadline_after(now, mail->control->options->stall_warning);
 	}
 	kvi_cond_wait_until(&mail->changed, &mail->lock, min_u64(deadline, *next_look));
 }
@@ -145,7 +146,7 @@ static int finish_call(struct mail *mail, struct call *call, int timeout_ms)
 	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
 	/* A caller that waits in short steps must hear of a stall too. */
 	uint64_t next_look =
-		timeout_ms > 0 ? now : deadline_after(now, mail->member->options->stall_warning);
+		timeout_ms > 0 ? now : deadline_after(now, mail->control->options->stall_warning);
 
 	if (call->unfinished && timeout_ms && kvi_calls_check_may_block(mail))
 		return -EDEADLK;
@@ -182,7 +183,7 @@ int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
 
 unsigned kvi_mail_drain(struct mail *mail)
 {
-	uint64_t next_look = deadline_after(clock_now(), mail->member->options->stall_warning);
+	uint64_t next_look = deadline_after(clock_now(), mail->control->options->stall_warning);
 	unsigned pending = 0;
 
 	pthread_mutex_lock(&mail->lock);

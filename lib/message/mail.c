@@ -10,8 +10,8 @@ enum { STREAMS_PER_PEER = 2 * 3 }; /* the program's and the system's, for each r
 unsigned kvi_mail_role_size(const struct mail *mail, enum kvl_role role)
 {
 	if (role == KVL_ROLE_WORKER)
-		return mail->member->assign.seats;
-	return role == KVL_ROLE_SERVER ? mail->member->assign.servers : 1;
+		return mail->control->assign.seats;
+	return role == KVL_ROLE_SERVER ? mail->control->assign.servers : 1;
 }
 
 /* Workers, then servers, then the scheduler. */
@@ -54,13 +54,13 @@ struct correspondent *kvi_mail_correspondent(struct mail *mail, enum kvl_role ow
 struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent *peer)
 {
 	const struct control_peer *known =
-		peer->role == KVL_ROLE_WORKER ? mail->member->workers : mail->member->servers;
+		peer->role == KVL_ROLE_WORKER ? mail->control->workers : mail->control->servers;
 	struct phrase name = {"the scheduler"};
 
 	if (peer->role == KVL_ROLE_SCHEDULER)
 		return name;
 	if (known && (peer->role == KVL_ROLE_SERVER ||
-		      (peer->tenancy == 1 && (int)peer->rank < mail->member->options->workers)))
+		      (peer->tenancy == 1 && (int)peer->rank < mail->control->options->workers)))
 		return kvi_node_name(peer->role, (int)peer->rank, &known[peer->rank].identity);
 	snprintf(name.text, sizeof(name.text), "%s %u", kvi_role_name(peer->role), peer->rank);
 	return name;
@@ -69,17 +69,17 @@ struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent 
 void kvi_mail_break(struct mail *mail, int status)
 {
 	kvi_error_set("can't go on with its messages: %s", kvl_error());
-	kvi_member_abort(mail->member, status, kvl_error());
+	kvi_control_abort(mail->control, status, kvl_error());
 }
 
-int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *owner,
+int kvi_mail_open(struct control_client *control, const struct mail_hooks *hooks, void *owner,
 		  struct mail **opened)
 {
 	struct mail *mail = *opened = calloc(1, sizeof(*mail));
 
 	if (!mail)
 		return kvi_fail_memory("messages");
-	mail->member = member;
+	mail->control = control;
 	mail->hooks = hooks;
 	mail->owner = owner;
 	pthread_mutex_init(&mail->carry_lock, NULL);
@@ -102,11 +102,11 @@ int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *o
 	mail->window = clamp_u64(WINDOW_BUDGET / nodes, MIN_WINDOW, MAX_WINDOW);
 	mail->correspondents = calloc(nodes * STREAMS_PER_PEER, sizeof(struct correspondent *));
 	mail->left = calloc(nodes, sizeof(bool));
-	mail->tenancies = calloc(member->assign.seats, sizeof(uint32_t));
+	mail->tenancies = calloc(control->assign.seats, sizeof(uint32_t));
 	if (!mail->correspondents || !mail->left || !mail->tenancies)
 		return kvi_fail_memory("messages");
-	for (unsigned rank = 0; rank < member->assign.seats; rank++) {
-		mail->left[rank] = (int)rank >= member->options->workers;
+	for (unsigned rank = 0; rank < control->assign.seats; rank++) {
+		mail->left[rank] = (int)rank >= control->options->workers;
 		mail->tenancies[rank] = !mail->left[rank];
 	}
 	return 0;
@@ -116,7 +116,7 @@ int kvi_mail_start(struct mail *mail)
 {
 	/* A latecomer must know who is there before it can send. */
 	pthread_mutex_lock(&mail->lock);
-	while (mail->member->assign.late && !list_empty(&mail->inbox))
+	while (mail->control->assign.late && !list_empty(&mail->inbox))
 		kvi_incoming_take_arrival(mail);
 	pthread_mutex_unlock(&mail->lock);
 	return kvi_thread_start(&mail->thread, "kvl-messages", kvi_incoming_main, mail);

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "cluster/member.h"
+#include "cluster/control_client.h"
 
 struct mail;
 
@@ -30,7 +30,7 @@ struct mail_hooks {
 };
 
 /* Once the node has its ranks. Close it if it is set, even on an error. */
-int kvi_mail_open(struct member *member, const struct mail_hooks *hooks, void *owner,
+int kvi_mail_open(struct control_client *control, const struct mail_hooks *hooks, void *owner,
 		  struct mail **opened);
 int kvi_mail_start(struct mail *mail);
 /* Fails all that is pending. No carrier may touch a segment again. */

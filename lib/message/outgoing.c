@@ -64,7 +64,7 @@ static struct outgoing *new_outgoing(struct mail *mail, struct correspondent *pe
 	if (call)
 		call->unfinished++;
 	*message = (struct outgoing){.to = peer, .call = call};
-	message->stall = stall_begin(clock_now(), mail->member->options->stall_warning);
+	message->stall = stall_begin(clock_now(), mail->control->options->stall_warning);
 	list_init(&message->node);
 	return message;
 }
@@ -223,7 +223,7 @@ static void address(struct mail *mail, struct call *call, enum kvl_role role, un
 		return;
 
 	struct correspondent *peer =
-		kvi_mail_correspondent(mail, mail->member->options->role, role, rank, system);
+		kvi_mail_correspondent(mail, mail->control->options->role, role, rank, system);
 	struct outgoing *request = peer ? new_outgoing(mail, peer, call) : NULL;
 
 	if (!request) {

@@ -101,7 +101,7 @@ struct arrival {
 };
 
 struct mail {
-	struct member *member;
+	struct control_client *control;
 	const struct mail_hooks *hooks;
 	void *owner;
 	uint64_t window;

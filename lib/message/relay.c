@@ -7,7 +7,7 @@
 static void post(const struct mail *mail, const struct correspondent *peer,
 		 struct control_message *message)
 {
-	const struct control_assign *assign = &mail->member->assign;
+	const struct control_assign *assign = &mail->control->assign;
 	int own_rank = peer->own_role == KVL_ROLE_WORKER ? assign->worker : assign->server;
 
 	message->type = CONTROL_RELAY;
@@ -17,7 +17,7 @@ static void post(const struct mail *mail, const struct correspondent *peer,
 	message->relay.to_rank = peer->rank;
 	message->relay.to_tenancy = peer->tenancy;
 	message->relay.system = peer->system;
-	kvi_member_post(mail->member, message);
+	kvi_control_post(mail->control, message);
 }
 
 /* A piece counts as a whole one, which is what it takes in an inbox. */

@@ -48,7 +48,7 @@ static bool change_rule(struct lane *lane, const struct task *task, const struct
 		return true;
 	if (kvi_updaters_find(lane->config.updaters, rule,
 			      &custom)) { /* the worker didn't ask first */
-		kvi_member_abort(lane->config.member, -EPROTO, kvl_error());
+		kvi_control_abort(lane->config.control, -EPROTO, kvl_error());
 		return false;
 	}
 	return kvi_tensor_set_rule(&task->stripe->tensor, rule, custom);
@@ -106,7 +106,7 @@ bool kvi_parcels_apply(struct lane *lane, struct task *task)
 	if (!apply(lane, task)) {
 		kvi_error_set("ran out of memory for key \"%s\": %s", tensor->spec.name,
 			      kvl_error());
-		kvi_member_abort(lane->config.member, -ENOMEM, kvl_error());
+		kvi_control_abort(lane->config.control, -ENOMEM, kvl_error());
 		lane->exhausted = true;
 		return false;
 	}

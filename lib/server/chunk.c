@@ -64,15 +64,15 @@ static char *memory_of(const struct chunk *chunk, const struct request *request,
 	if (request->charge)
 		return request->input + span.offset;
 
-	struct member *member = request->peer->lane->config.member;
+	struct control_client *control = request->peer->lane->config.control;
 	char *start =
 		kvi_link_map(request->peer->link, handle_of(request, dst), span.offset, span.bytes);
 
 	if (!start &&
-	    member->assign.elastic) { /* dropping that worker wouldn't finish this chunk */
+	    control->assign.elastic) { /* dropping that worker wouldn't finish this chunk */
 		kvi_error_set("can't go on, as worker %u named memory that it hasn't shared",
 			      request->peer->rank);
-		kvi_member_abort(member, -EPROTO, kvl_error());
+		kvi_control_abort(control, -EPROTO, kvl_error());
 	}
 	return start;
 }

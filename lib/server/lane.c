@@ -13,7 +13,7 @@
 void kvi_lane_exhausted(struct lane *lane)
 {
 	lane->exhausted = true;
-	kvi_member_abort(lane->config.member, -ENOMEM, "ran out of memory for requests");
+	kvi_control_abort(lane->config.control, -ENOMEM, "ran out of memory for requests");
 }
 
 static void call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
@@ -177,7 +177,7 @@ static void gate_ready(struct watcher *watcher, uint32_t events)
 	(void)events;
 	if (!status)
 		return;
-	kvi_member_abort(lane->config.member, status, kvl_error());
+	kvi_control_abort(lane->config.control, status, kvl_error());
 	close_gate(lane); /* or callers, this node's own worker among them, would wait in vain */
 }
 
@@ -198,7 +198,7 @@ static int listen_on_tcp(struct lane *lane, struct address *address)
 
 static int open_gate(struct lane *lane, struct address *address, struct control_lane *entry)
 {
-	const struct gate_config config = {&lane->config.member->lane_secret,
+	const struct gate_config config = {&lane->config.control->lane_secret,
 					   lane->logger,
 					   sizeof(struct link_hello),
 					   lane->hub.link_count,
@@ -232,9 +232,9 @@ static int open_peers(struct lane *lane)
 	if (!lane->peers)
 		return kvi_fail_memory("a lane");
 	for (unsigned rank = 0; rank < workers; rank++) {
-		const struct member *member = lane->config.member;
-		bool taken = (int)rank < member->options->workers;
-		bool observer = taken && member->workers[rank].observer;
+		const struct control_client *control = lane->config.control;
+		bool taken = (int)rank < control->options->workers;
+		bool observer = taken && control->workers[rank].observer;
 
 		kvi_peer_init(&lane->peers[rank], lane, rank, taken, observer);
 		kvi_membership_set(&lane->membership, rank, taken && !observer);
@@ -275,17 +275,17 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 {
 	static const struct arena_hooks sync_hooks = {place_and_pin_values, unpin_values};
 	static const struct arena_hooks async_hooks = {place_values, unpin_values};
-	const struct options *options = config->member->options;
+	const struct options *options = config->control->options;
 	char name[16];
 
 	*lane = (struct lane){
 		.config = *config,
-		.logger = config->member->logger,
+		.logger = config->control->logger,
 		.hub = {.options = options,
-			.logger = config->member->logger,
+			.logger = config->control->logger,
 			.handler = &kvi_peer_link_handler,
-			.link_count = config->member->assign.seats,
-			.peer_timeout = config->member->assign.peer_timeout,
+			.link_count = config->control->assign.seats,
+			.peer_timeout = config->control->assign.peer_timeout,
 			.memlock = kvi_memlock_limit() / 4 / config->count},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
 		.async_values = {&async_hooks, lane, "a value", .zeroed = true},
@@ -321,7 +321,7 @@ static void start_here(struct lane *lane, void *argument)
 
 	if (status)
 		kvi_failure_set(failure, status, "%s", kvl_error());
-	lane->spin = kvi_member_spin(lane->config.member);
+	lane->spin = kvi_control_spin(lane->config.control);
 	lane->started = true;
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
 		struct link *link = lane->peers[rank].link;

@@ -21,7 +21,7 @@
 #include "base/slab.h"
 #include "base/stall.h"
 #include "base/stock.h"
-#include "cluster/member.h"
+#include "cluster/control_client.h"
 #include "link/setup.h"
 #include "mem/placement.h"
 #include "message/mail.h"
@@ -211,7 +211,7 @@ struct pool {
 };
 
 struct lane_config {
-	struct member *member;
+	struct control_client *control;
 	const struct sum_kernels *kernels;
 	const struct rdma_devices *devices;
 	hwloc_topology_t topology;

@@ -7,7 +7,7 @@
 #include "wire/survey.h"
 
 struct server {
-	struct member *member;
+	struct control_client *control;
 	struct mail *mail;
 	hwloc_topology_t topology;
 	struct plan plan;

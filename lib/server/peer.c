@@ -21,7 +21,7 @@ static bool is_own_process(const struct lane *lane, int socket, uint32_t worker)
 	struct ucred caller;
 	socklen_t size = sizeof(caller);
 
-	return (int)worker == lane->config.member->assign.worker &&
+	return (int)worker == lane->config.control->assign.worker &&
 	       getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &caller, &size) == 0 &&
 	       caller.pid == getpid();
 }
@@ -77,7 +77,7 @@ bool kvi_peer_leave(struct peer *peer)
 	peer->link = NULL;
 	peer->left = true;
 	kvi_peer_send_mail(peer);
-	if (!peer->lane->config.member->assign.elastic)
+	if (!peer->lane->config.control->assign.elastic)
 		kvi_membership_note_closed(&peer->lane->membership, peer->rank);
 	kvi_stripes_stop_waiting_for(peer->lane, peer->rank);
 	return true;
@@ -88,11 +88,11 @@ static void link_failed(struct link *link)
 	struct peer *peer = link->owner;
 
 	if (!peer->expected) /* until then, the worker falls back or reports it */
-		kvi_member_suspect(peer->lane->config.member, KVL_ROLE_WORKER, peer->rank,
-				   link->failure.message);
+		kvi_control_suspect(peer->lane->config.control, KVL_ROLE_WORKER, peer->rank,
+				    link->failure.message);
 	else if (link->failure.status == -EMFILE &&
 		 !peer->lane->started) /* which only we can know */
-		kvi_member_abort(peer->lane->config.member, -EMFILE, link->failure.message);
+		kvi_control_abort(peer->lane->config.control, -EMFILE, link->failure.message);
 }
 
 static void free_request(struct lane *lane, struct request *request)

@@ -61,7 +61,7 @@ static void report_stall(struct lane *lane, const struct stripe *stripe)
 	if (others)
 		kvi_text_append(report.text, sizeof(report.text), "; %zu more key%s too", others,
 				others == 1 ? " waits" : "s wait");
-	kvi_member_post(lane->config.member, &report);
+	kvi_control_post(lane->config.control, &report);
 }
 
 uint64_t kvi_lane_watch_stalls(struct lane *lane)
@@ -84,10 +84,10 @@ struct report_link kvi_peer_report(const struct peer *peer)
 
 void kvi_lane_report(struct lane *lane, uint32_t query)
 {
-	struct member *member = lane->config.member;
+	struct control_client *control = lane->config.control;
 	struct control_message message = {
 		.type = CONTROL_REPORT_LINK,
-		.report.from = {query, KVL_ROLE_SERVER, (uint32_t)member->assign.server,
+		.report.from = {query, KVL_ROLE_SERVER, (uint32_t)control->assign.server,
 				lane->config.index},
 	};
 	unsigned shown = 0;
@@ -95,7 +95,7 @@ void kvi_lane_report(struct lane *lane, uint32_t query)
 	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
 		message.report.link = kvi_peer_report(&lane->peers[rank]);
 		if (lane->peers[rank].transport)
-			kvi_member_post(member, &message);
+			kvi_control_post(control, &message);
 	}
 	message.type = CONTROL_REPORT_WAIT;
 	list_for_each(struct stripe, stripe, &lane->stalls, stall_node) {
@@ -108,10 +108,10 @@ void kvi_lane_report(struct lane *lane, uint32_t query)
 			kvi_stripe_describe_wait(lane, stripe, message.text, sizeof(message.text));
 		wait->time = lane_time(lane) - stripe->stall.since;
 		memcpy(wait->key, stripe->tensor.spec.name, sizeof(wait->key));
-		kvi_member_post(member, &message);
+		kvi_control_post(control, &message);
 	}
 	message.type = CONTROL_REPORT_END;
 	message.report.backlog = count_waiting_keys(lane);
 	message.text[0] = '\0';
-	kvi_member_post(member, &message);
+	kvi_control_post(control, &message);
 }

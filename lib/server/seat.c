@@ -9,8 +9,8 @@
 
 static void answer(const struct peer *peer)
 {
-	kvi_member_post(peer->lane->config.member,
-			&(struct control_message){.type = CONTROL_SEAT, .seat.rank = peer->rank});
+	kvi_control_post(peer->lane->config.control,
+			 &(struct control_message){.type = CONTROL_SEAT, .seat.rank = peer->rank});
 }
 
 void kvi_seat_request_dropped(struct peer *peer)

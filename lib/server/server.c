@@ -2,15 +2,15 @@
 #include "server/parts.h"
 
 /* Where ports are given, there may be none for more lanes. */
-static unsigned count_shm_workers(const struct member *member)
+static unsigned count_shm_workers(const struct control_client *control)
 {
-	const struct options *options = member->options;
+	const struct options *options = control->options;
 
 	if ((options->transport != TRANSPORT_AUTO && options->transport != TRANSPORT_SHM) ||
 	    options->ports.first || options->advertise.port)
 		return 0;
 	for (int rank = 0; rank < options->workers; rank++)
-		if (!same_host(&member->identity, &member->workers[rank].identity))
+		if (!same_host(&control->identity, &control->workers[rank].identity))
 			return 0;
 	return (unsigned)options->workers;
 }
@@ -20,14 +20,14 @@ static int make_plan(struct server *server, const struct rdma_devices *devices)
 	struct nic nics[MAX_DEVICES] = {0};
 	hwloc_cpuset_t allowed = kvi_topology_allowed(server->topology);
 	const struct plan_request request = {
-		.lanes = (unsigned)server->member->options->lanes,
-		.bind = server->member->options->bind,
-		.server = server->member->assign.servers_before,
+		.lanes = (unsigned)server->control->options->lanes,
+		.bind = server->control->options->bind,
+		.server = server->control->assign.servers_before,
 		.allowed = allowed,
 		.nics = nics,
 		.nic_count = devices->count,
-		.shm_workers = count_shm_workers(server->member),
-		.servers = server->member->assign.servers,
+		.shm_workers = count_shm_workers(server->control),
+		.servers = server->control->assign.servers,
 	};
 	bool complete = allowed;
 
@@ -47,22 +47,22 @@ static int make_plan(struct server *server, const struct rdma_devices *devices)
 	return status;
 }
 
-static int choose_address(const struct member *member, struct address *address)
+static int choose_address(const struct control_client *control, struct address *address)
 {
-	const struct options *options = member->options;
-	int status = kvi_address_for_lanes(options, &member->local, address);
+	const struct options *options = control->options;
+	int status = kvi_address_for_lanes(options, &control->local, address);
 
-	return status ? status : kvi_auth_check_listener(options, &member->lane_secret, address);
+	return status ? status : kvi_auth_check_listener(options, &control->lane_secret, address);
 }
 
 static int open_lane(struct server *server, const struct lane_config *config,
 		     struct address address)
 {
-	struct member *member = server->member;
-	const struct host_port *advertised = &member->options->advertise;
+	struct control_client *control = server->control;
+	const struct host_port *advertised = &control->options->advertise;
 	struct control_message message = {
 		.type = CONTROL_LANE,
-		.lane = {.server = (uint32_t)member->assign.server,
+		.lane = {.server = (uint32_t)control->assign.server,
 			 .index = config->index,
 			 .count = config->count},
 	};
@@ -80,8 +80,8 @@ static int open_lane(struct server *server, const struct lane_config *config,
 		      advertised->host[0] ? advertised->host : kvi_address_host(&address).text);
 	if (advertised->port)
 		message.lane.port = min_u64(advertised->port + config->index, UINT16_MAX);
-	kvi_member_post(member, &message);
-	kvi_log(member->logger, LOG_INFO, "lane %u: NUMA node %u, %s kernels, RDMA device %s, %s",
+	kvi_control_post(control, &message);
+	kvi_log(control->logger, LOG_INFO, "lane %u: NUMA node %u, %s kernels, RDMA device %s, %s",
 		config->index, config->place->numa->os_index,
 		kvi_isa_name(kvi_sum_isa(config->kernels)),
 		config->place->nic < 0
@@ -91,32 +91,34 @@ static int open_lane(struct server *server, const struct lane_config *config,
 	return 0;
 }
 
-int kvi_server_open(struct member *member, struct mail *mail, const struct rdma_devices *devices,
-		    const struct sum_kernels *kernels, struct server **opened)
+int kvi_server_open(struct control_client *control, struct mail *mail,
+		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
+		    struct server **opened)
 {
 	struct server *server = *opened = calloc(1, sizeof(*server));
 	struct address address;
 
 	if (!server)
 		return kvi_fail_memory("the server");
-	server->member = member;
+	server->control = control;
 	server->mail = mail;
 	kvi_updaters_init(&server->updaters);
 
-	int status = choose_address(member, &address);
+	int status = choose_address(control, &address);
 
 	if (!status)
 		status = kvi_topology_load(&server->topology);
 	if (!status)
 		status = make_plan(server, devices);
 	kvi_budget_init(&server->budget, kvi_memory_limit(),
-			server->plan.count * (uint64_t)member->options->pool_bytes);
+			server->plan.count * (uint64_t)control->options->pool_bytes);
 	for (unsigned i = 0; !status && i < server->plan.count; i++)
-		status = open_lane(server,
-				   &(struct lane_config){member, kernels, devices, server->topology,
-							 &server->plan.places[i], mail,
-							 &server->updaters, i, server->plan.count},
-				   address);
+		status =
+			open_lane(server,
+				  &(struct lane_config){control, kernels, devices, server->topology,
+							&server->plan.places[i], mail,
+							&server->updaters, i, server->plan.count},
+				  address);
 	return status;
 }
 
@@ -239,7 +241,7 @@ static void answer_probe(struct server *server, const struct control_probe *prob
 
 	for (unsigned i = 0; i < server->lane_count; i++)
 		kvi_lane_call(server->lanes[i], kvi_lane_probe, &inquiry);
-	kvi_member_post(server->member, &inquiry.answer);
+	kvi_control_post(server->control, &inquiry.answer);
 }
 
 bool kvi_server_handle(struct server *server, const struct control_message *message)
@@ -258,7 +260,7 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 		answer.status = create_stripe(server, &message->create);
 		if (answer.status)
 			kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
-		kvi_member_post(server->member, &answer);
+		kvi_control_post(server->control, &answer);
 		return true;
 	}
 
@@ -287,7 +289,7 @@ void kvi_server_report(struct server *server, uint32_t query)
 
 size_t kvi_server_link_count(const struct server *server)
 {
-	return server->lane_count * (size_t)server->member->assign.seats;
+	return server->lane_count * (size_t)server->control->assign.seats;
 }
 
 struct report_link kvi_server_link_report(struct server *server, size_t link)

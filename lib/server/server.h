@@ -1,7 +1,7 @@
 /* A server: lanes, placed on the machine, and the scheduler's orders to them. */
 #pragma once
 
-#include "cluster/member.h"
+#include "cluster/control_client.h"
 #include "link/rdma/rdma.h"
 #include "message/mail.h"
 #include "store/updaters.h"
@@ -10,8 +10,9 @@
 struct server;
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
-int kvi_server_open(struct member *member, struct mail *mail, const struct rdma_devices *devices,
-		    const struct sum_kernels *kernels, struct server **opened);
+int kvi_server_open(struct control_client *control, struct mail *mail,
+		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
+		    struct server **opened);
 /* Once every link is up. */
 int kvi_server_start(struct server *server);
 

@@ -92,7 +92,7 @@ static int begin_save(struct server *server, const char *folder, struct answer *
 	int status = kvi_checkpoint_claim(folder, clock_now() + CLAIM_PATIENCE, &server->claim);
 
 	if (status == -ENOLCK && !server->warned_of_no_locks)
-		kvi_log(server->member->logger, LOG_WARN, "%s", kvl_error());
+		kvi_log(server->control->logger, LOG_WARN, "%s", kvl_error());
 	server->warned_of_no_locks |= status == -ENOLCK;
 	if (status && status != -ENOLCK)
 		return status;
@@ -110,7 +110,7 @@ static int write_shards(struct server *server, const struct draft *draft, struct
 
 	for (size_t i = 0; shards && i < count; i++)
 		shards[i] = kvi_tensor_shard(&stripes[i]->tensor);
-	status = shards ? kvi_checkpoint_write(draft, (unsigned)server->member->assign.server,
+	status = shards ? kvi_checkpoint_write(draft, (unsigned)server->control->assign.server,
 					       shards, count, &report)
 			: kvi_fail_memory("a checkpoint");
 	meet_lanes(server);
@@ -129,7 +129,7 @@ static bool is_text(struct kvl_part part)
 static int commit(struct server *server, const struct draft *draft, struct kvl_part joined,
 		  struct kvl_part blob, struct answer *answer)
 {
-	unsigned servers = server->member->assign.servers;
+	unsigned servers = server->control->assign.servers;
 	struct kvl_part *reports = calloc(servers, sizeof(*reports));
 	size_t count = 0;
 
@@ -223,7 +223,7 @@ static int visit_stripes(struct server *server, uint8_t *marks)
 		const struct custom_updater *custom;
 
 		if (!saved && !marks && !tensor->span.offset)
-			kvi_log(server->member->logger, LOG_WARN,
+			kvi_log(server->control->logger, LOG_WARN,
 				"%s has no key \"%s\", which stays as it is", checkpoint->path,
 				tensor->spec.name);
 		if (!saved)
@@ -250,7 +250,7 @@ static int visit_stripes(struct server *server, uint8_t *marks)
 
 static int verify_share(const struct server *server)
 {
-	const struct control_assign *assign = &server->member->assign;
+	const struct control_assign *assign = &server->control->assign;
 
 	return kvi_checkpoint_verify(server->checkpoint, (unsigned)assign->server, assign->servers);
 }
@@ -267,7 +267,7 @@ static int verify(struct server *server, const char *path)
 
 static int check(struct server *server, const char *path, struct answer *answer)
 {
-	const struct control_assign *assign = &server->member->assign;
+	const struct control_assign *assign = &server->control->assign;
 	int status = assign->server || !server->checkpoint ? reopen(server, path) : 0;
 
 	if (status == -ENOENT)
@@ -325,7 +325,7 @@ static int load(struct server *server)
 		set_loading(server, false);
 	} else {
 		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
-		kvi_member_abort(server->member, -EIO, kvl_error());
+		kvi_control_abort(server->control, -EIO, kvl_error());
 	}
 	close_checkpoint(server);
 	return status ? -EIO : 0;

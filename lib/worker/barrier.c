@@ -74,7 +74,7 @@ static void restart_rounds(struct worker *worker)
 
 int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose)
 {
-	int status = kvi_member_call(worker->member, message, CONTROL_BARRIER, purpose);
+	int status = kvi_control_call(worker->control, message, CONTROL_BARRIER, purpose);
 
 	kvi_worker_lock(worker);
 	worker_note_progress(worker);
@@ -91,7 +91,7 @@ static int meet(struct worker *worker, struct control_message *message)
 						 : "in a barrier");
 
 	if (!status && message->barrier.roles == KVL_WORKERS)
-		member_set_standing(worker->member, message->barrier.standing);
+		control_set_standing(worker->control, message->barrier.standing);
 	return status;
 }
 

@@ -51,7 +51,7 @@ static void region_retiring(void *owner, struct region *region)
 {
 	struct worker *worker = owner;
 
-	for (size_t lane = 0; lane < worker->member->lane_count; lane++)
+	for (size_t lane = 0; lane < worker->control->lane_count; lane++)
 		if (worker->routes[lane].link)
 			kvi_link_withdraw(worker->routes[lane].link, region);
 	kvi_rdma_unpin(&worker->hub, region);

@@ -26,7 +26,7 @@ struct session {
 /* Every worker brings its status, with this thread's error, and all leave with the first. */
 static int meet(struct session *session, int status)
 {
-	struct member *member = session->worker->member;
+	struct control_client *control = session->worker->control;
 	struct control_message message = {
 		.type = CONTROL_BARRIER, .status = status, .barrier = session->barrier};
 
@@ -37,7 +37,7 @@ static int meet(struct session *session, int status)
 									  : "in kvl_restore");
 	session->is_over = message.barrier.flags & BARRIER_LAST;
 	session->any_busy = message.barrier.flags & BARRIER_BUSY;
-	session->leads = !status && message.barrier.leader == member->assign.worker;
+	session->leads = !status && message.barrier.leader == control->assign.worker;
 	return status;
 }
 
@@ -100,7 +100,7 @@ static bool settle(struct session *session, int patience_ms)
 	uint64_t patience = (uint64_t)patience_ms * MILLISECOND;
 	/* These need the message thread, which a handler would keep while its op is held back. */
 	bool needs_thread = session->leads || session->barrier.purpose == BARRIER_RESTORE ||
-			    worker->member->assign.server >= 0;
+			    worker->control->assign.server >= 0;
 
 	session->bars_declarations = (!needs_thread || kvi_mail_pause(worker->mail, patience)) &&
 				     await_handler_ops(worker, false, patience_ms) &&
@@ -248,7 +248,7 @@ static void direct_pruning(const struct session *session, struct replies *next)
 			ask_about(session, KVL_EVERY_RANK, SYSTEM_VERIFY, next->data, NULL);
 
 		if (verdict)
-			kvi_log(session->worker->member->logger, LOG_WARN,
+			kvi_log(session->worker->control->logger, LOG_WARN,
 				"saved, but an earlier checkpoint doesn't load: %s", kvl_error());
 		next->bytes = 0;
 		status = ask(session, 0, SYSTEM_PRUNE,
@@ -322,7 +322,7 @@ static int direct_check(const struct session *session)
 	if (!status)
 		status = ask_about(session, KVL_EVERY_RANK, SYSTEM_CHECK, opened.data, &marks);
 	if (!status)
-		status = check_declared(&opened, &marks, session->worker->member->assign.servers);
+		status = check_declared(&opened, &marks, session->worker->control->assign.servers);
 	free(opened.data);
 	free(marks.data);
 	return status;
@@ -337,7 +337,7 @@ static int fetch_blob(const struct session *session, enum system_tag tag, struct
 		return status;
 	status = kvi_fail(-ERANGE,
 			  "the checkpoint's blob has %zu bytes, and worker %d has room for %zu",
-			  blob->bytes, session->worker->member->assign.worker, *room);
+			  blob->bytes, session->worker->control->assign.worker, *room);
 	*room = blob->bytes;
 	return status;
 }

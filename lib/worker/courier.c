@@ -74,8 +74,8 @@ static struct route *route_to(const struct worker *worker, unsigned server)
 
 	while (worker->routes[lane].server != server)
 		lane++;
-	return &worker->routes[lane + (unsigned)worker->member->assign.worker %
-					      worker->member->lanes[lane].count];
+	return &worker->routes[lane + (unsigned)worker->control->assign.worker %
+					      worker->control->lanes[lane].count];
 }
 
 void kvi_worker_carry(struct worker *worker, struct segment *segment)
@@ -85,7 +85,7 @@ void kvi_worker_carry(struct worker *worker, struct segment *segment)
 		kvi_mail_sent(worker->mail, segment);
 	} else if (start(route_to(worker, segment->rank), segment, segment->bytes,
 			 segment->bytes)) {
-		kvi_member_abort(worker->member, -ENOMEM, "ran out of memory for a message");
+		kvi_control_abort(worker->control, -ENOMEM, "ran out of memory for a message");
 	} else {
 		kvi_hub_flush(&worker->hub);
 		kvi_progress_hand_over(worker);
@@ -129,7 +129,8 @@ int kvi_courier_receive(struct route *route, const struct record *record)
 	if (record->payload_bytes)
 		deliver(route, record->payload, bytes);
 	else if (!route->worker->retired && collect(route, bytes))
-		kvi_member_abort(route->worker->member, -ENOMEM, "ran out of memory for a message");
+		kvi_control_abort(route->worker->control, -ENOMEM,
+				  "ran out of memory for a message");
 	return 0;
 }
 

@@ -21,7 +21,7 @@ int kvi_key_drop(struct worker *worker, const char *name)
 	snprintf(purpose, sizeof(purpose), "for the workers to let go of key \"%s\"", name);
 	pthread_mutex_lock(&worker->declare_lock);
 
-	int status = kvi_member_call(worker->member, &message, CONTROL_DROP_KEY, purpose);
+	int status = kvi_control_call(worker->control, &message, CONTROL_DROP_KEY, purpose);
 
 	pthread_mutex_unlock(&worker->declare_lock);
 	return status;
@@ -29,8 +29,8 @@ int kvi_key_drop(struct worker *worker, const char *name)
 
 static void answer(struct worker *worker, uint32_t id)
 {
-	kvi_member_post(worker->member,
-			&(struct control_message){.type = CONTROL_REVOKE, .revoke.key = id});
+	kvi_control_post(worker->control,
+			 &(struct control_message){.type = CONTROL_REVOKE, .revoke.key = id});
 }
 
 /* The handle stays until it is undeclared, but its id may go to another key. */
@@ -65,7 +65,7 @@ void kvi_key_take_revocation(struct worker *worker, struct control_revoke order)
 			       worker->revocation_count + 1))
 		worker->revocations[worker->revocation_count++] = order;
 	else
-		kvi_member_abort(worker->member, -ENOMEM, "ran out of memory for dropping a key");
+		kvi_control_abort(worker->control, -ENOMEM, "ran out of memory for dropping a key");
 }
 
 void kvi_keys_end_declaring(struct worker *worker)

@@ -50,7 +50,7 @@ static bool placement_valid(const struct worker *worker, const struct spec *spec
 	     div_up(spec_bytes(spec), placed->stripe_bytes) != placed->stripe_count))
 		return false;
 	for (unsigned i = 0; i < placed->stripe_count; i++)
-		if (placed->lanes[i] >= worker->member->lane_count)
+		if (placed->lanes[i] >= worker->control->lane_count)
 			return false;
 	return true;
 }
@@ -85,8 +85,8 @@ static struct kvl_key *new_key(struct worker *worker, const struct spec *spec,
 
 static void post_undeclare(struct worker *worker, uint32_t id, uint32_t round)
 {
-	kvi_member_post(worker->member,
-			&(struct control_message){.type = CONTROL_UNDECLARE, .item = {id, round}});
+	kvi_control_post(worker->control,
+			 &(struct control_message){.type = CONTROL_UNDECLARE, .item = {id, round}});
 }
 
 static int adopt(struct worker *worker, const struct spec *spec,
@@ -127,7 +127,7 @@ int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl
 	kvi_worker_lock(worker);
 	worker->declaring = true;
 	worker_unlock(worker);
-	status = kvi_member_call(worker->member, &message, CONTROL_PLACED, purpose);
+	status = kvi_control_call(worker->control, &message, CONTROL_PLACED, purpose);
 	kvi_worker_lock(worker);
 	if (!status)
 		status = adopt(worker, &spec, &message.placed, key);

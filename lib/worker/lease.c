@@ -8,8 +8,8 @@
 static void post(struct worker *worker, enum lease lease)
 {
 	worker->lease = lease;
-	kvi_member_post(
-		worker->member,
+	kvi_control_post(
+		worker->control,
 		&(struct control_message){.type = CONTROL_LEASE, .item.id = lease == LEASE_WANTED});
 }
 
@@ -56,7 +56,7 @@ bool kvi_lease_take_order(struct worker *worker, bool granted)
 {
 	/* A recall may have crossed with an idle lease on its way back. */
 	if (!granted && (worker->lease == LEASE_NONE || worker->lease == LEASE_WANTED))
-		return worker->member->options->observer;
+		return worker->control->options->observer;
 	if (worker->lease != (granted ? LEASE_WANTED : LEASE_HELD))
 		return false;
 	worker->lease = granted ? LEASE_HELD : LEASE_RECALLED;

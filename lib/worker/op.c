@@ -107,7 +107,7 @@ static void start_op(struct kvl_key *key, struct op *op)
 
 static bool needs_lease(const struct op *op)
 {
-	return op->args.key->worker->member->options->observer && op_writes(op->args.kind);
+	return op->args.key->worker->control->options->observer && op_writes(op->args.kind);
 }
 
 /* A checkpoint waits for leased writes, so none may wait for a value that is to come after it. */

@@ -230,8 +230,8 @@ static int take_reply(struct link *link, const struct record *record)
 	if (reply->status) {
 		memcpy(message, record->payload, record->payload_bytes);
 		kvi_text_sanitize(message, record->payload_bytes + 1);
-		if (wire_status(reply->status) == -ENOTCONN && !worker->member->assign.elastic)
-			kvi_member_report_refused_sum(worker->member, message);
+		if (wire_status(reply->status) == -ENOTCONN && !worker->control->assign.elastic)
+			kvi_control_report_refused_sum(worker->control, message);
 		kvi_op_piece_done(worker, piece, wire_status(reply->status), message);
 		return 0;
 	}
@@ -262,12 +262,13 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 static void link_failed(struct link *link)
 {
 	struct route *route = link->owner;
-	struct member *member = route->worker->member;
+	struct control_client *control = route->worker->control;
 
 	if (link->failure.status == -EFAULT)
-		kvi_member_abort(member, -EFAULT, "failed: a request's buffer is not valid memory");
+		kvi_control_abort(control, -EFAULT,
+				  "failed: a request's buffer is not valid memory");
 	else if (!route->worker->retired)
-		kvi_member_suspect(member, KVL_ROLE_SERVER, route->server, link->failure.message);
+		kvi_control_suspect(control, KVL_ROLE_SERVER, route->server, link->failure.message);
 }
 
 const struct link_handler kvi_piece_link_handler = {

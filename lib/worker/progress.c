@@ -103,7 +103,7 @@ static uint64_t keep_watch(struct worker *worker, uint64_t now)
 		return next_report;
 	if (now >= worker->next_path_check) {
 		worker->next_path_check = now + worker->hub.peer_timeout / 4;
-		for (size_t lane = 0; lane < worker->member->lane_count; lane++)
+		for (size_t lane = 0; lane < worker->control->lane_count; lane++)
 			kvi_link_check_path(worker->routes[lane].link);
 	}
 	return min_u64(next_report, worker->next_path_check);

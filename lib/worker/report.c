@@ -26,7 +26,7 @@ static void describe_cause(const struct worker *worker, const struct op *op, cha
 			   size_t size)
 {
 	unsigned server = awaited_server(op);
-	const struct identity *identity = &worker->member->servers[server].identity;
+	const struct identity *identity = &worker->control->servers[server].identity;
 
 	snprintf(text, size, "for %s to answer a %s",
 		 kvi_node_name(KVL_ROLE_SERVER, (int)server, identity).text,
@@ -53,7 +53,7 @@ static struct report_link report_of(const struct worker *worker, size_t lane)
 {
 	const struct route *route = &worker->routes[lane];
 
-	return (struct report_link){route->server, worker->member->lanes[lane].index,
+	return (struct report_link){route->server, worker->control->lanes[lane].index,
 				    route->transport, 0, route->tally};
 }
 
@@ -69,17 +69,17 @@ struct report_link kvi_worker_link_report(struct worker *worker, size_t lane)
 
 void kvi_worker_report(struct worker *worker, uint32_t query)
 {
-	struct member *member = worker->member;
+	struct control_client *control = worker->control;
 	struct control_message message = {
 		.type = CONTROL_REPORT_LINK,
-		.report.from = {query, KVL_ROLE_WORKER, (uint32_t)member->assign.worker, 0},
+		.report.from = {query, KVL_ROLE_WORKER, (uint32_t)control->assign.worker, 0},
 	};
 
 	if (!kvi_worker_lock_within(worker, LOCK_PATIENCE))
 		return;
-	for (size_t lane = 0; lane < member->lane_count; lane++) {
+	for (size_t lane = 0; lane < control->lane_count; lane++) {
 		message.report.link = report_of(worker, lane);
-		kvi_member_post(member, &message);
+		kvi_control_post(control, &message);
 	}
 
 	const struct op *op = oldest_op(worker);
@@ -90,12 +90,12 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 			(struct report_wait){WAIT_REQUEST, -1, clock_now() - op->stall.since, ""};
 		memcpy(message.report.wait.key, op->args.key->spec.name, KEY_NAME_MAX);
 		describe_cause(worker, op, message.text, sizeof(message.text));
-		kvi_member_post(member, &message);
+		kvi_control_post(control, &message);
 	}
 	message.type = CONTROL_REPORT_END;
 	message.report.backlog = worker->program_ops;
 	message.text[0] = '\0';
-	kvi_member_post(member, &message);
+	kvi_control_post(control, &message);
 	kvi_trace_flush(worker->trace);
 	worker_unlock(worker);
 }

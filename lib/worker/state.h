@@ -167,7 +167,7 @@ enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_L
 
 struct worker {
 	kvl_node *node;
-	struct member *member;
+	struct control_client *control;
 	struct mail *mail;
 	const struct logger *logger;
 	pthread_mutex_t lock;
@@ -248,7 +248,7 @@ static inline void worker_unlock(struct worker *worker)
 static inline int worker_returns(struct worker *worker, int status)
 {
 	if (status && status == worker->failure.status)
-		worker->member->failure_returned = true;
+		worker->control->failure_returned = true;
 	return status;
 }
 
@@ -345,7 +345,7 @@ void kvi_queues_destroy(struct worker *worker);
 
 static inline bool worker_is_member(const struct worker *worker)
 {
-	return !worker->member->options->observer && !worker->outsider;
+	return !worker->control->options->observer && !worker->outsider;
 }
 
 static inline uint32_t op_flags(const struct op *op)

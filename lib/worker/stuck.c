@@ -79,7 +79,7 @@ static void report(struct worker *worker, bool in_barrier)
 			 kvi_op_name(oldest->args.kind), oldest->args.key->spec.name);
 	}
 	worker->is_stuck = true;
-	kvi_member_post(worker->member, &message);
+	kvi_control_post(worker->control, &message);
 }
 
 uint64_t kvi_worker_look_if_stuck(struct worker *worker, bool in_barrier, uint64_t now)
@@ -100,14 +100,14 @@ uint64_t kvi_worker_look_if_stuck(struct worker *worker, bool in_barrier, uint64
 void kvi_worker_retract_stuck(struct worker *worker)
 {
 	worker->is_stuck = false;
-	kvi_member_post(worker->member, &(struct control_message){.type = CONTROL_STUCK});
+	kvi_control_post(worker->control, &(struct control_message){.type = CONTROL_STUCK});
 }
 
 void kvi_worker_confirm_paused(struct worker *worker, const struct control_message *echo)
 {
 	if (worker->gathering && !worker->handler_moved &&
 	    (worker->handler_waits || !kvi_mail_is_busy(worker->mail)))
-		kvi_member_post(worker->member, echo);
+		kvi_control_post(worker->control, echo);
 	worker->handler_moved = false;
 }
 

@@ -87,10 +87,10 @@ static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
 {
 	if (args->key->spec.mode != KVL_MODE_SYNC)
 		return kvi_fail(-EINVAL, "an async key has no rounds; use a set and pulls");
-	if (args->root < 0 || args->root >= (int)worker->member->assign.seats)
+	if (args->root < 0 || args->root >= (int)worker->control->assign.seats)
 		return kvi_fail(-EINVAL, "the root is %d, but the workers are 0 to %d", args->root,
-				(int)worker->member->assign.seats - 1);
-	if (args->root != worker->member->assign.worker) {
+				(int)worker->control->assign.seats - 1);
+	if (args->root != worker->control->assign.worker) {
 		args->src = NULL;
 	} else if (!args->src || args->src == args->dst) {
 		args->src = args->dst;
@@ -136,7 +136,7 @@ static int check_op(const struct worker *worker, struct op *op, enum op_form for
 {
 	struct kvl_op *args = &op->args;
 
-	if (worker->member->options->observer && spec_is_round(&args->key->spec, args->kind))
+	if (worker->control->options->observer && spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EPERM, "this worker is an observer, and in no round");
 	if (worker->outsider && spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EPERM, "this worker joined late, and is in no round until its "

@@ -17,7 +17,7 @@ static void take_survey(void *survey, const struct kvl_message *reply)
 
 int kvi_worker_survey(struct worker *worker, size_t lane, struct survey *own, struct survey *far)
 {
-	const struct control_lane *entry = &worker->member->lanes[lane];
+	const struct control_lane *entry = &worker->control->lanes[lane];
 	const struct kvl_envelope envelope = {
 		.roles = KVL_SERVERS,
 		.rank = (int32_t)entry->server,
@@ -34,7 +34,7 @@ int kvi_worker_survey(struct worker *worker, size_t lane, struct survey *own, st
 
 	kvi_survey_sanitize(far);
 	kvi_worker_lock(worker);
-	kvi_link_survey(worker->routes[lane].link, worker->member->identity.host, own);
+	kvi_link_survey(worker->routes[lane].link, worker->control->identity.host, own);
 	worker_unlock(worker);
 	return status;
 }

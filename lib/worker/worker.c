@@ -17,13 +17,13 @@ static int try_transport(struct connector *connector, enum transport transport,
 			 const struct link_target *target, struct link **link)
 {
 	struct rdma_devices *devices = connector->devices;
-	const struct member *member = connector->worker->member;
+	const struct control_client *control = connector->worker->control;
 
 	if (transport == TRANSPORT_SHM &&
-	    !same_host(&member->identity, &member->servers[target->lane->server].identity))
-		return kvi_fail(-ENODEV, "it is not on this host, %s", member->identity.host);
+	    !same_host(&control->identity, &control->servers[target->lane->server].identity))
+		return kvi_fail(-ENODEV, "it is not on this host, %s", control->identity.host);
 	if (transport == TRANSPORT_RDMA && !devices->count && !devices->absence.status)
-		kvi_rdma_discover(member->options, devices);
+		kvi_rdma_discover(control->options, devices);
 	if (transport == TRANSPORT_RDMA && !devices->count)
 		return kvi_failure_raise(&devices->absence);
 	return kvi_link_connect(&connector->worker->hub, transport, target, link);
@@ -33,30 +33,30 @@ static int connect_route(struct connector *connector, struct route *route,
 			 const struct control_lane *lane)
 {
 	static const enum transport best_first[] = {TRANSPORT_SHM, TRANSPORT_RDMA, TRANSPORT_TCP};
-	const struct member *member = connector->worker->member;
-	const struct identity *server = &member->servers[lane->server].identity;
+	const struct control_client *control = connector->worker->control;
+	const struct identity *server = &control->servers[lane->server].identity;
 	const struct link_target target = {lane,
-					   &member->lane_secret,
+					   &control->lane_secret,
 					   connector->devices,
-					   (uint32_t)member->assign.worker,
-					   member->assign.tenancy,
-					   (int)lane->server == member->assign.server};
-	enum transport wanted = target.same_process ? TRANSPORT_SHM : member->options->transport;
+					   (uint32_t)control->assign.worker,
+					   control->assign.tenancy,
+					   (int)lane->server == control->assign.server};
+	enum transport wanted = target.same_process ? TRANSPORT_SHM : control->options->transport;
 	struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
 
-	for (size_t i = !same_host(&member->identity, server);; i++) {
+	for (size_t i = !same_host(&control->identity, server);; i++) {
 		route->transport = wanted == TRANSPORT_AUTO ? best_first[i] : wanted;
 
 		if (route->transport == TRANSPORT_RDMA &&
 		    connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
 			continue;
 
-		uint64_t began = clock_now(), ran = kvi_stopwatch_read(member->stopwatch);
+		uint64_t began = clock_now(), ran = kvi_stopwatch_read(control->stopwatch);
 		int status = try_transport(connector, route->transport, &target, &route->link);
 		const char *transport = kvi_transport_name(route->transport);
 
 		if (!status) {
-			kvi_log(member->logger, LOG_INFO, "%s to lane %u of %s", transport,
+			kvi_log(control->logger, LOG_INFO, "%s to lane %u of %s", transport,
 				lane->index, name.text);
 			route->link->owner = route;
 			/* Otherwise private memory is better: more huge pages, no descriptors. */
@@ -65,21 +65,21 @@ static int connect_route(struct connector *connector, struct route *route,
 			return 0;
 		}
 		if (clock_now() - began >
-		    2 * (kvi_stopwatch_read(member->stopwatch) - ran) + SLOW_FAILURE) {
+		    2 * (kvi_stopwatch_read(control->stopwatch) - ran) + SLOW_FAILURE) {
 			i--; /* an attempt that was suspended for most of its time proves nothing */
 			continue;
 		}
 		if (wanted != TRANSPORT_AUTO || i + 1 == ARRAY_SIZE(best_first))
 			return kvi_fail(status, "%s can't be reached over %s: %s", name.text,
 					transport, kvl_error());
-		kvi_log(member->logger,
+		kvi_log(control->logger,
 			connector->told_of_fallback[route->transport] ? LOG_DEBUG : LOG_WARN,
 			"falls back from %s to %s for %s: %s", transport,
 			kvi_transport_name(best_first[i + 1]), name.text, kvl_error());
 		connector->told_of_fallback[route->transport] = true;
 		if (route->transport == TRANSPORT_RDMA && clock_now() - began >= SLOW_FAILURE &&
 		    ++connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
-			kvi_log(member->logger, LOG_WARN,
+			kvi_log(control->logger, LOG_WARN,
 				"stops trying rdma after %d time-outs; the last: %s",
 				MAX_RDMA_TIMEOUTS, kvl_error());
 	}
@@ -88,26 +88,26 @@ static int connect_route(struct connector *connector, struct route *route,
 /* One at a time, each worker starting at another lane, so that no lane is rushed by all at once. */
 static int connect_routes(struct worker *worker, struct rdma_devices *devices)
 {
-	const struct member *member = worker->member;
+	const struct control_client *control = worker->control;
 	struct connector connector = {.worker = worker, .devices = devices};
 	int status = 0;
 
-	worker->routes = calloc(member->lane_count, sizeof(*worker->routes));
+	worker->routes = calloc(control->lane_count, sizeof(*worker->routes));
 	if (!worker->routes)
 		return kvi_fail_memory("the links");
-	for (size_t turn = 0; !status && turn < member->lane_count; turn++) {
-		size_t lane = (turn + (size_t)member->assign.worker) % member->lane_count;
+	for (size_t turn = 0; !status && turn < control->lane_count; turn++) {
+		size_t lane = (turn + (size_t)control->assign.worker) % control->lane_count;
 		struct route *route = &worker->routes[lane];
 
 		route->worker = worker;
-		route->server = member->lanes[lane].server;
+		route->server = control->lanes[lane].server;
 		list_init(&route->backlog);
-		status = connect_route(&connector, route, &member->lanes[lane]);
+		status = connect_route(&connector, route, &control->lanes[lane]);
 	}
 	return status;
 }
 
-int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct mail *mail,
 		    struct rdma_devices *devices, struct worker **opened)
 {
 	struct worker *worker = *opened = calloc(1, sizeof(*worker));
@@ -115,17 +115,17 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 	if (!worker)
 		return kvi_fail_memory("the worker");
 	worker->node = node;
-	worker->member = member;
+	worker->control = control;
 	worker->mail = mail;
-	worker->outsider = member->assign.late;
-	worker->logger = member->logger;
+	worker->outsider = control->assign.late;
+	worker->logger = control->logger;
 	worker->hub = (struct hub){
-		.options = member->options,
-		.logger = member->logger,
+		.options = control->options,
+		.logger = control->logger,
 		.handler = &kvi_piece_link_handler,
-		.link_count = (unsigned)member->lane_count,
+		.link_count = (unsigned)control->lane_count,
 		.memlock = kvi_memlock_limit() / 4,
-		.peer_timeout = member->assign.peer_timeout,
+		.peer_timeout = control->assign.peer_timeout,
 	};
 	pthread_mutex_init(&worker->lock, NULL);
 	pthread_mutex_init(&worker->declare_lock, NULL);
@@ -144,10 +144,10 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 	int status = kvi_hub_open(&worker->hub);
 
 	if (!status)
-		status = kvi_sum_select(member->options->isa, &worker->kernels);
-	if (!status && member->options->trace[0])
-		status = kvi_trace_open(member->options->trace, member->assign.worker,
-					member->logger, &worker->trace);
+		status = kvi_sum_select(control->options->isa, &worker->kernels);
+	if (!status && control->options->trace[0])
+		status = kvi_trace_open(control->options->trace, control->assign.worker,
+					control->logger, &worker->trace);
 	if (!status)
 		status = connect_routes(worker, devices);
 	worker->staging.shareable = worker->arena.shareable;
@@ -156,7 +156,7 @@ int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
 
 int kvi_worker_start(struct worker *worker)
 {
-	worker->spin = kvi_member_spin(worker->member);
+	worker->spin = kvi_control_spin(worker->control);
 	return kvi_progress_start(worker);
 }
 
@@ -165,7 +165,7 @@ enum transport kvi_worker_transport(const struct worker *worker, unsigned server
 {
 	enum transport slowest = TRANSPORT_SHM;
 
-	for (size_t lane = 0; lane < worker->member->lane_count; lane++) {
+	for (size_t lane = 0; lane < worker->control->lane_count; lane++) {
 		const struct route *route = &worker->routes[lane];
 
 		if (route->server == server && slowest != TRANSPORT_TCP &&
@@ -177,7 +177,7 @@ enum transport kvi_worker_transport(const struct worker *worker, unsigned server
 
 static void close_links(struct worker *worker)
 {
-	for (size_t lane = 0; worker->routes && lane < worker->member->lane_count; lane++) {
+	for (size_t lane = 0; worker->routes && lane < worker->control->lane_count; lane++) {
 		kvi_link_close(worker->routes[lane].link);
 		worker->routes[lane].link = NULL;
 	}

@@ -1,7 +1,7 @@
 /* A worker's side of the calls in kvlane.h. The caller has checked the node and the pointers. */
 #pragma once
 
-#include "cluster/member.h"
+#include "cluster/control_client.h"
 #include "link/rdma/rdma.h"
 #include "message/mail.h"
 #include "wire/survey.h"
@@ -9,7 +9,7 @@
 struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
-int kvi_worker_open(kvl_node *node, struct member *member, struct mail *mail,
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct mail *mail,
 		    struct rdma_devices *devices, struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 

@@ -79,7 +79,7 @@ static void sum_before_and_after(struct process *self)
 	CHECK_OK(kvl_push(key, words, MIB, NULL));
 	kvi_secret_from_token(&self->node->options, &listeners->secrets[SCHEDULER_TCP]);
 	listeners->secrets[LANE_TCP] = listeners->secrets[LANE_UNIX] =
-		self->node->member.lane_secret;
+		self->node->control.lane_secret;
 	job_post(self->job, "waiting");
 	job_await(self->job, "go on", 1);
 	fill_words(words, MIB, 0);

@@ -124,7 +124,7 @@ static void announce_a_long_frame(struct process *self)
 
 	CHECK_OK(kvi_socket_send(self->node->worker->routes[0].link->socket, &frame, sizeof(frame),
 				 soon()));
-	CHECK(kvi_member_await_end(&self->node->member) < 0);
+	CHECK(kvi_control_await_end(&self->node->control) < 0);
 }
 
 TEST_ON(ON_TCP, a_longer_frame_fails_the_job_and_names_its_sender)

@@ -1,7 +1,8 @@
 /*
  * A node's tie to the scheduler. The opening thread walks through the start (join.c). Then the
- * heartbeat thread keeps the connection alive and carries out the job's end (member.c). It leaves
- * all other work to the service thread (orders.c), so nothing that is slow makes a node silent.
+ * heartbeat thread keeps the connection alive and carries out the job's end (control_client.c). It
+ * leaves all other work to the service thread (orders.c), so nothing that is slow makes a node
+ * silent.
  */
 #pragma once
 
@@ -20,7 +21,7 @@
 #define STUCK_PATIENCE (250 * MILLISECOND)
 
 /* These run one at a time, in the order of the scheduler's messages, and may take long. */
-struct member_handler {
+struct control_handler {
 	/* An order to the node's server. False if it makes no sense. */
 	bool (*serve)(void *owner, const struct control_message *message);
 	/* Likewise, to its worker: REVOKE and LEASE. */
@@ -36,7 +37,7 @@ struct member_handler {
 	void (*waiting)(void *owner);
 };
 
-struct member {
+struct control_client {
 	/* Fixed once the job has started. */
 	const struct options *options;
 	struct logger *logger;
@@ -53,7 +54,7 @@ struct member {
 	struct stopwatch *stopwatch; /* only during the start */
 	uint64_t deadline;           /* of the start, by that */
 	bool gave_up;                /* and the scheduler has been told */
-	const struct member_handler *handler;
+	const struct control_handler *handler;
 	void *owner;
 	struct thread thread;
 	struct workqueue orders;
@@ -72,53 +73,54 @@ struct member {
 };
 
 /* Close it whatever happens next. */
-void kvi_member_init(struct member *member, const struct options *options, struct logger *logger);
-void kvi_member_close(struct member *member);
+void kvi_control_init(struct control_client *control, const struct options *options,
+		      struct logger *logger);
+void kvi_control_close(struct control_client *control);
 
 /* Returns when all have joined, with ranks and peers. A rendezvous file fills in `options`. */
-int kvi_member_join(struct member *member, struct options *options, bool hosts_scheduler);
+int kvi_control_join(struct control_client *control, struct options *options, bool hosts_scheduler);
 /* For a worker, once its own server, if any, has posted its lanes. */
-int kvi_member_await_lanes(struct member *member);
+int kvi_control_await_lanes(struct control_client *control);
 /* A lane that is gone may only mean that the start has failed: then gives that error for ours. */
-int kvi_member_explain_start(struct member *member, int status);
+int kvi_control_explain_start(struct control_client *control, int status);
 /* Says that our links are up, and waits until everyone's are. */
-int kvi_member_await_start(struct member *member, const struct member_handler *handler,
-			   void *owner);
-int kvi_member_run(struct member *member);
+int kvi_control_await_start(struct control_client *control, const struct control_handler *handler,
+			    void *owner);
+int kvi_control_run(struct control_client *control);
 
 /* From any thread; these never block. */
-void kvi_member_post(struct member *member, const struct control_message *message);
-void kvi_member_suspect(struct member *member, enum kvl_role role, unsigned rank,
-			const char *reason);
+void kvi_control_post(struct control_client *control, const struct control_message *message);
+void kvi_control_suspect(struct control_client *control, enum kvl_role role, unsigned rank,
+			 const char *reason);
 /*
  * Fails the job, or only this node if it is an observer that an elastic job can spare. `what`
  * completes this node's name: "aborted: out of data".
  */
-void kvi_member_abort(struct member *member, int status, const char *what);
+void kvi_control_abort(struct control_client *control, int status, const char *what);
 
 /* Tells the launcher, once, that a failure of this worker may be the fault of one that closed. */
-void kvi_member_report_refused_sum(struct member *member, const char *reason);
+void kvi_control_report_refused_sum(struct control_client *control, const char *reason);
 
 /* Sends `message`, and overwrites it with the answer, whose error it returns. */
-int kvi_member_call(struct member *member, struct control_message *message,
-		    enum control_type answer, const char *purpose);
+int kvi_control_call(struct control_client *control, struct control_message *message,
+		     enum control_type answer, const char *purpose);
 /* Returns the job's failure, if it has one. */
-int kvi_member_await_end(struct member *member);
-int kvi_member_failure(struct member *member);
+int kvi_control_await_end(struct control_client *control);
+int kvi_control_failure(struct control_client *control);
 
 /* How a thread of this node polls before it sleeps. */
-struct spin kvi_member_spin(const struct member *member);
+struct spin kvi_control_spin(const struct control_client *control);
 /* Sets this thread's error for a connection to the scheduler that gave `status`. */
-int kvi_member_lost_scheduler(const struct member *member, int status);
+int kvi_control_lost_scheduler(const struct control_client *control, int status);
 
-static inline void member_set_standing(struct member *member, struct standing standing)
+static inline void control_set_standing(struct control_client *control, struct standing standing)
 {
-	member->standing = (uint64_t)standing.members << 32 | (uint32_t)standing.place;
+	control->standing = (uint64_t)standing.members << 32 | (uint32_t)standing.place;
 }
 
-static inline struct standing member_standing(const struct member *member)
+static inline struct standing control_standing(const struct control_client *control)
 {
-	uint64_t both = member->standing;
+	uint64_t both = control->standing;
 
 	return (struct standing){(uint32_t)(both >> 32), (int32_t)both};
 }

@@ -30,7 +30,7 @@ static int bound_rank(const struct client *client)
 	return client->join.hosts_scheduler ? 0 : client->join.rank;
 }
 
-int kvi_roll_check(struct scheduler *job, const struct client *client)
+int kvi_ranks_check(struct scheduler *job, const struct client *client)
 {
 	const struct control_join *join = &client->join;
 	const char *role = kvi_role_name(join->role);
@@ -125,8 +125,8 @@ static void seat_workers_that_serve(struct scheduler *job)
 	}
 }
 
-unsigned kvi_roll_servers_on_host(const struct scheduler *job, const struct client *client,
-				  unsigned below_rank)
+unsigned kvi_ranks_servers_on_host(const struct scheduler *job, const struct client *client,
+				   unsigned below_rank)
 {
 	unsigned count = 0;
 
@@ -143,14 +143,14 @@ static void appoint_joint_servers(struct scheduler *job)
 		/* An elastic job can't spare a worker that serves, and must spare an observer. */
 		if (job->options.max_workers && worker->join.observer && worker != job->host)
 			continue;
-		if (!kvi_roll_servers_on_host(job, worker, job->server_count)) {
+		if (!kvi_ranks_servers_on_host(job, worker, job->server_count)) {
 			worker->server = (int)job->server_count;
 			job->servers[job->server_count++] = worker;
 		}
 	}
 }
 
-bool kvi_roll_give_ranks(struct scheduler *job)
+bool kvi_ranks_assign(struct scheduler *job)
 {
 	struct client **queue = calloc((size_t)job->options.workers + (size_t)job->options.servers,
 				       sizeof(struct client *));
@@ -207,7 +207,7 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 			kvi_role_name(role), who, joined > 3 ? " and others" : "");
 }
 
-void kvi_roll_describe_missing(struct scheduler *job, char *text, size_t size)
+void kvi_ranks_describe_missing(struct scheduler *job, char *text, size_t size)
 {
 	char hint[240] = "";
 
