@@ -395,7 +395,7 @@ int kvl_rank(const kvl_node *node)
 
 int kvl_num_workers(const kvl_node *node)
 {
-	return node ? (int)node->control.assign.seats : node_check(node, __func__);
+	return node ? (int)node->control.assign.max_workers : node_check(node, __func__);
 }
 
 int kvl_num_members(const kvl_node *node)

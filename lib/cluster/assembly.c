@@ -53,7 +53,7 @@ static void send_assignment(struct scheduler *job, struct client *client, const 
 		.assign = {.worker = client->worker,
 			   .server = client->server,
 			   .servers = job->server_count,
-			   .seats = job->seats,
+			   .max_workers = job->max_workers,
 			   .elastic = job->options.max_workers > 0,
 			   .late = client_is_arriving(client),
 			   .heartbeat = job->heartbeat},
@@ -64,7 +64,7 @@ static void send_assignment(struct scheduler *job, struct client *client, const 
 	kvi_text_copy(assign->scheduler, sizeof(assign->scheduler),
 		      kvi_job_scheduler_name(job).text);
 	if (client->worker >= 0)
-		assign->tenancy = job->tenancies[client->worker];
+		assign->incarnation = job->incarnations[client->worker];
 	if (client->server >= 0)
 		assign->servers_before =
 			kvi_ranks_servers_on_host(job, client, (unsigned)client->server);
@@ -86,7 +86,7 @@ static void send_assignments(struct scheduler *job)
 
 	randombytes_buf(job->id, ID_BYTES);
 	for (int rank = 0; rank < job->options.workers; rank++)
-		job->tenancies[rank] = 1;
+		job->incarnations[rank] = 1;
 	list_for_each(struct client, client, &job->clients, node)
 		send_assignment(job, client, outward.text);
 }

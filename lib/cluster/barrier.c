@@ -60,7 +60,7 @@ static void check_agreement(const struct client *first, const struct client *oth
 void kvi_barriers_number_members(struct scheduler *job)
 {
 	job->members = 0;
-	for (unsigned rank = 0; rank < job->seats; rank++) {
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (worker)
@@ -76,14 +76,14 @@ static unsigned move_all(struct scheduler *job, enum client_standing from, enum 
 {
 	unsigned count = 0;
 
-	for (unsigned rank = 0; job->options.max_workers && rank < job->seats; rank++) {
+	for (unsigned rank = 0; job->options.max_workers && rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (!worker || worker->standing != from)
 			continue;
 		worker->standing = to;
 		if (to == STANDING_ADMITTED)
-			kvi_elastic_order(job, worker, SEAT_ADMIT);
+			kvi_elastic_order(job, worker, RANK_ADMIT);
 		else if (to != STANDING_MEMBER)
 			worker->barrier = (struct control_barrier){
 				.roles = to == STANDING_ENTRANT ? KVL_WORKERS : 0};
@@ -95,7 +95,8 @@ static unsigned move_all(struct scheduler *job, enum client_standing from, enum 
 /* A checkpoint needs lanes that are idle, and new members need lanes that know them. */
 static bool awaits_lanes(const struct scheduler *job, const struct barrier *barrier)
 {
-	for (unsigned rank = 0; barrier->purpose != BARRIER_PLAIN && rank < job->seats; rank++)
+	for (unsigned rank = 0; barrier->purpose != BARRIER_PLAIN && rank < job->max_workers;
+	     rank++)
 		if (job->workers[rank] && job->workers[rank]->answers_due)
 			return true;
 	return false;
@@ -220,7 +221,7 @@ static void enter(struct scheduler *job, struct client *client,
 	bool is_outsider = client->standing == STANDING_OUTSIDER;
 
 	if (is_outsider && job->checkpoint_leader < 0) /* or it has waited since that began */
-		kvi_elastic_order(job, client, SEAT_WAIT);
+		kvi_elastic_order(job, client, RANK_WAIT);
 	if (is_outsider && message->barrier.purpose == BARRIER_PLAIN) {
 		client->standing = STANDING_CANDIDATE;
 		recount(job, roles);
@@ -291,7 +292,7 @@ static void route_observer(struct scheduler *job, struct client *observer,
 static void after_change(struct scheduler *job)
 {
 	thaw_unless_checkpointing(job);
-	for (unsigned rank = 0; job->observers_apart && rank < job->seats; rank++) {
+	for (unsigned rank = 0; job->observers_apart && rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (worker && worker->apart.roles)
@@ -312,8 +313,8 @@ static void make_way(struct scheduler *job)
 {
 	const struct barrier *barrier = barrier_of(job, KVL_WORKERS);
 
-	for (unsigned rank = 0; barrier->arrived && !barrier->has_members && rank < job->seats;
-	     rank++) {
+	for (unsigned rank = 0;
+	     barrier->arrived && !barrier->has_members && rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (worker && worker->barrier.roles == KVL_WORKERS) {
@@ -359,7 +360,7 @@ static struct phrase nodes_text(struct scheduler *job, uint32_t roles, bool insi
 	struct phrase phrase = {""};
 
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
-		size_t count = max_u64(job->seats, job->server_count);
+		size_t count = max_u64(job->max_workers, job->server_count);
 		bool any = false;
 
 		memset(job->marks, 0, count);
@@ -398,7 +399,7 @@ bool kvi_barrier_describe(struct scheduler *job, uint32_t roles, struct report_w
 	if (!barrier->arrived)
 		return false;
 	*wait = (struct report_wait){WAIT_BARRIER, -1, job->now - barrier->stall.since, ""};
-	for (unsigned rank = job->seats; rank-- > 0;)
+	for (unsigned rank = job->max_workers; rank-- > 0;)
 		if (job_worker(job, rank) && belongs(job, job->workers[rank], roles) &&
 		    job->workers[rank]->barrier.roles != roles)
 			wait->missing = (int)rank;
@@ -414,7 +415,7 @@ static void report_barrier(struct scheduler *job, uint32_t roles)
 	struct report_wait wait;
 	char cause[REASON_MAX];
 
-	for (unsigned rank = job->seats; rank-- > 0;)
+	for (unsigned rank = job->max_workers; rank-- > 0;)
 		if (job_worker(job, rank) && job->workers[rank]->barrier.roles == roles)
 			waiting = job->workers[rank];
 	kvi_barrier_describe(job, roles, &wait, cause);
@@ -445,7 +446,7 @@ bool kvi_barrier_explain_stall(struct scheduler *job, const struct control_messa
 	struct control_message message = *report_of_lane;
 	int missing = message.stall.missing;
 
-	if (message.stall.waiting >= job->seats || missing >= (int)job->seats)
+	if (message.stall.waiting >= job->max_workers || missing >= (int)job->max_workers)
 		return false;
 	if (missing >= 0 && job_worker(job, (unsigned)missing))
 		kvi_text_append(message.text, sizeof(message.text), "; %s is %s",

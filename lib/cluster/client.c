@@ -112,7 +112,7 @@ void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
 	worker->left = true;
 	kvi_relay_announce(job, (unsigned)worker->worker, 0);
 	if (kvi_elastic_can_spare(job, worker))
-		kvi_elastic_order(job, worker, SEAT_CLEAR);
+		kvi_elastic_order(job, worker, RANK_CLEAR);
 	else
 		kvi_directory_forget(job, worker);
 	kvi_deadlock_note_change(job, worker);
@@ -145,7 +145,7 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 	bool is_worker = message->suspect.role == KVL_ROLE_WORKER;
 	char reason[REASON_MAX];
 
-	if (message->suspect.rank >= (is_worker ? job->seats : job->server_count))
+	if (message->suspect.rank >= (is_worker ? job->max_workers : job->server_count))
 		return false;
 
 	struct client *accused = (is_worker ? job->workers : job->servers)[message->suspect.rank];
@@ -233,8 +233,8 @@ static bool handle(struct scheduler *job, struct client *client,
 		return serves && kvi_directory_created(job, client, message);
 	case CONTROL_UNDECLARE:
 		return works && kvi_directory_undeclare(job, client, &message->item);
-	case CONTROL_SEAT:
-		return serves && kvi_elastic_answered(job, &message->seat);
+	case CONTROL_RANK:
+		return serves && kvi_elastic_answered(job, &message->rank);
 	case CONTROL_STALL:
 		return serves && kvi_barrier_explain_stall(job, message);
 	case CONTROL_SUSPECT:

@@ -26,7 +26,7 @@ struct control_handler {
 	bool (*serve)(void *owner, const struct control_message *message);
 	/* Likewise, to its worker: REVOKE and LEASE. */
 	bool (*work)(void *owner, const struct control_message *message);
-	/* RELAY and TENANT. */
+	/* RELAY and INCARNATION. */
 	void (*relayed)(void *owner, const struct control_message *message);
 	/* An inspector wants reports. */
 	void (*queried)(void *owner, uint32_t query);

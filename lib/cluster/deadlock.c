@@ -55,7 +55,7 @@ static void probe(struct scheduler *job)
 	unsigned count = 0;
 
 	*search = (struct deadlock){.due = NEVER, .number = search->number + 1, .culprit = -1};
-	for (unsigned rank = 0; rank < job->seats; rank++) {
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (!worker)
@@ -96,7 +96,7 @@ static bool is_probed(const struct scheduler *job, unsigned rank)
 
 static bool barrier_awaits_one(struct scheduler *job, uint32_t roles)
 {
-	for (unsigned rank = 0; rank < job->seats; rank++)
+	for (unsigned rank = 0; rank < job->max_workers; rank++)
 		if (is_probed(job, rank) && kvi_barrier_awaits(job, roles, job->workers[rank]))
 			return true;
 	return false;
@@ -107,7 +107,7 @@ static bool all_wait_for_each_other(struct scheduler *job)
 	uint64_t requests = 0;
 	unsigned barriers = 0, count = 0;
 
-	for (unsigned rank = 0; rank < job->seats; rank++) {
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
 		if (!is_probed(job, rank))
 			continue;
 
@@ -137,14 +137,15 @@ static void fail_with_all(struct scheduler *job)
 {
 	char text[REASON_MAX] = "";
 
-	for (unsigned first = 0; first < job->seats && strlen(text) + 1 < sizeof(text); first++) {
+	for (unsigned first = 0; first < job->max_workers && strlen(text) + 1 < sizeof(text);
+	     first++) {
 		if (!is_probed(job, first))
 			continue;
 
 		const char *where = whereabouts(job, job->workers[first]);
 		unsigned count = 0;
 
-		for (unsigned rank = 0; rank < job->seats; rank++) {
+		for (unsigned rank = 0; rank < job->max_workers; rank++) {
 			job->marks[rank] = is_probed(job, rank) &&
 					   strcmp(whereabouts(job, job->workers[rank]), where) == 0;
 			count += job->marks[rank];
@@ -152,7 +153,7 @@ static void fail_with_all(struct scheduler *job)
 				job->workers[rank]->probed = false;
 		}
 		kvi_text_append(text, sizeof(text), "%s %s in %s; ",
-				kvi_ranks_text("worker", job->marks, job->seats).text,
+				kvi_ranks_text("worker", job->marks, job->max_workers).text,
 				count == 1 ? "waits" : "wait", where);
 	}
 	kvi_job_fail(job, -EDEADLK, "deadlock: %s%s", text,
@@ -183,7 +184,7 @@ static void judge(struct scheduler *job)
 	}
 	if (!all_wait_for_each_other(job))
 		return;
-	for (unsigned rank = 0; rank < job->seats; rank++) {
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
 		if (!is_probed(job, rank))
 			continue;
 		search->echoes_due++;

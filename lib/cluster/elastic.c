@@ -1,9 +1,9 @@
 /*
  * Workers that come and go while an elastic job runs. A rank is a seat, and each worker that takes
- * it has the next tenancy, by which lanes and messages tell it from the one before.
+ * it has the next incarnation, by which lanes and messages tell it from the one before.
  *
  *   QUEUED      until the job runs and a seat is free
- *   SEATING     until every lane expects it
+ *   ASSIGNING     until every lane expects it
  *   CONNECTING  until it has its links
  *   CONNECTED   until no checkpoint is under way; then kvl_open returns
  *   OUTSIDER    it may pull, and push to async keys
@@ -20,13 +20,13 @@
 /* Waiting costs them nothing, so there must be a limit on the descriptors that they hold. */
 enum { MAX_QUEUED = 1024 };
 
-void kvi_elastic_order(struct scheduler *job, struct client *client, enum seat_step step)
+void kvi_elastic_order(struct scheduler *job, struct client *client, enum rank_step step)
 {
 	const struct control_message order = {
-		.type = CONTROL_SEAT,
-		.seat = {(uint32_t)client->worker, job->tenancies[client->worker], step,
+		.type = CONTROL_RANK,
+		.rank = {(uint32_t)client->worker, job->incarnations[client->worker], step,
 			 client->join.observer &&
-				 (step != SEAT_CLEAR || client->lease < LEASE_HELD)},
+				 (step != RANK_CLEAR || client->lease < LEASE_HELD)},
 	};
 
 	for (unsigned rank = 0; rank < job->server_count; rank++)
@@ -54,9 +54,9 @@ int kvi_elastic_check(struct scheduler *job, const struct client *client)
 
 	if (job->phase == PHASE_ENDED)
 		return kvi_fail(-ECANCELED, "the job has ended");
-	if (client->join.rank >= (int)job->seats)
+	if (client->join.rank >= (int)job->max_workers)
 		return kvi_fail(-EINVAL, "there is no worker %d: the job has max_workers=%u",
-				client->join.rank, job->seats);
+				client->join.rank, job->max_workers);
 	list_for_each(struct client, other, &job->latecomers, node)
 		queued += other->standing == STANDING_QUEUED;
 	if (queued == MAX_QUEUED)
@@ -72,14 +72,14 @@ void kvi_elastic_joined(struct scheduler *job, struct client *client)
 	list_append(&job->latecomers, &client->node);
 }
 
-static int free_seat(const struct scheduler *job, const struct control_join *join)
+static int free_rank(const struct scheduler *job, const struct control_join *join)
 {
 	if (join->rank >= 0)
 		return job->workers[join->rank] ? -1 : join->rank;
-	if (join->rank_wish >= 0 && join->rank_wish < (int)job->seats &&
+	if (join->rank_wish >= 0 && join->rank_wish < (int)job->max_workers &&
 	    !job->workers[join->rank_wish])
 		return join->rank_wish;
-	for (unsigned rank = 0; rank < job->seats; rank++)
+	for (unsigned rank = 0; rank < job->max_workers; rank++)
 		if (!job->workers[rank])
 			return (int)rank;
 	return -1;
@@ -94,7 +94,7 @@ static void describe_queue(const struct scheduler *job, const struct client *cli
 		snprintf(text, size, "its rank is taken by %s",
 			 kvi_client_name(job->workers[client->join.rank]).text);
 	else
-		snprintf(text, size, "the job has all of its max_workers=%u", job->seats);
+		snprintf(text, size, "the job has all of its max_workers=%u", job->max_workers);
 }
 
 static void wait_in_queue(struct scheduler *job, struct client *client)
@@ -117,24 +117,24 @@ static void wait_in_queue(struct scheduler *job, struct client *client)
 	kvi_client_send(job, client, &report);
 }
 
-static void take_seat(struct scheduler *job, struct client *client, int rank)
+static void take_rank(struct scheduler *job, struct client *client, int rank)
 {
 	client->worker = rank;
-	client->standing = STANDING_SEATING;
+	client->standing = STANDING_ASSIGNING;
 	client->stall.due = NEVER;
 	job->workers[rank] = client;
-	job->tenancies[rank]++;
-	kvi_elastic_order(job, client, SEAT_OPEN);
+	job->incarnations[rank]++;
+	kvi_elastic_order(job, client, RANK_OPEN);
 }
 
 /* Every node starts out believing that the first tenants are there, and no others. */
 static void tell_of_changes(struct scheduler *job, struct client *client)
 {
-	for (unsigned rank = 0; rank < job->seats; rank++) {
-		uint32_t tenancy = job_worker(job, rank) ? job->tenancies[rank] : 0;
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
+		uint32_t incarnation = job_worker(job, rank) ? job->incarnations[rank] : 0;
 
-		if (tenancy != (rank < (unsigned)job->options.workers))
-			kvi_relay_tell(job, client, rank, tenancy);
+		if (incarnation != (rank < (unsigned)job->options.workers))
+			kvi_relay_tell(job, client, rank, incarnation);
 	}
 }
 
@@ -144,7 +144,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	client->deadline = NEVER;
 	client->heard = job->now;
 	client->relays = true;
-	kvi_relay_announce(job, (unsigned)client->worker, job->tenancies[client->worker]);
+	kvi_relay_announce(job, (unsigned)client->worker, job->incarnations[client->worker]);
 	list_remove(&client->node);
 	list_append(&job->clients, &client->node);
 	job->workers_present++;
@@ -174,9 +174,9 @@ bool kvi_elastic_handle(struct scheduler *job, struct client *client,
 	return true;
 }
 
-bool kvi_elastic_answered(struct scheduler *job, const struct control_seat *answer)
+bool kvi_elastic_answered(struct scheduler *job, const struct control_rank *answer)
 {
-	struct client *client = answer->rank < job->seats ? job->workers[answer->rank] : NULL;
+	struct client *client = answer->rank < job->max_workers ? job->workers[answer->rank] : NULL;
 
 	if (!client || !client->answers_due)
 		return false;
@@ -186,7 +186,7 @@ bool kvi_elastic_answered(struct scheduler *job, const struct control_seat *answ
 		kvi_directory_forget(job, client);
 		job->workers[answer->rank] = NULL;
 		job->next_sweep = job->now;
-	} else if (client->standing == STANDING_SEATING) {
+	} else if (client->standing == STANDING_ASSIGNING) {
 		client->standing = STANDING_CONNECTING;
 		client->deadline = deadline_after(job->now, job->options.start_timeout);
 		kvi_assembly_send_place(job, client);
@@ -231,7 +231,7 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 	}
 	client->left = true;
 	if (client->worker >= 0)
-		kvi_elastic_order(job, client, SEAT_CLEAR);
+		kvi_elastic_order(job, client, RANK_CLEAR);
 }
 
 void kvi_elastic_suspect(struct scheduler *job, struct client *worker, const char *reason)
@@ -255,10 +255,10 @@ static uint64_t advance_latecomer(struct scheduler *job, struct client *client)
 	if (client->left)
 		return NEVER;
 	if (client->standing == STANDING_QUEUED) {
-		int rank = running ? free_seat(job, &client->join) : -1;
+		int rank = running ? free_rank(job, &client->join) : -1;
 
 		if (rank >= 0)
-			take_seat(job, client, rank);
+			take_rank(job, client, rank);
 		else
 			wait_in_queue(job, client);
 	} else if (client->standing == STANDING_CONNECTED && job->checkpoint_leader < 0) {

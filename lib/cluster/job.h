@@ -50,7 +50,7 @@ enum client_standing {
 	STANDING_OUTSIDER,
 	STANDING_CONNECTED,
 	STANDING_CONNECTING,
-	STANDING_SEATING,
+	STANDING_ASSIGNING,
 	STANDING_QUEUED,
 };
 
@@ -164,8 +164,8 @@ struct scheduler {
 	struct list clients, latecomers;
 	struct client **workers,
 		**servers; /* a seat may be empty, or its worker gone: job_worker */
-	unsigned seats;
-	uint32_t *tenancies;
+	unsigned max_workers;
+	uint32_t *incarnations;
 	uint8_t id[ID_BYTES];
 	struct client *host; /* the node of this process */
 	unsigned server_count;
@@ -262,8 +262,8 @@ void kvi_elastic_joined(struct scheduler *job, struct client *client);
 /* A message of a client that is still arriving. */
 bool kvi_elastic_handle(struct scheduler *job, struct client *client,
 			const struct control_message *message);
-void kvi_elastic_order(struct scheduler *job, struct client *client, enum seat_step step);
-bool kvi_elastic_answered(struct scheduler *job, const struct control_seat *answer);
+void kvi_elastic_order(struct scheduler *job, struct client *client, enum rank_step step);
+bool kvi_elastic_answered(struct scheduler *job, const struct control_rank *answer);
 bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *client);
 /* Goes on without a client that is lost, if the job can, and else fails it. */
 void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, const char *format,
@@ -314,9 +314,10 @@ uint64_t kvi_deadlock_watch(struct scheduler *job);
 
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
-/* Who has a rank now: a tenancy, or 0 for nobody. To one client, or to all that care. */
-void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank, uint32_t tenancy);
-void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t tenancy);
+/* Who has a rank now: a incarnation, or 0 for nobody. To one client, or to all that care. */
+void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank,
+		    uint32_t incarnation);
+void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t incarnation);
 
 /* DECLARE or DROP_KEY. */
 bool kvi_directory_call(struct scheduler *job, struct client *client,
@@ -359,7 +360,7 @@ static inline int client_rank(const struct client *client)
 /* NULL unless a worker is at work under that rank. */
 static inline struct client *job_worker(const struct scheduler *job, uint32_t rank)
 {
-	struct client *worker = rank < job->seats ? job->workers[rank] : NULL;
+	struct client *worker = rank < job->max_workers ? job->workers[rank] : NULL;
 
 	return worker && !worker->left && !client_is_arriving(worker) ? worker : NULL;
 }

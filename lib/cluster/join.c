@@ -156,7 +156,7 @@ static int expect(struct control_client *control, enum control_type type,
 	while (!(status = await_message(control, message))) {
 		if (message->type == CONTROL_STALL)
 			kvi_log(control->logger, LOG_WARN, "%s", message->text);
-		else if (message->type == CONTROL_TENANT && type == CONTROL_GO)
+		else if (message->type == CONTROL_INCARNATION && type == CONTROL_GO)
 			control->handler->relayed(control->owner, message);
 		else
 			break;
@@ -203,7 +203,7 @@ static int take_assignment(struct control_client *control)
 	int rank = is_worker ? message.assign.worker : message.assign.server;
 
 	if ((rank >= 0) != has_rank || (!is_worker && message.assign.worker >= 0) ||
-	    message.assign.seats < (unsigned)options->workers)
+	    message.assign.max_workers < (unsigned)options->workers)
 		return out_of_place(control, &message);
 	*assign = message.assign;
 	if (has_rank)
@@ -214,7 +214,7 @@ static int take_assignment(struct control_client *control)
 			"the DMLC id %d is taken or out of range, so this node's rank is %d",
 			options->rank_wish, rank);
 	if (options->max_workers &&
-	    (!assign->elastic || (int)assign->seats != options->max_workers))
+	    (!assign->elastic || (int)assign->max_workers != options->max_workers))
 		kvi_log(control->logger, LOG_WARN,
 			"ignores max_workers=%d: the scheduler's setting holds, and it has %s",
 			options->max_workers, assign->elastic ? "another" : "none");

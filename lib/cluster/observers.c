@@ -42,7 +42,7 @@ bool kvi_observers_recall_leases(struct scheduler *job)
 {
 	bool any_out = false;
 
-	for (unsigned rank = 0; rank < job->seats; rank++) {
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
 		struct client *worker = job_worker(job, rank);
 
 		if (worker && worker->lease == LEASE_HELD)
@@ -54,14 +54,14 @@ bool kvi_observers_recall_leases(struct scheduler *job)
 
 void kvi_observers_grant_leases(struct scheduler *job)
 {
-	for (unsigned rank = 0; rank < job->seats; rank++)
+	for (unsigned rank = 0; rank < job->max_workers; rank++)
 		if (job_worker(job, rank) && job->workers[rank]->lease == LEASE_WANTED)
 			send_lease(job, job->workers[rank], LEASE_HELD);
 }
 
 bool kvi_observers_are_alone(const struct scheduler *job)
 {
-	for (unsigned rank = 0; rank < job->seats; rank++)
+	for (unsigned rank = 0; rank < job->max_workers; rank++)
 		if (job_worker(job, rank) && !job->workers[rank]->join.observer)
 			return false;
 	return true;

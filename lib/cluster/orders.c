@@ -42,7 +42,7 @@ static bool dispatch(struct control_client *control, const struct control_messag
 		kvi_log(control->logger, LOG_WARN, "%s", message->text);
 		return true;
 	case CONTROL_RELAY:
-	case CONTROL_TENANT:
+	case CONTROL_INCARNATION:
 		control->handler->relayed(control->owner, message);
 		return true;
 	case CONTROL_QUERY:
@@ -65,7 +65,7 @@ static bool dispatch(struct control_client *control, const struct control_messag
 	case CONTROL_PROBE:
 	case CONTROL_CREATE:
 	case CONTROL_DROP:
-	case CONTROL_SEAT:
+	case CONTROL_RANK:
 		return serve(control, message);
 	case CONTROL_LEAVE:
 		return take_leave(control, message);

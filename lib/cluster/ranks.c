@@ -84,36 +84,36 @@ static int *rank_of(struct client *client)
 	return client->join.role == KVL_ROLE_WORKER ? &client->worker : &client->server;
 }
 
-static bool seat(struct client **seats, unsigned count, struct client *client, int rank)
+static bool give_rank(struct client **by_rank, unsigned count, struct client *client, int rank)
 {
-	if (*rank_of(client) >= 0 || rank < 0 || (unsigned)rank >= count || seats[rank])
+	if (*rank_of(client) >= 0 || rank < 0 || (unsigned)rank >= count || by_rank[rank])
 		return false;
-	seats[rank] = client;
+	by_rank[rank] = client;
 	*rank_of(client) = rank;
 	return true;
 }
 
 /* Bound ranks, then wishes, then the rest; by host and pid, so the order of joining is nothing. */
-static void assign_ranks(struct scheduler *job, uint32_t role, struct client **seats,
+static void assign_ranks(struct scheduler *job, uint32_t role, struct client **by_rank,
 			 struct client **queue)
 {
-	unsigned count = 0, seat_count = declared(job, role);
+	unsigned count = 0, rank_count = declared(job, role);
 
 	list_for_each(struct client, client, &job->clients, node)
 		if (client->join.role == role)
 			queue[count++] = client;
 	qsort(queue, count, sizeof(struct client *), by_host_and_pid);
 	for (unsigned i = 0; i < count; i++)
-		seat(seats, seat_count, queue[i], bound_rank(queue[i]));
+		give_rank(by_rank, rank_count, queue[i], bound_rank(queue[i]));
 	for (unsigned i = 0; i < count; i++)
-		seat(seats, seat_count, queue[i], queue[i]->join.rank_wish);
+		give_rank(by_rank, rank_count, queue[i], queue[i]->join.rank_wish);
 	for (unsigned i = 0, rank = 0; i < count; i++)
 		while (*rank_of(queue[i]) < 0)
-			seat(seats, seat_count, queue[i], (int)rank++);
+			give_rank(by_rank, rank_count, queue[i], (int)rank++);
 }
 
 /* The seats that real servers have left, in the order of the workers' ranks. */
-static void seat_workers_that_serve(struct scheduler *job)
+static void rank_workers_that_serve(struct scheduler *job)
 {
 	for (int rank = 0, vacant = 0; rank < job->options.workers; rank++) {
 		if (!job->workers[rank]->join.also_server)
@@ -162,7 +162,7 @@ bool kvi_ranks_assign(struct scheduler *job)
 	assign_ranks(job, KVL_ROLE_WORKER, job->workers, queue);
 	assign_ranks(job, KVL_ROLE_SERVER, job->servers, queue);
 	free(queue);
-	seat_workers_that_serve(job);
+	rank_workers_that_serve(job);
 	job->server_count = (unsigned)job->options.servers;
 	if (!job->server_count)
 		appoint_joint_servers(job);

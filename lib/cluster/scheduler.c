@@ -224,7 +224,7 @@ static void *scheduler_main(void *argument)
 
 static int start(struct scheduler *job, struct options *options)
 {
-	size_t most = max_u64(job->seats, (size_t)options->servers);
+	size_t most = max_u64(job->max_workers, (size_t)options->servers);
 	const struct gate_config gate = {
 		&job->secret, &job->logger,     sizeof(struct control_join),
 		job->awaited, kvi_client_admit, job};
@@ -232,8 +232,8 @@ static int start(struct scheduler *job, struct options *options)
 	job->workers = calloc(most, sizeof(struct client *));
 	job->servers = calloc(most, sizeof(struct client *));
 	job->marks = calloc(most, sizeof(bool));
-	job->tenancies = calloc(job->seats, sizeof(uint32_t));
-	if (!job->workers || !job->servers || !job->marks || !job->tenancies)
+	job->incarnations = calloc(job->max_workers, sizeof(uint32_t));
+	if (!job->workers || !job->servers || !job->marks || !job->incarnations)
 		return kvi_fail_memory("the scheduler");
 	job->epoll = epoll_create1(EPOLL_CLOEXEC);
 	job->doorbell = job->epoll < 0 ? -1 : eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
@@ -281,7 +281,8 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
 	job->suspicion_due = job->next_arrival = job->next_sweep = NEVER;
-	job->seats = (unsigned)(options->max_workers ? options->max_workers : options->workers);
+	job->max_workers =
+		(unsigned)(options->max_workers ? options->max_workers : options->workers);
 	job->checkpoint_leader = -1;
 	job->deadlock.due = NEVER;
 	list_init(&job->directory.leaving);
@@ -365,7 +366,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	pthread_mutex_destroy(&job->lock);
 	free(job->lanes);
 	free(job->marks);
-	free(job->tenancies);
+	free(job->incarnations);
 	free(job->servers);
 	free(job->workers);
 	free(job);

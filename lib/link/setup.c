@@ -223,7 +223,7 @@ int kvi_link_connect(struct hub *hub, enum transport transport, const struct lin
 		     struct link **link)
 {
 	uint64_t deadline = clock_now() + CONNECT_TIME;
-	const struct link_hello hello = {target->worker, target->tenancy, transport,
+	const struct link_hello hello = {target->worker, target->incarnation, transport,
 					 affordable_ring(hub, transport), link_queue_depth(hub)};
 	struct link_terms terms = {.hub = hub,
 				   .socket = dial(hub->options, target, &hello, deadline)};

@@ -12,7 +12,7 @@ struct link_target {
 	const struct control_lane *lane;
 	const struct secret *secret;
 	const struct rdma_devices *devices;
-	uint32_t worker, tenancy;
+	uint32_t worker, incarnation;
 	bool same_process;
 };
 

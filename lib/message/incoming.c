@@ -202,7 +202,7 @@ void kvi_incoming_take_arrival(struct mail *mail)
 
 	/* A latecomer's link may be quicker than the scheduler's news of it. */
 	if (arrival->bytes && arrival->from == KVL_ROLE_WORKER)
-		kvi_mail_worker_came(mail, arrival->rank, arrival->tenancy);
+		kvi_mail_worker_came(mail, arrival->rank, arrival->incarnation);
 	if (arrival->bytes) {
 		enum kvl_role own_role =
 			arrival->from == KVL_ROLE_WORKER ? KVL_ROLE_SERVER : KVL_ROLE_WORKER;

@@ -10,7 +10,7 @@ enum { STREAMS_PER_PEER = 2 * 3 }; /* the program's and the system's, for each r
 unsigned kvi_mail_role_size(const struct mail *mail, enum kvl_role role)
 {
 	if (role == KVL_ROLE_WORKER)
-		return mail->control->assign.seats;
+		return mail->control->assign.max_workers;
 	return role == KVL_ROLE_SERVER ? mail->control->assign.servers : 1;
 }
 
@@ -42,7 +42,7 @@ struct correspondent *kvi_mail_correspondent(struct mail *mail, enum kvl_role ow
 	*peer = (struct correspondent){
 		.own_role = own_role, .role = role, .rank = rank, .system = system};
 	if (role == KVL_ROLE_WORKER)
-		peer->tenancy = mail->tenancies[rank];
+		peer->incarnation = mail->incarnations[rank];
 	list_init(&peer->unsent);
 	list_init(&peer->unanswered);
 	list_init(&peer->requests);
@@ -59,8 +59,9 @@ struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent 
 
 	if (peer->role == KVL_ROLE_SCHEDULER)
 		return name;
-	if (known && (peer->role == KVL_ROLE_SERVER ||
-		      (peer->tenancy == 1 && (int)peer->rank < mail->control->options->workers)))
+	if (known &&
+	    (peer->role == KVL_ROLE_SERVER ||
+	     (peer->incarnation == 1 && (int)peer->rank < mail->control->options->workers)))
 		return kvi_node_name(peer->role, (int)peer->rank, &known[peer->rank].identity);
 	snprintf(name.text, sizeof(name.text), "%s %u", kvi_role_name(peer->role), peer->rank);
 	return name;
@@ -102,12 +103,12 @@ int kvi_mail_open(struct control_client *control, const struct mail_hooks *hooks
 	mail->window = clamp_u64(WINDOW_BUDGET / nodes, MIN_WINDOW, MAX_WINDOW);
 	mail->correspondents = calloc(nodes * STREAMS_PER_PEER, sizeof(struct correspondent *));
 	mail->left = calloc(nodes, sizeof(bool));
-	mail->tenancies = calloc(control->assign.seats, sizeof(uint32_t));
-	if (!mail->correspondents || !mail->left || !mail->tenancies)
+	mail->incarnations = calloc(control->assign.max_workers, sizeof(uint32_t));
+	if (!mail->correspondents || !mail->left || !mail->incarnations)
 		return kvi_fail_memory("messages");
-	for (unsigned rank = 0; rank < control->assign.seats; rank++) {
+	for (unsigned rank = 0; rank < control->assign.max_workers; rank++) {
 		mail->left[rank] = (int)rank >= control->options->workers;
-		mail->tenancies[rank] = !mail->left[rank];
+		mail->incarnations[rank] = !mail->left[rank];
 	}
 	return 0;
 }
@@ -166,7 +167,7 @@ static void add_arrival(struct mail *mail, struct arrival *arrival)
 	pthread_mutex_unlock(&mail->lock);
 }
 
-void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
+void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t incarnation,
 		      char *data, size_t bytes)
 {
 	struct arrival *arrival = malloc(sizeof(*arrival));
@@ -174,7 +175,7 @@ void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint
 	if (arrival)
 		*arrival = (struct arrival){.from = from,
 					    .rank = rank,
-					    .tenancy = tenancy,
+					    .incarnation = incarnation,
 					    .data = data,
 					    .bytes = bytes};
 	else
@@ -223,12 +224,12 @@ void kvi_mail_worker_left(struct mail *mail, unsigned rank)
 	}
 }
 
-void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t tenancy)
+void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t incarnation)
 {
-	if (tenancy <= mail->tenancies[rank])
+	if (incarnation <= mail->incarnations[rank])
 		return;
 	mail->left[rank] = false;
-	mail->tenancies[rank] = tenancy;
+	mail->incarnations[rank] = incarnation;
 	for (size_t stream = 0; stream < STREAMS_PER_PEER; stream++) {
 		struct correspondent **slot =
 			&mail->correspondents[(size_t)rank * STREAMS_PER_PEER + stream];
@@ -388,6 +389,6 @@ void kvi_mail_close(struct mail *mail)
 	pthread_mutex_destroy(&mail->carry_lock);
 	free(mail->correspondents);
 	free(mail->left);
-	free(mail->tenancies);
+	free(mail->incarnations);
 	free(mail);
 }

@@ -16,8 +16,8 @@ struct segment {
 	struct list node; /* the carrier's, until it says that the segment is sent */
 	const char *data;
 	size_t bytes;
-	unsigned rank;    /* of the destination */
-	uint32_t tenancy; /* if that is a worker; it is not for a later one of that rank */
+	unsigned rank;        /* of the destination */
+	uint32_t incarnation; /* if that is a worker; it is not for a later one of that rank */
 	struct outgoing *message;
 };
 
@@ -43,7 +43,7 @@ void kvi_mail_close(struct mail *mail);
  * For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. It is
  * NULL for a segment that was skipped for lack of memory, which fails its send.
  */
-void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t tenancy,
+void kvi_mail_deliver(struct mail *mail, enum kvl_role from, unsigned rank, uint32_t incarnation,
 		      char *data, size_t bytes);
 void kvi_mail_sent(struct mail *mail, struct segment *segment);
 void kvi_mail_relayed(struct mail *mail, const struct control_message *message);

@@ -109,7 +109,7 @@ static bool launch(struct mail *mail, struct outgoing *message, const struct let
 		*segment = (struct segment){.data = part.data,
 					    .bytes = part.bytes,
 					    .rank = peer->rank,
-					    .tenancy = peer->tenancy,
+					    .incarnation = peer->incarnation,
 					    .message = message};
 		list_append(has_link(peer) ? &mail->ready : &peer->relay_queue, &segment->node);
 		message->segments_out++;

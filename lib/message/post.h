@@ -24,7 +24,7 @@
 struct correspondent {
 	enum kvl_role own_role, role;
 	unsigned rank;
-	uint32_t tenancy; /* of a worker */
+	uint32_t incarnation; /* of a worker */
 	bool system;
 	struct correspondent *next_retired;
 
@@ -94,7 +94,7 @@ struct arrival {
 	struct list node;
 	enum kvl_role from;
 	unsigned rank;
-	uint32_t tenancy;
+	uint32_t incarnation;
 	char *data;   /* NULL if it was skipped */
 	size_t bytes; /* of a segment; 0 for the control message */
 	struct control_message control[];
@@ -119,7 +119,7 @@ struct mail {
 	struct correspondent **correspondents;
 	struct correspondent *retired; /* the program may still hold their requests */
 	bool *left;                    /* by worker */
-	uint32_t *tenancies;           /* likewise: the latest */
+	uint32_t *incarnations;        /* likewise: the latest */
 	struct slab calls, outgoings, incomings;
 	struct list ready;     /* segments, for links */
 	struct list inbox;     /* arrivals */
@@ -141,7 +141,7 @@ struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent 
 void kvi_mail_break(struct mail *mail, int status);
 void kvi_mail_worker_left(struct mail *mail, unsigned rank);
 /* Harmless if it is known already. */
-void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t tenancy);
+void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t incarnation);
 /* Unlocks, and hands the ready segments to their links. */
 void kvi_mail_unlock(struct mail *mail);
 
@@ -152,7 +152,7 @@ void kvi_mail_come_back(struct mail *mail);
 static inline bool mail_has_left(const struct mail *mail, const struct correspondent *peer)
 {
 	return peer->role == KVL_ROLE_WORKER &&
-	       (mail->left[peer->rank] || peer->tenancy != mail->tenancies[peer->rank]);
+	       (mail->left[peer->rank] || peer->incarnation != mail->incarnations[peer->rank]);
 }
 
 /* What a message takes of a window. */

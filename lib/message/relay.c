@@ -15,7 +15,7 @@ static void post(const struct mail *mail, const struct correspondent *peer,
 	message->relay.from_rank = peer->own_role == KVL_ROLE_SCHEDULER ? 0 : (uint32_t)own_rank;
 	message->relay.to_role = peer->role;
 	message->relay.to_rank = peer->rank;
-	message->relay.to_tenancy = peer->tenancy;
+	message->relay.to_incarnation = peer->incarnation;
 	message->relay.system = peer->system;
 	kvi_control_post(mail->control, message);
 }

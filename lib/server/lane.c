@@ -82,7 +82,7 @@ static void take_mail(struct lane *lane)
 	list_drain(struct segment, segment, &segments, node) {
 		struct peer *peer = &lane->peers[segment->rank];
 
-		if (segment->tenancy != peer->tenancy) {
+		if (segment->incarnation != peer->incarnation) {
 			kvi_mail_sent(lane->config.mail, segment);
 			continue;
 		}
@@ -284,7 +284,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 		.hub = {.options = options,
 			.logger = config->control->logger,
 			.handler = &kvi_peer_link_handler,
-			.link_count = config->control->assign.seats,
+			.link_count = config->control->assign.max_workers,
 			.peer_timeout = config->control->assign.peer_timeout,
 			.memlock = kvi_memlock_limit() / 4 / config->count},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},

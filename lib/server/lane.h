@@ -41,7 +41,7 @@ struct share {
 struct peer {
 	struct lane *lane;
 	unsigned rank;
-	uint32_t tenancy;
+	uint32_t incarnation;
 	bool observer;
 	bool expected;     /* it may still connect, or try another transport */
 	bool left, lost;   /* see seat.c */
@@ -286,8 +286,8 @@ void kvi_lane_exhausted(struct lane *lane);
 
 /* peer.c */
 extern const struct link_handler kvi_peer_link_handler;
-/* With tenancy 0, the seat is empty. */
-void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t tenancy,
+/* With incarnation 0, the seat is empty. */
+void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t incarnation,
 		   bool observer);
 void kvi_peer_admit(void *owner, int socket, const struct address *from, const void *greeting);
 /* False if it still has requests here. */
@@ -301,8 +301,8 @@ void kvi_peer_drop_request(struct request *request);
 void kvi_intake_record(struct link *link, const void *data, size_t bytes);
 
 /* seat.c. False if the order makes no sense. */
-bool kvi_seat_change(struct lane *lane, const struct control_seat *order);
-void kvi_seat_request_dropped(struct peer *peer);
+bool kvi_rank_change(struct lane *lane, const struct control_rank *order);
+void kvi_rank_request_dropped(struct peer *peer);
 
 /* parcel.c */
 void kvi_parcel_admit(struct lane *lane, struct request *request);

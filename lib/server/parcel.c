@@ -69,7 +69,7 @@ static void take_effect(struct lane *lane, struct request *request)
 		collect(lane, request);
 	} else if (request->record.kind == OP_MAIL) {
 		kvi_mail_deliver(lane->config.mail, KVL_ROLE_WORKER, request->peer->rank,
-				 request->peer->tenancy, request->payload, request->sizes.src);
+				 request->peer->incarnation, request->payload, request->sizes.src);
 		request->payload = NULL;
 		kvi_peer_reply(request, 0, NULL);
 	} else if (request->record.kind != OP_RULE) {

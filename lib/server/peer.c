@@ -3,14 +3,14 @@
 
 #include "server/lane.h"
 
-void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t tenancy,
+void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t incarnation,
 		   bool observer)
 {
 	*peer = (struct peer){.lane = lane,
 			      .rank = rank,
-			      .tenancy = tenancy,
+			      .incarnation = incarnation,
 			      .observer = observer,
-			      .expected = tenancy > 0};
+			      .expected = incarnation > 0};
 	list_init(&peer->replies);
 	list_init(&peer->parcels);
 	list_init(&peer->mail);
@@ -31,7 +31,7 @@ static int check_hello(const struct lane *lane, const struct link_hello *hello, 
 	enum transport allowed = lane->hub.options->transport;
 
 	if (hello->worker >= lane->membership.workers || !lane->peers[hello->worker].expected ||
-	    hello->tenancy != lane->peers[hello->worker].tenancy)
+	    hello->incarnation != lane->peers[hello->worker].incarnation)
 		return kvi_fail(-EINVAL, "the job has no place for worker %u", hello->worker);
 	if (allowed != TRANSPORT_AUTO && allowed != hello->transport && !own_process)
 		return kvi_fail(-ENODEV, "it has transport=%s", kvi_transport_name(allowed));
@@ -121,7 +121,7 @@ void kvi_peer_drop_request(struct request *request)
 	struct peer *peer = request->peer;
 
 	free_request(peer->lane, request);
-	kvi_seat_request_dropped(peer);
+	kvi_rank_request_dropped(peer);
 }
 
 static bool has_inline_result(const struct request *request)

@@ -10,10 +10,10 @@
 static void answer(const struct peer *peer)
 {
 	kvi_control_post(peer->lane->config.control,
-			 &(struct control_message){.type = CONTROL_SEAT, .seat.rank = peer->rank});
+			 &(struct control_message){.type = CONTROL_RANK, .rank.rank = peer->rank});
 }
 
-void kvi_seat_request_dropped(struct peer *peer)
+void kvi_rank_request_dropped(struct peer *peer)
 {
 	if (!--peer->requests)
 		answer(peer);
@@ -53,7 +53,7 @@ static void clear(struct lane *lane, struct peer *peer, bool only_read)
 		if (lane->stripes[key])
 			kvi_stripe_evict(lane, lane->stripes[key], peer);
 	kvi_stripes_stop_waiting_for(lane, peer->rank);
-	kvi_seat_request_dropped(peer);
+	kvi_rank_request_dropped(peer);
 }
 
 static void admit(struct lane *lane, const struct peer *peer)
@@ -63,24 +63,24 @@ static void admit(struct lane *lane, const struct peer *peer)
 		kvi_stripes_add_member(lane, peer->rank);
 }
 
-bool kvi_seat_change(struct lane *lane, const struct control_seat *order)
+bool kvi_rank_change(struct lane *lane, const struct control_rank *order)
 {
 	if (order->rank >= lane->membership.workers)
 		return false;
 
 	struct peer *peer = &lane->peers[order->rank];
 
-	if (order->step == SEAT_CLEAR) {
+	if (order->step == RANK_CLEAR) {
 		if (peer->lost)
 			return false;
 		clear(lane, peer, order->observer);
 		return true;
 	}
-	if (order->step == SEAT_OPEN ? peer->link || peer->requests : peer->lost)
+	if (order->step == RANK_OPEN ? peer->link || peer->requests : peer->lost)
 		return false;
-	if (order->step == SEAT_OPEN)
-		kvi_peer_init(peer, lane, order->rank, order->tenancy, order->observer);
-	else if (order->step == SEAT_WAIT)
+	if (order->step == RANK_OPEN)
+		kvi_peer_init(peer, lane, order->rank, order->incarnation, order->observer);
+	else if (order->step == RANK_WAIT)
 		kvi_stripes_stop_waiting_for(lane, peer->rank);
 	else
 		admit(lane, peer);

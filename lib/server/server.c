@@ -188,11 +188,11 @@ static void remove_worker(struct lane *lane, void *argument)
 		order->status = -EBUSY;
 }
 
-static void change_seat(struct lane *lane, void *argument)
+static void change_rank(struct lane *lane, void *argument)
 {
 	struct order *order = argument;
 
-	if (!kvi_seat_change(lane, &order->message->seat))
+	if (!kvi_rank_change(lane, &order->message->rank))
 		order->status = -EINVAL;
 }
 
@@ -270,7 +270,7 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 		kvi_lane_call(server->lanes[i],
 			      message->type == CONTROL_DROP     ? remove_stripe
 			      : message->type == CONTROL_REVOKE ? revoke_stripe
-			      : message->type == CONTROL_SEAT   ? change_seat
+			      : message->type == CONTROL_RANK   ? change_rank
 								: remove_worker,
 			      &order);
 		if (order.status)
@@ -289,7 +289,7 @@ void kvi_server_report(struct server *server, uint32_t query)
 
 size_t kvi_server_link_count(const struct server *server)
 {
-	return server->lane_count * (size_t)server->control->assign.seats;
+	return server->lane_count * (size_t)server->control->assign.max_workers;
 }
 
 struct report_link kvi_server_link_report(struct server *server, size_t link)

@@ -25,7 +25,7 @@ int kvi_server_survey(struct server *server, const struct kvl_message *request,
 	if (request->part_count == 1 && request->parts[0].bytes == sizeof(lane))
 		memcpy(&lane, request->parts[0].data, sizeof(lane));
 	if (lane >= server->lane_count || request->role != KVL_ROLE_WORKER ||
-	    question.rank >= server->control->assign.seats)
+	    question.rank >= server->control->assign.max_workers)
 		return kvi_fail(-EPROTO, "a request for a survey names no link");
 	kvi_lane_call(server->lanes[lane], survey_here, &question);
 	return 0;

@@ -10,10 +10,10 @@ int kvi_membership_init(struct membership *membership, unsigned workers)
 		.workers = workers,
 		.is_member = calloc(workers, sizeof(bool)),
 		.has_closed = calloc(workers, sizeof(bool)),
-		.seats = calloc(workers, sizeof(struct announcement *)),
+		.by_rank = calloc(workers, sizeof(struct announcement *)),
 		.marks = calloc(workers, sizeof(bool)),
 	};
-	if (!membership->is_member || !membership->has_closed || !membership->seats ||
+	if (!membership->is_member || !membership->has_closed || !membership->by_rank ||
 	    !membership->marks)
 		return kvi_fail_memory("the list of members");
 	return 0;
@@ -23,7 +23,7 @@ void kvi_membership_destroy(struct membership *membership)
 {
 	free(membership->is_member);
 	free(membership->has_closed);
-	free(membership->seats);
+	free(membership->by_rank);
 	free(membership->marks);
 }
 
@@ -109,9 +109,9 @@ int kvi_round_take(struct round *round, struct membership *membership, const cha
 	list_init(ranked);
 	round->count = 0;
 	list_drain(struct announcement, announcement, &round->announcements, node) {
-		if (!membership->seats[announcement->rank] &&
+		if (!membership->by_rank[announcement->rank] &&
 		    membership->is_member[announcement->rank]) {
-			membership->seats[announcement->rank] = announcement;
+			membership->by_rank[announcement->rank] = announcement;
 			continue;
 		}
 		list_append(ranked, &announcement->node);
@@ -120,9 +120,9 @@ int kvi_round_take(struct round *round, struct membership *membership, const cha
 				 key, announcement->rank);
 	}
 	for (unsigned rank = 0; rank < membership->workers; rank++) {
-		if (membership->seats[rank])
-			list_append(ranked, &membership->seats[rank]->node);
-		membership->seats[rank] = NULL;
+		if (membership->by_rank[rank])
+			list_append(ranked, &membership->by_rank[rank]->node);
+		membership->by_rank[rank] = NULL;
 	}
 	return status ? status : check_agreement(ranked, membership, key);
 }

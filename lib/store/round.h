@@ -25,8 +25,8 @@ struct membership {
 	bool *is_member;
 	bool *has_closed; /* a member once, which a sum would miss */
 	unsigned closed;
-	struct announcement **seats; /* scratch, all NULL between calls */
-	bool *marks;                 /* scratch */
+	struct announcement **by_rank; /* scratch, all NULL between calls */
+	bool *marks;                   /* scratch */
 };
 
 /* With no members yet. */

@@ -29,8 +29,8 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_LEAVE] = sizeof(struct control_item),
 	[CONTROL_BARRIER] = sizeof(struct control_barrier),
 	[CONTROL_RELAY] = offsetof(struct control_relay, data),
-	[CONTROL_TENANT] = sizeof(struct control_item),
-	[CONTROL_SEAT] = sizeof(struct control_seat),
+	[CONTROL_INCARNATION] = sizeof(struct control_item),
+	[CONTROL_RANK] = sizeof(struct control_rank),
 	[CONTROL_JOB] = sizeof(struct control_job),
 	[CONTROL_NODE] = sizeof(struct control_node),
 	[CONTROL_QUERY] = sizeof(struct control_item),
@@ -74,10 +74,10 @@ static bool assign_valid(struct control_assign *assign)
 {
 	kvi_text_sanitize(assign->scheduler, sizeof(assign->scheduler));
 	return assign->servers >= 1 && assign->servers <= MAX_WORKERS &&
-	       assign->seats <= MAX_WORKERS && assign->worker < (int32_t)assign->seats &&
-	       assign->worker >= -1 && assign->server >= -1 &&
-	       assign->server < (int32_t)assign->servers && assign->heartbeat <= LONGEST_TIMEOUT &&
-	       assign->peer_timeout <= LONGEST_TIMEOUT;
+	       assign->max_workers <= MAX_WORKERS &&
+	       assign->worker < (int32_t)assign->max_workers && assign->worker >= -1 &&
+	       assign->server >= -1 && assign->server < (int32_t)assign->servers &&
+	       assign->heartbeat <= LONGEST_TIMEOUT && assign->peer_timeout <= LONGEST_TIMEOUT;
 }
 
 static bool report_valid(uint32_t type, struct report *report)
@@ -120,8 +120,8 @@ static bool body_valid(struct control_message *message)
 		return kvi_text_is_name(message->name, sizeof(message->name));
 	case CONTROL_REVOKE:
 		return message->revoke.key < MAX_KEYS && message->revoke.dropper < MAX_WORKERS;
-	case CONTROL_SEAT:
-		return message->seat.step <= SEAT_CLEAR;
+	case CONTROL_RANK:
+		return message->rank.step <= RANK_CLEAR;
 	case CONTROL_RELAY:
 		return is_role(message->relay.from_role) && is_role(message->relay.to_role) &&
 		       message->relay.system <= 1;

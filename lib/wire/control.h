@@ -38,8 +38,9 @@ enum control_type {
 	CONTROL_LEAVE,   /* from a worker, then to the servers and back to it */
 	CONTROL_END,     /* to servers, after the last worker */
 	CONTROL_RELAY,   /* from any node, then to another */
-	CONTROL_TENANT,  /* a worker has left or come; to servers, and to nodes that have relayed */
-	CONTROL_SEAT,    /* to the servers of an elastic job, and back from each lane */
+	CONTROL_INCARNATION, /* a worker has left or come; to servers, and to nodes that have
+				relayed */
+	CONTROL_RANK,        /* to the servers of an elastic job, and back from each lane */
 
 	/* Inspection. Reports go from workers and lanes to the scheduler, and on to the inspector.
 	 */
@@ -77,8 +78,8 @@ struct control_assign {
 	int32_t worker, server;  /* its ranks; -1 for a role that it doesn't play */
 	uint32_t servers;        /* as there really are */
 	uint32_t servers_before; /* on its host */
-	uint32_t seats;          /* the workers' ranks are below this */
-	uint32_t tenancy;        /* a worker's: how many have had its rank, itself included */
+	uint32_t max_workers;    /* the workers' ranks are below this */
+	uint32_t incarnation;    /* a worker's: how many have had its rank, itself included */
 	uint32_t elastic, late;  /* the job is; this worker is */
 	uint8_t job_id[ID_BYTES];
 	uint64_t heartbeat, peer_timeout; /* nanoseconds; 0 for none */
@@ -111,16 +112,16 @@ struct control_go {
 	uint32_t crowded; /* its host has more lanes and workers than CPUs */
 };
 
-enum seat_step {
-	SEAT_OPEN,  /* a latecomer will connect */
-	SEAT_WAIT,  /* it waits for the members, who therefore mustn't wait for it */
-	SEAT_ADMIT, /* it is a member from now on */
-	SEAT_CLEAR, /* the worker has left, or is lost */
+enum rank_step {
+	RANK_OPEN,  /* a latecomer will connect */
+	RANK_WAIT,  /* it waits for the members, who therefore mustn't wait for it */
+	RANK_ADMIT, /* it is a member from now on */
+	RANK_CLEAR, /* the worker has left, or is lost */
 };
 
 /* A lane answers with the rank once it has carried the step out. */
-struct control_seat {
-	uint32_t rank, tenancy, step;
+struct control_rank {
+	uint32_t rank, incarnation, step;
 	uint32_t observer; /* to clear a seat: one that can have left no write unfinished */
 };
 
@@ -160,7 +161,7 @@ struct control_relay {
 	uint32_t bytes; /* of `data`, which is all of it that travels */
 	uint64_t segment_bytes;
 	uint64_t received;
-	uint32_t to_tenancy, reserved2; /* of a worker */
+	uint32_t to_incarnation, reserved2; /* of a worker */
 	char data[RELAY_BYTES];
 };
 
@@ -171,10 +172,11 @@ struct control_create {
 };
 WIRE_SIZE(struct control_create, 24 + sizeof(struct spec));
 
-/* CREATED, UNDECLARE, DROP, LEAVE, TENANT, QUERY, ECHO and LEASE. */
+/* CREATED, UNDECLARE, DROP, LEAVE, INCARNATION, QUERY, ECHO and LEASE. */
 struct control_item {
 	uint32_t id;    /* a key's, a query's or a probe's; a rank; 1 to ask for or grant a lease */
-	uint32_t round; /* UNDECLARE: the key's next. TENANT: the tenancy, or 0 if it has left */
+	uint32_t round; /* UNDECLARE: the key's next. INCARNATION: the incarnation, or 0 if it has
+			   left */
 };
 
 struct control_created {
@@ -290,7 +292,7 @@ struct control_message {
 		struct control_suspect suspect;
 		struct control_barrier barrier;
 		struct control_relay relay;
-		struct control_seat seat;
+		struct control_rank rank;
 		struct control_job job;
 		struct control_node node;
 		struct report report;

@@ -8,7 +8,7 @@ enum { MIN_QUEUE_DEPTH = 16, MAX_QUEUE_DEPTH = 128 };
 
 /* From a worker, once it has proved the token to a lane. */
 struct link_hello {
-	uint32_t worker, tenancy;
+	uint32_t worker, incarnation;
 	uint32_t transport;
 	uint32_t ring_bytes, queue_depth; /* the most that it can afford */
 };

@@ -16,7 +16,7 @@ enum { PLAIN_TRIES = 2, PATIENT_TRIES = 8, LAST_DOUBLING = 15 };
 /* With one stripe, or one worker, there is nobody to disagree. */
 static bool is_shared_out(const struct kvl_key *key)
 {
-	return key->stripe_count > 1 && key->worker->control->assign.seats > 1;
+	return key->stripe_count > 1 && key->worker->control->assign.max_workers > 1;
 }
 
 bool kvi_op_needs_ticket(const struct op *op)

@@ -87,9 +87,9 @@ static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
 {
 	if (args->key->spec.mode != KVL_MODE_SYNC)
 		return kvi_fail(-EINVAL, "an async key has no rounds; use a set and pulls");
-	if (args->root < 0 || args->root >= (int)worker->control->assign.seats)
+	if (args->root < 0 || args->root >= (int)worker->control->assign.max_workers)
 		return kvi_fail(-EINVAL, "the root is %d, but the workers are 0 to %d", args->root,
-				(int)worker->control->assign.seats - 1);
+				(int)worker->control->assign.max_workers - 1);
 	if (args->root != worker->control->assign.worker) {
 		args->src = NULL;
 	} else if (!args->src || args->src == args->dst) {

@@ -39,7 +39,7 @@ static int connect_route(struct connector *connector, struct route *route,
 					   &control->lane_secret,
 					   connector->devices,
 					   (uint32_t)control->assign.worker,
-					   control->assign.tenancy,
+					   control->assign.incarnation,
 					   (int)lane->server == control->assign.server};
 	enum transport wanted = target.same_process ? TRANSPORT_SHM : control->options->transport;
 	struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);

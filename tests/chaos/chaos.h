@@ -36,7 +36,7 @@ struct plan {
 	uint64_t seed;
 	enum topology topology;
 	int workers, servers, lanes;
-	int seats; /* 0 unless the job is elastic */
+	int max_workers; /* 0 unless the job is elastic */
 	bool saves;
 	struct node_plan nodes[MAX_NODES];
 	int node_count;

@@ -213,7 +213,7 @@ void faults_inflict(struct trial *trial)
 		return;
 	for (int wave = 1; wave <= plan->waves && !is_over(trial); wave++) {
 		await_moment(trial);
-		if (wave == 1 && goes_on && plan->seats > plan->workers &&
+		if (wave == 1 && goes_on && plan->max_workers > plan->workers &&
 		    node_spawn(trial, NEWCOMER)) {
 			newcomer = 1U << trial->tenant;
 			sleep_up_to(trial, 10000);

@@ -32,7 +32,7 @@ unsigned plan_steady_workers(const struct plan *plan)
 {
 	unsigned all = (1U << plan->workers) - 1;
 
-	return plan->seats && !is_harmless(plan->fault) ? all & ~plan->victims : all;
+	return plan->max_workers && !is_harmless(plan->fault) ? all & ~plan->victims : all;
 }
 
 /* The scheduler is on host 0. Each guest gets a node that outlives a victim, to see the effect. */
@@ -47,7 +47,7 @@ static void place_nodes(struct plan *plan, uint64_t *random)
 		int host = plan->topology == TWO_GUESTS ? !rank : (int)draw(random, hosts);
 
 		plan->nodes[plan->node_count++] = (struct node_plan){
-			KVL_ROLE_SERVER, rank, plan->seats && is_cut(plan->fault) ? 0 : host};
+			KVL_ROLE_SERVER, rank, plan->max_workers && is_cut(plan->fault) ? 0 : host};
 	}
 	if (plan->servers)
 		plan->nodes[plan->node_count++] = (struct node_plan){KVL_ROLE_SCHEDULER, 0, 0};
@@ -60,7 +60,7 @@ static void choose_victims(struct plan *plan, uint64_t *random)
 			plan->victims |= (unsigned)plan->nodes[i].host << i;
 		plan->cut_server = plan->servers ? plan->workers + (int)draw(random, plan->servers)
 						 : (int)draw(random, 2);
-	} else if (plan->seats && draw(random, 8)) {
+	} else if (plan->max_workers && draw(random, 8)) {
 		int first = plan->servers ? 0 : plan->topology == ONE_HOST ? 1 : 2;
 
 		for (int count = plan->topology == TWO_GUESTS ? 1 : 2; count--;)
@@ -78,7 +78,7 @@ static enum ending promised_ending(const struct plan *plan)
 		needed |= plan->topology == ONE_HOST ? 1 : 3;
 	if (is_harmless(plan->fault))
 		return RIGHT_SUMS;
-	if (!plan->seats || plan->victims & needed)
+	if (!plan->max_workers || plan->victims & needed)
 		return NAMED_ERROR;
 	return plan->saves && plan->victims & 1 ? EITHER
 						: RIGHT_SUMS; /* it may be leading a save */
@@ -106,7 +106,7 @@ void plan_draw(struct plan *plan, uint64_t seed)
 		plan->workers = is_elastic ? 3 + (int)draw(&random, 2) : 2 + (int)draw(&random, 3);
 	plan->servers = is_joint ? 0 : 1 + (int)draw(&random, 2);
 	plan->lanes = 1 + (int)draw(&random, 2);
-	plan->seats = is_elastic ? plan->workers + (int)draw(&random, 2) : 0;
+	plan->max_workers = is_elastic ? plan->workers + (int)draw(&random, 2) : 0;
 	plan->saves = plan->topology != TWO_GUESTS && !draw(&random, 3); /* guests share no disk */
 	place_nodes(plan, &random);
 	choose_victims(plan, &random);

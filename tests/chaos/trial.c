@@ -59,7 +59,7 @@ static const char *job_options(const struct plan *plan)
 				  test_is_on(ON_SHM) ? "transport=auto" : "");
 	return formatted("token=chaos-%" PRIu64 " lanes=%d peer_timeout=%d pool_bytes=2M %s %s",
 			 plan->seed, plan->lanes, patience, place,
-			 plan->seats ? formatted("max_workers=%d", plan->seats) : "");
+			 plan->max_workers ? formatted("max_workers=%d", plan->max_workers) : "");
 }
 
 static const char *node_name(const struct node_plan *node)
@@ -180,5 +180,5 @@ TEST(a_trial_ends_in_right_sums_or_a_named_error)
 		judge(&trial, &trial.job->processes[i], i >= first_processes, failed);
 	check_nothing_is_left(&trial, tether);
 	note("verdict %s %s %s %s", test_transport(), fault_name(plan->fault),
-	     plan->seats ? "elastic" : "fixed", failed ? "error" : "sums");
+	     plan->max_workers ? "elastic" : "fixed", failed ? "error" : "sums");
 }

@@ -12,22 +12,22 @@ static void hold_the_seat(struct process *self)
 }
 
 /* Until it makes a request, a lane takes a new link in its name. It can't object while stopped. */
-static struct process *seat_a_silent_latecomer(struct job *job, int tenancy)
+static struct process *seat_a_silent_latecomer(struct job *job, int incarnation)
 {
 	struct process *process = job_spawn(job, PROCESS(.rank = 1, .body = hold_the_seat));
 
-	job_await(job, "seated", tenancy);
+	job_await(job, "seated", incarnation);
 	process_stop(process);
 	return process;
 }
 
-static struct link_hello hello_of(uint32_t worker, uint32_t tenancy)
+static struct link_hello hello_of(uint32_t worker, uint32_t incarnation)
 {
 	enum transport transport = test_is_on(ON_SHM)   ? TRANSPORT_SHM
 				   : test_is_on(ON_TCP) ? TRANSPORT_TCP
 							: TRANSPORT_RDMA;
 
-	return (struct link_hello){worker, tenancy, transport, MIN_RING_BYTES, MIN_QUEUE_DEPTH};
+	return (struct link_hello){worker, incarnation, transport, MIN_RING_BYTES, MIN_QUEUE_DEPTH};
 }
 
 static int greet(const struct job *job, struct link_hello hello, struct link_welcome *welcome)
@@ -52,7 +52,7 @@ static void check_turned_away(const struct job *job, struct link_hello hello, co
 	CHECK_EQ(welcome.ring_key, 0);
 }
 
-TEST(a_lane_refuses_a_stale_tenancy_and_a_seat_that_is_in_use)
+TEST(a_lane_refuses_a_stale_incarnation_and_a_seat_that_is_in_use)
 {
 	struct job *job = start_listed_job();
 	struct link_welcome welcome;

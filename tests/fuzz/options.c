@@ -76,7 +76,7 @@ static void check_field(const struct option_row *row, const void *field, const v
 
 static void check_job(const struct options *options)
 {
-	int seats = options->max_workers ? options->max_workers : options->workers;
+	int max_workers = options->max_workers ? options->max_workers : options->workers;
 
 	require(options->workers >= 1 && is_clean_text(options->local_job, HOST_MAX));
 	if (options->alone) {
@@ -85,10 +85,10 @@ static void check_job(const struct options *options)
 	}
 	require(options->local_job[0] || options->rendezvous[0] ||
 		(options->scheduler.host[0] && options->scheduler.port));
-	require(seats >= options->workers);
+	require(max_workers >= options->workers);
 	if (options->role != KVL_ROLE_SCHEDULER)
 		require(options->rank <
-			(options->role == KVL_ROLE_SERVER ? options->servers : seats));
+			(options->role == KVL_ROLE_SERVER ? options->servers : max_workers));
 }
 
 static void check_options(const struct options *options)

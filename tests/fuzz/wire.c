@@ -42,7 +42,7 @@ static void check_message(const struct control_message *message)
 		require(is_clean_text(message->assign.scheduler,
 				      sizeof(message->assign.scheduler)));
 		require(is_clean_text(message->assign.outward, sizeof(message->assign.outward)));
-		require(message->assign.seats <= MAX_WORKERS);
+		require(message->assign.max_workers <= MAX_WORKERS);
 		break;
 	case CONTROL_PEER:
 		require(is_clean_text(message->peer.identity.host, HOST_NAME_TEXT));
@@ -166,7 +166,7 @@ static void add_control_seeds(void)
 	static struct control_message messages[CONTROL_TYPE_COUNT];
 	char encoded[CONTROL_MAX_BYTES];
 
-	messages[CONTROL_ASSIGN].assign = (struct control_assign){.servers = 1, .seats = 1};
+	messages[CONTROL_ASSIGN].assign = (struct control_assign){.servers = 1, .max_workers = 1};
 	messages[CONTROL_PEER].peer.role = KVL_ROLE_SERVER;
 	messages[CONTROL_LANE].lane.count = 1;
 	messages[CONTROL_BARRIER].barrier.roles = KVL_WORKERS;

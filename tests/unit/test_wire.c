@@ -140,11 +140,12 @@ TEST(a_bad_control_header_is_refused_before_its_body_comes)
 TEST(impossible_control_fields_are_refused)
 {
 	static const struct control_message messages[] = {
-		{CONTROL_ASSIGN, .assign = {.seats = 1, .servers = 0}},
-		{CONTROL_ASSIGN, .assign = {.seats = 1, .servers = 2, .server = 2}},
-		{CONTROL_ASSIGN, .assign = {.seats = 1, .servers = 1, .heartbeat = UINT64_MAX}},
-		{CONTROL_ASSIGN, .assign = {.seats = 1, .servers = 1, .worker = 1}},
-		{CONTROL_ASSIGN, .assign = {.seats = MAX_WORKERS + 1, .servers = 1}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 0}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 2, .server = 2}},
+		{CONTROL_ASSIGN,
+		 .assign = {.max_workers = 1, .servers = 1, .heartbeat = UINT64_MAX}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 1, .worker = 1}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = MAX_WORKERS + 1, .servers = 1}},
 		{CONTROL_PEER, .peer.role = KVL_ROLE_SCHEDULER},
 		{CONTROL_LANE, .lane = {.index = 1, .count = 1}},
 		{CONTROL_LANE, .lane = {.count = MAX_LANES + 1}},
@@ -161,7 +162,7 @@ TEST(impossible_control_fields_are_refused)
 		{CONTROL_BARRIER, .barrier.roles = 0},
 		{CONTROL_BARRIER, .barrier = {.roles = KVL_WORKERS, .purpose = BARRIER_ADMIT + 1}},
 		{CONTROL_RELAY, .relay.from_role = KVL_ROLE_WORKER},
-		{CONTROL_SEAT, .seat.step = SEAT_CLEAR + 1},
+		{CONTROL_RANK, .rank.step = RANK_CLEAR + 1},
 		{CONTROL_JOB, .job.workers = MAX_WORKERS + 1},
 		{CONTROL_REPORT_END, .report.from = {.role = KVL_ROLE_SERVER, .lane = MAX_LANES}},
 		{CONTROL_REPORT_LINK, .report.from.role = KVL_ROLE_WORKER},
