@@ -115,15 +115,15 @@ static void restart_training(struct sum_workload *work)
 }
 
 /* After two steps from zero with one gradient, in units of the learning rate. */
-static double expected_descent(const struct rule *rule, int gradient)
+static double expected_descent(const struct updater *updater, int gradient)
 {
 	int sign = (gradient > 0) - (gradient < 0);
 
-	if (rule->kind == KVL_UPDATE_SGD)
-		return (2 + rule->momentum) * gradient;
-	if (rule->kind == KVL_UPDATE_ADAGRAD)
+	if (updater->kind == KVL_UPDATE_SGD)
+		return (2 + updater->momentum) * gradient;
+	if (updater->kind == KVL_UPDATE_ADAGRAD)
 		return (1 + M_SQRT1_2) * sign;
-	return (2 - rule->learning_rate * rule->weight_decay) * sign;
+	return (2 - updater->learning_rate * updater->weight_decay) * sign;
 }
 
 /* The timed steps are too many to follow, so it takes two afresh: the second needs the state. */
@@ -139,8 +139,8 @@ static bool updates_rightly(struct sum_workload *work)
 	sum_and_update(work);
 	kvi_sum_convert(spec->kernels, weights, KVL_F32, work->weights, spec->dtype, count);
 	for (size_t i = 0; i < count; i++) {
-		double expected = -spec->rule.learning_rate *
-				  expected_descent(&spec->rule, sum_value(spec, i));
+		double expected = -spec->updater.learning_rate *
+				  expected_descent(&spec->updater, sum_value(spec, i));
 
 		if (!(fabs(weights[i] - expected) <= tolerance * fabs(expected)))
 			return false;
@@ -180,7 +180,7 @@ static int open_training(struct sum_workload *work)
 	work->weights = allocate(work->spec.size);
 	if (!work->weights)
 		return kvi_fail_memory("the weights");
-	for (unsigned i = 0; i < kvi_rule_states(&work->spec.rule); i++) {
+	for (unsigned i = 0; i < kvi_updater_states(&work->spec.updater); i++) {
 		work->state[i] = allocate(state_bytes(&work->spec, work->spec.size));
 		if (!work->state[i])
 			return kvi_fail_memory("the updater's state");
@@ -195,7 +195,8 @@ int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
 	uint64_t bytes = (inputs + 2) * spec->size;
 
 	if (spec->update)
-		bytes += spec->size + kvi_rule_states(&spec->rule) * state_bytes(spec, spec->size);
+		bytes += spec->size +
+			 kvi_updater_states(&spec->updater) * state_bytes(spec, spec->size);
 	*work = (struct sum_workload){.spec = *spec};
 	/* Allocation would succeed, and the system would then kill a process. */
 	if (bytes > (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
@@ -255,7 +256,7 @@ void sum_and_update(struct sum_workload *work)
 
 	work->steps++;
 	for (size_t at = 0; at < spec->size; at += CHUNK_BYTES) {
-		kvi_update_prepare(&spec->rule, work->steps, &update);
+		kvi_update_prepare(&spec->updater, work->steps, &update);
 		pass.base = pass.outputs[0] = work->weights + at;
 		for (unsigned i = 0; i < MAX_STATES && work->state[i]; i++)
 			pass.state[i] = work->state[i] + state_bytes(spec, at);

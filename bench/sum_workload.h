@@ -13,7 +13,7 @@ struct sum_spec {
 	const struct sum_kernels *kernels;
 	saxpy_function *saxpy; /* NULL: no such yardstick */
 	const char *update;    /* NULL, or the name of `rule` */
-	struct rule rule;
+	struct updater updater;
 };
 
 struct sum_workload {

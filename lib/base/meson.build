@@ -11,7 +11,7 @@ lib_sources += files(
   'option_tensorflow.c',
   'options.c',
   'parse.c',
-  'rule.c',
+  'updater.c',
   'signals.c',
   'slab.c',
   'stock.c',

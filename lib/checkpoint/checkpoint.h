@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/options.h"
-#include "base/rule.h"
+#include "base/updater.h"
 #include "checkpoint/lock.h"
 #include "wire/spec.h"
 
@@ -28,7 +28,7 @@ static inline size_t plane_unit_bytes(const struct spec *spec, enum plane plane)
 /* One lane's part of a key. */
 struct shard {
 	const struct spec *spec;
-	const struct rule *rule;
+	const struct updater *updater;
 	uint64_t step;
 	bool written;    /* by any set, push or restore */
 	uint64_t first;  /* a tensor's first element; of a table, any number that no other shard has
@@ -92,7 +92,7 @@ struct saved_shard {
 
 struct saved_key {
 	struct spec spec; /* only name, dtype, count, shape, KVL_KEY_TABLE, seed and init_range */
-	struct rule rule;
+	struct updater updater;
 	uint64_t step;
 	bool written;
 	struct saved_shard *shards; /* by `first`; a tensor's cover it exactly once */

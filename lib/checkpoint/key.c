@@ -37,19 +37,19 @@ static json_t *unless_failed(json_t *container, int failed)
 	return NULL;
 }
 
-json_t *kvi_saved_rule_to_json(const struct rule *rule)
+json_t *kvi_saved_updater_to_json(const struct updater *updater)
 {
-	struct rule copy = *rule;
+	struct updater copy = *updater;
 	json_t *settings = json_object();
 	int failed = 0;
 
-	for (unsigned i = 0; kvi_rule_setting_name(i); i++)
-		if (*kvi_rule_setting(&copy, i) != 0)
-			failed |= json_object_set_new(settings, kvi_rule_setting_name(i),
-						      json_real(*kvi_rule_setting(&copy, i)));
-	return json_pack("{s:s, s:s*, s:b, s:o}", "kind", kvi_update_name(rule->kind), "name",
-			 rule->name[0] ? rule->name : NULL, "pytorch",
-			 !!(rule->flags & KVL_UPDATER_PYTORCH), "settings",
+	for (unsigned i = 0; kvi_updater_setting_name(i); i++)
+		if (*kvi_updater_setting(&copy, i) != 0)
+			failed |= json_object_set_new(settings, kvi_updater_setting_name(i),
+						      json_real(*kvi_updater_setting(&copy, i)));
+	return json_pack("{s:s, s:s*, s:b, s:o}", "kind", kvi_update_name(updater->kind), "name",
+			 updater->name[0] ? updater->name : NULL, "pytorch",
+			 !!(updater->flags & KVL_UPDATER_PYTORCH), "settings",
 			 unless_failed(settings, failed));
 }
 
@@ -85,22 +85,22 @@ json_t *kvi_saved_key_to_json(const struct saved_key *key)
 			 (json_int_t)spec->count, "shape", shape_to_json(spec), "table",
 			 !!(spec->flags & KVL_KEY_TABLE), "seed", decimal_to_json(spec->seed),
 			 "init_range", spec->init_range, "updater",
-			 kvi_saved_rule_to_json(&key->rule), "step", (json_int_t)key->step,
+			 kvi_saved_updater_to_json(&key->updater), "step", (json_int_t)key->step,
 			 "written", key->written, "shards", unless_failed(shards, failed));
 }
 
-static int setting_from_json(const char *name, const json_t *value, struct rule *rule)
+static int setting_from_json(const char *name, const json_t *value, struct updater *updater)
 {
-	for (unsigned i = 0; kvi_rule_setting_name(i); i++) {
-		if (json_is_number(value) && !strcmp(name, kvi_rule_setting_name(i))) {
-			*kvi_rule_setting(rule, i) = json_number_value(value);
+	for (unsigned i = 0; kvi_updater_setting_name(i); i++) {
+		if (json_is_number(value) && !strcmp(name, kvi_updater_setting_name(i))) {
+			*kvi_updater_setting(updater, i) = json_number_value(value);
 			return 0;
 		}
 	}
 	return kvi_malformed("the setting \"%.64s\" is unknown or not a number", name);
 }
 
-static int rule_from_json(json_t *record, struct rule *rule)
+static int updater_from_json(json_t *record, struct updater *updater)
 {
 	const char *kind, *name = "";
 	json_t *settings;
@@ -110,20 +110,20 @@ static int rule_from_json(json_t *record, struct rule *rule)
 
 	if (status)
 		return status;
-	rule->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
-	rule->kind = KVL_UPDATE_ASSIGN;
-	while (kvi_update_name(rule->kind) && strcmp(kind, kvi_update_name(rule->kind)) != 0)
-		rule->kind++;
-	if (!kvi_update_name(rule->kind))
+	updater->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
+	updater->kind = KVL_UPDATE_ASSIGN;
+	while (kvi_update_name(updater->kind) && strcmp(kind, kvi_update_name(updater->kind)) != 0)
+		updater->kind++;
+	if (!kvi_update_name(updater->kind))
 		return kvi_malformed("the updater \"%.64s\" is unknown", kind);
-	/* A name that is too long is left with no end, which kvi_rule_check refuses. */
-	memcpy(rule->name, name, strnlen(name, sizeof(rule->name)));
+	/* A name that is too long is left with no end, which kvi_updater_check refuses. */
+	memcpy(updater->name, name, strnlen(name, sizeof(updater->name)));
 	if (!json_is_object(settings))
 		return kvi_malformed("the updater's settings are not an object");
 	for (void *at = json_object_iter(settings); at && !status;
 	     at = json_object_iter_next(settings, at))
 		status = setting_from_json(json_object_iter_key(at), json_object_iter_value(at),
-					   rule);
+					   updater);
 	return status;
 }
 
@@ -226,7 +226,7 @@ int kvi_saved_key_from_json(json_t *record, unsigned version, struct saved_key *
 	if (!status)
 		status = shape_from_json(shape, spec);
 	if (!status)
-		status = rule_from_json(updater, &key->rule);
+		status = updater_from_json(updater, &key->updater);
 	if (!status)
 		status = shards_from_json(shards, key);
 	return status ? about_key(status, key) : kvi_saved_key_check(key);
@@ -265,7 +265,7 @@ static int check_fields(const struct saved_key *key)
 		return kvi_malformed("its init_range is out of range");
 	if (key->step > INT64_MAX)
 		return kvi_malformed("its step is out of range");
-	return kvi_rule_check(&key->rule, spec->dtype) ? -EBADMSG : 0;
+	return kvi_updater_check(&key->updater, spec->dtype) ? -EBADMSG : 0;
 }
 
 int kvi_saved_key_check(const struct saved_key *key)

@@ -16,7 +16,7 @@ enum plane kvi_plane_named(const char *name);
 
 /* These give NULL when memory runs out. */
 json_t *kvi_saved_key_to_json(const struct saved_key *key);
-json_t *kvi_saved_rule_to_json(const struct rule *rule);
+json_t *kvi_saved_updater_to_json(const struct updater *updater);
 
 /* Checks what kvi_saved_key_check does. The caller frees the shards, also on failure. */
 int kvi_saved_key_from_json(json_t *record, unsigned version, struct saved_key *key);

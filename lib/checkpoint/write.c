@@ -14,7 +14,7 @@ static struct saved_key describe(const struct shard *shard, unsigned server,
 				      .planes = shard->planes,
 				      .file = server};
 	return (struct saved_key){.spec = *shard->spec,
-				  .rule = *shard->rule,
+				  .updater = *shard->updater,
 				  .step = shard->step,
 				  .written = shard->written,
 				  .shards = place,

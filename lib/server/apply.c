@@ -34,24 +34,25 @@ static bool push_rows(struct lane *lane, const struct task *task)
 	if (!kvi_table_begin_push(table, &lane->row_batch, rows))
 		return false;
 	for_each_request(request, task)
-		kvi_table_gather(table, &lane->bench, &lane->row_batch, rows_of(request));
+		kvi_table_gather(table, &lane->scratch, &lane->row_batch, rows_of(request));
 	kvi_tensor_prepare_step(table, task->step, &step);
-	kvi_table_apply(table, &lane->bench, &lane->row_batch, &step, task->recipe.divisor);
+	kvi_table_apply(table, &lane->scratch, &lane->row_batch, &step, task->reduction.divisor);
 	return true;
 }
 
-static bool change_rule(struct lane *lane, const struct task *task, const struct rule *rule)
+static bool change_updater(struct lane *lane, const struct task *task,
+			   const struct updater *updater)
 {
 	const struct custom_updater *custom;
 
-	if (task->has_ticket && !kvi_sequencer_take_rule(&task->stripe->sequencer, task->ticket))
+	if (task->has_ticket && !kvi_sequencer_take_updater(&task->stripe->sequencer, task->ticket))
 		return true;
-	if (kvi_updaters_find(lane->config.updaters, rule,
+	if (kvi_updaters_find(lane->config.updaters, updater,
 			      &custom)) { /* the worker didn't ask first */
 		kvi_control_abort(lane->config.control, -EPROTO, kvl_error());
 		return false;
 	}
-	return kvi_tensor_set_rule(&task->stripe->tensor, rule, custom);
+	return kvi_tensor_set_updater(&task->stripe->tensor, updater, custom);
 }
 
 static void scan(const struct tensor *table, const struct request *request)
@@ -70,17 +71,17 @@ static bool apply(struct lane *lane, struct task *task)
 	struct state_access state;
 
 	switch (task->kind) {
-	case OP_RULE:
-		return change_rule(lane, task, first->seat.rule);
+	case OP_SET_UPDATER:
+		return change_updater(lane, task, first->seat.updater);
 	case KVL_OP_SET:
-		return kvi_table_set(tensor, &lane->bench, rows_of(first));
+		return kvi_table_set(tensor, &lane->scratch, rows_of(first));
 	case OP_SET_STATE:
 		state = state_of(first);
-		task->refusal = kvi_state_set(tensor, &lane->bench, &state);
+		task->refusal = kvi_state_set(tensor, &lane->scratch, &state);
 		return task->refusal != -ENOMEM;
 	case OP_PULL_STATE:
 		state = state_of(first);
-		kvi_state_pull(tensor, &lane->bench, &state);
+		kvi_state_pull(tensor, &lane->scratch, &state);
 		return true;
 	case OP_GET_STEPS:
 		memcpy(first->result, &tensor->step, sizeof(tensor->step));
@@ -95,7 +96,7 @@ static bool apply(struct lane *lane, struct task *task)
 		kvi_table_clear(tensor);
 		return true;
 	default:
-		return !task->recipe.inputs || push_rows(lane, task);
+		return !task->reduction.inputs || push_rows(lane, task);
 	}
 }
 
@@ -112,6 +113,6 @@ bool kvi_parcels_apply(struct lane *lane, struct task *task)
 	}
 	for_each_request(request, task)
 		if (request->record.kind == KVL_OP_PULL || request->record.kind == KVL_OP_PUSHPULL)
-			kvi_table_pull(tensor, &lane->bench, rows_of(request));
+			kvi_table_pull(tensor, &lane->scratch, rows_of(request));
 	return true;
 }

@@ -114,7 +114,7 @@ static char *buffer_of(const struct lane *lane, const struct chunk *chunk, unsig
 static bool fetch_group(struct lane *lane, struct chunk *chunk)
 {
 	const struct task *task = chunk->task;
-	unsigned size = min_u64(task->recipe.inputs - chunk->folded, SUM_MAX_INPUTS);
+	unsigned size = min_u64(task->reduction.inputs - chunk->folded, SUM_MAX_INPUTS);
 	unsigned buffers = 0;
 
 	for (chunk->group_size = 0; chunk->group_size < size; chunk->cursor = chunk->cursor->next) {
@@ -213,7 +213,7 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 
 	if (is_push(task)) {
 		kvi_tensor_prepare_step(tensor, task->step, &step);
-		kvi_tensor_aim(tensor, &lane->bench, &step, unit,
+		kvi_tensor_aim(tensor, &lane->scratch, &step, unit,
 			       dtype_count(dtype, chunk->span.offset), pass);
 	} else {
 		pass->outputs[pass->output_count++] = value_of(chunk);
@@ -230,15 +230,15 @@ static bool write_value(struct lane *lane, const struct chunk *chunk, struct sum
 static bool fold_group(struct lane *lane, struct chunk *chunk)
 {
 	struct task *task = chunk->task;
-	const struct recipe *recipe = &task->recipe;
+	const struct reduction *reduction = &task->reduction;
 	struct sum_pass pass = {
-		.dtype = recipe->dtype,
-		.count = dtype_count(recipe->dtype, chunk->span.bytes),
+		.dtype = reduction->dtype,
+		.count = dtype_count(reduction->dtype, chunk->span.bytes),
 		/* With no buffers nothing is fetched, so every pass runs within this call. */
 		.carry = task->buffers ? buffer_of(lane, chunk, task->buffers - 1)
-				       : lane->bench.carry,
+				       : lane->scratch.carry,
 		.resume = chunk->summed > 0,
-		.divisor = recipe->divisor,
+		.divisor = reduction->divisor,
 	};
 
 	for (unsigned i = 0; i < chunk->group_size; i++) {
@@ -250,16 +250,16 @@ static bool fold_group(struct lane *lane, struct chunk *chunk)
 	}
 	chunk->folded += chunk->group_size;
 	chunk->summed += pass.input_count;
-	if (chunk->folded < recipe->inputs) {
+	if (chunk->folded < reduction->inputs) {
 		if (pass.input_count)
 			kvi_sum_run(lane->config.kernels, &pass);
 		return true;
 	}
 	if (chunk->summed) {
-		pass.divisor = recipe->divisor ? chunk->summed : 0;
+		pass.divisor = reduction->divisor ? chunk->summed : 0;
 		return write_value(lane, chunk, &pass);
 	}
-	task->cut_short |= recipe->inputs > 0;
+	task->cut_short |= reduction->inputs > 0;
 	pass = copy_pass(chunk);
 	return run_last_pass(lane, chunk, &pass);
 }
@@ -293,7 +293,7 @@ static void advance(struct lane *lane, struct chunk *chunk)
 	while (!chunk->transfers && !chunk->delivering) {
 		if (!fold_group(lane, chunk))
 			return;
-		chunk->delivering = chunk->folded == task->recipe.inputs;
+		chunk->delivering = chunk->folded == task->reduction.inputs;
 		if (chunk->delivering && !task->from_copy)
 			kvi_task_return_slots(lane, task, chunk->slots);
 		if (!(chunk->delivering ? deliver(lane, chunk) : fetch_group(lane, chunk))) {

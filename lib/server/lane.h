@@ -138,7 +138,7 @@ struct task {
 	struct list requests; /* in rank order */
 	uint32_t kind;
 	struct span part;
-	struct recipe recipe;
+	struct reduction reduction;
 	enum errand errand;
 	char *value; /* where the part is, from `value_offset` on */
 	uint64_t value_offset;
@@ -250,7 +250,7 @@ struct lane {
 	struct stock payloads;    /* of inline requests and parcels */
 	struct request *borrower; /* unanswered, with its input still in the link's buffer */
 	struct pool pool;
-	struct workbench bench;
+	struct scratch scratch;
 	struct row_batch row_batch;
 	struct heap runnable;
 	uint64_t task_sequence;
@@ -431,6 +431,6 @@ static inline bool request_moves(const struct request *request)
 /* Rows, updaters, their state and messages are of no use in chunks. */
 static inline bool is_parcel(const struct request_record *record)
 {
-	return (record->kind >= OP_RULE || record->flags & REQUEST_ROWS) &&
+	return (record->kind >= OP_SET_UPDATER || record->flags & REQUEST_ROWS) &&
 	       !(record->flags & REQUEST_ASKS);
 }

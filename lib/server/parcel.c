@@ -72,11 +72,11 @@ static void take_effect(struct lane *lane, struct request *request)
 				 request->peer->incarnation, request->payload, request->sizes.src);
 		request->payload = NULL;
 		kvi_peer_reply(request, 0, NULL);
-	} else if (request->record.kind != OP_RULE) {
+	} else if (request->record.kind != OP_SET_UPDATER) {
 		kvi_stripe_admit(lane, request);
 	} else {
-		request->seat.rule = (const struct rule *)request->input;
-		if (kvi_rule_check(request->seat.rule, request->stripe->tensor.spec.dtype))
+		request->seat.updater = (const struct updater *)request->input;
+		if (kvi_updater_check(request->seat.updater, request->stripe->tensor.spec.dtype))
 			refuse(request);
 		else
 			kvi_stripe_admit(lane, request);

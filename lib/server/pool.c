@@ -18,10 +18,10 @@ int kvi_pool_open(struct lane *lane)
 	pool->free = calloc(pool->slot_count, sizeof(char *));
 	/* Pages of these that no key needs are never touched. */
 	pool->unpacked = malloc(SUM_MAX_INPUTS * MAX_SLOT_BYTES);
-	lane->bench =
-		(struct workbench){lane->config.kernels, malloc(SUM_CARRY_FACTOR * MAX_ROW_BYTES),
-				   malloc(2 * MAX_ROW_BYTES)};
-	if (!pool->free || !pool->unpacked || !lane->bench.carry || !lane->bench.sum)
+	lane->scratch =
+		(struct scratch){lane->config.kernels, malloc(SUM_CARRY_FACTOR * MAX_ROW_BYTES),
+				 malloc(2 * MAX_ROW_BYTES)};
+	if (!pool->free || !pool->unpacked || !lane->scratch.carry || !lane->scratch.sum)
 		return kvi_fail_memory("the staging pool");
 
 	int status = kvi_region_map(&pool->region, bytes, false, "the staging pool");
@@ -47,7 +47,7 @@ void kvi_pool_close(struct lane *lane)
 	kvi_region_unmap(&lane->pool.region);
 	free(lane->pool.free);
 	free(lane->pool.unpacked);
-	free(lane->bench.carry);
-	free(lane->bench.sum);
+	free(lane->scratch.carry);
+	free(lane->scratch.sum);
 	kvi_row_batch_destroy(&lane->row_batch);
 }

@@ -32,11 +32,11 @@ void kvi_server_seal(struct server *server)
 		kvi_mail_retry_system(server->mail);
 }
 
-static int find_updater(struct server *server, const struct rule *rule,
+static int find_updater(struct server *server, const struct updater *updater,
 			const struct custom_updater **custom)
 {
 	bool sealed = server->sealed;
-	int status = kvi_updaters_find(&server->updaters, rule, custom);
+	int status = kvi_updaters_find(&server->updaters, updater, custom);
 
 	return status && !sealed ? NOT_YET : status;
 }
@@ -230,7 +230,7 @@ static int visit_stripes(struct server *server, uint8_t *marks)
 			continue;
 		status = kvi_tensor_check_saved(tensor, saved);
 		if (!status)
-			status = find_updater(server, &saved->rule, &custom);
+			status = find_updater(server, &saved->updater, &custom);
 		if (status == -ENOENT) /* to the program, that would mean no checkpoint */
 			status = kvi_fail(-EINVAL, "key \"%s\" was saved with an updater, but %s",
 					  tensor->spec.name, kvl_error());
@@ -363,19 +363,19 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 	const struct kvl_part first =
 		request->part_count ? request->parts[0] : (struct kvl_part){0};
 	const struct custom_updater *custom;
-	struct rule rule;
+	struct updater updater;
 
 	if (request->tag == SYSTEM_SURVEY) {
 		answer->parts[answer->count++] =
 			(struct kvl_part){&answer->survey, sizeof(answer->survey)};
 		return kvi_server_survey(server, request, &answer->survey);
 	}
-	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(rule)) {
-		memcpy(&rule, first.data, sizeof(rule));
+	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(updater)) {
+		memcpy(&updater, first.data, sizeof(updater));
 
-		int status = kvi_rule_check(&rule, KVL_F32);
+		int status = kvi_updater_check(&updater, KVL_F32);
 
-		return status ? status : find_updater(server, &rule, &custom);
+		return status ? status : find_updater(server, &updater, &custom);
 	}
 	if (first.bytes && request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD)
 		return continue_save(server, request, answer);

@@ -61,7 +61,7 @@ static void send_from_copy(struct task *task, const struct request *only)
 
 static void size_chunks(const struct pool *pool, struct task *task)
 {
-	task->chunk_bytes = kvi_recipe_reach(&task->recipe, pool->slot_bytes);
+	task->chunk_bytes = kvi_reduction_reach(&task->reduction, pool->slot_bytes);
 	if (!task->buffers)
 		return;
 	/* A whole chunk's buffer is a slot, so a part of one needs that part of a slot. */
@@ -86,8 +86,8 @@ static unsigned count_parcel_inputs(const struct task *task)
 {
 	unsigned inputs = 0;
 
-	if (task->kind >= OP_RULE)
-		return task->kind != OP_RULE && op_writes(task->kind);
+	if (task->kind >= OP_SET_UPDATER)
+		return task->kind != OP_SET_UPDATER && op_writes(task->kind);
 	for_each_request(request, task)
 		inputs += !!(request->record.flags & REQUEST_VALUES);
 	return inputs;
@@ -118,7 +118,7 @@ struct task *kvi_task_create(struct lane *lane, struct stripe *stripe, struct li
 		if (!task->takes_turns || task->observes)
 			send_from_copy(task, first);
 	}
-	task->recipe = kvi_tensor_recipe(tensor, task->kind, inputs);
+	task->reduction = kvi_tensor_reduction(tensor, task->kind, inputs);
 	size_chunks(&lane->pool, task);
 	return task;
 }
@@ -142,7 +142,7 @@ void kvi_task_start_errand(struct lane *lane, struct request *request, enum erra
 	}
 	task->errand = errand;
 	task->value = load ? request->input : request->result;
-	task->recipe = copy_recipe(inputs);
+	task->reduction = copy_reduction(inputs);
 	if (request->record.dst_access == ACCESS_DIRECT) /* a parcel isn't pinned, but a slot is */
 		send_from_copy(task, request);
 	size_chunks(&lane->pool, task);
@@ -281,7 +281,7 @@ void kvi_task_start(struct lane *lane, struct task *task)
 
 	if (lane->exhausted)
 		return;
-	if (is_op && op_is_push(task->kind) && task->recipe.inputs)
+	if (is_op && op_is_push(task->kind) && task->reduction.inputs)
 		task->step = ++task->stripe->tensor.step;
 	if (!task->part.bytes) {
 		if (!is_op || task->value || kvi_parcels_apply(lane, task))
@@ -315,7 +315,7 @@ static size_t run_first_task(struct lane *lane)
 	}
 
 	struct span span = next_span(task);
-	size_t work = span.bytes * max_u64(task->recipe.inputs, 1);
+	size_t work = span.bytes * max_u64(task->reduction.inputs, 1);
 
 	if (all_started(task)) {
 		kvi_heap_pop(&lane->runnable);

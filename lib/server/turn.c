@@ -78,7 +78,7 @@ static bool follows_a_held_task(const struct stripe *stripe, const struct task *
 static struct ticket issue_ticket(struct stripe *stripe, const struct task *task)
 {
 	return sequencer_issue(&stripe->sequencer, task->kind,
-			       stripe->tensor.rule.kind == KVL_UPDATE_ASSIGN);
+			       stripe->tensor.updater.kind == KVL_UPDATE_ASSIGN);
 }
 
 /*
@@ -141,7 +141,7 @@ static enum hold find_hold(struct lane *lane, struct stripe *stripe, struct task
 
 static void start_in_turn(struct lane *lane, struct stripe *stripe, struct task *task)
 {
-	if (task->recipe.inputs) {
+	if (task->reduction.inputs) {
 		stripe->writing = true;
 		stripe->stamp = task->stamp;
 		stripe->cut_short =
@@ -168,7 +168,7 @@ static void advance_queue(struct lane *lane, struct stripe *stripe)
 	while (!list_empty(&stripe->queue) && !stripe->writing) {
 		struct task *task = list_first(&stripe->queue, struct task, node);
 
-		if (task->recipe.inputs && stripe->readers)
+		if (task->reduction.inputs && stripe->readers)
 			break;
 		list_remove(&task->node);
 		start_in_turn(lane, stripe, task);
@@ -184,7 +184,7 @@ static void queue_task(struct lane *lane, struct stripe *stripe, struct task *ta
 
 	task->stamp = (uint32_t)mix_bits(series << 32 | number);
 	list_append(&stripe->queue, &task->node);
-	if (task->recipe.inputs && !list_empty(&lane->lingering))
+	if (task->reduction.inputs && !list_empty(&lane->lingering))
 		kvi_readers_wake(lane, stripe, number, &stripe->queue);
 	advance_queue(lane, stripe);
 }
@@ -208,8 +208,8 @@ static void answer_question(struct lane *lane, struct stripe *stripe, struct tas
 
 static bool gives_a_value(const struct task *task)
 {
-	return task->recipe.inputs &&
-	       (task->kind < OP_RULE || first_request(task)->record.flags & KVL_OP_MASTER_COPY);
+	return task->reduction.inputs && (task->kind < OP_SET_UPDATER ||
+					  first_request(task)->record.flags & KVL_OP_MASTER_COPY);
 }
 
 static void begin(struct lane *lane, struct stripe *stripe, struct task *task)
@@ -229,7 +229,7 @@ static void begin(struct lane *lane, struct stripe *stripe, struct task *task)
 		stripe->retry_held |= sequencer->fence != FENCE_DOWN;
 	}
 	if (task->kind == KVL_OP_SET_ONCE && tensor->written)
-		task->part.bytes = task->recipe.inputs = 0;
+		task->part.bytes = task->reduction.inputs = 0;
 	if (gives_a_value(task)) {
 		stripe->first_write = tensor->written ? NULL : task;
 		tensor->written = true;
@@ -377,7 +377,7 @@ void kvi_turn_task_done(struct lane *lane, struct task *task)
 {
 	struct stripe *stripe = task->stripe;
 	bool whole = !task->cut_short;
-	uint32_t contributors = task->recipe.inputs;
+	uint32_t contributors = task->reduction.inputs;
 
 	for_each_request(request, task)
 		contributors -= contributors && request->peer->lost && request->has_source;
@@ -395,7 +395,7 @@ void kvi_turn_task_done(struct lane *lane, struct task *task)
 		reply(task, request, contributors);
 	if (task->observes)
 		kvi_reader_finish(lane, task);
-	else if (task->takes_turns && task->recipe.inputs)
+	else if (task->takes_turns && task->reduction.inputs)
 		stripe->writing = false;
 	else if (task->takes_turns)
 		stripe->readers--;

@@ -58,10 +58,10 @@ static struct phrase intention(const struct announcement *announcement)
 {
 	struct phrase phrase;
 
-	if (announcement->rule || !announcement->range.bytes) {
+	if (announcement->updater || !announcement->range.bytes) {
 		snprintf(phrase.text, sizeof(phrase.text), "worker %u %s%s", announcement->rank,
-			 announcement->rule ? "sets " : "pushes rows",
-			 announcement->rule ? kvi_rule_text(announcement->rule).text : "");
+			 announcement->updater ? "sets " : "pushes rows",
+			 announcement->updater ? kvi_updater_text(announcement->updater).text : "");
 		return phrase;
 	}
 	snprintf(phrase.text, sizeof(phrase.text),
@@ -74,7 +74,7 @@ static struct phrase intention(const struct announcement *announcement)
 	return phrase;
 }
 
-static bool same_rule(const struct rule *a, const struct rule *b)
+static bool same_updater(const struct updater *a, const struct updater *b)
 {
 	/* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): checked, so no NaN and no -0 */
 	return a && b ? memcmp(a, b, sizeof(*a)) == 0 : a == b;
@@ -86,8 +86,9 @@ static int check_agreement(const struct list *ranked, const struct membership *m
 	const struct announcement *first = first_of(ranked);
 
 	list_for_each(struct announcement, other, ranked, node)
-		if (other->number != first->number || !same_rule(other->rule, first->rule) ||
-		    other->root != first->root || other->range.offset != first->range.offset ||
+		if (other->number != first->number ||
+		    !same_updater(other->updater, first->updater) || other->root != first->root ||
+		    other->range.offset != first->range.offset ||
 		    other->range.bytes != first->range.bytes)
 			return kvi_fail(-EINVAL,
 					"key \"%s\": the workers disagree on round %u: %s, but %s",

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "base/list.h"
-#include "base/rule.h"
+#include "base/updater.h"
 #include "wire/spec.h"
 
 struct announcement {
 	struct list node;
 	uint32_t rank;
 	uint32_t number;
-	int32_t root;            /* of a broadcast; -1 for a push */
-	struct span range;       /* of the whole op; empty in a table */
-	const struct rule *rule; /* if it changes the updater */
+	int32_t root;                  /* of a broadcast; -1 for a push */
+	struct span range;             /* of the whole op; empty in a table */
+	const struct updater *updater; /* if it changes the updater */
 };
 
 struct round {

@@ -33,10 +33,10 @@ struct oldest {
 struct sequencer {
 	uint32_t epoch;
 	struct write_counts issued, finished;
-	unsigned rules_pending; /* issued here, and not finished */
+	unsigned updaters_pending; /* issued here, and not finished */
 	unsigned running;
 	bool running_exclusive;
-	struct ticket last_rule;
+	struct ticket last_updater;
 	struct oldest stale_exclusive, stale_shared; /* while waiting writes are looked at */
 
 	uint32_t rounds; /* the number of the first that hasn't started */
@@ -48,14 +48,14 @@ struct sequencer {
 static inline struct ticket sequencer_issue(struct sequencer *sequencer, uint32_t kind,
 					    bool assigns)
 {
-	bool exclusive = !op_is_push(kind) || assigns || sequencer->rules_pending;
+	bool exclusive = !op_is_push(kind) || assigns || sequencer->updaters_pending;
 	const struct ticket ticket = {
 		sequencer->epoch, exclusive ? sequencer->issued.all : sequencer->issued.exclusive,
 		sequencer->issued.exclusive, exclusive};
 
 	sequencer->issued.all++;
 	sequencer->issued.exclusive += exclusive;
-	sequencer->rules_pending += kind == OP_RULE;
+	sequencer->updaters_pending += kind == OP_SET_UPDATER;
 	return ticket;
 }
 
@@ -122,7 +122,7 @@ static inline void sequencer_end(struct sequencer *sequencer, uint32_t kind, str
 		return;
 	sequencer->finished.all++;
 	sequencer->finished.exclusive += ticket.exclusive;
-	sequencer->rules_pending -= kind == OP_RULE && sequencer->rules_pending;
+	sequencer->updaters_pending -= kind == OP_SET_UPDATER && sequencer->updaters_pending;
 }
 
 /* If it is the ticket's turn, counts its write as finished, and makes the ticket a stale one. */
@@ -146,4 +146,4 @@ static inline bool sequencer_stops_round(const struct sequencer *sequencer, uint
 void kvi_sequencer_new_epoch(struct sequencer *sequencer, uint32_t epoch);
 
 /* False for a change of updater that a later one has overtaken, as it can across epochs. */
-bool kvi_sequencer_take_rule(struct sequencer *sequencer, struct ticket ticket);
+bool kvi_sequencer_take_updater(struct sequencer *sequencer, struct ticket ticket);

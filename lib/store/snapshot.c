@@ -11,7 +11,7 @@ struct shard kvi_tensor_shard(const struct tensor *tensor)
 {
 	struct shard shard = {
 		.spec = &tensor->spec,
-		.rule = &tensor->rule,
+		.updater = &tensor->updater,
 		.step = tensor->step,
 		.written = tensor->written,
 		.first = tensor->span.offset /
@@ -158,18 +158,18 @@ static int load_table(struct loader *loader)
 	return status;
 }
 
-static bool adopt_rule(struct tensor *tensor, const struct saved_key *saved,
-		       const struct custom_updater *custom)
+static bool adopt_updater(struct tensor *tensor, const struct saved_key *saved,
+			  const struct custom_updater *custom)
 {
 	bool complete;
 
 	kvi_tensor_drop_plane(tensor, PLANE_STATE0);
 	kvi_tensor_drop_plane(tensor, PLANE_STATE1);
-	tensor->rule.kind = KVL_UPDATE_ASSIGN;
-	complete = kvi_tensor_set_rule(tensor, &saved->rule, custom);
+	tensor->updater.kind = KVL_UPDATE_ASSIGN;
+	complete = kvi_tensor_set_updater(tensor, &saved->updater, custom);
 	/* Momentum that is switched off for now still has its state. */
 	for (size_t i = 0; complete && !custom && i < saved->shard_count; i++)
-		if (saved->rule.kind == KVL_UPDATE_SGD &&
+		if (saved->updater.kind == KVL_UPDATE_SGD &&
 		    saved->shards[i].planes >> PLANE_STATE0 & 1)
 			complete = kvi_tensor_add_plane(tensor, PLANE_STATE0);
 	tensor->step = saved->step;
@@ -185,7 +185,7 @@ int kvi_tensor_load(struct tensor *tensor, const struct sum_kernels *kernels,
 		.tensor = tensor, .kernels = kernels, .checkpoint = checkpoint, .saved = saved};
 	int status = 0;
 
-	if (!adopt_rule(tensor, saved, custom))
+	if (!adopt_updater(tensor, saved, custom))
 		return kvi_fail(-ENOMEM, "key \"%s\": %s", tensor->spec.name, kvl_error());
 	if (spec_is_table(&tensor->spec))
 		return load_table(&loader);

@@ -12,9 +12,9 @@ struct state_access {
 };
 
 /* A state that the updater lacks reads as zeros, which is how it would start. */
-void kvi_state_pull(const struct tensor *tensor, const struct workbench *bench,
+void kvi_state_pull(const struct tensor *tensor, const struct scratch *scratch,
 		    const struct state_access *access);
 
 /* The master copy sets the value too. -EINVAL if the plane isn't there, and -ENOMEM. */
-int kvi_state_set(struct tensor *tensor, const struct workbench *bench,
+int kvi_state_set(struct tensor *tensor, const struct scratch *scratch,
 		  const struct state_access *access);

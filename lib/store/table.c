@@ -129,12 +129,12 @@ uint64_t kvi_table_add(struct tensor *table, uint64_t id)
 }
 
 /* A function of the seed, the id and the column alone; checkpoints rely on it never changing. */
-static void initial_row(const struct spec *spec, const struct workbench *bench, uint64_t id,
+static void initial_row(const struct spec *spec, const struct scratch *scratch, uint64_t id,
 			char *row)
 {
 	const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
 	uint64_t counter = mix_bits(mix_bits(spec->seed + golden) ^ id);
-	float *floats = spec->dtype == KVL_F32 ? (float *)row : (float *)bench->sum;
+	float *floats = spec->dtype == KVL_F32 ? (float *)row : (float *)scratch->sum;
 
 	if (spec->init_range == 0) {
 		memset(row, 0, spec_bytes(spec));
@@ -146,23 +146,23 @@ static void initial_row(const struct spec *spec, const struct workbench *bench, 
 		floats[column] = (float)(unit * spec->init_range);
 	}
 	if (spec->dtype != KVL_F32)
-		kvi_sum_convert(bench->kernels, row, spec->dtype, floats, KVL_F32, spec->count);
+		kvi_sum_convert(scratch->kernels, row, spec->dtype, floats, KVL_F32, spec->count);
 }
 
-static void create_row(struct tensor *table, const struct workbench *bench, struct row_entry *entry,
+static void create_row(struct tensor *table, const struct scratch *scratch, struct row_entry *entry,
 		       uint64_t id)
 {
 	occupy(table, entry, id);
-	initial_row(&table->spec, bench, id, tensor_unit(table, PLANE_VALUE, entry->row - 1));
-	kvi_tensor_refresh_master(table, bench->kernels, entry->row - 1, 1);
+	initial_row(&table->spec, scratch, id, tensor_unit(table, PLANE_VALUE, entry->row - 1));
+	kvi_tensor_refresh_master(table, scratch->kernels, entry->row - 1, 1);
 }
 
-uint64_t kvi_table_touch(struct tensor *table, const struct workbench *bench, uint64_t id)
+uint64_t kvi_table_touch(struct tensor *table, const struct scratch *scratch, uint64_t id)
 {
 	struct row_entry *entry = find(table, id);
 
 	if (!entry->row)
-		create_row(table, bench, entry, id);
+		create_row(table, scratch, entry, id);
 	return entry->row - 1;
 }
 
@@ -198,7 +198,7 @@ static void prefetch_unit(const struct tensor *table, enum plane plane, uint64_t
 		__builtin_prefetch(start + at);
 }
 
-void kvi_table_pull(const struct tensor *table, const struct workbench *bench, struct row_list list)
+void kvi_table_pull(const struct tensor *table, const struct scratch *scratch, struct row_list list)
 {
 	size_t row_bytes = spec_bytes(&table->spec);
 	uint32_t found[AHEAD] = {0};
@@ -211,7 +211,7 @@ void kvi_table_pull(const struct tensor *table, const struct workbench *bench, s
 			memcpy(list.rows + (at - AHEAD) * row_bytes,
 			       tensor_unit(table, PLANE_VALUE, *row - 1), row_bytes);
 		else if (at >= AHEAD)
-			initial_row(&table->spec, bench, list.ids[at - AHEAD],
+			initial_row(&table->spec, scratch, list.ids[at - AHEAD],
 				    list.rows + (at - AHEAD) * row_bytes);
 		if (at >= list.count || !table->units)
 			continue;
@@ -222,7 +222,7 @@ void kvi_table_pull(const struct tensor *table, const struct workbench *bench, s
 	}
 }
 
-bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct row_list list)
+bool kvi_table_set(struct tensor *table, const struct scratch *scratch, struct row_list list)
 {
 	size_t row_bytes = spec_bytes(&table->spec);
 
@@ -234,7 +234,7 @@ bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct r
 		prefetch_entry(table, list, at + AHEAD);
 		memcpy(tensor_unit(table, PLANE_VALUE, unit), list.rows + at * row_bytes,
 		       row_bytes);
-		kvi_tensor_refresh_master(table, bench->kernels, unit, 1);
+		kvi_tensor_refresh_master(table, scratch->kernels, unit, 1);
 	}
 	return true;
 }
@@ -249,7 +249,7 @@ bool kvi_table_begin_push(struct tensor *table, struct row_batch *batch, size_t 
 	return false;
 }
 
-void kvi_table_gather(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+void kvi_table_gather(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
 		      struct row_list list)
 {
 	size_t row_bytes = spec_bytes(&table->spec);
@@ -260,7 +260,7 @@ void kvi_table_gather(struct tensor *table, const struct workbench *bench, struc
 
 		prefetch_entry(table, list, at + AHEAD);
 		if (!entry->row)
-			create_row(table, bench, entry, list.ids[at]);
+			create_row(table, scratch, entry, list.ids[at]);
 		batch->inputs[input] = (struct row_input){list.rows + at * row_bytes, 0};
 		if (entry->target) {
 			struct row_target *target = &batch->targets[entry->target - 1];
@@ -283,29 +283,29 @@ static void prefetch_target(const struct tensor *table, const struct row_batch *
 		prefetch_unit(table, plane, batch->targets[at].unit);
 }
 
-void kvi_table_apply(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+void kvi_table_apply(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
 		     const struct step *step, uint32_t divisor)
 {
 	for (size_t at = 0; at < batch->target_count; at++) {
 		const struct row_target *target = &batch->targets[at];
 		struct sum_pass pass = {.dtype = table->spec.dtype,
 					.count = table->spec.count,
-					.carry = bench->carry,
+					.carry = scratch->carry,
 					.divisor = divisor};
 		size_t input = target->first;
 
 		prefetch_target(table, batch, at + AHEAD);
 		do {
 			if (pass.input_count == SUM_MAX_INPUTS) {
-				kvi_sum_run(bench->kernels, &pass);
+				kvi_sum_run(scratch->kernels, &pass);
 				pass.resume = true;
 				pass.input_count = 0;
 			}
 			pass.inputs[pass.input_count++] = batch->inputs[input].row;
 		} while ((input = batch->inputs[input].next));
-		kvi_tensor_aim(table, bench, step, target->unit, target->entry->id, &pass);
+		kvi_tensor_aim(table, scratch, step, target->unit, target->entry->id, &pass);
 		if (pass.output_count)
-			kvi_sum_run(bench->kernels, &pass);
+			kvi_sum_run(scratch->kernels, &pass);
 		target->entry->target = 0;
 	}
 }

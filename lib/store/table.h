@@ -29,7 +29,7 @@ bool kvi_table_reserve(struct tensor *table, size_t rows);
 uint64_t kvi_table_add(struct tensor *table, uint64_t id);
 
 /* Likewise, but a new row has its initial value. */
-uint64_t kvi_table_touch(struct tensor *table, const struct workbench *bench, uint64_t id);
+uint64_t kvi_table_touch(struct tensor *table, const struct scratch *scratch, uint64_t id);
 
 #define NO_ROW UINT64_MAX
 
@@ -39,14 +39,14 @@ uint64_t kvi_table_find(const struct tensor *table, uint64_t id);
 /* Copies at most `room` ids, from the unit `first` on, and returns how many. */
 size_t kvi_table_scan(const struct tensor *table, uint64_t first, uint64_t *ids, size_t room);
 
-void kvi_table_pull(const struct tensor *table, const struct workbench *bench,
+void kvi_table_pull(const struct tensor *table, const struct scratch *scratch,
 		    struct row_list list);
-bool kvi_table_set(struct tensor *table, const struct workbench *bench, struct row_list list);
+bool kvi_table_set(struct tensor *table, const struct scratch *scratch, struct row_list list);
 
 /* Reserve for all of a push's lists, gather each in rank order, and then apply. */
 bool kvi_table_begin_push(struct tensor *table, struct row_batch *batch, size_t rows);
-void kvi_table_gather(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+void kvi_table_gather(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
 		      struct row_list list);
-void kvi_table_apply(struct tensor *table, const struct workbench *bench, struct row_batch *batch,
+void kvi_table_apply(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
 		     const struct step *step, uint32_t divisor);
 void kvi_row_batch_destroy(struct row_batch *batch);

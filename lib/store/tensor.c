@@ -32,7 +32,7 @@ int kvi_tensor_create(struct tensor *tensor, const struct spec *spec, struct spa
 				  .span = span,
 				  .home = home,
 				  .plane_set = 1U << PLANE_VALUE,
-				  .rule.kind = spec->update};
+				  .updater.kind = spec->update};
 	if (spec_is_table(spec)) {
 		kvi_table_init(tensor);
 	} else {
@@ -60,54 +60,56 @@ void kvi_tensor_destroy(struct tensor *tensor, struct arena *arena)
 		kvi_arena_free(arena, &tensor->block);
 }
 
-bool kvi_tensor_set_rule(struct tensor *tensor, const struct rule *rule,
-			 const struct custom_updater *custom)
+bool kvi_tensor_set_updater(struct tensor *tensor, const struct updater *updater,
+			    const struct custom_updater *custom)
 {
-	unsigned states = custom ? custom->states : kvi_rule_states(rule);
+	unsigned states = custom ? custom->states : kvi_updater_states(updater);
 
-	if (!kvi_rule_continues(&tensor->rule, rule)) {
+	if (!kvi_updater_continues(&tensor->updater, updater)) {
 		kvi_tensor_drop_plane(tensor, PLANE_STATE0);
 		kvi_tensor_drop_plane(tensor, PLANE_STATE1);
-		tensor->rule = (struct rule){.kind = KVL_UPDATE_ASSIGN}; /* which needs none */
+		tensor->updater =
+			(struct updater){.kind = KVL_UPDATE_ASSIGN}; /* which needs none */
 		tensor->custom = NULL;
 		tensor->step = 0;
 	}
 	for (unsigned state = 0; state < states; state++)
 		if (!kvi_tensor_add_plane(tensor, PLANE_STATE0 + state))
 			return false;
-	tensor->rule = *rule;
+	tensor->updater = *updater;
 	tensor->custom = custom;
 	return true;
 }
 
-struct recipe kvi_tensor_recipe(const struct tensor *tensor, uint32_t kind, uint32_t contributors)
+struct reduction kvi_tensor_reduction(const struct tensor *tensor, uint32_t kind,
+				      uint32_t contributors)
 {
 	const struct spec *spec = &tensor->spec;
 
 	if (!op_is_push(kind))
-		return copy_recipe(contributors);
-	return (struct recipe){
+		return copy_reduction(contributors);
+	return (struct reduction){
 		.inputs = contributors,
 		.dtype = spec->dtype,
 		.divisor = spec->reduce == KVL_REDUCE_MEAN && contributors > 1 ? contributors : 0,
 	};
 }
 
-size_t kvi_recipe_reach(const struct recipe *recipe, size_t room)
+size_t kvi_reduction_reach(const struct reduction *reduction, size_t room)
 {
-	if (recipe->inputs <= SUM_MAX_INPUTS)
+	if (reduction->inputs <= SUM_MAX_INPUTS)
 		return room;
-	return room / kvi_sum_carry_size(recipe->dtype, recipe->divisor) *
-	       dtype_size(recipe->dtype);
+	return room / kvi_sum_carry_size(reduction->dtype, reduction->divisor) *
+	       dtype_size(reduction->dtype);
 }
 
 void kvi_tensor_prepare_step(const struct tensor *tensor, uint64_t number, struct step *step)
 {
 	step->number = number;
-	step->fused = !tensor->custom && (tensor->rule.kind > KVL_UPDATE_ADD ||
+	step->fused = !tensor->custom && (tensor->updater.kind > KVL_UPDATE_ADD ||
 					  tensor->spec.flags & KVL_KEY_MASTER_COPY);
 	if (step->fused)
-		kvi_update_prepare(&tensor->rule, number, &step->update);
+		kvi_update_prepare(&tensor->updater, number, &step->update);
 }
 
 /* A 16-bit sum's carry is an array of f32, which nothing has rounded. */
@@ -126,11 +128,11 @@ static void finish_in_f32(const struct sum_kernels *kernels, struct sum_pass *pa
 }
 
 /* Leaves a pass that copies the new value. */
-static void run_custom(const struct tensor *tensor, const struct workbench *bench,
+static void run_custom(const struct tensor *tensor, const struct scratch *scratch,
 		       const struct step *step, uint64_t unit, uint64_t position,
 		       struct sum_pass *pass)
 {
-	const struct kvl_updater settings = kvi_rule_public(&tensor->rule);
+	const struct kvl_updater settings = kvi_updater_public(&tensor->updater);
 	char *value = tensor_unit(tensor, PLANE_VALUE, unit);
 	char *master = tensor_unit(tensor, PLANE_MASTER, unit);
 	const struct kvl_update_call call = {
@@ -139,7 +141,7 @@ static void run_custom(const struct tensor *tensor, const struct workbench *benc
 		.step = step->number,
 		.position = position,
 		.count = pass->count,
-		.sum = bench->sum,
+		.sum = scratch->sum,
 		.value = master ? master : value,
 		.state = {tensor_unit(tensor, PLANE_STATE0, unit),
 			  tensor_unit(tensor, PLANE_STATE1, unit)},
@@ -147,32 +149,32 @@ static void run_custom(const struct tensor *tensor, const struct workbench *benc
 	};
 
 	if (master) {
-		finish_in_f32(bench->kernels, pass, bench->sum);
+		finish_in_f32(scratch->kernels, pass, scratch->sum);
 	} else {
-		pass->outputs[pass->output_count++] = bench->sum;
-		kvi_sum_run(bench->kernels, pass);
+		pass->outputs[pass->output_count++] = scratch->sum;
+		kvi_sum_run(scratch->kernels, pass);
 	}
 	tensor->custom->update(tensor->custom->context, &call);
 	if (master)
-		kvi_sum_convert(bench->kernels, value, pass->dtype, master, KVL_F32, pass->count);
+		kvi_sum_convert(scratch->kernels, value, pass->dtype, master, KVL_F32, pass->count);
 	*pass = (struct sum_pass){.dtype = KVL_U8,
 				  .count = pass->count * dtype_size(pass->dtype),
 				  .inputs = {value},
 				  .input_count = 1};
 }
 
-void kvi_tensor_aim(const struct tensor *tensor, const struct workbench *bench,
+void kvi_tensor_aim(const struct tensor *tensor, const struct scratch *scratch,
 		    const struct step *step, uint64_t unit, uint64_t position,
 		    struct sum_pass *pass)
 {
 	char *value = tensor_unit(tensor, PLANE_VALUE, unit);
 
 	if (tensor->custom) {
-		run_custom(tensor, bench, step, unit, position, pass);
+		run_custom(tensor, scratch, step, unit, position, pass);
 		return;
 	}
 	pass->outputs[pass->output_count++] = value;
-	pass->base = tensor->rule.kind == KVL_UPDATE_ASSIGN ? NULL : value;
+	pass->base = tensor->updater.kind == KVL_UPDATE_ASSIGN ? NULL : value;
 	if (!step->fused)
 		return;
 	pass->update = &step->update;

@@ -29,7 +29,7 @@ struct tensor {
 	uint64_t charged_units; /* the capacity beyond these is never touched, and so is free */
 	uint64_t charged_bytes;
 
-	struct rule rule;
+	struct updater updater;
 	const struct custom_updater *custom;
 	uint64_t step;
 	bool written;
@@ -71,30 +71,31 @@ bool kvi_tensor_add_plane(struct tensor *tensor, enum plane plane);
 void kvi_tensor_drop_plane(struct tensor *tensor, enum plane plane);
 bool kvi_tensor_reserve(struct tensor *tensor, uint64_t units);
 
-/* `custom` is the rule's, if it names one. False if there is no memory for its state. */
-bool kvi_tensor_set_rule(struct tensor *tensor, const struct rule *rule,
-			 const struct custom_updater *custom);
+/* `custom` is the updater's, if it names one. False if there is no memory for its state. */
+bool kvi_tensor_set_updater(struct tensor *tensor, const struct updater *updater,
+			    const struct custom_updater *custom);
 
 /* How inputs are summed. */
-struct recipe {
+struct reduction {
 	uint32_t inputs; /* 0: the value stays as it is */
 	uint32_t dtype;
 	uint32_t divisor;
 };
 
 /* A copy is a sum of one input of bytes, which keeps even a NaN's bits. */
-static inline struct recipe copy_recipe(uint32_t inputs)
+static inline struct reduction copy_reduction(uint32_t inputs)
 {
-	return (struct recipe){.inputs = inputs, .dtype = KVL_U8};
+	return (struct reduction){.inputs = inputs, .dtype = KVL_U8};
 }
 
-struct recipe kvi_tensor_recipe(const struct tensor *tensor, uint32_t kind, uint32_t contributors);
+struct reduction kvi_tensor_reduction(const struct tensor *tensor, uint32_t kind,
+				      uint32_t contributors);
 
 /* How many bytes of a value can be folded with `room` bytes for the sum between passes. */
-size_t kvi_recipe_reach(const struct recipe *recipe, size_t room);
+size_t kvi_reduction_reach(const struct reduction *reduction, size_t room);
 
 /* A lane's tools for one fold, of at most MAX_ROW_BYTES. */
-struct workbench {
+struct scratch {
 	const struct sum_kernels *kernels;
 	char *carry; /* SUM_CARRY_FACTOR times that */
 	char *sum;   /* twice that */
@@ -113,7 +114,7 @@ void kvi_tensor_prepare_step(const struct tensor *tensor, uint64_t number, struc
  * Makes a push's last pass, which has its inputs, update the value from `unit` on. The caller may
  * add outputs for the result, and runs the pass if it has any. `position` is for a custom updater.
  */
-void kvi_tensor_aim(const struct tensor *tensor, const struct workbench *bench,
+void kvi_tensor_aim(const struct tensor *tensor, const struct scratch *scratch,
 		    const struct step *step, uint64_t unit, uint64_t position,
 		    struct sum_pass *pass);
 

@@ -44,16 +44,16 @@ int kvi_updaters_add(struct updaters *updaters, const struct custom_updater *upd
 	return status;
 }
 
-int kvi_updaters_find(struct updaters *updaters, const struct rule *rule,
+int kvi_updaters_find(struct updaters *updaters, const struct updater *updater,
 		      const struct custom_updater **found)
 {
 	struct phrase names = {""};
 
 	*found = NULL;
-	if (rule->kind != KVL_UPDATE_CUSTOM)
+	if (updater->kind != KVL_UPDATE_CUSTOM)
 		return 0;
 	pthread_mutex_lock(&updaters->lock);
-	*found = *link_to(updaters, rule->name);
+	*found = *link_to(updaters, updater->name);
 	for (struct custom_updater *each = updaters->first; each && !*found; each = each->next)
 		kvi_text_append(names.text, sizeof(names.text), "%s%s", names.text[0] ? ", " : "",
 				each->name);
@@ -63,5 +63,5 @@ int kvi_updaters_find(struct updaters *updaters, const struct rule *rule,
 	return kvi_fail(-ENOENT,
 			"it has no updater \"%s\" (it has %s); a server program adds one with "
 			"kvl_register_updater",
-			rule->name, names.text[0] ? names.text : "none");
+			updater->name, names.text[0] ? names.text : "none");
 }

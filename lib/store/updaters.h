@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "base/rule.h"
+#include "base/updater.h"
 
 struct custom_updater {
 	struct custom_updater *next;
@@ -23,6 +23,6 @@ void kvi_updaters_destroy(struct updaters *updaters);
 
 /* It is copied. */
 int kvi_updaters_add(struct updaters *updaters, const struct custom_updater *updater);
-/* NULL for a rule that isn't custom. -ENOENT lists the names that there are. */
-int kvi_updaters_find(struct updaters *updaters, const struct rule *rule,
+/* NULL for an updater that isn't custom. -ENOENT lists the names that there are. */
+int kvi_updaters_find(struct updaters *updaters, const struct updater *updater,
 		      const struct custom_updater **found);

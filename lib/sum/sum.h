@@ -43,7 +43,7 @@ struct sum_pass {
 	 */
 	const struct update *update;
 	float *master;  /* NULL, or a 16-bit value's f32 copy, which gets the result unrounded */
-	void *state[2]; /* those that the rule uses: double for f64, and else float */
+	void *state[2]; /* those that the updater uses: double for f64, and else float */
 };
 
 struct sum_kernels; /* one instruction set's */

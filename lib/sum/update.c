@@ -28,72 +28,73 @@ static double bias_correction(double beta, uint64_t step)
 	return 1 - power;
 }
 
-static void decouple_decay(const struct rule *rule, struct update *update)
+static void decouple_decay(const struct updater *updater, struct update *update)
 {
 	update->decay_target = DECAY_CHANGE;
-	update->decay = coefficient(rule->learning_rate * rule->weight_decay);
+	update->decay = coefficient(updater->learning_rate * updater->weight_decay);
 }
 
-static void prepare_sgd(const struct rule *rule, bool pytorch, struct update *update)
+static void prepare_sgd(const struct updater *updater, bool pytorch, struct update *update)
 {
-	if (rule->momentum == 0) {
+	if (updater->momentum == 0) {
 		update->formula = FORMULA_DESCENT;
 		return;
 	}
 	update->formula = FORMULA_MOMENTUM;
 	/* MXNet's momentum is the change itself, with the learning rate in it. */
-	update->gradients = averaging(rule->momentum, pytorch ? 1 : -rule->learning_rate);
-	update->rate = coefficient(pytorch ? rule->learning_rate : -1);
+	update->gradients = averaging(updater->momentum, pytorch ? 1 : -updater->learning_rate);
+	update->rate = coefficient(pytorch ? updater->learning_rate : -1);
 }
 
-static void prepare_adam(const struct rule *rule, bool pytorch, uint64_t step,
+static void prepare_adam(const struct updater *updater, bool pytorch, uint64_t step,
 			 struct update *update)
 {
-	double root = sqrt(bias_correction(rule->beta2, step));
+	double root = sqrt(bias_correction(updater->beta2, step));
 
 	update->formula = FORMULA_ADAM;
-	update->gradients = averaging(rule->beta1, 1 - rule->beta1);
-	update->squares = averaging(rule->beta2, 1 - rule->beta2);
-	update->rate = coefficient(rule->learning_rate * root / bias_correction(rule->beta1, step));
+	update->gradients = averaging(updater->beta1, 1 - updater->beta1);
+	update->squares = averaging(updater->beta2, 1 - updater->beta2);
+	update->rate =
+		coefficient(updater->learning_rate * root / bias_correction(updater->beta1, step));
 	/* PyTorch divides each sqrt(v) by the root, which comes to the same. */
-	update->epsilon = coefficient(pytorch ? rule->epsilon * root : rule->epsilon);
-	if (rule->kind == KVL_UPDATE_ADAMW)
-		decouple_decay(rule, update);
+	update->epsilon = coefficient(pytorch ? updater->epsilon * root : updater->epsilon);
+	if (updater->kind == KVL_UPDATE_ADAMW)
+		decouple_decay(updater, update);
 	else if (!pytorch)
 		update->decay_target = DECAY_UNCLIPPED_GRADIENT;
 }
 
-static void prepare_adagrad(const struct rule *rule, bool pytorch, struct update *update)
+static void prepare_adagrad(const struct updater *updater, bool pytorch, struct update *update)
 {
 	update->formula = FORMULA_ADAGRAD;
 	if (pytorch) {
-		update->epsilon = coefficient(rule->epsilon);
+		update->epsilon = coefficient(updater->epsilon);
 	} else {
-		update->inner_epsilon = coefficient(rule->epsilon);
-		decouple_decay(rule, update);
+		update->inner_epsilon = coefficient(updater->epsilon);
+		decouple_decay(updater, update);
 	}
 }
 
-void kvi_update_prepare(const struct rule *rule, uint64_t step, struct update *update)
+void kvi_update_prepare(const struct updater *updater, uint64_t step, struct update *update)
 {
-	bool pytorch = rule->flags & KVL_UPDATER_PYTORCH || rule->kind == KVL_UPDATE_ADAMW;
+	bool pytorch = updater->flags & KVL_UPDATER_PYTORCH || updater->kind == KVL_UPDATE_ADAMW;
 
 	*update = (struct update){
-		.formula = rule->kind == KVL_UPDATE_ADD ? FORMULA_ADD : FORMULA_ASSIGN,
+		.formula = updater->kind == KVL_UPDATE_ADD ? FORMULA_ADD : FORMULA_ASSIGN,
 		.decay_target = DECAY_GRADIENT,
-		.clips = rule->clip != 0,
-		.rescale = coefficient(rule->rescale),
-		.clip = coefficient(rule->clip),
-		.decay = coefficient(rule->weight_decay),
-		.rate = coefficient(rule->learning_rate),
+		.clips = updater->clip != 0,
+		.rescale = coefficient(updater->rescale),
+		.clip = coefficient(updater->clip),
+		.decay = coefficient(updater->weight_decay),
+		.rate = coefficient(updater->learning_rate),
 	};
-	if (rule->kind == KVL_UPDATE_SGD)
-		prepare_sgd(rule, pytorch, update);
-	else if (rule->kind == KVL_UPDATE_ADAM || rule->kind == KVL_UPDATE_ADAMW)
-		prepare_adam(rule, pytorch, step, update);
-	else if (rule->kind == KVL_UPDATE_ADAGRAD)
-		prepare_adagrad(rule, pytorch, update);
+	if (updater->kind == KVL_UPDATE_SGD)
+		prepare_sgd(updater, pytorch, update);
+	else if (updater->kind == KVL_UPDATE_ADAM || updater->kind == KVL_UPDATE_ADAMW)
+		prepare_adam(updater, pytorch, step, update);
+	else if (updater->kind == KVL_UPDATE_ADAGRAD)
+		prepare_adagrad(updater, pytorch, update);
 	/* Not a product with 0, which would turn an infinite weight into a NaN. */
-	if (rule->weight_decay == 0)
+	if (updater->weight_decay == 0)
 		update->decay_target = DECAY_NOTHING;
 }

@@ -1,7 +1,7 @@
 /* One step of a built-in updater, as the kernels take it. */
 #pragma once
 
-#include "base/rule.h"
+#include "base/updater.h"
 
 /*
  * Every kind and form is one of these, for a weight w, a gradient g and states m, v and h. The
@@ -39,4 +39,4 @@ struct update {
 };
 
 /* `step` counts from 1. Assign and add are updates too, for a value with a master copy. */
-void kvi_update_prepare(const struct rule *rule, uint64_t step, struct update *update);
+void kvi_update_prepare(const struct updater *updater, uint64_t step, struct update *update);

@@ -7,10 +7,10 @@
 #include "kvlane.h"
 
 enum {
-	OP_RULE = 0xf0, /* sets the updater; its source is a struct rule */
-	OP_MAIL,        /* a segment of a message, for the server */
-	OP_COLLECT,     /* fetches the segment that a mail record announced */
-	OP_PULL_STATE,  /* a pull of a master copy or of an updater's state */
+	OP_SET_UPDATER = 0xf0, /* sets the updater; its source is a struct updater */
+	OP_MAIL,               /* a segment of a message, for the server */
+	OP_COLLECT,            /* fetches the segment that a mail record announced */
+	OP_PULL_STATE,         /* a pull of a master copy or of an updater's state */
 	OP_SET_STATE,
 	OP_GET_STEPS, /* the updater's step count, as a u64 */
 	OP_SET_STEPS,
@@ -44,14 +44,14 @@ static inline bool op_is_on_state(uint32_t kind)
 /* Whether it changes a key. */
 static inline bool op_writes(uint32_t kind)
 {
-	if (kind < OP_RULE)
+	if (kind < OP_SET_UPDATER)
 		return kind != KVL_OP_PULL;
-	return kind == OP_RULE || kind == OP_SET_STATE || kind == OP_SET_STEPS ||
+	return kind == OP_SET_UPDATER || kind == OP_SET_STATE || kind == OP_SET_STEPS ||
 	       kind == OP_CLEAR_ROWS;
 }
 
 /* Whether it names a range of a value, or rows of a table. */
 static inline bool op_has_extent(uint32_t kind)
 {
-	return kind < OP_RULE || op_is_on_state(kind);
+	return kind < OP_SET_UPDATER || op_is_on_state(kind);
 }

@@ -35,7 +35,7 @@ void kvi_letter_parts(const char *head, uint32_t count, struct kvl_part *parts);
 /* The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
  */
 enum system_tag {
-	SYSTEM_FIND_UPDATER = 1, /* a rule */
+	SYSTEM_FIND_UPDATER = 1, /* an updater */
 	SYSTEM_BEGIN_SAVE,       /* a folder: a draft */
 	SYSTEM_WRITE,            /* a draft: a report */
 	SYSTEM_COMMIT,           /* a draft, the reports in a row, and the blob: as SYSTEM_PRUNE */

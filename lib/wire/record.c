@@ -12,7 +12,7 @@ const char *kvi_op_name(uint32_t kind)
 		"pull of state",         "set of state", "read of the step count",
 		"set of the step count", "scan",         "clearing"};
 
-	return kind >= OP_RULE ? own[kind - OP_RULE] : names[kind - KVL_OP_PUSH];
+	return kind >= OP_SET_UPDATER ? own[kind - OP_SET_UPDATER] : names[kind - KVL_OP_PUSH];
 }
 
 static bool flags_suit_kind(const struct request_record *request)
@@ -40,7 +40,7 @@ static bool buffers_suit_kind(const struct request_record *request)
 
 	if (request->flags & REQUEST_ASKS)
 		return !src && !dst && request->kind >= KVL_OP_PUSH &&
-		       (request->kind <= KVL_OP_SET_ONCE || request->kind >= OP_RULE);
+		       (request->kind <= KVL_OP_SET_ONCE || request->kind >= OP_SET_UPDATER);
 	if (request->flags & REQUEST_ROWS) {
 		if (!src)
 			return false;
@@ -59,7 +59,7 @@ static bool buffers_suit_kind(const struct request_record *request)
 		return dst;
 	case KVL_OP_SET:
 	case KVL_OP_SET_ONCE:
-	case OP_RULE:
+	case OP_SET_UPDATER:
 	case OP_MAIL:
 	case OP_SET_STATE:
 	case OP_SET_STEPS:

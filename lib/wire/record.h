@@ -1,7 +1,7 @@
 /* The push and pull protocol between a worker and a lane, the same on every link. */
 #pragma once
 
-#include "base/rule.h"
+#include "base/updater.h"
 #include "wire/spec.h"
 
 enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_MAIL };
@@ -182,8 +182,8 @@ static inline struct request_sizes request_sizes(const struct spec *spec, uint32
 		return (struct request_sizes){spec_packed_bytes(spec, amount), amount, amount};
 	if (op_is_on_state(kind))
 		amount = spec_state_bytes(spec, amount);
-	else if (kind == OP_RULE)
-		amount = sizeof(struct rule);
+	else if (kind == OP_SET_UPDATER)
+		amount = sizeof(struct updater);
 	else if (kind >= OP_GET_STEPS)
 		amount = kind == OP_CLEAR_ROWS ? 0 : (1 + amount) * sizeof(uint64_t);
 	return (struct request_sizes){amount, amount, amount};

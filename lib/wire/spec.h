@@ -73,7 +73,7 @@ static inline unsigned stripe_of_row(uint64_t id, unsigned stripes)
 static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
 {
 	return spec->mode == KVL_MODE_SYNC &&
-	       (op_is_push(kind) || kind == KVL_OP_BROADCAST || kind == OP_RULE);
+	       (op_is_push(kind) || kind == KVL_OP_BROADCAST || kind == OP_SET_UPDATER);
 }
 
 /* Whether an op releases a key that awaits its first value. Such an op goes to every stripe. */
@@ -84,7 +84,8 @@ static inline bool spec_initialises(const struct spec *spec, uint32_t kind)
 
 static inline bool spec_awaits_value(const struct spec *spec, uint32_t kind)
 {
-	return spec->flags & KVL_KEY_NEEDS_INIT && kind < OP_RULE && !spec_initialises(spec, kind);
+	return spec->flags & KVL_KEY_NEEDS_INIT && kind < OP_SET_UPDATER &&
+	       !spec_initialises(spec, kind);
 }
 
 struct span {

@@ -211,41 +211,42 @@ int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const cha
 }
 
 /* Asking first means that a change never takes effect on only some of the servers. */
-static int find_on_servers(struct worker *worker, const struct rule *rule)
+static int find_on_servers(struct worker *worker, const struct updater *updater)
 {
 	const struct kvl_envelope envelope = {.roles = KVL_SERVERS,
 					      .rank = KVL_EVERY_RANK,
 					      .part_count = 1,
-					      .parts = &(struct kvl_part){rule, sizeof(*rule)},
+					      .parts =
+						      &(struct kvl_part){updater, sizeof(*updater)},
 					      .tag = SYSTEM_FIND_UPDATER};
 
 	for (size_t i = 0; i < worker->known_count; i++)
-		if (strcmp(worker->known_updaters[i].name, rule->name) == 0)
+		if (strcmp(worker->known_updaters[i].name, updater->name) == 0)
 			return 0;
 
 	int status = kvi_mail_send(worker->mail, &envelope, true, NULL);
 
 	if (!status &&
 	    array_reserve(worker->known_updaters, worker->known_capacity, worker->known_count + 1))
-		worker->known_updaters[worker->known_count++] = *rule;
+		worker->known_updaters[worker->known_count++] = *updater;
 	return status;
 }
 
-int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request)
+int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *given, kvl_request *request)
 {
 	struct worker *worker = key->worker;
-	struct rule rule;
-	int status = kvi_rule_make(updater, key->spec.dtype, &rule);
+	struct updater updater;
+	int status = kvi_updater_make(given, key->spec.dtype, &updater);
 
-	if (!status && rule.kind == KVL_UPDATE_CUSTOM) {
+	if (!status && updater.kind == KVL_UPDATE_CUSTOM) {
 		pthread_mutex_lock(&worker->declare_lock);
-		status = find_on_servers(worker, &rule);
+		status = find_on_servers(worker, &updater);
 		pthread_mutex_unlock(&worker->declare_lock);
 	}
 	if (status)
 		return kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error());
-	return kvi_submit(worker, &KVL_OP(.kind = OP_RULE, .key = key, .src = &rule), 1, FORM_OWN,
-			  request);
+	return kvi_submit(worker, &KVL_OP(.kind = OP_SET_UPDATER, .key = key, .src = &updater), 1,
+			  FORM_OWN, request);
 }
 
 void kvi_keys_clear_residuals(struct worker *worker)

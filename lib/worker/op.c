@@ -71,7 +71,7 @@ static bool sends_parcels(const struct kvl_key *key)
 /* A lane takes a value's parcels in another order than its other ops. */
 static bool goes_alone(const struct kvl_key *key, const struct op *op)
 {
-	return op->args.kind >= OP_RULE && !key->is_mail;
+	return op->args.kind >= OP_SET_UPDATER && !key->is_mail;
 }
 
 static bool may_start(const struct kvl_key *key, const struct op *op)

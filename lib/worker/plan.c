@@ -2,7 +2,7 @@
  * Cuts an op into a piece for each stripe. Lanes use the caller's own buffers where they can. Rows,
  * which must be sorted by stripe, and compressed values are staged in memory that links can reach.
  */
-#include "base/rule.h"
+#include "base/updater.h"
 #include "worker/state.h"
 
 static const struct region *region_of(const struct buffer *buffer)

@@ -206,7 +206,7 @@ struct worker {
 	bool has_sole_caller, is_stuck;
 	uint64_t next_look;
 
-	struct rule *known_updaters; /* that every server has, under declare_lock */
+	struct updater *known_updaters; /* that every server has, under declare_lock */
 	size_t known_count, known_capacity;
 
 	struct arena arena, staging;

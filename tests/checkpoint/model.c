@@ -67,11 +67,11 @@ static bool is_table(const struct model_key *key)
 	return key->spec.flags & KVL_KEY_TABLE;
 }
 
-static const struct rule *rule_of(const struct model_key *key)
+static const struct updater *rule_of(const struct model_key *key)
 {
-	static const struct rule assign = {.kind = KVL_UPDATE_ASSIGN};
+	static const struct updater assign = {.kind = KVL_UPDATE_ASSIGN};
 
-	return key->rule.kind ? &key->rule : &assign;
+	return key->updater.kind ? &key->updater : &assign;
 }
 
 uint64_t model_units(const struct model_key *key)
@@ -110,7 +110,7 @@ static struct shard make_shard(const struct model_key *key, uint64_t index, uint
 {
 	uint64_t total = model_units(key);
 	struct shard shard = {.spec = &key->spec,
-			      .rule = rule_of(key),
+			      .updater = rule_of(key),
 			      .step = key->step,
 			      .written = key->step > 0,
 			      .planes = model_planes(key)};
@@ -251,7 +251,7 @@ static void check_key(const struct checkpoint *checkpoint, const struct model_ke
 
 	assert_non_null(saved);
 	assert_memory_equal(&saved->spec, &key->spec, sizeof(key->spec));
-	assert_memory_equal(&saved->rule, rule_of(key), sizeof(key->rule));
+	assert_memory_equal(&saved->updater, rule_of(key), sizeof(key->updater));
 	assert_int_equal(saved->step, key->step);
 	assert_int_equal(saved->written, key->step > 0);
 	for (size_t i = 0; i < saved->shard_count; i++) {

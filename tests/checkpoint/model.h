@@ -12,7 +12,7 @@ enum {
 
 struct model_key {
 	struct spec spec;
-	struct rule rule; /* zero is assign */
+	struct updater updater; /* zero is assign */
 	uint64_t step, rows;
 	unsigned extra_planes;
 };

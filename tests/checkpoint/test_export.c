@@ -193,18 +193,18 @@ static void keys_larger_than_the_buffers(void **state)
 static void save_rows(uint64_t first_id, uint64_t second_id)
 {
 	const struct spec spec = {.name = "t", .flags = KVL_KEY_TABLE, .dtype = KVL_U8, .count = 1};
-	const struct rule rule = {.kind = KVL_UPDATE_ADD};
+	const struct updater updater = {.kind = KVL_UPDATE_ADD};
 	const unsigned planes = 1U << PLANE_VALUE | 1U << PLANE_IDS;
 	const struct shard shards[] = {
 		{&spec,
-		 &rule,
+		 &updater,
 		 0,
 		 true,
 		 0,
 		 1,
 		 planes | STATE0,
 		 {"a", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &first_id}},
-		{&spec, &rule, 0, true, 1, 1, planes, {"b", [PLANE_IDS] = &second_id}},
+		{&spec, &updater, 0, true, 1, 1, planes, {"b", [PLANE_IDS] = &second_id}},
 	};
 	struct save save = {0};
 

@@ -4,7 +4,7 @@
 #include "model.h"
 
 static const struct spec tensor = {.name = "w", .dtype = KVL_U8, .count = 8};
-static const struct rule assign = {.kind = KVL_UPDATE_ASSIGN}, add = {.kind = KVL_UPDATE_ADD};
+static const struct updater assign = {.kind = KVL_UPDATE_ASSIGN}, add = {.kind = KVL_UPDATE_ADD};
 
 static struct shard run_of(uint64_t first, uint64_t units)
 {
@@ -88,7 +88,7 @@ static void shards_that_differ_are_joined(void **state)
 	(void)state;
 	high.step = 9;
 	high.written = true;
-	low.rule = &add;
+	low.updater = &add;
 	assert_ok(kvi_checkpoint_begin("run", &save.draft));
 	assert_ok(save_shards(&save, &high, 1));
 	assert_ok(save_shards(&save, &low, 1));
@@ -102,7 +102,7 @@ static void shards_that_differ_are_joined(void **state)
 
 	assert_int_equal(key->step, 9);
 	assert_true(key->written);
-	assert_int_equal(key->rule.kind, KVL_UPDATE_ADD);
+	assert_int_equal(key->updater.kind, KVL_UPDATE_ADD);
 	assert_int_equal(key->shards[0].file, 1);
 	assert_fails(kvi_checkpoint_read(checkpoint, key, key->shards, PLANE_VALUE, 2, 2, bytes),
 		     -EINVAL, "outside its shard");

@@ -47,14 +47,15 @@ struct kvl_updater updater_form(unsigned form, uint64_t seed)
 		return *KVL_UPDATER(.kind = KVL_UPDATE_CUSTOM, .name = DRIFT,
 				    .learning_rate = 0.05 * (double)(1 + seed % 3));
 
-	struct rule rule = random_rule(form, seed);
+	struct updater updater = random_updater(form, seed);
 
 	/* Steps large enough to show in a 16-bit weight. */
-	return *KVL_UPDATER(.kind = rule.kind, .flags = rule.flags,
-			    .learning_rate = 8 * rule.learning_rate,
-			    .weight_decay = rule.weight_decay, .rescale = rule.rescale,
-			    .clip = rule.clip, .momentum = rule.momentum, .beta1 = rule.beta1,
-			    .beta2 = rule.beta2, .epsilon = rule.epsilon);
+	return *KVL_UPDATER(.kind = updater.kind, .flags = updater.flags,
+			    .learning_rate = 8 * updater.learning_rate,
+			    .weight_decay = updater.weight_decay, .rescale = updater.rescale,
+			    .clip = updater.clip, .momentum = updater.momentum,
+			    .beta1 = updater.beta1, .beta2 = updater.beta2,
+			    .epsilon = updater.epsilon);
 }
 
 static double or_default(double value, double fallback)
@@ -62,11 +63,11 @@ static double or_default(double value, double fallback)
 	return value != 0 ? value : fallback;
 }
 
-struct rule with_defaults(const struct kvl_updater *given)
+struct updater with_defaults(const struct kvl_updater *given)
 {
 	double adagrad_epsilon = given->flags ? 1e-10 : 1e-7;
 
-	return (struct rule){
+	return (struct updater){
 		.kind = given->kind ? given->kind : KVL_UPDATE_SGD,
 		.flags = given->kind == KVL_UPDATE_ADAMW ? KVL_UPDATER_PYTORCH : given->flags,
 		.learning_rate = given->learning_rate,

@@ -100,7 +100,7 @@ static void compare(const struct mirror *mirror, const struct change *change, si
 			if (!(fabs(got - wanted) <= tolerance(mirror) * fmax(1, fabs(wanted))))
 				FAIL("\"%s\", updater %#x, step %" PRIu64
 				     ": unit %zu, column %zu is %.12g, not %.12g",
-				     mirror->name, mirror->rule.kind, mirror->step, unit, column,
+				     mirror->name, mirror->updater.kind, mirror->step, unit, column,
 				     got, wanted);
 		}
 	}
@@ -174,7 +174,7 @@ struct mirror mirror_open(kvl_node *node, const struct kvl_key_spec *spec, size_
 		.units = rows ? rows : spec->count,
 		.width = rows ? spec->count : 1,
 		.stride = rows || spec->count <= DENSE_ELEMENTS ? 1 : SPARSE_STRIDE,
-		.rule.kind = spec->update ? spec->update : KVL_UPDATE_ASSIGN,
+		.updater.kind = spec->update ? spec->update : KVL_UPDATE_ASSIGN,
 	};
 
 	snprintf(mirror.name, sizeof(mirror.name), "%s", spec->name);
@@ -209,20 +209,20 @@ struct mirror mirror_copy(const struct mirror *mirror)
 	return copy;
 }
 
-void mirror_set_updater(struct mirror *mirror, const struct kvl_updater *updater)
+void mirror_set_updater(struct mirror *mirror, const struct kvl_updater *given)
 {
-	struct rule rule = with_defaults(updater);
+	struct updater updater = with_defaults(given);
 
-	if (rule.kind != mirror->rule.kind || rule.flags != mirror->rule.flags) {
+	if (updater.kind != mirror->updater.kind || updater.flags != mirror->updater.flags) {
 		mirror->step = 0;
 		for (size_t i = 0; i < cell_count(mirror); i++)
 			mirror->cells[i] = (struct parameter){.weight = mirror->cells[i].weight};
 	}
-	mirror->rule = rule;
+	mirror->updater = updater;
 	if (is_async(mirror))
 		meet(mirror);
 	if (acts(mirror, is_async(mirror) ? 0 : kvl_rank(mirror->node)))
-		CHECK_OK(kvl_set_updater(mirror->key, updater, NULL));
+		CHECK_OK(kvl_set_updater(mirror->key, given, NULL));
 }
 
 void mirror_set(struct mirror *mirror, const struct change *change)
@@ -253,12 +253,12 @@ static void update_cell(struct mirror *mirror, size_t unit, size_t column, doubl
 	uint32_t dtype = mirror->spec.dtype;
 	double velocity = p->state[0];
 
-	if (mirror->rule.kind == KVL_UPDATE_CUSTOM)
-		drift_one(mirror->rule.learning_rate, mirror->step, position, sum, p);
+	if (mirror->updater.kind == KVL_UPDATE_CUSTOM)
+		drift_one(mirror->updater.learning_rate, mirror->step, position, sum, p);
 	else
-		reference_update(&mirror->rule, mirror->step, sum, p);
+		reference_update(&mirror->updater, mirror->step, sum, p);
 	/* As in PyTorch, steps with no momentum leave an earlier one as it is. */
-	if (mirror->rule.kind == KVL_UPDATE_SGD && mirror->rule.momentum == 0)
+	if (mirror->updater.kind == KVL_UPDATE_SGD && mirror->updater.momentum == 0)
 		p->state[0] = velocity;
 	if (!(mirror->spec.flags & KVL_KEY_MASTER_COPY))
 		p->weight = decode_float(dtype, encode_float(dtype, p->weight));

@@ -55,7 +55,7 @@ struct mirror {
 	size_t stride; /* of a large tensor, only every so many elements are followed */
 	bool offline;  /* changes go to the mirror alone, to retrace what an earlier job did */
 
-	struct rule rule;
+	struct updater updater;
 	uint64_t step;
 	struct parameter *cells;
 };
@@ -90,7 +90,7 @@ uint64_t row_id(size_t index);
 /* Each built-in updater in each of its forms, and last DRIFT. The seed varies the settings. */
 enum { UPDATER_FORMS = FORM_COUNT + 1 };
 struct kvl_updater updater_form(unsigned form, uint64_t seed);
-struct rule with_defaults(const struct kvl_updater *given);
+struct updater with_defaults(const struct kvl_updater *given);
 
 /* A custom updater whose result depends on two states, the step and the position. */
 #define DRIFT "drift"

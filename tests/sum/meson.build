@@ -39,7 +39,7 @@ if host_machine.cpu_family() != 'aarch64'
       '-I' + meson.project_source_root() / 'include',
       '-I' + meson.project_source_root() / 'lib',
       files('emulated_neon.c'),
-      files('../../lib/base/error.c', '../../lib/base/rule.c', '../../lib/base/text.c'),
+      files('../../lib/base/error.c', '../../lib/base/updater.c', '../../lib/base/text.c'),
       sum_checks,
       sum_common_sources,
       sum_neon_sources,

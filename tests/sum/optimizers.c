@@ -4,73 +4,74 @@
 
 #include "trial.h"
 
-static double clipped(const struct rule *rule, double value)
+static double clipped(const struct updater *updater, double value)
 {
-	return rule->clip ? fmax(-rule->clip, fmin(value, rule->clip)) : value;
+	return updater->clip ? fmax(-updater->clip, fmin(value, updater->clip)) : value;
 }
 
-static void average_moments(const struct rule *rule, double g, struct parameter *p)
+static void average_moments(const struct updater *updater, double g, struct parameter *p)
 {
-	p->state[0] = rule->beta1 * p->state[0] + (1 - rule->beta1) * g;
-	p->state[1] = rule->beta2 * p->state[1] + (1 - rule->beta2) * g * g;
+	p->state[0] = updater->beta1 * p->state[0] + (1 - updater->beta1) * g;
+	p->state[1] = updater->beta2 * p->state[1] + (1 - updater->beta2) * g * g;
 }
 
-static void mxnet_update(const struct rule *rule, double t, double sum, struct parameter *p)
+static void mxnet_update(const struct updater *updater, double t, double sum, struct parameter *p)
 {
-	double lr = rule->learning_rate, wd = rule->weight_decay;
-	double g = clipped(rule, rule->rescale * sum);
+	double lr = updater->learning_rate, wd = updater->weight_decay;
+	double g = clipped(updater, updater->rescale * sum);
 
-	if (rule->kind == KVL_UPDATE_SGD) {
-		p->state[0] = rule->momentum * p->state[0] - lr * wd * p->weight - lr * g;
+	if (updater->kind == KVL_UPDATE_SGD) {
+		p->state[0] = updater->momentum * p->state[0] - lr * wd * p->weight - lr * g;
 		p->weight += p->state[0];
-	} else if (rule->kind == KVL_UPDATE_ADAM) {
-		average_moments(rule, clipped(rule, rule->rescale * sum + wd * p->weight), p);
-		lr *= sqrt(1 - pow(rule->beta2, t)) / (1 - pow(rule->beta1, t));
-		p->weight -= lr * p->state[0] / (sqrt(p->state[1]) + rule->epsilon);
+	} else if (updater->kind == KVL_UPDATE_ADAM) {
+		average_moments(updater, clipped(updater, updater->rescale * sum + wd * p->weight),
+				p);
+		lr *= sqrt(1 - pow(updater->beta2, t)) / (1 - pow(updater->beta1, t));
+		p->weight -= lr * p->state[0] / (sqrt(p->state[1]) + updater->epsilon);
 	} else {
 		p->state[0] += g * g;
-		p->weight -= lr * (g / sqrt(p->state[0] + rule->epsilon) + wd * p->weight);
+		p->weight -= lr * (g / sqrt(p->state[0] + updater->epsilon) + wd * p->weight);
 	}
 }
 
-static void pytorch_update(const struct rule *rule, double t, double sum, struct parameter *p)
+static void pytorch_update(const struct updater *updater, double t, double sum, struct parameter *p)
 {
-	double lr = rule->learning_rate, g = clipped(rule, rule->rescale * sum);
+	double lr = updater->learning_rate, g = clipped(updater, updater->rescale * sum);
 
-	if (rule->kind == KVL_UPDATE_ADAMW)
-		p->weight *= 1 - lr * rule->weight_decay;
+	if (updater->kind == KVL_UPDATE_ADAMW)
+		p->weight *= 1 - lr * updater->weight_decay;
 	else
-		g += rule->weight_decay * p->weight;
+		g += updater->weight_decay * p->weight;
 
-	if (rule->kind == KVL_UPDATE_SGD) {
-		p->state[0] = rule->momentum * p->state[0] + g;
+	if (updater->kind == KVL_UPDATE_SGD) {
+		p->state[0] = updater->momentum * p->state[0] + g;
 		p->weight -= lr * p->state[0];
-	} else if (rule->kind == KVL_UPDATE_ADAGRAD) {
+	} else if (updater->kind == KVL_UPDATE_ADAGRAD) {
 		p->state[0] += g * g;
-		p->weight -= lr * g / (sqrt(p->state[0]) + rule->epsilon);
+		p->weight -= lr * g / (sqrt(p->state[0]) + updater->epsilon);
 	} else {
-		average_moments(rule, g, p);
-		p->weight -= lr * (p->state[0] / (1 - pow(rule->beta1, t))) /
-			     (sqrt(p->state[1] / (1 - pow(rule->beta2, t))) + rule->epsilon);
+		average_moments(updater, g, p);
+		p->weight -= lr * (p->state[0] / (1 - pow(updater->beta1, t))) /
+			     (sqrt(p->state[1] / (1 - pow(updater->beta2, t))) + updater->epsilon);
 	}
 }
 
-void reference_update(const struct rule *rule, uint64_t step, double sum, struct parameter *p)
+void reference_update(const struct updater *updater, uint64_t step, double sum, struct parameter *p)
 {
-	if (rule->kind == KVL_UPDATE_ASSIGN)
+	if (updater->kind == KVL_UPDATE_ASSIGN)
 		p->weight = sum;
-	else if (rule->kind == KVL_UPDATE_ADD)
+	else if (updater->kind == KVL_UPDATE_ADD)
 		p->weight += sum;
-	else if (rule->flags & KVL_UPDATER_PYTORCH)
-		pytorch_update(rule, (double)step, sum, p);
+	else if (updater->flags & KVL_UPDATER_PYTORCH)
+		pytorch_update(updater, (double)step, sum, p);
 	else
-		mxnet_update(rule, (double)step, sum, p);
+		mxnet_update(updater, (double)step, sum, p);
 }
 
-struct rule random_rule(unsigned form, uint64_t seed)
+struct updater random_updater(unsigned form, uint64_t seed)
 {
 	/* Epsilons are large, so that one in the wrong place shows. */
-	static const struct rule forms[FORM_COUNT] = {
+	static const struct updater forms[FORM_COUNT] = {
 		{.kind = KVL_UPDATE_ASSIGN},
 		{.kind = KVL_UPDATE_ADD},
 		{.kind = KVL_UPDATE_SGD},
@@ -85,13 +86,13 @@ struct rule random_rule(unsigned form, uint64_t seed)
 		{KVL_UPDATE_ADAGRAD, .epsilon = 0.01},
 		{KVL_UPDATE_ADAGRAD, KVL_UPDATER_PYTORCH, .epsilon = 0.01},
 	};
-	struct rule rule = forms[form];
+	struct updater updater = forms[form];
 
-	if (rule.kind == KVL_UPDATE_ASSIGN || rule.kind == KVL_UPDATE_ADD)
-		return rule;
-	rule.learning_rate = 0.003 * (double)(1 + next_random(&seed) % 10);
-	rule.weight_decay = 0.1 * (double)(next_random(&seed) % 3);
-	rule.rescale = 0.4 * (double)(next_random(&seed) % 4) - 0.2;
-	rule.clip = 0.3 * (double)(next_random(&seed) % 3);
-	return rule;
+	if (updater.kind == KVL_UPDATE_ASSIGN || updater.kind == KVL_UPDATE_ADD)
+		return updater;
+	updater.learning_rate = 0.003 * (double)(1 + next_random(&seed) % 10);
+	updater.weight_decay = 0.1 * (double)(next_random(&seed) % 3);
+	updater.rescale = 0.4 * (double)(next_random(&seed) % 4) - 0.2;
+	updater.clip = 0.3 * (double)(next_random(&seed) % 3);
+	return updater;
 }

@@ -28,7 +28,7 @@ struct model {
 };
 
 struct round {
-	struct rule rule;
+	struct updater updater;
 	uint64_t step;
 	unsigned inputs, inputs_per_pass;
 	uint32_t divisor;
@@ -102,8 +102,8 @@ static void run_round(const struct sum_kernels *kernels, const struct model *mod
 		.master = model->storage.master ? element(model, MASTER, first) : NULL,
 	};
 
-	kvi_update_prepare(&round->rule, round->step, &update);
-	for (unsigned i = 0; i < kvi_rule_states(&round->rule); i++)
+	kvi_update_prepare(&round->updater, round->step, &update);
+	for (unsigned i = 0; i < kvi_updater_states(&round->updater); i++)
 		pass.state[i] = element(model, STATE + i, first);
 	for (unsigned done = 0; done < round->inputs; done += pass.input_count) {
 		pass.resume = done > 0;
@@ -117,7 +117,7 @@ static void run_round(const struct sum_kernels *kernels, const struct model *mod
 
 static struct round random_round(unsigned form, uint64_t step, uint64_t *random)
 {
-	struct round round = {.rule = random_rule(form, next_random(random)), .step = step};
+	struct round round = {.updater = random_updater(form, next_random(random)), .step = step};
 
 	round.inputs = 1 + next_random(random) % INPUTS;
 	round.inputs_per_pass = 1 + next_random(random) % SUM_MAX_INPUTS;
@@ -172,7 +172,7 @@ static int expect_near(const struct model *model, unsigned plane, size_t index, 
 			expected);
 }
 
-static int expect_parameter(const struct model *model, const struct rule *rule, size_t index,
+static int expect_parameter(const struct model *model, const struct updater *updater, size_t index,
 			    const struct parameter *expected)
 {
 	unsigned weights = model->storage.master ? MASTER : VALUE;
@@ -180,7 +180,7 @@ static int expect_parameter(const struct model *model, const struct rule *rule, 
 	double rounded = decode_float(dtype, encode_float(dtype, get(model, weights, index)));
 	int status = expect_near(model, weights, index, expected->weight);
 
-	for (unsigned i = 0; i < kvi_rule_states(rule) && !status; i++)
+	for (unsigned i = 0; i < kvi_updater_states(updater) && !status; i++)
 		status = expect_near(model, STATE + i, index, expected->state[i]);
 	if (!status && (get(model, VALUE, index) != rounded || get(model, REPLY, index) != rounded))
 		return kvi_fail(-EDOM, "an output's element %zu isn't the rounded weight", index);
@@ -207,12 +207,12 @@ static int train(const struct sum_kernels *kernels, const struct model *model, u
 				sum += set(model, input, i, random_fraction(&random));
 			if (rounds_weights)
 				expected[i].weight = get(model, VALUE, i);
-			reference_update(&round.rule, step, sum / fmax(round.divisor, 1),
+			reference_update(&round.updater, step, sum / fmax(round.divisor, 1),
 					 &expected[i]);
 		}
 		run_round(kernels, model, &round, 0, TRAINED_COUNT);
 		for (size_t i = 0; i < TRAINED_COUNT; i++) {
-			if (expect_parameter(model, &round.rule, i, &expected[i]))
+			if (expect_parameter(model, &round.updater, i, &expected[i]))
 				return kvi_fail(-EDOM, "step %" PRIu64 ": %s", step, kvl_error());
 		}
 	}
@@ -239,9 +239,10 @@ static int expect_weights(const struct model *model, double expected)
 
 static int push_nan(const struct sum_kernels *kernels, const struct model *model, unsigned form)
 {
-	struct round round = {random_rule(form, 0), .step = 1, .inputs = 1, .inputs_per_pass = 1};
+	struct round round = {random_updater(form, 0), .step = 1, .inputs = 1,
+			      .inputs_per_pass = 1};
 
-	round.rule.clip = 1;
+	round.updater.clip = 1;
 	fill(model, 0, NAN);
 	run_round(kernels, model, &round, 0, model->count);
 	return expect_weights(model, NAN);
@@ -255,11 +256,11 @@ int check_nan_gradients(const struct sum_kernels *kernels)
 /* Each step is under half of the last place of a 16-bit 1. */
 static int creep(const struct sum_kernels *kernels, const struct model *model, unsigned form)
 {
-	struct rule rule = {random_rule(form, 0).kind, .learning_rate = 1, .rescale = -1};
-	struct round round = {rule, .step = 1, .inputs = 1, .inputs_per_pass = 1};
+	struct updater updater = {random_updater(form, 0).kind, .learning_rate = 1, .rescale = -1};
+	struct round round = {updater, .step = 1, .inputs = 1, .inputs_per_pass = 1};
 	bool loses = dtype_size(model->storage.dtype) == 2 && !model->storage.master;
 
-	if (rule.kind != KVL_UPDATE_ADD && rule.kind != KVL_UPDATE_SGD)
+	if (updater.kind != KVL_UPDATE_ADD && updater.kind != KVL_UPDATE_SGD)
 		return 0; /* only these move by the gradient itself */
 	fill(model, VALUE, 1);
 	fill(model, MASTER, 1);

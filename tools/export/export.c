@@ -85,7 +85,7 @@ static json_t *make_metadata(const struct checkpoint *checkpoint)
 		const struct saved_key *key = &checkpoint->keys[i];
 
 		failed |= note(metadata, key, "step", json_integer((json_int_t)key->step));
-		failed |= note(metadata, key, "updater", kvi_saved_rule_to_json(&key->rule));
+		failed |= note(metadata, key, "updater", kvi_saved_updater_to_json(&key->updater));
 		if (key->spec.flags & KVL_KEY_TABLE) {
 			failed |= note(metadata, key, "seed",
 				       json_sprintf("%" PRIu64, key->spec.seed));

@@ -97,7 +97,7 @@ static int open_queue_pair(struct rdma_link *link)
 	}
 }
 
-/* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
+/* RNR retries stay at 0: credits updater that case out, so it would be a bug, and should show. */
 static struct rdma_conn_param connection_terms(const struct rdma_link *link)
 {
 	const struct ibv_device_attr *limits = &link->domain->limits;

@@ -1,4 +1,4 @@
-#include "base/rule.h"
+#include "base/updater.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 #define KIND(name) (1U << (KVL_UPDATE_##name - KVL_UPDATE_ASSIGN))
 #define ADAMS (KIND(ADAM) | KIND(ADAMW) | KIND(CUSTOM))
 #define OPTIMIZERS (KIND(SGD) | KIND(ADAGRAD) | ADAMS)
-#define SETTING(name) #name, offsetof(struct rule, name), offsetof(struct kvl_updater, name)
+#define SETTING(name) #name, offsetof(struct updater, name), offsetof(struct kvl_updater, name)
 
 static const struct setting {
 	const char *name;
@@ -37,79 +37,80 @@ const char *kvi_update_name(uint32_t kind)
 							    : NULL;
 }
 
-const char *kvi_rule_setting_name(unsigned index)
+const char *kvi_updater_setting_name(unsigned index)
 {
 	return index < ARRAY_SIZE(settings) ? settings[index].name : NULL;
 }
 
-double *kvi_rule_setting(struct rule *rule, unsigned index)
+double *kvi_updater_setting(struct updater *updater, unsigned index)
 {
-	return (double *)((char *)rule + settings[index].offset);
+	return (double *)((char *)updater + settings[index].offset);
 }
 
-static double value_of(const struct rule *rule, const struct setting *setting)
+static double value_of(const struct updater *updater, const struct setting *setting)
 {
-	return *(const double *)((const char *)rule + setting->offset);
+	return *(const double *)((const char *)updater + setting->offset);
 }
 
-static bool has(const struct rule *rule, const struct setting *setting)
+static bool has(const struct updater *updater, const struct setting *setting)
 {
-	return kvi_update_name(rule->kind) &&
-	       setting->kinds >> (rule->kind - KVL_UPDATE_ASSIGN) & 1;
+	return kvi_update_name(updater->kind) &&
+	       setting->kinds >> (updater->kind - KVL_UPDATE_ASSIGN) & 1;
 }
 
-int kvi_rule_make(const struct kvl_updater *given, uint32_t dtype, struct rule *rule)
+int kvi_updater_make(const struct kvl_updater *given, uint32_t dtype, struct updater *updater)
 {
-	*rule = (struct rule){.kind = given->kind ? given->kind : KVL_UPDATE_SGD,
-			      .flags = given->flags};
+	*updater = (struct updater){.kind = given->kind ? given->kind : KVL_UPDATE_SGD,
+				    .flags = given->flags};
 	if (given->reserved)
 		return kvi_fail(-EINVAL, "the updater's reserved field must be 0");
 	if (given->name)
-		memcpy(rule->name, given->name, strnlen(given->name, sizeof(rule->name)));
+		memcpy(updater->name, given->name, strnlen(given->name, sizeof(updater->name)));
 	for (unsigned i = 0; i < ARRAY_SIZE(settings); i++) {
 		double value = *(const double *)((const char *)given + settings[i].public_offset);
 
-		*kvi_rule_setting(rule, i) = value != 0                ? value
-					     : has(rule, &settings[i]) ? settings[i].fallback
-								       : 0;
+		*kvi_updater_setting(updater, i) = value != 0 ? value
+						   : has(updater, &settings[i])
+							   ? settings[i].fallback
+							   : 0;
 	}
-	if (rule->kind == KVL_UPDATE_ADAGRAD && given->epsilon == 0)
-		rule->epsilon = rule->flags & KVL_UPDATER_PYTORCH ? 1e-10 : 1e-7;
-	if (rule->kind == KVL_UPDATE_ADAMW)
-		rule->flags |= KVL_UPDATER_PYTORCH;
-	return kvi_rule_check(rule, dtype);
+	if (updater->kind == KVL_UPDATE_ADAGRAD && given->epsilon == 0)
+		updater->epsilon = updater->flags & KVL_UPDATER_PYTORCH ? 1e-10 : 1e-7;
+	if (updater->kind == KVL_UPDATE_ADAMW)
+		updater->flags |= KVL_UPDATER_PYTORCH;
+	return kvi_updater_check(updater, dtype);
 }
 
-int kvi_rule_check(const struct rule *rule, uint32_t dtype)
+int kvi_updater_check(const struct updater *updater, uint32_t dtype)
 {
-	const char *kind = kvi_update_name(rule->kind);
-	size_t length = strnlen(rule->name, sizeof(rule->name));
-	bool custom = rule->kind == KVL_UPDATE_CUSTOM;
+	const char *kind = kvi_update_name(updater->kind);
+	size_t length = strnlen(updater->name, sizeof(updater->name));
+	bool custom = updater->kind == KVL_UPDATE_CUSTOM;
 
 	if (!kind)
 		return kvi_fail(-EINVAL,
 				"the updater's kind is %#x, but must be one of enum kvl_update",
-				rule->kind);
-	if (rule->flags & ~KVL_UPDATER_PYTORCH)
+				updater->kind);
+	if (updater->flags & ~KVL_UPDATER_PYTORCH)
 		return kvi_fail(-EINVAL,
 				"the updater's flags is %#x, but must be 0 or KVL_UPDATER_PYTORCH",
-				rule->flags);
+				updater->flags);
 	if (!custom && length)
 		return kvi_fail(-EINVAL, "only KVL_UPDATE_CUSTOM takes a name; this updater is %s",
 				kind);
-	if (custom && !kvi_text_is_name(rule->name, sizeof(rule->name)))
+	if (custom && !kvi_text_is_name(updater->name, sizeof(updater->name)))
 		return kvi_fail(
 			-EINVAL,
 			"a custom updater's name must have 1 to %d bytes of printable UTF-8",
 			UPDATER_NAME_MAX);
-	if (rule->kind > KVL_UPDATE_ADD && !custom && !dtype_is_float(dtype))
+	if (updater->kind > KVL_UPDATE_ADD && !custom && !dtype_is_float(dtype))
 		return kvi_fail(-EINVAL, "%s needs a floating-point key, and this one is %s", kind,
 				dtype_name(dtype));
 	for (const struct setting *setting = settings; setting < settings + ARRAY_SIZE(settings);
 	     setting++) {
-		double value = value_of(rule, setting);
+		double value = value_of(updater, setting);
 
-		if (!has(rule, setting) && value != 0)
+		if (!has(updater, setting) && value != 0)
 			return kvi_fail(-EINVAL, "%s has no %s", kind, setting->name);
 		if (!isfinite(value) || value < setting->low || value >= setting->high)
 			return kvi_fail(-EINVAL, "%s is %g, but must be a number in [%g, %g)",
@@ -118,44 +119,44 @@ int kvi_rule_check(const struct rule *rule, uint32_t dtype)
 	return 0;
 }
 
-struct kvl_updater kvi_rule_public(const struct rule *rule)
+struct kvl_updater kvi_updater_public(const struct updater *updater)
 {
-	struct kvl_updater updater = {.size = sizeof(updater),
-				      .flags = rule->flags,
-				      .kind = rule->kind,
-				      .name = rule->name[0] ? rule->name : NULL};
+	struct kvl_updater given = {.size = sizeof(given),
+				    .flags = updater->flags,
+				    .kind = updater->kind,
+				    .name = updater->name[0] ? updater->name : NULL};
 
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++)
-		*(double *)((char *)&updater + settings[i].public_offset) =
-			value_of(rule, &settings[i]);
-	return updater;
+		*(double *)((char *)&given + settings[i].public_offset) =
+			value_of(updater, &settings[i]);
+	return given;
 }
 
-unsigned kvi_rule_states(const struct rule *rule)
+unsigned kvi_updater_states(const struct updater *updater)
 {
-	if (rule->kind == KVL_UPDATE_ADAM || rule->kind == KVL_UPDATE_ADAMW)
+	if (updater->kind == KVL_UPDATE_ADAM || updater->kind == KVL_UPDATE_ADAMW)
 		return 2;
-	return rule->kind == KVL_UPDATE_ADAGRAD ||
-	       (rule->kind == KVL_UPDATE_SGD && rule->momentum != 0);
+	return updater->kind == KVL_UPDATE_ADAGRAD ||
+	       (updater->kind == KVL_UPDATE_SGD && updater->momentum != 0);
 }
 
-bool kvi_rule_continues(const struct rule *before, const struct rule *after)
+bool kvi_updater_continues(const struct updater *before, const struct updater *after)
 {
 	return before->kind == after->kind && before->flags == after->flags &&
 	       strcmp(before->name, after->name) == 0;
 }
 
-struct phrase kvi_rule_text(const struct rule *rule)
+struct phrase kvi_updater_text(const struct updater *updater)
 {
 	struct phrase phrase;
 	const char *separator = "";
 
-	snprintf(phrase.text, sizeof(phrase.text), "%s%s(", rule->flags ? "PyTorch's " : "",
-		 rule->name[0] ? rule->name : kvi_update_name(rule->kind));
+	snprintf(phrase.text, sizeof(phrase.text), "%s%s(", updater->flags ? "PyTorch's " : "",
+		 updater->name[0] ? updater->name : kvi_update_name(updater->kind));
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
-		double value = value_of(rule, &settings[i]);
+		double value = value_of(updater, &settings[i]);
 
-		if (value == (has(rule, &settings[i]) ? settings[i].fallback : 0))
+		if (value == (has(updater, &settings[i]) ? settings[i].fallback : 0))
 			continue;
 		/* Settings may differ in their last digit. */
 		kvi_text_append(phrase.text, sizeof(phrase.text), "%s%s=%.16g", separator,

@@ -5,7 +5,7 @@
 
 enum { UPDATER_NAME_MAX = 63, MAX_STATES = 2 };
 
-struct rule {
+struct updater {
 	uint32_t kind;  /* enum kvl_update */
 	uint32_t flags; /* KVL_UPDATER_PYTORCH */
 	double learning_rate, weight_decay, rescale, clip, momentum, beta1, beta2, epsilon;
@@ -13,22 +13,22 @@ struct rule {
 };
 
 /* From a caller's struct, of our size. */
-int kvi_rule_make(const struct kvl_updater *given, uint32_t dtype, struct rule *rule);
+int kvi_updater_make(const struct kvl_updater *given, uint32_t dtype, struct updater *updater);
 /* -EINVAL, naming the setting. */
-int kvi_rule_check(const struct rule *rule, uint32_t dtype);
-/* The name points into the rule. */
-struct kvl_updater kvi_rule_public(const struct rule *rule);
+int kvi_updater_check(const struct updater *updater, uint32_t dtype);
+/* The name points into the updater. */
+struct kvl_updater kvi_updater_public(const struct updater *updater);
 
 /* How many numbers a built-in updater keeps for each element. */
-unsigned kvi_rule_states(const struct rule *rule);
+unsigned kvi_updater_states(const struct updater *updater);
 /* Whether the state of one means the same to the other. */
-bool kvi_rule_continues(const struct rule *before, const struct rule *after);
+bool kvi_updater_continues(const struct updater *before, const struct updater *after);
 
 /* "adamw"; NULL past the last kind. */
 const char *kvi_update_name(uint32_t kind);
 /* "sgd(learning_rate=0.1, momentum=0.9)" */
-struct phrase kvi_rule_text(const struct rule *rule);
+struct phrase kvi_updater_text(const struct updater *updater);
 
 /* The settings by name, for messages and files. NULL past the last. */
-const char *kvi_rule_setting_name(unsigned index);
-double *kvi_rule_setting(struct rule *rule, unsigned index);
+const char *kvi_updater_setting_name(unsigned index);
+double *kvi_updater_setting(struct updater *updater, unsigned index);
