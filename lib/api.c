@@ -229,8 +229,8 @@ int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
 		status = check_timeout(timeout_ms, __func__);
 	if (status)
 		return status;
-	if (request & MAIL_REQUEST)
-		return node_returns(node, kvi_mail_wait(node->mail, request, timeout_ms));
+	if (request & MESSENGER_REQUEST)
+		return node_returns(node, kvi_messenger_wait(node->messenger, request, timeout_ms));
 	status = check_worker(node, __func__);
 	return status ? status : kvi_request_wait(node->worker, request, timeout_ms);
 }

@@ -46,7 +46,7 @@ int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *r
 		return kvi_fail(-EINVAL, "%s: with on_done, request must be NULL", __func__);
 	if (node->worker && (own.roles & KVL_SERVERS || own.on_reply || own.on_done))
 		kvi_worker_listen(node->worker);
-	return node_returns(node, kvi_mail_send(node->mail, &own, false, request));
+	return node_returns(node, kvi_messenger_send(node->messenger, &own, false, request));
 }
 
 int kvl_on_message(kvl_node *node, void (*handler)(void *context, struct kvl_message *request),
@@ -60,7 +60,7 @@ int kvl_on_message(kvl_node *node, void (*handler)(void *context, struct kvl_mes
 		return check_given(NULL, "handler", __func__);
 	if (node->worker)
 		kvi_worker_listen(node->worker);
-	return kvi_mail_set_handler(node->mail, handler, context);
+	return kvi_messenger_set_handler(node->messenger, handler, context);
 }
 
 int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
@@ -70,7 +70,7 @@ int kvl_reply(kvl_node *node, struct kvl_message *request, const struct kvl_part
 
 	if (!status)
 		status = check_given(request, "request", __func__);
-	return status ? status : kvi_mail_reply(node->mail, request, parts, count);
+	return status ? status : kvi_messenger_reply(node->messenger, request, parts, count);
 }
 
 int kvl_reply_in_place(kvl_node *node, struct kvl_message *request, const struct kvl_part *parts,
@@ -83,8 +83,8 @@ int kvl_reply_in_place(kvl_node *node, struct kvl_message *request, const struct
 	if (!status && !release)
 		status = check_given(NULL, "release", __func__);
 	return status ? status
-		      : kvi_mail_lend(node->mail, request, parts, count,
-				      &(struct loan){release, context});
+		      : kvi_messenger_lend(node->messenger, request, parts, count,
+					   &(struct borrowed){release, context});
 }
 
 int kvl_keep(const struct kvl_message *message, kvl_kept **kept)

@@ -29,7 +29,7 @@ static void note_long_barrier(void *owner)
 
 static void take_relayed(void *owner, const struct control_message *message)
 {
-	kvi_mail_relayed(((kvl_node *)owner)->mail, message);
+	kvi_messenger_relayed(((kvl_node *)owner)->messenger, message);
 }
 
 static void answer_query(void *owner, uint32_t query)
@@ -58,7 +58,7 @@ static bool serve_request(void *owner, struct kvl_message *request)
 
 	if (node->server)
 		return kvi_server_serve(node->server, request);
-	kvi_mail_refuse(node->mail, request, kvi_fail(-EPROTO, "it is no server"));
+	kvi_messenger_refuse(node->messenger, request, kvi_fail(-EPROTO, "it is no server"));
 	return true;
 }
 
@@ -76,7 +76,7 @@ static void carry_out_end(void *owner, const struct failure *failure)
 			kvi_log(&node->logger, LOG_ERROR, "%s", failure->message);
 		kvi_worker_fail(node->worker, failure);
 	}
-	kvi_mail_end(node->mail, failure);
+	kvi_messenger_end(node->messenger, failure);
 }
 
 static int check_interface(const struct options *options)
@@ -138,8 +138,8 @@ static int host_scheduler_if_ours(kvl_node *node)
 static int open_worker(kvl_node *node)
 {
 	enum transport transport = node->options.transport;
-	int status =
-		kvi_worker_open(node, &node->control, node->mail, &node->devices, &node->worker);
+	int status = kvi_worker_open(node, &node->control, node->messenger, &node->devices,
+				     &node->worker);
 
 	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
 		kvi_error_set("%s; transport=auto would try the other links", kvl_error());
@@ -151,14 +151,14 @@ static int start_roles(kvl_node *node)
 	static const struct control_handler handler = {serve_message, order_worker,
 						       take_relayed,  answer_query,
 						       carry_out_end, note_long_barrier};
-	static const struct mail_hooks hooks = {carry_segment, serve_request};
+	static const struct messenger_hooks hooks = {carry_segment, serve_request};
 	struct control_client *control = &node->control;
-	int status = kvi_mail_open(control, &hooks, node, &node->mail);
+	int status = kvi_messenger_open(control, &hooks, node, &node->messenger);
 
 	if (!status && control->assign.server >= 0) {
 		if (node->options.transport == TRANSPORT_AUTO && !node->options.alone)
 			kvi_rdma_discover(&node->options, &node->devices);
-		status = kvi_server_open(control, node->mail, &node->devices, node->kernels,
+		status = kvi_server_open(control, node->messenger, &node->devices, node->kernels,
 					 &node->server);
 	}
 	if (!status && control->assign.worker >= 0) {
@@ -173,7 +173,7 @@ static int start_roles(kvl_node *node)
 	if (!status && node->worker)
 		status = kvi_worker_start(node->worker);
 	if (!status)
-		status = kvi_mail_start(node->mail);
+		status = kvi_messenger_start(node->messenger);
 	return status ? status : kvi_control_run(control);
 }
 
@@ -225,10 +225,10 @@ static void destroy(kvl_node *node, int status)
 
 	kvi_failure_set(&kept, status, "%s", kvl_error());
 	kvi_thread_join(&node->control.thread);
-	kvi_mail_stop(node->mail);
+	kvi_messenger_stop(node->messenger);
 	kvi_server_close(node->server);
 	kvi_worker_close(node->worker);
-	kvi_mail_close(node->mail);
+	kvi_messenger_close(node->messenger);
 	kvi_control_close(&node->control);
 	kvi_scheduler_close(node->scheduler);
 	kvi_fork_guard_close(&node->fork_guard);
@@ -287,7 +287,7 @@ int kvl_open(kvl_node **opened, const char *const *options)
 /* The program has set every handler and updater that it is going to. */
 static void seal(kvl_node *node)
 {
-	kvi_mail_seal(node->mail);
+	kvi_messenger_seal(node->messenger);
 	if (node->server)
 		kvi_server_seal(node->server);
 }
@@ -339,7 +339,7 @@ static int leave(kvl_node *node)
 
 	seal(node);
 
-	unsigned pending = kvi_mail_drain(node->mail);
+	unsigned pending = kvi_messenger_drain(node->messenger);
 
 	if (!pending)
 		pending = kvi_worker_retire(node->worker);

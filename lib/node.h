@@ -15,7 +15,7 @@ struct kvl_node {
 
 	struct scheduler *scheduler;
 	struct control_client control;
-	struct mail *mail;
+	struct messenger *messenger;
 	struct server *server;
 	struct worker *worker;
 	atomic_bool failure_known; /* to the program, so that kvl_close need not report it */

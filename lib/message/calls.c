@@ -1,10 +1,10 @@
 /* How a call ends: a thread waits for it, or the message thread announces it. */
-#include "message/post.h"
+#include "message/state.h"
 
-struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope)
+struct call *kvi_call_new(struct messenger *messenger, const struct kvl_envelope *envelope)
 {
 	struct kvl_part *parts = calloc(envelope->part_count + 1, sizeof(*parts));
-	struct call *call = parts ? slab_take(&mail->calls) : NULL;
+	struct call *call = parts ? slab_take(&messenger->calls) : NULL;
 
 	if (!call) {
 		free(parts);
@@ -14,20 +14,20 @@ struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope
 		parts[i] = envelope->parts[i];
 	*call = (struct call){.envelope = *envelope, .unfinished = 1};
 	call->envelope.parts = parts;
-	if (envelope->on_done && mail->next_look == NEVER) {
-		mail->next_look =
-			deadline_after(clock_now(), mail->control->options->stall_warning);
-		if (mail->next_look != NEVER)
-			pthread_cond_signal(&mail->work);
+	if (envelope->on_done && messenger->next_look == NEVER) {
+		messenger->next_look =
+			deadline_after(clock_now(), messenger->control->options->stall_warning);
+		if (messenger->next_look != NEVER)
+			pthread_cond_signal(&messenger->work);
 	}
 	return call;
 }
 
-void kvi_call_free(struct mail *mail, struct call *call)
+void kvi_call_free(struct messenger *messenger, struct call *call)
 {
 	free((void *)call->envelope.parts);
 	free(call->failure);
-	slab_give(&mail->calls, call);
+	slab_give(&messenger->calls, call);
 }
 
 void kvi_call_fail(struct call *call, int status)
@@ -40,135 +40,138 @@ void kvi_call_fail(struct call *call, int status)
 		kvi_failure_set(call->failure, status, "%s", kvl_error());
 }
 
-void kvi_call_step_done(struct mail *mail, struct call *call)
+void kvi_call_step_done(struct messenger *messenger, struct call *call)
 {
-	if (--call->unfinished || !(call->envelope.on_done || call->loan.release))
+	if (--call->unfinished || !(call->envelope.on_done || call->borrowed.release))
 		return;
-	list_append(&mail->finished, &call->node);
-	pthread_cond_signal(&mail->work);
+	list_append(&messenger->finished, &call->node);
+	pthread_cond_signal(&messenger->work);
 }
 
 /* Frees the call, and makes its failure this thread's error. */
-static int take_result(struct mail *mail, struct call *call)
+static int take_result(struct messenger *messenger, struct call *call)
 {
 	int status = call->status;
 
 	if (status)
 		kvi_error_set("%s", call->failure ? call->failure->message : "a message failed");
-	kvi_call_free(mail, call);
+	kvi_call_free(messenger, call);
 	return status;
 }
 
-void kvi_calls_announce(struct mail *mail)
+void kvi_calls_announce(struct messenger *messenger)
 {
-	struct call *call = container_of(list_shift(&mail->finished), struct call, node);
+	struct call *call = container_of(list_shift(&messenger->finished), struct call, node);
 	const struct call copy = *call;
-	int status = take_result(mail, call);
+	int status = take_result(messenger, call);
 
-	kvi_mail_call_out(mail);
-	if (copy.loan.release)
-		copy.loan.release(copy.loan.context);
+	kvi_messenger_call_out(messenger);
+	if (copy.borrowed.release)
+		copy.borrowed.release(copy.borrowed.context);
 	else
 		copy.envelope.on_done(copy.envelope.context, status);
-	kvi_mail_come_back(mail);
+	kvi_messenger_come_back(messenger);
 }
 
-int kvi_calls_check_may_block(const struct mail *mail)
+int kvi_calls_check_may_block(const struct messenger *messenger)
 {
-	if (!kvi_mail_is_own_thread(mail))
+	if (!kvi_messenger_is_own_thread(messenger))
 		return 0;
 	return kvi_fail(
 		-EDEADLK,
 		"a handler can't wait for a reply, which its own thread would have to take");
 }
 
-static void report_if_due(struct mail *mail, struct outgoing *message, uint64_t now)
+static void report_if_due(struct messenger *messenger, struct outgoing *message, uint64_t now)
 {
 	if (stall_due(&message->stall, now))
-		kvi_log(mail->control->logger, LOG_WARN, "has waited %g s for %s to %s",
-			stall_seconds(&message->stall, now), kvi_mail_name(mail, message->to).text,
+		kvi_log(messenger->control->logger, LOG_WARN, "has waited %g s for %s to %s",
+			stall_seconds(&message->stall, now),
+			kvi_messenger_name(messenger, message->to).text,
 			message->to->system ? "finish with a checkpoint or register an updater"
 			: message->answered ? "take a reply"
 					    : "reply to a message");
 }
 
 /* Names a destination that keeps the call, or with none any message, waiting. */
-static void report_stall(struct mail *mail, const struct call *call, uint64_t now)
+static void report_stall(struct messenger *messenger, const struct call *call, uint64_t now)
 {
-	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = slab_at(&mail->outgoings, i);
+	for (uint32_t i = 0; i < messenger->outgoings.capacity; i++) {
+		struct outgoing *message = slab_at(&messenger->outgoings, i);
 
 		if (message && (!call || message->call == call)) {
-			report_if_due(mail, message, now);
+			report_if_due(messenger, message, now);
 			return;
 		}
 	}
 }
 
 /* The oldest speaks for all, since a program may have thousands behind it. */
-void kvi_calls_watch(struct mail *mail)
+void kvi_calls_watch(struct messenger *messenger)
 {
 	struct outgoing *oldest = NULL;
-	uint64_t now = mail->next_look == NEVER ? 0 : clock_now();
+	uint64_t now = messenger->next_look == NEVER ? 0 : clock_now();
 
-	if (now < mail->next_look)
+	if (now < messenger->next_look)
 		return;
-	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = slab_at(&mail->outgoings, i);
+	for (uint32_t i = 0; i < messenger->outgoings.capacity; i++) {
+		struct outgoing *message = slab_at(&messenger->outgoings, i);
 
 		if (message && message->call && message->call->envelope.on_done &&
 		    (!oldest || message->stall.since < oldest->stall.since))
 			oldest = message;
 	}
-	mail->next_look = NEVER;
+	messenger->next_look = NEVER;
 	if (!oldest)
 		return;
-	report_if_due(mail, oldest, now);
-	mail->next_look = min_u64(oldest->stall.due,
-				  deadline_after(now, mail->control->options->stall_warning));
+	report_if_due(messenger, oldest, now);
+	messenger->next_look = min_u64(
+		oldest->stall.due, deadline_after(now, messenger->control->options->stall_warning));
 }
 
-static void await_change(struct mail *mail, const struct call *call, uint64_t deadline,
+static void await_change(struct messenger *messenger, const struct call *call, uint64_t deadline,
 			 uint64_t *next_look)
 {
 	uint64_t now = clock_now();
 
 	if (now >= *next_look) {
-		report_stall(mail, call, now);
-		*next_look = deadline_after(now, mail->control->options->stall_warning);
+		report_stall(messenger, call, now);
+		*next_look = deadline_after(now, messenger->control->options->stall_warning);
 	}
-	kvi_cond_wait_until(&mail->changed, &mail->lock, min_u64(deadline, *next_look));
+	kvi_cond_wait_until(&messenger->changed, &messenger->lock, min_u64(deadline, *next_look));
 }
 
-static int finish_call(struct mail *mail, struct call *call, int timeout_ms)
+static int finish_call(struct messenger *messenger, struct call *call, int timeout_ms)
 {
 	uint64_t now = clock_now();
 	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
 	/* A caller that waits in short steps must hear of a stall too. */
 	uint64_t next_look =
-		timeout_ms > 0 ? now : deadline_after(now, mail->control->options->stall_warning);
+		timeout_ms > 0 ? now
+			       : deadline_after(now, messenger->control->options->stall_warning);
 
-	if (call->unfinished && timeout_ms && kvi_calls_check_may_block(mail))
+	if (call->unfinished && timeout_ms && kvi_calls_check_may_block(messenger))
 		return -EDEADLK;
 	call->awaited = true;
 	while (call->unfinished && clock_now() < deadline)
-		await_change(mail, call, deadline, &next_look);
+		await_change(messenger, call, deadline, &next_look);
 	call->awaited = false;
 	if (call->unfinished)
 		return kvi_fail(-EAGAIN, "the request is still pending");
-	return take_result(mail, call);
+	return take_result(messenger, call);
 }
 
-int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
+int kvi_messenger_wait(struct messenger *messenger, kvl_request request, int timeout_ms)
 {
 	int status;
 
-	pthread_mutex_lock(&mail->lock);
+	pthread_mutex_lock(&messenger->lock);
 
-	struct call *call =
-		request & MAIL_REQUEST ? slab_find(&mail->calls, request & ~MAIL_REQUEST) : NULL;
+	struct call *call = request & MESSENGER_REQUEST
+				    ? slab_find(&messenger->calls, request & ~MESSENGER_REQUEST)
+				    : NULL;
 
-	if (!call || call->envelope.on_done || call->loan.release)
+	if (!call || call->envelope.on_done || call->borrowed.release)
 		status = kvi_fail(
 			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
 			request);
@@ -176,24 +179,25 @@ int kvi_mail_wait(struct mail *mail, kvl_request request, int timeout_ms)
 		status = kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64,
 				  request);
 	else
-		status = finish_call(mail, call, timeout_ms);
-	pthread_mutex_unlock(&mail->lock);
+		status = finish_call(messenger, call, timeout_ms);
+	pthread_mutex_unlock(&messenger->lock);
 	return status;
 }
 
-unsigned kvi_mail_drain(struct mail *mail)
+unsigned kvi_messenger_drain(struct messenger *messenger)
 {
-	uint64_t next_look = deadline_after(clock_now(), mail->control->options->stall_warning);
+	uint64_t next_look =
+		deadline_after(clock_now(), messenger->control->options->stall_warning);
 	unsigned pending = 0;
 
-	pthread_mutex_lock(&mail->lock);
-	for (uint32_t i = 0; i < mail->calls.capacity; i++) {
-		const struct call *call = slab_at(&mail->calls, i);
+	pthread_mutex_lock(&messenger->lock);
+	for (uint32_t i = 0; i < messenger->calls.capacity; i++) {
+		const struct call *call = slab_at(&messenger->calls, i);
 
-		pending += call && call->unfinished && !call->loan.release;
+		pending += call && call->unfinished && !call->borrowed.release;
 	}
-	while (!pending && mail->outgoings.used)
-		await_change(mail, NULL, NEVER, &next_look);
-	pthread_mutex_unlock(&mail->lock);
+	while (!pending && messenger->outgoings.used)
+		await_change(messenger, NULL, NEVER, &next_look);
+	pthread_mutex_unlock(&messenger->lock);
 	return pending;
 }

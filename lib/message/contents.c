@@ -1,4 +1,4 @@
-#include "message/post.h"
+#include "message/state.h"
 
 struct kvl_kept *kvi_contents_new(char *head, size_t bytes, uint32_t part_count)
 {
@@ -11,7 +11,7 @@ struct kvl_kept *kvi_contents_new(char *head, size_t bytes, uint32_t part_count)
 	contents->head = head;
 	contents->head_bytes = bytes;
 	contents->part_count = part_count;
-	kvi_letter_parts(head, part_count, contents->parts);
+	kvi_message_parts(head, part_count, contents->parts);
 	return contents;
 }
 

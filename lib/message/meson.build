@@ -1,1 +1,1 @@
-lib_sources += files('calls.c', 'contents.c', 'incoming.c', 'mail.c', 'outgoing.c', 'relay.c')
+lib_sources += files('calls.c', 'contents.c', 'incoming.c', 'messenger.c', 'outgoing.c', 'relay.c')

@@ -1,70 +1,71 @@
 #include "mem/budget.h"
-#include "message/post.h"
+#include "message/state.h"
 
 /* A part of this size is worth a transfer of its own, straight from the caller's memory. */
 #define APART_BYTES (32 * KiB)
 /* A receiver can skip any segment but the first, so that has no more than this of the parts. */
 #define MAX_HEAD_BYTES MiB
 
-static bool has_link(const struct correspondent *peer)
+static bool has_link(const struct message_channel *peer)
 {
 	return !peer->system && peer->own_role + peer->role == KVL_ROLE_WORKER + KVL_ROLE_SERVER;
 }
 
-static void finish_if_done(struct mail *mail, struct outgoing *message)
+static void finish_if_done(struct messenger *messenger, struct outgoing *message)
 {
 	if (!message->answered || message->segments_out)
 		return;
 	if (message->call)
-		kvi_call_step_done(mail, message->call);
+		kvi_call_step_done(messenger, message->call);
 	list_remove(&message->node);
 	free(message->head);
 	free(message->copy);
 	free(message->segments);
-	slab_give(&mail->outgoings, message);
-	pthread_cond_broadcast(&mail->changed);
+	slab_give(&messenger->outgoings, message);
+	pthread_cond_broadcast(&messenger->changed);
 }
 
-void kvi_outgoing_segment_sent(struct mail *mail, struct segment *segment)
+void kvi_outgoing_segment_sent(struct messenger *messenger, struct segment *segment)
 {
 	struct outgoing *message = segment->message;
 
 	message->segments_out--;
-	finish_if_done(mail, message);
+	finish_if_done(messenger, message);
 }
 
-void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int status)
+void kvi_outgoing_answered(struct messenger *messenger, struct outgoing *request, int status)
 {
 	if (request->call && !request->answered)
 		kvi_call_fail(request->call, status);
 	request->answered = true;
 	list_remove(&request->node);
-	finish_if_done(mail, request);
+	finish_if_done(messenger, request);
 }
 
-void kvi_outgoing_abandon_all(struct mail *mail)
+void kvi_outgoing_abandon_all(struct messenger *messenger)
 {
-	for (uint32_t i = 0; i < mail->outgoings.capacity; i++) {
-		struct outgoing *message = slab_at(&mail->outgoings, i);
+	for (uint32_t i = 0; i < messenger->outgoings.capacity; i++) {
+		struct outgoing *message = slab_at(&messenger->outgoings, i);
 
 		if (message) {
 			message->segments_out = 0;
-			kvi_outgoing_answered(mail, message, kvi_failure_raise(&mail->end));
+			kvi_outgoing_answered(messenger, message,
+					      kvi_failure_raise(&messenger->end));
 		}
 	}
 }
 
-static struct outgoing *new_outgoing(struct mail *mail, struct correspondent *peer,
+static struct outgoing *new_outgoing(struct messenger *messenger, struct message_channel *peer,
 				     struct call *call)
 {
-	struct outgoing *message = slab_take(&mail->outgoings);
+	struct outgoing *message = slab_take(&messenger->outgoings);
 
 	if (!message)
 		return NULL;
 	if (call)
 		call->unfinished++;
 	*message = (struct outgoing){.to = peer, .call = call};
-	message->stall = stall_begin(clock_now(), mail->control->options->stall_warning);
+	message->stall = stall_begin(clock_now(), messenger->control->options->stall_warning);
 	list_init(&message->node);
 	return message;
 }
@@ -79,23 +80,23 @@ static uint64_t bytes_from(const struct kvl_part *parts, uint32_t count, size_t 
 }
 
 /* A reply or a credit may be gone when this returns true. */
-static bool launch(struct mail *mail, struct outgoing *message, const struct letter *letter,
-		   const struct kvl_part *parts)
+static bool launch(struct messenger *messenger, struct outgoing *message,
+		   const struct message_header *header, const struct kvl_part *parts)
 {
-	struct correspondent *peer = message->to;
-	uint64_t small = bytes_from(parts, letter->part_count, 0) -
-			 bytes_from(parts, letter->part_count, APART_BYTES);
+	struct message_channel *peer = message->to;
+	uint64_t small = bytes_from(parts, header->part_count, 0) -
+			 bytes_from(parts, header->part_count, APART_BYTES);
 	size_t apart_from = small <= MAX_HEAD_BYTES ? APART_BYTES : MAX_HEAD_BYTES / MAX_PARTS;
-	uint64_t to_copy = message->call ? 0 : bytes_from(parts, letter->part_count, apart_from);
+	uint64_t to_copy = message->call ? 0 : bytes_from(parts, header->part_count, apart_from);
 	size_t head_bytes, copied = 0;
 
 	if (to_copy && !(message->copy = kvi_memory_allocate(to_copy)))
 		return false;
-	message->head = kvi_letter_encode(letter, parts, apart_from, &head_bytes);
-	message->segments = calloc(letter->part_count + 1, sizeof(struct segment));
+	message->head = kvi_message_encode(header, parts, apart_from, &head_bytes);
+	message->segments = calloc(header->part_count + 1, sizeof(struct segment));
 	if (!message->head || !message->segments)
 		return false;
-	for (uint32_t i = 0; i <= letter->part_count; i++) {
+	for (uint32_t i = 0; i <= header->part_count; i++) {
 		struct kvl_part part =
 			i ? parts[i - 1] : (struct kvl_part){message->head, head_bytes};
 		struct segment *segment = &message->segments[message->segments_out];
@@ -111,70 +112,73 @@ static bool launch(struct mail *mail, struct outgoing *message, const struct let
 					    .rank = peer->rank,
 					    .incarnation = peer->incarnation,
 					    .message = message};
-		list_append(has_link(peer) ? &mail->ready : &peer->relay_queue, &segment->node);
+		list_append(has_link(peer) ? &messenger->ready : &peer->relay_queue,
+			    &segment->node);
 		message->segments_out++;
 	}
-	kvi_relay_send(mail, peer);
+	kvi_relay_send(messenger, peer);
 	return true;
 }
 
-void kvi_outgoing_release(struct mail *mail, struct correspondent *peer)
+void kvi_outgoing_release(struct messenger *messenger, struct message_channel *peer)
 {
-	while (!mail->end.status && !list_empty(&peer->unsent) &&
-	       peer->requests_out < mail->window) {
+	while (!messenger->end.status && !list_empty(&peer->unsent) &&
+	       peer->requests_out < messenger->window) {
 		struct outgoing *request =
 			container_of(list_shift(&peer->unsent), struct outgoing, node);
 		const struct kvl_envelope *envelope = &request->call->envelope;
-		const struct letter letter = {.type = LETTER_REQUEST,
-					      .id = slab_handle(request),
-					      .tag = envelope->tag,
-					      .part_count = envelope->part_count};
+		const struct message_header header = {.type = MESSAGE_REQUEST,
+						      .id = slab_handle(request),
+						      .tag = envelope->tag,
+						      .part_count = envelope->part_count};
 
 		list_append(&peer->unanswered, &request->node);
-		if (launch(mail, request, &letter, envelope->parts))
-			peer->requests_out += mail_charge(envelope->parts, envelope->part_count);
+		if (launch(messenger, request, &header, envelope->parts))
+			peer->requests_out += message_charge(envelope->parts, envelope->part_count);
 		else
-			kvi_outgoing_answered(mail, request, kvi_fail_memory("a message"));
+			kvi_outgoing_answered(messenger, request, kvi_fail_memory("a message"));
 	}
 }
 
-static bool post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
-		 const struct kvl_part *parts, struct call *lender)
+static bool post(struct messenger *messenger, struct message_channel *peer,
+		 const struct message_header *header, const struct kvl_part *parts,
+		 struct call *lender)
 {
-	struct outgoing *message = new_outgoing(mail, peer, lender);
+	struct outgoing *message = new_outgoing(messenger, peer, lender);
 
 	if (!message)
 		return false;
 	message->answered = true;
-	if (!launch(mail, message, letter, parts)) {
-		finish_if_done(mail, message);
+	if (!launch(messenger, message, header, parts)) {
+		finish_if_done(messenger, message);
 		return false;
 	}
-	if (letter->type == LETTER_REPLY)
-		peer->replies_out += mail_charge(parts, letter->part_count);
+	if (header->type == MESSAGE_REPLY)
+		peer->replies_out += message_charge(parts, header->part_count);
 	return true;
 }
 
-int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
-		      const struct kvl_part *parts, const struct loan *loan)
+int kvi_outgoing_post(struct messenger *messenger, struct message_channel *peer,
+		      const struct message_header *header, const struct kvl_part *parts,
+		      const struct borrowed *borrowed)
 {
-	if (mail->end.status)
+	if (messenger->end.status)
 		return 0;
 
-	struct call *lender = loan ? kvi_call_new(mail, &(struct kvl_envelope){0}) : NULL;
+	struct call *lender = borrowed ? kvi_call_new(messenger, &(struct kvl_envelope){0}) : NULL;
 
-	if (loan && !lender)
+	if (borrowed && !lender)
 		return kvi_fail_memory("a reply");
-	if (!mail_has_left(mail, peer) && !post(mail, peer, letter, parts, lender)) {
+	if (!peer_has_left(messenger, peer) && !post(messenger, peer, header, parts, lender)) {
 		if (lender)
-			kvi_call_free(mail, lender);
+			kvi_call_free(messenger, lender);
 		return kvi_fail(-ENOMEM,
 				"out of memory for a reply of %s; reply in place, or with less",
-				kvi_bytes_text(bytes_from(parts, letter->part_count, 0)).text);
+				kvi_bytes_text(bytes_from(parts, header->part_count, 0)).text);
 	}
 	if (lender) {
-		lender->loan = *loan;
-		kvi_call_step_done(mail, lender);
+		lender->borrowed = *borrowed;
+		kvi_call_step_done(messenger, lender);
 	}
 	return 0;
 }
@@ -194,7 +198,7 @@ int kvi_parts_check(const struct kvl_part *parts, size_t count)
 	return 0;
 }
 
-static int check_destination(const struct mail *mail, const struct kvl_envelope *envelope)
+static int check_destination(const struct messenger *messenger, const struct kvl_envelope *envelope)
 {
 	if (!roles_valid(envelope->roles))
 		return kvi_fail(-EINVAL,
@@ -209,69 +213,69 @@ static int check_destination(const struct mail *mail, const struct kvl_envelope 
 
 	enum kvl_role role = KVL_ROLE_WORKER + __builtin_ctz(envelope->roles / KVL_WORKERS);
 
-	if ((unsigned)envelope->rank >= kvi_mail_role_size(mail, role))
+	if ((unsigned)envelope->rank >= kvi_messenger_role_size(messenger, role))
 		return kvi_fail(-EINVAL, "there is no %s %d", kvi_role_name(role), envelope->rank);
-	if (role == KVL_ROLE_WORKER && mail->left[envelope->rank])
+	if (role == KVL_ROLE_WORKER && messenger->left[envelope->rank])
 		return kvi_fail(-ENOTCONN, "worker %d has left", envelope->rank);
 	return 0;
 }
 
-static void address(struct mail *mail, struct call *call, enum kvl_role role, unsigned rank,
-		    bool system)
+static void address(struct messenger *messenger, struct call *call, enum kvl_role role,
+		    unsigned rank, bool system)
 {
-	if (role == KVL_ROLE_WORKER && mail->left[rank])
+	if (role == KVL_ROLE_WORKER && messenger->left[rank])
 		return;
 
-	struct correspondent *peer =
-		kvi_mail_correspondent(mail, mail->control->options->role, role, rank, system);
-	struct outgoing *request = peer ? new_outgoing(mail, peer, call) : NULL;
+	struct message_channel *peer = kvi_messenger_channel(
+		messenger, messenger->control->options->role, role, rank, system);
+	struct outgoing *request = peer ? new_outgoing(messenger, peer, call) : NULL;
 
 	if (!request) {
 		kvi_call_fail(call, kvi_fail_memory("a message"));
 		return;
 	}
 	list_append(&peer->unsent, &request->node);
-	kvi_outgoing_release(mail, peer);
+	kvi_outgoing_release(messenger, peer);
 }
 
-static int start_call(struct mail *mail, const struct kvl_envelope *envelope, bool system,
+static int start_call(struct messenger *messenger, const struct kvl_envelope *envelope, bool system,
 		      kvl_request *request)
 {
-	struct call *call = kvi_call_new(mail, envelope);
+	struct call *call = kvi_call_new(messenger, envelope);
 	bool every = envelope->rank == KVL_EVERY_RANK;
 
 	if (!call)
 		return kvi_fail_memory("a message");
-	*request = slab_handle(call) | MAIL_REQUEST;
+	*request = slab_handle(call) | MESSENGER_REQUEST;
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
-		unsigned end =
-			every ? kvi_mail_role_size(mail, role) : (unsigned)envelope->rank + 1;
+		unsigned end = every ? kvi_messenger_role_size(messenger, role)
+				     : (unsigned)envelope->rank + 1;
 
 		for (unsigned rank = every ? 0 : end - 1;
 		     envelope->roles & role_bit(role) && rank < end; rank++)
-			address(mail, call, role, rank, system);
+			address(messenger, call, role, rank, system);
 	}
-	kvi_call_step_done(mail, call);
+	kvi_call_step_done(messenger, call);
 	return 0;
 }
 
-int kvi_mail_send(struct mail *mail, const struct kvl_envelope *envelope, bool system,
-		  kvl_request *request)
+int kvi_messenger_send(struct messenger *messenger, const struct kvl_envelope *envelope,
+		       bool system, kvl_request *request)
 {
 	kvl_request own;
 	bool blocks = !request && !envelope->on_done;
-	int status = blocks ? kvi_calls_check_may_block(mail) : 0;
+	int status = blocks ? kvi_calls_check_may_block(messenger) : 0;
 
 	if (!status)
 		status = kvi_parts_check(envelope->parts, envelope->part_count);
 	if (status)
 		return status;
-	pthread_mutex_lock(&mail->lock);
-	status = kvi_failure_raise(&mail->end);
+	pthread_mutex_lock(&messenger->lock);
+	status = kvi_failure_raise(&messenger->end);
 	if (!status)
-		status = check_destination(mail, envelope);
+		status = check_destination(messenger, envelope);
 	if (!status)
-		status = start_call(mail, envelope, system, request ? request : &own);
-	kvi_mail_unlock(mail);
-	return status || !blocks ? status : kvi_mail_wait(mail, own, -1);
+		status = start_call(messenger, envelope, system, request ? request : &own);
+	kvi_messenger_unlock(messenger);
+	return status || !blocks ? status : kvi_messenger_wait(messenger, own, -1);
 }

@@ -1,13 +1,13 @@
 /* Segments by way of the scheduler: in small pieces, so that heartbeats never wait behind one. */
 #include "mem/budget.h"
-#include "message/post.h"
+#include "message/state.h"
 
 #define RELAY_WINDOW (256 * KiB) /* of one stream, in the scheduler and the receiver's inbox */
 
-static void post(const struct mail *mail, const struct correspondent *peer,
+static void post(const struct messenger *messenger, const struct message_channel *peer,
 		 struct control_message *message)
 {
-	const struct control_assign *assign = &mail->control->assign;
+	const struct control_assign *assign = &messenger->control->assign;
 	int own_rank = peer->own_role == KVL_ROLE_WORKER ? assign->worker : assign->server;
 
 	message->type = CONTROL_RELAY;
@@ -17,11 +17,11 @@ static void post(const struct mail *mail, const struct correspondent *peer,
 	message->relay.to_rank = peer->rank;
 	message->relay.to_incarnation = peer->incarnation;
 	message->relay.system = peer->system;
-	kvi_control_post(mail->control, message);
+	kvi_control_post(messenger->control, message);
 }
 
 /* A piece counts as a whole one, which is what it takes in an inbox. */
-void kvi_relay_send(struct mail *mail, struct correspondent *peer)
+void kvi_relay_send(struct messenger *messenger, struct message_channel *peer)
 {
 	while (!list_empty(&peer->relay_queue) && peer->relay_out < RELAY_WINDOW) {
 		struct segment *segment = list_first(&peer->relay_queue, struct segment, node);
@@ -30,18 +30,18 @@ void kvi_relay_send(struct mail *mail, struct correspondent *peer)
 				  .segment_bytes = segment->bytes}};
 
 		memcpy(message.relay.data, segment->data + peer->relay_sent, message.relay.bytes);
-		post(mail, peer, &message);
+		post(messenger, peer, &message);
 		peer->relay_out += RELAY_BYTES;
 		peer->relay_sent += message.relay.bytes;
 		if (peer->relay_sent < segment->bytes)
 			continue;
 		peer->relay_sent = 0;
 		list_remove(&segment->node);
-		kvi_outgoing_segment_sent(mail, segment);
+		kvi_outgoing_segment_sent(messenger, segment);
 	}
 }
 
-static int take_piece(struct mail *mail, struct correspondent *peer,
+static int take_piece(struct messenger *messenger, struct message_channel *peer,
 		      const struct control_relay *relay)
 {
 	if (peer->relay_received == peer->relay_bytes) {
@@ -58,36 +58,39 @@ static int take_piece(struct mail *mail, struct correspondent *peer,
 	peer->relay_received += relay->bytes;
 	peer->relay_owed += RELAY_BYTES;
 	if (peer->relay_owed >= RELAY_WINDOW / 2) {
-		post(mail, peer, &(struct control_message){.relay.received = peer->relay_owed});
+		post(messenger, peer,
+		     &(struct control_message){.relay.received = peer->relay_owed});
 		peer->relay_owed = 0;
 	}
 	if (peer->relay_received == peer->relay_bytes) {
 		char *segment = peer->relay_segment;
 
 		peer->relay_segment = NULL;
-		kvi_incoming_segment(mail, peer, segment, peer->relay_bytes);
+		kvi_incoming_segment(messenger, peer, segment, peer->relay_bytes);
 	}
 	return 0;
 }
 
-void kvi_relay_receive(struct mail *mail, const struct control_relay *relay)
+void kvi_relay_receive(struct messenger *messenger, const struct control_relay *relay)
 {
-	struct correspondent *peer = NULL;
+	struct message_channel *peer = NULL;
 	int status = 0;
 
-	if (relay->from_rank < kvi_mail_role_size(mail, relay->from_role))
-		peer = kvi_mail_correspondent(mail, relay->to_role, relay->from_role,
-					      relay->from_rank, relay->system);
+	if (relay->from_rank < kvi_messenger_role_size(messenger, relay->from_role))
+		peer = kvi_messenger_channel(messenger, relay->to_role, relay->from_role,
+					     relay->from_rank, relay->system);
 	if (!peer) {
-		kvi_mail_break(mail, kvi_fail(-EPROTO, "there is no place for %s %u",
-					      kvi_role_name(relay->from_role), relay->from_rank));
+		kvi_messenger_break(messenger,
+				    kvi_fail(-EPROTO, "there is no place for %s %u",
+					     kvi_role_name(relay->from_role), relay->from_rank));
 		return;
 	}
 	peer->relay_out -= min_u64(relay->received, peer->relay_out);
 	if (relay->bytes)
-		status = take_piece(mail, peer, relay);
+		status = take_piece(messenger, peer, relay);
 	if (status)
-		kvi_mail_break(mail, kvi_fail(status, "from %s: %s", kvi_mail_name(mail, peer).text,
-					      kvl_error()));
-	kvi_relay_send(mail, peer);
+		kvi_messenger_break(messenger, kvi_fail(status, "from %s: %s",
+							kvi_messenger_name(messenger, peer).text,
+							kvl_error()));
+	kvi_relay_send(messenger, peer);
 }

@@ -53,7 +53,7 @@ static int check_room(const struct peer *peer, const struct record *record,
 		return peer->bulk_requests < (peer->lane->stripe_count + 1) * MAX_PARCELS
 			       ? 0
 			       : kvi_fail(-EPROTO, "it has more requests open than its keys allow");
-	if (sizes.held > peer->link->inline_max || request->kind == OP_COLLECT ||
+	if (sizes.held > peer->link->inline_max || request->kind == OP_RECV_SEGMENT ||
 	    peer->inline_used + inline_charge(sizes.held) > peer->lane->inline_credit)
 		return kvi_fail(-EPROTO, "it is beyond its inline credit");
 	if (request->src_access == ACCESS_INLINE && record->payload_bytes != sizes.src)
@@ -67,13 +67,13 @@ static bool give_memory(struct lane *lane, struct request *request)
 	const struct request_sizes *sizes = &request->sizes;
 	bool parcel = is_parcel(&request->record);
 
-	if (request->record.kind == OP_COLLECT || !(parcel || request->charge))
+	if (request->record.kind == OP_RECV_SEGMENT || !(parcel || request->charge))
 		return true;
 	/* A segment is passed on as it is, to be freed. */
-	request->payload = request->record.kind == OP_MAIL
+	request->payload = request->record.kind == OP_SEND_SEGMENT
 				   ? kvi_memory_allocate(sizes->held)
 				   : kvi_stock_take(&lane->payloads, sizes->held);
-	if (!request->payload && request->record.kind == OP_MAIL && !request->charge) {
+	if (!request->payload && request->record.kind == OP_SEND_SEGMENT && !request->charge) {
 		request->record.src_access = ACCESS_NONE; /* it is skipped, which fails its send */
 		return true;
 	}
@@ -190,7 +190,7 @@ static int take_request(struct peer *peer, const struct record *record)
 	request->record = *asked;
 	request->has_source = asked->src_access != ACCESS_NONE;
 
-	int status = asked->kind == OP_MAIL || asked->kind == OP_COLLECT
+	int status = asked->kind == OP_SEND_SEGMENT || asked->kind == OP_RECV_SEGMENT
 			     ? check_segment(request, record)
 			     : check_op(lane, request, record);
 

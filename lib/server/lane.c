@@ -60,34 +60,34 @@ struct report_link kvi_lane_link_report(struct lane *lane, unsigned rank)
 	return question.report;
 }
 
-void kvi_lane_post_mail(struct lane *lane, struct segment *segment)
+void kvi_lane_post_segment(struct lane *lane, struct segment *segment)
 {
 	pthread_mutex_lock(&lane->call_lock);
-	list_append(&lane->mailbox, &segment->node);
-	if (!atomic_exchange(&lane->has_mail, true))
+	list_append(&lane->outbox, &segment->node);
+	if (!atomic_exchange(&lane->has_segments, true))
 		kvi_doorbell_ring(lane->hub.doorbell);
 	pthread_mutex_unlock(&lane->call_lock);
 }
 
-static void take_mail(struct lane *lane)
+static void take_segments(struct lane *lane)
 {
 	struct list segments;
 
-	if (!atomic_load_explicit(&lane->has_mail, memory_order_relaxed))
+	if (!atomic_load_explicit(&lane->has_segments, memory_order_relaxed))
 		return;
 	pthread_mutex_lock(&lane->call_lock);
-	lane->has_mail = false;
-	list_move_all(&segments, &lane->mailbox);
+	lane->has_segments = false;
+	list_move_all(&segments, &lane->outbox);
 	pthread_mutex_unlock(&lane->call_lock);
 	list_drain(struct segment, segment, &segments, node) {
 		struct peer *peer = &lane->peers[segment->rank];
 
 		if (segment->incarnation != peer->incarnation) {
-			kvi_mail_sent(lane->config.mail, segment);
+			kvi_messenger_sent(lane->config.messenger, segment);
 			continue;
 		}
-		list_append(&peer->mail, &segment->node);
-		kvi_peer_send_mail(peer);
+		list_append(&peer->segments, &segment->node);
+		kvi_peer_send_segments(peer);
 	}
 }
 
@@ -148,7 +148,7 @@ static void *lane_main(void *argument)
 		}
 		answer_call(lane);
 		answer_query(lane);
-		take_mail(lane);
+		take_segments(lane);
 		worked |= kvi_tasks_run(lane);
 		kvi_hub_flush(&lane->hub);
 
@@ -299,7 +299,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	list_init(&lane->stalls);
 	list_init(&lane->paced);
 	list_init(&lane->lingering);
-	list_init(&lane->mailbox);
+	list_init(&lane->outbox);
 	pthread_mutex_init(&lane->caller_lock, NULL);
 	pthread_mutex_init(&lane->call_lock, NULL);
 	kvi_cond_init(&lane->call_done);

@@ -24,7 +24,7 @@
 #include "cluster/control_client.h"
 #include "link/setup.h"
 #include "mem/placement.h"
-#include "message/mail.h"
+#include "message/messenger.h"
 #include "store/round.h"
 #include "store/sequencer.h"
 #include "store/table.h"
@@ -51,9 +51,9 @@ struct peer {
 	unsigned requests, bulk_requests; /* unanswered; those not inline */
 	uint32_t inline_used;
 
-	struct list parcels; /* requests, until they and all before them are loaded */
-	struct list mail;    /* segments for it */
-	bool mail_announced, mail_collected; /* the first of them, if it is not inline */
+	struct list parcels;  /* requests, until they and all before them are loaded */
+	struct list segments; /* segments for it */
+	bool segment_announced, segment_collected; /* the first of them, if it is not inline */
 
 	/* Chunks that need other links too can stall on those, so they are counted apart. */
 	struct share alone, with_others;
@@ -216,7 +216,7 @@ struct lane_config {
 	const struct rdma_devices *devices;
 	hwloc_topology_t topology;
 	const struct place *place;
-	struct mail *mail;
+	struct messenger *messenger;
 	struct updaters *updaters;
 	unsigned index, count;
 };
@@ -259,8 +259,8 @@ struct lane {
 	struct arena sync_values, async_values;
 	bool told_of_memlock;
 
-	struct list mailbox; /* segments for workers, under call_lock */
-	atomic_bool has_mail;
+	struct list outbox; /* segments for workers, under call_lock */
+	atomic_bool has_segments;
 	_Atomic uint64_t query;      /* 1 more than an inspector's, or 0 */
 	pthread_mutex_t caller_lock; /* one call at a time */
 	pthread_mutex_t call_lock;
@@ -278,7 +278,7 @@ void kvi_lane_close(struct lane *lane);
 /* Runs a function on the lane's thread, and waits for it; not if the lane has stopped. */
 void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
 /* From any thread. */
-void kvi_lane_post_mail(struct lane *lane, struct segment *segment);
+void kvi_lane_post_segment(struct lane *lane, struct segment *segment);
 void kvi_lane_post_query(struct lane *lane, uint32_t query);
 struct report_link kvi_lane_link_report(struct lane *lane, unsigned rank);
 /* Fails the job: the lane has no memory to go on with. */
@@ -311,7 +311,7 @@ void kvi_parcel_moved(struct lane *lane, struct task *task);
 void kvi_parcels_admit_early(struct peer *peer);
 /* Sends the result, if it isn't inline, and then the reply. */
 void kvi_parcel_answer(struct lane *lane, struct request *request);
-void kvi_peer_send_mail(struct peer *peer);
+void kvi_peer_send_segments(struct peer *peer);
 
 /* apply.c. Carries out a task of parcels. False if the lane is exhausted. */
 bool kvi_parcels_apply(struct lane *lane, struct task *task);

@@ -7,24 +7,25 @@
 
 static struct segment *first_segment(const struct peer *peer)
 {
-	return list_first(&peer->mail, struct segment, node);
+	return list_first(&peer->segments, struct segment, node);
 }
 
 static void segment_sent(struct peer *peer)
 {
-	kvi_mail_sent(peer->lane->config.mail,
-		      container_of(list_shift(&peer->mail), struct segment, node));
+	kvi_messenger_sent(peer->lane->config.messenger,
+			   container_of(list_shift(&peer->segments), struct segment, node));
 }
 
 /* Nothing follows a segment that must be collected until the reply to that has gone. */
-void kvi_peer_send_mail(struct peer *peer)
+void kvi_peer_send_segments(struct peer *peer)
 {
-	while (!peer->link && !peer->mail_collected && !list_empty(&peer->mail))
+	while (!peer->link && !peer->segment_collected && !list_empty(&peer->segments))
 		segment_sent(peer);
-	while (peer->link && !list_empty(&peer->mail) && !peer->mail_announced &&
+	while (peer->link && !list_empty(&peer->segments) && !peer->segment_announced &&
 	       list_empty(&peer->replies)) {
 		const struct segment *segment = first_segment(peer);
-		const struct mail_record record = {.type = RECORD_MAIL, .bytes = segment->bytes};
+		const struct segment_record record = {.type = RECORD_SEGMENT,
+						      .bytes = segment->bytes};
 		size_t payload = segment->bytes <= peer->link->inline_max ? segment->bytes : 0;
 		char *room = kvi_link_reserve(peer->link, sizeof(record) + payload);
 
@@ -36,7 +37,7 @@ void kvi_peer_send_mail(struct peer *peer)
 		if (payload)
 			segment_sent(peer);
 		else
-			peer->mail_announced = true;
+			peer->segment_announced = true;
 	}
 }
 
@@ -50,13 +51,13 @@ static void collect(struct lane *lane, struct request *request)
 {
 	struct peer *peer = request->peer;
 
-	if (!peer->mail_announced || peer->mail_collected ||
+	if (!peer->segment_announced || peer->segment_collected ||
 	    first_segment(peer)->bytes < request->sizes.dst) {
 		kvi_error_set("it collects a segment that there isn't");
 		refuse(request);
 		return;
 	}
-	peer->mail_collected = true;
+	peer->segment_collected = true;
 	request->result = (char *)first_segment(peer)->data;
 	kvi_parcel_answer(lane, request);
 }
@@ -65,11 +66,12 @@ static void take_effect(struct lane *lane, struct request *request)
 {
 	if (request->peer->lost) { /* it may not have been loaded whole */
 		kvi_peer_reply(request, 0, NULL);
-	} else if (request->record.kind == OP_COLLECT) {
+	} else if (request->record.kind == OP_RECV_SEGMENT) {
 		collect(lane, request);
-	} else if (request->record.kind == OP_MAIL) {
-		kvi_mail_deliver(lane->config.mail, KVL_ROLE_WORKER, request->peer->rank,
-				 request->peer->incarnation, request->payload, request->sizes.src);
+	} else if (request->record.kind == OP_SEND_SEGMENT) {
+		kvi_messenger_deliver(lane->config.messenger, KVL_ROLE_WORKER, request->peer->rank,
+				      request->peer->incarnation, request->payload,
+				      request->sizes.src);
 		request->payload = NULL;
 		kvi_peer_reply(request, 0, NULL);
 	} else if (request->record.kind != OP_SET_UPDATER) {
@@ -131,7 +133,7 @@ void kvi_parcel_moved(struct lane *lane, struct task *task)
 	struct request *request =
 		container_of(list_shift(&task->requests), struct request, seat.node);
 	struct peer *peer = request->peer;
-	bool load = task->errand == ERRAND_LOAD, collected = task->kind == OP_COLLECT;
+	bool load = task->errand == ERRAND_LOAD, collected = task->kind == OP_RECV_SEGMENT;
 
 	slab_give(&lane->tasks, task);
 	if (load) {
@@ -142,7 +144,7 @@ void kvi_parcel_moved(struct lane *lane, struct task *task)
 	kvi_peer_reply(request, 0, NULL);
 	if (collected) {
 		segment_sent(peer);
-		peer->mail_announced = peer->mail_collected = false;
-		kvi_peer_send_mail(peer);
+		peer->segment_announced = peer->segment_collected = false;
+		kvi_peer_send_segments(peer);
 	}
 }

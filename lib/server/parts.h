@@ -8,7 +8,7 @@
 
 struct server {
 	struct control_client *control;
-	struct mail *mail;
+	struct messenger *messenger;
 	hwloc_topology_t topology;
 	struct plan plan;
 	struct lane *lanes[MAX_LANES];

@@ -13,7 +13,7 @@ void kvi_peer_init(struct peer *peer, struct lane *lane, unsigned rank, uint32_t
 			      .expected = incarnation > 0};
 	list_init(&peer->replies);
 	list_init(&peer->parcels);
-	list_init(&peer->mail);
+	list_init(&peer->segments);
 }
 
 static bool is_own_process(const struct lane *lane, int socket, uint32_t worker)
@@ -76,7 +76,7 @@ bool kvi_peer_leave(struct peer *peer)
 	kvi_link_close(peer->link);
 	peer->link = NULL;
 	peer->left = true;
-	kvi_peer_send_mail(peer);
+	kvi_peer_send_segments(peer);
 	if (!peer->lane->config.control->assign.elastic)
 		kvi_membership_note_closed(&peer->lane->membership, peer->rank);
 	kvi_stripes_stop_waiting_for(peer->lane, peer->rank);
@@ -97,7 +97,7 @@ static void link_failed(struct link *link)
 
 static void free_request(struct lane *lane, struct request *request)
 {
-	if (request->record.kind == OP_MAIL)
+	if (request->record.kind == OP_SEND_SEGMENT)
 		free(request->payload);
 	else if (request->payload)
 		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
@@ -161,7 +161,7 @@ static void send_replies(struct link *link)
 	while (!list_empty(&peer->replies) &&
 	       send_reply(peer, list_first(&peer->replies, struct request, seat.node)))
 		continue;
-	kvi_peer_send_mail(peer);
+	kvi_peer_send_segments(peer);
 }
 
 void kvi_peer_reply(struct request *request, int status, const char *message)

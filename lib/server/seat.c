@@ -48,7 +48,7 @@ static void clear(struct lane *lane, struct peer *peer, bool only_read)
 	cut_link(lane, peer);
 	list_drain(struct request, request, &peer->replies, seat.node)
 		kvi_peer_drop_request(request);
-	kvi_peer_send_mail(peer);
+	kvi_peer_send_segments(peer);
 	for (size_t key = 0; key < lane->stripe_capacity; key++)
 		if (lane->stripes[key])
 			kvi_stripe_evict(lane, lane->stripes[key], peer);

@@ -91,7 +91,7 @@ static int open_lane(struct server *server, const struct lane_config *config,
 	return 0;
 }
 
-int kvi_server_open(struct control_client *control, struct mail *mail,
+int kvi_server_open(struct control_client *control, struct messenger *messenger,
 		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
 		    struct server **opened)
 {
@@ -101,7 +101,7 @@ int kvi_server_open(struct control_client *control, struct mail *mail,
 	if (!server)
 		return kvi_fail_memory("the server");
 	server->control = control;
-	server->mail = mail;
+	server->messenger = messenger;
 	kvi_updaters_init(&server->updaters);
 
 	int status = choose_address(control, &address);
@@ -116,7 +116,7 @@ int kvi_server_open(struct control_client *control, struct mail *mail,
 		status =
 			open_lane(server,
 				  &(struct lane_config){control, kernels, devices, server->topology,
-							&server->plan.places[i], mail,
+							&server->plan.places[i], messenger,
 							&server->updaters, i, server->plan.count},
 				  address);
 	return status;
@@ -300,7 +300,7 @@ struct report_link kvi_server_link_report(struct server *server, size_t link)
 
 void kvi_server_carry(struct server *server, struct segment *segment)
 {
-	kvi_lane_post_mail(server->lanes[segment->rank % server->lane_count], segment);
+	kvi_lane_post_segment(server->lanes[segment->rank % server->lane_count], segment);
 }
 
 void kvi_server_stop(struct server *server)

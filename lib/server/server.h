@@ -3,14 +3,14 @@
 
 #include "cluster/control_client.h"
 #include "link/rdma/rdma.h"
-#include "message/mail.h"
+#include "message/messenger.h"
 #include "store/updaters.h"
 #include "sum/sum.h"
 
 struct server;
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
-int kvi_server_open(struct control_client *control, struct mail *mail,
+int kvi_server_open(struct control_client *control, struct messenger *messenger,
 		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
 		    struct server **opened);
 /* Once every link is up. */

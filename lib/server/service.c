@@ -9,7 +9,7 @@
 #include "checkpoint/key.h"
 #include "server/parts.h"
 #include "store/snapshot.h"
-#include "wire/letter.h"
+#include "wire/message.h"
 
 /* Not an errno: the request must wait for the program to register its updaters. */
 enum { NOT_YET = 1 };
@@ -22,14 +22,14 @@ int kvi_server_register(struct server *server, const struct custom_updater *upda
 	int status = kvi_updaters_add(&server->updaters, updater);
 
 	if (!status)
-		kvi_mail_retry_system(server->mail);
+		kvi_messenger_retry_system(server->messenger);
 	return status;
 }
 
 void kvi_server_seal(struct server *server)
 {
 	if (!atomic_exchange(&server->sealed, true))
-		kvi_mail_retry_system(server->mail);
+		kvi_messenger_retry_system(server->messenger);
 }
 
 static int find_updater(struct server *server, const struct updater *updater,
@@ -392,9 +392,9 @@ bool kvi_server_serve(struct server *server, struct kvl_message *request)
 	int status = serve(server, request, &answer);
 
 	if (status < 0)
-		kvi_mail_refuse(server->mail, request, status);
+		kvi_messenger_refuse(server->messenger, request, status);
 	else if (!status)
-		kvi_mail_reply(server->mail, request, answer.parts, answer.count);
+		kvi_messenger_reply(server->messenger, request, answer.parts, answer.count);
 	free(answer.owned);
 	return status != NOT_YET;
 }

@@ -50,7 +50,7 @@ static bool buffers_suit_kind(const struct request_record *request)
 	case KVL_OP_PUSH:
 		return !dst;
 	case KVL_OP_PULL:
-	case OP_COLLECT:
+	case OP_RECV_SEGMENT:
 	case OP_PULL_STATE:
 	case OP_GET_STEPS:
 	case OP_SCAN_ROWS:
@@ -60,7 +60,7 @@ static bool buffers_suit_kind(const struct request_record *request)
 	case KVL_OP_SET:
 	case KVL_OP_SET_ONCE:
 	case OP_SET_UPDATER:
-	case OP_MAIL:
+	case OP_SEND_SEGMENT:
 	case OP_SET_STATE:
 	case OP_SET_STEPS:
 		return src && !dst;
@@ -114,7 +114,8 @@ int kvi_record_decode(const void *data, size_t bytes, struct record *record)
 		return check_request(record);
 	if (type == RECORD_REPLY && copy_record(record, type, sizeof(record->reply), data, bytes))
 		return 0;
-	if (type == RECORD_MAIL && copy_record(record, type, sizeof(record->mail), data, bytes))
+	if (type == RECORD_SEGMENT &&
+	    copy_record(record, type, sizeof(record->segment), data, bytes))
 		return 0;
 	return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
 }

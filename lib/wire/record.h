@@ -4,7 +4,7 @@
 #include "base/updater.h"
 #include "wire/spec.h"
 
-enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_MAIL };
+enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT };
 
 #define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1)
 
@@ -123,12 +123,12 @@ static inline struct ticket request_ticket(const struct request_record *request)
 }
 
 /* A segment of a message, for the worker. It follows, or else must be collected. */
-struct mail_record {
+struct segment_record {
 	uint8_t type;
 	uint8_t reserved[7];
 	uint64_t bytes;
 };
-WIRE_SIZE(struct mail_record, 16);
+WIRE_SIZE(struct segment_record, 16);
 
 /* A stripe's version is the word this far before its value. */
 enum { VERSION_OFFSET = CACHE_LINE };
@@ -153,7 +153,7 @@ struct record {
 		uint8_t type;
 		struct request_record request;
 		struct reply_record reply;
-		struct mail_record mail;
+		struct segment_record segment;
 	};
 	const char *payload; /* still where it arrived */
 	size_t payload_bytes;

@@ -145,7 +145,7 @@ static bool await_turn(struct worker *worker)
 {
 	bool is_in_checkpoint = false;
 
-	if (!kvi_mail_is_own_thread(worker->mail))
+	if (!kvi_messenger_is_own_thread(worker->messenger))
 		return pthread_mutex_lock(&worker->barrier_lock) == 0;
 	while (!is_in_checkpoint && !kvi_mutex_lock_within(&worker->barrier_lock, LOOK_PERIOD)) {
 		kvi_worker_lock(worker);

@@ -9,7 +9,7 @@
 
 #include "base/array.h"
 #include "checkpoint/checkpoint.h"
-#include "wire/letter.h"
+#include "wire/message.h"
 #include "worker/state.h"
 
 enum { FIRST_PATIENCE_MS = 20 };
@@ -77,7 +77,7 @@ static void open_to_handlers(struct worker *worker)
 	kvi_hub_flush(&worker->hub);
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
-	kvi_mail_resume(worker->mail);
+	kvi_messenger_resume(worker->messenger);
 }
 
 /* True if the handler's ops end in time. Unless `go_on`, it can start no more. */
@@ -102,9 +102,10 @@ static bool settle(struct session *session, int patience_ms)
 	bool needs_thread = session->leads || session->barrier.purpose == BARRIER_RESTORE ||
 			    worker->control->assign.server >= 0;
 
-	session->bars_declarations = (!needs_thread || kvi_mail_pause(worker->mail, patience)) &&
-				     await_handler_ops(worker, false, patience_ms) &&
-				     kvi_mutex_lock_within(&worker->declare_lock, patience);
+	session->bars_declarations =
+		(!needs_thread || kvi_messenger_pause(worker->messenger, patience)) &&
+		await_handler_ops(worker, false, patience_ms) &&
+		kvi_mutex_lock_within(&worker->declare_lock, patience);
 	return session->bars_declarations;
 }
 
@@ -191,7 +192,7 @@ static int end(struct session *session, int status)
 {
 	kvi_worker_thaw(session->worker);
 	allow_declarations(session);
-	kvi_mail_resume(session->worker->mail);
+	kvi_messenger_resume(session->worker->messenger);
 	pthread_mutex_unlock(&session->worker->barrier_lock);
 	return status;
 }
@@ -227,7 +228,7 @@ static int ask(const struct session *session, int server, enum system_tag tag,
 					      .tag = tag,
 					      .on_reply = replies ? keep_reply : NULL,
 					      .context = replies};
-	int status = kvi_mail_send(session->worker->mail, &envelope, true, NULL);
+	int status = kvi_messenger_send(session->worker->messenger, &envelope, true, NULL);
 
 	if (!status && replies && (replies->incomplete || !replies->data))
 		return kvi_fail_memory("a server's part in a checkpoint");

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "base/array.h"
-#include "wire/letter.h"
+#include "wire/message.h"
 #include "worker/state.h"
 
 static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
@@ -224,7 +224,7 @@ static int find_on_servers(struct worker *worker, const struct updater *updater)
 		if (strcmp(worker->known_updaters[i].name, updater->name) == 0)
 			return 0;
 
-	int status = kvi_mail_send(worker->mail, &envelope, true, NULL);
+	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
 
 	if (!status &&
 	    array_reserve(worker->known_updaters, worker->known_capacity, worker->known_count + 1))

@@ -2,7 +2,7 @@ lib_sources += files(
   'barrier.c',
   'buffer.c',
   'checkpoint.c',
-  'courier.c',
+  'segment.c',
   'drop.c',
   'key.c',
   'lease.c',

@@ -65,19 +65,19 @@ void kvi_op_free(struct worker *worker, struct op *op)
 
 static bool sends_parcels(const struct kvl_key *key)
 {
-	return key->is_mail || spec_is_table(&key->spec);
+	return key->is_for_messages || spec_is_table(&key->spec);
 }
 
 /* A lane takes a value's parcels in another order than its other ops. */
 static bool goes_alone(const struct kvl_key *key, const struct op *op)
 {
-	return op->args.kind >= OP_SET_UPDATER && !key->is_mail;
+	return op->args.kind >= OP_SET_UPDATER && !key->is_for_messages;
 }
 
 static bool may_start(const struct kvl_key *key, const struct op *op)
 {
 	if (key->barred ||
-	    (key->worker->frozen && !key->is_mail &&
+	    (key->worker->frozen && !key->is_for_messages &&
 	     !(key->worker->gathering && op->passes_pause)) ||
 	    (sends_parcels(key) && key->active == MAX_PARCELS) ||
 	    (key->ticketless && !kvi_op_needs_ticket(op)))
@@ -165,7 +165,8 @@ static bool may_pass_pause(const struct worker *worker, const struct op *op)
 {
 	const struct kvl_key *key = op->args.key;
 
-	return !key->is_mail && !involves_others(op) && kvi_mail_is_own_thread(worker->mail);
+	return !key->is_for_messages && !involves_others(op) &&
+	       kvi_messenger_is_own_thread(worker->messenger);
 }
 
 /* The owner's ops, and those that are before them on their keys. */
@@ -191,7 +192,7 @@ static void let_pass_pause(struct worker *worker, const void *owner)
 bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void *owner,
 		   int timeout_ms)
 {
-	if (!worker->frozen || !kvi_mail_is_own_thread(worker->mail))
+	if (!worker->frozen || !kvi_messenger_is_own_thread(worker->messenger))
 		return kvi_progress_await(worker, done, owner, timeout_ms);
 	let_pass_pause(worker, owner);
 	worker->handler_waits = true;
@@ -211,7 +212,7 @@ void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 	if (worker->trace)
 		kvi_trace_begin(worker->trace, slab_handle(op), op->args.key->spec.name,
 				kvi_op_name(op->args.kind), op->args.bytes);
-	worker->program_ops += !op->args.key->is_mail;
+	worker->program_ops += !op->args.key->is_for_messages;
 	list_append(&worker->pending, &op->age_node);
 	list_append(&op->args.key->waiting, &op->node);
 	start_waiting_ops(op->args.key);
@@ -226,8 +227,8 @@ static void report(struct worker *worker, struct op *op)
 	if (worker->trace)
 		kvi_trace_end(worker->trace, slab_handle(op), op->args.key->spec.name,
 			      op->outcome.status);
-	if (op->args.key->is_mail) {
-		kvi_courier_done(worker, op);
+	if (op->args.key->is_for_messages) {
+		kvi_segment_done(worker, op);
 		kvi_op_free(worker, op);
 		kvi_progress_notify(worker);
 		return;

@@ -123,7 +123,7 @@ static bool goes_inline(const struct piece *piece)
 	size_t bytes = piece->sizes.held;
 
 	/* With no credit we send an address: waiting could deadlock rounds in another order. */
-	if ((!piece->src && !piece->dst) || args->kind == OP_COLLECT ||
+	if ((!piece->src && !piece->dst) || args->kind == OP_RECV_SEGMENT ||
 	    piece->op->phase < PHASE_DECIDE || bytes > route->link->inline_max ||
 	    route->inline_used + inline_charge(bytes) > route->link->inline_credit)
 		return false;
@@ -252,8 +252,8 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 	int status = kvi_record_decode(data, bytes, &record);
 
 	if (!status)
-		status = record.type == RECORD_MAIL ? kvi_courier_receive(link->owner, &record)
-						    : take_reply(link, &record);
+		status = record.type == RECORD_SEGMENT ? kvi_segment_receive(link->owner, &record)
+						       : take_reply(link, &record);
 	if (status)
 		kvi_link_fail(link, status, "it broke the protocol: %s", kvl_error());
 }

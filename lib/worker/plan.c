@@ -285,7 +285,7 @@ int kvi_op_plan(struct worker *worker, struct op *op)
 {
 	const struct kvl_key *key = op->args.key;
 
-	if (!op_has_extent(op->args.kind) && !key->is_mail)
+	if (!op_has_extent(op->args.kind) && !key->is_for_messages)
 		return goes_everywhere(op) ? plan_order(worker, op) : plan_question(worker, op);
 	return spec_is_table(&key->spec) ? plan_rows(worker, op) : plan_value(worker, op);
 }

@@ -11,7 +11,7 @@
  *   phase.c     the steps of an op that must agree across stripes
  *   piece.c     the protocol with a lane
  *   queue.c     completion queues
- *   courier.c   messages, as ops
+ *   segment.c   messages, as ops
  *   barrier.c   barriers, and becoming a member
  *   checkpoint.c  kvl_save and kvl_restore
  *   lease.c     an observer's right to write
@@ -41,7 +41,7 @@ struct route {
 	struct list backlog; /* pieces whose record waits for credit */
 	uint32_t inline_used;
 	struct tally tally;
-	struct kvl_key *mail_key; /* what messages are ops of; made when first needed */
+	struct kvl_key *message_key; /* what messages are ops of; made when first needed */
 };
 
 struct key_stripe {
@@ -66,7 +66,7 @@ struct kvl_key {
 	bool has_value; /* for certain; see op.c */
 	bool is_dropped;
 	uint32_t dropper;
-	bool is_mail; /* no key of the program's: see courier.c */
+	bool is_for_messages; /* no key of the program's: see segment.c */
 	/* Of 2-bit compression. A round may be refused, so its push leaves what it owes aside. */
 	float *residual, *next_residual;
 	uint64_t lasting_stamps; /* stripes that differ for good; see phase.c */
@@ -168,7 +168,7 @@ enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_L
 struct worker {
 	kvl_node *node;
 	struct control_client *control;
-	struct mail *mail;
+	struct messenger *messenger;
 	const struct logger *logger;
 	pthread_mutex_t lock;
 	atomic_uint contenders;
@@ -302,9 +302,9 @@ void kvi_worker_thaw(struct worker *worker);
 /* One BARRIER and its release. Likewise. */
 int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose);
 
-/* courier.c */
-int kvi_courier_receive(struct route *route, const struct record *record);
-void kvi_courier_done(struct worker *worker, struct op *op);
+/* segment.c */
+int kvi_segment_receive(struct route *route, const struct record *record);
+void kvi_segment_done(struct worker *worker, struct op *op);
 
 /* op.c */
 /* NULL when memory runs out. */

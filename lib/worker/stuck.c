@@ -106,7 +106,7 @@ void kvi_worker_retract_stuck(struct worker *worker)
 void kvi_worker_confirm_paused(struct worker *worker, const struct control_message *echo)
 {
 	if (worker->gathering && !worker->handler_moved &&
-	    (worker->handler_waits || !kvi_mail_is_busy(worker->mail)))
+	    (worker->handler_waits || !kvi_messenger_is_busy(worker->messenger)))
 		kvi_control_post(worker->control, echo);
 	worker->handler_moved = false;
 }

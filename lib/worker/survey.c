@@ -1,7 +1,7 @@
 /* Where a key lies, and what both ends of a link know of the network between them. */
 #include "link/survey.h"
 
-#include "wire/letter.h"
+#include "wire/message.h"
 #include "worker/state.h"
 
 int kvi_key_lane(const kvl_key *key)
@@ -30,7 +30,7 @@ int kvi_worker_survey(struct worker *worker, size_t lane, struct survey *own, st
 
 	*far = (struct survey){0};
 
-	int status = kvi_mail_send(worker->mail, &envelope, true, NULL);
+	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
 
 	kvi_survey_sanitize(far);
 	kvi_worker_lock(worker);

@@ -107,7 +107,7 @@ static int connect_routes(struct worker *worker, struct rdma_devices *devices)
 	return status;
 }
 
-int kvi_worker_open(kvl_node *node, struct control_client *control, struct mail *mail,
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
 		    struct rdma_devices *devices, struct worker **opened)
 {
 	struct worker *worker = *opened = calloc(1, sizeof(*worker));
@@ -116,7 +116,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct mail 
 		return kvi_fail_memory("the worker");
 	worker->node = node;
 	worker->control = control;
-	worker->mail = mail;
+	worker->messenger = messenger;
 	worker->outsider = control->assign.late;
 	worker->logger = control->logger;
 	worker->hub = (struct hub){

@@ -3,13 +3,13 @@
 
 #include "cluster/control_client.h"
 #include "link/rdma/rdma.h"
-#include "message/mail.h"
+#include "message/messenger.h"
 #include "wire/survey.h"
 
 struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
-int kvi_worker_open(kvl_node *node, struct control_client *control, struct mail *mail,
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
 		    struct rdma_devices *devices, struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 

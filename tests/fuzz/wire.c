@@ -1,7 +1,7 @@
 /* An input's first byte says what the rest is. */
 #include "frames.h"
 #include "wire/control.h"
-#include "wire/letter.h"
+#include "wire/message.h"
 #include "wire/record.h"
 
 enum form { RECORD, CONTROL, JOIN, LETTER, RING, STREAM, FORM_COUNT };
@@ -13,7 +13,7 @@ static void fuzz_record(struct bytes input)
 
 	if (fails(kvi_record_decode(input.data, input.size, &record)))
 		return;
-	require(record.type >= RECORD_REQUEST && record.type <= RECORD_MAIL);
+	require(record.type >= RECORD_REQUEST && record.type <= RECORD_SEGMENT);
 	require(record.payload > input.data && record.payload_bytes < input.size);
 	require(record.payload + record.payload_bytes == input.data + input.size);
 	require(!memcmp(&record, input.data, input.size - record.payload_bytes));
@@ -107,14 +107,14 @@ static void fuzz_join(struct bytes input)
 static void fuzz_letter(struct bytes input)
 {
 	static struct kvl_part parts[MAX_PARTS], again[MAX_PARTS];
-	struct letter letter;
+	struct message_header header;
 	size_t bytes;
 
-	if (fails(kvi_letter_decode(input.data, input.size, &letter)))
+	if (fails(kvi_message_decode(input.data, input.size, &header)))
 		return;
-	require(letter.part_count <= MAX_PARTS);
-	kvi_letter_parts(input.data, letter.part_count, parts);
-	for (uint32_t i = 0; i < letter.part_count; i++) {
+	require(header.part_count <= MAX_PARTS);
+	kvi_message_parts(input.data, header.part_count, parts);
+	for (uint32_t i = 0; i < header.part_count; i++) {
 		const char *data = parts[i].data;
 
 		if (!data) /* so that it stays apart */
@@ -125,11 +125,11 @@ static void fuzz_letter(struct bytes input)
 				(data - input.data) % PART_ALIGNMENT == 0);
 	}
 
-	char *head = kvi_letter_encode(&letter, parts, input.size, &bytes);
+	char *head = kvi_message_encode(&header, parts, input.size, &bytes);
 
-	require(bytes == input.size && !fails(kvi_letter_decode(head, bytes, &letter)));
-	kvi_letter_parts(head, letter.part_count, again);
-	for (uint32_t i = 0; i < letter.part_count; i++) {
+	require(bytes == input.size && !fails(kvi_message_decode(head, bytes, &header)));
+	kvi_message_parts(head, header.part_count, again);
+	for (uint32_t i = 0; i < header.part_count; i++) {
 		require(again[i].bytes == parts[i].bytes && !again[i].data == !parts[i].data);
 		require(!parts[i].data || !memcmp(again[i].data, parts[i].data, parts[i].bytes));
 	}
@@ -191,9 +191,9 @@ void fuzz_write_seeds(void)
 					       .dst_access = ACCESS_STREAMED};
 	const struct control_join join = {.identity.host = "node-a", .role = KVL_ROLE_WORKER};
 	const struct kvl_part parts[] = {{"part", 4}, {NULL, 0}, {NULL, MiB}};
-	const struct letter letter = {LETTER_REQUEST, .part_count = ARRAY_SIZE(parts)};
+	const struct message_header header = {MESSAGE_REQUEST, .part_count = ARRAY_SIZE(parts)};
 	size_t bytes;
-	char *head = kvi_letter_encode(&letter, parts, KiB, &bytes);
+	char *head = kvi_message_encode(&header, parts, KiB, &bytes);
 
 	add_form(RECORD, &request, sizeof(request));
 	add_form(JOIN, &join, sizeof(join));

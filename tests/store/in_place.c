@@ -10,26 +10,26 @@ struct borrowed {
 
 static void end_loan(void *context)
 {
-	struct borrowed *loan = context;
+	struct borrowed *borrowed = context;
 
-	kvl_release(loan->kept);
-	job_post(loan->job, "released");
-	free(loan);
+	kvl_release(borrowed->kept);
+	job_post(borrowed->job, "released");
+	free(borrowed);
 }
 
 static void echo_in_place(void *context, struct kvl_message *request)
 {
 	struct process *self = context;
-	struct borrowed *loan = malloc(sizeof(*loan));
+	struct borrowed *borrowed = malloc(sizeof(*borrowed));
 
-	CHECK(loan);
-	loan->job = self->job;
-	CHECK_OK(kvl_keep(request, &loan->kept));
+	CHECK(borrowed);
+	borrowed->job = self->job;
+	CHECK_OK(kvl_keep(request, &borrowed->kept));
 	CHECK_FAILS(kvl_reply_in_place(self->node, request, NULL, 0, NULL, NULL), -EINVAL,
 		    "release");
-	CHECK_EQ(kvl_reply_in_place(self->node, request, NULL, 1, end_loan, loan), -EINVAL);
+	CHECK_EQ(kvl_reply_in_place(self->node, request, NULL, 1, end_loan, borrowed), -EINVAL);
 	CHECK_OK(kvl_reply_in_place(self->node, request, request->parts, request->part_count,
-				    end_loan, loan));
+				    end_loan, borrowed));
 }
 
 struct keepsake {

@@ -2,7 +2,7 @@
 #include "unit.h"
 
 #include "wire/control.h"
-#include "wire/letter.h"
+#include "wire/message.h"
 #include "wire/record.h"
 
 #define SPEC(elements)                                                                             \
@@ -75,7 +75,7 @@ TEST(a_record_needs_a_known_type_and_all_its_bytes)
 		bytes[0] = (uint8_t)type;
 		for (size_t size = 0; size <= sizeof(bytes); size++) {
 			bool whole = (type == RECORD_REQUEST && size == sizeof(record.request)) ||
-				     (type == RECORD_MAIL && size >= sizeof(record.mail)) ||
+				     (type == RECORD_SEGMENT && size >= sizeof(record.segment)) ||
 				     (type == RECORD_REPLY && size >= sizeof(record.reply));
 
 			assert_int_equal(decode_record(bytes, size, &record), whole ? 0 : -EPROTO);
@@ -87,22 +87,22 @@ TEST(a_letter_must_account_for_every_byte_of_its_segment)
 {
 	static const char large[100] = "left out";
 	const struct kvl_part sent[] = {{"abc", 3}, {NULL, 0}, {large, sizeof(large)}, {"z", 1}};
-	struct letter letter = {.type = LETTER_REQUEST, .part_count = ARRAY_SIZE(sent)};
+	struct message_header header = {.type = MESSAGE_REQUEST, .part_count = ARRAY_SIZE(sent)};
 	struct kvl_part parts[ARRAY_SIZE(sent)];
 	size_t bytes;
-	char *head = kvi_letter_encode(&letter, sent, sizeof(large), &bytes);
+	char *head = kvi_message_encode(&header, sent, sizeof(large), &bytes);
 
 	for (size_t part = 0; part < bytes; part++)
-		assert_int_equal(kvi_letter_decode(head, part, &letter), -EPROTO);
-	assert_int_equal(kvi_letter_decode(head, bytes, &letter), 0);
-	kvi_letter_parts(head, letter.part_count, parts);
+		assert_int_equal(kvi_message_decode(head, part, &header), -EPROTO);
+	assert_int_equal(kvi_message_decode(head, bytes, &header), 0);
+	kvi_message_parts(head, header.part_count, parts);
 	assert_memory_equal(parts[0].data, "abc", 3);
 	assert_null(parts[2].data);
 	assert_int_equal(parts[2].bytes, sizeof(large));
 	assert_memory_equal(parts[3].data, "z", 1);
 
-	memset(head + sizeof(letter), 0x7f, sizeof(uint64_t));
-	assert_int_equal(kvi_letter_decode(head, bytes, &letter), -EPROTO);
+	memset(head + sizeof(header), 0x7f, sizeof(uint64_t));
+	assert_int_equal(kvi_message_decode(head, bytes, &header), -EPROTO);
 	free(head);
 }
 

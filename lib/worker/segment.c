@@ -5,12 +5,12 @@
 #include "mem/budget.h"
 #include "worker/state.h"
 
-static struct kvl_key *mail_key(struct route *route)
+static struct kvl_key *message_key(struct route *route)
 {
 	struct worker *worker = route->worker;
 
-	if (route->mail_key)
-		return route->mail_key;
+	if (route->message_key)
+		return route->message_key;
 
 	struct key_stripe *stripe = calloc(1, sizeof(*stripe));
 	struct kvl_key *key = stripe ? slab_take(&worker->keys) : NULL;
@@ -28,25 +28,25 @@ static struct kvl_key *mail_key(struct route *route)
 			 .name = "(messages)"},
 		.stripe_count = 1,
 		.stripes = stripe,
-		.is_mail = true,
+		.is_for_messages = true,
 	};
 	list_init(&key->waiting);
-	return route->mail_key = key;
+	return route->message_key = key;
 }
 
 /* With no segment, collects the first `bytes` of one that has `whole`; the lane drops the rest. */
 static int start(struct route *route, struct segment *segment, size_t bytes, size_t whole)
 {
 	struct worker *worker = route->worker;
-	struct kvl_key *key = mail_key(route);
+	struct kvl_key *key = message_key(route);
 	struct op *op = key ? kvi_op_new(worker) : NULL;
 	struct buffer staged = {0};
 	int status = 0;
 
 	if (!op)
 		return kvi_fail_memory("a message");
-	op->args = KVL_OP(.kind = segment ? OP_MAIL : OP_COLLECT, .key = key, .bytes = bytes,
-			  .user = whole);
+	op->args = KVL_OP(.kind = segment ? OP_SEND_SEGMENT : OP_RECV_SEGMENT, .key = key,
+			  .bytes = bytes, .user = whole);
 	op->segment = segment;
 	if (segment) {
 		op->args.src = segment->data;
@@ -82,7 +82,7 @@ void kvi_worker_carry(struct worker *worker, struct segment *segment)
 {
 	kvi_worker_lock(worker);
 	if (worker->failure.status || worker->retired) {
-		kvi_mail_sent(worker->mail, segment);
+		kvi_messenger_sent(worker->messenger, segment);
 	} else if (start(route_to(worker, segment->rank), segment, segment->bytes,
 			 segment->bytes)) {
 		kvi_control_abort(worker->control, -ENOMEM, "ran out of memory for a message");
@@ -107,7 +107,8 @@ static void deliver(const struct route *route, const void *data, size_t bytes)
 
 	if (copy)
 		memcpy(copy, data, bytes);
-	kvi_mail_deliver(route->worker->mail, KVL_ROLE_SERVER, route->server, 0, copy, bytes);
+	kvi_messenger_deliver(route->worker->messenger, KVL_ROLE_SERVER, route->server, 0, copy,
+			      bytes);
 }
 
 /* A segment is staged and then copied. With no room for that, one byte stands for it. */
@@ -118,9 +119,9 @@ static int collect(struct route *route, size_t bytes)
 	return start(route, NULL, 1, bytes);
 }
 
-int kvi_courier_receive(struct route *route, const struct record *record)
+int kvi_segment_receive(struct route *route, const struct record *record)
 {
-	uint64_t bytes = record->mail.bytes;
+	uint64_t bytes = record->segment.bytes;
 
 	if (bytes - 1 >= MAX_VALUE_BYTES ||
 	    (record->payload_bytes && record->payload_bytes != bytes))
@@ -134,10 +135,10 @@ int kvi_courier_receive(struct route *route, const struct record *record)
 	return 0;
 }
 
-void kvi_courier_done(struct worker *worker, struct op *op)
+void kvi_segment_done(struct worker *worker, struct op *op)
 {
 	if (op->segment)
-		kvi_mail_sent(worker->mail, op->segment);
+		kvi_messenger_sent(worker->messenger, op->segment);
 	else if (!op->outcome.status)
 		deliver(op->args.key->stripes->route,
 			op->args.bytes == op->args.user ? op->args.dst : NULL, op->args.user);

@@ -1,36 +1,36 @@
 /*
- * A message between two nodes is one or more segments. The first has the letter, a length for each
+ * A message between two nodes is one or more segments. The first has the header, a length for each
  * part, and the parts that travel with it; each part that doesn't is a segment of its own.
  */
 #pragma once
 
 #include "wire/wire.h"
 
-enum letter_type { LETTER_REQUEST = 1, LETTER_REPLY, LETTER_CREDIT };
+enum message_type { MESSAGE_REQUEST = 1, MESSAGE_REPLY, MESSAGE_CREDIT };
 
 enum { MAX_PARTS = 1024, PART_ALIGNMENT = 16 };
 #define PART_APART (UINT64_C(1) << 63) /* in a part's length */
 
-struct letter {
+struct message_header {
 	uint32_t type;
 	int32_t status; /* of a reply; if not 0, its one part says why */
 	uint64_t id;    /* the requester's */
 	uint64_t tag;
 	uint32_t part_count;
 	uint32_t reserved;
-	uint64_t request_credit, reply_credit; /* LETTER_CREDIT: bytes that have been dealt with */
+	uint64_t request_credit, reply_credit; /* MESSAGE_CREDIT: bytes that have been dealt with */
 };
-WIRE_SIZE(struct letter, 48);
+WIRE_SIZE(struct message_header, 48);
 
 /* Returns the first segment, to be freed, or NULL. Parts of `apart_from` bytes or more are left
  * out. */
-char *kvi_letter_encode(const struct letter *letter, const struct kvl_part *parts,
-			size_t apart_from, size_t *bytes);
+char *kvi_message_encode(const struct message_header *header, const struct kvl_part *parts,
+			 size_t apart_from, size_t *bytes);
 
-/* Checks a first segment, and copies its letter out. */
-int kvi_letter_decode(const char *head, size_t bytes, struct letter *letter);
+/* Checks a first segment, and copies its header out. */
+int kvi_message_decode(const char *head, size_t bytes, struct message_header *header);
 /* Of a checked one. Parts that are apart get NULL for their data. */
-void kvi_letter_parts(const char *head, uint32_t count, struct kvl_part *parts);
+void kvi_message_parts(const char *head, uint32_t count, struct kvl_part *parts);
 
 /* The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
  */

@@ -1,7 +1,7 @@
 /*
- * The state behind mail.h, under one lock.
+ * The state behind messenger.h, under one lock.
  *
- *   mail.c      peers, the inbox, and the end
+ *   messenger.c      peers, the inbox, and the end
  *   outgoing.c  sending and credit
  *   calls.c     how a send ends: waiting, on_done, and stalls
  *   contents.c  the memory of a message that has come
@@ -17,16 +17,16 @@
 
 #include "base/slab.h"
 #include "base/stall.h"
-#include "message/mail.h"
-#include "wire/letter.h"
+#include "message/messenger.h"
+#include "wire/message.h"
 
 /* One of this node's roles, and a role and rank that it deals with. */
-struct correspondent {
+struct message_channel {
 	enum kvl_role own_role, role;
 	unsigned rank;
 	uint32_t incarnation; /* of a worker */
 	bool system;
-	struct correspondent *next_retired;
+	struct message_channel *next_retired;
 
 	struct list unsent;                   /* outgoing requests, until the window has room */
 	struct list unanswered;               /* those that it had room for */
@@ -35,7 +35,7 @@ struct correspondent {
 
 	struct incoming *arriving; /* until its last segment has come */
 	struct list requests;      /* incoming, until they are handled */
-	struct list turn_node;     /* on the mail's list of those that have some */
+	struct list turn_node;     /* on the messenger's list of those that have some */
 
 	/* By the scheduler: segments go in pieces, under a window of their own. */
 	struct list relay_queue;
@@ -47,8 +47,8 @@ struct correspondent {
 
 /* One kvl_send, or one kvl_reply_in_place. */
 struct call {
-	struct list node;             /* on the mail's list of those that are finished */
-	struct loan loan;             /* of a reply, which has no envelope */
+	struct list node;             /* on the messenger's list of those that are finished */
+	struct borrowed borrowed;     /* of a reply, which has no envelope */
 	struct kvl_envelope envelope; /* its parts are our copy */
 	size_t unfinished;            /* destinations */
 	bool awaited;
@@ -58,7 +58,7 @@ struct call {
 
 struct outgoing {
 	struct list node;
-	struct correspondent *to;
+	struct message_channel *to;
 	struct call *call; /* NULL for a copied reply or a credit */
 	bool answered;
 	struct stall stall;
@@ -79,8 +79,8 @@ struct kvl_kept {
 
 struct incoming {
 	struct list node;
-	struct correspondent *from;
-	struct letter letter;
+	struct message_channel *from;
+	struct message_header header;
 	uint64_t charge;
 	bool handed_out;
 	bool too_big;       /* a part was skipped */
@@ -100,9 +100,9 @@ struct arrival {
 	struct control_message control[];
 };
 
-struct mail {
+struct messenger {
 	struct control_client *control;
-	const struct mail_hooks *hooks;
+	const struct messenger_hooks *hooks;
 	void *owner;
 	uint64_t window;
 	struct thread thread;
@@ -116,14 +116,14 @@ struct mail {
 	void (*handler)(void *context, struct kvl_message *request);
 	void *handler_context;
 
-	struct correspondent **correspondents;
-	struct correspondent *retired; /* the program may still hold their requests */
-	bool *left;                    /* by worker */
-	uint32_t *incarnations;        /* likewise: the latest */
+	struct message_channel **channels;
+	struct message_channel *retired; /* the program may still hold their requests */
+	bool *left;                      /* by worker */
+	uint32_t *incarnations;          /* likewise: the latest */
 	struct slab calls, outgoings, incomings;
 	struct list ready;     /* segments, for links */
 	struct list inbox;     /* arrivals */
-	struct list turns;     /* correspondents with requests that can be handled */
+	struct list turns;     /* channels with requests that can be handled */
 	struct list deferred;  /* system requests */
 	struct list postponed; /* replies to the program, while it is paused */
 	uint64_t retries;
@@ -131,32 +131,35 @@ struct mail {
 	uint64_t next_look;   /* for stalls of the calls that nobody waits for; NEVER with none */
 };
 
-/* mail.c */
-unsigned kvi_mail_role_size(const struct mail *mail, enum kvl_role role);
+/* messenger.c */
+unsigned kvi_messenger_role_size(const struct messenger *messenger, enum kvl_role role);
 /* NULL when memory runs out. */
-struct correspondent *kvi_mail_correspondent(struct mail *mail, enum kvl_role own_role,
-					     enum kvl_role role, unsigned rank, bool system);
-struct phrase kvi_mail_name(const struct mail *mail, const struct correspondent *peer);
+struct message_channel *kvi_messenger_channel(struct messenger *messenger, enum kvl_role own_role,
+					      enum kvl_role role, unsigned rank, bool system);
+struct phrase kvi_messenger_name(const struct messenger *messenger,
+				 const struct message_channel *peer);
 /* Fails the job, with this thread's error. */
-void kvi_mail_break(struct mail *mail, int status);
-void kvi_mail_worker_left(struct mail *mail, unsigned rank);
+void kvi_messenger_break(struct messenger *messenger, int status);
+void kvi_messenger_worker_left(struct messenger *messenger, unsigned rank);
 /* Harmless if it is known already. */
-void kvi_mail_worker_came(struct mail *mail, unsigned rank, uint32_t incarnation);
+void kvi_messenger_worker_came(struct messenger *messenger, unsigned rank, uint32_t incarnation);
 /* Unlocks, and hands the ready segments to their links. */
-void kvi_mail_unlock(struct mail *mail);
+void kvi_messenger_unlock(struct messenger *messenger);
 
 /* The message thread unlocks for the program's code, and locks again. */
-void kvi_mail_call_out(struct mail *mail);
-void kvi_mail_come_back(struct mail *mail);
+void kvi_messenger_call_out(struct messenger *messenger);
+void kvi_messenger_come_back(struct messenger *messenger);
 
-static inline bool mail_has_left(const struct mail *mail, const struct correspondent *peer)
+static inline bool peer_has_left(const struct messenger *messenger,
+				 const struct message_channel *peer)
 {
 	return peer->role == KVL_ROLE_WORKER &&
-	       (mail->left[peer->rank] || peer->incarnation != mail->incarnations[peer->rank]);
+	       (messenger->left[peer->rank] ||
+		peer->incarnation != messenger->incarnations[peer->rank]);
 }
 
 /* What a message takes of a window. */
-static inline uint64_t mail_charge(const struct kvl_part *parts, size_t count)
+static inline uint64_t message_charge(const struct kvl_part *parts, size_t count)
 {
 	uint64_t charge = 512;
 
@@ -166,28 +169,29 @@ static inline uint64_t mail_charge(const struct kvl_part *parts, size_t count)
 }
 
 /* outgoing.c */
-void kvi_outgoing_release(struct mail *mail, struct correspondent *peer);
+void kvi_outgoing_release(struct messenger *messenger, struct message_channel *peer);
 /* For a reply or a credit, which wait for nothing. With no loan the parts are copied. */
-int kvi_outgoing_post(struct mail *mail, struct correspondent *peer, const struct letter *letter,
-		      const struct kvl_part *parts, const struct loan *loan);
-void kvi_outgoing_segment_sent(struct mail *mail, struct segment *segment);
+int kvi_outgoing_post(struct messenger *messenger, struct message_channel *peer,
+		      const struct message_header *header, const struct kvl_part *parts,
+		      const struct borrowed *borrowed);
+void kvi_outgoing_segment_sent(struct messenger *messenger, struct segment *segment);
 /* A status other than 0 comes with this thread's error. */
-void kvi_outgoing_answered(struct mail *mail, struct outgoing *request, int status);
-void kvi_outgoing_abandon_all(struct mail *mail);
+void kvi_outgoing_answered(struct messenger *messenger, struct outgoing *request, int status);
+void kvi_outgoing_abandon_all(struct messenger *messenger);
 int kvi_parts_check(const struct kvl_part *parts, size_t count);
 
 /* calls.c */
 /* It has one step unfinished, for its maker. NULL when memory runs out. */
-struct call *kvi_call_new(struct mail *mail, const struct kvl_envelope *envelope);
+struct call *kvi_call_new(struct messenger *messenger, const struct kvl_envelope *envelope);
 /* The first failure counts. It comes with this thread's error. */
 void kvi_call_fail(struct call *call, int status);
-void kvi_call_step_done(struct mail *mail, struct call *call);
-void kvi_call_free(struct mail *mail, struct call *call);
+void kvi_call_step_done(struct messenger *messenger, struct call *call);
+void kvi_call_free(struct messenger *messenger, struct call *call);
 /* On the message thread: tells the program of the first finished call. */
-void kvi_calls_announce(struct mail *mail);
+void kvi_calls_announce(struct messenger *messenger);
 /* Likewise: reports a stall that no waiter would. */
-void kvi_calls_watch(struct mail *mail);
-int kvi_calls_check_may_block(const struct mail *mail);
+void kvi_calls_watch(struct messenger *messenger);
+int kvi_calls_check_may_block(const struct messenger *messenger);
 
 /* contents.c */
 /* Takes over a checked first segment, unless memory runs out: NULL. */
@@ -195,11 +199,12 @@ struct kvl_kept *kvi_contents_new(char *head, size_t bytes, uint32_t part_count)
 
 /* incoming.c */
 void *kvi_incoming_main(void *argument);
-void kvi_incoming_take_arrival(struct mail *mail);
-void kvi_incoming_segment(struct mail *mail, struct correspondent *peer, char *data, size_t bytes);
-void kvi_incoming_offer_turn(struct mail *mail, struct correspondent *peer);
-void kvi_incoming_free(struct mail *mail, struct incoming *message);
+void kvi_incoming_take_arrival(struct messenger *messenger);
+void kvi_incoming_segment(struct messenger *messenger, struct message_channel *peer, char *data,
+			  size_t bytes);
+void kvi_incoming_offer_turn(struct messenger *messenger, struct message_channel *peer);
+void kvi_incoming_free(struct messenger *messenger, struct incoming *message);
 
 /* relay.c */
-void kvi_relay_send(struct mail *mail, struct correspondent *peer);
-void kvi_relay_receive(struct mail *mail, const struct control_relay *relay);
+void kvi_relay_send(struct messenger *messenger, struct message_channel *peer);
+void kvi_relay_receive(struct messenger *messenger, const struct control_relay *relay);
