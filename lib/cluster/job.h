@@ -151,7 +151,7 @@ struct scheduler {
 	int launcher; /* see verdict.h */
 	struct identity identity;
 	struct secret secret;
-	struct gate *gate;
+	struct acceptor *acceptor;
 	bool loopback_by_name; /* which other hosts may resolve to an address that we don't serve */
 	int epoll, doorbell;
 	int local_socket; /* see local.h; negative if there is none */
@@ -201,7 +201,7 @@ struct scheduler {
 
 struct phrase kvi_client_name(const struct client *client);
 struct phrase kvi_job_scheduler_name(const struct scheduler *job);
-/* The gate's callback. */
+/* The acceptor's callback. */
 void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting);
 void kvi_client_serve(struct scheduler *job, struct client *client);
 void kvi_client_send(struct scheduler *job, struct client *client,
@@ -233,7 +233,7 @@ void kvi_job_blame(struct scheduler *job, const struct client *culprit, int stat
 void kvi_job_log_init(struct scheduler *job);
 void kvi_job_log(struct scheduler *job, enum log_level level, const char *format, ...)
 	PRINTF_LIKE(3, 4);
-/* As the gate wants it. */
+/* As the acceptor wants it. */
 void kvi_job_log_text(void *job, enum log_level level, const char *text);
 
 /* -EINVAL, with the reason, if the client can't join. */

@@ -9,7 +9,7 @@
 #include "cluster/local.h"
 #include "cluster/rendezvous.h"
 #include "cluster/stopwatch.h"
-#include "net/gate.h"
+#include "net/acceptor.h"
 
 #define LOOKUP_PAUSE (250 * MILLISECOND)
 
@@ -75,7 +75,7 @@ static int listen_at(struct scheduler *job, struct address *address)
 {
 	int status = kvi_auth_check_listener(&job->options, &job->secret, address);
 
-	return status ? status : kvi_gate_listen(job->gate, address);
+	return status ? status : kvi_acceptor_listen(job->acceptor, address);
 }
 
 /* Gives the address by which this process reaches it. */

@@ -5,7 +5,7 @@
 
 #include "cluster/job.h"
 #include "cluster/stopwatch.h"
-#include "net/gate.h"
+#include "net/acceptor.h"
 
 struct phrase kvi_job_scheduler_name(const struct scheduler *job)
 {
@@ -171,21 +171,21 @@ static void take_abort(struct scheduler *job)
 	kvi_job_blame(job, NULL, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
 }
 
-static void run_gate(struct scheduler *job)
+static void run_acceptor(struct scheduler *job)
 {
-	int status = kvi_gate_run(job->gate);
+	int status = kvi_acceptor_run(job->acceptor);
 
 	if (!status)
 		return;
-	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_gate_fd(job->gate), NULL);
+	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_acceptor_fd(job->acceptor), NULL);
 	if (job->phase == PHASE_JOINING)
 		kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text,
 			      kvl_error());
 	else
 		kvi_job_log(job, LOG_WARN, "stops listening, so nobody can join late: %s",
 			    kvl_error());
-	kvi_gate_close(job->gate); /* or our own node might wait for ever to be let in */
-	job->gate = NULL;
+	kvi_acceptor_close(job->acceptor); /* or our own node might wait for ever to be let in */
+	job->acceptor = NULL;
 }
 
 static void *scheduler_main(void *argument)
@@ -201,8 +201,8 @@ static void *scheduler_main(void *argument)
 		for (int i = 0; i < count; i++) {
 			if (events[i].data.ptr == job)
 				take_abort(job);
-			else if (events[i].data.ptr == job->gate)
-				run_gate(job);
+			else if (events[i].data.ptr == job->acceptor)
+				run_acceptor(job);
 			else if (events[i].data.ptr == &job->local_socket)
 				kvi_job_answer_local_socket(job);
 			else if (events[i].data.ptr == &job->inspection)
@@ -225,7 +225,7 @@ static void *scheduler_main(void *argument)
 static int start(struct scheduler *job, struct options *options)
 {
 	size_t most = max_u64(job->max_workers, (size_t)options->servers);
-	const struct gate_config gate = {
+	const struct acceptor_config acceptor = {
 		&job->secret, &job->logger,     sizeof(struct control_join),
 		job->awaited, kvi_client_admit, job};
 
@@ -240,15 +240,15 @@ static int start(struct scheduler *job, struct options *options)
 	if (job->doorbell < 0)
 		return kvi_fail_errno("the scheduler can't make its event loop");
 
-	int status = kvi_gate_open(&gate, &job->gate);
+	int status = kvi_acceptor_open(&acceptor, &job->acceptor);
 
 	if (status)
 		return status;
-	kvi_gate_divert_log(job->gate, kvi_job_log_text);
+	kvi_acceptor_divert_log(job->acceptor, kvi_job_log_text);
 	status = kvi_job_watch(job, EPOLL_CTL_ADD, job->doorbell, EPOLLIN, job);
 	if (!status)
-		status = kvi_job_watch(job, EPOLL_CTL_ADD, kvi_gate_fd(job->gate), EPOLLIN,
-				       job->gate);
+		status = kvi_job_watch(job, EPOLL_CTL_ADD, kvi_acceptor_fd(job->acceptor), EPOLLIN,
+				       job->acceptor);
 	if (!status)
 		status = kvi_inspection_open(&job->inspection);
 	if (!status)
@@ -351,7 +351,7 @@ void kvi_scheduler_close(struct scheduler *job)
 	list_drain(struct client, client, &job->latecomers, node)
 		kvi_client_free(job, client);
 	kvi_workqueue_close(&job->log);
-	kvi_gate_close(job->gate);
+	kvi_acceptor_close(job->acceptor);
 	kvi_job_close_local_socket(job);
 	kvi_inspection_close(&job->inspection);
 	kvi_directory_destroy(&job->directory);

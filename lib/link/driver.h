@@ -10,7 +10,7 @@ struct link_ops {
 	void *(*reserve)(struct link *link, size_t bytes);
 	/* Sends the reserved frames and the stream's outgoing transfers, as far as it can. */
 	void (*flush)(struct link *link);
-	void (*socket_ready)(struct watcher *watcher, uint32_t events);
+	void (*socket_ready)(struct fd_poller *poller, uint32_t events);
 	void (*destroy)(struct link *link);
 
 	/* Optional. */
@@ -23,7 +23,7 @@ struct link_ops {
 
 /* What both ends have agreed on. */
 struct link_terms {
-	struct hub *hub;
+	struct poll_group *group;
 	int socket;
 	bool at_lane;
 	uint32_t ring_bytes, queue_depth;
@@ -33,11 +33,11 @@ struct link_terms {
 void kvi_link_init(struct link *link, const struct link_ops *ops, const struct link_terms *terms,
 		   enum transport transport, size_t inline_wish);
 
-/* Has the link flushed when the hub next is. */
+/* Has the link flushed when the poll group next is. */
 static inline void link_wake(struct link *link)
 {
 	if (list_empty(&link->dirty_node))
-		list_append(&link->hub->dirty, &link->dirty_node);
+		list_append(&link->group->dirty, &link->dirty_node);
 }
 
 void kvi_link_flush(struct link *link);
@@ -66,8 +66,9 @@ static inline size_t bulk_payload(const struct bulk_header *header)
 	return header->frame.bytes - sizeof(header->span);
 }
 
-/* The deepest queues that the hub can afford for each link; at most 32767 completions in all. */
-static inline uint32_t link_queue_depth(const struct hub *hub)
+/* The deepest queues that the poll group can afford for each link; at most 32767 completions in
+ * all. */
+static inline uint32_t link_queue_depth(const struct poll_group *group)
 {
-	return clamp_u64(16000 / (hub->link_count + 1), MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH);
+	return clamp_u64(16000 / (group->link_count + 1), MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH);
 }

@@ -14,9 +14,9 @@ void kvi_link_init(struct link *link, const struct link_ops *ops, const struct l
 		   enum transport transport, size_t inline_wish)
 {
 	link->ops = ops;
-	link->hub = terms->hub;
+	link->group = terms->group;
 	link->socket = terms->socket;
-	link->socket_watcher.ready = ops->socket_ready;
+	link->socket_poller.ready = ops->socket_ready;
 	link->at_lane = terms->at_lane;
 	link->transport = transport;
 	link->domain = -1;
@@ -36,7 +36,7 @@ void kvi_link_close(struct link *link)
 
 	int socket = link->socket;
 
-	kvi_hub_unwatch(link->hub, socket, &link->socket_watcher);
+	kvi_poll_group_unwatch(link->group, socket, &link->socket_poller);
 	list_remove(&link->dirty_node);
 	free(link->stream.answers);
 	link->ops->destroy(link);
@@ -53,14 +53,14 @@ void kvi_link_fail(struct link *link, int status, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(link->failure.message, sizeof(link->failure.message), format, args);
 	va_end(args);
-	kvi_hub_unwatch(link->hub, link->socket, &link->socket_watcher);
+	kvi_poll_group_unwatch(link->group, link->socket, &link->socket_poller);
 	if (link->owner)
-		link->hub->handler->failed(link);
+		link->group->handler->failed(link);
 }
 
 void kvi_link_check_path(struct link *link)
 {
-	uint64_t limit = link->hub->peer_timeout * 3 / 2; /* as long as keepalive takes */
+	uint64_t limit = link->group->peer_timeout * 3 / 2; /* as long as keepalive takes */
 
 	if (link->transport == TRANSPORT_TCP && kvi_socket_is_unanswered(link->socket, limit))
 		kvi_link_fail(
@@ -108,7 +108,7 @@ void kvi_link_flush(struct link *link)
 {
 	if (link->starved && !link->failure.status) {
 		link->starved = false;
-		link->hub->handler->writable(link);
+		link->group->handler->writable(link);
 	}
 	if (link->failure.status)
 		return;
@@ -138,7 +138,7 @@ void kvi_link_receive(struct link *link, const struct frame *frame, const char *
 	struct frame_fetch fetch;
 
 	if (frame->type == FRAME_RECORD && link->owner) {
-		link->hub->handler->record(link, body, frame->bytes);
+		link->group->handler->record(link, body, frame->bytes);
 	} else if (frame_is_bulk(frame) && frame->bytes >= sizeof(struct frame_span)) {
 		receive_bulk(link, frame, body);
 	} else if (frame->type == FRAME_FETCH && frame->bytes == sizeof(fetch)) {

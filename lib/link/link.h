@@ -1,7 +1,7 @@
 /*
  * A link joins one worker to one lane. It moves bytes and knows nothing of keys:
  *
- *   records    ordered, under credits. Nothing leaves before the hub is flushed.
+ *   records    ordered, under credits. Nothing leaves before the poll group is flushed.
  *   transfers  reads and writes of a peer's buffer. They go by RDMA where both sides are
  *              registered, and are streamed otherwise. They have no order among themselves, and
  *              records pass them; a record sent after a write has finished arrives after its data.
@@ -13,13 +13,13 @@
 
 #include "base/error.h"
 #include "base/heap.h"
-#include "link/hub.h"
+#include "link/poll_group.h"
 #include "mem/region.h"
 #include "wire/frame.h"
 
 struct link;
 
-/* These may send records and start transfers, but must not flush the hub or close a link. */
+/* These may send records and start transfers, but must not flush the poll group or close a link. */
 struct link_handler {
 	/* The data is gone after the call, and the peer may be able to change it meanwhile. */
 	void (*record)(struct link *link, const void *data, size_t bytes);
@@ -48,7 +48,7 @@ struct transfer {
 	struct handle remote;   /* of the start of the peer's buffer */
 	struct frame_span span; /* its request, and the offset in it */
 
-	/* The link's. `node` puts it on the hub's list when it has finished. */
+	/* The link's. `node` puts it on the poll group's list when it has finished. */
 	struct link *link;
 	struct list node;
 	struct heap_entry order;
@@ -75,9 +75,9 @@ struct link {
 	struct failure failure;
 
 	const struct link_ops *ops;
-	struct hub *hub;
+	struct poll_group *group;
 	int socket;
-	struct watcher socket_watcher;
+	struct fd_poller socket_poller;
 	struct list dirty_node;
 	size_t max_frame;
 	int domain; /* the index of its pins in a region; -1 unless it is RDMA */
@@ -102,7 +102,7 @@ static inline bool link_maps(const struct link *link)
 	return link->transport == TRANSPORT_SHM;
 }
 
-/* Valid until the hub is polled. A bad handle fails the link and gives NULL. */
+/* Valid until the poll group is polled. A bad handle fails the link and gives NULL. */
 char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
 
 /* Whether direct transfers can use this local memory. */
@@ -116,7 +116,8 @@ void kvi_link_start(struct link *link, struct transfer *transfer);
 /* Whether a worker's link is still sending from a request's buffer. */
 bool kvi_link_is_sending(const struct link *link, uint64_t request);
 
-/* Fails a tcp link whose data has long gone unacknowledged. The hub must have a peer_timeout. */
+/* Fails a tcp link whose data has long gone unacknowledged. The poll group must have a
+ * peer_timeout. */
 void kvi_link_check_path(struct link *link);
 
 /* Tells the handler, unless the link has failed already. */

@@ -1,5 +1,5 @@
 lib_sources += files(
-  'hub.c',
+  'poll_group.c',
   'link.c',
   'ring.c',
   'setup.c',

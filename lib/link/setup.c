@@ -7,19 +7,19 @@
 #include "link/shm/shm.h"
 #include "link/tcp/tcp.h"
 
-#define RING_BUDGET (32 * MiB) /* for all of a hub's links */
+#define RING_BUDGET (32 * MiB) /* for all of a poll group's links */
 #define USUAL_RING_BYTES (256 * KiB)
 #define CONNECT_TIME (20 * SECOND)
 enum { LONGEST_REDIAL_MILLISECONDS = 512 };
 
-static uint32_t affordable_ring(const struct hub *hub, enum transport transport)
+static uint32_t affordable_ring(const struct poll_group *group, enum transport transport)
 {
 	uint64_t budget =
-		transport == TRANSPORT_RDMA ? min_u64(RING_BUDGET, hub->memlock) : RING_BUDGET;
-	uint64_t bytes = hub->options->ring_bytes;
+		transport == TRANSPORT_RDMA ? min_u64(RING_BUDGET, group->memlock) : RING_BUDGET;
+	uint64_t bytes = group->options->ring_bytes;
 
 	if (!bytes)
-		bytes = clamp_u64(budget / 2 / hub->link_count, MIN_RING_BYTES, USUAL_RING_BYTES);
+		bytes = clamp_u64(budget / 2 / group->link_count, MIN_RING_BYTES, USUAL_RING_BYTES);
 	if (transport == TRANSPORT_SHM) /* two rings and a header make one shareable region */
 		bytes = min_u64(bytes, max_u64(kvi_shareable_limit() / 3, MIN_RING_BYTES));
 	return UINT32_C(1) << (63 - __builtin_clzll(bytes));
@@ -32,16 +32,16 @@ static int agree(struct link_terms *terms, enum transport transport, uint32_t ri
 	    queue_depth < MIN_QUEUE_DEPTH)
 		return kvi_fail(-EPROTO, "rings of %u bytes with %u requests won't do", ring_bytes,
 				queue_depth);
-	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->hub, transport));
-	terms->queue_depth = min_u64(queue_depth, link_queue_depth(terms->hub));
+	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->group, transport));
+	terms->queue_depth = min_u64(queue_depth, link_queue_depth(terms->group));
 	return 0;
 }
 
 static int watch_socket(struct link *link)
 {
 	if (link->transport != TRANSPORT_SHM)
-		kvi_socket_keep_alive(link->socket, link->hub->peer_timeout);
-	return kvi_hub_watch(link->hub, link->socket, EPOLLIN, &link->socket_watcher);
+		kvi_socket_keep_alive(link->socket, link->group->peer_timeout);
+	return kvi_poll_group_watch(link->group, link->socket, EPOLLIN, &link->socket_poller);
 }
 
 /* Closes the link if there is one, and else its socket. */
@@ -83,10 +83,10 @@ static int open_at_lane(const struct link_terms *terms, enum transport transport
 	return kvi_rdma_accept(terms, offer->device, welcome, link);
 }
 
-int kvi_link_accept(struct hub *hub, int socket, const struct link_hello *hello,
+int kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
 		    const struct link_offer *offer, struct link **link)
 {
-	struct link_terms terms = {.hub = hub, .socket = socket, .at_lane = true};
+	struct link_terms terms = {.group = group, .socket = socket, .at_lane = true};
 	struct link_welcome welcome = {.inline_credit = offer->inline_credit};
 	int fds[2] = {-1, -1};
 	int status = agree(&terms, hello->transport, hello->ring_bytes, hello->queue_depth);
@@ -207,7 +207,7 @@ static int probe(struct link *link, uint64_t deadline)
 	link->probe_due = true;
 	link_wake(link);
 	for (;;) {
-		kvi_hub_flush(link->hub);
+		kvi_poll_group_flush(link->group);
 		if (link->failure.status)
 			return kvi_failure_raise(&link->failure);
 		if (link->proven)
@@ -215,18 +215,19 @@ static int probe(struct link *link, uint64_t deadline)
 		if (clock_now() >= deadline)
 			return kvi_fail(-ETIMEDOUT, "no data got through in %g s",
 					in_seconds(CONNECT_TIME));
-		kvi_hub_sleep(link->hub, deadline);
+		kvi_poll_group_sleep(link->group, deadline);
 	}
 }
 
-int kvi_link_connect(struct hub *hub, enum transport transport, const struct link_target *target,
-		     struct link **link)
+int kvi_link_connect(struct poll_group *group, enum transport transport,
+		     const struct link_target *target, struct link **link)
 {
 	uint64_t deadline = clock_now() + CONNECT_TIME;
 	const struct link_hello hello = {target->worker, target->incarnation, transport,
-					 affordable_ring(hub, transport), link_queue_depth(hub)};
-	struct link_terms terms = {.hub = hub,
-				   .socket = dial(hub->options, target, &hello, deadline)};
+					 affordable_ring(group, transport),
+					 link_queue_depth(group)};
+	struct link_terms terms = {.group = group,
+				   .socket = dial(group->options, target, &hello, deadline)};
 
 	*link = NULL;
 	if (terms.socket < 0)

@@ -16,9 +16,9 @@ struct link_target {
 	bool same_process;
 };
 
-/* A worker's side. It drives the hub until data has gone there and back. */
-int kvi_link_connect(struct hub *hub, enum transport transport, const struct link_target *target,
-		     struct link **link);
+/* A worker's side. It drives the poll group until data has gone there and back. */
+int kvi_link_connect(struct poll_group *group, enum transport transport,
+		     const struct link_target *target, struct link **link);
 
 struct link_offer {
 	const struct rdma_device *device; /* NULL for the reason in `no_device` */
@@ -29,7 +29,7 @@ struct link_offer {
 
 /* A lane's side, which doesn't block. Both take over the socket, and tell the worker of an error.
  */
-int kvi_link_accept(struct hub *hub, int socket, const struct link_hello *hello,
+int kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
 		    const struct link_offer *offer, struct link **link);
 /* The reason is this thread's error. */
 void kvi_link_refuse(int socket, int status);

@@ -50,7 +50,7 @@ static char *locate(struct link *link, const struct frame_span *span, uint64_t b
 		return NULL;
 	}
 	if (!link->at_lane && link->owner)
-		start = link->hub->handler->locate(link, span, bytes, store);
+		start = link->group->handler->locate(link, span, bytes, store);
 	if (!start)
 		kvi_link_fail(link, -EPROTO, "it tried to %s memory that no request offers",
 			      store ? "write" : "read");
@@ -105,7 +105,7 @@ void kvi_stream_landed(struct link *link, const struct bulk_header *header)
 	oldest->progress += bulk_payload(header);
 	if (oldest->progress < oldest->bytes)
 		return;
-	list_append(&link->hub->finished, list_shift(&stream->asked));
+	list_append(&link->group->finished, list_shift(&stream->asked));
 	stream->asked_count--;
 	if (!list_empty(&stream->unasked))
 		link_wake(link);
@@ -115,7 +115,7 @@ void kvi_stream_sent(struct link *link, struct transfer *transfer)
 {
 	list_remove(&transfer->node);
 	if (link->at_lane)
-		list_append(&link->hub->finished, &transfer->node);
+		list_append(&link->group->finished, &transfer->node);
 	else
 		link->stream.answers_sent++;
 }

@@ -1,4 +1,4 @@
-/* The job's secret, and the caller's side of the handshake. net/gate.h is the listener's. */
+/* The job's secret, and the caller's side of the handshake. net/acceptor.h is the listener's. */
 #pragma once
 
 #include "base/log.h"

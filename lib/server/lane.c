@@ -4,7 +4,7 @@
 #include <sodium.h>
 #include <stdio.h>
 
-#include "net/gate.h"
+#include "net/acceptor.h"
 
 #define INLINE_BUDGET (16 * MiB) /* for all of a lane's links */
 #define MIN_INLINE_CREDIT (64 * KiB)
@@ -21,7 +21,7 @@ static void call(struct lane *lane, void (*function)(struct lane *, void *), voi
 	pthread_mutex_lock(&lane->call_lock);
 	lane->call_argument = argument;
 	atomic_store(&lane->call, function);
-	kvi_doorbell_ring(lane->hub.doorbell);
+	kvi_doorbell_ring(lane->group.doorbell);
 	while (atomic_load(&lane->call))
 		pthread_cond_wait(&lane->call_done, &lane->call_lock);
 	pthread_mutex_unlock(&lane->call_lock);
@@ -65,7 +65,7 @@ void kvi_lane_post_segment(struct lane *lane, struct segment *segment)
 	pthread_mutex_lock(&lane->call_lock);
 	list_append(&lane->outbox, &segment->node);
 	if (!atomic_exchange(&lane->has_segments, true))
-		kvi_doorbell_ring(lane->hub.doorbell);
+		kvi_doorbell_ring(lane->group.doorbell);
 	pthread_mutex_unlock(&lane->call_lock);
 }
 
@@ -94,7 +94,7 @@ static void take_segments(struct lane *lane)
 void kvi_lane_post_query(struct lane *lane, uint32_t query)
 {
 	lane->query = (uint64_t)query + 1;
-	kvi_doorbell_ring(lane->hub.doorbell);
+	kvi_doorbell_ring(lane->group.doorbell);
 }
 
 static void answer_query(struct lane *lane)
@@ -122,7 +122,7 @@ static uint64_t run_timers(struct lane *lane)
 	if (list_empty(&lane->lingering))
 		return next;
 	next = min_u64(next, kvi_turn_expire_lingering(lane));
-	kvi_hub_flush(&lane->hub);
+	kvi_poll_group_flush(&lane->group);
 	return next;
 }
 
@@ -137,20 +137,20 @@ static void *lane_main(void *argument)
 
 	while (!lane->stopping) {
 		uint64_t next_timer = run_timers(lane);
-		bool has_work = lane->runnable.top || !list_empty(&lane->hub.finished);
+		bool has_work = lane->runnable.top || !list_empty(&lane->group.finished);
 		bool worked = true;
 
 		if (has_work || spin_goes_on(&lane->spin, lane->now)) {
-			worked = kvi_hub_poll(&lane->hub);
+			worked = kvi_poll_group_poll(&lane->group);
 		} else {
 			lane->now = 0;
-			kvi_hub_sleep(&lane->hub, next_timer);
+			kvi_poll_group_sleep(&lane->group, next_timer);
 		}
 		answer_call(lane);
 		answer_query(lane);
 		take_segments(lane);
 		worked |= kvi_tasks_run(lane);
-		kvi_hub_flush(&lane->hub);
+		kvi_poll_group_flush(&lane->group);
 
 		lane->now = clock_now();
 		if (worked)
@@ -161,34 +161,36 @@ static void *lane_main(void *argument)
 	return NULL;
 }
 
-static void close_gate(struct lane *lane)
+static void close_acceptor(struct lane *lane)
 {
-	if (lane->gate)
-		kvi_hub_unwatch(&lane->hub, kvi_gate_fd(lane->gate), &lane->gate_watcher);
-	kvi_gate_close(lane->gate);
-	lane->gate = NULL;
+	if (lane->acceptor)
+		kvi_poll_group_unwatch(&lane->group, kvi_acceptor_fd(lane->acceptor),
+				       &lane->acceptor_poller);
+	kvi_acceptor_close(lane->acceptor);
+	lane->acceptor = NULL;
 }
 
-static void gate_ready(struct watcher *watcher, uint32_t events)
+static void acceptor_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct lane *lane = container_of(watcher, struct lane, gate_watcher);
-	int status = kvi_gate_run(lane->gate);
+	struct lane *lane = container_of(poller, struct lane, acceptor_poller);
+	int status = kvi_acceptor_run(lane->acceptor);
 
 	(void)events;
 	if (!status)
 		return;
 	kvi_control_abort(lane->config.control, status, kvl_error());
-	close_gate(lane); /* or callers, this node's own worker among them, would wait in vain */
+	close_acceptor(
+		lane); /* or callers, this node's own worker among them, would wait in vain */
 }
 
 static int listen_on_tcp(struct lane *lane, struct address *address)
 {
-	const struct port_range *ports = &lane->hub.options->ports;
+	const struct port_range *ports = &lane->group.options->ports;
 	int status = -EADDRINUSE;
 
 	for (unsigned port = ports->first; port <= ports->last && status == -EADDRINUSE; port++) {
 		kvi_address_set_port(address, (uint16_t)port);
-		status = kvi_gate_listen(lane->gate, address);
+		status = kvi_acceptor_listen(lane->acceptor, address);
 	}
 	if (status == -EADDRINUSE && ports->first)
 		return kvi_fail(status, "no port of %u-%u is free for lane %u: %s", ports->first,
@@ -196,34 +198,34 @@ static int listen_on_tcp(struct lane *lane, struct address *address)
 	return status;
 }
 
-static int open_gate(struct lane *lane, struct address *address, struct control_lane *entry)
+static int open_acceptor(struct lane *lane, struct address *address, struct control_lane *entry)
 {
-	const struct gate_config config = {&lane->config.control->lane_secret,
-					   lane->logger,
-					   sizeof(struct link_hello),
-					   lane->hub.link_count,
-					   kvi_peer_admit,
-					   lane};
+	const struct acceptor_config config = {&lane->config.control->lane_secret,
+					       lane->logger,
+					       sizeof(struct link_hello),
+					       lane->group.link_count,
+					       kvi_peer_admit,
+					       lane};
 	struct address local;
-	int status = kvi_gate_open(&config, &lane->gate);
+	int status = kvi_acceptor_open(&config, &lane->acceptor);
 
 	randombytes_buf(entry->socket_id, ID_BYTES);
 	kvi_address_unix(entry->socket_id, &local);
 	if (!status)
-		status = kvi_gate_listen(lane->gate, &local);
+		status = kvi_acceptor_listen(lane->acceptor, &local);
 	if (!status)
 		status = listen_on_tcp(lane, address);
 	entry->port = kvi_address_port(address);
-	lane->gate_watcher.ready = gate_ready;
+	lane->acceptor_poller.ready = acceptor_ready;
 	if (!status)
-		status = kvi_hub_watch(&lane->hub, kvi_gate_fd(lane->gate), EPOLLIN,
-				       &lane->gate_watcher);
+		status = kvi_poll_group_watch(&lane->group, kvi_acceptor_fd(lane->acceptor),
+					      EPOLLIN, &lane->acceptor_poller);
 	return status;
 }
 
 static int open_peers(struct lane *lane)
 {
-	unsigned workers = lane->hub.link_count;
+	unsigned workers = lane->group.link_count;
 	int status = kvi_membership_init(&lane->membership, workers);
 
 	if (status)
@@ -257,7 +259,7 @@ static void place_and_pin_values(void *owner, struct region *region)
 	struct lane *lane = owner;
 
 	place_values(lane, region);
-	if (!kvi_rdma_pin(&lane->hub, region, RIGHTS_PEER_READS))
+	if (!kvi_rdma_pin(&lane->group, region, RIGHTS_PEER_READS))
 		return;
 	kvi_log(lane->logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
 		"%s. Until then pulls are copied by the CPUs, where they could be one-sided",
@@ -267,7 +269,7 @@ static void place_and_pin_values(void *owner, struct region *region)
 
 static void unpin_values(void *owner, struct region *region)
 {
-	kvi_rdma_unpin(&((struct lane *)owner)->hub, region);
+	kvi_rdma_unpin(&((struct lane *)owner)->group, region);
 }
 
 int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
@@ -281,12 +283,12 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	*lane = (struct lane){
 		.config = *config,
 		.logger = config->control->logger,
-		.hub = {.options = options,
-			.logger = config->control->logger,
-			.handler = &kvi_peer_link_handler,
-			.link_count = config->control->assign.max_workers,
-			.peer_timeout = config->control->assign.peer_timeout,
-			.memlock = kvi_memlock_limit() / 4 / config->count},
+		.group = {.options = options,
+			  .logger = config->control->logger,
+			  .handler = &kvi_peer_link_handler,
+			  .link_count = config->control->assign.max_workers,
+			  .peer_timeout = config->control->assign.peer_timeout,
+			  .memlock = kvi_memlock_limit() / 4 / config->count},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
 		.async_values = {&async_hooks, lane, "a value", .zeroed = true},
 	};
@@ -305,12 +307,12 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	kvi_cond_init(&lane->call_done);
 	snprintf(name, sizeof(name), "kvl-lane%u", config->index);
 
-	int status = kvi_hub_open(&lane->hub);
+	int status = kvi_poll_group_open(&lane->group);
 
 	if (!status)
 		status = open_peers(lane);
 	if (!status)
-		status = open_gate(lane, address, entry);
+		status = open_acceptor(lane, address, entry);
 	return status ? status : kvi_thread_start(&lane->thread, name, lane_main, lane);
 }
 
@@ -355,7 +357,7 @@ void kvi_lane_stop(struct lane *lane)
 		call(lane, stop_here, NULL);
 	kvi_thread_join(&lane->thread);
 	pthread_mutex_unlock(&lane->caller_lock);
-	close_gate(lane);
+	close_acceptor(lane);
 	for (unsigned rank = 0; lane->peers && rank < lane->membership.workers; rank++) {
 		kvi_link_close(lane->peers[rank].link);
 		lane->peers[rank].link = NULL;
@@ -373,7 +375,7 @@ void kvi_lane_close(struct lane *lane)
 	kvi_arena_destroy(&lane->sync_values);
 	kvi_arena_destroy(&lane->async_values);
 	kvi_pool_close(lane);
-	kvi_hub_close(&lane->hub);
+	kvi_poll_group_close(&lane->group);
 	kvi_slab_destroy(&lane->requests);
 	kvi_slab_destroy(&lane->tasks);
 	kvi_slab_destroy(&lane->chunks);

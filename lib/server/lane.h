@@ -225,9 +225,9 @@ struct lane {
 	struct lane_config config;
 	const struct logger *logger;
 	struct thread thread;
-	struct hub hub;
-	struct gate *gate;
-	struct watcher gate_watcher;
+	struct poll_group group;
+	struct acceptor *acceptor;
+	struct fd_poller acceptor_poller;
 	bool started, stopping, exhausted;
 	uint64_t now; /* as of this turn of the loop; 0 from a sleep until lane_time */
 	struct spin spin;
@@ -407,7 +407,7 @@ static inline void lane_note_waiting(struct lane *lane, struct stripe *stripe)
 	if (!stripe->round.count && list_empty(&stripe->held)) {
 		list_remove(&stripe->stall_node);
 	} else if (list_empty(&stripe->stall_node)) {
-		stripe->stall = stall_begin(lane_time(lane), lane->hub.options->stall_warning);
+		stripe->stall = stall_begin(lane_time(lane), lane->group.options->stall_warning);
 		list_append(&lane->stalls, &stripe->stall_node);
 	}
 }

@@ -28,7 +28,7 @@ static bool is_own_process(const struct lane *lane, int socket, uint32_t worker)
 
 static int check_hello(const struct lane *lane, const struct link_hello *hello, bool own_process)
 {
-	enum transport allowed = lane->hub.options->transport;
+	enum transport allowed = lane->group.options->transport;
 
 	if (hello->worker >= lane->membership.workers || !lane->peers[hello->worker].expected ||
 	    hello->incarnation != lane->peers[hello->worker].incarnation)
@@ -60,7 +60,7 @@ void kvi_peer_admit(void *owner, int socket, const struct address *from, const v
 	struct peer *peer = &lane->peers[hello->worker];
 
 	kvi_link_close(peer->link); /* the worker has given it up, and tries another transport */
-	if (kvi_link_accept(&lane->hub, socket, hello, &offer, &peer->link)) {
+	if (kvi_link_accept(&lane->group, socket, hello, &offer, &peer->link)) {
 		kvi_log(lane->logger, LOG_INFO, "no link for worker %u: %s", peer->rank,
 			kvl_error());
 		return;

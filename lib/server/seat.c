@@ -36,7 +36,7 @@ static void cut_link(struct lane *lane, struct peer *peer)
 	kvi_link_close(peer->link);
 	peer->link = NULL;
 	list_drain(struct transfer, transfer, &cancelled, node)
-		list_append(&lane->hub.finished, &transfer->node);
+		list_append(&lane->group.finished, &transfer->node);
 }
 
 static void clear(struct lane *lane, struct peer *peer, bool only_read)

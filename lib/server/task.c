@@ -341,9 +341,9 @@ static size_t turn_bytes(const struct lane *lane)
 
 bool kvi_tasks_run(struct lane *lane)
 {
-	bool worked = lane->runnable.top || !list_empty(&lane->hub.finished);
+	bool worked = lane->runnable.top || !list_empty(&lane->group.finished);
 
-	list_drain(struct transfer, transfer, &lane->hub.finished, node)
+	list_drain(struct transfer, transfer, &lane->group.finished, node)
 		kvi_chunk_transfer_done(lane, transfer);
 	for (size_t work = 0; lane->runnable.top && work < turn_bytes(lane);)
 		work += run_first_task(lane);

@@ -29,7 +29,7 @@ void kvi_worker_thaw(struct worker *worker)
 	kvi_worker_lock(worker);
 	worker->frozen = worker->gathering = false;
 	kvi_ops_start_waiting(worker);
-	kvi_hub_flush(&worker->hub);
+	kvi_poll_group_flush(&worker->group);
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
 }

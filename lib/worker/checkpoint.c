@@ -74,7 +74,7 @@ static void open_to_handlers(struct worker *worker)
 	kvi_worker_lock(worker);
 	worker->gathering = true;
 	kvi_ops_start_waiting(worker);
-	kvi_hub_flush(&worker->hub);
+	kvi_poll_group_flush(&worker->group);
 	kvi_progress_hand_over(worker);
 	worker_unlock(worker);
 	kvi_messenger_resume(worker->messenger);

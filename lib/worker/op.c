@@ -186,7 +186,7 @@ static void let_pass_pause(struct worker *worker, const void *owner)
 			key->last_awaited = NULL;
 	}
 	kvi_ops_start_waiting(worker);
-	kvi_hub_flush(&worker->hub);
+	kvi_poll_group_flush(&worker->group);
 }
 
 bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void *owner,
@@ -205,7 +205,7 @@ bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void
 
 void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
 {
-	op->stall = stall_begin(now, worker->hub.options->stall_warning);
+	op->stall = stall_begin(now, worker->group.options->stall_warning);
 	worker_note_progress(worker);
 	op->passes_pause = worker->gathering && may_pass_pause(worker, op);
 	count_users(op, 1);

@@ -64,14 +64,14 @@ void kvi_progress_notify(struct worker *worker)
 
 static void finish_turn(struct worker *worker)
 {
-	list_drain(struct transfer, transfer, &worker->hub.finished, node)
+	list_drain(struct transfer, transfer, &worker->group.finished, node)
 		kvi_piece_transfer_done(worker, transfer->owner);
-	kvi_hub_flush(&worker->hub);
+	kvi_poll_group_flush(&worker->group);
 }
 
 static bool poll_links(struct worker *worker)
 {
-	bool worked = kvi_hub_poll(&worker->hub);
+	bool worked = kvi_poll_group_poll(&worker->group);
 
 	finish_turn(worker);
 	return worked;
@@ -79,18 +79,18 @@ static bool poll_links(struct worker *worker)
 
 static void sleep_on_links(struct worker *worker, uint64_t deadline)
 {
-	struct hub_events events;
+	struct reactor_events events;
 
-	if (!kvi_hub_arm(&worker->hub)) {
+	if (!kvi_poll_group_arm(&worker->group)) {
 		poll_links(worker);
 		return;
 	}
 	worker_unlock(worker);
-	kvi_hub_wait(&worker->hub, deadline, &events);
+	kvi_poll_group_wait(&worker->group, deadline, &events);
 	kvi_worker_lock(worker);
 	if (worker->failure.status) /* the links that the events name are gone */
 		return;
-	kvi_hub_dispatch(&worker->hub, &events);
+	kvi_poll_group_dispatch(&worker->group, &events);
 	finish_turn(worker);
 }
 
@@ -99,10 +99,11 @@ static uint64_t keep_watch(struct worker *worker, uint64_t now)
 {
 	uint64_t next_report = kvi_worker_watch_stalls(worker, now);
 
-	if (!worker->hub.socket_links || !worker->hub.peer_timeout || list_empty(&worker->pending))
+	if (!worker->group.socket_links || !worker->group.peer_timeout ||
+	    list_empty(&worker->pending))
 		return next_report;
 	if (now >= worker->next_path_check) {
-		worker->next_path_check = now + worker->hub.peer_timeout / 4;
+		worker->next_path_check = now + worker->group.peer_timeout / 4;
 		for (size_t lane = 0; lane < worker->control->lane_count; lane++)
 			kvi_link_check_path(worker->routes[lane].link);
 	}
@@ -188,17 +189,17 @@ void kvi_progress_hand_over(struct worker *worker)
 		return;
 	if (worker->background_state == BACKGROUND_IDLE)
 		pthread_cond_signal(&worker->background_needed);
-	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS && !worker->hub.armed)
-		kvi_doorbell_ring(worker->hub.doorbell); /* a caller has disarmed them since */
+	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS && !worker->group.armed)
+		kvi_doorbell_ring(worker->group.doorbell); /* a caller has disarmed them since */
 }
 
 /* It doesn't spin: the program is computing, and wants its CPUs. */
 static void drive_in_background(struct worker *worker)
 {
-	struct hub_events events;
+	struct reactor_events events;
 
-	kvi_hub_wait(&worker->hub, 0, &events);
-	kvi_hub_dispatch(&worker->hub, &events);
+	kvi_poll_group_wait(&worker->group, 0, &events);
+	kvi_poll_group_dispatch(&worker->group, &events);
 	finish_turn(worker);
 	let_others_in(worker);
 	if (!needs_background(worker))
@@ -206,13 +207,13 @@ static void drive_in_background(struct worker *worker)
 
 	uint64_t next_report = min_u64(keep_watch(worker, clock_now()), kvi_lease_watch(worker));
 
-	if (!kvi_hub_arm(&worker->hub)) {
+	if (!kvi_poll_group_arm(&worker->group)) {
 		finish_turn(worker);
 		return;
 	}
 	worker->background_state = BACKGROUND_ASLEEP_ON_LINKS;
 	worker_unlock(worker);
-	kvi_hub_await_events(&worker->hub, next_report);
+	kvi_poll_group_await_events(&worker->group, next_report);
 	pthread_mutex_lock(&worker->lock);
 }
 
@@ -247,7 +248,7 @@ void kvi_progress_stop(struct worker *worker)
 	kvi_worker_lock(worker);
 	worker->retired = true;
 	pthread_cond_signal(&worker->background_needed);
-	kvi_doorbell_ring(worker->hub.doorbell);
+	kvi_doorbell_ring(worker->group.doorbell);
 	worker_unlock(worker);
 	kvi_thread_join(&worker->background);
 }

@@ -108,7 +108,7 @@ static int take_events(struct kvl_queue *queue, struct kvl_event *events, size_t
 int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms)
 {
 	struct worker *worker = queue->worker;
-	uint64_t warning = worker->hub.options->stall_warning;
+	uint64_t warning = worker->group.options->stall_warning;
 	int status = lock_open_queue(queue);
 
 	if (status)

@@ -87,7 +87,7 @@ void kvi_worker_carry(struct worker *worker, struct segment *segment)
 			 segment->bytes)) {
 		kvi_control_abort(worker->control, -ENOMEM, "ran out of memory for a message");
 	} else {
-		kvi_hub_flush(&worker->hub);
+		kvi_poll_group_flush(&worker->group);
 		kvi_progress_hand_over(worker);
 	}
 	worker_unlock(worker);

@@ -176,7 +176,7 @@ struct worker {
 	pthread_mutex_t barrier_lock; /* and across a call's barriers; before that */
 
 	const struct sum_kernels *kernels;
-	struct hub hub;
+	struct poll_group group;
 	struct route *routes;
 	struct trace *trace; /* or NULL */
 	struct failure failure;

@@ -246,7 +246,7 @@ int kvi_ops_submit(struct worker *worker, const struct kvl_op *ops, size_t count
 		op->queue = queue;
 		kvi_op_begin(worker, op, now);
 	}
-	kvi_hub_flush(&worker->hub);
+	kvi_poll_group_flush(&worker->group);
 	return 0;
 }
 

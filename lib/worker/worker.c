@@ -26,7 +26,7 @@ static int try_transport(struct connector *connector, enum transport transport,
 		kvi_rdma_discover(control->options, devices);
 	if (transport == TRANSPORT_RDMA && !devices->count)
 		return kvi_failure_raise(&devices->absence);
-	return kvi_link_connect(&connector->worker->hub, transport, target, link);
+	return kvi_link_connect(&connector->worker->group, transport, target, link);
 }
 
 static int connect_route(struct connector *connector, struct route *route,
@@ -119,7 +119,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct messe
 	worker->messenger = messenger;
 	worker->outsider = control->assign.late;
 	worker->logger = control->logger;
-	worker->hub = (struct hub){
+	worker->group = (struct poll_group){
 		.options = control->options,
 		.logger = control->logger,
 		.handler = &kvi_piece_link_handler,
@@ -141,7 +141,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct messe
 	list_init(&worker->waiters);
 	kvi_buffers_init(worker);
 
-	int status = kvi_hub_open(&worker->hub);
+	int status = kvi_poll_group_open(&worker->group);
 
 	if (!status)
 		status = kvi_sum_select(control->options->isa, &worker->kernels);
@@ -181,7 +181,7 @@ static void close_links(struct worker *worker)
 		kvi_link_close(worker->routes[lane].link);
 		worker->routes[lane].link = NULL;
 	}
-	list_init(&worker->hub.finished);
+	list_init(&worker->group.finished);
 }
 
 /*
@@ -212,7 +212,7 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	kvi_ops_fail_all(worker);
 	kvi_trace_flush(worker->trace);
 	kvi_progress_notify(worker);
-	kvi_doorbell_ring(worker->hub.doorbell);
+	kvi_doorbell_ring(worker->group.doorbell);
 	worker_unlock(worker);
 }
 
@@ -232,8 +232,8 @@ bool kvi_worker_handle(struct worker *worker, const struct control_message *mess
 	else
 		made_sense = kvi_lease_take_order(worker, message->item.id);
 	if (!worker->retired) {
-		kvi_hub_flush(&worker->hub);
-		kvi_doorbell_ring(worker->hub.doorbell); /* a caller may be asleep on the links */
+		kvi_poll_group_flush(&worker->group);
+		kvi_doorbell_ring(worker->group.doorbell); /* a caller may be asleep on the links */
 		kvi_progress_hand_over(worker);
 	}
 	worker_unlock(worker);
@@ -273,7 +273,7 @@ void kvi_worker_close(struct worker *worker)
 	}
 	kvi_keys_destroy(worker);
 	kvi_buffers_destroy(worker);
-	kvi_hub_close(&worker->hub);
+	kvi_poll_group_close(&worker->group);
 	kvi_slab_destroy(&worker->keys);
 	kvi_slab_destroy(&worker->ops);
 	kvi_slab_destroy(&worker->pieces);

@@ -18,7 +18,7 @@ struct effects {
 
 /* One end of a tcp link, with one request: a lane is fetching its buffer, or a worker offers it. */
 struct end {
-	struct hub hub;
+	struct poll_group group;
 	struct link *link;
 	int peer;
 	struct transfer fetch;
@@ -26,10 +26,10 @@ struct end {
 	struct effects effects;
 };
 
-/* A hub's only call into the RDMA code. */
-void kvi_rdma_close(struct hub *hub)
+/* A poll group's only call into the RDMA code. */
+void kvi_rdma_close(struct poll_group *group)
 {
-	require(!hub->rdma);
+	require(!group->rdma);
 }
 
 static void on_record(struct link *link, const void *data, size_t bytes)
@@ -62,11 +62,11 @@ static void open_end(struct end *end, bool at_lane)
 	static const struct link_handler handler = {on_record, NULL, on_failed, locate};
 	int sockets[2];
 
-	*end = (struct end){.hub.handler = &handler, .buffer = allocate(BUFFER_BYTES)};
+	*end = (struct end){.group.handler = &handler, .buffer = allocate(BUFFER_BYTES)};
 	require(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets));
-	require(!fails(kvi_hub_open(&end->hub)));
+	require(!fails(kvi_poll_group_open(&end->group)));
 
-	const struct link_terms terms = {&end->hub, sockets[0], at_lane, MIN_RING_BYTES, 0};
+	const struct link_terms terms = {&end->group, sockets[0], at_lane, MIN_RING_BYTES, 0};
 
 	require(!fails(kvi_tcp_open(&terms, &end->link)));
 	end->peer = sockets[1];
@@ -83,12 +83,12 @@ static void open_end(struct end *end, bool at_lane)
 
 static struct effects close_end(struct end *end)
 {
-	end->effects.finished = !list_empty(&end->hub.finished);
+	end->effects.finished = !list_empty(&end->group.finished);
 	require(end->fetch.progress <= end->fetch.bytes);
 	require(end->effects.finished == (end->fetch.progress == BUFFER_BYTES));
 	memcpy(end->effects.buffer, end->buffer, BUFFER_BYTES);
 	kvi_link_close(end->link);
-	kvi_hub_close(&end->hub);
+	kvi_poll_group_close(&end->group);
 	close(end->peer);
 	free(end->buffer);
 	return end->effects;
@@ -124,13 +124,13 @@ static struct effects receive_in_pieces(struct bytes input, bool at_lane, size_t
 	struct end end;
 
 	open_end(&end, at_lane);
-	require(!fails(
-		kvi_hub_watch(&end.hub, end.link->socket, EPOLLIN, &end.link->socket_watcher)));
+	require(!fails(kvi_poll_group_watch(&end.group, end.link->socket, EPOLLIN,
+					    &end.link->socket_poller)));
 	for (unsigned i = 0; input.size && !end.link->failure.status; i++) {
 		struct bytes piece = take_bytes(&input, i < MOST_PIECES ? piece_bytes : input.size);
 
 		require(write(end.peer, piece.data, piece.size) == (ssize_t)piece.size);
-		while (kvi_hub_poll(&end.hub))
+		while (kvi_poll_group_poll(&end.group))
 			;
 	}
 	return close_end(&end);

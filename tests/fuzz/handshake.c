@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "net/gate.h"
+#include "net/acceptor.h"
 
 enum { CALLERS = 4, GREETING_BYTES = 20, MOST_STEPS = 24, MOST_IDLERS = 72 };
 enum step { CONNECT, SAY, RESPOND, REPLAY, HANG_UP, CROWD, STEP_COUNT };
@@ -50,7 +50,7 @@ struct caller {
 };
 
 struct scene {
-	struct gate *gate;
+	struct acceptor *acceptor;
 	struct address address;
 	struct caller callers[CALLERS], *speaker;
 	struct response recording;
@@ -81,10 +81,10 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 	close(fd);
 }
 
-static void run_gate(const struct scene *scene)
+static void run_acceptor(const struct scene *scene)
 {
-	while (kvi_socket_wait(kvi_gate_fd(scene->gate), POLLIN, 0) == 0)
-		require(!fails(kvi_gate_run(scene->gate)));
+	while (kvi_socket_wait(kvi_acceptor_fd(scene->acceptor), POLLIN, 0) == 0)
+		require(!fails(kvi_acceptor_run(scene->acceptor)));
 }
 
 static int knock(const struct scene *scene)
@@ -92,7 +92,7 @@ static int knock(const struct scene *scene)
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
 
 	require(!connect(fd, &scene->address.any, scene->address.size));
-	run_gate(scene);
+	run_acceptor(scene);
 	return fd;
 }
 
@@ -125,7 +125,7 @@ static void say(struct scene *scene, struct caller *caller, const void *data, si
 	caller->said_bytes += kept;
 	send(caller->fd, data, bytes, MSG_NOSIGNAL); /* it may have been turned away */
 	scene->speaker = caller;
-	run_gate(scene);
+	run_acceptor(scene);
 	scene->speaker = NULL;
 }
 
@@ -178,17 +178,17 @@ static void fuzz_listener(struct bytes input)
 {
 	static const struct logger logger = {LOG_DEBUG, "fuzz"};
 	struct scene scene = {0};
-	const struct gate_config config = {.secret = &secret,
-					   .logger = &logger,
-					   .greeting_bytes = GREETING_BYTES,
-					   .admit = admit,
-					   .owner = &scene};
+	const struct acceptor_config config = {.secret = &secret,
+					       .logger = &logger,
+					       .greeting_bytes = GREETING_BYTES,
+					       .admit = admit,
+					       .owner = &scene};
 	uint8_t id[ID_BYTES];
 
 	require(getrandom(id, sizeof(id), 0) == sizeof(id));
 	kvi_address_unix(id, &scene.address);
-	require(!fails(kvi_gate_open(&config, &scene.gate)));
-	require(!fails(kvi_gate_listen(scene.gate, &scene.address)));
+	require(!fails(kvi_acceptor_open(&config, &scene.acceptor)));
+	require(!fails(kvi_acceptor_listen(scene.acceptor, &scene.address)));
 	for (size_t i = 0; i < CALLERS; i++)
 		scene.callers[i].fd = -1;
 	for (unsigned i = 0; i < MOST_STEPS && input.size; i++)
@@ -197,7 +197,7 @@ static void fuzz_listener(struct bytes input)
 		hang_up(&scene.callers[i]);
 	while (scene.idler_count)
 		close(scene.idlers[--scene.idler_count]);
-	kvi_gate_close(scene.gate);
+	kvi_acceptor_close(scene.acceptor);
 }
 
 /* ---- The caller's side ----------------------------------------------------------------------- */

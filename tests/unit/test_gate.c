@@ -8,12 +8,12 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "net/gate.h"
+#include "net/acceptor.h"
 
 static struct {
 	struct secret secret;
 	struct address address;
-	struct gate *gate;
+	struct acceptor *acceptor;
 	struct thread thread;
 	atomic_bool stopping;
 	atomic_uint admitted, greeting;
@@ -51,26 +51,29 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 	kvi_socket_close(fd);
 }
 
-static void *keep_gate(void *unused)
+static void *keep_acceptor(void *unused)
 {
 	while (!host.stopping)
-		if (kvi_socket_wait(kvi_gate_fd(host.gate), POLLIN, clock_now() + MILLISECOND) == 0)
-			kvi_gate_run(host.gate);
+		if (kvi_socket_wait(kvi_acceptor_fd(host.acceptor), POLLIN,
+				    clock_now() + MILLISECOND) == 0)
+			kvi_acceptor_run(host.acceptor);
 	return unused;
 }
 
 static int set_up(void **state)
 {
 	static const struct logger quiet = {LOG_OFF, ""};
-	const struct gate_config config = {&host.secret, &quiet, sizeof(unsigned), 1, admit, NULL};
+	const struct acceptor_config config = {&host.secret, &quiet, sizeof(unsigned), 1,
+					       admit,        NULL};
 
 	(void)state;
 	host.stopping = false;
 	host.admitted = 0;
 	host.address = any_loopback_port();
 	host.secret = secret_of("right");
-	return kvi_gate_open(&config, &host.gate) || kvi_gate_listen(host.gate, &host.address) ||
-	       kvi_thread_start(&host.thread, "gate", keep_gate, NULL);
+	return kvi_acceptor_open(&config, &host.acceptor) ||
+	       kvi_acceptor_listen(host.acceptor, &host.address) ||
+	       kvi_thread_start(&host.thread, "gate", keep_acceptor, NULL);
 }
 
 static int tear_down(void **state)
@@ -78,7 +81,7 @@ static int tear_down(void **state)
 	(void)state;
 	host.stopping = true;
 	kvi_thread_join(&host.thread);
-	kvi_gate_close(host.gate);
+	kvi_acceptor_close(host.acceptor);
 	return 0;
 }
 

@@ -24,14 +24,14 @@ static uint64_t below(uint64_t limit)
 /* Only a job of hundreds has short queues. The linker routes lanes here, to hear of such a job. */
 __typeof__(kvi_link_accept) __real_kvi_link_accept, __wrap_kvi_link_accept;
 
-int __wrap_kvi_link_accept(struct hub *hub, int socket, const struct link_hello *hello,
+int __wrap_kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
 			   const struct link_offer *offer, struct link **link)
 {
 	struct link_hello modest = *hello;
 
 	if (scenario.queue_depth)
 		modest.queue_depth = min_u64(hello->queue_depth, scenario.queue_depth);
-	return __real_kvi_link_accept(hub, socket, &modest, offer, link);
+	return __real_kvi_link_accept(group, socket, &modest, offer, link);
 }
 
 static void describe_scenario(const struct profile *profile)

@@ -37,7 +37,7 @@ static int try_to_listen(struct rdma *rdma, struct address address)
 int kvi_rdma_listen(struct rdma *rdma, const struct rdma_device *device, int socket)
 {
 	struct address address = pick_listening_address(device, socket);
-	const struct port_range *ports = &rdma->hub->options->ports;
+	const struct port_range *ports = &rdma->group->options->ports;
 	int status = -EADDRINUSE;
 
 	for (unsigned port = ports->first; port <= ports->last && status == -EADDRINUSE; port++) {

@@ -25,7 +25,7 @@ static int set_option(struct rdma_cm_id *id, int option, int value, const char *
 /* Before the route is resolved, or the request accepted. */
 static int set_path_options(const struct rdma_link *link)
 {
-	const struct options *options = link->link.hub->options;
+	const struct options *options = link->link.group->options;
 	int status = set_option(link->id, RDMA_OPTION_ID_ACK_TIMEOUT, options->ack_timeout,
 				"ack_timeout");
 
@@ -46,8 +46,8 @@ static int open_ring(struct rdma_link *link, struct ring *ring, struct region *m
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 {
 	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
-	int status =
-		kvi_rdma_domain(link->rdma, verbs, link_queue_depth(link->link.hub), &link->domain);
+	int status = kvi_rdma_domain(link->rdma, verbs, link_queue_depth(link->link.group),
+				     &link->domain);
 
 	if (status)
 		return status;
@@ -179,13 +179,13 @@ static void answer_request(struct rdma *rdma, const struct rdma_cm_event *event,
 		int status = accept_connection(link, event, ticket);
 
 		if (status) {
-			kvi_log(rdma->hub->logger, LOG_WARN, "%s", kvl_error());
+			kvi_log(rdma->group->logger, LOG_WARN, "%s", kvl_error());
 			kvi_link_fail(&link->link, status, "%s", kvl_error());
 			rdma_reject(link->id, NULL, 0);
 		}
 		return;
 	}
-	kvi_log(rdma->hub->logger, LOG_INFO, "refused an RDMA connection that had no ticket");
+	kvi_log(rdma->group->logger, LOG_INFO, "refused an RDMA connection that had no ticket");
 	rdma_reject(event->id, NULL, 0);
 	rdma_destroy_id(event->id);
 }
@@ -224,9 +224,9 @@ static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
 	}
 }
 
-void kvi_rdma_cm_ready(struct watcher *watcher, uint32_t events)
+void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct rdma *rdma = container_of(watcher, struct rdma, watcher);
+	struct rdma *rdma = container_of(poller, struct rdma, poller);
 	struct rdma_cm_event *pending;
 	struct link_ticket ticket = {0};
 

@@ -39,9 +39,9 @@ static void break_domain(struct domain *domain, const char *cause)
 	kvi_rdma_fail_links(domain, NULL, cause);
 }
 
-static bool poll_completions(struct source *source)
+static bool poll_completions(struct poller *poller)
 {
-	struct domain *domain = container_of(source, struct domain, source);
+	struct domain *domain = container_of(poller, struct domain, poller);
 	struct ibv_wc completions[COMPLETIONS_PER_POLL];
 	int count = ibv_poll_cq(domain->cq, COMPLETIONS_PER_POLL, completions);
 	const char *alarm = atomic_load_explicit(&domain->alarm, memory_order_relaxed);
@@ -55,19 +55,20 @@ static bool poll_completions(struct source *source)
 	return count > 0;
 }
 
-static void arm_completions(struct source *source)
+static void arm_completions(struct poller *poller)
 {
-	struct domain *domain = container_of(source, struct domain, source);
+	struct domain *domain = container_of(poller, struct domain, poller);
 
-	/* The poll that follows acts on it, and so keeps the hub from sleeping on failed links. */
+	/* The poll that follows acts on it, and so keeps the poll group from sleeping on failed
+	 * links. */
 	if (!domain->armed && ibv_req_notify_cq(domain->cq, 0))
 		domain->alarm = "its completion queue can't be armed";
 	domain->armed = true;
 }
 
-static void channel_ready(struct watcher *watcher, uint32_t events)
+static void channel_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct domain *domain = container_of(watcher, struct domain, channel_watcher);
+	struct domain *domain = container_of(poller, struct domain, channel_poller);
 	struct ibv_cq *cq;
 	void *context;
 
@@ -75,7 +76,7 @@ static void channel_ready(struct watcher *watcher, uint32_t events)
 	if (ibv_get_cq_event(domain->channel, &cq, &context) < 0) {
 		if (errno == EAGAIN || errno == EINTR)
 			return;
-		kvi_hub_unwatch(domain->rdma->hub, domain->channel->fd, watcher);
+		kvi_poll_group_unwatch(domain->rdma->group, domain->channel->fd, poller);
 		break_domain(domain, "its completion channel has closed");
 		return;
 	}
@@ -89,22 +90,22 @@ static void channel_ready(struct watcher *watcher, uint32_t events)
 static void check_released(const struct domain *domain, const char *what, int result)
 {
 	if (result)
-		kvi_log(domain->rdma->hub->logger, LOG_WARN, "%s refused to free %s (error %d)",
+		kvi_log(domain->rdma->group->logger, LOG_WARN, "%s refused to free %s (error %d)",
 			device_name(domain), what, result);
 }
 
 static void close_domain(struct domain *domain)
 {
-	struct hub *hub = domain->rdma->hub;
+	struct poll_group *group = domain->rdma->group;
 
-	list_remove(&domain->source.node);
+	list_remove(&domain->poller.node);
 	kvi_rdma_unwatch_device(domain);
 	if (domain->cq) {
 		ibv_ack_cq_events(domain->cq, domain->unacknowledged);
 		check_released(domain, "a completion queue", ibv_destroy_cq(domain->cq));
 	}
 	if (domain->channel) {
-		kvi_hub_unwatch(hub, domain->channel->fd, &domain->channel_watcher);
+		kvi_poll_group_unwatch(group, domain->channel->fd, &domain->channel_poller);
 		check_released(domain, "a channel", ibv_destroy_comp_channel(domain->channel));
 	}
 	if (domain->pd)
@@ -118,7 +119,7 @@ void kvi_rdma_close_domains(struct rdma *rdma)
 		close_domain(rdma->domains[--rdma->domain_count]);
 }
 
-/* Each hub opens its domains on a thread of its own, so this spreads a host's interrupts. */
+/* Each poll group opens its domains on a thread of its own, so this spreads a host's interrupts. */
 static int completion_vector(const struct ibv_context *verbs)
 {
 	return verbs->num_comp_vectors > 0 ? gettid() % verbs->num_comp_vectors : 0;
@@ -126,10 +127,10 @@ static int completion_vector(const struct ibv_context *verbs)
 
 static int open_domain(struct domain *domain, unsigned queue_depth)
 {
-	struct hub *hub = domain->rdma->hub;
+	struct poll_group *group = domain->rdma->group;
 	/* In a flush every request completes, signalled or not. One link more may be replacing one.
 	 */
-	uint64_t entries = 2 * (uint64_t)queue_depth * (hub->link_count + 1);
+	uint64_t entries = 2 * (uint64_t)queue_depth * (group->link_count + 1);
 	int status;
 
 	errno = ibv_query_device(domain->verbs, &domain->limits);
@@ -138,7 +139,7 @@ static int open_domain(struct domain *domain, unsigned queue_depth)
 	if (entries > (uint64_t)domain->limits.max_cqe)
 		return kvi_fail(
 			-ENOSPC, "%u links need %" PRIu64 " completion entries, and %s has only %d",
-			hub->link_count, entries, device_name(domain), domain->limits.max_cqe);
+			group->link_count, entries, device_name(domain), domain->limits.max_cqe);
 	domain->pd = ibv_alloc_pd(domain->verbs);
 	if (!domain->pd)
 		return kvi_rdma_refused(domain, "make a protection domain", 0);
@@ -152,7 +153,8 @@ static int open_domain(struct domain *domain, unsigned queue_depth)
 
 	status = kvi_set_nonblocking(domain->channel->fd);
 	if (!status)
-		status = kvi_hub_watch(hub, domain->channel->fd, EPOLLIN, &domain->channel_watcher);
+		status = kvi_poll_group_watch(group, domain->channel->fd, EPOLLIN,
+					      &domain->channel_poller);
 	return status ? status : kvi_rdma_watch_device(domain);
 }
 
@@ -181,10 +183,10 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 		.rdma = rdma,
 		.index = rdma->domain_count,
 		.verbs = verbs,
-		.source = {.poll = poll_completions, .arm = arm_completions},
-		.channel_watcher = {channel_ready},
+		.poller = {.poll = poll_completions, .arm = arm_completions},
+		.channel_poller = {channel_ready},
 	};
-	list_init(&domain->source.node);
+	list_init(&domain->poller.node);
 	list_init(&domain->process_node);
 
 	int status = open_domain(domain, queue_depth);
@@ -193,7 +195,7 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 		close_domain(domain);
 		return status;
 	}
-	list_append(&rdma->hub->sources, &domain->source.node);
+	list_append(&rdma->group->pollers, &domain->poller.node);
 	*found = rdma->domains[rdma->domain_count++] = domain;
 	return 0;
 }
@@ -224,23 +226,23 @@ int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights ri
 	return 0;
 }
 
-int kvi_rdma_pin(struct hub *hub, struct region *region, enum rights rights)
+int kvi_rdma_pin(struct poll_group *group, struct region *region, enum rights rights)
 {
 	int status = 0;
 
-	for (unsigned i = 0; hub->rdma && !status && i < hub->rdma->domain_count; i++)
-		status = kvi_rdma_pin_in(hub->rdma->domains[i], region, rights);
+	for (unsigned i = 0; group->rdma && !status && i < group->rdma->domain_count; i++)
+		status = kvi_rdma_pin_in(group->rdma->domains[i], region, rights);
 	return status;
 }
 
-void kvi_rdma_unpin(struct hub *hub, struct region *region)
+void kvi_rdma_unpin(struct poll_group *group, struct region *region)
 {
-	for (unsigned i = 0; hub->rdma && i < hub->rdma->domain_count; i++) {
+	for (unsigned i = 0; group->rdma && i < group->rdma->domain_count; i++) {
 		if (!region->pins[i].handle)
 			continue;
-		check_released(hub->rdma->domains[i], "a region",
+		check_released(group->rdma->domains[i], "a region",
 			       ibv_dereg_mr(region->pins[i].handle));
 		region->pins[i] = (struct pin){0};
-		hub->rdma->pinned -= region->size;
+		group->rdma->pinned -= region->size;
 	}
 }

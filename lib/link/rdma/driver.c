@@ -1,6 +1,6 @@
 /*
- * Making and destroying RDMA links, and what a hub's links share. A link's TCP socket stays open:
- * it shows at once when the peer's process ends.
+ * Making and destroying RDMA links, and what a poll group's links share. A link's TCP socket stays
+ * open: it shows at once when the peer's process ends.
  */
 #include <sodium.h>
 
@@ -9,30 +9,30 @@
 
 enum { INLINE_RECORD_BYTES = 8 * 1024 };
 
-static int open_rdma(struct hub *hub)
+static int open_rdma(struct poll_group *group)
 {
 	struct rdma *rdma = calloc(1, sizeof(*rdma));
 
 	if (!rdma)
 		return kvi_fail_memory("RDMA");
-	hub->rdma = rdma;
-	rdma->hub = hub;
-	rdma->watcher.ready = kvi_rdma_cm_ready;
+	group->rdma = rdma;
+	rdma->group = group;
+	rdma->poller.ready = kvi_rdma_cm_ready;
 	rdma->events = rdma_create_event_channel();
 
 	int status = rdma->events ? kvi_set_nonblocking(rdma->events->fd)
 				  : kvi_fail_errno("can't open rdma_cm");
 
 	if (!status)
-		status = kvi_hub_watch(hub, rdma->events->fd, EPOLLIN, &rdma->watcher);
+		status = kvi_poll_group_watch(group, rdma->events->fd, EPOLLIN, &rdma->poller);
 	if (status)
-		kvi_rdma_close(hub);
+		kvi_rdma_close(group);
 	return status;
 }
 
-void kvi_rdma_close(struct hub *hub)
+void kvi_rdma_close(struct poll_group *group)
 {
-	struct rdma *rdma = hub->rdma;
+	struct rdma *rdma = group->rdma;
 
 	if (!rdma)
 		return;
@@ -40,12 +40,12 @@ void kvi_rdma_close(struct hub *hub)
 		rdma_destroy_id(rdma->listener);
 	kvi_rdma_close_domains(rdma);
 	if (rdma->events) {
-		kvi_hub_unwatch(hub, rdma->events->fd, &rdma->watcher);
+		kvi_poll_group_unwatch(group, rdma->events->fd, &rdma->poller);
 		rdma_destroy_event_channel(rdma->events);
 	}
 	free(rdma->links);
 	free(rdma);
-	hub->rdma = NULL;
+	group->rdma = NULL;
 }
 
 /*
@@ -62,8 +62,8 @@ static void rdma_destroy(struct link *base)
 	}
 	if (link->id)
 		rdma_destroy_id(link->id);
-	kvi_rdma_unpin(base->hub, &link->in_memory);
-	kvi_rdma_unpin(base->hub, &link->out_memory);
+	kvi_rdma_unpin(base->group, &link->in_memory);
+	kvi_rdma_unpin(base->group, &link->out_memory);
 	kvi_region_unmap(&link->in_memory);
 	kvi_region_unmap(&link->out_memory);
 	link->rdma->links[link->slot] = NULL;
@@ -80,9 +80,9 @@ static bool rdma_expose(struct link *link, const struct region *region, const vo
 	return true;
 }
 
-static void rdma_socket_ready(struct watcher *watcher, uint32_t events)
+static void rdma_socket_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct link *link = container_of(watcher, struct link, socket_watcher);
+	struct link *link = container_of(poller, struct link, socket_poller);
 
 	if (events & EPOLLERR)
 		kvi_link_fail(link, -ECONNRESET,
@@ -103,12 +103,12 @@ static const struct link_ops rdma_ops = {
 
 static int new_link(const struct link_terms *terms, struct link **base)
 {
-	int status = terms->hub->rdma ? 0 : open_rdma(terms->hub);
+	int status = terms->group->rdma ? 0 : open_rdma(terms->group);
 
 	if (status)
 		return status;
 
-	struct rdma *rdma = terms->hub->rdma;
+	struct rdma *rdma = terms->group->rdma;
 	struct rdma_link *link = calloc(1, sizeof(*link));
 	size_t slot = 0;
 

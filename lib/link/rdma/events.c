@@ -1,10 +1,11 @@
 /*
  * A device's asynchronous events. The whole process shares their descriptor, and each goes to one
- * reader, so its object may be another hub's or another library's, and is only compared.
+ * reader, so its object may be another poll group's or another library's, and is only compared.
  *
  * A failed queue pair also flushes its receives, so its owner finds out without the event. A failed
- * completion queue or device says nothing more, so whichever hub gets the event passes it on.
- * The list of whom to tell is the library's only global state: librdmacm's contexts are global too.
+ * completion queue or device says nothing more, so whichever poll group gets the event passes it
+ * on. The list of whom to tell is the library's only global state: librdmacm's contexts are global
+ * too.
  */
 #include <pthread.h>
 
@@ -21,7 +22,7 @@ static void raise_alarm(const struct ibv_context *verbs, const struct ibv_cq *cq
 		if (domain->verbs != verbs || (cq && domain->cq != cq))
 			continue;
 		domain->alarm = cause;
-		kvi_doorbell_ring(domain->rdma->hub->doorbell);
+		kvi_doorbell_ring(domain->rdma->group->doorbell);
 	}
 	pthread_mutex_unlock(&domains_lock);
 }
@@ -46,15 +47,16 @@ static void notify_established(const struct domain *domain, const struct ibv_qp 
 	}
 }
 
-static void async_ready(struct watcher *watcher, uint32_t events)
+static void async_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct domain *domain = container_of(watcher, struct domain, async_watcher);
+	struct domain *domain = container_of(poller, struct domain, async_poller);
 	struct ibv_async_event event;
 
 	(void)events;
 	if (ibv_get_async_event(domain->verbs, &event) < 0) {
 		if (errno != EAGAIN && errno != EINTR)
-			kvi_hub_unwatch(domain->rdma->hub, domain->verbs->async_fd, watcher);
+			kvi_poll_group_unwatch(domain->rdma->group, domain->verbs->async_fd,
+					       poller);
 		return;
 	}
 
@@ -83,7 +85,7 @@ static void async_ready(struct watcher *watcher, uint32_t events)
 	default:
 		level = LOG_INFO;
 	}
-	kvi_log(domain->rdma->hub->logger, level, "%s reports: %s", device_name(domain), text);
+	kvi_log(domain->rdma->group->logger, level, "%s reports: %s", device_name(domain), text);
 	ibv_ack_async_event(&event);
 }
 
@@ -108,14 +110,15 @@ int kvi_rdma_watch_device(struct domain *domain)
 	pthread_mutex_lock(&domains_lock);
 	list_append(&all_domains, &domain->process_node);
 	pthread_mutex_unlock(&domains_lock);
-	domain->async_watcher.ready = async_ready;
+	domain->async_poller.ready = async_ready;
 	return status ? status
-		      : kvi_hub_watch(domain->rdma->hub, fd, EPOLLIN, &domain->async_watcher);
+		      : kvi_poll_group_watch(domain->rdma->group, fd, EPOLLIN,
+					     &domain->async_poller);
 }
 
 void kvi_rdma_unwatch_device(struct domain *domain)
 {
-	kvi_hub_unwatch(domain->rdma->hub, domain->verbs->async_fd, &domain->async_watcher);
+	kvi_poll_group_unwatch(domain->rdma->group, domain->verbs->async_fd, &domain->async_poller);
 	pthread_mutex_lock(&domains_lock);
 	list_remove(&domain->process_node);
 	pthread_mutex_unlock(&domains_lock);

@@ -3,7 +3,7 @@
  *
  *   devices.c  finds ports and their addresses
  *   address.c  which of those the two ends use
- *   domain.c   what a hub's links on one device share: PD, CQ, registrations
+ *   domain.c   what a poll group's links on one device share: PD, CQ, registrations
  *   events.c   a device's asynchronous events, which the whole process shares
  *   driver.c   makes and destroys links
  *   connect.c  rdma_cm's events, which lead to a queue pair
@@ -26,8 +26,8 @@ struct domain {
 	struct ibv_pd *pd;
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *cq;
-	struct source source;
-	struct watcher channel_watcher, async_watcher;
+	struct poller poller;
+	struct fd_poller channel_poller, async_poller;
 	bool armed;
 	unsigned unacknowledged; /* CQ events */
 
@@ -36,11 +36,11 @@ struct domain {
 	const char *broken_by;
 };
 
-/* A hub's. */
+/* A poll group's. */
 struct rdma {
-	struct hub *hub;
+	struct poll_group *group;
 	struct rdma_event_channel *events;
-	struct watcher watcher;
+	struct fd_poller poller;
 	struct rdma_cm_id *listener; /* at a lane */
 	struct domain *domains[MAX_DEVICES];
 	unsigned domain_count;
@@ -140,8 +140,8 @@ void kvi_rdma_unwatch_device(struct domain *domain);
 void kvi_rdma_fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause);
 
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs);
-/* Takes one event from the hub's rdma_cm channel. */
-void kvi_rdma_cm_ready(struct watcher *watcher, uint32_t events);
+/* Takes one event from the poll group's rdma_cm channel. */
+void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events);
 
 /* For a failure on this side, of which the peer may know nothing. */
 void kvi_rdma_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);

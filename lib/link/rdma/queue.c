@@ -63,7 +63,7 @@ void kvi_rdma_fail(struct rdma_link *link, const char *format, ...)
 	va_end(args);
 	/* The worker may be waiting for the probe's echo, and would until its deadline. */
 	if (base->at_lane && !link->retired) {
-		kvi_log(base->hub->logger, LOG_WARN, "gives up a new RDMA link: %s", cause);
+		kvi_log(base->group->logger, LOG_WARN, "gives up a new RDMA link: %s", cause);
 		shutdown(base->socket, SHUT_WR);
 	}
 	kvi_link_fail(base, -ECONNRESET, "%s", cause);
@@ -294,7 +294,7 @@ static void retire_oldest(struct rdma_link *link)
 	if (!transfer->local)
 		transfer->word = link->words[slot];
 	if (send->last)
-		list_append(&link->link.hub->finished, &transfer->node);
+		list_append(&link->link.group->finished, &transfer->node);
 }
 
 /* Sends complete in order, so one completion speaks for the unsignalled ones before it. */

@@ -36,20 +36,21 @@ enum rights {
 };
 
 /*
- * Registers a region with every device that the hub's links use, if any. After an error the region
- * still works, by streaming; the message says what the memlock limit would have to be.
+ * Registers a region with every device that the poll group's links use, if any. After an error the
+ * region still works, by streaming; the message says what the memlock limit would have to be.
  */
-int kvi_rdma_pin(struct hub *hub, struct region *region, enum rights rights);
-void kvi_rdma_unpin(struct hub *hub, struct region *region);
+int kvi_rdma_pin(struct poll_group *group, struct region *region, enum rights rights);
+void kvi_rdma_unpin(struct poll_group *group, struct region *region);
 
-/* In both, *base must be closed if it is set, even on an error. They go on in the hub's loop. */
+/* In both, *base must be closed if it is set, even on an error. They go on in the poll group's
+ * loop. */
 int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *device,
 		    struct link_welcome *welcome, struct link **base);
 int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *devices,
 		     const struct link_welcome *welcome, struct link **base);
 
-/* Frees what the hub's RDMA links shared. */
-void kvi_rdma_close(struct hub *hub);
+/* Frees what the poll group's RDMA links shared. */
+void kvi_rdma_close(struct poll_group *group);
 
 /* Orders earlier stores before later ones as a device sees them, streaming stores included. */
 static inline void dma_store_barrier(void)

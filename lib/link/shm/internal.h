@@ -13,7 +13,7 @@ struct side {
 
 struct shm_link {
 	struct link link;
-	struct source source;
+	struct poller poller;
 	bool same_process;
 	int peer_doorbell;
 

@@ -18,7 +18,7 @@ struct header {
 	_Atomic uint32_t users;
 };
 
-/* After a sequentially consistent store of the news; kvi_hub_arm is the other half. */
+/* After a sequentially consistent store of the news; kvi_poll_group_arm is the other half. */
 static void wake_peer(struct shm_link *shm)
 {
 	if (!atomic_load(&shm->peer->asleep) || !atomic_exchange(&shm->peer->asleep, 0))
@@ -89,9 +89,9 @@ static void release(struct shm_link *shm)
 		wake_peer(shm);
 }
 
-static bool shm_poll(struct source *source)
+static bool shm_poll(struct poller *poller)
 {
-	struct shm_link *shm = container_of(source, struct shm_link, source);
+	struct shm_link *shm = container_of(poller, struct shm_link, poller);
 	struct link *link = &shm->link;
 	uint64_t written = atomic_load_explicit(&shm->peer->written, memory_order_acquire);
 	uint64_t released = shm->in.position;
@@ -119,24 +119,24 @@ static bool shm_poll(struct source *source)
 	return found;
 }
 
-static void shm_arm(struct source *source)
+static void shm_arm(struct poller *poller)
 {
-	struct shm_link *shm = container_of(source, struct shm_link, source);
+	struct shm_link *shm = container_of(poller, struct shm_link, poller);
 
 	atomic_store_explicit(&shm->own->asleep, 1, memory_order_relaxed);
 }
 
-static void shm_disarm(struct source *source)
+static void shm_disarm(struct poller *poller)
 {
-	struct shm_link *shm = container_of(source, struct shm_link, source);
+	struct shm_link *shm = container_of(poller, struct shm_link, poller);
 
 	atomic_store_explicit(&shm->own->asleep, 0, memory_order_relaxed);
 }
 
-static void shm_socket_ready(struct watcher *watcher, uint32_t events)
+static void shm_socket_ready(struct fd_poller *poller, uint32_t events)
 {
 	(void)events;
-	kvi_shm_read_notices(container_of(watcher, struct shm_link, link.socket_watcher));
+	kvi_shm_read_notices(container_of(poller, struct shm_link, link.socket_poller));
 }
 
 /*
@@ -175,7 +175,7 @@ static void shm_destroy(struct link *link)
 {
 	struct shm_link *shm = shm_of(link);
 
-	list_remove(&shm->source.node);
+	list_remove(&shm->poller.node);
 	for (size_t i = 0; i < shm->shared_count; i++)
 		kvi_region_unmap(&shm->shared[i]);
 	unmap_rings(shm);
@@ -205,8 +205,8 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 	if (!shm)
 		return kvi_fail_memory("a link");
 	kvi_link_init(&shm->link, &shm_ops, terms, TRANSPORT_SHM, INLINE_BYTES);
-	shm->source = (struct source){.poll = shm_poll, .arm = shm_arm, .disarm = shm_disarm};
-	list_init(&shm->source.node);
+	shm->poller = (struct poller){.poll = shm_poll, .arm = shm_arm, .disarm = shm_disarm};
+	list_init(&shm->poller.node);
 	shm->same_process = same_process;
 	shm->peer_doorbell = -1;
 	*link = &shm->link;
@@ -230,7 +230,7 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 		(struct ring){.base = rings + own * terms->ring_bytes, .size = terms->ring_bytes};
 	shm->in =
 		(struct ring){.base = rings + !own * terms->ring_bytes, .size = terms->ring_bytes};
-	list_append(&terms->hub->sources, &shm->source.node);
+	list_append(&terms->group->pollers, &shm->poller.node);
 	return 0;
 }
 
@@ -242,7 +242,7 @@ int kvi_shm_accept(const struct link_terms *terms, bool same_process, int fds[2]
 	if (status)
 		return status;
 	fds[0] = shm_of(*link)->memory.fd;
-	fds[1] = terms->hub->doorbell;
+	fds[1] = terms->group->doorbell;
 	return 0;
 }
 

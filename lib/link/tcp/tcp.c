@@ -129,8 +129,8 @@ static void advance(struct tcp_link *tcp, const struct departure *departure, siz
 static void set_blocked(struct tcp_link *tcp, bool blocked)
 {
 	tcp->blocked = blocked;
-	kvi_hub_rewatch(tcp->link.hub, tcp->link.socket, EPOLLIN | (blocked ? EPOLLOUT : 0),
-			&tcp->link.socket_watcher);
+	kvi_poll_group_rewatch(tcp->link.group, tcp->link.socket,
+			       EPOLLIN | (blocked ? EPOLLOUT : 0), &tcp->link.socket_poller);
 }
 
 static void tcp_flush(struct link *link)
@@ -242,9 +242,9 @@ static bool receive(struct tcp_link *tcp)
 	       (size_t)got - bulk <= LOOKAHEAD_BYTES;
 }
 
-static void tcp_socket_ready(struct watcher *watcher, uint32_t events)
+static void tcp_socket_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct tcp_link *tcp = container_of(watcher, struct tcp_link, link.socket_watcher);
+	struct tcp_link *tcp = container_of(poller, struct tcp_link, link.socket_poller);
 
 	if (events & EPOLLOUT) {
 		set_blocked(tcp, false);
@@ -259,7 +259,7 @@ static void tcp_destroy(struct link *link)
 {
 	struct tcp_link *tcp = tcp_of(link);
 
-	link->hub->socket_links--;
+	link->group->socket_links--;
 	free(tcp->in);
 	free(tcp->out);
 	free(tcp);
@@ -281,7 +281,7 @@ int kvi_tcp_open(const struct link_terms *terms, struct link **link)
 	/* A fetch costs a round trip through two kernels, so much is worth carrying inline. */
 	kvi_link_init(&tcp->link, &tcp_ops, terms, TRANSPORT_TCP, MAX_INLINE_BYTES);
 	*link = &tcp->link;
-	terms->hub->socket_links++;
+	terms->group->socket_links++;
 	tcp->capacity = terms->ring_bytes;
 	tcp->in = malloc(tcp->capacity);
 	tcp->out = malloc(tcp->capacity);

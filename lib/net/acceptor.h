@@ -8,9 +8,9 @@
 
 enum { MAX_GREETING_BYTES = 256 };
 
-struct gate;
+struct acceptor;
 
-struct gate_config {
+struct acceptor_config {
 	const struct secret *secret;
 	const struct logger *logger;
 	size_t greeting_bytes;
@@ -20,18 +20,18 @@ struct gate_config {
 	void *owner;
 };
 
-int kvi_gate_open(const struct gate_config *config, struct gate **opened);
+int kvi_acceptor_open(const struct acceptor_config *config, struct acceptor **opened);
 /* Harmless on NULL. */
-void kvi_gate_close(struct gate *gate);
+void kvi_acceptor_close(struct acceptor *acceptor);
 
 /* For an owner that can't wait for stderr: refusals go to this, and not to the logger. */
-void kvi_gate_divert_log(struct gate *gate,
-			 void (*log)(void *owner, enum log_level level, const char *text));
+void kvi_acceptor_divert_log(struct acceptor *acceptor,
+			     void (*log)(void *owner, enum log_level level, const char *text));
 
 /* At most twice. Fills in the port if it was 0. */
-int kvi_gate_listen(struct gate *gate, struct address *address);
+int kvi_acceptor_listen(struct acceptor *acceptor, struct address *address);
 
-/* Readable when kvi_gate_run has work. */
-int kvi_gate_fd(const struct gate *gate);
+/* Readable when kvi_acceptor_run has work. */
+int kvi_acceptor_fd(const struct acceptor *acceptor);
 /* Fails only when this process has run out of descriptors or memory. */
-int kvi_gate_run(struct gate *gate);
+int kvi_acceptor_run(struct acceptor *acceptor);
