@@ -92,7 +92,7 @@ static int check_pairs(struct pair *pairs, size_t count, bool *verified)
 		if (pair->transport < TRANSPORT_RDMA || pair->transport > TRANSPORT_TCP)
 			return kvi_fail(-EPROTO, "a worker's results make no sense");
 		for (int end = 0; end < END_COUNT; end++)
-			kvi_survey_sanitize(&pair->ends[end]);
+			kvi_link_info_sanitize(&pair->ends[end]);
 		*verified &= pair->verified != 0;
 	}
 	return 0;

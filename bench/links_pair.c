@@ -148,23 +148,24 @@ static int time_round_trips(const struct pair_rig *rig, size_t lane, struct pair
 }
 
 static int survey_ends(const struct pair_rig *rig, size_t lane, const struct pair *pair,
-		       struct survey ends[END_COUNT])
+		       struct link_info ends[END_COUNT])
 {
 	if (pair->transport == TRANSPORT_RDMA)
 		nanosleep(&(struct timespec){.tv_nsec = COUNTER_LIFESPAN}, NULL);
-	return kvi_worker_survey(rig->team->node->worker, lane, &ends[AT_WORKER], &ends[AT_LANE]);
+	return kvi_worker_link_info(rig->team->node->worker, lane, &ends[AT_WORKER],
+				    &ends[AT_LANE]);
 }
 
 /* A counter that wasn't there before, or was reset meanwhile, has no known rise and is dropped. */
-static void subtract_counters(struct survey *after, const struct survey *before)
+static void subtract_counters(struct link_info *after, const struct link_info *before)
 {
 	unsigned kept = 0;
 
 	for (unsigned i = 0; i < after->counter_count; i++) {
-		struct survey_counter counter = after->counters[i];
+		struct link_info_counter counter = after->counters[i];
 
 		for (unsigned j = 0; j < before->counter_count; j++) {
-			const struct survey_counter *old = &before->counters[j];
+			const struct link_info_counter *old = &before->counters[j];
 
 			if (!strcmp(old->name, counter.name) && old->value <= counter.value) {
 				counter.value -= old->value;
@@ -179,7 +180,7 @@ static void subtract_counters(struct survey *after, const struct survey *before)
 int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair)
 {
 	struct report_link link = kvi_worker_link_report(rig->team->node->worker, lane);
-	struct survey before[END_COUNT];
+	struct link_info before[END_COUNT];
 
 	*pair = (struct pair){(uint32_t)rig->team->rank, link.rank, link.lane, link.transport,
 			      .verified = true};

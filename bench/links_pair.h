@@ -3,7 +3,7 @@
 
 #include "stats.h"
 #include "team.h"
-#include "wire/survey.h"
+#include "wire/link_info.h"
 
 /* A round of the bandwidth moves all of a lane's keys. Each is too small to be striped. */
 enum { KEYS_PER_LANE = 32 };
@@ -17,7 +17,7 @@ struct pair {
 	uint32_t transport, verified, round_trips;
 	struct percentiles round_trip;
 	double bytes_per_second[END_COUNT]; /* by the end that sends */
-	struct survey ends[END_COUNT];      /* with each counter's rise over the measurement */
+	struct link_info ends[END_COUNT];   /* with each counter's rise over the measurement */
 };
 
 struct lane_keys {

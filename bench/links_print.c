@@ -72,7 +72,7 @@ static bool is_emulated(const struct pair *pair)
 }
 
 /* False if the device has no counter of them. */
-static bool count_retries(const struct survey *end, uint64_t *retries)
+static bool count_retries(const struct link_info *end, uint64_t *retries)
 {
 	bool counted = false;
 
@@ -91,7 +91,7 @@ static json_t *number_if(bool known, uint64_t number)
 	return known ? json_integer((json_int_t)number) : json_null();
 }
 
-static json_t *end_json(const struct survey *end)
+static json_t *end_json(const struct link_info *end)
 {
 	json_t *counters = json_object();
 	uint64_t retries;
@@ -168,7 +168,7 @@ static void describe_ends(const struct pair *pair, struct row *row)
 	struct phrase devices[END_COUNT] = {0}, rates[END_COUNT] = {0}, mtus[END_COUNT] = {0};
 
 	for (int end = 0; end < END_COUNT; end++) {
-		const struct survey *survey = &pair->ends[end];
+		const struct link_info *survey = &pair->ends[end];
 		uint64_t retries;
 
 		WRITE(devices[end], "%s", survey->device);
@@ -232,7 +232,7 @@ static void print_row(const int widths[COLUMN_COUNT], const struct row *row)
 static void print_risen_counters(const struct pair *pair)
 {
 	for (int end = 0; end < END_COUNT && pair->transport == TRANSPORT_RDMA; end++) {
-		const struct survey *survey = &pair->ends[end];
+		const struct link_info *survey = &pair->ends[end];
 		bool any = false;
 
 		for (unsigned i = 0; i < survey->counter_count; i++) {

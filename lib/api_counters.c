@@ -39,12 +39,12 @@ int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters
 		.rank = (int32_t)report.rank,
 		.lane = report.lane,
 		.transport = report.transport ? kvi_transport_name(report.transport) : "none",
-		.requests = report.tally.requests,
-		.bytes_sent = report.tally.bytes_sent,
-		.bytes_received = report.tally.bytes_received,
-		.credit_stalls = report.tally.credit_stalls,
-		.rounds_last = report.tally.rounds_last,
-		.waited_ns = report.tally.waited,
+		.requests = report.counters.requests,
+		.bytes_sent = report.counters.bytes_sent,
+		.bytes_received = report.counters.bytes_received,
+		.credit_stalls = report.counters.credit_stalls,
+		.rounds_last = report.counters.rounds_last,
+		.waited_ns = report.counters.waited,
 	};
 	return 0;
 }

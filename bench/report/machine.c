@@ -14,8 +14,8 @@
 #include "doctor/facts.h"
 #include "doctor/settings.h"
 #include "document.h"
+#include "link/info.h"
 #include "link/rdma/rdma.h"
-#include "link/survey.h"
 #include "mem/placement.h"
 
 #define TIME_TO_LOOK (60 * SECOND)

@@ -14,7 +14,7 @@ lib_sources += files(
   'updater.c',
   'signals.c',
   'slab.c',
-  'stock.c',
+  'buffer_cache.c',
   'text.c',
   'thread.c',
   'tree.c',

@@ -4,7 +4,7 @@ lib_sources += files(
   'ring.c',
   'setup.c',
   'stream.c',
-  'survey.c',
+  'info.c',
   'rdma/address.c',
   'rdma/connect.c',
   'rdma/devices.c',

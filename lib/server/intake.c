@@ -50,7 +50,7 @@ static int check_room(const struct peer *peer, const struct record *record,
 	const struct request_record *request = &record->request;
 
 	if (!request_is_inline(request))
-		return peer->bulk_requests < (peer->lane->stripe_count + 1) * MAX_PARCELS
+		return peer->bulk_requests < (peer->lane->stripe_count + 1) * MAX_BUFFERED
 			       ? 0
 			       : kvi_fail(-EPROTO, "it has more requests open than its keys allow");
 	if (sizes.held > peer->link->inline_max || request->kind == OP_RECV_SEGMENT ||
@@ -72,7 +72,7 @@ static bool give_memory(struct lane *lane, struct request *request)
 	/* A segment is passed on as it is, to be freed. */
 	request->payload = request->record.kind == OP_SEND_SEGMENT
 				   ? kvi_memory_allocate(sizes->held)
-				   : kvi_stock_take(&lane->payloads, sizes->held);
+				   : kvi_buffer_cache_take(&lane->payloads, sizes->held);
 	if (!request->payload && request->record.kind == OP_SEND_SEGMENT && !request->charge) {
 		request->record.src_access = ACCESS_NONE; /* it is skipped, which fails its send */
 		return true;

@@ -18,9 +18,9 @@
 
 #include <stdatomic.h>
 
+#include "base/buffer_cache.h"
 #include "base/slab.h"
 #include "base/stall.h"
-#include "base/stock.h"
 #include "cluster/control_client.h"
 #include "link/setup.h"
 #include "mem/placement.h"
@@ -58,7 +58,7 @@ struct peer {
 	/* Chunks that need other links too can stall on those, so they are counted apart. */
 	struct share alone, with_others;
 
-	struct tally tally;
+	struct link_counters counters;
 	uint64_t waited_until; /* so that keys which wait for it together count once */
 };
 
@@ -247,8 +247,8 @@ struct lane {
 	bool loading; /* a restore has the stripes */
 
 	struct slab requests, tasks, chunks, transfers;
-	struct stock payloads;    /* of inline requests and parcels */
-	struct request *borrower; /* unanswered, with its input still in the link's buffer */
+	struct buffer_cache payloads; /* of inline requests and parcels */
+	struct request *borrower;     /* unanswered, with its input still in the link's buffer */
 	struct pool pool;
 	struct scratch scratch;
 	struct row_batch row_batch;

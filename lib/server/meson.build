@@ -13,7 +13,7 @@ lib_sources += files(
   'server.c',
   'service.c',
   'stripe.c',
-  'survey.c',
+  'link_info.c',
   'task.c',
   'turn.c',
 )

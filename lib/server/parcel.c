@@ -33,7 +33,7 @@ void kvi_peer_send_segments(struct peer *peer)
 			return;
 		memcpy(room, &record, sizeof(record));
 		memcpy(room + sizeof(record), segment->data, payload);
-		peer->tally.bytes_sent += payload;
+		peer->counters.bytes_sent += payload;
 		if (payload)
 			segment_sent(peer);
 		else

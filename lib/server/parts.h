@@ -1,10 +1,10 @@
-/* A server's state, for server.c, service.c and survey.c. */
+/* A server's state, for server.c, service.c and link_info.c. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
 #include "server/lane.h"
 #include "server/server.h"
-#include "wire/survey.h"
+#include "wire/link_info.h"
 
 struct server {
 	struct control_client *control;
@@ -25,5 +25,5 @@ struct server {
 	struct pruning pruning;
 };
 
-int kvi_server_survey(struct server *server, const struct kvl_message *request,
-		      struct survey *survey);
+int kvi_server_link_info(struct server *server, const struct kvl_message *request,
+			 struct link_info *info);

@@ -100,7 +100,7 @@ static void free_request(struct lane *lane, struct request *request)
 	if (request->record.kind == OP_SEND_SEGMENT)
 		free(request->payload);
 	else if (request->payload)
-		kvi_stock_give(&lane->payloads, request->payload, request->sizes.held);
+		kvi_buffer_cache_give(&lane->payloads, request->payload, request->sizes.held);
 	free(request->message);
 	request->payload = request->message = NULL;
 	slab_give(&lane->requests, request);
@@ -144,7 +144,7 @@ static bool send_reply(struct peer *peer, struct request *request)
 		memcpy(room + sizeof(request->reply),
 		       has_result ? request->result : request->message, extra);
 	if (!request->reply.status && !(request->record.flags & REQUEST_ASKS))
-		tally_request(&peer->tally, request->record.dst_access ? request->sizes.dst : 0,
+		count_request(&peer->counters, request->record.dst_access ? request->sizes.dst : 0,
 			      request->has_source ? request->sizes.src : 0);
 	peer->inline_used -= request->charge;
 	peer->bulk_requests -= !request->charge;
@@ -185,7 +185,7 @@ void kvi_peer_reply(struct request *request, int status, const char *message)
 	list_append(&peer->replies, &request->seat.node);
 	if (first && send_reply(peer, request))
 		return;
-	peer->tally.credit_stalls += first;
+	peer->counters.credit_stalls += first;
 	/* The result is still the value itself, which may change before there is room. */
 	if (has_inline_result(request) && !is_parcel(&request->record))
 		request->result = memcpy(request->payload, request->result, request->sizes.dst);

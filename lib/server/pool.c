@@ -42,7 +42,7 @@ int kvi_pool_open(struct lane *lane)
 
 void kvi_pool_close(struct lane *lane)
 {
-	kvi_stock_destroy(&lane->payloads);
+	kvi_buffer_cache_destroy(&lane->payloads);
 	kvi_rdma_unpin(&lane->group, &lane->pool.region);
 	kvi_region_unmap(&lane->pool.region);
 	free(lane->pool.free);

@@ -21,7 +21,7 @@ static void move_to_copy(struct lane *lane, struct task *task)
 	if (!bytes)
 		return;
 	if (!kvi_budget_take(tensor->home.budget, bytes, "a copy")) {
-		task->copy = kvi_stock_take(&lane->payloads, bytes);
+		task->copy = kvi_buffer_cache_take(&lane->payloads, bytes);
 		if (!task->copy)
 			kvi_budget_give(tensor->home.budget, bytes);
 	}
@@ -46,7 +46,7 @@ void kvi_reader_finish(struct lane *lane, struct task *task)
 	list_remove(&task->node);
 	if (!task->copy)
 		return;
-	kvi_stock_give(&lane->payloads, task->copy, task->copy_bytes);
+	kvi_buffer_cache_give(&lane->payloads, task->copy, task->copy_bytes);
 	kvi_budget_give(task->stripe->tensor.home.budget, task->copy_bytes);
 	task->copy = NULL;
 }
@@ -57,7 +57,7 @@ void kvi_readers_free_copies(struct lane *lane)
 		struct task *task = slab_at(&lane->tasks, index);
 
 		if (task && task->copy)
-			kvi_stock_give(&lane->payloads, task->copy, task->copy_bytes);
+			kvi_buffer_cache_give(&lane->payloads, task->copy, task->copy_bytes);
 	}
 }
 

@@ -79,7 +79,7 @@ uint64_t kvi_lane_watch_stalls(struct lane *lane)
 struct report_link kvi_peer_report(const struct peer *peer)
 {
 	return (struct report_link){peer->rank, peer->lane->config.index, peer->transport, 0,
-				    peer->tally};
+				    peer->counters};
 }
 
 void kvi_lane_report(struct lane *lane, uint32_t query)

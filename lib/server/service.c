@@ -79,7 +79,7 @@ struct answer {
 	size_t count;
 	void *owned;
 	struct draft draft;
-	struct survey survey;
+	struct link_info info;
 };
 
 static void add_text(struct answer *answer, const char *text)
@@ -365,10 +365,10 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 	const struct custom_updater *custom;
 	struct updater updater;
 
-	if (request->tag == SYSTEM_SURVEY) {
+	if (request->tag == SYSTEM_LINK_INFO) {
 		answer->parts[answer->count++] =
-			(struct kvl_part){&answer->survey, sizeof(answer->survey)};
-		return kvi_server_survey(server, request, &answer->survey);
+			(struct kvl_part){&answer->info, sizeof(answer->info)};
+		return kvi_server_link_info(server, request, &answer->info);
 	}
 	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(updater)) {
 		memcpy(&updater, first.data, sizeof(updater));

@@ -97,8 +97,8 @@ static void count_arrival(struct lane *lane, struct stripe *stripe, struct peer 
 	uint64_t now = lane_time(lane);
 
 	if (stripe->round.count > 1 && round_is_full(&stripe->round, &lane->membership)) {
-		peer->tally.rounds_last++;
-		peer->tally.waited += now - max_u64(stripe->last_arrival, peer->waited_until);
+		peer->counters.rounds_last++;
+		peer->counters.waited += now - max_u64(stripe->last_arrival, peer->waited_until);
 		peer->waited_until = now;
 	}
 	stripe->last_arrival = now;

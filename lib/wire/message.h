@@ -44,7 +44,7 @@ enum system_tag {
 	SYSTEM_CHECK,     /* a generation: a byte for each key, 1 if the server has a stripe */
 	SYSTEM_READ_BLOB, /* a folder: the blob of the generation that is open */
 	SYSTEM_LOAD,      /* a folder; loads the generation that is open */
-	SYSTEM_SURVEY,    /* a lane's u32 index: a struct survey of its link to the sender */
+	SYSTEM_LINK_INFO, /* a lane's u32 index: a struct link_info of its link to the sender */
 	SYSTEM_VERIFY,    /* a generation; checks this server's share of its files */
 	SYSTEM_PRUNE,     /* an i32, the status of that: the next generation to verify, or "" */
 	SYSTEM_PEEK_BLOB, /* a folder: the blob of its newest generation */

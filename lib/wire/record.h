@@ -45,7 +45,7 @@ static inline bool serial_before(uint32_t a, uint32_t b)
 enum { MAX_SCAN_ROWS = 1 << 20 };
 
 /* How many ops of a table, or segments of messages, a worker may have open at a lane. */
-enum { MAX_PARCELS = 32 };
+enum { MAX_BUFFERED = 32 };
 
 /* How the lane gets at one of a request's two buffers. */
 enum access {

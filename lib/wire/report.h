@@ -7,16 +7,16 @@
 enum { ROLE_INSPECTOR = 1 };
 
 /* What has passed over a link, as one of its ends counts it. */
-struct tally {
+struct link_counters {
 	uint64_t requests, bytes_sent, bytes_received, credit_stalls;
 	uint64_t rounds_last, waited; /* at a lane: see struct kvl_link_counters */
 };
 
-static inline void tally_request(struct tally *tally, uint64_t sent, uint64_t received)
+static inline void count_request(struct link_counters *counters, uint64_t sent, uint64_t received)
 {
-	tally->requests++;
-	tally->bytes_sent += sent;
-	tally->bytes_received += received;
+	counters->requests++;
+	counters->bytes_sent += sent;
+	counters->bytes_received += received;
 }
 
 /* A worker, a lane or the scheduler, in answer to one query. */
@@ -28,7 +28,7 @@ struct reporter {
 struct report_link {
 	uint32_t rank, lane; /* the far end's rank, and the lane's index in its server */
 	uint32_t transport, reserved;
-	struct tally tally;
+	struct link_counters counters;
 };
 
 enum wait_kind { WAIT_START, WAIT_BARRIER, WAIT_KEY, WAIT_REQUEST, WAIT_KIND_COUNT };

@@ -15,7 +15,7 @@ lib_sources += files(
   'report.c',
   'stuck.c',
   'submit.c',
-  'survey.c',
+  'link_info.c',
   'trace.c',
   'worker.c',
 )

@@ -50,7 +50,7 @@ static void free_staging(struct worker *worker, struct op *op)
 	if (op->staging.region)
 		kvi_arena_free(&worker->staging, &op->staging);
 	if (op->row_map)
-		kvi_stock_give(&worker->row_maps, op->row_map, op->row_map->size);
+		kvi_buffer_cache_give(&worker->row_maps, op->row_map, op->row_map->size);
 	op->staging.region = NULL;
 	op->row_map = NULL;
 }
@@ -63,7 +63,7 @@ void kvi_op_free(struct worker *worker, struct op *op)
 	slab_give(&worker->ops, op);
 }
 
-static bool sends_parcels(const struct kvl_key *key)
+static bool sends_buffered(const struct kvl_key *key)
 {
 	return key->is_for_messages || spec_is_table(&key->spec);
 }
@@ -79,7 +79,7 @@ static bool may_start(const struct kvl_key *key, const struct op *op)
 	if (key->barred ||
 	    (key->worker->frozen && !key->is_for_messages &&
 	     !(key->worker->gathering && op->passes_pause)) ||
-	    (sends_parcels(key) && key->active == MAX_PARCELS) ||
+	    (sends_buffered(key) && key->active == MAX_BUFFERED) ||
 	    (key->ticketless && !kvi_op_needs_ticket(op)))
 		return false;
 	/* A first value would pass our earlier ops, if the lane holds those for it. */
@@ -99,7 +99,7 @@ static void start_op(struct kvl_key *key, struct op *op)
 	key->ticketless += op->phase == PHASE_TICKET;
 	op->bars = key->spec.mode == KVL_MODE_SYNC || goes_alone(key, op) ||
 		   kind == KVL_OP_SET_ONCE || (key->spec.staleness && op_is_push(kind));
-	if (!op->bars && !sends_parcels(key))
+	if (!op->bars && !sends_buffered(key))
 		list_for_each(struct piece, piece, &op->pieces, op_node)
 			op->bars |= !piece->is_inline;
 	key->barred = op->bars;
@@ -291,7 +291,7 @@ void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, c
 
 	worker_note_progress(worker);
 	if (!status && op->phase >= PHASE_DECIDE)
-		tally_request(&piece->stripe->route->tally, piece->src ? piece->sizes.src : 0,
+		count_request(&piece->stripe->route->counters, piece->src ? piece->sizes.src : 0,
 			      piece->dst ? piece->sizes.dst : 0);
 	piece->state = op->phase >= PHASE_DECIDE ? PIECE_DONE : PIECE_NEW;
 	record_failure(&op->outcome, status, message);

@@ -108,7 +108,7 @@ static void send_in_turn(struct piece *piece)
 	if (!first)
 		return;
 	send_backlog(route->link);
-	route->tally.credit_stalls += !list_empty(&route->backlog);
+	route->counters.credit_stalls += !list_empty(&route->backlog);
 }
 
 static bool is_shared(const void *start, const struct region *region)

@@ -177,7 +177,7 @@ static void gather_rows(const struct op *op, struct piece *const *pieces, size_t
 static struct row_map *new_row_map(struct worker *worker, unsigned stripes, size_t rows)
 {
 	size_t size = sizeof(struct row_map) + stripes * sizeof(char *) + rows;
-	struct row_map *map = kvi_stock_take(&worker->row_maps, size);
+	struct row_map *map = kvi_buffer_cache_take(&worker->row_maps, size);
 
 	if (map) {
 		map->size = size;

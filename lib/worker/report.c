@@ -54,7 +54,7 @@ static struct report_link report_of(const struct worker *worker, size_t lane)
 	const struct route *route = &worker->routes[lane];
 
 	return (struct report_link){route->server, worker->control->lanes[lane].index,
-				    route->transport, 0, route->tally};
+				    route->transport, 0, route->counters};
 }
 
 struct report_link kvi_worker_link_report(struct worker *worker, size_t lane)

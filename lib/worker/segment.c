@@ -126,7 +126,7 @@ int kvi_segment_receive(struct route *route, const struct record *record)
 	if (bytes - 1 >= MAX_VALUE_BYTES ||
 	    (record->payload_bytes && record->payload_bytes != bytes))
 		return kvi_fail(-EPROTO, "a segment has an impossible length");
-	route->tally.bytes_received += record->payload_bytes;
+	route->counters.bytes_received += record->payload_bytes;
 	if (record->payload_bytes)
 		deliver(route, record->payload, bytes);
 	else if (!route->worker->retired && collect(route, bytes))

@@ -18,13 +18,13 @@
  *   stuck.c     its part in proving a deadlock
  *   progress.c  who drives the links, and how callers wait
  *   report.c    stalls and counters
- *   survey.c    the network under a link
+ *   link_info.c    the network under a link
  */
 #pragma once
 
+#include "base/buffer_cache.h"
 #include "base/slab.h"
 #include "base/stall.h"
-#include "base/stock.h"
 #include "mem/arena.h"
 #include "sum/sum.h"
 #include "wire/record.h"
@@ -40,7 +40,7 @@ struct route {
 	enum transport transport;
 	struct list backlog; /* pieces whose record waits for credit */
 	uint32_t inline_used;
-	struct tally tally;
+	struct link_counters counters;
 	struct kvl_key *message_key; /* what messages are ops of; made when first needed */
 };
 
@@ -183,7 +183,7 @@ struct worker {
 	bool retired;
 
 	struct slab keys, ops, pieces, requests, queues;
-	struct stock row_maps;
+	struct buffer_cache row_maps;
 	struct kvl_key **keys_by_id;
 	size_t key_capacity;
 	struct list pending; /* ops, oldest first */

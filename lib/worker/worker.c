@@ -279,7 +279,7 @@ void kvi_worker_close(struct worker *worker)
 	kvi_slab_destroy(&worker->pieces);
 	kvi_slab_destroy(&worker->requests);
 	kvi_slab_destroy(&worker->queues);
-	kvi_stock_destroy(&worker->row_maps);
+	kvi_buffer_cache_destroy(&worker->row_maps);
 	pthread_cond_destroy(&worker->background_needed);
 	pthread_cond_destroy(&worker->changed);
 	pthread_mutex_destroy(&worker->declare_lock);

@@ -4,7 +4,7 @@
 #include "cluster/control_client.h"
 #include "link/rdma/rdma.h"
 #include "message/messenger.h"
-#include "wire/survey.h"
+#include "wire/link_info.h"
 
 struct worker;
 
@@ -31,7 +31,8 @@ enum transport kvi_worker_transport(const struct worker *worker, unsigned server
 void kvi_worker_report(struct worker *worker, uint32_t query);
 struct report_link kvi_worker_link_report(struct worker *worker, size_t lane);
 /* Both ends of the link to a lane. The question goes by the scheduler, and not by the link. */
-int kvi_worker_survey(struct worker *worker, size_t lane, struct survey *own, struct survey *far);
+int kvi_worker_link_info(struct worker *worker, size_t lane, struct link_info *own,
+			 struct link_info *far);
 
 int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start);
 int kvi_buffer_register(struct worker *worker, void *start, size_t bytes);

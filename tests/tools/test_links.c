@@ -4,19 +4,19 @@
 #include <unistd.h>
 
 #include "../../bench/links_print.h"
-#include "link/survey.h"
+#include "link/info.h"
 
 /* The script runs in the port's folder. */
-static struct survey survey_of_port(const char *script)
+static struct link_info survey_of_port(const char *script)
 {
 	char folder[] = "/tmp/kvlane-test.XXXXXX", command[1024];
-	struct survey survey = {.host = "gpu1", .device = "mlx5_0:1"};
+	struct link_info survey = {.host = "gpu1", .device = "mlx5_0:1"};
 
 	assert_non_null(mkdtemp(folder));
 	snprintf(command, sizeof(command), "cd %s && mkdir counters hw_counters && %s", folder,
 		 script);
 	assert_int_equal(system(command), 0);
-	kvi_survey_port(folder, &survey);
+	kvi_link_info_port(folder, &survey);
 	snprintf(command, sizeof(command), "rm -r %s", folder);
 	assert_int_equal(system(command), 0);
 	return survey;
@@ -108,13 +108,13 @@ TEST(a_pair_is_slow_only_beside_its_like)
 
 TEST(a_peers_survey_is_cut_to_size)
 {
-	struct survey survey;
+	struct link_info survey;
 
 	memset(&survey, '\033', sizeof(survey));
-	kvi_survey_sanitize(&survey);
-	assert_int_equal(survey.counter_count, MAX_SURVEY_COUNTERS);
+	kvi_link_info_sanitize(&survey);
+	assert_int_equal(survey.counter_count, MAX_LINK_INFO_COUNTERS);
 	assert_null(strchr(survey.host, '\033'));
-	assert_null(strchr(survey.counters[MAX_SURVEY_COUNTERS - 1].name, '\033'));
+	assert_null(strchr(survey.counters[MAX_LINK_INFO_COUNTERS - 1].name, '\033'));
 }
 
 int main(void)

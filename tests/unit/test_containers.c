@@ -3,9 +3,9 @@
 
 #include <malloc.h>
 
+#include "base/buffer_cache.h"
 #include "base/heap.h"
 #include "base/slab.h"
-#include "base/stock.h"
 #include "base/tree.h"
 #include "mem/arena.h"
 
@@ -180,28 +180,28 @@ TEST(arena_blocks_are_aligned_zeroed_and_apart)
 	assert_int_equal(counts.retired, counts.created);
 }
 
-TEST(a_stock_reuses_buffers_of_any_size_and_keeps_a_bounded_amount)
+TEST(a_buffer_cache_reuses_buffers_of_any_size_and_keeps_a_bounded_amount)
 {
-	struct stock stock = {0};
+	struct buffer_cache buffer_cache = {0};
 	void *large[8];
 
-	for (size_t bytes = 0; bytes <= STOCK_MAX_BYTES; bytes = 2 * bytes + (bytes < 256)) {
-		char *buffer = kvi_stock_take(&stock, bytes);
+	for (size_t bytes = 0; bytes <= BUFFER_CACHE_MAX_BYTES; bytes = 2 * bytes + (bytes < 256)) {
+		char *buffer = kvi_buffer_cache_take(&buffer_cache, bytes);
 
 		assert_int_equal((uintptr_t)buffer % CACHE_LINE, 0);
 		assert_true(malloc_usable_size(buffer) >= bytes);
-		kvi_stock_give(&stock, buffer, bytes);
-		assert_true(stock.kept_bytes >= bytes);
-		assert_ptr_equal(kvi_stock_take(&stock, bytes), buffer);
-		kvi_stock_give(&stock, buffer, bytes);
+		kvi_buffer_cache_give(&buffer_cache, buffer, bytes);
+		assert_true(buffer_cache.kept_bytes >= bytes);
+		assert_ptr_equal(kvi_buffer_cache_take(&buffer_cache, bytes), buffer);
+		kvi_buffer_cache_give(&buffer_cache, buffer, bytes);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(large); i++)
-		large[i] = kvi_stock_take(&stock, STOCK_MAX_BYTES + i % 2);
+		large[i] = kvi_buffer_cache_take(&buffer_cache, BUFFER_CACHE_MAX_BYTES + i % 2);
 	for (size_t i = 0; i < ARRAY_SIZE(large); i++)
-		kvi_stock_give(&stock, large[i], STOCK_MAX_BYTES + i % 2);
-	assert_in_range(stock.kept_bytes, STOCK_MAX_BYTES, STOCK_MAX_KEPT);
-	kvi_stock_destroy(&stock);
-	assert_int_equal(stock.kept_bytes, 0);
+		kvi_buffer_cache_give(&buffer_cache, large[i], BUFFER_CACHE_MAX_BYTES + i % 2);
+	assert_in_range(buffer_cache.kept_bytes, BUFFER_CACHE_MAX_BYTES, BUFFER_CACHE_MAX_KEPT);
+	kvi_buffer_cache_destroy(&buffer_cache);
+	assert_int_equal(buffer_cache.kept_bytes, 0);
 }
 
 TEST(freed_neighbours_merge_in_any_order)
@@ -245,7 +245,8 @@ int main(void)
 		cmocka_unit_test(a_slab_finds_live_handles_and_no_others),
 		cmocka_unit_test(a_tree_finds_the_least_key_and_stays_balanced),
 		cmocka_unit_test(arena_blocks_are_aligned_zeroed_and_apart),
-		cmocka_unit_test(a_stock_reuses_buffers_of_any_size_and_keeps_a_bounded_amount),
+		cmocka_unit_test(
+			a_buffer_cache_reuses_buffers_of_any_size_and_keeps_a_bounded_amount),
 		cmocka_unit_test(freed_neighbours_merge_in_any_order),
 		cmocka_unit_test(an_arena_returns_large_regions_and_refuses_impossible_ones),
 	};

@@ -118,7 +118,7 @@ static void find_gid(struct ibv_context *verbs, int table_length, struct port_fa
 	}
 }
 
-struct survey {
+struct link_info {
 	const struct host_facts *host;
 	struct rdma_facts *rdma;
 	hwloc_topology_t topology; /* or NULL */
@@ -135,7 +135,7 @@ static const struct rdma_device *find_port(const struct rdma_devices *devices,
 	return NULL;
 }
 
-static uint64_t near_nodes(const struct survey *survey, const struct rdma_device *device)
+static uint64_t near_nodes(const struct link_info *survey, const struct rdma_device *device)
 {
 	hwloc_cpuset_t cpus = survey->topology ? hwloc_bitmap_alloc() : NULL;
 	uint64_t near = 0;
@@ -154,7 +154,7 @@ static uint64_t near_nodes(const struct survey *survey, const struct rdma_device
 	return near;
 }
 
-static void describe_port(const struct survey *survey, struct ibv_context *verbs,
+static void describe_port(const struct link_info *survey, struct ibv_context *verbs,
 			  struct port_facts *port)
 {
 	const struct rdma_device *device = find_port(&survey->reachable, port);
@@ -206,7 +206,7 @@ static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, 
 	return port;
 }
 
-static void describe_device(const struct survey *survey, struct ibv_device *device)
+static void describe_device(const struct link_info *survey, struct ibv_device *device)
 {
 	const char *name = ibv_get_device_name(device);
 	struct ibv_context *verbs = ibv_open_device(device);
@@ -260,7 +260,7 @@ static void add_unlisted_devices(struct rdma_facts *rdma)
 
 void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 {
-	struct survey survey = {.host = host, .rdma = rdma};
+	struct link_info survey = {.host = host, .rdma = rdma};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct rdma_event_channel *events = rdma_create_event_channel();
 	struct options options;

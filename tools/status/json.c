@@ -32,17 +32,17 @@ static json_t *node_json(const struct snapshot *snapshot, size_t index)
 static json_t *link_json(const struct snapshot *snapshot, size_t index)
 {
 	const struct status_link *link = &snapshot->links[index];
-	const struct tally *tally = &link->tally;
+	const struct link_counters *counters = &link->counters;
 
 	return json_pack(
 		"{si si si ss sI sI sI sI sI sI sf}", "worker", (int)link->worker, "server",
 		(int)link->server, "lane", (int)link->lane, "transport",
-		kvi_transport_name(link->transport), "requests", (json_int_t)tally->requests,
-		"bytes_to_server", (json_int_t)tally->bytes_sent, "bytes_to_worker",
-		(json_int_t)tally->bytes_received, "worker_credit_stalls",
-		(json_int_t)tally->credit_stalls, "server_credit_stalls",
-		(json_int_t)link->server_stalls, "rounds_last", (json_int_t)tally->rounds_last,
-		"waited_seconds", in_seconds(tally->waited));
+		kvi_transport_name(link->transport), "requests", (json_int_t)counters->requests,
+		"bytes_to_server", (json_int_t)counters->bytes_sent, "bytes_to_worker",
+		(json_int_t)counters->bytes_received, "worker_credit_stalls",
+		(json_int_t)counters->credit_stalls, "server_credit_stalls",
+		(json_int_t)link->server_stalls, "rounds_last", (json_int_t)counters->rounds_last,
+		"waited_seconds", in_seconds(counters->waited));
 }
 
 static json_t *wait_json(const struct snapshot *snapshot, size_t index)

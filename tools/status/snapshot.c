@@ -83,16 +83,16 @@ static bool add_link(struct snapshot *snapshot, const struct report *report)
 				   .lane = seen->lane,
 				   .transport = seen->transport,
 				   .from_worker = true,
-				   .tally = seen->tally};
+				   .counters = seen->counters};
 
 	if (report->from.role == KVL_ROLE_SERVER) {
 		link.worker = seen->rank;
 		link.server = report->from.rank;
 		link.from_worker = false;
-		link.tally.bytes_sent = seen->tally.bytes_received;
-		link.tally.bytes_received = seen->tally.bytes_sent;
-		link.tally.credit_stalls = 0;
-		link.server_stalls = seen->tally.credit_stalls;
+		link.counters.bytes_sent = seen->counters.bytes_received;
+		link.counters.bytes_received = seen->counters.bytes_sent;
+		link.counters.credit_stalls = 0;
+		link.server_stalls = seen->counters.credit_stalls;
 	}
 	if (!array_reserve(snapshot->links, snapshot->link_capacity, snapshot->link_count + 1))
 		return false;
@@ -246,8 +246,8 @@ static void merge_ends(struct snapshot *snapshot)
 		if (link.from_worker)
 			*merged = link;
 		merged->server_stalls = at_lane.server_stalls;
-		merged->tally.rounds_last = at_lane.tally.rounds_last;
-		merged->tally.waited = at_lane.tally.waited;
+		merged->counters.rounds_last = at_lane.counters.rounds_last;
+		merged->counters.waited = at_lane.counters.waited;
 	}
 	snapshot->link_count = count;
 }
@@ -255,24 +255,26 @@ static void merge_ends(struct snapshot *snapshot)
 static void add_to_node(struct status_node *node, const struct status_link *link)
 {
 	bool is_worker = node->role == KVL_ROLE_WORKER;
-	const struct tally *tally = &link->tally;
+	const struct link_counters *counters = &link->counters;
 
 	node->transports |= 1U << link->transport;
-	node->tally.requests += tally->requests;
-	node->tally.bytes_sent += is_worker ? tally->bytes_sent : tally->bytes_received;
-	node->tally.bytes_received += is_worker ? tally->bytes_received : tally->bytes_sent;
-	node->tally.credit_stalls += is_worker ? tally->credit_stalls : link->server_stalls;
+	node->counters.requests += counters->requests;
+	node->counters.bytes_sent += is_worker ? counters->bytes_sent : counters->bytes_received;
+	node->counters.bytes_received +=
+		is_worker ? counters->bytes_received : counters->bytes_sent;
+	node->counters.credit_stalls += is_worker ? counters->credit_stalls : link->server_stalls;
 	if (!is_worker)
 		return;
-	node->tally.rounds_last += tally->rounds_last;
-	node->tally.waited = max_u64(node->tally.waited, tally->waited); /* lanes wait together */
+	node->counters.rounds_last += counters->rounds_last;
+	node->counters.waited =
+		max_u64(node->counters.waited, counters->waited); /* lanes wait together */
 }
 
 static void total_nodes(struct snapshot *snapshot)
 {
 	snapshot->slowest = NULL;
 	for (size_t i = 0; i < snapshot->node_count; i++)
-		snapshot->nodes[i].tally = (struct tally){0};
+		snapshot->nodes[i].counters = (struct link_counters){0};
 	for (size_t i = 0; i < snapshot->link_count; i++) {
 		const struct status_link *link = &snapshot->links[i];
 		struct status_node *worker = find_node(snapshot, KVL_ROLE_WORKER, link->worker);
@@ -282,8 +284,8 @@ static void total_nodes(struct snapshot *snapshot)
 			continue;
 		add_to_node(worker, link);
 		add_to_node(server, link);
-		if (worker->tally.waited >
-		    (snapshot->slowest ? snapshot->slowest->tally.waited : 0))
+		if (worker->counters.waited >
+		    (snapshot->slowest ? snapshot->slowest->counters.waited : 0))
 			snapshot->slowest = worker;
 	}
 }
@@ -340,12 +342,12 @@ int snapshot_since(struct snapshot *snapshot, struct snapshot *earlier)
 		kept.links[i] = *link;
 		if (!before)
 			continue;
-		subtract(&link->tally.requests, before->tally.requests);
-		subtract(&link->tally.bytes_sent, before->tally.bytes_sent);
-		subtract(&link->tally.bytes_received, before->tally.bytes_received);
-		subtract(&link->tally.credit_stalls, before->tally.credit_stalls);
-		subtract(&link->tally.rounds_last, before->tally.rounds_last);
-		subtract(&link->tally.waited, before->tally.waited);
+		subtract(&link->counters.requests, before->counters.requests);
+		subtract(&link->counters.bytes_sent, before->counters.bytes_sent);
+		subtract(&link->counters.bytes_received, before->counters.bytes_received);
+		subtract(&link->counters.credit_stalls, before->counters.credit_stalls);
+		subtract(&link->counters.rounds_last, before->counters.rounds_last);
+		subtract(&link->counters.waited, before->counters.waited);
 		subtract(&link->server_stalls, before->server_stalls);
 	}
 	if (earlier->link_count)

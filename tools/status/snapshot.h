@@ -19,15 +19,15 @@ struct status_node {
 
 	/* Made from the links, as this node sees them. */
 	unsigned transports; /* 1 << enum transport */
-	struct tally tally;
+	struct link_counters counters;
 };
 
 struct status_link {
 	uint32_t worker, server, lane;
 	enum transport transport;
-	bool from_worker;       /* it has answered, and only it knows of one-sided pulls */
-	struct tally tally;     /* as the worker sees it */
-	uint64_t server_stalls; /* the tally has the worker's */
+	bool from_worker;              /* it has answered, and only it knows of one-sided pulls */
+	struct link_counters counters; /* as the worker sees it */
+	uint64_t server_stalls;        /* the counters has the worker's */
 };
 
 struct status_wait {

@@ -80,9 +80,9 @@ static void print_nodes(const struct snapshot *snapshot, FILE *out)
 			ports_of(snapshot, node).text, transports_of(node).text);
 		if (node->transports)
 			fprintf(out, "%11s  %11s  %6" PRIu64,
-				amount(snapshot, node->tally.bytes_sent).text,
-				amount(snapshot, node->tally.bytes_received).text,
-				node->tally.credit_stalls);
+				amount(snapshot, node->counters.bytes_sent).text,
+				amount(snapshot, node->counters.bytes_received).text,
+				node->counters.credit_stalls);
 		else
 			fprintf(out, "%11s  %11s  %6s", "-", "-", "-");
 		fprintf(out, "  %s\n", status_node_state(snapshot, node));
@@ -101,9 +101,9 @@ static void print_links(const struct snapshot *snapshot, FILE *out)
 			"%6u  %6u  %4u  %-9s  %10" PRIu64 "  %11s  %11s  %13" PRIu64 "  %13" PRIu64
 			"\n",
 			link->worker, link->server, link->lane, kvi_transport_name(link->transport),
-			link->tally.requests, amount(snapshot, link->tally.bytes_sent).text,
-			amount(snapshot, link->tally.bytes_received).text,
-			link->tally.credit_stalls, link->server_stalls);
+			link->counters.requests, amount(snapshot, link->counters.bytes_sent).text,
+			amount(snapshot, link->counters.bytes_received).text,
+			link->counters.credit_stalls, link->server_stalls);
 	}
 }
 
@@ -141,7 +141,7 @@ static void print_findings(const struct snapshot *snapshot, FILE *out)
 	fputc('\n', out);
 	if (slowest)
 		fprintf(out, "The slowest is worker %d: rounds have waited %.3g s for it alone.\n",
-			slowest->rank, in_seconds(slowest->tally.waited));
+			slowest->rank, in_seconds(slowest->counters.waited));
 	for (size_t i = 0; i < snapshot->wait_count; i++) {
 		const struct report_wait *what = &snapshot->waits[i].what;
 

@@ -1,4 +1,4 @@
-#include "link/survey.h"
+#include "link/info.h"
 
 #include <glob.h>
 #include <limits.h>
@@ -46,11 +46,11 @@ static const struct {
 	{"counters/local_link_integrity_errors", false},
 	{"counters/excessive_buffer_overrun_errors", false},
 };
-_Static_assert(ARRAY_SIZE(port_counters) <= MAX_SURVEY_COUNTERS, "a survey holds them all");
+_Static_assert(ARRAY_SIZE(port_counters) <= MAX_LINK_INFO_COUNTERS, "a survey holds them all");
 
-static void add_counter(struct survey *survey, const char *name, uint64_t value, bool is_retry)
+static void add_counter(struct link_info *info, const char *name, uint64_t value, bool is_retry)
 {
-	struct survey_counter *counter = &survey->counters[survey->counter_count++];
+	struct link_info_counter *counter = &info->counters[info->counter_count++];
 
 	kvi_text_copy(counter->name, sizeof(counter->name), name);
 	counter->value = value;
@@ -68,19 +68,19 @@ static bool read_figure(const char *folder, const char *name, struct phrase *fig
 	       figure->text[0] >= '0' && figure->text[0] <= '9';
 }
 
-void kvi_survey_port(const char *folder, struct survey *survey)
+void kvi_link_info_port(const char *folder, struct link_info *info)
 {
 	struct phrase figure;
 	char *rest;
 
 	if (read_figure(folder, "rate", &figure)) { /* "2.5 Gb/sec (1X SDR)", in any locale */
-		survey->megabits = strtoul(figure.text, &rest, 10) * 1000;
+		info->megabits = strtoul(figure.text, &rest, 10) * 1000;
 		if (*rest == '.')
-			survey->megabits += strtoul(rest + 1, NULL, 10) * 100;
+			info->megabits += strtoul(rest + 1, NULL, 10) * 100;
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(port_counters); i++)
 		if (read_figure(folder, port_counters[i].path, &figure))
-			add_counter(survey, strchr(port_counters[i].path, '/') + 1,
+			add_counter(info, strchr(port_counters[i].path, '/') + 1,
 				    strtoull(figure.text, NULL, 10), port_counters[i].is_retry);
 }
 
@@ -97,12 +97,12 @@ bool kvi_is_soft_roce(const char *device)
 	return true;
 }
 
-static void note_address(struct survey *survey, const struct address *address)
+static void note_address(struct link_info *info, const struct address *address)
 {
-	kvi_text_copy(survey->address, sizeof(survey->address), kvi_address_host(address).text);
+	kvi_text_copy(info->address, sizeof(info->address), kvi_address_host(address).text);
 }
 
-static void survey_rdma(const struct rdma_link *link, struct survey *survey)
+static void describe_rdma(const struct rdma_link *link, struct link_info *info)
 {
 	const char *device = device_name(link->domain);
 	unsigned number = link->id->port_num;
@@ -110,19 +110,19 @@ static void survey_rdma(const struct rdma_link *link, struct survey *survey)
 	struct address own;
 	char path[PATH_MAX];
 
-	snprintf(survey->device, sizeof(survey->device), "%s:%u", device, number);
+	snprintf(info->device, sizeof(info->device), "%s:%u", device, number);
 	if (kvi_address_from(rdma_get_local_addr(link->id), &own))
-		note_address(survey, &own);
+		note_address(info, &own);
 	if (ibv_query_port(link->domain->verbs, number, &port) == 0)
-		survey->mtu = 128U << port.active_mtu;
-	survey->emulated = kvi_is_soft_roce(device);
+		info->mtu = 128U << port.active_mtu;
+	info->emulated = kvi_is_soft_roce(device);
 	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, number);
-	kvi_survey_port(path, survey);
+	kvi_link_info_port(path, info);
 }
 
 /* The one that has our address, unless the peer's is this host's too. */
 static void find_interface(const struct address *own, const struct address *peer,
-			   struct survey *survey)
+			   struct link_info *info)
 {
 	struct interface *list = NULL;
 	int count = kvi_interfaces_list(&list);
@@ -131,10 +131,10 @@ static void find_interface(const struct address *own, const struct address *peer
 	for (int i = 0; i < count; i++) {
 		stays_here |= kvi_address_same_host(&list[i].address, peer);
 		if (kvi_address_same_host(&list[i].address, own))
-			kvi_text_copy(survey->device, sizeof(survey->device), list[i].name);
+			kvi_text_copy(info->device, sizeof(info->device), list[i].name);
 	}
 	if (stays_here)
-		kvi_text_copy(survey->device, sizeof(survey->device), "lo");
+		kvi_text_copy(info->device, sizeof(info->device), "lo");
 	free(list);
 }
 
@@ -153,31 +153,31 @@ static uint32_t interface_megabits(int socket, const char *name)
 	return megabits == (uint32_t)SPEED_UNKNOWN ? 0 : megabits;
 }
 
-static void survey_tcp(int socket, struct survey *survey)
+static void describe_tcp(int socket, struct link_info *info)
 {
 	struct address own, peer = {.size = sizeof(peer.v6)};
-	struct tcp_info info;
-	socklen_t size = sizeof(info);
+	struct tcp_info tcp;
+	socklen_t size = sizeof(tcp);
 
 	if (!kvi_socket_address(socket, &own) && !getpeername(socket, &peer.any, &peer.size)) {
-		note_address(survey, &own);
-		find_interface(&own, &peer, survey);
-		survey->megabits = interface_megabits(socket, survey->device);
+		note_address(info, &own);
+		find_interface(&own, &peer, info);
+		info->megabits = interface_megabits(socket, info->device);
 	}
-	if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
-		survey->mtu = info.tcpi_pmtu;
-		add_counter(survey, "tcpi_total_retrans", info.tcpi_total_retrans, true);
+	if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &tcp, &size) == 0) {
+		info->mtu = tcp.tcpi_pmtu;
+		add_counter(info, "tcpi_total_retrans", tcp.tcpi_total_retrans, true);
 	}
 }
 
-void kvi_link_survey(struct link *link, const char *host, struct survey *survey)
+void kvi_link_get_info(struct link *link, const char *host, struct link_info *info)
 {
-	*survey = (struct survey){0};
-	kvi_text_copy(survey->host, sizeof(survey->host), host);
+	*info = (struct link_info){0};
+	kvi_text_copy(info->host, sizeof(info->host), host);
 	if (!link || link->failure.status)
 		return;
 	if (link->transport == TRANSPORT_RDMA)
-		survey_rdma(rdma_of(link), survey);
+		describe_rdma(rdma_of(link), info);
 	else if (link->transport == TRANSPORT_TCP)
-		survey_tcp(link->socket, survey);
+		describe_tcp(link->socket, info);
 }

@@ -1,25 +1,25 @@
 /* A worker asks what the lane's end of their link knows of the network. */
-#include "link/survey.h"
+#include "link/info.h"
 
 #include "server/parts.h"
 
 struct question {
 	unsigned rank;
-	struct survey *survey;
+	struct link_info *info;
 };
 
-static void survey_here(struct lane *lane, void *argument)
+static void describe_here(struct lane *lane, void *argument)
 {
 	struct question *question = argument;
 
-	kvi_link_survey(lane->peers[question->rank].link, lane->config.control->identity.host,
-			question->survey);
+	kvi_link_get_info(lane->peers[question->rank].link, lane->config.control->identity.host,
+			  question->info);
 }
 
-int kvi_server_survey(struct server *server, const struct kvl_message *request,
-		      struct survey *survey)
+int kvi_server_link_info(struct server *server, const struct kvl_message *request,
+			 struct link_info *info)
 {
-	struct question question = {(unsigned)request->rank, survey};
+	struct question question = {(unsigned)request->rank, info};
 	uint32_t lane = UINT32_MAX;
 
 	if (request->part_count == 1 && request->parts[0].bytes == sizeof(lane))
@@ -27,6 +27,6 @@ int kvi_server_survey(struct server *server, const struct kvl_message *request,
 	if (lane >= server->lane_count || request->role != KVL_ROLE_WORKER ||
 	    question.rank >= server->control->assign.max_workers)
 		return kvi_fail(-EPROTO, "a request for a survey names no link");
-	kvi_lane_call(server->lanes[lane], survey_here, &question);
+	kvi_lane_call(server->lanes[lane], describe_here, &question);
 	return 0;
 }

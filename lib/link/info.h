@@ -2,13 +2,13 @@
 #pragma once
 
 #include "link/link.h"
-#include "wire/survey.h"
+#include "wire/link_info.h"
 
 /* By the link's owner. `host` is the name of this end's. */
-void kvi_link_survey(struct link *link, const char *host, struct survey *survey);
+void kvi_link_get_info(struct link *link, const char *host, struct link_info *info);
 
 /* Adds the rate and the counters of an RDMA port, from its folder in sysfs. */
-void kvi_survey_port(const char *folder, struct survey *survey);
+void kvi_link_info_port(const char *folder, struct link_info *info);
 
 /* With "*", whether any of this host's RDMA devices is. */
 bool kvi_is_soft_roce(const char *device);
