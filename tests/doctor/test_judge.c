@@ -171,7 +171,7 @@ TEST(a_device_that_verbs_cannot_use_is_explained)
 	assert_finding(&report, "device", "warning", "--device /dev/infiniband");
 }
 
-TEST(options_that_updater_out_every_port_are_blamed)
+TEST(options_that_rule_out_every_port_are_blamed)
 {
 	port->allowed = second->allowed = false;
 	assert_int_equal(judge(), GRADE_WARNING);
@@ -270,7 +270,7 @@ int main(void)
 		CASE(a_spare_port_that_is_down_is_only_noted),
 		CASE(no_rdma_fails_only_if_it_was_asked_for),
 		CASE(a_device_that_verbs_cannot_use_is_explained),
-		CASE(options_that_updater_out_every_port_are_blamed),
+		CASE(options_that_rule_out_every_port_are_blamed),
 		CASE(roce_v1_and_a_missing_gid_warn),
 		CASE(a_small_mtu_is_noted),
 		CASE(a_far_card_warns_if_the_process_cannot_get_near),

@@ -43,7 +43,7 @@ static void send_fetches(struct lane *lane, void *argument)
 		return;
 
 	const struct request *push =
-		list_first(&lane->stripes[KEY]->round.announcements, struct request, rank.node);
+		list_first(&lane->stripes[KEY]->round.announcements, struct request, seat.node);
 	const struct frame_fetch fetch = {{push->record.id, 0}, fetches->bytes};
 
 	for (unsigned i = 0; i < fetches->count; i++) {

@@ -146,7 +146,7 @@ test_the_protection_domain_is_never_freed() {
 }
 
 test_the_queue_is_not_polled_after_arming() {
-    plant link/poll_group.c '!poll_sources(hub) && list_empty' list_empty
+    plant link/poll_group.c '!run_pollers(group) && list_empty' list_empty
     caught "didn't poll again"
 }
 
