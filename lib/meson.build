@@ -52,6 +52,7 @@ internal_dep = declare_dependency(
 # What other projects find. docs/installing.md describes it.
 
 install_headers('../include/kvlane.h')
+install_subdir('../include/kvlane', install_dir: get_option('includedir'), install_tag: 'devel')
 # In a folder of their own, so that they can't shadow a real ps-lite.
 install_subdir(
   '../include/ps',

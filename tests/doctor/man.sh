@@ -6,9 +6,9 @@ source "$(dirname "$0")/support.sh"
 needs mandoc
 
 build=$(realpath "$1")
-header=$(realpath "$(dirname "$0")/../../include/kvlane.h")
+include=$(realpath "$(dirname "$0")/../../include")
 mapfile -t programs < <(realpath "${@:3}")
-readonly build header mandir=$2 programs
+readonly build include mandir=$2 programs
 
 install_pages() {
     expect 0 meson install -C "$build" --no-rebuild --tags man --destdir "$PWD/root"
@@ -66,7 +66,9 @@ test_every_exported_function_leads_to_its_prototype() {
 test_the_api_page_loses_nothing_of_the_header() {
     install_pages
     render man3/kvlane.3
-    grep -vE '^(#(if|else|endif|include|define KVL(_API|ANE_H))|extern|/\* (SPDX|clang|--))' "$header" |
+    # The second line of each is its title, which becomes a heading.
+    sed -s 2d "$include"/kvlane.h "$include"/kvlane/*.h |
+        grep -vE '^(#(if|else|endif|include|define KVL(_API|ANE_))|/\* (SPDX|clang))' |
         sed 's/^KVL_API //' | grep -oE '\w+' | sort >wanted
     comm -23 wanted <(grep -oE '\w+' page | sort) >missing
     [[ ! -s missing ]] || fail "the page lacks: $(<missing)"

@@ -63,10 +63,18 @@ test_the_example_runs_in_a_joint_job() {
     has_lines out '[worker 0] rank 0 of 2: the sum is 3' '[worker 1] rank 1 of 2: the sum is 3'
 }
 
-test_the_header_compiles_alone_with_no_padding() {
-    local header=$SOURCE_DIR/include/kvlane.h
-    expect 0 cc -std=c11 "${strict[@]}" -fsyntax-only -x c "$header"
-    expect 0 c++ -std=c++17 "${strict[@]}" -fsyntax-only -x c++ "$header"
+test_each_header_compiles_alone_with_no_padding() {
+    local header
+    for header in "$SOURCE_DIR"/include/kvlane.h "$SOURCE_DIR"/include/kvlane/*.h; do
+        expect 0 cc -std=c11 "${strict[@]}" -fsyntax-only -x c "$header"
+        expect 0 c++ -std=c++17 "${strict[@]}" -fsyntax-only -x c++ "$header"
+    done
+}
+
+test_the_main_header_includes_all_the_others() {
+    local headers=("$SOURCE_DIR"/include/kvlane/*.h)
+    sed -nE 's,^#include "kvlane/(.*)",\1,p' "$SOURCE_DIR/include/kvlane.h" >included
+    has_lines included "${headers[@]##*/}"
 }
 
 test_the_initializers_work_in_c() {

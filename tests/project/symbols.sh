@@ -10,7 +10,7 @@ test_the_shared_library_exports_the_headers_functions_with_versions() {
     local declared
     # The compiler lists the prototypes, so one that lacks KVL_API counts too.
     expect 0 gcc -fsyntax-only -aux-info prototypes -x c "$SOURCE_DIR/include/kvlane.h"
-    mapfile -t declared < <(sed -nE 's/^[^(]*[ *](\w+) \(.*/\1/p' <(grep -F kvlane.h prototypes))
+    mapfile -t declared < <(sed -nE 's/^[^(]*[ *](\w+) \(.*/\1/p' <(grep -F "$SOURCE_DIR/include/" prototypes))
     expect 0 nm --dynamic --defined-only --format=just-symbols "$BUILD_DIR/lib/libkvlane.so"
     grep -v '^KVLANE_' out >functions
     has functions '^kvl_open@@KVLANE_0\.1$'

@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Requests and completion queues. */
+#ifndef KVLANE_REQUESTS_H
+#define KVLANE_REQUESTS_H
+
+#include "base.h"
+
+/*
+ * Gives a request's result, once; after that the request is stale, and -EINVAL.
+ *
+ * timeout_ms: 0 polls, -1 waits. -EAGAIN means still pending, and nothing else. When a request
+ * fails, no server can write its buffers any more, and their contents are undefined.
+ *
+ * -EBUSY if another thread is waiting for the request; that thread gets the result.
+ */
+KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
+
+/*
+ * Workers that provably wait for each other fail the job with -EDEADLK. Most such proofs need to
+ * know that no other thread will make the missing call, which is plain if a process has no other.
+ * While `on`, the program promises that one thread alone makes this node's calls, and repeats any
+ * wait that times out. It suits programs whose other threads only compute, and language bindings.
+ */
+KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
+
+enum kvl_op_kind {
+	KVL_OP_PUSH = 0x80,
+	KVL_OP_PULL,
+	KVL_OP_PUSHPULL,
+	KVL_OP_SET,
+	KVL_OP_BROADCAST,
+	KVL_OP_SET_ONCE,
+};
+
+/* The general form: ranges, priorities, and many keys coalesced into few writes. */
+struct kvl_op {
+	uint32_t size, kind; /* a kind of 0 is a push, if there is a src and no dst */
+	kvl_key *key;
+	const void *src;        /* the range's bytes, not the whole value's */
+	void *dst;              /* likewise; a broadcast's buffer, on every member */
+	uint64_t offset, bytes; /* a range of the value, on element boundaries; bytes is never 0 */
+	int32_t priority, root; /* higher priorities are served first */
+	uint64_t flags;         /* 0, or see state.h */
+	uint64_t user;          /* comes back in the op's event */
+	/* Tables: one id for each row in `bytes`, or NULL for consecutive ids from `offset` on. */
+	const uint64_t *ids;
+};
+
+#ifdef __cplusplus
+/* clang-format off */
+#define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr}
+/* clang-format on */
+#else
+#define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})
+#endif
+
+/*
+ * One request for all the ops, which fails with the first that fails. If any op is invalid, none
+ * starts. The array is not kept. With request NULL it blocks.
+ */
+KVL_API int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count,
+		       kvl_request *request);
+
+/* A queue gives one event for each op, which suits event loops and futures. */
+struct kvl_event {
+	uint64_t user;
+	int32_t status;        /* 0 or a negative errno */
+	uint32_t contributors; /* of a push: how many gave a value. 0 for a pull */
+};
+
+KVL_API int kvl_queue_open(kvl_node *node, kvl_queue **queue);
+
+/* Never blocks. If any op is invalid, none starts; otherwise each gives exactly one event. */
+KVL_API int kvl_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count);
+
+/*
+ * Returns how many events it stored, 0 if the time ran out. timeout_ms: 0 polls, -1 waits.
+ *
+ * Once the job has failed and no event is left, it returns the failure, unless timeout_ms is 0.
+ */
+KVL_API int kvl_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms);
+
+/* The message of an event of the last poll, "" if it has none; valid until the next poll. */
+KVL_API const char *kvl_queue_error(const kvl_queue *queue, size_t index);
+
+/* Readable while events wait. It belongs to the queue: don't read or close it. */
+KVL_API int kvl_queue_fd(const kvl_queue *queue);
+
+/* -EBUSY while ops are pending. Events that were never polled are dropped. NULL is allowed. */
+KVL_API int kvl_queue_close(kvl_queue *queue);
+
+#endif
