@@ -83,8 +83,8 @@ int kvl_reply_in_place(kvl_node *node, struct kvl_message *request, const struct
 	if (!status && !release)
 		status = check_given(NULL, "release", __func__);
 	return status ? status
-		      : kvi_messenger_lend(node->messenger, request, parts, count,
-					   &(struct borrowed){release, context});
+		      : kvi_messenger_reply_in_place(node->messenger, request, parts, count,
+						     &(struct borrowed){release, context});
 }
 
 int kvl_keep(const struct kvl_message *message, kvl_kept **kept)

@@ -110,7 +110,7 @@ private:
 	static Collect Collector(const SArray<Key> &keys, Values *vals, Lengths *lens)
 	{
 		CheckGiven(vals, "Pull");
-		return [keys, vals, lens](std::vector<kvlane_ps::Letter> *replies) {
+		return [keys, vals, lens](std::vector<kvlane_ps::Message> *replies) {
 			kvlane_ps::Assemble<Val>(keys, replies, vals, lens);
 		};
 	}
@@ -142,15 +142,15 @@ private:
 			if (!slices[server].first)
 				continue;
 
-			kvlane_ps::Letter letter =
-				kvlane_ps::LetterOf(kvlane_ps::Kind::kPairs, slices[server].second);
+			kvlane_ps::Message message = kvlane_ps::MessageOf(kvlane_ps::Kind::kPairs,
+									  slices[server].second);
 
-			letter.header.head = cmd;
-			letter.header.priority = pairs.priority;
-			letter.header.push = push;
-			letter.header.pull = pull;
-			request.letters.emplace_back(
-				Postoffice::ServerRankToID(static_cast<int>(server)), letter);
+			message.header.head = cmd;
+			message.header.priority = pairs.priority;
+			message.header.push = push;
+			message.header.pull = pull;
+			request.messages.emplace_back(
+				Postoffice::ServerRankToID(static_cast<int>(server)), message);
 		}
 		request.collect = std::move(collect);
 		request.callback = callback;
@@ -189,7 +189,7 @@ public:
 	{
 		CheckGiven(handle, "set_request_handle");
 		SetHandler(kvlane_ps::Kind::kPairs,
-			   [this, handle](const kvlane_ps::Letter &request) {
+			   [this, handle](const kvlane_ps::Message &request) {
 				   const kvlane_ps::Header &header = request.header;
 
 				   handle({header.head, header.push != 0, header.pull != 0,
@@ -202,7 +202,7 @@ public:
 	void Response(const KVMeta &meta, const KVPairs<Val> &pairs = KVPairs<Val>())
 	{
 		Answer(meta.sender, meta.customer_id, meta.timestamp,
-		       kvlane_ps::LetterOf(kvlane_ps::Kind::kResponse, pairs));
+		       kvlane_ps::MessageOf(kvlane_ps::Kind::kResponse, pairs));
 	}
 };
 

@@ -26,7 +26,7 @@ public:
 
 	explicit SimpleApp(int app_id, int customer_id)
 	    : app_id_(app_id), customer_id_(customer_id),
-	      desk_(kvlane_ps::Process::Get().Attach(app_id, customer_id))
+	      endpoint_(kvlane_ps::Process::Get().Attach(app_id, customer_id))
 	{
 	}
 
@@ -42,13 +42,13 @@ public:
 	int Request(int head, const std::string &body, int node_or_group)
 	{
 		kvlane_ps::Request request;
-		kvlane_ps::Letter letter(kvlane_ps::Kind::kSimple, body);
+		kvlane_ps::Message message(kvlane_ps::Kind::kSimple, body);
 
 		Postoffice::Get()->GetNodeIDs(node_or_group); /* throws if there is none */
-		letter.header.head = head;
-		request.letters.emplace_back(node_or_group, letter);
+		message.header.head = head;
+		request.messages.emplace_back(node_or_group, message);
 		if (response_handle_.get())
-			request.on_reply = [this, head](const kvlane_ps::Letter &reply) {
+			request.on_reply = [this, head](const kvlane_ps::Message &reply) {
 				(*response_handle_.get())({head, reply.Body(), reply.sender,
 							   reply.header.timestamp, customer_id_},
 							  this);
@@ -59,15 +59,15 @@ public:
 	/* Returns once every response has come and been handled; throws if the request failed. */
 	void Wait(int timestamp)
 	{
-		desk_->inbox.AllowDefault();
-		desk_->outbox.Wait(timestamp);
+		endpoint_->inbox.AllowDefault();
+		endpoint_->outbox.Wait(timestamp);
 	}
 
 	/* Once for each request, at any time. */
 	void Response(const SimpleData &request, const std::string &body = "")
 	{
 		Answer(request.sender, request.customer_id, request.timestamp,
-		       kvlane_ps::Letter(kvlane_ps::Kind::kResponse, body));
+		       kvlane_ps::Message(kvlane_ps::Kind::kResponse, body));
 	}
 
 	/* Without one, each request gets an empty response. */
@@ -75,7 +75,7 @@ public:
 	{
 		CheckGiven(handle, "set_request_handle");
 		SetHandler(kvlane_ps::Kind::kSimple,
-			   [this, handle](const kvlane_ps::Letter &request) {
+			   [this, handle](const kvlane_ps::Message &request) {
 				   const kvlane_ps::Header &header = request.header;
 
 				   handle({header.head, request.Body(), request.sender,
@@ -106,18 +106,19 @@ private:
 
 	int Submit(kvlane_ps::Request request)
 	{
-		return desk_->outbox.Submit(std::move(request));
+		return endpoint_->outbox.Submit(std::move(request));
 	}
 
 	void SetHandler(kvlane_ps::Kind kind, kvlane_ps::Inbox::Handler handler)
 	{
-		desk_->inbox.SetHandler(kind, std::move(handler));
+		endpoint_->inbox.SetHandler(kind, std::move(handler));
 	}
 
-	void Answer(int sender, int customer, int timestamp, const kvlane_ps::Letter &reply) const
+	void Answer(int sender, int customer, int timestamp, const kvlane_ps::Message &reply) const
 	{
-		kvlane_ps::Process::Get().ledger.Answer(
-			kvlane_ps::Ledger::Ticket(app_id_, sender, customer, timestamp), reply);
+		kvlane_ps::Process::Get().unanswered.Answer(
+			kvlane_ps::Unanswered::RequestId(app_id_, sender, customer, timestamp),
+			reply);
 	}
 
 	/* Each class calls this before its members go, since a running handle may use them. */
@@ -126,13 +127,13 @@ private:
 		if (retired_)
 			return;
 		retired_ = true;
-		desk_->inbox.Stop();
-		desk_->outbox.Abandon();
-		desk_->inbox.Detach();
+		endpoint_->inbox.Stop();
+		endpoint_->outbox.Abandon();
+		endpoint_->inbox.Detach();
 	}
 
 	const int app_id_, customer_id_;
-	kvlane_ps::Desk *const desk_;
+	kvlane_ps::Endpoint *const endpoint_;
 	bool retired_ = false;
 	kvlane_ps::Slot<Handle> response_handle_;
 };

@@ -347,8 +347,9 @@ static int answer(struct messenger *messenger, struct kvl_message *given, int st
 	return status;
 }
 
-int kvi_messenger_lend(struct messenger *messenger, struct kvl_message *request,
-		       const struct kvl_part *parts, size_t count, const struct borrowed *borrowed)
+int kvi_messenger_reply_in_place(struct messenger *messenger, struct kvl_message *request,
+				 const struct kvl_part *parts, size_t count,
+				 const struct borrowed *borrowed)
 {
 	int status = kvi_parts_check(parts, count);
 
@@ -358,7 +359,7 @@ int kvi_messenger_lend(struct messenger *messenger, struct kvl_message *request,
 int kvi_messenger_reply(struct messenger *messenger, struct kvl_message *request,
 			const struct kvl_part *parts, size_t count)
 {
-	return kvi_messenger_lend(messenger, request, parts, count, NULL);
+	return kvi_messenger_reply_in_place(messenger, request, parts, count, NULL);
 }
 
 void kvi_messenger_refuse(struct messenger *messenger, struct kvl_message *request, int status)

@@ -86,7 +86,7 @@ int kvi_messenger_open(struct control_client *control, const struct messenger_ho
 	messenger->control = control;
 	messenger->hooks = hooks;
 	messenger->owner = owner;
-	pthread_mutex_init(&messenger->carry_lock, NULL);
+	pthread_mutex_init(&messenger->transmit_lock, NULL);
 	pthread_mutex_init(&messenger->lock, NULL);
 	kvi_cond_init(&messenger->work);
 	kvi_cond_init(&messenger->changed);
@@ -135,13 +135,13 @@ void kvi_messenger_unlock(struct messenger *messenger)
 	pthread_mutex_unlock(&messenger->lock);
 	if (!any)
 		return;
-	pthread_mutex_lock(&messenger->carry_lock);
+	pthread_mutex_lock(&messenger->transmit_lock);
 	pthread_mutex_lock(&messenger->lock);
 	list_move_all(&ready, &messenger->ready);
 	pthread_mutex_unlock(&messenger->lock);
 	list_drain(struct segment, segment, &ready, node)
-		messenger->hooks->carry(messenger->owner, segment->message->to->role, segment);
-	pthread_mutex_unlock(&messenger->carry_lock);
+		messenger->hooks->transmit(messenger->owner, segment->message->to->role, segment);
+	pthread_mutex_unlock(&messenger->transmit_lock);
 }
 
 void kvi_messenger_call_out(struct messenger *messenger)
@@ -251,7 +251,7 @@ void kvi_messenger_worker_came(struct messenger *messenger, unsigned rank, uint3
 
 void kvi_messenger_end(struct messenger *messenger, const struct failure *failure)
 {
-	pthread_mutex_lock(&messenger->carry_lock);
+	pthread_mutex_lock(&messenger->transmit_lock);
 	pthread_mutex_lock(&messenger->lock);
 	if (failure->status)
 		messenger->end = *failure;
@@ -264,7 +264,7 @@ void kvi_messenger_end(struct messenger *messenger, const struct failure *failur
 			list_init(&messenger->channels[i]->relay_queue);
 	pthread_cond_signal(&messenger->work);
 	pthread_mutex_unlock(&messenger->lock);
-	pthread_mutex_unlock(&messenger->carry_lock);
+	pthread_mutex_unlock(&messenger->transmit_lock);
 }
 
 static void offer_every_turn(struct messenger *messenger)
@@ -391,7 +391,7 @@ void kvi_messenger_close(struct messenger *messenger)
 	pthread_cond_destroy(&messenger->changed);
 	pthread_cond_destroy(&messenger->work);
 	pthread_mutex_destroy(&messenger->lock);
-	pthread_mutex_destroy(&messenger->carry_lock);
+	pthread_mutex_destroy(&messenger->transmit_lock);
 	free(messenger->channels);
 	free(messenger->left);
 	free(messenger->incarnations);

@@ -1,7 +1,7 @@
 /*
  * A node's messages: requests and replies between any two roles, and the thread that handles them.
  *
- * Carriers only move segments, in order: a link between a worker and a server, and the scheduler
+ * Transports only move segments, in order: a link between a worker and a server, and the scheduler
  * between any other two. The library's own requests ("system") always go by the scheduler, which
  * keeps them in order with the creating and dropping of keys.
  */
@@ -13,7 +13,7 @@
 struct messenger;
 
 struct segment {
-	struct list node; /* the carrier's, until it says that the segment is sent */
+	struct list node; /* the transport's, until it says that the segment is sent */
 	const char *data;
 	size_t bytes;
 	unsigned rank;        /* of the destination */
@@ -24,7 +24,7 @@ struct segment {
 struct messenger_hooks {
 	/* Takes a segment for the link to a worker or a server. It may say at once that it is sent.
 	 */
-	void (*carry)(void *owner, enum kvl_role to, struct segment *segment);
+	void (*transmit)(void *owner, enum kvl_role to, struct segment *segment);
 	/* Handles a system request, and answers it, or returns false to see it again at a retry. */
 	bool (*serve)(void *owner, struct kvl_message *request);
 };
@@ -33,15 +33,15 @@ struct messenger_hooks {
 int kvi_messenger_open(struct control_client *control, const struct messenger_hooks *hooks,
 		       void *owner, struct messenger **opened);
 int kvi_messenger_start(struct messenger *messenger);
-/* Fails all that is pending. No carrier may touch a segment again. */
+/* Fails all that is pending. No transport may touch a segment again. */
 void kvi_messenger_end(struct messenger *messenger, const struct failure *failure);
 /* Waits for the handler that is running. Both are harmless on NULL. */
 void kvi_messenger_stop(struct messenger *messenger);
 void kvi_messenger_close(struct messenger *messenger);
 
 /*
- * For carriers, from any thread and under any lock. `data` is from malloc, and is taken over. It is
- * NULL for a segment that was skipped for lack of memory, which fails its send.
+ * For transports, from any thread and under any lock. `data` is from malloc, and is taken over. It
+ * is NULL for a segment that was skipped for lack of memory, which fails its send.
  */
 void kvi_messenger_deliver(struct messenger *messenger, enum kvl_role from, unsigned rank,
 			   uint32_t incarnation, char *data, size_t bytes);
@@ -64,12 +64,13 @@ struct borrowed {
 	void *context;
 };
 
-int kvi_messenger_lend(struct messenger *messenger, struct kvl_message *request,
-		       const struct kvl_part *parts, size_t count, const struct borrowed *borrowed);
+int kvi_messenger_reply_in_place(struct messenger *messenger, struct kvl_message *request,
+				 const struct kvl_part *parts, size_t count,
+				 const struct borrowed *borrowed);
 /* Answers with this thread's error. */
 void kvi_messenger_refuse(struct messenger *messenger, struct kvl_message *request, int status);
 
-/* These need no lock, and no mail. */
+/* These need no lock, and no messenger. */
 kvl_kept *kvi_contents_keep(const struct kvl_message *message);
 void kvi_contents_release(kvl_kept *contents);
 

@@ -142,9 +142,9 @@ void kvi_outgoing_release(struct messenger *messenger, struct message_channel *p
 
 static bool post(struct messenger *messenger, struct message_channel *peer,
 		 const struct message_header *header, const struct kvl_part *parts,
-		 struct call *lender)
+		 struct call *in_place)
 {
-	struct outgoing *message = new_outgoing(messenger, peer, lender);
+	struct outgoing *message = new_outgoing(messenger, peer, in_place);
 
 	if (!message)
 		return false;
@@ -165,20 +165,21 @@ int kvi_outgoing_post(struct messenger *messenger, struct message_channel *peer,
 	if (messenger->end.status)
 		return 0;
 
-	struct call *lender = borrowed ? kvi_call_new(messenger, &(struct kvl_envelope){0}) : NULL;
+	struct call *in_place =
+		borrowed ? kvi_call_new(messenger, &(struct kvl_envelope){0}) : NULL;
 
-	if (borrowed && !lender)
+	if (borrowed && !in_place)
 		return kvi_fail_memory("a reply");
-	if (!peer_has_left(messenger, peer) && !post(messenger, peer, header, parts, lender)) {
-		if (lender)
-			kvi_call_free(messenger, lender);
+	if (!peer_has_left(messenger, peer) && !post(messenger, peer, header, parts, in_place)) {
+		if (in_place)
+			kvi_call_free(messenger, in_place);
 		return kvi_fail(-ENOMEM,
 				"out of memory for a reply of %s; reply in place, or with less",
 				kvi_bytes_text(bytes_from(parts, header->part_count, 0)).text);
 	}
-	if (lender) {
-		lender->borrowed = *borrowed;
-		kvi_call_step_done(messenger, lender);
+	if (in_place) {
+		in_place->borrowed = *borrowed;
+		kvi_call_step_done(messenger, in_place);
 	}
 	return 0;
 }

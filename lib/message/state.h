@@ -6,7 +6,7 @@
  *   calls.c     how a send ends: waiting, on_done, and stalls
  *   contents.c  the memory of a message that has come
  *   incoming.c  the message thread
- *   relay.c     the scheduler as a carrier
+ *   relay.c     the scheduler as a transport
  *
  * Memory is bounded for each pair of nodes by a window, plus one message of any size. A request
  * holds its sender's window until the handler has returned, not until it is answered, so that a
@@ -89,7 +89,7 @@ struct incoming {
 	struct kvl_message message;
 };
 
-/* What a carrier has brought. */
+/* What a transport has brought. */
 struct arrival {
 	struct list node;
 	enum kvl_role from;
@@ -107,7 +107,7 @@ struct messenger {
 	uint64_t window;
 	struct thread thread;
 
-	pthread_mutex_t carry_lock; /* keeps segments in order on their way out; taken first */
+	pthread_mutex_t transmit_lock; /* keeps segments in order on their way out; taken first */
 	pthread_mutex_t lock;
 	pthread_cond_t work, changed;
 	struct failure end; /* set once the job is over */
@@ -170,7 +170,7 @@ static inline uint64_t message_charge(const struct kvl_part *parts, size_t count
 
 /* outgoing.c */
 void kvi_outgoing_release(struct messenger *messenger, struct message_channel *peer);
-/* For a reply or a credit, which wait for nothing. With no loan the parts are copied. */
+/* For a reply or a credit, which wait for nothing. Unless borrowed, the parts are copied. */
 int kvi_outgoing_post(struct messenger *messenger, struct message_channel *peer,
 		      const struct message_header *header, const struct kvl_part *parts,
 		      const struct borrowed *borrowed);

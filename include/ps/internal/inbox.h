@@ -7,7 +7,7 @@
 
 #include <deque>
 
-#include "ledger.h"
+#include "unanswered.h"
 
 namespace kvlane_ps
 {
@@ -15,10 +15,11 @@ namespace kvlane_ps
 class Inbox
 {
 public:
-	using Handler = std::function<void(const Letter &)>;
+	using Handler = std::function<void(const Message &)>;
 
-	Inbox(Node *node, Ledger *ledger, int app, int customer)
-	    : node_(node), ledger_(ledger), name_(Text("app ", app, " of customer ", customer))
+	Inbox(Node *node, Unanswered *unanswered, int app, int customer)
+	    : node_(node), unanswered_(unanswered),
+	      name_(Text("app ", app, " of customer ", customer))
 	{
 	}
 
@@ -37,9 +38,9 @@ public:
 		if (attached_)
 			Throw("there is an ", name_, " already");
 
-		const uint64_t tenancy = tenancy_;
+		const uint64_t generation = generation_;
 
-		thread_ = std::thread([this, tenancy] { Run(tenancy); });
+		thread_ = std::thread([this, generation] { Run(generation); });
 		attached_ = true;
 		timed_out_ = false;
 		/* A program sets its handlers right after it makes the app, or never. */
@@ -52,7 +53,7 @@ public:
 		Lock lock(mutex_);
 		std::thread thread = std::move(thread_);
 
-		tenancy_++;
+		generation_++;
 		changed_.notify_all();
 		lock.unlock();
 		if (thread.get_id() == std::this_thread::get_id())
@@ -109,7 +110,7 @@ public:
 		Stir();
 	}
 
-	void Deliver(const Letter &request)
+	void Deliver(const Message &request)
 	{
 		Lock lock(mutex_);
 
@@ -117,10 +118,10 @@ public:
 		Stir();
 	}
 
-	std::deque<Letter> TakeRequests()
+	std::deque<Message> TakeRequests()
 	{
 		Lock lock(mutex_);
-		std::deque<Letter> taken;
+		std::deque<Message> taken;
 
 		taken.swap(requests_);
 		return taken;
@@ -170,10 +171,10 @@ private:
 	void Stir()
 	{
 		while (sealed_ && busy_ == Busy::kNo && !requests_.empty() && !CanHandleNext()) {
-			ledger_->Refuse(Ledger::TicketOf(requests_.front()),
-					Text("reached ps::Finalize with no ",
-					     attached_ ? "KVServer request handle in " : "",
-					     name_));
+			unanswered_->Refuse(Unanswered::RequestIdOf(requests_.front()),
+					    Text("reached ps::Finalize with no ",
+						 attached_ ? "KVServer request handle in " : "",
+						 name_));
 			requests_.pop_front();
 		}
 		changed_.notify_all();
@@ -187,12 +188,12 @@ private:
 						 (sealed_ || Clock::now() >= default_from_));
 	}
 
-	void Run(uint64_t tenancy)
+	void Run(uint64_t generation)
 	{
 		Lock lock(mutex_);
 
 		Current() = this;
-		while (tenancy == tenancy_) {
+		while (generation == generation_) {
 			const bool is_free = busy_ == Busy::kNo; /* of an app that deleted itself */
 			const bool has_request = is_free && !requests_.empty();
 
@@ -205,7 +206,7 @@ private:
 			else
 				changed_.wait(lock);
 		}
-		ledger_->RefuseKept(this, Text("destroyed ", name_, " without responding"));
+		unanswered_->RefuseKept(this, Text("destroyed ", name_, " without responding"));
 	}
 
 	void RunTask(Lock &lock)
@@ -225,8 +226,8 @@ private:
 	void RunHandler(Lock &lock)
 	{
 		{
-			const Letter request = requests_.front();
-			const auto ticket = Ledger::TicketOf(request);
+			const Message request = requests_.front();
+			const auto id = Unanswered::RequestIdOf(request);
 			const auto found = handlers_.find(request.header.kind);
 			const auto handler = found == handlers_.end() ? nullptr : found->second;
 
@@ -245,8 +246,8 @@ private:
 					if (handler)
 						(*handler)(request);
 					else
-						ledger_->Answer(ticket, Letter(Kind::kResponse));
-					ledger_->Handled(ticket, this);
+						unanswered_->Answer(id, Message(Kind::kResponse));
+					unanswered_->Handled(id, this);
 				});
 		}
 		lock.lock();
@@ -255,19 +256,19 @@ private:
 	}
 
 	Node *node_;
-	Ledger *ledger_;
+	Unanswered *unanswered_;
 	const std::string name_;
 
 	std::mutex mutex_;
 	std::condition_variable changed_;
 	std::thread thread_;
-	uint64_t tenancy_ = 0; /* counts the apps that have gone */
+	uint64_t generation_ = 0; /* counts the apps that have gone */
 	bool attached_ = false, sealed_ = false;
 	bool timed_out_ = false; /* the default took a request, though the app may be setting up */
 	Busy busy_ = Busy::kNo;
 	Clock::time_point default_from_;
 	std::map<Kind, std::shared_ptr<Handler>> handlers_;
-	std::deque<Letter> requests_;
+	std::deque<Message> requests_;
 	std::deque<std::function<void()>> tasks_;
 };
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The process's kvlane node. It keeps calls out of kvl_close's way, letters alive while they
+ * The process's kvlane node. It keeps calls out of kvl_close's way, messages alive while they
  * travel, and exceptions out of the library's threads. Its lock is the last that anyone takes.
  */
 #pragma once
@@ -9,7 +9,7 @@
 #include <list>
 #include <set>
 
-#include "letter.h"
+#include "message.h"
 
 namespace kvlane_ps
 {
@@ -17,7 +17,7 @@ namespace kvlane_ps
 class Node
 {
 public:
-	using OnReply = std::function<void(const Letter &)>;
+	using OnReply = std::function<void(const Message &)>;
 	/* The error is "" if every destination has replied. */
 	using OnDone = std::function<void(const std::string &error)>;
 
@@ -63,40 +63,39 @@ public:
 	}
 
 	/* Both run on the library's message thread. If this throws, neither does. */
-	void Send(int to, const Letter &letter, OnReply on_reply, OnDone on_done)
+	void Send(int to, const Message &message, OnReply on_reply, OnDone on_done)
 	{
-		std::unique_ptr<Errand> errand(
-			new Errand{this, to, letter, std::move(on_reply), std::move(on_done)});
-		const auto parts = errand->letter.Parts();
+		std::unique_ptr<PendingSend> send(new PendingSend{
+			this, to, message, std::move(on_reply), std::move(on_done)});
+		const auto parts = send->message.Parts();
 		kvl_envelope envelope = KVL_ENVELOPE_INIT;
 		const Use use(this);
 
 		envelope.roles = RolesOf(to);
 		envelope.rank = to < kFirstServerId ? KVL_EVERY_RANK : RankOf(to);
 		envelope.parts = parts.data();
-		envelope.part_count = Letter::kParts;
-		envelope.tag = kLetterTag;
+		envelope.part_count = Message::kParts;
+		envelope.tag = kMessageTag;
 		envelope.on_reply = TakeReply;
 		envelope.on_done = TakeResult;
-		envelope.context = errand.get();
-		BeginErrand(to, letter.header.kind);
+		envelope.context = send.get();
+		BeginSend(to, message.header.kind);
 		if (const int status = kvl_send(use.node, &envelope, nullptr)) {
-			EndErrand(to);
+			EndSend(to);
 			Check(status);
 		}
-		(void)errand
-			.release(); /* NOLINT(bugprone-unused-return-value): TakeResult has it */
+		(void)send.release(); /* NOLINT(bugprone-unused-return-value): TakeResult has it */
 	}
 
 	/* Sends, and waits. A refusal is an exception too. */
-	void Call(int to, const Letter &letter)
+	void Call(int to, const Message &message)
 	{
 		std::string error;
 		bool done = false;
 
 		Send(
-			to, letter,
-			[&](const Letter &reply) {
+			to, message,
+			[&](const Message &reply) {
 				if (reply.header.kind == Kind::kRefusal)
 					error = Text(NameOf(reply.sender), ' ', reply.Body());
 			},
@@ -119,10 +118,10 @@ public:
 	 * It copies, since a handle can't know when it may change its arrays again. Once the job is
 	 * over there is nobody to answer, and no error in that.
 	 */
-	void Reply(kvl_message *request, const Letter &letter)
+	void Reply(kvl_message *request, const Message &message)
 	{
 		const Use use(this);
-		const auto parts = letter.Parts();
+		const auto parts = message.Parts();
 
 		if (use.node)
 			kvl_reply(use.node, request, parts.data(), parts.size());
@@ -167,16 +166,16 @@ public:
 	bool Drain()
 	{
 		Lock lock(mutex_);
-		const bool any = !errands_.empty();
+		const bool any = !sends_.empty();
 
-		while (!errands_.empty()) {
+		while (!sends_.empty()) {
 			const auto untold =
-				std::find_if(errands_.begin(), errands_.end(),
+				std::find_if(sends_.begin(), sends_.end(),
 					     [this](const std::pair<const int, size_t> &to) {
 						     return !told_.count(to.first);
 					     });
 
-			if (untold == errands_.end()) {
+			if (untold == sends_.end()) {
 				changed_.wait(lock);
 				continue;
 			}
@@ -185,8 +184,8 @@ public:
 
 			told_.insert(to);
 			lock.unlock();
-			/* If this can't be sent, the errands before it fail as well. */
-			ErrorOf([&] { Send(to, Letter(Kind::kGoodbye), nullptr, nullptr); });
+			/* If this can't be sent, the sends before it fail as well. */
+			ErrorOf([&] { Send(to, Message(Kind::kGoodbye), nullptr, nullptr); });
 			lock.lock();
 		}
 		return any;
@@ -243,10 +242,10 @@ public:
 	}
 
 private:
-	struct Errand {
+	struct PendingSend {
 		Node *node;
 		int to;
-		Letter letter;
+		Message message;
 		OnReply on_reply;
 		OnDone on_done;
 	};
@@ -273,48 +272,48 @@ private:
 		kvl_node *node;
 	};
 
-	void BeginErrand(int to, Kind kind)
+	void BeginSend(int to, Kind kind)
 	{
 		Lock lock(mutex_);
 
 		if (closing_ && kind != Kind::kGoodbye)
 			Throw("ps::Finalize has been called");
-		errands_[to]++;
+		sends_[to]++;
 		if (!told_.empty())
 			changed_.notify_all();
 	}
 
-	void EndErrand(int to)
+	void EndSend(int to)
 	{
 		Lock lock(mutex_);
 
-		if (--errands_[to] == 0) {
-			errands_.erase(to);
+		if (--sends_[to] == 0) {
+			sends_.erase(to);
 			changed_.notify_all();
 		}
 	}
 
 	static void TakeReply(void *context, const kvl_message *reply)
 	{
-		Errand *errand = static_cast<Errand *>(context);
+		PendingSend *send = static_cast<PendingSend *>(context);
 
-		if (errand->on_reply)
-			errand->node->Guard("taking a reply",
-					    [&] { errand->on_reply(Letter(*reply)); });
+		if (send->on_reply)
+			send->node->Guard("taking a reply",
+					  [&] { send->on_reply(Message(*reply)); });
 	}
 
 	static void TakeResult(void *context, int status)
 	{
-		const std::unique_ptr<Errand> errand(static_cast<Errand *>(context));
-		Node *node = errand->node;
+		const std::unique_ptr<PendingSend> send(static_cast<PendingSend *>(context));
+		Node *node = send->node;
 
 		node->Guard("ending a request", [&] {
 			const std::string error = status ? node->Explain(status) : "";
 
-			if (errand->on_done)
-				errand->on_done(error);
+			if (send->on_done)
+				send->on_done(error);
 		});
-		node->EndErrand(errand->to);
+		node->EndSend(send->to);
 	}
 
 	/* The program's main thread may be waiting for a request that will now never come. */
@@ -361,8 +360,8 @@ private:
 	size_t users_ = 0;
 	bool ending_ = false, closing_ = false;
 	std::string failure_;
-	std::map<int, size_t> errands_; /* how many are under way, by node or group */
-	std::set<int> told_;            /* goodbye */
+	std::map<int, size_t> sends_; /* how many are under way, by node or group */
+	std::set<int> told_;          /* goodbye */
 	std::thread watcher_;
 	std::list<Layout> layouts_;
 	std::atomic<const Layout *> layout_{nullptr};

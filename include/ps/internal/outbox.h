@@ -13,10 +13,10 @@ namespace kvlane_ps
 {
 
 struct Request {
-	std::vector<std::pair<int, Letter>> letters; /* with their nodes or groups */
+	std::vector<std::pair<int, Message>> messages; /* with their nodes or groups */
 	/* Each is optional. `collect` writes the program's outputs, or throws. */
-	std::function<void(std::vector<Letter> *replies)> collect;
-	std::function<void(const Letter &reply)> on_reply;
+	std::function<void(std::vector<Message> *replies)> collect;
+	std::function<void(const Message &reply)> on_reply;
 	std::function<void()> callback;
 };
 
@@ -32,23 +32,24 @@ public:
 	int Submit(Request request)
 	{
 		const auto call = std::make_shared<Call>();
-		auto letters = std::move(request.letters);
+		auto messages = std::move(request.messages);
 
 		if (!node_->is_open())
 			Throw("a request needs a job: it must come between ps::Start and "
 			      "ps::Finalize");
 		call->request = std::move(request);
-		call->unfinished = letters.size() + 1;
+		call->unfinished = messages.size() + 1;
 		call->needs_thread = call->request.callback || call->request.on_reply;
-		for (const auto &letter : letters)
-			call->needs_thread |= node_->layout().Includes(letter.first);
+		for (const auto &message : messages)
+			call->needs_thread |= node_->layout().Includes(message.first);
 		Register(call);
 
 		std::string error;
 
-		for (auto &letter : letters) {
+		for (auto &message : messages) {
 			if (error.empty())
-				error = ErrorOf([&] { Send(call, letter.first, &letter.second); });
+				error = ErrorOf(
+					[&] { Send(call, message.first, &message.second); });
 			if (!error.empty())
 				StepDone(call, error);
 		}
@@ -120,7 +121,7 @@ private:
 		bool needs_thread = false, abandoned = false;
 		bool arrived = false; /* the outputs are written */
 		bool done = false;    /* and the callback has run, as have those before it */
-		std::vector<Letter> replies;
+		std::vector<Message> replies;
 		std::condition_variable changed;
 	};
 
@@ -140,13 +141,14 @@ private:
 		calls_[call->timestamp] = call;
 	}
 
-	void Send(const Shared &call, int to, Letter *letter)
+	void Send(const Shared &call, int to, Message *message)
 	{
-		letter->header.app = app_;
-		letter->header.customer = customer_;
-		letter->header.timestamp = call->timestamp;
+		message->header.app = app_;
+		message->header.customer = customer_;
+		message->header.timestamp = call->timestamp;
 		node_->Send(
-			to, *letter, [this, call](const Letter &reply) { TakeReply(call, reply); },
+			to, *message,
+			[this, call](const Message &reply) { TakeReply(call, reply); },
 			[this, call](const std::string &error) { StepDone(call, error); });
 	}
 
@@ -162,7 +164,7 @@ private:
 		}
 	}
 
-	void TakeReply(const Shared &call, const Letter &reply)
+	void TakeReply(const Shared &call, const Message &reply)
 	{
 		Lock lock(mutex_);
 
@@ -174,7 +176,7 @@ private:
 		} else if (call->request.collect) {
 			call->replies.push_back(reply);
 		} else if (call->request.on_reply && !call->abandoned) {
-			Letter stamped = reply;
+			Message stamped = reply;
 
 			stamped.header.timestamp = call->timestamp;
 			inbox_->Post([this, call, stamped] {

@@ -2,7 +2,7 @@
 /* Key-value pairs: checking them, cutting them up by server, and putting replies together. */
 #pragma once
 
-#include "letter.h"
+#include "message.h"
 
 namespace ps
 {
@@ -56,30 +56,30 @@ inline size_t EqualLength(const std::string &where, size_t keys, size_t vals)
 }
 
 template <typename Val>
-Letter LetterOf(Kind kind, const ps::KVPairs<Val> &pairs)
+Message MessageOf(Kind kind, const ps::KVPairs<Val> &pairs)
 {
-	Letter letter(kind);
+	Message message(kind);
 
-	letter.header.priority = pairs.priority;
-	letter.keys = pairs.keys;
-	letter.vals = pairs.vals;
-	letter.lens = pairs.lens;
-	return letter;
+	message.header.priority = pairs.priority;
+	message.keys = pairs.keys;
+	message.vals = pairs.vals;
+	message.lens = pairs.lens;
+	return message;
 }
 
 template <typename Val>
-ps::KVPairs<Val> PairsOf(const Letter &letter)
+ps::KVPairs<Val> PairsOf(const Message &message)
 {
 	ps::KVPairs<Val> pairs;
 
-	if (letter.vals.size() % sizeof(Val))
-		Throw(NameOf(letter.sender), " sent ", letter.vals.size(),
+	if (message.vals.size() % sizeof(Val))
+		Throw(NameOf(message.sender), " sent ", message.vals.size(),
 		      " bytes of values, but ours have ", sizeof(Val),
 		      " each: the two apps have different value types");
-	pairs.priority = letter.header.priority;
-	pairs.keys = letter.keys;
-	pairs.vals = letter.vals;
-	pairs.lens = letter.lens;
+	pairs.priority = message.header.priority;
+	pairs.keys = message.keys;
+	pairs.vals = message.vals;
+	pairs.lens = message.lens;
 	return pairs;
 }
 
@@ -120,12 +120,12 @@ void SliceByRange(const char *call, const ps::KVPairs<Val> &pairs,
 }
 
 /* Puts the replies in the order of the keys, of which each must have a run. */
-inline void Arrange(const ps::SArray<ps::Key> &keys, std::vector<Letter> *replies)
+inline void Arrange(const ps::SArray<ps::Key> &keys, std::vector<Message> *replies)
 {
 	const ps::Key *next = keys.begin();
 
 	for (auto place = replies->begin(); place != replies->end(); ++place) {
-		const auto found = std::find_if(place, replies->end(), [&](const Letter &reply) {
+		const auto found = std::find_if(place, replies->end(), [&](const Message &reply) {
 			const ps::SArray<ps::Key> run(reply.keys);
 
 			return run.size() <= static_cast<size_t>(keys.end() - next) &&
@@ -157,14 +157,14 @@ void CheckRoom(const char *name, const Array *output, size_t size)
 
 /* The outputs are vectors or SArrays, and stay as they were if this throws. */
 template <typename Val, typename Values, typename Lengths>
-void Assemble(const ps::SArray<ps::Key> &keys, std::vector<Letter> *replies, Values *vals,
+void Assemble(const ps::SArray<ps::Key> &keys, std::vector<Message> *replies, Values *vals,
 	      Lengths *lens)
 {
 	std::vector<ps::KVPairs<Val>> runs;
 	size_t total = 0;
 
 	Arrange(keys, replies);
-	for (const Letter &reply : *replies) {
+	for (const Message &reply : *replies) {
 		ps::KVPairs<Val> run = PairsOf<Val>(reply);
 
 		if (lens && run.lens.empty())

@@ -56,7 +56,7 @@ public:
 		const int self = node().layout().id;
 
 		kvlane_ps::ErrorOf(
-			[&] { node().Call(self, kvlane_ps::Letter(kvlane_ps::Kind::kPing)); });
+			[&] { node().Call(self, kvlane_ps::Message(kvlane_ps::Kind::kPing)); });
 
 		const std::string failure = node().failure();
 

@@ -2,19 +2,20 @@
 /*
  * The one object behind ps-lite's global functions: Start, Finalize, and which app gets a request.
  *
- * Locks are taken in this order: the process, an outbox, an inbox, the ledger, the node.
+ * Locks are taken in this order: the process, an outbox, an inbox, the unanswered requests, the
+ * node.
  */
 #pragma once
 
-#include "meetings.h"
+#include "barriers.h"
 #include "outbox.h"
 
 namespace kvlane_ps
 {
 
-struct Desk {
-	Desk(Node *node, Ledger *ledger, int app, int customer)
-	    : inbox(node, ledger, app, customer), outbox(node, &inbox, app, customer)
+struct Endpoint {
+	Endpoint(Node *node, Unanswered *unanswered, int app, int customer)
+	    : inbox(node, unanswered, app, customer), outbox(node, &inbox, app, customer)
 	{
 	}
 
@@ -94,7 +95,7 @@ public:
 		if (!layout.Includes(group))
 			Throw("Barrier: ", NameOf(layout.id), " is not in the group ", group);
 		if (customer != 0 && group == ps::kWorkerGroup)
-			meetings_.Attend(customer);
+			barriers_.Wait(customer);
 		else
 			node.Barrier(group);
 	}
@@ -107,21 +108,21 @@ public:
 		return callback;
 	}
 
-	Desk *Attach(int app, int customer)
+	Endpoint *Attach(int app, int customer)
 	{
 		Lock lock(mutex_);
-		Desk *desk = &DeskOf(app, customer);
-		Inbox &usual = DeskOf(app, app).inbox;
+		Endpoint *endpoint = &EndpointOf(app, customer);
+		Inbox &usual = EndpointOf(app, app).inbox;
 
-		desk->inbox.Attach();
+		endpoint->inbox.Attach();
 		if (node.plan().group != ps::kWorkerGroup && !usual.is_attached())
-			for (const Letter &request : usual.TakeRequests())
-				desk->inbox.Deliver(request);
-		return desk;
+			for (const Message &request : usual.TakeRequests())
+				endpoint->inbox.Deliver(request);
+		return endpoint;
 	}
 
 	Node node;
-	Ledger ledger{&node};
+	Unanswered unanswered{&node};
 
 private:
 	/* A thread that has ended will call no Finalize. */
@@ -181,7 +182,7 @@ private:
 		node.Open(TakeMessage, this);
 		/* kvlane's built-in roles would never come to a barrier. */
 		if (node.plan().group == ps::kWorkerGroup)
-			node.Call(kServices, Letter(Kind::kPing));
+			node.Call(kServices, Message(Kind::kPing));
 		if (barrier)
 			node.Barrier(kEveryGroup);
 	}
@@ -202,11 +203,11 @@ private:
 		};
 
 		Seal(true);
-		meetings_.Seal();
+		barriers_.Seal();
 		if (!is_worker)
 			node.AwaitEnding();
 		else if (barrier)
-			ErrorOf([this] { node.Call(kServices, Letter(Kind::kEnding)); });
+			ErrorOf([this] { node.Call(kServices, Message(Kind::kEnding)); });
 		meet();
 		for (bool stirred = true; stirred;) {
 			stirred = node.Drain();
@@ -222,13 +223,13 @@ private:
 		Seal(true);
 		AwaitIdle();
 		Seal(false);
-		ledger.Clear();
-		meetings_.Clear();
+		unanswered.Clear();
+		barriers_.Clear();
 
 		std::string error = node.failure();
 
-		for (Desk *desk : Desks()) {
-			const std::string unheard = desk->outbox.TakeUnheardError();
+		for (Endpoint *endpoint : Endpoints()) {
+			const std::string unheard = endpoint->outbox.TakeUnheardError();
 
 			if (error.empty() && !unheard.empty())
 				error = "a request that nobody waited for failed: " + unheard;
@@ -241,41 +242,41 @@ private:
 		Lock lock(mutex_);
 
 		sealed_ = sealed;
-		for (auto &desk : desks_)
-			desk.second->inbox.Seal(sealed);
+		for (auto &endpoint : endpoints_)
+			endpoint.second->inbox.Seal(sealed);
 	}
 
 	bool AwaitIdle()
 	{
 		bool waited = false;
 
-		for (Desk *desk : Desks())
-			waited |= desk->inbox.AwaitIdle();
+		for (Endpoint *endpoint : Endpoints())
+			waited |= endpoint->inbox.AwaitIdle();
 		return waited;
 	}
 
-	std::vector<Desk *> Desks()
+	std::vector<Endpoint *> Endpoints()
 	{
 		Lock lock(mutex_);
-		std::vector<Desk *> desks;
+		std::vector<Endpoint *> endpoints;
 
-		desks.reserve(desks_.size());
-		for (auto &desk : desks_)
-			desks.push_back(desk.second.get());
-		return desks;
+		endpoints.reserve(endpoints_.size());
+		for (auto &endpoint : endpoints_)
+			endpoints.push_back(endpoint.second.get());
+		return endpoints;
 	}
 
-	Desk &DeskOf(int app, int customer)
+	Endpoint &EndpointOf(int app, int customer)
 	{
-		const auto found = desks_.find({app, customer});
+		const auto found = endpoints_.find({app, customer});
 
-		if (found != desks_.end())
+		if (found != endpoints_.end())
 			return *found->second;
 
-		std::unique_ptr<Desk> desk(new Desk(&node, &ledger, app, customer));
+		std::unique_ptr<Endpoint> endpoint(new Endpoint(&node, &unanswered, app, customer));
 
-		desk->inbox.Seal(sealed_);
-		return *(desks_[{app, customer}] = std::move(desk));
+		endpoint->inbox.Seal(sealed_);
+		return *(endpoints_[{app, customer}] = std::move(endpoint));
 	}
 
 	/* A worker has an app for each customer. Other roles have one, usually with the app's id.
@@ -283,44 +284,44 @@ private:
 	Inbox &InboxFor(const Header &header)
 	{
 		if (node.plan().group == ps::kWorkerGroup)
-			return DeskOf(header.app, header.customer).inbox;
+			return EndpointOf(header.app, header.customer).inbox;
 
-		Inbox &usual = DeskOf(header.app, header.app).inbox;
+		Inbox &usual = EndpointOf(header.app, header.app).inbox;
 
 		if (!usual.is_attached())
-			for (auto &desk : desks_)
-				if (desk.first.first == header.app &&
-				    desk.second->inbox.is_attached())
-					return desk.second->inbox;
+			for (auto &endpoint : endpoints_)
+				if (endpoint.first.first == header.app &&
+				    endpoint.second->inbox.is_attached())
+					return endpoint.second->inbox;
 		return usual;
 	}
 
-	void Dispatch(kvl_message *message)
+	void Dispatch(kvl_message *received)
 	{
-		const Letter request(*message);
+		const Message request(*received);
 		const Kind kind = request.header.kind;
 
 		if (kind == Kind::kSimple || kind == Kind::kPairs) {
 			Lock lock(mutex_);
 
-			ledger.Add(request, message);
+			unanswered.Add(request, received);
 			InboxFor(request.header).Deliver(request);
-		} else if (kind == Kind::kMeeting) {
-			meetings_.Admit(request.header, message);
+		} else if (kind == Kind::kBarrier) {
+			barriers_.Admit(request.header, received);
 		} else {
 			if (kind == Kind::kGoodbye)
-				ledger.Goodbye(request.sender);
+				unanswered.Goodbye(request.sender);
 			if (kind == Kind::kEnding)
 				node.NoteEnding();
-			node.Reply(message, Letter(Kind::kResponse));
+			node.Reply(received, Message(Kind::kResponse));
 		}
 	}
 
-	static void TakeMessage(void *context, kvl_message *message)
+	static void TakeMessage(void *context, kvl_message *received)
 	{
 		Process *process = static_cast<Process *>(context);
 
-		process->node.Guard("taking a request", [&] { process->Dispatch(message); });
+		process->node.Guard("taking a request", [&] { process->Dispatch(received); });
 	}
 
 	std::mutex life_; /* held through a Start or a Finalize, and taken before all others */
@@ -331,10 +332,10 @@ private:
 	std::mutex mutex_;
 	std::condition_variable customers_changed_;
 	std::map<int, std::thread::id> customers_; /* between their Start and their Finalize */
-	std::map<std::pair<int, int>, std::unique_ptr<Desk>> desks_;
+	std::map<std::pair<int, int>, std::unique_ptr<Endpoint>> endpoints_;
 	bool sealed_ = false;
 	std::function<void()> exit_callback_;
-	Meetings meetings_{&node};
+	CustomerBarriers barriers_{&node};
 };
 
 } // namespace kvlane_ps

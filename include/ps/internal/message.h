@@ -11,14 +11,14 @@ namespace kvlane_ps
 {
 
 /* Changes with the format. */
-const uint64_t kLetterTag = 0x70732d6c69746531;
+const uint64_t kMessageTag = 0x70732d6c69746531;
 
 enum class Kind : int32_t {
 	/* Requests. */
 	kSimple,
 	kPairs,
 	kPing,
-	kMeeting, /* the sender's customer is in its barrier number `timestamp` */
+	kBarrier, /* the sender's customer is in its barrier number `timestamp` */
 	kEnding,  /* a worker is on its way to Finalize's barrier */
 	kGoodbye, /* the sender is in Finalize, and waits for no response that a handler put off */
 	/* Replies. */
@@ -34,38 +34,38 @@ struct Header {
 	int32_t priority, push, pull;
 };
 
-struct Letter {
+struct Message {
 	enum { kParts = 4 };
 
-	explicit Letter(Kind kind, const std::string &body = "") : header()
+	explicit Message(Kind kind, const std::string &body = "") : header()
 	{
 		header.kind = kind;
 		vals.CopyFrom(body.data(), body.size());
 	}
 
 	/* Shares the message's memory. */
-	explicit Letter(const kvl_message &message)
-	    : header(), sender(IdOf(message.role, message.rank))
+	explicit Message(const kvl_message &received)
+	    : header(), sender(IdOf(received.role, received.rank))
 	{
 		kvl_kept *kept = nullptr;
 
-		if (!Fits(message))
+		if (!Fits(received))
 			Throw(NameOf(sender), " runs no ps-lite program of this version");
-		if (kvl_keep(&message, &kept))
+		if (kvl_keep(&received, &kept))
 			Throw(kvl_error());
 
 		const std::shared_ptr<kvl_kept> keeper(kept, kvl_release);
 
-		std::memcpy(&header, message.parts[0].data, sizeof(header));
-		keys = Share(message.parts[1], keeper);
-		vals = Share(message.parts[2], keeper);
-		lens = Share(message.parts[3], keeper);
+		std::memcpy(&header, received.parts[0].data, sizeof(header));
+		keys = Share(received.parts[1], keeper);
+		vals = Share(received.parts[2], keeper);
+		lens = Share(received.parts[3], keeper);
 	}
 
-	static bool Fits(const kvl_message &message)
+	static bool Fits(const kvl_message &received)
 	{
-		return message.tag == kLetterTag && message.part_count == kParts &&
-		       message.parts[0].bytes == sizeof(Header);
+		return received.tag == kMessageTag && received.part_count == kParts &&
+		       received.parts[0].bytes == sizeof(Header);
 	}
 
 	std::array<kvl_part, kParts> Parts() const

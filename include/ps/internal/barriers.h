@@ -11,30 +11,30 @@
 namespace kvlane_ps
 {
 
-class Meetings
+class CustomerBarriers
 {
 public:
-	explicit Meetings(Node *node) : node_(node)
+	explicit CustomerBarriers(Node *node) : node_(node)
 	{
 	}
 
-	void Attend(int customer)
+	void Wait(int customer)
 	{
-		Letter letter(Kind::kMeeting);
+		Message message(Kind::kBarrier);
 		Lock lock(mutex_);
 
-		letter.header.customer = customer;
-		letter.header.timestamp = ++reached_[customer];
+		message.header.customer = customer;
+		message.header.timestamp = ++reached_[customer];
 		Release();
 		lock.unlock();
-		node_->Call(ps::kWorkerGroup, letter);
+		node_->Call(ps::kWorkerGroup, message);
 	}
 
-	void Admit(const Header &header, kvl_message *message)
+	void Admit(const Header &header, kvl_message *received)
 	{
 		Lock lock(mutex_);
 
-		waiting_.emplace_back(header, message);
+		waiting_.emplace_back(header, received);
 		Release();
 	}
 
@@ -65,14 +65,14 @@ private:
 			const bool met = reached_[customer] >= guest.first.timestamp;
 
 			if (met)
-				node_->Reply(guest.second, Letter(Kind::kResponse));
+				node_->Reply(guest.second, Message(Kind::kResponse));
 			else if (sealed_)
 				node_->Reply(
 					guest.second,
-					Letter(Kind::kRefusal,
-					       Text("reached ps::Finalize, and not the barrier of "
-						    "customer ",
-						    customer)));
+					Message(Kind::kRefusal,
+						Text("reached ps::Finalize, and not the barrier of "
+						     "customer ",
+						     customer)));
 			return met || sealed_;
 		});
 	}
