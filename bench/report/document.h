@@ -1,5 +1,5 @@
 /*
- * The report's JSON, which is all that passes from measuring to drawing. docs/benchmarks.md
+ * The report's JSON, which is all that passes from measuring to drawing. docs/performance.md
  * describes it. What has passed these checks can be drawn with no further ones.
  */
 #pragma once

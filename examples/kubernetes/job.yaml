@@ -1,4 +1,4 @@
-# A joint job of four pods. docs/clusters.md explains it. Put in your image, and then:
+# A joint job of four pods. docs/launching.md explains it. Put in your image, and then:
 #
 #   sed "s|token: \"\"|token: \"$(head -c 32 /dev/urandom | base64)\"|" job.yaml | kubectl apply -f -
 apiVersion: v1

@@ -8,7 +8,7 @@
 /*
  * Every worker that hasn't closed calls these together, with the same folder, and all get the same
  * result. Each call first waits for its worker's pending ops; ops issued meanwhile start after it.
- * Those that a message handler waits for may come before it, as docs/messages.md says.
+ * Those that a message handler waits for may come before it, as docs/programming.md says.
  * Observers aren't waited for. One that makes the call gets the others' result, and gives no blob.
  * The servers do the reading and writing, so they must all see the folder. A relative path starts
  * at the working directory of the lowest rank.

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* ps-lite's API, on kvlane. Errors are std::runtime_error. docs/ps-lite.md has the differences. */
+/* ps-lite's API, on kvlane. Errors are std::runtime_error. docs/porting.md has the differences. */
 #pragma once
 
 #include "kv_app.h"

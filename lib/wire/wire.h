@@ -1,6 +1,6 @@
 /*
- * What all the formats share; docs/protocol.md describes them. Everything on the wire is a
- * little-endian struct with no padding, and is copied out before it is checked.
+ * What all the formats share; docs/internals/protocol.md describes them. Everything on the wire is
+ * a little-endian struct with no padding, and is copied out before it is checked.
  */
 #pragma once
 

@@ -1,5 +1,4 @@
-/* The limits that docs/protocol.md lists, at each and just past it. The job lives through them all.
- */
+/* The limits that docs/programming.md lists, at each and just past it. The job survives them. */
 #include "cluster/job.h"
 #include "node.h"
 #include "support.h"

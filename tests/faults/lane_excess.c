@@ -1,6 +1,6 @@
 /*
- * Limits of docs/protocol.md that these tests pass by reaching into a lane. The job must fail, and
- * say which limit it was.
+ * Limits of docs/internals/protocol.md that these tests pass by reaching into a lane. The job
+ * must fail, and say which limit it was.
  */
 #include "link/driver.h"
 #include "node.h"

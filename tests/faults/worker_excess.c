@@ -1,4 +1,4 @@
-/* The limit of docs/protocol.md that this test passes by reaching into a worker. */
+/* The limit of docs/internals/protocol.md that this test passes by reaching into a worker. */
 #include "node.h"
 #include "support.h"
 #include "worker/state.h"

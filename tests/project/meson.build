@@ -18,7 +18,7 @@ project_env = environment({
   'SANITIZE_FLAG': sanitizers == 'none' ? '-fno-sanitize=all' : '-fsanitize=' + sanitizers,
 })
 
-project_tests = ['programs', 'sources', 'summary']
+project_tests = ['links', 'programs', 'sources', 'summary']
 # Instrumentation brings symbols and data of its own.
 if sanitizers == 'none' and not get_option('b_coverage')
   project_tests += ['abi', 'symbols']

@@ -4,10 +4,11 @@ set -uo pipefail
 # shellcheck source=tests/tools/tap.sh
 source "${SOURCE_DIR:?}/tests/tools/tap.sh"
 
-# The order is that of the table in docs/architecture.md.
+# The order is that of the table in docs/internals/architecture.md.
 test_folders_include_only_earlier_layers() {
     local layers folder allowed=''
-    mapfile -t layers < <(sed -nE 's,^\| .lib/(\w+)/. \|.*,\1,p' "$SOURCE_DIR/docs/architecture.md")
+    mapfile -t layers < <(sed -nE 's,^\| .lib/(\w+)/. \|.*,\1,p' \
+        "$SOURCE_DIR/docs/internals/architecture.md")
     find "$SOURCE_DIR/lib" -mindepth 1 -maxdepth 1 -type d -printf '%f\n' >folders
     has_lines folders "${layers[@]}"
     for folder in "${layers[@]}"; do
@@ -41,12 +42,12 @@ test_the_options_page_names_every_ps_lite_variable() {
     done <variables
 }
 
-test_the_clusters_page_names_every_launchers_variable() {
+test_the_launching_page_names_every_launchers_variable() {
     local name
     grep -ohE '"[A-Z][A-Za-z_]+"' "$SOURCE_DIR/lib/base/option_launchers.c" | tr -d '"' | sort -u >variables
     has variables '^WORLD_SIZE$'
     while read -r name; do
-        has "$SOURCE_DIR/docs/clusters.md" "\\b$name\\b"
+        has "$SOURCE_DIR/docs/launching.md" "\\b$name\\b"
     done <variables
 }
 

@@ -1,5 +1,6 @@
 /*
- * A strict model of libibverbs and librdmacm, as a test sees it. docs/verbs-model.md has the rules.
+ * A strict model of libibverbs and librdmacm, as a test sees it.
+ * docs/internals/testing.md has the rules.
  *
  * Each test of a program that links the model gets a fabric of its own, whose profile follows from
  * $VERBS_MODEL_SEED and the test's name. A broken rule fails the test.

@@ -1,4 +1,4 @@
-/* A snapshot, for a program: one line. docs/status.md lists the fields. */
+/* A snapshot, for a program: one line. docs/troubleshooting.md lists the fields. */
 #include <jansson.h>
 
 #include "base/clock.h"

@@ -7,7 +7,7 @@
 
 From this import on, "dist_sync", "dist_async" and their aliases name kvlane's store. In a process
 that was started as a server or the scheduler, the import serves the job and exits, as MXNet's does.
-docs/mxnet.md is the manual.
+docs/porting.md is the manual.
 """
 
 from ._roles import import_mxnet_or_serve

@@ -29,7 +29,7 @@ class Start(NamedTuple):
     init_range: float
 
     def rows(self, ids: Tensor, width: int) -> Tensor:
-        """By the formula of docs/tables.md."""
+        """By the formula of docs/updaters.md."""
         seed = _mix(np.array([self.seed], np.uint64) + _GOLDEN)
         columns = np.arange(1, width + 1, dtype=np.uint64) * _GOLDEN
         bits = _mix(_mix(seed ^ ids.numpy().view(np.uint64))[:, None] + columns)
