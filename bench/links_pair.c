@@ -147,8 +147,8 @@ static int time_round_trips(const struct pair_rig *rig, size_t lane, struct pair
 	return 0;
 }
 
-static int survey_ends(const struct pair_rig *rig, size_t lane, const struct pair *pair,
-		       struct link_info ends[END_COUNT])
+static int get_ends(const struct pair_rig *rig, size_t lane, const struct pair *pair,
+		    struct link_info ends[END_COUNT])
 {
 	if (pair->transport == TRANSPORT_RDMA)
 		nanosleep(&(struct timespec){.tv_nsec = COUNTER_LIFESPAN}, NULL);
@@ -188,13 +188,13 @@ int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair)
 	/* One round each way maps the pages and opens TCP's window. */
 	int status = stream_both_ways(rig, lane, 0, pair);
 	if (!status)
-		status = survey_ends(rig, lane, pair, before);
+		status = get_ends(rig, lane, pair, before);
 	if (!status)
 		status = time_round_trips(rig, lane, pair);
 	if (!status)
 		status = stream_both_ways(rig, lane, rig->duration, pair);
 	if (!status)
-		status = survey_ends(rig, lane, pair, pair->ends);
+		status = get_ends(rig, lane, pair, pair->ends);
 	for (int end = 0; end < END_COUNT && !status; end++)
 		subtract_counters(&pair->ends[end], &before[end]);
 	return status;

@@ -168,15 +168,15 @@ static void describe_ends(const struct pair *pair, struct row *row)
 	struct phrase devices[END_COUNT] = {0}, rates[END_COUNT] = {0}, mtus[END_COUNT] = {0};
 
 	for (int end = 0; end < END_COUNT; end++) {
-		const struct link_info *survey = &pair->ends[end];
+		const struct link_info *info = &pair->ends[end];
 		uint64_t retries;
 
-		WRITE(devices[end], "%s", survey->device);
-		if (survey->megabits)
-			WRITE(rates[end], "%g", survey->megabits / 1000.0);
-		if (survey->mtu)
-			WRITE(mtus[end], "%u", survey->mtu);
-		if (count_retries(survey, &retries))
+		WRITE(devices[end], "%s", info->device);
+		if (info->megabits)
+			WRITE(rates[end], "%g", info->megabits / 1000.0);
+		if (info->mtu)
+			WRITE(mtus[end], "%u", info->mtu);
+		if (count_retries(info, &retries))
 			WRITE(row->cells[RETRIES], "%s%" PRIu64, end ? "/" : "", retries);
 		else if (!end || pair->transport != TRANSPORT_SHM)
 			WRITE(row->cells[RETRIES], "%s-", end ? "/" : "");
@@ -232,17 +232,17 @@ static void print_row(const int widths[COLUMN_COUNT], const struct row *row)
 static void print_risen_counters(const struct pair *pair)
 {
 	for (int end = 0; end < END_COUNT && pair->transport == TRANSPORT_RDMA; end++) {
-		const struct link_info *survey = &pair->ends[end];
+		const struct link_info *info = &pair->ends[end];
 		bool any = false;
 
-		for (unsigned i = 0; i < survey->counter_count; i++) {
-			if (!survey->counters[i].value)
+		for (unsigned i = 0; i < info->counter_count; i++) {
+			if (!info->counters[i].value)
 				continue;
 			if (!any)
 				printf("worker %u with lane %u.%u, at %s of %s:", pair->worker,
-				       pair->server, pair->lane, survey->device, survey->host);
-			printf("%s %s +%" PRIu64, any ? "," : "", survey->counters[i].name,
-			       survey->counters[i].value);
+				       pair->server, pair->lane, info->device, info->host);
+			printf("%s %s +%" PRIu64, any ? "," : "", info->counters[i].name,
+			       info->counters[i].value);
 			any = true;
 		}
 		if (any)

@@ -12,7 +12,7 @@ struct sum_spec {
 	uint32_t dtype;
 	const struct sum_kernels *kernels;
 	saxpy_function *saxpy; /* NULL: no such yardstick */
-	const char *update;    /* NULL, or the name of `rule` */
+	const char *update;    /* NULL, or the name of `updater` */
 	struct updater updater;
 };
 

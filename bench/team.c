@@ -22,7 +22,7 @@ int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 	return 0;
 }
 
-static int survey_transports(struct team *team)
+static int find_transports(struct team *team)
 {
 	enum { EMULATED = TRANSPORT_AUTO }; /* the one place that no transport takes */
 	uint64_t used[TEAM_VALUES] = {0};
@@ -67,7 +67,7 @@ int team_join(struct team *team, kvl_node *node)
 				 KVL_KEY(.name = "bench/team", .dtype = KVL_I64,
 					 .count = (uint64_t)team->workers * TEAM_VALUES),
 				 &team->key);
-	return status ? status : survey_transports(team);
+	return status ? status : find_transports(team);
 }
 
 void team_leave(struct team *team)

@@ -43,7 +43,7 @@ double axis_place(const struct axis *axis, double value)
 	return axis->from + fmin(fmax(share, 0), 1) * (axis->to - axis->from);
 }
 
-static void draw_updater(FILE *out, const char *class, double y)
+static void draw_gridline(FILE *out, const char *class, double y)
 {
 	fprintf(out, "<path class=\"%s\" d=\"M%d %.1fH%d\"/>", class, PLOT_LEFT, y, PLOT_RIGHT);
 }
@@ -60,12 +60,12 @@ void chart_begin(FILE *out, const char *title, const struct axis *y, struct cell
 	for (int tick = 0; tick <= ticks; tick += 1 + (ticks - 1) / MAX_TICKS) {
 		double value = y->step ? tick * y->step : y->low * pow(10, tick);
 
-		draw_updater(out, tick ? "grid" : "axis", axis_place(y, value));
+		draw_gridline(out, tick ? "grid" : "axis", axis_place(y, value));
 		fprintf(out, "<text class=\"end\" x=\"%d\" y=\"%.1f\">%s</text>\n", PLOT_LEFT - 8,
 			axis_place(y, value) + 4, value ? without_zeros(show(value)).text : "0");
 		for (int times = 2; !y->step && tick < ticks && ticks <= FEW_DECADES && times < 10;
 		     times++)
-			draw_updater(out, "grid minor", axis_place(y, value * times));
+			draw_gridline(out, "grid minor", axis_place(y, value * times));
 	}
 }
 

@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "doctor/errand.h"
+#include "doctor/forked.h"
 #include "flags.h"
 #include "run/launch.h"
 #include "run/process.h"

@@ -12,7 +12,7 @@
 #include "report.h"
 #include "run/launch.h"
 #include "run/process.h"
-#include "survey.h"
+#include "suite.h"
 
 #define PROGRAM "kvlane-bench report"
 
@@ -41,7 +41,7 @@ static const char *const part_names[PART_COUNT] = {"sizes", "scaling", "kernels"
 enum output { JSON, PAGE, PLOT, OUTPUT_COUNT };
 
 struct request {
-	struct survey_plan plan;
+	struct suite_plan plan;
 	const char *paths[OUTPUT_COUNT]; /* NULL for one that isn't wanted */
 	char default_json[PATH_MAX];
 	struct words sources;
@@ -135,14 +135,14 @@ static int work(const void *context, struct team *team, bool *verified)
 	if (status)
 		return status;
 	*session->writes = team->rank == 0;
-	status = survey(&session->request->plan, &session->machine, team, session->run);
+	status = suite_run(&session->request->plan, &session->machine, team, session->run);
 	if (status)
 		run_remark(session->run, "failures", "the rest of the run", "%s", kvl_error());
 	return status;
 }
 
 /* The launcher's options, which include the token, say nothing about speed. */
-static void note_settings(const struct survey_plan *plan, json_t *run)
+static void note_settings(const struct suite_plan *plan, json_t *run)
 {
 	const struct option_doc *option;
 
@@ -250,7 +250,7 @@ static void name_json_after_page(struct request *request)
 
 static int read_flags(struct request *request, int argc, char **argv)
 {
-	struct survey_plan *plan = &request->plan;
+	struct suite_plan *plan = &request->plan;
 	const struct flag flags[] = {
 		{"output", 'o', .text = &request->paths[PAGE]},
 		{"json", .text = &request->paths[JSON]},

@@ -10,8 +10,8 @@
 
 #include "base/clock.h"
 #include "cluster/identity.h"
-#include "doctor/errand.h"
 #include "doctor/facts.h"
+#include "doctor/forked.h"
 #include "doctor/settings.h"
 #include "document.h"
 #include "link/info.h"
@@ -64,7 +64,7 @@ static void look(const void *task, int fd)
 	found.cpu = cpu_model();
 	if (load_settings(&options) || kvi_rdma_discover(&options, &devices))
 		kvi_text_copy(found.no_rdma, sizeof(found.no_rdma), kvl_error());
-	errand_answer(fd, &found, sizeof(found));
+	forked_reply(fd, &found, sizeof(found));
 }
 
 /* QEMU's translator names itself where a hypervisor would. */
@@ -175,7 +175,7 @@ static json_t *facts_of(const struct findings *found)
 int machine_describe(struct machine *machine)
 {
 	static struct findings found;
-	int status = errand_run(look, NULL, TIME_TO_LOOK, &found, sizeof(found));
+	int status = forked_run(look, NULL, TIME_TO_LOOK, &found, sizeof(found));
 
 	if (status)
 		return kvi_fail(status, "can't look at this host: %s; try kvlane doctor",

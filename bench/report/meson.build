@@ -10,7 +10,7 @@ configure_file(output: 'places.h', configuration: places)
 report_sources = [
   files('command.c', 'document.c'),
   # Measuring
-  files('children.c', 'crew.c', 'machine.c', 'peers.c', 'step.c', 'survey.c'),
+  files('children.c', 'cluster.c', 'machine.c', 'peers.c', 'step.c', 'suite.c'),
   # Drawing
   files('chart.c', 'markup.c', 'series.c', 'style.c'),
   files('page.c', 'page_hosts.c', 'page_kernels.c', 'page_links.c', 'page_peers.c'),

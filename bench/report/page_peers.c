@@ -154,7 +154,7 @@ static void draw_row(FILE *out, const json_t *row, const char *suffix, const str
 	fputs("</tr>\n", out);
 }
 
-static void draw_tally(FILE *out, const json_t *runs)
+static void draw_summary(FILE *out, const json_t *runs)
 {
 	int compared = 0, lost = 0, targets = 0, met = 0;
 	const json_t *run, *row;
@@ -200,7 +200,7 @@ void draw_peers(FILE *out, json_t *runs)
 	struct axis axis = ratio_axis(runs);
 	const json_t *run;
 
-	draw_tally(out, runs);
+	draw_summary(out, runs);
 	fprintf(out,
 		"<div class=\"scroll\"><table><thead><tr><th class=\"words\">link</th>"
 		"<th class=\"words\">work</th><th class=\"words\">peer</th><th>kvlane</th>"

@@ -13,8 +13,9 @@
 
 enum { START_SECONDS = 120 };
 
-static void start_node(const struct crew *crew, const struct step *step, const char *scheduler,
-		       const char *token, enum kvl_role role, int rank, struct children *children)
+static void start_node(const struct cluster *cluster, const struct step *step,
+		       const char *scheduler, const char *token, enum kvl_role role, int rank,
+		       struct children *children)
 {
 	struct words variables = {0};
 
@@ -25,39 +26,40 @@ static void start_node(const struct crew *crew, const struct step *step, const c
 	words_add(&variables, "KVLANE_SCHEDULER=%s", scheduler);
 	words_add(&variables, "KVLANE_TOKEN=%s", token);
 	words_add(&variables, "KVLANE_START_TIMEOUT=%d",
-		  (int)min_u64(crew->options->start_timeout / SECOND, START_SECONDS));
+		  (int)min_u64(cluster->options->start_timeout / SECOND, START_SECONDS));
 	children_start(children, &step->command, &variables);
 	words_free(&variables);
 }
 
 /* On one host the server's member has the last turn, in case each is bound to its own CPUs. */
-static int control_of_worker(const struct crew *crew, const struct step *step, int rank)
+static int member_for_worker(const struct cluster *cluster, const struct step *step, int rank)
 {
-	return step->workers ? crew_pick(crew, step->away, rank + !step->away) : 0;
+	return step->workers ? cluster_pick(cluster, step->away, rank + !step->away) : 0;
 }
 
-static void start_job(const struct crew *crew, const struct step *step, const char *scheduler,
+static void start_job(const struct cluster *cluster, const struct step *step, const char *scheduler,
 		      struct children *children)
 {
 	char token[TOKEN_MAX];
-	int own = crew->team->rank;
+	int own = cluster->team->rank;
 
 	/* A new token could reach the other members only in the clear. */
-	if (crew->team->workers == 1)
+	if (cluster->team->workers == 1)
 		kvi_token_invent(token);
 	else
-		kvi_text_copy(token, sizeof(token), crew->options->token);
+		kvi_text_copy(token, sizeof(token), cluster->options->token);
 	if (own == 0) {
-		start_node(crew, step, scheduler, token, KVL_ROLE_SCHEDULER, 0, children);
-		start_node(crew, step, scheduler, token, KVL_ROLE_SERVER, 0, children);
+		start_node(cluster, step, scheduler, token, KVL_ROLE_SCHEDULER, 0, children);
+		start_node(cluster, step, scheduler, token, KVL_ROLE_SERVER, 0, children);
 	}
 	for (int rank = 0; rank < step->workers; rank++)
-		if (control_of_worker(crew, step, rank) == own)
-			start_node(crew, step, scheduler, token, KVL_ROLE_WORKER, rank, children);
+		if (member_for_worker(cluster, step, rank) == own)
+			start_node(cluster, step, scheduler, token, KVL_ROLE_WORKER, rank,
+				   children);
 }
 
 /* Gives the first member that saw a failure, or -1. */
-static int await_end(struct crew *crew, const struct step *step, struct children *children,
+static int await_end(struct cluster *cluster, const struct step *step, struct children *children,
 		     int *witness)
 {
 	uint64_t start = clock_now(), deadline = start + step->time_limit, signs = 1;
@@ -65,46 +67,48 @@ static int await_end(struct crew *crew, const struct step *step, struct children
 
 	do {
 		children_wait(children, clock_now() + TICK);
-		if (crew->team->rank == 0 && clock_now() > start + signs * SIGN_OF_LIFE)
+		if (cluster->team->rank == 0 && clock_now() > start + signs * SIGN_OF_LIFE)
 			fprintf(stderr, "still at it, after %g s\n",
 				in_seconds(signs++ * SIGN_OF_LIFE));
 		if (children->running && clock_now() > deadline)
 			kvi_failure_set(&children->failure, -ETIMEDOUT, "it didn't end in %g s",
 					in_seconds(step->time_limit));
-		status = crew_first(crew, children->running, &busy);
+		status = cluster_first(cluster, children->running, &busy);
 		if (!status)
-			status = crew_first(crew, children->failure.status, witness);
+			status = cluster_first(cluster, children->failure.status, witness);
 	} while (!status && busy >= 0 && *witness < 0);
 	return status;
 }
 
-int step_run(struct crew *crew, const struct step *step, struct step_result *result)
+int step_run(struct cluster *cluster, const struct step *step, struct step_result *result)
 {
 	char *scheduler = result->output;
 	struct children children;
 	int reservation = -1, witness = -1, status = 0;
-	bool leads = crew->team->rank == 0;
+	bool leads = cluster->team->rank == 0;
 
 	*scheduler = *result->failure = '\0';
 	children_init(&children, step->workers + 2);
 	if (step->workers) {
-		if (leads && (reservation = crew_reserve_address(crew, scheduler, CREW_TEXT)) < 0)
+		if (leads &&
+		    (reservation = cluster_reserve_address(cluster, scheduler, CLUSTER_TEXT)) < 0)
 			kvi_failure_set(&children.failure, reservation, "%s", kvl_error());
-		status = crew_share(crew, 0, scheduler);
+		status = cluster_share(cluster, 0, scheduler);
 		if (!status && *scheduler)
-			start_job(crew, step, scheduler, &children);
+			start_job(cluster, step, scheduler, &children);
 	} else if (leads) {
 		children_start(&children, &step->command, &(struct words){0});
 	}
 	if (!status)
-		status = await_end(crew, step, &children, &witness);
-	children_finish(&children, result->output, CREW_TEXT);
+		status = await_end(cluster, step, &children, &witness);
+	children_finish(&children, result->output, CLUSTER_TEXT);
 	if (reservation >= 0)
 		close(reservation);
 
 	if (!status && witness >= 0) {
-		kvi_text_copy(result->failure, CREW_TEXT, children.failure.message);
-		status = crew_share(crew, witness, result->failure);
+		kvi_text_copy(result->failure, CLUSTER_TEXT, children.failure.message);
+		status = cluster_share(cluster, witness, result->failure);
 	}
-	return status ? status : crew_share(crew, control_of_worker(crew, step, 0), result->output);
+	return status ? status
+		      : cluster_share(cluster, member_for_worker(cluster, step, 0), result->output);
 }

@@ -1,11 +1,11 @@
 /*
- * One measurement: a command that member 0 runs, or a job of its own that the crew starts. In such
- * a job every node is a process, so that even one host's figures are those of a real link.
+ * One measurement: a command that member 0 runs, or a job of its own that the cluster starts. In
+ * such a job every node is a process, so that even one host's figures are those of a real link.
  */
 #pragma once
 
 #include "base/error.h"
-#include "crew.h"
+#include "cluster.h"
 #include "run/words.h"
 
 struct step {
@@ -17,9 +17,9 @@ struct step {
 
 /* The same on every member. */
 struct step_result {
-	char output[CREW_TEXT];  /* the command's stdout, or worker 0's */
-	char failure[CREW_TEXT]; /* empty if there was none */
+	char output[CLUSTER_TEXT];  /* the command's stdout, or worker 0's */
+	char failure[CLUSTER_TEXT]; /* empty if there was none */
 };
 
-/* Every member calls it. An error is one of the crew's own job, and not of the measurement. */
-int step_run(struct crew *crew, const struct step *step, struct step_result *result);
+/* Every member calls it. An error is one of the cluster's own job, and not of the measurement. */
+int step_run(struct cluster *cluster, const struct step *step, struct step_result *result);

@@ -16,7 +16,7 @@ run() {
     expect "$1" "$kvlane" run "${placement[@]}" "${@:2}"
 }
 
-# No process of the job is left in this pid namespace, nor any carrier or session.
+# No process of the job is left in this pid namespace, nor any bootstrap command or session.
 nothing_runs() {
     ! grep -sE '^(kvl|quitter|saver|mnist|ssh$|rsync|mpirun|srun|qrsh)' /proc/[0-9]*/comm &&
         ! grep -sa '^sshd: [a-z]*@' /proc/[0-9]*/cmdline

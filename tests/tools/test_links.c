@@ -7,19 +7,19 @@
 #include "link/info.h"
 
 /* The script runs in the port's folder. */
-static struct link_info survey_of_port(const char *script)
+static struct link_info info_of_port(const char *script)
 {
 	char folder[] = "/tmp/kvlane-test.XXXXXX", command[1024];
-	struct link_info survey = {.host = "gpu1", .device = "mlx5_0:1"};
+	struct link_info info = {.host = "gpu1", .device = "mlx5_0:1"};
 
 	assert_non_null(mkdtemp(folder));
 	snprintf(command, sizeof(command), "cd %s && mkdir counters hw_counters && %s", folder,
 		 script);
 	assert_int_equal(system(command), 0);
-	kvi_link_info_port(folder, &survey);
+	kvi_link_info_port(folder, &info);
 	snprintf(command, sizeof(command), "rm -r %s", folder);
 	assert_int_equal(system(command), 0);
-	return survey;
+	return info;
 }
 
 static struct pair pair_of(uint32_t worker, enum transport transport, double up)
@@ -66,11 +66,11 @@ TEST(a_ports_retries_are_summed_and_its_other_counters_listed)
 {
 	struct pair pair = pair_of(0, TRANSPORT_RDMA, 8e9);
 
-	pair.ends[AT_WORKER] = survey_of_port(
+	pair.ends[AT_WORKER] = info_of_port(
 		"echo '100 Gb/sec (4X EDR)' >rate && echo 'N/A (no PMA)' >counters/symbol_error && "
 		"echo 0 >counters/link_downed && cd hw_counters && echo 3 >packet_seq_err && "
 		"echo 4 >local_ack_timeout_err && echo 5000000000 >np_cnp_sent");
-	pair.ends[AT_LANE].megabits = survey_of_port("echo '2.5 Gb/sec (1X SDR)' >rate").megabits;
+	pair.ends[AT_LANE].megabits = info_of_port("echo '2.5 Gb/sec (1X SDR)' >rate").megabits;
 	assert_int_equal(pair.ends[AT_WORKER].counter_count, 4);
 
 	const char *table = printed(&pair, 1, false);
@@ -106,15 +106,15 @@ TEST(a_pair_is_slow_only_beside_its_like)
 			"\"slow\": [\"up\", \"round_trip\"]");
 }
 
-TEST(a_peers_survey_is_cut_to_size)
+TEST(a_peers_link_info_is_cut_to_size)
 {
-	struct link_info survey;
+	struct link_info info;
 
-	memset(&survey, '\033', sizeof(survey));
-	kvi_link_info_sanitize(&survey);
-	assert_int_equal(survey.counter_count, MAX_LINK_INFO_COUNTERS);
-	assert_null(strchr(survey.host, '\033'));
-	assert_null(strchr(survey.counters[MAX_LINK_INFO_COUNTERS - 1].name, '\033'));
+	memset(&info, '\033', sizeof(info));
+	kvi_link_info_sanitize(&info);
+	assert_int_equal(info.counter_count, MAX_LINK_INFO_COUNTERS);
+	assert_null(strchr(info.host, '\033'));
+	assert_null(strchr(info.counters[MAX_LINK_INFO_COUNTERS - 1].name, '\033'));
 }
 
 int main(void)
@@ -122,7 +122,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_ports_retries_are_summed_and_its_other_counters_listed),
 		cmocka_unit_test(a_pair_is_slow_only_beside_its_like),
-		cmocka_unit_test(a_peers_survey_is_cut_to_size),
+		cmocka_unit_test(a_peers_link_info_is_cut_to_size),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -15,7 +15,7 @@
 struct agent {
 	struct trial common; /* the token and the time-out */
 	struct address address;
-	struct errand servers[MAX_TRIALS];
+	struct forked servers[MAX_TRIALS];
 };
 
 /* The interface option's, or else the one that ssh reached: a host's name may be only an alias. */
@@ -121,7 +121,7 @@ static json_t *write_outcome(const struct trial *trial, const struct outcome *ou
 static void stop_servers(struct agent *agent)
 {
 	for (size_t i = 0; i < MAX_TRIALS; i++)
-		errand_stop(&agent->servers[i]);
+		forked_stop(&agent->servers[i]);
 }
 
 /* One after another, so that no two choose the same port. */
@@ -149,7 +149,7 @@ static json_t *answer_work(const struct agent *agent, const json_t *items)
 {
 	size_t count = min_u64(json_array_size(items), MAX_TRIALS);
 	struct trial trials[MAX_TRIALS];
-	struct errand workers[MAX_TRIALS];
+	struct forked workers[MAX_TRIALS];
 	struct outcome results[MAX_TRIALS];
 	json_t *outcomes = json_array();
 
@@ -160,7 +160,7 @@ static json_t *answer_work(const struct agent *agent, const json_t *items)
 	for (size_t i = 0; i < count; i++) {
 		if (!results[i].failure.status)
 			trial_await(&workers[i], &results[i]);
-		errand_stop(&workers[i]);
+		forked_stop(&workers[i]);
 		json_array_append_new(outcomes, write_outcome(&trials[i], &results[i]));
 	}
 	return json_pack("{so}", "outcomes", outcomes);
@@ -190,7 +190,7 @@ static json_t *answer(struct agent *agent, const json_t *request)
 	return NULL;
 }
 
-/* If the doctor has gone, this ends us, and so our errands, within a second. */
+/* If the doctor has gone, this ends us, and so our forked calls, within a second. */
 static void show_life(int signal_number)
 {
 	int cause = errno;

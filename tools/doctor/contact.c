@@ -8,7 +8,7 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "errand.h"
+#include "forked.h"
 #include "run/packet.h"
 
 /* Longer than ssh's own limit for connecting, whose message says more than ours. */

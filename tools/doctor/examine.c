@@ -7,21 +7,21 @@
 #include "net/auth.h"
 #include "trial.h"
 
-static void gather_host_errand(const void *task, int fd)
+static void gather_host_call(const void *task, int fd)
 {
 	struct host_facts host;
 
 	(void)task;
 	gather_host(&host);
-	errand_answer(fd, &host, sizeof(host));
+	forked_reply(fd, &host, sizeof(host));
 }
 
-static void gather_rdma_errand(const void *host, int fd)
+static void gather_rdma_call(const void *host, int fd)
 {
 	struct rdma_facts rdma;
 
 	gather_rdma(host, &rdma);
-	errand_answer(fd, &rdma, sizeof(rdma));
+	forked_reply(fd, &rdma, sizeof(rdma));
 }
 
 bool advise_on_any_link(struct report *report, int error)
@@ -57,7 +57,7 @@ static void try_link(struct report *report, enum transport transport, const char
 		     int timeout)
 {
 	struct trial trial = {transport, .server.host = "127.0.0.1", .timeout = timeout};
-	struct errand server = {0}, worker = {0};
+	struct forked server = {0}, worker = {0};
 	struct outcome outcome;
 	struct phrase link;
 
@@ -70,8 +70,8 @@ static void try_link(struct report *report, enum transport transport, const char
 		if (trial_start_worker(&worker, &trial, &outcome))
 			trial_await(&worker, &outcome);
 	}
-	errand_stop(&worker);
-	errand_stop(&server);
+	forked_stop(&worker);
+	forked_stop(&server);
 
 	if (outcome.failure.status) {
 		report_add(report, GRADE_FAILURE, "transfer", "%s: %s", link.text,
@@ -99,7 +99,7 @@ void examine(struct report *report, int timeout, struct examination *found)
 	struct rdma_facts *rdma = &found->rdma;
 
 	*found = (struct examination){0};
-	if (errand_run(gather_host_errand, NULL, timeout * SECOND, host, sizeof(*host))) {
+	if (forked_run(gather_host_call, NULL, timeout * SECOND, host, sizeof(*host))) {
 		*host = (struct host_facts){0};
 		report_add(report, GRADE_FAILURE, "host", "can't look at this host: %s",
 			   kvl_error());
@@ -110,7 +110,7 @@ void examine(struct report *report, int timeout, struct examination *found)
 	judge_host(report, host);
 
 	if (allows(host->transport, TRANSPORT_RDMA)) {
-		if (errand_run(gather_rdma_errand, host, timeout * SECOND, rdma, sizeof(*rdma))) {
+		if (forked_run(gather_rdma_call, host, timeout * SECOND, rdma, sizeof(*rdma))) {
 			*rdma = (struct rdma_facts){0};
 			report_add(report, GRADE_FAILURE, "rdma",
 				   "can't look at the RDMA devices: %s", kvl_error());

@@ -99,6 +99,6 @@ struct rdma_facts {
 	int cm_error; /* why rdma_cm can't be opened */
 };
 
-/* Either may block in a driver or a file system, so they run as errands. */
+/* Either may block in a driver or a file system, so they run as forked calls. */
 void gather_host(struct host_facts *host);
 void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma);

@@ -118,7 +118,7 @@ static void find_gid(struct ibv_context *verbs, int table_length, struct port_fa
 	}
 }
 
-struct link_info {
+struct scan {
 	const struct host_facts *host;
 	struct rdma_facts *rdma;
 	hwloc_topology_t topology; /* or NULL */
@@ -135,17 +135,17 @@ static const struct rdma_device *find_port(const struct rdma_devices *devices,
 	return NULL;
 }
 
-static uint64_t near_nodes(const struct link_info *survey, const struct rdma_device *device)
+static uint64_t near_nodes(const struct scan *scan, const struct rdma_device *device)
 {
-	hwloc_cpuset_t cpus = survey->topology ? hwloc_bitmap_alloc() : NULL;
+	hwloc_cpuset_t cpus = scan->topology ? hwloc_bitmap_alloc() : NULL;
 	uint64_t near = 0;
 
 	if (!cpus)
 		return UINT64_MAX;
-	kvi_rdma_device_cpus(device, survey->topology, cpus);
-	for (unsigned i = 0; i < survey->host->node_count; i++) {
-		hwloc_obj_t numa = hwloc_get_numanode_obj_by_os_index(survey->topology,
-								      survey->host->nodes[i].index);
+	kvi_rdma_device_cpus(device, scan->topology, cpus);
+	for (unsigned i = 0; i < scan->host->node_count; i++) {
+		hwloc_obj_t numa = hwloc_get_numanode_obj_by_os_index(scan->topology,
+								      scan->host->nodes[i].index);
 
 		if (numa && hwloc_bitmap_intersects(numa->cpuset, cpus))
 			near |= UINT64_C(1) << i;
@@ -154,10 +154,10 @@ static uint64_t near_nodes(const struct link_info *survey, const struct rdma_dev
 	return near;
 }
 
-static void describe_port(const struct link_info *survey, struct ibv_context *verbs,
+static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 			  struct port_facts *port)
 {
-	const struct rdma_device *device = find_port(&survey->reachable, port);
+	const struct rdma_device *device = find_port(&scan->reachable, port);
 	struct ibv_port_attr attributes;
 	union ibv_gid first_gid = {0};
 
@@ -174,14 +174,14 @@ static void describe_port(const struct link_info *survey, struct ibv_context *ve
 	port->physical_state = attributes.phys_state;
 	port->mtu = 128U << attributes.active_mtu;
 	port->max_mtu = 128U << attributes.max_mtu;
-	port->allowed = find_port(&survey->allowed, port);
+	port->allowed = find_port(&scan->allowed, port);
 	/* The library lists only so many, and may have stopped before an allowed one. */
 	if (!device)
-		device = find_port(&survey->allowed, port);
+		device = find_port(&scan->allowed, port);
 	if (device) {
 		port->reachable = true;
 		port->gigabits = device->gigabits;
-		port->near_nodes = near_nodes(survey, device);
+		port->near_nodes = near_nodes(scan, device);
 		kvi_text_copy(port->address, sizeof(port->address),
 			      kvi_address_host(&device->address).text);
 	} else {
@@ -206,7 +206,7 @@ static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, 
 	return port;
 }
 
-static void describe_device(const struct link_info *survey, struct ibv_device *device)
+static void describe_device(const struct scan *scan, struct ibv_device *device)
 {
 	const char *name = ibv_get_device_name(device);
 	struct ibv_context *verbs = ibv_open_device(device);
@@ -214,11 +214,11 @@ static void describe_device(const struct link_info *survey, struct ibv_device *d
 	int cause = verbs ? ibv_query_device(verbs, &attributes) : errno;
 	struct port_facts *port;
 
-	if (cause && (port = add_port(survey->rdma, name, 1)))
+	if (cause && (port = add_port(scan->rdma, name, 1)))
 		port->open_error = cause;
 	for (unsigned number = 1; verbs && !cause && number <= attributes.phys_port_cnt; number++)
-		if ((port = add_port(survey->rdma, name, number)))
-			describe_port(survey, verbs, port);
+		if ((port = add_port(scan->rdma, name, number)))
+			describe_port(scan, verbs, port);
 	if (verbs)
 		ibv_close_device(verbs);
 }
@@ -260,7 +260,7 @@ static void add_unlisted_devices(struct rdma_facts *rdma)
 
 void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 {
-	struct link_info survey = {.host = host, .rdma = rdma};
+	struct scan scan = {.host = host, .rdma = rdma};
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct rdma_event_channel *events = rdma_create_event_channel();
 	struct options options;
@@ -269,16 +269,16 @@ void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 	if (events)
 		rdma_destroy_event_channel(events);
 	load_settings(&options);
-	kvi_rdma_discover(&options, &survey.allowed);
+	kvi_rdma_discover(&options, &scan.allowed);
 	options.device[0] = options.interface[0] = '\0';
-	kvi_rdma_discover(&options, &survey.reachable);
-	kvi_topology_load(&survey.topology);
+	kvi_rdma_discover(&options, &scan.reachable);
+	kvi_topology_load(&scan.topology);
 
 	for (size_t i = 0; devices && devices[i]; i++)
-		describe_device(&survey, devices[i]);
+		describe_device(&scan, devices[i]);
 	add_unlisted_devices(rdma);
 	if (devices)
 		ibv_free_device_list(devices);
-	if (survey.topology)
-		hwloc_topology_destroy(survey.topology);
+	if (scan.topology)
+		hwloc_topology_destroy(scan.topology);
 }

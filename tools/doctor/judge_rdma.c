@@ -231,8 +231,8 @@ static void judge_memlock(struct report *report, struct limit limit, bool matter
 			      "`--ulimit memlock=-1`");
 }
 
-static void judge_absence(struct report *report, const struct host_facts *host,
-			  const struct rdma_facts *rdma)
+static void judge_no_usable_port(struct report *report, const struct host_facts *host,
+				 const struct rdma_facts *rdma)
 {
 	bool demanded = host->transport == TRANSPORT_RDMA;
 	const char *effect = demanded ? "but transport is rdma" : "so jobs use TCP between hosts";
@@ -281,6 +281,6 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 	if (any_usable)
 		judge_locality(report, host, rdma);
 	else
-		judge_absence(report, host, rdma);
+		judge_no_usable_port(report, host, rdma);
 	judge_memlock(report, host->memlock, rdma->port_count > 0);
 }

@@ -18,7 +18,7 @@ struct pair {
 	size_t place; /* in the present request */
 };
 
-struct tally {
+struct path_counts {
 	size_t tried, passed;
 };
 
@@ -29,7 +29,7 @@ struct pass {
 	size_t count;
 	enum transport link;
 	size_t device; /* which of each server's, for RDMA */
-	struct tally *tally;
+	struct path_counts *counts;
 };
 
 static const json_t *device_of(const struct pass *pass, const struct pair *pair)
@@ -84,7 +84,7 @@ static void report_failure(const struct pass *pass, struct pair *pair, const jso
 	advise(pass, pair, outcome);
 	pair->blocked |= !on_device;
 	pair->going = false;
-	pass->tally->tried++;
+	pass->counts->tried++;
 }
 
 /* Returns the item's place. */
@@ -156,8 +156,8 @@ static void run_pass(const struct pass *pass)
 
 	for (struct pair *pair = pass->pairs; pair < end; pair++) {
 		if (take_outcome(pass, pair, pair->worker)) {
-			pass->tally->tried++;
-			pass->tally->passed++;
+			pass->counts->tried++;
+			pass->counts->passed++;
 		}
 	}
 }
@@ -169,18 +169,18 @@ static size_t batch_width(const struct port_range *ports)
 			    : MAX_TRIALS;
 }
 
-static void report_tally(struct report *report, const char *link, const struct tally *tally)
+static void report_counts(struct report *report, const char *link, const struct path_counts *counts)
 {
-	if (tally->passed)
+	if (counts->passed)
 		report_add(report, GRADE_OK, "pair",
 			   "%s: %zu of %zu paths from one host to another carried %s intact", link,
-			   tally->passed, tally->tried, kvi_bytes_text(TRIAL_BYTES).text);
+			   counts->passed, counts->tried, kvi_bytes_text(TRIAL_BYTES).text);
 }
 
 void try_pairs(const struct cluster *cluster)
 {
 	struct pair *pairs = calloc(cluster->count * MAX_TRIALS, sizeof(*pairs));
-	struct tally tcp = {0}, rdma = {0};
+	struct path_counts tcp = {0}, rdma = {0};
 	struct options options;
 	size_t devices = 0;
 
@@ -203,7 +203,7 @@ void try_pairs(const struct cluster *cluster)
 			run_pass(&(struct pass){cluster, pairs, count, TRANSPORT_RDMA, i, &rdma});
 		distance = last;
 	}
-	report_tally(cluster->report, "tcp", &tcp);
-	report_tally(cluster->report, "rdma", &rdma);
+	report_counts(cluster->report, "tcp", &tcp);
+	report_counts(cluster->report, "rdma", &rdma);
 	free(pairs);
 }

@@ -125,7 +125,7 @@ static void serve(const void *task, int fd)
 	if (status)
 		kvi_failure_set(&outcome.failure, status, "%s", kvl_error());
 	outcome.port = service.trial.server.port;
-	errand_answer(fd, &outcome, sizeof(outcome));
+	forked_reply(fd, &outcome, sizeof(outcome));
 	if (status)
 		return;
 	/* From here on the scheduler tells the worker of any failure. */
@@ -193,7 +193,7 @@ static void work(const void *task, int fd)
 		status = kvl_close(node);
 	if (status)
 		kvi_failure_set(&outcome.failure, status, "%s", kvl_error());
-	errand_answer(fd, &outcome, sizeof(outcome));
+	forked_reply(fd, &outcome, sizeof(outcome));
 }
 
 static bool record(struct outcome *outcome, int status)
@@ -203,23 +203,22 @@ static bool record(struct outcome *outcome, int status)
 	return !outcome->failure.status;
 }
 
-bool trial_start_server(struct errand *errand, const struct trial *trial, struct outcome *outcome)
+bool trial_start_server(struct forked *call, const struct trial *trial, struct outcome *outcome)
 {
 	*outcome = (struct outcome){.stage = STAGE_LISTEN};
-	return record(outcome,
-		      errand_start(errand, serve, trial, trial_time_limit(trial->timeout)));
+	return record(outcome, forked_start(call, serve, trial, trial_time_limit(trial->timeout)));
 }
 
-bool trial_start_worker(struct errand *errand, const struct trial *trial, struct outcome *outcome)
+bool trial_start_worker(struct forked *call, const struct trial *trial, struct outcome *outcome)
 {
 	*outcome = (struct outcome){.stage = STAGE_TRANSFER};
-	return record(outcome, errand_start(errand, work, trial, trial_time_limit(trial->timeout)));
+	return record(outcome, forked_start(call, work, trial, trial_time_limit(trial->timeout)));
 }
 
-bool trial_await(struct errand *errand, struct outcome *outcome)
+bool trial_await(struct forked *call, struct outcome *outcome)
 {
 	struct outcome answer;
-	int status = errand_receive(errand, &answer, sizeof(answer));
+	int status = forked_receive(call, &answer, sizeof(answer));
 
 	if (!status)
 		*outcome = answer;

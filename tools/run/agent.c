@@ -58,7 +58,7 @@ static void give_up(struct agent *agent)
 	agent_stop(agent, SIGTERM);
 }
 
-/* A manager that pre-empts every process may end the carrier, and the workers must still save. */
+/* A manager that pre-empts every process may end the bootstrap, and the workers must still save. */
 static bool outlasts_launcher(struct agent *agent)
 {
 	bool serves = false;

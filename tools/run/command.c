@@ -3,7 +3,7 @@
 #include "agent.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "carrier.h"
+#include "bootstrap.h"
 #include "commands.h"
 #include "flags.h"
 #include "process.h"
@@ -133,7 +133,7 @@ static int choose_hosts(struct plan *plan, int launcher, const char *hosts_file)
 	}
 	plan->launcher = launcher;
 	int status = hosts_file ? hosts_read(&plan->hosts, hosts_file)
-				: carrier_find_hosts(&plan->hosts, plan->launcher);
+				: bootstrap_find_hosts(&plan->hosts, plan->launcher);
 	return status ? status : check_hosts(plan);
 }
 

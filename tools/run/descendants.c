@@ -45,12 +45,12 @@ static const char *stat_field(const char *stat, int number)
 	return at ? at + 1 : "";
 }
 
-static struct kin describe(pid_t pid)
+static struct descendant describe(pid_t pid)
 {
 	char stat[STAT_BYTES];
 
 	read_stat(pid, stat);
-	return (struct kin){
+	return (struct descendant){
 		.pid = pid,
 		.parent = (pid_t)strtol(stat_field(stat, STAT_PARENT), NULL, 10),
 		.shielded = is_shield(strtoull(stat_field(stat, STAT_IGNORED_SIGNALS), NULL, 10)),
@@ -95,7 +95,7 @@ static bool proc_is_ours(void)
 }
 
 /* /proc/PID/task/TID/children would be shorter, but many kernels are built without it. */
-static size_t list_processes(struct kin **list)
+static size_t list_processes(struct descendant **list)
 {
 	DIR *proc = proc_is_ours() ? opendir("/proc") : NULL;
 	size_t count = 0, capacity = 0;
@@ -110,7 +110,7 @@ static size_t list_processes(struct kin **list)
 			continue;
 		if (count == capacity) {
 			capacity = 2 * capacity + 256;
-			struct kin *grown = realloc(*list, capacity * sizeof(*grown));
+			struct descendant *grown = realloc(*list, capacity * sizeof(*grown));
 			if (!grown)
 				break;
 			*list = grown;
@@ -125,13 +125,13 @@ static size_t list_processes(struct kin **list)
  * Moves the children of list[above], or ours if that is SIZE_MAX, up to list[found]. Returns the
  * new count of those found.
  */
-static size_t gather_children(struct kin *list, size_t count, size_t found, size_t above)
+static size_t gather_children(struct descendant *list, size_t count, size_t found, size_t above)
 {
 	pid_t parent = above == SIZE_MAX ? getpid() : list[above].pid;
 
 	for (size_t i = found; i < count; i++) {
 		if (list[i].parent == parent) {
-			struct kin child = list[i];
+			struct descendant child = list[i];
 
 			child.above = min_u64(above, found);
 			list[i] = list[found];
@@ -141,7 +141,7 @@ static size_t gather_children(struct kin *list, size_t count, size_t found, size
 	return found;
 }
 
-size_t descendants_list(struct kin **list)
+size_t descendants_list(struct descendant **list)
 {
 	size_t count = list_processes(list);
 	size_t found = *list ? gather_children(*list, count, 0, SIZE_MAX) : 0;
@@ -151,7 +151,7 @@ size_t descendants_list(struct kin **list)
 	return found;
 }
 
-static void signal_each(const struct kin *list, size_t count, int signal_number)
+static void signal_each(const struct descendant *list, size_t count, int signal_number)
 {
 	for (size_t i = 0; i < count; i++)
 		kill(list[i].pid,
@@ -160,7 +160,7 @@ static void signal_each(const struct kin *list, size_t count, int signal_number)
 
 void descendants_signal(int signal_number)
 {
-	struct kin *list;
+	struct descendant *list;
 	size_t found = descendants_list(&list);
 
 	/* All get it at one instant, so that none reports the others' end as a failure. */

@@ -8,14 +8,14 @@
 
 #include "base/util.h"
 
-struct kin {
+struct descendant {
 	pid_t pid, parent;
 	size_t above; /* its parent's index, which is lower; its own, if we are its parent */
 	bool shielded;
 };
 
 /* Returns how many there are. Free the list. */
-size_t descendants_list(struct kin **list);
+size_t descendants_list(struct descendant **list);
 /* A zombie doesn't. */
 bool process_runs(pid_t pid);
 /* Whether the library's threads run in it. */

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "base/text.h"
-#include "carrier.h"
+#include "bootstrap.h"
 #include "environment.h"
 #include "flags.h"
 #include "sync.h"
@@ -62,7 +62,7 @@ static int print_hosts(const struct job *job)
 			status = print_words(&words);
 		}
 		fputs("# start:", stdout);
-		carrier_add_command(&words, plan->launcher, job->sites[i].host);
+		bootstrap_add_command(&words, plan->launcher, job->sites[i].host);
 		status = print_words(&words) ? -ENOMEM : status;
 	}
 	return status;

@@ -5,7 +5,7 @@
  *   |              and reports the first failure (blame.c)
  *   |- agent       starts, reaps and stops the processes on this machine (agent.c)
  *   |  `- scheduler, servers, workers, and whatever they start
- *   `- carrier     ssh, mpirun, srun or qrsh (carrier.c); one for each other host
+ *   `- bootstrap     ssh, mpirun, srun or qrsh (bootstrap.c); one for each other host
  *      `- guard, agent, and that host's processes
  *
  * An agent ends its processes when it loses the launcher, and its parent ends them if the agent is

@@ -3,7 +3,7 @@ launcher_sources = files(
   'agent.c',
   'agent_start.c',
   'blame.c',
-  'carrier.c',
+  'bootstrap.c',
   'child.c',
   'core.c',
   'culprit.c',

@@ -229,15 +229,15 @@ void course_hear(struct course *course, struct site *site, const struct packet *
 }
 
 /* How many sites are in each state. A site's failure ends the job, unless it is pre-empted. */
-struct census {
+struct site_counts {
 	int ready, idle, unfrozen, preempted;
 	int busy; /* ready, and not idle */
 };
 
-static struct census survey_sites(struct course *course)
+static struct site_counts count_sites(struct course *course)
 {
 	struct job *job = course->job;
-	struct census census = {0};
+	struct site_counts counts = {0};
 
 	for (int i = 0; i < job->site_count; i++) {
 		struct site *site = &job->sites[i];
@@ -246,13 +246,13 @@ static struct census survey_sites(struct course *course)
 			job->failed_site = site;
 			course_stop(course, SIGTERM);
 		}
-		census.ready += site->state == SITE_READY;
-		census.idle += site->idle;
-		census.busy += site->state == SITE_READY && !site->idle;
-		census.preempted += site->preempted;
-		census.unfrozen += site->state == SITE_READY && !site->frozen;
+		counts.ready += site->state == SITE_READY;
+		counts.idle += site->idle;
+		counts.busy += site->state == SITE_READY && !site->idle;
+		counts.preempted += site->preempted;
+		counts.unfrozen += site->state == SITE_READY && !site->frozen;
 	}
-	return census;
+	return counts;
 }
 
 /* Someone at a debugger's prompt decides when it has seen enough. */
@@ -301,13 +301,13 @@ static bool only_dropped_run(const struct job *job)
 }
 
 /* After a good end the servers and the scheduler exit by themselves, and may have more to write. */
-static void watch_preemption(struct course *course, const struct census *census, bool expired)
+static void watch_preemption(struct course *course, const struct site_counts *counts, bool expired)
 {
 	struct job *job = course->job;
 	bool ended_well = job->verdict.from_scheduler && !job->verdict.status;
 	bool others_run = course->commands || course->built_ins;
 
-	if (census->preempted == job->site_count && !course->preempted_since)
+	if (counts->preempted == job->site_count && !course->preempted_since)
 		course->preempted_since = clock_now();
 
 	bool settled =
@@ -316,7 +316,7 @@ static void watch_preemption(struct course *course, const struct census *census,
 	if (expired) {
 		job->out_of_grace = true;
 		course_stop(course, SIGKILL);
-	} else if (!census->busy || (settled && !(ended_well && others_run))) {
+	} else if (!counts->busy || (settled && !(ended_well && others_run))) {
 		course_stop(course, SIGTERM);
 	}
 }
@@ -331,7 +331,7 @@ uint64_t course_next_time(const struct course *course)
 
 void course_advance(struct course *course)
 {
-	struct census census = survey_sites(course);
+	struct site_counts counts = count_sites(course);
 	int sites = course->job->site_count;
 	bool expired = clock_now() >= course->deadline;
 	/*
@@ -340,13 +340,13 @@ void course_advance(struct course *course)
 	 */
 	bool awaits_built_ins = course->assembled && course->built_ins;
 
-	if (census.idle == sites && course->phase < FREEZING) {
+	if (counts.idle == sites && course->phase < FREEZING) {
 		course->stop_signal = SIGTERM;
 		order_stop(course);
 	}
 	switch (course->phase) {
 	case CALLING:
-		if (census.ready == sites) {
+		if (counts.ready == sites) {
 			startup_reserve(course->job);
 			enter(course, RESERVING, 0);
 		}
@@ -375,10 +375,10 @@ void course_advance(struct course *course)
 			end_reporting(course);
 		break;
 	case PREEMPTING:
-		watch_preemption(course, &census, expired);
+		watch_preemption(course, &counts, expired);
 		break;
 	case FREEZING:
-		if (expired || !census.unfrozen)
+		if (expired || !counts.unfrozen)
 			order_stop(course);
 		break;
 	case STOPPING:

@@ -44,30 +44,30 @@ static bool is_chosen(const struct candidate *candidates, size_t index)
 /* False if the processes can't be listed. */
 static bool choose(struct preemption *preemption, const struct child *children, int child_count)
 {
-	struct kin *kin;
-	size_t count = descendants_list(&kin);
+	struct descendant *descendants;
+	size_t count = descendants_list(&descendants);
 	struct candidate *candidates = count ? calloc(count, sizeof(*candidates)) : NULL;
 	pid_t *chosen = candidates ? calloc(count, sizeof(*chosen)) : NULL;
 	size_t chosen_count = 0;
 
 	for (size_t i = 0; chosen && i < count; i++) {
 		struct candidate *own = &candidates[i];
-		bool is_root = kin[i].above == i;
+		bool is_root = descendants[i].above == i;
 
-		own->root = is_root ? i : candidates[kin[i].above].root;
-		own->family = is_root ? family_of(kin[i].pid, children, child_count)
+		own->root = is_root ? i : candidates[descendants[i].above].root;
+		own->family = is_root ? family_of(descendants[i].pid, children, child_count)
 				      : candidates[own->root].family;
-		own->is_awaited = preemption_awaits(preemption, kin[i].pid);
-		if (own->family == FAMILY_SERVICE || !process_has_node(kin[i].pid))
+		own->is_awaited = preemption_awaits(preemption, descendants[i].pid);
+		if (own->family == FAMILY_SERVICE || !process_has_node(descendants[i].pid))
 			continue;
-		for (size_t at = i; !candidates[at].leads_to_node; at = kin[at].above)
+		for (size_t at = i; !candidates[at].leads_to_node; at = descendants[at].above)
 			candidates[at].leads_to_node = true;
 	}
 	for (size_t i = 0; chosen && i < count; i++)
 		if (is_chosen(candidates, i))
-			chosen[chosen_count++] = kin[i].pid;
+			chosen[chosen_count++] = descendants[i].pid;
 	free(candidates);
-	free(kin);
+	free(descendants);
 	if (!chosen)
 		return false;
 	free(preemption->awaited);

@@ -18,7 +18,7 @@
  * Between single quotes, this means the same to sh, csh and fish: it has no newline, backslash,
  * single quote or exclamation mark. sh's read takes nothing beyond its line.
  */
-#define BOOTSTRAP                                                                                  \
+#define START_SCRIPT                                                                               \
 	"IFS= read -r k && IFS= read -r p && IFS= read -r l || exit 1; "                           \
 	"PATH=${p:+$p:}$PATH; test -z \"$l\" || export LD_LIBRARY_PATH=\"$l\"; "                   \
 	"test -x \"$k\" || k=$(command -v kvlane) || { echo " NOT_FOUND " >&2; exit 127; }; "      \
@@ -96,7 +96,7 @@ static const char *as_line(const char *text)
 	return text && !strchr(text, '\n') && strlen(text) < 16 * KiB ? text : "";
 }
 
-int remote_start(struct remote *remote, struct words *carrier, unsigned flags,
+int remote_start(struct remote *remote, struct words *bootstrap, unsigned flags,
 		 const char *executable, const char *arguments)
 {
 	const char *quote = flags & REMOTE_THROUGH_SHELL ? "'" : "";
@@ -108,9 +108,9 @@ int remote_start(struct remote *remote, struct words *carrier, unsigned flags,
 	if (asprintf(&opening, "%s\n%s\n%s\n", as_line(executable ? executable : self),
 		     as_line(getenv("PATH")), as_line(getenv("LD_LIBRARY_PATH"))) < 0)
 		return kvi_fail_memory("a command line");
-	words_add_all(carrier, "/bin/sh", "-c");
-	words_add(carrier, "%s%s%s%s", quote, BOOTSTRAP, arguments, quote);
-	status = spawn(remote, carrier, opening, flags);
+	words_add_all(bootstrap, "/bin/sh", "-c");
+	words_add(bootstrap, "%s%s%s%s", quote, START_SCRIPT, arguments, quote);
+	status = spawn(remote, bootstrap, opening, flags);
 	free(opening);
 	return status;
 }
@@ -177,7 +177,7 @@ static void condense(char *line, size_t size, const char *text)
 	kvi_text_sanitize(line, size);
 }
 
-int remote_explain(const char *carrier, int wait_status, const char *errors)
+int remote_explain(const char *bootstrap, int wait_status, const char *errors)
 {
 	bool ssh_failed = WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == SSH_FAILED;
 	const char *remedy = ssh_failed ? ssh_remedy(errors) : NULL;
@@ -188,9 +188,9 @@ int remote_explain(const char *carrier, int wait_status, const char *errors)
 				"kvlane isn't installed there: it is neither at %s nor on the PATH",
 				find_self(self) ? "this one's path" : self);
 	if (WIFSIGNALED(wait_status))
-		kvi_error_set("%s was killed by signal %d", carrier, WTERMSIG(wait_status));
+		kvi_error_set("%s was killed by signal %d", bootstrap, WTERMSIG(wait_status));
 	else
-		kvi_error_set("%s exited with status %d", carrier, WEXITSTATUS(wait_status));
+		kvi_error_set("%s exited with status %d", bootstrap, WEXITSTATUS(wait_status));
 	condense(said, sizeof(said), errors);
 	/* mpirun starts with the cause, and ssh ends with it. */
 	if (strlen(said) > 2 * QUOTE_HALF + 5)

@@ -8,7 +8,7 @@
 
 #include "agent.h"
 #include "base/text.h"
-#include "carrier.h"
+#include "bootstrap.h"
 #include "sync.h"
 
 enum {
@@ -76,7 +76,7 @@ void site_start(struct site *site, const struct plan *plan, int patience)
 {
 	struct remote remote;
 	int status = site_is_local(site) ? agent_fork(&remote)
-					 : carrier_start(&remote, plan, site->host);
+					 : bootstrap_start(&remote, plan, site->host);
 
 	if (status) {
 		kvi_failure_set(&site->failure, status, "%s", kvl_error());
@@ -107,7 +107,7 @@ void site_abandon(struct site *site)
 	if (site->pid)
 		kill(site->pid, site_is_local(site)
 					? AGENT_QUIT_SIGNAL
-					: remote_end_signal(carrier_flags(site->launcher)));
+					: remote_end_signal(bootstrap_flags(site->launcher)));
 	await_exit(site);
 	close_fd(&site->conduit.read_fd);
 }
@@ -223,11 +223,11 @@ bool site_reap(struct site *site)
 
 void site_conclude(struct site *site)
 {
-	/* Bounded, since a process that the carrier left may still be writing. */
+	/* Bounded, since a process that the bootstrap left may still be writing. */
 	for (int reads = 0; reads < 256 && site_receive_errors(site);)
 		reads++;
 	if (site->state != SITE_LEAVING) {
-		int status = remote_explain(carrier_name(site->launcher), site->wait_status,
+		int status = remote_explain(bootstrap_name(site->launcher), site->wait_status,
 					    site->errors);
 
 		kvi_failure_set(&site->failure, status, "%s", kvl_error());

@@ -1,4 +1,4 @@
-/* The launcher's end of one agent, and of the carrier that leads to it. */
+/* The launcher's end of one agent, and of the bootstrap that leads to it. */
 #pragma once
 
 #include "base/error.h"
@@ -8,10 +8,10 @@
 
 enum site_state {
 	SITE_UNUSED,
-	SITE_CALLED,  /* the carrier runs */
+	SITE_CALLED,  /* the bootstrap runs */
 	SITE_GREETED, /* what it brings now is packets */
 	SITE_READY,
-	SITE_LEAVING, /* its agent is done, or we are done with it; the carrier hasn't exited */
+	SITE_LEAVING, /* its agent is done, or we are done with it; the bootstrap hasn't exited */
 	SITE_GONE,
 };
 
@@ -28,11 +28,11 @@ struct site {
 	int machine_rank, machine_workers;
 
 	enum site_state state;
-	pid_t pid; /* of the carrier, or of this machine's agent */
+	pid_t pid; /* of the bootstrap, or of this machine's agent */
 	int wait_status;
 	struct conduit conduit;
 	int errors_fd;
-	char errors[4 * KiB]; /* the last that the carrier wrote there */
+	char errors[4 * KiB]; /* the last that the bootstrap wrote there */
 	struct words facts;
 	bool idle, frozen, preempted;
 	struct failure failure;
@@ -54,18 +54,18 @@ const char *site_address(const struct site *site);
 /* Starts its agent, which bears `patience` beats of silence from us. 0 is any number. */
 void site_start(struct site *site, const struct plan *plan, int patience);
 
-/* Read once from the carrier, and return whether anything came. */
+/* Read once from the bootstrap, and return whether anything came. */
 bool site_receive(struct site *site);
 bool site_receive_errors(struct site *site);
 
 /* The next packet of those received, less any that only change the site's state. */
 bool site_take_news(struct site *site, struct packet *news);
 
-/* Whether the carrier has just exited. Once its last news is taken, site_conclude follows. */
+/* Whether the bootstrap has just exited. Once its last news is taken, site_conclude follows. */
 bool site_reap(struct site *site);
 void site_conclude(struct site *site);
 
-/* Ends the carrier without waiting for the agent, which then ends its processes unasked. */
+/* Ends the bootstrap without waiting for the agent, which then ends its processes unasked. */
 void site_abandon(struct site *site);
 /* The same, with kvl_error() as the reason. */
 void site_fail(struct site *site);

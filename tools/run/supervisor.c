@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/text.h"
-#include "carrier.h"
+#include "bootstrap.h"
 #include "phases.h"
 
 enum {
@@ -139,15 +139,16 @@ static void hear_relay(struct supervisor *supervisor)
 
 static void mind_late_site(const struct supervisor *supervisor, struct site *site, bool first)
 {
-	const char *carrier = carrier_name(site->launcher);
+	const char *bootstrap = bootstrap_name(site->launcher);
 
-	if (supervisor->beats == supervisor->start_patience && !carrier_may_queue(site->launcher)) {
-		kvi_error_set("%s hasn't started kvlane there in %d s (start_timeout)", carrier,
+	if (supervisor->beats == supervisor->start_patience &&
+	    !bootstrap_may_queue(site->launcher)) {
+		kvi_error_set("%s hasn't started kvlane there in %d s (start_timeout)", bootstrap,
 			      supervisor->beats);
 		site_fail(site);
 	} else if (supervisor->beats == NOTICE_BEATS && first) {
 		fprintf(stderr, "%s: still waiting for %s to start kvlane on %s\n%s",
-			supervisor->course.job->plan->program, carrier, site_name(site),
+			supervisor->course.job->plan->program, bootstrap, site_name(site),
 			site->errors);
 	}
 }

@@ -27,7 +27,7 @@ struct status_link {
 	enum transport transport;
 	bool from_worker;              /* it has answered, and only it knows of one-sided pulls */
 	struct link_counters counters; /* as the worker sees it */
-	uint64_t server_stalls;        /* the counters has the worker's */
+	uint64_t server_stalls;        /* `counters` has the worker's */
 };
 
 struct status_wait {

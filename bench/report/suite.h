@@ -6,7 +6,7 @@
 
 enum part { PART_SIZES, PART_SCALING, PART_KERNELS, PART_COUNT };
 
-struct survey_plan {
+struct suite_plan {
 	bool quick;
 	bool skipped[PART_COUNT];
 	const char *self;
@@ -17,5 +17,5 @@ struct survey_plan {
  * Every worker calls this, and fills its own `run` alike. A measurement that fails goes there too:
  * an error is one of the team's own job.
  */
-int survey(const struct survey_plan *plan, const struct machine *machine, struct team *team,
-	   json_t *run);
+int suite_run(const struct suite_plan *plan, const struct machine *machine, struct team *team,
+	      json_t *run);

@@ -9,9 +9,9 @@
 #include "team.h"
 #include "wire/wire.h"
 
-enum { CREW_TEXT = 128 * KiB };
+enum { CLUSTER_TEXT = 128 * KiB };
 
-struct crew {
+struct cluster {
 	struct team *team;
 	const struct options *options;
 	int *host_of; /* for each member; hosts count from 0, in the order of their first members */
@@ -20,21 +20,21 @@ struct crew {
 	kvl_key *key;
 };
 
-/* crew_leave follows even a failed join. */
-int crew_join(struct crew *crew, struct team *team);
-void crew_leave(struct crew *crew);
+/* cluster_leave follows even a failed join. */
+int cluster_join(struct cluster *cluster, struct team *team);
+void cluster_leave(struct cluster *cluster);
 
-/* Replaces everyone's text, which has room for CREW_TEXT bytes, with the root's. */
-int crew_share(struct crew *crew, int root, char *text);
+/* Replaces everyone's text, which has room for CLUSTER_TEXT bytes, with the root's. */
+int cluster_share(struct cluster *cluster, int root, char *text);
 /* Finds the lowest member for which it is true, or -1. */
-int crew_first(struct crew *crew, bool mine, int *member);
+int cluster_first(struct cluster *cluster, bool mine, int *member);
 
 /* These ask nobody. */
-int crew_leader_of(const struct crew *crew, int host);
+int cluster_leader_of(const struct cluster *cluster, int host);
 /* The members on host 0, or those on the others: how many, and one of them in turn. */
-int crew_count(const struct crew *crew, bool away);
-int crew_pick(const struct crew *crew, bool away, int turn);
+int cluster_count(const struct cluster *cluster, bool away);
+int cluster_pick(const struct cluster *cluster, bool away, int turn);
 /* Names a host of the job that has a server but no member; NULL past the last. */
-const char *crew_unmanned_host(const struct crew *crew, int *cursor);
+const char *cluster_host_without_member(const struct cluster *cluster, int *cursor);
 /* Holds a port at which all the members can reach this one. Returns the descriptor. */
-int crew_reserve_address(const struct crew *crew, char *text, size_t size);
+int cluster_reserve_address(const struct cluster *cluster, char *text, size_t size);

@@ -5,18 +5,18 @@
 #include "remote.h"
 
 /* "ssh", "mpirun" and so on. */
-const char *carrier_name(enum launcher launcher);
+const char *bootstrap_name(enum launcher launcher);
 
 /* Whether it may wait in a cluster manager's queue, for any length of time. */
-bool carrier_may_queue(enum launcher launcher);
+bool bootstrap_may_queue(enum launcher launcher);
 
 /* Adds its words, up to the command that it is to run. A NULL host is the manager's choice. */
-void carrier_add_command(struct words *command, enum launcher launcher, const struct host *host);
+void bootstrap_add_command(struct words *command, enum launcher launcher, const struct host *host);
 
-int carrier_start(struct remote *remote, const struct plan *plan, const struct host *host);
+int bootstrap_start(struct remote *remote, const struct plan *plan, const struct host *host);
 
 /* The hosts that a cluster manager has given us; none if it is to place each process itself. */
-int carrier_find_hosts(struct hosts *hosts, enum launcher launcher);
+int bootstrap_find_hosts(struct hosts *hosts, enum launcher launcher);
 
 /* How it is started: enum remote_flag. */
-unsigned carrier_flags(enum launcher launcher);
+unsigned bootstrap_flags(enum launcher launcher);

@@ -1,4 +1,4 @@
-#include "carrier.h"
+#include "bootstrap.h"
 
 #include <sodium.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include "process.h"
 #include "sync.h"
 
-const char *carrier_name(enum launcher launcher)
+const char *bootstrap_name(enum launcher launcher)
 {
 	static const char *const names[] = {
 		[LAUNCHER_LOCAL] = "the agent", [LAUNCHER_SSH] = "ssh",  [LAUNCHER_MPI] = "mpirun",
@@ -18,13 +18,13 @@ const char *carrier_name(enum launcher launcher)
 	return names[launcher];
 }
 
-bool carrier_may_queue(enum launcher launcher)
+bool bootstrap_may_queue(enum launcher launcher)
 {
 	return launcher == LAUNCHER_SLURM || launcher == LAUNCHER_SGE;
 }
 
 /* The agent is one task that starts many processes, so it must not be bound to one task's core. */
-void carrier_add_command(struct words *command, enum launcher launcher, const struct host *host)
+void bootstrap_add_command(struct words *command, enum launcher launcher, const struct host *host)
 {
 	if (launcher == LAUNCHER_SSH) {
 		ssh_add_command(command, host);
@@ -68,24 +68,24 @@ static bool name_session_folder(void)
 	return setenv(SESSION_VARIABLE, folder, true) == 0;
 }
 
-/* A manager's own carriers act on signals whatever they inherit, and pass them to the agent. */
-unsigned carrier_flags(enum launcher launcher)
+/* A manager's own bootstraps act on signals whatever they inherit, and pass them to the agent. */
+unsigned bootstrap_flags(enum launcher launcher)
 {
 	if (launcher == LAUNCHER_SSH)
 		return REMOTE_THROUGH_SHELL | REMOTE_SHIELDED;
 	return launcher == LAUNCHER_SGE ? REMOTE_THROUGH_SHELL : 0;
 }
 
-int carrier_start(struct remote *remote, const struct plan *plan, const struct host *host)
+int bootstrap_start(struct remote *remote, const struct plan *plan, const struct host *host)
 {
 	struct words command = {0};
 	char executable[PATH_MAX];
 	int status = find_remote_executable(executable, plan);
 	bool named = plan->launcher == LAUNCHER_MPI && name_session_folder();
 
-	carrier_add_command(&command, plan->launcher, host);
+	bootstrap_add_command(&command, plan->launcher, host);
 	if (!status)
-		status = remote_start(remote, &command, carrier_flags(plan->launcher), executable,
+		status = remote_start(remote, &command, bootstrap_flags(plan->launcher), executable,
 				      AGENT_ARGUMENTS);
 	if (named)
 		unsetenv(SESSION_VARIABLE);
@@ -113,7 +113,7 @@ static int read_grid_engine_hosts(struct hosts *hosts, const char *path)
 	return status;
 }
 
-int carrier_find_hosts(struct hosts *hosts, enum launcher launcher)
+int bootstrap_find_hosts(struct hosts *hosts, enum launcher launcher)
 {
 	const char *slurm = getenv("SLURM_JOB_NODELIST"), *grid_engine = getenv("PE_HOSTFILE");
 	const char *file =

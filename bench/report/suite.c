@@ -1,4 +1,4 @@
-#include "survey.h"
+#include "suite.h"
 
 #include <stdio.h>
 
@@ -37,34 +37,33 @@ static const struct effort {
 	      NULL},
   hasty = {10, MiB, 2, 2, 2, {{MiB, 1}}, {{MiB, 1}}, {32 * KiB}, "20"};
 
-struct surveyor {
-	const struct survey_plan *plan;
+struct suite {
+	const struct suite_plan *plan;
 	const struct effort *effort;
-	struct crew crew;
+	struct cluster cluster;
 	json_t *run, *hosts;
 	bool usable[TRANSPORT_TCP + 1];
 	bool emulated; /* some host's CPU is */
 	uint64_t start;
 	int steps, done; /* with no result, it only counts the steps */
 	struct step_result *result;
-	int status; /* of the crew's job; after an error nothing more is tried */
+	int status; /* of the cluster's job; after an error nothing more is tried */
 };
 
-static bool begin(struct surveyor *s, const char *title)
+static bool begin(struct suite *s, const char *title)
 {
 	if (!s->result)
 		s->steps++;
 	if (!s->result || s->status)
 		return false;
-	if (s->crew.team->rank == 0)
+	if (s->cluster.team->rank == 0)
 		fprintf(stderr, "[%*d/%d, %3.0f s] %s\n", snprintf(NULL, 0, "%d", s->steps),
 			++s->done, s->steps, in_seconds(clock_now() - s->start), title);
 	return true;
 }
 
 /* Takes the row, and adds to it what only we know. */
-static void record(struct surveyor *s, const char *title, const char *part, json_t *row,
-		   json_t *extra)
+static void record(struct suite *s, const char *title, const char *part, json_t *row, json_t *extra)
 {
 	json_object_update(row, extra);
 	if (s->emulated || !json_object_get(row, "emulated"))
@@ -76,10 +75,10 @@ static void record(struct surveyor *s, const char *title, const char *part, json
 }
 
 /* Frees the command. Each line that it prints is a row of that part of the run. */
-static void measure(struct surveyor *s, const char *title, const char *part, struct step *step,
+static void measure(struct suite *s, const char *title, const char *part, struct step *step,
 		    json_t *extra)
 {
-	if (begin(s, title) && !(s->status = step_run(&s->crew, step, s->result))) {
+	if (begin(s, title) && !(s->status = step_run(&s->cluster, step, s->result))) {
 		char *rest = s->result->output, *line;
 
 		if (*s->result->failure || !*rest)
@@ -93,34 +92,34 @@ static void measure(struct surveyor *s, const char *title, const char *part, str
 	json_decref(extra);
 }
 
-static const char *host_name(const struct surveyor *s, int member)
+static const char *host_name(const struct suite *s, int member)
 {
-	return text_at(json_array_get(s->hosts, s->crew.host_of[member]), "name");
+	return text_at(json_array_get(s->hosts, s->cluster.host_of[member]), "name");
 }
 
 /* ---- Links ---------------------------------------------------------------------------------- */
 
-static bool goes_away(const struct surveyor *s, enum transport link)
+static bool goes_away(const struct suite *s, enum transport link)
 {
-	return s->crew.hosts > 1 && link != TRANSPORT_SHM;
+	return s->cluster.hosts > 1 && link != TRANSPORT_SHM;
 }
 
-static json_t *describe_path(const struct surveyor *s, const struct step *step)
+static json_t *describe_path(const struct suite *s, const struct step *step)
 {
-	int hosts = (int)min_u64(step->workers, s->crew.hosts - 1);
+	int hosts = (int)min_u64(step->workers, s->cluster.hosts - 1);
 	struct phrase path = {""};
 
 	if (!step->away)
 		return json_pack("{so}", "path", json_sprintf("within %s", host_name(s, 0)));
 	for (int turn = 0; turn < hosts && hosts <= 2; turn++)
 		kvi_text_append(path.text, sizeof(path.text), "%s%s", turn ? " and " : "",
-				host_name(s, crew_pick(&s->crew, true, turn)));
+				host_name(s, cluster_pick(&s->cluster, true, turn)));
 	if (hosts > 2)
 		snprintf(path.text, sizeof(path.text), "%d hosts", hosts);
 	return json_pack("{so}", "path", json_sprintf("from %s to %s", path.text, host_name(s, 0)));
 }
 
-static struct step transfer_step(const struct surveyor *s, const char *op, enum transport link,
+static struct step transfer_step(const struct suite *s, const char *op, enum transport link,
 				 int workers)
 {
 	struct step step = {.time_limit = STEP_LIMIT, workers, goes_away(s, link)};
@@ -131,7 +130,7 @@ static struct step transfer_step(const struct surveyor *s, const char *op, enum 
 	return step;
 }
 
-static void sweep_sizes(struct surveyor *s, enum transport link, const char *op)
+static void sweep_sizes(struct suite *s, enum transport link, const char *op)
 {
 	struct step step = transfer_step(s, op, link, 2);
 	const json_t *rows = json_object_get(s->run, "sizes");
@@ -154,7 +153,7 @@ static void sweep_sizes(struct surveyor *s, enum transport link, const char *op)
 }
 
 /* With `lanes` 0 it is the workers that vary. */
-static void scale(struct surveyor *s, enum transport link, int workers, int lanes)
+static void scale(struct suite *s, enum transport link, int workers, int lanes)
 {
 	const char *part = lanes ? "lanes" : "workers";
 
@@ -177,14 +176,14 @@ static void scale(struct surveyor *s, enum transport link, int workers, int lane
 	}
 }
 
-static void scale_link(struct surveyor *s, enum transport link)
+static void scale_link(struct suite *s, enum transport link)
 {
 	const struct effort *effort = s->effort;
 	int half_the_cpus = (int)number_at(json_array_get(s->hosts, 0), "allowed_cpus") / 2;
 	int lanes = (int)clamp_u64(half_the_cpus, effort->least_lanes, effort->most_lanes);
 	/* As many as the job has there, or as one host has room for. */
 	int room = goes_away(s, link) || s->plan->quick ? 0 : (int)min_u64(half_the_cpus, 32);
-	int workers = (int)max_u64(max_u64(crew_count(&s->crew, goes_away(s, link)), room),
+	int workers = (int)max_u64(max_u64(cluster_count(&s->cluster, goes_away(s, link)), room),
 				   effort->least_workers);
 
 	for (int count = 1; count < 2 * workers; count *= 2)
@@ -194,13 +193,13 @@ static void scale_link(struct surveyor *s, enum transport link)
 }
 
 /* The job that we are in has servers on every host, which the jobs of the steps don't. */
-static void sweep_own_job(struct surveyor *s)
+static void sweep_own_job(struct suite *s)
 {
 	const char *title = "pushpull in the job as it was launched";
 	json_t *rows = json_array(), *row;
 
 	if (begin(s, title))
-		s->status = transfer_collect(s->crew.team, s->effort->max_size,
+		s->status = transfer_collect(s->cluster.team, s->effort->max_size,
 					     s->effort->milliseconds, rows);
 	for_each_item(row, rows)
 		record(s, title, "job", json_incref(row), NULL);
@@ -209,7 +208,7 @@ static void sweep_own_job(struct surveyor *s)
 
 /* ---- The rest ------------------------------------------------------------------------------- */
 
-static void time_kernel(struct surveyor *s, uint64_t size, uint32_t dtype, enum isa isa)
+static void time_kernel(struct suite *s, uint64_t size, uint32_t dtype, enum isa isa)
 {
 	struct step step = {.time_limit = STEP_LIMIT};
 	struct phrase title;
@@ -225,7 +224,7 @@ static void time_kernel(struct surveyor *s, uint64_t size, uint32_t dtype, enum 
 }
 
 /* Host 0 runs them, so it is its best instruction set that counts, and those below it. */
-static bool has_isa(const struct surveyor *s, enum isa isa)
+static bool has_isa(const struct suite *s, enum isa isa)
 {
 	const char *best = text_at(json_array_get(s->hosts, 0), "isa");
 
@@ -233,7 +232,7 @@ static bool has_isa(const struct surveyor *s, enum isa isa)
 	       (isa == ISA_AVX2 && !strcmp(best, kvi_isa_name(ISA_AVX512)));
 }
 
-static void time_kernels(struct surveyor *s)
+static void time_kernels(struct suite *s)
 {
 	for (const uint64_t *size = s->effort->kernel_sizes; *size; size++)
 		for (uint32_t dtype = KVL_F32; dtype_valid(dtype); dtype++)
@@ -242,7 +241,7 @@ static void time_kernels(struct surveyor *s)
 					time_kernel(s, *size, dtype, isa);
 }
 
-static void compare_with_peers(struct surveyor *s)
+static void compare_with_peers(struct suite *s)
 {
 	struct step step = {.time_limit = PEERS_LIMIT};
 
@@ -250,7 +249,7 @@ static void compare_with_peers(struct surveyor *s)
 	measure(s, "the peers", "comparisons", &step, NULL);
 }
 
-static void take_steps(struct surveyor *s)
+static void take_steps(struct suite *s)
 {
 	static const enum transport links[] = {TRANSPORT_SHM, TRANSPORT_TCP, TRANSPORT_RDMA};
 	static const char *const ops[] = {"pushpull", "push", "pull"};
@@ -263,7 +262,7 @@ static void take_steps(struct surveyor *s)
 		if (s->usable[links[i]] && !skipped[PART_SCALING])
 			scale_link(s, links[i]);
 	}
-	if (!s->crew.options->alone && !skipped[PART_SIZES])
+	if (!s->cluster.options->alone && !skipped[PART_SIZES])
 		sweep_own_job(s);
 	if (!skipped[PART_KERNELS])
 		time_kernels(s);
@@ -273,32 +272,33 @@ static void take_steps(struct surveyor *s)
 
 /* ---- Before the first step ------------------------------------------------------------------ */
 
-static int list_hosts(struct surveyor *s, const struct machine *machine, char *text)
+static int list_hosts(struct suite *s, const struct machine *machine, char *text)
 {
-	const char *unmanned;
+	const char *name;
 	int status = 0;
 
-	for (int host = 0; host < s->crew.hosts && !status; host++) {
-		text[min_u64(json_dumpb(machine->facts, text, CREW_TEXT, 0), CREW_TEXT - 1)] = '\0';
-		status = crew_share(&s->crew, crew_leader_of(&s->crew, host), text);
+	for (int host = 0; host < s->cluster.hosts && !status; host++) {
+		text[min_u64(json_dumpb(machine->facts, text, CLUSTER_TEXT, 0), CLUSTER_TEXT - 1)] =
+			'\0';
+		status = cluster_share(&s->cluster, cluster_leader_of(&s->cluster, host), text);
 		if (!status)
 			status = run_add(s->run, "hosts", json_loads(text, 0, NULL));
 		s->emulated |= flag_at(json_array_get(s->hosts, host), "emulated");
 	}
-	for (int cursor = 0; (unmanned = crew_unmanned_host(&s->crew, &cursor));)
-		run_remark(s->run, "omissions", unmanned,
+	for (int cursor = 0; (name = cluster_host_without_member(&s->cluster, &cursor));)
+		run_remark(s->run, "omissions", name,
 			   "this host has a server but no worker, so it is measured only in the "
 			   "job as it was launched. With -s 0, every host has a worker");
 	return status;
 }
 
-static int choose_links(struct surveyor *s, const struct machine *machine, char *text)
+static int choose_links(struct suite *s, const struct machine *machine, char *text)
 {
-	enum transport only = s->crew.options->transport;
-	int lacking, status = crew_first(&s->crew, *machine->no_rdma, &lacking);
+	enum transport only = s->cluster.options->transport;
+	int lacking, status = cluster_first(&s->cluster, *machine->no_rdma, &lacking);
 
-	kvi_text_copy(text, CREW_TEXT, machine->no_rdma);
-	if (status || (lacking >= 0 && (status = crew_share(&s->crew, lacking, text))))
+	kvi_text_copy(text, CLUSTER_TEXT, machine->no_rdma);
+	if (status || (lacking >= 0 && (status = cluster_share(&s->cluster, lacking, text))))
 		return status;
 	for (enum transport link = TRANSPORT_RDMA; link <= TRANSPORT_TCP; link++) {
 		const char *name = kvi_transport_name(link);
@@ -315,14 +315,14 @@ static int choose_links(struct surveyor *s, const struct machine *machine, char 
 	return 0;
 }
 
-int survey(const struct survey_plan *plan, const struct machine *machine, struct team *team,
-	   json_t *run)
+int suite_run(const struct suite_plan *plan, const struct machine *machine, struct team *team,
+	      json_t *run)
 {
 	static struct step_result result;
-	struct surveyor s = {plan, plan->quick ? &hasty : &thorough, .run = run,
-			     .hosts = json_object_get(run, "hosts"), .start = clock_now()};
+	struct suite s = {plan, plan->quick ? &hasty : &thorough, .run = run,
+			  .hosts = json_object_get(run, "hosts"), .start = clock_now()};
 
-	s.status = crew_join(&s.crew, team);
+	s.status = cluster_join(&s.cluster, team);
 	if (!s.status)
 		s.status = list_hosts(&s, machine, result.output);
 	if (!s.status)
@@ -334,6 +334,6 @@ int survey(const struct survey_plan *plan, const struct machine *machine, struct
 	}
 	json_object_set_new(run, "seconds",
 			    json_integer((json_int_t)div_up(clock_now() - s.start, SECOND)));
-	crew_leave(&s.crew);
+	cluster_leave(&s.cluster);
 	return s.status;
 }

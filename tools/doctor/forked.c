@@ -1,4 +1,4 @@
-#include "errand.h"
+#include "forked.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -13,13 +13,13 @@
 /* A process that is stuck in a driver outlives SIGKILL, and must not take us with it. */
 #define TIME_TO_DIE (2 * SECOND)
 
-int errand_start(struct errand *errand, void (*work)(const void *task, int fd), const void *task,
+int forked_start(struct forked *call, void (*work)(const void *task, int fd), const void *task,
 		 uint64_t time_limit)
 {
 	pid_t parent = getpid();
 	int ends[2];
 
-	*errand = (struct errand){0};
+	*call = (struct forked){0};
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
 		return kvi_fail_errno("can't make a pair of sockets");
 
@@ -40,11 +40,11 @@ int errand_start(struct errand *errand, void (*work)(const void *task, int fd), 
 	if (status)
 		close(ends[0]);
 	else
-		*errand = (struct errand){pid, ends[0], time_limit, clock_now() + time_limit};
+		*call = (struct forked){pid, ends[0], time_limit, clock_now() + time_limit};
 	return status;
 }
 
-void errand_answer(int fd, const void *answer, size_t bytes)
+void forked_reply(int fd, const void *answer, size_t bytes)
 {
 	kvi_socket_send(fd, answer, bytes, NEVER);
 }
@@ -70,45 +70,45 @@ int end_child(pid_t pid, uint64_t deadline)
 	return ending;
 }
 
-static int finish(struct errand *errand)
+static int finish(struct forked *call)
 {
-	int ending = end_child(errand->pid, 0);
+	int ending = end_child(call->pid, 0);
 
-	close(errand->fd);
-	errand->pid = 0;
+	close(call->fd);
+	call->pid = 0;
 	return ending;
 }
 
-int errand_receive(struct errand *errand, void *answer, size_t bytes)
+int forked_receive(struct forked *call, void *answer, size_t bytes)
 {
-	int status = kvi_socket_receive(errand->fd, answer, bytes, errand->deadline);
+	int status = kvi_socket_receive(call->fd, answer, bytes, call->deadline);
 
 	if (!status)
 		return 0;
 
-	int ending = finish(errand);
+	int ending = finish(call);
 
 	if (status == -ETIMEDOUT)
-		return kvi_fail(status, "no answer in %g s", in_seconds(errand->time_limit));
+		return kvi_fail(status, "no answer in %g s", in_seconds(call->time_limit));
 	if (WIFSIGNALED(ending))
 		return kvi_fail(-ECHILD, "its process died: %s", strsignal(WTERMSIG(ending)));
 	return kvi_fail(-ECHILD, "its process exited with status %d", WEXITSTATUS(ending));
 }
 
-void errand_stop(struct errand *errand)
+void forked_stop(struct forked *call)
 {
-	if (errand->pid)
-		finish(errand);
+	if (call->pid)
+		finish(call);
 }
 
-int errand_run(void (*work)(const void *task, int fd), const void *task, uint64_t time_limit,
+int forked_run(void (*work)(const void *task, int fd), const void *task, uint64_t time_limit,
 	       void *answer, size_t bytes)
 {
-	struct errand errand;
-	int status = errand_start(&errand, work, task, time_limit);
+	struct forked call;
+	int status = forked_start(&call, work, task, time_limit);
 
 	if (!status)
-		status = errand_receive(&errand, answer, bytes);
-	errand_stop(&errand);
+		status = forked_receive(&call, answer, bytes);
+	forked_stop(&call);
 	return status;
 }

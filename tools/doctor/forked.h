@@ -8,23 +8,23 @@
 
 #include "base/util.h"
 
-struct errand {
+struct forked {
 	pid_t pid; /* 0 unless it has been started */
 	int fd;    /* readable when the answer has come, or never will */
 	uint64_t time_limit, deadline;
 };
 
-/* `work` gives its answer to errand_answer, and may go on after that. It dies with this process. */
-int errand_start(struct errand *errand, void (*work)(const void *task, int fd), const void *task,
+/* `work` gives its answer to forked_reply, and may go on after that. It dies with this process. */
+int forked_start(struct forked *call, void (*work)(const void *task, int fd), const void *task,
 		 uint64_t time_limit);
-void errand_answer(int fd, const void *answer, size_t bytes);
-/* After an error the errand has been stopped. */
-int errand_receive(struct errand *errand, void *answer, size_t bytes);
+void forked_reply(int fd, const void *answer, size_t bytes);
+/* After an error the forked call has been stopped. */
+int forked_receive(struct forked *call, void *answer, size_t bytes);
 /* Harmless on one that isn't running. */
-void errand_stop(struct errand *errand);
+void forked_stop(struct forked *call);
 
 /* All of the above, in turn. */
-int errand_run(void (*work)(const void *task, int fd), const void *task, uint64_t time_limit,
+int forked_run(void (*work)(const void *task, int fd), const void *task, uint64_t time_limit,
 	       void *answer, size_t bytes);
 
 /* Waits for any child until the deadline, and then kills it. Returns its wait status. */
