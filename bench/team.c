@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/options.h"
-#include "link/info.h"
+#include "link/rdma/rdma.h"
 
 int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 {

@@ -100,10 +100,9 @@ static int check_machine(kvl_node *node)
 
 	if (!status && options->interface[0])
 		status = check_interface(options);
-	if (status || options->role == KVL_ROLE_SCHEDULER || options->transport != TRANSPORT_RDMA)
-		return status;
-	status = kvi_rdma_discover(options, &node->devices);
-	return status ? kvi_fail(status, "transport is rdma, but %s", kvl_error()) : 0;
+	if (!status && options->role != KVL_ROLE_SCHEDULER)
+		status = kvi_link_devices_require(options, &node->devices);
+	return status;
 }
 
 /*
@@ -137,12 +136,9 @@ static int host_scheduler_if_ours(kvl_node *node)
 
 static int open_worker(kvl_node *node)
 {
-	enum transport transport = node->options.transport;
 	int status = kvi_worker_open(node, &node->control, node->messenger, &node->devices,
 				     &node->worker);
 
-	if (status && (transport == TRANSPORT_SHM || transport == TRANSPORT_RDMA))
-		kvi_error_set("%s; transport=auto would try the other links", kvl_error());
 	return kvi_control_explain_start(&node->control, status);
 }
 
@@ -156,8 +152,8 @@ static int start_roles(kvl_node *node)
 	int status = kvi_messenger_open(control, &hooks, node, &node->messenger);
 
 	if (!status && control->assign.server >= 0) {
-		if (node->options.transport == TRANSPORT_AUTO && !node->options.alone)
-			kvi_rdma_discover(&node->options, &node->devices);
+		if (!node->options.alone)
+			kvi_link_devices_find(&node->options, &node->devices);
 		status = kvi_server_open(control, node->messenger, &node->devices, node->kernels,
 					 &node->server);
 	}

@@ -10,7 +10,7 @@ struct kvl_node {
 	struct fork_guard fork_guard;
 	struct options options;
 	struct logger logger;
-	struct rdma_devices devices;
+	struct link_devices devices;
 	const struct sum_kernels *kernels;
 
 	struct scheduler *scheduler;

@@ -14,7 +14,6 @@
 #include "doctor/forked.h"
 #include "doctor/settings.h"
 #include "document.h"
-#include "link/info.h"
 #include "link/rdma/rdma.h"
 #include "mem/placement.h"
 
@@ -55,7 +54,7 @@ static struct phrase cpu_model(void)
 static void look(const void *task, int fd)
 {
 	static struct findings found;
-	struct rdma_devices devices;
+	struct link_devices devices;
 	struct options options;
 
 	(void)task;

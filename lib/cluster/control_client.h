@@ -10,9 +10,9 @@
 
 #include "base/error.h"
 #include "base/spin.h"
+#include "base/stopwatch.h"
 #include "base/thread.h"
 #include "cluster/identity.h"
-#include "cluster/stopwatch.h"
 #include "cluster/workqueue.h"
 #include "net/auth.h"
 #include "net/channel.h"

@@ -5,10 +5,10 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#include "base/stopwatch.h"
 #include "cluster/job.h"
 #include "cluster/local.h"
 #include "cluster/rendezvous.h"
-#include "cluster/stopwatch.h"
 #include "net/acceptor.h"
 
 #define LOOKUP_PAUSE (250 * MILLISECOND)

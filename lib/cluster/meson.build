@@ -19,7 +19,6 @@ lib_sources += files(
   'rendezvous.c',
   'ranks.c',
   'scheduler.c',
-  'stopwatch.c',
   'verdict.c',
   'workqueue.c',
 )

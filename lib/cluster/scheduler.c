@@ -3,8 +3,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/stopwatch.h"
 #include "cluster/job.h"
-#include "cluster/stopwatch.h"
 #include "net/acceptor.h"
 
 struct phrase kvi_job_scheduler_name(const struct scheduler *job)

@@ -1,11 +1,47 @@
-/* Between the code that all links share and the three that move the bytes. */
+/* Between the code that all links share and the folders that move the bytes. */
 #pragma once
 
 #include <stdatomic.h>
 
-#include "link/link.h"
+#include "link/info.h"
+#include "link/setup.h"
 
+/* What both ends have agreed on, and what this end brings. */
+struct link_terms {
+	const struct link_ops *ops;
+	struct poll_group *group;
+	int socket;
+	bool at_lane;
+	uint32_t ring_bytes, queue_depth;
+	bool same_process;
+	const struct link_devices *devices;
+	int device; /* a lane's, of those */
+};
+
+/* What a poll group's links of one kind share. The first of them makes it. */
+struct link_context {
+	const struct link_ops *ops;
+};
+
+/* A device as one poll group has opened it. It lasts as long as their context. */
+struct link_domain {
+	const struct link_ops *ops;
+	unsigned index; /* of its registration in a region */
+};
+
+/* One kind of link. transports.c lists them. */
 struct link_ops {
+	enum transport transport;
+	size_t inline_bytes; /* the most that is worth carrying in a record */
+
+	/*
+	 * A lane fills in its part of the welcome, and a worker acts on that. They may finish
+	 * later, in the poll group's loop. If *link is set, it is closed after an error.
+	 */
+	int (*accept)(const struct link_terms *terms, struct link_welcome *welcome,
+		      int fds[MAX_PASSED_FDS], struct link **link);
+	int (*connect)(const struct link_terms *terms, const struct link_welcome *welcome,
+		       const int fds[MAX_PASSED_FDS], struct link **link);
 	/* Room for a whole frame. After NULL, call link_wake when there may be room. */
 	void *(*reserve)(struct link *link, size_t bytes);
 	/* Sends the reserved frames and the stream's outgoing transfers, as far as it can. */
@@ -13,25 +49,47 @@ struct link_ops {
 	void (*socket_ready)(struct fd_poller *poller, uint32_t events);
 	void (*destroy)(struct link *link);
 
-	/* Optional. */
+	/* The rest is optional. */
+
+	/* Its socket is a Unix one, and `fds` go with the welcome; each end keeps its own. */
+	bool within_host;
+	unsigned max_timeouts; /* after which a worker tries it for no further lane */
+	size_t probe_bytes;    /* of the first frame, if the path might drop only large ones */
+	uint64_t (*limit_ring)(const struct poll_group *group);
+	void (*close_context)(struct link_context *context);
+	void (*check_path)(struct link *link);
+	void (*get_info)(struct link *link, struct link_info *info);
+
+	/* For a peer to reach buffers by itself: `expose`, with `map` or `start_direct`. */
 	bool (*expose)(struct link *link, const struct region *region, const void *buffer,
 		       bool write, struct handle *handle);
 	void (*withdraw)(struct link *link, const struct region *region);
 	char *(*map)(struct link *link, struct handle handle, size_t bytes);
 	void (*start_direct)(struct link *link, struct transfer *transfer);
+
+	/* For a link that drives a device: all four. The last two may run on any thread. */
+	int (*find_devices)(const struct options *options, struct link_devices *devices);
+	void (*device_cpus)(const struct link_device *device, hwloc_topology_t topology,
+			    hwloc_cpuset_t cpus);
+	int (*register_region)(struct link_domain *domain, struct region *region, unsigned access);
+	void (*deregister_region)(struct link_domain *domain, struct region *region);
 };
 
-/* What both ends have agreed on. */
-struct link_terms {
-	struct poll_group *group;
-	int socket;
-	bool at_lane;
-	uint32_t ring_bytes, queue_depth;
-};
+/* setup.c: the two sides of the greeting, for one kind of link. */
+int kvi_link_dial(const struct link_ops *ops, const struct link_connector *connector,
+		  const struct link_target *target, struct link **link);
+int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int socket,
+		    const struct link_hello *hello, const struct link_offer *offer,
+		    struct link **link);
+
+/* Its index must be the registry's count. Registers the regions that the poll group has already. */
+void kvi_poll_group_add_domain(struct poll_group *group, struct link_domain *domain);
+/* The poll group's share of the locked memory, for its links' rings. */
+uint64_t kvi_poll_group_memlock(const struct poll_group *group);
 
 /* From here on kvi_link_close undoes everything, and closes the socket. */
-void kvi_link_init(struct link *link, const struct link_ops *ops, const struct link_terms *terms,
-		   enum transport transport, size_t inline_wish);
+void kvi_link_init(struct link *link, const struct link_terms *terms);
+void kvi_link_info_add(struct link_info *info, const char *counter, uint64_t value, bool is_retry);
 
 /* Has the link flushed when the poll group next is. */
 static inline void link_wake(struct link *link)
@@ -66,8 +124,7 @@ static inline size_t bulk_payload(const struct bulk_header *header)
 	return header->frame.bytes - sizeof(header->span);
 }
 
-/* The deepest queues that the poll group can afford for each link; at most 32767 completions in
- * all. */
+/* The deepest queues that each link can have, with at most 32767 completions in all. */
 static inline uint32_t link_queue_depth(const struct poll_group *group)
 {
 	return clamp_u64(16000 / (group->link_count + 1), MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH);

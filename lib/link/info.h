@@ -6,9 +6,3 @@
 
 /* By the link's owner. `host` is the name of this end's. */
 void kvi_link_get_info(struct link *link, const char *host, struct link_info *info);
-
-/* Adds the rate and the counters of an RDMA port, from its folder in sysfs. */
-void kvi_link_info_port(const char *folder, struct link_info *info);
-
-/* With "*", whether any of this host's RDMA devices is. */
-bool kvi_is_soft_roce(const char *device);

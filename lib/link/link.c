@@ -1,28 +1,26 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "base/clock.h"
 #include "link/driver.h"
-#include "net/socket.h"
 
 /* Enough for a frame's header and any record's. */
 enum { RECORD_OVERHEAD = 128 };
-/* More than RDMA's largest MTU, so that a path which drops full packets drops the probe. */
-enum { RDMA_PROBE_BYTES = 8 * 1024 };
 
-void kvi_link_init(struct link *link, const struct link_ops *ops, const struct link_terms *terms,
-		   enum transport transport, size_t inline_wish)
+void kvi_link_init(struct link *link, const struct link_terms *terms)
 {
+	const struct link_ops *ops = terms->ops;
+
 	link->ops = ops;
 	link->group = terms->group;
 	link->socket = terms->socket;
 	link->socket_poller.ready = ops->socket_ready;
 	link->at_lane = terms->at_lane;
-	link->transport = transport;
+	link->transport = ops->transport;
+	link->maps = ops->map;
 	link->domain = -1;
 	/* So that a frame fits whatever credit is held back, and whatever a wrap wastes. */
 	link->max_frame = terms->ring_bytes / 4;
-	link->inline_max = min_u64(inline_wish, link->max_frame - RECORD_OVERHEAD);
+	link->inline_max = min_u64(ops->inline_bytes, link->max_frame - RECORD_OVERHEAD);
 	list_init(&link->dirty_node);
 	list_init(&link->stream.unasked);
 	list_init(&link->stream.asked);
@@ -36,7 +34,7 @@ void kvi_link_close(struct link *link)
 
 	int socket = link->socket;
 
-	kvi_poll_group_unwatch(link->group, socket, &link->socket_poller);
+	kvi_reactor_unwatch(&link->group->reactor, socket, &link->socket_poller);
 	list_remove(&link->dirty_node);
 	free(link->stream.answers);
 	link->ops->destroy(link);
@@ -53,20 +51,32 @@ void kvi_link_fail(struct link *link, int status, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(link->failure.message, sizeof(link->failure.message), format, args);
 	va_end(args);
-	kvi_poll_group_unwatch(link->group, link->socket, &link->socket_poller);
+	kvi_reactor_unwatch(&link->group->reactor, link->socket, &link->socket_poller);
 	if (link->owner)
 		link->group->handler->failed(link);
 }
 
 void kvi_link_check_path(struct link *link)
 {
-	uint64_t limit = link->group->peer_timeout * 3 / 2; /* as long as keepalive takes */
+	if (link->ops->check_path)
+		link->ops->check_path(link);
+}
 
-	if (link->transport == TRANSPORT_TCP && kvi_socket_is_unanswered(link->socket, limit))
-		kvi_link_fail(
-			link, -ECONNRESET,
-			"nothing was acknowledged for %g s: the network drops the link's packets",
-			in_seconds(limit));
+void kvi_link_info_add(struct link_info *info, const char *counter, uint64_t value, bool is_retry)
+{
+	struct link_info_counter *added = &info->counters[info->counter_count++];
+
+	kvi_text_copy(added->name, sizeof(added->name), counter);
+	added->value = value;
+	added->is_retry = is_retry;
+}
+
+void kvi_link_get_info(struct link *link, const char *host, struct link_info *info)
+{
+	*info = (struct link_info){0};
+	kvi_text_copy(info->host, sizeof(info->host), host);
+	if (link && !link->failure.status && link->ops->get_info)
+		link->ops->get_info(link, info);
 }
 
 char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes)
@@ -93,9 +103,7 @@ void *kvi_link_reserve(struct link *link, size_t bytes)
 
 static void send_probe(struct link *link)
 {
-	size_t padding = link->transport == TRANSPORT_RDMA
-				 ? min_u64(link->max_frame, RDMA_PROBE_BYTES) - sizeof(struct frame)
-				 : 0;
+	size_t padding = min_u64(link->max_frame - sizeof(struct frame), link->ops->probe_bytes);
 	char *room = kvi_link_frame(link, FRAME_PROBE, padding);
 
 	if (!room)
@@ -182,7 +190,7 @@ void kvi_link_start(struct link *link, struct transfer *transfer)
 	transfer->link = link;
 	transfer->progress = 0;
 	list_init(&transfer->node);
-	if (transfer->direct && (!transfer->local || link_has_pinned(link, transfer->region)))
+	if (transfer->direct && (!transfer->local || link_has_registered(link, transfer->region)))
 		link->ops->start_direct(link, transfer);
 	else
 		kvi_stream_start(link, transfer);

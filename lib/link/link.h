@@ -2,10 +2,10 @@
  * A link joins one worker to one lane. It moves bytes and knows nothing of keys:
  *
  *   records    ordered, under credits. Nothing leaves before the poll group is flushed.
- *   transfers  reads and writes of a peer's buffer. They go by RDMA where both sides are
- *              registered, and are streamed otherwise. They have no order among themselves, and
- *              records pass them; a record sent after a write has finished arrives after its data.
- *   mapping    on shm, a peer's buffer as plain memory.
+ *   transfers  reads and writes of a peer's buffer. A device moves them where both sides are
+ *              registered, and they are streamed otherwise. They have no order among themselves,
+ * and records pass them; a record sent after a write has finished arrives after its data. mapping
+ * on shm, a peer's buffer as plain memory.
  *
  * A link that fails stays failed, and its unfinished transfers never finish.
  */
@@ -70,6 +70,7 @@ struct link {
 	/* For the owner. */
 	void *owner;
 	enum transport transport;
+	bool maps; /* a lane reaches exposed buffers by kvi_link_map, and not by transfers */
 	size_t inline_max;      /* the most that should ride in a record */
 	uint32_t inline_credit; /* the lane's grant */
 	struct failure failure;
@@ -80,7 +81,7 @@ struct link {
 	struct fd_poller socket_poller;
 	struct list dirty_node;
 	size_t max_frame;
-	int domain; /* the index of its pins in a region; -1 unless it is RDMA */
+	int domain; /* the index of its device's registration in a region, or -1 */
 	bool at_lane;
 	bool proven;    /* the probe came back */
 	bool starved;   /* a record found no room */
@@ -97,18 +98,13 @@ bool kvi_link_expose(struct link *link, const struct region *region, const void 
 /* Before an exposed region is unmapped. */
 void kvi_link_withdraw(struct link *link, const struct region *region);
 
-static inline bool link_maps(const struct link *link)
-{
-	return link->transport == TRANSPORT_SHM;
-}
-
 /* Valid until the poll group is polled. A bad handle fails the link and gives NULL. */
 char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
 
 /* Whether direct transfers can use this local memory. */
-static inline bool link_has_pinned(const struct link *link, const struct region *region)
+static inline bool link_has_registered(const struct link *link, const struct region *region)
 {
-	return link->domain >= 0 && region && region->pins[link->domain].handle;
+	return link->domain >= 0 && region && region->mrs[link->domain].mr;
 }
 
 /* A streamed transfer, which only a lane can start, has at most MAX_STREAM_BYTES. */
@@ -116,8 +112,7 @@ void kvi_link_start(struct link *link, struct transfer *transfer);
 /* Whether a worker's link is still sending from a request's buffer. */
 bool kvi_link_is_sending(const struct link *link, uint64_t request);
 
-/* Fails a tcp link whose data has long gone unacknowledged. The poll group must have a
- * peer_timeout. */
+/* Fails a link whose data has long gone unacknowledged. The poll group needs a peer_timeout. */
 void kvi_link_check_path(struct link *link);
 
 /* Tells the handler, unless the link has failed already. */

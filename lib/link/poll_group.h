@@ -1,38 +1,29 @@
 /*
- * The event loop of one lane or one worker, with all of its links. Nothing here locks: one thread
- * at a time may use a poll group, except where a call says otherwise.
+ * All the links of one lane or one worker, with their reactor and their registered memory. One
+ * thread at a time may use a poll group, except where a call says otherwise.
  *
  * A turn of the loop polls, handles the transfers that have finished, and flushes. To sleep, arm
  * the poll group, and if that finds nothing to do, wait and dispatch.
  */
 #pragma once
 
-#include <sys/epoll.h>
+#include <pthread.h>
 
-#include "base/list.h"
 #include "base/log.h"
+#include "base/reactor.h"
+#include "mem/region.h"
 
+struct link_context;
+struct link_domain;
 struct link_handler;
-struct rdma;
 
-/* A descriptor in the poll group's epoll set. */
-struct fd_poller {
-	void (*ready)(struct fd_poller *poller, uint32_t events);
-};
-
-/* Something that is polled in memory, with no system call: a ring or a completion queue. */
-struct poller {
-	struct list node;
-	bool (*poll)(struct poller *poller); /* true if it found anything */
-	/* Asks for a descriptor to wake the poll group on news. It is polled once more afterwards.
-	 */
-	void (*arm)(struct poller *poller);
-	void (*disarm)(struct poller *poller); /* optional */
-};
-
-struct reactor_events {
-	struct epoll_event items[64];
-	int count;
+/* Every registered region, and every device that it is registered with; see registry.c. */
+struct registry {
+	pthread_rwlock_t domains_lock;
+	struct link_domain *domains[MAX_DEVICES];
+	unsigned domain_count;
+	pthread_mutex_t regions_lock;
+	struct list regions;
 };
 
 struct poll_group {
@@ -40,50 +31,47 @@ struct poll_group {
 	const struct logger *logger;
 	const struct link_handler *handler;
 	unsigned link_count;   /* that it will have: they share its budgets */
-	uint64_t memlock;      /* that its rings may pin */
+	unsigned siblings;     /* the server's other poll groups, which share the process's */
 	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
 
-	int epoll;
-	int doorbell; /* an eventfd, which shm peers ring too */
-	struct list pollers;
-	struct list dirty;    /* links with something to flush */
-	struct list finished; /* transfers, for the owner to take */
-	struct reactor_events *dispatching;
-	unsigned socket_links; /* whose data only epoll reveals */
+	struct reactor reactor;
+	struct list dirty;     /* links with something to flush */
+	struct list finished;  /* transfers, for the owner to take */
+	unsigned socket_links; /* whose data only the kernel reveals */
 	unsigned turns;
-	bool armed;
-	struct rdma *rdma; /* NULL until a link needs it */
+	struct link_context *contexts[TRANSPORT_COUNT]; /* NULL until a link needs one */
+	struct registry registry;
 };
 
-/* The caller has set the fields before `epoll`. Close the poll group whatever this returns. */
+/* The caller has set the fields before `reactor`. Close the poll group whatever this returns. */
 int kvi_poll_group_open(struct poll_group *group);
-/* After every link is closed, and every region is unpinned. */
+/* After every link is closed, and every region is deregistered. */
 void kvi_poll_group_close(struct poll_group *group);
-
-int kvi_poll_group_watch(struct poll_group *group, int fd, uint32_t events,
-			 struct fd_poller *poller);
-void kvi_poll_group_rewatch(struct poll_group *group, int fd, uint32_t events,
-			    struct fd_poller *poller);
-/* The poller isn't called again, even for events already collected. */
-void kvi_poll_group_unwatch(struct poll_group *group, int fd, struct fd_poller *poller);
 
 /* Returns whether anything happened. */
 bool kvi_poll_group_poll(struct poll_group *group);
 void kvi_poll_group_flush(struct poll_group *group);
-
 /* False if there turned out to be work, and the caller must not sleep. */
 bool kvi_poll_group_arm(struct poll_group *group);
-/* Any thread. */
-void kvi_poll_group_wait(const struct poll_group *group, uint64_t deadline,
-			 struct reactor_events *events);
-/* Any thread. Like kvi_poll_group_wait, but leaves the events for whoever drives the poll group
- * next. */
-void kvi_poll_group_await_events(const struct poll_group *group, uint64_t deadline);
-/* Handles the events, and polls the pollers. Returns whether anything happened. */
-bool kvi_poll_group_dispatch(struct poll_group *group, struct reactor_events *events);
 /* Arms, waits and dispatches. */
 void kvi_poll_group_sleep(struct poll_group *group, uint64_t deadline);
 
-/* Any thread, or another process: ends the current or the next wait of the doorbell's poll group.
+/* Any thread: ends the current or the next wait. */
+static inline void poll_group_wake(const struct poll_group *group)
+{
+	kvi_doorbell_ring(group->reactor.doorbell);
+}
+
+/*
+ * Registers a region with every device that the poll group's links use, now or later. `access` is
+ * of enum region_access; memory that turns out to be read-only gets remote reads alone. After an
+ * error the region still works, by streaming, and the message gives the remedy.
+ *
+ * Any thread may call these two, with no lock of the poll group's owner, while no transfer uses the
+ * region. They may take long. The region stays at its address until it is deregistered, even after
+ * an error. Deregistering one that never was registered is harmless.
  */
-void kvi_doorbell_ring(int doorbell);
+int kvi_poll_group_register(struct poll_group *group, struct region *region, unsigned access);
+void kvi_poll_group_deregister(struct poll_group *group, struct region *region);
+/* How large a fixed pool can count on being registered; UINT64_MAX while no device is in use. */
+uint64_t kvi_poll_group_pool_limit(const struct poll_group *group);

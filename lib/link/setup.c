@@ -1,47 +1,44 @@
-#include "link/setup.h"
-
+/* The greeting on a new link's socket, which is the same for every kind of link. */
 #include <poll.h>
 #include <sodium.h>
 
 #include "base/clock.h"
-#include "link/shm/shm.h"
-#include "link/tcp/tcp.h"
+#include "link/driver.h"
 
 #define RING_BUDGET (32 * MiB) /* for all of a poll group's links */
 #define USUAL_RING_BYTES (256 * KiB)
 #define CONNECT_TIME (20 * SECOND)
 enum { LONGEST_REDIAL_MILLISECONDS = 512 };
 
-static uint32_t affordable_ring(const struct poll_group *group, enum transport transport)
+static uint32_t affordable_ring(const struct link_ops *ops, const struct poll_group *group)
 {
-	uint64_t budget =
-		transport == TRANSPORT_RDMA ? min_u64(RING_BUDGET, group->memlock) : RING_BUDGET;
 	uint64_t bytes = group->options->ring_bytes;
 
 	if (!bytes)
-		bytes = clamp_u64(budget / 2 / group->link_count, MIN_RING_BYTES, USUAL_RING_BYTES);
-	if (transport == TRANSPORT_SHM) /* two rings and a header make one shareable region */
-		bytes = min_u64(bytes, max_u64(kvi_shareable_limit() / 3, MIN_RING_BYTES));
+		bytes = min_u64(RING_BUDGET / 2 / group->link_count, USUAL_RING_BYTES);
+	if (ops->limit_ring)
+		bytes = min_u64(bytes, ops->limit_ring(group));
+	bytes = max_u64(bytes, MIN_RING_BYTES);
 	return UINT32_C(1) << (63 - __builtin_clzll(bytes));
 }
 
-static int agree(struct link_terms *terms, enum transport transport, uint32_t ring_bytes,
-		 uint32_t queue_depth)
+static int agree(struct link_terms *terms, uint32_t ring_bytes, uint32_t queue_depth)
 {
 	if (ring_bytes < MIN_RING_BYTES || ring_bytes & (ring_bytes - 1) ||
 	    queue_depth < MIN_QUEUE_DEPTH)
 		return kvi_fail(-EPROTO, "rings of %u bytes with %u requests won't do", ring_bytes,
 				queue_depth);
-	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->group, transport));
+	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->ops, terms->group));
 	terms->queue_depth = min_u64(queue_depth, link_queue_depth(terms->group));
 	return 0;
 }
 
 static int watch_socket(struct link *link)
 {
-	if (link->transport != TRANSPORT_SHM)
+	if (!link->ops->within_host)
 		kvi_socket_keep_alive(link->socket, link->group->peer_timeout);
-	return kvi_poll_group_watch(link->group, link->socket, EPOLLIN, &link->socket_poller);
+	return kvi_reactor_watch(&link->group->reactor, link->socket, EPOLLIN,
+				 &link->socket_poller);
 }
 
 /* Closes the link if there is one, and else its socket. */
@@ -68,38 +65,29 @@ void kvi_link_refuse(int socket, int status)
 	kvi_socket_close(socket);
 }
 
-static int open_at_lane(const struct link_terms *terms, enum transport transport,
-			const struct link_offer *offer, struct link_welcome *welcome, int fds[2],
-			struct link **link)
+int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int socket,
+		    const struct link_hello *hello, const struct link_offer *offer,
+		    struct link **link)
 {
-	if (transport == TRANSPORT_TCP)
-		return kvi_tcp_open(terms, link);
-	if (transport == TRANSPORT_SHM)
-		return kvi_shm_accept(terms, offer->same_process, fds, link);
-	if (transport != TRANSPORT_RDMA)
-		return kvi_fail(-EPROTO, "there is no transport number %u", transport);
-	if (!offer->device)
-		return kvi_fail(-ENODEV, "%s", offer->no_device->message);
-	return kvi_rdma_accept(terms, offer->device, welcome, link);
-}
-
-int kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
-		    const struct link_offer *offer, struct link **link)
-{
-	struct link_terms terms = {.group = group, .socket = socket, .at_lane = true};
+	struct link_terms terms = {.ops = ops,
+				   .group = group,
+				   .socket = socket,
+				   .at_lane = true,
+				   .same_process = offer->same_process,
+				   .devices = offer->devices,
+				   .device = offer->device};
 	struct link_welcome welcome = {.inline_credit = offer->inline_credit};
-	int fds[2] = {-1, -1};
-	int status = agree(&terms, hello->transport, hello->ring_bytes, hello->queue_depth);
+	int fds[MAX_PASSED_FDS] = {-1, -1};
+	int status = agree(&terms, hello->ring_bytes, hello->queue_depth);
 
-	*link = NULL;
 	welcome.ring_bytes = terms.ring_bytes;
 	welcome.queue_depth = terms.queue_depth;
 	if (!status)
-		status = open_at_lane(&terms, hello->transport, offer, &welcome, fds, link);
+		status = ops->accept(&terms, &welcome, fds, link);
 	if (!status)
 		status = watch_socket(*link);
-	if (!status &&
-	    !kvi_socket_send_fds(socket, &welcome, sizeof(welcome), fds, fds[0] < 0 ? 0 : 2))
+	if (!status && !kvi_socket_send_fds(socket, &welcome, sizeof(welcome), fds,
+					    (fds[0] >= 0) + (fds[1] >= 0)))
 		status = kvi_fail_errno("can't send the welcome");
 	if (status) {
 		send_refusal(socket, status);
@@ -139,60 +127,57 @@ static int dial_address(const struct options *options, const struct address *add
 	}
 }
 
-static int dial(const struct options *options, const struct link_target *target,
-		const struct link_hello *hello, uint64_t deadline)
+static int dial(const struct link_ops *ops, const struct link_connector *connector,
+		const struct control_lane *lane, uint64_t deadline)
 {
+	const struct poll_group *group = connector->group;
+	const struct link_hello hello = {connector->worker, connector->incarnation, ops->transport,
+					 affordable_ring(ops, group), link_queue_depth(group)};
 	struct address_list addresses = {.count = 1};
 	int socket = 0;
 
-	if (hello->transport == TRANSPORT_SHM)
-		kvi_address_unix(target->lane->socket_id, &addresses.items[0]);
+	if (ops->within_host)
+		kvi_address_unix(lane->socket_id, &addresses.items[0]);
 	else
-		socket = kvi_address_resolve(target->lane->host, (uint16_t)target->lane->port,
-					     &addresses);
+		socket = kvi_address_resolve(lane->host, (uint16_t)lane->port, &addresses);
 	if (socket < 0)
 		return socket;
 	for (unsigned i = 0; i == 0 || (socket < 0 && i < addresses.count); i++)
-		socket =
-			dial_address(options, &addresses.items[i], target->secret, hello, deadline);
+		socket = dial_address(group->options, &addresses.items[i], connector->secret,
+				      &hello, deadline);
 	return socket;
 }
 
-static int receive_welcome(int socket, enum transport transport, struct link_welcome *welcome,
+static int receive_welcome(int socket, bool with_fds, struct link_welcome *welcome,
 			   int fds[MAX_PASSED_FDS], uint64_t deadline)
 {
 	int status = 0;
 
-	if (transport != TRANSPORT_SHM)
+	if (!with_fds)
 		status = kvi_socket_receive(socket, welcome, sizeof(*welcome), deadline);
-	while (transport == TRANSPORT_SHM && !status &&
-	       !(status = kvi_socket_wait(socket, POLLIN, deadline)))
+	while (with_fds && !status && !(status = kvi_socket_wait(socket, POLLIN, deadline)))
 		status = kvi_socket_receive_fds(socket, welcome, sizeof(*welcome), fds);
 	if (status < 0)
 		return status;
 	kvi_text_sanitize(welcome->reason, sizeof(welcome->reason));
-	kvi_text_sanitize(welcome->rdma_address, sizeof(welcome->rdma_address));
+	kvi_text_sanitize(welcome->address, sizeof(welcome->address));
 	if (welcome->status)
 		return kvi_fail(wire_status(welcome->status), "the server says: %s",
 				welcome->reason);
 	return 0;
 }
 
-static int open_at_worker(struct link_terms *terms, enum transport transport,
-			  const struct link_target *target, uint64_t deadline, struct link **link)
+static int open_at_worker(struct link_terms *terms, uint64_t deadline, struct link **link)
 {
 	struct link_welcome welcome = {0};
 	int fds[MAX_PASSED_FDS] = {-1, -1};
-	int status = receive_welcome(terms->socket, transport, &welcome, fds, deadline);
+	int status =
+		receive_welcome(terms->socket, terms->ops->within_host, &welcome, fds, deadline);
 
 	if (!status)
-		status = agree(terms, transport, welcome.ring_bytes, welcome.queue_depth);
-	if (!status && transport == TRANSPORT_TCP)
-		status = kvi_tcp_open(terms, link);
-	else if (!status && transport == TRANSPORT_SHM)
-		status = kvi_shm_connect(terms, target->same_process, fds, link);
-	else if (!status)
-		status = kvi_rdma_connect(terms, target->devices, &welcome, link);
+		status = agree(terms, welcome.ring_bytes, welcome.queue_depth);
+	if (!status)
+		status = terms->ops->connect(terms, &welcome, fds, link);
 	kvi_socket_drop_fds(fds);
 	if (status)
 		return status;
@@ -219,21 +204,21 @@ static int probe(struct link *link, uint64_t deadline)
 	}
 }
 
-int kvi_link_connect(struct poll_group *group, enum transport transport,
-		     const struct link_target *target, struct link **link)
+int kvi_link_dial(const struct link_ops *ops, const struct link_connector *connector,
+		  const struct link_target *target, struct link **link)
 {
 	uint64_t deadline = clock_now() + CONNECT_TIME;
-	const struct link_hello hello = {target->worker, target->incarnation, transport,
-					 affordable_ring(group, transport),
-					 link_queue_depth(group)};
-	struct link_terms terms = {.group = group,
-				   .socket = dial(group->options, target, &hello, deadline)};
+	struct link_terms terms = {.ops = ops,
+				   .group = connector->group,
+				   .socket = dial(ops, connector, target->lane, deadline),
+				   .same_process = target->same_process,
+				   .devices = connector->devices};
 
 	*link = NULL;
 	if (terms.socket < 0)
 		return terms.socket;
 
-	int status = open_at_worker(&terms, transport, target, deadline, link);
+	int status = open_at_worker(&terms, deadline, link);
 
 	if (!status)
 		status = probe(*link, deadline);

@@ -1,35 +1,55 @@
 /*
- * Making links. Every link begins as a socket to the lane, Unix for shm and TCP otherwise, on which
- * the worker proves the token and the two agree on terms.
+ * Making links. Every link begins as a socket to the lane, Unix within a host and TCP otherwise, on
+ * which the worker proves the token and the two agree on terms.
  */
 #pragma once
 
-#include "link/rdma/rdma.h"
+#include "base/stopwatch.h"
+#include "link/devices.h"
+#include "link/link.h"
 #include "net/auth.h"
 #include "wire/control.h"
 
-struct link_target {
-	const struct control_lane *lane;
+/* Makes a worker's links, and remembers what has failed. The caller zeroes the last fields. */
+struct link_connector {
+	struct poll_group *group;
+	struct link_devices *devices;
+	struct stopwatch *stopwatch;
 	const struct secret *secret;
-	const struct rdma_devices *devices;
+	const char *host; /* this one's name */
 	uint32_t worker, incarnation;
-	bool same_process;
+
+	bool told_of_fallback[TRANSPORT_COUNT];
+	unsigned timeouts[TRANSPORT_COUNT];
 };
 
-/* A worker's side. It drives the poll group until data has gone there and back. */
-int kvi_link_connect(struct poll_group *group, enum transport transport,
-		     const struct link_target *target, struct link **link);
+struct link_target {
+	const struct control_lane *lane;
+	const char *name; /* its server's, for messages */
+	bool same_host, same_process;
+};
+
+/*
+ * A worker's side. Takes the best link that the options allow and that works, and logs the cause of
+ * a fallback. It drives the poll group until data has gone there and back.
+ */
+int kvi_link_connect(struct link_connector *connector, const struct link_target *target,
+		     struct link **link);
 
 struct link_offer {
-	const struct rdma_device *device; /* NULL for the reason in `no_device` */
-	const struct failure *no_device;
+	const struct link_devices *devices;
+	int device; /* the lane's, or -1 if there is none */
 	uint32_t inline_credit;
 	bool same_process;
 };
 
-/* A lane's side, which doesn't block. Both take over the socket, and tell the worker of an error.
- */
+/* A lane's side. Both take over the socket, and tell the worker of an error. */
 int kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
 		    const struct link_offer *offer, struct link **link);
 /* The reason is this thread's error. */
 void kvi_link_refuse(int socket, int status);
+
+/* Whether a lane will map the buffers of the workers on its own host, under these options. */
+bool kvi_links_map_on_host(const struct options *options);
+/* The one that is tried later. `a` may be TRANSPORT_AUTO, for none. */
+enum transport kvi_transport_slower(enum transport a, enum transport b);

@@ -1,12 +1,21 @@
-/* A span of memory that links can reach: pinned for RDMA devices, shared by its fd, or both. */
+/* A span of memory that links can reach: registered with devices, shared by its fd, or both. */
 #pragma once
 
-#include "base/util.h"
+#include "base/list.h"
 
 enum { MAX_DEVICES = 16 };
 
-struct pin {
-	void *handle; /* NULL if the region isn't registered with this device */
+/* What a device may do to a region, besides reading it for its own process. */
+enum region_access {
+	REGION_LOCAL_WRITE = 1,
+	REGION_REMOTE_READ = 2,
+	REGION_REMOTE_WRITE = 4,
+	REGION_ALL_ACCESS = 7,
+};
+
+/* A region's registration with one device. */
+struct region_mr {
+	void *mr; /* NULL if there is none */
 	uint32_t lkey, rkey;
 };
 
@@ -15,8 +24,11 @@ struct region {
 	size_t size;
 	int fd;      /* a sealed memfd, or -1 */
 	uint32_t id; /* names a shared region to peers; never 0 and never reused */
-	bool read_only;
-	struct pin pins[MAX_DEVICES]; /* by the index of the owner's RDMA domain */
+
+	/* Those of the poll group that it is registered with. */
+	unsigned access; /* 0 if there is none */
+	struct list registry_node;
+	struct region_mr mrs[MAX_DEVICES]; /* by the index of the device's domain */
 };
 
 /* Zeroed memory that a forked child doesn't inherit. `what` is for the error message. */

@@ -21,7 +21,7 @@ static void call(struct lane *lane, void (*function)(struct lane *, void *), voi
 	pthread_mutex_lock(&lane->call_lock);
 	lane->call_argument = argument;
 	atomic_store(&lane->call, function);
-	kvi_doorbell_ring(lane->group.doorbell);
+	poll_group_wake(&lane->group);
 	while (atomic_load(&lane->call))
 		pthread_cond_wait(&lane->call_done, &lane->call_lock);
 	pthread_mutex_unlock(&lane->call_lock);
@@ -65,7 +65,7 @@ void kvi_lane_post_segment(struct lane *lane, struct segment *segment)
 	pthread_mutex_lock(&lane->call_lock);
 	list_append(&lane->outbox, &segment->node);
 	if (!atomic_exchange(&lane->has_segments, true))
-		kvi_doorbell_ring(lane->group.doorbell);
+		poll_group_wake(&lane->group);
 	pthread_mutex_unlock(&lane->call_lock);
 }
 
@@ -94,7 +94,7 @@ static void take_segments(struct lane *lane)
 void kvi_lane_post_query(struct lane *lane, uint32_t query)
 {
 	lane->query = (uint64_t)query + 1;
-	kvi_doorbell_ring(lane->group.doorbell);
+	poll_group_wake(&lane->group);
 }
 
 static void answer_query(struct lane *lane)
@@ -164,8 +164,8 @@ static void *lane_main(void *argument)
 static void close_acceptor(struct lane *lane)
 {
 	if (lane->acceptor)
-		kvi_poll_group_unwatch(&lane->group, kvi_acceptor_fd(lane->acceptor),
-				       &lane->acceptor_poller);
+		kvi_reactor_unwatch(&lane->group.reactor, kvi_acceptor_fd(lane->acceptor),
+				    &lane->acceptor_poller);
 	kvi_acceptor_close(lane->acceptor);
 	lane->acceptor = NULL;
 }
@@ -218,8 +218,8 @@ static int open_acceptor(struct lane *lane, struct address *address, struct cont
 	entry->port = kvi_address_port(address);
 	lane->acceptor_poller.ready = acceptor_ready;
 	if (!status)
-		status = kvi_poll_group_watch(&lane->group, kvi_acceptor_fd(lane->acceptor),
-					      EPOLLIN, &lane->acceptor_poller);
+		status = kvi_reactor_watch(&lane->group.reactor, kvi_acceptor_fd(lane->acceptor),
+					   EPOLLIN, &lane->acceptor_poller);
 	return status;
 }
 
@@ -259,7 +259,7 @@ static void place_and_pin_values(void *owner, struct region *region)
 	struct lane *lane = owner;
 
 	place_values(lane, region);
-	if (!kvi_rdma_pin(&lane->group, region, RIGHTS_PEER_READS))
+	if (!kvi_poll_group_register(&lane->group, region, REGION_REMOTE_READ))
 		return;
 	kvi_log(lane->logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
 		"%s. Until then pulls are copied by the CPUs, where they could be one-sided",
@@ -269,7 +269,7 @@ static void place_and_pin_values(void *owner, struct region *region)
 
 static void unpin_values(void *owner, struct region *region)
 {
-	kvi_rdma_unpin(&((struct lane *)owner)->group, region);
+	kvi_poll_group_deregister(&((struct lane *)owner)->group, region);
 }
 
 int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
@@ -288,7 +288,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 			  .handler = &kvi_peer_link_handler,
 			  .link_count = config->control->assign.max_workers,
 			  .peer_timeout = config->control->assign.peer_timeout,
-			  .memlock = kvi_memlock_limit() / 4 / config->count},
+			  .siblings = config->count - 1},
 		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
 		.async_values = {&async_hooks, lane, "a value", .zeroed = true},
 	};

@@ -47,6 +47,7 @@ struct peer {
 	bool left, lost;   /* see seat.c */
 	struct link *link; /* NULL before it connects and after it leaves */
 	enum transport transport;
+	bool maps;
 	struct list replies;
 	unsigned requests, bulk_requests; /* unanswered; those not inline */
 	uint32_t inline_used;
@@ -213,7 +214,7 @@ struct pool {
 struct lane_config {
 	struct control_client *control;
 	const struct sum_kernels *kernels;
-	const struct rdma_devices *devices;
+	const struct link_devices *devices;
 	hwloc_topology_t topology;
 	const struct place *place;
 	struct messenger *messenger;
@@ -418,8 +419,7 @@ static inline void lane_note_waiting(struct lane *lane, struct stripe *stripe)
 /* Whether the lane needs a transfer to get at a buffer, rather than a pointer. */
 static inline bool needs_transfer(const struct request *request, enum access access)
 {
-	return access == ACCESS_STREAMED ||
-	       (access == ACCESS_DIRECT && request->peer->transport != TRANSPORT_SHM);
+	return access == ACCESS_STREAMED || (access == ACCESS_DIRECT && !request->peer->maps);
 }
 
 static inline bool request_moves(const struct request *request)

@@ -42,10 +42,9 @@ void kvi_peer_admit(void *owner, int socket, const struct address *from, const v
 {
 	struct lane *lane = owner;
 	const struct link_hello *hello = greeting;
-	int nic = lane->config.place->nic;
 	const struct link_offer offer = {
-		.device = nic < 0 ? NULL : &lane->config.devices->items[nic],
-		.no_device = &lane->config.devices->absence,
+		.devices = lane->config.devices,
+		.device = lane->config.place->nic,
 		.inline_credit = lane->inline_credit,
 		.same_process = from->any.sa_family == AF_UNIX &&
 				is_own_process(lane, socket, hello->worker),
@@ -67,6 +66,7 @@ void kvi_peer_admit(void *owner, int socket, const struct address *from, const v
 	}
 	peer->link->owner = peer;
 	peer->transport = peer->link->transport;
+	peer->maps = peer->link->maps;
 }
 
 bool kvi_peer_leave(struct peer *peer)

@@ -9,10 +9,10 @@ _Static_assert(MIN_POOL_BYTES / MIN_SLOTS / SUM_CARRY_FACTOR >= 4 * KiB, "4 KiB 
 int kvi_pool_open(struct lane *lane)
 {
 	struct pool *pool = &lane->pool;
-	uint64_t bytes = lane->group.options->pool_bytes;
+	/* A small pool that is registered beats a large one that isn't. */
+	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group), MIN_POOL_BYTES,
+				   lane->group.options->pool_bytes);
 
-	if (lane->group.rdma) /* a small pool that is pinned beats a large one that isn't */
-		bytes = clamp_u64(lane->group.memlock, MIN_POOL_BYTES, bytes);
 	pool->slot_bytes = min_u64(MAX_SLOT_BYTES, bytes / MIN_SLOTS / (4 * KiB) * (4 * KiB));
 	pool->slot_count = (unsigned)(bytes / pool->slot_bytes);
 	pool->free = calloc(pool->slot_count, sizeof(char *));
@@ -29,7 +29,7 @@ int kvi_pool_open(struct lane *lane)
 	if (status)
 		return status;
 	kvi_place_memory(lane->config.topology, lane->config.place, pool->region.base, bytes);
-	if (kvi_rdma_pin(&lane->group, &pool->region, RIGHTS_STAGING))
+	if (kvi_poll_group_register(&lane->group, &pool->region, REGION_LOCAL_WRITE))
 		kvi_log(lane->logger, LOG_WARN,
 			"%s. Until then pushes are copied by the CPUs, where they could be "
 			"one-sided",
@@ -43,7 +43,7 @@ int kvi_pool_open(struct lane *lane)
 void kvi_pool_close(struct lane *lane)
 {
 	kvi_buffer_cache_destroy(&lane->payloads);
-	kvi_rdma_unpin(&lane->group, &lane->pool.region);
+	kvi_poll_group_deregister(&lane->group, &lane->pool.region);
 	kvi_region_unmap(&lane->pool.region);
 	free(lane->pool.free);
 	free(lane->pool.unpacked);

@@ -6,8 +6,7 @@ static unsigned count_shm_workers(const struct control_client *control)
 {
 	const struct options *options = control->options;
 
-	if ((options->transport != TRANSPORT_AUTO && options->transport != TRANSPORT_SHM) ||
-	    options->ports.first || options->advertise.port)
+	if (!kvi_links_map_on_host(options) || options->ports.first || options->advertise.port)
 		return 0;
 	for (int rank = 0; rank < options->workers; rank++)
 		if (!same_host(&control->identity, &control->workers[rank].identity))
@@ -15,7 +14,7 @@ static unsigned count_shm_workers(const struct control_client *control)
 	return (unsigned)options->workers;
 }
 
-static int make_plan(struct server *server, const struct rdma_devices *devices)
+static int make_plan(struct server *server, const struct link_devices *devices)
 {
 	struct nic nics[MAX_DEVICES] = {0};
 	hwloc_cpuset_t allowed = kvi_topology_allowed(server->topology);
@@ -35,7 +34,7 @@ static int make_plan(struct server *server, const struct rdma_devices *devices)
 		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].gigabits};
 		complete = nics[i].cpus;
 		if (complete)
-			kvi_rdma_device_cpus(&devices->items[i], server->topology, nics[i].cpus);
+			kvi_link_device_cpus(&devices->items[i], server->topology, nics[i].cpus);
 	}
 
 	int status = complete ? kvi_plan_make(server->topology, &request, &server->plan)
@@ -84,15 +83,13 @@ static int open_lane(struct server *server, const struct lane_config *config,
 	kvi_log(control->logger, LOG_INFO, "lane %u: NUMA node %u, %s kernels, RDMA device %s, %s",
 		config->index, config->place->numa->os_index,
 		kvi_isa_name(kvi_sum_isa(config->kernels)),
-		config->place->nic < 0
-			? "none"
-			: kvi_rdma_device_name(&config->devices->items[config->place->nic]),
+		config->place->nic < 0 ? "none" : config->devices->items[config->place->nic].name,
 		kvi_address_text(&address).text);
 	return 0;
 }
 
 int kvi_server_open(struct control_client *control, struct messenger *messenger,
-		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
+		    const struct link_devices *devices, const struct sum_kernels *kernels,
 		    struct server **opened)
 {
 	struct server *server = *opened = calloc(1, sizeof(*server));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cluster/control_client.h"
-#include "link/rdma/rdma.h"
+#include "link/devices.h"
 #include "message/messenger.h"
 #include "store/updaters.h"
 #include "sum/sum.h"
@@ -11,7 +11,7 @@ struct server;
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
 int kvi_server_open(struct control_client *control, struct messenger *messenger,
-		    const struct rdma_devices *devices, const struct sum_kernels *kernels,
+		    const struct link_devices *devices, const struct sum_kernels *kernels,
 		    struct server **opened);
 /* Once every link is up. */
 int kvi_server_start(struct server *server);

@@ -8,6 +8,7 @@
  * A worker sends a key's next op only when the last is answered, unless the key is async and that
  * one was inline or on a table. Then its later tasks are held behind one that is.
  */
+#include "link/barrier.h"
 #include "server/lane.h"
 
 static struct request *first_request(const struct task *task)

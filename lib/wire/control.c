@@ -87,7 +87,7 @@ static bool report_valid(uint32_t type, struct report *report)
 		return false;
 	if (type == CONTROL_REPORT_LINK)
 		return report->link.rank < MAX_WORKERS && report->link.lane < MAX_LANES &&
-		       report->link.transport && report->link.transport <= TRANSPORT_TCP;
+		       report->link.transport && report->link.transport < TRANSPORT_COUNT;
 	if (type == CONTROL_REPORT_WAIT)
 		kvi_text_sanitize(report->wait.key, sizeof(report->wait.key));
 	return type == CONTROL_REPORT_END || report->wait.kind < WAIT_KIND_COUNT;

@@ -18,11 +18,12 @@ struct link_welcome {
 	int32_t status; /* 0, or `reason` says why the lane can't offer this transport */
 	uint32_t ring_bytes, queue_depth;
 	uint32_t inline_credit;
-	/* For RDMA: where to connect, what to show there, and the lane's ring. */
+	/* For a link that connects anew: where to connect, what to show there, and the lane's ring.
+	 */
 	uint64_t ring_address;
 	uint32_t ring_key;
-	uint32_t rdma_port;
-	char rdma_address[ADDRESS_TEXT];
+	uint32_t port;
+	char address[ADDRESS_TEXT];
 	uint8_t ticket[ID_BYTES];
 	char reason[REASON_MAX];
 };

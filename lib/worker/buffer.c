@@ -32,7 +32,7 @@ static void place_and_pin(struct worker *worker, struct region *region, bool hug
 		kvi_place_memory_here(worker->topology, region->base, region->size);
 	if (huge)
 		kvi_region_use_huge_pages(region);
-	if (kvi_rdma_pin(&worker->group, region, RIGHTS_BUFFER))
+	if (kvi_poll_group_register(&worker->group, region, REGION_ALL_ACCESS))
 		report_unpinned(worker);
 }
 
@@ -54,7 +54,7 @@ static void region_retiring(void *owner, struct region *region)
 	for (size_t lane = 0; lane < worker->control->lane_count; lane++)
 		if (worker->routes[lane].link)
 			kvi_link_withdraw(worker->routes[lane].link, region);
-	kvi_rdma_unpin(&worker->group, region);
+	kvi_poll_group_deregister(&worker->group, region);
 }
 
 void kvi_buffers_init(struct worker *worker)
@@ -150,19 +150,6 @@ static int check_registrable(const struct worker *worker, char *start, size_t by
 	return 0;
 }
 
-static void pin_callers_memory(struct worker *worker, struct region *region)
-{
-	int status = kvi_rdma_pin(&worker->group, region, RIGHTS_BUFFER);
-
-	if (status == -EFAULT) { /* constants and read-only files can still be pushed */
-		kvi_rdma_unpin(&worker->group, region);
-		region->read_only = true;
-		status = kvi_rdma_pin(&worker->group, region, RIGHTS_PEER_READS);
-	}
-	if (status)
-		report_unpinned(worker);
-}
-
 int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
 {
 	struct region *region = malloc(sizeof(*region));
@@ -182,7 +169,8 @@ int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
 		*region = (struct region){.base = start, .size = bytes, .fd = -1};
 		*buffer = (struct buffer){
 			.start = start, .bytes = bytes, .block.region = region, .registered = true};
-		pin_callers_memory(worker, region);
+		if (kvi_poll_group_register(&worker->group, region, REGION_ALL_ACCESS))
+			report_unpinned(worker);
 		insert(worker, buffer);
 	}
 	worker_unlock(worker);
@@ -193,7 +181,7 @@ static void free_buffer(struct worker *worker, struct buffer *buffer)
 {
 	kvi_tree_remove(&worker->buffers.by_end, &buffer->by_end);
 	if (buffer->registered) {
-		kvi_rdma_unpin(&worker->group, buffer->block.region);
+		kvi_poll_group_deregister(&worker->group, buffer->block.region);
 		free(buffer->block.region);
 	} else {
 		kvi_arena_free(&worker->arena, &buffer->block);

@@ -127,7 +127,7 @@ static bool goes_inline(const struct piece *piece)
 	    piece->op->phase < PHASE_DECIDE || bytes > route->link->inline_max ||
 	    route->inline_used + inline_charge(bytes) > route->link->inline_credit)
 		return false;
-	return bytes <= MAPPED_INLINE_BYTES || !link_maps(route->link) ||
+	return bytes <= MAPPED_INLINE_BYTES || !route->link->maps ||
 	       args->key->spec.mode == KVL_MODE_ASYNC ||
 	       !is_shared(piece->src, piece->src_region) ||
 	       !is_shared(piece->dst, piece->dst_region);
@@ -138,8 +138,9 @@ static bool reads_by_itself(const struct piece *piece)
 	const struct link *link = piece->stripe->route->link;
 
 	return piece->op->args.kind == KVL_OP_PULL && piece->stripe->version && !piece->op->tries &&
-	       piece->part.bytes > link->inline_max && link_has_pinned(link, piece->dst_region) &&
-	       !piece->dst_region->read_only;
+	       piece->part.bytes > link->inline_max &&
+	       link_has_registered(link, piece->dst_region) &&
+	       piece->dst_region->access & REGION_LOCAL_WRITE;
 }
 
 static void read_stripe(struct piece *piece, enum piece_state state)

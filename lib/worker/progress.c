@@ -86,11 +86,11 @@ static void sleep_on_links(struct worker *worker, uint64_t deadline)
 		return;
 	}
 	worker_unlock(worker);
-	kvi_poll_group_wait(&worker->group, deadline, &events);
+	kvi_reactor_wait(&worker->group.reactor, deadline, &events);
 	kvi_worker_lock(worker);
 	if (worker->failure.status) /* the links that the events name are gone */
 		return;
-	kvi_poll_group_dispatch(&worker->group, &events);
+	kvi_reactor_dispatch(&worker->group.reactor, &events);
 	finish_turn(worker);
 }
 
@@ -189,8 +189,9 @@ void kvi_progress_hand_over(struct worker *worker)
 		return;
 	if (worker->background_state == BACKGROUND_IDLE)
 		pthread_cond_signal(&worker->background_needed);
-	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS && !worker->group.armed)
-		kvi_doorbell_ring(worker->group.doorbell); /* a caller has disarmed them since */
+	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS &&
+		 !worker->group.reactor.armed)
+		poll_group_wake(&worker->group); /* a caller has disarmed them since */
 }
 
 /* It doesn't spin: the program is computing, and wants its CPUs. */
@@ -198,8 +199,8 @@ static void drive_in_background(struct worker *worker)
 {
 	struct reactor_events events;
 
-	kvi_poll_group_wait(&worker->group, 0, &events);
-	kvi_poll_group_dispatch(&worker->group, &events);
+	kvi_reactor_wait(&worker->group.reactor, 0, &events);
+	kvi_reactor_dispatch(&worker->group.reactor, &events);
 	finish_turn(worker);
 	let_others_in(worker);
 	if (!needs_background(worker))
@@ -213,7 +214,7 @@ static void drive_in_background(struct worker *worker)
 	}
 	worker->background_state = BACKGROUND_ASLEEP_ON_LINKS;
 	worker_unlock(worker);
-	kvi_poll_group_await_events(&worker->group, next_report);
+	kvi_reactor_await_events(&worker->group.reactor, next_report);
 	pthread_mutex_lock(&worker->lock);
 }
 
@@ -248,7 +249,7 @@ void kvi_progress_stop(struct worker *worker)
 	kvi_worker_lock(worker);
 	worker->retired = true;
 	pthread_cond_signal(&worker->background_needed);
-	kvi_doorbell_ring(worker->group.doorbell);
+	poll_group_wake(&worker->group);
 	worker_unlock(worker);
 	kvi_thread_join(&worker->background);
 }

@@ -1,95 +1,36 @@
 #include "link/setup.h"
 #include "worker/state.h"
 
-/* A network that drops RDMA costs a time-out for each lane, which could outlast start_timeout. */
-enum { MAX_RDMA_TIMEOUTS = 2 };
-/* Time-outs of rdma_cm, the device and the probe differ in status, but all are slow to fail. */
-#define SLOW_FAILURE (1 * SECOND)
-
-struct connector {
-	struct worker *worker;
-	struct rdma_devices *devices;
-	bool told_of_fallback[TRANSPORT_TCP + 1];
-	unsigned rdma_timeouts;
-};
-
-static int try_transport(struct connector *connector, enum transport transport,
-			 const struct link_target *target, struct link **link)
-{
-	struct rdma_devices *devices = connector->devices;
-	const struct control_client *control = connector->worker->control;
-
-	if (transport == TRANSPORT_SHM &&
-	    !same_host(&control->identity, &control->servers[target->lane->server].identity))
-		return kvi_fail(-ENODEV, "it is not on this host, %s", control->identity.host);
-	if (transport == TRANSPORT_RDMA && !devices->count && !devices->absence.status)
-		kvi_rdma_discover(control->options, devices);
-	if (transport == TRANSPORT_RDMA && !devices->count)
-		return kvi_failure_raise(&devices->absence);
-	return kvi_link_connect(&connector->worker->group, transport, target, link);
-}
-
-static int connect_route(struct connector *connector, struct route *route,
+static int connect_route(struct link_connector *connector, struct route *route,
 			 const struct control_lane *lane)
 {
-	static const enum transport best_first[] = {TRANSPORT_SHM, TRANSPORT_RDMA, TRANSPORT_TCP};
-	const struct control_client *control = connector->worker->control;
+	const struct control_client *control = route->worker->control;
 	const struct identity *server = &control->servers[lane->server].identity;
-	const struct link_target target = {lane,
-					   &control->lane_secret,
-					   connector->devices,
-					   (uint32_t)control->assign.worker,
-					   control->assign.incarnation,
+	const struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
+	const struct link_target target = {lane, name.text, same_host(&control->identity, server),
 					   (int)lane->server == control->assign.server};
-	enum transport wanted = target.same_process ? TRANSPORT_SHM : control->options->transport;
-	struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
+	int status = kvi_link_connect(connector, &target, &route->link);
 
-	for (size_t i = !same_host(&control->identity, server);; i++) {
-		route->transport = wanted == TRANSPORT_AUTO ? best_first[i] : wanted;
-
-		if (route->transport == TRANSPORT_RDMA &&
-		    connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
-			continue;
-
-		uint64_t began = clock_now(), ran = kvi_stopwatch_read(control->stopwatch);
-		int status = try_transport(connector, route->transport, &target, &route->link);
-		const char *transport = kvi_transport_name(route->transport);
-
-		if (!status) {
-			kvi_log(control->logger, LOG_INFO, "%s to lane %u of %s", transport,
-				lane->index, name.text);
-			route->link->owner = route;
-			/* Otherwise private memory is better: more huge pages, no descriptors. */
-			connector->worker->arena.shareable |=
-				route->transport == TRANSPORT_SHM && !target.same_process;
-			return 0;
-		}
-		if (clock_now() - began >
-		    2 * (kvi_stopwatch_read(control->stopwatch) - ran) + SLOW_FAILURE) {
-			i--; /* an attempt that was suspended for most of its time proves nothing */
-			continue;
-		}
-		if (wanted != TRANSPORT_AUTO || i + 1 == ARRAY_SIZE(best_first))
-			return kvi_fail(status, "%s can't be reached over %s: %s", name.text,
-					transport, kvl_error());
-		kvi_log(control->logger,
-			connector->told_of_fallback[route->transport] ? LOG_DEBUG : LOG_WARN,
-			"falls back from %s to %s for %s: %s", transport,
-			kvi_transport_name(best_first[i + 1]), name.text, kvl_error());
-		connector->told_of_fallback[route->transport] = true;
-		if (route->transport == TRANSPORT_RDMA && clock_now() - began >= SLOW_FAILURE &&
-		    ++connector->rdma_timeouts == MAX_RDMA_TIMEOUTS)
-			kvi_log(control->logger, LOG_WARN,
-				"stops trying rdma after %d time-outs; the last: %s",
-				MAX_RDMA_TIMEOUTS, kvl_error());
-	}
+	if (status)
+		return status;
+	route->transport = route->link->transport;
+	route->link->owner = route;
+	/* Otherwise private memory is better: more huge pages, no descriptors. */
+	route->worker->arena.shareable |= route->link->maps && !target.same_process;
+	return 0;
 }
 
 /* One at a time, each worker starting at another lane, so that no lane is rushed by all at once. */
-static int connect_routes(struct worker *worker, struct rdma_devices *devices)
+static int connect_routes(struct worker *worker, struct link_devices *devices)
 {
 	const struct control_client *control = worker->control;
-	struct connector connector = {.worker = worker, .devices = devices};
+	struct link_connector connector = {.group = &worker->group,
+					   .devices = devices,
+					   .stopwatch = control->stopwatch,
+					   .secret = &control->lane_secret,
+					   .host = control->identity.host,
+					   .worker = (uint32_t)control->assign.worker,
+					   .incarnation = control->assign.incarnation};
 	int status = 0;
 
 	worker->routes = calloc(control->lane_count, sizeof(*worker->routes));
@@ -108,7 +49,7 @@ static int connect_routes(struct worker *worker, struct rdma_devices *devices)
 }
 
 int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
-		    struct rdma_devices *devices, struct worker **opened)
+		    struct link_devices *devices, struct worker **opened)
 {
 	struct worker *worker = *opened = calloc(1, sizeof(*worker));
 
@@ -124,7 +65,6 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct messe
 		.logger = control->logger,
 		.handler = &kvi_piece_link_handler,
 		.link_count = (unsigned)control->lane_count,
-		.memlock = kvi_memlock_limit() / 4,
 		.peer_timeout = control->assign.peer_timeout,
 	};
 	pthread_mutex_init(&worker->lock, NULL);
@@ -163,14 +103,13 @@ int kvi_worker_start(struct worker *worker)
 /* Where a server's lanes differ, the slowest. */
 enum transport kvi_worker_transport(const struct worker *worker, unsigned server)
 {
-	enum transport slowest = TRANSPORT_SHM;
+	enum transport slowest = TRANSPORT_AUTO;
 
 	for (size_t lane = 0; lane < worker->control->lane_count; lane++) {
 		const struct route *route = &worker->routes[lane];
 
-		if (route->server == server && slowest != TRANSPORT_TCP &&
-		    route->transport != TRANSPORT_SHM)
-			slowest = route->transport;
+		if (route->server == server)
+			slowest = kvi_transport_slower(slowest, route->transport);
 	}
 	return slowest;
 }
@@ -212,7 +151,7 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	kvi_ops_fail_all(worker);
 	kvi_trace_flush(worker->trace);
 	kvi_progress_notify(worker);
-	kvi_doorbell_ring(worker->group.doorbell);
+	poll_group_wake(&worker->group);
 	worker_unlock(worker);
 }
 
@@ -233,7 +172,7 @@ bool kvi_worker_handle(struct worker *worker, const struct control_message *mess
 		made_sense = kvi_lease_take_order(worker, message->item.id);
 	if (!worker->retired) {
 		kvi_poll_group_flush(&worker->group);
-		kvi_doorbell_ring(worker->group.doorbell); /* a caller may be asleep on the links */
+		poll_group_wake(&worker->group); /* a caller may be asleep on the links */
 		kvi_progress_hand_over(worker);
 	}
 	worker_unlock(worker);

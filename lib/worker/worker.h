@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cluster/control_client.h"
-#include "link/rdma/rdma.h"
+#include "link/setup.h"
 #include "message/messenger.h"
 #include "wire/link_info.h"
 
@@ -10,7 +10,7 @@ struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
 int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
-		    struct rdma_devices *devices, struct worker **opened);
+		    struct link_devices *devices, struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */

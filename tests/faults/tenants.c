@@ -160,7 +160,7 @@ static int show_ticket(const struct link_welcome *welcome, const struct link_tic
 					.initiator_depth = 1};
 	struct address_list lane;
 
-	CHECK_OK(kvi_address_resolve(welcome->rdma_address, (uint16_t)welcome->rdma_port, &lane));
+	CHECK_OK(kvi_address_resolve(welcome->address, (uint16_t)welcome->port, &lane));
 	CHECK_OK(rdma_create_id(NULL, id, NULL, RDMA_PS_TCP));
 	CHECK_OK(rdma_resolve_addr(*id, NULL, &lane.items[0].any, 20000));
 	CHECK_OK(rdma_resolve_route(*id, 20000));

@@ -3,9 +3,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "link/rdma/rdma.h"
 #include "link/ring.h"
-#include "link/tcp/tcp.h"
+
+extern const struct link_ops kvi_tcp_ops;
 
 enum { REQUEST = 7, BUFFER_BYTES = 64, MOST_PIECES = 16 };
 
@@ -25,12 +25,6 @@ struct end {
 	char *buffer; /* on the heap, so that ASan sees an overrun */
 	struct effects effects;
 };
-
-/* A poll group's only call into the RDMA code. */
-void kvi_rdma_close(struct poll_group *group)
-{
-	require(!group->rdma);
-}
 
 static void on_record(struct link *link, const void *data, size_t bytes)
 {
@@ -66,9 +60,10 @@ static void open_end(struct end *end, bool at_lane)
 	require(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets));
 	require(!fails(kvi_poll_group_open(&end->group)));
 
-	const struct link_terms terms = {&end->group, sockets[0], at_lane, MIN_RING_BYTES, 0};
+	const struct link_terms terms = {&kvi_tcp_ops, &end->group, sockets[0], at_lane,
+					 .ring_bytes = MIN_RING_BYTES};
 
-	require(!fails(kvi_tcp_open(&terms, &end->link)));
+	require(!fails(kvi_tcp_ops.connect(&terms, NULL, NULL, &end->link)));
 	end->peer = sockets[1];
 	end->link->owner = end;
 	if (!at_lane) {
@@ -124,8 +119,8 @@ static struct effects receive_in_pieces(struct bytes input, bool at_lane, size_t
 	struct end end;
 
 	open_end(&end, at_lane);
-	require(!fails(kvi_poll_group_watch(&end.group, end.link->socket, EPOLLIN,
-					    &end.link->socket_poller)));
+	require(!fails(kvi_reactor_watch(&end.group.reactor, end.link->socket, EPOLLIN,
+					 &end.link->socket_poller)));
 	for (unsigned i = 0; input.size && !end.link->failure.status; i++) {
 		struct bytes piece = take_bytes(&input, i < MOST_PIECES ? piece_bytes : input.size);
 

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "../../bench/links_print.h"
-#include "link/info.h"
+#include "link/rdma/rdma.h"
 
 /* The script runs in the port's folder. */
 static struct link_info info_of_port(const char *script)

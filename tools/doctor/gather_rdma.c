@@ -122,27 +122,27 @@ struct scan {
 	const struct host_facts *host;
 	struct rdma_facts *rdma;
 	hwloc_topology_t topology; /* or NULL */
-	struct rdma_devices reachable, allowed;
+	struct link_devices reachable, allowed;
 };
 
-static const struct rdma_device *find_port(const struct rdma_devices *devices,
+static const struct link_device *find_port(const struct link_devices *devices,
 					   const struct port_facts *port)
 {
 	for (unsigned i = 0; i < devices->count; i++)
 		if (devices->items[i].port == port->number &&
-		    !strcmp(kvi_rdma_device_name(&devices->items[i]), port->device))
+		    !strcmp(devices->items[i].name, port->device))
 			return &devices->items[i];
 	return NULL;
 }
 
-static uint64_t near_nodes(const struct scan *scan, const struct rdma_device *device)
+static uint64_t near_nodes(const struct scan *scan, const struct link_device *device)
 {
 	hwloc_cpuset_t cpus = scan->topology ? hwloc_bitmap_alloc() : NULL;
 	uint64_t near = 0;
 
 	if (!cpus)
 		return UINT64_MAX;
-	kvi_rdma_device_cpus(device, scan->topology, cpus);
+	kvi_link_device_cpus(device, scan->topology, cpus);
 	for (unsigned i = 0; i < scan->host->node_count; i++) {
 		hwloc_obj_t numa = hwloc_get_numanode_obj_by_os_index(scan->topology,
 								      scan->host->nodes[i].index);
@@ -157,7 +157,7 @@ static uint64_t near_nodes(const struct scan *scan, const struct rdma_device *de
 static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 			  struct port_facts *port)
 {
-	const struct rdma_device *device = find_port(&scan->reachable, port);
+	const struct link_device *device = find_port(&scan->reachable, port);
 	struct ibv_port_attr attributes;
 	union ibv_gid first_gid = {0};
 

@@ -4,7 +4,7 @@
 enum { LISTEN_BACKLOG = 1024 };
 
 /* The address at which the worker has reached us by TCP, if the device has it. */
-static struct address pick_listening_address(const struct rdma_device *device, int socket)
+static struct address pick_listening_address(const struct link_device *device, int socket)
 {
 	struct address reached;
 
@@ -34,7 +34,7 @@ static int try_to_listen(struct rdma *rdma, struct address address)
 }
 
 /* rdma_cm's ports are not TCP's, so a lane takes nothing from itself. */
-int kvi_rdma_listen(struct rdma *rdma, const struct rdma_device *device, int socket)
+int kvi_rdma_listen(struct rdma *rdma, const struct link_device *device, int socket)
 {
 	struct address address = pick_listening_address(device, socket);
 	const struct port_range *ports = &rdma->group->options->ports;
@@ -64,7 +64,7 @@ static size_t common_prefix(const struct address *a, const struct address *b)
 	return bits + 1;
 }
 
-struct address kvi_rdma_pick_source(const struct rdma_devices *devices,
+struct address kvi_rdma_pick_source(const struct link_devices *devices,
 				    const struct address *target)
 {
 	const struct address *best = &devices->items[0].address;

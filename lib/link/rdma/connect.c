@@ -35,29 +35,33 @@ static int set_path_options(const struct rdma_link *link)
 }
 
 static int open_ring(struct rdma_link *link, struct ring *ring, struct region *memory, size_t extra,
-		     enum rights rights)
+		     unsigned access)
 {
 	int status = kvi_region_map(memory, ring->size + extra, false, "a link's ring");
 
 	ring->base = memory->base;
-	return status ? status : kvi_rdma_pin_in(link->domain, memory, rights);
+	return status ? status : kvi_rdma_reg_mr(&link->domain->base, memory, access);
 }
 
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 {
+	struct poll_group *group = link->link.group;
 	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
-	int status = kvi_rdma_domain(link->rdma, verbs, link_queue_depth(link->link.group),
-				     &link->domain);
+	int status = kvi_rdma_domain(link->rdma, verbs, link_queue_depth(group), &link->domain);
 
 	if (status)
 		return status;
-	link->link.domain = (int)link->domain->index;
-	status = open_ring(link, &link->in, &link->in_memory, 0, RIGHTS_PEER_WRITES);
+	link->link.domain = (int)link->domain->base.index;
+	status = open_ring(link, &link->in, &link->in_memory, 0,
+			   REGION_LOCAL_WRITE | REGION_REMOTE_WRITE);
 	if (!status)
 		status = open_ring(link, &link->out, &link->out_memory, word_bytes,
-				   word_bytes ? RIGHTS_STAGING : RIGHTS_SOURCE);
+				   word_bytes ? REGION_LOCAL_WRITE : 0);
 	if (!status)
 		link->words = (uint64_t *)(link->out.base + link->out.size);
+	/* Only now, so that the rings come first for locked memory: the rest can be streamed. */
+	if (link->domain->base.index == group->registry.domain_count)
+		kvi_poll_group_add_domain(group, &link->domain->base);
 	return status;
 }
 
@@ -97,7 +101,7 @@ static int open_queue_pair(struct rdma_link *link)
 	}
 }
 
-/* RNR retries stay at 0: credits updater that case out, so it would be a bug, and should show. */
+/* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
 static struct rdma_conn_param connection_terms(const struct rdma_link *link)
 {
 	const struct ibv_device_attr *limits = &link->domain->limits;
@@ -135,7 +139,7 @@ static int request_connection(struct rdma_link *link)
 
 	memcpy(ticket.ticket, link->ticket, ID_BYTES);
 	ticket.ring_address = (uintptr_t)link->in.base;
-	ticket.ring_key = link->in_memory.pins[link->link.domain].rkey;
+	ticket.ring_key = link->in_memory.mrs[link->link.domain].rkey;
 	terms.private_data = &ticket;
 	terms.private_data_len = sizeof(ticket);
 	if (rdma_connect(link->id, &terms) < 0)

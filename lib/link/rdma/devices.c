@@ -2,15 +2,12 @@
 
 #include "link/rdma/internal.h"
 
-const char *kvi_rdma_device_name(const struct rdma_device *device)
-{
-	return ibv_get_device_name(device->verbs->device);
-}
-
-void kvi_rdma_device_cpus(const struct rdma_device *device, hwloc_topology_t topology,
+void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t topology,
 			  hwloc_cpuset_t cpus)
 {
-	if (hwloc_ibv_get_device_cpuset(topology, device->verbs->device, cpus) < 0)
+	const struct ibv_context *verbs = device->context;
+
+	if (hwloc_ibv_get_device_cpuset(topology, verbs->device, cpus) < 0)
 		hwloc_bitmap_fill(cpus);
 }
 
@@ -38,10 +35,11 @@ static bool list_has(const char *list, const char *name)
 	return false;
 }
 
-static struct rdma_device *find_known(struct rdma_devices *devices, const struct rdma_cm_id *id)
+static struct link_device *find_known(struct link_devices *devices, const struct rdma_cm_id *id)
 {
 	for (unsigned i = 0; i < devices->count; i++)
-		if (devices->items[i].verbs == id->verbs && devices->items[i].port == id->port_num)
+		if (devices->items[i].context == id->verbs &&
+		    devices->items[i].port == id->port_num)
 			return &devices->items[i];
 	return NULL;
 }
@@ -53,9 +51,9 @@ static bool has_our_verbs(const struct ibv_device *device)
 }
 
 static void add_address(const struct options *options, const struct rdma_cm_id *id,
-			const struct address *address, struct rdma_devices *devices)
+			const struct address *address, struct link_devices *devices)
 {
-	struct rdma_device *device = find_known(devices, id);
+	struct link_device *device = find_known(devices, id);
 	struct ibv_port_attr port;
 
 	if (!device && devices->count < MAX_DEVICES && has_our_verbs(id->verbs->device) &&
@@ -63,7 +61,11 @@ static void add_address(const struct options *options, const struct rdma_cm_id *
 	     list_has(options->device, ibv_get_device_name(id->verbs->device))) &&
 	    ibv_query_port(id->verbs, id->port_num, &port) == 0 && port.state == IBV_PORT_ACTIVE) {
 		device = &devices->items[devices->count++];
-		*device = (struct rdma_device){id->verbs, id->port_num, port_gigabits(&port),
+		*device = (struct link_device){&kvi_rdma_ops,
+					       id->verbs,
+					       ibv_get_device_name(id->verbs->device),
+					       id->port_num,
+					       port_gigabits(&port),
 					       .address = *address};
 	}
 	if (device && device->all.count < MAX_ADDRESSES)
@@ -71,17 +73,17 @@ static void add_address(const struct options *options, const struct rdma_cm_id *
 }
 
 /* A host with no device, or without rdma_ucm, gives ENODEV or ENOENT, and has a better message. */
-static void note_refusal(struct rdma_devices *devices)
+static void note_refusal(struct link_devices *devices)
 {
 	if (errno == ENODEV || errno == ENOENT)
 		return;
 	kvi_error_set_errno("can't look for RDMA devices with rdma_cm");
-	kvi_failure_set(&devices->absence, -ENODEV, "%s", kvl_error());
+	kvi_failure_set(&devices->why_none, -ENODEV, "%s", kvl_error());
 }
 
 /* Binding is the one way to find the port behind an address that serves both RoCE and IPoIB. */
 static void try_address(const struct options *options, struct rdma_event_channel *events,
-			struct address address, struct rdma_devices *devices)
+			struct address address, struct link_devices *devices)
 {
 	struct rdma_cm_id *id;
 
@@ -99,7 +101,7 @@ static void try_address(const struct options *options, struct rdma_event_channel
 
 /* Lists the addresses in `tried`. */
 static void try_interfaces(const struct options *options, struct rdma_event_channel *events,
-			   struct rdma_devices *devices, struct phrase *tried)
+			   struct link_devices *devices, struct phrase *tried)
 {
 	struct interface *interfaces = NULL;
 	int count = kvi_interfaces_list(&interfaces);
@@ -117,7 +119,7 @@ static void try_interfaces(const struct options *options, struct rdma_event_chan
 }
 
 /* An advertised address with no device behind it is for TCP, and leaves the choice open. */
-static void find_devices(const struct options *options, struct rdma_devices *devices,
+static void find_devices(const struct options *options, struct link_devices *devices,
 			 struct phrase *tried)
 {
 	struct rdma_event_channel *events = rdma_create_event_channel();
@@ -147,24 +149,24 @@ static struct phrase all_devices_text(void)
 	return phrase;
 }
 
-int kvi_rdma_discover(const struct options *options, struct rdma_devices *devices)
+int kvi_rdma_discover(const struct options *options, struct link_devices *devices)
 {
 	struct phrase tried = {""};
 
-	*devices = (struct rdma_devices){0};
+	*devices = (struct link_devices){0};
 	/* Kernels before 5.12 would otherwise give a forking parent new pages under its pins. */
 	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
 		ibv_fork_init();
 	find_devices(options, devices, &tried);
 	if (devices->count) {
-		devices->absence.status = 0;
+		devices->why_none.status = 0;
 		return 0;
 	}
 
 	struct phrase all = all_devices_text();
 
 	kvi_failure_set(
-		&devices->absence, -ENODEV,
+		&devices->why_none, -ENODEV,
 		"no active RDMA device%s%s is behind the address%s %s; this host's devices: "
 		"%s. %s",
 		options->device[0] ? " named " : "", options->device,
@@ -173,5 +175,5 @@ int kvi_rdma_discover(const struct options *options, struct rdma_devices *device
 		all.text[0] ? "A port must be up, with an IP address (IPoIB on InfiniBand), "
 			      "and rdma_ucm loaded"
 			    : "With no card, Soft-RoCE can stand in for one");
-	return kvi_failure_raise(&devices->absence);
+	return kvi_failure_raise(&devices->why_none);
 }

@@ -76,7 +76,7 @@ static void channel_ready(struct fd_poller *poller, uint32_t events)
 	if (ibv_get_cq_event(domain->channel, &cq, &context) < 0) {
 		if (errno == EAGAIN || errno == EINTR)
 			return;
-		kvi_poll_group_unwatch(domain->rdma->group, domain->channel->fd, poller);
+		kvi_reactor_unwatch(&domain->rdma->group->reactor, domain->channel->fd, poller);
 		break_domain(domain, "its completion channel has closed");
 		return;
 	}
@@ -105,7 +105,7 @@ static void close_domain(struct domain *domain)
 		check_released(domain, "a completion queue", ibv_destroy_cq(domain->cq));
 	}
 	if (domain->channel) {
-		kvi_poll_group_unwatch(group, domain->channel->fd, &domain->channel_poller);
+		kvi_reactor_unwatch(&group->reactor, domain->channel->fd, &domain->channel_poller);
 		check_released(domain, "a channel", ibv_destroy_comp_channel(domain->channel));
 	}
 	if (domain->pd)
@@ -153,8 +153,8 @@ static int open_domain(struct domain *domain, unsigned queue_depth)
 
 	status = kvi_set_nonblocking(domain->channel->fd);
 	if (!status)
-		status = kvi_poll_group_watch(group, domain->channel->fd, EPOLLIN,
-					      &domain->channel_poller);
+		status = kvi_reactor_watch(&group->reactor, domain->channel->fd, EPOLLIN,
+					   &domain->channel_poller);
 	return status ? status : kvi_rdma_watch_device(domain);
 }
 
@@ -172,7 +172,7 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 		*found = known;
 		return 0;
 	}
-	if (rdma->domain_count == MAX_DEVICES)
+	if (rdma->group->registry.domain_count == MAX_DEVICES)
 		return kvi_fail(-ENOSPC, "a node can use at most %d RDMA devices", MAX_DEVICES);
 
 	struct domain *domain = malloc(sizeof(*domain));
@@ -180,8 +180,8 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 	if (!domain)
 		return kvi_fail_memory("an RDMA device");
 	*domain = (struct domain){
+		.base = {&kvi_rdma_ops, rdma->group->registry.domain_count},
 		.rdma = rdma,
-		.index = rdma->domain_count,
 		.verbs = verbs,
 		.poller = {.poll = poll_completions, .arm = arm_completions},
 		.channel_poller = {channel_ready},
@@ -195,22 +195,18 @@ int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue
 		close_domain(domain);
 		return status;
 	}
-	list_append(&rdma->group->pollers, &domain->poller.node);
+	list_append(&rdma->group->reactor.pollers, &domain->poller.node);
 	*found = rdma->domains[rdma->domain_count++] = domain;
 	return 0;
 }
 
-int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights rights)
+int kvi_rdma_reg_mr(struct link_domain *base, struct region *region, unsigned access)
 {
-	static const unsigned flags[] = {
-		[RIGHTS_SOURCE] = 0,
-		[RIGHTS_STAGING] = IBV_ACCESS_LOCAL_WRITE,
-		[RIGHTS_PEER_READS] = IBV_ACCESS_REMOTE_READ,
-		[RIGHTS_PEER_WRITES] = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-		[RIGHTS_BUFFER] =
-			IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
-	};
-	struct ibv_mr *mr = ibv_reg_mr(domain->pd, region->base, region->size, flags[rights]);
+	struct domain *domain = container_of(base, struct domain, base);
+	unsigned flags = (access & REGION_LOCAL_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0) |
+			 (access & REGION_REMOTE_READ ? IBV_ACCESS_REMOTE_READ : 0) |
+			 (access & REGION_REMOTE_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
+	struct ibv_mr *mr = ibv_reg_mr(domain->pd, region->base, region->size, flags);
 
 	if (!mr) {
 		int cause = errno;
@@ -221,28 +217,18 @@ int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights ri
 		errno = cause;
 		return kvi_rdma_refused(domain, action.text, region->size);
 	}
-	region->pins[domain->index] = (struct pin){mr, mr->lkey, mr->rkey};
+	region->mrs[base->index] = (struct region_mr){mr, mr->lkey, mr->rkey};
 	domain->rdma->pinned += region->size;
 	return 0;
 }
 
-int kvi_rdma_pin(struct poll_group *group, struct region *region, enum rights rights)
+void kvi_rdma_dereg_mr(struct link_domain *base, struct region *region)
 {
-	int status = 0;
+	struct domain *domain = container_of(base, struct domain, base);
 
-	for (unsigned i = 0; group->rdma && !status && i < group->rdma->domain_count; i++)
-		status = kvi_rdma_pin_in(group->rdma->domains[i], region, rights);
-	return status;
-}
-
-void kvi_rdma_unpin(struct poll_group *group, struct region *region)
-{
-	for (unsigned i = 0; group->rdma && i < group->rdma->domain_count; i++) {
-		if (!region->pins[i].handle)
-			continue;
-		check_released(group->rdma->domains[i], "a region",
-			       ibv_dereg_mr(region->pins[i].handle));
-		region->pins[i] = (struct pin){0};
-		group->rdma->pinned -= region->size;
-	}
+	if (!region->mrs[base->index].mr)
+		return;
+	check_released(domain, "a region", ibv_dereg_mr(region->mrs[base->index].mr));
+	region->mrs[base->index] = (struct region_mr){0};
+	domain->rdma->pinned -= region->size;
 }

@@ -7,15 +7,28 @@
 #include "base/array.h"
 #include "link/rdma/internal.h"
 
-enum { INLINE_RECORD_BYTES = 8 * 1024 };
+static void close_context(struct link_context *context)
+{
+	struct rdma *rdma = container_of(context, struct rdma, base);
 
-static int open_rdma(struct poll_group *group)
+	if (rdma->listener)
+		rdma_destroy_id(rdma->listener);
+	kvi_rdma_close_domains(rdma);
+	if (rdma->events) {
+		kvi_reactor_unwatch(&rdma->group->reactor, rdma->events->fd, &rdma->poller);
+		rdma_destroy_event_channel(rdma->events);
+	}
+	free(rdma->links);
+	free(rdma);
+}
+
+static int open_context(struct poll_group *group)
 {
 	struct rdma *rdma = calloc(1, sizeof(*rdma));
 
 	if (!rdma)
 		return kvi_fail_memory("RDMA");
-	group->rdma = rdma;
+	rdma->base.ops = &kvi_rdma_ops;
 	rdma->group = group;
 	rdma->poller.ready = kvi_rdma_cm_ready;
 	rdma->events = rdma_create_event_channel();
@@ -24,28 +37,13 @@ static int open_rdma(struct poll_group *group)
 				  : kvi_fail_errno("can't open rdma_cm");
 
 	if (!status)
-		status = kvi_poll_group_watch(group, rdma->events->fd, EPOLLIN, &rdma->poller);
+		status = kvi_reactor_watch(&group->reactor, rdma->events->fd, EPOLLIN,
+					   &rdma->poller);
 	if (status)
-		kvi_rdma_close(group);
+		close_context(&rdma->base);
+	else
+		group->contexts[TRANSPORT_RDMA] = &rdma->base;
 	return status;
-}
-
-void kvi_rdma_close(struct poll_group *group)
-{
-	struct rdma *rdma = group->rdma;
-
-	if (!rdma)
-		return;
-	if (rdma->listener)
-		rdma_destroy_id(rdma->listener);
-	kvi_rdma_close_domains(rdma);
-	if (rdma->events) {
-		kvi_poll_group_unwatch(group, rdma->events->fd, &rdma->poller);
-		rdma_destroy_event_channel(rdma->events);
-	}
-	free(rdma->links);
-	free(rdma);
-	group->rdma = NULL;
 }
 
 /*
@@ -62,8 +60,10 @@ static void rdma_destroy(struct link *base)
 	}
 	if (link->id)
 		rdma_destroy_id(link->id);
-	kvi_rdma_unpin(base->group, &link->in_memory);
-	kvi_rdma_unpin(base->group, &link->out_memory);
+	if (link->domain) {
+		kvi_rdma_dereg_mr(&link->domain->base, &link->in_memory);
+		kvi_rdma_dereg_mr(&link->domain->base, &link->out_memory);
+	}
 	kvi_region_unmap(&link->in_memory);
 	kvi_region_unmap(&link->out_memory);
 	link->rdma->links[link->slot] = NULL;
@@ -74,9 +74,10 @@ static void rdma_destroy(struct link *base)
 static bool rdma_expose(struct link *link, const struct region *region, const void *buffer,
 			bool write, struct handle *handle)
 {
-	if (!link_has_pinned(link, region) || (write && region->read_only))
+	if (!link_has_registered(link, region) ||
+	    (write && !(region->access & REGION_REMOTE_WRITE)))
 		return false;
-	*handle = (struct handle){(uintptr_t)buffer, region->pins[link->domain].rkey};
+	*handle = (struct handle){(uintptr_t)buffer, region->mrs[link->domain].rkey};
 	return true;
 }
 
@@ -92,23 +93,15 @@ static void rdma_socket_ready(struct fd_poller *poller, uint32_t events)
 			      link->at_lane || link->proven ? "" : ", and its log may say why");
 }
 
-static const struct link_ops rdma_ops = {
-	.reserve = kvi_rdma_reserve,
-	.flush = kvi_rdma_flush,
-	.socket_ready = rdma_socket_ready,
-	.destroy = rdma_destroy,
-	.expose = rdma_expose,
-	.start_direct = kvi_rdma_start_direct,
-};
-
 static int new_link(const struct link_terms *terms, struct link **base)
 {
-	int status = terms->group->rdma ? 0 : open_rdma(terms->group);
+	struct link_context **context = &terms->group->contexts[TRANSPORT_RDMA];
+	int status = *context ? 0 : open_context(terms->group);
 
 	if (status)
 		return status;
 
-	struct rdma *rdma = terms->group->rdma;
+	struct rdma *rdma = container_of(*context, struct rdma, base);
 	struct rdma_link *link = calloc(1, sizeof(*link));
 	size_t slot = 0;
 
@@ -119,7 +112,7 @@ static int new_link(const struct link_terms *terms, struct link **base)
 		free(link);
 		return kvi_fail_memory("a link");
 	}
-	kvi_link_init(&link->link, &rdma_ops, terms, TRANSPORT_RDMA, INLINE_RECORD_BYTES);
+	kvi_link_init(&link->link, terms);
 	*base = &link->link;
 	rdma->links[slot] = link;
 	link->rdma = rdma;
@@ -131,11 +124,13 @@ static int new_link(const struct link_terms *terms, struct link **base)
 	return link->sends ? 0 : kvi_fail_memory("a link");
 }
 
-int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *device,
-		    struct link_welcome *welcome, struct link **base)
+static int accept_link(const struct link_terms *terms, struct link_welcome *welcome,
+		       int fds[MAX_PASSED_FDS], struct link **base)
 {
+	const struct link_device *device = &terms->devices->items[terms->device];
 	int status = new_link(terms, base);
 
+	(void)fds;
 	if (status)
 		return status;
 
@@ -145,7 +140,7 @@ int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *de
 	if (!link->rdma->listener)
 		status = kvi_rdma_listen(link->rdma, device, terms->socket);
 	if (!status)
-		status = kvi_rdma_open_rings(link, device->verbs);
+		status = kvi_rdma_open_rings(link, device->context);
 	if (status)
 		return status;
 
@@ -154,21 +149,21 @@ int kvi_rdma_accept(const struct link_terms *terms, const struct rdma_device *de
 	link->peer_address = (struct phrase){"the worker"};
 	memcpy(welcome->ticket, link->ticket, ID_BYTES);
 	welcome->ring_address = (uintptr_t)link->in.base;
-	welcome->ring_key = link->in_memory.pins[link->link.domain].rkey;
+	welcome->ring_key = link->in_memory.mrs[link->link.domain].rkey;
 	kvi_address_from(rdma_get_local_addr(link->rdma->listener), &listening);
-	welcome->rdma_port = kvi_address_port(&listening);
-	kvi_text_copy(welcome->rdma_address, sizeof(welcome->rdma_address),
+	welcome->port = kvi_address_port(&listening);
+	kvi_text_copy(welcome->address, sizeof(welcome->address),
 		      kvi_address_host(&listening).text);
 	return 0;
 }
 
-int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *devices,
-		     const struct link_welcome *welcome, struct link **base)
+static int connect_link(const struct link_terms *terms, const struct link_welcome *welcome,
+			const int fds[MAX_PASSED_FDS], struct link **base)
 {
 	struct address_list targets;
-	int status =
-		kvi_address_resolve(welcome->rdma_address, (uint16_t)welcome->rdma_port, &targets);
+	int status = kvi_address_resolve(welcome->address, (uint16_t)welcome->port, &targets);
 
+	(void)fds;
 	if (!status)
 		status = new_link(terms, base);
 	if (status)
@@ -176,7 +171,7 @@ int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *
 
 	struct rdma_link *link = rdma_of(*base);
 	struct address *target = &targets.items[0];
-	struct address source = kvi_rdma_pick_source(devices, target);
+	struct address source = kvi_rdma_pick_source(terms->devices, target);
 
 	memcpy(link->ticket, welcome->ticket, ID_BYTES);
 	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_key};
@@ -188,3 +183,35 @@ int kvi_rdma_connect(const struct link_terms *terms, const struct rdma_devices *
 				      kvi_address_host(&source).text);
 	return 0;
 }
+
+/* A link has two rings. A size that the user has chosen is tried whatever the limit. */
+static uint64_t limit_ring(const struct poll_group *group)
+{
+	return group->options->ring_bytes ? UINT64_MAX
+					  : kvi_poll_group_memlock(group) / 2 / group->link_count;
+}
+
+const struct link_ops kvi_rdma_ops = {
+	.transport = TRANSPORT_RDMA,
+	.inline_bytes = 8 * KiB,
+	.accept = accept_link,
+	.connect = connect_link,
+	.reserve = kvi_rdma_reserve,
+	.flush = kvi_rdma_flush,
+	.socket_ready = rdma_socket_ready,
+	.destroy = rdma_destroy,
+	/* A network that drops RDMA costs a time-out for each lane, which start_timeout can't bear.
+	 */
+	.max_timeouts = 2,
+	/* More than the largest MTU, so that a path which drops full packets drops the probe. */
+	.probe_bytes = 8 * KiB - sizeof(struct frame),
+	.limit_ring = limit_ring,
+	.close_context = close_context,
+	.get_info = kvi_rdma_get_info,
+	.expose = rdma_expose,
+	.start_direct = kvi_rdma_start_direct,
+	.find_devices = kvi_rdma_discover,
+	.device_cpus = kvi_rdma_device_cpus,
+	.register_region = kvi_rdma_reg_mr,
+	.deregister_region = kvi_rdma_dereg_mr,
+};

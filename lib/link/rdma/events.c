@@ -22,7 +22,7 @@ static void raise_alarm(const struct ibv_context *verbs, const struct ibv_cq *cq
 		if (domain->verbs != verbs || (cq && domain->cq != cq))
 			continue;
 		domain->alarm = cause;
-		kvi_doorbell_ring(domain->rdma->group->doorbell);
+		poll_group_wake(domain->rdma->group);
 	}
 	pthread_mutex_unlock(&domains_lock);
 }
@@ -55,8 +55,8 @@ static void async_ready(struct fd_poller *poller, uint32_t events)
 	(void)events;
 	if (ibv_get_async_event(domain->verbs, &event) < 0) {
 		if (errno != EAGAIN && errno != EINTR)
-			kvi_poll_group_unwatch(domain->rdma->group, domain->verbs->async_fd,
-					       poller);
+			kvi_reactor_unwatch(&domain->rdma->group->reactor, domain->verbs->async_fd,
+					    poller);
 		return;
 	}
 
@@ -112,13 +112,14 @@ int kvi_rdma_watch_device(struct domain *domain)
 	pthread_mutex_unlock(&domains_lock);
 	domain->async_poller.ready = async_ready;
 	return status ? status
-		      : kvi_poll_group_watch(domain->rdma->group, fd, EPOLLIN,
-					     &domain->async_poller);
+		      : kvi_reactor_watch(&domain->rdma->group->reactor, fd, EPOLLIN,
+					  &domain->async_poller);
 }
 
 void kvi_rdma_unwatch_device(struct domain *domain)
 {
-	kvi_poll_group_unwatch(domain->rdma->group, domain->verbs->async_fd, &domain->async_poller);
+	kvi_reactor_unwatch(&domain->rdma->group->reactor, domain->verbs->async_fd,
+			    &domain->async_poller);
 	pthread_mutex_lock(&domains_lock);
 	list_remove(&domain->process_node);
 	pthread_mutex_unlock(&domains_lock);

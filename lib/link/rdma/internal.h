@@ -7,6 +7,7 @@
  *   events.c   a device's asynchronous events, which the whole process shares
  *   driver.c   makes and destroys links
  *   connect.c  rdma_cm's events, which lead to a queue pair
+ *   info.c     a port's rate and counters
  *   queue.c    the data path: rings, credits, the send queue
  */
 #pragma once
@@ -18,9 +19,11 @@
 
 enum { RESOLVE_MILLISECONDS = 5000 };
 
+extern const struct link_ops kvi_rdma_ops;
+
 struct domain {
+	struct link_domain base;
 	struct rdma *rdma;
-	unsigned index;
 	struct ibv_context *verbs;
 	struct ibv_device_attr limits;
 	struct ibv_pd *pd;
@@ -38,6 +41,7 @@ struct domain {
 
 /* A poll group's. */
 struct rdma {
+	struct link_context base;
 	struct poll_group *group;
 	struct rdma_event_channel *events;
 	struct fd_poller poller;
@@ -125,10 +129,16 @@ static inline const char *device_name(const struct domain *domain)
 	return ibv_get_device_name(domain->verbs->device);
 }
 
+void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t topology,
+			  hwloc_cpuset_t cpus);
+void kvi_rdma_get_info(struct link *base, struct link_info *info);
+
+/* A new one is not yet in the poll group's registry. */
 int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
 		    struct domain **found);
 void kvi_rdma_close_domains(struct rdma *rdma);
-int kvi_rdma_pin_in(struct domain *domain, struct region *region, enum rights rights);
+int kvi_rdma_reg_mr(struct link_domain *base, struct region *region, unsigned access);
+void kvi_rdma_dereg_mr(struct link_domain *base, struct region *region);
 /* For a verbs call that failed with errno: says so, and names the memlock limit if it may be why.
  */
 int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t bytes);
@@ -153,7 +163,7 @@ void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion);
 
 /* `socket` is that of the lane's first RDMA link. */
-int kvi_rdma_listen(struct rdma *rdma, const struct rdma_device *device, int socket);
+int kvi_rdma_listen(struct rdma *rdma, const struct link_device *device, int socket);
 /* Of the devices' addresses, the one on the lane's subnet, or nearest to it. */
-struct address kvi_rdma_pick_source(const struct rdma_devices *devices,
+struct address kvi_rdma_pick_source(const struct link_devices *devices,
 				    const struct address *target);

@@ -168,7 +168,7 @@ static void add_ring_write(struct rdma_link *link, struct batch *batch, uint32_t
 {
 	uint32_t offset = ring_offset(&link->out, link->sent);
 	struct ibv_sge part = {(uintptr_t)link->out.base + offset, bytes,
-			       link->out_memory.pins[link->link.domain].lkey};
+			       link->out_memory.mrs[link->link.domain].lkey};
 
 	link->sent = end;
 
@@ -207,9 +207,9 @@ static struct ibv_sge local_part(const struct rdma_link *link, const struct tran
 {
 	if (!transfer->local)
 		return (struct ibv_sge){(uintptr_t)&link->words[link->posted % link->depth], bytes,
-					link->out_memory.pins[link->link.domain].lkey};
+					link->out_memory.mrs[link->link.domain].lkey};
 	return (struct ibv_sge){(uintptr_t)transfer->local + transfer->progress, bytes,
-				transfer->region->pins[link->link.domain].lkey};
+				transfer->region->mrs[link->link.domain].lkey};
 }
 
 /* Returns whether it added one. */

@@ -135,7 +135,7 @@ int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell)
 {
 	int status = keep_doorbell(shm, lane_doorbell);
 
-	if (!status && !send_notice(shm, NO_REGION, shm->link.group->doorbell))
+	if (!status && !send_notice(shm, NO_REGION, shm->link.group->reactor.doorbell))
 		status = kvi_fail_errno("can't send our doorbell");
 	return status;
 }

@@ -1,14 +1,15 @@
 /*
+ * Two rings in a memfd, and the worker's regions mapped into the lane. Within one process nothing
+ * needs to be shared, and the lane uses the worker's own addresses.
+ *
  * Each side publishes how far it has written and read, and rings the other's doorbell only if that
  * side says it sleeps.
  */
-#include "link/shm/shm.h"
-
 #include <unistd.h>
 
 #include "link/shm/internal.h"
 
-enum { INLINE_BYTES = 16 * 1024, HEADER_BYTES = 4096 };
+enum { HEADER_BYTES = 4096 };
 
 /* Before the rings. */
 struct header {
@@ -185,18 +186,8 @@ static void shm_destroy(struct link *link)
 	free(shm);
 }
 
-static const struct link_ops shm_ops = {
-	.reserve = shm_reserve,
-	.flush = shm_flush,
-	.socket_ready = shm_socket_ready,
-	.destroy = shm_destroy,
-	.expose = kvi_shm_expose,
-	.withdraw = kvi_shm_withdraw,
-	.map = kvi_shm_map,
-};
-
 /* The lane makes the rings, and the worker maps them from `fd`. */
-static int open_rings(const struct link_terms *terms, bool same_process, int fd, struct link **link)
+static int open_rings(const struct link_terms *terms, int fd, struct link **link)
 {
 	struct shm_link *shm = calloc(1, sizeof(*shm));
 	size_t size = HEADER_BYTES + 2 * (size_t)terms->ring_bytes;
@@ -204,10 +195,10 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 
 	if (!shm)
 		return kvi_fail_memory("a link");
-	kvi_link_init(&shm->link, &shm_ops, terms, TRANSPORT_SHM, INLINE_BYTES);
+	kvi_link_init(&shm->link, terms);
 	shm->poller = (struct poller){.poll = shm_poll, .arm = shm_arm, .disarm = shm_disarm};
 	list_init(&shm->poller.node);
-	shm->same_process = same_process;
+	shm->same_process = terms->same_process;
 	shm->peer_doorbell = -1;
 	*link = &shm->link;
 
@@ -218,7 +209,7 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 		return status;
 	if (shm->memory.size < size)
 		return kvi_fail(-EPROTO, "its rings are smaller than it said");
-	if (same_process)
+	if (shm->same_process)
 		map_rings_once(shm);
 
 	struct header *header = (struct header *)shm->memory.base;
@@ -230,26 +221,51 @@ static int open_rings(const struct link_terms *terms, bool same_process, int fd,
 		(struct ring){.base = rings + own * terms->ring_bytes, .size = terms->ring_bytes};
 	shm->in =
 		(struct ring){.base = rings + !own * terms->ring_bytes, .size = terms->ring_bytes};
-	list_append(&terms->group->pollers, &shm->poller.node);
+	list_append(&terms->group->reactor.pollers, &shm->poller.node);
 	return 0;
 }
 
-int kvi_shm_accept(const struct link_terms *terms, bool same_process, int fds[2],
-		   struct link **link)
+static int shm_accept(const struct link_terms *terms, struct link_welcome *welcome,
+		      int fds[MAX_PASSED_FDS], struct link **link)
 {
-	int status = open_rings(terms, same_process, -1, link);
+	int status = open_rings(terms, -1, link);
 
+	(void)welcome;
 	if (status)
 		return status;
 	fds[0] = shm_of(*link)->memory.fd;
-	fds[1] = terms->group->doorbell;
+	fds[1] = terms->group->reactor.doorbell;
 	return 0;
 }
 
-int kvi_shm_connect(const struct link_terms *terms, bool same_process, const int fds[2],
-		    struct link **link)
+static int shm_connect(const struct link_terms *terms, const struct link_welcome *welcome,
+		       const int fds[MAX_PASSED_FDS], struct link **link)
 {
-	int status = open_rings(terms, same_process, fds[0], link);
+	int status = open_rings(terms, fds[0], link);
 
+	(void)welcome;
 	return status ? status : kvi_shm_swap_doorbells(shm_of(*link), fds[1]);
 }
+
+/* Two rings and a header make one shareable region. */
+static uint64_t shm_limit_ring(const struct poll_group *group)
+{
+	(void)group;
+	return kvi_shareable_limit() / 3;
+}
+
+const struct link_ops kvi_shm_ops = {
+	.transport = TRANSPORT_SHM,
+	.inline_bytes = 16 * KiB,
+	.accept = shm_accept,
+	.connect = shm_connect,
+	.reserve = shm_reserve,
+	.flush = shm_flush,
+	.socket_ready = shm_socket_ready,
+	.destroy = shm_destroy,
+	.within_host = true,
+	.limit_ring = shm_limit_ring,
+	.expose = kvi_shm_expose,
+	.withdraw = kvi_shm_withdraw,
+	.map = kvi_shm_map,
+};

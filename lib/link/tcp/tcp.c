@@ -1,12 +1,14 @@
 /*
+ * Frames on a TCP stream. The kernel's window is the credit.
+ *
  * Records are gathered in a buffer, so that a batch is one system call. Bulk data is sent from the
  * transfer's memory and, unless it is short, received into its final place.
  */
-#include "link/tcp/tcp.h"
-
 #include <sys/socket.h>
 #include <sys/uio.h>
 
+#include "base/clock.h"
+#include "link/tcp/info.h"
 #include "wire/record.h"
 
 enum {
@@ -129,8 +131,8 @@ static void advance(struct tcp_link *tcp, const struct departure *departure, siz
 static void set_blocked(struct tcp_link *tcp, bool blocked)
 {
 	tcp->blocked = blocked;
-	kvi_poll_group_rewatch(tcp->link.group, tcp->link.socket,
-			       EPOLLIN | (blocked ? EPOLLOUT : 0), &tcp->link.socket_poller);
+	kvi_reactor_rewatch(&tcp->link.group->reactor, tcp->link.socket,
+			    EPOLLIN | (blocked ? EPOLLOUT : 0), &tcp->link.socket_poller);
 }
 
 static void tcp_flush(struct link *link)
@@ -265,21 +267,27 @@ static void tcp_destroy(struct link *link)
 	free(tcp);
 }
 
-static const struct link_ops tcp_ops = {
-	.reserve = tcp_reserve,
-	.flush = tcp_flush,
-	.socket_ready = tcp_socket_ready,
-	.destroy = tcp_destroy,
-};
+static void tcp_check_path(struct link *link)
+{
+	uint64_t limit = link->group->peer_timeout * 3 / 2; /* as long as keepalive takes */
 
-int kvi_tcp_open(const struct link_terms *terms, struct link **link)
+	if (kvi_socket_is_unanswered(link->socket, limit))
+		kvi_link_fail(
+			link, -ECONNRESET,
+			"nothing was acknowledged for %g s: the network drops the link's packets",
+			in_seconds(limit));
+}
+
+static int tcp_connect(const struct link_terms *terms, const struct link_welcome *welcome,
+		       const int fds[MAX_PASSED_FDS], struct link **link)
 {
 	struct tcp_link *tcp = calloc(1, sizeof(*tcp));
 
+	(void)welcome;
+	(void)fds;
 	if (!tcp)
 		return kvi_fail_memory("a link");
-	/* A fetch costs a round trip through two kernels, so much is worth carrying inline. */
-	kvi_link_init(&tcp->link, &tcp_ops, terms, TRANSPORT_TCP, MAX_INLINE_BYTES);
+	kvi_link_init(&tcp->link, terms);
 	*link = &tcp->link;
 	terms->group->socket_links++;
 	tcp->capacity = terms->ring_bytes;
@@ -287,3 +295,23 @@ int kvi_tcp_open(const struct link_terms *terms, struct link **link)
 	tcp->out = malloc(tcp->capacity);
 	return tcp->in && tcp->out ? 0 : kvi_fail_memory("a link's buffers");
 }
+
+static int tcp_accept(const struct link_terms *terms, struct link_welcome *welcome,
+		      int fds[MAX_PASSED_FDS], struct link **link)
+{
+	return tcp_connect(terms, welcome, fds, link);
+}
+
+const struct link_ops kvi_tcp_ops = {
+	.transport = TRANSPORT_TCP,
+	/* A fetch costs a round trip through two kernels, so much is worth carrying inline. */
+	.inline_bytes = MAX_INLINE_BYTES,
+	.accept = tcp_accept,
+	.connect = tcp_connect,
+	.reserve = tcp_reserve,
+	.flush = tcp_flush,
+	.socket_ready = tcp_socket_ready,
+	.destroy = tcp_destroy,
+	.check_path = tcp_check_path,
+	.get_info = kvi_tcp_get_info,
+};

@@ -1,4 +1,4 @@
-#include "cluster/stopwatch.h"
+#include "base/stopwatch.h"
 
 static void tick(struct stopwatch *stopwatch)
 {

@@ -1,0 +1,81 @@
+/*
+ * A poll group's registered memory. Its devices are opened by the links that need them, at any
+ * time, so it remembers every region, for the devices that come later.
+ *
+ * Registrations share `domains_lock`, so that a slow one holds up no other. Only the poll group's
+ * owner adds a domain, so it reads them with no lock.
+ */
+#include "link/driver.h"
+
+/* The rings of a role get a quarter of the limit, and so do its pools. */
+uint64_t kvi_poll_group_memlock(const struct poll_group *group)
+{
+	return kvi_memlock_limit() / 4 / (group->siblings + 1);
+}
+
+uint64_t kvi_poll_group_pool_limit(const struct poll_group *group)
+{
+	return group->registry.domain_count ? kvi_poll_group_memlock(group) : UINT64_MAX;
+}
+
+static int register_with(struct link_domain *domain, struct region *region)
+{
+	int status = domain->ops->register_region(domain, region, region->access);
+
+	/* Constants and read-only files can still be sent. */
+	if (status == -EFAULT && region->access == REGION_ALL_ACCESS) {
+		region->access = REGION_REMOTE_READ;
+		status = domain->ops->register_region(domain, region, region->access);
+	}
+	return status;
+}
+
+int kvi_poll_group_register(struct poll_group *group, struct region *region, unsigned access)
+{
+	struct registry *registry = &group->registry;
+	int status = 0;
+
+	region->access = access;
+	pthread_rwlock_rdlock(&registry->domains_lock);
+	pthread_mutex_lock(&registry->regions_lock);
+	list_append(&registry->regions, &region->registry_node);
+	pthread_mutex_unlock(&registry->regions_lock);
+	for (unsigned i = 0; !status && i < registry->domain_count; i++)
+		status = register_with(registry->domains[i], region);
+	pthread_rwlock_unlock(&registry->domains_lock);
+	return status;
+}
+
+void kvi_poll_group_deregister(struct poll_group *group, struct region *region)
+{
+	struct registry *registry = &group->registry;
+
+	if (!region->access)
+		return;
+	pthread_rwlock_rdlock(&registry->domains_lock);
+	pthread_mutex_lock(&registry->regions_lock);
+	list_remove(&region->registry_node);
+	pthread_mutex_unlock(&registry->regions_lock);
+	for (unsigned i = 0; i < registry->domain_count; i++)
+		if (region->mrs[i].mr)
+			registry->domains[i]->ops->deregister_region(registry->domains[i], region);
+	region->access = 0;
+	pthread_rwlock_unlock(&registry->domains_lock);
+}
+
+void kvi_poll_group_add_domain(struct poll_group *group, struct link_domain *domain)
+{
+	struct registry *registry = &group->registry;
+	bool refused = false;
+
+	pthread_rwlock_wrlock(&registry->domains_lock);
+	registry->domains[registry->domain_count++] = domain;
+	list_for_each(struct region, region, &registry->regions, registry_node)
+		refused |= register_with(domain, region) != 0;
+	pthread_rwlock_unlock(&registry->domains_lock);
+	if (refused)
+		kvi_log(group->logger, LOG_WARN,
+			"%s. Until then this memory is copied by the CPUs, where it could go "
+			"one-sided",
+			kvl_error());
+}
