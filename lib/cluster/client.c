@@ -1,6 +1,5 @@
 /* The scheduler's dealings with one node: letting it in, taking its messages, and losing it. */
 #include <stdio.h>
-#include <sys/epoll.h>
 
 #include "cluster/job.h"
 
@@ -23,8 +22,8 @@ static void watch_backlog(struct scheduler *job, struct client *client)
 	if (client->awaits_writable == channel_backlogged(&client->channel))
 		return;
 	client->awaits_writable = !client->awaits_writable;
-	kvi_job_watch(job, EPOLL_CTL_MOD, client->channel.fd,
-		      EPOLLIN | (client->awaits_writable ? EPOLLOUT : 0), client);
+	kvi_reactor_rewatch(&job->reactor, client->channel.fd,
+			    EPOLLIN | (client->awaits_writable ? EPOLLOUT : 0), &client->poller);
 }
 
 void kvi_client_send(struct scheduler *job, struct client *client,
@@ -37,7 +36,7 @@ void kvi_client_send(struct scheduler *job, struct client *client,
 void kvi_client_hang_up(struct scheduler *job, struct client *client)
 {
 	if (client->channel.fd >= 0)
-		epoll_ctl(job->epoll, EPOLL_CTL_DEL, client->channel.fd, NULL);
+		kvi_reactor_unwatch(&job->reactor, client->channel.fd, &client->poller);
 	kvi_channel_close(&client->channel);
 	client->awaits_writable = false;
 }
@@ -49,62 +48,6 @@ void kvi_client_free(struct scheduler *job, struct client *client)
 	free(client->lanes);
 	free(client->deferred);
 	free(client);
-}
-
-/* Takes no memory, and keeps this thread's error. A new socket always has room. */
-static void send_refusal(int fd, int status)
-{
-	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
-	char encoded[CONTROL_MAX_BYTES];
-
-	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
-		 kvl_error());
-	send(fd, encoded, kvi_control_encode(&refusal, encoded), MSG_NOSIGNAL);
-}
-
-void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting)
-{
-	struct scheduler *job = owner;
-
-	if (((const struct control_join *)greeting)->role == ROLE_INSPECTOR) {
-		kvi_inspection_admit(job, fd);
-		return;
-	}
-
-	struct client *client = calloc(1, sizeof(*client));
-
-	if (!client) {
-		send_refusal(fd, kvi_fail_memory("a node"));
-		kvi_socket_close(fd);
-		return;
-	}
-	kvi_channel_init(&client->channel, fd);
-	list_init(&client->node);
-	list_init(&client->declare_node);
-	client->worker = client->server = client->place = -1;
-	memcpy(&client->join, greeting, sizeof(client->join));
-
-	int status = kvi_control_check_join(&client->join);
-
-	if (!status)
-		status = kvi_ranks_check(job, client);
-	if (!status)
-		status = kvi_job_watch(job, EPOLL_CTL_ADD, fd, EPOLLIN, client);
-	if (!status && kvi_elastic_is_late(job, &client->join)) {
-		kvi_elastic_joined(job, client);
-		return;
-	}
-	if (!status) {
-		list_append(&job->clients, &client->node);
-		kvi_assembly_joined(job, client);
-		return;
-	}
-
-	send_refusal(fd, status);
-	kvi_job_log(job, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
-		    "refused pid %u of host %s, at %s: %s", client->join.identity.pid,
-		    client->join.identity.host, kvi_address_host(from).text, kvl_error());
-	kvi_client_free(job, client);
 }
 
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
@@ -279,15 +222,18 @@ static void lose(struct scheduler *job, struct client *client, int status)
 		job->next_sweep = job->now;
 }
 
-void kvi_client_serve(struct scheduler *job, struct client *client)
+static void serve(struct fd_poller *poller, uint32_t events)
 {
+	struct client *client = container_of(poller, struct client, poller);
+	struct scheduler *job = client->job;
 	struct control_message message;
 	unsigned taken = 0;
 	int status = 0;
 
+	(void)events;
 	kvi_channel_flush(&client->channel);
 	watch_backlog(job, client);
-	/* It may be dropped meanwhile, or have been since the events were collected. */
+	/* It may be dropped meanwhile. */
 	while (client->channel.fd >= 0 &&
 	       (status = kvi_channel_receive(&client->channel, &message)) > 0) {
 		client->heard = job->now;
@@ -297,8 +243,66 @@ void kvi_client_serve(struct scheduler *job, struct client *client)
 			break;
 		}
 		if (++taken >= MESSAGES_PER_TURN && !channel_has_input(&client->channel))
-			break; /* epoll brings us back for the rest */
+			break; /* the reactor brings us back for the rest */
 	}
 	if (status < 0)
 		lose(job, client, status);
+}
+
+/* Takes no memory, and keeps this thread's error. A new socket always has room. */
+static void send_refusal(int fd, int status)
+{
+	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
+	char encoded[CONTROL_MAX_BYTES];
+
+	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
+		 kvl_error());
+	send(fd, encoded, kvi_control_encode(&refusal, encoded), MSG_NOSIGNAL);
+}
+
+void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting)
+{
+	struct scheduler *job = owner;
+
+	if (((const struct control_join *)greeting)->role == ROLE_INSPECTOR) {
+		kvi_inspection_admit(job, fd);
+		return;
+	}
+
+	struct client *client = calloc(1, sizeof(*client));
+
+	if (!client) {
+		send_refusal(fd, kvi_fail_memory("a node"));
+		kvi_socket_close(fd);
+		return;
+	}
+	client->job = job;
+	client->poller.ready = serve;
+	kvi_channel_init(&client->channel, fd);
+	list_init(&client->node);
+	list_init(&client->declare_node);
+	client->worker = client->server = client->place = -1;
+	memcpy(&client->join, greeting, sizeof(client->join));
+
+	int status = kvi_control_check_join(&client->join);
+
+	if (!status)
+		status = kvi_ranks_check(job, client);
+	if (!status)
+		status = kvi_reactor_watch(&job->reactor, fd, EPOLLIN, &client->poller);
+	if (!status && kvi_elastic_is_late(job, &client->join)) {
+		kvi_elastic_joined(job, client);
+		return;
+	}
+	if (!status) {
+		list_append(&job->clients, &client->node);
+		kvi_assembly_joined(job, client);
+		return;
+	}
+
+	send_refusal(fd, status);
+	kvi_job_log(job, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
+		    "refused pid %u of host %s, at %s: %s", client->join.identity.pid,
+		    client->join.identity.host, kvi_address_host(from).text, kvl_error());
+	kvi_client_free(job, client);
 }

@@ -1,8 +1,6 @@
 #include "cluster/control_client.h"
 
-#include <poll.h>
 #include <stdio.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/stall.h"
@@ -16,7 +14,8 @@
 void kvi_control_init(struct control_client *control, const struct options *options,
 		      struct logger *logger)
 {
-	*control = (struct control_client){.options = options, .logger = logger, .doorbell = -1};
+	*control = (struct control_client){
+		.options = options, .logger = logger, .reactor.doorbell = -1};
 	kvi_identity_own(&control->identity);
 	kvi_channel_init(&control->channel, -1);
 	kvi_workqueue_init(&control->orders, kvi_orders_run, control);
@@ -32,8 +31,7 @@ void kvi_control_close(struct control_client *control)
 	kvi_channel_close(&control->channel);
 	if (control->launcher >= 0)
 		close(control->launcher);
-	if (control->doorbell >= 0)
-		close(control->doorbell);
+	kvi_reactor_close(&control->reactor);
 	pthread_cond_destroy(&control->changed);
 	pthread_mutex_destroy(&control->lock);
 	free(control->lanes);
@@ -51,7 +49,7 @@ static void post_locked(struct control_client *control, const struct control_mes
 {
 	kvi_channel_send(&control->channel, message);
 	if (channel_backlogged(&control->channel) || control->failure.status)
-		eventfd_write(control->doorbell, 1);
+		kvi_doorbell_ring(control->reactor.doorbell);
 }
 
 void kvi_control_post(struct control_client *control, const struct control_message *message)
@@ -220,20 +218,21 @@ static int handle(struct control_client *control, const struct control_message *
 	return has_left ? 0 : GO_ON;
 }
 
-struct timers {
+struct heartbeat {
 	uint64_t heard, next_heartbeat, abort_due;
 	struct suspension suspension;
+	bool awaits_writable;
 };
 
 /* A farewell to a stopped node is lost if it had to queue behind other messages. */
-static int explain_hang_up(const struct control_client *control, struct timers *timers, int status)
+static int explain_hang_up(const struct control_client *control, struct heartbeat *beat, int status)
 {
 	const struct control_assign *assign = &control->assign;
 	uint64_t now = clock_now();
 
-	suspension_note(&timers->suspension, now, timers->next_heartbeat, assign->heartbeat,
+	suspension_note(&beat->suspension, now, beat->next_heartbeat, assign->heartbeat,
 			assign->peer_timeout);
-	if (status == -EPROTO || now >= timers->suspension.explains_until)
+	if (status == -EPROTO || now >= beat->suspension.explains_until)
 		return kvi_control_lost_scheduler(control, status);
 	return kvi_fail(-ETIMEDOUT, "%s%s (host %s, this process) " SUSPENSION_TEXT,
 			control->options->role == KVL_ROLE_SCHEDULER ? "the " : "",
@@ -241,39 +240,39 @@ static int explain_hang_up(const struct control_client *control, struct timers *
 			in_seconds(assign->peer_timeout));
 }
 
-static int take_messages(struct control_client *control, struct timers *timers)
+static int take_messages(struct control_client *control, struct heartbeat *beat)
 {
 	struct control_message message;
 	int next = GO_ON;
 	int status;
 
 	while (next == GO_ON && (status = kvi_channel_receive(&control->channel, &message))) {
-		next = status < 0 ? explain_hang_up(control, timers, status)
+		next = status < 0 ? explain_hang_up(control, beat, status)
 				  : handle(control, &message);
-		timers->heard = clock_now();
-		if (timers->heard >= timers->next_heartbeat)
+		beat->heard = clock_now();
+		if (beat->heard >= beat->next_heartbeat)
 			break;
 	}
 	return next;
 }
 
-static int keep_time(struct control_client *control, struct timers *timers)
+static int keep_time(struct control_client *control, struct heartbeat *beat)
 {
 	const struct control_assign *assign = &control->assign;
 	uint64_t now = clock_now();
 
-	suspension_note(&timers->suspension, now, timers->next_heartbeat, assign->heartbeat,
+	suspension_note(&beat->suspension, now, beat->next_heartbeat, assign->heartbeat,
 			assign->peer_timeout);
-	if (now >= timers->next_heartbeat) {
+	if (now >= beat->next_heartbeat) {
 		/* If we were stopped ourselves, the scheduler's silence proves nothing. */
-		if (now - timers->next_heartbeat > assign->heartbeat)
-			timers->heard = now;
-		timers->next_heartbeat = now + assign->heartbeat;
+		if (now - beat->next_heartbeat > assign->heartbeat)
+			beat->heard = now;
+		beat->next_heartbeat = now + assign->heartbeat;
 		kvi_control_post(control, &(struct control_message){.type = CONTROL_HEARTBEAT});
 	}
-	if (now >= timers->abort_due)
+	if (now >= beat->abort_due)
 		return kvi_control_failure(control);
-	if (now < deadline_after(timers->heard, assign->peer_timeout))
+	if (now < deadline_after(beat->heard, assign->peer_timeout))
 		return GO_ON;
 	kvi_error_set("%s has been silent for %g s (peer_timeout): it is stopped, or its host or "
 		      "the network is down",
@@ -281,41 +280,42 @@ static int keep_time(struct control_client *control, struct timers *timers)
 	return blame_scheduler(control, -ETIMEDOUT);
 }
 
-static void await_news(struct control_client *control, struct timers *timers)
+static void await_news(struct control_client *control, struct heartbeat *beat)
 {
-	struct pollfd watched[] = {{control->channel.fd, POLLIN, 0},
-				   {control->doorbell, POLLIN, 0}};
-	uint64_t silence = deadline_after(timers->heard, control->assign.peer_timeout);
-	eventfd_t rings;
+	uint64_t silence = deadline_after(beat->heard, control->assign.peer_timeout);
 
 	pthread_mutex_lock(&control->lock);
 	kvi_channel_flush(&control->channel);
-	if (channel_backlogged(&control->channel))
-		watched[0].events |= POLLOUT;
-	if (control->failure.status && timers->abort_due == NEVER)
-		timers->abort_due = clock_now() + ABORT_TIME;
+
+	bool backlogged = channel_backlogged(&control->channel);
+
+	if (control->failure.status && beat->abort_due == NEVER)
+		beat->abort_due = clock_now() + ABORT_TIME;
 	pthread_mutex_unlock(&control->lock);
 
+	if (backlogged != beat->awaits_writable)
+		kvi_reactor_rewatch(&control->reactor, control->channel.fd,
+				    EPOLLIN | (backlogged ? EPOLLOUT : 0), NULL);
+	beat->awaits_writable = backlogged;
 	if (!channel_has_input(&control->channel))
-		poll(watched, ARRAY_SIZE(watched),
-		     milliseconds_until(
-			     min_u64(silence, min_u64(timers->next_heartbeat, timers->abort_due))));
-	if (watched[1].revents)
-		eventfd_read(control->doorbell, &rings);
+		kvi_reactor_run(&control->reactor,
+				min_u64(silence, min_u64(beat->next_heartbeat, beat->abort_due)));
 }
 
 static void *control_main(void *argument)
 {
 	struct control_client *control = argument;
 	uint64_t now = clock_now();
-	struct timers timers = {now, deadline_after(now, control->assign.heartbeat), NEVER, {0}};
+	struct heartbeat beat = {.heard = now,
+				 .next_heartbeat = deadline_after(now, control->assign.heartbeat),
+				 .abort_due = NEVER};
 	int next = GO_ON;
 
 	while (next == GO_ON) {
-		await_news(control, &timers);
-		next = take_messages(control, &timers);
+		await_news(control, &beat);
+		next = take_messages(control, &beat);
 		if (next == GO_ON)
-			next = keep_time(control, &timers);
+			next = keep_time(control, &beat);
 	}
 
 	pthread_mutex_lock(&control->lock);
@@ -341,8 +341,10 @@ static void *control_main(void *argument)
 
 int kvi_control_run(struct control_client *control)
 {
-	int status = kvi_workqueue_start(&control->orders, "kvl-service");
+	int status = kvi_reactor_watch(&control->reactor, control->channel.fd, EPOLLIN, NULL);
 
+	if (!status)
+		status = kvi_workqueue_start(&control->orders, "kvl-service");
 	return status ? status
 		      : kvi_thread_start(&control->thread, "kvl-control", control_main, control);
 }

@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 
 #include "base/error.h"
+#include "base/reactor.h"
 #include "base/spin.h"
 #include "base/stopwatch.h"
 #include "base/thread.h"
@@ -58,8 +59,8 @@ struct control_client {
 	void *owner;
 	struct thread thread;
 	struct workqueue orders;
-	int doorbell;
-	int launcher; /* see verdict.h */
+	struct reactor reactor; /* the heartbeat thread's */
+	int launcher;           /* see verdict.h */
 	atomic_bool reported_refusal;
 
 	pthread_mutex_t lock;

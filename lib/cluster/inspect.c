@@ -4,7 +4,6 @@
  * so nothing in the job ever waits for an inspector, or for a node's answer to one.
  */
 #include <sodium.h>
-#include <sys/epoll.h>
 
 #include "cluster/inspection.h"
 #include "cluster/job.h"
@@ -14,17 +13,31 @@ enum { MAX_INSPECTORS = 8 };
 
 struct inspector {
 	struct list node;
+	struct scheduler *job;
 	struct channel channel;
+	struct fd_poller poller;
 	uint32_t query;
 };
 
-static void dismiss(struct inspection *inspection, struct inspector *inspector)
+static void dismiss(struct inspector *inspector)
 {
-	epoll_ctl(inspection->epoll, EPOLL_CTL_DEL, inspector->channel.fd, NULL);
+	struct scheduler *job = inspector->job;
+
+	kvi_reactor_unwatch(&job->reactor, inspector->channel.fd, &inspector->poller);
 	kvi_channel_close(&inspector->channel);
 	list_remove(&inspector->node);
-	inspection->count--;
+	job->inspection.count--;
 	free(inspector);
+}
+
+static void inspector_ready(struct fd_poller *poller, uint32_t events)
+{
+	struct inspector *inspector = container_of(poller, struct inspector, poller);
+
+	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR))
+		dismiss(inspector);
+	else
+		kvi_channel_flush(&inspector->channel);
 }
 
 static void describe_nodes(const struct scheduler *job, struct channel *out)
@@ -101,19 +114,21 @@ void kvi_inspection_admit(struct scheduler *job, int fd)
 {
 	struct inspection *inspection = &job->inspection;
 	struct inspector *inspector = job->phase == PHASE_ENDED ? NULL : malloc(sizeof(*inspector));
-	/* It has nothing to say, so all we need to hear of is room to write, and its end. */
-	struct epoll_event event = {EPOLLOUT | EPOLLRDHUP | EPOLLET, {.ptr = inspector}};
 
-	if (!inspector || epoll_ctl(inspection->epoll, EPOLL_CTL_ADD, fd, &event) < 0) {
+	/* It has nothing to say, so all we need to hear of is room to write, and its end. */
+	if (!inspector || kvi_reactor_watch(&job->reactor, fd, EPOLLOUT | EPOLLRDHUP | EPOLLET,
+					    &inspector->poller)) {
 		kvi_socket_close(fd);
 		free(inspector);
 		return;
 	}
+	inspector->job = job;
+	inspector->poller.ready = inspector_ready;
 	kvi_channel_init(&inspector->channel, fd);
 	inspector->query = ++inspection->queries;
 	list_append(&inspection->inspectors, &inspector->node);
 	if (++inspection->count > MAX_INSPECTORS)
-		dismiss(inspection, list_first(&inspection->inspectors, struct inspector, node));
+		dismiss(list_first(&inspection->inspectors, struct inspector, node));
 	answer(job, inspector);
 }
 
@@ -134,82 +149,59 @@ bool kvi_inspection_forward(struct scheduler *job, const struct client *client,
 	return true;
 }
 
-static void stop_listening(struct inspection *inspection)
+static void stop_listening(struct scheduler *job)
 {
+	struct inspection *inspection = &job->inspection;
+
 	if (inspection->listener < 0)
 		return;
-	epoll_ctl(inspection->epoll, EPOLL_CTL_DEL, inspection->listener, NULL);
+	kvi_reactor_unwatch(&job->reactor, inspection->listener, &inspection->poller);
 	kvi_socket_close(inspection->listener);
 	inspection->listener = -1;
 }
 
-static void accept_one(struct scheduler *job)
+static void listener_ready(struct fd_poller *poller, uint32_t events)
 {
+	struct scheduler *job = container_of(poller, struct scheduler, inspection.poller);
 	struct address from;
 	int fd = kvi_socket_accept(job->inspection.listener, &from);
 
+	(void)events;
 	if (fd >= 0 && inspection_peer(fd)) {
 		kvi_inspection_admit(job, fd);
 	} else if (fd >= 0) {
 		kvi_socket_close(fd);
 	} else if (fd != -EAGAIN) {
 		kvi_job_log(job, LOG_WARN, "stops answering kvlane status: %s", kvl_error());
-		stop_listening(&job->inspection);
+		stop_listening(job);
 	}
-}
-
-/* One event at a time, since handling one may dismiss the inspector of another. */
-void kvi_inspection_run(struct scheduler *job)
-{
-	struct epoll_event event;
-
-	if (epoll_wait(job->inspection.epoll, &event, 1, 0) != 1)
-		return;
-
-	struct inspector *inspector = event.data.ptr;
-
-	if (!inspector)
-		accept_one(job);
-	else if (event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR))
-		dismiss(&job->inspection, inspector);
-	else
-		kvi_channel_flush(&inspector->channel);
 }
 
 void kvi_inspection_init(struct inspection *inspection)
 {
-	*inspection = (struct inspection){.epoll = -1, .listener = -1};
+	*inspection = (struct inspection){.listener = -1, .poller = {listener_ready}};
 	list_init(&inspection->inspectors);
 }
 
-int kvi_inspection_open(struct inspection *inspection)
+int kvi_inspection_open(struct scheduler *job)
 {
-	struct epoll_event event = {EPOLLIN, {.ptr = NULL}};
 	char name[64];
 
 	snprintf(name, sizeof(name), INSPECTION_SOCKET_PREFIX "%u-%08x%08x", geteuid(),
 		 randombytes_random(), randombytes_random());
-	inspection->epoll = epoll_create1(EPOLL_CLOEXEC);
-	if (inspection->epoll < 0)
-		return kvi_fail_errno("the scheduler can't make its event loop");
 
 	struct address address = inspection_address(name);
 	int fd = kvi_socket_listen(&address);
 
 	if (fd < 0)
 		return fd;
-	inspection->listener = fd;
-	if (epoll_ctl(inspection->epoll, EPOLL_CTL_ADD, fd, &event) < 0)
-		return kvi_fail_errno("the scheduler can't watch a descriptor");
-	return 0;
+	job->inspection.listener = fd;
+	return kvi_reactor_watch(&job->reactor, fd, EPOLLIN, &job->inspection.poller);
 }
 
-void kvi_inspection_close(struct inspection *inspection)
+void kvi_inspection_close(struct scheduler *job)
 {
-	list_for_each(struct inspector, inspector, &inspection->inspectors, node)
-		dismiss(inspection, inspector);
-	stop_listening(inspection);
-	if (inspection->epoll >= 0)
-		close(inspection->epoll);
-	inspection->epoll = -1;
+	list_for_each(struct inspector, inspector, &job->inspection.inspectors, node)
+		dismiss(inspector);
+	stop_listening(job);
 }

@@ -19,8 +19,10 @@
  */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "base/error.h"
-#include "base/list.h"
+#include "base/reactor.h"
 #include "base/stall.h"
 #include "base/thread.h"
 #include "cluster/identity.h"
@@ -56,7 +58,9 @@ enum client_standing {
 
 struct client {
 	struct list node;
+	struct scheduler *job;
 	struct channel channel;
+	struct fd_poller poller;
 	struct control_join join;
 	int worker, server; /* ranks, or -1; in a joint job a client may have both */
 	uint64_t heard;
@@ -137,8 +141,8 @@ struct directory {
 };
 
 struct inspection {
-	int epoll; /* readable when kvi_inspection_run has work */
 	int listener;
+	struct fd_poller poller;
 	unsigned count;
 	struct list inspectors;
 	uint32_t queries;
@@ -153,8 +157,9 @@ struct scheduler {
 	struct secret secret;
 	struct acceptor *acceptor;
 	bool loopback_by_name; /* which other hosts may resolve to an address that we don't serve */
-	int epoll, doorbell;
+	struct reactor reactor;
 	int local_socket; /* see local.h; negative if there is none */
+	struct fd_poller local_poller;
 	struct thread thread;
 
 	enum phase phase;
@@ -197,25 +202,23 @@ struct scheduler {
 	bool started, finished;
 	struct failure failure;
 	char abort_reason[REASON_MAX];
+	atomic_bool abort_due;
 };
 
 struct phrase kvi_client_name(const struct client *client);
 struct phrase kvi_job_scheduler_name(const struct scheduler *job);
 /* The acceptor's callback. */
 void kvi_client_admit(void *owner, int fd, const struct address *from, const void *greeting);
-void kvi_client_serve(struct scheduler *job, struct client *client);
 void kvi_client_send(struct scheduler *job, struct client *client,
 		     const struct control_message *message);
 void kvi_client_hang_up(struct scheduler *job, struct client *client);
 void kvi_client_free(struct scheduler *job, struct client *client);
 /* It has left, or been dropped. */
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
-int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what);
 void kvi_job_read_clock(struct scheduler *job);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */
 int kvi_job_listen(struct scheduler *job, struct options *options);
-void kvi_job_answer_local_socket(struct scheduler *job);
 void kvi_job_close_local_socket(struct scheduler *job);
 
 /* To the launcher, which can let an elastic job lose workers from then on. */
@@ -336,9 +339,8 @@ void kvi_directory_destroy(struct directory *directory);
 
 /* Close it whatever opening returns; closing twice is harmless. */
 void kvi_inspection_init(struct inspection *inspection);
-int kvi_inspection_open(struct inspection *inspection);
-void kvi_inspection_close(struct inspection *inspection);
-void kvi_inspection_run(struct scheduler *job);
+int kvi_inspection_open(struct scheduler *job);
+void kvi_inspection_close(struct scheduler *job);
 /* Takes over the socket of one that has proved the token. */
 void kvi_inspection_admit(struct scheduler *job, int fd);
 bool kvi_inspection_forward(struct scheduler *job, const struct client *client,

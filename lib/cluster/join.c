@@ -2,7 +2,6 @@
 #include <poll.h>
 #include <sched.h>
 #include <stdio.h>
-#include <sys/eventfd.h>
 
 #include "base/array.h"
 #include "base/stall.h"
@@ -286,15 +285,16 @@ static int try_joining(struct control_client *control, struct options *options,
 int kvi_control_join(struct control_client *control, struct options *options, bool hosts_scheduler)
 {
 	struct stall stall = stall_begin(start_clock(control), options->stall_warning);
+	int status = kvi_reactor_open(&control->reactor);
 
+	if (status)
+		return status;
 	control->deadline = deadline_after(start_clock(control), options->start_timeout);
-	control->doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-	if (control->doorbell < 0)
-		return kvi_fail_errno("can't make an eventfd");
-
 	for (uint64_t pause = FIRST_PAUSE;; pause = min_u64(pause + pause / 2, LONGEST_PAUSE)) {
 		bool again;
-		int status = try_joining(control, options, hosts_scheduler, &again);
+
+		status = try_joining(control, options, hosts_scheduler, &again);
+
 		uint64_t now = start_clock(control);
 
 		if (!again)

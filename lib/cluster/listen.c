@@ -2,7 +2,6 @@
 #include <arpa/inet.h>
 #include <poll.h>
 #include <strings.h>
-#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "base/stopwatch.h"
@@ -140,30 +139,33 @@ static int listen_as_told(struct scheduler *job, struct address *address)
 	return status;
 }
 
+void kvi_job_close_local_socket(struct scheduler *job)
+{
+	if (job->local_socket >= 0)
+		kvi_reactor_unwatch(&job->reactor, job->local_socket, &job->local_poller);
+	kvi_socket_close(job->local_socket);
+	job->local_socket = -1;
+}
+
+static void local_socket_ready(struct fd_poller *poller, uint32_t events)
+{
+	struct scheduler *job = container_of(poller, struct scheduler, local_poller);
+	int status = kvi_local_answer(job->local_socket, &job->options);
+
+	(void)events;
+	if (!status)
+		return;
+	kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
+	kvi_job_close_local_socket(job);
+}
+
 static int open_local_socket(struct scheduler *job)
 {
 	job->local_socket = kvi_local_listen(&job->options);
 	if (job->local_socket < 0)
 		return job->local_socket;
-	return kvi_job_watch(job, EPOLL_CTL_ADD, job->local_socket, EPOLLIN, &job->local_socket);
-}
-
-void kvi_job_close_local_socket(struct scheduler *job)
-{
-	if (job->local_socket >= 0)
-		epoll_ctl(job->epoll, EPOLL_CTL_DEL, job->local_socket, NULL);
-	kvi_socket_close(job->local_socket);
-	job->local_socket = -1;
-}
-
-void kvi_job_answer_local_socket(struct scheduler *job)
-{
-	int status = job->local_socket < 0 ? 0 : kvi_local_answer(job->local_socket, &job->options);
-
-	if (!status)
-		return;
-	kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text, kvl_error());
-	kvi_job_close_local_socket(job);
+	job->local_poller.ready = local_socket_ready;
+	return kvi_reactor_watch(&job->reactor, job->local_socket, EPOLLIN, &job->local_poller);
 }
 
 int kvi_job_listen(struct scheduler *job, struct options *options)

@@ -1,6 +1,4 @@
 #include <sodium.h>
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/stopwatch.h"
@@ -14,15 +12,6 @@ struct phrase kvi_job_scheduler_name(const struct scheduler *job)
 	if (job->options.role != KVL_ROLE_SCHEDULER)
 		kvi_text_append(name.text, sizeof(name.text), ", which runs the scheduler,");
 	return name;
-}
-
-int kvi_job_watch(struct scheduler *job, int operation, int fd, uint32_t events, void *what)
-{
-	struct epoll_event event = {events, {.ptr = what}};
-
-	if (epoll_ctl(job->epoll, operation, fd, &event) < 0)
-		return kvi_fail_errno("the scheduler can't watch a descriptor");
-	return 0;
 }
 
 /* Whether a start_timeout is running, the job's or a latecomer's. */
@@ -159,9 +148,7 @@ static bool is_over(const struct scheduler *job)
 static void take_abort(struct scheduler *job)
 {
 	char reason[REASON_MAX];
-	eventfd_t rings;
 
-	eventfd_read(job->doorbell, &rings);
 	pthread_mutex_lock(&job->lock);
 	memcpy(reason, job->abort_reason, sizeof(reason));
 	if (job->phase != PHASE_ENDED) /* to itself an abort is no lost connection */
@@ -171,13 +158,10 @@ static void take_abort(struct scheduler *job)
 	kvi_job_blame(job, NULL, -ECONNRESET, "%s %s", kvi_job_scheduler_name(job).text, reason);
 }
 
-static void run_acceptor(struct scheduler *job)
+static void acceptor_failed(void *owner, int status)
 {
-	int status = kvi_acceptor_run(job->acceptor);
+	struct scheduler *job = owner;
 
-	if (!status)
-		return;
-	epoll_ctl(job->epoll, EPOLL_CTL_DEL, kvi_acceptor_fd(job->acceptor), NULL);
 	if (job->phase == PHASE_JOINING)
 		kvi_job_blame(job, NULL, status, "%s %s", kvi_job_scheduler_name(job).text,
 			      kvl_error());
@@ -193,30 +177,20 @@ static void *scheduler_main(void *argument)
 	struct scheduler *job = argument;
 
 	while (!is_over(job)) {
-		struct epoll_event events[64];
-		int count = epoll_wait(job->epoll, events, ARRAY_SIZE(events),
-				       milliseconds_until(next_tick(job)));
+		struct reactor_events events;
 
+		kvi_reactor_wait(&job->reactor, next_tick(job), &events);
 		kvi_job_read_clock(job);
-		for (int i = 0; i < count; i++) {
-			if (events[i].data.ptr == job)
-				take_abort(job);
-			else if (events[i].data.ptr == job->acceptor)
-				run_acceptor(job);
-			else if (events[i].data.ptr == &job->local_socket)
-				kvi_job_answer_local_socket(job);
-			else if (events[i].data.ptr == &job->inspection)
-				kvi_inspection_run(job);
-			else
-				kvi_client_serve(job, events[i].data.ptr);
-		}
+		if (atomic_exchange(&job->abort_due, false))
+			take_abort(job);
+		kvi_reactor_dispatch(&job->reactor, &events);
 		tick(job);
 	}
 	list_for_each(struct client, client, &job->clients, node)
 		kvi_client_hang_up(job, client);
 	list_for_each(struct client, client, &job->latecomers, node)
 		kvi_client_hang_up(job, client);
-	kvi_inspection_close(&job->inspection);
+	kvi_inspection_close(job);
 	kvi_workqueue_finish(&job->log);
 	announce(job, &job->finished);
 	return NULL;
@@ -225,9 +199,15 @@ static void *scheduler_main(void *argument)
 static int start(struct scheduler *job, struct options *options)
 {
 	size_t most = max_u64(job->max_workers, (size_t)options->servers);
-	const struct acceptor_config acceptor = {
-		&job->secret, &job->logger,     sizeof(struct control_join),
-		job->awaited, kvi_client_admit, job};
+	const struct acceptor_config acceptor = {.reactor = &job->reactor,
+						 .secret = &job->secret,
+						 .logger = &job->logger,
+						 .greeting_bytes = sizeof(struct control_join),
+						 .expected = job->awaited,
+						 .admit = kvi_client_admit,
+						 .failed = acceptor_failed,
+						 .owner = job,
+						 .log = kvi_job_log_text};
 
 	job->workers = calloc(most, sizeof(struct client *));
 	job->servers = calloc(most, sizeof(struct client *));
@@ -235,25 +215,14 @@ static int start(struct scheduler *job, struct options *options)
 	job->incarnations = calloc(job->max_workers, sizeof(uint32_t));
 	if (!job->workers || !job->servers || !job->marks || !job->incarnations)
 		return kvi_fail_memory("the scheduler");
-	job->epoll = epoll_create1(EPOLL_CLOEXEC);
-	job->doorbell = job->epoll < 0 ? -1 : eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-	if (job->doorbell < 0)
-		return kvi_fail_errno("the scheduler can't make its event loop");
 
-	int status = kvi_acceptor_open(&acceptor, &job->acceptor);
+	int status = kvi_reactor_open(&job->reactor);
 
 	if (status)
-		return status;
-	kvi_acceptor_divert_log(job->acceptor, kvi_job_log_text);
-	status = kvi_job_watch(job, EPOLL_CTL_ADD, job->doorbell, EPOLLIN, job);
+		return kvi_fail(status, "the scheduler %s", kvl_error());
+	status = kvi_acceptor_open(&acceptor, &job->acceptor);
 	if (!status)
-		status = kvi_job_watch(job, EPOLL_CTL_ADD, kvi_acceptor_fd(job->acceptor), EPOLLIN,
-				       job->acceptor);
-	if (!status)
-		status = kvi_inspection_open(&job->inspection);
-	if (!status)
-		status = kvi_job_watch(job, EPOLL_CTL_ADD, job->inspection.epoll, EPOLLIN,
-				       &job->inspection);
+		status = kvi_inspection_open(job);
 	if (!status)
 		status = kvi_job_listen(job, options);
 	job->options.scheduler = options->scheduler;
@@ -276,7 +245,7 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->options = *options;
 	kvi_job_log_init(job);
 	job->launcher = kvi_verdict_connect();
-	job->epoll = job->doorbell = job->local_socket = -1;
+	job->local_socket = -1;
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
@@ -334,7 +303,8 @@ void kvi_scheduler_abort(struct scheduler *job, const char *what)
 	pthread_mutex_lock(&job->lock);
 	kvi_text_copy(job->abort_reason, sizeof(job->abort_reason), what);
 	pthread_mutex_unlock(&job->lock);
-	eventfd_write(job->doorbell, 1);
+	job->abort_due = true;
+	kvi_doorbell_ring(job->reactor.doorbell);
 }
 
 void kvi_scheduler_close(struct scheduler *job)
@@ -353,15 +323,12 @@ void kvi_scheduler_close(struct scheduler *job)
 	kvi_workqueue_close(&job->log);
 	kvi_acceptor_close(job->acceptor);
 	kvi_job_close_local_socket(job);
-	kvi_inspection_close(&job->inspection);
+	kvi_inspection_close(job);
 	kvi_directory_destroy(&job->directory);
 	kvi_observers_free_results(job);
 	if (job->launcher >= 0)
 		close(job->launcher);
-	if (job->doorbell >= 0)
-		close(job->doorbell);
-	if (job->epoll >= 0)
-		close(job->epoll);
+	kvi_reactor_close(&job->reactor);
 	pthread_cond_destroy(&job->changed);
 	pthread_mutex_destroy(&job->lock);
 	free(job->lanes);

@@ -1,15 +1,20 @@
 #include "net/acceptor.h"
 
 #include <sodium.h>
-#include <sys/epoll.h>
-#include <unistd.h>
 
 #include "base/error.h"
-#include "base/list.h"
 
-enum { MAX_LISTENERS = 2, SPARE_CONNECTIONS = 64, LOUD_REFUSALS = 8, ACCEPTS_PER_RUN = 16 };
+enum { MAX_LISTENERS = 2, SPARE_CONNECTIONS = 64, LOUD_REFUSALS = 8, ACCEPTS_PER_TURN = 16 };
+
+struct listener {
+	struct fd_poller poller;
+	struct acceptor *acceptor;
+	int fd;
+};
 
 struct connection {
+	struct fd_poller poller;
+	struct acceptor *acceptor;
 	struct list node;
 	int fd;
 	struct address from;
@@ -24,13 +29,11 @@ struct connection {
 
 struct acceptor {
 	struct acceptor_config config;
-	int epoll;
-	int listeners[MAX_LISTENERS];
+	struct listener listeners[MAX_LISTENERS];
 	unsigned listener_count;
 	struct list connections; /* oldest first */
 	unsigned connection_count;
 	unsigned refusals;
-	void (*log)(void *owner, enum log_level level, const char *text);
 };
 
 int kvi_acceptor_open(const struct acceptor_config *config, struct acceptor **opened)
@@ -41,26 +44,13 @@ int kvi_acceptor_open(const struct acceptor_config *config, struct acceptor **op
 		return kvi_fail_memory("a listener");
 	acceptor->config = *config;
 	list_init(&acceptor->connections);
-	acceptor->epoll = epoll_create1(EPOLL_CLOEXEC);
-	if (acceptor->epoll < 0) {
-		int status = kvi_fail_errno("can't make an epoll descriptor");
-
-		free(acceptor);
-		return status;
-	}
 	*opened = acceptor;
 	return 0;
 }
 
-void kvi_acceptor_divert_log(struct acceptor *acceptor,
-			     void (*log)(void *owner, enum log_level level, const char *text))
-{
-	acceptor->log = log;
-}
-
 static void forget(struct acceptor *acceptor, struct connection *connection)
 {
-	epoll_ctl(acceptor->epoll, EPOLL_CTL_DEL, connection->fd, NULL);
+	kvi_reactor_unwatch(acceptor->config.reactor, connection->fd, &connection->poller);
 	list_remove(&connection->node);
 	acceptor->connection_count--;
 	free(connection);
@@ -80,82 +70,19 @@ void kvi_acceptor_close(struct acceptor *acceptor)
 		return;
 	list_drain(struct connection, connection, &acceptor->connections, node)
 		turn_away(acceptor, connection);
-	for (unsigned i = 0; i < acceptor->listener_count; i++)
-		kvi_socket_close(acceptor->listeners[i]);
-	close(acceptor->epoll);
+	for (unsigned i = 0; i < acceptor->listener_count; i++) {
+		struct listener *listener = &acceptor->listeners[i];
+
+		kvi_reactor_unwatch(acceptor->config.reactor, listener->fd, &listener->poller);
+		kvi_socket_close(listener->fd);
+	}
 	free(acceptor);
-}
-
-int kvi_acceptor_listen(struct acceptor *acceptor, struct address *address)
-{
-	struct epoll_event event = {.events = EPOLLIN}; /* no pointer: a listener */
-	int fd = kvi_socket_listen(address);
-
-	if (fd < 0)
-		return fd;
-	acceptor->listeners[acceptor->listener_count++] = fd;
-	if (epoll_ctl(acceptor->epoll, EPOLL_CTL_ADD, fd, &event) < 0)
-		return kvi_fail_errno("can't watch a listener");
-	return 0;
-}
-
-int kvi_acceptor_fd(const struct acceptor *acceptor)
-{
-	return acceptor->epoll;
 }
 
 /* The first messages of a connection always fit its empty socket buffer. */
 static bool say(const struct connection *connection, const void *data, size_t bytes)
 {
 	return send(connection->fd, data, bytes, MSG_NOSIGNAL) == (ssize_t)bytes;
-}
-
-static void greet(struct acceptor *acceptor, int fd, const struct address *from)
-{
-	struct connection *connection = calloc(1, sizeof(*connection));
-	struct epoll_event event = {.events = EPOLLIN, .data.ptr = connection};
-
-	if (!connection) {
-		kvi_socket_close(fd);
-		return;
-	}
-	connection->fd = fd;
-	connection->from = *from;
-	connection->challenge.preamble = (struct preamble){WIRE_MAGIC, WIRE_VERSION};
-	randombytes_buf(connection->challenge.nonce, NONCE_BYTES);
-	list_append(&acceptor->connections, &connection->node);
-	acceptor->connection_count++;
-	if (epoll_ctl(acceptor->epoll, EPOLL_CTL_ADD, fd, &event) < 0 ||
-	    !say(connection, &connection->challenge, sizeof(connection->challenge)))
-		turn_away(acceptor, connection);
-}
-
-static bool evict_oldest(struct acceptor *acceptor)
-{
-	list_for_each(struct connection, connection, &acceptor->connections, node) {
-		if (!connection->proved) {
-			turn_away(acceptor, connection);
-			return true;
-		}
-	}
-	return false;
-}
-
-static int accept_connections(struct acceptor *acceptor, int listener)
-{
-	for (unsigned i = 0; i < ACCEPTS_PER_RUN; i++) {
-		struct address from;
-		int fd = kvi_socket_accept(listener, &from);
-
-		if (fd == -EAGAIN)
-			break;
-		if (fd < 0)
-			return evict_oldest(acceptor) ? 0 : fd;
-		if (acceptor->connection_count >= acceptor->config.expected + SPARE_CONNECTIONS)
-			evict_oldest(acceptor);
-		greet(acceptor, fd, &from);
-	}
-	return 0;
 }
 
 static int check_preamble(const struct preamble *preamble)
@@ -200,14 +127,15 @@ static void refuse(struct acceptor *acceptor, struct connection *connection)
 
 	kvi_error_set("refused a connection from %s: %s", kvi_address_text(&connection->from).text,
 		      kvl_error());
-	if (acceptor->log)
-		acceptor->log(acceptor->config.owner, level, kvl_error());
+	if (acceptor->config.log)
+		acceptor->config.log(acceptor->config.owner, level, kvl_error());
 	else
 		kvi_log(acceptor->config.logger, level, "%s", kvl_error());
 	turn_away(acceptor, connection);
 }
 
-static void hear(struct acceptor *acceptor, struct connection *connection)
+/* Returns whether the connection is still the acceptor's. */
+static bool receive(struct acceptor *acceptor, struct connection *connection)
 {
 	size_t wanted =
 		connection->proved ? acceptor->config.greeting_bytes : sizeof(connection->response);
@@ -215,16 +143,18 @@ static void hear(struct acceptor *acceptor, struct connection *connection)
 			   wanted - connection->received, 0);
 	int status = 0;
 
+	if (got < 0 && (errno == EAGAIN || errno == EINTR))
+		return true;
 	if (got <= 0) {
-		if (got == 0 || (errno != EAGAIN && errno != EINTR))
-			turn_away(acceptor, connection);
-		return;
+		turn_away(acceptor, connection);
+		return false;
 	}
 	connection->received += (size_t)got;
 	if (connection->proved) {
-		if (connection->received == wanted)
-			admit(acceptor, connection);
-		return;
+		if (connection->received < wanted)
+			return true;
+		admit(acceptor, connection);
+		return false;
 	}
 	if (connection->received >= sizeof(struct preamble))
 		status = check_preamble(&connection->response.preamble);
@@ -232,23 +162,82 @@ static void hear(struct acceptor *acceptor, struct connection *connection)
 		status = judge(acceptor, connection);
 	if (status)
 		refuse(acceptor, connection);
+	return !status;
 }
 
-int kvi_acceptor_run(struct acceptor *acceptor)
+static void connection_ready(struct fd_poller *poller, uint32_t events)
 {
-	struct epoll_event events[64];
-	int count = epoll_wait(acceptor->epoll, events, ARRAY_SIZE(events), 0);
-	bool knocked = false;
-	int status = 0;
+	struct connection *connection = container_of(poller, struct connection, poller);
 
-	/* Visitors first: accepting may evict one. */
-	for (int i = 0; i < count; i++) {
-		if (events[i].data.ptr)
-			hear(acceptor, events[i].data.ptr);
-		else
-			knocked = true;
+	(void)events;
+	receive(connection->acceptor, connection);
+}
+
+static void challenge(struct acceptor *acceptor, int fd, const struct address *from)
+{
+	struct connection *connection = malloc(sizeof(*connection));
+
+	if (!connection) {
+		kvi_socket_close(fd);
+		return;
 	}
-	for (unsigned i = 0; knocked && !status && i < acceptor->listener_count; i++)
-		status = accept_connections(acceptor, acceptor->listeners[i]);
-	return status;
+	*connection = (struct connection){.poller = {connection_ready},
+					  .acceptor = acceptor,
+					  .fd = fd,
+					  .from = *from,
+					  .challenge.preamble = {WIRE_MAGIC, WIRE_VERSION}};
+	randombytes_buf(connection->challenge.nonce, NONCE_BYTES);
+	list_append(&acceptor->connections, &connection->node);
+	acceptor->connection_count++;
+	if (kvi_reactor_watch(acceptor->config.reactor, fd, EPOLLIN, &connection->poller) ||
+	    !say(connection, &connection->challenge, sizeof(connection->challenge)))
+		turn_away(acceptor, connection);
+}
+
+static bool evict_oldest(struct acceptor *acceptor)
+{
+	list_for_each(struct connection, connection, &acceptor->connections, node) {
+		/* Its proof may have arrived, and be behind the listener among the events. */
+		if (!connection->proved && !receive(acceptor, connection))
+			return true;
+		if (!connection->proved) {
+			turn_away(acceptor, connection);
+			return true;
+		}
+	}
+	return false;
+}
+
+static void listener_ready(struct fd_poller *poller, uint32_t events)
+{
+	const struct listener *listener = container_of(poller, struct listener, poller);
+	struct acceptor *acceptor = listener->acceptor;
+
+	(void)events;
+	for (unsigned i = 0; i < ACCEPTS_PER_TURN; i++) {
+		struct address from;
+		int fd = kvi_socket_accept(listener->fd, &from);
+
+		if (fd < 0) {
+			if (fd != -EAGAIN && !evict_oldest(acceptor))
+				acceptor->config.failed(acceptor->config.owner, fd);
+			return;
+		}
+		if (acceptor->connection_count >= acceptor->config.expected + SPARE_CONNECTIONS)
+			evict_oldest(acceptor);
+		challenge(acceptor, fd, &from);
+	}
+}
+
+int kvi_acceptor_listen(struct acceptor *acceptor, struct address *address)
+{
+	int fd = kvi_socket_listen(address);
+
+	if (fd < 0)
+		return fd;
+
+	struct listener *listener = &acceptor->listeners[acceptor->listener_count++];
+
+	*listener = (struct listener){{listener_ready}, acceptor, fd};
+	return kvi_reactor_watch(acceptor->config.reactor, fd, EPOLLIN, &listener->poller);
 }

@@ -163,24 +163,17 @@ static void *lane_main(void *argument)
 
 static void close_acceptor(struct lane *lane)
 {
-	if (lane->acceptor)
-		kvi_reactor_unwatch(&lane->group.reactor, kvi_acceptor_fd(lane->acceptor),
-				    &lane->acceptor_poller);
 	kvi_acceptor_close(lane->acceptor);
 	lane->acceptor = NULL;
 }
 
-static void acceptor_ready(struct fd_poller *poller, uint32_t events)
+static void acceptor_failed(void *owner, int status)
 {
-	struct lane *lane = container_of(poller, struct lane, acceptor_poller);
-	int status = kvi_acceptor_run(lane->acceptor);
+	struct lane *lane = owner;
 
-	(void)events;
-	if (!status)
-		return;
 	kvi_control_abort(lane->config.control, status, kvl_error());
-	close_acceptor(
-		lane); /* or callers, this node's own worker among them, would wait in vain */
+	/* Or callers, this node's own worker among them, would wait in vain. */
+	close_acceptor(lane);
 }
 
 static int listen_on_tcp(struct lane *lane, struct address *address)
@@ -200,12 +193,14 @@ static int listen_on_tcp(struct lane *lane, struct address *address)
 
 static int open_acceptor(struct lane *lane, struct address *address, struct control_lane *entry)
 {
-	const struct acceptor_config config = {&lane->config.control->lane_secret,
-					       lane->logger,
-					       sizeof(struct link_hello),
-					       lane->group.link_count,
-					       kvi_peer_admit,
-					       lane};
+	const struct acceptor_config config = {.reactor = &lane->group.reactor,
+					       .secret = &lane->config.control->lane_secret,
+					       .logger = lane->logger,
+					       .greeting_bytes = sizeof(struct link_hello),
+					       .expected = lane->group.link_count,
+					       .admit = kvi_peer_admit,
+					       .failed = acceptor_failed,
+					       .owner = lane};
 	struct address local;
 	int status = kvi_acceptor_open(&config, &lane->acceptor);
 
@@ -216,10 +211,6 @@ static int open_acceptor(struct lane *lane, struct address *address, struct cont
 	if (!status)
 		status = listen_on_tcp(lane, address);
 	entry->port = kvi_address_port(address);
-	lane->acceptor_poller.ready = acceptor_ready;
-	if (!status)
-		status = kvi_reactor_watch(&lane->group.reactor, kvi_acceptor_fd(lane->acceptor),
-					   EPOLLIN, &lane->acceptor_poller);
 	return status;
 }
 

@@ -228,7 +228,6 @@ struct lane {
 	struct thread thread;
 	struct poll_group group;
 	struct acceptor *acceptor;
-	struct fd_poller acceptor_poller;
 	bool started, stopping, exhausted;
 	uint64_t now; /* as of this turn of the loop; 0 from a sleep until lane_time */
 	struct spin spin;

@@ -50,6 +50,7 @@ struct caller {
 };
 
 struct scene {
+	struct reactor reactor;
 	struct acceptor *acceptor;
 	struct address address;
 	struct caller callers[CALLERS], *speaker;
@@ -81,13 +82,19 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 	close(fd);
 }
 
-static void run_acceptor(const struct scene *scene)
+static void run_out(void *owner, int status)
 {
-	while (kvi_socket_wait(kvi_acceptor_fd(scene->acceptor), POLLIN, 0) == 0)
-		require(!fails(kvi_acceptor_run(scene->acceptor)));
+	(void)owner;
+	require(!status);
 }
 
-static int knock(const struct scene *scene)
+static void run_acceptor(struct scene *scene)
+{
+	while (kvi_reactor_run(&scene->reactor, 0))
+		;
+}
+
+static int knock(struct scene *scene)
 {
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
 
@@ -178,15 +185,18 @@ static void fuzz_listener(struct bytes input)
 {
 	static const struct logger logger = {LOG_DEBUG, "fuzz"};
 	struct scene scene = {0};
-	const struct acceptor_config config = {.secret = &secret,
+	const struct acceptor_config config = {.reactor = &scene.reactor,
+					       .secret = &secret,
 					       .logger = &logger,
 					       .greeting_bytes = GREETING_BYTES,
 					       .admit = admit,
+					       .failed = run_out,
 					       .owner = &scene};
 	uint8_t id[ID_BYTES];
 
 	require(getrandom(id, sizeof(id), 0) == sizeof(id));
 	kvi_address_unix(id, &scene.address);
+	require(!fails(kvi_reactor_open(&scene.reactor)));
 	require(!fails(kvi_acceptor_open(&config, &scene.acceptor)));
 	require(!fails(kvi_acceptor_listen(scene.acceptor, &scene.address)));
 	for (size_t i = 0; i < CALLERS; i++)
@@ -198,6 +208,7 @@ static void fuzz_listener(struct bytes input)
 	while (scene.idler_count)
 		close(scene.idlers[--scene.idler_count]);
 	kvi_acceptor_close(scene.acceptor);
+	kvi_reactor_close(&scene.reactor);
 }
 
 /* ---- The caller's side ----------------------------------------------------------------------- */

@@ -13,6 +13,7 @@
 static struct {
 	struct secret secret;
 	struct address address;
+	struct reactor reactor;
 	struct acceptor *acceptor;
 	struct thread thread;
 	atomic_bool stopping;
@@ -54,24 +55,26 @@ static void admit(void *owner, int fd, const struct address *from, const void *g
 static void *keep_acceptor(void *unused)
 {
 	while (!host.stopping)
-		if (kvi_socket_wait(kvi_acceptor_fd(host.acceptor), POLLIN,
-				    clock_now() + MILLISECOND) == 0)
-			kvi_acceptor_run(host.acceptor);
+		kvi_reactor_run(&host.reactor, clock_now() + MILLISECOND);
 	return unused;
 }
 
 static int set_up(void **state)
 {
 	static const struct logger quiet = {LOG_OFF, ""};
-	const struct acceptor_config config = {&host.secret, &quiet, sizeof(unsigned), 1,
-					       admit,        NULL};
+	const struct acceptor_config config = {.reactor = &host.reactor,
+					       .secret = &host.secret,
+					       .logger = &quiet,
+					       .greeting_bytes = sizeof(unsigned),
+					       .expected = 1,
+					       .admit = admit};
 
 	(void)state;
 	host.stopping = false;
 	host.admitted = 0;
 	host.address = any_loopback_port();
 	host.secret = secret_of("right");
-	return kvi_acceptor_open(&config, &host.acceptor) ||
+	return kvi_reactor_open(&host.reactor) || kvi_acceptor_open(&config, &host.acceptor) ||
 	       kvi_acceptor_listen(host.acceptor, &host.address) ||
 	       kvi_thread_start(&host.thread, "gate", keep_acceptor, NULL);
 }
@@ -82,6 +85,7 @@ static int tear_down(void **state)
 	host.stopping = true;
 	kvi_thread_join(&host.thread);
 	kvi_acceptor_close(host.acceptor);
+	kvi_reactor_close(&host.reactor);
 	return 0;
 }
 
