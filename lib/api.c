@@ -208,7 +208,7 @@ int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request
 		return status;
 	if (own.kind == KVL_UPDATE_CUSTOM &&
 	    kvi_key_node(key)->server) /* or we might wait for ourselves */
-		kvi_server_seal(kvi_key_node(key)->server);
+		kvi_service_seal(&kvi_key_node(key)->server->service);
 	return kvi_key_set_updater(key, &own, request);
 }
 

@@ -122,7 +122,7 @@ int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 		return check_given(NULL, "update", __func__);
 	kvi_text_copy(updater.name, sizeof(updater.name), name);
 	/* In a joint job every worker runs one program, and can't know whether it has a server. */
-	return node->server ? kvi_server_register(node->server, &updater) : 0;
+	return node->server ? kvi_service_register(&node->server->service, &updater) : 0;
 }
 
 int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
@@ -162,6 +162,6 @@ int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 	if (status)
 		return status;
 	if (node->server)
-		kvi_server_seal(node->server);
+		kvi_service_seal(&node->server->service);
 	return node_returns(node, kvi_worker_restore(node->worker, folder, blob, bytes));
 }

@@ -57,7 +57,7 @@ static bool serve_request(void *owner, struct kvl_message *request)
 	kvl_node *node = owner;
 
 	if (node->server)
-		return kvi_server_serve(node->server, request);
+		return kvi_service_serve(&node->server->service, request);
 	kvi_messenger_refuse(node->messenger, request, kvi_fail(-EPROTO, "it is no server"));
 	return true;
 }
@@ -285,7 +285,7 @@ static void seal(kvl_node *node)
 {
 	kvi_messenger_seal(node->messenger);
 	if (node->server)
-		kvi_server_seal(node->server);
+		kvi_service_seal(&node->server->service);
 }
 
 static int await_end(kvl_node *node)

@@ -23,6 +23,19 @@ static inline uint64_t dtype_count(uint32_t dtype, uint64_t bytes)
 	return bytes >> __builtin_ctzll(dtype_size(dtype));
 }
 
+static inline bool is_packed(uint32_t compression)
+{
+	return compression > KVL_COMPRESS_NONE;
+}
+
+/* How long so many bytes of f32 are when they are compressed. */
+static inline uint64_t packed_bytes(uint32_t compression, uint64_t bytes)
+{
+	if (!is_packed(compression))
+		return bytes;
+	return compression == KVL_COMPRESS_2BIT ? div_up(bytes / sizeof(float), 4) : bytes / 2;
+}
+
 static inline const char *dtype_name(uint32_t dtype)
 {
 	static const char *const names[DTYPE_COUNT] = {"f32", "f64", "f16", "bf16",

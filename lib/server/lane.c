@@ -1,20 +1,10 @@
-/* A lane's thread: its set-up, its loop and its end. */
 #include "server/lane.h"
 
 #include <sodium.h>
 #include <stdio.h>
 
 #include "net/acceptor.h"
-
-#define INLINE_BUDGET (16 * MiB) /* for all of a lane's links */
-#define MIN_INLINE_CREDIT (64 * KiB)
-#define MAX_INLINE_CREDIT (2 * MiB)
-
-void kvi_lane_exhausted(struct lane *lane)
-{
-	lane->exhausted = true;
-	kvi_control_abort(lane->config.control, -ENOMEM, "ran out of memory for requests");
-}
+#include "server/report.h"
 
 static void call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
 {
@@ -44,7 +34,8 @@ static void report_link_here(struct lane *lane, void *argument)
 {
 	struct link_question *question = argument;
 
-	question->report = kvi_peer_report(&lane->peers[question->rank]);
+	question->report =
+		kvi_report_link(&lane->pipeline.peers.items[question->rank], lane->config.index);
 }
 
 struct report_link kvi_lane_link_report(struct lane *lane, unsigned rank)
@@ -79,16 +70,8 @@ static void take_segments(struct lane *lane)
 	lane->has_segments = false;
 	list_move_all(&segments, &lane->outbox);
 	pthread_mutex_unlock(&lane->call_lock);
-	list_drain(struct segment, segment, &segments, node) {
-		struct peer *peer = &lane->peers[segment->rank];
-
-		if (segment->incarnation != peer->incarnation) {
-			kvi_messenger_sent(lane->config.messenger, segment);
-			continue;
-		}
-		list_append(&peer->segments, &segment->node);
-		kvi_peer_send_segments(peer);
-	}
+	list_drain(struct segment, segment, &segments, node)
+		kvi_peer_post_segment(&lane->pipeline.peers.items[segment->rank], segment);
 }
 
 void kvi_lane_post_query(struct lane *lane, uint32_t query)
@@ -100,7 +83,8 @@ void kvi_lane_post_query(struct lane *lane, uint32_t query)
 static void answer_query(struct lane *lane)
 {
 	if (atomic_load_explicit(&lane->query, memory_order_relaxed))
-		kvi_lane_report(lane, (uint32_t)(atomic_exchange(&lane->query, 0) - 1));
+		kvi_report_lane(&lane->pipeline.peers, &lane->pipeline.ordering, lane->config.index,
+				(uint32_t)(atomic_exchange(&lane->query, 0) - 1));
 }
 
 static void answer_call(struct lane *lane)
@@ -117,11 +101,13 @@ static void answer_call(struct lane *lane)
 /* Returns when the next is due. */
 static uint64_t run_timers(struct lane *lane)
 {
-	uint64_t next = kvi_lane_watch_stalls(lane);
+	struct ordering *ordering = &lane->pipeline.ordering;
+	uint64_t next = kvi_report_stalls(lane->config.control, ordering);
 
-	if (list_empty(&lane->lingering))
+	if (list_empty(&ordering->lingering))
 		return next;
-	next = min_u64(next, kvi_turn_expire_lingering(lane));
+	next = min_u64(next, kvi_turn_expire_lingering(ordering));
+	kvi_pipeline_advance(&lane->pipeline);
 	kvi_poll_group_flush(&lane->group);
 	return next;
 }
@@ -129,34 +115,34 @@ static uint64_t run_timers(struct lane *lane)
 static void *lane_main(void *argument)
 {
 	struct lane *lane = argument;
+	uint64_t *now = &lane->pipeline.ordering.now;
 
 	kvi_sum_reset_fp_environment();
 	if (kvi_place_enter(lane->config.topology, lane->config.place))
-		kvi_log(lane->logger, LOG_WARN, "lane %u %s; bind=none doesn't try",
+		kvi_log(lane->group.logger, LOG_WARN, "lane %u %s; bind=none doesn't try",
 			lane->config.index, kvl_error());
 
 	while (!lane->stopping) {
 		uint64_t next_timer = run_timers(lane);
-		bool has_work = lane->runnable.top || !list_empty(&lane->group.finished);
 		bool worked = true;
 
-		if (has_work || spin_goes_on(&lane->spin, lane->now)) {
+		if (pipeline_has_work(&lane->pipeline) || spin_goes_on(&lane->spin, *now)) {
 			worked = kvi_poll_group_poll(&lane->group);
 		} else {
-			lane->now = 0;
+			*now = 0;
 			kvi_poll_group_sleep(&lane->group, next_timer);
 		}
 		answer_call(lane);
 		answer_query(lane);
 		take_segments(lane);
-		worked |= kvi_tasks_run(lane);
+		worked |= kvi_pipeline_run(&lane->pipeline);
 		kvi_poll_group_flush(&lane->group);
 
-		lane->now = clock_now();
+		*now = clock_now();
 		if (worked)
-			lane->spin.last_work = lane->now;
+			lane->spin.last_work = *now;
 		else
-			lane->now = spin_relax(&lane->spin, lane->now);
+			*now = spin_relax(&lane->spin, *now);
 	}
 	return NULL;
 }
@@ -191,14 +177,23 @@ static int listen_on_tcp(struct lane *lane, struct address *address)
 	return status;
 }
 
+static void admit_worker(void *owner, int socket, const struct address *from, const void *greeting)
+{
+	struct lane *lane = owner;
+	const struct link_offer offer = {.devices = lane->config.devices,
+					 .device = lane->config.place->nic};
+
+	kvi_peers_accept(&lane->pipeline.peers, &lane->group, offer, socket, from, greeting);
+}
+
 static int open_acceptor(struct lane *lane, struct address *address, struct control_lane *entry)
 {
 	const struct acceptor_config config = {.reactor = &lane->group.reactor,
 					       .secret = &lane->config.control->lane_secret,
-					       .logger = lane->logger,
+					       .logger = lane->group.logger,
 					       .greeting_bytes = sizeof(struct link_hello),
 					       .expected = lane->group.link_count,
-					       .admit = kvi_peer_admit,
+					       .admit = admit_worker,
 					       .failed = acceptor_failed,
 					       .owner = lane};
 	struct address local;
@@ -214,29 +209,6 @@ static int open_acceptor(struct lane *lane, struct address *address, struct cont
 	return status;
 }
 
-static int open_peers(struct lane *lane)
-{
-	unsigned workers = lane->group.link_count;
-	int status = kvi_membership_init(&lane->membership, workers);
-
-	if (status)
-		return status;
-	lane->peers = calloc(workers, sizeof(*lane->peers));
-	if (!lane->peers)
-		return kvi_fail_memory("a lane");
-	for (unsigned rank = 0; rank < workers; rank++) {
-		const struct control_client *control = lane->config.control;
-		bool taken = (int)rank < control->options->workers;
-		bool observer = taken && control->workers[rank].observer;
-
-		kvi_peer_init(&lane->peers[rank], lane, rank, taken, observer);
-		kvi_membership_set(&lane->membership, rank, taken && !observer);
-	}
-	lane->inline_credit =
-		clamp_u64(INLINE_BUDGET / workers, MIN_INLINE_CREDIT, MAX_INLINE_CREDIT);
-	return 0;
-}
-
 static void place_values(void *owner, struct region *region)
 {
 	struct lane *lane = owner;
@@ -245,20 +217,20 @@ static void place_values(void *owner, struct region *region)
 }
 
 /* Only sync values are read by workers, or sent without a copy. */
-static void place_and_pin_values(void *owner, struct region *region)
+static void place_and_register(void *owner, struct region *region)
 {
 	struct lane *lane = owner;
 
 	place_values(lane, region);
 	if (!kvi_poll_group_register(&lane->group, region, REGION_REMOTE_READ))
 		return;
-	kvi_log(lane->logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
+	kvi_log(lane->group.logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
 		"%s. Until then pulls are copied by the CPUs, where they could be one-sided",
 		kvl_error());
 	lane->told_of_memlock = true;
 }
 
-static void unpin_values(void *owner, struct region *region)
+static void deregister(void *owner, struct region *region)
 {
 	kvi_poll_group_deregister(&((struct lane *)owner)->group, region);
 }
@@ -266,32 +238,27 @@ static void unpin_values(void *owner, struct region *region)
 int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
 		  struct control_lane *entry)
 {
-	static const struct arena_hooks sync_hooks = {place_and_pin_values, unpin_values};
-	static const struct arena_hooks async_hooks = {place_values, unpin_values};
+	static const struct arena_hooks sync_hooks = {place_and_register, deregister};
+	static const struct arena_hooks async_hooks = {place_values, deregister};
 	const struct options *options = config->control->options;
 	char name[16];
 
 	*lane = (struct lane){
 		.config = *config,
-		.logger = config->control->logger,
 		.group = {.options = options,
 			  .logger = config->control->logger,
-			  .handler = &kvi_peer_link_handler,
+			  .handler = &kvi_pipeline_link_handler,
 			  .link_count = config->control->assign.max_workers,
 			  .peer_timeout = config->control->assign.peer_timeout,
 			  .siblings = config->count - 1},
-		.sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
-		.async_values = {&async_hooks, lane, "a value", .zeroed = true},
+		.stores = {.topology = config->topology,
+			   .place = config->place,
+			   .budget = config->budget,
+			   .kernels = config->kernels,
+			   .updaters = config->updaters,
+			   .sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
+			   .async_values = {&async_hooks, lane, "a value", .zeroed = true}},
 	};
-	kvi_arena_init(&lane->sync_values);
-	kvi_arena_init(&lane->async_values);
-	kvi_slab_init(&lane->requests, sizeof(struct request));
-	kvi_slab_init(&lane->tasks, sizeof(struct task));
-	kvi_slab_init(&lane->chunks, sizeof(struct chunk));
-	kvi_slab_init(&lane->transfers, sizeof(struct transfer));
-	list_init(&lane->stalls);
-	list_init(&lane->paced);
-	list_init(&lane->lingering);
 	list_init(&lane->outbox);
 	pthread_mutex_init(&lane->caller_lock, NULL);
 	pthread_mutex_init(&lane->call_lock, NULL);
@@ -299,32 +266,45 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	snprintf(name, sizeof(name), "kvl-lane%u", config->index);
 
 	int status = kvi_poll_group_open(&lane->group);
+	int stores = kvi_store_context_open(&lane->stores);
+	int pipeline = kvi_pipeline_open(&lane->pipeline, config->control, config->messenger,
+					 &lane->group, config->kernels);
 
 	if (!status)
-		status = open_peers(lane);
+		status = stores ? stores : pipeline;
 	if (!status)
 		status = open_acceptor(lane, address, entry);
 	return status ? status : kvi_thread_start(&lane->thread, name, lane_main, lane);
 }
 
-static void start_here(struct lane *lane, void *argument)
+static int open_pool(struct lane *lane)
 {
-	struct failure *failure = argument;
-	int status = kvi_pool_open(lane);
+	struct pool *pool = &lane->pipeline.engine.space.pool;
+	/* A small pool that is registered beats a large one that isn't. */
+	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group), MIN_POOL_BYTES,
+				   lane->group.options->pool_bytes);
+	int status = kvi_pool_open(pool, bytes);
 
 	if (status)
-		kvi_failure_set(failure, status, "%s", kvl_error());
-	lane->spin = kvi_control_spin(lane->config.control);
-	lane->started = true;
-	for (unsigned rank = 0; rank < lane->membership.workers; rank++) {
-		struct link *link = lane->peers[rank].link;
+		return status;
+	place_values(lane, &pool->region);
+	if (kvi_poll_group_register(&lane->group, &pool->region, REGION_LOCAL_WRITE))
+		kvi_log(lane->group.logger, LOG_WARN,
+			"%s. Until then pushes are copied by the CPUs, where they could be "
+			"one-sided",
+			kvl_error());
+	return 0;
+}
 
-		lane->peers[rank].expected = false;
-		if (link && link->failure.status)
-			kvi_peer_link_handler.failed(link);
-		else if (!status)
-			kvi_parcels_admit_early(&lane->peers[rank]);
-	}
+static void start_here(struct lane *lane, void *failure)
+{
+	int status = open_pool(lane);
+
+	lane->spin = kvi_control_spin(lane->config.control);
+	if (status)
+		kvi_failure_set(failure, status, "%s", kvl_error());
+	else
+		kvi_pipeline_start(&lane->pipeline);
 }
 
 int kvi_lane_start(struct lane *lane)
@@ -349,30 +329,17 @@ void kvi_lane_stop(struct lane *lane)
 	kvi_thread_join(&lane->thread);
 	pthread_mutex_unlock(&lane->caller_lock);
 	close_acceptor(lane);
-	for (unsigned rank = 0; lane->peers && rank < lane->membership.workers; rank++) {
-		kvi_link_close(lane->peers[rank].link);
-		lane->peers[rank].link = NULL;
-	}
+	kvi_peers_disconnect(&lane->pipeline.peers);
 }
 
 void kvi_lane_close(struct lane *lane)
 {
 	kvi_lane_stop(lane);
-	kvi_peers_free_requests(lane);
-	kvi_readers_free_copies(lane);
-	for (size_t key = 0; key < lane->stripe_capacity; key++)
-		kvi_stripe_free(lane->stripes[key], NULL);
-	free(lane->stripes);
-	kvi_arena_destroy(&lane->sync_values);
-	kvi_arena_destroy(&lane->async_values);
-	kvi_pool_close(lane);
+	lane->stores.closing = true;
+	kvi_poll_group_deregister(&lane->group, &lane->pipeline.engine.space.pool.region);
+	kvi_pipeline_close(&lane->pipeline);
+	kvi_store_context_close(&lane->stores);
 	kvi_poll_group_close(&lane->group);
-	kvi_slab_destroy(&lane->requests);
-	kvi_slab_destroy(&lane->tasks);
-	kvi_slab_destroy(&lane->chunks);
-	kvi_slab_destroy(&lane->transfers);
-	kvi_membership_destroy(&lane->membership);
-	free(lane->peers);
 	pthread_cond_destroy(&lane->call_done);
 	pthread_mutex_destroy(&lane->call_lock);
 	pthread_mutex_destroy(&lane->caller_lock);

@@ -1,5 +1,7 @@
-#include "base/array.h"
-#include "server/parts.h"
+#include "server/server.h"
+
+#include "server/lane.h"
+#include "server/waits.h"
 
 /* Where ports are given, there may be none for more lanes. */
 static unsigned count_shm_workers(const struct control_client *control)
@@ -98,8 +100,9 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 	if (!server)
 		return kvi_fail_memory("the server");
 	server->control = control;
-	server->messenger = messenger;
-	kvi_updaters_init(&server->updaters);
+	server->service = (struct service){
+		.control = control, .messenger = messenger, .lanes = server->lanes};
+	kvi_updaters_init(&server->service.updaters);
 
 	int status = choose_address(control, &address);
 
@@ -109,13 +112,23 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 		status = make_plan(server, devices);
 	kvi_budget_init(&server->budget, kvi_memory_limit(),
 			server->plan.count * (uint64_t)control->options->pool_bytes);
-	for (unsigned i = 0; !status && i < server->plan.count; i++)
-		status =
-			open_lane(server,
-				  &(struct lane_config){control, kernels, devices, server->topology,
-							&server->plan.places[i], messenger,
-							&server->updaters, i, server->plan.count},
-				  address);
+	for (unsigned i = 0; !status && i < server->plan.count; i++) {
+		const struct lane_config config = {
+			.control = control,
+			.messenger = messenger,
+			.kernels = kernels,
+			.devices = devices,
+			.topology = server->topology,
+			.place = &server->plan.places[i],
+			.budget = &server->budget,
+			.updaters = &server->service.updaters,
+			.index = i,
+			.count = server->plan.count,
+		};
+
+		status = open_lane(server, &config, address);
+	}
+	server->service.lane_count = server->lane_count;
 	return status;
 }
 
@@ -128,154 +141,94 @@ int kvi_server_start(struct server *server)
 	return status;
 }
 
-/* Between the service thread and a lane's. */
+/* A message of the scheduler's, between the service thread and a lane's. */
 struct order {
-	uint32_t id; /* of a key, or a worker's rank */
-	struct stripe *stripe;
-	int status;
 	const struct control_message *message;
+	struct control_message answer;
+	struct store *store; /* for the lane to take, or that it has given up */
+	bool refused;
 };
 
-static void add_stripe(struct lane *lane, void *argument)
+static void obey(struct lane *lane, void *argument)
 {
 	struct order *order = argument;
+	const struct control_message *message = order->message;
+	struct pipeline *pipeline = &lane->pipeline;
+	struct ordering *ordering = &pipeline->ordering;
 
-	if (!array_reserve(lane->stripes, lane->stripe_capacity, order->id + 1)) {
-		order->status = -ENOMEM;
-	} else if (lane->stripes[order->id]) {
-		order->status = -EEXIST;
-	} else {
-		lane->stripes[order->id] = order->stripe;
-		lane->stripe_count++;
-		lane->value_bytes += order->stripe->tensor.span.bytes;
-		kvi_stripe_attach(lane, order->stripe);
+	switch (message->type) {
+	case CONTROL_CREATE:
+		order->answer.status =
+			kvi_ordering_add_stripe(ordering, message->create.key, order->store);
+		break;
+	case CONTROL_DROP:
+		order->refused =
+			!kvi_ordering_remove_stripe(ordering, message->item.id, &order->store);
+		break;
+	case CONTROL_REVOKE:
+		kvi_ordering_revoke(ordering, message->revoke.key, message->revoke.dropper);
+		kvi_pipeline_advance(pipeline);
+		break;
+	case CONTROL_PROBE:
+		kvi_waits_probe(ordering, &message->probe, &order->answer);
+		break;
+	case CONTROL_RANK:
+		order->refused = !kvi_pipeline_change_rank(pipeline, &message->rank);
+		break;
+	default:
+		order->refused = !kvi_pipeline_worker_left(pipeline, message->item.id);
 	}
 }
 
-static void remove_stripe(struct lane *lane, void *argument)
+/* Mapping and registering may take long, so they happen here, and the lane gets a finished store.
+ */
+static int create_stripe(struct lane *lane, const struct control_message *message)
 {
-	struct order *order = argument;
-	struct stripe *stripe = order->id < lane->stripe_capacity ? lane->stripes[order->id] : NULL;
+	const struct control_create *create = &message->create;
+	struct order order = {.message = message, .answer.status = -ECANCELED};
+	int status = kvi_store_create(&lane->stores, &create->spec, create->stripe, &order.store);
 
-	if (stripe && stripe->requests) {
-		order->status = -EBUSY;
-	} else if (stripe) {
-		order->stripe = stripe;
-		list_remove(&stripe->paced_node);
-		list_remove(&stripe->stall_node);
-		lane->stripes[order->id] = NULL;
-		lane->stripe_count--;
-		lane->value_bytes -= stripe->tensor.span.bytes;
-	}
-}
-
-static void revoke_stripe(struct lane *lane, void *argument)
-{
-	const struct control_revoke *revoke = &((struct order *)argument)->message->revoke;
-
-	if (revoke->key < lane->stripe_capacity && lane->stripes[revoke->key])
-		kvi_stripe_revoke(lane, lane->stripes[revoke->key], revoke->dropper);
-}
-
-static void remove_worker(struct lane *lane, void *argument)
-{
-	struct order *order = argument;
-
-	if (order->id >= lane->membership.workers || !kvi_peer_leave(&lane->peers[order->id]))
-		order->status = -EBUSY;
-}
-
-static void change_rank(struct lane *lane, void *argument)
-{
-	struct order *order = argument;
-
-	if (!kvi_rank_change(lane, &order->message->rank))
-		order->status = -EINVAL;
-}
-
-static struct arena *arena_for(struct lane *lane, const struct spec *spec)
-{
-	return spec->mode == KVL_MODE_SYNC ? &lane->sync_values : &lane->async_values;
-}
-
-static void free_stripe(struct lane *lane, struct stripe *stripe)
-{
-	kvi_stripe_free(stripe, arena_for(lane, &stripe->tensor.spec));
-}
-
-/* Mapping and pinning may take long, so they happen here, and the lane gets the finished stripe. */
-static int create_stripe(struct server *server, const struct control_create *create)
-{
-	struct lane *lane = server->lanes[create->lane];
-	const struct home home = {server->topology, lane->config.place, &server->budget};
-	struct order order = {.id = create->key, .stripe = calloc(1, sizeof(struct stripe))};
-
-	if (!order.stripe)
-		return kvi_fail_memory("a stripe");
-
-	int status = kvi_tensor_create(&order.stripe->tensor, &create->spec, create->stripe, home,
-				       arena_for(lane, &create->spec));
-
-	if (status) {
-		free(order.stripe);
+	if (status)
 		return status;
-	}
-	if (kvi_stripe_init(order.stripe, create->key, lane->membership.workers))
-		kvi_lane_call(lane, add_stripe, &order);
-	else
-		order.status = -ENOMEM;
-	if (!order.status)
+	kvi_lane_call(lane, obey, &order);
+	if (!order.answer.status)
 		return 0;
-	free_stripe(lane, order.stripe);
-	errno = -order.status;
+	kvi_store_free(order.store);
+	errno = -order.answer.status;
 	return kvi_fail_errno("the lane can't take key number %u", create->key);
 }
 
-static void answer_probe(struct server *server, const struct control_probe *probe)
+static bool create(struct server *server, const struct control_message *message)
 {
-	struct inquiry inquiry = {probe,
-				  {.type = CONTROL_FINDINGS, .findings = {probe->number, -1, 0}}};
+	struct control_message answer = {.type = CONTROL_CREATED,
+					 .created = {message->create.key, kvi_host_memory() / MiB}};
 
-	for (unsigned i = 0; i < server->lane_count; i++)
-		kvi_lane_call(server->lanes[i], kvi_lane_probe, &inquiry);
-	kvi_control_post(server->control, &inquiry.answer);
+	if (message->create.lane >= server->lane_count)
+		return false;
+	answer.status = create_stripe(server->lanes[message->create.lane], message);
+	if (answer.status)
+		kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
+	kvi_control_post(server->control, &answer);
+	return true;
 }
 
 bool kvi_server_handle(struct server *server, const struct control_message *message)
 {
-	if (message->type == CONTROL_PROBE) {
-		answer_probe(server, &message->probe);
-		return true;
-	}
-	if (message->type == CONTROL_CREATE) {
-		struct control_message answer = {
-			.type = CONTROL_CREATED,
-			.created = {message->create.key, kvi_host_memory() / MiB}};
+	struct order order = {
+		.message = message,
+		.answer = {.type = CONTROL_FINDINGS, .findings = {message->probe.number, -1, 0}},
+	};
 
-		if (message->create.lane >= server->lane_count)
-			return false;
-		answer.status = create_stripe(server, &message->create);
-		if (answer.status)
-			kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
-		kvi_control_post(server->control, &answer);
-		return true;
+	if (message->type == CONTROL_CREATE)
+		return create(server, message);
+	for (unsigned i = 0; i < server->lane_count && !order.refused; i++) {
+		order.store = NULL;
+		kvi_lane_call(server->lanes[i], obey, &order);
+		kvi_store_free(order.store);
 	}
-
-	for (unsigned i = 0; i < server->lane_count; i++) {
-		struct order order = {.id = message->item.id, .message = message};
-
-		kvi_lane_call(server->lanes[i],
-			      message->type == CONTROL_DROP     ? remove_stripe
-			      : message->type == CONTROL_REVOKE ? revoke_stripe
-			      : message->type == CONTROL_RANK   ? change_rank
-								: remove_worker,
-			      &order);
-		if (order.status)
-			return false;
-		if (order.stripe)
-			free_stripe(server->lanes[i], order.stripe);
-	}
-	return true;
+	if (message->type == CONTROL_PROBE)
+		kvi_control_post(server->control, &order.answer);
+	return !order.refused;
 }
 
 void kvi_server_report(struct server *server, uint32_t query)
@@ -314,9 +267,7 @@ void kvi_server_close(struct server *server)
 		kvi_lane_close(server->lanes[i]);
 		free(server->lanes[i]);
 	}
-	kvi_checkpoint_close(server->checkpoint);
-	kvi_lock_release(&server->claim);
-	kvi_updaters_destroy(&server->updaters);
+	kvi_service_close(&server->service);
 	kvi_plan_destroy(&server->plan);
 	if (server->topology)
 		hwloc_topology_destroy(server->topology);

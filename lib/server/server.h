@@ -1,13 +1,21 @@
 /* A server: lanes, placed on the machine, and the scheduler's orders to them. */
 #pragma once
 
-#include "cluster/control_client.h"
 #include "link/devices.h"
-#include "message/messenger.h"
-#include "store/updaters.h"
+#include "mem/budget.h"
+#include "mem/placement.h"
+#include "server/service.h"
 #include "sum/sum.h"
 
-struct server;
+struct server {
+	struct control_client *control;
+	hwloc_topology_t topology;
+	struct plan plan;
+	struct lane *lanes[MAX_LANES];
+	unsigned lane_count;
+	struct budget budget;
+	struct service service;
+};
 
 /* Starts the lanes and posts their addresses. Close the server if it is set, even on an error. */
 int kvi_server_open(struct control_client *control, struct messenger *messenger,
@@ -16,7 +24,7 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 /* Once every link is up. */
 int kvi_server_start(struct server *server);
 
-/* A message of the member's handler. */
+/* A message of the control client's handler. */
 bool kvi_server_handle(struct server *server, const struct control_message *message);
 
 /* Each lane answers by itself, so one that is stuck holds up nobody. */
@@ -24,13 +32,8 @@ void kvi_server_report(struct server *server, uint32_t query);
 size_t kvi_server_link_count(const struct server *server);
 struct report_link kvi_server_link_report(struct server *server, size_t link);
 
-/* The hooks of mail.h. */
+/* The messenger's hook. */
 void kvi_server_carry(struct server *server, struct segment *segment);
-bool kvi_server_serve(struct server *server, struct kvl_message *request);
-
-int kvi_server_register(struct server *server, const struct custom_updater *updater);
-/* The program has registered all of its updaters, so a request for another need wait no longer. */
-void kvi_server_seal(struct server *server);
 
 /* When this returns no lane runs, and every link is closed. Both are harmless on NULL. */
 void kvi_server_stop(struct server *server);

@@ -1,14 +1,12 @@
 /*
- * The library's own requests, on the message thread: custom updaters, and checkpoints.
- *
  * During a checkpoint no worker writes, and no key is made or freed. Observers still read, but not
- * while a restore loads. So files are written from the stripes, and read into them, with no copy.
+ * while a restore loads. So files are written from the stores, and read into them, with no copy.
  */
+#include "server/service.h"
 
-#include "base/clock.h"
 #include "checkpoint/key.h"
-#include "server/parts.h"
-#include "store/snapshot.h"
+#include "link/info.h"
+#include "server/lane.h"
 #include "wire/message.h"
 
 /* Not an errno: the request must wait for the program to register its updaters. */
@@ -17,26 +15,26 @@ enum { NOT_YET = 1 };
 /* How long a save waits for the folder: enough for the servers of a job that has just ended. */
 #define CLAIM_PATIENCE (3 * SECOND)
 
-int kvi_server_register(struct server *server, const struct custom_updater *updater)
+int kvi_service_register(struct service *service, const struct custom_updater *updater)
 {
-	int status = kvi_updaters_add(&server->updaters, updater);
+	int status = kvi_updaters_add(&service->updaters, updater);
 
 	if (!status)
-		kvi_messenger_retry_system(server->messenger);
+		kvi_messenger_retry_system(service->messenger);
 	return status;
 }
 
-void kvi_server_seal(struct server *server)
+void kvi_service_seal(struct service *service)
 {
-	if (!atomic_exchange(&server->sealed, true))
-		kvi_messenger_retry_system(server->messenger);
+	if (!atomic_exchange(&service->sealed, true))
+		kvi_messenger_retry_system(service->messenger);
 }
 
-static int find_updater(struct server *server, const struct updater *updater,
+static int find_updater(struct service *service, const struct updater *updater,
 			const struct custom_updater **custom)
 {
-	bool sealed = server->sealed;
-	int status = kvi_updaters_find(&server->updaters, updater, custom);
+	bool sealed = service->sealed;
+	int status = kvi_updaters_find(&service->updaters, updater, custom);
 
 	return status && !sealed ? NOT_YET : status;
 }
@@ -48,28 +46,27 @@ static void do_nothing(struct lane *lane, void *argument)
 }
 
 /* Orders what this thread does to the stripes with what the lanes do. */
-static void meet_lanes(struct server *server)
+static void meet_lanes(struct service *service)
 {
-	for (unsigned i = 0; i < server->lane_count; i++)
-		kvi_lane_call(server->lanes[i], do_nothing, NULL);
+	for (unsigned i = 0; i < service->lane_count; i++)
+		kvi_lane_call(service->lanes[i], do_nothing, NULL);
 }
 
 /* Every stripe, for the caller to free. */
-static int list_stripes(struct server *server, struct stripe ***stripes, size_t *count)
+static int list_stripes(struct service *service, struct stripe ***stripes, size_t *count)
 {
-	meet_lanes(server);
+	meet_lanes(service);
 	*count = 1;
-	for (unsigned i = 0; i < server->lane_count; i++)
-		*count += server->lanes[i]->stripe_count;
+	for (unsigned i = 0; i < service->lane_count; i++)
+		*count += service->lanes[i]->pipeline.ordering.stripe_count;
 	*stripes = calloc(*count, sizeof(struct stripe *));
 	*count = 0;
 	if (!*stripes)
 		return kvi_fail_memory("a checkpoint");
-	for (unsigned i = 0; i < server->lane_count; i++)
-		for (size_t key = 0; key < server->lanes[i]->stripe_capacity; key++)
-			if (server->lanes[i]->stripes[key] &&
-			    server->lanes[i]->stripes[key]->dropper < 0)
-				(*stripes)[(*count)++] = server->lanes[i]->stripes[key];
+	for (unsigned i = 0; i < service->lane_count; i++)
+		for_each_stripe(stripe, &service->lanes[i]->pipeline.ordering)
+			if (stripe->dropper < 0)
+				(*stripes)[(*count)++] = stripe;
 	return 0;
 }
 
@@ -87,33 +84,33 @@ static void add_text(struct answer *answer, const char *text)
 	answer->parts[answer->count++] = (struct kvl_part){text, strlen(text) + 1};
 }
 
-static int begin_save(struct server *server, const char *folder, struct answer *answer)
+static int begin_save(struct service *service, const char *folder, struct answer *answer)
 {
-	int status = kvi_checkpoint_claim(folder, clock_now() + CLAIM_PATIENCE, &server->claim);
+	int status = kvi_checkpoint_claim(folder, clock_now() + CLAIM_PATIENCE, &service->claim);
 
-	if (status == -ENOLCK && !server->warned_of_no_locks)
-		kvi_log(server->control->logger, LOG_WARN, "%s", kvl_error());
-	server->warned_of_no_locks |= status == -ENOLCK;
+	if (status == -ENOLCK && !service->warned_of_no_locks)
+		kvi_log(service->control->logger, LOG_WARN, "%s", kvl_error());
+	service->warned_of_no_locks |= status == -ENOLCK;
 	if (status && status != -ENOLCK)
 		return status;
 	answer->parts[answer->count++] = (struct kvl_part){&answer->draft, sizeof(answer->draft)};
 	return kvi_checkpoint_begin(folder, &answer->draft);
 }
 
-static int write_shards(struct server *server, const struct draft *draft, struct answer *answer)
+static int write_shards(struct service *service, const struct draft *draft, struct answer *answer)
 {
 	struct stripe **stripes;
 	size_t count;
-	int status = list_stripes(server, &stripes, &count);
+	int status = list_stripes(service, &stripes, &count);
 	struct shard *shards = status ? NULL : calloc(count + 1, sizeof(*shards));
 	char *report = NULL;
 
 	for (size_t i = 0; shards && i < count; i++)
-		shards[i] = kvi_tensor_shard(&stripes[i]->tensor);
-	status = shards ? kvi_checkpoint_write(draft, (unsigned)server->control->assign.server,
+		shards[i] = stripes[i]->store->ops->snapshot(stripes[i]->store);
+	status = shards ? kvi_checkpoint_write(draft, (unsigned)service->control->assign.server,
 					       shards, count, &report)
 			: kvi_fail_memory("a checkpoint");
-	meet_lanes(server);
+	meet_lanes(service);
 	free(shards);
 	free(stripes);
 	if (!status)
@@ -126,10 +123,10 @@ static bool is_text(struct kvl_part part)
 	return part.bytes && !((const char *)part.data)[part.bytes - 1];
 }
 
-static int commit(struct server *server, const struct draft *draft, struct kvl_part joined,
+static int commit(struct service *service, const struct draft *draft, struct kvl_part joined,
 		  struct kvl_part blob, struct answer *answer)
 {
-	unsigned servers = server->control->assign.servers;
+	unsigned servers = service->control->assign.servers;
 	struct kvl_part *reports = calloc(servers, sizeof(*reports));
 	size_t count = 0;
 
@@ -147,24 +144,24 @@ static int commit(struct server *server, const struct draft *draft, struct kvl_p
 	free(reports);
 	if (status)
 		return status;
-	kvi_pruning_begin(&server->pruning, draft);
-	add_text(answer, server->pruning.next);
+	kvi_pruning_begin(&service->pruning, draft);
+	add_text(answer, service->pruning.next);
 	return 0;
 }
 
-static int prune(struct server *server, struct kvl_part part, struct answer *answer)
+static int prune(struct service *service, struct kvl_part part, struct answer *answer)
 {
 	int32_t verdict;
 
-	if (part.bytes != sizeof(verdict) || !server->pruning.next[0])
+	if (part.bytes != sizeof(verdict) || !service->pruning.next[0])
 		return kvi_fail(-EPROTO, "a request to remove old checkpoints is out of place");
 	memcpy(&verdict, part.data, sizeof(verdict));
-	kvi_pruning_advance(&server->pruning, verdict);
-	add_text(answer, server->pruning.next);
+	kvi_pruning_advance(&service->pruning, verdict);
+	add_text(answer, service->pruning.next);
 	return 0;
 }
 
-static int continue_save(struct server *server, const struct kvl_message *request,
+static int continue_save(struct service *service, const struct kvl_message *request,
 			 struct answer *answer)
 {
 	const struct kvl_part *parts = request->parts;
@@ -176,23 +173,23 @@ static int continue_save(struct server *server, const struct kvl_message *reques
 	memcpy(&draft, parts[0].data, sizeof(draft));
 	draft.path[sizeof(draft.path) - 1] = draft.nonce[sizeof(draft.nonce) - 1] = '\0';
 	if (request->tag == SYSTEM_WRITE)
-		return write_shards(server, &draft, answer);
+		return write_shards(service, &draft, answer);
 	if (request->tag == SYSTEM_COMMIT)
-		return commit(server, &draft, parts[1], parts[2], answer);
+		return commit(service, &draft, parts[1], parts[2], answer);
 	kvi_checkpoint_discard(&draft);
 	return 0;
 }
 
-static void close_checkpoint(struct server *server)
+static void close_checkpoint(struct service *service)
 {
-	kvi_checkpoint_close(server->checkpoint);
-	server->checkpoint = NULL;
+	kvi_checkpoint_close(service->checkpoint);
+	service->checkpoint = NULL;
 }
 
-static int reopen(struct server *server, const char *path)
+static int reopen(struct service *service, const char *path)
 {
-	close_checkpoint(server);
-	return kvi_checkpoint_open(path, &server->checkpoint);
+	close_checkpoint(service);
+	return kvi_checkpoint_open(path, &service->checkpoint);
 }
 
 static int list_names(const struct checkpoint *checkpoint, struct answer *answer)
@@ -210,65 +207,65 @@ static int list_names(const struct checkpoint *checkpoint, struct answer *answer
 }
 
 /* Checks each stripe that the checkpoint has, and marks its key; or with no marks, loads it. */
-static int visit_stripes(struct server *server, uint8_t *marks)
+static int visit_stripes(struct service *service, uint8_t *marks)
 {
-	const struct checkpoint *checkpoint = server->checkpoint;
+	const struct checkpoint *checkpoint = service->checkpoint;
 	struct stripe **stripes;
 	size_t count;
-	int status = list_stripes(server, &stripes, &count);
+	int status = list_stripes(service, &stripes, &count);
 
 	for (size_t i = 0; !status && i < count; i++) {
-		struct tensor *tensor = &stripes[i]->tensor;
-		const struct saved_key *saved = kvi_saved_key_find(checkpoint, tensor->spec.name);
+		struct store *store = stripes[i]->store;
+		const struct saved_key *saved = kvi_saved_key_find(checkpoint, store->spec.name);
 		const struct custom_updater *custom;
 
-		if (!saved && !marks && !tensor->span.offset)
-			kvi_log(server->control->logger, LOG_WARN,
+		if (!saved && !marks && !store->span.offset)
+			kvi_log(service->control->logger, LOG_WARN,
 				"%s has no key \"%s\", which stays as it is", checkpoint->path,
-				tensor->spec.name);
+				store->spec.name);
 		if (!saved)
 			continue;
-		status = kvi_tensor_check_saved(tensor, saved);
+		status = kvi_store_check_saved(store, saved);
 		if (!status)
-			status = find_updater(server, &saved->updater, &custom);
+			status = find_updater(service, &saved->updater, &custom);
 		if (status == -ENOENT) /* to the program, that would mean no checkpoint */
 			status = kvi_fail(-EINVAL, "key \"%s\" was saved with an updater, but %s",
-					  tensor->spec.name, kvl_error());
+					  store->spec.name, kvl_error());
 		if (marks) {
 			marks[saved - checkpoint->keys] = 1;
 		} else if (!status) {
-			status = kvi_tensor_load(tensor, server->lanes[0]->config.kernels,
-						 checkpoint, saved, custom);
+			status = store->ops->restore(store, checkpoint, saved, custom);
 			stripes[i]->initialised =
-				tensor->written || !(tensor->spec.flags & KVL_KEY_NEEDS_INIT);
+				store->written || !(store->spec.flags & KVL_KEY_NEEDS_INIT);
 		}
 	}
-	meet_lanes(server);
+	meet_lanes(service);
 	free(stripes);
 	return status;
 }
 
-static int verify_share(const struct server *server)
+static int verify_share(const struct service *service)
 {
-	const struct control_assign *assign = &server->control->assign;
+	const struct control_assign *assign = &service->control->assign;
 
-	return kvi_checkpoint_verify(server->checkpoint, (unsigned)assign->server, assign->servers);
+	return kvi_checkpoint_verify(service->checkpoint, (unsigned)assign->server,
+				     assign->servers);
 }
 
-static int verify(struct server *server, const char *path)
+static int verify(struct service *service, const char *path)
 {
-	int status = reopen(server, path);
+	int status = reopen(service, path);
 
 	if (!status)
-		status = verify_share(server);
-	close_checkpoint(server);
+		status = verify_share(service);
+	close_checkpoint(service);
 	return status;
 }
 
-static int check(struct server *server, const char *path, struct answer *answer)
+static int check(struct service *service, const char *path, struct answer *answer)
 {
-	const struct control_assign *assign = &server->control->assign;
-	int status = assign->server || !server->checkpoint ? reopen(server, path) : 0;
+	const struct control_assign *assign = &service->control->assign;
+	int status = assign->server || !service->checkpoint ? reopen(service, path) : 0;
 
 	if (status == -ENOENT)
 		return kvi_fail(
@@ -276,12 +273,12 @@ static int check(struct server *server, const char *path, struct answer *answer)
 			"it can't see %s, which server 0 can: the servers must share a disk", path);
 	if (status)
 		return status;
-	answer->owned = calloc(server->checkpoint->key_count + 1, 1);
+	answer->owned = calloc(service->checkpoint->key_count + 1, 1);
 	answer->parts[answer->count++] =
-		(struct kvl_part){answer->owned, server->checkpoint->key_count};
-	status = answer->owned ? visit_stripes(server, answer->owned)
+		(struct kvl_part){answer->owned, service->checkpoint->key_count};
+	status = answer->owned ? visit_stripes(service, answer->owned)
 			       : kvi_fail_memory("a checkpoint");
-	return status ? status : verify_share(server);
+	return status ? status : verify_share(service);
 }
 
 static int read_blob(const struct checkpoint *checkpoint, struct answer *answer)
@@ -305,60 +302,90 @@ static int peek_blob(const char *path, struct answer *answer)
 
 static void set_loading_here(struct lane *lane, void *loading)
 {
-	kvi_stripes_set_loading(lane, *(const bool *)loading);
+	kvi_pipeline_set_loading(&lane->pipeline, *(const bool *)loading);
 }
 
-static void set_loading(struct server *server, bool loading)
+static void set_loading(struct service *service, bool loading)
 {
-	for (unsigned i = 0; i < server->lane_count; i++)
-		kvi_lane_call(server->lanes[i], set_loading_here, &loading);
+	for (unsigned i = 0; i < service->lane_count; i++)
+		kvi_lane_call(service->lanes[i], set_loading_here, &loading);
 }
 
 /* With some stripes loaded and some not, training must not go on. */
-static int load(struct server *server)
+static int load(struct service *service)
 {
-	set_loading(server, true);
+	set_loading(service, true);
 
-	int status = visit_stripes(server, NULL);
+	int status = visit_stripes(service, NULL);
 
 	if (!status) {
-		set_loading(server, false);
+		set_loading(service, false);
 	} else {
 		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
-		kvi_control_abort(server->control, -EIO, kvl_error());
+		kvi_control_abort(service->control, -EIO, kvl_error());
 	}
-	close_checkpoint(server);
+	close_checkpoint(service);
 	return status ? -EIO : 0;
 }
 
-static int serve_path(struct server *server, uint64_t tag, const char *path, struct answer *answer)
+static int serve_path(struct service *service, uint64_t tag, const char *path,
+		      struct answer *answer)
 {
 	int status;
 
 	switch (tag) {
 	case SYSTEM_BEGIN_SAVE:
-		return begin_save(server, path, answer);
+		return begin_save(service, path, answer);
 	case SYSTEM_VERIFY:
-		return verify(server, path);
+		return verify(service, path);
 	case SYSTEM_PEEK_BLOB:
 		return peek_blob(path, answer);
 	case SYSTEM_CLOSE:
-		close_checkpoint(server);
+		close_checkpoint(service);
 		return 0;
 	case SYSTEM_OPEN:
-		status = reopen(server, path);
-		return status ? status : list_names(server->checkpoint, answer);
+		status = reopen(service, path);
+		return status ? status : list_names(service->checkpoint, answer);
 	case SYSTEM_CHECK:
-		return check(server, path, answer);
+		return check(service, path, answer);
 	default:
-		if (!server->checkpoint || (tag != SYSTEM_READ_BLOB && tag != SYSTEM_LOAD))
+		if (!service->checkpoint || (tag != SYSTEM_READ_BLOB && tag != SYSTEM_LOAD))
 			return kvi_fail(-EPROTO,
 					"a request with the tag %" PRIu64 " is out of place", tag);
-		return tag == SYSTEM_LOAD ? load(server) : read_blob(server->checkpoint, answer);
+		return tag == SYSTEM_LOAD ? load(service) : read_blob(service->checkpoint, answer);
 	}
 }
 
-static int serve(struct server *server, const struct kvl_message *request, struct answer *answer)
+struct link_question {
+	unsigned rank;
+	struct link_info *info;
+};
+
+static void describe_link_here(struct lane *lane, void *argument)
+{
+	struct link_question *question = argument;
+
+	kvi_link_get_info(lane->pipeline.peers.items[question->rank].endpoint.link,
+			  lane->config.control->identity.host, question->info);
+}
+
+/* What the lane's end of the asker's link knows of the network. */
+static int describe_link(struct service *service, const struct kvl_message *request,
+			 struct link_info *info)
+{
+	struct link_question question = {(unsigned)request->rank, info};
+	uint32_t lane = UINT32_MAX;
+
+	if (request->part_count == 1 && request->parts[0].bytes == sizeof(lane))
+		memcpy(&lane, request->parts[0].data, sizeof(lane));
+	if (lane >= service->lane_count || request->role != KVL_ROLE_WORKER ||
+	    question.rank >= service->control->assign.max_workers)
+		return kvi_fail(-EPROTO, "a question about a link names none");
+	kvi_lane_call(service->lanes[lane], describe_link_here, &question);
+	return 0;
+}
+
+static int serve(struct service *service, const struct kvl_message *request, struct answer *answer)
 {
 	const struct kvl_part first =
 		request->part_count ? request->parts[0] : (struct kvl_part){0};
@@ -368,33 +395,40 @@ static int serve(struct server *server, const struct kvl_message *request, struc
 	if (request->tag == SYSTEM_LINK_INFO) {
 		answer->parts[answer->count++] =
 			(struct kvl_part){&answer->info, sizeof(answer->info)};
-		return kvi_server_link_info(server, request, &answer->info);
+		return describe_link(service, request, &answer->info);
 	}
 	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(updater)) {
 		memcpy(&updater, first.data, sizeof(updater));
 
 		int status = kvi_updater_check(&updater, KVL_F32);
 
-		return status ? status : find_updater(server, &updater, &custom);
+		return status ? status : find_updater(service, &updater, &custom);
 	}
 	if (first.bytes && request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD)
-		return continue_save(server, request, answer);
+		return continue_save(service, request, answer);
 	if (request->tag == SYSTEM_PRUNE)
-		return prune(server, first, answer);
+		return prune(service, first, answer);
 	if (!is_text(first))
 		return kvi_fail(-EPROTO, "a request has no path");
-	return serve_path(server, request->tag, first.data, answer);
+	return serve_path(service, request->tag, first.data, answer);
 }
 
-bool kvi_server_serve(struct server *server, struct kvl_message *request)
+bool kvi_service_serve(struct service *service, struct kvl_message *request)
 {
 	struct answer answer = {0};
-	int status = serve(server, request, &answer);
+	int status = serve(service, request, &answer);
 
 	if (status < 0)
-		kvi_messenger_refuse(server->messenger, request, status);
+		kvi_messenger_refuse(service->messenger, request, status);
 	else if (!status)
-		kvi_messenger_reply(server->messenger, request, answer.parts, answer.count);
+		kvi_messenger_reply(service->messenger, request, answer.parts, answer.count);
 	free(answer.owned);
 	return status != NOT_YET;
+}
+
+void kvi_service_close(struct service *service)
+{
+	close_checkpoint(service);
+	kvi_lock_release(&service->claim);
+	kvi_updaters_destroy(&service->updaters);
 }

@@ -1,40 +1,88 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
- * When a stripe's task may run, and what its end sets free.
- *
- * A task is held until nothing stands in its way: the key's first value, a staleness bound, its
+ * An op is held until nothing stands in its way: the key's first value, a staleness bound, its
  * ticket, a fence, or a restore. On a sync stripe it then queues, since a writer runs alone there.
  *
  * A worker sends a key's next op only when the last is answered, unless the key is async and that
- * one was inline or on a table. Then its later tasks are held behind one that is.
+ * one was inline or on a table. Then its later ops are held behind one that is.
+ *
+ * A worker that pulls a sync key compares the stamps of its stripes, and asks again if they differ.
+ * If it reaches the lanes too far apart in time for that ever to succeed, it asks them to linger
+ * until a write whose number is a multiple of a period: that is the same write on every stripe.
  */
-#include "link/barrier.h"
-#include "server/lane.h"
+#include "server/turn.h"
 
-static struct request *first_request(const struct task *task)
+#define MAX_LINGER (2 * SECOND)
+
+static const struct request_record *record_of(const struct op *op)
 {
-	return list_first(&task->requests, struct request, seat.node);
+	return &first_request(&op->requests)->record;
 }
 
-static bool is_paced(const struct stripe *stripe, const struct task *task)
+static void set_state(struct op *op, enum request_state state)
 {
-	const struct peer *peer = first_request(task)->peer;
-
-	return stripe->pushes && op_is_push(task->kind) && !peer->observer && !peer->lost;
+	for_each_request(request, &op->requests)
+		request->state = state;
 }
 
-unsigned kvi_stripe_slowest_member(const struct lane *lane, const struct stripe *stripe,
-				   unsigned member)
+static void unsettle(struct ordering *ordering, struct stripe *stripe)
 {
-	for (unsigned rank = 0; rank < lane->membership.workers; rank++)
+	if (list_empty(&stripe->unsettled_node))
+		list_append(&ordering->unsettled, &stripe->unsettled_node);
+}
+
+void kvi_turn_request(struct ordering *ordering, struct stripe *stripe, struct list *requests,
+		      bool is_round)
+{
+	const struct request *first = first_request(requests);
+	const struct request_record *record = &first->record;
+	struct op *op = slab_take(&ordering->ops);
+
+	if (!op) {
+		ordering->exhausted = true;
+		return;
+	}
+	*op = (struct op){
+		.stripe = stripe,
+		.kind = record->kind,
+		.flags = record->flags,
+		.rank = first->rank,
+		.is_round = is_round,
+		.is_paced = stripe->pushes && op_is_push(record->kind) && !first->observer,
+	};
+	if (op->flags & REQUEST_HAS_TICKET) {
+		op->has_ticket = true;
+		op->ticket = request_ticket(record);
+	}
+	if (stripe->is_sync && op_is_pull(op->kind)) {
+		op->period = record->round;
+		op->observes = first->observer && !first->body.buffered;
+	}
+	list_move_all(&op->requests, requests);
+	for_each_request(request, &op->requests)
+		op->inputs += request->body.contributes;
+	list_append(&stripe->unsorted, &op->node);
+	unsettle(ordering, stripe);
+}
+
+void kvi_turn_retry(struct ordering *ordering, struct stripe *stripe)
+{
+	stripe->retry_held = true;
+	unsettle(ordering, stripe);
+}
+
+unsigned kvi_turn_slowest_member(const struct ordering *ordering, const struct stripe *stripe,
+				 unsigned member)
+{
+	for (unsigned rank = 0; rank < ordering->membership.workers; rank++)
 		if (stripe->pushes[rank] < stripe->pushes[member])
 			member = rank;
 	return member;
 }
 
-void kvi_stripe_level_with_slowest(const struct lane *lane, struct stripe *stripe, unsigned rank)
+void kvi_turn_level_with_slowest(const struct ordering *ordering, struct stripe *stripe,
+				 unsigned rank)
 {
-	uint64_t slowest = stripe->pushes[kvi_stripe_slowest_member(lane, stripe, rank)];
+	uint64_t slowest = stripe->pushes[kvi_turn_slowest_member(ordering, stripe, rank)];
 
 	stripe->pushes[rank] = slowest == NOT_PACED ? 0 : slowest;
 }
@@ -44,364 +92,321 @@ void kvi_stripe_level_with_slowest(const struct lane *lane, struct stripe *strip
  * that the slowest's pushes have arrived there, but not while an exclusive write waits: the slowest
  * may be behind that.
  */
-static bool runs_ahead(const struct lane *lane, struct stripe *stripe, const struct task *task)
+static bool runs_ahead(const struct ordering *ordering, struct stripe *stripe, const struct op *op)
 {
-	if (!is_paced(stripe, task))
+	if (!op->is_paced)
+		return false;
+	if (stripe->pushes[op->rank] == NOT_PACED)
+		kvi_turn_level_with_slowest(ordering, stripe, op->rank);
+	if (op->has_ticket && stripe->exclusive_held)
 		return false;
 
-	unsigned rank = first_request(task)->peer->rank;
+	uint64_t slowest = stripe->pushes[kvi_turn_slowest_member(ordering, stripe, op->rank)];
 
-	if (stripe->pushes[rank] == NOT_PACED)
-		kvi_stripe_level_with_slowest(lane, stripe, rank);
-	if (task->has_ticket && stripe->exclusive_held)
-		return false;
-
-	uint64_t slowest = stripe->pushes[kvi_stripe_slowest_member(lane, stripe, rank)];
-
-	return stripe->pushes[rank] - slowest >= stripe->tensor.spec.staleness;
+	return stripe->pushes[op->rank] - slowest >= stripe->store->spec.staleness;
 }
 
 /* A request for a ticket doesn't count: it is that of a later op, though it came first. */
-static bool follows_a_held_task(const struct stripe *stripe, const struct task *task)
+static bool follows_a_held_op(const struct stripe *stripe, const struct op *op)
 {
-	if (stripe->tensor.spec.mode == KVL_MODE_SYNC || task->purpose != PURPOSE_OP)
+	if (stripe->is_sync || op->flags & REQUEST_ASKS)
 		return false;
 	for (const struct list *at = stripe->held.prev; at != &stripe->held; at = at->prev) {
-		const struct task *held = container_of(at, struct task, node);
+		const struct op *held = container_of(at, struct op, node);
 
-		if (held->purpose == PURPOSE_OP &&
-		    first_request(held)->peer == first_request(task)->peer)
+		if (!(held->flags & REQUEST_ASKS) && held->rank == op->rank)
 			return true;
 	}
 	return false;
 }
 
-static struct ticket issue_ticket(struct stripe *stripe, const struct task *task)
+static struct ticket issue_ticket(struct stripe *stripe, const struct op *op)
 {
-	return sequencer_issue(&stripe->sequencer, task->kind,
-			       stripe->tensor.updater.kind == KVL_UPDATE_ASSIGN);
+	return sequencer_issue(&stripe->sequencer, op->kind, stripe->store->assigns);
 }
 
 /*
  * A write that raised fences brings the furthest round that any of them found. If the members have
  * numbered their rounds from 0 again since, all of those are over.
  */
-static bool awaits_rounds(const struct lane *lane, struct stripe *stripe, const struct task *task)
+static bool awaits_rounds(const struct ordering *ordering, struct stripe *stripe,
+			  const struct op *op)
 {
 	struct sequencer *sequencer = &stripe->sequencer;
-	const struct request_record *record = &first_request(task)->record;
+	const struct request_record *record = record_of(op);
 
-	if (!(record->flags & REQUEST_FENCED) || !sequencer_is_current(sequencer, task->ticket))
+	if (!(op->flags & REQUEST_FENCED) || !sequencer_is_current(sequencer, op->ticket))
 		return false;
 	if (sequencer->fence != FENCE_PLACED)
 		stripe->retry_held = true;
 	sequencer->fence = FENCE_PLACED;
-	sequencer->fence_round = record->admissions == lane->admissions ? record->round : 0;
-	return lane->membership.count && serial_before(sequencer->rounds, sequencer->fence_round);
+	sequencer->fence_round = record->admissions == ordering->admissions ? record->round : 0;
+	return ordering->membership.count &&
+	       serial_before(sequencer->rounds, sequencer->fence_round);
 }
 
 /*
  * If a push's turn comes and there is still no value, the worker that was setting it was lost. The
  * push gives up its turn, or the set that completes the value would wait for it.
  */
-static enum hold await_first_value(struct stripe *stripe, struct task *task)
+static enum request_state await_first_value(struct stripe *stripe, struct op *op)
 {
-	if (task->has_ticket && sequencer_forfeit(&stripe->sequencer, task->kind, &task->ticket))
+	if (op->has_ticket && sequencer_forfeit(&stripe->sequencer, op->kind, &op->ticket))
 		stripe->retry_held = true;
-	return HOLD_FIRST_VALUE;
+	return REQUEST_AWAITS_FIRST_VALUE;
 }
 
-static enum hold find_hold(struct lane *lane, struct stripe *stripe, struct task *task)
+/* What the op must be held for, or else REQUEST_AWAITS_TURN. */
+static enum request_state find_hold(const struct ordering *ordering, struct stripe *stripe,
+				    struct op *op)
 {
-	const struct spec *spec = &stripe->tensor.spec;
-
-	if (lane->loading)
-		return HOLD_RESTORE;
-	if (!stripe->initialised && spec_awaits_value(spec, task->kind))
-		return await_first_value(stripe, task);
-	if (task->purpose == PURPOSE_VALUE)
-		return HOLD_NONE;
-	if (follows_a_held_task(stripe, task))
-		return HOLD_OWN_OP;
-	if (runs_ahead(lane, stripe, task))
-		return HOLD_STALENESS;
-	if (spec_is_round(spec, task->kind))
-		return sequencer_stops_round(&stripe->sequencer, first_request(task)->record.round)
-			       ? HOLD_WRITER
-			       : HOLD_NONE;
-	if (!op_writes(task->kind) || task->purpose == PURPOSE_TICKET)
-		return HOLD_NONE;
-	if (!task->has_ticket) /* this stripe is all that needs to know the order */
-		task->ticket = issue_ticket(stripe, task);
-	task->has_ticket = true;
-	return sequencer_admits(&stripe->sequencer, task->ticket) &&
-			       !awaits_rounds(lane, stripe, task)
-		       ? HOLD_NONE
-		       : HOLD_WRITER;
+	if (ordering->loading)
+		return REQUEST_AWAITS_RESTORE;
+	if (!stripe->initialised && spec_awaits_value(&stripe->store->spec, op->kind))
+		return await_first_value(stripe, op);
+	if (op->is_round)
+		return sequencer_stops_round(&stripe->sequencer, record_of(op)->round)
+			       ? REQUEST_AWAITS_WRITER
+			       : REQUEST_AWAITS_TURN;
+	if (op->flags & REQUEST_ASKS_VALUE)
+		return REQUEST_AWAITS_TURN;
+	if (follows_a_held_op(stripe, op))
+		return REQUEST_AWAITS_OWN_OP;
+	if (runs_ahead(ordering, stripe, op))
+		return REQUEST_AWAITS_STALENESS;
+	if (!op_writes(op->kind) || op->flags & REQUEST_ASKS_TICKET)
+		return REQUEST_AWAITS_TURN;
+	if (!op->has_ticket) /* this stripe is all that needs to know the order */
+		op->ticket = issue_ticket(stripe, op);
+	op->has_ticket = true;
+	return sequencer_admits(&stripe->sequencer, op->ticket) &&
+			       !awaits_rounds(ordering, stripe, op)
+		       ? REQUEST_AWAITS_TURN
+		       : REQUEST_AWAITS_WRITER;
 }
 
-static void start_in_turn(struct lane *lane, struct stripe *stripe, struct task *task)
+static void answer_question(struct ordering *ordering, struct stripe *stripe, struct op *op)
 {
-	if (task->reduction.inputs) {
-		stripe->writing = true;
-		stripe->stamp = task->stamp;
-		stripe->cut_short =
-			task->has_ticket && !sequencer_is_current(&stripe->sequencer, task->ticket);
-		if (!list_empty(&stripe->observers))
-			kvi_readers_detach(lane, stripe);
-		if (stripe->tensor.version)
-			*stripe->tensor.version += 1;
-		dma_store_barrier();
-	} else if (task->observes) {
-		list_append(&stripe->observers, &task->node);
-	} else {
-		stripe->readers++;
-	}
-	task->stamp = stripe->stamp;
-	kvi_task_start(lane, task);
-}
+	struct reply_record *reply = &first_request(&op->requests)->reply;
 
-static void advance_queue(struct lane *lane, struct stripe *stripe)
-{
-	if (stripe->advancing) /* a task that we started has finished at once */
-		return;
-	stripe->advancing = true;
-	while (!list_empty(&stripe->queue) && !stripe->writing) {
-		struct task *task = list_first(&stripe->queue, struct task, node);
-
-		if (task->reduction.inputs && stripe->readers)
-			break;
-		list_remove(&task->node);
-		start_in_turn(lane, stripe, task);
-	}
-	stripe->advancing = false;
-}
-
-/* A write's stamp is the same on every stripe, and unlike that of any recent write, or of none. */
-static void queue_task(struct lane *lane, struct stripe *stripe, struct task *task)
-{
-	uint32_t number = task->has_ticket ? task->ticket.after : first_request(task)->record.round;
-	uint64_t series = task->has_ticket ? ~task->ticket.epoch : lane->admissions + 1;
-
-	task->stamp = (uint32_t)mix_bits(series << 32 | number);
-	list_append(&stripe->queue, &task->node);
-	if (task->reduction.inputs && !list_empty(&lane->lingering))
-		kvi_readers_wake(lane, stripe, number, &stripe->queue);
-	advance_queue(lane, stripe);
-}
-
-static void answer_question(struct lane *lane, struct stripe *stripe, struct task *task)
-{
-	struct request *request =
-		container_of(list_shift(&task->requests), struct request, seat.node);
-
-	if (task->purpose == PURPOSE_TICKET) {
-		reply_put_ticket(&request->reply, issue_ticket(stripe, task));
-	} else if (task->purpose == PURPOSE_FENCE) {
-		if (sequencer_is_current(&stripe->sequencer, task->ticket))
+	if (op->flags & REQUEST_ASKS_TICKET) {
+		reply_put_ticket(reply, issue_ticket(stripe, op));
+	} else if (op->flags & REQUEST_ASKS_FENCE) {
+		if (sequencer_is_current(&stripe->sequencer, op->ticket))
 			stripe->sequencer.fence = FENCE_RAISED;
-		request->reply.position = stripe->sequencer.rounds;
-		request->reply.admissions = lane->admissions;
+		reply->position = stripe->sequencer.rounds;
+		reply->admissions = ordering->admissions;
 	}
-	slab_give(&lane->tasks, task);
-	kvi_peer_reply(request, 0, NULL);
+	list_append(&ordering->answered, list_shift(&op->requests));
+	slab_give(&ordering->ops, op);
 }
 
-static bool gives_a_value(const struct task *task)
+/* The patience outgrows the period, so that in the end it covers writes of any pace. */
+static void linger(struct ordering *ordering, struct op *op)
 {
-	return task->reduction.inputs && (task->kind < OP_SET_UPDATER ||
-					  first_request(task)->record.flags & KVL_OP_MASTER_COPY);
+	uint64_t period = min_u64(op->period, UINT16_MAX);
+
+	op->linger_until =
+		ordering_time(ordering) + min_u64(period * period * MILLISECOND, MAX_LINGER);
+	set_state(op, REQUEST_LINGERS);
+	list_append(&ordering->lingering, &op->node);
 }
 
-static void begin(struct lane *lane, struct stripe *stripe, struct task *task)
+static void stop_lingering(struct op *op, struct list *to)
 {
-	struct sequencer *sequencer = &stripe->sequencer;
-	struct tensor *tensor = &stripe->tensor;
+	op->period = 0;
+	set_state(op, REQUEST_AWAITS_TURN);
+	list_remove(&op->node);
+	list_append(to, &op->node);
+}
 
-	if (task->has_ticket) {
-		sequencer_begin(sequencer, task->ticket);
-		if (first_request(task)->record.flags & REQUEST_FENCED &&
-		    sequencer_is_current(sequencer, task->ticket)) {
-			sequencer->fence = FENCE_DOWN;
-			stripe->retry_held = true;
+uint64_t kvi_turn_expire_lingering(struct ordering *ordering)
+{
+	uint64_t next = NEVER;
+
+	list_for_each(struct op, op, &ordering->lingering, node) {
+		if (op->linger_until > ordering_time(ordering)) {
+			next = min_u64(next, op->linger_until);
+			continue;
 		}
-	} else if (spec_is_round(&tensor->spec, task->kind)) {
-		sequencer->rounds = first_request(task)->record.round + 1;
-		stripe->retry_held |= sequencer->fence != FENCE_DOWN;
+		stop_lingering(op, &op->stripe->unsorted);
+		unsettle(ordering, op->stripe);
 	}
-	if (task->kind == KVL_OP_SET_ONCE && tensor->written)
-		task->part.bytes = task->reduction.inputs = 0;
-	if (gives_a_value(task)) {
-		stripe->first_write = tensor->written ? NULL : task;
-		tensor->written = true;
-	}
-	if (task->takes_turns)
-		queue_task(lane, stripe, task);
-	else
-		kvi_task_start(lane, task);
-}
-
-static bool is_exclusive(const struct task *task)
-{
-	return task->has_ticket && task->ticket.exclusive;
-}
-
-static void dispatch(struct lane *lane, struct stripe *stripe, struct task *task)
-{
-	bool was_counted = task->hold && is_exclusive(task);
-
-	task->hold = find_hold(lane, stripe, task);
-	if (is_exclusive(task) && was_counted != (task->hold != HOLD_NONE)) {
-		stripe->exclusive_held += was_counted ? -1 : 1;
-		stripe->retry_held |= !was_counted && stripe->pushes;
-	}
-	if (task->hold)
-		list_append(&stripe->held, &task->node);
-	else if (task->purpose != PURPOSE_OP)
-		answer_question(lane, stripe, task);
-	else if (task->period)
-		kvi_reader_linger(lane, task);
-	else
-		begin(lane, stripe, task);
-}
-
-static void find_oldest_stale(struct stripe *stripe)
-{
-	sequencer_forget_waiting(&stripe->sequencer);
-	list_for_each(struct task, task, &stripe->held, node)
-		if (task->has_ticket && task->hold != HOLD_FIRST_VALUE)
-			sequencer_note_waiting(&stripe->sequencer, task->ticket);
-}
-
-/* A loop, and not recursion, since each task that it starts may finish and free the next. */
-static void settle(struct lane *lane, struct stripe *stripe)
-{
-	if (stripe->settling)
-		return;
-	stripe->settling = true;
-	while (stripe->retry_held && !list_empty(&stripe->held)) {
-		struct list held;
-
-		stripe->retry_held = false;
-		find_oldest_stale(stripe);
-		list_move_all(&held, &stripe->held);
-		list_drain(struct task, task, &held, node)
-			dispatch(lane, stripe, task);
-	}
-	sequencer_forget_waiting(&stripe->sequencer);
-	stripe->retry_held = stripe->settling = false;
-	lane_note_waiting(lane, stripe);
-}
-
-void kvi_turn_request(struct lane *lane, struct stripe *stripe, struct task *task)
-{
-	dispatch(lane, stripe, task);
-	settle(lane, stripe);
-}
-
-void kvi_turn_retry(struct lane *lane, struct stripe *stripe)
-{
-	stripe->retry_held = true;
-	settle(lane, stripe);
-}
-
-void kvi_turn_withdraw(struct lane *lane, struct stripe *stripe, struct task *task)
-{
-	stripe->exclusive_held -= is_exclusive(task);
-	list_remove(&task->node);
-	slab_give(&lane->tasks, task);
-}
-
-uint64_t kvi_turn_expire_lingering(struct lane *lane)
-{
-	struct list woken;
-
-	list_init(&woken);
-
-	uint64_t next = kvi_readers_expire(lane, &woken);
-
-	list_drain(struct task, task, &woken, node)
-		kvi_turn_request(lane, task->stripe, task);
 	return next;
 }
 
-/* Sets this thread's error, unless it returns 0. */
-static int failure_of(const struct task *task, const struct request *request)
+/* A write's stamp is the same on every stripe, and unlike that of any recent write, or of none. */
+static void enqueue(struct ordering *ordering, struct stripe *stripe, struct op *op)
 {
-	const struct tensor *tensor = &task->stripe->tensor;
+	uint32_t number = op->has_ticket ? op->ticket.after : record_of(op)->round;
+	uint64_t series = op->has_ticket ? ~op->ticket.epoch : ordering->admissions + 1;
 
-	if (task->cut_short && task->kind == KVL_OP_BROADCAST)
-		return kvi_fail(
-			-ENOTCONN,
-			"key \"%s\": the broadcast's root, worker %d, was lost in the middle of it",
-			tensor->spec.name, request->record.root);
-	if (task->torn)
-		return kvi_fail(
-			-ENOMEM,
-			"key \"%s\": a round overtook this pull, and a server has no room for a "
-			"copy of the value; pull less at a time. %s",
-			tensor->spec.name, kvi_budget_text(tensor->home.budget).text);
-	return task->refusal;
+	op->stamp = (uint32_t)mix_bits(series << 32 | number);
+	list_append(&stripe->queue, &op->node);
+	list_for_each(struct op, pull, &ordering->lingering, node)
+		if (op->inputs && pull->stripe == stripe && number % pull->period == 0)
+			stop_lingering(pull, &stripe->queue);
 }
 
-static void reply(const struct task *task, struct request *request, uint32_t contributors)
+static struct op *dequeue(struct stripe *stripe)
 {
-	const struct tensor *tensor = &task->stripe->tensor;
-	struct link *link = request->peer->link;
-	struct handle handle;
-	int status = failure_of(task, request);
+	if (list_empty(&stripe->queue) || stripe->writing)
+		return NULL;
 
-	request->reply.contributors = contributors;
-	request->reply.position = task->stamp;
-	request->reply.flags = task->stripe->cut_short ? REPLY_CUT_SHORT : 0;
-	if (status) {
-		kvi_peer_reply(request, status, kvl_error());
-		return;
+	struct op *op = list_first(&stripe->queue, struct op, node);
+
+	if (op->inputs && stripe->readers)
+		return NULL;
+	list_shift(&stripe->queue);
+	if (op->inputs) {
+		stripe->writing = true;
+		stripe->stamp = op->stamp;
+		stripe->cut_short =
+			op->has_ticket && !sequencer_is_current(&stripe->sequencer, op->ticket);
+	} else {
+		stripe->readers += !op->observes;
 	}
-	if (is_parcel(&request->record)) {
-		kvi_parcel_answer(request->peer->lane, request);
-		return;
-	}
-	request->result = task->value;
-	/* Only on its turn can a task be sure that no write is under way. */
-	if (task->takes_turns && !request->peer->observer && link &&
-	    kvi_link_expose(link, tensor->block.region, tensor->planes[PLANE_VALUE], false,
-			    &handle)) {
-		request->reply.version = *tensor->version;
-		request->reply.value_address = handle.address;
-		request->reply.value_key = handle.key;
-	}
-	kvi_peer_reply(request, 0, NULL);
+	op->stamp = stripe->stamp;
+	return op;
 }
 
-void kvi_turn_task_done(struct lane *lane, struct task *task)
+static bool gives_a_value(const struct op *op)
 {
-	struct stripe *stripe = task->stripe;
-	bool whole = !task->cut_short;
-	uint32_t contributors = task->reduction.inputs;
+	return op->inputs && (op->kind < OP_SET_UPDATER || op->flags & KVL_OP_MASTER_COPY);
+}
 
-	for_each_request(request, task)
-		contributors -= contributors && request->peer->lost && request->has_source;
-	if (stripe->first_write == task) {
-		stripe->tensor.written = whole || op_is_push(task->kind);
+/* Nothing holds the op any more, so it has its place among the stripe's writes. */
+static void commit(struct stripe *stripe, struct op *op)
+{
+	struct sequencer *sequencer = &stripe->sequencer;
+
+	if (op->has_ticket) {
+		sequencer_begin(sequencer, op->ticket);
+		if (op->flags & REQUEST_FENCED && sequencer_is_current(sequencer, op->ticket)) {
+			sequencer->fence = FENCE_DOWN;
+			stripe->retry_held = true;
+		}
+		op->is_void = op->kind == OP_SET_UPDATER &&
+			      !kvi_sequencer_take_updater(sequencer, op->ticket);
+	} else if (op->is_round) {
+		sequencer->rounds = record_of(op)->round + 1;
+		stripe->retry_held |= sequencer->fence != FENCE_DOWN;
+	}
+	if (op->kind == KVL_OP_SET_ONCE && stripe->store->written) {
+		op->is_void = true;
+		op->inputs = 0;
+	}
+	if (gives_a_value(op)) {
+		stripe->first_write = stripe->store->written ? NULL : op;
+		stripe->store->written = true;
+	}
+}
+
+static bool is_exclusive(const struct op *op)
+{
+	return op->has_ticket && op->ticket.exclusive;
+}
+
+static bool is_held(enum request_state state)
+{
+	return state >= REQUEST_AWAITS_RESTORE && state <= REQUEST_AWAITS_WRITER;
+}
+
+/* Puts the op where it belongs. Returns it if that is nowhere, as it may start. */
+static struct op *sort(struct ordering *ordering, struct stripe *stripe, struct op *op)
+{
+	bool was_counted = is_exclusive(op) && is_held(op_state(op));
+	enum request_state state = find_hold(ordering, stripe, op);
+
+	set_state(op, state);
+	if (is_exclusive(op) && was_counted != is_held(state)) {
+		stripe->exclusive_held += was_counted ? -1 : 1;
+		stripe->retry_held |= !was_counted && stripe->pushes;
+	}
+	if (is_held(state)) {
+		list_append(&stripe->held, &op->node);
+	} else if (op->flags & REQUEST_ASKS) {
+		answer_question(ordering, stripe, op);
+	} else if (op->period) {
+		linger(ordering, op);
+	} else {
+		commit(stripe, op);
+		if (!stripe->is_sync)
+			return op;
+		enqueue(ordering, stripe, op);
+	}
+	return NULL;
+}
+
+/* Begins another pass over the held ops, if that could free one. */
+static bool retry_held(struct stripe *stripe)
+{
+	bool retries = stripe->retry_held && !list_empty(&stripe->held);
+
+	stripe->retry_held = false;
+	sequencer_forget_waiting(&stripe->sequencer);
+	if (!retries)
+		return false;
+	list_for_each(struct op, op, &stripe->held, node)
+		if (op->has_ticket && op_state(op) != REQUEST_AWAITS_FIRST_VALUE)
+			sequencer_note_waiting(&stripe->sequencer, op->ticket);
+	list_move_all(&stripe->unsorted, &stripe->held);
+	return true;
+}
+
+static bool is_settled(struct stripe *stripe)
+{
+	return list_empty(&stripe->unsorted) && !retry_held(stripe);
+}
+
+struct op *kvi_turn_next(struct ordering *ordering)
+{
+	struct op *op = NULL;
+
+	while (!op && !list_empty(&ordering->unsettled)) {
+		struct stripe *stripe =
+			list_first(&ordering->unsettled, struct stripe, unsettled_node);
+
+		if ((op = dequeue(stripe)))
+			break;
+		if (is_settled(stripe)) {
+			list_shift(&ordering->unsettled);
+			note_waiting(ordering, stripe);
+		} else {
+			op = sort(ordering, stripe,
+				  container_of(list_shift(&stripe->unsorted), struct op, node));
+		}
+	}
+	return op;
+}
+
+void kvi_turn_withdraw(struct ordering *ordering, struct op *op)
+{
+	op->stripe->exclusive_held -= is_exclusive(op);
+	list_remove(&op->node);
+	slab_give(&ordering->ops, op);
+}
+
+void kvi_turn_end(struct ordering *ordering, struct op *op, bool whole)
+{
+	struct stripe *stripe = op->stripe;
+
+	if (stripe->first_write == op) {
+		stripe->store->written = whole || op_is_push(op->kind);
 		stripe->first_write = NULL;
 	}
-	if (is_paced(stripe, task) && stripe->pushes[first_request(task)->peer->rank] != NOT_PACED)
-		stripe->pushes[first_request(task)->peer->rank]++;
-	if (task->has_ticket)
-		sequencer_end(&stripe->sequencer, task->kind, task->ticket);
-	stripe->initialised |= whole && gives_a_value(task);
-	stripe->retry_held |= op_writes(task->kind);
-	list_drain(struct request, request, &task->requests, seat.node)
-		reply(task, request, contributors);
-	if (task->observes)
-		kvi_reader_finish(lane, task);
-	else if (task->takes_turns && task->reduction.inputs)
+	if (op->is_paced && stripe->pushes[op->rank] != NOT_PACED)
+		stripe->pushes[op->rank]++;
+	if (op->has_ticket)
+		sequencer_end(&stripe->sequencer, op->kind, op->ticket);
+	stripe->initialised |= whole && gives_a_value(op);
+	if (stripe->is_sync && op->inputs)
 		stripe->writing = false;
-	else if (task->takes_turns)
-		stripe->readers--;
-	slab_give(&lane->tasks, task);
-	advance_queue(lane, stripe);
-	if (!list_empty(&stripe->held))
-		settle(lane, stripe);
+	else if (stripe->is_sync)
+		stripe->readers -= !op->observes;
+	if (!list_empty(&stripe->queue))
+		unsettle(ordering, stripe);
+	if (op_writes(op->kind) && (!list_empty(&stripe->held) || !list_empty(&stripe->unsorted)))
+		kvi_turn_retry(ordering, stripe);
+	slab_give(&ordering->ops, op);
 }

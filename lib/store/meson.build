@@ -1,10 +1,10 @@
 lib_sources += files(
+  'dense.c',
   'planes.c',
-  'round.c',
-  'sequencer.c',
+  'rows.c',
   'snapshot.c',
-  'state.c',
+  'store.c',
   'table.c',
-  'tensor.c',
+  'update.c',
   'updaters.c',
 )

@@ -1,12 +1,11 @@
-/* Small planes are on the heap. Large ones are mapped: they get huge pages, and grow with no copy.
- */
+/* Small planes are on the heap. Large ones are mapped, for huge pages and to grow with no copy. */
+#include "store/planes.h"
+
 #include <sys/mman.h>
 
 #include "base/error.h"
-#include "store/tensor.h"
 
 #define MAPPED_BYTES (1 * MiB)
-enum { INDEX_BYTES_PER_ROW = 48 }; /* on average: 16 in an index that is 1/4 to 1/2 full */
 
 static void free_plane(char *plane, size_t bytes)
 {
@@ -16,14 +15,15 @@ static void free_plane(char *plane, size_t bytes)
 		munmap(plane, bytes);
 }
 
-static bool no_memory(const struct home *home, size_t bytes)
+static bool no_memory(const struct store_context *context, size_t bytes)
 {
 	kvi_error_set("the kernel refused it %s of memory; %s", kvi_bytes_text(bytes).text,
-		      kvi_budget_text(home->budget).text);
+		      kvi_budget_text(context->budget).text);
 	return false;
 }
 
-bool kvi_plane_resize(const struct home *home, char **plane, size_t bytes, size_t new_bytes)
+bool kvi_plane_resize(const struct store_context *context, char **plane, size_t bytes,
+		      size_t new_bytes)
 {
 	char *moved = NULL;
 
@@ -32,11 +32,11 @@ bool kvi_plane_resize(const struct home *home, char **plane, size_t bytes, size_
 					      : mmap(NULL, new_bytes, PROT_READ | PROT_WRITE,
 						     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 		if (moved == MAP_FAILED)
-			return no_memory(home, new_bytes);
+			return no_memory(context, new_bytes);
 		madvise(moved, new_bytes, MADV_HUGEPAGE);
-		kvi_place_memory(home->topology, home->place, moved, new_bytes);
+		kvi_place_memory(context->topology, context->place, moved, new_bytes);
 	} else if (new_bytes && !(moved = calloc(1, new_bytes))) {
-		return no_memory(home, new_bytes);
+		return no_memory(context, new_bytes);
 	}
 	if (bytes < MAPPED_BYTES || !new_bytes) {
 		if (moved && bytes)
@@ -47,76 +47,103 @@ bool kvi_plane_resize(const struct home *home, char **plane, size_t bytes, size_
 	return true;
 }
 
-static size_t plane_bytes(const struct tensor *tensor, enum plane plane, uint64_t units)
+bool kvi_planes_charge(struct planes *planes, unsigned set, uint64_t units, const char *what)
 {
-	return units * plane_unit_bytes(&tensor->spec, plane);
-}
-
-bool kvi_tensor_charge(struct tensor *tensor, unsigned plane_set, uint64_t units, const char *what)
-{
-	struct budget *budget = tensor->home.budget;
-	uint64_t bytes = spec_is_table(&tensor->spec) ? units * INDEX_BYTES_PER_ROW : 0;
+	struct budget *budget = planes->store.context->budget;
+	uint64_t bytes = units * planes->overhead;
 
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		if (plane_set >> plane & 1)
-			bytes += plane_bytes(tensor, plane, units);
-	if (bytes <= tensor->charged_bytes)
-		kvi_budget_give(budget, tensor->charged_bytes - bytes);
-	else if (kvi_budget_take(budget, bytes - tensor->charged_bytes, what))
+		if (set >> plane & 1)
+			bytes += plane_bytes(planes, plane, units);
+	if (bytes <= planes->charged_bytes)
+		kvi_budget_give(budget, planes->charged_bytes - bytes);
+	else if (kvi_budget_take(budget, bytes - planes->charged_bytes, what))
 		return false;
-	tensor->charged_units = units;
-	tensor->charged_bytes = bytes;
+	planes->charged_units = units;
+	planes->charged_bytes = bytes;
 	return true;
 }
 
-bool kvi_tensor_add_plane(struct tensor *tensor, enum plane plane)
+bool kvi_planes_add(struct planes *planes, enum plane plane)
 {
-	unsigned plane_set = tensor->plane_set | 1U << plane;
+	unsigned set = planes->set | 1U << plane;
 
-	if (plane_set == tensor->plane_set)
+	if (set == planes->set)
 		return true;
-	if (!kvi_tensor_charge(tensor, plane_set, tensor->charged_units,
+	if (!kvi_planes_charge(planes, set, planes->charged_units,
 			       plane == PLANE_MASTER ? "a master copy" : "an updater's state"))
 		return false;
-	tensor->plane_set = plane_set;
-	if (kvi_plane_resize(&tensor->home, &tensor->planes[plane], 0,
-			     plane_bytes(tensor, plane, tensor->capacity)))
+	planes->set = set;
+	if (kvi_plane_resize(planes->store.context, &planes->data[plane], 0,
+			     plane_bytes(planes, plane, planes->capacity)))
 		return true;
-	kvi_tensor_drop_plane(tensor, plane);
+	kvi_planes_drop(planes, plane);
 	return false;
 }
 
-void kvi_tensor_drop_plane(struct tensor *tensor, enum plane plane)
+void kvi_planes_drop(struct planes *planes, enum plane plane)
 {
-	free_plane(tensor->planes[plane], plane_bytes(tensor, plane, tensor->capacity));
-	tensor->planes[plane] = NULL;
-	tensor->plane_set &= ~(1U << plane);
-	kvi_tensor_charge(tensor, tensor->plane_set, tensor->charged_units, NULL);
+	free_plane(planes->data[plane], plane_bytes(planes, plane, planes->capacity));
+	planes->data[plane] = NULL;
+	planes->set &= ~(1U << plane);
+	kvi_planes_charge(planes, planes->set, planes->charged_units, NULL);
 }
 
-bool kvi_tensor_reserve(struct tensor *tensor, uint64_t units)
+bool kvi_planes_reserve(struct planes *planes, uint64_t units)
 {
-	uint64_t capacity = max_u64(units, 2 * tensor->capacity);
+	uint64_t capacity = max_u64(units, 2 * planes->capacity);
 	enum plane plane = 0;
 
-	if (units <= tensor->capacity)
+	if (units <= planes->capacity)
 		return true;
 	while (plane < PLANE_COUNT &&
-	       (!(tensor->plane_set >> plane & 1) ||
-		kvi_plane_resize(&tensor->home, &tensor->planes[plane],
-				 plane_bytes(tensor, plane, tensor->capacity),
-				 plane_bytes(tensor, plane, capacity))))
+	       (!(planes->set >> plane & 1) ||
+		kvi_plane_resize(planes->store.context, &planes->data[plane],
+				 plane_bytes(planes, plane, planes->capacity),
+				 plane_bytes(planes, plane, capacity))))
 		plane++;
 	if (plane == PLANE_COUNT) {
-		tensor->capacity = capacity;
+		planes->capacity = capacity;
 		return true;
 	}
 	/* The planes now differ in size. The job is failing, so leave only what can be freed. */
 	for (enum plane each = 0; each < PLANE_COUNT; each++) {
-		free_plane(tensor->planes[each],
-			   plane_bytes(tensor, each, each < plane ? capacity : tensor->capacity));
-		tensor->planes[each] = NULL;
+		free_plane(planes->data[each],
+			   plane_bytes(planes, each, each < plane ? capacity : planes->capacity));
+		planes->data[each] = NULL;
 	}
-	tensor->units = tensor->capacity = 0;
+	planes->units = planes->capacity = 0;
 	return false;
+}
+
+void kvi_planes_read(const struct planes *planes, enum plane plane, struct span units, char *to)
+{
+	size_t bytes = plane_bytes(planes, plane, units.bytes);
+
+	if (planes->data[plane])
+		memcpy(to, plane_at(planes, plane, units.offset), bytes);
+	else
+		memset(to, 0, bytes);
+}
+
+void kvi_planes_write(const struct planes *planes, enum plane plane, struct span units,
+		      const char *from)
+{
+	size_t bytes = plane_bytes(planes, plane, units.bytes);
+
+	memcpy(plane_at(planes, plane, units.offset), from, bytes);
+	if (plane == PLANE_MASTER)
+		kvi_sum_convert(planes->store.context->kernels,
+				plane_at(planes, PLANE_VALUE, units.offset),
+				planes->store.spec.dtype, from, KVL_F32, bytes / sizeof(float));
+}
+
+void kvi_planes_refresh_master(const struct planes *planes, struct span units)
+{
+	if (planes->data[PLANE_MASTER])
+		kvi_sum_convert(planes->store.context->kernels,
+				plane_at(planes, PLANE_MASTER, units.offset), KVL_F32,
+				plane_at(planes, PLANE_VALUE, units.offset),
+				planes->store.spec.dtype,
+				plane_bytes(planes, PLANE_MASTER, units.bytes) / sizeof(float));
 }

@@ -1,13 +1,17 @@
-/* Between a stripe and a checkpoint. Nothing else may use the stripe meanwhile. */
+/* Between a store of planes and a checkpoint. */
 #pragma once
 
-#include "store/tensor.h"
+#include "store/planes.h"
 
-struct shard kvi_tensor_shard(const struct tensor *tensor);
+/* `first` is as in struct shard. */
+struct shard kvi_snapshot_take(const struct planes *planes, uint64_t first);
 
-/* -EINVAL, naming both, if the saved key can't become this one. */
-int kvi_tensor_check_saved(const struct tensor *tensor, const struct saved_key *saved);
-/* Takes its own part, however the key was cut when it was saved. An error leaves it undefined. */
-int kvi_tensor_load(struct tensor *tensor, const struct sum_kernels *kernels,
-		    const struct checkpoint *checkpoint, const struct saved_key *saved,
-		    const struct custom_updater *custom);
+/* Makes the planes' updater, its states' planes and its step count those that were saved. */
+int kvi_snapshot_adopt_updater(struct planes *planes, const struct saved_key *saved,
+			       const struct custom_updater *custom);
+
+static inline bool snapshot_has(const struct planes *planes, const struct saved_shard *shard,
+				enum plane plane)
+{
+	return (shard->planes & planes->set) >> plane & 1;
+}

@@ -1,317 +1,248 @@
-/*
- * The index is an open-addressed hash of ids, at most half full. In a large table every look-up
- * and every row is a cache miss, so each loop prefetches for the rows that come a little later.
- */
-#include "store/table.h"
-
-#include <sodium.h>
-
-#include "base/array.h"
+/* The store of a table's rows on one lane. All of its ops are buffered. */
 #include "base/error.h"
+#include "store/rows.h"
+#include "store/snapshot.h"
 
-enum { AHEAD = 12, MIN_INDEX_SIZE = 64 };
+#define RESTORE_BATCH_BYTES (4 * MiB)
 
-struct row_entry {
-	uint64_t id;
-	uint32_t row;    /* its unit + 1; 0 if the entry is free */
-	uint32_t target; /* during a push: its place in the batch + 1 */
-};
-
-struct row_input {
-	const char *row;
-	size_t next; /* of the same id; 0 at the end */
-};
-
-struct row_target {
-	struct row_entry *entry;
-	uint64_t unit;
-	size_t first, last; /* inputs */
-};
-
-void kvi_table_init(struct tensor *table)
+static struct table *table_of(const struct store *store)
 {
-	table->plane_set |= 1U << PLANE_IDS;
-	/* So that no pattern of ids, nor the order of another index, makes long runs in this one.
-	 */
-	randombytes_buf(&table->index_salt, sizeof(table->index_salt));
+	return container_of(store, struct table, planes.store);
 }
 
-static void free_index(const struct tensor *table, struct row_entry *index, uint64_t size)
+static int table_init(struct store *store)
 {
-	char *memory = (char *)index;
-
-	kvi_plane_resize(&table->home, &memory, size * sizeof(*index), 0);
+	kvi_rows_init(table_of(store));
+	return kvi_update_init(planes_of(store));
 }
 
-void kvi_table_clear(struct tensor *table)
+static void table_free(struct store *store)
 {
-	unsigned plane_set = table->plane_set;
-
-	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		kvi_tensor_drop_plane(table, plane);
-	free_index(table, table->index, table->index_size);
-	table->index = NULL;
-	table->plane_set = plane_set;
-	table->units = table->capacity = table->index_size = 0;
-	kvi_tensor_charge(table, plane_set, 0, NULL);
+	kvi_rows_clear(table_of(store));
 }
 
-static uint64_t home_of(const struct tensor *table, uint64_t id)
+static int table_check(const struct store *store, struct store_request *request)
 {
-	return mix_bits(id ^ table->index_salt) & (table->index_size - 1);
-}
+	const struct request_record *record = request->record;
 
-/* The id's entry, or the free one where it would go. */
-static struct row_entry *find(const struct tensor *table, uint64_t id)
-{
-	uint64_t at = home_of(table, id);
-
-	while (table->index[at].row && table->index[at].id != id)
-		at = (at + 1) & (table->index_size - 1);
-	return &table->index[at];
-}
-
-static bool grow_index(struct tensor *table, uint64_t rows)
-{
-	struct row_entry *old = table->index;
-	uint64_t old_size = table->index_size;
-	uint64_t size = max_u64(old_size, MIN_INDEX_SIZE);
-	char *memory = NULL;
-
-	while (size < 2 * rows)
-		size *= 2;
-	if (size == old_size)
-		return true;
-	if (!kvi_plane_resize(&table->home, &memory, 0, size * sizeof(*old)))
-		return false;
-	table->index = (struct row_entry *)memory;
-	table->index_size = size;
-	for (uint64_t at = 0; at < old_size; at++)
-		if (old[at].row)
-			*find(table, old[at].id) = old[at];
-	free_index(table, old, old_size);
-	return true;
-}
-
-bool kvi_table_reserve(struct tensor *table, size_t rows)
-{
-	uint64_t units = table->units + rows;
-
-	if (units >= UINT32_MAX) {
-		kvi_error_set("a lane can have at most %u rows of a table: add lanes or servers",
-			      UINT32_MAX - 1);
-		return false;
+	if (record->kind == OP_SCAN_ROWS) {
+		if (record->bytes > MAX_SCAN_ROWS)
+			return kvi_fail(-EPROTO, "it asks for too many ids");
+	} else if (is_rangeless(record)) {
+		return kvi_update_check_rangeless(store, request);
+	} else if (!(record->flags & REQUEST_ROWS)) {
+		return kvi_fail(-EPROTO, "it mistakes a table for a value");
+	} else if (record->offset || record->bytes > MAX_OP_ROWS) {
+		return kvi_fail(-EPROTO, "its range is not within the value");
+	} else if (record->bytes && !op_is_pull(record->kind) &&
+		   !(record->flags & REQUEST_VALUES)) {
+		return kvi_fail(-EPROTO, "it has no value");
 	}
-	if (units > table->charged_units &&
-	    !kvi_tensor_charge(table, table->plane_set, units, "more rows"))
-		return false;
-	if (!grow_index(table, units))
-		return false;
-	if (kvi_tensor_reserve(table, units))
-		return true;
-	kvi_table_clear(table);
-	return false;
+	request->sizes = request_sizes(&store->spec, record->kind, record->flags, record->bytes);
+	request->contributes = record->flags & REQUEST_VALUES;
+	request->buffered = true;
+	return 0;
 }
 
-static void occupy(struct tensor *table, struct row_entry *entry, uint64_t id)
+/* The rows follow the ids, which is also where the result goes. */
+static struct row_list rows_of(const struct store_request *request)
 {
-	((uint64_t *)table->planes[PLANE_IDS])[table->units] = id;
-	*entry = (struct row_entry){id, (uint32_t)++table->units, 0};
+	return (struct row_list){(const uint64_t *)request->input, request->result,
+				 request->record->bytes};
 }
 
-uint64_t kvi_table_add(struct tensor *table, uint64_t id)
+static int table_reserve(struct store *store, const struct store_request *first, uint32_t inputs)
 {
-	struct row_entry *entry = find(table, id);
+	size_t rows = 0;
 
-	if (!entry->row)
-		occupy(table, entry, id);
-	return entry->row - 1;
+	if (!inputs || !(first->record->flags & REQUEST_ROWS))
+		return 0;
+	for (const struct store_request *request = first; request; request = request->next)
+		rows += request->record->bytes;
+	if (op_is_push(first->record->kind))
+		return kvi_rows_begin_push(table_of(store), rows) ? 0 : -ENOMEM;
+	return kvi_rows_reserve(table_of(store), rows) ? 0 : -ENOMEM;
 }
 
-/* A function of the seed, the id and the column alone; checkpoints rely on it never changing. */
-static void initial_row(const struct spec *spec, const struct scratch *scratch, uint64_t id,
-			char *row)
+static void push(struct table *table, const struct store_request *first, uint32_t inputs)
 {
-	const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
-	uint64_t counter = mix_bits(mix_bits(spec->seed + golden) ^ id);
-	float *floats = spec->dtype == KVL_F32 ? (float *)row : (float *)scratch->sum;
+	struct planes *planes = &table->planes;
+	bool is_mean = planes->store.spec.reduce == KVL_REDUCE_MEAN && inputs > 1;
+	struct update update;
 
-	if (spec->init_range == 0) {
-		memset(row, 0, spec_bytes(spec));
-		return;
-	}
-	for (size_t column = 0; column < spec->count; column++) {
-		double unit = (double)(mix_bits(counter += golden) >> 40) * 0x1p-23 - 1;
-
-		floats[column] = (float)(unit * spec->init_range);
-	}
-	if (spec->dtype != KVL_F32)
-		kvi_sum_convert(scratch->kernels, row, spec->dtype, floats, KVL_F32, spec->count);
+	for (const struct store_request *request = first; request; request = request->next)
+		kvi_rows_gather(table, rows_of(request));
+	kvi_rows_apply(table, kvi_update_step(planes, ++planes->step, &update),
+		       is_mean ? inputs : 0);
 }
 
-static void create_row(struct tensor *table, const struct scratch *scratch, struct row_entry *entry,
-		       uint64_t id)
+/* The master copy of a row that was never written is its initial value. */
+static void pull_state(const struct table *table, enum plane plane, struct row_list list)
 {
-	occupy(table, entry, id);
-	initial_row(&table->spec, scratch, id, tensor_unit(table, PLANE_VALUE, entry->row - 1));
-	kvi_tensor_refresh_master(table, scratch->kernels, entry->row - 1, 1);
-}
-
-uint64_t kvi_table_touch(struct tensor *table, const struct scratch *scratch, uint64_t id)
-{
-	struct row_entry *entry = find(table, id);
-
-	if (!entry->row)
-		create_row(table, scratch, entry, id);
-	return entry->row - 1;
-}
-
-uint64_t kvi_table_find(const struct tensor *table, uint64_t id)
-{
-	uint32_t row = table->units ? find(table, id)->row : 0;
-
-	return row ? row - 1 : NO_ROW;
-}
-
-size_t kvi_table_scan(const struct tensor *table, uint64_t first, uint64_t *ids, size_t room)
-{
-	size_t count = first < table->units ? min_u64(room, table->units - first) : 0;
-
-	if (count)
-		memcpy(ids, tensor_unit(table, PLANE_IDS, first), count * sizeof(*ids));
-	return count;
-}
-
-static void prefetch_entry(const struct tensor *table, struct row_list list, size_t at)
-{
-	if (at < list.count)
-		__builtin_prefetch(&table->index[home_of(table, list.ids[at])]);
-}
-
-static void prefetch_unit(const struct tensor *table, enum plane plane, uint64_t unit)
-{
-	const char *start = tensor_unit(table, plane, unit);
-	/* The CPU follows a longer row by itself. */
-	size_t bytes = min_u64(plane_unit_bytes(&table->spec, plane), 4 * CACHE_LINE);
-
-	for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
-		__builtin_prefetch(start + at);
-}
-
-void kvi_table_pull(const struct tensor *table, const struct scratch *scratch, struct row_list list)
-{
-	size_t row_bytes = spec_bytes(&table->spec);
-	uint32_t found[AHEAD] = {0};
-
-	/* Row i is looked up AHEAD turns before it is copied. */
-	for (size_t at = 0; at < list.count + AHEAD; at++) {
-		uint32_t *row = &found[at % AHEAD];
-
-		if (at >= AHEAD && *row)
-			memcpy(list.rows + (at - AHEAD) * row_bytes,
-			       tensor_unit(table, PLANE_VALUE, *row - 1), row_bytes);
-		else if (at >= AHEAD)
-			initial_row(&table->spec, scratch, list.ids[at - AHEAD],
-				    list.rows + (at - AHEAD) * row_bytes);
-		if (at >= list.count || !table->units)
-			continue;
-		prefetch_entry(table, list, at + AHEAD);
-		*row = find(table, list.ids[at])->row;
-		if (*row)
-			prefetch_unit(table, PLANE_VALUE, *row - 1);
-	}
-}
-
-bool kvi_table_set(struct tensor *table, const struct scratch *scratch, struct row_list list)
-{
-	size_t row_bytes = spec_bytes(&table->spec);
-
-	if (!kvi_table_reserve(table, list.count))
-		return false;
-	for (size_t at = 0; at < list.count; at++) {
-		uint64_t unit = kvi_table_add(table, list.ids[at]);
-
-		prefetch_entry(table, list, at + AHEAD);
-		memcpy(tensor_unit(table, PLANE_VALUE, unit), list.rows + at * row_bytes,
-		       row_bytes);
-		kvi_tensor_refresh_master(table, scratch->kernels, unit, 1);
-	}
-	return true;
-}
-
-bool kvi_table_begin_push(struct tensor *table, struct row_batch *batch, size_t rows)
-{
-	batch->input_count = batch->target_count = 0;
-	if (array_reserve(batch->inputs, batch->input_capacity, rows) &&
-	    array_reserve(batch->targets, batch->target_capacity, rows))
-		return kvi_table_reserve(table, rows);
-	kvi_error_set("it can't list a push of %zu rows", rows);
-	return false;
-}
-
-void kvi_table_gather(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
-		      struct row_list list)
-{
-	size_t row_bytes = spec_bytes(&table->spec);
+	const struct store *store = &table->planes.store;
+	size_t bytes = plane_bytes(&table->planes, plane, 1);
 
 	for (size_t at = 0; at < list.count; at++) {
-		struct row_entry *entry = find(table, list.ids[at]);
-		size_t input = batch->input_count++;
+		uint64_t unit = kvi_rows_find(table, list.ids[at]);
+		char *to = list.rows + at * bytes, *initial = store->context->carry;
 
-		prefetch_entry(table, list, at + AHEAD);
-		if (!entry->row)
-			create_row(table, scratch, entry, list.ids[at]);
-		batch->inputs[input] = (struct row_input){list.rows + at * row_bytes, 0};
-		if (entry->target) {
-			struct row_target *target = &batch->targets[entry->target - 1];
-
-			target->last = batch->inputs[target->last].next = input;
+		if (unit != NO_ROW) {
+			kvi_planes_read(&table->planes, plane, (struct span){unit, 1}, to);
+		} else if (plane == PLANE_MASTER) {
+			kvi_rows_pull(table, (struct row_list){&list.ids[at], initial, 1});
+			kvi_sum_convert(store->context->kernels, to, KVL_F32, initial,
+					store->spec.dtype, store->spec.count);
 		} else {
-			batch->targets[batch->target_count++] =
-				(struct row_target){entry, entry->row - 1, input, input};
-			entry->target = (uint32_t)batch->target_count;
+			memset(to, 0, bytes);
 		}
 	}
 }
 
-static void prefetch_target(const struct tensor *table, const struct row_batch *batch, size_t at)
+static int set_state(struct table *table, enum plane plane, struct row_list list)
 {
-	if (at >= batch->target_count)
-		return;
-	__builtin_prefetch(batch->targets[at].entry);
-	for (enum plane plane = 0; plane < PLANE_IDS; plane++)
-		prefetch_unit(table, plane, batch->targets[at].unit);
+	int status = kvi_update_check_has(&table->planes, plane);
+
+	for (size_t at = 0; !status && at < list.count; at++)
+		kvi_planes_write(&table->planes, plane,
+				 (struct span){kvi_rows_touch(table, list.ids[at]), 1},
+				 list.rows + plane_bytes(&table->planes, plane, at));
+	return status;
 }
 
-void kvi_table_apply(struct tensor *table, const struct scratch *scratch, struct row_batch *batch,
-		     const struct step *step, uint32_t divisor)
+static void scan(const struct table *table, const struct store_request *request)
 {
-	for (size_t at = 0; at < batch->target_count; at++) {
-		const struct row_target *target = &batch->targets[at];
-		struct sum_pass pass = {.dtype = table->spec.dtype,
-					.count = table->spec.count,
-					.carry = scratch->carry,
-					.divisor = divisor};
-		size_t input = target->first;
+	uint64_t *page = (uint64_t *)request->result;
 
-		prefetch_target(table, batch, at + AHEAD);
-		do {
-			if (pass.input_count == SUM_MAX_INPUTS) {
-				kvi_sum_run(scratch->kernels, &pass);
-				pass.resume = true;
-				pass.input_count = 0;
-			}
-			pass.inputs[pass.input_count++] = batch->inputs[input].row;
-		} while ((input = batch->inputs[input].next));
-		kvi_tensor_aim(table, scratch, step, target->unit, target->entry->id, &pass);
-		if (pass.output_count)
-			kvi_sum_run(scratch->kernels, &pass);
-		target->entry->target = 0;
+	memset(page, 0, request->sizes.dst);
+	page[0] = kvi_rows_scan(table, request->record->offset, page + 1, request->record->bytes);
+}
+
+static int table_apply(struct store *store, const struct store_request *first, uint32_t inputs)
+{
+	struct table *table = table_of(store);
+
+	switch (first->record->kind) {
+	case KVL_OP_PUSH:
+	case KVL_OP_PUSHPULL:
+	case KVL_OP_PULL:
+		if (inputs)
+			push(table, first, inputs);
+		for (const struct store_request *request = first; request; request = request->next)
+			if (request->record->kind != KVL_OP_PUSH)
+				kvi_rows_pull(table, rows_of(request));
+		return 0;
+	case KVL_OP_SET:
+		kvi_rows_set(table, rows_of(first));
+		return 0;
+	case OP_PULL_STATE:
+		pull_state(table, plane_of_state(first->record), rows_of(first));
+		return 0;
+	case OP_SET_STATE:
+		return set_state(table, plane_of_state(first->record), rows_of(first));
+	case OP_SCAN_ROWS:
+		scan(table, first);
+		return 0;
+	case OP_CLEAR_ROWS:
+		kvi_rows_clear(table);
+		return 0;
+	default:
+		return kvi_update_apply_setting(&table->planes, first);
 	}
 }
 
-void kvi_row_batch_destroy(struct row_batch *batch)
+static struct shard table_snapshot(const struct store *store)
 {
-	free(batch->inputs);
-	free(batch->targets);
+	return kvi_snapshot_take(planes_of(store), store->span.offset);
 }
+
+/* Rows are read in batches, since most of a saved shard's may belong to other stripes. */
+struct loader {
+	struct table *table;
+	const struct checkpoint *checkpoint;
+	const struct saved_key *saved;
+	uint64_t *ids;
+	uint64_t *units; /* where each row goes, or NO_ROW */
+	char *rows;
+};
+
+static int load_batch(const struct loader *loader, const struct saved_shard *shard, uint64_t first,
+		      size_t count)
+{
+	struct planes *planes = &loader->table->planes;
+	const struct span stripe = planes->store.span;
+	bool any = false;
+	int status = kvi_checkpoint_read(loader->checkpoint, loader->saved, shard, PLANE_IDS, first,
+					 count, loader->ids);
+
+	if (!status && !kvi_rows_reserve(loader->table, count))
+		status = kvi_fail(-ENOMEM, "key \"%s\": %s", planes->store.spec.name, kvl_error());
+	for (size_t i = 0; !status && i < count; i++) {
+		bool ours = stripe_of_row(loader->ids[i], (unsigned)stripe.bytes) == stripe.offset;
+
+		loader->units[i] = ours ? kvi_rows_add(loader->table, loader->ids[i]) : NO_ROW;
+		any |= ours;
+	}
+	for (enum plane plane = 0; any && !status && plane < PLANE_IDS; plane++) {
+		size_t bytes = plane_bytes(planes, plane, 1);
+		bool is_saved = snapshot_has(planes, shard, plane);
+
+		if (is_saved)
+			status = kvi_checkpoint_read(loader->checkpoint, loader->saved, shard,
+						     plane, first, count, loader->rows);
+		for (size_t i = 0; !status && i < count; i++) {
+			uint64_t unit = loader->units[i];
+
+			if (unit != NO_ROW && is_saved)
+				memcpy(plane_at(planes, plane, unit), loader->rows + i * bytes,
+				       bytes);
+			else if (unit != NO_ROW && plane == PLANE_MASTER)
+				kvi_planes_refresh_master(planes, (struct span){unit, 1});
+		}
+	}
+	return status;
+}
+
+static int table_restore(struct store *store, const struct checkpoint *checkpoint,
+			 const struct saved_key *saved, const struct custom_updater *custom)
+{
+	/* An i64 row is twice as wide as its states. */
+	size_t widest = 2 * max_u64(plane_unit_bytes(&store->spec, PLANE_STATE0), sizeof(uint64_t));
+	size_t batch = RESTORE_BATCH_BYTES / widest;
+	const struct loader loader = {
+		.table = table_of(store),
+		.checkpoint = checkpoint,
+		.saved = saved,
+		.ids = calloc(batch, sizeof(uint64_t)),
+		.units = calloc(batch, sizeof(uint64_t)),
+		.rows = malloc(RESTORE_BATCH_BYTES),
+	};
+
+	kvi_rows_clear(loader.table);
+
+	int status = loader.ids && loader.units && loader.rows
+			     ? kvi_snapshot_adopt_updater(planes_of(store), saved, custom)
+			     : kvi_fail_memory("reading a table");
+
+	for (size_t i = 0; i < saved->shard_count; i++) {
+		const struct saved_shard *shard = &saved->shards[i];
+
+		for (uint64_t first = 0; !status && first < shard->units; first += batch)
+			status = load_batch(&loader, shard, first,
+					    min_u64(batch, shard->units - first));
+	}
+	free(loader.ids);
+	free(loader.units);
+	free(loader.rows);
+	return status;
+}
+
+const struct store_ops kvi_table_store = {
+	.size = sizeof(struct table),
+	.init = table_init,
+	.free = table_free,
+	.check = table_check,
+	.reserve = table_reserve,
+	.apply = table_apply,
+	.snapshot = table_snapshot,
+	.restore = table_restore,
+};

@@ -44,9 +44,7 @@ static inline uint64_t spec_bytes(const struct spec *spec)
 /* How long a push of `bytes` is on the wire. */
 static inline uint64_t spec_packed_bytes(const struct spec *spec, uint64_t bytes)
 {
-	if (spec->compression == KVL_COMPRESS_2BIT)
-		return div_up(bytes / sizeof(float), 4);
-	return spec->compression == KVL_COMPRESS_BF16 ? bytes / 2 : bytes;
+	return packed_bytes(spec->compression, bytes);
 }
 
 /* How long the master copy, or a state of the updater, is for `bytes` of the value. */

@@ -5,7 +5,7 @@
 #include "cluster/job.h"
 #include "cluster/verdict.h"
 #include "node.h"
-#include "server/parts.h"
+#include "server/lane.h"
 #include "support.h"
 
 static void await_failure(struct process *self)

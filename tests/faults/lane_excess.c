@@ -4,7 +4,8 @@
  */
 #include "link/driver.h"
 #include "node.h"
-#include "server/parts.h"
+#include "server/lane.h"
+#include "store/planes.h"
 #include "support.h"
 
 /* The first key that is declared has this number. */
@@ -38,21 +39,21 @@ static void run_with_server(const struct job_plan *plan, process_function *serve
 static void send_fetches(struct lane *lane, void *argument)
 {
 	struct fetches *fetches = argument;
+	const struct stripe *stripe = find_stripe(&lane->pipeline.ordering, KEY);
 
-	if (!lane->stripe_count || !lane->stripes[KEY]->round.count)
+	if (!stripe || !stripe->round.count)
 		return;
 
-	const struct request *push =
-		list_first(&lane->stripes[KEY]->round.announcements, struct request, seat.node);
+	const struct request *push = first_request(&stripe->round.requests);
 	const struct frame_fetch fetch = {{push->record.id, 0}, fetches->bytes};
 
 	for (unsigned i = 0; i < fetches->count; i++) {
-		char *room = kvi_link_frame(push->peer->link, FRAME_FETCH, sizeof(fetch));
+		char *room = kvi_link_frame(push->peer->endpoint.link, FRAME_FETCH, sizeof(fetch));
 
 		CHECK(room);
 		memcpy(room, &fetch, sizeof(fetch));
 	}
-	link_wake(push->peer->link);
+	link_wake(push->peer->endpoint.link);
 	fetches->sent = true;
 }
 
@@ -108,7 +109,7 @@ TEST_ON(ON_SHM | ON_TCP, a_worker_takes_32_open_fetches_and_no_more)
 static void count_all_rows(struct lane *lane, void *argument)
 {
 	(void)argument;
-	lane->stripes[KEY]->tensor.units = UINT32_MAX - 1;
+	planes_of(find_stripe(&lane->pipeline.ordering, KEY)->store)->units = UINT32_MAX - 1;
 }
 
 static void fill_the_table(struct process *self)

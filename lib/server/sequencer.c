@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "store/sequencer.h"
+#include "server/sequencer.h"
 
 void kvi_sequencer_new_epoch(struct sequencer *sequencer, uint32_t epoch)
 {

@@ -1,0 +1,52 @@
+/*
+ * The engine gathers a task's inputs from links, reduces them in the order given, and delivers the
+ * result. It knows nothing of keys, rounds or stores. One thread uses it, and it never blocks.
+ *
+ * It cuts tasks into chunks, and starts those of higher priority first, then the older. A chunk
+ * takes everything that it will need when it starts, so it waits only for its own transfers and
+ * nothing can deadlock. The engine sets the pace: each link has a window of bytes, and the chunks
+ * that involve one link hold at most half the slots, so a stalled link stalls only what needs it.
+ *
+ * When a link fails, the chunks that use it just stop, until kvi_engine_cut or kvi_engine_close.
+ */
+#pragma once
+
+#include "engine/chunk.h"
+
+struct engine {
+	struct workspace space;
+	struct poll_group *group;
+	struct slab chunks;
+	struct heap runnable, awaiting_slots;
+	uint64_t sequence;
+};
+
+/* Before any task starts, open `space.pool`, and register its region with the group's links. */
+void kvi_engine_init(struct engine *engine, struct poll_group *group,
+		     const struct sum_kernels *kernels);
+/* After the links are closed. Unfinished tasks are forgotten. */
+void kvi_engine_close(struct engine *engine);
+
+/*
+ * The caller has set its fields of the task. A task that is empty or needs only local memory runs
+ * within this call, which then returns true.
+ */
+bool kvi_engine_start(struct engine *engine, struct task *task);
+
+/*
+ * Works until a task is done, and returns that one. Returns NULL once all must wait, or `*budget`
+ * is used up. That counts the bytes folded, so that the caller gets to serve its links.
+ */
+struct task *kvi_engine_run(struct engine *engine, int64_t *budget);
+
+static inline bool engine_has_work(const struct engine *engine)
+{
+	return engine->runnable.top || !list_empty(&engine->group->finished);
+}
+
+/*
+ * Closes the endpoint's link, and lets its tasks run to their ends without it: from here on each
+ * chunk leaves out its input and its copy of the result. A chunk is reduced once and sent to all,
+ * so the others' results are identical, whichever chunks it is in.
+ */
+void kvi_engine_cut(struct engine *engine, struct endpoint *endpoint);

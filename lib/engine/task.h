@@ -1,0 +1,105 @@
+/* What the engine is given to do. engine.h has the calls. */
+#pragma once
+
+#include "link/link.h"
+#include "sum/sink.h"
+
+/* What chunks have in flight on one link, and the tasks that wait for less. */
+struct share {
+	size_t window_used;
+	unsigned slots_held;
+	struct heap waiting;
+};
+
+/* The far end of a link. It starts as zeros. */
+struct endpoint {
+	struct link *link;
+	bool lost; /* see kvi_engine_cut */
+	/* Chunks that need other links too can stall on those, so they are counted apart. */
+	struct share alone, with_others;
+};
+
+/* How the engine gets at a buffer. */
+enum reach {
+	REACH_NONE,
+	REACH_LOCAL,    /* by a pointer; only an input */
+	REACH_MAPPED,   /* by a handle that the link turns into a pointer */
+	REACH_STREAMED, /* by transfers, in frames */
+	REACH_DIRECT,   /* by transfers that need no CPU at the far end */
+};
+
+struct operand {
+	enum reach reach;
+	union {
+		char *memory;
+		struct handle handle;
+	};
+};
+
+/* One endpoint's part in a task: an input, a place for the result, both or neither. */
+struct participant {
+	struct participant *next;
+	struct endpoint *endpoint;
+	uint64_t id; /* by which the far end knows these buffers */
+	struct operand src, dst;
+};
+
+enum task_state {
+	TASK_RUNNABLE,
+	TASK_AWAITS_WINDOW, /* a link's, or its share of the slots */
+	TASK_AWAITS_SLOTS,
+	TASK_AWAITS_TRANSFERS, /* every chunk has started */
+	TASK_DONE,
+};
+
+/* Reduces the inputs into the sink, from left to right, and copies the sink to the destinations. */
+struct task {
+	/* The caller's. With no input, the sink stays as it is. */
+	struct participant *participants;
+	uint64_t bytes;
+	struct sink sink;
+	int32_t priority;
+	bool sink_changes;   /* before transfers could end; the result then leaves from a copy */
+	bool sink_read_next; /* so it should stay in the cache */
+	bool cold;           /* the cache can't hold all that tasks such as this one go through */
+
+	/* The engine's. */
+	bool cut_short;  /* some chunk had none of its inputs, as their endpoints were lost */
+	bool moves;      /* some buffer needs transfers */
+	bool many_links; /* several do */
+	bool from_copy;
+	bool bypasses_cache;
+	enum task_state state;
+	unsigned inputs, participant_count;
+	unsigned buffers; /* that each chunk needs, for inputs, the sum between groups or a copy */
+	unsigned slots;   /* that those take: small ones share */
+	unsigned buffers_per_slot;
+	unsigned chunks; /* in flight */
+	size_t chunk_bytes;
+	uint64_t started;     /* bytes, by chunks so far */
+	uint64_t sink_offset; /* of sink.memory in the task */
+	struct heap_entry order;
+	struct heap *woken_from;
+};
+
+#define for_each_participant(item, task)                                                           \
+	for (const struct participant *item = (task)->participants; (item); (item) = (item)->next)
+
+static inline bool needs_transfer(struct operand operand)
+{
+	return operand.reach >= REACH_STREAMED;
+}
+
+static inline bool participant_moves(const struct participant *participant)
+{
+	return needs_transfer(participant->src) || needs_transfer(participant->dst);
+}
+
+/* Of a task with no input: gives it a copy of the bytes that it has yet to start on. */
+static inline void task_move_sink(struct task *task, char *copy)
+{
+	memcpy(copy, task->sink.memory + (task->started - task->sink_offset),
+	       task->bytes - task->started);
+	task->sink.memory = copy;
+	task->sink_offset = task->started;
+}

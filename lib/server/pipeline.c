@@ -1,0 +1,453 @@
+#include "server/pipeline.h"
+
+#include "link/barrier.h"
+#include "server/intake.h"
+
+#define TURN_BYTES_PER_MEMBER (512 * KiB)
+#define MIN_TURN_BYTES (1 * MiB)
+#define MAX_TURN_BYTES (8 * MiB)
+
+int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
+		      struct messenger *messenger, struct poll_group *group,
+		      const struct sum_kernels *kernels)
+{
+	struct peers *peers = &pipeline->peers;
+
+	kvi_engine_init(&pipeline->engine, group, kernels);
+	kvi_tasks_init(&pipeline->tasks);
+
+	int status = kvi_ordering_open(&pipeline->ordering, control->assign.max_workers,
+				       control->options->stall_warning);
+
+	if (!status)
+		status = kvi_peers_open(peers, control, messenger);
+	for (unsigned rank = 0; rank < peers->count; rank++)
+		if (peers->items[rank].state == PEER_EXPECTED && !peers->items[rank].observer)
+			kvi_ordering_add_member(&pipeline->ordering, rank);
+	return status;
+}
+
+void kvi_pipeline_close(struct pipeline *pipeline)
+{
+	kvi_peers_close(&pipeline->peers);
+	kvi_tasks_destroy(&pipeline->tasks);
+	kvi_ordering_close(&pipeline->ordering);
+	kvi_engine_close(&pipeline->engine);
+}
+
+/* With this thread's error. */
+static COLD void fail_job(struct pipeline *pipeline, int status)
+{
+	pipeline->failed = true;
+	kvi_control_abort(pipeline->peers.control, status, kvl_error());
+}
+
+static COLD void run_out_of_memory(struct pipeline *pipeline)
+{
+	fail_job(pipeline, kvi_fail(-ENOMEM, "ran out of memory for requests"));
+}
+
+static COLD void blame(struct link *link)
+{
+	kvi_link_fail(link, -EPROTO, "it broke the protocol: %s", kvl_error());
+}
+
+static void reply(struct request *request)
+{
+	if (request->stripe)
+		request->stripe->requests--;
+	kvi_peer_reply(request);
+}
+
+/* Such a task has a buffer at the far end, so it never ends at once. */
+static void stage(struct pipeline *pipeline, struct request *request, enum request_state state)
+{
+	request->state = state;
+
+	struct lane_task *task = kvi_task_of_staging(&pipeline->tasks, request);
+
+	if (task)
+		kvi_engine_start(&pipeline->engine, &task->task);
+	else
+		run_out_of_memory(pipeline);
+}
+
+/* A buffered result that isn't inline goes ahead of the reply. */
+static void answer_buffered(struct pipeline *pipeline, struct request *request)
+{
+	if (request->record.dst_access > ACCESS_INLINE && request->body.sizes.dst)
+		stage(pipeline, request, REQUEST_STAGING_OUT);
+	else
+		reply(request);
+}
+
+/* Only on its turn can an op be sure that no write is under way. */
+static void offer_value(const struct store *store, struct request *request)
+{
+	struct link *link = request->peer->endpoint.link;
+	struct handle handle;
+
+	if (request->observer || !link ||
+	    !kvi_link_expose(link, store->region, store->value, false, &handle))
+		return;
+	request->reply.version = *store->version;
+	request->reply.value_address = handle.address;
+	request->reply.value_key = handle.key;
+}
+
+/* A status other than 0 comes with this thread's error. `result` is NULL for a buffered op. */
+static void end_op(struct pipeline *pipeline, struct op *op, char *result, int status, bool whole)
+{
+	const struct stripe *stripe = op->stripe;
+	uint32_t contributors = op->inputs;
+
+	for_each_request(request, &op->requests) {
+		contributors -=
+			request->peer->endpoint.lost && request->body.contributes && contributors;
+		if (status)
+			request_fail(request, status);
+	}
+	for_each_request(request, &op->requests) {
+		request->reply.contributors = contributors;
+		request->reply.position = op->stamp;
+		request->reply.flags = stripe->cut_short ? REPLY_CUT_SHORT : 0;
+		if (!status && request->body.buffered) {
+			answer_buffered(pipeline, request);
+			continue;
+		}
+		request->body.result = result;
+		if (!status && stripe->is_sync)
+			offer_value(stripe->store, request);
+		reply(request);
+	}
+	kvi_turn_end(&pipeline->ordering, op, whole);
+}
+
+static int failure_of(const struct lane_task *task)
+{
+	const struct store *store = task->op->stripe->store;
+
+	if (task->task.cut_short && task->op->kind == KVL_OP_BROADCAST)
+		return kvi_fail(
+			-ENOTCONN,
+			"key \"%s\": the broadcast's root, worker %d, was lost in the middle of it",
+			store->spec.name, first_request(&task->op->requests)->record.root);
+	if (task->torn)
+		return kvi_fail(
+			-ENOMEM,
+			"key \"%s\": a round overtook this pull, and a server has no room for a "
+			"copy of the value; pull less at a time. %s",
+			store->spec.name, kvi_budget_text(store->context->budget).text);
+	return 0;
+}
+
+static void end_task_of_op(struct pipeline *pipeline, struct lane_task *task)
+{
+	struct op *op = task->op;
+	char *result = task->task.sink.memory;
+	bool whole = !task->task.cut_short;
+	int status = failure_of(task);
+
+	kvi_task_free(&pipeline->tasks, task);
+	end_op(pipeline, op, result, status, whole);
+}
+
+static void apply_buffered(struct pipeline *pipeline, struct op *op)
+{
+	struct store *store = op->stripe->store;
+	struct store_request *first = NULL, **last = &first;
+
+	for_each_request(request, &op->requests) {
+		*last = &request->body;
+		last = &request->body.next;
+	}
+
+	int status = store->ops->reserve ? store->ops->reserve(store, first, op->inputs) : 0;
+
+	if (!status)
+		status = store->ops->apply(store, first, op->inputs);
+	if (status == -ENOMEM)
+		kvi_error_set("ran out of memory for key \"%s\": %s", store->spec.name,
+			      kvl_error());
+	if (status && status != -EINVAL)
+		fail_job(pipeline, status);
+	else
+		end_op(pipeline, op, NULL, status, true);
+}
+
+static void begin_write(struct pipeline *pipeline, struct stripe *stripe)
+{
+	if (!list_empty(&stripe->observers))
+		kvi_tasks_detach_observers(&pipeline->tasks, stripe);
+	if (stripe->store->version)
+		*stripe->store->version += 1;
+	dma_store_barrier();
+}
+
+static void start_op(struct pipeline *pipeline, struct op *op)
+{
+	struct lane_task *task;
+
+	if (op->inputs && op->stripe->is_sync)
+		begin_write(pipeline, op->stripe);
+	if (op->is_void)
+		end_op(pipeline, op, NULL, 0, true);
+	else if (first_request(&op->requests)->body.buffered)
+		apply_buffered(pipeline, op);
+	else if (!(task = kvi_task_of_op(&pipeline->tasks, &pipeline->ordering, op)))
+		run_out_of_memory(pipeline);
+	else if (kvi_engine_start(&pipeline->engine, &task->task))
+		end_task_of_op(pipeline, task);
+}
+
+static inline void advance(struct pipeline *pipeline)
+{
+	struct ordering *ordering = &pipeline->ordering;
+
+	while (!list_empty(&ordering->unsettled) || !list_empty(&ordering->answered)) {
+		struct op *op = kvi_turn_next(ordering);
+
+		list_drain(struct request, request, &ordering->answered, node)
+			reply(request);
+		if (op && !pipeline->failed)
+			start_op(pipeline, op);
+	}
+}
+
+void kvi_pipeline_advance(struct pipeline *pipeline)
+{
+	advance(pipeline);
+}
+
+static void admit(struct pipeline *pipeline, struct request *request)
+{
+	uint64_t since = kvi_ordering_admit(&pipeline->ordering, request);
+
+	if (since)
+		peer_count_lateness(request->peer, since, ordering_time(&pipeline->ordering));
+	advance(pipeline);
+}
+
+/* A worker's buffered requests stage in side by side, and take effect in the order sent. */
+static void admit_staged(struct pipeline *pipeline, struct peer *peer)
+{
+	while (!list_empty(&peer->staged) &&
+	       first_request(&peer->staged)->state == REQUEST_AWAITS_EARLIER) {
+		struct request *request =
+			container_of(list_shift(&peer->staged), struct request, node);
+
+		if (peer->state == PEER_LOST) { /* it may not be whole */
+			reply(request);
+		} else if (request->stripe ? kvi_intake_check_input(request)
+					   : kvi_peer_apply_segment(request)) {
+			request_fail(request, -EPROTO);
+			blame(peer->endpoint.link);
+			reply(request);
+		} else if (request->stripe) {
+			admit(pipeline, request);
+		} else {
+			answer_buffered(pipeline, request);
+		}
+	}
+}
+
+static void stage_in(struct pipeline *pipeline, struct request *request)
+{
+	const struct store_request *body = &request->body;
+
+	if (!pipeline->peers.started)
+		request->state = REQUEST_AWAITS_START;
+	else if (request->record.src_access > ACCESS_INLINE && body->input && body->sizes.src)
+		stage(pipeline, request, REQUEST_STAGING_IN);
+	else
+		request->state = REQUEST_AWAITS_EARLIER;
+}
+
+/* A worker may hear of the job's start, and send a message, before this lane has. */
+void kvi_pipeline_start(struct pipeline *pipeline)
+{
+	struct peers *peers = &pipeline->peers;
+
+	kvi_peers_start(peers);
+	for (struct peer *peer = peers->items; peer < peers->items + peers->count; peer++) {
+		for_each_request(request, &peer->staged)
+			stage_in(pipeline, request);
+		admit_staged(pipeline, peer);
+	}
+}
+
+static void end_staging(struct pipeline *pipeline, struct lane_task *task)
+{
+	struct request *request =
+		container_of(task->task.participants, struct request, participant);
+
+	kvi_task_free(&pipeline->tasks, task);
+	if (request->state == REQUEST_STAGING_OUT) {
+		reply(request);
+	} else {
+		request->state = REQUEST_AWAITS_EARLIER;
+		admit_staged(pipeline, request->peer);
+	}
+}
+
+/*
+ * An inline input is folded from the link's own buffer if the request can be answered at once, as
+ * when it completes a round of inline ones. Otherwise it is copied.
+ */
+static void admit_with_borrowed_input(struct pipeline *pipeline, struct request *request,
+				      const struct record *record)
+{
+	request->body.input = (char *)record->payload;
+	admit(pipeline, request);
+	if (request->state < REQUEST_AWAITS_CREDIT) /* a slab keeps the memory of a freed one */
+		request->participant.src.memory = request->body.input =
+			memcpy(request->payload, record->payload, record->payload_bytes);
+}
+
+static void take_request(struct pipeline *pipeline, struct request *request,
+			 const struct record *record)
+{
+	if (request->stripe)
+		request->stripe->requests++;
+	if (request->body.buffered) {
+		if (record->payload_bytes)
+			memcpy(request->body.input, record->payload, record->payload_bytes);
+		list_append(&request->peer->staged, &request->node);
+		stage_in(pipeline, request);
+		admit_staged(pipeline, request->peer);
+	} else if (record->payload_bytes) {
+		admit_with_borrowed_input(pipeline, request, record);
+	} else {
+		admit(pipeline, request);
+	}
+}
+
+static void receive_record(struct link *link, const void *data, size_t bytes)
+{
+	struct peer *peer = link->owner;
+	struct pipeline *pipeline = container_of(peer->peers, struct pipeline, peers);
+	struct request *request;
+	struct record record;
+
+	if (pipeline->failed)
+		return;
+	if (kvi_record_decode(data, bytes, &record)) {
+		blame(link);
+	} else if (!(request = slab_take(&pipeline->peers.requests))) {
+		run_out_of_memory(pipeline);
+	} else if (kvi_intake_check(&pipeline->ordering, peer, &record, request)) {
+		slab_give(&pipeline->peers.requests, request);
+		blame(link);
+	} else if (kvi_peer_take(request)) {
+		take_request(pipeline, request, &record);
+	} else {
+		run_out_of_memory(pipeline);
+	}
+}
+
+const struct link_handler kvi_pipeline_link_handler = {
+	.record = receive_record,
+	.writable = kvi_peer_link_writable,
+	.failed = kvi_peer_link_failed,
+};
+
+/* Elsewhere the link's failure ends the job, but dropping a worker wouldn't finish its chunk. */
+static void check_stuck(struct pipeline *pipeline)
+{
+	const struct workspace *space = &pipeline->engine.space;
+
+	if (space->exhausted || pipeline->ordering.exhausted)
+		run_out_of_memory(pipeline);
+	else if (space->unmappable && pipeline->peers.control->assign.elastic)
+		fail_job(pipeline,
+			 kvi_fail(-EPROTO,
+				  "can't go on, as worker %u named memory that it hasn't shared",
+				  container_of(space->unmappable, struct peer, endpoint)->rank));
+}
+
+/*
+ * A turn's replies may wake every member, so with turns of one size the wake-ups would grow as the
+ * square of their number.
+ */
+bool kvi_pipeline_run(struct pipeline *pipeline)
+{
+	bool worked = pipeline_has_work(pipeline);
+	int64_t budget =
+		(int64_t)clamp_u64(TURN_BYTES_PER_MEMBER * pipeline->ordering.membership.count,
+				   MIN_TURN_BYTES, MAX_TURN_BYTES);
+
+	for (struct task *done; worked && (done = kvi_engine_run(&pipeline->engine, &budget));) {
+		struct lane_task *task = container_of(done, struct lane_task, task);
+
+		if (task->op) {
+			end_task_of_op(pipeline, task);
+			advance(pipeline);
+		} else {
+			end_staging(pipeline, task);
+		}
+	}
+	if (!pipeline->failed)
+		check_stuck(pipeline);
+	return worked;
+}
+
+void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading)
+{
+	struct ordering *ordering = &pipeline->ordering;
+
+	for_each_stripe(stripe, ordering)
+		if (loading)
+			kvi_tasks_detach_observers(&pipeline->tasks, stripe);
+	kvi_ordering_set_loading(ordering, loading);
+	advance(pipeline);
+}
+
+bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank)
+{
+	if (rank >= pipeline->peers.count || !kvi_peer_leave(&pipeline->peers.items[rank]))
+		return false;
+	if (!pipeline->peers.control->assign.elastic)
+		kvi_membership_note_closed(&pipeline->ordering.membership, rank);
+	kvi_ordering_stop_waiting_for(&pipeline->ordering, rank);
+	advance(pipeline);
+	return true;
+}
+
+/* Its requests that wait are dropped at once. Those in the engine run to their ends without it. */
+static void lose_worker(struct pipeline *pipeline, struct peer *peer, bool only_read)
+{
+	bool may_have_tickets = peer->state != PEER_LEFT && !only_read;
+
+	kvi_engine_cut(&pipeline->engine, &peer->endpoint);
+	kvi_ordering_evict(&pipeline->ordering, peer->rank, may_have_tickets);
+	kvi_peer_lose(peer);
+}
+
+bool kvi_pipeline_change_rank(struct pipeline *pipeline, const struct control_rank *order)
+{
+	struct ordering *ordering = &pipeline->ordering;
+
+	if (order->rank >= pipeline->peers.count)
+		return false;
+
+	struct peer *peer = &pipeline->peers.items[order->rank];
+
+	if (order->step == RANK_OPEN ? peer->endpoint.link || peer->requests
+				     : peer->state == PEER_LOST)
+		return false;
+	if (order->step == RANK_OPEN) {
+		kvi_peer_expect(&pipeline->peers, order->rank, order->incarnation, order->observer);
+	} else if (order->step == RANK_WAIT) {
+		kvi_ordering_stop_waiting_for(ordering, order->rank);
+	} else if (order->step == RANK_ADMIT) {
+		kvi_ordering_restart_rounds(ordering);
+		if (!peer->observer)
+			kvi_ordering_add_member(ordering, order->rank);
+	} else {
+		lose_worker(pipeline, peer, order->observer);
+	}
+	advance(pipeline);
+	if (order->step != RANK_CLEAR)
+		kvi_peer_confirm_rank(peer);
+	return true;
+}

@@ -1,0 +1,34 @@
+/* The library's own requests to a server, on the message thread: updaters, checkpoints, links. */
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "message/messenger.h"
+#include "store/updaters.h"
+
+struct lane;
+
+struct service {
+	/* The server sets these. */
+	struct control_client *control;
+	struct messenger *messenger;
+	struct lane *const *lanes;
+	unsigned lane_count;
+
+	struct updaters updaters;
+	atomic_bool sealed;
+
+	struct checkpoint *checkpoint; /* being restored */
+	struct file_lock claim;        /* on the folder of the last save */
+	bool warned_of_no_locks;
+	struct pruning pruning;
+};
+
+void kvi_service_close(struct service *service);
+
+/* The messenger's hook. */
+bool kvi_service_serve(struct service *service, struct kvl_message *request);
+
+/* From any thread. */
+int kvi_service_register(struct service *service, const struct custom_updater *updater);
+/* The program has registered all of its updaters, so a request for another need wait no longer. */
+void kvi_service_seal(struct service *service);

@@ -1,0 +1,106 @@
+/*
+ * A store holds one stripe of a key, and knows what each op does to it. It knows nothing of the
+ * network or of the order of ops, and takes no lock: one lane owns it.
+ */
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "mem/arena.h"
+#include "mem/budget.h"
+#include "mem/placement.h"
+#include "store/updaters.h"
+#include "sum/sink.h"
+#include "wire/record.h"
+
+/* The rows of one push, from any number of requests, gathered by id. */
+struct row_batch {
+	struct row_input *inputs;
+	size_t input_count, input_capacity;
+	struct row_target *targets;
+	size_t target_count, target_capacity;
+};
+
+/* What a lane's stores share. The lane sets the fields up to `closing`. */
+struct store_context {
+	hwloc_topology_t topology;
+	const struct place *place;
+	struct budget *budget;
+	const struct sum_kernels *kernels;
+	struct updaters *updaters;
+	/* Zeroed. They belong to the thread that makes and frees the stores. */
+	struct arena sync_values, async_values;
+	bool closing; /* the arenas are about to go, with all that is in them */
+
+	/* Scratch, for one pass over at most MAX_ROW_BYTES. */
+	char *carry; /* SUM_CARRY_FACTOR times that */
+	char *sum;   /* twice that */
+	struct row_batch batch;
+};
+
+/* One worker's request, as a store sees it. */
+struct store_request {
+	const struct request_record *record;
+
+	/* From `check`. */
+	struct request_sizes sizes;
+	struct span part; /* the stripe's, of the request's range */
+	bool contributes; /* to what the op writes */
+	bool buffered;    /* it is of no use in chunks, so it is staged whole and goes to `apply` */
+
+	char *input, *result;       /* if it is buffered or inline */
+	struct store_request *next; /* of the same round, in rank order */
+};
+
+struct store {
+	const struct store_ops *ops;
+	struct store_context *context;
+	struct spec spec;
+	struct span span; /* of the whole value; for a table, the stripe's index and their number */
+	bool written;     /* by any set, push or restore */
+	bool assigns;     /* a push replaces what it holds */
+
+	/* Where a worker may read it without the lane, if anywhere. */
+	const struct region *region;
+	char *value;
+	volatile uint64_t
+		*version; /* changes before the value does, so that the worker can check */
+};
+
+/* In an op, `first` leads its requests, and `inputs` of those contribute. */
+struct store_ops {
+	size_t size; /* of the store's struct, which starts with a struct store */
+	int (*init)(struct store *store);
+	/* Also after `init` has failed. */
+	void (*free)(struct store *store);
+
+	/* Checks a peer's record, and describes it. -EPROTO. */
+	int (*check)(const struct store *store, struct store_request *request);
+	/* For an op that isn't buffered: says where the engine reduces it to, or reads it from. */
+	void (*bind)(struct store *store, const struct store_request *first, uint32_t inputs,
+		     struct sink *sink);
+	/* Optional: makes room for a buffered op, and changes nothing that can be read. -ENOMEM. */
+	int (*reserve)(struct store *store, const struct store_request *first, uint32_t inputs);
+	/* Carries it out and fills in the results. Only -EINVAL leaves the store fit for use. */
+	int (*apply)(struct store *store, const struct store_request *first, uint32_t inputs);
+
+	/* These two run on another thread, while nothing writes the store. */
+	struct shard (*snapshot)(const struct store *store);
+	/* Takes its own part, however the key was cut when saved. An error leaves it undefined. */
+	int (*restore)(struct store *store, const struct checkpoint *checkpoint,
+		       const struct saved_key *saved, const struct custom_updater *custom);
+};
+
+extern const struct store_ops kvi_dense_store, kvi_table_store;
+
+/* Close it whatever this returns, after its stores are freed. */
+int kvi_store_context_open(struct store_context *context);
+void kvi_store_context_close(struct store_context *context);
+
+/* Of the kind that the spec asks for. Mapping and registering its memory may take long. */
+int kvi_store_create(struct store_context *context, const struct spec *spec, struct span span,
+		     struct store **created);
+/* Harmless on NULL. */
+void kvi_store_free(struct store *store);
+
+/* -EINVAL, naming both, if the saved key can't become this one. */
+int kvi_store_check_saved(const struct store *store, const struct saved_key *saved);

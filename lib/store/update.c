@@ -1,0 +1,164 @@
+#include "store/update.h"
+
+#include "base/error.h"
+
+static void adopt(struct planes *planes, const struct updater *updater,
+		  const struct custom_updater *custom)
+{
+	planes->updater = *updater;
+	planes->custom = custom;
+	planes->store.assigns = updater->kind == KVL_UPDATE_ASSIGN;
+}
+
+int kvi_update_init(struct planes *planes)
+{
+	const struct spec *spec = &planes->store.spec;
+
+	adopt(planes, &(struct updater){.kind = spec->update}, NULL);
+	return spec->flags & KVL_KEY_MASTER_COPY && !kvi_planes_add(planes, PLANE_MASTER) ? -ENOMEM
+											  : 0;
+}
+
+void kvi_update_reset(struct planes *planes)
+{
+	kvi_planes_drop(planes, PLANE_STATE0);
+	kvi_planes_drop(planes, PLANE_STATE1);
+	adopt(planes, &(struct updater){.kind = KVL_UPDATE_ASSIGN}, NULL); /* which needs none */
+	planes->step = 0;
+}
+
+bool kvi_update_change(struct planes *planes, const struct updater *updater,
+		       const struct custom_updater *custom)
+{
+	unsigned states = custom ? custom->states : kvi_updater_states(updater);
+
+	if (!kvi_updater_continues(&planes->updater, updater))
+		kvi_update_reset(planes);
+	for (unsigned state = 0; state < states; state++)
+		if (!kvi_planes_add(planes, PLANE_STATE0 + state))
+			return false;
+	adopt(planes, updater, custom);
+	return true;
+}
+
+int kvi_update_check_rangeless(const struct store *store, struct store_request *request)
+{
+	const struct request_record *record = request->record;
+
+	if (record->offset || record->bytes)
+		return kvi_fail(-EPROTO, "it has a range");
+	if (record->flags & REQUEST_ASKS)
+		return 0;
+	request->sizes = request_sizes(&store->spec, record->kind, record->flags, 0);
+	request->contributes = record->kind != OP_SET_UPDATER && op_writes(record->kind);
+	request->buffered = true;
+	return 0;
+}
+
+int kvi_update_apply_setting(struct planes *planes, const struct store_request *request)
+{
+	const struct updater *updater = (const struct updater *)request->input;
+	const struct custom_updater *custom;
+
+	switch (request->record->kind) {
+	case OP_GET_STEPS:
+		memcpy(request->result, &planes->step, sizeof(planes->step));
+		return 0;
+	case OP_SET_STEPS:
+		planes->step = *(const uint64_t *)request->input & INT64_MAX;
+		return 0;
+	default:
+		if (kvi_updaters_find(planes->store.context->updaters, updater, &custom))
+			return -EPROTO; /* the worker didn't ask first */
+		return kvi_update_change(planes, updater, custom) ? 0 : -ENOMEM;
+	}
+}
+
+int kvi_update_check_has(const struct planes *planes, enum plane plane)
+{
+	if (planes->set >> plane & 1)
+		return 0;
+	return kvi_fail(-EINVAL,
+			"key \"%s\": its updater, %s, has no state%d; set the updater first",
+			planes->store.spec.name, kvi_updater_text(&planes->updater).text,
+			plane == PLANE_STATE1);
+}
+
+struct step kvi_update_step(const struct planes *planes, uint64_t number, struct update *scratch)
+{
+	if (planes->custom || (planes->updater.kind <= KVL_UPDATE_ADD &&
+			       !(planes->store.spec.flags & KVL_KEY_MASTER_COPY)))
+		return (struct step){number, NULL};
+	kvi_update_prepare(&planes->updater, number, scratch);
+	return (struct step){number, scratch};
+}
+
+/* A 16-bit sum's carry is an array of f32, which nothing has rounded. */
+static void finish_in_f32(const struct sum_kernels *kernels, struct sum_pass *pass, char *result)
+{
+	if (!pass->resume)
+		pass->carry = result;
+	kvi_sum_run(kernels, pass);
+	kvi_sum_run(kernels, &(struct sum_pass){.dtype = KVL_F32,
+						.count = pass->count,
+						.inputs = {pass->carry},
+						.input_count = 1,
+						.divisor = pass->divisor,
+						.outputs = {result},
+						.output_count = 1});
+}
+
+/* Leaves a pass that copies the new value. */
+static void run_custom(const struct planes *planes, struct step step, uint64_t unit,
+		       uint64_t position, struct sum_pass *pass)
+{
+	const struct store_context *context = planes->store.context;
+	const struct kvl_updater settings = kvi_updater_public(&planes->updater);
+	char *value = plane_at(planes, PLANE_VALUE, unit);
+	char *master = plane_at(planes, PLANE_MASTER, unit);
+	const struct kvl_update_call call = {
+		.key = planes->store.spec.name,
+		.updater = &settings,
+		.step = step.number,
+		.position = position,
+		.count = pass->count,
+		.sum = context->sum,
+		.value = master ? master : value,
+		.state = {plane_at(planes, PLANE_STATE0, unit),
+			  plane_at(planes, PLANE_STATE1, unit)},
+		.dtype = master ? KVL_F32 : pass->dtype,
+	};
+
+	if (master) {
+		finish_in_f32(context->kernels, pass, context->sum);
+	} else {
+		pass->outputs[pass->output_count++] = context->sum;
+		kvi_sum_run(context->kernels, pass);
+	}
+	planes->custom->update(planes->custom->context, &call);
+	if (master)
+		kvi_sum_convert(context->kernels, value, pass->dtype, master, KVL_F32, pass->count);
+	*pass = (struct sum_pass){.dtype = KVL_U8,
+				  .count = pass->count * dtype_size(pass->dtype),
+				  .inputs = {value},
+				  .input_count = 1};
+}
+
+void kvi_update_aim(const struct planes *planes, struct step step, uint64_t unit, uint64_t position,
+		    struct sum_pass *pass)
+{
+	char *value = plane_at(planes, PLANE_VALUE, unit);
+
+	if (planes->custom) {
+		run_custom(planes, step, unit, position, pass);
+		return;
+	}
+	pass->outputs[pass->output_count++] = value;
+	pass->base = planes->updater.kind == KVL_UPDATE_ASSIGN ? NULL : value;
+	if (!step.fused)
+		return;
+	pass->update = step.fused;
+	pass->master = (float *)plane_at(planes, PLANE_MASTER, unit);
+	pass->state[0] = plane_at(planes, PLANE_STATE0, unit);
+	pass->state[1] = plane_at(planes, PLANE_STATE1, unit);
+}

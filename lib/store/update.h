@@ -1,0 +1,45 @@
+/* The updater of a store of planes: its settings, its step count, and its part in a push. */
+#pragma once
+
+#include "store/planes.h"
+
+/* Gives new planes the updater, and the master copy, that their spec declares. */
+int kvi_update_init(struct planes *planes);
+/* Forgets the updater and its state. */
+void kvi_update_reset(struct planes *planes);
+/* `custom` is the updater's, if it names one. False if there is no memory for its state. */
+bool kvi_update_change(struct planes *planes, const struct updater *updater,
+		       const struct custom_updater *custom);
+
+/* For a store's `check`: a request that names no range and no rows. */
+static inline bool is_rangeless(const struct request_record *record)
+{
+	return !op_has_extent(record->kind) || record->flags & REQUEST_ASKS;
+}
+
+int kvi_update_check_rangeless(const struct store *store, struct store_request *request);
+/* For its `apply`: OP_SET_UPDATER, OP_GET_STEPS and OP_SET_STEPS. */
+int kvi_update_apply_setting(struct planes *planes, const struct store_request *request);
+
+/* What OP_PULL_STATE or OP_SET_STATE is about. */
+static inline enum plane plane_of_state(const struct request_record *record)
+{
+	return record->flags & KVL_OP_MASTER_COPY ? PLANE_MASTER
+	       : record->flags & KVL_OP_STATE0    ? PLANE_STATE0
+						  : PLANE_STATE1;
+}
+
+/* -EINVAL if the updater has no such state. */
+int kvi_update_check_has(const struct planes *planes, enum plane plane);
+
+/* One push's use of the updater. */
+struct step {
+	uint64_t number;
+	const struct update *fused; /* NULL unless a kernel applies it */
+};
+
+struct step kvi_update_step(const struct planes *planes, uint64_t number, struct update *scratch);
+
+/* As a sink's `aim`, for the value from `unit` on. `position` is for a custom updater. */
+void kvi_update_aim(const struct planes *planes, struct step step, uint64_t unit, uint64_t position,
+		    struct sum_pass *pass);
