@@ -21,7 +21,7 @@ project_env = environment({
 project_tests = ['links', 'programs', 'sources', 'summary']
 # Instrumentation brings symbols and data of its own.
 if sanitizers == 'none' and not get_option('b_coverage')
-  project_tests += ['abi', 'symbols']
+  project_tests += ['abi', 'calls', 'symbols']
 endif
 
 foreach name : project_tests

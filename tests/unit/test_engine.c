@@ -1,0 +1,397 @@
+/* The engine with no job: its links are stand-ins, whose transfers end when a test says so. */
+#include "engine/engine.h"
+#include "link/driver.h"
+#include "unit.h"
+
+enum { ENDPOINTS = 20, MAX_TASKS = 6 };
+#define WINDOW (2 * MiB)
+
+struct rig {
+	struct poll_group group;
+	struct engine engine;
+	struct link links[ENDPOINTS];
+	struct endpoint endpoints[ENDPOINTS];
+	struct list in_flight; /* transfers, oldest first */
+	uint64_t random;
+};
+
+/* A sum of f32, with its buffers. A handle's address is a pointer of this process. */
+struct sum {
+	struct task task;
+	struct participant participants[ENDPOINTS];
+	float *inputs[ENDPOINTS], *results[ENDPOINTS];
+	unsigned count;
+	size_t elements;
+};
+
+static struct rig *rig_of(struct link *link)
+{
+	return container_of(link->group, struct rig, group);
+}
+
+static void start_direct(struct link *link, struct transfer *transfer)
+{
+	list_append(&rig_of(link)->in_flight, &transfer->node);
+}
+
+static char *map(struct link *link, struct handle handle, size_t bytes)
+{
+	(void)link;
+	(void)bytes;
+	return handle.key ? NULL : (char *)(uintptr_t)handle.address;
+}
+
+static void destroy(struct link *link)
+{
+	(void)link;
+}
+
+static int open_rig(void **state)
+{
+	static const struct link_ops ops = {
+		.destroy = destroy, .map = map, .start_direct = start_direct};
+	struct rig *rig = *state = calloc(1, sizeof(*rig));
+	const struct sum_kernels *kernels;
+
+	assert_int_equal(kvi_sum_select(ISA_AUTO, &kernels), 0);
+	assert_int_equal(kvi_poll_group_open(&rig->group), 0);
+	kvi_engine_init(&rig->engine, &rig->group, kernels);
+	assert_int_equal(kvi_pool_open(&rig->engine.space.pool, MIN_POOL_BYTES), 0);
+	rig->engine.space.pool.region.mrs[0].mr = rig; /* so that transfers are direct */
+	list_init(&rig->in_flight);
+	for (unsigned i = 0; i < ENDPOINTS; i++) {
+		kvi_link_init(&rig->links[i], &(struct link_terms){.ops = &ops,
+								   .group = &rig->group,
+								   .socket = -1,
+								   .ring_bytes = MIN_RING_BYTES});
+		rig->links[i].domain = 0;
+		rig->endpoints[i].link = &rig->links[i];
+	}
+	return 0;
+}
+
+static int close_rig(void **state)
+{
+	struct rig *rig = *state;
+
+	for (unsigned i = 0; i < ENDPOINTS; i++)
+		kvi_link_close(rig->endpoints[i].link);
+	kvi_engine_close(&rig->engine);
+	kvi_poll_group_close(&rig->group);
+	free(rig);
+	return 0;
+}
+
+static struct operand operand_of(enum reach reach, float *buffer)
+{
+	if (reach == REACH_LOCAL)
+		return (struct operand){reach, .memory = (char *)buffer};
+	return (struct operand){reach, .handle.address = (uintptr_t)buffer};
+}
+
+/* Between `count` endpoints from `first` on. Magnitudes vary, so another order gives other bits. */
+static struct sum *new_sum(struct rig *rig, unsigned first, unsigned count, size_t elements,
+			   enum reach reach)
+{
+	struct sum *sum = calloc(1, sizeof(*sum));
+
+	sum->count = count;
+	sum->elements = elements;
+	sum->task = (struct task){
+		.participants = sum->participants,
+		.bytes = elements * sizeof(float),
+		.sink = {.memory = calloc(elements + 1, sizeof(float)),
+			 .region = &rig->engine.space.pool.region,
+			 .dtype = KVL_F32},
+	};
+	for (unsigned i = 0; i < count; i++) {
+		sum->inputs[i] = calloc(elements + 1, sizeof(float));
+		sum->results[i] = calloc(elements + 1, sizeof(float));
+		for (size_t at = 0; at < elements; at++)
+			sum->inputs[i][at] = (float)(1 + random_below(&rig->random, 1 << 24)) /
+					     (float)(1 << random_below(&rig->random, 20));
+		sum->participants[i] = (struct participant){
+			.next = i + 1 < count ? &sum->participants[i + 1] : NULL,
+			.endpoint = &rig->endpoints[first + i],
+			.src = operand_of(reach, sum->inputs[i]),
+			.dst = operand_of(reach == REACH_LOCAL ? REACH_NONE : reach,
+					  sum->results[i]),
+		};
+	}
+	return sum;
+}
+
+static void free_sum(struct sum *sum)
+{
+	for (unsigned i = 0; i < sum->count; i++) {
+		free(sum->inputs[i]);
+		free(sum->results[i]);
+	}
+	free(sum->task.sink.memory);
+	free(sum);
+}
+
+static float plain_sum(const struct sum *sum, size_t at)
+{
+	float total = 0;
+	unsigned inputs = 0;
+
+	for (unsigned i = 0; i < sum->count; i++) {
+		if (sum->participants[i].src.reach && !sum->participants[i].endpoint->lost) {
+			total += sum->inputs[i][at];
+			inputs++;
+		}
+	}
+	return sum->task.sink.mean ? total / (float)inputs : total;
+}
+
+static void check_and_free(struct sum *sum)
+{
+	const float *sink = (const float *)sum->task.sink.memory;
+
+	for (size_t at = 0; at < sum->elements; at++)
+		assert_true(sink[at] == plain_sum(sum, at));
+	for (unsigned i = 0; i < sum->count; i++) {
+		if (sum->participants[i].dst.reach && !sum->participants[i].endpoint->lost)
+			assert_memory_equal(sum->results[i], sink, sum->task.bytes);
+		assert_true(sum->results[i][sum->elements] == 0);
+	}
+	free_sum(sum);
+}
+
+static struct task *run(struct rig *rig)
+{
+	int64_t budget = INT64_MAX;
+
+	return kvi_engine_run(&rig->engine, &budget);
+}
+
+static void end_transfer(struct rig *rig, struct transfer *transfer)
+{
+	char *remote = (char *)(uintptr_t)transfer->remote.address + transfer->span.offset;
+
+	memcpy(transfer->write ? remote : transfer->local,
+	       transfer->write ? transfer->local : remote, transfer->bytes);
+	list_remove(&transfer->node);
+	list_append(&rig->group.finished, &transfer->node);
+}
+
+/* Ends transfers in a random order, but none of `stalled`. NULL if nothing more can be done. */
+static struct task *run_to_a_task(struct rig *rig, const struct link *stalled)
+{
+	for (;;) {
+		struct task *done = run(rig);
+		struct transfer *chosen = NULL;
+		unsigned seen = 0;
+
+		if (done)
+			return done;
+		list_for_each(struct transfer, transfer, &rig->in_flight, node)
+			if (transfer->link != stalled && !random_below(&rig->random, ++seen))
+				chosen = transfer;
+		if (!chosen)
+			return NULL;
+		end_transfer(rig, chosen);
+	}
+}
+
+static void assert_idle(const struct rig *rig)
+{
+	const struct pool *pool = &rig->engine.space.pool;
+
+	assert_false(engine_has_work(&rig->engine));
+	assert_int_equal(pool->free_count, pool->slot_count);
+	assert_int_equal(rig->engine.chunks.used + rig->engine.space.transfers.used, 0);
+	for (const struct endpoint *at = rig->endpoints; at < rig->endpoints + ENDPOINTS; at++)
+		assert_int_equal(at->alone.window_used + at->with_others.window_used +
+					 at->alone.slots_held + at->with_others.slots_held,
+				 0);
+}
+
+#define RIG_TEST(name)                                                                             \
+	static void name##_on(struct rig *rig);                                                    \
+	static void name(void **state)                                                             \
+	{                                                                                          \
+		name##_on(*state);                                                                 \
+		assert_idle(*state);                                                               \
+	}                                                                                          \
+	static void name##_on(struct rig *rig)
+
+RIG_TEST(a_task_in_local_memory_or_an_empty_one_ends_at_once)
+{
+	struct sum *local = new_sum(rig, 0, ENDPOINTS, 10000, REACH_LOCAL);
+	struct sum *empty = new_sum(rig, 0, 2, 0, REACH_DIRECT);
+
+	assert_true(kvi_engine_start(&rig->engine, &local->task));
+	assert_true(kvi_engine_start(&rig->engine, &empty->task));
+	check_and_free(local);
+	check_and_free(empty);
+}
+
+RIG_TEST(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfers)
+{
+	static const enum reach reaches[] = {REACH_NONE, REACH_MAPPED, REACH_DIRECT, REACH_LOCAL};
+
+	for (int trial = 0; trial < 100; trial++) {
+		struct sum *sums[MAX_TASKS];
+
+		for (unsigned i = 0; i < MAX_TASKS; i++) {
+			unsigned count = 1 + random_below(&rig->random, ENDPOINTS);
+			size_t elements = 1 + random_below(&rig->random, i % 2 ? 100 : 12000);
+			struct sum *sum = sums[i] = new_sum(rig, 0, count, elements, REACH_DIRECT);
+
+			for (unsigned at = 1; at < count; at++) {
+				sum->participants[at].src = operand_of(
+					reaches[random_below(&rig->random, 4)], sum->inputs[at]);
+				sum->participants[at].dst.reach =
+					reaches[random_below(&rig->random, 3)];
+			}
+			sum->task.sink.mean = random_below(&rig->random, 2);
+			sum->task.sink_changes = random_below(&rig->random, 2);
+			assert_false(kvi_engine_start(&rig->engine, &sum->task));
+		}
+		for (unsigned i = 0; i < MAX_TASKS; i++)
+			assert_non_null(run_to_a_task(rig, NULL));
+		for (unsigned i = 0; i < MAX_TASKS; i++) {
+			assert_int_equal(sums[i]->task.state, TASK_DONE);
+			check_and_free(sums[i]);
+		}
+	}
+}
+
+RIG_TEST(higher_priority_goes_first_and_then_the_older)
+{
+	static const int32_t priorities[] = {0, 5, 0, -1, 5};
+	static const unsigned order[] = {1, 4, 0, 2, 3};
+	struct sum *sums[ARRAY_SIZE(order)];
+
+	for (unsigned i = 0; i < ARRAY_SIZE(order); i++) {
+		sums[i] = new_sum(rig, 0, 2, 9000, REACH_MAPPED);
+		sums[i]->task.priority = priorities[i];
+		kvi_engine_start(&rig->engine, &sums[i]->task);
+	}
+	for (unsigned i = 0; i < ARRAY_SIZE(order); i++) {
+		assert_ptr_equal(run(rig), &sums[order[i]]->task);
+		check_and_free(sums[order[i]]);
+	}
+}
+
+RIG_TEST(a_run_stops_when_its_budget_is_used_up)
+{
+	struct sum *sum = new_sum(rig, 0, 2, MiB / sizeof(float), REACH_MAPPED);
+	int64_t budget = 256 * KiB;
+
+	kvi_engine_start(&rig->engine, &sum->task);
+	assert_null(kvi_engine_run(&rig->engine, &budget));
+	assert_int_equal(sum->task.started, 128 * KiB);
+	assert_ptr_equal(run(rig), &sum->task);
+	check_and_free(sum);
+}
+
+RIG_TEST(a_stalled_link_holds_half_the_slots_at_most_and_stalls_only_its_tasks)
+{
+	const struct pool *pool = &rig->engine.space.pool;
+	struct sum *alone = new_sum(rig, 0, 1, MiB, REACH_DIRECT);
+	struct sum *with_others = new_sum(rig, 0, 3, MiB / 8, REACH_DIRECT);
+	struct sum *elsewhere = new_sum(rig, 3, 9, MiB / 8, REACH_DIRECT);
+
+	kvi_engine_start(&rig->engine, &alone->task);
+	kvi_engine_start(&rig->engine, &with_others->task);
+	kvi_engine_start(&rig->engine, &elsewhere->task);
+	assert_ptr_equal(run_to_a_task(rig, &rig->links[0]), &elsewhere->task);
+	assert_null(run_to_a_task(rig, &rig->links[0]));
+	assert_in_range(pool->free_count, pool->slot_count / 2, pool->slot_count - 1);
+	assert_int_equal(alone->task.state, TASK_AWAITS_WINDOW);
+	assert_non_null(run_to_a_task(rig, NULL));
+	assert_non_null(run_to_a_task(rig, NULL));
+	check_and_free(alone);
+	check_and_free(with_others);
+	check_and_free(elsewhere);
+}
+
+RIG_TEST(a_link_has_one_window_of_bytes_in_flight)
+{
+	struct sum *pull = new_sum(rig, 0, 1, 3 * WINDOW / sizeof(float), REACH_DIRECT);
+	size_t bytes = 0;
+
+	pull->participants[0].src.reach = REACH_NONE;
+	memcpy(pull->task.sink.memory, pull->inputs[0], pull->task.bytes);
+	kvi_engine_start(&rig->engine, &pull->task);
+	assert_null(run(rig));
+	list_for_each(struct transfer, transfer, &rig->in_flight, node)
+		bytes += transfer->bytes;
+	assert_int_equal(bytes, WINDOW);
+	assert_ptr_equal(run_to_a_task(rig, NULL), &pull->task);
+	assert_memory_equal(pull->results[0], pull->inputs[0], pull->task.bytes);
+	free_sum(pull);
+}
+
+RIG_TEST(a_sink_that_changes_is_sent_as_it_was_and_can_move_to_a_copy)
+{
+	struct sum *pull = new_sum(rig, 0, 1, MiB / sizeof(float), REACH_DIRECT);
+	char *value = pull->task.sink.memory;
+
+	pull->participants[0].src.reach = REACH_NONE;
+	pull->task.sink_changes = true;
+	memcpy(value, pull->inputs[0], MiB);
+	kvi_engine_start(&rig->engine, &pull->task);
+	assert_null(run(rig));
+	assert_in_range(pull->task.started, 1, MiB - 1);
+	task_move_sink(&pull->task, malloc(MiB - pull->task.started));
+	memset(value, 0, MiB);
+	assert_ptr_equal(run_to_a_task(rig, NULL), &pull->task);
+	assert_memory_equal(pull->results[0], pull->inputs[0], MiB);
+	free(value);
+	free_sum(pull);
+}
+
+RIG_TEST(tasks_go_on_without_an_endpoint_that_is_cut)
+{
+	struct sum *mean = new_sum(rig, 0, 10, 50000, REACH_DIRECT);
+	struct sum *its_own = new_sum(rig, 4, 1, 50000, REACH_DIRECT);
+
+	mean->task.sink.mean = true;
+	kvi_engine_start(&rig->engine, &mean->task);
+	kvi_engine_start(&rig->engine, &its_own->task);
+	assert_null(run_to_a_task(rig, &rig->links[4]));
+	kvi_engine_cut(&rig->engine, &rig->endpoints[4]);
+	assert_non_null(run_to_a_task(rig, NULL));
+	assert_non_null(run_to_a_task(rig, NULL));
+	assert_false(mean->task.cut_short);
+	assert_true(its_own->task.cut_short);
+	assert_true(mean->results[4][0] == 0);
+	check_and_free(mean);
+	check_and_free(its_own);
+}
+
+RIG_TEST(a_bad_handle_fails_its_link_and_writes_nothing)
+{
+	struct sum *sum = new_sum(rig, 0, 2, 100, REACH_MAPPED);
+
+	sum->participants[1].src.handle.key = 1;
+	kvi_engine_start(&rig->engine, &sum->task);
+	assert_null(run(rig));
+	assert_ptr_equal(rig->engine.space.unmappable, &rig->endpoints[1]);
+	assert_int_equal(rig->links[1].failure.status, -EPROTO);
+	assert_true(sum->results[0][0] == 0 && *(float *)sum->task.sink.memory == 0);
+	free_sum(sum);
+}
+
+#define CASE(name) cmocka_unit_test_setup_teardown(name, open_rig, close_rig)
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		CASE(a_task_in_local_memory_or_an_empty_one_ends_at_once),
+		CASE(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfers),
+		CASE(higher_priority_goes_first_and_then_the_older),
+		CASE(a_run_stops_when_its_budget_is_used_up),
+		CASE(a_stalled_link_holds_half_the_slots_at_most_and_stalls_only_its_tasks),
+		CASE(a_link_has_one_window_of_bytes_in_flight),
+		CASE(a_sink_that_changes_is_sent_as_it_was_and_can_move_to_a_copy),
+		CASE(tasks_go_on_without_an_endpoint_that_is_cut),
+		CASE(a_bad_handle_fails_its_link_and_writes_nothing),
+	};
+
+	return cmocka_run_group_tests_name("engine", tests, NULL, NULL);
+}
