@@ -65,7 +65,7 @@ static struct job_verdict verdict_at(int launcher)
 	struct job_verdict verdict;
 
 	CHECK(kvi_verdict_receive(launcher, &verdict));
-	CHECK_EQ(verdict.status, 1); /* the job has started */
+	CHECK_EQ(verdict.status, VERDICT_STARTED);
 	CHECK(kvi_verdict_receive(launcher, &verdict));
 	return verdict;
 }
@@ -97,7 +97,14 @@ TEST_ON(ON_SHM, the_launcher_gets_the_culprit_as_data)
 		CHECK_CONTAINS(verdict.message, "aborted: worker 0 is fine");
 	}
 	run_job(JOB(.workers = 2, .body = sum_once));
-	CHECK_OK(verdict_at(launcher).status);
+
+	struct job_verdict verdict = verdict_at(launcher);
+
+	for (int closed = 0; closed < 2; closed++) {
+		CHECK_EQ(verdict.status, VERDICT_CLOSED);
+		CHECK(kvi_verdict_receive(launcher, &verdict));
+	}
+	CHECK_OK(verdict.status);
 	unsetenv(VERDICT_VARIABLE);
 	close(launcher);
 }
