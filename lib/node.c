@@ -47,7 +47,7 @@ static void carry_segment(void *owner, enum kvl_role to, struct segment *segment
 	kvl_node *node = owner;
 
 	if (to == KVL_ROLE_SERVER)
-		kvi_worker_carry(node->worker, segment);
+		kvi_worker_send_segment(node->worker, segment);
 	else
 		kvi_server_carry(node->server, segment);
 }

@@ -94,3 +94,10 @@ static inline void *slab_find(const struct slab *slab, uint64_t handle)
 
 	return object && slab_handle(object) == handle ? object : NULL;
 }
+
+/* Every live object, in no order. The body may give it back. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares variables */
+#define slab_for_each(type, item, slab)                                                            \
+	for (uint32_t item##_index = 0; item##_index < (slab)->capacity; item##_index++)           \
+		for (type *item = slab_at(slab, item##_index); item; item = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */

@@ -26,25 +26,51 @@ struct zone {
 void kvi_arena_init(struct arena *arena)
 {
 	list_init(&arena->zones);
+	list_init(&arena->retired);
 	kvi_slab_init(&arena->extents, sizeof(struct extent));
 }
 
 static void retire_zone(struct arena *arena, struct zone *zone)
 {
-	arena->hooks->retiring(arena->owner, &zone->region);
-	kvi_region_discard(&zone->region);
-	kvi_region_unmap(&zone->region);
 	list_remove(&zone->node);
+	list_append(&arena->retired, &zone->node);
 	arena->zone_count--;
 	list_drain(struct extent, extent, &zone->extents, node)
 		slab_give(&arena->extents, extent);
-	free(zone);
+}
+
+void kvi_arena_retire_all(struct arena *arena)
+{
+	list_drain(struct zone, zone, &arena->zones, node)
+		retire_zone(arena, zone);
+}
+
+struct region *kvi_arena_next_retired(struct arena *arena)
+{
+	if (list_empty(&arena->retired))
+		return NULL;
+	return &container_of(list_shift(&arena->retired), struct zone, node)->region;
+}
+
+void kvi_arena_unmap(struct region *region)
+{
+	kvi_region_discard(region);
+	kvi_region_unmap(region);
+	free(container_of(region, struct zone, region));
+}
+
+static void unmap_retired(struct arena *arena)
+{
+	for (struct region *region; (region = kvi_arena_next_retired(arena));) {
+		arena->hooks->retiring(arena->owner, region);
+		kvi_arena_unmap(region);
+	}
 }
 
 void kvi_arena_destroy(struct arena *arena)
 {
-	list_drain(struct zone, zone, &arena->zones, node)
-		retire_zone(arena, zone);
+	kvi_arena_retire_all(arena);
+	unmap_retired(arena);
 	kvi_slab_destroy(&arena->extents);
 }
 
@@ -55,38 +81,26 @@ static void add_gap(struct zone *zone, struct extent *gap)
 	kvi_tree_insert(&zone->gaps, &gap->by_size);
 }
 
-static int map_zone(const struct arena *arena, size_t bytes, struct region *region)
+int kvi_arena_map(struct arena *arena, size_t bytes, struct region **region)
 {
 	size_t size = FIRST_ZONE_BYTES << min_u64(arena->zone_count / 2, MAX_DOUBLINGS);
+	struct zone *zone = calloc(1, sizeof(*zone));
 
+	if (!zone)
+		return kvi_fail_memory(arena->what);
 	while (arena->scratch && size < bytes && bytes <= MAX_SCRATCH_ZONE_BYTES)
 		size *= 2;
-	size = max_u64(size, bytes);
-	return kvi_region_map(region, size, arena->shareable && size <= kvi_shareable_limit(),
-			      arena->what);
-}
+	size = max_u64(size, round_up(bytes, CACHE_LINE));
 
-static int add_zone(struct arena *arena, size_t bytes, struct zone **added)
-{
-	struct zone *zone = calloc(1, sizeof(*zone));
-	struct extent *gap = zone ? slab_take(&arena->extents) : NULL;
-	int status = gap ? map_zone(arena, bytes, &zone->region) : kvi_fail_memory(arena->what);
+	int status = kvi_region_map(&zone->region, size,
+				    arena->shareable && size <= kvi_shareable_limit(), arena->what);
 
 	if (status) {
-		if (gap)
-			slab_give(&arena->extents, gap);
 		free(zone);
 		return status;
 	}
 	zone->region.id = ++arena->last_id;
-	*gap = (struct extent){.bytes = zone->region.size};
-	list_init(&zone->extents);
-	list_append(&zone->extents, &gap->node);
-	add_gap(zone, gap);
-	list_append(&arena->zones, &zone->node);
-	arena->zone_count++;
-	arena->hooks->created(arena->owner, &zone->region);
-	*added = zone;
+	*region = &zone->region;
 	return 0;
 }
 
@@ -117,7 +131,7 @@ static bool carve(struct arena *arena, struct zone *zone, struct extent *taken, 
 	return true;
 }
 
-int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block)
+int kvi_arena_take(struct arena *arena, size_t bytes, struct block *block)
 {
 	if (bytes > SIZE_MAX / 2)
 		return kvi_fail(-ENOMEM, "%s for %s is more than any host has",
@@ -132,14 +146,46 @@ int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block)
 	list_for_each(struct zone, zone, &arena->zones, node)
 		if (carve(arena, zone, taken, block))
 			return 0;
+	slab_give(&arena->extents, taken);
+	return -ENOSPC;
+}
 
-	struct zone *zone;
-	int status = add_zone(arena, taken->bytes, &zone);
+int kvi_arena_add(struct arena *arena, struct region *region, size_t bytes, struct block *block)
+{
+	struct zone *zone = container_of(region, struct zone, region);
+	struct extent *gap = slab_take(&arena->extents);
+	struct extent *taken = gap ? slab_take(&arena->extents) : NULL;
 
+	list_init(&zone->extents);
+	list_append(&arena->zones, &zone->node);
+	arena->zone_count++;
+	if (gap) {
+		*gap = (struct extent){.bytes = region->size};
+		list_append(&zone->extents, &gap->node);
+		add_gap(zone, gap);
+	}
+	if (!taken) {
+		retire_zone(arena, zone);
+		return kvi_fail_memory(arena->what);
+	}
+	*taken = (struct extent){.bytes = round_up(bytes, CACHE_LINE)};
+	carve(arena, zone, taken, block);
+	return 0;
+}
+
+int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block)
+{
+	struct region *region;
+	int status = kvi_arena_take(arena, bytes, block);
+
+	if (status != -ENOSPC)
+		return status;
+	status = kvi_arena_map(arena, bytes, &region);
 	if (status)
-		slab_give(&arena->extents, taken);
-	else
-		carve(arena, zone, taken, block);
+		return status;
+	arena->hooks->created(arena->owner, region);
+	status = kvi_arena_add(arena, region, bytes, block);
+	unmap_retired(arena);
 	return status;
 }
 
@@ -157,7 +203,7 @@ static void absorb_if_gap(struct arena *arena, struct zone *zone, struct extent 
 	slab_give(&arena->extents, gap);
 }
 
-void kvi_arena_free(struct arena *arena, const struct block *block)
+void kvi_arena_put(struct arena *arena, const struct block *block)
 {
 	struct zone *zone = container_of(block->region, struct zone, region);
 	struct extent *freed = block->extent;
@@ -174,4 +220,10 @@ void kvi_arena_free(struct arena *arena, const struct block *block)
 	absorb_if_gap(arena, zone, freed, freed->node.prev);
 	absorb_if_gap(arena, zone, freed, freed->node.next);
 	add_gap(zone, freed);
+}
+
+void kvi_arena_free(struct arena *arena, const struct block *block)
+{
+	kvi_arena_put(arena, block);
+	unmap_retired(arena);
 }

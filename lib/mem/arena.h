@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "base/list.h"
 #include "base/slab.h"
 #include "mem/region.h"
@@ -17,14 +19,15 @@ struct arena_hooks {
 };
 
 struct arena {
-	const struct arena_hooks *hooks;
+	const struct arena_hooks *hooks; /* not for the steps at the end of this file */
 	void *owner;
 	const char *what; /* for messages */
 	bool shareable;   /* as far as ulimit -f allows: a larger region is private */
 	bool zeroed;      /* blocks start as zeros */
 	bool scratch;     /* blocks come and go all the time, so all but huge regions stay */
 	struct list zones;
-	unsigned zone_count;
+	struct list retired; /* zones that are empty, and still mapped */
+	atomic_uint zone_count;
 	uint32_t last_id;
 	struct slab extents;
 };
@@ -42,3 +45,21 @@ void kvi_arena_destroy(struct arena *arena);
 
 int kvi_arena_alloc(struct arena *arena, size_t bytes, struct block *block);
 void kvi_arena_free(struct arena *arena, const struct block *block);
+
+/*
+ * The same in steps, for an owner that guards the arena with a lock. Only mapping and unmapping are
+ * slow, and they need no lock, though only one thread at a time may map.
+ */
+
+/* -ENOSPC, with no message, if it takes another region. */
+int kvi_arena_take(struct arena *arena, size_t bytes, struct block *block);
+int kvi_arena_map(struct arena *arena, size_t bytes, struct region **region);
+/* Takes the block from the new region. If that fails the region is retired. */
+int kvi_arena_add(struct arena *arena, struct region *region, size_t bytes, struct block *block);
+
+/* May retire the block's region. */
+void kvi_arena_put(struct arena *arena, const struct block *block);
+void kvi_arena_retire_all(struct arena *arena);
+/* A retired region, which the caller must unmap; NULL if there is none. */
+struct region *kvi_arena_next_retired(struct arena *arena);
+void kvi_arena_unmap(struct region *region);

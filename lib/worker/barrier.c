@@ -5,33 +5,30 @@
  * waiting, all meet a second time, having stopped starting ops. If nobody has a round pending then,
  * the lanes take it in, and everyone numbers the rounds from 0 again.
  */
-#include "worker/state.h"
+#include "worker/barrier.h"
 
 #define LOOK_PERIOD (10 * MILLISECOND)
 
 static bool is_quiet(const void *worker)
 {
-	return !((const struct worker *)worker)->program_ops;
+	return !((const struct worker *)worker)->dispatcher.count;
 }
 
 void kvi_worker_freeze(struct worker *worker, bool finish_ops)
 {
-	kvi_worker_lock(worker);
+	worker_lock(worker);
 	if (finish_ops)
-		kvi_progress_await(worker, is_quiet, worker, -1);
-	worker->frozen = true;
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
+		kvi_progress_await(&worker->progress, is_quiet, worker, -1);
+	worker->dispatcher.frozen = true;
+	worker_leave(worker);
 }
 
 void kvi_worker_thaw(struct worker *worker)
 {
-	kvi_worker_lock(worker);
-	worker->frozen = worker->gathering = false;
-	kvi_ops_start_waiting(worker);
-	kvi_poll_group_flush(&worker->group);
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
+	worker_lock(worker);
+	worker->dispatcher.frozen = worker->dispatcher.gathering = false;
+	kvi_dispatcher_start_waiting(&worker->dispatcher);
+	worker_leave(worker);
 }
 
 /* No op starts and no key is declared in between. */
@@ -52,8 +49,8 @@ static bool has_round_pending(struct worker *worker)
 {
 	bool found = false;
 
-	kvi_worker_lock(worker);
-	list_for_each(struct op, op, &worker->pending, age_node)
+	worker_lock(worker);
+	list_for_each(struct op, op, &worker->dispatcher.pending, age_node)
 		found |= op->args.key->spec.mode == KVL_MODE_SYNC && op_writes(op->args.kind);
 	worker_unlock(worker);
 	return found;
@@ -61,14 +58,9 @@ static bool has_round_pending(struct worker *worker)
 
 static void restart_rounds(struct worker *worker)
 {
-	kvi_worker_lock(worker);
-	for (size_t id = 0; id < worker->key_capacity; id++) {
-		struct kvl_key *key = worker->keys_by_id[id];
-
-		if (key)
-			key->next_round = key->placed_round = 0;
-	}
-	worker->outsider = false;
+	worker_lock(worker);
+	kvi_keys_restart_rounds(&worker->keys);
+	worker->dispatcher.outsider = false;
 	worker_unlock(worker);
 }
 
@@ -76,19 +68,19 @@ int kvi_worker_meet(struct worker *worker, struct control_message *message, cons
 {
 	int status = kvi_control_call(worker->control, message, CONTROL_BARRIER, purpose);
 
-	kvi_worker_lock(worker);
-	worker_note_progress(worker);
+	worker_lock(worker);
+	stuck_note_progress(&worker->stuck);
 	worker_unlock(worker);
 	return status;
 }
 
 static int meet(struct worker *worker, struct control_message *message)
 {
-	int status =
-		kvi_worker_meet(worker, message,
-				worker->outsider ? "in a barrier, to become a member: that takes "
-						   "one at which no round is open"
-						 : "in a barrier");
+	int status = kvi_worker_meet(worker, message,
+				     worker->dispatcher.outsider
+					     ? "in a barrier, to become a member: that takes "
+					       "one at which no round is open"
+					     : "in a barrier");
 
 	if (!status && message->barrier.roles == KVL_WORKERS)
 		control_set_standing(worker->control, message->barrier.standing);
@@ -134,7 +126,7 @@ static int meet_as_outsider(struct worker *worker, uint32_t roles)
 	pause_worker(worker, true);
 	status = meet(worker,
 		      &(struct control_message){.type = CONTROL_BARRIER, .barrier.roles = roles});
-	while (!status && worker->outsider)
+	while (!status && worker->dispatcher.outsider)
 		status = meet_to_admit(worker);
 	resume_worker(worker);
 	return status;
@@ -148,8 +140,8 @@ static bool await_turn(struct worker *worker)
 	if (!kvi_messenger_is_own_thread(worker->messenger))
 		return pthread_mutex_lock(&worker->barrier_lock) == 0;
 	while (!is_in_checkpoint && !kvi_mutex_lock_within(&worker->barrier_lock, LOOK_PERIOD)) {
-		kvi_worker_lock(worker);
-		is_in_checkpoint = worker->gathering;
+		worker_lock(worker);
+		is_in_checkpoint = worker->dispatcher.gathering;
 		worker_unlock(worker);
 	}
 	return !is_in_checkpoint;
@@ -161,7 +153,8 @@ int kvi_worker_barrier(struct worker *worker, uint32_t roles)
 		return kvi_fail(-EDEADLK, "a handler can't wait in a barrier while its node is in "
 					  "kvl_save or kvl_restore; call it from another thread");
 
-	int status = (worker->outsider ? meet_as_outsider : meet_as_member)(worker, roles);
+	int status =
+		(worker->dispatcher.outsider ? meet_as_outsider : meet_as_member)(worker, roles);
 
 	pthread_mutex_unlock(&worker->barrier_lock);
 	return status;

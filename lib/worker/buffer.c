@@ -1,90 +1,135 @@
-/*
- * The memory that links can reach directly. Only what the caller has allocated or registered is
- * here: a cache keyed by address would go on moving the old pages after a free and a new mmap.
- */
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "worker/buffer.h"
+
 #include <sys/mman.h>
 
-#include "mem/placement.h"
-#include "worker/state.h"
-
-static void report_unpinned(struct worker *worker)
+static const struct logger *logger_of(const struct buffers *buffers)
 {
-	kvi_log(worker->logger, worker->told_of_memlock ? LOG_DEBUG : LOG_WARN,
-		"%s. Until then this memory is copied by the CPUs, where it could go one-sided",
-		kvl_error());
-	worker->told_of_memlock = true;
+	return buffers->routes->control->logger;
 }
 
-static void report_unshared(struct worker *worker, const struct region *region)
+/* Without the lock. */
+static void register_region(struct buffers *buffers, struct region *region)
 {
-	kvi_log(worker->logger, worker->buffers.told_of_file_limit ? LOG_DEBUG : LOG_WARN,
+	if (!kvi_poll_group_register(&buffers->routes->group, region, REGION_ALL_ACCESS))
+		return;
+	kvi_log(logger_of(buffers),
+		atomic_exchange(&buffers->told_of_memlock, true) ? LOG_DEBUG : LOG_WARN,
+		"%s. Until then this memory is copied by the CPUs, where it could go one-sided",
+		kvl_error());
+}
+
+static void report_unshared(struct buffers *buffers, const struct region *region)
+{
+	kvi_log(logger_of(buffers),
+		atomic_exchange(&buffers->told_of_file_limit, true) ? LOG_DEBUG : LOG_WARN,
 		"can't share %s with the servers on this host: raise ulimit -f. Until then this "
 		"memory is copied, where they could reach it directly",
 		kvi_bytes_text(region->size).text);
-	worker->buffers.told_of_file_limit = true;
 }
 
-static void place_and_pin(struct worker *worker, struct region *region, bool huge)
+/* NULL if it can't be loaded. Both pools may be growing, and then the first to load it wins. */
+static hwloc_topology_t topology_of(struct buffers *buffers)
 {
-	if (worker->arena.shareable && region->fd < 0)
-		report_unshared(worker, region);
-	if (worker->topology || kvi_topology_load(&worker->topology) == 0)
-		kvi_place_memory_here(worker->topology, region->base, region->size);
-	if (huge)
+	hwloc_topology_t loaded, none = NULL;
+
+	if (!buffers->topology && kvi_topology_load(&loaded) == 0 &&
+	    !atomic_compare_exchange_strong(&buffers->topology, &none, loaded))
+		hwloc_topology_destroy(loaded);
+	return buffers->topology;
+}
+
+/* Without the lock. */
+static int make_region(struct buffers *buffers, struct arena *arena, size_t bytes,
+		       struct region **made)
+{
+	int status = kvi_arena_map(arena, bytes, made);
+
+	if (status)
+		return status;
+
+	struct region *region = *made;
+	hwloc_topology_t topology = topology_of(buffers);
+
+	if (arena->shareable && region->fd < 0)
+		report_unshared(buffers, region);
+	if (topology)
+		kvi_place_memory_here(topology, region->base, region->size);
+	/* A job that never outgrows the first small regions takes only the pages that it touches.
+	 */
+	if (!arena->scratch && region->size > FIRST_ZONE_BYTES)
 		kvi_region_use_huge_pages(region);
-	if (kvi_poll_group_register(&worker->group, region, REGION_ALL_ACCESS))
-		report_unpinned(worker);
+	register_region(buffers, region);
+	return 0;
 }
 
-/* A job that never outgrows the first small regions takes only the pages that it touches. */
-static void buffers_created(void *owner, struct region *region)
+/* No link has seen a new region, so a job that fails meanwhile has nothing to fence in it. */
+static int pool_alloc(struct buffers *buffers, struct pool *pool, size_t bytes, struct block *block)
 {
-	place_and_pin(owner, region, region->size > FIRST_ZONE_BYTES);
+	int status = kvi_arena_take(&pool->arena, bytes, block);
+
+	if (status != -ENOSPC)
+		return status;
+	lock_release(buffers->lock);
+	pthread_mutex_lock(&pool->growth_lock);
+	kvi_lock(buffers->lock);
+	status = kvi_arena_take(&pool->arena, bytes, block);
+	if (status == -ENOSPC) {
+		struct region *region;
+
+		lock_release(buffers->lock);
+		status = make_region(buffers, &pool->arena, bytes, &region);
+		kvi_lock(buffers->lock);
+		if (!status)
+			status = kvi_arena_add(&pool->arena, region, bytes, block);
+	}
+	pthread_mutex_unlock(&pool->growth_lock);
+	return status;
 }
 
-static void staging_created(void *owner, struct region *region)
+static void pool_trim(struct buffers *buffers, struct pool *pool)
 {
-	place_and_pin(owner, region, false);
+	for (struct region *region; (region = kvi_arena_next_retired(&pool->arena));) {
+		kvi_routes_withdraw(buffers->routes, region);
+		lock_release(buffers->lock);
+		kvi_poll_group_deregister(&buffers->routes->group, region);
+		kvi_arena_unmap(region);
+		kvi_lock(buffers->lock);
+	}
 }
 
-static void region_retiring(void *owner, struct region *region)
+int kvi_staging_alloc(struct buffers *buffers, size_t bytes, struct block *block)
 {
-	struct worker *worker = owner;
-
-	for (size_t lane = 0; lane < worker->control->lane_count; lane++)
-		if (worker->routes[lane].link)
-			kvi_link_withdraw(worker->routes[lane].link, region);
-	kvi_poll_group_deregister(&worker->group, region);
+	return pool_alloc(buffers, &buffers->staging, bytes, block);
 }
 
-void kvi_buffers_init(struct worker *worker)
+int kvi_staging_take(struct buffers *buffers, size_t bytes, struct block *block)
 {
-	static const struct arena_hooks hooks = {buffers_created, region_retiring};
-	static const struct arena_hooks staging_hooks = {staging_created, region_retiring};
+	return kvi_arena_take(&buffers->staging.arena, bytes, block);
+}
 
-	worker->arena = (struct arena){.hooks = &hooks, .owner = worker, .what = "a buffer"};
-	kvi_arena_init(&worker->arena);
-	/* The two arenas' regions go to the same links, so their ids must differ. */
-	worker->staging = (struct arena){.hooks = &staging_hooks,
-					 .owner = worker,
-					 .what = "staging an op",
-					 .scratch = true,
-					 .last_id = UINT32_MAX / 2};
-	kvi_arena_init(&worker->staging);
+void kvi_staging_free(struct buffers *buffers, const struct block *block)
+{
+	kvi_arena_put(&buffers->staging.arena, block);
+}
+
+void kvi_staging_trim(struct buffers *buffers)
+{
+	pool_trim(buffers, &buffers->staging);
 }
 
 /* The first buffer that ends after `address`, or NULL. */
-static struct buffer *search(const struct worker *worker, const void *address)
+static struct buffer *search(const struct buffers *buffers, const void *address)
 {
-	struct tree_node *node = tree_at_least(&worker->buffers.by_end, (uintptr_t)address + 1);
+	struct tree_node *node = tree_at_least(&buffers->by_end, (uintptr_t)address + 1);
 
 	return node ? container_of(node, struct buffer, by_end) : NULL;
 }
 
-int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes,
-		    struct buffer **found)
+int kvi_buffers_find(const struct buffers *buffers, const void *start, size_t bytes,
+		     struct buffer **found)
 {
-	struct buffer *buffer = search(worker, start);
+	struct buffer *buffer = search(buffers, start);
 
 	*found = NULL;
 	if (!buffer || (uintptr_t)start < (uintptr_t)buffer->start)
@@ -101,102 +146,113 @@ int kvi_buffer_find(const struct worker *worker, const void *start, size_t bytes
 	return 0;
 }
 
-static int new_buffer(struct buffer **buffer)
-{
-	*buffer = calloc(1, sizeof(**buffer));
-	return *buffer ? 0 : kvi_fail_memory("the list of buffers");
-}
-
-static void insert(struct worker *worker, struct buffer *buffer)
+static void insert(struct buffers *buffers, struct buffer *buffer)
 {
 	buffer->by_end.key = (uintptr_t)buffer->start + buffer->bytes;
-	kvi_tree_insert(&worker->buffers.by_end, &buffer->by_end);
+	kvi_tree_insert(&buffers->by_end, &buffer->by_end);
 }
 
-int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start)
+int kvi_buffers_alloc(struct buffers *buffers, size_t bytes, void **start)
 {
-	struct buffer *buffer;
+	struct buffer *buffer = calloc(1, sizeof(*buffer));
 
-	kvi_worker_lock(worker);
+	if (!buffer)
+		return kvi_fail_memory("the list of buffers");
+	kvi_lock(buffers->lock);
 
-	int status = new_buffer(&buffer);
+	int status = pool_alloc(buffers, &buffers->allocated, bytes, &buffer->block);
 
-	if (!status)
-		status = kvi_arena_alloc(&worker->arena, bytes, &buffer->block);
 	if (status) {
 		free(buffer);
+		pool_trim(buffers, &buffers->allocated);
 	} else {
 		*start = buffer->start = buffer->block.start;
 		buffer->bytes = bytes;
-		insert(worker, buffer);
+		insert(buffers, buffer);
 	}
-	worker_unlock(worker);
+	lock_release(buffers->lock);
 	return status;
 }
 
-static int check_registrable(const struct worker *worker, char *start, size_t bytes)
+/* Takes the lock. Ops can find the buffer only once it `is_ready`. */
+static int claim_addresses(struct buffers *buffers, struct buffer *buffer, bool is_ready)
 {
-	const struct buffer *next = search(worker, start);
+	int status = 0;
+
+	kvi_lock(buffers->lock);
+
+	const struct buffer *next = search(buffers, buffer->start);
+
+	if (next && (uintptr_t)next->start < (uintptr_t)buffer->start + buffer->bytes)
+		status = kvi_fail(
+			-EEXIST, "kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
+			buffer->bytes, (void *)buffer->start,
+			next->registered ? "registered" : "kvl_alloc", (void *)next->start);
+	else if (is_ready)
+		insert(buffers, buffer);
+	lock_release(buffers->lock);
+	return status;
+}
+
+/* One allocation, which begins with the buffer. */
+struct registration {
+	struct buffer buffer;
+	struct region region;
+};
+
+int kvi_buffers_register(struct buffers *buffers, void *start, size_t bytes)
+{
 	size_t slack = (uintptr_t)start % kvi_page_size();
 
-	if (bytes > SIZE_MAX / 2 || msync(start - slack, bytes + slack, MS_ASYNC) < 0)
+	if (bytes > SIZE_MAX / 2 || msync((char *)start - slack, bytes + slack, MS_ASYNC) < 0)
 		return kvi_fail(-EFAULT, "kvl_register: the %zu bytes at %p are not all mapped",
-				bytes, (void *)start);
-	if (next && (uintptr_t)next->start < (uintptr_t)start + bytes)
-		return kvi_fail(-EEXIST,
-				"kvl_register: the %zu bytes at %p overlap the %s buffer at %p",
-				bytes, (void *)start, next->registered ? "registered" : "kvl_alloc",
-				(void *)next->start);
-	return 0;
-}
+				bytes, start);
 
-int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
-{
-	struct region *region = malloc(sizeof(*region));
-	struct buffer *buffer;
+	struct registration *own = malloc(sizeof(*own));
 
-	if (!region)
+	if (!own)
 		return kvi_fail_memory("a registration");
-	kvi_worker_lock(worker);
+	own->region = (struct region){.base = start, .size = bytes, .fd = -1};
+	own->buffer = (struct buffer){
+		.start = start, .bytes = bytes, .block.region = &own->region, .registered = true};
 
-	int status = check_registrable(worker, start, bytes);
+	int status = claim_addresses(buffers, &own->buffer, false);
 
-	if (!status)
-		status = new_buffer(&buffer);
-	if (status) {
-		free(region);
-	} else {
-		*region = (struct region){.base = start, .size = bytes, .fd = -1};
-		*buffer = (struct buffer){
-			.start = start, .bytes = bytes, .block.region = region, .registered = true};
-		if (kvi_poll_group_register(&worker->group, region, REGION_ALL_ACCESS))
-			report_unpinned(worker);
-		insert(worker, buffer);
+	if (!status) {
+		register_region(buffers, &own->region);
+		/* Another thread may have registered some of it meanwhile. */
+		status = claim_addresses(buffers, &own->buffer, true);
 	}
-	worker_unlock(worker);
+	if (status) {
+		kvi_poll_group_deregister(&buffers->routes->group, &own->region);
+		free(own);
+	}
 	return status;
 }
 
-static void free_buffer(struct worker *worker, struct buffer *buffer)
+/* May release the lock. */
+static void free_buffer(struct buffers *buffers, struct buffer *buffer)
 {
-	kvi_tree_remove(&worker->buffers.by_end, &buffer->by_end);
+	kvi_tree_remove(&buffers->by_end, &buffer->by_end);
 	if (buffer->registered) {
-		kvi_poll_group_deregister(&worker->group, buffer->block.region);
-		free(buffer->block.region);
+		lock_release(buffers->lock);
+		kvi_poll_group_deregister(&buffers->routes->group, buffer->block.region);
+		kvi_lock(buffers->lock);
 	} else {
-		kvi_arena_free(&worker->arena, &buffer->block);
+		kvi_arena_put(&buffers->allocated.arena, &buffer->block);
+		pool_trim(buffers, &buffers->allocated);
 	}
 	free(buffer);
 }
 
-int kvi_buffer_release(struct worker *worker, void *start, bool registered)
+int kvi_buffers_release(struct buffers *buffers, void *start, bool registered)
 {
 	const char *call = registered ? "kvl_unregister" : "kvl_free";
 	int status = 0;
 
-	kvi_worker_lock(worker);
+	kvi_lock(buffers->lock);
 
-	struct buffer *buffer = search(worker, start);
+	struct buffer *buffer = search(buffers, start);
 
 	if (!buffer || buffer->start != start || buffer->registered != registered) {
 		status =
@@ -207,18 +263,67 @@ int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 			kvi_fail(-EBUSY, "%s: a pending request uses the buffer at %p; wait for it",
 				 call, start);
 	} else {
-		free_buffer(worker, buffer);
+		free_buffer(buffers, buffer);
 	}
-	worker_unlock(worker);
+	lock_release(buffers->lock);
 	return status;
 }
 
-void kvi_buffers_destroy(struct worker *worker)
+void kvi_buffers_fence(const struct buffers *buffers, struct region *region, void *dst,
+		       size_t bytes)
 {
-	for (struct buffer *buffer; (buffer = search(worker, NULL));)
-		free_buffer(worker, buffer);
-	kvi_arena_destroy(&worker->arena);
-	kvi_arena_destroy(&worker->staging);
-	if (worker->topology)
-		hwloc_topology_destroy(worker->topology);
+	/* A registered buffer's region has no id, and no lane maps it. */
+	if (!region || !region->id || !buffers->allocated.arena.shareable)
+		return;
+	if (kvi_region_unshare(region))
+		kvi_log(logger_of(buffers), LOG_ERROR, "%s", kvl_error());
+	else if (dst)
+		kvi_region_isolate(dst, bytes);
+}
+
+static void pool_init(struct pool *pool)
+{
+	kvi_arena_init(&pool->arena);
+	pthread_mutex_init(&pool->growth_lock, NULL);
+}
+
+void kvi_buffers_init(struct buffers *buffers, struct worker_lock *lock, struct routes *routes)
+{
+	*buffers = (struct buffers){
+		.lock = lock,
+		.routes = routes,
+		.allocated.arena.what = "a buffer",
+		/* The two arenas' regions go to the same links, so their ids must differ. */
+		.staging.arena = {.what = "staging an op",
+				  .scratch = true,
+				  .last_id = UINT32_MAX / 2},
+	};
+	pool_init(&buffers->allocated);
+	pool_init(&buffers->staging);
+}
+
+/* Otherwise private memory is better: more huge pages, no descriptors. */
+void kvi_buffers_share(struct buffers *buffers)
+{
+	buffers->allocated.arena.shareable = buffers->staging.arena.shareable = true;
+}
+
+static void pool_destroy(struct buffers *buffers, struct pool *pool)
+{
+	kvi_arena_retire_all(&pool->arena);
+	pool_trim(buffers, pool);
+	kvi_arena_destroy(&pool->arena);
+	pthread_mutex_destroy(&pool->growth_lock);
+}
+
+void kvi_buffers_destroy(struct buffers *buffers)
+{
+	kvi_lock(buffers->lock);
+	for (struct buffer *buffer; (buffer = search(buffers, NULL));)
+		free_buffer(buffers, buffer);
+	pool_destroy(buffers, &buffers->allocated);
+	pool_destroy(buffers, &buffers->staging);
+	lock_release(buffers->lock);
+	if (buffers->topology)
+		hwloc_topology_destroy(buffers->topology);
 }

@@ -10,7 +10,7 @@
 #include "base/array.h"
 #include "checkpoint/checkpoint.h"
 #include "wire/message.h"
-#include "worker/state.h"
+#include "worker/barrier.h"
 
 enum { FIRST_PATIENCE_MS = 20 };
 
@@ -63,7 +63,7 @@ static int make_absolute(const char *folder, char path[PATH_BYTES])
 
 static bool has_no_op_under_way(const void *worker)
 {
-	list_for_each(struct op, op, &((const struct worker *)worker)->pending, age_node)
+	list_for_each(struct op, op, &((const struct worker *)worker)->dispatcher.pending, age_node)
 		if (op->passes_pause && op->args.key->active)
 			return false;
 	return true;
@@ -71,25 +71,22 @@ static bool has_no_op_under_way(const void *worker)
 
 static void open_to_handlers(struct worker *worker)
 {
-	kvi_worker_lock(worker);
-	worker->gathering = true;
-	kvi_ops_start_waiting(worker);
-	kvi_poll_group_flush(&worker->group);
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
+	worker_lock(worker);
+	worker->dispatcher.gathering = true;
+	kvi_dispatcher_start_waiting(&worker->dispatcher);
+	worker_leave(worker);
 	kvi_messenger_resume(worker->messenger);
 }
 
 /* True if the handler's ops end in time. Unless `go_on`, it can start no more. */
 static bool await_handler_ops(struct worker *worker, bool go_on, int timeout_ms)
 {
-	kvi_worker_lock(worker);
-	worker->gathering = go_on;
+	worker_lock(worker);
+	worker->dispatcher.gathering = go_on;
 
-	bool ended = kvi_progress_await(worker, has_no_op_under_way, worker, timeout_ms);
+	bool ended = kvi_progress_await(&worker->progress, has_no_op_under_way, worker, timeout_ms);
 
-	kvi_progress_hand_over(worker);
-	worker_unlock(worker);
+	worker_leave(worker);
 	return ended;
 }
 
@@ -134,7 +131,7 @@ static int let_handler_go_on(struct worker *worker, int wasted_ms)
 {
 	uint64_t start = clock_now();
 
-	kvi_worker_lock(worker);
+	worker_lock(worker);
 
 	bool was_slow_itself = has_no_op_under_way(worker);
 
@@ -403,7 +400,10 @@ int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, si
 		status = restore(&session, &saved, bytes);
 	else if (!status && bytes)
 		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
-	if (!status)
-		kvi_keys_clear_residuals(worker);
+	if (!status) {
+		worker_lock(worker);
+		kvi_keys_clear_residuals(&worker->keys);
+		worker_unlock(worker);
+	}
 	return end(&session, give_blob(status, &saved, blob, bytes));
 }

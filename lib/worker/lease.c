@@ -1,66 +1,63 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* An observer writes only under a lease, which a checkpoint recalls; see cluster/observers.c. */
-#include "worker/state.h"
+#include "worker/lease.h"
 
 /* A lease goes back after one or two of these with no write, since its holder might be stopped. */
 #define IDLE_PERIOD (50 * MILLISECOND)
 
-static void post(struct worker *worker, enum lease lease)
+static void post(struct write_lease *lease, enum lease state)
 {
-	worker->lease = lease;
+	lease->state = state;
 	kvi_control_post(
-		worker->control,
-		&(struct control_message){.type = CONTROL_LEASE, .item.id = lease == LEASE_WANTED});
+		lease->control,
+		&(struct control_message){.type = CONTROL_LEASE, .item.id = state == LEASE_WANTED});
 }
 
-bool kvi_lease_acquire(struct worker *worker)
+bool kvi_lease_acquire(struct write_lease *lease)
 {
-	if (worker->lease == LEASE_NONE)
-		post(worker, LEASE_WANTED);
-	worker->leased_writes += worker->lease == LEASE_HELD;
-	return worker->lease == LEASE_HELD;
+	if (lease->state == LEASE_NONE)
+		post(lease, LEASE_WANTED);
+	lease->writes += lease->state == LEASE_HELD;
+	return lease->state == LEASE_HELD;
 }
 
-/* Writes that have waited since the recall ask for the next lease. */
-static void settle(struct worker *worker)
+static bool return_if_recalled(struct write_lease *lease)
 {
-	if (worker->lease == LEASE_RECALLED && !worker->leased_writes)
-		post(worker, LEASE_NONE);
-	if (worker->lease != LEASE_RECALLED)
-		kvi_ops_start_waiting(worker);
+	if (lease->state != LEASE_RECALLED || lease->writes)
+		return false;
+	post(lease, LEASE_NONE);
+	return true;
 }
 
-void kvi_lease_release(struct worker *worker)
+bool kvi_lease_release(struct write_lease *lease)
 {
-	worker->lease_used = true;
-	if (!--worker->leased_writes && worker->lease == LEASE_RECALLED)
-		settle(worker);
+	lease->was_used = true;
+	lease->writes--;
+	return return_if_recalled(lease);
 }
 
-uint64_t kvi_lease_watch(struct worker *worker)
+bool kvi_lease_take_order(struct write_lease *lease, bool granted)
 {
-	if (worker->lease != LEASE_HELD || worker->failure.status || worker->retired)
+	/* A recall may have crossed with an idle lease on its way back. */
+	if (!granted && (lease->state == LEASE_NONE || lease->state == LEASE_WANTED))
+		return lease->control->options->observer;
+	if (lease->state != (granted ? LEASE_WANTED : LEASE_HELD))
+		return false;
+	lease->state = granted ? LEASE_HELD : LEASE_RECALLED;
+	return_if_recalled(lease);
+	return true;
+}
+
+uint64_t kvi_lease_watch(struct write_lease *lease)
+{
+	if (lease->state != LEASE_HELD)
 		return NEVER;
 
 	uint64_t now = clock_now();
 
-	if (now < worker->next_lease_look)
-		return worker->next_lease_look;
-	if (!worker->lease_used && !worker->leased_writes)
-		post(worker, LEASE_NONE);
-	worker->lease_used = false;
-	return worker->next_lease_look = now + IDLE_PERIOD;
-}
-
-bool kvi_lease_take_order(struct worker *worker, bool granted)
-{
-	/* A recall may have crossed with an idle lease on its way back. */
-	if (!granted && (worker->lease == LEASE_NONE || worker->lease == LEASE_WANTED))
-		return worker->control->options->observer;
-	if (worker->lease != (granted ? LEASE_WANTED : LEASE_HELD))
-		return false;
-	worker->lease = granted ? LEASE_HELD : LEASE_RECALLED;
-	settle(worker);
-	pthread_cond_signal(&worker->background_needed); /* which watches the lease */
-	return true;
+	if (now < lease->next_look)
+		return lease->next_look;
+	if (!lease->was_used && !lease->writes)
+		post(lease, LEASE_NONE);
+	lease->was_used = false;
+	return lease->next_look = now + IDLE_PERIOD;
 }

@@ -1,334 +1,104 @@
-/*
- * An op, from its turn on its key to its end.
- *
- * Ops on one key go one at a time, which keeps their order over stripes, chunks and one-sided
- * reads, and bounds what a lane must park. The exceptions are on async keys: a lane applies an
- * inline op, and a table's ops, in the order sent, so the next may follow at once.
- */
-#include "worker/state.h"
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "worker/op.h"
 
-static void record_failure(struct outcome *outcome, int status, const char *message)
+void kvi_op_pool_init(struct op_pool *pool, struct buffers *buffers)
 {
-	if (status && !outcome->status)
-		*outcome = (struct outcome){status, strdup(message)};
+	*pool = (struct op_pool){.buffers = buffers};
+	kvi_slab_init(&pool->ops, sizeof(struct op));
+	list_init(&pool->answered);
 }
 
-const char *kvi_outcome_message(const struct outcome *outcome)
+void kvi_op_pool_destroy(struct op_pool *pool)
 {
-	if (!outcome->status)
-		return "";
-	return outcome->message ? outcome->message
-				: "the op failed, with no memory left to say why";
+	kvi_slab_destroy(&pool->ops);
+	kvi_buffer_cache_destroy(&pool->row_maps);
 }
 
-struct op *kvi_op_new(struct worker *worker)
+/* Field by field, since clearing all of it would be a good part of a small op's cost. */
+struct op *kvi_op_new(struct op_pool *pool, const struct kvl_op *args)
 {
-	struct op *op = slab_take(&worker->ops);
+	struct op *op = slab_take(&pool->ops);
 
-	if (op) {
-		*op = (struct op){0};
-		list_init(&op->pieces);
-	}
+	if (!op)
+		return NULL;
+	memset(op, 0, offsetof(struct op, contributors));
+	memset(&op->contributors, 0,
+	       offsetof(struct op, staging) - offsetof(struct op, contributors));
+	op->staging.region = NULL;
+	op->args = *args;
+	args->key->users++;
 	return op;
 }
 
-static void free_piece(struct worker *worker, struct piece *piece)
+void kvi_op_free(struct op_pool *pool, struct op *op)
 {
-	list_remove(&piece->op_node);
-	list_remove(&piece->backlog_node);
-	slab_give(&worker->pieces, piece);
-}
-
-static void free_pieces(struct worker *worker, struct op *op)
-{
-	list_drain(struct piece, piece, &op->pieces, op_node)
-		free_piece(worker, piece);
-}
-
-static void free_staging(struct worker *worker, struct op *op)
-{
+	for (struct piece *piece = op->pieces, *next; piece; piece = next) {
+		next = piece->next;
+		piece_free(piece);
+	}
 	if (op->staging.region)
-		kvi_arena_free(&worker->staging, &op->staging);
+		kvi_staging_free(pool->buffers, &op->staging);
 	if (op->row_map)
-		kvi_buffer_cache_give(&worker->row_maps, op->row_map, op->row_map->size);
-	op->staging.region = NULL;
-	op->row_map = NULL;
-}
-
-void kvi_op_free(struct worker *worker, struct op *op)
-{
-	free_pieces(worker, op);
-	free_staging(worker, op);
-	free(op->outcome.message);
-	slab_give(&worker->ops, op);
-}
-
-static bool sends_buffered(const struct kvl_key *key)
-{
-	return key->is_for_messages || spec_is_table(&key->spec);
-}
-
-/* A lane takes a value's parcels in another order than its other ops. */
-static bool goes_alone(const struct kvl_key *key, const struct op *op)
-{
-	return op->args.kind >= OP_SET_UPDATER && !key->is_for_messages;
-}
-
-static bool may_start(const struct kvl_key *key, const struct op *op)
-{
-	if (key->barred ||
-	    (key->worker->frozen && !key->is_for_messages &&
-	     !(key->worker->gathering && op->passes_pause)) ||
-	    (sends_buffered(key) && key->active == MAX_BUFFERED) ||
-	    (key->ticketless && !kvi_op_needs_ticket(op)))
-		return false;
-	/* A first value would pass our earlier ops, if the lane holds those for it. */
-	return !key->active ||
-	       !(goes_alone(key, op) || spec_initialises(&key->spec, op->args.kind));
-}
-
-static void start_op(struct kvl_key *key, struct op *op)
-{
-	uint32_t kind = op->args.kind;
-
-	key->active++;
-	if (spec_is_round(&key->spec, kind))
-		op->round = key->next_round++;
-	kvi_op_compress(op);
-	kvi_op_enter_first_phase(op);
-	key->ticketless += op->phase == PHASE_TICKET;
-	op->bars = key->spec.mode == KVL_MODE_SYNC || goes_alone(key, op) ||
-		   kind == KVL_OP_SET_ONCE || (key->spec.staleness && op_is_push(kind));
-	if (!op->bars && !sends_buffered(key))
-		list_for_each(struct piece, piece, &op->pieces, op_node)
-			op->bars |= !piece->is_inline;
-	key->barred = op->bars;
-}
-
-static bool needs_lease(const struct op *op)
-{
-	return op->args.key->worker->control->options->observer && op_writes(op->args.kind);
-}
-
-/* A checkpoint waits for leased writes, so none may wait for a value that is to come after it. */
-static bool must_ask_for_value(const struct kvl_key *key, const struct op *op)
-{
-	return needs_lease(op) && !key->has_value && spec_awaits_value(&key->spec, op->args.kind);
-}
-
-static void ask_for_value(struct kvl_key *key, struct op *op)
-{
-	key->active++;
-	key->barred = op->bars = true;
-	kvi_op_ask_for_value(op);
-}
-
-static void start_waiting_ops(struct kvl_key *key)
-{
-	while (!list_empty(&key->waiting)) {
-		struct op *op = list_first(&key->waiting, struct op, node);
-		bool asks = must_ask_for_value(key, op);
-
-		if (!may_start(key, op) ||
-		    (!asks && needs_lease(op) && !kvi_lease_acquire(key->worker)))
-			return;
-		list_remove(&op->node);
-		if (asks)
-			ask_for_value(key, op);
-		else
-			start_op(key, op);
-	}
-}
-
-void kvi_ops_start_waiting(struct worker *worker)
-{
-	list_for_each(struct op, op, &worker->pending, age_node)
-		start_waiting_ops(op->args.key);
-}
-
-static void count_users(const struct op *op, int change)
-{
+		kvi_buffer_cache_give(&pool->row_maps, op->row_map, op->row_map->size);
 	if (op->src_buffer)
-		op->src_buffer->users += change;
+		op->src_buffer->users--;
 	if (op->dst_buffer)
-		op->dst_buffer->users += change;
+		op->dst_buffer->users--;
+	op->args.key->users--;
+	outcome_clear(&op->outcome);
+	slab_give(&pool->ops, op);
 }
 
-static bool involves_others(const struct op *op)
+int kvi_op_hold_buffers(struct op_pool *pool, struct op *op)
 {
-	const struct spec *spec = &op->args.key->spec;
+	const struct kvl_op *args = &op->args;
+	int status = 0;
 
-	return spec_is_round(spec, op->args.kind) || (spec->staleness && op_is_push(op->args.kind));
+	if (args->src)
+		status = kvi_buffers_find(pool->buffers, args->src, args->bytes, &op->src_buffer);
+	if (args->dst == args->src)
+		op->dst_buffer = op->src_buffer;
+	else if (args->dst && !status)
+		status = kvi_buffers_find(pool->buffers, args->dst, args->bytes, &op->dst_buffer);
+	if (op->src_buffer)
+		op->src_buffer->users++;
+	if (op->dst_buffer)
+		op->dst_buffer->users++;
+	return status;
 }
 
-static bool may_pass_pause(const struct worker *worker, const struct op *op)
+static size_t staged_bytes(const struct piece *piece, bool with_result)
 {
-	const struct kvl_key *key = op->args.key;
-
-	return !key->is_for_messages && !involves_others(op) &&
-	       kvi_messenger_is_own_thread(worker->messenger);
+	return round_up(with_result ? piece->sizes.held : piece->sizes.src, CACHE_LINE);
 }
 
-/* The owner's ops, and those that are before them on their keys. */
-static void let_pass_pause(struct worker *worker, const void *owner)
+int kvi_op_stage(struct op_pool *pool, struct op *op, bool with_result)
 {
-	list_for_each(struct op, op, &worker->pending, age_node)
-		if (op->request == owner || op->queue == owner)
-			op->args.key->last_awaited = op;
-	list_for_each(struct op, op, &worker->pending, age_node) {
-		struct kvl_key *key = op->args.key;
+	size_t total = CACHE_LINE;
 
-		if (!key->last_awaited)
-			continue;
-		worker->handler_moved |= !op->passes_pause && involves_others(op);
-		op->passes_pause = true;
-		if (op == key->last_awaited)
-			key->last_awaited = NULL;
+	op_for_each_piece(piece, op)
+		total += staged_bytes(piece, with_result);
+	op->state = OP_AWAITS_STAGING;
+
+	int status = kvi_staging_alloc(pool->buffers, total, &op->staging);
+
+	op->state = OP_NEW;
+	if (status)
+		return status;
+
+	char *next = op->staging.start;
+
+	op_for_each_piece(piece, op) {
+		piece->src = (struct piece_buffer){next, op->staging.region};
+		next += staged_bytes(piece, with_result);
 	}
-	kvi_ops_start_waiting(worker);
-	kvi_poll_group_flush(&worker->group);
+	return 0;
 }
 
-bool kvi_ops_await(struct worker *worker, bool (*done)(const void *), const void *owner,
-		   int timeout_ms)
+void kvi_op_fence(const struct op_pool *pool, const struct op *op)
 {
-	if (!worker->frozen || !kvi_messenger_is_own_thread(worker->messenger))
-		return kvi_progress_await(worker, done, owner, timeout_ms);
-	let_pass_pause(worker, owner);
-	worker->handler_waits = true;
-
-	bool is_done = kvi_progress_await(worker, done, owner, timeout_ms);
-
-	worker->handler_waits = false;
-	return is_done;
-}
-
-void kvi_op_begin(struct worker *worker, struct op *op, uint64_t now)
-{
-	op->stall = stall_begin(now, worker->group.options->stall_warning);
-	worker_note_progress(worker);
-	op->passes_pause = worker->gathering && may_pass_pause(worker, op);
-	count_users(op, 1);
-	if (worker->trace)
-		kvi_trace_begin(worker->trace, slab_handle(op), op->args.key->spec.name,
-				kvi_op_name(op->args.kind), op->args.bytes);
-	worker->program_ops += !op->args.key->is_for_messages;
-	list_append(&worker->pending, &op->age_node);
-	list_append(&op->args.key->waiting, &op->node);
-	start_waiting_ops(op->args.key);
-}
-
-static void report(struct worker *worker, struct op *op)
-{
-	struct request *request = op->request;
-
-	list_remove(&op->age_node);
-	count_users(op, -1);
-	if (worker->trace)
-		kvi_trace_end(worker->trace, slab_handle(op), op->args.key->spec.name,
-			      op->outcome.status);
-	if (op->args.key->is_for_messages) {
-		kvi_segment_done(worker, op);
-		kvi_op_free(worker, op);
-		kvi_progress_notify(worker);
-		return;
-	}
-	if (!op->outcome.status)
-		kvi_op_keep_results(op);
-	if (!--worker->program_ops || op->passes_pause)
-		kvi_progress_notify(worker);
-	if (!request) {
-		free_pieces(worker, op);
-		free_staging(worker, op);
-		kvi_queue_add_event(op->queue, op);
-		kvi_progress_notify(worker);
-		return;
-	}
-	record_failure(&request->outcome, op->outcome.status, kvi_outcome_message(&op->outcome));
-	kvi_op_free(worker, op);
-	if (!--request->ops_left && request->awaited)
-		kvi_progress_notify(worker);
-}
-
-static void finish(struct worker *worker, struct op *op)
-{
-	struct kvl_key *key = op->args.key;
-	bool had_lease = needs_lease(op) && op->phase != PHASE_VALUE;
-
-	key->active--;
-	key->barred &= !op->bars;
-	report(worker, op);
-	if (had_lease)
-		kvi_lease_release(worker);
-	if (key->is_dropped && !key->active)
-		kvi_key_let_go(key);
-	start_waiting_ops(key);
-}
-
-/* The op has only asked for the key's first value, and is next again. */
-static void start_over(struct worker *worker, struct op *op)
-{
-	struct kvl_key *key = op->args.key;
-	int status = kvi_key_check_not_dropped(key);
-
-	record_failure(&op->outcome, status, kvl_error());
-	if (op->outcome.status) {
-		finish(worker, op);
-		return;
-	}
-	key->has_value = true;
-	key->active--;
-	key->barred = false;
-	list_append(key->waiting.next, &op->node);
-	start_waiting_ops(key);
-}
-
-void kvi_op_piece_done(struct worker *worker, struct piece *piece, int status, const char *message)
-{
-	struct op *op = piece->op;
-	struct kvl_key *key = op->args.key;
-	bool had_no_ticket = op->phase == PHASE_TICKET;
-
-	worker_note_progress(worker);
-	if (!status && op->phase >= PHASE_DECIDE)
-		count_request(&piece->stripe->route->counters, piece->src ? piece->sizes.src : 0,
-			      piece->dst ? piece->sizes.dst : 0);
-	piece->state = op->phase >= PHASE_DECIDE ? PIECE_DONE : PIECE_NEW;
-	record_failure(&op->outcome, status, message);
-	if (--op->open)
-		return;
-	if (op->phase == PHASE_VALUE) {
-		start_over(worker, op);
-		return;
-	}
-	key->ticketless -= had_no_ticket;
-	if (!op->outcome.status && kvi_op_enter_next_phase(op)) {
-		start_waiting_ops(key);
-		return;
-	}
-	finish(worker, op);
-}
-
-void kvi_ops_refuse_waiting(struct kvl_key *key, int status)
-{
-	list_drain(struct op, op, &key->waiting, node) {
-		record_failure(&op->outcome, status, kvl_error());
-		report(key->worker, op);
-	}
-}
-
-void kvi_ops_fail_all(struct worker *worker)
-{
-	list_drain(struct op, op, &worker->pending, age_node) {
-		struct kvl_key *key = op->args.key;
-
-		list_remove(&op->node);
-		free_pieces(worker, op);
-		key->active = key->ticketless = 0;
-		key->barred = false;
-		kvi_error_set("%s of key \"%s\" failed: %s", kvi_op_name(op->args.kind),
-			      key->spec.name, worker->failure.message);
-		record_failure(&op->outcome, worker->failure.status, kvl_error());
-		report(worker, op);
-	}
+	kvi_buffers_fence(pool->buffers, buffer_region(op->src_buffer), NULL, 0);
+	kvi_buffers_fence(pool->buffers, op->staging.region, NULL, 0);
+	kvi_buffers_fence(pool->buffers, buffer_region(op->dst_buffer), op->args.dst,
+			  op->args.bytes);
 }

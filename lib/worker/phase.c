@@ -1,86 +1,131 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * The exchanges with the lanes that make up an op. Most ops have one. The others keep the stripes
- * of a key in agreement, since lanes never talk to each other:
- *
- *   - a write that is in no round gets a ticket, and may raise fences (store/sequencer.h);
- *   - the first stripe decides who wins a set-once;
- *   - a pull of a sync key is repeated until all stripes give the same version (server/reader.c).
- */
-#include "worker/state.h"
+#include "worker/phase.h"
 
-/* Plain tries nearly always succeed. After the patient ones, the lanes have waited over a second.
- */
+/* Plain tries nearly always succeed. After the patient ones the lanes have waited over a second. */
 enum { PLAIN_TRIES = 2, PATIENT_TRIES = 8, LAST_DOUBLING = 15 };
 
-/* With one stripe, or one worker, there is nobody to disagree. */
-static bool is_shared_out(const struct kvl_key *key)
+static bool only_asks(const struct op *op)
 {
-	return key->stripe_count > 1 && key->worker->control->assign.max_workers > 1;
+	return op->state < OP_AWAITS_DECISION;
 }
 
-bool kvi_op_needs_ticket(const struct op *op)
+static uint32_t question_flags(const struct op *op)
 {
-	const struct kvl_key *key = op->args.key;
+	uint32_t flags = op->flags & ~(REQUEST_ROWS | REQUEST_VALUES);
 
-	return is_shared_out(key) && op_writes(op->args.kind) &&
-	       !spec_is_round(&key->spec, op->args.kind);
+	if (op->state == OP_AWAITS_FENCES)
+		return flags | REQUEST_ASKS_FENCE;
+	return flags | (op->state == OP_AWAITS_TICKET ? REQUEST_ASKS_TICKET : REQUEST_ASKS_VALUE);
 }
 
-static void enter(struct op *op, enum op_phase phase)
+static void describe(const struct op *op, struct piece *piece)
 {
-	op->phase = phase;
-	list_for_each(struct piece, piece, &op->pieces, op_node) {
+	const struct kvl_op *args = &op->args;
+	struct request_record *request = &piece->request;
+	bool has_won = args->kind == KVL_OP_SET_ONCE && op->contributors;
+
+	request->kind = (uint8_t)(has_won ? KVL_OP_SET : args->kind);
+	request->key = args->key->id;
+	request->offset = piece->range.offset;
+	request->bytes = piece->range.bytes;
+	request->round = op->round;
+	request->root = args->root;
+	request->priority = args->priority;
+	request->flags = op->flags;
+	request->epoch = op->ticket.epoch;
+	request->after = op->ticket.after;
+	if (op->flags & REQUEST_FENCED)
+		request->admissions = op->admissions;
+	else if (op->flags & REQUEST_HAS_TICKET)
+		request->exclusives = op->ticket.exclusives;
+	if (only_asks(op)) {
+		request->offset = request->bytes = 0;
+		request->flags = question_flags(op);
+	}
+}
+
+static void start_piece(const struct op *op, struct piece *piece)
+{
+	const struct key_stripe *stripe = piece->stripe;
+
+	describe(op, piece);
+	if (op->args.kind == KVL_OP_PULL && stripe->last_reply.version && !op->tries &&
+	    !(op->flags & REQUEST_ROWS))
+		kvi_piece_read(piece, &stripe->last_reply,
+			       span_clip(piece->range, stripe->span).offset - stripe->span.offset);
+	else
+		kvi_piece_send(piece);
+}
+
+static void enter(struct op *op, enum op_state state)
+{
+	op->state = state;
+	op_for_each_piece(piece, op) {
 		if (piece->state == PIECE_DONE)
 			continue;
-		op->open++;
-		kvi_piece_start(piece);
-		if (phase == PHASE_TICKET || phase == PHASE_DECIDE)
+		op->unanswered++;
+		start_piece(op, piece);
+		if (state == OP_AWAITS_TICKET || state == OP_AWAITS_DECISION)
 			break;
 	}
 }
 
-static void enter_write(struct op *op)
+static enum op_state first_with_data(const struct op *op)
 {
-	enter(op, op->args.kind == KVL_OP_SET_ONCE ? PHASE_DECIDE : PHASE_MAIN);
+	return op->args.kind == KVL_OP_SET_ONCE ? OP_AWAITS_DECISION : OP_AWAITS_RESULT;
 }
 
-void kvi_op_ask_for_value(struct op *op)
+void kvi_phase_ask_for_value(struct op *op)
 {
-	enter(op, PHASE_VALUE);
+	enter(op, OP_AWAITS_FIRST_VALUE);
 }
 
-void kvi_op_enter_first_phase(struct op *op)
+void kvi_phase_enter_first(struct op *op)
 {
-	if (kvi_op_needs_ticket(op))
-		enter(op, PHASE_TICKET);
-	else
-		enter_write(op);
+	enter(op, phase_needs_ticket(op) ? OP_AWAITS_TICKET : first_with_data(op));
 }
 
 static bool fence_is_further(const struct op *op, const struct reply_record *reply)
 {
-	if (!(op->ordering & REQUEST_FENCED))
+	if (!(op->flags & REQUEST_FENCED))
 		return true;
 	return op->admissions == reply->admissions
 		       ? serial_before(op->round, reply->position)
 		       : serial_before(op->admissions, reply->admissions);
 }
 
-void kvi_op_take_reply(struct op *op, const struct reply_record *reply)
+static void take_reply(struct op *op, const struct reply_record *reply)
 {
-	if (op->phase == PHASE_TICKET) {
+	if (op->state == OP_AWAITS_TICKET) {
 		op->ticket = reply_ticket(reply);
-		op->ordering = REQUEST_HAS_TICKET | (op->ticket.exclusive ? REQUEST_EXCLUSIVE : 0);
-	} else if (op->phase == PHASE_FENCE) {
+		op->flags |= REQUEST_HAS_TICKET | (op->ticket.exclusive ? REQUEST_EXCLUSIVE : 0);
+	} else if (op->state == OP_AWAITS_FENCES) {
 		if (fence_is_further(op, reply)) {
 			op->round = reply->position;
 			op->admissions = reply->admissions;
 		}
-		op->ordering |= REQUEST_FENCED;
-	} else if (op->phase == PHASE_DECIDE || op->args.kind != KVL_OP_SET_ONCE) {
+		op->flags |= REQUEST_FENCED;
+	} else if (op->state == OP_AWAITS_DECISION || op->args.kind != KVL_OP_SET_ONCE) {
 		op->contributors = max_u64(op->contributors, reply->contributors);
 	}
+}
+
+COLD static void take_failure(struct op *op, struct piece *piece)
+{
+	outcome_record(&op->outcome, piece->outcome.status, outcome_message(&piece->outcome));
+	outcome_clear(&piece->outcome);
+}
+
+bool kvi_phase_take_answer(struct op *op, struct piece *piece)
+{
+	piece->state = only_asks(op) ? PIECE_IDLE : PIECE_DONE;
+	if (piece->outcome.status) {
+		take_failure(op, piece);
+	} else {
+		piece->stripe->last_reply = piece->reply;
+		take_reply(op, &piece->reply);
+	}
+	return !--op->unanswered;
 }
 
 /*
@@ -90,14 +135,13 @@ void kvi_op_take_reply(struct op *op, const struct reply_record *reply)
 static bool has_read_one_version(struct op *op)
 {
 	struct kvl_key *key = op->args.key;
-	uint32_t first = list_first(&op->pieces, struct piece, op_node)->stripe->stamp;
 	bool same = true, cut_short = false;
 	uint64_t stamps = 0;
 
-	list_for_each(struct piece, piece, &op->pieces, op_node) {
-		same &= piece->stripe->stamp == first;
-		cut_short |= piece->stripe->cut_short;
-		stamps = mix_bits(stamps + piece->stripe->stamp + 1);
+	op_for_each_piece(piece, op) {
+		same &= piece->reply.position == op->pieces->reply.position;
+		cut_short |= (piece->reply.flags & REPLY_CUT_SHORT) != 0;
+		stamps = mix_bits(stamps + piece->reply.position + 1);
 	}
 	if (cut_short && op->tries >= PATIENT_TRIES && stamps == op->stamps)
 		key->lasting_stamps = stamps;
@@ -110,24 +154,26 @@ static void pull_again(struct op *op)
 	op->tries++;
 	if (op->tries >= PLAIN_TRIES)
 		op->round = 1U << min_u64(op->tries - PLAIN_TRIES, LAST_DOUBLING);
-	list_for_each(struct piece, piece, &op->pieces, op_node)
-		piece->state = PIECE_NEW;
-	enter(op, PHASE_MAIN);
+	op_for_each_piece(piece, op)
+		piece->state = PIECE_IDLE;
+	enter(op, OP_AWAITS_RESULT);
 }
 
-bool kvi_op_enter_next_phase(struct op *op)
+bool kvi_phase_enter_next(struct op *op, bool is_member)
 {
 	const struct kvl_key *key = op->args.key;
 	bool is_sync = key->spec.mode == KVL_MODE_SYNC;
 
-	if (op->phase == PHASE_TICKET && is_sync && !worker_is_member(key->worker))
-		enter(op, PHASE_FENCE);
-	else if (op->phase == PHASE_TICKET || op->phase == PHASE_FENCE)
-		enter_write(op);
-	else if (op->phase == PHASE_DECIDE)
-		enter(op, PHASE_MAIN);
-	else if (is_sync && op_is_pull(op->args.kind) && is_shared_out(key) &&
-		 !has_read_one_version(op))
-		pull_again(op);
-	return op->open > 0;
+	if (op->state == OP_AWAITS_RESULT) {
+		if (key->is_shared_out && is_sync && op_is_pull(op->args.kind) &&
+		    !has_read_one_version(op))
+			pull_again(op);
+	} else if (op->state == OP_AWAITS_DECISION) {
+		enter(op, OP_AWAITS_RESULT);
+	} else if (op->state == OP_AWAITS_TICKET && is_sync && !is_member) {
+		enter(op, OP_AWAITS_FENCES);
+	} else {
+		enter(op, first_with_data(op));
+	}
+	return op->unanswered > 0;
 }

@@ -1,161 +1,156 @@
-/*
- * Who drives the links. A waiting caller does, so that a reply reaches it with no hand-off; other
- * callers then wait for it. With ops pending and no caller waiting, the background thread does.
- *
- * The background thread sleeps without consuming events, so a caller takes over by just starting
- * to drive. A program of blocking calls never wakes it.
- */
-#include <sched.h>
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "worker/progress.h"
 
-#include "worker/state.h"
-
-/* A caller asleep on `changed`. It takes the lock back without being counted as a contender. */
-struct waiter {
-	struct list node;
-	uint64_t wakes_at; /* 0 once notified */
-};
-
-void kvi_worker_lock(struct worker *worker)
+static void finish_turn(struct progress *progress)
 {
-	if (pthread_mutex_trylock(&worker->lock) == 0)
-		return;
-	atomic_fetch_add_explicit(&worker->contenders, 1, memory_order_relaxed);
-	pthread_mutex_lock(&worker->lock);
-	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
+	if (!list_empty(&progress->routes->group.finished))
+		kvi_routes_finish_reads(progress->routes);
+	if (!list_empty(&progress->segments->answered))
+		kvi_segments_advance(progress->segments);
+	if (!list_empty(&progress->dispatcher->pool.answered))
+		kvi_dispatcher_advance(progress->dispatcher);
+	kvi_poll_group_flush(&progress->routes->group);
 }
 
-bool kvi_worker_lock_within(struct worker *worker, uint64_t patience)
+static bool poll_links(struct progress *progress)
 {
-	atomic_fetch_add_explicit(&worker->contenders, 1, memory_order_relaxed);
+	bool worked = kvi_poll_group_poll(&progress->routes->group);
 
-	bool locked = kvi_mutex_lock_within(&worker->lock, patience);
-
-	atomic_fetch_sub_explicit(&worker->contenders, 1, memory_order_relaxed);
-	return locked;
-}
-
-static bool a_waiter_is_awake(const struct worker *worker)
-{
-	list_for_each(struct waiter, waiter, &worker->waiters, node)
-		if (waiter->wakes_at != NEVER && waiter->wakes_at <= clock_now())
-			return true;
-	return false;
-}
-
-/* A mutex isn't fair: a driver that only unlocked and locked would keep it. */
-static void let_others_in(struct worker *worker)
-{
-	if (!atomic_load_explicit(&worker->contenders, memory_order_relaxed) &&
-	    !a_waiter_is_awake(worker))
-		return;
-	worker_unlock(worker);
-	sched_yield();
-	pthread_mutex_lock(&worker->lock);
-}
-
-void kvi_progress_notify(struct worker *worker)
-{
-	if (list_empty(&worker->waiters))
-		return;
-	list_for_each(struct waiter, waiter, &worker->waiters, node)
-		waiter->wakes_at = 0;
-	pthread_cond_broadcast(&worker->changed);
-}
-
-static void finish_turn(struct worker *worker)
-{
-	list_drain(struct transfer, transfer, &worker->group.finished, node)
-		kvi_piece_transfer_done(worker, transfer->owner);
-	kvi_poll_group_flush(&worker->group);
-}
-
-static bool poll_links(struct worker *worker)
-{
-	bool worked = kvi_poll_group_poll(&worker->group);
-
-	finish_turn(worker);
+	finish_turn(progress);
 	return worked;
 }
 
-static void sleep_on_links(struct worker *worker, uint64_t deadline)
+static void sleep_on_links(struct progress *progress, uint64_t deadline)
 {
+	struct poll_group *group = &progress->routes->group;
 	struct reactor_events events;
 
-	if (!kvi_poll_group_arm(&worker->group)) {
-		poll_links(worker);
+	if (!kvi_poll_group_arm(group)) {
+		poll_links(progress);
 		return;
 	}
-	worker_unlock(worker);
-	kvi_reactor_wait(&worker->group.reactor, deadline, &events);
-	kvi_worker_lock(worker);
-	if (worker->failure.status) /* the links that the events name are gone */
+	lock_release(progress->lock);
+	kvi_reactor_wait(&group->reactor, deadline, &events);
+	kvi_lock(progress->lock);
+	if (progress->routes->failure.status) /* the links that the events name are gone */
 		return;
-	kvi_reactor_dispatch(&worker->group.reactor, &events);
-	finish_turn(worker);
+	kvi_reactor_dispatch(&group->reactor, &events);
+	finish_turn(progress);
 }
 
-/* Looks for stalled ops and dead paths, and returns when to look again. */
-static uint64_t keep_watch(struct worker *worker, uint64_t now)
+static bool has_slow_work(const struct progress *progress)
 {
-	uint64_t next_report = kvi_worker_watch_stalls(worker, now);
+	return dispatcher_has_compression(progress->dispatcher) || progress->segments->unstaged ||
+	       staging_needs_trim(progress->buffers);
+}
 
-	if (!worker->group.socket_links || !worker->group.peer_timeout ||
-	    list_empty(&worker->pending))
-		return next_report;
-	if (now >= worker->next_path_check) {
-		worker->next_path_check = now + worker->group.peer_timeout / 4;
-		for (size_t lane = 0; lane < worker->control->lane_count; lane++)
-			kvi_link_check_path(worker->routes[lane].link);
-	}
-	return min_u64(next_report, worker->next_path_check);
+static bool links_need_driver(const struct progress *progress)
+{
+	const struct dispatcher *dispatcher = progress->dispatcher;
+
+	return !progress->driven && !progress->routes->failure.status &&
+	       (dispatcher->count > dispatcher->compressing || progress->segments->listening ||
+		!list_empty(&progress->segments->pending));
+}
+
+static void find_driver(struct progress *progress)
+{
+	if (!links_need_driver(progress))
+		return;
+	if (progress->background_state == BACKGROUND_IDLE)
+		pthread_cond_signal(&progress->background_needed);
+	else if (progress->background_state == BACKGROUND_ASLEEP_ON_LINKS &&
+		 !progress->routes->group.reactor.armed) /* a caller has disarmed them since */
+		poll_group_wake(&progress->routes->group);
+}
+
+/* One item of it, by a thread that doesn't drive. */
+static void do_slow_work(struct progress *progress)
+{
+	struct op *op = dispatcher_has_compression(progress->dispatcher)
+				? kvi_dispatcher_claim_compression(progress->dispatcher)
+				: NULL;
+
+	find_driver(progress);
+	if (op)
+		kvi_dispatcher_compress(progress->dispatcher, op);
+	else if (progress->segments->unstaged)
+		kvi_segments_stage(progress->segments);
+	else
+		kvi_staging_trim(progress->buffers);
+	kvi_poll_group_flush(&progress->routes->group);
+}
+
+void kvi_progress_send(struct progress *progress, size_t count)
+{
+	kvi_poll_group_flush(&progress->routes->group);
+	while (count-- && dispatcher_has_compression(progress->dispatcher))
+		do_slow_work(progress);
+}
+
+void kvi_progress_wake(struct progress *progress)
+{
+	pthread_cond_signal(&progress->background_needed);
+	poll_group_wake(&progress->routes->group);
+}
+
+void kvi_progress_hand_over(struct progress *progress)
+{
+	if (!list_empty(&progress->routes->group.dirty))
+		kvi_poll_group_flush(&progress->routes->group);
+	if (has_slow_work(progress))
+		kvi_progress_wake(progress);
+	else
+		find_driver(progress);
 }
 
 /* Only the driver touches the spin, so it needs no lock. */
-static uint64_t relax(struct worker *worker, uint64_t now)
+static uint64_t relax(struct progress *progress, uint64_t now)
 {
-	if (!worker->spin.yields)
-		return spin_relax(&worker->spin, now);
-	worker_unlock(worker);
-	now = spin_relax(&worker->spin, now);
-	kvi_worker_lock(worker);
+	if (!progress->spin.yields)
+		return spin_relax(&progress->spin, now);
+	lock_release(progress->lock);
+	now = spin_relax(&progress->spin, now);
+	kvi_lock(progress->lock);
 	return now;
 }
 
-static void drive(struct worker *worker, bool (*done)(const void *), const void *subject,
+/* Polls at least once. Ends early when there is slow work. */
+static void drive(struct progress *progress, bool (*done)(const void *), const void *subject,
 		  uint64_t now, uint64_t deadline)
 {
-	uint64_t next_look = worker->has_sole_caller ? now
-			     : deadline == NEVER     ? now + STUCK_PATIENCE
-						     : NEVER;
+	uint64_t next_look = progress->dispatcher->stuck->has_sole_caller ? now
+			     : deadline == NEVER                          ? now + STUCK_PATIENCE
+									  : NEVER;
 
-	worker->spin.last_work = now;
-	worker->driven = true;
+	progress->spin.last_work = now;
+	progress->driven = true;
 	do {
 		if (now >= next_look)
-			next_look = kvi_worker_look_if_stuck(worker, false, now);
+			next_look = kvi_watch_look_if_stuck(&progress->watch, false, now);
 
-		uint64_t next_report = min_u64(keep_watch(worker, now), next_look);
+		uint64_t next_report = min_u64(kvi_watch_pending(&progress->watch, now), next_look);
 		bool worked = true;
 
-		if (now >= deadline || spin_goes_on(&worker->spin, now))
-			worked = poll_links(worker);
+		if (now >= deadline || spin_goes_on(&progress->spin, now) ||
+		    has_slow_work(progress))
+			worked = poll_links(progress);
 		else
-			sleep_on_links(worker, min_u64(deadline, next_report));
-		if (done(subject))
+			sleep_on_links(progress, min_u64(deadline, next_report));
+		if (done(subject) || has_slow_work(progress))
 			break;
-		let_others_in(worker);
+		kvi_lock_yield(progress->lock);
 		now = clock_now();
 		if (worked)
-			worker->spin.last_work = now;
+			progress->spin.last_work = now;
 		else if (now < deadline)
-			now = relax(worker, now);
+			now = relax(progress, now);
 	} while (now < deadline && !done(subject));
-	worker->driven = false;
-	kvi_progress_notify(worker);
+	progress->driven = false;
+	kvi_lock_notify(progress->lock);
 }
 
-/* `done` is true once the job has failed. */
-bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const void *subject,
+bool kvi_progress_await(struct progress *progress, bool (*done)(const void *), const void *subject,
 			int timeout_ms)
 {
 	if (done(subject))
@@ -164,92 +159,98 @@ bool kvi_progress_await(struct worker *worker, bool (*done)(const void *), const
 	uint64_t now = clock_now();
 	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
 
-	while (worker->driven && now < deadline && !done(subject)) {
-		struct waiter waiter = {.wakes_at = deadline};
-
-		list_append(&worker->waiters, &waiter.node);
-		kvi_cond_wait_until(&worker->changed, &worker->lock, deadline);
-		list_remove(&waiter.node);
+	for (;;) {
+		if (!progress->driven) {
+			drive(progress, done, subject, now, deadline);
+			/* A caller that must leave hands it over. */
+			if (has_slow_work(progress) && timeout_ms && !done(subject))
+				do_slow_work(progress);
+		} else if (now < deadline) {
+			kvi_lock_sleep(progress->lock, deadline);
+		}
+		if (done(subject))
+			return true;
 		now = clock_now();
+		if (now >= deadline)
+			return false;
 	}
-	if (!worker->driven && !done(subject))
-		drive(worker, done, subject, now, deadline);
-	return done(subject);
 }
 
-static bool needs_background(const struct worker *worker)
+static uint64_t watch_lease(struct progress *progress)
 {
-	return !worker->driven && !worker->failure.status &&
-	       (worker->listening || !list_empty(&worker->pending));
-}
-
-void kvi_progress_hand_over(struct worker *worker)
-{
-	if (!needs_background(worker))
-		return;
-	if (worker->background_state == BACKGROUND_IDLE)
-		pthread_cond_signal(&worker->background_needed);
-	else if (worker->background_state == BACKGROUND_ASLEEP_ON_LINKS &&
-		 !worker->group.reactor.armed)
-		poll_group_wake(&worker->group); /* a caller has disarmed them since */
+	return routes_are_open(progress->routes) ? kvi_lease_watch(&progress->dispatcher->lease)
+						 : NEVER;
 }
 
 /* It doesn't spin: the program is computing, and wants its CPUs. */
-static void drive_in_background(struct worker *worker)
+static void drive_in_background(struct progress *progress)
 {
+	struct poll_group *group = &progress->routes->group;
 	struct reactor_events events;
 
-	kvi_reactor_wait(&worker->group.reactor, 0, &events);
-	kvi_reactor_dispatch(&worker->group.reactor, &events);
-	finish_turn(worker);
-	let_others_in(worker);
-	if (!needs_background(worker))
+	kvi_reactor_wait(&group->reactor, 0, &events);
+	kvi_reactor_dispatch(&group->reactor, &events);
+	finish_turn(progress);
+	kvi_lock_yield(progress->lock);
+	if (!links_need_driver(progress) || has_slow_work(progress))
 		return;
 
-	uint64_t next_report = min_u64(keep_watch(worker, clock_now()), kvi_lease_watch(worker));
+	uint64_t next_report =
+		min_u64(kvi_watch_pending(&progress->watch, clock_now()), watch_lease(progress));
 
-	if (!kvi_poll_group_arm(&worker->group)) {
-		finish_turn(worker);
+	if (!kvi_poll_group_arm(group)) {
+		finish_turn(progress);
 		return;
 	}
-	worker->background_state = BACKGROUND_ASLEEP_ON_LINKS;
-	worker_unlock(worker);
-	kvi_reactor_await_events(&worker->group.reactor, next_report);
-	pthread_mutex_lock(&worker->lock);
+	progress->background_state = BACKGROUND_ASLEEP_ON_LINKS;
+	lock_release(progress->lock);
+	kvi_reactor_await_events(&group->reactor, next_report);
+	pthread_mutex_lock(&progress->lock->mutex);
 }
 
 static void *background_main(void *argument)
 {
-	struct worker *worker = argument;
+	struct progress *progress = argument;
 
-	pthread_mutex_lock(&worker->lock);
-	while (!worker->retired) {
-		if (needs_background(worker)) {
-			worker->background_state = BACKGROUND_BUSY;
-			drive_in_background(worker);
-		} else {
-			worker->background_state = BACKGROUND_IDLE;
-			kvi_cond_wait_until(&worker->background_needed, &worker->lock,
-					    kvi_lease_watch(worker));
+	kvi_lock(progress->lock);
+	while (!progress->routes->retired) {
+		progress->background_state = BACKGROUND_BUSY;
+		if (has_slow_work(progress))
+			do_slow_work(progress);
+		if (links_need_driver(progress)) {
+			drive_in_background(progress);
+		} else if (!has_slow_work(progress) && !progress->routes->retired) {
+			progress->background_state = BACKGROUND_IDLE;
+			kvi_cond_wait_until(&progress->background_needed, &progress->lock->mutex,
+					    watch_lease(progress));
 		}
 	}
-	worker_unlock(worker);
+	lock_release(progress->lock);
 	return NULL;
 }
 
-int kvi_progress_start(struct worker *worker)
+void kvi_progress_init(struct progress *progress)
 {
-	return kvi_thread_start(&worker->background, "kvl-progress", background_main, worker);
+	progress->watch = (struct watch){.routes = progress->routes,
+					 .dispatcher = progress->dispatcher,
+					 .segments = progress->segments};
+	kvi_cond_init(&progress->background_needed);
 }
 
-void kvi_progress_stop(struct worker *worker)
+int kvi_progress_start(struct progress *progress)
 {
-	if (!worker->background.running)
-		return;
-	kvi_worker_lock(worker);
-	worker->retired = true;
-	pthread_cond_signal(&worker->background_needed);
-	poll_group_wake(&worker->group);
-	worker_unlock(worker);
-	kvi_thread_join(&worker->background);
+	progress->spin = kvi_control_spin(progress->routes->control);
+	return kvi_thread_start(&progress->background, "kvl-progress", background_main, progress);
+}
+
+void kvi_progress_destroy(struct progress *progress)
+{
+	if (progress->background.running) {
+		kvi_lock(progress->lock);
+		progress->routes->retired = true;
+		kvi_progress_wake(progress);
+		lock_release(progress->lock);
+		kvi_thread_join(&progress->background);
+	}
+	pthread_cond_destroy(&progress->background_needed);
 }

@@ -1,57 +1,28 @@
-/* What a worker says of itself: to the log when an op stalls, and to an inspector that asks. */
-#include <stdio.h>
+/* What a worker says of its links and its waits, to a caller or to an inspector. */
+#include "link/info.h"
+#include "wire/message.h"
+#include "worker/modules.h"
 
-#include "worker/state.h"
-
-/* The caller sends the heartbeats too, and the lock may be held for as long as pinning takes. */
+/* The caller sends the heartbeats too, so it must not wait for a thread that was preempted. */
 #define LOCK_PATIENCE (100 * MILLISECOND)
 
-/* The oldest op has always started, unless a checkpoint holds it back. */
-static struct op *oldest_op(const struct worker *worker)
+/* Where a server's lanes differ, the slowest. */
+enum transport kvi_worker_transport(const struct worker *worker, unsigned server)
 {
-	if (list_empty(&worker->pending) || worker->frozen)
-		return NULL;
-	return list_first(&worker->pending, struct op, age_node);
-}
+	enum transport slowest = TRANSPORT_AUTO;
 
-static unsigned awaited_server(const struct op *op)
-{
-	list_for_each(struct piece, piece, &op->pieces, op_node)
-		if (piece->state != PIECE_NEW && piece->state != PIECE_DONE)
-			return piece->stripe->route->server;
-	return list_first(&op->pieces, struct piece, op_node)->stripe->route->server;
-}
+	for (size_t lane = 0; lane < worker->control->lane_count; lane++) {
+		const struct route *route = &worker->routes.to[lane];
 
-static void describe_cause(const struct worker *worker, const struct op *op, char *text,
-			   size_t size)
-{
-	unsigned server = awaited_server(op);
-	const struct identity *identity = &worker->control->servers[server].identity;
-
-	snprintf(text, size, "for %s to answer a %s",
-		 kvi_node_name(KVL_ROLE_SERVER, (int)server, identity).text,
-		 kvi_op_name(op->args.kind));
-}
-
-uint64_t kvi_worker_watch_stalls(struct worker *worker, uint64_t now)
-{
-	struct op *op = oldest_op(worker);
-	char cause[REASON_MAX];
-
-	if (!op)
-		return NEVER;
-	if (!stall_due(&op->stall, now))
-		return op->stall.due;
-	describe_cause(worker, op, cause, sizeof(cause));
-	kvi_log(worker->logger, LOG_WARN, "has waited %g s %s of key \"%s\"",
-		stall_seconds(&op->stall, now), cause, op->args.key->spec.name);
-	kvi_trace_flush(worker->trace);
-	return op->stall.due;
+		if (route->server == server)
+			slowest = kvi_transport_slower(slowest, route->transport);
+	}
+	return slowest;
 }
 
 static struct report_link report_of(const struct worker *worker, size_t lane)
 {
-	const struct route *route = &worker->routes[lane];
+	const struct route *route = &worker->routes.to[lane];
 
 	return (struct report_link){route->server, worker->control->lanes[lane].index,
 				    route->transport, 0, route->counters};
@@ -59,7 +30,7 @@ static struct report_link report_of(const struct worker *worker, size_t lane)
 
 struct report_link kvi_worker_link_report(struct worker *worker, size_t lane)
 {
-	kvi_worker_lock(worker);
+	worker_lock(worker);
 
 	const struct report_link report = report_of(worker, lane);
 
@@ -75,27 +46,64 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 		.report.from = {query, KVL_ROLE_WORKER, (uint32_t)control->assign.worker, 0},
 	};
 
-	if (!kvi_worker_lock_within(worker, LOCK_PATIENCE))
+	if (!kvi_lock_within(&worker->lock, LOCK_PATIENCE))
 		return;
 	for (size_t lane = 0; lane < control->lane_count; lane++) {
 		message.report.link = report_of(worker, lane);
 		kvi_control_post(control, &message);
 	}
 
-	const struct op *op = oldest_op(worker);
+	struct oldest oldest;
 
-	if (op) {
+	if (kvi_watch_find_oldest(&worker->progress.watch, &oldest)) {
 		message.type = CONTROL_REPORT_WAIT;
-		message.report.wait =
-			(struct report_wait){WAIT_REQUEST, -1, clock_now() - op->stall.since, ""};
-		memcpy(message.report.wait.key, op->args.key->spec.name, KEY_NAME_MAX);
-		describe_cause(worker, op, message.text, sizeof(message.text));
+		message.report.wait = (struct report_wait){WAIT_REQUEST, -1,
+							   clock_now() - oldest.stall->since, ""};
+		kvi_text_copy(message.report.wait.key, sizeof(message.report.wait.key), oldest.key);
+		kvi_watch_describe(&worker->progress.watch, &oldest, message.text,
+				   sizeof(message.text));
 		kvi_control_post(control, &message);
 	}
 	message.type = CONTROL_REPORT_END;
-	message.report.backlog = worker->program_ops;
+	message.report.backlog = worker->dispatcher.count;
 	message.text[0] = '\0';
 	kvi_control_post(control, &message);
-	kvi_trace_flush(worker->trace);
+	kvi_trace_flush(worker->dispatcher.trace);
 	worker_unlock(worker);
+}
+
+int kvi_key_lane(const kvl_key *key)
+{
+	return key->stripe_count == 1 ? (int)(key->stripes->route - key->worker->routes.to) : -1;
+}
+
+static void take_link_info(void *info, const struct kvl_message *reply)
+{
+	if (reply->part_count == 1 && reply->parts[0].bytes == sizeof(struct link_info))
+		memcpy(info, reply->parts[0].data, sizeof(struct link_info));
+}
+
+int kvi_worker_link_info(struct worker *worker, size_t lane, struct link_info *own,
+			 struct link_info *far)
+{
+	const struct control_lane *entry = &worker->control->lanes[lane];
+	const struct kvl_envelope envelope = {
+		.roles = KVL_SERVERS,
+		.rank = (int32_t)entry->server,
+		.part_count = 1,
+		.parts = &(struct kvl_part){&entry->index, sizeof(entry->index)},
+		.tag = SYSTEM_LINK_INFO,
+		.on_reply = take_link_info,
+		.context = far,
+	};
+
+	*far = (struct link_info){0};
+
+	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
+
+	kvi_link_info_sanitize(far);
+	worker_lock(worker);
+	kvi_link_get_info(worker->routes.to[lane].link, worker->control->identity.host, own);
+	worker_unlock(worker);
+	return status;
 }

@@ -1,16 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * Tells the scheduler when this worker can do nothing until another does; see cluster/deadlock.c.
- *
- * Any thread may make any call, so that is certain only if the thread which waits is the program's
- * only one, or the program has said that no other will call.
- */
+#include "worker/stuck.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
-
-#include "worker/state.h"
 
 /* Threads come and go slowly, and counting them takes system calls. */
 #define RECOUNT_PERIOD (2 * SECOND)
@@ -50,79 +44,28 @@ static bool is_only_thread(void)
 	return count == 1 && has_caller;
 }
 
-/* False if anything is on its way that needs no other worker. */
-static bool count_requests(const struct worker *worker, uint64_t *requests)
+bool kvi_stuck_caller_is_alone(struct stuck *stuck, uint64_t now)
 {
-	list_for_each(struct op, op, &worker->pending, age_node) {
-		list_for_each(struct piece, piece, &op->pieces, op_node) {
-			if (piece->state != PIECE_NEW && piece->state != PIECE_SENT &&
-			    piece->state != PIECE_DONE)
-				return false;
-			*requests += piece->state == PIECE_SENT;
-		}
-	}
-	return worker->lease != LEASE_WANTED;
+	if (stuck->has_sole_caller || is_only_thread())
+		return true;
+	stuck->next_look = now + RECOUNT_PERIOD;
+	return false;
 }
 
-static void report(struct worker *worker, bool in_barrier)
+void kvi_stuck_report(struct stuck *stuck, uint64_t requests, const char *op, const char *key)
 {
-	struct control_message message = {.type = CONTROL_STUCK,
-					  .stuck = {.is_stuck = true, .in_barrier = in_barrier}};
+	struct control_message message = {
+		.type = CONTROL_STUCK,
+		.stuck = {.is_stuck = true, .in_barrier = !op, .requests = requests}};
 
-	if (!count_requests(worker, &message.stuck.requests) ||
-	    !(in_barrier || message.stuck.requests))
-		return;
-	if (!in_barrier) {
-		const struct op *oldest = list_first(&worker->pending, struct op, age_node);
-
-		snprintf(message.text, sizeof(message.text), "a %s of key \"%s\"",
-			 kvi_op_name(oldest->args.kind), oldest->args.key->spec.name);
-	}
-	worker->is_stuck = true;
-	kvi_control_post(worker->control, &message);
+	if (op)
+		snprintf(message.text, sizeof(message.text), "a %s of key \"%s\"", op, key);
+	stuck->is_reported = true;
+	kvi_control_post(stuck->control, &message);
 }
 
-uint64_t kvi_worker_look_if_stuck(struct worker *worker, bool in_barrier, uint64_t now)
+void kvi_stuck_retract(struct stuck *stuck)
 {
-	if (now < worker->next_look)
-		return worker->next_look;
-	worker->next_look = now + STUCK_PATIENCE;
-	/* A message's handler or callback may make calls too. */
-	if (worker->is_stuck || worker->listening || worker->failure.status || worker->retired)
-		return worker->next_look;
-	if (worker->has_sole_caller || is_only_thread())
-		report(worker, in_barrier);
-	else
-		worker->next_look = now + RECOUNT_PERIOD;
-	return worker->next_look;
-}
-
-void kvi_worker_retract_stuck(struct worker *worker)
-{
-	worker->is_stuck = false;
-	kvi_control_post(worker->control, &(struct control_message){.type = CONTROL_STUCK});
-}
-
-void kvi_worker_confirm_paused(struct worker *worker, const struct control_message *echo)
-{
-	if (worker->gathering && !worker->handler_moved &&
-	    (worker->handler_waits || !kvi_messenger_is_busy(worker->messenger)))
-		kvi_control_post(worker->control, echo);
-	worker->handler_moved = false;
-}
-
-void kvi_worker_waits_in_barrier(struct worker *worker)
-{
-	kvi_worker_lock(worker);
-	kvi_worker_look_if_stuck(worker, true, clock_now());
-	worker_unlock(worker);
-}
-
-void kvi_worker_set_sole_caller(struct worker *worker, bool on)
-{
-	kvi_worker_lock(worker);
-	worker->has_sole_caller = on;
-	worker->next_look = 0;
-	worker_note_progress(worker);
-	worker_unlock(worker);
+	stuck->is_reported = false;
+	kvi_control_post(stuck->control, &(struct control_message){.type = CONTROL_STUCK});
 }

@@ -15,7 +15,7 @@ int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */
 void kvi_worker_fail(struct worker *worker, const struct failure *failure);
-/* The member's hooks. */
+/* For the control client. */
 bool kvi_worker_handle(struct worker *worker, const struct control_message *message);
 void kvi_worker_waits_in_barrier(struct worker *worker);
 
@@ -73,8 +73,8 @@ kvl_node *kvi_queue_node(const kvl_queue *queue);
 /* Copies a caller's struct that begins with its size, and may be from another release's header. */
 int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, const char *type);
 
-/* The hook of mail.h. */
-void kvi_worker_carry(struct worker *worker, struct segment *segment);
+/* For the messenger: a segment for a server. */
+void kvi_worker_send_segment(struct worker *worker, struct segment *segment);
 /* From now on a server may speak first, so the links are watched even with nothing pending. */
 void kvi_worker_listen(struct worker *worker);
 

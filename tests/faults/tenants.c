@@ -3,7 +3,7 @@
 
 #include "listeners.h"
 #include "node.h"
-#include "worker/state.h"
+#include "worker/modules.h"
 
 static void hold_the_seat(struct process *self)
 {
@@ -122,8 +122,8 @@ static void announce_a_long_frame(struct process *self)
 {
 	const struct frame frame = {FRAME_RECORD, *(const uint32_t *)self->argument};
 
-	CHECK_OK(kvi_socket_send(self->node->worker->routes[0].link->socket, &frame, sizeof(frame),
-				 soon()));
+	CHECK_OK(kvi_socket_send(self->node->worker->routes.to[0].link->socket, &frame,
+				 sizeof(frame), soon()));
 	CHECK(kvi_control_await_end(&self->node->control) < 0);
 }
 

@@ -1,7 +1,7 @@
 /* The limit of docs/internals/protocol.md that this test passes by reaching into a worker. */
 #include "node.h"
 #include "support.h"
-#include "worker/state.h"
+#include "worker/modules.h"
 
 static void overdraw(struct process *self)
 {
@@ -16,9 +16,9 @@ static void overdraw(struct process *self)
 			     KVL_KEY(.name = "held", .count = PUSH_BYTES / 4,
 				     .mode = KVL_MODE_ASYNC, .flags = KVL_KEY_NEEDS_INIT),
 			     &held));
-	kvi_worker_lock(worker);
-	CHECK_EQ(worker->routes->link->inline_credit, CREDIT);
-	worker->routes->link->inline_credit = 2 * CREDIT;
+	worker_lock(worker);
+	CHECK_EQ(worker->routes.to->link->inline_credit, CREDIT);
+	worker->routes.to->link->inline_credit = 2 * CREDIT;
 	worker_unlock(worker);
 
 	/* A pull that isn't inline comes back only if the lane took all that was before it. */

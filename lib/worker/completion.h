@@ -1,0 +1,88 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Requests and completion queues: where results wait for the caller. This knows nothing of what
+ * completes. Anything that takes time adds a completion to a request or a queue, and later
+ * finishes it, exactly once.
+ */
+#pragma once
+
+#include "base/slab.h"
+#include "worker/lock.h"
+#include "worker/outcome.h"
+
+struct worker;
+
+struct completions {
+	struct worker_lock *lock; /* whose sleepers hear of results */
+	struct slab requests, queues, events;
+};
+
+/* What a request and a queue have in common. */
+struct waitable {
+	struct completions *owner;
+	size_t pending; /* completions that were added and haven't finished */
+	bool is_queue;
+};
+
+/* Done when nothing is pending. Its result is the first failure. */
+struct request {
+	struct waitable waitable;
+	bool awaited;
+	struct outcome outcome;
+};
+
+/* Has an event for each completion. That is allocated beforehand, so a queue can't overflow. */
+struct kvl_queue {
+	struct waitable waitable;
+	struct worker *worker;
+	bool open;
+	struct list events;
+	int fd;
+	bool fd_wanted, fd_set;
+	struct outcome *errors; /* of the last poll's events */
+	size_t error_count, error_capacity;
+};
+
+struct completion {
+	struct waitable *target;
+	struct event *event; /* if that is a queue */
+};
+
+void kvi_completions_init(struct completions *completions, struct worker_lock *lock);
+/* With the results that nobody took. */
+void kvi_completions_destroy(struct completions *completions);
+
+/* `user` comes back in a queue's event. Fails only for lack of memory. */
+int kvi_completion_add(struct completion *completion, struct waitable *target, uint64_t user);
+/* Undoes that, for something that was refused before it began. */
+void kvi_completion_cancel(struct completion *completion);
+/* The message is copied, and is read only if the status isn't 0. */
+void kvi_completion_finish(struct completion *completion, int status, const char *message,
+			   uint32_t contributors);
+
+/* NULL when memory runs out. */
+struct request *kvi_request_new(struct completions *completions);
+/* Frees a request that is done. Returns its status, and makes its message this thread's error. */
+int kvi_request_take_result(struct request *request);
+
+static inline kvl_request request_handle(const struct request *request)
+{
+	return slab_handle(request);
+}
+
+/* NULL unless the handle is that of a request whose result hasn't been taken. */
+static inline struct request *request_find(const struct completions *completions,
+					   kvl_request handle)
+{
+	return slab_find(&completions->requests, handle);
+}
+
+int kvi_queue_new(struct completions *completions, struct worker *worker, kvl_queue **opened);
+/* The memory stays, so that a stale pointer is seen not to be `open` until it is used again. */
+void kvi_queue_free(kvl_queue *queue);
+/* Returns how many it took. */
+int kvi_queue_take_events(kvl_queue *queue, struct kvl_event *events, size_t max);
+/* Of one of the events that were last taken. */
+const char *kvi_queue_event_message(const kvl_queue *queue, size_t index);
+/* A descriptor that is readable while the queue has events. */
+int kvi_queue_watch(kvl_queue *queue);

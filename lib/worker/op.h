@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* An op: what the caller asked for, its piece for each stripe, and the memory that it holds. */
+#pragma once
+
+#include "base/buffer_cache.h"
+#include "base/stall.h"
+#include "worker/buffer.h"
+#include "worker/completion.h"
+#include "worker/key.h"
+
+/* In the order in which an op passes through them. Most skip from the first to the last. */
+enum op_state {
+	OP_NEW,
+	OP_AWAITS_STAGING, /* its caller is adding a region */
+
+	/* On its key's list. Only the first there waits for anything but its turn. */
+	OP_AWAITS_TURN,   /* behind earlier ops of its key */
+	OP_AWAITS_RESUME, /* the worker is paused for a checkpoint or a new member */
+	OP_AWAITS_LEASE,
+
+	OP_AWAITS_COMPRESSOR, /* a thread that has time for it */
+	OP_COMPRESSING,
+
+	/* At the lanes; see phase.h. */
+	OP_AWAITS_FIRST_VALUE, /* and then its turn again */
+	OP_AWAITS_TICKET,
+	OP_AWAITS_FENCES,
+	OP_AWAITS_DECISION, /* on who wins a set-once */
+	OP_AWAITS_RESULT,
+};
+
+struct op {
+	enum op_state state;
+	bool passes_pause;    /* a handler waits for it, or it needs no other worker */
+	unsigned unanswered;  /* pieces */
+	uint32_t flags;       /* of its requests */
+	struct piece *pieces; /* by stripe */
+	struct buffer *src_buffer, *dst_buffer;
+	struct outcome outcome;
+
+	/* What the lanes have said so far; see phase.c. */
+	uint32_t contributors;
+	uint32_t round, admissions;
+	unsigned tries; /* of a pull, before this one */
+	struct ticket ticket;
+	uint64_t stamps; /* a hash of those that the last try saw */
+
+	struct row_map *row_map; /* on a table */
+	struct block staging;    /* with a region, if the lanes don't get the caller's own bytes */
+
+	struct kvl_op args; /* with the buffers that its kind doesn't use set to NULL */
+	const struct layout *layout;
+	struct completion completion;
+	struct stall stall;
+	struct list node;     /* on whatever it waits in */
+	struct list age_node; /* among the pending ops */
+};
+
+/* What ops are made of. */
+struct op_pool {
+	struct buffers *buffers;
+	struct slab ops;
+	struct buffer_cache row_maps;
+	struct list answered; /* where their pieces go */
+};
+
+/* Where an op's rows went. It is kept out of the staging, which lanes can write. */
+struct row_map {
+	size_t size;
+	uint8_t *stripes; /* of each row */
+	char *results[];  /* by stripe: its next row of the result, in the staging */
+};
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a variable */
+#define op_for_each_piece(piece_, op)                                                              \
+	for (struct piece *piece_ = (op)->pieces; piece_; piece_ = piece_->next)
+
+void kvi_op_pool_init(struct op_pool *pool, struct buffers *buffers);
+void kvi_op_pool_destroy(struct op_pool *pool);
+
+/* The arguments' key is good. Until the op is freed it can't be undeclared. NULL without memory. */
+struct op *kvi_op_new(struct op_pool *pool, const struct kvl_op *args);
+void kvi_op_free(struct op_pool *pool, struct op *op);
+
+/* Finds the registered memory that holds its src and dst, which then can't be freed. */
+int kvi_op_hold_buffers(struct op_pool *pool, struct op *op);
+
+/*
+ * Adds a piece before the others, so begin with the last stripe. `range` is as in its request, and
+ * `amount` as for request_sizes. NULL when memory runs out.
+ */
+static inline struct piece *op_add_piece(struct op_pool *pool, struct op *op, unsigned stripe,
+					 struct span range, uint64_t amount)
+{
+	struct kvl_key *key = op->args.key;
+	struct piece *piece = piece_new(key->stripes[stripe].route, op, &pool->answered);
+
+	if (!piece)
+		return NULL;
+	piece->sizes = request_sizes(&key->spec, op->args.kind, op->flags, amount);
+	piece->prefers_mapping = key->spec.mode == KVL_MODE_SYNC;
+	piece->stripe = &key->stripes[stripe];
+	piece->range = range;
+	piece->next = op->pieces;
+	return op->pieces = piece;
+}
+
+/*
+ * Gives each piece staging as its source, with room for its result as well if that is asked for.
+ * May release the lock.
+ */
+int kvi_op_stage(struct op_pool *pool, struct op *op, bool with_result);
+
+/* After the links are closed: no lane can reach its memory any more. */
+void kvi_op_fence(const struct op_pool *pool, const struct op *op);
+
+/* How many bytes of an op's buffers stand for so many of the value. */
+static inline uint64_t op_buffer_bytes(const struct kvl_op *args, uint64_t value_bytes)
+{
+	return op_is_on_state(args->kind) ? spec_state_bytes(&args->key->spec, value_bytes)
+					  : value_bytes;
+}
+
+/* Whether it fills its dst on every worker, as a broadcast doesn't. */
+static inline bool op_has_result(uint32_t kind)
+{
+	return op_is_pull(kind) || kind == KVL_OP_PUSHPULL;
+}

@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The exchanges with the lanes that make up an op. Most ops have one. The others keep the stripes
+ * of a key in agreement, since lanes never talk to each other:
+ *
+ *   - a write that is in no round gets a ticket, and may raise fences;
+ *   - the first stripe decides who wins a set-once;
+ *   - a pull of a sync key is repeated until all stripes give the same version.
+ */
+#pragma once
+
+#include "worker/op.h"
+
+static inline bool phase_needs_ticket(const struct op *op)
+{
+	const struct kvl_key *key = op->args.key;
+
+	return key->is_shared_out && op_writes(op->args.kind) &&
+	       !spec_is_round(&key->spec, op->args.kind);
+}
+
+void kvi_phase_enter_first(struct op *op);
+/* A phase by itself, which ends when the key has its first value. */
+void kvi_phase_ask_for_value(struct op *op);
+
+/* Takes the answer to one of an op's pieces. True if that was the last of its phase. */
+bool kvi_phase_take_answer(struct op *op, struct piece *piece);
+/* After a phase that succeeded. False if it was the last. A member's writes need no fences. */
+bool kvi_phase_enter_next(struct op *op, bool is_member);

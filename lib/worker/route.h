@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The worker's side of the protocol with the lanes: credits, inline data, one-sided reads and
+ * replies. It knows nothing of keys, ops or messages.
+ *
+ * A piece is one request to one lane. Its owner fills it in and starts it. When it has its answer
+ * it is appended to a list of the owner's, as a work request is to a completion queue.
+ */
+#pragma once
+
+#include "base/slab.h"
+#include "cluster/control_client.h"
+#include "link/link.h"
+#include "wire/record.h"
+#include "worker/outcome.h"
+
+/* A lane, as a worker sees it. */
+struct route {
+	struct routes *routes;
+	struct link *link; /* NULL once the job has failed */
+	unsigned server;
+	enum transport transport;
+	struct list backlog; /* pieces that await credit */
+	uint32_t inline_used;
+	struct link_counters counters;
+};
+
+/* For the only record that is no answer. It is called while the links are polled. */
+struct route_handler {
+	int (*segment)(void *owner, struct route *route, const struct record *record);
+};
+
+struct routes {
+	struct control_client *control;
+	const struct route_handler *handler;
+	void *owner;
+	struct poll_group group;
+	struct route *to; /* by lane */
+	size_t count;
+	struct slab pieces;
+	struct failure failure; /* the job's; the links are closed when it is set */
+	bool retired;           /* the worker leaves, and needs its links no more */
+};
+
+enum piece_state {
+	PIECE_IDLE,
+	PIECE_AWAITS_CREDIT,  /* in its route's backlog */
+	PIECE_AWAITS_REPLY,   /* the lane may use its buffers */
+	PIECE_AWAITS_VALUE,   /* which it reads one-sided */
+	PIECE_AWAITS_VERSION, /* likewise, after the value */
+	PIECE_ANSWERED,       /* on its owner's list, until that makes it idle or done */
+	PIECE_DONE,
+};
+
+struct piece_buffer {
+	char *start;                 /* NULL if there is none */
+	const struct region *region; /* NULL for ordinary memory */
+};
+
+struct piece {
+	enum piece_state state;
+	bool is_inline;
+	struct route *route;
+	struct list node; /* in the backlog, and then on `answered` */
+
+	/* The owner sets these before it starts the piece. */
+	struct list *answered;
+	struct piece_buffer src, dst;
+	struct request_sizes sizes;
+	bool prefers_mapping;          /* to going inline, where the lane can map its buffers */
+	struct request_record request; /* from `kind` to `after`, except the accesses and the id */
+
+	/* These are for the owner's own use. */
+	void *owner;
+	struct piece *next;
+	struct key_stripe *stripe;
+	struct span range;
+
+	/* The answer. The reply is valid unless there is a failure, which the owner must clear. */
+	struct outcome outcome;
+	struct reply_record reply;
+
+	struct transfer transfer;
+};
+
+/* Makes the routes, with no links. Close them whatever this returns. */
+int kvi_routes_open(struct routes *routes, struct control_client *control,
+		    const struct route_handler *handler, void *owner);
+/* Closes every link. Pieces that are under way get no answer, and their owners must free them. */
+void kvi_routes_disconnect(struct routes *routes);
+/* After that, and after every region is deregistered. */
+void kvi_routes_close(struct routes *routes);
+
+static inline bool routes_are_open(const struct routes *routes)
+{
+	return !routes->failure.status && !routes->retired;
+}
+
+/* After a poll: goes on with the pieces whose one-sided reads have finished. */
+void kvi_routes_finish_reads(struct routes *routes);
+/* Before a region is unmapped. */
+void kvi_routes_withdraw(struct routes *routes, const struct region *region);
+
+/* An idle piece with no buffers. NULL when memory runs out. */
+static inline struct piece *piece_new(struct route *route, void *owner, struct list *answered)
+{
+	struct piece *piece = slab_take(&route->routes->pieces);
+
+	if (!piece)
+		return NULL;
+	piece->state = PIECE_IDLE;
+	piece->route = route;
+	piece->answered = answered;
+	piece->src = piece->dst = (struct piece_buffer){0};
+	piece->owner = owner;
+	piece->next = NULL;
+	piece->outcome = (struct outcome){0};
+	return piece;
+}
+
+/* One that is under way may be freed only after the links are closed. */
+static inline void piece_free(struct piece *piece)
+{
+	if (piece->state == PIECE_AWAITS_CREDIT || piece->state == PIECE_ANSWERED) {
+		list_remove(&piece->node);
+		outcome_clear(&piece->outcome);
+	}
+	slab_give(&piece->route->routes->pieces, piece);
+}
+
+static inline bool piece_is_under_way(const struct piece *piece)
+{
+	return piece->state != PIECE_IDLE && piece->state != PIECE_DONE;
+}
+
+/* The request leaves when the poll group is next flushed. */
+void kvi_piece_send(struct piece *piece);
+/*
+ * Answers a pull by reading the stripe one-sided from `offset` on, if it still has the version of
+ * the lane's `last` reply. If it hasn't, or the link can't do that, the request is sent.
+ */
+void kvi_piece_read(struct piece *piece, const struct reply_record *last, uint64_t offset);

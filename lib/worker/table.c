@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Ops on rows of a table. The rows are sorted by stripe, into staging that links can reach. */
+#include "worker/layout.h"
+
+static size_t row_size(const struct kvl_op *args)
+{
+	return op_buffer_bytes(args, spec_bytes(&args->key->spec));
+}
+
+static int check_rows(const struct kvl_op *args, bool whole)
+{
+	uint64_t row_bytes = row_size(args);
+	uint64_t rows = args->bytes / row_bytes;
+
+	if (whole || args->kind == KVL_OP_BROADCAST || args->kind == KVL_OP_SET_ONCE)
+		return kvi_fail(-EINVAL, "a table has no whole value; push, pull or set its rows");
+	if (args->bytes % row_bytes || rows > MAX_OP_ROWS)
+		return kvi_fail(-EINVAL,
+				"%" PRIu64 " bytes are not 0 to %d whole rows of %" PRIu64 " bytes",
+				args->bytes, MAX_OP_ROWS, row_bytes);
+	if (args->ids && args->offset)
+		return kvi_fail(-EINVAL, "it has both ids and an offset");
+	if (rows && args->offset + (rows - 1) < args->offset)
+		return kvi_fail(-EINVAL, "%" PRIu64 " ids from %" PRIu64 " on run past the last id",
+				rows, args->offset);
+	if (rows && !args->src && !op_is_pull(args->kind))
+		return kvi_fail(-EINVAL, "src is NULL, which needs an empty list of ids");
+	return 0;
+}
+
+static uint64_t id_at(const struct kvl_op *args, size_t row)
+{
+	return args->ids ? args->ids[row] : args->offset + row;
+}
+
+static void gather_rows(const struct op *op, struct piece *const *pieces, size_t rows)
+{
+	const struct kvl_op *args = &op->args;
+	size_t row_bytes = row_size(args);
+	size_t filled[MAX_STRIPES];
+
+	memset(filled, 0, args->key->stripe_count * sizeof(filled[0]));
+	for (size_t row = 0; row < rows; row++) {
+		const struct piece *piece = pieces[op->row_map->stripes[row]];
+		size_t place = filled[op->row_map->stripes[row]]++;
+
+		((uint64_t *)piece->src.start)[place] = id_at(args, row);
+		if (args->src)
+			memcpy(piece->src.start + piece->range.bytes * sizeof(uint64_t) +
+				       place * row_bytes,
+			       (const char *)args->src + row * row_bytes, row_bytes);
+	}
+}
+
+static struct row_map *new_row_map(struct op_pool *pool, unsigned stripes, size_t rows)
+{
+	size_t size = sizeof(struct row_map) + stripes * sizeof(char *) + rows;
+	struct row_map *map = kvi_buffer_cache_take(&pool->row_maps, size);
+
+	if (map) {
+		map->size = size;
+		map->stripes = (uint8_t *)&map->results[stripes];
+	}
+	return map;
+}
+
+/* A piece's staging is its ids and then its rows; the result takes the rows' place. */
+static int plan_rows(struct op_pool *pool, struct op *op)
+{
+	const struct kvl_op *args = &op->args;
+	unsigned stripes = args->key->stripe_count;
+	size_t rows = args->bytes / row_size(args);
+	size_t counts[MAX_STRIPES] = {0};
+	struct piece *pieces[MAX_STRIPES] = {0};
+
+	_Static_assert(MAX_STRIPES <= UINT8_MAX + 1, "a stripe's index is a byte");
+	op->flags |= REQUEST_ROWS;
+	if (args->src || (op_writes(args->kind) && !op_is_push(args->kind)))
+		op->flags |= REQUEST_VALUES;
+	op->row_map = new_row_map(pool, stripes, rows);
+	if (!op->row_map)
+		return kvi_fail_memory("an op");
+	for (size_t row = 0; row < rows; row++)
+		counts[op->row_map->stripes[row] =
+			       (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
+	for (unsigned i = stripes; i--;) {
+		if (!counts[i] && (rows || i) && !op_writes(args->kind))
+			continue;
+		pieces[i] = op_add_piece(pool, op, i, (struct span){0, counts[i]}, counts[i]);
+		if (!pieces[i])
+			return kvi_fail_memory("an op");
+	}
+
+	int status = kvi_op_stage(pool, op, true);
+
+	if (status)
+		return status;
+	for (unsigned i = 0; op_has_result(args->kind) && i < stripes; i++) {
+		if (pieces[i]) {
+			pieces[i]->dst = pieces[i]->src;
+			pieces[i]->dst.start += counts[i] * sizeof(uint64_t);
+			op->row_map->results[i] = pieces[i]->dst.start;
+		}
+	}
+	gather_rows(op, pieces, rows);
+	return 0;
+}
+
+static void scatter_rows(const struct op *op)
+{
+	size_t row_bytes = row_size(&op->args);
+
+	if (!op_has_result(op->args.kind))
+		return;
+	for (size_t row = 0; row * row_bytes < op->args.bytes; row++) {
+		char **next = &op->row_map->results[op->row_map->stripes[row]];
+
+		memcpy((char *)op->args.dst + row * row_bytes, *next, row_bytes);
+		*next += row_bytes;
+	}
+}
+
+const struct layout kvi_table_layout = {
+	.check = check_rows,
+	.plan = plan_rows,
+	.finish = scatter_rows,
+	.is_buffered = true,
+};

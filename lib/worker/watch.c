@@ -1,0 +1,124 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "worker/watch.h"
+
+#include <stdio.h>
+
+/* The oldest op has always started, unless a pause holds it back. */
+bool kvi_watch_find_oldest(const struct watch *watch, struct oldest *oldest)
+{
+	const struct list *ops = &watch->dispatcher->pending, *segments = &watch->segments->pending;
+
+	oldest->stall = NULL;
+	if (watch->dispatcher->frozen)
+		return false;
+	if (!list_empty(ops)) {
+		struct op *op = list_first(ops, struct op, age_node);
+
+		*oldest = (struct oldest){&op->stall, op->pieces, op->args.kind,
+					  op->args.key->spec.name};
+	}
+	if (!list_empty(segments)) {
+		struct segment_op *op = list_first(segments, struct segment_op, age_node);
+
+		if (!oldest->stall || op->stall.since < oldest->stall->since)
+			*oldest = (struct oldest){&op->stall, op->piece, OP_SEND_SEGMENT,
+						  MESSAGES_NAME};
+	}
+	return oldest->stall;
+}
+
+static unsigned awaited_server(const struct piece *pieces)
+{
+	for (const struct piece *piece = pieces; piece; piece = piece->next)
+		if (piece_is_under_way(piece))
+			return piece->route->server;
+	return pieces->route->server;
+}
+
+void kvi_watch_describe(const struct watch *watch, const struct oldest *oldest, char *text,
+			size_t size)
+{
+	unsigned server = awaited_server(oldest->pieces);
+	const struct identity *identity = &watch->routes->control->servers[server].identity;
+
+	snprintf(text, size, "for %s to answer a %s",
+		 kvi_node_name(KVL_ROLE_SERVER, (int)server, identity).text,
+		 kvi_op_name(oldest->kind));
+}
+
+COLD static void report_stall(const struct watch *watch, const struct oldest *oldest, uint64_t now)
+{
+	char cause[REASON_MAX];
+
+	kvi_watch_describe(watch, oldest, cause, sizeof(cause));
+	kvi_log(watch->routes->control->logger, LOG_WARN, "has waited %g s %s of key \"%s\"",
+		stall_seconds(oldest->stall, now), cause, oldest->key);
+	kvi_trace_flush(watch->dispatcher->trace);
+}
+
+static uint64_t check_paths(struct watch *watch, uint64_t now)
+{
+	const struct routes *routes = watch->routes;
+
+	if (!routes->group.socket_links || !routes->group.peer_timeout ||
+	    (!watch->dispatcher->count && list_empty(&watch->segments->pending)))
+		return NEVER;
+	if (now >= watch->next_path_check) {
+		watch->next_path_check = now + routes->group.peer_timeout / 4;
+		for (size_t lane = 0; lane < routes->count; lane++)
+			kvi_link_check_path(routes->to[lane].link);
+	}
+	return watch->next_path_check;
+}
+
+uint64_t kvi_watch_pending(struct watch *watch, uint64_t now)
+{
+	uint64_t next_check = check_paths(watch, now);
+	struct oldest oldest;
+
+	if (!kvi_watch_find_oldest(watch, &oldest))
+		return next_check;
+	if (stall_due(oldest.stall, now))
+		report_stall(watch, &oldest, now);
+	return min_u64(next_check, oldest.stall->due);
+}
+
+/* False if anything is on its way that needs no other worker. */
+static bool count_requests(const struct watch *watch, uint64_t *requests)
+{
+	list_for_each(struct op, op, &watch->dispatcher->pending, age_node) {
+		if (op->state == OP_AWAITS_COMPRESSOR || op->state == OP_COMPRESSING)
+			return false;
+		op_for_each_piece(piece, op) {
+			if (piece->state == PIECE_AWAITS_REPLY)
+				++*requests;
+			else if (piece_is_under_way(piece))
+				return false;
+		}
+	}
+	return watch->dispatcher->lease.state != LEASE_WANTED &&
+	       list_empty(&watch->segments->pending);
+}
+
+uint64_t kvi_watch_look_if_stuck(struct watch *watch, bool in_barrier, uint64_t now)
+{
+	struct stuck *stuck = watch->dispatcher->stuck;
+	uint64_t requests = 0;
+
+	if (now < stuck->next_look)
+		return stuck->next_look;
+	stuck->next_look = now + STUCK_PATIENCE;
+	/* A message's handler or callback may make calls too. */
+	if (stuck->is_reported || watch->segments->listening || !routes_are_open(watch->routes) ||
+	    !kvi_stuck_caller_is_alone(stuck, now) || !count_requests(watch, &requests))
+		return stuck->next_look;
+	if (in_barrier) {
+		kvi_stuck_report(stuck, requests, NULL, NULL);
+	} else if (requests) {
+		const struct op *op = list_first(&watch->dispatcher->pending, struct op, age_node);
+
+		kvi_stuck_report(stuck, requests, kvi_op_name(op->args.kind),
+				 op->args.key->spec.name);
+	}
+	return stuck->next_look;
+}
