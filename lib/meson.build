@@ -12,7 +12,7 @@ subdir('sum')
 subdir('checkpoint')
 
 lib_sources = files('api.c', 'api_counters.c', 'api_job.c', 'api_state.c', 'node.c')
-foreach layer : ['base', 'mem', 'wire', 'store', 'net', 'link', 'engine', 'cluster', 'message', 'server', 'worker']
+foreach layer : ['base', 'mem', 'wire', 'store', 'net', 'link', 'engine', 'cluster', 'message', 'request', 'server', 'worker']
   subdir(layer)
 endforeach
 

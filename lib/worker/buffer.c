@@ -287,7 +287,7 @@ static void pool_init(struct pool *pool)
 	pthread_mutex_init(&pool->growth_lock, NULL);
 }
 
-void kvi_buffers_init(struct buffers *buffers, struct worker_lock *lock, struct routes *routes)
+void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes)
 {
 	*buffers = (struct buffers){
 		.lock = lock,

@@ -12,7 +12,7 @@
 #include "base/tree.h"
 #include "mem/arena.h"
 #include "mem/placement.h"
-#include "worker/lock.h"
+#include "request/lock.h"
 #include "worker/route.h"
 
 struct buffer {
@@ -31,7 +31,7 @@ struct pool {
 };
 
 struct buffers {
-	struct worker_lock *lock;
+	struct node_lock *lock;
 	struct routes *routes;
 	struct tree by_end;
 	struct pool allocated, staging;
@@ -39,7 +39,7 @@ struct buffers {
 	atomic_bool told_of_memlock, told_of_file_limit;
 };
 
-void kvi_buffers_init(struct buffers *buffers, struct worker_lock *lock, struct routes *routes);
+void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes);
 /* A lane in another process on this host will map the regions. Before the first is made. */
 void kvi_buffers_share(struct buffers *buffers);
 /* Without the lock, and after the links are closed. */

@@ -20,7 +20,7 @@ struct dispatcher {
 	/* Set before kvi_dispatcher_init. */
 	struct control_client *control;
 	struct messenger *messenger;
-	struct worker_lock *lock;
+	struct node_lock *lock;
 	struct keys *keys;
 	struct stuck *stuck;
 	const struct sum_kernels *kernels;

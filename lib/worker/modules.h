@@ -13,8 +13,7 @@
  *   key         the declared keys
  *   buffer      memory that links can reach
  *   route       the protocol with a lane
- *   completion  requests and completion queues
- *   lease, stuck, trace, lock
+ *   lease, stuck, trace
  */
 #pragma once
 
@@ -34,7 +33,7 @@ struct worker {
 	struct routes routes;
 	struct completions completions;
 	struct stuck stuck;
-	struct worker_lock lock;
+	struct node_lock lock;
 
 	pthread_mutex_t declare_lock; /* held across a declaration's round trip; before `lock` */
 	pthread_mutex_t barrier_lock; /* and across a call's barriers; before that */

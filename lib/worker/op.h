@@ -4,8 +4,8 @@
 
 #include "base/buffer_cache.h"
 #include "base/stall.h"
+#include "request/completion.h"
 #include "worker/buffer.h"
-#include "worker/completion.h"
 #include "worker/key.h"
 
 /* In the order in which an op passes through them. Most skip from the first to the last. */

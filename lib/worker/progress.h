@@ -18,7 +18,7 @@ enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_L
 
 struct progress {
 	/* Set before kvi_progress_init. */
-	struct worker_lock *lock;
+	struct node_lock *lock;
 	struct routes *routes;
 	struct buffers *buffers;
 	struct dispatcher *dispatcher;

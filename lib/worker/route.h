@@ -11,8 +11,8 @@
 #include "base/slab.h"
 #include "cluster/control_client.h"
 #include "link/link.h"
+#include "request/outcome.h"
 #include "wire/record.h"
-#include "worker/outcome.h"
 
 /* A lane, as a worker sees it. */
 struct route {

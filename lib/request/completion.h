@@ -7,13 +7,13 @@
 #pragma once
 
 #include "base/slab.h"
-#include "worker/lock.h"
-#include "worker/outcome.h"
+#include "request/lock.h"
+#include "request/outcome.h"
 
 struct worker;
 
 struct completions {
-	struct worker_lock *lock; /* whose sleepers hear of results */
+	struct node_lock *lock; /* whose sleepers hear of results */
 	struct slab requests, queues, events;
 };
 
@@ -48,7 +48,7 @@ struct completion {
 	struct event *event; /* if that is a queue */
 };
 
-void kvi_completions_init(struct completions *completions, struct worker_lock *lock);
+void kvi_completions_init(struct completions *completions, struct node_lock *lock);
 /* With the results that nobody took. */
 void kvi_completions_destroy(struct completions *completions);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "worker/completion.h"
+#include "request/completion.h"
 
 #include <limits.h>
 #include <sys/eventfd.h>
@@ -15,7 +15,7 @@ struct event {
 	struct outcome outcome;
 };
 
-void kvi_completions_init(struct completions *completions, struct worker_lock *lock)
+void kvi_completions_init(struct completions *completions, struct node_lock *lock)
 {
 	completions->lock = lock;
 	kvi_slab_init(&completions->requests, sizeof(struct request));

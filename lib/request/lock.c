@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "worker/lock.h"
+#include "request/lock.h"
 
 #include <sched.h>
 
@@ -11,20 +11,20 @@ struct sleeper {
 	uint64_t wakes_at; /* 0 once notified */
 };
 
-void kvi_lock_init(struct worker_lock *lock)
+void kvi_lock_init(struct node_lock *lock)
 {
 	pthread_mutex_init(&lock->mutex, NULL);
 	kvi_cond_init(&lock->changed);
 	list_init(&lock->sleepers);
 }
 
-void kvi_lock_destroy(struct worker_lock *lock)
+void kvi_lock_destroy(struct node_lock *lock)
 {
 	pthread_cond_destroy(&lock->changed);
 	pthread_mutex_destroy(&lock->mutex);
 }
 
-void kvi_lock(struct worker_lock *lock)
+void kvi_lock(struct node_lock *lock)
 {
 	if (pthread_mutex_trylock(&lock->mutex) == 0)
 		return;
@@ -33,7 +33,7 @@ void kvi_lock(struct worker_lock *lock)
 	atomic_fetch_sub_explicit(&lock->contenders, 1, memory_order_relaxed);
 }
 
-bool kvi_lock_within(struct worker_lock *lock, uint64_t patience)
+bool kvi_lock_within(struct node_lock *lock, uint64_t patience)
 {
 	atomic_fetch_add_explicit(&lock->contenders, 1, memory_order_relaxed);
 
@@ -43,7 +43,7 @@ bool kvi_lock_within(struct worker_lock *lock, uint64_t patience)
 	return locked;
 }
 
-static bool a_sleeper_is_awake(const struct worker_lock *lock)
+static bool a_sleeper_is_awake(const struct node_lock *lock)
 {
 	list_for_each(struct sleeper, sleeper, &lock->sleepers, node)
 		if (sleeper->wakes_at != NEVER && sleeper->wakes_at <= clock_now())
@@ -51,7 +51,7 @@ static bool a_sleeper_is_awake(const struct worker_lock *lock)
 	return false;
 }
 
-void kvi_lock_yield(struct worker_lock *lock)
+void kvi_lock_yield(struct node_lock *lock)
 {
 	if (!atomic_load_explicit(&lock->contenders, memory_order_relaxed) &&
 	    !a_sleeper_is_awake(lock))
@@ -61,7 +61,7 @@ void kvi_lock_yield(struct worker_lock *lock)
 	pthread_mutex_lock(&lock->mutex);
 }
 
-void kvi_lock_sleep(struct worker_lock *lock, uint64_t deadline)
+void kvi_lock_sleep(struct node_lock *lock, uint64_t deadline)
 {
 	struct sleeper sleeper = {.wakes_at = deadline};
 
@@ -70,7 +70,7 @@ void kvi_lock_sleep(struct worker_lock *lock, uint64_t deadline)
 	list_remove(&sleeper.node);
 }
 
-void kvi_lock_notify(struct worker_lock *lock)
+void kvi_lock_notify(struct node_lock *lock)
 {
 	if (list_empty(&lock->sleepers))
 		return;
