@@ -20,6 +20,7 @@
 	__attribute__((format(printf, format_index, first_arg)))
 /* A path that calls such a function is rare, and is compiled out of the way of the others. */
 #define COLD __attribute__((cold, noinline))
+#define NOINLINE __attribute__((noinline))
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 

@@ -64,6 +64,7 @@ struct link_ops {
 	bool (*expose)(struct link *link, const struct region *region, const void *buffer,
 		       bool write, struct handle *handle);
 	void (*withdraw)(struct link *link, const struct region *region);
+	/* It may note the region in the link's `recent`, until it is unmapped. */
 	char *(*map)(struct link *link, struct handle handle, size_t bytes);
 	void (*start_direct)(struct link *link, struct transfer *transfer);
 
@@ -101,7 +102,7 @@ static inline void link_wake(struct link *link)
 void kvi_link_flush(struct link *link);
 /* Writes a frame's header and gives the room after it, or NULL. */
 char *kvi_link_frame(struct link *link, enum frame_type type, size_t bytes);
-void kvi_link_receive(struct link *link, const struct frame *frame, const char *body);
+void kvi_link_receive(struct link *link, struct frame frame, const char *body);
 
 static inline bool frame_is_bulk(const struct frame *frame)
 {

@@ -127,9 +127,9 @@ void kvi_link_flush(struct link *link)
 	link->ops->flush(link);
 }
 
-static void receive_bulk(struct link *link, const struct frame *frame, const char *body)
+static void receive_bulk(struct link *link, struct frame frame, const char *body)
 {
-	struct bulk_header header = {.frame = *frame};
+	struct bulk_header header = {.frame = frame};
 
 	memcpy(&header.span, body, sizeof(header.span));
 
@@ -141,25 +141,32 @@ static void receive_bulk(struct link *link, const struct frame *frame, const cha
 	kvi_stream_landed(link, &header);
 }
 
-void kvi_link_receive(struct link *link, const struct frame *frame, const char *body)
+/* Not inline, so that a record pays nothing for it. */
+static NOINLINE void receive_own_frame(struct link *link, struct frame frame, const char *body)
 {
 	struct frame_fetch fetch;
 
-	if (frame->type == FRAME_RECORD && link->owner) {
-		link->group->handler->record(link, body, frame->bytes);
-	} else if (frame_is_bulk(frame) && frame->bytes >= sizeof(struct frame_span)) {
+	if (frame_is_bulk(&frame) && frame.bytes >= sizeof(struct frame_span)) {
 		receive_bulk(link, frame, body);
-	} else if (frame->type == FRAME_FETCH && frame->bytes == sizeof(fetch)) {
+	} else if (frame.type == FRAME_FETCH && frame.bytes == sizeof(fetch)) {
 		memcpy(&fetch, body, sizeof(fetch));
 		kvi_stream_answer(link, &fetch);
-	} else if (frame->type == FRAME_PROBE && !link->proven) {
+	} else if (frame.type == FRAME_PROBE && !link->proven) {
 		link->proven = true;
 		link->probe_due = link->at_lane;
 		link_wake(link);
 	} else {
-		kvi_link_fail(link, -EPROTO, "it sent a frame of type %u and %u bytes", frame->type,
-			      frame->bytes);
+		kvi_link_fail(link, -EPROTO, "it sent a frame of type %u and %u bytes", frame.type,
+			      frame.bytes);
 	}
+}
+
+void kvi_link_receive(struct link *link, struct frame frame, const char *body)
+{
+	if (frame.type == FRAME_RECORD && link->owner)
+		link->group->handler->record(link, body, frame.bytes);
+	else
+		receive_own_frame(link, frame, body);
 }
 
 bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,
@@ -174,7 +181,7 @@ void kvi_link_withdraw(struct link *link, const struct region *region)
 		link->ops->withdraw(link, region);
 }
 
-char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes)
+char *kvi_link_map_afresh(struct link *link, struct handle handle, uint64_t offset, size_t bytes)
 {
 	char *start = NULL;
 

@@ -66,6 +66,14 @@ struct stream {
 	uint64_t answers_queued, answers_sent;
 };
 
+/* A peer's region that a lane has lately reached. One of size 0 stands for none. */
+struct mapping {
+	uintptr_t base;
+	size_t size;
+	uint32_t key;
+};
+enum { RECENT_MAPPINGS = 8 };
+
 struct link {
 	/* For the owner. */
 	void *owner;
@@ -87,6 +95,7 @@ struct link {
 	bool starved;   /* a record found no room */
 	bool probe_due; /* to be sent or echoed */
 	struct stream stream;
+	struct mapping recent[RECENT_MAPPINGS]; /* by key, modulo their number */
 };
 
 /* Room for a record, to be filled before any other call. NULL when out of credit. */
@@ -98,8 +107,21 @@ bool kvi_link_expose(struct link *link, const struct region *region, const void 
 /* Before an exposed region is unmapped. */
 void kvi_link_withdraw(struct link *link, const struct region *region);
 
+/* kvi_link_map, when the region isn't among the recent ones. */
+char *kvi_link_map_afresh(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
+
 /* Valid until the poll group is polled. A bad handle fails the link and gives NULL. */
-char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
+static inline char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset,
+				 size_t bytes)
+{
+	const struct mapping *recent = &link->recent[handle.key % RECENT_MAPPINGS];
+	uint64_t start;
+
+	if (recent->key == handle.key && !__builtin_add_overflow(handle.address, offset, &start) &&
+	    start < recent->size && bytes <= recent->size - start)
+		return (char *)(recent->base + start);
+	return kvi_link_map_afresh(link, handle, offset, bytes);
+}
 
 /* Whether direct transfers can use this local memory. */
 static inline bool link_has_registered(const struct link *link, const struct region *region)

@@ -73,7 +73,23 @@ static bool buffers_suit_kind(const struct request_record *request)
 	}
 }
 
-static int check_request(const struct record *record)
+/* Most requests: a push or a pull, or both, of buffers that aren't inline. */
+static bool is_plain(const struct record *record)
+{
+	const struct request_record *request = &record->request;
+	bool src = request->src_access == ACCESS_STREAMED || request->src_access == ACCESS_DIRECT;
+	bool dst = request->dst_access == ACCESS_STREAMED || request->dst_access == ACCESS_DIRECT;
+
+	if (request->flags || record->payload_bytes)
+		return false;
+	if (request->kind == KVL_OP_PUSHPULL)
+		return src && dst;
+	if (request->kind == KVL_OP_PUSH)
+		return src && request->dst_access == ACCESS_NONE;
+	return request->kind == KVL_OP_PULL && dst && request->src_access == ACCESS_NONE;
+}
+
+static NOINLINE int check_request(const struct record *record)
 {
 	const struct request_record *request = &record->request;
 
@@ -105,17 +121,22 @@ static inline bool copy_record(struct record *record, uint8_t type, size_t size,
 	return record->type == type; /* a ring is the peer's to write, so two reads may differ */
 }
 
+static COLD int refuse_record(uint8_t type, size_t bytes)
+{
+	return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
+}
+
 int kvi_record_decode(const void *data, size_t bytes, struct record *record)
 {
 	uint8_t type = bytes ? *(const volatile uint8_t *)data : 0;
 
 	if (type == RECORD_REQUEST &&
 	    copy_record(record, type, sizeof(record->request), data, bytes))
-		return check_request(record);
+		return is_plain(record) ? 0 : check_request(record);
 	if (type == RECORD_REPLY && copy_record(record, type, sizeof(record->reply), data, bytes))
 		return 0;
 	if (type == RECORD_SEGMENT &&
 	    copy_record(record, type, sizeof(record->segment), data, bytes))
 		return 0;
-	return kvi_fail(-EPROTO, "a record has type %u and %zu bytes", type, bytes);
+	return refuse_record(type, bytes);
 }

@@ -105,7 +105,7 @@ void fuzz_ring(struct bytes input)
 	while (ring.position < written && !end.link->failure.status) {
 		uint64_t before = ring.position;
 
-		kvi_ring_deliver(&ring, end.link, written);
+		ring_deliver(&ring, end.link, written);
 		require(ring.position > before || end.link->failure.status);
 		require(ring.position % FRAME_ALIGNMENT == 0);
 		require(ring.position <= written || ring_offset(&ring, ring.position) == 0);

@@ -8,15 +8,15 @@ static unsigned delivered;
 static int failure;
 
 /* Frame N is filled with the byte N. */
-void kvi_link_receive(struct link *link, const struct frame *frame, const char *body)
+void kvi_link_receive(struct link *link, struct frame frame, const char *body)
 {
 	char expected[sizeof(memory)];
 
 	(void)link;
-	assert_int_equal(frame->type, FRAME_RECORD);
-	assert_true(range_fits((size_t)(body - memory), frame->bytes, sizeof(memory)));
-	memset(expected, (char)delivered++, frame->bytes);
-	assert_memory_equal(body, expected, frame->bytes);
+	assert_int_equal(frame.type, FRAME_RECORD);
+	assert_true(range_fits((size_t)(body - memory), frame.bytes, sizeof(memory)));
+	memset(expected, (char)delivered++, frame.bytes);
+	assert_memory_equal(body, expected, frame.bytes);
 }
 
 void kvi_link_fail(struct link *link, int status, const char *format, ...)
@@ -59,11 +59,11 @@ TEST(frames_arrive_whole_and_in_order_across_many_wraps)
 		}
 		assert_true(reader.position < writer.position); /* an empty ring has room */
 		for (int n = random_below(&seed, 9); n-- && reader.position < writer.position;)
-			kvi_ring_deliver(&reader, NULL, writer.position);
+			ring_deliver(&reader, NULL, writer.position);
 		assert_int_equal(failure, 0);
 	}
 	while (reader.position < writer.position && !failure)
-		kvi_ring_deliver(&reader, NULL, writer.position);
+		ring_deliver(&reader, NULL, writer.position);
 	assert_int_equal(delivered, sent);
 	assert_true(writer.last_wrap > UINT32_MAX);
 }
@@ -95,7 +95,7 @@ TEST(a_frame_that_overruns_fails_the_link)
 		const struct frame frame = {FRAME_RECORD, cases[i].bytes};
 
 		memcpy(memory + reader.position, &frame, sizeof(frame));
-		kvi_ring_deliver(&reader, NULL, cases[i].written);
+		ring_deliver(&reader, NULL, cases[i].written);
 		assert_int_equal(failure, -EPROTO);
 		assert_int_equal(delivered, 0);
 	}

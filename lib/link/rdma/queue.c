@@ -326,7 +326,7 @@ static void frames_arrived(struct rdma_link *link, const struct ibv_wc *completi
 	/* Data can overtake the news that the connection is established. */
 	link->may_send = true;
 	while (link->in.position < written && !link->link.failure.status)
-		kvi_ring_deliver(&link->in, &link->link, written);
+		ring_deliver(&link->in, &link->link, written);
 }
 
 static const char *failure_hint(enum ibv_wc_status status)

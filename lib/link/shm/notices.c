@@ -25,6 +25,7 @@ static bool forget_shared(struct shm_link *shm, uint32_t id)
 
 	if (!region)
 		return false;
+	shm->link.recent[id % RECENT_MAPPINGS].size = 0;
 	kvi_region_unmap(region);
 	*region = shm->shared[--shm->shared_count];
 	return true;
@@ -116,9 +117,12 @@ void kvi_shm_withdraw(struct link *link, const struct region *region)
 char *kvi_shm_map(struct link *link, struct handle handle, size_t bytes)
 {
 	struct shm_link *shm = shm_of(link);
+	struct mapping *recent = &link->recent[handle.key % RECENT_MAPPINGS];
 
-	if (shm->same_process)
+	if (shm->same_process) {
+		*recent = (struct mapping){0, SIZE_MAX, handle.key};
 		return (char *)(uintptr_t)handle.address;
+	}
 
 	const struct region *region = find_shared(shm, handle.key);
 
@@ -128,6 +132,7 @@ char *kvi_shm_map(struct link *link, struct handle handle, size_t bytes)
 	}
 	if (!region || !range_fits(handle.address, bytes, region->size))
 		return NULL;
+	*recent = (struct mapping){(uintptr_t)region->base, region->size, handle.key};
 	return region->base + handle.address;
 }
 

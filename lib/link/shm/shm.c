@@ -51,11 +51,16 @@ static bool refresh_freed(struct shm_link *shm)
 	return true;
 }
 
-/* The ring was full when we last looked. */
-static COLD void *reserve_afresh(struct shm_link *shm, size_t bytes)
+static COLD void *reserve_slowly(struct shm_link *shm, size_t bytes)
 {
-	void *room = refresh_freed(shm) ? kvi_ring_reserve(&shm->out, shm->freed, bytes) : NULL;
+	/* In a long burst the peer reads one part of the ring while we fill the next. */
+	if (shm->out.position - shm->published >= shm->out.size / 8)
+		publish(shm);
 
+	void *room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
+
+	if (!room && refresh_freed(shm))
+		room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
 	if (room || shm->wants_room)
 		return room;
 	/* Say so and then look again, or the peer might make room and not tell us. */
@@ -68,13 +73,10 @@ static void *shm_reserve(struct link *link, size_t bytes)
 {
 	struct shm_link *shm = shm_of(link);
 
-	/* In a long burst the peer reads one part of the ring while we fill the next. */
-	if (shm->out.position - shm->published >= shm->out.size / 8)
-		publish(shm);
-
-	void *room = kvi_ring_reserve(&shm->out, shm->freed, bytes);
-
-	return room ? room : reserve_afresh(shm, bytes);
+	if (shm->out.position - shm->published < shm->out.size / 8 &&
+	    ring_fits(&shm->out, shm->freed, bytes))
+		return ring_take(&shm->out, bytes);
+	return reserve_slowly(shm, bytes);
 }
 
 static void shm_flush(struct link *link)
@@ -104,7 +106,7 @@ static bool shm_poll(struct poller *poller)
 		return false;
 
 	while (shm->in.position < written && !link->failure.status) {
-		kvi_ring_deliver(&shm->in, link, written);
+		ring_deliver(&shm->in, link, written);
 		if (shm->in.position - released >= shm->in.size / 8 ||
 		    shm->in.position >= written) {
 			release(shm);

@@ -186,7 +186,7 @@ static size_t parse_frame(struct tcp_link *tcp, const char *data, size_t bytes)
 				      frame.bytes);
 		if (sizeof(frame) + frame.bytes > min_u64(bytes, tcp->link.max_frame))
 			return 0;
-		kvi_link_receive(&tcp->link, &frame, data + sizeof(frame));
+		kvi_link_receive(&tcp->link, frame, data + sizeof(frame));
 		return sizeof(frame) + frame.bytes;
 	}
 
