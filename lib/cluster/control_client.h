@@ -47,7 +47,7 @@ struct control_client {
 	struct secret lane_secret;
 	struct control_assign assign;
 	struct control_peer *servers; /* known to a worker */
-	struct control_peer *workers; /* the first tenants; known to a server */
+	struct control_peer *workers; /* those of the start; known to a server */
 	struct control_lane *lanes;   /* known to a worker */
 	size_t lane_count, lane_capacity;
 	bool crowded;

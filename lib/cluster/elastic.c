@@ -1,16 +1,16 @@
 /*
- * Workers that come and go while an elastic job runs. A rank is a seat, and each worker that takes
- * it has the next incarnation, by which lanes and messages tell it from the one before.
+ * Workers that come and go while an elastic job runs. Each worker that takes a rank
+ * has the next incarnation, by which lanes and messages tell it from the one before.
  *
- *   QUEUED      until the job runs and a seat is free
- *   ASSIGNING     until every lane expects it
+ *   QUEUED      until the job runs and a rank is free
+ *   ASSIGNING   until every lane expects it
  *   CONNECTING  until it has its links
  *   CONNECTED   until no checkpoint is under way; then kvl_open returns
  *   OUTSIDER    it may pull, and push to async keys
  *   CANDIDATE   it waits in kvl_barrier; barrier.c takes it on from here, to MEMBER
  *
- * A seat is free again only when every lane has said that it holds nothing of the last tenant's.
- * That is why no push counts twice, and why no complaint about the old tenant can hit the new one.
+ * A rank is free again only when every lane has said that it holds nothing of its last incarnation.
+ * That is why no push counts twice, and why no complaint about the old worker can hit the new one.
  */
 #include <stdarg.h>
 #include <stdio.h>
@@ -127,7 +127,7 @@ static void take_rank(struct scheduler *job, struct client *client, int rank)
 	kvi_elastic_order(job, client, RANK_OPEN);
 }
 
-/* Every node starts out believing that the first tenants are there, and no others. */
+/* Every node starts out believing that the workers of the start are there, and no others. */
 static void tell_of_changes(struct scheduler *job, struct client *client)
 {
 	for (unsigned rank = 0; rank < job->max_workers; rank++) {

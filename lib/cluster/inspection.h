@@ -20,8 +20,8 @@ static inline struct address inspection_address(const char *name)
 	return address;
 }
 
-/* Anyone can use an abstract name, so both ends ask the kernel who the other is. 0 for a stranger.
- */
+/* Anyone can use an abstract name, so both ends ask the kernel who the other is. 0 for another
+ * user. */
 static inline pid_t inspection_peer(int socket)
 {
 	struct ucred peer;

@@ -85,7 +85,7 @@ struct client {
 	bool probed;
 
 	enum client_standing standing;
-	unsigned answers_due; /* from lanes, about its seat */
+	unsigned answers_due; /* from lanes, about its rank */
 	uint64_t deadline;    /* of its arrival, or of the suspicion */
 	struct stall stall;   /* in the queue */
 	char suspicion[REASON_MAX];
@@ -167,8 +167,8 @@ struct scheduler {
 	uint64_t deadline; /* of the start, or of the last messages */
 	struct stall start_stall;
 	struct list clients, latecomers;
-	struct client **workers,
-		**servers; /* a seat may be empty, or its worker gone: job_worker */
+	struct client **workers; /* a rank may be free, or its worker gone: see job_worker */
+	struct client **servers;
 	unsigned max_workers;
 	uint32_t *incarnations;
 	uint8_t id[ID_BYTES];
@@ -317,7 +317,7 @@ uint64_t kvi_deadlock_watch(struct scheduler *job);
 
 bool kvi_relay_forward(struct scheduler *job, struct client *client,
 		       const struct control_message *message);
-/* Who has a rank now: a incarnation, or 0 for nobody. To one client, or to all that care. */
+/* Who has a rank now: an incarnation, or 0 for nobody. To one client, or to all that care. */
 void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank,
 		    uint32_t incarnation);
 void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t incarnation);

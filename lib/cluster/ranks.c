@@ -112,7 +112,7 @@ static void assign_ranks(struct scheduler *job, uint32_t role, struct client **b
 			give_rank(by_rank, rank_count, queue[i], (int)rank++);
 }
 
-/* The seats that real servers have left, in the order of the workers' ranks. */
+/* The server ranks that real servers have left, in the order of the workers' ranks. */
 static void rank_workers_that_serve(struct scheduler *job)
 {
 	for (int rank = 0, vacant = 0; rank < job->options.workers; rank++) {

@@ -62,7 +62,7 @@ int kvi_verdict_listen(void)
 
 bool kvi_verdict_receive(int fd, struct job_verdict *verdict)
 {
-	enum { MAX_SKIPPED = 64 }; /* a stranger mustn't keep the caller from its other work */
+	enum { MAX_SKIPPED = 64 }; /* or another user could keep the caller from its work */
 
 	for (int skipped = 0; skipped < MAX_SKIPPED; skipped++) {
 		_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred))] = {0};

@@ -24,7 +24,7 @@ struct link_context {
 };
 
 /* A device as one poll group has opened it. It lasts as long as their context. */
-struct link_domain {
+struct link_nic {
 	const struct link_ops *ops;
 	unsigned index; /* of its registration in a region */
 };
@@ -72,8 +72,8 @@ struct link_ops {
 	int (*find_devices)(const struct options *options, struct link_devices *devices);
 	void (*device_cpus)(const struct link_device *device, hwloc_topology_t topology,
 			    hwloc_cpuset_t cpus);
-	int (*register_region)(struct link_domain *domain, struct region *region, unsigned access);
-	void (*deregister_region)(struct link_domain *domain, struct region *region);
+	int (*register_region)(struct link_nic *nic, struct region *region, unsigned access);
+	void (*deregister_region)(struct link_nic *nic, struct region *region);
 };
 
 /* setup.c: the two sides of the greeting, for one kind of link. */
@@ -84,7 +84,7 @@ int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int so
 		    struct link **link);
 
 /* Its index must be the registry's count. Registers the regions that the poll group has already. */
-void kvi_poll_group_add_domain(struct poll_group *group, struct link_domain *domain);
+void kvi_poll_group_add_nic(struct poll_group *group, struct link_nic *nic);
 /* The poll group's share of the locked memory, for its links' rings. */
 uint64_t kvi_poll_group_memlock(const struct poll_group *group);
 

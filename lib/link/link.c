@@ -17,7 +17,7 @@ void kvi_link_init(struct link *link, const struct link_terms *terms)
 	link->at_lane = terms->at_lane;
 	link->transport = ops->transport;
 	link->maps = ops->map;
-	link->domain = -1;
+	link->mr_index = -1;
 	/* So that a frame fits whatever credit is held back, and whatever a wrap wastes. */
 	link->max_frame = terms->ring_bytes / 4;
 	link->inline_max = min_u64(ops->inline_bytes, link->max_frame - RECORD_OVERHEAD);

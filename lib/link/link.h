@@ -89,7 +89,7 @@ struct link {
 	struct fd_poller socket_poller;
 	struct list dirty_node;
 	size_t max_frame;
-	int domain; /* the index of its device's registration in a region, or -1 */
+	int mr_index; /* the index of its device's registration in a region, or -1 */
 	bool at_lane;
 	bool proven;    /* the probe came back */
 	bool starved;   /* a record found no room */
@@ -126,7 +126,7 @@ static inline char *kvi_link_map(struct link *link, struct handle handle, uint64
 /* Whether direct transfers can use this local memory. */
 static inline bool link_has_registered(const struct link *link, const struct region *region)
 {
-	return link->domain >= 0 && region && region->mrs[link->domain].mr;
+	return link->mr_index >= 0 && region && region->mrs[link->mr_index].mr;
 }
 
 /* A streamed transfer, which only a lane can start, has at most MAX_STREAM_BYTES. */

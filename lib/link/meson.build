@@ -9,7 +9,7 @@ lib_sources += files(
   'rdma/address.c',
   'rdma/connect.c',
   'rdma/devices.c',
-  'rdma/domain.c',
+  'rdma/nic.c',
   'rdma/driver.c',
   'rdma/events.c',
   'rdma/info.c',

@@ -10,7 +10,7 @@ int kvi_poll_group_open(struct poll_group *group)
 	list_init(&group->dirty);
 	list_init(&group->finished);
 	list_init(&group->registry.regions);
-	pthread_rwlock_init(&group->registry.domains_lock, NULL);
+	pthread_rwlock_init(&group->registry.nics_lock, NULL);
 	pthread_mutex_init(&group->registry.regions_lock, NULL);
 	return kvi_reactor_open(&group->reactor);
 }
@@ -22,7 +22,7 @@ void kvi_poll_group_close(struct poll_group *group)
 			group->contexts[i]->ops->close_context(group->contexts[i]);
 	kvi_reactor_close(&group->reactor);
 	pthread_mutex_destroy(&group->registry.regions_lock);
-	pthread_rwlock_destroy(&group->registry.domains_lock);
+	pthread_rwlock_destroy(&group->registry.nics_lock);
 }
 
 bool kvi_poll_group_poll(struct poll_group *group)

@@ -14,14 +14,14 @@
 #include "mem/region.h"
 
 struct link_context;
-struct link_domain;
+struct link_nic;
 struct link_handler;
 
 /* Every registered region, and every device that it is registered with; see registry.c. */
 struct registry {
-	pthread_rwlock_t domains_lock;
-	struct link_domain *domains[MAX_DEVICES];
-	unsigned domain_count;
+	pthread_rwlock_t nics_lock;
+	struct link_nic *nics[MAX_DEVICES];
+	unsigned nic_count;
 	pthread_mutex_t regions_lock;
 	struct list regions;
 };

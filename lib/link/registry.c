@@ -2,8 +2,8 @@
  * A poll group's registered memory. Its devices are opened by the links that need them, at any
  * time, so it remembers every region, for the devices that come later.
  *
- * Registrations share `domains_lock`, so that a slow one holds up no other. Only the poll group's
- * owner adds a domain, so it reads them with no lock.
+ * Registrations share `nics_lock`, so that a slow one holds up no other. Only the poll group's
+ * owner adds a NIC, so it reads them with no lock.
  */
 #include "link/driver.h"
 
@@ -15,17 +15,17 @@ uint64_t kvi_poll_group_memlock(const struct poll_group *group)
 
 uint64_t kvi_poll_group_pool_limit(const struct poll_group *group)
 {
-	return group->registry.domain_count ? kvi_poll_group_memlock(group) : UINT64_MAX;
+	return group->registry.nic_count ? kvi_poll_group_memlock(group) : UINT64_MAX;
 }
 
-static int register_with(struct link_domain *domain, struct region *region)
+static int register_with(struct link_nic *nic, struct region *region)
 {
-	int status = domain->ops->register_region(domain, region, region->access);
+	int status = nic->ops->register_region(nic, region, region->access);
 
 	/* Constants and read-only files can still be sent. */
 	if (status == -EFAULT && region->access == REGION_ALL_ACCESS) {
 		region->access = REGION_REMOTE_READ;
-		status = domain->ops->register_region(domain, region, region->access);
+		status = nic->ops->register_region(nic, region, region->access);
 	}
 	return status;
 }
@@ -36,13 +36,13 @@ int kvi_poll_group_register(struct poll_group *group, struct region *region, uns
 	int status = 0;
 
 	region->access = access;
-	pthread_rwlock_rdlock(&registry->domains_lock);
+	pthread_rwlock_rdlock(&registry->nics_lock);
 	pthread_mutex_lock(&registry->regions_lock);
 	list_append(&registry->regions, &region->registry_node);
 	pthread_mutex_unlock(&registry->regions_lock);
-	for (unsigned i = 0; !status && i < registry->domain_count; i++)
-		status = register_with(registry->domains[i], region);
-	pthread_rwlock_unlock(&registry->domains_lock);
+	for (unsigned i = 0; !status && i < registry->nic_count; i++)
+		status = register_with(registry->nics[i], region);
+	pthread_rwlock_unlock(&registry->nics_lock);
 	return status;
 }
 
@@ -52,27 +52,27 @@ void kvi_poll_group_deregister(struct poll_group *group, struct region *region)
 
 	if (!region->access)
 		return;
-	pthread_rwlock_rdlock(&registry->domains_lock);
+	pthread_rwlock_rdlock(&registry->nics_lock);
 	pthread_mutex_lock(&registry->regions_lock);
 	list_remove(&region->registry_node);
 	pthread_mutex_unlock(&registry->regions_lock);
-	for (unsigned i = 0; i < registry->domain_count; i++)
+	for (unsigned i = 0; i < registry->nic_count; i++)
 		if (region->mrs[i].mr)
-			registry->domains[i]->ops->deregister_region(registry->domains[i], region);
+			registry->nics[i]->ops->deregister_region(registry->nics[i], region);
 	region->access = 0;
-	pthread_rwlock_unlock(&registry->domains_lock);
+	pthread_rwlock_unlock(&registry->nics_lock);
 }
 
-void kvi_poll_group_add_domain(struct poll_group *group, struct link_domain *domain)
+void kvi_poll_group_add_nic(struct poll_group *group, struct link_nic *nic)
 {
 	struct registry *registry = &group->registry;
 	bool refused = false;
 
-	pthread_rwlock_wrlock(&registry->domains_lock);
-	registry->domains[registry->domain_count++] = domain;
+	pthread_rwlock_wrlock(&registry->nics_lock);
+	registry->nics[registry->nic_count++] = nic;
 	list_for_each(struct region, region, &registry->regions, registry_node)
-		refused |= register_with(domain, region) != 0;
-	pthread_rwlock_unlock(&registry->domains_lock);
+		refused |= register_with(nic, region) != 0;
+	pthread_rwlock_unlock(&registry->nics_lock);
 	if (refused)
 		kvi_log(group->logger, LOG_WARN,
 			"%s. Until then this memory is copied by the CPUs, where it could go "

@@ -28,7 +28,7 @@ struct region {
 	/* Those of the poll group that it is registered with. */
 	unsigned access; /* 0 if there is none */
 	struct list registry_node;
-	struct region_mr mrs[MAX_DEVICES]; /* by the index of the device's domain */
+	struct region_mr mrs[MAX_DEVICES]; /* by the index of the poll group's NIC */
 };
 
 /* Zeroed memory that a forked child doesn't inherit. `what` is for the error message. */
@@ -49,7 +49,7 @@ void kvi_region_discard(struct region *region);
 int kvi_region_unshare(struct region *region);
 void kvi_region_isolate(char *start, size_t bytes);
 
-/* How much this process may pin; UINT64_MAX if there is no limit. */
+/* How much this process may lock, as registering does; UINT64_MAX if there is no limit. */
 uint64_t kvi_memlock_limit(void);
 /* The largest shareable region: it is a file, so ulimit -f applies. */
 uint64_t kvi_shareable_limit(void);

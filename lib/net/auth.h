@@ -20,7 +20,7 @@ void kvi_secret_from_token(const struct options *options, struct secret *secret)
 void kvi_secret_for_job(const struct secret *secret, const uint8_t job_id[ID_BYTES],
 			struct secret *derived);
 
-/* -EACCES, with the remedy, if listening there would let strangers in unasked. */
+/* -EACCES, with the remedy, if listening there would let anybody in unasked. */
 int kvi_auth_check_listener(const struct options *options, const struct secret *secret,
 			    const struct address *address);
 /* The same for a launcher's job on several hosts, so that every rank fails at once. */

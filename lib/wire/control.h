@@ -122,7 +122,7 @@ enum rank_step {
 /* A lane answers with the rank once it has carried the step out. */
 struct control_rank {
 	uint32_t rank, incarnation, step;
-	uint32_t observer; /* to clear a seat: one that can have left no write unfinished */
+	uint32_t observer; /* to clear a rank: one that can have left no write unfinished */
 };
 
 /* What a barrier is for. Callers must agree on that, and on its terms. */

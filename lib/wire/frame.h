@@ -18,25 +18,26 @@ struct link_welcome {
 	int32_t status; /* 0, or `reason` says why the lane can't offer this transport */
 	uint32_t ring_bytes, queue_depth;
 	uint32_t inline_credit;
-	/* For a link that connects anew: where to connect, what to show there, and the lane's ring.
+	/* For a link that connects anew: where to connect, the cookie to show there, and the lane's
+	 * ring.
 	 */
 	uint64_t ring_address;
-	uint32_t ring_key;
+	uint32_t ring_rkey;
 	uint32_t port;
 	char address[ADDRESS_TEXT];
-	uint8_t ticket[ID_BYTES];
+	uint8_t cookie[ID_BYTES];
 	char reason[REASON_MAX];
 };
 WIRE_SIZE(struct link_welcome, 752);
 
 /* rdma_cm's private data, of which a connect request holds 56 bytes. */
-struct link_ticket {
+struct link_private_data {
 	uint32_t magic, version;
-	uint8_t ticket[ID_BYTES];
+	uint8_t cookie[ID_BYTES];
 	uint64_t ring_address;
-	uint32_t ring_key, reserved;
+	uint32_t ring_rkey, reserved;
 };
-WIRE_SIZE(struct link_ticket, 40);
+WIRE_SIZE(struct link_private_data, 40);
 
 /* On an shm link's socket. With a descriptor it shares a region, and without it withdraws one. */
 struct region_notice {

@@ -9,7 +9,7 @@
 enum {
 	OP_SET_UPDATER = 0xf0, /* sets the updater; its source is a struct updater */
 	OP_SEND_SEGMENT,       /* a segment of a message, for the server */
-	OP_RECV_SEGMENT,       /* fetches the segment that a mail record announced */
+	OP_RECV_SEGMENT,       /* fetches the segment that a segment record announced */
 	OP_PULL_STATE,         /* a pull of a master copy or of an updater's state */
 	OP_SET_STATE,
 	OP_GET_STEPS, /* the updater's step count, as a u64 */

@@ -7,7 +7,7 @@
 
 enum {
 	MAX_RANKS = 5,
-	MAX_TENANTS = 20, /* worker processes in a trial's life */
+	MAX_INCARNATIONS = 20, /* worker processes in a trial's life */
 	MAX_NODES = 8,
 };
 
@@ -51,7 +51,7 @@ struct plan {
 /* What the processes of one host share with the trial. */
 struct board {
 	_Atomic int ticks;        /* steps begun, by all workers */
-	_Atomic unsigned present; /* the tenants at the last roll call */
+	_Atomic unsigned present; /* the incarnations at the last roll call */
 	_Atomic bool finish;      /* the faults are over */
 	struct report {
 		_Atomic bool opened;
@@ -84,15 +84,15 @@ struct trial {
 	struct job *job;
 	struct board *board;
 	uint64_t random;
-	int host;   /* with two guests, the one that this runs in */
-	int tenant; /* of the newest worker */
+	int host;        /* with two guests, the one that this runs in */
+	int incarnation; /* of the newest worker */
 	char folder[64];
 	struct process *processes[MAX_NODES]; /* the newest; NULL in the other guest */
-	int tenants[MAX_NODES];
+	int incarnations[MAX_NODES];
 };
 
 /* node.c */
-enum { NEWCOMER = -1 }; /* as an index: a worker for the seat that started empty */
+enum { NEWCOMER = -1 }; /* as an index: a worker for the rank that started empty */
 
 struct process *node_spawn(struct trial *trial, int index);
 bool node_is_victim(const struct trial *trial, const struct process *process);

@@ -23,7 +23,7 @@ test_a_wrong_sum_is_caught() {
 }
 
 test_a_push_that_counts_twice_is_caught() {
-    catches double-push $ends_well 'wrong count: .* has 2 pushes of tenant 0, not 1 to 1'
+    catches double-push $ends_well 'wrong count: .* has 2 pushes of incarnation 0, not 1 to 1'
 }
 
 test_workers_that_disagree_are_caught() {

@@ -2,16 +2,16 @@
  */
 #include "chaos.h"
 
-enum { MOST_WORDS = 20000, TENANT_SHIFT = 24 };
+enum { MOST_WORDS = 20000, INCARNATION_SHIFT = 24 };
 
 static void answer(void *node, struct kvl_message *request)
 {
-	static uint64_t last_tags[MAX_TENANTS][3];
-	uint64_t tenant = request->tag >> TENANT_SHIFT;
+	static uint64_t last_tags[MAX_INCARNATIONS][3];
+	uint64_t incarnation = request->tag >> INCARNATION_SHIFT;
 
-	CHECK(tenant < MAX_TENANTS);
+	CHECK(incarnation < MAX_INCARNATIONS);
 
-	uint64_t *last = &last_tags[tenant][request->to_role - KVL_ROLE_WORKER];
+	uint64_t *last = &last_tags[incarnation][request->to_role - KVL_ROLE_WORKER];
 
 	CHECK(request->tag > *last); /* in order, and never twice */
 	*last = request->tag;
@@ -51,7 +51,7 @@ int echo_send(struct echo *echo, struct process *self, uint32_t step)
 {
 	static uint32_t words[MOST_WORDS];
 	const struct trial *trial = self->argument;
-	uint32_t tag = (uint32_t)trial->tenant << TENANT_SHIFT | step;
+	uint32_t tag = (uint32_t)trial->incarnation << INCARNATION_SHIFT | step;
 	uint64_t random = trial->plan.seed + tag;
 
 	*echo = (struct echo){

@@ -11,7 +11,7 @@
 struct goal {
 	struct trial *trial;
 	int ticks;
-	unsigned present, absent; /* tenants */
+	unsigned present, absent; /* incarnations */
 };
 
 static bool is_over(const struct trial *trial)
@@ -128,19 +128,19 @@ static void heal(const struct trial *trial)
 		change_rules("delete table ip cut");
 }
 
-static unsigned tenants_of_victims(const struct trial *trial)
+static unsigned incarnations_of_victims(const struct trial *trial)
 {
-	unsigned tenants = 0;
+	unsigned incarnations = 0;
 
-	for_each_victim(i, &trial->plan) tenants |= 1U << trial->tenants[i];
-	return tenants;
+	for_each_victim(i, &trial->plan) incarnations |= 1U << trial->incarnations[i];
+	return incarnations;
 }
 
 /* The fault holds until then, so that only a time-out can end the wait. */
-static void await_loss(struct trial *trial, unsigned tenants)
+static void await_loss(struct trial *trial, unsigned incarnations)
 {
 	await((struct goal){trial, .ticks = trial->plan.ending == NAMED_ERROR ? INT32_MAX : 0,
-			    .absent = tenants},
+			    .absent = incarnations},
 	      "the job to give the victim up");
 }
 
@@ -181,7 +181,7 @@ static void strike(struct trial *trial, bool restarts)
 	if (is_harmless(plan->fault))
 		usleep(draw(&trial->random, 300000));
 	else
-		await_loss(trial, tenants_of_victims(&struck));
+		await_loss(trial, incarnations_of_victims(&struck));
 	if (plan->fault == SHORT_STOP || plan->fault == STOP_THEN_CONTINUE)
 		signal_victims(&struck, SIGCONT);
 	for_each_victim(i, plan)
@@ -196,7 +196,8 @@ static void strike(struct trial *trial, bool restarts)
 	if (restarts && !at_once && !is_over(trial))
 		restart_victims(trial);
 	if (restarts)
-		await((struct goal){trial, .present = tenants_of_victims(trial)}, "a replacement");
+		await((struct goal){trial, .present = incarnations_of_victims(trial)},
+		      "a replacement");
 }
 
 void faults_inflict(struct trial *trial)
@@ -215,7 +216,7 @@ void faults_inflict(struct trial *trial)
 		await_moment(trial);
 		if (wave == 1 && goes_on && plan->max_workers > plan->workers &&
 		    node_spawn(trial, NEWCOMER)) {
-			newcomer = 1U << trial->tenant;
+			newcomer = 1U << trial->incarnation;
 			sleep_up_to(trial, 10000);
 		}
 		strike(trial, can_restart && (wave < plan->waves || draw(&trial->random, 4)));

@@ -92,10 +92,10 @@ struct process *node_spawn(struct trial *trial, int index)
 					: plan->nodes[index];
 	struct process_plan process = {.role = node.role, .rank = node.rank, .main = run_node};
 
-	trial->tenant += node.role == KVL_ROLE_WORKER;
-	CHECK(trial->tenant < MAX_TENANTS);
+	trial->incarnation += node.role == KVL_ROLE_WORKER;
+	CHECK(trial->incarnation < MAX_INCARNATIONS);
 	if (index != NEWCOMER)
-		trial->tenants[index] = trial->tenant;
+		trial->incarnations[index] = trial->incarnation;
 	if (plan->topology == TWO_GUESTS && index != NEWCOMER && node.host != trial->host)
 		return NULL;
 	if (plan->topology == TWO_NAMESPACES) {

@@ -139,7 +139,7 @@ static void describe(const struct plan *plan)
 
 TEST(a_trial_ends_in_right_sums_or_a_named_error)
 {
-	static struct trial trial = {.tenant = -1, .folder = "/dev/shm/checkpoints"};
+	static struct trial trial = {.incarnation = -1, .folder = "/dev/shm/checkpoints"};
 	const char *seed = getenv("CHAOS_SEED"), *guest = getenv("SOFT_ROCE_GUEST");
 	const struct plan *plan = &trial.plan;
 	int tether[2];

@@ -22,7 +22,7 @@ static const struct shape {
 	{"small sync", KVL_MODE_SYNC, 0, 1, 2000},
 	{"large sync", KVL_MODE_SYNC, 0, 100000, 160000}, /* one stripe or two */
 	{"sync table", KVL_MODE_SYNC, KVL_KEY_TABLE, ROW_WORDS, ROW_WORDS *MOST_ROWS},
-	{"small async", KVL_MODE_ASYNC, 0, MAX_TENANTS, 1000},
+	{"small async", KVL_MODE_ASYNC, 0, MAX_INCARNATIONS, 1000},
 	{"large async", KVL_MODE_ASYNC, 0, 10000, 140000},
 	{"async table", KVL_MODE_ASYNC, KVL_KEY_TABLE, ROW_WORDS, ROW_WORDS *MOST_ROWS},
 };
@@ -38,7 +38,7 @@ struct tensor {
 };
 
 struct answer {
-	uint32_t count, step, tenant, pushes, digest, finish;
+	uint32_t count, step, incarnation, pushes, digest, finish;
 };
 
 struct worker {
@@ -52,8 +52,8 @@ struct worker {
 	bool is_steady; /* never dropped, so the others can't run ahead of it */
 	uint32_t step, digest;
 	unsigned in_every_word, in_any_word; /* ranks */
-	unsigned present;                    /* tenants */
-	uint32_t pushes[MAX_TENANTS];        /* as last heard */
+	unsigned present;                    /* incarnations */
+	uint32_t pushes[MAX_INCARNATIONS];   /* as last heard */
 };
 
 static int declare(struct worker *worker, struct tensor *tensor, uint64_t *random)
@@ -61,7 +61,8 @@ static int declare(struct worker *worker, struct tensor *tensor, uint64_t *rando
 	const struct shape *shape = tensor->shape;
 	kvl_node *node = worker->self->node;
 	size_t words = shape->least_words + draw(random, shape->most_words - shape->least_words);
-	enum memory memory = (draw(random, MEMORY_KINDS) + worker->trial->tenant) % MEMORY_KINDS;
+	enum memory memory =
+		(draw(random, MEMORY_KINDS) + worker->trial->incarnation) % MEMORY_KINDS;
 	bool is_async = shape->mode == KVL_MODE_ASYNC;
 	uint32_t staleness = is_async && !shape->flags ? (uint32_t)draw(random, 2) * 4 : 0;
 	void *buffer = NULL;
@@ -82,7 +83,8 @@ static int declare(struct worker *worker, struct tensor *tensor, uint64_t *rando
 		return status;
 	tensor->dst = tensor->src + tensor->words;
 	for (uint32_t i = 0; is_async && i < tensor->words; i++)
-		tensor->src[i] = (int)(i % MAX_TENANTS) == worker->trial->tenant ? i + 1 : 0;
+		tensor->src[i] =
+			(int)(i % MAX_INCARNATIONS) == worker->trial->incarnation ? i + 1 : 0;
 	return kvl_declare(node,
 			   KVL_KEY(.name = shape->name, .flags = shape->flags, .dtype = KVL_I32,
 				   .count = shape->flags ? ROW_WORDS : tensor->words,
@@ -140,28 +142,30 @@ static void check_round(struct worker *worker, const struct tensor *tensor)
 	}
 }
 
-static void check_column(const struct tensor *tensor, uint32_t tenant, uint32_t least,
+static void check_column(const struct tensor *tensor, uint32_t incarnation, uint32_t least,
 			 uint32_t most)
 {
-	for (uint32_t i = tenant; i < tensor->words; i += MAX_TENANTS) {
+	for (uint32_t i = incarnation; i < tensor->words; i += MAX_INCARNATIONS) {
 		uint32_t word = tensor->dst[i];
 
 		if (word != least * (i + 1) &&
 		    (word % (i + 1) || word / (i + 1) < least || word / (i + 1) > most))
-			FAIL("wrong count: word %u of \"%s\" has %g pushes of tenant %u, not %u to "
+			FAIL("wrong count: word %u of \"%s\" has %g pushes of incarnation %u, not "
+			     "%u to "
 			     "%u",
-			     i, tensor->shape->name, (double)word / (i + 1), tenant, least, most);
+			     i, tensor->shape->name, (double)word / (i + 1), incarnation, least,
+			     most);
 	}
 }
 
 /* A worker that is absent may have got one push further, or two if it has never been present. */
 static void check_columns(const struct worker *worker, const struct tensor *tensor)
 {
-	for (uint32_t tenant = 0; tenant < MAX_TENANTS; tenant++) {
-		uint32_t heard = worker->pushes[tenant];
-		uint32_t unheard = worker->present >> tenant & 1 ? 0 : heard ? 1 : 2;
+	for (uint32_t incarnation = 0; incarnation < MAX_INCARNATIONS; incarnation++) {
+		uint32_t heard = worker->pushes[incarnation];
+		uint32_t unheard = worker->present >> incarnation & 1 ? 0 : heard ? 1 : 2;
 
-		check_column(tensor, tenant, heard,
+		check_column(tensor, incarnation, heard,
 			     worker->is_steady ? heard + unheard : UINT32_MAX);
 	}
 }
@@ -174,12 +178,12 @@ static bool takes_part(const struct tensor *tensor, enum kvl_op_kind kind, bool 
 /* Every key at once, and each worker in an order of its own. */
 static int exchange(struct worker *worker, enum kvl_op_kind kind, bool is_member)
 {
-	uint32_t tenant = (uint32_t)worker->trial->tenant;
+	uint32_t incarnation = (uint32_t)worker->trial->incarnation;
 	int status = 0;
 
-	worker->pushes[tenant] += kind == KVL_OP_PUSHPULL;
+	worker->pushes[incarnation] += kind == KVL_OP_PUSHPULL;
 	for (unsigned i = 0; !status && i < KEYS; i++) {
-		struct tensor *tensor = &worker->tensors[(i + tenant + worker->step) % KEYS];
+		struct tensor *tensor = &worker->tensors[(i + incarnation + worker->step) % KEYS];
 
 		if (takes_part(tensor, kind, is_member))
 			status = start(worker, tensor, kind);
@@ -193,8 +197,8 @@ static int exchange(struct worker *worker, enum kvl_op_kind kind, bool is_member
 		else if (kind == KVL_OP_PULL)
 			check_columns(worker, tensor);
 		else
-			check_column(tensor, tenant, worker->pushes[tenant],
-				     worker->pushes[tenant]);
+			check_column(tensor, incarnation, worker->pushes[incarnation],
+				     worker->pushes[incarnation]);
 	}
 	return status;
 }
@@ -205,13 +209,13 @@ static int call_roll(struct worker *worker, bool *finish)
 	unsigned ranks = 0;
 
 	memset(worker->roll, 0, sizeof(worker->roll));
-	worker->roll[worker->self->rank] =
-		(struct answer){1,
-				worker->step,
-				(uint32_t)trial->tenant,
-				worker->pushes[trial->tenant],
-				worker->digest + (is_planted("disagreement") && !trial->tenant),
-				trial->board->finish};
+	worker->roll[worker->self->rank] = (struct answer){
+		1,
+		worker->step,
+		(uint32_t)trial->incarnation,
+		worker->pushes[trial->incarnation],
+		worker->digest + (is_planted("disagreement") && !trial->incarnation),
+		trial->board->finish};
 
 	int status = kvl_pushpull(worker->roll_key, worker->roll, worker->roll,
 				  sizeof(worker->roll), NULL);
@@ -224,12 +228,12 @@ static int call_roll(struct worker *worker, bool *finish)
 
 		if (!answer->count)
 			continue;
-		CHECK(answer->count == 1 && answer->tenant < MAX_TENANTS);
+		CHECK(answer->count == 1 && answer->incarnation < MAX_INCARNATIONS);
 		if (answer->step != worker->step || answer->digest != worker->digest)
 			FAIL("worker %d has other results in step %u", rank, worker->step);
 		ranks |= 1U << rank;
-		worker->present |= 1U << answer->tenant;
-		worker->pushes[answer->tenant] = answer->pushes;
+		worker->present |= 1U << answer->incarnation;
+		worker->pushes[answer->incarnation] = answer->pushes;
 		*finish |= answer->finish;
 	}
 	CHECK_EQ((plan_steady_workers(&trial->plan) | 1U << worker->self->rank) & ~ranks, 0);
@@ -266,7 +270,7 @@ static int take_step(struct worker *worker, bool *finish)
 	const struct trial *trial = worker->trial;
 
 	prepare_step(worker);
-	if (worker->step == 1 && !trial->tenant)
+	if (worker->step == 1 && !trial->incarnation)
 		plant_defect(worker);
 	trial->board->ticks++;
 
@@ -290,7 +294,7 @@ static int take_step(struct worker *worker, bool *finish)
 /* A latecomer pushes once as an outsider, and learns the step from the last roll call. */
 static int join(struct worker *worker)
 {
-	bool is_late = worker->trial->tenant >= worker->trial->plan.workers;
+	bool is_late = worker->trial->incarnation >= worker->trial->plan.workers;
 	int status = is_late ? exchange(worker, KVL_OP_PUSHPULL, false) : 0;
 
 	if (!status)

@@ -14,8 +14,8 @@ struct history {
 };
 
 /*
- * Each tenant adds 1 to a byte of its own, so the change of a word in a round says who was in it,
- * and how often. `before` is what this worker believes the value to be.
+ * Each worker process adds 1 to a byte of its own, so the change of a word in a round says who was
+ * in it, and how often. `before` is what this worker believes the value to be.
  */
 static void check_round(struct process *self, const uint32_t *before, const uint32_t *after,
 			uint32_t own, uint32_t round)
@@ -44,8 +44,8 @@ static void check_round(struct process *self, const uint32_t *before, const uint
 static void train(struct process *self)
 {
 	struct history *history = self->job->shared;
-	int tenant = job_count(self->job, "tenant") ? job_count(self->job, "tenant") : self->rank;
-	uint32_t own = 1U << 8 * tenant, progress[2];
+	int serial = job_count(self->job, "serial") ? job_count(self->job, "serial") : self->rank;
+	uint32_t own = 1U << 8 * serial, progress[2];
 	uint32_t *push = alloc_words(self, BYTES, 0);
 	uint32_t *values[2] = {alloc_words(self, BYTES, 0), alloc_words(self, BYTES, 0)};
 	kvl_key *key, *clock;
@@ -70,8 +70,8 @@ static void train(struct process *self)
 		CHECK_OK(kvl_pushpull(key, push, values[!at], BYTES, NULL));
 		check_round(self, values[at], values[!at], own, progress[0]);
 		CHECK_OK(kvl_pushpull(clock, tick, progress, sizeof(progress), NULL));
-		job_post(self->job, formatted("rounds of %d", tenant));
-		if (tenant == 3 && job_count(self->job, "rounds of 3") == 3)
+		job_post(self->job, formatted("rounds of %d", serial));
+		if (serial == 3 && job_count(self->job, "rounds of 3") == 3)
 			return;
 		CHECK_OK(kvl_barrier(self->node));
 		if (!self->rank)
@@ -93,13 +93,13 @@ TEST(a_worker_restarts_at_once_and_a_third_comes_and_goes)
 
 	job_await(job, "rounds of 1", 3);
 	history->kills = 1;
-	job_post(job, "tenant");
-	job_post(job, "tenant");
+	job_post(job, "serial");
+	job_post(job, "serial");
 	process_kill(worker_of(job, 1));
 	job_spawn(job, PROCESS(.rank = 1));
 	job_await(job, "rounds of 2", 3);
 	history->kills = 0;
-	job_post(job, "tenant");
+	job_post(job, "serial");
 	process_finish(job_spawn(job, PROCESS(.rank = 2)));
 	job_await_condition(job, has_two_members, history, "two members");
 	job_await(job, "rounds of 0", job_count(job, "rounds of 0") + 3);

@@ -1,4 +1,4 @@
-/* Messages tell a rank's tenants apart. */
+/* Messages tell a rank's incarnations apart. */
 #include "elastic.h"
 
 enum { HOLD = 1, ECHO, BIG = 3 << 20 };
@@ -45,7 +45,7 @@ static int send_words(struct process *self, uint32_t roles, int rank, uint64_t t
 			request);
 }
 
-static void first_tenant(struct process *self)
+static void first_incarnation(struct process *self)
 {
 	kvl_request requests[2];
 
@@ -55,7 +55,7 @@ static void first_tenant(struct process *self)
 	await_death(self);
 }
 
-static void second_tenant(struct process *self)
+static void second_incarnation(struct process *self)
 {
 	listen_for_requests(self);
 	CHECK_FAILS(send_words(self, KVL_WORKERS, 2, ECHO, NULL), -ENOTCONN, "worker 2 has left");
@@ -65,7 +65,7 @@ static void second_tenant(struct process *self)
 	job_await(self->job, "echoed", 3);
 }
 
-static void write_to_both_tenants(struct process *self)
+static void write_to_both_incarnations(struct process *self)
 {
 	listen_for_requests(self);
 	job_await(self->job, "held", 2 + (self->plan.role == KVL_ROLE_SERVER));
@@ -80,11 +80,11 @@ TEST(a_restarted_worker_gets_nothing_that_was_meant_for_the_lost_one)
 	struct job *job = job_create(JOB(.workers = 2, .servers = 1, .options = "max_workers=3"));
 
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
-	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = write_to_both_tenants));
-	job_spawn(job, PROCESS(.rank = 0, .body = write_to_both_tenants));
-	job_spawn(job, PROCESS(.rank = 1, .body = first_tenant));
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = write_to_both_incarnations));
+	job_spawn(job, PROCESS(.rank = 0, .body = write_to_both_incarnations));
+	job_spawn(job, PROCESS(.rank = 1, .body = first_incarnation));
 	job_await(job, "held", 4);
 	process_kill(worker_of(job, 1));
-	job_spawn(job, PROCESS(.rank = 1, .body = second_tenant));
+	job_spawn(job, PROCESS(.rank = 1, .body = second_incarnation));
 	job_finish(job);
 }

@@ -9,15 +9,15 @@ enum listener {
 	SCHEDULER_TCP,
 	LANE_TCP,
 	LANE_UNIX,
-	GATE_COUNT,
-	STATUS_UNIX = GATE_COUNT,
+	ACCEPTOR_COUNT,
+	STATUS_UNIX = ACCEPTOR_COUNT,
 	LISTENER_COUNT
 };
 
 /* The job's shared memory. */
 struct listeners {
 	struct address addresses[LISTENER_COUNT];
-	struct secret secrets[GATE_COUNT]; /* known once the job has started */
+	struct secret secrets[ACCEPTOR_COUNT]; /* known once the job has started */
 };
 
 /* Each returns when that node listens. A server does once every node has joined. */
@@ -26,7 +26,7 @@ struct process *spawn_listed_server(struct job *job);
 
 /* Worker 0 sums, and waits. The test posts "go on" for it to check the value and sum again. */
 struct job *create_listed_job(void);
-/* Returns when worker 0 is waiting. The job is elastic, with one seat free. */
+/* Returns when worker 0 is waiting. The job is elastic, with one rank free. */
 struct job *start_listed_job(void);
 void finish_listed_job(struct job *job);
 

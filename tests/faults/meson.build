@@ -17,7 +17,7 @@ test_footprint = executable(
 # These speak the protocol by themselves, or look into a node.
 test_guards = executable(
   'test_guards',
-  files('bounds.c', 'listeners.c', 'strangers.c', 'tenants.c'),
+  files('bounds.c', 'hellos.c', 'listeners.c', 'unauthenticated.c'),
   files('blame.c', 'lane_excess.c', 'worker_excess.c'),
   dependencies: [internal_dep, faults_support],
 )

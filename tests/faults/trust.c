@@ -14,12 +14,12 @@ TEST(a_wrong_token_is_refused_and_uses_up_no_rank)
 
 	job_spawn_services(job);
 	for (size_t i = 0; i < sizeof(wrong) / sizeof(*wrong); i++) {
-		struct process *stranger =
+		struct process *outsider =
 			job_spawn(job, PROCESS(.options = wrong[i], .open_status = -EACCES));
 
-		process_finish(stranger);
-		CHECK_LOGGED(stranger, formatted("127.0.0.1:%d", job->port));
-		CHECK_LOGGED(stranger, "give every node the same token");
+		process_finish(outsider);
+		CHECK_LOGGED(outsider, formatted("127.0.0.1:%d", job->port));
+		CHECK_LOGGED(outsider, "give every node the same token");
 	}
 	job_await_log(job, "its token is not this job's");
 	job_spawn(job, PROCESS(.rank = 0));

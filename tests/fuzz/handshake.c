@@ -94,7 +94,7 @@ static void run_acceptor(struct scene *scene)
 		;
 }
 
-static int knock(struct scene *scene)
+static int connect_caller(struct scene *scene)
 {
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
 
@@ -157,7 +157,8 @@ static void take_step(struct scene *scene, struct bytes *input)
 
 	if (step == CONNECT) {
 		hang_up(caller);
-		*caller = (struct caller){.fd = knock(scene), .may_be_evicted = scene->idler_count};
+		*caller = (struct caller){.fd = connect_caller(scene),
+					  .may_be_evicted = scene->idler_count};
 		require(read(caller->fd, &caller->challenge, sizeof(struct challenge)) ==
 			sizeof(struct challenge));
 	} else if (step == SAY) {
@@ -177,7 +178,7 @@ static void take_step(struct scene *scene, struct bytes *input)
 		for (size_t i = 0; i < CALLERS; i++)
 			scene->callers[i].may_be_evicted = true;
 		while (scene->idler_count < MOST_IDLERS)
-			scene->idlers[scene->idler_count++] = knock(scene);
+			scene->idlers[scene->idler_count++] = connect_caller(scene);
 	}
 }
 

@@ -4,7 +4,7 @@
 #include "wire/message.h"
 #include "wire/record.h"
 
-enum form { RECORD, CONTROL, JOIN, LETTER, RING, STREAM, FORM_COUNT };
+enum form { RECORD, CONTROL, JOIN, MESSAGE, RING, STREAM, FORM_COUNT };
 
 static void fuzz_record(struct bytes input)
 {
@@ -104,7 +104,7 @@ static void fuzz_join(struct bytes input)
 	require(join.rank >= -1 && join.peer_timeout <= INT64_MAX / 4);
 }
 
-static void fuzz_letter(struct bytes input)
+static void fuzz_message(struct bytes input)
 {
 	static struct kvl_part parts[MAX_PARTS], again[MAX_PARTS];
 	struct message_header header;
@@ -139,7 +139,7 @@ static void fuzz_letter(struct bytes input)
 void fuzz_one(struct bytes input)
 {
 	static void (*const forms[FORM_COUNT])(struct bytes) = {
-		fuzz_record, fuzz_control, fuzz_join, fuzz_letter, fuzz_ring, fuzz_stream};
+		fuzz_record, fuzz_control, fuzz_join, fuzz_message, fuzz_ring, fuzz_stream};
 	enum form form = take_byte(&input) % FORM_COUNT;
 
 	forms[form](input);
@@ -197,7 +197,7 @@ void fuzz_write_seeds(void)
 
 	add_form(RECORD, &request, sizeof(request));
 	add_form(JOIN, &join, sizeof(join));
-	add_form(LETTER, head, bytes);
+	add_form(MESSAGE, head, bytes);
 	free(head);
 	add_control_seeds();
 	for (int at_lane = 0; at_lane < 2; at_lane++) {

@@ -1,4 +1,7 @@
-foreach name : ['budget', 'containers', 'engine', 'gate', 'options', 'placement', 'ring', 'secret_files', 'spin', 'text', 'wire']
+foreach name : [
+  'acceptor', 'budget', 'containers', 'engine', 'options', 'placement', 'ring', 'secret_files',
+  'spin', 'text', 'wire',
+]
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka_dep, internal_dep])
   test('unit-' + name, program, env: tap_env, protocol: 'tap', timeout: 120)
 endforeach

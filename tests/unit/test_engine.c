@@ -64,7 +64,7 @@ static int open_rig(void **state)
 								   .group = &rig->group,
 								   .socket = -1,
 								   .ring_bytes = MIN_RING_BYTES});
-		rig->links[i].domain = 0;
+		rig->links[i].mr_index = 0;
 		rig->endpoints[i].link = &rig->links[i];
 	}
 	return 0;

@@ -83,7 +83,7 @@ TEST(a_record_needs_a_known_type_and_all_its_bytes)
 	}
 }
 
-TEST(a_letter_must_account_for_every_byte_of_its_segment)
+TEST(a_message_must_account_for_every_byte_of_its_segment)
 {
 	static const char large[100] = "left out";
 	const struct kvl_part sent[] = {{"abc", 3}, {NULL, 0}, {large, sizeof(large)}, {"z", 1}};
@@ -243,7 +243,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_requests_buffers_must_suit_its_kind),
 		cmocka_unit_test(a_record_needs_a_known_type_and_all_its_bytes),
-		cmocka_unit_test(a_letter_must_account_for_every_byte_of_its_segment),
+		cmocka_unit_test(a_message_must_account_for_every_byte_of_its_segment),
 		cmocka_unit_test(a_control_message_waits_for_its_last_byte),
 		cmocka_unit_test(a_bad_control_header_is_refused_before_its_body_comes),
 		cmocka_unit_test(impossible_control_fields_are_refused),

@@ -207,7 +207,7 @@ struct endpoint {
 
 struct fabric {
 	struct profile profile;
-	struct card_tally tally;
+	struct card_counters counters;
 	_Atomic uint64_t used_bytes, draws;
 	_Atomic unsigned fault_chances, hosts_seen;
 	_Atomic bool violated;
@@ -290,9 +290,9 @@ bool device_refuses(struct ibv_context *verbs, enum fault fault);
 
 /* False, with errno, if the limit doesn't allow it. object_end gives it back. */
 bool lock_memory(struct object *object, uint64_t bytes);
-/* Holds an access to its key's domain, range and rights. */
-void check_key(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
-	       unsigned access);
+/* Holds an access to its MR's PD, range and access flags. */
+void check_mr(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
+	      unsigned access);
 bool key_is_alive(uint32_t key);
 
 /* ---- completions.c -------------------------------------------------------------------------- */

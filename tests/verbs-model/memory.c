@@ -47,7 +47,7 @@ bool lock_memory(struct object *object, uint64_t bytes)
 	CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &limit));
 	if (!fabric->profile.limits_memlock || total <= limit.rlim_cur)
 		return true;
-	fabric->tally.memlock_refusals++;
+	fabric->counters.memlock_refusals++;
 	errno = limit.rlim_cur ? ENOMEM : EPERM;
 	return false;
 }
@@ -96,7 +96,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
 	REQUIRE(ibv_is_fork_initialized() != IBV_FORK_DISABLED,
 		"memory is registered before ibv_fork_init, on a kernel that needs it");
 	if (access & ~KNOWN_ACCESS)
-		UNMODELLED("rights beyond reading and writing");
+		UNMODELLED("access beyond reading and writing");
 	if (device_refuses(pd->context, FAULT_REG_MR))
 		return NULL;
 	if (!can_pin(pages, access & IBV_ACCESS_LOCAL_WRITE)) {
@@ -178,8 +178,8 @@ bool key_is_alive(uint32_t key)
 	return find_region(key);
 }
 
-void check_key(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
-	       unsigned access)
+void check_mr(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
+	      unsigned access)
 {
 	const struct mr *mr = find_region(key);
 	const char *name = remote ? "rkey" : "lkey";
@@ -190,7 +190,7 @@ void check_key(const struct qp *qp, uint32_t key, bool remote, uint64_t address,
 	REQUIRE(range_fits(address - (uintptr_t)mr->verbs.addr, bytes, mr->verbs.length),
 		"%" PRIu64 " bytes at %#" PRIx64 " are outside their %s's region", bytes, address,
 		name);
-	REQUIRE((mr->access & access) == access, "a region lacks the right %s",
+	REQUIRE((mr->access & access) == access, "a region lacks the access %s",
 		access == IBV_ACCESS_LOCAL_WRITE    ? "LOCAL_WRITE"
 		: access == IBV_ACCESS_REMOTE_WRITE ? "REMOTE_WRITE"
 						    : "REMOTE_READ");

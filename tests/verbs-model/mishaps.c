@@ -16,7 +16,7 @@ static enum outcome run_with(enum fault fault, unsigned turn, struct scenario sc
 
 	enum outcome outcome = run_scenario(&scenario);
 
-	CHECK_EQ(verbs_model_tally()->faults, 1);
+	CHECK_EQ(verbs_model_counters()->faults, 1);
 	return outcome;
 }
 

@@ -77,14 +77,14 @@ struct profile {
 };
 
 /* What the card has done so far. */
-struct card_tally {
+struct card_counters {
 	_Atomic uint64_t requests;
 	_Atomic uint64_t reads_out_of_order, writes_before_reads;
 	_Atomic uint64_t faults, memlock_refusals;
 };
 
 struct profile *verbs_model_profile(void);
-const struct card_tally *verbs_model_tally(void);
+const struct card_counters *verbs_model_counters(void);
 const char *verbs_model_fault_name(enum fault fault);
 /* Sets the fault, and draws when it strikes. */
 void verbs_model_plan_fault(enum fault fault, uint64_t *random);

@@ -40,7 +40,7 @@ caught() {
     fail "no seed up to $seed failed with: $1"
 }
 
-readonly queue=link/rdma/queue.c domain=link/rdma/domain.c connect=link/rdma/connect.c
+readonly queue=link/rdma/queue.c nic=link/rdma/nic.c connect=link/rdma/connect.c
 
 test_a_copy_with_no_bug_passes() {
     plant $queue
@@ -65,7 +65,7 @@ test_the_ring_is_reused_on_the_peers_credit_alone() {
 }
 
 test_an_empty_write_is_thought_to_use_no_receive() {
-    plant $queue 'link->receives_missing++' 'link->receives_missing += completion->byte_len > 0'
+    plant $queue 'link->receives_missing++' 'link->receives_missing += wc->byte_len > 0'
     caught 'receiver not ready'
 }
 
@@ -83,7 +83,7 @@ plant_hasty_reads() {
             stand_in.local = transfer->local;
             link->sends[(link->posted - 1) % link->depth] =
                 (struct posted_send){.transfer = &stand_in, .bytes = bytes};
-            list_append(&link->link.hub->finished, &transfer->node);
+            list_append(&link->link.group->finished, &transfer->node);
         } else if (send.last)"
 }
 
@@ -109,44 +109,45 @@ test_the_inline_limit_is_taken_for_granted() {
 }
 
 test_an_empty_write_has_an_empty_part() {
-    plant $queue '.num_sge = part.length > 0' '.num_sge = 1'
+    plant $queue '.num_sge = sge.length > 0' '.num_sge = 1'
     caught 'a part of 0 bytes'
 }
 
 test_a_write_names_its_source_by_the_rkey() {
-    plant $queue 'transfer->region->pins[link->link.domain].lkey' \
-        'transfer->region->pins[link->link.domain].rkey'
+    plant $queue 'transfer->region->mrs[link->link.mr_index].lkey' \
+        'transfer->region->mrs[link->link.mr_index].rkey'
     caught "is no live region's lkey"
 }
 
 test_completion_flags_are_compared_and_not_masked() {
-    plant $queue 'completion->opcode != IBV_WC_RECV_RDMA_WITH_IMM' \
-        'completion->wc_flags != IBV_WC_WITH_IMM'
+    plant $queue 'wc->opcode != IBV_WC_RECV_RDMA_WITH_IMM' \
+        'wc->wc_flags != IBV_WC_WITH_IMM'
     caught 'broke the rules of credit'
 }
 
 test_the_completion_queue_has_no_room_for_a_flush() {
-    plant $domain '2 * (uint64_t)queue_depth * (hub->link_count + 1)' queue_depth
+    plant $nic '2 * (uint64_t)queue_depth * (group->link_count + 1)' queue_depth
     caught 'would overrun a completion queue'
 }
 
 test_completion_events_are_left_unacknowledged() {
-    plant $domain 'ibv_ack_cq_events(domain->cq, domain->unacknowledged);' ''
+    plant $nic 'ibv_ack_cq_events(nic->cq, nic->unacknowledged);' ''
     caught 'ibv_destroy_cq would block for ever'
 }
 
 test_the_target_of_a_read_is_not_writable() {
-    plant $domain '[RIGHTS_STAGING] = IBV_ACCESS_LOCAL_WRITE' '[RIGHTS_STAGING] = 0'
-    caught 'lacks the right LOCAL_WRITE'
+    plant $nic '? IBV_ACCESS_LOCAL_WRITE :' \
+        '&& access & REGION_REMOTE_WRITE ? IBV_ACCESS_LOCAL_WRITE :'
+    caught 'lacks the access LOCAL_WRITE'
 }
 
 test_the_protection_domain_is_never_freed() {
-    plant $domain 'ibv_dealloc_pd(domain->pd)' 0
+    plant $nic 'ibv_dealloc_pd(nic->pd)' 0
     caught 'leaks [0-9]+ of the kind "protection domain"'
 }
 
 test_the_queue_is_not_polled_after_arming() {
-    plant link/poll_group.c '!run_pollers(group) && list_empty' list_empty
+    plant base/reactor.c '!run_pollers(reactor)' true
     caught "didn't poll again"
 }
 

@@ -62,9 +62,9 @@ struct profile *verbs_model_profile(void)
 	return &fabric->profile;
 }
 
-const struct card_tally *verbs_model_tally(void)
+const struct card_counters *verbs_model_counters(void)
 {
-	return &fabric->tally;
+	return &fabric->counters;
 }
 
 const char *verbs_model_fault_name(enum fault fault)
@@ -98,7 +98,7 @@ bool strikes(enum fault fault)
 		this_host()->fault_lasts = true;
 	if (!is_turn && !(profile->fault_lasts && this_host()->fault_lasts))
 		return false;
-	fabric->tally.faults++;
+	fabric->counters.faults++;
 	errno = causes[profile->seed / FAULT_KINDS % ARRAY_SIZE(causes)];
 	return true;
 }

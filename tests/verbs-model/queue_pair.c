@@ -145,8 +145,8 @@ static void check_request(const struct qp *qp, const struct ibv_send_wr *request
 			"%u bytes can't go inline: the limit is %u, and only for writes",
 			local->length, qp->cap.max_inline_data);
 	else if (local->length)
-		check_key(qp, local->lkey, false, local->addr, local->length,
-			  is_read ? IBV_ACCESS_LOCAL_WRITE : 0);
+		check_mr(qp, local->lkey, false, local->addr, local->length,
+			 is_read ? IBV_ACCESS_LOCAL_WRITE : 0);
 }
 
 static void take_slots(struct qp *qp, const struct send *send)

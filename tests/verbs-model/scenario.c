@@ -93,12 +93,12 @@ void check_failure(struct process *self, int status)
 {
 	static const char *const culprits[] = {"server ", "worker ", "transport is rdma", NULL};
 	static int last_status;
-	const struct card_tally *tally = verbs_model_tally();
+	const struct card_counters *counters = verbs_model_counters();
 
 	if (status != last_status)
 		dprintf(STDERR_FILENO, "failed with %d: %s\n", status, kvl_error());
 	last_status = status;
-	if (!tally->faults && !tally->memlock_refusals && !job_count(self->job, "killed"))
+	if (!counters->faults && !counters->memlock_refusals && !job_count(self->job, "killed"))
 		FAIL("a call failed for no reason");
 	if (scenario.mishap == SMALL_MEMLOCK && scenario.may_fall_back)
 		FAIL("a call failed, though TCP needs no locked memory");
@@ -155,7 +155,7 @@ static bool has_come(void *subject)
 {
 	const struct moment *moment = subject;
 
-	return verbs_model_tally()->requests >= moment->requests ||
+	return verbs_model_counters()->requests >= moment->requests ||
 	       job_count(moment->job, "closed");
 }
 
@@ -213,7 +213,7 @@ static struct job *run_job_to_its_end(void)
 
 enum outcome run_scenario(const struct scenario *plan)
 {
-	const struct card_tally *tally = verbs_model_tally();
+	const struct card_counters *counters = verbs_model_counters();
 
 	scenario = *plan;
 	verbs_model_profile()->limits_memlock = scenario.mishap == SMALL_MEMLOCK;
@@ -221,12 +221,12 @@ enum outcome run_scenario(const struct scenario *plan)
 
 	struct job *job = run_job_to_its_end();
 
-	if (tally->memlock_refusals)
+	if (counters->memlock_refusals)
 		job_await_log(job, "raise ulimit -l");
 	/* Every mishap here is known to one side at once, so none needs the probe's deadline. */
 	for (int i = 0; i < job->process_count; i++)
 		CHECK(!strstr(process_log(&job->processes[i]), "no data got through"));
-	CHECK(!job_count(job, "fallbacks") || tally->faults || tally->memlock_refusals);
+	CHECK(!job_count(job, "fallbacks") || counters->faults || counters->memlock_refusals);
 	for (int i = 0; getenv("VERBS_MODEL_LOGS") && i < job->process_count; i++)
 		fputs(process_log(&job->processes[i]), stderr);
 	if (job_count(job, "failures") || job_count(job, "absent"))

@@ -151,8 +151,8 @@ static void move_a_piece(struct qp *qp, struct send *send)
 	uint64_t length = send->local.length;
 	unsigned piece;
 
-	check_key(qp->peer, send->rkey, true, send->remote_address, length,
-		  is_read(send) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
+	check_mr(qp->peer, send->rkey, true, send->remote_address, length,
+		 is_read(send) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
 	do
 		piece = (unsigned)draw(send->pieces);
 	while (!(send->unmoved >> piece & 1));
@@ -185,11 +185,11 @@ static void finish(struct qp *qp, uint64_t number)
 	send->finished = true;
 	if (is_read(send)) {
 		qp->reads_open--;
-		fabric->tally.reads_out_of_order += overtook;
+		fabric->counters.reads_out_of_order += overtook;
 		return;
 	}
 	qp->is_writing = false;
-	fabric->tally.writes_before_reads += overtook;
+	fabric->counters.writes_before_reads += overtook;
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
 		use_up_receive(qp->peer, send);
 }
@@ -221,7 +221,7 @@ static void start_sends(struct qp *qp)
 			qp->reads_open++;
 		else
 			qp->is_writing = true;
-		fabric->tally.requests++;
+		fabric->counters.requests++;
 		suffer_faults(qp);
 	}
 }

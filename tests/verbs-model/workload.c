@@ -50,9 +50,10 @@ TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
 	static const char *const outcomes[] = {
 		[RIGHT] = "right", [FALLBACK] = "fallback", [NAMED_ERROR] = "error"};
 	const struct scenario scenario = draw_scenario(verbs_model_profile());
-	const struct card_tally *tally = verbs_model_tally();
+	const struct card_counters *counters = verbs_model_counters();
 	enum outcome outcome = run_scenario(&scenario);
 
 	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64, outcomes[outcome],
-	     tally->requests, tally->reads_out_of_order, tally->writes_before_reads, tally->faults);
+	     counters->requests, counters->reads_out_of_order, counters->writes_before_reads,
+	     counters->faults);
 }

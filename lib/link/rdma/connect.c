@@ -1,6 +1,6 @@
 /*
  * Setting a queue pair up, as rdma_cm's events come. The worker has proved the token on the link's
- * TCP socket, and got a ticket that is good for one rdma_cm connection, so a stranger never has a
+ * TCP socket, and got a cookie that is good for one rdma_cm connection, so nobody else ever has a
  * queue pair made or sees an rkey.
  */
 #include <sodium.h>
@@ -40,18 +40,18 @@ static int open_ring(struct rdma_link *link, struct ring *ring, struct region *m
 	int status = kvi_region_map(memory, ring->size + extra, false, "a link's ring");
 
 	ring->base = memory->base;
-	return status ? status : kvi_rdma_reg_mr(&link->domain->base, memory, access);
+	return status ? status : kvi_rdma_reg_mr(&link->nic->base, memory, access);
 }
 
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 {
 	struct poll_group *group = link->link.group;
 	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
-	int status = kvi_rdma_domain(link->rdma, verbs, link_queue_depth(group), &link->domain);
+	int status = kvi_rdma_get_nic(link->rdma, verbs, link_queue_depth(group), &link->nic);
 
 	if (status)
 		return status;
-	link->link.domain = (int)link->domain->base.index;
+	link->link.mr_index = (int)link->nic->base.index;
 	status = open_ring(link, &link->in, &link->in_memory, 0,
 			   REGION_LOCAL_WRITE | REGION_REMOTE_WRITE);
 	if (!status)
@@ -60,19 +60,19 @@ int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 	if (!status)
 		link->words = (uint64_t *)(link->out.base + link->out.size);
 	/* Only now, so that the rings come first for locked memory: the rest can be streamed. */
-	if (link->domain->base.index == group->registry.domain_count)
-		kvi_poll_group_add_domain(group, &link->domain->base);
+	if (link->nic->base.index == group->registry.nic_count)
+		kvi_poll_group_add_nic(group, &link->nic->base);
 	return status;
 }
 
-static int open_queue_pair(struct rdma_link *link)
+static int create_qp(struct rdma_link *link)
 {
-	struct domain *domain = link->domain;
+	struct rdma_nic *nic = link->nic;
 	struct ibv_port_attr port;
 
-	errno = ibv_query_port(domain->verbs, link->id->port_num, &port);
+	errno = ibv_query_port(nic->verbs, link->id->port_num, &port);
 	if (errno)
-		return kvi_rdma_refused(domain, "describe its port", 0);
+		return kvi_rdma_refused(nic, "describe its port", 0);
 	link->max_message = port.max_msg_sz;
 	if (link->max_message < link->out.size)
 		return kvi_fail(-ENOTSUP, "the device's messages end at %u bytes: lower ring_bytes",
@@ -81,8 +81,8 @@ static int open_queue_pair(struct rdma_link *link)
 	/* No query gives the inline limit: ask, and ask for less if refused. */
 	for (link->max_inline = INLINE_SEND_BYTES;; link->max_inline /= 2) {
 		struct ibv_qp_init_attr wanted = {
-			.send_cq = domain->cq,
-			.recv_cq = domain->cq,
+			.send_cq = nic->cq,
+			.recv_cq = nic->cq,
 			.qp_type = IBV_QPT_RC,
 			.cap = {.max_send_wr = link->depth,
 				.max_recv_wr = link->depth,
@@ -91,20 +91,20 @@ static int open_queue_pair(struct rdma_link *link)
 				.max_inline_data = link->max_inline},
 		};
 
-		if (rdma_create_qp(link->id, domain->pd, &wanted) == 0) {
+		if (rdma_create_qp(link->id, nic->pd, &wanted) == 0) {
 			link->max_inline = min_u64(wanted.cap.max_inline_data, INLINE_SEND_BYTES);
 			return kvi_rdma_queue_start(link);
 		}
 		if (!link->max_inline)
-			return kvi_rdma_refused(domain, "make a queue pair",
+			return kvi_rdma_refused(nic, "make a queue pair",
 						(uint64_t)link->depth * 2 * CACHE_LINE);
 	}
 }
 
 /* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
-static struct rdma_conn_param connection_terms(const struct rdma_link *link)
+static struct rdma_conn_param conn_param(const struct rdma_link *link)
 {
-	const struct ibv_device_attr *limits = &link->domain->limits;
+	const struct ibv_device_attr *limits = &link->nic->limits;
 
 	return (struct rdma_conn_param){
 		.responder_resources = min_u64((uint64_t)limits->max_qp_rd_atom, MAX_READ_DEPTH),
@@ -127,60 +127,60 @@ static int settle_read_depth(struct rdma_link *link, struct rdma_conn_param *own
 
 static int request_connection(struct rdma_link *link)
 {
-	struct link_ticket ticket = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
+	struct link_private_data data = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
 	int status = kvi_rdma_open_rings(link, link->id->verbs);
 
 	if (!status)
-		status = open_queue_pair(link);
+		status = create_qp(link);
 	if (status)
 		return status;
 
-	struct rdma_conn_param terms = connection_terms(link);
+	struct rdma_conn_param param = conn_param(link);
 
-	memcpy(ticket.ticket, link->ticket, ID_BYTES);
-	ticket.ring_address = (uintptr_t)link->in.base;
-	ticket.ring_key = link->in_memory.mrs[link->link.domain].rkey;
-	terms.private_data = &ticket;
-	terms.private_data_len = sizeof(ticket);
-	if (rdma_connect(link->id, &terms) < 0)
+	memcpy(data.cookie, link->cookie, ID_BYTES);
+	data.ring_address = (uintptr_t)link->in.base;
+	data.ring_rkey = link->in_memory.mrs[link->link.mr_index].rkey;
+	param.private_data = &data;
+	param.private_data_len = sizeof(data);
+	if (rdma_connect(link->id, &param) < 0)
 		return kvi_fail_errno("can't connect to %s", link->peer_address.text);
 	return 0;
 }
 
 static int accept_connection(struct rdma_link *link, const struct rdma_cm_event *event,
-			     const struct link_ticket *ticket)
+			     const struct link_private_data *data)
 {
-	struct rdma_conn_param terms = connection_terms(link);
-	int status = settle_read_depth(link, &terms, &event->param.conn);
+	struct rdma_conn_param param = conn_param(link);
+	int status = settle_read_depth(link, &param, &event->param.conn);
 
-	link->peer_ring = (struct handle){ticket->ring_address, ticket->ring_key};
-	if (!status && link->id->verbs != link->domain->verbs)
+	link->peer_ring = (struct handle){data->ring_address, data->ring_rkey};
+	if (!status && link->id->verbs != link->nic->verbs)
 		status = kvi_fail(-ENODEV, "it connected by way of another device");
 	if (!status)
 		status = set_path_options(link);
 	if (!status)
-		status = open_queue_pair(link);
-	if (!status && rdma_accept(link->id, &terms) < 0)
+		status = create_qp(link);
+	if (!status && rdma_accept(link->id, &param) < 0)
 		status = kvi_fail_errno("can't accept an RDMA connection");
 	return status;
 }
 
 static void answer_request(struct rdma *rdma, const struct rdma_cm_event *event,
-			   const struct link_ticket *ticket)
+			   const struct link_private_data *data)
 {
-	bool is_ticket = ticket->magic == WIRE_MAGIC && ticket->version == WIRE_VERSION;
+	bool is_ours = data->magic == WIRE_MAGIC && data->version == WIRE_VERSION;
 
-	for (size_t slot = 0; is_ticket && slot < rdma->link_capacity; slot++) {
+	for (size_t slot = 0; is_ours && slot < rdma->link_capacity; slot++) {
 		struct rdma_link *link = rdma->links[slot];
 
-		if (!link || !link->awaits_ticket ||
-		    sodium_memcmp(link->ticket, ticket->ticket, ID_BYTES) != 0)
+		if (!link || !link->awaits_cookie ||
+		    sodium_memcmp(link->cookie, data->cookie, ID_BYTES) != 0)
 			continue;
-		link->awaits_ticket = false;
+		link->awaits_cookie = false;
 		link->id = event->id;
 		link->id->context = link;
 
-		int status = accept_connection(link, event, ticket);
+		int status = accept_connection(link, event, data);
 
 		if (status) {
 			kvi_log(rdma->group->logger, LOG_WARN, "%s", kvl_error());
@@ -196,7 +196,7 @@ static void answer_request(struct rdma *rdma, const struct rdma_cm_event *event,
 
 static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
 {
-	struct rdma_conn_param terms;
+	struct rdma_conn_param param;
 	int status;
 
 	switch (event->event) {
@@ -210,8 +210,8 @@ static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
 	case RDMA_CM_EVENT_ESTABLISHED:
 		link->may_send = true;
 		link_wake(&link->link);
-		terms = connection_terms(link);
-		return link->link.at_lane ? 0 : settle_read_depth(link, &terms, &event->param.conn);
+		param = conn_param(link);
+		return link->link.at_lane ? 0 : settle_read_depth(link, &param, &event->param.conn);
 	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 		return 0;
@@ -232,7 +232,7 @@ void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events)
 {
 	struct rdma *rdma = container_of(poller, struct rdma, poller);
 	struct rdma_cm_event *pending;
-	struct link_ticket ticket = {0};
+	struct link_private_data data = {0};
 
 	(void)events;
 	if (rdma_get_cm_event(rdma->events, &pending) < 0)
@@ -242,14 +242,14 @@ void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events)
 	const struct rdma_cm_event event = *pending;
 	bool is_request = event.event == RDMA_CM_EVENT_CONNECT_REQUEST;
 
-	if (is_request && event.param.conn.private_data_len >= sizeof(ticket))
-		memcpy(&ticket, event.param.conn.private_data, sizeof(ticket));
+	if (is_request && event.param.conn.private_data_len >= sizeof(data))
+		memcpy(&data, event.param.conn.private_data, sizeof(data));
 	rdma_ack_cm_event(pending);
 
 	struct rdma_link *link = event.id->context;
 
 	if (is_request) {
-		answer_request(rdma, &event, &ticket);
+		answer_request(rdma, &event, &data);
 	} else if (link && !link->link.failure.status) {
 		int status = advance(link, &event);
 

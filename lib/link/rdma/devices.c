@@ -154,7 +154,7 @@ int kvi_rdma_discover(const struct options *options, struct link_devices *device
 	struct phrase tried = {""};
 
 	*devices = (struct link_devices){0};
-	/* Kernels before 5.12 would otherwise give a forking parent new pages under its pins. */
+	/* Kernels before 5.12 would otherwise give a forking parent new pages under its MRs. */
 	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
 		ibv_fork_init();
 	find_devices(options, devices, &tried);

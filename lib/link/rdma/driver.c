@@ -13,7 +13,7 @@ static void close_context(struct link_context *context)
 
 	if (rdma->listener)
 		rdma_destroy_id(rdma->listener);
-	kvi_rdma_close_domains(rdma);
+	kvi_rdma_close_nics(rdma);
 	if (rdma->events) {
 		kvi_reactor_unwatch(&rdma->group->reactor, rdma->events->fd, &rdma->poller);
 		rdma_destroy_event_channel(rdma->events);
@@ -60,9 +60,9 @@ static void rdma_destroy(struct link *base)
 	}
 	if (link->id)
 		rdma_destroy_id(link->id);
-	if (link->domain) {
-		kvi_rdma_dereg_mr(&link->domain->base, &link->in_memory);
-		kvi_rdma_dereg_mr(&link->domain->base, &link->out_memory);
+	if (link->nic) {
+		kvi_rdma_dereg_mr(&link->nic->base, &link->in_memory);
+		kvi_rdma_dereg_mr(&link->nic->base, &link->out_memory);
 	}
 	kvi_region_unmap(&link->in_memory);
 	kvi_region_unmap(&link->out_memory);
@@ -77,7 +77,7 @@ static bool rdma_expose(struct link *link, const struct region *region, const vo
 	if (!link_has_registered(link, region) ||
 	    (write && !(region->access & REGION_REMOTE_WRITE)))
 		return false;
-	*handle = (struct handle){(uintptr_t)buffer, region->mrs[link->domain].rkey};
+	*handle = (struct handle){(uintptr_t)buffer, region->mrs[link->mr_index].rkey};
 	return true;
 }
 
@@ -144,12 +144,12 @@ static int accept_link(const struct link_terms *terms, struct link_welcome *welc
 	if (status)
 		return status;
 
-	randombytes_buf(link->ticket, ID_BYTES);
-	link->awaits_ticket = true;
+	randombytes_buf(link->cookie, ID_BYTES);
+	link->awaits_cookie = true;
 	link->peer_address = (struct phrase){"the worker"};
-	memcpy(welcome->ticket, link->ticket, ID_BYTES);
+	memcpy(welcome->cookie, link->cookie, ID_BYTES);
 	welcome->ring_address = (uintptr_t)link->in.base;
-	welcome->ring_key = link->in_memory.mrs[link->link.domain].rkey;
+	welcome->ring_rkey = link->in_memory.mrs[link->link.mr_index].rkey;
 	kvi_address_from(rdma_get_local_addr(link->rdma->listener), &listening);
 	welcome->port = kvi_address_port(&listening);
 	kvi_text_copy(welcome->address, sizeof(welcome->address),
@@ -173,8 +173,8 @@ static int connect_link(const struct link_terms *terms, const struct link_welcom
 	struct address *target = &targets.items[0];
 	struct address source = kvi_rdma_pick_source(terms->devices, target);
 
-	memcpy(link->ticket, welcome->ticket, ID_BYTES);
-	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_key};
+	memcpy(link->cookie, welcome->cookie, ID_BYTES);
+	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_rkey};
 	link->peer_address = kvi_address_text(target);
 	if (rdma_create_id(link->rdma->events, &link->id, link, RDMA_PS_TCP) < 0)
 		return kvi_fail_errno("can't make an rdma_cm id");

@@ -87,7 +87,7 @@ bool kvi_is_soft_roce(const char *device)
 void kvi_rdma_get_info(struct link *base, struct link_info *info)
 {
 	const struct rdma_link *link = rdma_of(base);
-	const char *device = device_name(link->domain);
+	const char *device = nic_name(link->nic);
 	unsigned number = link->id->port_num;
 	struct ibv_port_attr port;
 	struct address own;
@@ -96,7 +96,7 @@ void kvi_rdma_get_info(struct link *base, struct link_info *info)
 	snprintf(info->device, sizeof(info->device), "%s:%u", device, number);
 	if (kvi_address_from(rdma_get_local_addr(link->id), &own))
 		kvi_text_copy(info->address, sizeof(info->address), kvi_address_host(&own).text);
-	if (ibv_query_port(link->domain->verbs, number, &port) == 0)
+	if (ibv_query_port(link->nic->verbs, number, &port) == 0)
 		info->mtu = 128U << port.active_mtu;
 	info->emulated = kvi_is_soft_roce(device);
 	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, number);

@@ -3,7 +3,7 @@
  *
  *   devices.c  finds ports and their addresses
  *   address.c  which of those the two ends use
- *   domain.c   what a poll group's links on one device share: PD, CQ, registrations
+ *   nic.c      what a poll group's links on one device share: PD, CQ, registrations
  *   events.c   a device's asynchronous events, which the whole process shares
  *   driver.c   makes and destroys links
  *   connect.c  rdma_cm's events, which lead to a queue pair
@@ -21,8 +21,8 @@ enum { RESOLVE_MILLISECONDS = 5000 };
 
 extern const struct link_ops kvi_rdma_ops;
 
-struct domain {
-	struct link_domain base;
+struct rdma_nic {
+	struct link_nic base;
 	struct rdma *rdma;
 	struct ibv_context *verbs;
 	struct ibv_device_attr limits;
@@ -46,19 +46,19 @@ struct rdma {
 	struct rdma_event_channel *events;
 	struct fd_poller poller;
 	struct rdma_cm_id *listener; /* at a lane */
-	struct domain *domains[MAX_DEVICES];
-	unsigned domain_count;
+	struct rdma_nic *nics[MAX_DEVICES];
+	unsigned nic_count;
 	struct rdma_link **links; /* by slot; NULL where free */
 	size_t link_capacity;
 	uint16_t last_generation;
-	_Atomic uint64_t pinned; /* bytes; a server pins values off its lanes' threads */
+	_Atomic uint64_t registered; /* bytes; a server registers values off its lanes' threads */
 };
 
 /*
  * A work request's id. It holds no pointer, since completions may outlive their link, and it holds
  * the kind, since a failed completion's opcode is undefined.
  */
-union work_id {
+union wr_id {
 	uint64_t bits;
 	struct {
 		uint16_t slot, generation;
@@ -85,11 +85,11 @@ struct direct_queue {
 struct rdma_link {
 	struct link link;
 	struct rdma *rdma;
-	struct domain *domain;
+	struct rdma_nic *nic;
 	struct rdma_cm_id *id;
 	uint16_t slot, generation;
-	uint8_t ticket[ID_BYTES];
-	bool awaits_ticket;
+	uint8_t cookie[ID_BYTES];
+	bool awaits_cookie;
 	bool may_send;
 	struct phrase peer_address;
 
@@ -124,9 +124,9 @@ static inline struct rdma_link *rdma_of(struct link *link)
 	return container_of(link, struct rdma_link, link);
 }
 
-static inline const char *device_name(const struct domain *domain)
+static inline const char *nic_name(const struct rdma_nic *nic)
 {
-	return ibv_get_device_name(domain->verbs->device);
+	return ibv_get_device_name(nic->verbs->device);
 }
 
 void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t topology,
@@ -134,20 +134,20 @@ void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t top
 void kvi_rdma_get_info(struct link *base, struct link_info *info);
 
 /* A new one is not yet in the poll group's registry. */
-int kvi_rdma_domain(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
-		    struct domain **found);
-void kvi_rdma_close_domains(struct rdma *rdma);
-int kvi_rdma_reg_mr(struct link_domain *base, struct region *region, unsigned access);
-void kvi_rdma_dereg_mr(struct link_domain *base, struct region *region);
+int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
+		     struct rdma_nic **found);
+void kvi_rdma_close_nics(struct rdma *rdma);
+int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access);
+void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region);
 /* For a verbs call that failed with errno: says so, and names the memlock limit if it may be why.
  */
-int kvi_rdma_refused(const struct domain *domain, const char *action, uint64_t bytes);
+int kvi_rdma_refused(const struct rdma_nic *nic, const char *action, uint64_t bytes);
 int kvi_set_nonblocking(int fd);
 
-int kvi_rdma_watch_device(struct domain *domain);
-void kvi_rdma_unwatch_device(struct domain *domain);
-/* The domain's link with this queue pair, or with none, all of them. */
-void kvi_rdma_fail_links(struct domain *domain, const struct ibv_qp *qp, const char *cause);
+int kvi_rdma_watch_device(struct rdma_nic *nic);
+void kvi_rdma_unwatch_device(struct rdma_nic *nic);
+/* The NIC's link with this queue pair, or with none, all of them. */
+void kvi_rdma_fail_links(struct rdma_nic *nic, const struct ibv_qp *qp, const char *cause);
 
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs);
 /* Takes one event from the poll group's rdma_cm channel. */
@@ -160,7 +160,7 @@ int kvi_rdma_queue_start(struct rdma_link *link);
 void *kvi_rdma_reserve(struct link *base, size_t bytes);
 void kvi_rdma_flush(struct link *base);
 void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
-void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion);
+void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc);
 
 /* `socket` is that of the lane's first RDMA link. */
 int kvi_rdma_listen(struct rdma *rdma, const struct link_device *device, int socket);

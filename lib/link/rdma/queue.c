@@ -19,7 +19,7 @@
 enum {
 	RESERVED_RECEIVES = 6,
 	RESERVED_SENDS = 4, /* that transfers leave for frames */
-	REQUESTS_PER_POST = 16,
+	WRS_PER_POST = 16,
 	/* The immediate: receives in the high bits, and ring bytes / 8 in the low ones. */
 	RING_CREDIT_BITS = 20,
 };
@@ -31,17 +31,17 @@ _Static_assert(MAX_QUEUE_DEPTH < 1 << (32 - RING_CREDIT_BITS), "the receives' cr
 #define BYTES_IN_FLIGHT (1 * MiB)
 
 struct batch {
-	struct ibv_send_wr requests[REQUESTS_PER_POST];
-	struct ibv_sge parts[REQUESTS_PER_POST];
+	struct ibv_send_wr wrs[WRS_PER_POST];
+	struct ibv_sge sges[WRS_PER_POST];
 	unsigned count;
 };
 
-static uint64_t work_id(const struct rdma_link *link, bool is_receive, uint64_t sequence)
+static uint64_t make_wr_id(const struct rdma_link *link, bool is_receive, uint64_t sequence)
 {
-	return (union work_id){.slot = link->slot,
-			       .generation = link->generation,
-			       .is_receive = is_receive,
-			       .sequence = (uint16_t)sequence}
+	return (union wr_id){.slot = link->slot,
+			     .generation = link->generation,
+			     .is_receive = is_receive,
+			     .sequence = (uint16_t)sequence}
 		.bits;
 }
 
@@ -72,7 +72,7 @@ void kvi_rdma_fail(struct rdma_link *link, const char *format, ...)
 static void fail_post(struct rdma_link *link, const char *action, int cause)
 {
 	errno = cause;
-	kvi_rdma_refused(link->domain, action, 0);
+	kvi_rdma_refused(link->nic, action, 0);
 	kvi_rdma_fail(link, "%s", kvl_error());
 }
 
@@ -80,17 +80,17 @@ static void fail_post(struct rdma_link *link, const char *action, int cause)
 static void replace_receives(struct rdma_link *link)
 {
 	while (link->receives_missing && !link->link.failure.status) {
-		struct ibv_recv_wr requests[REQUESTS_PER_POST], *refused;
-		unsigned count = min_u64(link->receives_missing, REQUESTS_PER_POST);
+		struct ibv_recv_wr wrs[WRS_PER_POST], *bad_wr;
+		unsigned count = min_u64(link->receives_missing, WRS_PER_POST);
 
 		for (unsigned i = 0; i < count; i++)
-			requests[i] = (struct ibv_recv_wr){
-				.wr_id = work_id(link, true, 0),
-				.next = i + 1 < count ? &requests[i + 1] : NULL,
+			wrs[i] = (struct ibv_recv_wr){
+				.wr_id = make_wr_id(link, true, 0),
+				.next = i + 1 < count ? &wrs[i + 1] : NULL,
 			};
 		link->receives_missing -= count;
 
-		int cause = ibv_post_recv(link->id->qp, requests, &refused);
+		int cause = ibv_post_recv(link->id->qp, wrs, &bad_wr);
 
 		if (cause)
 			fail_post(link, "post a receive", cause);
@@ -108,11 +108,11 @@ int kvi_rdma_queue_start(struct rdma_link *link)
 
 static void post(struct rdma_link *link, struct batch *batch)
 {
-	struct ibv_send_wr *refused;
+	struct ibv_send_wr *bad_wr;
 	int cause = 0;
 
 	if (batch->count && !link->link.failure.status)
-		cause = ibv_post_send(link->id->qp, batch->requests, &refused);
+		cause = ibv_post_send(link->id->qp, batch->wrs, &bad_wr);
 	if (cause)
 		fail_post(link, "post a send", cause);
 	batch->count = 0;
@@ -124,32 +124,32 @@ static unsigned free_sends(const struct rdma_link *link)
 }
 
 /* Takes a slot of the send queue, of which one must be free. */
-static struct ibv_send_wr *add_request(struct rdma_link *link, struct batch *batch,
-				       struct posted_send send, struct ibv_sge part, bool signalled)
+static struct ibv_send_wr *add_wr(struct rdma_link *link, struct batch *batch,
+				  struct posted_send send, struct ibv_sge sge, bool signalled)
 {
-	if (batch->count == REQUESTS_PER_POST)
+	if (batch->count == WRS_PER_POST)
 		post(link, batch);
 
-	struct ibv_send_wr *request = &batch->requests[batch->count];
+	struct ibv_send_wr *wr = &batch->wrs[batch->count];
 
 	/* Slots come back only with a later completion, so the queue must not fill without one. */
 	signalled |= link->posted - link->last_signal >= link->depth / 4;
 	signalled |= !link->posted; /* which shows that the probe got through */
-	batch->parts[batch->count] = part;
-	*request = (struct ibv_send_wr){
-		.wr_id = work_id(link, false, link->posted),
-		.sg_list = &batch->parts[batch->count],
-		.num_sge = part.length > 0, /* some devices take a length of 0 for 2 GiB */
+	batch->sges[batch->count] = sge;
+	*wr = (struct ibv_send_wr){
+		.wr_id = make_wr_id(link, false, link->posted),
+		.sg_list = &batch->sges[batch->count],
+		.num_sge = sge.length > 0, /* some devices take a length of 0 for 2 GiB */
 		.send_flags = signalled ? IBV_SEND_SIGNALED : 0,
 	};
 	if (batch->count++)
-		request[-1].next = request;
+		wr[-1].next = wr;
 	link->sends[link->posted++ % link->depth] = send;
 	if (signalled) {
 		link->last_signal = link->posted;
 		link->signalled = link->sent;
 	}
-	return request;
+	return wr;
 }
 
 static uint32_t take_credits(struct rdma_link *link)
@@ -167,22 +167,21 @@ static void add_ring_write(struct rdma_link *link, struct batch *batch, uint32_t
 			   uint64_t end)
 {
 	uint32_t offset = ring_offset(&link->out, link->sent);
-	struct ibv_sge part = {(uintptr_t)link->out.base + offset, bytes,
-			       link->out_memory.mrs[link->link.domain].lkey};
+	struct ibv_sge sge = {(uintptr_t)link->out.base + offset, bytes,
+			      link->out_memory.mrs[link->link.mr_index].lkey};
 
 	link->sent = end;
 
 	/* Our copy of the ring is free again only after a completion, so ask for one in time. */
-	struct ibv_send_wr *request =
-		add_request(link, batch, (struct posted_send){.ring_end = end}, part,
-			    end - link->signalled >= link->out.size / 4);
+	struct ibv_send_wr *wr = add_wr(link, batch, (struct posted_send){.ring_end = end}, sge,
+					end - link->signalled >= link->out.size / 4);
 
-	request->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-	request->imm_data = take_credits(link);
-	request->wr.rdma.remote_addr = link->peer_ring.address + offset;
-	request->wr.rdma.rkey = link->peer_ring.key;
+	wr->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+	wr->imm_data = take_credits(link);
+	wr->wr.rdma.remote_addr = link->peer_ring.address + offset;
+	wr->wr.rdma.rkey = link->peer_ring.key;
 	if (bytes && bytes <= link->max_inline)
-		request->send_flags |= IBV_SEND_INLINE;
+		wr->send_flags |= IBV_SEND_INLINE;
 }
 
 static void add_frames(struct rdma_link *link, struct batch *batch)
@@ -202,14 +201,14 @@ static void add_frames(struct rdma_link *link, struct batch *batch)
 		add_ring_write(link, batch, 0, link->sent);
 }
 
-static struct ibv_sge local_part(const struct rdma_link *link, const struct transfer *transfer,
-				 uint32_t bytes)
+static struct ibv_sge local_sge(const struct rdma_link *link, const struct transfer *transfer,
+				uint32_t bytes)
 {
 	if (!transfer->local)
 		return (struct ibv_sge){(uintptr_t)&link->words[link->posted % link->depth], bytes,
-					link->out_memory.mrs[link->link.domain].lkey};
+					link->out_memory.mrs[link->link.mr_index].lkey};
 	return (struct ibv_sge){(uintptr_t)transfer->local + transfer->progress, bytes,
-				transfer->region->mrs[link->link.domain].lkey};
+				transfer->region->mrs[link->link.mr_index].lkey};
 }
 
 /* Returns whether it added one. */
@@ -224,13 +223,12 @@ static bool add_segment(struct rdma_link *link, struct batch *batch, struct dire
 	size_t left = transfer->bytes - transfer->progress;
 	uint32_t bytes = min_u64(left, min_u64(SEGMENT_BYTES, link->max_message));
 	struct posted_send send = {transfer, bytes, .last = bytes == left};
-	struct ibv_send_wr *request =
-		add_request(link, batch, send, local_part(link, transfer, bytes), true);
+	struct ibv_send_wr *wr = add_wr(link, batch, send, local_sge(link, transfer, bytes), true);
 
-	request->opcode = transfer->write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
-	request->wr.rdma.remote_addr =
+	wr->opcode = transfer->write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+	wr->wr.rdma.remote_addr =
 		transfer->remote.address + transfer->span.offset + transfer->progress;
-	request->wr.rdma.rkey = transfer->remote.key;
+	wr->wr.rdma.rkey = transfer->remote.key;
 	transfer->progress += bytes;
 	queue->in_flight++;
 	queue->bytes_in_flight += bytes;
@@ -310,16 +308,16 @@ static void sends_completed(struct rdma_link *link, uint16_t sequence)
 		retire_oldest(link);
 }
 
-static void frames_arrived(struct rdma_link *link, const struct ibv_wc *completion)
+static void frames_arrived(struct rdma_link *link, const struct ibv_wc *wc)
 {
-	uint32_t immediate = ntohl(completion->imm_data);
-	uint64_t written = link->in.position + completion->byte_len;
+	uint32_t immediate = ntohl(wc->imm_data);
+	uint64_t written = link->in.position + wc->byte_len;
 
 	link->receives_missing++;
-	link->slots_owed += completion->byte_len > 0;
+	link->slots_owed += wc->byte_len > 0;
 	link->slots += immediate >> RING_CREDIT_BITS;
 	link->credited += (uint64_t)(immediate & ((1U << RING_CREDIT_BITS) - 1)) * FRAME_ALIGNMENT;
-	if (completion->opcode != IBV_WC_RECV_RDMA_WITH_IMM || link->slots > data_slots(link) ||
+	if (wc->opcode != IBV_WC_RECV_RDMA_WITH_IMM || link->slots > data_slots(link) ||
 	    link->slots_owed > data_slots(link) || link->credited > link->sent ||
 	    written - link->returned > link->in.size)
 		kvi_link_fail(&link->link, -EPROTO, "it broke the rules of credit");
@@ -342,20 +340,19 @@ static const char *failure_hint(enum ibv_wc_status status)
 	}
 }
 
-void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *completion)
+void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc)
 {
-	union work_id id = {.bits = completion->wr_id};
+	union wr_id id = {.bits = wc->wr_id};
 	struct rdma_link *link = id.slot < rdma->link_capacity ? rdma->links[id.slot] : NULL;
 
 	if (!link || link->generation != id.generation || link->link.failure.status)
 		return;
-	if (completion->status != IBV_WC_SUCCESS)
+	if (wc->status != IBV_WC_SUCCESS)
 		kvi_rdma_fail(link, "an RDMA %s failed: %s, vendor code %#x%s",
-			      id.is_receive ? "receive" : "request",
-			      ibv_wc_status_str(completion->status), completion->vendor_err,
-			      failure_hint(completion->status));
+			      id.is_receive ? "receive" : "request", ibv_wc_status_str(wc->status),
+			      wc->vendor_err, failure_hint(wc->status));
 	else if (id.is_receive)
-		frames_arrived(link, completion);
+		frames_arrived(link, wc);
 	else
 		sends_completed(link, id.sequence);
 	link_wake(&link->link);

@@ -7,19 +7,19 @@
 
 enum { CROWD = 250 };
 
-static int knock(const struct job *job, enum listener gate, struct challenge *challenge)
+static int get_challenge(const struct job *job, enum listener listener, struct challenge *challenge)
 {
-	int fd = connect_to(job, gate);
+	int fd = connect_to(job, listener);
 
 	CHECK_OK(kvi_socket_receive(fd, challenge, sizeof(*challenge), soon()));
 	return fd;
 }
 
 /* Returns the socket. The listener may hang up before it has all, so the send may fail. */
-static int say(const struct job *job, enum listener gate, const void *data, size_t bytes)
+static int say(const struct job *job, enum listener listener, const void *data, size_t bytes)
 {
 	struct challenge challenge;
-	int fd = knock(job, gate, &challenge);
+	int fd = get_challenge(job, listener, &challenge);
 
 	kvi_socket_send(fd, data, bytes, soon());
 	return fd;
@@ -36,20 +36,20 @@ static void check_refused(int fd)
 }
 
 /* Returns two connections that stay open: half a header, and silence. */
-static void talk_nonsense(const struct job *job, enum listener gate, int open[2])
+static void talk_nonsense(const struct job *job, enum listener listener, int open[2])
 {
 	static const char http[] = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
 	static const struct preamble ours = {WIRE_MAGIC, WIRE_VERSION};
 	static char huge[64 * KIB];
 
-	CHECK_EQ(await_hang_up(say(job, gate, http, strlen(http))), 0);
+	CHECK_EQ(await_hang_up(say(job, listener, http, strlen(http))), 0);
 	memset(huge, 0xff, sizeof(huge)); /* as a length, in any width and at any place */
-	CHECK_EQ(await_hang_up(say(job, gate, huge, sizeof(huge))), 0);
+	CHECK_EQ(await_hang_up(say(job, listener, huge, sizeof(huge))), 0);
 	memcpy(huge, &ours, sizeof(ours));
-	CHECK(await_hang_up(say(job, gate, huge, sizeof(huge))) <= sizeof(struct verdict));
-	close(say(job, gate, huge, sizeof(struct response) / 2));
-	open[0] = say(job, gate, &ours, sizeof(ours) / 2);
-	open[1] = say(job, gate, "", 0);
+	CHECK(await_hang_up(say(job, listener, huge, sizeof(huge))) <= sizeof(struct verdict));
+	close(say(job, listener, huge, sizeof(struct response) / 2));
+	open[0] = say(job, listener, &ours, sizeof(ours) / 2);
+	open[1] = say(job, listener, "", 0);
 }
 
 /* Worker 0 has joined, and is stopped before it has linked to the lane. */
@@ -67,7 +67,7 @@ static struct process *hold_the_start(struct job *job)
 TEST(nonsense_at_any_listener_takes_no_rank_and_changes_no_value)
 {
 	struct job *job = create_listed_job();
-	int early[GATE_COUNT][2], late[GATE_COUNT][2];
+	int early[ACCEPTOR_COUNT][2], late[ACCEPTOR_COUNT][2];
 
 	spawn_listed_scheduler(job);
 	talk_nonsense(job, SCHEDULER_TCP, early[SCHEDULER_TCP]);
@@ -78,10 +78,10 @@ TEST(nonsense_at_any_listener_takes_no_rank_and_changes_no_value)
 	talk_nonsense(job, LANE_UNIX, early[LANE_UNIX]);
 	process_continue(worker);
 	job_await(job, "waiting", 1);
-	for (enum listener gate = 0; gate < GATE_COUNT; gate++)
-		talk_nonsense(job, gate, late[gate]);
+	for (enum listener listener = 0; listener < ACCEPTOR_COUNT; listener++)
+		talk_nonsense(job, listener, late[listener]);
 	finish_listed_job(job);
-	for (int i = 0; i < 2 * GATE_COUNT; i++) {
+	for (int i = 0; i < 2 * ACCEPTOR_COUNT; i++) {
 		CHECK_EQ(await_hang_up(early[i / 2][i % 2]), 0);
 		CHECK_EQ(await_hang_up(late[i / 2][i % 2]), 0);
 	}
@@ -90,11 +90,11 @@ TEST(nonsense_at_any_listener_takes_no_rank_and_changes_no_value)
 }
 
 /* Returns the socket, and what was sent. */
-static int prove(const struct job *job, enum listener gate, const struct secret *secret,
+static int prove(const struct job *job, enum listener listener, const struct secret *secret,
 		 enum prover prover, struct response *response)
 {
 	struct challenge challenge;
-	int fd = knock(job, gate, &challenge);
+	int fd = get_challenge(job, listener, &challenge);
 
 	*response = (struct response){.preamble = challenge.preamble};
 	memcpy(response->nonce, challenge.nonce, NONCE_BYTES);
@@ -108,41 +108,41 @@ TEST(a_wrong_replayed_or_reflected_proof_is_refused_at_every_listener)
 	struct job *job = start_listed_job();
 	const struct secret *secrets = ((struct listeners *)job->shared)->secrets;
 
-	for (enum listener gate = 0; gate < GATE_COUNT; gate++) {
+	for (enum listener listener = 0; listener < ACCEPTOR_COUNT; listener++) {
 		/* The token alone opens no lane, and a lane's key not the scheduler. */
 		const struct secret *other =
-			&secrets[gate == SCHEDULER_TCP ? LANE_TCP : SCHEDULER_TCP];
+			&secrets[listener == SCHEDULER_TCP ? LANE_TCP : SCHEDULER_TCP];
 		struct response recorded, ignored;
 		struct verdict verdict;
-		int fd = prove(job, gate, &secrets[gate], PROVER_CALLER, &recorded);
+		int fd = prove(job, listener, &secrets[listener], PROVER_CALLER, &recorded);
 
 		CHECK_OK(kvi_socket_receive(fd, &verdict, sizeof(verdict), soon()));
 		CHECK(verdict.accepted);
 		close(fd);
-		check_refused(say(job, gate, &recorded, sizeof(recorded)));
+		check_refused(say(job, listener, &recorded, sizeof(recorded)));
 		memcpy(recorded.proof, verdict.proof, PROOF_BYTES);
-		check_refused(say(job, gate, &recorded, sizeof(recorded)));
-		check_refused(prove(job, gate, &secrets[gate], PROVER_LISTENER, &ignored));
-		check_refused(prove(job, gate, other, PROVER_CALLER, &ignored));
-		check_refused(prove(job, gate, &(struct secret){0}, PROVER_CALLER, &ignored));
+		check_refused(say(job, listener, &recorded, sizeof(recorded)));
+		check_refused(prove(job, listener, &secrets[listener], PROVER_LISTENER, &ignored));
+		check_refused(prove(job, listener, other, PROVER_CALLER, &ignored));
+		check_refused(prove(job, listener, &(struct secret){0}, PROVER_CALLER, &ignored));
 	}
 	finish_listed_job(job);
 }
 
-static void gather(const struct job *job, enum listener gate, int crowd[CROWD])
+static void gather(const struct job *job, enum listener listener, int crowd[CROWD])
 {
 	for (int i = 0; i < CROWD; i++)
-		crowd[i] = say(job, gate, "", 0);
+		crowd[i] = say(job, listener, "", 0);
 }
 
 /* Most have had to make way, and so hold none of the node's descriptors. */
-static void disperse(int crowds[GATE_COUNT][CROWD])
+static void disperse(int crowds[ACCEPTOR_COUNT][CROWD])
 {
-	for (enum listener gate = 0; gate < GATE_COUNT; gate++) {
+	for (enum listener listener = 0; listener < ACCEPTOR_COUNT; listener++) {
 		for (int i = 0; i < CROWD / 2; i++)
-			CHECK_EQ(await_hang_up(crowds[gate][i]), 0);
+			CHECK_EQ(await_hang_up(crowds[listener][i]), 0);
 		for (int i = CROWD / 2; i < CROWD; i++)
-			close(crowds[gate][i]);
+			close(crowds[listener][i]);
 	}
 }
 
@@ -154,10 +154,10 @@ static void pull_as_a_latecomer(struct process *self)
 	check_words(words, MIB, 7);
 }
 
-TEST(idle_strangers_lock_no_node_out_at_the_start_or_later)
+TEST(idle_connections_lock_no_node_out_at_the_start_or_later)
 {
 	struct job *job = create_listed_job();
-	int crowds[GATE_COUNT][CROWD];
+	int crowds[ACCEPTOR_COUNT][CROWD];
 
 	spawn_listed_scheduler(job);
 	gather(job, SCHEDULER_TCP, crowds[SCHEDULER_TCP]);
@@ -170,8 +170,8 @@ TEST(idle_strangers_lock_no_node_out_at_the_start_or_later)
 	job_await(job, "waiting", 1);
 	disperse(crowds);
 
-	for (enum listener gate = 0; gate < GATE_COUNT; gate++)
-		gather(job, gate, crowds[gate]);
+	for (enum listener listener = 0; listener < ACCEPTOR_COUNT; listener++)
+		gather(job, listener, crowds[listener]);
 	process_finish(job_spawn(job, PROCESS(.rank = 1, .body = pull_as_a_latecomer)));
 	disperse(crowds);
 	finish_listed_job(job);

@@ -1,22 +1,22 @@
-/* Callers that have the token, but no right to the seat, the terms or the ticket that they show. */
+/* Callers that have the token, but no right to the rank, the terms or the cookie that they show. */
 #include <rdma/rdma_cma.h>
 
 #include "listeners.h"
 #include "node.h"
 #include "worker/modules.h"
 
-static void hold_the_seat(struct process *self)
+static void hold_the_rank(struct process *self)
 {
-	job_post(self->job, "seated");
+	job_post(self->job, "joined");
 	pause();
 }
 
 /* Until it makes a request, a lane takes a new link in its name. It can't object while stopped. */
-static struct process *seat_a_silent_latecomer(struct job *job, int incarnation)
+static struct process *spawn_a_silent_latecomer(struct job *job, int incarnation)
 {
-	struct process *process = job_spawn(job, PROCESS(.rank = 1, .body = hold_the_seat));
+	struct process *process = job_spawn(job, PROCESS(.rank = 1, .body = hold_the_rank));
 
-	job_await(job, "seated", incarnation);
+	job_await(job, "joined", incarnation);
 	process_stop(process);
 	return process;
 }
@@ -49,10 +49,10 @@ static void check_turned_away(const struct job *job, struct link_hello hello, co
 	CHECK_EQ(await_hang_up(greet(job, hello, &welcome)), 0);
 	CHECK(welcome.status < 0);
 	CHECK_CONTAINS(welcome.reason, reason);
-	CHECK_EQ(welcome.ring_key, 0);
+	CHECK_EQ(welcome.ring_rkey, 0);
 }
 
-TEST(a_lane_refuses_a_stale_incarnation_and_a_seat_that_is_in_use)
+TEST(a_lane_refuses_a_stale_incarnation_and_a_rank_that_is_in_use)
 {
 	struct job *job = start_listed_job();
 	struct link_welcome welcome;
@@ -60,9 +60,9 @@ TEST(a_lane_refuses_a_stale_incarnation_and_a_seat_that_is_in_use)
 	check_turned_away(job, hello_of(0, 1), "no place for worker 0");
 	check_turned_away(job, hello_of(1, 0), "no place for worker 1");
 	check_turned_away(job, hello_of(UINT32_MAX, 1), "no place");
-	process_kill(seat_a_silent_latecomer(job, 1));
+	process_kill(spawn_a_silent_latecomer(job, 1));
 
-	struct process *second = seat_a_silent_latecomer(job, 2);
+	struct process *second = spawn_a_silent_latecomer(job, 2);
 
 	check_turned_away(job, hello_of(1, 1), "no place for worker 1");
 	check_turned_away(job, hello_of(1, 3), "no place for worker 1");
@@ -75,7 +75,7 @@ TEST(a_lane_refuses_a_stale_incarnation_and_a_seat_that_is_in_use)
 TEST(a_lane_keeps_rings_and_queues_within_their_limits)
 {
 	struct job *job = start_listed_job();
-	struct process *latecomer = seat_a_silent_latecomer(job, 1);
+	struct process *latecomer = spawn_a_silent_latecomer(job, 1);
 	struct link_hello hello = hello_of(1, 1);
 	struct link_welcome welcome;
 
@@ -104,7 +104,7 @@ TEST_ON(ON_TCP, a_frame_may_fill_a_quarter_of_the_ring)
 		char zeros[MIN_RING_BYTES / 4 - sizeof(struct frame)];
 	} probe = {.frame = {FRAME_PROBE, sizeof(probe.zeros)}};
 	struct job *job = start_listed_job();
-	struct process *latecomer = seat_a_silent_latecomer(job, 1);
+	struct process *latecomer = spawn_a_silent_latecomer(job, 1);
 	struct link_welcome welcome;
 	struct frame echo;
 	int fd = greet(job, hello_of(1, 1), &welcome);
@@ -150,11 +150,11 @@ TEST_ON(ON_TCP, a_longer_frame_fails_the_job_and_names_its_sender)
 }
 
 /* Returns 0 or a negative errno, and leaves the connection open in `id` either way. */
-static int show_ticket(const struct link_welcome *welcome, const struct link_ticket *ticket,
+static int show_cookie(const struct link_welcome *welcome, const struct link_private_data *data,
 		       uint8_t bytes, struct rdma_cm_id **id)
 {
 	struct ibv_qp_init_attr queues = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
-	struct rdma_conn_param terms = {.private_data = ticket,
+	struct rdma_conn_param terms = {.private_data = data,
 					.private_data_len = bytes,
 					.responder_resources = 1,
 					.initiator_depth = 1};
@@ -168,18 +168,18 @@ static int show_ticket(const struct link_welcome *welcome, const struct link_tic
 	return rdma_connect(*id, &terms) < 0 ? -errno : 0;
 }
 
-static void check_rejected(const struct link_welcome *welcome, const struct link_ticket *ticket,
+static void check_rejected(const struct link_welcome *welcome, const struct link_private_data *data,
 			   uint8_t bytes)
 {
 	struct rdma_cm_id *id;
 
-	CHECK_EQ(show_ticket(welcome, ticket, bytes, &id), -ECONNREFUSED);
+	CHECK_EQ(show_cookie(welcome, data, bytes, &id), -ECONNREFUSED);
 	rdma_destroy_ep(id);
 }
 
-static void try_tickets(struct process *self)
+static void try_cookies(struct process *self)
 {
-	struct link_ticket ticket = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
+	struct link_private_data data = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
 	struct link_welcome welcome, earlier;
 	struct rdma_cm_id *id;
 
@@ -188,26 +188,26 @@ static void try_tickets(struct process *self)
 	int fd = greet(self->job, hello_of(1, 1), &welcome);
 
 	CHECK_OK(welcome.status);
-	check_rejected(&welcome, &ticket, 0);
-	check_rejected(&welcome, &ticket, sizeof(ticket));
-	memcpy(ticket.ticket, earlier.ticket, ID_BYTES);
-	check_rejected(&welcome, &ticket, sizeof(ticket));
-	memcpy(ticket.ticket, welcome.ticket, ID_BYTES);
-	ticket.ticket[ID_BYTES - 1] ^= 1;
-	check_rejected(&welcome, &ticket, sizeof(ticket));
-	ticket.ticket[ID_BYTES - 1] ^= 1;
-	CHECK_OK(show_ticket(&welcome, &ticket, sizeof(ticket), &id));
-	check_rejected(&welcome, &ticket, sizeof(ticket));
+	check_rejected(&welcome, &data, 0);
+	check_rejected(&welcome, &data, sizeof(data));
+	memcpy(data.cookie, earlier.cookie, ID_BYTES);
+	check_rejected(&welcome, &data, sizeof(data));
+	memcpy(data.cookie, welcome.cookie, ID_BYTES);
+	data.cookie[ID_BYTES - 1] ^= 1;
+	check_rejected(&welcome, &data, sizeof(data));
+	data.cookie[ID_BYTES - 1] ^= 1;
+	CHECK_OK(show_cookie(&welcome, &data, sizeof(data), &id));
+	check_rejected(&welcome, &data, sizeof(data));
 	rdma_destroy_ep(id);
 	close(fd);
 }
 
-TEST_ON(ON_RDMA, only_the_right_rdma_ticket_connects_and_only_once)
+TEST_ON(ON_RDMA, only_the_right_rdma_cookie_connects_and_only_once)
 {
 	struct job *job = start_listed_job();
-	struct process *latecomer = seat_a_silent_latecomer(job, 1);
+	struct process *latecomer = spawn_a_silent_latecomer(job, 1);
 
-	process_finish(job_spawn(job, PROCESS(.rank = 2, .main = try_tickets)));
+	process_finish(job_spawn(job, PROCESS(.rank = 2, .main = try_cookies)));
 	process_kill(latecomer);
 	finish_listed_job(job);
 }

@@ -76,7 +76,7 @@ static int set_up(void **state)
 	host.secret = secret_of("right");
 	return kvi_reactor_open(&host.reactor) || kvi_acceptor_open(&config, &host.acceptor) ||
 	       kvi_acceptor_listen(host.acceptor, &host.address) ||
-	       kvi_thread_start(&host.thread, "gate", keep_acceptor, NULL);
+	       kvi_thread_start(&host.thread, "acceptor", keep_acceptor, NULL);
 }
 
 static int tear_down(void **state)
@@ -114,7 +114,7 @@ static void assert_only_a_real_caller_gets_in(void)
 	assert_int_equal(host.greeting, 42);
 }
 
-static int knock(struct challenge *challenge)
+static int get_challenge(struct challenge *challenge)
 {
 	int fd = kvi_socket_connect(&host.address, soon());
 
@@ -142,7 +142,7 @@ TEST(other_protocols_and_versions_are_hung_up_on)
 	struct challenge challenge;
 
 	for (size_t i = 0; i < ARRAY_SIZE(openings); i++) {
-		int fd = knock(&challenge);
+		int fd = get_challenge(&challenge);
 
 		assert_int_equal(kvi_socket_send(fd, openings[i], sizeof(next_version), soon()), 0);
 		assert_hung_up(fd);
@@ -155,7 +155,7 @@ TEST(a_proof_is_good_for_its_own_connection_only)
 	struct response response = {.preamble = {WIRE_MAGIC, WIRE_VERSION}};
 	struct challenge first, second;
 	struct verdict verdict;
-	const int fds[] = {knock(&first), knock(&second)};
+	const int fds[] = {get_challenge(&first), get_challenge(&second)};
 
 	kvi_auth_proof(&host.secret, PROVER_CALLER, &first, &response, response.proof);
 	for (size_t i = 0; i < ARRAY_SIZE(fds); i++) {
@@ -167,20 +167,20 @@ TEST(a_proof_is_good_for_its_own_connection_only)
 	}
 }
 
-TEST(silent_strangers_make_way_for_a_real_caller)
+TEST(silent_connections_make_way_for_a_real_caller)
 {
 	struct challenge challenge;
-	int strangers[200];
+	int silent[200];
 
-	for (size_t i = 0; i < ARRAY_SIZE(strangers); i++)
-		strangers[i] = knock(&challenge);
+	for (size_t i = 0; i < ARRAY_SIZE(silent); i++)
+		silent[i] = get_challenge(&challenge);
 	assert_only_a_real_caller_gets_in();
 	/* There is room for the one expected caller and 64 more, and the real one took a place. */
-	for (size_t i = 0; i < ARRAY_SIZE(strangers) - 64; i++)
-		assert_hung_up(strangers[i]);
-	for (size_t i = ARRAY_SIZE(strangers) - 64; i < ARRAY_SIZE(strangers); i++) {
-		assert_int_equal(poll(&(struct pollfd){strangers[i], POLLIN, 0}, 1, 0), 0);
-		close(strangers[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(silent) - 64; i++)
+		assert_hung_up(silent[i]);
+	for (size_t i = ARRAY_SIZE(silent) - 64; i < ARRAY_SIZE(silent); i++) {
+		assert_int_equal(poll(&(struct pollfd){silent[i], POLLIN, 0}, 1, 0), 0);
+		close(silent[i]);
 	}
 }
 
@@ -245,7 +245,7 @@ TEST(a_caller_refuses_its_own_proof_and_a_recorded_listener)
 {
 	struct response response = {.preamble = {WIRE_MAGIC, WIRE_VERSION}};
 	struct impostor mirror = speaking(WIRE_MAGIC, WIRE_VERSION), recording = {0};
-	int fd = knock(&recording.challenge);
+	int fd = get_challenge(&recording.challenge);
 
 	kvi_auth_proof(&host.secret, PROVER_CALLER, &recording.challenge, &response,
 		       response.proof);
@@ -268,8 +268,8 @@ int main(void)
 						tear_down),
 		cmocka_unit_test_setup_teardown(a_proof_is_good_for_its_own_connection_only, set_up,
 						tear_down),
-		cmocka_unit_test_setup_teardown(silent_strangers_make_way_for_a_real_caller, set_up,
-						tear_down),
+		cmocka_unit_test_setup_teardown(silent_connections_make_way_for_a_real_caller,
+						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_caller_checks_the_listener_too, set_up,
 						tear_down),
 		cmocka_unit_test_setup_teardown(

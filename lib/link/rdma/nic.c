@@ -1,0 +1,232 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "link/rdma/internal.h"
+
+enum { COMPLETIONS_PER_POLL = 32, EVENTS_PER_ACKNOWLEDGEMENT = 64 };
+
+int kvi_set_nonblocking(int fd)
+{
+	int flags = fcntl(fd, F_GETFL);
+
+	if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
+		return kvi_fail_errno("can't make an RDMA descriptor non-blocking");
+	return 0;
+}
+
+int kvi_rdma_refused(const struct rdma_nic *nic, const char *action, uint64_t bytes)
+{
+	int cause = errno;
+	uint64_t limit = kvi_memlock_limit();
+
+	if (limit == UINT64_MAX || (cause != ENOMEM && cause != EPERM)) {
+		errno = cause;
+		return kvi_fail_errno("%s refused to %s", nic_name(nic), action);
+	}
+	return kvi_fail(-ENOMEM,
+			"%s refused to %s: that needs %s of locked memory or more, and the memlock "
+			"limit (RLIMIT_MEMLOCK) allows %s; raise ulimit -l",
+			nic_name(nic), action, kvi_bytes_text(nic->rdma->registered + bytes).text,
+			kvi_bytes_text(limit).text);
+}
+
+/* Its links would wait for completions that never come, and so would any later one. */
+static void break_nic(struct rdma_nic *nic, const char *cause)
+{
+	if (!nic->broken_by)
+		nic->broken_by = cause;
+	kvi_rdma_fail_links(nic, NULL, cause);
+}
+
+static bool poll_cq(struct poller *poller)
+{
+	struct rdma_nic *nic = container_of(poller, struct rdma_nic, poller);
+	struct ibv_wc wcs[COMPLETIONS_PER_POLL];
+	int count = ibv_poll_cq(nic->cq, COMPLETIONS_PER_POLL, wcs);
+	const char *alarm = atomic_load_explicit(&nic->alarm, memory_order_relaxed);
+
+	if ((alarm || count < 0) && !nic->broken_by) {
+		break_nic(nic, alarm ? alarm : "its completion queue can't be polled");
+		return true;
+	}
+	for (int i = 0; i < count; i++)
+		kvi_rdma_complete(nic->rdma, &wcs[i]);
+	return count > 0;
+}
+
+static void arm_cq(struct poller *poller)
+{
+	struct rdma_nic *nic = container_of(poller, struct rdma_nic, poller);
+
+	/* The poll that follows acts on it, and so keeps the poll group from sleeping on failed
+	 * links. */
+	if (!nic->armed && ibv_req_notify_cq(nic->cq, 0))
+		nic->alarm = "its completion queue can't be armed";
+	nic->armed = true;
+}
+
+static void channel_ready(struct fd_poller *poller, uint32_t events)
+{
+	struct rdma_nic *nic = container_of(poller, struct rdma_nic, channel_poller);
+	struct ibv_cq *cq;
+	void *context;
+
+	(void)events;
+	if (ibv_get_cq_event(nic->channel, &cq, &context) < 0) {
+		if (errno == EAGAIN || errno == EINTR)
+			return;
+		kvi_reactor_unwatch(&nic->rdma->group->reactor, nic->channel->fd, poller);
+		break_nic(nic, "its completion channel has closed");
+		return;
+	}
+	nic->armed = false;
+	if (++nic->unacknowledged == EVENTS_PER_ACKNOWLEDGEMENT) {
+		ibv_ack_cq_events(cq, nic->unacknowledged);
+		nic->unacknowledged = 0;
+	}
+}
+
+static void check_released(const struct rdma_nic *nic, const char *what, int result)
+{
+	if (result)
+		kvi_log(nic->rdma->group->logger, LOG_WARN, "%s refused to free %s (error %d)",
+			nic_name(nic), what, result);
+}
+
+static void close_nic(struct rdma_nic *nic)
+{
+	struct poll_group *group = nic->rdma->group;
+
+	list_remove(&nic->poller.node);
+	kvi_rdma_unwatch_device(nic);
+	if (nic->cq) {
+		ibv_ack_cq_events(nic->cq, nic->unacknowledged);
+		check_released(nic, "a completion queue", ibv_destroy_cq(nic->cq));
+	}
+	if (nic->channel) {
+		kvi_reactor_unwatch(&group->reactor, nic->channel->fd, &nic->channel_poller);
+		check_released(nic, "a channel", ibv_destroy_comp_channel(nic->channel));
+	}
+	if (nic->pd)
+		check_released(nic, "a protection domain", ibv_dealloc_pd(nic->pd));
+	free(nic);
+}
+
+void kvi_rdma_close_nics(struct rdma *rdma)
+{
+	while (rdma->nic_count)
+		close_nic(rdma->nics[--rdma->nic_count]);
+}
+
+/* Each poll group opens its NICs on a thread of its own, so this spreads a host's interrupts. */
+static int completion_vector(const struct ibv_context *verbs)
+{
+	return verbs->num_comp_vectors > 0 ? gettid() % verbs->num_comp_vectors : 0;
+}
+
+static int open_nic(struct rdma_nic *nic, unsigned queue_depth)
+{
+	struct poll_group *group = nic->rdma->group;
+	/* In a flush every request completes, signalled or not. One link more may be replacing one.
+	 */
+	uint64_t entries = 2 * (uint64_t)queue_depth * (group->link_count + 1);
+	int status;
+
+	errno = ibv_query_device(nic->verbs, &nic->limits);
+	if (errno)
+		return kvi_rdma_refused(nic, "describe itself", 0);
+	if (entries > (uint64_t)nic->limits.max_cqe)
+		return kvi_fail(-ENOSPC,
+				"%u links need %" PRIu64 " completion entries, and %s has only %d",
+				group->link_count, entries, nic_name(nic), nic->limits.max_cqe);
+	nic->pd = ibv_alloc_pd(nic->verbs);
+	if (!nic->pd)
+		return kvi_rdma_refused(nic, "make a protection domain", 0);
+	nic->channel = ibv_create_comp_channel(nic->verbs);
+	if (!nic->channel)
+		return kvi_rdma_refused(nic, "make a completion channel", 0);
+	nic->cq = ibv_create_cq(nic->verbs, (int)entries, NULL, nic->channel,
+				completion_vector(nic->verbs));
+	if (!nic->cq)
+		return kvi_rdma_refused(nic, "make a completion queue", entries * CACHE_LINE);
+
+	status = kvi_set_nonblocking(nic->channel->fd);
+	if (!status)
+		status = kvi_reactor_watch(&group->reactor, nic->channel->fd, EPOLLIN,
+					   &nic->channel_poller);
+	return status ? status : kvi_rdma_watch_device(nic);
+}
+
+int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
+		     struct rdma_nic **found)
+{
+	for (unsigned i = 0; i < rdma->nic_count; i++) {
+		struct rdma_nic *known = rdma->nics[i];
+
+		if (known->verbs != verbs)
+			continue;
+		if (known->broken_by)
+			return kvi_fail(-EIO, "%s reports: %s", nic_name(known), known->broken_by);
+		*found = known;
+		return 0;
+	}
+	if (rdma->group->registry.nic_count == MAX_DEVICES)
+		return kvi_fail(-ENOSPC, "a node can use at most %d RDMA devices", MAX_DEVICES);
+
+	struct rdma_nic *nic = malloc(sizeof(*nic));
+
+	if (!nic)
+		return kvi_fail_memory("an RDMA device");
+	*nic = (struct rdma_nic){
+		.base = {&kvi_rdma_ops, rdma->group->registry.nic_count},
+		.rdma = rdma,
+		.verbs = verbs,
+		.poller = {.poll = poll_cq, .arm = arm_cq},
+		.channel_poller = {channel_ready},
+	};
+	list_init(&nic->poller.node);
+	list_init(&nic->process_node);
+
+	int status = open_nic(nic, queue_depth);
+
+	if (status) {
+		close_nic(nic);
+		return status;
+	}
+	list_append(&rdma->group->reactor.pollers, &nic->poller.node);
+	*found = rdma->nics[rdma->nic_count++] = nic;
+	return 0;
+}
+
+int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access)
+{
+	struct rdma_nic *nic = container_of(base, struct rdma_nic, base);
+	unsigned flags = (access & REGION_LOCAL_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0) |
+			 (access & REGION_REMOTE_READ ? IBV_ACCESS_REMOTE_READ : 0) |
+			 (access & REGION_REMOTE_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
+	struct ibv_mr *mr = ibv_reg_mr(nic->pd, region->base, region->size, flags);
+
+	if (!mr) {
+		int cause = errno;
+		struct phrase action = {"register "};
+
+		kvi_text_append(action.text, sizeof(action.text), "%s",
+				kvi_bytes_text(region->size).text);
+		errno = cause;
+		return kvi_rdma_refused(nic, action.text, region->size);
+	}
+	region->mrs[base->index] = (struct region_mr){mr, mr->lkey, mr->rkey};
+	nic->rdma->registered += region->size;
+	return 0;
+}
+
+void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region)
+{
+	struct rdma_nic *nic = container_of(base, struct rdma_nic, base);
+
+	if (!region->mrs[base->index].mr)
+		return;
+	check_released(nic, "a region", ibv_dereg_mr(region->mrs[base->index].mr));
+	region->mrs[base->index] = (struct region_mr){0};
+	nic->rdma->registered -= region->size;
+}
