@@ -3,7 +3,6 @@
 
 #include <stdatomic.h>
 
-#include "link/info.h"
 #include "link/setup.h"
 
 /* What both ends have agreed on, and what this end brings. */

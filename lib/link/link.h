@@ -16,6 +16,7 @@
 #include "link/poll_group.h"
 #include "mem/region.h"
 #include "wire/frame.h"
+#include "wire/link_info.h"
 
 struct link;
 
@@ -136,6 +137,9 @@ bool kvi_link_is_sending(const struct link *link, uint64_t request);
 
 /* Fails a link whose data has long gone unacknowledged. The poll group needs a peer_timeout. */
 void kvi_link_check_path(struct link *link);
+
+/* Asks the kernel about the network under a link, which is slow. `host` is this end's name. */
+void kvi_link_get_info(struct link *link, const char *host, struct link_info *info);
 
 /* Tells the handler, unless the link has failed already. */
 void kvi_link_fail(struct link *link, int status, const char *format, ...) PRINTF_LIKE(3, 4) COLD;

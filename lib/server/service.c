@@ -5,7 +5,7 @@
 #include "server/service.h"
 
 #include "checkpoint/key.h"
-#include "link/info.h"
+#include "link/link.h"
 #include "server/lane.h"
 #include "wire/message.h"
 

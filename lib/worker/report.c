@@ -1,5 +1,5 @@
 /* What a worker says of its links and its waits, to a caller or to an inspector. */
-#include "link/info.h"
+#include "link/link.h"
 #include "wire/message.h"
 #include "worker/modules.h"
 

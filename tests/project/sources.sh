@@ -19,6 +19,36 @@ test_folders_include_only_earlier_layers() {
     done
 }
 
+# code_of FILE...: their lines, as FILE:NUMBER:LINE, less the strings that users are shown.
+code_of() {
+    grep -Hn '' "$@" | sed -E '/^[^:]*:[0-9]+:#\s*include/!s/"([^"\\]|\\.)*"//g'
+}
+
+test_nothing_above_the_links_names_a_kind_of_link() {
+    local above=() file
+    for file in "$SOURCE_DIR"/lib/*.[ch] "$SOURCE_DIR"/lib/*/*.[ch]; do
+        [[ $file =~ /lib/(base|sum|mem|wire|checkpoint|net|link)/[^/]+$ ]] || above+=("$file")
+    done
+    code_of "${above[@]}" | sed "s,^$SOURCE_DIR/,," >code
+    has code '^lib/server/.*#include "link/'
+    ! grep -iE ':.*(rdma|ibv_|infiniband|\bverbs\b|roce\b|TRANSPORT_(SHM|TCP))' code ||
+        fail 'ask the links, through a header of lib/link'
+    ! grep '#include "link/' code | grep -vE '"link/(barrier|devices|link|poll_group|setup)\.h"' ||
+        fail 'that header is for the links themselves'
+}
+
+test_the_links_share_no_code_that_names_one_of_them() {
+    code_of "$SOURCE_DIR"/lib/link/*.[ch] | sed "s,^$SOURCE_DIR/,," >code
+    has code '^lib/link/transports.c:.*kvi_tcp_ops'
+    ! grep -E 'TRANSPORT_(RDMA|SHM|TCP)|kvi_(rdma|shm|tcp)_|#include "link/\w+/' code |
+        grep -v '^lib/link/transports.c:.*kvi_tcp_ops' || fail 'add to struct link_ops instead'
+}
+
+test_the_library_has_one_event_loop() {
+    (cd "$SOURCE_DIR" && grep -rlE '\bepoll_\w+\(|\bp?select\(' lib) >loops
+    has_lines loops lib/base/reactor.c
+}
+
 test_the_headers_version_is_the_projects() {
     echo 'KVL_VERSION_MAJOR KVL_VERSION_MINOR KVL_VERSION_PATCH' >version.c
     expect 0 cc -E -P -include "$SOURCE_DIR/include/kvlane.h" version.c

@@ -52,7 +52,7 @@ endforeach
 # An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
 workload_lib = static_library(
   'model-workload',
-  files('burst.c', 'mishaps.c', 'scenario.c', 'workload.c'),
+  files('burst.c', 'late_nic.c', 'mishaps.c', 'scenario.c', 'workload.c'),
   objects: [
     verbs_model.extract_all_objects(recursive: true),
     harness_lib.extract_all_objects(recursive: true),
