@@ -45,7 +45,7 @@ static void start_transfer(struct workspace *space, struct chunk *chunk,
 		.local = local,
 		.region = region,
 		.bytes = packed_bytes(compression, chunk->bytes),
-		.remote = operand->handle,
+		.remote = operand->remote,
 		.span = {participant->id, packed_bytes(compression, chunk->offset)},
 	};
 	chunk->transfers++;
@@ -69,10 +69,10 @@ void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk)
 }
 
 /* A bad handle gives NULL, and fails the link. */
-static char *map(struct workspace *space, struct endpoint *endpoint, struct handle handle,
+static char *map(struct workspace *space, struct endpoint *endpoint, struct remote_buffer remote,
 		 uint64_t offset, size_t bytes)
 {
-	char *start = kvi_link_map(endpoint->link, handle, offset, bytes);
+	char *start = kvi_link_map(endpoint->link, remote, offset, bytes);
 
 	if (!start)
 		space->unmappable = endpoint;
@@ -87,7 +87,7 @@ static const char *find_input(struct workspace *space, const struct chunk *chunk
 
 	if (participant->src.reach == REACH_LOCAL)
 		return participant->src.memory + offset;
-	return map(space, participant->endpoint, participant->src.handle, offset,
+	return map(space, participant->endpoint, participant->src.remote, offset,
 		   packed_bytes(compression, chunk->bytes));
 }
 
@@ -161,7 +161,7 @@ static bool run_last_pass(struct workspace *space, const struct chunk *chunk, st
 		}
 
 		char *output =
-			map(space, at->endpoint, at->dst.handle, chunk->offset, chunk->bytes);
+			map(space, at->endpoint, at->dst.remote, chunk->offset, chunk->bytes);
 
 		if (!output)
 			return false;
@@ -252,7 +252,7 @@ void kvi_chunk_look_ahead(const struct task *task)
 			return;
 
 		/* A prefetch can't fault, so it may go past the input's end. */
-		uintptr_t start = (uintptr_t)kvi_link_map(at->endpoint->link, at->src.handle, 0, 0);
+		uintptr_t start = (uintptr_t)kvi_link_map(at->endpoint->link, at->src.remote, 0, 0);
 
 #pragma GCC unroll 8
 		for (size_t line = 0; line < SUM_PREFETCH_BYTES; line += CACHE_LINE)

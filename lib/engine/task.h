@@ -32,7 +32,7 @@ struct operand {
 	enum reach reach;
 	union {
 		char *memory;
-		struct handle handle;
+		struct remote_buffer remote;
 	};
 };
 

@@ -61,10 +61,10 @@ struct link_ops {
 
 	/* For a peer to reach buffers by itself: `expose`, with `map` or `start_direct`. */
 	bool (*expose)(struct link *link, const struct region *region, const void *buffer,
-		       bool write, struct handle *handle);
+		       bool write, struct remote_buffer *remote);
 	void (*withdraw)(struct link *link, const struct region *region);
 	/* It may note the region in the link's `recent`, until it is unmapped. */
-	char *(*map)(struct link *link, struct handle handle, size_t bytes);
+	char *(*map)(struct link *link, struct remote_buffer remote, size_t bytes);
 	void (*start_direct)(struct link *link, struct transfer *transfer);
 
 	/* For a link that drives a device: all four. The last two may run on any thread. */

@@ -170,9 +170,9 @@ void kvi_link_receive(struct link *link, struct frame frame, const char *body)
 }
 
 bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,
-		     struct handle *handle)
+		     struct remote_buffer *remote)
 {
-	return link->ops->expose && link->ops->expose(link, region, buffer, write, handle);
+	return link->ops->expose && link->ops->expose(link, region, buffer, write, remote);
 }
 
 void kvi_link_withdraw(struct link *link, const struct region *region)
@@ -181,12 +181,13 @@ void kvi_link_withdraw(struct link *link, const struct region *region)
 		link->ops->withdraw(link, region);
 }
 
-char *kvi_link_map_afresh(struct link *link, struct handle handle, uint64_t offset, size_t bytes)
+char *kvi_link_map_afresh(struct link *link, struct remote_buffer remote, uint64_t offset,
+			  size_t bytes)
 {
 	char *start = NULL;
 
-	if (!__builtin_add_overflow(handle.address, offset, &handle.address))
-		start = link->ops->map(link, handle, bytes);
+	if (!__builtin_add_overflow(remote.address, offset, &remote.address))
+		start = link->ops->map(link, remote, bytes);
 	if (!start)
 		kvi_link_fail(link, -EPROTO, "it named memory that it hasn't shared");
 	return start;

@@ -32,9 +32,9 @@ struct link_handler {
 };
 
 /* How a peer reaches a buffer without its owner's CPU. */
-struct handle {
+struct remote_buffer {
 	uint64_t address;
-	uint32_t key;
+	uint32_t rkey; /* its MR's, or the id of its shared region */
 };
 
 struct transfer {
@@ -46,8 +46,8 @@ struct transfer {
 	char *local; /* NULL, on a worker's direct read of 8 bytes, puts them in `word` */
 	const struct region *region; /* that holds `local` */
 	size_t bytes;
-	struct handle remote;   /* of the start of the peer's buffer */
-	struct frame_span span; /* its request, and the offset in it */
+	struct remote_buffer remote; /* of the start of the peer's buffer */
+	struct frame_span span;      /* its request, and the offset in it */
 
 	/* The link's. `node` puts it on the poll group's list when it has finished. */
 	struct link *link;
@@ -71,7 +71,7 @@ struct stream {
 struct mapping {
 	uintptr_t base;
 	size_t size;
-	uint32_t key;
+	uint32_t rkey;
 };
 enum { RECENT_MAPPINGS = 8 };
 
@@ -96,32 +96,34 @@ struct link {
 	bool starved;   /* a record found no room */
 	bool probe_due; /* to be sent or echoed */
 	struct stream stream;
-	struct mapping recent[RECENT_MAPPINGS]; /* by key, modulo their number */
+	struct mapping recent[RECENT_MAPPINGS]; /* by rkey, modulo their number */
 };
 
 /* Room for a record, to be filled before any other call. NULL when out of credit. */
 void *kvi_link_reserve(struct link *link, size_t bytes);
 
-/* Gives the handle by which the peer can reach a buffer. False if it must be streamed. */
+/* Says how the peer can reach a buffer. False if it must be streamed. */
 bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,
-		     struct handle *handle);
+		     struct remote_buffer *remote);
 /* Before an exposed region is unmapped. */
 void kvi_link_withdraw(struct link *link, const struct region *region);
 
 /* kvi_link_map, when the region isn't among the recent ones. */
-char *kvi_link_map_afresh(struct link *link, struct handle handle, uint64_t offset, size_t bytes);
+char *kvi_link_map_afresh(struct link *link, struct remote_buffer remote, uint64_t offset,
+			  size_t bytes);
 
-/* Valid until the poll group is polled. A bad handle fails the link and gives NULL. */
-static inline char *kvi_link_map(struct link *link, struct handle handle, uint64_t offset,
+/* Valid until the poll group is polled. A bad address or rkey fails the link and gives NULL. */
+static inline char *kvi_link_map(struct link *link, struct remote_buffer remote, uint64_t offset,
 				 size_t bytes)
 {
-	const struct mapping *recent = &link->recent[handle.key % RECENT_MAPPINGS];
+	const struct mapping *recent = &link->recent[remote.rkey % RECENT_MAPPINGS];
 	uint64_t start;
 
-	if (recent->key == handle.key && !__builtin_add_overflow(handle.address, offset, &start) &&
-	    start < recent->size && bytes <= recent->size - start)
+	if (recent->rkey == remote.rkey &&
+	    !__builtin_add_overflow(remote.address, offset, &start) && start < recent->size &&
+	    bytes <= recent->size - start)
 		return (char *)(recent->base + start);
-	return kvi_link_map_afresh(link, handle, offset, bytes);
+	return kvi_link_map_afresh(link, remote, offset, bytes);
 }
 
 /* Whether direct transfers can use this local memory. */

@@ -85,14 +85,14 @@ static void answer_buffered(struct pipeline *pipeline, struct request *request)
 static void offer_value(const struct store *store, struct request *request)
 {
 	struct link *link = request->peer->endpoint.link;
-	struct handle handle;
+	struct remote_buffer remote;
 
 	if (request->observer || !link ||
-	    !kvi_link_expose(link, store->region, store->value, false, &handle))
+	    !kvi_link_expose(link, store->region, store->value, false, &remote))
 		return;
 	request->reply.version = *store->version;
-	request->reply.value_address = handle.address;
-	request->reply.value_key = handle.key;
+	request->reply.value_address = remote.address;
+	request->reply.value_key = remote.rkey;
 }
 
 /* A status other than 0 comes with this thread's error. `result` is NULL for a buffered op. */

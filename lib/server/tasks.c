@@ -49,13 +49,14 @@ static struct participant *participant_of(struct request *request)
 	participant->endpoint = &request->peer->endpoint;
 	participant->id = record->id;
 	participant->dst.reach = reach_of(request->peer, record->dst_access);
-	participant->dst.handle = (struct handle){record->dst_address, record->dst_key};
+	participant->dst.remote = (struct remote_buffer){record->dst_address, record->dst_key};
 	if (record->src_access == ACCESS_INLINE) {
 		participant->src.reach = REACH_LOCAL;
 		participant->src.memory = request->body.input;
 	} else {
 		participant->src.reach = reach_of(request->peer, record->src_access);
-		participant->src.handle = (struct handle){record->src_address, record->src_key};
+		participant->src.remote =
+			(struct remote_buffer){record->src_address, record->src_key};
 	}
 	return participant;
 }

@@ -30,13 +30,13 @@ static bool goes_inline(const struct piece *piece)
 }
 
 static inline enum access offer(const struct piece *piece, struct piece_buffer buffer, bool write,
-				struct handle *handle)
+				struct remote_buffer *remote)
 {
 	if (!buffer.start || !moves_data(piece))
 		return ACCESS_NONE;
 	if (piece->is_inline)
 		return ACCESS_INLINE;
-	return kvi_link_expose(piece->route->link, buffer.region, buffer.start, write, handle)
+	return kvi_link_expose(piece->route->link, buffer.region, buffer.start, write, remote)
 		       ? ACCESS_DIRECT
 		       : ACCESS_STREAMED;
 }
@@ -45,7 +45,7 @@ static inline enum access offer(const struct piece *piece, struct piece_buffer b
 static bool write_request(struct piece *piece)
 {
 	size_t payload = piece->is_inline && piece->src.start ? piece->sizes.src : 0;
-	struct handle src = {0}, dst = {0};
+	struct remote_buffer src = {0}, dst = {0};
 	enum access src_access = offer(piece, piece->src, false, &src);
 	enum access dst_access = offer(piece, piece->dst, true, &dst);
 	struct request_record *record =
@@ -58,8 +58,8 @@ static bool write_request(struct piece *piece)
 	record->src_access = src_access;
 	record->dst_access = dst_access;
 	record->id = slab_handle(piece);
-	record->src_key = src.key;
-	record->dst_key = dst.key;
+	record->src_key = src.rkey;
+	record->dst_key = dst.rkey;
 	record->src_address = src.address;
 	record->dst_address = dst.address;
 	if (payload)

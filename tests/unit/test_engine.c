@@ -34,11 +34,11 @@ static void start_direct(struct link *link, struct transfer *transfer)
 	list_append(&rig_of(link)->in_flight, &transfer->node);
 }
 
-static char *map(struct link *link, struct handle handle, size_t bytes)
+static char *map(struct link *link, struct remote_buffer remote, size_t bytes)
 {
 	(void)link;
 	(void)bytes;
-	return handle.key ? NULL : (char *)(uintptr_t)handle.address;
+	return remote.rkey ? NULL : (char *)(uintptr_t)remote.address;
 }
 
 static void destroy(struct link *link)
@@ -86,7 +86,7 @@ static struct operand operand_of(enum reach reach, float *buffer)
 {
 	if (reach == REACH_LOCAL)
 		return (struct operand){reach, .memory = (char *)buffer};
-	return (struct operand){reach, .handle.address = (uintptr_t)buffer};
+	return (struct operand){reach, .remote.address = (uintptr_t)buffer};
 }
 
 /* Between `count` endpoints from `first` on. Magnitudes vary, so another order gives other bits. */
@@ -368,7 +368,7 @@ RIG_TEST(a_bad_handle_fails_its_link_and_writes_nothing)
 {
 	struct sum *sum = new_sum(rig, 0, 2, 100, REACH_MAPPED);
 
-	sum->participants[1].src.handle.key = 1;
+	sum->participants[1].src.remote.rkey = 1;
 	kvi_engine_start(&rig->engine, &sum->task);
 	assert_null(run(rig));
 	assert_ptr_equal(rig->engine.space.unmappable, &rig->endpoints[1]);

@@ -87,19 +87,19 @@ TEST(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only)
 enum misuse { PAST_THE_END, OFFSET_WRAPS, OTHER_KEY, WITHDRAWN, MISUSE_COUNT };
 
 static char *misuse(enum misuse how, struct link *lane, struct link *worker,
-		    const struct region *region, struct handle handle)
+		    const struct region *region, struct remote_buffer remote)
 {
 	if (how == PAST_THE_END)
-		return kvi_link_map(lane, handle, region->size - handle.address - 1, 2);
+		return kvi_link_map(lane, remote, region->size - remote.address - 1, 2);
 	if (how == OFFSET_WRAPS)
-		return kvi_link_map(lane, handle, UINT64_MAX, 1);
+		return kvi_link_map(lane, remote, UINT64_MAX, 1);
 	if (how == OTHER_KEY) {
-		handle.key += RECENT_MAPPINGS;
+		remote.rkey += RECENT_MAPPINGS;
 	} else {
 		kvi_link_withdraw(worker, region);
 		kvi_reactor_run(&group.reactor, 0);
 	}
-	return kvi_link_map(lane, handle, 0, 1);
+	return kvi_link_map(lane, remote, 0, 1);
 }
 
 static void open_shm_pair(struct link **lane, struct link **worker)
@@ -127,13 +127,13 @@ TEST(a_region_that_a_lane_has_just_used_is_still_checked)
 	region.base[9] = 'x';
 	for (enum misuse how = 0; how < MISUSE_COUNT; how++) {
 		struct link *lane, *worker;
-		struct handle handle;
+		struct remote_buffer remote;
 
 		open_shm_pair(&lane, &worker);
-		assert_true(kvi_link_expose(worker, &region, region.base + 8, true, &handle));
+		assert_true(kvi_link_expose(worker, &region, region.base + 8, true, &remote));
 		for (int use = 0; use < 2; use++)
-			assert_memory_equal(kvi_link_map(lane, handle, 1, 1), "x", 1);
-		assert_null(misuse(how, lane, worker, &region, handle));
+			assert_memory_equal(kvi_link_map(lane, remote, 1, 1), "x", 1);
+		assert_null(misuse(how, lane, worker, &region, remote));
 		assert_int_equal(lane->failure.status, -EPROTO);
 		kvi_link_close(lane);
 		kvi_link_close(worker);

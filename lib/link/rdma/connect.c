@@ -153,7 +153,7 @@ static int accept_connection(struct rdma_link *link, const struct rdma_cm_event 
 	struct rdma_conn_param param = conn_param(link);
 	int status = settle_read_depth(link, &param, &event->param.conn);
 
-	link->peer_ring = (struct handle){data->ring_address, data->ring_rkey};
+	link->peer_ring = (struct remote_buffer){data->ring_address, data->ring_rkey};
 	if (!status && link->id->verbs != link->nic->verbs)
 		status = kvi_fail(-ENODEV, "it connected by way of another device");
 	if (!status)

@@ -72,12 +72,12 @@ static void rdma_destroy(struct link *base)
 }
 
 static bool rdma_expose(struct link *link, const struct region *region, const void *buffer,
-			bool write, struct handle *handle)
+			bool write, struct remote_buffer *remote)
 {
 	if (!link_has_registered(link, region) ||
 	    (write && !(region->access & REGION_REMOTE_WRITE)))
 		return false;
-	*handle = (struct handle){(uintptr_t)buffer, region->mrs[link->mr_index].rkey};
+	*remote = (struct remote_buffer){(uintptr_t)buffer, region->mrs[link->mr_index].rkey};
 	return true;
 }
 
@@ -174,7 +174,7 @@ static int connect_link(const struct link_terms *terms, const struct link_welcom
 	struct address source = kvi_rdma_pick_source(terms->devices, target);
 
 	memcpy(link->cookie, welcome->cookie, ID_BYTES);
-	link->peer_ring = (struct handle){welcome->ring_address, welcome->ring_rkey};
+	link->peer_ring = (struct remote_buffer){welcome->ring_address, welcome->ring_rkey};
 	link->peer_address = kvi_address_text(target);
 	if (rdma_create_id(link->rdma->events, &link->id, link, RDMA_PS_TCP) < 0)
 		return kvi_fail_errno("can't make an rdma_cm id");

@@ -96,7 +96,7 @@ struct rdma_link {
 	/* Frames are built in `out`, and written to the same offset of the peer's ring. */
 	struct region out_memory, in_memory;
 	struct ring out, in;
-	struct handle peer_ring;
+	struct remote_buffer peer_ring;
 	uint64_t *words; /* a worker's: targets of 8-byte reads, one per send slot */
 
 	/* Positions in `out`. */
@@ -139,8 +139,7 @@ int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queu
 void kvi_rdma_close_nics(struct rdma *rdma);
 int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access);
 void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region);
-/* For a verbs call that failed with errno: says so, and names the memlock limit if it may be why.
- */
+/* For a verbs call that failed with errno: says so, and whether the memlock limit may be why. */
 int kvi_rdma_refused(const struct rdma_nic *nic, const char *action, uint64_t bytes);
 int kvi_set_nonblocking(int fd);
 

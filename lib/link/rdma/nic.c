@@ -58,8 +58,7 @@ static void arm_cq(struct poller *poller)
 {
 	struct rdma_nic *nic = container_of(poller, struct rdma_nic, poller);
 
-	/* The poll that follows acts on it, and so keeps the poll group from sleeping on failed
-	 * links. */
+	/* The next poll acts on the alarm, so that nobody sleeps on failed links. */
 	if (!nic->armed && ibv_req_notify_cq(nic->cq, 0))
 		nic->alarm = "its completion queue can't be armed";
 	nic->armed = true;
@@ -127,8 +126,7 @@ static int completion_vector(const struct ibv_context *verbs)
 static int open_nic(struct rdma_nic *nic, unsigned queue_depth)
 {
 	struct poll_group *group = nic->rdma->group;
-	/* In a flush every request completes, signalled or not. One link more may be replacing one.
-	 */
+	/* In a flush even unsignalled WRs complete. One more link may be replacing another. */
 	uint64_t entries = 2 * (uint64_t)queue_depth * (group->link_count + 1);
 	int status;
 

@@ -179,7 +179,7 @@ static void add_ring_write(struct rdma_link *link, struct batch *batch, uint32_t
 	wr->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
 	wr->imm_data = take_credits(link);
 	wr->wr.rdma.remote_addr = link->peer_ring.address + offset;
-	wr->wr.rdma.rkey = link->peer_ring.key;
+	wr->wr.rdma.rkey = link->peer_ring.rkey;
 	if (bytes && bytes <= link->max_inline)
 		wr->send_flags |= IBV_SEND_INLINE;
 }
@@ -228,7 +228,7 @@ static bool add_segment(struct rdma_link *link, struct batch *batch, struct dire
 	wr->opcode = transfer->write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
 	wr->wr.rdma.remote_addr =
 		transfer->remote.address + transfer->span.offset + transfer->progress;
-	wr->wr.rdma.rkey = transfer->remote.key;
+	wr->wr.rdma.rkey = transfer->remote.rkey;
 	transfer->progress += bytes;
 	queue->in_flight++;
 	queue->bytes_in_flight += bytes;

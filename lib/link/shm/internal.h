@@ -40,6 +40,6 @@ void kvi_shm_read_notices(struct shm_link *shm) COLD;
 /* At a worker: keeps the lane's doorbell, and sends its own. */
 int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell);
 bool kvi_shm_expose(struct link *link, const struct region *region, const void *buffer, bool write,
-		    struct handle *handle);
+		    struct remote_buffer *remote);
 void kvi_shm_withdraw(struct link *link, const struct region *region);
-char *kvi_shm_map(struct link *link, struct handle handle, size_t bytes);
+char *kvi_shm_map(struct link *link, struct remote_buffer remote, size_t bytes);

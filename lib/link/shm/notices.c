@@ -90,7 +90,7 @@ static COLD bool share(struct shm_link *shm, const struct region *region)
 }
 
 bool kvi_shm_expose(struct link *link, const struct region *region, const void *buffer, bool write,
-		    struct handle *handle)
+		    struct remote_buffer *remote)
 {
 	struct shm_link *shm = shm_of(link);
 
@@ -98,12 +98,13 @@ bool kvi_shm_expose(struct link *link, const struct region *region, const void *
 	if (link->at_lane)
 		return false;
 	if (shm->same_process) {
-		*handle = (struct handle){(uintptr_t)buffer, NO_REGION};
+		*remote = (struct remote_buffer){(uintptr_t)buffer, NO_REGION};
 		return true;
 	}
 	if (!region || region->fd < 0)
 		return false;
-	*handle = (struct handle){(uint64_t)((const char *)buffer - region->base), region->id};
+	*remote =
+		(struct remote_buffer){(uint64_t)((const char *)buffer - region->base), region->id};
 	return find_shared(shm, region->id) || share(shm, region);
 }
 
@@ -114,26 +115,26 @@ void kvi_shm_withdraw(struct link *link, const struct region *region)
 		send_notice(shm_of(link), region->id, -1);
 }
 
-char *kvi_shm_map(struct link *link, struct handle handle, size_t bytes)
+char *kvi_shm_map(struct link *link, struct remote_buffer remote, size_t bytes)
 {
 	struct shm_link *shm = shm_of(link);
-	struct mapping *recent = &link->recent[handle.key % RECENT_MAPPINGS];
+	struct mapping *recent = &link->recent[remote.rkey % RECENT_MAPPINGS];
 
 	if (shm->same_process) {
-		*recent = (struct mapping){0, SIZE_MAX, handle.key};
-		return (char *)(uintptr_t)handle.address;
+		*recent = (struct mapping){0, SIZE_MAX, remote.rkey};
+		return (char *)(uintptr_t)remote.address;
 	}
 
-	const struct region *region = find_shared(shm, handle.key);
+	const struct region *region = find_shared(shm, remote.rkey);
 
 	if (!region) { /* its notice was sent before the record that names it */
 		kvi_shm_read_notices(shm);
-		region = find_shared(shm, handle.key);
+		region = find_shared(shm, remote.rkey);
 	}
-	if (!region || !range_fits(handle.address, bytes, region->size))
+	if (!region || !range_fits(remote.address, bytes, region->size))
 		return NULL;
-	*recent = (struct mapping){(uintptr_t)region->base, region->size, handle.key};
-	return region->base + handle.address;
+	*recent = (struct mapping){(uintptr_t)region->base, region->size, remote.rkey};
+	return region->base + remote.address;
 }
 
 int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell)
