@@ -1,11 +1,9 @@
 #include "entry.h"
 
-#include "base/error.h"
-#include "base/options.h"
-#include "flags.h"
 #include "run/launch.h"
-#include "run/process.h"
-#include "serve.h"
+#include "support/command.h"
+#include "support/process.h"
+#include "support/settings.h"
 
 #define PROGRAM "kvlane-bench"
 
@@ -20,14 +18,13 @@ static int work_and_close(const struct bench_job *job, kvl_node *node)
 
 	if (!status)
 		status = job->work(job->context, &team, &verified);
-	if (status) {
-		kvi_failure_set(&failure, status, "%s", kvl_error());
+	keep_failure(&failure, status);
+	if (status)
 		kvl_abort(node, failure.message);
-	}
 	team_leave(&team);
 	if (!verified)
 		kvi_failure_set(&failure, -EIO, "some of the data was wrong");
-	return close_and_report(node, &failure, PROGRAM);
+	return close_and_report(node, kvi_failure_raise(&failure), PROGRAM);
 }
 
 int bench_join_job(const struct bench_job *job)
@@ -36,32 +33,31 @@ int bench_join_job(const struct bench_job *job)
 
 	if (kvl_open(&node, NULL))
 		return runtime_error(PROGRAM);
-	return kvl_node_role(node) == KVL_ROLE_WORKER ? work_and_close(job, node)
-						      : serve_and_close(node, PROGRAM);
+	return kvl_node_role(node) == KVL_ROLE_WORKER
+		       ? work_and_close(job, node)
+		       : close_and_report(node, kvl_serve(node), PROGRAM);
 }
 
 /* Every process of the job is this command again, and finds itself inside one. */
-static int start_job(const struct bench_job *job, int argc, char **argv)
+static int start_job(const struct bench_job *job, char **argv)
 {
-	char self[PATH_MAX];
-	char **command = calloc(argc + 2, sizeof(*command));
-	struct plan plan = {
+	const char *self = find_self();
+	struct words command = {0};
+
+	words_add_all(&command, self);
+	words_add_list(&command, (const char *const *)argv);
+
+	const struct plan plan = {
 		.program = PROGRAM,
 		.workers = job->workers < 0 ? DEFAULT_WORKERS : job->workers,
 		.servers = job->servers < 0 ? DEFAULT_SERVERS : job->servers,
-		.command = command,
+		.command = command.items,
 		.all_roles = true,
 		.bare_stdout = true,
 	};
+	int status = !self || words_check(&command) ? runtime_error(PROGRAM) : launch(&plan);
 
-	if (command ? find_self(self) : kvi_fail_memory("the command line")) {
-		free(command);
-		return runtime_error(PROGRAM);
-	}
-	command[0] = self;
-	memcpy(command + 1, argv, argc * sizeof(*argv));
-	int status = launch(&plan);
-	free(command);
+	words_free(&command);
 	return status;
 }
 
@@ -73,15 +69,14 @@ static int check_count(const char *flag, int given, int actual)
 	return 0;
 }
 
-int bench_enter_job(const struct bench_job *job, const char *command, int argc, char **argv)
+int bench_enter_job(const struct bench_job *job, const char *command, char **argv)
 {
 	struct options options;
 
-	/* Any warnings are left to kvl_open. */
-	if (kvi_options_load(&options, (const char *[]){"log=off", NULL}))
+	if (load_options(&options))
 		return usage_error(command);
 	if (options.alone)
-		return start_job(job, argc, argv);
+		return start_job(job, argv);
 	if (check_count("-n", job->workers, options.workers) ||
 	    check_count("-s", job->servers, options.servers))
 		return usage_error(command);

@@ -10,8 +10,15 @@ struct bench_job {
 	const void *context;
 };
 
+/* The two rows of a command's flags that size its job. */
+/* clang-format off */
+#define JOB_FLAGS(job) \
+	{"num-workers", 'n', .number = &(job).workers, .low = 1, .high = MAX_WORKERS}, \
+	{"num-servers", 's', .number = &(job).servers, .high = MAX_SERVERS}
+/* clang-format on */
+
 /* argv is the subcommand's, and `command` names it in messages. Returns the exit status. */
-int bench_enter_job(const struct bench_job *job, const char *command, int argc, char **argv);
+int bench_enter_job(const struct bench_job *job, const char *command, char **argv);
 
 /* Starts nothing: outside a job, this process is one by itself. Returns the exit status. */
 int bench_join_job(const struct bench_job *job);

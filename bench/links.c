@@ -1,14 +1,8 @@
 /* `kvlane-bench links`: the workers take turns, and worker 0 prints what all have found. */
-#include "links.h"
-
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/options.h"
+#include "benchmarks.h"
 #include "entry.h"
-#include "flags.h"
-#include "links_print.h"
+#include "links_pair.h"
+#include "support/command.h"
 
 #define COMMAND "kvlane-bench links"
 
@@ -33,23 +27,8 @@ static const char usage[] =
 
 struct settings {
 	int milliseconds;
-	bool json, help;
+	bool json;
 };
-
-static int read_flags(struct settings *settings, struct bench_job *job, int argc, char **argv)
-{
-	const struct flag flags[] = {
-		{"num-workers", 'n', .number = &job->workers, .low = 1, .high = MAX_WORKERS},
-		{"num-servers", 's', .number = &job->servers, .high = MAX_SERVERS},
-		{"milliseconds", .number = &settings->milliseconds, .low = 1,
-		 .high = MAX_MILLISECONDS},
-		{"json", .given = &settings->json},
-		{"help", 'h', .given = &settings->help},
-		{0},
-	};
-
-	return flags_parse_all(argc, argv, flags, NULL);
-}
 
 /* With a barrier for each pair, and not for each worker, no wait is long enough to be a stall. */
 static int take_turns(const struct pair_rig *rig, struct pair *own)
@@ -86,13 +65,24 @@ static int gather(const struct pair_rig *rig, struct pair *pairs)
 	return status || team->rank ? status : kvl_pull(op.key, pairs, bytes, NULL);
 }
 
+/* It has come from another worker. */
+static void sanitize_end(struct kvl_link_end *end)
+{
+	kvi_text_sanitize(end->host, sizeof(end->host));
+	kvi_text_sanitize(end->address, sizeof(end->address));
+	kvi_text_sanitize(end->device, sizeof(end->device));
+	end->counter_count = min_u64(end->counter_count, ARRAY_SIZE(end->counters));
+	for (unsigned i = 0; i < end->counter_count; i++)
+		kvi_text_sanitize(end->counters[i].name, sizeof(end->counters[i].name));
+}
+
 static int check_pairs(struct pair *pairs, size_t count, bool *verified)
 {
 	for (struct pair *pair = pairs; pair < pairs + count; pair++) {
 		if (pair->transport < TRANSPORT_RDMA || pair->transport > TRANSPORT_TCP)
 			return kvi_fail(-EPROTO, "a worker's results make no sense");
 		for (int end = 0; end < END_COUNT; end++)
-			kvi_link_info_sanitize(&pair->ends[end]);
+			sanitize_end(&pair->ends[end]);
 		*verified &= pair->verified != 0;
 	}
 	return 0;
@@ -109,7 +99,7 @@ static int measure_and_print(const struct settings *settings, const struct pair_
 		return kvi_fail_memory("the pairs");
 	if (prints && !settings->json) {
 		printf("links: %zu pair%s, one at a time, which takes at least %.1f s\n", count,
-		       count == 1 ? "" : "s", in_seconds(count * 3 * rig->duration));
+		       plural(count), in_seconds(count * 3 * rig->duration));
 		fflush(stdout);
 	}
 
@@ -139,11 +129,15 @@ static int run_pairs(const void *context, struct team *team, bool *verified)
 int bench_links(int argc, char **argv)
 {
 	struct settings settings = {.milliseconds = 200};
-	struct bench_job job = {
-		.workers = -1, .servers = -1, .work = run_pairs, .context = &settings};
-	int status = read_flags(&settings, &job, argc, argv);
+	struct bench_job job = {-1, -1, run_pairs, &settings};
+	const struct flag flags[] = {
+		JOB_FLAGS(job),
+		{"milliseconds", .number = &settings.milliseconds, .low = 1,
+		 .high = MAX_MILLISECONDS},
+		{"json", .given = &settings.json},
+		{0},
+	};
 
-	if (settings.help)
-		return flags_help(usage, NULL);
-	return status ? usage_error(COMMAND) : bench_enter_job(&job, COMMAND, argc, argv);
+	command_parse(&(struct command){COMMAND, usage, .flags = flags}, argc, argv);
+	return bench_enter_job(&job, COMMAND, argv);
 }

@@ -1,10 +1,5 @@
 #include "links_pair.h"
 
-#include <stdio.h>
-#include <time.h>
-
-#include "base/clock.h"
-#include "node.h"
 #include "pattern.h"
 
 #define ROUND_BYTES (KEYS_PER_LANE * LANE_KEY_BYTES)
@@ -19,18 +14,17 @@ static int declare_keys(struct pair_rig *rig)
 	size_t wanted = rig->lane_count * KEYS_PER_LANE, missing = wanted;
 
 	for (size_t number = 0; missing && number < 2 * wanted; number++) {
-		char name[64];
+		const struct phrase name = phrase_of("bench/links/%zu", number);
 		kvl_key *key;
-
-		snprintf(name, sizeof(name), "bench/links/%zu", number);
 		int status = kvl_declare(
 			rig->team->node,
-			KVL_KEY(.name = name, .count = LANE_KEY_BYTES / sizeof(float)), &key);
+			KVL_KEY(.name = name.text, .count = LANE_KEY_BYTES / sizeof(float)), &key);
 		if (status)
 			return status;
 
-		int lane = kvi_key_lane(key);
-		if (lane >= 0 && rig->lanes[lane].count < KEYS_PER_LANE) {
+		int lane = kvl_key_link(key, 0);
+		if (lane >= 0 && kvl_key_link(key, 1) == -ENOENT &&
+		    rig->lanes[lane].count < KEYS_PER_LANE) {
 			rig->lanes[lane].keys[rig->lanes[lane].count++] = key;
 			missing--;
 		}
@@ -40,9 +34,20 @@ static int declare_keys(struct pair_rig *rig)
 		       : 0;
 }
 
+/* A worker's links to the lanes come before those of its own server, if it runs one. */
+static size_t count_lanes(kvl_node *node)
+{
+	struct kvl_link_counters link = {.size = sizeof(link)};
+	size_t count = 0;
+
+	while (!kvl_counters(node, count, &link) && link.role == KVL_ROLE_SERVER)
+		count++;
+	return count;
+}
+
 int pair_rig_open(struct pair_rig *rig, struct team *team, uint64_t duration)
 {
-	size_t lanes = team->node->control.lane_count;
+	size_t lanes = count_lanes(team->node);
 	void *buffer;
 
 	*rig = (struct pair_rig){
@@ -148,24 +153,24 @@ static int time_round_trips(const struct pair_rig *rig, size_t lane, struct pair
 }
 
 static int get_ends(const struct pair_rig *rig, size_t lane, const struct pair *pair,
-		    struct link_info ends[END_COUNT])
+		    struct kvl_link_end ends[END_COUNT])
 {
 	if (pair->transport == TRANSPORT_RDMA)
 		nanosleep(&(struct timespec){.tv_nsec = COUNTER_LIFESPAN}, NULL);
-	return kvi_worker_link_info(rig->team->node->worker, lane, &ends[AT_WORKER],
-				    &ends[AT_LANE]);
+	ends[AT_WORKER].size = ends[AT_LANE].size = sizeof(*ends);
+	return kvl_link_ends(rig->team->node, lane, &ends[AT_WORKER], &ends[AT_LANE]);
 }
 
 /* A counter that wasn't there before, or was reset meanwhile, has no known rise and is dropped. */
-static void subtract_counters(struct link_info *after, const struct link_info *before)
+static void subtract_counters(struct kvl_link_end *after, const struct kvl_link_end *before)
 {
 	unsigned kept = 0;
 
 	for (unsigned i = 0; i < after->counter_count; i++) {
-		struct link_info_counter counter = after->counters[i];
+		struct kvl_device_counter counter = after->counters[i];
 
 		for (unsigned j = 0; j < before->counter_count; j++) {
-			const struct link_info_counter *old = &before->counters[j];
+			const struct kvl_device_counter *old = &before->counters[j];
 
 			if (!strcmp(old->name, counter.name) && old->value <= counter.value) {
 				counter.value -= old->value;
@@ -179,14 +184,19 @@ static void subtract_counters(struct link_info *after, const struct link_info *b
 
 int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair)
 {
-	struct report_link link = kvi_worker_link_report(rig->team->node->worker, lane);
-	struct link_info before[END_COUNT];
+	struct kvl_link_counters link = {.size = sizeof(link)};
+	struct kvl_link_end before[END_COUNT];
+	int status = kvl_counters(rig->team->node, lane, &link);
 
-	*pair = (struct pair){(uint32_t)rig->team->rank, link.rank, link.lane, link.transport,
-			      .verified = true};
+	if (status)
+		return status;
+	*pair = (struct pair){rig->team->rank, link.rank, link.lane, .verified = true};
+	for (enum transport each = TRANSPORT_RDMA; each <= TRANSPORT_TCP; each++)
+		if (!strcmp(link.transport, kvi_transport_name(each)))
+			pair->transport = each;
 
 	/* One round each way maps the pages and opens TCP's window. */
-	int status = stream_both_ways(rig, lane, 0, pair);
+	status = stream_both_ways(rig, lane, 0, pair);
 	if (!status)
 		status = get_ends(rig, lane, pair, before);
 	if (!status)

@@ -3,7 +3,6 @@
 
 #include "stats.h"
 #include "team.h"
-#include "wire/link_info.h"
 
 /* A round of the bandwidth moves all of a lane's keys. Each is too small to be striped. */
 enum { KEYS_PER_LANE = 32 };
@@ -16,8 +15,8 @@ struct pair {
 	uint32_t worker, server, lane;
 	uint32_t transport, verified, round_trips;
 	struct percentiles round_trip;
-	double bytes_per_second[END_COUNT]; /* by the end that sends */
-	struct link_info ends[END_COUNT];   /* with each counter's rise over the measurement */
+	double bytes_per_second[END_COUNT];  /* by the end that sends */
+	struct kvl_link_end ends[END_COUNT]; /* with each counter's rise over the measurement */
 };
 
 struct lane_keys {
@@ -41,3 +40,6 @@ void pair_rig_close(struct pair_rig *rig);
 
 /* No other worker may be measuring. Wrong data is no error, but leaves `verified` 0. */
 int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair);
+
+/* As a table or as JSON, with the slow ones marked. */
+int pairs_print(const struct pair *pairs, size_t count, bool json);

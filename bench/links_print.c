@@ -1,10 +1,6 @@
-#include "links_print.h"
-
-#include <stdio.h>
-
-#include "base/error.h"
-#include "base/options.h"
-#include "base/text.h"
+/* Compares the pairs that `kvlane-bench links` has measured, and prints them. */
+#include "links_pair.h"
+#include "support/json.h"
 
 /* A pair is slow when one of its figures is this many times worse than is usual for its kind. */
 #define SLOW_FACTOR 2.0
@@ -72,7 +68,7 @@ static bool is_emulated(const struct pair *pair)
 }
 
 /* False if the device has no counter of them. */
-static bool count_retries(const struct link_info *end, uint64_t *retries)
+static bool count_retries(const struct kvl_link_end *end, uint64_t *retries)
 {
 	bool counted = false;
 
@@ -91,7 +87,7 @@ static json_t *number_if(bool known, uint64_t number)
 	return known ? json_integer((json_int_t)number) : json_null();
 }
 
-static json_t *end_json(const struct link_info *end)
+static json_t *end_json(const struct kvl_link_end *end)
 {
 	json_t *counters = json_object();
 	uint64_t retries;
@@ -168,7 +164,7 @@ static void describe_ends(const struct pair *pair, struct row *row)
 	struct phrase devices[END_COUNT] = {0}, rates[END_COUNT] = {0}, mtus[END_COUNT] = {0};
 
 	for (int end = 0; end < END_COUNT; end++) {
-		const struct link_info *info = &pair->ends[end];
+		const struct kvl_link_end *info = &pair->ends[end];
 		uint64_t retries;
 
 		WRITE(devices[end], "%s", info->device);
@@ -197,10 +193,10 @@ static void describe(const struct pair *pair, const struct norms *norms, struct 
 	WRITE(row->cells[LINK], "%s%s", kvi_transport_name(pair->transport),
 	      is_emulated(pair) ? "*" : "");
 	describe_ends(pair, row);
-	WRITE(row->cells[P50], "%s", format_time(pair->round_trip.median).text);
-	WRITE(row->cells[P99], "%s", format_time(pair->round_trip.p99).text);
-	WRITE(row->cells[UP], "%s", format_rate(pair->bytes_per_second[AT_WORKER]).text);
-	WRITE(row->cells[DOWN], "%s", format_rate(pair->bytes_per_second[AT_LANE]).text);
+	row->cells[P50] = format_time(pair->round_trip.median);
+	row->cells[P99] = format_time(pair->round_trip.p99);
+	row->cells[UP] = format_rate(pair->bytes_per_second[AT_WORKER]);
+	row->cells[DOWN] = format_rate(pair->bytes_per_second[AT_LANE]);
 	if (!pair->verified)
 		WRITE(row->cells[NOTE], "  << WRONG DATA");
 	for (int figure = 0; figure < FIGURE_COUNT; figure++) {
@@ -232,7 +228,7 @@ static void print_row(const int widths[COLUMN_COUNT], const struct row *row)
 static void print_risen_counters(const struct pair *pair)
 {
 	for (int end = 0; end < END_COUNT && pair->transport == TRANSPORT_RDMA; end++) {
-		const struct link_info *info = &pair->ends[end];
+		const struct kvl_link_end *info = &pair->ends[end];
 		bool any = false;
 
 		for (unsigned i = 0; i < info->counter_count; i++) {
@@ -296,7 +292,7 @@ static int print_table(const struct pair *pairs, size_t count, const struct norm
 		print_row(widths, &row);
 	}
 	print_legend(pairs, count, widths[NOTE] > 0);
-	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
+	return flush_output();
 }
 
 int pairs_print(const struct pair *pairs, size_t count, bool json)

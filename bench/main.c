@@ -1,9 +1,5 @@
-#include "flags.h"
-#include "links.h"
-#include "report/report.h"
-#include "rows.h"
-#include "sum.h"
-#include "transfer.h"
+#include "benchmarks.h"
+#include "support/command.h"
 
 static const char usage[] =
 	"Usage: kvlane-bench BENCHMARK [FLAG]...\n"

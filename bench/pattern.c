@@ -1,16 +1,7 @@
 #include "pattern.h"
 
-#include "base/dtype.h"
-
-enum {
-	/*
-	 * Inputs repeat, so that filling and checking cost little more than a copy. The period is a
-	 * prime, so that a misplaced chunk still shows.
-	 */
-	PERIOD = 4093,
-	/* An input takes at least this many values. */
-	MIN_RANGE = 16,
-};
+/* An input takes at least this many values. */
+enum { MIN_RANGE = 16 };
 
 struct number_format {
 	uint64_t exact;          /* every whole number up to this has its own bits */
@@ -65,7 +56,7 @@ static size_t write_period(const struct pattern *pattern, int first, int end, ch
 			   size_t bytes)
 {
 	const struct number_format *format = format_of(pattern->dtype);
-	size_t size = dtype_size(pattern->dtype), count = min_u64(bytes / size, PERIOD);
+	size_t size = dtype_size(pattern->dtype), count = min_u64(bytes / size, PATTERN_PERIOD);
 	/* Where all the workers would overflow the type, they take turns by element. */
 	uint64_t turns = div_up((uint64_t)pattern->workers * MIN_RANGE, format->exact);
 	uint64_t range = format->exact / div_up(pattern->workers, turns);
@@ -98,7 +89,7 @@ void pattern_poison(void *buffer, size_t bytes)
 bool pattern_check(const struct pattern *pattern, int ranks, const void *buffer, size_t bytes,
 		   size_t *wrong)
 {
-	char expected[PERIOD * sizeof(uint64_t)];
+	char expected[PATTERN_PERIOD * sizeof(uint64_t)];
 	size_t period = write_period(pattern, 0, ranks, expected, bytes);
 	size_t size = dtype_size(pattern->dtype);
 

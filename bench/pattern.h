@@ -4,7 +4,13 @@
  */
 #pragma once
 
-#include "base/util.h"
+#include "support/base.h"
+
+/*
+ * Inputs repeat after so many elements, so that filling and checking cost little more than a copy.
+ * It is a prime, so that a misplaced chunk or vector still shows.
+ */
+enum { PATTERN_PERIOD = 4093 };
 
 struct pattern {
 	uint32_t dtype;

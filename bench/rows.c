@@ -1,15 +1,10 @@
 /* `kvlane-bench rows`: what a row of a table costs, and how that grows with the table. */
-#include "rows.h"
-
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/error.h"
-#include "base/options.h"
+#include "benchmarks.h"
 #include "entry.h"
-#include "flags.h"
 #include "rows_workload.h"
 #include "stats.h"
+#include "support/command.h"
+#include "support/json.h"
 
 #define COMMAND "kvlane-bench rows"
 #define MAX_BATCH_BYTES (64 * MiB)
@@ -39,39 +34,14 @@ static const char *const op_names[ROWS_OP_COUNT] = {"push", "pull"};
 
 struct settings {
 	struct rows_spec spec; /* 0 rows: the small table and then the large one */
-	bool json, help;
+	bool json;
 };
-
-static int read_flags(struct settings *settings, struct bench_job *job, int argc, char **argv)
-{
-	struct rows_spec *spec = &settings->spec;
-	const struct flag flags[] = {
-		{"num-workers", 'n', .number = &job->workers, .low = 1, .high = MAX_WORKERS},
-		{"num-servers", 's', .number = &job->servers, .high = MAX_SERVERS},
-		{"rows", .number = &spec->rows, .low = 1, .high = MAX_ROWS},
-		{"width", .number = &spec->width, .low = 1, .high = MAX_WIDTH},
-		{"batch", .number = &spec->batch, .low = 1, .high = MAX_BATCH},
-		{"rounds", .number = &spec->rounds, .low = 1, .high = MAX_ROUNDS},
-		{"json", .given = &settings->json},
-		{"help", 'h', .given = &settings->help},
-		{0},
-	};
-	int status = flags_parse_all(argc, argv, flags, NULL);
-
-	if (!status && sizeof(float) * spec->width * spec->batch > MAX_BATCH_BYTES)
-		return kvi_fail(-EINVAL, "--batch rows of --width elements must be at most %s",
-				format_size(MAX_BATCH_BYTES).text);
-	return status;
-}
 
 static void print_heading(const struct rows_spec *spec, const struct team *team)
 {
-	printf("rows over %s: %d worker%s, %d server%s, %d x f32 a row, batches of %d\n",
-	       team->transport, team->workers, team->workers == 1 ? "" : "s", team->servers,
-	       team->servers == 1 ? "" : "s", spec->width, spec->batch);
-	if (team->emulated)
-		puts("The RDMA device is emulated (Soft-RoCE): these figures predict no real "
-		     "card.");
+	team_print_heading(
+		team, "rows",
+		phrase_of("%d x f32 a row, batches of %d", spec->width, spec->batch).text);
 	puts("Figures count all workers' rows; the ratio is to the first table's cost.");
 	printf("%10s %5s %12s %10s %7s  %s\n", "rows", "op", "rows/s", "ns a row", "ratio",
 	       "verified");
@@ -85,7 +55,6 @@ static int print_result(const struct settings *settings, const struct team *team
 	const struct rows_spec *spec = &settings->spec;
 	double cost = result->ns_per_row[op], rate = (double)SECOND / cost;
 	double ratio = smaller ? cost / smaller->ns_per_row[op] : 0;
-	struct cell ratio_cell = {"-"};
 
 	/* clang-format off */
 	if (settings->json)
@@ -106,11 +75,9 @@ static int print_result(const struct settings *settings, const struct team *team
 			"emulated", team->emulated));
 	/* clang-format on */
 
-	if (smaller)
-		snprintf(ratio_cell.text, sizeof(ratio_cell.text), "%.2fx", ratio);
 	printf("%10d %5s %12.0f %10.1f %7s  %s\n", spec->rows, op_names[op], rate, cost,
-	       ratio_cell.text, result->verified ? "yes" : "NO");
-	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
+	       smaller ? phrase_of("%.2fx", ratio).text : "-", result->verified ? "yes" : "NO");
+	return flush_output();
 }
 
 static int run_tables(const void *context, struct team *team, bool *verified)
@@ -137,10 +104,22 @@ static int run_tables(const void *context, struct team *team, bool *verified)
 int bench_rows(int argc, char **argv)
 {
 	struct settings settings = {.spec = {.width = 16, .batch = 4096, .rounds = 50}};
+	struct rows_spec *spec = &settings.spec;
 	struct bench_job job = {-1, -1, run_tables, &settings};
-	int status = read_flags(&settings, &job, argc, argv);
+	const struct flag flags[] = {
+		JOB_FLAGS(job),
+		{"rows", .number = &spec->rows, .low = 1, .high = MAX_ROWS},
+		{"width", .number = &spec->width, .low = 1, .high = MAX_WIDTH},
+		{"batch", .number = &spec->batch, .low = 1, .high = MAX_BATCH},
+		{"rounds", .number = &spec->rounds, .low = 1, .high = MAX_ROUNDS},
+		{"json", .given = &settings.json},
+		{0},
+	};
 
-	if (settings.help)
-		return flags_help(usage, NULL);
-	return status ? usage_error(COMMAND) : bench_enter_job(&job, COMMAND, argc, argv);
+	command_parse(&(struct command){COMMAND, usage, .flags = flags}, argc, argv);
+	if (sizeof(float) * spec->width * spec->batch <= MAX_BATCH_BYTES)
+		return bench_enter_job(&job, COMMAND, argv);
+	kvi_error_set("--batch rows of --width elements must be at most %s",
+		      format_size(MAX_BATCH_BYTES).text);
+	return usage_error(COMMAND);
 }

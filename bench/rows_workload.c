@@ -4,10 +4,6 @@
  */
 #include "rows_workload.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/error.h"
 #include "stats.h"
 
 enum {
@@ -174,14 +170,12 @@ static int measure(struct rows_workload *work, struct rows_measurement *result)
 {
 	kvl_node *node = work->team->node;
 	void *values = NULL;
-	char name[32];
-
-	snprintf(name, sizeof(name), "bench/rows/%d", work->spec.rows);
-	int status =
-		kvl_declare(node,
-			    KVL_KEY(.name = name, .flags = KVL_KEY_TABLE, .count = work->spec.width,
-				    .mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD),
-			    &work->table);
+	const struct phrase name = phrase_of("bench/rows/%d", work->spec.rows);
+	int status = kvl_declare(node,
+				 KVL_KEY(.name = name.text, .flags = KVL_KEY_TABLE,
+					 .count = work->spec.width, .mode = KVL_MODE_ASYNC,
+					 .update = KVL_UPDATE_ADD),
+				 &work->table);
 	if (!status)
 		status = kvl_alloc(node, work->round_rows * work->spec.width * sizeof(float),
 				   &values);

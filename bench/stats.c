@@ -1,10 +1,5 @@
 #include "stats.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/error.h"
-
 static int compare_samples(const void *left, const void *right)
 {
 	uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
@@ -39,52 +34,51 @@ double bytes_per_second(uint64_t bytes, uint64_t nanoseconds)
 	return (double)bytes / in_seconds(max_u64(nanoseconds, 1));
 }
 
-struct cell format_size(uint64_t bytes)
+struct phrase format_size(uint64_t bytes)
 {
 	static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
-	struct cell cell;
 	size_t unit = 0;
 
 	for (; bytes && bytes % KiB == 0 && unit + 1 < ARRAY_SIZE(units); unit++)
 		bytes /= KiB;
-	snprintf(cell.text, sizeof(cell.text), "%" PRIu64 " %s", bytes, units[unit]);
-	return cell;
+	return phrase_of("%" PRIu64 " %s", bytes, units[unit]);
 }
 
 /* Three significant digits, in units that are each a thousand of the one before. */
-static struct cell format_scaled(double value, const char *const *units, size_t unit_count)
+static struct phrase format_scaled(double value, const char *const *units, size_t unit_count)
 {
-	struct cell cell;
 	size_t unit = 0;
 
 	for (; value >= 999.5 && unit + 1 < unit_count; unit++)
 		value /= 1000;
 	int decimals = (value < 99.95) + (value < 9.995);
-	snprintf(cell.text, sizeof(cell.text), "%.*f %s", decimals, value, units[unit]);
-	return cell;
+	return phrase_of("%.*f %s", decimals, value, units[unit]);
 }
 
-struct cell format_time(uint64_t nanoseconds)
+struct phrase format_time(uint64_t nanoseconds)
 {
 	static const char *const units[] = {"ns", "us", "ms", "s"};
 
 	return format_scaled((double)nanoseconds, units, ARRAY_SIZE(units));
 }
 
-struct cell format_rate(double bytes_a_second)
+struct phrase format_rate(double bytes_a_second)
 {
 	static const char *const units[] = {"B/s", "kB/s", "MB/s", "GB/s", "TB/s"};
 
 	return format_scaled(bytes_a_second, units, ARRAY_SIZE(units));
 }
 
-int print_json_line(json_t *object)
+const char *const *dtype_names(void)
 {
-	if (!object)
-		return kvi_fail(-EIO, "can't put the result into JSON");
-	int failed = json_dumpf(object, stdout, JSON_REAL_PRECISION(9));
-	json_decref(object);
-	if (failed || putchar('\n') == EOF || fflush(stdout))
-		return kvi_fail(-EIO, "can't write the result: %s", strerror(errno));
-	return 0;
+	static const char *names[DTYPE_COUNT + 1];
+
+	for (int i = 0; i < DTYPE_COUNT; i++)
+		names[i] = dtype_name(KVL_F32 + i);
+	return names;
+}
+
+int flush_output(void)
+{
+	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
 }

@@ -1,9 +1,7 @@
 /* What every benchmark shares: percentiles, the default sizes, and the forms of their output. */
 #pragma once
 
-#include <jansson.h>
-
-#include "base/util.h"
+#include "support/base.h"
 
 /* In nanoseconds. */
 struct percentiles {
@@ -19,17 +17,12 @@ uint64_t sweep_size(size_t index);
 double in_microseconds(uint64_t nanoseconds);
 double bytes_per_second(uint64_t bytes, uint64_t nanoseconds);
 
-/* Returned by value, so that printf("%s", format_size(bytes).text) needs no buffer. */
-struct cell {
-	char text[32];
-};
+struct phrase format_size(uint64_t bytes);        /* "4 KiB"; exact, so 4100 is "4100 B" */
+struct phrase format_time(uint64_t nanoseconds);  /* "12.3 us" */
+struct phrase format_rate(double bytes_a_second); /* "4.56 GB/s", in powers of ten */
 
-struct cell format_size(uint64_t bytes);        /* "4 KiB"; exact, so 4100 is "4100 B" */
-struct cell format_time(uint64_t nanoseconds);  /* "12.3 us" */
-struct cell format_rate(double bytes_a_second); /* "4.56 GB/s", in powers of ten */
+/* The choices of --dtype, from KVL_F32 on. */
+const char *const *dtype_names(void);
 
-/*
- * Prints the object on one line of stdout, flushes, and releases it. Returns 0, or -EIO with
- * kvl_error() set, as it does for NULL, so json_pack's result can be passed straight in.
- */
-int print_json_line(json_t *object);
+/* So that each result shows as it comes. */
+int flush_output(void);

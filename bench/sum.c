@@ -3,21 +3,16 @@
  * its inputs and, for f32, a copy and saxpy calls, so that all three meet the same disturbances.
  * With --update, it times the sum and the same sum with an updater fused in.
  */
-#include "sum.h"
-
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/dtype.h"
-#include "base/error.h"
-#include "flags.h"
+#include "benchmarks.h"
 #include "stats.h"
 #include "sum_workload.h"
+#include "support/command.h"
+#include "support/json.h"
 
 #define PROGRAM "kvlane-bench sum"
 #define MAX_SIZE (4 * GiB) /* saxpy's count is an int */
 
-enum { MAX_ROUNDS = 1000000, MAX_OPTIONS = 64 };
+enum { MAX_ROUNDS = 1000000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench sum [FLAG]...\n"
@@ -42,7 +37,7 @@ static const char usage[] =
 struct settings {
 	struct sum_spec spec; /* a size of 0: the sweep */
 	int rounds;           /* 0: by size */
-	bool no_saxpy, json, help;
+	bool no_saxpy, json;
 };
 
 /* ---- Measuring and reporting ---------------------------------------------------------------- */
@@ -264,34 +259,30 @@ static int check_spec(const struct sum_spec *spec)
 static int read_flags(struct settings *settings, int argc, char **argv)
 {
 	struct sum_spec *spec = &settings->spec;
-	const char *dtype_names[DTYPE_COUNT + 1] = {0}, *isa_names[ISA_COUNT + 1] = {0};
-	const char *options[MAX_OPTIONS + 1] = {0};
+	const char *isa_names[ISA_COUNT + 1] = {0};
 	int dtype = 0, isa = ISA_AUTO;
 	const struct flag flags[] = {
 		{"inputs", .number = &spec->inputs, .low = 1, .high = MAX_WORKERS},
 		{"size", .bytes = &spec->size},
-		{"dtype", .choice = &dtype, .choices = dtype_names},
+		{"dtype", .choice = &dtype, .choices = dtype_names()},
 		{"isa", .choice = &isa, .choices = isa_names},
 		{"update", .take = take_update, .context = spec},
 		{"rounds", .number = &settings->rounds, .low = 1, .high = MAX_ROUNDS},
 		{"no-saxpy", .given = &settings->no_saxpy},
 		{"json", .given = &settings->json},
-		{"help", 'h', .given = &settings->help},
 		{0},
 	};
 
-	for (int i = 0; i < DTYPE_COUNT; i++)
-		dtype_names[i] = dtype_name(KVL_F32 + i);
 	for (int i = 0; i < ISA_COUNT; i++)
 		isa_names[i] = kvi_isa_name(i);
 	/* There is no job, so the library's options would be taken and then ignored. */
-	for (size_t i = 0; i < MAX_OPTIONS && kvi_option_doc(i); i++)
-		options[i] = kvi_option_doc(i)->name;
-	int status = flags_parse_all(argc, argv, flags, options);
-
+	command_parse(
+		&(struct command){PROGRAM, usage, flags, .only_options = (const char *[]){NULL}},
+		argc, argv);
 	spec->dtype = KVL_F32 + dtype;
-	if (!status)
-		status = kvi_sum_select(isa, &spec->kernels);
+
+	int status = kvi_sum_select(isa, &spec->kernels);
+
 	return status ? status : check_spec(spec);
 }
 
@@ -301,10 +292,6 @@ int bench_sum(int argc, char **argv)
 
 	if (read_flags(&settings, argc, argv))
 		return usage_error(PROGRAM);
-	if (settings.help) {
-		fputs(usage, stdout);
-		return EXIT_SUCCESS;
-	}
 	if (settings.spec.dtype == KVL_F32 && !settings.spec.update && !settings.no_saxpy) {
 		settings.spec.saxpy = load_saxpy();
 		if (!settings.spec.saxpy)

@@ -2,102 +2,26 @@
 
 #include <dlfcn.h>
 #include <math.h>
-#include <unistd.h>
 
-#include "base/dtype.h"
-#include "base/error.h"
+#include "pattern.h"
 #include "stats.h"
 
 #define CHUNK_BYTES (64 * KiB)        /* of each input, so that a carry stays in the cache */
 #define STREAMING_MIN_BYTES (4 * MiB) /* an output that no core's own cache holds */
 
-enum { PERIOD = 4099 }; /* of the data, in elements: a prime, so a misplaced vector shows */
+/* ---- Data, whose sum is known without the kernels ------------------------------------------- */
 
-/* ---- Data: small integers, whose sum is known without the kernels --------------------------- */
-
-static int input_value(int input, size_t index)
+static struct pattern pattern_of(const struct sum_spec *spec)
 {
-	uint32_t hash = (uint32_t)(input * PERIOD + index + 1) * 2654435761u;
-
-	return (int)((hash ^ hash >> 15) * 2654435761u >> 28) - 8;
+	return (struct pattern){spec->dtype, .workers = spec->inputs};
 }
 
-static uint32_t shift_to_nearest_even(uint32_t bits, int shift)
+static bool holds_the_sum(const struct sum_spec *spec, const char *output)
 {
-	return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
-}
+	const struct pattern pattern = pattern_of(spec);
+	size_t wrong;
 
-static void store_integer(uint32_t dtype, void *array, size_t index, int value)
-{
-	float single = (float)value;
-	uint32_t bits;
-
-	memcpy(&bits, &single, sizeof(bits));
-	if (dtype == KVL_F32) {
-		((float *)array)[index] = single;
-	} else if (dtype == KVL_F64) {
-		((double *)array)[index] = value;
-	} else if (dtype == KVL_BF16) {
-		((uint16_t *)array)[index] = shift_to_nearest_even(bits, 16);
-	} else if (dtype == KVL_F16) {
-		uint32_t magnitude = value ? (bits & 0x7fffffff) - ((127 - 15) << 23) : 0;
-
-		((uint16_t *)array)[index] =
-			bits >> 31 << 15 | shift_to_nearest_even(magnitude, 13);
-	} else if (dtype == KVL_I64) {
-		((int64_t *)array)[index] = value;
-	} else if (dtype == KVL_I32) {
-		((int32_t *)array)[index] = value;
-	} else {
-		((uint8_t *)array)[index] = value;
-	}
-}
-
-static int sum_value(const struct sum_spec *spec, size_t index)
-{
-	int sum = 0;
-
-	for (int input = 0; input < spec->inputs; input++)
-		sum += input_value(input, index);
-	return sum;
-}
-
-static size_t period_bytes(const struct sum_workload *work)
-{
-	return min_u64(PERIOD * dtype_size(work->spec.dtype), work->spec.size);
-}
-
-static void fill_input(const struct sum_workload *work, int input)
-{
-	uint32_t dtype = work->spec.dtype;
-	size_t period = period_bytes(work);
-	char *values = work->inputs[input];
-
-	for (size_t i = 0; i < period / dtype_size(dtype); i++)
-		store_integer(dtype, values, i, input_value(input, i));
-	for (size_t at = period; at < work->spec.size; at += period)
-		memcpy(values + at, values, min_u64(period, work->spec.size - at));
-}
-
-static bool holds_the_sum(const struct sum_workload *work, const char *output)
-{
-	uint32_t dtype = work->spec.dtype;
-	size_t period = period_bytes(work);
-
-	for (size_t i = 0; i < period / dtype_size(dtype); i++) {
-		union {
-			float f32;
-			double f64;
-			uint16_t half;
-			int32_t i32;
-			int64_t i64;
-		} expected;
-
-		store_integer(dtype, &expected, 0, sum_value(&work->spec, i));
-		if (memcmp(output + i * dtype_size(dtype), &expected, dtype_size(dtype)) != 0)
-			return false;
-	}
-	return memcmp(output, output + period, work->spec.size - period) == 0;
+	return pattern_check(&pattern, spec->inputs, output, spec->size, &wrong);
 }
 
 /* States have the type that sums are carried in. */
@@ -114,33 +38,33 @@ static void restart_training(struct sum_workload *work)
 		memset(work->state[i], 0, state_bytes(&work->spec, work->spec.size));
 }
 
-/* After two steps from zero with one gradient, in units of the learning rate. */
-static double expected_descent(const struct updater *updater, int gradient)
+/* After two steps from zero with one positive gradient, in units of the learning rate. */
+static double expected_descent(const struct updater *updater, double gradient)
 {
-	int sign = (gradient > 0) - (gradient < 0);
-
 	if (updater->kind == KVL_UPDATE_SGD)
 		return (2 + updater->momentum) * gradient;
 	if (updater->kind == KVL_UPDATE_ADAGRAD)
-		return (1 + M_SQRT1_2) * sign;
-	return (2 - updater->learning_rate * updater->weight_decay) * sign;
+		return 1 + M_SQRT1_2;
+	return 2 - updater->learning_rate * updater->weight_decay;
 }
 
 /* The timed steps are too many to follow, so it takes two afresh: the second needs the state. */
 static bool updates_rightly(struct sum_workload *work)
 {
 	const struct sum_spec *spec = &work->spec;
-	size_t period = period_bytes(work), count = period / dtype_size(spec->dtype);
+	size_t count = min_u64(spec->size / dtype_size(spec->dtype), PATTERN_PERIOD);
+	size_t period = count * dtype_size(spec->dtype);
 	double tolerance = dtype_size(spec->dtype) == 2 ? 1e-2 : 1e-5;
-	float weights[PERIOD];
+	float gradients[PATTERN_PERIOD], weights[PATTERN_PERIOD];
 
 	restart_training(work);
 	sum_and_update(work);
 	sum_and_update(work);
+	kvi_sum_convert(spec->kernels, gradients, KVL_F32, work->output, spec->dtype, count);
 	kvi_sum_convert(spec->kernels, weights, KVL_F32, work->weights, spec->dtype, count);
 	for (size_t i = 0; i < count; i++) {
 		double expected = -spec->updater.learning_rate *
-				  expected_descent(&spec->updater, sum_value(spec, i));
+				  expected_descent(&spec->updater, gradients[i]);
 
 		if (!(fabs(weights[i] - expected) <= tolerance * fabs(expected)))
 			return false;
@@ -150,8 +74,9 @@ static bool updates_rightly(struct sum_workload *work)
 
 bool sum_workload_verify(struct sum_workload *work)
 {
-	return holds_the_sum(work, work->output) && (!work->spec.update || updates_rightly(work)) &&
-	       (!work->spec.saxpy || holds_the_sum(work, work->saxpy_output));
+	return holds_the_sum(&work->spec, work->output) &&
+	       (!work->spec.update || updates_rightly(work)) &&
+	       (!work->spec.saxpy || holds_the_sum(&work->spec, work->saxpy_output));
 }
 
 void sum_workload_close(struct sum_workload *work)
@@ -172,7 +97,9 @@ static char *allocate(size_t bytes)
 {
 	char *buffer = aligned_alloc(CACHE_LINE, round_up(bytes, CACHE_LINE));
 
-	return buffer ? memset(buffer, 0x7f, round_up(bytes, CACHE_LINE)) : NULL;
+	if (buffer)
+		pattern_poison(buffer, bytes);
+	return buffer;
 }
 
 static int open_training(struct sum_workload *work)
@@ -191,6 +118,7 @@ static int open_training(struct sum_workload *work)
 
 int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
 {
+	const struct pattern pattern = pattern_of(spec);
 	int inputs = spec->inputs;
 	uint64_t bytes = (inputs + 2) * spec->size;
 
@@ -212,7 +140,7 @@ int sum_workload_open(struct sum_workload *work, const struct sum_spec *spec)
 		work->inputs[i] = allocate(work->spec.size);
 		if (!work->inputs[i])
 			return kvi_fail_memory("the inputs");
-		fill_input(work, i);
+		pattern_fill(&pattern, i, work->inputs[i], spec->size);
 	}
 	return spec->update ? open_training(work) : 0;
 }

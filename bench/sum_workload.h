@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sum/sum.h"
+#include "support/base.h"
 
 typedef void saxpy_function(int count, float factor, const float *x, int x_stride, float *y,
 			    int y_stride);

@@ -1,11 +1,5 @@
 #include "team.h"
 
-#include <stdio.h>
-
-#include "base/error.h"
-#include "base/options.h"
-#include "link/rdma/rdma.h"
-
 int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 {
 	size_t bytes = team->workers * sizeof(*team->rows);
@@ -22,6 +16,24 @@ int team_max(struct team *team, uint64_t values[TEAM_VALUES])
 	return 0;
 }
 
+int team_first(struct team *team, bool mine, int *rank)
+{
+	uint64_t from_end[TEAM_VALUES] = {mine ? team->workers - team->rank : 0};
+	int status = team_max(team, from_end);
+
+	*rank = from_end[0] ? team->workers - (int)min_u64(from_end[0], team->workers) : -1;
+	return status;
+}
+
+static bool has_emulated_link(kvl_node *node)
+{
+	struct kvl_link_end own = {.size = sizeof(own)};
+
+	for (size_t link = 0; !own.emulated && !kvl_link_ends(node, link, &own, NULL);)
+		link++;
+	return own.emulated;
+}
+
 static int find_transports(struct team *team)
 {
 	enum { EMULATED = TRANSPORT_AUTO }; /* the one place that no transport takes */
@@ -36,16 +48,13 @@ static int find_transports(struct team *team)
 		for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 			used[transport] |= !strcmp(name, kvi_transport_name(transport));
 	}
-	used[EMULATED] = used[TRANSPORT_RDMA] && kvi_is_soft_roce("*");
+	used[EMULATED] = used[TRANSPORT_RDMA] && has_emulated_link(team->node);
 
 	int status = team_max(team, used);
-	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++) {
-		size_t length = strlen(team->transport);
-
+	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 		if (used[transport])
-			snprintf(team->transport + length, sizeof(team->transport) - length, "%s%s",
-				 length ? "+" : "", kvi_transport_name(transport));
-	}
+			kvi_text_append(team->transport, sizeof(team->transport), "%s%s",
+					*team->transport ? "+" : "", kvi_transport_name(transport));
 	team->emulated = used[EMULATED];
 	return status;
 }
@@ -73,4 +82,13 @@ int team_join(struct team *team, kvl_node *node)
 void team_leave(struct team *team)
 {
 	free(team->rows);
+}
+
+void team_print_heading(const struct team *team, const char *what, const char *details)
+{
+	printf("%s over %s: %d worker%s, %d server%s, %s\n", what, team->transport, team->workers,
+	       plural(team->workers), team->servers, plural(team->servers), details);
+	if (team->emulated)
+		puts("The RDMA device is emulated (Soft-RoCE): these figures predict no real "
+		     "card.");
 }

@@ -1,7 +1,7 @@
 /* The workers of a benchmark, and how they come to the same decisions. */
 #pragma once
 
-#include "base/util.h"
+#include "support/base.h"
 
 enum { TEAM_VALUES = 4 };
 
@@ -19,5 +19,11 @@ struct team {
 int team_join(struct team *team, kvl_node *node);
 void team_leave(struct team *team);
 
+/* Prints "WHAT over shm: 2 workers, 1 server, DETAILS", and a warning if the figures are emulated.
+ */
+void team_print_heading(const struct team *team, const char *what, const char *details);
+
+/* Finds the lowest rank for which it is true, or -1. */
+int team_first(struct team *team, bool mine, int *rank);
 /* Replaces each value with the largest that any worker gave in its place; see `rows`. */
 int team_max(struct team *team, uint64_t values[TEAM_VALUES]);

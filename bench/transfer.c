@@ -1,14 +1,9 @@
 #include "transfer.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/dtype.h"
-#include "base/error.h"
-#include "base/options.h"
+#include "benchmarks.h"
 #include "entry.h"
-#include "flags.h"
 #include "stats.h"
+#include "support/command.h"
 #include "workload.h"
 
 /* How long the timed rounds of one size take, unless a flag says otherwise. */
@@ -54,11 +49,10 @@ static const char *const memory_names[] = {"alloc", "registered", "plain", NULL}
 struct benchmark {
 	const char *op_name;
 	struct workload_spec spec; /* size 0 is the sweep */
-	int workers, servers;      /* -1 if not given */
 	int rounds, milliseconds;  /* 0 if not given */
 	uint64_t max_size;         /* of the sweep */
 	json_t *results;           /* if not NULL, they go here and aren't printed */
-	bool json, help;
+	bool json;
 };
 
 static int check_size(const struct workload_spec *spec)
@@ -73,67 +67,18 @@ static int check_size(const struct workload_spec *spec)
 	return 0;
 }
 
-static int read_flags(struct benchmark *bench, int argc, char **argv)
-{
-	struct workload_spec *spec = &bench->spec;
-	const char *dtype_names[DTYPE_COUNT + 1] = {0};
-	int dtype = 0, mode = 0, memory = 0;
-	const struct flag flags[] = {
-		{"num-workers", 'n', .number = &bench->workers, .low = 1, .high = MAX_WORKERS},
-		{"num-servers", 's', .number = &bench->servers, .high = MAX_SERVERS},
-		{"size", .bytes = &spec->size},
-		{"keys", .number = &spec->keys, .low = 1, .high = MAX_KEYS},
-		{"rounds", .number = &bench->rounds, .low = 1, .high = MAX_GIVEN_ROUNDS},
-		{"milliseconds", .number = &bench->milliseconds, .low = 1,
-		 .high = MAX_MILLISECONDS},
-		{"max-size", .bytes = &bench->max_size},
-		{"dtype", .choice = &dtype, .choices = dtype_names},
-		{"mode", .choice = &mode, .choices = mode_names},
-		{"memory", .choice = &memory, .choices = memory_names},
-		{"straggle", .number = &spec->straggle_us, .high = MAX_STRAGGLE_US},
-		{"json", .given = &bench->json},
-		{"help", 'h', .given = &bench->help},
-		{0},
-	};
-
-	for (int i = 0; i < DTYPE_COUNT; i++)
-		dtype_names[i] = dtype_name(KVL_F32 + i);
-	*bench = (struct benchmark){.op_name = argv[0],
-				    .spec.keys = 1,
-				    .workers = -1,
-				    .servers = -1,
-				    .max_size = UINT64_MAX};
-	int status = flags_parse_all(argc, argv, flags, NULL);
-
-	spec->op = KVL_OP_PUSHPULL;
-	if (strcmp(argv[0], "pushpull") != 0)
-		spec->op = strcmp(argv[0], "push") != 0 ? KVL_OP_PULL : KVL_OP_PUSH;
-	spec->dtype = KVL_F32 + dtype;
-	spec->mode = KVL_MODE_SYNC + mode;
-	spec->memory = memory;
-	return status ? status : check_size(spec);
-}
-
 /* ---- Output --------------------------------------------------------------------------------- */
 
 #define ROW "%10s %10s %10s %12s %8s  %s\n"
 
-static const char *plural(int count)
-{
-	return count == 1 ? "" : "s";
-}
-
 static void print_heading(const struct benchmark *bench, const struct team *team)
 {
 	const struct workload_spec *spec = &bench->spec;
+	const struct phrase keys = phrase_of(
+		"%d %s %s key%s, %s memory", spec->keys, mode_names[spec->mode - KVL_MODE_SYNC],
+		dtype_name(spec->dtype), plural(spec->keys), memory_names[spec->memory]);
 
-	printf("%s over %s: %d worker%s, %d server%s, %d %s %s key%s, %s memory\n", bench->op_name,
-	       team->transport, team->workers, plural(team->workers), team->servers,
-	       plural(team->servers), spec->keys, mode_names[spec->mode - KVL_MODE_SYNC],
-	       dtype_name(spec->dtype), plural(spec->keys), memory_names[spec->memory]);
-	if (team->emulated)
-		puts("The RDMA device is emulated (Soft-RoCE): these figures predict no real "
-		     "card.");
+	team_print_heading(team, bench->op_name, keys.text);
 	printf("Times are of a round; bandwidth counts all workers' bytes%s.\n",
 	       spec->op == KVL_OP_PUSHPULL ? ", in both directions" : "");
 	printf(ROW, "size", "p50", "p99", "bandwidth", "rounds", "verified");
@@ -176,8 +121,6 @@ static json_t *json_of(const char *op_name, const struct workload_spec *spec,
 static int give_result(const struct benchmark *bench, const struct workload_spec *spec,
 		       const struct team *team, const struct measurement *result)
 {
-	char rounds[24];
-
 	if (bench->results)
 		return json_array_append_new(bench->results,
 					     json_of(bench->op_name, spec, team, result))
@@ -188,11 +131,10 @@ static int give_result(const struct benchmark *bench, const struct workload_spec
 	if (bench->json)
 		return print_json_line(json_of(bench->op_name, spec, team, result));
 
-	snprintf(rounds, sizeof(rounds), "%" PRIu64, result->rounds);
 	printf(ROW, format_size(spec->size).text, format_time(result->median).text,
 	       format_time(result->p99).text, format_rate(bandwidth_of(spec, team, result)).text,
-	       rounds, result->verified ? "yes" : "NO");
-	return fflush(stdout) ? kvi_fail_errno("can't write the result") : 0;
+	       phrase_of("%" PRIu64, result->rounds).text, result->verified ? "yes" : "NO");
+	return flush_output();
 }
 
 /* ---- The job -------------------------------------------------------------------------------- */
@@ -262,13 +204,33 @@ int transfer_collect(struct team *team, uint64_t max_size, int milliseconds, jso
 
 int bench_transfer(int argc, char **argv)
 {
-	struct benchmark bench;
-	char program[32];
-	int status = read_flags(&bench, argc, argv);
-	const struct bench_job job = {bench.workers, bench.servers, run_sizes, &bench};
+	const struct phrase program = phrase_of("kvlane-bench %s", argv[0]);
+	struct benchmark bench = {.op_name = argv[0], .spec.keys = 1, .max_size = UINT64_MAX};
+	struct workload_spec *spec = &bench.spec;
+	struct bench_job job = {-1, -1, run_sizes, &bench};
+	int dtype = 0, mode = 0, memory = 0;
+	const struct flag flags[] = {
+		JOB_FLAGS(job),
+		{"size", .bytes = &spec->size},
+		{"keys", .number = &spec->keys, .low = 1, .high = MAX_KEYS},
+		{"rounds", .number = &bench.rounds, .low = 1, .high = MAX_GIVEN_ROUNDS},
+		{"milliseconds", .number = &bench.milliseconds, .low = 1, .high = MAX_MILLISECONDS},
+		{"max-size", .bytes = &bench.max_size},
+		{"dtype", .choice = &dtype, .choices = dtype_names()},
+		{"mode", .choice = &mode, .choices = mode_names},
+		{"memory", .choice = &memory, .choices = memory_names},
+		{"straggle", .number = &spec->straggle_us, .high = MAX_STRAGGLE_US},
+		{"json", .given = &bench.json},
+		{0},
+	};
 
-	snprintf(program, sizeof(program), "kvlane-bench %s", argv[0]);
-	if (bench.help)
-		return flags_help(usage, NULL);
-	return status ? usage_error(program) : bench_enter_job(&job, program, argc, argv);
+	command_parse(&(struct command){program.text, usage, .flags = flags}, argc, argv);
+	spec->op = KVL_OP_PUSHPULL;
+	if (strcmp(argv[0], "pushpull") != 0)
+		spec->op = strcmp(argv[0], "push") != 0 ? KVL_OP_PULL : KVL_OP_PUSH;
+	spec->dtype = KVL_F32 + dtype;
+	spec->mode = KVL_MODE_SYNC + mode;
+	spec->memory = memory;
+	return check_size(spec) ? usage_error(program.text)
+				: bench_enter_job(&job, program.text, argv);
 }

@@ -1,10 +1,5 @@
 #include "workload.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/dtype.h"
-#include "base/error.h"
 #include "pattern.h"
 #include "stats.h"
 
@@ -52,15 +47,14 @@ static int set_up(struct workload *work)
 	if (!status)
 		status = acquire(work, &work->outputs);
 	for (int key = 0; key < spec->keys && !status; key++) {
-		char name[64];
+		const struct phrase name = phrase_of("bench/%" PRIu64 "/%d", spec->size, key);
 
-		snprintf(name, sizeof(name), "bench/%" PRIu64 "/%d", spec->size, key);
 		work->ops[key] = KVL_OP(.bytes = spec->size);
-		status = kvl_declare(work->team->node,
-				     KVL_KEY(.name = name, .dtype = spec->dtype, .mode = spec->mode,
-					     .count = spec->size / dtype_size(spec->dtype),
-					     .update = update),
-				     &work->ops[key].key);
+		status = kvl_declare(
+			work->team->node,
+			KVL_KEY(.name = name.text, .dtype = spec->dtype, .mode = spec->mode,
+				.count = spec->size / dtype_size(spec->dtype), .update = update),
+			&work->ops[key].key);
 	}
 	return status;
 }

@@ -35,6 +35,7 @@
 #include "kvlane/checkpoints.h"
 #include "kvlane/messages.h"
 #include "kvlane/counters.h"
+#include "kvlane/network.h"
 /* clang-format on */
 
 #endif

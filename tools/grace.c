@@ -2,11 +2,8 @@
 
 #include <poll.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <unistd.h>
 
-#include "base/thread.h"
-#include "run/process.h"
+#include "support/process.h"
 
 static struct {
 	const char *program;

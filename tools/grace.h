@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/clock.h"
+#include "support/base.h"
 
 /* Before the process has threads. Signals that it ignores stay ignored. A grace of 0 is endless. */
 int grace_watch(const char *program, uint64_t grace);

@@ -1,5 +1,5 @@
 #include "commands.h"
-#include "flags.h"
+#include "support/command.h"
 
 static const char usage[] =
 	"Usage: kvlane COMMAND [ARGUMENT]...\n"

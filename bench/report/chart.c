@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "base/text.h"
 #include "document.h"
 #include "markup.h"
 #include "series.h"
@@ -48,7 +47,7 @@ static void draw_gridline(FILE *out, const char *class, double y)
 	fprintf(out, "<path class=\"%s\" d=\"M%d %.1fH%d\"/>", class, PLOT_LEFT, y, PLOT_RIGHT);
 }
 
-void chart_begin(FILE *out, const char *title, const struct axis *y, struct cell (*show)(double))
+void chart_begin(FILE *out, const char *title, const struct axis *y, struct phrase (*show)(double))
 {
 	int ticks = (int)lround(y->step ? y->high / y->step : log10(y->high / y->low));
 
@@ -132,7 +131,7 @@ void draw_series_name(FILE *out, const json_t *series)
 struct plot {
 	FILE *out;
 	const char *x_field, *field, *upper_field; /* a band lies between the last two */
-	struct cell (*show)(double);
+	struct phrase (*show)(double);
 	struct axis x, y;
 };
 
@@ -229,8 +228,9 @@ void draw_line_chart(FILE *out, const json_t *all, const char *x, enum metric me
 		plot.field = plot.upper_field = "bytes_per_second";
 		plot.show = format_rate;
 	}
-	snprintf(title.text, sizeof(title.text), "%s: %s", subject,
-		 metric == BANDWIDTH ? "bandwidth" : "latency, p50 (thick) and p99 (thin)");
+	title = phrase_of("%s: %s", subject,
+			  metric == BANDWIDTH ? "bandwidth"
+					      : "latency, p50 (thick) and p99 (thin)");
 	choose_axes(&plot, all, metric);
 	chart_begin(out, title.text, &plot.y, plot.show);
 	label_x_axis(&plot);

@@ -1,10 +1,8 @@
 /* Charts in SVG. Their colours come from the style sheet, so that they follow the theme. */
 #pragma once
 
-#include <jansson.h>
-#include <stdio.h>
-
 #include "stats.h"
+#include "support/json.h"
 
 enum { CHART_WIDTH = 540, CHART_HEIGHT = 320 };
 /* Where the data goes. */
@@ -21,7 +19,7 @@ struct axis linear_axis(double most);
 double axis_place(const struct axis *axis, double value);
 
 /* Opens the <svg>, and draws the title and the upright axis. */
-void chart_begin(FILE *out, const char *title, const struct axis *y, struct cell (*show)(double));
+void chart_begin(FILE *out, const char *title, const struct axis *y, struct phrase (*show)(double));
 void chart_label_x(FILE *out, double x, const char *label);
 void chart_end(FILE *out, const char *x_name);
 /* For a point or a bar whose data was wrong. */

@@ -1,20 +1,9 @@
 #include "children.h"
 
-#include <fcntl.h>
-#include <fnmatch.h>
-#include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/clock.h"
-#include "base/text.h"
-#include "doctor/forked.h"
-#include "flags.h"
 #include "run/launch.h"
-#include "run/process.h"
+#include "support/settings.h"
 
 #define TIME_TO_END (5 * SECOND)
 
@@ -43,155 +32,84 @@ static const char *const job_variables[] = {
 	"OMPI_MCA_orte_*",
 	"OMPI_MCA_ess*",
 	"OMPI_MCA_pmix",
+	NULL,
 };
-
-static bool is_inherited(const char *variable, const struct words *variables)
-{
-	size_t length = strcspn(variable, "=");
-	struct phrase name;
-
-	snprintf(name.text, sizeof(name.text), "%.*s", (int)length, variable);
-	for (size_t i = 0; i < variables->count; i++)
-		if (!strncmp(variables->items[i], variable, length + 1))
-			return false;
-	for (const char *const *option = launcher_options; *option; option++)
-		if (!strcmp(name.text, option_variable(*option).text))
-			return false;
-	for (size_t i = 0; i < ARRAY_SIZE(job_variables); i++)
-		if (!fnmatch(job_variables[i], name.text, 0))
-			return false;
-	return true;
-}
-
-static void fail_with_errno(struct children *children, const char *what)
-{
-	kvi_failure_set(&children->failure, -EIO, "can't %s: %s", what, strerror(errno));
-}
 
 void children_init(struct children *children, int capacity)
 {
 	*children = (struct children){
-		.items = calloc(capacity, sizeof(struct child)),
+		.items = calloc(capacity, sizeof(struct subprocess)),
 		.stderrs = calloc(capacity, sizeof(struct pollfd)),
 		.output = memfd_create("results", MFD_CLOEXEC),
 	};
 	if (!children->items || !children->stderrs || children->output < 0)
-		fail_with_errno(children, "prepare for a measurement");
-}
-
-/* The parent has other threads, so this may do little but system calls. */
-static _Noreturn void become(char **command, char **environment, pid_t parent, int out, int err)
-{
-	if (prctl(PR_SET_PDEATHSIG, SIGTERM) == 0 && getppid() == parent &&
-	    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) >= 0 &&
-	    dup2(out, STDOUT_FILENO) >= 0 && dup2(err, STDERR_FILENO) >= 0)
-		execve(command[0], command, environment);
-	_exit(EXIT_CANT_RUN);
-}
-
-static void spawn(struct children *children, char **command, char **environment)
-{
-	pid_t parent = getpid();
-	int ends[2];
-
-	if (pipe2(ends, O_CLOEXEC)) {
-		fail_with_errno(children, "make a pipe");
-		return;
-	}
-	pid_t pid = fork();
-
-	if (pid == 0)
-		become(command, environment, parent, children->output, ends[1]);
-	if (pid < 0) {
-		fail_with_errno(children, "start a process");
-		close(ends[0]);
-	} else {
-		fcntl(ends[0], F_SETFL, O_NONBLOCK);
-		children->stderrs[children->count] = (struct pollfd){ends[0], .events = POLLIN};
-		children->items[children->count++].pid = pid;
-		children->running++;
-	}
-	close(ends[1]);
+		keep_failure(&children->failure, kvi_fail_errno("can't prepare for a measurement"));
 }
 
 void children_start(struct children *children, const struct words *command,
 		    const struct words *variables)
 {
-	struct words environment = {0};
+	struct words environment = {.incomplete = variables->incomplete};
 
 	for (char **variable = environ; *variable; variable++)
-		if (is_inherited(*variable, variables))
+		if (!is_launcher_variable(*variable) &&
+		    !variable_matches(*variable, job_variables) &&
+		    !words_name_variable(variables, *variable))
 			words_add(&environment, "%s", *variable);
-	for (size_t i = 0; i < variables->count; i++)
-		words_add(&environment, "%s", variables->items[i]);
-	if (words_check(&environment) || words_check(command) || words_check(variables))
-		kvi_failure_set(&children->failure, -ENOMEM, "out of memory for a command");
+	words_add_list(&environment, (const char *const *)variables->items);
+	keep_failure(&children->failure, words_check(&environment));
 	if (!children->failure.status)
-		spawn(children, command->items, environment.items);
+		keep_failure(
+			&children->failure,
+			subprocess_start(&children->items[children->count], command,
+					 environment.items ? environment.items : (char *[]){NULL},
+					 (int[]){-1, children->output}, SUBPROCESS_ECHOED));
+	if (!children->failure.status) {
+		children->count++;
+		children->running++;
+	}
 	words_free(&environment);
 }
 
-static void end_line(struct child *child)
+static const char *last_line(char *text, size_t size)
 {
-	if (child->line_length)
-		snprintf(child->last_line, sizeof(child->last_line), "%.*s",
-			 (int)child->line_length, child->line);
-	child->line_length = 0;
+	kvi_text_trim(text, size, text);
+
+	const char *newline = strrchr(text, '\n');
+
+	return newline ? newline + 1 : text;
 }
 
-/* False at the end of the pipe. */
-static bool pass_on(struct child *child, int fd)
+static void finish_child(struct children *children, struct subprocess *child)
 {
-	char text[4096];
-	ssize_t length;
+	subprocess_finish(child, clock_now() + TIME_TO_END);
+	children->running--;
 
-	while ((length = read(fd, text, sizeof(text))) > 0) {
-		fwrite(text, 1, length, stderr);
-		for (ssize_t i = 0; i < length; i++) {
-			if (text[i] == '\n')
-				end_line(child);
-			else if (child->line_length < sizeof(child->line))
-				child->line[child->line_length++] = text[i];
-		}
-	}
-	return length < 0;
-}
+	const char *said = last_line(child->errors, sizeof(child->errors));
+	int ending = child->wait_status;
 
-static void note_ending(struct children *children, int index, int ending)
-{
-	struct child *child = &children->items[index];
-
-	pass_on(child, children->stderrs[index].fd);
-	end_line(child);
 	if (WIFSIGNALED(ending))
 		kvi_failure_set(&children->failure, -ECHILD, "a process died: %s",
 				strsignal(WTERMSIG(ending)));
 	else if (WEXITSTATUS(ending))
 		kvi_failure_set(&children->failure, -ECHILD, "exit status %d%s%s",
-				WEXITSTATUS(ending), *child->last_line ? ", after " : "",
-				child->last_line);
-	close(children->stderrs[index].fd);
-	children->stderrs[index].fd = -1;
-	child->pid = 0;
-	children->running--;
+				WEXITSTATUS(ending), *said ? ", after " : "", said);
 }
 
 /* The end of a pipe announces an exit, so nothing wakes up during a measurement to look for one. */
 void children_wait(struct children *children, uint64_t deadline)
 {
 	while (children->running && clock_now() < deadline) {
+		for (int i = 0; i < children->count; i++)
+			children->stderrs[i] =
+				(struct pollfd){children->items[i].errors_fd, POLLIN, 0};
 		poll(children->stderrs, children->count, milliseconds_until(deadline));
 		for (int i = 0; i < children->count; i++) {
-			struct child *child = &children->items[i];
-			int ending;
+			struct subprocess *child = &children->items[i];
 
-			if (!child->pid)
-				continue;
-			if (!pass_on(child, children->stderrs[i].fd))
-				note_ending(children, i,
-					    end_child(child->pid, clock_now() + TIME_TO_END));
-			else if (waitpid(child->pid, &ending, WNOHANG) > 0)
-				note_ending(children, i, ending);
+			if (child->pid && !subprocess_read_errors(child) &&
+			    (child->errors_fd < 0 || subprocess_reap(child)))
+				finish_child(children, child);
 		}
 	}
 }
@@ -199,18 +117,15 @@ void children_wait(struct children *children, uint64_t deadline)
 void children_finish(struct children *children, char *output, size_t size)
 {
 	for (int i = 0; i < children->count; i++)
-		if (children->items[i].pid)
-			kill(children->items[i].pid, SIGTERM);
+		subprocess_stop(&children->items[i]);
 	for (int i = 0; i < children->count; i++)
 		if (children->items[i].pid)
-			note_ending(children, i,
-				    end_child(children->items[i].pid, clock_now() + TIME_TO_END));
+			finish_child(children, &children->items[i]);
 
 	ssize_t length = pread(children->output, output, size - 1, 0);
 
 	output[length > 0 ? length : 0] = '\0';
-	if (children->output >= 0)
-		close(children->output);
+	close_fd(&children->output);
 	free(children->items);
 	free(children->stderrs);
 }

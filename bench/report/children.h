@@ -2,19 +2,11 @@
 #pragma once
 
 #include <poll.h>
-#include <sys/types.h>
 
-#include "base/error.h"
-#include "run/words.h"
-
-struct child {
-	pid_t pid;                                  /* 0 once it has ended */
-	char line[ERROR_MAX], last_line[ERROR_MAX]; /* of its stderr, which is also passed on */
-	size_t line_length;
-};
+#include "support/subprocess.h"
 
 struct children {
-	struct child *items;
+	struct subprocess *items;
 	struct pollfd *stderrs; /* one for each item */
 	int count, running;
 	int output;             /* a file that is the stdout of all */

@@ -1,23 +1,23 @@
 #include "cluster.h"
 
-#include "node.h"
-#include "run/reserve.h"
+#include "support/network.h"
+#include "support/settings.h"
 
-_Static_assert(ID_BYTES <= TEAM_VALUES * sizeof(uint64_t), "a host's id fits a row");
+_Static_assert(KVL_HOST_ID_BYTES <= TEAM_VALUES * sizeof(uint64_t), "a host's id fits a row");
 
 static int find_hosts(struct cluster *cluster)
 {
 	struct team *team = cluster->team;
 	uint64_t id[TEAM_VALUES] = {0};
 
-	memcpy(id, team->node->control.identity.host_id, ID_BYTES);
+	memcpy(id, cluster->own.id, KVL_HOST_ID_BYTES);
 	int status = team_max(team, id);
 
 	for (int member = 0; member < team->workers && !status; member++) {
 		int first = 0;
 
-		memcpy(cluster->host_ids[member], team->rows[member], ID_BYTES);
-		while (memcmp(team->rows[first], team->rows[member], ID_BYTES) != 0)
+		memcpy(cluster->host_ids[member], team->rows[member], KVL_HOST_ID_BYTES);
+		while (memcmp(team->rows[first], team->rows[member], KVL_HOST_ID_BYTES) != 0)
 			first++;
 		cluster->host_of[member] =
 			first == member ? cluster->hosts++ : cluster->host_of[first];
@@ -27,15 +27,24 @@ static int find_hosts(struct cluster *cluster)
 
 int cluster_join(struct cluster *cluster, struct team *team)
 {
-	*cluster = (struct cluster){team, &team->node->options,
+	*cluster = (struct cluster){team, .own.size = sizeof(cluster->own),
 				    .host_of = calloc(team->workers, sizeof(int)),
-				    .host_ids = calloc(team->workers, ID_BYTES)};
+				    .host_ids = calloc(team->workers, KVL_HOST_ID_BYTES)};
 	if (!cluster->host_of || !cluster->host_ids)
 		return kvi_fail_memory("the workers' hosts");
-	int status = kvl_declare(
-		team->node,
-		KVL_KEY(.name = "bench/cluster", .dtype = KVL_U8, .count = CLUSTER_TEXT),
-		&cluster->key);
+
+	int status = load_options(&cluster->options);
+
+	if (!status)
+		status = kvl_get_host(team->node, KVL_THIS_NODE, &cluster->own);
+	/* A token that one member made up could reach the others only in the clear. */
+	if (!status)
+		status = kvl_derive_secret(team->node, "bench/report", cluster->token);
+	if (!status)
+		status = kvl_declare(
+			team->node,
+			KVL_KEY(.name = "bench/cluster", .dtype = KVL_U8, .count = CLUSTER_TEXT),
+			&cluster->key);
 	return status ? status : find_hosts(cluster);
 }
 
@@ -50,16 +59,6 @@ int cluster_share(struct cluster *cluster, int root, char *text)
 	int status = kvl_broadcast(cluster->key, text, CLUSTER_TEXT, root, NULL);
 
 	text[CLUSTER_TEXT - 1] = '\0';
-	return status;
-}
-
-int cluster_first(struct cluster *cluster, bool mine, int *member)
-{
-	struct team *team = cluster->team;
-	uint64_t from_end[TEAM_VALUES] = {mine ? team->workers - team->rank : 0};
-	int status = team_max(team, from_end);
-
-	*member = from_end[0] ? team->workers - (int)min_u64(from_end[0], team->workers) : -1;
 	return status;
 }
 
@@ -92,44 +91,30 @@ int cluster_pick(const struct cluster *cluster, bool away, int turn)
 	return member;
 }
 
-const char *cluster_host_without_member(const struct cluster *cluster, int *cursor)
+bool cluster_server_is_alone(const struct cluster *cluster, int server, struct kvl_host *host)
 {
 	const struct team *team = cluster->team;
-	const struct control_peer *servers = team->node->control.servers;
+	struct kvl_host other = *host = (struct kvl_host){.size = sizeof(*host)};
+	bool alone = !kvl_get_host(team->node, server, host);
 
-	while (*cursor < team->servers) {
-		int server = (*cursor)++;
-		const struct identity *identity = &servers[server].identity;
-		bool known = false;
-
-		for (int member = 0; member < team->workers; member++)
-			known |= !memcmp(cluster->host_ids[member], identity->host_id, ID_BYTES);
-		for (int earlier = 0; earlier < server; earlier++)
-			known |= same_host(&servers[earlier].identity, identity);
-		if (!known)
-			return identity->host;
-	}
-	return NULL;
+	for (int member = 0; alone && member < team->workers; member++)
+		alone = memcmp(cluster->host_ids[member], host->id, KVL_HOST_ID_BYTES) != 0;
+	for (int earlier = 0; alone && earlier < server; earlier++)
+		alone = !kvl_get_host(team->node, earlier, &other) &&
+			memcmp(other.id, host->id, KVL_HOST_ID_BYTES) != 0;
+	return alone;
 }
 
 int cluster_reserve_address(const struct cluster *cluster, char *text, size_t size)
 {
-	const struct port_range *ports = &cluster->options->ports;
-	struct phrase host = {"127.0.0.1"};
-	struct address address;
-	int fd = -EADDRINUSE;
+	struct host_port address = {0};
 
-	if (cluster->hosts > 1) {
-		int status = kvi_address_for_lanes(cluster->options,
-						   &cluster->team->node->control.local, &address);
-		if (status)
-			return status;
-		host = kvi_address_host(&address);
-	}
+	kvi_text_copy(address.host, HOST_MAX,
+		      cluster->hosts > 1 ? cluster->own.address : "127.0.0.1");
 	/* From the top, since lanes take theirs from the bottom. */
-	for (int port = ports->last; port >= ports->first && fd == -EADDRINUSE; port--)
-		fd = reserve_address(&address, host.text, port, "", NULL);
+	int fd = reserve_port(&address, cluster->options.ports.last, cluster->options.ports.first);
+
 	if (fd >= 0)
-		kvi_text_copy(text, size, kvi_address_text(&address).text);
+		snprintf(text, size, "%s:%u", bracketed(address.host).text, address.port);
 	return fd;
 }

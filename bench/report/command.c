@@ -1,18 +1,16 @@
 #include <libgen.h>
-#include <stdio.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include "base/options.h"
+#include "benchmarks.h"
 #include "document.h"
 #include "entry.h"
-#include "flags.h"
 #include "page.h"
 #include "peers.h"
-#include "report.h"
 #include "run/launch.h"
-#include "run/process.h"
 #include "suite.h"
+#include "support/command.h"
+#include "support/process.h"
+#include "support/settings.h"
 
 #define PROGRAM "kvlane-bench report"
 
@@ -45,7 +43,6 @@ struct request {
 	const char *paths[OUTPUT_COUNT]; /* NULL for one that isn't wanted */
 	char default_json[PATH_MAX];
 	struct words sources;
-	bool help;
 };
 
 /* ---- Files ---------------------------------------------------------------------------------- */
@@ -103,7 +100,7 @@ static int publish(const struct request *request, json_t *runs)
 	if (!faults)
 		return exit_status;
 	kvi_error_set("%zu measurement%s failed or gave wrong data; see the top of the page",
-		      faults, faults == 1 ? "" : "s");
+		      faults, plural(faults));
 	return runtime_error(PROGRAM);
 }
 
@@ -147,9 +144,9 @@ static void note_settings(const struct suite_plan *plan, json_t *run)
 	const struct option_doc *option;
 
 	for (size_t i = 0; (option = kvi_option_doc(i)); i++) {
-		const char *value = getenv(option_variable(option->name).text);
+		const char *value = variable_value(option_variable(option->name).text);
 
-		if (value && *value && !is_listed(launcher_options, option->name))
+		if (value && !is_listed(launcher_options, option->name))
 			json_object_set_new(json_object_get(run, "options"), option->name,
 					    string_of(value));
 	}
@@ -161,17 +158,16 @@ static void note_settings(const struct suite_plan *plan, json_t *run)
 
 static int measure_and_publish(struct request *request, json_t *runs)
 {
-	static char self[PATH_MAX];
 	bool writes = false;
 	struct session session = {request, .run = run_new(), .writes = &writes};
 
-	request->plan.self = self;
+	request->plan.self = find_self();
 	fill_standard_fds();
-	signal(SIGCHLD, SIG_DFL); /* were it ignored, no child's status could be read */
-	if (json_array_append_new(runs, session.run) ? kvi_fail_memory("the results")
-						     : find_self(self))
+	if (json_array_append_new(runs, session.run)) {
+		kvi_error_set("out of memory for the results");
 		return runtime_error(PROGRAM);
-	if (machine_describe(&session.machine))
+	}
+	if (!request->plan.self || machine_describe(&session.machine))
 		return runtime_error(PROGRAM);
 	note_settings(&request->plan, session.run);
 
@@ -259,13 +255,10 @@ static int read_flags(struct request *request, int argc, char **argv)
 		{"quick", .given = &plan->quick},
 		{"skip", .take = take_skip, .context = plan->skipped},
 		{"from", .take = take_source, .context = &request->sources},
-		{"help", 'h', .given = &request->help},
 		{0},
 	};
-	int status = flags_parse_all(argc, argv, flags, NULL);
 
-	if (status)
-		return status;
+	command_parse(&(struct command){PROGRAM, usage, .flags = flags}, argc, argv);
 	if (request->sources.count &&
 	    (plan->peers || plan->quick || memchr(plan->skipped, true, sizeof(plan->skipped))))
 		return kvi_fail(
@@ -282,9 +275,7 @@ int bench_report(int argc, char **argv)
 	int status = read_flags(&request, argc, argv), exit_status;
 	json_t *runs = json_array();
 
-	if (request.help)
-		exit_status = flags_help(usage, NULL);
-	else if (status)
+	if (status)
 		exit_status = usage_error(PROGRAM);
 	else if (request.sources.count)
 		exit_status = load_and_publish(&request, runs);

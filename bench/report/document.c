@@ -1,19 +1,14 @@
 #include "document.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <time.h>
-
-#include "base/error.h"
-#include "base/file.h"
-#include "base/text.h"
 
 #define FORMAT "kvlane-report"
 #define MAX_FILE (32 * MiB)
 #define MIN_FIGURE 1e-9
 #define MAX_FIGURE 1e15
 
-enum { VERSION = 1, MAX_ROWS = 16384, MAX_TEXT = 1024 };
+enum { VERSION = 1, MAX_ROWS = 16384 };
 
 enum kind { TEXT, FLAG, AMOUNT, FIGURE, LIST, TEXTS };
 
@@ -120,32 +115,6 @@ static const struct field run_fields[] = {
 	{0},
 };
 
-const char *text_at(const json_t *object, const char *name)
-{
-	const char *text = json_string_value(json_object_get(object, name));
-
-	return text ? text : "";
-}
-
-double number_at(const json_t *object, const char *name)
-{
-	return json_number_value(json_object_get(object, name));
-}
-
-bool flag_at(const json_t *object, const char *name)
-{
-	return json_is_true(json_object_get(object, name));
-}
-
-json_t *string_of(const char *text)
-{
-	char clean[MAX_TEXT];
-
-	kvi_text_copy(clean, sizeof(clean), text);
-	kvi_text_sanitize(clean, sizeof(clean));
-	return json_string(clean);
-}
-
 /* ---- Checks. A message begins with the path to the value, to which each caller prepends. ----- */
 
 static int check_object(json_t *object, const struct field *fields);
@@ -154,9 +123,9 @@ static int check_text(const json_t *value, const char *choices)
 {
 	struct phrase word;
 
-	if (!json_is_string(value) || json_string_length(value) > MAX_TEXT)
-		return kvi_fail(-EINVAL, " must be a string of at most %d bytes", MAX_TEXT);
-	snprintf(word.text, sizeof(word.text), " %s ", json_string_value(value));
+	if (!json_is_string(value) || json_string_length(value) > JSON_TEXT_MAX)
+		return kvi_fail(-EINVAL, " must be a string of at most %d bytes", JSON_TEXT_MAX);
+	word = phrase_of(" %s ", json_string_value(value));
 	if (choices && (strchr(json_string_value(value), ' ') || !strstr(choices, word.text)))
 		return kvi_fail(-EINVAL, " must be one of%.*s", (int)strlen(choices) - 1, choices);
 	return 0;
@@ -262,7 +231,7 @@ int run_add(json_t *run, const char *part, json_t *row)
 
 void run_remark(json_t *run, const char *part, const char *what, const char *format, ...)
 {
-	char reason[MAX_TEXT];
+	char reason[JSON_TEXT_MAX];
 	va_list args;
 
 	va_start(args, format);

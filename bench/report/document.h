@@ -4,9 +4,7 @@
  */
 #pragma once
 
-#include <jansson.h>
-
-#include "base/util.h"
+#include "support/json.h"
 
 enum { MAX_RUNS = 16 };
 
@@ -25,16 +23,3 @@ json_t *document_of(json_t *runs);
 
 /* The failures, and the rows whose data was wrong. */
 size_t runs_count_faults(const json_t *runs);
-
-/* Never fails on bad UTF-8, and cuts what a reader would find too long. */
-json_t *string_of(const char *text);
-
-/* These give "", 0 and false for a field that is absent or null. */
-const char *text_at(const json_t *object, const char *name);
-double number_at(const json_t *object, const char *name);
-bool flag_at(const json_t *object, const char *name);
-
-#define for_each_item(item, array)                                                                 \
-	for (size_t item##_index = 0; ((item) = json_array_get(array, item##_index));              \
-	     item##_index++)
-#define for_each_pair(name, value, object) json_object_foreach(object, name, value)

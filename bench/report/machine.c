@@ -1,21 +1,13 @@
 #include "machine.h"
 
 #include <dlfcn.h>
-#include <stdio.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
-#include "base/clock.h"
-#include "cluster/identity.h"
-#include "doctor/facts.h"
-#include "doctor/forked.h"
-#include "doctor/settings.h"
 #include "document.h"
-#include "link/rdma/rdma.h"
-#include "mem/placement.h"
+#include "support/facts.h"
+#include "support/forked.h"
 
 #define TIME_TO_LOOK (60 * SECOND)
 
@@ -25,44 +17,18 @@
 #define COMPILER "gcc " __VERSION__
 #endif
 
-enum { MAX_INTERFACES = 16 };
-
 struct findings {
 	struct host_facts host;
 	struct rdma_facts rdma;
-	struct phrase cpu;
-	char no_rdma[ERROR_MAX];
 };
-
-static struct phrase cpu_model(void)
-{
-	struct phrase model = {"unknown CPU"};
-	hwloc_topology_t topology;
-
-	if (kvi_topology_load(&topology))
-		return model;
-	hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
-	const char *name = hwloc_obj_get_info_by_name(
-		package ? package : hwloc_get_root_obj(topology), "CPUModel");
-
-	if (name)
-		kvi_text_copy(model.text, sizeof(model.text), name);
-	hwloc_topology_destroy(topology);
-	return model;
-}
 
 static void look(const void *task, int fd)
 {
 	static struct findings found;
-	struct link_devices devices;
-	struct options options;
 
 	(void)task;
 	gather_host(&found.host);
 	gather_rdma(&found.host, &found.rdma);
-	found.cpu = cpu_model();
-	if (load_settings(&options) || kvi_rdma_discover(&options, &devices))
-		kvi_text_copy(found.no_rdma, sizeof(found.no_rdma), kvl_error());
 	forked_reply(fd, &found, sizeof(found));
 }
 
@@ -94,25 +60,14 @@ static json_t *rdma_core_version(void)
 	return json_string("unknown");
 }
 
-static json_t *list_interfaces(void)
+static json_t *list_interfaces(const struct host_facts *host)
 {
-	json_t *rows = json_array(), *seen = json_object();
-	struct interface *list = NULL;
-	int count = kvi_interfaces_list(&list), fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	json_t *rows = json_array();
 
-	for (int i = 0; i < count && json_array_size(rows) < MAX_INTERFACES; i++) {
-		struct ifreq request = {0};
-
-		kvi_text_copy(request.ifr_name, sizeof(request.ifr_name), list[i].name);
-		if (json_object_get(seen, list[i].name) || ioctl(fd, SIOCGIFMTU, &request))
-			continue;
-		json_object_set_new_nocheck(seen, list[i].name, json_true());
-		json_array_append_new(rows, json_pack("{so si}", "name", string_of(list[i].name),
-						      "mtu", request.ifr_mtu));
-	}
-	kvi_socket_close(fd);
-	json_decref(seen);
-	free(list);
+	for (unsigned i = 0; i < host->interface_count; i++)
+		json_array_append_new(rows, json_pack("{so si}", "name",
+						      string_of(host->interfaces[i].name), "mtu",
+						      host->interfaces[i].mtu));
 	return rows;
 }
 
@@ -126,11 +81,11 @@ static json_t *list_ports(const struct rdma_facts *rdma)
 
 	for (const struct port_facts *port = rdma->ports; port < rdma->ports + rdma->port_count;
 	     port++)
-		json_array_append_new(
-			rows, json_pack("{so si ss si si sb sb}", "device", string_of(port->device),
-					"port", port->number, "fabric", fabrics[port->fabric],
-					"gigabits", port->gigabits, "mtu", port->mtu, "usable",
-					port->allowed, "emulated", kvi_is_soft_roce(port->device)));
+		json_array_append_new(rows, json_pack("{so si ss si si sb sb}", "device",
+						      string_of(port->device), "port", port->number,
+						      "fabric", fabrics[port->fabric], "gigabits",
+						      port->gigabits, "mtu", port->mtu, "usable",
+						      port->allowed, "emulated", port->emulated));
 	return rows;
 }
 
@@ -138,12 +93,10 @@ static json_t *facts_of(const struct findings *found)
 {
 	const struct host_facts *host = &found->host;
 	json_t *numa = json_array();
-	struct identity identity;
 	unsigned cpus = 0, allowed = 0;
 	double load = 0;
 
 	getloadavg(&load, 1);
-	kvi_identity_own(&identity);
 	for (const struct numa_node *node = host->nodes; node < host->nodes + host->node_count;
 	     node++) {
 		cpus += node->cpus;
@@ -153,15 +106,15 @@ static json_t *facts_of(const struct findings *found)
 	}
 	/* clang-format off */
 	return json_pack("{so so ss si si sf sb so so so s{ss so ss so}}",
-		"name", string_of(identity.host),
-		"cpu", string_of(found->cpu.text),
+		"name", string_of(own_host_name().text),
+		"cpu", string_of(host->cpu_model.text),
 		"isa", kvi_isa_name(host->best_isa),
 		"cpus", cpus,
 		"allowed_cpus", allowed,
 		"load", load,
 		"emulated", cpu_is_emulated(),
 		"numa", numa,
-		"interfaces", list_interfaces(),
+		"interfaces", list_interfaces(host),
 		"rdma", list_ports(&found->rdma),
 		"versions",
 			"kvlane", kvl_version(),
@@ -179,7 +132,7 @@ int machine_describe(struct machine *machine)
 	if (status)
 		return kvi_fail(status, "can't look at this host: %s; try kvlane doctor",
 				kvl_error());
-	kvi_text_copy(machine->no_rdma, sizeof(machine->no_rdma), found.no_rdma);
+	kvi_text_copy(machine->no_rdma, sizeof(machine->no_rdma), found.rdma.fault);
 	machine->facts = facts_of(&found);
 	return machine->facts ? 0 : kvi_fail_memory("the host's facts");
 }

@@ -1,9 +1,7 @@
 /* This host, as the report lists it. */
 #pragma once
 
-#include <jansson.h>
-
-#include "base/error.h"
+#include "support/json.h"
 
 struct machine {
 	json_t *facts;           /* a row of a run's "hosts" */

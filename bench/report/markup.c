@@ -67,40 +67,30 @@ void put_figure(FILE *out, const json_t *row, const char *classes, const char *f
 	fputs("</td>", out);
 }
 
-struct cell run_suffix(const json_t *runs, size_t run)
+struct phrase run_suffix(const json_t *runs, size_t run)
 {
-	struct cell cell = {""};
-
-	if (json_array_size(runs) > 1)
-		snprintf(cell.text, sizeof(cell.text), ", run %zu", run + 1);
-	return cell;
+	return json_array_size(runs) > 1 ? phrase_of(", run %zu", run + 1) : (struct phrase){""};
 }
 
-struct cell show_size(double bytes)
+struct phrase show_size(double bytes)
 {
 	return format_size((uint64_t)bytes);
 }
 
-struct cell show_time(double microseconds)
+struct phrase show_time(double microseconds)
 {
-	struct cell plain = format_time((uint64_t)(microseconds * 1000 + 0.5)), cell = plain;
+	struct phrase plain = format_time((uint64_t)(microseconds * 1000 + 0.5));
 	const char *unit = strstr(plain.text, "us");
 
-	if (unit)
-		snprintf(cell.text, sizeof(cell.text), "%.*sµs", (int)(unit - plain.text),
-			 plain.text);
-	return cell;
+	return unit ? phrase_of("%.*sµs", (int)(unit - plain.text), plain.text) : plain;
 }
 
-struct cell show_count(double count)
+struct phrase show_count(double count)
 {
-	struct cell cell;
-
-	snprintf(cell.text, sizeof(cell.text), "%g", count);
-	return cell;
+	return phrase_of("%g", count);
 }
 
-struct cell without_zeros(struct cell cell)
+struct phrase without_zeros(struct phrase cell)
 {
 	char *point = strchr(cell.text, '.'), *unit = strchr(cell.text, ' '), *end = unit;
 

@@ -1,8 +1,6 @@
 /* The page's frame: what was run, what went wrong, and the order of the sections. */
 #include "page.h"
 
-#include "document.h"
-#include "markup.h"
 #include "sections.h"
 #include "style.h"
 

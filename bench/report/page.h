@@ -1,9 +1,7 @@
 /* Draws runs that have passed the checks of document.h. */
 #pragma once
 
-#include <jansson.h>
-#include <stdbool.h>
-#include <stdio.h>
+#include "support/json.h"
 
 void draw_page(FILE *out, json_t *runs);
 

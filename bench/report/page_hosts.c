@@ -1,6 +1,4 @@
 /* The machines: a row for each host of each run. */
-#include "document.h"
-#include "markup.h"
 #include "sections.h"
 
 static void draw_cpu(FILE *out, const json_t *host)

@@ -1,12 +1,6 @@
 /* The kernels: for each run and size, bars by type and instruction set, and their table. */
 #include <math.h>
 
-#include "base/dtype.h"
-#include "base/options.h"
-#include "base/text.h"
-#include "chart.h"
-#include "document.h"
-#include "markup.h"
 #include "sections.h"
 
 enum { MAX_SIZES = 16 };
@@ -101,16 +95,15 @@ static void draw_table(FILE *out, const struct grid *grid)
 		for (int i = 0; i < grid->isa_count; i++) {
 			const json_t *row = grid->rows[type][i];
 			double rate = number_at(row, "bytes_per_second");
-			struct cell share;
 
 			if (!row) {
 				fputs("<td class=\"first\">–</td><td>–</td>", out);
 				continue;
 			}
-			snprintf(share.text, sizeof(share.text), "%.2f",
-				 rate / number_at(row, "read_bytes_per_second"));
 			put_figure(out, row, "first", format_rate(rate).text);
-			put_figure(out, row, "", share.text);
+			put_figure(out, row, "",
+				   phrase_of("%.2f", rate / number_at(row, "read_bytes_per_second"))
+					   .text);
 		}
 		fputs("</tr>\n", out);
 	}
@@ -148,9 +141,9 @@ void draw_kernels(FILE *out, json_t *runs)
 			struct grid grid;
 
 			fill_grid(&grid, rows, size);
-			snprintf(title.text, sizeof(title.text), "%g inputs of %s%s%s", grid.inputs,
-				 show_size(size).text, run_suffix(runs, run_index).text,
-				 grid.emulated ? " (emulated)" : "");
+			title = phrase_of("%g inputs of %s%s%s", grid.inputs, show_size(size).text,
+					  run_suffix(runs, run_index).text,
+					  grid.emulated ? " (emulated)" : "");
 			fputs("<div>", out);
 			draw_bars(out, &grid, title.text);
 			draw_table(out, &grid);

@@ -1,8 +1,4 @@
 /* All that shows the links: against size, against workers and lanes, and the main plot. */
-#include "base/text.h"
-#include "chart.h"
-#include "document.h"
-#include "markup.h"
 #include "page.h"
 #include "sections.h"
 #include "series.h"
@@ -77,10 +73,10 @@ static json_t *list_works(const json_t *runs, const char *part)
 
 	for_each_item(run, runs) {
 		for_each_item(row, json_object_get(run, part)) {
-			struct phrase name;
+			const struct phrase name =
+				phrase_of("%g × %s", number_at(row, "keys"),
+					  show_size(number_at(row, "size")).text);
 
-			snprintf(name.text, sizeof(name.text), "%g × %s", number_at(row, "keys"),
-				 show_size(number_at(row, "size")).text);
 			if (json_object_size(works) < MAX_WORKS)
 				json_object_set(works, name.text, row);
 		}

@@ -1,9 +1,6 @@
 /* The comparisons: a table, in which one column is a chart of the ratios. */
 #include <math.h>
 
-#include "chart.h"
-#include "document.h"
-#include "markup.h"
 #include "sections.h"
 
 enum { WIDTH = 250, HEIGHT = 38, MIDDLE = HEIGHT / 2, EDGE = 16, MAX_LABELS = 7 };
@@ -90,7 +87,7 @@ static void draw_figure(FILE *out, const json_t *row, const char *field)
 {
 	const char *unit = text_at(row, "unit");
 	double value = number_at(row, field);
-	struct cell cell = show_count(value);
+	struct phrase cell = show_count(value);
 
 	if (strcmp(unit, "count") != 0)
 		cell = strcmp(unit, "us") ? format_rate(value) : show_time(value);

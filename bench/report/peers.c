@@ -1,10 +1,5 @@
 #include "peers.h"
 
-#include <limits.h>
-#include <stdio.h>
-#include <unistd.h>
-
-#include "base/error.h"
 #include "document.h"
 #include "report/places.h"
 

@@ -1,9 +1,8 @@
 /* The program that runs kvlane in turns with its peers: bench/peers/compare. */
 #pragma once
 
-#include <jansson.h>
-
-#include "run/words.h"
+#include "support/json.h"
+#include "support/words.h"
 
 /* `self` is this executable. An error says where it should have been. */
 int peers_check(const char *self);

@@ -1,8 +1,9 @@
 /* What comes under each of the page's headings. */
 #pragma once
 
-#include <jansson.h>
-#include <stdio.h>
+#include "chart.h"
+#include "document.h"
+#include "markup.h"
 
 void draw_headlines(FILE *out, json_t *runs);
 void draw_peers(FILE *out, json_t *runs);

@@ -81,8 +81,8 @@ static json_t *series_new(const json_t *runs, size_t run, const char *link, int 
 			 json_sprintf("%s%s", link, run_suffix(runs, run).text), "path",
 			 *text_at(last, "path") ? json_string(text_at(last, "path"))
 						: json_sprintf("%g worker%s, %g server%s", workers,
-							       workers == 1 ? "" : "s", servers,
-							       servers == 1 ? "" : "s"),
+							       plural((uint64_t)workers), servers,
+							       plural((uint64_t)servers)),
 			 "look", look, "emulated", emulated, "rows", rows);
 }
 
@@ -108,7 +108,7 @@ json_t *series_select(json_t *runs, const struct selection *selection)
 	return all;
 }
 
-struct cell show_x(const char *x, double value)
+struct phrase show_x(const char *x, double value)
 {
 	return strcmp(x, "size") ? show_count(value) : show_size(value);
 }

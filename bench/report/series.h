@@ -4,10 +4,8 @@
  */
 #pragma once
 
-#include <jansson.h>
-#include <stdio.h>
-
 #include "stats.h"
+#include "support/json.h"
 
 /* Which rows of the runs to take. */
 struct selection {
@@ -20,7 +18,7 @@ struct selection {
 /* A new array, which is empty if no row fits. */
 json_t *series_select(json_t *runs, const struct selection *selection);
 
-struct cell show_x(const char *x, double value);
+struct phrase show_x(const char *x, double value);
 
 /* p50, p99 and bandwidth of each series, side by side. */
 void draw_series_table(FILE *out, const json_t *all, const char *x);

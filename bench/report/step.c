@@ -1,11 +1,6 @@
 #include "step.h"
 
-#include <stdio.h>
-#include <unistd.h>
-
-#include "base/clock.h"
 #include "children.h"
-#include "net/auth.h"
 
 /* The members compare notes this often, so that one's failure stops all and no wait is long. */
 #define TICK SECOND
@@ -14,7 +9,7 @@
 enum { START_SECONDS = 120 };
 
 static void start_node(const struct cluster *cluster, const struct step *step,
-		       const char *scheduler, const char *token, enum kvl_role role, int rank,
+		       const char *scheduler, enum kvl_role role, int rank,
 		       struct children *children)
 {
 	struct words variables = {0};
@@ -24,9 +19,9 @@ static void start_node(const struct cluster *cluster, const struct step *step,
 	words_add(&variables, "KVLANE_WORKERS=%d", step->workers);
 	words_add(&variables, "KVLANE_SERVERS=1");
 	words_add(&variables, "KVLANE_SCHEDULER=%s", scheduler);
-	words_add(&variables, "KVLANE_TOKEN=%s", token);
+	words_add(&variables, "KVLANE_TOKEN=%s", cluster->token);
 	words_add(&variables, "KVLANE_START_TIMEOUT=%d",
-		  (int)min_u64(cluster->options->start_timeout / SECOND, START_SECONDS));
+		  (int)min_u64(cluster->options.start_timeout / SECOND, START_SECONDS));
 	children_start(children, &step->command, &variables);
 	words_free(&variables);
 }
@@ -40,22 +35,15 @@ static int member_for_worker(const struct cluster *cluster, const struct step *s
 static void start_job(const struct cluster *cluster, const struct step *step, const char *scheduler,
 		      struct children *children)
 {
-	char token[TOKEN_MAX];
 	int own = cluster->team->rank;
 
-	/* A new token could reach the other members only in the clear. */
-	if (cluster->team->workers == 1)
-		kvi_token_invent(token);
-	else
-		kvi_text_copy(token, sizeof(token), cluster->options->token);
 	if (own == 0) {
-		start_node(cluster, step, scheduler, token, KVL_ROLE_SCHEDULER, 0, children);
-		start_node(cluster, step, scheduler, token, KVL_ROLE_SERVER, 0, children);
+		start_node(cluster, step, scheduler, KVL_ROLE_SCHEDULER, 0, children);
+		start_node(cluster, step, scheduler, KVL_ROLE_SERVER, 0, children);
 	}
 	for (int rank = 0; rank < step->workers; rank++)
 		if (member_for_worker(cluster, step, rank) == own)
-			start_node(cluster, step, scheduler, token, KVL_ROLE_WORKER, rank,
-				   children);
+			start_node(cluster, step, scheduler, KVL_ROLE_WORKER, rank, children);
 }
 
 /* Gives the first member that saw a failure, or -1. */
@@ -73,9 +61,9 @@ static int await_end(struct cluster *cluster, const struct step *step, struct ch
 		if (children->running && clock_now() > deadline)
 			kvi_failure_set(&children->failure, -ETIMEDOUT, "it didn't end in %g s",
 					in_seconds(step->time_limit));
-		status = cluster_first(cluster, children->running, &busy);
+		status = team_first(cluster->team, children->running, &busy);
 		if (!status)
-			status = cluster_first(cluster, children->failure.status, witness);
+			status = team_first(cluster->team, children->failure.status, witness);
 	} while (!status && busy >= 0 && *witness < 0);
 	return status;
 }
@@ -92,7 +80,7 @@ int step_run(struct cluster *cluster, const struct step *step, struct step_resul
 	if (step->workers) {
 		if (leads &&
 		    (reservation = cluster_reserve_address(cluster, scheduler, CLUSTER_TEXT)) < 0)
-			kvi_failure_set(&children.failure, reservation, "%s", kvl_error());
+			keep_failure(&children.failure, reservation);
 		status = cluster_share(cluster, 0, scheduler);
 		if (!status && *scheduler)
 			start_job(cluster, step, scheduler, &children);
@@ -102,8 +90,7 @@ int step_run(struct cluster *cluster, const struct step *step, struct step_resul
 	if (!status)
 		status = await_end(cluster, step, &children, &witness);
 	children_finish(&children, result->output, CLUSTER_TEXT);
-	if (reservation >= 0)
-		close(reservation);
+	close_fd(&reservation);
 
 	if (!status && witness >= 0) {
 		kvi_text_copy(result->failure, CLUSTER_TEXT, children.failure.message);

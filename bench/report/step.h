@@ -4,9 +4,8 @@
  */
 #pragma once
 
-#include "base/error.h"
 #include "cluster.h"
-#include "run/words.h"
+#include "support/words.h"
 
 struct step {
 	struct words command;

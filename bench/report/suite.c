@@ -1,10 +1,5 @@
 #include "suite.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
-#include "base/dtype.h"
-#include "base/text.h"
 #include "document.h"
 #include "peers.h"
 #include "stats.h"
@@ -115,7 +110,7 @@ static json_t *describe_path(const struct suite *s, const struct step *step)
 		kvi_text_append(path.text, sizeof(path.text), "%s%s", turn ? " and " : "",
 				host_name(s, cluster_pick(&s->cluster, true, turn)));
 	if (hosts > 2)
-		snprintf(path.text, sizeof(path.text), "%d hosts", hosts);
+		path = phrase_of("%d hosts", hosts);
 	return json_pack("{so}", "path", json_sprintf("from %s to %s", path.text, host_name(s, 0)));
 }
 
@@ -135,9 +130,8 @@ static void sweep_sizes(struct suite *s, enum transport link, const char *op)
 	struct step step = transfer_step(s, op, link, 2);
 	const json_t *rows = json_object_get(s->run, "sizes");
 	size_t before = json_array_size(rows);
-	struct phrase title;
+	const struct phrase title = phrase_of("%s over %s", op, kvi_transport_name(link));
 
-	snprintf(title.text, sizeof(title.text), "%s over %s", op, kvi_transport_name(link));
 	words_add(&step.command, "--max-size=%" PRIu64, s->effort->max_size);
 	measure(s, title.text, "sizes", &step, describe_path(s, &step));
 	if (json_array_size(rows) == before || *s->result->failure)
@@ -161,11 +155,10 @@ static void scale(struct suite *s, enum transport link, int workers, int lanes)
 	     work->size; work++) {
 		struct step step = transfer_step(s, "pushpull", link, workers);
 		json_t *extra = describe_path(s, &step);
-		struct phrase title;
+		const struct phrase title = phrase_of(
+			"%d x %s over %s, %s: %d", work->keys, format_size(work->size).text,
+			kvi_transport_name(link), part, lanes ? lanes : workers);
 
-		snprintf(title.text, sizeof(title.text), "%d x %s over %s, %s: %d", work->keys,
-			 format_size(work->size).text, kvi_transport_name(link), part,
-			 lanes ? lanes : workers);
 		words_add(&step.command, "--size=%" PRIu64, work->size);
 		words_add(&step.command, "--keys=%d", work->keys);
 		if (lanes) {
@@ -211,10 +204,9 @@ static void sweep_own_job(struct suite *s)
 static void time_kernel(struct suite *s, uint64_t size, uint32_t dtype, enum isa isa)
 {
 	struct step step = {.time_limit = STEP_LIMIT};
-	struct phrase title;
+	const struct phrase title = phrase_of("sum of %s inputs, %s, %s", format_size(size).text,
+					      dtype_name(dtype), kvi_isa_name(isa));
 
-	snprintf(title.text, sizeof(title.text), "sum of %s inputs, %s, %s", format_size(size).text,
-		 dtype_name(dtype), kvi_isa_name(isa));
 	words_add_all(&step.command, s->plan->self, "sum", "--json", "--no-saxpy", "--dtype",
 		      dtype_name(dtype), "--isa", kvi_isa_name(isa));
 	words_add(&step.command, "--size=%" PRIu64, size);
@@ -262,7 +254,7 @@ static void take_steps(struct suite *s)
 		if (s->usable[links[i]] && !skipped[PART_SCALING])
 			scale_link(s, links[i]);
 	}
-	if (!s->cluster.options->alone && !skipped[PART_SIZES])
+	if (!s->cluster.options.alone && !skipped[PART_SIZES])
 		sweep_own_job(s);
 	if (!skipped[PART_KERNELS])
 		time_kernels(s);
@@ -274,7 +266,7 @@ static void take_steps(struct suite *s)
 
 static int list_hosts(struct suite *s, const struct machine *machine, char *text)
 {
-	const char *name;
+	struct kvl_host other;
 	int status = 0;
 
 	for (int host = 0; host < s->cluster.hosts && !status; host++) {
@@ -285,17 +277,19 @@ static int list_hosts(struct suite *s, const struct machine *machine, char *text
 			status = run_add(s->run, "hosts", json_loads(text, 0, NULL));
 		s->emulated |= flag_at(json_array_get(s->hosts, host), "emulated");
 	}
-	for (int cursor = 0; (name = cluster_host_without_member(&s->cluster, &cursor));)
-		run_remark(s->run, "omissions", name,
-			   "this host has a server but no worker, so it is measured only in the "
-			   "job as it was launched. With -s 0, every host has a worker");
+	for (int server = 0; server < s->cluster.team->servers; server++)
+		if (cluster_server_is_alone(&s->cluster, server, &other))
+			run_remark(s->run, "omissions", other.name,
+				   "this host has a server but no worker, so it is measured only "
+				   "in the "
+				   "job as it was launched. With -s 0, every host has a worker");
 	return status;
 }
 
 static int choose_links(struct suite *s, const struct machine *machine, char *text)
 {
-	enum transport only = s->cluster.options->transport;
-	int lacking, status = cluster_first(&s->cluster, *machine->no_rdma, &lacking);
+	enum transport only = s->cluster.options.transport;
+	int lacking, status = team_first(s->cluster.team, *machine->no_rdma, &lacking);
 
 	kvi_text_copy(text, CLUSTER_TEXT, machine->no_rdma);
 	if (status || (lacking >= 0 && (status = cluster_share(&s->cluster, lacking, text))))

@@ -34,10 +34,3 @@ WIRE_SIZE(struct job_verdict, 752);
 int kvi_verdict_connect(void);
 /* Waits only if the agent is far behind, and in vain at most once. Harmless on -1. */
 void kvi_verdict_send(int fd, const struct job_verdict *verdict);
-
-/* Returns a socket, and sets the variable to it for this process's children. */
-int kvi_verdict_listen(void);
-/* The next that a process of this user has sent; false when there is none. */
-bool kvi_verdict_receive(int fd, struct job_verdict *verdict);
-/* Copies and checks one. */
-bool kvi_verdict_decode(const void *data, size_t bytes, struct job_verdict *verdict);

@@ -64,7 +64,7 @@ void kvi_link_check_path(struct link *link)
 
 void kvi_link_info_add(struct link_info *info, const char *counter, uint64_t value, bool is_retry)
 {
-	struct link_info_counter *added = &info->counters[info->counter_count++];
+	struct kvl_device_counter *added = &info->counters[info->counter_count++];
 
 	kvi_text_copy(added->name, sizeof(added->name), counter);
 	added->value = value;

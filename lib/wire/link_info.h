@@ -1,16 +1,9 @@
-/* What one end of a link knows of the network under it, for `kvlane-bench links`. */
+/* What one end of a link knows of the network under it. */
 #pragma once
 
 #include "wire/wire.h"
 
-enum { LINK_INFO_TEXT = 64, COUNTER_NAME_TEXT = 40, MAX_LINK_INFO_COUNTERS = 24 };
-
-struct link_info_counter {
-	char name[COUNTER_NAME_TEXT]; /* the kernel's */
-	uint64_t value;
-	uint32_t is_retry; /* this end sent something again; the others are signs of why */
-	uint32_t reserved;
-};
+enum { LINK_INFO_TEXT = 64, MAX_LINK_INFO_COUNTERS = 24 };
 
 /* Whatever is unknown, or has no meaning on shm, is zero. */
 struct link_info {
@@ -20,9 +13,11 @@ struct link_info {
 	uint32_t megabits, mtu;
 	uint32_t emulated; /* the device is Soft-RoCE */
 	uint32_t counter_count;
-	struct link_info_counter counters[MAX_LINK_INFO_COUNTERS];
+	struct kvl_device_counter counters[MAX_LINK_INFO_COUNTERS];
 };
 WIRE_SIZE(struct link_info, 1552);
 
 /* Makes one that came from a peer safe to use. */
 void kvi_link_info_sanitize(struct link_info *info);
+/* Into the public form, whose `size` stays. */
+void kvi_link_info_publish(const struct link_info *info, struct kvl_link_end *end);

@@ -72,9 +72,11 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 	worker_unlock(worker);
 }
 
-int kvi_key_lane(const kvl_key *key)
+int kvi_key_link(const kvl_key *key, size_t stripe)
 {
-	return key->stripe_count == 1 ? (int)(key->stripes->route - key->worker->routes.to) : -1;
+	if (stripe >= key->stripe_count)
+		return kvi_fail(-ENOENT, "key \"%s\" has no stripe %zu", key->spec.name, stripe);
+	return (int)(key->stripes[stripe].route - key->worker->routes.to);
 }
 
 static void take_link_info(void *info, const struct kvl_message *reply)
@@ -97,13 +99,15 @@ int kvi_worker_link_info(struct worker *worker, size_t lane, struct link_info *o
 		.context = far,
 	};
 
+	worker_lock(worker);
+	kvi_link_get_info(worker->routes.to[lane].link, worker->control->identity.host, own);
+	worker_unlock(worker);
+	if (!far)
+		return 0;
 	*far = (struct link_info){0};
 
 	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
 
 	kvi_link_info_sanitize(far);
-	worker_lock(worker);
-	kvi_link_get_info(worker->routes.to[lane].link, worker->control->identity.host, own);
-	worker_unlock(worker);
 	return status;
 }

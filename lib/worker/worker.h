@@ -43,8 +43,8 @@ int kvi_key_undeclare(kvl_key *key);
 int kvi_key_drop(struct worker *worker, const char *name);
 kvl_node *kvi_key_node(const kvl_key *key);
 unsigned kvi_key_stripes(const kvl_key *key);
-/* The lane that has all of it, numbered as by kvl_counters, or -1. */
-int kvi_key_lane(const kvl_key *key);
+/* As kvl_key_link. */
+int kvi_key_link(const kvl_key *key, size_t stripe);
 
 /* -EINVAL unless the key is a table, and `bytes` is that many of its rows. */
 int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call);

@@ -12,12 +12,12 @@ static inline size_t count_findings(const struct report *report, const char *che
 
 	for (size_t i = 0; i < json_array_size(report->findings); i++) {
 		const json_t *finding = json_array_get(report->findings, i);
-		bool matches = !strcmp(json_field(finding, "check"), check) &&
-			       (!status || !strcmp(json_field(finding, "status"), status));
+		bool matches = !strcmp(text_at(finding, "check"), check) &&
+			       (!status || !strcmp(text_at(finding, "status"), status));
 
 		for (const char *const *word = words; word && *word; word++)
-			matches &= strstr(json_field(finding, "message"), *word) ||
-				   strstr(json_field(finding, "remedy"), *word);
+			matches &= strstr(text_at(finding, "message"), *word) ||
+				   strstr(text_at(finding, "remedy"), *word);
 		count += matches;
 	}
 	return count;
@@ -37,8 +37,7 @@ static inline void assert_all_have_remedies(const struct report *report)
 	for (size_t i = 0; i < json_array_size(report->findings); i++) {
 		const json_t *finding = json_array_get(report->findings, i);
 
-		if (strcmp(json_field(finding, "status"), "ok") != 0 &&
-		    !*json_field(finding, "remedy"))
-			fail_msg("no remedy for: %s", json_field(finding, "message"));
+		if (strcmp(text_at(finding, "status"), "ok") != 0 && !*text_at(finding, "remedy"))
+			fail_msg("no remedy for: %s", text_at(finding, "message"));
 	}
 }

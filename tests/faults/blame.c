@@ -3,10 +3,10 @@
 #include <poll.h>
 
 #include "cluster/job.h"
-#include "cluster/verdict.h"
 #include "node.h"
 #include "server/lane.h"
 #include "support.h"
+#include "support/verdict.h"
 
 static void await_failure(struct process *self)
 {
@@ -64,9 +64,9 @@ static struct job_verdict verdict_at(int launcher)
 {
 	struct job_verdict verdict;
 
-	CHECK(kvi_verdict_receive(launcher, &verdict));
+	CHECK(verdict_receive(launcher, &verdict));
 	CHECK_EQ(verdict.status, VERDICT_STARTED);
-	CHECK(kvi_verdict_receive(launcher, &verdict));
+	CHECK(verdict_receive(launcher, &verdict));
 	return verdict;
 }
 
@@ -80,7 +80,7 @@ static void abort_if_second(struct process *self)
 
 TEST_ON(ON_SHM, the_launcher_gets_the_culprit_as_data)
 {
-	int launcher = kvi_verdict_listen();
+	int launcher = verdict_listen();
 
 	CHECK(launcher >= 0);
 	for (int servers = 0; servers <= 1; servers++) {
@@ -102,7 +102,7 @@ TEST_ON(ON_SHM, the_launcher_gets_the_culprit_as_data)
 
 	for (int closed = 0; closed < 2; closed++) {
 		CHECK_EQ(verdict.status, VERDICT_CLOSED);
-		CHECK(kvi_verdict_receive(launcher, &verdict));
+		CHECK(verdict_receive(launcher, &verdict));
 	}
 	CHECK_OK(verdict.status);
 	unsetenv(VERDICT_VARIABLE);

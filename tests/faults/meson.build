@@ -19,7 +19,7 @@ test_guards = executable(
   'test_guards',
   files('bounds.c', 'hellos.c', 'listeners.c', 'unauthenticated.c'),
   files('blame.c', 'lane_excess.c', 'worker_excess.c'),
-  dependencies: [internal_dep, faults_support],
+  dependencies: [support_dep, faults_support],
 )
 
 foreach link : ['shm', 'tcp']
@@ -37,7 +37,7 @@ test_faults_rdma = executable(
     test_footprint.extract_all_objects(recursive: false),
     test_guards.extract_all_objects(recursive: false),
   ],
-  dependencies: [internal_dep, faults_support],
+  dependencies: [support_dep, faults_support],
 )
 test_big_guest = executable(
   'test_big_guest',

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Facts that are written in two places, and the layers of lib/.
+# Facts that are written in two places, and the layers of lib/ and of the commands.
 set -uo pipefail
 # shellcheck source=tests/tools/tap.sh
 source "${SOURCE_DIR:?}/tests/tools/tap.sh"
@@ -47,6 +47,53 @@ test_the_links_share_no_code_that_names_one_of_them() {
 test_the_library_has_one_event_loop() {
     (cd "$SOURCE_DIR" && grep -rlE '\bepoll_\w+\(|\bp?select\(' lib) >loops
     has_lines loops lib/base/reactor.c
+}
+
+# insides_for FILE: the modules of lib/ that a command's source may use, with _ for each slash.
+insides_for() {
+    case $1 in
+    tools/support/*)
+        echo '(base|wire|net)_.*|mem_(placement|region)|sum_(sum|cpu)|link_rdma_(rdma|devices|info)' \
+            'link_transports|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
+        ;;
+    tools/export/*) echo 'checkpoint_.*' ;;
+    bench/sum*) echo 'sum_.*' ;;
+    *) echo none ;;
+    esac
+}
+
+test_the_commands_include_only_their_share_of_the_library() {
+    local file header
+    (cd "$SOURCE_DIR" && grep -rE --include='*.[ch]' '^#\s*include' tools bench) |
+        sed -E 's,:#.*["<](\.\./|lib/)*(.*)[">].*, \2,' >includes
+    has includes '^tools/support/base.h base/error.h$'
+    while read -r file header; do
+        [[ ! -e $SOURCE_DIR/lib/$header || ${header//\//_} =~ ^($(insides_for "$file"))\.h$ ]] ||
+            echo "$file includes lib/$header"
+    done <includes >strays
+    [[ ! -s strays ]] || fail "$(<strays)"
+}
+
+# Every command gets lib/base through support/base.h.
+test_the_commands_call_only_their_share_of_the_library() {
+    local file object symbol module
+    local -A module_of
+    expect 0 nm --print-file-name --extern-only --defined-only "${BUILD_DIR:?}/lib/libkvlane.a"
+    while read -r module symbol; do
+        module_of[$symbol]=$module
+    done < <(sed -nE 's/.*\.a:(.*)\.c\.o:.* (kvi_\w+)$/\1 \2/p' out)
+    jq -r '.[] | select(.output | test("^(tools|bench/kvlane-bench)")) | "\(.file) \(.output)"' \
+        "$BUILD_DIR/compile_commands.json" | sed -E 's,^.*/((tools|bench)/\S+ ),\1,' >objects
+    has objects '^bench/report/suite.c '
+    while read -r file object; do
+        expect 0 nm --undefined-only --format=just-symbols "$BUILD_DIR/$object"
+        while read -r symbol; do
+            module=${module_of[$symbol]:-unknown}
+            [[ $module =~ ^(base_.*|$(insides_for "$file"))$ ]] ||
+                echo "$file uses $symbol, of $module"
+        done < <(grep '^kvi_' out) >>strays
+    done <objects
+    [[ ! -s strays ]] || fail "$(<strays)"
 }
 
 test_the_headers_version_is_the_projects() {

@@ -1,6 +1,6 @@
 test_status = executable(
   'test_status',
-  files('command.c', 'counters.c'),
+  files('command.c', 'counters.c', 'network.c'),
   c_args: '-DKVLANE_PATH="' + kvlane_exe.full_path() + '"',
   include_directories: '../faults',
   dependencies: [faults_support, dependency('jansson')],

@@ -3,14 +3,15 @@
 
 #include <unistd.h>
 
-#include "../../bench/links_print.h"
+#include "../../bench/links_pair.h"
 #include "link/rdma/rdma.h"
 
 /* The script runs in the port's folder. */
-static struct link_info info_of_port(const char *script)
+static struct kvl_link_end info_of_port(const char *script)
 {
 	char folder[] = "/tmp/kvlane-test.XXXXXX", command[1024];
 	struct link_info info = {.host = "gpu1", .device = "mlx5_0:1"};
+	struct kvl_link_end end = {.size = sizeof(end)};
 
 	assert_non_null(mkdtemp(folder));
 	snprintf(command, sizeof(command), "cd %s && mkdir counters hw_counters && %s", folder,
@@ -19,7 +20,8 @@ static struct link_info info_of_port(const char *script)
 	kvi_link_info_port(folder, &info);
 	snprintf(command, sizeof(command), "rm -r %s", folder);
 	assert_int_equal(system(command), 0);
-	return info;
+	kvi_link_info_publish(&info, &end);
+	return end;
 }
 
 static struct pair pair_of(uint32_t worker, enum transport transport, double up)

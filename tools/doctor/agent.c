@@ -2,57 +2,19 @@
 
 #include <signal.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <sys/time.h>
-#include <unistd.h>
 
 #include "examine.h"
-#include "flags.h"
-#include "run/reserve.h"
-#include "settings.h"
+#include "support/command.h"
+#include "support/network.h"
+#include "support/settings.h"
 #include "trial.h"
 
 struct agent {
-	struct trial common; /* the token and the time-out */
-	struct address address;
+	struct trial common;    /* the token and the time-out */
+	char address[HOST_MAX]; /* its name may be only an alias */
 	struct forked servers[MAX_TRIALS];
 };
-
-/* The interface option's, or else the one that ssh reached: a host's name may be only an alias. */
-static int find_own_address(struct address *address)
-{
-	const char *connection = getenv("SSH_CONNECTION");
-	char own[INET6_ADDRSTRLEN + IF_NAMESIZE] = "127.0.0.1";
-	struct options options;
-
-	if (!load_settings(&options) && options.interface[0])
-		return kvi_address_of_interface(options.interface, address);
-	if (connection)
-		sscanf(connection, "%*s %*s %61s", own);
-
-	struct address_list list;
-	int status = kvi_address_resolve(own, 0, &list);
-
-	if (!status)
-		*address = list.items[0];
-	return status;
-}
-
-/* A host that is listed as localhost needs another address for its peers. */
-static struct address address_toward(const struct agent *agent, const char *peer)
-{
-	struct address routed;
-
-	if (!kvi_address_is_loopback(&agent->address))
-		return agent->address;
-
-	int fd = reserve_address(&routed, "", 0, "", (char *[]){(char *)peer, NULL});
-
-	if (fd < 0)
-		return agent->address;
-	close(fd);
-	return routed;
-}
 
 /* Keyed by this run's token, so that it can be compared with other hosts' and with nothing else. */
 static json_t *fingerprint(const struct agent *agent, const struct token_facts *token)
@@ -73,16 +35,19 @@ static json_t *answer_examine(struct agent *agent, json_t *request)
 	json_t *variables = json_object_get(request, "variables"), *devices = json_array(), *value;
 	struct report report = {0};
 	struct examination found;
+	struct options options;
 	const char *name;
 
-	json_object_foreach(variables, name, value) setenv(name, json_field(variables, name), 1);
-	agent->common.timeout = number_field(request, "timeout");
-	kvi_text_copy(agent->common.token, TOKEN_MAX, json_field(request, "token"));
+	for_each_pair(name, value, variables)
+		setenv(name, text_at(variables, name), 1);
+	agent->common.timeout = integer_at(request, "timeout");
+	kvi_text_copy(agent->common.token, TOKEN_MAX, text_at(request, "token"));
 	examine(&report, agent->common.timeout, &found);
 
 	bool ready = found.opens_nodes;
 
-	if (ready && find_own_address(&agent->address)) {
+	if (ready &&
+	    (load_settings(&options) || find_own_address(options.interface, agent->address))) {
 		ready = false;
 		report_add(&report, GRADE_FAILURE, "network", "%s", kvl_error());
 		report_remedy(&report, "set the interface option");
@@ -92,29 +57,29 @@ static json_t *answer_examine(struct agent *agent, json_t *request)
 
 		if (is_first_usable_port(&found.rdma, i))
 			json_array_append_new(devices,
-					      json_pack("{so ss}", "name", json_text(port->device),
+					      json_pack("{so ss}", "name", string_of(port->device),
 							"address", port->address));
 	}
 	return json_pack("{so ss so so sb}", "findings", report.findings, "address",
-			 ready ? kvi_address_host(&agent->address).text : "", "devices", devices,
-			 "fingerprint", fingerprint(agent, &found.host.token), "ready", ready);
+			 ready ? agent->address : "", "devices", devices, "fingerprint",
+			 fingerprint(agent, &found.host.token), "ready", ready);
 }
 
 static struct trial read_trial(const struct agent *agent, const json_t *item)
 {
 	struct trial trial = agent->common;
 
-	trial.transport = strcmp(json_field(item, "link"), "rdma") ? TRANSPORT_TCP : TRANSPORT_RDMA;
-	trial.server.port = number_field(item, "port");
-	kvi_text_copy(trial.server.host, HOST_MAX, json_field(item, "address"));
-	kvi_text_copy(trial.device, HOST_MAX, json_field(item, "device"));
+	trial.transport = strcmp(text_at(item, "link"), "rdma") ? TRANSPORT_TCP : TRANSPORT_RDMA;
+	trial.server.port = integer_at(item, "port");
+	kvi_text_copy(trial.server.host, HOST_MAX, text_at(item, "address"));
+	kvi_text_copy(trial.device, HOST_MAX, text_at(item, "device"));
 	return trial;
 }
 
 static json_t *write_outcome(const struct trial *trial, const struct outcome *outcome)
 {
 	return json_pack("{si si so ss si}", "error", outcome->failure.status, "stage",
-			 outcome->stage, "message", json_text(outcome->failure.message), "address",
+			 outcome->stage, "message", string_of(outcome->failure.message), "address",
 			 trial->server.host, "port", outcome->port);
 }
 
@@ -132,11 +97,12 @@ static json_t *answer_serve(struct agent *agent, const json_t *items)
 	stop_servers(agent);
 	for (size_t i = 0; i < json_array_size(items) && i < MAX_TRIALS; i++) {
 		const json_t *item = json_array_get(items, i);
-		struct address own = address_toward(agent, json_field(item, "toward"));
 		struct trial trial = read_trial(agent, item);
 		struct outcome outcome;
 
-		kvi_text_copy(trial.server.host, HOST_MAX, kvi_address_host(&own).text);
+		kvi_text_copy(trial.server.host, HOST_MAX, agent->address);
+		/* A host that is listed as localhost needs another address for its peers. */
+		turn_address_toward(text_at(item, "toward"), trial.server.host);
 		if (trial_start_server(&agent->servers[i], &trial, &outcome))
 			trial_await(&agent->servers[i], &outcome);
 		json_array_append_new(outcomes, write_outcome(&trial, &outcome));
@@ -172,7 +138,7 @@ static json_t *answer_knock(const struct agent *agent, const json_t *item)
 	int status = trial_knock(&trial);
 
 	return json_pack("{si so}", "error", status, "message",
-			 json_text(status ? kvl_error() : ""));
+			 string_of(status ? kvl_error() : ""));
 }
 
 static json_t *answer(struct agent *agent, const json_t *request)

@@ -12,6 +12,8 @@
  */
 #pragma once
 
+#include "support/base.h"
+
 #define AGENT_FLAG "--agent"
 
 enum { MAX_TRIALS = 8 }; /* in one request */

@@ -1,10 +1,9 @@
 #include "cluster.h"
 
 #include <signal.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
-#include "net/auth.h"
+#include "support/process.h"
+#include "support/settings.h"
 
 /* The hosts are judged under the settings that a job started from here would have. */
 static json_t *forwarded_variables(void)
@@ -14,7 +13,7 @@ static json_t *forwarded_variables(void)
 	for (char **entry = environ; *entry; entry++) {
 		const char *value = strchr(*entry, '=');
 
-		if (value && (!strncmp(*entry, "KVLANE_", 7) || !strncmp(*entry, "DMLC_", 5)))
+		if (value && variable_matches(*entry, (const char *[]){"KVLANE_*", "DMLC_*", NULL}))
 			json_object_setn_new(variables, *entry, value - *entry,
 					     json_string(value + 1));
 	}
@@ -49,7 +48,7 @@ static void examine_hosts(struct cluster *cluster)
 {
 	char token[TOKEN_MAX];
 
-	kvi_token_invent(token);
+	make_token(token);
 	for (size_t i = 0; i < cluster->count; i++)
 		cluster->contacts[i].request =
 			json_pack("{s{si ss so}}", "examine", "timeout", cluster->timeout, "token",
@@ -95,12 +94,12 @@ static void compare_tokens(const struct cluster *cluster)
 	const char *first = "";
 
 	for (size_t i = 0; i < cluster->count && !*first; i++)
-		first = json_field(cluster->profiles[i], "fingerprint");
+		first = text_at(cluster->profiles[i], "fingerprint");
 	for (size_t i = 0; i < cluster->count && *first; i++) {
 		const json_t *profile = cluster->profiles[i];
 
 		if (profile)
-			add_name(strcmp(first, json_field(profile, "fingerprint")) ? &other : &same,
+			add_name(strcmp(first, text_at(profile, "fingerprint")) ? &other : &same,
 				 &cluster->contacts[i]);
 	}
 	if (other.count) {
@@ -149,12 +148,9 @@ void examine_cluster(struct report *report, const struct hosts *hosts,
 	struct cluster cluster = {report, timeout, hosts->count,
 				  calloc(hosts->count, sizeof(struct contact)),
 				  calloc(hosts->count, sizeof(json_t *))};
-	struct rlimit files;
 
 	signal(SIGPIPE, SIG_IGN);
-	/* At three descriptors a host, the usual soft limit would stop at 340 of them. */
-	if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-		setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+	raise_file_limit();
 
 	if (cluster.contacts && cluster.profiles) {
 		for (size_t i = 0; i < cluster.count; i++)

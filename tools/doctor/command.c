@@ -1,12 +1,8 @@
-#include <signal.h>
-#include <sodium.h>
-#include <unistd.h>
-
+#include "support/command.h"
 #include "agent.h"
 #include "cluster.h"
 #include "commands.h"
 #include "examine.h"
-#include "flags.h"
 
 enum { DEFAULT_TIMEOUT = 10, LONGEST_TIMEOUT = 3600 };
 
@@ -38,63 +34,49 @@ static const char *const excluded[] = {
 
 static int report_on_this_host(int timeout, bool json)
 {
-	char name[HOST_MAX] = "";
-	struct report report = {.host = name};
+	const struct phrase name = own_host_name();
+	struct report report = {.host = name.text};
 	struct examination found;
 
-	gethostname(name, sizeof(name) - 1);
-	kvi_text_sanitize(name, sizeof(name));
 	examine(&report, timeout, &found);
 	return report_finish(&report, json);
 }
 
-static int report_on_hosts(const char *hostfile, const char *scheduler_text, int timeout, bool json)
+static int report_on_hosts(const char *hostfile, const struct host_port *scheduler, int timeout,
+			   bool json)
 {
 	struct report report = {0};
 	struct hosts hosts = {0};
-	struct host_port scheduler = {0};
 
-	if (scheduler_text && !kvi_parse_host_port(scheduler_text, &scheduler)) {
-		kvi_error_set("--scheduler is '%s'; it must be HOST or HOST:PORT", scheduler_text);
-		return usage_error(program);
-	}
 	if (hosts_read(&hosts, hostfile))
 		return usage_error(program);
-	examine_cluster(&report, &hosts, &scheduler, timeout);
+	examine_cluster(&report, &hosts, scheduler, timeout);
 	hosts_free(&hosts);
 	return report_finish(&report, json);
 }
 
 int command_doctor(int argc, char **argv)
 {
-	const char *hostfile = NULL, *scheduler = NULL;
+	const char *hostfile = NULL;
+	struct host_port scheduler = {0};
 	int timeout = DEFAULT_TIMEOUT;
-	bool json = false, help = false;
+	bool json = false;
 	const struct flag flags[] = {
 		{"hostfile", 'H', .text = &hostfile},
-		{"scheduler", .text = &scheduler},
+		{"scheduler", .address = &scheduler},
 		{"timeout", .number = &timeout, .low = 1, .high = LONGEST_TIMEOUT},
 		{"json", .given = &json},
-		{"help", 'h', .given = &help},
 		{0},
 	};
 
-	if (sodium_init() < 0) {
-		kvi_error_set("libsodium can't start");
-		return runtime_error(program);
-	}
-	signal(SIGCHLD, SIG_DFL); /* were it ignored, no child's ending could be learnt */
 	if (argc == 2 && !strcmp(argv[1], AGENT_FLAG))
 		return answer_requests();
-
-	int status = flags_parse_all(argc, argv, flags, excluded);
-
-	if (help)
-		return flags_help(usage, excluded);
-	if (!status && scheduler && !hostfile)
-		status = kvi_fail(-EINVAL, "--scheduler needs -H");
-	if (status)
+	command_parse(&(struct command){program, usage, flags, .without_options = excluded}, argc,
+		      argv);
+	if ((scheduler.host[0] || scheduler.port) && !hostfile) {
+		kvi_error_set("--scheduler needs -H");
 		return usage_error(program);
-	return hostfile ? report_on_hosts(hostfile, scheduler, timeout, json)
+	}
+	return hostfile ? report_on_hosts(hostfile, &scheduler, timeout, json)
 			: report_on_this_host(timeout, json);
 }

@@ -1,15 +1,8 @@
 #include "contact.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <unistd.h>
 
 #include "agent.h"
-#include "base/array.h"
-#include "base/clock.h"
-#include "base/text.h"
-#include "forked.h"
-#include "run/packet.h"
 
 /* Longer than ssh's own limit for connecting, whose message says more than ours. */
 #define LOGIN_TIME (11 * SECOND)
@@ -19,111 +12,66 @@
 
 void contact_open(struct contact *contact, const struct host *host)
 {
-	*contact = (struct contact){.name = host_text(host)};
+	struct words ssh = {0};
+	const struct remote_command command = {&ssh, .through_shell = true,
+					       .arguments = "doctor " AGENT_FLAG};
 
-	int status = remote_start_ssh(&contact->remote, host, "doctor " AGENT_FLAG);
-
-	if (status) {
-		kvi_failure_set(&contact->lost, status, "%s", kvl_error());
-		return;
-	}
-	fcntl(contact->remote.input, F_SETFL, O_NONBLOCK);
-	fcntl(contact->remote.output, F_SETFL, O_NONBLOCK);
-	fcntl(contact->remote.errors, F_SETFL, O_NONBLOCK);
+	*contact = (struct contact){.name = host_text(host), .ssh.errors_fd = -1};
+	ssh_add_command(&ssh, host);
+	words_add_all(&ssh, "--", host->name);
+	keep_failure(&contact->lost, remote_start(&contact->ssh, &contact->conduit, &command));
+	words_free(&ssh);
 }
 
-/* Returns whether there may be more. */
-static bool read_errors(struct contact *contact)
+static void hang_up(struct contact *contact, uint64_t deadline)
 {
-	char text[sizeof(contact->errors) / 2];
-	ssize_t got = read(contact->remote.errors, text, sizeof(text) - 1);
-	size_t used = strlen(contact->errors);
-
-	if (got == 0)
-		close_fd(&contact->remote.errors);
-	if (got <= 0)
-		return false;
-	if (used > sizeof(text))
-		memmove(contact->errors, contact->errors + used - sizeof(text), sizeof(text) + 1);
-	kvi_text_append(contact->errors, sizeof(contact->errors), "%.*s", (int)got, text);
-	return true;
-}
-
-/* Returns ssh's wait status. */
-static int hang_up(struct contact *contact, uint64_t deadline)
-{
-	enum { READS_OF_A_FULL_PIPE = 256 };
-	struct remote *remote = &contact->remote;
-
-	close_fd(&remote->input);
-
-	int ending = end_child(remote->pid, deadline);
-
-	for (int i = 0; i < READS_OF_A_FULL_PIPE && read_errors(contact); i++)
-		continue;
-	close_fd(&remote->output);
-	close_fd(&remote->errors);
-	remote->pid = 0;
-	return ending;
+	close_fd(&contact->conduit.write_fd);
+	subprocess_finish(&contact->ssh, deadline);
+	conduit_close(&contact->conduit);
 }
 
 /* With this thread's error as the cause. */
 static void lose(struct contact *contact, int status)
 {
-	kvi_failure_set(&contact->lost, status, "%s", kvl_error());
+	keep_failure(&contact->lost, status);
 	contact->awaited = false;
-	if (contact->remote.pid)
-		hang_up(contact, 0);
+	hang_up(contact, 0);
 }
 
-static void drop_output(struct contact *contact, size_t bytes)
+static int take_reply(struct contact *contact, struct queue *output)
 {
-	contact->length -= bytes;
-	memmove(contact->output, contact->output + bytes, contact->length);
-}
+	while (queue_length(output) && output->bytes[output->start] == ' ')
+		output->start++;
 
-static int parse_output(struct contact *contact)
-{
-	ssize_t skipped =
-		contact->greeted ? 0 : remote_skip_greeting(contact->output, contact->length);
-
-	if (skipped < 0 || (!skipped && !contact->greeted))
-		return (int)skipped;
-	contact->greeted = true;
-	while ((size_t)skipped < contact->length && contact->output[skipped] == ' ')
-		skipped++;
-	drop_output(contact, skipped);
-
-	const char *end = memchr(contact->output, '\n', contact->length);
+	const char *line = output->bytes + output->start;
+	const char *end = memchr(line, '\n', queue_length(output));
 
 	if (!end)
-		return 0;
-	contact->reply = json_loadb(contact->output, end - contact->output, 0, NULL);
+		return queue_length(output) > MAX_OUTPUT
+			       ? kvi_fail(-EBADMSG, "it prints without end")
+			       : 0;
+	contact->reply = json_loadb(line, end - line, 0, NULL);
 	contact->awaited = false;
-	drop_output(contact, end + 1 - contact->output);
+	output->start += end + 1 - line;
 	return contact->reply ? 0 : kvi_fail(-EBADMSG, "its answer is not that of kvlane doctor");
 }
 
 static int read_output(struct contact *contact)
 {
-	const size_t piece = 16 * KiB;
+	struct conduit *conduit = &contact->conduit;
 
-	if (contact->length > MAX_OUTPUT)
-		return kvi_fail(-EBADMSG, "it prints without end");
-	if (!array_reserve(contact->output, contact->capacity, contact->length + piece))
+	conduit_receive(conduit);
+	if (conduit->out_of_memory)
 		return kvi_fail_memory("a host's answer");
-
-	ssize_t got = read(contact->remote.output, contact->output + contact->length, piece);
-
-	if (got < 0 && (errno == EAGAIN || errno == EINTR))
-		return 0;
-	if (got <= 0) {
-		int ending = hang_up(contact, clock_now() + TIME_TO_END);
-
-		return remote_explain("ssh", ending, contact->errors);
+	if (conduit->read_fd < 0) {
+		hang_up(contact, clock_now() + TIME_TO_END);
+		return remote_explain("ssh", &contact->ssh);
 	}
-	contact->length += got;
-	return parse_output(contact);
+
+	int greeted = contact->greeted ? 1 : remote_take_greeting(&conduit->received);
+
+	contact->greeted = greeted > 0;
+	return contact->greeted ? take_reply(contact, &conduit->received) : greeted;
 }
 
 /* A request is far smaller than a pipe, which the agent has emptied. */
@@ -134,12 +82,8 @@ static int send_request(struct contact *contact)
 	if (!text)
 		return kvi_fail_memory("a request");
 
-	size_t length = strlen(text);
-
-	text[length++] = '\n';
-
 	/* If ssh has gone, the end of its output will say why. */
-	bool sent = write(contact->remote.input, text, length) == (ssize_t)length || errno == EPIPE;
+	bool sent = dprintf(contact->conduit.write_fd, "%s\n", text) > 0 || errno == EPIPE;
 
 	free(text);
 	return sent ? 0 : kvi_fail(-EIO, "the KVLANE_* and DMLC_* variables are too long to send");
@@ -166,7 +110,7 @@ static void attend(struct contact *contact, const struct pollfd watched[2], uint
 	int status = 0;
 
 	if (watched[1].revents)
-		read_errors(contact);
+		subprocess_read_errors(&contact->ssh);
 	if (watched[0].revents)
 		status = read_output(contact);
 	if (watched[0].revents && contact->greeted)
@@ -190,9 +134,10 @@ static bool wait_once(struct contact *contacts, size_t count, struct pollfd *wat
 		const struct contact *contact = &contacts[i];
 		bool awaited = contact->awaited;
 
-		watched[2 * i] = (struct pollfd){awaited ? contact->remote.output : -1, POLLIN, 0};
+		watched[2 * i] =
+			(struct pollfd){awaited ? contact->conduit.read_fd : -1, POLLIN, 0};
 		watched[2 * i + 1] =
-			(struct pollfd){awaited ? contact->remote.errors : -1, POLLIN, 0};
+			(struct pollfd){awaited ? contact->ssh.errors_fd : -1, POLLIN, 0};
 		if (awaited)
 			deadline = min_u64(deadline, contact->deadline);
 	}
@@ -234,13 +179,10 @@ void contacts_close(struct contact *contacts, size_t count)
 	uint64_t deadline = clock_now() + TIME_TO_END;
 
 	for (size_t i = 0; i < count; i++)
-		if (contacts[i].remote.pid)
-			close_fd(&contacts[i].remote.input);
+		close_fd(&contacts[i].conduit.write_fd);
 	for (size_t i = 0; i < count; i++) {
-		if (contacts[i].remote.pid)
-			hang_up(&contacts[i], deadline);
+		hang_up(&contacts[i], deadline);
 		json_decref(contacts[i].request);
 		json_decref(contacts[i].reply);
-		free(contacts[i].output);
 	}
 }

@@ -1,10 +1,8 @@
 /* The doctor's end of its talk with each host's agent. */
 #pragma once
 
-#include <jansson.h>
-
-#include "base/error.h"
 #include "run/remote.h"
+#include "support/json.h"
 
 struct contact {
 	struct host_text name;
@@ -12,12 +10,10 @@ struct contact {
 	json_t *reply;       /* to the last request; NULL if there was none, or the host is lost */
 	struct failure lost; /* -EPROTO before the greeting is another version */
 
-	struct remote remote;
+	struct subprocess ssh;
+	struct conduit conduit;
 	bool greeted, awaited;
 	uint64_t deadline;
-	char *output;
-	size_t length, capacity;
-	char errors[1024]; /* the end of ssh's stderr */
 };
 
 void contact_open(struct contact *contact, const struct host *host);

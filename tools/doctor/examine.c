@@ -1,10 +1,7 @@
 #include "examine.h"
 
-#include <stdio.h>
-
-#include "base/clock.h"
 #include "judge.h"
-#include "net/auth.h"
+#include "support/settings.h"
 #include "trial.h"
 
 static void gather_host_call(const void *task, int fd)
@@ -59,12 +56,11 @@ static void try_link(struct report *report, enum transport transport, const char
 	struct trial trial = {transport, .server.host = "127.0.0.1", .timeout = timeout};
 	struct forked server = {0}, worker = {0};
 	struct outcome outcome;
-	struct phrase link;
+	const struct phrase link =
+		phrase_of("%s%s%s", kvi_transport_name(transport), *device ? " on " : "", device);
 
-	snprintf(link.text, sizeof(link.text), "%s%s%s", kvi_transport_name(transport),
-		 *device ? " on " : "", device);
 	kvi_text_copy(trial.device, sizeof(trial.device), device);
-	kvi_token_invent(trial.token);
+	make_token(trial.token);
 	if (trial_start_server(&server, &trial, &outcome) && trial_await(&server, &outcome)) {
 		trial.server.port = outcome.port;
 		if (trial_start_worker(&worker, &trial, &outcome))

@@ -1,8 +1,8 @@
 /* The examination of this host: gather, judge, and try each link over loopback. */
 #pragma once
 
-#include "facts.h"
 #include "report.h"
+#include "support/facts.h"
 
 struct examination {
 	struct host_facts host;

@@ -1,8 +1,8 @@
 /* From facts to findings. Nothing here looks at the machine. */
 #pragma once
 
-#include "facts.h"
 #include "report.h"
+#include "support/facts.h"
 
 void judge_host(struct report *report, const struct host_facts *host);
 void judge_rdma(struct report *report, const struct host_facts *host,

@@ -40,7 +40,7 @@ static void judge_isa(struct report *report, const struct host_facts *host)
 static void judge_numa(struct report *report, const struct host_facts *host)
 {
 	unsigned cpus = 0, allowed = 0;
-	char nodes[1024] = "";
+	char nodes[768] = "";
 
 	if (host->topology_fault[0]) {
 		report_add(report, GRADE_FAILURE, "numa", "%s", host->topology_fault);
@@ -52,8 +52,8 @@ static void judge_numa(struct report *report, const struct host_facts *host)
 		cpus += node->cpus;
 		allowed += node->allowed_cpus;
 		kvi_text_append(nodes, sizeof(nodes), "%snode %u has %u CPU%s and %s",
-				nodes[0] ? "; " : "", node->index, node->cpus,
-				node->cpus == 1 ? "" : "s", kvi_bytes_text(node->bytes).text);
+				nodes[0] ? "; " : "", node->index, node->cpus, plural(node->cpus),
+				kvi_bytes_text(node->bytes).text);
 	}
 	if (allowed == 1 && cpus > 1) {
 		report_add(

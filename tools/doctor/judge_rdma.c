@@ -1,6 +1,4 @@
 /* A port's checks go from the device upwards, and stop at the first that explains the rest. */
-#include <stdio.h>
-
 #include "judge.h"
 
 #define AMPLE_MEMLOCK GiB
@@ -51,7 +49,7 @@ static bool judge_state(const struct verdict *verdict)
 
 	if (port->state == IBV_PORT_ACTIVE) {
 		if (port->gigabits)
-			snprintf(speed.text, sizeof(speed.text), " at %u Gb/s", port->gigabits);
+			speed = phrase_of(" at %u Gb/s", port->gigabits);
 		report_add(report, GRADE_OK, "port", "%s (%s) is active%s", verdict->name.text,
 			   fabric, speed.text);
 		return true;
@@ -264,8 +262,7 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 		struct verdict verdict = {report, port,
 					  .unusable = any_usable ? GRADE_NOTE : GRADE_WARNING};
 
-		snprintf(verdict.name.text, sizeof(verdict.name.text), "%s port %u", port->device,
-			 port->number);
+		verdict.name = phrase_of("%s port %u", port->device, port->number);
 		if (!judge_device(&verdict) || !judge_state(&verdict) ||
 		    !judge_address(&verdict, rdma->cm_error))
 			continue;

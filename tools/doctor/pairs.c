@@ -3,12 +3,10 @@
  * works for the few after it, so that no host is crowded however many there are. A batch goes over
  * TCP, and then, where that worked, over each RDMA device of the serving host.
  */
-#include <stdio.h>
-
 #include "agent.h"
 #include "cluster.h"
 #include "examine.h"
-#include "settings.h"
+#include "support/settings.h"
 #include "trial.h"
 
 struct pair {
@@ -43,9 +41,9 @@ static void advise(const struct pass *pass, const struct pair *pair, const json_
 {
 	struct report *report = pass->cluster->report;
 	const char *server = pass->cluster->contacts[pair->server].name.text;
-	int stage = number_field(outcome, "stage");
+	int stage = integer_at(outcome, "stage");
 
-	if (advise_on_any_link(report, number_field(outcome, "error")))
+	if (advise_on_any_link(report, integer_at(outcome, "error")))
 		return;
 	if (stage == STAGE_LISTEN)
 		report_remedy(report, "see the findings of %s, and set the interface option",
@@ -70,13 +68,13 @@ static void report_failure(const struct pass *pass, struct pair *pair, const jso
 	const struct contact *contacts = pass->cluster->contacts;
 	const char *from = contacts[pair->worker].name.text, *to = contacts[pair->server].name.text;
 	const json_t *device = device_of(pass, pair);
-	bool on_device = device && number_field(outcome, "stage") == STAGE_TRANSFER;
-	const char *address = json_field(on_device ? device : outcome, "address");
+	bool on_device = device && integer_at(outcome, "stage") == STAGE_TRANSFER;
+	const char *address = text_at(on_device ? device : outcome, "address");
 	struct report *report = pass->cluster->report;
 
 	report_add(report, GRADE_FAILURE, "pair", "%s can't reach %s at %s over %s%s%s: %s", from,
 		   to, address, kvi_transport_name(pass->link), device ? " on " : "",
-		   json_field(device, "name"), json_field(outcome, "message"));
+		   text_at(device, "name"), text_at(outcome, "message"));
 	report_detail(report, "from", from);
 	report_detail(report, "to", to);
 	report_detail(report, "address", address);
@@ -109,7 +107,7 @@ static json_t *take_outcome(const struct pass *pass, struct pair *pair, size_t h
 		return NULL;
 	if (!outcome)
 		kvi_failure_set(&contact->lost, -EBADMSG, "its answer lacks a trial");
-	else if (number_field(outcome, "error"))
+	else if (integer_at(outcome, "error"))
 		report_failure(pass, pair, outcome);
 	pair->going &= outcome != NULL;
 	return pair->going ? outcome : NULL;
@@ -137,8 +135,8 @@ static void run_pass(const struct pass *pass)
 			pair->place = add_to_request(
 				&cluster->contacts[pair->server], "serve",
 				json_pack("{ss ss ss}", "link", link, "device",
-					  json_field(device_of(pass, pair), "name"), "toward",
-					  json_field(cluster->profiles[pair->worker], "address")));
+					  text_at(device_of(pass, pair), "name"), "toward",
+					  text_at(cluster->profiles[pair->worker], "address")));
 	}
 	contacts_exchange(cluster->contacts, cluster->count, cluster->timeout);
 
@@ -149,8 +147,8 @@ static void run_pass(const struct pass *pass)
 			pair->place =
 				add_to_request(&cluster->contacts[pair->worker], "work",
 					       json_pack("{ss ss si}", "link", link, "address",
-							 json_field(server, "address"), "port",
-							 number_field(server, "port")));
+							 text_at(server, "address"), "port",
+							 integer_at(server, "port")));
 	}
 	contacts_exchange(cluster->contacts, cluster->count, cluster->timeout);
 

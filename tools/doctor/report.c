@@ -1,46 +1,17 @@
 #include "report.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 
-#include "base/text.h"
-
-enum { TEXT_BYTES = 2048, INDENT = 22, WIDTH = 78 };
+enum { INDENT = 22, WIDTH = 78 };
 
 static const char *const grade_names[GRADE_COUNT] = {"ok", "note", "warning", "failure"};
-
-json_t *json_text(const char *text)
-{
-	char clean[TEXT_BYTES];
-
-	kvi_text_copy(clean, sizeof(clean), text);
-	kvi_text_sanitize(clean, sizeof(clean));
-	if (!kvi_text_is_name(clean, sizeof(clean)))
-		for (char *c = clean; *c; c++)
-			if ((unsigned char)*c > 0x7f)
-				*c = '?';
-	return json_string(clean);
-}
-
-const char *json_field(const json_t *object, const char *name)
-{
-	const char *text = json_string_value(json_object_get(object, name));
-
-	return text ? text : "";
-}
-
-int number_field(const json_t *object, const char *name)
-{
-	return (int)json_integer_value(json_object_get(object, name));
-}
 
 /* GRADE_COUNT if it has none. */
 static enum grade grade_of(const json_t *finding)
 {
 	enum grade grade = GRADE_OK;
 
-	while (grade < GRADE_COUNT &&
-	       strcmp(json_field(finding, "status"), grade_names[grade]) != 0)
+	while (grade < GRADE_COUNT && strcmp(text_at(finding, "status"), grade_names[grade]) != 0)
 		grade++;
 	return grade;
 }
@@ -49,12 +20,12 @@ void report_detail(struct report *report, const char *name, const char *text)
 {
 	json_t *last = json_array_get(report->findings, json_array_size(report->findings) - 1);
 
-	report->incomplete |= json_object_set_new(last, name, json_text(text)) < 0;
+	report->incomplete |= json_object_set_new(last, name, string_of(text)) < 0;
 }
 
 void report_add(struct report *report, enum grade grade, const char *check, const char *format, ...)
 {
-	char message[TEXT_BYTES];
+	char message[JSON_TEXT_MAX];
 	va_list args;
 
 	va_start(args, format);
@@ -72,7 +43,7 @@ void report_add(struct report *report, enum grade grade, const char *check, cons
 
 void report_remedy(struct report *report, const char *format, ...)
 {
-	char remedy[TEXT_BYTES];
+	char remedy[JSON_TEXT_MAX];
 	va_list args;
 
 	va_start(args, format);
@@ -83,15 +54,15 @@ void report_remedy(struct report *report, const char *format, ...)
 
 bool report_merge(struct report *report, const json_t *findings)
 {
-	for (size_t i = 0; i < json_array_size(findings); i++) {
-		const json_t *finding = json_array_get(findings, i);
+	const json_t *finding;
 
+	for_each_item(finding, findings) {
 		if (grade_of(finding) == GRADE_COUNT)
 			return false;
-		report_add(report, grade_of(finding), json_field(finding, "check"), "%s",
-			   json_field(finding, "message"));
-		if (*json_field(finding, "remedy"))
-			report_detail(report, "remedy", json_field(finding, "remedy"));
+		report_add(report, grade_of(finding), text_at(finding, "check"), "%s",
+			   text_at(finding, "message"));
+		if (*text_at(finding, "remedy"))
+			report_detail(report, "remedy", text_at(finding, "remedy"));
 	}
 	return json_array_size(findings) > 0;
 }
@@ -140,23 +111,22 @@ static void print_text(const struct report *report)
 	size_t failures = count_grade(report, GRADE_FAILURE);
 	size_t warnings = count_grade(report, GRADE_WARNING);
 	const char *heading = NULL;
+	const json_t *finding;
 
-	for (size_t i = 0; i < json_array_size(report->findings); i++) {
-		const json_t *finding = json_array_get(report->findings, i);
-		const char *host = json_field(finding, "host");
+	for_each_item(finding, report->findings) {
+		const char *host = text_at(finding, "host");
 
 		if (!heading || strcmp(heading, host) != 0)
 			printf("%s%s:\n", heading ? "\n" : "", *host ? host : "Between the hosts");
 		heading = host;
-		printf("  %-7s %-11s ", json_field(finding, "status"),
-		       json_field(finding, "check"));
-		print_wrapped(json_field(finding, "message"), 0);
-		if (*json_field(finding, "remedy"))
-			print_wrapped(json_field(finding, "remedy"),
+		printf("  %-7s %-11s ", text_at(finding, "status"), text_at(finding, "check"));
+		print_wrapped(text_at(finding, "message"), 0);
+		if (*text_at(finding, "remedy"))
+			print_wrapped(text_at(finding, "remedy"),
 				      printf("%*sRemedy: ", INDENT, "") - INDENT);
 	}
-	printf("\n%zu failure%s, %zu warning%s\n", failures, failures == 1 ? "" : "s", warnings,
-	       warnings == 1 ? "" : "s");
+	printf("\n%zu failure%s, %zu warning%s\n", failures, plural(failures), warnings,
+	       plural(warnings));
 }
 
 static void print_json(struct report *report)

@@ -1,9 +1,7 @@
 /* Findings, kept as the JSON that --json prints and that a host sends to the doctor who asked. */
 #pragma once
 
-#include <jansson.h>
-
-#include "base/util.h"
+#include "support/json.h"
 
 enum grade {
 	GRADE_OK,
@@ -32,9 +30,3 @@ enum grade report_worst(const struct report *report);
 
 /* Prints and frees the report, and returns the exit status. */
 int report_finish(struct report *report, bool as_json);
-
-/* A JSON string, with '?' for what isn't UTF-8 and for what a terminal would act on. */
-json_t *json_text(const char *text);
-/* These give "" and 0 unless the object has such a field. */
-const char *json_field(const json_t *object, const char *name);
-int number_field(const json_t *object, const char *name);

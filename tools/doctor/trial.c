@@ -1,14 +1,12 @@
 #include "trial.h"
 
 #include <poll.h>
-#include <pthread.h>
-#include <stdio.h>
 
-#include "base/clock.h"
-#include "run/reserve.h"
-#include "settings.h"
+#include "support/network.h"
+#include "support/settings.h"
+#include "support/words.h"
 
-enum { ELEMENTS = TRIAL_BYTES / sizeof(uint32_t), SETTING_BYTES = 320 };
+enum { ELEMENTS = TRIAL_BYTES / sizeof(uint32_t) };
 
 static uint64_t trial_time_limit(int timeout)
 {
@@ -17,59 +15,45 @@ static uint64_t trial_time_limit(int timeout)
 
 static int open_node(const struct trial *trial, enum kvl_role role, kvl_node **node)
 {
-	char text[7][SETTING_BYTES];
-	const char *settings[16] = {
-		text[6],   "rank=0", "workers=1", "servers=1", "observer=off", "lanes=1",
-		"auth=on", text[0],  text[1],     text[2],     text[3],        text[4],
-	};
-	size_t count = 12;
-	bool v6 = strchr(trial->server.host, ':');
+	struct words settings = {0};
 
-	snprintf(text[0], SETTING_BYTES, "scheduler=%s%s%s:%u", v6 ? "[" : "", trial->server.host,
-		 v6 ? "]" : "", trial->server.port);
-	snprintf(text[1], SETTING_BYTES, "token=%s", trial->token);
-	snprintf(text[2], SETTING_BYTES, "transport=%s", kvi_transport_name(trial->transport));
+	words_add_all(&settings, "rank=0", "workers=1", "servers=1", "observer=off", "lanes=1",
+		      "auth=on");
+	words_add(&settings, "role=%s", kvi_role_name(role));
+	words_add(&settings, "scheduler=%s:%u", bracketed(trial->server.host).text,
+		  trial->server.port);
+	words_add(&settings, "token=%s", trial->token);
+	words_add(&settings, "transport=%s", kvi_transport_name(trial->transport));
 	/* The others wait until they are stopped: the worker's host may be slow to get its turn. */
-	snprintf(text[3], SETTING_BYTES, "start_timeout=%d",
-		 role == KVL_ROLE_WORKER ? trial->timeout : 0);
-	snprintf(text[4], SETTING_BYTES, "peer_timeout=%d", trial->timeout);
-	snprintf(text[5], SETTING_BYTES, "device=%s", trial->device);
-	snprintf(text[6], SETTING_BYTES, "role=%s", kvi_role_name(role));
+	words_add(&settings, "start_timeout=%d", role == KVL_ROLE_WORKER ? trial->timeout : 0);
+	words_add(&settings, "peer_timeout=%d", trial->timeout);
 	if (trial->device[0])
-		settings[count++] = text[5];
+		words_add(&settings, "device=%s", trial->device);
 	if (!getenv("KVLANE_LOG"))
-		settings[count++] = "log=off";
-	return kvl_open(node, settings);
+		words_add(&settings, "log=off");
+
+	int status = words_check(&settings);
+
+	if (!status)
+		status = kvl_open(node, (const char *const *)settings.items);
+	words_free(&settings);
+	return status;
 }
 
 int trial_knock(const struct trial *trial)
 {
-	struct address_list list;
-	int fd = kvi_address_resolve(trial->server.host, trial->server.port, &list);
-
-	if (!fd)
-		fd = kvi_socket_connect(&list.items[0], clock_now() + trial->timeout * SECOND);
-	kvi_socket_close(fd);
-	return fd < 0 ? fd : 0;
+	return try_connect(&trial->server, clock_now() + trial->timeout * SECOND);
 }
 
 /* Within the `ports` option, since a firewall may leave no others open. It is held until exit. */
 static int choose_port(struct trial *trial)
 {
 	struct options options;
-	struct address address;
 	int fd = load_settings(&options);
 
-	if (fd)
-		return fd;
-	fd = -EADDRINUSE;
-	for (unsigned port = options.ports.first; port <= options.ports.last && fd == -EADDRINUSE;
-	     port++)
-		fd = reserve_address(&address, trial->server.host, port, "", NULL);
-	if (fd < 0)
-		return fd;
-	trial->server.port = kvi_address_port(&address);
-	return 0;
+	if (!fd)
+		fd = reserve_port(&trial->server, options.ports.first, options.ports.last);
+	return fd < 0 ? fd : 0;
 }
 
 struct service {
@@ -85,7 +69,7 @@ static void *run_scheduler(void *argument)
 	int status = open_node(&service->trial, KVL_ROLE_SCHEDULER, &node);
 
 	if (status) {
-		kvi_failure_set(&service->failure, status, "%s", kvl_error());
+		keep_failure(&service->failure, status);
 		service->failed = true;
 	} else {
 		kvl_serve(node);
@@ -117,13 +101,11 @@ static void serve(const void *task, int fd)
 	service.trial = *(const struct trial *)task;
 	forget_job();
 	/* The lane then listens where the scheduler does. */
-	unsetenv("KVLANE_INTERFACE");
-	unsetenv("DMLC_INTERFACE");
+	unset_variables((const char *[]){"KVLANE_INTERFACE", "DMLC_INTERFACE", NULL});
 
 	int status = start_scheduler(&service, &scheduler);
 
-	if (status)
-		kvi_failure_set(&outcome.failure, status, "%s", kvl_error());
+	keep_failure(&outcome.failure, status);
 	outcome.port = service.trial.server.port;
 	forked_reply(fd, &outcome, sizeof(outcome));
 	if (status)
@@ -191,15 +173,13 @@ static void work(const void *task, int fd)
 		status = exchange(node);
 	if (!status)
 		status = kvl_close(node);
-	if (status)
-		kvi_failure_set(&outcome.failure, status, "%s", kvl_error());
+	keep_failure(&outcome.failure, status);
 	forked_reply(fd, &outcome, sizeof(outcome));
 }
 
 static bool record(struct outcome *outcome, int status)
 {
-	if (status)
-		kvi_failure_set(&outcome->failure, status, "%s", kvl_error());
+	keep_failure(&outcome->failure, status);
 	return !outcome->failure.status;
 }
 

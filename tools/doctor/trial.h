@@ -4,9 +4,7 @@
  */
 #pragma once
 
-#include "base/error.h"
-#include "base/options.h"
-#include "forked.h"
+#include "support/forked.h"
 
 #define TRIAL_BYTES MiB
 

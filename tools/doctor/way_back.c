@@ -1,12 +1,11 @@
-#include <unistd.h>
+#include <sys/socket.h>
 
 #include "cluster.h"
-#include "run/reserve.h"
-#include "settings.h"
+#include "support/network.h"
+#include "support/settings.h"
 
 /* Where kvlane run would. Nothing is accepted: the kernel's handshake is the whole test. */
-static int listen_for_hosts(const struct cluster *cluster, const struct host_port *scheduler,
-			    struct address *address)
+static int listen_for_hosts(const struct cluster *cluster, struct host_port *address)
 {
 	struct words peers = {0};
 	struct options options;
@@ -14,24 +13,24 @@ static int listen_for_hosts(const struct cluster *cluster, const struct host_por
 	load_settings(&options);
 	for (size_t i = 0; i < cluster->count; i++)
 		if (is_ready(cluster, i))
-			words_add(&peers, "%s", json_field(cluster->profiles[i], "address"));
+			words_add(&peers, "%s", text_at(cluster->profiles[i], "address"));
 
 	int fd = words_check(&peers);
 
 	if (!fd)
-		fd = reserve_address(address, scheduler->host, scheduler->port, options.interface,
-				     peers.items);
+		fd = reserve_address(address, options.interface, peers.items);
 	words_free(&peers);
 	if (fd < 0 || listen(fd, SOMAXCONN) == 0)
 		return fd;
 
-	int status = kvi_fail_errno("can't listen on %s", kvi_address_text(address).text);
+	int status = kvi_fail_errno("can't listen on %s:%u", bracketed(address->host).text,
+				    address->port);
 
 	close(fd);
 	return status;
 }
 
-static void report_knocks(const struct cluster *cluster, const struct address *address)
+static void report_knocks(const struct cluster *cluster, const struct host_port *address)
 {
 	struct report *report = cluster->report;
 	size_t passed = 0;
@@ -39,24 +38,24 @@ static void report_knocks(const struct cluster *cluster, const struct address *a
 	for (size_t i = 0; i < cluster->count; i++) {
 		const struct contact *contact = &cluster->contacts[i];
 
-		if (!number_field(contact->reply, "error")) {
+		if (!integer_at(contact->reply, "error")) {
 			passed += contact->reply != NULL;
 			continue;
 		}
 		report_add(report, GRADE_FAILURE, "scheduler",
 			   "%s can't reach this machine, where kvlane run keeps the scheduler: %s",
-			   contact->name.text, json_field(contact->reply, "message"));
+			   contact->name.text, text_at(contact->reply, "message"));
 		report_remedy(report, "give --scheduler an address and a port of this machine that "
 				      "the hosts can reach, or start jobs from one of the hosts");
 	}
 	if (passed)
 		report_add(report, GRADE_OK, "scheduler", "%zu host%s can reach this machine at %s",
-			   passed, passed == 1 ? "" : "s", kvi_address_host(address).text);
+			   passed, plural(passed), address->host);
 }
 
 void try_way_back(const struct cluster *cluster, const struct host_port *scheduler)
 {
-	struct address address;
+	struct host_port address = *scheduler;
 	bool any_ready = false;
 
 	for (size_t i = 0; i < cluster->count; i++)
@@ -64,7 +63,7 @@ void try_way_back(const struct cluster *cluster, const struct host_port *schedul
 	if (!any_ready)
 		return;
 
-	int fd = listen_for_hosts(cluster, scheduler, &address);
+	int fd = listen_for_hosts(cluster, &address);
 
 	if (fd < 0) {
 		report_add(cluster->report, GRADE_FAILURE, "scheduler", "%s", kvl_error());
@@ -74,9 +73,9 @@ void try_way_back(const struct cluster *cluster, const struct host_port *schedul
 	}
 	for (size_t i = 0; i < cluster->count; i++)
 		if (is_ready(cluster, i))
-			cluster->contacts[i].request = json_pack(
-				"{s{ss si}}", "knock", "address", kvi_address_host(&address).text,
-				"port", kvi_address_port(&address));
+			cluster->contacts[i].request =
+				json_pack("{s{ss si}}", "knock", "address", address.host, "port",
+					  address.port);
 	contacts_exchange(cluster->contacts, cluster->count, cluster->timeout);
 	close(fd);
 	report_knocks(cluster, &address);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "checkpoint/io.h"
+#include "support/base.h"
 
 /* A process has one at a time, since it takes over the signals that would end it. */
 void draft_open(struct output *output, int folder_fd, const char *folder, const char *name);

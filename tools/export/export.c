@@ -1,10 +1,10 @@
 #include "export.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "checkpoint/safetensors.h"
 #include "draft.h"
+#include "support/json.h"
 
 #define BLOB_ARRAY "__blob__"
 
@@ -213,8 +213,7 @@ static int write_file(const struct checkpoint *checkpoint, struct merged_key *ke
 
 	int status = write_arrays(&merger, keys);
 
-	if (status)
-		kvi_failure_set(&merger.output.failure, status, "%s", kvl_error());
+	keep_failure(&merger.output.failure, status);
 	kvi_reader_close(&merger.reader);
 	free(merger.block);
 	status = draft_close(&merger.output, folder, name);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/read.h"
+#include "support/base.h"
 
 /* The arrays of one key in the merged file. */
 struct merged_key {

@@ -2,15 +2,13 @@
 
 #include <poll.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/error.h"
 #include "child.h"
-#include "cluster/verdict.h"
 #include "core.h"
 #include "descendants.h"
 #include "orders.h"
-#include "process.h"
+#include "support/process.h"
+#include "support/verdict.h"
 
 #define STOP_TIME (3 * SECOND)
 /* Nothing wakes us when a process ends that isn't our own child. */
@@ -79,7 +77,7 @@ static void pass_verdicts(struct agent *agent)
 {
 	struct job_verdict verdict;
 
-	while (kvi_verdict_receive(agent->verdict_fd, &verdict))
+	while (verdict_receive(agent->verdict_fd, &verdict))
 		conduit_send(&agent->conduit,
 			     PACKET(NEWS_VERDICT, 0, 0, sizeof(verdict), (const char *)&verdict));
 }

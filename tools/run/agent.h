@@ -16,7 +16,7 @@
 int agent_main(void);
 
 /* Forks one for this machine, which shares our stdin and stderr. */
-int agent_fork(struct remote *agent);
+int agent_fork(struct subprocess *agent, struct conduit *conduit);
 
 /* Serves the launcher on these descriptors until nothing of the job is left. */
 void agent_serve(int read_fd, int write_fd);

@@ -1,62 +1,41 @@
 /* The two ways in which an agent comes to be. */
-#include <fcntl.h>
-#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <termios.h>
-#include <unistd.h>
 
 #include "agent.h"
-#include "base/error.h"
 #include "descendants.h"
-#include "flags.h"
 #include "packet.h"
-#include "process.h"
+#include "support/command.h"
+#include "support/process.h"
+#include "support/settings.h"
 
-static _Noreturn void become_agent(int read_fd, int write_fd, pid_t parent)
+static _Noreturn void become_agent(int read_fd, int write_fd)
 {
 	/* Out of the parent's group, which a terminal or timeout(1) signals as a whole. */
 	setsid();
 	prctl(PR_SET_NAME, "kvl-agent");
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	prctl(PR_SET_PDEATHSIG, AGENT_QUIT_SIGNAL);
-	if (getppid() == parent)
-		agent_serve(read_fd, write_fd);
+	agent_serve(read_fd, write_fd);
 	_exit(EXIT_SUCCESS);
 }
 
-int agent_fork(struct remote *agent)
+int agent_fork(struct subprocess *agent, struct conduit *conduit)
 {
-	int orders[2] = {-1, -1}, news[2] = {-1, -1};
-	pid_t self = getpid();
-	pid_t pid = pipe2(orders, O_CLOEXEC) || pipe2(news, O_CLOEXEC) ? -1 : fork();
-	int status = pid < 0 ? kvi_fail_errno("can't start an agent") : 0;
+	int far[2], status = conduit_open(conduit, far);
+	pid_t pid = status ? -1 : fork_tied(AGENT_QUIT_SIGNAL);
 
-	if (pid <= 0) {
-		close_fd(&orders[1]);
-		close_fd(&news[0]);
+	if (pid == 0) {
+		conduit_close(conduit);
+		become_agent(far[0], far[1]);
 	}
-	if (pid == 0)
-		become_agent(orders[0], news[1], self);
-	close_fd(&orders[0]);
-	close_fd(&news[1]);
-	*agent = (struct remote){status ? 0 : pid, orders[1], news[0], -1};
+	if (pid > 0)
+		*agent = (struct subprocess){pid, .end_signal = AGENT_QUIT_SIGNAL, .errors_fd = -1};
+	else if (!status)
+		status = kvi_fail_errno("can't start an agent");
+	close_fd(&far[0]);
+	close_fd(&far[1]);
 	return status;
-}
-
-/* mpirun's variables describe the agent, as rank 0 of 1, and would mislead the job's programs. */
-static void forget_mpi(void)
-{
-	static const char *const prefixes[] = {"OMPI_", "PMI_", "PMIX_"};
-	struct words names = {0};
-
-	for (char **variable = environ; *variable; variable++)
-		for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++)
-			if (!strncmp(*variable, prefixes[i], strlen(prefixes[i])))
-				words_add(&names, "%.*s", (int)strcspn(*variable, "="), *variable);
-	for (size_t i = 0; i < names.count; i++)
-		unsetenv(names.items[i]);
-	words_free(&names);
 }
 
 /*
@@ -84,7 +63,6 @@ int agent_main(void)
 {
 	struct termios modes;
 	sigset_t signals;
-	pid_t self = getpid();
 
 	fill_standard_fds();
 	if (isatty(STDIN_FILENO)) {
@@ -96,9 +74,9 @@ int agent_main(void)
 		cfmakeraw(&modes);
 		tcsetattr(STDOUT_FILENO, TCSANOW, &modes);
 	}
-	forget_mpi();
+	/* mpirun's variables describe the agent, as rank 0 of 1, and would mislead the job. */
+	unset_variables((const char *[]){"OMPI_*", "PMI_*", "PMIX_*", NULL});
 	raise_file_limit();
-	signal(SIGCHLD, SIG_DFL);
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
 
 	sigemptyset(&signals);
@@ -106,9 +84,9 @@ int agent_main(void)
 	add_preempting_signals(&signals);
 	sigprocmask(SIG_BLOCK, &signals, NULL);
 
-	pid_t agent = fork();
+	pid_t agent = fork_tied(AGENT_QUIT_SIGNAL);
 	if (agent == 0)
-		become_agent(STDIN_FILENO, STDOUT_FILENO, self);
+		become_agent(STDIN_FILENO, STDOUT_FILENO);
 	if (agent > 0)
 		return guard(agent, &signals);
 	kvi_error_set_errno("can't start an agent");

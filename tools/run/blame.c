@@ -1,9 +1,9 @@
 #include "blame.h"
 
-#include <stdio.h>
 #include <sys/wait.h>
 
 #include "culprit.h"
+#include "support/process.h"
 
 static void print_tail(const struct tail *tail)
 {

@@ -1,11 +1,8 @@
 #include "bootstrap.h"
 
 #include <sodium.h>
-#include <stdio.h>
 
 #include "agent.h"
-#include "base/error.h"
-#include "process.h"
 #include "sync.h"
 
 const char *bootstrap_name(enum launcher launcher)
@@ -68,28 +65,29 @@ static bool name_session_folder(void)
 	return setenv(SESSION_VARIABLE, folder, true) == 0;
 }
 
-/* A manager's own bootstraps act on signals whatever they inherit, and pass them to the agent. */
-unsigned bootstrap_flags(enum launcher launcher)
+int bootstrap_start(struct subprocess *process, struct conduit *conduit, const struct plan *plan,
+		    const struct host *host)
 {
-	if (launcher == LAUNCHER_SSH)
-		return REMOTE_THROUGH_SHELL | REMOTE_SHIELDED;
-	return launcher == LAUNCHER_SGE ? REMOTE_THROUGH_SHELL : 0;
-}
-
-int bootstrap_start(struct remote *remote, const struct plan *plan, const struct host *host)
-{
-	struct words command = {0};
+	struct words words = {0};
 	char executable[PATH_MAX];
+	const struct remote_command command = {
+		.bootstrap = &words,
+		.through_shell = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_SGE,
+		/* A manager's own commands act on signals whatever they inherit, and pass them on.
+		 */
+		.shielded = plan->launcher == LAUNCHER_SSH,
+		.executable = executable,
+		.arguments = AGENT_ARGUMENTS,
+	};
 	int status = find_remote_executable(executable, plan);
 	bool named = plan->launcher == LAUNCHER_MPI && name_session_folder();
 
-	bootstrap_add_command(&command, plan->launcher, host);
+	bootstrap_add_command(&words, plan->launcher, host);
 	if (!status)
-		status = remote_start(remote, &command, bootstrap_flags(plan->launcher), executable,
-				      AGENT_ARGUMENTS);
+		status = remote_start(process, conduit, &command);
 	if (named)
 		unsetenv(SESSION_VARIABLE);
-	words_free(&command);
+	words_free(&words);
 	return status;
 }
 

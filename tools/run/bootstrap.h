@@ -13,10 +13,8 @@ bool bootstrap_may_queue(enum launcher launcher);
 /* Adds its words, up to the command that it is to run. A NULL host is the manager's choice. */
 void bootstrap_add_command(struct words *command, enum launcher launcher, const struct host *host);
 
-int bootstrap_start(struct remote *remote, const struct plan *plan, const struct host *host);
+int bootstrap_start(struct subprocess *process, struct conduit *conduit, const struct plan *plan,
+		    const struct host *host);
 
 /* The hosts that a cluster manager has given us; none if it is to place each process itself. */
 int bootstrap_find_hosts(struct hosts *hosts, enum launcher launcher);
-
-/* How it is started: enum remote_flag. */
-unsigned bootstrap_flags(enum launcher launcher);

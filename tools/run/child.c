@@ -1,11 +1,10 @@
 #include "child.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <termios.h>
-#include <unistd.h>
 
-#include "process.h"
+#include "support/process.h"
+#include "support/subprocess.h"
 
 /* The child's side of its descriptors, by the numbers that it will know them by. */
 enum { FAR_ENDS = READY_FD + 1 };
@@ -109,14 +108,8 @@ static char **take_variables(char **strings)
 	return strings[0] && strings[1] ? strings + 1 : NULL;
 }
 
-static _Noreturn void become(struct child *child, char **strings, const int far[FAR_ENDS],
-			     pid_t parent)
+static _Noreturn void become(struct child *child, char **strings, const int far[FAR_ENDS])
 {
-	/* For when the agent and its parent are killed together. */
-	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	if (getppid() != parent)
-		_exit(EXIT_FAILURE);
-
 	char **command = take_streams(child, far) ? take_variables(strings) : NULL;
 	if (child->flags & SPAWN_SHIELDED)
 		shield_process();
@@ -131,14 +124,14 @@ static _Noreturn void become(struct child *child, char **strings, const int far[
 void child_start(struct child *child, char **strings, const struct winsize *window)
 {
 	int far[FAR_ENDS] = {-1, -1, -1, -1};
-	pid_t self = getpid();
 
 	child->output_fds[CHANNEL_OUT] = child->output_fds[CHANNEL_ERR] = -1;
 	child->input_fd = child->ready_fd = -1;
 
-	pid_t pid = open_streams(child, far, window) ? fork() : -1;
+	/* The signal is for when the agent and its parent are killed together. */
+	pid_t pid = open_streams(child, far, window) ? fork_tied(SIGKILL) : -1;
 	if (pid == 0)
-		become(child, strings, far, self);
+		become(child, strings, far);
 	if (pid < 0) {
 		child->start_errno = errno;
 		close_streams(child);

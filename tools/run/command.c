@@ -1,12 +1,9 @@
-#include <stdio.h>
-
+#include "support/command.h"
 #include "agent.h"
-#include "base/clock.h"
-#include "base/error.h"
 #include "bootstrap.h"
 #include "commands.h"
-#include "flags.h"
-#include "process.h"
+#include "support/process.h"
+#include "support/settings.h"
 #include "wrap.h"
 
 #define PROGRAM "kvlane run"
@@ -82,13 +79,6 @@ static int take_variable(void *variables, const char *flag, const char *text)
 	return words_check(variables);
 }
 
-static int take_scheduler(void *address, const char *flag, const char *text)
-{
-	if (!kvi_parse_host_port(text, address))
-		return kvi_fail(-EINVAL, "%s is '%s'; it must be HOST or HOST:PORT", flag, text);
-	return 0;
-}
-
 /* Scripts around MXNet's launcher pass Python's word for "not given". */
 static const char *unless_none(const char *value)
 {
@@ -139,7 +129,7 @@ static int choose_hosts(struct plan *plan, int launcher, const char *hosts_file)
 
 static int read_and_run(struct plan *plan, int argc, char **argv)
 {
-	bool dry_run = false, help = false;
+	bool dry_run = false;
 	int launcher = LAUNCHER_UNSAID;
 	const char *hosts_file = NULL;
 	const struct flag flags[] = {
@@ -152,20 +142,19 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 		{"env", .take = take_variable, .context = &plan->variables},
 		{"env-server", .take = take_assignment, .context = &plan->server_variables},
 		{"env-worker", .take = take_assignment, .context = &plan->worker_variables},
-		{"scheduler", .take = take_scheduler, .context = &plan->scheduler},
+		{"scheduler", .address = &plan->scheduler},
 		{"log-dir", .text = &plan->log_dir},
 		{"restarts", .number = &plan->restarts, .high = 1000000},
-		{"grace", .take = flags_take_seconds, .context = &plan->grace},
+		{"grace", .nanoseconds = &plan->grace},
 		{"wrap", .take = wrap_take, .context = plan},
 		{"dry-run", .given = &dry_run},
-		{"help", 'h', .given = &help},
 		{0},
 	};
-	int next = flags_parse(argc, argv, flags, launcher_options);
+	const struct command command = {PROGRAM, usage, flags, .without_options = launcher_options,
+					.runs_program = true};
+	int next = command_parse(&command, argc, argv);
 
-	if (help)
-		return flags_help(usage, launcher_options);
-	if (next >= 0 && !plan->workers)
+	if (!plan->workers)
 		next = kvi_fail(-EINVAL, "-n is missing: how many workers?");
 	if (next == argc)
 		next = kvi_fail(-EINVAL, "the command to run is missing");
@@ -175,9 +164,7 @@ static int read_and_run(struct plan *plan, int argc, char **argv)
 	if (next < 0 || choose_hosts(plan, launcher, unless_none(hosts_file)) || wraps_apply(plan))
 		return usage_error(PROGRAM);
 
-	const char *max_workers = getenv("KVLANE_MAX_WORKERS");
-
-	plan->elastic = max_workers && *max_workers;
+	plan->elastic = variable_value("KVLANE_MAX_WORKERS");
 	plan->command = argv + next;
 	return dry_run ? launch_dry_run(plan) : launch(plan);
 }

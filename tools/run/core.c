@@ -1,13 +1,9 @@
 #include "core.h"
 
 #include <glob.h>
-#include <limits.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-
-#include "base/file.h"
-#include "base/text.h"
 
 #define PATTERN_FILE "/proc/sys/kernel/core_pattern"
 
@@ -22,20 +18,9 @@ static bool is_crash(int signal_number)
 	return false;
 }
 
-static void read_setting(const char *path, char *text, size_t size)
-{
-	struct stat file;
-
-	if (kvi_file_read_text("setting", path, text, size, &file))
-		*text = '\0';
-	text[strcspn(text, "\n")] = '\0';
-}
-
 /* Only the pid is known of all that core(5) can put in a name; the rest matches anything. */
 static void make_wildcard(char wildcard[PATH_MAX], const char *pattern, pid_t pid)
 {
-	char uses_pid[8];
-
 	*wildcard = '\0';
 	for (const char *at = pattern; *at; at++) {
 		if (*at != '%')
@@ -48,8 +33,8 @@ static void make_wildcard(char wildcard[PATH_MAX], const char *pattern, pid_t pi
 		else
 			kvi_text_append(wildcard, PATH_MAX, *at == '%' ? "%%" : "*");
 	}
-	read_setting("/proc/sys/kernel/core_uses_pid", uses_pid, sizeof(uses_pid));
-	if (*uses_pid == '1' && !strstr(pattern, "%p"))
+	if (*read_kernel_file("/proc/sys/kernel/core_uses_pid").text == '1' &&
+	    !strstr(pattern, "%p"))
 		kvi_text_append(wildcard, PATH_MAX, ".%d", pid);
 }
 
@@ -73,12 +58,15 @@ static bool find_newest(char path[PATH_MAX], const char *wildcard, time_t since)
 
 void core_describe(struct words *note, pid_t pid, int wait_status, time_t since)
 {
-	char pattern[256], wildcard[PATH_MAX], path[PATH_MAX];
+	char wildcard[PATH_MAX], path[PATH_MAX];
 	struct rlimit limit = {0};
 
 	if (!WIFSIGNALED(wait_status) || !is_crash(WTERMSIG(wait_status)))
 		return;
-	read_setting(PATTERN_FILE, pattern, sizeof(pattern));
+
+	const struct phrase setting = read_kernel_file(PATTERN_FILE);
+	const char *pattern = setting.text;
+
 	make_wildcard(wildcard, pattern, pid);
 	getrlimit(RLIMIT_CORE, &limit);
 

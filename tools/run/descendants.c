@@ -3,13 +3,9 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/clock.h"
-#include "base/options.h"
-#include "process.h"
+#include "support/process.h"
 
 #define KILL_PATIENCE (5 * SECOND)
 
@@ -20,8 +16,7 @@ static void read_proc(const char *path, char *text, size_t size)
 	ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
 
 	text[length > 0 ? length : 0] = '\0';
-	if (fd >= 0)
-		close(fd);
+	close_fd(&fd);
 }
 
 /* Fields of /proc/PID/stat, as proc(5) numbers them. */
@@ -29,10 +24,7 @@ enum { STAT_STATE = 3, STAT_PARENT = 4, STAT_IGNORED_SIGNALS = 33, STAT_BYTES = 
 
 static void read_stat(pid_t pid, char stat[STAT_BYTES])
 {
-	char path[32];
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-	read_proc(path, stat, STAT_BYTES);
+	read_proc(phrase_of("/proc/%d/stat", pid).text, stat, STAT_BYTES);
 }
 
 /* "PID (NAME) STATE PARENT ...", where the name may hold any character. */
@@ -71,16 +63,14 @@ bool process_runs(pid_t pid)
 bool process_has_node(pid_t pid)
 {
 	static const char prefix[] = "kvl-";
-	char path[32 + NAME_MAX], name[sizeof(prefix)] = "";
+	char name[sizeof(prefix)] = "";
+	DIR *threads = opendir(phrase_of("/proc/%d/task", pid).text);
 
-	snprintf(path, sizeof(path), "/proc/%d/task", pid);
-	DIR *threads = opendir(path);
 	if (!threads)
 		return false;
-	for (const struct dirent *entry; strcmp(name, prefix) != 0 && (entry = readdir(threads));) {
-		snprintf(path, sizeof(path), "/proc/%d/task/%s/comm", pid, entry->d_name);
-		read_proc(path, name, sizeof(name));
-	}
+	for (const struct dirent *entry; strcmp(name, prefix) != 0 && (entry = readdir(threads));)
+		read_proc(phrase_of("/proc/%d/task/%s/comm", pid, entry->d_name).text, name,
+			  sizeof(name));
 	closedir(threads);
 	return !strcmp(name, prefix);
 }
@@ -108,13 +98,8 @@ static size_t list_processes(struct descendant **list)
 
 		if (!kvi_parse_int(entry->d_name, 1, INT_MAX, &pid))
 			continue;
-		if (count == capacity) {
-			capacity = 2 * capacity + 256;
-			struct descendant *grown = realloc(*list, capacity * sizeof(*grown));
-			if (!grown)
-				break;
-			*list = grown;
-		}
+		if (!array_reserve(*list, capacity, count + 1))
+			break;
 		(*list)[count++] = describe(pid);
 	}
 	closedir(proc);

@@ -4,9 +4,7 @@
  */
 #pragma once
 
-#include <sys/types.h>
-
-#include "base/util.h"
+#include "support/base.h"
 
 struct descendant {
 	pid_t pid, parent;

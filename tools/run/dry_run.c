@@ -1,10 +1,8 @@
 /* Prints what a launch would do. It starts nothing, and looks no host up. */
-#include <stdio.h>
-
-#include "base/text.h"
 #include "bootstrap.h"
 #include "environment.h"
-#include "flags.h"
+#include "support/command.h"
+#include "support/settings.h"
 #include "sync.h"
 
 static void print_quoted(const char *word)
@@ -73,7 +71,7 @@ static void add_option_variables(struct words *variables)
 	const struct option_doc *doc;
 
 	for (size_t row = 0; (doc = kvi_option_doc(row)); row++) {
-		struct spelling name = option_variable(doc->name);
+		struct phrase name = option_variable(doc->name);
 
 		if (getenv(name.text) && !is_listed(launcher_options, doc->name))
 			words_add(variables, "%s=%s", name.text, getenv(name.text));

@@ -1,11 +1,8 @@
 #include "environment.h"
 
-#include <fnmatch.h>
-#include <stdio.h>
-#include <unistd.h>
-
 #include "child.h"
-#include "flags.h"
+#include "support/network.h"
+#include "support/settings.h"
 
 const char *const launcher_options[] = {"role",      "rank",  "workers",    "servers",
 					"scheduler", "token", "token_file", "rendezvous",
@@ -48,18 +45,13 @@ static const char *const forwarded[] = {
 	"DMLC_PS_VAN_TYPE",
 	"DMLC_ENABLE_RDMA",
 	"PS_HEARTBEAT_TIMEOUT",
+	NULL,
 };
 
-static bool is_forwarded(const char *variable)
+bool is_launcher_variable(const char *variable)
 {
-	char name[sizeof(struct spelling)];
-
-	snprintf(name, sizeof(name), "%.*s", (int)strcspn(variable, "="), variable);
 	for (const char *const *option = launcher_options; *option; option++)
-		if (!strcmp(name, option_variable(*option).text))
-			return false;
-	for (size_t i = 0; i < ARRAY_SIZE(forwarded); i++)
-		if (!fnmatch(forwarded[i], name, 0))
+		if (!strcmp(variable_name(variable).text, option_variable(*option).text))
 			return true;
 	return false;
 }
@@ -73,7 +65,7 @@ static void add_ours(struct words *variables, const char *name)
 void add_forwarded_variables(struct words *variables, const struct plan *plan, bool remote)
 {
 	for (char **variable = environ; remote && *variable; variable++)
-		if (is_forwarded(*variable))
+		if (variable_matches(*variable, forwarded) && !is_launcher_variable(*variable))
 			words_add(variables, "%s", *variable);
 	for (size_t i = 0; i < plan->variables.count; i++)
 		if (!strchr(plan->variables.items[i], '='))
@@ -94,7 +86,6 @@ static void add_identity(struct words *variables, const struct job *job,
 	const char *host = job->endpoints[ENDPOINT_SCHEDULER].host;
 	const char *port = job->endpoints[ENDPOINT_SCHEDULER].port;
 	const struct plan *plan = job->plan;
-	bool brackets = strchr(host, ':');
 
 	/* What is left from an enclosing or earlier job would contradict this one. */
 	words_add_list(variables, dmlc_variables);
@@ -105,8 +96,7 @@ static void add_identity(struct words *variables, const struct job *job,
 	words_add(variables, "KVLANE_RANK=%d", process->rank);
 	words_add(variables, "KVLANE_WORKERS=%d", plan->workers);
 	words_add(variables, "KVLANE_SERVERS=%d", plan->servers);
-	words_add(variables, "KVLANE_SCHEDULER=%s%s%s:%s", brackets ? "[" : "", host,
-		  brackets ? "]" : "", port);
+	words_add(variables, "KVLANE_SCHEDULER=%s:%s", bracketed(host).text, port);
 	words_add(variables, TOKEN_VARIABLE "=%s", job->token);
 	words_add(variables, "KVL_ATTEMPT=%d", job->attempt);
 	words_add(variables, "DMLC_ROLE=%s", role);
@@ -117,17 +107,6 @@ static void add_identity(struct words *variables, const struct job *job,
 	if (process->role != KVL_ROLE_SCHEDULER)
 		words_add(variables, "DMLC_%s_ID=%d",
 			  process->role == KVL_ROLE_WORKER ? "WORKER" : "SERVER", process->rank);
-}
-
-static bool is_given(const struct words *given, const char *name)
-{
-	size_t length = strlen(name);
-
-	for (size_t i = 0; i < given->count; i++)
-		if (strcspn(given->items[i], "=") == length &&
-		    !strncmp(given->items[i], name, length))
-			return true;
-	return false;
 }
 
 /* What torch.distributed.init_process_group reads. The workers are the process group. */
@@ -151,12 +130,13 @@ static void add_process_group(struct words *variables, const struct job *job,
 	};
 
 	for (const char *const *name = torchrun_variables; *name; name++)
-		if (!is_given(&plan->variables, *name))
+		if (!words_name_variable(&plan->variables, *name))
 			words_add(variables, "%s", *name);
 	for (size_t i = 0; i < ARRAY_SIZE(settings); i++) {
 		const char *name = settings[i].name;
 
-		if (is_given(&plan->variables, name) || is_given(&plan->worker_variables, name))
+		if (words_name_variable(&plan->variables, name) ||
+		    words_name_variable(&plan->worker_variables, name))
 			continue;
 		if (settings[i].text)
 			words_add(variables, "%s=%s", name, settings[i].text);

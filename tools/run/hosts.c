@@ -4,13 +4,7 @@
 #include <ctype.h>
 #include <fcntl.h>
 #include <search.h>
-#include <stdio.h>
 #include <strings.h>
-
-#include "base/array.h"
-#include "base/error.h"
-#include "base/file.h"
-#include "base/text.h"
 
 enum {
 	FILE_BYTES = 4 * MiB,

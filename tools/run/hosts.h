@@ -1,7 +1,7 @@
 /* Hosts files, as MXNet, Open MPI and Slurm write them. docs/launching.md has the syntax. */
 #pragma once
 
-#include "base/options.h"
+#include "support/base.h"
 
 enum { USER_MAX = 64, MAX_HOSTS = MAX_WORKERS + MAX_SERVERS };
 

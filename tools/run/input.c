@@ -1,7 +1,6 @@
 #include "input.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 /* Every key goes to the other terminal, ^C too. Output is left cooked, for the others' lines. */
 static void make_raw(struct input *input)

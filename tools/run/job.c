@@ -1,21 +1,6 @@
 #include "job.h"
 
-#include <sodium.h>
-#include <stdio.h>
-#include <unistd.h>
-
-#include "base/error.h"
-
-static int make_token(struct job *job)
-{
-	unsigned char secret[sizeof(job->token) / 2];
-
-	if (sodium_init() < 0)
-		return kvi_fail(-EIO, "can't make a token: libsodium didn't start");
-	randombytes_buf(secret, sizeof(secret));
-	sodium_bin2hex(job->token, sizeof(job->token), secret, sizeof(secret));
-	return 0;
-}
+#include "support/settings.h"
 
 static void add_processes(struct job *job, enum kvl_role role, int count)
 {
@@ -29,11 +14,7 @@ static void add_processes(struct job *job, enum kvl_role role, int count)
 			.rank = rank,
 			.built_in = role != KVL_ROLE_WORKER && !plan->all_roles,
 		};
-		if (role == KVL_ROLE_SCHEDULER)
-			snprintf(process->name, sizeof(process->name), "%s", kvi_role_name(role));
-		else
-			snprintf(process->name, sizeof(process->name), "%s %d", kvi_role_name(role),
-				 rank);
+		kvi_text_copy(process->name, sizeof(process->name), node_name(role, rank).text);
 		for (size_t i = 0; i < plan->wrap_count; i++)
 			if (plan->wraps[i].role == role && plan->wraps[i].rank == rank)
 				process->wrap = &plan->wraps[i];
@@ -126,7 +107,8 @@ int job_init(struct job *job, const struct plan *plan, int attempt)
 	add_processes(job, KVL_ROLE_WORKER, plan->workers);
 	place_processes(job);
 	choose_reader(job);
-	return make_token(job);
+	make_token(job->token);
+	return 0;
 }
 
 /* A queue may start several of our agents on one machine. */

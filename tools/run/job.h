@@ -1,10 +1,9 @@
 /* One attempt at a job: its processes, and the sites that they run at. */
 #pragma once
 
-#include "cluster/verdict.h"
 #include "launch.h"
-#include "process.h"
 #include "site.h"
+#include "support/verdict.h"
 
 struct process {
 	enum kvl_role role;
@@ -46,7 +45,7 @@ struct job {
 	bool lends_terminal;
 
 	struct endpoint endpoints[ENDPOINT_COUNT];
-	char token[65];
+	char token[TOKEN_MAX];
 	struct job_verdict verdict; /* the last before we stopped it; zeros if none */
 	bool preempted;             /* and not because of an earlier failure */
 	bool out_of_grace;          /* so it was killed */

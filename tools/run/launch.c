@@ -2,13 +2,13 @@
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "blame.h"
 #include "culprit.h"
 #include "descendants.h"
-#include "flags.h"
 #include "supervisor.h"
+#include "support/command.h"
+#include "support/process.h"
 #include "sync.h"
 
 /* How long an interrupted launcher waits for its reader to take the rest of the output. */
@@ -64,7 +64,7 @@ static struct outcome run_job(struct job *job, bool adopting)
 	int signal_fd = take_signals();
 	int stop_signal = signal_fd < 0 ? signal_fd : supervise(job, relay, signal_fd);
 
-	if (adopting && site_is_local(job->sites) && WIFSIGNALED(job->sites->wait_status))
+	if (adopting && site_is_local(job->sites) && WIFSIGNALED(job->sites->process.wait_status))
 		descendants_kill();
 	/* With the job gone, a signal may end us the usual way, even while a write blocks. */
 	close_fd(&signal_fd);
@@ -115,8 +115,6 @@ int launch(const struct plan *plan)
 	bool adopting = adopt_orphans();
 
 	fill_standard_fds();
-	/* Were it ignored, no child's status could be read. */
-	signal(SIGCHLD, SIG_DFL);
 	for (int attempt = 1;; attempt++) {
 		struct outcome outcome = attempt_job(plan, attempt, adopting);
 

@@ -14,7 +14,7 @@
 #pragma once
 
 #include "hosts.h"
-#include "words.h"
+#include "support/words.h"
 
 enum launcher { LAUNCHER_LOCAL, LAUNCHER_SSH, LAUNCHER_MPI, LAUNCHER_SLURM, LAUNCHER_SGE };
 
@@ -49,6 +49,8 @@ struct plan {
 
 /* The options that the launcher sets or clears for each process; ends in NULL. */
 extern const char *const launcher_options[];
+/* Whether NAME=VALUE sets one of those. */
+bool is_launcher_variable(const char *variable);
 
 /* Both return the exit status, having printed any error. The caller has one thread. */
 int launch(const struct plan *plan);

@@ -2,14 +2,12 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
-#include "base/error.h"
-#include "cluster/verdict.h"
 #include "descendants.h"
 #include "hosts.h"
-#include "process.h"
-#include "reserve.h"
+#include "support/network.h"
+#include "support/process.h"
+#include "support/verdict.h"
 
 /* A relative one is in the home directory, as it is for rsync. */
 static int enter_directory(const char *directory)
@@ -36,30 +34,18 @@ static void set_core_limit(rlim_t wanted)
 			  &(struct rlimit){min_u64(wanted, limit.rlim_max), limit.rlim_max});
 }
 
-/* SSH_CONNECTION is "CLIENT PORT SERVER PORT". */
-static void add_ssh_address(struct words *words)
-{
-	const char *field = getenv("SSH_CONNECTION");
-
-	for (int skipped = 0; field && skipped < 2; skipped++)
-		if ((field = strchr(field, ' ')))
-			field++;
-	words_add(words, "%.*s", field ? (int)strcspn(field, " ") : 0, field ? field : "");
-}
-
 static int set_up(struct agent *agent, const struct packet *order, char **strings)
 {
-	char self[PATH_MAX], host[HOST_MAX] = "";
+	const char *self = find_self();
 	struct words identity = {0};
 
 	if (agent->children || order->process < 1 || order->process > 1 + MAX_HOSTS)
 		return kvi_fail(-EPROTO, "the agent can't take %d processes", order->process);
-	int status = find_self(self);
-	if (status || (*strings[0] && (status = enter_directory(strings[0]))))
-		return status;
+	if (!self || (*strings[0] && enter_directory(strings[0])))
+		return -ENOENT;
 	set_core_limit(strtoull(strings[1], NULL, 10));
 	agent->grace = strings[2] ? strtoull(strings[2], NULL, 10) : 0;
-	agent->verdict_fd = kvi_verdict_listen();
+	agent->verdict_fd = verdict_listen();
 	if (agent->verdict_fd < 0)
 		return agent->verdict_fd;
 
@@ -72,10 +58,7 @@ static int set_up(struct agent *agent, const struct packet *order, char **string
 	agent->patience = order->value;
 	agent->next_beat = clock_now() + BEAT_TIME;
 
-	gethostname(host, sizeof(host) - 1);
-	kvi_text_sanitize(host, sizeof(host));
-	words_add_all(&identity, self, host);
-	add_ssh_address(&identity);
+	words_add_all(&identity, self, own_host_name().text, ssh_address().text);
 	conduit_send_strings(&agent->conduit, PACKET(NEWS_READY), &identity);
 	return 0;
 }
@@ -84,16 +67,17 @@ static int set_up(struct agent *agent, const struct packet *order, char **string
 static int reserve(struct agent *agent, const struct packet *order, char **strings)
 {
 	struct words host = {0};
-	struct address address;
-	int fd = reserve_address(&address, strings[0], order->value, strings[1], strings + 2);
+	struct host_port address = {.port = order->value};
+
+	kvi_text_copy(address.host, HOST_MAX, strings[0]);
+	int fd = reserve_address(&address, strings[1], strings + 2);
 
 	if (fd < 0 && order->process == ENDPOINT_TORCH_STORE)
 		return kvi_fail(fd, "found no MASTER_PORT for the workers: %s", kvl_error());
 	if (fd < 0)
 		return fd;
-	words_add(&host, "%s", kvi_address_host(&address).text);
-	conduit_send_strings(&agent->conduit,
-			     PACKET(NEWS_RESERVED, order->process, kvi_address_port(&address)),
+	words_add(&host, "%s", address.host);
+	conduit_send_strings(&agent->conduit, PACKET(NEWS_RESERVED, order->process, address.port),
 			     &host);
 	return 0;
 }

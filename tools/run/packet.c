@@ -1,10 +1,6 @@
 #include "packet.h"
 
 #include <fcntl.h>
-#include <unistd.h>
-
-#include "base/array.h"
-#include "base/error.h"
 
 enum {
 	HEADER_BYTES = offsetof(struct packet, data),
@@ -12,13 +8,6 @@ enum {
 	DATA_MAX = 16 * MiB,
 	READ_BYTES = 64 * KiB,
 };
-
-void close_fd(int *fd)
-{
-	if (*fd >= 0)
-		close(*fd);
-	*fd = -1;
-}
 
 static bool make_room(struct queue *queue, size_t length)
 {
@@ -96,6 +85,19 @@ void conduit_init(struct conduit *conduit, int read_fd, int write_fd)
 	*conduit = (struct conduit){.read_fd = read_fd, .write_fd = write_fd, .credit = SIZE_MAX};
 	fcntl(read_fd, F_SETFL, O_NONBLOCK);
 	fcntl(write_fd, F_SETFL, O_NONBLOCK);
+}
+
+int conduit_open(struct conduit *conduit, int far[2])
+{
+	int out[2] = {-1, -1}, in[2] = {-1, -1};
+	int status = pipe2(out, O_CLOEXEC) || pipe2(in, O_CLOEXEC)
+			     ? kvi_fail_errno("can't make a pipe")
+			     : 0;
+
+	conduit_init(conduit, in[0], out[1]);
+	far[0] = out[0];
+	far[1] = in[1];
+	return status;
 }
 
 void conduit_send(struct conduit *conduit, const struct packet *packet)

@@ -4,10 +4,7 @@
  */
 #pragma once
 
-#include <sys/types.h>
-
-#include "base/clock.h"
-#include "words.h"
+#include "support/words.h"
 
 /* Each side sends a beat this often, and counts the other's silence in its own beats. */
 #define BEAT_TIME SECOND
@@ -103,6 +100,9 @@ struct conduit {
 };
 
 void conduit_init(struct conduit *conduit, int read_fd, int write_fd);
+/* Makes a pipe each way. `far` gets the ends to read and to write, or -1, for the caller to close.
+ */
+int conduit_open(struct conduit *conduit, int far[2]);
 void conduit_send(struct conduit *conduit, const struct packet *packet);
 /* With the strings as its data. Frees them. */
 void conduit_send_strings(struct conduit *conduit, const struct packet *packet,
@@ -113,6 +113,3 @@ int conduit_blocked_fd(const struct conduit *conduit);
 /* Reads once, and returns how much came. */
 size_t conduit_receive(struct conduit *conduit);
 void conduit_close(struct conduit *conduit);
-
-/* Harmless on -1, which it leaves. */
-void close_fd(int *fd);

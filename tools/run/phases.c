@@ -1,12 +1,11 @@
 #include "phases.h"
 
-#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "culprit.h"
 #include "startup.h"
+#include "support/process.h"
 
 #define SETTLE_TIME (250 * MILLISECOND)
 #define REPORT_TIME SECOND
@@ -158,7 +157,7 @@ static void take_verdict(struct course *course, const struct packet *news)
 	struct job *job = course->job;
 	struct job_verdict verdict;
 
-	if (course->phase >= FREEZING || !kvi_verdict_decode(news->data, news->length, &verdict) ||
+	if (course->phase >= FREEZING || !verdict_decode(news->data, news->length, &verdict) ||
 	    verdict.port != strtoul(job->endpoints[ENDPOINT_SCHEDULER].port, NULL, 10))
 		return;
 	if (verdict.status > VERDICT_STARTED) {

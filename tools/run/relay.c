@@ -1,11 +1,7 @@
 #include "relay.h"
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
-#include <unistd.h>
-
-#include "logs.h"
 
 #define BACKLOG_MAX MiB
 /* On a terminal, an unfinished line that rests this long is a prompt, and is shown. */
@@ -70,21 +66,19 @@ static void show_prompts(struct relay *relay)
 /* Trades the empty batch for the backlog; it stays empty when it is time for prompts, or to end. */
 static bool await_batch(struct relay *relay, struct queue *batch)
 {
-	uint64_t time = clock_now() + PROMPT_TIME;
-	struct timespec deadline = {(time_t)(time / SECOND), (long)(time % SECOND)};
-	bool prompts = false;
+	uint64_t deadline = NEVER;
 
-	for (size_t i = 0; i < relay->count && !prompts; i++)
-		prompts = holds_prompt(&relay->streams[i]);
+	for (size_t i = 0; i < relay->count && deadline == NEVER; i++)
+		if (holds_prompt(&relay->streams[i]))
+			deadline = clock_now() + PROMPT_TIME;
 
 	pthread_mutex_lock(&relay->lock);
 	if (!relay->reader_gone && relay_error(relay) == EPIPE) {
 		relay->reader_gone = true;
 		eventfd_write(relay->change_fd, 1);
 	}
-	for (int late = 0; !queue_length(&relay->backlog) && !relay->finishing && !late;)
-		late = prompts ? pthread_cond_timedwait(&relay->work, &relay->lock, &deadline)
-			       : pthread_cond_wait(&relay->work, &relay->lock);
+	while (!queue_length(&relay->backlog) && !relay->finishing && clock_now() < deadline)
+		kvi_cond_wait_until(&relay->work, &relay->lock, deadline);
 
 	struct queue taken = relay->backlog;
 	bool more = queue_length(&taken) || !relay->finishing;
@@ -124,6 +118,39 @@ static bool outputs_are_one_file(void)
 	       out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
+/* The path's last part is a file. What fails here shows when that is opened. */
+static void make_parents(char *path)
+{
+	for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+		*slash = '\0';
+		mkdir(path, 0777);
+		*slash = '/';
+	}
+}
+
+/* Makes the directory if need be. The first attempt replaces a file, and later ones add to it. */
+static int log_open(FILE **log, const struct job *job, const struct process *process)
+{
+	const char *directory = job->plan->log_dir, *role = kvi_role_name(process->role);
+	char *path;
+	int length = process->role == KVL_ROLE_SCHEDULER
+			     ? asprintf(&path, "%s/%s.log", directory, role)
+			     : asprintf(&path, "%s/%s-%d.log", directory, role, process->rank);
+
+	if (length < 0)
+		return kvi_fail_memory("a log's name");
+	if (process == job->processes)
+		make_parents(path);
+	*log = fopen(path, job->attempt > 1 ? "ae" : "we");
+	int status = *log ? 0 : kvi_fail_errno("can't write the log %s", path);
+	free(path);
+	if (*log && job->attempt > 1) {
+		fprintf(*log, "%s: attempt %d\n", job->plan->program, job->attempt);
+		fflush(*log);
+	}
+	return status;
+}
+
 static int connect_streams(struct relay *relay, const struct job *job)
 {
 	/* One file has one unfinished line, whichever descriptor reaches it. */
@@ -156,12 +183,8 @@ static int connect_streams(struct relay *relay, const struct job *job)
 
 static int set_up(struct relay *relay, const struct job *job)
 {
-	pthread_condattr_t monotonic;
-
 	pthread_mutex_init(&relay->lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&relay->work, &monotonic);
+	kvi_cond_init(&relay->work);
 	relay->change_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (relay->change_fd < 0)
 		return kvi_fail_errno("can't relay the job's output");

@@ -1,15 +1,6 @@
 #include "remote.h"
 
-#include <fcntl.h>
-#include <signal.h>
-#include <stdio.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include "base/error.h"
-#include "base/text.h"
-#include "process.h"
+#include "support/process.h"
 
 #define GREETING "kvlane-greeting:"
 #define NOT_FOUND "kvlane-not-found"
@@ -24,7 +15,7 @@
 	"test -x \"$k\" || k=$(command -v kvlane) || { echo " NOT_FOUND " >&2; exit 127; }; "      \
 	"v=$(\"$k\" --version) && echo \"" GREETING "$v\" && exec \"$k\" "
 
-enum { SSH_FAILED = 255, QUOTE_HALF = 200 };
+enum { SSH_FAILED = 255, QUOTE_HALF = 200, BANNER_MAX = MiB };
 
 void ssh_add_command(struct words *command, const struct host *host)
 {
@@ -36,113 +27,57 @@ void ssh_add_command(struct words *command, const struct host *host)
 		words_add(command, "-l%s", host->user);
 }
 
-int remote_end_signal(unsigned flags)
-{
-	return flags & REMOTE_SHIELDED ? SIGKILL : SIGTERM;
-}
-
-static _Noreturn void become(char *const *command, int pipes[3][2], pid_t parent, unsigned flags)
-{
-	if (flags & REMOTE_SHIELDED)
-		shield_process();
-	prctl(PR_SET_PDEATHSIG, remote_end_signal(flags));
-	if (getppid() != parent)
-		_exit(EXIT_FAILURE);
-	setsid();
-	signal(SIGPIPE, SIG_DFL);
-	restore_process();
-	if (dup2(pipes[0][0], STDIN_FILENO) >= 0 && dup2(pipes[1][1], STDOUT_FILENO) >= 0 &&
-	    dup2(pipes[2][1], STDERR_FILENO) >= 0)
-		execvp(command[0], command);
-	dprintf(STDERR_FILENO, "can't run %s on this machine: %m\n", command[0]);
-	_exit(EXIT_NOT_FOUND);
-}
-
-/* The opening is in the pipe before its reader exists, so writing it can raise no signal. */
-static int spawn(struct remote *remote, const struct words *command, const char *opening,
-		 unsigned flags)
-{
-	int pipes[3][2] = {{-1, -1}, {-1, -1}, {-1, -1}};
-	int status = words_check(command);
-	pid_t self = getpid(), pid = -1;
-
-	if (status)
-		return status;
-	if (pipe2(pipes[0], O_CLOEXEC | O_NONBLOCK) || pipe2(pipes[1], O_CLOEXEC) ||
-	    pipe2(pipes[2], O_CLOEXEC) ||
-	    write(pipes[0][1], opening, strlen(opening)) != (ssize_t)strlen(opening) ||
-	    fcntl(pipes[0][0], F_SETFL, 0) || fcntl(pipes[0][1], F_SETFL, 0) || (pid = fork()) < 0)
-		status = kvi_fail_errno("can't start %s", command->items[0]);
-	if (pid == 0)
-		become(command->items, pipes, self, flags);
-
-	for (int fd = 0; fd < 3; fd++)
-		for (int end = 0; end < 2; end++)
-			if (pipes[fd][end] >= 0 && (status || end == (fd != STDIN_FILENO)))
-				close(pipes[fd][end]);
-	if (!status)
-		*remote = (struct remote){pid, pipes[0][1], pipes[1][0], pipes[2][0]};
-	return status;
-}
-
-int remote_spawn(struct remote *remote, const struct words *command)
-{
-	return spawn(remote, command, "", 0);
-}
-
 /* These only help to find and load the executable, so what won't go on a line is left out. */
 static const char *as_line(const char *text)
 {
 	return text && !strchr(text, '\n') && strlen(text) < 16 * KiB ? text : "";
 }
 
-int remote_start(struct remote *remote, struct words *bootstrap, unsigned flags,
-		 const char *executable, const char *arguments)
+int remote_start(struct subprocess *process, struct conduit *conduit,
+		 const struct remote_command *command)
 {
-	const char *quote = flags & REMOTE_THROUGH_SHELL ? "'" : "";
-	char self[PATH_MAX], *opening;
-	int status = executable ? 0 : find_self(self);
+	const char *executable = command->executable ? command->executable : find_self();
+	const char *quote = command->through_shell ? "'" : "";
+	int far[2], status = conduit_open(conduit, far);
 
-	if (status)
-		return status;
-	if (asprintf(&opening, "%s\n%s\n%s\n", as_line(executable ? executable : self),
-		     as_line(getenv("PATH")), as_line(getenv("LD_LIBRARY_PATH"))) < 0)
-		return kvi_fail_memory("a command line");
-	words_add_all(bootstrap, "/bin/sh", "-c");
-	words_add(bootstrap, "%s%s%s%s", quote, START_SCRIPT, arguments, quote);
-	status = spawn(remote, bootstrap, opening, flags);
-	free(opening);
+	words_add_all(command->bootstrap, "/bin/sh", "-c");
+	words_add(command->bootstrap, "%s%s%s%s", quote, START_SCRIPT, command->arguments, quote);
+	/* The script's three lines are in the pipe before it can end, so they raise no signal. */
+	if (!status && dprintf(conduit->write_fd, "%s\n%s\n%s\n", as_line(executable),
+			       as_line(getenv("PATH")), as_line(getenv("LD_LIBRARY_PATH"))) < 0)
+		status = kvi_fail_errno("can't write to a pipe");
+	if (!status)
+		status = subprocess_start(process, command->bootstrap, NULL, far,
+					  SUBPROCESS_DETACHED |
+						  (command->shielded ? SUBPROCESS_SHIELDED : 0));
+	close_fd(&far[0]);
+	close_fd(&far[1]);
 	return status;
 }
 
-int remote_start_ssh(struct remote *remote, const struct host *host, const char *arguments)
+int remote_take_greeting(struct queue *output)
 {
-	struct words command = {0};
+	const char *text = output->bytes;
+	const char *start =
+		output->end ? memmem(text, output->end, GREETING, strlen(GREETING)) : NULL;
+	const char *end = start ? memchr(start, '\n', text + output->end - start) : NULL;
 
-	ssh_add_command(&command, host);
-	words_add_all(&command, "--", host->name);
-	int status = remote_start(remote, &command, REMOTE_THROUGH_SHELL, NULL, arguments);
-	words_free(&command);
-	return status;
-}
-
-ssize_t remote_skip_greeting(const char *output, size_t length)
-{
-	const char *start = length ? memmem(output, length, GREETING, strlen(GREETING)) : NULL;
-	const char *end = start ? memchr(start, '\n', output + length - start) : NULL;
-	char theirs[64], ours[64];
-
+	if (!end && output->end > BANNER_MAX)
+		return kvi_fail(-EBADMSG, "the login scripts there print without end");
 	if (!end)
 		return 0;
 	start += strlen(GREETING);
-	snprintf(theirs, sizeof(theirs), "%.*s", (int)(end - start) - (end[-1] == '\r'), start);
-	snprintf(ours, sizeof(ours), "kvlane %s", kvl_version());
-	kvi_text_sanitize(theirs, sizeof(theirs));
-	if (strcmp(theirs, ours) != 0)
+
+	struct phrase theirs = phrase_of("%.*s", (int)(end - start) - (end[-1] == '\r'), start);
+	struct phrase ours = phrase_of("kvlane %s", kvl_version());
+
+	kvi_text_sanitize(theirs.text, sizeof(theirs.text));
+	if (strcmp(theirs.text, ours.text) != 0)
 		return kvi_fail(-EPROTO,
 				"it has %s, and this is %s; install one version on all hosts",
-				theirs, ours);
-	return end + 1 - output;
+				theirs.text, ours.text);
+	output->start = end + 1 - text;
+	return 1;
 }
 
 static const char *ssh_remedy(const char *errors)
@@ -177,20 +112,22 @@ static void condense(char *line, size_t size, const char *text)
 	kvi_text_sanitize(line, size);
 }
 
-int remote_explain(const char *bootstrap, int wait_status, const char *errors)
+int remote_explain(const char *program, const struct subprocess *process)
 {
+	const char *errors = process->errors;
+	int wait_status = process->wait_status;
 	bool ssh_failed = WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == SSH_FAILED;
 	const char *remedy = ssh_failed ? ssh_remedy(errors) : NULL;
-	char said[4 * KiB], self[PATH_MAX];
+	char said[sizeof(process->errors)];
 
 	if (strstr(errors, NOT_FOUND))
 		return kvi_fail(-ENOENT,
 				"kvlane isn't installed there: it is neither at %s nor on the PATH",
-				find_self(self) ? "this one's path" : self);
+				find_self() ? find_self() : "this one's path");
 	if (WIFSIGNALED(wait_status))
-		kvi_error_set("%s was killed by signal %d", bootstrap, WTERMSIG(wait_status));
+		kvi_error_set("%s was killed by signal %d", program, WTERMSIG(wait_status));
 	else
-		kvi_error_set("%s exited with status %d", bootstrap, WEXITSTATUS(wait_status));
+		kvi_error_set("%s exited with status %d", program, WEXITSTATUS(wait_status));
 	condense(said, sizeof(said), errors);
 	/* mpirun starts with the cause, and ssh ends with it. */
 	if (strlen(said) > 2 * QUOTE_HALF + 5)

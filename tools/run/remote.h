@@ -6,57 +6,33 @@
  */
 #pragma once
 
-#include <sys/types.h>
-
 #include "hosts.h"
-#include "words.h"
+#include "packet.h"
+#include "support/subprocess.h"
 
-/*
- * The bootstrap's process. It has a session of its own, so it can ask for no password and gets none
- * of the terminal's signals, and it gets remote_end_signal when the thread that started it ends.
- * The caller reaps it, and closes the descriptors. These block; writing to `input` can raise
- * SIGPIPE.
- */
-struct remote {
-	pid_t pid;
-	int input, output, errors; /* its stdin, stdout and stderr */
+struct remote_command {
+	struct words *bootstrap; /* up to the command that it is to run, which is added */
+	bool through_shell;      /* it joins its arguments for a shell */
+	bool shielded;           /* see shield_process */
+	const char *executable;  /* the path to try first, or NULL for this one's */
+	const char *arguments;   /* constants, such as "doctor --json", and never a user's text */
 };
 
-/* The arguments are the program's own constants, such as "doctor --json", never a user's text. */
-int remote_start_ssh(struct remote *remote, const struct host *host, const char *arguments);
-
-/*
- * The output opens with whatever the login scripts print, and then a greeting. Given the output so
- * far, returns where kvlane's own begins, 0 if more must come first, or -EPROTO for another
- * version.
- */
-ssize_t remote_skip_greeting(const char *output, size_t length);
-
-/*
- * Sets the error to the cause and remedy of a bootstrap's early end, given its status and what it
- * wrote to stderr. Returns a negative errno. The caller adds the host's name.
- */
-int remote_explain(const char *bootstrap, int wait_status, const char *errors);
-
-/* The parts of remote_start_ssh, for other bootstraps. */
+/* The conduit is to its stdin and stdout, and must be closed even after an error. */
+int remote_start(struct subprocess *process, struct conduit *conduit,
+		 const struct remote_command *command);
 
 /* Adds "ssh" and its options for that host, but not the host's name. */
 void ssh_add_command(struct words *command, const struct host *host);
 
-enum remote_flag {
-	REMOTE_THROUGH_SHELL = 1 << 0, /* the bootstrap joins its arguments for a shell */
-	REMOTE_SHIELDED = 1 << 1,      /* see shield_process */
-};
-
-/* The signal that ends a bootstrap with these flags. */
-int remote_end_signal(unsigned flags);
+/*
+ * The output opens with whatever the login scripts print, and then a greeting. Returns 1 once it
+ * has taken those, 0 if more must come first, or an error: -EPROTO for another version.
+ */
+int remote_take_greeting(struct queue *output);
 
 /*
- * Adds to the bootstrap's command, and starts it. `executable` is the path to try first, or NULL
- * for this one's.
+ * Sets the error to the cause and remedy of the early end of that program, and returns a negative
+ * errno. The caller adds the host's name.
  */
-int remote_start(struct remote *remote, struct words *bootstrap, unsigned flags,
-		 const char *executable, const char *arguments);
-
-/* Starts any command the way that a bootstrap is started. */
-int remote_spawn(struct remote *remote, const struct words *command);
+int remote_explain(const char *program, const struct subprocess *process);

@@ -1,7 +1,6 @@
 #include "sink.h"
 
 #include <poll.h>
-#include <unistd.h>
 
 void sink_init(struct sink *sink, int fd)
 {

@@ -1,7 +1,7 @@
 /* One of the launcher's own outputs, on which many writers' lines are kept apart. */
 #pragma once
 
-#include "base/util.h"
+#include "support/base.h"
 
 struct sink {
 	int fd;

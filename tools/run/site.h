@@ -1,9 +1,7 @@
 /* The launcher's end of one agent, and of the bootstrap that leads to it. */
 #pragma once
 
-#include "base/error.h"
 #include "launch.h"
-#include "packet.h"
 #include "remote.h"
 
 enum site_state {
@@ -28,11 +26,8 @@ struct site {
 	int machine_rank, machine_workers;
 
 	enum site_state state;
-	pid_t pid; /* of the bootstrap, or of this machine's agent */
-	int wait_status;
+	struct subprocess process; /* the bootstrap command, or this machine's agent */
 	struct conduit conduit;
-	int errors_fd;
-	char errors[4 * KiB]; /* the last that the bootstrap wrote there */
 	struct words facts;
 	bool idle, frozen, preempted;
 	struct failure failure;
@@ -54,15 +49,13 @@ const char *site_address(const struct site *site);
 /* Starts its agent, which bears `patience` beats of silence from us. 0 is any number. */
 void site_start(struct site *site, const struct plan *plan, int patience);
 
-/* Read once from the bootstrap, and return whether anything came. */
+/* Reads once, and returns whether anything came. */
 bool site_receive(struct site *site);
-bool site_receive_errors(struct site *site);
 
 /* The next packet of those received, less any that only change the site's state. */
 bool site_take_news(struct site *site, struct packet *news);
 
-/* Whether the bootstrap has just exited. Once its last news is taken, site_conclude follows. */
-bool site_reap(struct site *site);
+/* Once its process has been reaped, and its last news taken. */
 void site_conclude(struct site *site);
 
 /* Ends the bootstrap without waiting for the agent, which then ends its processes unasked. */

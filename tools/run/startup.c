@@ -1,15 +1,13 @@
 #include "startup.h"
 
-#include <stdio.h>
-#include <unistd.h>
-
 #include "environment.h"
+#include "support/settings.h"
 
 static const char *chosen_interface(void)
 {
-	const char *interface = getenv("KVLANE_INTERFACE");
+	const char *interface = variable_value("KVLANE_INTERFACE");
 
-	if (!interface || !*interface)
+	if (!interface)
 		interface = getenv("DMLC_INTERFACE");
 	return interface ? interface : "";
 }

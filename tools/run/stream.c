@@ -46,15 +46,8 @@ static bool hold(struct stream *stream, const char *bytes, size_t length)
 {
 	size_t needed = stream->held_bytes + length;
 
-	if (needed > stream->capacity) {
-		size_t capacity = min_u64(2 * needed, HELD_MAX);
-		char *grown = needed <= capacity ? realloc(stream->held, capacity) : NULL;
-
-		if (!grown)
-			return false;
-		stream->held = grown;
-		stream->capacity = capacity;
-	}
+	if (needed > HELD_MAX || !array_reserve(stream->held, stream->capacity, needed))
+		return false;
 	memcpy(stream->held + stream->held_bytes, bytes, length);
 	stream->held_bytes = needed;
 	return true;

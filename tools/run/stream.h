@@ -1,8 +1,6 @@
 /* One process's stdout or stderr, cut into lines. */
 #pragma once
 
-#include <stdio.h>
-
 #include "packet.h"
 #include "sink.h"
 

@@ -1,11 +1,10 @@
 #include "supervisor.h"
 
 #include <poll.h>
-#include <stdio.h>
 
-#include "base/text.h"
 #include "bootstrap.h"
 #include "phases.h"
+#include "support/process.h"
 
 enum {
 	LEAST_PATIENCE = 3,
@@ -58,7 +57,7 @@ static void reap_sites(struct course *course)
 	for (int i = 0; i < course->job->site_count; i++) {
 		struct site *site = &course->job->sites[i];
 
-		if (!site_reap(site))
+		if (!subprocess_reap(&site->process))
 			continue;
 		for (int reads = 0; reads < LAST_READS && hear_site(course, site);)
 			reads++;
@@ -149,7 +148,7 @@ static void mind_late_site(const struct supervisor *supervisor, struct site *sit
 	} else if (supervisor->beats == NOTICE_BEATS && first) {
 		fprintf(stderr, "%s: still waiting for %s to start kvlane on %s\n%s",
 			supervisor->course.job->plan->program, bootstrap, site_name(site),
-			site->errors);
+			site->process.errors);
 	}
 }
 
@@ -190,8 +189,8 @@ static bool fill_polls(const struct supervisor *supervisor)
 		polls[POLL_NEWS] = (struct pollfd){site->conduit.read_fd, POLLIN, 0};
 		polls[POLL_ORDERS] =
 			(struct pollfd){conduit_blocked_fd(&site->conduit), POLLOUT, 0};
-		polls[POLL_ERRORS] = (struct pollfd){site->errors_fd, POLLIN, 0};
-		any |= site->pid != 0;
+		polls[POLL_ERRORS] = (struct pollfd){site->process.errors_fd, POLLIN, 0};
+		any |= site->process.pid != 0;
 	}
 	return any;
 }
@@ -217,7 +216,7 @@ static bool supervise_once(struct supervisor *supervisor)
 		if (own[POLL_NEWS].revents)
 			hear_site(course, &job->sites[i]);
 		if (own[POLL_ERRORS].revents)
-			site_receive_errors(&job->sites[i]);
+			subprocess_read_errors(&job->sites[i].process);
 	}
 	if (polls[POLL_SIGNALS].revents)
 		hear_signals(supervisor);
@@ -250,7 +249,7 @@ int supervise(struct job *job, struct relay *relay, int signal_fd)
 	}
 	struct failure failure = {0};
 	if ((status = relay_start(relay))) {
-		kvi_failure_set(&failure, status, "%s", kvl_error());
+		keep_failure(&failure, status);
 		course_stop(&supervisor.course, SIGTERM);
 	}
 	while (supervise_once(&supervisor))

@@ -1,10 +1,10 @@
 #include "sync.h"
 
-#include <stdio.h>
+#include <poll.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/text.h"
+#include "support/network.h"
+#include "support/process.h"
 
 enum { COPIES_AT_ONCE = 8 };
 
@@ -29,11 +29,11 @@ void add_remote_directory(struct words *words, const struct plan *plan)
 
 int find_remote_executable(char path[PATH_MAX], const struct plan *plan)
 {
-	char self[PATH_MAX], directory[PATH_MAX];
-	int status = find_self(self);
+	const char *self = find_self();
+	char directory[PATH_MAX];
 
-	if (status)
-		return status;
+	if (!self)
+		return -ENOENT;
 	size_t length = plan->sync_dir && getcwd(directory, PATH_MAX) ? strlen(directory) : 0;
 	if (length && !strncmp(self, directory, length) && self[length] == '/')
 		snprintf(path, PATH_MAX, "%s%s%s", *destination(plan) == '/' ? "" : "./",
@@ -47,7 +47,6 @@ int find_remote_executable(char path[PATH_MAX], const struct plan *plan)
 void sync_add_command(struct words *command, const struct plan *plan, const struct host *host)
 {
 	const char *directory = destination(plan);
-	bool brackets = strchr(host->name, ':');
 	struct words ssh = {0};
 	char shell[512] = "";
 
@@ -59,38 +58,33 @@ void sync_add_command(struct words *command, const struct plan *plan, const stru
 
 	words_add_all(command, "rsync", "--archive", "--compress", "--protect-args", "--rsh", shell,
 		      "./");
-	words_add(command, "%s%s%s:%s%s/", brackets ? "[" : "", host->name, brackets ? "]" : "",
-		  *directory == '/' ? "" : "./", directory);
+	words_add(command, "%s:%s%s/", bracketed(host->name).text, *directory == '/' ? "" : "./",
+		  directory);
 }
 
-static int start_copy(struct remote *copy, const struct plan *plan, const struct host *host)
+static int start_copy(struct subprocess *copy, const struct plan *plan, const struct host *host)
 {
 	struct words command = {0};
 
 	sync_add_command(&command, plan, host);
-	int status = remote_spawn(copy, &command);
+	int status = subprocess_start(copy, &command, NULL, (int[]){-1, -1}, SUBPROCESS_DETACHED);
 	words_free(&command);
 	return status;
 }
 
-/* rsync names the cause first, and then its effects. */
-static int finish_copy(const struct remote *copy)
+static int finish_copy(struct subprocess *copy)
 {
-	char errors[ERROR_MAX] = "", bytes[ERROR_MAX];
-	int wait_status = 0;
-
-	for (ssize_t length; (length = read(copy->errors, bytes, sizeof(bytes))) > 0;)
-		kvi_text_append(errors, sizeof(errors), "%.*s", (int)length, bytes);
-	close(copy->input);
-	close(copy->output);
-	close(copy->errors);
-	waitpid(copy->pid, &wait_status, 0);
-	return wait_status ? remote_explain("rsync", wait_status, errors) : 0;
+	while (copy->errors_fd >= 0) {
+		poll(&(struct pollfd){copy->errors_fd, POLLIN, 0}, 1, -1);
+		subprocess_read_errors(copy);
+	}
+	subprocess_finish(copy, NEVER);
+	return copy->wait_status ? remote_explain("rsync", copy) : 0;
 }
 
 int sync_directory(const struct job *job)
 {
-	struct remote copies[COPIES_AT_ONCE];
+	struct subprocess copies[COPIES_AT_ONCE];
 	struct failure failure = {0};
 	int started = site_is_local(job->sites), finished = started;
 
@@ -98,14 +92,14 @@ int sync_directory(const struct job *job)
 		bool starts = !failure.status && started < job->site_count &&
 			      started - finished < COPIES_AT_ONCE;
 		int index = starts ? started : finished++, status;
-		struct remote *copy = &copies[index % COPIES_AT_ONCE];
+		struct subprocess *copy = &copies[index % COPIES_AT_ONCE];
 
 		if (starts) {
 			status = start_copy(copy, job->plan, job->sites[index].host);
 			started += !status;
 		} else {
 			if (failure.status)
-				kill(copy->pid, SIGTERM);
+				subprocess_stop(copy);
 			status = finish_copy(copy);
 		}
 		if (status)

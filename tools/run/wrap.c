@@ -1,12 +1,7 @@
 #include "wrap.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <strings.h>
-
-#include "base/error.h"
-#include "base/text.h"
-#include "flags.h"
 
 /* At white space, with quotes and backslashes as in a shell. Nothing is expanded. */
 static int split_command(struct words *command, const char *text)

@@ -1,8 +1,5 @@
 /* A snapshot, for a program: one line. docs/troubleshooting.md lists the fields. */
-#include <jansson.h>
-
-#include "base/clock.h"
-#include "base/error.h"
+#include "support/json.h"
 #include "snapshot.h"
 
 static json_t *rank_or_null(int rank)
@@ -71,22 +68,16 @@ static json_t *list_json(const struct snapshot *snapshot, size_t count,
 	return list;
 }
 
-int snapshot_print_json(const struct snapshot *snapshot, FILE *out)
+int snapshot_print_json(const struct snapshot *snapshot)
 {
 	const struct control_job *job = &snapshot->job;
-	json_t *all = json_pack("{ss si sb sf si si so so so so}", "host", job->host, "port",
-				(int)job->port, "running", job->running, "seconds",
-				in_seconds(job->age), "workers", (int)job->workers, "servers",
-				(int)job->servers, "slowest_worker",
-				rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1),
-				"nodes", list_json(snapshot, snapshot->node_count, node_json),
-				"links", list_json(snapshot, snapshot->link_count, link_json),
-				"waits", list_json(snapshot, snapshot->wait_count, wait_json));
 
-	if (!all)
-		return kvi_fail_memory("the job's status");
-	json_dumpf(all, out, JSON_REAL_PRECISION(9));
-	fputc('\n', out);
-	json_decref(all);
-	return 0;
+	return print_json_line(json_pack(
+		"{ss si sb sf si si so so so so}", "host", job->host, "port", (int)job->port,
+		"running", job->running, "seconds", in_seconds(job->age), "workers",
+		(int)job->workers, "servers", (int)job->servers, "slowest_worker",
+		rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1), "nodes",
+		list_json(snapshot, snapshot->node_count, node_json), "links",
+		list_json(snapshot, snapshot->link_count, link_json), "waits",
+		list_json(snapshot, snapshot->wait_count, wait_json)));
 }

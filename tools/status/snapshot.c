@@ -1,12 +1,5 @@
 #include "snapshot.h"
 
-#include <poll.h>
-
-#include "base/array.h"
-#include "base/error.h"
-#include "net/channel.h"
-#include "net/socket.h"
-
 #define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 
 static int by_role_and_rank(const void *left, const void *right)
@@ -207,23 +200,13 @@ static bool take_report(struct collection *collection, const struct control_mess
 	return true;
 }
 
-static int collect(struct snapshot *snapshot, struct channel *channel, uint64_t deadline)
+static int collect(void *context, const struct control_message *message)
 {
-	struct collection collection = {.snapshot = snapshot};
-	struct control_message message;
+	struct collection *collection = context;
 
-	while (!collection.listed || collection.silent) {
-		int status = kvi_channel_receive(channel, &message);
-
-		if (status > 0 &&
-		    !(collection.listed ? take_report : take_listing)(&collection, &message))
-			return kvi_fail_memory("the job's status");
-		if (!status)
-			status = kvi_socket_wait(channel->fd, POLLIN, deadline);
-		if (status < 0)
-			return status == -ETIMEDOUT && collection.listed ? 0 : status;
-	}
-	return 0;
+	if (!(collection->listed ? take_report : take_listing)(collection, message))
+		return kvi_fail_memory("the job's status");
+	return collection->listed && !collection->silent;
 }
 
 static void merge_ends(struct snapshot *snapshot)
@@ -290,17 +273,15 @@ static void total_nodes(struct snapshot *snapshot)
 	}
 }
 
-int snapshot_take(struct snapshot *snapshot, int socket, uint64_t deadline)
+int snapshot_take(struct snapshot *snapshot, struct inspector *inspector)
 {
-	struct channel channel;
+	struct collection collection = {.snapshot = snapshot};
 
 	*snapshot = (struct snapshot){0};
-	kvi_channel_init(&channel, socket);
 
-	int status = collect(snapshot, &channel, deadline);
+	int status = inspector_ask(inspector, collect, &collection);
 
-	kvi_channel_close(&channel);
-	if (status) {
+	if (status && !(status == -ETIMEDOUT && collection.listed)) {
 		snapshot_destroy(snapshot);
 		return status;
 	}

@@ -1,10 +1,7 @@
 /* A job at one moment, as its scheduler, workers and lanes report it. */
 #pragma once
 
-#include <stdio.h>
-
-#include "base/text.h"
-#include "wire/control.h"
+#include "support/inspector.h"
 
 /* One role of one process; a process of a joint job has several. */
 struct status_node {
@@ -47,8 +44,8 @@ struct snapshot {
 	uint64_t period;                   /* that the counters cover, if not the whole job */
 };
 
-/* Reads and closes the socket. Nodes that are silent at the deadline are shown as such. */
-int snapshot_take(struct snapshot *snapshot, int socket, uint64_t deadline);
+/* Nodes that are still silent at the time-out are shown as such. */
+int snapshot_take(struct snapshot *snapshot, struct inspector *inspector);
 void snapshot_destroy(struct snapshot *snapshot);
 
 /* Makes its counters those since `earlier`, which starts as zeros, and updates that. */
@@ -57,5 +54,5 @@ int snapshot_since(struct snapshot *snapshot, struct snapshot *earlier);
 /* "left", "no answer", "in a barrier", "waiting", "running" or "joined" */
 const char *status_node_state(const struct snapshot *snapshot, const struct status_node *node);
 
-void snapshot_print_table(const struct snapshot *snapshot, bool all_links, FILE *out);
-int snapshot_print_json(const struct snapshot *snapshot, FILE *out);
+void snapshot_print_table(const struct snapshot *snapshot, bool all_links);
+int snapshot_print_json(const struct snapshot *snapshot);

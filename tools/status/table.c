@@ -1,31 +1,18 @@
 /* A snapshot, for a person. */
-#include "base/clock.h"
 #include "snapshot.h"
+#include "support/network.h"
 
 enum { FEW_LINKS = 24, FEW_WAITS = 12 };
 /* Shorter waits are how a healthy job looks. */
 #define NOTABLE_WAIT (100 * MILLISECOND)
 
-static struct phrase name_of(enum kvl_role role, int rank)
-{
-	struct phrase name;
-
-	kvi_text_copy(name.text, sizeof(name.text), kvi_role_name(role));
-	if (role != KVL_ROLE_SCHEDULER && rank >= 0)
-		kvi_text_append(name.text, sizeof(name.text), " %d", rank);
-	return name;
-}
-
 static struct phrase ports_of(const struct snapshot *snapshot, const struct status_node *node)
 {
-	struct phrase ports = {"-"};
-
 	if (node->role == KVL_ROLE_SCHEDULER)
-		snprintf(ports.text, sizeof(ports.text), "%u", snapshot->job.port);
-	else if (node->lane_count)
-		snprintf(ports.text, sizeof(ports.text), "%u%s", node->ports[0],
-			 node->lane_count > 1 ? "+" : "");
-	return ports;
+		return phrase_of("%u", snapshot->job.port);
+	if (node->lane_count)
+		return phrase_of("%u%s", node->ports[0], node->lane_count > 1 ? "+" : "");
+	return phrase_of("-");
 }
 
 static struct phrase transports_of(const struct status_node *node)
@@ -43,84 +30,78 @@ static struct phrase amount(const struct snapshot *snapshot, uint64_t bytes)
 {
 	if (!snapshot->period)
 		return kvi_bytes_text(bytes);
-
-	struct phrase rate =
-		kvi_bytes_text((uint64_t)((double)bytes / in_seconds(snapshot->period)));
-
-	kvi_text_append(rate.text, sizeof(rate.text), "/s");
-	return rate;
+	return phrase_of(
+		"%s/s",
+		kvi_bytes_text((uint64_t)((double)bytes / in_seconds(snapshot->period))).text);
 }
 
-static void print_heading(const struct snapshot *snapshot, FILE *out)
+static void print_heading(const struct snapshot *snapshot)
 {
 	const struct control_job *job = &snapshot->job;
-	bool is_v6 = strchr(job->host, ':');
 
-	fprintf(out, "The job at %s%s%s:%u, of %u worker%s and %u server%s, has %s for %.1f s.\n",
-		is_v6 ? "[" : "", job->host, is_v6 ? "]" : "", job->port, job->workers,
-		job->workers == 1 ? "" : "s", job->servers, job->servers == 1 ? "" : "s",
-		job->running ? "run" : "been starting", in_seconds(job->age));
+	printf("The job at %s:%u, of %u worker%s and %u server%s, has %s for %.1f s.\n",
+	       bracketed(job->host).text, job->port, job->workers, plural(job->workers),
+	       job->servers, plural(job->servers), job->running ? "run" : "been starting",
+	       in_seconds(job->age));
 	if (snapshot->period)
-		fprintf(out, "The counts are of the last %.1f s.\n", in_seconds(snapshot->period));
+		printf("The counts are of the last %.1f s.\n", in_seconds(snapshot->period));
 }
 
-static void print_nodes(const struct snapshot *snapshot, FILE *out)
+static void print_nodes(const struct snapshot *snapshot)
 {
 	size_t width = strlen("HOST");
 
 	for (size_t i = 0; i < snapshot->node_count; i++)
 		width = max_u64(width, strlen(snapshot->nodes[i].process.identity.host));
-	fprintf(out, "\n%-12s  %-*s  %7s  %6s  %-9s  %11s  %11s  %6s  %s\n", "NODE", (int)width,
-		"HOST", "PID", "PORT", "TRANSPORT", "SENT", "RECEIVED", "STALLS", "STATE");
+	printf("\n%-12s  %-*s  %7s  %6s  %-9s  %11s  %11s  %6s  %s\n", "NODE", (int)width, "HOST",
+	       "PID", "PORT", "TRANSPORT", "SENT", "RECEIVED", "STALLS", "STATE");
 	for (size_t i = 0; i < snapshot->node_count; i++) {
 		const struct status_node *node = &snapshot->nodes[i];
 
-		fprintf(out, "%-12s  %-*s  %7u  %6s  %-9s  ", name_of(node->role, node->rank).text,
-			(int)width, node->process.identity.host, node->process.identity.pid,
-			ports_of(snapshot, node).text, transports_of(node).text);
+		printf("%-12s  %-*s  %7u  %6s  %-9s  ", node_name(node->role, node->rank).text,
+		       (int)width, node->process.identity.host, node->process.identity.pid,
+		       ports_of(snapshot, node).text, transports_of(node).text);
 		if (node->transports)
-			fprintf(out, "%11s  %11s  %6" PRIu64,
-				amount(snapshot, node->counters.bytes_sent).text,
-				amount(snapshot, node->counters.bytes_received).text,
-				node->counters.credit_stalls);
+			printf("%11s  %11s  %6" PRIu64,
+			       amount(snapshot, node->counters.bytes_sent).text,
+			       amount(snapshot, node->counters.bytes_received).text,
+			       node->counters.credit_stalls);
 		else
-			fprintf(out, "%11s  %11s  %6s", "-", "-", "-");
-		fprintf(out, "  %s\n", status_node_state(snapshot, node));
+			printf("%11s  %11s  %6s", "-", "-", "-");
+		printf("  %s\n", status_node_state(snapshot, node));
 	}
 }
 
-static void print_links(const struct snapshot *snapshot, FILE *out)
+static void print_links(const struct snapshot *snapshot)
 {
-	fprintf(out, "\n%6s  %6s  %4s  %-9s  %10s  %11s  %11s  %13s  %13s\n", "WORKER", "SERVER",
-		"LANE", "TRANSPORT", "REQUESTS", "TO SERVER", "TO WORKER", "WORKER STALLS",
-		"SERVER STALLS");
+	printf("\n%6s  %6s  %4s  %-9s  %10s  %11s  %11s  %13s  %13s\n", "WORKER", "SERVER", "LANE",
+	       "TRANSPORT", "REQUESTS", "TO SERVER", "TO WORKER", "WORKER STALLS", "SERVER STALLS");
 	for (size_t i = 0; i < snapshot->link_count; i++) {
 		const struct status_link *link = &snapshot->links[i];
 
-		fprintf(out,
-			"%6u  %6u  %4u  %-9s  %10" PRIu64 "  %11s  %11s  %13" PRIu64 "  %13" PRIu64
-			"\n",
-			link->worker, link->server, link->lane, kvi_transport_name(link->transport),
-			link->counters.requests, amount(snapshot, link->counters.bytes_sent).text,
-			amount(snapshot, link->counters.bytes_received).text,
-			link->counters.credit_stalls, link->server_stalls);
+		printf("%6u  %6u  %4u  %-9s  %10" PRIu64 "  %11s  %11s  %13" PRIu64 "  %13" PRIu64
+		       "\n",
+		       link->worker, link->server, link->lane, kvi_transport_name(link->transport),
+		       link->counters.requests, amount(snapshot, link->counters.bytes_sent).text,
+		       amount(snapshot, link->counters.bytes_received).text,
+		       link->counters.credit_stalls, link->server_stalls);
 	}
 }
 
-static void print_wait(const struct status_wait *wait, FILE *out)
+static void print_wait(const struct status_wait *wait)
 {
 	const struct report_wait *what = &wait->what;
 	double seconds = in_seconds(what->time);
 
 	if (what->kind == WAIT_START)
-		fprintf(out, "The start has waited %.1f s: %s.\n", seconds, wait->cause);
+		printf("The start has waited %.1f s: %s.\n", seconds, wait->cause);
 	else if (what->kind == WAIT_BARRIER)
-		fprintf(out, "A barrier has waited %.1f s %s.\n", seconds, wait->cause);
+		printf("A barrier has waited %.1f s %s.\n", seconds, wait->cause);
 	else if (what->kind == WAIT_KEY)
-		fprintf(out, "Key \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
+		printf("Key \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
 	else
-		fprintf(out, "Worker %u has waited %.1f s %s of key \"%s\".\n", wait->from.rank,
-			seconds, wait->cause, what->key);
+		printf("Worker %u has waited %.1f s %s of key \"%s\".\n", wait->from.rank, seconds,
+		       wait->cause, what->key);
 }
 
 /* A key that waits for a worker says more than the others' waiting for that key. */
@@ -133,15 +114,15 @@ static bool is_explained(const struct snapshot *snapshot, const struct report_wa
 	return false;
 }
 
-static void print_findings(const struct snapshot *snapshot, FILE *out)
+static void print_findings(const struct snapshot *snapshot)
 {
 	const struct status_node *slowest = snapshot->slowest;
 	size_t notable = 0;
 
-	fputc('\n', out);
+	putchar('\n');
 	if (slowest)
-		fprintf(out, "The slowest is worker %d: rounds have waited %.3g s for it alone.\n",
-			slowest->rank, in_seconds(slowest->counters.waited));
+		printf("The slowest is worker %d: rounds have waited %.3g s for it alone.\n",
+		       slowest->rank, in_seconds(slowest->counters.waited));
 	for (size_t i = 0; i < snapshot->wait_count; i++) {
 		const struct report_wait *what = &snapshot->waits[i].what;
 
@@ -149,21 +130,21 @@ static void print_findings(const struct snapshot *snapshot, FILE *out)
 		    (what->kind == WAIT_REQUEST && is_explained(snapshot, what)))
 			continue;
 		if (notable++ < FEW_WAITS)
-			print_wait(&snapshot->waits[i], out);
+			print_wait(&snapshot->waits[i]);
 	}
 	if (notable > FEW_WAITS)
-		fprintf(out, "--json has %zu more waits.\n", notable - FEW_WAITS);
+		printf("--json has %zu more waits.\n", notable - FEW_WAITS);
 	if (!notable)
-		fputs("Nothing has waited long.\n", out);
+		puts("Nothing has waited long.");
 }
 
-void snapshot_print_table(const struct snapshot *snapshot, bool all_links, FILE *out)
+void snapshot_print_table(const struct snapshot *snapshot, bool all_links)
 {
-	print_heading(snapshot, out);
-	print_nodes(snapshot, out);
+	print_heading(snapshot);
+	print_nodes(snapshot);
 	if (snapshot->link_count > FEW_LINKS && !all_links)
-		fprintf(out, "\n--links shows each of the %zu links.\n", snapshot->link_count);
+		printf("\n--links shows each of the %zu links.\n", snapshot->link_count);
 	else if (snapshot->link_count)
-		print_links(snapshot, out);
-	print_findings(snapshot, out);
+		print_links(snapshot);
+	print_findings(snapshot);
 }

@@ -1,36 +1,24 @@
 #include "forked.h"
 
-#include <poll.h>
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include "base/clock.h"
-#include "base/error.h"
 #include "net/socket.h"
-
-/* A process that is stuck in a driver outlives SIGKILL, and must not take us with it. */
-#define TIME_TO_DIE (2 * SECOND)
+#include "subprocess.h"
 
 int forked_start(struct forked *call, void (*work)(const void *task, int fd), const void *task,
 		 uint64_t time_limit)
 {
-	pid_t parent = getpid();
 	int ends[2];
 
 	*call = (struct forked){0};
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
 		return kvi_fail_errno("can't make a pair of sockets");
 
-	pid_t pid = fork();
+	pid_t pid = fork_tied(SIGKILL);
 
 	if (pid == 0) {
 		close(ends[0]);
 		/* Whoever reads our output waits for its end, which a stuck child would put off. */
 		dup2(STDERR_FILENO, STDOUT_FILENO);
-		if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent)
-			work(task, ends[1]);
+		work(task, ends[1]);
 		_exit(EXIT_SUCCESS);
 	}
 
@@ -47,27 +35,6 @@ int forked_start(struct forked *call, void (*work)(const void *task, int fd), co
 void forked_reply(int fd, const void *answer, size_t bytes)
 {
 	kvi_socket_send(fd, answer, bytes, NEVER);
-}
-
-static bool reap_by(pid_t pid, uint64_t deadline, int *ending)
-{
-	while (waitpid(pid, ending, WNOHANG) == 0) {
-		if (clock_now() >= deadline)
-			return false;
-		poll(NULL, 0, 1);
-	}
-	return true;
-}
-
-int end_child(pid_t pid, uint64_t deadline)
-{
-	int ending = 0;
-
-	if (!reap_by(pid, deadline, &ending)) {
-		kill(pid, SIGKILL);
-		reap_by(pid, clock_now() + TIME_TO_DIE, &ending);
-	}
-	return ending;
 }
 
 static int finish(struct forked *call)

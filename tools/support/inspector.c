@@ -1,10 +1,17 @@
-#include "connect.h"
+#include "inspector.h"
 
-#include "base/error.h"
+#include <poll.h>
+
 #include "cluster/inspection.h"
 #include "cluster/rendezvous.h"
 #include "net/auth.h"
-#include "wire/control.h"
+#include "net/channel.h"
+#include "settings.h"
+
+static uint64_t deadline_of(const struct inspector *inspector)
+{
+	return clock_now() + inspector->timeout * SECOND;
+}
 
 static int connect_local(const char *name, uint64_t deadline, pid_t *pid)
 {
@@ -31,7 +38,7 @@ static const char *scheduler_socket_in(char *line)
 	return name && strstr(line, " 00010000 ") ? name + 2 : NULL;
 }
 
-static int find_local(struct job_address *job, int wanted, uint64_t deadline)
+static int find_local(struct inspector *inspector, int wanted, uint64_t deadline)
 {
 	FILE *sockets = fopen("/proc/net/unix", "re");
 	char line[512], pids[400] = "";
@@ -51,9 +58,8 @@ static int find_local(struct job_address *job, int wanted, uint64_t deadline)
 		if (wanted && wanted != pid)
 			continue;
 		matches++;
-		kvi_text_copy(job->socket_name, sizeof(job->socket_name), name);
-		snprintf(job->scheduler.text, sizeof(job->scheduler.text), "the scheduler (pid %d)",
-			 pid);
+		inspector->socket_name = phrase_of("%s", name);
+		inspector->scheduler = phrase_of("the scheduler (pid %d)", pid);
 	}
 	fclose(sockets);
 	if (!seen)
@@ -70,58 +76,74 @@ static int find_local(struct job_address *job, int wanted, uint64_t deadline)
 	return 0;
 }
 
-static int connect_remote(struct job_address *job, uint64_t deadline)
+static int connect_remote(struct inspector *inspector, uint64_t deadline)
 {
 	const struct control_join greeting = {.role = ROLE_INSPECTOR};
-	const struct host_port *scheduler = &job->options.scheduler;
+	const struct host_port *scheduler = &inspector->options.scheduler;
 	struct address_list addresses;
 	struct secret secret;
 	int fd = kvi_address_resolve(scheduler->host, scheduler->port, &addresses);
 
 	if (fd)
 		return fd;
-	kvi_secret_from_token(&job->options, &secret);
+	kvi_secret_from_token(&inspector->options, &secret);
 	for (unsigned i = 0; i == 0 || (fd < 0 && fd != -EACCES && i < addresses.count); i++) {
 		fd = kvi_auth_dial(&addresses.items[i], &secret, &greeting, sizeof(greeting),
 				   deadline);
-		snprintf(job->scheduler.text, sizeof(job->scheduler.text), "the scheduler (at %s)",
-			 kvi_address_text(&addresses.items[i]).text);
+		inspector->scheduler = phrase_of("the scheduler (at %s)",
+						 kvi_address_text(&addresses.items[i]).text);
 	}
 	return fd < 0 ? kvi_fail(fd, "can't ask the scheduler: %s", kvl_error()) : fd;
 }
 
-static bool has_variable(const char *name)
-{
-	const char *value = getenv(name);
-
-	return value && *value;
-}
-
-int job_find(struct job_address *job, int pid, uint64_t deadline)
+int inspector_find(struct inspector *inspector, int pid, int timeout)
 {
 	/* Only the address and the token matter, but the options must describe a whole node. */
 	static const char *const as_any_node[] = {"role=worker", "rank=0", "workers=1", "servers=0",
 						  NULL};
 	const struct logger logger = {LOG_WARN, "status"};
 
-	*job = (struct job_address){.is_local = pid || !(has_variable("KVLANE_SCHEDULER") ||
-							 has_variable("KVLANE_RENDEZVOUS") ||
-							 has_variable("DMLC_PS_ROOT_URI"))};
-	if (job->is_local)
-		return find_local(job, pid, deadline);
+	*inspector = (struct inspector){timeout,
+					.is_local = pid || !(variable_value("KVLANE_SCHEDULER") ||
+							     variable_value("KVLANE_RENDEZVOUS") ||
+							     variable_value("DMLC_PS_ROOT_URI"))};
+	if (inspector->is_local)
+		return find_local(inspector, pid, deadline_of(inspector));
 
-	int status = kvi_options_load(&job->options, as_any_node);
+	int status = kvi_options_load(&inspector->options, as_any_node);
 
 	if (status)
 		return status;
-	return job->options.rendezvous[0] ? kvi_rendezvous_read(&job->options)
-					  : kvi_token_load(&job->options, &logger);
+	return inspector->options.rendezvous[0] ? kvi_rendezvous_read(&inspector->options)
+						: kvi_token_load(&inspector->options, &logger);
 }
 
-int job_connect(struct job_address *job, uint64_t deadline)
+int inspector_ask(struct inspector *inspector,
+		  int (*take)(void *context, const struct control_message *message), void *context)
 {
+	uint64_t deadline = deadline_of(inspector);
+	struct control_message message;
+	struct channel channel;
 	pid_t pid;
+	int status = 0, fd = inspector->is_local
+				     ? connect_local(inspector->socket_name.text, deadline, &pid)
+				     : connect_remote(inspector, deadline);
 
-	return job->is_local ? connect_local(job->socket_name, deadline, &pid)
-			     : connect_remote(job, deadline);
+	if (fd < 0)
+		return fd;
+	kvi_channel_init(&channel, fd);
+	for (deadline = deadline_of(inspector); !status;) {
+		status = kvi_channel_receive(&channel, &message);
+		if (status > 0)
+			status = take(context, &message);
+		else if (!status)
+			status = kvi_socket_wait(fd, POLLIN, deadline);
+	}
+	kvi_channel_close(&channel);
+	if (status == -ETIMEDOUT)
+		return kvi_fail(status, "%s hasn't answered in %d s (--timeout); is it stopped?",
+				inspector->scheduler.text, inspector->timeout);
+	if (status == -ECONNRESET)
+		return kvi_fail(status, "the job has ended");
+	return status < 0 ? kvi_fail(status, "%s: %s", inspector->scheduler.text, kvl_error()) : 0;
 }

@@ -1,10 +1,6 @@
 #include "words.h"
 
 #include <stdarg.h>
-#include <stdio.h>
-
-#include "base/array.h"
-#include "base/error.h"
 
 void words_add(struct words *words, const char *format, ...)
 {
@@ -37,4 +33,15 @@ void words_free(struct words *words)
 		free(words->items[i]);
 	free(words->items);
 	*words = (struct words){0};
+}
+
+bool words_name_variable(const struct words *words, const char *name)
+{
+	size_t length = strcspn(name, "=");
+
+	for (size_t i = 0; i < words->count; i++)
+		if (strcspn(words->items[i], "=") == length &&
+		    !strncmp(words->items[i], name, length))
+			return true;
+	return false;
 }

@@ -1,50 +1,35 @@
-#include "flags.h"
+#include "command.h"
 
 #include <ctype.h>
-#include <stdio.h>
+#include <signal.h>
+#include <sodium.h>
 #include <strings.h>
 
-#include "base/error.h"
-#include "base/options.h"
+#include "settings.h"
 
-struct spelling option_variable(const char *option)
+static struct phrase option_flag(const char *option)
 {
-	struct spelling variable;
+	struct phrase flag = phrase_of("--%s", option);
 
-	snprintf(variable.text, sizeof(variable.text), "KVLANE_%s", option);
-	for (char *c = variable.text; *c; c++)
-		*c = (char)toupper((unsigned char)*c);
-	return variable;
-}
-
-static struct spelling option_flag(const char *option)
-{
-	struct spelling flag;
-
-	snprintf(flag.text, sizeof(flag.text), "--%s", option);
 	for (char *c = flag.text; (c = strchr(c, '_'));)
 		*c = '-';
 	return flag;
 }
 
-bool is_listed(const char *const *list, const char *word)
+static bool takes_option(const struct command *command, const char *option)
 {
-	for (; list && *list; list++)
-		if (!strcmp(*list, word))
-			return true;
-	return false;
+	return strcmp(option, "token") != 0 && !is_listed(command->without_options, option) &&
+	       (!command->only_options || is_listed(command->only_options, option));
 }
 
 /* Splits "--name=VALUE" and "-nVALUE". The value is NULL if the word has none. */
-static struct spelling split_word(const char *word, const char **value)
+static struct phrase split_word(const char *word, const char **value)
 {
 	bool is_long = word[1] == '-';
 	size_t length = is_long ? strcspn(word, "=") : 2;
-	struct spelling name;
 
-	snprintf(name.text, sizeof(name.text), "%.*s", (int)length, word);
 	*value = word[length] ? word + length + is_long : NULL;
-	return name;
+	return phrase_of("%.*s", (int)length, word);
 }
 
 static const struct flag *find_flag(const struct flag *flags, const char *name)
@@ -94,6 +79,11 @@ static int store_value(const struct flag *flag, const char *name, const char *va
 		return kvi_fail(-EINVAL,
 				"%s is '%s'; it must be a size above 0, such as 4096 or 1M", name,
 				value);
+	if (flag->nanoseconds && !kvi_parse_seconds(value, flag->nanoseconds))
+		return kvi_fail(-EINVAL, "%s is '%s'; it must be a number of seconds, such as 30",
+				name, value);
+	if (flag->address && !kvi_parse_host_port(value, flag->address))
+		return kvi_fail(-EINVAL, "%s is '%s'; it must be HOST or HOST:PORT", name, value);
 	if (flag->number && !kvi_parse_int(value, flag->low, flag->high, flag->number))
 		return kvi_fail(-EINVAL, "%s is '%s'; it must be a whole number from %d to %d",
 				name, value, flag->low, flag->high);
@@ -110,11 +100,11 @@ static int export_option(const char *option, const char *name, const char *value
 }
 
 /* Returns how many words the flag took. */
-static int parse_flag(char **words, const struct flag *flags, const char *const *excluded)
+static int parse_flag(const struct command *command, char **words)
 {
 	const char *value;
-	struct spelling name = split_word(words[0], &value);
-	const struct flag *flag = find_flag(flags, name.text);
+	struct phrase name = split_word(words[0], &value);
+	const struct flag *flag = find_flag(command->flags, name.text);
 	const char *option = flag ? NULL : find_option(name.text);
 
 	if (!flag && !option)
@@ -123,8 +113,9 @@ static int parse_flag(char **words, const struct flag *flags, const char *const 
 		return kvi_fail(-EINVAL, "--token is refused, since every user can read a command "
 					 "line. kvlane run makes its own; elsewhere use "
 					 "--token-file or KVLANE_TOKEN");
-	if (option && is_listed(excluded, option))
-		return kvi_fail(-EINVAL, "%s can't be given: this command decides it", name.text);
+	if (option && !takes_option(command, option))
+		return kvi_fail(-EINVAL, "%s can't be given: this command %s", name.text,
+				command->only_options ? "has no use for it" : "decides it");
 	if (flag && flag->given) {
 		*flag->given = true;
 		return value ? kvi_fail(-EINVAL, "%s takes no value", name.text) : 1;
@@ -136,30 +127,6 @@ static int parse_flag(char **words, const struct flag *flags, const char *const 
 	int status = flag ? store_value(flag, name.text, value)
 			  : export_option(option, name.text, value);
 	return status ? -EINVAL : taken;
-}
-
-int flags_parse(int argc, char **argv, const struct flag *flags, const char *const *excluded)
-{
-	int next = 1;
-
-	while (next < argc && argv[next][0] == '-' && argv[next][1]) {
-		if (!strcmp(argv[next], "--"))
-			return next + 1;
-		int taken = parse_flag(argv + next, flags, excluded);
-		if (taken < 0)
-			return taken;
-		next += taken;
-	}
-	return next;
-}
-
-int flags_parse_all(int argc, char **argv, const struct flag *flags, const char *const *excluded)
-{
-	int next = flags_parse(argc, argv, flags, excluded);
-
-	if (next < 0)
-		return next;
-	return next < argc ? kvi_fail(-EINVAL, "unexpected argument '%s'", argv[next]) : 0;
 }
 
 static void print_wrapped(const char *text)
@@ -178,19 +145,55 @@ static void print_wrapped(const char *text)
 	}
 }
 
-int flags_help(const char *usage, const char *const *excluded)
+static void print_help(const struct command *command)
 {
+	const char *heading = "\nLibrary options, each also read from KVLANE_NAME:\n";
 	const struct option_doc *doc;
 
-	printf("%s\nLibrary options, each also read from KVLANE_NAME:\n", usage);
+	fputs(command->usage, stdout);
 	for (size_t i = 0; (doc = kvi_option_doc(i)); i++) {
-		if (!strcmp(doc->name, "token") || is_listed(excluded, doc->name))
+		if (!takes_option(command, doc->name))
 			continue;
-		printf("  %s %s  (default: %s)\n", option_flag(doc->name).text, doc->values,
-		       doc->fallback);
+		printf("%s  %s %s  (default: %s)\n", heading, option_flag(doc->name).text,
+		       doc->values, doc->fallback);
 		print_wrapped(doc->help);
+		heading = "";
 	}
-	return EXIT_SUCCESS;
+}
+
+static bool asks_for_help(const char *word)
+{
+	return !strcmp(word, "--help") || !strcmp(word, "-h");
+}
+
+int command_parse(const struct command *command, int argc, char **argv)
+{
+	bool flags_ended = false;
+	size_t operands = 0;
+
+	for (int next = 1, taken; next < argc; next += taken) {
+		const char *word = argv[next];
+		bool is_flag = !flags_ended && word[0] == '-' && word[1];
+
+		taken = 1;
+		if (is_flag && asks_for_help(word)) {
+			print_help(command);
+			exit(EXIT_SUCCESS);
+		}
+		if (is_flag && !strcmp(word, "--"))
+			flags_ended = true;
+		else if (is_flag)
+			taken = parse_flag(command, argv + next);
+		else if (command->runs_program)
+			return next;
+		else if (operands < command->operand_count)
+			command->operands[operands++] = word;
+		else
+			taken = kvi_fail(-EINVAL, "unexpected argument '%s'", word);
+		if (taken < 0)
+			exit(usage_error(command->name));
+	}
+	return argc;
 }
 
 int usage_error(const char *command)
@@ -212,7 +215,7 @@ int run_subcommand(const char *program, const char *usage, const struct subcomma
 		fputs(usage, stderr);
 		return EXIT_USAGE;
 	}
-	if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h")) {
+	if (asks_for_help(argv[1])) {
 		fputs(usage, stdout);
 		return EXIT_SUCCESS;
 	}
@@ -220,6 +223,11 @@ int run_subcommand(const char *program, const char *usage, const struct subcomma
 		printf("%s %s\n", program, kvl_version());
 		return EXIT_SUCCESS;
 	}
+	if (sodium_init() < 0) {
+		kvi_error_set("libsodium can't start");
+		return runtime_error(program);
+	}
+	signal(SIGCHLD, SIG_DFL); /* were it ignored, no child's status could be read */
 	for (; subcommands->name; subcommands++)
 		if (!strcmp(argv[1], subcommands->name))
 			return subcommands->run(argc - 1, argv + 1);
@@ -227,10 +235,12 @@ int run_subcommand(const char *program, const char *usage, const struct subcomma
 	return usage_error(program);
 }
 
-int flags_take_seconds(void *time, const char *flag, const char *text)
+int close_and_report(kvl_node *node, int status, const char *command)
 {
-	if (!kvi_parse_seconds(text, time))
-		return kvi_fail(-EINVAL, "%s is '%s'; it must be a number of seconds, such as 30",
-				flag, text);
-	return 0;
+	struct failure failure = {0};
+
+	keep_failure(&failure, status);
+	keep_failure(&failure, kvl_close(node));
+	/* After anything that closing logs: people look for the cause in the last line. */
+	return kvi_failure_raise(&failure) ? runtime_error(command) : EXIT_SUCCESS;
 }

@@ -1,10 +1,9 @@
-/* What the launcher and its agents each do to their own process. */
+/* What a command that starts others does to its own process. */
 #pragma once
 
-#include <limits.h>
 #include <signal.h>
 
-#include "base/clock.h"
+#include "base.h"
 
 /* How long pre-empted workers have to save, as in Kubernetes and Slurm. */
 #define DEFAULT_GRACE (30 * SECOND)
@@ -12,8 +11,8 @@
 /* As in a shell. */
 enum { EXIT_CANT_RUN = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNALLED = 128 };
 
-/* This executable's path. */
-int find_self(char path[PATH_MAX]);
+/* This executable's path; NULL, with kvl_error() set, if it can't be found. */
+const char *find_self(void);
 
 /* Otherwise one of the job's pipes could take the number of a closed stdout. */
 void fill_standard_fds(void);

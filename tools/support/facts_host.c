@@ -1,9 +1,10 @@
-#include <stdio.h>
+#include "facts.h"
+
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 
-#include "facts.h"
 #include "mem/placement.h"
 #include "mem/region.h"
 #include "net/auth.h"
@@ -30,6 +31,16 @@ static void gather_isa(const struct options *options, struct host_facts *host)
 		host->isa = kvi_sum_isa(kernels);
 }
 
+static void gather_cpu_model(hwloc_topology_t topology, struct host_facts *host)
+{
+	hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
+	const char *name = hwloc_obj_get_info_by_name(
+		package ? package : hwloc_get_root_obj(topology), "CPUModel");
+
+	if (name)
+		host->cpu_model = phrase_of("%s", name);
+}
+
 static void gather_numa(struct host_facts *host)
 {
 	hwloc_topology_t topology;
@@ -51,8 +62,27 @@ static void gather_numa(struct host_facts *host)
 		for (int cpu = -1; (cpu = hwloc_bitmap_next(numa->cpuset, cpu)) >= 0; node->cpus++)
 			node->allowed_cpus += hwloc_bitmap_isset(allowed, cpu);
 	}
+	gather_cpu_model(topology, host);
 	hwloc_bitmap_free(allowed);
 	hwloc_topology_destroy(topology);
+}
+
+static void add_interface(struct host_facts *host, const char *name)
+{
+	struct ifreq request = {0};
+
+	for (unsigned i = 0; i < host->interface_count; i++)
+		if (!strcmp(host->interfaces[i].name, name))
+			return;
+
+	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+	kvi_text_copy(request.ifr_name, IF_NAMESIZE, name);
+	if (host->interface_count < MAX_INTERFACES && !ioctl(fd, SIOCGIFMTU, &request)) {
+		kvi_text_copy(host->interfaces[host->interface_count].name, IF_NAMESIZE, name);
+		host->interfaces[host->interface_count++].mtu = request.ifr_mtu;
+	}
+	close_fd(&fd);
 }
 
 static void gather_addresses(const struct options *options, struct host_facts *host)
@@ -62,11 +92,13 @@ static void gather_addresses(const struct options *options, struct host_facts *h
 	struct address address;
 	int count = kvi_interfaces_list(&list);
 
-	for (int i = 0; i < count; i++)
+	for (int i = 0; i < count; i++) {
+		add_interface(host, list[i].name);
 		if (!kvi_address_is_loopback(&list[i].address))
 			kvi_text_append(all->text, sizeof(all->text), "%s%s %s",
 					all->text[0] ? ", " : "", list[i].name,
 					kvi_address_host(&list[i].address).text);
+	}
 	free(list);
 	if (count < 0 ||
 	    (options->interface[0] && kvi_address_of_interface(options->interface, &address)))
@@ -114,12 +146,11 @@ void gather_host(struct host_facts *host)
 	struct options options;
 	struct utsname system;
 
-	*host = (struct host_facts){0};
+	*host = (struct host_facts){.cpu_model = {"unknown CPU"}};
 	uname(&system);
-	snprintf(host->system.text, sizeof(host->system.text), "%s %s, %s", system.sysname,
-		 system.release, system.machine);
+	host->system = phrase_of("%s %s, %s", system.sysname, system.release, system.machine);
 
-	if (kvi_options_load(&options, (const char *[]){"log=off", NULL}))
+	if (load_options(&options))
 		keep_error(host->job_fault);
 	if (load_settings(&options))
 		keep_error(host->settings_fault);

@@ -3,17 +3,19 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
-#include <unistd.h>
-
-#include "base/error.h"
 
 static const int preempting[] = {SIGTERM, SIGUSR1, SIGUSR2};
 
 static struct rlimit original_file_limit;
 
-int find_self(char path[PATH_MAX])
+const char *find_self(void)
 {
-	return realpath("/proc/self/exe", path) ? 0 : kvi_fail_errno("can't find this executable");
+	static char path[PATH_MAX];
+
+	if (realpath("/proc/self/exe", path))
+		return path;
+	kvi_error_set_errno("can't find this executable");
+	return NULL;
 }
 
 void fill_standard_fds(void)

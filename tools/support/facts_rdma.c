@@ -1,15 +1,11 @@
 /* Every port that the kernel has, usable or not. Which are usable is the library's own answer. */
+#include "facts.h"
+
 #include <arpa/inet.h>
 #include <glob.h>
-#include <limits.h>
 #include <net/if_arp.h>
 #include <rdma/rdma_cma.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <unistd.h>
 
-#include "base/file.h"
-#include "facts.h"
 #include "link/rdma/rdma.h"
 #include "mem/placement.h"
 #include "settings.h"
@@ -17,32 +13,15 @@
 #define DEVICES "/sys/class/infiniband"
 #define INTERFACES "/sys/class/net"
 
-/* The text of a file in sysfs; empty if there is none. */
-PRINTF_LIKE(1, 2) static struct phrase attribute(const char *format, ...)
-{
-	char path[PATH_MAX];
-	struct phrase value;
-	struct stat file;
-	va_list args;
-
-	va_start(args, format);
-	vsnprintf(path, sizeof(path), format, args);
-	va_end(args);
-	if (kvi_file_read_text("file", path, value.text, sizeof(value.text), &file))
-		return (struct phrase){""};
-	kvi_text_trim(value.text, sizeof(value.text), value.text);
-	return value;
-}
-
 static unsigned interface_number(const char *interface, const char *name)
 {
-	return strtoul(attribute(INTERFACES "/%s/%s", interface, name).text, NULL, 0);
+	return strtoul(read_kernel_file(INTERFACES "/%s/%s", interface, name).text, NULL, 0);
 }
 
 /* An IPoIB interface's hardware address ends in its port's GUID, as the port's first GID does. */
 static bool is_ipoib_of(const char *interface, const union ibv_gid *gid)
 {
-	struct phrase hardware = attribute(INTERFACES "/%s/address", interface);
+	struct phrase hardware = read_kernel_file(INTERFACES "/%s/address", interface);
 	char guid[32] = "";
 
 	for (size_t i = 8; i < sizeof(gid->raw); i++)
@@ -56,7 +35,7 @@ static bool is_ethernet_of(const char *interface, const struct port_facts *port)
 {
 	char path[PATH_MAX];
 
-	if (!strcmp(interface, attribute(DEVICES "/%s/parent", port->device).text))
+	if (!strcmp(interface, read_kernel_file(DEVICES "/%s/parent", port->device).text))
 		return true;
 	snprintf(path, sizeof(path), DEVICES "/%s/device/net/%s", port->device, interface);
 	return access(path, F_OK) == 0 &&
@@ -202,6 +181,7 @@ static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, 
 
 	kvi_text_copy(port->device, sizeof(port->device), device);
 	port->number = number;
+	port->emulated = kvi_is_soft_roce(device);
 	port->has_device_file = true;
 	return port;
 }
@@ -232,7 +212,7 @@ static bool has_device_file(const char *device)
 	glob("/sys/class/infiniband_verbs/uverbs*", 0, NULL, &found);
 	for (size_t i = 0; i < found.gl_pathc; i++) {
 		snprintf(path, sizeof(path), "/dev/infiniband/%s", basename(found.gl_pathv[i]));
-		has |= !strcmp(device, attribute("%s/ibdev", found.gl_pathv[i]).text) &&
+		has |= !strcmp(device, read_kernel_file("%s/ibdev", found.gl_pathv[i]).text) &&
 		       access(path, F_OK) == 0;
 	}
 	globfree(&found);
@@ -268,8 +248,9 @@ void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 	*rdma = (struct rdma_facts){.cm_error = events ? 0 : errno};
 	if (events)
 		rdma_destroy_event_channel(events);
-	load_settings(&options);
-	kvi_rdma_discover(&options, &scan.allowed);
+	load_settings(&options); /* gather_host reports a bad one */
+	if (kvi_rdma_discover(&options, &scan.allowed))
+		kvi_text_copy(rdma->fault, sizeof(rdma->fault), kvl_error());
 	options.device[0] = options.interface[0] = '\0';
 	kvi_rdma_discover(&options, &scan.reachable);
 	kvi_topology_load(&scan.topology);

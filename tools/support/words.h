@@ -1,7 +1,7 @@
 /* A list of strings that grows, and ends in NULL as exec wants. */
 #pragma once
 
-#include "base/util.h"
+#include "base.h"
 
 /* Starts as {0}. A failed allocation is remembered, so that one check serves many additions. */
 struct words {
@@ -18,3 +18,6 @@ void words_add_list(struct words *words, const char *const *list);
 /* 0, or -ENOMEM if any addition failed. */
 int words_check(const struct words *words);
 void words_free(struct words *words);
+
+/* Whether one of them is about that variable. Each may be NAME or NAME=VALUE, and so may `name`. */
+bool words_name_variable(const struct words *words, const char *name);

@@ -1,12 +1,10 @@
 /*
- * Work that might block or crash, done in a child process and under a time limit. The doctor itself
- * touches no driver and opens no node, which is why it can't hang.
+ * Work that might block or crash, done in a child process and under a time limit. A command that
+ * touches drivers and opens nodes only in this way can't hang.
  */
 #pragma once
 
-#include <sys/types.h>
-
-#include "base/util.h"
+#include "base.h"
 
 struct forked {
 	pid_t pid; /* 0 unless it has been started */
@@ -26,6 +24,3 @@ void forked_stop(struct forked *call);
 /* All of the above, in turn. */
 int forked_run(void (*work)(const void *task, int fd), const void *task, uint64_t time_limit,
 	       void *answer, size_t bytes);
-
-/* Waits for any child until the deadline, and then kills it. Returns its wait status. */
-int end_child(pid_t pid, uint64_t deadline);

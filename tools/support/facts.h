@@ -8,13 +8,11 @@
 #include <net/if.h>
 #include <netinet/in.h>
 
-#include "base/error.h"
-#include "base/options.h"
-#include "base/text.h"
+#include "base.h"
 
 #define UNLIMITED UINT64_MAX
 
-enum { MAX_NUMA_NODES = 64, MAX_PORTS = 64 };
+enum { MAX_NUMA_NODES = 64, MAX_INTERFACES = 16, MAX_PORTS = 64 };
 
 struct limit {
 	uint64_t soft, hard;
@@ -24,6 +22,11 @@ struct numa_node {
 	unsigned index;
 	unsigned cpus, allowed_cpus;
 	uint64_t bytes;
+};
+
+struct interface_facts {
+	char name[IF_NAMESIZE];
+	int mtu;
 };
 
 enum token_source { TOKEN_NONE, TOKEN_AUTH_OFF, TOKEN_VARIABLE, TOKEN_FILE };
@@ -37,7 +40,7 @@ struct token_facts {
 };
 
 struct host_facts {
-	struct phrase system;
+	struct phrase system, cpu_model;
 	char settings_fault[ERROR_MAX]; /* a value that no node would accept */
 	char job_fault[ERROR_MAX];      /* variables that describe a job only in part */
 	enum transport transport;
@@ -51,6 +54,8 @@ struct host_facts {
 	char topology_fault[ERROR_MAX];
 
 	struct phrase addresses; /* those beyond loopback */
+	struct interface_facts interfaces[MAX_INTERFACES];
+	unsigned interface_count;
 	char interface_fault[ERROR_MAX];
 
 	struct limit memlock, descriptors;
@@ -78,6 +83,7 @@ struct port_facts {
 	unsigned physical_state;
 	unsigned mtu, max_mtu; /* in bytes */
 	unsigned gigabits;
+	bool emulated; /* by Soft-RoCE */
 
 	char interface[IF_NAMESIZE]; /* on InfiniBand, IPoIB's; empty if there is none */
 	bool interface_up;
@@ -96,7 +102,8 @@ struct port_facts {
 struct rdma_facts {
 	struct port_facts ports[MAX_PORTS];
 	unsigned port_count;
-	int cm_error; /* why rdma_cm can't be opened */
+	int cm_error;          /* why rdma_cm can't be opened */
+	char fault[ERROR_MAX]; /* why a node could use no port */
 };
 
 /* Either may block in a driver or a file system, so they run as forked calls. */

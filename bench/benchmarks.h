@@ -1,0 +1,9 @@
+/* The subcommands of kvlane-bench. argv[0] is the subcommand's name; each returns the exit status.
+ */
+#pragma once
+
+int bench_links(int argc, char **argv);
+int bench_report(int argc, char **argv);
+int bench_rows(int argc, char **argv);
+int bench_sum(int argc, char **argv);
+int bench_transfer(int argc, char **argv); /* pushpull, push and pull */
