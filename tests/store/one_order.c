@@ -178,7 +178,7 @@ static void race_to_set_once(struct process *self)
 {
 	float *mine = alloc_floats(self->node, FLOATS, (float)self->rank + 1);
 	float *value = alloc_floats(self->node, FLOATS, 0);
-	kvl_key *keys[150];
+	kvl_key *keys[150] = {0};
 
 	for (int race = 0; race < races(); race++)
 		keys[race] = declare(self->node,

@@ -18,7 +18,7 @@ import kvlane
 
 from . import _job, _meeting
 from ._names import Identity, match
-from ._slot import Buffer, Entry, Slot
+from ._slot import Buffer, Entry
 from ._store import KVStore, dense_arrays
 
 # Of a key's name, in bytes. The library takes 255.

@@ -108,7 +108,8 @@ def test_an_array_outlives_its_node_with_no_room_for_a_copy(jobs, used_up):
         ballast.clear()
         assert array.min() == array.max() == 5
 
-    jobs.run(worker, used_up)
+    # Alone: news of another worker's close would need memory, and fail the job for lack of it.
+    jobs.run(worker, used_up, workers=1)
 
 
 def test_a_server_reaches_an_array_by_itself(jobs):
