@@ -118,34 +118,6 @@ void kvi_staging_trim(struct buffers *buffers)
 	pool_trim(buffers, &buffers->staging);
 }
 
-/* The first buffer that ends after `address`, or NULL. */
-static struct buffer *search(const struct buffers *buffers, const void *address)
-{
-	struct tree_node *node = tree_at_least(&buffers->by_end, (uintptr_t)address + 1);
-
-	return node ? container_of(node, struct buffer, by_end) : NULL;
-}
-
-int kvi_buffers_find(const struct buffers *buffers, const void *start, size_t bytes,
-		     struct buffer **found)
-{
-	struct buffer *buffer = search(buffers, start);
-
-	*found = NULL;
-	if (!buffer || (uintptr_t)start < (uintptr_t)buffer->start)
-		return 0;
-
-	size_t offset = (size_t)((const char *)start - buffer->start);
-
-	if (range_fits(offset, bytes, buffer->bytes))
-		*found = buffer;
-	else if (!buffer->registered)
-		return kvi_fail(-EINVAL,
-				"%zu bytes at offset %zu overrun a kvl_alloc buffer of %zu", bytes,
-				offset, buffer->bytes);
-	return 0;
-}
-
 static void insert(struct buffers *buffers, struct buffer *buffer)
 {
 	buffer->by_end.key = (uintptr_t)buffer->start + buffer->bytes;
@@ -181,7 +153,7 @@ static int claim_addresses(struct buffers *buffers, struct buffer *buffer, bool 
 
 	kvi_lock(buffers->lock);
 
-	const struct buffer *next = search(buffers, buffer->start);
+	const struct buffer *next = buffers_search(buffers, buffer->start);
 
 	if (next && (uintptr_t)next->start < (uintptr_t)buffer->start + buffer->bytes)
 		status = kvi_fail(
@@ -252,7 +224,7 @@ int kvi_buffers_release(struct buffers *buffers, void *start, bool registered)
 
 	kvi_lock(buffers->lock);
 
-	struct buffer *buffer = search(buffers, start);
+	struct buffer *buffer = buffers_search(buffers, start);
 
 	if (!buffer || buffer->start != start || buffer->registered != registered) {
 		status =
@@ -319,7 +291,7 @@ static void pool_destroy(struct buffers *buffers, struct pool *pool)
 void kvi_buffers_destroy(struct buffers *buffers)
 {
 	kvi_lock(buffers->lock);
-	for (struct buffer *buffer; (buffer = search(buffers, NULL));)
+	for (struct buffer *buffer; (buffer = buffers_search(buffers, NULL));)
 		free_buffer(buffers, buffer);
 	pool_destroy(buffers, &buffers->allocated);
 	pool_destroy(buffers, &buffers->staging);

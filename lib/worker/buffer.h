@@ -21,7 +21,7 @@ struct buffer {
 	size_t bytes;
 	struct block block; /* from the arena, or else only its region, which is the buffer's own */
 	bool registered;
-	unsigned users; /* ops */
+	unsigned users; /* ops and segments; it can't be freed while it has any */
 };
 
 struct pool {
@@ -50,9 +50,42 @@ int kvi_buffers_alloc(struct buffers *buffers, size_t bytes, void **start);
 int kvi_buffers_register(struct buffers *buffers, void *start, size_t bytes);
 int kvi_buffers_release(struct buffers *buffers, void *start, bool registered);
 
-/* Gives NULL for memory that isn't in one buffer, and -EINVAL for an overrun. */
-int kvi_buffers_find(const struct buffers *buffers, const void *start, size_t bytes,
-		     struct buffer **found);
+/* The first buffer that ends after `address`, or NULL. */
+static inline struct buffer *buffers_search(const struct buffers *buffers, const void *address)
+{
+	struct tree_node *node = tree_at_least(&buffers->by_end, (uintptr_t)address + 1);
+
+	return node ? container_of(node, struct buffer, by_end) : NULL;
+}
+
+/*
+ * Counts a user of the buffer that holds these bytes, and sets `held`. Leaves it alone for memory
+ * that isn't in one buffer. -EINVAL for an overrun.
+ */
+static inline int buffers_hold(const struct buffers *buffers, const void *start, size_t bytes,
+			       struct buffer **held)
+{
+	struct buffer *buffer = buffers_search(buffers, start);
+
+	if (!buffer || (uintptr_t)start < (uintptr_t)buffer->start)
+		return 0;
+	if (bytes <= buffer->by_end.key - (uintptr_t)start) {
+		buffer->users++;
+		*held = buffer;
+	} else if (!buffer->registered) {
+		return kvi_fail(-EINVAL,
+				"%zu bytes at offset %zu overrun a kvl_alloc buffer of %zu", bytes,
+				(size_t)((const char *)start - buffer->start), buffer->bytes);
+	}
+	return 0;
+}
+
+/* Harmless on NULL. */
+static inline void buffer_let_go(struct buffer *buffer)
+{
+	if (buffer)
+		buffer->users--;
+}
 
 static inline struct region *buffer_region(const struct buffer *buffer)
 {

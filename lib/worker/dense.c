@@ -3,7 +3,7 @@
 #include "worker/layout.h"
 
 /* The range of the value that an op is about. */
-static struct span op_range(const struct kvl_op *args)
+static inline struct span op_range(const struct kvl_op *args)
 {
 	if (!op_is_on_state(args->kind))
 		return (struct span){args->offset, args->bytes};
@@ -62,6 +62,27 @@ static bool make_residuals(struct kvl_key *key)
 	return key->residual && (key->next_residual || !has_rounds);
 }
 
+/* The piece that is one stripe's part of the range. False when memory runs out. */
+static bool add_part(struct op_pool *pool, struct op *op, unsigned stripe, struct span range)
+{
+	const struct kvl_op *args = &op->args;
+	struct span part = span_clip(range, args->key->stripes[stripe].span);
+	struct piece *piece = op_add_piece(pool, op, stripe, range, part.bytes);
+	size_t skipped = 0;
+
+	if (!piece)
+		return false;
+	if (part.offset > range.offset && part.bytes)
+		skipped = op_buffer_bytes(args, part.offset - range.offset);
+	if (args->src)
+		piece->src = (struct piece_buffer){(char *)args->src + skipped,
+						   buffer_region(op->src_buffer)};
+	if (args->dst)
+		piece->dst = (struct piece_buffer){(char *)args->dst + skipped,
+						   buffer_region(op->dst_buffer)};
+	return true;
+}
+
 static int plan_range(struct op_pool *pool, struct op *op)
 {
 	const struct kvl_op *args = &op->args;
@@ -73,20 +94,9 @@ static int plan_range(struct op_pool *pool, struct op *op)
 		first = range.offset / key->stripe_bytes;
 		end = div_up(range.offset + range.bytes, key->stripe_bytes);
 	}
-	for (size_t i = end; i-- > first;) {
-		struct span part = span_clip(range, key->stripes[i].span);
-		struct piece *piece = op_add_piece(pool, op, i, range, part.bytes);
-		size_t skipped = part.bytes ? op_buffer_bytes(args, part.offset - range.offset) : 0;
-
-		if (!piece)
+	while (end > first)
+		if (!add_part(pool, op, --end, range))
 			return kvi_fail_memory("an op");
-		if (args->src)
-			piece->src = (struct piece_buffer){(char *)args->src + skipped,
-							   buffer_region(op->src_buffer)};
-		if (args->dst)
-			piece->dst = (struct piece_buffer){(char *)args->dst + skipped,
-							   buffer_region(op->dst_buffer)};
-	}
 	if (key->spec.compression == KVL_COMPRESS_NONE || !op_is_push(args->kind) || !args->src)
 		return 0;
 	if (key->spec.compression == KVL_COMPRESS_2BIT && !make_residuals(key))

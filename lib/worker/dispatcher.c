@@ -38,9 +38,10 @@ static bool has_turn(const struct kvl_key *key, const struct op *op)
 	return !goes_alone(op) && !spec_initialises(&key->spec, op->args.kind);
 }
 
+/* On an async key. */
 static bool could_be_overtaken(const struct kvl_key *key, const struct op *op)
 {
-	if (key->spec.mode == KVL_MODE_SYNC || goes_alone(op) || op->args.kind == KVL_OP_SET_ONCE ||
+	if (goes_alone(op) || op->args.kind == KVL_OP_SET_ONCE ||
 	    (key->spec.staleness && op_is_push(op->args.kind)))
 		return true;
 	if (key->layout->is_buffered)
@@ -55,7 +56,7 @@ static inline void send_op(struct kvl_key *key, struct op *op)
 {
 	kvi_phase_enter_first(op);
 	key->ticketless += op->state == OP_AWAITS_TICKET;
-	key->blocker = could_be_overtaken(key, op) ? op : NULL;
+	key->blocker = key->spec.mode == KVL_MODE_SYNC || could_be_overtaken(key, op) ? op : NULL;
 }
 
 static void start_op(struct dispatcher *dispatcher, struct kvl_key *key, struct op *op)
@@ -74,45 +75,49 @@ static void start_op(struct dispatcher *dispatcher, struct kvl_key *key, struct 
 	send_op(key, op);
 }
 
+/* A checkpoint waits for leased writes, so none may wait for a value that is to come after it. */
+static bool must_ask_for_value(const struct kvl_key *key, const struct op *op)
+{
+	return !key->has_value && spec_awaits_value(&key->spec, op->args.kind);
+}
+
 static bool needs_lease(const struct dispatcher *dispatcher, const struct op *op)
 {
 	return dispatcher->is_observer && op_writes(op->args.kind);
 }
 
-/* A checkpoint waits for leased writes, so none may wait for a value that is to come after it. */
-static bool must_ask_for_value(const struct dispatcher *dispatcher, const struct op *op)
+/* Leaves the op waiting, in a state that says what for. */
+static bool hold_back(struct op *op, enum op_state state)
 {
-	const struct kvl_key *key = op->args.key;
-
-	return needs_lease(dispatcher, op) && !key->has_value &&
-	       spec_awaits_value(&key->spec, op->args.kind);
+	op->state = state;
+	return false;
 }
 
-/* For an op with none before it on its key's list. If it can't start, its state says why. */
-static bool try_start(struct dispatcher *dispatcher, struct kvl_key *key, struct op *op)
+static void begin_turn(struct kvl_key *key, struct op *op)
 {
-	bool asks = must_ask_for_value(dispatcher, op);
-
-	if (!has_turn(key, op)) {
-		op->state = OP_AWAITS_TURN;
-		return false;
-	}
-	if (dispatcher->frozen && !(dispatcher->gathering && op->passes_pause)) {
-		op->state = OP_AWAITS_RESUME;
-		return false;
-	}
-	if (!asks && needs_lease(dispatcher, op) && !kvi_lease_acquire(&dispatcher->lease)) {
-		op->state = OP_AWAITS_LEASE;
-		return false;
-	}
 	list_remove(&op->node);
 	key->active++;
-	if (asks) {
-		key->blocker = op;
-		kvi_phase_ask_for_value(op);
-	} else {
-		start_op(dispatcher, key, op);
+}
+
+/* For an op with none before it on its key's list. */
+static bool try_start(struct dispatcher *dispatcher, struct kvl_key *key, struct op *op)
+{
+	if (!has_turn(key, op))
+		return hold_back(op, OP_AWAITS_TURN);
+	if (dispatcher->frozen && !(dispatcher->gathering && op->passes_pause))
+		return hold_back(op, OP_AWAITS_RESUME);
+	if (needs_lease(dispatcher, op)) {
+		if (must_ask_for_value(key, op)) {
+			begin_turn(key, op);
+			key->blocker = op;
+			kvi_phase_ask_for_value(op);
+			return true;
+		}
+		if (!kvi_lease_acquire(&dispatcher->lease))
+			return hold_back(op, OP_AWAITS_LEASE);
 	}
+	begin_turn(key, op);
+	start_op(dispatcher, key, op);
 	return true;
 }
 
@@ -286,7 +291,7 @@ void kvi_dispatcher_advance(struct dispatcher *dispatcher)
 
 		if (!kvi_phase_take_answer(op, piece))
 			continue;
-		if (!goes_on(dispatcher, op))
+		if (phase_is_last(op) || !goes_on(dispatcher, op))
 			finish(dispatcher, op);
 		start_waiting_ops(dispatcher, key);
 	}

@@ -14,22 +14,6 @@ void kvi_op_pool_destroy(struct op_pool *pool)
 	kvi_buffer_cache_destroy(&pool->row_maps);
 }
 
-/* Field by field, since clearing all of it would be a good part of a small op's cost. */
-struct op *kvi_op_new(struct op_pool *pool, const struct kvl_op *args)
-{
-	struct op *op = slab_take(&pool->ops);
-
-	if (!op)
-		return NULL;
-	memset(op, 0, offsetof(struct op, contributors));
-	memset(&op->contributors, 0,
-	       offsetof(struct op, staging) - offsetof(struct op, contributors));
-	op->staging.region = NULL;
-	op->args = *args;
-	args->key->users++;
-	return op;
-}
-
 void kvi_op_free(struct op_pool *pool, struct op *op)
 {
 	for (struct piece *piece = op->pieces, *next; piece; piece = next) {
@@ -40,31 +24,11 @@ void kvi_op_free(struct op_pool *pool, struct op *op)
 		kvi_staging_free(pool->buffers, &op->staging);
 	if (op->row_map)
 		kvi_buffer_cache_give(&pool->row_maps, op->row_map, op->row_map->size);
-	if (op->src_buffer)
-		op->src_buffer->users--;
-	if (op->dst_buffer)
-		op->dst_buffer->users--;
+	buffer_let_go(op->src_buffer);
+	buffer_let_go(op->dst_buffer);
 	op->args.key->users--;
 	outcome_clear(&op->outcome);
 	slab_give(&pool->ops, op);
-}
-
-int kvi_op_hold_buffers(struct op_pool *pool, struct op *op)
-{
-	const struct kvl_op *args = &op->args;
-	int status = 0;
-
-	if (args->src)
-		status = kvi_buffers_find(pool->buffers, args->src, args->bytes, &op->src_buffer);
-	if (args->dst == args->src)
-		op->dst_buffer = op->src_buffer;
-	else if (args->dst && !status)
-		status = kvi_buffers_find(pool->buffers, args->dst, args->bytes, &op->dst_buffer);
-	if (op->src_buffer)
-		op->src_buffer->users++;
-	if (op->dst_buffer)
-		op->dst_buffer->users++;
-	return status;
 }
 
 static size_t staged_bytes(const struct piece *piece, bool with_result)

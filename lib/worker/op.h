@@ -79,11 +79,23 @@ void kvi_op_pool_init(struct op_pool *pool, struct buffers *buffers);
 void kvi_op_pool_destroy(struct op_pool *pool);
 
 /* The arguments' key is good. Until the op is freed it can't be undeclared. NULL without memory. */
-struct op *kvi_op_new(struct op_pool *pool, const struct kvl_op *args);
-void kvi_op_free(struct op_pool *pool, struct op *op);
+static inline struct op *op_new(struct op_pool *pool, const struct kvl_op *args)
+{
+	struct op *op = slab_take(&pool->ops);
 
-/* Finds the registered memory that holds its src and dst, which then can't be freed. */
-int kvi_op_hold_buffers(struct op_pool *pool, struct op *op);
+	if (!op)
+		return NULL;
+	/* In parts, since clearing all of it takes a slow string instruction. */
+	memset(op, 0, offsetof(struct op, contributors));
+	memset(&op->contributors, 0,
+	       offsetof(struct op, staging) - offsetof(struct op, contributors));
+	op->staging.region = NULL;
+	op->args = *args;
+	args->key->users++;
+	return op;
+}
+
+void kvi_op_free(struct op_pool *pool, struct op *op);
 
 /*
  * Adds a piece before the others, so begin with the last stripe. `range` is as in its request, and

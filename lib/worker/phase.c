@@ -161,12 +161,10 @@ static void pull_again(struct op *op)
 
 bool kvi_phase_enter_next(struct op *op, bool is_member)
 {
-	const struct kvl_key *key = op->args.key;
-	bool is_sync = key->spec.mode == KVL_MODE_SYNC;
+	bool is_sync = op->args.key->spec.mode == KVL_MODE_SYNC;
 
 	if (op->state == OP_AWAITS_RESULT) {
-		if (key->is_shared_out && is_sync && op_is_pull(op->args.kind) &&
-		    !has_read_one_version(op))
+		if (!has_read_one_version(op))
 			pull_again(op);
 	} else if (op->state == OP_AWAITS_DECISION) {
 		enter(op, OP_AWAITS_RESULT);

@@ -25,5 +25,16 @@ void kvi_phase_ask_for_value(struct op *op);
 
 /* Takes the answer to one of an op's pieces. True if that was the last of its phase. */
 bool kvi_phase_take_answer(struct op *op, struct piece *piece);
-/* After a phase that succeeded. False if it was the last. A member's writes need no fences. */
+
+/* Whether there can be no phase after the one that it is in. */
+static inline bool phase_is_last(const struct op *op)
+{
+	const struct kvl_key *key = op->args.key;
+
+	return op->state == OP_AWAITS_RESULT &&
+	       !(key->is_shared_out && key->spec.mode == KVL_MODE_SYNC &&
+		 op_is_pull(op->args.kind));
+}
+
+/* After another that succeeded. False if the op is over. A member's writes need no fences. */
 bool kvi_phase_enter_next(struct op *op, bool is_member);

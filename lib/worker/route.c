@@ -95,7 +95,7 @@ void kvi_piece_send(struct piece *piece)
 	list_append(&route->backlog, &piece->node);
 }
 
-static void answer(struct piece *piece)
+static inline void answer(struct piece *piece)
 {
 	if (!piece->outcome.status && moves_data(piece))
 		count_request(&piece->route->counters, piece->src.start ? piece->sizes.src : 0,

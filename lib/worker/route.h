@@ -114,7 +114,7 @@ static inline struct piece *piece_new(struct route *route, void *owner, struct l
 	piece->src = piece->dst = (struct piece_buffer){0};
 	piece->owner = owner;
 	piece->next = NULL;
-	piece->outcome = (struct outcome){0};
+	piece->outcome.status = 0;
 	return piece;
 }
 

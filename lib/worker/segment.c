@@ -114,9 +114,7 @@ void kvi_segments_send(struct segments *segments, struct segment *segment)
 	if (!op)
 		return;
 	op->outgoing = segment;
-	kvi_buffers_find(segments->buffers, segment->data, segment->bytes, &op->buffer);
-	if (op->buffer)
-		op->buffer->users++;
+	buffers_hold(segments->buffers, segment->data, segment->bytes, &op->buffer);
 	op->piece->src = (struct piece_buffer){(char *)segment->data, buffer_region(op->buffer)};
 	start(segments, op, OP_SEND_SEGMENT, segment->bytes);
 }
@@ -171,8 +169,7 @@ static void finish(struct segments *segments, struct segment_op *op, int status)
 {
 	if (segments->trace)
 		kvi_trace_end(segments->trace, trace_id(op), MESSAGES_NAME, status);
-	if (op->buffer)
-		op->buffer->users--;
+	buffer_let_go(op->buffer);
 	if (op->outgoing)
 		kvi_messenger_sent(segments->messenger, op->outgoing);
 	else if (!status)

@@ -100,7 +100,11 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 	if (src && dst && src != dst && max_u64(src, dst) - min_u64(src, dst) < args->bytes)
 		return kvi_fail(-EINVAL,
 				"src and dst overlap in part; they may be equal, or apart");
-	return kvi_op_hold_buffers(&worker->dispatcher.pool, op);
+	if (src)
+		status = buffers_hold(&worker->buffers, args->src, args->bytes, &op->src_buffer);
+	if (dst && !status)
+		status = buffers_hold(&worker->buffers, args->dst, args->bytes, &op->dst_buffer);
+	return status;
 }
 
 static int check_key(const struct worker *worker, const struct kvl_key *key)
@@ -128,7 +132,7 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 	if (status)
 		return status;
 
-	struct op *op = kvi_op_new(pool, given);
+	struct op *op = op_new(pool, given);
 
 	if (!op)
 		return kvi_fail_memory("an op");
