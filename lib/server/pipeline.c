@@ -127,7 +127,8 @@ static int failure_of(const struct lane_task *task)
 {
 	const struct store *store = task->op->stripe->store;
 
-	if (task->task.cut_short && task->op->kind == KVL_OP_BROADCAST)
+	/* A broadcast has no input if its root was lost while it was held. */
+	if (task->op->kind == KVL_OP_BROADCAST && (task->task.cut_short || !task->op->inputs))
 		return kvi_fail(
 			-ENOTCONN,
 			"key \"%s\": the broadcast's root, worker %d, was lost in the middle of it",

@@ -35,8 +35,10 @@ void kvi_turn_request(struct ordering *ordering, struct stripe *stripe, struct l
 {
 	const struct request *first = first_request(requests);
 	const struct request_record *record = &first->record;
-	struct op *op = slab_take(&ordering->ops);
+	/* No op may overtake one that there was no memory for. */
+	struct op *op = ordering->exhausted ? NULL : slab_take(&ordering->ops);
 
+	unsettle(ordering, stripe); /* even with no op, as its round may have closed */
 	if (!op) {
 		ordering->exhausted = true;
 		return;
@@ -61,7 +63,6 @@ void kvi_turn_request(struct ordering *ordering, struct stripe *stripe, struct l
 	for_each_request(request, &op->requests)
 		op->inputs += request->body.contributes;
 	list_append(&stripe->unsorted, &op->node);
-	unsettle(ordering, stripe);
 }
 
 void kvi_turn_retry(struct ordering *ordering, struct stripe *stripe)

@@ -1,5 +1,5 @@
 foreach name : [
-  'acceptor', 'budget', 'containers', 'engine', 'link_memory', 'options', 'placement', 'reactor',
+  'acceptor', 'budget', 'containers', 'engine', 'link_memory', 'options', 'ordering', 'placement', 'reactor',
   'ring', 'secret_files', 'spin', 'text', 'wire',
 ]
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka_dep, internal_dep])
