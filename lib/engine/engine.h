@@ -28,8 +28,8 @@ void kvi_engine_init(struct engine *engine, struct poll_group *group,
 void kvi_engine_close(struct engine *engine);
 
 /*
- * The caller has set its fields of the task. A task that is empty or needs only local memory runs
- * within this call, which then returns true.
+ * Set the caller's fields of the task first. A task that is empty or needs only local memory runs
+ * within this call, which then returns true. Any other comes back from kvi_engine_run.
  */
 bool kvi_engine_start(struct engine *engine, struct task *task);
 

@@ -19,7 +19,7 @@ struct endpoint {
 	struct share alone, with_others;
 };
 
-/* How the engine gets at a buffer. */
+/* How the engine gets at a buffer, from the cheapest way to those that need transfers. */
 enum reach {
 	REACH_NONE,
 	REACH_LOCAL,    /* by a pointer; only an input */
@@ -67,7 +67,7 @@ struct task {
 	bool cut_short;  /* some chunk had none of its inputs, as their endpoints were lost */
 	bool moves;      /* some buffer needs transfers */
 	bool many_links; /* several do */
-	bool from_copy;
+	bool from_copy;  /* the result leaves from a slot, and not from the sink */
 	bool bypasses_cache;
 	enum task_state state;
 	unsigned inputs, participant_count;
@@ -79,7 +79,7 @@ struct task {
 	uint64_t started;     /* bytes, by chunks so far */
 	uint64_t sink_offset; /* of sink.memory in the task */
 	struct heap_entry order;
-	struct heap *woken_from;
+	struct heap *woken_from; /* it owes the next waiter there a wake-up */
 };
 
 #define for_each_participant(item, task)                                                           \

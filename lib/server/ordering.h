@@ -18,8 +18,7 @@ bool kvi_ordering_remove_stripe(struct ordering *ordering, uint32_t key, struct 
 /* Refuses the key's requests that wait for others, and all that come later. */
 void kvi_ordering_revoke(struct ordering *ordering, uint32_t key, unsigned dropper);
 
-/* If the request was the last of several in a round, returns when the one before it came; else 0.
- */
+/* For the last of several requests in a round, returns when the one before it came; else 0. */
 uint64_t kvi_ordering_admit(struct ordering *ordering, struct request *request);
 
 /* While another thread loads the stores from a checkpoint, no op starts. */
@@ -30,6 +29,8 @@ void kvi_ordering_restart_rounds(struct ordering *ordering);
 void kvi_ordering_add_member(struct ordering *ordering, unsigned rank);
 /* In rounds, and under staleness bounds until its next push. */
 void kvi_ordering_stop_waiting_for(struct ordering *ordering, unsigned rank);
-/* Answers a lost worker's requests that wait for others. If it wrote, its tickets may never come.
+/*
+ * Answers a lost worker's requests that wait for others. If it may have tickets, which would then
+ * never arrive, a new epoch begins.
  */
 void kvi_ordering_evict(struct ordering *ordering, unsigned rank, bool may_have_tickets);

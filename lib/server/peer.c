@@ -260,8 +260,7 @@ static bool give_memory(struct peers *peers, struct request *request)
 	if (request->record.kind == OP_RECV_SEGMENT)
 		return true;
 	if (request->record.kind == OP_SEND_SEGMENT) {
-		/* The messenger frees it. A long one with no room is skipped, which fails its send.
-		 */
+		/* The messenger frees it. With no memory, a long one fails only its send. */
 		body->input = request->payload = kvi_memory_allocate(body->sizes.held);
 		return request->payload || !request->charge;
 	}

@@ -68,7 +68,7 @@ void kvi_peers_accept(struct peers *peers, struct poll_group *group, struct link
 		      int socket, const struct address *from, const struct link_hello *hello);
 /* False if it still has requests here. */
 bool kvi_peer_leave(struct peer *peer);
-/* Its link is closed. The scheduler is told once the last of its requests has ended. */
+/* Call kvi_engine_cut first. The scheduler is told once the last of its requests has ended. */
 void kvi_peer_lose(struct peer *peer);
 void kvi_peer_confirm_rank(const struct peer *peer);
 
@@ -76,14 +76,15 @@ void kvi_peer_confirm_rank(const struct peer *peer);
 void kvi_peer_link_failed(struct link *link);
 void kvi_peer_link_writable(struct link *link);
 
-/* Counts a checked request against its worker's credit, and gives it memory. False if none is left.
- */
+/* Charges a checked request to its worker, and gives it memory. False if memory ran out. */
 bool kvi_peer_take(struct request *request);
 /* Sends the reply, now or when there is credit, and then frees the request. */
 void kvi_peer_reply(struct request *request);
 
 void kvi_peer_post_segment(struct peer *peer, struct segment *segment);
-/* A whole OP_SEND_SEGMENT goes to the messenger, and an OP_RECV_SEGMENT gets its result. -EPROTO.
+/*
+ * Passes a whole OP_SEND_SEGMENT to the messenger, or makes the segment on offer the result of an
+ * OP_RECV_SEGMENT. -EPROTO if there is no such segment.
  */
 int kvi_peer_apply_segment(struct request *request);
 

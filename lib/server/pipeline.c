@@ -59,7 +59,7 @@ static void reply(struct request *request)
 	kvi_peer_reply(request);
 }
 
-/* Such a task has a buffer at the far end, so it never ends at once. */
+/* A staging task has a buffer at the far end, so it never ends within kvi_engine_start. */
 static void stage(struct pipeline *pipeline, struct request *request, enum request_state state)
 {
 	request->state = state;
@@ -300,7 +300,8 @@ static void admit_with_borrowed_input(struct pipeline *pipeline, struct request 
 {
 	request->body.input = (char *)record->payload;
 	admit(pipeline, request);
-	if (request->state < REQUEST_AWAITS_CREDIT) /* a slab keeps the memory of a freed one */
+	/* It may have been freed, but its slab keeps the memory, and nothing has reused that. */
+	if (request->state < REQUEST_AWAITS_CREDIT)
 		request->participant.src.memory = request->body.input =
 			memcpy(request->payload, record->payload, record->payload_bytes);
 }
@@ -352,7 +353,10 @@ const struct link_handler kvi_pipeline_link_handler = {
 	.failed = kvi_peer_link_failed,
 };
 
-/* Elsewhere the link's failure ends the job, but dropping a worker wouldn't finish its chunk. */
+/*
+ * A bad handle fails its link, which ends most jobs. An elastic one would only drop that worker,
+ * and the chunk would stay stuck.
+ */
 static void check_stuck(struct pipeline *pipeline)
 {
 	const struct workspace *space = &pipeline->engine.space;
@@ -367,8 +371,8 @@ static void check_stuck(struct pipeline *pipeline)
 }
 
 /*
- * A turn's replies may wake every member, so with turns of one size the wake-ups would grow as the
- * square of their number.
+ * The budget grows with the members. A turn's replies may wake them all, so with turns of one size
+ * the wake-ups would grow as the square of their number.
  */
 bool kvi_pipeline_run(struct pipeline *pipeline)
 {

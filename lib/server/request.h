@@ -4,7 +4,10 @@
 #include "engine/task.h"
 #include "store/store.h"
 
-/* A request passes through these in this order, and skips those that don't apply to it. */
+/*
+ * A request passes through these in this order, and skips those that don't apply to it. Only while
+ * it is held or lingers can it go back, to another reason for being held.
+ */
 enum request_state {
 	REQUEST_NEW,
 	/* A buffered request: */
@@ -13,9 +16,10 @@ enum request_state {
 	REQUEST_AWAITS_EARLIER, /* buffered requests of its worker, which are still staging in */
 	/* In the ordering, where all the requests of an op have the same state: */
 	REQUEST_AWAITS_ROUND, /* its other members */
+	/* From here to REQUEST_AWAITS_WRITER, the op is on its stripe's `held` list: */
 	REQUEST_AWAITS_RESTORE,
 	REQUEST_AWAITS_FIRST_VALUE,
-	REQUEST_AWAITS_OWN_OP, /* an earlier one of its worker, which is in one of these states */
+	REQUEST_AWAITS_OWN_OP, /* an earlier one of its worker, which is held */
 	REQUEST_AWAITS_STALENESS,
 	REQUEST_AWAITS_WRITER, /* one with an earlier ticket, or a fence */
 	REQUEST_LINGERS,       /* a pull, for a write that every stripe can agree on */
@@ -41,7 +45,7 @@ struct request {
 	struct reply_record reply;
 	struct store_request body;
 
-	/* These are not cleared at first. */
+	/* kvi_intake_check zeroes the fields above, but not these. */
 	struct request_record record; /* as it came */
 	struct participant participant;
 };

@@ -114,9 +114,8 @@ static int check_complete(const struct list *ranked, const struct membership *me
 		if (op_is_push(request->record.kind) && request->body.contributes)
 			return kvi_fail(-ENOTCONN,
 					"key \"%s\": the sum of round %u lacks %s, which %s "
-					"closed. If workers may "
-					"stop early, declare the key with KVL_KEY_UNEVEN (in "
-					"Python, uneven=True)",
+					"closed. If workers may stop early, declare the key with "
+					"KVL_KEY_UNEVEN (in Python, uneven=True)",
 					spec->name, request->record.round + 1,
 					kvi_ranks_text("worker", membership->has_closed,
 						       membership->workers)

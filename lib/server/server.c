@@ -180,8 +180,7 @@ static void obey(struct lane *lane, void *argument)
 	}
 }
 
-/* Mapping and registering may take long, so they happen here, and the lane gets a finished store.
- */
+/* Mapping and registering may take long, so they happen here and not on the lane's thread. */
 static int create_stripe(struct lane *lane, const struct control_message *message)
 {
 	const struct control_create *create = &message->create;

@@ -23,10 +23,10 @@ struct stripe {
 	uint64_t *pushes;             /* by rank, if staleness is bounded; or NOT_PACED */
 	struct list paced_node;
 
-	/* Ops: those to be looked at, and those that were and must wait. */
+	/* Ops that kvi_turn_next has yet to look at, and those that it has found must wait. */
 	struct list unsorted, held;
 	unsigned exclusive_held;
-	bool retry_held;
+	bool retry_held; /* what the held ops wait for may have changed */
 	struct list unsettled_node;
 
 	/* On a sync stripe, replies go straight from the store, so a writer runs alone. */
@@ -35,14 +35,14 @@ struct stripe {
 	bool writing;
 	uint32_t stamp; /* names the last write */
 	bool cut_short; /* see REPLY_CUT_SHORT */
-	struct list
-		observers; /* whoever runs their pulls keeps them here; no writer waits for them */
+	/* The tasks of observers' pulls, which no writer waits for. tasks.c keeps this list. */
+	struct list observers;
 
 	struct list stall_node; /* while it has a round open or ops held */
 	struct stall stall;
 };
 
-/* What happens to a stripe as one: a whole round, or a request by itself. */
+/* The unit of ordering on a stripe: a whole round, or a request by itself. */
 struct op {
 	struct list node;
 	struct stripe *stripe;
@@ -76,10 +76,11 @@ struct ordering {
 	struct list lingering; /* ops */
 	struct list answered;  /* requests whose replies are filled in, for the owner to take */
 
-	uint32_t epoch; /* how many writers have been lost */
-	uint32_t admissions, restores;
+	uint32_t epoch;      /* how many writers have been lost */
+	uint32_t admissions; /* of latecomers; each began a new numbering of the rounds */
+	uint32_t restores;
 	bool loading;   /* a restore has the stripes */
-	bool exhausted; /* there was no memory for an op, which is stuck */
+	bool exhausted; /* there was no memory for an op, so no more are made */
 };
 
 #define for_each_stripe(item, ordering)                                                            \

@@ -3,7 +3,7 @@
  * ticket, a fence, or a restore. On a sync stripe it then queues, since a writer runs alone there.
  *
  * A worker sends a key's next op only when the last is answered, unless the key is async and that
- * one was inline or on a table. Then its later ops are held behind one that is.
+ * one was inline or on a table. If such an op is held, its later ops are held behind it.
  *
  * A worker that pulls a sync key compares the stamps of its stripes, and asks again if they differ.
  * If it reaches the lanes too far apart in time for that ever to succeed, it asks them to linger
@@ -313,7 +313,7 @@ static bool is_held(enum request_state state)
 	return state >= REQUEST_AWAITS_RESTORE && state <= REQUEST_AWAITS_WRITER;
 }
 
-/* Puts the op where it belongs. Returns it if that is nowhere, as it may start. */
+/* Holds, answers or queues the op, or lets it linger. Returns an async op that may start now. */
 static struct op *sort(struct ordering *ordering, struct stripe *stripe, struct op *op)
 {
 	bool was_counted = is_exclusive(op) && is_held(op_state(op));
@@ -355,6 +355,7 @@ static bool retry_held(struct stripe *stripe)
 	return true;
 }
 
+/* If it returns false, `unsorted` has an op. */
 static bool is_settled(struct stripe *stripe)
 {
 	return list_empty(&stripe->unsorted) && !retry_held(stripe);

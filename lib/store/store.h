@@ -27,7 +27,7 @@ struct store_context {
 	struct budget *budget;
 	const struct sum_kernels *kernels;
 	struct updaters *updaters;
-	/* Zeroed. They belong to the thread that makes and frees the stores. */
+	/* Their blocks are zeroed. They belong to the thread that makes and frees the stores. */
 	struct arena sync_values, async_values;
 	bool closing; /* the arenas are about to go, with all that is in them */
 
@@ -62,8 +62,8 @@ struct store {
 	/* Where a worker may read it without the lane, if anywhere. */
 	const struct region *region;
 	char *value;
-	volatile uint64_t
-		*version; /* changes before the value does, so that the worker can check */
+	/* Changes before the value does, so that the worker can check such a read. */
+	volatile uint64_t *version;
 };
 
 /* In an op, `first` leads its requests, and `inputs` of those contribute. */
@@ -78,7 +78,7 @@ struct store_ops {
 	/* For an op that isn't buffered: says where the engine reduces it to, or reads it from. */
 	void (*bind)(struct store *store, const struct store_request *first, uint32_t inputs,
 		     struct sink *sink);
-	/* Optional: makes room for a buffered op, and changes nothing that can be read. -ENOMEM. */
+	/* Optional: makes room for a buffered op. After -ENOMEM the store can only be freed. */
 	int (*reserve)(struct store *store, const struct store_request *first, uint32_t inputs);
 	/* Carries it out and fills in the results. Only -EINVAL leaves the store fit for use. */
 	int (*apply)(struct store *store, const struct store_request *first, uint32_t inputs);

@@ -1,5 +1,4 @@
-/* Where a reduction's result goes, and how it is made. A store describes it; the engine fills it.
- */
+/* Where a reduction's result goes, and how it is made: what a store tells the engine. */
 #pragma once
 
 #include "sum/sum.h"

@@ -12,7 +12,7 @@ enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT };
 enum {
 	REQUEST_ROWS = 1,   /* of a table: `bytes` counts ids, and the source starts with them */
 	REQUEST_VALUES = 2, /* and their rows follow */
-	/* The steps that put a write in order; see store/sequencer.h. */
+	/* The steps that put a write in order; see server/sequencer.h. */
 	REQUEST_ASKS_TICKET = 4,
 	REQUEST_HAS_TICKET = 8,
 	REQUEST_EXCLUSIVE = 0x10,
