@@ -82,8 +82,10 @@ struct task {
 	struct heap *woken_from; /* it owes the next waiter there a wake-up */
 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a variable */
 #define for_each_participant(item, task)                                                           \
-	for (const struct participant *item = (task)->participants; (item); (item) = (item)->next)
+	for (const struct participant *item = (task)->participants; item; item = item->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline bool needs_transfer(struct operand operand)
 {

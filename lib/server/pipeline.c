@@ -328,19 +328,21 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 {
 	struct peer *peer = link->owner;
 	struct pipeline *pipeline = container_of(peer->peers, struct pipeline, peers);
-	struct request *request;
 	struct record record;
 
 	if (pipeline->failed)
 		return;
 	if (kvi_record_decode(data, bytes, &record)) {
 		blame(link);
-	} else if (!(request = slab_take(&pipeline->peers.requests))) {
-		run_out_of_memory(pipeline);
-	} else if (kvi_intake_check(&pipeline->ordering, peer, &record, request)) {
+		return;
+	}
+
+	struct request *request = slab_take(&pipeline->peers.requests);
+
+	if (request && kvi_intake_check(&pipeline->ordering, peer, &record, request)) {
 		slab_give(&pipeline->peers.requests, request);
 		blame(link);
-	} else if (kvi_peer_take(request)) {
+	} else if (request && kvi_peer_take(request)) {
 		take_request(pipeline, request, &record);
 	} else {
 		run_out_of_memory(pipeline);

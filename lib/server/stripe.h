@@ -83,9 +83,11 @@ struct ordering {
 	bool exhausted; /* there was no memory for an op, so no more are made */
 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a variable */
 #define for_each_stripe(item, ordering)                                                            \
 	for (size_t key = 0; key < (ordering)->stripe_capacity; key++)                             \
-		for (struct stripe *item = (ordering)->stripes[key]; (item); (item) = NULL)
+		for (struct stripe *item = (ordering)->stripes[key]; item; item = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline struct stripe *find_stripe(const struct ordering *ordering, uint32_t key)
 {

@@ -114,11 +114,12 @@ struct lane_task *kvi_task_of_staging(struct tasks *tasks, struct request *reque
 
 void kvi_task_free(struct tasks *tasks, struct lane_task *task)
 {
-	if (task->op && task->op->observes)
+	if (task->op && task->op->observes) {
 		list_remove(&task->observer_node);
-	if (task->copy) {
-		kvi_buffer_cache_give(&tasks->copies, task->copy, task->copy_bytes);
-		kvi_budget_give(task->op->stripe->store->context->budget, task->copy_bytes);
+		if (task->copy) {
+			kvi_buffer_cache_give(&tasks->copies, task->copy, task->copy_bytes);
+			kvi_budget_give(task->op->stripe->store->context->budget, task->copy_bytes);
+		}
 	}
 	slab_give(&tasks->slab, task);
 }

@@ -94,13 +94,14 @@ static struct sum *new_sum(struct rig *rig, unsigned first, unsigned count, size
 			   enum reach reach)
 {
 	struct sum *sum = calloc(1, sizeof(*sum));
+	float *value = calloc(elements + 1, sizeof(float));
 
 	sum->count = count;
 	sum->elements = elements;
 	sum->task = (struct task){
 		.participants = sum->participants,
 		.bytes = elements * sizeof(float),
-		.sink = {.memory = calloc(elements + 1, sizeof(float)),
+		.sink = {.memory = (char *)value,
 			 .region = &rig->engine.space.pool.region,
 			 .dtype = KVL_F32},
 	};
