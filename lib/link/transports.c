@@ -146,15 +146,16 @@ int kvi_link_connect(struct link_connector *connector, const struct link_target 
 		     struct link **link)
 {
 	enum transport wanted = connector->group->options->transport;
-	bool has_choice = wanted == TRANSPORT_AUTO && !target->same_process;
-	size_t i = has_choice || target->same_process ? 0 : position_of(wanted);
 	uint64_t took;
+	size_t i;
 	int status;
 
-	for (;; i++) {
-		bool is_last = !has_choice || i + 1 == LINK_KINDS;
+	for (i = 0;; i++) {
+		bool is_last = target->same_process || best_first[i]->transport == wanted ||
+			       i + 1 == LINK_KINDS;
 
-		if (!is_last && !is_worth_trying(best_first[i], connector, target))
+		if (!is_last && (wanted != TRANSPORT_AUTO ||
+				 !is_worth_trying(best_first[i], connector, target)))
 			continue;
 		status = attempt(best_first[i], connector, target, link, &took);
 		if (!status || is_last)

@@ -196,6 +196,7 @@ static void challenge(struct acceptor *acceptor, int fd, const struct address *f
 
 static bool evict_oldest(struct acceptor *acceptor)
 {
+	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): list_remove has unlinked what was freed */
 	list_for_each(struct connection, connection, &acceptor->connections, node) {
 		/* Its proof may have arrived, and be behind the listener among the events. */
 		if (!connection->proved && !receive(acceptor, connection))
