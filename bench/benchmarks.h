@@ -1,5 +1,4 @@
-/* The subcommands of kvlane-bench. argv[0] is the subcommand's name; each returns the exit status.
- */
+/* The subcommands of kvlane-bench. argv[0] is the name; each returns the exit status. */
 #pragma once
 
 int bench_links(int argc, char **argv);

@@ -19,8 +19,7 @@ struct team {
 int team_join(struct team *team, kvl_node *node);
 void team_leave(struct team *team);
 
-/* Prints "WHAT over shm: 2 workers, 1 server, DETAILS", and a warning if the figures are emulated.
- */
+/* Prints "WHAT over shm: 2 workers, 1 server, DETAILS", and warns if the link is emulated. */
 void team_print_heading(const struct team *team, const char *what, const char *details);
 
 /* Finds the lowest rank for which it is true, or -1. */

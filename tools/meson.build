@@ -6,7 +6,7 @@ subdir('doctor')
 
 kvlane_exe = executable(
   'kvlane',
-  files('grace.c', 'main.c', 'serve.c'),
+  files('main.c', 'serve.c'),
   files('doctor/command.c'),
   files('export/command.c', 'export/draft.c', 'export/export.c', 'export/table.c'),
   files('run/command.c', 'run/dry_run.c', 'run/wrap.c'),

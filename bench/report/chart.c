@@ -222,15 +222,16 @@ void draw_line_chart(FILE *out, const json_t *all, const char *x, enum metric me
 {
 	struct plot plot = {out, x, "median_us", "p99_us", .show = show_time};
 	const json_t *series;
-	struct phrase title;
 
 	if (metric == BANDWIDTH) {
 		plot.field = plot.upper_field = "bytes_per_second";
 		plot.show = format_rate;
 	}
-	title = phrase_of("%s: %s", subject,
-			  metric == BANDWIDTH ? "bandwidth"
-					      : "latency, p50 (thick) and p99 (thin)");
+
+	const struct phrase title = phrase_of(
+		"%s: %s", subject,
+		metric == BANDWIDTH ? "bandwidth" : "latency, p50 (thick) and p99 (thin)");
+
 	choose_axes(&plot, all, metric);
 	chart_begin(out, title.text, &plot.y, plot.show);
 	label_x_axis(&plot);

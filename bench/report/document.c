@@ -121,11 +121,11 @@ static int check_object(json_t *object, const struct field *fields);
 
 static int check_text(const json_t *value, const char *choices)
 {
-	struct phrase word;
-
 	if (!json_is_string(value) || json_string_length(value) > JSON_TEXT_MAX)
 		return kvi_fail(-EINVAL, " must be a string of at most %d bytes", JSON_TEXT_MAX);
-	word = phrase_of(" %s ", json_string_value(value));
+
+	const struct phrase word = phrase_of(" %s ", json_string_value(value));
+
 	if (choices && (strchr(json_string_value(value), ' ') || !strstr(choices, word.text)))
 		return kvi_fail(-EINVAL, " must be one of%.*s", (int)strlen(choices) - 1, choices);
 	return 0;

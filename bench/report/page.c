@@ -2,7 +2,6 @@
 #include "page.h"
 
 #include "sections.h"
-#include "style.h"
 
 static void draw_omissions(FILE *out, json_t *runs);
 

@@ -95,15 +95,14 @@ static void draw_table(FILE *out, const struct grid *grid)
 		for (int i = 0; i < grid->isa_count; i++) {
 			const json_t *row = grid->rows[type][i];
 			double rate = number_at(row, "bytes_per_second");
+			double limit = number_at(row, "read_bytes_per_second");
 
 			if (!row) {
 				fputs("<td class=\"first\">–</td><td>–</td>", out);
 				continue;
 			}
 			put_figure(out, row, "first", format_rate(rate).text);
-			put_figure(out, row, "",
-				   phrase_of("%.2f", rate / number_at(row, "read_bytes_per_second"))
-					   .text);
+			put_figure(out, row, "", phrase_of("%.2f", rate / limit).text);
 		}
 		fputs("</tr>\n", out);
 	}
@@ -127,21 +126,20 @@ void draw_kernels(FILE *out, json_t *runs)
 	const json_t *run;
 
 	fputs("<p>The sum alone, on one thread, counting the bytes of its inputs. The dash over "
-	      "each "
-	      "bar is a bare read of the same inputs, timed in turns with it, and “of read” is the "
-	      "sum's share of that speed. Small inputs stay in the cache, and large ones come from "
-	      "memory.</p>\n<div class=\"charts\">",
+	      "each bar is a bare read of the same inputs, timed in turns with it, and “of read” "
+	      "is the sum's share of that speed. Small inputs stay in the cache, and large ones "
+	      "come from memory.</p>\n<div class=\"charts\">",
 	      out);
 	for_each_item(run, runs) {
 		const json_t *rows = json_object_get(run, "kernels");
 		double size = 0;
 
 		for (int shown = 0; shown < MAX_SIZES && (size = next_size(rows, size)); shown++) {
-			struct phrase title;
 			struct grid grid;
 
 			fill_grid(&grid, rows, size);
-			title = phrase_of("%g inputs of %s%s%s", grid.inputs, show_size(size).text,
+			const struct phrase title =
+				phrase_of("%g inputs of %s%s%s", grid.inputs, show_size(size).text,
 					  run_suffix(runs, run_index).text,
 					  grid.emulated ? " (emulated)" : "");
 			fputs("<div>", out);

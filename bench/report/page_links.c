@@ -2,7 +2,6 @@
 #include "page.h"
 #include "sections.h"
 #include "series.h"
-#include "style.h"
 
 /* A round of keys that are smaller than this is judged by its time. */
 #define LEAST_BULK (64.0 * KiB)
@@ -47,8 +46,7 @@ void draw_sizes(FILE *out, json_t *runs)
 	fputs("<p>Two workers and one server, each a process of its own, with one synchronous f32 "
 	      "key in memory from kvl_alloc. Latency is the time of a round, on the slower worker. "
 	      "Bandwidth counts both workers' bytes, and for pushpull both directions, over all "
-	      "the rounds. Every "
-	      "element of the result is checked.</p>\n",
+	      "the rounds. Every element of the result is checked.</p>\n",
 	      out);
 	draw_sweep(out, runs, "sizes", "pushpull", true);
 	draw_sweep(out, runs, "sizes", "push", true);
@@ -123,8 +121,7 @@ void draw_workers(FILE *out, json_t *runs)
 void draw_lanes(FILE *out, json_t *runs)
 {
 	fputs("<p>Rounds of pushpull by two workers. A lane is one of the server's threads, with "
-	      "its "
-	      "own links and share of the keys; another helps only if it has a CPU to "
+	      "its own links and share of the keys; another helps only if it has a CPU to "
 	      "itself.</p>\n",
 	      out);
 	draw_scaling(out, runs, "lanes");
@@ -226,8 +223,7 @@ void draw_main_plot(FILE *out, json_t *runs)
 		draw_plot_legend(out, runs, series, top + LINE * (int)series_index);
 	fprintf(out,
 		"<text x=\"%d\" y=\"%d\">Two workers and one server. Bandwidth counts both "
-		"workers' "
-		"bytes, in both directions.</text></svg>\n",
+		"workers' bytes, in both directions.</text></svg>\n",
 		PLOT_LEFT + 12, height - LINE + 4);
 	json_decref(all);
 }

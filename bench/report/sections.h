@@ -1,4 +1,4 @@
-/* What comes under each of the page's headings. */
+/* What comes under each of the page's headings, and the style sheets. */
 #pragma once
 
 #include "chart.h"
@@ -16,3 +16,8 @@ void draw_hosts(FILE *out, json_t *runs);
 
 /* "name value, name value", from an object of strings. */
 void draw_pairs(FILE *out, json_t *object, const char *between, const char *separator);
+
+/* The colours, in a light and a dark theme, and the look of the charts. */
+extern const char chart_style[];
+/* What the page needs besides. */
+extern const char page_style[];

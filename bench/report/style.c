@@ -1,4 +1,4 @@
-#include "style.h"
+#include "sections.h"
 
 /* The series have Okabe and Ito's colours, and each also has a shape of its own. */
 const char chart_style[] =

@@ -279,10 +279,10 @@ static int list_hosts(struct suite *s, const struct machine *machine, char *text
 	}
 	for (int server = 0; server < s->cluster.team->servers; server++)
 		if (cluster_server_is_alone(&s->cluster, server, &other))
-			run_remark(s->run, "omissions", other.name,
-				   "this host has a server but no worker, so it is measured only "
-				   "in the "
-				   "job as it was launched. With -s 0, every host has a worker");
+			run_remark(
+				s->run, "omissions", other.name,
+				"this host has a server but no worker, so it is measured only in "
+				"the job as it was launched. With -s 0, every host has a worker");
 	return status;
 }
 

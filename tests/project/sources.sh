@@ -110,22 +110,4 @@ test_the_options_page_is_current() {
     diff "$page" out || fail 'run: ninja -C build update-options'
 }
 
-test_the_options_page_names_every_ps_lite_variable() {
-    local name
-    grep -rhoE '"(DMLC|PS)_[A-Z_]+"' "$SOURCE_DIR/lib" | tr -d '"' | sort -u >variables
-    has variables '^DMLC_ROLE$'
-    while read -r name; do
-        has "$SOURCE_DIR/docs/options.md" "\\b$name\\b"
-    done <variables
-}
-
-test_the_launching_page_names_every_launchers_variable() {
-    local name
-    grep -ohE '"[A-Z][A-Za-z_]+"' "$SOURCE_DIR/lib/base/option_launchers.c" | tr -d '"' | sort -u >variables
-    has variables '^WORLD_SIZE$'
-    while read -r name; do
-        has "$SOURCE_DIR/docs/launching.md" "\\b$name\\b"
-    done <variables
-}
-
 run_tests

@@ -2,7 +2,7 @@
 
 #include <stdarg.h>
 
-enum { INDENT = 22, WIDTH = 78 };
+enum { INDENT = 22, WIDTH = 100 };
 
 static const char *const grade_names[GRADE_COUNT] = {"ok", "note", "warning", "failure"};
 
@@ -85,27 +85,6 @@ enum grade report_worst(const struct report *report)
 	return grade;
 }
 
-/* Lines break at spaces, but not within `a command`, which must survive being copied. */
-static void print_wrapped(const char *text, size_t column)
-{
-	for (bool first = true; *text; first = false) {
-		bool quoted = false;
-		size_t length = 0;
-
-		for (; text[length] && (quoted || text[length] != ' '); length++)
-			quoted ^= text[length] == '`';
-		if (!first && column + length >= WIDTH) {
-			printf("\n%*s", INDENT, "");
-			column = 0;
-		} else if (!first) {
-			column += printf(" ");
-		}
-		column += printf("%.*s", (int)length, text);
-		text += length + (text[length] == ' ');
-	}
-	putchar('\n');
-}
-
 static void print_text(const struct report *report)
 {
 	size_t failures = count_grade(report, GRADE_FAILURE);
@@ -120,10 +99,10 @@ static void print_text(const struct report *report)
 			printf("%s%s:\n", heading ? "\n" : "", *host ? host : "Between the hosts");
 		heading = host;
 		printf("  %-7s %-11s ", text_at(finding, "status"), text_at(finding, "check"));
-		print_wrapped(text_at(finding, "message"), 0);
+		print_wrapped(text_at(finding, "message"), INDENT, INDENT, WIDTH);
 		if (*text_at(finding, "remedy"))
-			print_wrapped(text_at(finding, "remedy"),
-				      printf("%*sRemedy: ", INDENT, "") - INDENT);
+			print_wrapped(text_at(finding, "remedy"), printf("%*sRemedy: ", INDENT, ""),
+				      INDENT, WIDTH);
 	}
 	printf("\n%zu failure%s, %zu warning%s\n", failures, plural(failures), warnings,
 	       plural(warnings));

@@ -10,7 +10,6 @@
 #include "support/process.h"
 #include "support/verdict.h"
 
-#define STOP_TIME (3 * SECOND)
 /* Nothing wakes us when a process ends that isn't our own child. */
 #define PREEMPTION_POLL_TIME (20 * MILLISECOND)
 
@@ -26,24 +25,6 @@ enum {
 /* The children's outputs follow these. */
 enum { POLL_SIGNALS, POLL_ORDERS, POLL_NEWS, POLL_INPUT, POLL_READY, POLL_VERDICT, POLL_OUTPUTS };
 
-void agent_stop(struct agent *agent, int signal_number)
-{
-	if (agent->kill_time != NEVER)
-		return;
-	agent->kill_time = clock_now() + STOP_TIME;
-	if (agent->idle)
-		return;
-	/*
-	 * Other signals wait for a main thread to run, and meanwhile the scheduler's own thread
-	 * would warn of each node that goes away.
-	 */
-	if (agent->scheduler && agent->scheduler->pid && agent->scheduler->ready_fd >= 0) {
-		descendants_signal(SIGSTOP);
-		kill(agent->scheduler->pid, SIGKILL);
-	}
-	descendants_signal(signal_number);
-}
-
 /* Tells the launcher of kvl_error(), should it still listen. */
 static void give_up(struct agent *agent)
 {
@@ -56,7 +37,7 @@ static void give_up(struct agent *agent)
 	agent_stop(agent, SIGTERM);
 }
 
-/* A manager that pre-empts every process may end the bootstrap, and the workers must still save. */
+/* A manager that pre-empts every process may end ssh too, and the workers must still save. */
 static bool outlasts_launcher(struct agent *agent)
 {
 	bool serves = false;

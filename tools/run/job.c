@@ -146,8 +146,7 @@ static struct process *subject_of(const struct job *job, const struct job_verdic
 		struct process *process = &job->processes[i];
 		const struct words *facts = &process->site->facts;
 
-		/* A program may choose another rank than ours, but under a wrapper only that tells.
-		 */
+		/* A program may choose its own rank, but under a wrapper only the rank tells. */
 		if ((uint32_t)process->pid == verdict->identity.pid && facts->count &&
 		    !strcmp(facts->items[SITE_HOST_NAME], verdict->identity.host))
 			return process;

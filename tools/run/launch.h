@@ -5,7 +5,7 @@
  *   |              and reports the first failure (blame.c)
  *   |- agent       starts, reaps and stops the processes on this machine (agent.c)
  *   |  `- scheduler, servers, workers, and whatever they start
- *   `- bootstrap     ssh, mpirun, srun or qrsh (bootstrap.c); one for each other host
+ *   `- bootstrap   ssh, mpirun, srun or qrsh (bootstrap.c); one for each other host
  *      `- guard, agent, and that host's processes
  *
  * An agent ends its processes when it loses the launcher, and its parent ends them if the agent is
@@ -43,8 +43,7 @@ struct plan {
 	size_t wrap_count;
 	int restarts;
 	uint64_t grace; /* how long pre-empted workers have to end; 0 is no limit */
-	bool elastic;   /* the library, and not the launcher, decides whether a worker can be spared
-			 */
+	bool elastic;   /* the library then decides whether a worker can be spared */
 };
 
 /* The options that the launcher sets or clears for each process; ends in NULL. */

@@ -9,6 +9,26 @@
 #include "support/process.h"
 #include "support/verdict.h"
 
+#define STOP_TIME (3 * SECOND)
+
+void agent_stop(struct agent *agent, int signal_number)
+{
+	if (agent->kill_time != NEVER)
+		return;
+	agent->kill_time = clock_now() + STOP_TIME;
+	if (agent->idle)
+		return;
+	/*
+	 * Other signals wait for a main thread to run, and meanwhile the scheduler's own thread
+	 * would warn of each node that goes away.
+	 */
+	if (agent->scheduler && agent->scheduler->pid && agent->scheduler->ready_fd >= 0) {
+		descendants_signal(SIGSTOP);
+		kill(agent->scheduler->pid, SIGKILL);
+	}
+	descendants_signal(signal_number);
+}
+
 /* A relative one is in the home directory, as it is for rsync. */
 static int enter_directory(const char *directory)
 {

@@ -1,4 +1,4 @@
-/* The launcher's end of one agent, and of the bootstrap that leads to it. */
+/* The launcher's end of one agent, and of the bootstrap command that leads to it. */
 #pragma once
 
 #include "launch.h"
@@ -6,10 +6,10 @@
 
 enum site_state {
 	SITE_UNUSED,
-	SITE_CALLED,  /* the bootstrap runs */
+	SITE_CALLED,  /* the bootstrap command runs */
 	SITE_GREETED, /* what it brings now is packets */
 	SITE_READY,
-	SITE_LEAVING, /* its agent is done, or we are done with it; the bootstrap hasn't exited */
+	SITE_LEAVING, /* its agent is done or given up, but its process hasn't exited */
 	SITE_GONE,
 };
 
@@ -20,8 +20,7 @@ struct site {
 	enum launcher launcher;
 	const struct host *host; /* NULL for this machine, or where a cluster manager chooses */
 	int process_count;
-	/* Sites can share a machine. The first of them keeps its number and its count of workers.
-	 */
+	/* Sites can share a machine. The first of them keeps its rank and count of workers. */
 	struct site *machine;
 	int machine_rank, machine_workers;
 
@@ -58,7 +57,7 @@ bool site_take_news(struct site *site, struct packet *news);
 /* Once its process has been reaped, and its last news taken. */
 void site_conclude(struct site *site);
 
-/* Ends the bootstrap without waiting for the agent, which then ends its processes unasked. */
+/* Ends the bootstrap command at once. The agent then ends its processes unasked. */
 void site_abandon(struct site *site);
 /* The same, with kvl_error() as the reason. */
 void site_fail(struct site *site);

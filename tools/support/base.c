@@ -50,6 +50,24 @@ struct phrase read_kernel_file(const char *format, ...)
 	return value;
 }
 
+void print_wrapped(const char *text, int column, int indent, int width)
+{
+	for (bool first = true; *text; first = false) {
+		bool quoted = false;
+		int length = 0;
+
+		for (; text[length] && (quoted || text[length] != ' '); length++)
+			quoted ^= text[length] == '`';
+		if (!first && column + length >= width)
+			column = printf("\n%*s", indent, "") - 1;
+		else if (!first)
+			column += printf(" ");
+		column += printf("%.*s", length, text);
+		text += length + (text[length] == ' ');
+	}
+	putchar('\n');
+}
+
 bool is_listed(const char *const *list, const char *word)
 {
 	for (; list && *list; list++)

@@ -26,6 +26,12 @@ struct phrase own_host_name(void);
 /* The text of a short file in /sys or /proc, trimmed; empty if there is none. */
 struct phrase read_kernel_file(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/*
+ * Prints the text from that column on, in lines that are indented and end by `width`. They break at
+ * spaces, but not within `a command`, which must survive being copied.
+ */
+void print_wrapped(const char *text, int column, int indent, int width);
+
 /* The list is NULL, or ends in NULL. */
 bool is_listed(const char *const *list, const char *word);
 

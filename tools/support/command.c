@@ -129,24 +129,9 @@ static int parse_flag(const struct command *command, char **words)
 	return status ? -EINVAL : taken;
 }
 
-static void print_wrapped(const char *text)
-{
-	enum { INDENT = 8, WIDTH = 72 };
-
-	while (*text) {
-		size_t length = strlen(text);
-
-		if (length > WIDTH) {
-			const char *space = memrchr(text, ' ', WIDTH + 1);
-			length = space ? (size_t)(space - text) : WIDTH;
-		}
-		printf("%*s%.*s\n", INDENT, "", (int)length, text);
-		text += length + (text[length] == ' ');
-	}
-}
-
 static void print_help(const struct command *command)
 {
+	enum { INDENT = 8, WIDTH = 80 };
 	const char *heading = "\nLibrary options, each also read from KVLANE_NAME:\n";
 	const struct option_doc *doc;
 
@@ -156,7 +141,7 @@ static void print_help(const struct command *command)
 			continue;
 		printf("%s  %s %s  (default: %s)\n", heading, option_flag(doc->name).text,
 		       doc->values, doc->fallback);
-		print_wrapped(doc->help);
+		print_wrapped(doc->help, printf("%*s", INDENT, ""), INDENT, WIDTH);
 		heading = "";
 	}
 }

@@ -12,8 +12,7 @@ pid_t fork_tied(int signal_number);
 int end_child(pid_t pid, uint64_t deadline);
 
 enum subprocess_flag {
-	/* In a session of its own, it can ask for no password and gets no signal from the terminal.
-	 */
+	/* In a session of its own, it asks for no password and gets no signal from a terminal. */
 	SUBPROCESS_DETACHED = 1 << 0,
 	SUBPROCESS_SHIELDED = 1 << 1, /* see shield_process */
 	SUBPROCESS_ECHOED = 1 << 2,   /* its stderr also goes to ours */

@@ -1,7 +1,7 @@
 /* What sysfs knows of a port. */
-#include <glob.h>
 #include <limits.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "link/rdma/internal.h"
@@ -71,17 +71,12 @@ void kvi_link_info_port(const char *folder, struct link_info *info)
 					  port_counters[i].is_retry);
 }
 
-/* Only a Soft-RoCE device has a parent: the network interface that it runs on. */
 bool kvi_is_soft_roce(const char *device)
 {
-	char pattern[128];
-	glob_t found;
+	char path[128];
 
-	snprintf(pattern, sizeof(pattern), RDMA_DEVICES "/%s/parent", device);
-	if (glob(pattern, 0, NULL, &found))
-		return false;
-	globfree(&found);
-	return true;
+	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/parent", device);
+	return access(path, F_OK) == 0;
 }
 
 void kvi_rdma_get_info(struct link *base, struct link_info *info)

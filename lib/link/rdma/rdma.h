@@ -10,5 +10,4 @@ int kvi_rdma_discover(const struct options *options, struct link_devices *device
 /* Adds the rate and the counters of a port, from its folder in sysfs. */
 void kvi_link_info_port(const char *folder, struct link_info *info);
 
-/* With "*", whether any of this host's RDMA devices is. */
 bool kvi_is_soft_roce(const char *device);
