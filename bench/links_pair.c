@@ -38,7 +38,7 @@ static int declare_keys(struct pair_rig *rig)
 static size_t count_lanes(kvl_node *node)
 {
 	struct kvl_link_counters link = {.size = sizeof(link)};
-	size_t count = 0;
+	size_t count = 1; /* every job has one */
 
 	while (!kvl_counters(node, count, &link) && link.role == KVL_ROLE_SERVER)
 		count++;

@@ -32,7 +32,7 @@ test_the_only_writable_data_is_the_threads_error_and_the_users_of_a_device() {
     tr -d ' ' <out | awk -F '|' '$4 ~ /^(OBJECT|TLS)$/ && $7 !~ /^(\.rodata|\.data\.rel\.ro|\*UND\*)/ {
         print $1, $7
     }' >writable
-    has_lines writable 'message .tbss' 'all_domains .data.rel.local' 'domains_lock .bss' 'once.0 .bss'
+    has_lines writable 'message .tbss' 'all_nics .data.rel.local' 'nics_lock .bss' 'once.0 .bss'
 }
 
 test_nothing_ends_the_process_or_handles_signals() {
