@@ -14,7 +14,8 @@
  * Threads.   Any thread may make any call at any time, except that nothing may run beside, or
  *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_queue_close.
  * Structs.   Those that callers fill, but for kvl_part, begin with their size and have no padding,
- *            so they can grow. Zero is every field's default.
+ *            so they can grow. Zero is every field's default. Any size from that of release 0.1
+ *            on is accepted, if the fields that this library doesn't know are zero.
  * Enums.     Their values differ, so that one in the wrong field is refused.
  * Process.   The library has no signal handlers, and never aborts or exits. Several nodes can live
  *            in one process; all that they share is the news of an RDMA device that fails.

@@ -1,4 +1,5 @@
 /* The calls on keys and memory: the checks that need no lock, and the short forms of an op. */
+#include "base/sized.h"
 #include "node.h"
 
 static int check_queue(const kvl_queue *queue, const char *call)
@@ -66,27 +67,27 @@ int kvl_unregister(kvl_node *node, void *buffer)
 
 int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key)
 {
-	int status = check_call(node, key, "key", __func__);
+	int status = node_check(node, __func__);
 
-	if (status)
-		return status;
-	*key = NULL;
-	status = check_given(spec, "spec", __func__);
-	return status ? status : kvi_key_declare(node->worker, spec, key);
+	return status ? status
+		      : kvi_node_call(node,
+				      KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = key));
 }
 
 int kvl_undeclare(kvl_key *key)
 {
 	int status = check_key(key, __func__);
 
-	return status ? status : kvi_key_undeclare(key);
+	return status ? status
+		      : kvi_node_call(kvi_key_node(key),
+				      KVL_OP(.kind = KVL_OP_UNDECLARE, .key = key));
 }
 
 int kvl_drop(kvl_node *node, const char *name)
 {
-	int status = check_call(node, name, "name", __func__);
+	int status = node_check(node, __func__);
 
-	return status ? status : kvi_key_drop(node->worker, name);
+	return status ? status : kvi_node_call(node, KVL_OP(.kind = KVL_OP_DROP, .name = name));
 }
 
 int kvl_set_sole_caller(kvl_node *node, int on)
@@ -203,22 +204,61 @@ int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request
 	if (!status)
 		status = check_given(updater, "updater", __func__);
 	if (!status)
-		status = kvi_sized_copy(&own, sizeof(own), sizeof(own), updater, "kvl_updater");
-	if (status)
-		return status;
-	if (own.kind == KVL_UPDATE_CUSTOM &&
-	    kvi_key_node(key)->server) /* or we might wait for ourselves */
-		kvi_service_seal(&kvi_key_node(key)->server->service);
-	return kvi_key_set_updater(key, &own, request);
+		status = sized_copy(kvl_updater, &own, updater);
+	if (!status && own.kind == KVL_UPDATE_CUSTOM) {
+		node_seal_updaters(kvi_key_node(key));
+		status = node_returns(kvi_key_node(key), kvi_key_find_updater(key, &own));
+	}
+	return status ? status
+		      : submit_whole(KVL_OP(.kind = KVL_OP_SET_UPDATER, .key = key, .src = updater),
+				     request, __func__);
+}
+
+/* Whether a worker can take them as they are, which is the fast path. */
+static bool are_transfers(const struct kvl_op *ops, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (ops[i].size != sizeof(*ops) || ops[i].kind > KVL_OP_SET_ONCE)
+			return false;
+	return true;
 }
 
 int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_request *request)
 {
-	int status = count ? check_call(node, ops, "ops", __func__) : check_worker(node, __func__);
+	int status = node_check(node, __func__);
 
 	if (request)
 		*request = 0;
+	if (!status && count)
+		status = check_given(ops, "ops", __func__);
+	if (status)
+		return status;
+	if (!are_transfers(ops, count))
+		return kvi_node_submit(node, ops, count, NULL, request);
+	status = check_worker(node, __func__);
 	return status ? status : kvi_submit(node->worker, ops, count, FORM_GENERAL, request);
+}
+
+/* A server or the scheduler has no links to drive meanwhile, and so only sleeps. */
+static int wait_asleep(kvl_node *node, kvl_request handle, int timeout_ms)
+{
+	struct request *request;
+
+	kvi_lock(&node->lock);
+
+	int status = node->completions.requests.capacity ? 0 : check_worker(node, "kvl_wait");
+
+	if (!status)
+		status = request_find(&node->completions, handle, &request);
+	if (!status && timeout_ms)
+		status = kvi_strands_check_wait(&node->strands, &request->waitable);
+	if (!status) {
+		request->awaited = true;
+		kvi_lock_await(&node->lock, request_is_done, &request->waitable, timeout_ms);
+		status = request_end_wait(request);
+	}
+	lock_release(&node->lock);
+	return status;
 }
 
 int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
@@ -229,10 +269,8 @@ int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
 		status = check_timeout(timeout_ms, __func__);
 	if (status)
 		return status;
-	if (request & MESSENGER_REQUEST)
-		return node_returns(node, kvi_messenger_wait(node->messenger, request, timeout_ms));
-	status = check_worker(node, __func__);
-	return status ? status : kvi_request_wait(node->worker, request, timeout_ms);
+	return node->worker ? kvi_request_wait(node->worker, request, timeout_ms)
+			    : wait_asleep(node, request, timeout_ms);
 }
 
 int kvl_queue_open(kvl_node *node, kvl_queue **queue)
@@ -251,7 +289,11 @@ int kvl_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count)
 
 	if (!status && count)
 		status = check_given(ops, "ops", __func__);
-	return status ? status : kvi_queue_submit(queue, ops, count);
+	if (status)
+		return status;
+	return are_transfers(ops, count)
+		       ? kvi_queue_submit(queue, ops, count)
+		       : kvi_node_submit(kvi_queue_node(queue), ops, count, queue, NULL);
 }
 
 int kvl_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms)

@@ -1,4 +1,5 @@
 /* The counters that `kvlane status` shows, for the program itself. */
+#include "base/sized.h"
 #include "node.h"
 
 static int find_link(kvl_node *node, size_t index, enum kvl_role *far_end,
@@ -24,16 +25,14 @@ int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters
 
 	if (!status)
 		status = check_given(counters, "counters", __func__);
-	if (!status && counters->size < sizeof(*counters))
-		status = kvi_fail(-EINVAL,
-				  "the size field of a kvl_link_counters is %u: set it to "
-				  "sizeof(struct kvl_link_counters)",
-				  counters->size);
+	if (!status)
+		status = sized_check(kvl_link_counters, counters->size);
 	if (!status)
 		status = find_link(node, link, &far_end, &report);
 	if (status)
 		return status;
-	*counters = (struct kvl_link_counters){
+
+	const struct kvl_link_counters own = {
 		.size = counters->size,
 		.role = far_end,
 		.rank = (int32_t)report.rank,
@@ -46,5 +45,7 @@ int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters
 		.rounds_last = report.counters.rounds_last,
 		.waited_ns = report.counters.waited,
 	};
+
+	memcpy(counters, &own, min_u64(sizeof(own), own.size));
 	return 0;
 }

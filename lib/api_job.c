@@ -1,25 +1,18 @@
 /* The calls that involve other nodes rather than a key: barriers, messages and checkpoints. */
 #include "node.h"
 
+static int call(kvl_node *node, struct kvl_op op, const char *name)
+{
+	int status = node_check(node, name);
+
+	return status ? status : kvi_node_call(node, op);
+}
+
 int kvl_barrier_among(kvl_node *node, uint32_t roles)
 {
-	struct control_message message = {.type = CONTROL_BARRIER, .barrier.roles = roles};
-	int status = node_check(node, __func__);
-
-	if (status)
-		return status;
-	if (!roles_valid(roles))
-		return kvi_fail(-EINVAL,
-				"%s: roles is %#x, but must be made of KVL_WORKERS, KVL_SERVERS "
-				"and KVL_SCHEDULER",
-				__func__, roles);
-	if (!(roles & KVL_WORKERS && node->worker) && !(roles & KVL_SERVERS && node->server) &&
-	    !(roles & KVL_SCHEDULER && node->scheduler))
-		return kvi_fail(-EPERM, "%s: %s plays none of the barrier's roles", __func__,
-				node->logger.name);
-	if (node->worker)
-		return kvi_worker_barrier(node->worker, roles);
-	return kvi_control_call(&node->control, &message, CONTROL_BARRIER, "in a barrier");
+	if (node && !roles) /* which in an op is the default */
+		return kvi_check_roles(roles, __func__);
+	return call(node, KVL_OP(.kind = KVL_OP_BARRIER, .flags = roles), __func__);
 }
 
 int kvl_barrier(kvl_node *node)
@@ -36,17 +29,13 @@ int kvl_send(kvl_node *node, const struct kvl_envelope *envelope, kvl_request *r
 
 	if (request)
 		*request = 0;
+	if (!status && request)
+		return kvi_node_submit(node, &KVL_OP(.kind = KVL_OP_SEND, .src = envelope), 1, NULL,
+				       request);
 	if (!status)
-		status = check_given(envelope, "envelope", __func__);
-	if (!status)
-		status = kvi_sized_copy(&own, sizeof(own), sizeof(own), envelope, "kvl_envelope");
-	if (status)
-		return status;
-	if (own.on_done && request)
-		return kvi_fail(-EINVAL, "%s: with on_done, request must be NULL", __func__);
-	if (node->worker && (own.roles & KVL_SERVERS || own.on_reply || own.on_done))
-		kvi_worker_listen(node->worker);
-	return node_returns(node, kvi_messenger_send(node->messenger, &own, false, request));
+		status = kvi_node_read_envelope(node, envelope, &own);
+	return status ? status
+		      : node_returns(node, kvi_messenger_send(node->messenger, &own, false));
 }
 
 int kvl_on_message(kvl_node *node, void (*handler)(void *context, struct kvl_message *request),
@@ -127,41 +116,20 @@ int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 
 int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
 {
-	int status = check_call(node, folder, "folder", __func__);
-
-	if (!status && bytes)
-		status = check_given(blob, "blob", __func__);
-	if (!status && bytes > GiB)
-		status = kvi_fail(-EINVAL, "%s: the blob has %zu bytes, and can have 1 GiB",
-				  __func__, bytes);
-	return status ? status
-		      : node_returns(node, kvi_worker_save(node->worker, folder,
-							   (struct kvl_part){blob, bytes}));
-}
-
-int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes)
-{
-	int status = check_call(node, folder, "folder", __func__);
-
-	if (!status)
-		status = check_given(bytes, "bytes", __func__);
-	if (!status && *bytes)
-		status = check_given(blob, "blob", __func__);
-	return status ? status
-		      : node_returns(node, kvi_worker_read_blob(node->worker, folder, blob, bytes));
+	return call(node, KVL_OP(.kind = KVL_OP_SAVE, .name = folder, .src = blob, .bytes = bytes),
+		    __func__);
 }
 
 int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 {
-	int status = check_call(node, folder, "folder", __func__);
+	return call(node,
+		    KVL_OP(.kind = KVL_OP_RESTORE, .name = folder, .dst = blob, .length = bytes),
+		    __func__);
+}
 
-	if (!status && blob)
-		status = check_given(bytes, "bytes", __func__);
-	if (!status && bytes && *bytes)
-		status = check_given(blob, "blob", __func__);
-	if (status)
-		return status;
-	if (node->server)
-		kvi_service_seal(&node->server->service);
-	return node_returns(node, kvi_worker_restore(node->worker, folder, blob, bytes));
+int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes)
+{
+	return call(node,
+		    KVL_OP(.kind = KVL_OP_READ_BLOB, .name = folder, .dst = blob, .length = bytes),
+		    __func__);
 }

@@ -136,8 +136,8 @@ static int host_scheduler_if_ours(kvl_node *node)
 
 static int open_worker(kvl_node *node)
 {
-	int status = kvi_worker_open(node, &node->control, node->messenger, &node->devices,
-				     &node->worker);
+	int status = kvi_worker_open(node, &node->control, &node->completions, &node->strands,
+				     &node->devices, &node->worker);
 
 	return kvi_control_explain_start(&node->control, status);
 }
@@ -151,6 +151,7 @@ static int start_roles(kvl_node *node)
 	struct control_client *control = &node->control;
 	int status = kvi_messenger_open(control, &hooks, node, &node->messenger);
 
+	node->strands.messenger = node->messenger;
 	if (!status && control->assign.server >= 0) {
 		if (!node->options.alone)
 			kvi_link_devices_find(&node->options, &node->devices);
@@ -221,12 +222,16 @@ static void destroy(kvl_node *node, int status)
 
 	kvi_failure_set(&kept, status, "%s", kvl_error());
 	kvi_thread_join(&node->control.thread);
+	kvi_strands_stop(&node->strands);
 	kvi_messenger_stop(node->messenger);
 	kvi_server_close(node->server);
 	kvi_worker_close(node->worker);
 	kvi_messenger_close(node->messenger);
 	kvi_control_close(&node->control);
 	kvi_scheduler_close(node->scheduler);
+	kvi_strands_destroy(&node->strands);
+	kvi_completions_destroy(&node->completions);
+	kvi_lock_destroy(&node->lock);
 	kvi_fork_guard_close(&node->fork_guard);
 	sodium_memzero(node->options.token, sizeof(node->options.token));
 	free(node);
@@ -268,6 +273,9 @@ int kvl_open(kvl_node **opened, const char *const *options)
 	kvi_text_copy(node->logger.name, sizeof(node->logger.name),
 		      kvi_role_name(node->options.role));
 	kvi_fork_guard_open(&node->fork_guard);
+	kvi_lock_init(&node->lock);
+	kvi_completions_init(&node->completions, &node->lock);
+	kvi_strands_init(&node->strands, &node->lock);
 	kvi_control_init(&node->control, &node->options, &node->logger);
 
 	status = start(node);
@@ -284,8 +292,7 @@ int kvl_open(kvl_node **opened, const char *const *options)
 static void seal(kvl_node *node)
 {
 	kvi_messenger_seal(node->messenger);
-	if (node->server)
-		kvi_service_seal(&node->server->service);
+	node_seal_updaters(node);
 }
 
 static int await_end(kvl_node *node)
@@ -298,11 +305,10 @@ int kvl_serve(kvl_node *node)
 {
 	int status = node_check(node, __func__);
 
+	if (!status)
+		status = check_serves(node, __func__);
 	if (status)
 		return status;
-	if (node->options.role == KVL_ROLE_WORKER)
-		return kvi_fail(-EPERM, "kvl_serve is for servers and the scheduler; this is %s",
-				node->logger.name);
 	status = await_end(node);
 	node->failure_known = true;
 	return status;

@@ -13,6 +13,10 @@ struct kvl_node {
 	struct link_devices devices;
 	const struct sum_kernels *kernels;
 
+	struct node_lock lock;
+	struct completions completions;
+	struct strands strands;
+
 	struct scheduler *scheduler;
 	struct control_client control;
 	struct messenger *messenger;
@@ -38,6 +42,14 @@ static inline int check_worker(const kvl_node *node, const char *call)
 	return status;
 }
 
+static inline int check_serves(const kvl_node *node, const char *call)
+{
+	if (node->options.role != KVL_ROLE_WORKER)
+		return 0;
+	return kvi_fail(-EPERM, "%s is for servers and the scheduler; this is %s", call,
+			node->logger.name);
+}
+
 static inline int check_given(const void *pointer, const char *name, const char *call)
 {
 	return pointer ? 0 : kvi_fail(-EINVAL, "%s: %s is NULL", call, name);
@@ -55,8 +67,8 @@ static inline int check_call(const kvl_node *node, const void *pointer, const ch
 /* For a status on its way to the caller, so that kvl_close doesn't repeat the job's failure. */
 static inline int node_returns(kvl_node *node, int status)
 {
-	if (status == -ECONNRESET || status == -ETIMEDOUT)
-		node->control.failure_returned = true;
+	if (status)
+		kvi_control_note_returned(&node->control, status);
 	return status;
 }
 
@@ -64,3 +76,20 @@ static inline int check_key(const kvl_key *key, const char *call)
 {
 	return key ? node_check(kvi_key_node(key), call) : check_given(key, "the key", call);
 }
+
+/* Before a worker asks the servers for an updater: its own server might wait for it to register. */
+static inline void node_seal_updaters(kvl_node *node)
+{
+	if (node->server)
+		kvi_service_seal(&node->server->service);
+}
+
+/* node_op.c. Runs an op on the node, of our size, and waits for it. */
+int kvi_node_call(kvl_node *node, struct kvl_op args);
+/* One or more ops of any kinds and size. With neither a queue nor a request it waits. */
+int kvi_node_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_queue *queue,
+		    kvl_request *request);
+int kvi_check_roles(uint64_t roles, const char *call);
+/* Copies a caller's envelope, and has the links watched for the replies. */
+int kvi_node_read_envelope(kvl_node *node, const struct kvl_envelope *given,
+			   struct kvl_envelope *own);

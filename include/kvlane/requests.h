@@ -11,7 +11,9 @@
  * timeout_ms: 0 polls, -1 waits. -EAGAIN means still pending, and nothing else. When a request
  * fails, no server can write its buffers any more, and their contents are undefined.
  *
- * -EBUSY if another thread is waiting for the request; that thread gets the result.
+ * -EBUSY if another thread is waiting for the request; that thread gets the result. A message
+ * handler gets -EDEADLK, and the request stays pending, if it would wait for an op that needs its
+ * thread: a send, an op of checkpoints, or a barrier behind a save or a restore.
  */
 KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 
@@ -23,6 +25,25 @@ KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
  */
 KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
 
+/*
+ * Every call that can wait is also a kind of op, so that it can be batched, queued and timed out.
+ * The op gives the call's arguments in the fields named here, and has the call's result. What src
+ * and name point to is copied if it is a struct, a number or a text. Buffers, the parts of a
+ * message, and the targets of dst and length are the library's until the op is complete.
+ *
+ * The ops of one thread, and those of one array, are issued in order. Then:
+ *
+ * Ops on one key take effect in the order issued.
+ *
+ * Barriers, saves and restores run one at a time, in the order issued. A barrier has no order with
+ * any other op. A save or a restore comes after the ops on keys, declarations, undeclarations and
+ * drops that were issued before it, and ops on keys that are issued after it start when it is over.
+ *
+ * Declarations, undeclarations and drops run one at a time, in the order issued. They wait for no
+ * other op, so wait for a save before you drop a key that it should hold.
+ *
+ * Sends have only the order of messages.
+ */
 enum kvl_op_kind {
 	KVL_OP_PUSH = 0x80,
 	KVL_OP_PULL,
@@ -30,6 +51,21 @@ enum kvl_op_kind {
 	KVL_OP_SET,
 	KVL_OP_BROADCAST,
 	KVL_OP_SET_ONCE,
+	KVL_OP_SET_UPDATER, /* key; src: a struct kvl_updater */
+	KVL_OP_GET_STEPS,   /* key; dst: a uint64_t */
+	KVL_OP_SET_STEPS,   /* key; src: a uint64_t */
+	KVL_OP_SCAN_ROWS,   /* key; offset, dst and bytes as state.h says */
+	KVL_OP_CLEAR_ROWS,  /* key */
+
+	KVL_OP_BARRIER = 0xc0, /* flags: the roles, by default KVL_WORKERS */
+	KVL_OP_SAVE,           /* name: the folder; src and bytes: the blob */
+	KVL_OP_RESTORE,   /* name: the folder; dst: the blob; length: its room, then its length */
+	KVL_OP_READ_BLOB, /* likewise */
+	KVL_OP_DECLARE,   /* src: a struct kvl_key_spec; dst: a kvl_key *, for the handle */
+	KVL_OP_UNDECLARE, /* key */
+	KVL_OP_DROP,      /* name */
+	KVL_OP_SEND,      /* src: a struct kvl_envelope, with no on_done */
+	KVL_OP_SERVE,
 };
 
 /* The general form: ranges, priorities, and many keys coalesced into few writes. */
@@ -44,11 +80,15 @@ struct kvl_op {
 	uint64_t user;          /* comes back in the op's event */
 	/* Tables: one id for each row in `bytes`, or NULL for consecutive ids from `offset` on. */
 	const uint64_t *ids;
+	const char *name;
+	size_t *length;
 };
 
 #ifdef __cplusplus
 /* clang-format off */
-#define KVL_OP_INIT {sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr}
+#define KVL_OP_INIT \
+	{sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr, nullptr, \
+	 nullptr}
 /* clang-format on */
 #else
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})
@@ -56,7 +96,8 @@ struct kvl_op {
 
 /*
  * One request for all the ops, which fails with the first that fails. If any op is invalid, none
- * starts. The array is not kept. With request NULL it blocks.
+ * starts. The array is not kept. With request NULL it blocks; otherwise it waits for no other node.
+ * Servers and the scheduler can submit barriers, sends and KVL_OP_SERVE.
  */
 KVL_API int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count,
 		       kvl_request *request);

@@ -37,7 +37,9 @@ struct kvl_updater {
  *
  * New settings of the same updater keep its state and step count; another updater starts afresh.
  * Optimizers need a floating-point key. -ENOENT names a server that lacks a custom updater; the
- * first use of each name blocks until the servers have registered it or called kvl_serve.
+ * first use of each name blocks until the servers have registered it or called kvl_serve. As
+ * KVL_OP_SET_UPDATER it doesn't block: the op waits instead, and later ops on the key behind it.
+ * A message handler can't make a first use in either way: -EDEADLK.
  */
 KVL_API int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request);
 

@@ -15,6 +15,7 @@ lib_sources += files(
   'reactor.c',
   'signals.c',
   'stopwatch.c',
+  'sized.c',
   'slab.c',
   'buffer_cache.c',
   'text.c',

@@ -85,8 +85,6 @@ void kvi_control_abort(struct control_client *control, int status, const char *w
 
 static int explain_no_answer(struct control_client *control)
 {
-	if (control->failure.status)
-		control->failure_returned = true;
 	return control->failure.status ? kvi_failure_raise(&control->failure)
 				       : kvi_fail(-ECANCELED, "the job has ended");
 }
@@ -139,6 +137,14 @@ int kvi_control_call(struct control_client *control, struct control_message *mes
 	}
 	pthread_mutex_unlock(&control->lock);
 	return status;
+}
+
+void kvi_control_note_returned(struct control_client *control, int status)
+{
+	pthread_mutex_lock(&control->lock);
+	if (status == control->failure.status)
+		control->failure_returned = true;
+	pthread_mutex_unlock(&control->lock);
 }
 
 int kvi_control_failure(struct control_client *control)

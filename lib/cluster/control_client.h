@@ -108,6 +108,8 @@ int kvi_control_call(struct control_client *control, struct control_message *mes
 /* Returns the job's failure, if it has one. */
 int kvi_control_await_end(struct control_client *control);
 int kvi_control_failure(struct control_client *control);
+/* The program is getting this error. If it is the job's failure, kvl_close won't repeat it. */
+void kvi_control_note_returned(struct control_client *control, int status);
 
 /* How a thread of this node polls before it sleeps. */
 struct spin kvi_control_spin(const struct control_client *control);

@@ -73,15 +73,6 @@ void kvi_calls_announce(struct messenger *messenger)
 	kvi_messenger_come_back(messenger);
 }
 
-int kvi_calls_check_may_block(const struct messenger *messenger)
-{
-	if (!kvi_messenger_is_own_thread(messenger))
-		return 0;
-	return kvi_fail(
-		-EDEADLK,
-		"a handler can't wait for a reply, which its own thread would have to take");
-}
-
 static void report_if_due(struct messenger *messenger, struct outgoing *message, uint64_t now)
 {
 	if (stall_due(&message->stall, now))
@@ -129,8 +120,7 @@ void kvi_calls_watch(struct messenger *messenger)
 		oldest->stall.due, deadline_after(now, messenger->control->options->stall_warning));
 }
 
-static void await_change(struct messenger *messenger, const struct call *call, uint64_t deadline,
-			 uint64_t *next_look)
+static void await_change(struct messenger *messenger, const struct call *call, uint64_t *next_look)
 {
 	uint64_t now = clock_now();
 
@@ -138,50 +128,17 @@ static void await_change(struct messenger *messenger, const struct call *call, u
 		report_stall(messenger, call, now);
 		*next_look = deadline_after(now, messenger->control->options->stall_warning);
 	}
-	kvi_cond_wait_until(&messenger->changed, &messenger->lock, min_u64(deadline, *next_look));
+	kvi_cond_wait_until(&messenger->changed, &messenger->lock, *next_look);
 }
 
-static int finish_call(struct messenger *messenger, struct call *call, int timeout_ms)
+int kvi_call_await(struct messenger *messenger, struct call *call)
 {
-	uint64_t now = clock_now();
-	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
-	/* A caller that waits in short steps must hear of a stall too. */
 	uint64_t next_look =
-		timeout_ms > 0 ? now
-			       : deadline_after(now, messenger->control->options->stall_warning);
+		deadline_after(clock_now(), messenger->control->options->stall_warning);
 
-	if (call->unfinished && timeout_ms && kvi_calls_check_may_block(messenger))
-		return -EDEADLK;
-	call->awaited = true;
-	while (call->unfinished && clock_now() < deadline)
-		await_change(messenger, call, deadline, &next_look);
-	call->awaited = false;
-	if (call->unfinished)
-		return kvi_fail(-EAGAIN, "the request is still pending");
+	while (call->unfinished)
+		await_change(messenger, call, &next_look);
 	return take_result(messenger, call);
-}
-
-int kvi_messenger_wait(struct messenger *messenger, kvl_request request, int timeout_ms)
-{
-	int status;
-
-	pthread_mutex_lock(&messenger->lock);
-
-	struct call *call = request & MESSENGER_REQUEST
-				    ? slab_find(&messenger->calls, request & ~MESSENGER_REQUEST)
-				    : NULL;
-
-	if (!call || call->envelope.on_done || call->borrowed.release)
-		status = kvi_fail(
-			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
-			request);
-	else if (call->awaited)
-		status = kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64,
-				  request);
-	else
-		status = finish_call(messenger, call, timeout_ms);
-	pthread_mutex_unlock(&messenger->lock);
-	return status;
 }
 
 unsigned kvi_messenger_drain(struct messenger *messenger)
@@ -197,7 +154,7 @@ unsigned kvi_messenger_drain(struct messenger *messenger)
 		pending += call && call->unfinished && !call->borrowed.release;
 	}
 	while (!pending && messenger->outgoings.used)
-		await_change(messenger, NULL, NEVER, &next_look);
+		await_change(messenger, NULL, &next_look);
 	pthread_mutex_unlock(&messenger->lock);
 	return pending;
 }

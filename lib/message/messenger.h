@@ -48,13 +48,11 @@ void kvi_messenger_deliver(struct messenger *messenger, enum kvl_role from, unsi
 void kvi_messenger_sent(struct messenger *messenger, struct segment *segment);
 void kvi_messenger_relayed(struct messenger *messenger, const struct control_message *message);
 
-/* Requests share their numbers' space with a worker's, and have this bit. */
-#define MESSENGER_REQUEST (UINT64_C(1) << 31)
-
-/* The envelope is of our size. With neither `request` nor on_done, it waits. */
+/* The envelope is of our size. Without on_done it waits. */
 int kvi_messenger_send(struct messenger *messenger, const struct kvl_envelope *envelope,
-		       bool system, kvl_request *request);
-int kvi_messenger_wait(struct messenger *messenger, kvl_request request, int timeout_ms);
+		       bool system);
+/* Gives the error with which that would now refuse to begin. */
+int kvi_messenger_check(struct messenger *messenger, const struct kvl_envelope *envelope);
 int kvi_messenger_reply(struct messenger *messenger, struct kvl_message *request,
 			const struct kvl_part *parts, size_t count);
 

@@ -240,14 +240,13 @@ static void address(struct messenger *messenger, struct call *call, enum kvl_rol
 }
 
 static int start_call(struct messenger *messenger, const struct kvl_envelope *envelope, bool system,
-		      kvl_request *request)
+		      struct call **started)
 {
-	struct call *call = kvi_call_new(messenger, envelope);
+	struct call *call = *started = kvi_call_new(messenger, envelope);
 	bool every = envelope->rank == KVL_EVERY_RANK;
 
 	if (!call)
 		return kvi_fail_memory("a message");
-	*request = slab_handle(call) | MESSENGER_REQUEST;
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
 		unsigned end = every ? kvi_messenger_role_size(messenger, role)
 				     : (unsigned)envelope->rank + 1;
@@ -260,23 +259,44 @@ static int start_call(struct messenger *messenger, const struct kvl_envelope *en
 	return 0;
 }
 
-int kvi_messenger_send(struct messenger *messenger, const struct kvl_envelope *envelope,
-		       bool system, kvl_request *request)
+static int check_send(const struct messenger *messenger, const struct kvl_envelope *envelope)
 {
-	kvl_request own;
-	bool blocks = !request && !envelope->on_done;
-	int status = blocks ? kvi_calls_check_may_block(messenger) : 0;
+	int status = kvi_parts_check(envelope->parts, envelope->part_count);
 
 	if (!status)
-		status = kvi_parts_check(envelope->parts, envelope->part_count);
-	if (status)
+		status = kvi_failure_raise(&messenger->end);
+	return status ? status : check_destination(messenger, envelope);
+}
+
+int kvi_messenger_check(struct messenger *messenger, const struct kvl_envelope *envelope)
+{
+	pthread_mutex_lock(&messenger->lock);
+
+	int status = check_send(messenger, envelope);
+
+	pthread_mutex_unlock(&messenger->lock);
+	return status;
+}
+
+int kvi_messenger_send(struct messenger *messenger, const struct kvl_envelope *envelope,
+		       bool system)
+{
+	struct call *call = NULL;
+
+	if (!envelope->on_done && kvi_messenger_is_own_thread(messenger))
+		return kvi_fail(-EDEADLK, "a handler can't wait for a reply, which its own thread "
+					  "would have to take");
+	pthread_mutex_lock(&messenger->lock);
+
+	int status = check_send(messenger, envelope);
+
+	if (!status)
+		status = start_call(messenger, envelope, system, &call);
+	kvi_messenger_unlock(messenger);
+	if (status || envelope->on_done)
 		return status;
 	pthread_mutex_lock(&messenger->lock);
-	status = kvi_failure_raise(&messenger->end);
-	if (!status)
-		status = check_destination(messenger, envelope);
-	if (!status)
-		status = start_call(messenger, envelope, system, request ? request : &own);
-	kvi_messenger_unlock(messenger);
-	return status || !blocks ? status : kvi_messenger_wait(messenger, own, -1);
+	status = kvi_call_await(messenger, call);
+	pthread_mutex_unlock(&messenger->lock);
+	return status;
 }

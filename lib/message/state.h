@@ -51,7 +51,6 @@ struct call {
 	struct borrowed borrowed;     /* of a reply, which has no envelope */
 	struct kvl_envelope envelope; /* its parts are our copy */
 	size_t unfinished;            /* destinations */
-	bool awaited;
 	struct failure *failure;
 	int status;
 };
@@ -191,7 +190,8 @@ void kvi_call_free(struct messenger *messenger, struct call *call);
 void kvi_calls_announce(struct messenger *messenger);
 /* Likewise: reports a stall that no waiter would. */
 void kvi_calls_watch(struct messenger *messenger);
-int kvi_calls_check_may_block(const struct messenger *messenger);
+/* For a call with no on_done. Frees it, and returns its result. */
+int kvi_call_await(struct messenger *messenger, struct call *call);
 
 /* contents.c */
 /* Takes over a checked first segment, unless memory runs out: NULL. */

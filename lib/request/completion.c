@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "base/array.h"
-#include "base/error.h"
 
 struct event {
 	struct list node;

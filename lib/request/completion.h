@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "base/error.h"
 #include "base/slab.h"
 #include "request/lock.h"
 #include "request/outcome.h"
@@ -70,11 +71,36 @@ static inline kvl_request request_handle(const struct request *request)
 	return slab_handle(request);
 }
 
-/* NULL unless the handle is that of a request whose result hasn't been taken. */
-static inline struct request *request_find(const struct completions *completions,
-					   kvl_request handle)
+static inline bool request_is_done(const void *waitable)
 {
-	return slab_find(&completions->requests, handle);
+	return !((const struct waitable *)waitable)->pending;
+}
+
+/* For a thread that is about to wait. Fails if the handle is stale, or another thread waits. */
+static inline int request_find(const struct completions *completions, kvl_request handle,
+			       struct request **found)
+{
+	*found = slab_find(&completions->requests, handle);
+	if (!*found)
+		return kvi_fail(-EINVAL,
+				"request %#" PRIx64 " is not this node's, or its result was taken",
+				handle);
+	if ((*found)->awaited)
+		return kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64, handle);
+	return 0;
+}
+
+/* After a wait: takes the result, or gives -EAGAIN. */
+static inline int request_end_wait(struct request *request)
+{
+	request->awaited = false;
+	return request->waitable.pending ? kvi_fail(-EAGAIN, "the request is still pending")
+					 : kvi_request_take_result(request);
+}
+
+static inline int queue_check_open(const kvl_queue *queue)
+{
+	return queue->open ? 0 : kvi_fail(-EINVAL, "the queue was closed");
 }
 
 int kvi_queue_new(struct completions *completions, struct worker *worker, kvl_queue **opened);

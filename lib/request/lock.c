@@ -70,6 +70,17 @@ void kvi_lock_sleep(struct node_lock *lock, uint64_t deadline)
 	list_remove(&sleeper.node);
 }
 
+bool kvi_lock_await(struct node_lock *lock, bool (*done)(const void *), const void *subject,
+		    int timeout_ms)
+{
+	uint64_t deadline =
+		timeout_ms < 0 ? NEVER : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
+
+	while (!done(subject) && clock_now() < deadline)
+		kvi_lock_sleep(lock, deadline);
+	return done(subject);
+}
+
 void kvi_lock_notify(struct node_lock *lock)
 {
 	if (list_empty(&lock->sleepers))

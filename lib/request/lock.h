@@ -35,5 +35,8 @@ void kvi_lock_yield(struct node_lock *lock);
 
 /* Releases the lock until the next notification or the deadline. */
 void kvi_lock_sleep(struct node_lock *lock, uint64_t deadline);
+/* Sleeps until `done` is true, and returns false if the time runs out first. -1 is no limit. */
+bool kvi_lock_await(struct node_lock *lock, bool (*done)(const void *), const void *subject,
+		    int timeout_ms);
 /* Something that a sleeper may be waiting for has happened. */
 void kvi_lock_notify(struct node_lock *lock);

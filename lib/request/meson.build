@@ -1,1 +1,1 @@
-lib_sources += files('completion.c', 'lock.c')
+lib_sources += files('completion.c', 'lock.c', 'strand.c')

@@ -21,6 +21,17 @@ enum {
 /* "pushpull" */
 const char *kvi_op_name(uint32_t kind);
 
+/* These never reach a lane, nor do the public kinds that stand for the library's own. */
+static inline bool op_is_on_node(uint32_t kind)
+{
+	return kind >= KVL_OP_BARRIER && kind <= KVL_OP_SERVE;
+}
+
+static inline bool op_is_checkpoint(uint32_t kind)
+{
+	return kind == KVL_OP_SAVE || kind == KVL_OP_RESTORE;
+}
+
 static inline bool op_is_push(uint32_t kind)
 {
 	return kind == KVL_OP_PUSH || kind == KVL_OP_PUSHPULL;

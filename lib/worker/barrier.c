@@ -7,40 +7,51 @@
  */
 #include "worker/barrier.h"
 
-#define LOOK_PERIOD (10 * MILLISECOND)
-
-static bool is_quiet(const void *worker)
+/* A strand's thread leaves the links to the caller, which can tell whether the program is stuck. */
+bool kvi_worker_await(struct worker *worker, bool (*done)(const void *), const void *subject,
+		      int timeout_ms)
 {
-	return !((const struct worker *)worker)->dispatcher.count;
+	if (kvi_strands_is_own_thread(worker->strands))
+		return kvi_lock_await(worker->lock, done, subject, timeout_ms);
+	return kvi_progress_await(&worker->progress, done, subject, timeout_ms);
 }
 
-void kvi_worker_freeze(struct worker *worker, bool finish_ops)
+static void set_state(struct worker *worker, enum barrier_state state)
 {
-	worker_lock(worker);
-	if (finish_ops)
-		kvi_progress_await(&worker->progress, is_quiet, worker, -1);
-	worker->dispatcher.frozen = true;
-	worker_leave(worker);
+	worker->stuck.barrier = state;
+	stuck_note_progress(&worker->stuck);
+}
+
+void kvi_worker_drain(struct worker *worker)
+{
+	set_state(worker, BARRIER_AWAITS_OPS);
+	kvi_worker_await(worker, kvi_dispatcher_is_drained, &worker->dispatcher, -1);
+	set_state(worker, BARRIER_MOVES);
 }
 
 void kvi_worker_thaw(struct worker *worker)
 {
-	worker_lock(worker);
-	worker->dispatcher.frozen = worker->dispatcher.gathering = false;
+	worker->dispatcher.frozen = false;
 	kvi_dispatcher_start_waiting(&worker->dispatcher);
-	worker_leave(worker);
+	kvi_progress_hand_over(&worker->progress);
 }
 
 /* No op starts and no key is declared in between. */
 static void pause_worker(struct worker *worker, bool finish_ops)
 {
 	pthread_mutex_lock(&worker->declare_lock);
-	kvi_worker_freeze(worker, finish_ops);
+	worker_lock(worker);
+	if (finish_ops)
+		kvi_worker_drain(worker);
+	worker->dispatcher.frozen = true;
+	worker_leave(worker);
 }
 
 static void resume_worker(struct worker *worker)
 {
+	worker_lock(worker);
 	kvi_worker_thaw(worker);
+	worker_unlock(worker);
 	pthread_mutex_unlock(&worker->declare_lock);
 }
 
@@ -66,10 +77,15 @@ static void restart_rounds(struct worker *worker)
 
 int kvi_worker_meet(struct worker *worker, struct control_message *message, const char *purpose)
 {
+	worker_lock(worker);
+	set_state(worker, BARRIER_AWAITS_OTHERS);
+	worker->stuck.next_look = clock_now() + STUCK_PATIENCE;
+	worker_unlock(worker);
+
 	int status = kvi_control_call(worker->control, message, CONTROL_BARRIER, purpose);
 
 	worker_lock(worker);
-	stuck_note_progress(&worker->stuck);
+	set_state(worker, BARRIER_MOVES);
 	worker_unlock(worker);
 	return status;
 }
@@ -132,30 +148,7 @@ static int meet_as_outsider(struct worker *worker, uint32_t roles)
 	return status;
 }
 
-/* False for a handler that would wait for a checkpoint, which may be waiting for it. */
-static bool await_turn(struct worker *worker)
-{
-	bool is_in_checkpoint = false;
-
-	if (!kvi_messenger_is_own_thread(worker->messenger))
-		return pthread_mutex_lock(&worker->barrier_lock) == 0;
-	while (!is_in_checkpoint && !kvi_mutex_lock_within(&worker->barrier_lock, LOOK_PERIOD)) {
-		worker_lock(worker);
-		is_in_checkpoint = worker->dispatcher.gathering;
-		worker_unlock(worker);
-	}
-	return !is_in_checkpoint;
-}
-
 int kvi_worker_barrier(struct worker *worker, uint32_t roles)
 {
-	if (!await_turn(worker))
-		return kvi_fail(-EDEADLK, "a handler can't wait in a barrier while its node is in "
-					  "kvl_save or kvl_restore; call it from another thread");
-
-	int status =
-		(worker->dispatcher.outsider ? meet_as_outsider : meet_as_member)(worker, roles);
-
-	pthread_mutex_unlock(&worker->barrier_lock);
-	return status;
+	return (worker->dispatcher.outsider ? meet_as_outsider : meet_as_member)(worker, roles);
 }

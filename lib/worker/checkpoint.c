@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/array.h"
-#include "checkpoint/checkpoint.h"
 #include "wire/message.h"
 #include "worker/barrier.h"
 
@@ -20,7 +19,7 @@ struct session {
 	bool leads;
 	bool is_over; /* an observer gets only the result */
 	bool any_busy, bars_declarations;
-	char folder[PATH_BYTES];
+	const char *folder;
 };
 
 /* Every worker brings its status, with this thread's error, and all leave with the first. */
@@ -61,6 +60,17 @@ static int make_absolute(const char *folder, char path[PATH_BYTES])
 	return 0;
 }
 
+void kvi_folder_resolve(const char *name, struct checkpoint_folder *folder)
+{
+	uint8_t digest[crypto_generichash_BYTES_MIN];
+	int status = make_absolute(name, folder->path);
+
+	folder->failure.status = 0;
+	kvi_failure_set(&folder->failure, status, "%s", kvl_error());
+	crypto_generichash(digest, sizeof(digest), (const uint8_t *)name, strlen(name), NULL, 0);
+	memcpy(&folder->digest, digest, sizeof(folder->digest));
+}
+
 static bool has_no_op_under_way(const void *worker)
 {
 	list_for_each(struct op, op, &((const struct worker *)worker)->dispatcher.pending, age_node)
@@ -72,9 +82,8 @@ static bool has_no_op_under_way(const void *worker)
 static void open_to_handlers(struct worker *worker)
 {
 	worker_lock(worker);
-	worker->dispatcher.gathering = true;
-	kvi_dispatcher_start_waiting(&worker->dispatcher);
-	worker_leave(worker);
+	kvi_worker_thaw(worker);
+	worker_unlock(worker);
 	kvi_messenger_resume(worker->messenger);
 }
 
@@ -82,9 +91,9 @@ static void open_to_handlers(struct worker *worker)
 static bool await_handler_ops(struct worker *worker, bool go_on, int timeout_ms)
 {
 	worker_lock(worker);
-	worker->dispatcher.gathering = go_on;
+	worker->dispatcher.frozen = !go_on;
 
-	bool ended = kvi_progress_await(&worker->progress, has_no_op_under_way, worker, timeout_ms);
+	bool ended = kvi_worker_await(worker, has_no_op_under_way, worker, timeout_ms);
 
 	worker_leave(worker);
 	return ended;
@@ -150,13 +159,16 @@ static int let_handler_go_on(struct worker *worker, int wasted_ms)
  * on while the workers gather, and all meet again once they have ended. One that doesn't end may
  * need another worker's handler, or the scheduler: then all let them go on, and try again.
  */
-static int gather(struct session *session, int status)
+static int gather(struct session *session, const struct checkpoint_folder *folder)
 {
 	struct worker *worker = session->worker;
 
-	open_to_handlers(worker);
-	kvi_worker_freeze(worker, true);
-	status = meet(session, status);
+	worker_lock(worker);
+	kvi_worker_drain(worker);
+	worker_leave(worker);
+
+	int status = meet(session, kvi_failure_raise(&folder->failure));
+
 	for (int patience_ms = FIRST_PATIENCE_MS; !status && !session->is_over;) {
 		bool is_settled = settle(session, patience_ms);
 
@@ -172,25 +184,25 @@ static int gather(struct session *session, int status)
 
 /* Call end whatever this returns. */
 static int begin(struct session *session, struct worker *worker, enum barrier_purpose purpose,
-		 const char *folder)
+		 const struct checkpoint_folder *folder)
 {
-	uint8_t digest[crypto_generichash_BYTES_MIN];
-
-	*session = (struct session){.worker = worker,
-				    .barrier = {.roles = KVL_WORKERS, .purpose = purpose}};
-	crypto_generichash(digest, sizeof(digest), (const uint8_t *)folder, strlen(folder), NULL,
-			   0);
-	memcpy(&session->barrier.terms, digest, sizeof(session->barrier.terms));
-	pthread_mutex_lock(&worker->barrier_lock);
-	return gather(session, make_absolute(folder, session->folder));
+	*session = (struct session){
+		.worker = worker,
+		.barrier = {.roles = KVL_WORKERS, .purpose = purpose, .terms = folder->digest},
+		.folder = folder->path};
+	return gather(session, folder);
 }
 
 static int end(struct session *session, int status)
 {
-	kvi_worker_thaw(session->worker);
+	struct worker *worker = session->worker;
+
+	worker_lock(worker);
+	worker->dispatcher.checkpoints_ended++;
+	kvi_worker_thaw(worker);
+	worker_unlock(worker);
 	allow_declarations(session);
-	kvi_messenger_resume(session->worker->messenger);
-	pthread_mutex_unlock(&session->worker->barrier_lock);
+	kvi_messenger_resume(worker->messenger);
 	return status;
 }
 
@@ -225,7 +237,7 @@ static int ask(const struct session *session, int server, enum system_tag tag,
 					      .tag = tag,
 					      .on_reply = replies ? keep_reply : NULL,
 					      .context = replies};
-	int status = kvi_messenger_send(session->worker->messenger, &envelope, true, NULL);
+	int status = kvi_messenger_send(session->worker->messenger, &envelope, true);
 
 	if (!status && replies && (replies->incomplete || !replies->data))
 		return kvi_fail_memory("a server's part in a checkpoint");
@@ -280,7 +292,8 @@ static int direct_save(const struct session *session, struct kvl_part blob)
 	return kvi_failure_raise(&failure);
 }
 
-int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob)
+int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folder,
+		    struct kvl_part blob)
 {
 	struct session session;
 	int status = begin(&session, worker, BARRIER_SAVE, folder);
@@ -290,7 +303,7 @@ int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part b
 	return end(&session, status);
 }
 
-/* `opened` has the generation's path and its keys' names, and `marks` each server's byte for each.
+/* `opened` has the generation's path and its keys' names; `marks` a byte of each server for each.
  */
 static int check_declared(const struct replies *opened, const struct replies *marks,
 			  unsigned servers)
@@ -361,11 +374,12 @@ static int give_blob(int status, struct replies *saved, void *blob, size_t *byte
 	return status;
 }
 
-int kvi_worker_read_blob(struct worker *worker, const char *folder, void *blob, size_t *bytes)
+int kvi_worker_read_blob(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
+			 size_t *bytes)
 {
-	struct session session = {.worker = worker};
+	struct session session = {.worker = worker, .folder = folder->path};
 	struct replies saved = {0};
-	int status = make_absolute(folder, session.folder);
+	int status = kvi_failure_raise(&folder->failure);
 
 	if (!status)
 		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
@@ -390,7 +404,8 @@ static int restore(struct session *session, struct replies *saved, size_t *bytes
 	return status;
 }
 
-int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes)
+int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
+		       size_t *bytes)
 {
 	struct session session;
 	struct replies saved = {0};

@@ -4,13 +4,13 @@
 #include <stdio.h>
 
 #include "base/array.h"
+#include "base/sized.h"
 #include "wire/message.h"
 
-static int make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
+int kvi_key_make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 {
 	struct kvl_key_spec given;
-	int status = kvi_sized_copy(&given, sizeof(given), offsetof(struct kvl_key_spec, shape),
-				    from_caller, "kvl_key_spec");
+	int status = sized_copy(kvl_key_spec, &given, from_caller);
 
 	if (status)
 		return status;
@@ -62,26 +62,23 @@ static void end_declaring(struct worker *worker)
 				      worker->revocations[--worker->revocation_count]);
 }
 
-int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key)
+int kvi_key_declare(struct worker *worker, const struct spec *spec, kvl_key **key)
 {
-	struct control_message message = {.type = CONTROL_DECLARE};
+	struct control_message message = {.type = CONTROL_DECLARE, .declare = *spec};
 	char purpose[KEY_NAME_MAX + 64];
-	struct spec spec;
-	int status = make_spec(given, &spec);
 
-	if (status)
-		return status;
-	message.declare = spec;
 	snprintf(purpose, sizeof(purpose), "for the scheduler and the servers to create key \"%s\"",
-		 spec.name);
+		 spec->name);
 	pthread_mutex_lock(&worker->declare_lock);
 	worker_lock(worker);
 	worker->declaring = true;
 	worker_unlock(worker);
-	status = kvi_control_call(worker->control, &message, CONTROL_PLACED, purpose);
+
+	int status = kvi_control_call(worker->control, &message, CONTROL_PLACED, purpose);
+
 	worker_lock(worker);
 	if (!status)
-		status = kvi_keys_add(&worker->keys, &spec, layout_of_key(&spec), &message.placed,
+		status = kvi_keys_add(&worker->keys, spec, layout_of_key(spec), &message.placed,
 				      key);
 
 	struct failure failure = {0};
@@ -117,10 +114,6 @@ int kvi_key_drop(struct worker *worker, const char *name)
 	struct control_message message = {.type = CONTROL_DROP_KEY};
 	char purpose[KEY_NAME_MAX + 64];
 
-	if (!kvi_text_is_name(name, sizeof(message.name)))
-		return kvi_fail(-EINVAL,
-				"kvl_drop: a key's name has 1 to %d bytes of printable UTF-8",
-				KEY_NAME_MAX);
 	kvi_text_copy(message.name, sizeof(message.name), name);
 	snprintf(purpose, sizeof(purpose), "for the workers to let go of key \"%s\"", name);
 	pthread_mutex_lock(&worker->declare_lock);
@@ -134,11 +127,6 @@ int kvi_key_drop(struct worker *worker, const char *name)
 kvl_node *kvi_key_node(const kvl_key *key)
 {
 	return key->worker->node;
-}
-
-unsigned kvi_key_stripes(const kvl_key *key)
-{
-	return key->stripe_count;
 }
 
 int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call)
@@ -157,41 +145,91 @@ int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const cha
 	return 0;
 }
 
+static bool servers_have(const struct worker *worker, const struct updater *updater)
+{
+	for (size_t i = 0; i < worker->known_count; i++)
+		if (strcmp(worker->known_updaters[i].name, updater->name) == 0)
+			return true;
+	return updater->kind != KVL_UPDATE_CUSTOM;
+}
+
 /* Asking first means that a change never takes effect on only some of the servers. */
 static int find_on_servers(struct worker *worker, const struct updater *updater)
 {
+	const struct kvl_part part = {updater, sizeof(*updater)};
 	const struct kvl_envelope envelope = {.roles = KVL_SERVERS,
 					      .rank = KVL_EVERY_RANK,
 					      .part_count = 1,
-					      .parts =
-						      &(struct kvl_part){updater, sizeof(*updater)},
+					      .parts = &part,
 					      .tag = SYSTEM_FIND_UPDATER};
 
-	for (size_t i = 0; i < worker->known_count; i++)
-		if (strcmp(worker->known_updaters[i].name, updater->name) == 0)
-			return 0;
+	if (servers_have(worker, updater))
+		return 0;
+	worker_unlock(worker);
 
-	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
+	int status = kvi_messenger_send(worker->messenger, &envelope, true);
 
+	worker_lock(worker);
 	if (!status &&
 	    array_reserve(worker->known_updaters, worker->known_capacity, worker->known_count + 1))
 		worker->known_updaters[worker->known_count++] = *updater;
 	return status;
 }
 
-int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *given, kvl_request *request)
+int kvi_key_find_updater(kvl_key *key, const struct kvl_updater *given)
 {
-	struct worker *worker = key->worker;
 	struct updater updater;
 	int status = kvi_updater_make(given, key->spec.dtype, &updater);
 
-	if (!status && updater.kind == KVL_UPDATE_CUSTOM) {
-		pthread_mutex_lock(&worker->declare_lock);
-		status = find_on_servers(worker, &updater);
-		pthread_mutex_unlock(&worker->declare_lock);
-	}
-	if (status)
-		return kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error());
-	return kvi_submit(worker, &KVL_OP(.kind = OP_SET_UPDATER, .key = key, .src = &updater), 1,
-			  FORM_OWN, request);
+	worker_lock(key->worker);
+	if (!status)
+		status = find_on_servers(key->worker, &updater);
+	worker_unlock(key->worker);
+	return status ? kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error()) : 0;
+}
+
+struct lookup {
+	struct work work;
+	struct worker *worker;
+	uint64_t op; /* a handle, since a drop or the job's failure may end the op first */
+	struct updater updater;
+};
+
+static int run_lookup(struct work *work)
+{
+	const struct lookup *lookup = container_of(work, struct lookup, work);
+	struct worker *worker = lookup->worker;
+
+	worker_lock(worker);
+	kvi_dispatcher_end_lookup(&worker->dispatcher, lookup->op,
+				  find_on_servers(worker, &lookup->updater));
+	kvi_progress_wake(&worker->progress);
+	worker_leave(worker);
+	return 0;
+}
+
+int kvi_key_plan_lookup(struct worker *worker, struct op *op, const struct updater *updater,
+			struct list *items)
+{
+	if (servers_have(worker, updater))
+		return 0;
+	if (kvi_messenger_is_own_thread(worker->messenger))
+		return kvi_fail(-EDEADLK,
+				"a handler can't be the first to use updater \"%s\", "
+				"since its own thread would have to take the servers' replies",
+				updater->name);
+
+	int status = kvi_strands_reserve(worker->strands, STRAND_QUERIES);
+	struct lookup *lookup = status ? NULL : malloc(sizeof(*lookup));
+
+	if (!lookup)
+		return status ? status : kvi_fail_memory("an op");
+	*lookup = (struct lookup){
+		.work = {.run = run_lookup, .strand = STRAND_QUERIES, .is_allocated = true},
+		.worker = worker,
+		.op = slab_handle(op),
+		.updater = *updater};
+	list_append(items, &lookup->work.node);
+	op->needs_lookup = true;
+	return 0;
 }

@@ -128,7 +128,7 @@ static void compress(const struct op *op, const struct sum_kernels *kernels)
 	}
 }
 
-static void keep_residual(const struct op *op)
+static void keep_residual(struct op *op)
 {
 	struct kvl_key *key = op->args.key;
 	float *before = key->residual;

@@ -104,8 +104,10 @@ static bool try_start(struct dispatcher *dispatcher, struct kvl_key *key, struct
 {
 	if (!has_turn(key, op))
 		return hold_back(op, OP_AWAITS_TURN);
-	if (dispatcher->frozen && !(dispatcher->gathering && op->passes_pause))
+	if (dispatcher->frozen || (op->epoch != dispatcher->checkpoints_ended && !op->passes_pause))
 		return hold_back(op, OP_AWAITS_RESUME);
+	if (op->needs_lookup)
+		return hold_back(op, OP_AWAITS_LOOKUP);
 	if (needs_lease(dispatcher, op)) {
 		if (must_ask_for_value(key, op)) {
 			begin_turn(key, op);
@@ -141,18 +143,28 @@ static bool involves_others(const struct op *op)
 	return spec_is_round(spec, op->args.kind) || (spec->staleness && op_is_push(op->args.kind));
 }
 
-void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint64_t now)
+bool kvi_dispatcher_is_drained(const void *subject)
+{
+	const struct dispatcher *dispatcher = subject;
+
+	return !dispatcher->count || list_first(&dispatcher->pending, struct op, age_node)->epoch !=
+					     dispatcher->checkpoints_ended;
+}
+
+void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint32_t checkpoints,
+			uint64_t now)
 {
 	const struct stall stall = stall_begin(now, dispatcher->control->options->stall_warning);
-	bool may_pass = dispatcher->gathering && kvi_messenger_is_own_thread(dispatcher->messenger);
+	bool may_pass = dispatcher_has_checkpoint(dispatcher) &&
+			kvi_messenger_is_own_thread(dispatcher->messenger);
 
-	if (!list_empty(ops))
-		stuck_note_progress(dispatcher->stuck);
+	stuck_note_progress(dispatcher->stuck);
 	list_drain(struct op, op, ops, node) {
 		struct kvl_key *key = op->args.key;
 
 		op->stall = stall;
-		op->passes_pause = may_pass && !involves_others(op);
+		op->passes_pause = may_pass && !op->epoch && !involves_others(op);
+		op->epoch += dispatcher->checkpoints_issued;
 		if (dispatcher->trace)
 			kvi_trace_begin(dispatcher->trace, slab_handle(op), key->spec.name,
 					kvi_op_name(op->args.kind), op->args.bytes);
@@ -162,6 +174,7 @@ void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint64_
 		if (!list_empty(&key->waiting) || !try_start(dispatcher, key, op))
 			list_append(&key->waiting, &op->node);
 	}
+	dispatcher->checkpoints_issued += checkpoints;
 }
 
 struct op *kvi_dispatcher_claim_compression(struct dispatcher *dispatcher)
@@ -214,7 +227,8 @@ void kvi_dispatcher_let_pass(struct dispatcher *dispatcher, const struct waitabl
 void kvi_dispatcher_confirm_paused(struct dispatcher *dispatcher,
 				   const struct control_message *echo)
 {
-	if (dispatcher->gathering && !dispatcher->handler_moved &&
+	if (dispatcher_has_checkpoint(dispatcher) && !dispatcher->frozen &&
+	    !dispatcher->handler_moved &&
 	    (dispatcher->handler_waits || !kvi_messenger_is_busy(dispatcher->messenger)))
 		kvi_control_post(dispatcher->control, echo);
 	dispatcher->handler_moved = false;
@@ -227,9 +241,10 @@ static inline void complete(struct dispatcher *dispatcher, struct op *op)
 	if (dispatcher->trace)
 		kvi_trace_end(dispatcher->trace, slab_handle(op), op->args.key->spec.name,
 			      op->outcome.status);
-	if (op->staging.region && !op->outcome.status && op->layout->finish)
+	if (op->needs_finish && !op->outcome.status && op->layout->finish)
 		op->layout->finish(op);
-	if (!--dispatcher->count || op->passes_pause)
+	if (!--dispatcher->count || (dispatcher_has_checkpoint(dispatcher) &&
+				     (op->passes_pause || kvi_dispatcher_is_drained(dispatcher))))
 		kvi_lock_notify(dispatcher->lock);
 	kvi_completion_finish(&op->completion, op->outcome.status, outcome_message(&op->outcome),
 			      op->contributors);
@@ -303,6 +318,22 @@ COLD static void refuse(struct dispatcher *dispatcher, struct op *op, int status
 	list_remove(&op->node);
 	outcome_record(&op->outcome, status, kvl_error());
 	complete(dispatcher, op);
+}
+
+void kvi_dispatcher_end_lookup(struct dispatcher *dispatcher, uint64_t op_handle, int status)
+{
+	struct op *op = slab_find(&dispatcher->pool.ops, op_handle);
+
+	if (!op)
+		return;
+
+	struct kvl_key *key = op->args.key;
+
+	op->needs_lookup = false;
+	if (status)
+		refuse(dispatcher, op,
+		       kvi_fail(status, "key \"%s\": %s", key->spec.name, kvl_error()));
+	start_waiting_ops(dispatcher, key);
 }
 
 void kvi_dispatcher_revoke(struct dispatcher *dispatcher, struct control_revoke order)

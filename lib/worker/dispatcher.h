@@ -37,8 +37,10 @@ struct dispatcher {
 	bool is_observer;
 	bool outsider; /* it came late, and is no member yet */
 
-	bool frozen;        /* no op may start */
-	bool gathering;     /* for a checkpoint; an op with passes_pause may start all the same */
+	/* An op waits for the saves and restores that were issued before it, unless it
+	 * passes_pause. */
+	uint32_t checkpoints_issued, checkpoints_ended;
+	bool frozen;        /* no op at all may start */
 	bool handler_waits; /* for an op */
 	bool handler_moved; /* it began what others may wait for, since the scheduler last asked */
 };
@@ -51,8 +53,22 @@ static inline bool dispatcher_is_member(const struct dispatcher *dispatcher)
 	return !dispatcher->is_observer && !dispatcher->outsider;
 }
 
-/* Takes over a list of ops that have their pieces and their completions. */
-void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint64_t now);
+static inline bool dispatcher_has_checkpoint(const struct dispatcher *dispatcher)
+{
+	return dispatcher->checkpoints_issued != dispatcher->checkpoints_ended;
+}
+
+/* Whether no op is pending but those that come after a checkpoint. */
+bool kvi_dispatcher_is_drained(const void *dispatcher);
+
+/*
+ * Takes over a list of ops that have their pieces and their completions. There are `checkpoints`
+ * among them, and an op's epoch counts those of the list that are before it.
+ */
+void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint32_t checkpoints,
+			uint64_t now);
+/* With this thread's error. The op may have ended meanwhile. */
+void kvi_dispatcher_end_lookup(struct dispatcher *dispatcher, uint64_t op_handle, int status);
 /* When a poll has left pieces on the pool's list: advances their ops. */
 void kvi_dispatcher_advance(struct dispatcher *dispatcher);
 /* What held ops back may be gone. */

@@ -21,8 +21,8 @@ struct layout {
 	int (*plan)(struct op_pool *pool, struct op *op);
 	/* Optional, for an op that has staging: when its turn has come. Needs no lock. */
 	void (*compress)(const struct op *op, const struct sum_kernels *kernels);
-	/* Optional, likewise: when it has succeeded. */
-	void (*finish)(const struct op *op);
+	/* Optional, for an op that has staging or asks for it: when it has succeeded. */
+	void (*finish)(struct op *op);
 	/* A lane buffers these ops whole and applies them in the order sent, however large. */
 	bool is_buffered;
 };

@@ -24,6 +24,9 @@ struct worker {
 	kvl_node *node;
 	struct control_client *control;
 	struct messenger *messenger;
+	struct node_lock *lock;
+	struct completions *completions;
+	struct strands *strands;
 
 	struct progress progress;
 	struct segments segments;
@@ -31,36 +34,33 @@ struct worker {
 	struct keys keys;
 	struct buffers buffers;
 	struct routes routes;
-	struct completions completions;
 	struct stuck stuck;
-	struct node_lock lock;
 
 	pthread_mutex_t declare_lock; /* held across a declaration's round trip; before `lock` */
-	pthread_mutex_t barrier_lock; /* and across a call's barriers; before that */
 
 	bool declaring;
 	struct control_revoke *revocations; /* that wait for that to end */
 	size_t revocation_count, revocation_capacity;
 
-	struct updater *known_updaters; /* that every server has, under declare_lock */
+	struct updater *known_updaters; /* that every server has */
 	size_t known_count, known_capacity;
 };
 
 static inline void worker_lock(struct worker *worker)
 {
-	kvi_lock(&worker->lock);
+	kvi_lock(worker->lock);
 }
 
 static inline void worker_unlock(struct worker *worker)
 {
-	lock_release(&worker->lock);
+	lock_release(worker->lock);
 }
 
 /* Unlocks, for a caller that may have started ops or driven the links. */
 static inline void worker_leave(struct worker *worker)
 {
 	kvi_progress_hand_over(&worker->progress);
-	lock_release(&worker->lock);
+	lock_release(worker->lock);
 }
 
 /* For a status on its way to the caller, so that kvl_close doesn't repeat the job's failure. */

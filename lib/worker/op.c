@@ -47,6 +47,7 @@ int kvi_op_stage(struct op_pool *pool, struct op *op, bool with_result)
 	int status = kvi_staging_alloc(pool->buffers, total, &op->staging);
 
 	op->state = OP_NEW;
+	op->needs_finish = true;
 	if (status)
 		return status;
 

@@ -16,6 +16,7 @@ enum op_state {
 	/* On its key's list. Only the first there waits for anything but its turn. */
 	OP_AWAITS_TURN,   /* behind earlier ops of its key */
 	OP_AWAITS_RESUME, /* the worker is paused for a checkpoint or a new member */
+	OP_AWAITS_LOOKUP, /* of its custom updater, on every server */
 	OP_AWAITS_LEASE,
 
 	OP_AWAITS_COMPRESSOR, /* a thread that has time for it */
@@ -31,7 +32,9 @@ enum op_state {
 
 struct op {
 	enum op_state state;
-	bool passes_pause;    /* a handler waits for it, or it needs no other worker */
+	bool passes_pause; /* a handler waits for it, or it needs no other worker */
+	bool needs_lookup;
+	bool needs_finish;    /* by its layout */
 	unsigned unanswered;  /* pieces */
 	uint32_t flags;       /* of its requests */
 	struct piece *pieces; /* by stripe */
@@ -50,6 +53,7 @@ struct op {
 
 	struct kvl_op args; /* with the buffers that its kind doesn't use set to NULL */
 	const struct layout *layout;
+	uint32_t epoch; /* how many saves and restores were issued before it */
 	struct completion completion;
 	struct stall stall;
 	struct list node;     /* on whatever it waits in */

@@ -127,7 +127,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 	progress->driven = true;
 	do {
 		if (now >= next_look)
-			next_look = kvi_watch_look_if_stuck(&progress->watch, false, now);
+			next_look = kvi_watch_look_if_stuck(&progress->watch, now);
 
 		uint64_t next_report = min_u64(kvi_watch_pending(&progress->watch, now), next_look);
 		bool worked = true;
@@ -145,7 +145,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 			progress->spin.last_work = now;
 		else if (now < deadline)
 			now = relax(progress, now);
-	} while (now < deadline && !done(subject));
+	} while (now < deadline && !done(subject) && !progress->routes->failure.status);
 	progress->driven = false;
 	kvi_lock_notify(progress->lock);
 }
@@ -160,7 +160,7 @@ bool kvi_progress_await(struct progress *progress, bool (*done)(const void *), c
 	uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * MILLISECOND;
 
 	for (;;) {
-		if (!progress->driven) {
+		if (!progress->driven && !progress->routes->failure.status) {
 			drive(progress, done, subject, now, deadline);
 			/* A caller that must leave hands it over. */
 			if (has_slow_work(progress) && timeout_ms && !done(subject))

@@ -38,8 +38,8 @@ int kvi_progress_start(struct progress *progress);
 void kvi_progress_destroy(struct progress *progress);
 
 /*
- * Returns whether `done` came true before the time-out. It must be true once the job has failed,
- * and whatever else makes it true must notify the lock. Hand over afterwards.
+ * Returns whether `done` came true before the time-out. It must come true if the job fails,
+ * and whatever makes it true must notify the lock. Hand over afterwards.
  */
 bool kvi_progress_await(struct progress *progress, bool (*done)(const void *), const void *subject,
 			int timeout_ms);

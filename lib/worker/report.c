@@ -46,7 +46,7 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 		.report.from = {query, KVL_ROLE_WORKER, (uint32_t)control->assign.worker, 0},
 	};
 
-	if (!kvi_lock_within(&worker->lock, LOCK_PATIENCE))
+	if (!kvi_lock_within(worker->lock, LOCK_PATIENCE))
 		return;
 	for (size_t lane = 0; lane < control->lane_count; lane++) {
 		message.report.link = report_of(worker, lane);
@@ -106,7 +106,7 @@ int kvi_worker_link_info(struct worker *worker, size_t lane, struct link_info *o
 		return 0;
 	*far = (struct link_info){0};
 
-	int status = kvi_messenger_send(worker->messenger, &envelope, true, NULL);
+	int status = kvi_messenger_send(worker->messenger, &envelope, true);
 
 	kvi_link_info_sanitize(far);
 	return status;

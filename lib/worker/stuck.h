@@ -7,10 +7,15 @@
  */
 #pragma once
 
-#include "cluster/control_client.h"
+#include "request/strand.h"
+
+/* Of the first work item of STRAND_BARRIERS. */
+enum barrier_state { BARRIER_MOVES, BARRIER_AWAITS_OPS, BARRIER_AWAITS_OTHERS };
 
 struct stuck {
 	struct control_client *control;
+	const struct strands *strands;
+	enum barrier_state barrier;
 	bool has_sole_caller;
 	bool is_reported;
 	uint64_t next_look;
@@ -21,6 +26,14 @@ bool kvi_stuck_caller_is_alone(struct stuck *stuck, uint64_t now);
 /* With how many requests are at the lanes, and the oldest op's name; NULL in a barrier. */
 void kvi_stuck_report(struct stuck *stuck, uint64_t requests, const char *op, const char *key);
 void kvi_stuck_retract(struct stuck *stuck);
+
+/* Whether a work item is pending that may move on without another worker. */
+static inline bool stuck_work_moves(const struct stuck *stuck)
+{
+	size_t barriers = strand_length(stuck->strands, STRAND_BARRIERS);
+
+	return stuck->strands->count > barriers || (barriers && stuck->barrier == BARRIER_MOVES);
+}
 
 /* Before anything that a stuck worker would not do. */
 static inline void stuck_note_progress(struct stuck *stuck)

@@ -1,25 +1,7 @@
 /* From a caller's arguments to ops that are known to be good. All of them start, or none. */
+#include "base/sized.h"
+#include "worker/declare.h"
 #include "worker/wait.h"
-
-enum { MAX_STRUCT_BYTES = 4096 };
-
-int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, const char *type)
-{
-	uint32_t given;
-
-	memcpy(&given, from, sizeof(given));
-	if ((given < size && given != oldest_size) || given > MAX_STRUCT_BYTES)
-		return kvi_fail(-EINVAL,
-				"the size field of a %s is %u: set it to sizeof(struct %s)", type,
-				given, type);
-	for (size_t at = size; at < given; at++)
-		if (((const char *)from)[at])
-			return kvi_fail(-EINVAL, "a %s sets fields that kvlane %s doesn't have",
-					type, kvl_version());
-	memset(to, 0, size);
-	memcpy(to, from, min_u64(size, given));
-	return 0;
-}
 
 /* The root sends from src if it gave one, and else from dst; the others receive in dst. */
 static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
@@ -89,7 +71,7 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 	op->layout = layout_of_op(args);
 	if (!status)
 		status = op->layout->check(args, form == FORM_WHOLE);
-	if (status || form == FORM_OWN)
+	if (status || !op_has_extent(args->kind))
 		return status;
 	status = settle_buffers(worker, args);
 	if (status)
@@ -107,8 +89,13 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 	return status;
 }
 
-static int check_key(const struct worker *worker, const struct kvl_key *key)
+static int check_key(const struct worker *worker, const struct kvl_op *args)
 {
+	const struct kvl_key *key = args->key;
+
+	if (!key && args->kind > KVL_OP_CLEAR_ROWS)
+		return kvi_fail(-EINVAL, "kind is %#x, but must be one of enum kvl_op_kind",
+				args->kind);
 	if (!key || key->worker != worker)
 		return kvi_fail(-EINVAL, "the key is %s", key ? "another node's" : "NULL");
 	if (!key->declarations)
@@ -121,13 +108,55 @@ struct batch {
 	struct waitable *target;
 	enum op_form form;
 	struct list ops;
+	struct list lookups; /* work items */
+	uint32_t checkpoints;
 	bool has_staging; /* so the lock may have been released */
 };
+
+static int settle_updater(struct worker *worker, struct batch *batch, struct op *op,
+			  struct updater *updater)
+{
+	struct kvl_updater given;
+	int status = sized_copy(kvl_updater, &given, op->args.src);
+
+	if (!status)
+		status = kvi_updater_make(&given, op->args.key->spec.dtype, updater);
+	op->args.src = updater;
+	return status ? status : kvi_key_plan_lookup(worker, op, updater, &batch->lookups);
+}
+
+/* Turns a public kind of op on a whole key into our own. `updater` is room for its src. */
+COLD static int settle_whole_key(struct worker *worker, struct batch *batch, struct op *op,
+				 struct updater *updater)
+{
+	static const uint32_t own_kinds[] = {OP_SET_UPDATER, OP_GET_STEPS, OP_SET_STEPS,
+					     OP_SCAN_ROWS, OP_CLEAR_ROWS};
+	const struct kvl_op given = op->args;
+	uint32_t kind = own_kinds[given.kind - KVL_OP_SET_UPDATER];
+	bool has_src = kind == OP_SET_UPDATER || kind == OP_SET_STEPS;
+	uint64_t steps, words = given.bytes / sizeof(uint64_t);
+
+	op->args = KVL_OP(.kind = kind, .key = given.key, .flags = given.flags,
+			  .priority = given.priority, .src = has_src ? given.src : NULL,
+			  .dst = op_writes(kind) ? NULL : given.dst);
+	if (!op->args.src && !op->args.dst && kind != OP_CLEAR_ROWS)
+		return kvi_fail(-EINVAL, "%s is NULL", has_src ? "src" : "dst");
+	if (kind == OP_SCAN_ROWS) {
+		op->args.offset = given.offset;
+		op->args.bytes = words < 2 ? 0 : min_u64(words - 2, MAX_SCAN_ROWS); /* in ids */
+	} else if (kind == OP_SET_STEPS) {
+		memcpy(&steps, given.src, sizeof(steps));
+		if (steps > INT64_MAX)
+			return kvi_fail(-EINVAL, "steps must be below 2^63");
+	}
+	return kind == OP_SET_UPDATER ? settle_updater(worker, batch, op, updater) : 0;
+}
 
 static int prepare(struct worker *worker, struct batch *batch, const struct kvl_op *given)
 {
 	struct op_pool *pool = &worker->dispatcher.pool;
-	int status = check_key(worker, given->key);
+	struct updater updater;
+	int status = check_key(worker, given);
 
 	if (status)
 		return status;
@@ -145,13 +174,17 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 		return status;
 	}
 	list_append(&batch->ops, &op->node);
+	op->epoch = batch->checkpoints;
 	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
 		args->kind = KVL_OP_PUSH;
-	if (batch->form != FORM_OWN && (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_SET_ONCE))
+	if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_CLEAR_ROWS)
 		return kvi_fail(-EINVAL,
 				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
 				args->key->spec.name, args->kind);
-	status = check_op(worker, op, batch->form);
+	if (args->kind > KVL_OP_SET_ONCE)
+		status = settle_whole_key(worker, batch, op, &updater);
+	if (!status)
+		status = check_op(worker, op, batch->form);
 	if (status)
 		return kvi_fail(status, "%s of key \"%s\": %s", kvi_op_name(args->kind),
 				args->key->spec.name, kvl_error());
@@ -160,29 +193,20 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 	return status;
 }
 
-static int blame_op(int status, size_t index, size_t count)
-{
-	return count > 1 ? kvi_fail(status, "op %zu: %s", index, kvl_error()) : status;
-}
-
 static int prepare_all(struct worker *worker, struct batch *batch, const struct kvl_op *ops,
 		       size_t count)
 {
-	/* The stride is the caller's idea of the struct, which may be a later one than ours. */
 	for (size_t i = 0; i < count; i++) {
-		const void *given = (const char *)ops + i * ops->size;
-		struct kvl_op own;
-		int status = 0;
-
-		if (memcmp(given, &ops->size, sizeof(ops->size)) != 0) {
-			status = kvi_fail(-EINVAL, "its size field is not that of op 0");
-		} else if (ops->size != sizeof(own)) {
-			status = kvi_sized_copy(&own, sizeof(own), offsetof(struct kvl_op, ids),
-						given, "kvl_op");
-			given = &own;
+		if (op_is_on_node(ops[i].kind)) {
+			batch->checkpoints += op_is_checkpoint(ops[i].kind);
+			continue;
 		}
-		if (!status)
-			status = prepare(worker, batch, given);
+
+		int status = worker_check_job(worker);
+
+		if (status)
+			return status;
+		status = prepare(worker, batch, &ops[i]);
 		if (status)
 			return blame_op(status, i, count);
 	}
@@ -190,39 +214,67 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 }
 
 /* While staging grew, the ops kept their keys and buffers; but these two can't be held off. */
-static int check_again(struct worker *worker, const struct batch *batch, size_t count)
+static int check_again(struct worker *worker, const struct kvl_op *ops, size_t count)
 {
-	size_t index = 0;
-
-	list_for_each(struct op, op, &batch->ops, node) {
-		if (op->args.key->is_dropped)
-			return blame_op(key_check_not_dropped(op->args.key), index, count);
-		index++;
-	}
+	for (size_t i = 0; i < count; i++)
+		if (!op_is_on_node(ops[i].kind) && ops[i].key->is_dropped)
+			return blame_op(key_check_not_dropped(ops[i].key), i, count);
 	return worker_check_job(worker);
 }
 
+COLD static void discard(struct worker *worker, struct batch *batch)
+{
+	list_drain(struct op, op, &batch->ops, node) {
+		kvi_completion_cancel(&op->completion);
+		kvi_op_free(&worker->dispatcher.pool, op);
+	}
+	list_drain(struct work, lookup, &batch->lookups, node)
+		free(lookup);
+}
+
+/* `items` may be NULL. The job's failure doesn't refuse those, as an undeclaration still works. */
 static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t count,
-		     enum op_form form, struct waitable *target)
+		     enum op_form form, struct list *items, struct waitable *target)
 {
 	struct batch batch = {.target = target, .form = form};
-	int status = worker_check_job(worker);
 
 	list_init(&batch.ops);
-	if (!status)
-		status = prepare_all(worker, &batch, ops, count);
+	list_init(&batch.lookups);
+
+	int status = count ? prepare_all(worker, &batch, ops, count) : worker_check_job(worker);
+
 	if (!status && batch.has_staging)
-		status = check_again(worker, &batch, count);
+		status = check_again(worker, ops, count);
 	if (status) {
-		list_drain(struct op, op, &batch.ops, node) {
-			kvi_completion_cancel(&op->completion);
-			kvi_op_free(&worker->dispatcher.pool, op);
-		}
+		discard(worker, &batch);
 		return status;
 	}
-	kvi_dispatcher_add(&worker->dispatcher, &batch.ops, clock_now());
-	kvi_progress_send(&worker->progress, count);
+	if (count)
+		kvi_dispatcher_add(&worker->dispatcher, &batch.ops, batch.checkpoints, clock_now());
+	if (items)
+		kvi_strands_post(worker->strands, items);
+	if (!list_empty(&batch.lookups))
+		kvi_strands_post(worker->strands, &batch.lookups);
 	return 0;
+}
+
+int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t count,
+		     struct list *items, struct waitable *target)
+{
+	int status = start_ops(worker, ops, count, FORM_GENERAL, items, target);
+
+	kvi_progress_hand_over(&worker->progress);
+	return status;
+}
+
+static int start_and_send(struct worker *worker, const struct kvl_op *ops, size_t count,
+			  enum op_form form, struct waitable *target)
+{
+	int status = start_ops(worker, ops, count, form, NULL, target);
+
+	if (!status)
+		kvi_progress_send(&worker->progress, count);
+	return status;
 }
 
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
@@ -230,8 +282,8 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, en
 {
 	worker_lock(worker);
 
-	struct request *request = kvi_request_new(&worker->completions);
-	int status = request ? start_ops(worker, ops, count, form, &request->waitable)
+	struct request *request = kvi_request_new(worker->completions);
+	int status = request ? start_and_send(worker, ops, count, form, &request->waitable)
 			     : kvi_fail_memory("a request");
 
 	if (!status && handle)
@@ -251,7 +303,7 @@ int kvi_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count)
 
 	if (status)
 		return status;
-	status = start_ops(worker, ops, count, FORM_GENERAL, &queue->waitable);
+	status = start_and_send(worker, ops, count, FORM_GENERAL, &queue->waitable);
 	worker_leave(worker);
 	return status;
 }

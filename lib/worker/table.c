@@ -106,7 +106,7 @@ static int plan_rows(struct op_pool *pool, struct op *op)
 	return 0;
 }
 
-static void scatter_rows(const struct op *op)
+static void scatter_rows(struct op *op)
 {
 	size_t row_bytes = row_size(&op->args);
 

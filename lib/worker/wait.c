@@ -7,7 +7,8 @@ static bool await(struct worker *worker, bool (*done)(const void *), const struc
 {
 	struct dispatcher *dispatcher = &worker->dispatcher;
 
-	if (!dispatcher->frozen || !kvi_messenger_is_own_thread(worker->messenger))
+	if (!dispatcher_has_checkpoint(dispatcher) ||
+	    !kvi_messenger_is_own_thread(worker->messenger))
 		return kvi_progress_await(&worker->progress, done, awaited, timeout_ms);
 	kvi_dispatcher_let_pass(dispatcher, awaited);
 	kvi_progress_hand_over(&worker->progress);
@@ -19,36 +20,31 @@ static bool await(struct worker *worker, bool (*done)(const void *), const struc
 	return is_done;
 }
 
-static bool request_done(const void *waitable)
-{
-	return !((const struct waitable *)waitable)->pending;
-}
-
 int kvi_wait_for_request(struct worker *worker, struct request *request, int timeout_ms)
 {
 	request->awaited = true;
-	if (await(worker, request_done, &request->waitable, timeout_ms))
-		return worker_returns(worker, kvi_request_take_result(request));
-	request->awaited = false;
-	return kvi_fail(-EAGAIN, "the request is still pending");
+	await(worker, request_is_done, &request->waitable, timeout_ms);
+	return worker_returns(worker, request_end_wait(request));
+}
+
+static int check_may_wait(struct worker *worker, const struct waitable *awaited, int timeout_ms)
+{
+	return worker->strands->count && timeout_ms
+		       ? kvi_strands_check_wait(worker->strands, awaited)
+		       : 0;
 }
 
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms)
 {
-	int status;
+	struct request *request;
 
 	worker_lock(worker);
 
-	struct request *request = request_find(&worker->completions, handle);
+	int status = request_find(worker->completions, handle, &request);
 
-	if (!request)
-		status = kvi_fail(
-			-EINVAL, "request %#" PRIx64 " is not this node's, or its result was taken",
-			handle);
-	else if (request->awaited)
-		status =
-			kvi_fail(-EBUSY, "another thread is waiting for request %#" PRIx64, handle);
-	else
+	if (!status)
+		status = check_may_wait(worker, &request->waitable, timeout_ms);
+	if (!status)
 		status = kvi_wait_for_request(worker, request, timeout_ms);
 	worker_leave(worker);
 	return status;
@@ -58,7 +54,7 @@ int kvi_queue_open(struct worker *worker, kvl_queue **opened)
 {
 	worker_lock(worker);
 
-	int status = kvi_queue_new(&worker->completions, worker, opened);
+	int status = kvi_queue_new(worker->completions, worker, opened);
 
 	worker_unlock(worker);
 	return status;
@@ -67,17 +63,20 @@ int kvi_queue_open(struct worker *worker, kvl_queue **opened)
 int kvi_queue_lock(const kvl_queue *queue)
 {
 	worker_lock(queue->worker);
-	if (queue->open)
-		return 0;
-	worker_unlock(queue->worker);
-	return kvi_fail(-EINVAL, "the queue was closed");
+
+	int status = queue_check_open(queue);
+
+	if (status)
+		worker_unlock(queue->worker);
+	return status;
 }
 
 static bool has_news(const void *waitable)
 {
 	const kvl_queue *queue = container_of(waitable, kvl_queue, waitable);
 
-	return !list_empty(&queue->events) || queue->worker->routes.failure.status;
+	return !list_empty(&queue->events) ||
+	       (queue->worker->routes.failure.status && !queue->waitable.pending);
 }
 
 int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int timeout_ms)
@@ -88,6 +87,11 @@ int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int t
 
 	if (status)
 		return status;
+	if (list_empty(&queue->events) &&
+	    (status = check_may_wait(worker, &queue->waitable, timeout_ms))) {
+		worker_unlock(worker);
+		return status;
+	}
 	/* Another thread may yet submit, so this is no error; but it must not be a silent hang. */
 	if (timeout_ms < 0 && warning && !queue->waitable.pending &&
 	    !kvi_progress_await(&worker->progress, has_news, &queue->waitable,
@@ -99,7 +103,7 @@ int kvi_queue_poll(kvl_queue *queue, struct kvl_event *events, size_t max, int t
 	status = kvi_queue_take_events(queue, events, max);
 	for (int i = 0; i < status; i++)
 		worker_returns(worker, events[i].status);
-	if (!status && timeout_ms)
+	if (!status && timeout_ms && !queue->waitable.pending)
 		status = worker_check_job(worker);
 	worker_leave(worker);
 	return status;

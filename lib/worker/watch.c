@@ -9,7 +9,8 @@ bool kvi_watch_find_oldest(const struct watch *watch, struct oldest *oldest)
 	const struct list *ops = &watch->dispatcher->pending, *segments = &watch->segments->pending;
 
 	oldest->stall = NULL;
-	if (watch->dispatcher->frozen)
+	if (watch->dispatcher->frozen || (dispatcher_has_checkpoint(watch->dispatcher) &&
+					  kvi_dispatcher_is_drained(watch->dispatcher)))
 		return false;
 	if (!list_empty(ops)) {
 		struct op *op = list_first(ops, struct op, age_node);
@@ -100,7 +101,7 @@ static bool count_requests(const struct watch *watch, uint64_t *requests)
 	       list_empty(&watch->segments->pending);
 }
 
-uint64_t kvi_watch_look_if_stuck(struct watch *watch, bool in_barrier, uint64_t now)
+uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now)
 {
 	struct stuck *stuck = watch->dispatcher->stuck;
 	uint64_t requests = 0;
@@ -110,9 +111,10 @@ uint64_t kvi_watch_look_if_stuck(struct watch *watch, bool in_barrier, uint64_t 
 	stuck->next_look = now + STUCK_PATIENCE;
 	/* A message's handler or callback may make calls too. */
 	if (stuck->is_reported || watch->segments->listening || !routes_are_open(watch->routes) ||
-	    !kvi_stuck_caller_is_alone(stuck, now) || !count_requests(watch, &requests))
+	    stuck_work_moves(stuck) || !kvi_stuck_caller_is_alone(stuck, now) ||
+	    !count_requests(watch, &requests))
 		return stuck->next_look;
-	if (in_barrier) {
+	if (stuck->barrier == BARRIER_AWAITS_OTHERS) {
 		kvi_stuck_report(stuck, requests, NULL, NULL);
 	} else if (requests) {
 		const struct op *op = list_first(&watch->dispatcher->pending, struct op, age_node);

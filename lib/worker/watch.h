@@ -29,4 +29,4 @@ void kvi_watch_describe(const struct watch *watch, const struct oldest *oldest, 
 /* Logs a stall if one is due, and checks the links' paths. Returns when to call it again. */
 uint64_t kvi_watch_pending(struct watch *watch, uint64_t now);
 /* By a caller whose wait has no end; see stuck.h. Returns when to call it again. */
-uint64_t kvi_watch_look_if_stuck(struct watch *watch, bool in_barrier, uint64_t now);
+uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now);

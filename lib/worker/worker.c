@@ -42,9 +42,18 @@ static int connect_routes(struct worker *worker, struct link_devices *devices)
 	return status;
 }
 
-int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
-		    struct link_devices *devices, struct worker **opened)
+static void wake_driver(void *context)
 {
+	struct worker *worker = context;
+
+	if (worker->progress.driven)
+		poll_group_wake(&worker->routes.group);
+}
+
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct completions *completions,
+		    struct strands *strands, struct link_devices *devices, struct worker **opened)
+{
+	struct messenger *messenger = strands->messenger;
 	struct worker *worker = *opened = malloc(sizeof(*worker));
 
 	if (!worker)
@@ -53,7 +62,10 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct messe
 		.node = node,
 		.control = control,
 		.messenger = messenger,
-		.progress = {.lock = &worker->lock,
+		.lock = strands->lock,
+		.completions = completions,
+		.strands = strands,
+		.progress = {.lock = strands->lock,
 			     .routes = &worker->routes,
 			     .buffers = &worker->buffers,
 			     .dispatcher = &worker->dispatcher,
@@ -63,16 +75,15 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct messe
 			     .buffers = &worker->buffers},
 		.dispatcher = {.control = control,
 			       .messenger = messenger,
-			       .lock = &worker->lock,
+			       .lock = strands->lock,
 			       .keys = &worker->keys,
 			       .stuck = &worker->stuck},
-		.stuck.control = control,
+		.stuck = {.control = control, .strands = strands},
 	};
+	strands->wake = wake_driver;
+	strands->context = worker;
 	pthread_mutex_init(&worker->declare_lock, NULL);
-	pthread_mutex_init(&worker->barrier_lock, NULL);
-	kvi_lock_init(&worker->lock);
-	kvi_completions_init(&worker->completions, &worker->lock);
-	kvi_buffers_init(&worker->buffers, &worker->lock, &worker->routes);
+	kvi_buffers_init(&worker->buffers, worker->lock, &worker->routes);
 	kvi_keys_init(&worker->keys, worker, &worker->routes);
 	kvi_dispatcher_init(&worker->dispatcher, &worker->buffers);
 	kvi_progress_init(&worker->progress);
@@ -128,7 +139,9 @@ void kvi_worker_listen(struct worker *worker)
 void kvi_worker_waits_in_barrier(struct worker *worker)
 {
 	worker_lock(worker);
-	kvi_watch_look_if_stuck(&worker->progress.watch, true, clock_now());
+	if (!kvi_strands_is_own_thread(
+		    worker->strands)) /* whose waiting says nothing of the program */
+		kvi_watch_look_if_stuck(&worker->progress.watch, clock_now());
 	worker_unlock(worker);
 }
 
@@ -173,7 +186,7 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	kvi_segments_fail(&worker->segments);
 	kvi_dispatcher_fail(&worker->dispatcher, failure);
 	kvi_trace_flush(worker->dispatcher.trace);
-	kvi_lock_notify(&worker->lock);
+	kvi_lock_notify(worker->lock);
 	kvi_progress_wake(&worker->progress);
 	worker_unlock(worker);
 }
@@ -189,7 +202,7 @@ unsigned kvi_worker_retire(struct worker *worker)
 {
 	worker_lock(worker);
 
-	unsigned pending = (unsigned)worker->dispatcher.count;
+	unsigned pending = (unsigned)worker->dispatcher.count + kvi_strands_owed(worker->strands);
 
 	if (!pending) /* a segment of a message may be on its way */
 		worker->routes.retired = kvi_progress_await(&worker->progress, is_idle, worker, -1);
@@ -209,10 +222,7 @@ void kvi_worker_close(struct worker *worker)
 	kvi_keys_destroy(&worker->keys);
 	kvi_buffers_destroy(&worker->buffers);
 	kvi_routes_close(&worker->routes);
-	kvi_completions_destroy(&worker->completions);
-	kvi_lock_destroy(&worker->lock);
 	pthread_mutex_destroy(&worker->declare_lock);
-	pthread_mutex_destroy(&worker->barrier_lock);
 	free(worker->known_updaters);
 	free(worker->revocations);
 	free(worker);

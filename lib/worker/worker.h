@@ -1,16 +1,17 @@
 /* A worker's side of the calls in kvlane.h. The caller has checked the node and the pointers. */
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "cluster/control_client.h"
 #include "link/setup.h"
-#include "message/messenger.h"
+#include "request/strand.h"
 #include "wire/link_info.h"
 
 struct worker;
 
 /* Makes a link to every lane. Close the worker if it is set, even on an error. */
-int kvi_worker_open(kvl_node *node, struct control_client *control, struct messenger *messenger,
-		    struct link_devices *devices, struct worker **opened);
+int kvi_worker_open(kvl_node *node, struct control_client *control, struct completions *completions,
+		    struct strands *strands, struct link_devices *devices, struct worker **opened);
 int kvi_worker_start(struct worker *worker);
 
 /* Fences every link, and then fails every op. This node's own lanes must have stopped. */
@@ -38,26 +39,38 @@ int kvi_buffer_alloc(struct worker *worker, size_t bytes, void **start);
 int kvi_buffer_register(struct worker *worker, void *start, size_t bytes);
 int kvi_buffer_release(struct worker *worker, void *start, bool registered);
 
-int kvi_key_declare(struct worker *worker, const struct kvl_key_spec *given, kvl_key **key);
+/* Checks a caller's declaration, and fills in the defaults. */
+int kvi_key_make_spec(const struct kvl_key_spec *from_caller, struct spec *spec);
+/* These three are work items of STRAND_DECLARATIONS. */
+int kvi_key_declare(struct worker *worker, const struct spec *spec, kvl_key **key);
 int kvi_key_undeclare(kvl_key *key);
 int kvi_key_drop(struct worker *worker, const char *name);
 kvl_node *kvi_key_node(const kvl_key *key);
-unsigned kvi_key_stripes(const kvl_key *key);
 /* As kvl_key_link. */
 int kvi_key_link(const kvl_key *key, size_t stripe);
 
 /* -EINVAL unless the key is a table, and `bytes` is that many of its rows. */
 int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const char *call);
-/* The updater is of our size. */
-int kvi_key_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request);
+/* Waits until every server has a custom updater, which is of our size. */
+int kvi_key_find_updater(kvl_key *key, const struct kvl_updater *given);
 
 enum op_form {
 	FORM_GENERAL,
 	FORM_WHOLE, /* it must cover its key's value */
-	FORM_OWN,   /* of a kind of the library's own, with checked arguments; its src is copied */
 };
 
-/* With `handle` NULL it waits. */
+static inline int blame_op(int status, size_t index, size_t count)
+{
+	return count > 1 ? kvi_fail(status, "op %zu: %s", index, kvl_error()) : status;
+}
+
+/*
+ * Under the lock, which it may release. Starts a batch of our size, or none of it. `items` has
+ * those of its ops that are on the node, and is posted in the same instant as the others start.
+ */
+int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t count,
+		     struct list *items, struct waitable *target);
+/* For ops on keys, of our size. With `handle` NULL it waits. */
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle);
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms);
@@ -70,15 +83,24 @@ int kvi_queue_fd(kvl_queue *queue);
 int kvi_queue_close(kvl_queue *queue);
 kvl_node *kvi_queue_node(const kvl_queue *queue);
 
-/* Copies a caller's struct that begins with its size, and may be from another release's header. */
-int kvi_sized_copy(void *to, size_t size, size_t oldest_size, const void *from, const char *type);
-
 /* For the messenger: a segment for a server. */
 void kvi_worker_send_segment(struct worker *worker, struct segment *segment);
 /* From now on a server may speak first, so the links are watched even with nothing pending. */
 void kvi_worker_listen(struct worker *worker);
 
+/* A folder, as of when the program named it. */
+struct checkpoint_folder {
+	uint64_t digest; /* of the name, on which the workers must agree */
+	char path[PATH_BYTES];
+	struct failure failure; /* is kept for the checkpoint, so that every worker hears of it */
+};
+
+void kvi_folder_resolve(const char *name, struct checkpoint_folder *folder);
+int kvi_worker_read_blob(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
+			 size_t *bytes);
+/* These are work items of STRAND_BARRIERS, and have been through kvi_worker_issue. */
 int kvi_worker_barrier(struct worker *worker, uint32_t roles);
-int kvi_worker_save(struct worker *worker, const char *folder, struct kvl_part blob);
-int kvi_worker_restore(struct worker *worker, const char *folder, void *blob, size_t *bytes);
-int kvi_worker_read_blob(struct worker *worker, const char *folder, void *blob, size_t *bytes);
+int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folder,
+		    struct kvl_part blob);
+int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
+		       size_t *bytes);

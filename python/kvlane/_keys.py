@@ -25,6 +25,7 @@ Plane = Literal["master", "state0", "state1"]
 # A server holds a copy of what one op on state moves.
 _STATE_PAGE_BYTES = 32 << 20
 _SCAN_PAGE_IDS = 1 << 16
+_SCAN_END = 2**64 - 1
 
 _PUSH, _PULL, _PUSHPULL, _SET, _SET_ONCE, _BROADCAST = (
     _core.OPS[kind] for kind in ("push", "pull", "pushpull", "set", "set_once", "broadcast")
@@ -60,27 +61,22 @@ class _Declared:
 
     def start_set_updater(self, updater: Updater) -> Future:
         """Like `set_updater`, without waiting. It holds for the pushes that are started later."""
-        fields = updater._fields()
-        if updater.kind == "custom":  # the first use of a name waits for the servers
-            request = self.node._call("set_updater", self._handle.set_updater, *fields)
-        else:
-            request = self._handle.set_updater(*fields)
-        return Future(request, self.node._callbacks)
+        return Future(self._handle.set_updater(*updater._fields()), self.node._callbacks)
 
     def undeclare(self) -> None:
         """Undoes this declaration. The servers free the key once every one has been undone.
 
         A worker that declares it after that gets a new key, without the value.
         """
-        self.node._call("undeclare", self._handle.undeclare)
+        self._handle.undeclare()
 
     def steps(self) -> int:
         """The updater's step count."""
-        return self.node._call("steps", self._handle.steps)
+        return self._handle.steps()
 
     def set_steps(self, steps: int) -> None:
         """Replaces the updater's step count: no round."""
-        self.node._call("set_steps", self._handle.set_steps, steps)
+        self._handle.set_steps(steps)
 
     def _new_state(self, shape: tuple[int, ...]) -> NDArray[Any]:
         return np.empty(shape, "float64" if self.dtype == "float64" else "float32")
@@ -246,15 +242,16 @@ class Table(_Declared):
 
     def ids(self) -> NDArray[np.uint64]:
         """The ids of the rows that were ever written, sorted."""
-        page, pages, cursor, count = np.empty(_SCAN_PAGE_IDS, np.uint64), [], 0, 1
-        while count:
-            cursor, count = self.node._call("ids", self._handle.scan, cursor, page)
-            pages.append(page[:count].copy())
+        page, pages, cursor = np.empty(2 + _SCAN_PAGE_IDS, np.uint64), [], 0
+        while cursor != _SCAN_END:
+            self._handle.scan(cursor, page)
+            cursor, count = page[:2].tolist()
+            pages.append(page[2 : 2 + count].copy())
         return np.sort(np.concatenate(pages))
 
     def clear(self) -> None:
         """Frees every row with its state, so that all have their initial values again."""
-        self.node._call("clear", self._handle.clear)
+        self._handle.clear()
 
     def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> Future:
         """Like `push`, without waiting. The ids are copied."""

@@ -9,10 +9,10 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,6 @@ from ._waiting import interruptible
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_Result = TypeVar("_Result")
 _Role = Literal["worker", "server", "scheduler"]
 
 
@@ -70,7 +69,7 @@ class Node:
         with job_options(given) as complete:
             settings = [_setting(*each) for each in complete.items()]
             # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
-            self._handle = interruptible(partial(_core.Node, *settings), lambda _: None)
+            self._handle = interruptible(partial(_core.Node, *settings))
         self._callbacks = CallbackThread(self._handle)
         self._closing = threading.RLock()
         self._earlier_error = _uncaught_error()
@@ -184,7 +183,7 @@ class Node:
 
     def drop(self, name: str) -> None:
         """Frees a key or a table, whoever declared it. Operations on it fail from then on."""
-        self._call("drop", self._handle.drop, name)
+        self._handle.drop(name)
 
     def submit(self, ops: Iterable[Op]) -> Future:
         """Starts a batch, whose small operations share writes. If any is invalid, none starts."""
@@ -220,7 +219,7 @@ class Node:
         It doesn't wait for pending operations.
         """
         among = {choose("a role", role, _core.ROLE_SETS) for role in roles or ("worker",)}
-        self._call("barrier", self._handle.barrier, sum(among))
+        self._handle.barrier(sum(among))
 
     def save(self, folder: str | os.PathLike[str], blob: bytes = b"") -> None:
         """Saves every key with its updater's state, and the blob of the lowest rank.
@@ -228,7 +227,7 @@ class Node:
         Every member calls this together. The servers write, so they must all see the folder.
         """
         with _checkpoint_errors(CheckpointError):
-            self._call("save", self._handle.save, folder, blob)
+            self._handle.save(folder, blob)
 
     def restore(self, folder: str | os.PathLike[str]) -> bytes:
         """Loads the folder's newest checkpoint into the declared keys, and returns its blob.
@@ -236,16 +235,16 @@ class Node:
         Every member calls this together. NoCheckpointError says that there is none.
         """
         with _checkpoint_errors(NoCheckpointError):
-            return self._call("restore", self._handle.restore, folder)
+            return self._handle.restore(folder)
 
     def read_blob(self, folder: str | os.PathLike[str]) -> bytes:
         """The blob that `restore` would give. It loads no key, and waits for no other worker."""
         with _checkpoint_errors(NoCheckpointError):
-            return self._call("read_blob", self._handle.read_blob, folder)
+            return self._handle.read_blob(folder)
 
     def serve(self) -> None:
         """For servers and the scheduler: returns when the job ends, or raises its failure."""
-        self._call("serve", self._handle.serve)
+        self._handle.serve()
 
     def abort(self, reason: str = "") -> None:
         """Fails the job; the errors of the other nodes carry the reason. `close` still follows."""
@@ -266,7 +265,7 @@ class Node:
             with self._closing:
                 if self in _open_nodes:
                     _open_nodes.remove(self)
-                    interruptible(self._handle.close, lambda _: None)
+                    interruptible(self._handle.close)
 
     def _close_at_exit(self) -> None:
         interrupted = False
@@ -285,7 +284,7 @@ class Node:
             self._handle.drain()
             self._callbacks.finish()
         except BaseException as error:
-            self._give_up("close", error)
+            self.abort(f"{_describe(error)} in close")
             raise
 
     def _declare(
@@ -311,17 +310,10 @@ class Node:
             *rest,
             sizes,
         )
-        return self._call("declare", self._handle.declare, *spec), name, sizes, element
+        return self._handle.declare(*spec), name, sizes, element
 
     def _start(self, *ops: _core.Op) -> Future:
         return Future(self._handle.start(*ops), self._callbacks)
-
-    def _call(self, what: str, call: Callable[..., _Result], *arguments: object) -> _Result:
-        give_up = partial(self._give_up, what)
-        return interruptible(partial(call, *arguments), give_up, self._handle.set_sole_caller)
-
-    def _give_up(self, what: str, error: BaseException) -> None:
-        self.abort(f"{_describe(error)} in {what}")
 
 
 def _setting(name: str, value: object) -> bytes:

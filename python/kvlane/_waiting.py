@@ -1,4 +1,4 @@
-"""Long waits: Ctrl-C for the C calls that have no time-out, and who else could end one."""
+"""Long waits: who else could end one, and Ctrl-C while a node opens or closes."""
 
 from __future__ import annotations
 
@@ -17,22 +17,18 @@ _SLICE_SECONDS = 0.05
 _START_SLICES = 20
 
 
-def is_only_thread(helpers: int = 0) -> bool:
+def is_only_thread() -> bool:
     """Whether no other thread could make a call. Those of NumPy and the like run no Python."""
     idle = sum(isinstance(each, CallbackThread) and each.is_idle for each in threading.enumerate())
     is_main = threading.current_thread() is threading.main_thread()
-    return is_main and _thread._count() == helpers + idle
+    return is_main and _thread._count() == idle
 
 
-def interruptible(
-    call: Callable[[], _Result],
-    give_up: Callable[[BaseException], None],
-    set_sole_caller: Callable[[bool], None] = lambda _: None,
-) -> _Result:
-    """Gives the result of `call`, while letting signal handlers run.
+def interruptible(call: Callable[[], _Result]) -> _Result:
+    """Gives the result of `call`, while letting signal handlers run. The call outlives Ctrl-C.
 
-    Python runs them on the main thread only, so that thread has another make the call. If a handler
-    raises and the call doesn't end promptly, `give_up` gets the exception before it goes on.
+    Every other wait is a request with a time-out, but a request needs a node that is open. Python
+    runs handlers on the main thread only, so that thread has another make the call.
     """
     if threading.current_thread() is not threading.main_thread():
         return call()
@@ -55,19 +51,11 @@ def interruptible(
         _thread.start_new_thread(run, ())
     except RuntimeError:  # no thread can start, as in some versions' atexit handlers
         return call()
-    try:
-        slices = 0
-        while not running.acquire(timeout=_SLICE_SECONDS):
-            set_sole_caller(claimed.locked() and is_only_thread(helpers=1) and running.locked())
-            slices += 1
-            if slices == _START_SLICES and not claimed.locked():
-                run()
-    except BaseException as error:
-        if not (results or errors or running.acquire(timeout=_SLICE_SECONDS)):
-            give_up(error)
-        raise
-    finally:
-        set_sole_caller(False)
+    slices = 0
+    while not running.acquire(timeout=_SLICE_SECONDS):
+        slices += 1
+        if slices == _START_SLICES and not claimed.locked():
+            run()
     if errors:
         raise errors.pop()
     return results[0]

@@ -12,18 +12,23 @@ struct leftover {
 
 static struct leftover *leftovers;
 
+void node_abort_with(struct node *node, const char *reason)
+{
+	if (!node->handle || node->generation != fork_generation)
+		return;
+	node->calls++;
+	node->failure_raised = true;
+	WITHOUT_GIL(kvl_abort(node->handle, reason));
+	node_leave(node);
+}
+
 PyObject *node_abort(struct node *node, PyObject *reason)
 {
 	PyObject *text = PyUnicode_AsEncodedString(reason, "utf-8", "backslashreplace");
 
 	if (!text)
 		return NULL;
-	if (node->handle && node->generation == fork_generation) {
-		node->calls++;
-		node->failure_raised = true;
-		WITHOUT_GIL(kvl_abort(node->handle, PyBytes_AS_STRING(text)));
-		node_leave(node);
-	}
+	node_abort_with(node, PyBytes_AS_STRING(text));
 	Py_DECREF(text);
 	Py_RETURN_NONE;
 }

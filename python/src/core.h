@@ -39,14 +39,13 @@ enum { SLICE_MS = 50 }; /* the longest that a wait goes without running signal h
 struct node {
 	PyObject ob_base;
 	kvl_node *handle; /* NULL once kvl_close has begun */
-	kvl_queue *queue; /* a worker's one queue */
+	kvl_queue *queue; /* a worker's one queue; other roles have none */
 	unsigned generation, calls;
 	bool closing, closed, failure_raised;
 
 	/* progress.c */
 	struct request *oldest, *newest; /* those pending; the list owns a reference to each */
 	size_t pending, watched;
-	PyObject *updating;   /* list of the pending requests that have a kvl_request */
 	PyObject *due;        /* list of the callbacks of requests that have ended */
 	struct request *lost; /* a failure that the program may never look at */
 	bool polling, is_sole_caller;
@@ -93,9 +92,10 @@ struct request {
 	PyVarObject ob_base;
 	struct node *node;
 	struct request *older, *newer;
-	kvl_request handle; /* of a change of updater, which can't go by the queue */
+	kvl_request handle; /* on a node with no queue */
 	Py_ssize_t ops_left;
-	bool done, claimed, observed;
+	bool done, observed;
+	bool claimed; /* a thread is submitting it, or waiting on its handle */
 	int status;
 	char *message;
 	PyObject *callbacks; /* a list, or NULL */
@@ -108,6 +108,13 @@ struct subject {
 	const char *op; /* NULL if there is no op, and so no key */
 	PyObject *key;
 };
+
+static inline PyObject *none_unless(int status)
+{
+	if (status)
+		return NULL;
+	Py_RETURN_NONE;
+}
 
 static inline bool ends_the_job(int status)
 {
@@ -132,6 +139,7 @@ PyObject *node_fail(struct node *node, int status, const char *message);
 PyObject *node_finish(struct node *node, int status); /* leaves; gives None, or raises */
 
 /* closing.c */
+void node_abort_with(struct node *node, const char *reason);
 PyObject *node_abort(struct node *node, PyObject *reason);
 PyObject *node_drain(struct node *node, PyObject *unused);
 PyObject *node_close(struct node *node, PyObject *unused);
@@ -165,6 +173,10 @@ PyObject *memory_after_fork_in_parent(PyObject *module, PyObject *args);
 PyObject *memory_after_fork_in_child(PyObject *module, PyObject *args);
 
 /* submit.c */
+/* These take one op whose arguments need no view. `key` is the op's, or NULL. */
+struct request *node_start_op(struct node *node, struct key *key, struct kvl_op op);
+/* Returns 0, or a failure that it has raised. The op is over by then, even after Ctrl-C. */
+int node_run_op(struct node *node, struct key *key, struct kvl_op op, const char *where);
 PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count);
 PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count);
 
@@ -172,6 +184,8 @@ PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count);
 extern PyTypeObject request_type;
 struct request *request_new(struct node *node, Py_ssize_t ops);
 void request_release_arrays(struct request *request);
+/* If a signal handler raises, it fails the job and gives -1. `where` completes the reason. */
+int request_await_or_abort(struct request *request, const char *where);
 PyObject *request_complete(struct request *request, PyObject *unused);
 const char *request_message(const struct request *request);
 
@@ -187,5 +201,4 @@ int progress_note_long_wait(struct node *node);
 void progress_end_long_wait(struct node *node);
 void progress_sleep(struct node *node, int timeout_ms);
 void progress_collect(struct node *node);
-PyObject *node_set_sole_caller(struct node *node, PyObject *on);
 PyObject *node_due_callbacks(struct node *node, PyObject *unused);

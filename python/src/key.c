@@ -46,7 +46,6 @@ PyObject *node_declare(struct node *node, PyObject *args)
 	struct kvl_key_spec *spec = KVL_KEY();
 	uint64_t sizes[MAX_DIMENSIONS];
 	PyObject *shape;
-	int status;
 
 	if (read_spec(args, spec, &shape) || read_shape(shape, sizes, spec))
 		return NULL;
@@ -62,62 +61,35 @@ PyObject *node_declare(struct node *node, PyObject *args)
 	key->table = spec->flags & KVL_KEY_TABLE;
 	Py_INCREF(key->node);
 	Py_INCREF(key->name);
-	if (!node_enter(node)) {
-		WITHOUT_GIL(status = kvl_declare(node->handle, spec, &key->handle));
-		node_leave(node);
-		if (!status)
-			return (PyObject *)key;
-		node_fail(node, status, kvl_error());
-	}
-	Py_DECREF(key);
-	return NULL;
+	if (node_run_op(node, NULL, KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = &key->handle),
+			"in declare"))
+		Py_CLEAR(key);
+	return (PyObject *)key;
 }
 
 PyObject *node_drop(struct node *node, PyObject *args)
 {
-	const char *name;
-	int status;
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_DROP);
 
-	if (!PyArg_ParseTuple(args, "s:drop", &name) || node_enter(node))
-		return NULL;
-	WITHOUT_GIL(status = kvl_drop(node->handle, name));
-	return node_finish(node, status);
+	return none_unless(!PyArg_ParseTuple(args, "s:drop", &op.name) ||
+			   node_run_op(node, NULL, op, "in drop"));
 }
 
 static PyObject *key_undeclare(struct key *key, PyObject *Py_UNUSED(args))
 {
-	kvl_key *handle = key->handle;
-	int status;
+	const struct kvl_op op = KVL_OP(.kind = KVL_OP_UNDECLARE, .key = key->handle);
 
 	if (key->calls)
 		return fail(-EBUSY, "another thread is starting an op on key \"%U\"", key->name);
-	if (key_check(key) || node_enter(key->node))
+	if (key_check(key))
 		return NULL;
 	key->handle = NULL;
-	WITHOUT_GIL(status = kvl_undeclare(handle));
-	if (status == -EBUSY)
-		key->handle = handle;
-	return node_finish(key->node, status);
-}
 
-static int start_updater(struct key *key, const struct kvl_updater *updater,
-			 struct request *request)
-{
-	struct node *node = key->node;
-	int status;
+	int status = node_run_op(key->node, NULL, op, "in undeclare");
 
-	if (key_check(key) || node_enter(node))
-		return -1;
-	key->calls++;
-	WITHOUT_GIL(status = kvl_set_updater(key->handle, updater, &request->handle));
-	key->calls--;
-	node_leave(node);
-	if (status) {
-		node_fail(node, status, kvl_error());
-		return -1;
-	}
-	progress_add(request);
-	return PyList_Append(node->updating, (PyObject *)request);
+	if (status && status != -EINTR) /* it was refused */
+		key->handle = op.key;
+	return none_unless(status);
 }
 
 static PyObject *key_set_updater(struct key *key, PyObject *args)
@@ -132,91 +104,47 @@ static PyObject *key_set_updater(struct key *key, PyObject *args)
 		return NULL;
 	updater->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
 	progress_collect(key->node);
-
-	struct request *request = request_new(key->node, 1);
-
-	if (request && start_updater(key, updater, request))
-		Py_CLEAR(request);
-	return (PyObject *)request;
-}
-
-/* These block, and so are for a thread that Ctrl-C needn't reach. */
-static int key_enter(struct key *key)
-{
-	if (key_check(key) || node_enter(key->node))
-		return -1;
-	key->calls++;
-	return 0;
-}
-
-static PyObject *key_finish(struct key *key, int status)
-{
-	key->calls--;
-	return node_finish(key->node, status);
-}
-
-/* Gives what Py_BuildValue makes of the numbers, unless the call failed. */
-static PyObject *key_finish_with(struct key *key, int status, const char *format, uint64_t first,
-				 uint64_t second)
-{
-	PyObject *none = key_finish(key, status);
-
-	Py_XDECREF(none);
-	return none ? Py_BuildValue(format, (unsigned long long)first, (unsigned long long)second)
-		    : NULL;
+	return (PyObject *)node_start_op(key->node, key,
+					 KVL_OP(.kind = KVL_OP_SET_UPDATER, .src = updater));
 }
 
 static PyObject *key_steps(struct key *key, PyObject *Py_UNUSED(args))
 {
 	uint64_t steps = 0;
-	int status;
 
-	if (key_enter(key))
+	if (node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_GET_STEPS, .dst = &steps), "in steps"))
 		return NULL;
-	WITHOUT_GIL(status = kvl_get_steps(key->handle, &steps));
-	return key_finish_with(key, status, "K", steps, 0);
+	return PyLong_FromUnsignedLongLong(steps);
 }
 
 static PyObject *key_set_steps(struct key *key, PyObject *number)
 {
 	uint64_t steps;
-	int status;
+	const struct kvl_op op = KVL_OP(.kind = KVL_OP_SET_STEPS, .src = &steps);
 
-	if (to_uint64(number, "steps", &steps) || key_enter(key))
-		return NULL;
-	WITHOUT_GIL(status = kvl_set_steps(key->handle, steps));
-	return key_finish(key, status);
+	return none_unless(to_uint64(number, "steps", &steps) ||
+			   node_run_op(key->node, key, op, "in set_steps"));
 }
 
 static PyObject *key_scan(struct key *key, PyObject *args)
 {
-	PyObject *result = NULL;
-	unsigned long long start;
-	Py_buffer ids;
-	int status;
+	unsigned long long cursor;
+	Py_buffer page;
 
-	if (!PyArg_ParseTuple(args, "Kw*:scan", &start, &ids))
+	if (!PyArg_ParseTuple(args, "Kw*:scan", &cursor, &page))
 		return NULL;
 
-	uint64_t cursor = start;
-	size_t count = (size_t)ids.len / sizeof(uint64_t);
+	const struct kvl_op op = KVL_OP(.kind = KVL_OP_SCAN_ROWS, .offset = cursor, .dst = page.buf,
+					.bytes = (uint64_t)page.len);
+	int status = node_run_op(key->node, key, op, "in ids");
 
-	if (!key_enter(key)) {
-		WITHOUT_GIL(status = kvl_scan_rows(key->handle, &cursor, ids.buf, &count));
-		result = key_finish_with(key, status, "KK", cursor, count);
-	}
-	PyBuffer_Release(&ids);
-	return result;
+	PyBuffer_Release(&page);
+	return none_unless(status);
 }
 
 static PyObject *key_clear(struct key *key, PyObject *Py_UNUSED(args))
 {
-	int status;
-
-	if (key_enter(key))
-		return NULL;
-	WITHOUT_GIL(status = kvl_clear_rows(key->handle));
-	return key_finish(key, status);
+	return none_unless(node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_CLEAR_ROWS), "in clear"));
 }
 
 /* As in C, a key outlives its handles: other workers may declare it later. */

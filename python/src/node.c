@@ -179,74 +179,54 @@ static PyObject *node_counters(struct node *node, PyObject *Py_UNUSED(args))
 
 static PyObject *node_barrier(struct node *node, PyObject *number)
 {
-	int32_t roles;
-	int status;
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_BARRIER);
 
-	if (to_int32(number, "roles", &roles) || node_enter(node))
-		return NULL;
-	WITHOUT_GIL(status = kvl_barrier_among(node->handle, (uint32_t)roles));
-	return node_finish(node, status);
+	return none_unless(to_uint64(number, "roles", &op.flags) ||
+			   node_run_op(node, NULL, op, "in barrier"));
 }
 
 static PyObject *node_serve(struct node *node, PyObject *Py_UNUSED(args))
 {
-	int status;
-
-	if (node_enter(node))
-		return NULL;
-	WITHOUT_GIL(status = kvl_serve(node->handle));
-	return node_finish(node, status);
+	return none_unless(node_run_op(node, NULL, KVL_OP(.kind = KVL_OP_SERVE), "in serve"));
 }
 
 static PyObject *node_save(struct node *node, PyObject *args)
 {
-	PyObject *folder, *result = NULL;
+	PyObject *folder;
 	Py_buffer blob;
-	int status;
 
 	if (!PyArg_ParseTuple(args, "O&y*:save", PyUnicode_FSConverter, &folder, &blob))
 		return NULL;
-	if (!node_enter(node)) {
-		WITHOUT_GIL(status = kvl_save(node->handle, PyBytes_AS_STRING(folder), blob.buf,
-					      (size_t)blob.len));
-		result = node_finish(node, status);
-	}
+
+	const struct kvl_op op = KVL_OP(.kind = KVL_OP_SAVE, .name = PyBytes_AS_STRING(folder),
+					.src = blob.buf, .bytes = (uint64_t)blob.len);
+	int status = node_run_op(node, NULL, op, "in save");
+
 	PyBuffer_Release(&blob);
 	Py_DECREF(folder);
-	return result;
-}
-
-typedef int blob_call(kvl_node *node, const char *folder, void *blob, size_t *bytes);
-
-static PyObject *blob_into(struct node *node, blob_call *call, const char *folder, char *blob)
-{
-	size_t bytes = MAX_BLOB_BYTES;
-	int status;
-
-	if (node_enter(node))
-		return NULL;
-	WITHOUT_GIL(status = call(node->handle, folder, blob, &bytes));
-	node_leave(node);
-	return status ? node_fail(node, status, kvl_error())
-		      : PyBytes_FromStringAndSize(blob, (Py_ssize_t)bytes);
+	return none_unless(status);
 }
 
 /* A second try would need every worker, so there is room for any blob. Unused pages are free. */
-static PyObject *blob_from(struct node *node, blob_call *call, PyObject *path)
+static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, const char *where)
 {
-	PyObject *folder, *result;
+	PyObject *folder, *result = NULL;
+	size_t bytes = MAX_BLOB_BYTES;
 
 	if (!PyUnicode_FSConverter(path, &folder))
 		return NULL;
 
-	char *blob = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
-			  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	const struct kvl_op op =
+		KVL_OP(.kind = kind, .name = PyBytes_AS_STRING(folder), .length = &bytes,
+		       .dst = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
+				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
-	if (blob == MAP_FAILED) {
-		result = fail(-ENOMEM, "can't reserve 1 GiB of addresses for a checkpoint's blob");
+	if (op.dst == MAP_FAILED) {
+		fail(-ENOMEM, "can't reserve 1 GiB of addresses for a checkpoint's blob");
 	} else {
-		result = blob_into(node, call, PyBytes_AS_STRING(folder), blob);
-		munmap(blob, MAX_BLOB_BYTES);
+		if (!node_run_op(node, NULL, op, where))
+			result = PyBytes_FromStringAndSize(op.dst, (Py_ssize_t)bytes);
+		munmap(op.dst, MAX_BLOB_BYTES);
 	}
 	Py_DECREF(folder);
 	return result;
@@ -254,12 +234,12 @@ static PyObject *blob_from(struct node *node, blob_call *call, PyObject *path)
 
 static PyObject *node_restore(struct node *node, PyObject *path)
 {
-	return blob_from(node, kvl_restore, path);
+	return blob_from(node, KVL_OP_RESTORE, path, "in restore");
 }
 
 static PyObject *node_read_blob(struct node *node, PyObject *path)
 {
-	return blob_from(node, kvl_read_blob, path);
+	return blob_from(node, KVL_OP_READ_BLOB, path, "in read_blob");
 }
 
 static PyMethodDef node_methods[] = {
@@ -280,7 +260,6 @@ static PyMethodDef node_methods[] = {
 	METHOD("run", node_run, METH_FASTCALL),
 	METHOD("save", node_save, METH_VARARGS),
 	METHOD("serve", node_serve, METH_NOARGS),
-	METHOD("set_sole_caller", node_set_sole_caller, METH_O),
 	METHOD("start", node_start, METH_FASTCALL),
 	METHOD("members", node_members, METH_NOARGS),
 	METHOD("transport", node_transport, METH_O),

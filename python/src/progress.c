@@ -15,7 +15,8 @@ int progress_init(struct node *node)
 	pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
 	pthread_cond_init(&node->polled, &attributes);
 	pthread_condattr_destroy(&attributes);
-	return (node->updating = PyList_New(0)) && (node->due = PyList_New(0)) ? 0 : -1;
+	node->due = PyList_New(0);
+	return node->due ? 0 : -1;
 }
 
 void progress_destroy(struct node *node)
@@ -24,7 +25,6 @@ void progress_destroy(struct node *node)
 		pthread_cond_destroy(&node->polled);
 		pthread_mutex_destroy(&node->lock);
 	}
-	Py_XDECREF(node->updating);
 	Py_XDECREF(node->due);
 }
 
@@ -86,7 +86,7 @@ static void end_op(struct request *request, int status, const char *message, str
 	if (status && !request->status) {
 		request->status = status;
 		request->message = strdup(message);
-		if (kvl_queue_submit(node->queue, NULL, 0)) /* the job has failed */
+		if (node->queue && kvl_queue_submit(node->queue, NULL, 0)) /* the job has failed */
 			memory_detach_all(node);
 	}
 	if (--request->ops_left)
@@ -121,17 +121,7 @@ static void release_all(struct node *node, struct request *ended)
 	}
 }
 
-static void end_update(struct request *request, int status, struct request **ended)
-{
-	PyObject *updating = request->node->updating;
-
-	end_op(request, status, kvl_error(), ended);
-	for (Py_ssize_t i = 0; i < PyList_GET_SIZE(updating); i++)
-		if (PyList_GET_ITEM(updating, i) == (PyObject *)request)
-			PyList_SetSlice(updating, i, i + 1, NULL);
-}
-
-static void await_update(struct request *request, int timeout_ms, struct request **ended)
+static void await_handle(struct request *request, int timeout_ms, struct request **ended)
 {
 	int status;
 
@@ -139,21 +129,7 @@ static void await_update(struct request *request, int timeout_ms, struct request
 	WITHOUT_GIL(status = kvl_wait(request->node->handle, request->handle, timeout_ms));
 	request->claimed = false;
 	if (status != -EAGAIN)
-		end_update(request, status, ended);
-}
-
-static void poll_updates(struct node *node, struct request **ended)
-{
-	for (Py_ssize_t i = 0; i < PyList_GET_SIZE(node->updating);) {
-		struct request *request = (struct request *)PyList_GET_ITEM(node->updating, i);
-		int status =
-			request->claimed ? -EAGAIN : kvl_wait(node->handle, request->handle, 0);
-
-		if (status == -EAGAIN)
-			i++;
-		else
-			end_update(request, status, ended);
-	}
+		end_op(request, status, kvl_error(), ended);
 }
 
 static void poll_queue(struct node *node, int timeout_ms, struct request **ended)
@@ -161,13 +137,9 @@ static void poll_queue(struct node *node, int timeout_ms, struct request **ended
 	struct kvl_event events[EVENTS_PER_POLL];
 	int count;
 
-	if (PyList_GET_SIZE(node->updating)) /* their ends don't wake the queue */
-		timeout_ms = Py_MIN(timeout_ms, 1);
 	node->polling = true;
 	WITHOUT_GIL(count = kvl_queue_poll(node->queue, events, EVENTS_PER_POLL, timeout_ms));
 	node->polling = false;
-	/* Before the events, which may be those of pushes that came after them. */
-	poll_updates(node, ended);
 	for (int i = 0; i < count; i++) {
 		struct slot *slot = (struct slot *)(uintptr_t)events[i].user;
 		int status = events[i].status;
@@ -181,18 +153,18 @@ static void poll_queue(struct node *node, int timeout_ms, struct request **ended
 /* Returns when there may be news. Some request must be pending, which keeps the node open. */
 void progress_turn(struct node *node, struct request *goal, int timeout_ms)
 {
-	bool updates = goal && goal->handle;
 	struct request *ended = NULL;
 
-	if (updates ? goal->claimed : node->polling) {
+	goal = goal ? goal : node->oldest;
+	if (node->queue ? node->polling : goal->claimed) {
 		progress_sleep(node, timeout_ms);
 		return;
 	}
 	node->calls++;
-	if (updates)
-		await_update(goal, timeout_ms, &ended);
-	else
+	if (node->queue)
 		poll_queue(node, timeout_ms, &ended);
+	else
+		await_handle(goal, timeout_ms, &ended);
 	node->calls--;
 	progress_announce(node);
 	release_all(node, ended);
@@ -221,12 +193,6 @@ int progress_note_long_wait(struct node *node)
 void progress_end_long_wait(struct node *node)
 {
 	set_sole_caller(node, false);
-}
-
-PyObject *node_set_sole_caller(struct node *node, PyObject *on)
-{
-	set_sole_caller(node, on == Py_True);
-	Py_RETURN_NONE;
 }
 
 /* A program that drops its futures never waits, but must get its arrays back. */

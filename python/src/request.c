@@ -105,28 +105,43 @@ static PyObject *request_result(struct request *request, PyObject *Py_UNUSED(arg
 	return PyLong_FromUnsignedLong(most);
 }
 
-/* The caller is about to have its arrays back, and an op can't be withdrawn. */
-static void give_up(struct request *request)
+static void give_up(struct request *request, const char *where)
 {
 	PyObject *type, *value, *traceback;
 
 	PyErr_Fetch(&type, &value, &traceback);
+	PyErr_NormalizeException(&type, &value, &traceback);
 
-	PyObject *reason = PyUnicode_FromFormat("%s while it waited for an operation",
-						((PyTypeObject *)type)->tp_name);
+	PyObject *text = PyObject_Str(value);
+	PyObject *reason = text ? PyUnicode_FromFormat("%s%s%U %s", ((PyTypeObject *)type)->tp_name,
+						       PyUnicode_GET_LENGTH(text) ? ": " : "", text, where)
+				: NULL;
+	const char *utf8 = reason ? PyUnicode_AsUTF8(reason) : NULL;
 
-	Py_XDECREF(reason ? node_abort(request->node, reason) : NULL);
+	PyErr_Clear();
+	node_abort_with(request->node, utf8 ? utf8 : ((PyTypeObject *)type)->tp_name);
 	Py_XDECREF(reason);
+	Py_XDECREF(text);
+	while (!request->done && request->node->generation == fork_generation)
+		progress_turn(request->node, request, SLICE_MS);
 	PyErr_Restore(type, value, traceback);
+}
+
+/* The caller is about to have its arguments back, and an op can't be withdrawn. */
+int request_await_or_abort(struct request *request, const char *where)
+{
+	int status = await(request, INFINITY);
+
+	if (status && !request->done)
+		give_up(request, where);
+	return status;
 }
 
 PyObject *request_complete(struct request *request, PyObject *Py_UNUSED(unused))
 {
-	if (!await(request, INFINITY))
-		return request_result(request, NULL);
-	if (!request->done)
-		give_up(request);
-	return NULL;
+	if (request_await_or_abort(request, "while it waited for an operation"))
+		return NULL;
+	return request_result(request, NULL);
 }
 
 static PyObject *request_contributors(struct request *request, PyObject *Py_UNUSED(args))

@@ -1,4 +1,4 @@
-/* From Python's tuples to ops on the node's queue. */
+/* From Python's tuples and calls to ops that have been submitted. */
 #include "core.h"
 
 /* The kind of an op on state has the op's flags in its higher bits. */
@@ -136,29 +136,28 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 			  : settle_range(slot, fields, op, &subject);
 }
 
-/* Reading an array can run any Python code, so the handles are taken only after that. */
-static int enqueue(struct request *request, struct kvl_op *ops, Py_ssize_t count)
+static void count_key_calls(const struct request *request, int change)
+{
+	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++)
+		if (request->slots[i].key)
+			request->slots[i].key->calls += change;
+}
+
+static int enqueue(struct request *request, const struct kvl_op *ops)
 {
 	struct node *node = request->node;
+	size_t count = (size_t)Py_SIZE(request);
 	int status;
 
-	for (Py_ssize_t i = 0; i < count; i++) {
-		const struct slot *slot = &request->slots[i];
-
-		if (key_check(slot->key))
-			return -1;
-		ops[i].key = slot->key->handle;
-		ops[i].src = memory_address(node, &slot->src);
-		ops[i].dst = memory_address(node, &slot->dst);
-	}
 	if (node_enter(node))
 		return -1;
-	for (Py_ssize_t i = 0; i < count; i++)
-		request->slots[i].key->calls++;
+	count_key_calls(request, 1);
 	progress_add(request); /* before another thread can meet its events */
-	WITHOUT_GIL(status = kvl_queue_submit(node->queue, ops, (size_t)count));
-	for (Py_ssize_t i = 0; i < count; i++)
-		request->slots[i].key->calls--;
+	request->claimed = true;
+	WITHOUT_GIL(status = node->queue ? kvl_queue_submit(node->queue, ops, count)
+					 : kvl_submit(node->handle, ops, count, &request->handle));
+	request->claimed = false;
+	count_key_calls(request, -1);
 	node_leave(node);
 	if (!status)
 		return 0;
@@ -166,6 +165,21 @@ static int enqueue(struct request *request, struct kvl_op *ops, Py_ssize_t count
 	Py_DECREF(request);
 	node_fail(node, status, kvl_error());
 	return -1;
+}
+
+/* Reading an array can run any Python code, so the handles are taken only after that. */
+static int take_handles(const struct request *request, struct kvl_op *ops)
+{
+	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++) {
+		const struct slot *slot = &request->slots[i];
+
+		if (key_check(slot->key))
+			return -1;
+		ops[i].key = slot->key->handle;
+		ops[i].src = memory_address(request->node, &slot->src);
+		ops[i].dst = memory_address(request->node, &slot->dst);
+	}
+	return 0;
 }
 
 static struct request *submit(struct node *node, PyObject *const *tuples, Py_ssize_t count)
@@ -182,11 +196,42 @@ static struct request *submit(struct node *node, PyObject *const *tuples, Py_ssi
 	}
 	for (Py_ssize_t i = 0; i < count && !status; i++)
 		status = read_op(&request->slots[i], tuples[i], &ops[i]);
-	if (status || enqueue(request, ops, count))
+	if (status || take_handles(request, ops) || enqueue(request, ops))
 		Py_CLEAR(request);
 	if (ops != &one)
 		PyMem_Free(ops);
 	return request;
+}
+
+struct request *node_start_op(struct node *node, struct key *key, struct kvl_op op)
+{
+	struct request *request = request_new(node, 1);
+
+	if (!request)
+		return NULL;
+	request->slots->key = key;
+	op.user = (uintptr_t)request->slots;
+	if (key)
+		op.key = key->handle;
+	if ((key && key_check(key)) || enqueue(request, &op))
+		Py_CLEAR(request);
+	return request;
+}
+
+int node_run_op(struct node *node, struct key *key, struct kvl_op op, const char *where)
+{
+	struct request *request = node_start_op(node, key, op);
+
+	if (!request)
+		return -EINVAL;
+	request->observed = true;
+
+	int status = request_await_or_abort(request, where) ? -EINTR : request->status;
+
+	if (status && !PyErr_Occurred())
+		node_fail(node, status, request_message(request));
+	Py_DECREF(request);
+	return status;
 }
 
 PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count)

@@ -208,27 +208,63 @@ TEST(structs_of_a_later_header_work_while_their_new_fields_are_zero)
 	run_job(JOB(.workers = 1, .servers = 1, .body = pass_grown_structs));
 }
 
-/* What lies beyond the size would be refused, if it were read. */
-static void pass_short_structs(struct process *self)
+/* As release 0.1 had them, on a 64-bit machine. */
+enum { SPEC_BYTES = 72, OP_BYTES = 80, UPDATER_BYTES = 88, ENVELOPE_BYTES = 56, LINK_BYTES = 72 };
+enum { LATER_BYTES = 24 };
+
+/* Gives it that size. What lies beyond would be refused, or crash, if it were read. */
+static void *resized(const void *known, size_t known_bytes, uint32_t size)
 {
-	struct kvl_key_spec spec = *INT_KEY("short", 4, .dimensions = 1);
-	const uint64_t id = 0;
-	int32_t five = 5, value = 0;
+	static uint64_t room[32];
 
-	spec.size = offsetof(struct kvl_key_spec, shape);
-
-	kvl_key *key = declare(self->node, &spec);
-	struct kvl_op op = KVL_OP(.kind = KVL_OP_PUSHPULL, .key = key, .src = &five, .dst = &value,
-				  .bytes = 4, .ids = &id);
-
-	op.size = offsetof(struct kvl_op, ids);
-	CHECK_OK(kvl_submit(self->node, &op, 1, NULL));
-	CHECK_EQ(value, 5);
-	op.size -= sizeof(op.user);
-	CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "size field");
+	memset(room, 0xff, sizeof(room));
+	memset(room, 0, size);
+	memcpy(room, known, size < known_bytes ? size : known_bytes);
+	if (size < known_bytes) /* a field that is cut short is missing too */
+		memset((char *)room + size / 8 * 8, 0xff, size % 8);
+	return memcpy(room, &size, sizeof(size));
 }
 
-TEST(structs_may_end_with_their_core_fields_and_no_earlier)
+#define FOR_EVERY_SIZE(given, known, released, call, success)                                      \
+	for (uint32_t size = 0; size <= sizeof(known) + LATER_BYTES; size++) {                     \
+		void *given = resized(&(known), sizeof(known), size);                              \
+                                                                                                   \
+		if (size < (released))                                                             \
+			CHECK_FAILS(call, -EINVAL, "size field");                                  \
+		else                                                                               \
+			CHECK_EQ(call, success);                                                   \
+	}
+
+static void pass_every_size(struct process *self)
 {
-	run_job(JOB(.workers = 1, .servers = 1, .body = pass_short_structs));
+	kvl_node *node = self->node;
+	int32_t one = 1, value = 0;
+	const struct kvl_key_spec spec = *INT_KEY("sized", 4);
+	const struct kvl_updater updater = *KVL_UPDATER(.kind = KVL_UPDATE_ADD);
+	const struct kvl_envelope envelope = *KVL_ENVELOPE(.roles = KVL_SERVERS);
+	const struct kvl_link_counters counters = {0};
+	const struct kvl_op barrier = KVL_OP(.kind = KVL_OP_BARRIER);
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_PUSHPULL, .src = &one, .dst = &value, .bytes = 4);
+
+	FOR_EVERY_SIZE(given, spec, SPEC_BYTES, kvl_declare(node, given, &op.key), 0)
+	FOR_EVERY_SIZE(given, updater, UPDATER_BYTES, kvl_set_updater(op.key, given, NULL), 0)
+	FOR_EVERY_SIZE(given, op, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
+	FOR_EVERY_SIZE(given, barrier, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
+	FOR_EVERY_SIZE(given, envelope, ENVELOPE_BYTES, kvl_send(node, given, NULL), -ENOSYS)
+	FOR_EVERY_SIZE(given, counters, LINK_BYTES, kvl_counters(node, 0, given), 0)
+	CHECK_EQ(value, sizeof(op) + LATER_BYTES - OP_BYTES + 1);
+
+	/* An array's stride is the caller's size. */
+	_Alignas(struct kvl_op) char batch[3][OP_BYTES];
+
+	memcpy(batch[0], resized(&op, sizeof(op), OP_BYTES), OP_BYTES);
+	memcpy(batch[1], resized(&barrier, sizeof(op), OP_BYTES), OP_BYTES);
+	memcpy(batch[2], batch[0], OP_BYTES);
+	CHECK_OK(kvl_submit(node, (const void *)batch, 3, NULL));
+	CHECK_EQ(value, sizeof(op) + LATER_BYTES - OP_BYTES + 3);
+}
+
+TEST(structs_may_have_any_size_from_the_released_one_on)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = pass_every_size));
 }

@@ -24,6 +24,7 @@ conformance = executable(
     'signals.c',
     'sizes.c',
     'sums.c',
+    'waiting.c',
   ),
   dependencies: conformance_dep,
 )
