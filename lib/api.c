@@ -242,7 +242,7 @@ int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_reque
 /* A server or the scheduler has no links to drive meanwhile, and so only sleeps. */
 static int wait_asleep(kvl_node *node, kvl_request handle, int timeout_ms)
 {
-	struct request *request;
+	struct user_request *request;
 
 	kvi_lock(&node->lock);
 

@@ -317,7 +317,7 @@ static int issue(kvl_node *node, struct batch *batch, struct waitable *target)
 /* To a queue, or else as a request. With neither it waits. */
 static int submit(kvl_node *node, struct batch *batch, kvl_queue *queue, kvl_request *handle)
 {
-	struct request *request = NULL;
+	struct user_request *request = NULL;
 	kvl_request started = 0;
 	int status = 0;
 

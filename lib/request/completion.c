@@ -17,7 +17,7 @@ struct event {
 void kvi_completions_init(struct completions *completions, struct node_lock *lock)
 {
 	completions->lock = lock;
-	kvi_slab_init(&completions->requests, sizeof(struct request));
+	kvi_slab_init(&completions->requests, sizeof(struct user_request));
 	kvi_slab_init(&completions->queues, sizeof(struct kvl_queue));
 	kvi_slab_init(&completions->events, sizeof(struct event));
 }
@@ -26,7 +26,7 @@ void kvi_completions_destroy(struct completions *completions)
 {
 	slab_for_each(struct kvl_queue, queue, &completions->queues)
 		kvi_queue_free(queue);
-	slab_for_each(struct request, request, &completions->requests)
+	slab_for_each(struct user_request, request, &completions->requests)
 		outcome_clear(&request->outcome);
 	kvi_slab_destroy(&completions->requests);
 	kvi_slab_destroy(&completions->queues);
@@ -83,7 +83,7 @@ void kvi_completion_finish(struct completion *completion, int status, const char
 		list_append(&queue->events, &event->node);
 		update_fd(queue);
 	} else {
-		struct request *request = container_of(target, struct request, waitable);
+		struct user_request *request = container_of(target, struct user_request, waitable);
 
 		outcome_record(&request->outcome, status, message);
 		if (target->pending || !request->awaited)
@@ -92,16 +92,16 @@ void kvi_completion_finish(struct completion *completion, int status, const char
 	kvi_lock_notify(target->owner->lock);
 }
 
-struct request *kvi_request_new(struct completions *completions)
+struct user_request *kvi_request_new(struct completions *completions)
 {
-	struct request *request = slab_take(&completions->requests);
+	struct user_request *request = slab_take(&completions->requests);
 
 	if (request)
-		*request = (struct request){.waitable.owner = completions};
+		*request = (struct user_request){.waitable.owner = completions};
 	return request;
 }
 
-int kvi_request_take_result(struct request *request)
+int kvi_request_take_result(struct user_request *request)
 {
 	int status = request->outcome.status;
 

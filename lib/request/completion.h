@@ -26,7 +26,7 @@ struct waitable {
 };
 
 /* Done when nothing is pending. Its result is the first failure. */
-struct request {
+struct user_request {
 	struct waitable waitable;
 	bool awaited;
 	struct outcome outcome;
@@ -62,11 +62,11 @@ void kvi_completion_finish(struct completion *completion, int status, const char
 			   uint32_t contributors);
 
 /* NULL when memory runs out. */
-struct request *kvi_request_new(struct completions *completions);
+struct user_request *kvi_request_new(struct completions *completions);
 /* Frees a request that is done. Returns its status, and makes its message this thread's error. */
-int kvi_request_take_result(struct request *request);
+int kvi_request_take_result(struct user_request *request);
 
-static inline kvl_request request_handle(const struct request *request)
+static inline kvl_request request_handle(const struct user_request *request)
 {
 	return slab_handle(request);
 }
@@ -78,7 +78,7 @@ static inline bool request_is_done(const void *waitable)
 
 /* For a thread that is about to wait. Fails if the handle is stale, or another thread waits. */
 static inline int request_find(const struct completions *completions, kvl_request handle,
-			       struct request **found)
+			       struct user_request **found)
 {
 	*found = slab_find(&completions->requests, handle);
 	if (!*found)
@@ -91,7 +91,7 @@ static inline int request_find(const struct completions *completions, kvl_reques
 }
 
 /* After a wait: takes the result, or gives -EAGAIN. */
-static inline int request_end_wait(struct request *request)
+static inline int request_end_wait(struct user_request *request)
 {
 	request->awaited = false;
 	return request->waitable.pending ? kvi_fail(-EAGAIN, "the request is still pending")

@@ -282,7 +282,7 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, en
 {
 	worker_lock(worker);
 
-	struct request *request = kvi_request_new(worker->completions);
+	struct user_request *request = kvi_request_new(worker->completions);
 	int status = request ? start_and_send(worker, ops, count, form, &request->waitable)
 			     : kvi_fail_memory("a request");
 

@@ -20,7 +20,7 @@ static bool await(struct worker *worker, bool (*done)(const void *), const struc
 	return is_done;
 }
 
-int kvi_wait_for_request(struct worker *worker, struct request *request, int timeout_ms)
+int kvi_wait_for_request(struct worker *worker, struct user_request *request, int timeout_ms)
 {
 	request->awaited = true;
 	await(worker, request_is_done, &request->waitable, timeout_ms);
@@ -36,7 +36,7 @@ static int check_may_wait(struct worker *worker, const struct waitable *awaited,
 
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms)
 {
-	struct request *request;
+	struct user_request *request;
 
 	worker_lock(worker);
 
