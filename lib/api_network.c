@@ -1,15 +1,8 @@
 /* What a worker may know of the hosts and the links of its job. */
 #include <sodium.h>
 
+#include "base/sized.h"
 #include "node.h"
-
-static int check_size(uint32_t size, size_t released, const char *type)
-{
-	if (size >= released)
-		return 0;
-	return kvi_fail(-EINVAL, "the size field of a %s is %u: set it to sizeof(struct %s)", type,
-			size, type);
-}
 
 static void describe_host(const struct identity *identity, const char *address,
 			  struct kvl_host *host)
@@ -25,7 +18,7 @@ int kvl_get_host(kvl_node *node, int server, struct kvl_host *host)
 	struct address address;
 	int status = check_call(node, host, "host", __func__);
 
-	if (status || (status = check_size(host->size, sizeof(*host), "kvl_host")))
+	if (status || (status = sized_check(kvl_host, host->size)))
 		return status;
 
 	const struct control_client *control = &node->control;
@@ -73,9 +66,9 @@ int kvl_link_ends(kvl_node *node, size_t link, struct kvl_link_end *own, struct 
 	int status = check_call(node, own, "own", __func__);
 
 	if (!status)
-		status = check_size(own->size, sizeof(*own), "kvl_link_end");
+		status = sized_check(kvl_link_end, own->size);
 	if (!status && lane)
-		status = check_size(lane->size, sizeof(*lane), "kvl_link_end");
+		status = sized_check(kvl_link_end, lane->size);
 	if (!status && link >= node->control.lane_count)
 		status = kvi_fail(-ENOENT, "%s: %s has %zu links to lanes, and so no link %zu",
 				  __func__, node->logger.name, node->control.lane_count, link);

@@ -26,10 +26,10 @@ KVL_API int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms);
 KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
 
 /*
- * Every call that can wait is also a kind of op, so that it can be batched, queued and timed out.
- * The op gives the call's arguments in the fields named here, and has the call's result. What src
- * and name point to is copied if it is a struct, a number or a text. Buffers, the parts of a
- * message, and the targets of dst and length are the library's until the op is complete.
+ * The calls that wait for other nodes are kinds of op too, which can be batched, queued and timed
+ * out. An op gives its call's arguments in the fields named here, and has that call's result. A
+ * struct, a number or a text at src or name is copied. Buffers, the parts of a message, and what
+ * dst and length point to are the library's until the op is complete.
  *
  * The ops of one thread, and those of one array, are issued in order. Then:
  *

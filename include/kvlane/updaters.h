@@ -39,7 +39,7 @@ struct kvl_updater {
  * Optimizers need a floating-point key. -ENOENT names a server that lacks a custom updater; the
  * first use of each name blocks until the servers have registered it or called kvl_serve. As
  * KVL_OP_SET_UPDATER it doesn't block: the op waits instead, and later ops on the key behind it.
- * A message handler can't make a first use in either way: -EDEADLK.
+ * A message handler can't make a first use, or issue an op behind one: -EDEADLK.
  */
 KVL_API int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request *request);
 

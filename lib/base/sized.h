@@ -5,14 +5,17 @@
 #include "base/util.h"
 #include "kvlane.h"
 
-/* The last field that each had in the first release. */
+/* The last field that each had in the release that brought it. */
 #define FIRST_END_kvl_key_spec seed
 #define FIRST_END_kvl_op ids
 #define FIRST_END_kvl_updater epsilon
 #define FIRST_END_kvl_envelope on_done
 #define FIRST_END_kvl_link_counters waited_ns
+#define FIRST_END_kvl_host address
+#define FIRST_END_kvl_link_end counters
 
-#define first_size(type) (offsetof(struct type, FIRST_END_##type) + 8)
+#define first_size(type)                                                                           \
+	(offsetof(struct type, FIRST_END_##type) + sizeof((struct type){0}.FIRST_END_##type))
 
 /* Fields that the caller's struct lacks become zero. Those that ours lacks must be zero. */
 #define sized_copy(type, to, from)                                                                 \

@@ -53,6 +53,19 @@ static int settle_flags(struct kvl_op *args)
 	return 0;
 }
 
+/* A handler that waited for such an op would keep the thread that has to end the lookup. */
+COLD static int check_not_behind_lookup(const struct worker *worker, const struct kvl_key *key)
+{
+	if (!kvi_messenger_is_own_thread(worker->messenger))
+		return 0;
+	list_for_each(struct op, earlier, &key->waiting, node)
+		if (earlier->needs_lookup)
+			return kvi_fail(-EDEADLK,
+					"a handler can't issue it behind the first use of a "
+					"custom updater; wait for that before messages can come");
+	return 0;
+}
+
 static int check_op(struct worker *worker, struct op *op, enum op_form form)
 {
 	struct kvl_op *args = &op->args;
@@ -69,6 +82,8 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 
 	op->flags = (uint32_t)args->flags;
 	op->layout = layout_of_op(args);
+	if (!status && worker->strands->count)
+		status = check_not_behind_lookup(worker, args->key);
 	if (!status)
 		status = op->layout->check(args, form == FORM_WHOLE);
 	if (status || !op_has_extent(args->kind))
@@ -213,12 +228,14 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 	return 0;
 }
 
-/* While staging grew, the ops kept their keys and buffers; but these two can't be held off. */
+/* While staging grew, the ops kept their keys and buffers; but these can't be held off. */
 static int check_again(struct worker *worker, const struct kvl_op *ops, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
 		if (!op_is_on_node(ops[i].kind) && ops[i].key->is_dropped)
 			return blame_op(key_check_not_dropped(ops[i].key), i, count);
+	if (worker->strands->stopping)
+		return kvi_fail(-ECANCELED, "the job has ended");
 	return worker_check_job(worker);
 }
 

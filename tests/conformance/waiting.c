@@ -313,6 +313,20 @@ static void register_late(struct process *self)
 	CHECK_OK(kvl_register_updater(self->node, "subtract", 0, subtract, NULL));
 }
 
+static kvl_key *customized;
+
+static void try_behind_the_lookup(void *node, struct kvl_message *request)
+{
+	int32_t value;
+
+	CHECK_FAILS(kvl_pull(customized, &value, 4, NULL), -EDEADLK, "behind the first use");
+	CHECK_FAILS(kvl_submit(node,
+			       &SET_UPDATER(customized, .kind = KVL_UPDATE_CUSTOM, .name = "x"), 1,
+			       NULL),
+		    -EDEADLK, "the first to use");
+	acknowledge(node, request);
+}
+
 static void queue_custom_updaters(struct process *self)
 {
 	kvl_key *key = declare(self->node, INT_KEY("key", 4));
@@ -323,6 +337,9 @@ static void queue_custom_updaters(struct process *self)
 
 	check_pending(self, change);
 	check_pending(self, push);
+	customized = key;
+	CHECK_OK(kvl_on_message(self->node, try_behind_the_lookup, self->node));
+	CHECK_OK(kvl_send(self->node, KVL_ENVELOPE(.roles = KVL_WORKERS), NULL));
 	job_post(self->job, "timed out");
 	check_ends_once(self, push);
 	check_ends_once(self, change);

@@ -64,6 +64,45 @@ def test_ctrl_c_ends_a_wait_and_tells_the_job(jobs, wait):
     assert jobs.finish(child)[0] == -signal.SIGINT
 
 
+def test_waits_on_an_open_node_start_no_thread(jobs):
+    def worker():
+        import _thread
+
+        with kvlane.Node() as node:
+            start, _thread.start_new_thread = _thread.start_new_thread, None
+            table = node.declare_table("table", 1)
+            table.set_updater(kvlane.Updater("add"))
+            table.set_steps(3)
+            table.push([7], one())
+            node.barrier()
+            node.save("saved", b"blob")
+            assert node.restore("saved") == node.read_blob("saved") == b"blob"
+            assert (table.steps(), table.ids().tolist()) == (4, [7])
+            node.barrier()
+            table.clear()
+            table.undeclare()
+            node.declare(f"own {node.rank}", 1)
+            node.drop(f"own {node.rank}")
+            _thread.start_new_thread = start
+
+    jobs.run(worker)
+
+
+def test_a_signal_handler_can_close_a_node_that_waits_in_a_barrier(jobs):
+    def worker():
+        node = kvlane.Node()
+        interrupt_when_waiting()
+        signal.signal(signal.SIGINT, lambda *_: (print("closing", flush=True), node.close()))
+        node.barrier()
+        assert node.closed
+
+    child = jobs.start(worker)
+    with jobs.join() as node:
+        assert child.stdout.readline() == "closing\n"
+        node.barrier()
+    assert jobs.finish(child)[0] == 0
+
+
 def test_ctrl_c_leaves_a_future_pending(jobs):
     def worker():
         with kvlane.Node() as node:
@@ -104,18 +143,19 @@ def test_an_open_that_was_given_up_fails_the_job_if_it_succeeds(jobs):
     assert jobs.finish(child)[0] == 0
 
 
-def test_ctrl_c_in_declare_while_the_scheduler_is_stopped(jobs):
+@pytest.mark.parametrize("call", ["declare('key', 1)", "drop('key')", "read_blob('saved')"])
+def test_ctrl_c_while_the_scheduler_is_stopped(jobs, call):
     def host():
         kvlane.Node()
         os.kill(os.getpid(), signal.SIGSTOP)
 
-    def worker():
+    def worker(call):
         node = kvlane.Node()
         sys.stdin.read()
         interrupt_when_waiting()
-        node.declare("key", 1)
+        eval(f"node.{call}", {"node": node})
 
-    scheduler, child = jobs.start(host, rank=0), jobs.start(worker)
+    scheduler, child = jobs.start(host, rank=0), jobs.start(worker, call)
     os.waitpid(scheduler.pid, os.WUNTRACED)
     status, output = jobs.finish(child)
     assert status == -signal.SIGINT
