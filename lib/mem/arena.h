@@ -19,7 +19,7 @@ struct arena_hooks {
 };
 
 struct arena {
-	const struct arena_hooks *hooks; /* not for the steps at the end of this file */
+	const struct arena_hooks *hooks; /* only for destroy, alloc and free */
 	void *owner;
 	const char *what; /* for messages */
 	bool shareable;   /* as far as ulimit -f allows: a larger region is private */

@@ -75,9 +75,10 @@ struct row_map {
 	char *results[];  /* by stripe: its next row of the result, in the staging */
 };
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a variable */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a variable */
 #define op_for_each_piece(piece_, op)                                                              \
 	for (struct piece *piece_ = (op)->pieces; piece_; piece_ = piece_->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 void kvi_op_pool_init(struct op_pool *pool, struct buffers *buffers);
 void kvi_op_pool_destroy(struct op_pool *pool);

@@ -28,12 +28,12 @@ bool kvi_watch_find_oldest(const struct watch *watch, struct oldest *oldest)
 	return oldest->stall;
 }
 
-static unsigned awaited_server(const struct piece *pieces)
+/* Of the first piece that is under way, or else of the last. */
+static unsigned awaited_server(const struct piece *piece)
 {
-	for (const struct piece *piece = pieces; piece; piece = piece->next)
-		if (piece_is_under_way(piece))
-			return piece->route->server;
-	return pieces->route->server;
+	while (piece->next && !piece_is_under_way(piece))
+		piece = piece->next;
+	return piece->route->server;
 }
 
 void kvi_watch_describe(const struct watch *watch, const struct oldest *oldest, char *text,
