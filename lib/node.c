@@ -42,7 +42,7 @@ static void answer_query(void *owner, uint32_t query)
 		kvi_worker_report(node->worker, query);
 }
 
-static void carry_segment(void *owner, enum kvl_role to, struct segment *segment)
+static void transmit_segment(void *owner, enum kvl_role to, struct segment *segment)
 {
 	kvl_node *node = owner;
 
@@ -147,7 +147,7 @@ static int start_roles(kvl_node *node)
 	static const struct control_handler handler = {serve_message, order_worker,
 						       take_relayed,  answer_query,
 						       carry_out_end, note_long_barrier};
-	static const struct messenger_hooks hooks = {carry_segment, serve_request};
+	static const struct messenger_hooks hooks = {transmit_segment, serve_request};
 	struct control_client *control = &node->control;
 	int status = kvi_messenger_open(control, &hooks, node, &node->messenger);
 

@@ -68,6 +68,7 @@ static int run(struct strands *strands, struct work *work)
 
 static bool may_run(const struct strands *strands, const struct work *first)
 {
+	/* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): an item leaves its list before it is freed */
 	return first->state == WORK_AWAITS_TURN &&
 	       strands->by_id[STRAND_DECLARATIONS].ended >= first->declarations_before;
 }

@@ -61,7 +61,7 @@ void kvi_strands_stop(struct strands *strands);
 void kvi_strands_destroy(struct strands *strands);
 
 /* Sees that a work item of this strand can be posted, even if the lock is released in between. */
-int kvi_strands_reserve(struct strands *strands, enum strand_id strand);
+int kvi_strands_reserve(struct strands *strands, enum strand_id id);
 /* Takes over a list of such work items. Whoever starts a send ends it. */
 void kvi_strands_post(struct strands *strands, struct list *posted);
 /* With this thread's error. */

@@ -104,6 +104,19 @@ static bool take_a_step(struct process *self)
 	return true;
 }
 
+/* Ops of two strands, whose threads start now. */
+static bool submit_a_batch(struct process *self)
+{
+	kvl_key *key;
+	const struct kvl_op ops[] = {
+		KVL_OP(.kind = KVL_OP_DECLARE, .src = KVL_KEY(.name = "late", .count = 1),
+		       .dst = &key),
+		KVL_OP(.kind = KVL_OP_BARRIER),
+	};
+
+	return succeeds(self, kvl_submit(self->node, ops, 2, NULL));
+}
+
 static void work(struct process *self)
 {
 	static float plain[LARGE];
@@ -111,7 +124,8 @@ static void work(struct process *self)
 
 	if (sum_value(self, "inline", plain, SMALL) && sum_value(self, "streamed", plain, LARGE) &&
 	    succeeds_in_two_tries(self, kvl_alloc(self->node, sizeof(plain), &shared)) &&
-	    sum_value(self, "direct", shared, LARGE) && sum_rows(self) && take_a_step(self))
+	    sum_value(self, "direct", shared, LARGE) && sum_rows(self) && take_a_step(self) &&
+	    submit_a_batch(self))
 		run_of(self)->right_sums++;
 	else
 		CHECK_OK(kvl_abort(self->node, "a call failed"));

@@ -225,7 +225,8 @@ static void *resized(const void *known, size_t known_bytes, uint32_t size)
 	return memcpy(room, &size, sizeof(size));
 }
 
-#define FOR_EVERY_SIZE(given, known, released, call, success)                                      \
+/* `call` gets the struct as `given`. */
+#define FOR_EVERY_SIZE(known, released, call, success)                                             \
 	for (uint32_t size = 0; size <= sizeof(known) + LATER_BYTES; size++) {                     \
 		void *given = resized(&(known), sizeof(known), size);                              \
                                                                                                    \
@@ -246,12 +247,12 @@ static void pass_every_size(struct process *self)
 	const struct kvl_op barrier = KVL_OP(.kind = KVL_OP_BARRIER);
 	struct kvl_op op = KVL_OP(.kind = KVL_OP_PUSHPULL, .src = &one, .dst = &value, .bytes = 4);
 
-	FOR_EVERY_SIZE(given, spec, SPEC_BYTES, kvl_declare(node, given, &op.key), 0)
-	FOR_EVERY_SIZE(given, updater, UPDATER_BYTES, kvl_set_updater(op.key, given, NULL), 0)
-	FOR_EVERY_SIZE(given, op, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
-	FOR_EVERY_SIZE(given, barrier, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
-	FOR_EVERY_SIZE(given, envelope, ENVELOPE_BYTES, kvl_send(node, given, NULL), -ENOSYS)
-	FOR_EVERY_SIZE(given, counters, LINK_BYTES, kvl_counters(node, 0, given), 0)
+	FOR_EVERY_SIZE(spec, SPEC_BYTES, kvl_declare(node, given, &op.key), 0)
+	FOR_EVERY_SIZE(updater, UPDATER_BYTES, kvl_set_updater(op.key, given, NULL), 0)
+	FOR_EVERY_SIZE(op, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
+	FOR_EVERY_SIZE(barrier, OP_BYTES, kvl_submit(node, given, 1, NULL), 0)
+	FOR_EVERY_SIZE(envelope, ENVELOPE_BYTES, kvl_send(node, given, NULL), -ENOSYS)
+	FOR_EVERY_SIZE(counters, LINK_BYTES, kvl_counters(node, 0, given), 0)
 	CHECK_EQ(value, sizeof(op) + LATER_BYTES - OP_BYTES + 1);
 
 	/* An array's stride is the caller's size. */
