@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* The calls on a key's step count, and on which rows a table has. */
 #include "node.h"
 #include "wire/record.h"

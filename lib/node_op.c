@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The ops that are on the node and not on a key, and batches that have some. Each kind is a row of
  * `kinds`: how to check it and copy its arguments, and the blocking code that carries it out.

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* A caller's struct that begins with its size, and may be from another release's header. */
 #pragma once
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Proves deadlocks among the workers, and fails the job with who waits where.
  *

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "request/completion.h"
 
 #include <limits.h>

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Requests and completion queues: where results wait for the caller. This knows nothing of what
  * completes. Anything that takes time adds a completion to a request or a queue, and later

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The lock over a node's requests and all of its worker's modules, and the callers that sleep under
  * it. Unless a function says otherwise, its caller holds this lock. Nothing slow is done under it;

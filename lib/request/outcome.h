@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* The first failure among several things. A message is only allocated when there is one. */
 #pragma once
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "request/strand.h"
 
 void kvi_strands_init(struct strands *strands, struct node_lock *lock)

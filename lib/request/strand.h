@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Runs the ops that are a blocking exchange with the scheduler or the servers, as work items.
  *

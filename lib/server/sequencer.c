@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "server/sequencer.h"
 
 void kvi_sequencer_new_epoch(struct sequencer *sequencer, uint32_t epoch)

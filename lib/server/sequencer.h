@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * One order for the writes to a key that are in no round, on all of its stripes.
  *

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* The kinds of op: those of enum kvl_op_kind, and the library's own. */
 #pragma once
 

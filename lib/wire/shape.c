@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "wire/shape.h"
 
 #include <inttypes.h>

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* The sizes of an array, as text: "[2,3]", "[]" for a scalar, or "" where none were given. */
 #pragma once
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The memory that links can reach directly: the buffers of kvl_alloc and kvl_register, and the
  * library's own staging. Only what the caller has allocated or registered is here: a cache keyed by

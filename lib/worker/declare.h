@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* What the scheduler's orders and the ops need of declarations. */
 #pragma once
 

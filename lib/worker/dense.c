@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Ops on a range of a dense value. Lanes use the caller's own buffers, unless it is compressed. */
 #include "worker/layout.h"
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/dispatcher.h"
 
 #include "worker/phase.h"

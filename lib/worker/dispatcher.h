@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The pending ops, each from its turn on its key to its end.
  *

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* The keys that a worker has declared: where their stripes lie, and what their ops share. */
 #pragma once
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * How an op's bytes map to its key's stripes. This is all that a worker knows of the kinds of
  * store: a dense value, a table, and for either the ops that concern the key as a whole.

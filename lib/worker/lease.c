@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/lease.h"
 
 /* A lease goes back after one or two of these with no write, since its holder might be stopped. */

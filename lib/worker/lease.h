@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* An observer writes only under a lease, which a checkpoint recalls; see cluster/observers.c. */
 #pragma once
 

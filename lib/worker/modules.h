@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * A worker is these modules. Only the files that implement worker.h include this header. Each
  * module calls only those that are below it here.

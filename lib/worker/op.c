@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/op.h"
 
 void kvi_op_pool_init(struct op_pool *pool, struct buffers *buffers)

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* An op: what the caller asked for, its piece for each stripe, and the memory that it holds. */
 #pragma once
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/phase.h"
 
 /* Plain tries nearly always succeed. After the patient ones the lanes have waited over a second. */

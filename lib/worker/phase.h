@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The exchanges with the lanes that make up an op. Most ops have one. The others keep the stripes
  * of a key in agreement, since lanes never talk to each other:

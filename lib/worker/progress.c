@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/progress.h"
 
 static void finish_turn(struct progress *progress)

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Who drives the links. A waiting caller does, so that a reply reaches it with no hand-off; other
  * callers then wait for it. With ops pending and no caller waiting, the background thread does.

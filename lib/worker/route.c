@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/route.h"
 
 /* Above this, a lane that can map the buffers does better without the two copies. */

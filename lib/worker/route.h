@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The worker's side of the protocol with the lanes: credits, inline data, one-sided reads and
  * replies. It knows nothing of keys, ops or messages.

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/segment.h"
 
 #include "mem/budget.h"

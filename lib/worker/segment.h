@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Moves the segments of messages between this worker and the servers. Each is a piece, so it gets
  * the same credits, bulk paths and fencing as a push or a pull.

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Tells the scheduler when this worker can do nothing until another does; see cluster/deadlock.c.
  *

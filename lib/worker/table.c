@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Ops on rows of a table. The rows are sorted by stripe, into staging that links can reach. */
 #include "worker/layout.h"
 

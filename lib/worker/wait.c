@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 #include "worker/wait.h"
 
 /* As kvi_progress_await. A message handler must not wait for ops that a pause holds back. */

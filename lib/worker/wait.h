@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* How callers wait for requests and queues. The caller holds the lock, and hands over after. */
 #pragma once
 

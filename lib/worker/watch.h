@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Looks after what is pending while a worker waits: stalls, dead paths and deadlocks. */
 #pragma once
 

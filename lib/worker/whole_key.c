@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Ops on a key as a whole: its updater, its step count, and which rows it has. */
 #include "worker/layout.h"
 

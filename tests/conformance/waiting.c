@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Barriers, checkpoints, declarations, sends and changes of updater as ops, like any other. */
 #include <ftw.h>
 #include <poll.h>

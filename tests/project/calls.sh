@@ -53,8 +53,8 @@ test_a_cycle_through_an_inline_function_is_found() {
 # The parts of a server are joined only by pipeline.c.
 test_the_servers_parts_know_nothing_of_each_other() {
     local lib=$SOURCE_DIR/lib
-    cat "$lib"/engine/*.[ch] >engine
-    lacks engine '#include "(store|server|checkpoint|wire)/'
+    cat "$lib"/engine/*.[ch] >engine.txt
+    lacks engine.txt '#include "(store|server|checkpoint|wire)/'
     cat "$lib"/server/{ordering,turn,round,sequencer}.[ch] "$lib/server/stripe.h" >ordering
     lacks ordering '#include "(link|engine|server/peer)|kvi_link_|peer->|participant'
     cat "$lib"/server/peer.[ch] >peers

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Workers that provably wait for each other get an error, and no others do. */
 #include <pthread.h>
 #include <unistd.h>

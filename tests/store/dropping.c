@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* kvl_drop frees a key whoever declared it. */
 #include "store.h"
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Members and observers make random ops of every kind at once. Each treats all elements of a key
  * alike, so the key must stay uniform, and none may hang or be taken for a deadlock.

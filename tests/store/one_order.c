@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Writes that race take effect in one order on all the stripes of a key. */
 #include "store.h"
 

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* An observer reads whole rounds, and the members never wait for it. */
 #include "store.h"
 

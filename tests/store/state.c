@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* A program's own reads and writes of an updater's state, and of which rows a table has. */
 #include "store.h"
 

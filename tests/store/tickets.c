@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* A write with a ticket gets through, whatever happens between its steps. */
 #include "store.h"
 

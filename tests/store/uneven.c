@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* Rounds after a member has closed: a sum fails unless the key is for uneven work. */
 #include "store.h"
 

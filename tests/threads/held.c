@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * One thread is held inside something slow, for as long as it takes the others to show that they
  * aren't held with it. The linker puts a trap before each such function of the library.

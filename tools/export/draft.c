@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /*
  * A draft has no name while it is written, so even SIGKILL leaves nothing. Where the file system
  * lacks O_TMPFILE, as NFS does, it has a name that a signal handler removes.

@@ -1,4 +1,3 @@
-/* SPDX-License-Identifier: Apache-2.0 */
 /* A file that takes its name once it is whole, and leaves nothing if the process ends first. */
 #pragma once
 
