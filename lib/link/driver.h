@@ -26,6 +26,7 @@ struct link_context {
 struct link_nic {
 	const struct link_ops *ops;
 	unsigned index; /* of its registration in a region */
+	bool caught_up;
 };
 
 /* One kind of link. transports.c lists them. */
@@ -82,8 +83,13 @@ int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int so
 		    const struct link_hello *hello, const struct link_offer *offer,
 		    struct link **link);
 
-/* Its index must be the registry's count. Registers the regions that the poll group has already. */
+/* Gives it an index. Regions are registered with it from now on. */
 void kvi_poll_group_add_nic(struct poll_group *group, struct link_nic *nic);
+/*
+ * Registers the regions that are older than the NIC, once. Call it when a link has all the locked
+ * memory that it needs: a region that gets none can still be streamed.
+ */
+void kvi_poll_group_catch_up(struct poll_group *group, struct link_nic *nic);
 /* The poll group's share of the locked memory, for its links' rings. */
 uint64_t kvi_poll_group_memlock(const struct poll_group *group);
 

@@ -66,12 +66,25 @@ void kvi_poll_group_deregister(struct poll_group *group, struct region *region)
 void kvi_poll_group_add_nic(struct poll_group *group, struct link_nic *nic)
 {
 	struct registry *registry = &group->registry;
-	bool refused = false;
 
 	pthread_rwlock_wrlock(&registry->nics_lock);
-	registry->nics[registry->nic_count++] = nic;
+	nic->index = registry->nic_count++;
+	registry->nics[nic->index] = nic;
+	pthread_rwlock_unlock(&registry->nics_lock);
+}
+
+void kvi_poll_group_catch_up(struct poll_group *group, struct link_nic *nic)
+{
+	struct registry *registry = &group->registry;
+	bool refused = false;
+
+	if (nic->caught_up)
+		return;
+	nic->caught_up = true;
+	pthread_rwlock_wrlock(&registry->nics_lock);
 	list_for_each(struct region, region, &registry->regions, registry_node)
-		refused |= register_with(nic, region) != 0;
+		if (!region->mrs[nic->index].mr)
+			refused |= register_with(nic, region) != 0;
 	pthread_rwlock_unlock(&registry->nics_lock);
 	if (refused)
 		kvi_log(group->logger, LOG_WARN,

@@ -32,7 +32,14 @@ static void deregister_region(struct link_nic *nic, struct region *region)
 
 static const struct link_ops nic_ops = {.register_region = register_region,
 					.deregister_region = deregister_region};
-static struct link_nic nics[] = {{&nic_ops, 0}, {&nic_ops, 1}};
+static struct link_nic nics[2];
+
+static void open_nic(struct link_nic *nic)
+{
+	*nic = (struct link_nic){.ops = &nic_ops};
+	kvi_poll_group_add_nic(&group, nic);
+	kvi_poll_group_catch_up(&group, nic);
+}
 
 static int set_up(void **state)
 {
@@ -58,11 +65,11 @@ TEST(a_region_is_registered_with_earlier_and_later_nics_until_it_is_deregistered
 {
 	assert_int_equal(kvi_poll_group_register(&group, &regions[0], REGION_REMOTE_READ), 0);
 	assert_int_equal(kvi_poll_group_register(&group, &regions[1], REGION_ALL_ACCESS), 0);
-	kvi_poll_group_add_nic(&group, &nics[0]);
+	open_nic(&nics[0]);
 	assert_int_equal(live_mrs, 2);
 	kvi_poll_group_deregister(&group, &regions[1]);
 	assert_int_equal(kvi_poll_group_register(&group, &regions[2], REGION_LOCAL_WRITE), 0);
-	kvi_poll_group_add_nic(&group, &nics[1]);
+	open_nic(&nics[1]);
 	assert_int_equal(live_mrs, 4);
 	for (size_t i = 0; i < ARRAY_SIZE(nics); i++) {
 		assert_int_equal(regions[0].mrs[i].rkey, REGION_REMOTE_READ);
@@ -77,11 +84,22 @@ TEST(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only)
 	for (size_t i = 0; i < ARRAY_SIZE(regions); i++)
 		assert_int_equal(kvi_poll_group_register(&group, &regions[i], REGION_ALL_ACCESS),
 				 0);
-	kvi_poll_group_add_nic(&group, &nics[0]);
+	open_nic(&nics[0]);
 	assert_null(regions[0].mrs[0].mr);
 	assert_int_equal(regions[1].access, REGION_REMOTE_READ);
 	assert_int_equal(regions[1].mrs[0].rkey, REGION_REMOTE_READ);
 	assert_int_equal(regions[2].mrs[0].rkey, REGION_ALL_ACCESS);
+}
+
+TEST(catching_up_skips_a_region_that_is_newer_than_the_nic)
+{
+	nics[0] = (struct link_nic){.ops = &nic_ops};
+	assert_int_equal(kvi_poll_group_register(&group, &regions[0], REGION_REMOTE_READ), 0);
+	kvi_poll_group_add_nic(&group, &nics[0]);
+	assert_int_equal(kvi_poll_group_register(&group, &regions[1], REGION_REMOTE_READ), 0);
+	assert_int_equal(live_mrs, 1);
+	kvi_poll_group_catch_up(&group, &nics[0]);
+	assert_int_equal(live_mrs, 2);
 }
 
 enum misuse { PAST_THE_END, OFFSET_WRAPS, OTHER_KEY, WITHDRAWN, MISUSE_COUNT };
@@ -149,6 +167,7 @@ int main(void)
 		WITH_GROUP(
 			a_region_is_registered_with_earlier_and_later_nics_until_it_is_deregistered),
 		WITH_GROUP(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only),
+		WITH_GROUP(catching_up_skips_a_region_that_is_newer_than_the_nic),
 		WITH_GROUP(a_region_that_a_lane_has_just_used_is_still_checked),
 	};
 

@@ -1,4 +1,7 @@
 /* A lane whose first RDMA link comes after its values were made. */
+#include <sys/resource.h>
+
+#include "mem/arena.h"
 #include "model.h"
 
 static kvl_key *declare_value(struct process *self)
@@ -54,4 +57,36 @@ TEST_ON(ON_RDMA, a_latecomer_reads_by_itself_a_value_that_is_older_than_the_lane
 	job_await(job, "pulled", 1);
 	process_continue(first);
 	job_finish(job);
+}
+
+static void host_under_memlock_limit(struct process *self)
+{
+	const rlim_t *limit = self->argument;
+
+	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){*limit, *limit}));
+	declare(self->node, INT_KEY("value", KiB));
+	job_post(self->job, "declared");
+	meet(self);
+}
+
+/* With transport=rdma, a latecomer that gets no queue pair fails to open. */
+TEST_ON(ON_RDMA, older_values_leave_locked_memory_for_a_latecomers_queue_pair)
+{
+	struct rlimit own;
+
+	CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &own));
+	if (own.rlim_cur < 2 * FIRST_ZONE_BYTES)
+		SKIP("the memlock limit is below 4 MiB");
+	verbs_model_profile()->limits_memlock = true;
+	/* One of these holds the CQ, the rings and the value, and too little beside for the QP. */
+	for (rlim_t limit = FIRST_ZONE_BYTES; limit < FIRST_ZONE_BYTES + 256 * KiB;
+	     limit += 16 * KiB) {
+		struct job *job = job_start(
+			JOB(.workers = 1, .options = "max_workers=2 lanes=1 ring_bytes=65536",
+			    .body = host_under_memlock_limit, .argument = &limit));
+
+		job_await(job, "declared", 1);
+		job_spawn(job, PROCESS(.rank = 1, .body = meet));
+		job_finish(job);
+	}
 }

@@ -45,9 +45,8 @@ static int open_ring(struct rdma_link *link, struct ring *ring, struct region *m
 
 int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 {
-	struct poll_group *group = link->link.group;
 	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
-	int status = kvi_rdma_get_nic(link->rdma, verbs, link_queue_depth(group), &link->nic);
+	int status = kvi_rdma_get_nic(link->rdma, verbs, &link->nic);
 
 	if (status)
 		return status;
@@ -59,9 +58,6 @@ int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
 				   word_bytes ? REGION_LOCAL_WRITE : 0);
 	if (!status)
 		link->words = (uint64_t *)(link->out.base + link->out.size);
-	/* Only now, so that the rings come first for locked memory: the rest can be streamed. */
-	if (link->nic->base.index == group->registry.nic_count)
-		kvi_poll_group_add_nic(group, &link->nic->base);
 	return status;
 }
 
@@ -93,6 +89,7 @@ static int create_qp(struct rdma_link *link)
 
 		if (rdma_create_qp(link->id, nic->pd, &wanted) == 0) {
 			link->max_inline = min_u64(wanted.cap.max_inline_data, INLINE_SEND_BYTES);
+			kvi_poll_group_catch_up(link->link.group, &nic->base);
 			return kvi_rdma_queue_start(link);
 		}
 		if (!link->max_inline)

@@ -133,9 +133,8 @@ void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t top
 			  hwloc_cpuset_t cpus);
 void kvi_rdma_get_info(struct link *base, struct link_info *info);
 
-/* A new one is not yet in the poll group's registry. */
-int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
-		     struct rdma_nic **found);
+/* Opens it if need be. */
+int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_nic **found);
 void kvi_rdma_close_nics(struct rdma *rdma);
 int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access);
 void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region);

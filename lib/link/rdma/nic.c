@@ -123,9 +123,10 @@ static int completion_vector(const struct ibv_context *verbs)
 	return verbs->num_comp_vectors > 0 ? gettid() % verbs->num_comp_vectors : 0;
 }
 
-static int open_nic(struct rdma_nic *nic, unsigned queue_depth)
+static int open_nic(struct rdma_nic *nic)
 {
 	struct poll_group *group = nic->rdma->group;
+	unsigned queue_depth = link_queue_depth(group);
 	/* In a flush even unsignalled WRs complete. One more link may be replacing another. */
 	uint64_t entries = 2 * (uint64_t)queue_depth * (group->link_count + 1);
 	int status;
@@ -155,8 +156,7 @@ static int open_nic(struct rdma_nic *nic, unsigned queue_depth)
 	return status ? status : kvi_rdma_watch_device(nic);
 }
 
-int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queue_depth,
-		     struct rdma_nic **found)
+int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_nic **found)
 {
 	for (unsigned i = 0; i < rdma->nic_count; i++) {
 		struct rdma_nic *known = rdma->nics[i];
@@ -176,7 +176,7 @@ int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queu
 	if (!nic)
 		return kvi_fail_memory("an RDMA device");
 	*nic = (struct rdma_nic){
-		.base = {&kvi_rdma_ops, rdma->group->registry.nic_count},
+		.base.ops = &kvi_rdma_ops,
 		.rdma = rdma,
 		.verbs = verbs,
 		.poller = {.poll = poll_cq, .arm = arm_cq},
@@ -185,13 +185,14 @@ int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, unsigned queu
 	list_init(&nic->poller.node);
 	list_init(&nic->process_node);
 
-	int status = open_nic(nic, queue_depth);
+	int status = open_nic(nic);
 
 	if (status) {
 		close_nic(nic);
 		return status;
 	}
 	list_append(&rdma->group->reactor.pollers, &nic->poller.node);
+	kvi_poll_group_add_nic(rdma->group, &nic->base);
 	*found = rdma->nics[rdma->nic_count++] = nic;
 	return 0;
 }
