@@ -300,8 +300,7 @@ static int parse(json_t *runs, const char *text)
 int runs_load(json_t *runs, const char *path)
 {
 	char *text = malloc(MAX_FILE);
-	struct stat file;
-	int status = text ? kvi_file_read_text("saved report", path, text, MAX_FILE, &file)
+	int status = text ? kvi_file_read_text("saved report", path, text, MAX_FILE, NULL)
 			  : kvi_fail_memory("a saved report");
 
 	if (!status && (status = parse(runs, text)))

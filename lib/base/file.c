@@ -67,7 +67,7 @@ int kvi_file_read_text(const char *what, const char *path, char *text, size_t si
 	/* Opening a FIFO that has no writer would otherwise wait for ever. */
 	int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 
-	if (fd >= 0 && fstat(fd, file) < 0) {
+	if (fd >= 0 && file && fstat(fd, file) < 0) {
 		int status = kvi_fail_errno("can't read %s %s", what, path);
 
 		close(fd);

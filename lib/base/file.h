@@ -6,8 +6,8 @@
 #include "base/util.h"
 
 /*
- * Reads all of a file as a string, less a byte-order mark, and its metadata. Anything but UTF-8 is
- * refused: no encoding is guessed. `what` names the file in a message.
+ * Reads all of a file as a string, less a byte-order mark. Anything but UTF-8 is refused: no
+ * encoding is guessed. `what` names the file in a message. `file` gets its metadata, or is NULL.
  */
 int kvi_file_read_text(const char *what, const char *path, char *text, size_t size,
 		       struct stat *file);

@@ -26,7 +26,7 @@ struct option_row {
 
 /* NULL past the last. */
 const struct option_row *kvi_option_row(size_t index);
-/* Ignores header case, and takes a hyphen for an underscore. NULL if there is none. */
+/* Ignores letter case, and takes a hyphen for an underscore. NULL if there is none. */
 const struct option_row *kvi_option_find(const char *name, size_t length);
 /* A bad value, fit to be shown. */
 struct phrase kvi_value_text(const char *value);

@@ -24,7 +24,7 @@ static bool is_word(const char *text, const char *word)
 	return strcasecmp(kvi_value_text(text).text, word) == 0;
 }
 
-/* In any header case. NULL if it is absent or null. */
+/* In any letter case. NULL if it is absent or null. */
 static int find_field(json_t *object, const char *name, json_t **found)
 {
 	const char *key;

@@ -31,8 +31,7 @@ struct shard {
 	const struct updater *updater;
 	uint64_t step;
 	bool written;    /* by any set, push or restore */
-	uint64_t first;  /* a tensor's first element; of a table, any number that no other shard has
-			  */
+	uint64_t first;  /* a tensor's first element; in a table, any number unique to the shard */
 	uint64_t units;  /* may be 0 in a table */
 	unsigned planes; /* bit i: it has plane i */
 	const void *data[PLANE_COUNT];

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/text.h"
 
 /* Small enough to stay in cache between the hash and the system call. */
 #define BLOCK_BYTES (256 * KiB)

@@ -9,8 +9,7 @@ int kvi_lock_try(int fd, bool exclusive)
 {
 	struct flock whole = {.l_type = exclusive ? F_WRLCK : F_RDLCK, .l_whence = SEEK_SET};
 
-	/* A lock of the open file, not of the process, so that two nodes in one process conflict.
-	 */
+	/* The open file's lock, not the process's, so that two nodes in one process conflict. */
 	if (!fcntl(fd, F_OFD_SETLK, &whole))
 		return 0;
 	return errno == EAGAIN || errno == EACCES ? -EBUSY : -ENOLCK;

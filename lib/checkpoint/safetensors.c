@@ -210,8 +210,7 @@ static int parse_header(struct cursor cursor, struct header_walk *walk, uint64_t
 		status = read_array(&cursor, walk);
 	if (!status)
 		status = kvi_cursor_finish(&cursor);
-	/* As none came twice, this shows that all came, but for empty ones, which are never read.
-	 */
+	/* None came twice, so this shows that all came but empty ones, which are never read. */
 	if (!status && walk->data_bytes != data_bytes)
 		status = kvi_malformed("it lacks an array that the manifest lists");
 	return status;

@@ -1,6 +1,5 @@
 #include "cluster/control_client.h"
 
-#include <stdio.h>
 #include <unistd.h>
 
 #include "base/stall.h"

@@ -33,8 +33,7 @@ struct control_handler {
 	void (*queried)(void *owner, uint32_t query);
 	/* The job is over for this node; the status is 0 if all went well. */
 	void (*ended)(void *owner, const struct failure *failure);
-	/* Unlike the others, on the thread that has waited in a barrier for another STUCK_PATIENCE.
-	 */
+	/* Unlike the others, on a thread in a barrier, after each STUCK_PATIENCE. */
 	void (*waiting)(void *owner);
 };
 

@@ -11,8 +11,6 @@
  * An echo from each stuck worker then shows that none had taken its word back meanwhile. One
  * from a paused worker shows that no handler of its is about to end the wait.
  */
-#include <stdio.h>
-
 #include "cluster/job.h"
 
 /* Most checkpoints have begun by then. */

@@ -1,6 +1,5 @@
 /* A key has at most one stripe on a lane, so its id is all that a request needs to name one. */
 #include <sodium.h>
-#include <stdio.h>
 
 #include "base/array.h"
 #include "cluster/job.h"
@@ -385,8 +384,7 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 		else
 			grant(job, waiter, entry);
 	}
-	if (entry->refusal) { /* no checkpoint has begun, as it waits for keys that are being made
-			       */
+	if (entry->refusal) { /* no checkpoint has begun: it waits for keys being made */
 		take_name(&job->directory, entry);
 		remove_entry(job, entry);
 	}

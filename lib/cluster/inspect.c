@@ -167,7 +167,7 @@ static void listener_ready(struct fd_poller *poller, uint32_t events)
 	int fd = kvi_socket_accept(job->inspection.listener, &from);
 
 	(void)events;
-	if (fd >= 0 && inspection_peer(fd)) {
+	if (fd >= 0 && kvi_socket_trusted_peer(fd)) {
 		kvi_inspection_admit(job, fd);
 	} else if (fd >= 0) {
 		kvi_socket_close(fd);

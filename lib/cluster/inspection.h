@@ -19,15 +19,3 @@ static inline struct address inspection_address(const char *name)
 	address.size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
 	return address;
 }
-
-/* Anyone can use an abstract name, so both ends ask the kernel who the other is. 0 for another
- * user. */
-static inline pid_t inspection_peer(int socket)
-{
-	struct ucred peer;
-	socklen_t size = sizeof(peer);
-
-	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0 || peer.uid != geteuid())
-		return 0;
-	return peer.pid ? peer.pid : -1; /* it is in another pid namespace */
-}

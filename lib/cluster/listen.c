@@ -1,8 +1,6 @@
 /* Where the scheduler listens. */
 #include <arpa/inet.h>
 #include <poll.h>
-#include <strings.h>
-#include <unistd.h>
 
 #include "base/stopwatch.h"
 #include "cluster/job.h"

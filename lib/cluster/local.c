@@ -23,14 +23,6 @@ static struct address address_of(const struct options *options)
 	return address;
 }
 
-static bool is_own_user(int fd)
-{
-	struct ucred peer;
-	socklen_t size = sizeof(peer);
-
-	return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
-}
-
 int kvi_local_listen(const struct options *options)
 {
 	struct address address = address_of(options);
@@ -53,7 +45,7 @@ int kvi_local_answer(int listener, const struct options *options)
 	if (fd < 0)
 		return fd == -EAGAIN ? 0 : fd;
 	kvi_text_copy(answer.token, sizeof(answer.token), options->token);
-	if (is_own_user(fd))
+	if (kvi_socket_trusted_peer(fd))
 		send(fd, &answer, sizeof(answer), MSG_NOSIGNAL); /* or it will ask again */
 	kvi_socket_close(fd);
 	sodium_memzero(&answer, sizeof(answer));
@@ -73,7 +65,7 @@ int kvi_local_ask(struct options *options, uint64_t deadline)
 				"waiting on this host; if it is on another, or in another "
 				"container, set KVLANE_RENDEZVOUS or KVLANE_SCHEDULER",
 				options->origin, options->workers, options->local_job);
-	if (!status && !is_own_user(fd))
+	if (!status && !kvi_socket_trusted_peer(fd))
 		status = kvi_fail(-EACCES,
 				  "another user holds the socket of this job (%s): set "
 				  "KVLANE_RENDEZVOUS to a file of yours",

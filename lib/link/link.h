@@ -4,8 +4,8 @@
  *   records    ordered, under credits. Nothing leaves before the poll group is flushed.
  *   transfers  reads and writes of a peer's buffer. A device moves them where both sides are
  *              registered, and they are streamed otherwise. They have no order among themselves,
- * and records pass them; a record sent after a write has finished arrives after its data. mapping
- * on shm, a peer's buffer as plain memory.
+ *              and records pass them. A record sent after a finished write arrives after its data.
+ *   mapping    on shm, a peer's buffer as plain memory.
  *
  * A link that fails stays failed, and its unfinished transfers never finish.
  */

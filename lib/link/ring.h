@@ -20,8 +20,7 @@ static inline uint32_t ring_offset(const struct ring *ring, uint64_t position)
 	return position & (ring->size - 1);
 }
 
-/* Whether a frame has room with no wrap. The ring may be overwritten before the position `freed`.
- */
+/* Whether a frame has room with no wrap. What lies before `freed` may be overwritten. */
 static inline bool ring_fits(const struct ring *ring, uint64_t freed, size_t bytes)
 {
 	return max_u64(ring_offset(ring, ring->position), ring->position - freed) +

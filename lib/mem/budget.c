@@ -85,20 +85,13 @@ uint64_t kvi_cgroup_memory_limit(const char *root)
 	return least;
 }
 
-static uint64_t soft_limit(int resource)
-{
-	struct rlimit limit;
-
-	return getrlimit(resource, &limit) < 0 ? UINT64_MAX : limit.rlim_cur;
-}
-
 struct memory_limit kvi_memory_limit(void)
 {
 	const struct memory_limit limits[] = {
 		{kvi_host_memory(), "its host's memory"},
 		{kvi_cgroup_memory_limit(""), "its cgroup's limit"},
-		{soft_limit(RLIMIT_AS), "ulimit -v"},
-		{soft_limit(RLIMIT_DATA), "ulimit -d"},
+		{kvi_soft_limit(RLIMIT_AS), "ulimit -v"},
+		{kvi_soft_limit(RLIMIT_DATA), "ulimit -d"},
 	};
 	struct memory_limit least = limits[0];
 
@@ -112,9 +105,8 @@ struct memory_limit kvi_memory_limit(void)
 static uint64_t private_bytes(void)
 {
 	char text[256], *at;
-	struct stat file;
 
-	if (kvi_file_read_text("the file", "/proc/self/statm", text, sizeof(text), &file))
+	if (kvi_file_read_text("the file", "/proc/self/statm", text, sizeof(text), NULL))
 		return 0;
 
 	uint64_t resident = strtoull(text + strcspn(text, " "), &at, 10);

@@ -29,13 +29,18 @@ uint64_t kvi_host_memory(void)
 	return (uint64_t)sysconf(_SC_PHYS_PAGES) * kvi_page_size();
 }
 
-uint64_t kvi_shareable_limit(void)
+uint64_t kvi_soft_limit(int resource)
 {
 	struct rlimit limit;
 
-	return getrlimit(RLIMIT_FSIZE, &limit) < 0
-		       ? UINT64_MAX
-		       : limit.rlim_cur - limit.rlim_cur % kvi_page_size();
+	return getrlimit(resource, &limit) < 0 ? UINT64_MAX : limit.rlim_cur;
+}
+
+uint64_t kvi_shareable_limit(void)
+{
+	uint64_t limit = kvi_soft_limit(RLIMIT_FSIZE);
+
+	return limit - limit % kvi_page_size();
 }
 
 /* A free address at which a file's huge pages can be mapped whole. Only a hint: it may be taken. */
@@ -72,11 +77,10 @@ static int map(struct region *region, size_t size, int fd, const char *what)
  */
 static int reserve_pages(int fd, size_t size)
 {
-	struct stat file;
 	char mode[8];
 
 	if (kvi_file_read_text("the setting", "/proc/sys/vm/overcommit_memory", mode, sizeof(mode),
-			       &file) ||
+			       NULL) ||
 	    mode[0] != '2')
 		return 0;
 	while (fallocate(fd, 0, 0, (off_t)size) < 0)
@@ -195,13 +199,10 @@ uint64_t kvi_memlock_limit(void)
 {
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
 	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
-	struct rlimit limit;
 
 	if (syscall(SYS_capget, &header, sets) == 0 &&
 	    sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK) &&
 	    in_first_user_namespace())
 		return UINT64_MAX;
-	if (getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
-		return UINT64_MAX;
-	return limit.rlim_cur;
+	return kvi_soft_limit(RLIMIT_MEMLOCK);
 }

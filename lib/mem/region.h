@@ -49,6 +49,8 @@ void kvi_region_discard(struct region *region);
 int kvi_region_unshare(struct region *region);
 void kvi_region_isolate(char *start, size_t bytes);
 
+/* Of getrlimit; UINT64_MAX if there is none. */
+uint64_t kvi_soft_limit(int resource);
 /* How much this process may lock, as registering does; UINT64_MAX if there is no limit. */
 uint64_t kvi_memlock_limit(void);
 /* The largest shareable region: it is a file, so ulimit -f applies. */

@@ -22,8 +22,7 @@ struct acceptor_config {
 	/* The process is out of descriptors or memory, as this thread's error says. Close it. */
 	void (*failed)(void *owner, int status);
 	void *owner;
-	/* Optional, for an owner that can't wait for stderr: refusals go here, not to the logger.
-	 */
+	/* Optional: takes the refusals from the logger, for an owner that mustn't block. */
 	void (*log)(void *owner, enum log_level level, const char *text);
 };
 

@@ -52,6 +52,16 @@ int kvi_socket_address(int fd, struct address *address)
 	return 0;
 }
 
+pid_t kvi_socket_trusted_peer(int fd)
+{
+	struct ucred peer;
+	socklen_t size = sizeof(peer);
+
+	if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0 || peer.uid != geteuid())
+		return 0;
+	return peer.pid ? peer.pid : -1; /* it is in another pid namespace */
+}
+
 /* Not TCP_USER_TIMEOUT: that also ends a connection whose peer is well, but isn't reading. */
 void kvi_socket_keep_alive(int fd, uint64_t timeout)
 {

@@ -46,8 +46,7 @@ int kvi_address_of_interface(const char *name, struct address *address);
 /* Of several, `like` itself, or else one of its family. */
 int kvi_address_of_interface_like(const char *name, const struct address *like,
 				  struct address *address);
-/* False unless `advertise` is an address of this host (of `interface`, if set), and not loopback.
- */
+/* False unless `advertise` is a non-loopback address of this host (of `interface`, if set). */
 bool kvi_address_advertised(const struct options *options, struct address *address);
 /* By default, the address that routes to the scheduler is taken to reach the workers too. */
 int kvi_address_for_lanes(const struct options *options, const struct address *to_scheduler,
@@ -73,6 +72,8 @@ int kvi_socket_connect_from(const struct address *source, const struct address *
 			    uint64_t deadline);
 
 int kvi_socket_address(int fd, struct address *address);
+/* The pid at the other end, or 0 if it is another user's: anyone can use an abstract name. */
+pid_t kvi_socket_trusted_peer(int fd);
 /* Has an idle TCP connection fail once its peer's kernel is unheard for `timeout`; 0 is never. */
 void kvi_socket_keep_alive(int fd, uint64_t timeout);
 /* For what keepalive can't see: data has been sent again and again, and nothing acknowledged. */

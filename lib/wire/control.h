@@ -42,8 +42,7 @@ enum control_type {
 				relayed */
 	CONTROL_RANK,        /* to the servers of an elastic job, and back from each lane */
 
-	/* Inspection. Reports go from workers and lanes to the scheduler, and on to the inspector.
-	 */
+	/* Inspection. The scheduler passes workers' and lanes' reports to the inspector. */
 	CONTROL_JOB,   /* to the inspector, */
 	CONTROL_NODE,  /* with a server's lanes after it */
 	CONTROL_QUERY, /* to all */

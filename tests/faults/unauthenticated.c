@@ -182,7 +182,7 @@ static int inspect(const struct job *job)
 	int fd = connect_to(job, STATUS_UNIX);
 	uint32_t type;
 
-	CHECK(inspection_peer(fd));
+	CHECK(kvi_socket_trusted_peer(fd));
 	CHECK_OK(kvi_socket_receive(fd, &type, sizeof(type), soon()));
 	CHECK_EQ(type, CONTROL_JOB);
 	return fd;
@@ -194,7 +194,7 @@ static void inspect_as_another_user(struct process *self)
 
 	int fd = connect_to(self->job, STATUS_UNIX);
 
-	CHECK(!inspection_peer(
+	CHECK(!kvi_socket_trusted_peer(
 		fd)); /* nor would this user's `kvlane status` believe the scheduler */
 	CHECK_EQ(await_hang_up(fd), 0);
 }

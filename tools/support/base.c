@@ -38,13 +38,12 @@ struct phrase read_kernel_file(const char *format, ...)
 {
 	char path[PATH_MAX];
 	struct phrase value;
-	struct stat file;
 	va_list args;
 
 	va_start(args, format);
 	vsnprintf(path, sizeof(path), format, args);
 	va_end(args);
-	if (kvi_file_read_text("file", path, value.text, sizeof(value.text), &file))
+	if (kvi_file_read_text("file", path, value.text, sizeof(value.text), NULL))
 		return (struct phrase){""};
 	kvi_text_trim(value.text, sizeof(value.text), value.text);
 	return value;

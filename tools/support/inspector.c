@@ -18,7 +18,7 @@ static int connect_local(const char *name, uint64_t deadline, pid_t *pid)
 	const struct address address = inspection_address(name);
 	int fd = kvi_socket_connect(&address, deadline);
 
-	*pid = fd < 0 ? 0 : inspection_peer(fd);
+	*pid = fd < 0 ? 0 : kvi_socket_trusted_peer(fd);
 	if (fd < 0 || *pid)
 		return fd;
 	close(fd);

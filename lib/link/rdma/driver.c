@@ -200,8 +200,7 @@ const struct link_ops kvi_rdma_ops = {
 	.flush = kvi_rdma_flush,
 	.socket_ready = rdma_socket_ready,
 	.destroy = rdma_destroy,
-	/* A network that drops RDMA costs a time-out for each lane, which start_timeout can't bear.
-	 */
+	/* Where RDMA is dropped, a time-out for every lane would outlast start_timeout. */
 	.max_timeouts = 2,
 	/* More than the largest MTU, so that a path which drops full packets drops the probe. */
 	.probe_bytes = 8 * KiB - sizeof(struct frame),

@@ -47,10 +47,9 @@ _Static_assert(ARRAY_SIZE(port_counters) <= MAX_LINK_INFO_COUNTERS, "they all fi
 static bool read_figure(const char *folder, const char *name, struct phrase *figure)
 {
 	char path[PATH_MAX];
-	struct stat file;
 
 	snprintf(path, sizeof(path), "%s/%s", folder, name);
-	return !kvi_file_read_text("file", path, figure->text, sizeof(figure->text), &file) &&
+	return !kvi_file_read_text("file", path, figure->text, sizeof(figure->text), NULL) &&
 	       figure->text[0] >= '0' && figure->text[0] <= '9';
 }
 
