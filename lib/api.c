@@ -258,7 +258,7 @@ static int wait_asleep(kvl_node *node, kvl_request handle, int timeout_ms)
 		status = request_end_wait(request);
 	}
 	lock_release(&node->lock);
-	return status;
+	return node_returns(node, status);
 }
 
 int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)

@@ -72,7 +72,7 @@ static void carry_out_end(void *owner, const struct failure *failure)
 	kvi_server_stop(node->server);
 	if (node->worker && failure->status) {
 		/* The program may be computing, and not hear of it for a long time. */
-		if (!node->failure_known)
+		if (!node->has_aborted)
 			kvi_log(&node->logger, LOG_ERROR, "%s", failure->message);
 		kvi_worker_fail(node->worker, failure);
 	}
@@ -295,7 +295,7 @@ static void seal(kvl_node *node)
 	node_seal_updaters(node);
 }
 
-static int await_end(kvl_node *node)
+int kvi_node_await_end(kvl_node *node)
 {
 	seal(node);
 	return kvi_control_await_end(&node->control);
@@ -307,18 +307,21 @@ int kvl_serve(kvl_node *node)
 
 	if (!status)
 		status = check_serves(node, __func__);
-	if (status)
-		return status;
-	status = await_end(node);
-	node->failure_known = true;
-	return status;
+	return status ? status : node_returns(node, kvi_node_await_end(node));
+}
+
+static int await_unknown_failure(kvl_node *node)
+{
+	int status = kvi_node_await_end(node);
+
+	return node->has_aborted || node->control.failure_returned ? 0 : status;
 }
 
 static void abort_job(kvl_node *node, const char *what)
 {
-	node->failure_known = true;
+	node->has_aborted = true;
 	kvi_control_abort(&node->control, -ECANCELED, what);
-	await_end(node);
+	kvi_node_await_end(node);
 }
 
 int kvl_abort(kvl_node *node, const char *reason)
@@ -346,11 +349,8 @@ static int leave(kvl_node *node)
 	if (!pending)
 		pending = kvi_worker_retire(node->worker);
 
-	if (kvi_control_failure(&node->control)) {
-		int status = await_end(node);
-
-		return node->failure_known || node->control.failure_returned ? 0 : status;
-	}
+	if (kvi_control_failure(&node->control))
+		return await_unknown_failure(node);
 	if (pending) {
 		bool spared =
 			node->control.assign.elastic && node->options.observer && !node->server;
@@ -373,10 +373,7 @@ int kvl_close(kvl_node *node)
 
 	if (!node || status)
 		return status;
-	if (node->worker)
-		status = leave(node);
-	else if (!node->failure_known)
-		status = await_end(node);
+	status = node->worker ? leave(node) : await_unknown_failure(node);
 	destroy(node, status);
 	return status;
 }

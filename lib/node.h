@@ -22,7 +22,7 @@ struct kvl_node {
 	struct messenger *messenger;
 	struct server *server;
 	struct worker *worker;
-	atomic_bool failure_known; /* to the program, so that kvl_close need not report it */
+	atomic_bool has_aborted; /* so the program knows of the failure */
 };
 
 /* `call` names the public function in a message. */
@@ -83,6 +83,9 @@ static inline void node_seal_updaters(kvl_node *node)
 	if (node->server)
 		kvi_service_seal(&node->server->service);
 }
+
+/* node.c. Returns the job's failure, which doesn't yet count as given to the program. */
+int kvi_node_await_end(kvl_node *node);
 
 /* node_op.c. Runs an op on the node, of our size, and waits for it. */
 int kvi_node_call(kvl_node *node, struct kvl_op args);

@@ -214,7 +214,7 @@ static int prepare_serve(struct node_op *op, const char *call)
 
 static int run_serve(struct work *work)
 {
-	return kvl_serve(op_of(work)->node);
+	return kvi_node_await_end(op_of(work)->node);
 }
 
 enum { FOR_WORKERS = 1, HAS_FOLDER = 2, NEEDS_MESSENGER = 4, ON_DISK = 7 };

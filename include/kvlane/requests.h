@@ -40,7 +40,11 @@ KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
  * drops that were issued before it, and ops on keys that are issued after it start when it is over.
  *
  * Declarations, undeclarations and drops run one at a time, in the order issued. They wait for no
- * other op, so wait for a save before you drop a key that it should hold.
+ * other op, so wait for a save before you drop a key that it should hold, and for a key's ops
+ * before you undeclare it. A declaration's handle can be used once its op is complete.
+ *
+ * A latecomer's first barrier holds back ops on keys and declarations until it is over; see node.h.
+ * An op that fails doesn't stop those after it.
  *
  * Sends have only the order of messages.
  */
@@ -65,7 +69,7 @@ enum kvl_op_kind {
 	KVL_OP_UNDECLARE, /* key */
 	KVL_OP_DROP,      /* name */
 	KVL_OP_SEND,      /* src: a struct kvl_envelope, with no on_done */
-	KVL_OP_SERVE,
+	KVL_OP_SERVE,     /* complete when the job ends, as kvl_serve */
 };
 
 /* The general form: ranges, priorities, and many keys coalesced into few writes. */
@@ -102,7 +106,7 @@ struct kvl_op {
 KVL_API int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count,
 		       kvl_request *request);
 
-/* A queue gives one event for each op, which suits event loops and futures. */
+/* A worker's queue gives one event for each op, which suits event loops and futures. */
 struct kvl_event {
 	uint64_t user;
 	int32_t status;        /* 0 or a negative errno */

@@ -141,6 +141,18 @@ int kvi_call_await(struct messenger *messenger, struct call *call)
 	return take_result(messenger, call);
 }
 
+/* The library's own requests don't count: one may outlast the op that it was for. */
+static bool has_outgoing(const struct messenger *messenger)
+{
+	for (uint32_t i = 0; i < messenger->outgoings.capacity; i++) {
+		const struct outgoing *message = slab_at(&messenger->outgoings, i);
+
+		if (message && !(message->call && message->call->is_system))
+			return true;
+	}
+	return false;
+}
+
 unsigned kvi_messenger_drain(struct messenger *messenger)
 {
 	uint64_t next_look =
@@ -151,9 +163,9 @@ unsigned kvi_messenger_drain(struct messenger *messenger)
 	for (uint32_t i = 0; i < messenger->calls.capacity; i++) {
 		const struct call *call = slab_at(&messenger->calls, i);
 
-		pending += call && call->unfinished && !call->borrowed.release;
+		pending += call && call->unfinished && !call->borrowed.release && !call->is_system;
 	}
-	while (!pending && messenger->outgoings.used)
+	while (!pending && has_outgoing(messenger))
 		await_change(messenger, NULL, &next_look);
 	pthread_mutex_unlock(&messenger->lock);
 	return pending;

@@ -247,6 +247,7 @@ static int start_call(struct messenger *messenger, const struct kvl_envelope *en
 
 	if (!call)
 		return kvi_fail_memory("a message");
+	call->is_system = system;
 	for (enum kvl_role role = KVL_ROLE_WORKER; role <= KVL_ROLE_SCHEDULER; role++) {
 		unsigned end = every ? kvi_messenger_role_size(messenger, role)
 				     : (unsigned)envelope->rank + 1;

@@ -53,6 +53,7 @@ struct call {
 	size_t unfinished;            /* destinations */
 	struct failure *failure;
 	int status;
+	bool is_system;
 };
 
 struct outgoing {

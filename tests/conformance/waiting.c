@@ -361,6 +361,31 @@ TEST(a_custom_updaters_first_use_holds_its_key_and_not_its_caller)
 	job_finish(job);
 }
 
+static void drop_during_the_lookup(struct process *self)
+{
+	kvl_key *key = declare(self->node, INT_KEY("key", 4));
+	kvl_request change =
+		start(self, SET_UPDATER(key, .kind = KVL_UPDATE_CUSTOM, .name = "subtract"));
+
+	check_pending(self, change);
+	CHECK_OK(kvl_drop(self->node, "key"));
+	CHECK_FAILS(kvl_wait(self->node, change, -1), -ENOENT, "dropped");
+	CHECK_OK(kvl_close(self->node));
+	self->node = NULL;
+	job_post(self->job, "timed out");
+}
+
+TEST(a_custom_updaters_first_use_is_not_pending_once_its_key_is_dropped)
+{
+	struct job *job =
+		job_create(JOB(.workers = 1, .servers = 1, .body = drop_during_the_lookup));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = register_late));
+	job_spawn(job, PROCESS(.rank = 0));
+	job_finish(job);
+}
+
 static void meet_every_role(struct process *self)
 {
 	const struct kvl_op barrier = BARRIER(.flags = KVL_WORKERS | KVL_SERVERS | KVL_SCHEDULER);
@@ -393,6 +418,43 @@ TEST(servers_and_the_scheduler_time_out_barriers_and_serving)
 
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .body = meet_every_role));
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = meet_every_role));
+	job_spawn(job, PROCESS(.rank = 0));
+	job_finish(job);
+}
+
+static void serve_without_waiting(struct process *self)
+{
+	kvl_request request;
+	kvl_node *node;
+
+	CHECK_OK(job_open_node(self->job, &self->plan, &node));
+	CHECK_OK(kvl_submit(node, &KVL_OP(.kind = KVL_OP_SERVE), 1, &request));
+	job_post(self->job, "serving");
+	if (self->rank) {
+		CHECK_FAILS(kvl_wait(node, request, -1), -ECONNRESET, "out of data");
+		CHECK_OK(kvl_close(node));
+		return;
+	}
+	job_await(self->job, "aborted", 1);
+	usleep(LONG_WAIT_US); /* only so that the op is likely to have ended */
+	CHECK_FAILS(kvl_close(node), -ECONNRESET, "out of data");
+}
+
+static void abort_the_servers(struct process *self)
+{
+	job_await(self->job, "serving", 2);
+	CHECK_OK(kvl_abort(self->node, "out of data"));
+	job_post(self->job, "aborted");
+}
+
+TEST(a_servers_close_gives_the_failure_unless_the_result_of_serving_was_taken)
+{
+	struct job *job = job_create(JOB(.workers = 1, .servers = 2, .body = abort_the_servers));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .end_status = -ECONNRESET));
+	for (int rank = 0; rank < 2; rank++)
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .rank = rank,
+				       .main = serve_without_waiting));
 	job_spawn(job, PROCESS(.rank = 0));
 	job_finish(job);
 }
