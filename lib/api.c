@@ -67,11 +67,7 @@ int kvl_unregister(kvl_node *node, void *buffer)
 
 int kvl_declare(kvl_node *node, const struct kvl_key_spec *spec, kvl_key **key)
 {
-	int status = node_check(node, __func__);
-
-	return status ? status
-		      : kvi_node_call(node,
-				      KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = key));
+	return kvi_node_call(node, KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = key));
 }
 
 int kvl_undeclare(kvl_key *key)
@@ -85,9 +81,7 @@ int kvl_undeclare(kvl_key *key)
 
 int kvl_drop(kvl_node *node, const char *name)
 {
-	int status = node_check(node, __func__);
-
-	return status ? status : kvi_node_call(node, KVL_OP(.kind = KVL_OP_DROP, .name = name));
+	return kvi_node_call(node, KVL_OP(.kind = KVL_OP_DROP, .name = name));
 }
 
 int kvl_set_sole_caller(kvl_node *node, int on)

@@ -1,18 +1,11 @@
 /* The calls that involve other nodes rather than a key: barriers, messages and checkpoints. */
 #include "node.h"
 
-static int call(kvl_node *node, struct kvl_op op, const char *name)
-{
-	int status = node_check(node, name);
-
-	return status ? status : kvi_node_call(node, op);
-}
-
 int kvl_barrier_among(kvl_node *node, uint32_t roles)
 {
 	if (node && !roles) /* which in an op is the default */
 		return kvi_check_roles(roles, __func__);
-	return call(node, KVL_OP(.kind = KVL_OP_BARRIER, .flags = roles), __func__);
+	return kvi_node_call(node, KVL_OP(.kind = KVL_OP_BARRIER, .flags = roles));
 }
 
 int kvl_barrier(kvl_node *node)
@@ -116,20 +109,18 @@ int kvl_register_updater(kvl_node *node, const char *name, unsigned states,
 
 int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
 {
-	return call(node, KVL_OP(.kind = KVL_OP_SAVE, .name = folder, .src = blob, .bytes = bytes),
-		    __func__);
+	return kvi_node_call(
+		node, KVL_OP(.kind = KVL_OP_SAVE, .name = folder, .src = blob, .bytes = bytes));
 }
 
 int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 {
-	return call(node,
-		    KVL_OP(.kind = KVL_OP_RESTORE, .name = folder, .dst = blob, .length = bytes),
-		    __func__);
+	return kvi_node_call(
+		node, KVL_OP(.kind = KVL_OP_RESTORE, .name = folder, .dst = blob, .length = bytes));
 }
 
 int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 {
-	return call(node,
-		    KVL_OP(.kind = KVL_OP_READ_BLOB, .name = folder, .dst = blob, .length = bytes),
-		    __func__);
+	return kvi_node_call(node, KVL_OP(.kind = KVL_OP_READ_BLOB, .name = folder, .dst = blob,
+					  .length = bytes));
 }

@@ -87,7 +87,7 @@ static inline void node_seal_updaters(kvl_node *node)
 /* node.c. Returns the job's failure, which doesn't yet count as given to the program. */
 int kvi_node_await_end(kvl_node *node);
 
-/* node_op.c. Runs an op on the node, of our size, and waits for it. */
+/* node_op.c. Checks the node and an op on it, of our size, runs that, and waits for it. */
 int kvi_node_call(kvl_node *node, struct kvl_op args);
 /* One or more ops of any kinds and size. With neither a queue nor a request it waits. */
 int kvi_node_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kvl_queue *queue,

@@ -348,8 +348,11 @@ int kvi_node_call(kvl_node *node, struct kvl_op args)
 	struct batch batch = {.ops = &args, .count = 1};
 	struct checkpoint_folder folder;
 	struct node_op op;
-	int status = prepare(&op, node, &args, &folder);
+	int status = node_check(node, kind_of(&args)->call);
 
+	if (status)
+		return status;
+	status = prepare(&op, node, &args, &folder);
 	if (status)
 		return node_returns(node, status);
 	kvi_lock(&node->lock);
