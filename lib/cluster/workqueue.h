@@ -1,10 +1,15 @@
 /* A thread that runs work in the order it was posted, for a thread that must never wait. */
 #pragma once
 
-#include "base/list.h"
 #include "base/thread.h"
 
 typedef void work_function(void *owner, const char *data, size_t bytes);
+
+/* Items one after another, each its length and then its data. */
+struct work_batch {
+	char *data;
+	size_t bytes, capacity;
+};
 
 struct workqueue {
 	work_function *run;
@@ -13,7 +18,7 @@ struct workqueue {
 
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
-	struct list items;
+	struct work_batch queued, running;
 	size_t backlog; /* queued or running */
 	bool finishing;
 };
@@ -21,7 +26,7 @@ struct workqueue {
 /* Close it whatever happens next. */
 void kvi_workqueue_init(struct workqueue *queue, work_function *run, void *owner);
 int kvi_workqueue_start(struct workqueue *queue, const char *thread_name);
-/* Copies the data. False if memory has run out. */
+/* Copies the data. False if memory has run out, which only a long backlog needs. */
 bool kvi_workqueue_post(struct workqueue *queue, const void *data, size_t bytes);
 size_t kvi_workqueue_backlog(struct workqueue *queue);
 /* Runs what is queued, and ends the thread. Harmless twice. */

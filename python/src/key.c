@@ -61,7 +61,8 @@ PyObject *node_declare(struct node *node, PyObject *args)
 	key->table = spec->flags & KVL_KEY_TABLE;
 	Py_INCREF(key->node);
 	Py_INCREF(key->name);
-	if (node_run_op(node, NULL, KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = &key->handle),
+	if (node_run_op(node, NULL,
+			KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = &key->handle),
 			"in declare"))
 		Py_CLEAR(key);
 	return (PyObject *)key;
@@ -112,7 +113,8 @@ static PyObject *key_steps(struct key *key, PyObject *Py_UNUSED(args))
 {
 	uint64_t steps = 0;
 
-	if (node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_GET_STEPS, .dst = &steps), "in steps"))
+	if (node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_GET_STEPS, .dst = &steps),
+			"in steps"))
 		return NULL;
 	return PyLong_FromUnsignedLongLong(steps);
 }
@@ -144,7 +146,8 @@ static PyObject *key_scan(struct key *key, PyObject *args)
 
 static PyObject *key_clear(struct key *key, PyObject *Py_UNUSED(args))
 {
-	return none_unless(node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_CLEAR_ROWS), "in clear"));
+	return none_unless(
+		node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_CLEAR_ROWS), "in clear"));
 }
 
 /* As in C, a key outlives its handles: other workers may declare it later. */

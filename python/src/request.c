@@ -113,9 +113,10 @@ static void give_up(struct request *request, const char *where)
 	PyErr_NormalizeException(&type, &value, &traceback);
 
 	PyObject *text = PyObject_Str(value);
-	PyObject *reason = text ? PyUnicode_FromFormat("%s%s%U %s", ((PyTypeObject *)type)->tp_name,
-						       PyUnicode_GET_LENGTH(text) ? ": " : "", text, where)
-				: NULL;
+	PyObject *reason =
+		text ? PyUnicode_FromFormat("%s%s%U %s", ((PyTypeObject *)type)->tp_name,
+					    PyUnicode_GET_LENGTH(text) ? ": " : "", text, where)
+		     : NULL;
 	const char *utf8 = reason ? PyUnicode_AsUTF8(reason) : NULL;
 
 	PyErr_Clear();

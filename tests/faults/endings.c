@@ -215,7 +215,8 @@ static void close_early(struct process *self)
 {
 	kvl_request request;
 
-	CHECK_OK(kvl_push(declare_words(self, "round", MIB, KVL_MODE_SYNC),
+	/* Not to "round", which this push would complete. */
+	CHECK_OK(kvl_push(declare_words(self, "alone", MIB, KVL_MODE_SYNC),
 			  alloc_words(self, MIB, 1), MIB, &request));
 	CHECK_FAILS(kvl_close(self->node), -EBUSY, "wait for every request first");
 	self->node = NULL;

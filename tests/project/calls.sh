@@ -55,8 +55,8 @@ test_the_servers_parts_know_nothing_of_each_other() {
     local lib=$SOURCE_DIR/lib
     cat "$lib"/engine/*.[ch] >engine.txt
     lacks engine.txt '#include "(store|server|checkpoint|wire)/'
-    cat "$lib"/server/{ordering,turn,round,sequencer}.[ch] "$lib/server/stripe.h" >ordering
-    lacks ordering '#include "(link|engine|server/peer)|kvi_link_|peer->|participant'
+    cat "$lib"/server/{ordering,turn,round,sequencer}.[ch] "$lib/server/stripe.h" >ordering.txt
+    lacks ordering.txt '#include "(link|engine|server/peer)|kvi_link_|peer->|participant'
     cat "$lib"/server/peer.[ch] >peers
     lacks peers '#include "(store|server/(stripe|ordering|turn))|stripe->|store->'
 }

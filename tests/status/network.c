@@ -41,8 +41,12 @@ static void look_at_links(struct process *self)
 		CHECK_OK(kvl_link_ends(self->node, link, &own, &lane));
 		CHECK(!strcmp(own.host, host_of(self, KVL_THIS_NODE).name));
 		CHECK(!strcmp(lane.host, own.host));
+		CHECK_EQ(lane.mtu > 0, !test_is_on(ON_SHM));
+		if (test_is_on(ON_RDMA)) {
+			CHECK_CONTAINS(lane.device, ":"); /* before the port */
+			continue;
+		}
 		CHECK(!strcmp(lane.device, is_tcp ? "lo" : ""));
-		CHECK_EQ(lane.mtu > 0, is_tcp);
 		CHECK_EQ(own.counter_count, is_tcp);
 		CHECK_EQ(own.counters[0].is_retry, is_tcp);
 	}

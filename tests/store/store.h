@@ -75,7 +75,7 @@ struct change {
 };
 #define CHANGE(...) (&(const struct change){__VA_ARGS__})
 
-void mirror_set_updater(struct mirror *mirror, const struct kvl_updater *updater);
+void mirror_set_updater(struct mirror *mirror, const struct kvl_updater *given);
 void mirror_set(struct mirror *mirror, const struct change *change);
 /* A checked pushpull. */
 void mirror_push(struct mirror *mirror, const struct change *change);
