@@ -61,11 +61,14 @@ static void check_fails_alone(kvl_node *node, enum kvl_role role, int rank, size
 	CHECK_EQ(replies, 2);
 }
 
+/* A thread's first malloc may set 64 MiB aside between the look and the limit. */
 static void run_short_of_memory(void)
 {
-	rlim_t bytes = process_status_kib(getpid(), "VmSize") * KiB + SPARE_BYTES;
-
-	CHECK_OK(setrlimit(RLIMIT_AS, &(struct rlimit){bytes, bytes}));
+	for (rlim_t limit = 0, wanted;
+	     (wanted = process_status_kib(getpid(), "VmSize") * KiB + SPARE_BYTES) != limit;) {
+		limit = wanted;
+		CHECK_OK(setrlimit(RLIMIT_AS, &(struct rlimit){limit, RLIM_INFINITY}));
+	}
 }
 
 /* The argument has the role of the node that is short of memory, and that of its peer. */
