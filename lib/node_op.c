@@ -217,7 +217,8 @@ static int run_serve(struct work *work)
 	return kvi_node_await_end(op_of(work)->node);
 }
 
-enum { FOR_WORKERS = 1, HAS_FOLDER = 2, NEEDS_MESSENGER = 4, ON_DISK = 7 };
+enum { FOR_WORKERS = 1, HAS_FOLDER = 2, NEEDS_MESSENGER = 4 };
+enum { ON_DISK = FOR_WORKERS | HAS_FOLDER | NEEDS_MESSENGER };
 
 /* In the order of enum kvl_op_kind. */
 static const struct kind {

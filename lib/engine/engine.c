@@ -316,14 +316,11 @@ struct task *kvi_engine_run(struct engine *engine, int64_t *budget)
 /* Once the link is closed nothing can write the slots any more, so its transfers are over. */
 void kvi_engine_cut(struct engine *engine, struct endpoint *endpoint)
 {
-	const struct slab *transfers = &engine->space.transfers;
 	struct list cancelled;
 
 	list_init(&cancelled);
-	for (uint32_t index = 0; endpoint->link && index < transfers->capacity; index++) {
-		struct transfer *transfer = slab_at(transfers, index);
-
-		if (transfer && transfer->link == endpoint->link) {
+	slab_for_each(struct transfer, transfer, &engine->space.transfers) {
+		if (transfer->link == endpoint->link) {
 			list_remove(&transfer->node);
 			list_append(&cancelled, &transfer->node);
 		}

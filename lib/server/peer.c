@@ -71,12 +71,8 @@ void kvi_peers_disconnect(struct peers *peers)
 
 void kvi_peers_close(struct peers *peers)
 {
-	for (uint32_t index = 0; index < peers->requests.capacity; index++) {
-		struct request *request = slab_at(&peers->requests, index);
-
-		if (request)
-			free_request(peers, request);
-	}
+	slab_for_each(struct request, request, &peers->requests)
+		free_request(peers, request);
 	kvi_slab_destroy(&peers->requests);
 	kvi_buffer_cache_destroy(&peers->payloads);
 	free(peers->items);

@@ -201,7 +201,7 @@ static void start_op(struct pipeline *pipeline, struct op *op)
 		end_task_of_op(pipeline, task);
 }
 
-static inline void advance(struct pipeline *pipeline)
+void kvi_pipeline_advance(struct pipeline *pipeline)
 {
 	struct ordering *ordering = &pipeline->ordering;
 
@@ -215,18 +215,13 @@ static inline void advance(struct pipeline *pipeline)
 	}
 }
 
-void kvi_pipeline_advance(struct pipeline *pipeline)
-{
-	advance(pipeline);
-}
-
 static void admit(struct pipeline *pipeline, struct request *request)
 {
 	uint64_t since = kvi_ordering_admit(&pipeline->ordering, request);
 
 	if (since)
 		peer_count_lateness(request->peer, since, ordering_time(&pipeline->ordering));
-	advance(pipeline);
+	kvi_pipeline_advance(pipeline);
 }
 
 /* A worker's buffered requests stage in side by side, and take effect in the order sent. */
@@ -388,7 +383,7 @@ bool kvi_pipeline_run(struct pipeline *pipeline)
 
 		if (task->op) {
 			end_task_of_op(pipeline, task);
-			advance(pipeline);
+			kvi_pipeline_advance(pipeline);
 		} else {
 			end_staging(pipeline, task);
 		}
@@ -406,7 +401,7 @@ void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading)
 		if (loading)
 			kvi_tasks_detach_observers(&pipeline->tasks, stripe);
 	kvi_ordering_set_loading(ordering, loading);
-	advance(pipeline);
+	kvi_pipeline_advance(pipeline);
 }
 
 bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank)
@@ -416,7 +411,7 @@ bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank)
 	if (!pipeline->peers.control->assign.elastic)
 		kvi_membership_note_closed(&pipeline->ordering.membership, rank);
 	kvi_ordering_stop_waiting_for(&pipeline->ordering, rank);
-	advance(pipeline);
+	kvi_pipeline_advance(pipeline);
 	return true;
 }
 
@@ -453,7 +448,7 @@ bool kvi_pipeline_change_rank(struct pipeline *pipeline, const struct control_ra
 	} else {
 		lose_worker(pipeline, peer, order->observer);
 	}
-	advance(pipeline);
+	kvi_pipeline_advance(pipeline);
 	if (order->step != RANK_CLEAR)
 		kvi_peer_confirm_rank(peer);
 	return true;

@@ -10,12 +10,8 @@ void kvi_tasks_init(struct tasks *tasks)
 
 void kvi_tasks_destroy(struct tasks *tasks)
 {
-	for (uint32_t index = 0; index < tasks->slab.capacity; index++) {
-		const struct lane_task *task = slab_at(&tasks->slab, index);
-
-		if (task)
-			kvi_buffer_cache_give(&tasks->copies, task->copy, task->copy_bytes);
-	}
+	slab_for_each(struct lane_task, task, &tasks->slab)
+		kvi_buffer_cache_give(&tasks->copies, task->copy, task->copy_bytes);
 	kvi_slab_destroy(&tasks->slab);
 	kvi_buffer_cache_destroy(&tasks->copies);
 }
