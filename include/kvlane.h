@@ -10,12 +10,13 @@
  *              -EDEADLK    the job has failed, as its workers provably wait for each other
  *              -ECANCELED  this node aborted or closed
  *              -EPERM      the node's role doesn't allow the call, or this is a forked child
- * Roles.     Memory, keys, their ops and queues, and checkpoints are for workers only.
+ * Roles.     Memory, keys, groups, their ops and queues, and checkpoints are for workers only.
  * Threads.   Any thread may make any call at any time, except that nothing may run beside, or
- *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_queue_close.
- * Structs.   Those that callers fill, but for kvl_part, begin with their size and have no padding,
- *            so they can grow. Zero is every field's default. Any size from that of release 0.1
- *            on is accepted, if the fields that this library doesn't know are zero.
+ *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_group_close,
+ *            kvl_queue_close.
+ * Structs.   Those that callers fill, but for kvl_part and kvl_room, begin with their size and have
+ *            no padding, so they can grow. Zero is every field's default. Any size from that of
+ *            release 0.1 on is accepted, if the fields that this library doesn't know are zero.
  * Enums.     Their values differ, so that one in the wrong field is refused.
  * Process.   The library has no signal handlers, and never aborts or exits. Several nodes can live
  *            in one process; all that they share is the news of an RDMA device that fails.
@@ -35,6 +36,7 @@
 #include "kvlane/state.h"
 #include "kvlane/checkpoints.h"
 #include "kvlane/messages.h"
+#include "kvlane/groups.h"
 #include "kvlane/counters.h"
 #include "kvlane/network.h"
 /* clang-format on */

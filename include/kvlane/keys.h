@@ -7,7 +7,17 @@
 
 enum kvl_dtype { KVL_F32 = 0x20, KVL_F64, KVL_F16, KVL_BF16, KVL_I32, KVL_I64, KVL_I8, KVL_U8 };
 enum kvl_mode { KVL_MODE_SYNC = 0x40, KVL_MODE_ASYNC };
-enum kvl_reduce { KVL_REDUCE_SUM = 0x50, KVL_REDUCE_MEAN };
+enum kvl_reduce {
+	KVL_REDUCE_SUM = 0x50,
+	KVL_REDUCE_MEAN,
+	/* The rest are for collectives only. */
+	KVL_REDUCE_MIN,
+	KVL_REDUCE_MAX,
+	KVL_REDUCE_PRODUCT,
+	KVL_REDUCE_AND, /* these three are bitwise, and for integers */
+	KVL_REDUCE_OR,
+	KVL_REDUCE_XOR,
+};
 enum kvl_update {
 	KVL_UPDATE_ASSIGN = 0x60,
 	KVL_UPDATE_ADD,

@@ -5,6 +5,8 @@
 
 #include "base.h"
 
+struct kvl_received;
+
 /*
  * Gives a request's result, once; after that the request is stale, and -EINVAL.
  *
@@ -46,7 +48,7 @@ KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
  * A latecomer's first barrier holds back ops on keys and declarations until it is over; see node.h.
  * An op that fails doesn't stop those after it.
  *
- * Sends have only the order of messages.
+ * Sends have only the order of messages, and ops on a group only the order that groups.h gives.
  */
 enum kvl_op_kind {
 	KVL_OP_PUSH = 0x80,
@@ -70,6 +72,16 @@ enum kvl_op_kind {
 	KVL_OP_DROP,      /* name */
 	KVL_OP_SEND,      /* src: a struct kvl_envelope, with no on_done */
 	KVL_OP_SERVE,     /* complete when the job ends, as kvl_serve */
+
+	/* These take a group. `bytes` is their call's count, times the size of an element. */
+	KVL_OP_ALLREDUCE = 0xd0, /* src, dst, bytes, dtype, reduce */
+	KVL_OP_REDUCE_SCATTER,   /* likewise */
+	KVL_OP_ALLGATHER,        /* src, dst, bytes, dtype */
+	KVL_OP_GROUP_BROADCAST,  /* dst, bytes, dtype, root */
+	KVL_OP_ALLTOALL,         /* src: the sends; dst: the receives */
+	KVL_OP_GROUP_BARRIER,
+	KVL_OP_GROUP_SEND,    /* src, bytes, peer, tag */
+	KVL_OP_GROUP_RECEIVE, /* dst, bytes, peer, tag, received */
 };
 
 /* The general form: ranges, priorities, and many keys coalesced into few writes. */
@@ -86,13 +98,19 @@ struct kvl_op {
 	const uint64_t *ids;
 	const char *name;
 	size_t *length;
+
+	kvl_group *group;
+	uint32_t dtype, reduce; /* by default f32, and a sum */
+	int32_t peer;
+	uint32_t tag;
+	struct kvl_received *received;
 };
 
 #ifdef __cplusplus
 /* clang-format off */
 #define KVL_OP_INIT \
 	{sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr, nullptr, \
-	 nullptr}
+	 nullptr, nullptr, 0, 0, 0, 0, nullptr}
 /* clang-format on */
 #else
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})

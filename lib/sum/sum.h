@@ -18,6 +18,8 @@ enum { SUM_PREFETCH_BYTES = 512 };
  */
 struct sum_pass {
 	uint32_t dtype;
+	/* 0 for a sum or a mean. Else KVL_REDUCE_MIN or a later one: no divisor, base or update. */
+	uint32_t reduce;
 	size_t count; /* of elements */
 
 	const void *inputs[SUM_MAX_INPUTS];
@@ -61,6 +63,9 @@ enum { SUM_CARRY_FACTOR = 4 };
 
 /* Round to nearest, and keep denormals, on this thread: it may have inherited another mode. */
 void kvi_sum_reset_fp_environment(void);
+/* kvi_sum_run on a thread of the program's, whose floating-point mode it neither uses nor changes.
+ */
+void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass);
 
 /* Between f32 and any floating-point type, either way, rounding to nearest even. No overlap. */
 void kvi_sum_convert(const struct sum_kernels *kernels, void *to, uint32_t to_dtype,
