@@ -43,6 +43,18 @@ void kvi_sum_reset_fp_environment(void)
 	_mm_setcsr(_MM_MASK_MASK); /* every exception masked, and no other bit */
 }
 
+void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	unsigned saved = _mm_getcsr();
+	bool is_default = (saved & ~_MM_EXCEPT_MASK) == _MM_MASK_MASK;
+
+	if (!is_default)
+		kvi_sum_reset_fp_environment();
+	kvi_sum_run(kernels, pass);
+	if (!is_default)
+		_mm_setcsr(saved);
+}
+
 #elif defined(__aarch64__)
 
 static const struct sum_kernels *native_kernels(enum isa isa)
@@ -54,6 +66,18 @@ void kvi_sum_reset_fp_environment(void)
 {
 	/* Not fesetenv, which may leave the alternative f16 format on. */
 	__asm__ volatile("msr fpcr, xzr" : : : "memory");
+}
+
+void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	uint64_t saved;
+
+	__asm__ volatile("mrs %0, fpcr" : "=r"(saved));
+	if (saved)
+		kvi_sum_reset_fp_environment();
+	kvi_sum_run(kernels, pass);
+	if (saved)
+		__asm__ volatile("msr fpcr, %0" : : "r"(saved) : "memory");
 }
 
 #else
@@ -69,6 +93,16 @@ static const struct sum_kernels *native_kernels(enum isa isa)
 void kvi_sum_reset_fp_environment(void)
 {
 	fesetenv(FE_DFL_ENV);
+}
+
+void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	fenv_t saved;
+
+	fegetenv(&saved);
+	kvi_sum_reset_fp_environment();
+	kvi_sum_run(kernels, pass);
+	fesetenv(&saved);
 }
 
 #endif

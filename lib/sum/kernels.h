@@ -15,10 +15,12 @@ struct store_plan {
 
 struct sum_kernels {
 	enum isa isa;
-	/* Any pass but an integer mean or an update. */
+	/* Any pass of a sum or a mean, but for an integer mean or an update. */
 	void (*run)(const struct sum_pass *pass, struct store_plan plan);
 	/* The last pass of a floating-point sum that has an update. */
 	void (*run_update)(const struct sum_pass *pass, struct store_plan plan);
+	/* A pass whose `reduce` is set. */
+	void (*run_reduction)(const struct sum_pass *pass, struct store_plan plan);
 	void (*pack_2bit)(uint8_t *packed, const char *values, const float *residual,
 			  float *next_residual, float threshold, size_t count);
 	void (*unpack_2bit)(float *values, const uint8_t *packed, float threshold, size_t count);

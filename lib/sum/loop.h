@@ -8,11 +8,16 @@
 #pragma once
 
 #include "sum/formulas.h"
+#include "sum/reductions.h"
 #include "sum/two_bit.h"
+
+/* Always a constant, so that a plain sum's loop has no trace of the others. */
+enum pass_kind { PASS_SUM, PASS_UPDATE, PASS_REDUCTION };
 
 /* ---- A step --------------------------------------------------------------------------------- */
 
-ALWAYS_INLINE void fold(const struct sum_pass *pass, struct step step, struct wide *sums)
+ALWAYS_INLINE void fold(const struct sum_pass *pass, struct step step, enum pass_kind kind,
+			struct wide *sums)
 {
 	unsigned next = 0;
 
@@ -28,19 +33,27 @@ ALWAYS_INLINE void fold(const struct sum_pass *pass, struct step step, struct wi
 	for (; next < pass->input_count; next++) {
 		const char *input = step_in(pass->inputs[next], step);
 
-		for_each_vector(v, step) sums[v] =
-			add(step.dtype, sums[v], load_input(input, step, v));
+		if (kind == PASS_REDUCTION) {
+			reduce_input(pass->reduce, step, sums, input);
+		} else {
+			for_each_vector(v, step) sums[v] =
+				add(step.dtype, sums[v], load_input(input, step, v));
+		}
 	}
 }
 
 /* Turns whole sums into new values while they are still wide and in registers. */
-ALWAYS_INLINE void finish(const struct sum_pass *pass, struct step step, bool updates,
+ALWAYS_INLINE void finish(const struct sum_pass *pass, struct step step, enum pass_kind kind,
 			  struct wide *sums)
 {
+	if (kind == PASS_REDUCTION) {
+		finish_reduction(step, sums);
+		return;
+	}
 	if (!dtype_is_integer(step.dtype) && pass->divisor > 1) {
 		for_each_vector(v, step) sums[v] = divide(step.dtype, sums[v], pass->divisor);
 	}
-	if (updates) {
+	if (kind == PASS_UPDATE) {
 		update_weights(pass, step, sums);
 	} else if (pass->base) {
 		const char *base = step_in(pass->base, step);
@@ -69,13 +82,13 @@ ALWAYS_INLINE void store_outputs(const struct sum_pass *pass, struct step step,
 	}
 }
 
-ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, bool updates)
+ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, enum pass_kind kind)
 {
 	struct wide sums[LONG_STEP_VECTORS];
 
-	fold(pass, step, sums);
-	if (updates || step.alternate || pass->output_count) {
-		finish(pass, step, updates, sums);
+	fold(pass, step, kind, sums);
+	if (kind == PASS_UPDATE || step.alternate || pass->output_count) {
+		finish(pass, step, kind, sums);
 		store_outputs(pass, step, sums);
 	} else {
 		for_each_vector(v, step) store_carry(pass->carry, step, v, sums[v]);
@@ -84,11 +97,12 @@ ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, bool 
 
 /* ---- A pass --------------------------------------------------------------------------------- */
 
-/* The first three are constants, so that a plain sum's loop has no trace of the updaters. */
-ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, bool updates,
+/* The first three are constants. */
+ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, enum pass_kind kind,
 				const struct sum_pass *restrict pass, struct store_plan plan)
 {
-	const size_t vectors = updates || dtype_is_half(dtype) ? STEP_VECTORS : LONG_STEP_VECTORS;
+	const size_t vectors =
+		kind != PASS_SUM || dtype_is_half(dtype) ? STEP_VECTORS : LONG_STEP_VECTORS;
 	const size_t step_bytes = vectors * VECTOR_BYTES;
 	size_t total = pass->count * dtype_size(dtype);
 
@@ -98,8 +112,7 @@ ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, bool updates,
 		if (left < step_bytes) {
 			size_t bytes = min_u64(left, VECTOR_BYTES);
 
-			run_step(pass, (struct step){dtype, alternate, 1, bytes, offset, 0},
-				 updates);
+			run_step(pass, (struct step){dtype, alternate, 1, bytes, offset, 0}, kind);
 			offset += bytes;
 			continue;
 		}
@@ -107,62 +120,91 @@ ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, bool updates,
 			run_step(pass,
 				 (struct step){dtype, alternate, vectors, VECTOR_BYTES, offset,
 					       plan.streaming},
-				 updates);
+				 kind);
 	}
 	if (plan.streaming)
 		fence_streaming();
 }
 
-ALWAYS_INLINE void run_steps(uint32_t dtype, bool updates, const struct sum_pass *pass,
+ALWAYS_INLINE void run_steps(uint32_t dtype, enum pass_kind kind, const struct sum_pass *pass,
 			     struct store_plan plan)
 {
 	/* Widening bf16 needs no shuffle unless an array of f32 must have the elements in order. */
-	if (dtype == KVL_BF16 && !updates && !pass->resume && pass->output_count)
-		run_steps_as(dtype, true, false, pass, plan);
+	if (dtype == KVL_BF16 && kind == PASS_SUM && !pass->resume && pass->output_count)
+		run_steps_as(dtype, true, PASS_SUM, pass, plan);
 	else
-		run_steps_as(dtype, false, updates, pass, plan);
+		run_steps_as(dtype, false, kind, pass, plan);
 }
 
 static void run_pass(const struct sum_pass *pass, struct store_plan plan)
 {
 	switch (pass->dtype) {
 	case KVL_F32:
-		run_steps(KVL_F32, false, pass, plan);
+		run_steps(KVL_F32, PASS_SUM, pass, plan);
 		break;
 	case KVL_F64:
-		run_steps(KVL_F64, false, pass, plan);
+		run_steps(KVL_F64, PASS_SUM, pass, plan);
 		break;
 	case KVL_F16:
-		run_steps(KVL_F16, false, pass, plan);
+		run_steps(KVL_F16, PASS_SUM, pass, plan);
 		break;
 	case KVL_BF16:
-		run_steps(KVL_BF16, false, pass, plan);
+		run_steps(KVL_BF16, PASS_SUM, pass, plan);
 		break;
 	case KVL_I32:
-		run_steps(KVL_I32, false, pass, plan);
+		run_steps(KVL_I32, PASS_SUM, pass, plan);
 		break;
 	case KVL_I64:
-		run_steps(KVL_I64, false, pass, plan);
+		run_steps(KVL_I64, PASS_SUM, pass, plan);
 		break;
 	default: /* a wrapping sum is the same for i8 and u8 */
-		run_steps(KVL_U8, false, pass, plan);
+		run_steps(KVL_U8, PASS_SUM, pass, plan);
 	}
 }
 
 static void run_update_pass(const struct sum_pass *pass, struct store_plan plan)
 {
 	if (pass->dtype == KVL_F32)
-		run_steps(KVL_F32, true, pass, plan);
+		run_steps(KVL_F32, PASS_UPDATE, pass, plan);
 	else if (pass->dtype == KVL_F64)
-		run_steps(KVL_F64, true, pass, plan);
+		run_steps(KVL_F64, PASS_UPDATE, pass, plan);
 	else if (pass->dtype == KVL_F16)
-		run_steps(KVL_F16, true, pass, plan);
+		run_steps(KVL_F16, PASS_UPDATE, pass, plan);
 	else
-		run_steps(KVL_BF16, true, pass, plan);
+		run_steps(KVL_BF16, PASS_UPDATE, pass, plan);
+}
+
+static void run_reduction_pass(const struct sum_pass *pass, struct store_plan plan)
+{
+	switch (pass->dtype) {
+	case KVL_F32:
+		run_steps(KVL_F32, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_F64:
+		run_steps(KVL_F64, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_F16:
+		run_steps(KVL_F16, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_BF16:
+		run_steps(KVL_BF16, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_I32:
+		run_steps(KVL_I32, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_I64:
+		run_steps(KVL_I64, PASS_REDUCTION, pass, plan);
+		break;
+	case KVL_I8:
+		run_steps(KVL_I8, PASS_REDUCTION, pass, plan);
+		break;
+	default:
+		run_steps(KVL_U8, PASS_REDUCTION, pass, plan);
+	}
 }
 
 /* What a variant exports. */
 #define SUM_KERNELS(isa)                                                                           \
 	{                                                                                          \
-		(isa), run_pass, run_update_pass, pack_2bit, unpack_2bit                           \
+		(isa), run_pass, run_update_pass, run_reduction_pass, pack_2bit, unpack_2bit       \
 	}

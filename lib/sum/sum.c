@@ -46,7 +46,9 @@ static struct store_plan plan_stores(const struct sum_pass *pass)
 
 void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
 {
-	if (pass->divisor && dtype_is_integer(pass->dtype))
+	if (pass->reduce)
+		kernels->run_reduction(pass, plan_stores(pass));
+	else if (pass->divisor && dtype_is_integer(pass->dtype))
 		kvi_sum_integer_mean(pass);
 	else if (pass->update && pass->output_count && dtype_is_float(pass->dtype))
 		kernels->run_update(pass, plan_stores(pass));

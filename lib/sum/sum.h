@@ -18,7 +18,10 @@ enum { SUM_PREFETCH_BYTES = 512 };
  */
 struct sum_pass {
 	uint32_t dtype;
-	/* 0 for a sum or a mean. Else KVL_REDUCE_MIN or a later one: no divisor, base or update. */
+	/*
+	 * 0 for a sum or a mean. Else KVL_REDUCE_MIN or a later one, with no divisor, base or
+	 * update; the bitwise ones are for integers only.
+	 */
 	uint32_t reduce;
 	size_t count; /* of elements */
 
@@ -63,7 +66,9 @@ enum { SUM_CARRY_FACTOR = 4 };
 
 /* Round to nearest, and keep denormals, on this thread: it may have inherited another mode. */
 void kvi_sum_reset_fp_environment(void);
-/* kvi_sum_run on a thread of the program's, whose floating-point mode it neither uses nor changes.
+/*
+ * kvi_sum_run on a thread of the program's, whose floating-point mode it neither uses nor changes.
+ * Like any arithmetic, it may set the sticky flags of exceptions, but it never traps.
  */
 void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass);
 

@@ -54,7 +54,9 @@ int kvi_spec_check(const struct spec *spec)
 	if (spec->mode != KVL_MODE_SYNC && spec->mode != KVL_MODE_ASYNC)
 		return bad_field(spec, "mode", spec->mode, "one of enum kvl_mode");
 	if (spec->reduce != KVL_REDUCE_SUM && spec->reduce != KVL_REDUCE_MEAN)
-		return bad_field(spec, "reduce", spec->reduce, "one of enum kvl_reduce");
+		return bad_field(
+			spec, "reduce", spec->reduce,
+			"KVL_REDUCE_SUM or KVL_REDUCE_MEAN; the others are for collectives");
 	if (spec->update != KVL_UPDATE_ASSIGN && spec->update != KVL_UPDATE_ADD)
 		return bad_field(
 			spec, "update", spec->update,

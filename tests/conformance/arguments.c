@@ -68,6 +68,7 @@ static void declare_badly(struct process *self)
 		{KVL_KEY(.name = "k", .count = 1, .dtype = KVL_U8 + 1), "dtype"},
 		{KVL_KEY(.name = "k", .count = 1, .mode = KVL_F32), "mode"},
 		{KVL_KEY(.name = "k", .count = 1, .reduce = KVL_UPDATE_ADD), "reduce"},
+		{KVL_KEY(.name = "k", .count = 1, .reduce = KVL_REDUCE_MAX), "for collectives"},
 		{KVL_KEY(.name = "k", .count = 1, .update = KVL_REDUCE_SUM), "update"},
 		{KVL_KEY(.name = "k", .count = 1, .flags = 1U << 31), "flags"},
 	};

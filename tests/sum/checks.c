@@ -172,6 +172,32 @@ static int check_chunks(const struct sum_kernels *kernels)
 	return for_each_dtype(kernels, try_chunk);
 }
 
+/* Short and long, so that there are ragged ends, whole steps and streaming stores. */
+static int try_reductions(const struct sum_kernels *kernels, uint32_t dtype)
+{
+	uint32_t last = is_float(dtype) ? KVL_REDUCE_PRODUCT : KVL_REDUCE_XOR;
+	uint64_t random = dtype;
+	int status = 0;
+
+	for (uint32_t reduce = KVL_REDUCE_MIN; reduce <= last; reduce++) {
+		for (unsigned i = 0; i < 48 && !status; i++) {
+			size_t bytes = (i % 12 ? 0 : 4 * KiB) + next_random(&random) % WIDEST_STEP;
+			struct trial trial = random_trial(dtype, bytes / dtype_size(dtype),
+							  next_random(&random));
+
+			trial.reduce = reduce;
+			trial.mean = trial.base = false;
+			status = run_trial(kernels, &trial);
+		}
+	}
+	return status;
+}
+
+static int check_reductions(const struct sum_kernels *kernels)
+{
+	return for_each_dtype(kernels, try_reductions);
+}
+
 /* ---- Reads past the end, which guard bytes can't see ---------------------------------------- */
 
 /* Sums zeros in place, through a carry; both buffers end where access does. */
@@ -230,8 +256,10 @@ const struct check checks[] = {
 	{"long passes at every alignment", check_long_passes},
 	{"the grouping into passes changes no bit", check_groupings},
 	{"a lane's chunk", check_chunks},
+	{"minima, maxima, products and bitwise reductions", check_reductions},
 	{"buffers that end at an unreadable page", check_page_ends},
 	{"an inherited floating-point mode is reset", check_fp_environment_reset},
+	{"a guest neither uses nor changes its thread's mode", check_guest},
 	{"updaters follow the reference as their settings change", check_training},
 	{"a NaN gradient survives the clip", check_nan_gradients},
 	{"a master copy keeps small updates", check_small_updates},

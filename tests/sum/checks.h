@@ -9,12 +9,13 @@ struct check {
 	int (*run)(const struct sum_kernels *kernels);
 };
 
-enum { CHECK_COUNT = 15 };
+enum { CHECK_COUNT = 17 };
 extern const struct check checks[CHECK_COUNT];
 
 /* In examples.c. */
 int check_examples(const struct sum_kernels *kernels);
 int check_fp_environment_reset(const struct sum_kernels *kernels);
+int check_guest(const struct sum_kernels *kernels);
 
 /* In updates.c. */
 int check_training(const struct sum_kernels *kernels);

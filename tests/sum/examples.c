@@ -22,7 +22,7 @@ struct example {
 	union value inputs[EXAMPLE_MAX_INPUTS]; /* the last that is given repeats */
 	unsigned given;
 	union value result;
-	enum { SUM, MEAN } reduce;
+	enum { SUM, MEAN, MIN = KVL_REDUCE_MIN, MAX, PRODUCT, AND, OR, XOR } reduce;
 	bool has_base;
 	union value base;
 };
@@ -69,6 +69,20 @@ static const struct example examples[] = {
 	{"a mean goes towards zero", KVL_I32, INPUTS(2, {.i = -3}, {.i = -4}), .result.i = -3, MEAN},
 	{"a mean's base wraps", KVL_U8, INPUTS(2, {.i = 200}), .result.i = 44, MEAN,
 	 BASE({.i = 100})},
+
+	{"-0 is the lesser zero", KVL_F32, INPUTS(3, {0.0}, {-0.0}, {0.0}), .result = {-0.0}, MIN},
+	{"+0 is the greater", KVL_F16, INPUTS(3, {-0.0}, {0.0}, {-0.0}), .result = {0.0}, MAX},
+	{"a minimum keeps a NaN", KVL_F64, INPUTS(9, {1}, {NAN}, {-INFINITY}), .result = {NAN}, MIN},
+	{"a maximum keeps a NaN", KVL_BF16, INPUTS(9, {NAN}, {INFINITY}), .result = {NAN}, MAX},
+	{"denormals compare", KVL_F32, INPUTS(2, {0x2p-149}, {0x1p-149}), .result = {0x1p-149}, MIN},
+	{"i8 has a sign", KVL_I8, INPUTS(2, {.i = -1}, {.i = 1}), .result.i = 1, MAX},
+	{"u8 has none", KVL_U8, INPUTS(2, {.i = 255}, {.i = 1}), .result.i = 255, MAX},
+	{"an f16 product is carried wide", KVL_F16, INPUTS(9, {0x1p15}, {0x1p15}, {0.125}),
+	 .result = {512}, PRODUCT},
+	{"a product wraps", KVL_I8, INPUTS(2, {.i = -100}, {.i = 3}), .result.i = -44, PRODUCT},
+	{"and", KVL_I32, INPUTS(2, {.i = 12}, {.i = 10}), .result.i = 8, AND},
+	{"or", KVL_I64, INPUTS(2, {.i = 12}, {.i = 10}), .result.i = 14, OR},
+	{"xor", KVL_U8, INPUTS(9, {.i = 12}, {.i = 10}), .result.i = 12, XOR},
 };
 /* clang-format on */
 
@@ -102,6 +116,7 @@ static int check_example(const struct sum_kernels *kernels, const struct example
 	uint64_t output[COPIES] = {0}, reference[COPIES];
 	const void *inputs[EXAMPLE_MAX_INPUTS];
 	struct whole_sum sum = {.dtype = example->dtype,
+				.reduce = example->reduce > MEAN ? example->reduce : 0,
 				.count = COPIES,
 				.inputs = inputs,
 				.input_count = example->input_count,
@@ -159,4 +174,60 @@ int check_fp_environment_reset(const struct sum_kernels *kernels)
 
 	fesetenv(&saved);
 	return spoiled ? status : kvi_fail(-EDOM, "a spoiled environment changed no result");
+}
+
+/* The control bits, without the sticky flags. */
+static uint64_t fp_mode(void)
+{
+#if defined(__x86_64__)
+	return __builtin_ia32_stmxcsr() & ~0x3fu;
+#elif defined(__aarch64__)
+	uint64_t mode;
+
+	__asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+	return mode;
+#else
+	return fegetround();
+#endif
+}
+
+/* Denormals, an inexact sum and an overflow, as the bits of f32. */
+static int sum_as_guest(const struct sum_kernels *kernels)
+{
+	static const uint32_t a[] = {1, 0x3f800000, 0x7f7fffff}, b[] = {2, 0x30000000, 0x7f7fffff};
+	static const uint32_t expected[] = {3, 0x3f800000, 0x7f800000};
+	uint32_t sums[ARRAY_SIZE(a)] = {0};
+	uint64_t mode = fp_mode();
+
+	kvi_sum_run_as_guest(kernels, &(struct sum_pass){.dtype = KVL_F32,
+							 .count = ARRAY_SIZE(a),
+							 .inputs = {a, b},
+							 .input_count = 2,
+							 .outputs = {sums},
+							 .output_count = 1});
+	if (fp_mode() != mode)
+		return kvi_fail(-EDOM, "mode %#" PRIx64 " became %#" PRIx64, mode, fp_mode());
+	if (memcmp(sums, expected, sizeof(sums)) != 0)
+		return kvi_fail(-EDOM, "mode %#" PRIx64 " gave %#x, %#x and %#x", mode, sums[0],
+				sums[1], sums[2]);
+	return 0;
+}
+
+int check_guest(const struct sum_kernels *kernels)
+{
+	int status = sum_as_guest(kernels);
+	fenv_t saved;
+
+	fegetenv(&saved);
+	spoil_fp_environment();
+	if (!status)
+		status = sum_as_guest(kernels);
+	fesetenv(&saved);
+
+	feclearexcept(FE_ALL_EXCEPT);
+	feenableexcept(FE_ALL_EXCEPT); /* where the processor can trap */
+	if (!status)
+		status = sum_as_guest(kernels);
+	fesetenv(&saved);
+	return status;
 }

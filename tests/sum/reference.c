@@ -143,10 +143,67 @@ static uint64_t integer_result(const struct whole_sum *sum, size_t index)
 	return (uint64_t)result;
 }
 
+static double reduce_floats(uint32_t reduce, double a, double b)
+{
+	if (reduce == KVL_REDUCE_PRODUCT)
+		return a * b;
+	if (isnan(a) || isnan(b))
+		return NAN;
+
+	bool a_is_lower = a == b ? signbit(a) : a < b;
+
+	return a_is_lower == (reduce == KVL_REDUCE_MIN) ? a : b;
+}
+
+static uint64_t float_reduction(const struct whole_sum *sum, size_t index)
+{
+	static const uint64_t quiet_nans[] = {0x7fc00000, 0x7ff8000000000000, 0x7e00, 0x7fc0};
+	uint32_t dtype = sum->dtype;
+	double result = float_at(dtype, sum->inputs[0], index);
+
+	for (unsigned i = 1; i < sum->input_count; i++)
+		result = round_wide(dtype, reduce_floats(sum->reduce, result,
+							 float_at(dtype, sum->inputs[i], index)));
+	return isnan(result) ? quiet_nans[dtype - KVL_F32] : encode_float(dtype, result);
+}
+
+static __int128 reduce_integers(uint32_t reduce, __int128 a, __int128 b)
+{
+	switch (reduce) {
+	case KVL_REDUCE_MIN:
+		return a < b ? a : b;
+	case KVL_REDUCE_MAX:
+		return a > b ? a : b;
+	case KVL_REDUCE_PRODUCT:
+		return (uint64_t)(a * b);
+	case KVL_REDUCE_AND:
+		return a & b;
+	case KVL_REDUCE_OR:
+		return a | b;
+	default:
+		return a ^ b;
+	}
+}
+
+static uint64_t integer_reduction(const struct whole_sum *sum, size_t index)
+{
+	__int128 result = integer_at(sum->dtype, sum->inputs[0], index);
+
+	for (unsigned i = 1; i < sum->input_count; i++)
+		result = reduce_integers(sum->reduce, result,
+					 integer_at(sum->dtype, sum->inputs[i], index));
+	return (uint64_t)result;
+}
+
+static uint64_t result_at(const struct whole_sum *sum, size_t index)
+{
+	if (is_float(sum->dtype))
+		return sum->reduce ? float_reduction(sum, index) : float_result(sum, index);
+	return sum->reduce ? integer_reduction(sum, index) : integer_result(sum, index);
+}
+
 void reference_sum(const struct whole_sum *sum, void *output)
 {
 	for (size_t i = 0; i < sum->count; i++)
-		set_element_bits(sum->dtype, output, i,
-				 is_float(sum->dtype) ? float_result(sum, i)
-						      : integer_result(sum, i));
+		set_element_bits(sum->dtype, output, i, result_at(sum, i));
 }

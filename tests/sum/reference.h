@@ -6,6 +6,7 @@
 /* A whole sum of any number of inputs. */
 struct whole_sum {
 	uint32_t dtype;
+	uint32_t reduce; /* as in a pass */
 	size_t count;
 	const void *const *inputs;
 	unsigned input_count;

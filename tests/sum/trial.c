@@ -132,6 +132,7 @@ static void run_passes(const struct sum_kernels *kernels, const struct whole_sum
 		struct sum_pass pass = *last;
 
 		pass.dtype = sum->dtype;
+		pass.reduce = sum->reduce;
 		pass.count = sum->count;
 		pass.divisor = sum->divisor;
 		pass.base = sum->base;
@@ -160,7 +161,7 @@ static int ask_oracle(const struct sum_kernels *tested, const struct whole_sum *
 {
 	const struct sum_kernels *portable;
 
-	if (kvi_sum_isa(tested) == ISA_PORTABLE) {
+	if (kvi_sum_isa(tested) == ISA_PORTABLE || sum->reduce) {
 		reference_sum(sum, expected);
 		return 0;
 	}
@@ -176,7 +177,8 @@ static int compare_output(const struct trial *trial, const void *output, const v
 		uint64_t got = element_bits(trial->dtype, output, i);
 		uint64_t wanted = element_bits(trial->dtype, expected, i);
 
-		if (!same_element(trial->dtype, got, wanted))
+		/* Only a sum may give any NaN. */
+		if (trial->reduce ? got != wanted : !same_element(trial->dtype, got, wanted))
 			return kvi_fail(-EDOM, "element %zu is %#" PRIx64 ", not %#" PRIx64, i, got,
 					wanted);
 	}
@@ -187,6 +189,7 @@ static int run_and_compare(const struct sum_kernels *kernels, const struct trial
 			   const struct arena *arena, char *before, void *expected)
 {
 	struct whole_sum sum = {.dtype = trial->dtype,
+				.reduce = trial->reduce,
 				.count = trial->count,
 				.inputs = arena->inputs,
 				.input_count = trial->inputs,
@@ -237,9 +240,10 @@ int run_trial(const struct sum_kernels *kernels, const struct trial *trial)
 	if (!status)
 		return 0;
 	return kvi_fail(status,
-			"%zu x %s, %u inputs by %u, mean %d, base %d, %u outputs, streaming %#x, "
+			"%zu x %s, reduce %#x, %u inputs by %u, mean %d, base %d, %u outputs, "
+			"streaming %#x, "
 			"aliasing %#x, placement %d, seed %" PRIu64 ": %s",
-			trial->count, dtype_name(trial->dtype), trial->inputs,
+			trial->count, dtype_name(trial->dtype), trial->reduce, trial->inputs,
 			trial->inputs_per_pass, trial->mean, trial->base, trial->outputs,
 			trial->streaming, trial->aliasing, trial->placement, trial->seed,
 			kvl_error());

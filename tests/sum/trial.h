@@ -16,6 +16,7 @@ enum placement {
 
 struct trial {
 	uint32_t dtype;
+	uint32_t reduce; /* as in a pass */
 	size_t count;
 	unsigned inputs, inputs_per_pass;
 	unsigned outputs, streaming;
@@ -34,7 +35,7 @@ uint64_t random_value(uint32_t dtype, size_t index, uint64_t *random);
 struct trial random_trial(uint32_t dtype, size_t count, uint64_t seed);
 
 /*
- * The oracle is the reference for the portable kernels, and the portable kernels for the others.
+ * The oracle is the reference, but the portable kernels stand in for it in other kernels' sums.
  * Returns -EDOM, with a message, if an output differs or any other byte changes.
  */
 int run_trial(const struct sum_kernels *kernels, const struct trial *trial);
