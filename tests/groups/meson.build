@@ -1,0 +1,12 @@
+# Also for the model of verbs.
+group_sequence_sources = files('exercise.c', 'sequence.c')
+
+test_groups = executable(
+  'test_groups',
+  group_sequence_sources,
+  files('../sum/reference.c', 'support.c'),
+  files('lifetime.c', 'messages.c', 'overlap.c', 'random.c', 'results.c'),
+  include_directories: private_include,
+  dependencies: [faults_support, cc.find_library('m', required: false)],
+  build_by_default: false,
+)
