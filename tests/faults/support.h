@@ -46,18 +46,22 @@ void sum_bytes(struct process *self, size_t bytes);
 void sum_once(struct process *self);
 
 /*
- * Two network namespaces, which kvlane takes for two hosts, joined by the interface "wire" and by
+ * Network namespaces, which kvlane takes for hosts, joined by the interface "wire" and by
  * nothing else. They last until the test ends.
  */
 #define FIRST_HOST "192.0.2.101"
 #define SECOND_HOST "192.0.2.102"
-#define NEED_TWO_HOSTS()                                                                           \
+#define NEED_HOSTS(count)                                                                          \
 	do {                                                                                       \
-		if (!hosts_create())                                                               \
+		if (!hosts_create(count))                                                          \
 			SKIP("making network namespaces is not permitted");                        \
 	} while (0)
+#define NEED_TWO_HOSTS() NEED_HOSTS(2)
 
-bool hosts_create(void);
+enum { MAX_HOSTS = 3 };
+
+bool hosts_create(int count);
+void enter_host(int host);
 /* For before_open. */
 void on_first_host(struct process *self);
 void on_second_host(struct process *self);

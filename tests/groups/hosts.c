@@ -1,0 +1,132 @@
+/* Members on several hosts, with shm within each and TCP between them. */
+#include "groups.h"
+#include "sequence.h"
+
+/* A digit for each worker: its host. */
+static void enter_own_host(struct process *self)
+{
+	const char *layout = self->argument;
+
+	enter_host(layout[self->rank] - '0');
+}
+
+static void run_on_hosts(const char *layout, const char *options, process_function *body)
+{
+	struct job *job = job_create(
+		JOB(.workers = (int)strlen(layout), .body = body, .argument = layout,
+		    .options =
+			    formatted("scheduler=" FIRST_HOST ":9000 transport=auto %s", options)));
+
+	for (int rank = 0; layout[rank]; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .before_open = enter_own_host));
+	job_finish(job);
+}
+
+static uint64_t bytes_sent_by_host(void)
+{
+	enum { RECEIVE_COLUMNS = 8 };
+	FILE *table = fopen("/proc/self/net/dev", "re");
+	char line[256], *at = NULL;
+	uint64_t number = 0;
+
+	CHECK(table);
+	while (!at && fgets(line, sizeof(line), table))
+		at = strstr(line, "wire:");
+	fclose(table);
+	CHECK(at);
+	at += strlen("wire:");
+	for (int column = 0; column <= RECEIVE_COLUMNS; column++)
+		number = strtoull(at, &at, 10);
+	return number;
+}
+
+static void weigh_an_allreduce(struct process *self)
+{
+	const char *layout = self->argument;
+	kvl_group *group = open_group(self, "all", NULL);
+	struct exercise one;
+
+	exercise_open(&one, group, CALL(.count = MIB + 3, .in_place = true));
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	for (int member = 0; layout[member]; member++)
+		if (member != self->rank)
+			CHECK_CONTAINS(kvl_group_transport(group, member),
+				       layout[member] == layout[self->rank] ? "shm" : "tcp");
+
+	uint64_t before = bytes_sent_by_host();
+
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	CHECK_OK(exercise_start(&one, NULL));
+	CHECK_OK(kvl_group_barrier(group, NULL));
+
+	double ratio = (double)(bytes_sent_by_host() - before) / (double)one.op.bytes;
+
+	if (strchr(layout, layout[self->rank]) == layout + self->rank)
+		note("%s: host %c sent %.3f times the bytes", layout, layout[self->rank], ratio);
+	CHECK_BETWEEN(ratio, 1, 2.1);
+	exercise_check(&one);
+	exercise_close(&one);
+}
+
+TEST_ON(ON_SHM, a_host_sends_a_large_allreduce_about_twice_at_most)
+{
+	NEED_HOSTS(3);
+	run_on_hosts("00001111", "", weigh_an_allreduce);
+	run_on_hosts("000011112222", "", weigh_an_allreduce);
+}
+
+static void compare_bits(struct process *self)
+{
+	static const struct call calls[] = {
+		{.dtype = KVL_F32, .reduce = KVL_REDUCE_SUM},
+		{.dtype = KVL_F32, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_F64, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_BF16, .reduce = KVL_REDUCE_SUM},
+		{.dtype = KVL_F16, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_I8, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_I32, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_I64, .reduce = KVL_REDUCE_MEAN},
+		{.dtype = KVL_BF16, .reduce = KVL_REDUCE_PRODUCT},
+		{.dtype = KVL_F16, .reduce = KVL_REDUCE_MAX},
+		{.dtype = KVL_I64, .reduce = KVL_REDUCE_XOR},
+	};
+	kvl_group *group = open_group(self, "all", NULL);
+
+	for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
+		struct call call = calls[i];
+
+		call.count = 270 * KIB / dtype_size(call.dtype) + 1;
+		call.in_place = (i + (size_t)self->rank) % 2;
+		if (call.reduce <= KVL_REDUCE_MEAN)
+			exercise_beside_key(self, group, &call);
+		else
+			exercise(group, &call);
+	}
+	for (int root = 0; root < kvl_group_size(group); root += 2)
+		exercise_each_kind(group, CALL(.count = root % 4 ? FEW : MANY, .root = root,
+					       .in_place = self->rank % 2));
+}
+
+TEST_ON(ON_SHM, every_layout_of_hosts_gives_the_bits_of_a_sync_key)
+{
+	NEED_HOSTS(3);
+	run_on_hosts("000111", "", compare_bits);
+	run_on_hosts("011122", "ring_bytes=4K", compare_bits);
+	run_on_hosts("01010", "", compare_bits);
+	run_on_hosts("012", "", compare_bits);
+}
+
+static void follow_a_seed(struct process *self)
+{
+	const struct group_sequence plan = {
+		.seed = strlen(self->argument), .steps = 150, .max_bytes = MIB};
+
+	CHECK_OK(run_group_sequence(self, &plan));
+}
+
+TEST_ON(ON_SHM, random_sequences_of_calls_cross_hosts)
+{
+	NEED_HOSTS(3);
+	run_on_hosts("0011", "", follow_a_seed);
+	run_on_hosts("00122", "ring_bytes=16K", follow_a_seed);
+}
