@@ -212,7 +212,8 @@ int kvl_set_updater(kvl_key *key, const struct kvl_updater *updater, kvl_request
 static bool are_transfers(const struct kvl_op *ops, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
-		if (ops[i].size != sizeof(*ops) || ops[i].kind > KVL_OP_SET_ONCE)
+		if (ops[i].size != sizeof(*ops) ||
+		    (ops[i].kind > KVL_OP_SET_ONCE && !op_is_on_group(ops[i].kind)))
 			return false;
 	return true;
 }

@@ -48,6 +48,7 @@ void kvi_reactor_rewatch(struct reactor *reactor, int fd, uint32_t events, struc
 void kvi_reactor_unwatch(struct reactor *reactor, int fd, struct fd_poller *poller)
 {
 	epoll_ctl(reactor->epoll, EPOLL_CTL_DEL, fd, NULL);
+	reactor->unwatched++;
 	for (int i = 0; reactor->dispatching && i < reactor->dispatching->count; i++)
 		if (reactor->dispatching->items[i].data.ptr == poller)
 			reactor->dispatching->items[i].data.ptr = NULL;

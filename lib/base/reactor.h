@@ -34,6 +34,8 @@ struct reactor {
 	struct list pollers;
 	struct reactor_events *dispatching;
 	bool armed;
+	/* Events that were waited for without the owner's lock are stale if this has changed. */
+	unsigned unwatched;
 };
 
 /* Closing is harmless on a zeroed reactor, and on one that failed to open. */

@@ -175,27 +175,30 @@ bool kvi_assembly_lane(struct scheduler *job, struct client *client,
 }
 
 /* Spinning pays only if every lane and every waiting worker can have a CPU to itself. */
-static bool is_crowded(const struct scheduler *job, const struct client *client)
+static enum crowding crowding_of(const struct scheduler *job, const struct client *client)
 {
 	uint8_t cpus[CPU_MASK_BYTES] = {0};
-	int spare = 0;
+	int spare = 0, lanes = 0;
 
 	list_for_each(struct client, other, &job->clients, node) {
 		if (other->join.role == KVL_ROLE_SCHEDULER ||
 		    !same_host(&other->join.identity, &client->join.identity))
 			continue;
-		spare -= (int)other->lane_count + (other->worker >= 0);
+		spare -= other->worker >= 0;
+		lanes += (int)other->lane_count;
 		for (size_t i = 0; i < sizeof(cpus); i++)
 			cpus[i] |= other->join.cpus[i];
 	}
 	for (size_t i = 0; i < sizeof(cpus); i++)
 		spare += __builtin_popcount(cpus[i]);
-	return spare < 0;
+	if (spare < 0)
+		return CROWDED_BY_WORKERS;
+	return spare < lanes ? CROWDED_WITH_LANES : CROWDED_NEVER;
 }
 
 void kvi_assembly_send_go(struct scheduler *job, struct client *client)
 {
-	const struct control_go go = {{job->members, client->place}, is_crowded(job, client)};
+	const struct control_go go = {{job->members, client->place}, crowding_of(job, client)};
 
 	kvi_client_send(job, client, &(struct control_message){.type = CONTROL_GO, .go = go});
 }

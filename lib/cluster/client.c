@@ -54,6 +54,7 @@ void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
 {
 	worker->left = true;
 	kvi_relay_announce(job, (unsigned)worker->worker, 0);
+	kvi_contact_announce(job, (unsigned)worker->worker, 0);
 	if (kvi_elastic_can_spare(job, worker))
 		kvi_elastic_order(job, worker, RANK_CLEAR);
 	else
@@ -131,6 +132,8 @@ static bool handle_news(struct scheduler *job, struct client *client,
 		return kvi_directory_let_go(job, client, message->revoke.key);
 	if (message->type == CONTROL_LEASE)
 		return kvi_observer_lease(job, client, message->item.id);
+	if (message->type == CONTROL_CONTACT)
+		return kvi_contact_forward(job, client, message);
 	if (message->type == CONTROL_STUCK)
 		kvi_deadlock_take_report(job, client, message);
 	else
@@ -167,6 +170,7 @@ static bool handle(struct scheduler *job, struct client *client,
 		return works && kvi_directory_call(job, client, message);
 	case CONTROL_REVOKE:
 	case CONTROL_LEASE:
+	case CONTROL_CONTACT:
 	case CONTROL_STUCK:
 	case CONTROL_ECHO:
 		return works ? handle_news(job, client, message) : client->left;

@@ -25,7 +25,7 @@
 struct control_handler {
 	/* An order to the node's server. False if it makes no sense. */
 	bool (*serve)(void *owner, const struct control_message *message);
-	/* Likewise, to its worker: REVOKE and LEASE. */
+	/* Likewise, to its worker: REVOKE, LEASE and CONTACT. */
 	bool (*work)(void *owner, const struct control_message *message);
 	/* RELAY and INCARNATION. */
 	void (*relayed)(void *owner, const struct control_message *message);
@@ -49,7 +49,7 @@ struct control_client {
 	struct control_peer *workers; /* those of the start; known to a server */
 	struct control_lane *lanes;   /* known to a worker */
 	size_t lane_count, lane_capacity;
-	bool crowded;
+	enum crowding crowding;
 
 	struct stopwatch *stopwatch; /* only during the start */
 	uint64_t deadline;           /* of the start, by that */

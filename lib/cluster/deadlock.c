@@ -8,6 +8,9 @@
  *   - any request waits for a paused worker, since the checkpoint waits for that request; or
  *   - every request of a stuck worker, and every barrier of either kind, waits for one of them.
  *
+ * A worker with ops on groups may be waiting for any other. Then all must be stuck, with no record
+ * on its way between them.
+ *
  * An echo from each stuck worker then shows that none had taken its word back meanwhile. One
  * from a paused worker shows that no handler of its is about to end the wait.
  */
@@ -99,6 +102,24 @@ static bool barrier_awaits_one(struct scheduler *job, uint32_t roles)
 	return false;
 }
 
+static bool groups_may_move(const struct scheduler *job)
+{
+	bool in_groups = false, all_stuck = true;
+	uint64_t balance = 0;
+
+	for (unsigned rank = 0; rank < job->max_workers; rank++) {
+		const struct client *worker = job_worker(job, rank);
+
+		if (worker && worker->probed && is_stuck(worker)) {
+			in_groups |= worker->stuck.in_groups != 0;
+			balance += worker->stuck.balance;
+		} else if (worker) {
+			all_stuck = false;
+		}
+	}
+	return in_groups && (!all_stuck || balance);
+}
+
 static bool all_wait_for_each_other(struct scheduler *job)
 {
 	uint64_t requests = 0;
@@ -119,7 +140,8 @@ static bool all_wait_for_each_other(struct scheduler *job)
 	for (uint32_t roles = KVL_WORKERS; roles <= ALL_ROLES; roles += KVL_WORKERS)
 		if (barriers >> roles / KVL_WORKERS & 1 && !barrier_awaits_one(job, roles))
 			return false;
-	return count && !job->deadlock.spoilt && requests == job->deadlock.parked;
+	return count && !job->deadlock.spoilt && requests == job->deadlock.parked &&
+	       !groups_may_move(job);
 }
 
 static const char *whereabouts(const struct scheduler *job, const struct client *worker)
@@ -154,8 +176,9 @@ static void fail_with_all(struct scheduler *job)
 				count == 1 ? "waits" : "wait", where);
 	}
 	kvi_job_fail(job, -EDEADLK, "deadlock: %s%s", text,
-		     job->deadlock.example[0] ? job->deadlock.example
-					      : "they need the same barriers in the same order");
+		     job->deadlock.example[0]
+			     ? job->deadlock.example
+			     : "they need the same barriers and collectives, in one order");
 }
 
 /* The paused worker that a request waits for, or NULL. */

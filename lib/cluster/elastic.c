@@ -145,6 +145,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	client->heard = job->now;
 	client->relays = true;
 	kvi_relay_announce(job, (unsigned)client->worker, job->incarnations[client->worker]);
+	kvi_contact_announce(job, (unsigned)client->worker, job->incarnations[client->worker]);
 	list_remove(&client->node);
 	list_append(&job->clients, &client->node);
 	job->workers_present++;

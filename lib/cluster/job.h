@@ -15,6 +15,7 @@
  *   deadlock.c   workers that provably wait for each other
  *   directory.c  keys and where their stripes are
  *   relay.c      messages between nodes that have no link
+ *   contact.c    workers that want links to each other
  *   inspect.c    `kvlane status`
  */
 #pragma once
@@ -67,6 +68,7 @@ struct client {
 	bool awaits_writable;
 	bool ready, left;
 	bool relays;                    /* and so hears of workers that leave */
+	bool has_peers;                 /* likewise, for its links to other workers */
 	struct control_barrier barrier; /* its roles are 0 unless it is in one */
 	struct control_lane *lanes;     /* a server's */
 	unsigned lane_count;
@@ -81,7 +83,7 @@ struct client {
 	size_t next_save, next_restore; /* the first results that it may still ask for */
 
 	struct control_stuck stuck;
-	char stuck_where[KEY_NAME_MAX + 48];
+	char stuck_where[KEY_NAME_MAX + 128];
 	bool probed;
 
 	enum client_standing standing;
@@ -321,6 +323,11 @@ bool kvi_relay_forward(struct scheduler *job, struct client *client,
 void kvi_relay_tell(struct scheduler *job, struct client *client, unsigned rank,
 		    uint32_t incarnation);
 void kvi_relay_announce(struct scheduler *job, unsigned rank, uint32_t incarnation);
+
+bool kvi_contact_forward(struct scheduler *job, struct client *client,
+			 const struct control_message *message);
+/* As kvi_relay_announce. */
+void kvi_contact_announce(struct scheduler *job, unsigned rank, uint32_t incarnation);
 
 /* DECLARE or DROP_KEY. */
 bool kvi_directory_call(struct scheduler *job, struct client *client,

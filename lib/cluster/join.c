@@ -346,7 +346,7 @@ int kvi_control_await_start(struct control_client *control, const struct control
 
 	if (status)
 		return status;
-	control->crowded = message.go.crowded;
+	control->crowding = message.go.crowding;
 	control_set_standing(control, message.go.standing);
 	return 0;
 }

@@ -2,6 +2,7 @@ lib_sources += files(
   'assembly.c',
   'barrier.c',
   'client.c',
+  'contact.c',
   'deadlock.c',
   'directory.c',
   'elastic.c',

@@ -61,6 +61,7 @@ static bool dispatch(struct control_client *control, const struct control_messag
 		return (control->assign.server < 0 || serve(control, message)) &&
 		       (control->assign.worker < 0 || work(control, message));
 	case CONTROL_LEASE:
+	case CONTROL_CONTACT:
 		return work(control, message);
 	case CONTROL_PROBE:
 	case CONTROL_CREATE:

@@ -10,7 +10,7 @@ struct link_terms {
 	const struct link_ops *ops;
 	struct poll_group *group;
 	int socket;
-	bool at_lane;
+	bool at_lane, between_workers;
 	uint32_t ring_bytes, queue_depth;
 	bool same_process;
 	const struct link_devices *devices;
@@ -29,10 +29,14 @@ struct link_nic {
 	bool caught_up;
 };
 
+/* A shorter one is copied for less than a system call costs. */
+enum { LONG_PAYLOAD_BYTES = 16 * 1024 };
+
 /* One kind of link. transports.c lists them. */
 struct link_ops {
 	enum transport transport;
-	size_t inline_bytes; /* the most that is worth carrying in a record */
+	size_t inline_bytes;    /* the most that is worth carrying in a record */
+	size_t peer_ring_bytes; /* between workers, whose bulk data goes through the rings */
 
 	/*
 	 * A lane fills in its part of the welcome, and a worker acts on that. They may finish
@@ -55,7 +59,13 @@ struct link_ops {
 	bool within_host;
 	unsigned max_timeouts; /* after which a worker tries it for no further lane */
 	size_t probe_bytes;    /* of the first frame, if the path might drop only large ones */
-	uint64_t (*limit_ring)(const struct poll_group *group);
+	/* `share` links divide the poll group's budget. */
+	uint64_t (*limit_ring)(const struct poll_group *group, unsigned share);
+	/* kvi_link_send, for a payload that is better not copied to reserved room. */
+	bool (*send_long)(struct link *link, const void *head, size_t head_bytes,
+			  const void *payload, size_t bytes);
+	/* After a flush: whether some frames will leave only if the link is polled. */
+	bool (*is_backlogged)(struct link *link);
 	void (*close_context)(struct link_context *context);
 	void (*check_path)(struct link *link);
 	void (*get_info)(struct link *link, struct link_info *info);
@@ -130,8 +140,14 @@ static inline size_t bulk_payload(const struct bulk_header *header)
 	return header->frame.bytes - sizeof(header->span);
 }
 
+static inline unsigned poll_group_most_links(const struct poll_group *group)
+{
+	return group->link_count + group->peer_count;
+}
+
 /* The deepest queues that each link can have, with at most 32767 completions in all. */
 static inline uint32_t link_queue_depth(const struct poll_group *group)
 {
-	return clamp_u64(16000 / (group->link_count + 1), MIN_QUEUE_DEPTH, MAX_QUEUE_DEPTH);
+	return clamp_u64(16000 / (poll_group_most_links(group) + 1), MIN_QUEUE_DEPTH,
+			 MAX_QUEUE_DEPTH);
 }

@@ -12,6 +12,7 @@ void kvi_link_init(struct link *link, const struct link_terms *terms)
 
 	link->ops = ops;
 	link->group = terms->group;
+	link->handler = terms->group->handler;
 	link->socket = terms->socket;
 	link->socket_poller.ready = ops->socket_ready;
 	link->at_lane = terms->at_lane;
@@ -27,6 +28,12 @@ void kvi_link_init(struct link *link, const struct link_terms *terms)
 	list_init(&link->stream.outgoing);
 }
 
+static void set_backlogged(struct link *link, bool backlogged)
+{
+	link->group->backlogged_links += (unsigned)backlogged - link->backlogged;
+	link->backlogged = backlogged;
+}
+
 void kvi_link_close(struct link *link)
 {
 	if (!link)
@@ -36,6 +43,7 @@ void kvi_link_close(struct link *link)
 
 	kvi_reactor_unwatch(&link->group->reactor, socket, &link->socket_poller);
 	list_remove(&link->dirty_node);
+	set_backlogged(link, false);
 	free(link->stream.answers);
 	link->ops->destroy(link);
 	kvi_socket_close(socket);
@@ -51,9 +59,10 @@ void kvi_link_fail(struct link *link, int status, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(link->failure.message, sizeof(link->failure.message), format, args);
 	va_end(args);
+	set_backlogged(link, false);
 	kvi_reactor_unwatch(&link->group->reactor, link->socket, &link->socket_poller);
 	if (link->owner)
-		link->group->handler->failed(link);
+		link->handler->failed(link);
 }
 
 void kvi_link_check_path(struct link *link)
@@ -101,6 +110,29 @@ void *kvi_link_reserve(struct link *link, size_t bytes)
 	return room;
 }
 
+bool kvi_link_send(struct link *link, const void *head, size_t head_bytes, const void *payload,
+		   size_t bytes)
+{
+	if (bytes >= LONG_PAYLOAD_BYTES && link->ops->send_long) {
+		if (link->failure.status ||
+		    !link->ops->send_long(link, head, head_bytes, payload, bytes)) {
+			link->starved = true;
+			return false;
+		}
+		link_wake(link);
+		return true;
+	}
+
+	char *room = kvi_link_reserve(link, head_bytes + bytes);
+
+	if (!room)
+		return false;
+	memcpy(room, head, head_bytes);
+	if (bytes)
+		memcpy(room + head_bytes, payload, bytes);
+	return true;
+}
+
 static void send_probe(struct link *link)
 {
 	size_t padding = min_u64(link->max_frame - sizeof(struct frame), link->ops->probe_bytes);
@@ -116,7 +148,7 @@ void kvi_link_flush(struct link *link)
 {
 	if (link->starved && !link->failure.status) {
 		link->starved = false;
-		link->group->handler->writable(link);
+		link->handler->writable(link);
 	}
 	if (link->failure.status)
 		return;
@@ -125,6 +157,8 @@ void kvi_link_flush(struct link *link)
 	kvi_stream_ask(link);
 	list_remove(&link->dirty_node);
 	link->ops->flush(link);
+	if (link->ops->is_backlogged)
+		set_backlogged(link, !link->failure.status && link->ops->is_backlogged(link));
 }
 
 static void receive_bulk(struct link *link, struct frame frame, const char *body)
@@ -164,7 +198,7 @@ static NOINLINE void receive_own_frame(struct link *link, struct frame frame, co
 void kvi_link_receive(struct link *link, struct frame frame, const char *body)
 {
 	if (frame.type == FRAME_RECORD && link->owner)
-		link->group->handler->record(link, body, frame.bytes);
+		link->handler->record(link, body, frame.bytes);
 	else
 		receive_own_frame(link, frame, body);
 }

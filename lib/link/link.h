@@ -1,5 +1,6 @@
 /*
- * A link joins one worker to one lane. It moves bytes and knows nothing of keys:
+ * A link joins a worker to a lane, or to another worker, which then takes the lane's end and
+ * exchanges only records. It moves bytes and knows nothing of keys:
  *
  *   records    ordered, under credits. Nothing leaves before the poll group is flushed.
  *   transfers  reads and writes of a peer's buffer. A device moves them where both sides are
@@ -78,6 +79,7 @@ enum { RECENT_MAPPINGS = 8 };
 struct link {
 	/* For the owner. */
 	void *owner;
+	const struct link_handler *handler; /* at first the poll group's */
 	enum transport transport;
 	bool maps; /* a lane reaches exposed buffers by kvi_link_map, and not by transfers */
 	size_t inline_max;      /* the most that should ride in a record */
@@ -95,12 +97,25 @@ struct link {
 	bool proven;    /* the probe came back */
 	bool starved;   /* a record found no room */
 	bool probe_due; /* to be sent or echoed */
+	bool backlogged;
 	struct stream stream;
 	struct mapping recent[RECENT_MAPPINGS]; /* by rkey, modulo their number */
 };
 
 /* Room for a record, to be filled before any other call. NULL when out of credit. */
 void *kvi_link_reserve(struct link *link, size_t bytes);
+
+/*
+ * A record of a head and a payload, either of which may be gone after the call. False when out of
+ * credit. It has at most link_max_record() bytes.
+ */
+bool kvi_link_send(struct link *link, const void *head, size_t head_bytes, const void *payload,
+		   size_t bytes);
+
+static inline size_t link_max_record(const struct link *link)
+{
+	return link->max_frame - sizeof(struct frame);
+}
 
 /* Says how the peer can reach a buffer. False if it must be streamed. */
 bool kvi_link_expose(struct link *link, const struct region *region, const void *buffer, bool write,

@@ -31,13 +31,15 @@ struct poll_group {
 	const struct logger *logger;
 	const struct link_handler *handler;
 	unsigned link_count;   /* that it will have: they share its budgets */
+	unsigned peer_count;   /* other workers, to which a worker may make links as well */
 	unsigned siblings;     /* the server's other poll groups, which share the process's */
 	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
 
 	struct reactor reactor;
-	struct list dirty;     /* links with something to flush */
-	struct list finished;  /* transfers, for the owner to take */
-	unsigned socket_links; /* whose data only the kernel reveals */
+	struct list dirty;         /* links with something to flush */
+	struct list finished;      /* transfers, for the owner to take */
+	unsigned socket_links;     /* whose data only the kernel reveals */
+	unsigned backlogged_links; /* whose frames leave only while somebody polls */
 	unsigned turns;
 	struct link_context *contexts[TRANSPORT_COUNT]; /* NULL until a link needs one */
 	struct registry registry;

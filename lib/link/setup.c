@@ -1,6 +1,7 @@
 /* The greeting on a new link's socket, which is the same for every kind of link. */
 #include <poll.h>
 #include <sodium.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "link/driver.h"
@@ -8,16 +9,21 @@
 #define RING_BUDGET (32 * MiB) /* for all of a poll group's links */
 #define USUAL_RING_BYTES (256 * KiB)
 #define CONNECT_TIME (20 * SECOND)
-enum { LONGEST_REDIAL_MILLISECONDS = 512 };
+enum { LONGEST_REDIAL_MILLISECONDS = 512, PROBE_PAUSE_MICROSECONDS = 500 };
 
-static uint32_t affordable_ring(const struct link_ops *ops, const struct poll_group *group)
+/* Links between workers have budgets of their own, with half as much locked memory. */
+static uint32_t affordable_ring(const struct link_terms *terms)
 {
+	const struct poll_group *group = terms->group;
+	const struct link_ops *ops = terms->ops;
+	unsigned links = terms->between_workers ? group->peer_count : group->link_count;
 	uint64_t bytes = group->options->ring_bytes;
 
 	if (!bytes)
-		bytes = min_u64(RING_BUDGET / 2 / group->link_count, USUAL_RING_BYTES);
+		bytes = min_u64(RING_BUDGET / 2 / links,
+				terms->between_workers ? ops->peer_ring_bytes : USUAL_RING_BYTES);
 	if (ops->limit_ring)
-		bytes = min_u64(bytes, ops->limit_ring(group));
+		bytes = min_u64(bytes, ops->limit_ring(group, links << terms->between_workers));
 	bytes = max_u64(bytes, MIN_RING_BYTES);
 	return UINT32_C(1) << (63 - __builtin_clzll(bytes));
 }
@@ -28,7 +34,7 @@ static int agree(struct link_terms *terms, uint32_t ring_bytes, uint32_t queue_d
 	    queue_depth < MIN_QUEUE_DEPTH)
 		return kvi_fail(-EPROTO, "rings of %u bytes with %u requests won't do", ring_bytes,
 				queue_depth);
-	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms->ops, terms->group));
+	terms->ring_bytes = min_u64(ring_bytes, affordable_ring(terms));
 	terms->queue_depth = min_u64(queue_depth, link_queue_depth(terms->group));
 	return 0;
 }
@@ -73,6 +79,7 @@ int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int so
 				   .group = group,
 				   .socket = socket,
 				   .at_lane = true,
+				   .between_workers = offer->between_workers,
 				   .same_process = offer->same_process,
 				   .devices = offer->devices,
 				   .device = offer->device};
@@ -127,12 +134,13 @@ static int dial_address(const struct options *options, const struct address *add
 	}
 }
 
-static int dial(const struct link_ops *ops, const struct link_connector *connector,
+static int dial(const struct link_terms *terms, const struct link_connector *connector,
 		const struct control_lane *lane, uint64_t deadline)
 {
-	const struct poll_group *group = connector->group;
+	const struct link_ops *ops = terms->ops;
+	const struct poll_group *group = terms->group;
 	const struct link_hello hello = {connector->worker, connector->incarnation, ops->transport,
-					 affordable_ring(ops, group), link_queue_depth(group)};
+					 affordable_ring(terms), link_queue_depth(group)};
 	struct address_list addresses = {.count = 1};
 	int socket = 0;
 
@@ -148,10 +156,11 @@ static int dial(const struct link_ops *ops, const struct link_connector *connect
 	return socket;
 }
 
-static int receive_welcome(int socket, bool with_fds, struct link_welcome *welcome,
+static int receive_welcome(const struct link_terms *terms, struct link_welcome *welcome,
 			   int fds[MAX_PASSED_FDS], uint64_t deadline)
 {
-	int status = 0;
+	bool with_fds = terms->ops->within_host;
+	int socket = terms->socket, status = 0;
 
 	if (!with_fds)
 		status = kvi_socket_receive(socket, welcome, sizeof(*welcome), deadline);
@@ -162,17 +171,35 @@ static int receive_welcome(int socket, bool with_fds, struct link_welcome *welco
 	kvi_text_sanitize(welcome->reason, sizeof(welcome->reason));
 	kvi_text_sanitize(welcome->address, sizeof(welcome->address));
 	if (welcome->status)
-		return kvi_fail(wire_status(welcome->status), "the server says: %s",
-				welcome->reason);
+		return kvi_fail(wire_status(welcome->status), "the %s says: %s",
+				terms->between_workers ? "worker" : "server", welcome->reason);
 	return 0;
 }
 
-static int open_at_worker(struct link_terms *terms, uint64_t deadline, struct link **link)
+/* The part that blocks. It leaves the poll group alone. */
+static int greet(struct link_terms *terms, const struct link_connector *connector,
+		 const struct control_lane *lane, struct link_welcome *welcome,
+		 int fds[MAX_PASSED_FDS], uint64_t deadline)
+{
+	struct link_guard *guard = connector->guard;
+
+	if (guard)
+		guard->release(guard);
+	terms->socket = dial(terms, connector, lane, deadline);
+
+	int status =
+		terms->socket < 0 ? terms->socket : receive_welcome(terms, welcome, fds, deadline);
+	int cancelled = guard ? guard->acquire(guard) : 0;
+
+	return cancelled ? cancelled : status;
+}
+
+static int open_at_worker(struct link_terms *terms, const struct link_connector *connector,
+			  const struct control_lane *lane, uint64_t deadline, struct link **link)
 {
 	struct link_welcome welcome = {0};
 	int fds[MAX_PASSED_FDS] = {-1, -1};
-	int status =
-		receive_welcome(terms->socket, terms->ops->within_host, &welcome, fds, deadline);
+	int status = greet(terms, connector, lane, &welcome, fds, deadline);
 
 	if (!status)
 		status = agree(terms, welcome.ring_bytes, welcome.queue_depth);
@@ -186,8 +213,17 @@ static int open_at_worker(struct link_terms *terms, uint64_t deadline, struct li
 	return (*link)->stream.answers ? watch_socket(*link) : kvi_fail_memory("a link");
 }
 
+/* The thread that drives may have gone to sleep before the link was there. */
+static int leave_to_driver(struct poll_group *group, struct link_guard *guard)
+{
+	poll_group_wake(group);
+	guard->release(guard);
+	usleep(PROBE_PAUSE_MICROSECONDS);
+	return guard->acquire(guard);
+}
+
 /* A network can carry the set-up and still drop the data, so a link counts only after an echo. */
-static int probe(struct link *link, uint64_t deadline)
+static int probe(struct link *link, struct link_guard *guard, uint64_t deadline)
 {
 	link->probe_due = true;
 	link_wake(link);
@@ -200,7 +236,10 @@ static int probe(struct link *link, uint64_t deadline)
 		if (clock_now() >= deadline)
 			return kvi_fail(-ETIMEDOUT, "no data got through in %g s",
 					in_seconds(CONNECT_TIME));
-		kvi_poll_group_sleep(link->group, deadline);
+		if (!guard)
+			kvi_poll_group_sleep(link->group, deadline);
+		else if (leave_to_driver(link->group, guard))
+			return -ECANCELED;
 	}
 }
 
@@ -210,19 +249,17 @@ int kvi_link_dial(const struct link_ops *ops, const struct link_connector *conne
 	uint64_t deadline = clock_now() + CONNECT_TIME;
 	struct link_terms terms = {.ops = ops,
 				   .group = connector->group,
-				   .socket = dial(ops, connector, target->lane, deadline),
+				   .between_workers = target->is_worker,
 				   .same_process = target->same_process,
 				   .devices = connector->devices};
 
 	*link = NULL;
-	if (terms.socket < 0)
-		return terms.socket;
 
-	int status = open_at_worker(&terms, deadline, link);
+	int status = open_at_worker(&terms, connector, target->lane, deadline, link);
 
 	if (!status)
-		status = probe(*link, deadline);
-	if (status)
+		status = probe(*link, connector->guard, deadline);
+	if (status && terms.socket >= 0)
 		abandon(link, terms.socket);
 	return status;
 }

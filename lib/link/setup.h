@@ -10,6 +10,13 @@
 #include "net/auth.h"
 #include "wire/control.h"
 
+/* The lock over a poll group that another thread drives while a link is made. */
+struct link_guard {
+	void (*release)(struct link_guard *guard);
+	/* Takes the lock. -ECANCELED if the link is no longer wanted. */
+	int (*acquire)(struct link_guard *guard);
+};
+
 /* Makes a worker's links, and remembers what has failed. The caller zeroes the last fields. */
 struct link_connector {
 	struct poll_group *group;
@@ -18,6 +25,7 @@ struct link_connector {
 	const struct secret *secret;
 	const char *host; /* this one's name */
 	uint32_t worker, incarnation;
+	struct link_guard *guard; /* NULL if the poll group is the caller's alone */
 
 	bool told_of_fallback[TRANSPORT_COUNT];
 	unsigned timeouts[TRANSPORT_COUNT];
@@ -25,13 +33,15 @@ struct link_connector {
 
 struct link_target {
 	const struct control_lane *lane;
-	const char *name; /* its server's, for messages */
+	const char *name; /* its node's, for messages */
 	bool same_host, same_process;
+	bool is_worker; /* which listens as a lane does */
 };
 
 /*
  * A worker's side. Takes the best link that the options allow and that works, and logs the cause of
- * a fallback. It drives the poll group until data has gone there and back.
+ * a fallback. It returns when data has gone there and back. With a guard it releases the lock to
+ * wait; without, it drives the poll group.
  */
 int kvi_link_connect(struct link_connector *connector, const struct link_target *target,
 		     struct link **link);
@@ -40,7 +50,7 @@ struct link_offer {
 	const struct link_devices *devices;
 	int device; /* the lane's, or -1 if there is none */
 	uint32_t inline_credit;
-	bool same_process;
+	bool same_process, between_workers;
 };
 
 /* A lane's side. Both take over the socket, and tell the worker of an error. */

@@ -49,8 +49,8 @@ static char *locate(struct link *link, const struct frame_span *span, uint64_t b
 			      store ? "write" : "read", bytes, MAX_STREAM_BYTES);
 		return NULL;
 	}
-	if (!link->at_lane && link->owner)
-		start = link->group->handler->locate(link, span, bytes, store);
+	if (!link->at_lane && link->owner && link->handler->locate)
+		start = link->handler->locate(link, span, bytes, store);
 	if (!start)
 		kvi_link_fail(link, -EPROTO, "it tried to %s memory that no request offers",
 			      store ? "write" : "read");

@@ -158,7 +158,7 @@ int kvi_link_connect(struct link_connector *connector, const struct link_target 
 				 !is_worth_trying(best_first[i], connector, target)))
 			continue;
 		status = attempt(best_first[i], connector, target, link, &took);
-		if (!status || is_last)
+		if (!status || is_last || status == -ECANCELED)
 			break;
 		fall_back(connector, target, i, took);
 	}
@@ -171,7 +171,10 @@ int kvi_link_connect(struct link_connector *connector, const struct link_target 
 				position_of(wanted) + 1 < LINK_KINDS
 					? "; transport=auto would try the other links"
 					: "");
-	kvi_log(connector->group->logger, LOG_INFO, "%s to lane %u of %s", name,
-		target->lane->index, target->name);
+	if (target->is_worker)
+		kvi_log(connector->group->logger, LOG_INFO, "%s to %s", name, target->name);
+	else
+		kvi_log(connector->group->logger, LOG_INFO, "%s to lane %u of %s", name,
+			target->lane->index, target->name);
 	return 0;
 }

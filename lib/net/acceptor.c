@@ -242,3 +242,18 @@ int kvi_acceptor_listen(struct acceptor *acceptor, struct address *address)
 	*listener = (struct listener){{listener_ready}, acceptor, fd};
 	return kvi_reactor_watch(acceptor->config.reactor, fd, EPOLLIN, &listener->poller);
 }
+
+int kvi_acceptor_listen_in(struct acceptor *acceptor, struct address *address,
+			   struct port_range ports, const char *user)
+{
+	int status = -EADDRINUSE;
+
+	for (unsigned port = ports.first; port <= ports.last && status == -EADDRINUSE; port++) {
+		kvi_address_set_port(address, (uint16_t)port);
+		status = kvi_acceptor_listen(acceptor, address);
+	}
+	if (status == -EADDRINUSE && ports.first)
+		return kvi_fail(status, "no port of %u-%u is free for %s: %s", ports.first,
+				ports.last, user, kvl_error());
+	return status;
+}

@@ -32,3 +32,6 @@ void kvi_acceptor_close(struct acceptor *acceptor);
 
 /* At most twice. Fills in the port if it was 0. */
 int kvi_acceptor_listen(struct acceptor *acceptor, struct address *address);
+/* Likewise, on the first free port of the range. `user` is for the message. */
+int kvi_acceptor_listen_in(struct acceptor *acceptor, struct address *address,
+			   struct port_range ports, const char *user);

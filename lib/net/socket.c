@@ -127,14 +127,22 @@ int kvi_socket_accept(int listener, struct address *from)
 	return poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, 0) ? status : -EAGAIN;
 }
 
+static _Thread_local int interrupter = -1;
+
+void kvi_socket_interrupt_by(int fd)
+{
+	interrupter = fd;
+}
+
 int kvi_socket_wait(int fd, short events, uint64_t deadline)
 {
 	for (;;) {
-		struct pollfd watched = {.fd = fd, .events = events};
-		int ready = poll(&watched, 1, milliseconds_until(deadline));
+		struct pollfd watched[] = {{.fd = fd, .events = events},
+					   {.fd = interrupter, .events = POLLIN}};
+		int ready = poll(watched, ARRAY_SIZE(watched), milliseconds_until(deadline));
 
 		if (ready > 0)
-			return 0;
+			return watched[1].revents ? kvi_fail(-ECANCELED, "it was called off") : 0;
 		if (ready < 0 && errno != EINTR)
 			return kvi_fail_errno("can't wait for a socket");
 		if (clock_now() >= deadline)

@@ -85,6 +85,8 @@ void kvi_socket_close(int fd);
 int kvi_socket_send(int fd, const void *data, size_t bytes, uint64_t deadline);
 int kvi_socket_receive(int fd, void *data, size_t bytes, uint64_t deadline);
 int kvi_socket_wait(int fd, short events, uint64_t deadline);
+/* From now on this thread's waits end with an error while that descriptor is readable. */
+void kvi_socket_interrupt_by(int fd);
 
 enum { MAX_PASSED_FDS = 2 };
 

@@ -162,21 +162,6 @@ static void acceptor_failed(void *owner, int status)
 	close_acceptor(lane);
 }
 
-static int listen_on_tcp(struct lane *lane, struct address *address)
-{
-	const struct port_range *ports = &lane->group.options->ports;
-	int status = -EADDRINUSE;
-
-	for (unsigned port = ports->first; port <= ports->last && status == -EADDRINUSE; port++) {
-		kvi_address_set_port(address, (uint16_t)port);
-		status = kvi_acceptor_listen(lane->acceptor, address);
-	}
-	if (status == -EADDRINUSE && ports->first)
-		return kvi_fail(status, "no port of %u-%u is free for lane %u: %s", ports->first,
-				ports->last, lane->config.index, kvl_error());
-	return status;
-}
-
 static void admit_worker(void *owner, int socket, const struct address *from, const void *greeting)
 {
 	struct lane *lane = owner;
@@ -197,14 +182,17 @@ static int open_acceptor(struct lane *lane, struct address *address, struct cont
 					       .failed = acceptor_failed,
 					       .owner = lane};
 	struct address local;
+	char name[16];
 	int status = kvi_acceptor_open(&config, &lane->acceptor);
 
+	snprintf(name, sizeof(name), "lane %u", lane->config.index);
 	randombytes_buf(entry->socket_id, ID_BYTES);
 	kvi_address_unix(entry->socket_id, &local);
 	if (!status)
 		status = kvi_acceptor_listen(lane->acceptor, &local);
 	if (!status)
-		status = listen_on_tcp(lane, address);
+		status = kvi_acceptor_listen_in(lane->acceptor, address, lane->group.options->ports,
+						name);
 	entry->port = kvi_address_port(address);
 	return status;
 }

@@ -30,6 +30,7 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_BARRIER] = sizeof(struct control_barrier),
 	[CONTROL_RELAY] = offsetof(struct control_relay, data),
 	[CONTROL_INCARNATION] = sizeof(struct control_item),
+	[CONTROL_CONTACT] = sizeof(struct control_contact),
 	[CONTROL_RANK] = sizeof(struct control_rank),
 	[CONTROL_JOB] = sizeof(struct control_job),
 	[CONTROL_NODE] = sizeof(struct control_node),
@@ -120,6 +121,11 @@ static bool body_valid(struct control_message *message)
 		return kvi_text_is_name(message->name, sizeof(message->name));
 	case CONTROL_REVOKE:
 		return message->revoke.key < MAX_KEYS && message->revoke.dropper < MAX_WORKERS;
+	case CONTROL_CONTACT:
+		kvi_text_sanitize(message->contact.identity.host, HOST_NAME_TEXT);
+		kvi_text_sanitize(message->contact.address.host, HOST_MAX);
+		return message->contact.step <= CONTACT_LEAVING &&
+		       message->contact.address.port <= UINT16_MAX;
 	case CONTROL_RANK:
 		return message->rank.step <= RANK_CLEAR;
 	case CONTROL_RELAY:

@@ -40,6 +40,7 @@ enum control_type {
 	CONTROL_RELAY,   /* from any node, then to another */
 	CONTROL_INCARNATION, /* a worker has left or come; to servers, and to nodes that have
 				relayed */
+	CONTROL_CONTACT,     /* from a worker, then to another, with which it wants a link */
 	CONTROL_RANK,        /* to the servers of an elastic job, and back from each lane */
 
 	/* Inspection. The scheduler passes workers' and lanes' reports to the inspector. */
@@ -106,10 +107,35 @@ struct standing {
 	int32_t place; /* of the receiver among them, or -1 */
 };
 
+/* Whether a host has more threads that poll than CPUs. */
+enum crowding { CROWDED_NEVER, CROWDED_WITH_LANES, CROWDED_BY_WORKERS };
+
 struct control_go {
 	struct standing standing;
-	uint32_t crowded; /* its host has more lanes and workers than CPUs */
+	uint32_t crowding;
 };
+
+enum contact_step {
+	/* Between a worker and the scheduler. */
+	CONTACT_SUBSCRIBE, /* and back, after the ranks that aren't in their first incarnation */
+	CONTACT_STANDING,  /* to a subscriber: who has the rank now, or 0 for nobody */
+
+	/* Between two workers. The higher rank dials the lower. */
+	CONTACT_ASK,     /* for an invitation */
+	CONTACT_INVITE,  /* with the address */
+	CONTACT_GIVE_UP, /* no link can be made, for the reason in the text; and back */
+	CONTACT_DECLINE, /* the sender is leaving, and makes no new link */
+	CONTACT_LEAVING, /* it waits until its link has been read to the end */
+};
+
+/* The scheduler turns the receiver's rank and incarnation into the sender's, and adds its identity.
+ */
+struct control_contact {
+	uint32_t step, rank, incarnation, reserved;
+	struct identity identity;
+	struct control_lane address;
+};
+WIRE_SIZE(struct control_contact, 392);
 
 enum rank_step {
 	RANK_OPEN,  /* a latecomer will connect */
@@ -202,7 +228,9 @@ enum lease { LEASE_NONE, LEASE_WANTED, LEASE_HELD, LEASE_RECALLED };
 /* Outside a barrier, its text says where the worker waits. */
 struct control_stuck {
 	uint32_t is_stuck, in_barrier;
-	uint64_t requests; /* that the lanes have yet to answer */
+	uint64_t requests;  /* that the lanes have yet to answer */
+	uint64_t in_groups; /* it may be waiting for an op on a group */
+	uint64_t balance;   /* records sent to other workers, less those received; it wraps */
 };
 
 struct rank_set {
@@ -291,6 +319,7 @@ struct control_message {
 		struct control_suspect suspect;
 		struct control_barrier barrier;
 		struct control_relay relay;
+		struct control_contact contact;
 		struct control_rank rank;
 		struct control_job job;
 		struct control_node node;

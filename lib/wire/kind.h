@@ -26,6 +26,16 @@ static inline bool op_is_on_node(uint32_t kind)
 	return kind >= KVL_OP_BARRIER && kind <= KVL_OP_SERVE;
 }
 
+static inline bool op_is_on_group(uint32_t kind)
+{
+	return kind >= KVL_OP_ALLREDUCE && kind <= KVL_OP_GROUP_RECEIVE;
+}
+
+static inline bool op_is_on_key(uint32_t kind)
+{
+	return !op_is_on_node(kind) && !op_is_on_group(kind);
+}
+
 static inline bool op_is_checkpoint(uint32_t kind)
 {
 	return kind == KVL_OP_SAVE || kind == KVL_OP_RESTORE;

@@ -11,7 +11,12 @@ const char *kvi_op_name(uint32_t kind)
 		"change of updater",     "message",      "message",
 		"pull of state",         "set of state", "read of the step count",
 		"set of the step count", "scan",         "clearing"};
+	static const char *const on_groups[] = {"all-reduce", "reduce-scatter", "all-gather",
+						"broadcast",  "all-to-all",     "barrier",
+						"send",       "receive"};
 
+	if (op_is_on_group(kind))
+		return on_groups[kind - KVL_OP_ALLREDUCE];
 	return kind >= OP_SET_UPDATER ? own[kind - OP_SET_UPDATER] : names[kind - KVL_OP_PUSH];
 }
 

@@ -5,6 +5,7 @@ lib_sources += files(
   'declare.c',
   'dense.c',
   'dispatcher.c',
+  'groups.c',
   'key.c',
   'lease.c',
   'op.c',

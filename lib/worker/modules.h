@@ -13,6 +13,8 @@
  *   buffer      memory that links can reach
  *   route       the protocol with a lane
  *   lease, stuck, trace
+ *
+ * Its groups are in lib/collective. They share its poll group, and so its driver.
  */
 #pragma once
 
@@ -33,6 +35,7 @@ struct worker {
 	struct keys keys;
 	struct buffers buffers;
 	struct routes routes;
+	struct collectives collectives;
 	struct stuck stuck;
 
 	pthread_mutex_t declare_lock; /* held across a declaration's round trip; before `lock` */

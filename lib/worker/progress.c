@@ -1,7 +1,14 @@
 #include "worker/progress.h"
 
-static void finish_turn(struct progress *progress)
+/* Returns whether there was work for the groups. */
+static bool finish_turn(struct progress *progress)
 {
+	struct collectives *collectives = progress->collectives;
+	bool has_work = collectives_have_work(collectives);
+
+	stuck_note_news(progress->dispatcher->stuck, collectives->mesh.news);
+	if (has_work)
+		kvi_collectives_advance(collectives);
 	if (!list_empty(&progress->routes->group.finished))
 		kvi_routes_finish_reads(progress->routes);
 	if (!list_empty(&progress->segments->answered))
@@ -9,14 +16,21 @@ static void finish_turn(struct progress *progress)
 	if (!list_empty(&progress->dispatcher->pool.answered))
 		kvi_dispatcher_advance(progress->dispatcher);
 	kvi_poll_group_flush(&progress->routes->group);
+	return has_work;
+}
+
+/* False if there turned out to be work, and the caller must not sleep. */
+static bool arm(struct progress *progress)
+{
+	return !collectives_have_work(progress->collectives) &&
+	       kvi_poll_group_arm(&progress->routes->group);
 }
 
 static bool poll_links(struct progress *progress)
 {
 	bool worked = kvi_poll_group_poll(&progress->routes->group);
 
-	finish_turn(progress);
-	return worked;
+	return finish_turn(progress) || worked;
 }
 
 static void sleep_on_links(struct progress *progress, uint64_t deadline)
@@ -24,15 +38,20 @@ static void sleep_on_links(struct progress *progress, uint64_t deadline)
 	struct poll_group *group = &progress->routes->group;
 	struct reactor_events events;
 
-	if (!kvi_poll_group_arm(group)) {
+	if (!arm(progress)) {
 		poll_links(progress);
 		return;
 	}
+
+	unsigned unwatched = group->reactor.unwatched;
+
 	lock_release(progress->lock);
 	kvi_reactor_wait(&group->reactor, deadline, &events);
 	kvi_lock(progress->lock);
-	if (progress->routes->failure.status) /* the links that the events name are gone */
+	if (progress->routes->failure.status)
 		return;
+	if (group->reactor.unwatched != unwatched) /* the others will be reported again */
+		events.count = 0;
 	kvi_reactor_dispatch(&group->reactor, &events);
 	finish_turn(progress);
 }
@@ -49,7 +68,9 @@ static bool links_need_driver(const struct progress *progress)
 
 	return !progress->driven && !progress->routes->failure.status &&
 	       (dispatcher->count > dispatcher->compressing || progress->segments->listening ||
-		!list_empty(&progress->segments->pending));
+		!list_empty(&progress->segments->pending) ||
+		collectives_need_driver(progress->collectives) ||
+		progress->routes->group.backlogged_links);
 }
 
 static void find_driver(struct progress *progress)
@@ -59,7 +80,8 @@ static void find_driver(struct progress *progress)
 	if (progress->background_state == BACKGROUND_IDLE)
 		pthread_cond_signal(&progress->background_needed);
 	else if (progress->background_state == BACKGROUND_ASLEEP_ON_LINKS &&
-		 !progress->routes->group.reactor.armed) /* a caller has disarmed them since */
+		 (!progress->routes->group.reactor.armed || /* a caller has disarmed them since */
+		  collectives_have_work(progress->collectives)))
 		poll_group_wake(&progress->routes->group);
 }
 
@@ -82,9 +104,25 @@ static void do_slow_work(struct progress *progress)
 
 void kvi_progress_send(struct progress *progress, size_t count)
 {
-	kvi_poll_group_flush(&progress->routes->group);
+	struct poll_group *group = &progress->routes->group;
+
+	if (collectives_have_work(progress->collectives))
+		kvi_collectives_advance(progress->collectives);
+	kvi_poll_group_flush(group);
+	/* This thread may have completed the driver's op on a group, or left it work. */
+	if (progress->driven && group->reactor.armed && progress->collectives->neighbors)
+		poll_group_wake(group);
 	while (count-- && dispatcher_has_compression(progress->dispatcher))
 		do_slow_work(progress);
+}
+
+void kvi_progress_read_peers(struct progress *progress)
+{
+	if (!progress->collectives->neighbors || progress->driven ||
+	    !routes_are_open(progress->routes))
+		return;
+	poll_links(progress);
+	kvi_progress_hand_over(progress);
 }
 
 void kvi_progress_wake(struct progress *progress)
@@ -114,6 +152,16 @@ static uint64_t relax(struct progress *progress, uint64_t now)
 	return now;
 }
 
+/* Lanes want no CPU for a collective. */
+static bool must_yield(const struct progress *progress)
+{
+	enum crowding crowding = progress->routes->control->crowding;
+
+	if (progress->collectives->pending && !progress->dispatcher->count)
+		return crowding == CROWDED_BY_WORKERS;
+	return crowding != CROWDED_NEVER;
+}
+
 /* Polls at least once. Ends early when there is slow work. */
 static void drive(struct progress *progress, bool (*done)(const void *), const void *subject,
 		  uint64_t now, uint64_t deadline)
@@ -123,6 +171,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 									  : NEVER;
 
 	progress->spin.last_work = now;
+	progress->spin.yields = must_yield(progress);
 	progress->driven = true;
 	do {
 		if (now >= next_look)
@@ -197,7 +246,7 @@ static void drive_in_background(struct progress *progress)
 	uint64_t next_report =
 		min_u64(kvi_watch_pending(&progress->watch, clock_now()), watch_lease(progress));
 
-	if (!kvi_poll_group_arm(group)) {
+	if (!arm(progress)) {
 		finish_turn(progress);
 		return;
 	}
@@ -232,7 +281,8 @@ void kvi_progress_init(struct progress *progress)
 {
 	progress->watch = (struct watch){.routes = progress->routes,
 					 .dispatcher = progress->dispatcher,
-					 .segments = progress->segments};
+					 .segments = progress->segments,
+					 .collectives = progress->collectives};
 	kvi_cond_init(&progress->background_needed);
 }
 

@@ -22,6 +22,7 @@ struct progress {
 	struct buffers *buffers;
 	struct dispatcher *dispatcher;
 	struct segments *segments;
+	struct collectives *collectives;
 
 	struct watch watch;
 	struct spin spin;
@@ -44,6 +45,8 @@ bool kvi_progress_await(struct progress *progress, bool (*done)(const void *), c
 			int timeout_ms);
 /* For a caller that has added so many ops: sends them, and compresses as many. */
 void kvi_progress_send(struct progress *progress, size_t count);
+/* Takes what other workers have sent, which nothing here may be waiting for. */
+void kvi_progress_read_peers(struct progress *progress);
 /* The caller leaves. Sends what it has started, and sees that somebody drives the links. */
 void kvi_progress_hand_over(struct progress *progress);
 /* Something has changed that those who sleep on the links, or idle, should look at. */

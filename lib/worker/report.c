@@ -38,6 +38,24 @@ struct report_link kvi_worker_link_report(struct worker *worker, size_t lane)
 	return report;
 }
 
+struct group_report {
+	struct control_client *control;
+	struct control_message *message;
+};
+
+static void report_group_wait(void *context, const struct group_wait *wait)
+{
+	const struct group_report *report = context;
+	struct control_message *message = report->message;
+
+	message->type = CONTROL_REPORT_WAIT;
+	message->report.wait =
+		(struct report_wait){WAIT_GROUP, wait->missing, clock_now() - wait->since, ""};
+	kvi_text_copy(message->report.wait.key, sizeof(message->report.wait.key), wait->group);
+	kvi_text_copy(message->text, sizeof(message->text), wait->text);
+	kvi_control_post(report->control, message);
+}
+
 void kvi_worker_report(struct worker *worker, uint32_t query)
 {
 	struct control_client *control = worker->control;
@@ -64,8 +82,10 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 				   sizeof(message.text));
 		kvi_control_post(control, &message);
 	}
+	kvi_collectives_list_waits(&worker->collectives, report_group_wait,
+				   &(struct group_report){control, &message});
 	message.type = CONTROL_REPORT_END;
-	message.report.backlog = worker->dispatcher.count;
+	message.report.backlog = worker->dispatcher.count + worker->collectives.pending;
 	message.text[0] = '\0';
 	kvi_control_post(control, &message);
 	kvi_trace_flush(worker->dispatcher.trace);

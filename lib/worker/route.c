@@ -255,6 +255,7 @@ int kvi_routes_open(struct routes *routes, struct control_client *control,
 		.logger = control->logger,
 		.handler = &link_handler,
 		.link_count = (unsigned)control->lane_count,
+		.peer_count = control->assign.max_workers - 1,
 		.peer_timeout = control->assign.peer_timeout,
 	};
 	kvi_slab_init(&routes->pieces, sizeof(struct piece));

@@ -51,14 +51,11 @@ bool kvi_stuck_caller_is_alone(struct stuck *stuck, uint64_t now)
 	return false;
 }
 
-void kvi_stuck_report(struct stuck *stuck, uint64_t requests, const char *op, const char *key)
+void kvi_stuck_report(struct stuck *stuck, struct control_stuck report, const char *where)
 {
-	struct control_message message = {
-		.type = CONTROL_STUCK,
-		.stuck = {.is_stuck = true, .in_barrier = !op, .requests = requests}};
+	struct control_message message = {.type = CONTROL_STUCK, .stuck = report};
 
-	if (op)
-		snprintf(message.text, sizeof(message.text), "a %s of key \"%s\"", op, key);
+	kvi_text_copy(message.text, sizeof(message.text), where);
 	stuck->is_reported = true;
 	kvi_control_post(stuck->control, &message);
 }

@@ -17,13 +17,14 @@ struct stuck {
 	enum barrier_state barrier;
 	bool has_sole_caller;
 	bool is_reported;
+	uint64_t news; /* from other workers, as of the report */
 	uint64_t next_look;
 };
 
 /* Whether the calling thread is the only one that can make a call. */
 bool kvi_stuck_caller_is_alone(struct stuck *stuck, uint64_t now);
-/* With how many requests are at the lanes, and the oldest op's name; NULL in a barrier. */
-void kvi_stuck_report(struct stuck *stuck, uint64_t requests, const char *op, const char *key);
+/* `where` is the oldest op: `a push of key "w"`. */
+void kvi_stuck_report(struct stuck *stuck, struct control_stuck report, const char *where);
 void kvi_stuck_retract(struct stuck *stuck);
 
 /* Whether a work item is pending that may move on without another worker. */
@@ -38,5 +39,11 @@ static inline bool stuck_work_moves(const struct stuck *stuck)
 static inline void stuck_note_progress(struct stuck *stuck)
 {
 	if (stuck->is_reported)
+		kvi_stuck_retract(stuck);
+}
+
+static inline void stuck_note_news(struct stuck *stuck, uint64_t news)
+{
+	if (stuck->is_reported && news != stuck->news)
 		kvi_stuck_retract(stuck);
 }

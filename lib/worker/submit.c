@@ -122,7 +122,7 @@ static int check_key(const struct worker *worker, const struct kvl_op *args)
 struct batch {
 	struct waitable *target;
 	enum op_form form;
-	struct list ops;
+	struct list ops, group_ops;
 	struct list lookups; /* work items */
 	uint32_t checkpoints;
 	bool has_staging; /* so the lock may have been released */
@@ -221,7 +221,10 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 
 		if (status)
 			return status;
-		status = prepare(worker, batch, &ops[i]);
+		status = op_is_on_group(ops[i].kind)
+				 ? kvi_collectives_prepare(&worker->collectives, &ops[i],
+							   batch->target, &batch->group_ops)
+				 : prepare(worker, batch, &ops[i]);
 		if (status)
 			return blame_op(status, i, count);
 	}
@@ -232,7 +235,7 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 static int check_again(struct worker *worker, const struct kvl_op *ops, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
-		if (!op_is_on_node(ops[i].kind) && ops[i].key->is_dropped)
+		if (op_is_on_key(ops[i].kind) && ops[i].key->is_dropped)
 			return blame_op(key_check_not_dropped(ops[i].key), i, count);
 	if (worker->strands->stopping)
 		return kvi_fail(-ECANCELED, "the job has ended");
@@ -245,6 +248,7 @@ COLD static void discard(struct worker *worker, struct batch *batch)
 		kvi_completion_cancel(&op->completion);
 		kvi_op_free(&worker->dispatcher.pool, op);
 	}
+	kvi_collectives_discard(&batch->group_ops);
 	list_drain(struct work, lookup, &batch->lookups, node)
 		free(lookup);
 }
@@ -256,6 +260,7 @@ static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t cou
 	struct batch batch = {.target = target, .form = form};
 
 	list_init(&batch.ops);
+	list_init(&batch.group_ops);
 	list_init(&batch.lookups);
 
 	int status = count ? prepare_all(worker, &batch, ops, count) : worker_check_job(worker);
@@ -266,7 +271,11 @@ static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t cou
 		discard(worker, &batch);
 		return status;
 	}
-	if (count)
+	if (!list_empty(&batch.group_ops)) {
+		stuck_note_progress(&worker->stuck);
+		kvi_collectives_start(&worker->collectives, &batch.group_ops, clock_now());
+	}
+	if (!list_empty(&batch.ops) || (items && count))
 		kvi_dispatcher_add(&worker->dispatcher, &batch.ops, batch.checkpoints, clock_now());
 	if (items)
 		kvi_strands_post(worker->strands, items);
@@ -280,6 +289,7 @@ int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t cou
 {
 	int status = start_ops(worker, ops, count, FORM_GENERAL, items, target);
 
+	kvi_progress_send(&worker->progress, 0);
 	kvi_progress_hand_over(&worker->progress);
 	return status;
 }

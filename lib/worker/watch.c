@@ -61,19 +61,22 @@ static uint64_t check_paths(struct watch *watch, uint64_t now)
 	const struct routes *routes = watch->routes;
 
 	if (!routes->group.socket_links || !routes->group.peer_timeout ||
-	    (!watch->dispatcher->count && list_empty(&watch->segments->pending)))
+	    (!watch->dispatcher->count && list_empty(&watch->segments->pending) &&
+	     !collectives_need_driver(watch->collectives)))
 		return NEVER;
 	if (now >= watch->next_path_check) {
 		watch->next_path_check = now + routes->group.peer_timeout / 4;
 		for (size_t lane = 0; lane < routes->count; lane++)
 			kvi_link_check_path(routes->to[lane].link);
+		kvi_mesh_check_paths(&watch->collectives->mesh);
 	}
 	return watch->next_path_check;
 }
 
 uint64_t kvi_watch_pending(struct watch *watch, uint64_t now)
 {
-	uint64_t next_check = check_paths(watch, now);
+	uint64_t next_check =
+		min_u64(check_paths(watch, now), collectives_watch(watch->collectives, now));
 	struct oldest oldest;
 
 	if (!kvi_watch_find_oldest(watch, &oldest))
@@ -103,7 +106,9 @@ static bool count_requests(const struct watch *watch, uint64_t *requests)
 uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now)
 {
 	struct stuck *stuck = watch->dispatcher->stuck;
-	uint64_t requests = 0;
+	const struct collectives *collectives = watch->collectives;
+	struct control_stuck report = {.is_stuck = true};
+	char where[REASON_MAX];
 
 	if (now < stuck->next_look)
 		return stuck->next_look;
@@ -111,15 +116,20 @@ uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now)
 	/* A message's handler or callback may make calls too. */
 	if (stuck->is_reported || watch->segments->listening || !routes_are_open(watch->routes) ||
 	    stuck_work_moves(stuck) || !kvi_stuck_caller_is_alone(stuck, now) ||
-	    !count_requests(watch, &requests))
+	    !count_requests(watch, &report.requests) ||
+	    !kvi_collectives_are_stuck(collectives, where, sizeof(where)))
 		return stuck->next_look;
-	if (stuck->barrier == BARRIER_AWAITS_OTHERS) {
-		kvi_stuck_report(stuck, requests, NULL, NULL);
-	} else if (requests) {
+	report.in_barrier = stuck->barrier == BARRIER_AWAITS_OTHERS;
+	report.in_groups = collectives->pending && !report.in_barrier;
+	report.balance = kvi_mesh_balance(&collectives->mesh);
+	if (report.requests) {
 		const struct op *op = list_first(&watch->dispatcher->pending, struct op, age_node);
 
-		kvi_stuck_report(stuck, requests, kvi_op_name(op->args.kind),
-				 op->args.key->spec.name);
+		snprintf(where, sizeof(where), "a %s of key \"%s\"", kvi_op_name(op->args.kind),
+			 op->args.key->spec.name);
 	}
+	stuck->news = collectives->mesh.news;
+	if (report.in_barrier || report.in_groups || report.requests)
+		kvi_stuck_report(stuck, report, report.in_barrier ? "" : where);
 	return stuck->next_look;
 }

@@ -1,6 +1,7 @@
 /* Looks after what is pending while a worker waits: stalls, dead paths and deadlocks. */
 #pragma once
 
+#include "collective/collective.h"
 #include "worker/dispatcher.h"
 #include "worker/segment.h"
 
@@ -8,6 +9,7 @@ struct watch {
 	struct routes *routes;
 	struct dispatcher *dispatcher;
 	struct segments *segments;
+	struct collectives *collectives;
 	uint64_t next_path_check;
 };
 

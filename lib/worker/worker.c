@@ -7,8 +7,11 @@ static int connect_route(struct worker *worker, struct link_connector *connector
 	const struct control_client *control = worker->control;
 	const struct identity *server = &control->servers[lane->server].identity;
 	const struct phrase name = kvi_node_name(KVL_ROLE_SERVER, (int)lane->server, server);
-	const struct link_target target = {lane, name.text, same_host(&control->identity, server),
-					   (int)lane->server == control->assign.server};
+	const struct link_target target = {.lane = lane,
+					   .name = name.text,
+					   .same_host = same_host(&control->identity, server),
+					   .same_process =
+						   (int)lane->server == control->assign.server};
 	int status = kvi_link_connect(connector, &target, &route->link);
 
 	if (status)
@@ -50,6 +53,16 @@ static void wake_driver(void *context)
 		poll_group_wake(&worker->routes.group);
 }
 
+static int hold_buffer(void *buffers, const void *start, size_t bytes, unsigned **users)
+{
+	struct buffer *held = NULL;
+	int status = buffers_hold(buffers, start, bytes, &held);
+
+	if (held)
+		*users = &held->users;
+	return status;
+}
+
 int kvi_worker_open(kvl_node *node, struct control_client *control, struct completions *completions,
 		    struct strands *strands, struct link_devices *devices, struct worker **opened)
 {
@@ -69,7 +82,13 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 			     .routes = &worker->routes,
 			     .buffers = &worker->buffers,
 			     .dispatcher = &worker->dispatcher,
-			     .segments = &worker->segments},
+			     .segments = &worker->segments,
+			     .collectives = &worker->collectives},
+		.collectives = {.hold = hold_buffer,
+				.owner = &worker->buffers,
+				.mesh = {.control = control,
+					 .group = &worker->routes.group,
+					 .devices = devices}},
 		.segments = {.messenger = messenger,
 			     .routes = &worker->routes,
 			     .buffers = &worker->buffers},
@@ -86,6 +105,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	kvi_buffers_init(&worker->buffers, worker->lock, &worker->routes);
 	kvi_keys_init(&worker->keys, worker, &worker->routes);
 	kvi_dispatcher_init(&worker->dispatcher, &worker->buffers);
+	kvi_collectives_init(&worker->collectives, worker->lock);
 	kvi_progress_init(&worker->progress);
 
 	int status = kvi_routes_open(&worker->routes, control, &kvi_segments_route_handler,
@@ -98,6 +118,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	if (!status && control->options->trace[0])
 		status = kvi_trace_open(control->options->trace, control->assign.worker,
 					control->logger, &worker->dispatcher.trace);
+	worker->collectives.kernels = worker->dispatcher.kernels;
 	worker->segments.trace = worker->dispatcher.trace;
 	return status ? status : connect_routes(worker, devices);
 }
@@ -140,8 +161,10 @@ void kvi_worker_waits_in_barrier(struct worker *worker)
 {
 	worker_lock(worker);
 	if (!kvi_strands_is_own_thread(
-		    worker->strands)) /* whose waiting says nothing of the program */
+		    worker->strands)) { /* whose waiting says nothing of the program */
+		kvi_progress_read_peers(&worker->progress);
 		kvi_watch_look_if_stuck(&worker->progress.watch, clock_now());
+	}
 	worker_unlock(worker);
 }
 
@@ -167,6 +190,8 @@ bool kvi_worker_handle(struct worker *worker, const struct control_message *mess
 	stuck_note_progress(&worker->stuck);
 	if (message->type == CONTROL_REVOKE) {
 		kvi_key_take_revocation(worker, message->revoke);
+	} else if (message->type == CONTROL_CONTACT) {
+		made_sense = kvi_collectives_take_contact(&worker->collectives, message);
 	} else {
 		made_sense = kvi_lease_take_order(&worker->dispatcher.lease, message->item.id);
 		kvi_dispatcher_start_waiting(&worker->dispatcher);
@@ -183,6 +208,7 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	kvi_dispatcher_stop_compression(&worker->dispatcher);
 	worker->routes.failure = *failure;
 	kvi_routes_disconnect(&worker->routes);
+	kvi_collectives_stop(&worker->collectives, failure);
 	kvi_segments_fail(&worker->segments);
 	kvi_dispatcher_fail(&worker->dispatcher, failure);
 	kvi_trace_flush(worker->dispatcher.trace);
@@ -195,17 +221,23 @@ static bool is_idle(const void *subject)
 {
 	const struct worker *worker = subject;
 
-	return !worker->dispatcher.count && list_empty(&worker->segments.pending);
+	return !worker->dispatcher.count && list_empty(&worker->segments.pending) &&
+	       !worker->collectives.mesh.unsettled;
 }
 
 unsigned kvi_worker_retire(struct worker *worker)
 {
 	worker_lock(worker);
 
-	unsigned pending = (unsigned)worker->dispatcher.count + kvi_strands_owed(worker->strands);
+	unsigned pending = (unsigned)(worker->dispatcher.count + worker->collectives.pending) +
+			   kvi_strands_owed(worker->strands);
 
-	if (!pending) /* a segment of a message may be on its way */
+	if (!pending) { /* a segment of a message may be on its way, or a collective's last records
+			 */
+		kvi_collectives_leave(&worker->collectives);
+		kvi_progress_wake(&worker->progress);
 		worker->routes.retired = kvi_progress_await(&worker->progress, is_idle, worker, -1);
+	}
 	worker_unlock(worker);
 	return pending;
 }
@@ -215,6 +247,10 @@ void kvi_worker_close(struct worker *worker)
 	if (!worker)
 		return;
 	kvi_progress_destroy(&worker->progress);
+	worker_lock(worker);
+	kvi_collectives_stop(&worker->collectives, &worker->routes.failure);
+	worker_unlock(worker);
+	kvi_collectives_destroy(&worker->collectives);
 	kvi_routes_disconnect(&worker->routes);
 	kvi_trace_close(worker->dispatcher.trace);
 	kvi_segments_close(&worker->segments);

@@ -54,6 +54,17 @@ int kvi_key_check_rows(const kvl_key *key, size_t count, size_t bytes, const cha
 /* Waits until every server has a custom updater, which is of our size. */
 int kvi_key_find_updater(kvl_key *key, const struct kvl_updater *given);
 
+int kvi_worker_open_group(struct worker *worker, const char *name, const int *ranks, size_t count,
+			  kvl_group **opened);
+int kvi_worker_close_group(kvl_group *group);
+int kvi_worker_abort_group(kvl_group *group, const char *reason);
+/* In nanoseconds, or NEVER. */
+int kvi_worker_limit_group(kvl_group *group, uint64_t timeout);
+const char *kvi_worker_group_transport(kvl_group *group, int member);
+kvl_node *kvi_group_node(const kvl_group *group);
+int kvi_group_rank(const kvl_group *group);
+int kvi_group_size(const kvl_group *group);
+
 enum op_form {
 	FORM_GENERAL,
 	FORM_WHOLE, /* it must cover its key's value */
@@ -70,7 +81,7 @@ static inline int blame_op(int status, size_t index, size_t count)
  */
 int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t count,
 		     struct list *items, struct waitable *target);
-/* For ops on keys, of our size. With `handle` NULL it waits. */
+/* For ops on keys and groups, of our size. With `handle` NULL it waits. */
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle);
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms);

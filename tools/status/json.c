@@ -44,7 +44,8 @@ static json_t *link_json(const struct snapshot *snapshot, size_t index)
 
 static json_t *wait_json(const struct snapshot *snapshot, size_t index)
 {
-	static const char *const kinds[WAIT_KIND_COUNT] = {"start", "barrier", "key", "request"};
+	static const char *const kinds[WAIT_KIND_COUNT] = {"start", "barrier", "key", "request",
+							   "group"};
 	const struct status_wait *wait = &snapshot->waits[index];
 	const struct report_wait *what = &wait->what;
 

@@ -185,15 +185,20 @@ static int connect_link(const struct link_terms *terms, const struct link_welcom
 }
 
 /* A link has two rings. A size that the user has chosen is tried whatever the limit. */
-static uint64_t limit_ring(const struct poll_group *group)
+static uint64_t limit_ring(const struct poll_group *group, unsigned share)
 {
-	return group->options->ring_bytes ? UINT64_MAX
-					  : kvi_poll_group_memlock(group) / 2 / group->link_count;
+	return group->options->ring_bytes ? UINT64_MAX : kvi_poll_group_memlock(group) / 2 / share;
+}
+
+static bool is_backlogged(struct link *base)
+{
+	return rdma_of(base)->sent < rdma_of(base)->out.position;
 }
 
 const struct link_ops kvi_rdma_ops = {
 	.transport = TRANSPORT_RDMA,
 	.inline_bytes = 8 * KiB,
+	.peer_ring_bytes = 1 * MiB,
 	.accept = accept_link,
 	.connect = connect_link,
 	.reserve = kvi_rdma_reserve,
@@ -205,6 +210,7 @@ const struct link_ops kvi_rdma_ops = {
 	/* More than the largest MTU, so that a path which drops full packets drops the probe. */
 	.probe_bytes = 8 * KiB - sizeof(struct frame),
 	.limit_ring = limit_ring,
+	.is_backlogged = is_backlogged,
 	.close_context = close_context,
 	.get_info = kvi_rdma_get_info,
 	.expose = rdma_expose,

@@ -128,16 +128,16 @@ static int open_nic(struct rdma_nic *nic)
 	struct poll_group *group = nic->rdma->group;
 	unsigned queue_depth = link_queue_depth(group);
 	/* In a flush even unsignalled WRs complete. One more link may be replacing another. */
-	uint64_t entries = 2 * (uint64_t)queue_depth * (group->link_count + 1);
+	uint64_t entries = 2 * (uint64_t)queue_depth * (poll_group_most_links(group) + 1);
 	int status;
 
 	errno = ibv_query_device(nic->verbs, &nic->limits);
 	if (errno)
 		return kvi_rdma_refused(nic, "describe itself", 0);
 	if (entries > (uint64_t)nic->limits.max_cqe)
-		return kvi_fail(-ENOSPC,
-				"%u links need %" PRIu64 " completion entries, and %s has only %d",
-				group->link_count, entries, nic_name(nic), nic->limits.max_cqe);
+		return kvi_fail(
+			-ENOSPC, "%u links need %" PRIu64 " completion entries, and %s has only %d",
+			poll_group_most_links(group), entries, nic_name(nic), nic->limits.max_cqe);
 	nic->pd = ibv_alloc_pd(nic->verbs);
 	if (!nic->pd)
 		return kvi_rdma_refused(nic, "make a protection domain", 0);

@@ -250,15 +250,17 @@ static int shm_connect(const struct link_terms *terms, const struct link_welcome
 }
 
 /* Two rings and a header make one shareable region. */
-static uint64_t shm_limit_ring(const struct poll_group *group)
+static uint64_t shm_limit_ring(const struct poll_group *group, unsigned share)
 {
 	(void)group;
+	(void)share;
 	return kvi_shareable_limit() / 3;
 }
 
 const struct link_ops kvi_shm_ops = {
 	.transport = TRANSPORT_SHM,
 	.inline_bytes = 16 * KiB,
+	.peer_ring_bytes = 256 * KiB,
 	.accept = shm_accept,
 	.connect = shm_connect,
 	.reserve = shm_reserve,

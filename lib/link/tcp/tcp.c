@@ -16,8 +16,8 @@ enum {
 	READS_PER_TURN = 8, /* then the other links have their turn */
 	/* Long frames come in runs. Reading little of the next keeps it out of our buffer. */
 	LOOKAHEAD_BYTES = 256,
-	/* A shorter frame is copied for less than a system call costs. */
-	LONG_FRAME_BYTES = 16 * 1024,
+	/* Reading up to the end of such a record spares moving the start of the next. */
+	LONG_RECORD_BYTES = 48 * 1024,
 };
 
 struct tcp_link {
@@ -162,6 +162,46 @@ static void tcp_flush(struct link *link)
 	}
 }
 
+/* What the socket doesn't take at once is copied. A link that sends so has no transfers. */
+static bool tcp_send_long(struct link *link, const void *head, size_t head_bytes,
+			  const void *payload, size_t bytes)
+{
+	struct tcp_link *tcp = tcp_of(link);
+	char *room = tcp->blocked ? NULL : kvi_link_frame(link, FRAME_RECORD, head_bytes + bytes);
+
+	if (!room) {
+		tcp->wants_room = true;
+		return false;
+	}
+	memcpy(room, head, head_bytes);
+
+	size_t before = tcp->out_end - bytes - tcp->out_start;
+	struct iovec parts[] = {{tcp->out + tcp->out_start, before}, {(void *)payload, bytes}};
+	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_SIZE(parts)};
+	ssize_t result = sendmsg(link->socket, &message, MSG_NOSIGNAL);
+
+	if (result < 0 && errno != EAGAIN && errno != EINTR) {
+		fail_with_errno(tcp);
+		return false;
+	}
+
+	size_t sent = result < 0 ? 0 : (size_t)result, taken = max_u64(sent, before) - before;
+
+	if (taken == bytes) {
+		tcp->out_start = tcp->out_end = 0;
+		return true;
+	}
+	memcpy(room + head_bytes + taken, (const char *)payload + taken, bytes - taken);
+	tcp->out_start += sent;
+	set_blocked(tcp, true);
+	return true;
+}
+
+static bool tcp_is_backlogged(struct link *link)
+{
+	return tcp_of(link)->out_end;
+}
+
 static void take_bulk(struct tcp_link *tcp, size_t bytes)
 {
 	tcp->bulk_target += bytes;
@@ -178,7 +218,7 @@ static size_t parse_frame(struct tcp_link *tcp, const char *data, size_t bytes)
 	if (bytes < sizeof(frame))
 		return 0;
 	memcpy(&frame, data, sizeof(frame));
-	tcp->after_long_frame = frame_is_bulk(&frame) && frame.bytes >= LONG_FRAME_BYTES;
+	tcp->after_long_frame = frame_is_bulk(&frame) && frame.bytes >= LONG_PAYLOAD_BYTES;
 
 	if (!frame_is_bulk(&frame) || frame.bytes < sizeof(struct frame_span)) {
 		if (sizeof(frame) + frame.bytes > tcp->link.max_frame)
@@ -215,13 +255,24 @@ static void parse(struct tcp_link *tcp)
 	memmove(tcp->in, tcp->in + start, tcp->in_end);
 }
 
+/* Into our own buffer, which starts with a frame. */
+static size_t bytes_to_read(const struct tcp_link *tcp)
+{
+	struct frame frame = {0};
+
+	if (tcp->in_end >= sizeof(frame))
+		memcpy(&frame, tcp->in, sizeof(frame));
+	if (frame.type == FRAME_RECORD && frame.bytes >= LONG_RECORD_BYTES)
+		return sizeof(frame) + frame.bytes - tcp->in_end + LOOKAHEAD_BYTES;
+	return tcp->after_long_frame ? LOOKAHEAD_BYTES : tcp->capacity - tcp->in_end;
+}
+
 /* Returns whether to read again in this turn. */
 static bool receive(struct tcp_link *tcp)
 {
 	struct iovec parts[] = {
 		{tcp->bulk_target, tcp->bulk_left},
-		{tcp->in + tcp->in_end,
-		 tcp->after_long_frame ? LOOKAHEAD_BYTES : tcp->capacity - tcp->in_end},
+		{tcp->in + tcp->in_end, bytes_to_read(tcp)},
 	};
 	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_SIZE(parts)};
 	ssize_t got = recvmsg(tcp->link.socket, &message, 0);
@@ -306,12 +357,15 @@ const struct link_ops kvi_tcp_ops = {
 	.transport = TRANSPORT_TCP,
 	/* A fetch costs a round trip through two kernels, so much is worth carrying inline. */
 	.inline_bytes = MAX_INLINE_BYTES,
+	.peer_ring_bytes = 1 * MiB,
 	.accept = tcp_accept,
 	.connect = tcp_connect,
 	.reserve = tcp_reserve,
 	.flush = tcp_flush,
 	.socket_ready = tcp_socket_ready,
 	.destroy = tcp_destroy,
+	.send_long = tcp_send_long,
+	.is_backlogged = tcp_is_backlogged,
 	.check_path = tcp_check_path,
 	.get_info = kvi_tcp_get_info,
 };

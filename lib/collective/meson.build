@@ -1,0 +1,15 @@
+lib_sources += files(
+  'arguments.c',
+  'call.c',
+  'collective.c',
+  'dialer.c',
+  'flow.c',
+  'group.c',
+  'mailbox.c',
+  'mesh.c',
+  'op.c',
+  'plan.c',
+  'reducer.c',
+  'sender.c',
+  'watch.c',
+)
