@@ -1,6 +1,7 @@
 /* The subcommands of kvlane-bench. argv[0] is the name; each returns the exit status. */
 #pragma once
 
+int bench_collective(int argc, char **argv);
 int bench_links(int argc, char **argv);
 int bench_report(int argc, char **argv);
 int bench_rows(int argc, char **argv);

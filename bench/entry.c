@@ -7,7 +7,7 @@
 
 #define PROGRAM "kvlane-bench"
 
-enum { DEFAULT_WORKERS = 2, DEFAULT_SERVERS = 1 };
+enum { DEFAULT_WORKERS = 2 };
 
 static int work_and_close(const struct bench_job *job, kvl_node *node)
 {
@@ -50,7 +50,7 @@ static int start_job(const struct bench_job *job, char **argv)
 	const struct plan plan = {
 		.program = PROGRAM,
 		.workers = job->workers < 0 ? DEFAULT_WORKERS : job->workers,
-		.servers = job->servers < 0 ? DEFAULT_SERVERS : job->servers,
+		.servers = job->servers < 0 ? !job->serverless : job->servers,
 		.command = command.items,
 		.all_roles = true,
 		.bare_stdout = true,

@@ -8,6 +8,7 @@ struct bench_job {
 	/* Runs on every worker. Wrong data is no error, but clears *verified. */
 	int (*work)(const void *context, struct team *team, bool *verified);
 	const void *context;
+	bool serverless; /* by default, a job of its own has no process for a server */
 };
 
 /* The two rows of a command's flags that size its job. */

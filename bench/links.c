@@ -129,7 +129,7 @@ static int run_pairs(const void *context, struct team *team, bool *verified)
 int bench_links(int argc, char **argv)
 {
 	struct settings settings = {.milliseconds = 200};
-	struct bench_job job = {-1, -1, run_pairs, &settings};
+	struct bench_job job = {-1, -1, run_pairs, .context = &settings};
 	const struct flag flags[] = {
 		JOB_FLAGS(job),
 		{"milliseconds", .number = &settings.milliseconds, .low = 1,

@@ -5,13 +5,14 @@ static const char usage[] =
 	"Usage: kvlane-bench BENCHMARK [FLAG]...\n"
 	"Measures the speed of kvlane. Each benchmark checks its data, and answers --help.\n"
 	"\n"
-	"  pushpull  workers push values and get their sum back\n"
-	"  push      workers only push\n"
-	"  pull      workers only pull\n"
-	"  rows      workers push and pull random rows of a table\n"
-	"  links     each pair of a worker and a lane by itself, with its device and retries\n"
-	"  sum       the summing kernels alone, on one thread\n"
-	"  report    links, scaling, kernels and peers, as one HTML page\n"
+	"  collective  workers all-reduce, gather or exchange values, with no server\n"
+	"  pushpull    workers push values and get their sum back\n"
+	"  push        workers only push\n"
+	"  pull        workers only pull\n"
+	"  rows        workers push and pull random rows of a table\n"
+	"  links       each pair of a worker and a lane by itself, with its device and retries\n"
+	"  sum         the summing kernels alone, on one thread\n"
+	"  report      links, scaling, kernels and peers, as one HTML page\n"
 	"\n"
 	"Examples:\n"
 	"  kvlane-bench pushpull --transport tcp\n"
@@ -21,10 +22,15 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer}, {"push", bench_transfer},
-		{"pull", bench_transfer},     {"rows", bench_rows},
-		{"links", bench_links},       {"sum", bench_sum},
-		{"report", bench_report},     {0},
+		{"pushpull", bench_transfer},
+		{"push", bench_transfer},
+		{"pull", bench_transfer},
+		{"rows", bench_rows},
+		{"links", bench_links},
+		{"sum", bench_sum},
+		{"report", bench_report},
+		{"collective", bench_collective},
+		{0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

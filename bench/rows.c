@@ -105,7 +105,7 @@ int bench_rows(int argc, char **argv)
 {
 	struct settings settings = {.spec = {.width = 16, .batch = 4096, .rounds = 50}};
 	struct rows_spec *spec = &settings.spec;
-	struct bench_job job = {-1, -1, run_tables, &settings};
+	struct bench_job job = {-1, -1, run_tables, .context = &settings};
 	const struct flag flags[] = {
 		JOB_FLAGS(job),
 		{"rows", .number = &spec->rows, .low = 1, .high = MAX_ROWS},

@@ -34,23 +34,27 @@ static bool has_emulated_link(kvl_node *node)
 	return own.emulated;
 }
 
-static int find_transports(struct team *team)
+int team_find_transports(struct team *team, kvl_group *group)
 {
 	enum { EMULATED = TRANSPORT_AUTO }; /* the one place that no transport takes */
 	uint64_t used[TEAM_VALUES] = {0};
 
 	_Static_assert((int)TRANSPORT_TCP < TEAM_VALUES, "a value for each transport");
-	for (int server = 0; server < team->servers; server++) {
-		const char *name = kvl_transport(team->node, server);
+	for (int peer = 0; peer < (group ? team->workers : team->servers); peer++) {
+		if (group && peer == team->rank)
+			continue;
 
+		const char *name =
+			group ? kvl_group_transport(group, peer) : kvl_transport(team->node, peer);
 		if (!name)
-			return -EINVAL;
+			return group ? kvi_fail(-ENOTCONN, "no link to worker %d", peer) : -EINVAL;
 		for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 			used[transport] |= !strcmp(name, kvi_transport_name(transport));
 	}
 	used[EMULATED] = used[TRANSPORT_RDMA] && has_emulated_link(team->node);
 
 	int status = team_max(team, used);
+	*team->transport = '\0';
 	for (int transport = TRANSPORT_RDMA; transport <= TRANSPORT_TCP; transport++)
 		if (used[transport])
 			kvi_text_append(team->transport, sizeof(team->transport), "%s%s",
@@ -76,7 +80,7 @@ int team_join(struct team *team, kvl_node *node)
 				 KVL_KEY(.name = "bench/team", .dtype = KVL_I64,
 					 .count = (uint64_t)team->workers * TEAM_VALUES),
 				 &team->key);
-	return status ? status : find_transports(team);
+	return status ? status : team_find_transports(team, NULL);
 }
 
 void team_leave(struct team *team)

@@ -19,6 +19,9 @@ struct team {
 int team_join(struct team *team, kvl_node *node);
 void team_leave(struct team *team);
 
+/* Sets `transport` and `emulated` by the group's links, or with NULL by those to the servers. */
+int team_find_transports(struct team *team, kvl_group *group);
+
 /* Prints "WHAT over shm: 2 workers, 1 server, DETAILS", and warns if the link is emulated. */
 void team_print_heading(const struct team *team, const char *what, const char *details);
 

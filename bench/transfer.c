@@ -6,18 +6,7 @@
 #include "support/command.h"
 #include "workload.h"
 
-/* How long the timed rounds of one size take, unless a flag says otherwise. */
-#define SWEEP_BUDGET (200 * MILLISECOND)
-#define SINGLE_BUDGET SECOND
-
-/* The sweep stops short of a size whose round would take longer, or carry more for one worker. */
-#define SWEEP_MAX_ROUND (2500 * MILLISECOND)
-#define SWEEP_MAX_BYTES (256 * MiB)
-
-#define MAX_BYTES (1024 * GiB)
-
-enum { MAX_KEYS = 1000000, MAX_GIVEN_ROUNDS = 100000000, MAX_STRAGGLE_US = 10000000 };
-enum { MAX_MILLISECONDS = 3600000 };
+enum { MAX_STRAGGLE_US = 10000000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench pushpull|push|pull [FLAG]...\n"
@@ -61,9 +50,9 @@ static int check_size(const struct workload_spec *spec)
 		return kvi_fail(-EINVAL,
 				"--size is %" PRIu64 "; for %s it must be a multiple of %zu",
 				spec->size, dtype_name(spec->dtype), dtype_size(spec->dtype));
-	if (spec->size > MAX_BYTES / spec->keys)
+	if (spec->size > MAX_ROUND_BYTES / spec->keys)
 		return kvi_fail(-EINVAL, "--size times --keys must be at most %s",
-				format_size(MAX_BYTES).text);
+				format_size(MAX_ROUND_BYTES).text);
 	return 0;
 }
 
@@ -139,33 +128,14 @@ static int give_result(const struct benchmark *bench, const struct workload_spec
 
 /* ---- The job -------------------------------------------------------------------------------- */
 
-/* Every worker gets the same answer, from the same measurement. */
-static bool sweep_can_reach(const struct benchmark *bench, const struct team *team, uint64_t next,
-			    uint64_t last, const struct measurement *result)
-{
-	uint64_t bytes = next * bench->spec.keys, time = result->median * (next / last);
-	bool too_large = bytes > SWEEP_MAX_BYTES;
-
-	if (!too_large && time <= SWEEP_MAX_ROUND)
-		return true;
-	if (team->rank == 0)
-		fprintf(bench->json ? stderr : stdout,
-			"The sweep stops here: a round at %s would take %s. --size runs any "
-			"size.\n",
-			format_size(next).text,
-			too_large ? format_size(bytes).text : format_time(time).text);
-	return false;
-}
-
 static int run_sizes(const void *context, struct team *team, bool *verified)
 {
 	const struct benchmark *bench = context;
 	struct workload_spec spec = bench->spec;
 	bool sweep = !spec.size;
-	uint64_t budget = sweep ? SWEEP_BUDGET : SINGLE_BUDGET;
+	uint64_t budget = budget_of(bench->milliseconds, sweep);
+	FILE *notes = bench->json ? stderr : stdout;
 
-	if (bench->milliseconds)
-		budget = bench->milliseconds * MILLISECOND;
 	if (team->rank == 0 && !bench->json)
 		print_heading(bench, team);
 	for (size_t index = 0;; index++) {
@@ -179,10 +149,8 @@ static int run_sizes(const void *context, struct team *team, bool *verified)
 		if (status)
 			return status;
 		*verified &= result.verified;
-
-		uint64_t next = sweep ? sweep_size(index + 1) : 0;
-		if (!next || next > bench->max_size ||
-		    !sweep_can_reach(bench, team, next, spec.size, &result))
+		if (!sweep || !sweep_goes_on(index, bench->max_size, spec.keys, result.median,
+					     team->rank == 0 ? notes : NULL))
 			return 0;
 	}
 }
@@ -207,12 +175,12 @@ int bench_transfer(int argc, char **argv)
 	const struct phrase program = phrase_of("kvlane-bench %s", argv[0]);
 	struct benchmark bench = {.op_name = argv[0], .spec.keys = 1, .max_size = UINT64_MAX};
 	struct workload_spec *spec = &bench.spec;
-	struct bench_job job = {-1, -1, run_sizes, &bench};
+	struct bench_job job = {-1, -1, run_sizes, .context = &bench};
 	int dtype = 0, mode = 0, memory = 0;
 	const struct flag flags[] = {
 		JOB_FLAGS(job),
 		{"size", .bytes = &spec->size},
-		{"keys", .number = &spec->keys, .low = 1, .high = MAX_KEYS},
+		{"keys", .number = &spec->keys, .low = 1, .high = MAX_ROUND_OPS},
 		{"rounds", .number = &bench.rounds, .low = 1, .high = MAX_GIVEN_ROUNDS},
 		{"milliseconds", .number = &bench.milliseconds, .low = 1, .high = MAX_MILLISECONDS},
 		{"max-size", .bytes = &bench.max_size},

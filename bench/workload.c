@@ -3,7 +3,7 @@
 #include "pattern.h"
 #include "stats.h"
 
-enum { MIN_ROUNDS = 5, MAX_ROUNDS = 1000000, PAGE = 4096 };
+enum { PAGE = 4096 };
 
 struct workload {
 	struct team *team;
@@ -213,75 +213,46 @@ static int checked_round(struct workload *work)
 /* ---- Timing --------------------------------------------------------------------------------- */
 
 /* Busy, as a worker that still computes would be. A sleep would also overshoot. */
-static void straggle(const struct workload *work, uint64_t round_start)
+static void straggle(const struct workload *work)
 {
-	if (!work->spec.straggle_us || work->team->rank != work->team->workers - 1)
-		return;
-	while (clock_now() - round_start < work->spec.straggle_us * MICROSECOND)
+	uint64_t start = clock_now();
+
+	while (clock_now() - start < work->spec.straggle_us * MICROSECOND)
 		continue;
 }
 
-static int time_rounds(struct workload *work, uint64_t rounds, struct measurement *result)
+static int timed_round(void *context)
 {
-	uint64_t *samples = malloc(rounds * sizeof(*samples));
+	struct workload *work = context;
 
-	if (!samples)
-		return kvi_fail_memory("the rounds' times");
-	memset(samples, 0xff, rounds * sizeof(*samples)); /* or the rounds would fault it in */
-	aim(work, work->spec.op);
-
-	int status = kvl_barrier(work->team->node);
-	uint64_t start = clock_now(), last = start;
-	for (uint64_t round = 0; round < rounds && !status; round++) {
-		straggle(work, last);
-		status = submit(work);
-		uint64_t now = clock_now();
-		samples[round] = now - last;
-		last = now;
-	}
-	/* A worker that sorts or checks would slow those that are still being timed. */
-	if (!status)
-		status = kvl_barrier(work->team->node);
-
-	struct percentiles own = percentiles_of(samples, rounds);
-	uint64_t slowest[TEAM_VALUES] = {own.median, own.p99, last - start};
-	free(samples);
-	if (!status)
-		status = team_max(work->team, slowest);
-	*result = (struct measurement){slowest[0], slowest[1], slowest[2], .rounds = rounds};
-	return status;
+	if (work->spec.straggle_us && work->team->rank == work->team->workers - 1)
+		straggle(work);
+	return submit(work);
 }
 
-/* Runs for about a tenth of the budget, and says how many rounds would fill it. */
-static int warm_up(struct workload *work, uint64_t budget, uint64_t *rounds)
+static int barrier(void *context)
 {
-	for (uint64_t batch = 1;; batch *= 4) {
-		struct measurement trial;
-		int status = time_rounds(work, batch, &trial);
+	const struct workload *work = context;
 
-		if (status)
-			return status;
-		if (trial.elapsed >= budget / 20 || batch >= MAX_ROUNDS) {
-			*rounds = clamp_u64(budget * batch / max_u64(trial.elapsed, 1), MIN_ROUNDS,
-					    MAX_ROUNDS);
-			return 0;
-		}
-	}
+	return kvl_barrier(work->team->node);
 }
 
-static int measure(struct workload *work, uint64_t rounds, uint64_t budget,
+static int measure(struct workload *work, uint64_t count, uint64_t budget,
 		   struct measurement *result)
 {
+	const struct rounds rounds = {work->team, timed_round, barrier, work};
 	bool sync = work->spec.mode == KVL_MODE_SYNC;
 	uint64_t fitting = 0;
 	int status = checked_round(work);
 
+	aim(work, work->spec.op);
 	if (!status)
-		status = warm_up(work, budget, &fitting);
+		status = rounds_warm_up(&rounds, budget, &fitting);
 	if (!status && sync)
 		status = begin_sync(work);
+	aim(work, work->spec.op);
 	if (!status)
-		status = time_rounds(work, rounds ? rounds : fitting, result);
+		status = rounds_time(&rounds, count ? count : fitting, result);
 	if (!status && sync)
 		status = end_sync(work);
 	/* The first timed round alone could have left that result. */

@@ -1,7 +1,7 @@
 /* One size of a transfer benchmark: its keys and buffers, its rounds, and the checks on them. */
 #pragma once
 
-#include "team.h"
+#include "rounds.h"
 
 enum memory { MEMORY_ALLOC, MEMORY_REGISTERED, MEMORY_PLAIN };
 
@@ -13,15 +13,6 @@ struct workload_spec {
 	int keys;
 	uint64_t size;   /* of each key, in bytes */
 	int straggle_us; /* how late the last worker starts each timed round */
-};
-
-/* The slowest worker's, in nanoseconds. */
-struct measurement {
-	uint64_t median, p99;
-	uint64_t elapsed; /* for all the rounds */
-	uint64_t rounds;
-	uint64_t all_rounds; /* with those of the warm-up and the checks */
-	bool verified;       /* on every worker */
 };
 
 /*

@@ -18,7 +18,11 @@ int __wrap_kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count, kv
 	if (status || !fault || !op->dst || kvl_rank(node) != 1)
 		return status;
 
-	unsigned char *element = (unsigned char *)op->dst + op->bytes - sizeof(first);
+	struct kvl_room room = {op->dst, op->bytes};
+	if (op->kind == KVL_OP_ALLTOALL)
+		room = ((const struct kvl_room *)op->dst)[0];
+
+	unsigned char *element = (unsigned char *)room.data + room.bytes - sizeof(first);
 	if (!strcmp(fault, "flip"))
 		*element ^= 1;
 	else if (have_first)

@@ -14,6 +14,7 @@ foreach name, programs : {
   'endings': [kvlane_exe, quitter, saver, summer],
   'serving': [kvlane_exe, saver],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
+  'collective': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],
   'report': [kvlane_exe, bench_exe, faulty_bench, get_option('bindir'), get_option('datadir')],
 }
