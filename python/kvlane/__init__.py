@@ -19,8 +19,9 @@ except ImportError as error:
     ) from None
 
 from ._arrays import Array, DType, Ids, Shape
-from ._errors import CheckpointError, Error, JobError, NoCheckpointError, UsageError
-from ._future import Future
+from ._errors import CheckpointError, Error, GroupError, JobError, NoCheckpointError, UsageError
+from ._future import Future, Received
+from ._group import Group, GroupOp
 from ._keys import Key, Op, Table
 from ._node import LinkCounters, Node
 from ._updater import Updater
@@ -31,6 +32,9 @@ __all__ = [
     "DType",
     "Error",
     "Future",
+    "Group",
+    "GroupError",
+    "GroupOp",
     "Ids",
     "JobError",
     "Key",
@@ -38,6 +42,7 @@ __all__ = [
     "NoCheckpointError",
     "Node",
     "Op",
+    "Received",
     "Shape",
     "Table",
     "Updater",

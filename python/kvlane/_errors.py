@@ -25,6 +25,10 @@ class JobError(Error):
     """The job failed or never assembled: a node died, aborted or fell silent, or it deadlocked."""
 
 
+class GroupError(JobError):
+    """A group failed: a member died, aborted, closed or timed out. The job may have failed too."""
+
+
 class CheckpointError(Error):
     """A checkpoint couldn't be written or read."""
 
@@ -39,9 +43,14 @@ _CLASSES: dict[int, type[Error]] = {
 }
 
 
-def from_errno(errno: int, message: str) -> Error:
+def from_errno(errno: int, message: str, ends_a_group: bool) -> Error:
     """The extension makes every exception of its own with this."""
-    return _CLASSES.get(errno, Error)(message, errno)
+    return (GroupError if ends_a_group else _CLASSES.get(errno, Error))(message, errno)
+
+
+def describe(error: BaseException) -> str:
+    """The reason for an abort."""
+    return ": ".join(filter(None, (type(error).__name__, str(error))))
 
 
 def choose(what: str, word: str, choices: Mapping[str, int]) -> int:

@@ -6,9 +6,18 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from . import _core
 from ._errors import Error
+
+
+class Received(NamedTuple):
+    """A message that `Group.recv` took."""
+
+    #: The sender's rank in the group.
+    source: int
+    nbytes: int
 
 
 class Future:
@@ -50,6 +59,12 @@ class Future:
         """Waits like `result`, and gives the number of contributors to each operation."""
         self.result()
         return self._request.contributors()
+
+    @property
+    def received(self) -> tuple[Received, ...]:
+        """Waits like `result`, and says what came for each `recv` among the operations."""
+        messages = map(self._request.received, range(len(self.contributors)))
+        return tuple(Received(*each) for each in messages if each)
 
     def add_done_callback(self, callback: Callable[[Future], object]) -> None:
         """Has `callback(future)` called once this is done: at once, if it is known to be already.

@@ -18,8 +18,9 @@ import numpy as np
 
 from . import _core
 from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
-from ._errors import CheckpointError, Error, JobError, NoCheckpointError, choose
+from ._errors import CheckpointError, Error, JobError, NoCheckpointError, choose, describe
 from ._future import CallbackThread, Future
+from ._group import Group
 from ._keys import Key, Op, Table, encode
 from ._process_group import job_options
 from ._waiting import interruptible
@@ -97,7 +98,7 @@ class Node:
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.close()
             return
-        self.abort(_describe(error))
+        self.abort(describe(error))
         with contextlib.suppress(Error):
             self.close()
 
@@ -188,6 +189,16 @@ class Node:
     def submit(self, ops: Iterable[Op]) -> Future:
         """Starts a batch, whose small operations share writes. If any is invalid, none starts."""
         return self._start(*map(encode, ops))
+
+    def group(
+        self, name: str, ranks: Iterable[int] | None = None, timeout: float | None = None
+    ) -> Group:
+        """Opens a group of the workers with these ranks, or of all, without waiting for them.
+
+        Only its members call this, with one name and one list. An operation that is pending for
+        `timeout` seconds fails the group.
+        """
+        return Group(self, name, ranks, timeout)
 
     def zeros(self, shape: Shape, dtype: DType = "float32") -> NDArray[Any]:
         """A NumPy array in the memory that is fastest on every link, and so is any part of it.
@@ -284,7 +295,7 @@ class Node:
             self._handle.drain()
             self._callbacks.finish()
         except BaseException as error:
-            self.abort(f"{_describe(error)} in close")
+            self.abort(f"{describe(error)} in close")
             raise
 
     def _declare(
@@ -305,7 +316,7 @@ class Node:
             math.prod(sizes),
             _core.DTYPES[element],
             choose("mode", mode, _core.MODES),
-            choose("reduce", reduce, _core.REDUCTIONS),
+            choose("reduce", reduce, {word: _core.REDUCTIONS[word] for word in ("sum", "mean")}),
             choose("update", update, {word: _core.UPDATES[word] for word in ("assign", "add")}),
             *rest,
             sizes,
@@ -323,10 +334,6 @@ def _setting(name: str, value: object) -> bytes:
         value = np.format_float_positional(value, trim="-")
     text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
     return os.fsencode(name) + b"=" + os.fsencode(text)
-
-
-def _describe(error: BaseException) -> str:
-    return ": ".join(filter(None, (type(error).__name__, str(error))))
 
 
 @contextlib.contextmanager
@@ -349,7 +356,7 @@ def _leave_at_exit() -> None:
     error = _uncaught_error()
     for node in _open_nodes[::-1]:
         if error is not None and error is not node._earlier_error:
-            node.abort(_describe(error))
+            node.abort(describe(error))
         node._close_at_exit()
 
 

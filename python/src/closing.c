@@ -40,7 +40,7 @@ static int drain(struct node *node)
 	node->closing = true;
 	while (node->pending || node->calls) {
 		if (node->pending)
-			progress_turn(node, NULL, SLICE_MS);
+			progress_turn(node, node->oldest, SLICE_MS);
 		else
 			progress_sleep(node, SLICE_MS);
 		if (PyErr_CheckSignals() || (node->pending && progress_note_long_wait(node)))
@@ -55,14 +55,6 @@ PyObject *node_drain(struct node *node, PyObject *Py_UNUSED(unused))
 	if (drain(node))
 		return NULL;
 	Py_RETURN_NONE;
-}
-
-/* The library counts a failure as told once it has given the event, but nobody may have looked. */
-static bool has_lost_a_failure(const struct node *node)
-{
-	const struct request *lost = node->lost;
-
-	return lost && !lost->observed && !(node->failure_raised && ends_the_job(lost->status));
 }
 
 PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
@@ -80,8 +72,8 @@ PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
 	node->closed = true;
 	if (status)
 		fail(status, "%s", kvl_error());
-	else if (has_lost_a_failure(node))
-		fail(node->lost->status, "%s", request_message(node->lost));
+	else if (progress_lost_a_failure(node))
+		request_fail(node->lost);
 	Py_CLEAR(node->lost);
 	PyDict_Clear(node->registered);
 	if (PyErr_Occurred())
@@ -160,7 +152,7 @@ PyObject *node_close_at_exit(struct node *node, PyObject *interrupted)
 	*leftover = (struct leftover){.next = leftovers,
 				      .handle = node->handle,
 				      .generation = fork_generation,
-				      .failed = has_lost_a_failure(node)};
+				      .failed = progress_lost_a_failure(node)};
 	if (leftover->failed)
 		fprintf(stderr, "kvlane: %s\n", request_message(node->lost));
 	leftover->failed |= interrupted == Py_True;

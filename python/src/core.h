@@ -71,6 +71,15 @@ struct key {
 	bool table;
 };
 
+struct group {
+	PyObject ob_base;
+	struct node *node;
+	kvl_group *handle; /* NULL once closed, and stale once the node is */
+	PyObject *name;
+	size_t size;
+	bool closing, failure_raised;
+};
+
 /* An array's memory, which stays in place until view_close. */
 struct view {
 	void *data;
@@ -86,13 +95,18 @@ struct slot {
 	struct view src, dst, ids;
 	uint32_t dtype; /* of src and dst */
 	uint32_t contributors;
+	bool is_receive;
+	struct kvl_received received;
 };
 
 struct request {
 	PyVarObject ob_base;
 	struct node *node;
 	struct request *older, *newer;
-	kvl_request handle; /* on a node with no queue */
+	struct group *group; /* of all its ops, or NULL */
+	PyObject *owner;     /* of a group's buffers */
+	bool by_handle;      /* it ends by kvl_wait on `handle`, not by the events of the queue */
+	kvl_request handle;
 	Py_ssize_t ops_left;
 	bool done, observed;
 	bool claimed; /* a thread is submitting it, or waiting on its handle */
@@ -122,9 +136,15 @@ static inline bool ends_the_job(int status)
 	       status == -EDEADLK;
 }
 
+static inline bool ends_the_group(int status)
+{
+	return ends_the_job(status) || status == -ENOTCONN;
+}
+
 /* module.c */
 extern unsigned fork_generation;
 PyObject *fail(int status, const char *format, ...); /* as PyUnicode_FromFormat; gives NULL */
+PyObject *fail_in_group(int status, const char *message);
 const char *dtype_name(uint32_t dtype);
 const char *op_name(uint32_t kind);
 int to_uint64(PyObject *number, const char *what, uint64_t *value);
@@ -135,6 +155,7 @@ extern PyTypeObject node_type;
 int node_check_process(const struct node *node);
 int node_enter(struct node *node);
 void node_leave(struct node *node);
+bool node_has_failed(const struct node *node); /* whether an open worker's job has */
 PyObject *node_fail(struct node *node, int status, const char *message);
 PyObject *node_finish(struct node *node, int status); /* leaves; gives None, or raises */
 
@@ -151,7 +172,13 @@ int key_check(const struct key *key);
 PyObject *node_drop(struct node *node, PyObject *args);
 PyObject *node_declare(struct node *node, PyObject *args);
 
+/* group.c */
+extern PyTypeObject group_type;
+PyObject *node_group(struct node *node, PyObject *args);
+void group_abort_with(struct group *group, const char *reason);
+
 /* view.c */
+extern PyTypeObject view_type;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);
 int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject);
 void view_close(struct view *view);
@@ -173,6 +200,8 @@ PyObject *memory_after_fork_in_parent(PyObject *module, PyObject *args);
 PyObject *memory_after_fork_in_child(PyObject *module, PyObject *args);
 
 /* submit.c */
+/* With `and_wait`, a request that has a handle also gets its first slice of waiting. -1 raises. */
+int request_submit(struct request *request, const struct kvl_op *ops, bool and_wait);
 /* These take one op whose arguments need no view. `key` is the op's, or NULL. */
 struct request *node_start_op(struct node *node, struct key *key, struct kvl_op op);
 /* Returns 0, or a failure that it has raised. The op is over by then, even after Ctrl-C. */
@@ -184,10 +213,15 @@ PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count);
 extern PyTypeObject request_type;
 struct request *request_new(struct node *node, Py_ssize_t ops);
 void request_release_arrays(struct request *request);
-/* If a signal handler raises, it fails the job and gives -1. `where` completes the reason. */
+/*
+ * If a signal handler raises, it fails the request's group, or else the job, and gives -1. `where`
+ * completes the reason.
+ */
 int request_await_or_abort(struct request *request, const char *where);
 PyObject *request_complete(struct request *request, PyObject *unused);
 const char *request_message(const struct request *request);
+PyObject *request_fail(const struct request *request); /* raises its failure */
+PyObject *slot_received(const struct slot *slot);      /* the sender and the bytes, or None */
 
 /* progress.c */
 int progress_init(struct node *node);
@@ -195,10 +229,12 @@ void progress_destroy(struct node *node);
 void progress_add(struct request *request);
 void progress_remove(struct request *request);
 void progress_announce(struct node *node);
+void progress_end(struct request *request, int status); /* with what kvl_wait gave */
 void progress_turn(struct node *node, struct request *goal, int timeout_ms);
 /* For a wait with no end: tells the library whether another thread could end it. -1 raises. */
 int progress_note_long_wait(struct node *node);
 void progress_end_long_wait(struct node *node);
 void progress_sleep(struct node *node, int timeout_ms);
+bool progress_lost_a_failure(const struct node *node);
 void progress_collect(struct node *node);
 PyObject *node_due_callbacks(struct node *node, PyObject *unused);

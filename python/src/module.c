@@ -20,6 +20,17 @@ static const struct word ops[] = {
 	{"broadcast", KVL_OP_BROADCAST},
 	{NULL, 0},
 };
+static const struct word group_ops[] = {
+	{"allreduce", KVL_OP_ALLREDUCE},
+	{"reduce_scatter", KVL_OP_REDUCE_SCATTER},
+	{"allgather", KVL_OP_ALLGATHER},
+	{"broadcast", KVL_OP_GROUP_BROADCAST},
+	{"alltoall", KVL_OP_ALLTOALL},
+	{"barrier", KVL_OP_GROUP_BARRIER},
+	{"send", KVL_OP_GROUP_SEND},
+	{"recv", KVL_OP_GROUP_RECEIVE},
+	{NULL, 0},
+};
 static const struct word updates[] = {
 	{"assign", KVL_UPDATE_ASSIGN}, {"add", KVL_UPDATE_ADD},
 	{"sgd", KVL_UPDATE_SGD},       {"adam", KVL_UPDATE_ADAM},
@@ -28,7 +39,10 @@ static const struct word updates[] = {
 };
 static const struct word modes[] = {{"sync", KVL_MODE_SYNC}, {"async", KVL_MODE_ASYNC}, {NULL, 0}};
 static const struct word reductions[] = {
-	{"sum", KVL_REDUCE_SUM}, {"mean", KVL_REDUCE_MEAN}, {NULL, 0}};
+	{"sum", KVL_REDUCE_SUM}, {"mean", KVL_REDUCE_MEAN},       {"min", KVL_REDUCE_MIN},
+	{"max", KVL_REDUCE_MAX}, {"product", KVL_REDUCE_PRODUCT}, {"and", KVL_REDUCE_AND},
+	{"or", KVL_REDUCE_OR},   {"xor", KVL_REDUCE_XOR},         {NULL, 0},
+};
 static const struct word compressions[] = {
 	{"none", KVL_COMPRESS_NONE},
 	{"2bit", KVL_COMPRESS_2BIT},
@@ -68,6 +82,20 @@ const char *op_name(uint32_t kind)
 	return text_of(ops, kind);
 }
 
+/* Takes the reference to `message`, which is NULL if an exception is set already. */
+static PyObject *raise_error(int status, PyObject *message, bool ends_a_group)
+{
+	PyObject *error =
+		message ? PyObject_CallFunction(from_errno, "iOi", -status, message, ends_a_group)
+			: NULL;
+
+	if (error)
+		PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+	Py_XDECREF(error);
+	Py_XDECREF(message);
+	return NULL;
+}
+
 PyObject *fail(int status, const char *format, ...)
 {
 	va_list arguments;
@@ -75,15 +103,14 @@ PyObject *fail(int status, const char *format, ...)
 	va_start(arguments, format);
 
 	PyObject *message = PyUnicode_FromFormatV(format, arguments);
-	PyObject *error =
-		message ? PyObject_CallFunction(from_errno, "iO", -status, message) : NULL;
 
 	va_end(arguments);
-	if (error)
-		PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-	Py_XDECREF(error);
-	Py_XDECREF(message);
-	return NULL;
+	return raise_error(status, message, false);
+}
+
+PyObject *fail_in_group(int status, const char *message)
+{
+	return raise_error(status, PyUnicode_FromFormat("%s", message), ends_the_group(status));
 }
 
 static int out_of_range(PyObject *number, const char *what, const char *range)
@@ -151,6 +178,8 @@ static bool fill(PyObject *module)
 {
 	return !(PyModule_AddType(module, &node_type) || PyModule_AddType(module, &key_type) ||
 		 PyModule_AddType(module, &request_type) || PyType_Ready(&memory_type) ||
+		 PyModule_AddType(module, &group_type) || PyModule_AddType(module, &view_type) ||
+		 add_words(module, "GROUP_OPS", group_ops) ||
 		 add_words(module, "COMPRESSIONS", compressions) ||
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
 		 add_words(module, "OPS", ops) || add_words(module, "PLANES", planes) ||

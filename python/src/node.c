@@ -31,6 +31,12 @@ void node_leave(struct node *node)
 		progress_announce(node);
 }
 
+bool node_has_failed(const struct node *node)
+{
+	return node->handle && node->queue && node->generation == fork_generation &&
+	       kvl_queue_submit(node->queue, NULL, 0);
+}
+
 PyObject *node_fail(struct node *node, int status, const char *message)
 {
 	node->failure_raised |= ends_the_job(status);
@@ -253,6 +259,7 @@ static PyMethodDef node_methods[] = {
 	METHOD("drain", node_drain, METH_NOARGS),
 	METHOD("drop", node_drop, METH_VARARGS),
 	METHOD("due_callbacks", node_due_callbacks, METH_NOARGS),
+	METHOD("group", node_group, METH_VARARGS),
 	METHOD("identity", node_identity, METH_NOARGS),
 	METHOD("read_blob", node_read_blob, METH_O),
 	METHOD("register", node_register, METH_O),

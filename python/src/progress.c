@@ -1,6 +1,8 @@
 /*
  * Who polls the node's queue. One waiting thread does, and so drives the links and gets its reply
  * with no hand-off. It ends every request whose events it meets; other threads sleep until then.
+ *
+ * A blocking op of a group goes past the queue: its caller waits on its handle, which is cheaper.
  */
 #include "core.h"
 
@@ -86,10 +88,10 @@ static void end_op(struct request *request, int status, const char *message, str
 	if (status && !request->status) {
 		request->status = status;
 		request->message = strdup(message);
-		if (node->queue && kvl_queue_submit(node->queue, NULL, 0)) /* the job has failed */
+		if (node_has_failed(node))
 			memory_detach_all(node);
 	}
-	if (--request->ops_left)
+	if (!request->by_handle && --request->ops_left)
 		return;
 	request->done = true;
 	progress_remove(request);
@@ -104,6 +106,18 @@ static void end_op(struct request *request, int status, const char *message, str
 		PyErr_WriteUnraisable(NULL);
 }
 
+/* The library counts a failure as told once it has given the event, but nobody may have looked. */
+bool progress_lost_a_failure(const struct node *node)
+{
+	const struct request *lost = node->lost;
+
+	if (!lost || lost->observed)
+		return false;
+	if (lost->group && lost->group->failure_raised && ends_the_group(lost->status))
+		return false;
+	return !(node->failure_raised && ends_the_job(lost->status));
+}
+
 /* Letting go of an array can run any Python code, so this comes when the node is in order. */
 static void release_all(struct node *node, struct request *ended)
 {
@@ -111,7 +125,8 @@ static void release_all(struct node *node, struct request *ended)
 		struct request *request = ended;
 
 		ended = request->newer;
-		if (request->status && node->handle && (!node->lost || node->lost->observed)) {
+		if (request->status && !request->observed && node->handle &&
+		    !progress_lost_a_failure(node)) {
 			Py_INCREF(request);
 			Py_XSETREF(node->lost, request);
 		}
@@ -130,6 +145,16 @@ static void await_handle(struct request *request, int timeout_ms, struct request
 	request->claimed = false;
 	if (status != -EAGAIN)
 		end_op(request, status, kvl_error(), ended);
+}
+
+void progress_end(struct request *request, int status)
+{
+	struct node *node = request->node;
+	struct request *ended = NULL;
+
+	end_op(request, status, kvl_error(), &ended);
+	progress_announce(node);
+	release_all(node, ended);
 }
 
 static void poll_queue(struct node *node, int timeout_ms, struct request **ended)
@@ -155,16 +180,20 @@ void progress_turn(struct node *node, struct request *goal, int timeout_ms)
 {
 	struct request *ended = NULL;
 
-	goal = goal ? goal : node->oldest;
-	if (node->queue ? node->polling : goal->claimed) {
+	if (!goal && !node->queue)
+		goal = node->oldest;
+
+	bool by_handle = goal && goal->by_handle;
+
+	if (by_handle ? goal->claimed : node->polling) {
 		progress_sleep(node, timeout_ms);
 		return;
 	}
 	node->calls++;
-	if (node->queue)
-		poll_queue(node, timeout_ms, &ended);
-	else
+	if (by_handle)
 		await_handle(goal, timeout_ms, &ended);
+	else
+		poll_queue(node, timeout_ms, &ended);
 	node->calls--;
 	progress_announce(node);
 	release_all(node, ended);

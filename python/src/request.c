@@ -13,6 +13,7 @@ struct request *request_new(struct node *node, Py_ssize_t ops)
 	request->node = node;
 	request->ops_left = ops;
 	request->done = !ops;
+	request->by_handle = !node->queue;
 	for (Py_ssize_t i = 0; i < ops; i++)
 		request->slots[i].request = request;
 	return request;
@@ -25,6 +26,7 @@ void request_release_arrays(struct request *request)
 		view_close(&request->slots[i].dst);
 		view_close(&request->slots[i].ids);
 	}
+	Py_CLEAR(request->owner);
 }
 
 static void request_dealloc(struct request *request)
@@ -32,6 +34,7 @@ static void request_dealloc(struct request *request)
 	request_release_arrays(request);
 	free(request->message);
 	Py_XDECREF(request->callbacks);
+	Py_XDECREF(request->group);
 	Py_DECREF(request->node);
 	Py_TYPE(request)->tp_free(request);
 }
@@ -39,6 +42,16 @@ static void request_dealloc(struct request *request)
 const char *request_message(const struct request *request)
 {
 	return request->message ? request->message : strerror(-request->status);
+}
+
+PyObject *request_fail(const struct request *request)
+{
+	if (!request->group)
+		return node_fail(request->node, request->status, request_message(request));
+	request->node->failure_raised |=
+		ends_the_job(request->status) && node_has_failed(request->node);
+	request->group->failure_raised |= ends_the_group(request->status);
+	return fail_in_group(request->status, request_message(request));
 }
 
 static double now_ms(void)
@@ -98,8 +111,10 @@ static PyObject *request_result(struct request *request, PyObject *Py_UNUSED(arg
 	uint32_t most = 0;
 
 	request->observed = true;
+	if (request->node->lost == request)
+		Py_CLEAR(request->node->lost); /* the caller has a reference too */
 	if (request->status)
-		return node_fail(request->node, request->status, request_message(request));
+		return request_fail(request);
 	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++)
 		most = Py_MAX(most, request->slots[i].contributors);
 	return PyLong_FromUnsignedLong(most);
@@ -120,7 +135,11 @@ static void give_up(struct request *request, const char *where)
 	const char *utf8 = reason ? PyUnicode_AsUTF8(reason) : NULL;
 
 	PyErr_Clear();
-	node_abort_with(request->node, utf8 ? utf8 : ((PyTypeObject *)type)->tp_name);
+	utf8 = utf8 ? utf8 : ((PyTypeObject *)type)->tp_name;
+	if (request->group)
+		group_abort_with(request->group, utf8);
+	else
+		node_abort_with(request->node, utf8);
 	Py_XDECREF(reason);
 	Py_XDECREF(text);
 	while (!request->done && request->node->generation == fork_generation)
@@ -159,6 +178,25 @@ static PyObject *request_contributors(struct request *request, PyObject *Py_UNUS
 	return counts;
 }
 
+PyObject *slot_received(const struct slot *slot)
+{
+	if (!slot->is_receive)
+		Py_RETURN_NONE;
+	return Py_BuildValue("LK", (long long)slot->received.from,
+			     (unsigned long long)slot->received.bytes);
+}
+
+static PyObject *request_received(struct request *request, PyObject *number)
+{
+	Py_ssize_t index = PyNumber_AsSsize_t(number, NULL);
+
+	if (PyErr_Occurred())
+		return NULL;
+	if (!request->done || index < 0 || index >= Py_SIZE(request))
+		return fail(-EINVAL, "the request has no op %zd that has ended", index);
+	return slot_received(&request->slots[index]);
+}
+
 /* Gives False, and keeps nothing, if the request has ended. */
 static PyObject *request_watch(struct request *request, PyObject *callback)
 {
@@ -182,6 +220,7 @@ static PyObject *request_watch(struct request *request, PyObject *callback)
 static PyMethodDef request_methods[] = {
 	METHOD("complete", request_complete, METH_NOARGS),
 	METHOD("contributors", request_contributors, METH_NOARGS),
+	METHOD("received", request_received, METH_O),
 	METHOD("result", request_result, METH_NOARGS),
 	METHOD("wait", request_wait, METH_O),
 	METHOD("watch", request_watch, METH_O),

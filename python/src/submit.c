@@ -143,28 +143,51 @@ static void count_key_calls(const struct request *request, int change)
 			request->slots[i].key->calls += change;
 }
 
-static int enqueue(struct request *request, const struct kvl_op *ops)
+/* Gives the status of submitting. `result` is that of the ops, or -EAGAIN. */
+static int call_library(struct request *request, const struct kvl_op *ops, bool and_wait,
+			int *result)
 {
 	struct node *node = request->node;
 	size_t count = (size_t)Py_SIZE(request);
-	int status;
+
+	*result = -EAGAIN;
+	if (!request->by_handle)
+		return kvl_queue_submit(node->queue, ops, count);
+
+	int status = kvl_submit(node->handle, ops, count, &request->handle);
+
+	if (!status && and_wait)
+		*result = kvl_wait(node->handle, request->handle, SLICE_MS);
+	return status;
+}
+
+int request_submit(struct request *request, const struct kvl_op *ops, bool and_wait)
+{
+	struct node *node = request->node;
+	int status, result;
 
 	if (node_enter(node))
 		return -1;
 	count_key_calls(request, 1);
 	progress_add(request); /* before another thread can meet its events */
 	request->claimed = true;
-	WITHOUT_GIL(status = node->queue ? kvl_queue_submit(node->queue, ops, count)
-					 : kvl_submit(node->handle, ops, count, &request->handle));
+	WITHOUT_GIL(status = call_library(request, ops, and_wait, &result));
 	request->claimed = false;
 	count_key_calls(request, -1);
 	node_leave(node);
-	if (!status)
-		return 0;
-	progress_remove(request);
-	Py_DECREF(request);
-	node_fail(node, status, kvl_error());
-	return -1;
+	if (status) {
+		/* A thread that closes the group may be waiting for it. */
+		request->done = request->observed = true;
+		request->status = status;
+		request->message = strdup(kvl_error());
+		progress_remove(request);
+		request_fail(request);
+		Py_DECREF(request);
+		return -1;
+	}
+	if (result != -EAGAIN)
+		progress_end(request, result);
+	return 0;
 }
 
 /* Reading an array can run any Python code, so the handles are taken only after that. */
@@ -196,7 +219,7 @@ static struct request *submit(struct node *node, PyObject *const *tuples, Py_ssi
 	}
 	for (Py_ssize_t i = 0; i < count && !status; i++)
 		status = read_op(&request->slots[i], tuples[i], &ops[i]);
-	if (status || take_handles(request, ops) || enqueue(request, ops))
+	if (status || take_handles(request, ops) || request_submit(request, ops, false))
 		Py_CLEAR(request);
 	if (ops != &one)
 		PyMem_Free(ops);
@@ -213,7 +236,7 @@ struct request *node_start_op(struct node *node, struct key *key, struct kvl_op 
 	op.user = (uintptr_t)request->slots;
 	if (key)
 		op.key = key->handle;
-	if ((key && key_check(key)) || enqueue(request, &op))
+	if ((key && key_check(key)) || request_submit(request, &op, false))
 		Py_CLEAR(request);
 	return request;
 }

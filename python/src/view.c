@@ -65,11 +65,17 @@ int complain(const struct subject *subject, const char *format, ...)
 	return -1;
 }
 
-int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject)
+static const char *family_of(const struct view *view)
 {
 	static const char *const families[] = {"int",    "uint",    "float", NULL,
 					       "bfloat", "complex", "bool"};
-	const char *family = view->code <= DL_BOOL ? families[view->code] : NULL;
+
+	return view->code <= DL_BOOL ? families[view->code] : NULL;
+}
+
+int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject)
+{
+	const char *family = family_of(view);
 
 	for (const struct element *element = elements; element->dtype; element++)
 		if (element->dtype == dtype && element->code == view->code &&
@@ -265,3 +271,92 @@ void view_close(struct view *view)
 	Py_CLEAR(view->capsule);
 	PyErr_Restore(type, value, traceback);
 }
+
+/* ---- A view as a Python object, which keeps its array in place for as long as it lives ------- */
+
+struct held_view {
+	PyObject ob_base;
+	struct view view;
+	PyObject *element;
+};
+
+/* Such as "float32". Each name is made once. */
+static PyObject *name_elements(const struct view *view, const struct subject *subject)
+{
+	enum { MAX_ELEMENT_BYTES = 32 };
+	static PyObject *names[DL_BOOL + 1][MAX_ELEMENT_BYTES + 1];
+	const char *family = family_of(view);
+
+	if (!family || !view->bits || view->bits % 8 || view->bits > 8 * MAX_ELEMENT_BYTES) {
+		complain(subject, "has elements of a type or byte order that kvlane lacks; to move "
+				  "its bytes, view it as uint8");
+		return NULL;
+	}
+
+	PyObject **name = &names[view->code][view->bits / 8];
+
+	if (!*name)
+		*name = view->code == DL_BOOL ? PyUnicode_FromString(family)
+					      : PyUnicode_FromFormat("%s%u", family, view->bits);
+	Py_XINCREF(*name);
+	return *name;
+}
+
+static PyObject *held_view_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+	struct subject subject = {0};
+	PyObject *array;
+	int writable;
+
+	if (!PyArg_ParseTuple(args, "Osp:View", &array, &subject.argument, &writable))
+		return NULL;
+
+	struct held_view *held = (struct held_view *)type->tp_alloc(type, 0);
+
+	if (held && (view_open(&held->view, array, writable, &subject) ||
+		     !(held->element = name_elements(&held->view, &subject))))
+		Py_CLEAR(held);
+	return (PyObject *)held;
+}
+
+static void held_view_dealloc(struct held_view *held)
+{
+	view_close(&held->view);
+	Py_XDECREF(held->element);
+	Py_TYPE(held)->tp_free(held);
+}
+
+static PyObject *held_view_address(struct held_view *held, void *Py_UNUSED(closure))
+{
+	return PyLong_FromVoidPtr(held->view.data);
+}
+
+static PyObject *held_view_nbytes(struct held_view *held, void *Py_UNUSED(closure))
+{
+	return PyLong_FromSize_t(held->view.bytes);
+}
+
+static PyObject *held_view_size(struct held_view *held, void *Py_UNUSED(closure))
+{
+	return PyLong_FromSize_t(held->view.bytes / (held->view.bits / 8));
+}
+
+static PyObject *held_view_element(struct held_view *held, void *Py_UNUSED(closure))
+{
+	Py_INCREF(held->element);
+	return held->element;
+}
+
+static PyGetSetDef held_view_attributes[] = {
+	{.name = "address", .get = (getter)held_view_address},
+	{.name = "element", .get = (getter)held_view_element},
+	{.name = "nbytes", .get = (getter)held_view_nbytes},
+	{.name = "size", .get = (getter)held_view_size},
+	{0},
+};
+
+PyTypeObject view_type = {
+	TYPE("View", struct held_view, held_view_dealloc),
+	.tp_new = held_view_new,
+	.tp_getset = held_view_attributes,
+};
