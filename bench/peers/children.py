@@ -16,7 +16,10 @@ from typing import IO, Any
 TIME_LIMIT = 60
 GRACE = 5
 # These would change an option, or make a child take itself for part of the job that we are in.
-JOB_PREFIXES = ("KVLANE_", "DMLC_", "PS_", "OMPI_", "PMI_", "PMIX_", "SLURM_", "TORCHELASTIC_")
+JOB_PREFIXES = (
+    *("KVLANE_", "DMLC_", "PS_", "PMI_", "PMIX_", "SLURM_", "TORCHELASTIC_", "GLOO_"),
+    *("OMPI_", "I_MPI_", "MPIR_CVAR_", "MPICH_", "HYDRA_", "FI_", "UCX_"),
+)
 JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TF_CONFIG")
 
 

@@ -23,13 +23,22 @@ class Setup:
     quick: bool
     device: str | None
     pythons: dict[str, Path | None]  # by framework
+    prefixes: dict[str, Path | None]  # by MPI
     scratch: Path
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
         """How long one side is timed in one pass."""
-        return 0.01 if self.quick else 0.35
+        return 0.01 if self.quick else 0.2
+
+    @property
+    def trial_seconds(self) -> float:
+        return 0.002 if self.quick else 0.03
+
+    def environment(self, name: str) -> Path:
+        """The one given, or where tests/python/environment puts it in the build directory."""
+        return self.prefixes.get(name) or self.bench.parents[1] / "python-environments" / name
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Figures:
     theirs: list[float]
     peer_settings: str
     emulated: bool = False
+    details: dict[str, Any] = field(default_factory=dict)  # more fields for the result
 
 
 def in_turns(
@@ -109,6 +119,7 @@ class Row:
             "met": None if target is None else ratio >= target,
             "emulated": figures.emulated,
             "passes": len(ratios),
+            **figures.details,
         }
 
     def run(self, setup: Setup) -> dict[str, Any]:

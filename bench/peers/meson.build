@@ -2,13 +2,13 @@ peers_dir = get_option('datadir') / 'kvlane' / 'peers'
 
 install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
-  files('children.py', 'comparison.py', 'table.py', 'targets.py'),
-  files('guest.py', 'loopback.py', 'memory.py', 'openmpi.py', 'ours.py', 'rdma.py'),
+  files('children.py', 'comparison.py', 'race.py', 'table.py', 'targets.py'),
+  files('guest.py', 'loopback.py', 'memory.py', 'mpi.py', 'ours.py', 'rdma.py'),
   files('training.py', 'allreduce.c', 'timing.h', 'writes.c'),
   install_dir: peers_dir,
 )
 install_data(
-  files('../training/mxnet_step.py', '../training/torch_step.py'),
+  files('../training/mxnet_step.py', '../training/torch_allreduce.py', '../training/torch_step.py'),
   files('../../examples/mnist_data.py', '../../examples/mnist_networks.py'),
   install_dir: get_option('datadir') / 'kvlane' / 'training',
 )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from children import Failed, json_lines, run
 from comparison import Figures, Setup, Work, in_turns
+from race import Contender
 
 MIN_ROUNDS = 5
 MAX_ROUNDS = 1_000_000
@@ -13,11 +15,37 @@ MAX_ROUNDS = 1_000_000
 MAX_SUM_PASSES = 3
 
 
-def bench(setup: Setup, *arguments: object) -> Any:
-    result = json_lines(run([setup.bench, *arguments, "--json"]))[0]
-    if not result.get("verified"):
+def bench_lines(setup: Setup, *arguments: object) -> list[Any]:
+    results = json_lines(run([setup.bench, *arguments, "--json"]))
+    if not all(result.get("verified") for result in results):
         raise Failed("kvlane-bench didn't verify its data")
-    return result
+    return results
+
+
+def bench(setup: Setup, *arguments: object) -> Any:
+    return bench_lines(setup, *arguments)[0]
+
+
+class Collective:
+    """An all-reduce in ordinary memory, for each of the work's keys."""
+
+    def __init__(self, setup: Setup, link: str, work: Work, *flags: object) -> None:
+        self.setup = setup
+        self.arguments = ["collective", "--transport", link, "-n", work.workers]
+        self.arguments += ["--calls", work.keys, "--size", work.size, *flags]
+
+    def run(self, style: str, seconds: float) -> list[Any]:
+        flags = "--style", style, "--milliseconds", round(seconds * 1000)
+        return bench_lines(self.setup, *self.arguments, *flags)
+
+    def timed(self, style: str) -> Any:
+        return self.run(style, self.setup.seconds)[0]
+
+    def contenders(self) -> list[Contender]:
+        """The two styles that a short trial finds best."""
+        trial = sorted(self.run("all", self.setup.trial_seconds), key=lambda one: one["median_us"])
+        styles = [result["style"] for result in trial[:2]]
+        return [Contender("kvlane", style, partial(self.timed, style)) for style in styles]
 
 
 class Pushpull:

@@ -13,7 +13,7 @@ from pathlib import Path
 from children import Failed, Unavailable, need, run, started
 from comparison import MIB, Figures, Setup, Work, in_turns
 from loopback import free_port
-from ours import Pushpull
+from ours import Collective, Pushpull
 
 DEVICES = Path("/sys/class/infiniband")
 CONNECT_ATTEMPTS = 10
@@ -59,9 +59,18 @@ def find_device(setup: Setup) -> Device:
     raise Unavailable(f"no RDMA device{named} has an IPv4 address; soft-roce/run gives one")
 
 
-def perftest(device: Device, program: str, size: int, iterations: int, column: int) -> float:
+def perftest(
+    device: Device, program: str, size: int, iterations: int, column: int, *flags: str
+) -> float:
     # Through rdma_cm, as kvlane connects, so that both get the same GID and MTU.
-    command = [need(program, "perftest"), "--rdma_cm", "--CPU-freq", "--ib-dev", device.name]
+    command = [
+        need(program, "perftest"),
+        "--rdma_cm",
+        "--CPU-freq",
+        "--ib-dev",
+        device.name,
+        *flags,
+    ]
     command += ["--port", str(free_port()), "--size", str(size), "--iters", str(iterations)]
     with started(command) as server:
         # The server gives no sign that it listens.
@@ -113,6 +122,24 @@ def beside_bandwidth(work: Work, setup: Setup) -> Figures:
         )
 
     return beside_perftest(device, setup, pushpull(device, work, setup).bytes_per_second, limit)
+
+
+def allreduce_beside_bandwidth(work: Work, setup: Setup) -> Figures:
+    """Both sides count the payload that crosses the device, in both directions together."""
+    device = find_device(setup)
+    iterations = 24 if device.emulated or setup.quick else 5000
+    collective = Collective(setup, "rdma", work, "--device", device.name)
+
+    def ours() -> float:
+        return work.workers * float(collective.timed("blocking")["bus_bytes_per_second"])
+
+    def limit() -> float:
+        return MIB * max(
+            perftest(device, "ib_write_bw", MIB, iterations, AVERAGE_BANDWIDTH, *flags)
+            for flags in ([], ["--bidirectional"])
+        )
+
+    return beside_perftest(device, setup, ours, limit)
 
 
 def beside_latency(work: Work, setup: Setup) -> Figures:

@@ -8,7 +8,7 @@ from functools import partial
 
 import loopback
 import memory
-import openmpi
+import mpi
 import ours
 import rdma
 import training
@@ -16,6 +16,7 @@ from comparison import KIB, MIB, Row, Work
 
 STRAGGLE_US = 5000
 MODELS = {"lenet": "a step of LeNet", "mlp": "a step of a 25M-parameter MLP"}
+METHODS = {"ddp": "DDP", "fsdp": "FSDP2", "servers": "SGD on servers"}
 
 
 class Rows:
@@ -28,38 +29,58 @@ class Rows:
         self.huge, self.large, self.small = work(1, 64 * MIB), work(32, MIB), work(256, 4 * KIB)
         self.tiny, self.tiny_alone = work(1, 8), work(1, 8, workers=1)
         self.rdma_large, self.summed = work(8, MIB, workers=1), work(8, 64 * MIB)
+        self.medium = work(1, 16 * MIB)
 
     def __iter__(self) -> Iterator[Row]:
-        for group in self.shm, self.tcp, self.sums, self.stresses, self.rdma, self.training:
+        yield from self.mpi()
+        yield from self.gloo()
+        for group in self.limits, self.sums, self.stresses, self.rdma, self.training:
             yield from group()
 
-    def allreduce(
-        self, link: str, name: str, work: Work, target: float, joint: bool = False
-    ) -> Row:
-        peer = f"Open MPI, {'shared memory' if link == 'shm' else 'TCP'}"
-        measure = partial(openmpi.beside_allreduce, link, work, 0 if joint else 1)
-        text = f"{work}, joint" if joint else str(work)
-        return Row(f"{link}-{name}", link, text, peer, "us", target, measure)
+    def crowds(self) -> Iterator[tuple[str, Work]]:
+        for ranks in 4, 8:
+            for name, work in ("16m", self.medium), ("8b", self.tiny):
+                yield f"{ranks}-{name}", replace(work, workers=ranks)
 
-    def shm(self) -> Iterator[Row]:
-        yield self.allreduce("shm", "64m", self.huge, 4)
-        yield self.allreduce("shm", "1m", self.large, 1.5)
-        yield self.allreduce("shm", "4k", self.small, 2)
-        yield self.allreduce("shm", "8b", self.tiny_alone, 0.25)
+    def mpi(self) -> Iterator[Row]:
+        rows = [
+            ("shm", "64m", self.huge, 1.5),
+            ("shm", "1m", self.large, 1.15),
+            ("shm", "4k", self.small, 1.5),
+            ("shm", "8b", self.tiny, 0.33),
+            ("tcp", "64m", self.huge, 1.3),
+            ("tcp", "4k", self.small, 4),
+            ("tcp", "8b", self.tiny, 0.8),
+            *(("shm", name, work, 1) for name, work in self.crowds()),
+        ]
+        for link, name, work, target in rows:
+            measure = partial(mpi.beside_allreduce, link, work)
+            text = f"all-reduce of {work}"
+            yield Row(f"mpi-{link}-{name}", link, text, "the best MPI", "us", target, measure)
+
+    def gloo(self) -> Iterator[Row]:
+        rows = [("64m", self.huge, 4), ("8b", self.tiny, 10)]
+        rows += [(name, work, 1) for name, work in self.crowds()]
+        for name, work, target in rows:
+            # One job times all the sizes for its number of ranks.
+            sizes = [each.size for _, each, _ in rows if each.workers == work.workers]
+            measure = partial(training.beside_gloo_allreduce, work, sizes)
+            text = f"dist.all_reduce of {work}"
+            yield Row(f"gloo-{name}", "shm", text, "Gloo", "us", target, measure)
+
+    def limits(self) -> Iterator[Row]:
+        """Pushpull beside tools that only move the bytes."""
         for name, work in ("64m", self.huge), ("1m", self.large):
             measure = partial(memory.beside_writes, work)
             peer = "bare writes of the results"
-            yield Row(f"writes-{name}", "shm", str(work), peer, "us", None, measure)
-
-    def tcp(self) -> Iterator[Row]:
-        yield self.allreduce("tcp", "4k", self.small, 3)
-        yield self.allreduce("tcp", "8b", self.tiny, 0.3333)
+            yield Row(f"writes-{name}", "shm", f"pushpull of {work}", peer, "us", None, measure)
         measure = partial(loopback.beside_iperf, self.huge)
-        yield Row("tcp-64m", "tcp", str(self.huge), "iperf3", "B/s", 0.6, measure)
-        yield self.allreduce("tcp", "joint", self.huge, 1, joint=True)
+        yield Row("tcp-64m", "tcp", f"pushpull of {self.huge}", "iperf3", "B/s", 0.6, measure)
         measure = partial(loopback.beside_ping_pong, self.tiny_alone)
         peer = "sockperf's ping-pong"
-        yield Row("tcp-pingpong", "tcp", str(self.tiny_alone), peer, "us", None, measure)
+        yield Row(
+            "tcp-pingpong", "tcp", f"pushpull of {self.tiny_alone}", peer, "us", None, measure
+        )
 
     def sums(self) -> Iterator[Row]:
         for dtype in "f32", "f16", "bf16":
@@ -73,10 +94,10 @@ class Rows:
             measure = partial(ours.with_straggler, link, self.small, STRAGGLE_US)
             text = f"{self.small}, beyond a delay of {STRAGGLE_US // 1000} ms"
             yield Row(f"straggler-{link}", link, text, "kvlane, none late", "us", None, measure)
-        for link in "shm", "tcp":
-            measure = partial(ours.with_plain_memory, link, self.large)
-            text = f"{self.large}, unregistered"
-            yield Row(f"plain-{link}", link, text, "kvlane, kvl_alloc", "us", None, measure)
+        for link, target in ("shm", 0.4), ("tcp", None):
+            measure = partial(ours.with_plain_memory, link, self.huge)
+            text = f"pushpull of {self.huge}, in ordinary memory"
+            yield Row(f"plain-{link}", link, text, "kvlane, kvl_alloc", "us", target, measure)
         base = self.small
         grown = {"keys": replace(base, keys=10 * base.keys), "workers": replace(base, workers=20)}
         for name, work in grown.items():
@@ -87,13 +108,26 @@ class Rows:
 
     def rdma(self) -> Iterator[Row]:
         large, tiny = self.rdma_large, self.tiny_alone
+        measure = partial(rdma.allreduce_beside_bandwidth, self.medium)
+        text = f"all-reduce of {self.medium}"
+        yield Row("rdma-allreduce", "rdma", text, "ib_write_bw", "B/s", 0.9, measure)
         measure = partial(rdma.beside_bandwidth, large)
-        yield Row("rdma-1m", "rdma", str(large), "ib_read_bw and ib_write_bw", "B/s", 0.9, measure)
+        yield Row(
+            "rdma-1m",
+            "rdma",
+            f"pushpull of {large}",
+            "ib_read_bw and ib_write_bw",
+            "B/s",
+            0.9,
+            measure,
+        )
         measure = partial(rdma.beside_latency, tiny)
-        yield Row("rdma-8b", "rdma", str(tiny), "ib_send_lat's round trip", "us", 0.5, measure)
+        yield Row(
+            "rdma-8b", "rdma", f"pushpull of {tiny}", "ib_send_lat's round trip", "us", 0.5, measure
+        )
         measure = partial(rdma.receive_completions, tiny)
         peer = "one receive completion a side"
-        yield Row("rdma-completions", "rdma", str(tiny), peer, "count", 1, measure)
+        yield Row("rdma-completions", "rdma", f"pushpull of {tiny}", peer, "count", 1, measure)
 
     def training(self) -> Iterator[Row]:
         for model, text in MODELS.items():
@@ -102,7 +136,12 @@ class Rows:
                 name = f"training-mxnet-{model}-{link}"
                 yield Row(name, link, text, "MXNet's dist_sync", "us", 1, measure)
         for model, text in MODELS.items():
-            for method, how in ("hook", "DDP hook"), ("servers", "SGD on servers"):
+            for method in training.TORCH_METHODS[model]:
                 measure = partial(training.beside_gloo, model, method)
-                name = f"training-gloo-{model}-{method}"
-                yield Row(name, "shm", f"{text}, {how}", "DDP on Gloo", "us", 1, measure)
+                name, work = f"training-gloo-{model}-{method}", f"{text}, {METHODS[method]}"
+                peer = "FSDP2 on Gloo" if method == "fsdp" else "DDP on Gloo"
+                yield Row(name, "shm", work, peer, "us", 1, measure)
+        for method in "ddp", "fsdp":
+            measure = partial(training.added_beside_gloo, "mlp", method)
+            work = f"what communication adds to {MODELS['mlp']}, {METHODS[method]}"
+            yield Row(f"training-added-{method}", "shm", work, "Gloo", "us", 3, measure)

@@ -23,7 +23,8 @@ static const char usage[] =
 	"  -o, --output FILE  the page; default: kvlane-report.html\n"
 	"      --json FILE    default: the page's name with .json, or none with --from\n"
 	"      --plot FILE    also write the main plot, as SVG\n"
-	"      --peers        also run Open MPI and the other peers, in turns with kvlane\n"
+	"      --peers        also run MPI, Gloo and the other peers, in turns with kvlane\n"
+	"      --only ROW     run only the peers' rows whose ids start so; may be repeated\n"
 	"      --quick        take seconds, for rough figures\n"
 	"      --skip PART    leave out sizes, scaling or kernels; may be repeated\n"
 	"      --from FILE    measure nothing, and draw this saved JSON; may be repeated\n"
@@ -187,11 +188,11 @@ static int load_and_publish(const struct request *request, json_t *runs)
 
 /* ---- The command line ----------------------------------------------------------------------- */
 
-static int take_source(void *sources, const char *name, const char *path)
+static int take_word(void *words, const char *name, const char *value)
 {
 	(void)name;
-	words_add(sources, "%s", path);
-	return words_check(sources);
+	words_add(words, "%s", value);
+	return words_check(words);
 }
 
 static int take_skip(void *skipped, const char *name, const char *value)
@@ -252,18 +253,23 @@ static int read_flags(struct request *request, int argc, char **argv)
 		{"json", .text = &request->paths[JSON]},
 		{"plot", .text = &request->paths[PLOT]},
 		{"peers", .given = &plan->peers},
+		{"only", .take = take_word, .context = &plan->rows},
 		{"quick", .given = &plan->quick},
 		{"skip", .take = take_skip, .context = plan->skipped},
-		{"from", .take = take_source, .context = &request->sources},
+		{"from", .take = take_word, .context = &request->sources},
 		{0},
 	};
 
 	command_parse(&(struct command){PROGRAM, usage, .flags = flags}, argc, argv);
+	if (plan->rows.count) {
+		plan->peers = true;
+		for (int part = 0; part < PART_COUNT; part++)
+			plan->skipped[part] = true;
+	}
 	if (request->sources.count &&
 	    (plan->peers || plan->quick || memchr(plan->skipped, true, sizeof(plan->skipped))))
-		return kvi_fail(
-			-EINVAL,
-			"--from measures nothing, so it takes no --peers, --quick or --skip");
+		return kvi_fail(-EINVAL, "--from measures nothing, so it takes no --peers, --only, "
+					 "--quick or --skip");
 	if (!request->sources.count && !request->paths[JSON])
 		name_json_after_page(request);
 	return check_paths_differ(request);
@@ -283,5 +289,6 @@ int bench_report(int argc, char **argv)
 		exit_status = measure_and_publish(&request, runs);
 	json_decref(runs);
 	words_free(&request.sources);
+	words_free(&request.plan.rows);
 	return exit_status;
 }

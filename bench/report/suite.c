@@ -238,6 +238,8 @@ static void compare_with_peers(struct suite *s)
 	struct step step = {.time_limit = PEERS_LIMIT};
 
 	peers_add_command(&step.command, s->plan->self, s->plan->quick);
+	for (size_t i = 0; i < s->plan->rows.count; i++)
+		words_add_all(&step.command, s->plan->rows.items[i]);
 	measure(s, "the peers", "comparisons", &step, NULL);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "machine.h"
+#include "support/words.h"
 #include "team.h"
 
 enum part { PART_SIZES, PART_SCALING, PART_KERNELS, PART_COUNT };
@@ -11,6 +12,7 @@ struct suite_plan {
 	bool skipped[PART_COUNT];
 	const char *self;
 	bool peers;
+	struct words rows; /* the starts of the ids of the peers' rows; none for all */
 };
 
 /*

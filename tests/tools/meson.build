@@ -36,6 +36,14 @@ test(
   timeout: 600,
 )
 test(
+  'tools-peers-mpi',
+  find_program('peers-mpi.sh'),
+  args: bench_exe,
+  protocol: 'tap',
+  suite: 'frameworks',
+  timeout: 1200,
+)
+test(
   'tools-report-hosts',
   find_program('report-hosts.sh'),
   env: {'BUILD_DIR': meson.project_build_root()},

@@ -38,9 +38,40 @@ test_bare_writes() {
 test_open_mpi() {
     { type -P mpicc && mpirun --version | grep -E "Open ?(MPI|RTE)"; } ||
         skip 'needs openmpi-bin and libopenmpi-dev'
-    measures shm-4k tcp-joint
-    row_is shm-4k '.peer_settings | test("^MPI_.*btl=vader")'
+    expect 0 "$compare" --bench "$bench" --quick --json --intel-mpi absent --mpich absent mpi-shm-4k
+    row_is mpi-shm-4k '.ours > 0 and .theirs == .peers["Open MPI"] and .rounds >= 5 and .peer_rounds >= 5'
+    row_is mpi-shm-4k '.peer_settings | test("^Open MPI, .*btl=vader.*Not installed: Intel MPI, MPICH$")'
     has out '"kind": "versions", "Open MPI": "[0-9]'
+}
+
+test_the_fastest_style_and_the_fastest_mpi_are_compared() {
+    local mpi python
+    python=$(python3 -c 'import sys; print(sys.executable)')
+    mkdir -p tools intel/bin mpich/bin
+    printf '#!/bin/sh\n' >tools/cc
+    # The launchers print a time for each style among their arguments. Intel MPI gains by a choice.
+    for mpi in intel:'${I_MPI_ADJUST_ALLREDUCE:+-30}' mpich:-20; do
+        printf '%s\n' '#!/bin/bash' "time=\$((60 ${mpi#*:}))" 'for word; do
+            [[ $word != *blocking* && $word != batch* ]] ||
+                echo "{\"style\": \"$word\", \"rounds\": 7, \"median_us\": $((time + ${#word} - 5))}"
+        done' >"${mpi%%:*}/bin/mpiexec"
+    done
+    chmod +x tools/cc ./*/bin/mpiexec
+    mock_bench '[[ $* == *"style batch"* ]] || result "\"style\": \"blocking\", \"rounds\": 9, \"median_us\": 10"
+        [[ $* == *"style blocking"* ]] || result "\"style\": \"batch\", \"rounds\": 9, \"median_us\": 12"'
+    local flags=(--bench ./mock --intel-mpi intel --mpich mpich --passes 3 --json)
+    expect 0 env PATH="$PWD/tools" "$python" "$compare" "${flags[@]}" mpi-shm-4k
+    row_is mpi-shm-4k '[.ours, .theirs, .ratio, .met, .style, .rounds, .peer_rounds] ==
+        [10, 30, 3, true, "blocking", 27, 21] and .peers == {"Intel MPI": 30, "MPICH": 40}'
+    row_is mpi-shm-4k '.peer_settings | test("^Intel MPI, batch: .*ALLREDUCE=12")'
+
+    jq -s '{runs: [{comparisons: .[:1], peer_versions: {}}]}' out >saved.json
+    expect 0 "$compare" --from saved.json --markdown
+    has out '^. shm . all-reduce of 256 x 4 KiB .* 10.00 us . Intel MPI 30.00 us, MPICH 40.00 us . 3.00 .* 1.5 .$'
+
+    # These launchers send nothing.
+    expect 1 env PATH="$PWD/tools" "$python" "$compare" "${flags[@]}" mpi-tcp-64m
+    row_is mpi-tcp-64m '.skipped | test("Intel MPI didn.t send its data by TCP")'
 }
 
 test_iperf3() {
@@ -68,8 +99,9 @@ test_a_ratio_is_speed_over_speed_for_the_same_work() {
 test_a_missing_peer_is_skipped_with_its_package() {
     local python
     python=$(python3 -c 'import sys; print(sys.executable)')
-    expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json shm tcp
-    row_is shm-64m '.skipped | test("install openmpi-bin")'
+    expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json mpi tcp \
+        --intel-mpi absent --mpich absent
+    row_is mpi-shm-64m '.skipped | test("install openmpi-bin.*environment intel-mpi.*environment mpich")'
     row_is tcp-64m '.skipped | test("install iperf3")'
     row_is tcp-pingpong '.skipped | test("install sockperf")'
 }
@@ -92,9 +124,11 @@ test_children_get_no_settings_and_end_with_it() {
 }
 
 test_bad_arguments() {
-    refuses "no row's id starts with 'pigeon'.* shm-64m" "$compare" --bench "$bench" pigeon
+    refuses "no row's id starts with 'pigeon'.* mpi-shm-64m" "$compare" --bench "$bench" pigeon
     refuses 'from 1 to 999' "$compare" --bench "$bench" --passes 0
     refuses "can't run ./absent" "$compare" --bench ./absent
+    refuses "can't read absent.json" "$compare" --from absent.json
+    refuses "isn't the JSON of" "$compare" --from "$compare"
 }
 
 run_tests

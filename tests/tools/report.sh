@@ -92,6 +92,10 @@ test_an_installed_copy_runs_its_peers() {
     has_lines arguments "--bench $(pwd -P)/root/$bindir/kvlane-bench --json --quick"
     holds '(.comparisons | length) == 3 and .peer_versions == {"Open MPI": "9.9"}'
 
+    expect 0 "root/$bindir/kvlane-bench" report --only mpi-shm --only gloo
+    has_lines arguments "--bench $(pwd -P)/root/$bindir/kvlane-bench --json mpi-shm gloo"
+    holds '(.comparisons | length) == 3 and .sizes + .workers + .kernels == []'
+
     install_peers 'head -n 1 lines; echo nonsense; echo it broke >&2; exit 3'
     expect 1 "root/$bindir/kvlane-bench" report --peers "${nothing[@]}"
     holds '(.comparisons | length) == 1 and (.failures | length) == 2'
