@@ -1,6 +1,7 @@
 /*
  * Local and mapped buffers are plain memory, so the kernel reads and writes them in place, in the
- * same pass as the sink. Only the others need a slot and a transfer.
+ * same pass as the sink. So is room in a mapped bounce buffer, which a streamed input is copied to,
+ * and the result from. Only the others need a slot.
  */
 #include "engine/chunk.h"
 
@@ -24,9 +25,21 @@ static unsigned group_end(const struct chunk *chunk)
 	return min_u64(chunk->task->inputs, chunk->folded + SUM_MAX_INPUTS);
 }
 
+/* Called for each participant in turn. NULL if it has no room. */
+static const struct room *next_room(const struct room **cursor, const struct participant *at)
+{
+	const struct room *room = *cursor;
+
+	if (!room || room->participant != at)
+		return NULL;
+	*cursor = room->next;
+	return room;
+}
+
+/* The room, if there is one, stands for `local`. */
 static void start_transfer(struct workspace *space, struct chunk *chunk,
 			   const struct participant *participant, bool write, char *local,
-			   const struct region *region)
+			   const struct region *region, const struct room *room)
 {
 	const struct operand *operand = write ? &participant->dst : &participant->src;
 	uint32_t compression = write ? 0 : chunk->task->sink.compression;
@@ -47,6 +60,7 @@ static void start_transfer(struct workspace *space, struct chunk *chunk,
 		.bytes = packed_bytes(compression, chunk->bytes),
 		.remote = operand->remote,
 		.span = {participant->id, packed_bytes(compression, chunk->offset)},
+		.room = room ? room->place : (struct bounce_room){0},
 	};
 	chunk->transfers++;
 	kvi_link_start(participant->endpoint->link, transfer);
@@ -55,6 +69,7 @@ static void start_transfer(struct workspace *space, struct chunk *chunk,
 void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk)
 {
 	unsigned left = group_end(chunk) - chunk->folded, buffers = 0;
+	const struct room *rooms = chunk->room_cursor;
 
 	for (const struct participant *at = chunk->cursor; left; at = at->next) {
 		left -= at->src.reach != REACH_NONE;
@@ -62,9 +77,10 @@ void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk)
 			continue;
 
 		char *buffer = buffer_of(&space->pool, chunk, buffers++);
+		const struct room *room = next_room(&rooms, at);
 
 		if (!at->endpoint->lost)
-			start_transfer(space, chunk, at, false, buffer, &space->pool.region);
+			start_transfer(space, chunk, at, false, buffer, &space->pool.region, room);
 	}
 }
 
@@ -77,6 +93,14 @@ static char *map(struct workspace *space, struct endpoint *endpoint, struct remo
 	if (!start)
 		space->unmappable = endpoint;
 	return start;
+}
+
+static char *map_room(struct workspace *space, const struct room *room)
+{
+	struct endpoint *endpoint = room->participant->endpoint;
+
+	return map(space, endpoint, link_bounce_buffer(endpoint->link), room->place.offset,
+		   room->place.bytes);
 }
 
 static const char *find_input(struct workspace *space, const struct chunk *chunk,
@@ -119,11 +143,16 @@ static bool gather_inputs(struct workspace *space, struct chunk *chunk, struct s
 
 		const char *input =
 			needs_transfer(at->src) ? buffer_of(&space->pool, chunk, buffers++) : NULL;
+		const struct room *room = next_room(&chunk->room_cursor, at);
 
 		left--;
 		if (at->endpoint->lost)
 			continue;
-		if (!input && !(input = find_input(space, chunk, at)))
+		if (room)
+			input = map_room(space, room);
+		else if (!input)
+			input = find_input(space, chunk, at);
+		if (!input)
 			return false;
 		pass->inputs[count++] = input;
 	}
@@ -148,11 +177,15 @@ static void copy_from_sink(const struct chunk *chunk, struct sum_pass *pass)
 static bool run_last_pass(struct workspace *space, const struct chunk *chunk, struct sum_pass *pass)
 {
 	const struct task *task = chunk->task;
+	const struct room *rooms = chunk->rooms;
 
-	if (task->from_copy)
+	if (task->from_copy && chunk->sends)
 		pass->outputs[pass->output_count++] = chunk->slots[0];
 	for_each_participant(at, task) {
-		if (at->dst.reach != REACH_MAPPED || at->endpoint->lost)
+		const struct room *room = next_room(&rooms, at);
+		bool bounces = room && at->dst.reach == REACH_STREAMED;
+
+		if ((at->dst.reach != REACH_MAPPED && !bounces) || at->endpoint->lost)
 			continue;
 		if (pass->output_count == SUM_MAX_OUTPUTS) {
 			pass->streaming &= chunk->summed ? ~1U : ~0U; /* the sink is read next */
@@ -160,12 +193,14 @@ static bool run_last_pass(struct workspace *space, const struct chunk *chunk, st
 			copy_from_sink(chunk, pass);
 		}
 
-		char *output =
-			map(space, at->endpoint, at->dst.remote, chunk->offset, chunk->bytes);
+		char *output = bounces ? map_room(space, room)
+				       : map(space, at->endpoint, at->dst.remote, chunk->offset,
+					     chunk->bytes);
 
 		if (!output)
 			return false;
-		pass->streaming |= (unsigned)task->bypasses_cache << pass->output_count;
+		pass->streaming |= (unsigned)(task->bypasses_cache && !bounces)
+				   << pass->output_count;
 		pass->outputs[pass->output_count++] = output;
 	}
 	if (pass->output_count)
@@ -190,8 +225,8 @@ static bool make_result(struct workspace *space, const struct chunk *chunk, stru
 		sink->aim(sink, chunk->offset, &update, pass);
 	else
 		pass->outputs[pass->output_count++] = sink_of(chunk);
-	pass->streaming =
-		task->bypasses_cache && pass->output_count && !task->moves && !task->sink_read_next;
+	pass->streaming = task->bypasses_cache && pass->output_count && !chunk->sends &&
+			  !task->sink_read_next;
 	if (!run_last_pass(space, chunk, pass))
 		return false;
 	if (sink->written)
@@ -230,12 +265,16 @@ void kvi_chunk_deliver(struct workspace *space, struct chunk *chunk)
 
 	chunk->state = CHUNK_DELIVERING;
 	for (int wrapped = 0; wrapped < 2; wrapped++) {
+		const struct room *rooms = chunk->rooms;
 		unsigned index = 0;
 
-		for_each_participant(at, task)
+		for_each_participant(at, task) {
+			const struct room *room = next_room(&rooms, at);
+
 			if ((index++ < first) == wrapped && needs_transfer(at->dst) &&
 			    !at->endpoint->lost)
-				start_transfer(space, chunk, at, true, source, region);
+				start_transfer(space, chunk, at, true, source, region, room);
+		}
 	}
 }
 

@@ -9,9 +9,16 @@
 struct workspace {
 	const struct sum_kernels *kernels;
 	struct pool pool;
-	struct slab transfers;
+	struct slab transfers, rooms;
 	bool exhausted;              /* memory ran out, and a chunk is stuck */
 	struct endpoint *unmappable; /* it gave a bad handle, which has the same effect */
+};
+
+/* Where one participant's part of a chunk lies in its link's mapped bounce buffer. */
+struct room {
+	struct room *next; /* in the order of the participants */
+	const struct participant *participant;
+	struct bounce_room place;
 };
 
 enum chunk_state { CHUNK_FETCHING, CHUNK_REDUCED, CHUNK_DELIVERING, CHUNK_STUCK };
@@ -23,8 +30,11 @@ struct chunk {
 	uint64_t offset;
 	size_t bytes;
 	const struct participant *cursor; /* the first whose input isn't folded yet */
-	unsigned folded;                  /* inputs */
-	unsigned summed;                  /* those of them that weren't lost */
+	struct room *rooms;
+	const struct room *room_cursor; /* the first of `cursor` or a later participant */
+	bool sends;      /* some destination has no room, and needs a transfer of the result */
+	unsigned folded; /* inputs */
+	unsigned summed; /* those of them that weren't lost */
 	char *slots[MAX_CHUNK_SLOTS];
 };
 

@@ -17,6 +17,7 @@ void kvi_engine_init(struct engine *engine, struct poll_group *group,
 	*engine = (struct engine){.space.kernels = kernels, .group = group};
 	kvi_slab_init(&engine->chunks, sizeof(struct chunk));
 	kvi_slab_init(&engine->space.transfers, sizeof(struct transfer));
+	kvi_slab_init(&engine->space.rooms, sizeof(struct room));
 }
 
 void kvi_engine_close(struct engine *engine)
@@ -24,6 +25,7 @@ void kvi_engine_close(struct engine *engine)
 	kvi_pool_close(&engine->space.pool);
 	kvi_slab_destroy(&engine->chunks);
 	kvi_slab_destroy(&engine->space.transfers);
+	kvi_slab_destroy(&engine->space.rooms);
 }
 
 static struct task *task_of(struct heap_entry *entry)
@@ -116,6 +118,29 @@ static bool has_waiter_ahead(const struct heap *waiting, const struct task *task
 	return waiting->top && heap_precedes(waiting->top, &task->order);
 }
 
+static size_t next_chunk_bytes(const struct task *task)
+{
+	return min_u64(task->chunk_bytes, task->bytes - task->started);
+}
+
+/* NULL unless the participant's input can be summed in its link's bounce buffer. */
+static struct bounce *bounce_of(const struct participant *participant)
+{
+	struct link *link = participant->endpoint->link;
+
+	return participant->src.reach == REACH_STREAMED && link && link->maps ? &link->bounce
+									      : NULL;
+}
+
+/* Room that the link's other share holds may never come back, so a chunk does without that. */
+static bool awaits_room(const struct task *task, const struct participant *participant)
+{
+	const struct bounce *bounce = bounce_of(participant);
+
+	return bounce && share_of(task, participant)->rooms_held &&
+	       !kvi_bounce_has_room(bounce, next_chunk_bytes(task));
+}
+
 /* The heap to wait in, or NULL if the task's next chunk can start. */
 static struct heap *find_shortage(struct engine *engine, const struct task *task)
 {
@@ -127,7 +152,7 @@ static struct heap *find_shortage(struct engine *engine, const struct task *task
 		if (participant_moves(at) &&
 		    (share->window_used >= WINDOW_BYTES ||
 		     share->slots_held + task->slots > share_slots(pool, task) ||
-		     has_waiter_ahead(&share->waiting, task)))
+		     awaits_room(task, at) || has_waiter_ahead(&share->waiting, task)))
 			return &share->waiting;
 	}
 	if (task->slots &&
@@ -181,9 +206,50 @@ static void return_windows(struct engine *engine, const struct chunk *chunk)
 	}
 }
 
-static size_t next_chunk_bytes(const struct task *task)
+static struct room *take_room(struct workspace *space, const struct participant *participant,
+			      size_t bytes)
 {
-	return min_u64(task->chunk_bytes, task->bytes - task->started);
+	struct bounce *bounce = bounce_of(participant);
+	struct room *room = bounce ? slab_take(&space->rooms) : NULL;
+
+	if (!room)
+		return NULL;
+	*room = (struct room){.participant = participant};
+	if (kvi_bounce_take(bounce, bytes, &room->place))
+		return room;
+	slab_give(&space->rooms, room);
+	return NULL;
+}
+
+static void take_rooms(struct workspace *space, struct chunk *chunk)
+{
+	struct room **last = &chunk->rooms;
+
+	for_each_participant(at, chunk->task) {
+		struct room *room = take_room(space, at, chunk->bytes);
+
+		chunk->sends |= !room && needs_transfer(at->dst);
+		if (!room)
+			continue;
+		share_of(chunk->task, at)->rooms_held++;
+		*last = room;
+		last = &room->next;
+	}
+	chunk->room_cursor = chunk->rooms;
+}
+
+/* Before the windows, whose return wakes those that wait. */
+static void return_rooms(struct workspace *space, const struct chunk *chunk)
+{
+	for (struct room *room = chunk->rooms, *next; room; room = next) {
+		struct bounce *bounce = bounce_of(room->participant);
+
+		next = room->next;
+		if (bounce)
+			kvi_bounce_give(bounce, room->place);
+		share_of(chunk->task, room->participant)->rooms_held--;
+		slab_give(&space->rooms, room);
+	}
 }
 
 static void begin_chunk(struct task *task, struct chunk *chunk)
@@ -193,6 +259,8 @@ static void begin_chunk(struct task *task, struct chunk *chunk)
 	chunk->offset = task->started;
 	chunk->bytes = next_chunk_bytes(task);
 	chunk->cursor = task->participants;
+	chunk->room_cursor = chunk->rooms = NULL;
+	chunk->sends = false;
 	chunk->transfers = chunk->folded = chunk->summed = 0;
 	task->started += chunk->bytes;
 	task->chunks++;
@@ -226,6 +294,7 @@ static struct task *advance(struct engine *engine, struct chunk *chunk)
 		return NULL;
 	if (task->from_copy)
 		return_slots(engine, chunk);
+	return_rooms(&engine->space, chunk);
 	return_windows(engine, chunk);
 	slab_give(&engine->chunks, chunk);
 	return end_chunk(task);
@@ -241,6 +310,7 @@ static struct task *start_moving_chunk(struct engine *engine, struct task *task)
 	}
 	begin_chunk(task, chunk);
 	take_resources(&engine->space.pool, chunk);
+	take_rooms(&engine->space, chunk);
 	kvi_chunk_fetch(&engine->space, chunk);
 	return advance(engine, chunk);
 }

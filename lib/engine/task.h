@@ -8,6 +8,7 @@
 struct share {
 	size_t window_used;
 	unsigned slots_held;
+	unsigned rooms_held; /* in its bounce buffer */
 	struct heap waiting;
 };
 
@@ -24,7 +25,7 @@ enum reach {
 	REACH_NONE,
 	REACH_LOCAL,    /* by a pointer; only an input */
 	REACH_MAPPED,   /* by a handle that the link turns into a pointer */
-	REACH_STREAMED, /* by transfers, in frames */
+	REACH_STREAMED, /* by transfers that the far end's CPU serves */
 	REACH_DIRECT,   /* by transfers that need no CPU at the far end */
 };
 

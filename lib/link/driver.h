@@ -125,6 +125,9 @@ static inline bool frame_is_bulk(const struct frame *frame)
 }
 
 void kvi_stream_start(struct link *link, struct transfer *transfer);
+/* A worker's memory that a lane names. NULL fails the link. */
+char *kvi_stream_locate(struct link *link, const struct frame_span *span, uint64_t bytes,
+			bool store);
 void kvi_stream_ask(struct link *link);
 void kvi_stream_answer(struct link *link, const struct frame_fetch *fetch);
 /* Where a bulk frame's payload goes. NULL fails the link. Then say when all of it is there. */
@@ -134,6 +137,26 @@ void kvi_stream_landed(struct link *link, const struct bulk_header *header);
 void kvi_stream_sent(struct link *link, struct transfer *transfer);
 /* For links that can't send from the transfer's own memory: copies it into frames. */
 void kvi_stream_copy_out(struct link *link);
+
+void kvi_bounce_init(struct bounce *bounce);
+/* With a copy of the link's, once that is destroyed and its peer can reach nothing. */
+void kvi_bounce_close(struct bounce *bounce);
+/* False if the transfer must go in frames. */
+bool kvi_bounce_start(struct link *link, struct transfer *transfer);
+void kvi_bounce_flush(struct link *link);
+void kvi_bounce_accept(struct link *link, const struct frame_bounce *offer);
+void kvi_bounce_copy(struct link *link, const struct frame_copy *order, bool drain);
+void kvi_bounce_confirmed(struct link *link, struct frame_copied copied);
+void kvi_bounce_moved(struct link *link, struct transfer *transfer);
+
+/* For a transfer that `start_direct` was given. */
+static inline void link_finish_direct(struct link *link, struct transfer *transfer)
+{
+	if (transfer->room.bytes)
+		kvi_bounce_moved(link, transfer);
+	else
+		list_append(&link->group->finished, &transfer->node);
+}
 
 static inline size_t bulk_payload(const struct bulk_header *header)
 {

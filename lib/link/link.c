@@ -26,6 +26,7 @@ void kvi_link_init(struct link *link, const struct link_terms *terms)
 	list_init(&link->stream.unasked);
 	list_init(&link->stream.asked);
 	list_init(&link->stream.outgoing);
+	kvi_bounce_init(&link->bounce);
 }
 
 static void set_backlogged(struct link *link, bool backlogged)
@@ -40,12 +41,14 @@ void kvi_link_close(struct link *link)
 		return;
 
 	int socket = link->socket;
+	struct bounce bounce = link->bounce;
 
 	kvi_reactor_unwatch(&link->group->reactor, socket, &link->socket_poller);
 	list_remove(&link->dirty_node);
 	set_backlogged(link, false);
 	free(link->stream.answers);
 	link->ops->destroy(link);
+	kvi_bounce_close(&bounce);
 	kvi_socket_close(socket);
 }
 
@@ -155,6 +158,8 @@ void kvi_link_flush(struct link *link)
 	if (link->probe_due)
 		send_probe(link);
 	kvi_stream_ask(link);
+	if (link->bounce.offer.bytes)
+		kvi_bounce_flush(link);
 	list_remove(&link->dirty_node);
 	link->ops->flush(link);
 	if (link->ops->is_backlogged)
@@ -178,13 +183,25 @@ static void receive_bulk(struct link *link, struct frame frame, const char *body
 /* Not inline, so that a record pays nothing for it. */
 static NOINLINE void receive_own_frame(struct link *link, struct frame frame, const char *body)
 {
-	struct frame_fetch fetch;
+	union {
+		struct frame_fetch fetch;
+		struct frame_bounce bounce;
+		struct frame_copy copy;
+		struct frame_copied copied;
+	} own;
 
+	memcpy(&own, body, min_u64(frame.bytes, sizeof(own)));
 	if (frame_is_bulk(&frame) && frame.bytes >= sizeof(struct frame_span)) {
 		receive_bulk(link, frame, body);
-	} else if (frame.type == FRAME_FETCH && frame.bytes == sizeof(fetch)) {
-		memcpy(&fetch, body, sizeof(fetch));
-		kvi_stream_answer(link, &fetch);
+	} else if (frame.type == FRAME_FETCH && frame.bytes == sizeof(own.fetch)) {
+		kvi_stream_answer(link, &own.fetch);
+	} else if (frame.type == FRAME_BOUNCE && frame.bytes == sizeof(own.bounce)) {
+		kvi_bounce_accept(link, &own.bounce);
+	} else if ((frame.type == FRAME_FILL || frame.type == FRAME_DRAIN) &&
+		   frame.bytes == sizeof(own.copy)) {
+		kvi_bounce_copy(link, &own.copy, frame.type == FRAME_DRAIN);
+	} else if (frame.type == FRAME_COPIED && frame.bytes == sizeof(own.copied)) {
+		kvi_bounce_confirmed(link, own.copied);
 	} else if (frame.type == FRAME_PROBE && !link->proven) {
 		link->proven = true;
 		link->probe_due = link->at_lane;
@@ -234,7 +251,7 @@ void kvi_link_start(struct link *link, struct transfer *transfer)
 	list_init(&transfer->node);
 	if (transfer->direct && (!transfer->local || link_has_registered(link, transfer->region)))
 		link->ops->start_direct(link, transfer);
-	else
+	else if (!kvi_bounce_start(link, transfer))
 		kvi_stream_start(link, transfer);
 	link_wake(link);
 }

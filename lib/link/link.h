@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/heap.h"
+#include "link/bounce.h"
 #include "link/poll_group.h"
 #include "mem/region.h"
 #include "wire/frame.h"
@@ -49,6 +50,8 @@ struct transfer {
 	size_t bytes;
 	struct remote_buffer remote; /* of the start of the peer's buffer */
 	struct frame_span span;      /* its request, and the offset in it */
+	/* Empty, or on a link that maps, room in its bounce buffer that stands for `local`. */
+	struct bounce_room room;
 
 	/* The link's. `node` puts it on the poll group's list when it has finished. */
 	struct link *link;
@@ -99,6 +102,7 @@ struct link {
 	bool probe_due; /* to be sent or echoed */
 	bool backlogged;
 	struct stream stream;
+	struct bounce bounce;
 	struct mapping recent[RECENT_MAPPINGS]; /* by rkey, modulo their number */
 };
 
@@ -139,6 +143,11 @@ static inline char *kvi_link_map(struct link *link, struct remote_buffer remote,
 	    bytes <= recent->size - start)
 		return (char *)(recent->base + start);
 	return kvi_link_map_afresh(link, remote, offset, bytes);
+}
+
+static inline struct remote_buffer link_bounce_buffer(const struct link *link)
+{
+	return (struct remote_buffer){link->bounce.offer.address, link->bounce.offer.rkey};
 }
 
 /* Whether direct transfers can use this local memory. */

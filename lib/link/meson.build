@@ -1,5 +1,6 @@
 lib_sources += files(
   'poll_group.c',
+  'bounce.c',
   'link.c',
   'registry.c',
   'ring.c',

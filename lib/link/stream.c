@@ -1,7 +1,8 @@
 /*
  * Reads and writes of memory that the lane can't reach by itself, the same on every link. The lane
  * names a buffer by request and offset; the worker checks that, and its CPU moves the bytes.
- * Fetches are answered in order, so data needs no tag of its own.
+ * Fetches are answered in order, so data needs no tag of its own. This is the way that always
+ * works; bounce.h has the faster one.
  */
 #include "link/driver.h"
 
@@ -39,7 +40,8 @@ void kvi_stream_ask(struct link *link)
 	}
 }
 
-static char *locate(struct link *link, const struct frame_span *span, uint64_t bytes, bool store)
+char *kvi_stream_locate(struct link *link, const struct frame_span *span, uint64_t bytes,
+			bool store)
 {
 	char *start = NULL;
 
@@ -60,7 +62,7 @@ static char *locate(struct link *link, const struct frame_span *span, uint64_t b
 void kvi_stream_answer(struct link *link, const struct frame_fetch *fetch)
 {
 	struct stream *stream = &link->stream;
-	char *start = locate(link, &fetch->span, fetch->bytes, false);
+	char *start = kvi_stream_locate(link, &fetch->span, fetch->bytes, false);
 
 	if (!start)
 		return;
@@ -79,7 +81,7 @@ void kvi_stream_answer(struct link *link, const struct frame_fetch *fetch)
 char *kvi_stream_target(struct link *link, const struct bulk_header *header)
 {
 	if (header->frame.type == FRAME_STORE)
-		return locate(link, &header->span, bulk_payload(header), true);
+		return kvi_stream_locate(link, &header->span, bulk_payload(header), true);
 
 	if (link->stream.asked_count) {
 		struct transfer *oldest = list_first(&link->stream.asked, struct transfer, node);

@@ -51,6 +51,10 @@ enum frame_type {
 	FRAME_FETCH,      /* lane to worker: struct frame_fetch */
 	FRAME_DATA,       /* worker to lane: struct frame_span, then bytes of the oldest fetch */
 	FRAME_STORE,      /* lane to worker: struct frame_span, then bytes for a destination */
+	FRAME_BOUNCE,     /* worker to lane, once: struct frame_bounce */
+	FRAME_FILL,       /* lane to worker: struct frame_copy, from a source */
+	FRAME_DRAIN,      /* lane to worker: struct frame_copy, to a destination */
+	FRAME_COPIED,     /* worker to lane: struct frame_copied */
 };
 
 struct frame {
@@ -68,6 +72,27 @@ struct frame_fetch {
 	struct frame_span span;
 	uint64_t bytes;
 };
+
+/* A bounce buffer, named as a direct buffer is. Its size is a power of two. */
+struct frame_bounce {
+	uint64_t address;
+	uint32_t rkey, bytes;
+};
+WIRE_SIZE(struct frame_bounce, 16);
+enum { MIN_BOUNCE_BYTES = 128 * 1024 };
+
+struct frame_copy {
+	struct frame_span span;
+	uint32_t offset; /* in the bounce buffer */
+	uint32_t bytes;
+};
+WIRE_SIZE(struct frame_copy, 24);
+
+/* How many more of each the worker has done. Drains count only where a device moves the data. */
+struct frame_copied {
+	uint32_t fills, drains;
+};
+WIRE_SIZE(struct frame_copied, 8);
 
 /* What comes before the payload of FRAME_DATA and FRAME_STORE. */
 struct bulk_header {

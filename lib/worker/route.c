@@ -35,9 +35,11 @@ static inline enum access offer(const struct piece *piece, struct piece_buffer b
 		return ACCESS_NONE;
 	if (piece->is_inline)
 		return ACCESS_INLINE;
-	return kvi_link_expose(piece->route->link, buffer.region, buffer.start, write, remote)
-		       ? ACCESS_DIRECT
-		       : ACCESS_STREAMED;
+	if (kvi_link_expose(piece->route->link, buffer.region, buffer.start, write, remote))
+		return ACCESS_DIRECT;
+	if (!write || !piece->route->link->maps) /* a mapped result bounces only behind a source */
+		kvi_bounce_offer(piece->route->link);
+	return ACCESS_STREAMED;
 }
 
 /* False if the link is out of credit. */

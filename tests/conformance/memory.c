@@ -42,6 +42,13 @@ TEST(kinds_of_memory_mix_in_a_joint_job)
 	run_job(JOB(.workers = 2, .body = exchange_between_kinds));
 }
 
+/* More than one pass reads or writes, with only some in their bounce buffers. */
+TEST_ON(ON_SHM, kinds_of_memory_mix_between_twelve_workers)
+{
+	run_job(JOB(.workers = 12, .servers = 1, .options = "lanes=1",
+		    .body = exchange_between_kinds));
+}
+
 static void *map_pages(void *address, size_t bytes)
 {
 	void *pages = mmap(address, bytes, PROT_READ | PROT_WRITE,

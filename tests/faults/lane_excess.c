@@ -105,6 +105,79 @@ TEST_ON(ON_SHM | ON_TCP, a_worker_takes_32_open_fetches_and_no_more)
 	check_fetches(33, MIB, "more than 32 fetches open");
 }
 
+struct copy_order {
+	enum frame_type type;
+	uint64_t offset; /* in the request's buffer */
+	uint32_t bytes;  /* from 8 before the end of the bounce buffer */
+	const char *complaint;
+	bool sent;
+};
+
+static void send_order(struct lane *lane, void *argument)
+{
+	struct copy_order *order = argument;
+	const struct stripe *stripe = find_stripe(&lane->pipeline.ordering, KEY);
+
+	if (!stripe || !stripe->round.count)
+		return;
+
+	const struct request *push = first_request(&stripe->round.requests);
+	struct link *link = push->peer->endpoint.link;
+	const struct frame_copy copy = {
+		{push->record.id, order->offset}, link->bounce.offer.bytes - 8, order->bytes};
+	char *room = kvi_link_frame(link, order->type, sizeof(copy));
+
+	CHECK(room);
+	memcpy(room, &copy, sizeof(copy));
+	link_wake(link);
+	order->sent = true;
+}
+
+static bool has_sent_order(void *subject)
+{
+	const struct process *self = subject;
+	struct copy_order order = *(const struct copy_order *)self->argument;
+
+	kvi_lane_call(lane_of(self), send_order, &order);
+	return order.sent;
+}
+
+static void order_unasked(struct process *self)
+{
+	job_await_condition(self->job, has_sent_order, self, "the push");
+}
+
+static void push_ordinary_memory_alone(struct process *self)
+{
+	static uint32_t words[MIB / sizeof(uint32_t)];
+	const struct copy_order *order = self->argument;
+	kvl_key *key = declare_words(self, "words", MIB, KVL_MODE_SYNC);
+
+	job_post(self->job, "declared");
+	job_await(self->job, "declared", 2); /* the push fails the job */
+	CHECK_FAILS(self->rank ? kvl_barrier(self->node) : kvl_push(key, words, MIB, NULL),
+		    -ECONNRESET, order->complaint);
+}
+
+static void check_order(enum frame_type type, uint64_t offset, uint32_t bytes,
+			const char *complaint)
+{
+	run_with_server(
+		JOB(.workers = 2, .servers = 1, .options = "lanes=1",
+		    .body = push_ordinary_memory_alone,
+		    .argument = &(struct copy_order){type, offset, bytes, complaint, false}),
+		order_unasked);
+}
+
+TEST_ON(ON_SHM, a_worker_copies_only_within_its_bounce_buffer_and_a_requests_buffers)
+{
+	/* The worker obeys this one, which the lane's own accounts don't expect. */
+	check_order(FRAME_FILL, MIB - 8, 8, "it confirmed a copy that wasn't asked for");
+	check_order(FRAME_FILL, 0, 9, "it named room outside the bounce buffer");
+	check_order(FRAME_FILL, MIB - 7, 8, "read memory that no request offers");
+	check_order(FRAME_DRAIN, 0, 8, "write memory that no request offers");
+}
+
 /* Four billion real rows would take over a hundred gigabytes. */
 static void count_all_rows(struct lane *lane, void *argument)
 {

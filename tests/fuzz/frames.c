@@ -22,7 +22,8 @@ struct end {
 	struct link *link;
 	int peer;
 	struct transfer fetch;
-	char *buffer; /* on the heap, so that ASan sees an overrun */
+	char *buffer;         /* on the heap, so that ASan sees an overrun */
+	struct region bounce; /* a worker's, likewise */
 	struct effects effects;
 };
 
@@ -68,6 +69,9 @@ static void open_end(struct end *end, bool at_lane)
 	end->link->owner = end;
 	if (!at_lane) {
 		end->link->stream.answers = allocate(FETCH_WINDOW * sizeof(struct transfer));
+		end->bounce.base = allocate(BUFFER_BYTES);
+		end->link->bounce.region = &end->bounce;
+		end->link->bounce.offer.bytes = BUFFER_BYTES;
 		return;
 	}
 	end->fetch = (struct transfer){
@@ -82,6 +86,8 @@ static struct effects close_end(struct end *end)
 	require(end->fetch.progress <= end->fetch.bytes);
 	require(end->effects.finished == (end->fetch.progress == BUFFER_BYTES));
 	memcpy(end->effects.buffer, end->buffer, BUFFER_BYTES);
+	end->link->bounce.region = NULL;
+	free(end->bounce.base);
 	kvi_link_close(end->link);
 	kvi_poll_group_close(&end->group);
 	close(end->peer);
@@ -151,6 +157,8 @@ struct bytes frames_seed(bool at_lane)
 		char payload[BUFFER_BYTES];
 		struct frame fetch;
 		struct frame_fetch fetch_body;
+		struct frame fill;
+		struct frame_copy fill_body;
 		struct frame wrap;
 	} frames = {
 		.probe = {FRAME_PROBE, 0},
@@ -161,6 +169,8 @@ struct bytes frames_seed(bool at_lane)
 		.payload = "payload",
 		.fetch = {FRAME_FETCH, sizeof(struct frame_fetch)},
 		.fetch_body = {{REQUEST, 8}, 16},
+		.fill = {FRAME_FILL, sizeof(struct frame_copy)},
+		.fill_body = {{REQUEST, 8}, 32, 16},
 		.wrap = {FRAME_WRAP, 0},
 	};
 	static char seed[2 + sizeof(frames)];

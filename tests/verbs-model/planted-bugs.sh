@@ -98,6 +98,12 @@ test_a_pull_reads_the_version_without_waiting_for_the_value() {
     first_seed=16 caught 'element [0-9]+ of [0-9]+ is' torn
 }
 
+test_a_bounce_buffer_is_written_before_the_worker_has_drained_it() {
+    plant link/bounce.c '% BOUNCE_UNITS] = transfer->room;' \
+        '% BOUNCE_UNITS] = transfer->room, kvi_bounce_give(bounce, transfer->room);'
+    caught 'key ".*": byte [0-9]+ of [0-9]+ is'
+}
+
 test_transfers_ignore_the_largest_message() {
     plant $queue 'min_u64(SEGMENT_BYTES, link->max_message)' SEGMENT_BYTES
     caught 'beyond max_msg_sz'

@@ -292,7 +292,7 @@ static void retire_oldest(struct rdma_link *link)
 	if (!transfer->local)
 		transfer->word = link->words[slot];
 	if (send->last)
-		list_append(&link->link.group->finished, &transfer->node);
+		link_finish_direct(&link->link, transfer);
 }
 
 /* Sends complete in order, so one completion speaks for the unsignalled ones before it. */
