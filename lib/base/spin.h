@@ -14,19 +14,25 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
+#define SPIN_SHORT_PATIENCE (4 * MICROSECOND)
 #define SPIN_LONG_YIELD (250 * MICROSECOND)
 #define SPIN_MAX_PAUSE SECOND /* the process may have been stopped */
 enum { SPIN_PAUSE_FACTOR = 20 };
 
 struct spin {
-	uint64_t budget; /* of polling, since the last work */
-	bool yields;
+	uint64_t budget;   /* of polling, since the last work */
+	uint64_t patience; /* of that, before it starts to yield; NEVER if it has a CPU to itself */
 	uint64_t last_work, paused_until;
 };
 
 static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
 {
 	return now - spin->last_work < spin->budget && now >= spin->paused_until;
+}
+
+static inline bool spin_yields(const struct spin *spin, uint64_t now)
+{
+	return now - spin->last_work >= spin->patience;
 }
 
 static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t end)
@@ -39,7 +45,7 @@ static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t e
 /* After a poll that found nothing. Returns the time. */
 static inline uint64_t spin_relax(struct spin *spin, uint64_t now)
 {
-	if (!spin->yields) {
+	if (!spin_yields(spin, now)) {
 		cpu_relax();
 		return now;
 	}

@@ -41,7 +41,7 @@ void kvi_control_close(struct control_client *control)
 struct spin kvi_control_spin(const struct control_client *control)
 {
 	return (struct spin){.budget = (uint64_t)control->options->spin_us * MICROSECOND,
-			     .yields = control->crowding != CROWDED_NEVER};
+			     .patience = control->crowding == CROWDED_NEVER ? NEVER : 0};
 }
 
 static void post_locked(struct control_client *control, const struct control_message *message)

@@ -165,6 +165,8 @@ static void decide(struct group_op *op)
 	kvl_group *group = op->group;
 
 	group->decided++;
+	if (!list_empty(&group->waiting))
+		group_wake(group);
 	if (judge(op)) {
 		use_payloads(op);
 		if (op->plan)
@@ -249,10 +251,18 @@ void kvi_call_issue(struct group_op *op)
 
 	op->state = OP_AWAITS_LAUNCH;
 	op->number = group->issued++;
-	if (op->number >= group->end)
+	if (op->number >= group->end) {
 		fail_for_closer(op);
+		return;
+	}
+	list_append(&group->waiting, &op->node);
+	if (!list_empty(&group->launch_node))
+		return;
+	/* It can't be decided before the earlier ones, so later calls may yet share its write. */
+	if (group->decided < group->launched)
+		list_append(&group->collectives->gathering, &group->launch_node);
 	else
-		list_append(&group->waiting, &op->node);
+		group_wake(group);
 }
 
 int kvi_calls_launch(kvl_group *group)

@@ -296,7 +296,6 @@ void kvi_collectives_start(struct collectives *collectives, struct list *batch, 
 			status = kvi_mailbox_issue(op);
 		} else {
 			kvi_call_issue(op);
-			status = kvi_calls_launch(group);
 		}
 		if (status)
 			fail_for_memory(group, status);
@@ -370,6 +369,7 @@ void kvi_collectives_init(struct collectives *collectives, struct node_lock *loc
 	list_init(&collectives->sending);
 	list_init(&collectives->launching);
 	list_init(&collectives->copying);
+	list_init(&collectives->gathering);
 	collectives->next_look = NEVER;
 }
 

@@ -42,7 +42,14 @@ static inline bool collectives_have_work(const struct collectives *collectives)
 	       !list_empty(&collectives->copying) || !list_empty(&collectives->mesh.hang_ups);
 }
 
-/* Does a bounded part of that. Flush the poll group afterwards. */
+/* After each poll. */
+static inline void collectives_end_gathering(struct collectives *collectives)
+{
+	while (!list_empty(&collectives->gathering))
+		group_wake(list_first(&collectives->gathering, kvl_group, launch_node));
+}
+
+/* Does a bounded part of the work. Flush the poll group afterwards. */
 void kvi_collectives_advance(struct collectives *collectives);
 
 static inline bool collectives_need_driver(const struct collectives *collectives)

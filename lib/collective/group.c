@@ -96,8 +96,7 @@ static void settle_terms(kvl_group *group)
 					MIN_INPUT_WINDOW, MAX_INPUT_WINDOW);
 	for_each_member(member, group) member->credit = group->input_window;
 	kvi_plan_find_hosts(group);
-	if (list_empty(&group->launch_node))
-		list_append(&group->collectives->launching, &group->launch_node);
+	group_wake(group);
 }
 
 static void note_link_settled(struct member *member)

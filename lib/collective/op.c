@@ -112,8 +112,8 @@ static void end(struct group_op *op, int status, const char *message)
 
 	if (!group_op_is_message(op) && op->state != OP_AWAITS_LAUNCH) {
 		group->window[op->number % CALL_WINDOW] = NULL;
-		if (!list_empty(&group->waiting) && list_empty(&group->launch_node))
-			list_append(&group->collectives->launching, &group->launch_node);
+		if (!list_empty(&group->waiting))
+			group_wake(group);
 	}
 	kvi_completion_finish(&op->completion, status, message, 0);
 	kvi_group_op_free(op);

@@ -45,6 +45,9 @@ struct collectives {
 	struct list launching; /* groups whose window has room for an op that waits */
 	struct list copying;   /* outflows to this member itself */
 
+	/* Groups whose new collectives are launched together, when the links are next polled. */
+	struct list gathering;
+
 	uint64_t next_look; /* for stalls and time-outs */
 	struct stall leaving;
 };
@@ -229,6 +232,12 @@ static inline struct member *group_self(const kvl_group *group)
 	for (struct member *item = (group)->members; item < (group)->members + (group)->size;      \
 	     item++)
 /* NOLINTEND(bugprone-macro-parentheses) */
+
+static inline void group_wake(kvl_group *group)
+{
+	list_remove(&group->launch_node);
+	list_append(&group->collectives->launching, &group->launch_node);
+}
 
 static inline void neighbor_set_starved(struct collectives *collectives, struct neighbor *neighbor,
 					bool is_starved)

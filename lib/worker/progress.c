@@ -4,6 +4,9 @@
 static bool finish_turn(struct progress *progress)
 {
 	struct collectives *collectives = progress->collectives;
+
+	collectives_end_gathering(collectives);
+
 	bool has_work = collectives_have_work(collectives);
 
 	stuck_note_news(progress->dispatcher->stuck, collectives->mesh.news);
@@ -144,7 +147,7 @@ void kvi_progress_hand_over(struct progress *progress)
 /* Only the driver touches the spin, so it needs no lock. */
 static uint64_t relax(struct progress *progress, uint64_t now)
 {
-	if (!progress->spin.yields)
+	if (!spin_yields(&progress->spin, now))
 		return spin_relax(&progress->spin, now);
 	lock_release(progress->lock);
 	now = spin_relax(&progress->spin, now);
@@ -152,14 +155,17 @@ static uint64_t relax(struct progress *progress, uint64_t now)
 	return now;
 }
 
-/* Lanes want no CPU for a collective. */
-static bool must_yield(const struct progress *progress)
+/*
+ * Lanes want no CPU for a collective, so its answer usually comes at once. If it doesn't, the other
+ * member may be waiting for this very CPU.
+ */
+static uint64_t patience(const struct progress *progress)
 {
 	enum crowding crowding = progress->routes->control->crowding;
 
 	if (progress->collectives->pending && !progress->dispatcher->count)
-		return crowding == CROWDED_BY_WORKERS;
-	return crowding != CROWDED_NEVER;
+		return crowding == CROWDED_BY_WORKERS ? 0 : SPIN_SHORT_PATIENCE;
+	return crowding == CROWDED_NEVER ? NEVER : 0;
 }
 
 /* Polls at least once. Ends early when there is slow work. */
@@ -171,7 +177,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 									  : NEVER;
 
 	progress->spin.last_work = now;
-	progress->spin.yields = must_yield(progress);
+	progress->spin.patience = patience(progress);
 	progress->driven = true;
 	do {
 		if (now >= next_look)

@@ -7,7 +7,7 @@
 
 static struct spin spin_after_work_at(uint64_t time)
 {
-	return (struct spin){.budget = 100 * MICROSECOND, .yields = true, .last_work = time};
+	return (struct spin){.budget = 100 * MICROSECOND, .last_work = time};
 }
 
 static void polling_ends_when_the_budget_is_spent(void **state)
