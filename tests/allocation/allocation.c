@@ -11,9 +11,16 @@
 
 enum { WORKERS = 2, SMALL = 16, LARGE = 20000, ROWS = 3, ROW_WIDTH = 4 };
 
+/* The node that is short. */
+struct victim {
+	enum kvl_role role;
+	int rank, servers;
+	bool in_group; /* its work is in a group, and it is short only from then on */
+};
+
 struct run {
 	struct shortage shortage;
-	enum kvl_role role; /* of the node that is short, which has rank 0 */
+	struct victim victim;
 	atomic_bool opened[MAX_PROCESSES], gave_up[MAX_PROCESSES], one_was_refused;
 	atomic_int errors, right_sums;
 };
@@ -25,7 +32,9 @@ static struct run *run_of(const struct process *process)
 
 static bool is_short(const struct process *process)
 {
-	return process->plan.role == run_of(process)->role && process->rank == 0;
+	const struct victim *victim = &run_of(process)->victim;
+
+	return process->plan.role == victim->role && process->rank == victim->rank;
 }
 
 static int index_of(const struct process *process)
@@ -117,15 +126,48 @@ static bool submit_a_batch(struct process *self)
 	return succeeds(self, kvl_submit(self->node, ops, 2, NULL));
 }
 
-static void work(struct process *self)
+/* Worker 1's first message arrives before its receive. */
+static bool use_a_group(struct process *self)
+{
+	static float values[LARGE];
+	const struct kvl_part sends[WORKERS] = {{values, 4}, {values + 1, 4}};
+	const struct kvl_room receives[WORKERS] = {{values + 2, 4}, {values + 3, 4}};
+	kvl_group *group;
+
+	fill(self, values, LARGE);
+	if (is_short(self))
+		scarcity_change(&run_of(self)->shortage);
+	if (!succeeds_in_two_tries(self, kvl_group_open(self->node, "all", NULL, 0, &group)) ||
+	    (self->rank && !succeeds(self, kvl_group_send(group, values, 4, 0, 7, NULL))) ||
+	    !succeeds(self,
+		      kvl_allreduce(group, values, values, SMALL, KVL_F32, KVL_REDUCE_SUM, NULL)) ||
+	    !succeeds(self, kvl_allreduce(group, values + SMALL, values + SMALL, LARGE - SMALL,
+					  KVL_F32, KVL_REDUCE_SUM, NULL)) ||
+	    !check_sums(values, LARGE) ||
+	    !succeeds(self, kvl_alltoall(group, sends, receives, NULL)))
+		return false;
+	if (self->rank)
+		return succeeds(self, kvl_group_send(group, values, sizeof(values), 0, 8, NULL));
+	return succeeds(self, kvl_group_receive(group, values, 4, 1, 7, NULL, NULL)) &&
+	       succeeds(self, kvl_group_receive(group, values, sizeof(values), 1, 8, NULL, NULL)) &&
+	       succeeds(self, kvl_group_close(group));
+}
+
+static bool use_keys(struct process *self)
 {
 	static float plain[LARGE];
 	void *shared;
 
-	if (sum_value(self, "inline", plain, SMALL) && sum_value(self, "streamed", plain, LARGE) &&
-	    succeeds_in_two_tries(self, kvl_alloc(self->node, sizeof(plain), &shared)) &&
-	    sum_value(self, "direct", shared, LARGE) && sum_rows(self) && take_a_step(self) &&
-	    submit_a_batch(self))
+	return sum_value(self, "inline", plain, SMALL) &&
+	       sum_value(self, "streamed", plain, LARGE) &&
+	       succeeds_in_two_tries(self, kvl_alloc(self->node, sizeof(plain), &shared)) &&
+	       sum_value(self, "direct", shared, LARGE) && sum_rows(self) && take_a_step(self) &&
+	       submit_a_batch(self);
+}
+
+static void work(struct process *self)
+{
+	if (run_of(self)->victim.in_group ? use_a_group(self) : use_keys(self))
 		run_of(self)->right_sums++;
 	else
 		CHECK_OK(kvl_abort(self->node, "a call failed"));
@@ -136,7 +178,7 @@ static void live(struct process *self)
 	static struct shortage none;
 	struct run *run = run_of(self);
 
-	scarcity_begin(is_short(self) ? &run->shortage : &none);
+	scarcity_begin(is_short(self) && !run->victim.in_group ? &run->shortage : &none);
 	if (succeeds(self, job_open_node(self->job, &self->plan, &self->node))) {
 		run->opened[index_of(self)] = true;
 		if (self->plan.role == KVL_ROLE_WORKER)
@@ -166,7 +208,8 @@ static void finish(struct job *job)
 	struct run *run = job->shared;
 	bool one_gave_up = false;
 
-	job_await_condition(job, has_ended_or_refused, job_process(job, run->role, 0),
+	job_await_condition(job, has_ended_or_refused,
+			    job_process(job, run->victim.role, run->victim.rank),
 			    "the end of the node that is short");
 	for (int i = 0; i < job->process_count; i++)
 		one_gave_up |= run->gave_up[i];
@@ -187,11 +230,6 @@ static bool a_log_names_the_shortage(const struct job *job)
 	return false;
 }
 
-struct victim {
-	enum kvl_role role;
-	int servers;
-};
-
 /* The result is valid until the next call. */
 static const struct run *run_short(struct victim victim, const void *address, unsigned turn,
 				   bool lasting)
@@ -202,7 +240,7 @@ static const struct run *run_short(struct victim victim, const void *address, un
 					 .options = "lanes=1 pool_bytes=1M spin_us=0"));
 	struct run *run = job->shared;
 
-	run->role = victim.role;
+	run->victim = victim;
 	run->shortage.address = address;
 	run->shortage.turn = turn;
 	run->shortage.lasting = lasting;
@@ -237,17 +275,19 @@ static void fail_each_call(struct victim victim, bool lasting)
 	CHECK(errors > 0);
 }
 
-#define TEST_NODE(name, role, servers)                                                             \
+#define TEST_NODE(name, ...)                                                                       \
 	TEST(name##_is_short_once)                                                                 \
 	{                                                                                          \
-		fail_each_call((struct victim){role, servers}, false);                             \
+		fail_each_call((struct victim){__VA_ARGS__}, false);                               \
 	}                                                                                          \
 	TEST(name##_stays_short)                                                                   \
 	{                                                                                          \
-		fail_each_call((struct victim){role, servers}, true);                              \
+		fail_each_call((struct victim){__VA_ARGS__}, true);                                \
 	}
 
-TEST_NODE(a_worker, KVL_ROLE_WORKER, 1)
-TEST_NODE(a_server, KVL_ROLE_SERVER, 1)
-TEST_NODE(the_scheduler, KVL_ROLE_SCHEDULER, 1)
-TEST_NODE(a_worker_that_plays_every_role, KVL_ROLE_WORKER, 0)
+TEST_NODE(a_worker, .role = KVL_ROLE_WORKER, .servers = 1)
+TEST_NODE(a_server, .role = KVL_ROLE_SERVER, .servers = 1)
+TEST_NODE(the_scheduler, .role = KVL_ROLE_SCHEDULER, .servers = 1)
+TEST_NODE(a_worker_that_plays_every_role, .role = KVL_ROLE_WORKER, .servers = 0)
+TEST_NODE(a_member_that_listens, .role = KVL_ROLE_WORKER, .servers = 1, .in_group = true)
+TEST_NODE(a_member_that_dials, .role = KVL_ROLE_WORKER, .rank = 1, .servers = 1, .in_group = true)

@@ -11,7 +11,7 @@
 
 #include "harness.h"
 
-static struct shortage *current;
+static struct shortage *_Atomic current;
 static atomic_long blocks, pages, threads;
 static int descriptors_before;
 
@@ -31,6 +31,11 @@ void scarcity_begin(struct shortage *shortage)
 {
 	descriptors_before = count_descriptors();
 	blocks = pages = threads = 0;
+	current = shortage;
+}
+
+void scarcity_change(struct shortage *shortage)
+{
 	current = shortage;
 }
 

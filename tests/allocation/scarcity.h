@@ -28,5 +28,6 @@ struct shortage {
 
 /* From here on, counts this process's calls in `shortage`. */
 void scarcity_begin(struct shortage *shortage);
-/* Fails the test unless all that was taken since then has been given back. */
+void scarcity_change(struct shortage *shortage);
+/* Fails the test unless all that was taken since the beginning has been given back. */
 void scarcity_check_nothing_is_held(void);

@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "../groups/exercise.h"
 #include "support.h"
 
 enum {
@@ -114,6 +115,22 @@ struct echo {
 int echo_listen(kvl_node *node);
 int echo_send(struct echo *echo, struct process *self, uint32_t step);
 int echo_wait(struct echo *echo, struct process *self);
+
+/* team.c */
+enum { TEAM_CALLS = 3 };
+
+struct team {
+	kvl_group *group;
+	unsigned ranks, incarnations;
+	bool is_confirmed;
+	struct exercise calls[TEAM_CALLS];
+	kvl_request requests[TEAM_CALLS];
+	unsigned started;
+};
+
+int team_regroup(struct team *team, struct process *self, unsigned ranks, unsigned incarnations);
+int team_start(struct team *team, struct process *self, uint32_t step);
+int team_wait(struct team *team, struct process *self);
 
 /* faults.c */
 void faults_inflict(struct trial *trial);

@@ -22,6 +22,10 @@ test_a_wrong_sum_is_caught() {
     catches wrong-sum $ends_well 'wrong sum: word 77777 of "large sync"'
 }
 
+test_a_wrong_collective_is_caught() {
+    catches wrong-collective $ends_well 'a wrong result on member'
+}
+
 test_a_push_that_counts_twice_is_caught() {
     catches double-push $ends_well 'wrong count: .* has 2 pushes of incarnation 0, not 1 to 1'
 }

@@ -1,8 +1,8 @@
 chaos_trial = executable(
   'trial',
-  files('echo.c', 'faults.c', 'node.c', 'plan.c', 'trial.c', 'workload.c'),
+  files('echo.c', 'faults.c', 'node.c', 'plan.c', 'team.c', 'trial.c', 'workload.c'),
   include_directories: '../faults',
-  dependencies: faults_support,
+  dependencies: [exercise_dep, faults_support],
 )
 chaos_scale = executable(
   'scale',

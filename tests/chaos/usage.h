@@ -3,7 +3,7 @@
 
 #include <glob.h>
 
-#include "support.h"
+#include "../faults/support.h"
 
 struct usage {
 	long private_kib, shared_kib; /* resident */

@@ -6,7 +6,8 @@
  *   async keys  Each process has a column of its own, to which each of its pushes adds once.
  *
  * A step ends with a roll call, a round in which all give their count of pushes and a digest of
- * their results. Whoever is in it must be in every word, and all digests must be the same.
+ * their results. Whoever is in it must be in every word, and all digests must be the same. Then
+ * come collectives.
  */
 #include "chaos.h"
 
@@ -49,6 +50,7 @@ struct worker {
 	kvl_key *roll_key;
 	struct answer roll[MAX_RANKS];
 	struct echo echo;
+	struct team team;
 	bool is_steady; /* never dropped, so the others can't run ahead of it */
 	uint32_t step, digest;
 	unsigned in_every_word, in_any_word; /* ranks */
@@ -241,7 +243,7 @@ static int call_roll(struct worker *worker, bool *finish)
 	CHECK(__builtin_popcount(worker->in_any_word) <= kvl_num_members(worker->self->node));
 	if (worker->is_steady)
 		trial->board->present = worker->present;
-	return 0;
+	return team_regroup(&worker->team, worker->self, ranks, worker->present);
 }
 
 static void prepare_step(struct worker *worker)
@@ -283,7 +285,11 @@ static int take_step(struct worker *worker, bool *finish)
 	if (!status)
 		status = call_roll(worker, finish);
 	if (!status)
+		status = team_start(&worker->team, worker->self, worker->step);
+	if (!status)
 		status = exchange(worker, KVL_OP_PULL, true);
+	if (!status)
+		status = team_wait(&worker->team, worker->self);
 	if (!status && trial->plan.saves && worker->step % 2)
 		status = kvl_save(worker->self->node, trial->folder, NULL, 0);
 	if (worker->step > UNHURRIED_STEPS) /* the trial is waiting for something */
@@ -295,7 +301,9 @@ static int take_step(struct worker *worker, bool *finish)
 static int join(struct worker *worker)
 {
 	bool is_late = worker->trial->incarnation >= worker->trial->plan.workers;
-	int status = is_late ? exchange(worker, KVL_OP_PUSHPULL, false) : 0;
+	unsigned founders = (1U << worker->trial->plan.workers) - 1;
+	int status = is_late ? exchange(worker, KVL_OP_PUSHPULL, false)
+			     : team_regroup(&worker->team, worker->self, founders, founders);
 
 	if (!status)
 		status = kvl_barrier(worker->self->node);

@@ -1,7 +1,5 @@
-faults_support = declare_dependency(
-  link_with: static_library('faults_support', 'hosts.c', 'support.c', dependencies: harness_dep),
-  dependencies: harness_dep,
-)
+faults_lib = static_library('faults_support', 'hosts.c', 'support.c', dependencies: harness_dep)
+faults_support = declare_dependency(link_with: faults_lib, dependencies: harness_dep)
 
 test_faults = executable(
   'test_faults',

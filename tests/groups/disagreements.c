@@ -6,11 +6,11 @@ static const struct dispute {
 	struct call usual, odd;
 	const char *words[2];
 } disputes[] = {
-	{{.count = 7}, {.count = 9}, {"7 x f32", "9 x f32"}},
-	{{.count = 7}, {.count = 0}, {"7 x f32", "0 x f32"}},
-	{{.count = 7}, {.count = MANY}, {"7 x f32", "75001 x f32"}},
-	{{.count = MANY}, {.count = 7}, {"7 x f32", "75001 x f32"}},
-	{{.count = MANY}, {.count = MANY + 1}, {"75001 x f32", "75002 x f32"}},
+	{{.count = 7}, {.count = 9}, {"of 7 f32", "of 9 f32"}},
+	{{.count = 7}, {.count = 0}, {"of 7 f32", "of 0 f32"}},
+	{{.count = 7}, {.count = MANY}, {"of 7 f32", "of 75001 f32"}},
+	{{.count = MANY}, {.count = 7}, {"of 7 f32", "of 75001 f32"}},
+	{{.count = MANY}, {.count = MANY + 1}, {"of 75001 f32", "of 75002 f32"}},
 	{{.count = 7}, {.count = 7, .dtype = KVL_I32}, {"f32", "i32"}},
 	{{.count = MANY}, {.count = 2 * MANY, .dtype = KVL_BF16}, {"f32", "bf16"}},
 	{{.count = 7}, {.count = 7, .reduce = KVL_REDUCE_MEAN}, {"sum", "mean"}},
@@ -25,13 +25,13 @@ static const struct dispute {
 	 {"all-to-all", "barrier"}},
 	{{.kind = KVL_OP_ALLGATHER, .count = 7},
 	 {.kind = KVL_OP_ALLGATHER, .count = 8},
-	 {"7 x f32", "8 x f32"}},
+	 {"of 7 f32", "of 8 f32"}},
 	{{.kind = KVL_OP_GROUP_BROADCAST, .count = 7},
 	 {.kind = KVL_OP_GROUP_BROADCAST, .count = 7, .root = 1},
-	 {"root 0", "root 1"}},
+	 {"from rank 0", "from rank 1"}},
 	{{.kind = KVL_OP_GROUP_BROADCAST, .count = MANY},
 	 {.kind = KVL_OP_GROUP_BROADCAST, .count = MANY, .root = 1},
-	 {"root 0", "root 1"}},
+	 {"from rank 0", "from rank 1"}},
 };
 
 /* The calls before and after the dispute are in flight with it. */

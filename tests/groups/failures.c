@@ -482,7 +482,7 @@ static void link_with_no_port(struct process *self)
 }
 
 /* The workers' one port is the scheduler's. */
-TEST_ON(ON_HOST, workers_that_cannot_link_get_an_error_and_the_job_lives)
+TEST_ON(ON_TCP, workers_that_cannot_link_get_an_error_and_the_job_lives)
 {
 	struct job *job = job_create(JOB(.workers = 2, .servers = 1, .body = link_with_no_port));
 

@@ -1,6 +1,8 @@
 /* Opening and closing groups, and the arguments of their calls. */
 #include <limits.h>
+#include <malloc.h>
 
+#include "../chaos/usage.h"
 #include "groups.h"
 
 static void reopen_one_name(struct process *self)
@@ -25,6 +27,52 @@ static void reopen_one_name(struct process *self)
 TEST(a_name_can_be_opened_again_with_other_members)
 {
 	run_job(JOB(.workers = 3, .body = reopen_one_name));
+}
+
+/* Each has a name of its own, and every third ends badly, with a message that nobody took. */
+static void use_groups_briefly(struct process *self, int first, int count)
+{
+	for (int i = first; i < first + count; i++) {
+		kvl_group *group = open_group(self, formatted("brief %d", i), NULL);
+
+		if (i % 3 == 0)
+			CHECK_OK(kvl_group_send(group, &i, sizeof(i), (self->rank + 1) % 3, 0,
+						NULL));
+		exercise(group, CALL(.count = i % 16 ? FEW : MANY));
+		if (i % 3 == 0) {
+			CHECK_OK(kvl_barrier(self->node));
+			CHECK_OK(kvl_group_abort(group, "enough"));
+		}
+		CHECK_OK(kvl_group_close(group));
+	}
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+static long heap_bytes(void)
+{
+	struct mallinfo2 heap = mallinfo2();
+
+	return (long)(heap.uordblks + heap.hblkhd);
+}
+
+static void watch_what_is_held(struct process *self)
+{
+	enum { WARM_UP = 300, GROUPS = 3000, SLACK = 32 * GROUPS };
+
+	use_groups_briefly(self, 0, WARM_UP);
+
+	int descriptors = usage_of(self).descriptors;
+	long bytes = heap_bytes();
+
+	use_groups_briefly(self, WARM_UP, GROUPS);
+	CHECK_EQ(usage_of(self).descriptors, descriptors);
+	CHECK_BETWEEN(heap_bytes(), 0, bytes + SLACK);
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+TEST_ON(ON_HOST, groups_that_come_and_go_leave_no_memory_or_descriptor)
+{
+	run_job(JOB(.workers = 3, .servers = 1, .body = watch_what_is_held));
 }
 
 static void open_one_name_twice(struct process *self)

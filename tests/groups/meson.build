@@ -1,13 +1,25 @@
-# Also for the model of verbs.
-group_sequence_sources = files('exercise.c', 'sequence.c')
+# Checked collectives, which other suites use too.
+exercise_sources = files('exercise.c', 'sequence.c')
+exercise_lib = static_library(
+  'exercise',
+  exercise_sources,
+  '../sum/reference.c',
+  include_directories: private_include,
+  dependencies: harness_dep,
+)
+exercise_dep = declare_dependency(
+  link_with: exercise_lib,
+  dependencies: cc.find_library('m', required: false),
+)
 
 test_groups = executable(
   'test_groups',
-  group_sequence_sources,
-  files('../sum/reference.c', 'support.c'),
   files('disagreements.c', 'failures.c', 'hosts.c', 'lifetime.c', 'messages.c'),
-  files('overlap.c', 'random.c', 'results.c'),
+  files('overlap.c', 'random.c', 'results.c', 'support.c'),
   include_directories: private_include,
-  dependencies: [faults_support, cc.find_library('m', required: false)],
-  build_by_default: false,
+  dependencies: [exercise_dep, faults_support],
 )
+
+foreach link : ['shm', 'tcp']
+  test('groups-' + link, test_groups, args: link, protocol: 'tap', timeout: 900)
+endforeach

@@ -32,10 +32,18 @@ verbs_model = static_library(
   include_directories: model_include,
 )
 
-foreach name, program : {'conformance': conformance, 'store': store}
+foreach name, targets : {
+  'conformance': [conformance],
+  'groups': [test_groups, exercise_lib, faults_lib],
+  'store': [store],
+}
+  objects = modelled_objects
+  foreach target : targets
+    objects += target.extract_all_objects(recursive: true)
+  endforeach
   modelled = executable(
     'modelled-' + name,
-    objects: [modelled_objects, program.extract_all_objects(recursive: true)],
+    objects: objects,
     link_whole: verbs_model,
     dependencies: modelled_deps,
   )
@@ -57,6 +65,7 @@ workload_lib = static_library(
     verbs_model.extract_all_objects(recursive: true),
     harness_lib.extract_all_objects(recursive: true),
     conformance.extract_objects(conformance_sources),
+    exercise_lib.extract_objects(exercise_sources),
   ],
   include_directories: model_include,
 )

@@ -10,9 +10,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "../groups/sequence.h"
 #include "link/setup.h"
 
-enum { SEQUENCE_OPS = 240, HANG_SECONDS = 60 };
+enum { SEQUENCE_OPS = 240, GROUP_STEPS = 60, HANG_SECONDS = 60 };
 
 static struct scenario scenario;
 
@@ -112,11 +113,15 @@ static void work(struct process *self)
 {
 	const struct sequence_plan plan = {verbs_model_profile()->seed, SEQUENCE_OPS, check_failure,
 					   verbs_model_drain};
+	const struct group_sequence groups = {plan.seed, GROUP_STEPS, 300 * KiB, check_failure,
+					      verbs_model_drain};
 
 	for (int server = 0; server < kvl_num_servers(self->node); server++)
 		if (strcmp(kvl_transport(self->node, server), "tcp") == 0)
 			job_post(self->job, "fallbacks");
-	if (send_burst(self))
+	if (scenario.has_groups)
+		run_group_sequence(self, &groups);
+	else if (send_burst(self))
 		run_sequence_of_ops(self, &plan);
 }
 

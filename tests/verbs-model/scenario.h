@@ -13,6 +13,7 @@ struct scenario {
 	enum mishap mishap;
 	int workers, servers;
 	bool may_fall_back; /* to TCP; not in a joint job */
+	bool has_groups;    /* its work is collectives, and not ops on keys */
 	uint32_t queue_depth;
 	uint64_t memlock;
 	char options[200];

@@ -45,15 +45,28 @@ static struct scenario draw_scenario(struct profile *profile)
 	return scenario;
 }
 
-TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
+static void run_seed(bool has_groups)
 {
 	static const char *const outcomes[] = {
 		[RIGHT] = "right", [FALLBACK] = "fallback", [NAMED_ERROR] = "error"};
-	const struct scenario scenario = draw_scenario(verbs_model_profile());
+	struct scenario scenario = draw_scenario(verbs_model_profile());
 	const struct card_counters *counters = verbs_model_counters();
+
+	scenario.has_groups = has_groups;
+
 	enum outcome outcome = run_scenario(&scenario);
 
 	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64, outcomes[outcome],
 	     counters->requests, counters->reads_out_of_order, counters->writes_before_reads,
 	     counters->faults);
+}
+
+TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
+{
+	run_seed(false);
+}
+
+TEST_ON(ON_RDMA, random_collectives_end_in_right_results_or_a_named_error)
+{
+	run_seed(true);
 }
