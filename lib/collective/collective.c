@@ -128,6 +128,7 @@ static int start_mesh(struct collectives *collectives)
 		neighbor->peer = &collectives->mesh.peers[rank];
 		list_init(&neighbor->node);
 		list_init(&neighbor->sendable);
+		list_init(&neighbor->unopened);
 		list_init(&neighbor->unpaired);
 		list_init(&neighbor->paired);
 		list_init(&neighbor->opens);

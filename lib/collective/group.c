@@ -29,6 +29,7 @@ void kvi_group_free(kvl_group *group)
 	{
 		list_remove(&member->send_node);
 		list_remove(&member->neighbor_node);
+		list_remove(&member->open_node);
 	}
 	outcome_clear(&group->failure);
 	free(group->members);
@@ -172,6 +173,7 @@ static void lose(struct member *member)
 	member->is_gone = true;
 	list_remove(&member->send_node);
 	list_remove(&member->neighbor_node);
+	list_remove(&member->open_node);
 	note_told(member);
 	snprintf(reason, sizeof(reason), "%s has died, or was dropped from the job",
 		 kvi_member_name(member).text);
@@ -267,6 +269,24 @@ void kvi_group_take_close(struct neighbor *neighbor, struct member *member,
 
 /* ---- What this member does ------------------------------------------------------------------ */
 
+/* Groups of one name pair in order, though a later one may have its links first. */
+bool kvi_group_may_send_open(const struct member *member)
+{
+	const kvl_group *group = member->group;
+
+	if (group->unlinked && !group_is_over(group))
+		return false;
+	list_for_each(struct member, earlier, &member->neighbor->unopened, open_node) {
+		if (earlier == member)
+			break;
+		if (strcmp(earlier->group->name, group->name) == 0) {
+			earlier->holds_back = true;
+			return false;
+		}
+	}
+	return true;
+}
+
 bool kvi_group_send_open(struct member *member)
 {
 	const kvl_group *group = member->group;
@@ -276,8 +296,14 @@ bool kvi_group_send_open(struct member *member)
 
 	memcpy(record.open.digest, group->digest, ID_BYTES);
 	kvi_text_copy(record.open.name, sizeof(record.open.name), group->name);
-	member->told_open = member_send(member, PEER_OPEN, &record, NULL, 0);
-	return member->told_open;
+	if (!member_send(member, PEER_OPEN, &record, NULL, 0))
+		return false;
+	member->told_open = true;
+	list_remove(&member->open_node);
+	if (member->holds_back)
+		list_for_each(struct member, later, &member->neighbor->unopened, open_node)
+			member_wake(later);
+	return true;
 }
 
 bool kvi_group_send_close(struct member *member)
@@ -324,6 +350,7 @@ static void approach(struct member *member)
 		lose(member);
 		return;
 	}
+	list_append(&member->neighbor->unopened, &member->open_node);
 	list_append(&member->neighbor->unpaired, &member->neighbor_node);
 	kvi_mesh_want(peer);
 	if (peer_is_linked(peer))
@@ -341,7 +368,8 @@ static void init_members(kvl_group *group, const int *workers)
 		uint32_t worker = workers ? (uint32_t)workers[rank] : rank;
 		struct list *lists[] = {&member->send_node, &member->neighbor_node,
 					&member->arrivals,  &member->outputs,
-					&member->inputs,    &member->notices};
+					&member->inputs,    &member->notices,
+					&member->open_node};
 
 		*member = (struct member){.group = group,
 					  .neighbor = &group->collectives->neighbors[worker],

@@ -24,11 +24,8 @@ static inline bool group_is_over(const kvl_group *group)
 	return !group->is_open || group->failure.status;
 }
 
-static inline bool member_has_open_due(const struct member *member)
-{
-	return !member->told_open && (!member->group->unlinked || group_is_over(member->group));
-}
-
+/* For a member that has yet to be sent the OPEN. If not, it is woken when that changes. */
+bool kvi_group_may_send_open(const struct member *member);
 /* False if the link has no room. A CLOSE may free the group. */
 bool kvi_group_send_open(struct member *member);
 bool kvi_group_send_close(struct member *member);

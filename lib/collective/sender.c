@@ -32,8 +32,8 @@ static enum sending send_next(struct member *member)
 	const kvl_group *group = member->group;
 
 	if (!member->told_open)
-		return member_has_open_due(member) ? sent_if(kvi_group_send_open(member))
-						   : NOTHING_DUE;
+		return kvi_group_may_send_open(member) ? sent_if(kvi_group_send_open(member))
+						       : NOTHING_DUE;
 	if (group_is_over(group))
 		return member->told_close ? NOTHING_DUE : sent_if(kvi_group_send_close(member));
 	if (member_has_call_due(member))

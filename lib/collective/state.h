@@ -57,6 +57,7 @@ struct neighbor {
 	struct peer *peer;
 	struct list node;     /* on `sending` */
 	struct list sendable; /* members that may have a record for it */
+	struct list unopened; /* members whose OPEN hasn't gone, in the order opened */
 	struct list unpaired; /* members whose OPEN hasn't come, in the order opened */
 	struct list paired;
 	struct list opens; /* that came before the group was opened here */
@@ -69,9 +70,10 @@ struct member {
 	kvl_group *group;
 	struct neighbor *neighbor;
 	unsigned rank;
-	struct list send_node, neighbor_node;
+	struct list send_node, neighbor_node, open_node;
 	uint64_t handle; /* its own of the group; 0 until its OPEN */
 	bool awaits_link, told_open, told_close;
+	bool holds_back; /* the OPEN of a later group of its name */
 	bool has_closed; /* the group, or its node */
 	bool is_gone;    /* so nothing more is sent to it, or comes from it */
 

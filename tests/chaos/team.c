@@ -29,8 +29,9 @@ static int excuse_lost_member(const struct team *team, const struct process *sel
 {
 	const struct trial *trial = self->argument;
 	unsigned losable = team->ranks & ~plan_steady_workers(&trial->plan);
+	bool is_loss = status == -ECONNRESET || status == -ENOTCONN;
 
-	for (int rank = 0; status == -ECONNRESET && rank < MAX_RANKS; rank++)
+	for (int rank = 0; is_loss && rank < MAX_RANKS; rank++)
 		if (losable >> rank & 1 && strstr(kvl_error(), formatted("worker %d", rank)))
 			return 0;
 	return status;

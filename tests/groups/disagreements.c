@@ -80,14 +80,14 @@ TEST(members_that_disagree_all_see_both_calls_and_go_on)
 	run_job(JOB(.workers = 4, .options = "ring_bytes=4K", .body = have_every_dispute));
 }
 
-/* Only two members, or one, can see the difference for themselves. */
+/* Only two members can see the difference for themselves. */
 static void mistake_a_part(struct process *self)
 {
 	kvl_group *group = open_group(self, "all", NULL);
 
-	for (int i = 0; i < 2 * 3 * 3; i++) {
-		int from = i % 3, to = i / 3 % 3;
-		size_t bytes = i / 9 ? 200000 : 200;
+	for (int i = 0; i < 2 * 6; i++) {
+		int from = i % 3, to = (from + 1 + i / 3 % 2) % 3;
+		size_t bytes = i / 6 ? 200000 : 200;
 		char *memory = malloc(6 * bytes);
 		struct kvl_part sends[3];
 		struct kvl_room receives[3];
@@ -101,7 +101,7 @@ static void mistake_a_part(struct process *self)
 		if (self->rank == to)
 			receives[from].bytes--;
 		CHECK_FAILS(kvl_alltoall(group, sends, receives, NULL), -EINVAL, "all-to-all");
-		if (self->rank == to) {
+		if (self->rank == to || self->rank == from) {
 			CHECK_CONTAINS(kvl_error(), formatted("%zu", bytes));
 			CHECK_CONTAINS(kvl_error(), formatted("%zu", bytes - 1));
 		}

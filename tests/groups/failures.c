@@ -40,7 +40,7 @@ TEST_ON(ON_HOST, a_stall_logs_who_is_missing)
 				      .body = keep_the_others_waiting, .argument = &opens_late[i]));
 
 		for (int rank = 0; rank < 2; rank++) {
-			process_await_log(worker_of(job, rank), "for worker 2");
+			process_await_log(worker_of(job, rank), "for rank 0, worker 2");
 			CHECK_LOGGED(worker_of(job, rank), "\"slow\"");
 			CHECK_LOGGED(worker_of(job, rank), "all-reduce");
 		}
@@ -380,7 +380,9 @@ static void wait_for_one_who_never_links(struct process *self)
 	kvl_group *group = open_group(self, "all", NULL);
 
 	job_post(self->job, "opened");
-	CHECK_FAILS(kvl_group_barrier(group, NULL), -ECONNRESET, "worker 2");
+	/* To an elastic job's groups, a worker that is lost before it opens is an empty place. */
+	CHECK_FAILS(kvl_group_barrier(group, NULL),
+		    self->job->plan.options ? -ENOTCONN : -ECONNRESET, "worker 2");
 }
 
 TEST_ON(ON_HOST, a_member_that_dies_before_it_opens_fails_the_group)
@@ -477,7 +479,7 @@ static void link_with_no_port(struct process *self)
 	if (!status)
 		status = kvl_group_barrier(group, NULL);
 	CHECK(status < 0);
-	CHECK_CONTAINS(kvl_error(), "ports");
+	CHECK_CONTAINS(kvl_error(), "is free for links between workers");
 	sum_once(self);
 }
 

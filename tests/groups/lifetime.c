@@ -103,6 +103,35 @@ TEST(groups_of_one_name_pair_up_in_the_order_opened)
 	run_job(JOB(.workers = 2, .body = open_one_name_twice));
 }
 
+/* Worker 2 is stopped, so the first group lacks a link that the second doesn't need. */
+static void open_a_slow_twin_first(struct process *self)
+{
+	job_post(self->job, "started");
+	job_await(self->job, "stopped", 1);
+
+	kvl_group *all = open_group(self, "twin", NULL);
+	kvl_group *pair = self->rank < 2 ? open_group(self, "twin", "01") : NULL;
+
+	if (pair) {
+		exercise(open_group(self, "unrelated", "01"), CALL(.count = FEW));
+		job_post(self->job, "linked");
+		exercise(pair, CALL(.count = FEW));
+	}
+	exercise(all, CALL(.count = FEW));
+}
+
+TEST(a_group_that_has_its_links_first_does_not_overtake_its_namesake)
+{
+	struct job *job = job_start(JOB(.workers = 3, .body = open_a_slow_twin_first));
+
+	job_await(job, "started", 3);
+	process_stop(job_process(job, KVL_ROLE_WORKER, 2));
+	job_post(job, "stopped");
+	job_await(job, "linked", 2);
+	process_continue(job_process(job, KVL_ROLE_WORKER, 2));
+	job_finish(job);
+}
+
 /* Each leaves as soon as it can, while the others may not have looked at their links yet. */
 static void leave_after_one_call(struct process *self)
 {
@@ -367,6 +396,7 @@ static void send_badly(kvl_node *node, kvl_group *group)
 	REFUSED(kvl_alltoall(group, sends, (struct kvl_room[]){{b, 4}, {NULL, 4}}, NULL));
 	REFUSED(kvl_alltoall(group, sends, (struct kvl_room[]){{b, 4}, {b + 3, 4}}, NULL));
 	REFUSED(kvl_alltoall(group, sends, (struct kvl_room[]){{b, 4}, {a + 4, 4}}, NULL));
+	REFUSED(kvl_alltoall(group, sends, (struct kvl_room[]){{b, 3}, {b + 4, 4}}, NULL));
 	REFUSED(kvl_group_send(group, NULL, 4, 1, 0, NULL));
 	REFUSED(kvl_group_send(group, a, 4, 2, 0, NULL));
 	REFUSED(kvl_group_send(group, a, 4, KVL_ANY_MEMBER, 0, NULL));
