@@ -34,8 +34,10 @@ def parse(settings: str) -> dict[str, str]:
 
 class Mpi:
     name: str
-    links: dict[str, str]  # the settings that keep it to each link, and to loopback
-    yielding: str  # those for more ranks than CPUs
+    # The settings that keep it to each link and to loopback, and those for more ranks than CPUs.
+    shm: str
+    tcp: str
+    yielding: str
 
     def __init__(self, setup: Setup) -> None:
         self.program = setup.scratch / f"allreduce-{type(self).__name__}"
@@ -62,10 +64,8 @@ class Mpi:
 class OpenMpi(Mpi):
     name = "Open MPI"
     common = "OMPI_MCA_pml=ob1 OMPI_MCA_oob_tcp_if_include=lo"
-    links = {
-        "shm": f"{common} OMPI_MCA_btl=vader,self",
-        "tcp": f"{common} OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo",
-    }
+    shm = f"{common} OMPI_MCA_btl=vader,self"
+    tcp = f"{common} OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo"
     yielding = "OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_hwloc_base_binding_policy=none"
 
     def locate(self, setup: Setup) -> None:
@@ -136,11 +136,9 @@ class FromPypi(Mpi):
 
 class IntelMpi(FromPypi):
     name, environment = "Intel MPI", "intel-mpi"
-    links = {
-        "shm": "I_MPI_FABRICS=shm",
-        # Without the last, a blocking collective within a host still goes by shared memory.
-        "tcp": "I_MPI_FABRICS=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo I_MPI_COLL_INTRANODE=pt2pt",
-    }
+    shm = "I_MPI_FABRICS=shm"
+    # Without the last, a blocking collective within a host still goes by shared memory.
+    tcp = "I_MPI_FABRICS=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo I_MPI_COLL_INTRANODE=pt2pt"
     yielding = "I_MPI_THREAD_YIELD=2 I_MPI_SPIN_COUNT=1"
 
     def locate(self, setup: Setup) -> None:
@@ -165,10 +163,8 @@ class IntelMpi(FromPypi):
 
 class Mpich(FromPypi):
     name, environment = "MPICH", "mpich"
-    links = {
-        "shm": "MPIR_CVAR_CH4_NETMOD=ucx",
-        "tcp": "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo",
-    }
+    shm = "MPIR_CVAR_CH4_NETMOD=ucx"
+    tcp = "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo"
     # Its other settings for yielding have no effect on a program with one thread.
     yielding = (
         "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=1"
@@ -192,7 +188,9 @@ def is_crowded(work: Work) -> bool:
 class Allreduce:
     def __init__(self, mpi: Mpi, link: str, work: Work, setup: Setup) -> None:
         self.mpi, self.link, self.work, self.setup = mpi, link, work, setup
-        self.defaults = parse(f"{mpi.links[link]} {mpi.yielding if is_crowded(work) else ''}")
+        self.defaults = parse(mpi.shm if link == "shm" else mpi.tcp)
+        if is_crowded(work):
+            self.defaults.update(parse(mpi.yielding))
 
     def run(self, settings: dict[str, str], styles: Sequence[str], seconds: float) -> list[Any]:
         """Gives a result for each style, the fastest first."""
