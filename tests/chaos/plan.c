@@ -1,14 +1,9 @@
 /* Turns a seed into a job, a fault, and the ending that the docs promise for them. */
 #include "chaos.h"
 
-/* SplitMix64. */
 uint64_t draw(uint64_t *state, uint64_t below)
 {
-	uint64_t bits = *state += UINT64_C(0x9e3779b97f4a7c15);
-
-	bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-	bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-	return (bits ^ bits >> 31) % below;
+	return next_random(state) % below;
 }
 
 const char *fault_name(enum fault fault)

@@ -31,7 +31,6 @@ void buffer_close(struct buffer *buffer);
 kvl_key *declare(kvl_node *node, const struct kvl_key_spec *spec);
 /* Valid until this thread's next call. */
 __attribute__((format(printf, 1, 2))) const char *formatted(const char *format, ...);
-uint64_t next_random(uint64_t *state);
 
 /* Memory from kvl_alloc, left for kvl_close to free. */
 int32_t *alloc_ints(kvl_node *node, size_t bytes, int32_t value);

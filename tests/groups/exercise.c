@@ -7,15 +7,6 @@
 
 enum { GAP_BYTES = 64, FILLER = 0xa5 };
 
-uint64_t scramble(uint64_t state)
-{
-	uint64_t bits = (state + 1) * UINT64_C(0x9e3779b97f4a7c15);
-
-	bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-	bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-	return bits ^ bits >> 31;
-}
-
 /* ---- Inputs --------------------------------------------------------------------------------- */
 
 /* Which bits of a word of elements are random, and which are set. */
@@ -83,21 +74,21 @@ struct call random_call(uint64_t seed, int members, size_t max_bytes)
 		KVL_OP_ALLREDUCE, KVL_OP_ALLREDUCE,       KVL_OP_ALLREDUCE, KVL_OP_REDUCE_SCATTER,
 		KVL_OP_ALLGATHER, KVL_OP_GROUP_BROADCAST, KVL_OP_ALLTOALL,  KVL_OP_GROUP_BARRIER,
 	};
-	uint64_t state = scramble(seed);
-	struct call call = {.seed = seed, .kind = kinds[scramble(state++) % ARRAY_SIZE(kinds)]};
+	uint64_t state = seed;
+	struct call call = {.seed = seed, .kind = kinds[next_random(&state) % ARRAY_SIZE(kinds)]};
 	/* Every order of magnitude is as likely as the next. */
-	size_t bytes = scramble(state++) % (max_bytes + 1);
+	size_t bytes = next_random(&state) % (max_bytes + 1);
 
-	bytes >>= scramble(state++) % 8 * 2;
-	call.dtype = KVL_F32 + (scramble(state++) % 2 ? scramble(state++) % DTYPE_COUNT : 0);
+	bytes >>= next_random(&state) % 8 * 2;
+	call.dtype = KVL_F32 + (next_random(&state) % 2 ? next_random(&state) % DTYPE_COUNT : 0);
 
 	uint32_t last = is_float(call.dtype) ? KVL_REDUCE_PRODUCT : KVL_REDUCE_XOR;
 
 	call.reduce = KVL_REDUCE_SUM;
-	if (scramble(state++) % 2)
-		call.reduce += scramble(state++) % (last - KVL_REDUCE_SUM + 1);
+	if (next_random(&state) % 2)
+		call.reduce += next_random(&state) % (last - KVL_REDUCE_SUM + 1);
 	call.count = bytes / dtype_size(call.dtype);
-	call.root = (int)(scramble(state) % (uint64_t)members);
+	call.root = (int)(next_random(&state) % (uint64_t)members);
 	return call;
 }
 

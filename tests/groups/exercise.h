@@ -48,5 +48,8 @@ void exercise(kvl_group *group, const struct call *call);
 void call_input(const struct call *call, int member, int block, void *input, size_t bytes);
 /* Any collective, type, reduction and root, of about `max_bytes` at most. */
 struct call random_call(uint64_t seed, int members, size_t max_bytes);
-/* SplitMix64's output for this state. */
-uint64_t scramble(uint64_t state);
+
+static inline uint64_t scramble(uint64_t number)
+{
+	return next_random(&number);
+}
