@@ -241,10 +241,29 @@ void kvi_assembly_describe_wait(struct scheduler *job, char *text, size_t size)
 	}
 }
 
+/* A launcher's workers may never come: PyTorch's backend, for one, makes a job of its own. */
+static bool is_unused(const struct scheduler *job)
+{
+	if (job->launcher < 0 || job->options.role != KVL_ROLE_SCHEDULER ||
+	    job->phase != PHASE_JOINING || job->awaited != (unsigned)job->options.workers)
+		return false;
+	list_for_each(struct client, client, &job->clients, node)
+		if (client->join.role == KVL_ROLE_WORKER)
+			return false;
+	return true;
+}
+
 void kvi_assembly_tick(struct scheduler *job)
 {
 	struct control_message report = {.type = CONTROL_STALL};
 	char who[REASON_MAX - 80] = "";
+
+	if (is_unused(job)) {
+		job->deadline = deadline_after(job->now, job->options.start_timeout);
+		job->start_stall = stall_begin(job->now, job->options.stall_warning);
+		return;
+	}
+
 	double waited = stall_seconds(&job->start_stall, job->now);
 
 	if (job->now < job->deadline && !stall_due(&job->start_stall, job->now))

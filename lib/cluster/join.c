@@ -116,6 +116,10 @@ static int await_message(struct control_client *control, struct control_message 
 	struct stall stall = stall_begin(start_clock(control), 2 * control->options->stall_warning);
 	int status;
 
+	/* A launcher's scheduler keeps the time, which runs only once a worker has come. */
+	if (control->launcher >= 0 && control->options->role != KVL_ROLE_WORKER &&
+	    !control->assign.max_workers)
+		control->deadline = stall.due = NEVER;
 	while (!(status = kvi_channel_receive(&control->channel, message))) {
 		uint64_t now = start_clock(control);
 

@@ -123,4 +123,12 @@ test_workers_get_the_variables_of_a_process_group() {
     has_lines out '[worker 0] mine:29500'
 }
 
+test_the_start_is_timed_from_the_first_worker() {
+    run 0 -n 1 -s 1 --start-timeout 2 --stall-warning 1 sleep 3
+    lacks err kvlane
+    run 1 -n 2 -s 1 --start-timeout 0.5 sh -c '[ $KVLANE_RANK = 0 ] || exec sleep 300; exec "$0"' \
+        "$BUILD_DIR/tests/tools/quitter"
+    has err "didn't start in .* \(start_timeout\)"
+}
+
 run_tests
