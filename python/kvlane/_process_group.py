@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._errors import JobError, UsageError
@@ -84,8 +84,21 @@ def job_options(options: _Options) -> Iterator[_Options]:
     if any(_option(options, name) not in ("", "0") for name in _PLACE_OPTIONS):
         yield {**options, **ranks}
         return
+    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
     with contextlib.ExitStack() as reserved:
-        yield {**options, **ranks, **_Meeting(group, options).find_scheduler(reserved)}
+        meeting = _Meeting(store, group.rank(), group.size(), options, "open a node")
+        yield {**options, **ranks, **meeting.find_scheduler(reserved, _launchers_port())}
+
+
+@contextlib.contextmanager
+def own_job_options(store: Any, rank: int, size: int, options: _Options) -> Iterator[_Options]:
+    """Likewise for the ranks that share a store, whatever job the environment describes."""
+    own = {"role": "worker", "rank": rank, "workers": size, "servers": 0, "observer": False}
+    if _variable("KVLANE_MAX_WORKERS"):
+        own["max_workers"] = size
+    with contextlib.ExitStack() as reserved:
+        meeting = _Meeting(store, rank, size, options, "make that group")
+        yield {**options, **own, **meeting.find_scheduler(reserved, _open_ports())}
 
 
 def _variable(name: str) -> str:
@@ -123,32 +136,52 @@ def _check_group_is_not_due() -> None:
 
 
 class _Meeting:
-    """For one node of each rank: all say where they are, and rank 0 says where to connect."""
+    """For one node of each rank: all say where they are, and rank 0 says where to connect.
 
-    def __init__(self, group: Any, options: _Options) -> None:
-        self._options = options
-        self._rank, self._size = group.rank(), group.size()
-        self._store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-        # The count is kept in the store, which may outlive this group and this process.
-        prefix = f"kvlane/{_variable('TORCHELASTIC_RESTART_COUNT')}/{self._size}"
-        self._prefix = f"{prefix}/{self._store.add(f'{prefix}/nodes of {self._rank}', 1)}"
+    A store may hold the keys of earlier groups and of ranks that were restarted. So each rank draws
+    a number, and believes only what is addressed to that.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int, options: _Options, duty: str) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._options, self._duty = options, duty
+        self._number = secrets.token_hex(8)
+        self._call = ""  # rank 0's number
         self._start = time.monotonic()
         self._timeout = self._seconds("start_timeout", 300)
         self._warning = self._seconds("stall_warning", 10)
 
-    def find_scheduler(self, reserved: contextlib.ExitStack) -> _Options:
-        self._put(self._rank, {"host": _host_identity(), "names": self._known_hosts()})
-        if self._rank:
-            return self._get("scheduler")  # type: ignore[no-any-return]
-        places = [self._get(rank) for rank in range(self._size)]
+    def find_scheduler(self, reserved: contextlib.ExitStack, ports: Sequence[int]) -> _Options:
+        if self._rank == 0:
+            self._put("call", self._number)
+            return self._lead(reserved, ports)
+        while not self._has(self._number):
+            self._answer_call()
+            self._pause()
+        return self._get(self._number)  # type: ignore[no-any-return]
+
+    def _lead(self, reserved: contextlib.ExitStack, ports: Sequence[int]) -> _Options:
+        self._answer_call()
+        places = []
+        for rank in range(self._size):
+            while not self._has(f"{self._call}/{rank}"):
+                self._pause()
+            places.append(self._get(f"{self._call}/{rank}"))
         if all(place["host"] == places[0]["host"] for place in places):
             found = _on_this_host(reserved)
         else:
             # The store's hosts come first: the ranks are known to reach them.
             names = [place["names"][kind] for kind in range(2) for place in places]
-            found = _on_the_network(reserved, self._options, names)
-        self._put("scheduler", found)
+            found = _on_the_network(reserved, self._options, names, ports)
+        for place in places[1:]:
+            self._put(place["number"], found)
         return found
+
+    def _answer_call(self) -> None:
+        if self._has("call") and (call := self._get("call")) != self._call:
+            self._call = call
+            place = {"number": self._number, "host": _host_identity(), "names": self._known_hosts()}
+            self._put(f"{call}/{self._rank}", place)
 
     def _known_hosts(self) -> tuple[str, str]:
         store = self._store
@@ -162,28 +195,30 @@ class _Meeting:
         except ValueError:
             return default  # The library reports it, when the node opens.
 
-    def _put(self, key: int | str, value: object) -> None:
-        self._store.set(f"{self._prefix}/{key}", json.dumps(value))
+    def _put(self, key: str, value: object) -> None:
+        self._store.set(f"kvlane/{key}", json.dumps(value))
 
-    def _has(self, key: int | str) -> bool:
-        return bool(self._store.check([f"{self._prefix}/{key}"]))
+    def _has(self, key: str) -> bool:
+        return bool(self._store.check([f"kvlane/{key}"]))
 
-    def _get(self, key: int | str) -> Any:
-        """It polls, since the store's own wait has the group's time limit, and ignores Ctrl-C."""
-        while not self._has(key):
-            waited = time.monotonic() - self._start
-            if waited >= self._timeout:
-                raise JobError(self._complaint(waited) + " (start_timeout)", errno.ETIMEDOUT)
-            if waited >= self._warning:
-                logging.getLogger("kvlane").warning("kvlane: %s", self._complaint(waited))
-                self._warning *= 2
-            time.sleep(min(0.001 + waited / 10, 0.25))
-        return json.loads(self._store.get(f"{self._prefix}/{key}"))
+    def _get(self, key: str) -> Any:
+        return json.loads(self._store.get(f"kvlane/{key}"))
+
+    def _pause(self) -> None:
+        """Ranks poll, since the store's own wait has another time limit, and ignores Ctrl-C."""
+        waited = time.monotonic() - self._start
+        if waited >= self._timeout:
+            raise JobError(self._complaint(waited) + " (start_timeout)", errno.ETIMEDOUT)
+        if waited >= self._warning:
+            logging.getLogger("kvlane").warning("kvlane: %s", self._complaint(waited))
+            self._warning *= 2
+        time.sleep(min(0.001 + waited / 10, 0.25))
 
     def _complaint(self, waited: float) -> str:
-        absent = next((rank for rank in range(self._size) if not self._has(rank)), 0)
+        ranks = range(self._size)
+        absent = next((rank for rank in ranks if not self._has(f"{self._call}/{rank}")), 0)
         return (
-            f"every rank of PyTorch's process group must open a node, but rank {absent} of "
+            f"every rank of PyTorch's process group must {self._duty}, but rank {absent} of "
             f"{self._size} hasn't, in {waited:.3g} s"
         )
 
@@ -198,29 +233,23 @@ def _host_identity() -> list[object]:
 def _on_this_host(reserved: contextlib.ExitStack) -> _Options:
     """A private rendezvous file, so that the token isn't in a store that anyone may read."""
     folder = reserved.enter_context(tempfile.TemporaryDirectory(prefix="kvlane-"))
-    return {"rendezvous": os.path.join(folder, "rendezvous"), "scheduler": "127.0.0.1"}
+    scheduler = _reserve(reserved, "127.0.0.1", ())
+    return {"rendezvous": os.path.join(folder, "rendezvous"), "scheduler": scheduler}
 
 
 def _on_the_network(
-    reserved: contextlib.ExitStack, options: _Options, names: list[str]
+    reserved: contextlib.ExitStack, options: _Options, names: list[str], ports: Sequence[int]
 ) -> _Options:
     interface = _option(options, "interface") or _variable("GLOO_SOCKET_IFNAME").split(",")[0]
     host = _address_of(interface) or next(filter(None, map(_address_towards, names)), None)
     if host is None:
         raise UsageError(
             "PyTorch's process group has several hosts, but rank 0 can't tell at which address "
-            "the others reach it: set KVLANE_INTERFACE, or KVLANE_SCHEDULER to its HOST:PORT"
+            "the others reach it: set KVLANE_INTERFACE"
         )
-    # A socket that is bound but doesn't listen keeps the port for the scheduler.
-    holder = reserved.enter_context(
-        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    )
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:  # torchrun's jobs have this port too, so a firewall may be open for it.
-        holder.bind((host, 20000 + int(_variable("MASTER_PORT")) % 9000))
-    except (OSError, ValueError):
-        holder.bind((host, 0))
-    scheduler = f"{f'[{host}]' if ':' in host else host}:{holder.getsockname()[1]}"
+    scheduler = _reserve(reserved, host, ports)
+    if file := _option(options, "rendezvous"):  # That is another job's, but on a shared disk.
+        return {"scheduler": scheduler, "rendezvous": f"{file}.{secrets.token_hex(8)}"}
     if (
         _option(options, "token")
         or _option(options, "token_file")
@@ -228,6 +257,32 @@ def _on_the_network(
     ):
         return {"scheduler": scheduler}
     return {"scheduler": scheduler, "token": secrets.token_hex(32)}
+
+
+def _launchers_port() -> Sequence[int]:
+    """torchrun's jobs have this port too, so a firewall may be open for it."""
+    port = _variable("MASTER_PORT")
+    return [20000 + int(port) % 9000] if port.isdecimal() else []
+
+
+def _open_ports() -> Sequence[int]:
+    """Those of the option `ports`, from the end, since lanes take them from the start."""
+    first, _, last = _variable("KVLANE_PORTS").partition("-")
+    return range(int(last), int(first), -1) if first.isdecimal() and last.isdecimal() else []
+
+
+def _reserve(reserved: contextlib.ExitStack, host: str, ports: Sequence[int]) -> str:
+    """A socket that is bound but doesn't listen keeps one of the ports, or any other."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    holder = reserved.enter_context(socket.socket(family))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    for port in ports:
+        with contextlib.suppress(OSError, OverflowError):
+            holder.bind((host, port))
+            break
+    else:
+        holder.bind((host, 0))
+    return f"{f'[{host}]' if ':' in host else host}:{holder.getsockname()[1]}"
 
 
 def _address_of(interface: str) -> str | None:

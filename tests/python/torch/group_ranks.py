@@ -4,6 +4,7 @@ Usage: group_ranks.py spawn, or group_ranks.py host RANK
 """
 
 import errno
+import json
 import os
 import sys
 from unittest import mock
@@ -111,17 +112,26 @@ def spawned(rank, port):
     print(f"rank {rank} passed again\n", end="", flush=True)
 
 
+def token_is_in_the_store():
+    """That of the last node that was opened."""
+    store = dist.distributed_c10d._get_default_store()
+    call = json.loads(store.get("kvlane/call"))
+    number = json.loads(store.get(f"kvlane/{call}/1"))["number"]
+    found = "token" in json.loads(store.get(f"kvlane/{number}"))
+    dist.barrier()
+    return found
+
+
 def on_a_host(rank):
     dist.init_process_group("gloo", "tcp://10.0.0.1:29500", rank=rank, world_size=RANKS)
     open_one_job()
+    assert token_is_in_the_store()
     del os.environ["GLOO_SOCKET_IFNAME"]
     with kvlane.Node() as node:
         assert_one_job(node)
         assert rank == 0 or node.transport() == "tcp"
         open_one_job(token="configured")
-    store = dist.distributed_c10d._get_default_store()
-    tokens = [b"token" in store.get(f"kvlane//{RANKS}/{count}/scheduler") for count in (1, 2, 3)]
-    assert tokens == [True, True, False]
+        assert not token_is_in_the_store()
     dist.barrier()
 
 
