@@ -74,6 +74,7 @@ class Node:
         self._callbacks = CallbackThread(self._handle)
         self._closing = threading.RLock()
         self._earlier_error = _uncaught_error()
+        self._fails_the_exit = True  # if it is still open then, and its job has failed
         role, rank, workers, servers = self._handle.identity()
         self.role: _Role = role
         #: Counts from 0 within the role.
@@ -287,7 +288,7 @@ class Node:
         with self._closing:
             if self in _open_nodes:
                 _open_nodes.remove(self)
-                self._handle.close_at_exit(interrupted)
+                self._handle.close_at_exit(interrupted, not self._fails_the_exit)
 
     def _settle(self) -> None:
         """Refuses new calls, and waits until nothing uses the node."""

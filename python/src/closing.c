@@ -7,6 +7,7 @@ struct leftover {
 	kvl_node *handle;
 	unsigned generation;
 	bool failed, threaded;
+	bool quiet; /* its failure is not the process's */
 	pthread_t thread;
 };
 
@@ -85,7 +86,7 @@ static void *close_leftover(void *argument)
 {
 	struct leftover *leftover = argument;
 
-	if (kvl_close(leftover->handle)) {
+	if (kvl_close(leftover->handle) && !leftover->quiet) {
 		fprintf(stderr, "kvlane: %s\n", kvl_error());
 		leftover->failed = true;
 	}
@@ -138,9 +139,11 @@ static int install_exit_handler(void)
 #endif
 
 /* Until then the node's arrays stay as they are, for the exit handlers that are still to run. */
-PyObject *node_close_at_exit(struct node *node, PyObject *interrupted)
+PyObject *node_close_at_exit(struct node *node, PyObject *args)
 {
-	if (drain(node))
+	int interrupted, quiet;
+
+	if (!PyArg_ParseTuple(args, "pp:close_at_exit", &interrupted, &quiet) || drain(node))
 		return NULL;
 
 	struct leftover *leftover = malloc(sizeof(*leftover));
@@ -152,10 +155,11 @@ PyObject *node_close_at_exit(struct node *node, PyObject *interrupted)
 	*leftover = (struct leftover){.next = leftovers,
 				      .handle = node->handle,
 				      .generation = fork_generation,
-				      .failed = progress_lost_a_failure(node)};
+				      .failed = !quiet && progress_lost_a_failure(node),
+				      .quiet = quiet};
 	if (leftover->failed)
 		fprintf(stderr, "kvlane: %s\n", request_message(node->lost));
-	leftover->failed |= interrupted == Py_True;
+	leftover->failed |= interrupted;
 	leftovers = leftover;
 	node->handle = NULL;
 	Py_INCREF(node); /* registered arrays must outlive the interpreter */

@@ -164,7 +164,7 @@ void node_abort_with(struct node *node, const char *reason);
 PyObject *node_abort(struct node *node, PyObject *reason);
 PyObject *node_drain(struct node *node, PyObject *unused);
 PyObject *node_close(struct node *node, PyObject *unused);
-PyObject *node_close_at_exit(struct node *node, PyObject *interrupted);
+PyObject *node_close_at_exit(struct node *node, PyObject *args);
 
 /* key.c */
 extern PyTypeObject key_type;

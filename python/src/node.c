@@ -253,7 +253,7 @@ static PyMethodDef node_methods[] = {
 	METHOD("allocate", node_allocate, METH_VARARGS),
 	METHOD("barrier", node_barrier, METH_O),
 	METHOD("close", node_close, METH_NOARGS),
-	METHOD("close_at_exit", node_close_at_exit, METH_O),
+	METHOD("close_at_exit", node_close_at_exit, METH_VARARGS),
 	METHOD("counters", node_counters, METH_NOARGS),
 	METHOD("declare", node_declare, METH_VARARGS),
 	METHOD("drain", node_drain, METH_NOARGS),

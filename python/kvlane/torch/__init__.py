@@ -1,8 +1,10 @@
-"""PyTorch on kvlane: a hook for DDP, optimizers that run on the servers, and an embedding.
+"""PyTorch on kvlane: a backend, a hook for DDP, optimizers on the servers, and an embedding.
 
+Importing it registers the backend, for `init_process_group("kvlane")`.
 docs/pytorch.md is the manual.
 """
 
+from . import _backend
 from ._checkpoint import restore, save
 from ._ddp import register_comm_hook
 from ._embedding import Embedding
@@ -20,3 +22,5 @@ __all__ = [
     "restore",
     "save",
 ]
+
+_backend.register()

@@ -185,6 +185,15 @@ class RowGradient(Tensor):
             "values() are ordinary tensors"
         )
 
+    def values_over(self, group: dist.ProcessGroup) -> Tensor:
+        """For an all-reduce: it takes on the rows that any rank has, and gives their values."""
+        entries = self.entries
+        every: list[Any] = [None] * group.size()
+        dist.all_gather_object(every, entries.ids.tolist(), group)
+        ids = torch.tensor(sorted(set().union(*every)), dtype=torch.int64)
+        entries.runs, entries.averaged = [(ids, entries.spread_over(ids))], True
+        return entries.values
+
     def _become(self, entries: Entries) -> RowGradient:
         vars(self.entries).update(vars(entries))
         return self
@@ -200,14 +209,9 @@ def _is_plain_and_empty(value: Any) -> bool:
 
 
 def _all_reduce(op: Any, arguments: Sequence[Any], keywords: Any) -> Any:
-    """Over the rows that any rank has."""
     (gradient,), boxed_group, *others = arguments
-    group, entries = dist.ProcessGroup.unbox(boxed_group), gradient.entries
-    every: list[Any] = [None] * group.size()
-    dist.all_gather_object(every, entries.ids.tolist(), group)
-    ids = torch.tensor(sorted(set().union(*every)), dtype=torch.int64)
-    entries.runs, entries.averaged = [(ids, entries.spread_over(ids))], True
-    _, work = op([entries.values], boxed_group, *others, **keywords)
+    values = gradient.values_over(dist.ProcessGroup.unbox(boxed_group))
+    _, work = op([values], boxed_group, *others, **keywords)
     return [gradient], work
 
 

@@ -14,9 +14,12 @@ EXACT = {"rtol": 1e-9, "atol": 1e-11}
 
 @contextlib.contextmanager
 def raises(kind, pattern):
+    """Gives a list, which then holds the exception."""
+    caught = []
     try:
-        yield
+        yield caught
     except kind as error:
+        caught.append(error)
         assert re.search(pattern, str(error)), f"{error!r} lacks {pattern!r}"
     else:
         raise AssertionError(f"no {kind.__name__} with {pattern!r}")

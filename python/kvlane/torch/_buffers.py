@@ -1,0 +1,116 @@
+"""Gives the library a tensor's own memory where it can, and a copy where it can't."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+
+import torch
+from torch import Tensor
+
+from .. import UsageError
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie at its address in host memory, in row-major order."""
+    return bool(
+        type(tensor) in _ORDINARY
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def check_on_host(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise UsageError(
+            f"a tensor is on the device {tensor.device}, but the backend kvlane takes CPU tensors "
+            'only; move it to the CPU, or use another group, as from new_group(backend="nccl")'
+        )
+
+
+def _check_dense(tensor: Tensor) -> None:
+    check_on_host(tensor)
+    if tensor.layout is not torch.strided:
+        raise UsageError(
+            f"a tensor has the layout {tensor.layout}, but must be dense; only all_reduce takes "
+            "a sparse COO tensor"
+        )
+
+
+class Buffers:
+    """The memory of one call. Ask for all the outputs first, and then for the inputs.
+
+    What it returns is plain, and stays alive with it. No output overlaps another or an input.
+    """
+
+    __slots__ = ("_bounds", "_kept", "_staged")
+
+    def __init__(self) -> None:
+        self._bounds: list[int] = []  # where each output starts and ends, in order
+        self._kept: list[Tensor] = []
+        self._staged: list[tuple[Tensor, Tensor]] = []
+
+    def output(
+        self, tensor: Tensor, dtype: torch.dtype | None = None, keep: bool = False
+    ) -> Tensor:
+        """With `keep`, it starts with the tensor's values."""
+        if is_plain(tensor) and dtype in (None, tensor.dtype):
+            place = self._free_place(tensor)
+            if place is not None:
+                start = tensor.data_ptr()
+                self._bounds[place:place] = start, start + tensor.nbytes
+                return tensor
+        _check_dense(tensor)
+        staged = self.copy(tensor, dtype) if keep else self.scratch(tensor, dtype)
+        self.deliver(staged, tensor)
+        return staged
+
+    def input(self, tensor: Tensor, dtype: torch.dtype | None = None, shared: int = -1) -> Tensor:
+        """At the address `shared`, the op allows it to overlap its output."""
+        if (
+            is_plain(tensor)
+            and dtype in (None, tensor.dtype)
+            and (tensor.data_ptr() == shared or self._free_place(tensor) is not None)
+        ):
+            return tensor
+        return self.copy(tensor, dtype)
+
+    def scratch(self, like: Tensor, dtype: torch.dtype | None = None, blocks: int = 0) -> Tensor:
+        """With `blocks`, it is that many such tensors, stacked."""
+        _check_dense(like)
+        shape = (blocks, *like.shape) if blocks else like.shape
+        self._kept.append(torch.empty(shape, dtype=dtype or like.dtype, device="cpu"))
+        return self._kept[-1]
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.fill(self.scratch(tensor, dtype), tensor)
+
+    @staticmethod
+    def fill(buffer: Tensor, tensor: Tensor) -> Tensor:
+        _check_dense(tensor)
+        buffer.copy_(tensor.detach().reshape(buffer.shape))
+        return buffer
+
+    def deliver(self, buffer: Tensor, tensor: Tensor) -> None:
+        """Has `finish` copy the buffer to the tensor."""
+        _check_dense(tensor)
+        self._staged.append((buffer, tensor))
+
+    def finish(self) -> None:
+        """Like the library's own writes, these are hidden from autograd."""
+        if self._staged:
+            with torch.inference_mode():
+                for buffer, tensor in self._staged:
+                    tensor.data.copy_(buffer.view(tensor.shape))
+
+    def _free_place(self, tensor: Tensor) -> int | None:
+        """Where it would go among the bounds; None if it overlaps an output."""
+        start = tensor.data_ptr()
+        place = bisect_right(self._bounds, start)
+        if place % 2 or bisect_left(self._bounds, start + tensor.nbytes) > place:
+            return None
+        return place
