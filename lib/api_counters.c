@@ -6,20 +6,25 @@ static int find_link(kvl_node *node, size_t index, enum kvl_role *far_end,
 		     struct report_link *report)
 {
 	size_t as_worker = node->worker ? node->control.lane_count : 0;
-	size_t count = as_worker + (node->server ? kvi_server_link_count(node->server) : 0);
+	size_t with_lanes = as_worker + (node->server ? kvi_server_link_count(node->server) : 0);
+	size_t count = with_lanes;
 
+	if (index >= with_lanes && node->worker)
+		count += kvi_worker_peer_report(node->worker, index - with_lanes, report);
 	if (index >= count)
 		return kvi_fail(-ENOENT, "kvl_counters: %s has %zu links, and so no link %zu",
 				node->logger.name, count, index);
 	*far_end = index < as_worker ? KVL_ROLE_SERVER : KVL_ROLE_WORKER;
-	*report = index < as_worker ? kvi_worker_link_report(node->worker, index)
-				    : kvi_server_link_report(node->server, index - as_worker);
+	if (index < as_worker)
+		*report = kvi_worker_link_report(node->worker, index);
+	else if (index < with_lanes)
+		*report = kvi_server_link_report(node->server, index - as_worker);
 	return 0;
 }
 
 int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters)
 {
-	struct report_link report;
+	struct report_link report = {0};
 	enum kvl_role far_end;
 	int status = node_check(node, __func__);
 

@@ -5,7 +5,10 @@
 
 #include "node.h"
 
-/* One end of a link between a worker and one of a server's lanes, since the job started. */
+/* The `lane` of a link between two workers, which groups use. It counts no requests. */
+#define KVL_NO_LANE UINT32_MAX
+
+/* One end of a worker's link to a server's lane or to another worker, since the job started. */
 struct kvl_link_counters {
 	uint32_t size;
 	uint32_t role; /* of the far end */
@@ -24,7 +27,8 @@ struct kvl_link_counters {
 /*
  * Fills in the counters of this node's link number `link`; set their `size` first. A worker has a
  * link to each lane, a server one from each worker to each of its lanes, and a worker that runs a
- * server has both. They count from 0, and -ENOENT is past the last. It works after a failure too.
+ * server has both. Last come the links that groups have made to other workers, in rank order. They
+ * count from 0, and -ENOENT is past the last. It works after a failure too.
  */
 KVL_API int kvl_counters(kvl_node *node, size_t link, struct kvl_link_counters *counters);
 

@@ -25,9 +25,11 @@ struct reporter {
 	uint32_t role, rank, lane;
 };
 
+/* An inspector gets one for all of a worker's links to others of one transport, not one each. */
 struct report_link {
 	uint32_t rank, lane; /* the far end's rank, and the lane's index in its server */
-	uint32_t transport, reserved;
+	uint32_t transport;
+	uint32_t peers; /* how many other workers it is about; 0 for a link with a lane */
 	struct link_counters counters;
 };
 

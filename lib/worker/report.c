@@ -38,6 +38,45 @@ struct report_link kvi_worker_link_report(struct worker *worker, size_t lane)
 	return report;
 }
 
+size_t kvi_worker_peer_report(struct worker *worker, size_t index, struct report_link *report)
+{
+	const struct mesh *mesh = &worker->collectives.mesh;
+	size_t count = 0;
+
+	worker_lock(worker);
+	for (unsigned rank = 0; mesh->peers && rank < worker->control->assign.max_workers; rank++) {
+		const struct peer *peer = &mesh->peers[rank];
+
+		if (peer->transport && count++ == index)
+			*report = (struct report_link){rank, KVL_NO_LANE, peer->transport, 1,
+						       peer->counters};
+	}
+	worker_unlock(worker);
+	return count;
+}
+
+static void report_peers(struct worker *worker, struct control_message *message)
+{
+	const struct mesh *mesh = &worker->collectives.mesh;
+	struct report_link totals[TRANSPORT_COUNT] = {0};
+
+	for (unsigned rank = 0; mesh->peers && rank < worker->control->assign.max_workers; rank++) {
+		const struct peer *peer = &mesh->peers[rank];
+		struct report_link *total = &totals[peer->transport];
+
+		total->transport = peer->transport;
+		total->peers++;
+		total->counters.bytes_sent += peer->counters.bytes_sent;
+		total->counters.bytes_received += peer->counters.bytes_received;
+		total->counters.credit_stalls += peer->counters.credit_stalls;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(totals); i++) {
+		message->report.link = totals[i];
+		if (totals[i].transport)
+			kvi_control_post(worker->control, message);
+	}
+}
+
 struct group_report {
 	struct control_client *control;
 	struct control_message *message;
@@ -70,6 +109,7 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 		message.report.link = report_of(worker, lane);
 		kvi_control_post(control, &message);
 	}
+	report_peers(worker, &message);
 
 	struct oldest oldest;
 

@@ -16,7 +16,7 @@ test_footprint = executable(
 test_guards = executable(
   'test_guards',
   files('bounds.c', 'hellos.c', 'listeners.c', 'unauthenticated.c'),
-  files('blame.c', 'bounce.c', 'held_round.c', 'lane_excess.c', 'worker_excess.c'),
+  files('blame.c', 'forged.c', 'bounce.c', 'held_round.c', 'lane_excess.c', 'worker_excess.c'),
   dependencies: [support_dep, faults_support],
 )
 

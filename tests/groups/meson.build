@@ -23,3 +23,13 @@ test_groups = executable(
 foreach link : ['shm', 'tcp']
   test('groups-' + link, test_groups, args: link, protocol: 'tap', timeout: 900)
 endforeach
+
+test(
+  'groups-rdma',
+  guest_runner,
+  args: ['--timeout', '1500', test_groups, 'rdma'],
+  protocol: 'tap',
+  suite: 'rdma',
+  priority: 1,
+  timeout: 1800,
+)

@@ -134,6 +134,55 @@ TEST(status_names_the_nodes_and_the_worker_that_a_key_waits_for)
 	job_finish(job);
 }
 
+static void worker_2_misses_a_collective(struct process *self)
+{
+	uint32_t *words = alloc_words(self, 3 * MIB, 1);
+	kvl_group *group;
+
+	CHECK_OK(kvl_group_open(self->node, AWKWARD_NAME, NULL, 0, &group));
+	CHECK_OK(kvl_allreduce(group, words, words, 3 * MIB / 4, KVL_I32, KVL_REDUCE_SUM, NULL));
+	job_post(self->job, "summed");
+	if (self->rank == 2)
+		job_await(self->job, "seen", 1);
+	CHECK_OK(kvl_group_barrier(group, NULL));
+}
+
+TEST(status_names_the_worker_that_a_group_waits_for_and_counts_its_traffic)
+{
+	struct job *job = job_start(JOB(.workers = 3, .servers = 1, .options = "lanes=1",
+					.body = worker_2_misses_a_collective));
+	char cause[256];
+
+	snprintf(cause, sizeof(cause), "for %s to call a barrier, collective number 1",
+		 name_of(job_process(job, KVL_ROLE_WORKER, 2)));
+	job_await(job, "summed", 3);
+	await_status(job, cause);
+	CHECK_CONTAINS(output, "Group \"" AWKWARD_NAME "\" has waited");
+	CHECK(!strstr(strstr(output, cause) + 1, cause)); /* though two workers say it */
+	CHECK_CONTAINS(output, formatted("     2      2  %-9s        4 MiB        4 MiB",
+					 test_transport()));
+
+	json_t *status = status_json(by_pid(job));
+
+	CHECK_CONTAINS(json_string_value(item(status, "waits", 0, "kind")), "group");
+	CHECK_CONTAINS(json_string_value(item(status, "waits", 0, "group")), AWKWARD_NAME);
+	CHECK(json_is_null(item(status, "waits", 0, "key")));
+	CHECK_EQ(json_integer_value(item(status, "waits", 0, "missing_worker")), 2);
+	CHECK_CONTAINS(json_string_value(item(status, "nodes", 4, "state")), "running");
+	CHECK_EQ(json_array_size(json_object_get(status, "links")), 3);
+	CHECK_EQ(json_array_size(json_object_get(status, "worker_links")), 3);
+	for (size_t i = 0; i < 3; i++) {
+		CHECK_EQ(json_integer_value(item(status, "worker_links", i, "worker")), i);
+		CHECK_EQ(json_integer_value(item(status, "worker_links", i, "peers")), 2);
+		CHECK_EQ(json_integer_value(item(status, "worker_links", i, "bytes_sent")),
+			 4 * MIB);
+		CHECK_EQ(json_integer_value(item(status, "worker_links", i, "bytes_received")),
+			 4 * MIB);
+	}
+	job_post(job, "seen");
+	job_finish(job);
+}
+
 static void worker_1_misses_a_barrier(struct process *self)
 {
 	if (self->rank == 3)

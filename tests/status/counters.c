@@ -74,6 +74,34 @@ TEST(both_ends_of_a_link_count_its_requests_and_bytes)
 		count_after_the_end));
 }
 
+/* Worker 1 is in no group. */
+static void send_to_worker_2(struct process *self)
+{
+	struct kvl_link_counters counters = {.size = sizeof(counters)};
+	uint32_t *words = alloc_words(self, MIB, 1);
+	kvl_group *group;
+
+	if (self->rank != 1) {
+		CHECK_OK(kvl_group_open(self->node, "pair", (int[]){0, 2}, 2, &group));
+		CHECK_OK(self->rank ? kvl_group_receive(group, words, MIB, 0, 0, NULL, NULL)
+				    : kvl_group_send(group, words, MIB, 1, 0, NULL));
+		CHECK_EQ(counters_of(self, 0).role, KVL_ROLE_SERVER);
+		counters = counters_of(self, 1);
+		CHECK_EQ(counters.role, KVL_ROLE_WORKER);
+		CHECK_EQ(counters.rank, 2 - self->rank);
+		CHECK_EQ(counters.lane, KVL_NO_LANE);
+		CHECK_CONTAINS(counters.transport, test_transport());
+		CHECK_EQ(counters.bytes_sent, self->rank ? 0 : MIB);
+		CHECK_EQ(counters.bytes_received, self->rank ? MIB : 0);
+	}
+	CHECK_EQ(kvl_counters(self->node, self->rank == 1 ? 1 : 2, &counters), -ENOENT);
+}
+
+TEST(links_between_workers_are_counted_after_the_others)
+{
+	run_job(JOB(.workers = 3, .servers = 1, .options = "lanes=1", .body = send_to_worker_2));
+}
+
 static void flood_a_stopped_server(struct process *self)
 {
 	enum { PUSHES = 20000 };

@@ -80,14 +80,16 @@ workload = executable(
 # 72 seeds try every kind of fault once.
 seed_count = get_option('b_sanitize') == 'none' ? '72' : '16'
 test('model-mishaps', workload, args: 'rdma', protocol: 'tap', suite: 'model', timeout: 600)
-test(
-  'model-seeds',
-  find_program('run-seeds'),
-  args: ['--tap', '--workload', workload, seed_count],
-  protocol: 'tap',
-  suite: 'model',
-  timeout: 900,
-)
+foreach name, flags : {'model-seeds': [], 'model-group-seeds': ['--groups']}
+  test(
+    name,
+    find_program('run-seeds'),
+    args: ['--tap', flags, '--workload', workload, seed_count],
+    protocol: 'tap',
+    suite: 'model',
+    timeout: 900,
+  )
+endforeach
 
 rounds_lib = static_library('model-rounds', objects: conformance.extract_objects('rounds.c'))
 sanitize = get_option('b_sanitize') == 'none' ? [] : ['-fsanitize=' + get_option('b_sanitize')]

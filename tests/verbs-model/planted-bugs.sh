@@ -62,6 +62,7 @@ test_a_send_slot_is_counted_free_from_the_last_signal_on() {
 test_the_ring_is_reused_on_the_peers_credit_alone() {
     plant $queue 'min_u64(link->credited, link->completed)' 'link->credited'
     caught 'source of a write changed before its completion'
+    caught 'source of a write changed before its completion' collectives
 }
 
 test_an_empty_write_is_thought_to_use_no_receive() {

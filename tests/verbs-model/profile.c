@@ -148,7 +148,8 @@ void violation(const char *format, ...)
 static void draw_profile(const char *test)
 {
 	static const unsigned latenesses[] = {0, 30, 100, 400};
-	static const uint32_t messages[] = {256 * KiB, 1 * MiB, 2 * MiB};
+	static const uint32_t messages[] = {1 * MiB,
+					    2 * MiB}; /* from the largest default ring on */
 	const char *text = getenv("VERBS_MODEL_SEED");
 	char *end = NULL;
 	uint64_t seed = text ? strtoull(text, &end, 10) : 1, state = seed;

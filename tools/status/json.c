@@ -42,16 +42,30 @@ static json_t *link_json(const struct snapshot *snapshot, size_t index)
 		"waited_seconds", in_seconds(counters->waited));
 }
 
+static json_t *peers_json(const struct snapshot *snapshot, size_t index)
+{
+	const struct status_peers *peers = &snapshot->peers[index];
+	const struct link_counters *counters = &peers->counters;
+
+	return json_pack("{si ss si sI sI sI}", "worker", (int)peers->worker, "transport",
+			 kvi_transport_name(peers->transport), "peers", (int)peers->count,
+			 "bytes_sent", (json_int_t)counters->bytes_sent, "bytes_received",
+			 (json_int_t)counters->bytes_received, "credit_stalls",
+			 (json_int_t)counters->credit_stalls);
+}
+
 static json_t *wait_json(const struct snapshot *snapshot, size_t index)
 {
 	static const char *const kinds[WAIT_KIND_COUNT] = {"start", "barrier", "key", "request",
 							   "group"};
 	const struct status_wait *wait = &snapshot->waits[index];
 	const struct report_wait *what = &wait->what;
+	bool in_group = what->kind == WAIT_GROUP;
 
-	return json_pack("{ss ss si ss? sf so ss}", "kind", kinds[what->kind], "role",
+	return json_pack("{ss ss si ss? ss? sf so ss}", "kind", kinds[what->kind], "role",
 			 kvi_role_name(wait->from.role), "rank", (int)wait->from.rank, "key",
-			 what->key[0] ? what->key : NULL, "seconds", in_seconds(what->time),
+			 what->key[0] && !in_group ? what->key : NULL, "group",
+			 in_group ? what->key : NULL, "seconds", in_seconds(what->time),
 			 "missing_worker", rank_or_null(what->missing), "cause", wait->cause);
 }
 
@@ -74,11 +88,12 @@ int snapshot_print_json(const struct snapshot *snapshot)
 	const struct control_job *job = &snapshot->job;
 
 	return print_json_line(json_pack(
-		"{ss si sb sf si si so so so so}", "host", job->host, "port", (int)job->port,
+		"{ss si sb sf si si so so so so so}", "host", job->host, "port", (int)job->port,
 		"running", job->running, "seconds", in_seconds(job->age), "workers",
 		(int)job->workers, "servers", (int)job->servers, "slowest_worker",
 		rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1), "nodes",
 		list_json(snapshot, snapshot->node_count, node_json), "links",
-		list_json(snapshot, snapshot->link_count, link_json), "waits",
+		list_json(snapshot, snapshot->link_count, link_json), "worker_links",
+		list_json(snapshot, snapshot->peers_count, peers_json), "waits",
 		list_json(snapshot, snapshot->wait_count, wait_json)));
 }

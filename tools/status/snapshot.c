@@ -18,6 +18,14 @@ static int by_ends(const void *left, const void *right)
 	return a->server != b->server ? COMPARE(a->server, b->server) : COMPARE(a->lane, b->lane);
 }
 
+static int by_worker_and_transport(const void *left, const void *right)
+{
+	const struct status_peers *a = left, *b = right;
+
+	return a->worker != b->worker ? COMPARE(a->worker, b->worker)
+				      : COMPARE(a->transport, b->transport);
+}
+
 static int by_kind_and_time(const void *left, const void *right)
 {
 	const struct report_wait *a = &((const struct status_wait *)left)->what;
@@ -90,6 +98,17 @@ static bool add_link(struct snapshot *snapshot, const struct report *report)
 	if (!array_reserve(snapshot->links, snapshot->link_capacity, snapshot->link_count + 1))
 		return false;
 	snapshot->links[snapshot->link_count++] = link;
+	return true;
+}
+
+static bool add_peers(struct snapshot *snapshot, const struct report *report)
+{
+	const struct report_link *seen = &report->link;
+
+	if (!array_reserve(snapshot->peers, snapshot->peers_capacity, snapshot->peers_count + 1))
+		return false;
+	snapshot->peers[snapshot->peers_count++] = (struct status_peers){
+		report->from.rank, seen->peers, seen->transport, seen->counters};
 	return true;
 }
 
@@ -191,7 +210,7 @@ static bool take_report(struct collection *collection, const struct control_mess
 	if (!node || node->answered & bit || has_answered(node)) /* it is another's query */
 		return true;
 	if (message->type == CONTROL_REPORT_LINK)
-		return add_link(collection->snapshot, report);
+		return (report->link.peers ? add_peers : add_link)(collection->snapshot, report);
 	if (message->type == CONTROL_REPORT_WAIT)
 		return add_wait(collection->snapshot, message);
 	node->answered |= bit;
@@ -271,6 +290,14 @@ static void total_nodes(struct snapshot *snapshot)
 		    (snapshot->slowest ? snapshot->slowest->counters.waited : 0))
 			snapshot->slowest = worker;
 	}
+	for (size_t i = 0; i < snapshot->peers_count; i++) {
+		const struct status_peers *peers = &snapshot->peers[i];
+		struct status_node *worker = find_node(snapshot, KVL_ROLE_WORKER, peers->worker);
+
+		if (worker)
+			add_to_node(worker, &(struct status_link){.transport = peers->transport,
+								  .counters = peers->counters});
+	}
 }
 
 int snapshot_take(struct snapshot *snapshot, struct inspector *inspector)
@@ -288,6 +315,9 @@ int snapshot_take(struct snapshot *snapshot, struct inspector *inspector)
 	if (snapshot->wait_count)
 		qsort(snapshot->waits, snapshot->wait_count, sizeof(*snapshot->waits),
 		      by_kind_and_time);
+	if (snapshot->peers_count)
+		qsort(snapshot->peers, snapshot->peers_count, sizeof(*snapshot->peers),
+		      by_worker_and_transport);
 	merge_ends(snapshot);
 	total_nodes(snapshot);
 	return 0;
@@ -297,6 +327,7 @@ void snapshot_destroy(struct snapshot *snapshot)
 {
 	free(snapshot->nodes);
 	free(snapshot->links);
+	free(snapshot->peers);
 	free(snapshot->waits);
 	*snapshot = (struct snapshot){0};
 }
@@ -307,29 +338,53 @@ static void subtract(uint64_t *now, uint64_t before)
 	*now -= min_u64(*now, before);
 }
 
+static void subtract_counters(struct link_counters *now, const struct link_counters *before)
+{
+	subtract(&now->requests, before->requests);
+	subtract(&now->bytes_sent, before->bytes_sent);
+	subtract(&now->bytes_received, before->bytes_received);
+	subtract(&now->credit_stalls, before->credit_stalls);
+	subtract(&now->rounds_last, before->rounds_last);
+	subtract(&now->waited, before->waited);
+}
+
+static const void *find_like(const void *item, const void *items, size_t count, size_t size,
+			     int (*compare)(const void *, const void *))
+{
+	return count ? bsearch(item, items, count, size, compare) : NULL;
+}
+
 int snapshot_since(struct snapshot *snapshot, struct snapshot *earlier)
 {
-	struct snapshot kept = {.job = snapshot->job, .link_count = snapshot->link_count};
+	struct snapshot kept = {.job = snapshot->job,
+				.link_count = snapshot->link_count,
+				.peers_count = snapshot->peers_count};
 
-	if (!array_reserve(kept.links, kept.link_capacity, kept.link_count))
+	if (!array_reserve(kept.links, kept.link_capacity, kept.link_count) ||
+	    !array_reserve(kept.peers, kept.peers_capacity, kept.peers_count)) {
+		snapshot_destroy(&kept);
 		return kvi_fail_memory("the job's status");
+	}
 	for (size_t i = 0; i < snapshot->link_count; i++) {
 		struct status_link *link = &snapshot->links[i];
-		const struct status_link *before =
-			earlier->link_count ? bsearch(link, earlier->links, earlier->link_count,
-						      sizeof(*link), by_ends)
-					    : NULL;
+		const struct status_link *before = find_like(
+			link, earlier->links, earlier->link_count, sizeof(*link), by_ends);
 
 		kept.links[i] = *link;
 		if (!before)
 			continue;
-		subtract(&link->counters.requests, before->counters.requests);
-		subtract(&link->counters.bytes_sent, before->counters.bytes_sent);
-		subtract(&link->counters.bytes_received, before->counters.bytes_received);
-		subtract(&link->counters.credit_stalls, before->counters.credit_stalls);
-		subtract(&link->counters.rounds_last, before->counters.rounds_last);
-		subtract(&link->counters.waited, before->counters.waited);
+		subtract_counters(&link->counters, &before->counters);
 		subtract(&link->server_stalls, before->server_stalls);
+	}
+	for (size_t i = 0; i < snapshot->peers_count; i++) {
+		struct status_peers *peers = &snapshot->peers[i];
+		const struct status_peers *before =
+			find_like(peers, earlier->peers, earlier->peers_count, sizeof(*peers),
+				  by_worker_and_transport);
+
+		kept.peers[i] = *peers;
+		if (before)
+			subtract_counters(&peers->counters, &before->counters);
 	}
 	if (earlier->link_count)
 		snapshot->period = snapshot->job.age - earlier->job.age;

@@ -27,6 +27,13 @@ struct status_link {
 	uint64_t server_stalls;        /* `counters` has the worker's */
 };
 
+/* All of a worker's links of one transport to other workers. */
+struct status_peers {
+	uint32_t worker, count;
+	enum transport transport;
+	struct link_counters counters;
+};
+
 struct status_wait {
 	struct reporter from;
 	struct report_wait what;
@@ -35,11 +42,12 @@ struct status_wait {
 
 struct snapshot {
 	struct control_job job;
-	struct status_node *nodes; /* the scheduler, servers, workers */
-	struct status_link *links; /* by worker, server and lane */
-	struct status_wait *waits; /* by kind, the longest first */
-	size_t node_count, link_count, wait_count;
-	size_t node_capacity, link_capacity, wait_capacity;
+	struct status_node *nodes;  /* the scheduler, servers, workers */
+	struct status_link *links;  /* by worker, server and lane */
+	struct status_peers *peers; /* by worker and transport */
+	struct status_wait *waits;  /* by kind, the longest first */
+	size_t node_count, link_count, peers_count, wait_count;
+	size_t node_capacity, link_capacity, peers_capacity, wait_capacity;
 	const struct status_node *slowest; /* NULL if no round has waited for anyone */
 	uint64_t period;                   /* that the counters cover, if not the whole job */
 };

@@ -88,6 +88,21 @@ static void print_links(const struct snapshot *snapshot)
 	}
 }
 
+static void print_peers(const struct snapshot *snapshot)
+{
+	printf("\n%6s  %5s  %-9s  %11s  %11s  %6s\n", "WORKER", "PEERS", "TRANSPORT", "TO PEERS",
+	       "FROM PEERS", "STALLS");
+	for (size_t i = 0; i < snapshot->peers_count; i++) {
+		const struct status_peers *peers = &snapshot->peers[i];
+
+		printf("%6u  %5u  %-9s  %11s  %11s  %6" PRIu64 "\n", peers->worker, peers->count,
+		       kvi_transport_name(peers->transport),
+		       amount(snapshot, peers->counters.bytes_sent).text,
+		       amount(snapshot, peers->counters.bytes_received).text,
+		       peers->counters.credit_stalls);
+	}
+}
+
 static void print_wait(const struct status_wait *wait)
 {
 	const struct report_wait *what = &wait->what;
@@ -99,6 +114,8 @@ static void print_wait(const struct status_wait *wait)
 		printf("A barrier has waited %.1f s %s.\n", seconds, wait->cause);
 	else if (what->kind == WAIT_KEY)
 		printf("Key \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
+	else if (what->kind == WAIT_GROUP)
+		printf("Group \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
 	else
 		printf("Worker %u has waited %.1f s %s of key \"%s\".\n", wait->from.rank, seconds,
 		       wait->cause, what->key);
@@ -110,6 +127,17 @@ static bool is_explained(const struct snapshot *snapshot, const struct report_wa
 	for (size_t i = 0; i < snapshot->wait_count; i++)
 		if (snapshot->waits[i].what.kind == WAIT_KEY &&
 		    strcmp(snapshot->waits[i].what.key, request->key) == 0)
+			return true;
+	return false;
+}
+
+/* The members of a group mostly wait for the same, and the longest wait speaks for all. */
+static bool is_repetition(const struct snapshot *snapshot, const struct status_wait *wait)
+{
+	for (const struct status_wait *other = snapshot->waits; other < wait; other++)
+		if (other->what.kind == WAIT_GROUP &&
+		    strcmp(other->what.key, wait->what.key) == 0 &&
+		    strcmp(other->cause, wait->cause) == 0)
 			return true;
 	return false;
 }
@@ -127,7 +155,8 @@ static void print_findings(const struct snapshot *snapshot)
 		const struct report_wait *what = &snapshot->waits[i].what;
 
 		if ((what->kind != WAIT_START && what->time < NOTABLE_WAIT) ||
-		    (what->kind == WAIT_REQUEST && is_explained(snapshot, what)))
+		    (what->kind == WAIT_REQUEST && is_explained(snapshot, what)) ||
+		    (what->kind == WAIT_GROUP && is_repetition(snapshot, &snapshot->waits[i])))
 			continue;
 		if (notable++ < FEW_WAITS)
 			print_wait(&snapshot->waits[i]);
@@ -146,5 +175,9 @@ void snapshot_print_table(const struct snapshot *snapshot, bool all_links)
 		printf("\n--links shows each of the %zu links.\n", snapshot->link_count);
 	else if (snapshot->link_count)
 		print_links(snapshot);
+	if (snapshot->peers_count > FEW_LINKS && !all_links)
+		puts("\n--links shows each worker's traffic with the others.");
+	else if (snapshot->peers_count)
+		print_peers(snapshot);
 	print_findings(snapshot);
 }
