@@ -209,7 +209,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        """While it makes a group, PyTorch would take a device to mean a backend in C++."""
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _issue(
         self, name: str, call: Call, result: Sequence[Tensor], opts: Any, others: Any = None

@@ -16,6 +16,7 @@ from checks import raises
 from torch.utils.data import DataLoader
 
 import kvlane
+import kvlane.torch
 from kvlane import _process_group
 
 RANKS = 2
@@ -132,6 +133,11 @@ def on_a_host(rank):
         assert rank == 0 or node.transport() == "tcp"
         open_one_job(token="configured")
         assert not token_is_in_the_store()
+    for variables in {}, {"KVLANE_PORTS": "7000-7009", "KVLANE_RENDEZVOUS": "of-another-job"}:
+        with mock.patch.dict(os.environ, variables):
+            group = dist.new_group(backend="kvlane")
+        dist.all_reduce(total := torch.full((500_000,), 10.0**rank), group=group)
+        assert (total == 11).all() and group._runner.group.transport(1 - rank) == "tcp"
     dist.barrier()
 
 
