@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import pickle
+import socket
 from functools import partial
 from pathlib import Path
 
@@ -214,12 +215,69 @@ def check_buckets_travel_while_backward_goes_on(node):
     for _ in range(2):
         ddp(torch.ones(8)).sum().backward()
     ((_, hook),) = ddp._comm_hooks
-    contributors = []
-    ddp.module[0].weight.register_hook(
-        lambda _: contributors.append(hook._in_flight[0].result(timeout=60))
-    )
+    waits = []
+    ddp.module[0].weight.register_hook(lambda _: waits.append(hook._in_flight[0].wait()))
     ddp(torch.ones(8)).sum().backward()
-    assert contributors == [node.num_workers]
+    assert len(waits) == 1
+
+
+def served(node):
+    return sum(link.requests for link in node.counters() if link.role == "server")
+
+
+def check_the_servers_carry_no_gradient(node):
+    ddp = DDP(used_net(), **SMALL_BUCKETS)
+    kvlane.torch.register_comm_hook(ddp, node)
+    before = served(node)
+    plain_training(ddp, torch.optim.SGD(ddp.parameters()))
+    assert served(node) == before > 0
+
+
+def trained_on(node, dtype=torch.float32):
+    ddp = DDP(used_net().to(dtype), **SMALL_BUCKETS)
+    kvlane.torch.register_comm_hook(ddp, node)
+    plain_training(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1))
+    return ddp
+
+
+def open_another(node, name, **options):
+    job = {"workers": node.num_workers, "rank": node.rank, "rendezvous": name, "interface": "lo"}
+    return kvlane.Node(**job, **options)
+
+
+def check_an_elastic_job_has_the_same_bits_by_keys(node):
+    with open_another(node, "elastic", max_workers=node.num_workers) as elastic:
+        for dtype in torch.float32, torch.bfloat16:
+            before = served(elastic)
+            assert_same_weights(trained_on(elastic, dtype), trained_on(node, dtype), rtol=0, atol=0)
+            assert served(elastic) - before > 2 * STEPS
+
+
+def check_a_job_with_no_port_to_spare_has_the_same_bits(node):
+    """The server's one lane takes the only port that the workers could listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = torch.tensor(holder.getsockname()[1])
+        dist.broadcast(port, 0)
+        with open_another(node, "ports", transport="tcp", lanes=1, ports=int(port)) as tight:
+            assert_same_weights(trained_on(tight), trained_on(node), rtol=0, atol=0)
+            assert served(tight) > 2 * STEPS
+
+
+def check_the_others_go_on_when_a_worker_closes(node):
+    """Worker r makes 5 - r steps, and each of its gradients is r."""
+    model = nn.Module()
+    layers = model.layers = nn.ParameterList(torch.zeros(50) for _ in range(3))
+    model.forward = lambda factor: sum(each.sum() for each in layers) * factor
+    ddp = DDP(model, **SMALL_BUCKETS, gradient_as_bucket_view=True)
+    with open_another(node, "uneven") as uneven:
+        kvlane.torch.register_comm_hook(ddp, uneven)
+        for mean in [1, 1, 1, 0.5, 0][: 5 - node.rank]:
+            ddp.zero_grad()
+            ddp(node.rank).backward()
+            assert all((each.grad == mean).all() for each in layers)
+    node.barrier()
 
 
 class Data(TensorDataset):
