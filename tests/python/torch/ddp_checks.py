@@ -7,6 +7,7 @@ import pickle
 import socket
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -221,23 +222,21 @@ def check_buckets_travel_while_backward_goes_on(node):
     assert len(waits) == 1
 
 
-def served(node):
-    return sum(link.requests for link in node.counters() if link.role == "server")
+def trained_on(node, dtype=torch.float32, *, by_keys):
+    def pushed():
+        return sum(link.bytes_sent for link in node.counters() if link.role == "server")
 
-
-def check_the_servers_carry_no_gradient(node):
-    ddp = DDP(used_net(), **SMALL_BUCKETS)
-    kvlane.torch.register_comm_hook(ddp, node)
-    before = served(node)
-    plain_training(ddp, torch.optim.SGD(ddp.parameters()))
-    assert served(node) == before > 0
-
-
-def trained_on(node, dtype=torch.float32):
     ddp = DDP(used_net().to(dtype), **SMALL_BUCKETS)
     kvlane.torch.register_comm_hook(ddp, node)
+    before = pushed()
     plain_training(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1))
+    assert (pushed() > before) == by_keys
     return ddp
+
+
+def assert_keys_give_the_same_bits(keyed_node, node, dtype=torch.float32):
+    models = trained_on(keyed_node, dtype, by_keys=True), trained_on(node, dtype, by_keys=False)
+    assert_same_weights(*models, rtol=0, atol=0)
 
 
 def open_another(node, name, **options):
@@ -248,9 +247,7 @@ def open_another(node, name, **options):
 def check_an_elastic_job_has_the_same_bits_by_keys(node):
     with open_another(node, "elastic", max_workers=node.num_workers) as elastic:
         for dtype in torch.float32, torch.bfloat16:
-            before = served(elastic)
-            assert_same_weights(trained_on(elastic, dtype), trained_on(node, dtype), rtol=0, atol=0)
-            assert served(elastic) - before > 2 * STEPS
+            assert_keys_give_the_same_bits(elastic, node, dtype)
 
 
 def check_a_job_with_no_port_to_spare_has_the_same_bits(node):
@@ -261,8 +258,18 @@ def check_a_job_with_no_port_to_spare_has_the_same_bits(node):
         port = torch.tensor(holder.getsockname()[1])
         dist.broadcast(port, 0)
         with open_another(node, "ports", transport="tcp", lanes=1, ports=int(port)) as tight:
-            assert_same_weights(trained_on(tight), trained_on(node), rtol=0, atol=0)
-            assert served(tight) > 2 * STEPS
+            assert_keys_give_the_same_bits(tight, node)
+
+
+def check_workers_that_cant_reach_each_other_have_the_same_bits(node):
+    """Ranks 1 and 2 give addresses at which nobody answers, as behind a firewall."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        advertise = f"127.0.0.1:{silent.getsockname()[1]}" if node.rank else None
+        with open_another(node, "apart", transport="tcp", advertise=advertise) as apart:
+            with mock.patch("kvlane.torch._means._LINK_SECONDS", 0.5):
+                by_keys = trained_on(apart, by_keys=True)
+            silent.close()  # Or the node's close would wait for the attempt to time out.
+    assert_same_weights(by_keys, trained_on(node, by_keys=False), rtol=0, atol=0)
 
 
 def check_the_others_go_on_when_a_worker_closes(node):
