@@ -17,7 +17,7 @@ TIME_LIMIT = 600
 MAX_MXNET_TURNS = 2
 MXNET_STEPS = {"lenet": 30, "mlp": 4}
 TORCH_STEPS = {"lenet": 5, "mlp": 1}
-TORCH_TURNS_IN_A_PASS = 4
+TORCH_TURNS_IN_A_PASS = 3
 TORCH_METHODS = {"lenet": ["ddp", "servers"], "mlp": ["ddp", "fsdp", "servers"]}
 # torch_step.py's methods: on Gloo, and with no communication.
 ON_GLOO = {"ddp": "gloo", "servers": "gloo", "fsdp": "fsdp-gloo"}
@@ -37,6 +37,7 @@ def find_python(framework: str, setup: Setup) -> Path:
         raise Unavailable("--quick starts no framework")
     built = setup.environment(framework) / "bin" / "python"
     python = setup.pythons[framework] or (built if built.exists() else Path(sys.executable))
+    python = python.absolute()  # a Path drops the "./" that would keep it from being sought
     probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))"
     try:
         run([python, "-c", probe, framework, "kvlane"])

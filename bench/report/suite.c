@@ -21,7 +21,7 @@ static const struct effort {
 	struct work for_workers[3], for_lanes[3];
 	uint64_t kernel_sizes[3];
 	const char *kernel_rounds; /* NULL: the benchmark's own choice */
-} thorough = {800,
+} thorough = {300,
 	      64 * MiB,
 	      8,
 	      4,

@@ -96,6 +96,26 @@ test_a_ratio_is_speed_over_speed_for_the_same_work() {
     has out '^workers-shm +400.00 us +100.00 us +0.25 .* MISSED$'
 }
 
+test_what_communication_adds_is_the_difference_within_a_turn() {
+    cat >python <<'END'
+#!/bin/bash
+steps() { echo "{\"method\": \"$1\", \"turns_ms\": [$2], \"weights_from_gloo\": $3, \"torch\": \"2\"}"; }
+steps ddp-silent '100, 300, 200' null
+steps gloo '180, 380, 900' 0
+steps ddp '120, 320, 210' "$DISTANCE"
+steps fsdp-silent '100, 100, 100' null
+steps fsdp-gloo '102, 102, 102' 0
+steps fsdp '99, 99, 99' 0
+END
+    chmod +x python
+    local flags=(--bench "$bench" --torch-python ./python --passes 1 --json training-added)
+    DISTANCE=0 expect 0 "$compare" "${flags[@]}"
+    row_is training-added-ddp '[.ours, .theirs, .ratio, .met] == [20000, 80000, 4, true]'
+    row_is training-added-fsdp '[.ours, .theirs, .ratio, .met] == [1000, 2000, 2, false]'
+    DISTANCE=0.5 expect 1 "$compare" "${flags[@]}"
+    row_is training-added-ddp '.skipped | test("a weight under ddp is 0.5 from")'
+}
+
 test_a_missing_peer_is_skipped_with_its_package() {
     local python
     python=$(python3 -c 'import sys; print(sys.executable)')

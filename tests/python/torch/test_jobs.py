@@ -145,7 +145,20 @@ def test_the_benchmark_runs(start, torchrun, tmp_path):
     flags = "--network=lenet", "--turns=1", "--steps=1"
     output = start(*torchrun, "--nproc-per-node=2", script, *flags, folder=tmp_path).output()
     lines = [json.loads(line) for line in output.splitlines()]
-    assert [line["method"] for line in lines] == ["gloo", "hook", "servers"]
-    for line in lines:
-        assert line["parameters"] == 431_080
-        assert line["weights_from_gloo"] < 1e-5
+    assert all(line["parameters"] == 431_080 and line["step_ms"] > 0 for line in lines)
+    distances = {line["method"]: line["weights_from_gloo"] for line in lines}
+    assert distances.pop("ddp-silent") is None and distances.pop("fsdp-silent") is None
+    assert [*distances] == ["gloo", "ddp", "hook", "servers", "fsdp-gloo", "fsdp"]
+    assert all(distance < 1e-5 for distance in distances.values())
+
+
+def test_the_benchmark_of_all_reduce_runs(start, torchrun, tmp_path):
+    script = HERE.parents[2] / "bench" / "training" / "torch_allreduce.py"
+    flags = "--turns=2", "--seconds=0.001", "40000"
+    output = start(*torchrun, "--nproc-per-node=2", script, *flags, folder=tmp_path).output()
+    lines = [json.loads(line) for line in output.splitlines()]
+    assert [(line["backend"], line["size"]) for line in lines] == [
+        ("kvlane", 40000),
+        ("gloo", 40000),
+    ]
+    assert all(len(line["turns_us"]) == 2 and line["rounds"] >= 10 for line in lines)
