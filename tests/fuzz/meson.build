@@ -1,5 +1,7 @@
 # `run` builds the targets with clang. This has the project's warnings and clang-tidy see them.
-foreach name : ['checkpoint', 'frames', 'fuzz', 'handshake', 'hosts', 'options', 'wire']
+foreach name : [
+  'checkpoint', 'frames', 'fuzz', 'groups', 'handshake', 'hosts', 'network', 'options', 'wire',
+]
   static_library(
     'fuzz-' + name,
     name + '.c',

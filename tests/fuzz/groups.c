@@ -1,0 +1,292 @@
+/*
+ * An input is a script for four workers: their calls on groups, the order in which their records
+ * arrive, deaths, and changes to the records. Whatever happens, each op ends once and stays within
+ * its buffers. If no record was changed, results are right and calls that all have made end.
+ */
+#include "base/dtype.h"
+#include "network.h"
+
+enum { GROUPS = 2, MOST_COMMANDS = 200, BUDGET_BYTES = 2 << 20 };
+enum command { OPEN, CALL, MESSAGE, DELIVER, SETTLE, CLOSE, ABORT, TAMPER, KILL, COMMANDS };
+
+static const struct list_of_members {
+	const char *name;
+	int ranks[WORKERS];
+	unsigned size;
+} lists[GROUPS] = {{"all", {0, 1, 2, 3}, 4}, {"some", {2, 0, 1}, 3}};
+
+static struct script {
+	struct bytes input;
+	size_t budget;
+	struct seat {
+		kvl_group *group;
+		unsigned openings, calls, pending_calls;
+	} seats[GROUPS][WORKERS]; /* by rank in the group */
+} script;
+
+/* Its buffers have their exact sizes, and are freed as it ends, so that ASan guards them. */
+struct pending {
+	struct waitable waitable;
+	struct seat *seat;
+	struct kvl_op op;
+	unsigned size;
+	uint8_t *src, *dst;
+};
+
+static uint8_t input_byte(unsigned member, size_t offset)
+{
+	return (uint8_t)(offset + offset / 251 + 37 * member);
+}
+
+/* ---- In place of the kernels: the order shows in each element's first byte ------------------ */
+
+static uint8_t fold(uint8_t sum, uint8_t next)
+{
+	return (uint8_t)(3 * sum + next);
+}
+
+size_t kvi_sum_carry_size(uint32_t dtype, bool mean)
+{
+	return dtype_size(dtype) * (mean ? SUM_CARRY_FACTOR : 1);
+}
+
+void kvi_sum_run_as_guest(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	size_t size = dtype_size(pass->dtype),
+	       wide = kvi_sum_carry_size(pass->dtype, pass->divisor);
+	uint8_t *carry = pass->carry;
+
+	(void)kernels;
+	for (size_t i = 0; i < pass->count; i++) {
+		uint8_t sum = pass->resume ? carry[i * wide] : 0;
+
+		for (unsigned input = 0; input < pass->input_count; input++)
+			sum = fold(sum, ((const uint8_t *)pass->inputs[input])[i * size]);
+		for (unsigned output = 0; output < pass->output_count; output++)
+			((uint8_t *)pass->outputs[output])[i * size] = sum;
+		if (!pass->output_count)
+			carry[i * wide] = sum;
+	}
+}
+
+/* ---- In place of requests ------------------------------------------------------------------- */
+
+static uint8_t expected_byte(const struct pending *pending, size_t offset)
+{
+	const struct kvl_op *op = &pending->op;
+	unsigned rank = op->group->rank;
+	size_t own = op->kind == KVL_OP_ALLREDUCE ? 0 : rank * op->bytes;
+	uint8_t sum = 0;
+
+	if (op->kind == KVL_OP_GROUP_BROADCAST)
+		return input_byte((unsigned)op->root, offset);
+	if (op->kind == KVL_OP_ALLGATHER)
+		return input_byte(offset / op->bytes, offset % op->bytes);
+	if (op->kind == KVL_OP_ALLTOALL)
+		return input_byte(offset / op->bytes, own + offset % op->bytes);
+	for (unsigned member = 0; member < pending->size; member++)
+		sum = fold(sum, input_byte(member, own + offset));
+	return sum;
+}
+
+static size_t dst_bytes(const struct pending *pending)
+{
+	uint32_t kind = pending->op.kind;
+
+	return pending->op.bytes *
+	       (kind == KVL_OP_ALLGATHER || kind == KVL_OP_ALLTOALL ? pending->size : 1);
+}
+
+static void discard(struct pending *pending)
+{
+	pending->seat->pending_calls -= pending->op.kind <= KVL_OP_GROUP_BARRIER;
+	if (pending->dst != pending->src)
+		free(pending->dst);
+	free(pending->src);
+	free(pending);
+}
+
+int kvi_completion_add(struct completion *completion, struct waitable *target, uint64_t user)
+{
+	(void)user;
+	completion->target = target;
+	return 0;
+}
+
+void kvi_completion_finish(struct completion *completion, int status, const char *message,
+			   uint32_t contributors)
+{
+	struct pending *pending = container_of(completion->target, struct pending, waitable);
+
+	(void)contributors;
+	require(!status || (status < 0 && message[0]));
+	if (!status && !network_was_tampered_with() && pending->op.kind <= KVL_OP_ALLTOALL)
+		for (size_t at = 0; at < dst_bytes(pending); at += 40)
+			require(pending->dst[at] == expected_byte(pending, at));
+	discard(pending);
+}
+
+/* ---- The script ----------------------------------------------------------------------------- */
+
+static void issue(const struct list_of_members *list, struct seat *seat, struct kvl_op op)
+{
+	bool scatters = op.kind == KVL_OP_REDUCE_SCATTER || op.kind == KVL_OP_ALLTOALL;
+	size_t src_bytes = op.bytes * (scatters ? list->size : 1);
+	struct pending *pending = allocate(sizeof(*pending));
+	struct kvl_part sends[WORKERS];
+	struct kvl_room receives[WORKERS];
+	struct list batch;
+
+	op.group = seat->group;
+	*pending = (struct pending){.seat = seat, .op = op, .size = list->size};
+	op.src = pending->src = allocate(src_bytes);
+	op.dst = pending->dst =
+		op.kind == KVL_OP_GROUP_BROADCAST || (op.kind == KVL_OP_ALLREDUCE && op.root % 2)
+			? pending->src
+			: allocate(dst_bytes(pending));
+	for (size_t at = 0; at < src_bytes; at += 8)
+		pending->src[at] = input_byte(seat->group->rank, at);
+	if (op.kind == KVL_OP_ALLTOALL) {
+		for (unsigned member = 0; member < list->size; member++) {
+			sends[member] =
+				(struct kvl_part){pending->src + member * op.bytes, op.bytes};
+			receives[member] =
+				(struct kvl_room){pending->dst + member * op.bytes, op.bytes};
+		}
+		op.src = sends;
+		op.dst = receives;
+	}
+	seat->calls += op.kind <= KVL_OP_GROUP_BARRIER;
+	seat->pending_calls += op.kind <= KVL_OP_GROUP_BARRIER;
+	list_init(&batch);
+	require(!fails(kvi_collectives_prepare(seat->group->collectives, &op, &pending->waitable,
+					       &batch)));
+	kvi_collectives_start(seat->group->collectives, &batch, 0);
+}
+
+static struct kvl_op take_op(enum command command, unsigned size)
+{
+	uint8_t kind = take_byte(&script.input), variant = take_byte(&script.input);
+	size_t bytes = (size_t)take_byte(&script.input) * 8 << variant / 32;
+
+	bytes = bytes <= script.budget ? bytes : 0;
+	script.budget -= bytes;
+	return KVL_OP(.kind = command == CALL ? KVL_OP_ALLREDUCE + kind % 6
+					      : KVL_OP_GROUP_SEND + kind % 2,
+		      .bytes = bytes, .dtype = variant & 1 ? KVL_F64 : KVL_I64,
+		      .reduce = variant & 2 ? KVL_REDUCE_MEAN : KVL_REDUCE_SUM,
+		      .root = (int)(variant / 4 % size), .tag = variant & 1,
+		      .peer = kind % 4 == 3 ? KVL_ANY_MEMBER : (int)(variant / 4 % size));
+}
+
+/* The low bits of `whom` are those members of a group that are left out. */
+static void act_on_group(enum command command, uint8_t whom)
+{
+	unsigned index = whom / 16 % GROUPS;
+	const struct list_of_members *list = &lists[index];
+	const struct kvl_op op =
+		command == CALL || command == MESSAGE ? take_op(command, list->size) : KVL_OP();
+
+	for (unsigned rank = 0; rank < list->size; rank++) {
+		struct seat *seat = &script.seats[index][rank];
+
+		if (whom >> rank & 1 || (command == OPEN) != !seat->group)
+			continue;
+		if (command == OPEN) {
+			*seat = (struct seat){.openings = seat->openings + 1};
+			require(!fails(kvi_collectives_open_group(
+				network_worker((unsigned)list->ranks[rank]), list->name,
+				list->ranks, list->size, &seat->group)));
+		} else if (command == ABORT) {
+			kvi_collectives_abort_group(seat->group, "the script says so");
+			require(!seat->pending_calls);
+		} else if (command != CLOSE) {
+			issue(list, seat, op);
+		} else if (!fails(kvi_collectives_close_group(seat->group))) {
+			seat->group = NULL;
+		}
+	}
+}
+
+static void check_liveness(const struct seat *seats, unsigned size)
+{
+	for (unsigned rank = 0; rank < size; rank++) {
+		unsigned least = seats[rank].calls;
+
+		for (unsigned other = 0; other < size; other++)
+			least = seats[other].openings < seats[rank].openings ? 0
+				: seats[other].openings > seats[rank].openings
+					? least
+					: min_u64(least, seats[other].calls);
+		require(seats[rank].pending_calls <= seats[rank].calls - least);
+	}
+}
+
+static void settle(void)
+{
+	for (bool moved = true; moved;) {
+		moved = false;
+		for (unsigned pair = 0; pair < WORKERS * WORKERS; pair++) {
+			moved |= network_advance(pair / WORKERS);
+			moved |= network_deliver(pair / WORKERS, pair % WORKERS);
+		}
+	}
+	for (unsigned index = 0; index < GROUPS && !network_was_tampered_with(); index++)
+		check_liveness(script.seats[index], lists[index].size);
+}
+
+static void run_command(enum command command, uint8_t whom)
+{
+	unsigned from = whom % WORKERS, to = whom / WORKERS % WORKERS;
+
+	if (command == DELIVER) {
+		for (unsigned count = 1U << whom / 32; count--;) {
+			network_advance(from);
+			network_deliver(from, to);
+		}
+	} else if (command == SETTLE) {
+		settle();
+	} else if (command == TAMPER) {
+		network_advance(from);
+		network_tamper(from, to, &script.input);
+	} else if (command == KILL) {
+		network_kill(from);
+	} else {
+		act_on_group(command, whom);
+	}
+}
+
+void fuzz_one(struct bytes input)
+{
+	script = (struct script){.input = input, .budget = BUDGET_BYTES / WORKERS};
+
+	uint8_t layout = take_byte(&script.input);
+
+	network_open(layout % 8, (size_t)MIN_RING_BYTES << layout / 8 % 4 * 2);
+	for (int count = 0; script.input.size && count < MOST_COMMANDS; count++) {
+		enum command command = take_byte(&script.input) % COMMANDS;
+
+		run_command(command, take_byte(&script.input));
+	}
+	settle();
+	network_close();
+}
+
+/* Each kind of op, small and large, on one host and on two, with a record changed on its way. */
+void fuzz_write_seeds(void)
+{
+	for (uint8_t kind = 0; kind < 6; kind++) {
+		for (unsigned variant = 0; variant < 4; variant++) {
+			const uint8_t shift = variant & 1 ? 7 * 32 : 0,
+				      layout = variant & 2 ? 26 : 8;
+			const uint8_t seed[][5] = {
+				{layout, OPEN, 0, OPEN, 16},    {CALL, 0, kind, shift, 130},
+				{MESSAGE, 0xd, 0, shift, 40},   {MESSAGE, 0xe, 3, shift, 40},
+				{SETTLE, 0, TAMPER, 1, 0},      {0, DELIVER, 1, SETTLE, 0},
+				{CALL, 16, kind, shift / 2, 9}, {TAMPER, 1, 0, 24, 1},
+			};
+
+			add_seed(seed, sizeof(seed));
+		}
+	}
+}
