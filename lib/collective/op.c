@@ -71,9 +71,9 @@ static void free_plan(struct collectives *collectives, struct op_plan *plan)
 		slab_give(&collectives->outflows, flow);
 	}
 	for (unsigned i = 0; i < plan->size; i++)
-		list_for_each(struct staged, staged, &plan->inputs[i].staged, node)
+		list_drain(struct staged, staged, &plan->inputs[i].staged, node)
 			kvi_staged_free(collectives, staged);
-	list_for_each(struct staged, staged, &plan->reducer.partials, node)
+	list_drain(struct staged, staged, &plan->reducer.partials, node)
 		kvi_staged_free(collectives, staged);
 	kvi_buffer_cache_give(&collectives->buffers, plan, plan_bytes(plan->size));
 }

@@ -6,7 +6,7 @@
 #include "base/dtype.h"
 #include "network.h"
 
-enum { GROUPS = 2, MOST_COMMANDS = 200, BUDGET_BYTES = 2 << 20 };
+enum { GROUPS = 2, MOST_COMMANDS = 200, BUDGET_BYTES = 160 << 10 };
 enum command { OPEN, CALL, MESSAGE, DELIVER, SETTLE, CLOSE, ABORT, TAMPER, KILL, COMMANDS };
 
 static const struct list_of_members {
@@ -18,16 +18,16 @@ static const struct list_of_members {
 static struct script {
 	struct bytes input;
 	size_t budget;
-	struct seat {
+	struct handle {
 		kvl_group *group;
 		unsigned openings, calls, pending_calls;
-	} seats[GROUPS][WORKERS]; /* by rank in the group */
+	} handles[GROUPS][WORKERS]; /* by rank in the group */
 } script;
 
 /* Its buffers have their exact sizes, and are freed as it ends, so that ASan guards them. */
 struct pending {
 	struct waitable waitable;
-	struct seat *seat;
+	struct handle *handle;
 	struct kvl_op op;
 	unsigned size;
 	uint8_t *src, *dst;
@@ -99,7 +99,7 @@ static size_t dst_bytes(const struct pending *pending)
 
 static void discard(struct pending *pending)
 {
-	pending->seat->pending_calls -= pending->op.kind <= KVL_OP_GROUP_BARRIER;
+	pending->handle->pending_calls -= pending->op.kind <= KVL_OP_GROUP_BARRIER;
 	if (pending->dst != pending->src)
 		free(pending->dst);
 	free(pending->src);
@@ -128,7 +128,7 @@ void kvi_completion_finish(struct completion *completion, int status, const char
 
 /* ---- The script ----------------------------------------------------------------------------- */
 
-static void issue(const struct list_of_members *list, struct seat *seat, struct kvl_op op)
+static void issue(const struct list_of_members *list, struct handle *handle, struct kvl_op op)
 {
 	bool scatters = op.kind == KVL_OP_REDUCE_SCATTER || op.kind == KVL_OP_ALLTOALL;
 	size_t src_bytes = op.bytes * (scatters ? list->size : 1);
@@ -137,15 +137,15 @@ static void issue(const struct list_of_members *list, struct seat *seat, struct 
 	struct kvl_room receives[WORKERS];
 	struct list batch;
 
-	op.group = seat->group;
-	*pending = (struct pending){.seat = seat, .op = op, .size = list->size};
+	op.group = handle->group;
+	*pending = (struct pending){.handle = handle, .op = op, .size = list->size};
 	op.src = pending->src = allocate(src_bytes);
 	op.dst = pending->dst =
 		op.kind == KVL_OP_GROUP_BROADCAST || (op.kind == KVL_OP_ALLREDUCE && op.root % 2)
 			? pending->src
 			: allocate(dst_bytes(pending));
 	for (size_t at = 0; at < src_bytes; at += 8)
-		pending->src[at] = input_byte(seat->group->rank, at);
+		pending->src[at] = input_byte(handle->group->rank, at);
 	if (op.kind == KVL_OP_ALLTOALL) {
 		for (unsigned member = 0; member < list->size; member++) {
 			sends[member] =
@@ -156,12 +156,12 @@ static void issue(const struct list_of_members *list, struct seat *seat, struct 
 		op.src = sends;
 		op.dst = receives;
 	}
-	seat->calls += op.kind <= KVL_OP_GROUP_BARRIER;
-	seat->pending_calls += op.kind <= KVL_OP_GROUP_BARRIER;
+	handle->calls += op.kind <= KVL_OP_GROUP_BARRIER;
+	handle->pending_calls += op.kind <= KVL_OP_GROUP_BARRIER;
 	list_init(&batch);
-	require(!fails(kvi_collectives_prepare(seat->group->collectives, &op, &pending->waitable,
+	require(!fails(kvi_collectives_prepare(handle->group->collectives, &op, &pending->waitable,
 					       &batch)));
-	kvi_collectives_start(seat->group->collectives, &batch, 0);
+	kvi_collectives_start(handle->group->collectives, &batch, 0);
 }
 
 static struct kvl_op take_op(enum command command, unsigned size)
@@ -188,37 +188,37 @@ static void act_on_group(enum command command, uint8_t whom)
 		command == CALL || command == MESSAGE ? take_op(command, list->size) : KVL_OP();
 
 	for (unsigned rank = 0; rank < list->size; rank++) {
-		struct seat *seat = &script.seats[index][rank];
+		struct handle *handle = &script.handles[index][rank];
 
-		if (whom >> rank & 1 || (command == OPEN) != !seat->group)
+		if (whom >> rank & 1 || (command == OPEN) != !handle->group)
 			continue;
 		if (command == OPEN) {
-			*seat = (struct seat){.openings = seat->openings + 1};
+			*handle = (struct handle){.openings = handle->openings + 1};
 			require(!fails(kvi_collectives_open_group(
 				network_worker((unsigned)list->ranks[rank]), list->name,
-				list->ranks, list->size, &seat->group)));
+				list->ranks, list->size, &handle->group)));
 		} else if (command == ABORT) {
-			kvi_collectives_abort_group(seat->group, "the script says so");
-			require(!seat->pending_calls);
+			kvi_collectives_abort_group(handle->group, "the script says so");
+			require(!handle->pending_calls);
 		} else if (command != CLOSE) {
-			issue(list, seat, op);
-		} else if (!fails(kvi_collectives_close_group(seat->group))) {
-			seat->group = NULL;
+			issue(list, handle, op);
+		} else if (!fails(kvi_collectives_close_group(handle->group))) {
+			handle->group = NULL;
 		}
 	}
 }
 
-static void check_liveness(const struct seat *seats, unsigned size)
+static void check_liveness(const struct handle *handles, unsigned size)
 {
 	for (unsigned rank = 0; rank < size; rank++) {
-		unsigned least = seats[rank].calls;
+		unsigned least = handles[rank].calls;
 
 		for (unsigned other = 0; other < size; other++)
-			least = seats[other].openings < seats[rank].openings ? 0
-				: seats[other].openings > seats[rank].openings
+			least = handles[other].openings < handles[rank].openings ? 0
+				: handles[other].openings > handles[rank].openings
 					? least
-					: min_u64(least, seats[other].calls);
-		require(seats[rank].pending_calls <= seats[rank].calls - least);
+					: min_u64(least, handles[other].calls);
+		require(handles[rank].pending_calls <= handles[rank].calls - least);
 	}
 }
 
@@ -232,7 +232,7 @@ static void settle(void)
 		}
 	}
 	for (unsigned index = 0; index < GROUPS && !network_was_tampered_with(); index++)
-		check_liveness(script.seats[index], lists[index].size);
+		check_liveness(script.handles[index], lists[index].size);
 }
 
 static void run_command(enum command command, uint8_t whom)
@@ -258,7 +258,7 @@ static void run_command(enum command command, uint8_t whom)
 
 void fuzz_one(struct bytes input)
 {
-	script = (struct script){.input = input, .budget = BUDGET_BYTES / WORKERS};
+	script = (struct script){.input = input, .budget = BUDGET_BYTES};
 
 	uint8_t layout = take_byte(&script.input);
 
@@ -277,13 +277,14 @@ void fuzz_write_seeds(void)
 {
 	for (uint8_t kind = 0; kind < 6; kind++) {
 		for (unsigned variant = 0; variant < 4; variant++) {
-			const uint8_t shift = variant & 1 ? 7 * 32 : 0,
-				      layout = variant & 2 ? 26 : 8;
+			/* Only an all-reduce needs the largest size, to make a chain. */
+			const uint8_t shift = 32 * (variant == 3 && !kind ? 7 : variant % 2 * 2);
+			const uint8_t layout = variant & 2 ? 2 : 0;
 			const uint8_t seed[][5] = {
-				{layout, OPEN, 0, OPEN, 16},    {CALL, 0, kind, shift, 130},
-				{MESSAGE, 0xd, 0, shift, 40},   {MESSAGE, 0xe, 3, shift, 40},
-				{SETTLE, 0, TAMPER, 1, 0},      {0, DELIVER, 1, SETTLE, 0},
-				{CALL, 16, kind, shift / 2, 9}, {TAMPER, 1, 0, 24, 1},
+				{layout, OPEN, 0, OPEN, 16},      {CALL, 0, kind, shift, 130},
+				{MESSAGE, 0xd, 0, shift / 2, 90}, {MESSAGE, 0xe, 3, shift / 2, 90},
+				{SETTLE, 0, TAMPER, 1, 0},        {0, DELIVER, 1, SETTLE, 0},
+				{CALL, 16, kind, shift / 2, 9},   {TAMPER, 1, 0, 24, 1},
 			};
 
 			add_seed(seed, sizeof(seed));
