@@ -165,9 +165,11 @@ class Mpich(FromPypi):
     name, environment = "MPICH", "mpich"
     shm = "MPIR_CVAR_CH4_NETMOD=ucx"
     tcp = "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo"
-    # Its other settings for yielding have no effect on a program with one thread.
+    # Its other settings for yielding have no effect on a program with one thread. Its collectives
+    # in shared memory spin whatever is set, and then take seconds for a few megabytes.
     yielding = (
-        "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=1"
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=1 "
+        "MPIR_CVAR_DEVICE_COLLECTIVES=none"
     )
 
     def choices(self, link: str, work: Work) -> Iterator[str]:
