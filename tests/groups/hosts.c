@@ -130,3 +130,60 @@ TEST_ON(ON_SHM, random_sequences_of_calls_cross_hosts)
 	run_on_hosts("0011", "", follow_a_seed);
 	run_on_hosts("00122", "ring_bytes=16K", follow_a_seed);
 }
+
+/* On the first host, so that worker 1 is told nothing. Only worker 0 listens on this port. */
+static void drop_worker_0s_packets(void)
+{
+	shell("ip route add blackhole default table 7 && ip rule add ipproto tcp sport 9100 table "
+	      "7");
+}
+
+static void lose_the_link(struct process *self)
+{
+	kvl_group *group = open_group(self, "all", NULL);
+	struct exercise one;
+
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	CHECK_OK(kvl_barrier(self->node));
+	if (!self->rank)
+		drop_worker_0s_packets();
+	exercise_open(&one, group, CALL(.count = MANY));
+	CHECK_FAILS(exercise_start(&one, NULL), -ECONNRESET, "can't be reached");
+	exercise_close(&one);
+}
+
+static void run_with_worker_0_at_port_9100(process_function *body, int end_status)
+{
+	struct job *job =
+		job_create(JOB(.workers = 2, .servers = 1, .body = body,
+			       .options = "scheduler=" FIRST_HOST ":9000 peer_timeout=3"));
+
+	for (enum kvl_role role = KVL_ROLE_SERVER; role <= KVL_ROLE_SCHEDULER; role++)
+		job_spawn(job, PROCESS(.role = role, .before_open = on_first_host,
+				       .end_status = end_status));
+	job_spawn(job, PROCESS(.rank = 0, .before_open = on_first_host, .options = "ports=9100"));
+	job_spawn(job, PROCESS(.rank = 1, .before_open = on_second_host));
+	job_finish(job);
+}
+
+TEST_ON(ON_TCP, a_link_between_workers_that_drops_everything_fails_the_job)
+{
+	NEED_TWO_HOSTS();
+	run_with_worker_0_at_port_9100(lose_the_link, -ECONNRESET);
+}
+
+static void meet_a_firewall(struct process *self)
+{
+	if (!self->rank)
+		drop_worker_0s_packets();
+	CHECK_OK(kvl_barrier(self->node));
+	CHECK_FAILS(kvl_group_barrier(open_group(self, "all", NULL), NULL), -ECONNRESET,
+		    FIRST_HOST ":9100");
+	sum_once(self);
+}
+
+TEST_ON(ON_TCP, a_firewall_between_workers_fails_their_group_alone)
+{
+	NEED_TWO_HOSTS();
+	run_with_worker_0_at_port_9100(meet_a_firewall, 0);
+}

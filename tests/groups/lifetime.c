@@ -1,6 +1,7 @@
 /* Opening and closing groups, and the arguments of their calls. */
 #include <limits.h>
 #include <malloc.h>
+#include <sys/wait.h>
 
 #include "../chaos/usage.h"
 #include "groups.h"
@@ -316,6 +317,70 @@ static void free_what_is_in_use(struct process *self)
 TEST(a_buffer_or_a_group_that_is_in_use_is_not_freed)
 {
 	run_job(JOB(.workers = 2, .body = free_what_is_in_use));
+}
+
+static void quit_with_a_call_pending(struct process *self)
+{
+	kvl_group *group = open_group(self, "pair", NULL);
+	kvl_request request;
+
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	if (!self->rank) {
+		CHECK_FAILS(kvl_group_receive(group, NULL, 0, 1, 0, NULL, NULL), -ECONNRESET,
+			    "closed with 1 op pending");
+		CHECK_FAILS(kvl_group_barrier(group, NULL), -ECONNRESET, "worker 1");
+		CHECK_OK(kvl_group_close(group));
+		CHECK_FAILS(kvl_group_open(self->node, "late", NULL, 0, &group), -ECONNRESET,
+			    "worker 1");
+		return;
+	}
+	CHECK_OK(kvl_group_barrier(group, &request));
+	CHECK_FAILS(kvl_close(self->node), -EBUSY, "wait for every request first");
+	self->node = NULL;
+}
+
+TEST_ON(ON_HOST, closing_a_node_with_a_collective_pending_fails_the_job)
+{
+	run_job(JOB(.workers = 2, .body = quit_with_a_call_pending));
+}
+
+static void fork_and_close_twice(struct process *self)
+{
+	kvl_group *group = open_group(self, "pair", NULL);
+	int ending;
+
+	exercise(group, CALL(.count = FEW));
+
+	pid_t child = fork();
+
+	if (!child)
+		_exit(kvl_group_barrier(group, NULL) != -EPERM ||
+		      kvl_group_abort(group, NULL) != -EPERM || kvl_group_close(group) != -EPERM);
+	CHECK_EQ(waitpid(child, &ending, 0), child);
+	CHECK_EQ(ending, 0);
+	exercise(group, CALL(.count = MANY));
+	CHECK_OK(kvl_group_close(group));
+	CHECK_FAILS(kvl_group_barrier(group, NULL), -EINVAL, "closed");
+	CHECK_FAILS(kvl_group_close(group), -EINVAL, "closed");
+}
+
+TEST_ON(ON_SHM, a_forked_child_and_a_closed_group_get_errors)
+{
+	run_job(JOB(.workers = 2, .body = fork_and_close_twice));
+}
+
+static void exercise_all_workers(struct process *self)
+{
+	exercise_each_kind(open_group(self, "all", NULL), CALL(.count = MANY));
+}
+
+TEST_ON(ON_SHM, an_observer_can_be_in_a_group)
+{
+	struct job *job = job_create(JOB(.workers = 3, .body = exercise_all_workers));
+
+	for (int rank = 0; rank < 3; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .options = rank == 1 ? "observer=on" : NULL));
+	job_finish(job);
 }
 
 /* With a message, which an earlier failure can't have left behind. */
