@@ -268,6 +268,27 @@ int kvl_wait(kvl_node *node, kvl_request request, int timeout_ms)
 			    : wait_asleep(node, request, timeout_ms);
 }
 
+int kvl_submit_and_wait(kvl_node *node, const struct kvl_op *ops, size_t count,
+			kvl_request *request, int timeout_ms)
+{
+	int status = node_check(node, __func__);
+
+	if (request)
+		*request = 0;
+	if (!status)
+		status = check_given(request, "request", __func__);
+	if (!status)
+		status = check_timeout(timeout_ms, __func__);
+	if (!status && count)
+		status = check_given(ops, "ops", __func__);
+	if (status)
+		return status;
+	if (node->worker && are_transfers(ops, count))
+		return kvi_submit_and_wait(node->worker, ops, count, request, timeout_ms);
+	status = kvl_submit(node, ops, count, request);
+	return status ? status : kvl_wait(node, *request, timeout_ms);
+}
+
 int kvl_queue_open(kvl_node *node, kvl_queue **queue)
 {
 	int status = check_call(node, queue, "queue", __func__);

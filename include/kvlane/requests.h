@@ -124,6 +124,14 @@ struct kvl_op {
 KVL_API int kvl_submit(kvl_node *node, const struct kvl_op *ops, size_t count,
 		       kvl_request *request);
 
+/*
+ * kvl_submit and then kvl_wait, for a caller that blocks but must look up now and then, as for a
+ * signal. It is as cheap as a blocking call, since no thread is woken to take the ops over. After
+ * -EAGAIN, wait for the request again. It is 0 if no op has started, and mustn't be NULL.
+ */
+KVL_API int kvl_submit_and_wait(kvl_node *node, const struct kvl_op *ops, size_t count,
+				kvl_request *request, int timeout_ms);
+
 /* A worker's queue gives one event for each op, which suits event loops and futures. */
 struct kvl_event {
 	uint64_t user;

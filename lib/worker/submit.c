@@ -304,8 +304,9 @@ static int start_and_send(struct worker *worker, const struct kvl_op *ops, size_
 	return status;
 }
 
-int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
-	       kvl_request *handle)
+/* With `timeout_ms` it also waits, before it would hand the links over. */
+static int submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
+		  kvl_request *handle, const int *timeout_ms)
 {
 	worker_lock(worker);
 
@@ -315,12 +316,26 @@ int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, en
 
 	if (!status && handle)
 		*handle = request_handle(request);
-	else if (!status)
-		status = kvi_wait_for_request(worker, request, -1);
-	else if (request)
+	if (!status && timeout_ms)
+		status = kvi_wait_for_request(worker, request, *timeout_ms);
+	else if (status && request)
 		kvi_request_take_result(request);
 	worker_leave(worker);
 	return status;
+}
+
+int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
+	       kvl_request *handle)
+{
+	static const int no_limit = -1;
+
+	return submit(worker, ops, count, form, handle, handle ? NULL : &no_limit);
+}
+
+int kvi_submit_and_wait(struct worker *worker, const struct kvl_op *ops, size_t count,
+			kvl_request *handle, int timeout_ms)
+{
+	return submit(worker, ops, count, FORM_GENERAL, handle, &timeout_ms);
 }
 
 int kvi_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t count)

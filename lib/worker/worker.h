@@ -86,6 +86,8 @@ int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t cou
 /* For ops on keys and groups, of our size. With `handle` NULL it waits. */
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle);
+int kvi_submit_and_wait(struct worker *worker, const struct kvl_op *ops, size_t count,
+			kvl_request *handle, int timeout_ms);
 int kvi_request_wait(struct worker *worker, kvl_request handle, int timeout_ms);
 
 int kvi_queue_open(struct worker *worker, kvl_queue **opened);

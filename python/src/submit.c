@@ -153,12 +153,10 @@ static int call_library(struct request *request, const struct kvl_op *ops, bool 
 	*result = -EAGAIN;
 	if (!request->by_handle)
 		return kvl_queue_submit(node->queue, ops, count);
-
-	int status = kvl_submit(node->handle, ops, count, &request->handle);
-
-	if (!status && and_wait)
-		*result = kvl_wait(node->handle, request->handle, SLICE_MS);
-	return status;
+	if (!and_wait)
+		return kvl_submit(node->handle, ops, count, &request->handle);
+	*result = kvl_submit_and_wait(node->handle, ops, count, &request->handle, SLICE_MS);
+	return request->handle ? 0 : *result;
 }
 
 int request_submit(struct request *request, const struct kvl_op *ops, bool and_wait)

@@ -242,6 +242,38 @@ TEST(a_non_blocking_call_goes_on_while_its_caller_is_away)
 	run_job(JOB(.workers = 2, .body = leave_it_to_the_library));
 }
 
+static void submit_and_look_up(struct process *self)
+{
+	float value = 1;
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_ALLREDUCE, .group = open_group(self, "all", NULL),
+				  .src = &value, .dst = &value, .bytes = sizeof(value) - 1);
+	kvl_request request = 1;
+
+	CHECK_FAILS(kvl_submit_and_wait(self->node, &op, 1, &request, -1), -EINVAL, "3 bytes");
+	CHECK_EQ(request, 0);
+	op.bytes++;
+	CHECK_FAILS(kvl_submit_and_wait(self->node, &op, 1, NULL, -1), -EINVAL, "request");
+	CHECK_FAILS(kvl_submit_and_wait(self->node, &op, 1, &request, -2), -EINVAL, "timeout");
+	if (self->rank) {
+		CHECK_EQ(kvl_submit_and_wait(self->node, &op, 1, &request, 1), -EAGAIN);
+		job_post(self->job, "timed out");
+		job_await(self->job, "done", 1); /* the op goes on meanwhile */
+		CHECK_OK(kvl_wait(self->node, request, -1));
+	} else {
+		job_await(self->job, "timed out", 1);
+		CHECK_OK(kvl_submit_and_wait(self->node, &op, 1, &request, -1));
+		job_post(self->job, "done");
+	}
+	CHECK(value == 2);
+	CHECK_EQ(kvl_wait(self->node, request, 0), -EINVAL);
+	CHECK_OK(kvl_submit_and_wait(self->node, &KVL_OP(.kind = KVL_OP_BARRIER), 1, &request, -1));
+}
+
+TEST(submitting_and_waiting_in_one_call_may_time_out)
+{
+	run_job(JOB(.workers = 2, .body = submit_and_look_up));
+}
+
 /* A call that has returned owes the others nothing, so its caller may stay away for long. */
 static void go_away_after_each_call(struct process *self)
 {
