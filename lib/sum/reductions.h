@@ -1,6 +1,8 @@
 /* The reductions other than sums: minimum, maximum, product and the bitwise ones. */
 #pragma once
 
+#include <math.h>
+
 #include "sum/step.h"
 
 /* `dtype` is a constant. The result is all ones in each element where a is less than b. */
@@ -120,9 +122,9 @@ ALWAYS_INLINE void reduce_input(uint32_t reduce, struct step step, struct wide *
 ALWAYS_INLINE vector unify_nans(uint32_t dtype, vector value)
 {
 	if (dtype == KVL_F64)
-		return choose((vector_i32)((vector_f64)value != (vector_f64)value),
-			      (vector)((vector_u64){0} + UINT64_C(0x7ff8000000000000)), value);
-	return choose((vector_f32)value != (vector_f32)value, (vector){0} + 0x7fc00000, value);
+		return choose((vector_i32)((vector_f64)value <= (double)INFINITY), value,
+			      (vector)((vector_u64){0} + UINT64_C(0x7ff8000000000000)));
+	return choose((vector_f32)value <= INFINITY, value, (vector){0} + 0x7fc00000);
 }
 
 ALWAYS_INLINE void finish_reduction(struct step step, struct wide *results)
