@@ -16,6 +16,8 @@
 
 #include <kvlane.h>
 
+#include "random.h"
+
 /* ---- Tests ---------------------------------------------------------------------------------- */
 
 enum { ON_SHM = 1, ON_TCP = 2, ON_RDMA = 4, ON_ALL = 7 };
@@ -51,16 +53,6 @@ bool test_is_on(unsigned links);
 
 /* Prints a TAP comment, from any process. */
 __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
-
-/* SplitMix64, for which neighbouring seeds are as good as any. */
-static inline uint64_t next_random(uint64_t *state)
-{
-	uint64_t bits = *state += UINT64_C(0x9e3779b97f4a7c15);
-
-	bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-	bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-	return bits ^ bits >> 31;
-}
 
 /* ---- Checks: they fail the test, from any process or thread --------------------------------- */
 

@@ -6,16 +6,6 @@
 
 enum { GUARD_BYTES = 4 * CACHE_LINE, GUARD_VALUE = 0xa5 };
 
-/* SplitMix64. */
-uint64_t next_random(uint64_t *state)
-{
-	uint64_t bits = *state += 0x9e3779b97f4a7c15;
-
-	bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-	bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-	return bits ^ bits >> 31;
-}
-
 struct trial random_trial(uint32_t dtype, size_t count, uint64_t seed)
 {
 	struct trial trial = {.dtype = dtype, .count = count, .seed = seed};

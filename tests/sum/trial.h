@@ -1,6 +1,7 @@
 /* One sum on random data, by the kernels under test and by an oracle. */
 #pragma once
 
+#include "../harness/random.h"
 #include "reference.h"
 #include "sum/sum.h"
 
@@ -25,8 +26,6 @@ struct trial {
 	enum placement placement;
 	uint64_t seed;
 };
-
-uint64_t next_random(uint64_t *state);
 
 /* An element's bits: ordinary, special or wholly random, by its index. */
 uint64_t random_value(uint32_t dtype, size_t index, uint64_t *random);
