@@ -329,7 +329,7 @@ bool kvi_collectives_are_stuck(const struct collectives *collectives, char *wher
 	const struct group_op *chosen = NULL;
 
 	if (collectives->mesh.unsettled || collectives_have_work(collectives) ||
-	    collectives->starved)
+	    collectives->starved || !list_empty(&collectives->gathering))
 		return false;
 	slab_for_each(const kvl_group, group, &collectives->groups) {
 		const struct group_op *op = oldest_op(&group->pending_calls);

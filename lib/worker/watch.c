@@ -120,7 +120,7 @@ uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now)
 	    !kvi_collectives_are_stuck(collectives, where, sizeof(where)))
 		return stuck->next_look;
 	report.in_barrier = stuck->barrier == BARRIER_AWAITS_OTHERS;
-	report.in_groups = collectives->pending && !report.in_barrier;
+	report.in_groups = collectives->pending != 0; /* even in a barrier, which may be an op */
 	report.balance = kvi_mesh_balance(&collectives->mesh);
 	if (report.requests) {
 		const struct op *op = list_first(&watch->dispatcher->pending, struct op, age_node);
