@@ -53,6 +53,7 @@ void kvi_client_free(struct scheduler *job, struct client *client)
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker)
 {
 	worker->left = true;
+	kvi_cuts_forget(job, worker);
 	kvi_relay_announce(job, (unsigned)worker->worker, 0);
 	kvi_contact_announce(job, (unsigned)worker->worker, 0);
 	if (kvi_elastic_can_spare(job, worker))
@@ -87,6 +88,7 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 		    const struct control_message *message)
 {
 	bool is_worker = message->suspect.role == KVL_ROLE_WORKER;
+	bool is_by_peer = is_worker && message->suspect.incarnation;
 	char reason[REASON_MAX];
 
 	if (message->suspect.rank >= (is_worker ? job->max_workers : job->server_count))
@@ -95,8 +97,15 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 	struct client *accused = (is_worker ? job->workers : job->servers)[message->suspect.rank];
 	struct client *worker = is_worker ? accused : accuser;
 
+	if (is_by_peer && (accuser->worker < 0 || accuser == accused))
+		return false;
 	if (!worker || worker->left)
 		return true;
+	/* Unlike a lane, a worker may report a link after another has taken the rank. */
+	if (is_by_peer && (accuser->left || client_is_arriving(accused) ||
+			   message->suspect.incarnation != job->incarnations[accused->worker]))
+		return true;
+
 	struct phrase witness = kvi_client_name(accuser);
 	char *last = witness.text + strlen(witness.text) - 1;
 
@@ -104,7 +113,10 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 		*last = '\0';
 	snprintf(reason, sizeof(reason), "%s can't be reached by %s: %s",
 		 kvi_client_name(accused).text, witness.text, message->text);
-	if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
+	if (is_by_peer &&
+	    (kvi_elastic_can_spare(job, accused) || kvi_elastic_can_spare(job, accuser))) {
+		kvi_cuts_add(job, accuser, accused, reason);
+	} else if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
 		kvi_elastic_suspect(job, worker, reason);
 	} else if (!job->suspicion.status) {
 		kvi_failure_set(&job->suspicion, -ECONNRESET, "%s", reason);

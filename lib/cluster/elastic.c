@@ -288,10 +288,11 @@ static void sweep(struct scheduler *job)
 
 uint64_t kvi_elastic_tick(struct scheduler *job)
 {
-	uint64_t next = NEVER;
-
 	if (job->now >= job->next_sweep)
 		sweep(job);
+
+	uint64_t next = kvi_cuts_judge(job);
+
 	list_for_each(struct client, client, &job->latecomers, node) {
 		if (job->phase == PHASE_ENDED)
 			break;

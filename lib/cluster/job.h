@@ -57,6 +57,14 @@ enum client_standing {
 	STANDING_QUEUED,
 };
 
+/* A worker's links to other workers that either end has reported broken. */
+struct cuts {
+	struct rank_set peers;
+	unsigned count;
+	bool is_accused; /* by the other end of one */
+	char reason[REASON_MAX];
+};
+
 struct client {
 	struct list node;
 	struct scheduler *job;
@@ -91,6 +99,7 @@ struct client {
 	uint64_t deadline;    /* of its arrival, or of the suspicion */
 	struct stall stall;   /* in the queue */
 	char suspicion[REASON_MAX];
+	struct cuts cuts;
 };
 
 /* There is one for each set of roles. */
@@ -193,7 +202,7 @@ struct scheduler {
 	uint64_t next_heartbeat, next_silence, next_barrier_report, next_arrival, next_sweep;
 	struct suspension suspension;
 	struct failure suspicion; /* a broken link, while a better explanation may yet come */
-	uint64_t suspicion_due;
+	uint64_t suspicion_due, cuts_due;
 
 	struct barrier barriers[ALL_ROLES / KVL_WORKERS];
 	struct directory directory;
@@ -276,6 +285,13 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 void kvi_elastic_suspect(struct scheduler *job, struct client *worker, const char *reason);
 /* Returns when to call it again. */
 uint64_t kvi_elastic_tick(struct scheduler *job);
+
+/* Both are workers in the job. */
+void kvi_cuts_add(struct scheduler *job, struct client *accuser, struct client *accused,
+		  const char *reason);
+void kvi_cuts_forget(struct scheduler *job, const struct client *gone);
+/* Returns when to call it again. */
+uint64_t kvi_cuts_judge(struct scheduler *job);
 
 bool kvi_barrier_enter(struct scheduler *job, struct client *client,
 		       const struct control_message *message);

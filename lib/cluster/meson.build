@@ -3,6 +3,7 @@ lib_sources += files(
   'barrier.c',
   'client.c',
   'contact.c',
+  'cuts.c',
   'deadlock.c',
   'directory.c',
   'elastic.c',

@@ -249,7 +249,7 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
 	job->start_stall = stall_begin(job->now, options->stall_warning);
-	job->suspicion_due = job->next_arrival = job->next_sweep = NEVER;
+	job->suspicion_due = job->cuts_due = job->next_arrival = job->next_sweep = NEVER;
 	job->max_workers =
 		(unsigned)(options->max_workers ? options->max_workers : options->workers);
 	job->checkpoint_leader = -1;

@@ -249,7 +249,6 @@ void kvi_call_issue(struct group_op *op)
 {
 	kvl_group *group = op->group;
 
-	op->state = OP_AWAITS_LAUNCH;
 	op->number = group->issued++;
 	if (op->number >= group->end) {
 		fail_for_closer(op);

@@ -204,7 +204,8 @@ void kvi_groups_settle(struct neighbor *neighbor)
 		return;
 	}
 	list_remove(&neighbor->node);
-	kvi_neighbor_forget_opens(neighbor);
+	if (neighbor->peer->state == PEER_IDLE) /* until then, they say how its groups ended */
+		kvi_neighbor_forget_opens(neighbor);
 	for (size_t i = 0; i < ARRAY_SIZE(lists); i++) {
 		list_for_each(struct member, member, lists[i], neighbor_node) {
 			lose(member);
@@ -346,16 +347,14 @@ static void approach(struct member *member)
 {
 	struct peer *peer = member->neighbor->peer;
 
-	if (peer->state == PEER_GONE || peer->state == PEER_UNREACHABLE) {
-		lose(member);
-		return;
-	}
 	list_append(&member->neighbor->unopened, &member->open_node);
 	list_append(&member->neighbor->unpaired, &member->neighbor_node);
 	kvi_mesh_want(peer);
 	if (peer_is_linked(peer))
 		note_link_settled(member);
 	take_early_open(member);
+	if (peer->state == PEER_GONE || peer->state == PEER_UNREACHABLE)
+		lose(member);
 }
 
 static void init_members(kvl_group *group, const int *workers)

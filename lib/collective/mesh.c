@@ -137,6 +137,16 @@ static void note_room(struct link *link)
 		peer->mesh->handler->writable(peer->mesh, peer);
 }
 
+static void suspect(const struct peer *peer)
+{
+	struct control_message message = {
+		.type = CONTROL_SUSPECT,
+		.suspect = {KVL_ROLE_WORKER, peer->rank, peer->incarnation}};
+
+	kvi_text_copy(message.text, sizeof(message.text), peer->link->failure.message);
+	kvi_control_post(peer->mesh->control, &message);
+}
+
 /* Ops stay pending until the scheduler has said whose fault it is. */
 static void link_failed(struct link *link)
 {
@@ -151,8 +161,7 @@ static void link_failed(struct link *link)
 			kvi_control_abort(control, -EFAULT,
 					  "failed: a request's buffer is not valid memory");
 		else
-			kvi_control_suspect(control, KVL_ROLE_WORKER, peer->rank,
-					    link->failure.message);
+			suspect(peer);
 	}
 }
 
@@ -320,10 +329,12 @@ static void approach(struct peer *peer)
 {
 	if (peer->rank > own_rank(peer->mesh)) {
 		invite(peer);
-		return;
+	} else {
+		tell(peer, CONTACT_ASK, "");
+		set_state(peer, PEER_AWAITS_INVITATION);
 	}
-	tell(peer, CONTACT_ASK, "");
-	set_state(peer, PEER_AWAITS_INVITATION);
+	if (peer->is_parting) /* this worker began to leave before it knew whom to tell */
+		tell(peer, CONTACT_LEAVING, "");
 }
 
 void kvi_mesh_want(struct peer *peer)
@@ -358,6 +369,7 @@ static void take_standing(struct peer *peer, uint32_t incarnation)
 	peer->is_parting = false;
 	peer->incarnation = incarnation;
 	peer->identity = (struct identity){0};
+	peer->mesh->handler->settled(peer->mesh, peer);
 }
 
 static void take_giving_up(struct peer *peer, const char *reason)
@@ -429,11 +441,10 @@ void kvi_mesh_leave(struct mesh *mesh)
 	for (unsigned rank = 0; rank < peer_count(mesh); rank++) {
 		struct peer *peer = &mesh->peers[rank];
 
-		if (peer->state == PEER_AWAITS_STANDING)
-			set_state(peer, PEER_IDLE);
 		if (peer->state == PEER_IDLE || peer->state > PEER_LINKED)
 			continue;
-		tell(peer, CONTACT_LEAVING, "");
+		if (peer->state != PEER_AWAITS_STANDING)
+			tell(peer, CONTACT_LEAVING, "");
 		peer->is_parting = true;
 		if (peer->state == PEER_LINKED)
 			set_state(peer, PEER_PARTING);

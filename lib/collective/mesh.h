@@ -42,7 +42,8 @@ struct peer {
 };
 
 struct mesh_handler {
-	/* The peer is now linked, unreachable or gone. */
+	/* The peer is now linked, unreachable or gone; or idle, since another has taken its rank.
+	 */
 	void (*settled)(struct mesh *mesh, struct peer *peer);
 	/* An error fails the link. */
 	int (*record)(struct mesh *mesh, struct peer *peer, const struct peer_record *record,

@@ -11,6 +11,7 @@ struct group_op *kvi_group_op_new(kvl_group *group)
 	if (!op)
 		return NULL;
 	op->group = group;
+	op->state = OP_AWAITS_LAUNCH;
 	op->users[0] = op->users[1] = NULL;
 	op->plan = NULL;
 	op->exchanges = NULL;

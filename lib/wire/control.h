@@ -272,6 +272,7 @@ struct control_stall {
 
 struct control_suspect {
 	uint32_t role, rank;
+	uint32_t incarnation; /* if the link is between two workers; else 0 */
 };
 
 struct control_job {

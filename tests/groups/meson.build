@@ -15,7 +15,7 @@ exercise_dep = declare_dependency(
 test_groups = executable(
   'test_groups',
   files('disagreements.c', 'failures.c', 'hosts.c', 'lifetime.c', 'messages.c'),
-  files('overlap.c', 'random.c', 'results.c', 'support.c'),
+  files('overlap.c', 'random.c', 'results.c', 'support.c', 'verdicts.c'),
   include_directories: private_include,
   dependencies: [exercise_dep, faults_support],
 )
