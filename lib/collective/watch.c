@@ -49,8 +49,8 @@ static bool is_missing(const struct group_op *op, const struct member *member, e
 
 void kvi_group_wait_describe(const struct group_op *op, struct group_wait *wait)
 {
-	static const char *const verbs[] = {"make a link for", "open the group for", "call",
-					    "match", "move the data of"};
+	static const char *const actions[] = {"make a link for", "open the group for", "call",
+					      "match", "move the data of"};
 	const kvl_group *group = op->group;
 	const struct member *first = NULL;
 	bool chosen[MAX_WORKERS] = {false};
@@ -75,7 +75,7 @@ void kvi_group_wait_describe(const struct group_op *op, struct group_wait *wait)
 		 count == 1 ? kvi_member_name(first).text
 		 : count    ? kvi_ranks_text("worker", chosen, MAX_WORKERS).text
 			    : "this worker",
-		 verbs[reason], kvi_group_op_text(op).text);
+		 actions[reason], kvi_group_op_text(op).text);
 	if (!group_op_is_message(op))
 		kvi_text_append(wait->text, sizeof(wait->text), ", collective number %" PRIu64,
 				op->number);

@@ -325,6 +325,8 @@ static void quit_with_a_call_pending(struct process *self)
 	kvl_request request;
 
 	CHECK_OK(kvl_group_barrier(group, NULL));
+	job_post(self->job, "met");
+	job_await(self->job, "met", 2);
 	if (!self->rank) {
 		CHECK_FAILS(kvl_group_receive(group, NULL, 0, 1, 0, NULL, NULL), -ECONNRESET,
 			    "closed with 1 op pending");
