@@ -353,7 +353,7 @@ void kvi_collectives_leave(struct collectives *collectives)
 			kvi_group_close(group);
 	collectives->leaving =
 		stall_begin(clock_now(), collectives->mesh.control->options->stall_warning);
-	look_by(collectives, collectives->leaving.due);
+	look_by(collectives, 0);
 	kvi_mesh_leave(&collectives->mesh);
 }
 

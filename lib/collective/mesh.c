@@ -453,6 +453,21 @@ void kvi_mesh_leave(struct mesh *mesh)
 	}
 }
 
+/* A link that is half made stays open, or its peer might report it before it has heard this. */
+void kvi_mesh_decline(struct mesh *mesh)
+{
+	for (unsigned rank = 0; rank < peer_count(mesh); rank++) {
+		struct peer *peer = &mesh->peers[rank];
+
+		if (peer->state < PEER_AWAITS_INVITATION || peer->state > PEER_AWAITS_HELLO)
+			continue;
+		tell(peer, CONTACT_DECLINE, "");
+		lose(peer, PEER_GONE);
+		list_remove(&peer->hang_up_node);
+		poll_group_wake(mesh->group); /* the caller that leaves is about to sleep */
+	}
+}
+
 const struct peer *kvi_mesh_find_unsettled(const struct mesh *mesh)
 {
 	for (unsigned rank = 0; rank < peer_count(mesh); rank++)

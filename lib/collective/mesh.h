@@ -86,6 +86,8 @@ bool kvi_mesh_take_contact(struct mesh *mesh, const struct control_message *mess
 void kvi_mesh_hang_up(struct mesh *mesh);
 /* Makes no more links. The handler must say goodbye on each, and then none is unsettled. */
 void kvi_mesh_leave(struct mesh *mesh);
+/* While leaving: gives up the links that have yet to be made. */
+void kvi_mesh_decline(struct mesh *mesh);
 /* As a linked peer's last record. False if there is no room. */
 bool kvi_mesh_say_goodbye(struct peer *peer);
 

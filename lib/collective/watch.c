@@ -5,6 +5,9 @@
 #include "collective/group.h"
 #include "collective/op.h"
 
+/* For links that are being made. All that they would carry is how the groups ended. */
+#define LEAVING_PATIENCE (2 * SECOND)
+
 static bool owes_data(const struct group_op *op, const struct member *member)
 {
 	const struct op_plan *plan = op->plan;
@@ -118,8 +121,10 @@ static uint64_t watch_list(const struct list *pending, uint64_t now)
 
 static uint64_t watch_leaving(struct collectives *collectives, uint64_t now)
 {
-	const struct mesh *mesh = &collectives->mesh;
+	struct mesh *mesh = &collectives->mesh;
 
+	if (mesh->is_leaving && now >= collectives->leaving.since + LEAVING_PATIENCE)
+		kvi_mesh_decline(mesh);
 	if (!mesh->is_leaving || !mesh->unsettled)
 		return NEVER;
 	if (stall_due(&collectives->leaving, now))
@@ -127,7 +132,7 @@ static uint64_t watch_leaving(struct collectives *collectives, uint64_t now)
 			"has waited %g s for %s to read the last of its link",
 			stall_seconds(&collectives->leaving, now),
 			kvi_peer_name(kvi_mesh_find_unsettled(mesh)).text);
-	return collectives->leaving.due;
+	return min_u64(collectives->leaving.due, now + LEAVING_PATIENCE);
 }
 
 void kvi_groups_watch(struct collectives *collectives, uint64_t now)

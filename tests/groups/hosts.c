@@ -152,11 +152,11 @@ static void lose_the_link(struct process *self)
 	exercise_close(&one);
 }
 
-static void run_with_worker_0_at_port_9100(process_function *body, int end_status)
+static struct job *run_with_worker_0_at_port_9100(process_function *body, int end_status)
 {
-	struct job *job =
-		job_create(JOB(.workers = 2, .servers = 1, .body = body,
-			       .options = "scheduler=" FIRST_HOST ":9000 peer_timeout=3"));
+	struct job *job = job_create(
+		JOB(.workers = 2, .servers = 1, .body = body,
+		    .options = "scheduler=" FIRST_HOST ":9000 peer_timeout=3 stall_warning=15"));
 
 	for (enum kvl_role role = KVL_ROLE_SERVER; role <= KVL_ROLE_SCHEDULER; role++)
 		job_spawn(job, PROCESS(.role = role, .before_open = on_first_host,
@@ -164,6 +164,7 @@ static void run_with_worker_0_at_port_9100(process_function *body, int end_statu
 	job_spawn(job, PROCESS(.rank = 0, .before_open = on_first_host, .options = "ports=9100"));
 	job_spawn(job, PROCESS(.rank = 1, .before_open = on_second_host));
 	job_finish(job);
+	return job;
 }
 
 TEST_ON(ON_TCP, a_link_between_workers_that_drops_everything_fails_the_job)
@@ -186,4 +187,25 @@ TEST_ON(ON_TCP, a_firewall_between_workers_fails_their_group_alone)
 {
 	NEED_TWO_HOSTS();
 	run_with_worker_0_at_port_9100(meet_a_firewall, 0);
+}
+
+static void leave_behind_a_firewall(struct process *self)
+{
+	if (!self->rank)
+		drop_worker_0s_packets();
+	CHECK_OK(kvl_barrier(self->node));
+	open_group(self, "all", NULL);
+	CHECK_OK(kvl_barrier(self->node));
+}
+
+/* A dial has 20 s, so one that was waited for would be logged as a stall. */
+TEST_ON(ON_TCP, leaving_calls_off_a_link_that_cant_be_made)
+{
+	NEED_TWO_HOSTS();
+
+	struct job *job = run_with_worker_0_at_port_9100(leave_behind_a_firewall, 0);
+
+	for (int rank = 0; rank < 2; rank++)
+		CHECK(!strstr(process_log(job_process(job, KVL_ROLE_WORKER, rank)),
+			      "to read the last"));
 }

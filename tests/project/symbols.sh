@@ -27,12 +27,12 @@ test_every_global_symbol_has_a_prefix() {
 }
 
 # Tables of pointers are in .data.rel.ro, which only the loader writes.
-test_the_only_writable_data_is_the_threads_error_and_the_users_of_a_device() {
+test_the_only_writable_data_is_a_threads_own_and_the_users_of_a_device() {
     expect 0 nm --format=sysv "$archive"
     tr -d ' ' <out | awk -F '|' '$4 ~ /^(OBJECT|TLS)$/ && $7 !~ /^(\.rodata|\.data\.rel\.ro|\*UND\*)/ {
         print $1, $7
     }' >writable
-    has_lines writable 'message .tbss' 'all_nics .data.rel.local' 'nics_lock .bss' 'once.0 .bss'
+    has_lines writable 'message .tbss' 'interrupter .tdata' 'all_nics .data.rel.local' 'nics_lock .bss' 'once.0 .bss'
 }
 
 test_nothing_ends_the_process_or_handles_signals() {
