@@ -125,7 +125,10 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 	peer->mesh->news++;
 	if (!status)
 		status = take_record(peer, &record, payload);
-	if (status)
+	if (status == -ENOMEM)
+		kvi_control_abort(peer->mesh->control, status,
+				  "ran out of memory for another worker's group");
+	else if (status)
 		kvi_link_fail(link, status, "it broke the protocol: %s", kvl_error());
 }
 

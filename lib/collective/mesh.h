@@ -45,7 +45,7 @@ struct mesh_handler {
 	/* The peer is now linked, unreachable or gone; or idle, since another has taken its rank.
 	 */
 	void (*settled)(struct mesh *mesh, struct peer *peer);
-	/* An error fails the link. */
+	/* -ENOMEM fails the job, and any other error the link. */
 	int (*record)(struct mesh *mesh, struct peer *peer, const struct peer_record *record,
 		      struct kvl_part payload);
 	/* There may be room again, after peer_send found none. */

@@ -266,6 +266,11 @@ void kvi_mesh_hang_up(struct mesh *mesh)
 	NEVER_CALLED(mesh);
 }
 
+void kvi_mesh_decline(struct mesh *mesh)
+{
+	NEVER_CALLED(mesh);
+}
+
 void kvi_mesh_leave(struct mesh *mesh)
 {
 	NEVER_CALLED(mesh);
