@@ -1,6 +1,7 @@
 math_dep = cc.find_library('m', required: false)
 
 executable('allreduce', 'allreduce.c', dependencies: kvlane_dep)
+kmeans_exe = executable('kmeans', 'kmeans.c', dependencies: kvlane_dep)
 logistic_exe = executable('logistic', 'logistic.c', dependencies: [kvlane_dep, math_dep])
 
 # Without OpenBLAS or zlib, this example and its tests are left out.

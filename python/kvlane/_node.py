@@ -71,6 +71,7 @@ class Node:
             settings = [_setting(*each) for each in complete.items()]
             # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
             self._handle = interruptible(partial(_core.Node, *settings))
+        self._options = given
         self._callbacks = CallbackThread(self._handle)
         self._closing = threading.RLock()
         self._earlier_error = _uncaught_error()
@@ -323,6 +324,10 @@ class Node:
             sizes,
         )
         return self._handle.declare(*spec), name, sizes, element
+
+    def _option(self, name: str) -> str:
+        """As this node was given it, by a keyword or by its KVLANE_ variable; "" if not."""
+        return str(self._options.get(name, os.environ.get(f"KVLANE_{name.upper()}", ""))).strip()
 
     def _start(self, *ops: _core.Op) -> Future:
         return Future(self._handle.start(*ops), self._callbacks)

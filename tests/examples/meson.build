@@ -1,4 +1,5 @@
 foreach name, programs : {
+  'kmeans': [kvlane_exe, kmeans_exe],
   'logistic': [kvlane_exe, logistic_exe],
   'rows': [kvlane_exe, bench_exe, faulty_bench],
 }

@@ -80,19 +80,8 @@ class Staging:
         self.tensor = torch.frombuffer(self.array, dtype=like.dtype).view(like.shape)
 
 
-def count_members(node: Node, name: str, description: str, complaint: str) -> int:
-    """A round that counts the workers but for observers, and compares their descriptions."""
-    digest = zlib.crc32(description.encode())
-    # Numbers whose squares sum to n*d*d, and which sum to n*d, are all d.
-    halves = np.array(divmod(digest, 2**16), np.int64)
-    mine = np.concatenate([halves, halves**2])
-    sums = mine.copy()
-    key = node.declare(f"{name} agreement", len(sums), "int64", uneven=True)
-    members = key.pushpull(sums)
-    key.undeclare()
-    if (sums != members * mine).any():
-        raise UsageError(complaint)
-    return members
+def is_elastic(node: Node) -> bool:
+    return bool(node._option("max_workers"))
 
 
 class Registry(Generic[_Owner]):

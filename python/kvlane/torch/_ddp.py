@@ -3,9 +3,9 @@
 # No postponed annotations here: DDP compares the hook's with the real types.
 
 import weakref
-from collections import Counter
+import zlib
 from functools import partial
-from typing import Any
+from typing import Any, Optional
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,15 @@ from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined, unused-ignore]
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import Future, Node, UsageError
+from .. import Error, Node, UsageError
 from .._process_group import check_job_is_group
-from ._common import Registry, Staging, check_dtype, check_on_cpu, count_members
+from ._common import Registry, as_array, check_dtype, check_on_cpu, is_elastic
+from ._means import Mean, Means, link_members
+from ._rounds import gather
 
 
 def register_comm_hook(model: DistributedDataParallel, node: Node) -> None:
-    """Has kvlane's servers average the model's gradients, in place of its process group.
+    """Has kvlane average the model's gradients, in place of its process group.
 
     Every worker calls this, before its first backward. If the job fails, backward raises.
     """
@@ -38,13 +40,16 @@ def register_comm_hook(model: DistributedDataParallel, node: Node) -> None:
     release_buckets(node)  # Earlier models may be gone.
     hook = _Hook(node, model)
     parameters = [(name, each.shape, each.dtype) for name, each in model.named_parameters()]
-    members = count_members(
-        node,
-        hook.name,
-        repr((ranks, parameters)),
-        "the workers registered the hook on different models, or in different process groups",
-    )
-    _check_count(len(ranks), members)
+    digest = zlib.crc32(repr((ranks, parameters)).encode())
+    members = gather(node, f"{hook.name} agreement", (digest, is_elastic(node)))
+    if any(theirs != digest for theirs, _ in members.values()):
+        raise UsageError(
+            "the workers registered the hook on different models, or in different process groups"
+        )
+    _check_count(len(ranks), len(members))
+    if not any(elastic for _, elastic in members.values()):
+        hook.means.group = link_members(node, hook.name, list(members))
+    weakref.finalize(model, setattr, hook.means, "group", None)  # A dropped group closes.
     model.register_comm_hook(hook, _Hook.average)
 
 
@@ -57,21 +62,9 @@ def _check_count(ranks: int, members: int) -> None:
 
 
 def release_buckets(node: Node) -> None:
-    """Frees the keys and memory of the node's hooks. A backward makes them again."""
+    """Frees any keys that the node's hooks have. A backward makes them again."""
     for hook in _HOOKS.on(node).values():
         hook.release()
-
-
-class _Bucket:
-    """The key and the memory for one of DDP's buckets."""
-
-    def __init__(self, node: Node, name: str, gradients: Tensor) -> None:
-        self.key = node.declare(name, gradients.numel(), gradients.dtype, reduce="mean")
-        self.staging = Staging(node, gradients)
-
-    def fits(self, gradients: Tensor) -> bool:
-        mine = self.staging.tensor
-        return bool(mine.shape == gradients.shape and mine.dtype == gradients.dtype)
 
 
 class _Hook:
@@ -79,11 +72,9 @@ class _Hook:
 
     def __init__(self, node: Node, model: DistributedDataParallel) -> None:
         self.name = _HOOKS.add(node, self)
-        self._node = node
+        self.means = Means(node, self.name)
         self._model = weakref.proxy(model)  # The registry keeps the hook for as long as the node.
-        self._buckets: dict[int, _Bucket] = {}
-        self._generations: Counter[int] = Counter()
-        self._in_flight: dict[int, Future] = {}
+        self._in_flight: dict[int, Mean] = {}
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of a DDP model lists its hooks but never calls them: it uses its process group."""
@@ -94,10 +85,10 @@ class _Hook:
         group, divisor = self._model.process_group, self._divisor()
         travels = gradients.layout == torch.strided and gradients.numel() > 0
         if travels:
-            place = self._place(index, gradients)
-            gradients = place.staging.tensor.copy_(gradients)
-            self._in_flight[index] = place.key.start_pushpull(place.staging.array)
-        elif gradients.is_sparse:  # A key has one size, so the group sums these, as in plain DDP.
+            if index in self._in_flight:  # from a backward in which DDP skipped its last bucket
+                self._in_flight.pop(index).wait()
+            self._in_flight[index] = self.means.start(index, as_array(gradients), gradients.dtype)
+        elif gradients.is_sparse:  # The process group sums these, as in plain DDP.
             dist.all_reduce(gradients.div_(divisor), group=group)
         scale = group.size() / divisor if travels else 1.0
 
@@ -107,7 +98,7 @@ class _Hook:
             self._wait()
         elif travels:
             # DDP may skip its last bucket, so the others must settle by themselves.
-            self._in_flight[index].add_done_callback(partial(_settle, outcome, gradients, scale))
+            self._in_flight[index].when_done(partial(_settle, outcome, gradients, scale))
             # DDP would take an exception that Python set for a result; it understands a raised one.
             return outcome.then(torch.futures.Future.value)
         outcome.set_result(_scaled(gradients, scale))
@@ -125,23 +116,11 @@ class _Hook:
 
     def release(self) -> None:
         self._wait()
-        while self._buckets:
-            self._buckets.popitem()[1].key.undeclare()
+        self.means.release_keys()
 
     def _wait(self) -> None:
         while self._in_flight:
-            self._in_flight.popitem()[1].result()
-
-    def _place(self, index: int, gradients: Tensor) -> _Bucket:
-        """DDP rebuilds its buckets after the first step, on all ranks at once."""
-        if index in self._buckets and not self._buckets[index].fits(gradients):
-            self.release()
-        if index not in self._buckets:
-            # Slower workers may still hold the old key, so the new one needs another name.
-            name = f"{self.name}/bucket{index}.{self._generations[index]}"
-            self._buckets[index] = _Bucket(self._node, name, gradients)
-            self._generations[index] += 1
-        return self._buckets[index]
+            self._in_flight.popitem()[1].wait()
 
 
 def _scaled(mean: Tensor, scale: float) -> Tensor:
@@ -149,9 +128,9 @@ def _scaled(mean: Tensor, scale: float) -> Tensor:
 
 
 def _settle(
-    outcome: torch.futures.Future[Any], mean: Tensor, scale: float, pushpull: Future
+    outcome: torch.futures.Future[Any], mean: Tensor, scale: float, error: Optional[Error]
 ) -> None:
-    if error := pushpull.exception():
+    if error:
         outcome.set_exception(error)
     else:
         outcome.set_result(_scaled(mean, scale))

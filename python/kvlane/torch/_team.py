@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -12,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import Error, Future, Key, Node, UsageError
-from ._common import as_array
+from ._common import as_array, is_elastic
 from ._rounds import gather, release, wait_for_members
 
 
@@ -54,6 +58,7 @@ class Tally(NamedTuple):
 _CALLS = tuple(Call)
 _HEAD = len(_CALLS) + 3
 _PATIENCE = 0.05  # seconds
+_DEFAULT_PEER_TIMEOUT = 60
 
 
 class Team:
@@ -94,15 +99,21 @@ class Team:
             self._clock().push(bytes(1))
 
     def once(self, digest: int, action: Callable[[], None]) -> None:
-        """Runs on the first worker that comes with this digest. The others wait until it has."""
-        claim, done = (
-            self._key(f"{what} {digest}", 1, "uint8", mode="async", needs_init=True)
-            for what in ("claim", "done")
-        )
-        if claim.set_once(bytes(1)):
-            action()
-            done.set(bytes(1))
-        done.pull()
+        """Runs on the first worker that comes with this digest. The others wait until it has.
+
+        An elastic job may lose that worker meanwhile, and tells nobody. So its claim is a lease,
+        which it renews, and when that runs out the next worker runs `action` from the start.
+        """
+        done = self._key(f"done {digest}", 1, "uint8", mode="async")
+        lease = _lease_seconds(self._node)
+        for attempt in itertools.count():
+            claim = self._key(f"claim {digest} {attempt}", 1, "int64", mode="async")
+            if claim.set_once(np.zeros(1, np.int64)):
+                with _renewed(claim, lease):
+                    action()
+                    done.set(b"\1")
+            if _is_set_within_lease(done, claim, lease):
+                return
 
     def is_late(self, digest: int) -> bool:
         """Whether the members added these parameters without this worker, in an elastic job."""
@@ -153,6 +164,45 @@ class Team:
         if name not in self._keys:
             self._keys[name] = self._node.declare(name, *arguments, **keywords)
         return self._keys[name]
+
+
+def _lease_seconds(node: Node) -> float:
+    """By then the job has dropped a worker that fell silent, so that it can't write any more."""
+    if not is_elastic(node):
+        return math.inf
+    return 1.25 * (float(node._option("peer_timeout") or 0) or _DEFAULT_PEER_TIMEOUT)
+
+
+@contextmanager
+def _renewed(claim: Key, lease: float) -> Iterator[None]:
+    over = threading.Event()
+
+    def renew() -> None:
+        count = np.zeros(1, np.int64)
+        with suppress(Error):  # The caller meets it too.
+            while not over.wait(min(lease / 10, 1)):
+                count += 1
+                claim.set(count)
+
+    thread = threading.Thread(target=renew, name="kvlane-lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def _is_set_within_lease(done: Key, claim: Key, lease: float) -> bool:
+    seen, since = -1, 0.0
+    while not done.pull()[0]:
+        now, count = time.monotonic(), int(claim.pull()[0])
+        if count != seen:
+            seen, since = count, time.monotonic()
+        elif now - since > lease:
+            return False
+        time.sleep(_PATIENCE)
+    return True
 
 
 def leave_bounds(node: Node, teams: Sequence[Team]) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import itertools
 import pickle
+import socket
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -214,12 +216,75 @@ def check_buckets_travel_while_backward_goes_on(node):
     for _ in range(2):
         ddp(torch.ones(8)).sum().backward()
     ((_, hook),) = ddp._comm_hooks
-    contributors = []
-    ddp.module[0].weight.register_hook(
-        lambda _: contributors.append(hook._in_flight[0].result(timeout=60))
-    )
+    waits = []
+    ddp.module[0].weight.register_hook(lambda _: waits.append(hook._in_flight[0].wait()))
     ddp(torch.ones(8)).sum().backward()
-    assert contributors == [node.num_workers]
+    assert len(waits) == 1
+
+
+def trained_on(node, dtype=torch.float32, *, by_keys):
+    def pushed():
+        return sum(link.bytes_sent for link in node.counters() if link.role == "server")
+
+    ddp = DDP(used_net().to(dtype), **SMALL_BUCKETS)
+    kvlane.torch.register_comm_hook(ddp, node)
+    before = pushed()
+    plain_training(ddp, torch.optim.SGD(ddp.parameters(), lr=0.1))
+    assert (pushed() > before) == by_keys
+    return ddp
+
+
+def assert_keys_give_the_same_bits(keyed_node, node, dtype=torch.float32):
+    models = trained_on(keyed_node, dtype, by_keys=True), trained_on(node, dtype, by_keys=False)
+    assert_same_weights(*models, rtol=0, atol=0)
+
+
+def open_another(node, name, **options):
+    job = {"workers": node.num_workers, "rank": node.rank, "rendezvous": name, "interface": "lo"}
+    return kvlane.Node(**job, **options)
+
+
+def check_an_elastic_job_has_the_same_bits_by_keys(node):
+    with open_another(node, "elastic", max_workers=node.num_workers) as elastic:
+        for dtype in torch.float32, torch.bfloat16:
+            assert_keys_give_the_same_bits(elastic, node, dtype)
+
+
+def check_a_job_with_no_port_to_spare_has_the_same_bits(node):
+    """The server's one lane takes the only port that the workers could listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = torch.tensor(holder.getsockname()[1])
+        dist.broadcast(port, 0)
+        with open_another(node, "ports", transport="tcp", lanes=1, ports=int(port)) as tight:
+            assert_keys_give_the_same_bits(tight, node)
+
+
+def check_workers_that_cant_reach_each_other_have_the_same_bits(node):
+    """Ranks 1 and 2 give addresses at which nobody answers, as behind a firewall."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        advertise = f"127.0.0.1:{silent.getsockname()[1]}" if node.rank else None
+        with open_another(node, "apart", transport="tcp", advertise=advertise) as apart:
+            with mock.patch("kvlane.torch._means._LINK_SECONDS", 0.5):
+                by_keys = trained_on(apart, by_keys=True)
+            silent.close()  # Or the node's close would wait for the attempt to time out.
+    assert_same_weights(by_keys, trained_on(node, by_keys=False), rtol=0, atol=0)
+
+
+def check_the_others_go_on_when_a_worker_closes(node):
+    """Worker r makes 5 - r steps, and each of its gradients is r."""
+    model = nn.Module()
+    layers = model.layers = nn.ParameterList(torch.zeros(50) for _ in range(3))
+    model.forward = lambda factor: sum(each.sum() for each in layers) * factor
+    ddp = DDP(model, **SMALL_BUCKETS, gradient_as_bucket_view=True)
+    with open_another(node, "uneven") as uneven:
+        kvlane.torch.register_comm_hook(ddp, uneven)
+        for mean in [1, 1, 1, 0.5, 0][: 5 - node.rank]:
+            ddp.zero_grad()
+            ddp(node.rank).backward()
+            assert all((each.grad == mean).all() for each in layers)
+    node.barrier()
 
 
 class Data(TensorDataset):

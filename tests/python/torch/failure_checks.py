@@ -29,7 +29,7 @@ def check_a_death_raises_in_backward_and_in_step(node):
     ddp.module.conv.weight.register_hook(lambda _: node.barrier())
     with raises(kvlane.JobError, "worker 1"):
         loss(ddp, 0, 0).backward()
-    with raises(RuntimeError, "JobError.*worker 1"):
+    with raises(RuntimeError, "GroupError.*worker 1"):
         left_to_ddp.wait()
 
     loss(model, 0, 0).backward()

@@ -1,6 +1,7 @@
 """Optimizers in jobs whose workers observe, leave or come late. The workers are threads."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import kvlane
 import kvlane.torch
+from kvlane.torch._edits import Edits
 from kvlane.torch._parts import Weights
 
 
@@ -91,6 +93,45 @@ def test_the_next_member_gives_the_values_of_a_lost_leader(job, mode, monkeypatc
     for rank in range(3):
         job.start(train, rank=rank)
     job.finish()
+
+
+@pytest.mark.parametrize("loader", ["is lost", "is slow"])
+def test_what_async_workers_load_takes_effect_once(job, loader, monkeypatch):
+    """Rank 0 is the first to come with the loaded weight, and takes longer than its lease."""
+    publish, has_begun, publishers = Edits.publish_alone, threading.Event(), []
+
+    def publish_or_leave(edits):
+        node = edits.weights("async")[0].key.node
+        publishers.append(node.rank)
+        has_begun.set()
+        if node.rank == 0 and loader == "is lost":
+            node.close()
+            raise SystemExit
+        time.sleep(1.5 * lease * (node.rank == 0))
+        publish(edits)
+
+    def train(node):
+        weight, optimizer = descending(node, 0.0, mode="async")
+        weight.data.fill_(10)
+        if node.rank == 0 and loader == "is lost":
+            with pytest.raises(SystemExit):
+                optimizer.step()
+            return
+        assert node.rank == 0 or has_begun.wait(HANG_LIMIT)
+        optimizer.step()
+        node.barrier()
+        weight.grad.zero_()
+        optimizer.step()
+        assert weight == (8 if loader == "is lost" else 7)
+
+    lease = 2
+    monkeypatch.setattr(Edits, "publish_alone", publish_or_leave)
+    monkeypatch.setattr("kvlane.torch._team._lease_seconds", lambda node: lease)
+    job.serve(workers=3, max_workers=3)
+    for rank in range(3):
+        job.start(train, rank=rank)
+    job.finish()
+    assert len(publishers) == (2 if loader == "is lost" else 1)
 
 
 def test_a_checkpoint_has_no_keys_that_a_departed_worker_left(job, tmp_path, capfd):
