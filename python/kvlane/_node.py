@@ -32,12 +32,12 @@ _Role = Literal["worker", "server", "scheduler"]
 
 
 class LinkCounters(NamedTuple):
-    """This node's end of a link between a worker and a server's lane, since the job started."""
+    """This node's end of a worker's link to a lane or another worker, since the job started."""
 
     #: Of the far end.
     role: _Role
     rank: int
-    #: Within the server.
+    #: Within the server; -1 on a link to another worker, which groups use.
     lane: int
     transport: str
     #: Finished ones, with the values and rows that they moved.

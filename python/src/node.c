@@ -151,8 +151,8 @@ static PyObject *node_transport(struct node *node, PyObject *number)
 
 static int append_counters(PyObject *links, const struct kvl_link_counters *link)
 {
-	PyObject *fields = Py_BuildValue("siIsKKKKKK", role_name(link->role), link->rank,
-					 link->lane, link->transport, link->requests,
+	PyObject *fields = Py_BuildValue("siisKKKKKK", role_name(link->role), link->rank,
+					 (int)link->lane, link->transport, link->requests,
 					 link->bytes_sent, link->bytes_received,
 					 link->credit_stalls, link->rounds_last, link->waited_ns);
 	int status = fields ? PyList_Append(links, fields) : -1;

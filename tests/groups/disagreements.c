@@ -112,7 +112,7 @@ static void mistake_a_part(struct process *self)
 	}
 }
 
-TEST(one_wrong_size_in_an_all_to_all_fails_it_for_all)
+TEST_ON(ON_HOST, one_wrong_size_in_an_all_to_all_fails_it_for_all)
 {
 	run_job(JOB(.workers = 3, .body = mistake_a_part));
 }
@@ -132,7 +132,7 @@ static void open_own_list(struct process *self)
 	CHECK_OK(kvl_group_close(group));
 }
 
-TEST(lists_that_differ_fail_the_calls_of_all)
+TEST_ON(ON_HOST, lists_that_differ_fail_the_calls_of_all)
 {
 	static const char *const lists[][3] = {
 		{"012", "012", "021"},
@@ -141,6 +141,6 @@ TEST(lists_that_differ_fail_the_calls_of_all)
 		{"01", "012", "12"},
 	};
 
-	for (size_t i = 0; i < scaled(ARRAY_SIZE(lists), 1); i++)
+	for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
 		run_job(JOB(.workers = 3, .body = open_own_list, .argument = lists[i]));
 }

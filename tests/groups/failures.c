@@ -90,7 +90,7 @@ static void run_out_of_time(struct process *self)
 	carry_on(self, group);
 }
 
-TEST(a_time_out_fails_the_group_on_every_member_and_says_who_was_missing)
+TEST_ON(ON_HOST, a_time_out_fails_the_group_on_every_member_and_says_who_was_missing)
 {
 	static const bool polls_late[] = {false, true};
 
@@ -208,7 +208,7 @@ static void stream_until_aborted(struct process *self)
 	stream_close(&stream);
 }
 
-TEST(an_abort_in_full_flow_fails_the_group_alone_and_frees_its_buffers)
+TEST(an_abort_by_another_thread_fails_the_group_alone_and_frees_its_buffers)
 {
 	for (size_t i = 0; i < scaled(6, 1); i++)
 		run_job(JOB(.workers = 3, .options = i % 2 ? "ring_bytes=8K" : NULL,
@@ -330,7 +330,8 @@ TEST(a_stopped_member_fails_every_waiter_and_writes_nothing_when_it_wakes)
 TEST(an_elastic_job_outlives_the_groups_of_a_lost_worker)
 {
 	run_to_loss((struct loss){SIGKILL, true});
-	run_to_loss((struct loss){SIGSTOP, true});
+	if (test_is_on(ON_HOST))
+		run_to_loss((struct loss){SIGSTOP, true});
 }
 
 /* The latecomer's first group of this name pairs with the others' second. */

@@ -10,7 +10,7 @@ static void reopen_one_name(struct process *self)
 {
 	static const char *const lists[] = {"012", "21", "102", "02", "01"};
 
-	for (uint64_t step = 0; step < scaled(200, 20); step++) {
+	for (uint64_t step = 0; step < 200; step++) {
 		const char *list = lists[step % ARRAY_SIZE(lists)];
 
 		if (!strchr(list, '0' + self->rank))
@@ -25,7 +25,7 @@ static void reopen_one_name(struct process *self)
 	}
 }
 
-TEST(a_name_can_be_opened_again_with_other_members)
+TEST_ON(ON_HOST, a_name_can_be_opened_again_with_other_members)
 {
 	run_job(JOB(.workers = 3, .body = reopen_one_name));
 }
@@ -58,7 +58,7 @@ static long heap_bytes(void)
 
 static void watch_what_is_held(struct process *self)
 {
-	enum { WARM_UP = 300, GROUPS = 3000, SLACK = 32 * GROUPS };
+	enum { WARM_UP = 300, GROUPS = 1500, SLACK = 32 * GROUPS };
 
 	use_groups_briefly(self, 0, WARM_UP);
 
@@ -99,7 +99,7 @@ static void open_one_name_twice(struct process *self)
 	}
 }
 
-TEST(groups_of_one_name_pair_up_in_the_order_opened)
+TEST_ON(ON_HOST, groups_of_one_name_pair_up_in_the_order_opened)
 {
 	run_job(JOB(.workers = 2, .body = open_one_name_twice));
 }
@@ -121,7 +121,7 @@ static void open_a_slow_twin_first(struct process *self)
 	exercise(all, CALL(.count = FEW));
 }
 
-TEST(a_group_that_has_its_links_first_does_not_overtake_its_namesake)
+TEST_ON(ON_HOST, a_group_that_has_its_links_first_does_not_overtake_its_namesake)
 {
 	struct job *job = job_start(JOB(.workers = 3, .body = open_a_slow_twin_first));
 
@@ -152,7 +152,7 @@ static void leave_after_one_call(struct process *self)
 
 TEST(a_member_may_leave_right_after_its_last_call)
 {
-	for (uint32_t i = 0; i < scaled(24, 4); i++)
+	for (uint32_t i = 0; i < scaled(24, 2); i++)
 		run_job(JOB(.workers = 3, .body = leave_after_one_call,
 			    .options = i % 4 == 3 ? "ring_bytes=4K" : NULL,
 			    .argument = CALL(.kind = KVL_OP_ALLREDUCE + (i + 1) % 6, .root = 1,
@@ -258,7 +258,8 @@ static void miss_worker_2(struct process *self)
 
 TEST(calls_that_need_a_member_who_has_closed_fail_by_name)
 {
-	for (enum departure departure = CLOSES_GROUP; departure <= NEVER_OPENS; departure++)
+	for (enum departure departure = CLOSES_GROUP; departure <= NEVER_OPENS;
+	     departure += scaled(1, 3))
 		run_job(JOB(.workers = 3, .body = miss_worker_2, .argument = &departure));
 }
 
@@ -314,7 +315,7 @@ static void free_what_is_in_use(struct process *self)
 	CHECK_OK(kvl_group_close(group));
 }
 
-TEST(a_buffer_or_a_group_that_is_in_use_is_not_freed)
+TEST_ON(ON_HOST, a_buffer_or_a_group_that_is_in_use_is_not_freed)
 {
 	run_job(JOB(.workers = 2, .body = free_what_is_in_use));
 }

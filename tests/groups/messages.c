@@ -136,7 +136,7 @@ static void post_receives_first(struct process *self)
 	}
 }
 
-TEST(a_message_goes_to_the_oldest_receive_that_fits_its_sender)
+TEST_ON(ON_HOST, a_message_goes_to_the_oldest_receive_that_fits_its_sender)
 {
 	run_job(JOB(.workers = 2, .body = post_receives_first));
 }
@@ -196,7 +196,7 @@ static void receive_wrong_sizes(struct process *self)
 	}
 }
 
-TEST(a_message_of_the_wrong_size_stays_for_the_next_receive)
+TEST_ON(ON_HOST, a_message_of_the_wrong_size_stays_for_the_next_receive)
 {
 	run_job(JOB(.workers = 2, .body = receive_wrong_sizes));
 }
@@ -217,7 +217,7 @@ static void mistake_one_group_for_another(struct process *self)
 	CHECK_OK(kvl_wait(self->node, request, -1));
 }
 
-TEST(a_message_stays_in_its_group)
+TEST_ON(ON_HOST, a_message_stays_in_its_group)
 {
 	run_job(JOB(.workers = 2, .body = mistake_one_group_for_another));
 }

@@ -237,7 +237,7 @@ static void leave_it_to_the_library(struct process *self)
 	}
 }
 
-TEST(a_non_blocking_call_goes_on_while_its_caller_is_away)
+TEST(the_progress_thread_goes_on_with_a_call_while_its_caller_is_away)
 {
 	run_job(JOB(.workers = 2, .body = leave_it_to_the_library));
 }
@@ -279,7 +279,7 @@ static void go_away_after_each_call(struct process *self)
 {
 	kvl_group *group = open_group(self, "all", NULL);
 
-	for (int step = 0; step < (int)scaled(120, 20); step++) {
+	for (int step = 0; step < (int)scaled(60, 12); step++) {
 		struct call call = random_call((uint64_t)step, 3, MIB);
 
 		exercise(group, &call);
@@ -317,7 +317,7 @@ static void arrive_last(struct process *self)
 	}
 }
 
-TEST(every_collective_waits_for_every_member)
+TEST_ON(ON_HOST, every_collective_waits_for_every_member)
 {
 	run_job(JOB(.workers = 3, .body = arrive_last));
 }

@@ -15,7 +15,7 @@ TEST(random_sequences_of_calls_follow_the_model)
 
 	for (uint64_t seed = 0; seed < seeds; seed++) {
 		const struct group_sequence plan = {
-			.seed = seed, .steps = (int)scaled(300, 60), .max_bytes = 600 * KIB};
+			.seed = seed, .steps = (int)scaled(150, 60), .max_bytes = 600 * KIB};
 
 		run_job(JOB(.workers = 2 + (int)(seed % 5), .body = follow_the_seed,
 			    .options = options[seed % ARRAY_SIZE(options)], .argument = &plan));

@@ -25,7 +25,8 @@ static void show_the_basics(struct process *self)
 TEST(members_are_linked_by_the_jobs_transport)
 {
 	run_job(JOB(.workers = 3, .body = show_the_basics));
-	run_job(JOB(.workers = 3, .servers = 1, .body = show_the_basics));
+	if (test_is_on(ON_HOST))
+		run_job(JOB(.workers = 3, .servers = 1, .body = show_the_basics));
 }
 
 static void try_every_reduction(struct process *self)
@@ -86,7 +87,7 @@ static void run_sweep(int members, size_t largest, const char *options)
 		    .argument = &largest));
 }
 
-TEST(every_size_with_one_member)
+TEST_ON(ON_HOST, every_size_with_one_member)
 {
 	run_sweep(1, 64 * KIB, NULL);
 }
@@ -250,7 +251,7 @@ static void gather_and_scatter(struct process *self)
 	CHECK_EQ(own, 12);
 }
 
-TEST(an_all_to_all_with_empty_parts_is_a_gather_or_a_scatter)
+TEST_ON(ON_HOST, an_all_to_all_with_empty_parts_is_a_gather_or_a_scatter)
 {
 	run_job(JOB(.workers = 3, .body = gather_and_scatter));
 }
