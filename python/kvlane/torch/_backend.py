@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, Union
 
 import torch
@@ -26,7 +27,8 @@ NAME = "kvlane"
 _Tensors = Union[Tensor, Sequence[Tensor]]
 
 _SUM = ReduceOp(ReduceOp.SUM)
-_NO_TIME = timedelta(0)
+_NO_EXTRAS = SimpleNamespace(supports_coalescing=False, supports_splitting=False)
+_NO_TIME, _MOMENT = timedelta(0), timedelta(milliseconds=1)
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -172,7 +174,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every time-out names all the ranks that are missing."""
-        self.barrier(timeout=timeout).wait()
+        self.barrier(timeout=None if timeout is None else max(timeout, _MOMENT)).wait()
 
     def send(self, tensors: _Tensors, dstRank: int, tag: int) -> dist.Work:
         tensor = _only(tensors)
@@ -211,6 +213,12 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         """While it makes a group, PyTorch would take a device to mean a backend in C++."""
         return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """PyTorch asks this of a group for what it can do besides."""
+        if device.type != "cpu":
+            raise BackendUsageError(f"the backend kvlane takes CPU tensors only, not {device}'s")
+        return _NO_EXTRAS
 
     def _issue(
         self, name: str, call: Call, result: Sequence[Tensor], opts: Any, others: Any = None

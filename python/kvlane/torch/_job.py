@@ -44,9 +44,12 @@ class Job:
         """It waits for the group's collectives in flight, but not for the other ranks to close."""
         if self._node.closed or runner not in self._runners:
             return
-        self._close_group(runner, _failure(sys.exc_info()[1]))
+        error = _failure(sys.exc_info()[1])
+        self._close_group(runner, error)
         if self._runners:
             return
+        if isinstance(error, SystemExit):  # The exit mustn't wait for the other ranks.
+            self._node.abort(f"exit status {error.code}")
         # The node may run the scheduler or a server, and then closes after all the others.
         self._closer = threading.Thread(target=self._close_node, name="kvlane-close", daemon=True)
         try:
@@ -66,7 +69,9 @@ class Job:
             self._closer.join()
 
     def _leave_child(self) -> None:
-        self.leave(_failure(sys.exc_info()[1]))
+        error = _failure(sys.exc_info()[1])
+        # PyTorch's spawn turns an exception into an exit, and may report another rank's instead.
+        self.leave(error.__context__ or error if isinstance(error, SystemExit) else error)
         if not self._closer:
             self._close_node()
 

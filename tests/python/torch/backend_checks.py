@@ -436,16 +436,18 @@ def check_a_calls_own_limit_is_for_that_call(me):
 
 
 def check_forked_children_do_no_harm(me):
+    group = dist.new_group()
+
     def collate(_):
         with raises(dist.DistBackendError, "fork"):
             dist.all_reduce(values(me))
-        dist.destroy_process_group()
+        dist.destroy_process_group(group)
         return os.getpid()
 
     work = dist.all_reduce(tensor := values(me, (500_000,)), async_op=True)
     assert os.getpid() not in DataLoader([0, 1], collate_fn=collate, num_workers=2)
     work.wait()
-    dist.all_reduce(tensor)
+    dist.all_reduce(tensor, group=group)
     same(tensor, 3 * total(partial(values, shape=(500_000,))))
 
 

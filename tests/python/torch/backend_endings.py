@@ -168,6 +168,14 @@ def left_early(rank):
     fails_in_rank_1(rank, lambda: None)
 
 
+@story
+def raised_under_spawn(rank):
+    def child(_):
+        fails_in_rank_1(rank, lambda: 1 / 0)
+
+    torch.multiprocessing.start_processes(child, start_method="fork")
+
+
 def interrupt_rank_0(rank, call):
     init(rank)
     model = DDP(torch.nn.Linear(2, 2))

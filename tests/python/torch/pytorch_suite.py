@@ -3,7 +3,7 @@
     $(tests/python/environment torch)/bin/python tests/python/torch/pytorch_suite.py
 
 It fails if a test that passes on Gloo doesn't on kvlane. On kvlane it also runs the tests that
-PyTorch keeps for other backends by name, but for those in GLOOS_WORDS.
+PyTorch keeps for other backends by name.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import re
 import sys
 import tempfile
 import unittest
+from pathlib import Path
 
 import torch
 
@@ -25,18 +26,21 @@ import kvlane.torch  # noqa: F401
 
 BACKENDS = "gloo", "kvlane"
 RANKS, MANY_RANKS = "4", "8"
-# These expect the text of Gloo's errors. backend_checks.py and test_backend.py check ours.
+# These expect the text of Gloo's errors, so on kvlane any text passes. backend_checks.py has ours.
 GLOOS_WORDS = "test_monitored_barrier_*", "test_barrier_timeout_*"
-NAMES_A_BACKEND = re.compile(r"\bonly\b.*\b(gloo|mpi|nccl)\b|requires backend", re.IGNORECASE)
+# These build their model only if the backend has Gloo's name.
+GLOOS_NAME = ("test_accumulate_gradients_*",)
+NAMES_A_BACKEND = re.compile(r"^(?!.*cuda).*(gloo|mpi|only.*nccl)", re.IGNORECASE)
 
 
 def matches(name, patterns):
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
-def load(backend):
+def load(backend, folder):
     """PyTorch's module reads the backend's name as it is imported."""
     os.environ.update(BACKEND=backend, WORLD_SIZE=RANKS)
+    os.environ["INIT_METHOD"] = f"file://{folder}/store"  # for a test that starts over
     from torch.testing._internal.common_distributed import DistTestCases
 
     for feature in "plugin", "ddp", "subgroup", "gpu", "cuda":  # as for Gloo
@@ -47,6 +51,13 @@ def load(backend):
         def setUp(self):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
+
+        def run_test(self, name, pipe):
+            if backend == "kvlane" and matches(name, GLOOS_WORDS):
+                self.assertRaisesRegex = lambda kind, _: self.assertRaises(kind)
+            if matches(name, GLOOS_NAME):
+                module.BACKEND = "gloo"  # The group is made already.
+            super().run_test(name, pipe)
 
     return Suite
 
@@ -84,41 +95,38 @@ def run_test(suite, name, ranks=RANKS):
     return "skipped", reason
 
 
-def run_backend(backend, patterns, file):
-    suite, results = load(backend), {}
+def run_backend(backend, patterns, folder):
+    suite, results = load(backend, folder), {}
     for name in sorted(each for each in dir(suite) if each.startswith("test_")):
         if not matches(name, patterns):
             continue
         test = getattr(suite, name)
-        is_kept = bool(NAMES_A_BACKEND.search(getattr(test, "__unittest_skip_why__", "")))
-        if is_kept and backend == "kvlane" and matches(name, GLOOS_WORDS):
-            test.__unittest_skip_why__ = "It expects the text of Gloo's error."
-        elif is_kept and backend == "kvlane":
+        if backend == "kvlane" and NAMES_A_BACKEND.search(
+            getattr(test, "__unittest_skip_why__", "")
+        ):
             test.__unittest_skip__ = False
         outcome, detail = results[name] = run_test(suite, name)
         print(f"{backend} {outcome} {name}", flush=True)
         if outcome == "failed":
             print(detail, file=sys.stderr, flush=True)
-    json.dump(results, file)
-    file.flush()
+    Path(folder, "results").write_text(json.dumps(results))
 
 
 def results_of(backend, patterns):
-    with tempfile.TemporaryFile("w+") as file:
+    with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork")
-        child = fork.Process(target=run_backend, args=(backend, patterns, file))
+        child = fork.Process(target=run_backend, args=(backend, patterns, folder))
         child.start()
         child.join()
-        file.seek(0)
-        return json.load(file)
+        return json.loads(Path(folder, "results").read_text())
 
 
 def kind_of_skip(reason):
     if re.search("cuda|gpu|accelerator", reason, re.IGNORECASE):
         return "It needs a GPU."
-    if reason.startswith("https://"):
+    if re.search("https://|flak", reason):
         return "PyTorch has disabled it."
-    return "It names other backends." if NAMES_A_BACKEND.search(reason) else reason
+    return "It names other backends." if re.search("(?i)gloo|mpi|nccl", reason) else reason
 
 
 def report(results):
@@ -137,7 +145,7 @@ def report(results):
         passed = [name for name in gloo if gloo[name][0] == "passed"]
         both = [name for name in passed if ours[name][0] == "passed"]
         print(f"Of the {len(passed)} that pass on Gloo, {len(both)} pass on kvlane.")
-        missed = [name for name in passed if name not in both and not matches(name, GLOOS_WORDS)]
+        missed = [name for name in passed if name not in both]
         missed += [name for name in ours if (gloo[name][0], ours[name][0]) == ("skipped", "failed")]
     for name in missed:
         print(f"kvlane falls short in {name}")

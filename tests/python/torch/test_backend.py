@@ -89,7 +89,8 @@ def test_those_jobs_end_well(checks, training):
 
 FAILURES = {
     "killed": (-signal.SIGKILL, "worker 1"),
-    "raised": (1, "worker 1"),
+    "raised": (1, "worker 1 .*ZeroDivisionError"),
+    "raised_under_spawn": (1, "worker 1 .*ZeroDivisionError"),
     "left_early": (0, "worker 1"),
 }
 INTERRUPTIONS = [name for name in backend_endings.STORIES if name.startswith("interrupted")]
