@@ -1,6 +1,6 @@
-"""Two calls that older releases of PyTorch keep from a backend that is written in Python.
+"""Ways round the places where PyTorch counts on a backend in C++.
 
-For any other backend's group, each does what it did before.
+For any other backend's group, each call does what it did before.
 """
 
 # mypy: allow-untyped-calls
@@ -8,6 +8,7 @@ For any other backend's group, each does what it did before.
 from __future__ import annotations
 
 import functools
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -18,10 +19,25 @@ from torch import Tensor
 _libraries: list[Any] = []  # A kernel is registered for as long as its library lives.
 
 
+@functools.cache
 def install(ours: type) -> None:
+    _keep_work_for_reducer()
     if torch.__version__ < "2.16":
         _reach_monitored_barrier(ours)
         _reach_all_gather_out(ours)
+
+
+def _keep_work_for_reducer() -> None:
+    """Under `join`, DDP hands a Work to its reducer, which would keep only the C++ half alive."""
+    reducer: Any = torch._C._distributed_c10d.Reducer
+    original = reducer._set_forward_pass_work_handle
+    kept: weakref.WeakKeyDictionary[Any, dist.Work] = weakref.WeakKeyDictionary()
+
+    def set_work(self: Any, work: dist.Work, divides_by_initial_size: bool) -> None:
+        original(self, work, divides_by_initial_size)
+        kept[self] = work
+
+    reducer._set_forward_pass_work_handle = set_work
 
 
 def _reach_monitored_barrier(ours: type) -> None:

@@ -359,6 +359,7 @@ def check_functional_collectives(me):
     ops, name = torch.ops._c10d_functional, world.group_name  # as torch.compile calls them
     for each in name, dist.new_group(backend="gloo").group_name:
         whole = ops.all_gather_into_tensor_out(values(me), 3, each, out=torch.zeros(12, 3))
+        dist.barrier()  # Now only PyTorch holds the Work.
         same(ops.wait_tensor(whole), everyones)
     part = ops.reduce_scatter_tensor_out(everyones, "sum", 3, name, out=torch.zeros(4, 3))
     same(ops.wait_tensor(part), 3 * values(me))

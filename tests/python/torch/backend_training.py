@@ -76,8 +76,9 @@ def ddp_with_a_static_graph():
 
 def ddp_with_uneven_inputs():
     model = DDP(network(), find_unused_parameters=True)
-    with model.join():
-        train(model, steps=range(1 + dist.get_rank()))
+    for divisor in True, False:
+        with model.join(divide_by_initial_world_size=divisor):
+            train(model, steps=range(1 + dist.get_rank()))
     return model.state_dict()
 
 
@@ -135,6 +136,12 @@ def fsdp_with_tensor_parallel():
     return train(model, shard=mesh["data"].get_local_rank())
 
 
+def compiled_tensor_parallel():
+    model = split(network(), mesh_of(tensor=RANKS))
+    model.compile(backend="aot_eager")
+    return train(model, shard=0)
+
+
 def pipeline():
     rank = dist.get_rank()
     torch.manual_seed(rank)
@@ -185,7 +192,7 @@ SCRIPTS = [
     *(ddp, ddp_with_a_static_graph, ddp_with_uneven_inputs, ddp_with_sparse_gradients),
     *(ddp_with_a_compressing_hook, ddp_with_power_sgd, zero),
     *(fsdp, fsdp_in_bfloat16, hybrid_fsdp, tensor_parallel, fsdp_with_tensor_parallel),
-    *(pipeline, checkpoints, a_full_state_from_rank_0),
+    *(compiled_tensor_parallel, pipeline, checkpoints, a_full_state_from_rank_0),
 ]
 
 
