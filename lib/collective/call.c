@@ -293,14 +293,14 @@ int kvi_calls_launch(kvl_group *group)
 }
 
 /* Nobody can have agreed on those, so none of their data has moved. */
-void kvi_calls_end(struct member *closer)
+void kvi_calls_end(struct member *closer, unsigned first)
 {
 	kvl_group *group = closer->group;
 
 	if (closer->calls_received >= group->end)
 		return;
 	group->end = closer->calls_received;
-	group->closer = closer->rank;
+	group->closer = first < group->size ? first : closer->rank;
 	group->launched = min_u64(group->launched, group->end);
 	list_for_each(struct group_op, op, &group->pending_calls, age_node)
 		if (op->number >= group->end)

@@ -32,7 +32,10 @@ static inline struct group_op *call_find(const kvl_group *group, uint64_t number
 	return op && op->number == number ? op : NULL;
 }
 
-/* The member will call no more. Fails the collectives that it hasn't called, now and later. */
-void kvi_calls_end(struct member *closer);
+/*
+ * The member will call no more. Fails the collectives that it hasn't called, now and later. They
+ * name rank `first`, whose closing may have caused this one's, though its news is slower.
+ */
+void kvi_calls_end(struct member *closer, unsigned first);
 /* When no op is left. */
 void kvi_calls_forget(kvl_group *group);

@@ -18,6 +18,7 @@ struct early_open {
 	struct list node;
 	struct peer_open open;
 	bool is_closed;
+	unsigned first_closer;
 	struct outcome failure;
 };
 
@@ -141,7 +142,7 @@ static void pair(struct member *member, const struct peer_open *open)
 	kvi_group_fail(group, -EINVAL, reason);
 }
 
-static void take_closing(struct member *member, int status, const char *reason)
+static void take_closing(struct member *member, unsigned first, int status, const char *reason)
 {
 	kvl_group *group = member->group;
 
@@ -153,7 +154,7 @@ static void take_closing(struct member *member, int status, const char *reason)
 		kvi_group_fail(group, status, reason);
 		return;
 	}
-	kvi_calls_end(member);
+	kvi_calls_end(member, first);
 	kvi_mailboxes_end(member);
 }
 
@@ -178,9 +179,10 @@ static void lose(struct member *member)
 	snprintf(reason, sizeof(reason), "%s has died, or was dropped from the job",
 		 kvi_member_name(member).text);
 	if (peer->state == PEER_UNREACHABLE)
-		take_closing(member, -ECONNRESET, outcome_message(&peer->why_unreachable));
+		take_closing(member, member->rank, -ECONNRESET,
+			     outcome_message(&peer->why_unreachable));
 	else
-		take_closing(member, member->handle ? -ECONNRESET : 0, reason);
+		take_closing(member, member->rank, member->handle ? -ECONNRESET : 0, reason);
 	note_link_settled(member);
 	group->unpaired -= !member->handle;
 }
@@ -240,13 +242,13 @@ int kvi_group_take_open(struct neighbor *neighbor, const struct peer_open *open)
 void kvi_group_take_close(struct neighbor *neighbor, struct member *member,
 			  const struct peer_close *close, struct kvl_part text)
 {
-	int status = close->status ? wire_status((int32_t)close->status) : 0;
+	int status = close->status ? wire_status(close->status) : 0;
 	char reason[REASON_MAX];
 
 	memcpy(reason, text.data, text.bytes);
 	kvi_text_sanitize(reason, text.bytes + 1);
 	if (member) {
-		take_closing(member, status, reason);
+		take_closing(member, close->first, status, reason);
 		return;
 	}
 	/* It closed before our OPEN reached it, so the group is among the latest. */
@@ -255,6 +257,7 @@ void kvi_group_take_close(struct neighbor *neighbor, struct member *member,
 
 		if (early->open.handle == close->handle) {
 			early->is_closed = true;
+			early->first_closer = close->first;
 			outcome_record(&early->failure, status, reason);
 			return;
 		}
@@ -262,7 +265,7 @@ void kvi_group_take_close(struct neighbor *neighbor, struct member *member,
 	for (struct list *at = neighbor->paired.prev; at != &neighbor->paired; at = at->prev) {
 		member = container_of(at, struct member, neighbor_node);
 		if (member->handle == close->handle) {
-			take_closing(member, status, reason);
+			take_closing(member, close->first, status, reason);
 			return;
 		}
 	}
@@ -315,7 +318,8 @@ bool kvi_group_send_close(struct member *member)
 	bool is_own_fault = status == -ECANCELED || status == -ENOMEM;
 	struct peer_record record;
 
-	record.close = (struct peer_close){slab_handle(group), is_own_fault ? -ECONNRESET : status};
+	record.close = (struct peer_close){slab_handle(group), is_own_fault ? -ECONNRESET : status,
+					   group->closer};
 	if (!member_send(member, PEER_CLOSE, &record, reason, strnlen(reason, REASON_MAX - 1)))
 		return false;
 	list_remove(&member->send_node);
@@ -333,7 +337,7 @@ static void take_early_open(struct member *member)
 			continue;
 		pair(member, &early->open);
 		if (early->is_closed)
-			take_closing(member, early->failure.status,
+			take_closing(member, early->first_closer, early->failure.status,
 				     outcome_message(&early->failure));
 		list_remove(&early->node);
 		neighbor->open_count--;
@@ -411,7 +415,8 @@ int kvi_group_open(struct collectives *collectives, const char *name, const int 
 			     .untold = size - 1,
 			     .own_chunk_bytes = MAX_CHUNK_BYTES,
 			     .chunk_bytes = MAX_CHUNK_BYTES,
-			     .end = UINT64_MAX};
+			     .end = UINT64_MAX,
+			     .closer = rank};
 	list_init(&group->waiting);
 	list_init(&group->launch_node);
 	list_init(&group->pending_calls);

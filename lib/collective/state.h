@@ -111,7 +111,7 @@ struct kvl_group {
 	struct list waiting, launch_node;
 	uint64_t issued, launched, decided;
 	uint64_t end;     /* the number of the first that a member closed without calling */
-	unsigned closer;  /* that member */
+	unsigned closer;  /* that member, or one whose closing it followed; until then this one */
 	unsigned callers; /* members that have an arrival */
 	struct group_op *window[CALL_WINDOW];
 	const void **inputs; /* scratch: one for each member */

@@ -40,8 +40,7 @@ static bool body_valid(struct peer_record *record, size_t payload)
 		       record->open.chunk_bytes % CACHE_LINE == 0 &&
 		       kvi_text_is_name(record->open.name, sizeof(record->open.name));
 	case PEER_CLOSE:
-		return payload < REASON_MAX && record->close.status <= 0 &&
-		       record->close.status >= INT32_MIN;
+		return payload < REASON_MAX && record->close.status <= 0;
 	default:
 		return !payload;
 	}

@@ -49,7 +49,8 @@ WIRE_SIZE(struct peer_open, 288);
 
 struct peer_close {
 	uint64_t handle; /* the sender's */
-	int64_t status;
+	int32_t status;
+	uint32_t first; /* the rank that it knows to have closed first, which may be its own */
 };
 
 /* What members must agree on. A member's calls are numbered by their order. */

@@ -263,6 +263,32 @@ TEST(calls_that_need_a_member_who_has_closed_fail_by_name)
 		run_job(JOB(.workers = 3, .body = miss_worker_2, .argument = &departure));
 }
 
+/* The first leaves, the second follows when it notices, and worker 0 looks only after that. */
+static void follow_the_first_to_leave(struct process *self)
+{
+	const int *first = self->argument;
+	kvl_group *group = open_group(self, "all", NULL);
+
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	CHECK_OK(kvl_barrier(self->node));
+	if (!self->rank) {
+		job_await(self->job, "closed", 2);
+		CHECK_FAILS(kvl_group_barrier(group, NULL), -ENOTCONN,
+			    formatted("worker %d", *first));
+	} else if (self->rank != *first) {
+		CHECK_EQ(kvl_group_receive(group, NULL, 0, *first, 0, NULL, NULL), -ENOTCONN);
+	}
+	CHECK_OK(kvl_group_close(group));
+	job_post(self->job, "closed");
+	job_await(self->job, "closed", 3);
+}
+
+TEST_ON(ON_HOST, the_member_that_closed_first_is_named_and_not_one_that_followed_it)
+{
+	for (int first = 1; first <= 2; first++)
+		run_job(JOB(.workers = 3, .body = follow_the_first_to_leave, .argument = &first));
+}
+
 static void listen_to_nobody(struct process *self)
 {
 	kvl_group *group = open_group(self, "all", NULL);

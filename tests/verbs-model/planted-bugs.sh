@@ -133,7 +133,7 @@ test_completion_flags_are_compared_and_not_masked() {
 }
 
 test_the_completion_queue_has_no_room_for_a_flush() {
-    plant $nic '2 * (uint64_t)queue_depth * (group->link_count + 1)' queue_depth
+    plant $nic '2 * (uint64_t)queue_depth * (poll_group_most_links(group) + 1)' queue_depth
     caught 'would overrun a completion queue'
 }
 
