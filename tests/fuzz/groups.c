@@ -7,7 +7,7 @@
 #include "network.h"
 
 enum { GROUPS = 2, MOST_COMMANDS = 200, BUDGET_BYTES = 160 << 10 };
-enum command { OPEN, CALL, MESSAGE, DELIVER, SETTLE, CLOSE, ABORT, TAMPER, KILL, COMMANDS };
+enum command { OPEN, CALL, MESSAGE, DELIVER, MOVE, SETTLE, CLOSE, ABORT, TAMPER, KILL, COMMANDS };
 
 static const struct list_of_members {
 	const char *name;
@@ -222,15 +222,21 @@ static void check_liveness(const struct handle *handles, unsigned size)
 	}
 }
 
+static bool move_everything_once(void)
+{
+	bool moved = false;
+
+	for (unsigned pair = 0; pair < WORKERS * WORKERS; pair++)
+		moved |= network_deliver(pair / WORKERS, pair % WORKERS);
+	for (unsigned rank = 0; rank < WORKERS; rank++)
+		moved |= network_advance(rank);
+	return moved;
+}
+
 static void settle(void)
 {
-	for (bool moved = true; moved;) {
-		moved = false;
-		for (unsigned pair = 0; pair < WORKERS * WORKERS; pair++) {
-			moved |= network_advance(pair / WORKERS);
-			moved |= network_deliver(pair / WORKERS, pair % WORKERS);
-		}
-	}
+	while (move_everything_once())
+		continue;
 	for (unsigned index = 0; index < GROUPS && !network_was_tampered_with(); index++)
 		check_liveness(script.handles[index], lists[index].size);
 }
@@ -244,6 +250,9 @@ static void run_command(enum command command, uint8_t whom)
 			network_advance(from);
 			network_deliver(from, to);
 		}
+	} else if (command == MOVE) {
+		for (unsigned count = 0; count <= whom % 16; count++)
+			move_everything_once();
 	} else if (command == SETTLE) {
 		settle();
 	} else if (command == TAMPER) {
@@ -272,22 +281,35 @@ void fuzz_one(struct bytes input)
 	network_close();
 }
 
-/* Each kind of op, small and large, on one host and on two, with a record changed on its way. */
+static void add_seeds_of(uint8_t kind, uint8_t scale, uint8_t layout)
+{
+	const uint8_t variant = 32 * scale + 4; /* in place, or from rank 1 */
+	const uint8_t start[] = {layout, OPEN, 0, OPEN, 16, SETTLE, 0};
+	const uint8_t work[][5] = {
+		{CALL, 0, kind, variant, 130 - 20 * !scale},
+		{MESSAGE, 0xe, 0, variant % 64, 90},
+		{MESSAGE, 0xd, 3, variant % 64, 90},
+		{CALL, 16, kind, 4, 110},
+	};
+
+	/* Records are changed at several moments of the work, or the work fills the rings. */
+	for (uint8_t moment = 0; moment < 4; moment++) {
+		const uint8_t end[] = {MOVE, moment, TAMPER, 1, moment, 24, 1};
+		uint8_t seed[sizeof(start) + 6 * sizeof(work) + sizeof(end)], *at = seed;
+
+		at = mempcpy(at, start, sizeof(start));
+		for (int i = 0; i < (moment ? 1 : 6); i++)
+			at = mempcpy(at, work, sizeof(work));
+		at = mempcpy(at, end, moment ? sizeof(end) : 0);
+		add_seed(seed, (size_t)(at - seed));
+	}
+}
+
 void fuzz_write_seeds(void)
 {
 	for (uint8_t kind = 0; kind < 6; kind++) {
-		for (unsigned variant = 0; variant < 4; variant++) {
-			/* Only an all-reduce needs the largest size, to make a chain. */
-			const uint8_t shift = 32 * (variant == 3 && !kind ? 7 : variant % 2 * 2);
-			const uint8_t layout = variant & 2 ? 2 : 0;
-			const uint8_t seed[][5] = {
-				{layout, OPEN, 0, OPEN, 16},      {CALL, 0, kind, shift, 130},
-				{MESSAGE, 0xd, 0, shift / 2, 90}, {MESSAGE, 0xe, 3, shift / 2, 90},
-				{SETTLE, 0, TAMPER, 1, 0},        {0, DELIVER, 1, SETTLE, 0},
-				{CALL, 16, kind, shift / 2, 9},   {TAMPER, 1, 0, 24, 1},
-			};
-
-			add_seed(seed, sizeof(seed));
-		}
+		add_seeds_of(kind, 0, 0);
+		add_seeds_of(kind, 2, 2);
 	}
+	add_seeds_of(0, 7, 2); /* a chain across two hosts */
 }

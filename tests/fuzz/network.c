@@ -172,14 +172,18 @@ void network_tamper(unsigned from, unsigned to, struct bytes *input)
 		packet->data[place % min_u64(packet->bytes, CACHE_LINE)] = (char)take_byte(input);
 	} else if (way == REPEAT) {
 		memcpy(append(path, packet->bytes), packet->data, packet->bytes);
-	} else if (way == CUT) {
-		size_t cut = min_u64(place, packet->bytes);
-
-		packet->bytes -= cut;
-		path->bytes -= cut;
 	} else {
+		struct list later;
+
+		list_remove(&packet->node);
+		list_move_all(&later, &path->records);
 		path->bytes -= packet->bytes;
-		free(container_of(list_shift(&path->records), struct packet, node));
+		if (way == CUT && place < packet->bytes) /* a copy, so that ASan knows its end */
+			memcpy(append(path, packet->bytes - place), packet->data,
+			       packet->bytes - place);
+		list_drain(struct packet, next, &later, node)
+			list_append(&path->records, &next->node);
+		free(packet);
 	}
 }
 
