@@ -95,8 +95,9 @@ class Registry(Generic[_Owner]):
         self._nodes: dict[Node, dict[str, _Owner | None]] = {}
 
     def add(self, node: Node, owner: _Owner, name: str | None = None) -> str:
-        for closed in [each for each in self._nodes if each.closed]:
-            del self._nodes[closed]
+        for each in list(self._nodes):  # Other threads may add theirs meanwhile.
+            if each.closed:
+                self._nodes.pop(each, None)
         owners = self._nodes.setdefault(node, {})
         if name is None:
             numbered = (f"{self._kind}{number}" for number in itertools.count())
@@ -120,4 +121,5 @@ class Registry(Generic[_Owner]):
 
     def all(self) -> list[_Owner]:
         """On every node that is open."""
-        return [each for node in self._nodes if not node.closed for each in self.on(node).values()]
+        nodes = [node for node in list(self._nodes) if not node.closed]
+        return [each for node in nodes for each in self.on(node).values()]
