@@ -27,6 +27,9 @@ unsigned plan_steady_workers(const struct plan *plan)
 {
 	unsigned all = (1U << plan->workers) - 1;
 
+	/* A joint job fails, but may first drop any worker that runs no server. */
+	if (plan->max_workers && plan->fault == CUT_LANES && !plan->servers)
+		return 1;
 	return plan->max_workers && !is_harmless(plan->fault) ? all & ~plan->victims : all;
 }
 
