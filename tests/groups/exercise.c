@@ -154,7 +154,7 @@ static void reduce_block(const struct exercise *exercise, int block, char *outpu
 {
 	const struct call *call = &exercise->call;
 	size_t bytes = exercise->op.bytes;
-	char *numbers = malloc((size_t)exercise->size * bytes + 1);
+	char *numbers = calloc((size_t)exercise->size * bytes + 1, 1);
 	const void *inputs[MAX_MEMBERS] = {numbers};
 	const struct whole_sum all = {
 		.dtype = call->dtype,

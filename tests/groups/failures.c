@@ -189,7 +189,7 @@ static void stream_until_aborted(struct process *self)
 	struct saboteur saboteur = {self->job, group};
 	int expected = self->rank == 1 ? -ECANCELED : -ECONNRESET;
 	struct stream stream;
-	pthread_t thread;
+	pthread_t thread = 0;
 
 	stream_open(&stream, group, 2 * MANY);
 	if (self->rank == 1)
