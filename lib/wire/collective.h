@@ -7,7 +7,7 @@
 /* How many of a group's collectives a member may have called and not finished. */
 enum { CALL_WINDOW = 256 };
 /* The longest payload of a record, and of one that its receiver may not be expecting. */
-enum { MAX_CHUNK_BYTES = 256 * 1024 - 64, MAX_EAGER_BYTES = 32 * 1024 };
+enum { MAX_CHUNK_BYTES = 512 * 1024 - 64, MAX_EAGER_BYTES = 32 * 1024 };
 /* What the smallest ring can carry. */
 enum { MIN_CHUNK_BYTES = 960 };
 /* Of messages that are sent before their receives, each counting as OFFER_CHARGE more. */

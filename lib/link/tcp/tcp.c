@@ -357,7 +357,7 @@ const struct link_ops kvi_tcp_ops = {
 	.transport = TRANSPORT_TCP,
 	/* A fetch costs a round trip through two kernels, so much is worth carrying inline. */
 	.inline_bytes = MAX_INLINE_BYTES,
-	.peer_ring_bytes = 1 * MiB,
+	.peer_ring_bytes = 2 * MiB,
 	.accept = tcp_accept,
 	.connect = tcp_connect,
 	.reserve = tcp_reserve,
