@@ -165,8 +165,8 @@ static void reduce_block(const struct exercise *exercise, int block, char *outpu
 	};
 
 	CHECK(numbers);
-	for (int member = 0; member < exercise->size; member++) {
-		call_input(call, member, block, numbers + member * bytes, bytes);
+	for (unsigned member = 0; member < all.input_count; member++) {
+		call_input(call, (int)member, block, numbers + member * bytes, bytes);
 		inputs[member] = numbers + member * bytes;
 	}
 	if (call->reduce == KVL_REDUCE_SUM && call->dtype == KVL_F32)
