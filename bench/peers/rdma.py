@@ -124,11 +124,11 @@ def beside_bandwidth(work: Work, setup: Setup) -> Figures:
     return beside_perftest(device, setup, pushpull(device, work, setup).bytes_per_second, limit)
 
 
-def allreduce_beside_bandwidth(work: Work, setup: Setup) -> Figures:
+def allreduce_beside_bandwidth(work: Work, dtype: str, setup: Setup) -> Figures:
     """Both sides count the payload that crosses the device, in both directions together."""
     device = find_device(setup)
     iterations = 24 if device.emulated or setup.quick else 5000
-    collective = Collective(setup, "rdma", work, "--device", device.name)
+    collective = Collective(setup, "rdma", work, "--device", device.name, "--dtype", dtype)
 
     def ours() -> float:
         return work.workers * float(collective.timed("blocking")["bus_bytes_per_second"])

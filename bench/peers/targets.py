@@ -108,9 +108,11 @@ class Rows:
 
     def rdma(self) -> Iterator[Row]:
         large, tiny = self.rdma_large, self.tiny_alone
-        measure = partial(rdma.allreduce_beside_bandwidth, self.medium)
-        text = f"all-reduce of {self.medium}"
-        yield Row("rdma-allreduce", "rdma", text, "ib_write_bw", "B/s", 0.9, measure)
+        # An emulated CPU adds floats far more slowly than integers, and slower than its link.
+        for name, dtype in ("rdma-allreduce", "f32"), ("rdma-allreduce-i32", "i32"):
+            measure = partial(rdma.allreduce_beside_bandwidth, self.medium, dtype)
+            text = f"all-reduce of {self.medium}, {dtype}"
+            yield Row(name, "rdma", text, "ib_write_bw", "B/s", 0.9, measure)
         measure = partial(rdma.beside_bandwidth, large)
         yield Row(
             "rdma-1m",

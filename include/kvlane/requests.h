@@ -73,7 +73,11 @@ enum kvl_op_kind {
 	KVL_OP_SEND,      /* src: a struct kvl_envelope, with no on_done */
 	KVL_OP_SERVE,     /* complete when the job ends, as kvl_serve */
 
-	/* These take a group. `bytes` is their call's count, times the size of an element. */
+	/*
+	 * These take a group. `bytes` is their call's count, times the size of an element. Members
+	 * must agree on a collective's `tag` too, so it can stand for whatever else a program wants
+	 * checked.
+	 */
 	KVL_OP_ALLREDUCE = 0xd0, /* src, dst, bytes, dtype, reduce */
 	KVL_OP_REDUCE_SCATTER,   /* likewise */
 	KVL_OP_ALLGATHER,        /* src, dst, bytes, dtype */

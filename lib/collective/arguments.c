@@ -198,7 +198,6 @@ static int read_message(struct group_op *op, const struct kvl_op *args)
 			     : check_rank(op->group, args->peer, sends ? "to" : "from");
 
 	op->peer = args->peer;
-	op->tag = args->tag;
 	op->received = args->received;
 	return status ? status
 		      : hold(op, sends ? op->src : op->dst, args->bytes, sends ? "src" : "dst",
@@ -207,7 +206,7 @@ static int read_message(struct group_op *op, const struct kvl_op *args)
 
 int kvi_group_op_read(struct group_op *op, const struct kvl_op *args)
 {
-	op->call = (struct call){.kind = (uint8_t)args->kind};
+	op->call = (struct call){.kind = (uint8_t)args->kind, .tag = args->tag};
 	op->src = args->src;
 	op->dst = args->dst;
 	if (args->flags)

@@ -55,9 +55,15 @@ static uint64_t eager_input_bytes(const struct group_op *op, const struct member
 	return is_eager(op->group, bytes) ? bytes : 0;
 }
 
+/* Whether both are all-to-alls, which differ in nothing but their sizes. */
+static bool are_one_alltoall(const struct call *a, const struct call *b)
+{
+	return a->kind == KVL_OP_ALLTOALL && b->kind == KVL_OP_ALLTOALL && a->tag == b->tag;
+}
+
 static bool agrees(const struct group_op *op, const struct member *member, const struct call *call)
 {
-	if (op->call.kind != KVL_OP_ALLTOALL || call->kind != KVL_OP_ALLTOALL)
+	if (!are_one_alltoall(&op->call, call))
 		return memcmp(&op->call, call, sizeof(*call)) == 0;
 	return call->bytes == op->exchanges[member->rank].receive.bytes &&
 	       call->expected == op->exchanges[member->rank].send.bytes;
@@ -76,7 +82,7 @@ COLD static void refuse(struct group_op *op, const struct member *other)
 		kvi_text_append(
 			reason, sizeof(reason),
 			"two others differ on a size in an all-to-all, as their errors show");
-	else if (op->call.kind != KVL_OP_ALLTOALL || call->kind != KVL_OP_ALLTOALL)
+	else if (!are_one_alltoall(&op->call, call))
 		kvi_text_append(reason, sizeof(reason), "%s called %s, but %s called %s", self.text,
 				kvi_call_text(&op->call).text, kvi_member_name(other).text,
 				kvi_call_text(call).text);

@@ -209,15 +209,15 @@ int kvi_mailbox_take_offer(struct member *from, const struct peer_offer *made,
 static struct mailbox *find_offers(const struct group_op *op)
 {
 	const kvl_group *group = op->group;
-	uint64_t last = key_of(op->tag, KVL_ANY_MEMBER);
+	uint64_t last = key_of(op->call.tag, KVL_ANY_MEMBER);
 
 	if (op->peer != KVL_ANY_MEMBER)
-		return find(&group->offers, key_of(op->tag, op->peer));
+		return find(&group->offers, key_of(op->call.tag, op->peer));
 
 	struct mailbox *mailbox =
-		find_at_least(&group->offers, key_of(op->tag, (int)group->next_source), last);
+		find_at_least(&group->offers, key_of(op->call.tag, (int)group->next_source), last);
 
-	return mailbox ? mailbox : find_at_least(&group->offers, key_of(op->tag, 0), last);
+	return mailbox ? mailbox : find_at_least(&group->offers, key_of(op->call.tag, 0), last);
 }
 
 /* Fails the op if whom it needs has closed. */
@@ -254,7 +254,8 @@ static int issue_receive(struct group_op *op)
 	if (!mailbox) {
 		if (fail_if_alone(op))
 			return 0;
-		op->mailbox = put(group, &group->receives, key_of(op->tag, op->peer), &op->node);
+		op->mailbox =
+			put(group, &group->receives, key_of(op->call.tag, op->peer), &op->node);
 		return op->mailbox ? 0 : kvi_fail_memory("a receive");
 	}
 
@@ -279,7 +280,7 @@ static struct peer_offer make_offer(const struct group_op *op, const struct memb
 	bool is_eager = op->call.bytes <= min_u64(chunk_bytes, MAX_EAGER_BYTES) &&
 			op->call.bytes + OFFER_CHARGE <= to->message_credit;
 
-	return (struct peer_offer){is_eager ? 0 : slab_handle(op), op->call.bytes, op->tag};
+	return (struct peer_offer){is_eager ? 0 : slab_handle(op), op->call.bytes, op->call.tag};
 }
 
 static struct kvl_part payload_of(const struct group_op *op, const struct peer_offer *offer)

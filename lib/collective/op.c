@@ -144,10 +144,11 @@ struct phrase kvi_group_op_text(const struct group_op *op)
 	kvi_text_append(phrase.text, sizeof(phrase), "a %s of %" PRIu64 " bytes %s ",
 			kvi_op_name(op->call.kind), op->call.bytes, sends ? "to" : "from");
 	if (op->peer == KVL_ANY_MEMBER)
-		kvi_text_append(phrase.text, sizeof(phrase), "any member with tag %u", op->tag);
+		kvi_text_append(phrase.text, sizeof(phrase), "any member with tag %u",
+				op->call.tag);
 	else
 		kvi_text_append(phrase.text, sizeof(phrase), "rank %d with tag %u", op->peer,
-				op->tag);
+				op->call.tag);
 	return phrase;
 }
 

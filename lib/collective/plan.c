@@ -220,7 +220,7 @@ static int plan_broadcast(struct group_op *op)
 {
 	const kvl_group *group = op->group;
 	uint64_t bytes = op->call.bytes;
-	unsigned size = group->size, root = op->call.root;
+	unsigned size = group->size, root = (unsigned)op->call.root;
 	unsigned fanout = bytes / size >= group->chunk_bytes ? 1 : 2;
 	unsigned place = (group->rank + size - root) % size;
 	int status = 0;

@@ -160,7 +160,6 @@ struct group_op {
 
 	/* A send's or a receive's. */
 	int peer;
-	uint32_t tag;
 	uint64_t far_handle;
 	struct kvl_received *received;
 	struct mailbox *mailbox;

@@ -87,6 +87,8 @@ struct phrase kvi_call_text(const struct call *call)
 		kvi_text_append(text, sizeof(phrase), " of %" PRIu64 " %s",
 				dtype_count(call->dtype, call->bytes), dtype_name(call->dtype));
 	if (call->kind == KVL_OP_GROUP_BROADCAST)
-		kvi_text_append(text, sizeof(phrase), " from rank %u", call->root);
+		kvi_text_append(text, sizeof(phrase), " from rank %" PRIu64, call->root);
+	if (call->tag)
+		kvi_text_append(text, sizeof(phrase), " with tag %u", call->tag);
 	return phrase;
 }

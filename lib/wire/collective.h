@@ -56,11 +56,14 @@ struct peer_close {
 /* What members must agree on. A member's calls are numbered by their order. */
 struct call {
 	uint8_t kind, dtype, reduce, reserved;
-	uint32_t root;
+	uint32_t tag;
 	uint64_t bytes; /* in an all-to-all: that the sender has for the receiver */
-
-	/* Only in an all-to-all. The members' checksums add up to 0 if every pair agrees. */
-	uint64_t expected, checksum;
+	union {
+		uint64_t root;
+		uint64_t expected; /* in an all-to-all: the bytes that the sender expects in return
+				    */
+	};
+	uint64_t checksum; /* likewise; the members' add up to 0 if every pair agrees */
 };
 WIRE_SIZE(struct call, 32);
 

@@ -6,6 +6,7 @@ code serves a blocking call and a Work. Its frame keeps the tensors alive.
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
@@ -67,6 +68,33 @@ _OPERATORS = {
 }
 
 
+_DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+_PURPOSES = (
+    "reduce to rank {root}",
+    "gather to rank {root}",
+    "scatter from rank {root}",
+    "all_gather",
+    "all_to_all",
+)
+_REDUCE, _GATHER, _SCATTER, _GATHER_ALL, _EXCHANGE = range(1, len(_PURPOSES) + 1)
+
+
+def _tag(purpose: int, dtype: torch.dtype, root: int = 0) -> int:
+    """For a call that is made of another collective, so that the ranks compare all of it."""
+    return (root << 8 | _DTYPES.index(dtype)) << 4 | purpose
+
+
+def explain_tags(disagreement: str) -> str:
+    """Puts the calls that they stand for into the library's message."""
+
+    def explain(match: re.Match[str]) -> str:
+        tag = int(match[1])
+        purpose = _PURPOSES[(tag & 15) - 1].format(root=tag >> 12)
+        return f" for {purpose} of {_DTYPES[tag >> 4 & 255]}"
+
+    return re.sub(r" with tag (\d+)", explain, disagreement)
+
+
 class _Reduction(NamedTuple):
     """How the library applies one ReduceOp to one dtype."""
 
@@ -75,8 +103,8 @@ class _Reduction(NamedTuple):
     operator: int
     scales: bool
 
-    def op(self, kind: int, src: Tensor, dst: Tensor) -> Op:
-        return kind, src.data_ptr(), dst.data_ptr(), dst.nbytes, self.element, self.operator, 0, 0
+    def op(self, kind: int, src: Tensor, dst: Tensor, tag: int = 0) -> Op:
+        return kind, src.data_ptr(), dst.data_ptr(), dst.nbytes, self.element, self.operator, 0, tag
 
     def input(self, buffers: Buffers, tensor: Tensor, op: ReduceOp, shared: int = -1) -> Tensor:
         if not self.scales:
@@ -185,7 +213,8 @@ class Calls:
         buffers, reduction = Buffers(), _reduction(tensor.dtype, op)
         room = buffers.output if root == self._rank else buffers.scratch
         dst = room(tensor, reduction.dtype)
-        yield [reduction.op(_ALLREDUCE, reduction.input(buffers, tensor, op, dst.data_ptr()), dst)]
+        src = reduction.input(buffers, tensor, op, dst.data_ptr())
+        yield [reduction.op(_ALLREDUCE, src, dst, _tag(_REDUCE, tensor.dtype, root))]
         buffers.finish()
 
     def reduce_scatter(
@@ -257,12 +286,14 @@ class Calls:
             if isinstance(room, Tensor):
                 ops.append(_move(_ALLGATHER, src, room))
             else:
-                ops.append((_ALLTOALL, [_span(src)] * self._size, room, 0, 0, 0, 0, 0))
+                tag = _tag(_GATHER_ALL, tensor.dtype)
+                ops.append((_ALLTOALL, [_span(src)] * self._size, room, 0, 0, 0, 0, tag))
         yield ops
         buffers.finish()
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Call:
-        yield from self.alltoall(self._on_root(outputs, root, "outputs"), self._for(root, tensor))
+        rooms, tag = self._on_root(outputs, root, "outputs"), _tag(_GATHER, tensor.dtype, root)
+        yield from self._exchange(rooms, self._for(root, tensor), tag)
 
     def gather_joined(self, output: Tensor, tensor: Tensor, root: int) -> Call:
         buffers, blocks = Buffers(), []
@@ -273,15 +304,21 @@ class Calls:
         buffers.finish()
 
     def scatter(self, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> Call:
-        yield from self.alltoall(self._for(root, tensor), self._on_root(inputs, root, "inputs"))
+        parts, tag = self._on_root(inputs, root, "inputs"), _tag(_SCATTER, tensor.dtype, root)
+        yield from self._exchange(self._for(root, tensor), parts, tag)
 
-    def alltoall(self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> Call:
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
         self._check_count(outputs, self._size, "outputs")
         self._check_count(inputs, self._size, "inputs")
+        yield from self._exchange(outputs, inputs, _tag(_EXCHANGE, inputs[0].dtype))
+
+    def _exchange(
+        self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], tag: int
+    ) -> Call:
         buffers = Buffers()
         rooms = [_span(each if each is None else buffers.output(each)) for each in outputs]
         parts = [_span(each if each is None else buffers.input(each)) for each in inputs]
-        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, 0)]
+        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, tag)]
         buffers.finish()
 
     def alltoall_split(
@@ -290,7 +327,7 @@ class Calls:
         buffers = Buffers()
         rooms = self._split(buffers.output(output), output_rows, "output")
         parts = self._split(buffers.input(tensor), input_rows, "input")
-        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, 0)]
+        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, _tag(_EXCHANGE, tensor.dtype))]
         buffers.finish()
 
     def barrier(self) -> Call:

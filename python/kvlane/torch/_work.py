@@ -21,7 +21,7 @@ from torch.autograd import profiler
 from torch.futures import Future
 
 from .. import Error, Group, GroupError, UsageError
-from ._calls import Call
+from ._calls import Call, explain_tags
 
 # What sends and receives that nobody waited for still get when their group is destroyed.
 _GRACE_SECONDS = 1.0
@@ -97,6 +97,8 @@ class Runner:
     def failure(self, error: Error, name: str) -> Error:
         """PyTorch's names for the call and the group replace the library's."""
         reason = str(error).split(f' in group "{self.group.name}": ', 1)[-1]
+        if reason.startswith("the members disagree"):
+            reason = explain_tags(reason)
         return for_pytorch(error, f"{name} in {self._title}: {reason}")
 
     def after_earlier(self, call: Call) -> Call:

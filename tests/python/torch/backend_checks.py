@@ -393,6 +393,11 @@ def check_mismatched_calls_show_both(me):
             call(dist.all_reduce, tensor[0] if me == 1 else tensor)
         with raises(kvlane.UsageError, "(?=.*an all-reduce)(?=.*broadcast)"):
             call(*((dist.broadcast, tensor, 0) if me == 2 else (dist.all_reduce, tensor)))
+    with raises(kvlane.UsageError, "(?=.*reduce to rank 0)(?=.*reduce to rank 1)"):
+        dist.reduce(tensor, min(me, 1))
+    with raises(kvlane.UsageError, "(?=.*gather to rank 0 of torch.float32)(?=.*torch.int32)"):
+        outputs = None if me else [tensor.clone() for _ in range(dist.get_world_size())]
+        dist.gather(tensor.int() if me else tensor, outputs, 0)
     with raises(RuntimeError, "(?=.*f32)(?=.*i32)"):
         dist.all_reduce(tensor if me else tensor.int(), async_op=True).get_future().wait()
     dist.all_reduce(tensor)
