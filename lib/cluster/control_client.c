@@ -61,7 +61,7 @@ void kvi_control_post(struct control_client *control, const struct control_messa
 void kvi_control_suspect(struct control_client *control, enum kvl_role role, unsigned rank,
 			 const char *reason)
 {
-	struct control_message message = {.type = CONTROL_SUSPECT, .suspect = {role, rank}};
+	struct control_message message = {.type = CONTROL_SUSPECT, .suspect = {role, rank, 0}};
 
 	kvi_text_copy(message.text, sizeof(message.text), reason);
 	kvi_control_post(control, &message);

@@ -33,7 +33,7 @@ bool kvi_group_send_close(struct member *member);
 int kvi_group_take_open(struct neighbor *neighbor, const struct peer_open *open);
 /* `member` is NULL if the record doesn't name a group of ours. */
 void kvi_group_take_close(struct neighbor *neighbor, struct member *member,
-			  const struct peer_close *close, struct kvl_part reason);
+			  const struct peer_close *close, struct kvl_part text);
 /* As mesh_handler's `settled`. */
 void kvi_groups_settle(struct neighbor *neighbor);
 void kvi_neighbor_forget_opens(struct neighbor *neighbor);

@@ -25,7 +25,7 @@ static inline bool member_is_owed_message_credit(const struct member *member)
 	return member->message_owed >= OFFER_CREDIT / 2;
 }
 
-int kvi_mailbox_take_offer(struct member *from, const struct peer_offer *offer,
+int kvi_mailbox_take_offer(struct member *from, const struct peer_offer *made,
 			   struct kvl_part payload);
 int kvi_mailbox_take_accept(struct member *from, const struct peer_accept *accept);
 /* The receive of that handle, if it awaits that member's data. */
