@@ -81,6 +81,10 @@ static void exchange_too_much(struct process *self)
 	CHECK(zeros != MAP_FAILED);
 	is_short = is_node(self, roles[0], 0);
 	CHECK_OK(kvl_on_message(node, reply_as_asked, self));
+	/* A worker's first buffer loads hwloc, whose plugins may take all the addresses to spare.
+	 */
+	if (self->plan.role == KVL_ROLE_WORKER)
+		CHECK_OK(kvl_alloc(node, 1, &(void *){NULL}));
 	if (is_short)
 		run_short_of_memory();
 	CHECK_OK(kvl_barrier_among(node, EVERY_ROLE));
