@@ -283,8 +283,11 @@ static void lose_a_member(struct process *self)
 			job_await(self->job, "victim gone", 1);
 		stream_close(&stream);
 	}
-	if (self->rank == VICTIM)
+	/* A member's word that the group has failed may reach it before the job's failure does. */
+	if (self->rank == VICTIM) {
+		CHECK(kvl_barrier(self->node) < 0);
 		return;
+	}
 
 	int status = kvl_group_barrier(all, NULL);
 
