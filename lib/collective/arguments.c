@@ -100,14 +100,10 @@ static int read_blocks(struct group_op *op)
 	return kvi_fail(-EINVAL, "src and dst overlap in part; they may be equal, or apart");
 }
 
-/* The sender adds this to its checksum, and the receiver subtracts it. It is SplitMix64's mixer. */
+/* The sender adds this to its checksum, and the receiver subtracts it. */
 static uint64_t pair_hash(unsigned from, unsigned to, uint64_t bytes)
 {
-	uint64_t hash = bytes + ((uint64_t)from * MAX_WORKERS + to + 1) * 0x9e3779b97f4a7c15;
-
-	hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
-	hash = (hash ^ hash >> 27) * 0x94d049bb133111eb;
-	return hash ^ hash >> 31;
+	return mix_bits(bytes + ((uint64_t)from * MAX_WORKERS + to + 1) * 0x9e3779b97f4a7c15);
 }
 
 struct extent {

@@ -232,8 +232,8 @@ unsigned kvi_worker_retire(struct worker *worker)
 	unsigned pending = (unsigned)(worker->dispatcher.count + worker->collectives.pending) +
 			   kvi_strands_owed(worker->strands);
 
-	if (!pending) { /* a segment of a message may be on its way, or a collective's last records
-			 */
+	/* A segment of a message may be on its way, or a collective's last records. */
+	if (!pending) {
 		kvi_collectives_leave(&worker->collectives);
 		kvi_progress_wake(&worker->progress);
 		worker->routes.retired = kvi_progress_await(&worker->progress, is_idle, worker, -1);
