@@ -104,7 +104,8 @@ relays_are_alive() {
 }
 
 await_hub() {
-    local last_socket=cable$((guests - 1))-$((devices - 1)) deadline=$((SECONDS + boot_seconds))
+    local last_socket deadline=$((SECONDS + boot_seconds))
+    last_socket=cable$((guests - 1))-$(hub_of $((devices - 1)))
     until [[ -S $last_socket ]]; do
         check_guests_are_alive 'failed to start'
         ((SECONDS < deadline)) || fail_with_console 0 "opened no network in $boot_seconds s"
@@ -161,7 +162,7 @@ boot_guests() {
 
 run_in_guests() {
     local image
-    image=$("$here/build-image" "${SOFT_ROCE_CACHE:-$here/../.cache/soft-roce}") ||
+    image=$("$here/build-image" "${SOFT_ROCE_CACHE:-$here/../.cache/soft-roce}" "$kernel") ||
         exit "$status_broken"
     job=$(mktemp -d -t soft-roce.XXXXXX) ||
         fail "cannot make a temporary directory; set TMPDIR to a writable one"

@@ -6,6 +6,21 @@
 # One for each device, from the ranges reserved for documentation.
 readonly subnets=(192.0.2 198.51.100 203.0.113)
 
+# The number of a device's subnet, which is also that of its hub.
+hub_of() {
+    if $one_subnet; then echo 0; else echo "$1"; fi
+}
+
+# The addresses of a guest's devices, with commas between them.
+addresses_of() {
+    local guest=$1 device hub addresses=''
+    for ((device = 0; device < devices; device++)); do
+        hub=$(hub_of "$device")
+        addresses+=,${subnets[hub]}.$((20 * (device - hub) + guest + 1))
+    done
+    echo "${addresses#,}"
+}
+
 add_processors_and_memory() {
     if kvm_is_usable; then
         qemu+=(-accel kvm -cpu host)
@@ -25,16 +40,17 @@ add_processors_and_memory() {
 }
 
 add_kernel() {
-    local guest=$1 used_subnets=${subnets[*]:0:devices}
+    local guest=$1
     local arguments=(
         console=ttyS0 quiet panic=-1 oops=panic
         # These cost an emulated CPU much and give a throwaway guest nothing.
         mitigations=off cryptomgr.notests init_on_alloc=0
         # On a busy host the kernel's checks of its clocks fail for no fault of the clocks.
         no_timer_check tsc=reliable
-        "guest=$guest" "guests=$guests" "subnets=${used_subnets// /,}"
+        "guest=$guest" "guests=$guests" "addresses=$(addresses_of "$guest")"
         "rdma_command=$(find_command rdma)"
     )
+    ! $one_subnet || ! $tuned || arguments+=(shares_subnet=yes)
     # An emulated CPU reads the host's time-stamp counter. Left to measure its rate on a busy host,
     # about one kernel in seventy gets a clock that runs tens of times too fast.
     kvm_is_usable || arguments+=("tsc_early_khz=$(tsc_khz)")
@@ -54,24 +70,27 @@ add_ports() {
     done
 }
 
-# Guest 0's QEMU has a hub for each subnet, and the others plug into it by Unix sockets.
+# Each QEMU has a hub for each subnet, and the others' hubs plug into guest 0's by Unix sockets.
+plug_hub() {
+    local guest=$1 hub=$2 peer cable server=off
+    ((guest != 0)) || server=on
+    for ((peer = 1; peer < guests; peer++)); do
+        ((guest == 0 || guest == peer)) || continue
+        cable=cable$peer-$hub
+        qemu+=(-netdev "stream,id=$cable,server=$server,addr.type=unix,addr.path=$cable"
+            -netdev "hubport,id=hub-$cable,hubid=$hub,netdev=$cable")
+    done
+}
+
 add_network() {
-    local guest=$1 device peer cable mac
+    local guest=$1 device hub mac
     ((guests > 1)) || return 0
     for ((device = 0; device < devices; device++)); do
-        if ((guest == 0)); then
-            qemu+=(-netdev "hubport,id=net$device,hubid=$device")
-            for ((peer = 1; peer < guests; peer++)); do
-                cable=cable$peer-$device
-                qemu+=(-netdev "stream,id=$cable,server=on,addr.type=unix,addr.path=$cable"
-                    -netdev "hubport,id=hub-$cable,hubid=$device,netdev=$cable")
-            done
-        else
-            cable=cable$guest-$device
-            qemu+=(-netdev "stream,id=net$device,server=off,addr.type=unix,addr.path=$cable")
-        fi
+        hub=$(hub_of "$device")
+        ((hub != device)) || plug_hub "$guest" "$hub"
         printf -v mac '52:54:00:00:%02x:%02x' "$device" "$((guest + 1))"
-        qemu+=(-device "virtio-net-pci,netdev=net$device,mac=$mac,romfile=")
+        qemu+=(-netdev "hubport,id=net$device,hubid=$hub"
+            -device "virtio-net-pci,netdev=net$device,mac=$mac,romfile=")
     done
 }
 

@@ -192,6 +192,8 @@ test_bad_usage() {
     refuses '--numa takes a whole number' --numa
     refuses '--memory takes a size' --memory 4 true
     refuses 'multiple of --numa' --numa 2 --cpus 3 true
+    refuses '--kernel takes a series' --kernel new true
+    refuses '--untuned needs --one-subnet' --untuned true
     capture "$run" no-such-program
     check 'a missing program is status 127' ended_with 127 'no such program'
     capture "$run" --help
