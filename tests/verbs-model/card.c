@@ -41,6 +41,7 @@ static void bury_host(unsigned index)
 	list_for_each(struct qp, qp, &fabric->queue_pairs, node) {
 		if (qp->object.host != host)
 			continue;
+		qp->is_gone = true;
 		qp->state = IBV_QPS_RESET;
 		list_remove(&qp->node);
 	}

@@ -19,6 +19,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 
 	struct comp_channel *channel = object_new(this_host(), COMP_CHANNEL, sizeof(*channel));
 
+	context_of(context)->object.users++;
 	signal_open(&channel->signal);
 	channel->verbs = (struct ibv_comp_channel){.context = context, .fd = channel->signal.fd};
 	return &channel->verbs;
@@ -28,6 +29,7 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
 	object_check_unused(&channel_of(channel)->object, __func__);
 	signal_close(&channel_of(channel)->signal);
+	context_of(channel->context)->object.users--;
 	object_end(&channel_of(channel)->object);
 	return release_status();
 }
@@ -41,6 +43,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 	if (!channel || channel_of(channel)->cq)
 		UNMODELLED("a completion queue without a channel of its own");
 	object_check(&channel_of(channel)->object, __func__);
+	REQUIRE(channel->context == context, "a completion queue's channel is of another context");
 	if (device_refuses(context, FAULT_CREATE_CQ))
 		return NULL;
 

@@ -25,7 +25,7 @@ static void store_private_data(struct endpoint *endpoint, const void *data, size
 static void store_terms(struct endpoint *endpoint, const struct rdma_conn_param *terms,
 			size_t data_limit)
 {
-	const struct context *context = context_of(endpoint->cm.verbs);
+	const struct device *context = endpoint->port->device;
 
 	if (!terms || !endpoint->cm.qp)
 		UNMODELLED("default terms, or a queue pair that rdma_cm didn't make");
@@ -121,8 +121,9 @@ static intptr_t send_request(void *subject)
 
 	acceptor->object = (struct object){.kind = ID, .host = listener->object.host};
 	acceptor->cm = listener->cm;
-	acceptor->cm.verbs = &context_at(listener->object.host, addresses->dst_sin.sin_addr)->verbs;
-	acceptor->cm.port_num = 1;
+	acceptor->port = port_at(listener->object.host, &addresses->dst_addr);
+	acceptor->cm.verbs = &acceptor->port->device->cm_context->verbs;
+	acceptor->cm.port_num = acceptor->port->number;
 	acceptor->cm.route.addr.src_sin = addresses->dst_sin;
 	acceptor->cm.route.addr.dst_sin = addresses->src_sin;
 	acceptor->state = REQUESTED;
@@ -137,6 +138,32 @@ static intptr_t send_request(void *subject)
 	carry_terms(event, connector, MAX_CONNECT_DATA);
 	event->cm.listen_id = &listener->cm;
 	return 0;
+}
+
+int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
+{
+	object_check(&endpoint_of(id)->object, __func__);
+	REQUIRE(!id->qp && id->verbs == pd->context, "a second queue pair, or another device's");
+	id->qp = ibv_create_qp(pd, qp_init_attr);
+	if (!id->qp)
+		return -1;
+
+	struct qp *qp = qp_of(id->qp);
+
+	qp->endpoint = endpoint_of(id);
+	qp->endpoint->object.users++;
+	qp->port = qp->endpoint->port;
+	qp->attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+	qp->attributes.max_dest_rd_atomic = UINT8_MAX;
+	qp->state = IBV_QPS_INIT;
+	return 0;
+}
+
+void rdma_destroy_qp(struct rdma_cm_id *id)
+{
+	REQUIRE(id->qp, "rdma_destroy_qp on an id that has none");
+	ibv_destroy_qp(id->qp);
+	endpoint_of(id)->object.users--;
 }
 
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
@@ -158,7 +185,7 @@ static intptr_t send_reply(void *subject)
 	acceptor->state = ACCEPTED;
 	qp->peer = qp_of(connector->cm.qp);
 	qp->peer->peer = qp;
-	qp->read_depth = acceptor->terms.initiator_depth;
+	qp->attributes.max_rd_atomic = acceptor->terms.initiator_depth;
 	qp->state = IBV_QPS_RTS;
 	carry_terms(raise_cm_event(connector, RDMA_CM_EVENT_CONNECT_RESPONSE, 0), acceptor,
 		    MAX_ACCEPT_DATA);
@@ -220,7 +247,7 @@ static void take_reply(struct endpoint *connector, struct event *event)
 	}
 	event->cm.event = RDMA_CM_EVENT_ESTABLISHED;
 	connector->state = CONNECTED;
-	qp->read_depth =
+	qp->attributes.max_rd_atomic =
 		min_u64(connector->terms.initiator_depth, event->cm.param.conn.initiator_depth);
 	qp->state = IBV_QPS_RTS;
 	acceptor->missed_ready = one_in(4);
@@ -246,6 +273,8 @@ void cm_event_taken(struct event *event)
 		break;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 		endpoint->state = ROUTE_RESOLVED;
+		endpoint->cm.route.path_rec = &endpoint->path;
+		endpoint->cm.route.num_paths = 1;
 		break;
 	case RDMA_CM_EVENT_CONNECT_REQUEST:
 		adopt_request(endpoint);
@@ -261,7 +290,7 @@ void cm_event_taken(struct event *event)
 void first_packet_arrived(struct qp *qp)
 {
 	if (qp->endpoint->missed_ready)
-		raise_async_event(context_of(qp->verbs.context), IBV_EVENT_COMM_EST, &qp->object);
+		raise_async_event(IBV_EVENT_COMM_EST, &qp->object);
 	qp->endpoint->missed_ready = false;
 }
 

@@ -52,6 +52,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 	object_check_unused(&endpoint->object, __func__);
 	on_card(remove_endpoint, endpoint);
 	channel_object(endpoint)->users--;
+	memset(&endpoint->path, POISON, sizeof(endpoint->path));
 	object_end(&endpoint->object);
 	return cm_result(release_status());
 }
@@ -69,17 +70,34 @@ static bool port_is_taken(const struct sockaddr_in *address)
 	return false;
 }
 
+static bool is_loopback(const struct sockaddr_in *address)
+{
+	return address->sin_family == AF_INET && address->sin_addr.s_addr == htonl(INADDR_LOOPBACK);
+}
+
+static uint16_t path_pkey(const struct port *port)
+{
+	return FULL_MEMBER |
+	       (port->plan->ipoib_partition ? port->plan->ipoib_partition : port->pkeys[0]);
+}
+
+static union ibv_gid path_gid(const struct port *port)
+{
+	return port->plan->is_infiniband ? port->gids[0].gid : port->ip;
+}
+
 /* As in the kernel, loopback binds to the first device, and has no route from there. */
 static intptr_t bind_endpoint(void *subject)
 {
 	struct endpoint *endpoint = subject;
-	struct sockaddr_in *address = &endpoint->cm.route.addr.src_sin;
-	struct host *host = endpoint->object.host;
-	struct context *context = address->sin_addr.s_addr == htonl(INADDR_LOOPBACK)
-					  ? &host->contexts[0]
-					  : context_at(host, address->sin_addr);
+	struct rdma_addr *addresses = &endpoint->cm.route.addr;
+	struct sockaddr_in *address = &addresses->src_sin;
+	const struct host *host = endpoint->object.host;
+	const struct port *port = is_loopback(address) && host->device_count
+					  ? &host->ports[0]
+					  : port_at(host, &addresses->src_addr);
 
-	if (address->sin_family != AF_INET || (!context && address->sin_addr.s_addr))
+	if (!port)
 		return EADDRNOTAVAIL;
 	if (address->sin_port && port_is_taken(address))
 		return EADDRINUSE;
@@ -87,14 +105,24 @@ static intptr_t bind_endpoint(void *subject)
 		address->sin_port = htons((uint16_t)(FIRST_FREE_PORT + draw(FIRST_FREE_PORT)));
 	endpoint->holds_port = true;
 	endpoint->state = BOUND;
-	endpoint->cm.verbs = context ? &context->verbs : NULL;
-	endpoint->cm.port_num = context != NULL;
+	endpoint->port = port;
+	endpoint->cm.verbs = &port->device->cm_context->verbs;
+	endpoint->cm.port_num = port->number;
+	addresses->addr.ibaddr =
+		(struct rdma_ib_addr){.sgid = path_gid(port), .pkey = htons(path_pkey(port))};
 	return 0;
+}
+
+static void copy_address(struct sockaddr_storage *to, const struct sockaddr *from)
+{
+	memcpy(to, from,
+	       from->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6)
+					   : sizeof(struct sockaddr_in));
 }
 
 static int bind_to(struct endpoint *endpoint, const struct sockaddr *address)
 {
-	memcpy(&endpoint->cm.route.addr.src_sin, address, sizeof(struct sockaddr_in));
+	copy_address(&endpoint->cm.route.addr.src_storage, address);
 	return cm_result(on_card(bind_endpoint, endpoint));
 }
 
@@ -120,62 +148,103 @@ __be16 rdma_get_src_port(struct rdma_cm_id *id)
 	return id->route.addr.src_sin.sin_port;
 }
 
-/* Each device has a subnet of its own, and nothing routes between them. */
 static intptr_t resolve_address(void *subject)
 {
 	struct endpoint *endpoint = subject;
-	const struct rdma_addr *addresses = &endpoint->cm.route.addr;
+	struct rdma_addr *addresses = &endpoint->cm.route.addr;
+	const union ibv_gid target = gid_of_address(&addresses->dst_addr);
+	const struct port *port = endpoint->port, *far = find_neighbour(port, &target);
 
-	if (addresses->dst_sin.sin_addr.s_addr != addresses->src_sin.sin_addr.s_addr ||
-	    strikes(FAULT_ADDR_ERROR))
+	if (!far || path_pkey(far) != path_pkey(port) || strikes(FAULT_ADDR_ERROR)) {
 		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
-	else
-		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+		return 0;
+	}
+	endpoint->far_port = far;
+	addresses->addr.ibaddr.dgid = path_gid(far);
+	raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
 	return 0;
 }
 
 int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct sockaddr *dst_addr,
 		      int timeout_ms)
 {
-	struct sockaddr_in routed;
+	struct endpoint *endpoint = endpoint_of(id);
 
 	(void)timeout_ms;
-	endpoint_check(endpoint_of(id), IDLE, __func__);
-	memcpy(&id->route.addr.dst_sin, dst_addr, sizeof(struct sockaddr_in));
-	routed = id->route.addr.dst_sin;
-	routed.sin_port = 0;
-	if (strikes(FAULT_RESOLVE_ADDR) ||
-	    bind_to(endpoint_of(id), src_addr ? src_addr : (struct sockaddr *)&routed) < 0)
+	endpoint_check(endpoint, src_addr ? IDLE : BOUND, __func__);
+	copy_address(&id->route.addr.dst_storage, dst_addr);
+	if (strikes(FAULT_RESOLVE_ADDR) || (src_addr && bind_to(endpoint, src_addr) < 0))
 		return -1;
-	return cm_result(on_card(resolve_address, endpoint_of(id)));
+	return cm_result(on_card(resolve_address, endpoint));
+}
+
+/* On RoCE the kernel makes the record up, knowing nothing of the switches or the far port. */
+static struct ibv_sa_path_rec path_record(const struct endpoint *endpoint)
+{
+	enum { IP_HOP_LIMIT = 64, PACKET_LIFE_TIME = 18 };
+	const struct port *port = endpoint->port, *far = endpoint->far_port;
+	const struct profile *profile = &fabric->profile;
+	struct ibv_sa_path_rec path = {
+		.dgid = path_gid(far),
+		.sgid = path_gid(port),
+		.hop_limit = IP_HOP_LIMIT,
+		.traffic_class = (uint8_t)endpoint->traffic_class,
+		.reversible = 1,
+		.numb_path = 1,
+		.pkey = htons(path_pkey(port)),
+		.mtu = mtu_code(port_mtu(port)),
+		.packet_life_time = PACKET_LIFE_TIME,
+	};
+
+	if (!port->plan->is_infiniband)
+		return path;
+	path.dlid = htons(far->lid);
+	path.slid = htons(port->lid);
+	path.sl = profile->path_level;
+	path.mtu = min_u64(path.mtu, mtu_code(port_mtu(far)));
+	if (profile->switch_mtu)
+		path.mtu = min_u64(path.mtu, mtu_code(profile->switch_mtu));
+	if (port->plan->prefix == far->plan->prefix)
+		path.hop_limit = 0;
+	return path;
 }
 
 static intptr_t resolve_route(void *subject)
 {
 	struct endpoint *endpoint = subject;
+	bool is_unanswered =
+		endpoint->port->plan->is_infiniband && fabric->profile.manager_is_silent;
 
-	if (!context_at(endpoint->object.host, endpoint->cm.route.addr.src_sin.sin_addr))
+	if (is_loopback(&endpoint->cm.route.addr.src_sin))
 		return ENODEV;
 	endpoint->state = RESOLVING_ROUTE;
-	if (strikes(FAULT_ROUTE_ERROR))
+	fabric->counters.path_queries++;
+	if (is_unanswered)
+		endpoint->last_event_due =
+			clock_now() + (uint64_t)endpoint->timeout_ms * MILLISECOND;
+	if (is_unanswered || strikes(FAULT_ROUTE_ERROR)) {
 		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
-	else
-		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+		return 0;
+	}
+	endpoint->path = path_record(endpoint);
+	raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
 	return 0;
 }
 
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 {
+	struct endpoint *endpoint = endpoint_of(id);
 	int lossless = fabric->profile.traffic_class;
 
-	(void)timeout_ms;
-	endpoint_check(endpoint_of(id), ADDRESS_RESOLVED, __func__);
-	REQUIRE(lossless == ANY_TRAFFIC_CLASS || endpoint_of(id)->traffic_class == lossless,
+	endpoint_check(endpoint, ADDRESS_RESOLVED, __func__);
+	REQUIRE(lossless == ANY_TRAFFIC_CLASS || endpoint->port->plan->is_infiniband ||
+			endpoint->traffic_class == lossless,
 		"a route is resolved in traffic class %d, and the lossless one is %d",
-		endpoint_of(id)->traffic_class, lossless);
+		endpoint->traffic_class, lossless);
+	endpoint->timeout_ms = timeout_ms;
 	if (strikes(FAULT_RESOLVE_ROUTE))
 		return -1;
-	return cm_result(on_card(resolve_route, endpoint_of(id)));
+	return cm_result(on_card(resolve_route, endpoint));
 }
 
 int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval, size_t optlen)

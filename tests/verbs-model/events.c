@@ -6,7 +6,6 @@
 #include "fabric.h"
 
 #define HEAD_START (10 * MILLISECOND)
-enum { POISON = 0xdb };
 
 struct taker {
 	struct event_queue *queue;
@@ -40,17 +39,26 @@ struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type 
 	return event;
 }
 
-void raise_async_event(struct context *context, enum ibv_event_type type, struct object *subject)
+void raise_async_event(enum ibv_event_type type, struct object *subject)
 {
-	struct event *event = new_event(&context->async, subject, clock_now());
+	struct ibv_async_event async = {.event_type = type};
+	struct ibv_context *context;
 
-	event->async.event_type = type;
-	if (!subject)
-		event->async.element.port_num = 1;
-	else if (subject->kind == QP)
-		event->async.element.qp = &((struct qp *)subject)->verbs;
-	else
-		event->async.element.cq = &((struct cq *)subject)->verbs;
+	if (subject->kind == QP) {
+		async.element.qp = &((struct qp *)subject)->verbs;
+		context = async.element.qp->context;
+	} else {
+		async.element.cq = &((struct cq *)subject)->verbs;
+		context = async.element.cq->context;
+	}
+	new_event(&context_of(context)->async, subject, clock_now())->async = async;
+}
+
+void raise_device_event(const struct port *port, enum ibv_event_type type)
+{
+	list_for_each(struct context, context, &port->device->contexts, node)
+		new_event(&context->async, NULL, clock_now())->async = (struct ibv_async_event){
+			.element.port_num = port->number, .event_type = type};
 }
 
 uint64_t deliver_events(uint64_t now)
@@ -94,7 +102,7 @@ static struct event *take_event(struct event_queue *queue)
 void drop_events(struct event_queue *queue, const struct object *subject)
 {
 	list_for_each(struct event, event, &fabric->delayed_events, node)
-		if (event->subject == subject)
+		if (event->queue == queue && event->subject == subject)
 			list_remove(&event->node);
 	list_for_each(struct event, event, &queue->events, node)
 		if (event->subject == subject)
@@ -143,6 +151,12 @@ static intptr_t take_async_event(void *subject)
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
+	const struct context *own = context_of(context);
+
+	object_check(&own->object, __func__);
+	REQUIRE(own != own->device->cm_context || own->object.users,
+		"the events of librdmacm's context are read, which may be another library's");
+
 	struct event *taken =
 		get_event(&context_of(context)->async, take_async_event, FAULT_GET_ASYNC_EVENT);
 
@@ -209,8 +223,13 @@ int rdma_ack_cm_event(struct rdma_cm_event *event)
 
 struct rdma_event_channel *rdma_create_event_channel(void)
 {
+	if (this_host()->plan->lacks_rdma_cm) {
+		errno = ENODEV;
+		return NULL;
+	}
 	if (strikes(FAULT_CREATE_EVENT_CHANNEL))
 		return NULL;
+	open_cm_contexts();
 
 	struct event_channel *channel = object_new(this_host(), EVENT_CHANNEL, sizeof(*channel));
 

@@ -10,10 +10,13 @@
  *   host.c         a process's tie to the card, and the objects that it owns
  *   card.c         the card's loop
  *   events.c       queues of rdma_cm and asynchronous events
- *   devices.c      devices, their interfaces and their contexts
+ *   machine.c      a process's cards and ports, their tables and their interfaces
+ *   devices.c      opening devices, and what they say of themselves
+ *   path.c         which packets the fabric delivers
  *   memory.c       protection domains, regions and locked memory
  *   completions.c  completion queues and their channels
  *   queue_pair.c   making queue pairs, and posting to them
+ *   transitions.c  a queue pair's way from RESET to RTS
  *   wire.c         the card carries out work requests
  *   endpoint.c     rdma_cm's ids and addresses
  *   connection.c   rdma_cm's handshake
@@ -29,7 +32,7 @@
 
 /* ---- Objects -------------------------------------------------------------------------------- */
 
-enum kind { PD = 1, MR, COMP_CHANNEL, CQ, QP, EVENT_CHANNEL, ID, EVENT, KINDS };
+enum kind { CONTEXT = 1, PD, AH, MR, COMP_CHANNEL, CQ, QP, EVENT_CHANNEL, ID, EVENT, KINDS };
 
 struct object {
 	enum kind kind;
@@ -51,7 +54,7 @@ struct event_queue {
 	struct list events;
 };
 
-enum { MAX_CQ_ENTRIES = 32767, MAX_QUEUE_ENTRIES = 1024 };
+enum { MAX_CQ_ENTRIES = 32767, MAX_QUEUE_ENTRIES = 1024, POISON = 0xdb };
 enum { MAX_CONNECT_DATA = 56, MAX_ACCEPT_DATA = 196, MAX_REJECT_DATA = 148 };
 
 struct event {
@@ -65,15 +68,41 @@ struct event {
 	uint8_t private_data[MAX_ACCEPT_DATA];
 };
 
-/* A device, as one process has it open. */
-struct context {
-	struct ibv_context verbs;
-	struct ibv_device device;
+enum { GID_TABLE_LENGTH = 12, PKEY_TABLE_LENGTH = 8, MAX_LONE_MACHINES = 400 };
+
+/* As one process sees it. Even on one machine the tables' order differs, as between containers. */
+struct port {
+	const struct port_plan *plan;
+	struct device *device;
+	uint8_t number;   /* on its device */
+	unsigned machine; /* beyond the profile's, if the process has entered none */
+	unsigned index;   /* in the machine's plan */
+	uint16_t lid;
+	union ibv_gid ip; /* its interface's address in the form of a GID, or zeros */
+	struct ibv_gid_entry gids[GID_TABLE_LENGTH];
+	uint16_t pkeys[PKEY_TABLE_LENGTH];
+};
+
+struct device {
+	struct ibv_device verbs;
 	struct host *host;
-	struct event_queue async;
+	struct port *ports;
+	uint8_t port_count;
 	uint32_t max_inline;
 	uint8_t max_reads_started, max_reads_served;
+	int completion_vectors;
+	struct context *cm_context; /* librdmacm's, which the whole process shares */
+	_Atomic int open_count;
 	_Atomic bool dead;
+	struct list contexts; /* the card's */
+};
+
+struct context {
+	struct object object;
+	struct ibv_context verbs;
+	struct device *device;
+	struct event_queue async;
+	struct list node;
 };
 
 /* A process. */
@@ -81,7 +110,12 @@ struct host {
 	struct list node;
 	pid_t pid;
 	bool dead;
-	struct context contexts[MAX_MODEL_DEVICES];
+	const struct machine_plan *plan;
+	struct port ports[MAX_MODEL_PORTS];
+	struct device devices[MAX_MODEL_PORTS];
+	unsigned device_count;
+	_Atomic int device_lists;
+	pthread_mutex_t cm_lock;
 	_Atomic int objects[KINDS];
 	_Atomic uint64_t locked_bytes;
 	_Atomic bool fork_safe, has_registered, fault_lasts;
@@ -138,7 +172,7 @@ struct send {
 
 	/* The card's. */
 	unsigned pieces, unmoved; /* a bit for each piece */
-	bool finished;
+	bool is_relaxed, finished;
 	uint64_t due;
 };
 
@@ -151,7 +185,14 @@ struct qp {
 	char *inline_room;
 	uint64_t *receive_ids;
 	_Atomic enum ibv_qp_state state;
+	_Atomic bool is_gone;
+
+	/* From its transitions. */
+	const struct port *port;
 	struct qp *peer;
+	struct ibv_qp_attr attributes;
+	uint32_t ece_options;
+	enum { ECE_UNSET, ECE_ASKED, ECE_IN_EFFECT } ece;
 
 	/* Counts of requests. A slot is freed when its completion, or a later one, is polled. */
 	_Atomic uint64_t sends_posted, sends_freed, receives_posted, receives_freed;
@@ -161,8 +202,8 @@ struct qp {
 	struct list node;
 	struct endpoint *endpoint;
 	uint64_t sends_seen, sends_started, sends_completed, receives_taken;
-	unsigned read_depth, reads_open;
-	bool is_writing, is_cut;
+	unsigned reads_open, writes_open, strict_writes_open;
+	bool is_cut, is_acceptor, has_heard, is_recorded;
 	enum ibv_wc_status first_error;
 	uint64_t gives_up_at;
 };
@@ -191,7 +232,9 @@ struct endpoint {
 	struct object object;
 	struct rdma_cm_id cm;
 	enum endpoint_state state;
-	int traffic_class;
+	int traffic_class, timeout_ms;
+	const struct port *port, *far_port;
+	struct ibv_sa_path_rec path;
 	struct rdma_conn_param terms;
 	uint8_t private_data[MAX_ACCEPT_DATA];
 
@@ -205,11 +248,15 @@ struct endpoint {
 	uint64_t last_event_due;
 };
 
+enum { MAX_RECORDED_ENDS = 4096 };
+
 struct fabric {
 	struct profile profile;
 	struct card_counters counters;
 	_Atomic uint64_t used_bytes, draws;
-	_Atomic unsigned fault_chances, hosts_seen;
+	_Atomic unsigned fault_chances, hosts_seen, lone_machines;
+	struct connection_end ends[MAX_RECORDED_ENDS];
+	_Atomic unsigned end_count;
 	_Atomic bool violated;
 	pid_t test_pid, card_pid;
 	int doorbell, entrance; /* descriptors that every process inherits */
@@ -272,17 +319,58 @@ int card_take_fd(void);
 
 /* The caller may fill in more until the card's next turn. */
 struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status);
-/* Of a queue pair, a completion queue, or with no subject the port or the device. */
-void raise_async_event(struct context *context, enum ibv_event_type type, struct object *subject);
+/* Of a queue pair or a completion queue. */
+void raise_async_event(enum ibv_event_type type, struct object *subject);
 /* Returns when the next one is due. */
 uint64_t deliver_events(uint64_t now);
+/* To each context that is open on the port's device. */
+void raise_device_event(const struct port *port, enum ibv_event_type type);
 void drop_events(struct event_queue *queue, const struct object *subject);
+
+/* ---- machine.c ------------------------------------------------------------------------------ */
+
+void machine_build(struct host *host, unsigned machine, uint64_t random);
+/* Its place in the profile and the counters. */
+unsigned planned_machine(const struct port *port);
+unsigned port_mtu(const struct port *port);
+unsigned pkey_count(const struct port *port);
+/* NULL if the device has no such port. */
+const struct port *port_of(const struct ibv_context *verbs, unsigned number);
+/* NULL at a hole, or past the table's end. */
+const struct ibv_gid_entry *gid_at(const struct port *port, unsigned index);
+union ibv_gid gid_of_address(const struct sockaddr *address);
+/* NULL if the address is no port's. */
+const struct port *port_at(const struct host *host, const struct sockaddr *address);
+
+static inline bool same_gid(const union ibv_gid *a, const union ibv_gid *b)
+{
+	return memcmp(a, b, sizeof(*a)) == 0;
+}
+
+static inline unsigned mtu_bytes(enum ibv_mtu mtu)
+{
+	return 128U << mtu;
+}
+
+static inline enum ibv_mtu mtu_code(unsigned bytes)
+{
+	return (enum ibv_mtu)__builtin_ctz(bytes / 128);
+}
+
+/* ---- path.c: on the card -------------------------------------------------------------------- */
+
+/* The port with this IP address, if it would answer ARP from here. */
+const struct port *find_neighbour(const struct port *port, const union ibv_gid *address);
+/* 0, or the errno with which the kernel refuses this address vector. */
+int resolve_vector(const struct port *port, const struct ibv_ah_attr *vector);
+/* Whether a request of this size reaches the peer, and its answer comes back. */
+bool path_carries(const struct qp *qp, uint64_t bytes);
+void record_connection_end(struct qp *qp);
 
 /* ---- devices.c ------------------------------------------------------------------------------ */
 
-void contexts_open(struct host *host, uint64_t random);
-/* NULL if the address is no device's. */
-struct context *context_at(struct host *host, struct in_addr address);
+/* Opens librdmacm's contexts, if they aren't open. */
+void open_cm_contexts(void);
 /* Whether a call that makes an object fails, by this fault or as the device is dead. */
 bool device_refuses(struct ibv_context *verbs, enum fault fault);
 
@@ -294,6 +382,7 @@ bool lock_memory(struct object *object, uint64_t bytes);
 void check_mr(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,
 	      unsigned access);
 bool key_is_alive(uint32_t key);
+bool key_is_relaxed(uint32_t key);
 
 /* ---- completions.c -------------------------------------------------------------------------- */
 
@@ -310,6 +399,16 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
 int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv_wr **refused);
 /* The host has polled this completion. */
 void free_slots(const struct completion *completion);
+
+static inline bool can_receive(const struct qp *qp)
+{
+	return qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS;
+}
+
+static inline struct device *device_of(const struct qp *qp)
+{
+	return context_of(qp->verbs.context)->device;
+}
 
 static inline struct send *send_at(const struct qp *qp, uint64_t number)
 {

@@ -8,9 +8,16 @@
 #include "net/socket.h"
 
 static const char *const kind_names[KINDS] = {
-	[PD] = "protection domain", [MR] = "memory region", [COMP_CHANNEL] = "completion channel",
-	[CQ] = "completion queue",  [QP] = "queue pair",    [EVENT_CHANNEL] = "event channel",
-	[ID] = "rdma_cm id",        [EVENT] = "event",
+	[CONTEXT] = "device context",
+	[AH] = "address handle",
+	[PD] = "protection domain",
+	[MR] = "memory region",
+	[COMP_CHANNEL] = "completion channel",
+	[CQ] = "completion queue",
+	[QP] = "queue pair",
+	[EVENT_CHANNEL] = "event channel",
+	[ID] = "rdma_cm id",
+	[EVENT] = "event",
 };
 
 static struct tie {
@@ -31,7 +38,7 @@ static void check_for_leaks(void)
 {
 	if (!fabric || tie.card_pid != fabric->card_pid)
 		return;
-	for (enum kind kind = PD; kind < KINDS; kind++)
+	for (enum kind kind = CONTEXT; kind < KINDS; kind++)
 		REQUIRE(!tie.host->objects[kind], "a process leaks %d of the kind \"%s\"",
 			tie.host->objects[kind], kind_names[kind]);
 }
@@ -59,7 +66,7 @@ static intptr_t call_card(card_function *function, void *subject, int fd)
 	return result;
 }
 
-static void attach(void)
+static void attach(unsigned machine)
 {
 	struct host *host = fabric_alloc(sizeof(*host));
 	int ends[2];
@@ -67,6 +74,8 @@ static void attach(void)
 	/* Where Yama is on, a process's memory is otherwise open only to its ancestors. */
 	prctl(PR_SET_PTRACER, (unsigned long)fabric->card_pid, 0UL, 0UL, 0UL);
 	host->pid = getpid();
+	pthread_mutex_init(&host->cm_lock, NULL);
+	machine_build(host, machine, fabric->profile.seed << 16 | fabric->hosts_seen++);
 	CHECK_OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
 	CHECK(kvi_socket_send_fds(fabric->entrance, &(struct card_call){.subject = host},
 				  sizeof(struct card_call), &ends[1], 1));
@@ -76,14 +85,19 @@ static void attach(void)
 	tie.socket = ends[0];
 	tie.host = host;
 	tie.card_pid = fabric->card_pid;
-	contexts_open(host, fabric->profile.seed << 16 | fabric->hosts_seen++);
+}
+
+void verbs_model_enter(unsigned machine)
+{
+	CHECK(machine < MAX_MODEL_MACHINES && tie.card_pid != fabric->card_pid);
+	attach(machine);
 }
 
 struct host *this_host(void)
 {
 	pthread_mutex_lock(&tie.attach_lock);
 	if (tie.card_pid != fabric->card_pid)
-		attach();
+		attach(MAX_MODEL_MACHINES + fabric->lone_machines++ % MAX_LONE_MACHINES);
 	pthread_mutex_unlock(&tie.attach_lock);
 	return tie.host;
 }

@@ -7,7 +7,10 @@
 
 #undef ibv_reg_mr
 
-enum { KNOWN_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ };
+enum {
+	KNOWN_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+		       IBV_ACCESS_RELAXED_ORDERING
+};
 
 struct pages {
 	char *start;
@@ -75,12 +78,14 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 	struct pd *pd = object_new(this_host(), PD, sizeof(*pd));
 
 	pd->verbs.context = context;
+	context_of(context)->object.users++;
 	return &pd->verbs;
 }
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
 	object_check_unused(&pd_of(pd)->object, __func__);
+	context_of(pd->context)->object.users--;
 	object_end(&pd_of(pd)->object);
 	return release_status();
 }
@@ -114,6 +119,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
 	mr->verbs = (struct ibv_mr){pd->context, pd, addr, length, .lkey = key, .rkey = key + 1};
 	mr->access = (unsigned)access;
 	mr->object.host->has_registered = true;
+	fabric->counters.relaxed_regions += (access & IBV_ACCESS_RELAXED_ORDERING) != 0;
 	pd_of(pd)->object.users++;
 	return &mr->verbs;
 }
@@ -135,8 +141,8 @@ static bool will_use(const struct qp *qp, const struct mr *mr)
 
 		if (send->local.length && !send->inline_copy && send->local.lkey == mr->verbs.lkey)
 			return true;
-		if (send->local.length && send->rkey == mr->verbs.rkey &&
-		    qp->peer->state == IBV_QPS_RTS)
+		if (send->local.length && send->rkey == mr->verbs.rkey && can_receive(qp->peer) &&
+		    path_carries(qp, send->local.length))
 			return true;
 	}
 	return false;
@@ -176,6 +182,13 @@ static const struct mr *find_region(uint32_t key)
 bool key_is_alive(uint32_t key)
 {
 	return find_region(key);
+}
+
+bool key_is_relaxed(uint32_t key)
+{
+	const struct mr *mr = find_region(key);
+
+	return mr && mr->access & IBV_ACCESS_RELAXED_ORDERING;
 }
 
 void check_mr(const struct qp *qp, uint32_t key, bool remote, uint64_t address, uint64_t bytes,

@@ -8,7 +8,7 @@ static enum outcome run_with(enum fault fault, unsigned turn, struct scenario sc
 {
 	struct profile *profile = verbs_model_profile();
 
-	profile->devices = 1;
+	profile->machines[0].port_count = 1;
 	profile->fault = fault;
 	profile->fault_turn = turn;
 	scenario.mishap = FAULT;

@@ -19,13 +19,18 @@ static const struct {
 	bool can_last;
 } faults[FAULT_KINDS] = {
 	[FAULT_NONE] = {"none", 1, false},
+	[FAULT_OPEN_DEVICE] = {"ibv_open_device", 8, true},
+	[FAULT_QUERY_GID] = {"ibv_query_gid_ex", 48, true},
+	[FAULT_QUERY_PKEY] = {"ibv_query_pkey", 4, true},
+	[FAULT_MODIFY_QP] = {"ibv_modify_qp", 16, true},
+	[FAULT_CREATE_AH] = {"ibv_create_ah", 2, true},
 	[FAULT_QUERY_DEVICE] = {"ibv_query_device", 4, true},
 	[FAULT_QUERY_PORT] = {"ibv_query_port", 12, true},
 	[FAULT_ALLOC_PD] = {"ibv_alloc_pd", 4, true},
 	[FAULT_REG_MR] = {"ibv_reg_mr", 64, true},
 	[FAULT_CREATE_COMP_CHANNEL] = {"ibv_create_comp_channel", 4, true},
 	[FAULT_CREATE_CQ] = {"ibv_create_cq", 4, true},
-	[FAULT_CREATE_QP] = {"rdma_create_qp", 6, true},
+	[FAULT_CREATE_QP] = {"ibv_create_qp", 6, true},
 	[FAULT_RELEASE] = {"freeing", 64, true},
 	[FAULT_POST_SEND] = {"ibv_post_send", 1024, true},
 	[FAULT_POST_RECV] = {"ibv_post_recv", 1024, true},
@@ -65,6 +70,11 @@ struct profile *verbs_model_profile(void)
 const struct card_counters *verbs_model_counters(void)
 {
 	return &fabric->counters;
+}
+
+const struct connection_end *verbs_model_connection_end(unsigned number)
+{
+	return number < fabric->end_count ? &fabric->ends[number] : NULL;
 }
 
 const char *verbs_model_fault_name(enum fault fault)
@@ -160,7 +170,14 @@ static void draw_profile(const char *test)
 		state = next_random(&state) + (unsigned char)*at;
 	fabric->draws = state;
 	fabric->profile = (struct profile){.seed = seed, .traffic_class = ANY_TRAFFIC_CLASS};
-	fabric->profile.devices = 1 + draw(MAX_MODEL_DEVICES);
+	fabric->profile.machines[0] = (struct machine_plan){
+		.port_count = 1 + draw(2),
+		.ports[1].subnet = 1,
+		.vendor = MELLANOX,
+		.inline_limit = ANY_INLINE_LIMIT,
+	};
+	for (unsigned machine = 1; machine < MAX_MODEL_MACHINES; machine++)
+		fabric->profile.machines[machine] = fabric->profile.machines[0];
 	fabric->profile.max_message = messages[draw(ARRAY_SIZE(messages))];
 	fabric->profile.lateness_us = latenesses[draw(ARRAY_SIZE(latenesses))];
 	fabric->profile.retry_ms = draw(40);

@@ -9,7 +9,6 @@ static intptr_t add_queue_pair(void *subject)
 {
 	struct qp *qp = subject;
 
-	qp->endpoint->cm.qp = &qp->verbs;
 	list_append(&fabric->queue_pairs, &qp->node);
 	return 0;
 }
@@ -26,33 +25,34 @@ static void promise_entries(struct ibv_cq *verbs, int entries)
 		cq->promised, verbs->cqe);
 }
 
-int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
 {
 	const struct ibv_qp_init_attr *wanted = qp_init_attr;
 	const struct ibv_qp_cap cap = wanted->cap;
 
-	object_check(&endpoint_of(id)->object, __func__);
-	if (!pd || wanted->qp_type != IBV_QPT_RC || wanted->srq || !cap.max_send_wr ||
-	    !cap.max_recv_wr || wanted->send_cq != wanted->recv_cq)
-		UNMODELLED("any queue pair but RC, with its own domain and one completion queue");
+	if (wanted->qp_type != IBV_QPT_RC || wanted->srq || !cap.max_send_wr || !cap.max_recv_wr ||
+	    wanted->send_cq != wanted->recv_cq)
+		UNMODELLED("any queue pair but RC, with one completion queue");
 	object_check(&pd_of(pd)->object, __func__);
-	REQUIRE(!id->qp, "an id gets a second queue pair");
-	REQUIRE(id->verbs == pd->context && id->verbs == wanted->send_cq->context,
-		"a queue pair's id, domain and completion queue are not of one device");
-	if (device_refuses(id->verbs, FAULT_CREATE_QP))
-		return -1;
-	if (cap.max_inline_data > context_of(id->verbs)->max_inline || cap.max_send_sge > 1 ||
-	    cap.max_recv_sge > 1 || max_u64(cap.max_send_wr, cap.max_recv_wr) > MAX_QUEUE_ENTRIES)
-		return cm_result(EINVAL);
+	REQUIRE(pd->context == wanted->send_cq->context,
+		"a queue pair's domain and completion queue are not of one context");
+	if (device_refuses(pd->context, FAULT_CREATE_QP))
+		return NULL;
+	if (cap.max_inline_data > context_of(pd->context)->device->max_inline ||
+	    cap.max_send_sge > 1 || cap.max_recv_sge > 1 ||
+	    max_u64(cap.max_send_wr, cap.max_recv_wr) > MAX_QUEUE_ENTRIES) {
+		errno = EINVAL;
+		return NULL;
+	}
 
 	struct qp *qp = object_new(this_host(), QP, sizeof(*qp));
 
 	if (!lock_memory(&qp->object, cap.max_send_wr * (SEND_BYTES + cap.max_inline_data) +
 					      cap.max_recv_wr * RECEIVE_BYTES + DOORBELL_BYTES)) {
 		object_end(&qp->object);
-		return -1;
+		return NULL;
 	}
-	qp->verbs = (struct ibv_qp){id->verbs,
+	qp->verbs = (struct ibv_qp){pd->context,
 				    wanted->qp_context,
 				    pd,
 				    wanted->send_cq,
@@ -65,12 +65,10 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 	qp->sends = fabric_alloc(cap.max_send_wr * sizeof(*qp->sends));
 	qp->inline_room = fabric_alloc((size_t)cap.max_send_wr * cap.max_inline_data);
 	qp->receive_ids = fabric_alloc(cap.max_recv_wr * sizeof(*qp->receive_ids));
-	qp->state = IBV_QPS_INIT;
-	qp->endpoint = endpoint_of(id);
-	qp->endpoint->object.users++;
 	pd_of(pd)->object.users++;
 	promise_entries(wanted->send_cq, (int)(cap.max_send_wr + cap.max_recv_wr));
-	return cm_result(on_card(add_queue_pair, qp));
+	on_card(add_queue_pair, qp);
+	return &qp->verbs;
 }
 
 static intptr_t remove_queue_pair(void *subject)
@@ -78,7 +76,9 @@ static intptr_t remove_queue_pair(void *subject)
 	struct qp *qp = subject;
 
 	qp->state = IBV_QPS_RESET;
-	qp->endpoint->cm.qp = NULL;
+	qp->is_gone = true;
+	if (qp->endpoint)
+		qp->endpoint->cm.qp = NULL;
 	list_remove(&qp->node);
 	drop_events(&context_of(qp->verbs.context)->async, &qp->object);
 	if (fabric->profile.purges)
@@ -86,21 +86,19 @@ static intptr_t remove_queue_pair(void *subject)
 	return 0;
 }
 
-void rdma_destroy_qp(struct rdma_cm_id *id)
+int ibv_destroy_qp(struct ibv_qp *verbs)
 {
-	object_check(&endpoint_of(id)->object, __func__);
-	REQUIRE(id->qp, "rdma_destroy_qp on an id that has none");
+	struct qp *qp = qp_of(verbs);
 
-	struct qp *qp = qp_of(id->qp);
-
+	object_check(&qp->object, __func__);
 	pthread_mutex_lock(&qp->verbs.send_cq->mutex);
 	on_card(remove_queue_pair, qp);
 	pthread_mutex_unlock(&qp->verbs.send_cq->mutex);
 	object_check_unused(&qp->object, __func__);
 	promise_entries(qp->verbs.send_cq, -(int)(qp->cap.max_send_wr + qp->cap.max_recv_wr));
 	pd_of(qp->verbs.pd)->object.users--;
-	qp->endpoint->object.users--;
 	object_end(&qp->object);
+	return release_status();
 }
 
 static bool reads_source_late(const struct send *send)
@@ -131,15 +129,16 @@ static void check_request(const struct qp *qp, const struct ibv_send_wr *request
 	if (!is_read && request->opcode != IBV_WR_RDMA_WRITE &&
 	    request->opcode != IBV_WR_RDMA_WRITE_WITH_IMM)
 		UNMODELLED("requests other than reads and writes");
-	REQUIRE(qp->state != IBV_QPS_INIT, "a send is posted before the connection is made");
+	REQUIRE(qp->state == IBV_QPS_RTS || qp->state == IBV_QPS_ERR,
+		"a send is posted before RTS");
 	REQUIRE((unsigned)request->num_sge <= qp->cap.max_send_sge, "a request has %d parts",
 		request->num_sge);
 	REQUIRE(local->length || !request->num_sge, "a part of 0 bytes, which can mean 2 GiB");
 	REQUIRE(local->length <= fabric->profile.max_message,
 		"a message of %u bytes is beyond max_msg_sz, %u", local->length,
 		fabric->profile.max_message);
-	REQUIRE(!is_read || qp->read_depth || qp->state == IBV_QPS_ERR,
-		"a read with an initiator_depth of 0 would wait for ever");
+	REQUIRE(!is_read || qp->attributes.max_rd_atomic || qp->state == IBV_QPS_ERR,
+		"a read with a max_rd_atomic of 0 would wait for ever");
 	if (request->send_flags & IBV_SEND_INLINE)
 		REQUIRE(!is_read && local->length <= qp->cap.max_inline_data,
 			"%u bytes can't go inline: the limit is %u, and only for writes",
@@ -162,7 +161,7 @@ static void take_slots(struct qp *qp, const struct send *send)
 	/* The request may arrive at once, however late this card happens to be. */
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && qp->state == IBV_QPS_RTS)
 		REQUIRE(++qp->peer_receives_used <= qp->peer->receives_posted ||
-				qp->peer->state == IBV_QPS_ERR || qp->peer->state == IBV_QPS_RESET,
+				!can_receive(qp->peer),
 			"receiver not ready: a write with immediate is ahead of the peer's "
 			"receives");
 }
@@ -185,6 +184,9 @@ static void add_send(struct qp *qp, const struct ibv_send_wr *request)
 		send.inline_copy = qp->inline_room +
 				   qp->sends_posted % qp->cap.max_send_wr * qp->cap.max_inline_data;
 		memcpy(send.inline_copy, (void *)(uintptr_t)send.local.addr, send.local.length);
+		fabric->counters.inline_sends++;
+		if (qp->object.host->plan->vendor == BROADCOM)
+			send.inline_copy[draw(send.local.length)] ^= 0x55;
 	}
 	if (reads_source_late(&send))
 		send.source_hash = hash_source(&send);
@@ -216,6 +218,7 @@ int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv
 	struct qp *qp = qp_of(verbs);
 
 	object_check(&qp->object, "ibv_post_recv");
+	REQUIRE(qp->state != IBV_QPS_RESET, "a receive is posted before INIT");
 	pthread_mutex_lock(&verbs->mutex);
 	for (; request && !strikes(FAULT_POST_RECV); request = request->next) {
 		REQUIRE(qp->receives_posted - qp->receives_freed < qp->cap.max_recv_wr,

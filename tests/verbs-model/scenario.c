@@ -42,7 +42,7 @@ static void describe_scenario(const struct profile *profile)
 
 	note("seed %" PRIu64 ": %d workers, %d servers, %s%s", profile->seed, scenario.workers,
 	     scenario.servers, scenario.options, scenario.may_fall_back ? ", may fall back" : "");
-	note("%u devices, %u us late, queues of %u, messages of %u", profile->devices,
+	note("%u ports, %u us late, queues of %u, messages of %u", profile->machines[0].port_count,
 	     profile->lateness_us, scenario.queue_depth, profile->max_message);
 	if (scenario.mishap == FAULT)
 		note("fault: %s, at chance %u%s", verbs_model_fault_name(profile->fault),

@@ -1,7 +1,8 @@
 /*
  * The card carries out work requests, each in a few pieces, in any order and at any time that the
- * rules allow. Requests start in order, and complete in order. A write ends before the next request
- * starts; a read holds up only a fenced request, or a read beyond the agreed depth.
+ * rules allow. Requests start in order, and complete in order. A read waits for earlier writes, and
+ * holds up only a fenced request, or a read beyond the agreed depth. Writes land in order, but for
+ * those to a region with relaxed ordering: only a completion waits for them.
  */
 #include <sys/uio.h>
 
@@ -13,6 +14,11 @@ enum { MAX_PIECES = 4, WHOLE_READ_BYTES = 8, COPY_BYTES = 256 * KiB };
 static bool is_read(const struct send *send)
 {
 	return send->opcode == IBV_WR_RDMA_READ;
+}
+
+static bool is_unready(const struct qp *qp)
+{
+	return !qp->is_gone && qp->state < IBV_QPS_RTR;
 }
 
 /* Every field that the rules leave undefined is noise, and a failure's opcode is the wrong one. */
@@ -70,47 +76,44 @@ static void break_cq(struct cq *cq, bool with_events)
 			continue;
 		break_queue_pair(qp, IBV_WC_WR_FLUSH_ERR);
 		if (with_events)
-			raise_async_event(context_of(qp->verbs.context), IBV_EVENT_QP_FATAL,
-					  &qp->object);
+			raise_async_event(IBV_EVENT_QP_FATAL, &qp->object);
 	}
 }
 
-static void break_device(struct context *context)
+static void break_device(const struct port *port)
 {
-	context->dead = true;
+	port->device->dead = true;
 	list_for_each(struct qp, qp, &fabric->queue_pairs, node)
-		if (qp->verbs.context == &context->verbs)
+		if (device_of(qp) == port->device)
 			break_cq(cq_of(qp->verbs.send_cq), false);
+	raise_device_event(port, IBV_EVENT_DEVICE_FATAL);
 }
 
 static void suffer_faults(struct qp *sender)
 {
-	bool at_peer =
-		fabric->profile.fault_hits_acceptor ? !sender->endpoint->established : one_in(2);
-	struct qp *qp = at_peer && sender->peer->state == IBV_QPS_RTS ? sender->peer : sender;
-	struct context *context = context_of(qp->verbs.context);
+	bool at_peer = fabric->profile.fault_hits_acceptor ? !sender->is_acceptor : one_in(2);
+	struct qp *qp = at_peer && can_receive(sender->peer) ? sender->peer : sender;
 
 	if (one_in(512)) /* nothing that a connection should mind */
-		raise_async_event(context, one_in(2) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_LID_CHANGE,
-				  NULL);
+		raise_device_event(qp->port,
+				   one_in(2) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_SM_CHANGE);
 	if (strikes(FAULT_CUT_CABLE)) {
 		qp->is_cut = qp->peer->is_cut = true;
-		raise_async_event(context, IBV_EVENT_PORT_ERR, NULL);
+		raise_device_event(qp->port, IBV_EVENT_PORT_ERR);
 	} else if (strikes(FAULT_BAD_COMPLETION)) {
 		break_queue_pair(sender, IBV_WC_GENERAL_ERR);
 	} else if (strikes(FAULT_QP_FATAL)) {
 		break_queue_pair(qp, IBV_WC_WR_FLUSH_ERR);
-		raise_async_event(context, IBV_EVENT_QP_FATAL, &qp->object);
+		raise_async_event(IBV_EVENT_QP_FATAL, &qp->object);
 	} else if (strikes(FAULT_CQ_ERR)) {
-		raise_async_event(context, IBV_EVENT_CQ_ERR, &cq_of(qp->verbs.send_cq)->object);
+		raise_async_event(IBV_EVENT_CQ_ERR, &cq_of(qp->verbs.send_cq)->object);
 		break_cq(cq_of(qp->verbs.send_cq), true);
 	} else if (strikes(FAULT_DEVICE_FATAL)) {
-		break_device(context);
-		raise_async_event(context, IBV_EVENT_DEVICE_FATAL, NULL);
+		break_device(qp->port);
 	} else if (strikes(FAULT_DEVICE_REMOVAL)) {
-		break_device(context);
+		break_device(qp->port);
 		list_for_each(struct endpoint, endpoint, &fabric->endpoints, node)
-			if (endpoint->cm.verbs == &context->verbs)
+			if (endpoint->port && endpoint->port->device == device_of(qp))
 				raise_cm_event(endpoint, RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
 	}
 }
@@ -146,6 +149,36 @@ static bool move_bytes(const struct qp *qp, const struct send *send, size_t offs
 	       reach_memory(qp->peer, remote, carried, bytes, true);
 }
 
+/* What the two ends must have agreed on. */
+static void check_terms(const struct qp *qp, const struct send *send)
+{
+	const struct ibv_qp_attr *own = &qp->attributes, *peer = &qp->peer->attributes;
+
+	REQUIRE(own->max_rd_atomic <= peer->max_dest_rd_atomic,
+		"a queue pair may start %u reads, and the responder serves only %u",
+		own->max_rd_atomic, peer->max_dest_rd_atomic);
+	REQUIRE(peer->qp_access_flags &
+			(is_read(send) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE),
+		"the peer's queue pair doesn't allow remote %s",
+		is_read(send) ? "reads" : "writes");
+	REQUIRE(qp->ece_options == qp->peer->ece_options,
+		"the two ends have the ECE options %#x and %#x", qp->ece_options,
+		qp->peer->ece_options);
+}
+
+static void arrive(struct qp *qp, const struct send *send)
+{
+	struct qp *peer = qp->peer;
+
+	check_terms(qp, send);
+	qp->gives_up_at = 0;
+	if (peer->endpoint)
+		first_packet_arrived(peer);
+	else if (!peer->has_heard && peer->state == IBV_QPS_RTR)
+		raise_async_event(IBV_EVENT_COMM_EST, &peer->object);
+	peer->has_heard = true;
+}
+
 static void move_a_piece(struct qp *qp, struct send *send)
 {
 	uint64_t length = send->local.length;
@@ -166,6 +199,8 @@ static void move_a_piece(struct qp *qp, struct send *send)
 
 static void use_up_receive(struct qp *qp, const struct send *send)
 {
+	REQUIRE(qp->receives_taken < qp->receives_posted, "receiver not ready: it has no receive");
+
 	struct completion arrival = completion_of(qp, true, qp->receives_taken++, IBV_WC_SUCCESS);
 
 	arrival.wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
@@ -175,21 +210,39 @@ static void use_up_receive(struct qp *qp, const struct send *send)
 	add_completion(cq_of(qp->verbs.recv_cq), &arrival);
 }
 
+static bool has_open_write_before(const struct qp *qp, uint64_t number)
+{
+	for (uint64_t earlier = qp->sends_completed; earlier < number; earlier++)
+		if (!send_at(qp, earlier)->finished && !is_read(send_at(qp, earlier)))
+			return true;
+	return false;
+}
+
+static void count_bytes(const struct port *port, uint64_t bytes)
+{
+	fabric->counters.port_bytes[planned_machine(port)][port->index] += bytes;
+}
+
 static void finish(struct qp *qp, uint64_t number)
 {
 	struct send *send = send_at(qp, number);
-	bool overtook = false;
+	bool overtook_read = false;
 
 	for (uint64_t earlier = qp->sends_completed; earlier < number; earlier++)
-		overtook |= !send_at(qp, earlier)->finished;
+		overtook_read |= !send_at(qp, earlier)->finished && is_read(send_at(qp, earlier));
 	send->finished = true;
+	count_bytes(qp->port, send->local.length);
+	count_bytes(qp->peer->port, send->local.length);
+	record_connection_end(qp);
 	if (is_read(send)) {
 		qp->reads_open--;
-		fabric->counters.reads_out_of_order += overtook;
+		fabric->counters.reads_out_of_order += overtook_read;
 		return;
 	}
-	qp->is_writing = false;
-	fabric->counters.writes_before_reads += overtook;
+	qp->writes_open--;
+	qp->strict_writes_open -= !send->is_relaxed;
+	fabric->counters.writes_before_reads += overtook_read;
+	fabric->counters.writes_out_of_order += has_open_write_before(qp, number);
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
 		use_up_receive(qp->peer, send);
 }
@@ -200,6 +253,7 @@ static void see_new_sends(struct qp *qp, uint64_t now)
 		struct send *send = send_at(qp, qp->sends_seen);
 
 		send->due = now + draw_delay();
+		send->is_relaxed = send->local.length && key_is_relaxed(send->rkey);
 		send->pieces = min_u64(send->local.length, one_in(2) ? 1 : 1 + draw(MAX_PIECES));
 		if (is_read(send) && send->local.length <= WHOLE_READ_BYTES)
 			send->pieces = send->local.length > 0;
@@ -209,19 +263,28 @@ static void see_new_sends(struct qp *qp, uint64_t now)
 
 static bool can_start(const struct qp *qp, const struct send *send)
 {
-	return !qp->is_writing && !(send->flags & IBV_SEND_FENCE && qp->reads_open) &&
-	       !(is_read(send) && qp->reads_open == qp->read_depth);
+	if (send->flags & IBV_SEND_FENCE && qp->reads_open)
+		return false;
+	if (is_read(send))
+		return !qp->writes_open && qp->reads_open < qp->attributes.max_rd_atomic;
+	return send->is_relaxed || !qp->strict_writes_open;
 }
 
 static void start_sends(struct qp *qp)
 {
 	while (qp->state == IBV_QPS_RTS && qp->sends_started < qp->sends_seen &&
 	       can_start(qp, send_at(qp, qp->sends_started))) {
-		if (is_read(send_at(qp, qp->sends_started++)))
+		const struct send *send = send_at(qp, qp->sends_started++);
+
+		if (is_read(send)) {
 			qp->reads_open++;
-		else
-			qp->is_writing = true;
+		} else {
+			qp->writes_open++;
+			qp->strict_writes_open += !send->is_relaxed;
+		}
+		qp->peer->is_acceptor = !qp->is_acceptor; /* the connector sends first */
 		fabric->counters.requests++;
+		fabric->counters.early_packets += is_unready(qp->peer);
 		suffer_faults(qp);
 	}
 }
@@ -245,13 +308,22 @@ static void complete_sends(struct qp *qp, uint64_t now)
 	}
 }
 
+/* An immediate makes a completion, which tells that all earlier writes have landed. */
+static bool has_a_step(const struct qp *qp, uint64_t number)
+{
+	const struct send *send = send_at(qp, number);
+
+	return !send->finished && (send->unmoved || send->opcode != IBV_WR_RDMA_WRITE_WITH_IMM ||
+				   !has_open_write_before(qp, number));
+}
+
 /* Of the requests whose data isn't all there, the one that is due first. */
 static uint64_t most_urgent(const struct qp *qp)
 {
 	uint64_t best = NEVER;
 
 	for (uint64_t number = qp->sends_completed; number < qp->sends_started; number++)
-		if (!send_at(qp, number)->finished &&
+		if (has_a_step(qp, number) &&
 		    (best == NEVER || send_at(qp, number)->due <= send_at(qp, best)->due))
 			best = number;
 	return best;
@@ -265,19 +337,34 @@ static uint64_t draw_pause(const struct send *send)
 	return one_in(64) ? draw(LOST_ACK_TIME) : draw_delay();
 }
 
+/* A request that is dropped holds up all that follow. */
 static bool is_through(const struct qp *qp)
 {
-	return qp->state == IBV_QPS_RTS && !qp->is_cut && qp->peer->state == IBV_QPS_RTS;
+	uint64_t largest = 0;
+
+	if (qp->state != IBV_QPS_RTS || qp->is_cut || !can_receive(qp->peer))
+		return false;
+	for (uint64_t number = qp->sends_completed; number < qp->sends_started; number++)
+		largest = max_u64(largest, send_at(qp, number)->local.length);
+	return path_carries(qp, largest);
+}
+
+/* A peer that may yet become ready gets as long as a card would give it. */
+static uint64_t patience(const struct qp *qp)
+{
+	if (!is_unready(qp->peer))
+		return fabric->profile.retry_ms * MILLISECOND;
+	return (UINT64_C(4096) << qp->attributes.timeout) * (qp->attributes.retry_cnt + 1U);
 }
 
 /* What was under way may have taken effect, in whole or in part. */
 static uint64_t retry(struct qp *qp, uint64_t now)
 {
 	if (qp->state != IBV_QPS_RTS || qp->sends_completed == qp->sends_seen ||
-	    qp->peer->state == IBV_QPS_INIT)
+	    (qp->endpoint && is_unready(qp->peer)))
 		return NEVER;
 	if (!qp->gives_up_at)
-		qp->gives_up_at = now + fabric->profile.retry_ms * MILLISECOND;
+		qp->gives_up_at = now + patience(qp);
 	if (now < qp->gives_up_at)
 		return qp->gives_up_at;
 	break_queue_pair(qp, IBV_WC_RETRY_EXC_ERR);
@@ -293,6 +380,8 @@ uint64_t advance_queue_pair(struct qp *qp, uint64_t now)
 	if (qp->state != IBV_QPS_RTS)
 		return NEVER;
 	see_new_sends(qp, now);
+	if (qp->sends_completed == qp->sends_seen)
+		return NEVER;
 	for (start_sends(qp); is_through(qp); start_sends(qp)) {
 		uint64_t number = most_urgent(qp);
 		struct send *send = send_at(qp, number);
@@ -301,7 +390,7 @@ uint64_t advance_queue_pair(struct qp *qp, uint64_t now)
 			next = number == NEVER ? NEVER : send->due;
 			break;
 		}
-		first_packet_arrived(qp->peer);
+		arrive(qp, send);
 		if (send->unmoved)
 			move_a_piece(qp, send);
 		else
