@@ -45,6 +45,9 @@ struct kvl_link_end {
 	char device[64]; /* "eth0", or "mlx5_0:1" with the port */
 	uint32_t counter_count, reserved;
 	struct kvl_device_counter counters[24];
+	char firmware[64]; /* the device's version of it */
+	char driver[64];   /* its name and version, or the kernel's: "mlx5_core 6.12.9" */
+	char gid[48];      /* that an RDMA link sends from, written as an IPv6 address */
 };
 
 /*

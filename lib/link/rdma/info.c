@@ -1,6 +1,8 @@
-/* What sysfs knows of a port. */
+/* What sysfs knows of a device and its ports. */
+#include <arpa/inet.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -8,10 +10,22 @@
 
 #define RDMA_DEVICES "/sys/class/infiniband"
 
+/* A port has only its own driver's. Retries come first, so that a full list still holds them all.
+ */
 static const struct {
 	const char *path;
 	bool is_retry;
 } port_counters[] = {
+	/* mlx5 */
+	{"hw_counters/local_ack_timeout_err", true},
+	{"hw_counters/packet_seq_err", true},
+	{"hw_counters/implied_nak_seq_err", true},
+	{"hw_counters/rnr_nak_retry_err", true},
+	{"hw_counters/roce_adp_retrans", true},
+	/* bnxt_re */
+	{"hw_counters/to_retransmits", true},
+	{"hw_counters/seq_err_naks_rcvd", true},
+	{"hw_counters/rnr_naks_rcvd", true},
 	/* rxe */
 	{"hw_counters/completer_retry_err", true},
 	{"hw_counters/rcvd_rnr_err", true},
@@ -21,16 +35,19 @@ static const struct {
 	/* rxe and mlx5 */
 	{"hw_counters/duplicate_request", false},
 	/* mlx5 */
-	{"hw_counters/local_ack_timeout_err", true},
-	{"hw_counters/packet_seq_err", true},
-	{"hw_counters/implied_nak_seq_err", true},
-	{"hw_counters/rnr_nak_retry_err", true},
-	{"hw_counters/roce_adp_retrans", true},
 	{"hw_counters/out_of_sequence", false},
 	{"hw_counters/out_of_buffer", false},
 	{"hw_counters/np_ecn_marked_roce_packets", false},
 	{"hw_counters/np_cnp_sent", false},
 	{"hw_counters/rp_cnp_handled", false},
+	/* bnxt_re */
+	{"hw_counters/oos_drop_count", false},
+	{"hw_counters/rx_ecn_marked_pkts", false},
+	{"hw_counters/rx_cnp_pkts", false},
+	/* irdma */
+	{"hw_counters/RxECNMrkd", false},
+	{"hw_counters/cnpSent", false},
+	{"hw_counters/cnpHandled", false},
 	/* InfiniBand's standard ones */
 	{"counters/symbol_error", false},
 	{"counters/link_error_recovery", false},
@@ -41,16 +58,47 @@ static const struct {
 	{"counters/local_link_integrity_errors", false},
 	{"counters/excessive_buffer_overrun_errors", false},
 };
-_Static_assert(ARRAY_SIZE(port_counters) <= MAX_LINK_INFO_COUNTERS, "they all fit");
 
-/* False unless the file starts with a digit: a port without a counter may say "N/A (no PMA)". */
-static bool read_figure(const char *folder, const char *name, struct phrase *figure)
+/* False if there is no such file, or it is empty. */
+static bool read_line(const char *folder, const char *name, struct phrase *line)
 {
 	char path[PATH_MAX];
 
 	snprintf(path, sizeof(path), "%s/%s", folder, name);
-	return !kvi_file_read_text("file", path, figure->text, sizeof(figure->text), NULL) &&
-	       figure->text[0] >= '0' && figure->text[0] <= '9';
+	if (kvi_file_read_text("file", path, line->text, sizeof(line->text), NULL))
+		return false;
+	line->text[strcspn(line->text, "\n")] = '\0';
+	return line->text[0];
+}
+
+/* False unless the file starts with a digit: a port without a counter may say "N/A (no PMA)". */
+static bool read_figure(const char *folder, const char *name, struct phrase *figure)
+{
+	return read_line(folder, name, figure) && figure->text[0] >= '0' && figure->text[0] <= '9';
+}
+
+void kvi_link_info_device(const char *folder, struct link_info *info)
+{
+	char path[PATH_MAX], target[PATH_MAX] = "";
+	struct utsname system;
+	struct phrase line;
+
+	if (read_line(folder, "fw_ver", &line))
+		kvi_text_copy(info->firmware, sizeof(info->firmware), line.text);
+
+	snprintf(path, sizeof(path), "%s/device/driver", folder);
+	if (read_line(folder, "parent", &line)) /* Soft-RoCE is on no bus */
+		kvi_text_copy(info->driver, sizeof(info->driver), "rdma_rxe");
+	else if (readlink(path, target, sizeof(target) - 1) > 0)
+		kvi_text_copy(info->driver, sizeof(info->driver), basename(target));
+	else
+		return;
+	/* A vendor's own build has a version. The kernel's has the kernel's, as ethtool shows it.
+	 */
+	if (read_line(path, "module/version", &line))
+		kvi_text_append(info->driver, sizeof(info->driver), " %s", line.text);
+	else if (uname(&system) == 0)
+		kvi_text_append(info->driver, sizeof(info->driver), " %s", system.release);
 }
 
 void kvi_link_info_port(const char *folder, struct link_info *info)
@@ -64,7 +112,8 @@ void kvi_link_info_port(const char *folder, struct link_info *info)
 			info->megabits += strtoul(rest + 1, NULL, 10) * 100;
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(port_counters); i++)
-		if (read_figure(folder, port_counters[i].path, &figure))
+		if (info->counter_count < MAX_LINK_INFO_COUNTERS &&
+		    read_figure(folder, port_counters[i].path, &figure))
 			kvi_link_info_add(info, strchr(port_counters[i].path, '/') + 1,
 					  strtoull(figure.text, NULL, 10),
 					  port_counters[i].is_retry);
@@ -92,7 +141,11 @@ void kvi_rdma_get_info(struct link *base, struct link_info *info)
 		kvi_text_copy(info->address, sizeof(info->address), kvi_address_host(&own).text);
 	if (ibv_query_port(link->nic->verbs, number, &port) == 0)
 		info->mtu = 128U << port.active_mtu;
+	inet_ntop(AF_INET6, link->id->route.addr.addr.ibaddr.sgid.raw, info->gid,
+		  sizeof(info->gid));
 	info->emulated = kvi_is_soft_roce(device);
+	snprintf(path, sizeof(path), RDMA_DEVICES "/%s", device);
+	kvi_link_info_device(path, info);
 	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, number);
 	kvi_link_info_port(path, info);
 }

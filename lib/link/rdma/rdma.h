@@ -7,6 +7,8 @@
 /* The ports that `device` and `interface` allow. Returns the status of `why_none`. */
 int kvi_rdma_discover(const struct options *options, struct link_devices *devices);
 
+/* Adds the firmware and the driver of a device, from its folder in sysfs. */
+void kvi_link_info_device(const char *folder, struct link_info *info);
 /* Adds the rate and the counters of a port, from its folder in sysfs. */
 void kvi_link_info_port(const char *folder, struct link_info *info);
 

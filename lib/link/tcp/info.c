@@ -4,6 +4,7 @@
 #include <linux/ethtool.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 
 /* The one that has our address, unless the peer's is this host's too. */
@@ -25,18 +26,31 @@ static void find_interface(const struct address *own, const struct address *peer
 }
 
 /* Not from sysfs, which shows the network namespace of whoever mounted it. */
-static uint32_t interface_megabits(int socket, const char *name)
+static bool ask_ethtool(int socket, const char *interface, void *command)
+{
+	struct ifreq request = {.ifr_data = command};
+
+	kvi_text_copy(request.ifr_name, sizeof(request.ifr_name), interface);
+	return ioctl(socket, SIOCETHTOOL, &request) == 0;
+}
+
+static void describe_interface(int socket, struct link_info *info)
 {
 	struct ethtool_cmd settings = {.cmd = ETHTOOL_GSET};
-	struct ifreq request = {.ifr_data = (void *)&settings};
+	struct ethtool_drvinfo driver = {.cmd = ETHTOOL_GDRVINFO};
 
-	kvi_text_copy(request.ifr_name, sizeof(request.ifr_name), name);
-	if (ioctl(socket, SIOCETHTOOL, &request) < 0)
-		return 0;
+	if (ask_ethtool(socket, info->device, &settings)) {
+		uint32_t megabits = (uint32_t)settings.speed_hi << 16 | settings.speed;
 
-	uint32_t megabits = (uint32_t)settings.speed_hi << 16 | settings.speed;
-
-	return megabits == (uint32_t)SPEED_UNKNOWN ? 0 : megabits;
+		info->megabits = megabits == (uint32_t)SPEED_UNKNOWN ? 0 : megabits;
+	}
+	if (ask_ethtool(socket, info->device, &driver)) {
+		snprintf(info->driver, sizeof(info->driver), "%.31s %.31s", driver.driver,
+			 driver.version);
+		if (strcmp(driver.fw_version, "N/A") != 0)
+			snprintf(info->firmware, sizeof(info->firmware), "%.31s",
+				 driver.fw_version);
+	}
 }
 
 void kvi_tcp_get_info(struct link *link, struct link_info *info)
@@ -49,7 +63,7 @@ void kvi_tcp_get_info(struct link *link, struct link_info *info)
 	if (!kvi_socket_address(socket, &own) && !getpeername(socket, &peer.any, &peer.size)) {
 		kvi_text_copy(info->address, sizeof(info->address), kvi_address_host(&own).text);
 		find_interface(&own, &peer, info);
-		info->megabits = interface_megabits(socket, info->device);
+		describe_interface(socket, info);
 	}
 	if (getsockopt(socket, IPPROTO_TCP, TCP_INFO, &tcp, &size) == 0) {
 		info->mtu = tcp.tcpi_pmtu;
