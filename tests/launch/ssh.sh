@@ -74,11 +74,26 @@ fails_on() {
 test_ssh_wants_a_password() { fails_on locked@node-b 'Permission denied.*ssh-copy-id'; }
 test_a_name_is_unknown() { fails_on node-x 'Could not resolve.*hosts file'; }
 
+# The proxy never answers, so only ssh's time-out can end the wait. It writes down ssh's arguments.
+test_the_connect_timeout_is_the_users_own_where_there_is_one() {
+    mkdir -p "$hosts_state/home/root/.ssh"
+    trap 'rm "$hosts_state/home/root/.ssh/config"' EXIT
+    printf '%s\n' 'Match originalhost node-b user train' 'ConnectTimeout 1' \
+        "ProxyCommand sh -c 'cat /proc/\$PPID/cmdline >$PWD/arguments; cat >/dev/null; true'" \
+        >"$hosts_state/home/root/.ssh/config"
+    fails_on train@node-b 'timed out'
+    has arguments BatchMode
+    lacks arguments ConnectTimeout
+    use_hosts node-b
+    run 0 -n 1 -s 0 --dry-run true
+    has out '^# start: ssh .*-oConnectTimeout=10 '
+}
+
 test_too_few_descriptors_for_the_hosts() {
     use_hosts 'node-x[1-30]'
     ulimit -n 24
     run 1 -n 30 -s 0 true
-    has err "can't start ssh: Too many open files"
+    has err "can't (start ssh|make a pipe): Too many open files"
 }
 
 test_the_command_is_missing() {

@@ -4,8 +4,8 @@
 
 #include "agent.h"
 
-/* Longer than ssh's own limit for connecting, whose message says more than ours. */
-#define LOGIN_TIME (11 * SECOND)
+/* How long Linux tries to connect, by default. */
+#define KERNEL_CONNECT_TIME (130 * SECOND)
 #define HEARTBEAT_TIME (1 * SECOND)
 #define TIME_TO_END (3 * SECOND)
 #define MAX_OUTPUT MiB
@@ -17,7 +17,11 @@ void contact_open(struct contact *contact, const struct host *host)
 					       .arguments = "doctor " AGENT_FLAG};
 
 	*contact = (struct contact){.name = host_text(host), .ssh.errors_fd = -1};
-	ssh_add_command(&ssh, host);
+
+	int seconds = ssh_add_command(&ssh, host);
+
+	/* Longer than ssh's own limit, whose message says more than ours. */
+	contact->login_time = (seconds ? seconds * SECOND : KERNEL_CONNECT_TIME) + SECOND;
 	words_add_all(&ssh, "--", host->name);
 	keep_failure(&contact->lost, remote_start(&contact->ssh, &contact->conduit, &command));
 	words_free(&ssh);
@@ -94,7 +98,7 @@ static void begin_exchange(struct contact *contact, uint64_t patience)
 	json_decref(contact->reply);
 	contact->reply = NULL;
 	contact->awaited = contact->request && !contact->lost.status;
-	contact->deadline = clock_now() + patience + (contact->greeted ? 0 : LOGIN_TIME);
+	contact->deadline = clock_now() + patience + (contact->greeted ? 0 : contact->login_time);
 
 	int status = contact->awaited ? send_request(contact) : 0;
 
@@ -116,10 +120,11 @@ static void attend(struct contact *contact, const struct pollfd watched[2], uint
 	if (watched[0].revents && contact->greeted)
 		contact->deadline = clock_now() + patience;
 	if (!status && contact->awaited && polled_at >= contact->deadline)
-		status = kvi_fail(-ETIMEDOUT, "%s in %g s",
-				  contact->greeted ? "it stopped answering, and said nothing"
-						   : "the login did not finish",
-				  in_seconds(patience + (contact->greeted ? 0 : LOGIN_TIME)));
+		status = kvi_fail(
+			-ETIMEDOUT, "%s in %g s",
+			contact->greeted ? "it stopped answering, and said nothing"
+					 : "the login did not finish",
+			in_seconds(patience + (contact->greeted ? 0 : contact->login_time)));
 	if (status)
 		lose(contact, status);
 }

@@ -13,7 +13,7 @@ struct contact {
 	struct subprocess ssh;
 	struct conduit conduit;
 	bool greeted, awaited;
-	uint64_t deadline;
+	uint64_t login_time, deadline;
 };
 
 void contact_open(struct contact *contact, const struct host *host);

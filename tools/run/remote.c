@@ -1,5 +1,7 @@
 #include "remote.h"
 
+#include <sys/mman.h>
+
 #include "support/process.h"
 
 #define GREETING "kvlane-greeting:"
@@ -15,16 +17,53 @@
 	"test -x \"$k\" || k=$(command -v kvlane) || { echo " NOT_FOUND " >&2; exit 127; }; "      \
 	"v=$(\"$k\" --version) && echo \"" GREETING "$v\" && exec \"$k\" "
 
-enum { SSH_FAILED = 255, QUOTE_HALF = 200, BANNER_MAX = MiB };
+enum { SSH_FAILED = 255, CONNECT_SECONDS = 10, QUOTE_HALF = 200, BANNER_MAX = MiB };
 
-void ssh_add_command(struct words *command, const struct host *host)
+static void add_port_and_user(struct words *command, const struct host *host)
 {
-	words_add_all(command, "ssh", "-T", "-x", "-oBatchMode=yes", "-oConnectTimeout=10",
-		      "-oClearAllForwardings=yes");
 	if (host->port)
 		words_add(command, "-p%u", host->port);
 	if (host->user[0])
 		words_add(command, "-l%s", host->user);
+}
+
+/* ssh's ConnectTimeout for that host, or -1 if its configuration sets none or can't be read. */
+static int configured_connect_timeout(const struct host *host)
+{
+	struct words query = {0};
+	struct subprocess ssh;
+	int fd = memfd_create("ssh -G", MFD_CLOEXEC), seconds = -1;
+	FILE *answer = fd < 0 ? NULL : fdopen(fd, "r");
+
+	if (!answer) {
+		close_fd(&fd);
+		return -1;
+	}
+	words_add_all(&query, "ssh", "-G");
+	add_port_and_user(&query, host);
+	words_add_all(&query, "--", host->name);
+	if (!subprocess_start(&ssh, &query, NULL, (int[]){-1, fd}, SUBPROCESS_DETACHED))
+		subprocess_finish(&ssh, clock_now() + CONNECT_SECONDS * SECOND);
+	words_free(&query);
+	rewind(answer);
+	for (char line[256], value[16]; seconds < 0 && fgets(line, sizeof(line), answer);)
+		if (sscanf(line, "connecttimeout %15s", value) == 1 &&
+		    !kvi_parse_int(value, 0, INT_MAX, &seconds))
+			seconds = -1;
+	fclose(answer);
+	return seconds;
+}
+
+int ssh_add_command(struct words *command, const struct host *host)
+{
+	int seconds = configured_connect_timeout(host);
+
+	words_add_all(command, "ssh", "-T", "-x", "-oBatchMode=yes", "-oClearAllForwardings=yes");
+	/* An option on the command line would override the user's. */
+	if (seconds < 0)
+		words_add(command, "-oConnectTimeout=%d", CONNECT_SECONDS);
+	add_port_and_user(command, host);
+	return seconds < 0 ? CONNECT_SECONDS : seconds;
 }
 
 /* These only help to find and load the executable, so what won't go on a line is left out. */
