@@ -41,6 +41,21 @@ test_a_cut_cable_ends_the_job_on_both_sides() {
     has err 'failed on node-c: its agent has been silent for 3 s'
 }
 
+test_a_host_lost_before_the_save_is_not_taken_for_a_good_end() {
+    local status=0
+    use_hosts node-a
+    touch hold
+    start_savers -s 1 "$saver"
+    kill -TERM "$launcher"
+    eventually test -e agreed
+    kill -KILL "$(pids_named ssh)"
+    wait "$launcher" || status=$?
+    ((status == 1)) || fail "status $status"
+    has err 'lost node-a'
+    has err 'the workers may not have saved$'
+    eventually nothing_runs
+}
+
 test_a_host_that_is_down() {
     use_hosts node-a node-down
     run 1 -n 2 -s 0 true

@@ -86,6 +86,21 @@ test_open_mpi_is_signalled_with_the_rest() {
     savers_end_with TERM
 }
 
+# A manager that signals the processes of one host only reaches no agent on another.
+test_mpirun_is_signalled_and_no_agent() {
+    local mpi
+    placement=(--launcher mpi -H /run/hosts)
+    for mpi in openmpi mpich; do
+        ln -sf "mpirun.$mpi" /usr/bin/mpirun
+        start_savers -s 2 "$saver"
+        # shellcheck disable=SC2046 # several pids
+        kill -TERM $(pids_named mpirun) "$launcher"
+        savers_end_with TERM
+        has_lines out '[worker '{0,1}'] saved'
+        is_empty err
+    done
+}
+
 test_sge() {
     placement=(--launcher sge)
     check_launcher node1

@@ -108,7 +108,7 @@ check_nothing_outlives() {
 
 # start_savers FLAG... COMMAND...: two workers, which run $saver in the current folder.
 start_savers() {
-    rm -rf running saved.* checkpoint
+    rm -rf running agreed saved.* checkpoint
     "${starter[@]}" "$kvlane" run -n 2 --transport tcp "${placement[@]}" "$@" >out 2>err &
     launcher=$!
     trap 'kill -INT $(jobs -p) 2>/dev/null' EXIT
@@ -130,6 +130,11 @@ check_savers_save() {
     kill "-$1" "$launcher"
     savers_end_with "$1"
     is_empty err
+}
+
+# pids_named NAME: in this pid namespace.
+pids_named() {
+    grep -lsx "$1" /proc/[0-9]*/comm | cut -d / -f 3
 }
 
 # descendants_of PID: itself included.

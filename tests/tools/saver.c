@@ -1,6 +1,7 @@
 /*
  * Workers that vote in each step on whether to stop, and save when TERM, USR1 or USR2 has reached
- * them all. They leave the files `running`, `checkpoint`, and the signal in `saved.RANK`.
+ * them all. They leave the files `running`, `checkpoint`, and the signal in `saved.RANK`. Once they
+ * have agreed they leave `agreed`, and put off the save while there is a file `hold`.
  */
 #include <signal.h>
 #include <stdio.h>
@@ -39,6 +40,9 @@ static int work(kvl_node *node)
 		votes = caught != 0;
 		status = kvl_pushpull(key, &votes, &votes, sizeof(votes), NULL);
 	}
+	status = status || write_number("agreed", 0);
+	while (!status && access("hold", F_OK) == 0)
+		usleep(10000);
 	snprintf(path, sizeof(path), "saved.%d", kvl_rank(node));
 	return status || kvl_save(node, "checkpoint", NULL, 0) || puts("saved") < 0 ||
 	       fflush(stdout) || write_number(path, caught);

@@ -12,6 +12,8 @@
 
 /* Nothing wakes us when a process ends that isn't our own child. */
 #define PREEMPTION_POLL_TIME (20 * MILLISECOND)
+/* Less than the second after which Open MPI follows the end of our input with a TERM of its own. */
+#define SIGNAL_SKEW (500 * MILLISECOND)
 
 enum {
 	READ_BYTES = 64 * KiB,
@@ -196,6 +198,19 @@ static void hear_signals(struct agent *agent, int signal_fd)
 	}
 }
 
+/*
+ * A manager signals one process after another, and what connects us to the launcher may die of it
+ * before our turn. Stopping at once would kill the servers under the workers' save.
+ */
+static void await_own_signal(struct agent *agent, int signal_fd)
+{
+	uint64_t deadline = clock_now() + SIGNAL_SKEW;
+
+	while (agent->count && !agent->idle && !agent->grace_end && agent->kill_time == NEVER &&
+	       poll(&(struct pollfd){signal_fd, POLLIN, 0}, 1, milliseconds_until(deadline)) > 0)
+		hear_signals(agent, signal_fd);
+}
+
 static void beat(struct agent *agent)
 {
 	agent->next_beat = clock_now() + BEAT_TIME;
@@ -269,6 +284,7 @@ static void serve_once(struct agent *agent, struct pollfd *polls, int signal_fd)
 		give_up(agent);
 	}
 	if (conduit->read_fd < 0 || conduit->write_fd < 0) {
+		await_own_signal(agent, signal_fd);
 		kvi_error_set("the agent's connection to the launcher was closed");
 		lose_launcher(agent);
 		agent->holding = false;

@@ -155,10 +155,24 @@ int blame(const struct job *job, const struct tail *tails)
 	return status;
 }
 
+/* Whether a host was lost while it worked, and nobody else has seen the job end well. */
+static bool end_is_unknown(const struct job *job)
+{
+	for (int i = 0; i < job->site_count; i++) {
+		const struct site *site = &job->sites[i];
+
+		if (site->failure.status && !site->preempted && !site->idle)
+			return !job_has_ended_well(job);
+	}
+	return false;
+}
+
 int blame_preemption(const struct job *job, int status, int signal_number)
 {
 	int all_well = EXIT_SIGNALLED + signal_number;
 
+	if (!status && end_is_unknown(job))
+		status = EXIT_FAILURE;
 	if (!status && !job->orphan_failed && !job->out_of_grace)
 		return all_well;
 	fprintf(stderr, "%s: pre-empted by signal %d (%s), and ", job->plan->program, signal_number,

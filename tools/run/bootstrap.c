@@ -73,8 +73,8 @@ int bootstrap_start(struct subprocess *process, struct conduit *conduit, const s
 	const struct remote_command command = {
 		.bootstrap = &words,
 		.through_shell = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_SGE,
-		/* A manager's commands act on signals whatever they inherit, and pass them on. */
-		.shielded = plan->launcher == LAUNCHER_SSH,
+		/* srun and qrsh take their signals whatever they inherit. */
+		.shielded = plan->launcher == LAUNCHER_SSH || plan->launcher == LAUNCHER_MPI,
 		.executable = executable,
 		.arguments = AGENT_ARGUMENTS,
 	};

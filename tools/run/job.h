@@ -73,6 +73,11 @@ static inline bool job_has_failed(const struct job *job)
 	return job->verdict.status < 0;
 }
 
+static inline bool job_has_ended_well(const struct job *job)
+{
+	return job->verdict.from_scheduler && !job->verdict.status;
+}
+
 static inline struct process *job_workers(const struct job *job)
 {
 	return &job->processes[job->count - job->plan->workers];

@@ -303,7 +303,7 @@ static bool only_dropped_run(const struct job *job)
 static void watch_preemption(struct course *course, const struct site_counts *counts, bool expired)
 {
 	struct job *job = course->job;
-	bool ended_well = job->verdict.from_scheduler && !job->verdict.status;
+	bool ended_well = job_has_ended_well(job);
 	bool others_run = course->commands || course->built_ins;
 
 	if (counts->preempted == job->site_count && !course->preempted_since)

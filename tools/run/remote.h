@@ -13,7 +13,7 @@
 struct remote_command {
 	struct words *bootstrap; /* up to the command that it is to run, which is added */
 	bool through_shell;      /* it joins its arguments for a shell */
-	bool shielded;           /* see shield_process */
+	bool shielded;           /* see SUBPROCESS_SHIELDED */
 	const char *executable;  /* the path to try first, or NULL for this one's */
 	const char *arguments;   /* constants, such as "doctor --json", and never a user's text */
 };
@@ -22,8 +22,11 @@ struct remote_command {
 int remote_start(struct subprocess *process, struct conduit *conduit,
 		 const struct remote_command *command);
 
-/* Adds "ssh" and its options for that host, but not the host's name. */
-void ssh_add_command(struct words *command, const struct host *host);
+/*
+ * Adds "ssh" and its options for that host, but not the host's name. Returns the seconds that it
+ * has to connect, where 0 leaves the limit to the kernel.
+ */
+int ssh_add_command(struct words *command, const struct host *host);
 
 /*
  * The output opens with whatever the login scripts print, and then a greeting. Returns 1 once it

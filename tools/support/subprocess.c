@@ -45,6 +45,15 @@ int end_child(pid_t pid, uint64_t deadline)
 	return ending;
 }
 
+static void block_preempting_signals(void)
+{
+	sigset_t signals;
+
+	sigemptyset(&signals);
+	add_preempting_signals(&signals);
+	sigprocmask(SIG_BLOCK, &signals, NULL);
+}
+
 static _Noreturn void become(char **command, char **environment, const int fds[3], unsigned flags)
 {
 	if (flags & SUBPROCESS_SHIELDED)
@@ -53,6 +62,8 @@ static _Noreturn void become(char **command, char **environment, const int fds[3
 		setsid();
 	signal(SIGPIPE, SIG_DFL);
 	restore_process();
+	if (flags & SUBPROCESS_SHIELDED)
+		block_preempting_signals();
 	for (int fd = 0; fd <= STDERR_FILENO; fd++)
 		if (dup2(fds[fd] < 0 ? open("/dev/null", O_RDWR | O_CLOEXEC) : fds[fd], fd) < 0)
 			_exit(EXIT_CANT_RUN);
@@ -64,7 +75,7 @@ static _Noreturn void become(char **command, char **environment, const int fds[3
 int subprocess_start(struct subprocess *process, const struct words *command, char **environment,
 		     const int streams[2], unsigned flags)
 {
-	int end_signal = flags & SUBPROCESS_SHIELDED ? SIGKILL : SIGTERM;
+	int end_signal = flags & SUBPROCESS_SHIELDED ? SIGINT : SIGTERM;
 	int errors[2] = {-1, -1}, status = words_check(command);
 	pid_t pid = status || pipe2(errors, O_CLOEXEC) ? -1 : fork_tied(end_signal);
 

@@ -14,8 +14,9 @@ int end_child(pid_t pid, uint64_t deadline);
 enum subprocess_flag {
 	/* In a session of its own, it asks for no password and gets no signal from a terminal. */
 	SUBPROCESS_DETACHED = 1 << 0,
-	SUBPROCESS_SHIELDED = 1 << 1, /* see shield_process */
-	SUBPROCESS_ECHOED = 1 << 2,   /* its stderr also goes to ours */
+	/* As shield_process, even if it sets handlers for those signals. INT ends it. */
+	SUBPROCESS_SHIELDED = 1 << 1,
+	SUBPROCESS_ECHOED = 1 << 2, /* its stderr also goes to ours */
 };
 
 struct subprocess {
