@@ -52,8 +52,8 @@ static const struct option_row rows[] = {
 	{{"transport", "auto|rdma|shm|tcp", "auto",
 	  "The link between any two nodes that exchange data."},
 	 FIELD(KEYWORD, transport)},
-	{{"interface", "NAME", "the one that routes to the scheduler",
-	  "The network interface that the data goes by."},
+	{{"interface", "NAME[,NAME...]", "the one that routes to the scheduler",
+	  "The network interfaces that the data goes by. TCP takes the first."},
 	 TEXT(interface),
 	 .dmlc = "DMLC_INTERFACE"},
 	{{"advertise", "HOST[:PORT]", "the address it listens on",
@@ -62,11 +62,29 @@ static const struct option_row rows[] = {
 	 .dmlc = "DMLC_NODE_HOST"},
 	{{"ports", "FIRST[-LAST]", "any", "The ports that a server's lanes may listen on."},
 	 FIELD(PORTS, ports)},
-	{{"device", "NAME[,NAME...]", "the nearest", "The RDMA devices to use."}, TEXT(device)},
+	{{"device", "NAME[:PORT][,...]", "the fastest", "The RDMA devices to use."}, TEXT(device)},
 	{{"traffic_class", "N", "the device's", "RoCE's type of service (DSCP times 4)."},
 	 FIELD(INT, traffic_class),
 	 .high = 255},
-	{{"ack_timeout", "N", "18", "RDMA resends after 4.096 us times 2 to this power."},
+	{{"service_level", "N", "the path's, or 0",
+	  "InfiniBand's service level, or a VLAN's priority."},
+	 FIELD(INT, service_level),
+	 .high = 15},
+	{{"partition", "HEX", "the path's, or the port's first",
+	  "InfiniBand's partition key, such as 0x8001."},
+	 FIELD(HEX, partition),
+	 .low = 1,
+	 .high = UINT16_MAX},
+	{{"roce_version", "N", "the highest that both ends have", "The version of RoCE."},
+	 FIELD(INT, roce_version),
+	 .low = 1,
+	 .high = 2},
+	{{"rdma_cm", "on|off", "on", "Ask rdma_cm for each link's path, where it can serve."},
+	 FIELD(SWITCH, rdma_cm)},
+	{{"relaxed_ordering", "on|off", "on", "Let a card reorder its PCIe accesses to bulk data."},
+	 FIELD(SWITCH, relaxed_ordering)},
+	{{"ack_timeout", "N", "20; on Soft-RoCE, 18",
+	  "RDMA resends after 4.096 us times 2 to this power."},
 	 FIELD(INT, ack_timeout),
 	 .low = 1,
 	 .high = 31},
@@ -177,6 +195,8 @@ static bool parse(const struct option_row *row, char *text, void *field)
 	switch (row->type) {
 	case OPTION_INT:
 		return kvi_parse_int(text, row->low, row->high, number);
+	case OPTION_HEX:
+		return kvi_parse_hex(text, row->low, row->high, number);
 	case OPTION_KEYWORD:
 		index = keyword_index(row->doc.values, text);
 		*number = (int)row->low + index;
@@ -210,6 +230,8 @@ static struct phrase expectation(const struct option_row *row)
 
 	if (row->type == OPTION_INT)
 		snprintf(text, size, "a whole number from %ld to %ld", row->low, row->high);
+	else if (row->type == OPTION_HEX)
+		snprintf(text, size, "a hexadecimal number from %#lx to %#lx", row->low, row->high);
 	else if (row->type == OPTION_BYTES)
 		snprintf(text, size, "a size from %s to %s",
 			 kvi_bytes_text((uint64_t)row->low).text,

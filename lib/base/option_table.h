@@ -6,6 +6,7 @@
 
 enum option_type {
 	OPTION_INT,
+	OPTION_HEX,
 	OPTION_KEYWORD, /* stored as `low` + its place in doc.values */
 	OPTION_SWITCH,
 	OPTION_TEXT, /* in a field of `high` bytes */

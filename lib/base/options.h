@@ -60,7 +60,11 @@ struct options {
 	struct port_range ports;
 	char device[HOST_MAX];
 	int traffic_class; /* -1: the device's default */
-	int ack_timeout;
+	int service_level; /* -1: the path's */
+	int partition;     /* 0: the path's */
+	int roce_version;  /* 0: the highest that both ends have */
+	int ack_timeout;   /* 0: by the device */
+	int rdma_cm, relaxed_ordering;
 
 	char token[TOKEN_MAX];
 	char token_file[PATH_BYTES];
@@ -107,6 +111,8 @@ const char *kvi_role_name(enum kvl_role role);
 bool kvi_parse_bytes(const char *text, uint64_t *bytes);
 /* A whole decimal number within the bounds. Sets no message. */
 bool kvi_parse_int(const char *text, long low, long high, int *value);
+/* The same in hexadecimal, with or without "0x". */
+bool kvi_parse_hex(const char *text, long low, long high, int *value);
 /* "host", "host:port", "::1" or "[::1]:port". Sets no message. */
 bool kvi_parse_host_port(const char *text, struct host_port *address);
 /* Adds "host:port,host:port" to the list. Sets a message that shows the bad entry. */

@@ -36,6 +36,20 @@ bool kvi_parse_int(const char *text, long low, long high, int *value)
 	return true;
 }
 
+bool kvi_parse_hex(const char *text, long low, long high, int *value)
+{
+	if (strncasecmp(text, "0x", 2) == 0)
+		text += 2;
+
+	size_t digits = strspn(text, "0123456789abcdefABCDEF");
+	long number = strtol(text, NULL, 16);
+
+	if (!digits || text[digits] || number < low || number > high)
+		return false;
+	*value = (int)number;
+	return true;
+}
+
 bool kvi_parse_bytes(const char *text, uint64_t *bytes)
 {
 	static const char prefixes[] = "kmgt";

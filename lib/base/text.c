@@ -131,3 +131,15 @@ bool kvi_text_is_name(const char *text, size_t size)
 	}
 	return true;
 }
+
+int kvi_list_place(const char *list, const char *name)
+{
+	for (int place = 0; *(list += strspn(list, ", ")); place++) {
+		size_t length = strcspn(list, ", ");
+
+		if (length == strlen(name) && strncmp(list, name, length) == 0)
+			return place;
+		list += length;
+	}
+	return -1;
+}

@@ -17,6 +17,9 @@ struct phrase kvi_ranks_text(const char *noun, const bool *chosen, size_t count)
 void kvi_text_copy(char *buffer, size_t size, const char *text);
 void kvi_text_append(char *buffer, size_t size, const char *format, ...) PRINTF_LIKE(3, 4);
 
+/* The place of `name` in a list that commas or spaces divide, or -1. */
+int kvi_list_place(const char *list, const char *name);
+
 /* Copies without surrounding white space or a byte-order mark. False if it doesn't fit. */
 bool kvi_text_trim(char *buffer, size_t size, const char *text);
 /* Ends a peer's text within its field, and blots out control characters and bad UTF-8. */

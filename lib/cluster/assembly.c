@@ -46,6 +46,16 @@ static struct phrase outward_address(const struct scheduler *job)
 	return (struct phrase){""};
 }
 
+static uint32_t workers_before(const struct scheduler *job, const struct client *client)
+{
+	uint32_t count = 0;
+
+	for (int rank = 0; rank < client->worker; rank++)
+		count += job->workers[rank] &&
+			 same_host(&job->workers[rank]->join.identity, &client->join.identity);
+	return count;
+}
+
 static void send_assignment(struct scheduler *job, struct client *client, const char *outward)
 {
 	struct control_message message = {
@@ -63,8 +73,10 @@ static void send_assignment(struct scheduler *job, struct client *client, const 
 	memcpy(assign->job_id, job->id, ID_BYTES);
 	kvi_text_copy(assign->scheduler, sizeof(assign->scheduler),
 		      kvi_job_scheduler_name(job).text);
-	if (client->worker >= 0)
+	if (client->worker >= 0) {
 		assign->incarnation = job->incarnations[client->worker];
+		assign->workers_before = workers_before(job, client);
+	}
 	if (client->server >= 0)
 		assign->servers_before =
 			kvi_ranks_servers_on_host(job, client, (unsigned)client->server);

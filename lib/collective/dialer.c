@@ -37,7 +37,8 @@ static void connect_to(struct dialer *dialer, const struct dial *dial)
 		.lane = &invitation->address,
 		.name = name.text,
 		.same_host = same_host(&dialer->control->identity, &invitation->identity),
-		.is_worker = true};
+		.is_worker = true,
+		.turn = dialer->control->assign.workers_before};
 	struct stopwatch stopwatch;
 	struct link *link = NULL;
 	int status = kvi_stopwatch_start(&stopwatch);

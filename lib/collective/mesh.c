@@ -196,10 +196,11 @@ static void admit(void *owner, int socket, const struct address *from, const voi
 	close_link(peer);
 	kvi_link_devices_find(mesh->control->options, mesh->devices);
 
-	unsigned devices = mesh->devices->count;
-	const struct link_offer offer = {.devices = mesh->devices,
-					 .device = devices ? (int)(own_rank(mesh) % devices) : -1,
-					 .between_workers = true};
+	/* Its links to other workers all go by one port, as its own CPU bounds them. */
+	int device =
+		kvi_link_devices_take_turn(mesh->devices, mesh->control->assign.workers_before);
+	const struct link_offer offer = {
+		.devices = mesh->devices, .device = device, .between_workers = true};
 
 	if (!kvi_link_accept(mesh->group, socket, hello, &offer, &link))
 		attach_link(peer, link);

@@ -14,7 +14,8 @@ struct link_terms {
 	uint32_t ring_bytes, queue_depth;
 	bool same_process;
 	const struct link_devices *devices;
-	int device; /* a lane's, of those */
+	int device;                   /* the one of those that a lane prefers */
+	const struct port_pair *pair; /* a worker's choice */
 };
 
 /* What a poll group's links of one kind share. The first of them makes it. */
@@ -22,7 +23,7 @@ struct link_context {
 	const struct link_ops *ops;
 };
 
-/* A device as one poll group has opened it. It lasts as long as their context. */
+/* A port as one poll group has opened it. It lasts as long as their context. */
 struct link_nic {
 	const struct link_ops *ops;
 	unsigned index; /* of its registration in a region */
@@ -57,8 +58,7 @@ struct link_ops {
 
 	/* Its socket is a Unix one, and `fds` go with the welcome; each end keeps its own. */
 	bool within_host;
-	unsigned max_timeouts; /* after which a worker tries it for no further lane */
-	size_t probe_bytes;    /* of the first frame, if the path might drop only large ones */
+	size_t probe_bytes; /* of the first frame, if the path might drop only large ones */
 	/* `share` links divide the poll group's budget. */
 	uint64_t (*limit_ring)(const struct poll_group *group, unsigned share);
 	/* kvi_link_send, for a payload that is better not copied to reserved room. */
@@ -78,26 +78,24 @@ struct link_ops {
 	char *(*map)(struct link *link, struct remote_buffer remote, size_t bytes);
 	void (*start_direct)(struct link *link, struct transfer *transfer);
 
-	/* For a link that drives a device: all four. The last two may run on any thread. */
+	/* For a link that drives a device: all three. The last two may run on any thread. */
 	int (*find_devices)(const struct options *options, struct link_devices *devices);
-	void (*device_cpus)(const struct link_device *device, hwloc_topology_t topology,
-			    hwloc_cpuset_t cpus);
 	int (*register_region)(struct link_nic *nic, struct region *region, unsigned access);
 	void (*deregister_region)(struct link_nic *nic, struct region *region);
 };
 
 /* setup.c: the two sides of the greeting, for one kind of link. */
-int kvi_link_dial(const struct link_ops *ops, const struct link_connector *connector,
+int kvi_link_dial(const struct link_ops *ops, struct link_connector *connector,
 		  const struct link_target *target, struct link **link);
 int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int socket,
 		    const struct link_hello *hello, const struct link_offer *offer,
 		    struct link **link);
 
-/* Gives it an index. Regions are registered with it from now on. */
+/* Gives it an index. */
 void kvi_poll_group_add_nic(struct poll_group *group, struct link_nic *nic);
 /*
- * Registers the regions that are older than the NIC, once. Call it when a link has all the locked
- * memory that it needs: a region that gets none can still be streamed.
+ * Registers every region with the NIC, now and from now on. That waits for a link's probe: the link
+ * then has the locked memory that it needs, and a port that reaches nobody costs none.
  */
 void kvi_poll_group_catch_up(struct poll_group *group, struct link_nic *nic);
 /* The poll group's share of the locked memory, for its links' rings. */

@@ -204,6 +204,9 @@ static NOINLINE void receive_own_frame(struct link *link, struct frame frame, co
 		kvi_bounce_confirmed(link, own.copied);
 	} else if (frame.type == FRAME_PROBE && !link->proven) {
 		link->proven = true;
+		if (link->mr_index >= 0)
+			kvi_poll_group_catch_up(link->group,
+						link->group->registry.nics[link->mr_index]);
 		link->probe_due = link->at_lane;
 		link_wake(link);
 	} else {

@@ -1,7 +1,9 @@
 lib_sources += files(
   'poll_group.c',
   'bounce.c',
+  'devices.c',
   'link.c',
+  'pairing.c',
   'registry.c',
   'ring.c',
   'setup.c',
@@ -14,6 +16,8 @@ lib_sources += files(
   'rdma/driver.c',
   'rdma/events.c',
   'rdma/info.c',
+  'rdma/path.c',
+  'rdma/qp.c',
   'rdma/queue.c',
   'shm/notices.c',
   'shm/shm.c',

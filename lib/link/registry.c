@@ -41,7 +41,8 @@ int kvi_poll_group_register(struct poll_group *group, struct region *region, uns
 	list_append(&registry->regions, &region->registry_node);
 	pthread_mutex_unlock(&registry->regions_lock);
 	for (unsigned i = 0; !status && i < registry->nic_count; i++)
-		status = register_with(registry->nics[i], region);
+		if (registry->nics[i]->caught_up)
+			status = register_with(registry->nics[i], region);
 	pthread_rwlock_unlock(&registry->nics_lock);
 	return status;
 }
@@ -80,8 +81,8 @@ void kvi_poll_group_catch_up(struct poll_group *group, struct link_nic *nic)
 
 	if (nic->caught_up)
 		return;
-	nic->caught_up = true;
 	pthread_rwlock_wrlock(&registry->nics_lock);
+	nic->caught_up = true;
 	list_for_each(struct region, region, &registry->regions, registry_node)
 		if (!region->mrs[nic->index].mr)
 			refused |= register_with(nic, region) != 0;

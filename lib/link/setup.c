@@ -62,7 +62,7 @@ static void send_refusal(int socket, int status)
 	struct link_welcome welcome = {.status = status};
 
 	kvi_text_copy(welcome.reason, sizeof(welcome.reason), kvl_error());
-	kvi_socket_send_fds(socket, &welcome, sizeof(welcome), NULL, 0);
+	kvi_socket_send_fds(socket, &welcome, WELCOME_HEAD_BYTES, NULL, 0);
 }
 
 void kvi_link_refuse(int socket, int status)
@@ -93,8 +93,10 @@ int kvi_link_answer(const struct link_ops *ops, struct poll_group *group, int so
 		status = ops->accept(&terms, &welcome, fds, link);
 	if (!status)
 		status = watch_socket(*link);
-	if (!status && !kvi_socket_send_fds(socket, &welcome, sizeof(welcome), fds,
-					    (fds[0] >= 0) + (fds[1] >= 0)))
+	if (!status &&
+	    !kvi_socket_send_fds(socket, &welcome,
+				 WELCOME_HEAD_BYTES + welcome.port_count * sizeof(*welcome.ports),
+				 fds, (fds[0] >= 0) + (fds[1] >= 0)))
 		status = kvi_fail_errno("can't send the welcome");
 	if (status) {
 		send_refusal(socket, status);
@@ -156,6 +158,20 @@ static int dial(const struct link_terms *terms, const struct link_connector *con
 	return socket;
 }
 
+static int receive_ports(int socket, struct link_welcome *welcome, uint64_t deadline)
+{
+	if (!welcome->port_count || welcome->port_count > MAX_PORTS_OFFERED)
+		return kvi_fail(-EPROTO, "it offered %u ports", welcome->port_count);
+
+	int status = kvi_socket_receive(socket, welcome->ports,
+					welcome->port_count * sizeof(*welcome->ports), deadline);
+
+	for (unsigned i = 0; !status && i < welcome->port_count; i++)
+		if (!kvi_link_port_check(&welcome->ports[i]))
+			status = kvi_fail(-EPROTO, "it described a port wrongly");
+	return status;
+}
+
 static int receive_welcome(const struct link_terms *terms, struct link_welcome *welcome,
 			   int fds[MAX_PASSED_FDS], uint64_t deadline)
 {
@@ -163,17 +179,16 @@ static int receive_welcome(const struct link_terms *terms, struct link_welcome *
 	int socket = terms->socket, status = 0;
 
 	if (!with_fds)
-		status = kvi_socket_receive(socket, welcome, sizeof(*welcome), deadline);
+		status = kvi_socket_receive(socket, welcome, WELCOME_HEAD_BYTES, deadline);
 	while (with_fds && !status && !(status = kvi_socket_wait(socket, POLLIN, deadline)))
-		status = kvi_socket_receive_fds(socket, welcome, sizeof(*welcome), fds);
+		status = kvi_socket_receive_fds(socket, welcome, WELCOME_HEAD_BYTES, fds);
 	if (status < 0)
 		return status;
 	kvi_text_sanitize(welcome->reason, sizeof(welcome->reason));
-	kvi_text_sanitize(welcome->address, sizeof(welcome->address));
 	if (welcome->status)
 		return kvi_fail(wire_status(welcome->status), "the %s says: %s",
 				terms->between_workers ? "worker" : "server", welcome->reason);
-	return 0;
+	return terms->ops->find_devices ? receive_ports(socket, welcome, deadline) : 0;
 }
 
 /* The part that blocks. It leaves the poll group alone. */
@@ -194,7 +209,25 @@ static int greet(struct link_terms *terms, const struct link_connector *connecto
 	return cancelled ? cancelled : status;
 }
 
-static int open_at_worker(struct link_terms *terms, const struct link_connector *connector,
+static int choose_ports(struct link_terms *terms, struct link_connector *connector,
+			const struct link_welcome *welcome)
+{
+	terms->pair = kvi_pairing_choose(&connector->pairing, connector->devices, welcome->ports,
+					 welcome->port_count);
+	if (!terms->pair)
+		return -EHOSTUNREACH;
+
+	const struct link_port *own = &connector->devices->items[terms->pair->own].offered;
+	const struct link_port *peer = &welcome->ports[terms->pair->peer];
+
+	connector->is_by_spare = own->spare || peer->spare;
+	connector->ports = (struct phrase){""};
+	kvi_text_append(connector->ports.text, sizeof(connector->ports.text), ", from %s to %s",
+			own->name, peer->name);
+	return 0;
+}
+
+static int open_at_worker(struct link_terms *terms, struct link_connector *connector,
 			  const struct control_lane *lane, uint64_t deadline, struct link **link)
 {
 	struct link_welcome welcome = {0};
@@ -203,6 +236,8 @@ static int open_at_worker(struct link_terms *terms, const struct link_connector 
 
 	if (!status)
 		status = agree(terms, welcome.ring_bytes, welcome.queue_depth);
+	if (!status && terms->ops->find_devices)
+		status = choose_ports(terms, connector, &welcome);
 	if (!status)
 		status = terms->ops->connect(terms, &welcome, fds, link);
 	kvi_socket_drop_fds(fds);
@@ -229,6 +264,8 @@ static int probe(struct link *link, struct link_guard *guard, uint64_t deadline)
 	link_wake(link);
 	for (;;) {
 		kvi_poll_group_flush(link->group);
+		if (link->ops->find_devices)
+			kvi_link_check_path(link);
 		if (link->failure.status)
 			return kvi_failure_raise(&link->failure);
 		if (link->proven)
@@ -237,13 +274,13 @@ static int probe(struct link *link, struct link_guard *guard, uint64_t deadline)
 			return kvi_fail(-ETIMEDOUT, "no data got through in %g s",
 					in_seconds(CONNECT_TIME));
 		if (!guard)
-			kvi_poll_group_sleep(link->group, deadline);
+			kvi_poll_group_sleep(link->group, min_u64(deadline, clock_now() + SECOND));
 		else if (leave_to_driver(link->group, guard))
 			return -ECANCELED;
 	}
 }
 
-int kvi_link_dial(const struct link_ops *ops, const struct link_connector *connector,
+int kvi_link_dial(const struct link_ops *ops, struct link_connector *connector,
 		  const struct link_target *target, struct link **link)
 {
 	uint64_t deadline = clock_now() + CONNECT_TIME;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/stopwatch.h"
-#include "link/devices.h"
 #include "link/link.h"
+#include "link/pairing.h"
 #include "net/auth.h"
 #include "wire/control.h"
 
@@ -28,7 +28,11 @@ struct link_connector {
 	struct link_guard *guard; /* NULL if the poll group is the caller's alone */
 
 	bool told_of_fallback[TRANSPORT_COUNT];
-	unsigned timeouts[TRANSPORT_COUNT];
+	bool told_of_retry, told_of_spare;
+	struct pairing pairing;
+	/* Of the last attempt, if it came as far as choosing them. */
+	struct phrase ports;
+	bool is_by_spare;
 };
 
 struct link_target {
@@ -36,6 +40,7 @@ struct link_target {
 	const char *name; /* its node's, for messages */
 	bool same_host, same_process;
 	bool is_worker; /* which listens as a lane does */
+	unsigned turn;  /* of this link among its host's, which take the host's ports in turn */
 };
 
 /*

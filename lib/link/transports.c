@@ -10,8 +10,9 @@ enum { LINK_KINDS = ARRAY_SIZE(best_first) };
 _Static_assert(LINK_KINDS + 1 == (int)TRANSPORT_COUNT,
 	       "every value of the option but auto has a link");
 
-/* The time-outs of a device, of its set-up and of the probe differ in status, but all are slow. */
-#define SLOW_FAILURE (1 * SECOND)
+/* Of start_timeout, the part that failed attempts may take; see struct pairing. */
+enum { PATIENCE_DIVISOR = 4 };
+#define LONGEST_PATIENCE (75 * SECOND)
 
 /* LINK_KINDS if it is none of them. */
 static size_t position_of(uint32_t transport)
@@ -74,12 +75,6 @@ int kvi_link_devices_require(const struct options *options, struct link_devices 
 			kvl_error());
 }
 
-void kvi_link_device_cpus(const struct link_device *device, hwloc_topology_t topology,
-			  hwloc_cpuset_t cpus)
-{
-	device->ops->device_cpus(device, topology, cpus);
-}
-
 int kvi_link_accept(struct poll_group *group, int socket, const struct link_hello *hello,
 		    const struct link_offer *offer, struct link **link)
 {
@@ -100,21 +95,59 @@ int kvi_link_accept(struct poll_group *group, int socket, const struct link_hell
 	return status;
 }
 
-/* Gives the time that it took. An attempt that was suspended for most of that is made again. */
+/* Gives the time that it took, and whether the process was suspended for most of that. */
 static int attempt(const struct link_ops *ops, struct link_connector *connector,
-		   const struct link_target *target, struct link **link, uint64_t *took)
+		   const struct link_target *target, struct link **link, uint64_t *took,
+		   bool *was_suspended)
 {
-	for (;;) {
-		uint64_t began = clock_now(), ran = kvi_stopwatch_read(connector->stopwatch);
-		int status = require_devices(ops, connector->group->options, connector->devices);
+	uint64_t began = clock_now(), ran = kvi_stopwatch_read(connector->stopwatch);
+	int status = require_devices(ops, connector->group->options, connector->devices);
 
-		if (!status && ops->within_host && !target->same_host)
-			status = kvi_fail(-ENODEV, "it is not on this host, %s", connector->host);
+	connector->ports = (struct phrase){""};
+	connector->is_by_spare = false;
+	if (!status && ops->within_host && !target->same_host)
+		status = kvi_fail(-ENODEV, "it is not on this host, %s", connector->host);
+	if (!status)
+		status = kvi_link_dial(ops, connector, target, link);
+	*took = clock_now() - began;
+	*was_suspended = *took > 2 * (kvi_stopwatch_read(connector->stopwatch) - ran) + SECOND;
+	return status;
+}
+
+static void tell_of_retry(struct link_connector *connector, const struct link_target *target,
+			  const struct link_ops *ops)
+{
+	kvi_log(connector->group->logger, connector->told_of_retry ? LOG_INFO : LOG_WARN,
+		"tries %s to %s again, having failed%s: %s", kvi_transport_name(ops->transport),
+		target->name, connector->ports.text, kvl_error());
+	connector->told_of_retry = true;
+}
+
+/* A link that drives a device is tried again, and then by other ports, unless memory is short. */
+static int try_kind(const struct link_ops *ops, struct link_connector *connector,
+		    const struct link_target *target, struct link **link)
+{
+	uint64_t start_timeout = connector->group->options->start_timeout;
+	struct pairing *pairing = &connector->pairing;
+
+	pairing->patience = start_timeout
+				    ? min_u64(start_timeout / PATIENCE_DIVISOR, LONGEST_PATIENCE)
+				    : LONGEST_PATIENCE;
+	kvi_pairing_begin(pairing, target->turn, clock_now());
+	for (;;) {
+		uint64_t took;
+		bool was_suspended;
+		int status = attempt(ops, connector, target, link, &took, &was_suspended);
+
 		if (!status)
-			status = kvi_link_dial(ops, connector, target, link);
-		*took = clock_now() - began;
-		if (!status ||
-		    *took <= 2 * (kvi_stopwatch_read(connector->stopwatch) - ran) + SLOW_FAILURE)
+			kvi_pairing_succeeded(pairing);
+		if (!status || status == -ECANCELED)
+			return status;
+		if (was_suspended)
+			kvi_pairing_begin(pairing, target->turn, clock_now());
+		else if (status != -ENOMEM && kvi_pairing_failed(pairing, took, clock_now()))
+			tell_of_retry(connector, target, ops);
+		else
 			return status;
 	}
 }
@@ -123,30 +156,49 @@ static bool is_worth_trying(const struct link_ops *ops, const struct link_connec
 			    const struct link_target *target)
 {
 	return (target->same_host || !ops->within_host) &&
-	       (!ops->max_timeouts || connector->timeouts[ops->transport] < ops->max_timeouts);
+	       !(ops->find_devices && kvi_pairing_is_hopeless(&connector->pairing, clock_now()));
 }
 
 static void fall_back(struct link_connector *connector, const struct link_target *target,
-		      size_t from, uint64_t took)
+		      size_t from)
 {
 	const struct logger *logger = connector->group->logger;
 	const struct link_ops *ops = best_first[from];
 	const char *name = kvi_transport_name(ops->transport);
 
 	kvi_log(logger, connector->told_of_fallback[ops->transport] ? LOG_DEBUG : LOG_WARN,
-		"falls back from %s to %s for %s: %s", name,
-		kvi_transport_name(best_first[from + 1]->transport), target->name, kvl_error());
+		"falls back from %s to %s for %s%s: %s", name,
+		kvi_transport_name(best_first[from + 1]->transport), target->name,
+		connector->ports.text, kvl_error());
 	connector->told_of_fallback[ops->transport] = true;
-	if (took >= SLOW_FAILURE && ++connector->timeouts[ops->transport] == ops->max_timeouts)
+	if (ops->find_devices && kvi_pairing_is_hopeless(&connector->pairing, clock_now()))
 		kvi_log(logger, LOG_WARN, "stops trying %s after %u time-outs; the last: %s", name,
-			ops->max_timeouts, kvl_error());
+			connector->pairing.timeout_count, kvl_error());
+}
+
+static void tell_of_link(struct link_connector *connector, const struct link_target *target,
+			 const char *name)
+{
+	const struct logger *logger = connector->group->logger;
+
+	if (target->is_worker)
+		kvi_log(logger, LOG_INFO, "%s to %s%s", name, target->name, connector->ports.text);
+	else
+		kvi_log(logger, LOG_INFO, "%s to lane %u of %s%s", name, target->lane->index,
+			target->name, connector->ports.text);
+	if (!connector->is_by_spare || connector->told_of_spare)
+		return;
+	kvi_log(logger, LOG_WARN,
+		"reaches %s only by a spare port%s, which may set the job's pace; see kvlane "
+		"doctor",
+		target->name, connector->ports.text);
+	connector->told_of_spare = true;
 }
 
 int kvi_link_connect(struct link_connector *connector, const struct link_target *target,
 		     struct link **link)
 {
 	enum transport wanted = connector->group->options->transport;
-	uint64_t took;
 	size_t i;
 	int status;
 
@@ -157,24 +209,20 @@ int kvi_link_connect(struct link_connector *connector, const struct link_target 
 		if (!is_last && (wanted != TRANSPORT_AUTO ||
 				 !is_worth_trying(best_first[i], connector, target)))
 			continue;
-		status = attempt(best_first[i], connector, target, link, &took);
+		status = try_kind(best_first[i], connector, target, link);
 		if (!status || is_last || status == -ECANCELED)
 			break;
-		fall_back(connector, target, i, took);
+		fall_back(connector, target, i);
 	}
 
 	const char *name = kvi_transport_name(best_first[i]->transport);
 
 	if (status)
-		return kvi_fail(status, "%s can't be reached over %s: %s%s", target->name, name,
-				kvl_error(),
+		return kvi_fail(status, "%s can't be reached over %s%s: %s%s", target->name, name,
+				connector->ports.text, kvl_error(),
 				position_of(wanted) + 1 < LINK_KINDS
 					? "; transport=auto would try the other links"
 					: "");
-	if (target->is_worker)
-		kvi_log(connector->group->logger, LOG_INFO, "%s to %s", name, target->name);
-	else
-		kvi_log(connector->group->logger, LOG_INFO, "%s to lane %u of %s", name,
-			target->lane->index, target->name);
+	tell_of_link(connector, target, name);
 	return 0;
 }

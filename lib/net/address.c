@@ -59,6 +59,22 @@ static bool usable_address(const struct ifaddrs *entry, struct address *address)
 		 IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr));
 }
 
+static uint8_t prefix_bits(const struct ifaddrs *entry)
+{
+	struct address mask;
+
+	if (!kvi_address_from(entry->ifa_netmask, &mask))
+		return 8 * GID_BYTES;
+
+	struct ip ip = kvi_ip_of(&mask);
+	bool v4 = mask.any.sa_family == AF_INET;
+	int bits = v4 ? 96 : 0;
+
+	for (int i = bits / 8; i < GID_BYTES; i++)
+		bits += __builtin_popcount(ip.bytes[i]);
+	return (uint8_t)bits;
+}
+
 int kvi_interfaces_list(struct interface **list)
 {
 	struct ifaddrs *entries;
@@ -71,9 +87,12 @@ int kvi_interfaces_list(struct interface **list)
 		most++;
 	*list = calloc(most, sizeof(**list));
 	/* getifaddrs gives every IPv4 address before the first IPv6 one. */
-	for (struct ifaddrs *entry = entries; *list && entry; entry = entry->ifa_next)
-		if (usable_address(entry, &(*list)[count].address))
-			kvi_text_copy((*list)[count++].name, IF_NAMESIZE, entry->ifa_name);
+	for (struct ifaddrs *entry = entries; *list && entry; entry = entry->ifa_next) {
+		if (!usable_address(entry, &(*list)[count].address))
+			continue;
+		(*list)[count].prefix_bits = prefix_bits(entry);
+		kvi_text_copy((*list)[count++].name, IF_NAMESIZE, entry->ifa_name);
+	}
 	freeifaddrs(entries);
 	return *list ? count : kvi_fail_memory("the list of network interfaces");
 }
@@ -112,13 +131,17 @@ int kvi_address_of_interface_like(const char *name, const struct address *like,
 {
 	struct interface *list = NULL;
 	int count = kvi_interfaces_list(&list);
-	int best = -1;
+	int best = -1, best_score = 0;
 
-	for (int i = 0; i < count; i++)
-		if (strcmp(list[i].name, name) == 0 &&
-		    (best < 0 ||
-		     likeness(&list[i].address, like) > likeness(&list[best].address, like)))
+	for (int i = 0; i < count; i++) {
+		int place = kvi_list_place(name, list[i].name);
+		int score = likeness(&list[i].address, like) - 3 * place;
+
+		if (place >= 0 && (best < 0 || score > best_score)) {
 			best = i;
+			best_score = score;
+		}
+	}
 	if (best >= 0)
 		*address = list[best].address;
 	free(list);
@@ -153,7 +176,7 @@ bool kvi_address_advertised(const struct options *options, struct address *addre
 			found = kvi_address_same_host(&list[i].address, &advertised.items[a]) &&
 				!kvi_address_is_loopback(&list[i].address) &&
 				(!options->interface[0] ||
-				 strcmp(options->interface, list[i].name) == 0);
+				 kvi_list_place(options->interface, list[i].name) >= 0);
 			if (found)
 				*address = list[i].address;
 		}
@@ -211,4 +234,35 @@ struct phrase kvi_address_text(const struct address *address)
 		snprintf(phrase.text, sizeof(phrase.text), "%s%s%s:%u", v6 ? "[" : "",
 			 kvi_address_host(address).text, v6 ? "]" : "", kvi_address_port(address));
 	return phrase;
+}
+
+struct ip kvi_ip_of(const struct address *address)
+{
+	struct ip ip = {{[10] = 0xff, 0xff}};
+
+	if (address->any.sa_family == AF_INET)
+		memcpy(&ip.bytes[12], &address->v4.sin_addr, sizeof(address->v4.sin_addr));
+	else
+		memcpy(&ip, &address->v6.sin6_addr, sizeof(ip));
+	return ip;
+}
+
+struct address kvi_ip_address(const struct ip *ip)
+{
+	struct address address = {.v6.sin6_family = AF_INET6, .size = sizeof(address.v6)};
+
+	if (ip_is_v4(ip)) {
+		address = (struct address){.v4.sin_family = AF_INET, .size = sizeof(address.v4)};
+		memcpy(&address.v4.sin_addr, &ip->bytes[12], sizeof(address.v4.sin_addr));
+	} else {
+		memcpy(&address.v6.sin6_addr, ip, sizeof(*ip));
+	}
+	return address;
+}
+
+struct phrase kvi_ip_text(const struct ip *ip)
+{
+	struct address address = kvi_ip_address(ip);
+
+	return kvi_address_host(&address);
 }

@@ -1,1 +1,1 @@
-lib_sources += files('address.c', 'auth.c', 'channel.c', 'acceptor.c', 'socket.c')
+lib_sources += files('address.c', 'auth.c', 'channel.c', 'acceptor.c', 'ethtool.c', 'socket.c')

@@ -8,7 +8,7 @@
 
 #include "base/options.h"
 #include "base/text.h"
-#include "wire/wire.h"
+#include "wire/port.h"
 
 struct address {
 	union {
@@ -37,11 +37,12 @@ void kvi_address_unix(const uint8_t id[ID_BYTES], struct address *address);
 struct interface {
 	char name[IF_NAMESIZE];
 	struct address address;
+	uint8_t prefix_bits; /* of its struct ip */
 };
 
 /* One entry for each address that is up, IPv4 first. Returns how many; the caller frees them. */
 int kvi_interfaces_list(struct interface **list);
-/* The error lists the interfaces that there are. */
+/* Of the first in a list of names that is up. The error lists the interfaces that there are. */
 int kvi_address_of_interface(const char *name, struct address *address);
 /* Of several, `like` itself, or else one of its family. */
 int kvi_address_of_interface_like(const char *name, const struct address *like,
@@ -62,6 +63,10 @@ bool kvi_address_same_host(const struct address *a, const struct address *b);
 /* "::1", and "[::1]:9000" */
 struct phrase kvi_address_host(const struct address *address);
 struct phrase kvi_address_text(const struct address *address);
+
+struct ip kvi_ip_of(const struct address *address);
+struct address kvi_ip_address(const struct ip *ip);
+struct phrase kvi_ip_text(const struct ip *ip);
 
 /* These return a descriptor or a negative errno. Listening on port 0 fills in the real one. */
 int kvi_socket_listen(struct address *address);

@@ -26,14 +26,14 @@ static int make_plan(struct server *server, const struct link_devices *devices)
 		.server = server->control->assign.servers_before,
 		.allowed = allowed,
 		.nics = nics,
-		.nic_count = devices->count,
+		.nic_count = devices->in_use,
 		.shm_workers = count_shm_workers(server->control),
 		.servers = server->control->assign.servers,
 	};
 	bool complete = allowed;
 
-	for (unsigned i = 0; complete && i < devices->count; i++) {
-		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].gigabits};
+	for (unsigned i = 0; complete && i < devices->in_use; i++) {
+		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].megabits / 1000};
 		complete = nics[i].cpus;
 		if (complete)
 			kvi_link_device_cpus(&devices->items[i], server->topology, nics[i].cpus);
@@ -42,7 +42,7 @@ static int make_plan(struct server *server, const struct link_devices *devices)
 	int status = complete ? kvi_plan_make(server->topology, &request, &server->plan)
 			      : kvi_fail_memory("a set of CPUs");
 
-	for (unsigned i = 0; i < devices->count; i++)
+	for (unsigned i = 0; i < devices->in_use; i++)
 		hwloc_bitmap_free(nics[i].cpus);
 	hwloc_bitmap_free(allowed);
 	return status;

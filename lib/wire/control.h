@@ -75,18 +75,19 @@ struct control_join {
 WIRE_SIZE(struct control_join, 248);
 
 struct control_assign {
-	int32_t worker, server;  /* its ranks; -1 for a role that it doesn't play */
-	uint32_t servers;        /* as there really are */
-	uint32_t servers_before; /* on its host */
-	uint32_t max_workers;    /* the workers' ranks are below this */
-	uint32_t incarnation;    /* a worker's: how many have had its rank, itself included */
-	uint32_t elastic, late;  /* the job is; this worker is */
+	int32_t worker, server;            /* its ranks; -1 for a role that it doesn't play */
+	uint32_t servers;                  /* as there really are */
+	uint32_t servers_before;           /* on its host */
+	uint32_t workers_before, reserved; /* likewise */
+	uint32_t max_workers;              /* the workers' ranks are below this */
+	uint32_t incarnation;   /* a worker's: how many have had its rank, itself included */
+	uint32_t elastic, late; /* the job is; this worker is */
 	uint8_t job_id[ID_BYTES];
 	uint64_t heartbeat, peer_timeout; /* nanoseconds; 0 for none */
 	char scheduler[160];              /* how to name it in a message */
 	char outward[ADDRESS_TEXT];       /* on the scheduler's host: how other hosts reached it */
 };
-WIRE_SIZE(struct control_assign, 288);
+WIRE_SIZE(struct control_assign, 296);
 
 struct control_peer {
 	struct identity identity;

@@ -1,7 +1,7 @@
 /* What links exchange: the greeting that sets one up, and then frames. */
 #pragma once
 
-#include "wire/wire.h"
+#include "wire/port.h"
 
 enum { MIN_RING_BYTES = 4 * 1024, MAX_RING_BYTES = 4 * 1024 * 1024 };
 enum { MIN_QUEUE_DEPTH = 16, MAX_QUEUE_DEPTH = 128 };
@@ -18,26 +18,13 @@ struct link_welcome {
 	int32_t status; /* 0, or `reason` says why the lane can't offer this transport */
 	uint32_t ring_bytes, queue_depth;
 	uint32_t inline_credit;
-	/* For a link that connects anew: where to connect, the cookie to show there, and the lane's
-	 * ring.
-	 */
-	uint64_t ring_address;
-	uint32_t ring_rkey;
-	uint32_t port;
-	char address[ADDRESS_TEXT];
-	uint8_t cookie[ID_BYTES];
+	uint32_t port_count;
 	char reason[REASON_MAX];
+	/* For a link that drives a device. Only `port_count` are sent, the lane's own first. */
+	struct link_port ports[MAX_PORTS_OFFERED];
 };
-WIRE_SIZE(struct link_welcome, 752);
-
-/* rdma_cm's private data, of which a connect request holds 56 bytes. */
-struct link_private_data {
-	uint32_t magic, version;
-	uint8_t cookie[ID_BYTES];
-	uint64_t ring_address;
-	uint32_t ring_rkey, reserved;
-};
-WIRE_SIZE(struct link_private_data, 40);
+enum { WELCOME_HEAD_BYTES = offsetof(struct link_welcome, ports) };
+_Static_assert(WELCOME_HEAD_BYTES == 660, "struct link_welcome changed on the wire");
 
 /* On an shm link's socket. With a descriptor it shares a region, and without it withdraws one. */
 struct region_notice {

@@ -2,7 +2,7 @@
 #include "worker/declare.h"
 
 static int connect_route(struct worker *worker, struct link_connector *connector,
-			 struct route *route, const struct control_lane *lane)
+			 struct route *route, const struct control_lane *lane, unsigned turn)
 {
 	const struct control_client *control = worker->control;
 	const struct identity *server = &control->servers[lane->server].identity;
@@ -11,7 +11,8 @@ static int connect_route(struct worker *worker, struct link_connector *connector
 					   .name = name.text,
 					   .same_host = same_host(&control->identity, server),
 					   .same_process =
-						   (int)lane->server == control->assign.server};
+						   (int)lane->server == control->assign.server,
+					   .turn = turn};
 	int status = kvi_link_connect(connector, &target, &route->link);
 
 	if (status)
@@ -21,6 +22,12 @@ static int connect_route(struct worker *worker, struct link_connector *connector
 	if (route->link->maps && !target.same_process)
 		kvi_buffers_share(&worker->buffers);
 	return 0;
+}
+
+static bool is_on_host(const struct control_client *control, size_t lane)
+{
+	return same_host(&control->identity,
+			 &control->servers[control->lanes[lane].server].identity);
 }
 
 /* One at a time, each worker starting at another lane, so that no lane is rushed by all at once. */
@@ -34,13 +41,17 @@ static int connect_routes(struct worker *worker, struct link_devices *devices)
 					   .host = control->identity.host,
 					   .worker = (uint32_t)control->assign.worker,
 					   .incarnation = control->assign.incarnation};
+	unsigned turns[2] = {0}; /* of links to other hosts, and of those within this one */
 	int status = 0;
 
-	for (size_t turn = 0; !status && turn < control->lane_count; turn++) {
-		size_t lane = (turn + (size_t)control->assign.worker) % control->lane_count;
+	/* A worker's turns at the host's ports follow those of the workers before it. */
+	for (size_t lane = 0; lane < control->lane_count; lane++)
+		turns[is_on_host(control, lane)] += control->assign.workers_before;
+	for (size_t i = 0; !status && i < control->lane_count; i++) {
+		size_t lane = (i + (size_t)control->assign.worker) % control->lane_count;
 
 		status = connect_route(worker, &connector, &worker->routes.to[lane],
-				       &control->lanes[lane]);
+				       &control->lanes[lane], turns[is_on_host(control, lane)]++);
 	}
 	return status;
 }

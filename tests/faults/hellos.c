@@ -1,5 +1,5 @@
-/* Callers that have the token, but no right to the rank, the terms or the cookie that they show. */
-#include <rdma/rdma_cma.h>
+/* Callers that have the token, but no right to the rank, the terms or the port that they name. */
+#include <infiniband/verbs.h>
 
 #include "listeners.h"
 #include "node.h"
@@ -38,7 +38,10 @@ static int greet(const struct job *job, struct link_hello hello, struct link_wel
 			       sizeof(hello), soon());
 
 	CHECK(fd >= 0);
-	CHECK_OK(kvi_socket_receive(fd, welcome, sizeof(*welcome), soon()));
+	CHECK_OK(kvi_socket_receive(fd, welcome, WELCOME_HEAD_BYTES, soon()));
+	CHECK(welcome->port_count <= MAX_PORTS_OFFERED);
+	CHECK_OK(kvi_socket_receive(fd, welcome->ports,
+				    welcome->port_count * sizeof(*welcome->ports), soon()));
 	return fd;
 }
 
@@ -49,7 +52,7 @@ static void check_turned_away(const struct job *job, struct link_hello hello, co
 	CHECK_EQ(await_hang_up(greet(job, hello, &welcome)), 0);
 	CHECK(welcome.status < 0);
 	CHECK_CONTAINS(welcome.reason, reason);
-	CHECK_EQ(welcome.ring_rkey, 0);
+	CHECK_EQ(welcome.port_count, 0);
 }
 
 TEST(a_lane_refuses_a_stale_incarnation_and_a_rank_that_is_in_use)
@@ -149,65 +152,59 @@ TEST_ON(ON_TCP, a_longer_frame_fails_the_job_and_names_its_sender)
 	}
 }
 
-/* Returns 0 or a negative errno, and leaves the connection open in `id` either way. */
-static int show_cookie(const struct link_welcome *welcome, const struct link_private_data *data,
-		       uint8_t bytes, struct rdma_cm_id **id)
+enum flaw { NO_FLAW, NO_SUCH_PORT, NOT_ITS_ADDRESS, NO_MTU, BAD_LEVEL, LONG_PSN, NO_READS, FLAWS };
+
+/* It connects the lane's port to itself, and goes in two pieces, as TCP may deliver it. */
+static struct link_half ask_with(const struct job *job, enum flaw flaw)
 {
-	struct ibv_qp_init_attr queues = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
-	struct rdma_conn_param terms = {.private_data = data,
-					.private_data_len = bytes,
-					.responder_resources = 1,
-					.initiator_depth = 1};
-	struct address_list lane;
-
-	CHECK_OK(kvi_address_resolve(welcome->address, (uint16_t)welcome->port, &lane));
-	CHECK_OK(rdma_create_id(NULL, id, NULL, RDMA_PS_TCP));
-	CHECK_OK(rdma_resolve_addr(*id, NULL, &lane.items[0].any, 20000));
-	CHECK_OK(rdma_resolve_route(*id, 20000));
-	CHECK_OK(rdma_create_qp(*id, NULL, &queues));
-	return rdma_connect(*id, &terms) < 0 ? -errno : 0;
-}
-
-static void check_rejected(const struct link_welcome *welcome, const struct link_private_data *data,
-			   uint8_t bytes)
-{
-	struct rdma_cm_id *id;
-
-	CHECK_EQ(show_cookie(welcome, data, bytes, &id), -ECONNREFUSED);
-	rdma_destroy_ep(id);
-}
-
-static void try_cookies(struct process *self)
-{
-	struct link_private_data data = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
-	struct link_welcome welcome, earlier;
-	struct rdma_cm_id *id;
-
-	close(greet(self->job, hello_of(1, 1), &earlier));
-
-	int fd = greet(self->job, hello_of(1, 1), &welcome);
+	struct link_welcome welcome;
+	int fd = greet(job, hello_of(1, 1), &welcome);
+	const struct port_address *address = &welcome.ports[0].addresses[0];
+	struct link_half half = {.port = flaw == NO_SUCH_PORT ? welcome.port_count : 0,
+				 .path = {.partition = UINT16_MAX,
+					  .mtu = flaw == NO_MTU ? 0 : IBV_MTU_256,
+					  .service_level = flaw == BAD_LEVEL ? 16 : 0,
+					  .roce_version = address->roce_version},
+				 .ip = address->ip,
+				 .peer_ip = address->ip,
+				 .qp_number = 0xfffffe,
+				 .psn = flaw == LONG_PSN ? 1 << 24 : 0,
+				 .lid = 1,
+				 .reads_sent = 1,
+				 .reads_served = flaw != NO_READS};
 
 	CHECK_OK(welcome.status);
-	check_rejected(&welcome, &data, 0);
-	check_rejected(&welcome, &data, sizeof(data));
-	memcpy(data.cookie, earlier.cookie, ID_BYTES);
-	check_rejected(&welcome, &data, sizeof(data));
-	memcpy(data.cookie, welcome.cookie, ID_BYTES);
-	data.cookie[ID_BYTES - 1] ^= 1;
-	check_rejected(&welcome, &data, sizeof(data));
-	data.cookie[ID_BYTES - 1] ^= 1;
-	CHECK_OK(show_cookie(&welcome, &data, sizeof(data), &id));
-	check_rejected(&welcome, &data, sizeof(data));
-	rdma_destroy_ep(id);
+	memcpy(half.gid, welcome.ports[0].gid, GID_BYTES);
+	half.peer_ip.bytes[GID_BYTES - 1] ^= flaw == NOT_ITS_ADDRESS ? 0x80 : 0;
+	CHECK_OK(kvi_socket_send(fd, &half, 10, soon()));
+	CHECK_OK(kvi_socket_send(fd, (char *)&half + 10, sizeof(half) - 10, soon()));
+	CHECK_OK(kvi_socket_receive(fd, &half, sizeof(half), soon()));
 	close(fd);
+	return half;
 }
 
-TEST_ON(ON_RDMA, only_the_right_rdma_cookie_connects_and_only_once)
+TEST_ON(ON_RDMA, only_a_sound_half_of_a_connection_gets_a_queue_pair)
 {
+	static const char *const reasons[FLAWS] = {[NO_SUCH_PORT] = "wasn't offered",
+						   [NOT_ITS_ADDRESS] = "wasn't offered",
+						   [NO_MTU] = "wrongly",
+						   [BAD_LEVEL] = "wrongly",
+						   [LONG_PSN] = "wrongly",
+						   [NO_READS] = "can't do RDMA reads"};
 	struct job *job = start_listed_job();
 	struct process *latecomer = spawn_a_silent_latecomer(job, 1);
+	struct link_half answer;
 
-	process_finish(job_spawn(job, PROCESS(.rank = 2, .main = try_cookies)));
+	for (enum flaw flaw = NO_FLAW + 1; flaw < FLAWS; flaw++) {
+		answer = ask_with(job, flaw);
+		CHECK(answer.status < 0);
+		CHECK_CONTAINS(answer.reason, reasons[flaw]);
+		CHECK_EQ(answer.ring_rkey | answer.qp_number, 0);
+	}
+	answer = ask_with(job, NO_FLAW);
+	CHECK_OK(answer.status);
+	CHECK(answer.qp_number && answer.ring_address);
+	CHECK_EQ(answer.path.mtu, IBV_MTU_256);
 	process_kill(latecomer);
 	finish_listed_job(job);
 }

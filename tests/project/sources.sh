@@ -54,7 +54,7 @@ insides_for() {
     case $1 in
     tools/support/*)
         echo '(base|wire|net)_.*|mem_(placement|region)|sum_(sum|cpu)|link_rdma_(rdma|devices|info)' \
-            'link_transports|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
+            'link_(devices|transports)|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
         ;;
     tools/export/*) echo 'checkpoint_.*' ;;
     bench/sum*) echo 'sum_.*' ;;

@@ -136,14 +136,24 @@ TEST(a_bad_value_is_shown_without_what_was_ignored)
 		       "auto|rdma|shm|tcp");
 }
 
+TEST(a_partition_is_hexadecimal_as_in_an_interfaces_name)
+{
+	for (const char *const *text = STRINGS("partition=0x800a", "partition= 800A\r"); *text;
+	     text++) {
+		assert_int_equal(load(NULL, STRINGS(*text)), 0);
+		assert_int_equal(options.partition, 0x800a);
+	}
+}
+
 TEST(numbers_out_of_range_are_refused)
 {
-	const char *const *settings =
-		STRINGS("workers=0", "workers=-1", "workers=4294967297", "workers=2.0",
-			"workers=", "lanes=65", "traffic_class=256", "ring_bytes=4095",
-			"pool_bytes=2G", "pool_bytes=18014398509483008K", "pool_bytes=16MM",
-			"start_timeout=-1", "start_timeout=1e3", "start_timeout=.",
-			"peer_timeout=5m", "ports=9-8", "ports=0", "ports=1-65536", "ports=1-");
+	const char *const *settings = STRINGS(
+		"workers=0", "workers=-1", "workers=4294967297", "workers=2.0",
+		"workers=", "lanes=65", "traffic_class=256", "ring_bytes=4095", "pool_bytes=2G",
+		"pool_bytes=18014398509483008K", "pool_bytes=16MM", "start_timeout=-1",
+		"start_timeout=1e3", "start_timeout=.", "peer_timeout=5m", "ports=9-8", "ports=0",
+		"ports=1-65536", "ports=1-", "partition=0", "partition=32769", "partition=0x",
+		"partition=-1", "partition=0x0x1", "service_level=16", "roce_version=3");
 
 	for (; *settings; settings++)
 		assert_refused(load(NULL, STRINGS(*settings)), -EINVAL, "but must be");
@@ -239,6 +249,7 @@ int main(void)
 		cmocka_unit_test(case_spaces_and_carriage_returns_do_not_matter),
 		cmocka_unit_test(a_bad_value_of_any_option_names_its_source),
 		cmocka_unit_test(a_bad_value_is_shown_without_what_was_ignored),
+		cmocka_unit_test(a_partition_is_hexadecimal_as_in_an_interfaces_name),
 		cmocka_unit_test(numbers_out_of_range_are_refused),
 		cmocka_unit_test(an_unknown_option_is_an_error_and_an_unknown_variable_is_not),
 		cmocka_unit_test(partial_settings_never_run_alone),

@@ -73,14 +73,14 @@ enum port_health {
 	DROPS_RDMA, /* ARP and path queries pass */
 };
 
-enum port_address { IPV4, IPV6, NO_ADDRESS /* on InfiniBand, no IPoIB */ };
+enum address_kind { IPV4, IPV6, NO_ADDRESS /* on InfiniBand, no IPoIB */ };
 
 /* All zeros is a working RoCE port of 25 Gb/s, with both versions and an MTU of 1024. */
 struct port_plan {
 	bool is_infiniband;
 	bool shares_card; /* with the port before it */
 	enum port_health health;
-	enum port_address address;
+	enum address_kind address;
 	unsigned gigabits; /* 25, 50, 100, 200 or 400 */
 	unsigned mtu;
 	unsigned subnet; /* the switches that it is cabled to, and their IP subnet; below 16 */

@@ -159,10 +159,11 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 		device = find_port(&scan->allowed, port);
 	if (device) {
 		port->reachable = true;
-		port->gigabits = device->gigabits;
+		port->gigabits = device->megabits / 1000;
 		port->near_nodes = near_nodes(scan, device);
-		kvi_text_copy(port->address, sizeof(port->address),
-			      kvi_address_host(&device->address).text);
+		if (device->offered.address_count)
+			kvi_text_copy(port->address, sizeof(port->address),
+				      kvi_ip_text(&device->offered.addresses[0].ip).text);
 	} else {
 		ibv_query_gid(verbs, port->number, 0, &first_gid);
 		find_interface(port, &first_gid);

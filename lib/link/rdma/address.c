@@ -1,80 +1,86 @@
-/* Which of a host's addresses and ports the two ends of a link use. */
+/*
+ * A port's tables. Their indexes differ from host to host, so only GIDs and partition keys travel,
+ * and each end looks up its own.
+ */
+#include <endian.h>
+
 #include "link/rdma/internal.h"
 
-enum { LISTEN_BACKLOG = 1024 };
+enum { FULL_MEMBER = 0x8000 };
 
-/* The address at which the worker has reached us by TCP, if the device has it. */
-static struct address pick_listening_address(const struct link_device *device, int socket)
+static bool read_gid(const struct port_handle *port, int index, struct ibv_gid_entry *entry)
 {
-	struct address reached;
-
-	if (kvi_socket_address(socket, &reached))
-		return device->address;
-	for (unsigned i = 0; i < device->all.count; i++)
-		if (kvi_address_same_host(&device->all.items[i], &reached))
-			return device->all.items[i];
-	return device->address;
+	return index < port->attributes.gid_tbl_len &&
+	       ibv_query_gid_ex(port->verbs, port->number, index, entry, 0) == 0;
 }
 
-static int try_to_listen(struct rdma *rdma, struct address address)
+/* A subnet manager that routes between subnets gives out a second GID, with a floating LID. */
+static int find_infiniband_gid(const struct port_handle *port, struct ibv_gid_entry *entry)
 {
-	struct rdma_cm_id *id;
+	if (read_gid(port, 1, entry) && gid_floating_lid(entry->gid.raw))
+		return 1;
+	return read_gid(port, 0, entry) ? 0 : -1;
+}
 
-	if (rdma_create_id(rdma->events, &id, NULL, RDMA_PS_TCP) < 0)
-		return kvi_fail_errno("can't make an rdma_cm listener");
-	if (rdma_bind_addr(id, &address.any) == 0 && rdma_listen(id, LISTEN_BACKLOG) == 0) {
-		rdma->listener = id;
+static int find_roce_gid(const struct port_handle *port, const struct ip *ip, unsigned version,
+			 struct ibv_gid_entry *entry)
+{
+	for (int index = 0; index < port->attributes.gid_tbl_len; index++)
+		if (read_gid(port, index, entry) && roce_version_of(entry) == version &&
+		    memcmp(&entry->gid, ip, GID_BYTES) == 0)
+			return index;
+	return -1;
+}
+
+int kvi_rdma_find_gid(const struct port_handle *port, const struct ip *ip, unsigned roce_version,
+		      uint8_t gid[GID_BYTES], int *index)
+{
+	const char *name = ibv_get_device_name(port->verbs->device);
+	struct ibv_gid_entry entry;
+
+	*index = roce_version ? find_roce_gid(port, ip, roce_version, &entry)
+			      : find_infiniband_gid(port, &entry);
+	if (*index < 0 && roce_version)
+		return kvi_fail(
+			-EADDRNOTAVAIL,
+			"%s:%u has no GID of RoCE v%u for %s: check roce_version at both ends",
+			name, port->number, roce_version, kvi_ip_text(ip).text);
+	if (*index < 0)
+		return kvi_fail(-EADDRNOTAVAIL, "%s:%u has no GID", name, port->number);
+	memcpy(gid, &entry.gid, GID_BYTES);
+	return 0;
+}
+
+/* 0 for an empty entry. */
+static uint16_t read_partition(const struct port_handle *port, int index)
+{
+	__be16 key;
+
+	return ibv_query_pkey(port->verbs, port->number, index, &key) ? 0 : be16toh(key);
+}
+
+uint16_t kvi_rdma_first_partition(const struct port_handle *port)
+{
+	return read_partition(port, 0);
+}
+
+/* Two limited members can't talk, so a full membership is better. */
+int kvi_rdma_find_partition(const struct port_handle *port, uint16_t partition, int *index)
+{
+	*index = -1;
+	for (int i = 0; i < port->attributes.pkey_tbl_len; i++) {
+		uint16_t key = read_partition(port, i);
+
+		if (!(key & ~FULL_MEMBER) || (key | FULL_MEMBER) != (partition | FULL_MEMBER))
+			continue;
+		*index = i;
+		if (key & FULL_MEMBER)
+			break;
+	}
+	if (*index >= 0)
 		return 0;
-	}
-
-	int status = kvi_fail_errno("can't listen for RDMA on %s", kvi_address_text(&address).text);
-
-	rdma_destroy_id(id);
-	return status;
-}
-
-/* rdma_cm's ports are not TCP's, so a lane takes nothing from itself. */
-int kvi_rdma_listen(struct rdma *rdma, const struct link_device *device, int socket)
-{
-	struct address address = pick_listening_address(device, socket);
-	const struct port_range *ports = &rdma->group->options->ports;
-	int status = -EADDRINUSE;
-
-	for (unsigned port = ports->first; port <= ports->last && status == -EADDRINUSE; port++) {
-		kvi_address_set_port(&address, (uint16_t)port);
-		status = try_to_listen(rdma, address);
-	}
-	if (status == -EADDRINUSE && ports->first)
-		return kvi_fail(status, "no port of %u-%u is free: %s", ports->first, ports->last,
-				kvl_error());
-	return status;
-}
-
-static size_t common_prefix(const struct address *a, const struct address *b)
-{
-	bool v4 = a->any.sa_family == AF_INET;
-	const uint8_t *left = v4 ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
-	const uint8_t *right = v4 ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
-	size_t bits = 0;
-
-	if (a->any.sa_family != b->any.sa_family)
-		return 0;
-	while (bits < (v4 ? 32 : 128) && !((left[bits / 8] ^ right[bits / 8]) & 0x80 >> bits % 8))
-		bits++;
-	return bits + 1;
-}
-
-struct address kvi_rdma_pick_source(const struct link_devices *devices,
-				    const struct address *target)
-{
-	const struct address *best = &devices->items[0].address;
-
-	for (unsigned i = 0; i < devices->count; i++) {
-		const struct address_list *all = &devices->items[i].all;
-
-		for (unsigned j = 0; j < all->count; j++)
-			if (common_prefix(&all->items[j], target) > common_prefix(best, target))
-				best = &all->items[j];
-	}
-	return *best;
+	return kvi_fail(
+		-EADDRNOTAVAIL,
+		"%s:%u isn't in partition %#06x: set `partition` to one that both hosts are in",
+		ibv_get_device_name(port->verbs->device), port->number, partition);
 }

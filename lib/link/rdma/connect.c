@@ -1,256 +1,298 @@
 /*
- * Setting a queue pair up, as rdma_cm's events come. The worker has proved the token on the link's
- * TCP socket, and got a cookie that is good for one rdma_cm connection, so nobody else ever has a
- * queue pair made or sees an rkey.
+ * Connecting two queue pairs over the link's socket, on which the worker has proved the token, so
+ * that nobody else ever has a queue pair made or sees an rkey.
+ *
+ *   worker   chooses the ports, finds the path, makes its queue pair, and sends its half
+ *   lane     makes and connects its queue pair, and answers with its half
+ *   worker   connects, and sends the probe. That tells the lane that it may send too.
  */
-#include <sodium.h>
+#include <endian.h>
 
+#include "base/clock.h"
 #include "link/rdma/internal.h"
 
-enum {
-	INLINE_SEND_BYTES = 256, /* that the device takes in the work request itself */
-	RETRY_COUNT = 6,         /* to Soft-RoCE, 7 means for ever */
-	MAX_READ_DEPTH = 32,
-};
+/* The peer's card acknowledges by itself, however busy its host is. */
+#define ACKNOWLEDGEMENT_TIME (9 * SECOND)
+enum { MAX_SERVICE_LEVEL = 15, NUMBER_LIMIT = 1 << 24 };
 
-static int set_option(struct rdma_cm_id *id, int option, int value, const char *name)
+static bool send_half(struct rdma_link *link)
 {
-	uint8_t byte = (uint8_t)value;
+	return kvi_socket_send_fds(link->link.socket, &link->own, sizeof(link->own), NULL, 0);
+}
 
-	if (value >= 0 && rdma_set_option(id, RDMA_OPTION_ID, option, &byte, sizeof(byte)) < 0)
-		return kvi_fail_errno("rdma_cm refused %s=%d", name, value);
+void kvi_rdma_check_set_up(struct rdma_link *link, int status)
+{
+	if (!status)
+		return;
+	if (link->link.at_lane) {
+		kvi_log(link->link.group->logger, LOG_WARN, "gives up a new RDMA link: %s",
+			kvl_error());
+		link->own = (struct link_half){.status = status};
+		kvi_text_copy(link->own.reason, sizeof(link->own.reason), kvl_error());
+		send_half(link);
+	}
+	kvi_link_fail(&link->link, status, "%s", kvl_error());
+}
+
+static int use_device(struct rdma_link *link, const struct link_device *device)
+{
+	int status = kvi_rdma_get_nic(link->rdma, device, &link->nic);
+
+	if (!status)
+		link->link.mr_index = (int)link->nic->base.index;
+	return status;
+}
+
+/* The port is asked afresh, since its LID and its MTU can change while a process runs. */
+static int address_own_end(struct rdma_link *link, struct port_handle *port)
+{
+	struct link_half *own = &link->own;
+
+	*port = (struct port_handle){.verbs = link->nic->verbs, .number = link->nic->device->port};
+	errno = ibv_query_port(port->verbs, port->number, &port->attributes);
+	if (errno)
+		return kvi_rdma_refused(link->nic, "describe its port", 0);
+	if (port->attributes.state != IBV_PORT_ACTIVE)
+		return kvi_fail(-ENETDOWN, "%s is no longer active",
+				link->nic->device->offered.name);
+	own->lid = port->attributes.lid;
+	own->path.mtu = min_u64(own->path.mtu, port->attributes.active_mtu);
+	own->path.global |= own->path.roce_version || port->attributes.flags & IBV_QPF_GRH_REQUIRED;
+	return kvi_rdma_find_gid(port, &own->ip, own->path.roce_version, own->gid,
+				 &link->gid_index);
+}
+
+static bool crosses_subnets(const struct rdma_link *link)
+{
+	return !link->own.path.roce_version && !gids_share_subnet(link->own.gid, link->peer.gid);
+}
+
+/* Between InfiniBand subnets, packets go to the peer's floating LID, or else to a router's. */
+static int connect_to_peer(struct rdma_link *link)
+{
+	uint16_t lid = link->peer.lid;
+
+	if (crosses_subnets(link)) {
+		lid = gid_floating_lid(link->peer.gid);
+		lid = lid ? lid : link->router_lid;
+		if (!lid)
+			return kvi_fail(-EHOSTUNREACH,
+					"the peer's port is in another InfiniBand subnet than %s, "
+					"which takes a floating LID, or IPoIB and rdma_cm",
+					link->nic->device->offered.name);
+	}
+	return kvi_rdma_qp_connect(link, lid);
+}
+
+static int check_half(const struct rdma_link *link)
+{
+	const struct link_half *half = &link->peer;
+	const struct link_path *path = &half->path;
+
+	if (path->mtu < IBV_MTU_256 || path->mtu > link->own.path.mtu ||
+	    path->service_level > MAX_SERVICE_LEVEL || path->roce_version > 2 || path->global > 1 ||
+	    half->qp_number >= NUMBER_LIMIT || half->psn >= NUMBER_LIMIT)
+		return kvi_fail(-EPROTO, "it described its queue pair wrongly");
 	return 0;
 }
 
-/* Before the route is resolved, or the request accepted. */
-static int set_path_options(const struct rdma_link *link)
+/* ---- The worker's side ---------------------------------------------------------------------- */
+
+/* The options decide, then the site's path, and then what a fabric has when nobody chooses. */
+static void choose_path(struct rdma_link *link, const struct port_handle *port,
+			const struct ibv_sa_path_rec *record)
 {
 	const struct options *options = link->link.group->options;
-	int status = set_option(link->id, RDMA_OPTION_ID_ACK_TIMEOUT, options->ack_timeout,
-				"ack_timeout");
+	struct link_path *path = &link->own.path;
 
-	if (status || link->link.at_lane) /* which takes its class from the request */
-		return status;
-	return set_option(link->id, RDMA_OPTION_ID_TOS, options->traffic_class, "traffic_class");
+	path->partition = kvi_rdma_first_partition(port);
+	if (record) {
+		path->service_level = record->sl;
+		path->traffic_class = record->traffic_class;
+		path->mtu = clamp_u64(record->mtu, IBV_MTU_256, path->mtu);
+		link->router_lid = be16toh(record->dlid);
+	}
+	if (record && !path->roce_version)
+		path->partition = be16toh(record->pkey);
+	if (options->partition && !path->roce_version)
+		path->partition = (uint16_t)options->partition;
+	if (options->service_level >= 0)
+		path->service_level = (uint8_t)options->service_level;
+	if (options->traffic_class >= 0)
+		path->traffic_class = (uint8_t)options->traffic_class;
 }
 
-static int open_ring(struct rdma_link *link, struct ring *ring, struct region *memory, size_t extra,
-		     unsigned access)
+static int propose(struct rdma_link *link, const struct ibv_sa_path_rec *record)
 {
-	int status = kvi_region_map(memory, ring->size + extra, false, "a link's ring");
-
-	ring->base = memory->base;
-	return status ? status : kvi_rdma_reg_mr(&link->nic->base, memory, access);
-}
-
-int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs)
-{
-	size_t word_bytes = link->link.at_lane ? 0 : link->depth * sizeof(uint64_t);
-	int status = kvi_rdma_get_nic(link->rdma, verbs, &link->nic);
+	struct port_handle port;
+	int status = address_own_end(link, &port);
 
 	if (status)
 		return status;
-	link->link.mr_index = (int)link->nic->base.index;
-	status = open_ring(link, &link->in, &link->in_memory, 0,
-			   REGION_LOCAL_WRITE | REGION_REMOTE_WRITE);
+	choose_path(link, &port, record);
+	/* Or the lane would wait for ARP in our place, with every other link. */
+	if (!record && link->own.path.roce_version)
+		status = kvi_rdma_check_neighbour(link);
 	if (!status)
-		status = open_ring(link, &link->out, &link->out_memory, word_bytes,
-				   word_bytes ? REGION_LOCAL_WRITE : 0);
-	if (!status)
-		link->words = (uint64_t *)(link->out.base + link->out.size);
+		status = kvi_rdma_qp_open(link, &port);
+	if (!status && !send_half(link))
+		status = kvi_fail_errno("can't send our half of the connection");
+	link->awaits_half = !status;
 	return status;
 }
 
-static int create_qp(struct rdma_link *link)
+int kvi_rdma_connect(struct rdma_link *link, const struct port_pair *pair)
 {
-	struct rdma_nic *nic = link->nic;
-	struct ibv_port_attr port;
+	int status = use_device(link, &link->devices->items[pair->own]);
 
-	errno = ibv_query_port(nic->verbs, link->id->port_num, &port);
-	if (errno)
-		return kvi_rdma_refused(nic, "describe its port", 0);
-	link->max_message = port.max_msg_sz;
-	if (link->max_message < link->out.size)
-		return kvi_fail(-ENOTSUP, "the device's messages end at %u bytes: lower ring_bytes",
-				link->max_message);
-
-	/* No query gives the inline limit: ask, and ask for less if refused. */
-	for (link->max_inline = INLINE_SEND_BYTES;; link->max_inline /= 2) {
-		struct ibv_qp_init_attr wanted = {
-			.send_cq = nic->cq,
-			.recv_cq = nic->cq,
-			.qp_type = IBV_QPT_RC,
-			.cap = {.max_send_wr = link->depth,
-				.max_recv_wr = link->depth,
-				.max_send_sge = 1,
-				.max_recv_sge = 1,
-				.max_inline_data = link->max_inline},
-		};
-
-		if (rdma_create_qp(link->id, nic->pd, &wanted) == 0) {
-			link->max_inline = min_u64(wanted.cap.max_inline_data, INLINE_SEND_BYTES);
-			kvi_poll_group_catch_up(link->link.group, &nic->base);
-			return kvi_rdma_queue_start(link);
-		}
-		if (!link->max_inline)
-			return kvi_rdma_refused(nic, "make a queue pair",
-						(uint64_t)link->depth * 2 * CACHE_LINE);
-	}
+	link->own = (struct link_half){
+		.port = pair->peer,
+		.path = {.mtu = IBV_MTU_4096, .roce_version = pair->roce_version},
+		.ip = pair->own_ip,
+		.peer_ip = pair->peer_ip};
+	return status ? status : kvi_rdma_find_path(link, propose);
 }
 
-/* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
-static struct rdma_conn_param conn_param(const struct rdma_link *link)
+static int take_answer(struct rdma_link *link)
 {
-	const struct ibv_device_attr *limits = &link->nic->limits;
+	struct link_half *answer = &link->peer;
 
-	return (struct rdma_conn_param){
-		.responder_resources = min_u64((uint64_t)limits->max_qp_rd_atom, MAX_READ_DEPTH),
-		.initiator_depth = min_u64((uint64_t)limits->max_qp_init_rd_atom, MAX_READ_DEPTH),
-		.retry_count = RETRY_COUNT,
-	};
-}
+	kvi_text_sanitize(answer->reason, sizeof(answer->reason));
+	if (answer->status)
+		return kvi_fail(wire_status(answer->status), "its end says: %s", answer->reason);
 
-/* rdma_cm has turned the peer's two numbers round, so that they read as ours. */
-static int settle_read_depth(struct rdma_link *link, struct rdma_conn_param *own,
-			     const struct rdma_conn_param *peer)
-{
-	own->responder_resources = min_u64(own->responder_resources, peer->responder_resources);
-	own->initiator_depth = min_u64(own->initiator_depth, peer->initiator_depth);
-	link->reads.max_in_flight = own->initiator_depth;
-	if (!own->initiator_depth || !own->responder_resources)
-		return kvi_fail(-ENOTSUP, "the two devices can't do RDMA reads");
-	return 0;
-}
+	int status = check_half(link);
 
-static int request_connection(struct rdma_link *link)
-{
-	struct link_private_data data = {.magic = WIRE_MAGIC, .version = WIRE_VERSION};
-	int status = kvi_rdma_open_rings(link, link->id->verbs);
-
-	if (!status)
-		status = create_qp(link);
 	if (status)
 		return status;
-
-	struct rdma_conn_param param = conn_param(link);
-
-	memcpy(data.cookie, link->cookie, ID_BYTES);
-	data.ring_address = (uintptr_t)link->in.base;
-	data.ring_rkey = link->in_memory.mrs[link->link.mr_index].rkey;
-	param.private_data = &data;
-	param.private_data_len = sizeof(data);
-	if (rdma_connect(link->id, &param) < 0)
-		return kvi_fail_errno("can't connect to %s", link->peer_address.text);
+	link->own.path.mtu = answer->path.mtu;
+	link->own.path.global |= answer->path.global;
+	status = connect_to_peer(link);
+	if (status)
+		return status;
+	link->connected_at = clock_now();
+	link->may_send = true;
+	link_wake(&link->link);
 	return 0;
 }
 
-static int accept_connection(struct rdma_link *link, const struct rdma_cm_event *event,
-			     const struct link_private_data *data)
+void kvi_rdma_check_probe(struct link *base)
 {
-	struct rdma_conn_param param = conn_param(link);
-	int status = settle_read_depth(link, &param, &event->param.conn);
+	struct rdma_link *link = rdma_of(base);
 
-	link->peer_ring = (struct remote_buffer){data->ring_address, data->ring_rkey};
-	if (!status && link->id->verbs != link->nic->verbs)
-		status = kvi_fail(-ENODEV, "it connected by way of another device");
-	if (!status)
-		status = set_path_options(link);
-	if (!status)
-		status = create_qp(link);
-	if (!status && rdma_accept(link->id, &param) < 0)
-		status = kvi_fail_errno("can't accept an RDMA connection");
+	if (!base->proven && link->connected_at && !link->retired &&
+	    clock_now() - link->connected_at > ACKNOWLEDGEMENT_TIME)
+		kvi_link_fail(base, -ETIMEDOUT,
+			      "its port acknowledged nothing in %g s (the network drops packets: "
+			      "check the switches' MTU, the routes and traffic_class)",
+			      in_seconds(ACKNOWLEDGEMENT_TIME));
+}
+
+/* ---- The lane's side ------------------------------------------------------------------------ */
+
+static const struct link_device *offered_device(const struct rdma_link *link, unsigned place)
+{
+	return &link->devices->items[(link->preferred + place) % link->devices->count];
+}
+
+/* The address at which the worker has reached us by TCP goes first. */
+static void prefer_address(struct link_port *port, const struct ip *reached)
+{
+	for (unsigned i = 1; i < port->address_count; i++) {
+		struct port_address address = port->addresses[i];
+
+		if (ip_equal(&address.ip, reached)) {
+			port->addresses[i] = port->addresses[0];
+			port->addresses[0] = address;
+		}
+	}
+}
+
+void kvi_rdma_offer(struct rdma_link *link, int preferred, struct link_welcome *welcome)
+{
+	struct address address;
+	struct ip reached = {{0}};
+
+	if (!kvi_socket_address(link->link.socket, &address))
+		reached = kvi_ip_of(&address);
+	link->preferred = (unsigned)preferred;
+	link->awaits_half = true;
+	welcome->port_count = link->devices->count;
+	for (unsigned i = 0; i < welcome->port_count; i++) {
+		welcome->ports[i] = offered_device(link, i)->offered;
+		prefer_address(&welcome->ports[i], &reached);
+	}
+}
+
+static bool was_offered(const struct link_port *port, const struct link_half *request)
+{
+	bool is_roce = port->layer == LINK_LAYER_ETHERNET;
+
+	if (is_roce != (request->path.roce_version > 0))
+		return false;
+	for (unsigned i = 0; i < port->address_count; i++)
+		if (ip_equal(&port->addresses[i].ip, &request->peer_ip))
+			return true;
+	return !is_roce && ip_is_none(&request->peer_ip);
+}
+
+static int answer(struct rdma_link *link, const struct ibv_sa_path_rec *record)
+{
+	link->router_lid = record ? be16toh(record->dlid) : 0;
+
+	int status = connect_to_peer(link);
+
+	if (!status && !send_half(link))
+		status = kvi_fail_errno("can't send our half of the connection");
 	return status;
 }
 
-static void answer_request(struct rdma *rdma, const struct rdma_cm_event *event,
-			   const struct link_private_data *data)
+static int take_request(struct rdma_link *link)
 {
-	bool is_ours = data->magic == WIRE_MAGIC && data->version == WIRE_VERSION;
+	const struct link_half *request = &link->peer;
+	struct link_half *own = &link->own;
+	struct port_handle port;
 
-	for (size_t slot = 0; is_ours && slot < rdma->link_capacity; slot++) {
-		struct rdma_link *link = rdma->links[slot];
+	own->path.mtu = IBV_MTU_4096;
 
-		if (!link || !link->awaits_cookie ||
-		    sodium_memcmp(link->cookie, data->cookie, ID_BYTES) != 0)
-			continue;
-		link->awaits_cookie = false;
-		link->id = event->id;
-		link->id->context = link;
+	int status = check_half(link);
 
-		int status = accept_connection(link, event, data);
-
-		if (status) {
-			kvi_log(rdma->group->logger, LOG_WARN, "%s", kvl_error());
-			kvi_link_fail(&link->link, status, "%s", kvl_error());
-			rdma_reject(link->id, NULL, 0);
-		}
-		return;
-	}
-	kvi_log(rdma->group->logger, LOG_INFO, "refused an RDMA connection that had no ticket");
-	rdma_reject(event->id, NULL, 0);
-	rdma_destroy_id(event->id);
-}
-
-static int advance(struct rdma_link *link, const struct rdma_cm_event *event)
-{
-	struct rdma_conn_param param;
-	int status;
-
-	switch (event->event) {
-	case RDMA_CM_EVENT_ADDR_RESOLVED:
-		status = set_path_options(link);
-		if (!status && rdma_resolve_route(link->id, RESOLVE_MILLISECONDS) < 0)
-			status = kvi_fail_errno("no RDMA route to %s", link->peer_address.text);
+	if (status)
 		return status;
-	case RDMA_CM_EVENT_ROUTE_RESOLVED:
-		return request_connection(link);
-	case RDMA_CM_EVENT_ESTABLISHED:
-		link->may_send = true;
-		link_wake(&link->link);
-		param = conn_param(link);
-		return link->link.at_lane ? 0 : settle_read_depth(link, &param, &event->param.conn);
-	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
-	case RDMA_CM_EVENT_ADDR_CHANGE:
-		return 0;
-	case RDMA_CM_EVENT_DEVICE_REMOVAL:
-		kvi_rdma_fail(link, "%s is being removed",
-			      ibv_get_device_name(link->id->verbs->device));
-		return 0;
-	case RDMA_CM_EVENT_DISCONNECTED:
-		return kvi_fail(-ECONNRESET, "it closed the connection");
-	default:
-		return kvi_fail(-ECONNRESET, "rdma_cm reports %s (status %d) for %s",
-				rdma_event_str(event->event), event->status,
-				link->peer_address.text);
-	}
+	if (request->port >= link->devices->count ||
+	    !was_offered(&offered_device(link, request->port)->offered, request))
+		return kvi_fail(-EPROTO, "it asked for a port or an address that wasn't offered");
+	*own = (struct link_half){.port = request->port,
+				  .path = request->path,
+				  .ip = request->peer_ip,
+				  .peer_ip = request->ip};
+	status = use_device(link, offered_device(link, request->port));
+	if (!status)
+		status = address_own_end(link, &port);
+	if (!status)
+		status = kvi_rdma_qp_open(link, &port);
+	if (status)
+		return status;
+	own->path.global |= crosses_subnets(link);
+	if (crosses_subnets(link) && !gid_floating_lid(request->gid))
+		return kvi_rdma_find_path(link, answer);
+	return answer(link, NULL);
 }
 
-void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events)
+/* ---- Both ----------------------------------------------------------------------------------- */
+
+bool kvi_rdma_receive_half(struct rdma_link *link)
 {
-	struct rdma *rdma = container_of(poller, struct rdma, poller);
-	struct rdma_cm_event *pending;
-	struct link_private_data data = {0};
+	ssize_t bytes = recv(link->link.socket, (char *)&link->peer + link->half_received,
+			     sizeof(link->peer) - link->half_received, 0);
 
-	(void)events;
-	if (rdma_get_cm_event(rdma->events, &pending) < 0)
-		return;
-
-	/* Acknowledging frees the event, and an id can't be destroyed before that. */
-	const struct rdma_cm_event event = *pending;
-	bool is_request = event.event == RDMA_CM_EVENT_CONNECT_REQUEST;
-
-	if (is_request && event.param.conn.private_data_len >= sizeof(data))
-		memcpy(&data, event.param.conn.private_data, sizeof(data));
-	rdma_ack_cm_event(pending);
-
-	struct rdma_link *link = event.id->context;
-
-	if (is_request) {
-		answer_request(rdma, &event, &data);
-	} else if (link && !link->link.failure.status) {
-		int status = advance(link, &event);
-
-		if (status)
-			kvi_link_fail(&link->link, status, "%s", kvl_error());
+	if (bytes <= 0)
+		return bytes < 0 && (errno == EAGAIN || errno == EINTR);
+	link->half_received += (size_t)bytes;
+	if (link->half_received == sizeof(link->peer)) {
+		link->awaits_half = false;
+		kvi_rdma_check_set_up(link,
+				      link->link.at_lane ? take_request(link) : take_answer(link));
 	}
+	return true;
 }

@@ -8,10 +8,7 @@
 #include "base/file.h"
 #include "link/rdma/internal.h"
 
-#define RDMA_DEVICES "/sys/class/infiniband"
-
-/* A port has only its own driver's. Retries come first, so that a full list still holds them all.
- */
+/* A port has only its own driver's. Retries come first, so that a full list holds them all. */
 static const struct {
 	const char *path;
 	bool is_retry;
@@ -101,16 +98,32 @@ void kvi_link_info_device(const char *folder, struct link_info *info)
 		kvi_text_append(info->driver, sizeof(info->driver), " %s", system.release);
 }
 
-void kvi_link_info_port(const char *folder, struct link_info *info)
+static uint32_t read_rate(const char *folder)
 {
 	struct phrase figure;
 	char *rest;
 
-	if (read_figure(folder, "rate", &figure)) { /* "2.5 Gb/sec (1X SDR)", in any locale */
-		info->megabits = strtoul(figure.text, &rest, 10) * 1000;
-		if (*rest == '.')
-			info->megabits += strtoul(rest + 1, NULL, 10) * 100;
-	}
+	if (!read_figure(folder, "rate", &figure)) /* "2.5 Gb/sec (1X SDR)", in any locale */
+		return 0;
+
+	uint32_t megabits = strtoul(figure.text, &rest, 10) * 1000;
+
+	return *rest == '.' ? megabits + strtoul(rest + 1, NULL, 10) * 100 : megabits;
+}
+
+uint32_t kvi_rdma_port_rate(const char *device, unsigned port)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, port);
+	return read_rate(path);
+}
+
+void kvi_link_info_port(const char *folder, struct link_info *info)
+{
+	struct phrase figure;
+
+	info->megabits = read_rate(folder);
 	for (size_t i = 0; i < ARRAY_SIZE(port_counters); i++)
 		if (info->counter_count < MAX_LINK_INFO_COUNTERS &&
 		    read_figure(folder, port_counters[i].path, &figure))
@@ -130,22 +143,23 @@ bool kvi_is_soft_roce(const char *device)
 void kvi_rdma_get_info(struct link *base, struct link_info *info)
 {
 	const struct rdma_link *link = rdma_of(base);
-	const char *device = nic_name(link->nic);
-	unsigned number = link->id->port_num;
-	struct ibv_port_attr port;
-	struct address own;
 	char path[PATH_MAX];
 
-	snprintf(info->device, sizeof(info->device), "%s:%u", device, number);
-	if (kvi_address_from(rdma_get_local_addr(link->id), &own))
-		kvi_text_copy(info->address, sizeof(info->address), kvi_address_host(&own).text);
-	if (ibv_query_port(link->nic->verbs, number, &port) == 0)
-		info->mtu = 128U << port.active_mtu;
-	inet_ntop(AF_INET6, link->id->route.addr.addr.ibaddr.sgid.raw, info->gid,
-		  sizeof(info->gid));
-	info->emulated = kvi_is_soft_roce(device);
-	snprintf(path, sizeof(path), RDMA_DEVICES "/%s", device);
+	if (!link->qp)
+		return;
+
+	const struct link_device *device = link->nic->device;
+
+	snprintf(info->device, sizeof(info->device), "%s", device->offered.name);
+	if (!ip_is_none(&link->own.ip))
+		kvi_text_copy(info->address, sizeof(info->address),
+			      kvi_ip_text(&link->own.ip).text);
+	info->mtu = 128U << link->own.path.mtu;
+	info->emulated = device->emulated;
+	inet_ntop(AF_INET6, link->own.gid, info->gid, sizeof(info->gid));
+	snprintf(path, sizeof(path), RDMA_DEVICES "/%s", device->name);
 	kvi_link_info_device(path, info);
-	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device, number);
+	snprintf(path, sizeof(path), RDMA_DEVICES "/%s/ports/%u", device->name, device->port);
 	kvi_link_info_port(path, info);
+	info->megabits = device->megabits;
 }

@@ -2,11 +2,13 @@
  * The RDMA link's own parts:
  *
  *   devices.c  finds ports and their addresses
- *   address.c  which of those the two ends use
- *   nic.c      what a poll group's links on one device share: PD, CQ, registrations
- *   events.c   a device's asynchronous events, which the whole process shares
+ *   address.c  looks GIDs and partitions up in a port's tables
+ *   nic.c      what a poll group's links on one port share: context, PD, CQ, registrations
+ *   events.c   that context's asynchronous events
  *   driver.c   makes and destroys links
- *   connect.c  rdma_cm's events, which lead to a queue pair
+ *   connect.c  what the two ends say on their socket to connect
+ *   path.c     asks rdma_cm for the path, where it can serve
+ *   qp.c       a queue pair's rings and states
  *   info.c     a port's rate and counters
  *   queue.c    the data path: rings, credits, the send queue
  */
@@ -17,13 +19,21 @@
 #include "link/rdma/rdma.h"
 #include "link/ring.h"
 
-enum { RESOLVE_MILLISECONDS = 5000 };
+#define RDMA_DEVICES "/sys/class/infiniband"
 
 extern const struct link_ops kvi_rdma_ops;
+
+/* A port of an open device, as it was when it was asked. */
+struct port_handle {
+	struct ibv_context *verbs;
+	uint8_t number;
+	struct ibv_port_attr attributes;
+};
 
 struct rdma_nic {
 	struct link_nic base;
 	struct rdma *rdma;
+	const struct link_device *device;
 	struct ibv_context *verbs;
 	struct ibv_device_attr limits;
 	struct ibv_pd *pd;
@@ -34,8 +44,8 @@ struct rdma_nic {
 	bool armed;
 	unsigned unacknowledged; /* CQ events */
 
-	struct list process_node;
-	const char *_Atomic alarm; /* a cause for the next poll to break it, set by any thread */
+	bool gets_no_paths; /* from the subnet manager, so it asks for none */
+	const char *alarm;  /* a cause for the next poll to break it */
 	const char *broken_by;
 };
 
@@ -43,9 +53,9 @@ struct rdma_nic {
 struct rdma {
 	struct link_context base;
 	struct poll_group *group;
-	struct rdma_event_channel *events;
+	struct rdma_event_channel *events; /* NULL until a path is asked for */
 	struct fd_poller poller;
-	struct rdma_cm_id *listener; /* at a lane */
+	bool lacks_cm;
 	struct rdma_nic *nics[MAX_DEVICES];
 	unsigned nic_count;
 	struct rdma_link **links; /* by slot; NULL where free */
@@ -85,13 +95,10 @@ struct direct_queue {
 struct rdma_link {
 	struct link link;
 	struct rdma *rdma;
-	struct rdma_nic *nic;
-	struct rdma_cm_id *id;
+	struct rdma_nic *nic; /* NULL until the ports are chosen */
+	struct ibv_qp *qp;
 	uint16_t slot, generation;
-	uint8_t cookie[ID_BYTES];
-	bool awaits_cookie;
 	bool may_send;
-	struct phrase peer_address;
 
 	/* Frames are built in `out`, and written to the same offset of the peer's ring. */
 	struct region out_memory, in_memory;
@@ -117,6 +124,18 @@ struct rdma_link {
 	struct posted_send *sends;
 	struct direct_queue reads, writes;
 	uint64_t arrivals; /* of transfers, to order them */
+
+	/* Setting up. */
+	const struct link_devices *devices;
+	unsigned preferred; /* a lane's, of those */
+	struct rdma_cm_id *query;
+	int (*path_found)(struct rdma_link *link, const struct ibv_sa_path_rec *record);
+	int gid_index;
+	uint16_t router_lid;
+	bool awaits_half;
+	size_t half_received;
+	uint64_t connected_at; /* a worker's */
+	struct link_half own, peer;
 };
 
 static inline struct rdma_link *rdma_of(struct link *link)
@@ -126,30 +145,68 @@ static inline struct rdma_link *rdma_of(struct link *link)
 
 static inline const char *nic_name(const struct rdma_nic *nic)
 {
-	return ibv_get_device_name(nic->verbs->device);
+	return nic->device->name;
 }
 
-void kvi_rdma_device_cpus(const struct link_device *device, hwloc_topology_t topology,
-			  hwloc_cpuset_t cpus);
+/* 0 on InfiniBand. */
+static inline uint8_t roce_version_of(const struct ibv_gid_entry *entry)
+{
+	if (entry->gid_type == IBV_GID_TYPE_IB)
+		return 0;
+	return entry->gid_type == IBV_GID_TYPE_ROCE_V1 ? 1 : 2;
+}
+
+/* On RoCE, that of this address and version. On InfiniBand, where the version is 0, the port's. */
+int kvi_rdma_find_gid(const struct port_handle *port, const struct ip *ip, unsigned roce_version,
+		      uint8_t gid[GID_BYTES], int *index);
+uint16_t kvi_rdma_first_partition(const struct port_handle *port);
+int kvi_rdma_find_partition(const struct port_handle *port, uint16_t partition, int *index);
+
+/* In Mb/s; 0 if sysfs doesn't tell. */
+uint32_t kvi_rdma_port_rate(const char *device, unsigned port);
 void kvi_rdma_get_info(struct link *base, struct link_info *info);
 
 /* Opens it if need be. */
-int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_nic **found);
+int kvi_rdma_get_nic(struct rdma *rdma, const struct link_device *device, struct rdma_nic **found);
 void kvi_rdma_close_nics(struct rdma *rdma);
 int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access);
+int kvi_rdma_reg_ring(struct rdma_nic *nic, struct region *region, unsigned access);
 void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region);
 /* For a verbs call that failed with errno: says so, and whether the memlock limit may be why. */
 int kvi_rdma_refused(const struct rdma_nic *nic, const char *action, uint64_t bytes);
+void kvi_rdma_check_released(const struct rdma_nic *nic, const char *what, int result);
 int kvi_set_nonblocking(int fd);
 
 int kvi_rdma_watch_device(struct rdma_nic *nic);
 void kvi_rdma_unwatch_device(struct rdma_nic *nic);
 /* The NIC's link with this queue pair, or with none, all of them. */
 void kvi_rdma_fail_links(struct rdma_nic *nic, const struct ibv_qp *qp, const char *cause);
+/* Its links would wait for completions that never come, and so would any later one. */
+void kvi_rdma_break_nic(struct rdma_nic *nic, const char *cause);
 
-int kvi_rdma_open_rings(struct rdma_link *link, struct ibv_context *verbs);
-/* Takes one event from the poll group's rdma_cm channel. */
-void kvi_rdma_cm_ready(struct fd_poller *poller, uint32_t events);
+/* These begin a lane's side and a worker's. The rest follows in the poll group's loop. */
+void kvi_rdma_offer(struct rdma_link *link, int preferred, struct link_welcome *welcome);
+int kvi_rdma_connect(struct rdma_link *link, const struct port_pair *pair);
+/* While the link awaits it. False if the socket has ended instead. */
+bool kvi_rdma_receive_half(struct rdma_link *link);
+/* After an error, fails the link with this thread's message, and tells a worker. */
+void kvi_rdma_check_set_up(struct rdma_link *link, int status);
+/* Gives up on the probe sooner than the queue pair's retries would. */
+void kvi_rdma_check_probe(struct link *base);
+
+/* Calls `found` now or later, with NULL if rdma_cm can't serve. */
+int kvi_rdma_find_path(struct rdma_link *link,
+		       int (*found)(struct rdma_link *link, const struct ibv_sa_path_rec *record));
+void kvi_rdma_forget_path(struct rdma_link *link);
+void kvi_rdma_close_cm(struct rdma *rdma);
+
+/* Completes `own`, whose path is set, and posts the receives. */
+int kvi_rdma_qp_open(struct rdma_link *link, const struct port_handle *port);
+/* To `peer`, whose packets go to that LID. */
+int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid);
+void kvi_rdma_qp_close(struct rdma_link *link);
+/* On RoCE. It blocks for a second if the peer's address doesn't answer. */
+int kvi_rdma_check_neighbour(struct rdma_link *link);
 
 /* For a failure on this side, of which the peer may know nothing. */
 void kvi_rdma_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
@@ -159,9 +216,3 @@ void *kvi_rdma_reserve(struct link *base, size_t bytes);
 void kvi_rdma_flush(struct link *base);
 void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc);
-
-/* `socket` is that of the lane's first RDMA link. */
-int kvi_rdma_listen(struct rdma *rdma, const struct link_device *device, int socket);
-/* Of the devices' addresses, the one on the lane's subnet, or nearest to it. */
-struct address kvi_rdma_pick_source(const struct link_devices *devices,
-				    const struct address *target);

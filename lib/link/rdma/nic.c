@@ -30,23 +30,15 @@ int kvi_rdma_refused(const struct rdma_nic *nic, const char *action, uint64_t by
 			kvi_bytes_text(limit).text);
 }
 
-/* Its links would wait for completions that never come, and so would any later one. */
-static void break_nic(struct rdma_nic *nic, const char *cause)
-{
-	if (!nic->broken_by)
-		nic->broken_by = cause;
-	kvi_rdma_fail_links(nic, NULL, cause);
-}
-
 static bool poll_cq(struct poller *poller)
 {
 	struct rdma_nic *nic = container_of(poller, struct rdma_nic, poller);
 	struct ibv_wc wcs[COMPLETIONS_PER_POLL];
 	int count = ibv_poll_cq(nic->cq, COMPLETIONS_PER_POLL, wcs);
-	const char *alarm = atomic_load_explicit(&nic->alarm, memory_order_relaxed);
 
-	if ((alarm || count < 0) && !nic->broken_by) {
-		break_nic(nic, alarm ? alarm : "its completion queue can't be polled");
+	if ((nic->alarm || count < 0) && !nic->broken_by) {
+		kvi_rdma_break_nic(nic, nic->alarm ? nic->alarm
+						   : "its completion queue can't be polled");
 		return true;
 	}
 	for (int i = 0; i < count; i++)
@@ -75,7 +67,7 @@ static void channel_ready(struct fd_poller *poller, uint32_t events)
 		if (errno == EAGAIN || errno == EINTR)
 			return;
 		kvi_reactor_unwatch(&nic->rdma->group->reactor, nic->channel->fd, poller);
-		break_nic(nic, "its completion channel has closed");
+		kvi_rdma_break_nic(nic, "its completion channel has closed");
 		return;
 	}
 	nic->armed = false;
@@ -85,7 +77,7 @@ static void channel_ready(struct fd_poller *poller, uint32_t events)
 	}
 }
 
-static void check_released(const struct rdma_nic *nic, const char *what, int result)
+void kvi_rdma_check_released(const struct rdma_nic *nic, const char *what, int result)
 {
 	if (result)
 		kvi_log(nic->rdma->group->logger, LOG_WARN, "%s refused to free %s (error %d)",
@@ -97,17 +89,20 @@ static void close_nic(struct rdma_nic *nic)
 	struct poll_group *group = nic->rdma->group;
 
 	list_remove(&nic->poller.node);
-	kvi_rdma_unwatch_device(nic);
 	if (nic->cq) {
 		ibv_ack_cq_events(nic->cq, nic->unacknowledged);
-		check_released(nic, "a completion queue", ibv_destroy_cq(nic->cq));
+		kvi_rdma_check_released(nic, "a completion queue", ibv_destroy_cq(nic->cq));
 	}
 	if (nic->channel) {
 		kvi_reactor_unwatch(&group->reactor, nic->channel->fd, &nic->channel_poller);
-		check_released(nic, "a channel", ibv_destroy_comp_channel(nic->channel));
+		kvi_rdma_check_released(nic, "a channel", ibv_destroy_comp_channel(nic->channel));
 	}
 	if (nic->pd)
-		check_released(nic, "a protection domain", ibv_dealloc_pd(nic->pd));
+		kvi_rdma_check_released(nic, "a protection domain", ibv_dealloc_pd(nic->pd));
+	if (nic->verbs) {
+		kvi_rdma_unwatch_device(nic);
+		ibv_close_device(nic->verbs);
+	}
 	free(nic);
 }
 
@@ -123,14 +118,34 @@ static int completion_vector(const struct ibv_context *verbs)
 	return verbs->num_comp_vectors > 0 ? gettid() % verbs->num_comp_vectors : 0;
 }
 
+/* By name, since what verbs lists may have changed since the ports were found. */
+static int open_device(struct rdma_nic *nic)
+{
+	struct ibv_device **list = ibv_get_device_list(NULL);
+	int cause = list ? ENODEV : errno;
+
+	for (size_t i = 0; list && list[i] && !nic->verbs; i++) {
+		if (strcmp(ibv_get_device_name(list[i]), nic_name(nic)) != 0)
+			continue;
+		nic->verbs = ibv_open_device(list[i]);
+		cause = errno;
+	}
+	if (list)
+		ibv_free_device_list(list);
+	errno = cause;
+	return nic->verbs ? 0 : kvi_rdma_refused(nic, "be opened", 0);
+}
+
 static int open_nic(struct rdma_nic *nic)
 {
 	struct poll_group *group = nic->rdma->group;
 	unsigned queue_depth = link_queue_depth(group);
 	/* In a flush even unsignalled WRs complete. One more link may be replacing another. */
 	uint64_t entries = 2 * (uint64_t)queue_depth * (poll_group_most_links(group) + 1);
-	int status;
+	int status = open_device(nic);
 
+	if (status)
+		return status;
 	errno = ibv_query_device(nic->verbs, &nic->limits);
 	if (errno)
 		return kvi_rdma_refused(nic, "describe itself", 0);
@@ -156,20 +171,18 @@ static int open_nic(struct rdma_nic *nic)
 	return status ? status : kvi_rdma_watch_device(nic);
 }
 
-int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_nic **found)
+int kvi_rdma_get_nic(struct rdma *rdma, const struct link_device *device, struct rdma_nic **found)
 {
 	for (unsigned i = 0; i < rdma->nic_count; i++) {
 		struct rdma_nic *known = rdma->nics[i];
 
-		if (known->verbs != verbs)
+		if (known->device != device)
 			continue;
 		if (known->broken_by)
 			return kvi_fail(-EIO, "%s reports: %s", nic_name(known), known->broken_by);
 		*found = known;
 		return 0;
 	}
-	if (rdma->group->registry.nic_count == MAX_DEVICES)
-		return kvi_fail(-ENOSPC, "a node can use at most %d RDMA devices", MAX_DEVICES);
 
 	struct rdma_nic *nic = malloc(sizeof(*nic));
 
@@ -178,12 +191,11 @@ int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_n
 	*nic = (struct rdma_nic){
 		.base.ops = &kvi_rdma_ops,
 		.rdma = rdma,
-		.verbs = verbs,
+		.device = device,
 		.poller = {.poll = poll_cq, .arm = arm_cq},
 		.channel_poller = {channel_ready},
 	};
 	list_init(&nic->poller.node);
-	list_init(&nic->process_node);
 
 	int status = open_nic(nic);
 
@@ -197,12 +209,12 @@ int kvi_rdma_get_nic(struct rdma *rdma, struct ibv_context *verbs, struct rdma_n
 	return 0;
 }
 
-int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access)
+static int reg_mr(struct rdma_nic *nic, struct region *region, unsigned access, bool relaxed)
 {
-	struct rdma_nic *nic = container_of(base, struct rdma_nic, base);
 	unsigned flags = (access & REGION_LOCAL_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0) |
 			 (access & REGION_REMOTE_READ ? IBV_ACCESS_REMOTE_READ : 0) |
-			 (access & REGION_REMOTE_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0);
+			 (access & REGION_REMOTE_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0) |
+			 (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
 	struct ibv_mr *mr = ibv_reg_mr(nic->pd, region->base, region->size, flags);
 
 	if (!mr) {
@@ -214,9 +226,23 @@ int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned acces
 		errno = cause;
 		return kvi_rdma_refused(nic, action.text, region->size);
 	}
-	region->mrs[base->index] = (struct region_mr){mr, mr->lkey, mr->rkey};
+	region->mrs[nic->base.index] = (struct region_mr){mr, mr->lkey, mr->rkey};
 	nic->rdma->registered += region->size;
 	return 0;
+}
+
+/* Only completions are trusted, and they mean the same under relaxed ordering. */
+int kvi_rdma_reg_mr(struct link_nic *base, struct region *region, unsigned access)
+{
+	struct rdma_nic *nic = container_of(base, struct rdma_nic, base);
+
+	return reg_mr(nic, region, access, nic->rdma->group->options->relaxed_ordering);
+}
+
+/* Its writes are short, and gain nothing by passing each other. */
+int kvi_rdma_reg_ring(struct rdma_nic *nic, struct region *region, unsigned access)
+{
+	return reg_mr(nic, region, access, false);
 }
 
 void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region)
@@ -225,7 +251,7 @@ void kvi_rdma_dereg_mr(struct link_nic *base, struct region *region)
 
 	if (!region->mrs[base->index].mr)
 		return;
-	check_released(nic, "a region", ibv_dereg_mr(region->mrs[base->index].mr));
+	kvi_rdma_check_released(nic, "a region", ibv_dereg_mr(region->mrs[base->index].mr));
 	region->mrs[base->index] = (struct region_mr){0};
 	nic->rdma->registered -= region->size;
 }

@@ -90,7 +90,7 @@ static void replace_receives(struct rdma_link *link)
 			};
 		link->receives_missing -= count;
 
-		int cause = ibv_post_recv(link->id->qp, wrs, &bad_wr);
+		int cause = ibv_post_recv(link->qp, wrs, &bad_wr);
 
 		if (cause)
 			fail_post(link, "post a receive", cause);
@@ -112,7 +112,7 @@ static void post(struct rdma_link *link, struct batch *batch)
 	int cause = 0;
 
 	if (batch->count && !link->link.failure.status)
-		cause = ibv_post_send(link->id->qp, batch->wrs, &bad_wr);
+		cause = ibv_post_send(link->qp, batch->wrs, &bad_wr);
 	if (cause)
 		fail_post(link, "post a send", cause);
 	batch->count = 0;
