@@ -84,8 +84,7 @@ void kvi_poll_group_catch_up(struct poll_group *group, struct link_nic *nic)
 	pthread_rwlock_wrlock(&registry->nics_lock);
 	nic->caught_up = true;
 	list_for_each(struct region, region, &registry->regions, registry_node)
-		if (!region->mrs[nic->index].mr)
-			refused |= register_with(nic, region) != 0;
+		refused |= register_with(nic, region) != 0;
 	pthread_rwlock_unlock(&registry->nics_lock);
 	if (refused)
 		kvi_log(group->logger, LOG_WARN,

@@ -91,13 +91,13 @@ TEST(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only)
 	assert_int_equal(regions[2].mrs[0].rkey, REGION_ALL_ACCESS);
 }
 
-TEST(catching_up_skips_a_region_that_is_newer_than_the_nic)
+TEST(a_nic_locks_no_memory_until_a_link_of_it_has_worked)
 {
 	nics[0] = (struct link_nic){.ops = &nic_ops};
 	assert_int_equal(kvi_poll_group_register(&group, &regions[0], REGION_REMOTE_READ), 0);
 	kvi_poll_group_add_nic(&group, &nics[0]);
 	assert_int_equal(kvi_poll_group_register(&group, &regions[1], REGION_REMOTE_READ), 0);
-	assert_int_equal(live_mrs, 1);
+	assert_int_equal(live_mrs, 0);
 	kvi_poll_group_catch_up(&group, &nics[0]);
 	assert_int_equal(live_mrs, 2);
 }
@@ -167,7 +167,7 @@ int main(void)
 		WITH_GROUP(
 			a_region_is_registered_with_earlier_and_later_nics_until_it_is_deregistered),
 		WITH_GROUP(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only),
-		WITH_GROUP(catching_up_skips_a_region_that_is_newer_than_the_nic),
+		WITH_GROUP(a_nic_locks_no_memory_until_a_link_of_it_has_worked),
 		WITH_GROUP(a_region_that_a_lane_has_just_used_is_still_checked),
 	};
 
