@@ -81,11 +81,11 @@ static json_t *list_ports(const struct rdma_facts *rdma)
 
 	for (const struct port_facts *port = rdma->ports; port < rdma->ports + rdma->port_count;
 	     port++)
-		json_array_append_new(rows, json_pack("{so si ss si si sb sb}", "device",
-						      string_of(port->device), "port", port->number,
-						      "fabric", fabrics[port->fabric], "gigabits",
-						      port->gigabits, "mtu", port->mtu, "usable",
-						      port->allowed, "emulated", port->emulated));
+		json_array_append_new(
+			rows, json_pack("{so si ss si si sb sb}", "device", string_of(port->device),
+					"port", port->number, "fabric", fabrics[port->fabric],
+					"gigabits", port->megabits / 1000, "mtu", port->mtu,
+					"usable", port->allowed, "emulated", port->emulated));
 	return rows;
 }
 

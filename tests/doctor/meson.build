@@ -1,9 +1,7 @@
-test(
-  'doctor-judge',
-  executable('test_judge', 'test_judge.c', dependencies: [cmocka_dep, doctor_dep]),
-  env: tap_env,
-  protocol: 'tap',
-)
+foreach name : ['ip', 'judge', 'sysfs']
+  program = executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka_dep, doctor_dep])
+  test('doctor-' + name, program, env: tap_env, protocol: 'tap', timeout: 300)
+endforeach
 test(
   'doctor-faults',
   executable(

@@ -1,4 +1,5 @@
 /* The doctor's judgment of made-up machines. Each test spoils a healthy one in its own way. */
+#include "doctor/cluster.h"
 #include "doctor/judge.h"
 #include "findings.h"
 
@@ -21,7 +22,8 @@ static const struct port_facts roce = {
 	.address = "10.2.0.7",
 	.gid = "::ffff:10.2.0.7",
 	.gid_index = 3,
-	.gid_type = IBV_GID_TYPE_ROCE_V2,
+	.roce_versions = ROCE_V1 | ROCE_V2,
+	.megabits = 200000,
 	.reachable = true,
 	.allowed = true,
 	.near_nodes = 2,
@@ -42,7 +44,7 @@ static int make_healthy(void **state)
 		.descriptors = {65536, 65536},
 		.token = {.source = TOKEN_FILE, .path = "/home/train/token", .mode = 0600},
 	};
-	rdma = (struct rdma_facts){.ports[1] = roce, .port_count = 2};
+	rdma = (struct rdma_facts){.ports[1] = roce, .port_count = 2, .traffic_class = 106};
 	*port = (struct port_facts){
 		.device = "mlx5_0",
 		.number = 1,
@@ -51,7 +53,10 @@ static int make_healthy(void **state)
 		.state = IBV_PORT_ACTIVE,
 		.mtu = 4096,
 		.max_mtu = 4096,
-		.gigabits = 200,
+		.megabits = 200000,
+		.driver = "mlx5_core 24.10",
+		.firmware = "28.39.1002",
+		.pcie = {"0000:3b:00", {16, 16000}, {16, 16000}},
 		.interface = "ib0",
 		.interface_up = true,
 		.address = "10.1.0.7",
@@ -89,9 +94,13 @@ static void leave_one_unusable_port(void)
 TEST(a_healthy_machine_is_described)
 {
 	assert_int_equal(judge(), GRADE_OK);
-	assert_finding(&report, "port", "ok", "mlx5_0 port 1", "InfiniBand", "200 Gb/s");
+	assert_finding(&report, "port", "ok", "mlx5_0 port 1", "InfiniBand", "200 Gb/s",
+		       "mlx5_core 24.10", "28.39.1002");
+	assert_finding(&report, "pcie", "ok", "x16 at 16 GT/s (252 Gb/s)", "enough");
+	assert_finding(&report, "roce", "ok", "v1 and v2", "use v2");
+	assert_finding(&report, "class", "ok", "106 (DSCP 26)");
 	assert_finding(&report, "ipoib", "ok", "fe80::2:c903:1:7", "10.1.0.7", "ib0");
-	assert_finding(&report, "gid", "ok", "GID 3", "::ffff:10.2.0.7", "v2", "eth2");
+	assert_finding(&report, "gid", "ok", "GID 3", "::ffff:10.2.0.7", "eth2");
 	assert_finding(&report, "locality", "ok", "mlx5_1 is on NUMA node 8");
 	assert_finding(&report, "numa", "ok", "node 8 has 32 CPUs and 256 GiB");
 }
@@ -178,14 +187,175 @@ TEST(options_that_rule_out_every_port_are_blamed)
 	assert_finding(&report, "rdma", "warning", "device or interface option");
 }
 
-TEST(roce_v1_and_a_missing_gid_warn)
+TEST(a_rate_is_not_rounded)
 {
-	second->gid_type = IBV_GID_TYPE_ROCE_V1;
+	port->megabits = 2500;
 	judge();
-	assert_finding(&report, "gid", "warning", "v1 only", "router");
+	assert_finding(&report, "port", "ok", "at 2.5 Gb/s");
+}
+
+TEST(roce_v1_is_pointed_out_whoever_chose_it)
+{
+	second->cm_roce_version = 1;
+	assert_int_equal(judge(), GRADE_NOTE);
+	assert_finding(&report, "roce", "note", "default_roce_mode is v1", "KVLANE_ROCE_VERSION=1");
+	rdma.roce_version = 2;
+	assert_int_equal(judge(), GRADE_OK);
+	rdma.roce_version = 1;
+	judge();
+	assert_finding(&report, "roce", "note", "roce_version chooses v1");
+	second->roce_versions = ROCE_V2;
+	judge();
+	assert_finding(&report, "roce", "warning", "v2 only, but roce_version is 1");
+	rdma.roce_version = 0;
+	second->roce_versions = ROCE_V1;
+	judge();
+	assert_finding(&report, "roce", "warning", "v1 only", "router");
+}
+
+TEST(a_missing_gid_warns)
+{
 	second->gid[0] = '\0';
 	judge();
 	assert_finding(&report, "gid", "warning", "no GID", "10.2.0.7");
+}
+
+TEST(the_traffic_class_is_traced_to_its_source)
+{
+	rdma.traffic_class = 0;
+	assert_int_equal(judge(), GRADE_OK);
+	rdma.traffic_class = -1;
+	assert_int_equal(judge(), GRADE_NOTE);
+	assert_finding(&report, "class", "note", "class 0", "PFC", "KVLANE_TRAFFIC_CLASS=106");
+	second->cm_traffic_class = 162;
+	judge();
+	assert_finding(&report, "class", "ok", "162 (DSCP 40)", "default_roce_tos");
+	rdma.cm_error = ENODEV;
+	judge();
+	assert_finding(&report, "class", "warning", "class 0", "KVLANE_TRAFFIC_CLASS=162");
+	second->forced_traffic_class = 96;
+	rdma.traffic_class = 106;
+	judge();
+	assert_finding(&report, "class", "note", "class 96", "whatever traffic_class says");
+	*port = roce;
+	judge();
+	assert_finding(&report, "class", "warning", "uses traffic class 106, but", "uses 96");
+}
+
+TEST(infiniband_has_no_traffic_class_to_miss)
+{
+	rdma.traffic_class = -1;
+	rdma.port_count = 1;
+	judge();
+	assert_no_finding(&report, "class");
+}
+
+/* Each host has one RoCE port, given as JSON, or none. */
+static void compare_hosts(const char *const *ports)
+{
+	struct contact contacts[4] = {0};
+	json_t *profiles[ARRAY_SIZE(contacts)];
+	struct cluster cluster = {&report, .contacts = contacts, .profiles = profiles};
+
+	for (size_t i = 0; ports[i]; cluster.count = ++i) {
+		snprintf(contacts[i].name.text, sizeof(contacts[i].name.text), "gpu%zu", i);
+		profiles[i] = json_loads(
+			phrase_of("{\"ready\": true, \"roce\": [%s]}", ports[i]).text, 0, NULL);
+	}
+	forget_report(NULL);
+	compare_roce(&cluster);
+	assert_all_have_remedies(&report);
+	for (size_t i = 0; i < cluster.count; i++)
+		json_decref(profiles[i]);
+}
+
+TEST(hosts_that_differ_in_class_or_version_are_named)
+{
+	const char *usual = "{\"class\": 106, \"version\": 2}";
+
+	compare_hosts(STRINGS("", usual, usual));
+	assert_int_equal(report_worst(&report), GRADE_OK);
+	assert_finding(&report, "class", "ok", "2 hosts use traffic class 106");
+	compare_hosts(STRINGS(usual, "{\"class\": 0, \"version\": 2}", usual,
+			      "{\"class\": 106, \"version\": 1}"));
+	assert_finding(&report, "class", "warning", "106 on gpu0, gpu2, gpu3", "0, on gpu1");
+	assert_finding(&report, "roce", "warning", "v1 on gpu3");
+}
+
+TEST(a_pcie_link_is_held_against_the_cards_best_and_the_ports_rate)
+{
+	port->pcie.current.width = 8;
+	assert_int_equal(judge(), GRADE_WARNING);
+	assert_finding(&report, "pcie", "warning", "x8 at 16 GT/s (126 Gb/s)",
+		       "too little for the 200 Gb/s", "can do x16", "lspci -vv -s 0000:3b:00");
+	port->megabits = 100000;
+	assert_int_equal(judge(), GRADE_NOTE);
+	assert_finding(&report, "pcie", "note", "enough for the 100 Gb/s", "can do x16");
+}
+
+TEST(the_ports_of_one_card_share_its_pcie_link)
+{
+	second->pcie = port->pcie;
+	assert_int_equal(judge(), GRADE_NOTE);
+	assert_finding(&report, "pcie", NULL, "mlx5_");
+	assert_finding(&report, "pcie", "note", "the most that the card can do", "400 Gb/s");
+	second->allowed = false;
+	judge();
+	assert_finding(&report, "pcie", "ok", "200 Gb/s");
+}
+
+TEST(a_slow_bridge_is_noted)
+{
+	strcpy(port->pcie.bridge, "0000:3a:00.0");
+	port->pcie.at_bridge = port->pcie.current;
+	assert_int_equal(judge(), GRADE_OK);
+	port->pcie.at_bridge.megatransfers = 8000;
+	judge();
+	assert_finding(&report, "pcie", "note", "0000:3a:00.0", "126 Gb/s", "virtual machine");
+}
+
+TEST(a_bond_should_have_all_its_members_active_and_on_one_card)
+{
+	second->bond = (struct bond_facts){"bond0", "802.3ad", .members = 2, .active = 2};
+	assert_int_equal(judge(), GRADE_OK);
+	assert_finding(&report, "bond", "ok", "bond0 (802.3ad)", "2 of 2");
+	second->bond.active = 1;
+	judge();
+	assert_finding(&report, "bond", "warning", "1 of 2", "LACP");
+	strcpy(second->bond.mode, "active-backup");
+	assert_int_equal(judge(), GRADE_OK);
+	strcpy(second->bond.down, "eth3");
+	second->bond.spans_cards = true;
+	judge();
+	assert_finding(&report, "bond", "warning", "eth3 has no link");
+	assert_finding(&report, "bond", "note", "different cards", "fails over");
+}
+
+/* test_ip.c holds the rules against the kernel's. This is a host too large to make there. */
+TEST(eight_rails_are_judged_in_few_findings)
+{
+	rdma.port_count = rdma.ip_count = 8;
+	for (unsigned i = 0; i < rdma.port_count; i++) {
+		struct ip_facts *ip = &rdma.ips[i];
+
+		rdma.ports[i] = roce;
+		*ip = (struct ip_facts){.index = i + 2, .prefix = 24, .has_own_route = i == 0};
+		ip->address.s_addr = htonl(0x0a000001 + i);
+		ip->has_gateway = i != 5;
+		snprintf(ip->interface, sizeof(ip->interface), "enp%us0f0np0", 150 + i);
+		memcpy(rdma.ports[i].interface, ip->interface, sizeof(ip->interface));
+		snprintf(rdma.ports[i].address, sizeof(roce.address), "10.0.0.%u", 1 + i);
+	}
+	judge();
+	assert_int_equal(count_findings(&report, "arp", NULL, NULL), 3);
+	assert_finding(&report, "arp", "warning", "and enp157s0f0np0 may answer",
+		       "enp157s0f0np0.arp_ignore=1`");
+	assert_finding(&report, "route", "warning", "enp155s0f0np0", "from 10.0.0.6 table 1007");
+	for (unsigned i = 0; i < rdma.ip_count; i++)
+		rdma.ips[i].vrf = 100 + i;
+	judge();
+	assert_no_finding(&report, "arp");
+	assert_finding(&report, "route", "warning", "VRF");
 }
 
 TEST(a_small_mtu_is_noted)
@@ -201,16 +371,23 @@ TEST(a_small_mtu_is_noted)
 TEST(a_far_card_warns_if_the_process_cannot_get_near)
 {
 	rdma.port_count = 1;
-	assert_int_equal(judge(), GRADE_NOTE);
-	assert_finding(&report, "locality", "note", "near NUMA node 8", "--cpunodebind=0");
+	assert_int_equal(judge(), GRADE_OK); /* lanes go to the card's node by themselves */
 	host.nodes[0].allowed_cpus = 0;
 	assert_int_equal(judge(), GRADE_WARNING);
-	assert_finding(&report, "locality", "warning", "near NUMA node 8", "--cpunodebind=0");
+	assert_finding(&report, "locality", "warning", "near NUMA node 8", "CPUs of node 0");
 	port->near_nodes = 0; /* hwloc shows no node that is outside the cgroup */
 	host.nodes[0] = host.nodes[1];
 	host.node_count = 1;
 	assert_int_equal(judge(), GRADE_WARNING);
 	assert_finding(&report, "locality", "warning", "near NUMA node 8", "cpuset");
+}
+
+TEST(a_card_is_near_the_only_numa_node)
+{
+	host.node_count = 1;
+	port->near_nodes = second->near_nodes = 1;
+	assert_int_equal(judge(), GRADE_OK);
+	assert_no_finding(&report, "locality");
 }
 
 TEST(a_card_with_no_place_is_not_far)
@@ -271,9 +448,20 @@ int main(void)
 		CASE(no_rdma_fails_only_if_it_was_asked_for),
 		CASE(a_device_that_verbs_cannot_use_is_explained),
 		CASE(options_that_rule_out_every_port_are_blamed),
-		CASE(roce_v1_and_a_missing_gid_warn),
+		CASE(a_rate_is_not_rounded),
+		CASE(roce_v1_is_pointed_out_whoever_chose_it),
+		CASE(a_missing_gid_warns),
+		CASE(the_traffic_class_is_traced_to_its_source),
+		CASE(infiniband_has_no_traffic_class_to_miss),
+		CASE(hosts_that_differ_in_class_or_version_are_named),
+		CASE(a_pcie_link_is_held_against_the_cards_best_and_the_ports_rate),
+		CASE(the_ports_of_one_card_share_its_pcie_link),
+		CASE(a_slow_bridge_is_noted),
+		CASE(a_bond_should_have_all_its_members_active_and_on_one_card),
+		CASE(eight_rails_are_judged_in_few_findings),
 		CASE(a_small_mtu_is_noted),
 		CASE(a_far_card_warns_if_the_process_cannot_get_near),
+		CASE(a_card_is_near_the_only_numa_node),
 		CASE(a_card_with_no_place_is_not_far),
 		CASE(the_remedy_for_a_limit_depends_on_the_hard_one),
 		CASE(a_cpu_without_simd_or_with_one_allowed_core_warns),

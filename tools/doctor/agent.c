@@ -1,10 +1,12 @@
 #include "agent.h"
 
+#include <arpa/inet.h>
 #include <signal.h>
 #include <sodium.h>
 #include <sys/time.h>
 
 #include "examine.h"
+#include "judge.h"
 #include "support/command.h"
 #include "support/network.h"
 #include "support/settings.h"
@@ -13,6 +15,7 @@
 struct agent {
 	struct trial common;    /* the token and the time-out */
 	char address[HOST_MAX]; /* its name may be only an alias */
+	struct examination found;
 	struct forked servers[MAX_TRIALS];
 };
 
@@ -30,11 +33,25 @@ static json_t *fingerprint(const struct agent *agent, const struct token_facts *
 	return json_string(hex);
 }
 
+/* What must agree with the other hosts'. */
+static json_t *list_roce_ports(const struct rdma_facts *rdma)
+{
+	json_t *ports = json_array();
+
+	for (const struct port_facts *at = rdma->ports; at < rdma->ports + rdma->port_count; at++)
+		if (is_roce_in_use(at))
+			json_array_append_new(ports,
+					      json_pack("{ss si si}", "address", at->address,
+							"class", traffic_class_of(rdma, at),
+							"version", roce_version_of_port(rdma, at)));
+	return ports;
+}
+
 static json_t *answer_examine(struct agent *agent, json_t *request)
 {
 	json_t *variables = json_object_get(request, "variables"), *devices = json_array(), *value;
 	struct report report = {0};
-	struct examination found;
+	struct examination *found = &agent->found;
 	struct options options;
 	const char *name;
 
@@ -42,9 +59,9 @@ static json_t *answer_examine(struct agent *agent, json_t *request)
 		setenv(name, text_at(variables, name), 1);
 	agent->common.timeout = integer_at(request, "timeout");
 	kvi_text_copy(agent->common.token, TOKEN_MAX, text_at(request, "token"));
-	examine(&report, agent->common.timeout, &found);
+	examine(&report, agent->common.timeout, found);
 
-	bool ready = found.opens_nodes;
+	bool ready = found->opens_nodes;
 
 	if (ready &&
 	    (load_settings(&options) || find_own_address(options.interface, agent->address))) {
@@ -52,17 +69,80 @@ static json_t *answer_examine(struct agent *agent, json_t *request)
 		report_add(&report, GRADE_FAILURE, "network", "%s", kvl_error());
 		report_remedy(&report, "set the interface option");
 	}
-	for (unsigned i = 0; i < found.rdma.port_count; i++) {
-		const struct port_facts *port = &found.rdma.ports[i];
+	for (unsigned i = 0; i < found->rdma.port_count; i++) {
+		const struct port_facts *port = &found->rdma.ports[i];
 
-		if (is_first_usable_port(&found.rdma, i))
+		if (is_first_usable_port(&found->rdma, i))
 			json_array_append_new(devices,
 					      json_pack("{so ss}", "name", string_of(port->device),
 							"address", port->address));
 	}
-	return json_pack("{so ss so so sb}", "findings", report.findings, "address",
-			 ready ? agent->address : "", "devices", devices, "fingerprint",
-			 fingerprint(agent, &found.host.token), "ready", ready);
+	return json_pack("{so ss so so so sb}", "findings", report.findings, "address",
+			 ready ? agent->address : "", "devices", devices, "roce",
+			 list_roce_ports(&found->rdma), "fingerprint",
+			 fingerprint(agent, &found->host.token), "ready", ready);
+}
+
+struct route_task {
+	const struct rdma_facts *rdma;
+	const json_t *peers;
+};
+
+/* For each port, the address of a peer if it has a route to none of them; else 0. */
+struct unreached {
+	struct in_addr peer[MAX_PORTS];
+};
+
+static struct in_addr nearest_unreached(const struct ip_facts *ip, const json_t *peers)
+{
+	struct in_addr nearest = {0}, peer;
+	const json_t *item;
+
+	for_each_item(item, peers) {
+		if (inet_pton(AF_INET, text_at(item, "address"), &peer) != 1)
+			continue;
+		if (has_route(ip, peer))
+			return (struct in_addr){0};
+		if (!nearest.s_addr || ntohl(peer.s_addr ^ ip->address.s_addr) <
+					       ntohl(nearest.s_addr ^ ip->address.s_addr))
+			nearest = peer;
+	}
+	return nearest;
+}
+
+static void look_up_routes(const void *argument, int fd)
+{
+	const struct route_task *task = argument;
+	struct unreached unreached = {0};
+
+	for (unsigned i = 0; i < task->rdma->port_count; i++) {
+		const struct port_facts *port = &task->rdma->ports[i];
+		const struct ip_facts *ip = is_in_use(port) ? ip_of_port(task->rdma, port) : NULL;
+
+		if (ip)
+			unreached.peer[i] = nearest_unreached(ip, task->peers);
+	}
+	forked_reply(fd, &unreached, sizeof(unreached));
+}
+
+static json_t *answer_route(const struct agent *agent, const json_t *peers)
+{
+	const struct route_task task = {&agent->found.rdma, peers};
+	struct unreached unreached;
+	struct report report = {0};
+
+	if (forked_run(look_up_routes, &task, agent->common.timeout * SECOND, &unreached,
+		       sizeof(unreached))) {
+		report_add(&report, GRADE_FAILURE, "route", "can't look up routes: %s",
+			   kvl_error());
+		report_remedy(&report, "see whether `ip route` answers, and dmesg if it doesn't");
+		unreached = (struct unreached){0};
+	}
+	for (unsigned i = 0; i < task.rdma->port_count; i++)
+		if (unreached.peer[i].s_addr)
+			report_no_route(&report, task.rdma, &task.rdma->ports[i],
+					unreached.peer[i]);
+	return json_pack("{so*}", "findings", report.findings);
 }
 
 static struct trial read_trial(const struct agent *agent, const json_t *item)
@@ -147,6 +227,8 @@ static json_t *answer(struct agent *agent, const json_t *request)
 
 	if ((body = json_object_get(request, "examine")))
 		return answer_examine(agent, body);
+	if ((body = json_object_get(request, "route")))
+		return answer_route(agent, body);
 	if ((body = json_object_get(request, "serve")))
 		return answer_serve(agent, body);
 	if ((body = json_object_get(request, "work")))

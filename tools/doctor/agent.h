@@ -2,7 +2,9 @@
  * `kvlane doctor --agent`: what a doctor with -H runs on each host. It answers each line of JSON on
  * its input with one on its output, and ends with its input. Both ends are of one version.
  *
- *   {"examine": {timeout, token, variables}}  ->  {findings, address, devices, fingerprint, ready}
+ *   {"examine": {timeout, token, variables}}  ->  {findings, address, devices, roce, fingerprint,
+ *                                                  ready}
+ *   {"route": [the other hosts' roce, ...]}   ->  {findings}
  *   {"knock": {address, port}}                ->  {error, message}
  *   {"serve": [{link, device, toward}, ...]}  ->  {"outcomes": [...]}
  *   {"work": [{link, address, port}, ...]}    ->  {"outcomes": [...]}

@@ -129,11 +129,95 @@ static void compare_devices(const struct cluster *cluster)
 	report_remedy(cluster->report, "follow those hosts' remedies, or leave them out");
 }
 
+static json_t *roce_ports_of(const struct cluster *cluster, size_t host)
+{
+	return is_ready(cluster, host) ? json_object_get(cluster->profiles[host], "roce") : NULL;
+}
+
+/* Hosts whose first RoCE port has the first host's value of a field, and hosts with another. */
+struct division {
+	struct names same, other;
+	int value, other_value; /* of the first in each */
+};
+
+static struct division divide_by(const struct cluster *cluster, const char *field)
+{
+	struct division division = {0};
+
+	for (size_t i = 0; i < cluster->count; i++) {
+		const json_t *port = json_array_get(roce_ports_of(cluster, i), 0);
+		int value = integer_at(port, field);
+
+		if (port && (!division.same.count || value == division.value)) {
+			division.value = value;
+			add_name(&division.same, &cluster->contacts[i]);
+		} else if (port) {
+			division.other_value = division.other.count ? division.other_value : value;
+			add_name(&division.other, &cluster->contacts[i]);
+		}
+	}
+	return division;
+}
+
+void compare_roce(const struct cluster *cluster)
+{
+	struct division class = divide_by(cluster, "class");
+	struct division version = divide_by(cluster, "version");
+	struct report *report = cluster->report;
+
+	if (class.other.count) {
+		report_add(
+			report, GRADE_WARNING, "class",
+			"workers would use traffic class %d on %s, but another, such as %d, on %s",
+			class.value, class.same.text, class.other_value, class.other.text);
+		report_remedy(report, "set traffic_class for the whole job, to the class that has "
+				      "PFC or ECN");
+	} else if (class.same.count > 1) {
+		report_add(report, GRADE_OK, "class", "%zu hosts use traffic class %d",
+			   class.same.count, class.value);
+	}
+	if (version.other.count) {
+		report_add(report, GRADE_WARNING, "roce",
+			   "it is v%d on %s but v%d on %s, and both ends of a link need the same",
+			   version.value, version.same.text, version.other_value,
+			   version.other.text);
+		report_remedy(report, "enable v2 on every host, and unset roce_version");
+	}
+}
+
+/* Each host looks up the routes from its RoCE ports to those of the hosts after it. */
+static void examine_routes(const struct cluster *cluster)
+{
+	enum { ENOUGH_PEERS = 128 }; /* a request must fit a pipe */
+
+	for (size_t host = 0; host < cluster->count; host++) {
+		if (!json_array_size(roce_ports_of(cluster, host)))
+			continue;
+
+		json_t *peers = json_array();
+
+		for (size_t step = 1;
+		     step < cluster->count && json_array_size(peers) < ENOUGH_PEERS; step++)
+			json_array_extend(peers,
+					  roce_ports_of(cluster, (host + step) % cluster->count));
+		cluster->contacts[host].request = json_pack("{so}", "route", peers);
+	}
+	contacts_exchange(cluster->contacts, cluster->count, cluster->timeout);
+	for (size_t host = 0; host < cluster->count; host++) {
+		const struct contact *contact = &cluster->contacts[host];
+
+		cluster->report->host = contact->name.text;
+		report_merge(cluster->report, json_object_get(contact->reply, "findings"));
+	}
+}
+
 static void examine_together(const struct cluster *cluster, const struct host_port *scheduler)
 {
+	examine_routes(cluster);
 	cluster->report->host = NULL;
 	compare_tokens(cluster);
 	compare_devices(cluster);
+	compare_roce(cluster);
 	try_way_back(cluster, scheduler);
 	try_pairs(cluster);
 	for (size_t i = 0; i < cluster->count; i++)

@@ -16,6 +16,9 @@ struct cluster {
 void examine_cluster(struct report *report, const struct hosts *hosts,
 		     const struct host_port *scheduler, int timeout);
 
+/* Whether the hosts' profiles agree on RoCE's traffic class and version. */
+void compare_roce(const struct cluster *cluster);
+
 /* Whether each host can connect to this machine, where kvlane run keeps the scheduler. */
 void try_way_back(const struct cluster *cluster, const struct host_port *scheduler);
 

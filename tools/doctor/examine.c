@@ -83,10 +83,10 @@ static void try_link(struct report *report, enum transport transport, const char
 bool is_first_usable_port(const struct rdma_facts *rdma, unsigned index)
 {
 	for (unsigned i = 0; i < index; i++)
-		if (rdma->ports[i].allowed &&
+		if (is_in_use(&rdma->ports[i]) &&
 		    !strcmp(rdma->ports[i].device, rdma->ports[index].device))
 			return false;
-	return rdma->ports[index].allowed;
+	return is_in_use(&rdma->ports[index]);
 }
 
 void examine(struct report *report, int timeout, struct examination *found)

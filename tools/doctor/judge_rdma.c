@@ -48,10 +48,12 @@ static bool judge_state(const struct verdict *verdict)
 	struct phrase speed = {""};
 
 	if (port->state == IBV_PORT_ACTIVE) {
-		if (port->gigabits)
-			speed = phrase_of(" at %u Gb/s", port->gigabits);
-		report_add(report, GRADE_OK, "port", "%s (%s) is active%s", verdict->name.text,
-			   fabric, speed.text);
+		if (port->megabits)
+			speed = phrase_of(" at %s", rate_text(port->megabits).text);
+		report_add(report, GRADE_OK, "port", "%s (%s) is active%s%s%s%s%s",
+			   verdict->name.text, fabric, speed.text,
+			   port->driver[0] ? "; driver " : "", port->driver,
+			   port->firmware[0] ? ", firmware " : "", port->firmware);
 		return true;
 	}
 
@@ -115,7 +117,6 @@ static void judge_gid(const struct verdict *verdict)
 {
 	const struct port_facts *port = verdict->port;
 	struct report *report = verdict->report;
-	bool old = port->fabric == FABRIC_ROCE && port->gid_type == IBV_GID_TYPE_ROCE_V1;
 
 	if (port->fabric == FABRIC_INFINIBAND) {
 		report_add(report, GRADE_OK, "ipoib", "%s has GID %s, and address %s on %s",
@@ -125,13 +126,9 @@ static void judge_gid(const struct verdict *verdict)
 			   verdict->name.text, port->address, port->interface);
 		report_remedy(report, "its GID table may be full: remove spare addresses");
 	} else {
-		report_add(report, old ? GRADE_WARNING : GRADE_OK, "gid",
-			   "%s has GID %u, %s (RoCE %s), for %s on %s", verdict->name.text,
-			   port->gid_index, port->gid, old ? "v1 only" : "v2", port->address,
+		report_add(report, GRADE_OK, "gid", "%s has GID %u, %s, for %s on %s",
+			   verdict->name.text, port->gid_index, port->gid, port->address,
 			   port->interface);
-		if (old)
-			report_remedy(report, "RoCE v1 crosses no router: keep the hosts in one "
-					      "subnet, or enable v2 in the driver");
 	}
 }
 
@@ -178,12 +175,14 @@ static void judge_locality(struct report *report, const struct host_facts *host,
 		all |= (uint64_t)(node->cpus > 0) << i;
 		ours |= (uint64_t)(node->allowed_cpus > 0) << i;
 	}
-	for (unsigned i = 0; host->node_count > 1 && i < rdma->port_count; i++) {
+	for (unsigned i = 0; i < rdma->port_count; i++) {
 		const struct port_facts *port = &rdma->ports[i];
 
-		if (!port->allowed)
+		if (!is_in_use(port))
 			continue;
 		served |= port->near_nodes;
+		if (host->node_count == 1)
+			continue;
 		if ((port->near_nodes & all) == all)
 			report_add(report, GRADE_OK, "locality",
 				   "%s is as near to one NUMA node as to another", port->device);
@@ -191,14 +190,17 @@ static void judge_locality(struct report *report, const struct host_facts *host,
 			report_add(report, GRADE_OK, "locality", "%s is on NUMA node %s",
 				   port->device, nodes_text(host, port->near_nodes).text);
 	}
-	if (!(ours & ~served))
+	/* Lanes go beside their card by themselves, if they may. */
+	if (!ours || ours & served)
 		return;
-	report_add(report, ours & served ? GRADE_NOTE : GRADE_WARNING, "locality",
-		   "no usable RDMA port is near NUMA node %s, where this process %s, so traffic "
-		   "from there crosses between the nodes",
-		   nodes_text(host, ours & ~served).text, ours & served ? "may run" : "must run");
+	report_add(report, GRADE_WARNING, "locality",
+		   "no usable RDMA port is near NUMA node %s, where this process must run, so its "
+		   "traffic crosses between the nodes",
+		   nodes_text(host, ours).text);
 	if (served)
-		report_remedy(report, "start servers with `numactl --cpunodebind=%s`",
+		report_remedy(report,
+			      "let the job use the CPUs of node %s too: `mpirun --bind-to none`, "
+			      "`srun --cpu-bind=none`, or no taskset",
 			      nodes_text(host, served).text);
 	else
 		report_remedy(report,
@@ -262,12 +264,16 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 		struct verdict verdict = {report, port,
 					  .unusable = any_usable ? GRADE_NOTE : GRADE_WARNING};
 
-		verdict.name = phrase_of("%s port %u", port->device, port->number);
+		verdict.name = port_name(port);
 		if (!judge_device(&verdict) || !judge_state(&verdict) ||
 		    !judge_address(&verdict, rdma->cm_error))
 			continue;
 		judge_gid(&verdict);
+		if (port->roce_versions)
+			judge_roce_version(report, rdma, port);
 		judge_mtu(&verdict);
+		judge_bond(report, port);
+		judge_pcie(report, rdma, port);
 		if (!port->allowed) {
 			report_add(report, GRADE_NOTE, "device", "the options rule out %s",
 				   verdict.name.text);
@@ -275,6 +281,9 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 				      port->device);
 		}
 	}
+	judge_traffic_class(report, rdma);
+	judge_arp(report, rdma);
+	judge_routes(report, rdma);
 	if (any_usable)
 		judge_locality(report, host, rdma);
 	else

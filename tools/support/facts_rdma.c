@@ -89,11 +89,13 @@ static void find_gid(struct ibv_context *verbs, int table_length, struct port_fa
 		inet_ntop(AF_INET6, entry.gid.raw, gid, sizeof(gid));
 		if (port->fabric == FABRIC_ROCE && strcmp(gid, wanted) != 0)
 			continue;
-		kvi_text_copy(port->gid, sizeof(port->gid), gid);
-		port->gid_index = entry.gid_index;
-		port->gid_type = entry.gid_type;
-		if (entry.gid_type != IBV_GID_TYPE_ROCE_V1)
+		if (!(port->roce_versions & ROCE_V2)) {
+			kvi_text_copy(port->gid, sizeof(port->gid), gid);
+			port->gid_index = entry.gid_index;
+		}
+		if (port->fabric != FABRIC_ROCE)
 			return;
+		port->roce_versions |= entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? ROCE_V2 : ROCE_V1;
 	}
 }
 
@@ -159,7 +161,7 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 		device = find_port(&scan->allowed, port);
 	if (device) {
 		port->reachable = true;
-		port->gigabits = device->megabits / 1000;
+		port->megabits = device->megabits;
 		port->near_nodes = near_nodes(scan, device);
 		if (device->offered.address_count)
 			kvi_text_copy(port->address, sizeof(port->address),
@@ -171,6 +173,7 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 	pair_interface_and_address(port);
 	if (port->reachable)
 		find_gid(verbs, attributes.gid_tbl_len, port);
+	gather_port_files("", port);
 }
 
 static struct port_facts *add_port(struct rdma_facts *rdma, const char *device, unsigned number)
@@ -250,6 +253,7 @@ void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 	if (events)
 		rdma_destroy_event_channel(events);
 	load_settings(&options); /* gather_host reports a bad one */
+	rdma->traffic_class = options.traffic_class;
 	if (kvi_rdma_discover(&options, &scan.allowed))
 		kvi_text_copy(rdma->fault, sizeof(rdma->fault), kvl_error());
 	options.device[0] = options.interface[0] = '\0';
@@ -259,6 +263,7 @@ void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 	for (size_t i = 0; devices && devices[i]; i++)
 		describe_device(&scan, devices[i]);
 	add_unlisted_devices(rdma);
+	gather_ips("", rdma);
 	if (devices)
 		ibv_free_device_list(devices);
 	if (scan.topology)
