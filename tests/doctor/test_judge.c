@@ -44,7 +44,8 @@ static int make_healthy(void **state)
 		.descriptors = {65536, 65536},
 		.token = {.source = TOKEN_FILE, .path = "/home/train/token", .mode = 0600},
 	};
-	rdma = (struct rdma_facts){.ports[1] = roce, .port_count = 2, .traffic_class = 106};
+	rdma = (struct rdma_facts){
+		.ports[1] = roce, .port_count = 2, .traffic_class = 106, .uses_cm = true};
 	*port = (struct port_facts){
 		.device = "mlx5_0",
 		.number = 1,
@@ -105,19 +106,46 @@ TEST(a_healthy_machine_is_described)
 	assert_finding(&report, "numa", "ok", "node 8 has 32 CPUs and 256 GiB");
 }
 
-TEST(infiniband_needs_ipoib_up_and_with_an_address)
+TEST(infiniband_needs_neither_ipoib_nor_rdma_cm)
 {
+	port->address[0] = port->interface[0] = '\0';
+	rdma.cm_error = ENODEV;
+	rdma.uses_cm = false;
+	assert_int_equal(judge(), GRADE_OK);
+	assert_finding(&report, "ipoib", "ok", "no IPoIB address", "service_level");
+	assert_finding(&report, "rdma_cm", "ok", "No such device", "do without");
+}
+
+TEST(roce_needs_an_interface_with_an_address_and_its_gid)
+{
+	*port = roce;
 	leave_one_unusable_port();
+	judge();
+	assert_finding(&report, "device", "warning", "16 fastest");
+	port->gid[0] = '\0';
+	judge();
+	assert_finding(&report, "gid", "warning", "no GID", "10.2.0.7");
 	port->address[0] = '\0';
 	assert_int_equal(judge(), GRADE_WARNING);
-	assert_finding(&report, "ipoib", "warning", "no IP address", "dev ib0");
+	assert_finding(&report, "gid", "warning", "no IP address", "dev eth2");
 	port->interface_up = false;
 	judge();
-	assert_finding(&report, "ipoib", "warning", "ip link set ib0 up");
+	assert_finding(&report, "gid", "warning", "ip link set eth2 up");
 	port->interface[0] = '\0';
 	judge();
-	assert_finding(&report, "ipoib", "warning", "no IPoIB", "modprobe ib_ipoib");
+	assert_finding(&report, "gid", "warning", "no network interface", "--network host");
 	assert_finding(&report, "rdma", "warning", "no RDMA port is usable", "TCP");
+}
+
+TEST(a_spare_port_is_shown_and_judged_no_further)
+{
+	second->spare = true;
+	second->mtu = 1024;
+	second->roce_versions = ROCE_V1;
+	assert_int_equal(judge(), GRADE_NOTE);
+	assert_finding(&report, "spare", "note", "mlx5_1 port 1", "no lanes", "device option");
+	assert_finding(&report, "mtu", NULL, "port 1");
+	assert_no_finding(&report, "class");
 }
 
 TEST(a_port_that_is_not_active_gets_the_remedy_for_its_cause)
@@ -140,7 +168,7 @@ TEST(a_port_that_is_not_active_gets_the_remedy_for_its_cause)
 	assert_finding(&report, "port", "warning", "ip link set ib0 up");
 }
 
-TEST(a_spare_port_that_is_down_is_only_noted)
+TEST(another_port_that_is_down_is_only_noted)
 {
 	second->state = IBV_PORT_DOWN;
 	second->reachable = second->allowed = false;
@@ -163,9 +191,6 @@ TEST(no_rdma_fails_only_if_it_was_asked_for)
 TEST(a_device_that_verbs_cannot_use_is_explained)
 {
 	leave_one_unusable_port();
-	rdma.cm_error = ENODEV;
-	judge();
-	assert_finding(&report, "device", "warning", "modprobe rdma_ucm");
 	port->fabric = FABRIC_OTHER;
 	judge();
 	assert_finding(&report, "device", "note", "neither InfiniBand nor RoCE");
@@ -213,13 +238,6 @@ TEST(roce_v1_is_pointed_out_whoever_chose_it)
 	assert_finding(&report, "roce", "warning", "v1 only", "router");
 }
 
-TEST(a_missing_gid_warns)
-{
-	second->gid[0] = '\0';
-	judge();
-	assert_finding(&report, "gid", "warning", "no GID", "10.2.0.7");
-}
-
 TEST(the_traffic_class_is_traced_to_its_source)
 {
 	rdma.traffic_class = 0;
@@ -230,7 +248,7 @@ TEST(the_traffic_class_is_traced_to_its_source)
 	second->cm_traffic_class = 162;
 	judge();
 	assert_finding(&report, "class", "ok", "162 (DSCP 40)", "default_roce_tos");
-	rdma.cm_error = ENODEV;
+	rdma.uses_cm = false;
 	judge();
 	assert_finding(&report, "class", "warning", "class 0", "KVLANE_TRAFFIC_CLASS=162");
 	second->forced_traffic_class = 96;
@@ -328,7 +346,7 @@ TEST(a_bond_should_have_all_its_members_active_and_on_one_card)
 	second->bond.spans_cards = true;
 	judge();
 	assert_finding(&report, "bond", "warning", "eth3 has no link");
-	assert_finding(&report, "bond", "note", "different cards", "fails over");
+	assert_finding(&report, "bond", "warning", "different cards", "fails over");
 }
 
 /* test_ip.c holds the rules against the kernel's. This is a host too large to make there. */
@@ -442,15 +460,16 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		CASE(a_healthy_machine_is_described),
-		CASE(infiniband_needs_ipoib_up_and_with_an_address),
+		CASE(infiniband_needs_neither_ipoib_nor_rdma_cm),
+		CASE(roce_needs_an_interface_with_an_address_and_its_gid),
+		CASE(a_spare_port_is_shown_and_judged_no_further),
 		CASE(a_port_that_is_not_active_gets_the_remedy_for_its_cause),
-		CASE(a_spare_port_that_is_down_is_only_noted),
+		CASE(another_port_that_is_down_is_only_noted),
 		CASE(no_rdma_fails_only_if_it_was_asked_for),
 		CASE(a_device_that_verbs_cannot_use_is_explained),
 		CASE(options_that_rule_out_every_port_are_blamed),
 		CASE(a_rate_is_not_rounded),
 		CASE(roce_v1_is_pointed_out_whoever_chose_it),
-		CASE(a_missing_gid_warns),
 		CASE(the_traffic_class_is_traced_to_its_source),
 		CASE(infiniband_has_no_traffic_class_to_miss),
 		CASE(hosts_that_differ_in_class_or_version_are_named),

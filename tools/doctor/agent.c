@@ -72,10 +72,12 @@ static json_t *answer_examine(struct agent *agent, json_t *request)
 	for (unsigned i = 0; i < found->rdma.port_count; i++) {
 		const struct port_facts *port = &found->rdma.ports[i];
 
-		if (is_first_usable_port(&found->rdma, i))
-			json_array_append_new(devices,
-					      json_pack("{so ss}", "name", string_of(port->device),
-							"address", port->address));
+		if (is_in_use(port))
+			json_array_append_new(
+				devices,
+				json_pack("{so ss}", "name",
+					  string_of(device_option_for(&found->rdma, port).text),
+					  "address", port->address[0] ? port->address : port->gid));
 	}
 	return json_pack("{so ss so so so sb}", "findings", report.findings, "address",
 			 ready ? agent->address : "", "devices", devices, "roce",

@@ -46,7 +46,7 @@ static void advise(struct report *report, enum transport transport, const struct
 				      "transport to tcp");
 	else
 		report_remedy(report, "follow the remedies for memlock and the port, if any; see "
-				      "dmesg; and try the device with rping");
+				      "dmesg; and try the device with ibv_rc_pingpong");
 }
 
 /* `device` is "" for all but RDMA. */
@@ -80,13 +80,12 @@ static void try_link(struct report *report, enum transport transport, const char
 	}
 }
 
-bool is_first_usable_port(const struct rdma_facts *rdma, unsigned index)
+struct phrase device_option_for(const struct rdma_facts *rdma, const struct port_facts *port)
 {
-	for (unsigned i = 0; i < index; i++)
-		if (is_in_use(&rdma->ports[i]) &&
-		    !strcmp(rdma->ports[i].device, rdma->ports[index].device))
-			return false;
-	return is_in_use(&rdma->ports[index]);
+	for (const struct port_facts *at = rdma->ports; at < rdma->ports + rdma->port_count; at++)
+		if (at != port && !strcmp(at->device, port->device))
+			return phrase_of("%s:%u", port->device, port->number);
+	return phrase_of("%s", port->device);
 }
 
 void examine(struct report *report, int timeout, struct examination *found)
@@ -128,6 +127,7 @@ void examine(struct report *report, int timeout, struct examination *found)
 	if (allows(host->transport, TRANSPORT_TCP))
 		try_link(report, TRANSPORT_TCP, "", timeout);
 	for (unsigned i = 0; i < rdma->port_count; i++)
-		if (is_first_usable_port(rdma, i))
-			try_link(report, TRANSPORT_RDMA, rdma->ports[i].device, timeout);
+		if (is_in_use(&rdma->ports[i]))
+			try_link(report, TRANSPORT_RDMA,
+				 device_option_for(rdma, &rdma->ports[i]).text, timeout);
 }

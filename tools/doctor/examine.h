@@ -16,8 +16,8 @@ void examine(struct report *report, int timeout, struct examination *found);
 /* Gives a failed trial its remedy, if the error itself says what that is. */
 bool advise_on_any_link(struct report *report, int error);
 
-/* The `device` option can't name a port, so a device is tried once, by the first that works. */
-bool is_first_usable_port(const struct rdma_facts *rdma, unsigned index);
+/* The value of `device` that allows this port alone. */
+struct phrase device_option_for(const struct rdma_facts *rdma, const struct port_facts *port);
 
 static inline bool allows(enum transport option, enum transport link)
 {

@@ -8,7 +8,7 @@ void judge_host(struct report *report, const struct host_facts *host);
 void judge_rdma(struct report *report, const struct host_facts *host,
 		const struct rdma_facts *rdma);
 
-/* Parts of judge_rdma. Those with a port take one that has passed its earlier checks. */
+/* Parts of judge_rdma. Those with a port take an active one that has an address. */
 void judge_pcie(struct report *report, const struct rdma_facts *rdma,
 		const struct port_facts *port);
 void judge_bond(struct report *report, const struct port_facts *port);

@@ -26,7 +26,7 @@ static unsigned card_megabits(const struct rdma_facts *rdma, const struct port_f
 void judge_pcie(struct report *report, const struct rdma_facts *rdma, const struct port_facts *port)
 {
 	const struct pcie_facts *pcie = &port->pcie;
-	unsigned needed = pcie->card[0] && is_in_use(port) ? card_megabits(rdma, port) : 0;
+	unsigned needed = pcie->card[0] ? card_megabits(rdma, port) : 0;
 	unsigned carried = pcie_megabits(pcie->current);
 
 	if (!needed)
@@ -93,7 +93,7 @@ void judge_bond(struct report *report, const struct port_facts *port)
 		report_add(report, GRADE_OK, "bond", "%s", size.text);
 	}
 	if (bond->spans_cards) {
-		report_add(report, GRADE_NOTE, "bond",
+		report_add(report, GRADE_WARNING, "bond",
 			   "%s joins ports of different cards. An RDMA link stays on its card, so "
 			   "it neither spreads over them nor fails over",
 			   bond->name);

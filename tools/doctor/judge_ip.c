@@ -226,7 +226,8 @@ static void report_own_ports(struct report *report, const struct rdma_facts *rdm
 		return;
 	report_add(report, GRADE_NOTE, "arp",
 		   "ARP requests from this host's other ports are dropped on %s, so no link can "
-		   "join two of its ports. Such links are needed only where shm can't be used",
+		   "join two of its ports. Only processes that can't use shm and have different "
+		   "devices need one",
 		   names_of(rdma, ports).text);
 	for (enum ip_setting which = 0; which < IP_SETTING_COUNT; which++)
 		add_assignments(&list, rdma, &faults->change[which], which);

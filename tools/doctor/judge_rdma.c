@@ -1,13 +1,15 @@
 /* A port's checks go from the device upwards, and stop at the first that explains the rest. */
 #include "judge.h"
 
+#include "mem/region.h"
+
 #define AMPLE_MEMLOCK GiB
 
 struct verdict {
 	struct report *report;
 	const struct port_facts *port;
 	struct phrase name;
-	enum grade unusable; /* a spare port beside one that works is no cause for alarm */
+	enum grade unusable; /* a dead port beside one that works is no cause for alarm */
 };
 
 static bool judge_device(const struct verdict *verdict)
@@ -72,64 +74,80 @@ static bool judge_state(const struct verdict *verdict)
 	return false;
 }
 
-static bool judge_address(const struct verdict *verdict, int cm_error)
+/* Says why the library passes over an active port, if it does. */
+static bool judge_address(const struct verdict *verdict)
 {
 	const struct port_facts *port = verdict->port;
-	bool ipoib = port->fabric == FABRIC_INFINIBAND;
-	const char *check = ipoib ? "ipoib" : "gid", *name = verdict->name.text;
+	const char *name = verdict->name.text;
 	struct report *report = verdict->report;
 
 	if (port->reachable)
 		return true;
-	if (!port->interface[0]) {
-		report_add(report, verdict->unusable, check,
-			   "%s has no %s interface here, and rdma_cm finds ports by IP address",
-			   name, ipoib ? "IPoIB" : "network");
-		report_remedy(report, "%sstart a container with `--network host`",
-			      ipoib ? "`modprobe ib_ipoib`, and give the new interface an address; "
-				    : "");
+	if (port->gid[0] || port->fabric == FABRIC_INFINIBAND) {
+		report_add(report, verdict->unusable, "device",
+			   "%s is left out, since a process takes only the %d fastest ports", name,
+			   MAX_DEVICES);
+		report_remedy(report, "name the ones to use in the device option");
+	} else if (!port->interface[0]) {
+		report_add(report, verdict->unusable, "gid",
+			   "%s has no network interface here, and a RoCE port needs an IP address",
+			   name);
+		report_remedy(report, "start a container with `--network host`");
 	} else if (!port->interface_up) {
-		report_add(report, verdict->unusable, check, "%s's interface, %s, is down", name,
+		report_add(report, verdict->unusable, "gid", "%s's interface, %s, is down", name,
 			   port->interface);
 		report_remedy(report, "`ip link set %s up`", port->interface);
 	} else if (!port->address[0]) {
-		report_add(report, verdict->unusable, check,
+		report_add(report, verdict->unusable, "gid",
 			   "%s's interface, %s, has no IP address, or only a link-local one", name,
 			   port->interface);
 		report_remedy(report, "`ip address add ADDRESS/PREFIX dev %s`", port->interface);
-	} else if (cm_error) {
-		report_add(report, verdict->unusable, "device",
-			   "%s can't be used, since rdma_cm can't be opened: %s", name,
-			   strerror(cm_error));
-		report_remedy(report, "`modprobe rdma_ucm`, and give this user or container read "
-				      "and write access to /dev/infiniband/rdma_cm");
 	} else {
-		report_add(report, verdict->unusable, check,
-			   "rdma_cm doesn't offer %s at its address, %s on %s", name, port->address,
-			   port->interface);
-		report_remedy(report, "give each port an address of its own, and name the ones "
-				      "to use in the device option");
+		report_add(report, GRADE_WARNING, "gid", "%s has no GID for its address, %s on %s",
+			   name, port->address, port->interface);
+		report_remedy(report, "its GID table may be full: remove spare addresses");
 	}
 	return false;
 }
 
-static void judge_gid(const struct verdict *verdict)
+static void describe_gid(const struct verdict *verdict)
+{
+	const struct port_facts *port = verdict->port;
+	const char *name = verdict->name.text;
+	struct report *report = verdict->report;
+
+	if (port->fabric == FABRIC_ROCE)
+		report_add(report, GRADE_OK, "gid", "%s has GID %u, %s (RoCE v%d), for %s on %s",
+			   name, port->gid_index, port->gid, port->roce_versions & ROCE_V2 ? 2 : 1,
+			   port->address, port->interface);
+	else if (port->address[0])
+		report_add(report, GRADE_OK, "ipoib", "%s has GID %s, and address %s on %s", name,
+			   port->gid, port->address, port->interface);
+	else
+		report_add(report, GRADE_OK, "ipoib",
+			   "%s has GID %s, and no IPoIB address. Its links need none, but only the "
+			   "service_level and partition options can then change those",
+			   name, port->gid);
+}
+
+static bool judge_use(const struct verdict *verdict)
 {
 	const struct port_facts *port = verdict->port;
 	struct report *report = verdict->report;
 
-	if (port->fabric == FABRIC_INFINIBAND) {
-		report_add(report, GRADE_OK, "ipoib", "%s has GID %s, and address %s on %s",
-			   verdict->name.text, port->gid, port->address, port->interface);
-	} else if (!port->gid[0]) {
-		report_add(report, GRADE_WARNING, "gid", "%s has no GID for its address, %s on %s",
-			   verdict->name.text, port->address, port->interface);
-		report_remedy(report, "its GID table may be full: remove spare addresses");
-	} else {
-		report_add(report, GRADE_OK, "gid", "%s has GID %u, %s, for %s on %s",
-			   verdict->name.text, port->gid_index, port->gid, port->address,
-			   port->interface);
+	if (!port->allowed) {
+		report_add(report, GRADE_NOTE, "device", "the options rule out %s",
+			   verdict->name.text);
+		report_remedy(report, "to use it, add %s to the device option", port->device);
+	} else if (port->spare) {
+		report_add(report, GRADE_NOTE, "spare",
+			   "%s gets no lanes, and is only a last resort, since other ports are "
+			   "much faster or of a better fabric",
+			   verdict->name.text);
+		report_remedy(report,
+			      "to use it too, list it with the others in the device option");
 	}
+	return is_in_use(port);
 }
 
 static void judge_mtu(const struct verdict *verdict)
@@ -244,8 +262,8 @@ static void judge_no_usable_port(struct report *report, const struct host_facts 
 	report_add(report, demanded ? GRADE_FAILURE : grade, "rdma", "%s, %s",
 		   rdma->port_count ? "no RDMA port is usable" : "there is no RDMA device", effect);
 	if (ruled_out)
-		report_remedy(report, "the device or interface option rules out the ports that "
-				      "work: correct or unset it");
+		report_remedy(report, "the device or interface option, or roce_version, rules out "
+				      "the ports that work: correct or unset it");
 	else if (rdma->port_count)
 		report_remedy(report, "follow the remedy for one of the ports");
 	else
@@ -265,22 +283,22 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 					  .unusable = any_usable ? GRADE_NOTE : GRADE_WARNING};
 
 		verdict.name = port_name(port);
-		if (!judge_device(&verdict) || !judge_state(&verdict) ||
-		    !judge_address(&verdict, rdma->cm_error))
+		if (!judge_device(&verdict) || !judge_state(&verdict) || !judge_address(&verdict))
 			continue;
-		judge_gid(&verdict);
-		if (port->roce_versions)
+		describe_gid(&verdict);
+		if (port->roce_versions && (is_in_use(port) || rdma->roce_version))
 			judge_roce_version(report, rdma, port);
+		if (!judge_use(&verdict))
+			continue;
 		judge_mtu(&verdict);
 		judge_bond(report, port);
 		judge_pcie(report, rdma, port);
-		if (!port->allowed) {
-			report_add(report, GRADE_NOTE, "device", "the options rule out %s",
-				   verdict.name.text);
-			report_remedy(report, "to use it, add %s to the device option",
-				      port->device);
-		}
 	}
+	if (any_usable && rdma->cm_error)
+		report_add(report, GRADE_OK, "rdma_cm",
+			   "it can't be opened (%s). Links do without it, and take their service "
+			   "level, partition and traffic class from the options alone",
+			   strerror(rdma->cm_error));
 	judge_traffic_class(report, rdma);
 	judge_arp(report, rdma);
 	judge_routes(report, rdma);

@@ -49,7 +49,7 @@ unsigned traffic_class_of(const struct rdma_facts *rdma, const struct port_facts
 		return port->forced_traffic_class;
 	if (rdma->traffic_class >= 0)
 		return rdma->traffic_class;
-	return rdma->cm_error ? 0 : port->cm_traffic_class;
+	return rdma->uses_cm ? port->cm_traffic_class : 0;
 }
 
 static void judge_one_class(struct report *report, const struct rdma_facts *rdma,

@@ -58,9 +58,12 @@ static void advise(const struct pass *pass, const struct pair *pair, const json_
 				      "passes the whole range of ports, and that both hosts and "
 				      "the switches between them agree on the MTU");
 	else
-		report_remedy(report, "see that the RDMA addresses can reach each other, that UDP "
-				      "port 4791 is open for RoCE, and that the MTU agrees along "
-				      "the path; the device option leaves a device out");
+		report_remedy(
+			report,
+			"follow both hosts' remedies for arp and route, if any. On RoCE, see "
+			"that the addresses can reach each other and UDP port 4791 is open; on "
+			"InfiniBand, that both are in one partition. Every switch must carry "
+			"the MTU. The device option leaves a device out");
 }
 
 static void report_failure(const struct pass *pass, struct pair *pair, const json_t *outcome)

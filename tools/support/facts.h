@@ -126,8 +126,8 @@ struct port_facts {
 	unsigned cm_roce_version, cm_traffic_class; /* rdma_cm's defaults */
 	unsigned forced_traffic_class;              /* for every QP, by NVIDIA's own driver */
 
-	bool reachable;      /* rdma_cm finds it by its address */
-	bool allowed;        /* and neither `device` nor `interface` rules it out */
+	bool reachable;      /* the library could use it */
+	bool allowed;        /* and no option rules it out */
 	bool spare;          /* but the library prefers others */
 	uint64_t near_nodes; /* bit i: host_facts.nodes[i] */
 };
@@ -155,6 +155,7 @@ struct rdma_facts {
 	int all_settings[IP_SETTING_COUNT]; /* net.ipv4.conf.all */
 	int traffic_class;                  /* the option; -1 if it isn't set */
 	unsigned roce_version;              /* the option; 0 if it isn't set */
+	bool uses_cm;                       /* links ask rdma_cm for their paths */
 	int cm_error;                       /* why rdma_cm can't be opened */
 	char fault[ERROR_MAX];              /* why a node could use no port */
 };

@@ -152,7 +152,7 @@ json_t *facts_json(const struct host_facts *host, const struct rdma_facts *rdma)
 		"numa", numa,
 		"memlock", limit_json(host->memlock.soft),
 		"descriptors", limit_json(host->descriptors.soft),
-		"rdma_cm", !rdma->cm_error,
+		"rdma_cm", rdma->uses_cm,
 		"ports", ports,
 		"ipv4", ips,
 		"ipv4_all", settings_json(rdma->all_settings));

@@ -75,7 +75,7 @@ static void pair_interface_and_address(struct port_facts *port)
 	port->interface_mtu = interface_number(port->interface, "mtu");
 }
 
-/* On RoCE a GID is an IP address, listed once for each version; rdma_cm prefers v2. */
+/* On RoCE a GID is an IP address, listed once for each version; links prefer v2. */
 static void find_gid(struct ibv_context *verbs, int table_length, struct port_facts *port)
 {
 	struct ibv_gid_entry entry;
@@ -138,7 +138,7 @@ static uint64_t near_nodes(const struct scan *scan, const struct link_device *de
 static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 			  struct port_facts *port)
 {
-	const struct link_device *device = find_port(&scan->reachable, port);
+	const struct link_device *device = find_port(&scan->allowed, port);
 	struct ibv_port_attr attributes;
 	union ibv_gid first_gid = {0};
 
@@ -155,24 +155,24 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 	port->physical_state = attributes.phys_state;
 	port->mtu = 128U << attributes.active_mtu;
 	port->max_mtu = 128U << attributes.max_mtu;
-	port->allowed = find_port(&scan->allowed, port);
-	/* The library lists only so many, and may have stopped before an allowed one. */
+	port->allowed = device;
+	port->spare = device && device->spare;
 	if (!device)
-		device = find_port(&scan->allowed, port);
+		device = find_port(&scan->reachable, port);
 	if (device) {
 		port->reachable = true;
 		port->megabits = device->megabits;
 		port->near_nodes = near_nodes(scan, device);
-		if (device->offered.address_count)
-			kvi_text_copy(port->address, sizeof(port->address),
-				      kvi_ip_text(&device->offered.addresses[0].ip).text);
+	}
+	if (device && device->offered.address_count) {
+		kvi_text_copy(port->address, sizeof(port->address),
+			      kvi_ip_text(&device->offered.addresses[0].ip).text);
 	} else {
 		ibv_query_gid(verbs, port->number, 0, &first_gid);
 		find_interface(port, &first_gid);
 	}
 	pair_interface_and_address(port);
-	if (port->reachable)
-		find_gid(verbs, attributes.gid_tbl_len, port);
+	find_gid(verbs, attributes.gid_tbl_len, port);
 	gather_port_files("", port);
 }
 
@@ -254,9 +254,12 @@ void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 		rdma_destroy_event_channel(events);
 	load_settings(&options); /* gather_host reports a bad one */
 	rdma->traffic_class = options.traffic_class;
+	rdma->roce_version = options.roce_version;
+	rdma->uses_cm = options.rdma_cm && !rdma->cm_error;
 	if (kvi_rdma_discover(&options, &scan.allowed))
 		kvi_text_copy(rdma->fault, sizeof(rdma->fault), kvl_error());
 	options.device[0] = options.interface[0] = '\0';
+	options.roce_version = 0;
 	kvi_rdma_discover(&options, &scan.reachable);
 	kvi_topology_load(&scan.topology);
 

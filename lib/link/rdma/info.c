@@ -90,8 +90,7 @@ void kvi_link_info_device(const char *folder, struct link_info *info)
 		kvi_text_copy(info->driver, sizeof(info->driver), basename(target));
 	else
 		return;
-	/* A vendor's own build has a version. The kernel's has the kernel's, as ethtool shows it.
-	 */
+	/* A vendor's build has a version. For the kernel's own, ethtool too gives the kernel's. */
 	if (read_line(path, "module/version", &line))
 		kvi_text_append(info->driver, sizeof(info->driver), " %s", line.text);
 	else if (uname(&system) == 0)
