@@ -47,7 +47,7 @@ static void bury_host(unsigned index)
 	}
 	list_for_each(struct endpoint, endpoint, &fabric->endpoints, node)
 		if (endpoint->object.host == host)
-			hang_up(endpoint);
+			list_remove(&endpoint->node);
 	close(watched[index].fd);
 	watched[index] = watched[--watched_count];
 	hosts[index] = hosts[watched_count];

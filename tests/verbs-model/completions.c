@@ -116,7 +116,6 @@ int poll_cq(struct ibv_cq *verbs, int count, struct ibv_wc *entries)
 
 	object_check(&cq->object, "ibv_poll_cq");
 	cq->unpolled_armer = 0;
-	cq->last_poller = gettid();
 	if (strikes(FAULT_POLL_CQ))
 		return -errno;
 	pthread_mutex_lock(&verbs->mutex);

@@ -1,16 +1,23 @@
-/* rdma_cm's ids, up to the point where they listen or have a route. All hosts share the ports. */
+/* rdma_cm's ids, as far as it takes to find the port behind an address, or a path. */
 #include <arpa/inet.h>
 
 #include "fabric.h"
 
-enum { FIRST_FREE_PORT = 32768 };
-
-static struct object *channel_object(const struct endpoint *endpoint)
+/* From a result that is 0 or an errno. */
+static int cm_result(intptr_t cause)
 {
-	return &container_of(endpoint->cm.channel, struct event_channel, cm)->object;
+	if (cause)
+		errno = (int)cause;
+	return cause ? -1 : 0;
 }
 
-void endpoint_check(const struct endpoint *endpoint, enum endpoint_state state, const char *call)
+static struct event_channel *channel_of(const struct endpoint *endpoint)
+{
+	return container_of(endpoint->cm.channel, struct event_channel, cm);
+}
+
+static void endpoint_check(const struct endpoint *endpoint, enum endpoint_state state,
+			   const char *call)
 {
 	object_check(&endpoint->object, call);
 	REQUIRE(endpoint->state == state, "%s on an id that isn't ready for it", call);
@@ -33,15 +40,18 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 	struct endpoint *endpoint = object_new(this_host(), ID, sizeof(*endpoint));
 
 	endpoint->cm = (struct rdma_cm_id){.channel = channel, .context = context, .ps = ps};
-	object_check(channel_object(endpoint), __func__);
-	channel_object(endpoint)->users++;
+	object_check(&channel_of(endpoint)->object, __func__);
+	channel_of(endpoint)->object.users++;
 	*id = &endpoint->cm;
 	return cm_result(on_card(add_endpoint, endpoint));
 }
 
 static intptr_t remove_endpoint(void *subject)
 {
-	hang_up(subject);
+	struct endpoint *endpoint = subject;
+
+	list_remove(&endpoint->node);
+	drop_events(&channel_of(endpoint)->queue, &endpoint->object);
 	return 0;
 }
 
@@ -51,23 +61,10 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 
 	object_check_unused(&endpoint->object, __func__);
 	on_card(remove_endpoint, endpoint);
-	channel_object(endpoint)->users--;
+	channel_of(endpoint)->object.users--;
 	memset(&endpoint->path, POISON, sizeof(endpoint->path));
 	object_end(&endpoint->object);
 	return cm_result(release_status());
-}
-
-static bool port_is_taken(const struct sockaddr_in *address)
-{
-	list_for_each(struct endpoint, other, &fabric->endpoints, node) {
-		const struct sockaddr_in *taken = &other->cm.route.addr.src_sin;
-
-		if (other->holds_port && taken->sin_port == address->sin_port &&
-		    (taken->sin_addr.s_addr == address->sin_addr.s_addr ||
-		     !taken->sin_addr.s_addr || !address->sin_addr.s_addr))
-			return true;
-	}
-	return false;
 }
 
 static bool is_loopback(const struct sockaddr_in *address)
@@ -91,19 +88,13 @@ static intptr_t bind_endpoint(void *subject)
 {
 	struct endpoint *endpoint = subject;
 	struct rdma_addr *addresses = &endpoint->cm.route.addr;
-	struct sockaddr_in *address = &addresses->src_sin;
 	const struct host *host = endpoint->object.host;
-	const struct port *port = is_loopback(address) && host->device_count
+	const struct port *port = is_loopback(&addresses->src_sin) && host->device_count
 					  ? &host->ports[0]
 					  : port_at(host, &addresses->src_addr);
 
 	if (!port)
 		return EADDRNOTAVAIL;
-	if (address->sin_port && port_is_taken(address))
-		return EADDRINUSE;
-	while (!address->sin_port || port_is_taken(address))
-		address->sin_port = htons((uint16_t)(FIRST_FREE_PORT + draw(FIRST_FREE_PORT)));
-	endpoint->holds_port = true;
 	endpoint->state = BOUND;
 	endpoint->port = port;
 	endpoint->cm.verbs = &port->device->cm_context->verbs;
@@ -132,22 +123,6 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 	return strikes(FAULT_BIND_ADDR) ? -1 : bind_to(endpoint_of(id), addr);
 }
 
-int rdma_listen(struct rdma_cm_id *id, int backlog)
-{
-	(void)backlog;
-	endpoint_check(endpoint_of(id), BOUND, __func__);
-	if (strikes(FAULT_LISTEN))
-		return -1;
-	endpoint_of(id)->state = LISTENING;
-	return 0;
-}
-
-__be16 rdma_get_src_port(struct rdma_cm_id *id)
-{
-	object_check(&endpoint_of(id)->object, __func__);
-	return id->route.addr.src_sin.sin_port;
-}
-
 static intptr_t resolve_address(void *subject)
 {
 	struct endpoint *endpoint = subject;
@@ -155,13 +130,17 @@ static intptr_t resolve_address(void *subject)
 	const union ibv_gid target = gid_of_address(&addresses->dst_addr);
 	const struct port *port = endpoint->port, *far = find_neighbour(port, &target);
 
-	if (!far || path_pkey(far) != path_pkey(port) || strikes(FAULT_ADDR_ERROR)) {
-		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
-		return 0;
+	endpoint->state = RESOLVING;
+	if (!far || path_pkey(far) != path_pkey(port)) {
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT,
+			       neighbour_timeout(endpoint->timeout));
+	} else if (strikes(FAULT_ADDR_ERROR)) {
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT, 0);
+	} else {
+		endpoint->far_port = far;
+		addresses->addr.ibaddr.dgid = path_gid(far);
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_RESOLVED, 0, 0);
 	}
-	endpoint->far_port = far;
-	addresses->addr.ibaddr.dgid = path_gid(far);
-	raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
 	return 0;
 }
 
@@ -170,8 +149,8 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct s
 {
 	struct endpoint *endpoint = endpoint_of(id);
 
-	(void)timeout_ms;
 	endpoint_check(endpoint, src_addr ? IDLE : BOUND, __func__);
+	endpoint->timeout = (uint64_t)timeout_ms * MILLISECOND;
 	copy_address(&id->route.addr.dst_storage, dst_addr);
 	if (strikes(FAULT_RESOLVE_ADDR) || (src_addr && bind_to(endpoint, src_addr) < 0))
 		return -1;
@@ -200,35 +179,46 @@ static struct ibv_sa_path_rec path_record(const struct endpoint *endpoint)
 		return path;
 	path.dlid = htons(far->lid);
 	path.slid = htons(port->lid);
-	path.sl = profile->path_level;
+	path.sl = profile->network.path_level;
 	path.mtu = min_u64(path.mtu, mtu_code(port_mtu(far)));
-	if (profile->switch_mtu)
-		path.mtu = min_u64(path.mtu, mtu_code(profile->switch_mtu));
+	if (profile->network.switch_mtu)
+		path.mtu = min_u64(path.mtu, mtu_code(profile->network.switch_mtu));
 	if (port->plan->prefix == far->plan->prefix)
 		path.hop_limit = 0;
+	else
+		path.dlid = htons(router_lid(port));
 	return path;
 }
 
 static intptr_t resolve_route(void *subject)
 {
 	struct endpoint *endpoint = subject;
-	bool is_unanswered =
-		endpoint->port->plan->is_infiniband && fabric->profile.manager_is_silent;
 
 	if (is_loopback(&endpoint->cm.route.addr.src_sin))
 		return ENODEV;
-	endpoint->state = RESOLVING_ROUTE;
+	endpoint->state = RESOLVING;
 	fabric->counters.path_queries++;
-	if (is_unanswered)
-		endpoint->last_event_due =
-			clock_now() + (uint64_t)endpoint->timeout_ms * MILLISECOND;
-	if (is_unanswered || strikes(FAULT_ROUTE_ERROR)) {
-		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT);
-		return 0;
-	}
-	endpoint->path = path_record(endpoint);
-	raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+	if (endpoint->port->plan->is_infiniband && fabric->profile.network.manager_is_silent)
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT, endpoint->timeout);
+	else if (strikes(FAULT_ROUTE_ERROR))
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_ERROR, -ETIMEDOUT, 0);
+	else
+		raise_cm_event(endpoint, RDMA_CM_EVENT_ROUTE_RESOLVED, 0, 0);
 	return 0;
+}
+
+void cm_event_taken(const struct rdma_cm_event *event)
+{
+	struct endpoint *endpoint = endpoint_of(event->id);
+
+	if (event->event == RDMA_CM_EVENT_ADDR_RESOLVED)
+		endpoint->state = ADDRESS_RESOLVED;
+	if (event->event != RDMA_CM_EVENT_ROUTE_RESOLVED)
+		return;
+	endpoint->state = ROUTE_RESOLVED;
+	endpoint->path = path_record(endpoint);
+	endpoint->cm.route.path_rec = &endpoint->path;
+	endpoint->cm.route.num_paths = 1;
 }
 
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
@@ -241,7 +231,7 @@ int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 			endpoint->traffic_class == lossless,
 		"a route is resolved in traffic class %d, and the lossless one is %d",
 		endpoint->traffic_class, lossless);
-	endpoint->timeout_ms = timeout_ms;
+	endpoint->timeout = (uint64_t)timeout_ms * MILLISECOND;
 	if (strikes(FAULT_RESOLVE_ROUTE))
 		return -1;
 	return cm_result(on_card(resolve_route, endpoint));
@@ -252,16 +242,13 @@ int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval,
 	struct endpoint *endpoint = endpoint_of(id);
 
 	object_check(&endpoint->object, __func__);
-	if (level != RDMA_OPTION_ID ||
-	    (optname != RDMA_OPTION_ID_TOS && optname != RDMA_OPTION_ID_ACK_TIMEOUT))
-		UNMODELLED("options but the type of service and the ack time-out");
+	if (level != RDMA_OPTION_ID || optname != RDMA_OPTION_ID_TOS)
+		UNMODELLED("options but the type of service");
 	REQUIRE(optlen == sizeof(uint8_t), "an option of %zu bytes, not 1", optlen);
-	REQUIRE(endpoint->state <= ADDRESS_RESOLVED ||
-			(optname == RDMA_OPTION_ID_ACK_TIMEOUT && endpoint->is_unanswered),
+	REQUIRE(endpoint->state != RESOLVING && endpoint->state != ROUTE_RESOLVED,
 		"an option is set too late to have any effect");
 	if (strikes(FAULT_SET_OPTION))
 		return -1;
-	if (optname == RDMA_OPTION_ID_TOS)
-		endpoint->traffic_class = *(const uint8_t *)optval;
+	endpoint->traffic_class = *(const uint8_t *)optval;
 	return 0;
 }

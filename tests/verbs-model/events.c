@@ -1,16 +1,8 @@
 /* Events of rdma_cm and of devices. A queue's descriptor counts the events that wait in it. */
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "fabric.h"
-
-#define HEAD_START (10 * MILLISECOND)
-
-struct taker {
-	struct event_queue *queue;
-	pid_t thread;
-};
 
 static struct event *new_event(struct event_queue *queue, struct object *subject, uint64_t due)
 {
@@ -24,19 +16,14 @@ static struct event *new_event(struct event_queue *queue, struct object *subject
 	return event;
 }
 
-struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status)
+void raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status,
+		    uint64_t delay)
 {
 	struct event_channel *channel =
 		container_of(endpoint->cm.channel, struct event_channel, cm);
 
-	endpoint->last_event_due =
-		max_u64(endpoint->last_event_due, clock_now() + 4 * draw_delay());
-
-	struct event *event =
-		new_event(&channel->queue, &endpoint->object, endpoint->last_event_due);
-
-	event->cm = (struct rdma_cm_event){.id = &endpoint->cm, .event = type, .status = status};
-	return event;
+	new_event(&channel->queue, &endpoint->object, clock_now() + delay + 4 * draw_delay())->cm =
+		(struct rdma_cm_event){.id = &endpoint->cm, .event = type, .status = status};
 }
 
 void raise_async_event(enum ibv_event_type type, struct object *subject)
@@ -59,6 +46,23 @@ void raise_device_event(const struct port *port, enum ibv_event_type type)
 	list_for_each(struct context, context, &port->device->contexts, node)
 		new_event(&context->async, NULL, clock_now())->async = (struct ibv_async_event){
 			.element.port_num = port->number, .event_type = type};
+}
+
+static intptr_t flap_ports(void *subject)
+{
+	const struct host *host = subject;
+
+	for (unsigned index = 0; index < host->plan->port_count; index++) {
+		raise_device_event(&host->ports[index], IBV_EVENT_PORT_ERR);
+		raise_device_event(&host->ports[index], IBV_EVENT_PORT_ACTIVE);
+	}
+	deliver_events(clock_now());
+	return 0;
+}
+
+void verbs_model_flap_ports(void)
+{
+	on_card(flap_ports, this_host());
 }
 
 uint64_t deliver_events(uint64_t now)
@@ -86,17 +90,21 @@ static void unqueue(struct event *event)
 }
 
 /* NULL if there is none. */
-static struct event *take_event(struct event_queue *queue)
+static intptr_t take_event(void *subject)
 {
+	struct event_queue *queue = subject;
+
 	if (list_empty(&queue->events))
-		return NULL;
+		return 0;
 
 	struct event *event = list_first(&queue->events, struct event, node);
 
 	unqueue(event);
 	if (event->subject)
 		event->subject->unacknowledged++;
-	return event;
+	if (event->cm.id)
+		cm_event_taken(&event->cm);
+	return (intptr_t)event;
 }
 
 void drop_events(struct event_queue *queue, const struct object *subject)
@@ -110,55 +118,29 @@ void drop_events(struct event_queue *queue, const struct object *subject)
 }
 
 /* A descriptor that was readable may have nothing by the time it is read. */
-static struct event *get_event(struct event_queue *queue, card_function *take, enum fault fault)
+static struct event *get_event(struct event_queue *queue, enum fault fault)
 {
 	REQUIRE(fcntl(queue->signal.fd, F_GETFL) & O_NONBLOCK, "%s on a blocking descriptor",
 		verbs_model_fault_name(fault));
 	if (strikes(fault))
 		return NULL;
 
-	struct taker *taker = fabric_alloc(sizeof(*taker));
-
-	*taker = (struct taker){queue, gettid()};
-
-	struct event *event = one_in(8) ? NULL : (struct event *)on_card(take, taker);
+	struct event *event = one_in(8) ? NULL : (struct event *)on_card(take_event, queue);
 
 	if (!event)
 		errno = EAGAIN;
-	else if (event->subject)
-		event->subject->event_taker = gettid();
 	return event;
-}
-
-/* Any thread of the process may get the event. For a while, only those that it doesn't concern. */
-static intptr_t take_async_event(void *subject)
-{
-	const struct taker *taker = subject;
-
-	if (list_empty(&taker->queue->events))
-		return 0;
-
-	const struct event *first = list_first(&taker->queue->events, struct event, node);
-	const struct ibv_async_event *event = &first->async;
-	struct ibv_cq *cq = event->event_type == IBV_EVENT_CQ_ERR     ? event->element.cq
-			    : event->event_type == IBV_EVENT_QP_FATAL ? event->element.qp->send_cq
-								      : NULL;
-
-	if (cq && cq_of(cq)->last_poller == taker->thread && clock_now() < first->due + HEAD_START)
-		return 0;
-	return (intptr_t)take_event(taker->queue);
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-	const struct context *own = context_of(context);
+	struct context *own = context_of(context);
 
 	object_check(&own->object, __func__);
-	REQUIRE(own != own->device->cm_context || own->object.users,
+	REQUIRE(own != own->device->cm_context,
 		"the events of librdmacm's context are read, which may be another library's");
 
-	struct event *taken =
-		get_event(&context_of(context)->async, take_async_event, FAULT_GET_ASYNC_EVENT);
+	struct event *taken = get_event(&own->async, FAULT_GET_ASYNC_EVENT);
 
 	if (taken)
 		*event = taken->async;
@@ -180,17 +162,7 @@ void ibv_ack_async_event(struct ibv_async_event *event)
 	default:
 		return;
 	}
-	subject->event_taker = 0;
 	REQUIRE(subject->unacknowledged-- > 0, "an asynchronous event is acknowledged twice");
-}
-
-static intptr_t take_cm_event(void *subject)
-{
-	struct event *event = take_event(((const struct taker *)subject)->queue);
-
-	if (event)
-		cm_event_taken(event);
-	return (intptr_t)event;
 }
 
 int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event)
@@ -199,7 +171,7 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 
 	object_check(&own->object, __func__);
 
-	struct event *taken = get_event(&own->queue, take_cm_event, FAULT_GET_CM_EVENT);
+	struct event *taken = get_event(&own->queue, FAULT_GET_CM_EVENT);
 
 	if (!taken)
 		return -1;
@@ -217,7 +189,6 @@ int rdma_ack_cm_event(struct rdma_cm_event *event)
 	taken->object.alive = false;
 	taken->subject->unacknowledged--;
 	memset(&taken->cm, POISON, sizeof(taken->cm));
-	memset(taken->private_data, POISON, sizeof(taken->private_data));
 	return 0;
 }
 
@@ -252,20 +223,6 @@ void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 	case prefix##name:                                                                         \
 		return #prefix #name
 
-const char *rdma_event_str(enum rdma_cm_event_type event)
-{
-	switch (event) {
-		NAME(RDMA_CM_EVENT_, ADDR_ERROR);
-		NAME(RDMA_CM_EVENT_, ROUTE_ERROR);
-		NAME(RDMA_CM_EVENT_, CONNECT_ERROR);
-		NAME(RDMA_CM_EVENT_, UNREACHABLE);
-		NAME(RDMA_CM_EVENT_, REJECTED);
-		NAME(RDMA_CM_EVENT_, DEVICE_REMOVAL);
-	default:
-		return "an ordinary event";
-	}
-}
-
 const char *ibv_event_type_str(enum ibv_event_type event)
 {
 	switch (event) {
@@ -273,6 +230,7 @@ const char *ibv_event_type_str(enum ibv_event_type event)
 		NAME(IBV_EVENT_, QP_FATAL);
 		NAME(IBV_EVENT_, DEVICE_FATAL);
 		NAME(IBV_EVENT_, COMM_EST);
+		NAME(IBV_EVENT_, PORT_ERR);
 	default:
 		return "a change of the port";
 	}

@@ -7,6 +7,7 @@
  * through rings with one writer each, and the rest is handed to the card, which has one thread.
  *
  *   profile.c      a test's fabric, its random choices and its faults
+ *   layout.c       the machines and switches that a seed draws
  *   host.c         a process's tie to the card, and the objects that it owns
  *   card.c         the card's loop
  *   events.c       queues of rdma_cm and asynchronous events
@@ -18,8 +19,7 @@
  *   queue_pair.c   making queue pairs, and posting to them
  *   transitions.c  a queue pair's way from RESET to RTS
  *   wire.c         the card carries out work requests
- *   endpoint.c     rdma_cm's ids and addresses
- *   connection.c   rdma_cm's handshake
+ *   endpoint.c     rdma_cm's ids, addresses and paths
  */
 #pragma once
 
@@ -40,7 +40,6 @@ struct object {
 	_Atomic bool alive;
 	_Atomic int users;          /* objects that must be destroyed before it */
 	_Atomic int unacknowledged; /* events */
-	_Atomic pid_t event_taker;  /* the thread that took the last of them */
 	uint64_t locked_bytes;
 };
 
@@ -55,7 +54,6 @@ struct event_queue {
 };
 
 enum { MAX_CQ_ENTRIES = 32767, MAX_QUEUE_ENTRIES = 1024, POISON = 0xdb };
-enum { MAX_CONNECT_DATA = 56, MAX_ACCEPT_DATA = 196, MAX_REJECT_DATA = 148 };
 
 struct event {
 	struct object object;
@@ -65,7 +63,6 @@ struct event {
 	uint64_t due;
 	struct ibv_async_event async;
 	struct rdma_cm_event cm;
-	uint8_t private_data[MAX_ACCEPT_DATA];
 };
 
 enum { GID_TABLE_LENGTH = 12, PKEY_TABLE_LENGTH = 8, MAX_LONE_MACHINES = 400 };
@@ -153,7 +150,6 @@ struct cq {
 	_Atomic uint64_t added, polled;
 	_Atomic int promised; /* entries that its queue pairs would fill in a flush */
 	_Atomic bool armed;
-	_Atomic pid_t last_poller;
 	_Atomic pid_t unpolled_armer; /* the thread that armed it, until the next poll */
 	_Atomic uint64_t armed_at;
 	_Atomic unsigned events_owed; /* an acknowledgement */
@@ -200,7 +196,6 @@ struct qp {
 
 	/* The card's. */
 	struct list node;
-	struct endpoint *endpoint;
 	uint64_t sends_seen, sends_started, sends_completed, receives_taken;
 	unsigned reads_open, writes_open, strict_writes_open;
 	bool is_cut, is_acceptor, has_heard, is_recorded;
@@ -208,19 +203,7 @@ struct qp {
 	uint64_t gives_up_at;
 };
 
-enum endpoint_state {
-	IDLE,
-	BOUND,
-	LISTENING,
-	ADDRESS_RESOLVED,
-	RESOLVING_ROUTE,
-	ROUTE_RESOLVED,
-	CONNECTING,
-	REQUESTED,
-	ACCEPTED,
-	CONNECTED,
-	ENDED
-};
+enum endpoint_state { IDLE, BOUND, RESOLVING, ADDRESS_RESOLVED, ROUTE_RESOLVED };
 
 struct event_channel {
 	struct object object;
@@ -232,20 +215,11 @@ struct endpoint {
 	struct object object;
 	struct rdma_cm_id cm;
 	enum endpoint_state state;
-	int traffic_class, timeout_ms;
+	int traffic_class;
+	uint64_t timeout; /* of the step that is under way */
 	const struct port *port, *far_port;
 	struct ibv_sa_path_rec path;
-	struct rdma_conn_param terms;
-	uint8_t private_data[MAX_ACCEPT_DATA];
-
-	/* The card's. */
-	struct list node;
-	struct endpoint *peer;
-	struct endpoint *listener; /* of a request, until its event is taken */
-	struct endpoint *unseen_requests, *next_unseen;
-	struct event *established; /* an acceptor's */
-	bool holds_port, is_unanswered, missed_ready;
-	uint64_t last_event_due;
+	struct list node; /* the card's */
 };
 
 enum { MAX_RECORDED_ENDS = 4096 };
@@ -286,6 +260,13 @@ __attribute__((noreturn, format(printf, 1, 2))) void violation(const char *forma
 #define REQUIRE(condition, ...) ((condition) ? (void)0 : violation(__VA_ARGS__))
 #define UNMODELLED(what) violation("the model doesn't have %s yet", what)
 
+/* ---- layout.c ------------------------------------------------------------------------------- */
+
+/* One working RoCE port on each machine. */
+void lay_out_plainly(struct profile *profile);
+/* Any on which every link can be made with the default options. */
+void lay_out_at_random(struct profile *profile);
+
 /* ---- host.c --------------------------------------------------------------------------------- */
 
 typedef intptr_t card_function(void *subject);
@@ -303,7 +284,7 @@ void signal_close(struct signal *signal);
 
 void *object_new(struct host *host, enum kind kind, size_t bytes);
 void object_check(const struct object *object, const char *call);
-/* Holds it to the rules for destroying. An event that another thread has is waited for. */
+/* Holds it to the rules for destroying. */
 void object_check_unused(struct object *object, const char *call);
 void object_end(struct object *object);
 /* The result of a call that destroys. The object is gone even if it fails. */
@@ -317,8 +298,8 @@ int card_take_fd(void);
 
 /* ---- events.c: on the card ------------------------------------------------------------------ */
 
-/* The caller may fill in more until the card's next turn. */
-struct event *raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status);
+void raise_cm_event(struct endpoint *endpoint, enum rdma_cm_event_type type, int status,
+		    uint64_t delay);
 /* Of a queue pair or a completion queue. */
 void raise_async_event(enum ibv_event_type type, struct object *subject);
 /* Returns when the next one is due. */
@@ -334,6 +315,9 @@ void machine_build(struct host *host, unsigned machine, uint64_t random);
 unsigned planned_machine(const struct port *port);
 unsigned port_mtu(const struct port *port);
 unsigned pkey_count(const struct port *port);
+/* The LIDs by which packets leave an InfiniBand subnet: its router's, or the far port's own. */
+uint16_t router_lid(const struct port *port);
+uint16_t floating_lid(const struct port *port);
 /* NULL if the device has no such port. */
 const struct port *port_of(const struct ibv_context *verbs, unsigned number);
 /* NULL at a hole, or past the table's end. */
@@ -361,6 +345,8 @@ static inline enum ibv_mtu mtu_code(unsigned bytes)
 
 /* The port with this IP address, if it would answer ARP from here. */
 const struct port *find_neighbour(const struct port *port, const union ibv_gid *address);
+/* How long the kernel waits for a neighbour that doesn't answer, if it may take `limit`. */
+uint64_t neighbour_timeout(uint64_t limit);
 /* 0, or the errno with which the kernel refuses this address vector. */
 int resolve_vector(const struct port *port, const struct ibv_ah_attr *vector);
 /* Whether a request of this size reaches the peer, and its answer comes back. */
@@ -422,19 +408,7 @@ uint64_t advance_queue_pair(struct qp *qp, uint64_t now);
 /* Puts it in the error state, and flushes it. The oldest send gets the status. */
 void break_queue_pair(struct qp *qp, enum ibv_wc_status status);
 
-/* ---- endpoint.c, connection.c --------------------------------------------------------------- */
+/* ---- endpoint.c: on the card ---------------------------------------------------------------- */
 
-void endpoint_check(const struct endpoint *endpoint, enum endpoint_state state, const char *call);
-/* The rest is on the card. As the kernel does when an id is destroyed or its process ends. */
-void hang_up(struct endpoint *endpoint);
 /* The host is about to see the event. */
-void cm_event_taken(struct event *event);
-void first_packet_arrived(struct qp *qp);
-
-/* For rdma_cm's calls, from a result that is 0 or an errno. */
-static inline int cm_result(intptr_t cause)
-{
-	if (cause)
-		errno = (int)cause;
-	return cause ? -1 : 0;
-}
+void cm_event_taken(const struct rdma_cm_event *event);

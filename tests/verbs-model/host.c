@@ -159,12 +159,9 @@ void object_check_unused(struct object *object, const char *call)
 {
 	object_check(object, call);
 	REQUIRE(!object->users, "%s on a %s that is still in use", call, kind_names[object->kind]);
-	while (object->unacknowledged) {
-		REQUIRE(object->kind != ID && object->event_taker != gettid(),
-			"%s would block for ever: events of the %s are unacknowledged", call,
-			kind_names[object->kind]);
-		usleep(100);
-	}
+	REQUIRE(!object->unacknowledged,
+		"%s would block for ever: events of the %s are unacknowledged", call,
+		kind_names[object->kind]);
 }
 
 void object_end(struct object *object)

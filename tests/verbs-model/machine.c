@@ -12,6 +12,7 @@
 /* An IPv4 address is 198.18.0.0, with 4 bits of subnet, 4 of port and 9 of machine. */
 enum { MACHINE_BITS = 9, PORT_BITS = 4, HOST_BITS = MACHINE_BITS + PORT_BITS };
 enum { LOOPBACK_INTERFACE = 1, FIRST_INTERFACE = 1000 };
+enum { FIRST_ROUTER_LID = 1 << HOST_BITS, FIRST_FLOATING_LID = 2 << HOST_BITS };
 #define FIRST_IPV4 UINT32_C(0xc6120000)
 #define IPV6_PREFIX UINT64_C(0x20010db800000000)
 #define LINK_LOCAL_PREFIX UINT64_C(0xfe80000000000000)
@@ -69,6 +70,23 @@ static void add_partitions(struct port *port, uint64_t *random)
 	}
 }
 
+uint16_t router_lid(const struct port *port)
+{
+	return (uint16_t)(FIRST_ROUTER_LID + port->plan->prefix);
+}
+
+uint16_t floating_lid(const struct port *port)
+{
+	return fabric->profile.network.has_floating_lids ? FIRST_FLOATING_LID + port->lid : 0;
+}
+
+static void add_infiniband_gid(struct port *port, unsigned index, uint64_t floating)
+{
+	port->gids[index] = (struct ibv_gid_entry){
+		make_gid(LINK_LOCAL_PREFIX | floating << 16 | port->plan->prefix, port->lid), index,
+		port->number, IBV_GID_TYPE_IB, 0};
+}
+
 static void address_port(struct port *port, uint64_t *random)
 {
 	const struct port_plan *plan = port->plan;
@@ -81,9 +99,9 @@ static void address_port(struct port *port, uint64_t *random)
 	port->pkeys[0] = FULL_MEMBER | DEFAULT_PARTITION;
 	if (plan->is_infiniband) {
 		port->lid = (uint16_t)own;
-		port->gids[0] = (struct ibv_gid_entry){
-			make_gid(LINK_LOCAL_PREFIX | plan->prefix, own), .port_num = port->number,
-			.gid_type = IBV_GID_TYPE_IB};
+		add_infiniband_gid(port, 0, 0);
+		if (floating_lid(port))
+			add_infiniband_gid(port, 1, floating_lid(port));
 		add_partitions(port, random);
 		return;
 	}

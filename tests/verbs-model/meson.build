@@ -19,10 +19,10 @@ verbs_model = static_library(
   files(
     'card.c',
     'completions.c',
-    'connection.c',
     'devices.c',
     'endpoint.c',
     'events.c',
+    'layout.c',
     'host.c',
     'machine.c',
     'memory.c',
@@ -63,7 +63,7 @@ endforeach
 # An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
 workload_lib = static_library(
   'model-workload',
-  files('burst.c', 'late_nic.c', 'mishaps.c', 'scenario.c', 'workload.c'),
+  files('burst.c', 'cluster.c', 'fabrics.c', 'late_nic.c', 'mishaps.c', 'ports.c', 'scenario.c', 'workload.c'),
   objects: [
     verbs_model.extract_all_objects(recursive: true),
     harness_lib.extract_all_objects(recursive: true),
@@ -80,8 +80,8 @@ workload = executable(
   dependencies: modelled_deps,
 )
 
-# 72 seeds try every kind of fault once.
-seed_count = get_option('b_sanitize') == 'none' ? '72' : '16'
+# 70 seeds try every kind of fault once.
+seed_count = get_option('b_sanitize') == 'none' ? '70' : '16'
 test('model-mishaps', workload, args: 'rdma', protocol: 'tap', suite: 'model', timeout: 600)
 foreach name, flags : {'model-seeds': [], 'model-group-seeds': ['--groups']}
   test(

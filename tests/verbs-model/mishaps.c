@@ -8,7 +8,6 @@ static enum outcome run_with(enum fault fault, unsigned turn, struct scenario sc
 {
 	struct profile *profile = verbs_model_profile();
 
-	profile->machines[0].port_count = 1;
 	profile->fault = fault;
 	profile->fault_turn = turn;
 	scenario.mishap = FAULT;
@@ -22,16 +21,16 @@ static enum outcome run_with(enum fault fault, unsigned turn, struct scenario sc
 
 #define JOB_OF(...) ((struct scenario){.workers = 2, .servers = 1, __VA_ARGS__})
 
-/* The lanes of a process read one descriptor of events, and any of them may get another's. */
-TEST_ON(ON_RDMA, a_lane_learns_of_its_broken_completion_queue_from_another_lane)
+TEST_ON(ON_RDMA, a_lane_learns_of_its_broken_completion_queue_from_the_event)
 {
-	verbs_model_profile()->fault_hits_acceptor = true;
+	verbs_model_start_plain()->fault_hits_acceptor = true;
 	verbs_model_profile()->retry_ms = UINT_MAX; /* or a worker's next request might find out */
 	CHECK_EQ(run_with(FAULT_CQ_ERR, 600, JOB_OF(.options = "lanes=2")), NAMED_ERROR);
 }
 
 TEST_ON(ON_RDMA, no_new_link_uses_a_completion_queue_that_could_not_be_armed)
 {
+	verbs_model_start_plain();
 	CHECK_EQ(run_with(FAULT_REQ_NOTIFY_CQ, 1,
 			  JOB_OF(.options = "lanes=2", .may_fall_back = true)),
 		 FALLBACK);
@@ -39,27 +38,28 @@ TEST_ON(ON_RDMA, no_new_link_uses_a_completion_queue_that_could_not_be_armed)
 
 TEST_ON(ON_RDMA, no_new_link_uses_a_completion_channel_that_has_failed)
 {
+	verbs_model_start_plain();
 	CHECK(run_with(FAULT_GET_CQ_EVENT, 1,
 		       JOB_OF(.options = "lanes=2", .may_fall_back = true)) != RIGHT);
 }
 
 /* The first request is the probe, and the second its echo. */
-static void lose_the_echo(enum fault fault)
+static enum outcome lose_the_echo(enum fault fault)
 {
 	const struct scenario scenario = {
 		.workers = 1, .servers = 1, .options = "lanes=1", .may_fall_back = true};
 
-	verbs_model_profile()->fault_hits_acceptor = true;
-	CHECK_EQ(run_with(fault, 2, scenario), FALLBACK);
+	verbs_model_start_plain()->fault_hits_acceptor = true;
+	verbs_model_profile()->retry_ms = UINT_MAX;
+	return run_with(fault, 2, scenario);
 }
 
 TEST_ON(ON_RDMA, a_lane_that_cannot_echo_the_probe_says_so_before_the_workers_deadline)
 {
-	lose_the_echo(FAULT_POST_SEND);
+	CHECK_EQ(lose_the_echo(FAULT_POST_SEND), RIGHT); /* at the second attempt */
 }
 
 TEST_ON(ON_RDMA, a_lane_whose_device_is_removed_says_so_before_the_workers_deadline)
 {
-	verbs_model_profile()->retry_ms = UINT_MAX;
-	lose_the_echo(FAULT_DEVICE_REMOVAL);
+	CHECK_EQ(lose_the_echo(FAULT_DEVICE_REMOVAL), FALLBACK);
 }

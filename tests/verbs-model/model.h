@@ -39,18 +39,11 @@ enum fault {
 	FAULT_CREATE_ID,
 	FAULT_SET_OPTION,
 	FAULT_BIND_ADDR,
-	FAULT_LISTEN,
 	FAULT_RESOLVE_ADDR,
 	FAULT_RESOLVE_ROUTE,
-	FAULT_CONNECT,
-	FAULT_ACCEPT,
-	FAULT_NOTIFY,
-	FAULT_DISCONNECT,
 	/* Events of rdma_cm */
 	FAULT_ADDR_ERROR,
 	FAULT_ROUTE_ERROR,
-	FAULT_UNREACHABLE,
-	FAULT_CONNECT_ERROR,
 	/* Under a work request */
 	FAULT_CUT_CABLE,
 	FAULT_BAD_COMPLETION,
@@ -104,6 +97,15 @@ struct machine_plan {
 	uint32_t ece_options; /* none: the cards have no ECE */
 };
 
+struct network_plan {
+	bool has_routers;        /* between the subnets; RoCE v1 doesn't pass them */
+	bool has_floating_lids;  /* by which InfiniBand crosses them without a path query */
+	unsigned switch_mtu;     /* if it is below the ports' */
+	uint16_t dropped_levels; /* a bit for each service level that InfiniBand doesn't carry */
+	uint8_t path_level;      /* the one that the subnet manager chooses */
+	bool manager_is_silent;  /* it answers no path query */
+};
+
 /* A test may change it before its first job. It starts with no fault. */
 struct profile {
 	uint64_t seed;
@@ -115,24 +117,22 @@ struct profile {
 	bool limits_memlock; /* to RLIMIT_MEMLOCK, whatever the process's capabilities */
 
 	struct machine_plan machines[MAX_MODEL_MACHINES];
-	bool has_routers;        /* between the subnets; RoCE v1 doesn't pass them */
-	unsigned switch_mtu;     /* if it is below the ports' */
-	int traffic_class;       /* RoCE's only lossless one */
-	uint16_t dropped_levels; /* a bit for each service level that InfiniBand doesn't carry */
-	uint8_t path_level;      /* the one that the subnet manager chooses */
-	bool manager_is_silent;  /* it answers no path query */
+	struct network_plan network;
+	int traffic_class; /* RoCE's only lossless one */
 
 	enum fault fault;
 	unsigned fault_turn;      /* it strikes at this chance, counted from 1 over all processes */
+	int fault_cause;          /* the errno of a call that it strikes; EIO unless it is set */
 	bool fault_hits_acceptor; /* and not either end, if it strikes under a work request */
 	bool fault_lasts;         /* and from then on in that process, if it is a call */
 };
 
 /* What the card has done so far. */
 struct card_counters {
-	_Atomic uint64_t requests;
+	_Atomic uint64_t requests, read_bytes;
 	_Atomic uint64_t reads_out_of_order, writes_before_reads, writes_out_of_order;
 	_Atomic uint64_t faults, memlock_refusals;
+	_Atomic uint64_t timeouts; /* of a request, or of the search for a neighbour */
 	_Atomic uint64_t path_queries, early_packets; /* sent before the peer was ready for them */
 	_Atomic uint64_t relaxed_regions, inline_sends;
 	/* Moved through a port, either way. A process that entered no machine counts for the first.
@@ -150,6 +150,11 @@ struct connection_end {
 };
 
 struct profile *verbs_model_profile(void);
+/*
+ * Between a test's jobs, or before the first: starts afresh, on a fabric with one working RoCE port
+ * on each machine, in place of those that the seed has drawn.
+ */
+struct profile *verbs_model_start_plain(void);
 const struct card_counters *verbs_model_counters(void);
 /*
  * Puts this process on one of the profile's machines, before it first uses verbs. Otherwise it has
@@ -161,5 +166,7 @@ const struct connection_end *verbs_model_connection_end(unsigned number);
 const char *verbs_model_fault_name(enum fault fault);
 /* Sets the fault, and draws when it strikes. */
 void verbs_model_plan_fault(enum fault fault, uint64_t *random);
+/* Reports that each port of this process has gone down and come back. No packet is lost. */
+void verbs_model_flap_ports(void);
 /* Returns once the card has carried out every request that it can, from any process. */
 void verbs_model_drain(void);

@@ -1,4 +1,6 @@
 /* Which packets the fabric delivers. One with a wrong address is dropped, and nobody is told. */
+#include <unistd.h>
+
 #include "fabric.h"
 
 struct ah {
@@ -33,7 +35,7 @@ static bool are_cabled(const struct port *a, const struct port *b, bool may_be_r
 {
 	return a->plan->is_infiniband == b->plan->is_infiniband && passes_ip(a) && passes_ip(b) &&
 	       (a->plan->subnet == b->plan->subnet ||
-		(may_be_routed && fabric->profile.has_routers));
+		(may_be_routed && fabric->profile.network.has_routers));
 }
 
 const struct port *find_neighbour(const struct port *port, const union ibv_gid *address)
@@ -45,6 +47,12 @@ const struct port *find_neighbour(const struct port *port, const union ibv_gid *
 			    are_cabled(port, far, !is_link_local(address)))
 				return far;
 	return NULL;
+}
+
+uint64_t neighbour_timeout(uint64_t limit)
+{
+	fabric->counters.timeouts++;
+	return min_u64(fabric->profile.retry_ms * MILLISECOND, limit);
 }
 
 int resolve_vector(const struct port *port, const struct ibv_ah_attr *vector)
@@ -82,17 +90,25 @@ static bool share_partition(uint16_t a, uint16_t b)
 	return a & ~FULL_MEMBER && !((a ^ b) & ~FULL_MEMBER) && (a | b) & FULL_MEMBER;
 }
 
+static bool has_right_lid(const struct port *from, const struct port *to,
+			  const struct ibv_ah_attr *vector)
+{
+	if (from->plan->prefix == to->plan->prefix)
+		return vector->dlid == to->lid;
+	return vector->is_global && vector->grh.hop_limit > 1 && vector->dlid &&
+	       (vector->dlid == router_lid(from) || vector->dlid == floating_lid(to));
+}
+
 static bool infiniband_delivers(const struct qp *from, const struct qp *to)
 {
 	const struct ibv_ah_attr *vector = &from->attributes.ah_attr;
-	bool is_routable = vector->is_global && vector->grh.hop_limit > 1;
-	bool leaves_subnet = from->port->plan->prefix != to->port->plan->prefix;
 
 	if (vector->is_global ? !has_gid(to->port, &vector->grh.dgid) : to->port->plan->needs_grh)
 		return false;
-	return are_cabled(from->port, to->port, leaves_subnet) && (!leaves_subnet || is_routable) &&
-	       vector->dlid == to->port->lid && !vector->src_path_bits &&
-	       !(fabric->profile.dropped_levels >> vector->sl & 1) &&
+	return are_cabled(from->port, to->port,
+			  from->port->plan->prefix != to->port->plan->prefix) &&
+	       has_right_lid(from->port, to->port, vector) && !vector->src_path_bits &&
+	       !(fabric->profile.network.dropped_levels >> vector->sl & 1) &&
 	       share_partition(pkey_of(from), pkey_of(to));
 }
 
@@ -122,23 +138,22 @@ static bool packets_fit(const struct qp *qp, uint64_t bytes)
 		 peer = mtu_bytes(qp->peer->attributes.path_mtu);
 	uint64_t narrowest = min_u64(port_mtu(qp->port), port_mtu(qp->peer->port));
 
-	if (fabric->profile.switch_mtu)
-		narrowest = min_u64(narrowest, fabric->profile.switch_mtu);
+	if (fabric->profile.network.switch_mtu)
+		narrowest = min_u64(narrowest, fabric->profile.network.switch_mtu);
 	return min_u64(bytes, own) <= narrowest && (own == peer || bytes <= min_u64(own, peer));
 }
 
 bool path_carries(const struct qp *qp, uint64_t bytes)
 {
-	return qp->endpoint ||
-	       (delivers(qp, qp->peer) && delivers(qp->peer, qp) &&
-		qp->attributes.sq_psn == qp->peer->attributes.rq_psn && packets_fit(qp, bytes));
+	return delivers(qp, qp->peer) && delivers(qp->peer, qp) &&
+	       qp->attributes.sq_psn == qp->peer->attributes.rq_psn && packets_fit(qp, bytes);
 }
 
 void record_connection_end(struct qp *qp)
 {
 	const struct ibv_ah_attr *vector = &qp->attributes.ah_attr;
 
-	if (qp->is_recorded || qp->endpoint || fabric->end_count == MAX_RECORDED_ENDS)
+	if (qp->is_recorded || fabric->end_count == MAX_RECORDED_ENDS)
 		return;
 
 	struct connection_end *end = &fabric->ends[fabric->end_count];
@@ -184,8 +199,13 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 	if (device_refuses(pd->context, FAULT_CREATE_AH))
 		return NULL;
 	*question = (struct question){port_of(pd->context, attr->port_num), *attr};
-	errno = (int)on_card(resolve_question, question);
-	if (errno)
+
+	int cause = (int)on_card(resolve_question, question);
+
+	if (cause == ETIMEDOUT)
+		usleep((useconds_t)(neighbour_timeout(SECOND) / MICROSECOND));
+	errno = cause;
+	if (cause)
 		return NULL;
 
 	struct ah *ah = object_new(this_host(), AH, sizeof(*ah));

@@ -41,6 +41,9 @@ caught() {
 }
 
 readonly queue=link/rdma/queue.c nic=link/rdma/nic.c connect=link/rdma/connect.c
+readonly qp=link/rdma/qp.c address=link/rdma/address.c
+readonly dropped='having failed.*RETRY_EXC_ERR'
+readonly unreachable="$dropped|having failed.*Invalid argument"
 
 test_a_copy_with_no_bug_passes() {
     plant $queue
@@ -159,13 +162,64 @@ test_the_queue_is_not_polled_after_arming() {
 }
 
 test_the_peers_read_depth_is_ignored() {
-    plant $connect 'min_u64(own->initiator_depth, peer->initiator_depth)' 'own->initiator_depth'
+    plant $qp 'min_u64(own->reads_sent, peer->reads_served)' 'own->reads_sent'
     caught 'the responder serves only'
 }
 
 test_the_traffic_class_is_not_passed_on() {
-    plant $connect 'RDMA_OPTION_ID_TOS, options->traffic_class' 'RDMA_OPTION_ID_TOS, -1'
+    plant $qp 'address.grh.traffic_class = path->traffic_class;' ''
     caught 'the lossless one is'
+}
+
+test_the_gid_is_taken_to_be_at_index_0() {
+    plant $qp '(uint8_t)link->gid_index' 0
+    caught "$unreachable"
+}
+
+test_the_gid_is_of_any_version_of_roce() {
+    plant $address 'roce_version_of(entry) == version' true
+    caught "$unreachable"
+}
+
+test_the_partition_is_taken_to_be_at_index_0() {
+    plant $qp '(uint16_t)index' 0
+    caught "$dropped"
+}
+
+test_the_paths_service_level_is_ignored() {
+    plant $connect 'path->service_level = record->sl;' ''
+    caught "$dropped"
+}
+
+test_the_worker_keeps_its_own_mtu() {
+    plant $connect 'link->own.path.mtu = answer->path.mtu;' ''
+    caught "$dropped"
+}
+
+test_the_worker_sends_no_grh_to_a_lane_that_requires_one() {
+    plant $connect 'link->own.path.global |= answer->path.global;' ''
+    caught "$dropped" grh
+}
+
+test_packets_for_another_subnet_go_to_the_peers_own_lid() {
+    plant $connect 'kvi_rdma_qp_connect(link, lid)' 'kvi_rdma_qp_connect(link, link->peer.lid)'
+    caught "$dropped" crosses_subnets
+}
+
+test_the_two_psns_are_mixed_up() {
+    plant $qp '.rq_psn = peer->psn' '.rq_psn = own->psn'
+    caught "$dropped"
+}
+
+test_only_the_worker_sets_the_ece_options() {
+    plant $qp '*has_ece ? ibv_set_ece(link->qp, &ece) : 0' \
+        '*has_ece && !link->link.at_lane ? ibv_set_ece(link->qp, &ece) : 0'
+    caught 'the two ends have the ECE options' ece_options
+}
+
+test_broadcoms_cards_send_inline() {
+    plant $qp 'nic->limits.vendor_id == BROADCOM' false
+    caught '^not ok' broadcom
 }
 
 test_an_old_kernel_is_not_prepared_for_fork() {

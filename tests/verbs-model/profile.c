@@ -43,17 +43,10 @@ static const struct {
 	[FAULT_CREATE_ID] = {"rdma_create_id", 12, true},
 	[FAULT_SET_OPTION] = {"rdma_set_option", 8, true},
 	[FAULT_BIND_ADDR] = {"rdma_bind_addr", 8, true},
-	[FAULT_LISTEN] = {"rdma_listen", 2, true},
 	[FAULT_RESOLVE_ADDR] = {"rdma_resolve_addr", 4, true},
 	[FAULT_RESOLVE_ROUTE] = {"rdma_resolve_route", 4, true},
-	[FAULT_CONNECT] = {"rdma_connect", 4, true},
-	[FAULT_ACCEPT] = {"rdma_accept", 4, true},
-	[FAULT_NOTIFY] = {"rdma_notify", 1, true},
-	[FAULT_DISCONNECT] = {"rdma_disconnect", 6, true},
 	[FAULT_ADDR_ERROR] = {"ADDR_ERROR", 4, false},
 	[FAULT_ROUTE_ERROR] = {"ROUTE_ERROR", 4, false},
-	[FAULT_UNREACHABLE] = {"UNREACHABLE", 4, false},
-	[FAULT_CONNECT_ERROR] = {"CONNECT_ERROR", 4, false},
 	[FAULT_CUT_CABLE] = {"a cut cable", 1024, false},
 	[FAULT_BAD_COMPLETION] = {"a bad completion", 1024, false},
 	[FAULT_QP_FATAL] = {"QP_FATAL", 1024, false},
@@ -84,19 +77,20 @@ const char *verbs_model_fault_name(enum fault fault)
 
 void verbs_model_plan_fault(enum fault fault, uint64_t *random)
 {
+	static const int causes[] = {ENOMEM, EINVAL, EIO, ENODEV, EPERM, EFAULT};
 	unsigned chances = faults[fault].chances;
 
 	/* The first few, which fall in the set-up, matter as much as all the rest. */
 	if (chances > 16 && next_random(random) % 3 == 0)
 		chances = 16;
 	fabric->profile.fault = fault;
+	fabric->profile.fault_cause = causes[next_random(random) % ARRAY_SIZE(causes)];
 	fabric->profile.fault_turn = 1 + next_random(random) % chances;
 	fabric->profile.fault_lasts = faults[fault].can_last && next_random(random) % 2;
 }
 
 bool strikes(enum fault fault)
 {
-	static const int causes[] = {ENOMEM, EINVAL, EIO, ENODEV, EPERM, EFAULT};
 	const struct profile *profile = &fabric->profile;
 
 	if (fault != profile->fault)
@@ -109,7 +103,7 @@ bool strikes(enum fault fault)
 	if (!is_turn && !(profile->fault_lasts && this_host()->fault_lasts))
 		return false;
 	fabric->counters.faults++;
-	errno = causes[profile->seed / FAULT_KINDS % ARRAY_SIZE(causes)];
+	errno = profile->fault_cause;
 	return true;
 }
 
@@ -169,20 +163,14 @@ static void draw_profile(const char *test)
 	for (const char *at = test; *at; at++)
 		state = next_random(&state) + (unsigned char)*at;
 	fabric->draws = state;
-	fabric->profile = (struct profile){.seed = seed, .traffic_class = ANY_TRAFFIC_CLASS};
-	fabric->profile.machines[0] = (struct machine_plan){
-		.port_count = 1 + draw(2),
-		.ports[1].subnet = 1,
-		.vendor = MELLANOX,
-		.inline_limit = ANY_INLINE_LIMIT,
-	};
-	for (unsigned machine = 1; machine < MAX_MODEL_MACHINES; machine++)
-		fabric->profile.machines[machine] = fabric->profile.machines[0];
+	fabric->profile = (struct profile){
+		.seed = seed, .traffic_class = ANY_TRAFFIC_CLASS, .fault_cause = EIO};
 	fabric->profile.max_message = messages[draw(ARRAY_SIZE(messages))];
 	fabric->profile.lateness_us = latenesses[draw(ARRAY_SIZE(latenesses))];
 	fabric->profile.retry_ms = draw(40);
 	fabric->profile.purges = one_in(2);
 	fabric->profile.old_kernel = one_in(2);
+	lay_out_at_random(&fabric->profile);
 }
 
 /* Returns whether the card had been running. */
@@ -238,6 +226,17 @@ static void end_test(void)
 	bool card_was_running = close_fabric();
 
 	CHECK(card_was_running);
+}
+
+struct profile *verbs_model_start_plain(void)
+{
+	char name[32];
+
+	snprintf(name, sizeof(name), "%" PRIu64, draw(UINT64_MAX));
+	end_test();
+	begin_test(name);
+	lay_out_plainly(&fabric->profile);
+	return &fabric->profile;
 }
 
 __attribute__((constructor)) static void surround_tests(void)

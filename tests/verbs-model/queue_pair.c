@@ -77,8 +77,6 @@ static intptr_t remove_queue_pair(void *subject)
 
 	qp->state = IBV_QPS_RESET;
 	qp->is_gone = true;
-	if (qp->endpoint)
-		qp->endpoint->cm.qp = NULL;
 	list_remove(&qp->node);
 	drop_events(&context_of(qp->verbs.context)->async, &qp->object);
 	if (fabric->profile.purges)

@@ -42,7 +42,9 @@ static void describe_scenario(const struct profile *profile)
 
 	note("seed %" PRIu64 ": %d workers, %d servers, %s%s", profile->seed, scenario.workers,
 	     scenario.servers, scenario.options, scenario.may_fall_back ? ", may fall back" : "");
-	note("%u ports, %u us late, queues of %u, messages of %u", profile->machines[0].port_count,
+	note("%u %s ports, %u us late, queues of %u, messages of %u",
+	     profile->machines[0].port_count,
+	     profile->machines[0].ports[0].is_infiniband ? "InfiniBand" : "RoCE",
 	     profile->lateness_us, scenario.queue_depth, profile->max_message);
 	if (scenario.mishap == FAULT)
 		note("fault: %s, at chance %u%s", verbs_model_fault_name(profile->fault),
@@ -53,8 +55,7 @@ static void describe_scenario(const struct profile *profile)
 
 /* ---- In the job's processes ----------------------------------------------------------------- */
 
-/* transport=auto then goes on from shm to RDMA, as between two hosts. */
-static void forbid_shared_memory(void)
+void forbid_shared_memory(void)
 {
 	struct sock_filter filter[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -127,6 +128,7 @@ static void work(struct process *self)
 
 static void run_node(struct process *self)
 {
+	verbs_model_enter((unsigned)(self - self->job->processes));
 	if (scenario.may_fall_back)
 		forbid_shared_memory();
 	if (scenario.mishap == SMALL_MEMLOCK)
@@ -231,6 +233,11 @@ enum outcome run_scenario(const struct scenario *plan)
 	/* Every mishap here is known to one side at once, so none needs the probe's deadline. */
 	for (int i = 0; i < job->process_count; i++)
 		CHECK(!strstr(process_log(&job->processes[i]), "no data got through"));
+	CHECK_EQ(counters->early_packets, 0);
+	/* A seed's fabric is sound, so each link's first attempt must be right. */
+	if (scenario.mishap == CALM)
+		for (int i = 0; i < job->process_count; i++)
+			CHECK(!strstr(process_log(&job->processes[i]), "again, having failed"));
 	CHECK(!job_count(job, "fallbacks") || counters->faults || counters->memlock_refusals);
 	for (int i = 0; getenv("VERBS_MODEL_LOGS") && i < job->process_count; i++)
 		fputs(process_log(&job->processes[i]), stderr);

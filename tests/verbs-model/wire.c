@@ -114,7 +114,7 @@ static void suffer_faults(struct qp *sender)
 		break_device(qp->port);
 		list_for_each(struct endpoint, endpoint, &fabric->endpoints, node)
 			if (endpoint->port && endpoint->port->device == device_of(qp))
-				raise_cm_event(endpoint, RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
+				raise_cm_event(endpoint, RDMA_CM_EVENT_DEVICE_REMOVAL, 0, 0);
 	}
 }
 
@@ -172,9 +172,7 @@ static void arrive(struct qp *qp, const struct send *send)
 
 	check_terms(qp, send);
 	qp->gives_up_at = 0;
-	if (peer->endpoint)
-		first_packet_arrived(peer);
-	else if (!peer->has_heard && peer->state == IBV_QPS_RTR)
+	if (!peer->has_heard && peer->state == IBV_QPS_RTR)
 		raise_async_event(IBV_EVENT_COMM_EST, &peer->object);
 	peer->has_heard = true;
 }
@@ -236,6 +234,7 @@ static void finish(struct qp *qp, uint64_t number)
 	record_connection_end(qp);
 	if (is_read(send)) {
 		qp->reads_open--;
+		fabric->counters.read_bytes += send->local.length;
 		fabric->counters.reads_out_of_order += overtook_read;
 		return;
 	}
@@ -360,13 +359,13 @@ static uint64_t patience(const struct qp *qp)
 /* What was under way may have taken effect, in whole or in part. */
 static uint64_t retry(struct qp *qp, uint64_t now)
 {
-	if (qp->state != IBV_QPS_RTS || qp->sends_completed == qp->sends_seen ||
-	    (qp->endpoint && is_unready(qp->peer)))
+	if (qp->state != IBV_QPS_RTS || qp->sends_completed == qp->sends_seen)
 		return NEVER;
 	if (!qp->gives_up_at)
 		qp->gives_up_at = now + patience(qp);
 	if (now < qp->gives_up_at)
 		return qp->gives_up_at;
+	fabric->counters.timeouts++;
 	break_queue_pair(qp, IBV_WC_RETRY_EXC_ERR);
 	return NEVER;
 }

@@ -56,9 +56,9 @@ static void run_seed(bool has_groups)
 
 	enum outcome outcome = run_scenario(&scenario);
 
-	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64, outcomes[outcome],
-	     counters->requests, counters->reads_out_of_order, counters->writes_before_reads,
-	     counters->faults);
+	note("outcome: %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64,
+	     outcomes[outcome], counters->requests, counters->reads_out_of_order,
+	     counters->writes_before_reads, counters->faults, counters->writes_out_of_order);
 }
 
 TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
