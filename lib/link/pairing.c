@@ -145,13 +145,31 @@ static bool is_used_up(const struct pairing *pairing, unsigned own, unsigned pee
 	return timeouts >= TRIES;
 }
 
-/* One time-out doesn't say which end is at fault. A port is suspect after two partners. */
-static unsigned count_suspects(const struct pairing *pairing, unsigned own,
+/* Of the link that is being made. These count even if they failed at once, as a port that is down
+ * does. */
+static void suspect_by_attempts(const struct pairing *pairing, unsigned own, unsigned peer,
+				bool *own_is_suspect, bool *peer_is_suspect)
+{
+	uint32_t partners_of_own = 0, partners_of_peer = 0;
+
+	for (unsigned i = 0; i < pairing->attempt_count; i++) {
+		const struct port_pair *failed = &pairing->attempts[i];
+
+		partners_of_own |= (uint32_t)(failed->own == own) << failed->peer;
+		partners_of_peer |= (uint32_t)(failed->peer == peer) << failed->own;
+	}
+	*own_is_suspect = __builtin_popcount(partners_of_own) > 1;
+	*peer_is_suspect = __builtin_popcount(partners_of_peer) > 1;
+}
+
+/* One failure doesn't say which end is at fault. A port is suspect after two partners. */
+static unsigned count_suspects(const struct pairing *pairing, unsigned own, unsigned peer,
 			       const struct link_port *port)
 {
 	const struct pair_timeout *first_of_own = NULL, *first_of_peer = NULL;
-	bool own_is_suspect = false, peer_is_suspect = false;
+	bool own_is_suspect, peer_is_suspect;
 
+	suspect_by_attempts(pairing, own, peer, &own_is_suspect, &peer_is_suspect);
 	for (unsigned i = 0; i < timeouts_kept(pairing); i++) {
 		const struct pair_timeout *timeout = &pairing->timeouts[i];
 
@@ -183,7 +201,7 @@ static unsigned cost_of(const struct pairing *pairing, const struct hosts *hosts
 		return IMPOSSIBLE;
 	if (is_used_up(pairing, own, peer, port))
 		return USED_UP;
-	return SUSPECT * count_suspects(pairing, own, port) +
+	return SUSPECT * count_suspects(pairing, own, peer, port) +
 	       SPARE * (device->spare || port->spare) +
 	       DETOUR * detour_of(hosts, own, peer, &nearness) + FAR * device->far;
 }

@@ -176,16 +176,23 @@ static int take_answer(struct rdma_link *link)
 	return 0;
 }
 
+const char *kvi_rdma_loss_hint(const struct rdma_link *link)
+{
+	if (link->own.path.roce_version)
+		return "it is gone, or the network drops packets: check the MTU, the routes and "
+		       "traffic_class";
+	return "it is gone, or the network drops packets: check the MTU, service_level, and that "
+	       "one end is a full member of the partition";
+}
+
 void kvi_rdma_check_probe(struct link *base)
 {
 	struct rdma_link *link = rdma_of(base);
 
 	if (!base->proven && link->connected_at && !link->retired &&
 	    clock_now() - link->connected_at > ACKNOWLEDGEMENT_TIME)
-		kvi_link_fail(base, -ETIMEDOUT,
-			      "its port acknowledged nothing in %g s (the network drops packets: "
-			      "check the switches' MTU, the routes and traffic_class)",
-			      in_seconds(ACKNOWLEDGEMENT_TIME));
+		kvi_link_fail(base, -ETIMEDOUT, "its port acknowledged nothing in %g s (%s)",
+			      in_seconds(ACKNOWLEDGEMENT_TIME), kvi_rdma_loss_hint(link));
 }
 
 /* ---- The lane's side ------------------------------------------------------------------------ */

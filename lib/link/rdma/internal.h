@@ -191,6 +191,8 @@ int kvi_rdma_connect(struct rdma_link *link, const struct port_pair *pair);
 bool kvi_rdma_receive_half(struct rdma_link *link);
 /* After an error, fails the link with this thread's message, and tells a worker. */
 void kvi_rdma_check_set_up(struct rdma_link *link, int status);
+/* What to check when the peer acknowledges nothing. */
+const char *kvi_rdma_loss_hint(const struct rdma_link *link);
 /* Gives up on the probe sooner than the queue pair's retries would. */
 void kvi_rdma_check_probe(struct link *base);
 

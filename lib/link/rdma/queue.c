@@ -327,17 +327,16 @@ static void frames_arrived(struct rdma_link *link, const struct ibv_wc *wc)
 		ring_deliver(&link->in, &link->link, written);
 }
 
-static const char *failure_hint(enum ibv_wc_status status)
+static struct phrase failure_hint(const struct rdma_link *link, enum ibv_wc_status status)
 {
-	switch (status) {
-	case IBV_WC_RETRY_EXC_ERR:
-		return " (it is gone, or the network drops packets: check the MTU and "
-		       "traffic_class)";
-	case IBV_WC_WR_FLUSH_ERR:
-		return " (the connection had already failed)";
-	default:
-		return "";
-	}
+	struct phrase hint = {""};
+
+	if (status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_WR_FLUSH_ERR)
+		kvi_text_append(hint.text, sizeof(hint.text), " (%s)",
+				status == IBV_WC_RETRY_EXC_ERR
+					? kvi_rdma_loss_hint(link)
+					: "the connection had already failed");
+	return hint;
 }
 
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc)
@@ -350,7 +349,7 @@ void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc)
 	if (wc->status != IBV_WC_SUCCESS)
 		kvi_rdma_fail(link, "an RDMA %s failed: %s, vendor code %#x%s",
 			      id.is_receive ? "receive" : "request", ibv_wc_status_str(wc->status),
-			      wc->vendor_err, failure_hint(wc->status));
+			      wc->vendor_err, failure_hint(link, wc->status).text);
 	else if (id.is_receive)
 		frames_arrived(link, wc);
 	else
