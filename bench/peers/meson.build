@@ -4,7 +4,7 @@ install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
   files('children.py', 'comparison.py', 'race.py', 'table.py', 'targets.py'),
   files('guest.py', 'loopback.py', 'memory.py', 'mpi.py', 'ours.py', 'rdma.py'),
-  files('training.py', 'allreduce.c', 'timing.h', 'writes.c'),
+  files('training.py', 'allreduce.c', 'pushpull.c', 'timing.h', 'writes.c'),
   install_dir: peers_dir,
 )
 install_data(
@@ -19,3 +19,4 @@ open_mpi = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi.found()
   executable('mpi-allreduce', 'allreduce.c', dependencies: open_mpi)
 endif
+executable('pushpull', 'pushpull.c', dependencies: kvlane_dep)

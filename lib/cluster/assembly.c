@@ -56,6 +56,23 @@ static uint32_t workers_before(const struct scheduler *job, const struct client 
 	return count;
 }
 
+static void count_neighbors(const struct scheduler *job, const struct client *server,
+			    struct control_assign *assign)
+{
+	const struct control_join *own = &server->join;
+
+	for (unsigned rank = 0; rank < job->server_count; rank++) {
+		const struct control_join *other = &job->servers[rank]->join;
+
+		if (!same_host(&other->identity, &own->identity))
+			continue;
+		assign->servers_on_host++;
+		assign->servers_before += (int)rank < server->server;
+		assign->servers_alike += other->nic_choice == own->nic_choice &&
+					 memcmp(other->cpus, own->cpus, sizeof(own->cpus)) == 0;
+	}
+}
+
 static void send_assignment(struct scheduler *job, struct client *client, const char *outward)
 {
 	struct control_message message = {
@@ -78,8 +95,7 @@ static void send_assignment(struct scheduler *job, struct client *client, const 
 		assign->workers_before = workers_before(job, client);
 	}
 	if (client->server >= 0)
-		assign->servers_before =
-			kvi_ranks_servers_on_host(job, client, (unsigned)client->server);
+		count_neighbors(job, client, assign);
 	if (client->join.peer_timeout && job->options.peer_timeout)
 		assign->peer_timeout = job->peer_timeout;
 	if (same_host(&client->join.identity, &job->identity))
@@ -139,22 +155,32 @@ void kvi_assembly_send_place(struct scheduler *job, struct client *client)
 	send_lanes_to(job, client);
 }
 
+static bool list_lanes(struct scheduler *job)
+{
+	struct lane_entry *entry = job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
+
+	if (!entry)
+		return false;
+	for (unsigned rank = 0; rank < job->server_count; rank++) {
+		struct client *server = job->servers[rank];
+
+		for (uint32_t index = 0; index < server->lane_count; index++)
+			*entry++ = (struct lane_entry){.server = server,
+						       .index = index,
+						       .megabits = server->lanes[index].megabits,
+						       .nic = server->lanes[index].nic};
+	}
+	return kvi_shares_weigh(job->lanes, job->lane_count);
+}
+
 static void send_lanes(struct scheduler *job)
 {
 	job->phase = PHASE_CONNECTING;
 	job->awaited = 0;
-	job->lanes = calloc(job->lane_count, sizeof(*job->lanes));
-	if (!job->lanes) {
+	if (!list_lanes(job)) {
 		kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");
 		return;
 	}
-
-	struct lane_entry *entry = job->lanes;
-
-	for (unsigned rank = 0; rank < job->server_count; rank++)
-		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++)
-			*entry++ =
-				(struct lane_entry){.server = job->servers[rank], .index = index};
 	for (int rank = 0; rank < job->options.workers; rank++)
 		send_lanes_to(job, job->workers[rank]);
 	list_for_each(struct client, client, &job->clients, node)

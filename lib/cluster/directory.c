@@ -4,9 +4,10 @@
 #include "base/array.h"
 #include "cluster/job.h"
 
-/* Below this a stripe's extra messages cost more than its lane's help is worth. */
-#define MIN_STRIPE_BYTES (256 * KiB)
-#define STRIPE_ALIGNMENT (4 * KiB)
+struct placed_stripe {
+	uint32_t lane;
+	uint64_t bytes; /* a table's count for next to nothing */
+};
 
 struct key_entry {
 	struct key_entry *next; /* in its bucket */
@@ -24,9 +25,8 @@ struct key_entry {
 	struct rank_set *users; /* once it is dropped: workers that have yet to let go of it */
 	unsigned user_count;
 
-	uint64_t stripe_bytes;
 	unsigned stripe_count;
-	uint32_t lanes[];
+	struct placed_stripe stripes[];
 };
 
 static struct key_entry **bucket_of(const struct directory *directory, const char *name)
@@ -77,46 +77,42 @@ static bool make_room(struct directory *directory)
 	return true;
 }
 
-static struct span stripe_of(const struct key_entry *entry, unsigned index)
+static void create_stripes(struct scheduler *job, struct key_entry *entry)
 {
-	if (spec_is_table(&entry->spec))
-		return (struct span){index, entry->stripe_count};
-	return stripe_span(&entry->spec, entry->stripe_bytes, index);
-}
+	const struct spec *spec = &entry->spec;
+	struct control_message message = {.type = CONTROL_CREATE,
+					  .create = {.key = entry->id, .spec = *spec}};
+	struct control_create *create = &message.create;
+	uint32_t lanes[MAX_STRIPES], weights[MAX_STRIPES];
+	struct span spans[MAX_STRIPES];
 
-/* Among equals, a first lane goes before a second one, which spreads the keys over servers. */
-static uint32_t least_loaded_lane(const struct scheduler *job, const uint32_t *taken,
-				  unsigned count)
-{
-	const struct lane_entry *best = NULL;
+	kvi_shares_choose(job->lanes, job->lane_count, spec, lanes, weights);
+	kvi_stripes_cut(spec, weights, entry->stripe_count, spans);
+	for (unsigned i = 0; i < entry->stripe_count; i++) {
+		struct lane_entry *lane = &job->lanes[lanes[i]];
 
-	for (uint32_t id = 0; id < job->lane_count; id++) {
-		const struct lane_entry *lane = &job->lanes[id];
-		bool better = !best || lane->load < best->load ||
-			      (lane->load == best->load && lane->index < best->index);
-
-		for (unsigned i = 0; better && i < count; i++)
-			better = taken[i] != id;
-		if (better)
-			best = lane;
+		create->lane = lane->index;
+		create->stripe = spans[i];
+		if (spec_is_table(spec)) {
+			create->stripe = (struct span){i, entry->stripe_count};
+			create->hashes = spans[i];
+		}
+		entry->stripes[i] = (struct placed_stripe){lanes[i], create->stripe.bytes};
+		lane->load += create->stripe.bytes;
+		kvi_client_send(job, lane->server, &message);
 	}
-	return (uint32_t)(best - job->lanes);
 }
 
 static struct key_entry *add_entry(struct scheduler *job, const struct spec *spec)
 {
 	struct directory *directory = &job->directory;
-	/* Nobody knows how large a table will be, so it goes on every lane. */
-	uint64_t bytes = spec_is_table(spec) ? MAX_VALUE_BYTES : spec_bytes(spec);
-	uint64_t count =
-		clamp_u64(bytes / MIN_STRIPE_BYTES, 1, min_u64(job->lane_count, MAX_STRIPES));
-	struct key_entry *entry = calloc(1, sizeof(*entry) + count * sizeof(entry->lanes[0]));
+	unsigned count = kvi_shares_count_stripes(spec, job->lane_count);
+	struct key_entry *entry = calloc(1, sizeof(*entry) + count * sizeof(entry->stripes[0]));
 
 	if (!entry)
 		return NULL;
 	entry->spec = *spec;
-	entry->stripe_bytes = round_up(div_up(bytes, count), STRIPE_ALIGNMENT);
-	entry->stripe_count = entry->uncreated = div_up(bytes, entry->stripe_bytes);
+	entry->stripe_count = entry->uncreated = count;
 	list_init(&entry->waiters);
 	list_init(&entry->leaving_node);
 	directory->creating++;
@@ -125,20 +121,7 @@ static struct key_entry *add_entry(struct scheduler *job, const struct spec *spe
 	entry->id = directory->lowest_free_id;
 	directory->by_id[entry->id] = *find(directory, spec->name) = entry;
 	directory->key_count++;
-
-	struct control_message create = {.type = CONTROL_CREATE,
-					 .create = {.key = entry->id, .spec = *spec}};
-
-	for (unsigned i = 0; i < entry->stripe_count; i++) {
-		entry->lanes[i] = least_loaded_lane(job, entry->lanes, i);
-
-		struct lane_entry *lane = &job->lanes[entry->lanes[i]];
-
-		create.create.lane = lane->index;
-		create.create.stripe = stripe_of(entry, i);
-		lane->load += create.create.stripe.bytes;
-		kvi_client_send(job, lane->server, &create);
-	}
+	create_stripes(job, entry);
 	return entry;
 }
 
@@ -167,11 +150,11 @@ static void remove_entry(struct scheduler *job, struct key_entry *entry)
 	const struct control_message drop = {.type = CONTROL_DROP, .item.id = entry->id};
 
 	for (unsigned i = 0; i < entry->stripe_count; i++) {
-		struct lane_entry *lane = &job->lanes[entry->lanes[i]];
+		struct lane_entry *lane = &job->lanes[entry->stripes[i].lane];
 
-		lane->load -= stripe_of(entry, i).bytes;
+		lane->load -= entry->stripes[i].bytes;
 		if (!entry->refusal)
-			lane->held -= stripe_of(entry, i).bytes;
+			lane->held -= entry->stripes[i].bytes;
 		kvi_client_send(job, lane->server, &drop);
 	}
 	list_drain(struct client, dropper, &entry->waiters, declare_node)
@@ -208,11 +191,13 @@ static void grant(struct scheduler *job, struct client *client, struct key_entry
 {
 	struct control_message answer = {
 		.type = CONTROL_PLACED,
-		.placed = {entry->id, entry->round, entry->stripe_bytes,
-			   .stripe_count = entry->stripe_count},
+		.placed = {entry->id, entry->round, .stripe_count = entry->stripe_count},
 	};
 
-	memcpy(answer.placed.lanes, entry->lanes, entry->stripe_count * sizeof(entry->lanes[0]));
+	for (unsigned i = 0; i < entry->stripe_count; i++) {
+		answer.placed.lanes[i] = entry->stripes[i].lane;
+		answer.placed.weights[i] = job->lanes[entry->stripes[i].lane].weight;
+	}
 	entry->holders++;
 	kvi_client_send(job, client, &answer);
 }
@@ -343,8 +328,8 @@ static int check_host(const struct scheduler *job, const struct key_entry *entry
 		if (same_host(&job->lanes[id].server->join.identity, host))
 			bytes += job->lanes[id].held;
 	for (unsigned i = 0; i < entry->stripe_count; i++)
-		if (same_host(&job->lanes[entry->lanes[i]].server->join.identity, host))
-			bytes += stripe_of(entry, i).bytes;
+		if (same_host(&job->lanes[entry->stripes[i].lane].server->join.identity, host))
+			bytes += entry->stripes[i].bytes;
 	if (bytes <= memory)
 		return 0;
 	return kvi_fail(-ENOMEM,
@@ -377,7 +362,7 @@ bool kvi_directory_created(struct scheduler *job, const struct client *client,
 	if (--entry->uncreated)
 		return true;
 	for (unsigned i = 0; !entry->refusal && i < entry->stripe_count; i++)
-		job->lanes[entry->lanes[i]].held += stripe_of(entry, i).bytes;
+		job->lanes[entry->stripes[i].lane].held += entry->stripes[i].bytes;
 	list_drain(struct client, waiter, &entry->waiters, declare_node) {
 		if (entry->refusal)
 			refuse(job, waiter, entry->refusal->status, entry->refusal->message);

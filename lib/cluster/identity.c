@@ -25,6 +25,16 @@ void kvi_identity_own(struct identity *identity)
 			   strlen(description), NULL, 0);
 }
 
+uint64_t kvi_identity_digest(const struct identity *identity, const char *text)
+{
+	uint64_t digest;
+
+	_Static_assert(ID_BYTES == crypto_shorthash_KEYBYTES, "a host's id serves as the key");
+	crypto_shorthash((uint8_t *)&digest, (const uint8_t *)text, strlen(text),
+			 identity->host_id);
+	return digest;
+}
+
 struct phrase kvi_node_name(enum kvl_role role, int rank, const struct identity *identity)
 {
 	struct phrase name;

@@ -4,6 +4,8 @@
 #include "wire/control.h"
 
 void kvi_identity_own(struct identity *identity);
+/* A number that stands for this text on that host. */
+uint64_t kvi_identity_digest(const struct identity *identity, const char *text);
 
 static inline bool same_host(const struct identity *a, const struct identity *b)
 {

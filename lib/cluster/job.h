@@ -28,6 +28,7 @@
 #include "base/thread.h"
 #include "cluster/identity.h"
 #include "cluster/scheduler.h"
+#include "cluster/shares.h"
 #include "cluster/suspension.h"
 #include "cluster/verdict.h"
 #include "cluster/workqueue.h"
@@ -131,13 +132,6 @@ struct deadlock {
 	uint64_t parked;
 	int culprit; /* a paused worker that a request waits for, or -1 */
 	char example[REASON_MAX];
-};
-
-struct lane_entry {
-	struct client *server;
-	uint32_t index;
-	uint64_t load; /* bytes */
-	uint64_t held; /* those of them whose keys have been granted */
 };
 
 struct directory {
@@ -254,8 +248,6 @@ void kvi_job_log_text(void *job, enum log_level level, const char *text);
 int kvi_ranks_check(struct scheduler *job, const struct client *client);
 /* Once all have joined. False if that has failed the job. */
 bool kvi_ranks_assign(struct scheduler *job);
-unsigned kvi_ranks_servers_on_host(const struct scheduler *job, const struct client *client,
-				   unsigned below_rank);
 void kvi_ranks_describe_missing(struct scheduler *job, char *text, size_t size);
 
 /* Handlers of messages return false if a message has no place now, or from that client. */

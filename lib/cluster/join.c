@@ -16,6 +16,19 @@
 #define VERDICT_TIME (1 * SECOND)
 #define EXPLANATION_TIME (250 * MILLISECOND)
 
+static uint64_t digest_nic_choice(const struct control_client *control)
+{
+	const struct options *options = control->options;
+	const char *const settings[] = {options->device, options->interface,
+					options->advertise.host,
+					kvi_transport_name(options->transport)};
+	uint64_t digest = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(settings); i++)
+		digest = mix_bits(digest ^ kvi_identity_digest(&control->identity, settings[i]));
+	return digest;
+}
+
 static void describe_self(const struct control_client *control, bool hosts_scheduler,
 			  struct control_join *join)
 {
@@ -34,6 +47,7 @@ static void describe_self(const struct control_client *control, bool hosts_sched
 		.also_server = options->also_server,
 		.peer_timeout_given = options->peer_timeout_given,
 		.peer_timeout = options->peer_timeout,
+		.nic_choice = digest_nic_choice(control),
 	};
 	_Static_assert(sizeof(cpus) == sizeof(join->cpus), "a cpu_set_t fits");
 	if (sched_getaffinity(0, sizeof(cpus), &cpus) < 0) /* more CPUs than it has room for */

@@ -21,6 +21,7 @@ lib_sources += files(
   'rendezvous.c',
   'ranks.c',
   'scheduler.c',
+  'shares.c',
   'verdict.c',
   'workqueue.c',
 )

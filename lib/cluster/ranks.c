@@ -125,14 +125,12 @@ static void rank_workers_that_serve(struct scheduler *job)
 	}
 }
 
-unsigned kvi_ranks_servers_on_host(const struct scheduler *job, const struct client *client,
-				   unsigned below_rank)
+static bool host_has_server(const struct scheduler *job, const struct client *client)
 {
-	unsigned count = 0;
-
-	for (unsigned rank = 0; rank < below_rank; rank++)
-		count += same_host(&job->servers[rank]->join.identity, &client->join.identity);
-	return count;
+	for (unsigned rank = 0; rank < job->server_count; rank++)
+		if (same_host(&job->servers[rank]->join.identity, &client->join.identity))
+			return true;
+	return false;
 }
 
 static void appoint_joint_servers(struct scheduler *job)
@@ -143,7 +141,7 @@ static void appoint_joint_servers(struct scheduler *job)
 		/* An elastic job can't spare a worker that serves, and must spare an observer. */
 		if (job->options.max_workers && worker->join.observer && worker != job->host)
 			continue;
-		if (!kvi_ranks_servers_on_host(job, worker, job->server_count)) {
+		if (!host_has_server(job, worker)) {
 			worker->server = (int)job->server_count;
 			job->servers[job->server_count++] = worker;
 		}

@@ -5,26 +5,39 @@
 
 #include "base/options.h"
 
+enum {
+	/* A lane for this much of a port leaves its core time for an optimizer. */
+	LANE_MEGABITS = 50000,
+	/* About the most that a core sums. */
+	CORE_MEGABITS = 100000,
+};
+
+/* A port that may have lanes. */
 struct nic {
 	hwloc_cpuset_t cpus; /* those near it */
-	unsigned gigabits;   /* per second */
+	unsigned megabits;   /* per second; 0 if unknown */
 };
 
 struct place {
 	hwloc_obj_t numa;
 	hwloc_cpuset_t cpus; /* NULL: not bound */
 	int nic;             /* an index, or -1 if there is none */
+	unsigned megabits;   /* of that port; 0 if unknown, or if no data will pass it */
 };
 
 struct plan_request {
 	unsigned lanes; /* 0: from the machine */
 	enum binding bind;
 	unsigned server; /* how many servers on this host come before this one */
+	unsigned alike;  /* the host's servers with the same CPUs and ports, this one included */
 	hwloc_const_cpuset_t allowed;
 	const struct nic *nics;
-	unsigned nic_count;
+	unsigned nic_count;   /* at most MAX_DEVICES */
 	unsigned shm_workers; /* all of the job's, if shm is how all reach this server; else 0 */
 	unsigned servers;     /* in the job */
+	bool elastic;         /* so workers may yet come from other hosts */
+	bool fixed_tcp_ports;
+	unsigned free_tcp_ports; /* of those, how many this server can count on */
 };
 
 struct plan {
@@ -44,4 +57,6 @@ int kvi_place_enter(hwloc_topology_t topology, const struct place *place);
 /* These only state a preference, so that a full node is slow rather than fatal. */
 void kvi_place_memory(hwloc_topology_t topology, const struct place *place, void *start,
 		      size_t bytes);
-void kvi_place_memory_here(hwloc_topology_t topology, void *start, size_t bytes);
+/* On the caller's NUMA node, if that is among these CPUs or they are NULL; otherwise on theirs. */
+void kvi_place_memory_near(hwloc_topology_t topology, hwloc_const_cpuset_t cpus, void *start,
+			   size_t bytes);

@@ -3,37 +3,59 @@
 #include "server/lane.h"
 #include "server/waits.h"
 
-/* Where ports are given, there may be none for more lanes. */
-static unsigned count_shm_workers(const struct control_client *control)
+static unsigned count_local_workers(const struct control_client *control)
+{
+	unsigned count = 0;
+
+	for (int rank = 0; rank < control->options->workers; rank++)
+		count += same_host(&control->identity, &control->workers[rank].identity);
+	return count;
+}
+
+/* The scheduler and the host's workers, latecomers included, may listen in the range as well. */
+static unsigned count_free_tcp_ports(const struct control_client *control)
 {
 	const struct options *options = control->options;
+	int64_t others = 1 + (int64_t)count_local_workers(control) + control->assign.max_workers -
+			 options->workers;
+	int64_t left = options->ports.last - options->ports.first + 1 - others;
 
-	if (!kvi_links_map_on_host(options) || options->ports.first || options->advertise.port)
+	if (options->advertise.port || left <= 0)
 		return 0;
-	for (int rank = 0; rank < options->workers; rank++)
-		if (!same_host(&control->identity, &control->workers[rank].identity))
-			return 0;
-	return (unsigned)options->workers;
+	return (unsigned)(left / control->assign.servers_on_host);
+}
+
+static struct plan_request describe_job(const struct control_client *control)
+{
+	const struct options *options = control->options;
+	unsigned workers = (unsigned)options->workers;
+	bool on_shm = kvi_links_map_on_host(options) && count_local_workers(control) == workers;
+
+	return (struct plan_request){
+		.lanes = (unsigned)options->lanes,
+		.bind = options->bind,
+		.server = control->assign.servers_before,
+		.alike = control->assign.servers_alike,
+		.shm_workers = on_shm ? workers : 0,
+		.servers = control->assign.servers,
+		.elastic = control->assign.elastic,
+		.fixed_tcp_ports = options->ports.first || options->advertise.port,
+		.free_tcp_ports = count_free_tcp_ports(control),
+	};
 }
 
 static int make_plan(struct server *server, const struct link_devices *devices)
 {
 	struct nic nics[MAX_DEVICES] = {0};
 	hwloc_cpuset_t allowed = kvi_topology_allowed(server->topology);
-	const struct plan_request request = {
-		.lanes = (unsigned)server->control->options->lanes,
-		.bind = server->control->options->bind,
-		.server = server->control->assign.servers_before,
-		.allowed = allowed,
-		.nics = nics,
-		.nic_count = devices->in_use,
-		.shm_workers = count_shm_workers(server->control),
-		.servers = server->control->assign.servers,
-	};
+	struct plan_request request = describe_job(server->control);
 	bool complete = allowed;
 
+	request.allowed = allowed;
+	request.nics = nics;
+	request.nic_count = devices->in_use;
 	for (unsigned i = 0; complete && i < devices->in_use; i++) {
-		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].megabits / 1000};
+		nics[i] = (struct nic){hwloc_bitmap_alloc(), devices->items[i].megabits};
 		complete = nics[i].cpus;
 		if (complete)
 			kvi_link_device_cpus(&devices->items[i], server->topology, nics[i].cpus);
@@ -46,6 +68,16 @@ static int make_plan(struct server *server, const struct link_devices *devices)
 		hwloc_bitmap_free(nics[i].cpus);
 	hwloc_bitmap_free(allowed);
 	return status;
+}
+
+/* The same for all of the host's servers, whichever other ports they use. */
+static uint64_t nic_id(const struct lane_config *config)
+{
+	const struct link_device *device = &config->devices->items[config->place->nic];
+	struct phrase name = {""};
+
+	kvi_text_append(name.text, sizeof(name.text), "%s:%u", device->name, device->port);
+	return kvi_identity_digest(&config->control->identity, name.text);
 }
 
 static int choose_address(const struct control_client *control, struct address *address)
@@ -65,7 +97,9 @@ static int open_lane(struct server *server, const struct lane_config *config,
 		.type = CONTROL_LANE,
 		.lane = {.server = (uint32_t)control->assign.server,
 			 .index = config->index,
-			 .count = config->count},
+			 .count = config->count,
+			 .megabits = config->place->megabits,
+			 .nic = config->place->megabits ? nic_id(config) : 0},
 	};
 	struct lane *lane = aligned_alloc(CACHE_LINE, round_up(sizeof(*lane), CACHE_LINE));
 
@@ -185,7 +219,7 @@ static int create_stripe(struct lane *lane, const struct control_message *messag
 {
 	const struct control_create *create = &message->create;
 	struct order order = {.message = message, .answer.status = -ECANCELED};
-	int status = kvi_store_create(&lane->stores, &create->spec, create->stripe, &order.store);
+	int status = kvi_store_create(&lane->stores, create, &order.store);
 
 	if (status)
 		return status;

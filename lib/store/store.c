@@ -24,15 +24,20 @@ void kvi_store_context_close(struct store_context *context)
 	free(context->batch.targets);
 }
 
-int kvi_store_create(struct store_context *context, const struct spec *spec, struct span span,
+int kvi_store_create(struct store_context *context, const struct control_create *order,
 		     struct store **created)
 {
-	const struct store_ops *ops = spec_is_table(spec) ? &kvi_table_store : &kvi_dense_store;
+	const struct store_ops *ops =
+		spec_is_table(&order->spec) ? &kvi_table_store : &kvi_dense_store;
 	struct store *store = calloc(1, ops->size);
 
 	if (!store)
 		return kvi_fail_memory("a stripe");
-	*store = (struct store){.ops = ops, .context = context, .spec = *spec, .span = span};
+	*store = (struct store){.ops = ops,
+				.context = context,
+				.spec = order->spec,
+				.span = order->stripe,
+				.hashes = order->hashes};
 
 	int status = ops->init(store);
 

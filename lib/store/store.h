@@ -10,6 +10,7 @@
 #include "mem/placement.h"
 #include "store/updaters.h"
 #include "sum/sink.h"
+#include "wire/control.h"
 #include "wire/record.h"
 
 /* The rows of one push, from any number of requests, gathered by id. */
@@ -56,8 +57,9 @@ struct store {
 	struct store_context *context;
 	struct spec spec;
 	struct span span; /* of the whole value; for a table, the stripe's index and their number */
-	bool written;     /* by any set, push or restore */
-	bool assigns;     /* a push replaces what it holds */
+	struct span hashes; /* of a table's rows */
+	bool written;       /* by any set, push or restore */
+	bool assigns;       /* a push replaces what it holds */
 
 	/* Where a worker may read it without the lane, if anywhere. */
 	const struct region *region;
@@ -97,7 +99,7 @@ int kvi_store_context_open(struct store_context *context);
 void kvi_store_context_close(struct store_context *context);
 
 /* Of the kind that the spec asks for. Mapping and registering its memory may take long. */
-int kvi_store_create(struct store_context *context, const struct spec *spec, struct span span,
+int kvi_store_create(struct store_context *context, const struct control_create *order,
 		     struct store **created);
 /* Harmless on NULL. */
 void kvi_store_free(struct store *store);

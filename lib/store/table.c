@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "store/rows.h"
 #include "store/snapshot.h"
+#include "wire/stripes.h"
 
 #define RESTORE_BATCH_BYTES (4 * MiB)
 
@@ -169,7 +170,7 @@ static int load_batch(const struct loader *loader, const struct saved_shard *sha
 		      size_t count)
 {
 	struct planes *planes = &loader->table->planes;
-	const struct span stripe = planes->store.span;
+	const struct span hashes = planes->store.hashes;
 	bool any = false;
 	int status = kvi_checkpoint_read(loader->checkpoint, loader->saved, shard, PLANE_IDS, first,
 					 count, loader->ids);
@@ -177,7 +178,7 @@ static int load_batch(const struct loader *loader, const struct saved_shard *sha
 	if (!status && !kvi_rows_reserve(loader->table, count))
 		status = kvi_fail(-ENOMEM, "key \"%s\": %s", planes->store.spec.name, kvl_error());
 	for (size_t i = 0; !status && i < count; i++) {
-		bool ours = stripe_of_row(loader->ids[i], (unsigned)stripe.bytes) == stripe.offset;
+		bool ours = row_hash(loader->ids[i]) - hashes.offset < hashes.bytes;
 
 		loader->units[i] = ours ? kvi_rows_add(loader->table, loader->ids[i]) : NO_ROW;
 		any |= ours;

@@ -64,11 +64,14 @@ static bool is_role(uint32_t role)
 	return is_node_role(role) || role == KVL_ROLE_SCHEDULER;
 }
 
-static bool stripe_valid(const struct spec *spec, struct span stripe)
+static bool stripe_valid(const struct control_create *create)
 {
-	if (spec_is_table(spec))
-		return stripe.offset < stripe.bytes && stripe.bytes <= MAX_STRIPES;
-	return spec_has_range(spec, stripe);
+	const struct span stripe = create->stripe;
+
+	if (spec_is_table(&create->spec))
+		return stripe.offset < stripe.bytes && stripe.bytes <= MAX_STRIPES &&
+		       range_fits(create->hashes.offset, create->hashes.bytes, ROW_HASHES);
+	return spec_has_range(&create->spec, stripe);
 }
 
 static bool assign_valid(struct control_assign *assign)
@@ -78,7 +81,10 @@ static bool assign_valid(struct control_assign *assign)
 	       assign->max_workers <= MAX_WORKERS &&
 	       assign->worker < (int32_t)assign->max_workers && assign->worker >= -1 &&
 	       assign->server >= -1 && assign->server < (int32_t)assign->servers &&
-	       assign->heartbeat <= LONGEST_TIMEOUT && assign->peer_timeout <= LONGEST_TIMEOUT;
+	       (assign->server < 0 || assign->servers_alike >= 1) &&
+	       assign->servers_alike <= assign->servers_on_host &&
+	       assign->servers_on_host <= assign->servers && assign->heartbeat <= LONGEST_TIMEOUT &&
+	       assign->peer_timeout <= LONGEST_TIMEOUT;
 }
 
 static bool report_valid(uint32_t type, struct report *report)
@@ -112,8 +118,7 @@ static bool body_valid(struct control_message *message)
 		return kvi_spec_check(&message->declare) == 0;
 	case CONTROL_CREATE:
 		return message->create.key < MAX_KEYS &&
-		       kvi_spec_check(&message->create.spec) == 0 &&
-		       stripe_valid(&message->create.spec, message->create.stripe);
+		       kvi_spec_check(&message->create.spec) == 0 && stripe_valid(&message->create);
 	case CONTROL_BARRIER:
 		return roles_valid(message->barrier.roles) &&
 		       message->barrier.purpose <= BARRIER_ADMIT;

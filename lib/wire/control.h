@@ -3,6 +3,7 @@
 
 #include "base/options.h"
 #include "wire/report.h"
+#include "wire/stripes.h"
 
 enum control_type {
 	/* Starting, in this order. */
@@ -53,7 +54,7 @@ enum control_type {
 	CONTROL_TYPE_COUNT,
 };
 
-enum { HOST_NAME_TEXT = 64, CPU_MASK_BYTES = 128, MAX_STRIPES = 256 };
+enum { HOST_NAME_TEXT = 64, CPU_MASK_BYTES = 128 };
 
 /* Who a process is. Nodes with one host_id can share memory. */
 struct identity {
@@ -71,15 +72,18 @@ struct control_join {
 	uint8_t observer, hosts_scheduler, peer_timeout_given, also_server;
 	uint64_t peer_timeout;
 	uint8_t cpus[CPU_MASK_BYTES]; /* that it may run on */
+	uint64_t nic_choice;          /* a digest of the options that choose its RDMA ports */
 };
-WIRE_SIZE(struct control_join, 248);
+WIRE_SIZE(struct control_join, 256);
 
 struct control_assign {
-	int32_t worker, server;            /* its ranks; -1 for a role that it doesn't play */
-	uint32_t servers;                  /* as there really are */
-	uint32_t servers_before;           /* on its host */
-	uint32_t workers_before, reserved; /* likewise */
-	uint32_t max_workers;              /* the workers' ranks are below this */
+	int32_t worker, server;           /* its ranks; -1 for a role that it doesn't play */
+	uint32_t servers;                 /* as there really are */
+	uint32_t servers_before;          /* on its host */
+	uint32_t workers_before;          /* likewise */
+	uint32_t servers_on_host;         /* a server's, itself included */
+	uint32_t servers_alike, reserved; /* those of them with the same CPUs and RDMA ports */
+	uint32_t max_workers;             /* the workers' ranks are below this */
 	uint32_t incarnation;   /* a worker's: how many have had its rank, itself included */
 	uint32_t elastic, late; /* the job is; this worker is */
 	uint8_t job_id[ID_BYTES];
@@ -87,7 +91,7 @@ struct control_assign {
 	char scheduler[160];              /* how to name it in a message */
 	char outward[ADDRESS_TEXT];       /* on the scheduler's host: how other hosts reached it */
 };
-WIRE_SIZE(struct control_assign, 296);
+WIRE_SIZE(struct control_assign, 304);
 
 struct control_peer {
 	struct identity identity;
@@ -100,8 +104,10 @@ struct control_lane {
 	uint32_t port;
 	uint8_t socket_id[ID_BYTES]; /* names its Unix socket */
 	char host[HOST_MAX];
+	uint64_t nic;                /* names its RDMA port, whose lanes divide `megabits` */
+	uint32_t megabits, reserved; /* per second; 0 if unknown, or if no data will pass a port */
 };
-WIRE_SIZE(struct control_lane, 288);
+WIRE_SIZE(struct control_lane, 304);
 
 struct standing {
 	uint32_t members;
@@ -136,7 +142,7 @@ struct control_contact {
 	struct identity identity;
 	struct control_lane address;
 };
-WIRE_SIZE(struct control_contact, 392);
+WIRE_SIZE(struct control_contact, 408);
 
 enum rank_step {
 	RANK_OPEN,  /* a latecomer will connect */
@@ -195,8 +201,9 @@ struct control_create {
 	uint32_t key, lane;
 	struct span stripe; /* of a table: its index, and how many there are */
 	struct spec spec;
+	struct span hashes; /* of a table: those of the stripe's rows */
 };
-WIRE_SIZE(struct control_create, 24 + sizeof(struct spec));
+WIRE_SIZE(struct control_create, 40 + sizeof(struct spec));
 
 /* CREATED, UNDECLARE, DROP, LEAVE, INCARNATION, QUERY, ECHO and LEASE. */
 struct control_item {
@@ -210,14 +217,13 @@ struct control_created {
 	uint32_t host_mib; /* the memory of the server's host, which other servers may share */
 };
 
-/* Stripe i starts at i * stripe_bytes, on lanes[i], which counts through all servers' lanes. */
+/* Stripe i is on lanes[i], which counts through all servers' lanes. See kvi_stripes_cut. */
 struct control_placed {
 	uint32_t key, round;
-	uint64_t stripe_bytes;
 	uint32_t stripe_count, reserved;
-	uint32_t lanes[MAX_STRIPES];
+	uint32_t lanes[MAX_STRIPES], weights[MAX_STRIPES];
 };
-WIRE_SIZE(struct control_placed, 1048);
+WIRE_SIZE(struct control_placed, 2064);
 
 struct control_revoke {
 	uint32_t key, dropper;

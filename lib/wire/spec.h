@@ -61,12 +61,6 @@ static inline uint64_t mix_bits(uint64_t bits)
 	return bits ^ bits >> 31;
 }
 
-/* Which of a table's stripes has a row. */
-static inline unsigned stripe_of_row(uint64_t id, unsigned stripes)
-{
-	return (unsigned)((mix_bits(id) >> 32) * stripes >> 32);
-}
-
 /* Whether an op is in a round, and so waits for every member. */
 static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
 {
@@ -104,13 +98,4 @@ static inline bool spec_has_range(const struct spec *spec, struct span range)
 {
 	return range.bytes && range_fits(range.offset, range.bytes, spec_bytes(spec)) &&
 	       !((range.offset | range.bytes) & (dtype_size(spec->dtype) - 1));
-}
-
-/* Every stripe but the last has stripe_bytes. */
-static inline struct span stripe_span(const struct spec *spec, uint64_t stripe_bytes,
-				      unsigned index)
-{
-	uint64_t offset = index * stripe_bytes;
-
-	return (struct span){offset, min_u64(stripe_bytes, spec_bytes(spec) - offset)};
 }

@@ -53,7 +53,7 @@ static int make_region(struct buffers *buffers, struct arena *arena, size_t byte
 	if (arena->shareable && region->fd < 0)
 		report_unshared(buffers, region);
 	if (topology)
-		kvi_place_memory_here(topology, region->base, region->size);
+		kvi_place_memory_near(topology, NULL, region->base, region->size);
 	/* A job that never outgrows the first small regions takes only the pages that it touches.
 	 */
 	if (!arena->scratch && region->size > FIRST_ZONE_BYTES)

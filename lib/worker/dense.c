@@ -87,11 +87,11 @@ static int plan_range(struct op_pool *pool, struct op *op)
 	const struct kvl_op *args = &op->args;
 	struct kvl_key *key = args->key;
 	const struct span range = op_range(args);
-	size_t first = 0, end = key->stripe_count;
+	unsigned first = 0, end = key->stripe_count;
 
 	if (end > 1 && !op_writes(args->kind)) {
-		first = range.offset / key->stripe_bytes;
-		end = div_up(range.offset + range.bytes, key->stripe_bytes);
+		first = key_find_stripe(key, range.offset, 0);
+		end = key_find_stripe(key, range.offset + range.bytes - 1, first) + 1;
 	}
 	while (end > first)
 		if (!add_part(pool, op, --end, range))

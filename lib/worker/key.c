@@ -28,10 +28,7 @@ void kvi_keys_destroy(struct keys *keys)
 static bool placement_valid(const struct keys *keys, const struct spec *spec,
 			    const struct control_placed *placed)
 {
-	if (!spec_is_table(spec) &&
-	    (!placed->stripe_bytes || placed->stripe_bytes > MAX_VALUE_BYTES ||
-	     placed->stripe_bytes % CACHE_LINE ||
-	     div_up(spec_bytes(spec), placed->stripe_bytes) != placed->stripe_count))
+	if (!kvi_stripes_valid(spec, placed->weights, placed->stripe_count))
 		return false;
 	for (unsigned i = 0; i < placed->stripe_count; i++)
 		if (placed->lanes[i] >= keys->routes->count)
@@ -44,6 +41,7 @@ static struct kvl_key *new_key(struct keys *keys, const struct spec *spec,
 {
 	struct key_stripe *stripes = calloc(placed->stripe_count, sizeof(*stripes));
 	struct kvl_key *key = stripes ? slab_take(&keys->slab) : NULL;
+	struct span spans[MAX_STRIPES];
 
 	if (!key) {
 		free(stripes);
@@ -55,16 +53,16 @@ static struct kvl_key *new_key(struct keys *keys, const struct spec *spec,
 		.id = placed->key,
 		.stripe_count = placed->stripe_count,
 		.stripes = stripes,
-		.stripe_bytes = placed->stripe_bytes,
 		.is_shared_out =
 			placed->stripe_count > 1 && keys->routes->control->assign.max_workers > 1,
 		.next_round = placed->round,
 		.spec = *spec,
 	};
 	list_init(&key->waiting);
+	kvi_stripes_cut(spec, placed->weights, key->stripe_count, spans);
 	for (unsigned i = 0; i < key->stripe_count; i++) {
 		stripes[i].route = &keys->routes->to[placed->lanes[i]];
-		stripes[i].span = stripe_span(spec, key->stripe_bytes, i);
+		stripes[i].span = spans[i];
 	}
 	return key;
 }

@@ -5,7 +5,7 @@
 
 struct key_stripe {
 	struct route *route;
-	struct span span;               /* of a dense value */
+	struct span span;               /* of a dense value's bytes, or of a table's hashes */
 	struct reply_record last_reply; /* has its stamp, and how to read it one-sided */
 };
 
@@ -17,7 +17,6 @@ struct kvl_key {
 	uint32_t id;
 	unsigned stripe_count;
 	struct key_stripe *stripes;
-	uint64_t stripe_bytes;
 	bool is_shared_out; /* among several stripes and workers, which could disagree */
 	bool is_dropped;
 	uint32_t dropper;
@@ -50,6 +49,16 @@ struct keys {
 
 void kvi_keys_init(struct keys *keys, struct worker *worker, struct routes *routes);
 void kvi_keys_destroy(struct keys *keys);
+
+/* The stripe whose span has `point`. It walks from `guess`. */
+static inline unsigned key_find_stripe(const struct kvl_key *key, uint64_t point, unsigned guess)
+{
+	while (point < key->stripes[guess].span.offset)
+		guess--;
+	while (point - key->stripes[guess].span.offset >= key->stripes[guess].span.bytes)
+		guess++;
+	return guess;
+}
 
 /* NULL if there is none. */
 static inline struct kvl_key *keys_find(const struct keys *keys, uint32_t id)

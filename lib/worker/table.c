@@ -32,6 +32,14 @@ static uint64_t id_at(const struct kvl_op *args, size_t row)
 	return args->ids ? args->ids[row] : args->offset + row;
 }
 
+/* The guess is right where the lanes weigh the same. */
+static uint8_t stripe_of_row(const struct kvl_key *key, uint64_t id)
+{
+	uint64_t hash = row_hash(id);
+
+	return (uint8_t)key_find_stripe(key, hash, hash * key->stripe_count / ROW_HASHES);
+}
+
 static void gather_rows(const struct op *op, struct piece *const *pieces, size_t rows)
 {
 	const struct kvl_op *args = &op->args;
@@ -80,8 +88,7 @@ static int plan_rows(struct op_pool *pool, struct op *op)
 	if (!op->row_map)
 		return kvi_fail_memory("an op");
 	for (size_t row = 0; row < rows; row++)
-		counts[op->row_map->stripes[row] =
-			       (uint8_t)stripe_of_row(id_at(args, row), stripes)]++;
+		counts[op->row_map->stripes[row] = stripe_of_row(args->key, id_at(args, row))]++;
 	for (unsigned i = stripes; i--;) {
 		if (!counts[i] && (rows || i) && !op_writes(args->kind))
 			continue;

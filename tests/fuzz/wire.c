@@ -166,7 +166,8 @@ static void add_control_seeds(void)
 	static struct control_message messages[CONTROL_TYPE_COUNT];
 	char encoded[CONTROL_MAX_BYTES];
 
-	messages[CONTROL_ASSIGN].assign = (struct control_assign){.servers = 1, .max_workers = 1};
+	messages[CONTROL_ASSIGN].assign = (struct control_assign){
+		.servers = 1, .max_workers = 1, .servers_on_host = 1, .servers_alike = 1};
 	messages[CONTROL_PEER].peer.role = KVL_ROLE_SERVER;
 	messages[CONTROL_LANE].lane.count = 1;
 	messages[CONTROL_BARRIER].barrier.roles = KVL_WORKERS;

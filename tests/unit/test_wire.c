@@ -108,8 +108,8 @@ TEST(a_message_must_account_for_every_byte_of_its_segment)
 
 TEST(a_control_message_waits_for_its_last_byte)
 {
-	const struct control_message sent = {CONTROL_CREATE, .create = {5, 1, {8, 32}, SPEC(10)},
-					     .text = "some text"};
+	const struct control_message sent = {
+		CONTROL_CREATE, .create = {5, 1, {8, 32}, .spec = SPEC(10)}, .text = "some text"};
 	struct control_message received;
 	char wire[CONTROL_MAX_BYTES] = "";
 	size_t bytes = kvi_control_encode(&sent, wire);
@@ -143,18 +143,22 @@ TEST(impossible_control_fields_are_refused)
 		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 0}},
 		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 2, .server = 2}},
 		{CONTROL_ASSIGN,
-		 .assign = {.max_workers = 1, .servers = 1, .heartbeat = UINT64_MAX}},
-		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 1, .worker = 1}},
-		{CONTROL_ASSIGN, .assign = {.max_workers = MAX_WORKERS + 1, .servers = 1}},
+		 .assign = {.server = -1, .max_workers = 1, .servers = 1, .heartbeat = UINT64_MAX}},
+		{CONTROL_ASSIGN,
+		 .assign = {.server = -1, .max_workers = 1, .servers = 1, .worker = 1}},
+		{CONTROL_ASSIGN,
+		 .assign = {.server = -1, .max_workers = MAX_WORKERS + 1, .servers = 1}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 1}},
+		{CONTROL_ASSIGN, .assign = {.max_workers = 1, .servers = 1, .servers_alike = 1}},
 		{CONTROL_PEER, .peer.role = KVL_ROLE_SCHEDULER},
 		{CONTROL_LANE, .lane = {.index = 1, .count = 1}},
 		{CONTROL_LANE, .lane = {.count = MAX_LANES + 1}},
 		{CONTROL_LANE, .lane = {.count = 1, .port = 65536}},
 		{CONTROL_DECLARE, .declare = SPEC(0)},
 		{CONTROL_DECLARE, .declare = SPEC(UINT64_C(1) << 62)},
-		{CONTROL_CREATE, .create = {MAX_KEYS, 0, {0, 4}, SPEC(1)}},
-		{CONTROL_CREATE, .create = {0, 0, {2, 4}, SPEC(10)}},
-		{CONTROL_CREATE, .create = {0, 0, {UINT64_MAX - 3, 8}, SPEC(10)}},
+		{CONTROL_CREATE, .create = {MAX_KEYS, 0, {0, 4}, .spec = SPEC(1)}},
+		{CONTROL_CREATE, .create = {0, 0, {2, 4}, .spec = SPEC(10)}},
+		{CONTROL_CREATE, .create = {0, 0, {UINT64_MAX - 3, 8}, .spec = SPEC(10)}},
 		{CONTROL_PLACED, .placed.stripe_count = 0},
 		{CONTROL_PLACED, .placed.stripe_count = MAX_STRIPES + 1},
 		{CONTROL_SUSPECT, .suspect.role = 0},
