@@ -61,6 +61,7 @@ static int make_region(struct link *link, size_t bytes)
 	region->access = REGION_ALL_ACCESS;
 	if (!status && !link->maps) {
 		link->bounce.nic = link->group->registry.nics[link->mr_index];
+		kvi_region_prepare_to_pin(region);
 		status = link->ops->register_region(link->bounce.nic, region, region->access);
 	}
 	if (status)

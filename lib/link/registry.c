@@ -20,6 +20,8 @@ uint64_t kvi_poll_group_pool_limit(const struct poll_group *group)
 
 static int register_with(struct link_nic *nic, struct region *region)
 {
+	kvi_region_prepare_to_pin(region);
+
 	int status = nic->ops->register_region(nic, region, region->access);
 
 	/* Constants and read-only files can still be sent. */

@@ -15,9 +15,9 @@
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux 6.1 */
 #endif
-
-/* With pages of 4 KiB. Under other sizes the advice that depends on this may just do nothing. */
-#define HUGE_PAGE_BYTES (2 * MiB)
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
 
 size_t kvi_page_size(void)
 {
@@ -43,31 +43,42 @@ uint64_t kvi_shareable_limit(void)
 	return limit - limit % kvi_page_size();
 }
 
-/* A free address at which a file's huge pages can be mapped whole. Only a hint: it may be taken. */
-static void *find_aligned_room(size_t size)
+/* Maps at the start of a huge page, unless there are no addresses to spare for finding one. */
+static char *map_aligned(size_t size, int fd)
 {
-	if (size < HUGE_PAGE_BYTES)
-		return NULL;
-
-	char *room =
-		mmap(NULL, size + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+	size_t slack = HUGE_PAGE_BYTES;
+	char *room = size < HUGE_PAGE_BYTES ? MAP_FAILED
+					    : mmap(NULL, size + slack, PROT_NONE,
+						   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (room == MAP_FAILED)
-		return NULL;
-	munmap(room, size + HUGE_PAGE_BYTES);
-	return room + -(uintptr_t)room % HUGE_PAGE_BYTES;
+		return mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+
+	size_t head = -(uintptr_t)room % HUGE_PAGE_BYTES;
+	char *base = mmap(room + head, size, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0);
+	int cause = errno;
+
+	if (base == MAP_FAILED) {
+		munmap(room, size + slack);
+		errno = cause;
+		return base;
+	}
+	if (head)
+		munmap(room, head);
+	munmap(base + size, slack - head);
+	return base;
 }
 
-static int map(struct region *region, size_t size, int fd, const char *what)
+static int map(struct region *region, size_t size, size_t padding, int fd, const char *what)
 {
-	void *base = mmap(find_aligned_room(size), size, PROT_READ | PROT_WRITE,
-			  fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
+	char *base = map_aligned(size + padding, fd);
 
 	if (base == MAP_FAILED)
 		return kvi_fail_errno("can't map %s for %s", kvi_bytes_text(size).text, what);
-	madvise(base, size, MADV_DONTFORK);
-	madvise(base, size, MADV_HUGEPAGE);
-	*region = (struct region){.base = base, .size = size, .fd = -1};
+	madvise(base, size + padding, MADV_DONTFORK);
+	madvise(base, size + padding, MADV_HUGEPAGE);
+	*region = (struct region){.base = base, .size = size, .fd = -1, .padding = padding};
 	return 0;
 }
 
@@ -89,6 +100,26 @@ static int reserve_pages(int fd, size_t size)
 	return 0;
 }
 
+static int map_shareable(struct region *region, size_t size, size_t padding, const char *what)
+{
+	int fd = memfd_create("kvlane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	int status;
+
+	if (fd < 0 || kvi_file_resize(fd, size + padding) < 0 ||
+	    reserve_pages(fd, size + padding) < 0 ||
+	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
+		status = kvi_fail_errno("can't make %s of shared memory for %s%s",
+					kvi_bytes_text(size).text, what,
+					errno == EFBIG ? " (raise ulimit -f)" : "");
+	else
+		status = map(region, size, padding, fd, what);
+	if (!status)
+		region->fd = fd;
+	else if (fd >= 0)
+		close(fd);
+	return status;
+}
+
 int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what)
 {
 	uint64_t physical = kvi_host_memory();
@@ -98,23 +129,16 @@ int kvi_region_map(struct region *region, size_t size, bool shareable, const cha
 		return kvi_fail(-ENOMEM, "%s for %s is more than this host's %s",
 				kvi_bytes_text(size).text, what, kvi_bytes_text(physical).text);
 	size = round_up(size, kvi_page_size());
-	if (!shareable)
-		return map(region, size, -1, what);
 
-	int fd = memfd_create("kvlane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-	int status;
+	size_t padded = round_up(size, HUGE_PAGE_BYTES);
+	/* Padding may at most double it. */
+	bool is_large = padded <= 2 * size && (!shareable || padded <= kvi_shareable_limit());
+	size_t padding = is_large ? padded - size : 0;
+	int status = shareable ? map_shareable(region, size, padding, what)
+			       : map(region, size, padding, -1, what);
 
-	if (fd < 0 || kvi_file_resize(fd, size) < 0 || reserve_pages(fd, size) < 0 ||
-	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
-		status = kvi_fail_errno("can't make %s of shared memory for %s%s",
-					kvi_bytes_text(size).text, what,
-					errno == EFBIG ? " (raise ulimit -f)" : "");
-	else
-		status = map(region, size, fd, what);
 	if (!status)
-		region->fd = fd;
-	else if (fd >= 0)
-		close(fd);
+		region->awaits_huge_pages = is_large;
 	return status;
 }
 
@@ -125,29 +149,39 @@ int kvi_region_map_peer(struct region *region, int fd)
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0)
 		return kvi_fail(-EPROTO, "the peer's shared memory is not a sealed memfd");
-	return map(region, (size_t)file.st_size, fd, "the peer's shared memory");
+	return map(region, (size_t)file.st_size, 0, fd, "the peer's shared memory");
 }
 
 /*
- * Most hosts ignore MADV_HUGEPAGE on shared memory, but not a collapse. That needs a page to start
- * from, which also tells it the NUMA node.
+ * Faults each huge page in as for a write. A read, or a pin for reading, would map the zero page,
+ * which some kernels replace with small pages. Most hosts ignore MADV_HUGEPAGE on shared memory,
+ * but not a collapse. That starts from the faulted page, which also tells it the NUMA node.
  */
-void kvi_region_use_huge_pages(const struct region *region)
+void kvi_region_use_huge_pages(struct region *region)
 {
-	for (size_t at = 0; region->fd >= 0 && at + HUGE_PAGE_BYTES <= region->size;
-	     at += HUGE_PAGE_BYTES) {
-		(void)*(volatile char *)(region->base + at);
-		if (madvise(region->base + at, HUGE_PAGE_BYTES, MADV_COLLAPSE) < 0 &&
-		    errno != EAGAIN)
-			return;
+	bool can_collapse = true;
+
+	for (size_t at = 0; region->awaits_huge_pages && at < region->size; at += HUGE_PAGE_BYTES) {
+		if (madvise(region->base + at, kvi_page_size(), MADV_POPULATE_WRITE) < 0)
+			break;
+		can_collapse = can_collapse &&
+			       (madvise(region->base + at, HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0 ||
+				errno == EAGAIN);
 	}
+	region->awaits_huge_pages = false;
+}
+
+void kvi_region_prepare_to_pin(struct region *region)
+{
+	if (region->awaits_huge_pages && region->size <= kvi_memlock_limit())
+		kvi_region_use_huge_pages(region);
 }
 
 void kvi_region_unmap(struct region *region)
 {
 	if (!region->base)
 		return;
-	munmap(region->base, region->size);
+	munmap(region->base, region_mapped_bytes(region));
 	if (region->fd >= 0)
 		close(region->fd);
 	*region = (struct region){.fd = -1};
@@ -157,18 +191,18 @@ void kvi_region_discard(struct region *region)
 {
 	if (region->fd >= 0)
 		fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-			  (off_t)region->size);
+			  (off_t)region_mapped_bytes(region));
 }
 
 int kvi_region_unshare(struct region *region)
 {
 	if (region->fd < 0)
 		return 0;
-	if (mmap(region->base, region->size, PROT_READ | PROT_WRITE,
+	if (mmap(region->base, region_mapped_bytes(region), PROT_READ | PROT_WRITE,
 		 MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, region->fd, 0) == MAP_FAILED)
 		return kvi_fail_errno("can't take back %s of shared memory",
 				      kvi_bytes_text(region->size).text);
-	madvise(region->base, region->size, MADV_DONTFORK);
+	madvise(region->base, region_mapped_bytes(region), MADV_DONTFORK);
 	close(region->fd);
 	region->fd = -1;
 	return 0;

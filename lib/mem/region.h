@@ -5,6 +5,9 @@
 
 enum { MAX_DEVICES = 16 };
 
+/* With pages of 4 KiB. Under other sizes the advice that depends on this may just do nothing. */
+#define HUGE_PAGE_BYTES (2 * MiB)
+
 /* What a device may do to a region, besides reading it for its own process. */
 enum region_access {
 	REGION_LOCAL_WRITE = 1,
@@ -24,6 +27,12 @@ struct region {
 	size_t size;
 	int fd;      /* a sealed memfd, or -1 */
 	uint32_t id; /* names a shared region to peers; never 0 and never reused */
+	/*
+	 * An MR has one page size, so a large region is mapped to the end of its last huge page.
+	 * This rest isn't registered, and so doesn't count against the memlock limit.
+	 */
+	size_t padding;
+	bool awaits_huge_pages; /* kvi_region_map made it large enough, and it isn't filled yet */
 
 	/* Those of the poll group that it is registered with. */
 	unsigned access; /* 0 if there is none */
@@ -31,12 +40,22 @@ struct region {
 	struct region_mr mrs[MAX_DEVICES]; /* by the index of the poll group's NIC */
 };
 
+static inline size_t region_mapped_bytes(const struct region *region)
+{
+	return region->size + region->padding;
+}
+
 /* Zeroed memory that a forked child doesn't inherit. `what` is for the error message. */
 int kvi_region_map(struct region *region, size_t size, bool shareable, const char *what);
 /* Maps a peer's memfd, which stays the caller's. Refuses one that could shrink under us. */
 int kvi_region_map_peer(struct region *region, int fd);
-/* Fills a new shareable region with huge pages now, as far as the kernel has them to give. */
-void kvi_region_use_huge_pages(const struct region *region);
+/*
+ * Fills a large region of kvi_region_map's with huge pages now, as far as the kernel has them to
+ * give, and leaves any other alone. Its contents stay, and other threads may use it meanwhile.
+ */
+void kvi_region_use_huge_pages(struct region *region);
+/* The same before a device pins it, unless it is too large to be pinned. */
+void kvi_region_prepare_to_pin(struct region *region);
 /* Harmless on a zeroed region. */
 void kvi_region_unmap(struct region *region);
 /* Gives back the pages of a shareable region now, although peers may still have it mapped. */

@@ -201,7 +201,8 @@ static void place_values(void *owner, struct region *region)
 {
 	struct lane *lane = owner;
 
-	kvi_place_memory(lane->config.topology, lane->config.place, region->base, region->size);
+	kvi_place_memory(lane->config.topology, lane->config.place, region->base,
+			 region_mapped_bytes(region));
 }
 
 /* Only sync values are read by workers, or sent without a copy. */

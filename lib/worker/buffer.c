@@ -53,10 +53,9 @@ static int make_region(struct buffers *buffers, struct arena *arena, size_t byte
 	if (arena->shareable && region->fd < 0)
 		report_unshared(buffers, region);
 	if (topology)
-		kvi_place_memory_near(topology, NULL, region->base, region->size);
-	/* A job that never outgrows the first small regions takes only the pages that it touches.
-	 */
-	if (!arena->scratch && region->size > FIRST_ZONE_BYTES)
+		kvi_place_memory_near(topology, NULL, region->base, region_mapped_bytes(region));
+	/* A job that never outgrows the first regions takes only the pages that it touches. */
+	if (region->fd >= 0 && !arena->scratch && region->size > FIRST_ZONE_BYTES)
 		kvi_region_use_huge_pages(region);
 	register_region(buffers, region);
 	return 0;

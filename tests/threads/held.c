@@ -66,7 +66,7 @@ static void release_trapped(void)
 
 TRAPPED(int, kvi_region_map, (struct region * region, size_t size, bool shared, const char *what),
 	return __real_kvi_region_map(region, size, shared, what))
-TRAPPED(void, kvi_region_use_huge_pages, (const struct region *region),
+TRAPPED(void, kvi_region_use_huge_pages, (struct region * region),
 	__real_kvi_region_use_huge_pages(region))
 TRAPPED(void, kvi_region_discard, (struct region * region), __real_kvi_region_discard(region))
 TRAPPED(int, kvi_poll_group_register,

@@ -1,5 +1,5 @@
 foreach name : [
-  'acceptor', 'budget', 'containers', 'engine', 'link_info', 'link_memory', 'options', 'ordering',
+  'acceptor', 'budget', 'containers', 'engine', 'huge_pages', 'link_info', 'link_memory', 'options', 'ordering',
   'pairing', 'placement', 'reactor', 'ring', 'secret_files', 'spin', 'text', 'wire',
 ]
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka_dep, internal_dep])
