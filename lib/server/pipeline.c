@@ -1,6 +1,5 @@
 #include "server/pipeline.h"
 
-#include "link/barrier.h"
 #include "server/intake.h"
 
 #define TURN_BYTES_PER_MEMBER (512 * KiB)
@@ -180,9 +179,7 @@ static void begin_write(struct pipeline *pipeline, struct stripe *stripe)
 {
 	if (!list_empty(&stripe->observers))
 		kvi_tasks_detach_observers(&pipeline->tasks, stripe);
-	if (stripe->store->version)
-		*stripe->store->version += 1;
-	dma_store_barrier();
+	store_begin_write(stripe->store);
 }
 
 static void start_op(struct pipeline *pipeline, struct op *op)

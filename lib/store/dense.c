@@ -166,7 +166,7 @@ static int dense_restore(struct store *store, const struct checkpoint *checkpoin
 	const struct span own = {first_element(store), planes->units};
 	int status = kvi_snapshot_adopt_updater(planes, saved, custom);
 
-	*store->version += 1;
+	store_begin_write(store);
 	for (size_t i = 0; !status && i < saved->shard_count; i++) {
 		const struct saved_shard *shard = &saved->shards[i];
 		const struct span part = span_clip((struct span){shard->first, shard->units}, own);

@@ -6,6 +6,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "mem/arena.h"
+#include "mem/barrier.h"
 #include "mem/budget.h"
 #include "mem/placement.h"
 #include "store/updaters.h"
@@ -67,6 +68,15 @@ struct store {
 	/* Changes before the value does, so that the worker can check such a read. */
 	volatile uint64_t *version;
 };
+
+/* Before any write to a value that workers may be reading by themselves. */
+static inline void store_begin_write(const struct store *store)
+{
+	if (!store->version)
+		return;
+	*store->version += 1;
+	dma_store_barrier();
+}
 
 /* In an op, `first` leads its requests, and `inputs` of those contribute. */
 struct store_ops {
