@@ -28,6 +28,7 @@ struct link_nic {
 	const struct link_ops *ops;
 	unsigned index; /* of its registration in a region */
 	bool caught_up;
+	cpu_set_t cpus; /* those near it; none if that is unknown */
 };
 
 /* A shorter one is copied for less than a system call costs. */

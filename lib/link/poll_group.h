@@ -8,6 +8,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 
 #include "base/log.h"
 #include "base/reactor.h"
@@ -75,5 +76,8 @@ static inline void poll_group_wake(const struct poll_group *group)
  */
 int kvi_poll_group_register(struct poll_group *group, struct region *region, unsigned access);
 void kvi_poll_group_deregister(struct poll_group *group, struct region *region);
+/* Any thread: the CPUs near the devices in use. False unless they are known, and the same for all.
+ */
+bool kvi_poll_group_nic_cpus(struct poll_group *group, cpu_set_t *cpus);
 /* How large a fixed pool can count on being registered; UINT64_MAX while no device is in use. */
 uint64_t kvi_poll_group_pool_limit(const struct poll_group *group);

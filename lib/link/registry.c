@@ -18,6 +18,27 @@ uint64_t kvi_poll_group_pool_limit(const struct poll_group *group)
 	return group->registry.nic_count ? kvi_poll_group_memlock(group) : UINT64_MAX;
 }
 
+bool kvi_poll_group_nic_cpus(struct poll_group *group, cpu_set_t *cpus)
+{
+	struct registry *registry = &group->registry;
+	unsigned in_use = 0;
+	bool agree = true;
+
+	CPU_ZERO(cpus);
+	pthread_rwlock_rdlock(&registry->nics_lock);
+	for (unsigned i = 0; i < registry->nic_count; i++) {
+		const struct link_nic *nic = registry->nics[i];
+
+		if (!nic->caught_up)
+			continue;
+		if (!in_use++)
+			*cpus = nic->cpus;
+		agree = agree && CPU_EQUAL(cpus, &nic->cpus);
+	}
+	pthread_rwlock_unlock(&registry->nics_lock);
+	return agree && CPU_COUNT(cpus);
+}
+
 static int register_with(struct link_nic *nic, struct region *region)
 {
 	kvi_region_prepare_to_pin(region);

@@ -1,5 +1,6 @@
 #include "worker/buffer.h"
 
+#include <hwloc/glibc-sched.h>
 #include <sys/mman.h>
 
 static const struct logger *logger_of(const struct buffers *buffers)
@@ -38,6 +39,24 @@ static hwloc_topology_t topology_of(struct buffers *buffers)
 	return buffers->topology;
 }
 
+/* Beside the worker's NICs if they are in one place, and otherwise beside the calling thread. */
+static void place_region(struct buffers *buffers, const struct region *region)
+{
+	struct poll_group *group = &buffers->routes->group;
+	hwloc_topology_t topology = topology_of(buffers);
+	hwloc_cpuset_t near = NULL;
+	cpu_set_t cpus;
+
+	if (!topology)
+		return;
+	if (group->options->bind != BIND_NONE && kvi_poll_group_nic_cpus(group, &cpus))
+		near = hwloc_bitmap_alloc();
+	if (near)
+		hwloc_cpuset_from_glibc_sched_affinity(topology, near, &cpus, sizeof(cpus));
+	kvi_place_memory_near(topology, near, region->base, region_mapped_bytes(region));
+	hwloc_bitmap_free(near);
+}
+
 /* Without the lock. */
 static int make_region(struct buffers *buffers, struct arena *arena, size_t bytes,
 		       struct region **made)
@@ -48,12 +67,10 @@ static int make_region(struct buffers *buffers, struct arena *arena, size_t byte
 		return status;
 
 	struct region *region = *made;
-	hwloc_topology_t topology = topology_of(buffers);
 
 	if (arena->shareable && region->fd < 0)
 		report_unshared(buffers, region);
-	if (topology)
-		kvi_place_memory_near(topology, NULL, region->base, region_mapped_bytes(region));
+	place_region(buffers, region);
 	/* A job that never outgrows the first regions takes only the pages that it touches. */
 	if (region->fd >= 0 && !arena->scratch && region->size > FIRST_ZONE_BYTES)
 		kvi_region_use_huge_pages(region);

@@ -102,6 +102,25 @@ TEST(a_nic_locks_no_memory_until_a_link_of_it_has_worked)
 	assert_int_equal(live_mrs, 2);
 }
 
+TEST(the_nics_in_use_have_a_place_only_if_they_agree_on_it)
+{
+	cpu_set_t cpus;
+
+	assert_false(kvi_poll_group_nic_cpus(&group, &cpus));
+	open_nic(&nics[0]);
+	assert_false(kvi_poll_group_nic_cpus(&group, &cpus));
+	CPU_SET(7, &nics[0].cpus);
+	nics[1] = (struct link_nic){.ops = &nic_ops};
+	CPU_SET(8, &nics[1].cpus);
+	kvi_poll_group_add_nic(&group, &nics[1]);
+	assert_true(kvi_poll_group_nic_cpus(&group, &cpus));
+	assert_true(CPU_EQUAL(&cpus, &nics[0].cpus));
+	kvi_poll_group_catch_up(&group, &nics[1]);
+	assert_false(kvi_poll_group_nic_cpus(&group, &cpus));
+	nics[1].cpus = nics[0].cpus;
+	assert_true(kvi_poll_group_nic_cpus(&group, &cpus));
+}
+
 enum misuse { PAST_THE_END, OFFSET_WRAPS, OTHER_KEY, WITHDRAWN, MISUSE_COUNT };
 
 static char *misuse(enum misuse how, struct link *lane, struct link *worker,
@@ -168,6 +187,7 @@ int main(void)
 			a_region_is_registered_with_earlier_and_later_nics_until_it_is_deregistered),
 		WITH_GROUP(a_later_nic_takes_what_it_can_and_only_reads_what_is_read_only),
 		WITH_GROUP(a_nic_locks_no_memory_until_a_link_of_it_has_worked),
+		WITH_GROUP(the_nics_in_use_have_a_place_only_if_they_agree_on_it),
 		WITH_GROUP(a_region_that_a_lane_has_just_used_is_still_checked),
 	};
 

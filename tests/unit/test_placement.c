@@ -3,8 +3,8 @@
 
 #include "base/text.h"
 #include "cluster/shares.h"
+#include "link/devices.h"
 #include "mem/placement.h"
-#include "mem/region.h"
 
 #define TWO_SOCKETS "pack:2 [numa] core:4 pu:2" /* CPUs 0-7 and 8-15 */
 #define LARGE_HOST "pack:2 [numa] core:48 pu:1" /* CPUs 0-47 and 48-95 */
@@ -312,6 +312,38 @@ TEST(usual_hosts_reach_the_sum_of_their_ports)
 	assert_host("1 8", 425, .shape = LARGE_HOST, .nics = {{"48-95", 25}, {"0-47", 400}});
 }
 
+/* As a server finds its ports when `device` names none. */
+static struct machine without_spares(struct machine all)
+{
+	struct link_devices devices = {0};
+	struct machine machine = all;
+	cpu_set_t allowed = {0};
+
+	for (uint8_t i = 0; i < MAX_DEVICES && all.nics[i].cpus; i++)
+		kvi_link_devices_add(
+			&devices,
+			&(struct link_device){.port = i,
+					      .megabits = (uint32_t)(all.nics[i].gigabits * 1000),
+					      .offered.layer = LINK_LAYER_ETHERNET});
+	kvi_link_devices_rank(&devices, false, &allowed);
+	memset(machine.nics, 0, sizeof(machine.nics));
+	for (unsigned i = 0; i < devices.in_use; i++)
+		machine.nics[i] = all.nics[devices.items[i].port];
+	return machine;
+}
+
+TEST(a_management_or_storage_port_gets_no_lane)
+{
+	const struct machine far = {LARGE_HOST, .nics = {{"48-95", 25}, {"0-47", 400}}};
+	const struct machine near = {LARGE_HOST, .nics = {{"0-47", 25}, {"0-47", 400}}};
+	const struct machine storage = {
+		LARGE_HOST, .nics = {FOUR("0-47", 400), {"0-47", 100}, FOUR("48-95", 400)}};
+
+	check_host("8", 400, without_spares(far));
+	check_host("8", 400, without_spares(near));
+	check_host("8 8 8 8 8 8 8 8", 3200, without_spares(storage));
+}
+
 TEST(a_given_number_of_lanes_is_dealt_by_speed)
 {
 	assert_host("4 2", 600, .lanes = 6, .nics = {{"0-7", 400}, {"8-15", 200}});
@@ -471,6 +503,7 @@ int main(void)
 		cmocka_unit_test(lanes_sit_beside_their_port),
 		cmocka_unit_test(there_is_a_lane_for_about_50_gigabits_while_cpus_last),
 		cmocka_unit_test(usual_hosts_reach_the_sum_of_their_ports),
+		cmocka_unit_test(a_management_or_storage_port_gets_no_lane),
 		cmocka_unit_test(a_given_number_of_lanes_is_dealt_by_speed),
 		cmocka_unit_test(with_more_ports_than_cpus_only_slow_ones_share_a_cpu),
 		cmocka_unit_test(the_servers_of_a_host_share_its_ports_and_cores),

@@ -189,7 +189,7 @@ int kvi_rdma_get_nic(struct rdma *rdma, const struct link_device *device, struct
 	if (!nic)
 		return kvi_fail_memory("an RDMA device");
 	*nic = (struct rdma_nic){
-		.base.ops = &kvi_rdma_ops,
+		.base = {.ops = &kvi_rdma_ops, .cpus = device->cpus},
 		.rdma = rdma,
 		.device = device,
 		.poller = {.poll = poll_cq, .arm = arm_cq},

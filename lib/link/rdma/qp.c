@@ -21,8 +21,11 @@ static int open_ring(struct rdma_link *link, struct ring *ring, struct region *m
 {
 	int status = kvi_region_map(memory, ring->size + extra, false, "a link's ring");
 
+	if (status)
+		return status;
 	ring->base = memory->base;
-	return status ? status : kvi_rdma_reg_ring(link->nic, memory, access);
+	kvi_region_prepare_to_pin(memory);
+	return kvi_rdma_reg_ring(link->nic, memory, access);
 }
 
 static int open_rings(struct rdma_link *link)
