@@ -150,7 +150,6 @@ int kvi_options_load(struct options *options, const char *const *given)
 		.start_timeout = 300 * SECOND,
 		.peer_timeout = 60 * SECOND,
 		.stall_warning = 10 * SECOND,
-		.pool_bytes = 16 * MiB,
 		.spin_us = 100,
 		.log = LOG_WARN,
 	};

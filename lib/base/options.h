@@ -65,6 +65,7 @@ struct options {
 	int roce_version;  /* 0: the highest that both ends have */
 	int ack_timeout;   /* 0: by the device */
 	int rdma_cm, relaxed_ordering;
+	uint64_t read_bytes; /* 0: from the port's speed */
 
 	char token[TOKEN_MAX];
 	char token_file[PATH_BYTES];
@@ -77,7 +78,7 @@ struct options {
 	int bind;            /* enum binding */
 	int isa;             /* enum isa */
 	uint64_t ring_bytes; /* 0: from the budget */
-	uint64_t pool_bytes;
+	uint64_t pool_bytes; /* 0: from the number of workers */
 	int spin_us;
 	int log; /* enum log_level */
 	char trace[PATH_BYTES];

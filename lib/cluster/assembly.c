@@ -236,8 +236,15 @@ static enum crowding crowding_of(const struct scheduler *job, const struct clien
 
 void kvi_assembly_send_go(struct scheduler *job, struct client *client)
 {
-	const struct control_go go = {{job->members, client->place}, crowding_of(job, client)};
+	struct control_go go = {{job->members, client->place},
+				.crowding = crowding_of(job, client)};
 
+	list_for_each(struct client, other, &job->clients, node) {
+		if (same_host(&other->join.identity, &client->join.identity)) {
+			go.host_workers += other->worker >= 0;
+			go.host_servers += other->server >= 0;
+		}
+	}
 	kvi_client_send(job, client, &(struct control_message){.type = CONTROL_GO, .go = go});
 }
 

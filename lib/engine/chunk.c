@@ -12,12 +12,21 @@ static char *sink_of(const struct chunk *chunk)
 	return chunk->task->sink.memory + (chunk->offset - chunk->task->sink_offset);
 }
 
-static char *buffer_of(const struct pool *pool, const struct chunk *chunk, unsigned index)
+static char *buffer_of(const struct chunk *chunk, unsigned index)
 {
 	unsigned per_slot = chunk->task->buffers_per_slot;
-	size_t stride = pool->slot_bytes / per_slot / CACHE_LINE * CACHE_LINE;
 
-	return chunk->slots[index / per_slot] + index % per_slot * stride;
+	return chunk->slots[index / per_slot] + index % per_slot * chunk->task->buffer_bytes;
+}
+
+/* A chunk that fetches nothing runs all its passes at once, so those can share one. */
+static char *carry_of(const struct pool *pool, const struct chunk *chunk)
+{
+	const struct task *task = chunk->task;
+
+	if (!task->carry_bytes)
+		return pool->carry;
+	return chunk->slots[task->slots - 1] + pool->slot_bytes - task->carry_bytes;
 }
 
 static unsigned group_end(const struct chunk *chunk)
@@ -36,21 +45,23 @@ static const struct room *next_room(const struct room **cursor, const struct par
 	return room;
 }
 
-/* The room, if there is one, stands for `local`. */
-static void start_transfer(struct workspace *space, struct chunk *chunk,
-			   const struct participant *participant, bool write, char *local,
-			   const struct region *region, const struct room *room)
+/* The room, if there is one, stands for `local`. NULL when memory runs out. */
+static struct transfer *new_transfer(struct workspace *space, struct chunk *chunk,
+				     const struct participant *participant, bool write, char *local,
+				     const struct region *region, const struct room *room)
 {
 	const struct operand *operand = write ? &participant->dst : &participant->src;
 	uint32_t compression = write ? 0 : chunk->task->sink.compression;
-	struct transfer *transfer = slab_take(&space->transfers);
+	struct chunk_transfer *own = slab_take(&space->transfers);
 
-	if (!transfer) {
+	if (!own) {
 		space->exhausted = true;
 		chunk->state = CHUNK_STUCK;
-		return;
+		return NULL;
 	}
-	*transfer = (struct transfer){
+	own->share = share_of(chunk->task, participant);
+	own->awaits_ack = false;
+	own->transfer = (struct transfer){
 		.owner = chunk,
 		.write = write,
 		.direct = operand->reach == REACH_DIRECT,
@@ -61,27 +72,67 @@ static void start_transfer(struct workspace *space, struct chunk *chunk,
 		.remote = operand->remote,
 		.span = {participant->id, packed_bytes(compression, chunk->offset)},
 		.room = room ? room->place : (struct bounce_room){0},
+		.link = participant->endpoint->link,
 	};
 	chunk->transfers++;
-	kvi_link_start(participant->endpoint->link, transfer);
+	return &own->transfer;
+}
+
+static void start(struct transfer *transfer)
+{
+	if (transfer)
+		kvi_link_start(transfer->link, transfer);
+}
+
+/*
+ * Neighbours in a batch are mostly on one host, and a port reads only a few inputs at a time, in
+ * the order of their starts. So that order is the indices with their bits reversed, of which any
+ * stretch is spread evenly. Each engine turns it further, by one more than a usual host's workers,
+ * so that engines which run in step fill each other's gaps.
+ */
+static void start_scattered(const struct workspace *space, struct transfer **transfers,
+			    unsigned count)
+{
+	enum { TURN = 9 };
+	unsigned range = 1, reversed = 0;
+
+	while (range < count)
+		range *= 2;
+	for (unsigned i = 0; i < range; i++) {
+		unsigned bit = range;
+
+		if (reversed < count)
+			start(transfers[(reversed + space->place * TURN) % count]);
+		do { /* adds 1 at the top, and carries downwards */
+			bit /= 2;
+			reversed ^= bit;
+		} while (bit && !(reversed & bit));
+	}
 }
 
 void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk)
 {
-	unsigned left = group_end(chunk) - chunk->folded, buffers = 0;
+	const struct task *task = chunk->task;
 	const struct room *rooms = chunk->room_cursor;
+	struct transfer *transfers[MAX_BATCH];
+	unsigned left = min_u64(task->inputs - chunk->fetched, task->batch), count = 0;
 
+	chunk->fetched = task->batch ? chunk->fetched + left : task->inputs;
+	chunk->buffer_cursor = 0;
 	for (const struct participant *at = chunk->cursor; left; at = at->next) {
 		left -= at->src.reach != REACH_NONE;
 		if (!needs_transfer(at->src))
 			continue;
 
-		char *buffer = buffer_of(&space->pool, chunk, buffers++);
+		char *buffer = buffer_of(chunk, count);
 		const struct room *room = next_room(&rooms, at);
 
-		if (!at->endpoint->lost)
-			start_transfer(space, chunk, at, false, buffer, &space->pool.region, room);
+		transfers[count++] = at->endpoint->lost
+					     ? NULL
+					     : new_transfer(space, chunk, at, false, buffer,
+							    &space->pool.region, room);
 	}
+	start_scattered(space, transfers, count);
 }
 
 /* A bad handle gives NULL, and fails the link. */
@@ -133,7 +184,7 @@ static void unpack_inputs(const struct workspace *space, const struct sink *sink
 
 static bool gather_inputs(struct workspace *space, struct chunk *chunk, struct sum_pass *pass)
 {
-	unsigned left = group_end(chunk) - chunk->folded, buffers = 0, count = 0;
+	unsigned left = group_end(chunk) - chunk->folded, count = 0;
 	const struct participant *at = chunk->cursor;
 
 	chunk->folded += left;
@@ -142,7 +193,7 @@ static bool gather_inputs(struct workspace *space, struct chunk *chunk, struct s
 			continue;
 
 		const char *input =
-			needs_transfer(at->src) ? buffer_of(&space->pool, chunk, buffers++) : NULL;
+			needs_transfer(at->src) ? buffer_of(chunk, chunk->buffer_cursor++) : NULL;
 		const struct room *room = next_room(&chunk->room_cursor, at);
 
 		left--;
@@ -240,9 +291,7 @@ void kvi_chunk_fold(struct workspace *space, struct chunk *chunk)
 	struct sum_pass pass = {
 		.dtype = task->sink.dtype,
 		.count = dtype_count(task->sink.dtype, chunk->bytes),
-		/* With no buffers nothing is fetched, so no other chunk runs between the passes. */
-		.carry = task->buffers ? buffer_of(&space->pool, chunk, task->buffers - 1)
-				       : space->pool.carry,
+		.carry = carry_of(&space->pool, chunk),
 		.resume = chunk->summed > 0,
 		.divisor = task->sink.mean && task->inputs > 1 ? task->inputs : 0,
 	};
@@ -273,7 +322,7 @@ void kvi_chunk_deliver(struct workspace *space, struct chunk *chunk)
 
 			if ((index++ < first) == wrapped && needs_transfer(at->dst) &&
 			    !at->endpoint->lost)
-				start_transfer(space, chunk, at, true, source, region, room);
+				start(new_transfer(space, chunk, at, true, source, region, room));
 		}
 	}
 }

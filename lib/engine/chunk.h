@@ -1,4 +1,4 @@
-/* A cache-sized part of a task: fetch a group of inputs, fold it, and so on; then deliver. */
+/* A cache-sized part of a task: fetch a batch of inputs, fold them in order, and deliver. */
 #pragma once
 
 #include "base/slab.h"
@@ -10,6 +10,7 @@ struct workspace {
 	const struct sum_kernels *kernels;
 	struct pool pool;
 	struct slab transfers, rooms;
+	unsigned place;              /* among the engines that fetch from the same endpoints */
 	bool exhausted;              /* memory ran out, and a chunk is stuck */
 	struct endpoint *unmappable; /* it gave a bad handle, which has the same effect */
 };
@@ -21,26 +22,49 @@ struct room {
 	struct bounce_room place;
 };
 
-enum chunk_state { CHUNK_FETCHING, CHUNK_REDUCED, CHUNK_DELIVERING, CHUNK_STUCK };
+/* A transfer whose owner is a chunk. */
+struct chunk_transfer {
+	struct transfer transfer;
+	struct share *share;
+	bool awaits_ack; /* it has finished once */
+};
+
+enum chunk_state {
+	CHUNK_FETCHING,
+	CHUNK_REDUCED,
+	CHUNK_DELIVERING,
+	CHUNK_AWAITS_ACKS,
+	CHUNK_STUCK
+};
 
 struct chunk {
 	struct task *task;
 	enum chunk_state state;
-	unsigned transfers; /* in flight; each has the chunk as its owner */
+	unsigned transfers;      /* that haven't finished */
+	unsigned unacknowledged; /* writes that have */
 	uint64_t offset;
 	size_t bytes;
+	struct list node;                 /* on the engine's `folding` */
 	const struct participant *cursor; /* the first whose input isn't folded yet */
 	struct room *rooms;
 	const struct room *room_cursor; /* the first of `cursor` or a later participant */
-	bool sends;      /* some destination has no room, and needs a transfer of the result */
-	unsigned folded; /* inputs */
+	unsigned buffer_cursor;         /* likewise, in the batch */
+	bool sends;       /* some destination has no room, and needs a transfer of the result */
+	unsigned fetched; /* inputs in this batch and earlier ones */
+	unsigned folded;
 	unsigned summed; /* those of them that weren't lost */
 	char *slots[MAX_CHUNK_SLOTS];
 };
 
-/* Starts the transfers of the next group of inputs. */
+/* The most inputs in a batch. */
+enum { MAX_BATCH = 1024 };
+
+/* Starts the transfers of the next batch of inputs. */
 void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk);
-/* Once those have ended. After the last group, mapped destinations have the result too. */
+/*
+ * Once those have ended: one pass, over the next group of them. After the last of all, mapped
+ * destinations have the result too.
+ */
 void kvi_chunk_fold(struct workspace *space, struct chunk *chunk);
 /* Starts the transfers of the result. */
 void kvi_chunk_deliver(struct workspace *space, struct chunk *chunk);

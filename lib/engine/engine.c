@@ -10,13 +10,18 @@
 #define MIN_WINDOW_CHARGE (16 * KiB) /* bounds the number of small transfers */
 /* From this size on, results go around the cache, where they would only push the inputs out. */
 #define LARGE_TASK_BYTES (512 * KiB)
+/* A chunk shrinks no further for the sake of fetching more inputs at once. */
+#define MIN_FETCH_BYTES (16 * KiB)
+/* Of one chunk in a row, so that the links don't run dry meanwhile. */
+#define FOLD_BYTES (1 * MiB)
 
 void kvi_engine_init(struct engine *engine, struct poll_group *group,
 		     const struct sum_kernels *kernels)
 {
 	*engine = (struct engine){.space.kernels = kernels, .group = group};
+	list_init(&engine->folding);
 	kvi_slab_init(&engine->chunks, sizeof(struct chunk));
-	kvi_slab_init(&engine->space.transfers, sizeof(struct transfer));
+	kvi_slab_init(&engine->space.transfers, sizeof(struct chunk_transfer));
 	kvi_slab_init(&engine->space.rooms, sizeof(struct room));
 }
 
@@ -33,15 +38,67 @@ static struct task *task_of(struct heap_entry *entry)
 	return container_of(entry, struct task, order);
 }
 
-/* Works out what each chunk of a task with transfers will need. */
-static void plan_transfers(struct task *task)
+/* A link's two shares add up to half the pool. A chunk of many links needs a slot for each. */
+static unsigned share_slots(const struct pool *pool, const struct task *task)
 {
-	unsigned fetches = 0, links = 0;
+	return pool->slot_count * (task->many_links ? 3 : 1) / 8;
+}
+
+/* NULL unless the participant's input can be summed in its link's bounce buffer. */
+static struct bounce *bounce_of(const struct participant *participant)
+{
+	struct link *link = participant->endpoint->link;
+
+	return participant->src.reach == REACH_STREAMED && link && link->maps ? &link->bounce
+									      : NULL;
+}
+
+/* Buffers for so many inputs share the slots. A copy of the result takes the place of the first. */
+static void lay_out_slots(const struct pool *pool, struct task *task, unsigned buffers)
+{
+	const struct sink *sink = &task->sink;
+	size_t bytes = round_up(min_u64(task->chunk_bytes, task->bytes), CACHE_LINE);
+
+	task->buffer_bytes = round_up(packed_bytes(sink->compression, bytes), CACHE_LINE);
+	task->buffers_per_slot = pool->slot_bytes / task->buffer_bytes;
+	task->slots = div_up(buffers, task->buffers_per_slot);
+	if (task->inputs <= SUM_MAX_INPUTS)
+		return;
+
+	size_t last_used = ((buffers - 1) % task->buffers_per_slot + 1) * task->buffer_bytes;
+
+	task->carry_bytes =
+		dtype_count(sink->dtype, bytes) * kvi_sum_carry_size(sink->dtype, sink->mean);
+	task->slots += max_u64(last_used, bytes) + task->carry_bytes > pool->slot_bytes;
+}
+
+/* All the inputs in one batch, if two such chunks can fit: one is fetched while one is folded. */
+static void plan_wide_batch(const struct pool *pool, struct task *task, unsigned fetches)
+{
+	unsigned most = min_u64(share_slots(pool, task) / 2, MAX_CHUNK_SLOTS);
+
+	task->batch = min_u64(task->inputs, MAX_BATCH);
+	lay_out_slots(pool, task, min_u64(fetches, task->batch));
+	while (task->slots > most && task->buffer_bytes >= 2 * MIN_FETCH_BYTES) {
+		task->chunk_bytes /= 2;
+		lay_out_slots(pool, task, min_u64(fetches, task->batch));
+	}
+	if (task->slots <= most)
+		return;
+	task->batch = (most - 1) * task->buffers_per_slot / SUM_MAX_INPUTS * SUM_MAX_INPUTS;
+	lay_out_slots(pool, task, task->batch);
+}
+
+/* Works out what each chunk of a task with transfers will need. */
+static void plan_transfers(const struct pool *pool, struct task *task)
+{
+	unsigned fetches = 0, from_afar = 0, links = 0;
 
 	task->participant_count = 0;
 	for_each_participant(at, task) {
 		task->participant_count++;
 		fetches += needs_transfer(at->src);
+		from_afar += needs_transfer(at->src) && !bounce_of(at);
 		links += participant_moves(at);
 		/* The slots are registered, so a copy there beats streaming. */
 		task->from_copy |= task->sink_changes
@@ -49,15 +106,14 @@ static void plan_transfers(struct task *task)
 					   : at->dst.reach == REACH_DIRECT && !task->sink.region;
 	}
 	task->many_links = links > 1;
-	task->buffers =
-		min_u64(fetches, SUM_MAX_INPUTS) + (fetches && task->inputs > SUM_MAX_INPUTS);
-	task->buffers = max_u64(task->buffers, task->from_copy);
-	if (!task->buffers)
-		return;
-	/* A whole chunk's buffer is a slot, so a part of one needs that part of a slot. */
-	task->buffers_per_slot =
-		clamp_u64(task->chunk_bytes / round_up(task->bytes, CACHE_LINE), 1, task->buffers);
-	task->slots = div_up(task->buffers, task->buffers_per_slot);
+	if (!fetches) {
+		task->slots = task->from_copy;
+	} else if (from_afar > 1 && task->inputs > SUM_MAX_INPUTS) {
+		plan_wide_batch(pool, task, fetches);
+	} else {
+		task->batch = SUM_MAX_INPUTS;
+		lay_out_slots(pool, task, min_u64(fetches, task->batch));
+	}
 }
 
 /* Returns the furthest reach that the task needs. */
@@ -75,8 +131,8 @@ static enum reach plan(const struct pool *pool, struct task *task)
 	task->bypasses_cache =
 		task->bytes >= LARGE_TASK_BYTES || (task->cold && furthest > REACH_LOCAL);
 	task->cut_short = task->from_copy = false;
-	task->buffers = task->slots = task->chunks = 0;
-	task->started = task->sink_offset = 0;
+	task->batch = task->slots = task->chunks = task->unacknowledged = 0;
+	task->started = task->sink_offset = task->carry_bytes = 0;
 	task->woken_from = NULL;
 	task->chunk_bytes = pool->slot_bytes;
 	if (inputs > SUM_MAX_INPUTS) /* the sum between passes must fit a slot too */
@@ -84,20 +140,8 @@ static enum reach plan(const struct pool *pool, struct task *task)
 				    kvi_sum_carry_size(task->sink.dtype, task->sink.mean) *
 				    dtype_size(task->sink.dtype);
 	if (task->moves && task->bytes)
-		plan_transfers(task);
+		plan_transfers(pool, task);
 	return furthest;
-}
-
-static struct share *share_of(const struct task *task, const struct participant *participant)
-{
-	return task->many_links ? &participant->endpoint->with_others
-				: &participant->endpoint->alone;
-}
-
-/* A link's two shares add up to half the pool. A chunk of many links needs a slot for each. */
-static unsigned share_slots(const struct pool *pool, const struct task *task)
-{
-	return pool->slot_count * (task->many_links ? 3 : 1) / 8;
 }
 
 static void wake_one(struct engine *engine, struct heap *waiting)
@@ -121,15 +165,6 @@ static bool has_waiter_ahead(const struct heap *waiting, const struct task *task
 static size_t next_chunk_bytes(const struct task *task)
 {
 	return min_u64(task->chunk_bytes, task->bytes - task->started);
-}
-
-/* NULL unless the participant's input can be summed in its link's bounce buffer. */
-static struct bounce *bounce_of(const struct participant *participant)
-{
-	struct link *link = participant->endpoint->link;
-
-	return participant->src.reach == REACH_STREAMED && link && link->maps ? &link->bounce
-									      : NULL;
 }
 
 /* Room that the link's other share holds may never come back, so a chunk does without that. */
@@ -176,14 +211,15 @@ static void take_resources(struct pool *pool, struct chunk *chunk)
 		chunk->slots[i] = pool->free[pool->free_count + i];
 }
 
-static void return_slots(struct engine *engine, const struct chunk *chunk)
+/* The first `kept` stay out of the pool, though no longer on the account of the task's links. */
+static void return_slots(struct engine *engine, const struct chunk *chunk, unsigned kept)
 {
 	const struct task *task = chunk->task;
 	struct pool *pool = &engine->space.pool;
 
 	if (!task->slots)
 		return;
-	for (unsigned i = 0; i < task->slots; i++)
+	for (unsigned i = kept; i < task->slots; i++)
 		pool->free[pool->free_count++] = chunk->slots[i];
 	wake_one(engine, &engine->awaiting_slots);
 	for_each_participant(at, task) {
@@ -261,43 +297,103 @@ static void begin_chunk(struct task *task, struct chunk *chunk)
 	chunk->cursor = task->participants;
 	chunk->room_cursor = chunk->rooms = NULL;
 	chunk->sends = false;
-	chunk->transfers = chunk->folded = chunk->summed = 0;
+	chunk->transfers = chunk->unacknowledged = 0;
+	chunk->fetched = chunk->folded = chunk->summed = 0;
 	task->started += chunk->bytes;
 	task->chunks++;
 }
 
-/* This and the next three return the task, if it is now done. */
+/* This and the functions below return the task, if the caller is to get it back now. */
 static struct task *end_chunk(struct task *task)
 {
 	if (--task->chunks || task->started < task->bytes)
+		return NULL;
+	task->state = task->unacknowledged ? TASK_AWAITS_ACKS : TASK_DONE;
+	return task;
+}
+
+/* From here on the chunk has no use for the participants. */
+static struct task *end_delivery(struct engine *engine, struct chunk *chunk)
+{
+	struct task *task = chunk->task;
+
+	if (task->from_copy)
+		return_slots(engine, chunk, chunk->unacknowledged > 0);
+	return_rooms(&engine->space, chunk);
+	return_windows(engine, chunk);
+	chunk->state = CHUNK_AWAITS_ACKS;
+	if (chunk->unacknowledged)
+		task->unacknowledged++;
+	else
+		slab_give(&engine->chunks, chunk);
+	return end_chunk(task);
+}
+
+/* Goes on until the chunk has to wait for transfers or for its next turn, or is done. */
+static struct task *advance(struct engine *engine, struct chunk *chunk)
+{
+	struct task *task = chunk->task;
+
+	for (size_t folded = 0; chunk->state == CHUNK_FETCHING && !chunk->transfers;
+	     folded += SUM_MAX_INPUTS * chunk->bytes) {
+		if (folded >= FOLD_BYTES && task->carry_bytes) {
+			if (list_empty(&chunk->node))
+				list_append(&engine->folding, &chunk->node);
+			return NULL;
+		}
+		kvi_chunk_fold(&engine->space, chunk);
+		if (chunk->state == CHUNK_FETCHING && chunk->folded == chunk->fetched)
+			kvi_chunk_fetch(&engine->space, chunk);
+	}
+	list_remove(&chunk->node);
+	if (chunk->state == CHUNK_REDUCED) {
+		if (!task->from_copy)
+			return_slots(engine, chunk, 0);
+		kvi_chunk_deliver(&engine->space, chunk);
+	}
+	return chunk->state == CHUNK_DELIVERING && !chunk->transfers ? end_delivery(engine, chunk)
+								     : NULL;
+}
+
+static struct task *take_ack(struct engine *engine, struct chunk *chunk, struct share *share)
+{
+	struct task *task = chunk->task;
+	struct pool *pool = &engine->space.pool;
+
+	if (task->from_copy) {
+		share->slots_held--;
+		wake_one(engine, &share->waiting);
+	}
+	if (--chunk->unacknowledged || chunk->state != CHUNK_AWAITS_ACKS)
+		return NULL;
+	if (task->from_copy) {
+		pool->free[pool->free_count++] = chunk->slots[0];
+		wake_one(engine, &engine->awaiting_slots);
+	}
+	slab_give(&engine->chunks, chunk);
+	if (--task->unacknowledged || task->state != TASK_AWAITS_ACKS)
 		return NULL;
 	task->state = TASK_DONE;
 	return task;
 }
 
-/* Goes on until the chunk has to wait for transfers, or is done. */
-static struct task *advance(struct engine *engine, struct chunk *chunk)
+/* The slot that an unacknowledged write leaves from is on the account of its link alone. */
+static struct task *take_transfer(struct engine *engine, struct chunk_transfer *own)
 {
-	struct task *task = chunk->task;
+	struct chunk *chunk = own->transfer.owner;
+	struct share *share = own->share;
+	bool is_ack = own->awaits_ack;
 
-	while (chunk->state == CHUNK_FETCHING && !chunk->transfers) {
-		kvi_chunk_fold(&engine->space, chunk);
-		if (chunk->state == CHUNK_FETCHING)
-			kvi_chunk_fetch(&engine->space, chunk);
+	own->awaits_ack = own->transfer.unacknowledged;
+	if (own->awaits_ack) {
+		chunk->unacknowledged++;
+		share->slots_held += chunk->task->from_copy;
+	} else {
+		slab_give(&engine->space.transfers, own);
 	}
-	if (chunk->state == CHUNK_REDUCED) {
-		if (!task->from_copy)
-			return_slots(engine, chunk);
-		kvi_chunk_deliver(&engine->space, chunk);
-	}
-	if (chunk->state != CHUNK_DELIVERING || chunk->transfers)
-		return NULL;
-	if (task->from_copy)
-		return_slots(engine, chunk);
-	return_rooms(&engine->space, chunk);
-	return_windows(engine, chunk);
-	slab_give(&engine->chunks, chunk);
-	return end_chunk(task);
+	if (is_ack)
+		return take_ack(engine, chunk, share);
+	return --chunk->transfers ? NULL : advance(engine, chunk);
 }
 
 static struct task *start_moving_chunk(struct engine *engine, struct task *task)
@@ -309,6 +405,7 @@ static struct task *start_moving_chunk(struct engine *engine, struct task *task)
 		return NULL;
 	}
 	begin_chunk(task, chunk);
+	list_init(&chunk->node);
 	take_resources(&engine->space.pool, chunk);
 	take_rooms(&engine->space, chunk);
 	kvi_chunk_fetch(&engine->space, chunk);
@@ -369,15 +466,11 @@ struct task *kvi_engine_run(struct engine *engine, int64_t *budget)
 {
 	struct task *done = NULL;
 
-	while (!done && !list_empty(&engine->group->finished)) {
-		struct transfer *transfer =
-			container_of(list_shift(&engine->group->finished), struct transfer, node);
-		struct chunk *chunk = transfer->owner;
-
-		slab_give(&engine->space.transfers, transfer);
-		chunk->transfers--;
-		done = advance(engine, chunk);
-	}
+	while (!done && !list_empty(&engine->group->finished))
+		done = take_transfer(engine, container_of(list_shift(&engine->group->finished),
+							  struct chunk_transfer, transfer.node));
+	if (!done && !list_empty(&engine->folding))
+		done = advance(engine, list_first(&engine->folding, struct chunk, node));
 	while (!done && engine->runnable.top && *budget > 0 && !engine->space.exhausted)
 		done = run_first_task(engine, budget);
 	return done;
@@ -389,8 +482,11 @@ void kvi_engine_cut(struct engine *engine, struct endpoint *endpoint)
 	struct list cancelled;
 
 	list_init(&cancelled);
-	slab_for_each(struct transfer, transfer, &engine->space.transfers) {
+	slab_for_each(struct chunk_transfer, own, &engine->space.transfers) {
+		struct transfer *transfer = &own->transfer;
+
 		if (transfer->link == endpoint->link) {
+			transfer->unacknowledged = false;
 			list_remove(&transfer->node);
 			list_append(&cancelled, &transfer->node);
 		}

@@ -7,6 +7,9 @@
  * nothing can deadlock. The engine sets the pace: each link has a window of bytes, and the chunks
  * that involve one link hold at most half the slots, so a stalled link stalls only what needs it.
  *
+ * A chunk fetches from all of its links at once, and is the smaller the more there are. So every
+ * far end is sending all the time, although the inputs are folded one after another.
+ *
  * When a link fails, the chunks that use it just stop, until kvi_engine_cut or kvi_engine_close.
  */
 #pragma once
@@ -18,6 +21,7 @@ struct engine {
 	struct poll_group *group;
 	struct slab chunks;
 	struct heap runnable, awaiting_slots;
+	struct list folding; /* chunks with more inputs at hand than one turn should fold */
 	uint64_t sequence;
 };
 
@@ -36,12 +40,17 @@ bool kvi_engine_start(struct engine *engine, struct task *task);
 /*
  * Works until a task is done, and returns that one. Returns NULL once all must wait, or `*budget`
  * is used up. That counts the bytes folded, so that the caller gets to serve its links.
+ *
+ * A task may first come back as TASK_AWAITS_ACKS, and later once more. Records sent from then on
+ * arrive after its results, and its participants may go. Until it is done it must stay, and so
+ * must its sink, unchanged, unless the results left `from_copy`.
  */
 struct task *kvi_engine_run(struct engine *engine, int64_t *budget);
 
 static inline bool engine_has_work(const struct engine *engine)
 {
-	return engine->runnable.top || !list_empty(&engine->group->finished);
+	return engine->runnable.top || !list_empty(&engine->group->finished) ||
+	       !list_empty(&engine->folding);
 }
 
 /*

@@ -3,8 +3,13 @@
 #include "base/error.h"
 
 enum { MIN_SLOTS = 64 };
-_Static_assert(MIN_SLOTS * 3 / 8 > MAX_CHUNK_SLOTS, "any chunk fits a link's share of the slots");
+_Static_assert(MIN_SLOTS * 3 / 8 / 2 > SUM_MAX_INPUTS, "two chunks fit a link's share of slots");
 _Static_assert(MIN_POOL_BYTES / MIN_SLOTS / SUM_CARRY_FACTOR >= 4 * KiB, "4 KiB is one chunk");
+
+uint64_t kvi_pool_usual_bytes(unsigned links)
+{
+	return clamp_u64(round_up(links * 192 * KiB, 2 * MiB), 16 * MiB, 48 * MiB);
+}
 
 int kvi_pool_open(struct pool *pool, uint64_t bytes)
 {

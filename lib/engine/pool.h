@@ -8,8 +8,8 @@
 #define MAX_SLOT_BYTES (128 * KiB)
 #define MIN_POOL_BYTES (1 * MiB)
 
-/* A group of inputs, and the sum between groups. */
-enum { MAX_CHUNK_SLOTS = SUM_MAX_INPUTS + 1 };
+/* Enough for 256 inputs of 32 KiB, and the sum between passes. */
+enum { MAX_CHUNK_SLOTS = 72 };
 
 struct pool {
 	struct region region;
@@ -20,6 +20,8 @@ struct pool {
 	char *carry;    /* the sum between the passes of a chunk that has no slots */
 };
 
+/* Room for two chunks at a time that each fetch 32 KiB from every one of up to 256 links. */
+uint64_t kvi_pool_usual_bytes(unsigned links);
 /* It starts as zeros, and must be closed whatever this returns. No page is touched yet. */
 int kvi_pool_open(struct pool *pool, uint64_t bytes);
 void kvi_pool_close(struct pool *pool);

@@ -50,6 +50,7 @@ enum task_state {
 	TASK_AWAITS_WINDOW, /* a link's, or its share of the slots */
 	TASK_AWAITS_SLOTS,
 	TASK_AWAITS_TRANSFERS, /* every chunk has started */
+	TASK_AWAITS_ACKS,      /* see kvi_engine_run */
 	TASK_DONE,
 };
 
@@ -72,10 +73,13 @@ struct task {
 	bool bypasses_cache;
 	enum task_state state;
 	unsigned inputs, participant_count;
-	unsigned buffers; /* that each chunk needs, for inputs, the sum between groups or a copy */
-	unsigned slots;   /* that those take: small ones share */
+	unsigned batch; /* how many inputs a chunk fetches at once; 0 if none needs it */
+	unsigned slots; /* that each chunk needs, for those, their sum so far or a copy */
 	unsigned buffers_per_slot;
-	unsigned chunks; /* in flight */
+	size_t buffer_bytes;     /* for one input */
+	size_t carry_bytes;      /* at the end of the last slot; 0 if no sum has to wait */
+	unsigned chunks;         /* in flight */
+	unsigned unacknowledged; /* chunks that are over but for that */
 	size_t chunk_bytes;
 	uint64_t started;     /* bytes, by chunks so far */
 	uint64_t sink_offset; /* of sink.memory in the task */
@@ -96,6 +100,12 @@ static inline bool needs_transfer(struct operand operand)
 static inline bool participant_moves(const struct participant *participant)
 {
 	return needs_transfer(participant->src) || needs_transfer(participant->dst);
+}
+
+static inline struct share *share_of(const struct task *task, const struct participant *participant)
+{
+	return task->many_links ? &participant->endpoint->with_others
+				: &participant->endpoint->alone;
 }
 
 /* Of a task with no input: gives it a copy of the bytes that it has yet to start on. */

@@ -267,6 +267,8 @@ void kvi_bounce_moved(struct link *link, struct transfer *transfer)
 		kvi_bounce_give(&link->bounce, transfer->room);
 	list_append(transfer->write ? &link->bounce.unordered : &link->group->finished,
 		    &transfer->node);
+	if (transfer->write) /* the order follows straight behind the data */
+		send_orders(link);
 }
 
 void kvi_bounce_confirmed(struct link *link, struct frame_copied copied)

@@ -78,6 +78,8 @@ struct link_ops {
 	/* It may note the region in the link's `recent`, until it is unmapped. */
 	char *(*map)(struct link *link, struct remote_buffer remote, size_t bytes);
 	void (*start_direct)(struct link *link, struct transfer *transfer);
+	/* When the link fails, and before `destroy`: stops the device's work on its transfers. */
+	void (*halt)(struct link *link);
 
 	/* For a link that drives a device: all three. The last two may run on any thread. */
 	int (*find_devices)(const struct options *options, struct link_devices *devices);
@@ -154,6 +156,14 @@ static inline void link_finish_direct(struct link *link, struct transfer *transf
 	if (transfer->room.bytes)
 		kvi_bounce_moved(link, transfer);
 	else
+		list_append(&link->group->finished, &transfer->node);
+}
+
+/* For a write that finished as `unacknowledged`. If it is still on a list, once is enough. */
+static inline void link_acknowledge(struct link *link, struct transfer *transfer)
+{
+	transfer->unacknowledged = false;
+	if (list_empty(&transfer->node))
 		list_append(&link->group->finished, &transfer->node);
 }
 

@@ -43,6 +43,8 @@ void kvi_link_close(struct link *link)
 	int socket = link->socket;
 	struct bounce bounce = link->bounce;
 
+	if (link->ops->halt)
+		link->ops->halt(link);
 	kvi_reactor_unwatch(&link->group->reactor, socket, &link->socket_poller);
 	list_remove(&link->dirty_node);
 	set_backlogged(link, false);
@@ -62,6 +64,8 @@ void kvi_link_fail(struct link *link, int status, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(link->failure.message, sizeof(link->failure.message), format, args);
 	va_end(args);
+	if (link->ops->halt)
+		link->ops->halt(link);
 	set_backlogged(link, false);
 	kvi_reactor_unwatch(&link->group->reactor, link->socket, &link->socket_poller);
 	if (link->owner)
@@ -251,6 +255,7 @@ void kvi_link_start(struct link *link, struct transfer *transfer)
 {
 	transfer->link = link;
 	transfer->progress = 0;
+	transfer->unacknowledged = false;
 	list_init(&transfer->node);
 	if (transfer->direct && (!transfer->local || link_has_registered(link, transfer->region)))
 		link->ops->start_direct(link, transfer);

@@ -8,6 +8,10 @@
  *              and records pass them. A record sent after a finished write arrives after its data.
  *   mapping    on shm, a peer's buffer as plain memory.
  *
+ * A device's write finishes as soon as it is posted, so that a record can follow straight behind
+ * it. It is then `unacknowledged`: the device may read its source again. It comes back a second
+ * time when that is over, at the latest when the link fails or is closed.
+ *
  * A link that fails stays failed, and its unfinished transfers never finish.
  */
 #pragma once
@@ -56,6 +60,7 @@ struct transfer {
 	/* The link's. `node` puts it on the poll group's list when it has finished. */
 	struct link *link;
 	struct list node;
+	bool unacknowledged;
 	struct heap_entry order;
 	size_t progress;
 	struct bulk_header header;

@@ -9,6 +9,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 
 #include "base/log.h"
 #include "base/reactor.h"
@@ -35,6 +36,9 @@ struct poll_group {
 	unsigned peer_count;   /* other workers, to which a worker may make links as well */
 	unsigned siblings;     /* the server's other poll groups, which share the process's */
 	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
+	unsigned host_shares;  /* its process has one of so many shares of a port's read_bytes */
+	atomic_uint
+		*port_lanes; /* a lane's: by device, how many of the server's have links there */
 
 	struct reactor reactor;
 	struct list dirty;         /* links with something to flush */

@@ -25,6 +25,32 @@ void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), v
 	pthread_mutex_unlock(&lane->caller_lock);
 }
 
+struct ack_question {
+	uint32_t key;
+	bool pending;
+};
+
+static void look_for_acks(struct lane *lane, void *argument)
+{
+	struct ack_question *question = argument;
+
+	question->pending = kvi_pipeline_awaits_acks(&lane->pipeline, question->key);
+}
+
+/* They are a round trip behind the replies, which have come further than that, unless one is lost.
+ */
+void kvi_lane_await_acks(struct lane *lane, uint32_t key)
+{
+	for (;;) {
+		struct ack_question question = {key, false};
+
+		kvi_lane_call(lane, look_for_acks, &question);
+		if (!question.pending)
+			return;
+		nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+	}
+}
+
 struct link_question {
 	unsigned rank;
 	struct report_link report;
@@ -239,7 +265,8 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 			  .handler = &kvi_pipeline_link_handler,
 			  .link_count = config->control->assign.max_workers,
 			  .peer_timeout = config->control->assign.peer_timeout,
-			  .siblings = config->count - 1},
+			  .siblings = config->count - 1,
+			  .port_lanes = config->port_lanes},
 		.stores = {.topology = config->topology,
 			   .place = config->place,
 			   .budget = config->budget,
@@ -259,6 +286,8 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	int pipeline = kvi_pipeline_open(&lane->pipeline, config->control, config->messenger,
 					 &lane->group, config->kernels);
 
+	lane->pipeline.engine.space.place =
+		(unsigned)config->control->assign.server * config->count + config->index;
 	if (!status)
 		status = stores ? stores : pipeline;
 	if (!status)
@@ -271,7 +300,7 @@ static int open_pool(struct lane *lane)
 	struct pool *pool = &lane->pipeline.engine.space.pool;
 	/* A small pool that is registered beats a large one that isn't. */
 	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group), MIN_POOL_BYTES,
-				   lane->group.options->pool_bytes);
+				   lane_pool_bytes(lane->config.control));
 	int status = kvi_pool_open(pool, bytes);
 
 	if (status)
@@ -290,6 +319,7 @@ static void start_here(struct lane *lane, void *failure)
 	int status = open_pool(lane);
 
 	lane->spin = kvi_control_spin(lane->config.control);
+	lane->group.host_shares = kvi_control_host_shares(lane->config.control, KVL_ROLE_SERVER);
 	if (status)
 		kvi_failure_set(failure, status, "%s", kvl_error());
 	else

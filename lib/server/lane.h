@@ -11,6 +11,7 @@ struct lane_config {
 	struct messenger *messenger;
 	const struct sum_kernels *kernels;
 	const struct link_devices *devices;
+	atomic_uint *port_lanes; /* see struct poll_group */
 	hwloc_topology_t topology;
 	const struct place *place;
 	struct budget *budget;
@@ -39,6 +40,12 @@ struct lane {
 	void *call_argument;
 };
 
+static inline uint64_t lane_pool_bytes(const struct control_client *control)
+{
+	return control->options->pool_bytes ? control->options->pool_bytes
+					    : kvi_pool_usual_bytes(control->assign.max_workers);
+}
+
 /* Close the lane whatever opening returns. */
 int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,
 		  struct control_lane *entry);
@@ -48,6 +55,8 @@ void kvi_lane_close(struct lane *lane);
 
 /* Runs a function on the lane's thread, and waits for it; not if the lane has stopped. */
 void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
+/* Returns once no link can be reading the key's value for an op that has ended. Or ALL_KEYS. */
+void kvi_lane_await_acks(struct lane *lane, uint32_t key);
 /* These two don't wait. */
 void kvi_lane_post_segment(struct lane *lane, struct segment *segment);
 void kvi_lane_post_query(struct lane *lane, uint32_t query);

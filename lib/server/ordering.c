@@ -88,7 +88,7 @@ bool kvi_ordering_remove_stripe(struct ordering *ordering, uint32_t key, struct 
 {
 	struct stripe *stripe = find_stripe(ordering, key);
 
-	if (!stripe || stripe->requests)
+	if (!stripe || stripe->requests || stripe->lent)
 		return !stripe;
 	*store = stripe->store;
 	list_remove(&stripe->paced_node);

@@ -148,7 +148,7 @@ static void end_task_of_op(struct pipeline *pipeline, struct lane_task *task)
 	bool whole = !task->task.cut_short;
 	int status = failure_of(task);
 
-	kvi_task_free(&pipeline->tasks, task);
+	kvi_task_end(&pipeline->tasks, task);
 	end_op(pipeline, op, result, status, whole);
 }
 
@@ -274,7 +274,7 @@ static void end_staging(struct pipeline *pipeline, struct lane_task *task)
 	struct request *request =
 		container_of(task->task.participants, struct request, participant);
 
-	kvi_task_free(&pipeline->tasks, task);
+	kvi_task_end(&pipeline->tasks, task);
 	if (request->state == REQUEST_STAGING_OUT) {
 		reply(request);
 	} else {
@@ -378,7 +378,10 @@ bool kvi_pipeline_run(struct pipeline *pipeline)
 	for (struct task *done; worked && (done = kvi_engine_run(&pipeline->engine, &budget));) {
 		struct lane_task *task = container_of(done, struct lane_task, task);
 
-		if (task->op) {
+		if (task->answered) {
+			kvi_task_acknowledged(&pipeline->tasks, &pipeline->ordering, task);
+			kvi_pipeline_advance(pipeline);
+		} else if (task->op) {
 			end_task_of_op(pipeline, task);
 			kvi_pipeline_advance(pipeline);
 		} else {
@@ -388,6 +391,20 @@ bool kvi_pipeline_run(struct pipeline *pipeline)
 	if (!pipeline->failed)
 		check_stuck(pipeline);
 	return worked;
+}
+
+bool kvi_pipeline_awaits_acks(const struct pipeline *pipeline, uint32_t key)
+{
+	const struct stripe *named = find_stripe(&pipeline->ordering, key);
+
+	if (pipeline->failed) /* it would take no more of them */
+		return false;
+	if (key != ALL_KEYS)
+		return named && named->lent;
+	slab_for_each(const struct lane_task, task, &pipeline->tasks.slab)
+		if (task->lent)
+			return true;
+	return false;
 }
 
 void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading)

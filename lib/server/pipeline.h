@@ -43,6 +43,10 @@ bool kvi_pipeline_run(struct pipeline *pipeline);
 /* Carries out what a call to the ordering has made possible. */
 void kvi_pipeline_advance(struct pipeline *pipeline);
 
+#define ALL_KEYS UINT32_MAX
+
+/* Whether a link may still read the key's value, for an op that has been answered. */
+bool kvi_pipeline_awaits_acks(const struct pipeline *pipeline, uint32_t key);
 void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading);
 /* Both are false if the scheduler's order makes no sense. */
 bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank);

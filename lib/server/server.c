@@ -145,13 +145,14 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 	if (!status)
 		status = make_plan(server, devices);
 	kvi_budget_init(&server->budget, kvi_memory_limit(),
-			server->plan.count * (uint64_t)control->options->pool_bytes);
+			server->plan.count * lane_pool_bytes(control));
 	for (unsigned i = 0; !status && i < server->plan.count; i++) {
 		const struct lane_config config = {
 			.control = control,
 			.messenger = messenger,
 			.kernels = kernels,
 			.devices = devices,
+			.port_lanes = server->port_lanes,
 			.topology = server->topology,
 			.place = &server->plan.places[i],
 			.budget = &server->budget,
@@ -256,6 +257,8 @@ bool kvi_server_handle(struct server *server, const struct control_message *mess
 		return create(server, message);
 	for (unsigned i = 0; i < server->lane_count && !order.refused; i++) {
 		order.store = NULL;
+		if (message->type == CONTROL_DROP)
+			kvi_lane_await_acks(server->lanes[i], message->item.id);
 		kvi_lane_call(server->lanes[i], obey, &order);
 		kvi_store_free(order.store);
 	}

@@ -11,6 +11,7 @@ struct server {
 	struct control_client *control;
 	hwloc_topology_t topology;
 	struct plan plan;
+	atomic_uint port_lanes[MAX_DEVICES];
 	struct lane *lanes[MAX_LANES];
 	unsigned lane_count;
 	struct budget budget;

@@ -315,6 +315,8 @@ static void set_loading(struct service *service, bool loading)
 static int load(struct service *service)
 {
 	set_loading(service, true);
+	for (unsigned i = 0; i < service->lane_count; i++)
+		kvi_lane_await_acks(service->lanes[i], ALL_KEYS);
 
 	int status = visit_stripes(service, NULL);
 

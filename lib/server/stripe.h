@@ -32,6 +32,7 @@ struct stripe {
 	/* On a sync stripe, replies go straight from the store, so a writer runs alone. */
 	struct list queue;
 	unsigned readers;
+	unsigned lent; /* to links, whose writes of it for ops that have ended are unacknowledged */
 	bool writing;
 	uint32_t stamp; /* names the last write */
 	bool cut_short; /* see REPLY_CUT_SHORT */

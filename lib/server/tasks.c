@@ -1,5 +1,7 @@
 #include "server/tasks.h"
 
+#include "server/turn.h"
+
 #define LANE_CACHE_BYTES (8 * MiB) /* what one core can expect to keep in the last level */
 
 void kvi_tasks_init(struct tasks *tasks)
@@ -22,8 +24,9 @@ static struct lane_task *new_task(struct tasks *tasks, struct op *op)
 
 	if (task) {
 		task->op = op;
+		task->lent = NULL;
 		task->copy = NULL;
-		task->torn = false;
+		task->answered = task->torn = false;
 	}
 	return task;
 }
@@ -108,15 +111,32 @@ struct lane_task *kvi_task_of_staging(struct tasks *tasks, struct request *reque
 	return own;
 }
 
-void kvi_task_free(struct tasks *tasks, struct lane_task *task)
+void kvi_task_end(struct tasks *tasks, struct lane_task *task)
 {
 	if (task->op && task->op->observes) {
 		list_remove(&task->observer_node);
 		if (task->copy) {
 			kvi_buffer_cache_give(&tasks->copies, task->copy, task->copy_bytes);
 			kvi_budget_give(task->op->stripe->store->context->budget, task->copy_bytes);
+			task->copy = NULL;
 		}
 	}
+	if (!task->task.unacknowledged) {
+		slab_give(&tasks->slab, task);
+		return;
+	}
+	task->answered = true;
+	/* A device reads only registered memory: a slot, or else a sync value. */
+	if (task->op && !task->task.from_copy) {
+		task->lent = task->op->stripe;
+		kvi_turn_lend(task->lent);
+	}
+}
+
+void kvi_task_acknowledged(struct tasks *tasks, struct ordering *ordering, struct lane_task *task)
+{
+	if (task->lent)
+		kvi_turn_take_back(ordering, task->lent);
 	slab_give(&tasks->slab, task);
 }
 

@@ -7,7 +7,9 @@
 
 struct lane_task {
 	struct task task;
-	struct op *op; /* NULL if it stages the request of its one participant */
+	struct op *op;       /* NULL if it stages the request of its one participant */
+	bool answered;       /* its requests and its op are gone, and it awaits acknowledgements */
+	struct stripe *lent; /* whose value those are for, or NULL */
 
 	/* An observer's pull reads the value itself until a writer comes, and then a copy. */
 	struct list observer_node;
@@ -28,7 +30,10 @@ void kvi_tasks_destroy(struct tasks *tasks);
 struct lane_task *kvi_task_of_op(struct tasks *tasks, const struct ordering *ordering,
 				 struct op *op);
 struct lane_task *kvi_task_of_staging(struct tasks *tasks, struct request *request);
-void kvi_task_free(struct tasks *tasks, struct lane_task *task);
+/* Before its requests are answered. It is freed too, unless it awaits acknowledgements. */
+void kvi_task_end(struct tasks *tasks, struct lane_task *task);
+/* Frees one that did, now that they have come. */
+void kvi_task_acknowledged(struct tasks *tasks, struct ordering *ordering, struct lane_task *task);
 
 /* The stripe's value is about to change under the observers' pulls. */
 void kvi_tasks_detach_observers(struct tasks *tasks, struct stripe *stripe);

@@ -256,7 +256,7 @@ static struct op *dequeue(struct stripe *stripe)
 
 	struct op *op = list_first(&stripe->queue, struct op, node);
 
-	if (op->inputs && stripe->readers)
+	if (op->inputs && (stripe->readers || stripe->lent))
 		return NULL;
 	list_shift(&stripe->queue);
 	if (op->inputs) {
@@ -387,6 +387,17 @@ void kvi_turn_withdraw(struct ordering *ordering, struct op *op)
 	op->stripe->exclusive_held -= is_exclusive(op);
 	list_remove(&op->node);
 	slab_give(&ordering->ops, op);
+}
+
+void kvi_turn_lend(struct stripe *stripe)
+{
+	stripe->lent++;
+}
+
+void kvi_turn_take_back(struct ordering *ordering, struct stripe *stripe)
+{
+	if (!--stripe->lent && !list_empty(&stripe->queue))
+		unsettle(ordering, stripe);
 }
 
 void kvi_turn_end(struct ordering *ordering, struct op *op, bool whole)

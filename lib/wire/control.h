@@ -120,6 +120,7 @@ enum crowding { CROWDED_NEVER, CROWDED_WITH_LANES, CROWDED_BY_WORKERS };
 struct control_go {
 	struct standing standing;
 	uint32_t crowding;
+	uint32_t host_workers, host_servers; /* on the receiver's host, itself included */
 };
 
 enum contact_step {

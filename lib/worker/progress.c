@@ -294,7 +294,10 @@ void kvi_progress_init(struct progress *progress)
 
 int kvi_progress_start(struct progress *progress)
 {
-	progress->spin = kvi_control_spin(progress->routes->control);
+	struct routes *routes = progress->routes;
+
+	routes->group.host_shares = kvi_control_host_shares(routes->control, KVL_ROLE_WORKER);
+	progress->spin = kvi_control_spin(routes->control);
 	return kvi_thread_start(&progress->background, "kvl-progress", background_main, progress);
 }
 

@@ -3,7 +3,7 @@
 #include "link/driver.h"
 #include "unit.h"
 
-enum { ENDPOINTS = 20, MAX_TASKS = 6 };
+enum { ENDPOINTS = 256, SEVERAL = 20, MAX_TASKS = 6 };
 #define WINDOW (2 * MiB)
 
 struct rig {
@@ -12,6 +12,9 @@ struct rig {
 	struct link links[ENDPOINTS];
 	struct endpoint endpoints[ENDPOINTS];
 	struct list in_flight; /* transfers, oldest first */
+	bool posts_writes; /* as a device does: they finish at once, and are acknowledged later */
+	struct transfer *unacknowledged[4 * ENDPOINTS];
+	unsigned unacknowledged_count;
 	uint64_t random;
 };
 
@@ -31,7 +34,16 @@ static struct rig *rig_of(struct link *link)
 
 static void start_direct(struct link *link, struct transfer *transfer)
 {
-	list_append(&rig_of(link)->in_flight, &transfer->node);
+	struct rig *rig = rig_of(link);
+
+	if (!transfer->write || !rig->posts_writes) {
+		list_append(&rig->in_flight, &transfer->node);
+		return;
+	}
+	assert_true(rig->unacknowledged_count < ARRAY_SIZE(rig->unacknowledged));
+	rig->unacknowledged[rig->unacknowledged_count++] = transfer;
+	transfer->unacknowledged = true;
+	link_finish_direct(link, transfer);
 }
 
 static char *map(struct link *link, struct remote_buffer remote, size_t bytes)
@@ -46,6 +58,16 @@ static void destroy(struct link *link)
 	(void)link;
 }
 
+static void use_pool(struct rig *rig, uint64_t bytes)
+{
+	struct pool *pool = &rig->engine.space.pool;
+
+	kvi_pool_close(pool);
+	*pool = (struct pool){0};
+	assert_int_equal(kvi_pool_open(pool, bytes), 0);
+	pool->region.mrs[0].mr = rig; /* so that transfers are direct */
+}
+
 static int open_rig(void **state)
 {
 	static const struct link_ops ops = {
@@ -56,8 +78,7 @@ static int open_rig(void **state)
 	assert_int_equal(kvi_sum_select(ISA_AUTO, &kernels), 0);
 	assert_int_equal(kvi_poll_group_open(&rig->group), 0);
 	kvi_engine_init(&rig->engine, &rig->group, kernels);
-	assert_int_equal(kvi_pool_open(&rig->engine.space.pool, MIN_POOL_BYTES), 0);
-	rig->engine.space.pool.region.mrs[0].mr = rig; /* so that transfers are direct */
+	use_pool(rig, MIN_POOL_BYTES);
 	list_init(&rig->in_flight);
 	for (unsigned i = 0; i < ENDPOINTS; i++) {
 		kvi_link_init(&rig->links[i], &(struct link_terms){.ops = &ops,
@@ -167,14 +188,37 @@ static struct task *run(struct rig *rig)
 	return kvi_engine_run(&rig->engine, &budget);
 }
 
-static void end_transfer(struct rig *rig, struct transfer *transfer)
+static void move_bytes(const struct transfer *transfer)
 {
 	char *remote = (char *)(uintptr_t)transfer->remote.address + transfer->span.offset;
 
 	memcpy(transfer->write ? remote : transfer->local,
 	       transfer->write ? transfer->local : remote, transfer->bytes);
+}
+
+static void end_transfer(struct rig *rig, struct transfer *transfer)
+{
+	move_bytes(transfer);
 	list_remove(&transfer->node);
 	list_append(&rig->group.finished, &transfer->node);
+}
+
+/* Only now is the source read, so one that was reused too early shows. */
+static void acknowledge_writes(struct rig *rig, const struct link *except)
+{
+	unsigned kept = 0;
+
+	for (unsigned i = 0; i < rig->unacknowledged_count; i++) {
+		struct transfer *transfer = rig->unacknowledged[i];
+
+		if (transfer->link == except) {
+			rig->unacknowledged[kept++] = transfer;
+			continue;
+		}
+		move_bytes(transfer);
+		link_acknowledge(transfer->link, transfer);
+	}
+	rig->unacknowledged_count = kept;
 }
 
 /* Ends transfers in a random order, but none of `stalled`. NULL if nothing more can be done. */
@@ -190,9 +234,10 @@ static struct task *run_to_a_task(struct rig *rig, const struct link *stalled)
 		list_for_each(struct transfer, transfer, &rig->in_flight, node)
 			if (transfer->link != stalled && !random_below(&rig->random, ++seen))
 				chosen = transfer;
-		if (!chosen)
+		if (chosen)
+			end_transfer(rig, chosen);
+		else if (!engine_has_work(&rig->engine))
 			return NULL;
-		end_transfer(rig, chosen);
 	}
 }
 
@@ -220,7 +265,7 @@ static void assert_idle(const struct rig *rig)
 
 RIG_TEST(a_task_in_local_memory_or_an_empty_one_ends_at_once)
 {
-	struct sum *local = new_sum(rig, 0, ENDPOINTS, 10000, REACH_LOCAL);
+	struct sum *local = new_sum(rig, 0, SEVERAL, 10000, REACH_LOCAL);
 	struct sum *empty = new_sum(rig, 0, 2, 0, REACH_DIRECT);
 
 	assert_true(kvi_engine_start(&rig->engine, &local->task));
@@ -236,8 +281,9 @@ RIG_TEST(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfer
 	for (int trial = 0; trial < 100; trial++) {
 		struct sum *sums[MAX_TASKS];
 
+		use_pool(rig, MIN_POOL_BYTES << trial % 4);
 		for (unsigned i = 0; i < MAX_TASKS; i++) {
-			unsigned count = 1 + random_below(&rig->random, ENDPOINTS);
+			unsigned count = 1 + random_below(&rig->random, 2 * SEVERAL);
 			size_t elements = 1 + random_below(&rig->random, i % 2 ? 100 : 12000);
 			struct sum *sum = sums[i] = new_sum(rig, 0, count, elements, REACH_DIRECT);
 
@@ -258,6 +304,102 @@ RIG_TEST(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfer
 			check_and_free(sums[i]);
 		}
 	}
+}
+
+/* Its first reads, so many as there are hosts of 8, must go to every one of those. */
+static void check_reads_at_once(struct rig *rig, unsigned count)
+{
+	bool is_read[ENDPOINTS] = {0}, host_is_read[ENDPOINTS / 8] = {0};
+	unsigned reads = 0;
+
+	list_for_each(struct transfer, transfer, &rig->in_flight, node) {
+		size_t rank = (size_t)(transfer->link - rig->links);
+
+		assert_int_equal(transfer->bytes, 32 * KiB);
+		is_read[rank] = true;
+		host_is_read[rank / 8] |= reads++ < count / 8;
+	}
+	assert_int_equal(reads, 2 * count);
+	for (unsigned rank = 0; rank < count; rank++)
+		assert_true(is_read[rank] && host_is_read[rank / 8]);
+}
+
+RIG_TEST(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints)
+{
+	for (unsigned count = 64; count <= ENDPOINTS; count *= 4) {
+		struct sum *sum = new_sum(rig, 0, count, 80 * KiB / sizeof(float), REACH_DIRECT);
+
+		use_pool(rig, kvi_pool_usual_bytes(count));
+		rig->engine.space.place = count / 5;
+		kvi_engine_start(&rig->engine, &sum->task);
+		assert_null(run(rig));
+		check_reads_at_once(rig, count);
+		assert_ptr_equal(run_to_a_task(rig, NULL), &sum->task);
+		check_and_free(sum);
+	}
+}
+
+RIG_TEST(a_small_pool_takes_many_inputs_in_several_batches)
+{
+	for (size_t elements = 500; elements < 10000; elements *= 4) {
+		struct sum *sum = new_sum(rig, 0, ENDPOINTS - 3, elements, REACH_DIRECT);
+
+		sum->task.sink_changes = true;
+		kvi_engine_start(&rig->engine, &sum->task);
+		assert_ptr_equal(run_to_a_task(rig, NULL), &sum->task);
+		assert_in_range(sum->task.batch, SUM_MAX_INPUTS, sum->count - 1);
+		check_and_free(sum);
+	}
+}
+
+RIG_TEST(a_task_comes_back_when_its_writes_are_posted_and_again_when_they_are_acknowledged)
+{
+	rig->posts_writes = true;
+	for (int from_copy = 0; from_copy < 2; from_copy++) {
+		struct sum *sum = new_sum(rig, 0, 3, 10000, REACH_DIRECT);
+		struct sum *next = new_sum(rig, 0, 3, 10000, REACH_DIRECT);
+		struct participant *participants = malloc(sizeof(sum->participants));
+
+		/* They may go after the first time, which AddressSanitizer checks. */
+		for (unsigned i = 0; i < sum->count; i++) {
+			participants[i] = sum->participants[i];
+			participants[i].next = i + 1 < sum->count ? &participants[i + 1] : NULL;
+		}
+		sum->task.participants = participants;
+		sum->task.sink_changes = from_copy;
+		kvi_engine_start(&rig->engine, &sum->task);
+		assert_ptr_equal(run_to_a_task(rig, NULL), &sum->task);
+		assert_int_equal(sum->task.state, TASK_AWAITS_ACKS);
+		free(participants);
+
+		kvi_engine_start(&rig->engine, &next->task); /* it takes whatever slots are free */
+		assert_ptr_equal(run_to_a_task(rig, NULL), &next->task);
+		acknowledge_writes(rig, &rig->links[1]);
+		assert_null(run(rig));
+		acknowledge_writes(rig, NULL);
+		assert_ptr_equal(run(rig), &sum->task);
+		assert_int_equal(sum->task.state, TASK_DONE);
+		assert_ptr_equal(run(rig), &next->task);
+		check_and_free(sum);
+		check_and_free(next);
+	}
+}
+
+RIG_TEST(a_link_that_acknowledges_nothing_holds_only_its_share_of_the_slots_until_it_is_cut)
+{
+	const struct pool *pool = &rig->engine.space.pool;
+	struct sum *pull = new_sum(rig, 0, 1, 2 * MiB / sizeof(float), REACH_DIRECT);
+
+	rig->posts_writes = true;
+	pull->participants[0].src.reach = REACH_NONE;
+	pull->task.sink_changes = true;
+	kvi_engine_start(&rig->engine, &pull->task);
+	assert_null(run_to_a_task(rig, NULL));
+	assert_in_range(pool->free_count, pool->slot_count / 2, pool->slot_count - 1);
+	kvi_engine_cut(&rig->engine, &rig->endpoints[0]);
+	assert_ptr_equal(run_to_a_task(rig, NULL), &pull->task);
+	assert_int_equal(pull->task.state, TASK_DONE);
+	free_sum(pull);
 }
 
 RIG_TEST(higher_priority_goes_first_and_then_the_older)
@@ -385,6 +527,10 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		CASE(a_task_in_local_memory_or_an_empty_one_ends_at_once),
 		CASE(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfers),
+		CASE(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints),
+		CASE(a_small_pool_takes_many_inputs_in_several_batches),
+		CASE(a_task_comes_back_when_its_writes_are_posted_and_again_when_they_are_acknowledged),
+		CASE(a_link_that_acknowledges_nothing_holds_only_its_share_of_the_slots_until_it_is_cut),
 		CASE(higher_priority_goes_first_and_then_the_older),
 		CASE(a_run_stops_when_its_budget_is_used_up),
 		CASE(a_stalled_link_holds_half_the_slots_at_most_and_stalls_only_its_tasks),

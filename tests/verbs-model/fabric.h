@@ -19,6 +19,7 @@
  *   queue_pair.c   making queue pairs, and posting to them
  *   transitions.c  a queue pair's way from RESET to RTS
  *   wire.c         the card carries out work requests
+ *   gauges.c       measures the traffic, and withholds completions
  *   endpoint.c     rdma_cm's ids, addresses and paths
  */
 #pragma once
@@ -28,7 +29,7 @@
 
 #include "base/clock.h"
 #include "base/list.h"
-#include "model.h"
+#include "gauges.h"
 
 /* ---- Objects -------------------------------------------------------------------------------- */
 
@@ -165,6 +166,7 @@ struct send {
 	uint32_t rkey, immediate;
 	uint64_t source_hash;
 	char *inline_copy;
+	uint64_t crossings; /* its machine's gauge when it was posted */
 
 	/* The card's. */
 	unsigned pieces, unmoved; /* a bit for each piece */
@@ -227,6 +229,7 @@ enum { MAX_RECORDED_ENDS = 4096 };
 struct fabric {
 	struct profile profile;
 	struct card_counters counters;
+	struct gauges gauges;
 	_Atomic uint64_t used_bytes, draws;
 	_Atomic unsigned fault_chances, hosts_seen, lone_machines;
 	struct connection_end ends[MAX_RECORDED_ENDS];
@@ -407,6 +410,14 @@ static inline struct send *send_at(const struct qp *qp, uint64_t number)
 uint64_t advance_queue_pair(struct qp *qp, uint64_t now);
 /* Puts it in the error state, and flushes it. The oldest send gets the status. */
 void break_queue_pair(struct qp *qp, enum ibv_wc_status status);
+
+/* ---- gauges.c ------------------------------------------------------------------------------- */
+
+void gauge_posted(const struct qp *qp, struct send *send);
+/* Without a send, it was a receive. */
+void gauge_polled(const struct qp *qp, const struct send *send);
+/* Of a finished request. */
+uint64_t completion_due(const struct qp *qp, const struct send *send);
 
 /* ---- endpoint.c: on the card ---------------------------------------------------------------- */
 

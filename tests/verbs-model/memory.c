@@ -141,6 +141,9 @@ static bool will_use(const struct qp *qp, const struct mr *mr)
 
 		if (send->local.length && !send->inline_copy && send->local.lkey == mr->verbs.lkey)
 			return true;
+		/* If it is sent again, the peer only acknowledges the duplicate. */
+		if (send->finished && send->opcode != IBV_WR_RDMA_READ)
+			continue;
 		if (send->local.length && send->rkey == mr->verbs.rkey && can_receive(qp->peer) &&
 		    path_carries(qp, send->local.length))
 			return true;

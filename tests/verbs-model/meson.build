@@ -22,6 +22,7 @@ verbs_model = static_library(
     'devices.c',
     'endpoint.c',
     'events.c',
+    'gauges.c',
     'layout.c',
     'host.c',
     'machine.c',
@@ -59,6 +60,16 @@ foreach name, targets : {
     timeout: 900,
   )
 endforeach
+
+pacing = executable(
+  'pacing',
+  files('reads.c', 'replies.c'),
+  objects: [modelled_objects, conformance.extract_objects(conformance_sources)],
+  include_directories: model_include,
+  link_whole: verbs_model,
+  dependencies: modelled_deps,
+)
+test('model-pacing', pacing, args: 'rdma', protocol: 'tap', suite: 'model', timeout: 600)
 
 # An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
 workload_lib = static_library(

@@ -75,20 +75,19 @@ test_an_empty_write_is_thought_to_use_no_receive() {
 
 test_credit_is_returned_before_the_receives_are_replaced() {
     plant $queue 'replace_receives(link); /* before' '/* before' \
-        'post(link, &batch);' 'post(link, &batch); replace_receives(link);'
+        $'}\n\tpost(&batch);' '} post(&batch); replace_receives(link);'
     first_seed=20 caught 'receiver not ready'
 }
 
 # plant_hasty_reads CONDITION: such reads are reported as finished as soon as they are posted.
 plant_hasty_reads() {
     plant $queue 'struct batch {' 'static struct transfer stand_in; struct batch {' \
-        'if (send.last)' "if (send.last && !transfer->write && $1) {
-            kvi_heap_pop(&queue->waiting);
+        'if (!send.last)' "if (send.last && !transfer->write && $1) {
             stand_in.local = transfer->local;
             link->sends[(link->posted - 1) % link->depth] =
                 (struct posted_send){.transfer = &stand_in, .bytes = bytes};
             list_append(&link->link.group->finished, &transfer->node);
-        } else if (send.last)"
+        } if (!send.last)"
 }
 
 test_a_lane_sums_a_push_before_its_read_has_completed() {
@@ -109,7 +108,7 @@ test_a_bounce_buffer_is_written_before_the_worker_has_drained_it() {
 }
 
 test_transfers_ignore_the_largest_message() {
-    plant $queue 'min_u64(SEGMENT_BYTES, link->max_message)' SEGMENT_BYTES
+    plant $queue 'min_u64(most, link->max_message)' most
     caught 'beyond max_msg_sz'
 }
 

@@ -188,6 +188,7 @@ static void add_send(struct qp *qp, const struct ibv_send_wr *request)
 	}
 	if (reads_source_late(&send))
 		send.source_hash = hash_source(&send);
+	gauge_posted(qp, &send);
 	*send_at(qp, qp->sends_posted) = send;
 	qp->sends_posted++;
 }
@@ -239,11 +240,13 @@ void free_slots(const struct completion *completion)
 
 	if (completion->is_receive) {
 		qp->receives_freed = completion->number + 1;
+		gauge_polled(qp, NULL);
 		return;
 	}
 	for (; qp->sends_freed <= completion->number; qp->sends_freed++) {
 		const struct send *send = send_at(qp, qp->sends_freed);
 
+		gauge_polled(qp, send);
 		if (qp->state == IBV_QPS_RTS && reads_source_late(send) &&
 		    key_is_alive(send->local.lkey))
 			REQUIRE(hash_source(send) == send->source_hash,

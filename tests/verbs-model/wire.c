@@ -293,7 +293,7 @@ static void complete_sends(struct qp *qp, uint64_t now)
 	while (qp->sends_completed < qp->sends_started) {
 		const struct send *send = send_at(qp, qp->sends_completed);
 
-		if (!send->finished || send->due > now)
+		if (!send->finished || completion_due(qp, send) > now)
 			return;
 
 		struct completion done =
@@ -400,6 +400,6 @@ uint64_t advance_queue_pair(struct qp *qp, uint64_t now)
 		return retry(qp, now);
 	complete_sends(qp, now);
 	if (qp->sends_completed < qp->sends_started && send_at(qp, qp->sends_completed)->finished)
-		next = min_u64(next, send_at(qp, qp->sends_completed)->due);
+		next = min_u64(next, completion_due(qp, send_at(qp, qp->sends_completed)));
 	return next;
 }

@@ -90,6 +90,7 @@ static int new_link(const struct link_terms *terms, struct link **base)
 	rdma->links[slot] = link;
 	link->rdma = rdma;
 	link->devices = terms->devices;
+	list_init(&link->turn_node);
 	link->slot = (uint16_t)slot;
 	link->generation = ++rdma->last_generation;
 	link->in.size = link->out.size = terms->ring_bytes;
@@ -149,6 +150,7 @@ const struct link_ops kvi_rdma_ops = {
 	.get_info = kvi_rdma_get_info,
 	.expose = rdma_expose,
 	.start_direct = kvi_rdma_start_direct,
+	.halt = kvi_rdma_halt,
 	.find_devices = kvi_rdma_discover,
 	.register_region = kvi_rdma_reg_mr,
 	.deregister_region = kvi_rdma_dereg_mr,

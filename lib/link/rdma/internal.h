@@ -30,6 +30,13 @@ struct port_handle {
 	struct ibv_port_attr attributes;
 };
 
+/* A poll group's share of the READ bytes that may be on their way into one port. */
+struct read_budget {
+	atomic_uint *lanes; /* that divide the server's share; NULL at a worker */
+	size_t in_flight;
+	struct list turns; /* of the links that have more to read */
+};
+
 struct rdma_nic {
 	struct link_nic base;
 	struct rdma *rdma;
@@ -43,6 +50,7 @@ struct rdma_nic {
 	struct fd_poller channel_poller, async_poller;
 	bool armed;
 	unsigned unacknowledged; /* CQ events */
+	struct read_budget read_budget;
 
 	bool gets_no_paths; /* from the subnet manager, so it asks for none */
 	const char *alarm;  /* a cause for the next poll to break it */
@@ -123,7 +131,8 @@ struct rdma_link {
 	uint64_t posted, retired, last_signal;
 	struct posted_send *sends;
 	struct direct_queue reads, writes;
-	uint64_t arrivals; /* of transfers, to order them */
+	uint64_t arrivals;     /* of transfers, to order them */
+	struct list turn_node; /* in its NIC's read budget */
 
 	/* Setting up. */
 	const struct link_devices *devices;
@@ -206,6 +215,8 @@ void kvi_rdma_close_cm(struct rdma *rdma);
 int kvi_rdma_qp_open(struct rdma_link *link, const struct port_handle *port);
 /* To `peer`, whose packets go to that LID. */
 int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid);
+/* Puts it in the error state, where it neither sends nor receives. */
+void kvi_rdma_qp_stop(struct rdma_link *link);
 void kvi_rdma_qp_close(struct rdma_link *link);
 /* On RoCE. It blocks for a second if the peer's address doesn't answer. */
 int kvi_rdma_check_neighbour(struct rdma_link *link);
@@ -217,4 +228,5 @@ int kvi_rdma_queue_start(struct rdma_link *link);
 void *kvi_rdma_reserve(struct link *base, size_t bytes);
 void kvi_rdma_flush(struct link *base);
 void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
+void kvi_rdma_halt(struct link *base);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc);

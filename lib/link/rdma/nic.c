@@ -196,6 +196,7 @@ int kvi_rdma_get_nic(struct rdma *rdma, const struct link_device *device, struct
 		.channel_poller = {channel_ready},
 	};
 	list_init(&nic->poller.node);
+	list_init(&nic->read_budget.turns);
 
 	int status = open_nic(nic);
 

@@ -241,11 +241,15 @@ int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid)
  * In error a queue pair answers nobody, and once it is destroyed the device has done with our
  * memory. Completions that it leaves behind are known by their generation.
  */
+void kvi_rdma_qp_stop(struct rdma_link *link)
+{
+	ibv_modify_qp(link->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+}
+
 void kvi_rdma_qp_close(struct rdma_link *link)
 {
 	if (link->qp) {
-		ibv_modify_qp(link->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR},
-			      IBV_QP_STATE);
+		kvi_rdma_qp_stop(link);
 		kvi_rdma_check_released(link->nic, "a queue pair", ibv_destroy_qp(link->qp));
 	}
 	if (link->nic) {

@@ -9,6 +9,14 @@
  * The peer can't spend them before it has taken that write and replaced its receive, so at most
  * 4 + 2 such writes are ever outstanding. That many receives are kept back for them, and a
  * receiver is therefore never "not ready".
+ *
+ * A frame that is posted behind a WRITE needn't wait for its completion: the frame's receive
+ * completion shows that the WRITE's data is there too, even with relaxed ordering. If the WRITE's
+ * acknowledgement is lost, the peer knows the packets that are sent again for duplicates, and
+ * touches no memory. So only their source must be kept.
+ *
+ * Many peers can answer READs at once, each at the rate of the one port that they all send to. So
+ * the links of a port take turns, a segment each, under one budget of bytes in flight.
  */
 #include <arpa/inet.h>
 #include <stdarg.h>
@@ -30,7 +38,16 @@ _Static_assert(MAX_QUEUE_DEPTH < 1 << (32 - RING_CREDIT_BITS), "the receives' cr
 #define SEGMENT_BYTES (256 * KiB)
 #define BYTES_IN_FLIGHT (1 * MiB)
 
+/* A port's budget. The larger is 40 us at 400 Gb/s, or four round trips of a large fabric. */
+#define READ_BYTES (1 * MiB)
+#define FAST_READ_BYTES (2 * MiB)
+#define FAST_MEGABITS 200000
+#define MIN_READ_SHARE (32 * KiB)
+#define MIN_READ_SEGMENT (16 * KiB)
+
+/* Requests for one link, to be posted in one call. */
 struct batch {
+	struct rdma_link *link;
 	struct ibv_send_wr wrs[WRS_PER_POST];
 	struct ibv_sge sges[WRS_PER_POST];
 	unsigned count;
@@ -99,6 +116,13 @@ static void replace_receives(struct rdma_link *link)
 
 int kvi_rdma_queue_start(struct rdma_link *link)
 {
+	struct read_budget *budget = &link->nic->read_budget;
+	atomic_uint *port_lanes = link->link.group->port_lanes;
+
+	if (port_lanes && !budget->lanes) {
+		budget->lanes = &port_lanes[link->nic->device - link->devices->items];
+		*budget->lanes += 1;
+	}
 	link->slots = data_slots(link);
 	link->receives_missing = link->depth;
 	link->writes.max_in_flight = link->depth;
@@ -106,16 +130,25 @@ int kvi_rdma_queue_start(struct rdma_link *link)
 	return kvi_failure_raise(&link->link.failure);
 }
 
-static void post(struct rdma_link *link, struct batch *batch)
+static void post(struct batch *batch)
 {
 	struct ibv_send_wr *bad_wr;
 	int cause = 0;
 
-	if (batch->count && !link->link.failure.status)
-		cause = ibv_post_send(link->qp, batch->wrs, &bad_wr);
+	if (batch->count && !batch->link->link.failure.status)
+		cause = ibv_post_send(batch->link->qp, batch->wrs, &bad_wr);
 	if (cause)
-		fail_post(link, "post a send", cause);
+		fail_post(batch->link, "post a send", cause);
 	batch->count = 0;
+}
+
+/* For one more request of this link. False if the link has failed. */
+static bool make_room(struct rdma_link *link, struct batch *batch)
+{
+	if (batch->count == WRS_PER_POST || batch->link != link)
+		post(batch);
+	batch->link = link;
+	return !link->link.failure.status;
 }
 
 static unsigned free_sends(const struct rdma_link *link)
@@ -127,8 +160,7 @@ static unsigned free_sends(const struct rdma_link *link)
 static struct ibv_send_wr *add_wr(struct rdma_link *link, struct batch *batch,
 				  struct posted_send send, struct ibv_sge sge, bool signalled)
 {
-	if (batch->count == WRS_PER_POST)
-		post(link, batch);
+	make_room(link, batch);
 
 	struct ibv_send_wr *wr = &batch->wrs[batch->count];
 
@@ -211,18 +243,34 @@ static struct ibv_sge local_sge(const struct rdma_link *link, const struct trans
 				transfer->region->mrs[link->link.mr_index].lkey};
 }
 
-/* Returns whether it added one. */
-static bool add_segment(struct rdma_link *link, struct batch *batch, struct direct_queue *queue)
+static struct transfer *first_waiting(const struct direct_queue *queue)
+{
+	return container_of(queue->waiting.top, struct transfer, order);
+}
+
+/* The size of the queue's next segment, or 0 if the link can't take it now. */
+static uint32_t next_segment(const struct rdma_link *link, const struct direct_queue *queue,
+			     size_t most, size_t window)
 {
 	/* A read beyond the agreed depth would stall everything behind it in the send queue. */
 	if (!queue->waiting.top || free_sends(link) <= RESERVED_SENDS ||
-	    queue->in_flight >= queue->max_in_flight || queue->bytes_in_flight >= BYTES_IN_FLIGHT)
-		return false;
+	    queue->in_flight >= queue->max_in_flight)
+		return 0;
 
-	struct transfer *transfer = container_of(queue->waiting.top, struct transfer, order);
-	size_t left = transfer->bytes - transfer->progress;
-	uint32_t bytes = min_u64(left, min_u64(SEGMENT_BYTES, link->max_message));
-	struct posted_send send = {transfer, bytes, .last = bytes == left};
+	const struct transfer *transfer = first_waiting(queue);
+	size_t bytes =
+		min_u64(transfer->bytes - transfer->progress, min_u64(most, link->max_message));
+
+	return queue->bytes_in_flight + bytes <= window ? (uint32_t)bytes : 0;
+}
+
+/* Returns the transfer, if that was its last segment. */
+static struct transfer *add_segment(struct rdma_link *link, struct batch *batch,
+				    struct direct_queue *queue, uint32_t bytes)
+{
+	struct transfer *transfer = first_waiting(queue);
+	struct posted_send send = {transfer, bytes,
+				   .last = bytes == transfer->bytes - transfer->progress};
 	struct ibv_send_wr *wr = add_wr(link, batch, send, local_sge(link, transfer, bytes), true);
 
 	wr->opcode = transfer->write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
@@ -232,9 +280,75 @@ static bool add_segment(struct rdma_link *link, struct batch *batch, struct dire
 	transfer->progress += bytes;
 	queue->in_flight++;
 	queue->bytes_in_flight += bytes;
-	if (send.last)
-		kvi_heap_pop(&queue->waiting);
-	return true;
+	if (!send.last)
+		return NULL;
+	kvi_heap_pop(&queue->waiting);
+	return transfer;
+}
+
+static void add_writes(struct rdma_link *link, struct batch *batch)
+{
+	uint32_t bytes;
+
+	while ((bytes = next_segment(link, &link->writes, SEGMENT_BYTES, BYTES_IN_FLIGHT)) &&
+	       make_room(link, batch)) {
+		struct transfer *whole = add_segment(link, batch, &link->writes, bytes);
+
+		if (whole) {
+			whole->unacknowledged = true;
+			link_finish_direct(&link->link, whole);
+		}
+	}
+}
+
+static size_t read_share(const struct rdma_nic *nic)
+{
+	const struct poll_group *group = nic->rdma->group;
+	const atomic_uint *lanes = nic->read_budget.lanes;
+	uint64_t shares = max_u64(group->host_shares, 1) *
+			  (lanes ? atomic_load_explicit(lanes, memory_order_relaxed) : 1);
+	uint64_t bytes = group->options->read_bytes;
+
+	if (!bytes)
+		bytes = nic->device->megabits >= FAST_MEGABITS ? FAST_READ_BYTES : READ_BYTES;
+	return max_u64(bytes / shares, MIN_READ_SHARE);
+}
+
+static void ask_for_turn(struct rdma_link *link)
+{
+	if (link->reads.waiting.top && list_empty(&link->turn_node) && !link->link.failure.status)
+		list_append(&link->nic->read_budget.turns, &link->turn_node);
+}
+
+/*
+ * For any of the NIC's links. One gets half the share at most, so that the others go on while its
+ * peer is slow or gone. A link that can't use its turn asks again at its next completion.
+ */
+static void add_reads(struct rdma_nic *nic, struct batch *batch)
+{
+	struct read_budget *budget = &nic->read_budget;
+
+	if (list_empty(&budget->turns))
+		return;
+
+	size_t share = read_share(nic);
+	size_t most = clamp_u64(share / 4 / (4 * KiB) * (4 * KiB), MIN_READ_SEGMENT, SEGMENT_BYTES);
+	size_t window =
+		min_u64(nic->rdma->group->link_count > 1 ? share / 2 : share, BYTES_IN_FLIGHT);
+
+	while (!list_empty(&budget->turns)) {
+		struct rdma_link *link = list_first(&budget->turns, struct rdma_link, turn_node);
+		uint32_t bytes = next_segment(link, &link->reads, most, window);
+
+		if (bytes && budget->in_flight + bytes > share)
+			return;
+		list_remove(&link->turn_node);
+		if (!bytes || !make_room(link, batch))
+			continue;
+		budget->in_flight += bytes;
+		add_segment(link, batch, &link->reads, bytes);
+		ask_for_turn(link);
+	}
 }
 
 void kvi_rdma_flush(struct link *base)
@@ -246,13 +360,27 @@ void kvi_rdma_flush(struct link *base)
 		return;
 	replace_receives(link); /* before any credit is returned or spent */
 	kvi_stream_copy_out(base);
+	batch.link = link;
 	batch.count = 0;
 	add_frames(link, &batch);
-	for (bool added = true; added;) {
-		added = add_segment(link, &batch, &link->reads);
-		added |= add_segment(link, &batch, &link->writes);
+	add_reads(link->nic, &batch);
+	if (link->writes.waiting.top) {
+		add_writes(link, &batch);
+		if (link->sent < link->out.position) /* the orders to drain what those wrote */
+			add_frames(link, &batch);
 	}
-	post(link, &batch);
+	post(&batch);
+}
+
+/* At once, so that the port stays busy while the owner works on what has arrived. */
+static void post_reads(struct rdma_nic *nic)
+{
+	struct batch batch;
+
+	batch.link = NULL;
+	batch.count = 0;
+	add_reads(nic, &batch);
+	post(&batch);
 }
 
 void *kvi_rdma_reserve(struct link *base, size_t bytes)
@@ -272,9 +400,10 @@ void kvi_rdma_start_direct(struct link *base, struct transfer *transfer)
 	transfer->order.sequence = link->arrivals++;
 	kvi_heap_push(transfer->write ? &link->writes.waiting : &link->reads.waiting,
 		      &transfer->order);
+	ask_for_turn(link);
 }
 
-static void retire_oldest(struct rdma_link *link)
+static void retire_oldest(struct rdma_link *link, bool succeeded)
 {
 	size_t slot = link->retired++ % link->depth;
 	const struct posted_send *send = &link->sends[slot];
@@ -289,10 +418,37 @@ static void retire_oldest(struct rdma_link *link)
 
 	queue->in_flight--;
 	queue->bytes_in_flight -= send->bytes;
+	if (transfer->write) {
+		if (send->last)
+			link_acknowledge(&link->link, transfer);
+		return;
+	}
+	link->nic->read_budget.in_flight -= send->bytes;
 	if (!transfer->local)
 		transfer->word = link->words[slot];
-	if (send->last)
+	if (send->last && succeeded)
 		link_finish_direct(&link->link, transfer);
+}
+
+/* Once the queue pair is stopped its requests are over, whatever completions are to come. */
+void kvi_rdma_halt(struct link *base)
+{
+	struct rdma_link *link = rdma_of(base);
+	bool had_turn = !list_empty(&link->turn_node);
+
+	list_remove(&link->turn_node);
+	if (link->reads.in_flight || link->writes.in_flight) {
+		kvi_rdma_qp_stop(link);
+		while (link->retired < link->posted)
+			retire_oldest(link, false);
+	} else if (!had_turn) {
+		return;
+	}
+
+	struct list *turns = &link->nic->read_budget.turns;
+
+	if (!list_empty(turns))
+		link_wake(&list_first(turns, struct rdma_link, turn_node)->link);
 }
 
 /* Sends complete in order, so one completion speaks for the unsignalled ones before it. */
@@ -305,7 +461,9 @@ static void sends_completed(struct rdma_link *link, uint16_t sequence)
 		return;
 	}
 	while (count--)
-		retire_oldest(link);
+		retire_oldest(link, true);
+	ask_for_turn(link);
+	post_reads(link->nic);
 }
 
 static void frames_arrived(struct rdma_link *link, const struct ibv_wc *wc)
