@@ -60,6 +60,15 @@ int kvl_derive_secret(kvl_node *node, const char *purpose, char secret[KVL_SECRE
 	return 0;
 }
 
+/* The links to other workers come after those to the lanes, and those of this node's server. */
+static bool get_peer_info(kvl_node *node, size_t link, struct link_info *info)
+{
+	size_t first =
+		node->control.lane_count + (node->server ? kvi_server_link_count(node->server) : 0);
+
+	return link >= first && kvi_worker_peer_info(node->worker, link - first, info);
+}
+
 int kvl_link_ends(kvl_node *node, size_t link, struct kvl_link_end *own, struct kvl_link_end *lane)
 {
 	struct link_info near, far;
@@ -69,6 +78,10 @@ int kvl_link_ends(kvl_node *node, size_t link, struct kvl_link_end *own, struct 
 		status = sized_check(kvl_link_end, own->size);
 	if (!status && lane)
 		status = sized_check(kvl_link_end, lane->size);
+	if (!status && !lane && get_peer_info(node, link, &near)) {
+		kvi_link_info_publish(&near, own);
+		return 0;
+	}
 	if (!status && link >= node->control.lane_count)
 		status = kvi_fail(-ENOENT, "%s: %s has %zu links to lanes, and so no link %zu",
 				  __func__, node->logger.name, node->control.lane_count, link);

@@ -51,8 +51,9 @@ struct kvl_link_end {
 };
 
 /*
- * Describes both ends of a worker's link to a lane, numbered as by kvl_counters; -ENOENT is past
- * the last. Set their `size` first. It is slow, and unless `lane` is NULL it waits for that server.
+ * Describes both ends of a worker's link to a lane, numbered as by kvl_counters. Set their `size`
+ * first. It is slow, and unless `lane` is NULL it waits for that server. With NULL it also takes a
+ * group's link to another worker. Any other number gives -ENOENT.
  */
 KVL_API int kvl_link_ends(kvl_node *node, size_t link, struct kvl_link_end *own,
 			  struct kvl_link_end *lane);

@@ -55,6 +55,19 @@ size_t kvi_worker_peer_report(struct worker *worker, size_t index, struct report
 	return count;
 }
 
+bool kvi_worker_peer_info(struct worker *worker, size_t index, struct link_info *own)
+{
+	struct report_link report = {0};
+
+	if (index >= kvi_worker_peer_report(worker, index, &report))
+		return false;
+	worker_lock(worker);
+	kvi_link_get_info(worker->collectives.mesh.peers[report.rank].link,
+			  worker->control->identity.host, own);
+	worker_unlock(worker);
+	return true;
+}
+
 static void report_peers(struct worker *worker, struct control_message *message)
 {
 	const struct mesh *mesh = &worker->collectives.mesh;

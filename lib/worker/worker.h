@@ -33,6 +33,8 @@ void kvi_worker_report(struct worker *worker, uint32_t query);
 struct report_link kvi_worker_link_report(struct worker *worker, size_t lane);
 /* Returns how many other workers it has had a link to, and reports on one if `index` is less. */
 size_t kvi_worker_peer_report(struct worker *worker, size_t index, struct report_link *report);
+/* This end of the link to one of those. False if there are no more than `index`. */
+bool kvi_worker_peer_info(struct worker *worker, size_t index, struct link_info *own);
 /* Both ends of the link to a lane. The question goes by the scheduler, and not by the link. */
 int kvi_worker_link_info(struct worker *worker, size_t lane, struct link_info *own,
 			 struct link_info *far);

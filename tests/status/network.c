@@ -64,6 +64,29 @@ TEST(both_ends_of_each_link_are_described)
 	run_job(JOB(.workers = 1, .servers = SERVERS, .options = "lanes=2", .body = look_at_links));
 }
 
+static void look_at_a_peers_link(struct process *self)
+{
+	struct kvl_link_end own = {.size = sizeof(own)}, lane = own;
+	kvl_group *group;
+
+	CHECK_OK(kvl_group_open(self->node, "pair", NULL, 0, &group));
+	CHECK_OK(kvl_group_barrier(group, NULL));
+	CHECK_OK(kvl_link_ends(self->node, 1, &own, NULL));
+	CHECK(!strcmp(own.host, host_of(self, KVL_THIS_NODE).name));
+	CHECK_EQ(own.mtu > 0, !test_is_on(ON_SHM));
+	CHECK_FAILS(kvl_link_ends(self->node, 1, &own, &lane), -ENOENT, "links to lanes");
+	CHECK_FAILS(kvl_link_ends(self->node, 2, &own, NULL), -ENOENT, "no link 2");
+	/* Or the other might hang up first. */
+	CHECK_OK(kvl_barrier(self->node));
+	CHECK_OK(kvl_group_close(group));
+}
+
+TEST(a_worker_describes_its_own_end_of_a_groups_link)
+{
+	run_job(JOB(.workers = 2, .servers = 1, .options = "lanes=1",
+		    .body = look_at_a_peers_link));
+}
+
 static void follow_keys(struct process *self)
 {
 	kvl_key *large = declare_words(self, "large", LINKS * MIB, KVL_MODE_ASYNC);
