@@ -2,9 +2,10 @@
 #include "benchmarks.h"
 #include "collective_workload.h"
 #include "entry.h"
+#include "origin.h"
+#include "rates.h"
 #include "stats.h"
 #include "support/command.h"
-#include "support/json.h"
 
 #define PROGRAM "kvlane-bench collective"
 
@@ -27,6 +28,7 @@ static const char usage[] =
 	"      --dtype T         f32 (default), f64, f16, bf16, i32, i64, i8 or u8\n"
 	"      --memory M        plain (malloc; default) or alloc (kvl_alloc)\n"
 	"      --json            one object a line\n"
+	"      --label TEXT      names this run in the JSON\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -50,6 +52,7 @@ struct benchmark {
 	int style;
 	int rounds, milliseconds; /* 0 if not given */
 	uint64_t max_size;        /* of the sweep */
+	const char *label;
 	bool json;
 };
 
@@ -73,7 +76,7 @@ static int check_flags(const struct benchmark *bench)
 
 /* ---- Output --------------------------------------------------------------------------------- */
 
-#define ROW "%10s  %-20s %10s %10s %12s %12s %8s  %s\n"
+#define ROW "%8s  %-20s %8s %9s %9s"
 
 static void print_heading(const struct collective_spec *spec, const struct team *team)
 {
@@ -82,37 +85,39 @@ static void print_heading(const struct collective_spec *spec, const struct team 
 			  dtype_name(spec->dtype), memory_names[spec->kvl_alloc]);
 
 	team_print_heading(team, op_names[spec->op], details.text);
-	puts("Times are of a round; bandwidths are as nccl-tests defines them.");
-	printf(ROW, "size", "style", "p50", "p99", "algbw", "busbw", "rounds", "verified");
+	rates_print_legend();
+	printf(ROW, "size", "style", "rounds", "p50", "p99");
+	rates_print_heading();
 }
 
-/* The share of a call's size that each member must send, at the least, over its own link. */
-static double bus_factor(enum collective op, int members)
+static struct rates rates_for(const struct collective_spec *spec, const struct team *team,
+			      const struct measurement *result)
 {
-	double others = (double)(members - 1) / members;
+	struct rates rates =
+		rates_of(spec->calls * result->rounds, spec->size, result->elapsed, &result->port);
 
-	if (op == BROADCAST)
-		return 1;
-	return op == ALLREDUCE ? 2 * others : others;
+	/* The bus bandwidth is what each member must send, at the least, over its own link. */
+	if (spec->op != BROADCAST)
+		rates.bus *= (spec->op == ALLREDUCE ? 2 : 1) * others_share(team->workers);
+	rates.link = rates.bus;
+	return rates;
 }
 
 static int print_result(const struct benchmark *bench, const struct collective_spec *spec,
 			const struct team *team, const struct measurement *result)
 {
 	const char *style = style_names[2 * spec->issue + spec->in_place];
-	double algorithm = bytes_per_second(spec->size * spec->calls, result->elapsed) *
-			   (double)result->rounds;
-	double bus = algorithm * bus_factor(spec->op, team->workers);
+	const struct rates rates = rates_for(spec, team, result);
 
 	if (!bench->json) {
-		printf(ROW, format_size(spec->size).text, style, format_time(result->median).text,
-		       format_time(result->p99).text, format_rate(algorithm).text,
-		       format_rate(bus).text, phrase_of("%" PRIu64, result->rounds).text,
-		       result->verified ? "yes" : "NO");
-		return flush_output();
+		printf(ROW, format_size(spec->size).text, style,
+		       phrase_of("%" PRIu64, result->rounds).text, format_time(result->median).text,
+		       format_tail(result->p99, result->rounds).text);
+		return rates_print(&rates, result->verified);
 	}
 	/* clang-format off */
-	return print_json_line(json_pack("{ss ss sI si ss si ss ss sI sI sf sf sf sf sb sb}",
+	json_t *object = json_pack("{ss ss ss sI si ss si ss ss sI sI sf sf so sb sb}",
+		"benchmark", "collective",
 		"op", op_names[spec->op],
 		"transport", team->transport,
 		"size", (json_int_t)spec->size,
@@ -125,11 +130,11 @@ static int print_result(const struct benchmark *bench, const struct collective_s
 		"all_rounds", (json_int_t)result->all_rounds,
 		"median_us", in_microseconds(result->median),
 		"p99_us", in_microseconds(result->p99),
-		"algorithm_bytes_per_second", algorithm,
-		"bus_bytes_per_second", bus,
+		"tail_us", tail_json(result->p99, result->rounds),
 		"verified", result->verified,
-		"emulated", team->emulated));
+		"emulated", team->emulated);
 	/* clang-format on */
+	return print_json_line(with_origin(with_rates(object, &rates), bench->label));
 }
 
 /* ---- The job -------------------------------------------------------------------------------- */
@@ -187,6 +192,8 @@ static int run(const void *context, struct team *team, bool *verified)
 	if (!status && team->workers > 1)
 		status = team_find_transports(team, group);
 	if (!status)
+		status = ports_open(team);
+	if (!status)
 		status = run_sizes(context, team, group, verified);
 	return status ? status : kvl_group_close(group);
 }
@@ -209,6 +216,7 @@ int bench_collective(int argc, char **argv)
 		{"dtype", .choice = &dtype, .choices = dtype_names()},
 		{"memory", .choice = &memory, .choices = memory_names},
 		{"json", .given = &bench.json},
+		LABEL_FLAG(bench.label),
 		{0},
 	};
 

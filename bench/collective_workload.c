@@ -21,9 +21,8 @@ struct work {
 	struct kvl_part *sends;
 	struct kvl_room *receives;
 
-	uint64_t all_rounds;
+	struct round_log log;
 	uint32_t epoch;
-	bool wrong;
 };
 
 int collective_blocks(enum collective op, int members)
@@ -178,7 +177,7 @@ static int run_round(void *context)
 	struct work *work = context;
 	int status = 0;
 
-	work->all_rounds++;
+	work->log.all_rounds++;
 	if (work->spec.issue == ISSUE_BATCH)
 		return kvl_submit(work->team->node, work->ops, work->spec.calls, NULL);
 	if (work->spec.issue == ISSUE_NONBLOCKING)
@@ -224,8 +223,9 @@ static void fill(const struct work *work, int call, int block)
 }
 
 /* After this, nothing that an earlier round left anywhere can pass a check. */
-static void renew_buffers(struct work *work)
+static int renew_buffers(void *context)
 {
+	struct work *work = context;
 	int rank = work->team->rank;
 
 	work->epoch++;
@@ -235,6 +235,7 @@ static void renew_buffers(struct work *work)
 			if (work->spec.op == ALLGATHER ? block == rank
 						       : work->spec.op != BROADCAST || rank == ROOT)
 				fill(work, call, block);
+	return 0;
 }
 
 static void check_block(struct work *work, int call, int block)
@@ -247,56 +248,46 @@ static void check_block(struct work *work, int call, int block)
 	if (pattern_check(&pattern, pattern.workers, output_of(work, call, block), work->block,
 			  &element))
 		return;
-	work->wrong = true;
+	work->log.wrong = true;
 	fprintf(stderr, "kvlane-bench: wrong data at %s: call %d, element %zu\n",
 		format_size(work->spec.size).text, call, block * work->count + element);
 }
 
-static void check_outputs(struct work *work)
+static int check_outputs(void *context)
 {
+	struct work *work = context;
+
 	for (int call = 0; call < work->spec.calls; call++)
-		for (int block = 0; block < work->blocks && !work->wrong; block++)
+		for (int block = 0; block < work->blocks && !work->log.wrong; block++)
 			if (work->spec.op != REDUCE_SCATTER || block == work->team->rank)
 				check_block(work, call, block);
+	return 0;
 }
 
-static int checked_round(struct work *work)
+static int checked_round(void *work)
 {
 	renew_buffers(work);
 	int status = run_round(work);
-	if (!status)
-		check_outputs(work);
-	return status;
+	return status ? status : check_outputs(work);
 }
 
 /* Sums in place soon reach infinity, which SIMD units add at full speed, but which proves nothing.
  */
 static int measure(struct work *work, uint64_t count, uint64_t budget, struct measurement *result)
 {
-	const struct rounds rounds = {work->team, run_round, barrier, work};
 	bool repeats = !(sums(work) && work->spec.in_place);
-	uint64_t fitting = 0;
-	int status = checked_round(work);
+	const struct rounds rounds = {
+		.team = work->team,
+		.log = &work->log,
+		.context = work,
+		.run = run_round,
+		.barrier = barrier,
+		.run_checked = checked_round,
+		.begin = repeats ? renew_buffers : NULL,
+		.end = repeats ? check_outputs : NULL,
+	};
 
-	if (!status)
-		status = rounds_warm_up(&rounds, budget, &fitting);
-	if (!status && repeats)
-		renew_buffers(work);
-	if (!status)
-		status = rounds_time(&rounds, count ? count : fitting, result);
-	if (!status && repeats)
-		check_outputs(work);
-	/* The first timed round alone could have left that result. */
-	if (!status)
-		status = checked_round(work);
-	if (status)
-		return status;
-
-	uint64_t wrong[TEAM_VALUES] = {work->wrong};
-	status = team_max(work->team, wrong);
-	result->verified = !wrong[0];
-	result->all_rounds = work->all_rounds;
-	return status;
+	return rounds_measure(&rounds, count, budget, result);
 }
 
 int collective_measure(struct team *team, kvl_group *group, const struct collective_spec *spec,

@@ -1,5 +1,6 @@
 #include "entry.h"
 
+#include "ports.h"
 #include "run/launch.h"
 #include "support/command.h"
 #include "support/process.h"
@@ -17,10 +18,13 @@ static int work_and_close(const struct bench_job *job, kvl_node *node)
 	int status = team_join(&team, node);
 
 	if (!status)
+		status = ports_open(&team);
+	if (!status)
 		status = job->work(job->context, &team, &verified);
 	keep_failure(&failure, status);
 	if (status)
 		kvl_abort(node, failure.message);
+	ports_close(&team);
 	team_leave(&team);
 	if (!verified)
 		kvi_failure_set(&failure, -EIO, "some of the data was wrong");

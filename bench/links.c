@@ -2,6 +2,7 @@
 #include "benchmarks.h"
 #include "entry.h"
 #include "links_pair.h"
+#include "origin.h"
 #include "support/command.h"
 
 #define COMMAND "kvlane-bench links"
@@ -10,15 +11,17 @@ enum { MAX_MILLISECONDS = 60000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench links [FLAG]...\n"
-	"Measures each pair of a worker and a lane by itself, with no summing, and marks the "
-	"slow.\n"
+	"Measures each pair of a worker and a lane by itself, with no summing, and marks the slow:\n"
+	"round trips, the message rate, READs each way, WRITEs, and both directions at once.\n"
+	"Then all the workers send to each lane together, which is an incast.\n"
 	"Shows both ends' hosts, devices, link rates, MTUs and retries, and checks the data.\n"
 	"Starts its own job on this machine, unless it is run inside one.\n"
 	"\n"
 	"  -n, --num-workers W   default: 2\n"
 	"  -s, --num-servers S   default: 1. With 0, worker 0 hosts scheduler and server\n"
-	"      --milliseconds T  for a pair's round trips, and for each direction; default: 200\n"
+	"      --milliseconds T  for each of those measurements; default: 200\n"
 	"      --json            one object a line, for each pair\n"
+	"      --label TEXT      names this run in the JSON\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -27,6 +30,7 @@ static const char usage[] =
 
 struct settings {
 	int milliseconds;
+	const char *label;
 	bool json;
 };
 
@@ -44,25 +48,9 @@ static int take_turns(const struct pair_rig *rig, struct pair *own)
 				status = kvl_barrier(team->node);
 		}
 	}
+	for (size_t lane = 0; lane < rig->lane_count && !status; lane++)
+		status = pair_measure_incast(rig, lane, &own[lane]);
 	return status;
-}
-
-/* Worker 0 has room for every worker's pairs after its own. */
-static int gather(const struct pair_rig *rig, struct pair *pairs)
-{
-	const struct team *team = rig->team;
-	size_t share = rig->lane_count * sizeof(*pairs), bytes = team->workers * share;
-	struct kvl_op op = KVL_OP(.kind = KVL_OP_SET, .src = pairs, .offset = team->rank * share,
-				  .bytes = share);
-	int status = kvl_declare(team->node,
-				 KVL_KEY(.name = "bench/links", .dtype = KVL_U8, .count = bytes),
-				 &op.key);
-
-	if (!status)
-		status = kvl_submit(team->node, &op, 1, NULL);
-	if (!status)
-		status = kvl_barrier(team->node);
-	return status || team->rank ? status : kvl_pull(op.key, pairs, bytes, NULL);
 }
 
 /* It has come from another worker. */
@@ -71,6 +59,9 @@ static void sanitize_end(struct kvl_link_end *end)
 	kvi_text_sanitize(end->host, sizeof(end->host));
 	kvi_text_sanitize(end->address, sizeof(end->address));
 	kvi_text_sanitize(end->device, sizeof(end->device));
+	kvi_text_sanitize(end->firmware, sizeof(end->firmware));
+	kvi_text_sanitize(end->driver, sizeof(end->driver));
+	kvi_text_sanitize(end->gid, sizeof(end->gid));
 	end->counter_count = min_u64(end->counter_count, ARRAY_SIZE(end->counters));
 	for (unsigned i = 0; i < end->counter_count; i++)
 		kvi_text_sanitize(end->counters[i].name, sizeof(end->counters[i].name));
@@ -81,11 +72,32 @@ static int check_pairs(struct pair *pairs, size_t count, bool *verified)
 	for (struct pair *pair = pairs; pair < pairs + count; pair++) {
 		if (pair->transport < TRANSPORT_RDMA || pair->transport > TRANSPORT_TCP)
 			return kvi_fail(-EPROTO, "a worker's results make no sense");
-		for (int end = 0; end < END_COUNT; end++)
+		for (int end = 0; end < END_COUNT; end++) {
 			sanitize_end(&pair->ends[end]);
+			sanitize_end(&pair->incast_ends[end]);
+		}
 		*verified &= pair->verified != 0;
 	}
 	return 0;
+}
+
+/* The pairs are in the order of their workers, and then of their lanes. */
+static void add_up_incasts(struct pair *pairs, size_t count, size_t lanes)
+{
+	for (size_t i = 0; i < count; i++) {
+		struct pair *pair = &pairs[i];
+
+		for (size_t j = i % lanes; j < count; j += lanes) {
+			const struct pair *other = &pairs[j];
+			double rate = other->flows[FLOW_INCAST].bytes_per_second;
+
+			pair->incast_workers++;
+			pair->incast_total += rate;
+			if (!pair_is_within_host(other) &&
+			    !strcmp(other->ends[AT_LANE].device, pair->ends[AT_LANE].device))
+				pair->incast_at_port += rate;
+		}
+	}
 }
 
 static int measure_and_print(const struct settings *settings, const struct pair_rig *rig,
@@ -99,17 +111,19 @@ static int measure_and_print(const struct settings *settings, const struct pair_
 		return kvi_fail_memory("the pairs");
 	if (prints && !settings->json) {
 		printf("links: %zu pair%s, one at a time, which takes at least %.1f s\n", count,
-		       plural(count), in_seconds(count * 3 * rig->duration));
+		       plural(count), in_seconds((count * PAIR_MEASUREMENTS + rig->lane_count) * rig->duration));
 		fflush(stdout);
 	}
 
 	int status = take_turns(rig, pairs);
 	if (!status)
-		status = gather(rig, pairs);
+		status = team_gather(rig->team, pairs, rig->lane_count * sizeof(*pairs));
 	if (!status && prints)
 		status = check_pairs(pairs, count, verified);
-	if (!status && prints)
-		status = pairs_print(pairs, count, settings->json);
+	if (!status && prints) {
+		add_up_incasts(pairs, count, rig->lane_count);
+		status = pairs_print(pairs, count, settings->json, settings->label);
+	}
 	free(pairs);
 	return status;
 }
@@ -135,6 +149,7 @@ int bench_links(int argc, char **argv)
 		{"milliseconds", .number = &settings.milliseconds, .low = 1,
 		 .high = MAX_MILLISECONDS},
 		{"json", .given = &settings.json},
+		LABEL_FLAG(settings.label),
 		{0},
 	};
 

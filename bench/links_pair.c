@@ -2,30 +2,34 @@
 
 #include "pattern.h"
 
-#define ROUND_BYTES (KEYS_PER_LANE * LANE_KEY_BYTES)
+#define ROUND_BYTES (ROUND_KEYS * LANE_KEY_BYTES)
 /* The kernel may answer from a reading of an RDMA port's counters that is 10 ms and a tick old. */
 #define COUNTER_LIFESPAN (25 * MILLISECOND)
 
 enum { SMALL_BYTES = 8, MIN_ROUND_TRIPS = 10, MAX_ROUND_TRIPS = 1000000 };
 
-/* A new key goes to the lane that holds the least, so the lanes fill evenly. */
-static int declare_keys(struct pair_rig *rig)
-{
-	size_t wanted = rig->lane_count * KEYS_PER_LANE, missing = wanted;
+/* A faster lane takes more keys, so a slow one may wait for up to this many times its turn. */
+enum { MAX_SHARE_RATIO = 32 };
 
-	for (size_t number = 0; missing && number < 2 * wanted; number++) {
-		const struct phrase name = phrase_of("bench/links/%zu", number);
+/* A new key goes to the lane that holds the least for its share, so all the lanes fill. */
+static int declare_keys(const struct pair_rig *rig, enum kvl_mode mode, struct lane_keys *lanes)
+{
+	size_t wanted = rig->lane_count * ROUND_KEYS, missing = wanted;
+
+	for (size_t number = 0; missing && number < MAX_SHARE_RATIO * wanted; number++) {
+		const struct phrase name = phrase_of("bench/links/%d/%zu", mode, number);
 		kvl_key *key;
-		int status = kvl_declare(
-			rig->team->node,
-			KVL_KEY(.name = name.text, .count = LANE_KEY_BYTES / sizeof(float)), &key);
+		int status = kvl_declare(rig->team->node,
+					 KVL_KEY(.name = name.text, .mode = mode,
+						 .count = LANE_KEY_BYTES / sizeof(float)),
+					 &key);
 		if (status)
 			return status;
 
 		int lane = kvl_key_link(key, 0);
 		if (lane >= 0 && kvl_key_link(key, 1) == -ENOENT &&
-		    rig->lanes[lane].count < KEYS_PER_LANE) {
-			rig->lanes[lane].keys[rig->lanes[lane].count++] = key;
+		    lanes[lane].count < ROUND_KEYS) {
+			lanes[lane].keys[lanes[lane].count++] = key;
 			missing--;
 		}
 	}
@@ -54,48 +58,49 @@ int pair_rig_open(struct pair_rig *rig, struct team *team, uint64_t duration)
 		.team = team,
 		.duration = duration,
 		.lane_count = lanes,
-		.lanes = calloc(lanes, sizeof(*rig->lanes)),
+		.sync = calloc(lanes, sizeof(*rig->sync)),
+		.async = calloc(lanes, sizeof(*rig->async)),
 		.samples = calloc(MAX_ROUND_TRIPS, sizeof(*rig->samples)),
 	};
-	if (!rig->lanes || !rig->samples)
+	if (!rig->sync || !rig->async || !rig->samples)
 		return kvi_fail_memory("the measurements");
 	int status = kvl_alloc(team->node, 2 * ROUND_BYTES, &buffer);
 	if (status)
 		return status;
 	rig->sent = buffer;
 	rig->received = rig->sent + ROUND_BYTES;
-	return declare_keys(rig);
+	status = declare_keys(rig, KVL_MODE_SYNC, rig->sync);
+	return status ? status : declare_keys(rig, KVL_MODE_ASYNC, rig->async);
 }
 
 void pair_rig_close(struct pair_rig *rig)
 {
-	free(rig->lanes);
+	free(rig->sync);
+	free(rig->async);
 	free(rig->samples);
 }
 
-/* Repeats a round for the duration, and at least once. */
-static int stream(const struct pair_rig *rig, size_t lane, uint32_t kind, uint64_t duration,
-		  double *rate)
-{
-	struct kvl_op ops[KEYS_PER_LANE];
-	uint64_t start = clock_now(), elapsed, bytes = 0;
-	int status;
+/* ---- Rounds --------------------------------------------------------------------------------- */
 
-	for (size_t i = 0; i < KEYS_PER_LANE; i++) {
-		ops[i] = KVL_OP(.kind = kind, .key = rig->lanes[lane].keys[i],
-				.bytes = LANE_KEY_BYTES);
-		if (kind == KVL_OP_SET)
-			ops[i].src = rig->sent + i * LANE_KEY_BYTES;
-		else
-			ops[i].dst = rig->received + i * LANE_KEY_BYTES;
-	}
-	do {
-		status = kvl_submit(rig->team->node, ops, KEYS_PER_LANE, NULL);
-		bytes += ROUND_BYTES;
-		elapsed = clock_now() - start;
-	} while (!status && elapsed < duration);
-	*rate = bytes_per_second(bytes, elapsed);
-	return status;
+/* A round sets `up` and pulls `down`, either of which may be NULL. */
+struct round {
+	const struct lane_keys *up, *down;
+	size_t first, step; /* which of their keys */
+	size_t bytes;       /* at the start of each */
+};
+
+struct timing {
+	uint64_t rounds, elapsed;
+};
+
+static struct round whole_round(const struct lane_keys *up, const struct lane_keys *down)
+{
+	return (struct round){up, down, .step = 1, .bytes = LANE_KEY_BYTES};
+}
+
+static size_t keys_of(struct round round)
+{
+	return div_up(ROUND_KEYS - round.first, round.step);
 }
 
 static void compare(struct pair *pair, const char *got, const char *expected, size_t bytes)
@@ -107,30 +112,113 @@ static void compare(struct pair *pair, const char *got, const char *expected, si
 		pair->worker, pair->lane, pair->server);
 }
 
-/* Sends data that the lane has never had, and then gets it back. */
-static int stream_both_ways(const struct pair_rig *rig, size_t lane, uint64_t duration,
-			    struct pair *pair)
+/* Repeats the round for the duration, and at least once. What it pulls must be what was sent. */
+static int repeat(const struct pair_rig *rig, struct round round, uint64_t duration,
+		  struct pair *pair, struct timing *timing)
 {
-	struct pattern pattern = {KVL_F32, rig->team->workers,
-				  .epoch = (uint32_t)(2 * lane) + (duration > 0)};
+	struct kvl_op ops[2 * ROUND_KEYS];
+	size_t count = 0;
+	int status;
 
-	for (; pattern.key < KEYS_PER_LANE; pattern.key++)
-		pattern_fill(&pattern, rig->team->rank, rig->sent + pattern.key * LANE_KEY_BYTES,
+	for (size_t key = round.first; key < ROUND_KEYS; key += round.step) {
+		size_t place = key * LANE_KEY_BYTES;
+
+		if (round.up)
+			ops[count++] = KVL_OP(.kind = KVL_OP_SET, .key = round.up->keys[key],
+					      .src = rig->sent + place, .bytes = round.bytes);
+		if (round.down) {
+			ops[count++] = KVL_OP(.kind = KVL_OP_PULL, .key = round.down->keys[key],
+					      .dst = rig->received + place, .bytes = round.bytes);
+			pattern_poison(rig->received + place, round.bytes);
+		}
+	}
+
+	uint64_t start = clock_now();
+	*timing = (struct timing){0};
+	do {
+		status = kvl_submit(rig->team->node, ops, count, NULL);
+		timing->rounds++;
+		timing->elapsed = clock_now() - start;
+	} while (!status && timing->elapsed < duration);
+
+	for (size_t key = round.first; key < ROUND_KEYS && round.down && !status; key += round.step)
+		compare(pair, rig->received + key * LANE_KEY_BYTES,
+			rig->sent + key * LANE_KEY_BYTES, round.bytes);
+	return status;
+}
+
+static int run_once(const struct pair_rig *rig, struct round round, struct pair *pair)
+{
+	return repeat(rig, round, 0, pair, &(struct timing){0});
+}
+
+static struct flow_rate rate_of(struct round round, struct timing timing)
+{
+	uint64_t bytes = timing.rounds * keys_of(round) * round.bytes;
+
+	return (struct flow_rate){bytes_per_second(bytes, timing.elapsed), timing.rounds};
+}
+
+/* Each rank and epoch has other data, so nothing that was sent before can pass a check. */
+static void renew_data(const struct pair_rig *rig, int rank, uint32_t epoch)
+{
+	struct pattern pattern = {KVL_F32, rig->team->workers, .epoch = epoch};
+
+	for (; pattern.key < ROUND_KEYS; pattern.key++)
+		pattern_fill(&pattern, rank, rig->sent + pattern.key * LANE_KEY_BYTES,
 			     LANE_KEY_BYTES);
-	pattern_poison(rig->received, ROUND_BYTES);
+}
 
-	int status = stream(rig, lane, KVL_OP_SET, duration, &pair->bytes_per_second[AT_WORKER]);
+/* ---- A pair's measurements ------------------------------------------------------------------ */
+
+/* time_flows takes two epochs, and runs once to warm up. */
+enum { WARM_UP_EPOCH = 0, TIMED_EPOCH = 2, INCAST_EPOCH = 4 };
+
+static int time_flow(const struct pair_rig *rig, enum flow flow, struct round round,
+		     uint64_t duration, struct pair *pair)
+{
+	struct timing timing;
+	int status = repeat(rig, round, duration, pair, &timing);
+
+	pair->flows[flow] = rate_of(round, timing);
+	return status;
+}
+
+static int time_flows(const struct pair_rig *rig, size_t lane, uint64_t duration, uint32_t epoch,
+		      struct pair *pair)
+{
+	const struct lane_keys *sync = &rig->sync[lane], *async = &rig->async[lane];
+
+	renew_data(rig, rig->team->rank, epoch);
+	int status = run_once(rig, whole_round(async, NULL), pair);
 	if (!status)
-		status = stream(rig, lane, KVL_OP_PULL, duration, &pair->bytes_per_second[AT_LANE]);
+		status = time_flow(rig, FLOW_WRITE, whole_round(NULL, async), duration, pair);
 	if (!status)
-		compare(pair, rig->received, rig->sent, ROUND_BYTES);
+		status = time_flow(rig, FLOW_BOTH, whole_round(sync, async), duration, pair);
+	if (!status)
+		status = run_once(rig, whole_round(NULL, sync), pair);
+	if (status)
+		return status;
+
+	renew_data(rig, rig->team->rank, epoch + 1);
+	status = time_flow(rig, FLOW_UP, whole_round(sync, NULL), duration, pair);
+	return status ? status : time_flow(rig, FLOW_DOWN, whole_round(NULL, sync), duration, pair);
+}
+
+static int time_messages(const struct pair_rig *rig, size_t lane, struct pair *pair)
+{
+	const struct round round = {.down = &rig->sync[lane], .step = 1, .bytes = SMALL_BYTES};
+	struct timing timing;
+	int status = repeat(rig, round, rig->duration, pair, &timing);
+
+	pair->messages_per_second = rate_of(round, timing).bytes_per_second / SMALL_BYTES;
 	return status;
 }
 
 /* Each pulls another few bytes of what was sent last. */
 static int time_round_trips(const struct pair_rig *rig, size_t lane, struct pair *pair)
 {
-	struct kvl_op op = KVL_OP(.kind = KVL_OP_PULL, .key = rig->lanes[lane].keys[0],
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_PULL, .key = rig->sync[lane].keys[0],
 				  .dst = rig->received, .bytes = SMALL_BYTES);
 	uint64_t end = clock_now() + rig->duration, now = 0;
 	uint32_t count = 0;
@@ -182,6 +270,17 @@ static void subtract_counters(struct kvl_link_end *after, const struct kvl_link_
 	after->counter_count = kept;
 }
 
+static int get_risen_ends(const struct pair_rig *rig, size_t lane, const struct pair *pair,
+			  const struct kvl_link_end before[END_COUNT],
+			  struct kvl_link_end ends[END_COUNT])
+{
+	int status = get_ends(rig, lane, pair, ends);
+
+	for (int end = 0; end < END_COUNT && !status; end++)
+		subtract_counters(&ends[end], &before[end]);
+	return status;
+}
+
 int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair)
 {
 	struct kvl_link_counters link = {.size = sizeof(link)};
@@ -195,17 +294,54 @@ int pair_measure(const struct pair_rig *rig, size_t lane, struct pair *pair)
 		if (!strcmp(link.transport, kvi_transport_name(each)))
 			pair->transport = each;
 
-	/* One round each way maps the pages and opens TCP's window. */
-	status = stream_both_ways(rig, lane, 0, pair);
+	/* One round of each flow maps the pages and opens TCP's window. */
+	status = time_flows(rig, lane, 0, WARM_UP_EPOCH, pair);
 	if (!status)
 		status = get_ends(rig, lane, pair, before);
 	if (!status)
 		status = time_round_trips(rig, lane, pair);
 	if (!status)
-		status = stream_both_ways(rig, lane, rig->duration, pair);
+		status = time_messages(rig, lane, pair);
 	if (!status)
-		status = get_ends(rig, lane, pair, pair->ends);
-	for (int end = 0; end < END_COUNT && !status; end++)
-		subtract_counters(&pair->ends[end], &before[end]);
-	return status;
+		status = time_flows(rig, lane, rig->duration, TIMED_EPOCH, pair);
+	return status ? status : get_risen_ends(rig, lane, pair, before, pair->ends);
+}
+
+/*
+ * Sets of one key would wait for each other, so the workers divide the keys. Where there are more
+ * workers than keys they share them, which is why all send the same data.
+ */
+int pair_measure_incast(const struct pair_rig *rig, size_t lane, struct pair *pair)
+{
+	struct team *team = rig->team;
+	struct round round = {.up = &rig->sync[lane],
+			      .first = team->rank % ROUND_KEYS,
+			      .step = team->workers,
+			      .bytes = LANE_KEY_BYTES};
+	struct kvl_link_end before[END_COUNT];
+	struct timing timing = {0};
+
+	renew_data(rig, 0, INCAST_EPOCH);
+	int status = get_ends(rig, lane, pair, before);
+	if (!status)
+		status = kvl_barrier(team->node);
+	if (!status)
+		status = repeat(rig, round, rig->duration, pair, &timing);
+
+	/* Over the slowest worker's time, the workers' rates add up to the lane's. */
+	uint64_t slowest[TEAM_VALUES] = {timing.elapsed};
+	if (!status)
+		status = team_max(team, slowest);
+	timing.elapsed = slowest[0];
+	pair->flows[FLOW_INCAST] = rate_of(round, timing);
+	if (!status)
+		status = get_risen_ends(rig, lane, pair, before, pair->incast_ends);
+	/* The check's traffic is to show in no worker's counters. */
+	if (!status)
+		status = kvl_barrier(team->node);
+	round.down = round.up;
+	round.up = NULL;
+	if (!status)
+		status = run_once(rig, round, pair);
+	return status ? status : kvl_barrier(team->node);
 }

@@ -2,10 +2,19 @@ bench_dependencies = [launcher_dep, dependency('dl'), cc.find_library('m')]
 
 subdir('report')
 
+commit_h = vcs_tag(
+  command: [find_program('commit'), meson.project_source_root()],
+  input: 'commit.h.in',
+  output: 'commit.h',
+  fallback: '',
+)
+
 bench_exe = executable(
   'kvlane-bench',
-  files('main.c', 'stats.c'),
-  files('entry.c', 'pattern.c', 'rounds.c', 'team.c', 'transfer.c', 'workload.c'),
+  files('main.c', 'origin.c', 'stats.c'),
+  commit_h,
+  files('entry.c', 'pattern.c', 'ports.c', 'rates.c', 'rounds.c', 'team.c'),
+  files('transfer.c', 'workload.c'),
   files('collective.c', 'collective_workload.c'),
   files('links.c', 'links_pair.c', 'links_print.c'),
   files('rows.c', 'rows_workload.c'),

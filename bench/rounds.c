@@ -34,7 +34,8 @@ bool sweep_goes_on(size_t index, uint64_t max_size, int ops, uint64_t median, FI
 	return false;
 }
 
-int rounds_time(const struct rounds *rounds, uint64_t count, struct measurement *result)
+/* Gives the times and `rounds`, and clears the rest of the result. */
+static int time_rounds(const struct rounds *rounds, uint64_t count, struct measurement *result)
 {
 	uint64_t *samples = malloc(count * sizeof(*samples));
 
@@ -63,11 +64,12 @@ int rounds_time(const struct rounds *rounds, uint64_t count, struct measurement 
 	return status;
 }
 
-int rounds_warm_up(const struct rounds *rounds, uint64_t budget, uint64_t *count)
+/* Runs for about a tenth of the budget, and says how many rounds would fill it. */
+static int warm_up(const struct rounds *rounds, uint64_t budget, uint64_t *count)
 {
 	for (uint64_t batch = 1;; batch *= 4) {
 		struct measurement trial = {0};
-		int status = rounds_time(rounds, batch, &trial);
+		int status = time_rounds(rounds, batch, &trial);
 
 		if (status)
 			return status;
@@ -77,4 +79,32 @@ int rounds_warm_up(const struct rounds *rounds, uint64_t budget, uint64_t *count
 			return 0;
 		}
 	}
+}
+
+int rounds_measure(const struct rounds *rounds, uint64_t count, uint64_t budget,
+		   struct measurement *result)
+{
+	uint64_t fitting = 0;
+	int status = rounds->run_checked(rounds->context);
+
+	if (!status)
+		status = warm_up(rounds, budget, &fitting);
+	if (!status && rounds->begin)
+		status = rounds->begin(rounds->context);
+	if (!status)
+		status = ports_mark(rounds->team);
+	if (!status)
+		status = time_rounds(rounds, count ? count : fitting, result);
+	if (!status)
+		status = ports_find_busiest(rounds->team, result->elapsed, &result->port);
+	if (!status && rounds->end)
+		status = rounds->end(rounds->context);
+	/* The first timed round alone could have left that result. */
+	if (!status)
+		status = rounds->run_checked(rounds->context);
+	if (status)
+		return status;
+	result->all_rounds = rounds->log->all_rounds;
+	result->verified = !rounds->log->wrong;
+	return team_all(rounds->team, &result->verified);
 }

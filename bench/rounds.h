@@ -1,7 +1,7 @@
 /* How rounds are timed. peers/allreduce.c does the same for MPI, so the two change together. */
 #pragma once
 
-#include "team.h"
+#include "ports.h"
 
 /* The most that flags may ask for. */
 #define MAX_ROUND_BYTES (1024 * GiB)
@@ -14,13 +14,24 @@ struct measurement {
 	uint64_t rounds;
 	uint64_t all_rounds; /* with those of the warm-up and the checks */
 	bool verified;       /* on every worker */
+	struct busiest_port port;
+};
+
+/* What a workload keeps count of as it runs. */
+struct round_log {
+	uint64_t all_rounds;
+	bool wrong;
 };
 
 struct rounds {
 	struct team *team;
+	const struct round_log *log;
+	void *context;
 	int (*run)(void *context); /* one round */
 	int (*barrier)(void *context);
-	void *context;
+	int (*run_checked)(void *context); /* one round, on fresh data */
+	/* Both NULL, or they give the timed rounds fresh data and check what those leave. */
+	int (*begin)(void *context), (*end)(void *context);
 };
 
 /* How long the timed rounds of one size take. `milliseconds` is 0 if no flag gave it. */
@@ -32,10 +43,9 @@ uint64_t budget_of(int milliseconds, bool sweep);
  */
 bool sweep_goes_on(size_t index, uint64_t max_size, int ops, uint64_t median, FILE *notes);
 
-/* Every worker makes these calls, and gets the same result. */
-
-/* Gives the times and `rounds`, and clears the rest of the result. */
-int rounds_time(const struct rounds *rounds, uint64_t count, struct measurement *result);
-
-/* Runs for about a tenth of the budget, and says how many rounds would fill it. */
-int rounds_warm_up(const struct rounds *rounds, uint64_t budget, uint64_t *count);
+/*
+ * Warms up, and times `count` rounds, or with 0 as many as take about `budget`, between two checked
+ * ones. Every worker calls this, and gets the same result, but for the port.
+ */
+int rounds_measure(const struct rounds *rounds, uint64_t count, uint64_t budget,
+		   struct measurement *result);

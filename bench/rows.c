@@ -1,10 +1,11 @@
 /* `kvlane-bench rows`: what a row of a table costs, and how that grows with the table. */
 #include "benchmarks.h"
 #include "entry.h"
+#include "origin.h"
+#include "rates.h"
 #include "rows_workload.h"
 #include "stats.h"
 #include "support/command.h"
-#include "support/json.h"
 
 #define COMMAND "kvlane-bench rows"
 #define MAX_BATCH_BYTES (64 * MiB)
@@ -24,6 +25,7 @@ static const char usage[] =
 	"      --batch B        ids in an operation; default: 4096\n"
 	"      --rounds R       each of 16 operations on every worker; default: 50\n"
 	"      --json           one object a line\n"
+	"      --label TEXT     names this run in the JSON\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -34,17 +36,21 @@ static const char *const op_names[ROWS_OP_COUNT] = {"push", "pull"};
 
 struct settings {
 	struct rows_spec spec; /* 0 rows: the small table and then the large one */
+	const char *label;
 	bool json;
 };
+
+#define ROW "%10s %4s %6s %10s %8s %6s"
 
 static void print_heading(const struct rows_spec *spec, const struct team *team)
 {
 	team_print_heading(
 		team, "rows",
 		phrase_of("%d x f32 a row, batches of %d", spec->width, spec->batch).text);
-	puts("Figures count all workers' rows; the ratio is to the first table's cost.");
-	printf("%10s %5s %12s %10s %7s  %s\n", "rows", "op", "rows/s", "ns a row", "ratio",
-	       "verified");
+	puts("rows/s counts all workers' rows; the ratio is to the first table's cost.");
+	rates_print_legend();
+	printf(ROW, "rows", "op", "rounds", "rows/s", "ns a row", "ratio");
+	rates_print_heading();
 }
 
 /* `smaller` is NULL for the first table. */
@@ -53,31 +59,36 @@ static int print_result(const struct settings *settings, const struct team *team
 			const struct rows_measurement *smaller)
 {
 	const struct rows_spec *spec = &settings->spec;
-	double cost = result->ns_per_row[op], rate = (double)SECOND / cost;
-	double ratio = smaller ? cost / smaller->ns_per_row[op] : 0;
+	double rows = (double)OPS_PER_ROUND * spec->batch * team->workers;
+	double cost = (double)result->median[op] / rows, rate = (double)SECOND / cost;
+	double ratio = smaller ? (double)result->median[op] / (double)smaller->median[op] : 0;
+	const struct rates rates = rates_of(OPS_PER_ROUND, sizeof(float) * spec->width * spec->batch,
+					    result->median[op], &result->port[op]);
 
+	if (!settings->json) {
+		printf(ROW, phrase_of("%d", spec->rows).text, op_names[op],
+		       phrase_of("%d", spec->rounds).text, phrase_of("%.0f", rate).text,
+		       phrase_of("%.1f", cost).text, smaller ? phrase_of("%.2fx", ratio).text : "-");
+		return rates_print(&rates, result->verified);
+	}
 	/* clang-format off */
-	if (settings->json)
-		return print_json_line(json_pack(
-			"{ss ss si si si si si si sf sf so sb sb}",
-			"op", op_names[op],
-			"transport", team->transport,
-			"rows", spec->rows,
-			"width", spec->width,
-			"batch", spec->batch,
-			"workers", team->workers,
-			"servers", team->servers,
-			"rounds", spec->rounds,
-			"rows_per_second", rate,
-			"ns_per_row", cost,
-			"cost_ratio", smaller ? json_real(ratio) : json_null(),
-			"verified", result->verified,
-			"emulated", team->emulated));
+	json_t *object = json_pack("{ss ss ss si si si si si si sf sf so sb sb}",
+		"benchmark", "rows",
+		"op", op_names[op],
+		"transport", team->transport,
+		"rows", spec->rows,
+		"width", spec->width,
+		"batch", spec->batch,
+		"workers", team->workers,
+		"servers", team->servers,
+		"rounds", spec->rounds,
+		"rows_per_second", rate,
+		"ns_per_row", cost,
+		"cost_ratio", smaller ? json_real(ratio) : json_null(),
+		"verified", result->verified,
+		"emulated", team->emulated);
 	/* clang-format on */
-
-	printf("%10d %5s %12.0f %10.1f %7s  %s\n", spec->rows, op_names[op], rate, cost,
-	       smaller ? phrase_of("%.2fx", ratio).text : "-", result->verified ? "yes" : "NO");
-	return flush_output();
+	return print_json_line(with_origin(with_rates(object, &rates), settings->label));
 }
 
 static int run_tables(const void *context, struct team *team, bool *verified)
@@ -113,6 +124,7 @@ int bench_rows(int argc, char **argv)
 		{"batch", .number = &spec->batch, .low = 1, .high = MAX_BATCH},
 		{"rounds", .number = &spec->rounds, .low = 1, .high = MAX_ROUNDS},
 		{"json", .given = &settings.json},
+		LABEL_FLAG(settings.label),
 		{0},
 	};
 

@@ -147,22 +147,22 @@ static int time_round(struct rows_workload *work, enum rows_op op, uint64_t *ela
 	return status;
 }
 
-static int time_rounds(struct rows_workload *work, enum rows_op op, double *ns_per_row)
+static int time_rounds(struct rows_workload *work, enum rows_op op, struct rows_measurement *result)
 {
-	for (int round = 0; round < WARM_UP_ROUNDS + work->spec.rounds; round++) {
-		int status = prepare_round(work, op);
+	int rounds = WARM_UP_ROUNDS + work->spec.rounds;
+	int status = ports_mark(work->team);
 
+	for (int round = 0; round < rounds && !status; round++) {
+		status = prepare_round(work, op);
 		if (!status)
 			status = time_round(work, op, &work->samples[round]);
-		if (status)
-			return status;
-		if (op == ROWS_PULL)
+		if (!status && op == ROWS_PULL)
 			check_pulled(work);
 	}
-	*ns_per_row =
-		(double)percentiles_of(work->samples + WARM_UP_ROUNDS, work->spec.rounds).median /
-		(double)(work->round_rows * work->team->workers);
-	return 0;
+	if (status)
+		return status;
+	result->median[op] = percentiles_of(work->samples + WARM_UP_ROUNDS, work->spec.rounds).median;
+	return ports_find_busiest(work->team, rounds * result->median[op], &result->port[op]);
 }
 
 /* After an error, kvl_close frees what is the library's. */
@@ -183,13 +183,10 @@ static int measure(struct rows_workload *work, struct rows_measurement *result)
 	if (!status)
 		status = fill(work);
 	for (enum rows_op op = 0; op < ROWS_OP_COUNT && !status; op++)
-		status = time_rounds(work, op, &result->ns_per_row[op]);
-
-	uint64_t wrong[TEAM_VALUES] = {work->wrong};
-
+		status = time_rounds(work, op, result);
+	result->verified = !work->wrong;
 	if (!status)
-		status = team_max(work->team, wrong);
-	result->verified = !wrong[0];
+		status = team_all(work->team, &result->verified);
 	if (!status)
 		status = kvl_free(node, values);
 	return status ? status : kvl_undeclare(work->table);

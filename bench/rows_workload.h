@@ -1,7 +1,7 @@
 /* One table of the rows benchmark: filling it, its rounds, and the checks on them. */
 #pragma once
 
-#include "team.h"
+#include "ports.h"
 
 /* What each worker has in flight in a round. */
 enum { OPS_PER_ROUND = 16 };
@@ -13,7 +13,8 @@ struct rows_spec {
 };
 
 struct rows_measurement {
-	double ns_per_row[ROWS_OP_COUNT]; /* of the median round, over all workers' rows */
+	uint64_t median[ROWS_OP_COUNT]; /* a round's, in nanoseconds */
+	struct busiest_port port[ROWS_OP_COUNT];
 	bool verified;                    /* on every worker */
 };
 

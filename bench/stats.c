@@ -1,5 +1,7 @@
 #include "stats.h"
 
+#include <limits.h>
+
 static int compare_samples(const void *left, const void *right)
 {
 	uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
@@ -14,6 +16,16 @@ struct percentiles percentiles_of(uint64_t *samples, size_t count)
 		.median = samples[div_up(count, 2) - 1],
 		.p99 = samples[div_up(count * 99, 100) - 1],
 	};
+}
+
+struct phrase format_tail(uint64_t p99, uint64_t samples)
+{
+	return samples < MIN_TAIL_SAMPLES ? phrase_of("-") : format_time(p99);
+}
+
+json_t *tail_json(uint64_t p99, uint64_t samples)
+{
+	return samples < MIN_TAIL_SAMPLES ? json_null() : json_real(in_microseconds(p99));
 }
 
 uint64_t sweep_size(size_t index)
@@ -34,6 +46,26 @@ double bytes_per_second(uint64_t bytes, uint64_t nanoseconds)
 	return (double)bytes / in_seconds(max_u64(nanoseconds, 1));
 }
 
+double in_gigabits(double bytes)
+{
+	return bytes * CHAR_BIT / 1e9;
+}
+
+double share_of_line(double bytes_a_second, uint64_t megabits)
+{
+	return megabits ? in_gigabits(bytes_a_second) * 1000 / (double)megabits : 0;
+}
+
+struct phrase format_share(double share)
+{
+	return share > 0 ? phrase_of("%.0f%%", 100 * share) : phrase_of("-");
+}
+
+json_t *share_json(double share)
+{
+	return share > 0 ? json_real(share) : json_null();
+}
+
 struct phrase format_size(uint64_t bytes)
 {
 	static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
@@ -44,6 +76,11 @@ struct phrase format_size(uint64_t bytes)
 	return phrase_of("%" PRIu64 " %s", bytes, units[unit]);
 }
 
+static int decimals_for_three_digits(double value)
+{
+	return (value < 99.95) + (value < 9.995);
+}
+
 /* Three significant digits, in units that are each a thousand of the one before. */
 static struct phrase format_scaled(double value, const char *const *units, size_t unit_count)
 {
@@ -51,8 +88,7 @@ static struct phrase format_scaled(double value, const char *const *units, size_
 
 	for (; value >= 999.5 && unit + 1 < unit_count; unit++)
 		value /= 1000;
-	int decimals = (value < 99.95) + (value < 9.995);
-	return phrase_of("%.*f %s", decimals, value, units[unit]);
+	return phrase_of("%.*f%s%s", decimals_for_three_digits(value), value, *units[unit] ? " " : "", units[unit]);
 }
 
 struct phrase format_time(uint64_t nanoseconds)
@@ -67,6 +103,31 @@ struct phrase format_rate(double bytes_a_second)
 	static const char *const units[] = {"B/s", "kB/s", "MB/s", "GB/s", "TB/s"};
 
 	return format_scaled(bytes_a_second, units, ARRAY_SIZE(units));
+}
+
+struct phrase format_gigabits(double bytes_a_second)
+{
+	double gigabits = in_gigabits(bytes_a_second);
+
+	return phrase_of("%.*f", gigabits < 1 ? 3 : decimals_for_three_digits(gigabits), gigabits);
+}
+
+struct phrase format_count(double count)
+{
+	static const char *const units[] = {"", "k", "M", "G"};
+
+	return format_scaled(count, units, ARRAY_SIZE(units));
+}
+
+json_t *json_merged(json_t *object, json_t *more)
+{
+	int failed = json_object_update(object, more);
+
+	json_decref(more);
+	if (!failed)
+		return object;
+	json_decref(object);
+	return NULL;
 }
 
 const char *const *dtype_names(void)

@@ -4,6 +4,7 @@
  * With --update, it times the sum and the same sum with an updater fused in.
  */
 #include "benchmarks.h"
+#include "origin.h"
 #include "stats.h"
 #include "sum_workload.h"
 #include "support/command.h"
@@ -27,6 +28,7 @@ static const char usage[] =
 	"      --rounds R    samples of each size; default: fewer as the size grows\n"
 	"      --no-saxpy    leave OpenBLAS out\n"
 	"      --json        one object a line\n"
+	"      --label TEXT  names this run in the JSON\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -37,6 +39,7 @@ static const char usage[] =
 struct settings {
 	struct sum_spec spec; /* a size of 0: the sweep */
 	int rounds;           /* 0: by size */
+	const char *label;
 	bool no_saxpy, json;
 };
 
@@ -121,13 +124,13 @@ static double median_us(const struct result *result, enum contender c)
 	return in_microseconds(result->times[c].median);
 }
 
-static int print_json(const struct result *result)
+static int print_json(const struct result *result, const char *label)
 {
 	const struct sum_spec *spec = &result->spec;
 
 	/* clang-format off */
-	return print_json_line(json_pack(
-		"{ss ss sI si si ss ss sI sI sf sf sf so so so so ss? so so sb}",
+	json_t *object = json_pack(
+		"{ss ss sI si si ss ss sI sI sf sf so sf so so so so ss? so so sb}",
 		"benchmark", "sum",
 		"transport", "none",
 		"size", (json_int_t)result->spec.size,
@@ -139,6 +142,7 @@ static int print_json(const struct result *result)
 		"calls_per_round", (json_int_t)result->calls_per_round,
 		"median_us", in_microseconds(result->times[KERNELS].median),
 		"p99_us", in_microseconds(result->times[KERNELS].p99),
+		"tail_us", tail_json(result->times[KERNELS].p99, result->rounds),
 		"bytes_per_second", bandwidth(result, KERNELS),
 		"read_bytes_per_second", figure(result, READ, bandwidth),
 		"vs_read", figure(result, READ, speedup),
@@ -147,15 +151,16 @@ static int print_json(const struct result *result)
 		"update", spec->update,
 		"update_median_us", figure(result, UPDATE, median_us),
 		"update_cost", figure(result, UPDATE, speedup),
-		"verified", result->verified));
+		"verified", result->verified);
 	/* clang-format on */
+	return print_json_line(with_origin(object, label));
 }
 
 static void print_heading(const struct sum_spec *spec)
 {
 	printf("sum of %d x %s, %s kernels, one thread\n", spec->inputs, dtype_name(spec->dtype),
 	       kvi_isa_name(kvi_sum_isa(spec->kernels)));
-	printf("%10s %9s %9s %10s", "size", "p50", "p99", "bandwidth");
+	printf("%10s %7s %9s %9s %10s", "size", "rounds", "p50", "p99", "bandwidth");
 	if (spec->update)
 		printf(" %10s %8s", spec->update, "cost");
 	else
@@ -167,9 +172,9 @@ static void print_heading(const struct sum_spec *spec)
 
 static void print_row(const struct result *result)
 {
-	printf("%10s %9s %9s %10s", format_size(result->spec.size).text,
+	printf("%10s %7zu %9s %9s %10s", format_size(result->spec.size).text, result->rounds,
 	       format_time(result->times[KERNELS].median).text,
-	       format_time(result->times[KERNELS].p99).text,
+	       format_tail(result->times[KERNELS].p99, result->rounds).text,
 	       format_rate(bandwidth(result, KERNELS)).text);
 	if (result->spec.update)
 		printf(" %10s %7.2fx", format_time(result->times[UPDATE].median).text,
@@ -199,7 +204,7 @@ static int run_size(const struct settings *settings, uint64_t size)
 	if (status)
 		return status;
 	if (settings->json)
-		status = print_json(&result);
+		status = print_json(&result, settings->label);
 	else
 		print_row(&result);
 	return result.verified ? status
@@ -270,6 +275,7 @@ static int read_flags(struct settings *settings, int argc, char **argv)
 		{"rounds", .number = &settings->rounds, .low = 1, .high = MAX_ROUNDS},
 		{"no-saxpy", .given = &settings->no_saxpy},
 		{"json", .given = &settings->json},
+		LABEL_FLAG(settings->label),
 		{0},
 	};
 

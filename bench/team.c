@@ -25,12 +25,44 @@ int team_first(struct team *team, bool mine, int *rank)
 	return status;
 }
 
+int team_all(struct team *team, bool *value)
+{
+	int dissenter;
+	int status = team_first(team, !*value, &dissenter);
+
+	*value = dissenter < 0;
+	return status;
+}
+
+int team_gather(struct team *team, void *data, size_t bytes)
+{
+	size_t total = team->workers * bytes;
+	struct kvl_op op =
+		KVL_OP(.kind = KVL_OP_SET, .src = data, .offset = team->rank * bytes, .bytes = bytes);
+	int status = kvl_declare(
+		team->node, KVL_KEY(.name = "bench/gathered", .dtype = KVL_U8, .count = total),
+		&op.key);
+
+	if (!status)
+		status = kvl_submit(team->node, &op, 1, NULL);
+	if (!status)
+		status = kvl_barrier(team->node);
+	if (!status && team->rank == 0)
+		status = kvl_pull(op.key, data, total, NULL);
+	if (!status)
+		status = kvl_undeclare(op.key);
+	/* The next gathering may be of another size, so nobody may still hold this one's key. */
+	return status ? status : kvl_barrier(team->node);
+}
+
 static bool has_emulated_link(kvl_node *node)
 {
+	struct kvl_link_counters counters = {.size = sizeof(counters)};
 	struct kvl_link_end own = {.size = sizeof(own)};
 
-	for (size_t link = 0; !own.emulated && !kvl_link_ends(node, link, &own, NULL);)
-		link++;
+	/* The links of this worker's own server can't be described, and leave `own` as it is. */
+	for (size_t link = 0; !own.emulated && !kvl_counters(node, link, &counters); link++)
+		kvl_link_ends(node, link, &own, NULL);
 	return own.emulated;
 }
 

@@ -10,6 +10,7 @@ struct team {
 	int rank, workers, servers;
 	char transport[16]; /* all that any worker uses: "shm", or "rdma+shm" */
 	bool emulated;      /* some of the traffic goes through Soft-RoCE */
+	struct ports *ports; /* see ports.h */
 
 	kvl_key *key;
 	uint64_t (*rows)[TEAM_VALUES]; /* what each worker gave to the last team_max */
@@ -29,3 +30,7 @@ void team_print_heading(const struct team *team, const char *what, const char *d
 int team_first(struct team *team, bool mine, int *rank);
 /* Replaces each value with the largest that any worker gave in its place; see `rows`. */
 int team_max(struct team *team, uint64_t values[TEAM_VALUES]);
+/* Replaces the value with whether it is true on all. */
+int team_all(struct team *team, bool *value);
+/* Each gives the first `bytes` of its data. Worker 0 has room there for everyone's, in rank order. */
+int team_gather(struct team *team, void *data, size_t bytes);

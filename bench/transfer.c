@@ -2,6 +2,8 @@
 
 #include "benchmarks.h"
 #include "entry.h"
+#include "origin.h"
+#include "rates.h"
 #include "stats.h"
 #include "support/command.h"
 #include "workload.h"
@@ -25,6 +27,7 @@ static const char usage[] =
 	"      --memory M        alloc (kvl_alloc; default), registered or plain\n"
 	"      --straggle US     the last worker starts each round this many microseconds late\n"
 	"      --json            one object a line\n"
+	"      --label TEXT      names this run in the JSON\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
@@ -41,6 +44,7 @@ struct benchmark {
 	int rounds, milliseconds;  /* 0 if not given */
 	uint64_t max_size;         /* of the sweep */
 	json_t *results;           /* if not NULL, they go here and aren't printed */
+	const char *label;
 	bool json;
 };
 
@@ -58,7 +62,7 @@ static int check_size(const struct workload_spec *spec)
 
 /* ---- Output --------------------------------------------------------------------------------- */
 
-#define ROW "%10s %10s %10s %12s %8s  %s\n"
+#define ROW "%8s %8s %9s %9s"
 
 static void print_heading(const struct benchmark *bench, const struct team *team)
 {
@@ -68,26 +72,33 @@ static void print_heading(const struct benchmark *bench, const struct team *team
 		dtype_name(spec->dtype), plural(spec->keys), memory_names[spec->memory]);
 
 	team_print_heading(team, bench->op_name, keys.text);
-	printf("Times are of a round; bandwidth counts all workers' bytes%s.\n",
-	       spec->op == KVL_OP_PUSHPULL ? ", in both directions" : "");
-	printf(ROW, "size", "p50", "p99", "bandwidth", "rounds", "verified");
+	rates_print_legend();
+	printf(ROW, "size", "rounds", "p50", "p99");
+	rates_print_heading();
 }
 
-static double bandwidth_of(const struct workload_spec *spec, const struct team *team,
-			   const struct measurement *result)
+/* To nccl-tests, a pushpull is an all-reduce, a push a reduce, and a pull a broadcast. */
+static struct rates rates_for(const struct workload_spec *spec, const struct team *team,
+			      const struct measurement *result)
 {
-	uint64_t round_bytes =
-		spec->size * spec->keys * team->workers * (spec->op == KVL_OP_PUSHPULL ? 2 : 1);
+	struct rates rates =
+		rates_of(spec->keys * result->rounds, spec->size, result->elapsed, &result->port);
 
-	return bytes_per_second(round_bytes, result->elapsed) * (double)result->rounds;
+	if (spec->op == KVL_OP_PUSHPULL)
+		rates.bus *= 2 * others_share(team->workers);
+	return rates;
 }
 
-static json_t *json_of(const char *op_name, const struct workload_spec *spec,
+static json_t *json_of(const struct benchmark *bench, const struct workload_spec *spec,
 		       const struct team *team, const struct measurement *result)
 {
+	const struct rates rates = rates_for(spec, team, result);
+	int directions = spec->op == KVL_OP_PUSHPULL ? 2 : 1;
+
 	/* clang-format off */
-	return json_pack("{ss ss sI si si si ss ss ss sI sf sf sf sb sb si sI}",
-		"op", op_name,
+	json_t *object = json_pack("{ss ss ss sI si si si ss ss ss sI sf sf so sf sb sb si sI}",
+		"benchmark", "transfer",
+		"op", bench->op_name,
 		"transport", team->transport,
 		"size", (json_int_t)spec->size,
 		"keys", spec->keys,
@@ -99,12 +110,14 @@ static json_t *json_of(const char *op_name, const struct workload_spec *spec,
 		"rounds", (json_int_t)result->rounds,
 		"median_us", in_microseconds(result->median),
 		"p99_us", in_microseconds(result->p99),
-		"bytes_per_second", bandwidth_of(spec, team, result),
+		"tail_us", tail_json(result->p99, result->rounds),
+		"bytes_per_second", rates.algorithm * team->workers * directions,
 		"verified", result->verified,
 		"emulated", team->emulated,
 		"straggle_us", spec->straggle_us,
 		"all_rounds", (json_int_t)result->all_rounds);
 	/* clang-format on */
+	return with_origin(with_rates(object, &rates), bench->label);
 }
 
 static int give_result(const struct benchmark *bench, const struct workload_spec *spec,
@@ -112,18 +125,19 @@ static int give_result(const struct benchmark *bench, const struct workload_spec
 {
 	if (bench->results)
 		return json_array_append_new(bench->results,
-					     json_of(bench->op_name, spec, team, result))
+					     json_of(bench, spec, team, result))
 			       ? kvi_fail_memory("a result")
 			       : 0;
 	if (team->rank != 0)
 		return 0;
 	if (bench->json)
-		return print_json_line(json_of(bench->op_name, spec, team, result));
+		return print_json_line(json_of(bench, spec, team, result));
 
-	printf(ROW, format_size(spec->size).text, format_time(result->median).text,
-	       format_time(result->p99).text, format_rate(bandwidth_of(spec, team, result)).text,
-	       phrase_of("%" PRIu64, result->rounds).text, result->verified ? "yes" : "NO");
-	return flush_output();
+	const struct rates rates = rates_for(spec, team, result);
+
+	printf(ROW, format_size(spec->size).text, phrase_of("%" PRIu64, result->rounds).text,
+	       format_time(result->median).text, format_tail(result->p99, result->rounds).text);
+	return rates_print(&rates, result->verified);
 }
 
 /* ---- The job -------------------------------------------------------------------------------- */
@@ -189,6 +203,7 @@ int bench_transfer(int argc, char **argv)
 		{"memory", .choice = &memory, .choices = memory_names},
 		{"straggle", .number = &spec->straggle_us, .high = MAX_STRAGGLE_US},
 		{"json", .given = &bench.json},
+		LABEL_FLAG(bench.label),
 		{0},
 	};
 

@@ -11,9 +11,8 @@ struct workload {
 	struct kvl_op *ops; /* one for each key */
 	size_t stride;      /* from one key's buffer to the next's */
 	char *inputs, *outputs;
-	uint64_t all_rounds;
+	struct round_log log;
 	uint32_t epoch;
-	bool wrong;
 };
 
 static size_t buffer_bytes(const struct workload *work)
@@ -93,14 +92,17 @@ static void aim(struct workload *work, enum kvl_op_kind kind)
 
 static int submit(struct workload *work)
 {
-	work->all_rounds++;
+	work->log.all_rounds++;
 	return kvl_submit(work->team->node, work->ops, work->spec.keys, NULL);
 }
 
+/* Leaves the ops aimed for the timed rounds. */
 static int run_once(struct workload *work, enum kvl_op_kind kind)
 {
 	aim(work, kind);
-	return submit(work);
+	int status = submit(work);
+	aim(work, work->spec.op);
+	return status;
 }
 
 /* ---- Checks --------------------------------------------------------------------------------- */
@@ -125,14 +127,14 @@ static void renew_buffers(struct workload *work)
 
 static void check_outputs(struct workload *work, int ranks)
 {
-	for (int key = 0; key < work->spec.keys && !work->wrong; key++) {
+	for (int key = 0; key < work->spec.keys && !work->log.wrong; key++) {
 		struct pattern pattern = pattern_of(work, key);
 		size_t element;
 
 		if (pattern_check(&pattern, ranks, work->outputs + key * work->stride,
 				  work->spec.size, &element))
 			continue;
-		work->wrong = true;
+		work->log.wrong = true;
 		fprintf(stderr, "kvlane-bench: wrong data at %s: key %d, element %zu\n",
 			format_size(work->spec.size).text, key, element);
 	}
@@ -148,22 +150,27 @@ static int pull_and_check(struct workload *work)
 }
 
 /* Rounds of a sync key between begin_sync and end_sync all have one known result. */
-static int begin_sync(struct workload *work)
+static int begin_sync(void *context)
 {
+	struct workload *work = context;
+
 	renew_buffers(work);
 	return work->spec.op == KVL_OP_PULL ? run_once(work, KVL_OP_PUSH) : 0;
 }
 
-static int end_sync(struct workload *work)
+static int end_sync(void *context)
 {
+	struct workload *work = context;
+
 	if (work->spec.op == KVL_OP_PUSH)
 		return pull_and_check(work);
 	check_outputs(work, work->team->workers);
 	return 0;
 }
 
-static int checked_sync_round(struct workload *work)
+static int checked_sync_round(void *context)
 {
+	struct workload *work = context;
 	int status = begin_sync(work);
 
 	if (!status)
@@ -188,8 +195,9 @@ static int take_turn(struct workload *work)
 }
 
 /* An async result depends on who came before, so here the workers go in rank order, from zero. */
-static int checked_async_round(struct workload *work)
+static int checked_async_round(void *context)
 {
+	struct workload *work = context;
 	const struct team *team = work->team;
 	int status = kvl_barrier(team->node);
 
@@ -202,12 +210,6 @@ static int checked_async_round(struct workload *work)
 	if (!status)
 		status = pull_and_check(work);
 	return status ? status : kvl_barrier(team->node);
-}
-
-static int checked_round(struct workload *work)
-{
-	return work->spec.mode == KVL_MODE_SYNC ? checked_sync_round(work)
-						: checked_async_round(work);
 }
 
 /* ---- Timing --------------------------------------------------------------------------------- */
@@ -240,32 +242,19 @@ static int barrier(void *context)
 static int measure(struct workload *work, uint64_t count, uint64_t budget,
 		   struct measurement *result)
 {
-	const struct rounds rounds = {work->team, timed_round, barrier, work};
 	bool sync = work->spec.mode == KVL_MODE_SYNC;
-	uint64_t fitting = 0;
-	int status = checked_round(work);
+	const struct rounds rounds = {
+		.team = work->team,
+		.log = &work->log,
+		.context = work,
+		.run = timed_round,
+		.barrier = barrier,
+		.run_checked = sync ? checked_sync_round : checked_async_round,
+		.begin = sync ? begin_sync : NULL,
+		.end = sync ? end_sync : NULL,
+	};
 
-	aim(work, work->spec.op);
-	if (!status)
-		status = rounds_warm_up(&rounds, budget, &fitting);
-	if (!status && sync)
-		status = begin_sync(work);
-	aim(work, work->spec.op);
-	if (!status)
-		status = rounds_time(&rounds, count ? count : fitting, result);
-	if (!status && sync)
-		status = end_sync(work);
-	/* The first timed round alone could have left that result. */
-	if (!status)
-		status = checked_round(work);
-	if (status)
-		return status;
-
-	uint64_t wrong[TEAM_VALUES] = {work->wrong};
-	status = team_max(work->team, wrong);
-	result->verified = !wrong[0];
-	result->all_rounds = work->all_rounds;
-	return status;
+	return rounds_measure(&rounds, count, budget, result);
 }
 
 int workload_measure(struct team *team, const struct workload_spec *spec, uint64_t rounds,

@@ -44,6 +44,7 @@ for pair, device, mtu in (clean, "wire", 1500), (lossy, "lossy", 9000):
     for end, host in (pair["worker_end"], "node1"), (pair["lane_end"], "node2"):
         assert (end["host"], end["device"], end["mtu"]) == (host, device, mtu)
         assert end["megabits_per_second"] == 10000  # what veth claims
+    assert abs(pair["write_line_rate_share"] * 10 / pair["write_gigabits_per_second"] - 1) < 1e-6
 # A round is at least 128 packets. No count has an upper bound: a busy host resends without loss.
 assert lossy[sys.argv[1]]["retries"] >= 128 // 25
 END

@@ -40,8 +40,8 @@ test_a_table_of_one_row() {
 test_inside_kvlane_run_it_prints_a_table() {
     expect 0 "$kvlane" run -n 2 -s 0 "$bench" rows "${brief[@]}"
     has out '^\[worker 0\] rows over shm: 2 workers, 1 server, 5 x f32 a row, batches of 100$'
-    has out ' 5003 +push +[0-9]+ +[0-9.]+ +- +yes$'
-    has out ' 5003 +pull +[0-9]+ +[0-9.]+ +- +yes$'
+    has out ' 5003 +push +3 +[0-9]+ +[0-9.]+ +- .*B/s .* yes$'
+    has out ' 5003 +pull +3 +[0-9]+ +[0-9.]+ +- .*B/s .* yes$'
     lacks out 'worker 1'
 }
 

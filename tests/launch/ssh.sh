@@ -24,6 +24,13 @@ test_a_joint_job_has_its_scheduler_on_the_first_host() {
         '[worker '{0,1,2}'] joined'
 }
 
+# has_share LINKS HOST: the busiest port is that host's, and carries so many workers' links.
+has_share() {
+    grep -o '{.*' out | jq -e "(.busiest_port | test(\"^$2 \")) and
+        (.line_rate_share * 10 / .link_gigabits_per_second / $1 - 1 | fabs) < 0.01" >/dev/null ||
+        fail 'another share of the line rate'
+}
+
 # The server is on node-a, and each round brings it 1 MiB from each of two other hosts.
 test_the_benchmarks_data_crosses_the_network() {
     local before
@@ -32,6 +39,15 @@ test_the_benchmarks_data_crosses_the_network() {
     run 0 -n 2 -s 1 --transport tcp "$BUILD_DIR/bench/kvlane-bench" pushpull --size 1M --rounds 10 --json
     has out '"transport": ?"tcp".*"verified": ?true'
     (($(bytes_sent_to node-a) - before > 20 << 20)) || fail 'too little reached node-a'
+    # Its port carries both workers' bytes, and a veth claims 10 Gb/s.
+    has_share 2 node-a
+}
+
+test_a_collectives_share_of_the_line_rate_counts_the_links_between_workers() {
+    use_hosts node-a node-b
+    run 0 -n 2 -s 0 --transport tcp "$BUILD_DIR/bench/kvlane-bench" collective --op broadcast \
+        --size 1M --rounds 10 --json
+    has_share 1 'node-[ab]'
 }
 
 test_no_other_variable_goes_along_and_the_token_is_in_no_command_line() {

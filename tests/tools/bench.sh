@@ -4,6 +4,7 @@ set -u
 # shellcheck source=tests/tools/tap.sh
 source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
 kvlane=$(realpath "$1") bench=$(realpath "$2") faulty_bench=$(realpath "$3")
+find_commit=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../../bench/commit")
 
 readonly brief=(--size 40K --keys 3 --rounds 4 --json)
 
@@ -28,6 +29,67 @@ test_each_operation_on_each_transport() {
                 rounds=4 verified=true emulated=false
         done
     done
+}
+
+# holds JQ_CONDITION, in which `near(A; B)` compares two figures.
+holds() {
+    jq -e "def near(a; b): (a / b - 1 | fabs) < 1e-3; $1" out >/dev/null || fail "not true: $1"
+}
+
+test_the_units_are_those_of_nccl_tests() {
+    local op bus directions
+    while read -r op bus directions; do
+        expect 0 "$bench" "$op" -n 3 "${brief[@]}" --rounds 1
+        holds 'near(.messages_per_second; 3e6 / .median_us)'
+        holds 'near(.algorithm_bytes_per_second; 40960 * .messages_per_second)'
+        holds "near(.bus_bytes_per_second; .algorithm_bytes_per_second * $bus)"
+        holds 'near(.link_gigabits_per_second; .algorithm_bytes_per_second * 8e-9)'
+        holds "near(.bytes_per_second; .algorithm_bytes_per_second * 3 * $directions)"
+        result_is line_rate_share=null busiest_port=null
+    done <<<'pushpull 4/3 2
+        push 1 1
+        pull 1 1'
+    expect 0 "$bench" rows --rows 1000 --width 4 --batch 10 --rounds 1 --json
+    holds 'near(.algorithm_bytes_per_second; .rows_per_second / 2 * 16)'
+    holds 'near(.messages_per_second; .rows_per_second / 2 / 10)'
+}
+
+test_a_tail_takes_a_hundred_rounds() {
+    local command
+    for command in pushpull collective sum; do
+        expect 0 "$bench" "$command" --size 8 --rounds 99 --json
+        holds '.tail_us == null and .p99_us >= .median_us'
+        expect 0 "$bench" "$command" --size 8 --rounds 100 --json
+        holds '.tail_us == .p99_us'
+    done
+}
+
+test_every_result_has_the_label_and_the_commit() {
+    local command wanted
+    expect 0 "$bench" sum --size 8 --json
+    holds '.label == null and (.commit // "0123456789ab" | test("^[0-9a-f]{12,}(-dirty)?$"))'
+    wanted=$(jq -c '["new \"cables\"", .commit]' out)
+    for command in {push,collective}' --size 8 --milliseconds 1' 'sum --size 8' 'rows --rows 9 --batch 1' \
+        'links --lanes 1 --milliseconds 1'; do
+        # shellcheck disable=SC2086 # several words
+        expect 0 "$bench" $command --label 'new "cables"' --json
+        [[ $(jq -c '[.label, .commit]' out | uniq) == "$wanted" ]] || fail "$command has another label or commit"
+    done
+}
+
+test_the_commit_is_that_of_kvlanes_own_checkout() {
+    local git=(git -c user.name=t -c user.email=t@example.org)
+    unset "${!GIT_@}"
+    mkdir unpacked
+    touch file
+    { git init -q && git add file && "${git[@]}" commit -qm first; } || fail 'git failed'
+    expect 0 "$find_commit" .
+    has_lines out "$(git rev-parse --short=12 HEAD)"
+    echo changed >file
+    expect 0 "$find_commit" .
+    has out '^[0-9a-f]{12}-dirty$'
+    expect 1 "$find_commit" unpacked
+    is_empty out
 }
 
 test_a_straggler_delays_every_round() {
@@ -88,8 +150,8 @@ test_the_workers_agree_on_the_rounds() {
 test_the_sweep_prints_a_table_and_says_where_it_stops() {
     expect 0 "$bench" pushpull -n 1 --keys 1025 --rounds 1
     has out '^pushpull over shm: 1 worker, 1 server, 1025 sync f32 keys'
-    has out '^ +size +p50 +p99 +bandwidth +rounds +verified$'
-    has out '^ +8 B .*B/s +1 +yes$'
+    has out '^ +size +rounds +p50 +p99 +algbw +busbw +link Gb/s +line +msg/s +verified$'
+    has out '^ +8 B +1 +[0-9.]+ [mu]?s +- .*B/s +[0-9.]+ +- .* yes$'
     has out '^The sweep stops here'
     lacks out ' NO$|^\['
 }

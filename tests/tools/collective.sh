@@ -21,6 +21,7 @@ test_each_collective_in_each_style() {
             results_are "$styles" "[.op, .transport, .size, .calls, .workers, .rounds, .memory, .verified] ==
                 [\"$op\", \"$transport\", 122880, 3, 3, 4, \"plain\", true]"
             results_are "$styles" "(.bus_bytes_per_second / .algorithm_bytes_per_second - $factor | fabs) < 1e-3"
+            results_are "$styles" '(.link_gigabits_per_second / .bus_bytes_per_second / 8e-9 - 1 | fabs) < 1e-3'
             [[ $(jq .style out | sort -u | wc -l) == "$styles" ]] || fail 'a style came twice'
         done
     done <<<'allreduce 6 4/3

@@ -15,7 +15,10 @@ import json, sys
 found = []
 for pair in map(json.loads, open("out")):
     assert 0 < pair["median_us"] <= pair["p99_us"] and pair["round_trips"] >= 10
-    assert pair["up_bytes_per_second"] > 0 and pair["down_bytes_per_second"] > 0
+    assert (pair["tail_us"] is None) == (pair["round_trips"] < 100) and pair["messages_per_second"] > 0
+    for flow in "up", "down", "write", "both", "incast":
+        assert pair[flow + "_rounds"] >= 1 and pair[flow + "_line_rate_share"] is None
+        assert abs(pair[flow + "_gigabits_per_second"] / pair[flow + "_bytes_per_second"] - 8e-9) < 1e-15
     found.append(eval(f"f'{sys.argv[1]}'", pair))
 assert found == sys.argv[2:], found
 END
@@ -25,6 +28,9 @@ test_every_worker_meets_every_lane() {
     expect 0 "$bench" links -n 2 -s 2 --lanes 2 "${brief[@]}"
     pairs_are '{worker} {server}.{lane} {transport} {verified} {emulated} {lane_end["retries"]}' \
         {0,1}\ {0,1}.{0,1}' shm True False None'
+    jq -es 'group_by([.server, .lane]) | all(.[0].incast_workers == 2 and
+        ((map(.incast_bytes_per_second) | add) / .[0].incast_total_bytes_per_second - 1 | fabs) < 1e-6)' \
+        out >/dev/null || fail "an incast's parts don't add up"
 }
 
 test_a_built_in_server_describes_its_end() {
@@ -38,9 +44,11 @@ test_a_built_in_server_describes_its_end() {
 
 test_a_joint_job_prints_a_table() {
     expect 0 "$bench" links -s 0 --lanes 1 --transport tcp --milliseconds 1
-    has out '^worker +lane +link +device +Gb/s +MTU +p50 +p99 +up +down +retries$'
-    has out '^0 [^ ]+ +0\.0 [^ ]+ +shm +- +- +- .*B/s +-$'
-    has out '^1 [^ ]+ +0\.0 [^ ]+ +tcp +lo +- +[0-9]+ .*B/s +[0-9]+/[0-9]+$'
+    has out '^worker +lane +link +device +Gb/s +MTU +trips +p50 +p99 +msg/s +retries$'
+    has out '^worker +lane +up +down +write +both +incast +total +rounds +retries$'
+    has out '^0 [^ ]+ +0\.0 [^ ]+ +shm +- +- +- +[0-9]+ .* +-$'
+    has out '^1 [^ ]+ +0\.0 [^ ]+ +tcp +lo +- +[0-9]+ .* +[0-9]+/[0-9]+$'
+    has out '^1 [^ ]+ +0\.0 [^ ]+( +[0-9.]+){7} +[0-9]+/[0-9]+$'
 }
 
 test_wrong_data_is_laid_at_its_pair() {

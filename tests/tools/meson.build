@@ -21,10 +21,30 @@ foreach name, programs : {
   test('tools-' + name, find_program(name + '.sh'), args: programs, protocol: 'tap', timeout: 600)
 endforeach
 
+counting_bench = executable(
+  'counting-bench',
+  'counted_verbs.c',
+  objects: bench_exe.extract_all_objects(recursive: false),
+  dependencies: bench_dependencies,
+  link_args: '-Wl,--wrap=ibv_alloc_pd',
+)
+test(
+  'tools-bench-rdma',
+  guest_runner,
+  args: [
+    ['--always-guest', '--timeout', '1500', files('bench-rdma.sh')],
+    [counting_bench, bench_exe, files('../../bench/peers/compare')],
+  ],
+  depends: kvlane_exe,
+  protocol: 'tap',
+  suite: ['rdma', 'slow'],
+  timeout: 1800,
+)
+
 test_links = executable(
   'test_links',
   'test_links.c',
-  objects: bench_exe.extract_objects('links_print.c', 'stats.c'),
+  objects: bench_exe.extract_objects('links_print.c', 'origin.c', 'stats.c'),
   dependencies: [cmocka_dep, bench_dependencies],
 )
 test('tools-links-printing', test_links, env: tap_env, protocol: 'tap')

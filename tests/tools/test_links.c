@@ -30,14 +30,14 @@ static struct pair pair_of(uint32_t worker, enum transport transport, double up)
 			     .transport = transport,
 			     .verified = true,
 			     .round_trip = {5000, 9000},
-			     .bytes_per_second = {up, 8e9},
+			     .flows = {{up, 9}, {8e9, 9}, {8e9, 9}, {6e9, 7}, {1e9, 9}},
 			     .ends = {{.host = "gpu1"}, {.host = "gpu2"}}};
 }
 
 /* Valid until the next call. */
 static const char *printed(const struct pair *pairs, size_t count, bool json)
 {
-	static char text[8192];
+	static char text[16384];
 	FILE *capture = tmpfile();
 	int own = dup(STDOUT_FILENO);
 
@@ -45,7 +45,7 @@ static const char *printed(const struct pair *pairs, size_t count, bool json)
 	fflush(stdout);
 	dup2(fileno(capture), STDOUT_FILENO);
 
-	int status = pairs_print(pairs, count, json);
+	int status = pairs_print(pairs, count, json, NULL);
 
 	dup2(own, STDOUT_FILENO);
 	close(own);
@@ -98,14 +98,57 @@ TEST(a_pair_is_slow_only_beside_its_like)
 	};
 
 	pairs[1].round_trip.median *= 3;
+	pairs[1].flows[FLOW_WRITE].bytes_per_second /= 2;
 	pairs[5].ends[AT_LANE] = pairs[5].ends[AT_WORKER];
 
 	const char *table = printed(pairs, ARRAY_SIZE(pairs), false);
 
-	assert_has_once(table, "<<");
-	assert_has_once(table, "  << SLOW: up 4.0x, p50 3.0x\n2 gpu1");
+	assert_has_once(table, "  << SLOW: p50 3.0x\n2 gpu1");
+	assert_has_once(table, "  << SLOW: up 4.0x, write 2.0x\n2 gpu1");
+	assert_null(strstr(strstr(table, "write 2.0x"), "<<"));
 	assert_has_once(printed(pairs, ARRAY_SIZE(pairs), true),
-			"\"slow\": [\"up\", \"round_trip\"]");
+			"\"slow\": [\"up\", \"write\", \"round_trip\"]");
+}
+
+TEST(a_share_of_the_line_rate_is_given_only_where_a_real_line_is_crossed)
+{
+	struct pair pair = pair_of(0, TRANSPORT_RDMA, 10e9);
+
+	pair.ends[AT_WORKER].megabits = 100000;
+	pair.ends[AT_LANE].megabits = 400000;
+	pair.incast_total = 30e9;
+	pair.incast_at_port = 25e9;
+	assert_has_once(
+		printed(&pair, 1, false),
+		" 80.0 (80%)  64.0 (64%)  64.0 (64%)  48.0 (48%)  8.00 (8%)  240 (50%)       7 ");
+	assert_has_once(printed(&pair, 1, true), "\"up_line_rate_share\": 0.8,");
+
+	struct pair others[] = {pair, pair, pair};
+
+	others[0].ends[AT_LANE].emulated = true;
+	others[1].ends[AT_LANE].megabits = 0;
+	others[2].ends[AT_LANE] = pair.ends[AT_WORKER];
+	assert_null(strchr(printed(others, ARRAY_SIZE(others), false), '%'));
+	assert_null(strstr(printed(others, ARRAY_SIZE(others), true), "share\": 0"));
+}
+
+TEST(an_end_has_its_firmware_driver_and_gid_and_the_incasts_counters)
+{
+	struct pair pair = pair_of(0, TRANSPORT_RDMA, 8e9);
+
+	pair.ends[AT_LANE] = (struct kvl_link_end){.host = "gpu2",
+						   .device = "mlx5_1:1",
+						   .firmware = "28.39.1002",
+						   .driver = "mlx5_core 6.12.9",
+						   .gid = "::ffff:192.0.2.2"};
+	pair.incast_ends[AT_LANE] = info_of_port("echo 6 >hw_counters/packet_seq_err");
+	assert_has_once(printed(&pair, 1, true),
+			"\"firmware\": \"28.39.1002\", \"driver\": \"mlx5_core 6.12.9\", "
+			"\"gid\": \"::ffff:192.0.2.2\"");
+	assert_has_once(printed(&pair, 1, true), "\"incast_retries\": 6");
+	assert_has_once(printed(&pair, 1, false), " -/6\n");
+	assert_has_once(printed(&pair, 1, false),
+			"in the incast, at mlx5_0:1 of gpu1: packet_seq_err +6");
 }
 
 TEST(a_peers_link_info_is_cut_to_size)
@@ -124,6 +167,9 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_ports_retries_are_summed_and_its_other_counters_listed),
 		cmocka_unit_test(a_pair_is_slow_only_beside_its_like),
+		cmocka_unit_test(
+			a_share_of_the_line_rate_is_given_only_where_a_real_line_is_crossed),
+		cmocka_unit_test(an_end_has_its_firmware_driver_and_gid_and_the_incasts_counters),
 		cmocka_unit_test(a_peers_link_info_is_cut_to_size),
 	};
 
