@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -18,7 +20,7 @@ GRACE = 5
 # These would change an option, or make a child take itself for part of the job that we are in.
 JOB_PREFIXES = (
     *("KVLANE_", "DMLC_", "PS_", "PMI_", "PMIX_", "SLURM_", "TORCHELASTIC_", "GLOO_"),
-    *("OMPI_", "I_MPI_", "MPIR_CVAR_", "MPICH_", "HYDRA_", "FI_", "UCX_"),
+    *("OMPI_", "I_MPI_", "MPIR_CVAR_", "MPICH_", "HYDRA_", "FI_", "UCX_", "MC_"),
 )
 JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TF_CONFIG")
 
@@ -63,6 +65,15 @@ class Child:
         if status:
             raise self.failure(f"exited with {status}")
         return self.printed()[0]
+
+    def awaited(self, pattern: str) -> re.Match[str]:
+        """Waits for it to print that, and to go on running."""
+        deadline = time.monotonic() + TIME_LIMIT
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if found := re.search(pattern, "".join(self.printed())):
+                return found
+            time.sleep(0.02)
+        raise self.failure("didn't get ready")
 
     def end(self) -> None:
         # A launcher needs the chance to end its own children, which may be in other groups.

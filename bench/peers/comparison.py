@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,10 @@ class Setup:
     quick: bool
     device: str | None
     pythons: dict[str, Path | None]  # by framework
-    prefixes: dict[str, Path | None]  # by MPI
+    prefixes: dict[str, Path | None]  # by peer
     scratch: Path
     versions: dict[str, str] = field(default_factory=dict)
+    wrapper: Sequence[object] = ()  # the words before kvlane-bench, in its command
 
     @property
     def seconds(self) -> float:

@@ -28,6 +28,7 @@ def lines_from_guest(rows: Sequence[Row], setup: Setup) -> list[Any]:
     command = [SOFT_ROCE, "--timeout", limit, sys.executable, HERE / "compare", "--json"]
     # With a device named, the program in the guest never seeks a guest of its own.
     command += ["--device", "rxe0", "--bench", setup.bench, "--passes", passes]
+    command += ["--mooncake", setup.environment("mooncake")]
     with started([*command, *(row.id for row in rows)]) as guest:
         try:
             return json_lines(guest.output(BOOT_LIMIT + limit))

@@ -3,7 +3,8 @@ peers_dir = get_option('datadir') / 'kvlane' / 'peers'
 install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
   files('children.py', 'comparison.py', 'race.py', 'table.py', 'targets.py'),
-  files('guest.py', 'loopback.py', 'memory.py', 'mpi.py', 'ours.py', 'rdma.py'),
+  files('guest.py', 'loopback.py', 'memory.py', 'mooncake.py', 'mpi.py'),
+  files('ours.py', 'rdma.py'),
   files('training.py', 'allreduce.c', 'pushpull.c', 'timing.h', 'writes.c'),
   install_dir: peers_dir,
 )
@@ -19,4 +20,4 @@ open_mpi = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi.found()
   executable('mpi-allreduce', 'allreduce.c', dependencies: open_mpi)
 endif
-executable('pushpull', 'pushpull.c', dependencies: kvlane_dep)
+plain_pushpull = executable('pushpull', 'pushpull.c', dependencies: kvlane_dep)

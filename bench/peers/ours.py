@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ MAX_SUM_PASSES = 3
 
 
 def bench_lines(setup: Setup, *arguments: object) -> list[Any]:
-    results = json_lines(run([setup.bench, *arguments, "--json"]))
+    results = json_lines(run([*setup.wrapper, setup.bench, *arguments, "--json"]))
     if not all(result.get("verified") for result in results):
         raise Failed("kvlane-bench didn't verify its data")
     return results
@@ -24,6 +25,15 @@ def bench_lines(setup: Setup, *arguments: object) -> list[Any]:
 
 def bench(setup: Setup, *arguments: object) -> Any:
     return bench_lines(setup, *arguments)[0]
+
+
+def commit_of(setup: Setup) -> dict[str, str]:
+    """The field that kvlane-bench gives, if any. Should it fail, the rows will say how."""
+    with suppress(Failed):
+        result = bench(setup, "sum", "--size", 64, "--rounds", 1, "--no-saxpy")
+        if "commit" in result:
+            return {"commit": result["commit"]}
+    return {}
 
 
 class Collective:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from children import Failed, Unavailable, need, run, started
+from children import Failed, Unavailable, json_lines, need, run, started
 from comparison import MIB, Figures, Setup, Work, in_turns
 from loopback import free_port
 from ours import Collective, Pushpull
@@ -20,6 +20,7 @@ CONNECT_ATTEMPTS = 10
 # The columns of perftest's results, counted from 0.
 AVERAGE_BANDWIDTH, TYPICAL_LATENCY = 3, 4
 COUNTED_ROUNDS = 3000
+PROGRAM_ROUNDS = 10000
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def find_device(setup: Setup) -> Device:
 def perftest(
     device: Device, program: str, size: int, iterations: int, column: int, *flags: str
 ) -> float:
-    # Through rdma_cm, as kvlane connects, so that both get the same GID and MTU.
+    # Through rdma_cm, which kvlane asks for its path too, so that both get the same GID and MTU.
     command = [
         need(program, "perftest"),
         "--rdma_cm",
@@ -142,13 +143,42 @@ def allreduce_beside_bandwidth(work: Work, dtype: str, setup: Setup) -> Figures:
     return beside_perftest(device, setup, ours, limit)
 
 
+def round_trip(device: Device, work: Work) -> float:
+    return 2 * perftest(device, "ib_send_lat", work.size, 1000, TYPICAL_LATENCY)
+
+
 def beside_latency(work: Work, setup: Setup) -> Figures:
     device = find_device(setup)
+    ours = pushpull(device, work, setup).microseconds
+    return beside_perftest(device, setup, ours, lambda: round_trip(device, work))
 
-    def round_trip() -> float:
-        return 2 * perftest(device, "ib_send_lat", work.size, 1000, TYPICAL_LATENCY)
 
-    return beside_perftest(device, setup, pushpull(device, work, setup).microseconds, round_trip)
+def plain_program(setup: Setup) -> tuple[Path, Path]:
+    """kvlane, and pushpull.c on the shared library: the build's, or made for an installation."""
+    folder = setup.bench.parent
+    if (built := folder / "peers" / "pushpull").exists():
+        return folder.parent / "tools" / "kvlane", built
+    program, source = setup.scratch / "pushpull", Path(__file__).with_name("pushpull.c")
+    asking = [need("pkg-config", "pkg-config"), "kvlane"]
+    try:
+        flags = run([*asking, "--cflags", "--libs"]).split()
+    except Failed:
+        raise Unavailable("pkg-config doesn't find kvlane; set PKG_CONFIG_PATH") from None
+    flags.append("-Wl,-rpath," + run([*asking, "--variable=libdir"]).strip())
+    run([need("cc", "gcc"), "-O2", source, "-o", program, *flags])
+    return folder / "kvlane", program
+
+
+def program_beside_latency(work: Work, setup: Setup) -> Figures:
+    device = find_device(setup)
+    launcher, program = plain_program(setup)
+    command = [launcher, "run", "-n", work.workers, "-s", 1, "--transport", "rdma"]
+    command += ["--device", device.name, program, 100 if setup.quick else PROGRAM_ROUNDS]
+
+    def ours() -> float:
+        return float(json_lines(run(command).replace("[worker 0] ", ""))[0]["median_us"])
+
+    return beside_perftest(device, setup, ours, lambda: round_trip(device, work))
 
 
 def receive_completions(work: Work, setup: Setup) -> Figures:

@@ -8,6 +8,7 @@ from functools import partial
 
 import loopback
 import memory
+import mooncake
 import mpi
 import ours
 import rdma
@@ -29,6 +30,7 @@ class Rows:
         self.huge, self.large, self.small = work(1, 64 * MIB), work(32, MIB), work(256, 4 * KIB)
         self.tiny, self.tiny_alone = work(1, 8), work(1, 8, workers=1)
         self.rdma_large, self.summed = work(8, MIB, workers=1), work(8, 64 * MIB)
+        self.alone = {"1m": self.rdma_large, "4k": replace(self.small, workers=1)}
         self.medium = work(1, 16 * MIB)
 
     def __iter__(self) -> Iterator[Row]:
@@ -81,6 +83,14 @@ class Rows:
         yield Row(
             "tcp-pingpong", "tcp", f"pushpull of {self.tiny_alone}", peer, "us", None, measure
         )
+        yield from self.mooncake("tcp")
+
+    def mooncake(self, link: str) -> Iterator[Row]:
+        """Both sides count all the payload that they move, whichever way."""
+        for name, work in self.alone.items():
+            measure = partial(mooncake.over_tcp if link == "tcp" else mooncake.over_rdma, work)
+            row = f"{link}-mooncake-{name}"
+            yield Row(row, link, f"pushpull of {work}", "Mooncake", "B/s", 1, measure)
 
     def sums(self) -> Iterator[Row]:
         for dtype in "f32", "f16", "bf16":
@@ -123,10 +133,14 @@ class Rows:
             0.9,
             measure,
         )
+        yield from self.mooncake("rdma")
         measure = partial(rdma.beside_latency, tiny)
         yield Row(
             "rdma-8b", "rdma", f"pushpull of {tiny}", "ib_send_lat's round trip", "us", 0.5, measure
         )
+        measure = partial(rdma.program_beside_latency, tiny)
+        text = f"pushpull of {tiny}, by a program under kvlane run"
+        yield Row("rdma-8b-program", "rdma", text, "ib_send_lat's round trip", "us", 0.5, measure)
         measure = partial(rdma.receive_completions, tiny)
         peer = "one receive completion a side"
         yield Row("rdma-completions", "rdma", f"pushpull of {tiny}", peer, "count", 1, measure)

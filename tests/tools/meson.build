@@ -35,7 +35,7 @@ test(
     ['--always-guest', '--timeout', '1500', files('bench-rdma.sh')],
     [counting_bench, bench_exe, files('../../bench/peers/compare')],
   ],
-  depends: kvlane_exe,
+  depends: [kvlane_exe, plain_pushpull],
   protocol: 'tap',
   suite: ['rdma', 'slow'],
   timeout: 1800,

@@ -15,7 +15,8 @@ row_is() {
 
 # mock_bench COMMANDS: makes ./mock, whose `result` prints the fields given as a verified result.
 mock_bench() {
-    printf '%s\n' '#!/bin/bash' 'result() { echo "{\"verified\": true, $*}"; }' "$1" >mock
+    printf '%s\n' '#!/bin/bash' 'result() { echo "{\"verified\": true, $*}"; }' \
+        '[[ $* != "sum --size 64 "* ]] || { result \"commit\": \"c0ffee\"; exit; }' "$1" >mock
     chmod +x mock
 }
 
@@ -79,6 +80,35 @@ test_iperf3() {
     measures tcp-64m
 }
 
+# The mock gives up if an address is left to its default, or it can see a network beyond loopback.
+test_mooncake_is_tuned_and_kept_to_a_private_network() {
+    local packages=env/lib/python3/site-packages
+    unshare --map-root-user --net true || skip "this user can't make a network namespace"
+    mkdir -p "$packages"/{mooncake,mooncake_transfer_engine_non_cuda-9.9.dist-info}
+    cat >"$packages/mooncake/transfer_engine_bench" <<'END'
+#!/bin/bash
+[[ $(readlink /proc/self/ns/net) != "$OUTER_NETWORK" && $MC_TCP_BIND_ADDRESS == 127.0.0.1 ]] || exit 1
+for flag in metadata_server=P2PHANDSHAKE {local_server_name,segment_id}=127.0.0.1; do
+    [[ $* == *-$flag* ]] || exit 1
+done
+case $* in
+*mode=target*) echo 'listening on 127.0.0.1:15000; DRAM is used' && exec sleep 60 ;;
+*threads=2*) exit 1 ;;
+*operation=write*:15000*) echo 'throughput 4.00 KB/s' >&2 ;;
+*:15000*) echo 'throughput 2.00 KB/s' >&2 ;;
+esac
+END
+    chmod +x "$packages/mooncake/transfer_engine_bench"
+    mock_bench '[[ $(readlink /proc/self/ns/net) != "$OUTER_NETWORK" ]] &&
+        result \"median_us\": 100, \"bytes_per_second\": 6000'
+    OUTER_NETWORK=$(readlink /proc/self/ns/net) expect 0 "$compare" --bench ./mock --mooncake env \
+        --passes 1 --json --device absent tcp-mooncake-1m rdma-mooncake-1m
+    row_is tcp-mooncake-1m '[.theirs, .ratio, .met] == [4000, 1.5, true]'
+    row_is tcp-mooncake-1m '.peer_settings | test("operation=write threads=1")'
+    row_is rdma-mooncake-1m '.skipped | test("runs only in a guest")'
+    has out '"Mooncake": "9.9"'
+}
+
 test_a_ratio_is_speed_over_speed_for_the_same_work() {
     mock_bench 'case $* in
         sum*) echo >>calls; result "\"bytes_per_second\": $(($(wc -l <calls) ** 2)), \"read_bytes_per_second\": 8" ;;
@@ -87,7 +117,8 @@ test_a_ratio_is_speed_over_speed_for_the_same_work() {
         *--straggle*) result \"median_us\": 5200 ;;
         *) result \"median_us\": 100 ;;
     esac'
-    expect 0 "$compare" --bench ./mock --passes 3 --json sum-f32 keys-shm workers-shm straggler-shm
+    expect 0 "$compare" --bench ./mock --passes 3 --json --label new sum-f32 keys-shm workers-shm straggler-shm
+    row_is sum-f32 '[.label, .commit] == ["new", "c0ffee"]'
     row_is sum-f32 '[.ratio_low, .ratio, .ratio_high, .met, .passes] == [0.125, 0.5, 1.125, false, 3]'
     row_is keys-shm '[.ours, .theirs, .ratio, .met] == [50, 100, 2, true]'
     row_is workers-shm '[.ours, .ratio, .met] == [400, 0.25, false]'
@@ -120,7 +151,8 @@ test_a_missing_peer_is_skipped_with_its_package() {
     local python
     python=$(python3 -c 'import sys; print(sys.executable)')
     expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json mpi tcp \
-        --intel-mpi absent --mpich absent
+        --intel-mpi absent --mpich absent --mooncake absent
+    row_is tcp-mooncake-1m '.skipped | test("environment mooncake")'
     row_is mpi-shm-64m '.skipped | test("install openmpi-bin.*environment intel-mpi.*environment mpich")'
     row_is tcp-64m '.skipped | test("install iperf3")'
     row_is tcp-pingpong '.skipped | test("install sockperf")'
