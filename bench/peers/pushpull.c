@@ -4,7 +4,8 @@
  *
  * Usage: kvlane run -n WORKERS pushpull ROUNDS
  *
- * Rank 0 prints a JSON line. A wrong sum fails the job.
+ * Rank 0 prints a JSON line, whose median is the worse of blocking and non-blocking calls. A wrong
+ * sum fails the job.
  */
 #include <stdio.h>
 
@@ -26,9 +27,32 @@ static void check(int status)
 		fail(kvl_error());
 }
 
-int main(int argc, char **argv)
+/* The median, in microseconds. With `request` it issues each op, and then waits for it. */
+static double time_rounds(kvl_node *node, kvl_key *key, long rounds, kvl_request *request)
 {
 	static double samples[MAX_ROUNDS];
+	int64_t workers = kvl_num_workers(node);
+	double last = now();
+
+	for (int64_t round = 0; round < rounds; round++) {
+		int64_t sum;
+
+		check(kvl_pushpull(key, &round, &sum, sizeof(sum), request));
+		if (request)
+			check(kvl_wait(node, *request, -1));
+		if (sum != round * workers)
+			fail("a sum is wrong");
+
+		double end = now();
+
+		samples[round] = end - last;
+		last = end;
+	}
+	return median_of(samples, rounds) * 1e6;
+}
+
+int main(int argc, char **argv)
+{
 	long rounds = argc == 2 ? strtol(argv[1], NULL, 10) : 0;
 	kvl_node *node;
 	kvl_key *key;
@@ -38,24 +62,14 @@ int main(int argc, char **argv)
 	check(kvl_open(&node, NULL));
 	check(kvl_declare(node, KVL_KEY(.name = "number", .dtype = KVL_I64, .count = 1), &key));
 
-	int64_t workers = kvl_num_workers(node);
-	double last = now();
+	double blocking = time_rounds(node, key, rounds, NULL);
+	double nonblocking = time_rounds(node, key, rounds, &(kvl_request){0});
 
-	for (int64_t round = 0; round < rounds; round++) {
-		int64_t sum;
-
-		check(kvl_pushpull(key, &round, &sum, sizeof(sum), NULL));
-		if (sum != round * workers)
-			fail("a sum is wrong");
-
-		double end = now();
-
-		samples[round] = end - last;
-		last = end;
-	}
 	if (kvl_rank(node) == 0)
-		printf("{\"transport\": \"%s\", \"median_us\": %.4f, \"rounds\": %ld}\n",
-		       kvl_transport(node, 0), median_of(samples, rounds) * 1e6, rounds);
+		printf("{\"transport\": \"%s\", \"median_us\": %.4f, \"rounds\": %ld, "
+		       "\"blocking_us\": %.4f, \"nonblocking_us\": %.4f}\n",
+		       kvl_transport(node, 0), blocking > nonblocking ? blocking : nonblocking,
+		       rounds, blocking, nonblocking);
 	check(kvl_close(node));
 	return 0;
 }

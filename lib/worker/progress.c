@@ -76,11 +76,24 @@ static bool links_need_driver(const struct progress *progress)
 		progress->routes->group.backlogged_links);
 }
 
+/* Only ops are left for a returning caller. The rest may be holding up a peer. */
+static bool driver_can_wait(const struct progress *progress)
+{
+	return handoff_can_wait(&progress->handoff) && !progress->segments->listening &&
+	       list_empty(&progress->segments->pending) &&
+	       !progress->collectives->mesh.unsettled && !progress->routes->group.backlogged_links;
+}
+
 static void find_driver(struct progress *progress)
 {
+	if (!progress->dispatcher->count && !progress->collectives->pending)
+		progress->handoff.is_urgent = false;
 	if (!links_need_driver(progress))
 		return;
-	if (progress->background_state == BACKGROUND_IDLE)
+	if (!progress->segments->listening)
+		handoff_note_leaving(&progress->handoff, clock_now());
+	if (progress->background_state == BACKGROUND_IDLE ||
+	    (progress->background_state == BACKGROUND_DOZING && !driver_can_wait(progress)))
 		pthread_cond_signal(&progress->background_needed);
 	else if (progress->background_state == BACKGROUND_ASLEEP_ON_LINKS &&
 		 (!progress->routes->group.reactor.armed || /* a caller has disarmed them since */
@@ -207,6 +220,8 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 bool kvi_progress_await(struct progress *progress, bool (*done)(const void *), const void *subject,
 			int timeout_ms)
 {
+	if (progress->handoff.left_at)
+		handoff_note_return(&progress->handoff, clock_now());
 	if (done(subject))
 		return true;
 
@@ -262,6 +277,15 @@ static void drive_in_background(struct progress *progress)
 	pthread_mutex_lock(&progress->lock->mutex);
 }
 
+static void rest(struct progress *progress, bool dozes)
+{
+	uint64_t next_look = dozes ? clock_now() + HANDOFF_DOZE : NEVER;
+
+	progress->background_state = dozes ? BACKGROUND_DOZING : BACKGROUND_IDLE;
+	kvi_cond_wait_until(&progress->background_needed, &progress->lock->mutex,
+			    min_u64(next_look, watch_lease(progress)));
+}
+
 static void *background_main(void *argument)
 {
 	struct progress *progress = argument;
@@ -271,13 +295,13 @@ static void *background_main(void *argument)
 		progress->background_state = BACKGROUND_BUSY;
 		if (has_slow_work(progress))
 			do_slow_work(progress);
-		if (links_need_driver(progress)) {
+
+		bool dozes = handoff_look(&progress->handoff);
+
+		if (links_need_driver(progress) && !(dozes && driver_can_wait(progress)))
 			drive_in_background(progress);
-		} else if (!has_slow_work(progress) && !progress->routes->retired) {
-			progress->background_state = BACKGROUND_IDLE;
-			kvi_cond_wait_until(&progress->background_needed, &progress->lock->mutex,
-					    watch_lease(progress));
-		}
+		else if (!has_slow_work(progress) && !progress->routes->retired)
+			rest(progress, dozes);
 	}
 	lock_release(progress->lock);
 	return NULL;

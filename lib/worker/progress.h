@@ -3,7 +3,7 @@
  * callers then wait for it. With ops pending and no caller waiting, the background thread does.
  *
  * The background thread sleeps without consuming events, so a caller takes over by just starting
- * to drive. A program of blocking calls never wakes it.
+ * to drive. A program of blocking calls never wakes it; handoff.h says when others do.
  *
  * A turn of the loop may leave slow work behind: an op to compress, or staging to add or to give
  * back. The thread that takes it first leaves the links to the others, and releases the lock.
@@ -11,9 +11,15 @@
 #pragma once
 
 #include "base/spin.h"
+#include "worker/handoff.h"
 #include "worker/watch.h"
 
-enum background_state { BACKGROUND_BUSY, BACKGROUND_IDLE, BACKGROUND_ASLEEP_ON_LINKS };
+enum background_state {
+	BACKGROUND_BUSY,
+	BACKGROUND_IDLE,
+	BACKGROUND_DOZING,
+	BACKGROUND_ASLEEP_ON_LINKS
+};
 
 struct progress {
 	/* Set before kvi_progress_init. */
@@ -27,6 +33,7 @@ struct progress {
 	struct watch watch;
 	struct spin spin;
 	bool driven; /* by a waiting caller */
+	struct handoff handoff;
 	struct thread background;
 	enum background_state background_state;
 	pthread_cond_t background_needed;

@@ -253,6 +253,14 @@ COLD static void discard(struct worker *worker, struct batch *batch)
 		free(lookup);
 }
 
+static bool is_urgent(const struct kvl_op *ops, size_t count, const struct waitable *target)
+{
+	for (size_t i = 0; i < count; i++)
+		if (ops[i].bytes > HANDOFF_SMALL_BYTES || op_is_on_node(ops[i].kind))
+			return true;
+	return target->is_queue && container_of(target, kvl_queue, waitable)->fd_wanted;
+}
+
 /* `items` may be NULL. The job's failure doesn't refuse those, as an undeclaration still works. */
 static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t count,
 		     enum op_form form, struct list *items, struct waitable *target)
@@ -271,6 +279,7 @@ static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t cou
 		discard(worker, &batch);
 		return status;
 	}
+	worker->progress.handoff.is_urgent |= is_urgent(ops, count, target);
 	if (!list_empty(&batch.group_ops)) {
 		stuck_note_progress(&worker->stuck);
 		kvi_collectives_start(&worker->collectives, &batch.group_ops, clock_now());

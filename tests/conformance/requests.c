@@ -61,6 +61,34 @@ TEST(requests_go_on_while_the_caller_is_away)
 	run_job(JOB(.workers = 2, .servers = 2, .body = compute_meanwhile));
 }
 
+enum { PROMPT_ROUNDS = 50 };
+
+/* The last two pushes of worker 0 start only if somebody takes the replies to those before. */
+static void wait_promptly_and_then_leave(struct process *self)
+{
+	kvl_key *key = declare(self->node, INT_KEY("small", 4, .update = KVL_UPDATE_ADD));
+	int32_t one = 1, sum = 0;
+	kvl_request requests[3];
+
+	for (int round = 0; round < PROMPT_ROUNDS; round++) {
+		CHECK_OK(kvl_push(key, &one, sizeof(one), &requests[0]));
+		CHECK_OK(kvl_wait(self->node, requests[0], -1));
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+		CHECK_OK(kvl_pushpull(key, &one, &sum, sizeof(one), &requests[i]));
+	if (self->rank == 0)
+		job_await(self->job, "done", 1);
+	for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+		CHECK_OK(kvl_wait(self->node, requests[i], -1));
+	job_post(self->job, "done");
+	CHECK_EQ(sum, 2 * (PROMPT_ROUNDS + ARRAY_SIZE(requests)));
+}
+
+TEST(small_requests_go_on_too_when_a_caller_that_used_to_wait_at_once_is_away)
+{
+	run_job(JOB(.workers = 2, .servers = 1, .body = wait_promptly_and_then_leave));
+}
+
 static void submit_a_bad_batch(struct process *self)
 {
 	kvl_key *key = declare(self->node, INT_KEY("batch", 4, .update = KVL_UPDATE_ADD));

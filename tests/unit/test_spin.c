@@ -1,7 +1,8 @@
-/* When a waiting thread polls, and when it sleeps. The times are made up. */
+/* When a waiting thread polls, when it sleeps, and when it is woken. The times are made up. */
 #include "unit.h"
 
 #include "base/spin.h"
+#include "worker/handoff.h"
 
 #define START (1000 * SECOND)
 
@@ -50,12 +51,52 @@ static void polling_resumes_soon_after_the_process_was_stopped(void **state)
 	assert_true(spin_goes_on(&spin, continued + SECOND));
 }
 
+static uint64_t leave_for(struct handoff *handoff, uint64_t now, uint64_t away)
+{
+	handoff_note_leaving(handoff, now);
+	handoff_note_return(handoff, now + away);
+	return now + away + SECOND; /* the wait may take any time */
+}
+
+TEST(the_background_thread_dozes_only_while_callers_come_straight_back)
+{
+	struct handoff handoff = {0};
+
+	assert_false(handoff_can_wait(&handoff) || handoff_look(&handoff));
+
+	uint64_t now = leave_for(&handoff, START, MICROSECOND);
+
+	assert_true(handoff_can_wait(&handoff) && handoff_look(&handoff));
+	assert_false(handoff_look(&handoff));
+	now = leave_for(&handoff, now, MICROSECOND);
+	handoff.is_urgent = true;
+	assert_false(handoff_can_wait(&handoff));
+	handoff.is_urgent = false;
+	leave_for(&handoff, now, 2 * HANDOFF_PROMPT);
+	assert_false(handoff_can_wait(&handoff) || handoff_look(&handoff));
+}
+
+TEST(a_caller_that_computes_between_its_ops_wakes_the_background_thread)
+{
+	struct handoff handoff = {0};
+	uint64_t now = leave_for(&handoff, START, MICROSECOND);
+
+	handoff_note_leaving(&handoff, now);
+	handoff_note_leaving(&handoff, now + MICROSECOND);
+	assert_true(handoff_can_wait(&handoff));
+	handoff_note_leaving(&handoff, now + 2 * HANDOFF_PROMPT);
+	assert_false(handoff_can_wait(&handoff));
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(polling_ends_when_the_budget_is_spent),
 		cmocka_unit_test(beside_a_thread_that_computes_yields_take_a_twentieth_of_the_time),
 		cmocka_unit_test(polling_resumes_soon_after_the_process_was_stopped),
+		cmocka_unit_test(the_background_thread_dozes_only_while_callers_come_straight_back),
+		cmocka_unit_test(
+			a_caller_that_computes_between_its_ops_wakes_the_background_thread),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -74,7 +74,7 @@ test('model-pacing', pacing, args: 'rdma', protocol: 'tap', suite: 'model', time
 # An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
 workload_lib = static_library(
   'model-workload',
-  files('burst.c', 'cluster.c', 'fabrics.c', 'late_nic.c', 'mishaps.c', 'ports.c', 'scenario.c', 'workload.c'),
+  files('burst.c', 'cluster.c', 'fabrics.c', 'late_nic.c', 'mishaps.c', 'ports.c', 'scenario.c', 'shares.c', 'workload.c'),
   objects: [
     verbs_model.extract_all_objects(recursive: true),
     harness_lib.extract_all_objects(recursive: true),
