@@ -254,16 +254,14 @@ static unsigned lanes_for_shm(const struct plan_request *request, const struct m
 	       max_u64(request->servers, 1);
 }
 
-/* A site's range of TCP ports may hold no more than a lane for each node, or each core's worth. */
-static unsigned lanes_for_tcp_ports(const struct plan_request *request,
-				    const struct machine *machine)
+/* Where TCP ports or locked memory are short: a lane for each node, or for each core's worth. */
+static unsigned fewest_lanes(const struct plan_request *request, const struct machine *machine)
 {
 	uint64_t megabits = 0;
 
 	for (unsigned i = 0; i < request->nic_count; i++)
 		megabits += request->nics[i].megabits;
-	return max_u64(request->free_tcp_ports,
-		       max_u64(megabits / CORE_MEGABITS, machine->node_count));
+	return max_u64(megabits / CORE_MEGABITS, machine->node_count);
 }
 
 static bool ports_matter(const struct plan_request *request)
@@ -274,13 +272,19 @@ static bool ports_matter(const struct plan_request *request)
 static unsigned count_lanes(const struct plan_request *request, const struct machine *machine,
 			    unsigned alike)
 {
-	uint64_t lanes = ports_matter(request) ? div_up(lanes_for_ports(*machine), alike)
-					       : machine->node_count;
+	uint64_t lanes = machine->node_count, fewest = fewest_lanes(request, machine);
 
 	if (request->lanes)
 		return request->lanes;
-	lanes = request->fixed_tcp_ports ? min_u64(lanes, lanes_for_tcp_ports(request, machine))
-					 : max_u64(lanes, lanes_for_shm(request, machine));
+	if (ports_matter(request))
+		lanes = div_up(lanes_for_ports(*machine), alike);
+	if (request->lockable_lanes)
+		lanes = min_u64(lanes, max_u64(request->lockable_lanes,
+					       max_u64(fewest, request->nic_count)));
+	if (request->fixed_tcp_ports)
+		lanes = min_u64(lanes, max_u64(request->free_tcp_ports, fewest));
+	else
+		lanes = max_u64(lanes, lanes_for_shm(request, machine));
 	return min_u64(lanes, MAX_LANES);
 }
 

@@ -38,6 +38,7 @@ struct plan_request {
 	bool elastic;         /* so workers may yet come from other hosts */
 	bool fixed_tcp_ports;
 	unsigned free_tcp_ports; /* of those, how many this server can count on */
+	unsigned lockable_lanes; /* that the memlock limit has room for; 0 if it is no limit */
 };
 
 struct plan {

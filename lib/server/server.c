@@ -3,6 +3,9 @@
 #include "server/lane.h"
 #include "server/waits.h"
 
+/* For a lane's smallest pool, its first values and its rings. */
+#define LEAST_LOCKED_BYTES (MIN_POOL_BYTES + FIRST_ZONE_BYTES + MiB)
+
 static unsigned count_local_workers(const struct control_client *control)
 {
 	unsigned count = 0;
@@ -41,6 +44,7 @@ static struct plan_request describe_job(const struct control_client *control)
 		.elastic = control->assign.elastic,
 		.fixed_tcp_ports = options->ports.first || options->advertise.port,
 		.free_tcp_ports = count_free_tcp_ports(control),
+		.lockable_lanes = clamp_u64(kvi_memlock_limit() / LEAST_LOCKED_BYTES, 1, MAX_LANES),
 	};
 }
 

@@ -22,7 +22,7 @@ struct machine {
 		const char *cpus;
 		double gigabits;
 	} nics[MAX_DEVICES];
-	unsigned lanes, server, alike, shm_workers, servers, free_tcp_ports;
+	unsigned lanes, server, alike, shm_workers, servers, free_tcp_ports, lockable_lanes;
 	bool elastic, fixed_tcp_ports;
 	enum binding bind;
 };
@@ -86,6 +86,7 @@ static void make_plan(const struct machine *machine, struct planned *made)
 		.elastic = machine->elastic,
 		.fixed_tcp_ports = machine->fixed_tcp_ports,
 		.free_tcp_ports = machine->free_tcp_ports,
+		.lockable_lanes = machine->lockable_lanes,
 	};
 
 	made->status = kvi_plan_make(made->topology, &request, &made->plan);
@@ -405,6 +406,13 @@ TEST(fixed_tcp_ports_get_more_than_a_lane_for_100_gigabits_only_if_they_have_roo
 		    .fixed_tcp_ports = true);
 }
 
+TEST(so_does_a_small_memlock_limit)
+{
+	assert_lanes("2", .nics = {{"0-7", 200}}, .lockable_lanes = 2);
+	assert_lanes("6", .nics = {{"0-7", 400}}, .lockable_lanes = 6);
+	assert_lanes("1 1 1", .nics = {{"0-", 25}, {"0-", 25}, {"0-", 25}}, .lockable_lanes = 1);
+}
+
 TEST(ports_dont_matter_on_shm_unless_workers_may_come_from_elsewhere)
 {
 	struct machine machine = {.nics = {{"8-15", 400}, {"8-15", 200}}, .shm_workers = 2};
@@ -511,6 +519,7 @@ int main(void)
 		cmocka_unit_test(a_lane_weighs_no_more_than_a_core_sums_and_an_unknown_one_least),
 		cmocka_unit_test(
 			fixed_tcp_ports_get_more_than_a_lane_for_100_gigabits_only_if_they_have_room),
+		cmocka_unit_test(so_does_a_small_memlock_limit),
 		cmocka_unit_test(ports_dont_matter_on_shm_unless_workers_may_come_from_elsewhere),
 		cmocka_unit_test(random_hosts_with_cpus_enough_reach_the_sum_of_their_ports),
 		cmocka_unit_test(stripes_cover_a_key_however_its_lanes_differ),
