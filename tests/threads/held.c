@@ -194,7 +194,9 @@ static void allocate_and_free(struct process *self)
 
 	check_holds_nobody(self, &victim, allocate, "kvi_region_map");
 	check_holds_nobody(self, &victim, deallocate, "kvi_poll_group_deregister");
-	check_holds_nobody(self, &victim, allocate, "kvi_region_use_huge_pages");
+	/* Only shared memory is filled at once. */
+	check_holds_nobody(self, &victim, allocate,
+			   test_is_on(ON_SHM) ? "kvi_region_use_huge_pages" : "kvi_region_map");
 	check_holds_nobody(self, &victim, deallocate, "kvi_region_discard");
 	check_holds_nobody(self, &victim, allocate, "kvi_poll_group_register");
 }
