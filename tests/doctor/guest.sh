@@ -49,7 +49,11 @@ port_is() {
 test_1_healthy_guests_and_their_pairs() {
     printf '%s\n' guest0 guest1 >hosts
     examine 0 "$kvlane" doctor -H hosts --timeout 200
-    finds '^guest0 ok port: rxe0 port 1 \(RoCE\) is active'
+    finds '^guest0 ok port: rxe0 port 1 \(RoCE\) is active.*; driver rdma_rxe [0-9]'
+    finds '^guest0 ok roce: rxe0 port 1 offers RoCE v2 only'
+    finds '^guest0 note arp: eth0 and eth1 would answer .* => .*eth1.arp_ignore=1'
+    finds '^all ok class: 2 hosts use traffic class 0'
+    lacks findings '^\S+ warning'
     finds '^guest1 ok gid: rxe1 port 1 has GID [0-9]+, ::ffff:198.51.100.2 \(RoCE v2\), for 198.51.100.2 on eth1'
     finds '^guest0 ok mtu: rxe0 .* 4096 bytes'
     finds '^guest0 ok numa: node 0 has 1 CPU .*; node 1 has 1 CPU'
@@ -68,7 +72,8 @@ test_2_a_pair_that_rdma_cannot_join_is_named_with_its_address() {
     printf '%s\n' guest0 guest1 >hosts
     examine 1 "$kvlane" doctor -H hosts --timeout 200 --transport rdma --device rxe1
     finds "failure pair: guest1 can't reach guest0 at 198.51.100.1 over rdma on rxe1: .* => .*4791"
-    lacks findings 'failure transfer'
+    finds '^guest0 warning route: rxe1 port 1, .* such as 198.51.100.2 => .*ip rule add'
+    lacks findings '^guest1 warning route|failure transfer'
 }
 
 test_3_a_small_memlock_warns_and_none_fails() {

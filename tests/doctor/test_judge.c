@@ -57,7 +57,7 @@ static int make_healthy(void **state)
 		.megabits = 200000,
 		.driver = "mlx5_core 24.10",
 		.firmware = "28.39.1002",
-		.pcie = {"0000:3b:00", {16, 16000}, {16, 16000}},
+		.pcie = {"0000:3b:00", .current = {16, 16000}, .best = {16, 16000}},
 		.interface = "ib0",
 		.interface_up = true,
 		.address = "10.1.0.7",
@@ -121,7 +121,7 @@ TEST(roce_needs_an_interface_with_an_address_and_its_gid)
 	*port = roce;
 	leave_one_unusable_port();
 	judge();
-	assert_finding(&report, "device", "warning", "16 fastest");
+	assert_finding(&report, "device", "warning", "only so many ports");
 	port->gid[0] = '\0';
 	judge();
 	assert_finding(&report, "gid", "warning", "no GID", "10.2.0.7");

@@ -44,8 +44,7 @@ static void look_at_links(struct process *self)
 		CHECK_EQ(lane.mtu > 0, !test_is_on(ON_SHM));
 		if (test_is_on(ON_RDMA)) {
 			CHECK_CONTAINS(lane.device, ":"); /* before the port */
-			CHECK_CONTAINS(own.gid, ":");
-			CHECK_CONTAINS(lane.gid, ":");
+			CHECK(strlen(own.gid) > strlen("::") && strlen(lane.gid) > strlen("::"));
 			continue;
 		}
 		CHECK(!strcmp(lane.device, is_tcp ? "lo" : ""));

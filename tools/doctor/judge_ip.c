@@ -94,8 +94,10 @@ static void add_assignments(struct list_text *list, const struct rdma_facts *rdm
 static void advise_sysctl(struct report *report, const char *condition,
 			  const struct list_text *list)
 {
-	report_remedy(report, "%s`sysctl -w%s`, and keep that in /etc/sysctl.d", condition,
-		      list->text);
+	report_remedy(report,
+		      "%s`sysctl -w%s`, and keep that in /etc/sysctl.d. Then `ip neigh flush all` "
+		      "on every host",
+		      condition, list->text);
 }
 
 static void advise_setting(struct report *report, const char *condition,

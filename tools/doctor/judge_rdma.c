@@ -1,8 +1,6 @@
 /* A port's checks go from the device upwards, and stop at the first that explains the rest. */
 #include "judge.h"
 
-#include "mem/region.h"
-
 #define AMPLE_MEMLOCK GiB
 
 struct verdict {
@@ -85,8 +83,8 @@ static bool judge_address(const struct verdict *verdict)
 		return true;
 	if (port->gid[0] || port->fabric == FABRIC_INFINIBAND) {
 		report_add(report, verdict->unusable, "device",
-			   "%s is left out, since a process takes only the %d fastest ports", name,
-			   MAX_DEVICES);
+			   "%s is left out, since a process takes only so many ports, the fastest",
+			   name);
 		report_remedy(report, "name the ones to use in the device option");
 	} else if (!port->interface[0]) {
 		report_add(report, verdict->unusable, "gid",

@@ -74,11 +74,11 @@ static struct route receive_route(int fd, bool is_dump)
 		ssize_t left = recv(fd, buffer, sizeof(buffer), 0);
 
 		if (left <= 0)
-			return (struct route){RTN_UNSPEC};
+			return (struct route){.type = RTN_UNSPEC};
 		for (const struct nlmsghdr *message = (void *)buffer; NLMSG_OK(message, left);
 		     message = NLMSG_NEXT(message, left)) {
 			if (message->nlmsg_type != RTM_NEWROUTE) /* an error, or the end */
-				return (struct route){RTN_UNSPEC};
+				return (struct route){.type = RTN_UNSPEC};
 
 			struct route route = route_in(message);
 
@@ -92,7 +92,7 @@ static struct route receive_route(int fd, bool is_dump)
 static struct route ask_kernel(const struct route_request *request)
 {
 	int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE), on = 1;
-	struct route route = {RTN_UNSPEC};
+	struct route route = {.type = RTN_UNSPEC};
 
 	/* Has a dump keep to the interface. Before Linux 4.20 any interface's gateway counts. */
 	setsockopt(fd, SOL_NETLINK, NETLINK_GET_STRICT_CHK, &on, sizeof(on));
@@ -112,7 +112,8 @@ static struct route look_up(struct in_addr from, struct in_addr to, unsigned int
 			    unsigned flags)
 {
 	return ask_kernel(&(struct route_request){
-		.header = {sizeof(struct route_request), RTM_GETROUTE, NLM_F_REQUEST},
+		.header = {sizeof(struct route_request), RTM_GETROUTE,
+			   .nlmsg_flags = NLM_F_REQUEST},
 		.route = {AF_INET, .rtm_dst_len = 32, .rtm_src_len = 32, .rtm_flags = flags},
 		.interface = attribute(RTA_OIF, interface),
 		.source = attribute(RTA_SRC, from.s_addr),
@@ -131,8 +132,8 @@ static bool has_gateway(const struct ip_facts *ip)
 {
 	const struct route_request dump = {
 		.header = {offsetof(struct route_request, source), RTM_GETROUTE,
-			   NLM_F_REQUEST | NLM_F_DUMP},
-		.route = {AF_INET},
+			   .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
+		.route = {.rtm_family = AF_INET},
 		.interface = attribute(RTA_OIF, ip->index),
 	};
 
