@@ -72,12 +72,6 @@ static bool is_loopback(const struct sockaddr_in *address)
 	return address->sin_family == AF_INET && address->sin_addr.s_addr == htonl(INADDR_LOOPBACK);
 }
 
-static uint16_t path_pkey(const struct port *port)
-{
-	return FULL_MEMBER |
-	       (port->plan->ipoib_partition ? port->plan->ipoib_partition : port->pkeys[0]);
-}
-
 static union ibv_gid path_gid(const struct port *port)
 {
 	return port->plan->is_infiniband ? port->gids[0].gid : port->ip;
@@ -100,7 +94,7 @@ static intptr_t bind_endpoint(void *subject)
 	endpoint->cm.verbs = &port->device->cm_context->verbs;
 	endpoint->cm.port_num = port->number;
 	addresses->addr.ibaddr =
-		(struct rdma_ib_addr){.sgid = path_gid(port), .pkey = htons(path_pkey(port))};
+		(struct rdma_ib_addr){.sgid = path_gid(port), .pkey = htons(interface_pkey(port))};
 	return 0;
 }
 
@@ -131,7 +125,7 @@ static intptr_t resolve_address(void *subject)
 	const struct port *port = endpoint->port, *far = find_neighbour(port, &target);
 
 	endpoint->state = RESOLVING;
-	if (!far || path_pkey(far) != path_pkey(port)) {
+	if (!far || interface_pkey(far) != interface_pkey(port)) {
 		raise_cm_event(endpoint, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT,
 			       neighbour_timeout(endpoint->timeout));
 	} else if (strikes(FAULT_ADDR_ERROR)) {
@@ -170,7 +164,7 @@ static struct ibv_sa_path_rec path_record(const struct endpoint *endpoint)
 		.traffic_class = (uint8_t)endpoint->traffic_class,
 		.reversible = 1,
 		.numb_path = 1,
-		.pkey = htons(path_pkey(port)),
+		.pkey = htons(interface_pkey(port)),
 		.mtu = mtu_code(port_mtu(port)),
 		.packet_life_time = PACKET_LIFE_TIME,
 	};

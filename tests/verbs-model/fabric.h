@@ -318,6 +318,8 @@ void machine_build(struct host *host, unsigned machine, uint64_t random);
 unsigned planned_machine(const struct port *port);
 unsigned port_mtu(const struct port *port);
 unsigned pkey_count(const struct port *port);
+/* As the kernel gives it: always that of a full member. */
+uint16_t interface_pkey(const struct port *port);
 /* The LIDs by which packets leave an InfiniBand subnet: its router's, or the far port's own. */
 uint16_t router_lid(const struct port *port);
 uint16_t floating_lid(const struct port *port);

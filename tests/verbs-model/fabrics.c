@@ -67,6 +67,17 @@ TEST_ON(ON_RDMA, the_workers_options_decide_the_level_and_the_partition_at_both_
 	}
 }
 
+TEST_ON(ON_RDMA, an_ipoib_interface_picks_its_port_and_its_partition_without_rdma_cm)
+{
+	struct machine_plan *worker = &start_with_site_rules(ipoib)->machines[WORKER_MACHINE];
+
+	worker->ports[worker->port_count++] = worker->ports[0];
+	run_at_first_attempt(
+		CLUSTER(.lanes = 2, .worker_options = "interface=lo,modelnet1 rdma_cm=off"));
+	CHECK_ENDS(partition, SITE_PARTITION);
+	CHECK_EQ(verbs_model_counters()->port_bytes[WORKER_MACHINE][0], 0);
+}
+
 TEST_ON(ON_RDMA, infiniband_needs_no_ipoib_at_either_end)
 {
 	for (unsigned machine = SERVER_MACHINE; machine <= WORKER_MACHINE; machine++) {

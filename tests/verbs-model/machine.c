@@ -6,6 +6,8 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <net/if_arp.h>
+#include <netpacket/packet.h>
 
 #include "fabric.h"
 
@@ -163,6 +165,12 @@ unsigned pkey_count(const struct port *port)
 	return port->plan->is_infiniband ? PKEY_TABLE_LENGTH : 1;
 }
 
+uint16_t interface_pkey(const struct port *port)
+{
+	return FULL_MEMBER |
+	       (port->plan->ipoib_partition ? port->plan->ipoib_partition : port->pkeys[0]);
+}
+
 const struct port *port_of(const struct ibv_context *verbs, unsigned number)
 {
 	const struct device *device = container_of(verbs->device, struct device, verbs);
@@ -183,14 +191,21 @@ const struct port *port_at(const struct host *host, const struct sockaddr *addre
 
 /* ---- Interfaces ----------------------------------------------------------------------------- */
 
+/* IPoIB's hardware addresses are longer than the field for them. */
+enum { IPOIB_ADDRESS_BYTES = 20, IPOIB_GID_OFFSET = 4, IPOIB_PKEY_OFFSET = 8, MAC_BYTES = 6 };
+
+union listed_address {
+	struct sockaddr any;
+	struct sockaddr_in v4;
+	struct sockaddr_in6 v6;
+	struct sockaddr_ll link;
+	uint8_t bytes[offsetof(struct sockaddr_ll, sll_addr) + IPOIB_ADDRESS_BYTES];
+};
+
 struct listed_interface {
 	struct ifaddrs entry;
 	char name[IF_NAMESIZE];
-	union {
-		struct sockaddr any;
-		struct sockaddr_in v4;
-		struct sockaddr_in6 v6;
-	} address, mask;
+	union listed_address address, mask, broadcast;
 };
 
 char *if_indextoname(unsigned int ifindex, char ifname[IF_NAMESIZE])
@@ -236,10 +251,36 @@ static void list_ipv4(struct listed_interface *listed, uint32_t address, unsigne
 		(struct sockaddr_in){AF_INET, .sin_addr.s_addr = htonl(UINT32_MAX << host_bits)};
 }
 
+static unsigned flags_of(const struct port *port)
+{
+	return IFF_BROADCAST | (port->plan->health == DOWN ? 0 : IFF_RUNNING);
+}
+
+static void list_hardware(struct listed_interface *listed, const struct port *port)
+{
+	const size_t start = offsetof(struct sockaddr_ll, sll_addr);
+	const uint16_t pkey = htons(interface_pkey(port));
+	bool is_ipoib = port->plan->is_infiniband;
+
+	list_interface(listed, FIRST_INTERFACE + port->index, flags_of(port));
+	listed->entry.ifa_netmask = NULL;
+	listed->entry.ifa_broadaddr = &listed->broadcast.any;
+	listed->address.link =
+		(struct sockaddr_ll){.sll_family = AF_PACKET,
+				     .sll_ifindex = (int)(FIRST_INTERFACE + port->index),
+				     .sll_hatype = is_ipoib ? ARPHRD_INFINIBAND : ARPHRD_ETHER,
+				     .sll_halen = is_ipoib ? IPOIB_ADDRESS_BYTES : MAC_BYTES};
+	listed->broadcast = listed->address;
+	if (!is_ipoib)
+		return;
+	memcpy(&listed->address.bytes[start + IPOIB_GID_OFFSET], &port->gids[0].gid,
+	       sizeof(union ibv_gid));
+	memcpy(&listed->broadcast.bytes[start + IPOIB_PKEY_OFFSET], &pkey, sizeof(pkey));
+}
+
 static void list_port(struct listed_interface *listed, const struct port *port)
 {
-	list_interface(listed, FIRST_INTERFACE + port->index,
-		       port->plan->health == DOWN ? 0 : IFF_RUNNING);
+	list_interface(listed, FIRST_INTERFACE + port->index, flags_of(port));
 	if (port->plan->address == IPV4) {
 		list_ipv4(listed, (uint32_t)be64toh(port->ip.global.interface_id), HOST_BITS);
 		return;
@@ -252,7 +293,7 @@ static void list_port(struct listed_interface *listed, const struct port *port)
 int getifaddrs(struct ifaddrs **ifap)
 {
 	const struct host *host = this_host();
-	struct listed_interface *all = calloc(1 + MAX_MODEL_PORTS, sizeof(*all)), *last = all;
+	struct listed_interface *all = calloc(1 + 2 * MAX_MODEL_PORTS, sizeof(*all)), *last = all;
 
 	if (!all)
 		return -1;
@@ -261,9 +302,11 @@ int getifaddrs(struct ifaddrs **ifap)
 	for (unsigned index = 0; index < host->plan->port_count; index++) {
 		if (host->ports[index].plan->address == NO_ADDRESS)
 			continue;
-		last->entry.ifa_next = &last[1].entry;
 		list_port(++last, &host->ports[index]);
+		list_hardware(++last, &host->ports[index]);
 	}
+	for (struct listed_interface *listed = all; listed < last; listed++)
+		listed->entry.ifa_next = &listed[1].entry;
 	*ifap = &all->entry;
 	return 0;
 }

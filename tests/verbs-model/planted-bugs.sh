@@ -152,7 +152,12 @@ test_the_target_of_a_read_is_not_writable() {
 
 test_the_protection_domain_is_never_freed() {
     plant $nic 'ibv_dealloc_pd(nic->pd)' 0
-    caught 'leaks [0-9]+ of the kind "protection domain"'
+    caught 'ibv_close_device on a device context that is still in use'
+}
+
+test_the_device_is_never_closed() {
+    plant $nic 'ibv_close_device(nic->verbs)' 0
+    caught 'leaks [0-9]+ of the kind "device context"'
 }
 
 test_the_queue_is_not_polled_after_arming() {

@@ -140,16 +140,23 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 	return 0;
 }
 
-/* The card says what it grants only with the next transition. */
+/* Mellanox's provider names itself by its PCI id here. */
+static uint32_t ece_vendor(const struct machine_plan *plan)
+{
+	return plan->vendor == MELLANOX ? 0x15b3 : plan->vendor;
+}
+
+/* The card says what it grants only with the next transition. Mellanox's answer even without ECE.
+ */
 int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
 	const struct qp *own = qp_of(qp);
 	const struct machine_plan *plan = own->object.host->plan;
 
 	object_check(&own->object, __func__);
-	if (!plan->ece_options)
+	if (!plan->ece_options && plan->vendor != MELLANOX)
 		return EOPNOTSUPP;
-	*ece = (struct ibv_ece){.vendor_id = plan->vendor};
+	*ece = (struct ibv_ece){.vendor_id = ece_vendor(plan)};
 	if (own->ece != ECE_ASKED)
 		ece->options = own->ece == ECE_UNSET ? plan->ece_options : own->ece_options;
 	return 0;
@@ -164,7 +171,7 @@ int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 	REQUIRE(!can_receive(own), "ECE is set after RTR, too late to have any effect");
 	if (!plan->ece_options)
 		return EOPNOTSUPP;
-	if (ece->vendor_id != plan->vendor || ece->comp_mask)
+	if (ece->vendor_id != ece_vendor(plan) || ece->comp_mask)
 		return EINVAL;
 	own->ece_options = ece->options & plan->ece_options;
 	own->ece = ECE_ASKED;
