@@ -135,6 +135,7 @@ void kvi_dialer_init(struct dialer *dialer)
 	dialer->guard = (struct link_guard){release, acquire};
 	dialer->connector = (struct link_connector){.group = dialer->group,
 						    .devices = dialer->devices,
+						    .pairing = dialer->pairing,
 						    .secret = &control->lane_secret,
 						    .host = control->identity.host,
 						    .worker = (uint32_t)control->assign.worker,

@@ -14,6 +14,7 @@ struct dialer {
 	struct control_client *control;
 	struct poll_group *group;
 	struct link_devices *devices;
+	struct pairing *pairing;
 	/* Unless the dial was cancelled. With no link, this thread's error says why. */
 	void (*ended)(struct dialer *dialer, unsigned rank, struct link *link);
 

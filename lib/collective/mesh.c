@@ -507,6 +507,7 @@ void kvi_mesh_init(struct mesh *mesh, struct node_lock *lock)
 				       .control = mesh->control,
 				       .group = mesh->group,
 				       .devices = mesh->devices,
+				       .pairing = mesh->pairing,
 				       .ended = end_dial};
 	kvi_dialer_init(&mesh->dialer);
 }

@@ -56,6 +56,7 @@ struct mesh {
 	const struct mesh_handler *handler;
 	struct control_client *control;
 	struct poll_group *group;
+	struct pairing *pairing;
 	struct link_devices *devices;
 
 	struct peer *peers; /* by rank; NULL until the mesh is started */

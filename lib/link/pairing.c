@@ -10,10 +10,13 @@ enum { TRIES = 2 }; /* of one pair */
 
 /* What counts against a pair, from the least. */
 enum {
-	FAR = 1 << 0,     /* from our CPUs */
-	DETOUR = 1 << 1,  /* three bits of enum detour */
-	SPARE = 1 << 4,   /* at either end */
-	SUSPECT = 1 << 5, /* two bits: one port, or both */
+	UNTRIED = 1 << 0,    /* it isn't known as the way round a failure */
+	FAR = 1 << 1,        /* from our CPUs */
+	OTHER_NAME = 1 << 2, /* hosts are cabled alike, which counts once something has timed out */
+	UNAFFORDABLE = 1 << 3, /* one port too many */
+	DETOUR = 1 << 4,       /* three bits of enum detour */
+	SPARE = 1 << 7,        /* at either end */
+	SUSPECT = 1 << 8,      /* two bits: one port, or both */
 };
 
 enum detour {
@@ -29,6 +32,7 @@ struct hosts {
 	const struct link_devices *devices;
 	const struct link_port *ports;
 	unsigned port_count;
+	bool meet_in_use; /* two ports that aren't spare share a subnet or a rail */
 };
 
 static const struct link_port *own_port(const struct hosts *hosts, unsigned own)
@@ -94,6 +98,30 @@ static bool share_a_rail(const struct hosts *hosts, unsigned own, unsigned peer,
 	return hosts->devices->count > 1;
 }
 
+static bool meet(const struct hosts *hosts, unsigned own, unsigned peer)
+{
+	struct nearness nearness = measure(own_port(hosts, own), &hosts->ports[peer]);
+
+	return nearness.on_subnet || share_a_rail(hosts, own, peer, nearness.bits);
+}
+
+static bool meet_in_use(const struct hosts *hosts)
+{
+	for (unsigned own = 0; own < hosts->devices->in_use; own++)
+		for (unsigned peer = 0; peer < hosts->port_count; peer++)
+			if (!hosts->ports[peer].spare && meet(hosts, own, peer))
+				return true;
+	return false;
+}
+
+/* A spare port is the plain way to a host whose best network it is, such as one for storage. */
+static bool is_last_resort(const struct hosts *hosts, unsigned own, unsigned peer)
+{
+	unsigned spares = own_port(hosts, own)->spare + (hosts->ports[peer].spare != 0);
+
+	return spares == 2 || (spares && (hosts->meet_in_use || !meet(hosts, own, peer)));
+}
+
 static bool needs_routers(const struct hosts *hosts)
 {
 	for (unsigned own = 0; own < hosts->devices->in_use; own++) {
@@ -107,12 +135,11 @@ static bool needs_routers(const struct hosts *hosts)
 	return false;
 }
 
-static enum detour detour_of(const struct hosts *hosts, unsigned own, unsigned peer,
-			     const struct nearness *nearness)
+static enum detour detour_of(const struct hosts *hosts, unsigned own, unsigned peer)
 {
 	if (!peer && memcmp(own_port(hosts, own)->gid, hosts->ports[0].gid, GID_BYTES) == 0)
 		return SAME_PORT;
-	if (nearness->on_subnet || share_a_rail(hosts, own, peer, nearness->bits))
+	if (meet(hosts, own, peer))
 		return peer ? DIVERTED : DIRECT;
 	if (peer)
 		return DIVERTED_AFAR;
@@ -189,6 +216,25 @@ static unsigned count_suspects(const struct pairing *pairing, unsigned own, unsi
 
 enum { IMPOSSIBLE = UINT16_MAX, USED_UP = IMPOSSIBLE - 1 };
 
+static bool is_way_round(const struct pairing *pairing, const struct hosts *hosts, unsigned own,
+			 unsigned peer)
+{
+	for (unsigned i = 0; i < min_u64(pairing->way_count, WAYS_KEPT); i++) {
+		const struct way_round *way = &pairing->ways[i];
+
+		if (way->own == own &&
+		    memcmp(way->preferred, hosts->ports[0].gid, GID_BYTES) == 0 &&
+		    memcmp(way->peer, hosts->ports[peer].gid, GID_BYTES) == 0)
+			return true;
+	}
+	return false;
+}
+
+static bool has_all_its_ports(const struct pairing *pairing)
+{
+	return (unsigned)__builtin_popcount(pairing->have_worked) >= pairing->limits.most_ports;
+}
+
 static unsigned cost_of(const struct pairing *pairing, const struct hosts *hosts, unsigned own,
 			unsigned peer)
 {
@@ -201,9 +247,29 @@ static unsigned cost_of(const struct pairing *pairing, const struct hosts *hosts
 		return IMPOSSIBLE;
 	if (is_used_up(pairing, own, peer, port))
 		return USED_UP;
+	if (is_way_round(pairing, hosts, own, peer))
+		return 0;
+
+	bool is_last = pairing->attempt_count == MAX_ATTEMPTS - 1;
+	bool has_other_name = pairing->timeout_count &&
+			      hosts->port_count == hosts->devices->count &&
+			      strcmp(device->offered.name, port->name) != 0;
+	bool is_one_more = has_all_its_ports(pairing) && !(pairing->have_worked >> own & 1);
+
 	return SUSPECT * count_suspects(pairing, own, peer, port) +
-	       SPARE * (device->spare || port->spare) +
-	       DETOUR * detour_of(hosts, own, peer, &nearness) + FAR * device->far;
+	       SPARE * (is_last_resort(hosts, own, peer) != is_last) +
+	       DETOUR * detour_of(hosts, own, peer) + UNAFFORDABLE * is_one_more +
+	       OTHER_NAME * has_other_name + FAR * device->far + UNTRIED;
+}
+
+/* Workers that can afford only some of the ports each take their own. */
+static unsigned turn_of(const struct pairing *pairing, const struct hosts *hosts)
+{
+	const struct pairing_limits *limits = &pairing->limits;
+
+	if (limits->most_ports >= hosts->devices->in_use || has_all_its_ports(pairing))
+		return pairing->turn;
+	return limits->place * limits->most_ports + __builtin_popcount(pairing->have_worked);
 }
 
 static const char *describe(const struct link_port *port)
@@ -232,7 +298,7 @@ static unsigned find_best(const struct pairing *pairing, const struct hosts *hos
 		if (costs[i] == least)
 			megabits[i] = link_device_speed(&hosts->devices->items[i % own_count]);
 
-	unsigned best = kvi_take_turn(megabits, count, pairing->turn);
+	unsigned best = kvi_take_turn(megabits, count, turn_of(pairing, hosts));
 
 	*pair = (struct port_pair){.own = best % own_count, .peer = best / own_count};
 
@@ -241,6 +307,7 @@ static unsigned find_best(const struct pairing *pairing, const struct hosts *hos
 	if (nearness.own) {
 		pair->own_ip = nearness.own->ip;
 		pair->peer_ip = nearness.peer->ip;
+		pair->partition = nearness.own->partition;
 		pair->roce_version =
 			min_u64(nearness.own->roce_version, nearness.peer->roce_version);
 	}
@@ -251,7 +318,10 @@ const struct port_pair *kvi_pairing_choose(struct pairing *pairing,
 					   const struct link_devices *devices,
 					   const struct link_port *ports, unsigned port_count)
 {
-	const struct hosts hosts = {devices, ports, port_count};
+	struct hosts hosts = {devices, ports, port_count, false};
+
+	hosts.meet_in_use = meet_in_use(&hosts);
+
 	struct port_pair *pair = &pairing->attempts[pairing->attempt_count];
 	unsigned choices = 0, cost = find_best(pairing, &hosts, pair, &choices);
 
@@ -273,6 +343,7 @@ const struct port_pair *kvi_pairing_choose(struct pairing *pairing,
 	}
 	pairing->attempt_count++;
 	pairing->is_attempting = true;
+	memcpy(pairing->preferred, ports[0].gid, GID_BYTES);
 	memcpy(pairing->peer, ports[pair->peer].gid, GID_BYTES);
 	return pair;
 }
@@ -285,7 +356,7 @@ static bool has_forgotten(const struct pairing *pairing, uint64_t now)
 void kvi_pairing_begin(struct pairing *pairing, unsigned turn, uint64_t now)
 {
 	if (has_forgotten(pairing, now))
-		*pairing = (struct pairing){.patience = pairing->patience};
+		*pairing = (struct pairing){.limits = pairing->limits};
 	pairing->turn = turn;
 	pairing->attempt_count = 0;
 	pairing->is_attempting = pairing->has_timed_out = false;
@@ -295,7 +366,17 @@ void kvi_pairing_succeeded(struct pairing *pairing)
 {
 	if (!pairing->is_attempting)
 		return;
-	pairing->have_worked |= 1U << pairing->attempts[pairing->attempt_count - 1].own;
+
+	unsigned own = pairing->attempts[pairing->attempt_count - 1].own;
+
+	pairing->have_worked |= 1U << own;
+	if (pairing->attempt_count > TRIES) {
+		struct way_round *way = &pairing->ways[pairing->way_count++ % WAYS_KEPT];
+
+		way->own = (uint8_t)own;
+		memcpy(way->preferred, pairing->preferred, GID_BYTES);
+		memcpy(way->peer, pairing->peer, GID_BYTES);
+	}
 	for (unsigned i = 0; i < timeouts_kept(pairing); i++)
 		pairing->timeouts[i].peer_has_worked |=
 			is_of_peer(&pairing->timeouts[i], pairing->peer);
@@ -318,7 +399,7 @@ bool kvi_pairing_failed(struct pairing *pairing, uint64_t took, uint64_t now)
 		pairing->has_timed_out = true;
 	}
 	if (chose && pairing->has_another && pairing->attempt_count < MAX_ATTEMPTS &&
-	    pairing->lost < pairing->patience)
+	    pairing->lost < pairing->limits.patience)
 		return true;
 	pairing->links_given_up += pairing->has_timed_out;
 	return false;
@@ -330,6 +411,6 @@ bool kvi_pairing_is_hopeless(const struct pairing *pairing, uint64_t now)
 	if (!pairing->timeout_count || has_forgotten(pairing, now))
 		return false;
 	if (pairing->have_worked)
-		return pairing->lost >= 2 * pairing->patience;
-	return pairing->links_given_up >= 2 || pairing->lost >= pairing->patience;
+		return pairing->lost >= 2 * pairing->limits.patience;
+	return pairing->links_given_up >= 2 || pairing->lost >= pairing->limits.patience;
 }

@@ -7,12 +7,13 @@
 
 #include "link/devices.h"
 
-enum { MAX_ATTEMPTS = 6, TIMEOUTS_KEPT = 64 };
+enum { MAX_ATTEMPTS = 6, TIMEOUTS_KEPT = 64, WAYS_KEPT = 64 };
 
 struct port_pair {
 	unsigned own, peer;
 	struct ip own_ip, peer_ip; /* none, on InfiniBand without IPoIB */
 	uint8_t roce_version;
+	uint16_t partition; /* of our IPoIB interface, or 0 */
 };
 
 struct pair_timeout {
@@ -21,13 +22,27 @@ struct pair_timeout {
 	bool peer_has_worked; /* since then */
 };
 
-/* The caller sets `patience`, and zeroes the rest. */
+/* The ports by which a link was made in the end, where the first choice had failed. */
+struct way_round {
+	uint8_t preferred[GID_BYTES], peer[GID_BYTES];
+	uint8_t own;
+};
+
+struct pairing_limits {
+	uint64_t patience;   /* the time that failed attempts may take before none is repeated */
+	unsigned most_ports; /* of ours, where the subnets leave a choice */
+	unsigned place;      /* of this worker among its host's */
+};
+
+/* A worker's. The caller sets `limits`, and zeroes the rest. */
 struct pairing {
-	uint64_t patience; /* the time that failed attempts may take before none is repeated */
+	struct pairing_limits limits;
 
 	uint64_t lost, last_timeout;
 	struct pair_timeout timeouts[TIMEOUTS_KEPT];
 	unsigned timeout_count;
+	struct way_round ways[WAYS_KEPT];
+	unsigned way_count;
 	unsigned links_given_up; /* after time-outs */
 	uint32_t have_worked;    /* a bit for each of our ports */
 
@@ -36,7 +51,7 @@ struct pairing {
 	struct port_pair attempts[MAX_ATTEMPTS];
 	unsigned attempt_count;
 	bool is_attempting, has_timed_out, has_another;
-	uint8_t peer[GID_BYTES];
+	uint8_t preferred[GID_BYTES], peer[GID_BYTES];
 };
 
 /* For each link. Successive turns spread a host's links over its ports. */

@@ -212,7 +212,7 @@ static int greet(struct link_terms *terms, const struct link_connector *connecto
 static int choose_ports(struct link_terms *terms, struct link_connector *connector,
 			const struct link_welcome *welcome)
 {
-	terms->pair = kvi_pairing_choose(&connector->pairing, connector->devices, welcome->ports,
+	terms->pair = kvi_pairing_choose(connector->pairing, connector->devices, welcome->ports,
 					 welcome->port_count);
 	if (!terms->pair)
 		return -EHOSTUNREACH;

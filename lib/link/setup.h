@@ -21,6 +21,7 @@ struct link_guard {
 struct link_connector {
 	struct poll_group *group;
 	struct link_devices *devices;
+	struct pairing *pairing; /* which a worker's connectors use one after the other */
 	struct stopwatch *stopwatch;
 	const struct secret *secret;
 	const char *host; /* this one's name */
@@ -29,11 +30,13 @@ struct link_connector {
 
 	bool told_of_fallback[TRANSPORT_COUNT];
 	bool told_of_retry, told_of_spare;
-	struct pairing pairing;
 	/* Of the last attempt, if it came as far as choosing them. */
 	struct phrase ports;
 	bool is_by_spare;
 };
+
+/* For a worker at that place among its host's. */
+struct pairing_limits kvi_link_pairing_limits(const struct options *options, unsigned place);
 
 struct link_target {
 	const struct control_lane *lane;

@@ -13,6 +13,8 @@ _Static_assert(LINK_KINDS + 1 == (int)TRANSPORT_COUNT,
 /* Of start_timeout, the part that failed attempts may take; see struct pairing. */
 enum { PATIENCE_DIVISOR = 4 };
 #define LONGEST_PATIENCE (75 * SECOND)
+/* Each port locks memory for its own queues, and for every buffer once more. */
+#define MEMLOCK_PER_PORT (64 * MiB)
 
 /* LINK_KINDS if it is none of them. */
 static size_t position_of(uint32_t transport)
@@ -95,6 +97,16 @@ int kvi_link_accept(struct poll_group *group, int socket, const struct link_hell
 	return status;
 }
 
+struct pairing_limits kvi_link_pairing_limits(const struct options *options, unsigned place)
+{
+	uint64_t patience = options->start_timeout / PATIENCE_DIVISOR;
+
+	return (struct pairing_limits){
+		.patience = patience ? min_u64(patience, LONGEST_PATIENCE) : LONGEST_PATIENCE,
+		.most_ports = clamp_u64(kvi_memlock_limit() / MEMLOCK_PER_PORT, 1, MAX_DEVICES),
+		.place = place};
+}
+
 /* Gives the time that it took, and whether the process was suspended for most of that. */
 static int attempt(const struct link_ops *ops, struct link_connector *connector,
 		   const struct link_target *target, struct link **link, uint64_t *took,
@@ -127,12 +139,8 @@ static void tell_of_retry(struct link_connector *connector, const struct link_ta
 static int try_kind(const struct link_ops *ops, struct link_connector *connector,
 		    const struct link_target *target, struct link **link)
 {
-	uint64_t start_timeout = connector->group->options->start_timeout;
-	struct pairing *pairing = &connector->pairing;
+	struct pairing *pairing = connector->pairing;
 
-	pairing->patience = start_timeout
-				    ? min_u64(start_timeout / PATIENCE_DIVISOR, LONGEST_PATIENCE)
-				    : LONGEST_PATIENCE;
 	kvi_pairing_begin(pairing, target->turn, clock_now());
 	for (;;) {
 		uint64_t took;
@@ -156,7 +164,7 @@ static bool is_worth_trying(const struct link_ops *ops, const struct link_connec
 			    const struct link_target *target)
 {
 	return (target->same_host || !ops->within_host) &&
-	       !(ops->find_devices && kvi_pairing_is_hopeless(&connector->pairing, clock_now()));
+	       !(ops->find_devices && kvi_pairing_is_hopeless(connector->pairing, clock_now()));
 }
 
 static void fall_back(struct link_connector *connector, const struct link_target *target,
@@ -171,9 +179,9 @@ static void fall_back(struct link_connector *connector, const struct link_target
 		kvi_transport_name(best_first[from + 1]->transport), target->name,
 		connector->ports.text, kvl_error());
 	connector->told_of_fallback[ops->transport] = true;
-	if (ops->find_devices && kvi_pairing_is_hopeless(&connector->pairing, clock_now()))
+	if (ops->find_devices && kvi_pairing_is_hopeless(connector->pairing, clock_now()))
 		kvi_log(logger, LOG_WARN, "stops trying %s after %u time-outs; the last: %s", name,
-			connector->pairing.timeout_count, kvl_error());
+			connector->pairing->timeout_count, kvl_error());
 }
 
 static void tell_of_link(struct link_connector *connector, const struct link_target *target,

@@ -1,11 +1,15 @@
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <net/if_arp.h>
 #include <netdb.h>
+#include <netpacket/packet.h>
 #include <sodium.h>
 #include <stdio.h>
 
 #include "base/error.h"
 #include "net/socket.h"
+
+enum { IPOIB_BYTES = 20 };
 
 bool kvi_address_from(const struct sockaddr *from, struct address *address)
 {
@@ -75,6 +79,34 @@ static uint8_t prefix_bits(const struct ifaddrs *entry)
 	return (uint8_t)bits;
 }
 
+/* Its 20 bytes run past the end of the struct, for which getifaddrs leaves room. */
+static const uint8_t *ipoib_bytes(const struct sockaddr *address)
+{
+	const struct sockaddr_ll *hardware = (const struct sockaddr_ll *)(const void *)address;
+
+	if (!address || address->sa_family != AF_PACKET ||
+	    hardware->sll_hatype != ARPHRD_INFINIBAND || hardware->sll_halen != IPOIB_BYTES)
+		return NULL;
+	return (const uint8_t *)address + offsetof(struct sockaddr_ll, sll_addr);
+}
+
+/* The hardware address ends in the port's GUID, and the broadcast address holds the partition. */
+static void describe_ipoib(const struct ifaddrs *entries, struct interface *interface)
+{
+	size_t length = strcspn(interface->name, ":"); /* an alias has its parent's */
+
+	for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next) {
+		const uint8_t *own = ipoib_bytes(entry->ifa_addr);
+		const uint8_t *broadcast = own ? ipoib_bytes(entry->ifa_broadaddr) : NULL;
+
+		if (!broadcast || strlen(entry->ifa_name) != length ||
+		    strncmp(entry->ifa_name, interface->name, length) != 0)
+			continue;
+		memcpy(interface->port_guid, own + IPOIB_BYTES - GUID_BYTES, GUID_BYTES);
+		interface->partition = (uint16_t)(broadcast[8] << 8 | broadcast[9]);
+	}
+}
+
 int kvi_interfaces_list(struct interface **list)
 {
 	struct ifaddrs *entries;
@@ -91,7 +123,8 @@ int kvi_interfaces_list(struct interface **list)
 		if (!usable_address(entry, &(*list)[count].address))
 			continue;
 		(*list)[count].prefix_bits = prefix_bits(entry);
-		kvi_text_copy((*list)[count++].name, IF_NAMESIZE, entry->ifa_name);
+		kvi_text_copy((*list)[count].name, IF_NAMESIZE, entry->ifa_name);
+		describe_ipoib(entries, &(*list)[count++]);
 	}
 	freeifaddrs(entries);
 	return *list ? count : kvi_fail_memory("the list of network interfaces");

@@ -38,6 +38,9 @@ struct interface {
 	char name[IF_NAMESIZE];
 	struct address address;
 	uint8_t prefix_bits; /* of its struct ip */
+	/* Of an IPoIB interface; otherwise the partition is 0. */
+	uint8_t port_guid[GUID_BYTES];
+	uint16_t partition;
 };
 
 /* One entry for each address that is up, IPv4 first. Returns how many; the caller frees them. */

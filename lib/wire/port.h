@@ -4,7 +4,7 @@
 #include "wire/wire.h"
 
 enum link_layer { LINK_LAYER_INFINIBAND = 1, LINK_LAYER_ETHERNET };
-enum { GID_BYTES = 16, MAX_PORT_ADDRESSES = 8, MAX_PORTS_OFFERED = 16 };
+enum { GID_BYTES = 16, GUID_BYTES = 8, MAX_PORT_ADDRESSES = 8, MAX_PORTS_OFFERED = 16 };
 
 /* IPv4 is ::ffff:a.b.c.d, as in a RoCE GID. All zeros stands for no address. */
 struct ip {
@@ -15,7 +15,7 @@ struct port_address {
 	struct ip ip;
 	uint8_t prefix_bits;  /* of the 128 */
 	uint8_t roce_version; /* the highest that it has a GID for; 0 on InfiniBand */
-	uint16_t reserved;
+	uint16_t partition;   /* of its IPoIB interface */
 };
 
 /* Enough of a port for a peer to choose among them. */

@@ -37,6 +37,7 @@ struct worker {
 	struct routes routes;
 	struct collectives collectives;
 	struct stuck stuck;
+	struct pairing pairing;
 
 	pthread_mutex_t declare_lock; /* held across a declaration's round trip; before `lock` */
 

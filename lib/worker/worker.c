@@ -36,6 +36,7 @@ static int connect_routes(struct worker *worker, struct link_devices *devices)
 	const struct control_client *control = worker->control;
 	struct link_connector connector = {.group = &worker->routes.group,
 					   .devices = devices,
+					   .pairing = &worker->pairing,
 					   .stopwatch = control->stopwatch,
 					   .secret = &control->lane_secret,
 					   .host = control->identity.host,
@@ -99,6 +100,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 				.owner = &worker->buffers,
 				.mesh = {.control = control,
 					 .group = &worker->routes.group,
+					 .pairing = &worker->pairing,
 					 .devices = devices}},
 		.segments = {.messenger = messenger,
 			     .routes = &worker->routes,
@@ -109,6 +111,8 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 			       .keys = &worker->keys,
 			       .stuck = &worker->stuck},
 		.stuck = {.control = control, .strands = strands},
+		.pairing.limits =
+			kvi_link_pairing_limits(control->options, control->assign.workers_before),
 	};
 	strands->wake = wake_driver;
 	strands->context = worker;

@@ -85,7 +85,7 @@ static struct scene {
 
 static void set_scene(struct numbering own, struct numbering peer)
 {
-	scene = (struct scene){.pairing.patience = PATIENCE};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
 	make_host(&scene.own, own);
 	make_host(&scene.peer, peer);
 }
@@ -291,7 +291,7 @@ TEST(turns_go_in_proportion_to_speed)
 
 TEST(a_management_port_is_the_last_resort)
 {
-	scene = (struct scene){.pairing.patience = PATIENCE};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
 	add_address(add_port(&scene.own, 25, 0), "192.0.2.1", 24);
 	add_address(add_port(&scene.own, 400, 1), "10.0.1.1", 31);
 	add_address(add_port(&scene.peer, 25, 0), "192.0.2.2", 24);
@@ -308,7 +308,7 @@ TEST(a_management_port_is_the_last_resort)
 
 TEST(addresses_are_of_one_subnet_or_else_one_family_and_the_older_roce_serves)
 {
-	scene = (struct scene){.pairing.patience = PATIENCE};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
 
 	struct link_device *own = add_port(&scene.own, 100, 0),
 			   *peer = add_port(&scene.peer, 100, 0);
@@ -329,6 +329,65 @@ TEST(addresses_are_of_one_subnet_or_else_one_family_and_the_older_roce_serves)
 	own->offered.layer = LINK_LAYER_INFINIBAND;
 	assert_int_equal(link_to(0, 0), NO_PORT);
 	assert_message_has(STRINGS("InfiniBand"));
+}
+
+static void set_rails_and_a_front_end(struct link_devices *host, const char *address)
+{
+	make_host(host, host == &scene.own ? rails_1 : rails_2);
+	add_address(add_port(host, 100, 0), address, 24);
+	bind_to(host, ANY_SOCKET);
+}
+
+TEST(a_host_that_has_only_the_front_end_network_is_reached_there_at_once)
+{
+	for (int gpu_host_serves = 0; gpu_host_serves < 2; gpu_host_serves++) {
+		struct link_devices *small = gpu_host_serves ? &scene.own : &scene.peer;
+
+		scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
+		set_rails_and_a_front_end(gpu_host_serves ? &scene.peer : &scene.own, "192.0.2.1");
+		add_address(add_port(small, 100, 0), "192.0.2.2", 24);
+		bind_to(small, ANY_SOCKET);
+		assert_int_equal(link_to(0, 0), gpu_host_serves ? 0 : CARDS);
+		assert_int_equal(scene.pair.peer, gpu_host_serves ? CARDS : 0);
+	}
+}
+
+TEST(the_last_attempt_is_by_a_spare_port_and_the_next_link_goes_straight_there)
+{
+	set_scene(rails_1, rails_2);
+	set_rails_and_a_front_end(&scene.own, "192.0.2.1");
+	set_rails_and_a_front_end(&scene.peer, "192.0.2.2");
+	scene.has_only_rails = true;
+	scene.dead_own = (1U << CARDS) - 1;
+	assert_int_equal(link_to(0, 0), CARDS);
+	assert_int_equal(scene.attempts, MAX_ATTEMPTS);
+	assert_int_equal(link_to(0, 1), CARDS);
+	assert_int_equal(scene.attempts, MAX_ATTEMPTS + 1);
+}
+
+TEST(fabrics_that_look_like_one_cost_one_links_time_outs)
+{
+	set_scene(bare_infiniband, bare_infiniband);
+	scene.has_only_rails = true;
+	for (unsigned lane = 0; lane < 8 * CARDS; lane++)
+		assert_int_equal(link_to(lane / CARDS, lane), lane / CARDS);
+	assert_int_equal(scene.now, 2 * TIMEOUT);
+}
+
+TEST(workers_that_can_lock_little_memory_each_keep_to_ports_of_their_own)
+{
+	for (unsigned most = 1; most <= 2; most++) {
+		unsigned links[CARDS] = {0};
+
+		for (unsigned worker = 0; worker < CARDS; worker++) {
+			set_scene(subnet_1, subnet_17);
+			scene.pairing.limits = (struct pairing_limits){PATIENCE, most, worker};
+			for (unsigned lane = 0; lane < 32; lane++)
+				links[link_to(lane % CARDS, worker * 32 + lane)]++;
+			assert_int_equal(__builtin_popcount(scene.pairing.have_worked), most);
+		}
+		assert_even(links, 32);
+	}
 }
 
 TEST(one_failure_is_tried_again_by_the_same_ports)
@@ -433,6 +492,13 @@ int main(void)
 		cmocka_unit_test(a_management_port_is_the_last_resort),
 		cmocka_unit_test(
 			addresses_are_of_one_subnet_or_else_one_family_and_the_older_roce_serves),
+		cmocka_unit_test(
+			a_host_that_has_only_the_front_end_network_is_reached_there_at_once),
+		cmocka_unit_test(
+			the_last_attempt_is_by_a_spare_port_and_the_next_link_goes_straight_there),
+		cmocka_unit_test(fabrics_that_look_like_one_cost_one_links_time_outs),
+		cmocka_unit_test(
+			workers_that_can_lock_little_memory_each_keep_to_ports_of_their_own),
 		cmocka_unit_test(one_failure_is_tried_again_by_the_same_ports),
 		cmocka_unit_test(any_one_dead_port_is_gone_round_within_the_patience),
 		cmocka_unit_test(a_fabric_that_drops_everything_is_given_up_and_later_tried_afresh),

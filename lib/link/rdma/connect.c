@@ -105,7 +105,8 @@ static void choose_path(struct rdma_link *link, const struct port_handle *port,
 	const struct options *options = link->link.group->options;
 	struct link_path *path = &link->own.path;
 
-	path->partition = kvi_rdma_first_partition(port);
+	if (!path->partition)
+		path->partition = kvi_rdma_first_partition(port);
 	if (record) {
 		path->service_level = record->sl;
 		path->traffic_class = record->traffic_class;
@@ -145,11 +146,12 @@ int kvi_rdma_connect(struct rdma_link *link, const struct port_pair *pair)
 {
 	int status = use_device(link, &link->devices->items[pair->own]);
 
-	link->own = (struct link_half){
-		.port = pair->peer,
-		.path = {.mtu = IBV_MTU_4096, .roce_version = pair->roce_version},
-		.ip = pair->own_ip,
-		.peer_ip = pair->peer_ip};
+	link->own = (struct link_half){.port = pair->peer,
+				       .path = {.partition = pair->partition,
+						.mtu = IBV_MTU_4096,
+						.roce_version = pair->roce_version},
+				       .ip = pair->own_ip,
+				       .peer_ip = pair->peer_ip};
 	return status ? status : kvi_rdma_find_path(link, propose);
 }
 

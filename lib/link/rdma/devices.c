@@ -1,6 +1,7 @@
 /*
  * Finding the host's ports. A RoCE port's addresses are its GIDs. An InfiniBand port needs none,
- * but those of its IPoIB interfaces let rdma_cm ask the subnet manager for paths.
+ * but its IPoIB interfaces tell its subnets and partitions, and let rdma_cm ask the subnet manager
+ * for paths.
  */
 #include <hwloc/linux.h>
 #include <limits.h>
@@ -18,12 +19,6 @@ struct scan {
 	/* Only these addresses count, if either is set. */
 	struct ip advertised;
 	bool by_interface;
-};
-
-/* What an address belongs to, as librdmacm sees it. */
-struct ipoib {
-	char device[IBV_SYSFS_NAME_MAX];
-	uint8_t port;
 };
 
 static uint32_t verbs_megabits(const struct ibv_port_attr *port)
@@ -73,40 +68,39 @@ static const struct interface *interface_with(const struct scan *scan, const str
 	return NULL;
 }
 
-static bool counts(const struct scan *scan, const struct ip *ip)
+static bool counts(const struct scan *scan, const struct interface *interface)
 {
-	const struct interface *interface = interface_with(scan, ip);
+	struct ip ip = kvi_ip_of(&interface->address);
 
 	if (!ip_is_none(&scan->advertised))
-		return ip_equal(&scan->advertised, ip);
+		return ip_equal(&scan->advertised, &ip);
 	return !scan->by_interface ||
-	       (interface && kvi_list_place(scan->options->interface, interface->name) >= 0);
+	       kvi_list_place(scan->options->interface, interface->name) >= 0;
 }
 
 /* A table lists an address once for each version of RoCE. */
-static void add_address(const struct scan *scan, const struct ip *ip, uint8_t roce_version,
-			struct link_port *port)
+static void add_address(const struct scan *scan, const struct interface *interface,
+			uint8_t roce_version, struct link_port *port)
 {
-	const struct interface *interface = interface_with(scan, ip);
+	struct ip ip = kvi_ip_of(&interface->address);
 	unsigned at = 0;
 
-	while (at < port->address_count && !ip_equal(&port->addresses[at].ip, ip))
+	while (at < port->address_count && !ip_equal(&port->addresses[at].ip, &ip))
 		at++;
-	if (at == MAX_PORT_ADDRESSES || !counts(scan, ip))
+	if (at == MAX_PORT_ADDRESSES || !counts(scan, interface))
 		return;
 	port->address_count += at == port->address_count;
 	port->addresses[at] = (struct port_address){
-		.ip = *ip,
-		.prefix_bits = interface ? interface->prefix_bits : 8 * GID_BYTES,
-		.roce_version = max_u64(port->addresses[at].roce_version, roce_version)};
+		.ip = ip,
+		.prefix_bits = interface->prefix_bits,
+		.roce_version = max_u64(port->addresses[at].roce_version, roce_version),
+		.partition = interface->partition};
 }
 
-static bool is_link_local(const struct ip *ip)
-{
-	return ip->bytes[0] == 0xfe && (ip->bytes[1] & 0xc0) == 0x80;
-}
-
-/* IPv4 comes first. Gives the interface of the first address. */
+/*
+ * IPv4 comes first. A GID with no interface here is link-local, or another network namespace's.
+ * Gives the interface of the first address.
+ */
 static void add_roce_addresses(const struct scan *scan, const struct port_handle *handle,
 			       struct link_port *port, char interface[IF_NAMESIZE])
 {
@@ -119,13 +113,13 @@ static void add_roce_addresses(const struct scan *scan, const struct port_handle
 				continue; /* the table has holes */
 			memcpy(&ip, &entry.gid, sizeof(ip));
 
+			const struct interface *owner = interface_with(scan, &ip);
 			uint8_t version = roce_version_of(&entry);
 			int wanted = scan->options->roce_version;
 
-			if (ip_is_v4(&ip) != v4 || is_link_local(&ip) || ip_is_none(&ip) ||
-			    (wanted && version != wanted))
+			if (!owner || ip_is_v4(&ip) != v4 || (wanted && version != wanted))
 				continue;
-			add_address(scan, &ip, version, port);
+			add_address(scan, owner, version, port);
 			if (port->address_count && !interface[0])
 				if_indextoname(entry.ndev_ifindex, interface);
 		}
@@ -133,37 +127,14 @@ static void add_roce_addresses(const struct scan *scan, const struct port_handle
 	memcpy(port->gid, &port->addresses[0].ip, GID_BYTES);
 }
 
-static struct ipoib port_behind(struct rdma_event_channel *events, struct address address)
+static void add_ipoib_addresses(const struct scan *scan, struct link_port *port)
 {
-	struct ipoib ipoib = {"", 0};
-	struct rdma_cm_id *id;
+	const uint8_t *guid = port->gid + GID_BYTES - GUID_BYTES;
 
-	/* rdma_cm binds loopback to any device. */
-	if (kvi_address_is_loopback(&address) || rdma_create_id(events, &id, NULL, RDMA_PS_TCP) < 0)
-		return ipoib;
-	if (rdma_bind_addr(id, &address.any) == 0 && id->verbs) {
-		kvi_text_copy(ipoib.device, sizeof(ipoib.device),
-			      ibv_get_device_name(id->verbs->device));
-		ipoib.port = id->port_num;
-	}
-	rdma_destroy_id(id);
-	return ipoib;
-}
-
-static void add_ipoib_addresses(const struct scan *scan, struct link_device *device)
-{
-	struct rdma_event_channel *events =
-		scan->options->rdma_cm ? rdma_create_event_channel() : NULL;
-
-	for (int i = 0; events && i < scan->interface_count; i++) {
-		struct ipoib ipoib = port_behind(events, scan->interfaces[i].address);
-		struct ip ip = kvi_ip_of(&scan->interfaces[i].address);
-
-		if (ipoib.port == device->port && strcmp(ipoib.device, device->name) == 0)
-			add_address(scan, &ip, 0, &device->offered);
-	}
-	if (events)
-		rdma_destroy_event_channel(events);
+	for (int i = 0; i < scan->interface_count; i++)
+		if (scan->interfaces[i].partition &&
+		    memcmp(scan->interfaces[i].port_guid, guid, GUID_BYTES) == 0)
+			add_address(scan, &scan->interfaces[i], 0, port);
 }
 
 /* Returns whether the port can be reached, by what counts. */
@@ -175,7 +146,7 @@ static bool find_addresses(const struct scan *scan, const struct port_handle *ha
 	if (port->layer == LINK_LAYER_ETHERNET)
 		add_roce_addresses(scan, handle, port, interface);
 	else
-		add_ipoib_addresses(scan, device);
+		add_ipoib_addresses(scan, port);
 	return port->address_count;
 }
 
@@ -207,6 +178,8 @@ static void add_port(const struct scan *scan, const struct port_handle *handle, 
 			device.port);
 	if (attributes->state != IBV_PORT_ACTIVE || !is_chosen(scan->options, &device))
 		return;
+	if (!is_roce && kvi_rdma_find_gid(handle, NULL, 0, device.offered.gid, &gid_index))
+		return;
 
 	bool has_address = find_addresses(scan, handle, &device, interface);
 
@@ -214,8 +187,6 @@ static void add_port(const struct scan *scan, const struct port_handle *handle, 
 	if (!has_address && scan->options->device[0] && scan->by_interface)
 		has_address = find_addresses(&unfiltered, handle, &device, interface);
 	if (has_address ? wanted == WITHOUT_ADDRESSES : is_roce || wanted == WITH_ADDRESSES)
-		return;
-	if (!is_roce && kvi_rdma_find_gid(handle, NULL, 0, device.offered.gid, &gid_index))
 		return;
 	device.emulated = kvi_is_soft_roce(device.name);
 	device.megabits = port_megabits(&device, interface, attributes);

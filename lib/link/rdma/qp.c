@@ -127,6 +127,8 @@ int kvi_rdma_qp_open(struct rdma_link *link, const struct port_handle *port)
 	if (status)
 		return status;
 	read_ece(link);
+	if (!own->ece_options) /* an older ConnectX answers, and has none */
+		own->ece_vendor = 0;
 	own->ring_address = (uintptr_t)link->in.base;
 	own->ring_rkey = link->in_memory.mrs[link->link.mr_index].rkey;
 	own->qp_number = link->qp->qp_num;
@@ -176,7 +178,7 @@ static int agree_on_ece(struct rdma_link *link, bool *has_ece)
 	*has_ece = ece.vendor_id && ece.vendor_id == link->own.ece_vendor;
 	errno = *has_ece ? ibv_set_ece(link->qp, &ece) : 0;
 	*has_ece &= !errno;
-	if (errno && !link->link.at_lane)
+	if (errno && errno != EOPNOTSUPP && !link->link.at_lane)
 		return kvi_rdma_refused(link->nic, "take the lane's connection options (ECE)", 0);
 	return 0;
 }
