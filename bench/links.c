@@ -11,7 +11,8 @@ enum { MAX_MILLISECONDS = 60000 };
 
 static const char usage[] =
 	"Usage: kvlane-bench links [FLAG]...\n"
-	"Measures each pair of a worker and a lane by itself, with no summing, and marks the slow:\n"
+	"Measures each pair of a worker and a lane by itself, with no summing, and marks the "
+	"slow:\n"
 	"round trips, the message rate, READs each way, WRITEs, and both directions at once.\n"
 	"Then all the workers send to each lane together, which is an incast.\n"
 	"Shows both ends' hosts, devices, link rates, MTUs and retries, and checks the data.\n"
@@ -81,14 +82,16 @@ static int check_pairs(struct pair *pairs, size_t count, bool *verified)
 	return 0;
 }
 
-/* The pairs are in the order of their workers, and then of their lanes. */
-static void add_up_incasts(struct pair *pairs, size_t count, size_t lanes)
+/* From this lane's first pair on, every `stride`th pair is another worker's. */
+static void add_up_incast(struct pair *first, const struct pair *end, size_t stride)
 {
-	for (size_t i = 0; i < count; i++) {
-		struct pair *pair = &pairs[i];
+	size_t count = end - first;
 
-		for (size_t j = i % lanes; j < count; j += lanes) {
-			const struct pair *other = &pairs[j];
+	for (size_t i = 0; i < count; i += stride) {
+		struct pair *pair = &first[i];
+
+		for (size_t j = 0; j < count; j += stride) {
+			const struct pair *other = &first[j];
 			double rate = other->flows[FLOW_INCAST].bytes_per_second;
 
 			pair->incast_workers++;
@@ -111,7 +114,8 @@ static int measure_and_print(const struct settings *settings, const struct pair_
 		return kvi_fail_memory("the pairs");
 	if (prints && !settings->json) {
 		printf("links: %zu pair%s, one at a time, which takes at least %.1f s\n", count,
-		       plural(count), in_seconds((count * PAIR_MEASUREMENTS + rig->lane_count) * rig->duration));
+		       plural(count),
+		       in_seconds((count * PAIR_MEASUREMENTS + rig->lane_count) * rig->duration));
 		fflush(stdout);
 	}
 
@@ -121,7 +125,8 @@ static int measure_and_print(const struct settings *settings, const struct pair_
 	if (!status && prints)
 		status = check_pairs(pairs, count, verified);
 	if (!status && prints) {
-		add_up_incasts(pairs, count, rig->lane_count);
+		for (size_t lane = 0; lane < rig->lane_count; lane++)
+			add_up_incast(pairs + lane, pairs + count, rig->lane_count);
 		status = pairs_print(pairs, count, settings->json, settings->label);
 	}
 	free(pairs);

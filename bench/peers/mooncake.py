@@ -147,6 +147,7 @@ def private_network() -> Iterator[list[object]]:
 def compare(engine: Engine, search: Search, ours: Pushpull, setup: Setup) -> Figures:
     settings = search.start if setup.quick else best_settings(engine, search)
     text = " ".join(f"{name}={value}" for name, value in settings.items())
+    ours.seconds = SECONDS
     theirs = partial(engine.bytes_per_second, settings)
     return in_turns(setup.passes, ours.bytes_per_second, theirs, text)
 

@@ -63,6 +63,7 @@ class Pushpull:
         self.setup = setup
         self.arguments = ["pushpull", "--transport", link, "-n", work.workers]
         self.arguments += ["--keys", work.keys, "--size", work.size, *flags]
+        self.seconds = setup.seconds
         self.round_us: float | None = None
 
     def run(self, rounds: int) -> Any:
@@ -75,7 +76,7 @@ class Pushpull:
         if self.setup.quick:
             return self.run(MIN_ROUNDS)
         round_us = self.round_us or self.run(MIN_ROUNDS)["median_us"]
-        fitting = int(self.setup.seconds * 1e6 / round_us)
+        fitting = int(self.seconds * 1e6 / round_us)
         return self.run(min(max(fitting, MIN_ROUNDS), MAX_ROUNDS))
 
     def microseconds(self) -> float:
