@@ -61,12 +61,12 @@ with_tests = get_option('tests').disable_auto_if(meson.is_subproject()).require(
   error_message: 'the tests run the benchmarks and the examples',
 ).allowed()
 
-if get_option('python')
-  subdir('python')
-endif
 if with_bench
   subdir('bench')
   subdir('man')
+endif
+if get_option('python')
+  subdir('python')
 endif
 if with_examples
   subdir('examples')

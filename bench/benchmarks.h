@@ -2,6 +2,7 @@
 #pragma once
 
 int bench_collective(int argc, char **argv);
+int bench_compare(int argc, char **argv);
 int bench_links(int argc, char **argv);
 int bench_report(int argc, char **argv);
 int bench_rows(int argc, char **argv);

@@ -12,7 +12,8 @@ static const char usage[] =
 	"  rows        workers push and pull random rows of a table\n"
 	"  links       each pair of a worker and a lane by itself, with its device and retries\n"
 	"  sum         the summing kernels alone, on one thread\n"
-	"  report      links, scaling, kernels and peers, as one HTML page\n"
+	"  report      links, collectives, scaling, kernels and peers, as one HTML page\n"
+	"  compare     the ratios of two runs' figures, with an exit status for a slower run\n"
 	"\n"
 	"Examples:\n"
 	"  kvlane-bench pushpull --transport tcp\n"
@@ -22,15 +23,11 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer},
-		{"push", bench_transfer},
-		{"pull", bench_transfer},
-		{"rows", bench_rows},
-		{"links", bench_links},
-		{"sum", bench_sum},
-		{"report", bench_report},
-		{"collective", bench_collective},
-		{0},
+		{"pushpull", bench_transfer},     {"push", bench_transfer},
+		{"pull", bench_transfer},         {"rows", bench_rows},
+		{"links", bench_links},           {"sum", bench_sum},
+		{"report", bench_report},         {"compare", bench_compare},
+		{"collective", bench_collective}, {0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

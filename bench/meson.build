@@ -1,4 +1,4 @@
-bench_dependencies = [launcher_dep, dependency('dl'), cc.find_library('m')]
+bench_dependencies = [doctor_dep, dependency('dl'), cc.find_library('m')]
 
 subdir('report')
 

@@ -29,22 +29,28 @@ python.extension_module(
   install_tag: 'python-runtime',
 )
 
-# A wheel takes this tag only, and the command's own tag is that of libkvlane.so too.
-custom_target(
-  'command',
-  input: kvlane_exe,
-  output: 'kvlane',
-  command: ['cp', '@INPUT@', '@OUTPUT@'],
-  install: true,
-  install_dir: get_option('bindir'),
-  install_tag: 'python-runtime',
-)
+commands = {'kvlane': kvlane_exe} + (with_bench ? {'kvlane-bench': bench_exe} : {})
 
-# meson can't leave a name out at every depth, so it gets the list of those that exist.
-caches = run_command('find', meson.current_source_dir() / 'kvlane', '-name', '__pycache__', '-printf', '%P\\n', check: true)
-install_subdir(
-  'kvlane',
-  install_dir: python.get_install_dir(),
-  exclude_directories: caches.stdout().split(),
-  install_tag: 'python-runtime',
-)
+# A wheel takes this tag only, and a command's own tag is that of libkvlane.so too.
+foreach name, command : commands
+  custom_target(
+    name + '-for-wheel',
+    input: command,
+    output: name,
+    command: ['cp', '@INPUT@', '@OUTPUT@'],
+    install: true,
+    install_dir: get_option('bindir'),
+    install_tag: 'python-runtime',
+  )
+endforeach
+
+foreach package : ['kvlane', 'kvlane_report']
+  # meson can't leave a name out at every depth, so it gets the list of those that exist.
+  caches = run_command('find', meson.current_source_dir() / package, '-name', '__pycache__', '-printf', '%P\\n', check: true)
+  install_subdir(
+    package,
+    install_dir: python.get_install_dir(),
+    exclude_directories: caches.stdout().split(),
+    install_tag: 'python-runtime',
+  )
+endforeach

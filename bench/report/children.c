@@ -114,7 +114,19 @@ void children_wait(struct children *children, uint64_t deadline)
 	}
 }
 
-void children_finish(struct children *children, char *output, size_t size)
+static char *read_whole(int fd)
+{
+	off_t size = lseek(fd, 0, SEEK_END);
+	char *text = size < 0 ? NULL : calloc(size + 1, 1);
+
+	if (text && pread(fd, text, size, 0) != size) {
+		free(text);
+		return NULL;
+	}
+	return text;
+}
+
+char *children_finish(struct children *children)
 {
 	for (int i = 0; i < children->count; i++)
 		subprocess_stop(&children->items[i]);
@@ -122,10 +134,10 @@ void children_finish(struct children *children, char *output, size_t size)
 		if (children->items[i].pid)
 			finish_child(children, &children->items[i]);
 
-	ssize_t length = pread(children->output, output, size - 1, 0);
+	char *output = read_whole(children->output);
 
-	output[length > 0 ? length : 0] = '\0';
 	close_fd(&children->output);
 	free(children->items);
 	free(children->stderrs);
+	return output;
 }

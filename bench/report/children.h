@@ -20,5 +20,5 @@ void children_start(struct children *children, const struct words *command,
 		    const struct words *variables);
 /* Returns when all have ended, or at the deadline. */
 void children_wait(struct children *children, uint64_t deadline);
-/* Stops those that remain, and gives what they all printed. */
-void children_finish(struct children *children, char *output, size_t size);
+/* Stops those that remain. Returns what they all printed, to be freed, or NULL. */
+char *children_finish(struct children *children);

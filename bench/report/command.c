@@ -1,11 +1,15 @@
 #include <libgen.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sysexits.h>
 
 #include "benchmarks.h"
 #include "document.h"
 #include "entry.h"
-#include "page.h"
+#include "machine.h"
+#include "origin.h"
 #include "peers.h"
+#include "python.h"
 #include "run/launch.h"
 #include "suite.h"
 #include "support/command.h"
@@ -19,14 +23,18 @@ static const char usage[] =
 	"Measures every link, operation and kernel, and writes one HTML page and its JSON.\n"
 	"It takes a few minutes. Inside a job it measures between that job's hosts, and\n"
 	"worker 0 writes the files. The exit status is 1 if any measurement failed.\n"
+	"Drawing needs Python with matplotlib and Jinja2. Without them it writes the JSON,\n"
+	"which --from draws on another machine.\n"
 	"\n"
 	"  -o, --output FILE  the page; default: kvlane-report.html\n"
 	"      --json FILE    default: the page's name with .json, or none with --from\n"
 	"      --plot FILE    also write the main plot, as SVG\n"
+	"      --label TEXT   names this run, on the page and for kvlane-bench compare\n"
 	"      --peers        also run MPI, Gloo and the other peers, in turns with kvlane\n"
 	"      --only ROW     run only the peers' rows whose ids start so; may be repeated\n"
 	"      --quick        take seconds, for rough figures\n"
-	"      --skip PART    leave out sizes, scaling or kernels; may be repeated\n"
+	"      --skip PART    leave out sizes, collectives, links, scaling or kernels; may be\n"
+	"                     repeated\n"
 	"      --from FILE    measure nothing, and draw this saved JSON; may be repeated\n"
 	"  -h, --help\n"
 	"\n"
@@ -35,7 +43,8 @@ static const char usage[] =
 	"  kvlane run -n 4 -s 0 -H hosts kvlane-bench report -o cluster.html\n"
 	"  kvlane-bench report --from before.json --from after.json --plot speed.svg\n";
 
-static const char *const part_names[PART_COUNT] = {"sizes", "scaling", "kernels"};
+static const char *const part_names[PART_COUNT] = {"sizes", "scaling", "kernels", "collectives",
+						   "links"};
 
 enum output { JSON, PAGE, PLOT, OUTPUT_COUNT };
 
@@ -43,6 +52,7 @@ struct request {
 	struct suite_plan plan;
 	const char *paths[OUTPUT_COUNT]; /* NULL for one that isn't wanted */
 	char default_json[PATH_MAX];
+	const char *label;
 	struct words sources;
 };
 
@@ -62,54 +72,127 @@ static int check_writable(const char *path)
 							   : 0;
 }
 
-static void draw_json(FILE *out, json_t *runs)
+static int write_json(const char *path, json_t *run)
 {
-	json_t *document = document_of(runs);
-
-	json_dumpf(document, out, JSON_INDENT(1) | JSON_REAL_PRECISION(9));
-	fputc('\n', out);
-	json_decref(document);
-}
-
-static int write_output(enum output output, const char *path, json_t *runs)
-{
-	static void (*const draw[])(FILE *, json_t *) = {draw_json, draw_page, draw_main_plot};
-
-	if (output == PLOT && !has_main_plot(runs))
-		return kvi_fail(-ENODATA, "there are no pushpull figures for %s", path);
 	FILE *out = fopen(path, "we");
 
 	if (!out)
 		return kvi_fail_errno("can't write %s", path);
-	draw[output](out, runs);
-	bool failed = ferror(out);
 
-	if (fclose(out) || failed)
+	bool written = run_write(run, out);
+
+	if (fclose(out) || !written)
 		return kvi_fail_errno("can't write %s", path);
 	fprintf(stderr, "wrote %s\n", path);
 	return 0;
 }
 
-static int publish(const struct request *request, json_t *runs)
-{
-	size_t faults = runs_count_faults(runs);
-	int exit_status = EXIT_SUCCESS;
+/* ---- Drawing -------------------------------------------------------------------------------- */
 
-	for (enum output output = JSON; output < OUTPUT_COUNT; output++)
-		if (request->paths[output] && write_output(output, request->paths[output], runs))
-			exit_status = runtime_error(PROGRAM);
+static bool wants_page(const struct request *request)
+{
+	return strcmp(request->paths[PAGE], "/dev/null") != 0;
+}
+
+static bool wants_drawing(const struct request *request)
+{
+	return wants_page(request) || request->paths[PLOT];
+}
+
+/*
+ * Draws the sources, or with none the JSON in `input`. Returns the exit status, which is
+ * EX_UNAVAILABLE if this host can't. Whatever went wrong has been said.
+ */
+static int draw(const struct request *request, int input)
+{
+	const struct words *sources = &request->sources;
+	struct words arguments = {0};
+	struct python python;
+
+	if (python_find(&python, wants_drawing(request))) {
+		runtime_error(PROGRAM);
+		return EX_UNAVAILABLE;
+	}
+	words_add(&arguments, "report");
+	for (size_t i = 0; i < sources->count; i++)
+		words_add(&arguments, "--from=%s", sources->items[i]);
+	if (!sources->count)
+		words_add(&arguments, "--from=/dev/stdin");
+	else if (request->paths[JSON])
+		words_add(&arguments, "--json=%s", request->paths[JSON]);
+	if (wants_page(request))
+		words_add(&arguments, "--output=%s", request->paths[PAGE]);
+	if (request->paths[PLOT])
+		words_add(&arguments, "--plot=%s", request->paths[PLOT]);
+
+	int status = python_run(&python, &arguments, input);
+
+	words_free(&arguments);
+	return status < 0 ? runtime_error(PROGRAM) : status;
+}
+
+static void advise_on_drawing(const char *json)
+{
+	fprintf(stderr,
+		"Nothing was drawn. Here or on another machine, run `pip install '.[report]'` in\n"
+		"kvlane's source, or install python3-matplotlib and python3-jinja2, and then:\n"
+		"  " PROGRAM " --from %s\n",
+		json);
+}
+
+/* The JSON's own path may be one that can't be read back, such as /dev/stdout. */
+static int draw_run(const struct request *request, json_t *run)
+{
+	int fd = memfd_create("report", MFD_CLOEXEC), exit_status;
+	FILE *copy = fd < 0 ? NULL : fdopen(fd, "w");
+
+	if (copy && run_write(run, copy)) {
+		exit_status = draw(request, fd);
+	} else {
+		kvi_fail_errno("can't hand the results to Python");
+		exit_status = runtime_error(PROGRAM);
+	}
+	if (copy)
+		fclose(copy);
+	else
+		close_fd(&fd);
+	return exit_status;
+}
+
+/* A host that can't draw has still done its part, which is to measure. */
+static int publish(const struct request *request, json_t *run)
+{
+	int exit_status = write_json(request->paths[JSON], run) ? runtime_error(PROGRAM) : 0;
+	size_t faults = run_count_faults(run);
+
+	if (wants_drawing(request)) {
+		int drawn = draw_run(request, run);
+
+		if (drawn != EX_UNAVAILABLE)
+			return exit_status ? exit_status : drawn;
+		advise_on_drawing(request->paths[JSON]);
+	}
 	if (!faults)
 		return exit_status;
-	kvi_error_set("%zu measurement%s failed or gave wrong data; see the top of the page",
-		      faults, plural(faults));
+	kvi_error_set("%zu measurement%s failed or gave wrong data; see %s", faults, plural(faults),
+		      request->paths[JSON]);
 	return runtime_error(PROGRAM);
+}
+
+static int draw_saved(const struct request *request)
+{
+	int exit_status = draw(request, STDIN_FILENO);
+
+	if (exit_status != EX_UNAVAILABLE)
+		return exit_status;
+	advise_on_drawing(request->sources.items[0]);
+	return EXIT_FAILURE;
 }
 
 /* ---- Measuring ------------------------------------------------------------------------------ */
 
 struct session {
 	const struct request *request;
-	struct machine machine;
 	json_t *run;
 	bool *writes; /* set on worker 0, once there is something to write */
 };
@@ -133,7 +216,7 @@ static int work(const void *context, struct team *team, bool *verified)
 	if (status)
 		return status;
 	*session->writes = team->rank == 0;
-	status = suite_run(&session->request->plan, &session->machine, team, session->run);
+	status = suite_run(&session->request->plan, team, session->run);
 	if (status)
 		run_remark(session->run, "failures", "the rest of the run", "%s", kvl_error());
 	return status;
@@ -157,33 +240,27 @@ static void note_settings(const struct suite_plan *plan, json_t *run)
 			run_remark(run, "omissions", part_names[part], "left out with --skip");
 }
 
-static int measure_and_publish(struct request *request, json_t *runs)
+static int measure_and_publish(struct request *request)
 {
 	bool writes = false;
-	struct session session = {request, .run = run_new(), .writes = &writes};
+	struct session session = {request, .writes = &writes};
 
 	request->plan.self = find_self();
-	fill_standard_fds();
-	if (json_array_append_new(runs, session.run)) {
+	if (!request->plan.self)
+		return runtime_error(PROGRAM);
+	session.run = run_new(request->label);
+	if (!session.run) {
 		kvi_error_set("out of memory for the results");
 		return runtime_error(PROGRAM);
 	}
-	if (!request->plan.self || machine_describe(&session.machine))
-		return runtime_error(PROGRAM);
 	note_settings(&request->plan, session.run);
 
 	int exit_status = bench_join_job(&(struct bench_job){.work = work, .context = &session});
 
-	json_decref(session.machine.facts);
-	return writes && publish(request, runs) ? EXIT_FAILURE : exit_status;
-}
-
-static int load_and_publish(const struct request *request, json_t *runs)
-{
-	for (size_t i = 0; i < request->sources.count; i++)
-		if (runs_load(runs, request->sources.items[i]))
-			return runtime_error(PROGRAM);
-	return publish(request, runs);
+	if (writes && publish(request, session.run))
+		exit_status = EXIT_FAILURE;
+	json_decref(session.run);
+	return exit_status;
 }
 
 /* ---- The command line ----------------------------------------------------------------------- */
@@ -203,7 +280,9 @@ static int take_skip(void *skipped, const char *name, const char *value)
 			return 0;
 		}
 	}
-	return kvi_fail(-EINVAL, "%s is '%s'; it must be sizes, scaling or kernels", name, value);
+	return kvi_fail(-EINVAL,
+			"%s is '%s'; it must be sizes, collectives, links, scaling or kernels",
+			name, value);
 }
 
 static bool same_file(const char *a, const char *b)
@@ -252,6 +331,7 @@ static int read_flags(struct request *request, int argc, char **argv)
 		{"output", 'o', .text = &request->paths[PAGE]},
 		{"json", .text = &request->paths[JSON]},
 		{"plot", .text = &request->paths[PLOT]},
+		LABEL_FLAG(request->label),
 		{"peers", .given = &plan->peers},
 		{"only", .take = take_word, .context = &plan->rows},
 		{"quick", .given = &plan->quick},
@@ -266,10 +346,10 @@ static int read_flags(struct request *request, int argc, char **argv)
 		for (int part = 0; part < PART_COUNT; part++)
 			plan->skipped[part] = true;
 	}
-	if (request->sources.count &&
-	    (plan->peers || plan->quick || memchr(plan->skipped, true, sizeof(plan->skipped))))
+	if (request->sources.count && (plan->peers || plan->quick || request->label ||
+				       memchr(plan->skipped, true, sizeof(plan->skipped))))
 		return kvi_fail(-EINVAL, "--from measures nothing, so it takes no --peers, --only, "
-					 "--quick or --skip");
+					 "--quick, --skip or --label");
 	if (!request->sources.count && !request->paths[JSON])
 		name_json_after_page(request);
 	return check_paths_differ(request);
@@ -278,16 +358,17 @@ static int read_flags(struct request *request, int argc, char **argv)
 int bench_report(int argc, char **argv)
 {
 	struct request request = {.paths[PAGE] = "kvlane-report.html"};
-	int status = read_flags(&request, argc, argv), exit_status;
-	json_t *runs = json_array();
+	int exit_status;
 
-	if (status)
+	if (argc == 2 && !strcmp(argv[1], DESCRIBE_HOST_FLAG))
+		return machine_describe() ? runtime_error(PROGRAM) : EXIT_SUCCESS;
+	fill_standard_fds();
+	if (read_flags(&request, argc, argv))
 		exit_status = usage_error(PROGRAM);
 	else if (request.sources.count)
-		exit_status = load_and_publish(&request, runs);
+		exit_status = draw_saved(&request);
 	else
-		exit_status = measure_and_publish(&request, runs);
-	json_decref(runs);
+		exit_status = measure_and_publish(&request);
 	words_free(&request.sources);
 	words_free(&request.plan.rows);
 	return exit_status;

@@ -5,32 +5,16 @@
 #include <cpuid.h>
 #endif
 
-#include "document.h"
-#include "support/facts.h"
-#include "support/forked.h"
+#include "doctor/examine.h"
+#include "support/facts_json.h"
 
-#define TIME_TO_LOOK (60 * SECOND)
+enum { SECONDS_FOR_A_CHECK = 60 };
 
 #ifdef __clang__
 #define COMPILER "clang " __clang_version__
 #else
 #define COMPILER "gcc " __VERSION__
 #endif
-
-struct findings {
-	struct host_facts host;
-	struct rdma_facts rdma;
-};
-
-static void look(const void *task, int fd)
-{
-	static struct findings found;
-
-	(void)task;
-	gather_host(&found.host);
-	gather_rdma(&found.host, &found.rdma);
-	forked_reply(fd, &found, sizeof(found));
-}
 
 /* QEMU's translator names itself where a hypervisor would. */
 static bool cpu_is_emulated(void)
@@ -81,22 +65,45 @@ static json_t *list_ports(const struct rdma_facts *rdma)
 
 	for (const struct port_facts *port = rdma->ports; port < rdma->ports + rdma->port_count;
 	     port++)
-		json_array_append_new(
-			rows, json_pack("{so si ss si si sb sb}", "device", string_of(port->device),
-					"port", port->number, "fabric", fabrics[port->fabric],
-					"gigabits", port->megabits / 1000, "mtu", port->mtu,
-					"usable", port->allowed, "emulated", port->emulated));
+		/* clang-format off */
+		json_array_append_new(rows, json_pack("{so si ss sf si sb sb so so so}",
+			"device", string_of(port->device),
+			"port", port->number,
+			"fabric", fabrics[port->fabric],
+			"gigabits", port->megabits / 1000.0,
+			"mtu", port->mtu,
+			"usable", port->allowed,
+			"emulated", port->emulated,
+			"driver", string_of(port->driver),
+			"firmware", string_of(port->firmware),
+			"gid", string_of(port->gid)));
+	/* clang-format on */
 	return rows;
 }
 
-static json_t *facts_of(const struct findings *found)
+/* Null if it can. */
+static json_t *why_no_rdma(const struct rdma_facts *rdma)
+{
+	if (*rdma->fault)
+		return string_of(rdma->fault);
+	return rdma->port_count ? json_null() : json_string("no RDMA port was examined");
+}
+
+static int count_working_ports(const struct rdma_facts *rdma)
+{
+	int count = 0;
+
+	for (unsigned i = 0; i < rdma->port_count; i++)
+		count += rdma->ports[i].allowed && !rdma->ports[i].spare;
+	return count;
+}
+
+static json_t *row_of(const struct examination *found, json_t *findings, double load)
 {
 	const struct host_facts *host = &found->host;
 	json_t *numa = json_array();
 	unsigned cpus = 0, allowed = 0;
-	double load = 0;
 
-	getloadavg(&load, 1);
 	for (const struct numa_node *node = host->nodes; node < host->nodes + host->node_count;
 	     node++) {
 		cpus += node->cpus;
@@ -105,7 +112,7 @@ static json_t *facts_of(const struct findings *found)
 						      (json_int_t)node->bytes));
 	}
 	/* clang-format off */
-	return json_pack("{so so ss si si sf sb so so so s{ss so ss so}}",
+	return json_pack("{so so ss si si sf sb so so so so si s{ss so ss so} so so}",
 		"name", string_of(own_host_name().text),
 		"cpu", string_of(host->cpu_model.text),
 		"isa", kvi_isa_name(host->best_isa),
@@ -116,23 +123,25 @@ static json_t *facts_of(const struct findings *found)
 		"numa", numa,
 		"interfaces", list_interfaces(host),
 		"rdma", list_ports(&found->rdma),
+		"no_rdma", why_no_rdma(&found->rdma),
+		"working_ports", count_working_ports(&found->rdma),
 		"versions",
 			"kvlane", kvl_version(),
 			"kernel", string_of(host->system.text),
 			"compiler", COMPILER,
-			"rdma-core", rdma_core_version());
+			"rdma-core", rdma_core_version(),
+		"findings", findings,
+		"facts", facts_json(host, &found->rdma));
 	/* clang-format on */
 }
 
-int machine_describe(struct machine *machine)
+int machine_describe(void)
 {
-	static struct findings found;
-	int status = forked_run(look, NULL, TIME_TO_LOOK, &found, sizeof(found));
+	static struct examination found;
+	struct report report = {0};
+	double load = 0;
 
-	if (status)
-		return kvi_fail(status, "can't look at this host: %s; try kvlane doctor",
-				kvl_error());
-	kvi_text_copy(machine->no_rdma, sizeof(machine->no_rdma), found.rdma.fault);
-	machine->facts = facts_of(&found);
-	return machine->facts ? 0 : kvi_fail_memory("the host's facts");
+	getloadavg(&load, 1);
+	examine(&report, SECONDS_FOR_A_CHECK, &found);
+	return print_json_line(row_of(&found, report.findings, load));
 }

@@ -17,7 +17,7 @@ static void start_node(const struct cluster *cluster, const struct step *step,
 	words_add(&variables, "KVLANE_ROLE=%s", kvi_role_name(role));
 	words_add(&variables, "KVLANE_RANK=%d", rank);
 	words_add(&variables, "KVLANE_WORKERS=%d", step->workers);
-	words_add(&variables, "KVLANE_SERVERS=1");
+	words_add(&variables, "KVLANE_SERVERS=%d", step->servers);
 	words_add(&variables, "KVLANE_SCHEDULER=%s", scheduler);
 	words_add(&variables, "KVLANE_TOKEN=%s", cluster->token);
 	words_add(&variables, "KVLANE_START_TIMEOUT=%d",
@@ -26,10 +26,20 @@ static void start_node(const struct cluster *cluster, const struct step *step,
 	words_free(&variables);
 }
 
-/* On one host the server's member has the last turn, in case each is bound to its own CPUs. */
 static int member_for_worker(const struct cluster *cluster, const struct step *step, int rank)
 {
-	return step->workers ? cluster_pick(cluster, step->away, rank + !step->away) : 0;
+	switch (step->place) {
+	case BESIDE_SERVER:
+		/* The server's member has the last turn, in case each is bound to its own CPUs. */
+		return cluster_pick(cluster, false, rank + 1);
+	case AWAY_FROM_SERVER:
+		return cluster_pick(cluster, true, rank);
+	case ACROSS_HOSTS:
+		return cluster->hosts > 1 ? cluster_leader_of(cluster, rank)
+					  : cluster_pick(cluster, false, rank);
+	default:
+		return rank;
+	}
 }
 
 static void start_job(const struct cluster *cluster, const struct step *step, const char *scheduler,
@@ -37,10 +47,11 @@ static void start_job(const struct cluster *cluster, const struct step *step, co
 {
 	int own = cluster->team->rank;
 
-	if (own == 0) {
+	if (own == 0)
 		start_node(cluster, step, scheduler, KVL_ROLE_SCHEDULER, 0, children);
-		start_node(cluster, step, scheduler, KVL_ROLE_SERVER, 0, children);
-	}
+	for (int rank = 0; rank < step->servers; rank++)
+		if (cluster_leader_of(cluster, rank) == own)
+			start_node(cluster, step, scheduler, KVL_ROLE_SERVER, rank, children);
 	for (int rank = 0; rank < step->workers; rank++)
 		if (member_for_worker(cluster, step, rank) == own)
 			start_node(cluster, step, scheduler, KVL_ROLE_WORKER, rank, children);
@@ -68,34 +79,49 @@ static int await_end(struct cluster *cluster, const struct step *step, struct ch
 	return status;
 }
 
+/* What worker 0 prints on another member is short, unlike the pairs of a whole cluster. */
+static int bring_output(struct cluster *cluster, int from, char *text, char **output)
+{
+	kvi_text_copy(text, CLUSTER_TEXT, *output);
+
+	int status = cluster_share(cluster, from, text);
+
+	free(*output);
+	*output = strdup(text);
+	return *output || status ? status : kvi_fail_memory("a measurement's output");
+}
+
 int step_run(struct cluster *cluster, const struct step *step, struct step_result *result)
 {
-	char *scheduler = result->output;
+	static char text[CLUSTER_TEXT];
 	struct children children;
+	int own = cluster->team->rank, printer = member_for_worker(cluster, step, 0);
 	int reservation = -1, witness = -1, status = 0;
-	bool leads = cluster->team->rank == 0;
 
-	*scheduler = *result->failure = '\0';
+	*text = *result->failure = '\0';
 	children_init(&children, step->workers + 2);
 	if (step->workers) {
-		if (leads &&
-		    (reservation = cluster_reserve_address(cluster, scheduler, CLUSTER_TEXT)) < 0)
+		if (own == 0 &&
+		    (reservation = cluster_reserve_address(cluster, text, CLUSTER_TEXT)) < 0)
 			keep_failure(&children.failure, reservation);
-		status = cluster_share(cluster, 0, scheduler);
-		if (!status && *scheduler)
-			start_job(cluster, step, scheduler, &children);
-	} else if (leads) {
+		status = cluster_share(cluster, 0, text);
+		if (!status && *text)
+			start_job(cluster, step, text, &children);
+	} else if (own ==
+		   cluster_leader_of(cluster,
+				     step->place == ON_EVERY_HOST ? cluster->host_of[own] : 0)) {
 		children_start(&children, &step->command, &(struct words){0});
 	}
 	if (!status)
 		status = await_end(cluster, step, &children, &witness);
-	children_finish(&children, result->output, CLUSTER_TEXT);
+	result->output = children_finish(&children);
 	close_fd(&reservation);
 
+	if (!result->output)
+		return status ? status : kvi_fail_errno("can't keep a measurement's output");
 	if (!status && witness >= 0) {
 		kvi_text_copy(result->failure, CLUSTER_TEXT, children.failure.message);
 		status = cluster_share(cluster, witness, result->failure);
 	}
-	return status ? status
-		      : cluster_share(cluster, member_for_worker(cluster, step, 0), result->output);
+	return status || !printer ? status : bring_output(cluster, printer, text, &result->output);
 }

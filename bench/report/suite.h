@@ -1,11 +1,11 @@
 /* What the report measures, and in what order. */
 #pragma once
 
-#include "machine.h"
+#include "support/json.h"
 #include "support/words.h"
 #include "team.h"
 
-enum part { PART_SIZES, PART_SCALING, PART_KERNELS, PART_COUNT };
+enum part { PART_SIZES, PART_SCALING, PART_KERNELS, PART_COLLECTIVES, PART_LINKS, PART_COUNT };
 
 struct suite_plan {
 	bool quick;
@@ -16,8 +16,7 @@ struct suite_plan {
 };
 
 /*
- * Every worker calls this, and fills its own `run` alike. A measurement that fails goes there too:
- * an error is one of the team's own job.
+ * Every worker calls this, and worker 0's `run` gets the results. A measurement that fails goes
+ * there too: an error is one of the team's own job.
  */
-int suite_run(const struct suite_plan *plan, const struct machine *machine, struct team *team,
-	      json_t *run);
+int suite_run(const struct suite_plan *plan, struct team *team, json_t *run);

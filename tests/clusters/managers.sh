@@ -135,7 +135,8 @@ test_two_hosts_need_only_a_token_and_under_mpirun_an_address() {
 
 reports_across_the_nodes() {
     rm -f kvlane-report.json
-    expect 0 "$@" "$BUILD_DIR/bench/kvlane-bench" report --quick --skip scaling --skip kernels
+    expect 0 "$@" "$BUILD_DIR/bench/kvlane-bench" report --quick -o /dev/null \
+        --json kvlane-report.json --skip={scaling,kernels,collectives}
     jq -r '.runs[0] | .hosts[].name, (.sizes[] | "\(.transport) \(.path)")' kvlane-report.json |
         sort -u >facts
     has_lines facts node1 node2 'shm within node1' 'tcp from node2 to node1'

@@ -7,6 +7,7 @@ pytest_runs = {
   'numpy': ['numpy', 'numpy', 'python'],
   'install': ['numpy', 'test_install.py', ['python', 'slow']],
   'rdma': ['numpy', 'test_rdma.py', ['python', 'rdma']],
+  'report': ['report', 'report', 'python'],
   'oldest': ['oldest', 'numpy', 'frameworks'],
 }
 
@@ -24,11 +25,15 @@ foreach name : folders.stdout().split()
 endforeach
 
 foreach name, run : pytest_runs
+  # Its time goes to matplotlib, where a sanitizer has nothing of ours to see.
+  if name == 'report' and get_option('b_sanitize') != 'none'
+    continue
+  endif
   test(
     'python-' + name,
     pytest_runner,
     args: [pytest_flags, run[0], meson.current_source_dir() / run[1]],
-    depends: [shared_lib, kvlane_exe],
+    depends: [shared_lib, kvlane_exe, bench_exe],
     protocol: 'tap',
     suite: run[2],
     priority: name == 'rdma' ? 1 : 0,

@@ -39,18 +39,28 @@ def test_the_manuals_example_runs_under_the_installed_command(venv, tmp_path):
     assert (result.returncode, sorted(result.stdout.splitlines())) == (0, expected)
 
 
-def test_the_wheel_has_the_package_and_the_command_only(venv):
+def test_the_wheel_has_the_package_and_the_commands_only(venv):
     (record,) = venv.glob("lib/*/site-packages/kvlane-*.dist-info/RECORD")
     installed = {line.split(",")[0] for line in record.read_text().splitlines()}
-    tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", "kvlane", cwd=ROOT / "python")
+    packages = "kvlane", "kvlane_report"
+    tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", *packages, cwd=ROOT / "python")
     sources = set(tracked.stdout.splitlines())
     assert {"kvlane/py.typed", "kvlane/_core.pyi"} <= sources <= installed
 
-    command, extension = sorted(name for name in installed - sources if ".dist-info/" not in name)
-    assert command.endswith("/bin/kvlane")
+    built = sorted(name for name in installed - sources if ".dist-info/" not in name)
+    command, bench, extension = built
+    assert command.endswith("/bin/kvlane") and bench.endswith("/bin/kvlane-bench")
     assert (venv / "bin" / "kvlane").read_bytes().startswith(b"\x7fELF")
     symbols = run("nm", "--dynamic", "--defined-only", "-j", extension, cwd=record.parents[1])
     assert symbols.stdout.split() == ["PyInit__core"]
+
+
+def test_the_benchmark_finds_the_python_that_it_came_with(venv, tmp_path):
+    saved = ROOT / "tests" / "python" / "report" / "round.json"
+    result = run(venv / "bin" / "kvlane-bench", "compare", saved, saved, cwd=tmp_path, PATH="")
+    assert result.returncode == 0 and "figures compared" in result.stdout
+    (metadata,) = venv.glob("lib/*/site-packages/kvlane-*.dist-info/METADATA")
+    assert re.search('Requires-Dist: matplotlib.*extra == "report"', metadata.read_text())
 
 
 def test_an_import_names_a_missing_system_library(venv, tmp_path):

@@ -66,7 +66,9 @@ test_the_fastest_style_and_the_fastest_mpi_are_compared() {
         [10, 30, 3, true, "blocking", 27, 21] and .peers == {"Intel MPI": 30, "MPICH": 40}'
     row_is mpi-shm-4k '.peer_settings | test("^Intel MPI, batch: .*ALLREDUCE=12")'
 
-    jq -s '{runs: [{comparisons: .[:1], peer_versions: {}}]}' out >saved.json
+    jq 'del(.ratio_low)' out >damaged.json
+    mv out saved.json
+    refuses 'the row mpi-shm-4k is damaged' "$compare" --from damaged.json
     expect 0 "$compare" --from saved.json --markdown
     has out '^. shm . all-reduce of 256 x 4 KiB .* 10.00 us . Intel MPI 30.00 us, MPICH 40.00 us . 3.00 .* 1.5 .$'
 
@@ -180,7 +182,7 @@ test_bad_arguments() {
     refuses 'from 1 to 999' "$compare" --bench "$bench" --passes 0
     refuses "can't run ./absent" "$compare" --bench ./absent
     refuses "can't read absent.json" "$compare" --from absent.json
-    refuses "isn't the JSON of" "$compare" --from "$compare"
+    refuses "line 1 isn't JSON" "$compare" --from "$compare"
 }
 
 run_tests
