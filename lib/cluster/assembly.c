@@ -66,10 +66,15 @@ static void count_neighbors(const struct scheduler *job, const struct client *se
 
 		if (!same_host(&other->identity, &own->identity))
 			continue;
+
+		bool is_before = (int)rank < server->server;
+		bool is_alike = other->nic_choice == own->nic_choice &&
+				memcmp(other->cpus, own->cpus, sizeof(own->cpus)) == 0;
+
 		assign->servers_on_host++;
-		assign->servers_before += (int)rank < server->server;
-		assign->servers_alike += other->nic_choice == own->nic_choice &&
-					 memcmp(other->cpus, own->cpus, sizeof(own->cpus)) == 0;
+		assign->servers_before += is_before;
+		assign->servers_alike += is_alike;
+		assign->alike_before += is_alike && is_before;
 	}
 }
 

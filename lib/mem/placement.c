@@ -254,7 +254,7 @@ static unsigned lanes_for_shm(const struct plan_request *request, const struct m
 	       max_u64(request->servers, 1);
 }
 
-/* Where TCP ports or locked memory are short: a lane for each node, or for each core's worth. */
+/* Where something is short: a lane for each node, or for each core's worth. */
 static unsigned fewest_lanes(const struct plan_request *request, const struct machine *machine)
 {
 	uint64_t megabits = 0;
@@ -278,8 +278,8 @@ static unsigned count_lanes(const struct plan_request *request, const struct mac
 		return request->lanes;
 	if (ports_matter(request))
 		lanes = div_up(lanes_for_ports(*machine), alike);
-	if (request->lockable_lanes)
-		lanes = min_u64(lanes, max_u64(request->lockable_lanes,
+	if (request->affordable_lanes)
+		lanes = min_u64(lanes, max_u64(request->affordable_lanes,
 					       max_u64(fewest, request->nic_count)));
 	if (request->fixed_tcp_ports)
 		lanes = min_u64(lanes, max_u64(request->free_tcp_ports, fewest));
@@ -338,10 +338,11 @@ int kvi_plan_make(hwloc_topology_t topology, const struct plan_request *request,
 
 	plan->count = count_lanes(request, &machine, alike);
 
-	unsigned own = request->server % alike, before = (request->server - own) * plan->count;
+	unsigned own = alike > 1 ? request->alike_before : 0;
+	unsigned start = alike > 1 ? 0 : request->server, before = start * plan->count;
 
 	for (unsigned turn = 0; turn < alike * plan->count; turn++) {
-		struct seat seat = by_ports ? best_seat(&machine, request->server / alike)
+		struct seat seat = by_ports ? best_seat(&machine, start)
 					    : seat_in_turn(&machine, before + turn);
 		unsigned lane = turn / alike;
 

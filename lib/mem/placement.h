@@ -30,6 +30,7 @@ struct plan_request {
 	enum binding bind;
 	unsigned server; /* how many servers on this host come before this one */
 	unsigned alike;  /* the host's servers with the same CPUs and ports, this one included */
+	unsigned alike_before; /* how many of those come before this one */
 	hwloc_const_cpuset_t allowed;
 	const struct nic *nics;
 	unsigned nic_count;   /* at most MAX_DEVICES */
@@ -37,8 +38,8 @@ struct plan_request {
 	unsigned servers;     /* in the job */
 	bool elastic;         /* so workers may yet come from other hosts */
 	bool fixed_tcp_ports;
-	unsigned free_tcp_ports; /* of those, how many this server can count on */
-	unsigned lockable_lanes; /* that the memlock limit has room for; 0 if it is no limit */
+	unsigned free_tcp_ports;   /* of those, how many this server can count on */
+	unsigned affordable_lanes; /* in locked memory and descriptors; 0 is no limit */
 };
 
 struct plan {

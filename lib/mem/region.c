@@ -131,8 +131,9 @@ int kvi_region_map(struct region *region, size_t size, bool shareable, const cha
 	size = round_up(size, kvi_page_size());
 
 	size_t padded = round_up(size, HUGE_PAGE_BYTES);
-	/* Padding may at most double it. */
-	bool is_large = padded <= 2 * size && (!shareable || padded <= kvi_shareable_limit());
+	/* Rings and bounce buffers are smaller, and so many that their padding would count. */
+	bool is_large =
+		size >= HUGE_PAGE_BYTES / 4 * 3 && (!shareable || padded <= kvi_shareable_limit());
 	size_t padding = is_large ? padded - size : 0;
 	int status = shareable ? map_shareable(region, size, padding, what)
 			       : map(region, size, padding, -1, what);

@@ -1,10 +1,14 @@
 #include "server/server.h"
 
+#include <sys/resource.h>
+
 #include "server/lane.h"
 #include "server/waits.h"
 
 /* For a lane's smallest pool, its first values and its rings. */
 #define LEAST_LOCKED_BYTES (MIN_POOL_BYTES + FIRST_ZONE_BYTES + MiB)
+/* A worker has a socket for each lane of the job, and often a limit of 1024 descriptors. */
+enum { USUAL_JOB_LANES = 512, DESCRIPTORS_BESIDES_LINKS = 12 };
 
 static unsigned count_local_workers(const struct control_client *control)
 {
@@ -28,6 +32,16 @@ static unsigned count_free_tcp_ports(const struct control_client *control)
 	return (unsigned)(left / control->assign.servers_on_host);
 }
 
+/* Half of the descriptors are left to the program. */
+static unsigned count_affordable_lanes(const struct control_client *control)
+{
+	uint64_t by_descriptors = kvi_soft_limit(RLIMIT_NOFILE) / 2 /
+				  (control->assign.max_workers + DESCRIPTORS_BESIDES_LINKS);
+	uint64_t lanes = min_u64(by_descriptors, USUAL_JOB_LANES / control->assign.servers);
+
+	return clamp_u64(min_u64(lanes, kvi_memlock_limit() / LEAST_LOCKED_BYTES), 1, MAX_LANES);
+}
+
 static struct plan_request describe_job(const struct control_client *control)
 {
 	const struct options *options = control->options;
@@ -39,12 +53,13 @@ static struct plan_request describe_job(const struct control_client *control)
 		.bind = options->bind,
 		.server = control->assign.servers_before,
 		.alike = control->assign.servers_alike,
+		.alike_before = control->assign.alike_before,
 		.shm_workers = on_shm ? workers : 0,
 		.servers = control->assign.servers,
 		.elastic = control->assign.elastic,
 		.fixed_tcp_ports = options->ports.first || options->advertise.port,
 		.free_tcp_ports = count_free_tcp_ports(control),
-		.lockable_lanes = clamp_u64(kvi_memlock_limit() / LEAST_LOCKED_BYTES, 1, MAX_LANES),
+		.affordable_lanes = count_affordable_lanes(control),
 	};
 }
 

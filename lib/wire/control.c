@@ -81,7 +81,7 @@ static bool assign_valid(struct control_assign *assign)
 	       assign->max_workers <= MAX_WORKERS &&
 	       assign->worker < (int32_t)assign->max_workers && assign->worker >= -1 &&
 	       assign->server >= -1 && assign->server < (int32_t)assign->servers &&
-	       (assign->server < 0 || assign->servers_alike >= 1) &&
+	       (assign->server < 0 || assign->alike_before < assign->servers_alike) &&
 	       assign->servers_alike <= assign->servers_on_host &&
 	       assign->servers_on_host <= assign->servers && assign->heartbeat <= LONGEST_TIMEOUT &&
 	       assign->peer_timeout <= LONGEST_TIMEOUT;

@@ -77,13 +77,14 @@ struct control_join {
 WIRE_SIZE(struct control_join, 256);
 
 struct control_assign {
-	int32_t worker, server;           /* its ranks; -1 for a role that it doesn't play */
-	uint32_t servers;                 /* as there really are */
-	uint32_t servers_before;          /* on its host */
-	uint32_t workers_before;          /* likewise */
-	uint32_t servers_on_host;         /* a server's, itself included */
-	uint32_t servers_alike, reserved; /* those of them with the same CPUs and RDMA ports */
-	uint32_t max_workers;             /* the workers' ranks are below this */
+	int32_t worker, server;   /* its ranks; -1 for a role that it doesn't play */
+	uint32_t servers;         /* as there really are */
+	uint32_t servers_before;  /* on its host */
+	uint32_t workers_before;  /* likewise */
+	uint32_t servers_on_host; /* a server's, itself included */
+	uint32_t servers_alike;   /* those of them with the same CPUs and RDMA ports */
+	uint32_t alike_before;
+	uint32_t max_workers;   /* the workers' ranks are below this */
 	uint32_t incarnation;   /* a worker's: how many have had its rank, itself included */
 	uint32_t elastic, late; /* the job is; this worker is */
 	uint8_t job_id[ID_BYTES];

@@ -27,12 +27,12 @@ test_every_global_symbol_has_a_prefix() {
 }
 
 # Tables of pointers are in .data.rel.ro, which only the loader writes.
-test_the_only_writable_data_is_a_threads_own_and_the_users_of_a_device() {
+test_the_only_writable_data_is_a_threads_own() {
     expect 0 nm --format=sysv "$archive"
     tr -d ' ' <out | awk -F '|' '$4 ~ /^(OBJECT|TLS)$/ && $7 !~ /^(\.rodata|\.data\.rel\.ro|\*UND\*)/ {
         print $1, $7
     }' >writable
-    has_lines writable 'message .tbss' 'interrupter .tdata' 'all_nics .data.rel.local' 'nics_lock .bss' 'once.0 .bss'
+    has_lines writable 'message .tbss' 'interrupter .tdata'
 }
 
 test_nothing_ends_the_process_or_handles_signals() {
@@ -40,8 +40,7 @@ test_nothing_ends_the_process_or_handles_signals() {
     has out '^pthread_create$'
     lacks out '^(abort|_?exit|_Exit|quick_exit|__assert_fail|v?errx?|error|raise|kill)$'
     lacks out '^(signal|(__)?(sysv|bsd)_signal|sigaction|sigset|(__cxa_)?atexit)$'
-    expect 0 nm --undefined-only --print-file-name "$archive"
-    has_lines <(grep -w pthread_atfork out | cut -d : -f 2) link_rdma_events.c.o
+    lacks out '^pthread_atfork$'
 }
 
 run_tests

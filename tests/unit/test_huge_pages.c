@@ -163,13 +163,12 @@ TEST(so_is_the_first_small_zone_once_it_is_pinned)
 	check_zone(8, true);
 }
 
-/* It has the size of a bounce buffer, or of the smallest pool. */
 TEST(a_late_nic_gets_huge_pages_for_a_region_in_use_and_the_data_stays)
 {
 	struct region region;
 
 	skip_unless_kernel_gives_huge_pages(false);
-	assert_int_equal(kvi_region_map(&region, MiB, false, "a pool"), 0);
+	assert_int_equal(kvi_region_map(&region, 3 * MiB, false, "a pool"), 0);
 	register_zone(NULL, &region);
 	assert_int_equal(huge_bytes_at(region.base), 0);
 	assert_int_equal(*(volatile char *)region.base, 0);
@@ -178,7 +177,7 @@ TEST(a_late_nic_gets_huge_pages_for_a_region_in_use_and_the_data_stays)
 	assert_int_equal(region.base[0], 'x');
 	deregister_zone(NULL, &region);
 	kvi_region_unmap(&region);
-	check_pinned(MiB);
+	check_pinned(3 * MiB);
 }
 
 static size_t mapped_bytes(size_t size, bool shareable)
@@ -195,7 +194,7 @@ TEST(padding_spares_small_regions_and_keeps_to_the_limit_on_files)
 {
 	struct rlimit before;
 
-	assert_int_equal(mapped_bytes(512 * KiB, false), 512 * KiB);
+	assert_int_equal(mapped_bytes(MiB + 64 * KiB, false), MiB + 64 * KiB);
 	assert_int_equal(getrlimit(RLIMIT_FSIZE, &before), 0);
 	assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){3 * MiB, before.rlim_max}), 0);
 

@@ -22,7 +22,8 @@ struct machine {
 		const char *cpus;
 		double gigabits;
 	} nics[MAX_DEVICES];
-	unsigned lanes, server, alike, shm_workers, servers, free_tcp_ports, lockable_lanes;
+	unsigned lanes, server, alike, shm_workers, servers, free_tcp_ports, affordable_lanes;
+	unsigned alike_before, unlike_between;
 	bool elastic, fixed_tcp_ports;
 	enum binding bind;
 };
@@ -78,6 +79,7 @@ static void make_plan(const struct machine *machine, struct planned *made)
 		.bind = machine->bind,
 		.server = machine->server,
 		.alike = machine->alike,
+		.alike_before = machine->alike_before,
 		.allowed = made->allowed,
 		.nics = made->nics,
 		.nic_count = made->nic_count,
@@ -86,7 +88,7 @@ static void make_plan(const struct machine *machine, struct planned *made)
 		.elastic = machine->elastic,
 		.fixed_tcp_ports = machine->fixed_tcp_ports,
 		.free_tcp_ports = machine->free_tcp_ports,
-		.lockable_lanes = machine->lockable_lanes,
+		.affordable_lanes = machine->affordable_lanes,
 	};
 
 	made->status = kvi_plan_make(made->topology, &request, &made->plan);
@@ -136,7 +138,8 @@ static void add_host(struct cluster *cluster, unsigned host, struct machine mach
 {
 	hwloc_cpuset_t taken = hwloc_bitmap_alloc();
 
-	for (unsigned i = 0; i < max_u64(machine.alike, 1); i++, machine.server++) {
+	for (unsigned i = 0; i < max_u64(machine.alike, 1);
+	     i++, machine.alike_before++, machine.server += 1 + machine.unlike_between) {
 		struct planned made;
 
 		make_plan(&machine, &made);
@@ -367,6 +370,11 @@ TEST(the_servers_of_a_host_share_its_ports_and_cores)
 	assert_host("8 8 8 8 8 8 8 8", 3200, EIGHT_CARDS, .alike = 8);
 	assert_host("9 8 8 8 9 8 8 8", 3200, EIGHT_CARDS, .alike = 3);
 	assert_host("1 1 1 1 1 1 1 1", 3200, EIGHT_CARDS, .alike = 8, .lanes = 1);
+	/* As mpirun's --map-by socket starts them. */
+	assert_host("0 0 0 0 8 8 8 8", 1600, EIGHT_CARDS, .allowed = "48-95", .server = 1,
+		    .alike = 4, .unlike_between = 1);
+	assert_host("0 0 0 0 1 1 1 1", 1600, EIGHT_CARDS, .allowed = "48-95", .server = 1,
+		    .alike = 4, .unlike_between = 1, .lanes = 1);
 	assert_host("4", 100, .nics = {{"0-7", 100}}, .alike = 4);
 	assert_lanes("0 1 0 0 0 0 0 0", EIGHT_CARDS, .server = 1, .lanes = 1);
 }
@@ -408,9 +416,9 @@ TEST(fixed_tcp_ports_get_more_than_a_lane_for_100_gigabits_only_if_they_have_roo
 
 TEST(so_does_a_small_memlock_limit)
 {
-	assert_lanes("2", .nics = {{"0-7", 200}}, .lockable_lanes = 2);
-	assert_lanes("6", .nics = {{"0-7", 400}}, .lockable_lanes = 6);
-	assert_lanes("1 1 1", .nics = {{"0-", 25}, {"0-", 25}, {"0-", 25}}, .lockable_lanes = 1);
+	assert_lanes("2", .nics = {{"0-7", 200}}, .affordable_lanes = 2);
+	assert_lanes("6", .nics = {{"0-7", 400}}, .affordable_lanes = 6);
+	assert_lanes("1 1 1", .nics = {{"0-", 25}, {"0-", 25}, {"0-", 25}}, .affordable_lanes = 1);
 }
 
 TEST(ports_dont_matter_on_shm_unless_workers_may_come_from_elsewhere)
