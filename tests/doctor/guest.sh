@@ -5,42 +5,12 @@ set -uo pipefail
 here=$(dirname "$(realpath "$0")")
 # shellcheck source=tests/doctor/support.sh
 source "$here/support.sh"
-# shellcheck source=tests/launch/test-hosts.sh
-source "$here/../launch/test-hosts.sh"
+# shellcheck source=tests/launch/guest-hosts.sh
+source "$here/../launch/guest-hosts.sh"
 
 kvlane=$(realpath "$1")
 # Emulation on a busy machine is very slow.
 readonly kvlane doctor_limit=600 doctor=("$kvlane" doctor --transport rdma --timeout 200)
-
-boot_guests() {
-    local keys sshd
-    needs jq ssh
-    sshd=$(find_sshd) || skip_all "Debian's openssh-server could not be fetched"
-    keys=$(mktemp -d)
-    # shellcheck disable=SC2064 # the variable is local
-    trap "rm -rf '$keys'" EXIT
-    ssh-keygen -q -t ed25519 -N '' -f "$keys/key"
-    "$here/../../soft-roce/run" --guests 2 --devices 2 --numa 2 --memory 1G --timeout 1200 \
-        "$here/guest.sh" "$kvlane" "$sshd" "$keys/key" | sed -u 's/^\[guest 0\] //; s/^\[/# [/'
-}
-
-# start_sshd SSHD KEY. No write in a guest reaches the host's files.
-start_sshd() {
-    printf '%s\n' 'root:*:0:0::/run/sshd:/bin/sh' 'sshd:*:1:1::/run/sshd:/bin/false' >/etc/passwd
-    install -d -m 755 /run/sshd
-    echo "* $(<"$2.pub")" >/etc/ssh/ssh_known_hosts
-    printf '%s\n' "IdentityFile $2" 'KexAlgorithms curve25519-sha256' \
-        'ControlPath /run/sshd/%h' >/etc/ssh/ssh_config
-    "$1" -f /dev/null -h "$2" -o "AuthorizedKeysFile $2.pub" -o 'StrictModes no' -o 'PidFile none'
-}
-
-# Later logins share these, so that a slow guest can't miss the doctor's time for connecting.
-log_in_to_guests() {
-    local guest
-    for guest in guest0 guest1; do
-        ssh -o ConnectionAttempts=60 -M -N -f "$guest" >/dev/null 2>&1 || return
-    done
-}
 
 port_is() {
     grep -q "$2" "/sys/class/infiniband/$1/ports/1/state"
@@ -111,7 +81,8 @@ test_6_links_that_are_down() {
 }
 
 if (($# == 1)); then
-    boot_guests
+    needs jq
+    boot_with_sshd --guests 2 --devices 2 --numa 2 --memory 1G --timeout 1200 "$here/guest.sh" "$kvlane"
 elif [[ ${SOFT_ROCE_GUEST-} ]]; then
     dmesg --console-off # rxe logs each query of a port, and the console is slow
     start_sshd "$2" "$3" || exit

@@ -150,7 +150,7 @@ TEST(rdma_on_an_interface_without_a_device_lists_the_devices)
 
 	job_finish(job);
 	shell("ip link delete bare");
-	CHECK_LOGGED(worker, "198.18.0.1 (bare)");
+	CHECK_LOGGED(worker, "behind the interface bare");
 	CHECK_LOGGED(worker, "rxe0");
 	CHECK_LOGGED(worker, "rxe1");
 }

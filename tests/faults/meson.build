@@ -1,4 +1,4 @@
-faults_lib = static_library('faults_support', 'hosts.c', 'support.c', dependencies: harness_dep)
+faults_lib = static_library('faults_support', 'guests.c', 'hosts.c', 'support.c', dependencies: harness_dep)
 faults_support = declare_dependency(link_with: faults_lib, dependencies: harness_dep)
 
 test_faults = executable(
@@ -43,6 +43,8 @@ test_big_guest = executable(
   dependencies: faults_support,
 )
 test_bad_fabric = executable('test_bad_fabric', 'bad_fabric.c', dependencies: faults_support)
+# tests/launch/guests.sh runs this one.
+test_several_ports = executable('test_several_ports', 'several_ports.c', dependencies: faults_support)
 test_two_guests = executable('test_two_guests', 'two_guests.c', dependencies: faults_support)
 
 test(

@@ -1,32 +1,60 @@
 /* For soft-roce/run --guests 2: each guest runs one worker of the same joint job. */
-#include "support.h"
+#include <glob.h>
 
-static void sum_over_rdma(struct process *self)
+#include "guests.h"
+
+static void run_own_half(process_function *body, const char *options)
 {
-	CHECK_EQ(kvl_num_servers(self->node), 2);
-	CHECK_CONTAINS(kvl_transport(self->node, self->rank), "shm");
-	CHECK_CONTAINS(kvl_transport(self->node, !self->rank), "rdma");
-	sum_bytes(self, 8 * MIB);
+	run_in_guests(JOB(.workers = 2, .body = body, .options = options));
 }
 
-static void run_own_half(process_function *body, int port, const char *options)
+static bool has_rdma_cm_open(void)
 {
-	const char *guest = getenv("SOFT_ROCE_GUEST");
+	glob_t fds;
+	bool found = false;
 
-	CHECK(guest);
+	CHECK_OK(glob("/proc/self/fd/*", 0, NULL, &fds));
+	for (size_t i = 0; i < fds.gl_pathc; i++) {
+		char target[128] = "";
 
-	struct job *job =
-		job_create(JOB(.workers = 2, .body = body,
-			       .options = formatted("scheduler=192.0.2.1:%d token=two-guests %s",
-						    port, options)));
+		found |= readlink(fds.gl_pathv[i], target, sizeof(target) - 1) > 0 &&
+			 strstr(target, "rdma_cm");
+	}
+	globfree(&fds);
+	return found;
+}
 
-	job_spawn(job, PROCESS(.rank = strcmp(guest, "0") != 0));
-	job_finish(job);
+static void sum_with_rdma_cm(struct process *self)
+{
+	sum_over_rdma(self);
+	CHECK(has_rdma_cm_open());
+}
+
+static void sum_without_rdma_cm(struct process *self)
+{
+	sum_over_rdma(self);
+	CHECK(!has_rdma_cm_open());
 }
 
 TEST(between_hosts_auto_chooses_rdma)
 {
-	run_own_half(sum_over_rdma, 9000, "transport=auto");
+	run_own_half(sum_with_rdma_cm, "transport=auto");
+}
+
+TEST(sums_are_right_with_rdma_cm_off)
+{
+	run_own_half(sum_without_rdma_cm, "transport=auto rdma_cm=off");
+}
+
+TEST(sums_are_right_without_rdma_cms_device_in_one_guest_or_both)
+{
+	for (int guest = 0; guest < 2; guest++) {
+		if (guest == own_guest())
+			shell("mv /dev/infiniband/rdma_cm /dev/hidden");
+		run_own_half(guest >= own_guest() ? sum_without_rdma_cm : sum_with_rdma_cm,
+			     "transport=auto");
+	}
+	shell("mv /dev/hidden /dev/infiniband/rdma_cm");
 }
 
 /* Each round has other values, so that a packet of an earlier one can't pass for a lost one. */
@@ -48,21 +76,21 @@ static void sum_inline_and_in_bulk(struct process *self)
 }
 
 /* `proof` is a pattern for tc's counters, which must show that the fault met RDMA's packets. */
-static void sum_through(const char *fault, const char *proof, int port)
+static void sum_through(const char *fault, const char *proof)
 {
 	shell(formatted("tc qdisc add dev eth0 root netem limit 100000 %s", fault));
-	run_own_half(sum_inline_and_in_bulk, port, "transport=rdma ack_timeout=17");
+	run_own_half(sum_inline_and_in_bulk, "transport=rdma ack_timeout=17");
 	shell(formatted("tc -s qdisc show dev eth0 | grep -E '%s'", proof));
-	run_own_half(sum_inline_and_in_bulk, port + 1, "transport=tcp");
+	run_own_half(sum_inline_and_in_bulk, "transport=tcp");
 	shell("tc qdisc delete dev eth0 root");
 }
 
 TEST(sums_are_right_with_1_percent_of_packets_lost)
 {
-	sum_through("loss 1%", "dropped [1-9]", 9010);
+	sum_through("loss 1%", "dropped [1-9]");
 }
 
 TEST(sums_are_right_with_5_ms_of_delay)
 {
-	sum_through("delay 5ms", "Sent [0-9]{7}", 9020);
+	sum_through("delay 5ms", "Sent [0-9]{7}");
 }

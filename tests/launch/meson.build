@@ -20,3 +20,13 @@ test(
   suite: 'slow',
   timeout: 600,
 )
+test(
+  'launch-guests',
+  find_program('guests.sh'),
+  env: launch_env,
+  depends: [kvlane_exe, bench_exe, test_several_ports, conformance],
+  protocol: 'tap',
+  suite: ['rdma', 'slow'],
+  priority: 1,
+  timeout: 2100,
+)
