@@ -17,7 +17,11 @@ SLOWER, BAD_INPUT = 1, 2
 
 
 def _print(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{units.printable(line)}\n" for line in lines)
+    try:
+        print("\n".join(map(units.printable, lines)), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exiting would fail to flush it again
+        raise Refusal(f"can't write the result: {error.strerror}") from None
 
 
 def _compare(flags: argparse.Namespace) -> int:
@@ -31,10 +35,6 @@ def _compare(flags: argparse.Namespace) -> int:
             _print(["", f"FAILED in {side}:", *faults])
     if comparison.changes:
         _print(["", comparison.summary()])
-    try:
-        sys.stdout.flush()
-    except OSError as error:
-        raise Refusal(f"can't write the result: {error.strerror}") from None
     if not comparison.changes:
         raise Refusal(f"{flags.old} and {flags.new} have no measurement in common")
     return SLOWER if comparison.slower or any(map(schema.count_faults, new)) else 0

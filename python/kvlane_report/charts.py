@@ -159,6 +159,12 @@ def _label_ticks(axis: Any, show: Callable[[float], str]) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
+def _round_sizes(sizes: Sequence[float]) -> list[float]:
+    """Powers of two, since a collective rounds its sizes up to a block for each worker."""
+    low, high = (round(math.log2(size)) for size in (sizes[0], sizes[-1]))
+    return [2.0**power for power in range(high, low - 1, -1 - (high - low) // 6)]
+
+
 def _draw_line(axes: Any, line: Line) -> None:
     colour = colour_of(line.look)
     axes.plot(
@@ -194,7 +200,7 @@ def _draw_lines(axes: Any, chart: LineChart) -> list[Any]:
     else:
         axes.set_ylim(0, max(ys) * 1.08)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(xs[::-1][:: math.ceil(len(xs) / 6)])
+    axes.set_xticks(_round_sizes(xs) if chart.x_name == "size" else xs[:: math.ceil(len(xs) / 8)])
     _label_ticks(axes.xaxis, units.size if chart.x_name == "size" else units.number)
     _label_ticks(axes.yaxis, units.time if chart.is_time else units.rate)
     axes.set(title=_label(chart.title, 60), xlabel=chart.x_name)

@@ -50,12 +50,19 @@ def test_without_the_libraries_it_still_writes_the_json(bench, bare):
         os.remove("kvlane-report.json")
 
 
-def test_compare_tells_bad_input_from_a_slower_run(bench, save, run, bare):
+def test_compare_tells_bad_input_from_a_slower_run(bench, build, save, run, bare):
     save("old", run)
     run["sizes"][0]["median_us"] *= 3
     save("-new", run)
     assert bench("compare", "--", "old", "-new", PATH=bare).returncode == 1
     assert bench("compare", "--threshold", "3.5", "--", "old", "-new", PATH=bare).returncode == 0
+    with open("/dev/full", "w") as full:
+        assert (
+            subprocess.run(
+                [build / "bench/kvlane-bench", "compare", "old", "old"], stdout=full
+            ).returncode
+            == 2
+        )
     for words, path, message in [
         (["old"], bare, "it needs two files"),
         (["old", "gone"], bare, "can't read gone: No such file"),
