@@ -1,7 +1,7 @@
 /* A transport that can't be had. No card is behind loopback or a veth, even where there is one. */
 #include "support.h"
 
-TEST_ON(ON_TCP | ON_RDMA, rdma_without_a_device_names_the_address_and_the_devices)
+TEST_ON(ON_TCP | ON_RDMA, rdma_without_a_device_names_the_interface_and_the_devices)
 {
 	struct job *job = job_create(JOB(.workers = 1, .servers = 1, .options = "transport=rdma"));
 	struct process *worker =
@@ -11,7 +11,7 @@ TEST_ON(ON_TCP | ON_RDMA, rdma_without_a_device_names_the_address_and_the_device
 				       .open_status = -ENODEV));
 
 	job_finish(job);
-	CHECK_LOGGED(worker, "127.0.0.1 (lo)");
+	CHECK_LOGGED(worker, "behind the interface lo");
 	CHECK_LOGGED(worker, "this host's devices: ");
 	CHECK_LOGGED(server, "no active RDMA device named nonesuch");
 }
