@@ -39,8 +39,7 @@ TEST_ON(ON_TCP, auto_falls_back_to_tcp_and_says_why_once)
 	for (int rank = 0; rank < 2; rank++) {
 		CHECK_EQ(times_logged(&job->processes[rank], "falls back"), 1);
 		CHECK_LOGGED(&job->processes[rank], "from rdma to tcp");
-		CHECK_LOGGED(&job->processes[rank],
-			     rank ? SECOND_HOST " (wire)" : FIRST_HOST " (wire)");
+		CHECK_LOGGED(&job->processes[rank], "no active RDMA device is usable");
 	}
 }
 
