@@ -35,15 +35,27 @@ test_1_healthy_guests_and_their_pairs() {
     finds '^all ok pair: rdma: 4 of 4 '
 }
 
-# guest0 has no route for its answer to a request from guest1's second device.
+has_gid() {
+    grep -qs ":ffff:$2$" "/sys/class/infiniband/$1/ports/1/gids/"[0-7]
+}
+
+# readdress_rxe1 ADDRESS/PREFIX END_OF_ITS_GID
+readdress_rxe1() {
+    ip address flush dev eth1 scope global
+    ip address add "$1" dev eth1
+    eventually has_gid rxe1 "$2"
+}
+
+# guest0's second device is in a subnet of its own, and what it sends to guest1's goes astray.
 test_2_a_pair_that_rdma_cannot_join_is_named_with_its_address() {
-    trap 'ip route delete unreachable 198.51.100.2' EXIT
-    ip route add unreachable 198.51.100.2
+    trap 'readdress_rxe1 198.51.100.1/24 c633:6401' EXIT
+    readdress_rxe1 203.0.113.1/30 cb00:7101
+    ip neighbour replace 198.51.100.2 lladdr 02:00:00:00:00:99 dev eth1 nud permanent
     printf '%s\n' guest0 guest1 >hosts
     examine 1 "$kvlane" doctor -H hosts --timeout 200 --transport rdma --device rxe1
-    finds "failure pair: guest1 can't reach guest0 at 198.51.100.1 over rdma on rxe1: .* => .*4791"
-    finds '^guest0 warning route: rxe1 port 1, .* such as 198.51.100.2 => .*ip rule add'
-    lacks findings '^guest1 warning route|failure transfer'
+    finds "failure pair: guest1 can't reach guest0 at 203.0.113.1 over rdma on rxe1: .* => .*4791"
+    finds '^guest0 warning route: rxe1 port 1, .* such as 198.51.100.2 => .*via 203.0.113.2 dev eth1'
+    lacks findings 'failure transfer'
 }
 
 test_3_a_small_memlock_warns_and_none_fails() {

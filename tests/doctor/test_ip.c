@@ -271,6 +271,15 @@ TEST(routed_rails_need_a_route_from_each_port)
 	assert_finding(&report, "route", "ok", "a gateway of its own");
 }
 
+TEST(a_ports_own_subnet_needs_no_route)
+{
+	make_host(STRINGS("10.0.0.1", "10.1.0.1"), 24);
+	run("ip route flush dev rail0");
+	gather_ips("", &rdma);
+	assert_true(has_route(&rdma.ips[0], (struct in_addr){inet_addr("10.0.0.2")}));
+	assert_false(has_route(&rdma.ips[0], (struct in_addr){inet_addr("10.1.0.2")}));
+}
+
 /* If this fails, the tests find out whether the user may make namespaces as it is. */
 static void become_root(void)
 {
@@ -290,6 +299,7 @@ int main(void)
 		CASE(an_ordinary_interface_in_a_ports_subnet_counts),
 		CASE(a_subnet_for_each_rail_needs_little),
 		CASE(routed_rails_need_a_route_from_each_port),
+		CASE(a_ports_own_subnet_needs_no_route),
 	};
 
 	become_root();

@@ -123,9 +123,10 @@ static struct route look_up(struct in_addr from, struct in_addr to, unsigned int
 
 bool has_route(const struct ip_facts *from, struct in_addr to)
 {
-	/* Without the flag, the kernel takes whatever has no route to be on the interface's link.
+	/* The kernel takes what has no route to be on the link, which is right only in the subnet.
 	 */
-	return look_up(from->address, to, from->index, RTM_F_FIB_MATCH).type == RTN_UNICAST;
+	return is_in_subnet(from, to) ||
+	       look_up(from->address, to, from->index, RTM_F_FIB_MATCH).type == RTN_UNICAST;
 }
 
 static bool has_gateway(const struct ip_facts *ip)
