@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from .schema import Row
 
 LEAST_ROUNDS_FOR_P99 = 100
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
     """With ? for what a terminal would act on, and for what XML or UTF-8 can't hold."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+    return _UNPRINTABLE.sub("?", text)
 
 
 def when(condition: object, text: str) -> str:

@@ -114,7 +114,7 @@ def test_runs_merge_and_emulated_figures_are_marked(draw, run):
 
 
 def test_text_stays_text(draw, run):
-    text = '$\\x^$<b>"&\x01日'
+    text = '$\\x^$<b>"&\x01日\u200d'
     run = only(run, "sizes", "kernels") | {"label": text, "started": text, "links": mesh(2)}
     run["options"] = run["peer_versions"] = run["hosts"][0]["versions"] = {text: text}
     run["hosts"][0] |= {"name": text, "cpu": "</style><script>\uffff\ud800"}
