@@ -53,6 +53,13 @@ static struct bounce *bounce_of(const struct participant *participant)
 									      : NULL;
 }
 
+static bool is_fetched_by_device(const struct pool *pool, const struct participant *participant)
+{
+	const struct link *link = participant->endpoint->link;
+
+	return needs_transfer(participant->src) && link && link_has_registered(link, &pool->region);
+}
+
 /* Buffers for so many inputs share the slots. A copy of the result takes the place of the first. */
 static void lay_out_slots(const struct pool *pool, struct task *task, unsigned buffers)
 {
@@ -72,14 +79,18 @@ static void lay_out_slots(const struct pool *pool, struct task *task, unsigned b
 	task->slots += max_u64(last_used, bytes) + task->carry_bytes > pool->slot_bytes;
 }
 
-/* All the inputs in one batch, if two such chunks can fit: one is fetched while one is folded. */
-static void plan_wide_batch(const struct pool *pool, struct task *task, unsigned fetches)
+/*
+ * All the inputs in one batch, if two such chunks can fit: one is fetched while one is folded. To
+ * that end they shrink, if devices fetch them. On sockets the system calls would cost too much.
+ */
+static void plan_wide_batch(const struct pool *pool, struct task *task, unsigned fetches,
+			    bool shrinks)
 {
 	unsigned most = min_u64(share_slots(pool, task) / 2, MAX_CHUNK_SLOTS);
 
 	task->batch = min_u64(task->inputs, MAX_BATCH);
 	lay_out_slots(pool, task, min_u64(fetches, task->batch));
-	while (task->slots > most && task->buffer_bytes >= 2 * MIN_FETCH_BYTES) {
+	while (shrinks && task->slots > most && task->buffer_bytes >= 2 * MIN_FETCH_BYTES) {
 		task->chunk_bytes /= 2;
 		lay_out_slots(pool, task, min_u64(fetches, task->batch));
 	}
@@ -92,13 +103,14 @@ static void plan_wide_batch(const struct pool *pool, struct task *task, unsigned
 /* Works out what each chunk of a task with transfers will need. */
 static void plan_transfers(const struct pool *pool, struct task *task)
 {
-	unsigned fetches = 0, from_afar = 0, links = 0;
+	unsigned fetches = 0, from_afar = 0, by_device = 0, links = 0;
 
 	task->participant_count = 0;
 	for_each_participant(at, task) {
 		task->participant_count++;
 		fetches += needs_transfer(at->src);
 		from_afar += needs_transfer(at->src) && !bounce_of(at);
+		by_device += is_fetched_by_device(pool, at);
 		links += participant_moves(at);
 		/* The slots are registered, so a copy there beats streaming. */
 		task->from_copy |= task->sink_changes
@@ -109,7 +121,7 @@ static void plan_transfers(const struct pool *pool, struct task *task)
 	if (!fetches) {
 		task->slots = task->from_copy;
 	} else if (from_afar > 1 && task->inputs > SUM_MAX_INPUTS) {
-		plan_wide_batch(pool, task, fetches);
+		plan_wide_batch(pool, task, fetches, 2 * by_device >= from_afar);
 	} else {
 		task->batch = SUM_MAX_INPUTS;
 		lay_out_slots(pool, task, min_u64(fetches, task->batch));

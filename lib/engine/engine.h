@@ -7,8 +7,8 @@
  * nothing can deadlock. The engine sets the pace: each link has a window of bytes, and the chunks
  * that involve one link hold at most half the slots, so a stalled link stalls only what needs it.
  *
- * A chunk fetches from all of its links at once, and is the smaller the more there are. So every
- * far end is sending all the time, although the inputs are folded one after another.
+ * A chunk fetches from as many of its links at once as the pool allows, usually all. So every far
+ * end is sending all the time, although the inputs are folded one after another.
  *
  * When a link fails, the chunks that use it just stop, until kvi_engine_cut or kvi_engine_close.
  */

@@ -352,6 +352,49 @@ RIG_TEST(a_small_pool_takes_many_inputs_in_several_batches)
 	}
 }
 
+/* The same task on inputs in local memory, which needs no slot. */
+static void check_against_local(struct rig *rig, struct sum *sum)
+{
+	char *sink = sum->task.sink.memory;
+
+	memset(sink, 0, sum->task.bytes);
+	for (unsigned i = 0; i < sum->count; i++) {
+		sum->participants[i].src = operand_of(REACH_LOCAL, sum->inputs[i]);
+		sum->participants[i].dst.reach = REACH_NONE;
+	}
+	assert_true(kvi_engine_start(&rig->engine, &sum->task));
+	for (unsigned i = 0; i < sum->count; i++)
+		assert_memory_equal(sum->results[i], sink, sum->task.bytes);
+}
+
+RIG_TEST(inputs_of_any_width_share_slots_with_their_sum_and_its_copy)
+{
+	static const struct sink sinks[] = {
+		{.dtype = KVL_BF16},
+		{.dtype = KVL_I8, .mean = true},
+		{.dtype = KVL_F32, .compression = KVL_COMPRESS_BF16},
+		{.dtype = KVL_F32, .compression = KVL_COMPRESS_2BIT, .threshold = 1},
+	};
+
+	for (unsigned trial = 0; trial < 40; trial++) {
+		unsigned count = SUM_MAX_INPUTS + 1 + random_below(&rig->random, 60);
+		size_t elements = 1 + random_below(&rig->random, trial % 5 ? 5000 : 40000);
+		struct sum *sum = new_sum(rig, 0, count, elements, REACH_DIRECT);
+		char *value = sum->task.sink.memory;
+
+		use_pool(rig, MIN_POOL_BYTES * (1 + random_below(&rig->random, 8)));
+		sum->task.sink = sinks[trial % ARRAY_SIZE(sinks)];
+		sum->task.sink.memory = value; /* in no region, so the result leaves from a copy */
+		for (unsigned i = 0; i < count; i++)
+			for (size_t at = 0; at < sum->task.bytes; at++)
+				((char *)sum->inputs[i])[at] &= 0x3f; /* finite in every type */
+		kvi_engine_start(&rig->engine, &sum->task);
+		assert_ptr_equal(run_to_a_task(rig, NULL), &sum->task);
+		check_against_local(rig, sum);
+		free_sum(sum);
+	}
+}
+
 RIG_TEST(a_task_comes_back_when_its_writes_are_posted_and_again_when_they_are_acknowledged)
 {
 	rig->posts_writes = true;
@@ -529,6 +572,7 @@ int main(void)
 		CASE(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfers),
 		CASE(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints),
 		CASE(a_small_pool_takes_many_inputs_in_several_batches),
+		CASE(inputs_of_any_width_share_slots_with_their_sum_and_its_copy),
 		CASE(a_task_comes_back_when_its_writes_are_posted_and_again_when_they_are_acknowledged),
 		CASE(a_link_that_acknowledges_nothing_holds_only_its_share_of_the_slots_until_it_is_cut),
 		CASE(higher_priority_goes_first_and_then_the_older),
