@@ -8,16 +8,13 @@ enum { WORKERS_PER_HOST = 8, LANES = 4, SERVER_MACHINE = 0 };
 /* Of a port of 400 Gb/s. To kvlane all of a test is on one host, where each role gets a half. */
 #define SERVERS_BUDGET (2 * MiB / 2)
 
-static void plan_machines(unsigned count)
+static void plan_fast_ports(void)
 {
-	struct profile *profile = verbs_model_profile();
+	struct profile *profile = verbs_model_start_plain();
 
 	profile->lateness_us = 30;
-	for (unsigned machine = 0; machine < count; machine++)
-		profile->machines[machine] =
-			(struct machine_plan){.port_count = 1,
-					      .ports[0].gigabits = 400,
-					      .inline_limit = ANY_INLINE_LIMIT};
+	for (unsigned machine = 0; machine < MAX_MODEL_MACHINES; machine++)
+		profile->machines[machine].ports[0].gigabits = 400;
 }
 
 static void enter_server_machine(struct process *self)
@@ -101,7 +98,7 @@ static void check_reads_of(int workers)
 	const struct machine_gauges *server = verbs_model_gauges(SERVER_MACHINE);
 	const int hosts = workers / WORKERS_PER_HOST;
 
-	plan_machines(1 + (unsigned)hosts);
+	plan_fast_ports();
 	verbs_model_withhold(ALL_MACHINES, 0);
 
 	struct job *job = start_services(
@@ -160,7 +157,7 @@ static bool workers_read_their_share(void *subject)
 
 TEST_ON(ON_RDMA, the_workers_of_a_port_pull_from_many_lanes_within_its_budget)
 {
-	plan_machines(2);
+	plan_fast_ports();
 	verbs_model_withhold(1U << SERVER_MACHINE, 0);
 
 	struct job *job = start_services(JOB(.workers = 2, .servers = 1, .body = pull_by_itself,
@@ -189,7 +186,7 @@ static void push_own_key(struct process *self)
 
 TEST_ON(ON_RDMA, a_peer_that_answers_no_read_leaves_half_of_the_budget_to_the_others)
 {
-	plan_machines(3);
+	plan_fast_ports();
 	verbs_model_withhold(1U << 1, 0);
 
 	struct job *job = start_services(JOB(.workers = 2, .servers = 1, .body = push_own_key,
