@@ -121,7 +121,7 @@ static const struct option_row rows[] = {
 	 FIELD(BYTES, read_bytes),
 	 .low = 64 * KiB,
 	 .high = 1 * GiB},
-	{{"pool_bytes", "BYTES", "192K a worker, from 16M to 48M", "A lane's staging memory."},
+	{{"pool_bytes", "BYTES", "16M; up to 48M with over 85 workers", "A lane's staging memory."},
 	 FIELD(BYTES, pool_bytes),
 	 .low = 1 * MiB,
 	 .high = 1 * GiB},

@@ -239,17 +239,42 @@ static enum crowding crowding_of(const struct scheduler *job, const struct clien
 	return spare < lanes ? CROWDED_WITH_LANES : CROWDED_NEVER;
 }
 
-void kvi_assembly_send_go(struct scheduler *job, struct client *client)
+static bool has_lane_on(const struct client *client, uint64_t nic)
 {
-	struct control_go go = {{job->members, client->place},
-				.crowding = crowding_of(job, client)};
+	for (unsigned i = 0; i < client->lane_count; i++)
+		if (client->lanes[i].nic == nic)
+			return true;
+	return false;
+}
+
+static struct port_users port_users_of(const struct scheduler *job, const struct client *client)
+{
+	struct port_users users = {0};
+	unsigned servers[MAX_LANES] = {0};
+	bool has_workers = false, has_servers = false;
 
 	list_for_each(struct client, other, &job->clients, node) {
-		if (same_host(&other->join.identity, &client->join.identity)) {
-			go.host_workers += other->worker >= 0;
-			go.host_servers += other->server >= 0;
+		if (!same_host(&other->join.identity, &client->join.identity))
+			continue;
+		has_workers |= other->worker >= 0;
+		has_servers |= other->server >= 0;
+		users.workers +=
+			other->worker >= 0 && other->join.nic_choice == client->join.nic_choice;
+		for (unsigned i = 0; i < client->lane_count; i++) {
+			servers[i] += has_lane_on(other, client->lanes[i].nic);
+			users.servers = max_u64(users.servers, servers[i]);
 		}
 	}
+	users.roles = has_workers && has_servers ? 2 : 1;
+	return users;
+}
+
+void kvi_assembly_send_go(struct scheduler *job, struct client *client)
+{
+	const struct control_go go = {{job->members, client->place},
+				      crowding_of(job, client),
+				      port_users_of(job, client)};
+
 	kvi_client_send(job, client, &(struct control_message){.type = CONTROL_GO, .go = go});
 }
 

@@ -44,16 +44,6 @@ struct spin kvi_control_spin(const struct control_client *control)
 			     .patience = control->crowding == CROWDED_NEVER ? NEVER : 0};
 }
 
-/* Where a host has both roles, each gets a half. Servers that are told their devices get their own.
- */
-unsigned kvi_control_host_shares(const struct control_client *control, enum kvl_role role)
-{
-	unsigned servers = control->options->device[0] ? 1 : control->host_servers;
-
-	return (role == KVL_ROLE_SERVER ? servers : control->host_workers) *
-	       (control->host_workers && control->host_servers ? 2 : 1);
-}
-
 static void post_locked(struct control_client *control, const struct control_message *message)
 {
 	kvi_channel_send(&control->channel, message);

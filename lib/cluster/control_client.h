@@ -50,7 +50,7 @@ struct control_client {
 	struct control_lane *lanes;   /* known to a worker */
 	size_t lane_count, lane_capacity;
 	enum crowding crowding;
-	unsigned host_workers, host_servers; /* on this host, when this node started */
+	struct port_users port_users; /* when this node started */
 
 	struct stopwatch *stopwatch; /* only during the start */
 	uint64_t deadline;           /* of the start, by that */
@@ -113,8 +113,6 @@ void kvi_control_note_returned(struct control_client *control, int status);
 
 /* How a thread of this node polls before it sleeps. */
 struct spin kvi_control_spin(const struct control_client *control);
-/* Once the job has started: this node gets one of so many shares of its host's ports, in a role. */
-unsigned kvi_control_host_shares(const struct control_client *control, enum kvl_role role);
 /* Sets this thread's error for a connection to the scheduler that gave `status`. */
 int kvi_control_lost_scheduler(const struct control_client *control, int status);
 

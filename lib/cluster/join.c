@@ -365,8 +365,7 @@ int kvi_control_await_start(struct control_client *control, const struct control
 	if (status)
 		return status;
 	control->crowding = message.go.crowding;
-	control->host_workers = message.go.host_workers;
-	control->host_servers = message.go.host_servers;
+	control->port_users = message.go.port_users;
 	control_set_standing(control, message.go.standing);
 	return 0;
 }

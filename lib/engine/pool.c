@@ -6,9 +6,11 @@ enum { MIN_SLOTS = 64 };
 _Static_assert(MIN_SLOTS * 3 / 8 / 2 > SUM_MAX_INPUTS, "two chunks fit a link's share of slots");
 _Static_assert(MIN_POOL_BYTES / MIN_SLOTS / SUM_CARRY_FACTOR >= 4 * KiB, "4 KiB is one chunk");
 
-uint64_t kvi_pool_usual_bytes(unsigned links)
+uint64_t kvi_pool_usual_bytes(unsigned links, uint64_t affordable)
 {
-	return clamp_u64(round_up(links * 192 * KiB, 2 * MiB), 16 * MiB, 48 * MiB);
+	uint64_t wanted = round_up(192 * KiB * links, 2 * MiB);
+
+	return clamp_u64(min_u64(wanted, affordable / (2 * MiB) * (2 * MiB)), 16 * MiB, 48 * MiB);
 }
 
 int kvi_pool_open(struct pool *pool, uint64_t bytes)

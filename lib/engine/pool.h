@@ -20,8 +20,11 @@ struct pool {
 	char *carry;    /* the sum between the passes of a chunk that has no slots */
 };
 
-/* Room for two chunks at a time that each fetch 32 KiB from every one of up to 256 links. */
-uint64_t kvi_pool_usual_bytes(unsigned links);
+/*
+ * Room for two chunks at a time that each fetch 32 KiB from every one of up to 256 links. It grows
+ * beyond what a few links need only as far as is `affordable`.
+ */
+uint64_t kvi_pool_usual_bytes(unsigned links, uint64_t affordable);
 /* It starts as zeros, and must be closed whatever this returns. No page is touched yet. */
 int kvi_pool_open(struct pool *pool, uint64_t bytes);
 void kvi_pool_close(struct pool *pool);

@@ -43,6 +43,7 @@ void kvi_poll_group_flush(struct poll_group *group)
 
 bool kvi_poll_group_arm(struct poll_group *group)
 {
+	group->next_poll = NEVER;
 	return kvi_reactor_arm(&group->reactor) && list_empty(&group->dirty) &&
 	       list_empty(&group->finished);
 }
@@ -50,7 +51,7 @@ bool kvi_poll_group_arm(struct poll_group *group)
 void kvi_poll_group_sleep(struct poll_group *group, uint64_t deadline)
 {
 	if (kvi_poll_group_arm(group))
-		kvi_reactor_run(&group->reactor, deadline);
+		kvi_reactor_run(&group->reactor, min_u64(deadline, group->next_poll));
 	else
 		kvi_poll_group_poll(group); /* or a busy ring would starve the descriptors */
 }

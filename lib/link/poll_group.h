@@ -36,9 +36,10 @@ struct poll_group {
 	unsigned peer_count;   /* other workers, to which a worker may make links as well */
 	unsigned siblings;     /* the server's other poll groups, which share the process's */
 	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
-	unsigned host_shares;  /* its process has one of so many shares of a port's read_bytes */
-	atomic_uint
-		*port_lanes; /* a lane's: by device, how many of the server's have links there */
+	/* Who divides a port's read_bytes: the host's roles, this role's processes, and its lanes.
+	 */
+	unsigned port_roles, port_processes;
+	atomic_uint *port_lanes; /* by device; NULL at a worker */
 
 	struct reactor reactor;
 	struct list dirty;         /* links with something to flush */
@@ -46,6 +47,7 @@ struct poll_group {
 	unsigned socket_links;     /* whose data only the kernel reveals */
 	unsigned backlogged_links; /* whose frames leave only while somebody polls */
 	unsigned turns;
+	uint64_t next_poll;                             /* once armed: a sleep must end by then */
 	struct link_context *contexts[TRANSPORT_COUNT]; /* NULL until a link needs one */
 	struct registry registry;
 };

@@ -37,8 +37,7 @@ static void look_for_acks(struct lane *lane, void *argument)
 	question->pending = kvi_pipeline_awaits_acks(&lane->pipeline, question->key);
 }
 
-/* They are a round trip behind the replies, which have come further than that, unless one is lost.
- */
+/* It hardly ever waits: they were sent before the workers had their replies. */
 void kvi_lane_await_acks(struct lane *lane, uint32_t key)
 {
 	for (;;) {
@@ -300,7 +299,7 @@ static int open_pool(struct lane *lane)
 	struct pool *pool = &lane->pipeline.engine.space.pool;
 	/* A small pool that is registered beats a large one that isn't. */
 	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group), MIN_POOL_BYTES,
-				   lane_pool_bytes(lane->config.control));
+				   lane->config.pool_bytes);
 	int status = kvi_pool_open(pool, bytes);
 
 	if (status)
@@ -319,7 +318,8 @@ static void start_here(struct lane *lane, void *failure)
 	int status = open_pool(lane);
 
 	lane->spin = kvi_control_spin(lane->config.control);
-	lane->group.host_shares = kvi_control_host_shares(lane->config.control, KVL_ROLE_SERVER);
+	lane->group.port_roles = lane->config.control->port_users.roles;
+	lane->group.port_processes = lane->config.control->port_users.servers;
 	if (status)
 		kvi_failure_set(failure, status, "%s", kvl_error());
 	else

@@ -16,6 +16,7 @@ struct lane_config {
 	const struct place *place;
 	struct budget *budget;
 	struct updaters *updaters;
+	uint64_t pool_bytes; /* unless less can be locked */
 	unsigned index, count;
 };
 
@@ -39,12 +40,6 @@ struct lane {
 	void (*_Atomic call)(struct lane *lane, void *argument);
 	void *call_argument;
 };
-
-static inline uint64_t lane_pool_bytes(const struct control_client *control)
-{
-	return control->options->pool_bytes ? control->options->pool_bytes
-					    : kvi_pool_usual_bytes(control->assign.max_workers);
-}
 
 /* Close the lane whatever opening returns. */
 int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct address *address,

@@ -89,6 +89,20 @@ static int make_plan(struct server *server, const struct link_devices *devices)
 	return status;
 }
 
+/* Workers on shm fetch nothing into it. Pools get a quarter of the locked memory. */
+static uint64_t choose_pool_bytes(const struct server *server, const struct link_devices *devices)
+{
+	const struct control_client *control = server->control;
+	uint64_t affordable = kvi_memory_limit().bytes / 16 / control->assign.servers_on_host;
+
+	if (control->options->pool_bytes)
+		return control->options->pool_bytes;
+	if (devices->count)
+		affordable = min_u64(affordable, kvi_memlock_limit() / 4);
+	return kvi_pool_usual_bytes(control->assign.max_workers - describe_job(control).shm_workers,
+				    affordable / server->plan.count);
+}
+
 /* The same for all of the host's servers, whichever other ports they use. */
 static uint64_t nic_id(const struct lane_config *config)
 {
@@ -163,8 +177,10 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 		status = kvi_topology_load(&server->topology);
 	if (!status)
 		status = make_plan(server, devices);
-	kvi_budget_init(&server->budget, kvi_memory_limit(),
-			server->plan.count * lane_pool_bytes(control));
+
+	uint64_t pool_bytes = status ? 0 : choose_pool_bytes(server, devices);
+
+	kvi_budget_init(&server->budget, kvi_memory_limit(), server->plan.count * pool_bytes);
 	for (unsigned i = 0; !status && i < server->plan.count; i++) {
 		const struct lane_config config = {
 			.control = control,
@@ -176,6 +192,7 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 			.place = &server->plan.places[i],
 			.budget = &server->budget,
 			.updaters = &server->service.updaters,
+			.pool_bytes = pool_bytes,
 			.index = i,
 			.count = server->plan.count,
 		};

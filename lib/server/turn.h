@@ -10,8 +10,7 @@
 struct op *kvi_turn_next(struct ordering *ordering);
 /* Frees an op that has run. `whole` is false if a lost worker's input to it was cut short. */
 void kvi_turn_end(struct ordering *ordering, struct op *op, bool whole);
-/* From before an op on a sync stripe ends, for as long as its result may be read: no write starts.
- */
+/* From before a sync op ends, while a link may still read its result: no write starts. */
 void kvi_turn_lend(struct stripe *stripe);
 void kvi_turn_take_back(struct ordering *ordering, struct stripe *stripe);
 /* Lets go the pulls that have lingered for long enough. Returns when to call it again. */

@@ -118,10 +118,17 @@ struct standing {
 /* Whether a host has more threads that poll than CPUs. */
 enum crowding { CROWDED_NEVER, CROWDED_WITH_LANES, CROWDED_BY_WORKERS };
 
+/* Who uses the ports of a node's host, itself included. */
+struct port_users {
+	uint32_t roles;   /* 2 if the host has both workers and servers, or else 1 */
+	uint32_t workers; /* that choose among the same ports as it does */
+	uint32_t servers; /* the most that have lanes on one of the ports of its own lanes */
+};
+
 struct control_go {
 	struct standing standing;
 	uint32_t crowding;
-	uint32_t host_workers, host_servers; /* on the receiver's host, itself included */
+	struct port_users port_users;
 };
 
 enum contact_step {

@@ -48,6 +48,7 @@ static void sleep_on_links(struct progress *progress, uint64_t deadline)
 
 	unsigned unwatched = group->reactor.unwatched;
 
+	deadline = min_u64(deadline, group->next_poll);
 	lock_release(progress->lock);
 	kvi_reactor_wait(&group->reactor, deadline, &events);
 	kvi_lock(progress->lock);
@@ -80,8 +81,8 @@ static bool links_need_driver(const struct progress *progress)
 static bool driver_can_wait(const struct progress *progress)
 {
 	return handoff_can_wait(&progress->handoff) && !progress->segments->listening &&
-	       list_empty(&progress->segments->pending) &&
-	       !progress->collectives->mesh.unsettled && !progress->routes->group.backlogged_links;
+	       list_empty(&progress->segments->pending) && !progress->collectives->mesh.unsettled &&
+	       !progress->routes->group.backlogged_links;
 }
 
 static void find_driver(struct progress *progress)
@@ -271,6 +272,7 @@ static void drive_in_background(struct progress *progress)
 		finish_turn(progress);
 		return;
 	}
+	next_report = min_u64(next_report, group->next_poll);
 	progress->background_state = BACKGROUND_ASLEEP_ON_LINKS;
 	lock_release(progress->lock);
 	kvi_reactor_await_events(&group->reactor, next_report);
@@ -320,7 +322,8 @@ int kvi_progress_start(struct progress *progress)
 {
 	struct routes *routes = progress->routes;
 
-	routes->group.host_shares = kvi_control_host_shares(routes->control, KVL_ROLE_WORKER);
+	routes->group.port_roles = routes->control->port_users.roles;
+	routes->group.port_processes = routes->control->port_users.workers;
 	progress->spin = kvi_control_spin(routes->control);
 	return kvi_thread_start(&progress->background, "kvl-progress", background_main, progress);
 }

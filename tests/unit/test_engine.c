@@ -329,7 +329,7 @@ RIG_TEST(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints)
 	for (unsigned count = 64; count <= ENDPOINTS; count *= 4) {
 		struct sum *sum = new_sum(rig, 0, count, 80 * KiB / sizeof(float), REACH_DIRECT);
 
-		use_pool(rig, kvi_pool_usual_bytes(count));
+		use_pool(rig, kvi_pool_usual_bytes(count, UINT64_MAX));
 		rig->engine.space.place = count / 5;
 		kvi_engine_start(&rig->engine, &sum->task);
 		assert_null(run(rig));
@@ -337,6 +337,15 @@ RIG_TEST(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints)
 		assert_ptr_equal(run_to_a_task(rig, NULL), &sum->task);
 		check_and_free(sum);
 	}
+}
+
+static void a_pool_grows_with_the_links_as_far_as_is_affordable(void **state)
+{
+	(void)state;
+	assert_int_equal(kvi_pool_usual_bytes(85, UINT64_MAX), 16 * MiB);
+	assert_int_equal(kvi_pool_usual_bytes(1000, UINT64_MAX), 48 * MiB);
+	assert_int_equal(kvi_pool_usual_bytes(1000, 33 * MiB), 32 * MiB);
+	assert_int_equal(kvi_pool_usual_bytes(1000, 0), 16 * MiB);
 }
 
 RIG_TEST(a_small_pool_takes_many_inputs_in_several_batches)
@@ -571,6 +580,7 @@ int main(void)
 		CASE(a_task_in_local_memory_or_an_empty_one_ends_at_once),
 		CASE(sums_go_from_left_to_right_whatever_the_reach_and_the_order_of_transfers),
 		CASE(two_chunks_at_a_time_fetch_from_all_of_64_or_256_endpoints),
+		cmocka_unit_test(a_pool_grows_with_the_links_as_far_as_is_affordable),
 		CASE(a_small_pool_takes_many_inputs_in_several_batches),
 		CASE(inputs_of_any_width_share_slots_with_their_sum_and_its_copy),
 		CASE(a_task_comes_back_when_its_writes_are_posted_and_again_when_they_are_acknowledged),

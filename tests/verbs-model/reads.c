@@ -7,14 +7,17 @@ enum { WORKERS_PER_HOST = 8, LANES = 4, SERVER_MACHINE = 0 };
 #define VALUE_BYTES (LANES * 256 * KiB)
 /* Of a port of 400 Gb/s. To kvlane all of a test is on one host, where each role gets a half. */
 #define SERVERS_BUDGET (2 * MiB / 2)
+/* So that no peer is taken for silent while READs are withheld. */
+#define PATIENT "ack_timeout=31 "
 
-static void plan_fast_ports(void)
+static struct profile *plan_fast_ports(void)
 {
 	struct profile *profile = verbs_model_start_plain();
 
 	profile->lateness_us = 30;
 	for (unsigned machine = 0; machine < MAX_MODEL_MACHINES; machine++)
 		profile->machines[machine].ports[0].gigabits = 400;
+	return profile;
 }
 
 static void enter_server_machine(struct process *self)
@@ -33,8 +36,16 @@ static struct job *start_services(const struct job_plan *plan)
 	struct job *job = job_create(plan);
 
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
-	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .before_open = enter_server_machine));
+	for (int rank = 0; rank < plan->servers; rank++)
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .rank = rank,
+				       .before_open = enter_server_machine));
 	return job;
+}
+
+static void spawn_workers(struct job *job)
+{
+	for (int rank = 0; rank < job->plan.workers; rank++)
+		job_spawn(job, PROCESS(.rank = rank, .before_open = enter_own_machine));
 }
 
 static bool server_reads_at_least(void *bytes)
@@ -102,7 +113,7 @@ static void check_reads_of(int workers)
 	verbs_model_withhold(ALL_MACHINES, 0);
 
 	struct job *job = start_services(
-		JOB(.workers = workers, .servers = 1, .options = "lanes=4 peer_timeout=0"));
+		JOB(.workers = workers, .servers = 1, .options = PATIENT "lanes=4 peer_timeout=0"));
 
 	for (int host = 0; host < hosts; host++)
 		job_spawn(job, PROCESS(.rank = host, .main = run_host));
@@ -161,7 +172,7 @@ TEST_ON(ON_RDMA, the_workers_of_a_port_pull_from_many_lanes_within_its_budget)
 	verbs_model_withhold(1U << SERVER_MACHINE, 0);
 
 	struct job *job = start_services(JOB(.workers = 2, .servers = 1, .body = pull_by_itself,
-					     .options = "lanes=4 read_bytes=512K"));
+					     .options = PATIENT "lanes=4 read_bytes=512K"));
 
 	for (int rank = 0; rank < 2; rank++)
 		job_spawn(job, PROCESS(.rank = rank, .before_open = enter_workers_machine));
@@ -171,33 +182,90 @@ TEST_ON(ON_RDMA, the_workers_of_a_port_pull_from_many_lanes_within_its_budget)
 	CHECK_EQ(verbs_model_gauges(1)->most_read_bytes[0], 256 * KiB);
 }
 
+static void push_to_sum(struct process *self)
+{
+	CHECK_OK(kvl_push(declare(self->node, INT_KEY("value", VALUE_BYTES)),
+			  alloc_ints(self->node, VALUE_BYTES, 1), VALUE_BYTES, NULL));
+}
+
+static bool both_ports_read_their_share(void *subject)
+{
+	const struct machine_gauges *servers = verbs_model_gauges(SERVER_MACHINE);
+
+	(void)subject;
+	return servers->read_bytes[0] >= 256 * KiB && servers->read_bytes[1] >= 256 * KiB;
+}
+
+TEST_ON(ON_RDMA, servers_of_one_host_divide_only_the_ports_that_they_share)
+{
+	struct machine_plan *machine = &plan_fast_ports()->machines[SERVER_MACHINE];
+
+	machine->ports[machine->port_count++] = machine->ports[0];
+	verbs_model_withhold(ALL_MACHINES, 0);
+
+	struct job *job = start_services(JOB(.workers = 4, .servers = 2, .body = push_to_sum,
+					     .options = PATIENT "lanes=1 read_bytes=512K",
+					     .hang_seconds = 60));
+
+	spawn_workers(job);
+	job_await_condition(job, both_ports_read_their_share, NULL, "the READs");
+	verbs_model_withhold(0, 0);
+	job_finish(job);
+	for (unsigned port = 0; port < 2; port++)
+		CHECK_EQ(verbs_model_gauges(SERVER_MACHINE)->most_read_bytes[port], 256 * KiB);
+}
+
+/* ---- Silent peers: all workers but the last ------------------------------------------------- */
+
 static void push_own_key(struct process *self)
 {
 	const struct kvl_key_spec *spec =
-		INT_KEY(formatted("of %d", self->rank), 4 * MiB, .mode = KVL_MODE_ASYNC);
+		INT_KEY(formatted("of %d", self->rank), 2 * MiB, .mode = KVL_MODE_ASYNC);
 	kvl_key *key = declare(self->node, spec);
-	int32_t *buffer = alloc_ints(self->node, 4 * MiB, 1);
+	int32_t *buffer = alloc_ints(self->node, 2 * MiB, 1);
 
-	if (self->rank == 1)
+	if (self->rank == self->job->plan.workers - 1)
 		job_await(self->job, "stalled", 1);
-	CHECK_OK(kvl_push(key, buffer, 4 * MiB, NULL));
+	CHECK_OK(kvl_push(key, buffer, 2 * MiB, NULL));
 	job_post(self->job, "pushed");
 }
 
-TEST_ON(ON_RDMA, a_peer_that_answers_no_read_leaves_half_of_the_budget_to_the_others)
+static bool server_reads_from_all_but_the_last(void *job)
+{
+	for (int rank = 0; rank < ((struct job *)job)->plan.workers - 1; rank++)
+		if (!verbs_model_gauges(SERVER_MACHINE)->reads_from[1 + rank])
+			return false;
+	return true;
+}
+
+/* Returns the bytes that were in flight when the last worker had done. */
+static uint64_t push_beside_silent_peers(unsigned silent, const char *options)
 {
 	plan_fast_ports();
-	verbs_model_withhold(1U << 1, 0);
+	verbs_model_withhold(((1U << silent) - 1) << 1, 0);
 
-	struct job *job = start_services(JOB(.workers = 2, .servers = 1, .body = push_own_key,
-					     .options = "lanes=1 read_bytes=512K"));
+	struct job *job =
+		start_services(JOB(.workers = (int)silent + 1, .servers = 1, .body = push_own_key,
+				   .options = options, .hang_seconds = 60));
 
-	for (int rank = 0; rank < 2; rank++)
-		job_spawn(job, PROCESS(.rank = rank, .before_open = enter_own_machine));
-	job_await_condition(job, server_reads_at_least, &(uint64_t){128 * KiB}, "the READs");
+	spawn_workers(job);
+	job_await_condition(job, server_reads_from_all_but_the_last, job, "the READs");
 	job_post(job, "stalled");
 	job_await(job, "pushed", 1);
-	CHECK_EQ(verbs_model_gauges(SERVER_MACHINE)->read_bytes[0], 128 * KiB);
+
+	uint64_t in_flight = verbs_model_gauges(SERVER_MACHINE)->read_bytes[0];
+
 	verbs_model_withhold(0, 0);
 	job_finish(job);
+	return in_flight;
+}
+
+TEST_ON(ON_RDMA, a_slow_peer_leaves_half_of_the_budget_to_the_others)
+{
+	CHECK_BETWEEN(push_beside_silent_peers(1, PATIENT "lanes=1 read_bytes=256K"), 1, 64 * KiB);
+}
+
+TEST_ON(ON_RDMA, silent_peers_that_have_taken_the_whole_budget_lose_it)
+{
+	CHECK_BETWEEN(push_beside_silent_peers(5, "lanes=1 read_bytes=256K"), 1, 5 * 64 * KiB);
 }

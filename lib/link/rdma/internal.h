@@ -34,7 +34,8 @@ struct port_handle {
 struct read_budget {
 	atomic_uint *lanes; /* that divide the server's share; NULL at a worker */
 	size_t in_flight;
-	struct list turns; /* of the links that have more to read */
+	struct list turns;  /* of the links that have more to read */
+	uint64_t next_look; /* for silent ones */
 };
 
 struct rdma_nic {
@@ -131,8 +132,10 @@ struct rdma_link {
 	uint64_t posted, retired, last_signal;
 	struct posted_send *sends;
 	struct direct_queue reads, writes;
-	uint64_t arrivals;     /* of transfers, to order them */
-	struct list turn_node; /* in its NIC's read budget */
+	uint64_t arrivals;        /* of transfers, to order them */
+	struct list turn_node;    /* in its NIC's read budget */
+	bool is_silent;           /* so its reads don't count there */
+	uint64_t awaited_at_look; /* 1 more than `retired` was then */
 
 	/* Setting up. */
 	const struct link_devices *devices;
@@ -215,6 +218,8 @@ void kvi_rdma_close_cm(struct rdma *rdma);
 int kvi_rdma_qp_open(struct rdma_link *link, const struct port_handle *port);
 /* To `peer`, whose packets go to that LID. */
 int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid);
+/* In nanoseconds: how long its queue pairs wait before they send a packet again. */
+uint64_t kvi_rdma_ack_time(const struct rdma_nic *nic);
 /* Puts it in the error state, where it neither sends nor receives. */
 void kvi_rdma_qp_stop(struct rdma_link *link);
 void kvi_rdma_qp_close(struct rdma_link *link);
@@ -228,5 +233,7 @@ int kvi_rdma_queue_start(struct rdma_link *link);
 void *kvi_rdma_reserve(struct link *base, size_t bytes);
 void kvi_rdma_flush(struct link *base);
 void kvi_rdma_start_direct(struct link *base, struct transfer *transfer);
+/* After a poll that found nothing. */
+void kvi_rdma_find_silent_links(struct rdma_nic *nic);
 void kvi_rdma_halt(struct link *base);
 void kvi_rdma_complete(struct rdma *rdma, const struct ibv_wc *wc);

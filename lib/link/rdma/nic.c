@@ -43,6 +43,8 @@ static bool poll_cq(struct poller *poller)
 	}
 	for (int i = 0; i < count; i++)
 		kvi_rdma_complete(nic->rdma, &wcs[i]);
+	if (!count)
+		kvi_rdma_find_silent_links(nic);
 	return count > 0;
 }
 

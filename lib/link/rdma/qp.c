@@ -183,13 +183,18 @@ static int agree_on_ece(struct rdma_link *link, bool *has_ece)
 	return 0;
 }
 
-static uint8_t ack_timeout(const struct rdma_link *link)
+static uint8_t ack_timeout(const struct rdma_nic *nic)
 {
-	int given = link->link.group->options->ack_timeout;
+	int given = nic->rdma->group->options->ack_timeout;
 
 	if (given)
 		return (uint8_t)given;
-	return link->nic->device->emulated ? SOFTWARE_ACK_TIMEOUT : CARD_ACK_TIMEOUT;
+	return nic->device->emulated ? SOFTWARE_ACK_TIMEOUT : CARD_ACK_TIMEOUT;
+}
+
+uint64_t kvi_rdma_ack_time(const struct rdma_nic *nic)
+{
+	return UINT64_C(4096) << ack_timeout(nic);
 }
 
 /* RNR retries stay at 0: credits rule that case out, so it would be a bug, and should show. */
@@ -209,7 +214,7 @@ int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid)
 	struct ibv_qp_attr sending = {
 		.qp_state = IBV_QPS_RTS,
 		.sq_psn = own->psn,
-		.timeout = ack_timeout(link),
+		.timeout = ack_timeout(link->nic),
 		.retry_cnt = RETRY_COUNT,
 		.max_rd_atomic = min_u64(own->reads_sent, peer->reads_served),
 	};
@@ -239,15 +244,15 @@ int kvi_rdma_qp_connect(struct rdma_link *link, uint16_t lid)
 	return status;
 }
 
-/*
- * In error a queue pair answers nobody, and once it is destroyed the device has done with our
- * memory. Completions that it leaves behind are known by their generation.
- */
 void kvi_rdma_qp_stop(struct rdma_link *link)
 {
 	ibv_modify_qp(link->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
 }
 
+/*
+ * In error a queue pair answers nobody, and once it is destroyed the device has done with our
+ * memory. Completions that it leaves behind are known by their generation.
+ */
 void kvi_rdma_qp_close(struct rdma_link *link)
 {
 	if (link->qp) {

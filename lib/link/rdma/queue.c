@@ -44,6 +44,9 @@ _Static_assert(MAX_QUEUE_DEPTH < 1 << (32 - RING_CREDIT_BITS), "the receives' cr
 #define FAST_MEGABITS 200000
 #define MIN_READ_SHARE (32 * KiB)
 #define MIN_READ_SEGMENT (16 * KiB)
+/* A peer is silent after a part of the time until a packet is sent again: by default 17 ms. */
+#define LOOKS_PER_ACK_TIME 256
+#define MIN_SILENCE (10 * MILLISECOND)
 
 /* Requests for one link, to be posted in one call. */
 struct batch {
@@ -301,28 +304,44 @@ static void add_writes(struct rdma_link *link, struct batch *batch)
 	}
 }
 
-static size_t read_share(const struct rdma_nic *nic)
+/* A worker that uses only some of the ports leaves the rest to its neighbours. */
+static uint64_t count_shares(const struct rdma_link *link)
 {
-	const struct poll_group *group = nic->rdma->group;
-	const atomic_uint *lanes = nic->read_budget.lanes;
-	uint64_t shares = max_u64(group->host_shares, 1) *
-			  (lanes ? atomic_load_explicit(lanes, memory_order_relaxed) : 1);
-	uint64_t bytes = group->options->read_bytes;
+	const struct poll_group *group = link->link.group;
+	const atomic_uint *lanes = link->nic->read_budget.lanes;
+	uint64_t processes = max_u64(group->port_processes, 1);
+	uint64_t ports = max_u64(link->devices->in_use, link->rdma->nic_count);
+
+	return max_u64(group->port_roles, 1) *
+	       (lanes ? processes * atomic_load_explicit(lanes, memory_order_relaxed)
+		      : div_up(processes * link->rdma->nic_count, ports));
+}
+
+/* What all of the poll group's links on this one's port may have in flight. */
+static size_t read_share(const struct rdma_link *link)
+{
+	uint64_t bytes = link->link.group->options->read_bytes;
 
 	if (!bytes)
-		bytes = nic->device->megabits >= FAST_MEGABITS ? FAST_READ_BYTES : READ_BYTES;
-	return max_u64(bytes / shares, MIN_READ_SHARE);
+		bytes = link->nic->device->megabits >= FAST_MEGABITS ? FAST_READ_BYTES : READ_BYTES;
+	return max_u64(bytes / count_shares(link), MIN_READ_SHARE);
+}
+
+static struct rdma_link *first_in_turn(const struct read_budget *budget)
+{
+	return list_first(&budget->turns, struct rdma_link, turn_node);
 }
 
 static void ask_for_turn(struct rdma_link *link)
 {
-	if (link->reads.waiting.top && list_empty(&link->turn_node) && !link->link.failure.status)
+	if (link->reads.waiting.top && list_empty(&link->turn_node) && !link->is_silent &&
+	    !link->link.failure.status)
 		list_append(&link->nic->read_budget.turns, &link->turn_node);
 }
 
 /*
  * For any of the NIC's links. One gets half the share at most, so that the others go on while its
- * peer is slow or gone. A link that can't use its turn asks again at its next completion.
+ * peer is slow. A link that can't use its turn asks again at its next completion.
  */
 static void add_reads(struct rdma_nic *nic, struct batch *batch)
 {
@@ -331,13 +350,13 @@ static void add_reads(struct rdma_nic *nic, struct batch *batch)
 	if (list_empty(&budget->turns))
 		return;
 
-	size_t share = read_share(nic);
+	size_t share = read_share(first_in_turn(budget));
 	size_t most = clamp_u64(share / 4 / (4 * KiB) * (4 * KiB), MIN_READ_SEGMENT, SEGMENT_BYTES);
 	size_t window =
 		min_u64(nic->rdma->group->link_count > 1 ? share / 2 : share, BYTES_IN_FLIGHT);
 
 	while (!list_empty(&budget->turns)) {
-		struct rdma_link *link = list_first(&budget->turns, struct rdma_link, turn_node);
+		struct rdma_link *link = first_in_turn(budget);
 		uint32_t bytes = next_segment(link, &link->reads, most, window);
 
 		if (bytes && budget->in_flight + bytes > share)
@@ -381,6 +400,52 @@ static void post_reads(struct rdma_nic *nic)
 	batch.count = 0;
 	add_reads(nic, &batch);
 	post(&batch);
+}
+
+static void set_silent(struct rdma_link *link, bool is_silent)
+{
+	struct read_budget *budget = &link->nic->read_budget;
+
+	if (link->is_silent == is_silent)
+		return;
+	link->is_silent = is_silent;
+	if (is_silent) {
+		budget->in_flight -= link->reads.bytes_in_flight;
+		list_remove(&link->turn_node);
+	} else {
+		budget->in_flight += link->reads.bytes_in_flight;
+	}
+}
+
+/*
+ * What a peer hasn't sent for so long isn't on its way: it is gone, or a packet was lost, and the
+ * retries may take many seconds. Its link gives the bytes back, and sits out until a completion.
+ */
+void kvi_rdma_find_silent_links(struct rdma_nic *nic)
+{
+	struct read_budget *budget = &nic->read_budget;
+	struct rdma *rdma = nic->rdma;
+
+	if (list_empty(&budget->turns))
+		return;
+
+	uint64_t now = clock_now();
+
+	if (now >= budget->next_look) {
+		budget->next_look =
+			now + max_u64(kvi_rdma_ack_time(nic) / LOOKS_PER_ACK_TIME, MIN_SILENCE);
+		for (size_t slot = 0; slot < rdma->link_capacity; slot++) {
+			struct rdma_link *link = rdma->links[slot];
+
+			if (!link || link->nic != nic || !link->reads.in_flight)
+				continue;
+			set_silent(link, link->awaited_at_look == link->retired + 1);
+			link->awaited_at_look = link->retired + 1;
+		}
+		if (!list_empty(&budget->turns))
+			link_wake(&first_in_turn(budget)->link);
+	}
+	rdma->group->next_poll = min_u64(rdma->group->next_poll, budget->next_look);
 }
 
 void *kvi_rdma_reserve(struct link *base, size_t bytes)
@@ -439,16 +504,15 @@ void kvi_rdma_halt(struct link *base)
 	list_remove(&link->turn_node);
 	if (link->reads.in_flight || link->writes.in_flight) {
 		kvi_rdma_qp_stop(link);
+		set_silent(link, false);
 		while (link->retired < link->posted)
 			retire_oldest(link, false);
 	} else if (!had_turn) {
 		return;
 	}
 
-	struct list *turns = &link->nic->read_budget.turns;
-
-	if (!list_empty(turns))
-		link_wake(&list_first(turns, struct rdma_link, turn_node)->link);
+	if (!list_empty(&link->nic->read_budget.turns))
+		link_wake(&first_in_turn(&link->nic->read_budget)->link);
 }
 
 /* Sends complete in order, so one completion speaks for the unsignalled ones before it. */
@@ -460,6 +524,7 @@ static void sends_completed(struct rdma_link *link, uint16_t sequence)
 		kvi_link_fail(&link->link, -EIO, "the device completed a send that wasn't posted");
 		return;
 	}
+	set_silent(link, false);
 	while (count--)
 		retire_oldest(link, true);
 	ask_for_turn(link);
