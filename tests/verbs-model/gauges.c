@@ -22,13 +22,15 @@ void gauge_posted(const struct qp *qp, struct send *send)
 {
 	struct machine_gauges *own = gauges_of(qp);
 	unsigned port = qp->port->index, sources = 0;
+	uint64_t bytes = send->local.length;
 
 	send->crossings = own->crossings;
 	if (send->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && send->local.length)
 		own->crossings_at_last_frame = send->crossings;
 	if (send->opcode != IBV_WR_RDMA_READ || !qp->peer)
 		return;
-	raise_to(&own->most_read_bytes[port], own->read_bytes[port] += send->local.length);
+	raise_to(&own->most_read_bytes[port],
+		 atomic_fetch_add(&own->read_bytes[port], bytes) + bytes);
 	own->reads_from[planned_machine(qp->peer->port)]++;
 	for (unsigned machine = 0; machine < MAX_MODEL_MACHINES; machine++)
 		sources += own->reads_from[machine] > 0;

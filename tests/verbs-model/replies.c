@@ -103,7 +103,7 @@ static int32_t pull_first(struct process *self, kvl_key *key)
 static void write_again(struct process *self)
 {
 	kvl_key *key = declare(self->node, INT_KEY("value", VALUE_BYTES));
-	kvl_key *other = declare(self->node, INT_KEY("other", sizeof(int32_t)));
+	kvl_key *other = declare(self->node, INT_KEY("other", 4));
 	const int32_t small = 9;
 	const struct kvl_op push = KVL_OP(.key = key, .src = &small, .bytes = sizeof(small));
 	kvl_request request;
