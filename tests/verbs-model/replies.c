@@ -141,13 +141,13 @@ TEST_ON(ON_RDMA, a_worker_that_closes_with_its_ack_lost_holds_up_no_later_round)
 	job_finish(start_job(2, leave_early, NULL));
 }
 
-/* The model objects if the value changes, or its memory goes, under a WRITE. */
 static void run_with_late_acks(process_function *body, const void *argument)
 {
 	struct job *job = start_job(1, body, argument);
 
 	job_await(job, "replied", 1);
 	usleep(100000); /* a server that didn't wait would be done by now */
+	job_post(job, "acknowledged");
 	deliver_acks();
 	job_finish(job);
 }
@@ -177,6 +177,7 @@ static void restore_key(struct process *self)
 	pushpull_and_unmap(self, key, 5, 5);
 	job_post(self->job, "replied");
 	CHECK_OK(kvl_restore(self->node, self->argument, NULL, NULL));
+	CHECK(job_count(self->job, "acknowledged"));
 	CHECK_EQ(pull_first(self, key), 0);
 }
 
