@@ -183,6 +183,8 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 		return -1;
 	*cq = &channel_of(channel)->cq->verbs;
 	*cq_context = (*cq)->cq_context;
+	REQUIRE(cq_of(*cq)->unpolled_armer != gettid(),
+		"a thread waited for an event after arming the queue: it didn't poll again");
 	cq_of(*cq)->events_owed++;
 	return 0;
 }

@@ -231,7 +231,10 @@ struct fabric {
 	struct card_counters counters;
 	struct gauges gauges;
 	_Atomic uint64_t used_bytes, draws;
-	_Atomic unsigned fault_chances, hosts_seen, lone_machines;
+	_Atomic unsigned fault_chances, lone_machines;
+	_Atomic unsigned hosts_seen[MAX_MODEL_MACHINES + MAX_LONE_MACHINES];
+	uint64_t salt; /* of what is drawn for a process, which the order of their starts mustn't
+			  change */
 	struct connection_end ends[MAX_RECORDED_ENDS];
 	_Atomic unsigned end_count;
 	_Atomic bool violated;

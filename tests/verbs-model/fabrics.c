@@ -44,6 +44,7 @@ static struct profile *start_with_site_rules(struct port_plan port)
 	struct profile *profile = start_with_ports(1, port);
 
 	profile->network.path_level = SITE_LEVEL;
+	profile->network.dropped_levels = 1 << 0;
 	return profile;
 }
 
@@ -73,7 +74,8 @@ TEST_ON(ON_RDMA, an_ipoib_interface_picks_its_port_and_its_partition_without_rdm
 
 	worker->ports[worker->port_count++] = worker->ports[0];
 	run_at_first_attempt(
-		CLUSTER(.lanes = 2, .worker_options = "interface=lo,modelnet1 rdma_cm=off"));
+		CLUSTER(.lanes = 2,
+			.worker_options = "interface=lo,modelnet1 rdma_cm=off service_level=1"));
 	CHECK_ENDS(partition, SITE_PARTITION);
 	CHECK_EQ(verbs_model_counters()->port_bytes[WORKER_MACHINE][0], 0);
 }
@@ -163,7 +165,7 @@ TEST_ON(ON_RDMA, a_partition_that_either_end_lacks_is_named)
 TEST_ON(ON_RDMA, two_limited_members_are_told_of_their_partition)
 {
 	start_with_site_rules(bare_infiniband);
-	check_fallback(DEFAULTS, "full member of the partition");
+	check_fallback(CLUSTER(.options = "service_level=1"), "full member of the partition");
 }
 
 TEST_ON(ON_RDMA, service_level_gets_past_a_level_that_the_fabric_drops)
@@ -182,6 +184,14 @@ TEST_ON(ON_RDMA, roce_takes_a_v2_gid_of_the_ports_address_which_routers_pass)
 		run_at_first_attempt(DEFAULTS);
 		CHECK_ENDS(roce_version, 2);
 		CHECK_ENDS(is_link_local, false);
+	}
+}
+
+TEST_ON(ON_RDMA, the_gids_of_other_containers_are_passed_over)
+{
+	for (int order = 0; order < 4; order++) { /* of the tables, which each start draws anew */
+		start_with_ports(1, (struct port_plan){.has_foreign_gids = true});
+		run_at_first_attempt(DEFAULTS);
 	}
 }
 
@@ -318,12 +328,12 @@ static struct ibv_context *context_of_librdmacm(void)
 static void share_the_card(struct process *self)
 {
 	struct pollfd theirs = {context_of_librdmacm()->async_fd, POLLIN, 0};
-	kvl_key *key = declare(self->node, INT_KEY("small", sizeof(int32_t)));
-	int32_t value = 0;
+	kvl_key *key = declare(self->node, INT_KEY("small", KiB));
+	int32_t *value = alloc_ints(self->node, KiB, 0);
 
 	verbs_model_flap_ports();
 	while (!job_count(self->job, "logged"))
-		CHECK_OK(kvl_pushpull(key, &value, &value, sizeof(value), NULL));
+		CHECK_OK(kvl_pushpull(key, value, value, KiB, NULL));
 	CHECK_EQ(poll(&theirs, 1, 0), 1);
 	CHECK(!(fcntl(theirs.fd, F_GETFL) & O_NONBLOCK));
 }

@@ -75,7 +75,8 @@ static void attach(unsigned machine)
 	prctl(PR_SET_PTRACER, (unsigned long)fabric->card_pid, 0UL, 0UL, 0UL);
 	host->pid = getpid();
 	pthread_mutex_init(&host->cm_lock, NULL);
-	machine_build(host, machine, fabric->profile.seed << 16 | fabric->hosts_seen++);
+	machine_build(host, machine,
+		      fabric->salt ^ ((uint64_t)machine << 32 | fabric->hosts_seen[machine]++));
 	CHECK_OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
 	CHECK(kvi_socket_send_fds(fabric->entrance, &(struct card_call){.subject = host},
 				  sizeof(struct card_call), &ends[1], 1));

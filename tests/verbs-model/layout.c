@@ -26,6 +26,7 @@ static void draw_ports(struct machine_plan *machine, struct port_plan port, bool
 {
 	port.mtu = 512U << draw(4);
 	port.needs_grh = port.is_infiniband && one_in(4);
+	port.has_foreign_gids = !port.is_infiniband && one_in(4);
 	port.only_roce_version = !port.is_infiniband && one_in(4);
 	for (unsigned index = 0; index < MAX_MODEL_PORTS; index++) {
 		port.subnet = port.manager = has_rails ? index : 0;

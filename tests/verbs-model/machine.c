@@ -110,6 +110,11 @@ static void address_port(struct port *port, uint64_t *random)
 	add_roce_gids(port, make_gid(LINK_LOCAL_PREFIX, own), random);
 	if (plan->address != NO_ADDRESS)
 		add_roce_gids(port, port->ip, random);
+	if (plan->has_foreign_gids) /* with the number of a port that no machine has */
+		add_roce_gids(port,
+			      ipv4_gid(FIRST_IPV4 | plan->subnet << HOST_BITS |
+				       MAX_MODEL_PORTS << MACHINE_BITS),
+			      random);
 }
 
 /* Each process has cards with limits of their own. */
@@ -126,6 +131,8 @@ static void add_device(struct host *host, struct port *first_port, uint64_t *ran
 		device->max_inline = (uint32_t)host->plan->inline_limit;
 	device->max_reads_started = read_depths[next_random(random) % ARRAY_SIZE(read_depths)];
 	device->max_reads_served = read_depths[next_random(random) % ARRAY_SIZE(read_depths)];
+	if (host->plan->read_depth)
+		device->max_reads_started = device->max_reads_served = host->plan->read_depth;
 	device->completion_vectors = 1 + (int)(next_random(random) % 3);
 	device->verbs.node_type = IBV_NODE_CA;
 	device->verbs.transport_type = IBV_TRANSPORT_IB;

@@ -87,7 +87,7 @@ workload = executable(
   'workload',
   objects: static_lib.extract_all_objects(recursive: true),
   link_whole: workload_lib,
-  link_args: '-Wl,--wrap=kvi_link_accept',
+  link_args: '-Wl,--wrap=kvi_link_accept,--wrap=kvi_memlock_limit',
   dependencies: modelled_deps,
 )
 

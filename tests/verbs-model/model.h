@@ -79,6 +79,7 @@ struct port_plan {
 	unsigned subnet; /* the switches that it is cabled to, and their IP subnet; below 16 */
 
 	unsigned only_roce_version;
+	bool has_foreign_gids; /* of another network namespace, which this one can't use */
 
 	/* InfiniBand's subnet prefix, and its manager's LID. Separate fabrics may have the same. */
 	unsigned prefix, manager;
@@ -94,6 +95,7 @@ struct machine_plan {
 	bool lacks_rdma_cm;
 	uint32_t vendor; /* Broadcom's cards corrupt inline sends */
 	int inline_limit;
+	uint8_t read_depth;   /* both ways; if 0, each card has its own */
 	uint32_t ece_options; /* none: the cards have no ECE */
 };
 

@@ -64,6 +64,8 @@ int resolve_vector(const struct port *port, const struct ibv_ah_attr *vector)
 		return EINVAL;
 	if (port->plan->is_infiniband)
 		return 0;
+	if (!is_link_local(&source->gid) && !same_gid(&source->gid, &port->ip))
+		return ENODEV;
 	if (is_ipv4(&source->gid) != is_ipv4(target))
 		return EINVAL;
 

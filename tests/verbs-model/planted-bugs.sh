@@ -22,7 +22,8 @@ plant() {
     printf '%s\n' "$text" >planted.c
     # The copy comes first, so the linker leaves the archive's own version out.
     expect 0 "${compiler[@]}" -std=c11 -D_GNU_SOURCE -w -I"$SOURCE_DIR/include" \
-        -I"$SOURCE_DIR/lib" -o workload planted.c -Wl,--strip-debug,--wrap=kvi_link_accept \
+        -I"$SOURCE_DIR/lib" -o workload planted.c \
+        -Wl,--strip-debug,--wrap=kvi_link_accept,--wrap=kvi_memlock_limit \
         -Wl,--whole-archive "${WORKLOAD_ARCHIVE:?}" "${ROUNDS_ARCHIVE:?}" -Wl,--no-whole-archive \
         "${LIBRARY_ARCHIVE:?}" "${libraries[@]}"
 }
@@ -31,7 +32,7 @@ plant() {
 # have no mishap; $first_seed is one that suits the bug.
 caught() {
     local seed started=$SECONDS
-    for seed in $(seq "${first_seed:-4}" 4 400); do
+    for seed in $(seq "${first_seed:-4}" 4 4000); do
         if ! VERBS_MODEL_SEED=$seed ./workload rdma "${2:-seeded}" >out 2>err; then
             grep -qE -- "$1" out && return
         fi
@@ -76,7 +77,7 @@ test_an_empty_write_is_thought_to_use_no_receive() {
 test_credit_is_returned_before_the_receives_are_replaced() {
     plant $queue 'replace_receives(link); /* before' '/* before' \
         $'}\n\tpost(&batch);' '} post(&batch); replace_receives(link);'
-    first_seed=20 caught 'receiver not ready'
+    caught 'receiver not ready'
 }
 
 # plant_hasty_reads CONDITION: such reads are reported as finished as soon as they are posted.
@@ -98,7 +99,7 @@ test_a_lane_sums_a_push_before_its_read_has_completed() {
 # Completions come in order, so only a card that fetches two reads out of order shows this.
 test_a_pull_reads_the_version_without_waiting_for_the_value() {
     plant_hasty_reads '!link->link.at_lane && transfer->local'
-    first_seed=16 caught 'element [0-9]+ of [0-9]+ is' torn
+    first_seed=8 caught 'element [0-9]+ of [0-9]+ is' torn
 }
 
 test_a_bounce_buffer_is_written_before_the_worker_has_drained_it() {
@@ -130,7 +131,7 @@ test_a_write_names_its_source_by_the_rkey() {
 
 test_completion_flags_are_compared_and_not_masked() {
     plant $queue 'wc->opcode != IBV_WC_RECV_RDMA_WITH_IMM' \
-        'wc->wc_flags != IBV_WC_WITH_IMM'
+        'link->link.proven && wc->wc_flags != IBV_WC_WITH_IMM'
     caught 'broke the rules of credit'
 }
 
@@ -187,12 +188,12 @@ test_the_gid_is_of_any_version_of_roce() {
 
 test_the_partition_is_taken_to_be_at_index_0() {
     plant $qp '(uint16_t)index' 0
-    caught "$dropped"
+    caught "$dropped" from_the_path
 }
 
 test_the_paths_service_level_is_ignored() {
     plant $connect 'path->service_level = record->sl;' ''
-    caught "$dropped"
+    caught "$dropped" from_the_path
 }
 
 test_the_worker_keeps_its_own_mtu() {

@@ -171,6 +171,7 @@ static void draw_profile(const char *test)
 	fabric->profile.purges = one_in(2);
 	fabric->profile.old_kernel = one_in(2);
 	lay_out_at_random(&fabric->profile);
+	fabric->salt = draw(UINT64_MAX);
 }
 
 /* Returns whether the card had been running. */
@@ -232,7 +233,7 @@ struct profile *verbs_model_start_plain(void)
 {
 	char name[32];
 
-	snprintf(name, sizeof(name), "%" PRIu64, draw(UINT64_MAX));
+	snprintf(name, sizeof(name), "%" PRIu64, fabric->salt);
 	end_test();
 	begin_test(name);
 	lay_out_plainly(&fabric->profile);

@@ -84,18 +84,18 @@ static intptr_t remove_queue_pair(void *subject)
 	return 0;
 }
 
-int ibv_destroy_qp(struct ibv_qp *verbs)
+int ibv_destroy_qp(struct ibv_qp *qp)
 {
-	struct qp *qp = qp_of(verbs);
+	struct qp *own = qp_of(qp);
 
-	object_check(&qp->object, __func__);
-	pthread_mutex_lock(&qp->verbs.send_cq->mutex);
-	on_card(remove_queue_pair, qp);
-	pthread_mutex_unlock(&qp->verbs.send_cq->mutex);
-	object_check_unused(&qp->object, __func__);
-	promise_entries(qp->verbs.send_cq, -(int)(qp->cap.max_send_wr + qp->cap.max_recv_wr));
-	pd_of(qp->verbs.pd)->object.users--;
-	object_end(&qp->object);
+	object_check(&own->object, __func__);
+	pthread_mutex_lock(&own->verbs.send_cq->mutex);
+	on_card(remove_queue_pair, own);
+	pthread_mutex_unlock(&own->verbs.send_cq->mutex);
+	object_check_unused(&own->object, __func__);
+	promise_entries(own->verbs.send_cq, -(int)(own->cap.max_send_wr + own->cap.max_recv_wr));
+	pd_of(own->verbs.pd)->object.users--;
+	object_end(&own->object);
 	return release_status();
 }
 

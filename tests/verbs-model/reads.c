@@ -15,8 +15,10 @@ static struct profile *plan_fast_ports(void)
 	struct profile *profile = verbs_model_start_plain();
 
 	profile->lateness_us = 30;
-	for (unsigned machine = 0; machine < MAX_MODEL_MACHINES; machine++)
+	for (unsigned machine = 0; machine < MAX_MODEL_MACHINES; machine++) {
 		profile->machines[machine].ports[0].gigabits = 400;
+		profile->machines[machine].read_depth = 16; /* so that the budget is what binds */
+	}
 	return profile;
 }
 

@@ -70,6 +70,10 @@ static void count_round_trips(struct process *self)
 
 TEST_ON(ON_RDMA, a_large_pushpull_takes_two_round_trips_and_one_more_by_a_bounce_buffer)
 {
+	struct machine_plan *machines = verbs_model_start_plain()->machines;
+
+	machines[0].read_depth = machines[1].read_depth =
+		16; /* or READs would wait for each other */
 	job_finish(start_job(1, count_round_trips, NULL));
 }
 

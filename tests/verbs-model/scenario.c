@@ -35,6 +35,15 @@ int __wrap_kvi_link_accept(struct poll_group *group, int socket, const struct li
 	return __real_kvi_link_accept(group, socket, &modest, offer, link);
 }
 
+/* A worker with little locked memory uses fewer ports. That mustn't depend on who runs the tests.
+ */
+__typeof__(kvi_memlock_limit) __real_kvi_memlock_limit, __wrap_kvi_memlock_limit;
+
+uint64_t __wrap_kvi_memlock_limit(void)
+{
+	return verbs_model_profile()->limits_memlock ? __real_kvi_memlock_limit() : UINT64_MAX;
+}
+
 static void describe_scenario(const struct profile *profile)
 {
 	static const char *const mishaps[] = {"none", "a small memlock limit", "a stopped process",

@@ -9,6 +9,7 @@
 #include "fabric.h"
 
 #define LOST_ACK_TIME (3 * MILLISECOND)
+#define LONGEST_STALL (10 * MILLISECOND)
 enum { MAX_PIECES = 4, WHOLE_READ_BYTES = 8, COPY_BYTES = 256 * KiB };
 
 static bool is_read(const struct send *send)
@@ -246,6 +247,17 @@ static void finish(struct qp *qp, uint64_t number)
 		use_up_receive(qp->peer, send);
 }
 
+/* A word that is read behind a value may well be meant to vouch for it. */
+static void let_a_word_overtake(const struct qp *qp, uint64_t number, uint64_t now)
+{
+	for (uint64_t earlier = qp->sends_completed; earlier < number; earlier++) {
+		struct send *send = send_at(qp, earlier);
+
+		if (is_read(send) && !send->finished && one_in(2))
+			send->due = max_u64(send->due, now + draw(LONGEST_STALL));
+	}
+}
+
 static void see_new_sends(struct qp *qp, uint64_t now)
 {
 	for (; qp->sends_seen < qp->sends_posted; qp->sends_seen++) {
@@ -254,8 +266,10 @@ static void see_new_sends(struct qp *qp, uint64_t now)
 		send->due = now + draw_delay();
 		send->is_relaxed = send->local.length && key_is_relaxed(send->rkey);
 		send->pieces = min_u64(send->local.length, one_in(2) ? 1 : 1 + draw(MAX_PIECES));
-		if (is_read(send) && send->local.length <= WHOLE_READ_BYTES)
+		if (is_read(send) && send->local.length <= WHOLE_READ_BYTES) {
 			send->pieces = send->local.length > 0;
+			let_a_word_overtake(qp, qp->sends_seen, now);
+		}
 		send->unmoved = (1U << send->pieces) - 1;
 	}
 }
