@@ -181,8 +181,8 @@ static int take_answer(struct rdma_link *link)
 const char *kvi_rdma_loss_hint(const struct rdma_link *link)
 {
 	if (link->own.path.roce_version)
-		return "it is gone, or the network drops packets: check the MTU, the routes and "
-		       "traffic_class";
+		return "it is gone, or the network drops packets: kvlane doctor checks the MTU, "
+		       "ARP, the routes and traffic_class";
 	return "it is gone, or the network drops packets: check the MTU, service_level, and that "
 	       "one end is a full member of the partition";
 }
