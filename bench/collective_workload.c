@@ -14,7 +14,8 @@ struct work {
 	size_t stride;       /* from one call's buffer to the next's */
 	char *inputs, *outputs;
 
-	/* One of each for each call; of an all-to-all's parts and rooms, one for each member too.
+	/*
+	 * One of each for each call; of an all-to-all's parts and rooms, one for each member too.
 	 */
 	struct kvl_op *ops;
 	kvl_request *requests;
@@ -271,7 +272,8 @@ static int checked_round(void *work)
 	return status ? status : check_outputs(work);
 }
 
-/* Sums in place soon reach infinity, which SIMD units add at full speed, but which proves nothing.
+/*
+ * Sums in place soon reach infinity, which SIMD units add at full speed, but which proves nothing.
  */
 static int measure(struct work *work, uint64_t count, uint64_t budget, struct measurement *result)
 {

@@ -26,7 +26,8 @@ struct step {
 };
 
 struct step_result {
-	/* On member 0 the stdout of the command or of worker 0; ON_EVERY_HOST, each member's own.
+	/*
+	 * On member 0 the stdout of the command or of worker 0; ON_EVERY_HOST, each member's own.
 	 */
 	char *output;
 	char failure[CLUSTER_TEXT]; /* the same on every member; empty if there was none */

@@ -58,8 +58,7 @@ struct kvl_link_end {
 KVL_API int kvl_link_ends(kvl_node *node, size_t link, struct kvl_link_end *own,
 			  struct kvl_link_end *lane);
 
-/* The number of the link to the lane that holds that stripe of the key, or -ENOENT past the last.
- */
+/* The number of the link to the lane with that stripe of the key, or -ENOENT past the last. */
 KVL_API int kvl_key_link(kvl_key *key, size_t stripe);
 
 #endif

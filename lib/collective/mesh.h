@@ -42,7 +42,8 @@ struct peer {
 };
 
 struct mesh_handler {
-	/* The peer is now linked, unreachable or gone; or idle, since another has taken its rank.
+	/*
+	 * The peer is now linked, unreachable or gone; or idle, since another has taken its rank.
 	 */
 	void (*settled)(struct mesh *mesh, struct peer *peer);
 	/* -ENOMEM fails the job, and any other error the link. */

@@ -118,7 +118,8 @@ static int plan_direct_allreduce(struct group_op *op)
 	return status;
 }
 
-/* This member reduces slice `index` for its host, between its like on the hosts before and after.
+/*
+ * This member reduces slice `index` for its host, between its like on the hosts before and after.
  */
 static int plan_chain_reducer(struct group_op *op, unsigned index, struct span slice)
 {

@@ -36,7 +36,8 @@ struct poll_group {
 	unsigned peer_count;   /* other workers, to which a worker may make links as well */
 	unsigned siblings;     /* the server's other poll groups, which share the process's */
 	uint64_t peer_timeout; /* the job's, which may be shorter than the option */
-	/* Who divides a port's read_bytes: the host's roles, this role's processes, and its lanes.
+	/*
+	 * Who divides a port's read_bytes: the host's roles, this role's processes, and its lanes.
 	 */
 	unsigned port_roles, port_processes;
 	atomic_uint *port_lanes; /* by device; NULL at a worker */
@@ -82,7 +83,8 @@ static inline void poll_group_wake(const struct poll_group *group)
  */
 int kvi_poll_group_register(struct poll_group *group, struct region *region, unsigned access);
 void kvi_poll_group_deregister(struct poll_group *group, struct region *region);
-/* Any thread: the CPUs near the devices in use. False unless they are known, and the same for all.
+/*
+ * Any thread: the CPUs near the devices in use. False unless they are known, and the same for all.
  */
 bool kvi_poll_group_nic_cpus(struct poll_group *group, cpu_set_t *cpus);
 /* How large a fixed pool can count on being registered; UINT64_MAX while no device is in use. */

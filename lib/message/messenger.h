@@ -22,7 +22,8 @@ struct segment {
 };
 
 struct messenger_hooks {
-	/* Takes a segment for the link to a worker or a server. It may say at once that it is sent.
+	/*
+	 * Takes a segment for the link to a worker or a server. It may say at once that it is sent.
 	 */
 	void (*transmit)(void *owner, enum kvl_role to, struct segment *segment);
 	/* Handles a system request, and answers it, or returns false to see it again at a retry. */

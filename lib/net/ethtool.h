@@ -1,4 +1,5 @@
-/* What an interface's driver tells. Sysfs would show the network namespace of whoever mounted it.
+/*
+ * What an interface's driver tells. Sysfs would show the network namespace of whoever mounted it.
  */
 #pragma once
 

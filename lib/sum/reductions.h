@@ -96,7 +96,8 @@ ALWAYS_INLINE void reduce_step_as(uint32_t reduce, struct step step, struct wide
 	}
 }
 
-/* A step's vectors share the branch, so that all these reductions can share a loop for each type.
+/*
+ * A step's vectors share the branch, so that all these reductions can share a loop for each type.
  */
 ALWAYS_INLINE void reduce_input(uint32_t reduce, struct step step, struct wide *results,
 				const char *input)

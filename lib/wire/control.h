@@ -144,7 +144,8 @@ enum contact_step {
 	CONTACT_LEAVING, /* it waits until its link has been read to the end */
 };
 
-/* The scheduler turns the receiver's rank and incarnation into the sender's, and adds its identity.
+/*
+ * The scheduler turns the receiver's rank and incarnation into the sender's, and adds its identity.
  */
 struct control_contact {
 	uint32_t step, rank, incarnation, reserved;

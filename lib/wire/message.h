@@ -32,7 +32,8 @@ int kvi_message_decode(const char *head, size_t bytes, struct message_header *he
 /* Of a checked one. Parts that are apart get NULL for their data. */
 void kvi_message_parts(const char *head, uint32_t count, struct kvl_part *parts);
 
-/* The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
+/*
+ * The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
  */
 enum system_tag {
 	SYSTEM_FIND_UPDATER = 1, /* an updater */

@@ -303,7 +303,8 @@ int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folde
 	return end(&session, status);
 }
 
-/* `opened` has the generation's path and its keys' names; `marks` a byte of each server for each.
+/*
+ * `opened` has the generation's path and its keys' names; `marks` a byte of each server for each.
  */
 static int check_declared(const struct replies *opened, const struct replies *marks,
 			  unsigned servers)

@@ -9,7 +9,8 @@
 
 enum { MAX_SITES = 256 };
 
-/* A place in the code that asks. Threads interleave anew in each run, so each place counts alone.
+/*
+ * A place in the code that asks. Threads interleave anew in each run, so each place counts alone.
  */
 struct site {
 	const void *_Atomic address;

@@ -1,4 +1,5 @@
-/* In each step a worker sends one message to every server and the scheduler, and one to a worker.
+/*
+ * In each step a worker sends one message to every server and the scheduler, and one to a worker.
  */
 #include "chaos.h"
 

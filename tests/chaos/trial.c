@@ -79,7 +79,8 @@ static unsigned culprits_for(const struct trial *trial, const struct process *pr
 		return plan->topology == TWO_GUESTS ? plan->victims : 1U << plan->cut_server;
 	if (!node_is_victim(trial, process))
 		return plan->victims;
-	/* Seen from beyond a cut, the scheduler is the one that is lost.
+	/*
+	 * Seen from beyond a cut, the scheduler is the one that is lost.
 	 */
 	return plan->victims | (is_cut(plan->fault) ? scheduler : 0);
 }

@@ -28,7 +28,8 @@ static void push_in_opposite_orders(struct process *self)
 				   .key = declare(self->node,
 						  INT_KEY(formatted("%zu", i), load->bytes)));
 	}
-	/* Two rounds of each key; neither worker's credit can come back before both have sent all.
+	/*
+	 * Two rounds of each key; neither worker's credit can come back before both have sent all.
 	 */
 	CHECK_OK(kvl_barrier(self->node));
 	CHECK_OK(kvl_submit(self->node, ops, load->keys, &request));

@@ -1,4 +1,5 @@
-/* Barriers, and the ways in which a worker leaves: in good order, with work pending, or aborting.
+/*
+ * Barriers, and the ways in which a worker leaves: in good order, with work pending, or aborting.
  */
 #include "support.h"
 

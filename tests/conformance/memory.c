@@ -90,7 +90,8 @@ static void remap_between_pushes(struct process *self)
 	for (int32_t turn = 1; turn <= 20; turn++) {
 		bool registers = turn % 4 < 2;
 
-		/* Mapping over the old pages unmaps them, and lets nothing else take the address.
+		/*
+		 * Mapping over the old pages unmaps them, and lets nothing else take the address.
 		 */
 		map_pages(pages, bytes);
 		fill_ints(pages, bytes, turn);

@@ -1,4 +1,5 @@
-/* Limits and closed pipes that the kernel answers with a signal, which would kill these processes.
+/*
+ * Limits and closed pipes that the kernel answers with a signal, which would kill these processes.
  */
 #include <fenv.h>
 #include <float.h>

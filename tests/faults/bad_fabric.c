@@ -6,7 +6,8 @@
 
 static const char *const with_and_without_rdma_cm[] = {"rdma_cm=on", "rdma_cm=off"};
 
-/* Only the worker names the class. It comes first, so that no late packet of another test counts.
+/*
+ * Only the worker names the class. It comes first, so that no late packet of another test counts.
  */
 TEST(every_packet_has_the_workers_traffic_class)
 {

@@ -1,4 +1,5 @@
-/* Bounce buffers, seen from inside: that ordinary memory takes them, and what a lane refuses.
+/*
+ * Bounce buffers, seen from inside: that ordinary memory takes them, and what a lane refuses.
  */
 #include <sys/resource.h>
 

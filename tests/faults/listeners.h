@@ -36,6 +36,7 @@ static inline uint64_t soon(void)
 }
 
 int connect_to(const struct job *job, enum listener listener);
-/* Reads past whatever the other end still says, closes the socket, and returns how much that was.
+/*
+ * Reads past whatever the other end still says, closes the socket, and returns how much that was.
  */
 size_t await_hang_up(int fd);

@@ -96,7 +96,8 @@ struct job_plan {
 	int hang_seconds;       /* for each wait; by default 120, and 480 on RDMA */
 };
 
-/* A process runs before_open, kvl_open, its body, kvl_serve unless it is a worker, and kvl_close.
+/*
+ * A process runs before_open, kvl_open, its body, kvl_serve unless it is a worker, and kvl_close.
  */
 struct process_plan {
 	enum kvl_role role; /* a worker by default */

@@ -9,7 +9,8 @@
 #define TOO_BIG (80 * MiB) /* also for the addresses that malloc has set aside for a thread */
 #define FITS (100 * KiB)
 
-/* A request's tag is the size of the reply that it wants, with this bit if that is to be in place.
+/*
+ * A request's tag is the size of the reply that it wants, with this bit if that is to be in place.
  */
 enum { IN_PLACE = 1 };
 
@@ -81,7 +82,8 @@ static void exchange_too_much(struct process *self)
 	CHECK(zeros != MAP_FAILED);
 	is_short = is_node(self, roles[0], 0);
 	CHECK_OK(kvl_on_message(node, reply_as_asked, self));
-	/* A worker's first buffer loads hwloc, whose plugins may take all the addresses to spare.
+	/*
+	 * A worker's first buffer loads hwloc, whose plugins may take all the addresses to spare.
 	 */
 	if (self->plan.role == KVL_ROLE_WORKER)
 		CHECK_OK(kvl_alloc(node, 1, &(void *){NULL}));

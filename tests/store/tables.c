@@ -180,7 +180,8 @@ static void update_rows(struct process *self)
 
 			mirror_set(&mirror, CHANGE(.seed = 1000 + form, .units = 4));
 			mirror_set_updater(&mirror, &updater);
-			/* A list of one misses most lanes, which must count the step all the same.
+			/*
+			 * A list of one misses most lanes, which must count the step all the same.
 			 */
 			for (size_t units = 1; units <= 16; units *= 4)
 				mirror_push(&mirror,

@@ -1,4 +1,5 @@
-/* How links reach memory: a poll group's registry, with made-up NICs, and an shm lane's mappings.
+/*
+ * How links reach memory: a poll group's registry, with made-up NICs, and an shm lane's mappings.
  */
 #include "unit.h"
 

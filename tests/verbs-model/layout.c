@@ -1,4 +1,5 @@
-/* The machines and switches that a seed draws. Machines differ in all that the ends must agree on.
+/*
+ * The machines and switches that a seed draws. Machines differ in all that the ends must agree on.
  */
 #include "fabric.h"
 

@@ -137,7 +137,8 @@ struct card_counters {
 	_Atomic uint64_t timeouts; /* of a request, or of the search for a neighbour */
 	_Atomic uint64_t path_queries, early_packets; /* sent before the peer was ready for them */
 	_Atomic uint64_t relaxed_regions, inline_sends;
-	/* Moved through a port, either way. A process that entered no machine counts for the first.
+	/*
+	 * Moved through a port, either way. A process that entered no machine counts for the first.
 	 */
 	_Atomic uint64_t port_bytes[MAX_MODEL_MACHINES][MAX_MODEL_PORTS];
 };

@@ -35,7 +35,8 @@ int __wrap_kvi_link_accept(struct poll_group *group, int socket, const struct li
 	return __real_kvi_link_accept(group, socket, &modest, offer, link);
 }
 
-/* A worker with little locked memory uses fewer ports. That mustn't depend on who runs the tests.
+/*
+ * A worker with little locked memory uses fewer ports. That mustn't depend on who runs the tests.
  */
 __typeof__(kvi_memlock_limit) __real_kvi_memlock_limit, __wrap_kvi_memlock_limit;
 

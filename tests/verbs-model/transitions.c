@@ -146,7 +146,8 @@ static uint32_t ece_vendor(const struct machine_plan *plan)
 	return plan->vendor == MELLANOX ? 0x15b3 : plan->vendor;
 }
 
-/* The card says what it grants only with the next transition. Mellanox's answer even without ECE.
+/*
+ * The card says what it grants only with the next transition. Mellanox's answer even without ECE.
  */
 int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {

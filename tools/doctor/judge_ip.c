@@ -138,7 +138,8 @@ struct arp_faults {
 	struct ip_set announce;    /* a port's address as their own */
 	struct ip_set strict, filtered; /* ports that drop requests for their own address */
 
-	/* Ports that drop those of the host's other ports, and for each setting, those to change.
+	/*
+	 * Ports that drop those of the host's other ports, and for each setting, those to change.
 	 */
 	struct ip_set refuse_own, change[IP_SETTING_COUNT];
 };
@@ -344,7 +345,8 @@ void judge_routes(struct report *report, const struct rdma_facts *rdma)
 	for (const struct port_facts *port = rdma->ports; ports > 1 && port < end; port++) {
 		const struct ip_facts *ip = is_in_use(port) ? ip_of_port(rdma, port) : NULL;
 
-		/* Only -H knows where the peers are. These are signs that they are beyond a router.
+		/*
+		 * Only -H knows where the peers are. These are signs that they are beyond a router.
 		 */
 		if (!ip || ip->has_gateway || (!routed && ip->prefix < 30))
 			continue;

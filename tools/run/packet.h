@@ -100,7 +100,8 @@ struct conduit {
 };
 
 void conduit_init(struct conduit *conduit, int read_fd, int write_fd);
-/* Makes a pipe each way. `far` gets the ends to read and to write, or -1, for the caller to close.
+/*
+ * Makes a pipe each way. `far` gets the ends to read and to write, or -1, for the caller to close.
  */
 int conduit_open(struct conduit *conduit, int far[2]);
 void conduit_send(struct conduit *conduit, const struct packet *packet);

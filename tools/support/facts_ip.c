@@ -64,7 +64,8 @@ static struct route route_in(const struct nlmsghdr *message)
 	return route;
 }
 
-/* The answer to a lookup, or a dump's first route through a gateway. RTN_UNSPEC if there is none.
+/*
+ * The answer to a lookup, or a dump's first route through a gateway. RTN_UNSPEC if there is none.
  */
 static struct route receive_route(int fd, bool is_dump)
 {
@@ -123,7 +124,8 @@ static struct route look_up(struct in_addr from, struct in_addr to, unsigned int
 
 bool has_route(const struct ip_facts *from, struct in_addr to)
 {
-	/* The kernel takes what has no route to be on the link, which is right only in the subnet.
+	/*
+	 * The kernel takes what has no route to be on the link, which is right only in the subnet.
 	 */
 	return is_in_subnet(from, to) ||
 	       look_up(from->address, to, from->index, RTM_F_FIB_MATCH).type == RTN_UNICAST;

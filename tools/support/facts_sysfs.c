@@ -1,4 +1,5 @@
-/* What sysfs and configfs say of the things around a port: its PCIe link, its bond, its defaults.
+/*
+ * What sysfs and configfs say of the things around a port: its PCIe link, its bond, its defaults.
  */
 #include "facts.h"
 

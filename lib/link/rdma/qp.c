@@ -5,7 +5,8 @@
 
 enum {
 	RETRY_COUNT = 6, /* to Soft-RoCE, 7 means for ever */
-	/* 30 s of retries ride out a port that flaps. Soft-RoCE loses packets often, so it hurries.
+	/*
+	 * 30 s of retries ride out a port that flaps. Soft-RoCE loses packets often, so it hurries.
 	 */
 	CARD_ACK_TIMEOUT = 20,
 	SOFTWARE_ACK_TIMEOUT = 18,
