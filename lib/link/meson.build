@@ -19,6 +19,8 @@ lib_sources += files(
   'rdma/path.c',
   'rdma/qp.c',
   'rdma/queue.c',
+  'rdma/sends.c',
+  'rdma/transfers.c',
   'shm/notices.c',
   'shm/shm.c',
   'tcp/info.c',

@@ -42,6 +42,7 @@ caught() {
 }
 
 readonly queue=link/rdma/queue.c nic=link/rdma/nic.c connect=link/rdma/connect.c
+readonly sends=link/rdma/sends.c transfers=link/rdma/transfers.c
 readonly qp=link/rdma/qp.c address=link/rdma/address.c
 readonly dropped='having failed.*RETRY_EXC_ERR'
 readonly unreachable="$dropped|having failed.*Invalid argument"
@@ -53,12 +54,12 @@ test_a_copy_with_no_bug_passes() {
 }
 
 test_frames_are_never_signalled_by_count() {
-    plant $queue 'link->posted - link->last_signal >= link->depth / 4' false
+    plant $sends 'link->posted - link->last_signal >= link->depth / 4' false
     caught 'send queue is full of unsignalled requests'
 }
 
 test_a_send_slot_is_counted_free_from_the_last_signal_on() {
-    plant $queue '(unsigned)(link->posted - link->retired)' \
+    plant $sends '(unsigned)(link->posted - link->retired)' \
         '(unsigned)(link->posted - link->last_signal)'
     caught 'send queue of [0-9]+ overflows'
 }
@@ -82,7 +83,7 @@ test_credit_is_returned_before_the_receives_are_replaced() {
 
 # plant_hasty_reads CONDITION: such reads are reported as finished as soon as they are posted.
 plant_hasty_reads() {
-    plant $queue 'struct batch {' 'static struct transfer stand_in; struct batch {' \
+    plant $transfers 'enum { RESERVED' 'static struct transfer stand_in; enum { RESERVED' \
         'if (!send.last)' "if (send.last && !transfer->write && $1) {
             stand_in.local = transfer->local;
             link->sends[(link->posted - 1) % link->depth] =
@@ -109,7 +110,7 @@ test_a_bounce_buffer_is_written_before_the_worker_has_drained_it() {
 }
 
 test_transfers_ignore_the_largest_message() {
-    plant $queue 'min_u64(most, link->max_message)' most
+    plant $transfers 'min_u64(most, link->max_message)' most
     caught 'beyond max_msg_sz'
 }
 
@@ -119,12 +120,12 @@ test_the_inline_limit_is_taken_for_granted() {
 }
 
 test_an_empty_write_has_an_empty_part() {
-    plant $queue '.num_sge = sge.length > 0' '.num_sge = 1'
+    plant $sends '.num_sge = sge.length > 0' '.num_sge = 1'
     caught 'a part of 0 bytes'
 }
 
 test_a_write_names_its_source_by_the_rkey() {
-    plant $queue 'transfer->region->mrs[link->link.mr_index].lkey' \
+    plant $transfers 'transfer->region->mrs[link->link.mr_index].lkey' \
         'transfer->region->mrs[link->link.mr_index].rkey'
     caught "is no live region's lkey"
 }

@@ -1,16 +1,18 @@
 /*
  * The RDMA link's own parts:
  *
- *   devices.c  finds ports and their addresses
- *   address.c  looks GIDs and partitions up in a port's tables
- *   nic.c      what a poll group's links on one port share: context, PD, CQ, registrations
- *   events.c   that context's asynchronous events
- *   driver.c   makes and destroys links
- *   connect.c  what the two ends say on their socket to connect
- *   path.c     asks rdma_cm for the path, where it can serve
- *   qp.c       a queue pair's rings and states
- *   info.c     a port's rate and counters
- *   queue.c    the data path: rings, credits, the send queue
+ *   devices.c    finds ports and their addresses
+ *   address.c    looks GIDs and partitions up in a port's tables
+ *   nic.c        what a poll group's links on one port share: context, PD, CQ, registrations
+ *   events.c     that context's asynchronous events
+ *   driver.c     makes and destroys links
+ *   connect.c    what the two ends say on their socket to connect
+ *   path.c       asks rdma_cm for the path, where it can serve
+ *   qp.c         a queue pair's rings and states
+ *   info.c       a port's rate and counters
+ *   queue.c      the data path: frames, credits and completions
+ *   transfers.c  its READs and WRITEs, and a port's budget
+ *   sends.c      the send queue under both
  */
 #pragma once
 
