@@ -38,7 +38,8 @@ struct pair {
 	/* With each counter's rise while the pair was alone, and during the incast. */
 	struct kvl_link_end ends[END_COUNT], incast_ends[END_COUNT];
 
-	/* Worker 0 adds up the incast's bytes a second: all, and those through this lane end's port. */
+	/* Worker 0 adds up the incast's bytes a second: all, and those through this lane end's
+	 * port. */
 	double incast_total, incast_at_port;
 	uint32_t incast_workers;
 };

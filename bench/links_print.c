@@ -273,8 +273,8 @@ static void describe_ends(const struct pair *pair, struct row *row)
 static void note_if_slow(struct row *row, const char *column, double factor)
 {
 	if (factor >= SLOW_FACTOR)
-		WRITE(row->note, "%s %s %.1fx", strstr(row->note.text, "SLOW") ? "," : "  << SLOW:",
-		      column, factor);
+		WRITE(row->note, "%s %s %.1fx",
+		      strstr(row->note.text, "SLOW") ? "," : "  << SLOW:", column, factor);
 }
 
 static void describe_path(const struct pair *pair, const struct norms *norms, struct row *row)
@@ -365,7 +365,8 @@ static bool print_table(const struct table *table, const struct pair *pairs, siz
 }
 
 /* Only for RDMA, since the table has all that TCP counts. */
-static void print_risen_counters(const struct pair *pair, const struct kvl_link_end ends[END_COUNT], const char *when)
+static void print_risen_counters(const struct pair *pair, const struct kvl_link_end ends[END_COUNT],
+				 const char *when)
 {
 	for (int end = 0; end < END_COUNT && pair->transport == TRANSPORT_RDMA; end++) {
 		const struct kvl_link_end *info = &ends[end];
@@ -375,7 +376,8 @@ static void print_risen_counters(const struct pair *pair, const struct kvl_link_
 			if (!info->counters[i].value)
 				continue;
 			if (!any)
-				printf("worker %u with lane %u.%u%s, at %s of %s:", pair->worker, pair->server, pair->lane, when, info->device, info->host);
+				printf("worker %u with lane %u.%u%s, at %s of %s:", pair->worker,
+				       pair->server, pair->lane, when, info->device, info->host);
 			printf("%s %s +%" PRIu64, any ? "," : "", info->counters[i].name,
 			       info->counters[i].value);
 			any = true;
@@ -393,11 +395,15 @@ static void print_legend(const struct pair *pairs, size_t count, bool any_note)
 		rdma |= pairs[i].transport == TRANSPORT_RDMA;
 		emulated |= is_emulated(&pairs[i]);
 	}
-	puts("\nA lane is SERVER.LANE, and A/B is the worker's end and the lane's. Up is towards the lane.\n"
-	     "Both is up and write at once. In an incast all workers send up, and total is their sum;\n"
-	     "the retries beside it are the incast's. Rounds is the fewest behind a rate in its row.");
+	puts("\nA lane is SERVER.LANE, and A/B is the worker's end and the lane's. Up is towards "
+	     "the lane.\n"
+	     "Both is up and write at once. In an incast all workers send up, and total is their "
+	     "sum;\n"
+	     "the retries beside it are the incast's. Rounds is the fewest behind a rate in its "
+	     "row.");
 	if (rdma)
-		puts("On RDMA the lane READs for up, the worker READs for down, and the lane WRITEs for write.");
+		puts("On RDMA the lane READs for up, the worker READs for down, and the lane "
+		     "WRITEs for write.");
 	if (any_note)
 		puts("SLOW says how many times worse a figure is than the median of like pairs.");
 	else

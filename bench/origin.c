@@ -12,7 +12,7 @@ const char *bench_commit(void)
 
 json_t *with_origin(json_t *object, const char *label)
 {
-	return json_merged(object, json_pack("{so ss*}", "label",
-					     label ? string_of(label) : json_null(), "commit",
-					     bench_commit()));
+	return json_merged(object,
+			   json_pack("{so ss*}", "label", label ? string_of(label) : json_null(),
+				     "commit", bench_commit()));
 }

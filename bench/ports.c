@@ -40,7 +40,8 @@ static void add_use(struct ports *ports, size_t link, bool is_far, uint64_t host
 	struct port_use *use = &ports->uses[ports->count++];
 	struct port_name *name = &use->marked.name;
 
-	*use = (struct port_use){link, is_far, {.name.host_id = host_id, .megabits = end->megabits}};
+	*use = (struct port_use){
+		link, is_far, {.name.host_id = host_id, .megabits = end->megabits}};
 	kvi_text_copy(name->host, sizeof(name->host), end->host);
 	kvi_text_copy(name->device, sizeof(name->device), end->device);
 	ports->unrated |= end->emulated || !end->megabits;

@@ -1,4 +1,5 @@
-/* The network ports that a team's traffic crosses, and which of them is nearest to its line rate. */
+/* The network ports that a team's traffic crosses, and which of them is nearest to its line rate.
+ */
 #pragma once
 
 #include "team.h"

@@ -62,13 +62,15 @@ static int print_result(const struct settings *settings, const struct team *team
 	double rows = (double)OPS_PER_ROUND * spec->batch * team->workers;
 	double cost = (double)result->median[op] / rows, rate = (double)SECOND / cost;
 	double ratio = smaller ? (double)result->median[op] / (double)smaller->median[op] : 0;
-	const struct rates rates = rates_of(OPS_PER_ROUND, sizeof(float) * spec->width * spec->batch,
-					    result->median[op], &result->port[op]);
+	const struct rates rates =
+		rates_of(OPS_PER_ROUND, sizeof(float) * spec->width * spec->batch,
+			 result->median[op], &result->port[op]);
 
 	if (!settings->json) {
 		printf(ROW, phrase_of("%d", spec->rows).text, op_names[op],
 		       phrase_of("%d", spec->rounds).text, phrase_of("%.0f", rate).text,
-		       phrase_of("%.1f", cost).text, smaller ? phrase_of("%.2fx", ratio).text : "-");
+		       phrase_of("%.1f", cost).text,
+		       smaller ? phrase_of("%.2fx", ratio).text : "-");
 		return rates_print(&rates, result->verified);
 	}
 	/* clang-format off */

@@ -161,7 +161,8 @@ static int time_rounds(struct rows_workload *work, enum rows_op op, struct rows_
 	}
 	if (status)
 		return status;
-	result->median[op] = percentiles_of(work->samples + WARM_UP_ROUNDS, work->spec.rounds).median;
+	result->median[op] =
+		percentiles_of(work->samples + WARM_UP_ROUNDS, work->spec.rounds).median;
 	return ports_find_busiest(work->team, rounds * result->median[op], &result->port[op]);
 }
 

@@ -15,7 +15,7 @@ struct rows_spec {
 struct rows_measurement {
 	uint64_t median[ROWS_OP_COUNT]; /* a round's, in nanoseconds */
 	struct busiest_port port[ROWS_OP_COUNT];
-	bool verified;                    /* on every worker */
+	bool verified; /* on every worker */
 };
 
 /*

@@ -88,7 +88,8 @@ static struct phrase format_scaled(double value, const char *const *units, size_
 
 	for (; value >= 999.5 && unit + 1 < unit_count; unit++)
 		value /= 1000;
-	return phrase_of("%.*f%s%s", decimals_for_three_digits(value), value, *units[unit] ? " " : "", units[unit]);
+	return phrase_of("%.*f%s%s", decimals_for_three_digits(value), value,
+			 *units[unit] ? " " : "", units[unit]);
 }
 
 struct phrase format_time(uint64_t nanoseconds)

@@ -29,13 +29,14 @@ double share_of_line(double bytes_a_second, uint64_t megabits);
 struct phrase format_share(double share); /* "93%" */
 json_t *share_json(double share);
 
-struct phrase format_size(uint64_t bytes);        /* "4 KiB"; exact, so 4100 is "4100 B" */
-struct phrase format_time(uint64_t nanoseconds);  /* "12.3 us" */
-struct phrase format_rate(double bytes_a_second); /* "4.56 GB/s", in powers of ten */
+struct phrase format_size(uint64_t bytes);            /* "4 KiB"; exact, so 4100 is "4100 B" */
+struct phrase format_time(uint64_t nanoseconds);      /* "12.3 us" */
+struct phrase format_rate(double bytes_a_second);     /* "4.56 GB/s", in powers of ten */
 struct phrase format_gigabits(double bytes_a_second); /* "36.5" */
-struct phrase format_count(double count); /* "1.25 M" */
+struct phrase format_count(double count);             /* "1.25 M" */
 
-/* Moves the fields of `more` into the object. If either is NULL, or memory runs out, it releases both and gives NULL. */
+/* Moves the fields of `more` into the object. If either is NULL, or memory runs out, it releases
+ * both and gives NULL. */
 json_t *json_merged(json_t *object, json_t *more);
 
 /* The choices of --dtype, from KVL_F32 on. */

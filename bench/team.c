@@ -37,11 +37,11 @@ int team_all(struct team *team, bool *value)
 int team_gather(struct team *team, void *data, size_t bytes)
 {
 	size_t total = team->workers * bytes;
-	struct kvl_op op =
-		KVL_OP(.kind = KVL_OP_SET, .src = data, .offset = team->rank * bytes, .bytes = bytes);
-	int status = kvl_declare(
-		team->node, KVL_KEY(.name = "bench/gathered", .dtype = KVL_U8, .count = total),
-		&op.key);
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_SET, .src = data, .offset = team->rank * bytes,
+				  .bytes = bytes);
+	int status = kvl_declare(team->node,
+				 KVL_KEY(.name = "bench/gathered", .dtype = KVL_U8, .count = total),
+				 &op.key);
 
 	if (!status)
 		status = kvl_submit(team->node, &op, 1, NULL);

@@ -8,8 +8,8 @@ enum { TEAM_VALUES = 4 };
 struct team {
 	kvl_node *node;
 	int rank, workers, servers;
-	char transport[16]; /* all that any worker uses: "shm", or "rdma+shm" */
-	bool emulated;      /* some of the traffic goes through Soft-RoCE */
+	char transport[16];  /* all that any worker uses: "shm", or "rdma+shm" */
+	bool emulated;       /* some of the traffic goes through Soft-RoCE */
 	struct ports *ports; /* see ports.h */
 
 	kvl_key *key;
@@ -32,5 +32,6 @@ int team_first(struct team *team, bool mine, int *rank);
 int team_max(struct team *team, uint64_t values[TEAM_VALUES]);
 /* Replaces the value with whether it is true on all. */
 int team_all(struct team *team, bool *value);
-/* Each gives the first `bytes` of its data. Worker 0 has room there for everyone's, in rank order. */
+/* Each gives the first `bytes` of its data. Worker 0 has room there for everyone's, in rank order.
+ */
 int team_gather(struct team *team, void *data, size_t bytes);

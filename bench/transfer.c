@@ -124,8 +124,7 @@ static int give_result(const struct benchmark *bench, const struct workload_spec
 		       const struct team *team, const struct measurement *result)
 {
 	if (bench->results)
-		return json_array_append_new(bench->results,
-					     json_of(bench, spec, team, result))
+		return json_array_append_new(bench->results, json_of(bench, spec, team, result))
 			       ? kvi_fail_memory("a result")
 			       : 0;
 	if (team->rank != 0)

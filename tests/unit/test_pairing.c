@@ -85,7 +85,7 @@ static struct scene {
 
 static void set_scene(struct numbering own, struct numbering peer)
 {
-	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES, 0}};
 	make_host(&scene.own, own);
 	make_host(&scene.peer, peer);
 }
@@ -108,7 +108,7 @@ static int link_to(unsigned lane_port, unsigned turn)
 
 	for (unsigned i = 0; i < count; i++)
 		ports[i] = scene.peer.items[(lane_port + i) % count].offered;
-	if (kvi_pairing_is_hopeless(&scene.pairing, scene.now))
+	if (!count || kvi_pairing_is_hopeless(&scene.pairing, scene.now))
 		return NO_PORT;
 	kvi_pairing_begin(&scene.pairing, turn, scene.now);
 	do {
@@ -291,7 +291,7 @@ TEST(turns_go_in_proportion_to_speed)
 
 TEST(a_management_port_is_the_last_resort)
 {
-	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES, 0}};
 	add_address(add_port(&scene.own, 25, 0), "192.0.2.1", 24);
 	add_address(add_port(&scene.own, 400, 1), "10.0.1.1", 31);
 	add_address(add_port(&scene.peer, 25, 0), "192.0.2.2", 24);
@@ -308,7 +308,7 @@ TEST(a_management_port_is_the_last_resort)
 
 TEST(addresses_are_of_one_subnet_or_else_one_family_and_the_older_roce_serves)
 {
-	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
+	scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES, 0}};
 
 	struct link_device *own = add_port(&scene.own, 100, 0),
 			   *peer = add_port(&scene.peer, 100, 0);
@@ -343,7 +343,7 @@ TEST(a_host_that_has_only_the_front_end_network_is_reached_there_at_once)
 	for (int gpu_host_serves = 0; gpu_host_serves < 2; gpu_host_serves++) {
 		struct link_devices *small = gpu_host_serves ? &scene.own : &scene.peer;
 
-		scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES}};
+		scene = (struct scene){.pairing.limits = {PATIENCE, MAX_DEVICES, 0}};
 		set_rails_and_a_front_end(gpu_host_serves ? &scene.peer : &scene.own, "192.0.2.1");
 		add_address(add_port(small, 100, 0), "192.0.2.2", 24);
 		bind_to(small, ANY_SOCKET);
