@@ -77,7 +77,7 @@ test_an_empty_write_is_thought_to_use_no_receive() {
 
 test_credit_is_returned_before_the_receives_are_replaced() {
     plant $queue 'replace_receives(link); /* before' '/* before' \
-        $'}\n\tpost(&batch);' '} post(&batch); replace_receives(link);'
+        $'}\n\tkvi_rdma_post(&batch);' '} kvi_rdma_post(&batch); replace_receives(link);'
     caught 'receiver not ready'
 }
 
