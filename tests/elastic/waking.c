@@ -14,6 +14,7 @@ static void flood_the_sleeper(struct process *self)
 	static char flood[FLOOD_BYTES];
 
 	CHECK_OK(kvl_on_message(self->node, answer, self->node));
+	CHECK_OK(kvl_barrier(self->node)); /* so that the sleeper has begun to keep time */
 	job_post(self->job, "open");
 	job_await(self->job, "stopped", 1);
 	if (self->rank)
