@@ -37,6 +37,7 @@
 #include "kvlane/checkpoints.h"
 #include "kvlane/messages.h"
 #include "kvlane/groups.h"
+#include "kvlane/device.h"
 #include "kvlane/counters.h"
 #include "kvlane/network.h"
 /* clang-format on */

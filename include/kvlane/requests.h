@@ -108,13 +108,16 @@ struct kvl_op {
 	int32_t peer;
 	uint32_t tag;
 	struct kvl_received *received;
+
+	uint64_t on_device; /* 0, or see device.h */
+	void *stream;
 };
 
 #ifdef __cplusplus
 /* clang-format off */
 #define KVL_OP_INIT \
 	{sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr, nullptr, \
-	 nullptr, nullptr, 0, 0, 0, 0, nullptr}
+	 nullptr, nullptr, 0, 0, 0, 0, nullptr, 0, nullptr}
 /* clang-format on */
 #else
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})
