@@ -243,7 +243,8 @@ static int take_update(void *context, const char *name, const char *text)
 	for (size_t i = 0; i < ARRAY_SIZE(updates); i++) {
 		if (strcasecmp(text, updates[i].name) == 0) {
 			spec->update = updates[i].name;
-			return kvi_updater_make(&updates[i].updater, KVL_F32, &spec->updater);
+			return kvi_updater_make(&updates[i].updater, KVL_F32, false,
+						&spec->updater);
 		}
 	}
 	return kvi_fail(-EINVAL,
@@ -258,7 +259,7 @@ static int check_spec(const struct sum_spec *spec)
 	if (spec->size % dtype_size(spec->dtype))
 		return kvi_fail(-EINVAL, "--size %" PRIu64 " is not a whole number of %s elements",
 				spec->size, dtype_name(spec->dtype));
-	return spec->update ? kvi_updater_check(&spec->updater, spec->dtype) : 0;
+	return spec->update ? kvi_updater_check(&spec->updater, spec->dtype, false) : 0;
 }
 
 static int read_flags(struct settings *settings, int argc, char **argv)

@@ -14,6 +14,8 @@
 #define KVL_OP_MASTER_COPY 0x100u
 #define KVL_OP_STATE0 0x200u
 #define KVL_OP_STATE1 0x400u
+/* The same for a table's state of one number a row, which row-wise AdaGrad keeps. */
+#define KVL_OP_ROW_STATE 0x800u
 
 /* The updater's step count, below 2^63. Like all here, these are in no round. */
 KVL_API int kvl_get_steps(kvl_key *key, uint64_t *steps);

@@ -7,6 +7,10 @@
 
 /* PyTorch's form of SGD, Adam or AdaGrad, where the default is MXNet's. AdamW is PyTorch's. */
 #define KVL_UPDATER_PYTORCH 1u
+/* SGD's momentum is Nesterov's: MXNet's NAG, or in PyTorch's form its nesterov=True. */
+#define KVL_UPDATER_NESTEROV 2u
+/* Row-wise AdaGrad's weight decay shrinks the weights, and is no part of the gradient. */
+#define KVL_UPDATER_DECOUPLED_DECAY 4u
 
 /* docs/updaters.md has the formulas. The gradient is the sum or mean, rescaled and then clipped. */
 struct kvl_updater {
@@ -14,17 +18,21 @@ struct kvl_updater {
 	uint32_t kind, reserved; /* enum kvl_update; the default is KVL_UPDATE_SGD */
 	const char *name;        /* KVL_UPDATE_CUSTOM: as the servers registered it */
 	double learning_rate;
-	double weight_decay;
+	double weight_decay; /* all but FTRL */
 	double rescale;      /* default 1 */
 	double clip;         /* to [-clip, clip]; 0 is none */
 	double momentum;     /* SGD */
 	double beta1, beta2; /* Adam and AdamW; defaults 0.9 and 0.999 */
 	double epsilon;      /* default 1e-8; AdaGrad's is 1e-7, and 1e-10 in PyTorch's form */
+
+	double initial_accumulator; /* both AdaGrads and FTRL: the sum of squares starts from it */
+	double l1, l2, beta;        /* FTRL */
 };
 
 #ifdef __cplusplus
 /* clang-format off */
-#define KVL_UPDATER_INIT {sizeof(struct kvl_updater), 0, 0, 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0}
+#define KVL_UPDATER_INIT \
+	{sizeof(struct kvl_updater), 0, 0, 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 #else
 #define KVL_UPDATER(...) (&(struct kvl_updater){.size = sizeof(struct kvl_updater), __VA_ARGS__})

@@ -11,12 +11,21 @@
 #include "wire/spec.h"
 
 /* The arrays that make up a shard. */
-enum plane { PLANE_VALUE, PLANE_MASTER, PLANE_STATE0, PLANE_STATE1, PLANE_IDS, PLANE_COUNT };
+enum plane {
+	PLANE_VALUE,
+	PLANE_MASTER,
+	PLANE_STATE0,
+	PLANE_STATE1,
+	PLANE_ROW_STATE,
+	PLANE_IDS,
+	PLANE_COUNT
+};
+_Static_assert(PLANE_ROW_STATE == PLANE_STATE0 + ROW_STATE, "states and planes are in one order");
 
 /* A unit is an element of a tensor, or a row of a table. */
 static inline size_t plane_unit_bytes(const struct spec *spec, enum plane plane)
 {
-	size_t elements = spec->flags & KVL_KEY_TABLE ? spec->count : 1;
+	size_t elements = spec->flags & KVL_KEY_TABLE && plane != PLANE_ROW_STATE ? spec->count : 1;
 
 	if (plane == PLANE_IDS)
 		return sizeof(uint64_t);

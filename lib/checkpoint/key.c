@@ -7,8 +7,8 @@
 
 const char *kvi_plane_name(enum plane plane)
 {
-	static const char *const names[PLANE_COUNT] = {"value", "master", "state0", "state1",
-						       "ids"};
+	static const char *const names[PLANE_COUNT] = {"value",  "master",    "state0",
+						       "state1", "row_state", "ids"};
 
 	return names[plane];
 }
@@ -37,6 +37,11 @@ static json_t *unless_failed(json_t *container, int failed)
 	return NULL;
 }
 
+static json_t *true_or_absent(bool flag)
+{
+	return flag ? json_true() : NULL;
+}
+
 json_t *kvi_saved_updater_to_json(const struct updater *updater)
 {
 	struct updater copy = *updater;
@@ -47,9 +52,12 @@ json_t *kvi_saved_updater_to_json(const struct updater *updater)
 		if (*kvi_updater_setting(&copy, i) != 0)
 			failed |= json_object_set_new(settings, kvi_updater_setting_name(i),
 						      json_real(*kvi_updater_setting(&copy, i)));
-	return json_pack("{s:s, s:s*, s:b, s:o}", "kind", kvi_update_name(updater->kind), "name",
+	return json_pack("{s:s, s:s*, s:b, s:o*, s:o*, s:o}", "kind",
+			 kvi_update_name(updater->kind), "name",
 			 updater->name[0] ? updater->name : NULL, "pytorch",
-			 !!(updater->flags & KVL_UPDATER_PYTORCH), "settings",
+			 !!(updater->flags & KVL_UPDATER_PYTORCH), "nesterov",
+			 true_or_absent(updater->flags & KVL_UPDATER_NESTEROV), "decoupled_decay",
+			 true_or_absent(updater->flags & KVL_UPDATER_DECOUPLED_DECAY), "settings",
 			 unless_failed(settings, failed));
 }
 
@@ -104,13 +112,16 @@ static int updater_from_json(json_t *record, struct updater *updater)
 {
 	const char *kind, *name = "";
 	json_t *settings;
-	int pytorch;
-	int status = kvi_json_unpack(record, "{s:s, s?s, s:b, s:o}", "kind", &kind, "name", &name,
-				     "pytorch", &pytorch, "settings", &settings);
+	int pytorch, nesterov = 0, decoupled_decay = 0;
+	int status = kvi_json_unpack(record, "{s:s, s?s, s:b, s?b, s?b, s:o}", "kind", &kind,
+				     "name", &name, "pytorch", &pytorch, "nesterov", &nesterov,
+				     "decoupled_decay", &decoupled_decay, "settings", &settings);
 
 	if (status)
 		return status;
-	updater->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
+	updater->flags = (pytorch ? KVL_UPDATER_PYTORCH : 0) |
+			 (nesterov ? KVL_UPDATER_NESTEROV : 0) |
+			 (decoupled_decay ? KVL_UPDATER_DECOUPLED_DECAY : 0);
 	updater->kind = KVL_UPDATE_ASSIGN;
 	while (kvi_update_name(updater->kind) && strcmp(kind, kvi_update_name(updater->kind)) != 0)
 		updater->kind++;
@@ -237,6 +248,7 @@ static int check_shard(const struct spec *spec, const struct saved_shard *shard)
 	bool table = spec->flags & KVL_KEY_TABLE;
 	unsigned needed = 1U << PLANE_VALUE | (table ? 1U << PLANE_IDS : 0);
 	unsigned allowed = needed | 1U << PLANE_STATE0 | 1U << PLANE_STATE1 |
+			   (table ? 1U << PLANE_ROW_STATE : 0) |
 			   (dtype_size(spec->dtype) == 2 ? 1U << PLANE_MASTER : 0);
 
 	if (table ? shard->units > MAX_SHARD_ELEMENTS / spec->count
@@ -265,7 +277,8 @@ static int check_fields(const struct saved_key *key)
 		return kvi_malformed("its init_range is out of range");
 	if (key->step > INT64_MAX)
 		return kvi_malformed("its step is out of range");
-	return kvi_updater_check(&key->updater, spec->dtype) ? -EBADMSG : 0;
+	return kvi_updater_check(&key->updater, spec->dtype, spec->flags & KVL_KEY_TABLE) ? -EBADMSG
+											  : 0;
 }
 
 int kvi_saved_key_check(const struct saved_key *key)

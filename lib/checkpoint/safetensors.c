@@ -10,15 +10,16 @@ struct array_type kvi_plane_type(const struct spec *spec, enum plane plane, uint
 
 	if (plane == PLANE_IDS)
 		return (struct array_type){"U64", sizeof(uint64_t), units, 0, NULL};
-	return (struct array_type){names[dtype - KVL_F32], dtype_size(dtype), units,
-				   spec->flags & KVL_KEY_TABLE ? spec->count : 0, NULL};
+	return (struct array_type){
+		names[dtype - KVL_F32], dtype_size(dtype), units,
+		spec->flags & KVL_KEY_TABLE && plane != PLANE_ROW_STATE ? spec->count : 0, NULL};
 }
 
 struct array_type kvi_whole_plane_type(const struct spec *spec, enum plane plane, uint64_t units)
 {
 	struct array_type type = kvi_plane_type(spec, plane, units);
 
-	if (plane != PLANE_IDS && spec->shape[0])
+	if (plane != PLANE_IDS && plane != PLANE_ROW_STATE && spec->shape[0])
 		type.shape = spec->shape;
 	return type;
 }

@@ -92,7 +92,8 @@ int kvi_intake_check_input(const struct request *request)
 {
 	if (request->record.kind == OP_SET_UPDATER &&
 	    kvi_updater_check((const struct updater *)request->body.input,
-			      request->stripe->store->spec.dtype))
+			      request->stripe->store->spec.dtype,
+			      request->stripe->store->spec.flags & KVL_KEY_TABLE))
 		return -EPROTO;
 	return 0;
 }

@@ -402,7 +402,7 @@ static int serve(struct service *service, const struct kvl_message *request, str
 	if (request->tag == SYSTEM_FIND_UPDATER && first.bytes == sizeof(updater)) {
 		memcpy(&updater, first.data, sizeof(updater));
 
-		int status = kvi_updater_check(&updater, KVL_F32);
+		int status = kvi_updater_check(&updater, KVL_F32, true);
 
 		return status ? status : find_updater(service, &updater, &custom);
 	}

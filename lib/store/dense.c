@@ -147,10 +147,15 @@ static int dense_apply(struct store *store, const struct store_request *first, u
 
 	if (!op_is_on_state(first->record->kind))
 		return kvi_update_apply_setting(planes, first);
-	if (!inputs)
-		kvi_planes_read(planes, plane, units_of(store, first->part), first->result);
-	else if (!(status = kvi_update_check_has(planes, plane)))
-		kvi_planes_write(planes, plane, units_of(store, first->part), first->input);
+
+	const struct span units = units_of(store, first->part);
+
+	if (!inputs) {
+		kvi_planes_read(planes, plane, units, first->result);
+		kvi_update_reveal_initial(planes, plane, first->result, units.bytes);
+	} else if (!(status = kvi_update_check_has(planes, plane))) {
+		kvi_planes_write(planes, plane, units, first->input);
+	}
 	return status;
 }
 

@@ -97,6 +97,7 @@ static void pull_state(const struct table *table, enum plane plane, struct row_l
 			memset(to, 0, bytes);
 		}
 	}
+	kvi_update_reveal_initial(&table->planes, plane, list.rows, list.count);
 }
 
 static int set_state(struct table *table, enum plane plane, struct row_list list)

@@ -1,6 +1,7 @@
 #include "store/update.h"
 
 #include "base/error.h"
+#include "checkpoint/key.h"
 
 static void adopt(struct planes *planes, const struct updater *updater,
 		  const struct custom_updater *custom)
@@ -23,6 +24,7 @@ void kvi_update_reset(struct planes *planes)
 {
 	kvi_planes_drop(planes, PLANE_STATE0);
 	kvi_planes_drop(planes, PLANE_STATE1);
+	kvi_planes_drop(planes, PLANE_ROW_STATE);
 	adopt(planes, &(struct updater){.kind = KVL_UPDATE_ASSIGN}, NULL); /* which needs none */
 	planes->step = 0;
 }
@@ -37,6 +39,8 @@ bool kvi_update_change(struct planes *planes, const struct updater *updater,
 	for (unsigned state = 0; state < states; state++)
 		if (!kvi_planes_add(planes, PLANE_STATE0 + state))
 			return false;
+	if (updater->kind == KVL_UPDATE_ROWWISE_ADAGRAD && !kvi_planes_add(planes, PLANE_ROW_STATE))
+		return false;
 	adopt(planes, updater, custom);
 	return true;
 }
@@ -78,10 +82,16 @@ int kvi_update_check_has(const struct planes *planes, enum plane plane)
 {
 	if (planes->set >> plane & 1)
 		return 0;
-	return kvi_fail(-EINVAL,
-			"key \"%s\": its updater, %s, has no state%d; set the updater first",
+	return kvi_fail(-EINVAL, "key \"%s\": its updater, %s, has no %s; set the updater first",
 			planes->store.spec.name, kvi_updater_text(&planes->updater).text,
-			plane == PLANE_STATE1);
+			kvi_plane_name(plane));
+}
+
+void kvi_update_reveal_initial(const struct planes *planes, enum plane plane, char *state,
+			       uint64_t units)
+{
+	kvi_updater_reveal_initial(&planes->updater, plane - PLANE_STATE0, planes->store.spec.dtype,
+				   state, plane_bytes(planes, plane, units));
 }
 
 struct step kvi_update_step(const struct planes *planes, uint64_t number, struct update *scratch)
@@ -159,6 +169,9 @@ void kvi_update_aim(const struct planes *planes, struct step step, uint64_t unit
 		return;
 	pass->update = step.fused;
 	pass->master = (float *)plane_at(planes, PLANE_MASTER, unit);
-	pass->state[0] = plane_at(planes, PLANE_STATE0, unit);
+	pass->state[0] = plane_at(planes,
+				  step.fused->formula == FORMULA_ROWWISE_ADAGRAD ? PLANE_ROW_STATE
+										 : PLANE_STATE0,
+				  unit);
 	pass->state[1] = plane_at(planes, PLANE_STATE1, unit);
 }

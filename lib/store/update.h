@@ -26,11 +26,15 @@ static inline enum plane plane_of_state(const struct request_record *record)
 {
 	return record->flags & KVL_OP_MASTER_COPY ? PLANE_MASTER
 	       : record->flags & KVL_OP_STATE0    ? PLANE_STATE0
-						  : PLANE_STATE1;
+	       : record->flags & KVL_OP_STATE1    ? PLANE_STATE1
+						  : PLANE_ROW_STATE;
 }
 
 /* -EINVAL if the updater has no such state. */
 int kvi_update_check_has(const struct planes *planes, enum plane plane);
+/* For what a pull of state has read; see kvi_updater_reveal_initial. */
+void kvi_update_reveal_initial(const struct planes *planes, enum plane plane, char *state,
+			       uint64_t units);
 
 /* One push's use of the updater. */
 struct step {

@@ -39,12 +39,27 @@ ALWAYS_INLINE vector square(uint32_t dtype, vector value)
 	return ELEMENTWISE(dtype, value, *, value);
 }
 
+ALWAYS_INLINE vector subtract(uint32_t dtype, vector a, vector b)
+{
+	return ELEMENTWISE(dtype, a, -, b);
+}
+
+ALWAYS_INLINE vector square_root(uint32_t dtype, vector value)
+{
+	return dtype == KVL_F64 ? (vector)sqrt_f64((vector_f64)value)
+				: (vector)sqrt_f32((vector_f32)value);
+}
+
+ALWAYS_INLINE vector sign_bits(uint32_t dtype)
+{
+	return broadcast(dtype, &(struct coefficient){-0.0, -0.0f});
+}
+
 /* value / (sqrt(squares) + epsilon) */
 ALWAYS_INLINE vector normalize(uint32_t dtype, vector value, vector squares,
 			       const struct coefficient *epsilon)
 {
-	vector root = dtype == KVL_F64 ? (vector)sqrt_f64((vector_f64)squares)
-				       : (vector)sqrt_f32((vector_f32)squares);
+	vector root = square_root(dtype, squares);
 
 	return ELEMENTWISE(dtype, value, /, add_vectors(dtype, root, broadcast(dtype, epsilon)));
 }
@@ -52,11 +67,10 @@ ALWAYS_INLINE vector normalize(uint32_t dtype, vector value, vector squares,
 /* A NaN is greater than nothing, so it stays. Minimum instructions disagree about that. */
 ALWAYS_INLINE vector clip(uint32_t dtype, vector value, const struct coefficient *bound)
 {
-	vector sign_bit = broadcast(dtype, &(struct coefficient){-0.0, -0.0f});
 	vector limit = broadcast(dtype, bound);
-	vector beyond = ELEMENTWISE(dtype, value & ~sign_bit, >, limit);
+	vector beyond = ELEMENTWISE(dtype, value & ~sign_bits(dtype), >, limit);
 
-	return choose((vector_i32)beyond, limit | (value & sign_bit), value);
+	return choose((vector_i32)beyond, limit | (value & sign_bits(dtype)), value);
 }
 
 /* ---- State ---------------------------------------------------------------------------------- */
@@ -76,14 +90,29 @@ ALWAYS_INLINE vector store_state(char *array, struct slice slice, size_t v, vect
 	return value;
 }
 
+/* A sum of squares that is still 0 hasn't begun. */
+ALWAYS_INLINE vector load_accumulator(const char *array, struct slice slice, size_t v,
+				      const struct coefficient *initial)
+{
+	vector stored = load_state(array, slice, v);
+	vector is_zero = ELEMENTWISE(slice.dtype, stored, ==, (vector){0});
+
+	return choose((vector_i32)is_zero, broadcast(slice.dtype, initial), stored);
+}
+
+ALWAYS_INLINE vector blend(uint32_t dtype, const struct averaging *averaging, vector average,
+			   vector sample)
+{
+	return add_vectors(dtype, scale(dtype, &averaging->keep, average),
+			   scale(dtype, &averaging->gain, sample));
+}
+
 /* Takes a sample into a stored average, and returns the new one. */
 ALWAYS_INLINE vector advance(char *array, struct slice slice, size_t v,
 			     const struct averaging *averaging, vector sample)
 {
-	vector kept = scale(slice.dtype, &averaging->keep, load_state(array, slice, v));
-	vector gained = scale(slice.dtype, &averaging->gain, sample);
-
-	return store_state(array, slice, v, add_vectors(slice.dtype, kept, gained));
+	return store_state(array, slice, v,
+			   blend(slice.dtype, averaging, load_state(array, slice, v), sample));
 }
 
 /* ---- The stages of an optimizer, each of which rewrites `values` ---------------------------- */
@@ -122,13 +151,25 @@ ALWAYS_INLINE vector adam_direction(const struct sum_pass *pass, struct slice sl
 ALWAYS_INLINE vector adagrad_direction(const struct sum_pass *pass, struct slice slice, size_t v,
 				       vector gradient)
 {
+	const struct update *update = pass->update;
 	uint32_t dtype = slice.dtype;
-	vector squares =
-		add_vectors(dtype, load_state(pass->state[0], slice, v), square(dtype, gradient));
+	vector squares = load_accumulator(pass->state[0], slice, v, &update->initial);
 
+	squares = add_vectors(dtype, squares, square(dtype, gradient));
 	store_state(pass->state[0], slice, v, squares);
-	squares = add_vectors(dtype, squares, broadcast(dtype, &pass->update->inner_epsilon));
-	return normalize(dtype, gradient, squares, &pass->update->epsilon);
+	squares = add_vectors(dtype, squares, broadcast(dtype, &update->inner_epsilon));
+	return normalize(dtype, gradient, squares, &update->epsilon);
+}
+
+ALWAYS_INLINE vector momentum_direction(const struct sum_pass *pass, struct slice slice, size_t v,
+					vector gradient)
+{
+	const struct update *update = pass->update;
+	vector momentum = advance(pass->state[0], slice, v, &update->gradients, gradient);
+
+	return update->formula == FORMULA_NESTEROV
+		       ? blend(slice.dtype, &update->gradients, momentum, gradient)
+		       : momentum;
 }
 
 ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct slice slice,
@@ -136,9 +177,8 @@ ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct s
 {
 	const struct update *update = pass->update;
 
-	if (update->formula == FORMULA_MOMENTUM) {
-		for_each_vector(v, slice) values[v] =
-			advance(pass->state[0], slice, v, &update->gradients, values[v]);
+	if (update->formula == FORMULA_MOMENTUM || update->formula == FORMULA_NESTEROV) {
+		for_each_vector(v, slice) values[v] = momentum_direction(pass, slice, v, values[v]);
 	} else if (update->formula == FORMULA_ADAM) {
 		for_each_vector(v, slice) values[v] = adam_direction(pass, slice, v, values[v]);
 	} else if (update->formula == FORMULA_ADAGRAD) {
@@ -146,12 +186,41 @@ ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct s
 	}
 }
 
-ALWAYS_INLINE void directions_to_weights(const struct update *update, struct slice slice,
+ALWAYS_INLINE void directions_to_weights(const struct update *update,
+					 const struct coefficient *rate, struct slice slice,
 					 const vector *weights, vector *values)
 {
-	for_each_vector(v, slice) values[v] = scale(slice.dtype, &update->rate, values[v]);
+	for_each_vector(v, slice) values[v] = scale(slice.dtype, rate, values[v]);
 	add_decay(update, DECAY_CHANGE, slice, weights, values);
-	for_each_vector(v, slice) values[v] = ELEMENTWISE(slice.dtype, weights[v], -, values[v]);
+	for_each_vector(v, slice) values[v] = subtract(slice.dtype, weights[v], values[v]);
+}
+
+/* The states are z and n. */
+ALWAYS_INLINE vector ftrl_weight(const struct sum_pass *pass, struct slice slice, size_t v,
+				 vector weight, vector gradient)
+{
+	const struct update *update = pass->update;
+	uint32_t dtype = slice.dtype;
+	vector old_n = load_accumulator(pass->state[1], slice, v, &update->initial);
+	vector n = add_vectors(dtype, old_n, square(dtype, gradient));
+	vector root = square_root(dtype, store_state(pass->state[1], slice, v, n));
+	vector sigma =
+		scale(dtype, &update->rate, subtract(dtype, root, square_root(dtype, old_n)));
+	vector change = subtract(dtype, gradient, ELEMENTWISE(dtype, sigma, *, weight));
+	vector z = add_vectors(dtype, load_state(pass->state[0], slice, v), change);
+
+	store_state(pass->state[0], slice, v, z);
+
+	vector l1 = broadcast(dtype, &update->l1);
+	vector smoothed = add_vectors(dtype, broadcast(dtype, &update->beta), root);
+	vector divisor = add_vectors(dtype, scale(dtype, &update->rate, smoothed),
+				     broadcast(dtype, &update->l2));
+	vector excess = subtract(dtype, l1 | (z & sign_bits(dtype)), z);
+	/* A gradient so small that its square is 0 would make the weight infinite. */
+	vector is_zero = ELEMENTWISE(dtype, z & ~sign_bits(dtype), <=, l1) |
+			 ELEMENTWISE(dtype, divisor, ==, (vector){0});
+
+	return ~is_zero & ELEMENTWISE(dtype, excess, /, divisor);
 }
 
 /* ---- A step --------------------------------------------------------------------------------- */
@@ -173,34 +242,63 @@ ALWAYS_INLINE vector *half_of(struct wide *value, bool high)
 	return high ? &value->high : &value->low;
 }
 
+ALWAYS_INLINE bool has_high_slice(struct step step)
+{
+	return dtype_is_half(step.dtype) && 2 * step.bytes > VECTOR_BYTES;
+}
+
+ALWAYS_INLINE char *master_of(const struct sum_pass *pass, struct step step)
+{
+	return dtype_is_half(step.dtype) ? (char *)pass->master : NULL;
+}
+
+ALWAYS_INLINE void load_weights(const struct sum_pass *pass, struct step step, bool high,
+				vector *weights)
+{
+	if (master_of(pass, step)) {
+		for_each_vector(v, step) weights[v] =
+			load_state(master_of(pass, step), slice_of(step, high), v);
+		return;
+	}
+	for_each_vector(v, step)
+	{
+		struct wide old = load_input(step_in(pass->base, step), step, v);
+
+		weights[v] = *half_of(&old, high);
+	}
+}
+
+ALWAYS_INLINE void sums_to_weights(const struct sum_pass *pass, struct slice slice,
+				   const vector *weights, vector *values)
+{
+	const struct update *update = pass->update;
+
+	if (update->formula == FORMULA_ADD) {
+		for_each_vector(v, slice) values[v] =
+			add_vectors(slice.dtype, weights[v], values[v]);
+		return;
+	}
+	sums_to_gradients(update, slice, weights, values);
+	if (update->formula == FORMULA_FTRL) {
+		for_each_vector(v, slice) values[v] =
+			ftrl_weight(pass, slice, v, weights[v], values[v]);
+		return;
+	}
+	gradients_to_directions(pass, slice, values);
+	directions_to_weights(update, &update->rate, slice, weights, values);
+}
+
 ALWAYS_INLINE void update_slice(const struct sum_pass *pass, struct step step, bool high,
 				struct wide *sums)
 {
-	const struct update *update = pass->update;
 	struct slice slice = slice_of(step, high);
-	char *master = dtype_is_half(step.dtype) ? (char *)pass->master : NULL;
+	char *master = master_of(pass, step);
 	vector values[STEP_VECTORS], weights[STEP_VECTORS];
 
 	for_each_vector(v, slice) values[v] = *half_of(&sums[v], high);
-	if (update->formula != FORMULA_ASSIGN) {
-		if (master) {
-			for_each_vector(v, slice) weights[v] = load_state(master, slice, v);
-		} else {
-			for_each_vector(v, slice)
-			{
-				struct wide old = load_input(step_in(pass->base, step), step, v);
-
-				weights[v] = *half_of(&old, high);
-			}
-		}
-		if (update->formula == FORMULA_ADD) {
-			for_each_vector(v, slice) values[v] =
-				add_vectors(slice.dtype, weights[v], values[v]);
-		} else {
-			sums_to_gradients(update, slice, weights, values);
-			gradients_to_directions(pass, slice, values);
-			directions_to_weights(update, slice, weights, values);
-		}
+	if (pass->update->formula != FORMULA_ASSIGN) {
+		load_weights(pass, step, high, weights);
+		sums_to_weights(pass, slice, weights, values);
 	}
 	if (master) {
 		for_each_vector(v, slice) store_state(master, slice, v, values[v]);
@@ -212,6 +310,6 @@ ALWAYS_INLINE void update_slice(const struct sum_pass *pass, struct step step, b
 ALWAYS_INLINE void update_weights(const struct sum_pass *pass, struct step step, struct wide *sums)
 {
 	update_slice(pass, step, false, sums);
-	if (dtype_is_half(step.dtype) && 2 * step.bytes > VECTOR_BYTES)
+	if (has_high_slice(step))
 		update_slice(pass, step, true, sums);
 }

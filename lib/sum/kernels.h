@@ -19,6 +19,8 @@ struct sum_kernels {
 	void (*run)(const struct sum_pass *pass, struct store_plan plan);
 	/* The last pass of a floating-point sum that has an update. */
 	void (*run_update)(const struct sum_pass *pass, struct store_plan plan);
+	/* The same for FORMULA_ROWWISE_ADAGRAD. */
+	void (*run_rowwise)(const struct sum_pass *pass, struct store_plan plan);
 	/* A pass whose `reduce` is set. */
 	void (*run_reduction)(const struct sum_pass *pass, struct store_plan plan);
 	void (*pack_2bit)(uint8_t *packed, const char *values, const float *residual,

@@ -50,10 +50,12 @@ void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
 		kernels->run_reduction(pass, plan_stores(pass));
 	else if (pass->divisor && dtype_is_integer(pass->dtype))
 		kvi_sum_integer_mean(pass);
-	else if (pass->update && pass->output_count && dtype_is_float(pass->dtype))
-		kernels->run_update(pass, plan_stores(pass));
-	else
+	else if (!pass->update || !pass->output_count || !dtype_is_float(pass->dtype))
 		kernels->run(pass, plan_stores(pass));
+	else if (pass->update->formula == FORMULA_ROWWISE_ADAGRAD)
+		kernels->run_rowwise(pass, (struct store_plan){0});
+	else
+		kernels->run_update(pass, plan_stores(pass));
 }
 
 size_t kvi_sum_carry_size(uint32_t dtype, bool mean)

@@ -44,7 +44,8 @@ struct sum_pass {
 	/*
 	 * In the last pass of a floating-point sum: the result is then the updater's new weight,
 	 * from the sum or mean as its gradient, unrounded, and from `master` or else `base` as the
-	 * old one.
+	 * old one. A pass of row-wise Adagrad is a whole row. It needs a carry, has one output, and
+	 * its state is one number.
 	 */
 	const struct update *update;
 	float *master;  /* NULL, or a 16-bit value's f32 copy, which gets the result unrounded */

@@ -40,7 +40,8 @@ static void prepare_sgd(const struct updater *updater, bool pytorch, struct upda
 		update->formula = FORMULA_DESCENT;
 		return;
 	}
-	update->formula = FORMULA_MOMENTUM;
+	update->formula =
+		updater->flags & KVL_UPDATER_NESTEROV ? FORMULA_NESTEROV : FORMULA_MOMENTUM;
 	/* MXNet's momentum is the change itself, with the learning rate in it. */
 	update->gradients = averaging(updater->momentum, pytorch ? 1 : -updater->learning_rate);
 	update->rate = coefficient(pytorch ? updater->learning_rate : -1);
@@ -75,6 +76,23 @@ static void prepare_adagrad(const struct updater *updater, bool pytorch, struct 
 	}
 }
 
+static void prepare_rowwise_adagrad(const struct updater *updater, struct update *update)
+{
+	update->formula = FORMULA_ROWWISE_ADAGRAD;
+	update->epsilon = coefficient(updater->epsilon);
+	if (updater->flags & KVL_UPDATER_DECOUPLED_DECAY)
+		decouple_decay(updater, update);
+}
+
+static void prepare_ftrl(const struct updater *updater, struct update *update)
+{
+	update->formula = FORMULA_FTRL;
+	update->rate = coefficient(1 / updater->learning_rate);
+	update->l1 = coefficient(updater->l1);
+	update->l2 = coefficient(updater->l2);
+	update->beta = coefficient(updater->beta);
+}
+
 void kvi_update_prepare(const struct updater *updater, uint64_t step, struct update *update)
 {
 	bool pytorch = updater->flags & KVL_UPDATER_PYTORCH || updater->kind == KVL_UPDATE_ADAMW;
@@ -87,6 +105,7 @@ void kvi_update_prepare(const struct updater *updater, uint64_t step, struct upd
 		.clip = coefficient(updater->clip),
 		.decay = coefficient(updater->weight_decay),
 		.rate = coefficient(updater->learning_rate),
+		.initial = coefficient(updater->initial_accumulator),
 	};
 	if (updater->kind == KVL_UPDATE_SGD)
 		prepare_sgd(updater, pytorch, update);
@@ -94,6 +113,10 @@ void kvi_update_prepare(const struct updater *updater, uint64_t step, struct upd
 		prepare_adam(updater, pytorch, step, update);
 	else if (updater->kind == KVL_UPDATE_ADAGRAD)
 		prepare_adagrad(updater, pytorch, update);
+	else if (updater->kind == KVL_UPDATE_ROWWISE_ADAGRAD)
+		prepare_rowwise_adagrad(updater, update);
+	else if (updater->kind == KVL_UPDATE_FTRL)
+		prepare_ftrl(updater, update);
 	/* Not a product with 0, which would turn an infinite weight into a NaN. */
 	if (updater->weight_decay == 0)
 		update->decay_target = DECAY_NOTHING;

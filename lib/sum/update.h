@@ -5,15 +5,18 @@
 
 /*
  * Every kind and form is one of these, for a weight w, a gradient g and states m, v and h. The
- * optimizers subtract rate * direction from w.
+ * optimizers, but for FTRL, subtract rate * direction from w.
  */
 enum formula {
 	FORMULA_ASSIGN,
 	FORMULA_ADD,
 	FORMULA_DESCENT,  /* along g */
 	FORMULA_MOMENTUM, /* along m, an average of g */
+	FORMULA_NESTEROV, /* along what m would become if the same g came again */
 	FORMULA_ADAM,     /* along m / (sqrt(v) + epsilon), where v is an average of g * g */
 	FORMULA_ADAGRAD,  /* along g / (sqrt(h + inner_epsilon) + epsilon), where h sums g * g */
+	FORMULA_ROWWISE_ADAGRAD, /* along g / (sqrt(h) + epsilon), with one h for the row */
+	FORMULA_FTRL,            /* solves for w; its rate is 1 / the learning rate */
 };
 
 /* What decay * w is added to. */
@@ -35,6 +38,8 @@ struct update {
 	enum decay_target decay_target;
 	bool clips;
 	struct coefficient rescale, clip, decay, rate, epsilon, inner_epsilon;
+	struct coefficient initial; /* stands in for a sum of squares that is 0 */
+	struct coefficient l1, l2, beta;
 	struct averaging gradients, squares;
 };
 

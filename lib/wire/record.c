@@ -28,7 +28,8 @@ static bool flags_suit_kind(const struct request_record *request)
 	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_ORDERING | STATE_FLAGS) ||
 	    state & (state - 1) || step & (step - 1) || !state == op_is_on_state(request->kind))
 		return false;
-	if (flags & REQUEST_ROWS ? request->kind > KVL_OP_SET && !state : flags & REQUEST_VALUES)
+	if (flags & REQUEST_ROWS ? request->kind > KVL_OP_SET && !state
+				 : flags & (REQUEST_VALUES | KVL_OP_ROW_STATE))
 		return false;
 	if (!(flags & REQUEST_ORDERING))
 		return true;

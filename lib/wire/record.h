@@ -6,7 +6,7 @@
 
 enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT };
 
-#define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1)
+#define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1 | KVL_OP_ROW_STATE)
 
 /* An op on state has one of STATE_FLAGS as well. */
 enum {
@@ -161,6 +161,14 @@ struct record {
 
 int kvi_record_decode(const void *data, size_t bytes, struct record *record);
 
+/* Of one row, in the buffers of an op that has these flags. */
+static inline uint64_t op_row_bytes(const struct spec *spec, uint64_t flags)
+{
+	if (flags & KVL_OP_ROW_STATE)
+		return spec_state_bytes(spec, dtype_size(spec->dtype));
+	return flags & STATE_FLAGS ? spec_state_bytes(spec, spec_bytes(spec)) : spec_bytes(spec);
+}
+
 /* A request's two buffers, and the memory that serves for first one and then the other. */
 struct request_sizes {
 	uint64_t src, dst, held;
@@ -171,10 +179,8 @@ static inline struct request_sizes request_sizes(const struct spec *spec, uint32
 						 uint32_t flags, uint64_t amount)
 {
 	if (flags & REQUEST_ROWS) {
-		uint64_t ids = amount * sizeof(uint64_t), rows = amount * spec_bytes(spec);
+		uint64_t ids = amount * sizeof(uint64_t), rows = amount * op_row_bytes(spec, flags);
 
-		if (op_is_on_state(kind))
-			rows = spec_state_bytes(spec, rows);
 		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
 					      ids + rows};
 	}

@@ -179,7 +179,8 @@ static int find_on_servers(struct worker *worker, const struct updater *updater)
 int kvi_key_find_updater(kvl_key *key, const struct kvl_updater *given)
 {
 	struct updater updater;
-	int status = kvi_updater_make(given, key->spec.dtype, &updater);
+	int status =
+		kvi_updater_make(given, key->spec.dtype, key->spec.flags & KVL_KEY_TABLE, &updater);
 
 	worker_lock(key->worker);
 	if (!status)

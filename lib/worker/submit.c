@@ -44,11 +44,14 @@ static int settle_flags(struct kvl_op *args)
 		return kvi_fail(-EINVAL,
 				"flags is %#" PRIx64
 				", but must be 0, or in a pull or a set one of "
-				"KVL_OP_MASTER_COPY, KVL_OP_STATE0 and KVL_OP_STATE1",
+				"KVL_OP_MASTER_COPY, KVL_OP_STATE0, KVL_OP_STATE1 and "
+				"KVL_OP_ROW_STATE",
 				args->flags);
 	if (args->flags == KVL_OP_MASTER_COPY && !(args->key->spec.flags & KVL_KEY_MASTER_COPY))
 		return kvi_fail(-EINVAL,
 				"it has no master copy: declare it with KVL_KEY_MASTER_COPY");
+	if (args->flags == KVL_OP_ROW_STATE && !(args->key->spec.flags & KVL_KEY_TABLE))
+		return kvi_fail(-EINVAL, "it is no table, so it has no row_state");
 	args->kind = args->kind == KVL_OP_PULL ? OP_PULL_STATE : OP_SET_STATE;
 	return 0;
 }
@@ -135,7 +138,8 @@ static int settle_updater(struct worker *worker, struct batch *batch, struct op 
 	int status = sized_copy(kvl_updater, &given, op->args.src);
 
 	if (!status)
-		status = kvi_updater_make(&given, op->args.key->spec.dtype, updater);
+		status = kvi_updater_make(&given, op->args.key->spec.dtype,
+					  op->args.key->spec.flags & KVL_KEY_TABLE, updater);
 	op->args.src = updater;
 	return status ? status : kvi_key_plan_lookup(worker, op, updater, &batch->lookups);
 }

@@ -3,7 +3,7 @@
 
 static size_t row_size(const struct kvl_op *args)
 {
-	return op_buffer_bytes(args, spec_bytes(&args->key->spec));
+	return op_row_bytes(&args->key->spec, args->flags);
 }
 
 static int check_rows(const struct kvl_op *args, bool whole)

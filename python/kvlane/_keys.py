@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _Out = TypeVar("_Out")
 #: The master copy, or one of the updater's states, as docs/updaters.md lists them.
-Plane = Literal["master", "state0", "state1"]
+Plane = Literal["master", "state0", "state1", "row_state"]
 
 # A server holds a copy of what one op on state moves.
 _STATE_PAGE_BYTES = 32 << 20
@@ -83,7 +83,7 @@ class _Declared:
 
     def _move_state(self, kind: int, plane: Plane, array: Array, ids: NDArray[Any] | None) -> None:
         pulls, kind = kind == _PULL, kind | choose("plane", plane, _core.PLANES)
-        size = math.prod(self.shape)
+        size = 1 if plane == "row_state" and ids is not None else math.prod(self.shape)
         units, width = (size, 1) if ids is None else (ids.size, size)
         _core.check_on_host(array, "the state")
         whole = as_numpy(array)
@@ -230,9 +230,10 @@ class Table(_Declared):
         self._run(self._op(_SET, ids, src, None, 0))
 
     def pull_state(self, plane: Plane, ids: Ids, dst: Array | None = None) -> Any:
-        """Like `Key.pull_state`, for these rows."""
+        """Like `Key.pull_state`, for these rows. "row_state" has one number for each."""
         listed = as_ids(ids)
-        dst = self._new_state(listed.shape + self.shape) if dst is None else dst
+        each = () if plane == "row_state" else self.shape
+        dst = self._new_state(listed.shape + each) if dst is None else dst
         self._move_state(_PULL, plane, dst, listed)
         return dst
 

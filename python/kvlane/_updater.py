@@ -19,10 +19,15 @@ class Updater:
     `epsilon` defaults to 1e-8; AdaGrad's is 1e-7, and 1e-10 in PyTorch's form. The betas default to
     0.9 and 0.999. A "custom" updater is one that the servers' C program registered under `name`.
 
+    `nesterov` is SGD's, `decoupled_decay` row-wise AdaGrad's, and `l1`, `l2` and `beta` are FTRL's.
+    The sum of squares of both AdaGrads and of FTRL starts from `initial_accumulator`.
+
     `dataclasses.replace(updater, learning_rate=...)` gives the next step of a schedule.
     """
 
-    kind: Literal["sgd", "adam", "adamw", "adagrad", "assign", "add", "custom"]
+    kind: Literal[
+        "sgd", "adam", "adamw", "adagrad", "rowwise_adagrad", "ftrl", "assign", "add", "custom"
+    ]
     learning_rate: float = 0.0
     weight_decay: float = 0.0
     momentum: float = 0.0
@@ -33,11 +38,19 @@ class Updater:
     clip: float = 0.0
     pytorch: bool = False
     name: str | None = None
+    nesterov: bool = False
+    decoupled_decay: bool = False
+    initial_accumulator: float = 0.0
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 0.0
 
     def _fields(self) -> tuple[Any, ...]:
         """In the order of struct kvl_updater."""
         return (
             self.pytorch,
+            self.nesterov,
+            self.decoupled_decay,
             choose("the updater's kind", self.kind, _core.UPDATES),
             self.name,
             self.learning_rate,
@@ -48,6 +61,10 @@ class Updater:
             _or_default(self.beta1),
             _or_default(self.beta2),
             _or_default(self.epsilon),
+            self.initial_accumulator,
+            self.l1,
+            self.l2,
+            self.beta,
         )
 
 

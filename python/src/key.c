@@ -96,14 +96,18 @@ static PyObject *key_undeclare(struct key *key, PyObject *Py_UNUSED(args))
 static PyObject *key_set_updater(struct key *key, PyObject *args)
 {
 	struct kvl_updater *updater = KVL_UPDATER();
-	int pytorch;
+	int pytorch, nesterov, decoupled_decay;
 
-	if (!PyArg_ParseTuple(args, "pIzdddddddd:set_updater", &pytorch, &updater->kind,
-			      &updater->name, &updater->learning_rate, &updater->weight_decay,
-			      &updater->rescale, &updater->clip, &updater->momentum,
-			      &updater->beta1, &updater->beta2, &updater->epsilon))
+	if (!PyArg_ParseTuple(args, "pppIzdddddddddddd:set_updater", &pytorch, &nesterov,
+			      &decoupled_decay, &updater->kind, &updater->name,
+			      &updater->learning_rate, &updater->weight_decay, &updater->rescale,
+			      &updater->clip, &updater->momentum, &updater->beta1, &updater->beta2,
+			      &updater->epsilon, &updater->initial_accumulator, &updater->l1,
+			      &updater->l2, &updater->beta))
 		return NULL;
-	updater->flags = pytorch ? KVL_UPDATER_PYTORCH : 0;
+	updater->flags = (pytorch ? KVL_UPDATER_PYTORCH : 0) |
+			 (nesterov ? KVL_UPDATER_NESTEROV : 0) |
+			 (decoupled_decay ? KVL_UPDATER_DECOUPLED_DECAY : 0);
 	progress_collect(key->node);
 	return (PyObject *)node_start_op(key->node, key,
 					 KVL_OP(.kind = KVL_OP_SET_UPDATER, .src = updater));

@@ -32,10 +32,16 @@ static const struct word group_ops[] = {
 	{NULL, 0},
 };
 static const struct word updates[] = {
-	{"assign", KVL_UPDATE_ASSIGN}, {"add", KVL_UPDATE_ADD},
-	{"sgd", KVL_UPDATE_SGD},       {"adam", KVL_UPDATE_ADAM},
-	{"adamw", KVL_UPDATE_ADAMW},   {"adagrad", KVL_UPDATE_ADAGRAD},
-	{"custom", KVL_UPDATE_CUSTOM}, {NULL, 0},
+	{"assign", KVL_UPDATE_ASSIGN},
+	{"add", KVL_UPDATE_ADD},
+	{"sgd", KVL_UPDATE_SGD},
+	{"adam", KVL_UPDATE_ADAM},
+	{"adamw", KVL_UPDATE_ADAMW},
+	{"adagrad", KVL_UPDATE_ADAGRAD},
+	{"rowwise_adagrad", KVL_UPDATE_ROWWISE_ADAGRAD},
+	{"ftrl", KVL_UPDATE_FTRL},
+	{"custom", KVL_UPDATE_CUSTOM},
+	{NULL, 0},
 };
 static const struct word modes[] = {{"sync", KVL_MODE_SYNC}, {"async", KVL_MODE_ASYNC}, {NULL, 0}};
 static const struct word reductions[] = {
@@ -53,6 +59,7 @@ static const struct word planes[] = {
 	{"master", KVL_OP_MASTER_COPY},
 	{"state0", KVL_OP_STATE0},
 	{"state1", KVL_OP_STATE1},
+	{"row_state", KVL_OP_ROW_STATE},
 	{NULL, 0},
 };
 static const struct word role_sets[] = {

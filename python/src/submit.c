@@ -53,7 +53,7 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 {
 	static const uint64_t no_ids[1];
 	const struct subject about_ids = {"ids", subject->op, subject->key};
-	uint64_t rows, width = slot->key->count;
+	uint64_t rows, width = op->flags & KVL_OP_ROW_STATE ? 1 : slot->key->count;
 	uint64_t given = op->bytes / dtype_bytes(slot->dtype);
 
 	if (PyLong_Check(fields[IDS])) {

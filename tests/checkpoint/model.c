@@ -18,7 +18,7 @@ struct model varied_model(void)
 		 .extra_planes = STATES},
 		{{.name = "double", .dtype = KVL_F64, .count = 50, .shape = "[5,2,5]"},
 		 {KVL_UPDATE_ADAM, KVL_UPDATER_PYTORCH, 1.0 / 3, 1e-300, 1, 5, 0, 0.9, 0.999,
-		  5e-324, ""},
+		  5e-324, .name = ""},
 		 .step = 10,
 		 .extra_planes = STATES},
 		{{.name = "half", .dtype = KVL_F16, .count = 101},

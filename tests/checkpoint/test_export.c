@@ -84,7 +84,8 @@ static const char *array_data(struct exported exported, const char *name, size_t
 /* Returns the array's size. */
 static size_t check_plane(struct exported exported, const struct model_key *key, enum plane plane)
 {
-	static const char *const suffixes[] = {"", ":master", ":state0", ":state1", ":ids"};
+	static const char *const suffixes[] = {"",        ":master",    ":state0",
+					       ":state1", ":row_state", ":ids"};
 	size_t unit_bytes = plane_unit_bytes(&key->spec, plane);
 	size_t bytes = model_units(key) * unit_bytes;
 	char name[300], *wanted = zalloc(bytes);

@@ -47,7 +47,8 @@ struct kvl_updater updater_form(unsigned form, uint64_t seed)
 		return *KVL_UPDATER(.kind = KVL_UPDATE_CUSTOM, .name = DRIFT,
 				    .learning_rate = 0.05 * (double)(1 + seed % 3));
 
-	struct updater updater = random_updater(form, seed);
+	/* The custom one has no place among the kernels' forms. */
+	struct updater updater = random_updater(form - (form > FORM_COUNT), seed);
 
 	/* Steps large enough to show in a 16-bit weight. */
 	return *KVL_UPDATER(.kind = updater.kind, .flags = updater.flags,
@@ -55,7 +56,9 @@ struct kvl_updater updater_form(unsigned form, uint64_t seed)
 			    .weight_decay = updater.weight_decay, .rescale = updater.rescale,
 			    .clip = updater.clip, .momentum = updater.momentum,
 			    .beta1 = updater.beta1, .beta2 = updater.beta2,
-			    .epsilon = updater.epsilon);
+			    .epsilon = updater.epsilon,
+			    .initial_accumulator = updater.initial_accumulator, .l1 = updater.l1,
+			    .l2 = updater.l2, .beta = updater.beta);
 }
 
 static double or_default(double value, double fallback)
@@ -79,5 +82,9 @@ struct updater with_defaults(const struct kvl_updater *given)
 		.beta2 = or_default(given->beta2, 0.999),
 		.epsilon = or_default(given->epsilon,
 				      given->kind == KVL_UPDATE_ADAGRAD ? adagrad_epsilon : 1e-8),
+		.initial_accumulator = given->initial_accumulator,
+		.l1 = given->l1,
+		.l2 = given->l2,
+		.beta = given->beta,
 	};
 }

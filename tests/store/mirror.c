@@ -213,7 +213,8 @@ void mirror_set_updater(struct mirror *mirror, const struct kvl_updater *given)
 {
 	struct updater updater = with_defaults(given);
 
-	if (updater.kind != mirror->updater.kind || updater.flags != mirror->updater.flags) {
+	if (updater.kind != mirror->updater.kind ||
+	    (updater.flags ^ mirror->updater.flags) & KVL_UPDATER_PYTORCH) {
 		mirror->step = 0;
 		for (size_t i = 0; i < cell_count(mirror); i++)
 			mirror->cells[i] = (struct parameter){.weight = mirror->cells[i].weight};
@@ -250,7 +251,6 @@ static void update_cell(struct mirror *mirror, size_t unit, size_t column, doubl
 {
 	struct parameter *p = &mirror->cells[first_cell(mirror, unit) + column];
 	uint64_t position = (is_table(mirror) ? row_id(unit) : unit) + column;
-	uint32_t dtype = mirror->spec.dtype;
 	double velocity = p->state[0];
 
 	if (mirror->updater.kind == KVL_UPDATE_CUSTOM)
@@ -260,19 +260,30 @@ static void update_cell(struct mirror *mirror, size_t unit, size_t column, doubl
 	/* As in PyTorch, steps with no momentum leave an earlier one as it is. */
 	if (mirror->updater.kind == KVL_UPDATE_SGD && mirror->updater.momentum == 0)
 		p->state[0] = velocity;
-	if (!(mirror->spec.flags & KVL_KEY_MASTER_COPY))
-		p->weight = decode_float(dtype, encode_float(dtype, p->weight));
+}
+
+static void update_unit(struct mirror *mirror, size_t unit, const double *sums)
+{
+	struct parameter *cells = &mirror->cells[first_cell(mirror, unit)];
+	uint32_t dtype = mirror->spec.dtype;
+
+	if (mirror->updater.kind == KVL_UPDATE_ROWWISE_ADAGRAD) {
+		reference_update_row(&mirror->updater, sums, cells, mirror->width);
+	} else {
+		for (size_t column = 0; column < mirror->width; column++)
+			update_cell(mirror, unit, column, sums[column]);
+	}
+	for (size_t i = 0; i < mirror->width && !(mirror->spec.flags & KVL_KEY_MASTER_COPY); i++)
+		cells[i].weight = decode_float(dtype, encode_float(dtype, cells[i].weight));
 }
 
 static void apply(struct mirror *mirror, const struct change *change, uint64_t ranks)
 {
 	int divisor = mirror->spec.reduce == KVL_REDUCE_MEAN ? __builtin_popcountll(ranks) : 1;
-	struct total {
-		double sum;
-		bool touched;
-	} *totals = calloc(cell_count(mirror), sizeof(*totals));
+	double *totals = calloc(cell_count(mirror), sizeof(*totals));
+	bool *touched = calloc(cell_count(mirror), sizeof(*touched));
 
-	CHECK(totals);
+	CHECK(totals && touched);
 	mirror->step += ranks != 0;
 	for (; ranks; ranks &= ranks - 1) {
 		int rank = __builtin_ctzll(ranks);
@@ -281,16 +292,18 @@ static void apply(struct mirror *mirror, const struct change *change, uint64_t r
 			size_t cell = first_cell(mirror, unit_at(mirror, change, rank, i));
 
 			for (size_t at = 0; cell != SIZE_MAX && at < mirror->width; at++) {
-				totals[cell + at].sum +=
+				totals[cell + at] +=
 					level(draw(change, rank, i * mirror->width + at));
-				totals[cell + at].touched = true;
+				touched[cell + at] = true;
 			}
 		}
 	}
-	for (size_t unit = 0, cell = 0; unit < mirror->units; unit += mirror->stride)
-		for (size_t column = 0; column < mirror->width; column++, cell++)
-			if (totals[cell].touched)
-				update_cell(mirror, unit, column, totals[cell].sum / divisor);
+	for (size_t cell = 0; divisor && cell < cell_count(mirror); cell++)
+		totals[cell] /= divisor;
+	for (size_t unit = 0; unit < mirror->units; unit += mirror->stride)
+		if (touched[first_cell(mirror, unit)])
+			update_unit(mirror, unit, &totals[first_cell(mirror, unit)]);
+	free(touched);
 	free(totals);
 }
 

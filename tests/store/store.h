@@ -88,7 +88,7 @@ uint64_t row_id(size_t index);
 /* ---- forms.c -------------------------------------------------------------------------------- */
 
 /* Each built-in updater in each of its forms, and last DRIFT. The seed varies the settings. */
-enum { UPDATER_FORMS = FORM_COUNT + 1 };
+enum { UPDATER_FORMS = FORM_COUNT + 1, TABLE_UPDATER_FORMS = UPDATER_FORMS + ROWWISE_FORMS };
 struct kvl_updater updater_form(unsigned form, uint64_t seed);
 struct updater with_defaults(const struct kvl_updater *given);
 

@@ -175,7 +175,7 @@ static void update_rows(struct process *self)
 	for (size_t i = 0; i < (test_is_on(ON_RDMA) ? 2 : ARRAY_SIZE(specs)); i++) {
 		struct mirror mirror = mirror_open(self->node, &specs[i], 24);
 
-		for (unsigned form = 0; form < UPDATER_FORMS; form++) {
+		for (unsigned form = 0; form < TABLE_UPDATER_FORMS; form++) {
 			struct kvl_updater updater = updater_form(form, form + i);
 
 			mirror_set(&mirror, CHANGE(.seed = 1000 + form, .units = 4));

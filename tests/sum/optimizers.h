@@ -10,6 +10,13 @@ struct parameter {
 void reference_update(const struct updater *updater, uint64_t step, double sum,
 		      struct parameter *p);
 
-/* Every kind in each of its forms, with settings drawn from the seed. Some are then off. */
-enum { FORM_COUNT = 11 };
+/* Row-wise Adagrad, whose state is that of the row's first parameter. */
+void reference_update_row(const struct updater *updater, const double *sums, struct parameter *row,
+			  size_t width);
+
+/*
+ * Every kind in each of its forms, with settings drawn from the seed. Some are then off. The forms
+ * that need a row come after FORM_COUNT others.
+ */
+enum { FORM_COUNT = 14, ROWWISE_FORMS = 2 };
 struct updater random_updater(unsigned form, uint64_t seed);

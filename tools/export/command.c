@@ -8,7 +8,7 @@ static const char usage[] =
 	"Verifies the newest checkpoint in DIR, or the one that DIR itself is, and merges it\n"
 	"into one safetensors file. A tensor is NAME; a table is NAME and NAME:ids.\n"
 	"\n"
-	"      --values-only  leave out NAME:master, NAME:state0 and NAME:state1\n"
+	"      --values-only  leave out NAME:master and the updaters' states\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"

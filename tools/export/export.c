@@ -136,10 +136,18 @@ int export_read(struct merger *merger, const struct saved_key *key, const struct
 	/* Nothing more is worth reading once a write has failed. */
 	if (merger->output.failure.status)
 		return kvi_failure_raise(&merger->output.failure);
+
+	size_t bytes = units * plane_unit_bytes(&key->spec, plane);
+	int status = 0;
+
 	if (has_plane(shard->planes, plane))
-		return kvi_reader_read(&merger->reader, key, shard, plane, first, units, to);
-	memset(to, 0, units * plane_unit_bytes(&key->spec, plane));
-	return 0;
+		status = kvi_reader_read(&merger->reader, key, shard, plane, first, units, to);
+	else
+		memset(to, 0, bytes);
+	if (!status)
+		kvi_updater_reveal_initial(&key->updater, plane - PLANE_STATE0, key->spec.dtype, to,
+					   bytes);
+	return status;
 }
 
 static int copy_shard(struct merger *merger, const struct saved_key *key,
