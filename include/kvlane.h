@@ -35,6 +35,7 @@
 #include "kvlane/updaters.h"
 #include "kvlane/state.h"
 #include "kvlane/checkpoints.h"
+#include "kvlane/exports.h"
 #include "kvlane/messages.h"
 #include "kvlane/groups.h"
 #include "kvlane/device.h"

@@ -8,6 +8,7 @@ python.extension_module(
   '_core',
   files(
     'src/closing.c',
+    'src/export.c',
     'src/group.c',
     'src/key.c',
     'src/memory.c',

@@ -12,6 +12,7 @@
 #define FIRST_END_kvl_link_counters waited_ns
 #define FIRST_END_kvl_host address
 #define FIRST_END_kvl_link_end counters
+#define FIRST_END_kvl_export_info step
 
 #define first_size(type)                                                                           \
 	(offsetof(struct type, FIRST_END_##type) + sizeof((struct type){0}.FIRST_END_##type))

@@ -19,7 +19,16 @@ except ImportError as error:
     ) from None
 
 from ._arrays import Array, DType, Ids, Shape
-from ._errors import CheckpointError, Error, GroupError, JobError, NoCheckpointError, UsageError
+from ._errors import (
+    CheckpointError,
+    Error,
+    GroupError,
+    JobError,
+    NoCheckpointError,
+    OutOfMemoryError,
+    UsageError,
+)
+from ._export import ExportedTable
 from ._future import Future, Received
 from ._group import Group, GroupOp
 from ._keys import Key, Op, Table
@@ -31,6 +40,7 @@ __all__ = [
     "CheckpointError",
     "DType",
     "Error",
+    "ExportedTable",
     "Future",
     "Group",
     "GroupError",
@@ -42,6 +52,7 @@ __all__ = [
     "NoCheckpointError",
     "Node",
     "Op",
+    "OutOfMemoryError",
     "Received",
     "Shape",
     "Table",

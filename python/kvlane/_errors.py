@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno as codes
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 
 class Error(Exception):
@@ -19,6 +20,10 @@ class UsageError(Error, ValueError):
 
     Nothing has changed, and the job goes on.
     """
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A server or this node has no room for a key, for new rows or for an updater's state."""
 
 
 class JobError(Error):
@@ -37,7 +42,12 @@ class NoCheckpointError(CheckpointError):
     """The folder holds no checkpoint."""
 
 
+class _CheckpointMemoryError(CheckpointError, OutOfMemoryError):
+    pass
+
+
 _CLASSES: dict[int, type[Error]] = {
+    codes.ENOMEM: OutOfMemoryError,
     **dict.fromkeys((codes.EINVAL, codes.EBUSY, codes.EPERM, codes.EEXIST), UsageError),
     **dict.fromkeys((codes.ECONNRESET, codes.ETIMEDOUT, codes.ECANCELED, codes.EDEADLK), JobError),
 }
@@ -46,6 +56,18 @@ _CLASSES: dict[int, type[Error]] = {
 def from_errno(errno: int, message: str, ends_a_group: bool) -> Error:
     """The extension makes every exception of its own with this."""
     return (GroupError if ends_a_group else _CLASSES.get(errno, Error))(message, errno)
+
+
+@contextlib.contextmanager
+def checkpoint_errors(if_absent: type[CheckpointError]) -> Iterator[None]:
+    """Makes a CheckpointError of what is the fault of neither the caller nor the job."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, JobError) or error.errno in (codes.EINVAL, codes.EPERM, codes.EBUSY):
+            raise
+        kinds = {codes.ENOENT: if_absent, codes.ENOMEM: _CheckpointMemoryError}
+        raise kinds.get(error.errno, CheckpointError)(str(error), error.errno) from None
 
 
 def describe(error: BaseException) -> str:

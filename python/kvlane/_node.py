@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
 import math
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 
 from . import _core
 from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
-from ._errors import CheckpointError, Error, JobError, NoCheckpointError, choose, describe
+from ._errors import CheckpointError, Error, NoCheckpointError, checkpoint_errors, choose, describe
 from ._future import CallbackThread, Future
 from ._group import Group
 from ._keys import Key, Op, Table, encode
@@ -239,7 +238,7 @@ class Node:
 
         Every member calls this together. The servers write, so they must all see the folder.
         """
-        with _checkpoint_errors(CheckpointError):
+        with checkpoint_errors(CheckpointError):
             self._handle.save(folder, blob)
 
     def restore(self, folder: str | os.PathLike[str]) -> bytes:
@@ -247,12 +246,12 @@ class Node:
 
         Every member calls this together. NoCheckpointError says that there is none.
         """
-        with _checkpoint_errors(NoCheckpointError):
+        with checkpoint_errors(NoCheckpointError):
             return self._handle.restore(folder)
 
     def read_blob(self, folder: str | os.PathLike[str]) -> bytes:
         """The blob that `restore` would give. It loads no key, and waits for no other worker."""
-        with _checkpoint_errors(NoCheckpointError):
+        with checkpoint_errors(NoCheckpointError):
             return self._handle.read_blob(folder)
 
     def serve(self) -> None:
@@ -340,17 +339,6 @@ def _setting(name: str, value: object) -> bytes:
         value = np.format_float_positional(value, trim="-")
     text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
     return os.fsencode(name) + b"=" + os.fsencode(text)
-
-
-@contextlib.contextmanager
-def _checkpoint_errors(if_absent: type[CheckpointError]) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if isinstance(error, JobError) or error.errno in (errno.EINVAL, errno.EPERM, errno.EBUSY):
-            raise
-        kind = if_absent if error.errno == errno.ENOENT else CheckpointError
-        raise kind(str(error), error.errno) from None
 
 
 def _uncaught_error() -> BaseException | None:

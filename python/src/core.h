@@ -172,6 +172,9 @@ int key_check(const struct key *key);
 PyObject *node_drop(struct node *node, PyObject *args);
 PyObject *node_declare(struct node *node, PyObject *args);
 
+/* export.c */
+extern PyTypeObject export_type;
+
 /* group.c */
 extern PyTypeObject group_type;
 PyObject *node_group(struct node *node, PyObject *args);

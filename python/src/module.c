@@ -186,6 +186,7 @@ static bool fill(PyObject *module)
 	return !(PyModule_AddType(module, &node_type) || PyModule_AddType(module, &key_type) ||
 		 PyModule_AddType(module, &request_type) || PyType_Ready(&memory_type) ||
 		 PyModule_AddType(module, &group_type) || PyModule_AddType(module, &view_type) ||
+		 PyModule_AddType(module, &export_type) ||
 		 add_words(module, "GROUP_OPS", group_ops) ||
 		 add_words(module, "COMPRESSIONS", compressions) ||
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||

@@ -1,6 +1,6 @@
 # `run` builds the targets with clang. This has the project's warnings and clang-tidy see them.
 foreach name : [
-  'checkpoint', 'frames', 'fuzz', 'groups', 'handshake', 'hosts', 'network', 'options', 'wire',
+  'checkpoint', 'export', 'frames', 'fuzz', 'groups', 'handshake', 'hosts', 'network', 'options', 'wire',
 ]
   static_library(
     'fuzz-' + name,
