@@ -10,6 +10,7 @@ python.extension_module(
     'src/closing.c',
     'src/export.c',
     'src/group.c',
+    'src/ids.c',
     'src/key.c',
     'src/memory.c',
     'src/module.c',

@@ -180,6 +180,9 @@ extern PyTypeObject group_type;
 PyObject *node_group(struct node *node, PyObject *args);
 void group_abort_with(struct group *group, const char *reason);
 
+/* ids.c */
+PyObject *index_ids(PyObject *module, PyObject *args);
+
 /* view.c */
 extern PyTypeObject view_type;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);

@@ -1,4 +1,4 @@
-"""PyTorch on kvlane: a backend, a hook for DDP, optimizers on the servers, and an embedding.
+"""PyTorch on kvlane: a backend, a hook for DDP, optimizers on the servers, and embeddings.
 
 Importing it registers the backend, for `init_process_group("kvlane")`.
 docs/pytorch.md is the manual.
@@ -7,7 +7,7 @@ docs/pytorch.md is the manual.
 from . import _backend
 from ._checkpoint import restore, save
 from ._ddp import register_comm_hook
-from ._embedding import Embedding
+from ._embedding import Embedding, EmbeddingBag, prefetch
 from ._optimizer import Optimizer
 from ._optimizers import SGD, Adagrad, Adam, AdamW
 
@@ -17,7 +17,9 @@ __all__ = [
     "Adam",
     "AdamW",
     "Embedding",
+    "EmbeddingBag",
     "Optimizer",
+    "prefetch",
     "register_comm_hook",
     "restore",
     "save",

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .. import CheckpointError, Node, UsageError
 from ._common import as_tensor
 from ._ddp import release_buckets
-from ._embedding import Embedding, without_tables
+from ._embedding import TableModule, without_tables
 from ._engine import ENGINES, Engine, Settings
 from ._founding import confusable
 from ._names import describe, pair_up, paths_in, some_of, unwrapped
@@ -271,7 +271,7 @@ def _check_rest(node: Node, model: nn.Module, saved: Settings, strict: bool) -> 
         raise UsageError(f"the checkpoint's model has {some_of(spare)}, which this one lacks")
     modules = dict(unwrapped(model).named_modules(remove_duplicate=False))
     for name, value in saved.items():
-        grows = isinstance(modules.get(name.rpartition(".")[0]), Embedding)
+        grows = isinstance(modules.get(name.rpartition(".")[0]), TableModule)
         if isinstance(value, Tensor) and not grows and value.shape != ours[name].shape:
             raise UsageError(
                 f'the model\'s "{name}" is {describe(value)} in the checkpoint, but '
@@ -316,6 +316,7 @@ def _reseeded(node: Node, saved: dict[str, tuple[int, float]]) -> Iterator[None]
     """The rows that were never written are part of a checkpoint too."""
     own = {}
     for name, rows in _tables(node).items():
+        rows.prefetches.clear()
         if saved.get(name, rows.start) != rows.start:
             own[rows] = rows.start
             rows.restart(Start(*saved[name]))

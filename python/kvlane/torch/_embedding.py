@@ -1,23 +1,27 @@
-"""An embedding whose rows are a table on the servers."""
+"""Embeddings whose rows are a table on the servers."""
 
 # mypy: allow-subclassing-any, allow-untyped-calls, allow-untyped-decorators
 
 from __future__ import annotations
 
 import math
+import operator
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .. import Node, Table, UsageError
-from ._common import Mode, callers, check_dtype, check_on_cpu
+from ._bags import Bags, Pooling, find_bounds, flat_weights
+from ._common import Mode, callers, check_dtype
 from ._gradient import RowGradient
+from ._lookup import Lookup, flat_ids
+from ._prefetch import Prefetch, start_pulls
 from ._rows import TABLES, Anchor, Rows
 from ._snapshot import Snapshot, Start
 
@@ -25,31 +29,32 @@ from ._snapshot import Snapshot, Start
 _UNIT_VARIANCE = math.sqrt(3)
 _ENTRIES = ("ids", "rows", "seed", "init_range")
 _WITH_TABLES = ContextVar("with_tables", default=True)
+_Module = TypeVar("_Module", bound="TableModule")
 
 
-class Embedding(nn.Module):
-    """Like nn.Embedding with sparse=True, but any 64-bit id has a row, and the servers hold them.
-
-    An optimizer of kvlane.torch that is given its parameters trains it. Rows start uniform in
-    [-init_range, init_range), by their id and the seed, whose default follows from the name.
-    Embeddings of one name on one node are tied. A deep copy or a pickle has rows of its own.
-    """
+class TableModule(nn.Module):
+    """What Embedding and EmbeddingBag share: the table, and its place in a state_dict."""
 
     _version = 2  # Before that, a state_dict had no rows.
+    padding_idx: int | None = None  # Older pickles lack it.
 
     def __init__(
         self,
         name: str,
         embedding_dim: int,
-        *,
         node: Node,
-        mode: Mode = "sync",
-        dtype: torch.dtype = torch.float32,
-        init_range: float = _UNIT_VARIANCE,
-        seed: int | None = None,
+        mode: Mode,
+        dtype: torch.dtype,
+        init_range: float,
+        seed: int | None,
+        padding_idx: int | None,
     ) -> None:
         super().__init__()
         check_dtype(dtype, f'the embedding "{name}"')
+        if padding_idx is not None:
+            self.padding_idx = operator.index(padding_idx)
+            if not -(2**63) <= self.padding_idx < 2**63:
+                raise UsageError(f'the padding_idx of the embedding "{name}" doesn\'t fit in int64')
         self.embedding_dim = embedding_dim
         start = Start(zlib.crc32(name.encode()) if seed is None else seed, float(init_range))
         no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -78,21 +83,25 @@ class Embedding(nn.Module):
             return None
         return super().__getattr__(name)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
-        name = self.anchor.rows.name
-        check_on_cpu(ids, f'the tensor of ids for the embedding "{name}"')
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise UsageError(
-                f'the ids for the embedding "{name}" are of {ids.dtype}, but must be int32 or int64'
-            )
-        distinct, places = ids.unique(return_inverse=True)
-        return nn.functional.embedding(places, _Pull.apply(self.anchor, distinct.long()))
-
     def extra_repr(self) -> str:
-        return f"{self.anchor.rows.name!r}, {self.embedding_dim}"
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.anchor.rows.name!r}, {self.embedding_dim}{padding}"
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> Embedding:
+    def _look_up(self, ids: Tensor) -> tuple[Lookup, Tensor]:
+        """Of flat ids. The tensor has the rows of the distinct ones."""
+        anchor = self.anchor
+        prefetches = anchor.rows.prefetches
+        early = prefetches.take(ids, self.padding_idx)
+        lookup = early.lookup if early else Lookup(ids, self.padding_idx)
+        rows = _Pull.apply(anchor, lookup.distinct, early)
+        prefetches.is_in_step |= rows.requires_grad
+        return lookup, rows
+
+    def _check_weight(self, weight: Tensor) -> str | None:
+        """What keeps it from standing in for the PyTorch module that had this weight."""
+        return None
+
+    def _apply(self: _Module, *arguments: Any, **keywords: Any) -> _Module:
         with self._without_anchor():
             super()._apply(*arguments, **keywords)
         return self
@@ -127,7 +136,10 @@ class Embedding(nn.Module):
             )
         unexpected_keys += [key for key in unexpected if key not in names]
         given = {name: state_dict[key] for key, name in names.items() if key in state_dict}
-        if "weight" in given:  # of an nn.Embedding
+        if "weight" in given:  # of an nn.Embedding or an nn.EmbeddingBag
+            if problem := self._check_weight(given["weight"]):
+                error_msgs.append(f"{prefix}weight {problem}.")
+                return
             start = self.anchor.rows.start
             given = {"ids": torch.arange(len(given["weight"])), "rows": given["weight"]}
             given |= start._asdict()
@@ -157,6 +169,123 @@ class Embedding(nn.Module):
             self._parameters["anchor"] = anchor
 
 
+class Embedding(TableModule):
+    """Like nn.Embedding with sparse=True, but any 64-bit id has a row, and the servers hold them.
+
+    An optimizer of kvlane.torch that is given its parameters trains it. Rows start uniform in
+    [-init_range, init_range), by their id and the seed, whose default follows from the name.
+    Embeddings of one name on one node are tied. A deep copy or a pickle has rows of its own.
+    The id `padding_idx` gives zeros, and is never sent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        embedding_dim: int,
+        *,
+        node: Node,
+        mode: Mode = "sync",
+        dtype: torch.dtype = torch.float32,
+        init_range: float = _UNIT_VARIANCE,
+        seed: int | None = None,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__(name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
+        lookup, rows = self._look_up(flat_ids(ids, self.anchor.rows.name))
+        places = lookup.places
+        if lookup.kept is not None:
+            places = places.new_full((ids.numel(),), len(rows)).index_copy_(0, lookup.kept, places)
+            rows = nn.functional.pad(rows, (0, 0, 0, 1))
+        return nn.functional.embedding(places.view(ids.shape), rows)
+
+    def _check_weight(self, weight: Tensor) -> str | None:
+        padding = self.padding_idx
+        if padding is not None and 0 <= padding < len(weight) and weight[padding].any():
+            return f"isn't zero in the row of padding_idx={padding}, which here always gives zeros"
+        return None
+
+
+class EmbeddingBag(TableModule):
+    """Like nn.EmbeddingBag with sparse=True, on a table as Embedding is.
+
+    `mode` is how a bag's rows are pooled, as in PyTorch, so Embedding's `mode` is `table_mode`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        embedding_dim: int,
+        *,
+        node: Node,
+        mode: Pooling = "mean",
+        include_last_offset: bool = False,
+        table_mode: Mode = "sync",
+        dtype: torch.dtype = torch.float32,
+        init_range: float = _UNIT_VARIANCE,
+        seed: int | None = None,
+        padding_idx: int | None = None,
+    ) -> None:
+        if mode not in get_args(Pooling):
+            raise UsageError(
+                f'the mode of the embedding "{name}" is {mode!r}, but must be one of: sum, mean, '
+                "max. Its table_mode is sync or async"
+            )
+        super().__init__(
+            name, embedding_dim, node, table_mode, dtype, init_range, seed, padding_idx
+        )
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """One row for each bag: for each row of 2-D ids, or each run that an offset starts."""
+        name, dtype = self.anchor.rows.name, self.anchor.rows.dtype
+        ids, weights = flat_ids(input, name), per_sample_weights
+        bags = Bags(
+            find_bounds(input, offsets, self.include_last_offset, name),
+            None if weights is None else flat_weights(weights, input, self.mode, dtype, name),
+        )
+        lookup, rows = self._look_up(ids)
+        return bags.pool(rows, lookup, self.mode)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def prefetch(
+    lookups: Mapping[Any, Tensor] | Iterable[tuple[TableModule, Tensor]], *, stale: bool = False
+) -> None:
+    """Names the ids of coming calls of some embeddings, whose rows then come in one exchange.
+
+    A call with those ids uses them. If a step comes first, the pull follows its push, so the result
+    is as without a prefetch. With `stale` the pull starts now, and the rows lack that one step.
+    """
+    pairs = list(lookups.items() if isinstance(lookups, Mapping) else lookups)
+    for module, _ in pairs:
+        if not isinstance(module, TableModule):
+            raise UsageError(
+                "prefetch takes an Embedding or an EmbeddingBag of kvlane.torch, "
+                f"not a {type(module).__module__}.{type(module).__name__}"
+            )
+    pairs = [(module, flat_ids(ids, module.anchor.rows.name)) for module, ids in pairs]
+    # A pull that a step overtakes is made twice. That costs time, and changes no result.
+    expects_step = torch.is_grad_enabled() and any(
+        rows.trainer and (rows.prefetches.is_in_step or rows.prefetches.pending)
+        for rows in (module.anchor.rows for module, _ in pairs)
+    )
+    batch: list[Prefetch] = []
+    for module, ids in pairs:
+        rows = module.anchor.rows
+        if rows.table:  # A copy has its rows at hand.
+            rows.prefetches.add(Prefetch(rows.table, ids, module.padding_idx, stale, batch))
+    if stale or not expects_step:
+        start_pulls(batch)
+
+
 @contextmanager
 def without_tables() -> Iterator[None]:
     """Leaves the rows that the servers hold out of a state_dict."""
@@ -169,14 +298,14 @@ def without_tables() -> Iterator[None]:
 
 class _Pull(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, anchor: Anchor, ids: Tensor) -> Tensor:
+    def forward(context: Any, anchor: Anchor, ids: Tensor, early: Prefetch | None) -> Tensor:
         context.anchor, context.ids = anchor, ids
-        return anchor.rows.look_up(ids)
+        return early.rows() if early else anchor.rows.look_up(ids)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (gradient,), anchor = gradients, context.anchor
         if anchor.grad is not None and not isinstance(anchor.grad, RowGradient):
             anchor.grad = anchor.rows.gradient()  # It was cleared with zeros_like.
-        return anchor.rows.gradient(context.ids, gradient.contiguous()), None
+        return anchor.rows.gradient(context.ids, gradient.contiguous()), None, None

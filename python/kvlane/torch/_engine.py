@@ -24,6 +24,7 @@ from ._edits import Edits
 from ._founding import agree, digest_of
 from ._names import Label, find_labels
 from ._parts import Part, RowsPart, Weights
+from ._prefetch import Prefetches, follow_step
 from ._rounds import gather, release, wait_for_members
 from ._rows import Anchor
 from ._state import State
@@ -196,6 +197,9 @@ class Engine:
         """Takes the servers' weights and state in place of this worker's."""
         self.pull(self.parts)
         self.state.expire()
+        for part in self.parts:
+            if isinstance(part, RowsPart):
+                part.rows.prefetches.clear()
 
     def send_settings(self, parts: Iterable[Part]) -> None:
         self._send(parts, self._updaters())
@@ -407,6 +411,7 @@ class Engine:
         ops: list[Op] = []
         batch: list[Weights] = []
         batch_bytes = 0
+        tables: list[Prefetches] = []
         for place, part in enumerate(self.parts):
             if part.mode == "sync":
                 if not (tally and tally.gradients[place]):
@@ -421,11 +426,14 @@ class Engine:
             if isinstance(part, Weights):
                 batch.append(part)
                 batch_bytes += part.nbytes
+            elif isinstance(part, RowsPart):
+                tables.append(part.rows.prefetches)
             if batch_bytes >= _BATCH_BYTES:
                 started.append((self.node.submit(ops), batch))
                 ops, batch, batch_bytes = [], [], 0
         if ops:
             started.append((self.node.submit(ops), batch))
+        follow_step(tables)
         _receive(started)
 
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from .. import Array, Error, Node, Table, UsageError
 from ._common import HALF_TYPES, Mode, Registry, as_array, as_tensor, callers
 from ._gradient import Entries, RowGradient
+from ._prefetch import Prefetches
 from ._rounds import drop, wait_for_members
 from ._snapshot import Snapshot, Start, linear_factors, weighted_sum
 
@@ -43,6 +44,7 @@ class Rows:
         self.mode: Mode = "sync"
         self.trainer: Trainer | None = None
         self.was_trained = False
+        self.prefetches = Prefetches()
         #: Of arithmetic on parameters.
         self.is_result = False
         self._anchor: Callable[[], Anchor | None] = lambda: None
@@ -102,6 +104,7 @@ class Rows:
                 saved.ids.clone(), saved.values.to(self.dtype, copy=True), self.start
             )
             return
+        self.prefetches.clear()
         if saved.start != self.start and (saved.start.init_range or self.start.init_range):
             self.restart(saved.start)
         ids = written_ids(self.table)
@@ -114,6 +117,7 @@ class Rows:
         """A table's seed is part of its declaration, so all the members make the table anew."""
         old = self.table
         assert old
+        self.prefetches.clear()
         node = old.node
         wait = partial(wait_for_members, node, f"{old.name}, which every worker must load,")
         leads = wait() == node.rank

@@ -1,5 +1,7 @@
 """The embedding, against nn.Embedding on all the workers' data."""
 
+import copy
+
 import torch
 from checks import EXACT, STEPS, assert_same_weights, raises
 from torch import nn
@@ -54,6 +56,57 @@ def check_an_embedding_matches_pytorchs(node):
         assert_same_weights(model.out, reference.out, **EXACT)
         assert not torch.allclose(embedding(every_id), first_rows)
         optimizers[0].close()
+
+
+def bags_of(step, rank):
+    """Ids, offsets and weights, with empty bags, and on one rank in some steps no ids."""
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    lengths = torch.randint(5, (6,), generator=generator) * (rank != 1 or step % 2)
+    ids = torch.randint(Recommender.IDS, (int(lengths.sum()),), generator=generator)
+    return ids, lengths.cumsum(0) - lengths, torch.randn(len(ids), generator=generator).double()
+
+
+def check_bags_match_pytorchs_with_any_prefetch(node):
+    """With a stale prefetch, the reference looks up in the rows as they were a step before."""
+    every_id = torch.arange(Recommender.IDS)
+
+    def loss(model, step, rank):
+        ids, offsets, weights = bags_of(step, rank)
+        return (model[0](ids, offsets, weights) * model[1](ids, offsets)).tanh().sum()
+
+    for stale in None, False, True:
+        model, reference = nn.ModuleList(), nn.ModuleList()
+        for mode in "sum", "mean":
+            options = {"mode": mode, "padding_idx": 3}
+            bag = kvlane.torch.EmbeddingBag(
+                f"{mode} {stale}", 4, node=node, dtype=torch.float64, **options
+            )
+            rows = torch.from_numpy(bag.table.pull(every_id))
+            model.append(bag)
+            reference.append(nn.EmbeddingBag.from_pretrained(rows, freeze=False, **options))
+        ours = kvlane.torch.Adagrad(model.parameters(), lr=0.5, node=node)
+        theirs = torch.optim.Adagrad(reference.parameters(), lr=0.5)
+        seen = copy.deepcopy(reference)
+        for step in range(STEPS):
+            if stale is not None:
+                coming = bags_of(step + 1, node.rank)[0]
+                kvlane.torch.prefetch(dict.fromkeys(model, coming), stale=stale)
+            ours.zero_grad()
+            loss(model, step, node.rank).backward()
+            ours.step()
+
+            (
+                sum(loss(seen, step, r) for r in range(node.num_workers)) / node.num_workers
+            ).backward()
+            for parameter, other in zip(reference.parameters(), seen.parameters()):
+                parameter.grad = other.grad
+            before = copy.deepcopy(reference)
+            theirs.step()
+            seen = before if stale else copy.deepcopy(reference)
+            seen.zero_grad()
+        for bag, other in zip(model, reference):
+            assert_close(torch.from_numpy(bag.table.pull(every_id)), other.weight, **EXACT)
+        ours.close()
 
 
 def check_an_async_embedding_of_any_ids(node):

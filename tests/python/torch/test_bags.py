@@ -1,0 +1,290 @@
+"""Bags, padding and prefetches, against nn.EmbeddingBag and nn.Embedding, in a job of one."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from checks import EXACT
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import kvlane
+import kvlane.torch
+from kvlane.torch import prefetch
+from kvlane.torch._lookup import Lookup
+
+EVERY_ID = torch.arange(8)
+IDS = torch.tensor([5, 2, 2, 7, 0, 2, 5, 2, 2])
+BOUNDS = torch.tensor([0, 0, 1, 3, 3, 7, 9, 9])  # Three bags are empty, and two have only 2s.
+
+
+@pytest.fixture
+def node():
+    with kvlane.Node() as node:
+        yield node
+
+
+def rows_of(module):
+    return torch.from_numpy(module.table.pull(EVERY_ID))
+
+
+def train_both(node, ours, theirs, forward, weights=None):
+    """Compares the outputs, the weights' gradients and the rows, in two steps."""
+    optimizers = (
+        kvlane.torch.SGD(ours.parameters(), lr=0.1, node=node),
+        torch.optim.SGD(theirs.parameters(), lr=0.1),
+    )
+    for _ in range(2):
+        results = []
+        for module, optimizer in zip((ours, theirs), optimizers):
+            own = None if weights is None else weights.clone().requires_grad_()
+            output = forward(module, own)
+            optimizer.zero_grad()
+            (output - torch.arange(output.numel()).view(output.shape)).square().sum().backward()
+            optimizer.step()
+            results.append((output, None if own is None else own.grad))
+        assert_close(*results, **EXACT)
+    assert_close(rows_of(ours), theirs.weight, **EXACT)
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+@pytest.mark.parametrize("form", ["2-D", "offsets", "last offset", "int32"])
+@pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
+def test_bags_train_as_pytorchs(node, mode, form, padding):
+    options = {"mode": mode.replace("weighted", "sum"), "padding_idx": padding}
+    options["include_last_offset"] = form == "last offset"
+    ours = kvlane.torch.EmbeddingBag("bags", 3, node=node, dtype=torch.float64, **options)
+    theirs = nn.EmbeddingBag.from_pretrained(rows_of(ours), freeze=False, **options)
+    ids, offsets = {
+        "2-D": (IDS.view(3, 3).T, None),
+        "offsets": (IDS, BOUNDS[:-1]),
+        "last offset": (IDS, BOUNDS),
+        "int32": (IDS.int(), BOUNDS[:-1].int()),
+    }[form]
+    weights = torch.linspace(-1, 2, 9).double().view(ids.shape) if mode == "weighted" else None
+    train_both(node, ours, theirs, lambda module, own: module(ids, offsets, own), weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_long_bag_is_summed_in_float32(node, mode, dtype):
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node, mode=mode, dtype=dtype)
+    optimizer = kvlane.torch.SGD(bag.parameters(), node=node)
+    bag.load_state_dict({"weight": torch.full((1, 3), 64.0 if mode == "mean" else 1.0)})
+    output = bag(torch.zeros((1, 4096), dtype=torch.int64))
+    output.sum().backward()
+    assert output.dtype == dtype
+    assert output.tolist() == [[64 if mode == "mean" else 4096] * 3]
+    assert bag.anchor.grad.values().tolist() == [[1 if mode == "mean" else 4096] * 3]
+    optimizer.close()
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_with_nothing_in_them(node, mode):
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node, mode=mode, padding_idx=-1)
+    optimizer = kvlane.torch.SGD(bag.parameters(), node=node)
+    for bags, ids, offsets in (
+        (0, IDS[:0], IDS[:0]),
+        (0, IDS[:0].view(0, 4), None),
+        (2, IDS[:0], BOUNDS[:2]),
+        (2, IDS[:0].view(2, 0), None),
+        (2, torch.full((2, 4), -1), None),
+    ):
+        weights = torch.ones(ids.shape, requires_grad=True) if mode == "sum" else None
+        output = bag(ids, offsets, weights)
+        assert torch.equal(output, torch.zeros(bags, 3))
+        output.sum().backward()
+        optimizer.step()
+    assert not len(bag.state_dict()["ids"])
+
+
+def test_the_weights_of_a_frozen_bag_learn(node):
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node, mode="sum").requires_grad_(False)
+    weights = torch.ones((1, 8), requires_grad=True)
+    bag(EVERY_ID[None], per_sample_weights=weights).sum().backward()
+    assert_close(weights.grad[0], rows_of(bag).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ((IDS,), "1-D ids without offsets"),
+        ((IDS.view(3, 3), BOUNDS), "2-D ids with offsets"),
+        ((IDS.view(1, 3, 3),), "3-D ids"),
+        ((IDS.float(), BOUNDS), "ids .* must be int32 or int64"),
+        ((IDS.tolist(), BOUNDS), "must be a tensor"),
+        ((IDS, BOUNDS.float()), "offsets .* must be int32 or int64"),
+        ((IDS, BOUNDS[None]), "must be 1-D"),
+        ((IDS, BOUNDS[:0]), "start at 0"),
+        ((IDS, BOUNDS[2:]), "start at 0"),
+        ((IDS, torch.tensor([0, 4, 3])), "never fall"),
+        ((IDS, torch.tensor([0, 10])), "not exceed the number of ids, which is 9"),
+        ((IDS, BOUNDS, torch.ones(8)), r"is \[8\] of torch.float32, but needs"),
+        ((IDS, BOUNDS, torch.ones(9).double()), "of torch.float64, but needs"),
+    ],
+)
+def test_bad_bags_are_refused(node, arguments, problem):
+    with pytest.raises(kvlane.UsageError, match=problem):
+        kvlane.torch.EmbeddingBag("bags", 3, node=node, mode="sum")(*arguments)
+
+
+def test_bad_settings_are_refused(node):
+    with pytest.raises(kvlane.UsageError, match="table_mode is sync or async"):
+        kvlane.torch.EmbeddingBag("bags", 3, node=node, mode="async")
+    with pytest.raises(kvlane.UsageError, match="fit in int64"):
+        kvlane.torch.Embedding("bags", 3, node=node, padding_idx=2**63)
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node, include_last_offset=True)
+    with pytest.raises(kvlane.UsageError, match="end at the number of ids"):
+        bag(IDS, BOUNDS[:-2])
+    with pytest.raises(kvlane.UsageError, match='needs mode="sum"'):
+        bag(IDS, BOUNDS, torch.ones(9))
+    with pytest.raises(kvlane.UsageError, match=r"not a torch\.nn"):
+        prefetch({bag: IDS, nn.Embedding(8, 3): IDS})
+
+
+def test_a_bag_loads_copies_and_shares_its_table(node):
+    theirs = nn.EmbeddingBag(8, 3, padding_idx=2)
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node, padding_idx=2)
+    bag.load_state_dict(theirs.state_dict())
+    for each in bag, copy.deepcopy(bag), pickle.loads(pickle.dumps(bag)):
+        prefetch({each: IDS})
+        assert_close(each(IDS, BOUNDS), theirs(IDS, BOUNDS))
+    single = kvlane.torch.Embedding("bags", 3, node=node)
+    assert single.anchor is bag.anchor
+    prefetch({bag: IDS})  # without the 2s, so of no use to the other module
+    assert_close(single(IDS), theirs.weight[IDS])
+
+
+def test_an_embeddings_padding(node):
+    theirs = nn.Embedding(8, 3, padding_idx=2, dtype=torch.float64)
+    ours = kvlane.torch.Embedding("items", 3, node=node, padding_idx=2, dtype=torch.float64)
+    assert not ours(torch.tensor(2)).any()
+    with pytest.raises(RuntimeError, match="isn't zero in the row of padding_idx=2"):
+        ours.load_state_dict({"weight": torch.ones(8, 3)})
+    ours.load_state_dict(theirs.state_dict())
+    train_both(node, ours, theirs, lambda module, _: module(IDS.view(3, 3).T))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_are_sorted_out_as_by_pytorch(seed):
+    generator = torch.Generator().manual_seed(seed)
+    for count, bits, shift in itertools.product((0, 1, 2, 3000), (1, 11, 12, 40, 63), (0, 5, 63)):
+        ids = torch.randint(
+            -(2 ** (bits - 1)) * (seed % 2), 2**bits - 1, (count,), generator=generator
+        )
+        ids = torch.cat([ids, ids[::3]]) << shift
+        lookup = Lookup(ids, None)
+        distinct, places, counts = ids.unique(return_inverse=True, return_counts=True)
+        assert torch.equal(lookup.distinct, distinct)
+        assert torch.equal(lookup.places, places)
+        assert torch.equal(lookup.order, ids.argsort(stable=True))
+        assert lookup.starts.tolist() == [0, *counts.cumsum(0).tolist()]
+
+
+class Counters:
+    """Two embeddings in which a row's value is the number of steps taken, and their exchanges."""
+
+    def __init__(self, node, monkeypatch):
+        self.modules = [kvlane.torch.Embedding(n, 1, node=node, init_range=0) for n in "ab"]
+        self.optimizer = kvlane.torch.SGD([m.anchor for m in self.modules], lr=1, node=node)
+        self.exchanges = []
+        submit, pull = node.submit, kvlane.Table.pull
+
+        def noted_submit(ops):
+            ops = list(ops)
+            self.exchanges.append(" ".join(f"{op.kind} {op.key.name}" for op in ops))
+            return submit(ops)
+
+        def noted_pull(table, *arguments):
+            self.exchanges.append(f"pull {table.name}")
+            return pull(table, *arguments)
+
+        monkeypatch.setattr(node, "submit", noted_submit)
+        monkeypatch.setattr(kvlane.Table, "pull", noted_pull)
+
+    def prefetch(self, ids, **options):
+        prefetch(dict.fromkeys(self.modules, ids), **options)
+
+    def read(self, ids):
+        return [int(each(ids)[0]) for each in self.modules]
+
+    def step(self, ids=EVERY_ID):
+        self.optimizer.zero_grad()
+        sum(-each(ids).sum() for each in self.modules).backward()
+        self.optimizer.step()
+
+
+@pytest.fixture
+def counters(node, monkeypatch):
+    return Counters(node, monkeypatch)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_loop_has_one_exchange_each_way(counters, stale):
+    batches = [EVERY_ID.roll(step) for step in range(4)]
+    counters.prefetch(batches[0], stale=stale)
+    for ids, coming in zip(batches, batches[1:]):
+        counters.prefetch(coming, stale=stale)
+        counters.step(ids)
+    assert counters.read(batches[-1]) == [3 - stale] * 2
+    pulls, pushes = "pull a pull b", "push a push b"
+    assert counters.exchanges == [pulls] + 3 * ([pulls, pushes] if stale else [pushes, pulls])
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("steps", range(4))
+def test_a_prefetch_lacks_no_step_or_the_one_that_came_between(counters, steps, stale):
+    counters.step()
+    counters.prefetch(IDS, stale=stale)
+    for _ in range(steps):
+        counters.step()
+    assert counters.read(IDS) == [1 + steps - (stale and steps == 1)] * 2
+    assert counters.read(IDS) == [1 + steps] * 2
+
+
+def test_a_prefetch_that_waited_for_a_step_in_vain(counters):
+    counters.read(EVERY_ID)
+    counters.exchanges.clear()
+    counters.prefetch(IDS)
+    assert counters.read(IDS) == [0, 0]
+    assert counters.exchanges == ["pull a pull b"]
+
+
+def test_a_prefetch_keeps_its_own_ids(counters):
+    counters.step(torch.tensor([1]))
+    ids = torch.tensor([0])
+    counters.prefetch(ids)
+    assert counters.read(ids.add_(1)) == [1, 1]
+
+
+def test_loading_ends_the_prefetches(node, counters, tmp_path):
+    kvlane.torch.save(node, tmp_path)
+    counters.step()
+    counters.prefetch(IDS, stale=True)
+    kvlane.torch.restore(node, tmp_path)
+    assert counters.read(IDS) == [0, 0]
+    counters.prefetch(IDS, stale=True)
+    counters.modules[0].load_state_dict({"weight": torch.full((8, 1), 7.0)})
+    assert counters.read(IDS) == [7, 0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_repeated_forward_sees_the_same_stale_rows(counters, reentrant):
+    counters.step()
+    counters.prefetch(IDS, stale=True)
+    counters.step()
+    scale = torch.ones((), requires_grad=True)
+    checkpoint(
+        lambda s: s * counters.modules[0](IDS)[0, 0], scale, use_reentrant=reentrant
+    ).backward()
+    assert scale.grad == 1
+
+
+def test_unused_prefetches_dont_pile_up(counters):
+    with torch.no_grad():
+        for each in range(100):
+            counters.prefetch(torch.tensor([each]))
+    assert len(counters.modules[0].anchor.rows.prefetches.pending) == 64
