@@ -81,13 +81,21 @@ struct kvl_key_spec { /* defaults: f32, sync, sum, assign */
 	 */
 	const uint64_t *shape;
 	uint64_t dimensions;
+
+	/*
+	 * Tables; 0 is neither. A row that `expire_after` steps in a row haven't written is
+	 * deleted, with its state; at most 2^30. An id gets its row only at the `admit_after`th
+	 * step whose push names it, and the earlier ones are dropped. That count expires like a
+	 * row, and a set needs none.
+	 */
+	uint32_t expire_after, admit_after;
 };
 
 #ifdef __cplusplus
 /* kvl_key_spec spec = KVL_KEY_INIT; spec.name = "weights"; */
 /* clang-format off */
 #define KVL_KEY_INIT \
-	{sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, nullptr, 0}
+	{sizeof(struct kvl_key_spec), 0, nullptr, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, nullptr, 0, 0, 0}
 /* clang-format on */
 #else
 /* kvl_declare(node, KVL_KEY(.name = "weights", .count = 1000), &key) */

@@ -57,11 +57,16 @@ enum kvl_op_kind {
 	KVL_OP_SET,
 	KVL_OP_BROADCAST,
 	KVL_OP_SET_ONCE,
-	KVL_OP_SET_UPDATER, /* key; src: a struct kvl_updater */
-	KVL_OP_GET_STEPS,   /* key; dst: a uint64_t */
-	KVL_OP_SET_STEPS,   /* key; src: a uint64_t */
-	KVL_OP_SCAN_ROWS,   /* key; offset, dst and bytes as state.h says */
-	KVL_OP_CLEAR_ROWS,  /* key */
+	KVL_OP_SET_UPDATER,    /* key; src: a struct kvl_updater */
+	KVL_OP_GET_STEPS,      /* key; dst: a uint64_t */
+	KVL_OP_SET_STEPS,      /* key; src: a uint64_t */
+	KVL_OP_SCAN_ROWS,      /* key; offset, dst and bytes as tables.h says */
+	KVL_OP_CLEAR_ROWS,     /* key */
+	KVL_OP_DELETE_ROWS,    /* key; ids, or offset; bytes: 8 for each id */
+	KVL_OP_COUNT_ROWS,     /* key; dst: a uint64_t */
+	KVL_OP_GET_TABLE_STEP, /* likewise */
+	KVL_OP_SCAN_CHANGES,   /* as KVL_OP_SCAN_ROWS; src: the step, a uint64_t */
+	KVL_OP_SCAN_DELETIONS, /* likewise */
 
 	KVL_OP_BARRIER = 0xc0, /* flags: the roles, by default KVL_WORKERS */
 	KVL_OP_SAVE,           /* name: the folder; src and bytes: the blob */

@@ -21,21 +21,4 @@
 KVL_API int kvl_get_steps(kvl_key *key, uint64_t *steps);
 KVL_API int kvl_set_steps(kvl_key *key, uint64_t steps);
 
-/*
- * Gives some of the ids of the rows that were ever written, in no order. *cursor starts as 0.
- * *count has the room in `ids`, and gets their number, which is 0 only at the end. A scan gives
- * each row once, if it was there at the start and the table isn't cleared or restored meanwhile.
- */
-KVL_API int kvl_scan_rows(kvl_key *table, uint64_t *cursor, uint64_t *ids, size_t *count);
-
-/*
- * KVL_OP_SCAN_ROWS takes one step of a scan, from the cursor in `offset`. dst is an array of three
- * or more uint64_t, with `bytes` in all. It gets the next cursor, the number of ids, which may be
- * 0, and the ids. After the last step the cursor is KVL_SCAN_END.
- */
-#define KVL_SCAN_END UINT64_MAX
-
-/* Frees every row with its state, so that all have their initial values again. */
-KVL_API int kvl_clear_rows(kvl_key *table);
-
 #endif

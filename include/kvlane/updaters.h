@@ -44,6 +44,8 @@ struct kvl_updater {
  * -EINVAL and nothing changes. On an async key the last call, by any worker, holds for all.
  *
  * New settings of the same updater keep its state and step count; another updater starts afresh.
+ * -ENOMEM, and nothing changes, if a server has no room for that state.
+ *
  * Optimizers need a floating-point key. -ENOENT names a server that lacks a custom updater; the
  * first use of each name blocks until the servers have registered it or called kvl_serve. As
  * KVL_OP_SET_UPDATER it doesn't block: the op waits instead, and later ops on the key behind it.

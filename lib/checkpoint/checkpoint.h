@@ -44,6 +44,10 @@ struct shard {
 	uint64_t units;  /* may be 0 in a table */
 	unsigned planes; /* bit i: it has plane i */
 	const void *data[PLANE_COUNT];
+	/* If it isn't NULL, this copies units of a plane, and `data` is unused. */
+	void (*read)(const struct shard *shard, enum plane plane, uint64_t first, uint64_t units,
+		     void *to);
+	const void *owner;
 };
 
 /* A generation that is being written. It travels between servers as it is. */

@@ -21,6 +21,24 @@ static struct saved_key describe(const struct shard *shard, unsigned server,
 				  .shard_count = 1};
 }
 
+static void put_plane(const struct shard *shard, enum plane plane, struct output *output)
+{
+	size_t bytes = plane_unit_bytes(shard->spec, plane), page = MiB / bytes;
+	char *units = shard->read ? malloc(MiB) : NULL;
+
+	if (!shard->read)
+		kvi_output_write(output, shard->data[plane], shard->units * bytes);
+	else if (!units && !output->failure.status)
+		kvi_failure_set(&output->failure, -ENOMEM, "out of memory for saving a table");
+	for (uint64_t first = 0; units && first < shard->units; first += page) {
+		size_t count = min_u64(page, shard->units - first);
+
+		shard->read(shard, plane, first, count, units);
+		kvi_output_write(output, units, count * bytes);
+	}
+	free(units);
+}
+
 /* Walks the arrays in the file's order: into the header, or with none, into the output. */
 static void put_arrays(const struct shard *shards, size_t count, struct header *header,
 		       struct output *output)
@@ -39,7 +57,7 @@ static void put_arrays(const struct shard *shards, size_t count, struct header *
 					kvi_shard_array_name(shard->spec, plane, shard->first).text,
 					type);
 			else
-				kvi_output_write(output, shard->data[plane], array_bytes(type));
+				put_plane(shard, plane, output);
 		}
 	}
 }

@@ -136,15 +136,47 @@ void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t 
 	*budget = (struct budget){.limit = limit, .allowed = limit.bytes - reserved};
 }
 
-int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what)
+static bool take_within(struct budget *budget, uint64_t bytes, uint64_t limit)
 {
 	uint64_t held = budget->held;
 
-	while (range_fits(held, bytes, budget->allowed))
+	while (range_fits(held, bytes, limit))
 		if (atomic_compare_exchange_weak(&budget->held, &held, held + bytes))
-			return 0;
+			return true;
+	return false;
+}
+
+static int refuse(const struct budget *budget, uint64_t bytes, const char *what)
+{
 	return kvi_fail(-ENOMEM, "%s for %s is too much: %s; give it more memory, or add servers",
 			kvi_bytes_text(bytes).text, what, kvi_budget_text(budget).text);
+}
+
+bool kvi_budget_try(struct budget *budget, uint64_t bytes)
+{
+	return take_within(budget, bytes, budget->allowed);
+}
+
+int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what)
+{
+	return kvi_budget_try(budget, bytes) ? 0 : refuse(budget, bytes, what);
+}
+
+int kvi_budget_overdraw(struct budget *budget, uint64_t bytes)
+{
+	return take_within(budget, bytes, budget->limit.bytes) ? 0 : refuse(budget, bytes, "it");
+}
+
+int kvi_budget_check_passing(const struct budget *budget, uint64_t bytes)
+{
+	return bytes <= kvi_budget_left(budget) + budget->limit.bytes / MARGIN_DIVISOR / 2
+		       ? 0
+		       : refuse(budget, bytes, "the request itself, which could be sent in parts,");
+}
+
+uint64_t kvi_budget_left(const struct budget *budget)
+{
+	return budget->allowed - min_u64(budget->held, budget->allowed);
 }
 
 void kvi_budget_give(struct budget *budget, uint64_t bytes)

@@ -33,6 +33,13 @@ void *kvi_memory_allocate(uint64_t bytes);
 void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t reserved);
 /* From any thread. -ENOMEM, with the figures; `what` is for that message. */
 int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what);
+/* Likewise, with no message. */
+bool kvi_budget_try(struct budget *budget, uint64_t bytes);
+/* For what can no longer be refused: it may also take what the server keeps for all else. */
+int kvi_budget_overdraw(struct budget *budget, uint64_t bytes);
+/* Whether there is room for memory that is held only for a moment, and so isn't counted. */
+int kvi_budget_check_passing(const struct budget *budget, uint64_t bytes);
+uint64_t kvi_budget_left(const struct budget *budget);
 void kvi_budget_give(struct budget *budget, uint64_t bytes);
 /* "its keys have 1 GiB of the 1.9 GiB that they may (its cgroup's limit is 2 GiB)" */
 struct phrase kvi_budget_text(const struct budget *budget);

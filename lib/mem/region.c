@@ -43,31 +43,68 @@ uint64_t kvi_shareable_limit(void)
 	return limit - limit % kvi_page_size();
 }
 
-/* Maps at the start of a huge page, unless there are no addresses to spare for finding one. */
+/* Addresses from the start of a huge page on, with no access. NULL if there are none to spare. */
+static char *reserve_aligned(size_t size)
+{
+	size_t slack = HUGE_PAGE_BYTES;
+	char *room = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (room == MAP_FAILED)
+		return NULL;
+
+	size_t head = -(uintptr_t)room % HUGE_PAGE_BYTES;
+
+	if (head)
+		munmap(room, head);
+	munmap(room + head + round_up(size, kvi_page_size()), slack - head);
+	return room + head;
+}
+
+/* Maps at the start of a huge page, if it can. */
 static char *map_aligned(size_t size, int fd)
 {
 	int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-	size_t slack = HUGE_PAGE_BYTES;
-	char *room = size < HUGE_PAGE_BYTES ? MAP_FAILED
-					    : mmap(NULL, size + slack, PROT_NONE,
-						   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (room == MAP_FAILED)
-		return mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, 0);
-
-	size_t head = -(uintptr_t)room % HUGE_PAGE_BYTES;
-	char *base = mmap(room + head, size, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0);
+	char *place = size < HUGE_PAGE_BYTES ? NULL : reserve_aligned(size);
+	char *base =
+		mmap(place, size, PROT_READ | PROT_WRITE, place ? flags | MAP_FIXED : flags, fd, 0);
 	int cause = errno;
 
-	if (base == MAP_FAILED) {
-		munmap(room, size + slack);
-		errno = cause;
-		return base;
-	}
-	if (head)
-		munmap(room, head);
-	munmap(base + size, slack - head);
+	if (base == MAP_FAILED && place)
+		munmap(place, size);
+	errno = cause;
 	return base;
+}
+
+char *kvi_map_huge_pages(size_t size)
+{
+	char *base = map_aligned(size, -1);
+
+	if (base == MAP_FAILED)
+		return NULL;
+	madvise(base, size, MADV_HUGEPAGE);
+	return base;
+}
+
+/*
+ * Older kernels split huge pages unless we choose an aligned place for them. A move that fails may
+ * or may not have unmapped that place, so it is tried only once the growth is known to be allowed.
+ */
+char *kvi_remap_huge_pages(char *base, size_t size, size_t new_size)
+{
+	if (mremap(base, size, new_size, 0) != MAP_FAILED)
+		return base;
+	if (new_size < size)
+		return NULL;
+
+	char *place = reserve_aligned(new_size);
+
+	if (place && (mprotect(place, new_size - size, PROT_READ | PROT_WRITE) ||
+		      mprotect(place, new_size - size, PROT_NONE))) {
+		munmap(place, new_size);
+		return NULL;
+	}
+	base = mremap(base, size, new_size, MREMAP_MAYMOVE | (place ? MREMAP_FIXED : 0), place);
+	return base == MAP_FAILED ? NULL : base;
 }
 
 static int map(struct region *region, size_t size, size_t padding, int fd, const char *what)

@@ -8,6 +8,10 @@ enum { MAX_DEVICES = 16 };
 /* With pages of 4 KiB. Under other sizes the advice that depends on this may just do nothing. */
 #define HUGE_PAGE_BYTES (2 * MiB)
 
+/* Private zeros that no link reaches, to be freed with munmap. NULL if the kernel refuses. */
+char *kvi_map_huge_pages(size_t size);
+char *kvi_remap_huge_pages(char *base, size_t size, size_t new_size);
+
 /* What a device may do to a region, besides reading it for its own process. */
 enum region_access {
 	REGION_LOCAL_WRITE = 1,

@@ -79,6 +79,7 @@ int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 	request->peer = peer;
 	request->record = record->request;
 	request->body.record = &request->record;
+	request->body.rank = peer->rank;
 	if (record->type != RECORD_REQUEST)
 		return kvi_fail(-EPROTO, "a worker sent a lane's record");
 	if (peer->state == PEER_EXPECTED)
@@ -90,7 +91,7 @@ int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 
 int kvi_intake_check_input(const struct request *request)
 {
-	if (request->record.kind == OP_SET_UPDATER &&
+	if ((request->record.kind == OP_SET_UPDATER || request->record.kind == OP_RESERVE_STATE) &&
 	    kvi_updater_check((const struct updater *)request->body.input,
 			      request->stripe->store->spec.dtype,
 			      request->stripe->store->spec.flags & KVL_KEY_TABLE))

@@ -271,6 +271,8 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 			   .budget = config->budget,
 			   .kernels = config->kernels,
 			   .updaters = config->updaters,
+			   .workers = config->control->assign.max_workers,
+			   .lanes = config->count,
 			   .sync_values = {&sync_hooks, lane, "a value", .zeroed = true},
 			   .async_values = {&async_hooks, lane, "a value", .zeroed = true}},
 	};

@@ -9,6 +9,7 @@ lib_sources += files(
   'sequencer.c',
   'server.c',
   'service.c',
+  'slices.c',
   'tasks.c',
   'turn.c',
   'waits.c',

@@ -53,6 +53,7 @@ static struct stripe *new_stripe(const struct ordering *ordering, struct store *
 	list_init(&stripe->unsettled_node);
 	list_init(&stripe->queue);
 	list_init(&stripe->observers);
+	list_init(&stripe->applying);
 	list_init(&stripe->stall_node);
 	if (!store->spec.staleness)
 		return stripe;

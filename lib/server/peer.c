@@ -260,6 +260,8 @@ static bool give_memory(struct peers *peers, struct request *request)
 		body->input = request->payload = kvi_memory_allocate(body->sizes.held);
 		return request->payload || !request->charge;
 	}
+	if (op_is_pull(request->record.kind) && !kvi_memory_can_hold(body->sizes.held))
+		return false;
 	body->input = request->payload = kvi_buffer_cache_take(&peers->payloads, body->sizes.held);
 	if (body->input)
 		body->result = body->input + (body->sizes.held - body->sizes.dst);

@@ -14,6 +14,7 @@ int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
 
 	kvi_engine_init(&pipeline->engine, group, kernels);
 	kvi_tasks_init(&pipeline->tasks);
+	list_init(&pipeline->slices.stripes);
 
 	int status = kvi_ordering_open(&pipeline->ordering, control->assign.max_workers,
 				       control->options->stall_warning);
@@ -51,8 +52,20 @@ static COLD void blame(struct link *link)
 	kvi_link_fail(link, -EPROTO, "it broke the protocol: %s", kvl_error());
 }
 
+/* Frees what was reserved for a buffered request. */
+static void settle(struct request *request, bool was_applied)
+{
+	struct store *store = request->stripe->store;
+
+	store->ops->settle(store, &request->body, was_applied);
+	request->reply.number = request->body.number;
+	request->settled = true;
+}
+
 static void reply(struct request *request)
 {
+	if (request->stripe && request->body.buffered && !request->settled)
+		settle(request, false);
 	if (request->stripe)
 		request->stripe->requests--;
 	kvi_peer_reply(request);
@@ -111,6 +124,7 @@ static void end_op(struct pipeline *pipeline, struct op *op, char *result, int s
 		request->reply.position = op->stamp;
 		request->reply.flags = stripe->cut_short ? REPLY_CUT_SHORT : 0;
 		if (!status && request->body.buffered) {
+			settle(request, true);
 			answer_buffered(pipeline, request);
 			continue;
 		}
@@ -152,27 +166,45 @@ static void end_task_of_op(struct pipeline *pipeline, struct lane_task *task)
 	end_op(pipeline, op, result, status, whole);
 }
 
+static COLD void name_the_shortage(const struct pipeline *pipeline, const struct store *store)
+{
+	kvi_error_set("key \"%s\": server %d has no room for it, and nothing was changed: %s",
+		      store->spec.name, pipeline->peers.control->assign.server, kvl_error());
+}
+
+static void end_buffered(struct pipeline *pipeline, struct op *op, int status)
+{
+	const struct store *store = op->stripe->store;
+
+	if (status == -ENOMEM && op_writes(op->kind))
+		fail_job(pipeline, kvi_fail(status, "ran out of memory for key \"%s\": %s",
+					    store->spec.name, kvl_error()));
+	else if (status == -EPROTO)
+		fail_job(pipeline, status);
+	if (pipeline->failed)
+		return;
+	if (status == -ENOMEM)
+		name_the_shortage(pipeline, store);
+	end_op(pipeline, op, NULL, status, true);
+}
+
 static void apply_buffered(struct pipeline *pipeline, struct op *op)
 {
-	struct store *store = op->stripe->store;
-	struct store_request *first = NULL, **last = &first;
+	int status;
 
-	for_each_request(request, &op->requests) {
-		*last = &request->body;
-		last = &request->body.next;
-	}
+	if (kvi_slices_start(&pipeline->slices, op, &status))
+		end_buffered(pipeline, op, status);
+}
 
-	int status = store->ops->reserve ? store->ops->reserve(store, first, op->inputs) : 0;
+static void run_slice(struct pipeline *pipeline)
+{
+	int status;
+	struct op *op = kvi_slices_run(&pipeline->slices, &status);
 
-	if (!status)
-		status = store->ops->apply(store, first, op->inputs);
-	if (status == -ENOMEM)
-		kvi_error_set("ran out of memory for key \"%s\": %s", store->spec.name,
-			      kvl_error());
-	if (status && status != -EINVAL)
-		fail_job(pipeline, status);
-	else
-		end_op(pipeline, op, NULL, status, true);
+	if (!op)
+		return;
+	end_buffered(pipeline, op, status);
+	kvi_pipeline_advance(pipeline);
 }
 
 static void begin_write(struct pipeline *pipeline, struct stripe *stripe)
@@ -316,6 +348,17 @@ static void take_request(struct pipeline *pipeline, struct request *request,
 	}
 }
 
+/* No other stripe has to agree to that. */
+static COLD void refuse_read(struct pipeline *pipeline, struct request *request)
+{
+	kvi_error_set("the request needs %s; send it in parts",
+		      kvi_bytes_text(request->body.sizes.held).text);
+	name_the_shortage(pipeline, request->stripe->store);
+	request_fail(request, -ENOMEM);
+	request->stripe->requests++;
+	reply(request);
+}
+
 static void receive_record(struct link *link, const void *data, size_t bytes)
 {
 	struct peer *peer = link->owner;
@@ -336,6 +379,9 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 		blame(link);
 	} else if (request && kvi_peer_take(request)) {
 		take_request(pipeline, request, &record);
+	} else if (request && request->stripe && !op_writes(request->record.kind) &&
+		   !op_withdraws(request->record.kind)) {
+		refuse_read(pipeline, request);
 	} else {
 		run_out_of_memory(pipeline);
 	}
@@ -388,6 +434,8 @@ bool kvi_pipeline_run(struct pipeline *pipeline)
 			end_staging(pipeline, task);
 		}
 	}
+	if (!pipeline->failed && slices_have_work(&pipeline->slices))
+		run_slice(pipeline);
 	if (!pipeline->failed)
 		check_stuck(pipeline);
 	return worked;
@@ -400,7 +448,9 @@ bool kvi_pipeline_awaits_acks(const struct pipeline *pipeline, uint32_t key)
 	if (pipeline->failed) /* it would take no more of them */
 		return false;
 	if (key != ALL_KEYS)
-		return named && named->lent;
+		return named && (named->lent || !list_empty(&named->applying));
+	if (slices_have_work(&pipeline->slices))
+		return true;
 	slab_for_each(const struct lane_task, task, &pipeline->tasks.slab)
 		if (task->lent)
 			return true;
@@ -418,12 +468,19 @@ void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading)
 	kvi_pipeline_advance(pipeline);
 }
 
+static void forget_reservations(struct pipeline *pipeline, unsigned rank)
+{
+	for_each_stripe(stripe, &pipeline->ordering)
+		stripe->store->ops->forget(stripe->store, rank);
+}
+
 bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank)
 {
 	if (rank >= pipeline->peers.count || !kvi_peer_leave(&pipeline->peers.items[rank]))
 		return false;
 	if (!pipeline->peers.control->assign.elastic)
 		kvi_membership_note_closed(&pipeline->ordering.membership, rank);
+	forget_reservations(pipeline, rank);
 	kvi_ordering_stop_waiting_for(&pipeline->ordering, rank);
 	kvi_pipeline_advance(pipeline);
 	return true;
@@ -435,6 +492,7 @@ static void lose_worker(struct pipeline *pipeline, struct peer *peer, bool only_
 	bool may_have_tickets = peer->state != PEER_LEFT && !only_read;
 
 	kvi_engine_cut(&pipeline->engine, &peer->endpoint);
+	forget_reservations(pipeline, peer->rank);
 	kvi_ordering_evict(&pipeline->ordering, peer->rank, may_have_tickets);
 	kvi_peer_lose(peer);
 }

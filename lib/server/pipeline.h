@@ -5,13 +5,14 @@
  *   intake    checks it
  *   ordering  makes an op of it, and says when that may start
  *   engine    fetches, reduces and delivers a value; or stages a buffered request in and out
- *   store     says where a value is; or applies a buffered op at once
+ *   store     says where a value is; or applies a buffered op, in slices
  *
  * Each part returns what it has finished, and a loop here passes that on, so nothing recurses.
  */
 #pragma once
 
 #include "server/ordering.h"
+#include "server/slices.h"
 #include "server/tasks.h"
 
 struct pipeline {
@@ -19,6 +20,7 @@ struct pipeline {
 	struct ordering ordering;
 	struct engine engine;
 	struct tasks tasks;
+	struct slices slices;
 	bool failed; /* it has failed the job, and starts nothing more */
 };
 
@@ -35,7 +37,8 @@ void kvi_pipeline_start(struct pipeline *pipeline);
 
 static inline bool pipeline_has_work(const struct pipeline *pipeline)
 {
-	return !pipeline->failed && engine_has_work(&pipeline->engine);
+	return !pipeline->failed &&
+	       (engine_has_work(&pipeline->engine) || slices_have_work(&pipeline->slices));
 }
 
 /* Does a bounded amount of work, and returns whether it did any. Call it on every turn. */
@@ -45,7 +48,8 @@ void kvi_pipeline_advance(struct pipeline *pipeline);
 
 #define ALL_KEYS UINT32_MAX
 
-/* Whether a link may still read the key's value, for an op that has been answered. */
+/* Whether the key's store is still being read: by a link, for an op that has been answered, or in
+ * slices. */
 bool kvi_pipeline_awaits_acks(const struct pipeline *pipeline, uint32_t key);
 void kvi_pipeline_set_loading(struct pipeline *pipeline, bool loading);
 /* Both are false if the scheduler's order makes no sense. */

@@ -24,7 +24,7 @@ enum request_state {
 	REQUEST_AWAITS_WRITER, /* one with an earlier ticket, or a fence */
 	REQUEST_LINGERS,       /* a pull, for a write that every stripe can agree on */
 	REQUEST_AWAITS_TURN,   /* on a sync stripe, where a writer runs alone */
-	/* In the engine; its task's state says more: */
+	/* In the engine, where its task's state says more, or with its store: */
 	REQUEST_RUNNING,
 	REQUEST_STAGING_OUT,
 	/* Answered: */
@@ -38,6 +38,7 @@ struct request {
 	struct list node; /* on the list that its state implies */
 	unsigned rank;
 	bool observer;
+	bool settled; /* by its store */
 	struct peer *peer;
 	struct stripe *stripe; /* NULL for a segment of a message */
 	char *payload;         /* the memory of one that is inline or buffered */

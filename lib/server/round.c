@@ -105,6 +105,21 @@ static int check_agreement(const struct list *ranked, const struct membership *m
 	return 0;
 }
 
+static int check_no_veto(const struct list *ranked, const char *key)
+{
+	for_each_request(request, ranked) {
+		char reason[REASON_MAX + 1];
+
+		if (request->record.kind != OP_VETO)
+			continue;
+		memcpy(reason, request->body.input, request->record.bytes);
+		kvi_text_sanitize(reason, request->record.bytes + 1);
+		return kvi_fail(-ENOMEM, "round %u of key \"%s\" was refused, for worker %u: %s",
+				request->record.round + 1, key, request->rank, reason);
+	}
+	return 0;
+}
+
 static int check_complete(const struct list *ranked, const struct membership *membership,
 			  const struct spec *spec)
 {
@@ -147,6 +162,8 @@ int kvi_round_take(struct round *round, struct membership *membership, const str
 			list_append(ranked, &membership->by_rank[rank]->node);
 		membership->by_rank[rank] = NULL;
 	}
+	if (!status)
+		status = check_no_veto(ranked, spec->name);
 	if (!status)
 		status = check_agreement(ranked, membership, spec->name);
 	return status ? status : check_complete(ranked, membership, spec);

@@ -32,7 +32,8 @@ static inline bool round_is_full(const struct round *round, const struct members
 
 /*
  * Empties a full round into `ranked`, in rank order. With a message for all of its members, it
- * gives -EINVAL if they disagree, and -ENOTCONN for a sum that lacks a member who has closed.
+ * gives -ENOMEM for a veto, -EINVAL if they disagree, and -ENOTCONN for a sum that lacks a member
+ * who has closed.
  */
 int kvi_round_take(struct round *round, struct membership *membership, const struct spec *spec,
 		   struct list *ranked);

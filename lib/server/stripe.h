@@ -39,6 +39,9 @@ struct stripe {
 	/* The tasks of observers' pulls, which no writer waits for. tasks.c keeps this list. */
 	struct list observers;
 
+	struct list applying; /* buffered ops that have started; slices.c keeps these two */
+	struct list slices_node;
+
 	struct list stall_node; /* while it has a round open or ops held */
 	struct stall stall;
 };

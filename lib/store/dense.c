@@ -35,33 +35,37 @@ static int dense_init(struct store *store)
 {
 	struct planes *planes = planes_of(store);
 	struct block *block = block_of(store);
-	uint64_t units = dtype_count(store->spec.dtype, store->span.bytes);
+	struct budget *budget = store->context->budget;
 
-	if (!kvi_planes_charge(planes, 1U << PLANE_VALUE, units, "a value"))
+	kvi_planes_init(planes);
+	if (kvi_budget_take(budget, store->span.bytes, "a value"))
 		return -ENOMEM;
 
 	int status = kvi_arena_alloc(arena_of(store), VERSION_OFFSET + store->span.bytes, block);
 
 	if (status) {
-		kvi_planes_charge(planes, 0, 0, NULL);
-		return kvi_fail(status, "%s; %s", kvl_error(),
-				kvi_budget_text(store->context->budget).text);
+		kvi_budget_give(budget, store->span.bytes);
+		return kvi_fail(status, "%s; %s", kvl_error(), kvi_budget_text(budget).text);
 	}
 	store->region = block->region;
 	store->version = (uint64_t *)block->start;
 	*store->version = 1;
-	store->value = planes->data[PLANE_VALUE] = block->start + VERSION_OFFSET;
+	store->value = block->start + VERSION_OFFSET;
+	planes->data[PLANE_VALUE].chunks = &store->value; /* which the column doesn't own */
 	planes->set = 1U << PLANE_VALUE;
-	planes->units = planes->capacity = units;
+	planes->capacity = dtype_count(store->spec.dtype, store->span.bytes);
 	return kvi_update_init(planes);
 }
 
 static void dense_free(struct store *store)
 {
-	for (enum plane plane = PLANE_MASTER; plane < PLANE_COUNT; plane++)
+	if (!store->value)
+		return;
+	kvi_update_release(planes_of(store));
+	for (enum plane plane = PLANE_MASTER; plane < PLANE_IDS; plane++)
 		kvi_planes_drop(planes_of(store), plane);
-	kvi_planes_charge(planes_of(store), 0, 0, NULL);
-	if (store->value && !store->context->closing)
+	kvi_budget_give(store->context->budget, store->span.bytes);
+	if (!store->context->closing)
 		kvi_arena_free(arena_of(store), block_of(store));
 }
 
@@ -70,10 +74,10 @@ static int dense_check(const struct store *store, struct store_request *request)
 	const struct request_record *record = request->record;
 	const struct span range = {record->offset, record->bytes};
 
+	if (op_needs_table(record->kind))
+		return kvi_fail(-EPROTO, "the key is no table");
 	if (is_rangeless(record))
-		return record->kind == OP_SCAN_ROWS || record->kind == OP_CLEAR_ROWS
-			       ? kvi_fail(-EPROTO, "the key is no table")
-			       : kvi_update_check_rangeless(store, request);
+		return kvi_update_check_rangeless(store, request);
 	if (record->flags & REQUEST_ROWS)
 		return kvi_fail(-EPROTO, "it mistakes a value for a table");
 	if (!spec_has_range(&store->spec, range))
@@ -139,7 +143,7 @@ static void dense_bind(struct store *store, const struct store_request *first, u
 	sink->step = planes->step += inputs > 0;
 }
 
-static int dense_apply(struct store *store, const struct store_request *first, uint32_t inputs)
+static int dense_apply(struct store *store, struct store_request *first, uint32_t inputs)
 {
 	struct planes *planes = planes_of(store);
 	enum plane plane = plane_of_state(first->record);
@@ -159,16 +163,33 @@ static int dense_apply(struct store *store, const struct store_request *first, u
 	return status;
 }
 
+static void dense_settle(struct store *store, struct store_request *request, bool was_applied)
+{
+	(void)was_applied;
+	kvi_update_settle(planes_of(store), request);
+}
+
+static void dense_forget(struct store *store, unsigned rank)
+{
+	(void)rank;
+	kvi_update_release(planes_of(store));
+}
+
 static struct shard dense_snapshot(const struct store *store)
 {
-	return kvi_snapshot_take(planes_of(store), first_element(store));
+	const struct planes *planes = planes_of(store);
+	struct shard shard = kvi_snapshot_take(planes, first_element(store), planes->capacity);
+
+	for_each_plane(plane, planes->set)
+		shard.data[plane] = plane_at(planes, plane, 0);
+	return shard;
 }
 
 static int dense_restore(struct store *store, const struct checkpoint *checkpoint,
 			 const struct saved_key *saved, const struct custom_updater *custom)
 {
 	struct planes *planes = planes_of(store);
-	const struct span own = {first_element(store), planes->units};
+	const struct span own = {first_element(store), planes->capacity};
 	int status = kvi_snapshot_adopt_updater(planes, saved, custom);
 
 	store_begin_write(store);
@@ -195,6 +216,8 @@ const struct store_ops kvi_dense_store = {
 	.check = dense_check,
 	.bind = dense_bind,
 	.apply = dense_apply,
+	.settle = dense_settle,
+	.forget = dense_forget,
 	.snapshot = dense_snapshot,
 	.restore = dense_restore,
 };

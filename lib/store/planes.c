@@ -1,126 +1,48 @@
-/* Small planes are on the heap. Large ones are mapped, for huge pages and to grow with no copy. */
 #include "store/planes.h"
 
-#include <sys/mman.h>
-
-#include "base/error.h"
-
-#define MAPPED_BYTES (1 * MiB)
-
-static void free_plane(char *plane, size_t bytes)
+void kvi_planes_init(struct planes *planes)
 {
-	if (bytes < MAPPED_BYTES)
-		free(plane);
-	else if (plane)
-		munmap(plane, bytes);
-}
+	const struct spec *spec = &planes->store.spec;
 
-static bool no_memory(const struct store_context *context, size_t bytes)
-{
-	kvi_error_set("the kernel refused it %s of memory; %s", kvi_bytes_text(bytes).text,
-		      kvi_budget_text(context->budget).text);
-	return false;
-}
+	for (enum plane plane = 0; plane < PLANE_IDS; plane++) {
+		size_t bytes = plane_unit_bytes(spec, plane);
 
-bool kvi_plane_resize(const struct store_context *context, char **plane, size_t bytes,
-		      size_t new_bytes)
-{
-	char *moved = NULL;
-
-	if (new_bytes >= MAPPED_BYTES) {
-		moved = bytes >= MAPPED_BYTES ? mremap(*plane, bytes, new_bytes, MREMAP_MAYMOVE)
-					      : mmap(NULL, new_bytes, PROT_READ | PROT_WRITE,
-						     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-		if (moved == MAP_FAILED)
-			return no_memory(context, new_bytes);
-		madvise(moved, new_bytes, MADV_HUGEPAGE);
-		kvi_place_memory(context->topology, context->place, moved, new_bytes);
-	} else if (new_bytes && !(moved = calloc(1, new_bytes))) {
-		return no_memory(context, new_bytes);
+		planes->data[plane] =
+			spec_is_table(spec) ? kvi_column_chunked(bytes) : kvi_column_whole(bytes);
 	}
-	if (bytes < MAPPED_BYTES || !new_bytes) {
-		if (moved && bytes)
-			memcpy(moved, *plane, bytes);
-		free_plane(*plane, bytes);
-	}
-	*plane = moved;
-	return true;
+	planes->reserved = kvi_column_whole(1);
 }
 
-bool kvi_planes_charge(struct planes *planes, unsigned set, uint64_t units, const char *what)
+int kvi_planes_add(struct planes *planes, enum plane plane, const char *what)
 {
-	struct budget *budget = planes->store.context->budget;
-	uint64_t bytes = units * planes->overhead;
+	const struct column_demand demand = {&planes->data[plane], planes->capacity};
+	int status = kvi_columns_grow(planes->store.context, &demand, 1, what);
 
-	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		if (set >> plane & 1)
-			bytes += plane_bytes(planes, plane, units);
-	if (bytes <= planes->charged_bytes)
-		kvi_budget_give(budget, planes->charged_bytes - bytes);
-	else if (kvi_budget_take(budget, bytes - planes->charged_bytes, what))
-		return false;
-	planes->charged_units = units;
-	planes->charged_bytes = bytes;
-	return true;
-}
-
-bool kvi_planes_add(struct planes *planes, enum plane plane)
-{
-	unsigned set = planes->set | 1U << plane;
-
-	if (set == planes->set)
-		return true;
-	if (!kvi_planes_charge(planes, set, planes->charged_units,
-			       plane == PLANE_MASTER ? "a master copy" : "an updater's state"))
-		return false;
-	planes->set = set;
-	if (kvi_plane_resize(planes->store.context, &planes->data[plane], 0,
-			     plane_bytes(planes, plane, planes->capacity)))
-		return true;
-	kvi_planes_drop(planes, plane);
-	return false;
+	if (!status)
+		planes->set |= 1U << plane;
+	return status;
 }
 
 void kvi_planes_drop(struct planes *planes, enum plane plane)
 {
-	free_plane(planes->data[plane], plane_bytes(planes, plane, planes->capacity));
-	planes->data[plane] = NULL;
+	kvi_column_free(planes->store.context, &planes->data[plane]);
 	planes->set &= ~(1U << plane);
-	kvi_planes_charge(planes, planes->set, planes->charged_units, NULL);
 }
 
-bool kvi_planes_reserve(struct planes *planes, uint64_t units)
+uint64_t kvi_planes_bytes(const struct planes *planes, unsigned set)
 {
-	uint64_t capacity = max_u64(units, 2 * planes->capacity);
-	enum plane plane = 0;
+	uint64_t bytes = 0;
 
-	if (units <= planes->capacity)
-		return true;
-	while (plane < PLANE_COUNT &&
-	       (!(planes->set >> plane & 1) ||
-		kvi_plane_resize(planes->store.context, &planes->data[plane],
-				 plane_bytes(planes, plane, planes->capacity),
-				 plane_bytes(planes, plane, capacity))))
-		plane++;
-	if (plane == PLANE_COUNT) {
-		planes->capacity = capacity;
-		return true;
-	}
-	/* The planes now differ in size. The job is failing, so leave only what can be freed. */
-	for (enum plane each = 0; each < PLANE_COUNT; each++) {
-		free_plane(planes->data[each],
-			   plane_bytes(planes, each, each < plane ? capacity : planes->capacity));
-		planes->data[each] = NULL;
-	}
-	planes->units = planes->capacity = 0;
-	return false;
+	for_each_plane(plane, set)
+		bytes += kvi_column_bytes_for(&planes->data[plane], planes->capacity);
+	return bytes;
 }
 
 void kvi_planes_read(const struct planes *planes, enum plane plane, struct span units, char *to)
 {
 	size_t bytes = plane_bytes(planes, plane, units.bytes);
 
-	if (planes->data[plane])
+	if (planes_have(planes, plane))
 		memcpy(to, plane_at(planes, plane, units.offset), bytes);
 	else
 		memset(to, 0, bytes);
@@ -140,7 +62,7 @@ void kvi_planes_write(const struct planes *planes, enum plane plane, struct span
 
 void kvi_planes_refresh_master(const struct planes *planes, struct span units)
 {
-	if (planes->data[PLANE_MASTER])
+	if (planes_have(planes, PLANE_MASTER))
 		kvi_sum_convert(planes->store.context->kernels,
 				plane_at(planes, PLANE_MASTER, units.offset), KVL_F32,
 				plane_at(planes, PLANE_VALUE, units.offset),

@@ -1,24 +1,22 @@
 /*
  * The memory of a store of numbers. Its planes (the value, a master copy, the updater's states)
- * have the same units: the elements of a dense stripe, or a table's rows in order of arrival.
- * A call that returns false has run out of memory, and has set the error.
+ * have the same units: the elements of a dense stripe, which are contiguous, or a table's rows.
  */
 #pragma once
 
+#include "store/column.h"
 #include "store/store.h"
 
 struct planes {
 	struct store store;
-	char *data[PLANE_COUNT]; /* NULL where there is none */
-	unsigned set;            /* bit i: it has plane i, even if that is still empty */
-	uint64_t units, capacity;
-	uint64_t charged_units; /* the capacity beyond these is never touched, and so is free */
-	uint64_t charged_bytes;
-	unsigned overhead; /* what a unit costs beside its planes */
+	struct column data[PLANE_IDS];
+	unsigned set; /* bit i: it has plane i, even if that is still empty */
+	uint64_t capacity;
 
 	struct updater updater;
 	const struct custom_updater *custom;
 	uint64_t step;
+	struct column reserved; /* bytes that are set aside for the next updater's state */
 };
 
 static inline struct planes *planes_of(const struct store *store)
@@ -26,28 +24,37 @@ static inline struct planes *planes_of(const struct store *store)
 	return container_of(store, struct planes, store);
 }
 
+static inline bool planes_have(const struct planes *planes, enum plane plane)
+{
+	return planes->set >> plane & 1;
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a variable */
+#define for_each_plane(plane_, set)                                                                \
+	for (enum plane plane_ = 0; plane_ < PLANE_IDS; plane_++)                                  \
+		if ((set) >> plane_ & 1)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
 static inline size_t plane_bytes(const struct planes *planes, enum plane plane, uint64_t units)
 {
-	return units * plane_unit_bytes(&planes->store.spec, plane);
+	return units * planes->data[plane].unit_bytes;
 }
 
+/* NULL if there is no such plane. */
 static inline char *plane_at(const struct planes *planes, enum plane plane, uint64_t unit)
 {
-	char *start = planes->data[plane];
-
-	return start ? start + plane_bytes(planes, plane, unit) : NULL;
+	return planes->data[plane].chunks ? column_at(&planes->data[plane], unit) : NULL;
 }
 
-/* Zeroed memory that can grow, on the lane's NUMA node. */
-bool kvi_plane_resize(const struct store_context *context, char **plane, size_t bytes,
-		      size_t new_bytes);
-/* Makes the charge to the budget that of these planes with so many units. Less never fails. */
-bool kvi_planes_charge(struct planes *planes, unsigned set, uint64_t units, const char *what);
-bool kvi_planes_add(struct planes *planes, enum plane plane);
+/* With no planes yet. */
+void kvi_planes_init(struct planes *planes);
+/* `what` is as for kvi_columns_grow. */
+int kvi_planes_add(struct planes *planes, enum plane plane, const char *what);
 void kvi_planes_drop(struct planes *planes, enum plane plane);
-bool kvi_planes_reserve(struct planes *planes, uint64_t units);
+/* What these planes take at its capacity. */
+uint64_t kvi_planes_bytes(const struct planes *planes, unsigned set);
 
-/* A state that the updater lacks reads as zeros, which is how it would start. */
+/* Of a table, these take one unit at a time. A state that the updater lacks reads as zeros. */
 void kvi_planes_read(const struct planes *planes, enum plane plane, struct span units, char *to);
 /* The master copy sets the value too. */
 void kvi_planes_write(const struct planes *planes, enum plane plane, struct span units,

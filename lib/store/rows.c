@@ -1,317 +1,308 @@
-/*
- * The index is an open-addressed hash of ids, at most half full. In a large table every look-up
- * and every row is a cache miss, so each loop prefetches for the rows that come a little later.
- */
 #include "store/rows.h"
 
-#include <sodium.h>
-
-#include "base/array.h"
 #include "base/error.h"
+#include "store/update.h"
+#include "sum/initial.h"
 
-enum { AHEAD = 12, MIN_INDEX_SIZE = 64 };
-enum { INDEX_BYTES_PER_ROW = 48 }; /* on average: 16 in an index that is 1/4 to 1/2 full */
-
-struct row_entry {
-	uint64_t id;
-	uint32_t row;    /* its unit + 1; 0 if the entry is free */
-	uint32_t target; /* during a push: its place in the batch + 1 */
-};
-
-struct row_input {
-	const char *row;
-	size_t next; /* of the same id; 0 at the end */
-};
-
-struct row_target {
-	struct row_entry *entry;
-	uint64_t unit;
-	size_t first, last; /* inputs */
-};
-
-static struct store_context *context_of(const struct table *table)
+static struct store_context *context_of(const struct rows *rows)
 {
-	return table->planes.store.context;
+	return rows->planes.store.context;
 }
 
-void kvi_rows_init(struct table *table)
+int kvi_rows_init(struct rows *rows)
 {
-	table->planes.set = 1U << PLANE_VALUE | 1U << PLANE_IDS;
-	table->planes.overhead = INDEX_BYTES_PER_ROW;
-	/* So that no pattern of ids, nor the order of another index, makes long runs here. */
-	randombytes_buf(&table->index_salt, sizeof(table->index_salt));
+	kvi_planes_init(&rows->planes);
+	rows->planes.set = 1U << PLANE_VALUE;
+	kvi_index_init(&rows->index);
+	kvi_index_init(&rows->candidates);
+	rows->pushes = kvi_column_chunked(sizeof(uint32_t));
+	kvi_deletions_init(&rows->deletions, context_of(rows)->budget);
+	return kvi_update_init(&rows->planes);
 }
 
-static void free_index(const struct table *table, struct row_entry *index, uint64_t size)
+/* Every column, and the units that it needs at the present capacities. */
+static size_t list_columns(struct rows *rows, struct column_demand *demands)
 {
-	char *memory = (char *)index;
+	uint64_t units = rows->planes.capacity, candidates = rows->candidate_capacity;
+	size_t count = 0;
 
-	kvi_plane_resize(context_of(table), &memory, size * sizeof(*index), 0);
-}
-
-void kvi_rows_clear(struct table *table)
-{
-	unsigned set = table->planes.set;
-
-	for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-		kvi_planes_drop(&table->planes, plane);
-	free_index(table, table->index, table->index_size);
-	table->index = NULL;
-	table->planes.set = set;
-	table->planes.units = table->planes.capacity = table->index_size = 0;
-	kvi_planes_charge(&table->planes, set, 0, NULL);
-}
-
-static uint64_t home_of(const struct table *table, uint64_t id)
-{
-	return mix_bits(id ^ table->index_salt) & (table->index_size - 1);
-}
-
-/* The id's entry, or the free one where it would go. */
-static struct row_entry *find(const struct table *table, uint64_t id)
-{
-	uint64_t at = home_of(table, id);
-
-	while (table->index[at].row && table->index[at].id != id)
-		at = (at + 1) & (table->index_size - 1);
-	return &table->index[at];
-}
-
-static bool grow_index(struct table *table, uint64_t rows)
-{
-	struct row_entry *old = table->index;
-	uint64_t old_size = table->index_size;
-	uint64_t size = max_u64(old_size, MIN_INDEX_SIZE);
-	char *memory = NULL;
-
-	while (size < 2 * rows)
-		size *= 2;
-	if (size == old_size)
-		return true;
-	if (!kvi_plane_resize(context_of(table), &memory, 0, size * sizeof(*old)))
-		return false;
-	table->index = (struct row_entry *)memory;
-	table->index_size = size;
-	for (uint64_t at = 0; at < old_size; at++)
-		if (old[at].row)
-			*find(table, old[at].id) = old[at];
-	free_index(table, old, old_size);
-	return true;
-}
-
-bool kvi_rows_reserve(struct table *table, size_t rows)
-{
-	uint64_t units = table->planes.units + rows;
-
-	if (units >= UINT32_MAX) {
-		kvi_error_set("a lane can have at most %u rows of a table: add lanes or servers",
-			      UINT32_MAX - 1);
-		return false;
-	}
-	if (units > table->planes.charged_units &&
-	    !kvi_planes_charge(&table->planes, table->planes.set, units, "more rows"))
-		return false;
-	if (!grow_index(table, units))
-		return false;
-	if (kvi_planes_reserve(&table->planes, units))
-		return true;
-	kvi_rows_clear(table);
-	return false;
-}
-
-static void occupy(struct table *table, struct row_entry *entry, uint64_t id)
-{
-	((uint64_t *)table->planes.data[PLANE_IDS])[table->planes.units] = id;
-	*entry = (struct row_entry){id, (uint32_t)++table->planes.units, 0};
-}
-
-uint64_t kvi_rows_add(struct table *table, uint64_t id)
-{
-	struct row_entry *entry = find(table, id);
-
-	if (!entry->row)
-		occupy(table, entry, id);
-	return entry->row - 1;
-}
-
-/* A function of the seed, the id and the column alone; checkpoints rely on it never changing. */
-static void initial_row(const struct table *table, uint64_t id, char *row)
-{
-	const struct spec *spec = &table->planes.store.spec;
-	const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
-	uint64_t counter = mix_bits(mix_bits(spec->seed + golden) ^ id);
-	float *floats = spec->dtype == KVL_F32 ? (float *)row : (float *)context_of(table)->sum;
-
-	if (spec->init_range == 0) {
-		memset(row, 0, spec_bytes(spec));
-		return;
-	}
-	for (size_t column = 0; column < spec->count; column++) {
-		double unit = (double)(mix_bits(counter += golden) >> 40) * 0x1p-23 - 1;
-
-		floats[column] = (float)(unit * spec->init_range);
-	}
-	if (spec->dtype != KVL_F32)
-		kvi_sum_convert(context_of(table)->kernels, row, spec->dtype, floats, KVL_F32,
-				spec->count);
-}
-
-static void create_row(struct table *table, struct row_entry *entry, uint64_t id)
-{
-	occupy(table, entry, id);
-	initial_row(table, id, plane_at(&table->planes, PLANE_VALUE, entry->row - 1));
-	kvi_planes_refresh_master(&table->planes, (struct span){entry->row - 1, 1});
-}
-
-uint64_t kvi_rows_touch(struct table *table, uint64_t id)
-{
-	struct row_entry *entry = find(table, id);
-
-	if (!entry->row)
-		create_row(table, entry, id);
-	return entry->row - 1;
-}
-
-uint64_t kvi_rows_find(const struct table *table, uint64_t id)
-{
-	uint32_t row = table->planes.units ? find(table, id)->row : 0;
-
-	return row ? row - 1 : NO_ROW;
-}
-
-size_t kvi_rows_scan(const struct table *table, uint64_t first, uint64_t *ids, size_t room)
-{
-	size_t count = first < table->planes.units ? min_u64(room, table->planes.units - first) : 0;
-
-	if (count)
-		memcpy(ids, plane_at(&table->planes, PLANE_IDS, first), count * sizeof(*ids));
+	for_each_plane(plane, rows->planes.set)
+		demands[count++] = (struct column_demand){&rows->planes.data[plane], units};
+	demands[count++] = (struct column_demand){&rows->index.headers, units};
+	demands[count++] =
+		(struct column_demand){&rows->index.heads, index_heads_for(&rows->index, units)};
+	demands[count++] = (struct column_demand){&rows->candidates.headers, candidates};
+	demands[count++] = (struct column_demand){&rows->candidates.heads,
+						  index_heads_for(&rows->candidates, candidates)};
+	demands[count++] = (struct column_demand){&rows->pushes, candidates};
 	return count;
 }
 
-static void prefetch_entry(const struct table *table, struct row_list list, size_t at)
+void kvi_rows_free(struct rows *rows)
 {
-	if (at < list.count)
-		__builtin_prefetch(&table->index[home_of(table, list.ids[at])]);
+	struct column_demand demands[MAX_COLUMNS];
+
+	for (size_t i = list_columns(rows, demands); i--;)
+		kvi_column_free(context_of(rows), demands[i].column);
+	kvi_update_release(&rows->planes);
+	kvi_deletions_clear(&rows->deletions);
 }
 
-static void prefetch_unit(const struct table *table, enum plane plane, uint64_t unit)
+uint64_t kvi_rows_bytes_each(const struct rows *rows)
 {
-	const char *start = plane_at(&table->planes, plane, unit);
+	uint64_t indexed = sizeof(struct row_header) + sizeof(uint32_t);
+	uint64_t bytes = rows_spec(rows)->admit_after ? 2 * indexed + sizeof(uint32_t) : indexed;
+
+	for_each_plane(plane, rows->planes.set)
+		bytes += plane_bytes(&rows->planes, plane, 1);
+	return bytes;
+}
+
+static uint64_t candidates_with(const struct rows *rows, uint64_t more)
+{
+	return rows->candidates.count + (rows_spec(rows)->admit_after ? more : 0);
+}
+
+int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what)
+{
+	uint64_t had = rows->planes.capacity, had_candidates = rows->candidate_capacity;
+	uint64_t units = rows->index.count + more, candidates = candidates_with(rows, more);
+	struct column_demand demands[MAX_COLUMNS];
+
+	if (units <= had && candidates <= had_candidates)
+		return 0;
+	if (max_u64(units, candidates) > MAX_UNITS)
+		return kvi_fail(-ENOMEM,
+				"a lane can have at most %u rows of a table: add lanes or servers",
+				MAX_UNITS);
+	rows->planes.capacity = max_u64(units, had);
+	rows->candidate_capacity = max_u64(candidates, had_candidates);
+
+	int status = kvi_columns_grow(context_of(rows), demands, list_columns(rows, demands), what);
+
+	if (status) {
+		rows->planes.capacity = had;
+		rows->candidate_capacity = had_candidates;
+	}
+	return status;
+}
+
+bool kvi_rows_trim(struct rows *rows, uint64_t more)
+{
+	struct column_demand demands[MAX_COLUMNS];
+
+	rows->planes.capacity = min_u64(rows->planes.capacity, rows->index.count + more);
+	rows->candidate_capacity = min_u64(rows->candidate_capacity, candidates_with(rows, more));
+	for (size_t i = list_columns(rows, demands); i--;)
+		if (kvi_column_trim(context_of(rows), demands[i].column, demands[i].units))
+			return true;
+	return false;
+}
+
+void kvi_rows_find(const struct rows *rows, const uint64_t *ids, size_t count, uint32_t *units)
+{
+	kvi_index_find_batch(&rows->index, ids, count, units);
+	for (size_t i = 0; rows_spec(rows)->expire_after && i < count; i++)
+		if (units[i] != NO_ROW &&
+		    rows_has_expired(rows, index_header(&rows->index, units[i])->stamp))
+			units[i] = NO_ROW;
+}
+
+void kvi_rows_prefetch(const struct rows *rows, enum plane plane, uint32_t unit)
+{
+	const char *start = unit == NO_ROW ? NULL : plane_at(&rows->planes, plane, unit);
 	/* The CPU follows a longer row by itself. */
-	size_t bytes = min_u64(plane_bytes(&table->planes, plane, 1), 4 * CACHE_LINE);
+	size_t bytes = min_u64(plane_bytes(&rows->planes, plane, 1), 8 * CACHE_LINE);
 
 	for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
 		__builtin_prefetch(start + at);
 }
 
-void kvi_rows_pull(const struct table *table, struct row_list list)
+static void initial_value(const struct rows *rows, uint64_t id, char *to)
 {
-	size_t row_bytes = spec_bytes(&table->planes.store.spec);
-	uint32_t found[AHEAD] = {0};
+	const struct spec *spec = rows_spec(rows);
+	const struct initial_rows initial = {spec->dtype, spec->count, spec->init_range,
+					     spec->seed};
 
-	/* Row i is looked up AHEAD turns before it is copied. */
-	for (size_t at = 0; at < list.count + AHEAD; at++) {
-		uint32_t *row = &found[at % AHEAD];
+	kvi_initial_row(context_of(rows)->kernels, &initial, id, to);
+}
 
-		if (at >= AHEAD && *row)
-			memcpy(list.rows + (at - AHEAD) * row_bytes,
-			       plane_at(&table->planes, PLANE_VALUE, *row - 1), row_bytes);
-		else if (at >= AHEAD)
-			initial_row(table, list.ids[at - AHEAD],
-				    list.rows + (at - AHEAD) * row_bytes);
-		if (at >= list.count || !table->planes.units)
-			continue;
-		prefetch_entry(table, list, at + AHEAD);
-		*row = find(table, list.ids[at])->row;
-		if (*row)
-			prefetch_unit(table, PLANE_VALUE, *row - 1);
+/* The master copy of a row that was never written is its initial value. */
+static void read_unwritten(const struct rows *rows, enum plane plane, uint64_t id, char *to)
+{
+	const struct store_context *context = context_of(rows);
+
+	if (plane == PLANE_VALUE) {
+		initial_value(rows, id, to);
+	} else if (plane == PLANE_MASTER) {
+		initial_value(rows, id, context->carry);
+		kvi_sum_convert(context->kernels, to, KVL_F32, context->carry,
+				rows_spec(rows)->dtype, rows_spec(rows)->count);
+	} else {
+		memset(to, 0, plane_bytes(&rows->planes, plane, 1));
 	}
 }
 
-void kvi_rows_set(struct table *table, struct row_list list)
+void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list list)
 {
-	size_t row_bytes = spec_bytes(&table->planes.store.spec);
+	enum { AHEAD = 16 };
+	size_t bytes = plane_bytes(&rows->planes, plane, 1);
+	uint32_t units[INDEX_BATCH];
 
-	for (size_t at = 0; at < list.count; at++) {
-		uint64_t unit = kvi_rows_add(table, list.ids[at]);
+	kvi_rows_find(rows, list.ids, list.count, units);
+	for (size_t i = 0; i < min_u64(AHEAD, list.count); i++)
+		kvi_rows_prefetch(rows, plane, units[i]);
+	for (size_t i = 0; i < list.count; i++) {
+		char *to = list.rows + i * bytes;
 
-		prefetch_entry(table, list, at + AHEAD);
-		memcpy(plane_at(&table->planes, PLANE_VALUE, unit), list.rows + at * row_bytes,
-		       row_bytes);
-		kvi_planes_refresh_master(&table->planes, (struct span){unit, 1});
+		if (i + AHEAD < list.count)
+			kvi_rows_prefetch(rows, plane, units[i + AHEAD]);
+		if (units[i] == NO_ROW)
+			read_unwritten(rows, plane, list.ids[i], to);
+		else if (plane == PLANE_VALUE)
+			memcpy(to, column_at(&rows->planes.data[plane], units[i]), bytes);
+		else
+			kvi_planes_read(&rows->planes, plane, (struct span){units[i], 1}, to);
 	}
+	if (plane != PLANE_VALUE)
+		kvi_update_reveal_initial(&rows->planes, plane, list.rows, list.count);
 }
 
-bool kvi_rows_begin_push(struct table *table, size_t rows)
+/* A row with no state, and no value yet. */
+static uint32_t occupy(struct rows *rows, uint64_t id, uint32_t unit)
 {
-	struct row_batch *batch = &context_of(table)->batch;
+	const struct planes *planes = &rows->planes;
 
-	batch->input_count = batch->target_count = 0;
-	if (array_reserve(batch->inputs, batch->input_capacity, rows) &&
-	    array_reserve(batch->targets, batch->target_capacity, rows))
-		return kvi_rows_reserve(table, rows);
-	kvi_error_set("it can't list a push of %zu rows", rows);
-	return false;
+	if (unit == NO_ROW)
+		unit = kvi_index_add(&rows->index, id, 0);
+	index_header(&rows->index, unit)->stamp = rows_next_stamp(rows);
+	for_each_plane(plane, planes->set & ~(1U << PLANE_VALUE | 1U << PLANE_MASTER))
+		memset(plane_at(planes, plane, unit), 0, plane_bytes(planes, plane, 1));
+	return unit;
 }
 
-void kvi_rows_gather(struct table *table, struct row_list list)
+uint32_t kvi_rows_create(struct rows *rows, uint64_t id, uint32_t unit)
 {
-	struct row_batch *batch = &context_of(table)->batch;
-	size_t row_bytes = spec_bytes(&table->planes.store.spec);
+	unit = occupy(rows, id, unit);
+	initial_value(rows, id, plane_at(&rows->planes, PLANE_VALUE, unit));
+	kvi_planes_refresh_master(&rows->planes, (struct span){unit, 1});
+	return unit;
+}
 
-	for (size_t at = 0; at < list.count; at++) {
-		struct row_entry *entry = find(table, list.ids[at]);
-		size_t input = batch->input_count++;
+void kvi_rows_write(struct rows *rows, enum plane plane, struct row_list list)
+{
+	const struct planes *planes = &rows->planes;
+	uint32_t units[INDEX_BATCH];
 
-		prefetch_entry(table, list, at + AHEAD);
-		if (!entry->row)
-			create_row(table, entry, list.ids[at]);
-		batch->inputs[input] = (struct row_input){list.rows + at * row_bytes, 0};
-		if (entry->target) {
-			struct row_target *target = &batch->targets[entry->target - 1];
+	kvi_rows_delete_candidates(rows, list.ids, list.count);
+	kvi_index_find_batch(&rows->index, list.ids, list.count, units);
+	for (size_t i = 0; i < list.count; i++) {
+		uint64_t id = list.ids[i];
+		/* An id that the batch repeats may have been added since. */
+		uint32_t unit = units[i] == NO_ROW ? kvi_index_find(&rows->index, id) : units[i];
 
-			target->last = batch->inputs[target->last].next = input;
-		} else {
-			batch->targets[batch->target_count++] =
-				(struct row_target){entry, entry->row - 1, input, input};
-			entry->target = (uint32_t)batch->target_count;
-		}
+		if (unit == NO_ROW ||
+		    rows_has_expired(rows, index_header(&rows->index, unit)->stamp))
+			unit = plane == PLANE_VALUE ? occupy(rows, id, unit)
+						    : kvi_rows_create(rows, id, unit);
+		index_header(&rows->index, unit)->stamp = rows_next_stamp(rows);
+		kvi_planes_write(planes, plane, (struct span){unit, 1},
+				 list.rows + plane_bytes(planes, plane, i));
+		if (plane == PLANE_VALUE)
+			kvi_planes_refresh_master(planes, (struct span){unit, 1});
 	}
+	kvi_index_balance(&rows->index);
 }
 
-static void prefetch_target(const struct table *table, const struct row_batch *batch, size_t at)
+static uint32_t *pushes_of(const struct rows *rows, uint64_t candidate)
 {
-	if (at >= batch->target_count)
-		return;
-	__builtin_prefetch(batch->targets[at].entry);
-	for (enum plane plane = 0; plane < PLANE_IDS; plane++)
-		prefetch_unit(table, plane, batch->targets[at].unit);
+	return column_at(&rows->pushes, candidate);
 }
 
-void kvi_rows_apply(struct table *table, struct step step, uint32_t divisor)
+static void remove_candidate(struct rows *rows, uint32_t candidate)
 {
-	const struct row_batch *batch = &context_of(table)->batch;
+	kvi_index_remove(&rows->candidates, candidate);
+	*pushes_of(rows, candidate) = *pushes_of(rows, rows->candidates.count);
+}
 
-	for (size_t at = 0; at < batch->target_count; at++) {
-		const struct row_target *target = &batch->targets[at];
-		struct sum_pass pass = {.dtype = table->planes.store.spec.dtype,
-					.count = table->planes.store.spec.count,
-					.carry = context_of(table)->carry,
-					.divisor = divisor};
-		size_t input = target->first;
+bool kvi_rows_admit(struct rows *rows, uint64_t id)
+{
+	uint32_t candidate = kvi_index_find(&rows->candidates, id);
 
-		prefetch_target(table, batch, at + AHEAD);
-		do {
-			if (pass.input_count == SUM_MAX_INPUTS) {
-				kvi_sum_run(context_of(table)->kernels, &pass);
-				pass.resume = true;
-				pass.input_count = 0;
-			}
-			pass.inputs[pass.input_count++] = batch->inputs[input].row;
-		} while ((input = batch->inputs[input].next));
-		kvi_update_aim(&table->planes, step, target->unit, target->entry->id, &pass);
-		if (pass.output_count)
-			kvi_sum_run(context_of(table)->kernels, &pass);
-		target->entry->target = 0;
+	if (candidate == NO_ROW) {
+		*pushes_of(rows, kvi_index_add(&rows->candidates, id, rows_next_stamp(rows))) = 1;
+		return false;
 	}
+
+	struct row_header *header = index_header(&rows->candidates, candidate);
+	uint32_t *pushes = pushes_of(rows, candidate);
+
+	if (header->stamp == rows_next_stamp(rows))
+		return false;
+	*pushes = rows_has_expired(rows, header->stamp) ? 1 : *pushes + 1;
+	header->stamp = rows_next_stamp(rows);
+	if (*pushes < rows_spec(rows)->admit_after)
+		return false;
+	remove_candidate(rows, candidate);
+	return true;
+}
+
+void kvi_rows_balance(struct rows *rows)
+{
+	kvi_index_balance(&rows->index);
+	kvi_index_balance(&rows->candidates);
+}
+
+static void remove_row(struct rows *rows, uint32_t unit)
+{
+	const struct planes *planes = &rows->planes;
+	const struct row_header header = *index_header(&rows->index, unit);
+
+	kvi_index_remove(&rows->index, unit);
+	for_each_plane(plane, unit == rows->index.count ? 0 : planes->set)
+		memcpy(plane_at(planes, plane, unit), plane_at(planes, plane, rows->index.count),
+		       plane_bytes(planes, plane, 1));
+	kvi_deletions_add(&rows->deletions, header.id,
+			  rows_has_expired(rows, header.stamp) ? rows_expiry_of(rows, header.stamp)
+							       : rows->step + 1,
+			  rows->index.count);
+}
+
+/* Each removal moves a unit, so the batch's look-up only fills the cache. */
+static void remove_ids(struct rows *rows, struct row_index *index, const uint64_t *ids,
+		       size_t count, void (*remove)(struct rows *, uint32_t))
+{
+	uint32_t units[INDEX_BATCH];
+	size_t found = 0;
+
+	kvi_index_find_batch(index, ids, count, units);
+	for (size_t i = 0; i < count; i++)
+		found += units[i] != NO_ROW;
+	kvi_index_prepare_removals(index, found);
+	for (size_t i = 0; i < count; i++)
+		if (units[i] != NO_ROW && (units[i] = kvi_index_find(index, ids[i])) != NO_ROW)
+			remove(rows, units[i]);
+	kvi_index_balance(index);
+}
+
+void kvi_rows_delete(struct rows *rows, const uint64_t *ids, size_t count)
+{
+	remove_ids(rows, &rows->index, ids, count, remove_row);
+}
+
+void kvi_rows_delete_candidates(struct rows *rows, const uint64_t *ids, size_t count)
+{
+	if (rows->candidates.count)
+		remove_ids(rows, &rows->candidates, ids, count, remove_candidate);
+}
+
+void kvi_rows_clear(struct rows *rows)
+{
+	struct deletions *deletions = &rows->deletions;
+
+	kvi_deletions_clear(deletions);
+	if (rows->index.count)
+		deletions->horizon = max_u64(deletions->horizon, rows->step + 1);
+	index_clear(&rows->index);
+	index_clear(&rows->candidates);
 }

@@ -1,44 +1,99 @@
-/* A table's rows, found by id. False means that memory ran out, and sets the error. */
+/*
+ * A table's rows on one lane: their memory, and how they come and go.
+ *
+ * A header's stamp is the low half of the step that last wrote its row. A row expires by its stamp
+ * alone, so it is gone at the same step on any number of lanes, though its unit stays until the
+ * sweep finds it. Candidates are ids with too few pushes to be admitted, and expire likewise.
+ */
 #pragma once
 
-#include "store/update.h"
+#include "store/deletions.h"
+#include "store/index.h"
+#include "store/planes.h"
 
-struct table {
+struct rows {
 	struct planes planes;
-	struct row_entry *index;
-	uint64_t index_size, index_salt;
+	struct row_index index;
+	struct row_index candidates;
+	struct column pushes;        /* of each candidate, as a uint32_t */
+	uint64_t candidate_capacity; /* as the planes' */
+	struct deletions deletions;
+	uint64_t step; /* pushes so far. Any other write belongs to the next */
 };
 
-/* Some ids, and room for a row each. Both are aligned for their type. */
+/* At most INDEX_BATCH ids, and room for a row each. Both are aligned for their type. */
 struct row_list {
 	const uint64_t *ids;
 	char *rows;
 	size_t count;
 };
 
-void kvi_rows_init(struct table *table);
-/* Frees every row; it can be filled again. */
-void kvi_rows_clear(struct table *table);
+static inline const struct spec *rows_spec(const struct rows *rows)
+{
+	return &rows->planes.store.spec;
+}
 
-/* Makes room for that many more rows, which the calls that add rows rely on. */
-bool kvi_rows_reserve(struct table *table, size_t rows);
-/* The unit of a row, which is all zeros if it is new. */
-uint64_t kvi_rows_add(struct table *table, uint64_t id);
-/* Likewise, but a new row has its initial value. */
-uint64_t kvi_rows_touch(struct table *table, uint64_t id);
+static inline uint32_t rows_next_stamp(const struct rows *rows)
+{
+	return (uint32_t)(rows->step + 1);
+}
 
-#define NO_ROW UINT64_MAX
+/* The sweep keeps every age within this, so that stamps can wrap. */
+#define MAX_AGE (UINT32_C(1) << 31)
 
-/* The unit of a row, or NO_ROW if it was never written. */
-uint64_t kvi_rows_find(const struct table *table, uint64_t id);
+/* 1 for a row that the last push wrote. */
+static inline uint32_t rows_age(const struct rows *rows, uint32_t stamp)
+{
+	return rows_next_stamp(rows) - stamp;
+}
 
-/* Copies at most `room` ids, from the unit `first` on, and returns how many. */
-size_t kvi_rows_scan(const struct table *table, uint64_t first, uint64_t *ids, size_t room);
+static inline uint64_t rows_step_of(const struct rows *rows, uint32_t stamp)
+{
+	return rows->step + 1 - rows_age(rows, stamp);
+}
 
-void kvi_rows_pull(const struct table *table, struct row_list list);
-void kvi_rows_set(struct table *table, struct row_list list);
+static inline bool rows_has_expired(const struct rows *rows, uint32_t stamp)
+{
+	return rows_spec(rows)->expire_after &&
+	       rows_age(rows, stamp) > rows_spec(rows)->expire_after;
+}
 
-/* Reserve for all of a push's lists, gather each in rank order, and then apply. */
-bool kvi_rows_begin_push(struct table *table, size_t rows);
-void kvi_rows_gather(struct table *table, struct row_list list);
-void kvi_rows_apply(struct table *table, struct step step, uint32_t divisor);
+/* The step that ended a row which has expired. */
+static inline uint64_t rows_expiry_of(const struct rows *rows, uint32_t stamp)
+{
+	return rows_step_of(rows, stamp) + rows_spec(rows)->expire_after;
+}
+
+/* Free them whatever this returns. */
+int kvi_rows_init(struct rows *rows);
+void kvi_rows_free(struct rows *rows);
+
+/* What one more id may cost. */
+uint64_t kvi_rows_bytes_each(const struct rows *rows);
+/*
+ * Makes room for so many more rows, or candidates, which the calls that add them rely on. `what` is
+ * as for kvi_columns_grow.
+ */
+int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what);
+/* Frees some of the memory beyond that. True if there is more to free. */
+bool kvi_rows_trim(struct rows *rows, uint64_t more);
+
+/* NO_ROW for the ids that have no row, or one that has expired. */
+void kvi_rows_find(const struct rows *rows, const uint64_t *ids, size_t count, uint32_t *units);
+void kvi_rows_prefetch(const struct rows *rows, enum plane plane, uint32_t unit);
+/* The value, or a state or the master copy. */
+void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list list);
+void kvi_rows_write(struct rows *rows, enum plane plane, struct row_list list);
+
+/* Gives an id a row with its initial value and no state. `unit` is its expired one, or NO_ROW. */
+uint32_t kvi_rows_create(struct rows *rows, uint64_t id, uint32_t unit);
+/* Counts the next step's push for an id with no row, at most once. True if that admits it. */
+bool kvi_rows_admit(struct rows *rows, uint64_t id);
+/* After each batch of those two. */
+void kvi_rows_balance(struct rows *rows);
+
+/* These two take at most INDEX_BATCH ids, and pass over those that they don't have. */
+void kvi_rows_delete(struct rows *rows, const uint64_t *ids, size_t count);
+void kvi_rows_delete_candidates(struct rows *rows, const uint64_t *ids, size_t count);
+/* It frees no memory, which takes longer. */
+void kvi_rows_clear(struct rows *rows);

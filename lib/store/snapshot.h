@@ -3,8 +3,8 @@
 
 #include "store/planes.h"
 
-/* `first` is as in struct shard. */
-struct shard kvi_snapshot_take(const struct planes *planes, uint64_t first);
+/* With no data yet. `first` and `units` are as in struct shard. */
+struct shard kvi_snapshot_take(const struct planes *planes, uint64_t first, uint64_t units);
 
 /* Makes the planes' updater, its states' planes and its step count those that were saved. */
 int kvi_snapshot_adopt_updater(struct planes *planes, const struct saved_key *saved,

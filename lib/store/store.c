@@ -20,8 +20,7 @@ void kvi_store_context_close(struct store_context *context)
 	kvi_arena_destroy(&context->async_values);
 	free(context->carry);
 	free(context->sum);
-	free(context->batch.inputs);
-	free(context->batch.targets);
+	kvi_buffer_cache_destroy(&context->batches);
 }
 
 int kvi_store_create(struct store_context *context, const struct control_create *order,

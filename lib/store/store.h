@@ -5,43 +5,16 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "mem/arena.h"
 #include "mem/barrier.h"
-#include "mem/budget.h"
-#include "mem/placement.h"
-#include "store/updaters.h"
+#include "store/context.h"
 #include "sum/sink.h"
 #include "wire/control.h"
 #include "wire/record.h"
 
-/* The rows of one push, from any number of requests, gathered by id. */
-struct row_batch {
-	struct row_input *inputs;
-	size_t input_count, input_capacity;
-	struct row_target *targets;
-	size_t target_count, target_capacity;
-};
-
-/* What a lane's stores share. The lane sets the fields up to `closing`. */
-struct store_context {
-	hwloc_topology_t topology;
-	const struct place *place;
-	struct budget *budget;
-	const struct sum_kernels *kernels;
-	struct updaters *updaters;
-	/* Their blocks are zeroed. They belong to the thread that makes and frees the stores. */
-	struct arena sync_values, async_values;
-	bool closing; /* the arenas are about to go, with all that is in them */
-
-	/* Scratch, for one pass over at most MAX_ROW_BYTES. */
-	char *carry; /* SUM_CARRY_FACTOR times that */
-	char *sum;   /* twice that */
-	struct row_batch batch;
-};
-
 /* One worker's request, as a store sees it. */
 struct store_request {
 	const struct request_record *record;
+	unsigned rank;
 
 	/* From `check`. */
 	struct request_sizes sizes;
@@ -49,6 +22,9 @@ struct store_request {
 	bool contributes; /* to what the op writes */
 	bool buffered;    /* it is of no use in chunks, so it is staged whole and goes to `apply` */
 
+	uint64_t claim; /* the credit for rows that it spends, until that is settled */
+
+	uint64_t number;            /* for its reply */
 	char *input, *result;       /* if it is buffered or inline */
 	struct store_request *next; /* of the same round, in rank order */
 };
@@ -78,6 +54,9 @@ static inline void store_begin_write(const struct store *store)
 	dma_store_barrier();
 }
 
+/* From `apply`: it has done a slice of the work. */
+enum { STORE_MORE = 1 };
+
 /* In an op, `first` leads its requests, and `inputs` of those contribute. */
 struct store_ops {
 	size_t size; /* of the store's struct, which starts with a struct store */
@@ -90,10 +69,16 @@ struct store_ops {
 	/* For an op that isn't buffered: says where the engine reduces it to, or reads it from. */
 	void (*bind)(struct store *store, const struct store_request *first, uint32_t inputs,
 		     struct sink *sink);
-	/* Optional: makes room for a buffered op. After -ENOMEM the store can only be freed. */
-	int (*reserve)(struct store *store, const struct store_request *first, uint32_t inputs);
-	/* Carries it out and fills in the results. Only -EINVAL leaves the store fit for use. */
-	int (*apply)(struct store *store, const struct store_request *first, uint32_t inputs);
+	/*
+	 * Carries out a buffered op, and fills in the results. After STORE_MORE, call it again for
+	 * the same op before any other. A failure changes nothing, except that after -ENOMEM in a
+	 * write, whose memory was reserved, the store can only be freed.
+	 */
+	int (*apply)(struct store *store, struct store_request *first, uint32_t inputs);
+	/* Before a buffered request is answered: frees what was reserved for it. */
+	void (*settle)(struct store *store, struct store_request *request, bool was_applied);
+	/* Frees what was reserved for a worker that has gone. A checkpoint may be under way. */
+	void (*forget)(struct store *store, unsigned rank);
 
 	/* These two run on another thread, while nothing writes the store. */
 	struct shard (*snapshot)(const struct store *store);

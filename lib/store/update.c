@@ -16,8 +16,9 @@ int kvi_update_init(struct planes *planes)
 	const struct spec *spec = &planes->store.spec;
 
 	adopt(planes, &(struct updater){.kind = spec->update}, NULL);
-	return spec->flags & KVL_KEY_MASTER_COPY && !kvi_planes_add(planes, PLANE_MASTER) ? -ENOMEM
-											  : 0;
+	return spec->flags & KVL_KEY_MASTER_COPY
+		       ? kvi_planes_add(planes, PLANE_MASTER, "a master copy")
+		       : 0;
 }
 
 void kvi_update_reset(struct planes *planes)
@@ -29,41 +30,83 @@ void kvi_update_reset(struct planes *planes)
 	planes->step = 0;
 }
 
-bool kvi_update_change(struct planes *planes, const struct updater *updater,
-		       const struct custom_updater *custom)
+/* The planes of an updater's state, a bit each. */
+static unsigned state_planes(const struct updater *updater, const struct custom_updater *custom)
 {
-	unsigned states = custom ? custom->states : kvi_updater_states(updater);
+	if (updater->kind == KVL_UPDATE_ROWWISE_ADAGRAD)
+		return 1U << PLANE_ROW_STATE;
+	return ((1U << (custom ? custom->states : kvi_updater_states(updater))) - 1)
+	       << PLANE_STATE0;
+}
 
+int kvi_update_change(struct planes *planes, const struct updater *updater,
+		      const struct custom_updater *custom, const char *what)
+{
 	if (!kvi_updater_continues(&planes->updater, updater))
 		kvi_update_reset(planes);
-	for (unsigned state = 0; state < states; state++)
-		if (!kvi_planes_add(planes, PLANE_STATE0 + state))
-			return false;
-	if (updater->kind == KVL_UPDATE_ROWWISE_ADAGRAD && !kvi_planes_add(planes, PLANE_ROW_STATE))
-		return false;
+	for_each_plane(plane, state_planes(updater, custom))
+		if (kvi_planes_add(planes, plane, what))
+			return -ENOMEM;
 	adopt(planes, updater, custom);
-	return true;
+	return 0;
+}
+
+/* The memory is mapped as well as charged, so that the kernel too has agreed to it. */
+static int reserve_state(struct planes *planes, const struct updater *updater,
+			 const struct custom_updater *custom)
+{
+	unsigned lasting = kvi_updater_continues(&planes->updater, updater)
+				   ? planes->set
+				   : planes->set & (1U << PLANE_VALUE | 1U << PLANE_MASTER);
+	uint64_t now = kvi_planes_bytes(planes, planes->set);
+	uint64_t then = kvi_planes_bytes(planes, lasting | state_planes(updater, custom));
+	const struct column_demand demand = {&planes->reserved, max_u64(then, now) - now};
+
+	return kvi_columns_grow(planes->store.context, &demand, 1, STATE_TEXT);
+}
+
+void kvi_update_release(struct planes *planes)
+{
+	kvi_column_free(planes->store.context, &planes->reserved);
+}
+
+void kvi_update_settle(struct planes *planes, const struct store_request *request)
+{
+	if (request->record->kind == OP_SET_UPDATER || op_withdraws(request->record->kind))
+		kvi_update_release(planes);
 }
 
 int kvi_update_check_rangeless(const struct store *store, struct store_request *request)
 {
 	const struct request_record *record = request->record;
+	bool may_claim = op_withdraws(record->kind) || record->kind == OP_RESERVE_STATE;
 
-	if (record->offset || record->bytes)
+	if ((record->offset && !may_claim) ||
+	    record->bytes > (record->kind == OP_VETO ? REASON_MAX : 0))
 		return kvi_fail(-EPROTO, "it has a range");
 	if (record->flags & REQUEST_ASKS)
 		return 0;
-	request->sizes = request_sizes(&store->spec, record->kind, record->flags, 0);
+	request->sizes = request_sizes(&store->spec, record->kind, record->flags, record->bytes);
 	request->contributes = record->kind != OP_SET_UPDATER && op_writes(record->kind);
 	request->buffered = true;
 	return 0;
 }
 
-int kvi_update_apply_setting(struct planes *planes, const struct store_request *request)
+static int apply_updater(struct planes *planes, const struct store_request *request)
 {
 	const struct updater *updater = (const struct updater *)request->input;
 	const struct custom_updater *custom;
 
+	if (kvi_updaters_find(planes->store.context->updaters, updater, &custom))
+		return -EPROTO; /* the worker didn't ask first */
+	if (request->record->kind == OP_RESERVE_STATE)
+		return reserve_state(planes, updater, custom);
+	kvi_update_release(planes);
+	return kvi_update_change(planes, updater, custom, NULL);
+}
+
+int kvi_update_apply_setting(struct planes *planes, const struct store_request *request)
+{
 	switch (request->record->kind) {
 	case OP_GET_STEPS:
 		memcpy(request->result, &planes->step, sizeof(planes->step));
@@ -71,16 +114,17 @@ int kvi_update_apply_setting(struct planes *planes, const struct store_request *
 	case OP_SET_STEPS:
 		planes->step = *(const uint64_t *)request->input & INT64_MAX;
 		return 0;
-	default:
-		if (kvi_updaters_find(planes->store.context->updaters, updater, &custom))
-			return -EPROTO; /* the worker didn't ask first */
-		return kvi_update_change(planes, updater, custom) ? 0 : -ENOMEM;
+	case OP_SET_UPDATER:
+	case OP_RESERVE_STATE:
+		return apply_updater(planes, request);
+	default: /* a withdrawal, which only has to be settled */
+		return 0;
 	}
 }
 
 int kvi_update_check_has(const struct planes *planes, enum plane plane)
 {
-	if (planes->set >> plane & 1)
+	if (planes_have(planes, plane))
 		return 0;
 	return kvi_fail(-EINVAL, "key \"%s\": its updater, %s, has no %s; set the updater first",
 			planes->store.spec.name, kvi_updater_text(&planes->updater).text,

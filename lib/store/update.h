@@ -7,9 +7,15 @@
 int kvi_update_init(struct planes *planes);
 /* Forgets the updater and its state. */
 void kvi_update_reset(struct planes *planes);
-/* `custom` is the updater's, if it names one. False if there is no memory for its state. */
-bool kvi_update_change(struct planes *planes, const struct updater *updater,
-		       const struct custom_updater *custom);
+/* `custom` is the updater's, if it names one. `what` is as for kvi_columns_grow. */
+int kvi_update_change(struct planes *planes, const struct updater *updater,
+		      const struct custom_updater *custom, const char *what);
+#define STATE_TEXT "an updater's state"
+
+/* Frees what OP_RESERVE_STATE has set aside. */
+void kvi_update_release(struct planes *planes);
+/* For a store's `settle`. */
+void kvi_update_settle(struct planes *planes, const struct store_request *request);
 
 /* For a store's `check`: a request that names no range and no rows. */
 static inline bool is_rangeless(const struct request_record *record)
@@ -18,7 +24,7 @@ static inline bool is_rangeless(const struct request_record *record)
 }
 
 int kvi_update_check_rangeless(const struct store *store, struct store_request *request);
-/* For its `apply`: OP_SET_UPDATER, OP_GET_STEPS and OP_SET_STEPS. */
+/* For its `apply`: the other requests that kvi_update_check_rangeless accepts. */
 int kvi_update_apply_setting(struct planes *planes, const struct store_request *request);
 
 /* What OP_PULL_STATE or OP_SET_STATE is about. */

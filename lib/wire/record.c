@@ -7,10 +7,24 @@
 const char *kvi_op_name(uint32_t kind)
 {
 	static const char *const names[] = {"push", "pull", "pushpull", "set", "broadcast", "set"};
-	static const char *const own[] = {
-		"change of updater",     "message",      "message",
-		"pull of state",         "set of state", "read of the step count",
-		"set of the step count", "scan",         "clearing"};
+	static const char *const own[] = {"change of updater",
+					  "message",
+					  "message",
+					  "pull of state",
+					  "set of state",
+					  "read of the step count",
+					  "set of the step count",
+					  "scan",
+					  "scan of changes",
+					  "scan of deletions",
+					  "clearing",
+					  "deletion",
+					  "count",
+					  "read of the step",
+					  "reservation",
+					  "reservation",
+					  "withdrawal",
+					  "veto"};
 	static const char *const on_groups[] = {"all-reduce", "reduce-scatter", "all-gather",
 						"broadcast",  "all-to-all",     "barrier",
 						"send",       "receive"};
@@ -28,8 +42,12 @@ static bool flags_suit_kind(const struct request_record *request)
 	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_ORDERING | STATE_FLAGS) ||
 	    state & (state - 1) || step & (step - 1) || !state == op_is_on_state(request->kind))
 		return false;
-	if (flags & REQUEST_ROWS ? request->kind > KVL_OP_SET && !state
-				 : flags & (REQUEST_VALUES | KVL_OP_ROW_STATE))
+	if (flags & REQUEST_ROWS
+		    ? request->kind > KVL_OP_SET && !state && !op_has_only_ids(request->kind)
+		    : flags & REQUEST_VALUES ||
+			      (flags & KVL_OP_ROW_STATE && !(flags & REQUEST_ASKS)))
+		return false;
+	if (flags & REQUEST_VALUES && op_has_only_ids(request->kind))
 		return false;
 	if (!(flags & REQUEST_ORDERING))
 		return true;
@@ -60,6 +78,8 @@ static bool buffers_suit_kind(const struct request_record *request)
 	case OP_PULL_STATE:
 	case OP_GET_STEPS:
 	case OP_SCAN_ROWS:
+	case OP_SCAN_CHANGES:
+	case OP_SCAN_DELETIONS:
 		return dst && !src;
 	case KVL_OP_PUSHPULL:
 		return dst;
@@ -69,8 +89,15 @@ static bool buffers_suit_kind(const struct request_record *request)
 	case OP_SEND_SEGMENT:
 	case OP_SET_STATE:
 	case OP_SET_STEPS:
+	case OP_RESERVE_STATE:
+	case OP_VETO:
 		return src && !dst;
 	case OP_CLEAR_ROWS:
+	case OP_DELETE_ROWS:
+	case OP_COUNT_ROWS:
+	case OP_GET_TABLE_STEP:
+	case OP_RESERVE_ROWS:
+	case OP_WITHDRAW:
 		return !src && !dst;
 	case KVL_OP_BROADCAST:
 		return src || dst;

@@ -43,6 +43,7 @@ static inline bool serial_before(uint32_t a, uint32_t b)
 }
 
 enum { MAX_SCAN_ROWS = 1 << 20 };
+#define SCAN_PLACES (UINT64_C(1) << 40) /* where in a stripe a scan can be */
 
 /* How many ops of a table, or segments of messages, a worker may have open at a lane. */
 enum { MAX_BUFFERED = 32 };
@@ -61,8 +62,12 @@ struct __attribute__((packed)) request_record {
 	uint8_t kind; /* enum kvl_op_kind */
 	uint8_t src_access, dst_access;
 	uint32_t key;
-	uint64_t id;            /* the worker's; comes back in the reply */
-	uint64_t offset, bytes; /* the whole op's, so that any lane can see members disagree */
+	uint64_t id; /* the worker's; comes back in the reply */
+	/*
+	 * The whole op's, so that any lane can see members disagree. On a table, `offset` is the
+	 * credit for rows that the request claims, or a scan's place.
+	 */
+	uint64_t offset, bytes;
 	uint32_t round; /* its number; if fenced, the first round after it; a pull's period */
 	union {
 		int32_t root;
@@ -71,7 +76,12 @@ struct __attribute__((packed)) request_record {
 	};
 	int32_t priority;
 	uint32_t flags;
-	uint32_t epoch, after;             /* its ticket */
+	union {
+		struct {
+			uint32_t epoch, after; /* its ticket */
+		};
+		uint64_t since; /* the step of a scan of changes or deletions */
+	};
 	uint32_t src_key, dst_key;         /* an rkey, or a shared region's id */
 	uint64_t src_address, dst_address; /* of this stripe's part */
 };
@@ -90,7 +100,10 @@ struct reply_record {
 	uint64_t id;
 	/* What the worker needs to read the stripe by itself; version 0 if it can't. */
 	uint64_t version;
-	uint64_t value_address;
+	union {
+		uint64_t value_address;
+		uint64_t number; /* of a table: credit for rows, or what was asked for */
+	};
 	union {
 		uint32_t value_key;
 		uint32_t exclusives; /* of a ticket */
@@ -181,6 +194,8 @@ static inline struct request_sizes request_sizes(const struct spec *spec, uint32
 	if (flags & REQUEST_ROWS) {
 		uint64_t ids = amount * sizeof(uint64_t), rows = amount * op_row_bytes(spec, flags);
 
+		if (op_has_only_ids(kind))
+			rows = 0;
 		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
 					      ids + rows};
 	}
@@ -188,9 +203,11 @@ static inline struct request_sizes request_sizes(const struct spec *spec, uint32
 		return (struct request_sizes){spec_packed_bytes(spec, amount), amount, amount};
 	if (op_is_on_state(kind))
 		amount = spec_state_bytes(spec, amount);
-	else if (kind == OP_SET_UPDATER)
+	else if (kind == OP_SET_UPDATER || kind == OP_RESERVE_STATE)
 		amount = sizeof(struct updater);
-	else if (kind >= OP_GET_STEPS)
-		amount = kind == OP_CLEAR_ROWS ? 0 : (1 + amount) * sizeof(uint64_t);
+	else if (kind == OP_GET_STEPS || kind == OP_SET_STEPS)
+		amount = sizeof(uint64_t);
+	else if (op_is_scan(kind))
+		amount = (2 + amount) * sizeof(uint64_t);
 	return (struct request_sizes){amount, amount, amount};
 }

@@ -33,7 +33,11 @@ static const char *conflict(const struct spec *spec)
 		return "init_range and seed are for floating-point tables";
 	if (!(spec->init_range >= 0 && isfinite(spec->init_range)))
 		return "init_range must be 0 or more";
-	return NULL;
+	if ((spec->expire_after || spec->admit_after) && !table)
+		return "expire_after and admit_after are for tables";
+	if (spec->expire_after > MAX_EXPIRE_AFTER)
+		return "expire_after can be at most 2^30 steps";
+	return spec->admit_after == 1 ? "admit_after is 1, which travels as 0" : NULL;
 }
 
 int kvi_spec_check(const struct spec *spec)
@@ -114,5 +118,9 @@ struct phrase kvi_spec_text(const struct spec *spec)
 		kvi_text_append(text, sizeof(phrase.text),
 				", table (init_range %g, seed %" PRIu64 ")", spec->init_range,
 				spec->seed);
+	if (spec->expire_after)
+		kvi_text_append(text, sizeof(phrase.text), ", expire_after %u", spec->expire_after);
+	if (spec->admit_after)
+		kvi_text_append(text, sizeof(phrase.text), ", admit_after %u", spec->admit_after);
 	return phrase;
 }

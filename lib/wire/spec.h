@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/dtype.h"
+#include "base/mix.h"
 #include "base/text.h"
 #include "wire/kind.h"
 #include "wire/shape.h"
@@ -11,6 +12,7 @@ enum { KEY_NAME_MAX = 255, MAX_KEYS = 1 << 22 };
 #define MAX_VALUE_BYTES (UINT64_C(1) << 46)
 #define MAX_ROW_BYTES (256 * KiB)
 #define MAX_OP_ROWS INT32_MAX
+#define MAX_EXPIRE_AFTER (UINT32_C(1) << 30)
 
 struct spec {
 	uint64_t count;
@@ -19,10 +21,11 @@ struct spec {
 	float threshold;
 	double init_range;
 	uint64_t seed;
+	uint32_t expire_after, admit_after; /* 0 for none */
 	char name[KEY_NAME_MAX + 1];
 	char shape[SHAPE_TEXT]; /* of the value, or of a row */
 };
-WIRE_SIZE(struct spec, 464);
+WIRE_SIZE(struct spec, 472);
 
 /* -EINVAL, naming the key and the field. */
 int kvi_spec_check(const struct spec *spec);
@@ -53,19 +56,11 @@ static inline uint64_t spec_state_bytes(const struct spec *spec, uint64_t bytes)
 	return spec->dtype == KVL_F64 ? bytes : dtype_count(spec->dtype, bytes) * sizeof(float);
 }
 
-/* The finaliser of SplitMix64: every bit of the result depends on every bit given. */
-static inline uint64_t mix_bits(uint64_t bits)
-{
-	bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-	bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-	return bits ^ bits >> 31;
-}
-
 /* Whether an op is in a round, and so waits for every member. */
 static inline bool spec_is_round(const struct spec *spec, uint32_t kind)
 {
-	return spec->mode == KVL_MODE_SYNC &&
-	       (op_is_push(kind) || kind == KVL_OP_BROADCAST || kind == OP_SET_UPDATER);
+	return spec->mode == KVL_MODE_SYNC && (op_is_push(kind) || kind == KVL_OP_BROADCAST ||
+					       kind == OP_SET_UPDATER || kind == OP_VETO);
 }
 
 /* Whether an op releases a key that awaits its first value. Such an op goes to every stripe. */

@@ -418,7 +418,7 @@ int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *fo
 		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
 	if (!status) {
 		worker_lock(worker);
-		kvi_keys_clear_residuals(&worker->keys);
+		kvi_keys_note_restore(&worker->keys);
 		worker_unlock(worker);
 	}
 	return end(&session, give_blob(status, &saved, blob, bytes));

@@ -28,6 +28,8 @@ int kvi_key_make_spec(const struct kvl_key_spec *from_caller, struct spec *spec)
 				     : (float)given.threshold + 0,
 		.init_range = given.init_range + 0, /* -0 is 0 */
 		.seed = given.seed,
+		.expire_after = given.expire_after,
+		.admit_after = given.admit_after > 1 ? given.admit_after : 0,
 	};
 	if (given.name) /* one that is too long is left with no end, and refused */
 		memcpy(spec->name, given.name, strnlen(given.name, sizeof(spec->name)));

@@ -1,6 +1,7 @@
 #include "worker/dispatcher.h"
 
 #include "worker/phase.h"
+#include "worker/room.h"
 
 /* This takes a few microseconds to compress: less than to hand the links to another thread. */
 #define SHORT_COMPRESSION_BYTES (32 * KiB)
@@ -31,7 +32,7 @@ static bool has_turn(const struct kvl_key *key, const struct op *op)
 	if (!key->active)
 		return true;
 	if (key->blocker || (key->layout->is_buffered && key->active == MAX_BUFFERED) ||
-	    (key->ticketless && !phase_needs_ticket(op)))
+	    (key->ticketless && (!phase_needs_ticket(op) || room_must_ask(op))))
 		return false;
 	/* A first value would pass our earlier ops, if the lane holds those for it. */
 	return !goes_alone(op) && !spec_initialises(&key->spec, op->args.kind);
@@ -40,8 +41,8 @@ static bool has_turn(const struct kvl_key *key, const struct op *op)
 /* On an async key. */
 static bool could_be_overtaken(const struct kvl_key *key, const struct op *op)
 {
-	if (goes_alone(op) || op->args.kind == KVL_OP_SET_ONCE ||
-	    (key->spec.staleness && op_is_push(op->args.kind)))
+	if (goes_alone(op) || op->args.kind == KVL_OP_SET_ONCE || op->state == OP_AWAITS_ROOM ||
+	    op->state == OP_AWAITS_WITHDRAWAL || (key->spec.staleness && op_is_push(op->args.kind)))
 		return true;
 	if (key->layout->is_buffered)
 		return false;
@@ -51,11 +52,16 @@ static bool could_be_overtaken(const struct kvl_key *key, const struct op *op)
 	return false;
 }
 
+static inline void note_sent(struct kvl_key *key, struct op *op)
+{
+	key->ticketless += op->state == OP_AWAITS_TICKET;
+	key->blocker = key->spec.mode == KVL_MODE_SYNC || could_be_overtaken(key, op) ? op : NULL;
+}
+
 static inline void send_op(struct kvl_key *key, struct op *op)
 {
 	kvi_phase_enter_first(op);
-	key->ticketless += op->state == OP_AWAITS_TICKET;
-	key->blocker = key->spec.mode == KVL_MODE_SYNC || could_be_overtaken(key, op) ? op : NULL;
+	note_sent(key, op);
 }
 
 static void start_op(struct dispatcher *dispatcher, struct kvl_key *key, struct op *op)
@@ -292,6 +298,11 @@ static bool goes_on(const struct dispatcher *dispatcher, struct op *op)
 {
 	if (op->state == OP_AWAITS_FIRST_VALUE)
 		return start_over(op);
+	if (op->state == OP_AWAITS_ROOM) {
+		kvi_phase_enter_after_room(op);
+		note_sent(op->args.key, op);
+		return true;
+	}
 	op->args.key->ticketless -= op->state == OP_AWAITS_TICKET;
 	return !op->outcome.status && kvi_phase_enter_next(op, dispatcher_is_member(dispatcher));
 }

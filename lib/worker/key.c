@@ -126,9 +126,11 @@ void kvi_keys_restart_rounds(struct keys *keys)
 		key->next_round = key->placed_round = 0;
 }
 
-void kvi_keys_clear_residuals(struct keys *keys)
+void kvi_keys_note_restore(struct keys *keys)
 {
-	slab_for_each(struct kvl_key, key, &keys->slab)
+	slab_for_each(struct kvl_key, key, &keys->slab) {
+		key->state_tag = 0;
 		if (key->residual && !key->is_dropped)
 			memset(key->residual, 0, key->spec.count * sizeof(float));
+	}
 }

@@ -6,6 +6,7 @@
 struct key_stripe {
 	struct route *route;
 	struct span span;               /* of a dense value's bytes, or of a table's hashes */
+	uint64_t credit;                /* for new rows of a table, and unclaimed */
 	struct reply_record last_reply; /* has its stamp, and how to read it one-sided */
 };
 
@@ -32,6 +33,7 @@ struct kvl_key {
 	const struct op *last_awaited; /* scratch */
 	bool has_value;                /* for certain */
 
+	uint64_t state_tag;      /* of the updater that this worker last set; see room.h */
 	uint64_t lasting_stamps; /* stripes that differ for good; see phase.c */
 	/* Of 2-bit compression. A round may be refused, so its push leaves what it owes aside. */
 	float *residual, *next_residual;
@@ -79,8 +81,8 @@ void kvi_keys_let_go(struct keys *keys, uint32_t id);
 
 /* Numbers every key's rounds from 0 again. */
 void kvi_keys_restart_rounds(struct keys *keys);
-/* What they owed was for values that a restore has replaced. */
-void kvi_keys_clear_residuals(struct keys *keys);
+/* A restore has replaced the updaters, and the values that residuals were owed to. */
+void kvi_keys_note_restore(struct keys *keys);
 
 static inline int key_check_not_dropped(const struct kvl_key *key)
 {

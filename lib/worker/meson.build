@@ -12,6 +12,7 @@ lib_sources += files(
   'phase.c',
   'progress.c',
   'report.c',
+  'room.c',
   'route.c',
   'segment.c',
   'stuck.c',

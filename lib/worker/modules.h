@@ -7,6 +7,7 @@
  *   segment     messages, as pieces
  *   dispatcher  the pending ops, and their turns on their keys
  *   phase       the steps of an op that must agree across stripes
+ *   room        reserves memory on the lanes for a write
  *   layout      checks an op and cuts it into pieces: dense.c, table.c and whole_key.c
  *   op          an op, and what it holds
  *   key         the declared keys

@@ -23,6 +23,8 @@ enum op_state {
 
 	/* At the lanes; see phase.h. */
 	OP_AWAITS_FIRST_VALUE, /* and then its turn again */
+	OP_AWAITS_ROOM,
+	OP_AWAITS_WITHDRAWAL, /* and then it fails */
 	OP_AWAITS_TICKET,
 	OP_AWAITS_FENCES,
 	OP_AWAITS_DECISION, /* on who wins a set-once */
@@ -47,6 +49,8 @@ struct op {
 	struct ticket ticket;
 	uint64_t stamps; /* a hash of those that the last try saw */
 
+	uint64_t state_tag;      /* of a change of updater; see room.h */
+	uint64_t since;          /* of a scan */
 	struct row_map *row_map; /* on a table */
 	struct block staging;    /* with a region, if the lanes don't get the caller's own bytes */
 

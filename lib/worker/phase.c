@@ -1,5 +1,7 @@
 #include "worker/phase.h"
 
+#include "worker/room.h"
+
 /* Plain tries nearly always succeed. After the patient ones the lanes have waited over a second. */
 enum { PLAIN_TRIES = 2, PATIENT_TRIES = 8, LAST_DOUBLING = 15 };
 
@@ -37,7 +39,13 @@ static void describe(const struct op *op, struct piece *piece)
 		request->admissions = op->admissions;
 	else if (op->flags & REQUEST_HAS_TICKET)
 		request->exclusives = op->ticket.exclusives;
-	if (only_asks(op)) {
+	if (op->since)
+		request->since = op->since;
+	if (op->state == OP_AWAITS_ROOM) {
+		kvi_room_ask(op, piece);
+	} else if (op->state == OP_AWAITS_WITHDRAWAL) {
+		kvi_room_withdraw(op, piece);
+	} else if (only_asks(op)) {
 		request->offset = request->bytes = 0;
 		request->flags = question_flags(op);
 	}
@@ -60,7 +68,8 @@ static void enter(struct op *op, enum op_state state)
 {
 	op->state = state;
 	op_for_each_piece(piece, op) {
-		if (piece->state == PIECE_DONE)
+		if (piece->state == PIECE_DONE ||
+		    (state == OP_AWAITS_ROOM && !room_piece_must_ask(op, piece)))
 			continue;
 		op->unanswered++;
 		start_piece(op, piece);
@@ -79,9 +88,27 @@ void kvi_phase_ask_for_value(struct op *op)
 	enter(op, OP_AWAITS_FIRST_VALUE);
 }
 
+static void enter_with_room(struct op *op)
+{
+	if (room_is_for_rows(op))
+		kvi_room_claim(op);
+	enter(op, phase_needs_ticket(op) ? OP_AWAITS_TICKET : first_with_data(op));
+}
+
 void kvi_phase_enter_first(struct op *op)
 {
-	enter(op, phase_needs_ticket(op) ? OP_AWAITS_TICKET : first_with_data(op));
+	if (room_must_ask(op))
+		enter(op, OP_AWAITS_ROOM);
+	else
+		enter_with_room(op);
+}
+
+void kvi_phase_enter_after_room(struct op *op)
+{
+	if (op->outcome.status)
+		enter(op, OP_AWAITS_WITHDRAWAL);
+	else
+		enter_with_room(op);
 }
 
 static bool fence_is_further(const struct op *op, const struct reply_record *reply)
@@ -118,11 +145,15 @@ COLD static void take_failure(struct op *op, struct piece *piece)
 bool kvi_phase_take_answer(struct op *op, struct piece *piece)
 {
 	piece->state = only_asks(op) ? PIECE_IDLE : PIECE_DONE;
+	if (op->state == OP_AWAITS_ROOM)
+		kvi_room_end_asking(op, piece);
 	if (piece->outcome.status) {
 		take_failure(op, piece);
 	} else {
 		piece->stripe->last_reply = piece->reply;
 		take_reply(op, &piece->reply);
+		if (op->flags & REQUEST_ROWS || op->args.kind == OP_SET_UPDATER)
+			kvi_room_take_reply(op, piece);
 	}
 	return !--op->unanswered;
 }

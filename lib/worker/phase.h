@@ -2,6 +2,7 @@
  * The exchanges with the lanes that make up an op. Most ops have one. The others keep the stripes
  * of a key in agreement, since lanes never talk to each other:
  *
+ *   - a write that needs memory may have to reserve it;
  *   - a write that is in no round gets a ticket, and may raise fences;
  *   - the first stripe decides who wins a set-once;
  *   - a pull of a sync key is repeated until all stripes give the same version.
@@ -19,6 +20,8 @@ static inline bool phase_needs_ticket(const struct op *op)
 }
 
 void kvi_phase_enter_first(struct op *op);
+/* After OP_AWAITS_ROOM, whether or not that has failed. */
+void kvi_phase_enter_after_room(struct op *op);
 /* A phase by itself, which ends when the key has its first value. */
 void kvi_phase_ask_for_value(struct op *op);
 

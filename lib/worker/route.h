@@ -74,6 +74,7 @@ struct piece {
 	struct piece *next;
 	struct key_stripe *stripe;
 	struct span range;
+	struct piece_buffer parked_dst;
 
 	/* The answer. The reply is valid unless there is a failure, which the owner must clear. */
 	struct outcome outcome;

@@ -1,7 +1,10 @@
 /* From a caller's arguments to ops that are known to be good. All of them start, or none. */
 #include "base/sized.h"
 #include "worker/declare.h"
+#include "worker/room.h"
 #include "worker/wait.h"
+
+enum { LAST_ON_KEY = KVL_OP_SCAN_DELETIONS };
 
 /* The root sends from src if it gave one, and else from dst; the others receive in dst. */
 static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
@@ -30,7 +33,7 @@ static int settle_buffers(const struct worker *worker, struct kvl_op *args)
 		return kvi_fail(-EINVAL, "dst is NULL");
 	if (!has_dst)
 		args->dst = NULL;
-	if (op_is_pull(args->kind))
+	if (op_is_pull(args->kind) || args->kind == OP_DELETE_ROWS)
 		args->src = NULL;
 	else if (!args->src && args->bytes && !spec_is_round(&args->key->spec, args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which only a push to a sync key allows");
@@ -83,6 +86,8 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 
 	int status = args->flags ? settle_flags(args) : 0;
 
+	if (!status && op_needs_table(args->kind) && !spec_is_table(&args->key->spec))
+		return kvi_fail(-EINVAL, "it is no table: declare it with KVL_KEY_TABLE");
 	op->flags = (uint32_t)args->flags;
 	op->layout = layout_of_op(args);
 	if (!status && worker->strands->count)
@@ -111,7 +116,7 @@ static int check_key(const struct worker *worker, const struct kvl_op *args)
 {
 	const struct kvl_key *key = args->key;
 
-	if (!key && args->kind > KVL_OP_CLEAR_ROWS)
+	if (!key && args->kind > LAST_ON_KEY)
 		return kvi_fail(-EINVAL, "kind is %#x, but must be one of enum kvl_op_kind",
 				args->kind);
 	if (!key || key->worker != worker)
@@ -140,35 +145,66 @@ static int settle_updater(struct worker *worker, struct batch *batch, struct op 
 	if (!status)
 		status = kvi_updater_make(&given, op->args.key->spec.dtype,
 					  op->args.key->spec.flags & KVL_KEY_TABLE, updater);
+	if (!status)
+		op->state_tag = kvi_room_state_tag(updater);
 	op->args.src = updater;
 	return status ? status : kvi_key_plan_lookup(worker, op, updater, &batch->lookups);
 }
 
-/* Turns a public kind of op on a whole key into our own. `updater` is room for its src. */
-COLD static int settle_whole_key(struct worker *worker, struct batch *batch, struct op *op,
-				 struct updater *updater)
+static int settle_scan(struct op *op, const struct kvl_op *given)
 {
-	static const uint32_t own_kinds[] = {OP_SET_UPDATER, OP_GET_STEPS, OP_SET_STEPS,
-					     OP_SCAN_ROWS, OP_CLEAR_ROWS};
-	const struct kvl_op given = op->args;
-	uint32_t kind = own_kinds[given.kind - KVL_OP_SET_UPDATER];
-	bool has_src = kind == OP_SET_UPDATER || kind == OP_SET_STEPS;
-	uint64_t steps, words = given.bytes / sizeof(uint64_t);
+	uint64_t words = given->bytes / sizeof(uint64_t);
 
-	op->args = KVL_OP(.kind = kind, .key = given.key, .flags = given.flags,
-			  .priority = given.priority, .src = has_src ? given.src : NULL,
-			  .dst = op_writes(kind) ? NULL : given.dst);
-	if (!op->args.src && !op->args.dst && kind != OP_CLEAR_ROWS)
-		return kvi_fail(-EINVAL, "%s is NULL", has_src ? "src" : "dst");
-	if (kind == OP_SCAN_ROWS) {
+	op->args.offset = given->offset;
+	op->args.bytes = words < 2 ? 0 : min_u64(words - 2, MAX_SCAN_ROWS); /* in ids */
+	if (op->args.src)
+		memcpy(&op->since, op->args.src, sizeof(op->since));
+	op->args.src = NULL;
+	return 0;
+}
+
+static int check_steps(const void *src)
+{
+	uint64_t steps;
+
+	memcpy(&steps, src, sizeof(steps));
+	return steps > INT64_MAX ? kvi_fail(-EINVAL, "steps must be below 2^63") : 0;
+}
+
+/* Turns a public kind that moves no values into our own. `updater` is room for its src. */
+COLD static int settle_own_kind(struct worker *worker, struct batch *batch, struct op *op,
+				struct updater *updater)
+{
+	static const struct {
+		uint32_t kind;
+		bool has_src, has_dst;
+	} own_kinds[] = {
+		{OP_SET_UPDATER, true, false}, {OP_GET_STEPS, false, true},
+		{OP_SET_STEPS, true, false},   {OP_SCAN_ROWS, false, true},
+		{OP_CLEAR_ROWS, false, false}, {OP_DELETE_ROWS, false, false},
+		{OP_COUNT_ROWS, false, true},  {OP_GET_TABLE_STEP, false, true},
+		{OP_SCAN_CHANGES, true, true}, {OP_SCAN_DELETIONS, true, true},
+	};
+	const struct kvl_op given = op->args;
+	const __typeof__(own_kinds[0]) own = own_kinds[given.kind - KVL_OP_SET_UPDATER];
+
+	op->args = KVL_OP(.kind = own.kind, .key = given.key, .flags = given.flags,
+			  .priority = given.priority, .src = own.has_src ? given.src : NULL,
+			  .dst = own.has_dst ? given.dst : NULL);
+	if (own.has_src && !given.src)
+		return kvi_fail(-EINVAL, "src is NULL");
+	if (own.has_dst && !given.dst)
+		return kvi_fail(-EINVAL, "dst is NULL");
+	if (op_is_scan(own.kind))
+		return settle_scan(op, &given);
+	if (own.kind == OP_DELETE_ROWS) {
+		op->args.ids = given.ids;
 		op->args.offset = given.offset;
-		op->args.bytes = words < 2 ? 0 : min_u64(words - 2, MAX_SCAN_ROWS); /* in ids */
-	} else if (kind == OP_SET_STEPS) {
-		memcpy(&steps, given.src, sizeof(steps));
-		if (steps > INT64_MAX)
-			return kvi_fail(-EINVAL, "steps must be below 2^63");
+		op->args.bytes = given.bytes;
 	}
-	return kind == OP_SET_UPDATER ? settle_updater(worker, batch, op, updater) : 0;
+	if (own.kind == OP_SET_STEPS)
+		return check_steps(given.src);
+	return own.kind == OP_SET_UPDATER ? settle_updater(worker, batch, op, updater) : 0;
 }
 
 static int prepare(struct worker *worker, struct batch *batch, const struct kvl_op *given)
@@ -196,12 +232,12 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 	op->epoch = batch->checkpoints;
 	if (!args->kind && args->src && !args->dst) /* anything else is more likely a slip */
 		args->kind = KVL_OP_PUSH;
-	if (args->kind < KVL_OP_PUSH || args->kind > KVL_OP_CLEAR_ROWS)
+	if (args->kind < KVL_OP_PUSH || args->kind > LAST_ON_KEY)
 		return kvi_fail(-EINVAL,
 				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
 				args->key->spec.name, args->kind);
 	if (args->kind > KVL_OP_SET_ONCE)
-		status = settle_whole_key(worker, batch, op, &updater);
+		status = settle_own_kind(worker, batch, op, &updater);
 	if (!status)
 		status = check_op(worker, op, batch->form);
 	if (status)

@@ -1,9 +1,11 @@
 /* Ops on rows of a table. The rows are sorted by stripe, into staging that links can reach. */
 #include "worker/layout.h"
 
+/* How much of an op's `bytes` each id stands for. */
 static size_t row_size(const struct kvl_op *args)
 {
-	return op_row_bytes(&args->key->spec, args->flags);
+	return args->kind == OP_DELETE_ROWS ? sizeof(uint64_t)
+					    : op_row_bytes(&args->key->spec, args->flags);
 }
 
 static int check_rows(const struct kvl_op *args, bool whole)
@@ -22,7 +24,7 @@ static int check_rows(const struct kvl_op *args, bool whole)
 	if (rows && args->offset + (rows - 1) < args->offset)
 		return kvi_fail(-EINVAL, "%" PRIu64 " ids from %" PRIu64 " on run past the last id",
 				rows, args->offset);
-	if (rows && !args->src && !op_is_pull(args->kind))
+	if (rows && !args->src && op_adds_rows(args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which needs an empty list of ids");
 	return 0;
 }
@@ -82,7 +84,7 @@ static int plan_rows(struct op_pool *pool, struct op *op)
 
 	_Static_assert(MAX_STRIPES <= UINT8_MAX + 1, "a stripe's index is a byte");
 	op->flags |= REQUEST_ROWS;
-	if (args->src || (op_writes(args->kind) && !op_is_push(args->kind)))
+	if (args->src || (op_adds_rows(args->kind) && !op_is_push(args->kind)))
 		op->flags |= REQUEST_VALUES;
 	op->row_map = new_row_map(pool, stripes, rows);
 	if (!op->row_map)

@@ -1,22 +1,24 @@
 /* Ops on a key as a whole: its updater, its step count, and which rows it has. */
 #include "worker/layout.h"
 
-/* A cursor is a stripe in its high half, and a place among that stripe's rows in its low half. */
+/* A scan's cursor is a stripe times SCAN_PLACES, and a place that the stripe gave. */
 static int check(const struct kvl_op *args, bool whole)
 {
 	(void)whole;
-	if ((args->kind == OP_SCAN_ROWS || args->kind == OP_CLEAR_ROWS) &&
-	    args->key->layout != &kvi_table_layout)
-		return kvi_fail(-EINVAL, "it is no table: declare it with KVL_KEY_TABLE");
-	if (args->kind == OP_SCAN_ROWS && !args->bytes)
+	if (op_is_scan(args->kind) && !args->bytes)
 		return kvi_fail(-EINVAL, "dst needs room for a cursor, a count and one id or more");
-	if (args->offset >> 32 >= args->key->stripe_count)
+	if (args->offset / SCAN_PLACES >= args->key->stripe_count)
 		return kvi_fail(-EINVAL, "the cursor is none that a scan gave, or is its end");
 	return 0;
 }
 
-/* Every stripe gets a copy of the source. */
-static int plan_write(struct op_pool *pool, struct op *op)
+static bool asks_for_numbers(uint32_t kind)
+{
+	return kind == OP_COUNT_ROWS || kind == OP_GET_TABLE_STEP;
+}
+
+/* Every stripe gets a copy of the source, if there is one. */
+static int plan_for_all(struct op_pool *pool, struct op *op)
 {
 	for (unsigned i = op->args.key->stripe_count; i--;)
 		if (!op_add_piece(pool, op, i, (struct span){0}, 0))
@@ -34,40 +36,60 @@ static int plan_write(struct op_pool *pool, struct op *op)
 	return 0;
 }
 
-/* One stripe answers: the one in the high half of the offset. */
-static int plan_read(struct op_pool *pool, struct op *op)
+/* The stripe of a scan's cursor, or else the first. */
+static int plan_for_one(struct op_pool *pool, struct op *op)
 {
-	const struct span range = {(uint32_t)op->args.offset, op->args.bytes};
-	struct piece *piece = op_add_piece(pool, op, op->args.offset >> 32, range, range.bytes);
+	const struct span range = {op->args.offset % SCAN_PLACES, op->args.bytes};
+	struct piece *piece =
+		op_add_piece(pool, op, op->args.offset / SCAN_PLACES, range, range.bytes);
 
 	if (!piece)
 		return kvi_fail_memory("an op");
-	op->needs_finish = op->args.kind == OP_SCAN_ROWS;
-	piece->dst.start = (char *)op->args.dst + op->needs_finish * sizeof(uint64_t);
+	piece->dst.start = op->args.dst;
 	return 0;
 }
 
 static int plan(struct op_pool *pool, struct op *op)
 {
-	return op_writes(op->args.kind) ? plan_write(pool, op) : plan_read(pool, op);
+	uint32_t kind = op->args.kind;
+
+	op->needs_finish = op_is_scan(kind) || asks_for_numbers(kind);
+	return op_writes(kind) || asks_for_numbers(kind) ? plan_for_all(pool, op)
+							 : plan_for_one(pool, op);
 }
 
-/* A scan gets its next cursor, before the count and the ids that the lane gave. */
+/* Makes a cursor of the place at the start of the page. */
+static void finish_scan(struct op *op)
+{
+	uint64_t page[2], stripe = op->args.offset / SCAN_PLACES;
+
+	memcpy(page, op->args.dst, sizeof(page));
+	if (page[0] >= SCAN_PLACES || page[1] > op->args.bytes)
+		outcome_record(&op->outcome, -EPROTO, "a server gave a scan an impossible page");
+	stripe += !page[0];
+	page[0] =
+		stripe < op->args.key->stripe_count ? stripe * SCAN_PLACES + page[0] : KVL_SCAN_END;
+	memcpy(op->args.dst, page, sizeof(page[0]));
+}
+
+/* A step has been taken when every stripe has taken it. */
+static void finish_number(struct op *op)
+{
+	uint64_t sum = 0, least = UINT64_MAX;
+
+	op_for_each_piece(piece, op) {
+		sum += piece->reply.number;
+		least = min_u64(least, piece->reply.number);
+	}
+	memcpy(op->args.dst, op->args.kind == OP_COUNT_ROWS ? &sum : &least, sizeof(sum));
+}
+
 static void finish(struct op *op)
 {
-	uint64_t cursor = op->args.offset, next_stripe = (cursor >> 32) + 1, count;
-
-	if (op->args.kind != OP_SCAN_ROWS)
-		return;
-	memcpy(&count, (char *)op->args.dst + sizeof(cursor), sizeof(count));
-	if (count > op->args.bytes)
-		outcome_record(&op->outcome, -EPROTO, "a server gave a scan too many ids");
-	else if (count == op->args.bytes)
-		cursor += count;
-	else
-		cursor =
-			next_stripe < op->args.key->stripe_count ? next_stripe << 32 : KVL_SCAN_END;
-	memcpy(op->args.dst, &cursor, sizeof(cursor));
+	if (op_is_scan(op->args.kind))
+		finish_scan(op);
+	else if (asks_for_numbers(op->args.kind))
+		finish_number(op);
 }
 
 const struct layout kvi_whole_key_layout = {.check = check, .plan = plan, .finish = finish};

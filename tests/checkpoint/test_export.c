@@ -204,8 +204,19 @@ static void save_rows(uint64_t first_id, uint64_t second_id)
 		 0,
 		 1,
 		 planes | STATE0,
-		 {"a", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &first_id}},
-		{&spec, &updater, 0, true, 1, 1, planes, {"b", [PLANE_IDS] = &second_id}},
+		 {"a", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &first_id},
+		 NULL,
+		 NULL},
+		{&spec,
+		 &updater,
+		 0,
+		 true,
+		 1,
+		 1,
+		 planes,
+		 {"b", [PLANE_IDS] = &second_id},
+		 NULL,
+		 NULL},
 	};
 	struct save save = {0};
 

@@ -543,7 +543,7 @@ static void submit_badly(struct process *self)
 		const char *cause;
 	} cases[] = {
 		{KVL_OP(.kind = KVL_OP_SERVE + 1), "kind is"},
-		{KVL_OP(.kind = KVL_OP_CLEAR_ROWS + 1, .key = key), "kind is"},
+		{KVL_OP(.kind = KVL_OP_SCAN_DELETIONS + 1, .key = key), "kind is"},
 		{BARRIER(.flags = 1), "roles is 0x1"},
 		{BARRIER(.flags = UINT64_C(1) << 32 | KVL_WORKERS), "roles is"},
 		{KVL_OP(.kind = KVL_OP_SAVE), "folder is NULL"},

@@ -1,11 +1,11 @@
 /*
- * Limits of docs/internals/protocol.md that these tests pass by reaching into a lane. The job
- * must fail, and say which limit it was.
+ * Limits of docs/internals/protocol.md that these tests pass by reaching into a lane. The error
+ * must say which limit it was.
  */
 #include "link/driver.h"
 #include "node.h"
 #include "server/lane.h"
-#include "store/planes.h"
+#include "store/table.h"
 #include "support.h"
 
 /* The first key that is declared has this number. */
@@ -182,7 +182,7 @@ TEST_ON(ON_SHM, a_worker_copies_only_within_its_bounce_buffer_and_a_requests_buf
 static void count_all_rows(struct lane *lane, void *argument)
 {
 	(void)argument;
-	planes_of(find_stripe(&lane->pipeline.ordering, KEY)->store)->units = UINT32_MAX - 1;
+	table_of(find_stripe(&lane->pipeline.ordering, KEY)->store)->credit.promised = MAX_UNITS;
 }
 
 static void fill_the_table(struct process *self)
@@ -202,14 +202,19 @@ static void push_one_more_row(struct process *self)
 			     KVL_KEY(.name = "rows", .count = 1, .flags = KVL_KEY_TABLE), &table));
 	job_post(self->job, "declared");
 	job_await(self->job, "filled", 1);
-	CHECK_FAILS(kvl_push_rows(table, &id, 1, &row, sizeof(row), NULL), -ECONNRESET,
-		    "key \"rows\": a lane can have at most 4294967294 rows");
-	CHECK_CONTAINS(kvl_error(), "server 0");
+	CHECK_FAILS(kvl_push_rows(table, &id, 1, &row, sizeof(row), NULL), -ENOMEM,
+		    "a lane can have at most 4294967294 rows");
+	CHECK_CONTAINS(kvl_error(), "key \"rows\": server 0");
+	CHECK_OK(kvl_pull_rows(table, &id, 1, &(float){0}, sizeof(row), NULL));
 }
 
-TEST_ON(ON_SHM, a_row_past_a_lanes_last_fails_the_job_by_name)
+TEST_ON(ON_SHM, a_row_past_a_lanes_last_is_refused_by_name)
 {
-	run_with_server(
-		JOB(.workers = 1, .servers = 1, .options = "lanes=1", .body = push_one_more_row),
-		fill_the_table);
+	struct job *job = job_create(
+		JOB(.workers = 1, .servers = 1, .options = "lanes=1", .body = push_one_more_row));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = fill_the_table));
+	job_spawn(job, PROCESS(.rank = 0));
+	job_finish(job);
 }

@@ -1,0 +1,44 @@
+/* The store of a table's rows on one lane. All of its ops are buffered. */
+#pragma once
+
+#include "store/credit.h"
+#include "store/push.h"
+#include "store/sweep.h"
+
+/* How far the op that is being applied has got. */
+struct table_op {
+	struct store_request *first; /* NULL between ops */
+	uint32_t inputs;
+	unsigned stage;
+	int64_t effort; /* what is left of this slice */
+
+	/* Within the stage. */
+	const struct store_request *request;
+	uint64_t done;
+
+	struct push push;
+	struct row_index missing; /* the ids that a reservation has found to be new */
+};
+
+struct table {
+	struct rows rows;
+	struct credit credit;
+	struct sweep sweep;
+	uint64_t swept_at; /* one more than the step of the last whole lap */
+	struct table_op op;
+};
+
+static inline struct table *table_of(const struct store *store)
+{
+	return container_of(store, struct table, rows.planes.store);
+}
+
+/* As in struct store_ops. These are in table_op.c, */
+int kvi_table_apply(struct store *store, struct store_request *first, uint32_t inputs);
+/* Frees what an op holds, also one that will never finish. */
+void kvi_table_end_op(struct table *table);
+
+/* and these in table_snapshot.c. */
+struct shard kvi_table_snapshot(const struct store *store);
+int kvi_table_restore(struct store *store, const struct checkpoint *checkpoint,
+		      const struct saved_key *saved, const struct custom_updater *custom);
