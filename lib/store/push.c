@@ -7,13 +7,9 @@
 
 #include "base/error.h"
 #include "store/update.h"
+#include "sum/rows.h"
 
-enum { AHEAD = 12 };
-
-struct row_input {
-	const char *row;
-	const struct row_input *next; /* of the same id */
-};
+enum { AHEAD = 12, UPDATE_BATCH = 256 };
 
 struct row_target {
 	const struct row_input *first;
@@ -116,37 +112,63 @@ void kvi_push_take_step(struct rows *rows)
 	rows->planes.step++;
 }
 
-static void prefetch_target(const struct push *push, const struct rows *rows, size_t at)
+static void update_built_in(const struct push *push, const struct planes *planes, struct step step,
+			    const struct row_target *targets, size_t count)
 {
-	if (at >= push->target_count)
-		return;
-	__builtin_prefetch(index_header(&rows->index, push->targets[at].unit));
-	for_each_plane(plane, rows->planes.set)
-		kvi_rows_prefetch(rows, plane, push->targets[at].unit);
+	const struct store *store = &planes->store;
+	const struct sum_rows batch = {.dtype = store->spec.dtype,
+				       .count = store->spec.count,
+				       .carry = store->context->carry,
+				       .divisor = push->divisor,
+				       .update = step.fused,
+				       .assigns = store->assigns};
+	enum plane first_state =
+		planes_have(planes, PLANE_ROW_STATE) ? PLANE_ROW_STATE : PLANE_STATE0;
+	struct sum_row rows[UPDATE_BATCH];
+
+	for (size_t i = 0; i < count; i++) {
+		uint32_t unit = targets[i].unit;
+
+		rows[i] = (struct sum_row){
+			.inputs = targets[i].first,
+			.value = plane_at(planes, PLANE_VALUE, unit),
+			.master = (float *)plane_at(planes, PLANE_MASTER, unit),
+			.state = {plane_at(planes, first_state, unit),
+				  plane_at(planes, PLANE_STATE1, unit)},
+		};
+	}
+	kvi_sum_rows(store->context->kernels, &batch, rows, count);
 }
 
-static void update_row(const struct push *push, struct rows *rows, struct step step,
-		       const struct row_target *target)
+static void update_custom(const struct push *push, const struct rows *rows, struct step step,
+			  const struct row_target *targets, size_t count)
 {
 	const struct store_context *context = rows->planes.store.context;
-	struct row_header *header = index_header(&rows->index, target->unit);
-	struct sum_pass pass = {.dtype = rows_spec(rows)->dtype,
-				.count = rows_spec(rows)->count,
-				.carry = context->carry,
-				.divisor = push->divisor};
 
-	for (const struct row_input *input = target->first; input; input = input->next) {
-		if (pass.input_count == SUM_MAX_INPUTS) {
-			kvi_sum_run(context->kernels, &pass);
-			pass.resume = true;
-			pass.input_count = 0;
-		}
-		pass.inputs[pass.input_count++] = input->row;
+	for (size_t i = 0; i < count; i++) {
+		uint32_t unit = targets[i].unit;
+		struct sum_pass pass = {.dtype = rows_spec(rows)->dtype,
+					.count = rows_spec(rows)->count,
+					.carry = context->carry,
+					.divisor = push->divisor};
+
+		for_each_plane(plane, i + AHEAD < count ? rows->planes.set : 0)
+			kvi_rows_prefetch(rows, plane, targets[i + AHEAD].unit);
+		kvi_sum_take_inputs(context->kernels, &pass, targets[i].first);
+		kvi_update_aim(&rows->planes, step, unit, index_header(&rows->index, unit)->id,
+			       &pass);
 	}
-	kvi_update_aim(&rows->planes, step, target->unit, header->id, &pass);
-	if (pass.output_count)
-		kvi_sum_run(context->kernels, &pass);
-	header->stamp = (uint32_t)rows->step;
+}
+
+static void update_batch(const struct push *push, struct rows *rows, struct step step,
+			 const struct row_target *targets, size_t count)
+{
+	if (rows->planes.custom)
+		update_custom(push, rows, step, targets, count);
+	else
+		update_built_in(push, &rows->planes, step, targets, count);
+	for (size_t i = 0; i < count; i++)
+		index_header(&rows->index, targets[i].unit)->stamp = (uint32_t)rows->step;
 }
 
 size_t kvi_push_update(struct push *push, struct rows *rows, size_t most)
@@ -155,9 +177,9 @@ size_t kvi_push_update(struct push *push, struct rows *rows, size_t most)
 	struct update update;
 	const struct step step = kvi_update_step(&rows->planes, rows->planes.step, &update);
 
-	for (size_t end = push->updated + count; push->updated < end; push->updated++) {
-		prefetch_target(push, rows, push->updated + AHEAD);
-		update_row(push, rows, step, &push->targets[push->updated]);
-	}
+	for (size_t done = 0; done < count; done += UPDATE_BATCH)
+		update_batch(push, rows, step, &push->targets[push->updated + done],
+			     min_u64(count - done, UPDATE_BATCH));
+	push->updated += count;
 	return count;
 }

@@ -213,9 +213,6 @@ void kvi_update_aim(const struct planes *planes, struct step step, uint64_t unit
 		return;
 	pass->update = step.fused;
 	pass->master = (float *)plane_at(planes, PLANE_MASTER, unit);
-	pass->state[0] = plane_at(planes,
-				  step.fused->formula == FORMULA_ROWWISE_ADAGRAD ? PLANE_ROW_STATE
-										 : PLANE_STATE0,
-				  unit);
+	pass->state[0] = plane_at(planes, PLANE_STATE0, unit);
 	pass->state[1] = plane_at(planes, PLANE_STATE1, unit);
 }

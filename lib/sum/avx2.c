@@ -55,14 +55,25 @@ ALWAYS_INLINE __m256i first_words(size_t bytes)
 	return (__m256i)((vector_i32){0, 4, 8, 12, 16, 20, 24, 28} < (int32_t)bytes);
 }
 
-ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
+/* Not inline: there are hundreds of ends, and a copy is a call anyway. */
+static __attribute__((noinline)) vector copy_in(const char *from, size_t bytes)
 {
 	vector value = {0};
 
-	if (can_mask(from, bytes))
-		return (vector)_mm256_maskload_epi32((const int *)from, first_words(bytes));
 	memcpy(&value, from, bytes);
 	return value;
+}
+
+static __attribute__((noinline)) void copy_out(char *to, vector value, size_t bytes)
+{
+	memcpy(to, &value, bytes);
+}
+
+ALWAYS_INLINE vector load_partial(const char *from, size_t bytes)
+{
+	if (can_mask(from, bytes))
+		return (vector)_mm256_maskload_epi32((const int *)from, first_words(bytes));
+	return copy_in(from, bytes);
 }
 
 ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
@@ -70,7 +81,7 @@ ALWAYS_INLINE void store_partial(char *to, vector value, size_t bytes)
 	if (can_mask(to, bytes))
 		_mm256_maskstore_epi32((int *)to, first_words(bytes), (__m256i)value);
 	else
-		memcpy(to, &value, bytes);
+		copy_out(to, value, bytes);
 }
 
 ALWAYS_INLINE void store_streaming(char *to, vector value)

@@ -12,7 +12,7 @@
  */
 struct slice {
 	uint32_t dtype; /* a constant: KVL_F32 or KVL_F64 */
-	size_t vectors, bytes, offset;
+	size_t vectors, bytes, offset, ahead;
 	size_t stride; /* a constant: from one vector to the next */
 };
 
@@ -52,7 +52,7 @@ ALWAYS_INLINE vector square_root(uint32_t dtype, vector value)
 
 ALWAYS_INLINE vector sign_bits(uint32_t dtype)
 {
-	return broadcast(dtype, &(struct coefficient){-0.0, -0.0f});
+	return dtype == KVL_F64 ? (vector)(-(vector_f64){0}) : (vector)(-(vector_f32){0});
 }
 
 /* value / (sqrt(squares) + epsilon) */
@@ -80,7 +80,7 @@ ALWAYS_INLINE vector load_state(const char *array, struct slice slice, size_t v)
 	size_t offset = slice.offset + v * slice.stride;
 
 	if (slice.vectors > 1 && v * slice.stride % CACHE_LINE == 0)
-		prefetch_beyond(array, offset);
+		prefetch_beyond(array, offset, slice.ahead);
 	return load(array + offset, slice.bytes);
 }
 
@@ -195,21 +195,27 @@ ALWAYS_INLINE void directions_to_weights(const struct update *update,
 	for_each_vector(v, slice) values[v] = subtract(slice.dtype, weights[v], values[v]);
 }
 
+/* FTRL waits for the divider, so it gains nothing by whole steps, which are slow to compile. */
+ALWAYS_INLINE bool is_single_stepped(const struct update *update)
+{
+	return update->formula == FORMULA_FTRL;
+}
+
 /* The states are z and n. */
-ALWAYS_INLINE vector ftrl_weight(const struct sum_pass *pass, struct slice slice, size_t v,
-				 vector weight, vector gradient)
+ALWAYS_INLINE vector ftrl_weight(const struct sum_pass *pass, struct slice slice, vector weight,
+				 vector gradient)
 {
 	const struct update *update = pass->update;
 	uint32_t dtype = slice.dtype;
-	vector old_n = load_accumulator(pass->state[1], slice, v, &update->initial);
+	vector old_n = load_accumulator(pass->state[1], slice, 0, &update->initial);
 	vector n = add_vectors(dtype, old_n, square(dtype, gradient));
-	vector root = square_root(dtype, store_state(pass->state[1], slice, v, n));
+	vector root = square_root(dtype, store_state(pass->state[1], slice, 0, n));
 	vector sigma =
 		scale(dtype, &update->rate, subtract(dtype, root, square_root(dtype, old_n)));
 	vector change = subtract(dtype, gradient, ELEMENTWISE(dtype, sigma, *, weight));
-	vector z = add_vectors(dtype, load_state(pass->state[0], slice, v), change);
+	vector z = add_vectors(dtype, load_state(pass->state[0], slice, 0), change);
 
-	store_state(pass->state[0], slice, v, z);
+	store_state(pass->state[0], slice, 0, z);
 
 	vector l1 = broadcast(dtype, &update->l1);
 	vector smoothed = add_vectors(dtype, broadcast(dtype, &update->beta), root);
@@ -228,13 +234,17 @@ ALWAYS_INLINE vector ftrl_weight(const struct sum_pass *pass, struct slice slice
 ALWAYS_INLINE struct slice slice_of(struct step step, bool high)
 {
 	if (!dtype_is_half(step.dtype))
-		return (struct slice){step.dtype, step.vectors, step.bytes, step.offset,
-				      VECTOR_BYTES};
+		return (struct slice){step.dtype,  step.vectors, step.bytes,
+				      step.offset, step.ahead,   VECTOR_BYTES};
 
 	size_t low_bytes = min_u64(2 * step.bytes, VECTOR_BYTES);
 
-	return (struct slice){KVL_F32, step.vectors, high ? 2 * step.bytes - low_bytes : low_bytes,
-			      2 * step.offset + (high ? VECTOR_BYTES : 0), 2 * VECTOR_BYTES};
+	return (struct slice){KVL_F32,
+			      step.vectors,
+			      high ? 2 * step.bytes - low_bytes : low_bytes,
+			      2 * step.offset + (high ? VECTOR_BYTES : 0),
+			      step.ahead,
+			      2 * VECTOR_BYTES};
 }
 
 ALWAYS_INLINE vector *half_of(struct wide *value, bool high)
@@ -279,9 +289,8 @@ ALWAYS_INLINE void sums_to_weights(const struct sum_pass *pass, struct slice sli
 		return;
 	}
 	sums_to_gradients(update, slice, weights, values);
-	if (update->formula == FORMULA_FTRL) {
-		for_each_vector(v, slice) values[v] =
-			ftrl_weight(pass, slice, v, weights[v], values[v]);
+	if (slice.vectors == 1 && is_single_stepped(update)) {
+		*values = ftrl_weight(pass, slice, *weights, *values);
 		return;
 	}
 	gradients_to_directions(pass, slice, values);

@@ -68,8 +68,9 @@ ALWAYS_INLINE void average(uint32_t dtype, const struct sum_pass *restrict pass)
 	}
 }
 
-void kvi_sum_integer_mean(const struct sum_pass *pass)
+void kvi_sum_integer_mean(const struct sum_pass *pass, struct store_plan plan)
 {
+	(void)plan;
 	switch (pass->dtype) {
 	case KVL_I32:
 		average(KVL_I32, pass);

@@ -11,18 +11,21 @@
 struct store_plan {
 	size_t head;        /* bytes before the first whole cache line */
 	unsigned streaming; /* bit i: output i is aligned after the head, and bypasses the cache */
+	bool scattered; /* it is a short row, and what follows its arrays isn't worth fetching */
 };
+
+typedef void sum_kernel(const struct sum_pass *pass, struct store_plan plan);
 
 struct sum_kernels {
 	enum isa isa;
 	/* Any pass of a sum or a mean, but for an integer mean or an update. */
-	void (*run)(const struct sum_pass *pass, struct store_plan plan);
+	sum_kernel *run;
 	/* The last pass of a floating-point sum that has an update. */
-	void (*run_update)(const struct sum_pass *pass, struct store_plan plan);
+	sum_kernel *run_update;
 	/* The same for FORMULA_ROWWISE_ADAGRAD. */
-	void (*run_rowwise)(const struct sum_pass *pass, struct store_plan plan);
+	sum_kernel *run_rowwise;
 	/* A pass whose `reduce` is set. */
-	void (*run_reduction)(const struct sum_pass *pass, struct store_plan plan);
+	sum_kernel *run_reduction;
 	void (*pack_2bit)(uint8_t *packed, const char *values, const float *residual,
 			  float *next_residual, float threshold, size_t count);
 	void (*unpack_2bit)(float *values, const uint8_t *packed, float threshold, size_t count);
@@ -30,7 +33,9 @@ struct sum_kernels {
 
 extern const struct sum_kernels kvi_sum_portable, kvi_sum_avx2, kvi_sum_avx512, kvi_sum_neon;
 
-void kvi_sum_integer_mean(const struct sum_pass *pass);
+void kvi_sum_integer_mean(const struct sum_pass *pass, struct store_plan plan);
+
+sum_kernel *kvi_sum_kernel_for(const struct sum_kernels *kernels, const struct sum_pass *pass);
 
 static inline bool dtype_is_half(uint32_t dtype)
 {

@@ -76,22 +76,24 @@ ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, enum pass_kind k
 	const size_t vectors =
 		kind != PASS_SUM || dtype_is_half(dtype) ? STEP_VECTORS : LONG_STEP_VECTORS;
 	const size_t step_bytes = vectors * VECTOR_BYTES;
+	size_t ahead = kind == PASS_UPDATE && plan.scattered ? 0 : SUM_PREFETCH_BYTES;
 	size_t total = pass->count * dtype_size(dtype);
 
 	for (size_t offset = 0; offset < total;) {
 		size_t left = (offset < plan.head ? plan.head : total) - offset;
 
-		if (left < step_bytes) {
+		if (left < step_bytes || (kind == PASS_UPDATE && is_single_stepped(pass->update))) {
 			size_t bytes = min_u64(left, VECTOR_BYTES);
 
-			run_step(pass, (struct step){dtype, alternate, 1, bytes, offset, 0}, kind);
+			run_step(pass, (struct step){dtype, alternate, 1, bytes, offset, 0, 0},
+				 kind);
 			offset += bytes;
 			continue;
 		}
 		for (; total - offset >= step_bytes; offset += step_bytes)
 			run_step(pass,
 				 (struct step){dtype, alternate, vectors, VECTOR_BYTES, offset,
-					       plan.streaming},
+					       plan.streaming, ahead},
 				 kind);
 	}
 	if (plan.streaming)

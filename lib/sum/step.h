@@ -20,6 +20,7 @@ struct step {
 	size_t bytes;       /* in each vector: fewer than VECTOR_BYTES only at the ends */
 	size_t offset;      /* in bytes, into the inputs and outputs */
 	unsigned streaming; /* as in the plan; 0 at the ends */
+	size_t ahead;       /* how far beyond itself a whole step fetches */
 };
 
 /* ---- Arithmetic ----------------------------------------------------------------------------- */
@@ -101,14 +102,14 @@ ALWAYS_INLINE struct wide divide(uint32_t dtype, struct wide sum, uint32_t divis
 
 /* ---- Memory --------------------------------------------------------------------------------- */
 
+/* Not memcpy, whose operands would be in memory until late, where a sanitizer guards each one. */
+typedef vector unaligned_vector __attribute__((aligned(1), may_alias));
+
 ALWAYS_INLINE vector load(const char *from, size_t bytes)
 {
-	vector value;
-
 	if (bytes < VECTOR_BYTES)
 		return load_partial(from, bytes);
-	memcpy(&value, from, sizeof(value));
-	return value;
+	return *(const unaligned_vector *)from;
 }
 
 ALWAYS_INLINE void store(char *to, vector value, size_t bytes)
@@ -116,7 +117,7 @@ ALWAYS_INLINE void store(char *to, vector value, size_t bytes)
 	if (bytes < VECTOR_BYTES)
 		store_partial(to, value, bytes);
 	else
-		memcpy(to, &value, sizeof(value));
+		*(unaligned_vector *)to = value;
 }
 
 ALWAYS_INLINE size_t vector_offset(struct step step, size_t v)
@@ -125,9 +126,9 @@ ALWAYS_INLINE size_t vector_offset(struct step step, size_t v)
 }
 
 /* As an integer, since it may lie past the array's end, where a prefetch does no harm. */
-ALWAYS_INLINE void prefetch_beyond(const char *array, size_t offset)
+ALWAYS_INLINE void prefetch_beyond(const char *array, size_t offset, size_t ahead)
 {
-	__builtin_prefetch((const void *)((uintptr_t)array + offset + SUM_PREFETCH_BYTES));
+	__builtin_prefetch((const void *)((uintptr_t)array + offset + ahead));
 }
 
 /*
@@ -146,7 +147,7 @@ ALWAYS_INLINE char *step_in(const void *array, struct step step)
 ALWAYS_INLINE struct wide load_input(const char *start, struct step step, size_t v)
 {
 	if (step.vectors > 1 && v * VECTOR_BYTES % CACHE_LINE == 0)
-		prefetch_beyond(start, v * VECTOR_BYTES);
+		prefetch_beyond(start, v * VECTOR_BYTES, step.ahead);
 	if (step.dtype == KVL_F16 && step.vectors > 1)
 		return widen_f16(start + v * VECTOR_BYTES);
 	return widen(step, load(start + v * VECTOR_BYTES, step.bytes));

@@ -44,18 +44,21 @@ static struct store_plan plan_stores(const struct sum_pass *pass)
 	return plan;
 }
 
-void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
+sum_kernel *kvi_sum_kernel_for(const struct sum_kernels *kernels, const struct sum_pass *pass)
 {
 	if (pass->reduce)
-		kernels->run_reduction(pass, plan_stores(pass));
-	else if (pass->divisor && dtype_is_integer(pass->dtype))
-		kvi_sum_integer_mean(pass);
-	else if (!pass->update || !pass->output_count || !dtype_is_float(pass->dtype))
-		kernels->run(pass, plan_stores(pass));
-	else if (pass->update->formula == FORMULA_ROWWISE_ADAGRAD)
-		kernels->run_rowwise(pass, (struct store_plan){0});
-	else
-		kernels->run_update(pass, plan_stores(pass));
+		return kernels->run_reduction;
+	if (pass->divisor && dtype_is_integer(pass->dtype))
+		return kvi_sum_integer_mean;
+	if (!pass->update || !pass->output_count || !dtype_is_float(pass->dtype))
+		return kernels->run;
+	return pass->update->formula == FORMULA_ROWWISE_ADAGRAD ? kernels->run_rowwise
+								: kernels->run_update;
+}
+
+void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
+{
+	kvi_sum_kernel_for(kernels, pass)(pass, plan_stores(pass));
 }
 
 size_t kvi_sum_carry_size(uint32_t dtype, bool mean)

@@ -264,6 +264,7 @@ const struct check checks[] = {
 	{"a NaN gradient survives the clip", check_nan_gradients},
 	{"a master copy keeps small updates", check_small_updates},
 	{"updates have the same bits at every length and alignment", check_update_bits},
+	{"batches of rows, and row-wise Adagrad's order", check_rows},
 	{"conversions to and from f32", check_conversions},
 	{"2-bit compression", check_two_bit},
 };

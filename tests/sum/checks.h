@@ -9,7 +9,7 @@ struct check {
 	int (*run)(const struct sum_kernels *kernels);
 };
 
-enum { CHECK_COUNT = 17 };
+enum { CHECK_COUNT = 18 };
 extern const struct check checks[CHECK_COUNT];
 
 /* In examples.c. */
@@ -22,6 +22,9 @@ int check_training(const struct sum_kernels *kernels);
 int check_nan_gradients(const struct sum_kernels *kernels);
 int check_small_updates(const struct sum_kernels *kernels);
 int check_update_bits(const struct sum_kernels *kernels);
+
+/* In rows.c. */
+int check_rows(const struct sum_kernels *kernels);
 
 /* In encodings.c. */
 int check_conversions(const struct sum_kernels *kernels);

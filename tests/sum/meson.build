@@ -4,6 +4,7 @@ sum_checks = files(
   'examples.c',
   'optimizers.c',
   'reference.c',
+  'rows.c',
   'trial.c',
   'updates.c',
 )
