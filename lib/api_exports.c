@@ -5,7 +5,7 @@
 #include "base/sized.h"
 #include "checkpoint/exported.h"
 #include "node.h"
-#include "sum/sum.h"
+#include "sum/initial.h"
 
 /* Ids are looked up so many at a time, which bounds the stack. */
 enum { BATCH_IDS = 1024 };
@@ -97,34 +97,21 @@ int kvl_export_apply(kvl_export *table, const char *path)
 	return status;
 }
 
-static void initial_row(const struct sum_kernels *kernels, const struct spec *spec, uint64_t id,
-			char *row)
-{
-	const uint64_t golden = UINT64_C(0x9e3779b97f4a7c15);
-	uint64_t counter = mix_bits(mix_bits(spec->seed + golden) ^ id);
-
-	memset(row, 0, spec_bytes(spec));
-	for (size_t column = 0; column < spec->count && spec->init_range != 0; column++) {
-		double unit = (double)(mix_bits(counter += golden) >> 40) * 0x1p-23 - 1;
-		float value = (float)(unit * spec->init_range);
-
-		kvi_sum_convert(kernels, row + column * dtype_size(spec->dtype), spec->dtype,
-				&value, KVL_F32, 1);
-	}
-}
-
 /* In the floating-point mode of a lane, whatever the caller's is. */
 static void fill_initial_rows(const kvl_export *table, const uint64_t *ids, size_t count,
 			      char *rows, const uint8_t *fates)
 {
 	const struct spec *spec = &table->base.file.spec;
+	const struct initial_rows initial = {spec->dtype, spec->count, spec->init_range,
+					     spec->seed};
 	fenv_t callers;
 
 	fegetenv(&callers);
 	kvi_sum_reset_fp_environment();
 	for (size_t i = 0; i < count; i++)
 		if (fates[i] != ROW_STORED)
-			initial_row(table->kernels, spec, ids[i], rows + i * spec_bytes(spec));
+			kvi_initial_row(table->kernels, &initial, ids[i],
+					rows + i * spec_bytes(spec));
 	fesetenv(&callers);
 }
 

@@ -19,6 +19,7 @@ except ImportError as error:
     ) from None
 
 from ._arrays import Array, DType, Ids, Shape
+from ._changes import Changes
 from ._errors import (
     CheckpointError,
     Error,
@@ -37,6 +38,7 @@ from ._updater import Updater
 
 __all__ = [
     "Array",
+    "Changes",
     "CheckpointError",
     "DType",
     "Error",

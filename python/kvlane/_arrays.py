@@ -55,6 +55,8 @@ def as_numpy(array: Array) -> NDArray[Any]:
 def as_ids(ids: Ids) -> NDArray[Any]:
     """An array of 64-bit ids. A negative id stands for the unsigned one with the same bits."""
     if isinstance(ids, (list, tuple, range)):
+        if not isinstance(ids, range) and bool in map(type, ids):
+            raise UsageError("ids has a bool, but needs integers")
         # NumPy would make floats of a list with ids on both sides of 2**63.
         listed = [operator.index(each) for each in ids]
         if listed and not -(2**63) <= min(listed) <= max(listed) < 2**64:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from . import _core
+from . import _changes, _core
 from ._arrays import Array, Ids, as_ids, as_numpy, numpy_dtype
+from ._changes import MAX_PAGE_IDS, Changes
 from ._errors import UsageError, choose
 from ._future import Future
 from ._updater import Updater
@@ -22,14 +24,13 @@ _Out = TypeVar("_Out")
 #: The master copy, or one of the updater's states, as docs/updaters.md lists them.
 Plane = Literal["master", "state0", "state1", "row_state"]
 
-# A server holds a copy of what one op on state moves.
-_STATE_PAGE_BYTES = 32 << 20
-_SCAN_PAGE_IDS = 1 << 16
-_SCAN_END = 2**64 - 1
+# A server holds a copy of what one op on state or rows moves.
+_PAGE_BYTES = 32 << 20
 
 _PUSH, _PULL, _PUSHPULL, _SET, _SET_ONCE, _BROADCAST = (
     _core.OPS[kind] for kind in ("push", "pull", "pushpull", "set", "set_once", "broadcast")
 )
+_DELETE = _core.OPS["delete"]
 
 
 class _Declared:
@@ -93,7 +94,7 @@ class _Declared:
                 f"elements, and this one has {whole.size} elements"
             )
         rows = whole.reshape(units, width)
-        page = max(_STATE_PAGE_BYTES // (width * whole.itemsize), 1)
+        page = max(_PAGE_BYTES // (width * whole.itemsize), 1)
         for first in range(0, units, page):
             part = rows[first : first + page]
             src, dst = (None, part) if pulls else (part, None)
@@ -241,14 +242,45 @@ class Table(_Declared):
         """Like `Key.set_state`, for these rows."""
         self._move_state(_SET, plane, src, as_ids(ids))
 
+    def delete(self, ids: Ids) -> None:
+        """Frees these rows with their state: no round. Ids with no row are passed over."""
+        self._run(self._op(_DELETE, ids, None, None, 0))
+
+    def count(self) -> int:
+        """How many rows it has."""
+        return self._handle.count()
+
+    def table_step(self) -> int:
+        """How many pushes, or rounds with a contributor, it has had, under any updater."""
+        return self._handle.table_step()
+
+    def scan(self, page_size: int = MAX_PAGE_IDS) -> Iterator[NDArray[np.uint64]]:
+        """The ids of its rows, in no order, in arrays of at most `page_size`.
+
+        It gives every row that is there throughout, and an id twice only if rows go meanwhile.
+        """
+        return _changes.scan(self, "rows", _changes.checked_page_size(page_size))
+
     def ids(self) -> NDArray[np.uint64]:
-        """The ids of the rows that were ever written, sorted."""
-        page, pages, cursor = np.empty(2 + _SCAN_PAGE_IDS, np.uint64), [], 0
-        while cursor != _SCAN_END:
-            self._handle.scan(cursor, page)
-            cursor, count = page[:2].tolist()
-            pages.append(page[2 : 2 + count].copy())
-        return np.sort(np.concatenate(pages))
+        """The ids of its rows, sorted."""
+        return _changes.joined(self.scan())
+
+    def changes(self, since: int | None = None) -> Changes:
+        """The rows written and the ids deleted after that step, each sorted; with None, all rows.
+
+        What happens during the call may be in the result, and is in the next one too.
+        """
+        return _changes.whole(self, _changes.checked_step(since), self._rows_in_a_page())
+
+    def iter_changes(
+        self, since: int | None = None, page_size: int | None = None
+    ) -> Iterator[Changes]:
+        """Like `changes`, in pages that are to be applied in turn.
+
+        There is at least one. A reader may stop after any of them, and go on later from its `step`.
+        """
+        size = self._rows_in_a_page() if page_size is None else page_size
+        return _changes.pages(self, _changes.checked_step(since), _changes.checked_page_size(size))
 
     def clear(self) -> None:
         """Frees every row with its state, so that all have their initial values again."""
@@ -268,6 +300,13 @@ class Table(_Declared):
         """Like `pushpull`, without waiting."""
         return self._start(self._op(_PUSHPULL, ids, src, dst, priority))
 
+    def start_delete(self, ids: Ids) -> Future:
+        """Like `delete`, without waiting."""
+        return self._start(self._op(_DELETE, ids, None, None, 0))
+
+    def _rows_in_a_page(self) -> int:
+        return _PAGE_BYTES // (math.prod(self.shape) * numpy_dtype(self.dtype).itemsize)
+
     def _op(self, kind: int, ids: Ids, src: Array, dst: Array, priority: int) -> _core.Op:
         if _is_consecutive(ids):
             return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids))
@@ -284,7 +323,7 @@ class Op(NamedTuple):
     A pull's and a broadcast's array is `dst`. A pushpull with no `dst` writes over `src`.
     """
 
-    kind: Literal["push", "pull", "pushpull", "set", "set_once", "broadcast"]
+    kind: Literal["push", "pull", "pushpull", "set", "set_once", "broadcast", "delete"]
     key: Key | Table
     src: Array | None = None
     dst: Array | None = None
@@ -298,6 +337,8 @@ def encode(op: Op) -> _core.Op:
     word, key, src, dst, ids, offset, priority, root = op
     kind = choose("an op's kind", word, _core.OPS)
     if isinstance(key, Key):
+        if kind == _DELETE:
+            raise UsageError(f'{word} of key "{key.name}": the key is no table')
         if ids is not None:
             raise UsageError(f'{word} of key "{key.name}": it has ids, but the key is no table')
         return (kind, key._handle, src, dst, offset, priority, root, None)

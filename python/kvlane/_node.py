@@ -157,7 +157,7 @@ class Node:
         flags = needs_init * _core.KEY_NEEDS_INIT | master_copy * _core.KEY_MASTER_COPY
         flags |= uneven * _core.KEY_UNEVEN
         packing = choose("compression", compression, _core.COMPRESSIONS)
-        rest = (staleness, packing, threshold or 0.0, 0.0, 0)
+        rest = (staleness, packing, threshold or 0.0, 0.0, 0, 0, 0)
         return Key(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
 
     def declare_table(
@@ -174,13 +174,17 @@ class Node:
         staleness: int = 0,
         init_range: float = 0.0,
         seed: int = 0,
+        expire_after: int = 0,
+        admit_after: int = 0,
     ) -> Table:
         """Like `declare`, for a table whose rows have this shape.
 
-        Rows start uniform in [-init_range, init_range), by their id and the seed.
+        Rows start uniform in [-init_range, init_range), by their id and the seed. A row that
+        `expire_after` steps haven't written is deleted. An id gets its row at the `admit_after`th
+        step that pushes to it, and earlier pushes are dropped. 0 turns either off.
         """
         flags = _core.KEY_TABLE | master_copy * _core.KEY_MASTER_COPY | uneven * _core.KEY_UNEVEN
-        rest = (staleness, 0, 0.0, init_range, seed)
+        rest = (staleness, 0, 0.0, init_range, seed, expire_after, admit_after)
         return Table(self, *self._declare(flags, name, shape, dtype, mode, reduce, update, rest))
 
     def drop(self, name: str) -> None:
@@ -308,10 +312,10 @@ class Node:
         mode: str,
         reduce: str,
         update: str,
-        rest: tuple[int, int, float, float, int],
+        rest: tuple[int, int, float, float, int, int, int],
     ) -> tuple[_core.Key, str, tuple[int, ...], str]:
         sizes, element = as_shape(shape), dtype_name(dtype)
-        spec = (  # in the order of struct kvl_key_spec
+        spec = (  # as read_spec in key.c takes them
             flags,
             name,
             math.prod(sizes),

@@ -11,24 +11,34 @@ int key_check(const struct key *key)
 	return -1;
 }
 
-static int read_spec(PyObject *args, struct kvl_key_spec *spec, PyObject **shape)
+static int to_count(PyObject *number, const char *what, uint32_t *count)
 {
-	PyObject *count, *staleness, *seed;
-	int32_t bound;
+	int32_t value;
 
-	if (!PyArg_ParseTuple(args, "IsOIIIIOIddOO!:declare", &spec->flags, &spec->name, &count,
-			      &spec->dtype, &spec->mode, &spec->reduce, &spec->update, &staleness,
-			      &spec->compression, &spec->threshold, &spec->init_range, &seed,
-			      &PyTuple_Type, shape) ||
-	    to_uint64(count, "the number of elements", &spec->count) ||
-	    to_uint64(seed, "seed", &spec->seed) || to_int32(staleness, "staleness", &bound))
+	if (to_int32(number, what, &value))
 		return -1;
-	if (bound < 0) {
-		fail(-EINVAL, "staleness is %d, but must be 0 or more", bound);
+	if (value < 0) {
+		fail(-EINVAL, "%s is %d, but must be 0 or more", what, value);
 		return -1;
 	}
-	spec->staleness = (uint32_t)bound;
+	*count = (uint32_t)value;
 	return 0;
+}
+
+static int read_spec(PyObject *args, struct kvl_key_spec *spec, PyObject **shape)
+{
+	PyObject *count, *staleness, *seed, *expire_after, *admit_after;
+
+	return !PyArg_ParseTuple(args, "IsOIIIIOIddOOOO!:declare", &spec->flags, &spec->name,
+				 &count, &spec->dtype, &spec->mode, &spec->reduce, &spec->update,
+				 &staleness, &spec->compression, &spec->threshold,
+				 &spec->init_range, &seed, &expire_after, &admit_after,
+				 &PyTuple_Type, shape) ||
+	       to_uint64(count, "the number of elements", &spec->count) ||
+	       to_uint64(seed, "seed", &spec->seed) ||
+	       to_count(staleness, "staleness", &spec->staleness) ||
+	       to_count(expire_after, "expire_after", &spec->expire_after) ||
+	       to_count(admit_after, "admit_after", &spec->admit_after);
 }
 
 static int read_shape(PyObject *shape, uint64_t sizes[MAX_DIMENSIONS], struct kvl_key_spec *spec)
@@ -113,14 +123,28 @@ static PyObject *key_set_updater(struct key *key, PyObject *args)
 					 KVL_OP(.kind = KVL_OP_SET_UPDATER, .src = updater));
 }
 
+static PyObject *get_number(struct key *key, uint32_t kind, const char *where)
+{
+	uint64_t number = 0;
+
+	if (node_run_op(key->node, key, KVL_OP(.kind = kind, .dst = &number), where))
+		return NULL;
+	return PyLong_FromUnsignedLongLong(number);
+}
+
 static PyObject *key_steps(struct key *key, PyObject *Py_UNUSED(args))
 {
-	uint64_t steps = 0;
+	return get_number(key, KVL_OP_GET_STEPS, "in steps");
+}
 
-	if (node_run_op(key->node, key, KVL_OP(.kind = KVL_OP_GET_STEPS, .dst = &steps),
-			"in steps"))
-		return NULL;
-	return PyLong_FromUnsignedLongLong(steps);
+static PyObject *key_table_step(struct key *key, PyObject *Py_UNUSED(args))
+{
+	return get_number(key, KVL_OP_GET_TABLE_STEP, "in table_step");
+}
+
+static PyObject *key_count(struct key *key, PyObject *Py_UNUSED(args))
+{
+	return get_number(key, KVL_OP_COUNT_ROWS, "in count");
 }
 
 static PyObject *key_set_steps(struct key *key, PyObject *number)
@@ -134,15 +158,17 @@ static PyObject *key_set_steps(struct key *key, PyObject *number)
 
 static PyObject *key_scan(struct key *key, PyObject *args)
 {
-	unsigned long long cursor;
+	unsigned long long since, cursor;
+	unsigned kind;
 	Py_buffer page;
 
-	if (!PyArg_ParseTuple(args, "Kw*:scan", &cursor, &page))
+	if (!PyArg_ParseTuple(args, "IKKw*:scan", &kind, &since, &cursor, &page))
 		return NULL;
 
-	const struct kvl_op op = KVL_OP(.kind = KVL_OP_SCAN_ROWS, .offset = cursor, .dst = page.buf,
-					.bytes = (uint64_t)page.len);
-	int status = node_run_op(key->node, key, op, "in ids");
+	const struct kvl_op op =
+		KVL_OP(.kind = kind, .src = kind == KVL_OP_SCAN_ROWS ? NULL : &since,
+		       .offset = cursor, .dst = page.buf, .bytes = (uint64_t)page.len);
+	int status = node_run_op(key->node, key, op, "in a scan");
 
 	PyBuffer_Release(&page);
 	return none_unless(status);
@@ -164,10 +190,12 @@ static void key_dealloc(struct key *key)
 
 static PyMethodDef key_methods[] = {
 	METHOD("clear", key_clear, METH_NOARGS),
+	METHOD("count", key_count, METH_NOARGS),
 	METHOD("scan", key_scan, METH_VARARGS),
 	METHOD("set_steps", key_set_steps, METH_O),
 	METHOD("steps", key_steps, METH_NOARGS),
 	METHOD("set_updater", key_set_updater, METH_VARARGS),
+	METHOD("table_step", key_table_step, METH_NOARGS),
 	METHOD("undeclare", key_undeclare, METH_NOARGS),
 	{0},
 };

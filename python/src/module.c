@@ -12,12 +12,15 @@ static const struct word dtypes[] = {
 	{"int8", KVL_I8},       {"uint8", KVL_U8},    {NULL, 0},
 };
 static const struct word ops[] = {
-	{"push", KVL_OP_PUSH},
-	{"pull", KVL_OP_PULL},
-	{"pushpull", KVL_OP_PUSHPULL},
-	{"set", KVL_OP_SET},
-	{"set_once", KVL_OP_SET_ONCE},
-	{"broadcast", KVL_OP_BROADCAST},
+	{"push", KVL_OP_PUSH},          {"pull", KVL_OP_PULL},
+	{"pushpull", KVL_OP_PUSHPULL},  {"set", KVL_OP_SET},
+	{"set_once", KVL_OP_SET_ONCE},  {"broadcast", KVL_OP_BROADCAST},
+	{"delete", KVL_OP_DELETE_ROWS}, {NULL, 0},
+};
+static const struct word scans[] = {
+	{"rows", KVL_OP_SCAN_ROWS},
+	{"changes", KVL_OP_SCAN_CHANGES},
+	{"deletions", KVL_OP_SCAN_DELETIONS},
 	{NULL, 0},
 };
 static const struct word group_ops[] = {
@@ -192,7 +195,7 @@ static bool fill(PyObject *module)
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
 		 add_words(module, "OPS", ops) || add_words(module, "PLANES", planes) ||
 		 add_words(module, "REDUCTIONS", reductions) ||
-		 add_words(module, "ROLE_SETS", role_sets) ||
+		 add_words(module, "ROLE_SETS", role_sets) || add_words(module, "SCANS", scans) ||
 		 add_words(module, "UPDATES", updates) ||
 		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||
 		 PyModule_AddIntConstant(module, "KEY_NEEDS_INIT", KVL_KEY_NEEDS_INIT) ||

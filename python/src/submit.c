@@ -66,6 +66,11 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 		rows = slot->ids.bytes / sizeof(uint64_t);
 		op->ids = rows ? slot->ids.data : no_ids;
 	}
+	if (op->kind == KVL_OP_DELETE_ROWS) {
+		/* The library refuses so many, and the product can't wrap. */
+		op->bytes = Py_MIN(rows, UINT64_MAX / sizeof(uint64_t)) * sizeof(uint64_t);
+		return fields[SRC] == Py_None ? 0 : complain(subject, "must be None");
+	}
 	if (fields[SRC] == Py_None && fields[DST] == Py_None && rows)
 		return complain(subject, "is None, which needs an empty list of ids");
 	if (given % width || given / width != rows)

@@ -11,7 +11,7 @@ ADAM = kvlane.Updater("adam", learning_rate=0.125, beta1=0.5, beta2=0.75)
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(_keys, "_STATE_PAGE_BYTES", 40)
+    monkeypatch.setattr(_keys, "_PAGE_BYTES", 40)
 
 
 @pytest.mark.parametrize(("dtype", "wide"), [("float16", "float32"), ("float64", "float64")])
