@@ -37,6 +37,11 @@ int bench_join_job(const struct bench_job *job)
 
 	if (kvl_open(&node, NULL))
 		return runtime_error(PROGRAM);
+
+	int status = job->answer ? kvl_on_message(node, job->answer, node) : 0;
+
+	if (status)
+		return close_and_report(node, status, PROGRAM);
 	return kvl_node_role(node) == KVL_ROLE_WORKER
 		       ? work_and_close(job, node)
 		       : close_and_report(node, kvl_serve(node), PROGRAM);

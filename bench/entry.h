@@ -8,6 +8,8 @@ struct bench_job {
 	/* Runs on every worker. Wrong data is no error, but clears *verified. */
 	int (*work)(const void *context, struct team *team, bool *verified);
 	const void *context;
+	/* Optional: every node's message handler. */
+	void (*answer)(void *node, struct kvl_message *request);
 	bool serverless; /* by default, a job of its own has no process for a server */
 };
 

@@ -10,6 +10,7 @@ static const char usage[] =
 	"  push        workers only push\n"
 	"  pull        workers only pull\n"
 	"  rows        workers push and pull random rows of a table\n"
+	"  growth      a table gets only new ids: the slowest push, and the memory of a row\n"
 	"  links       each pair of a worker and a lane by itself, with its device and retries\n"
 	"  sum         the summing kernels alone, on one thread\n"
 	"  report      links, collectives, scaling, kernels and peers, as one HTML page\n"
@@ -23,11 +24,17 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer},     {"push", bench_transfer},
-		{"pull", bench_transfer},         {"rows", bench_rows},
-		{"links", bench_links},           {"sum", bench_sum},
-		{"report", bench_report},         {"compare", bench_compare},
-		{"collective", bench_collective}, {0},
+		{"pushpull", bench_transfer},
+		{"push", bench_transfer},
+		{"pull", bench_transfer},
+		{"rows", bench_rows},
+		{"links", bench_links},
+		{"sum", bench_sum},
+		{"report", bench_report},
+		{"compare", bench_compare},
+		{"collective", bench_collective},
+		{"growth", bench_growth},
+		{0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

@@ -16,6 +16,7 @@ bench_exe = executable(
   files('entry.c', 'pattern.c', 'ports.c', 'rates.c', 'rounds.c', 'team.c'),
   files('transfer.c', 'workload.c'),
   files('collective.c', 'collective_workload.c'),
+  files('growth.c', 'growth_workload.c'),
   files('links.c', 'links_pair.c', 'links_print.c'),
   files('rows.c', 'rows_workload.c'),
   files('sum.c', 'sum_workload.c'),

@@ -27,3 +27,12 @@ void pattern_poison(void *buffer, size_t bytes);
 /* Whether the buffer holds the sum of the first `ranks` inputs. If not, gives a wrong element. */
 bool pattern_check(const struct pattern *pattern, int ranks, const void *buffer, size_t bytes,
 		   size_t *wrong);
+
+/* A table's id for a row. It is one to one, so different rows get different ids. */
+static inline uint64_t scatter(uint64_t number)
+{
+	uint64_t bits = (number + 1) * UINT64_C(0x9e3779b97f4a7c15);
+
+	bits = (bits ^ bits >> 32) * UINT64_C(0xd6e8feb86659fd93);
+	return bits ^ bits >> 32;
+}

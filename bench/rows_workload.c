@@ -4,6 +4,7 @@
  */
 #include "rows_workload.h"
 
+#include "pattern.h"
 #include "stats.h"
 
 enum {
@@ -28,15 +29,6 @@ struct rows_workload {
 	uint64_t *ids;
 	float *values;
 };
-
-/* One to one, so different rows get different ids. */
-static uint64_t scatter(uint64_t number)
-{
-	uint64_t bits = (number + 1) * UINT64_C(0x9e3779b97f4a7c15);
-
-	bits = (bits ^ bits >> 32) * UINT64_C(0xd6e8feb86659fd93);
-	return bits ^ bits >> 32;
-}
 
 static uint32_t addend(uint64_t id, int column)
 {

@@ -54,6 +54,17 @@ test_the_units_are_those_of_nccl_tests() {
     holds 'near(.messages_per_second; .rows_per_second / 2 / 10)'
 }
 
+# A row's memory is checked loosely, since at this size a few huge pages are much of it.
+test_growth_follows_the_rows_and_the_servers_memory() {
+    expect 0 "$bench" growth --rows 400000 --width 32 --batch 5000 --adagrad --json
+    holds '.verified and .rounds == 40 and .worst_ratio >= 1 and (.marks | length) == 10'
+    holds '.marks[-1] | .rows == 400000 and .row_overhead > 0 and .peak_bytes >= .resident_bytes'
+    expect 0 "$bench" growth -n 1 -s 2 --rows 30000 --batch 1000 --expire-after 4
+    has out '^ +30000 +4000 '
+    has out '^30 pushes: .* data ok$'
+    expect 2 "$bench" growth --width 65536
+}
+
 test_a_tail_takes_a_hundred_rounds() {
     local command
     for command in pushpull collective sum; do
