@@ -1,6 +1,4 @@
 /* More than a server's memory holds. Large keys here are async, and so never pinned or touched. */
-#include <sched.h>
-#include <sys/mount.h>
 #include <sys/resource.h>
 
 #include "support.h"
@@ -30,39 +28,22 @@ TEST(a_key_too_big_for_the_servers_is_an_error_and_the_job_lives)
 	run_job(JOB(.workers = 2, .servers = 2, .body = declare_too_much));
 }
 
-static bool hide_cgroups(void)
+static void in_the_plans_cgroup(struct process *self)
 {
-	return unshare(CLONE_NEWNS) == 0 && mount("", "/", "", MS_REC | MS_PRIVATE, NULL) == 0 &&
-	       mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, NULL) == 0;
-}
-
-static void try_hiding_cgroups(struct process *self)
-{
-	if (hide_cgroups())
-		job_post(self->job, "hidden");
-}
-
-/* The limit is only a file in this process's own mounts, so the kernel doesn't enforce it. */
-static void pretend_cgroup_limit(struct process *self)
-{
-	CHECK(hide_cgroups());
-	shell(formatted("cd /sys/fs/cgroup && mkdir memory && "
-			"echo %s | tee memory.max >memory/memory.limit_in_bytes",
-			(const char *)self->argument));
+	pretend_cgroup_limit(self->argument);
 }
 
 /* The plan's argument is the servers' cgroup limit. */
 static void run_in_cgroup(const struct job_plan *plan)
 {
+	NEED_CGROUP_FILES();
+
 	struct job *job = job_create(plan);
 
-	process_finish(job_spawn(job, PROCESS(.main = try_hiding_cgroups)));
-	if (!job_count(job, "hidden"))
-		SKIP("making a mount namespace is not permitted");
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .end_status = plan->end_status));
 	for (int rank = 0; rank < plan->servers; rank++)
 		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .rank = rank,
-				       .before_open = pretend_cgroup_limit,
+				       .before_open = in_the_plans_cgroup,
 				       .end_status = plan->end_status));
 	job_spawn(job, PROCESS(.rank = 0));
 	job_finish(job);

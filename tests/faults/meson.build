@@ -1,10 +1,10 @@
-faults_lib = static_library('faults_support', 'guests.c', 'hosts.c', 'support.c', dependencies: harness_dep)
+faults_lib = static_library('faults_support', 'cgroup.c', 'guests.c', 'hosts.c', 'support.c', dependencies: harness_dep)
 faults_support = declare_dependency(link_with: faults_lib, dependencies: harness_dep)
 
 test_faults = executable(
   'test_faults',
   files('endings.c', 'limits.c', 'ranks.c', 'starting.c', 'transports.c', 'trust.c', 'waiting.c'),
-  files('crowd.c', 'memory.c', 'stopped.c', 'unreachable.c'),
+  files('crowd.c', 'full_tables.c', 'memory.c', 'stopped.c', 'unreachable.c'),
   dependencies: faults_support,
 )
 test_footprint = executable(

@@ -45,6 +45,15 @@ uint32_t step_of_sum(const struct process *self);
 void sum_bytes(struct process *self, size_t bytes);
 void sum_once(struct process *self);
 
+/* Before kvl_open, a server can be told of a cgroup's limit, in digits or as "max". */
+void pretend_cgroup_limit(const char *bytes);
+bool can_pretend_cgroup_limit(void);
+#define NEED_CGROUP_FILES()                                                                        \
+	do {                                                                                       \
+		if (!can_pretend_cgroup_limit())                                                   \
+			SKIP("making a mount namespace is not permitted");                         \
+	} while (0)
+
 /*
  * Network namespaces, which kvlane takes for hosts, joined by the interface "wire" and by
  * nothing else. They last until the test ends.
