@@ -74,6 +74,10 @@ class Future:
         """
         self._callbacks.add(self._request, partial(_call_logged, callback, self))
 
+    def _errnos(self) -> tuple[int, ...]:
+        """Of each operation of a batch that is done; 0 if it ended well."""
+        return self._request.errnos()
+
     def _wait(self, timeout: float | None) -> None:
         if not self._request.wait(timeout):
             raise TimeoutError(f"the operation is still pending after {timeout} s")

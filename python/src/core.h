@@ -95,6 +95,7 @@ struct slot {
 	struct view src, dst, ids;
 	uint32_t dtype; /* of src and dst */
 	uint32_t contributors;
+	int status; /* if it ended by an event of the queue */
 	bool is_receive;
 	struct kvl_received received;
 };

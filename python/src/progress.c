@@ -169,6 +169,7 @@ static void poll_queue(struct node *node, int timeout_ms, struct request **ended
 		struct slot *slot = (struct slot *)(uintptr_t)events[i].user;
 		int status = events[i].status;
 
+		slot->status = status;
 		slot->contributors = events[i].contributors;
 		end_op(slot->request, status, status ? kvl_queue_error(node->queue, (size_t)i) : "",
 		       ended);

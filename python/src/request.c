@@ -164,18 +164,38 @@ PyObject *request_complete(struct request *request, PyObject *Py_UNUSED(unused))
 	return request_result(request, NULL);
 }
 
+static PyObject *for_each_slot(struct request *request, long long (*number_of)(const struct slot *))
+{
+	PyObject *numbers = PyTuple_New(Py_SIZE(request));
+
+	for (Py_ssize_t i = 0; numbers && i < Py_SIZE(request); i++) {
+		PyObject *number = PyLong_FromLongLong(number_of(&request->slots[i]));
+
+		PyTuple_SET_ITEM(numbers, i, number);
+		if (!number)
+			Py_CLEAR(numbers);
+	}
+	return numbers;
+}
+
+static long long slot_contributors(const struct slot *slot)
+{
+	return slot->contributors;
+}
+
+static long long slot_errno(const struct slot *slot)
+{
+	return -slot->status;
+}
+
 static PyObject *request_contributors(struct request *request, PyObject *Py_UNUSED(args))
 {
-	PyObject *counts = PyTuple_New(Py_SIZE(request));
+	return for_each_slot(request, slot_contributors);
+}
 
-	for (Py_ssize_t i = 0; counts && i < Py_SIZE(request); i++) {
-		PyObject *count = PyLong_FromUnsignedLong(request->slots[i].contributors);
-
-		PyTuple_SET_ITEM(counts, i, count);
-		if (!count)
-			Py_CLEAR(counts);
-	}
-	return counts;
+static PyObject *request_errnos(struct request *request, PyObject *Py_UNUSED(args))
+{
+	return for_each_slot(request, slot_errno);
 }
 
 PyObject *slot_received(const struct slot *slot)
@@ -220,6 +240,7 @@ static PyObject *request_watch(struct request *request, PyObject *callback)
 static PyMethodDef request_methods[] = {
 	METHOD("complete", request_complete, METH_NOARGS),
 	METHOD("contributors", request_contributors, METH_NOARGS),
+	METHOD("errnos", request_errnos, METH_NOARGS),
 	METHOD("received", request_received, METH_O),
 	METHOD("result", request_result, METH_NOARGS),
 	METHOD("wait", request_wait, METH_O),

@@ -6,6 +6,7 @@ docs/pytorch.md is the manual.
 
 from . import _backend
 from ._checkpoint import restore, save
+from ._clip import clip_grad_norm_
 from ._ddp import register_comm_hook
 from ._embedding import Embedding, EmbeddingBag, prefetch
 from ._optimizer import Optimizer
@@ -19,6 +20,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "Optimizer",
+    "clip_grad_norm_",
     "prefetch",
     "register_comm_hook",
     "restore",

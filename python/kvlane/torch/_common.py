@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+import weakref
 import zlib
 from collections.abc import Iterator
 from types import FrameType
@@ -12,6 +13,7 @@ from typing import Generic, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import Array, Node, UsageError
 
@@ -20,6 +22,8 @@ _Owner = TypeVar("_Owner")
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
+
+DDP_MODELS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def check_on_cpu(tensor: Tensor, what: str) -> None:
@@ -66,6 +70,19 @@ def callers(module: str) -> Iterator[FrameType]:
         if frame.f_globals.get("__name__") == module:
             yield frame
         frame = frame.f_back
+
+
+def ddp_parameters(averaged_over: int | None = None) -> set[Tensor]:
+    """Those that DDP looks after; or only those whose last backward it averaged over so many."""
+    return {
+        each
+        for model in DDP_MODELS
+        if hasattr(model, "reducer")  # Its constructor may have failed.
+        if averaged_over is None
+        or (model.require_forward_param_sync and model.process_group.size() == averaged_over)
+        for each in model._module_parameters
+        if each.numel()
+    }
 
 
 class Staging:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import zlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .. import Node, UsageError
+from .. import Error, Node, UsageError
 from ._common import Mode, checksum
 from ._parts import Part, Weights
 from ._rounds import gather, wait_for_members
@@ -68,10 +69,23 @@ class Edits:
                 weights.set(value)
         if any(entries for _, entries in reports.values()):
             wait_for_members(node, name)  # A master copy is fitted to the new value.
-        for part in new_entries:
-            part.write_state(self._state.entry(part))
-        wait_for_members(node, name)
+            self._write_together(node, name, new_entries)
+        else:
+            wait_for_members(node, name)
         return list(new_values)
+
+    def _write_together(self, node: Node, name: str, parts: Sequence[Part]) -> None:
+        """A state may bring new rows. If they don't fit all raise, and it stays an edit."""
+        refusal = ""
+        try:
+            for part in parts:
+                part.write_state(self._state.entry(part))
+        except Error as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            refusal = str(error)
+        for each in filter(None, gather(node, name, refusal).values()):
+            raise Error(f'the optimizer "{name}" could not take its new state: {each}', errno.ENOMEM)
 
     def _digests(self, mode: Mode) -> tuple[dict[str, int], dict[str, str]]:
         """Of the values and of the state, by label."""

@@ -9,31 +9,29 @@ state. So they all take the same rounds after it, and one with no inputs left ca
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import compress
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from .. import Future, Node, Op, Updater, UsageError
+from .. import Error, Node, Updater, UsageError
 from .._process_group import check_job_is_group
 from ._common import Mode, Registry, check_dtype, check_on_cpu
 from ._edits import Edits
+from ._exchange import Exchange, ignoring_refusals
 from ._founding import agree, digest_of
-from ._names import Label, find_labels
+from ._names import Label, find_labels, some_of
+from ._norm import Term, follow_norm, norm_of_mean
 from ._parts import Part, RowsPart, Weights
-from ._prefetch import Prefetches, follow_step
 from ._rounds import gather, release, wait_for_members
 from ._rows import Anchor
 from ._state import State
 from ._team import Ballot, Call, FirstBarrier, Tally, Team
 
 Settings = dict[str, Any]
-
-# Gradients leave in batches of this size, so that the servers work while the rest is copied.
-_BATCH_BYTES = 4 << 20
 
 
 class Front(Protocol):
@@ -138,12 +136,14 @@ class Engine:
         try:
             if not joining:  # whose meetings keep the workers level
                 self.team.tick()
-            self._exchange(gradients, tally)
+            refused = self._exchange(gradients, tally)
         except BaseException as error:
             # Some keys have taken the step and some have not, and it can't be undone.
             self.node.abort(f"{error!r} in a step of {self.name}")
             raise
         self.state.expire()
+        if refused:
+            self._refuse(refused)
 
     @torch.no_grad()
     def settle(self, behind: bool = False) -> None:
@@ -173,6 +173,17 @@ class Engine:
         flags = list(map(wanted, self.parts))
         self._meet(Ballot(Call.AVERAGE, gradients=gradients, wanted=flags))
 
+    def norm(self, wanted: Collection[Part], order: float) -> tuple[Tensor, list[Part]]:
+        """Of the mean gradient of the parts that any worker wants, and those that have one."""
+        check_job_is_group(self.node)
+        if joining := self.joining():
+            joining.notify()
+        gradients = [part.has_gradient() for part in self.parts]
+        flags = [part in wanted for part in self.parts]
+        tally = self._meet(Ballot(Call.NORM, gradients=gradients, wanted=flags))
+        terms = self._terms(tally)
+        return norm_of_mean(self.node, self.team, terms, order), [each.part for each in terms]
+
     @torch.no_grad()
     def follow(self) -> bool:
         """Takes part in the others' rounds until all follow, and says whether it missed a step."""
@@ -181,17 +192,22 @@ class Engine:
             tally = self._meet(Ballot(Call.FOLLOW, behind=True))
             if list(tally.calls) == [Call.FOLLOW]:
                 return missed
-            self._apply_changes(tally, Edits([], self.state), follows=True)
-            if Call.STEP in tally.calls:
-                missed = True
-                stepped = compress(self.parts, tally.gradients)
-                if ops := [part.abstain() for part in stepped if part.mode == "sync"]:
-                    self.node.submit(ops).result()
+            missed |= Call.STEP in tally.calls
+            with ignoring_refusals():
+                if Call.NORM in tally.calls:
+                    follow_norm(self.node, self.team, self._terms(tally))
+                self._apply_changes(tally, Edits([], self.state), follows=True)
+                if Call.STEP in tally.calls:
+                    stepped = compress(self.parts, tally.gradients)
+                    if ops := [part.abstain() for part in stepped if part.mode == "sync"]:
+                        self.node.submit(ops).result()
 
     @torch.no_grad()
     def pull(self, parts: Iterable[Part]) -> None:
         if wanted := [part for part in parts if isinstance(part, Weights)]:
-            _receive([(self.node.submit(each.pull() for each in wanted), wanted)])
+            self.node.submit(each.pull() for each in wanted).result()
+            for weights in wanted:
+                weights.receive()
 
     def fetch(self) -> None:
         """Takes the servers' weights and state in place of this worker's."""
@@ -241,7 +257,7 @@ class Engine:
         if rows.trainer:
             rows.trainer.give_up()
         part = rows.trainer = RowsPart(
-            label, parameter, lambda: self.average(_is_ddp_table), lambda: self._give_up(parameter)
+            label, parameter, self.average, lambda: self._give_up(parameter)
         )
         return part
 
@@ -406,46 +422,37 @@ class Engine:
             if mine is not None:
                 parameter.grad.copy_(mine)
 
-    def _exchange(self, gradients: list[bool], tally: Tally | None) -> None:
-        started: list[tuple[Future, list[Weights]]] = []
-        ops: list[Op] = []
-        batch: list[Weights] = []
-        batch_bytes = 0
-        tables: list[Prefetches] = []
+    def _terms(self, tally: Tally) -> list[Term]:
+        return [
+            Term(place, part, self._share(part, tally))
+            for place, part in enumerate(self.parts)
+            if tally.wanted[place] and tally.gradients[place]
+        ]
+
+    def _exchange(self, gradients: list[bool], tally: Tally | None) -> dict[Part, Error]:
+        exchange = Exchange(self.node)
         for place, part in enumerate(self.parts):
             if part.mode == "sync":
-                if not (tally and tally.gradients[place]):
-                    continue
-                ops.append(part.push(self._share(part, tally)))
+                if tally and tally.gradients[place]:
+                    exchange.add(part, part.push(self._share(part, tally)))
             elif gradients[place]:
-                ops.append(part.push(1.0))
+                exchange.add(part, part.push(1.0))
             elif isinstance(part, Weights) and part.parameter.requires_grad:
-                ops.append(part.pull())  # Other workers may have had a gradient.
-            else:
-                continue
-            if isinstance(part, Weights):
-                batch.append(part)
-                batch_bytes += part.nbytes
-            elif isinstance(part, RowsPart):
-                tables.append(part.rows.prefetches)
-            if batch_bytes >= _BATCH_BYTES:
-                started.append((self.node.submit(ops), batch))
-                ops, batch, batch_bytes = [], [], 0
-        if ops:
-            started.append((self.node.submit(ops), batch))
-        follow_step(tables)
-        _receive(started)
+                exchange.add(part, part.pull())  # Other workers may have had a gradient.
+        return exchange.finish()
 
-
-def _receive(started: list[tuple[Future, list[Weights]]]) -> None:
-    for future, batch in started:
-        future.result()
-        for weights in batch:
-            weights.receive()
-
-
-def _is_ddp_table(part: Part) -> bool:
-    return isinstance(part, RowsPart) and part.ddp() is not None
+    def _refuse(self, refused: dict[Part, Error]) -> NoReturn:
+        """Only the refused parts keep their gradients, so that no part takes the step twice."""
+        for part in self.parts:
+            if part not in refused:
+                part.parameter.grad = None
+        cause = next(iter(refused.values()))
+        raise Error(
+            f'the optimizer "{self.name}" could not step {some_of(each.label for each in refused)}'
+            f": {cause}. Any other parameters have stepped. Make room and call step() again, or "
+            "call zero_grad() and go on",
+            cause.errno,
+        ) from cause
 
 
 def _plain(value: Any) -> Any:

@@ -17,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from .. import UsageError
+from ._common import DDP_MODELS
 from ._engine import ENGINES, Engine
 from ._parts import RowsPart
 from ._rows import Anchor
 
-_MODELS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 #: Each lives as long as its Join.
 _HOOKS: weakref.WeakSet[Follower] = weakref.WeakSet()
 
@@ -122,7 +122,7 @@ def model_of(engine: Engine) -> DistributedDataParallel | None:
 
 def find_models(engine: Engine) -> None:
     """After an optimizer has been given parameters."""
-    for model in _MODELS:
+    for model in DDP_MODELS:
         if "module" in model._modules:
             _link(model, model.module, engine)
 
@@ -142,7 +142,7 @@ def _notice_model(model: nn.Module, name: str, module: nn.Module | None) -> None
     """Runs as DDP takes its module, before it makes its buckets."""
     if name != "module" or module is None or not isinstance(model, DistributedDataParallel):
         return
-    _MODELS.add(model)
+    DDP_MODELS.add(model)
     named = dict(module.named_parameters(remove_duplicate=False))
     anchors = {path for path, each in named.items() if isinstance(each, Anchor)}
     # The servers average the rows. But DDP refuses a model in which it has nothing to do.

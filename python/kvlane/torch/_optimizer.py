@@ -102,7 +102,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def average_gradients(self) -> None:
         """Makes each `.grad` the workers' mean, as DDP's backward does. Every worker calls it.
 
-        A step doesn't need this. It lets a model without DDP clip or inspect the mean.
+        A step doesn't need this. It lets a model without DDP inspect or change the mean.
         """
         self._engine.average(lambda part: True)
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import Key, Node, Op, Table, Updater, UsageError
 from .._keys import Plane
-from ._common import HALF_TYPES, Mode, Staging, as_array, as_tensor, check_dense, check_on_cpu
+from ._common import (
+    HALF_TYPES,
+    Mode,
+    Staging,
+    as_array,
+    as_tensor,
+    check_dense,
+    check_on_cpu,
+    ddp_parameters,
+)
 from ._gradient import RowGradient, add_up
 from ._names import Label, describe
 from ._rows import Anchor, written_ids
@@ -76,13 +85,17 @@ class Part(ABC):
     def has_gradient(self) -> bool:
         return self.parameter.grad is not None
 
+    def is_mean(self) -> bool:
+        """Whether the gradient itself says that it is the workers' mean."""
+        return False
+
+    def state_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
     def _planes(self) -> dict[str, Plane]:
         assert self.sent
         stateless = self.sent.kind == "sgd" and not self.sent.momentum
         return {} if stateless else _PLANES[self.sent.kind]
-
-    def _state_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
 
     def _entry(self, read: Callable[[Plane], Tensor]) -> Entry:
         assert self.sent
@@ -198,6 +211,10 @@ class Weights(Part):
         """After the operation from `push` or `pull`."""
         self.parameter.copy_(self._staging.tensor)
 
+    def withdraw(self) -> None:
+        """In place of `receive`, after a refusal."""
+        self._staging.tensor.copy_(self.parameter)
+
     def read_state(self) -> Entry:
         return self._entry(lambda plane: as_tensor(self.key.pull_state(plane)))
 
@@ -205,7 +222,7 @@ class Weights(Part):
         for name, plane in self._planes().items():
             value = entry.get(name)
             value = torch.zeros(self.key.shape) if value is None else value.to_dense()
-            self.key.set_state(plane, as_array(value.to("cpu", self._state_dtype())))
+            self.key.set_state(plane, as_array(value.to("cpu", self.state_dtype())))
         if self.dtype in HALF_TYPES and entry.get("master") is not None:
             refined = _refined(as_tensor(self.key.pull()), entry["master"])
             self.key.set_state("master", as_array(refined))
@@ -221,7 +238,11 @@ class RowsPart(Part):
     parameter: Anchor
 
     def __init__(
-        self, label: Label, anchor: Anchor, average: Callable[[], None], give_up: Callable[[], None]
+        self,
+        label: Label,
+        anchor: Anchor,
+        average: Callable[[Callable[[Part], bool]], None],
+        give_up: Callable[[], None],
     ) -> None:
         super().__init__(label, anchor)
         self.rows = anchor.rows
@@ -261,10 +282,18 @@ class RowsPart(Part):
             return bool(len(self.gradient().entries.ids))
         return gradient is not None
 
-    def push(self, share: float) -> Op:
+    def is_mean(self) -> bool:
+        return self.gradient().entries.averaged
+
+    def weighted(self, share: float) -> tuple[Tensor, Tensor]:
+        """The ids and the rows of the gradient, times `share` unless averaging has seen to that."""
         entries = self.gradient().entries
         values = entries.values if share == 1 or entries.averaged else entries.values * share
-        return Op("push", self.key, as_array(values), ids=entries.ids.numpy())
+        return entries.ids, values
+
+    def push(self, share: float) -> Op:
+        ids, values = self.weighted(share)
+        return Op("push", self.key, as_array(values), ids=ids.numpy())
 
     def abstain(self) -> Op:
         return Op("push", self.key, None, ids=[])
@@ -275,14 +304,20 @@ class RowsPart(Part):
 
     def take_mean(self, entries: list[tuple[Tensor, Tensor]], share: float) -> None:
         """Makes the gradient the mean of the workers' `entries`, times `share`."""
-        ids, total = add_up([(ids, values.to(self._state_dtype())) for ids, values in entries])
+        ids, total = add_up([(ids, values.to(self.state_dtype())) for ids, values in entries])
         self.parameter.grad = gradient = self.gradient()
         gradient.entries.runs = [(ids, total.mul_(share / len(entries)).to(self.dtype))]
         gradient.entries.averaged = True
 
     def average_like_ddp(self) -> None:
         if self.ddp() is not None:
-            self._average()
+            self._average(lambda part: isinstance(part, RowsPart) and part.ddp() is not None)
+
+    def average_beside_ddp(self, clipped: Sequence[Tensor]) -> None:
+        """By its own rows each worker would scale a DDP model's gradients differently."""
+        if not self.is_mean() and not ddp_parameters().isdisjoint(clipped):
+            given = set(clipped)
+            self._average(lambda part: isinstance(part, RowsPart) and part.parameter in given)
 
     def give_up(self) -> None:
         self._give_up()
@@ -300,7 +335,7 @@ class RowsPart(Part):
         ids = written_ids(self.key)
 
         def read(plane: Plane) -> Tensor:
-            return self.rows.read(partial(self.key.pull_state, plane), ids, self._state_dtype())
+            return self.rows.read(partial(self.key.pull_state, plane), ids, self.state_dtype())
 
         entry = self._entry(read)
         return entry | {"ids": ids} if entry else entry
@@ -336,7 +371,7 @@ class RowsPart(Part):
 
     def _write_plane(self, plane: Plane, ids: Tensor, values: Tensor) -> None:
         for piece in self.rows.pieces(len(ids)):
-            rows = as_array(values[piece].to("cpu", self._state_dtype()))
+            rows = as_array(values[piece].to("cpu", self.state_dtype()))
             self.key.set_state(plane, ids[piece].numpy(), rows)
 
 

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from .. import Array, Error, Key, Node
+from .. import Array, Error, Key, Node, Table
 
 _RELEASED: WeakKeyDictionary[Node, set[str]] = WeakKeyDictionary()
 
@@ -60,7 +60,7 @@ def gather(node: Node, name: str, value: Any) -> dict[int, Any]:
     }
 
 
-def release(key: Key) -> None:
+def release(key: Key | Table) -> None:
     """Undeclares a key. A worker that has left never does, so `drop_released` must follow."""
     if not key.node.closed:
         _RELEASED.setdefault(key.node, set()).add(key.name)

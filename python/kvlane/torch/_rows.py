@@ -4,9 +4,11 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,12 +25,14 @@ from ._snapshot import Snapshot, Start, linear_factors, weighted_sum
 
 # A lane holds an op's rows whole, so whole tables travel in pieces of about this many elements.
 _PIECE = 1 << 20
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined, union-attr, unused-ignore]
 
 
 class Trainer(Protocol):
     """What rows need of the optimizer that has them."""
 
     def average_like_ddp(self) -> None: ...
+    def average_beside_ddp(self, clipped: Sequence[Tensor]) -> None: ...
     def give_up(self) -> None: ...
     def across_tables(self, change: Callable[[], None], leads: bool) -> None: ...
 
@@ -175,6 +179,10 @@ class Anchor(nn.Parameter):
         cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         """Carries an edit over to the rows or refuses it, as it would change no element."""
+        if function == _GET_GRAD:
+            _notice_clipping(arguments[0].rows, sys._getframe(1))
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*arguments)
         keywords = keywords or {}
         name = getattr(function, "__name__", "")
         alpha = keywords.get("alpha", 1)
@@ -273,6 +281,14 @@ def _refuse_edit(rows: Rows, operation: str) -> None:
             "parameter only stands: leave out parameters with no elements, and set rows with "
             "load_state_dict or the embedding's table"
         )
+
+
+def _notice_clipping(rows: Rows, caller: FrameType) -> None:
+    """clip_grad_norm_ reads `.grad` on every worker, even on one that has looked nothing up."""
+    if rows.trainer and caller.f_globals is vars(nn.utils.clip_grad):
+        frame = caller.f_back if caller.f_code.co_name == "<listcomp>" else caller
+        if frame and frame.f_code.co_name == "clip_grad_norm_":
+            rows.trainer.average_beside_ddp(frame.f_locals["parameters"])
 
 
 def _check_trained(anchor: Anchor) -> None:

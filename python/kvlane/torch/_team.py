@@ -13,9 +13,10 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from .. import Error, Future, Key, Node, UsageError
+from .. import Array, Error, Future, Key, Node, Table, UsageError
 from ._common import as_array, is_elastic
 from ._rounds import gather, release, wait_for_members
 
@@ -27,6 +28,7 @@ class Call(Enum):
     SCALER = "GradScaler.step()"
     SETTLE = "a save, a restore or the end of a Join"
     AVERAGE = "averaging gradients"
+    NORM = "clip_grad_norm_()"
     FOLLOW = "a Join, with no inputs left"
 
 
@@ -59,6 +61,7 @@ _CALLS = tuple(Call)
 _HEAD = len(_CALLS) + 3
 _PATIENCE = 0.05  # seconds
 _DEFAULT_PEER_TIMEOUT = 60
+_GIVEN_UP = -1  # in place of a claim's count of renewals
 
 
 class Team:
@@ -69,6 +72,7 @@ class Team:
         self._name = name
         self._staleness = staleness
         self._keys: dict[str, Key] = {}
+        self._tables: dict[str, Table] = {}
         #: For each time that parameters were added, a digest of them.
         self._digests: list[int] = []
 
@@ -80,18 +84,32 @@ class Team:
         for row, given in zip(flags, (ballot.gradients, ballot.changed, ballot.wanted)):
             row[: len(given)] = given
         if self._node.num_workers > 1:
-            self._key(f"meeting {parts}", counts.shape, "int32", uneven=True).pushpull(counts)
+            self.add_up(f"meeting {parts}", counts)
         head = counts[:_HEAD].tolist()
         calls = {call: count for call, count in zip(_CALLS, head) if count}
         return Tally(calls, *head[len(_CALLS) :], *flags.tolist())
 
     def mean(self, place: int, like: Tensor, mine: Tensor | None) -> None:
         """Replaces `mine`, which is contiguous, with the mean of those that the workers give."""
-        key = self._key(f"mean {place}", tuple(like.shape), like.dtype, reduce="mean")
+        key = self.mean_key(place, like)
         if mine is None:
             key.push(None)
         else:
             key.pushpull(as_array(mine))
+
+    def mean_key(self, place: int, like: Tensor) -> Key:
+        """For the mean gradient of a part, outside a step."""
+        return self._key(f"mean {place}", tuple(like.shape), like.dtype, reduce="mean")
+
+    def mean_table(self, place: int, width: int, dtype: torch.dtype) -> Table:
+        name = f"{self._name} mean rows {place}"
+        if name not in self._tables:
+            self._tables[name] = self._node.declare_table(name, width, dtype, reduce="mean")
+        return self._tables[name]
+
+    def add_up(self, purpose: str, array: Array) -> None:
+        """In place, over the members."""
+        self._key(purpose, array.shape, array.dtype, uneven=True).pushpull(array)
 
     def tick(self) -> None:
         """Counts a step, and waits if that is too far ahead of the slowest worker."""
@@ -109,9 +127,13 @@ class Team:
         for attempt in itertools.count():
             claim = self._key(f"claim {digest} {attempt}", 1, "int64", mode="async")
             if claim.set_once(np.zeros(1, np.int64)):
-                with _renewed(claim, lease):
-                    action()
-                    done.set(b"\1")
+                try:
+                    with _renewed(claim, lease):
+                        action()
+                        done.set(b"\1")
+                except Error:  # A server may have refused it, and the job lives.
+                    claim.set(np.array([_GIVEN_UP]))
+                    raise
             if _is_set_within_lease(done, claim, lease):
                 return
 
@@ -149,8 +171,9 @@ class Team:
         wait_for_members(self._node, self._name)
 
     def release(self) -> None:
-        while self._keys:
-            release(self._keys.popitem()[1])
+        for keys in self._keys, self._tables:
+            while keys:
+                release(keys.popitem()[1])
 
     def _clock(self) -> Key:
         """One key bounds the staleness of all, since a parameter can go without gradients."""
@@ -197,6 +220,8 @@ def _is_set_within_lease(done: Key, claim: Key, lease: float) -> bool:
     seen, since = -1, 0.0
     while not done.pull()[0]:
         now, count = time.monotonic(), int(claim.pull()[0])
+        if count == _GIVEN_UP:
+            return False
         if count != seen:
             seen, since = count, time.monotonic()
         elif now - since > lease:

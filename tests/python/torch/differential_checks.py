@@ -64,6 +64,7 @@ class Stack:
             no_sync=forward.no_sync if self.ddp else contextlib.nullcontext,
             joinables=[each for each in (forward, *optimizers[::-1]) if isinstance(each, Joinable)],
             before_clipping=before_clipping,
+            clip_grad_norm_=(kvlane.torch if self.rows else nn.utils).clip_grad_norm_,
             share_state=share_state,
         )
 
@@ -114,6 +115,7 @@ check_plain_training = partial(compare, script=scripts.plain)
 check_mixed_precision = partial(compare, script=scripts.mixed_precision, tolerance=1e-3)
 check_accumulation = partial(compare, script=scripts.accumulation)
 check_clipping = partial(compare, script=scripts.clipping)
+check_clipping_the_mean = partial(compare, script=scripts.clipping_the_mean)
 check_clipping_by_hand = partial(compare, script=scripts.clipping_by_hand)
 check_a_skipped_step = partial(compare, script=scripts.a_skipped_step)
 check_uneven_shards = partial(compare, script=scripts.uneven_shards)

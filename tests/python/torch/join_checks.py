@@ -160,3 +160,32 @@ def check_clipping_sees_rows_that_only_another_rank_has(node):
     for optimizer in optimizers:
         optimizer.step()
     assert_close([ddp.module.bias.item(), ddp.module.rows(ROW).item()], [-0.6, -0.8])
+
+
+def check_clipping_with_an_embedding_outside_ddp(node):
+    """Or each rank would scale the DDP model's gradients differently, and the replicas drift."""
+    for number, clip in enumerate((nn.utils.clip_grad_norm_, kvlane.torch.clip_grad_norm_)):
+        for mode in "sync", "async":
+            rows, ddp = zero_rows(node, f"beside {number} {mode}", mode=mode), DDP(nn.Linear(1, 1))
+            nn.init.zeros_(ddp.module.bias)
+            optimizers = (
+                torch.optim.SGD(ddp.parameters(), lr=1),
+                kvlane.torch.SGD(rows.parameters(), lr=1, node=node),
+            )
+            (3 * ddp(torch.zeros(1)) + (12 * rows(ROW) if node.rank == 1 else 0)).backward()
+            assert_close(clip([*ddp.parameters(), *rows.parameters()], 1).item(), 5.0)
+            for optimizer in optimizers:
+                optimizer.step()
+            node.barrier()
+            pushes = node.num_workers if mode == "async" else 1
+            learned = torch.cat([ddp.module.bias, rows(ROW)[0]])
+            assert_close(learned, torch.tensor([-0.6, -0.8 * pushes]))
+
+
+def check_clipping_the_mean_of_a_ddp_model_that_did_not_sync(node):
+    ddp = DDP(nn.Linear(1, 1, bias=False))
+    optimizer = kvlane.torch.SGD(ddp.parameters(), node=node)
+    with ddp.no_sync():
+        ddp(torch.tensor([1.0 + node.rank])).backward()
+    assert_close(kvlane.torch.clip_grad_norm_(ddp.parameters(), 1).item(), means(node)[0])
+    optimizer.close()

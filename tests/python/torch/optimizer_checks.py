@@ -315,6 +315,7 @@ def check_save_and_restore(node):
         for step in steps:
             optimizer.zero_grad()
             loss(model, step, node.rank).backward()
+            kvlane.torch.clip_grad_norm_(model.parameters(), 1e9)  # whose keys aren't saved
             optimizer.step()
             scheduler.step()
 

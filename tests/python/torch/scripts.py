@@ -99,6 +99,31 @@ def clipping(stack):
     return run
 
 
+def clipping_the_mean(stack):
+    """With two batches to a step, a loss scale, frozen layers, and an overflow on rank 1."""
+    run = stack.build(find_unused_parameters=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    run.norms = []
+    for batch, (bound, order) in enumerate(
+        [(0.1, 2), (0.1, 2), (0.1, 2), (100, 2), (0.1, 1), (0.02, torch.inf), (0.1, 2.5)]
+    ):
+        run.model.hidden.requires_grad_(batch != 2)
+        with run.no_sync():
+            scaler.scale(run.forward(100 + batch)).backward()
+        overflows = (batch, dist.get_rank()) == (1, 1)
+        scaler.scale(run.forward(batch) * (1e38 if overflows else 1)).backward()
+        for optimizer in run.optimizers:
+            scaler.unscale_(optimizer)
+        norm = run.clip_grad_norm_(run.model.parameters(), bound, order)
+        assert norm.isfinite() == (batch != 1) and (batch == 1 or (norm > bound) == (batch != 3))
+        run.norms.append(norm.nan_to_num(-1, -1))
+        for optimizer in run.optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        run.model.zero_grad()
+    return run
+
+
 def clipping_by_hand(stack):
     """Rank 0 alone logs a norm, while the others go on to the next batch."""
     run = stack.build()
@@ -129,10 +154,13 @@ def a_skipped_step(stack):
 
 def uneven_shards(stack):
     run = stack.build()
+    run.norms = []
     for epoch in range(2):
         with Join(run.joinables, divide_by_initial_world_size=bool(epoch)):
             for batch in range(2 + (dist.get_rank() + epoch) % 3):
                 run.forward(10 * epoch + batch).backward()
+                if batch % 2 == epoch:
+                    run.norms.append(run.clip_grad_norm_(run.model.parameters(), 0.1))
                 step(run)
         run.share_state(last=2 - epoch)
     return run

@@ -1,6 +1,7 @@
 """Runs the *_checks modules in jobs, and reports each check as a test."""
 
 import json
+import re
 import signal
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ SERVER_MODULES = (
     "edit_checks",
     "lagging_checks",
     "embedding_checks",
+    "clipping_checks",
     "leaving_checks",
 )
 
@@ -48,7 +50,7 @@ def job_of_torchrun(start, torchrun, folder):
 
 @pytest.fixture(scope="module")
 def job_of_scripts(start, torchrun, folder):
-    modules = "differential_checks", "join_checks"
+    modules = "differential_checks", "join_checks", "clipping_checks"
     return start(*torchrun, "--nproc-per-node", WORKERS, WORKER, *modules, folder=folder).finish()
 
 
@@ -76,6 +78,12 @@ def test_the_jobs_end_well(job_with_servers, job_of_torchrun, job_of_scripts):
     for job in job_with_servers, job_of_torchrun, job_of_scripts:
         assert job.returncode == 0, job.err
         assert "Traceback" not in job.err
+
+
+def test_clipping_has_the_same_bits_on_one_server_and_on_two(job_with_servers, job_of_scripts):
+    jobs = job_with_servers, job_of_scripts
+    found = [each for job in jobs for each in re.findall("clipped to (.*)", job.out)]
+    assert len(found) == 2 * WORKERS and len(set(found)) == 1
 
 
 def test_a_death_raises_in_backward_and_in_step(start, tmp_path):
