@@ -10,7 +10,7 @@ from ._clip import clip_grad_norm_
 from ._ddp import register_comm_hook
 from ._embedding import Embedding, EmbeddingBag, prefetch
 from ._optimizer import Optimizer
-from ._optimizers import SGD, Adagrad, Adam, AdamW
+from ._optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
 
 __all__ = [
     "SGD",
@@ -19,7 +19,9 @@ __all__ = [
     "AdamW",
     "Embedding",
     "EmbeddingBag",
+    "Ftrl",
     "Optimizer",
+    "RowwiseAdagrad",
     "clip_grad_norm_",
     "prefetch",
     "register_comm_hook",

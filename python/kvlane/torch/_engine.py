@@ -92,6 +92,12 @@ class Engine:
         for group in groups:
             updaters |= dict.fromkeys(group["params"], self.front._updater(group))
         labels = self._label(groups)
+        for parameter, label in labels.items():
+            if updaters[parameter].kind == "rowwise_adagrad" and not isinstance(parameter, Anchor):
+                raise UsageError(
+                    f'RowwiseAdagrad trains only the embeddings of kvlane.torch, and "{label.text}" '
+                    "is dense; give that parameter to another optimizer, such as Adagrad"
+                )
         late = self.team.is_late(digest_of(labels))
         leader = None
         if not late:

@@ -33,7 +33,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     on.
     """
 
-    #: The class in torch.optim.
+    #: The name of its class, which checkpoints record.
     _KIND: str
     #: Its arguments that must keep their default, which is 0, False or None.
     _UNSUPPORTED: ClassVar[tuple[str, ...]] = ()
@@ -179,7 +179,7 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     def _updater(self, settings: Settings) -> Updater:
         for name in (*self._UNSUPPORTED, "foreach", "fused", "differentiable"):
-            if settings[name]:
+            if settings.get(name):
                 raise UsageError(
                     f"{type(self).__name__} on the servers doesn't support {name}={settings[name]}"
                 )
@@ -187,6 +187,6 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             self._formula(settings),
             pytorch=True,
             learning_rate=float(settings["lr"]),
-            weight_decay=float(settings["weight_decay"]),
+            weight_decay=float(settings.get("weight_decay", 0)),
             rescale=-1.0 if settings["maximize"] else 1.0,
         )

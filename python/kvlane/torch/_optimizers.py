@@ -1,11 +1,11 @@
-"""The optimizers of torch.optim that the servers can run, with the same arguments and defaults."""
+"""The optimizers that the servers can run. Those of torch.optim keep its arguments and defaults."""
 
 from __future__ import annotations
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .. import Node, Updater
+from .. import Node, Updater, UsageError
 from ._common import Mode
 from ._engine import Settings
 from ._optimizer import Optimizer
@@ -15,7 +15,7 @@ class SGD(Optimizer):
     """torch.optim.SGD on the servers. `Optimizer` explains the last four arguments."""
 
     _KIND = "SGD"
-    _UNSUPPORTED = ("dampening", "nesterov")
+    _UNSUPPORTED = ("dampening",)
 
     def __init__(
         self,
@@ -35,6 +35,8 @@ class SGD(Optimizer):
         staleness: int = 0,
         name: str | None = None,
     ) -> None:
+        if nesterov and not momentum > 0:
+            raise UsageError(f"nesterov needs a momentum above 0, and this is {momentum}")
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -49,7 +51,8 @@ class SGD(Optimizer):
         super().__init__(params, defaults, node, mode, staleness, name)
 
     def _formula(self, settings: Settings) -> Updater:
-        return Updater("sgd", momentum=float(settings["momentum"]))
+        momentum, nesterov = float(settings["momentum"]), bool(settings["nesterov"])
+        return Updater("sgd", momentum=momentum, nesterov=nesterov)
 
 
 class Adam(Optimizer):
@@ -145,7 +148,7 @@ class Adagrad(Optimizer):
     """torch.optim.Adagrad on the servers. `Optimizer` explains the last four arguments."""
 
     _KIND = "Adagrad"
-    _UNSUPPORTED = ("lr_decay", "initial_accumulator_value")
+    _UNSUPPORTED = ("lr_decay",)
 
     def __init__(
         self,
@@ -179,7 +182,94 @@ class Adagrad(Optimizer):
         super().__init__(params, defaults, node, mode, staleness, name)
 
     def _formula(self, settings: Settings) -> Updater:
-        return Updater("adagrad", epsilon=float(settings["eps"]))
+        return Updater(
+            "adagrad",
+            epsilon=float(settings["eps"]),
+            initial_accumulator=float(settings["initial_accumulator_value"]),
+        )
+
+
+class RowwiseAdagrad(Optimizer):
+    """Adagrad for embeddings, with one sum for each row: that of its mean squared gradients.
+
+    It is FBGEMM's EXACT_ROWWISE_ADAGRAD. `Optimizer` explains the last four arguments.
+    """
+
+    _KIND = "RowwiseAdagrad"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-8,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        node: Node,
+        mode: Mode = "sync",
+        staleness: int = 0,
+        name: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, node, mode, staleness, name)
+
+    def _formula(self, settings: Settings) -> Updater:
+        return Updater(
+            "rowwise_adagrad",
+            epsilon=float(settings["eps"]),
+            initial_accumulator=float(settings["initial_accumulator_value"]),
+            decoupled_decay=bool(settings["decoupled_weight_decay"]),
+        )
+
+
+class Ftrl(Optimizer):
+    """FTRL-Proximal on the servers. `Optimizer` explains the last four arguments."""
+
+    _KIND = "Ftrl"
+    _UNSUPPORTED = ("weight_decay",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        l1: float = 0,
+        l2: float = 0,
+        beta: float = 0,
+        initial_accumulator_value: float = 0.1,
+        maximize: bool = False,
+        node: Node,
+        mode: Mode = "sync",
+        staleness: int = 0,
+        name: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "l1": l1,
+            "l2": l2,
+            "beta": beta,
+            "initial_accumulator_value": initial_accumulator_value,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, node, mode, staleness, name)
+
+    def _formula(self, settings: Settings) -> Updater:
+        return Updater(
+            "ftrl",
+            l1=float(settings["l1"]),
+            l2=float(settings["l2"]),
+            beta=float(settings["beta"]),
+            initial_accumulator=float(settings["initial_accumulator_value"]),
+        )
 
 
 def _adam(settings: Settings) -> Updater:

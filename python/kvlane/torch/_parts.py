@@ -7,7 +7,6 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,9 +37,11 @@ _PLANES: dict[str, dict[str, Plane]] = {
     "adam": {"exp_avg": "state0", "exp_avg_sq": "state1"},
     "adamw": {"exp_avg": "state0", "exp_avg_sq": "state1"},
     "adagrad": {"sum": "state0"},
+    "rowwise_adagrad": {"sum": "row_state"},
+    "ftrl": {"linear": "state0", "sum": "state1"},
 }
 #: What the servers hold of an entry. Anything else in it is the program's own.
-STATE_NAMES = ("step", "ids", "master", "momentum_buffer", "exp_avg", "exp_avg_sq", "sum")
+STATE_NAMES = ("step", "ids", "master", "momentum_buffer", "exp_avg", "exp_avg_sq", "sum", "linear")
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Several times faster than torch.equal, and every step compares every weight.
@@ -100,7 +101,7 @@ class Part(ABC):
     def _entry(self, read: Callable[[Plane], Tensor]) -> Entry:
         assert self.sent
         steps = self.key.steps()
-        if not steps and self.sent.kind != "adagrad":  # The others make state in their first step.
+        if not steps and "sum" not in self._planes():  # The others make state in their first step.
             return {}
         entry = {} if self.sent.kind == "sgd" else {"step": torch.tensor(float(steps))}
         entry |= {name: read(plane) for name, plane in self._planes().items()}
@@ -112,10 +113,10 @@ class Part(ABC):
         has_stepped = any(entry.get(name) is not None for name in ("momentum_buffer", "master"))
         self.key.set_steps(int(entry.get("step", has_stepped)))
 
-    def _check_shapes(self, entry: Entry, fits: Callable[[torch.Size], bool]) -> None:
+    def _check_shapes(self, entry: Entry, fits: Callable[[str, torch.Size], bool]) -> None:
         for name in STATE_NAMES[2:]:
             value = entry.get(name)
-            if value is not None and not (isinstance(value, Tensor) and fits(value.shape)):
+            if value is not None and not (isinstance(value, Tensor) and fits(name, value.shape)):
                 shape = list(getattr(value, "shape", ()))
                 raise UsageError(
                     f'the state "{name}" is {shape}, which doesn\'t fit '
@@ -229,7 +230,7 @@ class Weights(Part):
         self._write_steps(entry)
 
     def check_state(self, entry: Entry) -> None:
-        self._check_shapes(entry, lambda shape: shape == self.key.shape and "ids" not in entry)
+        self._check_shapes(entry, lambda _, shape: shape == self.key.shape and "ids" not in entry)
 
 
 class RowsPart(Part):
@@ -335,7 +336,7 @@ class RowsPart(Part):
         ids = written_ids(self.key)
 
         def read(plane: Plane) -> Tensor:
-            return self.rows.read(partial(self.key.pull_state, plane), ids, self.state_dtype())
+            return as_tensor(self.key.pull_state(plane, ids.numpy()))
 
         entry = self._entry(read)
         return entry | {"ids": ids} if entry else entry
@@ -345,7 +346,8 @@ class RowsPart(Part):
         for name, plane in self._planes().items():
             ids, values = self._rows_of(entry, name)
             others = written[~torch.isin(written, ids)]
-            self._write_plane(plane, others, torch.zeros(()).expand(len(others), self.rows.width))
+            zeros = torch.zeros(()).expand(len(others), *self._row_shape(name))
+            self._write_plane(plane, others, zeros)
             self._write_plane(plane, ids, values)
         if self.dtype in HALF_TYPES:
             ids, master = self._rows_of(entry, "master")
@@ -356,17 +358,21 @@ class RowsPart(Part):
     def check_state(self, entry: Entry) -> None:
         ids = entry.get("ids")
 
-        def fits(shape: torch.Size) -> bool:
+        def fits(name: str, shape: torch.Size) -> bool:
             has_ids = ids is None or (ids.dtype == torch.int64 and ids.shape == shape[:1])
-            return bool(has_ids and shape[1:] == (self.rows.width,))
+            return bool(has_ids and shape and shape[1:] == self._row_shape(name))
 
         self._check_shapes(entry, fits)
+
+    def _row_shape(self, name: str) -> tuple[int, ...]:
+        """Of what the state of this name has for one id."""
+        return () if self._planes().get(name) == "row_state" else (self.rows.width,)
 
     def _rows_of(self, entry: Entry, name: str) -> tuple[Tensor, Tensor]:
         """The state of an nn.Embedding has no ids: its rows count from 0."""
         values = entry.get(name)
         if values is None:
-            return torch.arange(0), torch.empty(0, self.rows.width)
+            return torch.arange(0), torch.empty(0, *self._row_shape(name))
         return entry.get("ids", torch.arange(len(values))), values.to_dense()
 
     def _write_plane(self, plane: Plane, ids: Tensor, values: Tensor) -> None:

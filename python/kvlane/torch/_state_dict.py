@@ -12,8 +12,14 @@ from ._engine import Engine, Settings
 from ._names import pair_up, some_of
 from ._parts import Entry
 
-# A setting that only each kind has.
-_MARKS = {"nesterov": "SGD", "amsgrad": "Adam", "lr_decay": "Adagrad"}
+# A setting that each kind has, and none after it.
+_MARKS = {
+    "nesterov": "SGD",
+    "amsgrad": "Adam",
+    "lr_decay": "Adagrad",
+    "l1": "Ftrl",
+    "initial_accumulator_value": "RowwiseAdagrad",
+}
 # These choose an implementation, and don't change what it computes.
 _OWN = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 

@@ -79,12 +79,14 @@ def check_every_kind_matches_torch_optim(node):
         ("SGD", {}),
         ("SGD", {"lr": torch.tensor(0.125), "momentum": 0.9, "weight_decay": 0.01}),
         ("SGD", {"lr": 0.01, "maximize": True, "weight_decay": 0.1}),
+        ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.01}),
         ("Adam", {}),
         ("Adam", {"lr": 0.01, "betas": (0.0, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
         ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
         ("AdamW", {}),
         ("AdamW", {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.3, "maximize": True}),
         ("Adagrad", {}),
+        ("Adagrad", {"lr": 0.1, "initial_accumulator_value": 0.3}),
         ("Adagrad", {"lr": 0.1, "eps": 1e-2, "weight_decay": 0.1}),
     ):
         with Pair(node, kind, **settings) as pair:
@@ -119,6 +121,7 @@ def check_groups_and_schedulers(node):
     for kind, settings, schedule in (
         ("SGD", {"momentum": 0.9}, lambda each: lr_scheduler.StepLR(each, 2, 0.3)),
         ("SGD", {"momentum": 0.9}, lambda each: lr_scheduler.OneCycleLR(each, [0.1, 0.2], 9)),
+        ("SGD", {"momentum": 0.9, "nesterov": True}, lambda each: lr_scheduler.CyclicLR(each, 0, 0.1, 2)),
         ("AdamW", {}, lambda each: lr_scheduler.OneCycleLR(each, [0.1, 0.2], 9)),
         ("Adagrad", {}, lambda each: lr_scheduler.LambdaLR(each, lambda step: step % 3)),
     ):
@@ -263,14 +266,18 @@ def check_refusals(node):
             getattr(kvlane.torch, kind)(parameters or Net().parameters(), node=node, **settings)
 
     for kind, name in (
-        *(("SGD", name) for name in ("nesterov", "dampening", "foreach", "differentiable")),
+        *(("SGD", name) for name in ("dampening", "foreach", "differentiable")),
         *(("Adam", name) for name in ("amsgrad", "capturable", "fused")),
         ("AdamW", "amsgrad"),
         ("Adagrad", "lr_decay"),
-        ("Adagrad", "initial_accumulator_value"),
     ):
         refuses(f"doesn't support {name}=", kind, **{name: True})
-    refuses("nesterov", parameters=[{"params": Net().parameters(), "nesterov": True}])
+    refuses("dampening", parameters=[{"params": Net().parameters(), "dampening": 0.1}])
+    refuses("nesterov needs a momentum", nesterov=True)
+    refuses("initial_accumulator is -1", "Adagrad", initial_accumulator_value=-1)
+    refuses("only the embeddings.* is dense", "RowwiseAdagrad")
+    refuses("learning_rate", "Ftrl", lr=0)
+    refuses("support weight_decay", "Ftrl", [{"params": Net().parameters(), "weight_decay": 1}])
     refuses("learning_rate is -1", lr=-1)
     refuses("beta2 is 1", "Adam", betas=(0.9, 1))
     refuses("staleness", staleness=1)

@@ -25,6 +25,7 @@ SERVER_MODULES = (
     "edit_checks",
     "lagging_checks",
     "embedding_checks",
+    "sparse_optimizer_checks",
     "clipping_checks",
     "leaving_checks",
 )
