@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from .. import UsageError
-from ._common import DDP_MODELS
+from ._common import DDP_MODELS, callers
 from ._engine import ENGINES, Engine
 from ._parts import RowsPart
 from ._rows import Anchor
@@ -37,6 +37,8 @@ class Follower(JoinHook):
         self.divides_by_all = divides_by_all
         self._engine = engine
         self._joinable = joinable
+        #: Those of its own Join. Earlier ones may live on, until each rank collects its garbage.
+        self.joinables = _joinables_of_new_join() or [joinable]
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._missed = False
@@ -46,10 +48,8 @@ class Follower(JoinHook):
 
     def notify(self) -> None:
         """Join waits for its first joinable, which may be an optimizer that steps later."""
-        joinables = {hook._joinable for hook in _HOOKS}
-        for joinable in joinables:
-            if not isinstance(joinable, DistributedDataParallel):
-                Join.notify_join_context(joinable)
+        if not isinstance(first := self.joinables[0], DistributedDataParallel):
+            Join.notify_join_context(first)
 
     def main_hook(self) -> None:
         if self._error:
@@ -82,6 +82,13 @@ class Follower(JoinHook):
             self._missed = self._engine.follow()
         except BaseException as error:
             self._error = error
+
+
+def _joinables_of_new_join() -> list[Joinable]:
+    for frame in callers("torch.distributed.algorithms.join"):
+        if isinstance(join := frame.f_locals.get("self"), Join):
+            return list(join._joinables)
+    return []
 
 
 class _Hooks(JoinHook):
@@ -156,8 +163,8 @@ def _check_order(model: DistributedDataParallel) -> None:
     config = model._join_config
     if config.enable and not config.is_first_joinable:
         for hook in _HOOKS:
-            first = hook._joinable
-            if first._join_config.is_first_joinable and not isinstance(first, nn.Module):
+            first, *others = hook.joinables
+            if model in others and isinstance(first, torch.optim.Optimizer):
                 raise UsageError("Join needs the DDP model before its optimizers, as it runs first")
 
 

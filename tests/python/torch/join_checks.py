@@ -85,6 +85,17 @@ def check_throw_on_early_termination(node):
     assert_close(weight.item(), means(node)[0])
 
 
+def check_a_join_that_lives_on_one_rank_does_not_disturb_the_next(node):
+    (_, old), (weight, optimizer) = sloped(node), sloped(node)
+    kept = [Join([old], throw_on_early_termination=True)]
+    if node.rank != 1:
+        kept.clear()
+    with Join([optimizer]):
+        for _ in range(1 + node.rank):
+            optimizer.step()
+    assert_close(weight.item(), sum(means(node)))
+
+
 def check_a_models_own_join_covers_its_optimizers(node):
     """With two batches to a step, and whichever is made first."""
     for ddp_first in False, True:
