@@ -85,7 +85,9 @@ class Edits:
                 raise
             refusal = str(error)
         for each in filter(None, gather(node, name, refusal).values()):
-            raise Error(f'the optimizer "{name}" could not take its new state: {each}', errno.ENOMEM)
+            raise Error(
+                f'the optimizer "{name}" could not take its new state: {each}', errno.ENOMEM
+            )
 
     def _digests(self, mode: Mode) -> tuple[dict[str, int], dict[str, str]]:
         """Of the values and of the state, by label."""

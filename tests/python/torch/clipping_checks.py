@@ -36,7 +36,9 @@ def check_clipping_with_gradients_that_only_some_workers_have(node):
         expected = nn.utils.clip_grad_norm_(theirs.parameters(), 0.3, order)
         assert expected > 0.3
         listed = [each for each in ours[0].parameters() if each.grad is not None]
-        assert_close(clip_grad_norm_([*listed, *ours[1].parameters()], 0.3, order), expected, **EXACT)
+        assert_close(
+            clip_grad_norm_([*listed, *ours[1].parameters()], 0.3, order), expected, **EXACT
+        )
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

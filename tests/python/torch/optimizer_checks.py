@@ -121,7 +121,11 @@ def check_groups_and_schedulers(node):
     for kind, settings, schedule in (
         ("SGD", {"momentum": 0.9}, lambda each: lr_scheduler.StepLR(each, 2, 0.3)),
         ("SGD", {"momentum": 0.9}, lambda each: lr_scheduler.OneCycleLR(each, [0.1, 0.2], 9)),
-        ("SGD", {"momentum": 0.9, "nesterov": True}, lambda each: lr_scheduler.CyclicLR(each, 0, 0.1, 2)),
+        (
+            "SGD",
+            {"momentum": 0.9, "nesterov": True},
+            lambda each: lr_scheduler.CyclicLR(each, 0, 0.1, 2),
+        ),
         ("AdamW", {}, lambda each: lr_scheduler.OneCycleLR(each, [0.1, 0.2], 9)),
         ("Adagrad", {}, lambda each: lr_scheduler.LambdaLR(each, lambda step: step % 3)),
     ):
