@@ -127,6 +127,32 @@ TEST(a_tables_rows_can_be_listed_given_state_and_cleared)
 	run_job(JOB(.workers = 2, .servers = 2, .options = "lanes=2", .body = work_on_rows));
 }
 
+static void keep_a_number_for_each_row(struct process *self)
+{
+	kvl_key *table =
+		declare(self->node, KVL_KEY(.name = "t", .flags = KVL_KEY_TABLE, .count = WIDTH));
+	float *rows = alloc_floats(self->node, (size_t)ROWS * WIDTH, 2);
+	float *state = alloc_floats(self->node, ROWS + 1, 12);
+
+	CHECK_OK(kvl_set_updater(table,
+				 KVL_UPDATER(.kind = KVL_UPDATE_ROWWISE_ADAGRAD, .learning_rate = 6,
+					     .initial_accumulator = 5),
+				 NULL));
+	CHECK_OK(move(self, table, KVL_OP_SET, KVL_OP_ROW_STATE, state, 0, ROWS / 2));
+	CHECK_OK(move(self, table, KVL_OP_PUSHPULL, 0, rows, 0, (size_t)ROWS * WIDTH));
+	CHECK_OK(move(self, table, KVL_OP_PULL, KVL_OP_ROW_STATE, state, 0, ROWS + 1));
+	for (size_t i = 0; i < ROWS; i++) {
+		CHECK_FLOATS(rows + i * WIDTH, WIDTH, i < ROWS / 2 ? -3 : -4);
+		CHECK_FLOATS(state + i, 1, i < ROWS / 2 ? 16 : 9);
+	}
+	CHECK_FLOATS(state + ROWS, 1, 5);
+}
+
+TEST(row_state_is_one_number_for_each_id)
+{
+	run_job(JOB(.workers = 1, .servers = 2, .body = keep_a_number_for_each_row));
+}
+
 static void misuse(struct process *self)
 {
 	kvl_key *key = declare(self->node, KVL_KEY(.name = "w", .count = 2, .dtype = KVL_BF16));

@@ -339,3 +339,20 @@ TEST_ON(ON_HOST, bad_settings_are_refused_by_name_and_change_nothing)
 {
 	run_job(JOB(.workers = 1, .servers = 1, .body = give_bad_settings));
 }
+
+static void give_the_first_struct(struct process *self)
+{
+	kvl_key *key = declare(self->node, KVL_KEY(.name = "w", .count = 1));
+	struct kvl_updater *updater = KVL_UPDATER(.learning_rate = 2, .initial_accumulator = NAN);
+	float value = 1;
+
+	updater->size = offsetof(struct kvl_updater, initial_accumulator);
+	CHECK_OK(kvl_set_updater(key, updater, NULL));
+	CHECK_OK(kvl_pushpull(key, &value, &value, sizeof(value), NULL));
+	CHECK_FLOATS(&value, 1, -2);
+}
+
+TEST_ON(ON_HOST, an_updater_from_an_older_header_ends_at_epsilon)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = give_the_first_struct));
+}

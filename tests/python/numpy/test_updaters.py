@@ -1,6 +1,8 @@
 """Row-wise AdaGrad, FTRL, Nesterov momentum and an initial accumulator, against plain NumPy."""
 
 import dataclasses
+import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -30,6 +32,39 @@ def test_rowwise_adagrad_keeps_one_number_a_row(node, decoupled):
     np.testing.assert_allclose(table.pull(IDS), w, rtol=1e-12)
     np.testing.assert_allclose(table.pull_state("row_state", IDS), h, rtol=1e-12)
     assert not table.pull_state("state0", IDS).any()
+
+
+def test_rowwise_adagrad_gives_what_fbgemm_gave(node):
+    """The numbers are from the CPU tables of FBGEMM 1.8, with EXACT_ROWWISE_ADAGRAD."""
+    table = node.declare_table("t", 4)
+    table.set([0, 1], np.arange(8, dtype="f").reshape(2, 4) / 4 - 1)
+    table.set_updater(kvlane.Updater("rowwise_adagrad", 0.5))
+    for step in range(3):
+        table.push([0, 1, 0], (np.arange(12, dtype="f").reshape(3, 4) - 5 * step) / 8)
+    theirs = [
+        [-0.8629381, -0.8567927, -0.8506472, -0.8445016],
+        [0.13706177, 0.14320734, 0.14935283, 0.15549839],
+    ]
+    np.testing.assert_allclose(table.pull([0, 1]), theirs, rtol=1e-6)
+    assert table.pull_state("row_state", [0, 1]).tolist() == [3.40625, 0.8515625]
+
+
+def test_an_export_has_the_initial_accumulator_where_a_sum_has_not_begun(node, tmp_path):
+    table, key = node.declare_table("t", (2, 3)), node.declare("w", 2)
+    table.set_updater(dataclasses.replace(ROWWISE, weight_decay=0))
+    table.set([4], np.ones((1, 2, 3), "f"))
+    table.push([9], np.full((1, 2, 3), 2, "f"))
+    key.set_updater(FTRL)
+    key.push(np.ones(1, "f"), offset=1)
+    node.save(tmp_path / "saved")
+    subprocess.run(["kvlane", "export", tmp_path / "saved", tmp_path / "model"], check=True)
+    data = (tmp_path / "model").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    for name, wanted in ("t:row_state", [0.25, 4.25]), ("w:state1", [0.25, 1.25]):
+        assert header[name]["shape"] == [2]
+        offset = start + header[name]["data_offsets"][0]
+        assert np.frombuffer(data, "f", 2, offset).tolist() == wanted
 
 
 def test_ftrl_leaves_exact_zeros(node):
