@@ -53,7 +53,8 @@ internal_dep = declare_dependency(
 
 install_headers('../include/kvlane.h')
 install_subdir('../include/kvlane', install_dir: get_option('includedir'), install_tag: 'devel')
-# In a folder of their own, so that they can't shadow a real ps-lite.
+# In a folder of their own, so that they can't shadow a real ps-lite or dmlc-core.
+install_headers('../include/dmlc/logging.h', subdir: 'kvlane-ps/dmlc')
 install_subdir(
   '../include/ps',
   install_dir: get_option('includedir') / 'kvlane-ps',

@@ -5,6 +5,7 @@
 /* Programs written for ps-lite count on all of these. */
 #include <algorithm>
 #include <atomic>
+#include <cassert>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -22,12 +23,17 @@
 #include <utility>
 #include <vector>
 
+#include "internal/key_width.h"
 #include "internal/logging.h"
 
 namespace ps
 {
 
+#if defined(USE_KEY32) && USE_KEY32
+using Key = uint32_t;
+#else
 using Key = uint64_t;
+#endif
 const Key kMaxKey = std::numeric_limits<Key>::max();
 
 /* Groups of nodes; add them for a union. Server r has the id 8 + 2r, and worker r 9 + 2r. */
@@ -36,3 +42,12 @@ const int kServerGroup = 2;
 const int kWorkerGroup = 4;
 
 } // namespace ps
+
+namespace kvlane_ps
+{
+
+/* One in each translation unit. */
+__attribute__((unused)) static const bool key_width_is_noted =
+	KeyWidths::Note(sizeof(ps::Key), __BASE_FILE__);
+
+} // namespace kvlane_ps

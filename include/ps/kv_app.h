@@ -2,6 +2,8 @@
 /* Workers that push and pull key-value pairs, and servers that handle them. */
 #pragma once
 
+#include <climits>
+
 #include "internal/pairs.h"
 #include "simple_app.h"
 
@@ -23,7 +25,13 @@ public:
 	using Slicer = std::function<void(const KVPairs<Val> &pairs,
 					  const std::vector<Range> &ranges, SlicedKVs *sliced)>;
 
-	explicit KVWorker(int app_id, int customer_id) : SimpleApp(app_id, customer_id)
+	explicit KVWorker(int app_id, int customer_id)
+	    : SimpleApp(app_id, customer_id, {kWorkerGroup, false})
+	{
+	}
+
+	/* Of customer 0. */
+	explicit KVWorker(int app_id) : SimpleApp(app_id, 0, {kWorkerGroup, true})
 	{
 	}
 
@@ -166,6 +174,7 @@ struct KVMeta {
 	int sender; /* a node id */
 	int timestamp;
 	int customer_id;
+	int val_len; /* how many values the request has, or -1 if an int can't say */
 };
 
 template <typename Val>
@@ -175,7 +184,7 @@ public:
 	using ReqHandle = std::function<void(const KVMeta &meta, const KVPairs<Val> &pairs,
 					     KVServer *server)>;
 
-	explicit KVServer(int app_id) : SimpleApp(app_id, app_id)
+	explicit KVServer(int app_id) : SimpleApp(app_id, app_id, {kServerGroup, false})
 	{
 	}
 
@@ -191,10 +200,13 @@ public:
 		SetHandler(kvlane_ps::Kind::kPairs,
 			   [this, handle](const kvlane_ps::Message &request) {
 				   const kvlane_ps::Header &header = request.header;
+				   const KVPairs<Val> pairs = kvlane_ps::PairsOf<Val>(request);
+				   const size_t values = pairs.vals.size();
 
 				   handle({header.head, header.push != 0, header.pull != 0,
-					   request.sender, header.timestamp, header.customer},
-					  kvlane_ps::PairsOf<Val>(request), this);
+					   request.sender, header.timestamp, header.customer,
+					   values <= INT_MAX ? static_cast<int>(values) : -1},
+					  pairs, this);
 			   });
 	}
 

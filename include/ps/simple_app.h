@@ -25,8 +25,12 @@ public:
 	using Handle = std::function<void(const SimpleData &received, SimpleApp *app)>;
 
 	explicit SimpleApp(int app_id, int customer_id)
-	    : app_id_(app_id), customer_id_(customer_id),
-	      endpoint_(kvlane_ps::Process::Get().Attach(app_id, customer_id))
+	    : SimpleApp(app_id, customer_id, {kvlane_ps::kJoint, false})
+	{
+	}
+
+	/* Of customer 0. */
+	explicit SimpleApp(int app_id) : SimpleApp(app_id, 0, {kvlane_ps::kJoint, true})
 	{
 	}
 
@@ -97,6 +101,19 @@ private:
 	template <typename>
 	friend class KVServer;
 
+	SimpleApp(int app_id, int customer_id, kvlane_ps::Audience audience)
+	    : app_id_(app_id), customer_id_(customer_id), joint_groups_(audience.groups),
+	      endpoint_(kvlane_ps::Process::Get().Attach(app_id, customer_id, audience))
+	{
+	}
+
+	/* Those of the node's that this app speaks for. */
+	int groups() const
+	{
+		return kvlane_ps::Process::Get().node.plan().is_joint() ? joint_groups_
+									: kvlane_ps::kEveryGroup;
+	}
+
 	template <typename Given>
 	static void CheckGiven(const Given &given, const char *call)
 	{
@@ -106,7 +123,7 @@ private:
 
 	int Submit(kvlane_ps::Request request)
 	{
-		return endpoint_->outbox.Submit(std::move(request));
+		return endpoint_->outbox.Submit(std::move(request), groups());
 	}
 
 	void SetHandler(kvlane_ps::Kind kind, kvlane_ps::Inbox::Handler handler)
@@ -117,7 +134,8 @@ private:
 	void Answer(int sender, int customer, int timestamp, const kvlane_ps::Message &reply) const
 	{
 		kvlane_ps::Process::Get().unanswered.Answer(
-			kvlane_ps::Unanswered::RequestId(app_id_, sender, customer, timestamp),
+			kvlane_ps::Unanswered::RequestId(app_id_, sender, customer, timestamp,
+							 groups()),
 			reply);
 	}
 
@@ -132,7 +150,7 @@ private:
 		endpoint_->inbox.Detach();
 	}
 
-	const int app_id_, customer_id_;
+	const int app_id_, customer_id_, joint_groups_;
 	kvlane_ps::Endpoint *const endpoint_;
 	bool retired_ = false;
 	kvlane_ps::Slot<Handle> response_handle_;

@@ -15,8 +15,6 @@ int kvi_dmlc_load(struct options *options, const char *const *given)
 	if (!kvi_setting_of("log", given).value && kvi_variable("PS_VERBOSE") &&
 	    !kvi_variable_is("PS_VERBOSE", "0"))
 		options->log = kvi_variable_is("PS_VERBOSE", "1") ? LOG_INFO : LOG_DEBUG;
-	options->also_server = options->servers && kvi_variable_is("DMLC_ROLE", "joint") &&
-			       strcmp(kvi_setting_of("role", given).source, "DMLC_ROLE") == 0;
 
 	if (!status &&
 	    (!port || strcmp(kvi_setting_of("scheduler", given).source, "DMLC_PS_ROOT_URI") == 0))

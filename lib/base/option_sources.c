@@ -33,9 +33,6 @@ struct setting kvi_setting_find(const struct option_row *row, const char *const 
 	if (!setting.value && row->dmlc) {
 		setting.value = kvi_variable(row->dmlc);
 		kvi_text_copy(setting.source, sizeof(setting.source), row->dmlc);
-		/* A joint node is a worker with a server inside: see kvi_dmlc_load. */
-		if (strcmp(row->dmlc, "DMLC_ROLE") == 0 && kvi_variable_is(row->dmlc, "joint"))
-			setting.value = "worker";
 	}
 	return setting;
 }

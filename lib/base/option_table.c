@@ -10,7 +10,8 @@
 #define TEXT(name) FIELD(TEXT, name), .high = sizeof(((struct options *)0)->name)
 
 static const struct option_row rows[] = {
-	{{"role", "worker|server|scheduler", "worker", "What this process is."},
+	{{"role", "worker|server|scheduler|joint", "worker",
+	  "What this process is. Joint is a worker that is also one of the servers."},
 	 FIELD(KEYWORD, role),
 	 .low = KVL_ROLE_WORKER,
 	 .dmlc = "DMLC_ROLE"},

@@ -5,6 +5,8 @@
 #include "base/log.h"
 #include "base/option_sources.h"
 
+enum { ROLE_JOINT = KVL_ROLE_SCHEDULER + 1 }; /* the last keyword of the option */
+
 static int check_names(const char *const *given)
 {
 	for (; given && *given; given++) {
@@ -158,6 +160,10 @@ int kvi_options_load(struct options *options, const char *const *given)
 
 		if (setting.value)
 			status = kvi_option_store(row, setting.value, setting.source, options);
+	}
+	if ((int)options->role == ROLE_JOINT) {
+		options->role = KVL_ROLE_WORKER;
+		options->also_server = options->servers;
 	}
 	if (!status)
 		status = kvi_dmlc_load(options, given);

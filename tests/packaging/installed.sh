@@ -39,6 +39,13 @@ test_the_ps_headers_shadow_nothing() {
     echo '#define REAL 1' >real/ps/ps.h
     printf '#include <kvlane.h>\n#include <ps/ps.h>\nint real = REAL;\n' >both.c
     expect 0 cc "${flags[@]}" -Ireal -fsyntax-only both.c
+
+    # dmlc/logging.h gives way even to a folder that comes after ours.
+    mkdir real/dmlc
+    echo '#define REAL 1' >real/dmlc/logging.h
+    printf '#include <dmlc/logging.h>\nint real = REAL;\n' >logging.cc
+    expect 0 c++ -I"$prefix/include/kvlane-ps" -Ireal -H -fsyntax-only logging.cc
+    has err 'kvlane-ps/dmlc/logging.h'
 }
 
 test_cmake_finds_both_targets() {

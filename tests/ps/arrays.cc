@@ -110,4 +110,14 @@ SCENARIO(macros)
 	LL << "four";
 	PS_VLOG(1) << "verbose " << ps::Postoffice::Get()->verbose();
 	PS_VLOG(2) << "too verbose";
+	LG << "five";
+	LOG_IF(WARNING, evaluated == 1) << "six";
+	LOG_IF(FATAL, evaluated == 2) << "never";
+	CHECK_THROWS("if so", LOG_IF(FATAL, evaluated == 1) << "if so");
+	VLOG(3) << "seven";
+#ifndef NDEBUG
+	DCHECK_EQ(evaluated, 1);
+	CHECK_THROWS("evaluated > 1 why", DCHECK_GT(evaluated, 1) << "why");
+	CHECK_THROWS("debug", DLOG(FATAL) << "debug");
+#endif
 }

@@ -26,11 +26,15 @@ test_a_program_keeps_its_own_macros() {
 #define LOG(...) 4
 #define LL 5
 #define PS_VLOG 6
+#define DCHECK 10
+#define VLOG 11
+#define LOG_INFO 12
 #define INFO 7
 #define ERROR 8
 #define FATAL 9
 #include "ps/ps.h"
 static_assert(CHECK(, ) + CHECK_EQ + CHECK_NOTNULL + LOG() + LL + PS_VLOG == 21, "replaced");
+static_assert(DCHECK + VLOG + LOG_INFO == 33, "replaced");
 template class ps::KVWorker<float>;
 void ours(int number) { CHECK_GT(number, 0) << "still there"; }
 END
@@ -51,6 +55,12 @@ END
     expect 0 "$BUILD_DIR/tools/kvlane" run --all-roles -n 2 ./sum
     has_lines out '[worker 0] rank 0: 2 20 200' '[worker 1] rank 1: 2 20 200'
     is_empty err
+
+    # A library with other keys is refused.
+    sed -i 's,ps/ps.h,ps/base.h,; s/ps::MyRank()/0/' rank.cc
+    expect 0 c++ "${hidden[@]}" -DUSE_KEY32=1 -shared -fPIC rank.cc -o librank.so
+    expect 1 "$BUILD_DIR/tools/kvlane" run --all-roles -n 1 ./sum
+    has err 'rank.cc has 32-bit keys, but sum.cc has 64-bit keys.*USE_KEY32'
 }
 
 test_the_include_path_has_the_public_headers_alone() {

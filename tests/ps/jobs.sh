@@ -1,21 +1,37 @@
 #!/bin/bash
-# Usage: jobs.sh KVLANE SCENARIOS
+# Usage: jobs.sh KVLANE SCENARIOS NARROW
 set -u
 # shellcheck source=tests/ps/support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/support.sh"
 
-# plain_job SCENARIO WORKERS SERVERS: with ps-lite's variables alone, and no launcher to stop the
-# others when one fails. The launcher only lends a port.
-plain_job() {
+narrow=$(realpath "${3:?}")
+
+# processes WORKERS SERVERS 'ROLE COMMAND'...: with ps-lite's variables alone, and no launcher to
+# stop the others when one fails. The launcher only lends a port.
+processes() {
     cat >start <<'END'
 unset "${!KVLANE_@}" DMLC_WORKER_ID DMLC_SERVER_ID
-export DMLC_NUM_WORKER=$3 DMLC_NUM_SERVER=$4 HOME=$PWD
-for role in scheduler $(yes worker | head -n "$3") $(yes server | head -n "$4"); do
-    DMLC_ROLE=$role "$1" "$2" &
+export DMLC_NUM_WORKER=$1 DMLC_NUM_SERVER=$2 HOME=$PWD
+for process in "${@:3}"; do
+    eval "DMLC_ROLE=$process" &
 done
 wait
 END
-    expect 0 "$kvlane" run -n 1 -s 0 bash start "$scenarios" "$@"
+    ln -sf "$scenarios" scenarios
+    ln -sf "$narrow" narrow
+    expect 0 "$kvlane" run -n 1 -s 0 bash start "$@"
+}
+
+# plain_job SCENARIO WORKERS SERVERS [JOINT]: of which so many are one process.
+plain_job() {
+    local joint=${4:-0} all
+    mapfile -t all < <(
+        echo scheduler
+        yes joint | head -n "$joint"
+        yes worker | head -n $(($2 - joint))
+        yes server | head -n $(($3 - joint))
+    )
+    processes "$2" "$3" "${all[@]/%/ ./scenarios $1}"
 }
 
 test_arrays_share_and_grow() {
@@ -31,7 +47,57 @@ test_the_macros_check_and_log() {
     has err 'ERROR .*: four$'
     has err 'FATAL .*: fatal 1$'
     has err ': verbose 1$'
-    lacks err 'too verbose'
+    has err 'INFO .*: five$'
+    has err 'WARNING .*: six$'
+    has err 'INFO .*: seven$'
+    lacks err 'too verbose|never'
+}
+
+test_variables_are_read_and_set() {
+    expect 0 "$scenarios" variables
+}
+
+test_a_job_may_be_described_to_environment_init() {
+    processes 9 9 'unknown '{'ROLE=scheduler','ROLE=server','ROLE=worker'}' ./scenarios initialized'
+    all_passed 3
+}
+
+test_an_old_program_spreads_32_bit_keys_over_the_servers() {
+    expect 0 "$kvlane" run --all-roles -n 2 -s 3 "$narrow"
+    has_lines out '[server '{0,1,2}'] has 2 keys'
+}
+
+test_processes_with_keys_of_different_widths_are_refused() {
+    processes 1 1 'scheduler ./narrow' 'server ./narrow' 'worker ./scenarios sums'
+    has err 'server 0 has 32-bit keys, but worker 0 has 64-bit keys.*USE_KEY32'
+    is_empty out
+    processes 1 1 'scheduler ./narrow' 'server ./scenarios sums' 'worker ./narrow'
+    has err 'server 0 has 64-bit keys, but worker 0 has 32-bit keys'
+    is_empty out
+    processes 1 1 'scheduler ./scenarios who_has_no_keys' 'server ./narrow' 'worker ./narrow'
+    has_lines out '[worker 0] '{passed,'has 6 keys'}
+}
+
+test_the_calls_with_no_customer_mean_customer_0() {
+    job no_customer 2 1
+}
+
+test_startps_decides_the_role_and_the_rank() {
+    processes 2 2 'worker ROLE='{scheduler,'joint RANK=1','worker RANK=0','server RANK=1'}' ./scenarios chosen'
+    has_lines out '[worker 0] '{passed,passed,passed,passed} \
+        '[worker 0] '{'scheduler -1 -1','joint 1 0','worker 0 -1','server -1 1'}
+}
+
+test_a_joint_node_is_a_worker_and_a_server() {
+    plain_job joint 2 2 2
+    all_passed 3
+    plain_job joint 2 3 1
+    all_passed 5
+}
+
+test_a_joint_node_serves_until_the_last_worker_has_left() {
+    plain_job joint_in_haste 2 1 1
+    all_passed 3
 }
 
 test_nodes_know_who_they_are_from_plain_variables() {
@@ -129,8 +195,6 @@ test_a_job_without_the_programs_servers_is_refused() {
     has err 'must run in every role.*--all-roles'
     expect 1 "$scenarios" sums
     has err 'needs servers of its own'
-    expect 1 env DMLC_ROLE=joint DMLC_NUM_SERVER=1 "$scenarios" sums
-    has err 'DMLC_ROLE is joint'
     expect 1 env DMLC_NUM_SERVER=1 "$scenarios" sums
     has err 'DMLC_PS_ROOT_URI'
 }

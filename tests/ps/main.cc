@@ -19,7 +19,7 @@ void CheckThrows(const std::string &part, const std::function<void()> &code)
 
 	try {
 		code();
-	} catch (const std::runtime_error &error) {
+	} catch (const dmlc::Error &error) {
 		got = error.what();
 		if (got.find(part) != std::string::npos)
 			return;

@@ -5,14 +5,27 @@ endif
 
 ps_scenarios = executable(
   'scenarios',
-  files('main.cc', 'arrays.cc', 'failures.cc', 'life.cc', 'pairs.cc'),
+  files('main.cc', 'arrays.cc', 'failures.cc', 'life.cc', 'pairs.cc', 'spellings.cc'),
   dependencies: kvlane_ps_dep,
   # Templates take several times as long to optimize as these scenarios take to run.
   override_options: ['cpp_std=c++11', 'optimization=0'],
 )
+ps_narrow = executable(
+  'narrow',
+  'narrow.cc',
+  cpp_args: '-DUSE_KEY32=1',
+  dependencies: kvlane_ps_dep,
+  override_options: ['cpp_std=c++11', 'optimization=0'],
+)
 ps_programs = [kvlane_exe, ps_scenarios]
 
-test('ps-jobs', find_program('jobs.sh'), args: ps_programs, protocol: 'tap', timeout: 600)
+test(
+  'ps-jobs',
+  find_program('jobs.sh'),
+  args: [ps_programs, ps_narrow],
+  protocol: 'tap',
+  timeout: 600,
+)
 test(
   'ps-links',
   find_program('links.sh'),

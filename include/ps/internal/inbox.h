@@ -12,26 +12,35 @@
 namespace kvlane_ps
 {
 
+/* Which requests an app takes, where the ids leave a choice. */
+struct Audience {
+	/* Of a joint node's two, those that it speaks for. On other nodes it speaks for the node.
+	 */
+	int groups;
+	/* It was made with no customer id, as when ps-lite had none. */
+	bool is_sole;
+};
+
 class Inbox
 {
 public:
 	using Handler = std::function<void(const Message &)>;
 
 	Inbox(Node *node, Unanswered *unanswered, int app, int customer)
-	    : node_(node), unanswered_(unanswered),
+	    : node_(node), unanswered_(unanswered), app_(app),
 	      name_(Text("app ", app, " of customer ", customer))
 	{
 	}
 
 	/* The inbox whose thread this is, if any. */
-	__attribute__((visibility("default"))) static const Inbox *&Current()
+	__attribute__((visibility("default"))) static Inbox *&Current()
 	{
-		static thread_local const Inbox *current;
+		static thread_local Inbox *current;
 
 		return current;
 	}
 
-	void Attach()
+	void Attach(Audience audience)
 	{
 		Lock lock(mutex_);
 
@@ -42,6 +51,7 @@ public:
 
 		thread_ = std::thread([this, generation] { Run(generation); });
 		attached_ = true;
+		audience_ = audience;
 		timed_out_ = false;
 		/* A program sets its handlers right after it makes the app, or never. */
 		default_from_ = Clock::now() + std::chrono::seconds(2);
@@ -147,6 +157,22 @@ public:
 		Lock lock(mutex_);
 
 		return attached_;
+	}
+
+	/* All zeros if there is no app. */
+	Audience audience()
+	{
+		Lock lock(mutex_);
+
+		return attached_ ? audience_ : Audience();
+	}
+
+	/* Whether this thread runs a joint node's KVServer of that app. */
+	static bool IsServing(int app)
+	{
+		Inbox *inbox = Current();
+
+		return inbox && inbox->app_ == app && inbox->audience().groups == ps::kServerGroup;
 	}
 
 	/* Of a sealed inbox. Returns whether it had to wait. */
@@ -257,6 +283,7 @@ private:
 
 	Node *node_;
 	Unanswered *unanswered_;
+	const int app_;
 	const std::string name_;
 
 	std::mutex mutex_;
@@ -265,6 +292,7 @@ private:
 	uint64_t generation_ = 0; /* counts the apps that have gone */
 	bool attached_ = false, sealed_ = false;
 	bool timed_out_ = false; /* the default took a request, though the app may be setting up */
+	Audience audience_ = Audience();
 	Busy busy_ = Busy::kNo;
 	Clock::time_point default_from_;
 	std::map<Kind, std::shared_ptr<Handler>> handlers_;

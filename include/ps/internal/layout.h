@@ -13,6 +13,7 @@ namespace kvlane_ps
 {
 
 const int kServices = ps::kScheduler + ps::kServerGroup;
+const int kJoint = ps::kServerGroup + ps::kWorkerGroup; /* the groups of a joint node */
 const int kEveryGroup = kServices + ps::kWorkerGroup;
 const int kFirstServerId = 8, kFirstWorkerId = 9;
 
@@ -52,25 +53,29 @@ inline std::string NameOf(int id)
 	return Text(GroupOf(id) == ps::kWorkerGroup ? "worker " : "server ", RankOf(id));
 }
 
-/* The first of two variables that is set, in lower case and without spaces. */
+/* In lower case and without spaces. Null is "". */
+inline std::string Keyword(const char *text)
+{
+	std::string word;
+
+	for (; text && *text; text++)
+		if (!std::isspace(static_cast<unsigned char>(*text)))
+			word += static_cast<char>(std::tolower(static_cast<unsigned char>(*text)));
+	return word;
+}
+
+/* The first of two variables that is set. */
 inline std::string Setting(const char *ours, const char *theirs)
 {
-	std::string value;
+	const std::string value = Keyword(std::getenv(ours));
 
-	for (const char *name : {ours, theirs}) {
-		for (const char *at = std::getenv(name); at && *at; at++)
-			if (!std::isspace(static_cast<unsigned char>(*at)))
-				value += static_cast<char>(
-					std::tolower(static_cast<unsigned char>(*at)));
-		if (!value.empty())
-			break;
-	}
-	return value;
+	return value.empty() ? Keyword(std::getenv(theirs)) : value;
 }
 
 /* What the environment says, for programs that ask before Start. kvl_open checks it. */
 struct Plan {
-	int group, workers, servers;
+	int groups; /* that this node is in */
+	int workers, servers;
 
 	static Plan FromEnvironment()
 	{
@@ -78,17 +83,36 @@ struct Plan {
 
 		return {role == "scheduler" ? ps::kScheduler
 			: role == "server"  ? ps::kServerGroup
+			: role == "joint"   ? kJoint
 					    : ps::kWorkerGroup,
 			std::atoi(Setting("KVLANE_WORKERS", "DMLC_NUM_WORKER").c_str()),
 			std::atoi(Setting("KVLANE_SERVERS", "DMLC_NUM_SERVER").c_str())};
 	}
+
+	bool works() const
+	{
+		return groups & ps::kWorkerGroup;
+	}
+
+	bool is_joint() const
+	{
+		return groups == kJoint;
+	}
 };
 
-/* Never changed or freed, since programs keep references into it. */
+/* As the option `role` spells it. */
+inline const char *RoleOf(int groups)
+{
+	return groups == kJoint             ? "joint"
+	       : groups == ps::kScheduler   ? "scheduler"
+	       : groups == ps::kServerGroup ? "server"
+					    : "worker";
+}
+
+/* Never freed, nor changed after Start, since programs keep references into it. */
 struct Layout {
-	explicit Layout(const kvl_node *node)
-	    : id(IdOf(kvl_node_role(node), kvl_rank(node))), plan{GroupOf(id),
-								  kvl_num_workers(node),
+	Layout(const kvl_node *node, int groups)
+	    : id(IdOf(kvl_node_role(node), kvl_rank(node))), plan{groups, kvl_num_workers(node),
 								  kvl_num_servers(node)}
 	{
 		const ps::Key share = ps::kMaxKey / static_cast<ps::Key>(plan.servers);
@@ -115,13 +139,27 @@ struct Layout {
 		return found->second;
 	}
 
-	bool Includes(int node_or_group) const
+	/* This node's id in one of its groups. */
+	int IdIn(int group) const
 	{
-		return node_or_group == id ||
-		       (node_or_group < kFirstServerId && node_or_group & plan.group);
+		if (!plan.is_joint() || group != ps::kServerGroup)
+			return id;
+		if (!joint_server_id)
+			Throw("a joint node knows its server's rank only once ps::Start has "
+			      "returned");
+		return joint_server_id;
 	}
 
-	int id;
+	/* Whether that takes in this node, as a member of one of `groups`. */
+	bool Includes(int node_or_group, int groups = kEveryGroup) const
+	{
+		return GroupOf(node_or_group) & groups & plan.groups &&
+		       (node_or_group < kFirstServerId || node_or_group == id ||
+			node_or_group == joint_server_id);
+	}
+
+	int id; /* of a joint node, its worker's */
+	std::atomic<int> joint_server_id{0};
 	Plan plan;
 	std::vector<ps::Range> ranges;
 	std::map<int, std::vector<int>> members;

@@ -56,19 +56,25 @@ public:
 };
 
 /* `&` binds less tightly than `<<`, so these see the finished text. */
-struct Discard {
-	void operator&(std::ostream &) const
-	{
-	}
-};
-
 struct Fatal {
 	[[noreturn]] void operator&(std::ostream &stream) const
 	{
 		const std::string text = static_cast<std::ostringstream &>(stream).str();
 
 		PrintLine(text);
-		throw std::runtime_error(text);
+		throw ::dmlc::Error(text);
+	}
+};
+
+struct Discard {
+	void operator&(std::ostream &) const
+	{
+	}
+
+	/* For LOG_IF(FATAL, ...). */
+	Fatal operator&(Fatal fatal) const
+	{
+		return fatal;
 	}
 };
 
@@ -90,8 +96,18 @@ Pointer NotNull(Pointer &&pointer, const char *name, const char *file, int line)
 #define KVLANE_PS_LOG_ERROR KVLANE_PS_LOG("ERROR")
 #define KVLANE_PS_LOG_FATAL                                                                        \
 	::kvlane_ps::Fatal() & ::kvlane_ps::LogText("FATAL", __FILE__, __LINE__).stream()
+#define KVLANE_PS_LOG_QFATAL KVLANE_PS_LOG_FATAL
+#ifdef NDEBUG
+#define KVLANE_PS_DEBUG false
+#define KVLANE_PS_LOG_DFATAL KVLANE_PS_LOG_ERROR
+#else
+#define KVLANE_PS_DEBUG true
+#define KVLANE_PS_LOG_DFATAL KVLANE_PS_LOG_FATAL
+#endif
+#define KVLANE_PS_LOG_IF(log, condition) !(condition) ? (void)0 : ::kvlane_ps::Discard() & log
 #define KVLANE_PS_CHECK(condition, text)                                                           \
 	(condition) ? (void)0 : KVLANE_PS_LOG_FATAL << "Check failed: " text " "
+#define KVLANE_PS_DCHECK(condition, text) KVLANE_PS_CHECK(!KVLANE_PS_DEBUG || (condition), text)
 
 #ifndef LOG
 #define LOG(level) KVLANE_PS_LOG_##level
@@ -99,9 +115,28 @@ Pointer NotNull(Pointer &&pointer, const char *name, const char *file, int line)
 #ifndef LL
 #define LL KVLANE_PS_LOG_ERROR
 #endif
+#ifndef LG
+#define LG KVLANE_PS_LOG_INFO
+#endif
+#ifndef LOG_IF
+#define LOG_IF(level, condition) KVLANE_PS_LOG_IF(KVLANE_PS_LOG_##level, condition)
+#endif
+#ifndef DLOG
+#define DLOG(level) KVLANE_PS_LOG_IF(KVLANE_PS_LOG_##level, KVLANE_PS_DEBUG)
+#endif
+#ifndef DLOG_IF
+#define DLOG_IF(level, condition)                                                                  \
+	KVLANE_PS_LOG_IF(KVLANE_PS_LOG_##level, KVLANE_PS_DEBUG && (condition))
+#endif
+/* As in dmlc-core, these two log every time. */
+#ifndef VLOG
+#define VLOG(level) KVLANE_PS_LOG_INFO
+#endif
+#ifndef LOG_EVERY_N
+#define LOG_EVERY_N(level, n) KVLANE_PS_LOG_##level
+#endif
 #ifndef PS_VLOG
-#define PS_VLOG(level)                                                                             \
-	(level) > ::kvlane_ps::Verbosity() ? (void)0 : ::kvlane_ps::Discard() & KVLANE_PS_LOG_INFO
+#define PS_VLOG(level) KVLANE_PS_LOG_IF(KVLANE_PS_LOG_INFO, (level) <= ::kvlane_ps::Verbosity())
 #endif
 /* NOLINTEND(bugprone-macro-parentheses) */
 
@@ -128,4 +163,26 @@ Pointer NotNull(Pointer &&pointer, const char *name, const char *file, int line)
 #endif
 #ifndef CHECK_NOTNULL
 #define CHECK_NOTNULL(pointer) ::kvlane_ps::NotNull((pointer), #pointer, __FILE__, __LINE__)
+#endif
+
+#ifndef DCHECK
+#define DCHECK(condition) KVLANE_PS_DCHECK(condition, #condition)
+#endif
+#ifndef DCHECK_EQ
+#define DCHECK_EQ(a, b) KVLANE_PS_DCHECK((a) == (b), #a " == " #b)
+#endif
+#ifndef DCHECK_NE
+#define DCHECK_NE(a, b) KVLANE_PS_DCHECK((a) != (b), #a " != " #b)
+#endif
+#ifndef DCHECK_LT
+#define DCHECK_LT(a, b) KVLANE_PS_DCHECK((a) < (b), #a " < " #b)
+#endif
+#ifndef DCHECK_LE
+#define DCHECK_LE(a, b) KVLANE_PS_DCHECK((a) <= (b), #a " <= " #b)
+#endif
+#ifndef DCHECK_GT
+#define DCHECK_GT(a, b) KVLANE_PS_DCHECK((a) > (b), #a " > " #b)
+#endif
+#ifndef DCHECK_GE
+#define DCHECK_GE(a, b) KVLANE_PS_DCHECK((a) >= (b), #a " >= " #b)
 #endif

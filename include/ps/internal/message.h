@@ -11,13 +11,13 @@ namespace kvlane_ps
 {
 
 /* Changes with the format. */
-const uint64_t kMessageTag = 0x70732d6c69746531;
+const uint64_t kMessageTag = 0x70732d6c69746532;
 
 enum class Kind : int32_t {
 	/* Requests. */
 	kSimple,
 	kPairs,
-	kPing,
+	kPing,    /* `head` is the bytes of a key; that of the response is the id of its node */
 	kBarrier, /* the sender's customer is in its barrier number `timestamp` */
 	kEnding,  /* a worker is on its way to Finalize's barrier */
 	kGoodbye, /* the sender is in Finalize, and waits for no response that a handler put off */
@@ -32,6 +32,7 @@ struct Header {
 	int32_t app, customer, timestamp;
 	int32_t head; /* or cmd */
 	int32_t priority, push, pull;
+	int32_t server; /* the id of a joint node's server, in its requests and in a goodbye */
 };
 
 struct Message {
@@ -45,7 +46,8 @@ struct Message {
 
 	/* Shares the message's memory. */
 	explicit Message(const kvl_message &received)
-	    : header(), sender(IdOf(received.role, received.rank))
+	    : header(), sender(IdOf(received.role, received.rank)),
+	      receiver(GroupOf(IdOf(received.to_role, 0)))
 	{
 		kvl_kept *kept = nullptr;
 
@@ -57,9 +59,19 @@ struct Message {
 		const std::shared_ptr<kvl_kept> keeper(kept, kvl_release);
 
 		std::memcpy(&header, received.parts[0].data, sizeof(header));
+		if (header.server && header.kind != Kind::kGoodbye)
+			sender = header.server;
 		keys = Share(received.parts[1], keeper);
 		vals = Share(received.parts[2], keeper);
 		lens = Share(received.parts[3], keeper);
+	}
+
+	static Message Ping()
+	{
+		Message ping(Kind::kPing);
+
+		ping.header.head = sizeof(ps::Key);
+		return ping;
 	}
 
 	static bool Fits(const kvl_message &received)
@@ -83,6 +95,7 @@ struct Message {
 
 	Header header;
 	int sender = 0;
+	int receiver = 0; /* a group, since a joint node is in two */
 	ps::SArray<char> keys, vals, lens;
 
 private:

@@ -21,16 +21,29 @@ public:
 	/* The error is "" if every destination has replied. */
 	using OnDone = std::function<void(const std::string &error)>;
 
-	void Open(void (*handler)(void *, kvl_message *), void *context)
+	/* With no groups, or a negative rank, the environment decides that. */
+	void Open(int groups, int rank, void (*handler)(void *, kvl_message *), void *context)
 	{
+		const std::string role_option = Text("role=", RoleOf(groups));
+		const std::string rank_option = Text("rank=", rank);
+		std::vector<const char *> options;
 		kvl_node *node = nullptr;
 
-		if (kvl_open(&node, nullptr))
+		if (groups)
+			options.push_back(role_option.c_str());
+		if (rank >= 0 && groups != ps::kScheduler)
+			options.push_back(rank_option.c_str());
+		options.push_back(nullptr);
+		if (kvl_open(&node, options.data()))
 			Throw(kvl_error());
+
+		const bool is_joint = (groups ? groups : Plan::FromEnvironment().groups) == kJoint;
+
 		{
 			Lock lock(mutex_);
 
-			layouts_.emplace_back(node);
+			layouts_.emplace_back(
+				node, is_joint ? kJoint : GroupOf(IdOf(kvl_node_role(node), 0)));
 			layout_ = &layouts_.back();
 			node_ = node;
 			ending_ = closing_ = false;
@@ -38,8 +51,22 @@ public:
 			told_.clear();
 		}
 		Check(kvl_on_message(node, handler, context));
-		if (layout().plan.group != ps::kWorkerGroup)
+		if (!layout().plan.works())
 			watcher_ = std::thread([this, node] { Watch(node); });
+	}
+
+	/*
+	 * For workers. kvlane's built-in roles fail it, and so does a server with other keys. A
+	 * joint node also learns which of the servers it is.
+	 */
+	void Greet()
+	{
+		Layout &own = *layout_;
+
+		Call(kServices, Message::Ping(), [&own](const Message &reply) {
+			if (reply.header.head == own.id)
+				own.joint_server_id = reply.sender;
+		});
 	}
 
 	/* Any role but a worker first waits for the job's end. */
@@ -88,7 +115,7 @@ public:
 	}
 
 	/* Sends, and waits. A refusal is an exception too. */
-	void Call(int to, const Message &message)
+	void Call(int to, const Message &message, const OnReply &on_response = nullptr)
 	{
 		std::string error;
 		bool done = false;
@@ -98,6 +125,8 @@ public:
 			[&](const Message &reply) {
 				if (reply.header.kind == Kind::kRefusal)
 					error = Text(NameOf(reply.sender), ' ', reply.Body());
+				else if (on_response)
+					on_response(reply);
 			},
 			[&](const std::string &failure) {
 				Lock lock(mutex_);
@@ -165,9 +194,11 @@ public:
 	 */
 	bool Drain()
 	{
+		Message goodbye(Kind::kGoodbye);
 		Lock lock(mutex_);
 		const bool any = !sends_.empty();
 
+		goodbye.header.server = layout().joint_server_id;
 		while (!sends_.empty()) {
 			const auto untold =
 				std::find_if(sends_.begin(), sends_.end(),
@@ -185,7 +216,7 @@ public:
 			told_.insert(to);
 			lock.unlock();
 			/* If this can't be sent, the sends before it fail as well. */
-			ErrorOf([&] { Send(to, Message(Kind::kGoodbye), nullptr, nullptr); });
+			ErrorOf([&] { Send(to, goodbye, nullptr, nullptr); });
 			lock.lock();
 		}
 		return any;
@@ -342,8 +373,7 @@ private:
 			return Text("a ps-lite program must run in every role, as with `kvlane run "
 				    "--all-roles`, but ",
 				    error);
-		if ((status == -ECONNRESET || status == -ETIMEDOUT) &&
-		    layout().plan.group == ps::kWorkerGroup)
+		if ((status == -ECONNRESET || status == -ETIMEDOUT) && layout().plan.works())
 			NoteFailure(error);
 		return error;
 	}
@@ -364,7 +394,7 @@ private:
 	std::set<int> told_;          /* goodbye */
 	std::thread watcher_;
 	std::list<Layout> layouts_;
-	std::atomic<const Layout *> layout_{nullptr};
+	std::atomic<Layout *> layout_{nullptr};
 };
 
 } // namespace kvlane_ps

@@ -28,8 +28,8 @@ public:
 	{
 	}
 
-	/* Returns the timestamp. */
-	int Submit(Request request)
+	/* `groups` are those of the node's that the app speaks for. Returns the timestamp. */
+	int Submit(Request request, int groups)
 	{
 		const auto call = std::make_shared<Call>();
 		auto messages = std::move(request.messages);
@@ -40,8 +40,14 @@ public:
 		call->request = std::move(request);
 		call->unfinished = messages.size() + 1;
 		call->needs_thread = call->request.callback || call->request.on_reply;
-		for (const auto &message : messages)
-			call->needs_thread |= node_->layout().Includes(message.first);
+		for (auto &message : messages) {
+			const Layout &layout = node_->layout();
+
+			call->needs_thread |= layout.Includes(message.first, groups);
+			call->needs_own_server |= layout.Includes(message.first, ps::kServerGroup);
+			if (groups == ps::kServerGroup && layout.plan.is_joint())
+				message.second.header.server = layout.IdIn(groups);
+		}
 		Register(call);
 
 		std::string error;
@@ -71,7 +77,8 @@ public:
 			const std::shared_ptr<Call> call = found->second;
 			const bool on_own_thread = Inbox::Current() == inbox_;
 
-			if (on_own_thread && call->needs_thread)
+			if ((on_own_thread && call->needs_thread) ||
+			    (call->needs_own_server && Inbox::IsServing(app_)))
 				Throw("Wait: a handle or callback can't wait for a request that "
 				      "needs its thread: one with a callback or response handle, "
 				      "or to this node");
@@ -118,7 +125,7 @@ private:
 		Request request;
 		int timestamp = 0;
 		size_t unfinished = 0;
-		bool needs_thread = false, abandoned = false;
+		bool needs_thread = false, needs_own_server = false, abandoned = false;
 		bool arrived = false; /* the outputs are written */
 		bool done = false;    /* and the callback has run, as have those before it */
 		std::vector<Message> replies;

@@ -99,9 +99,11 @@ void SliceByRange(const char *call, const ps::KVPairs<Val> &pairs,
 		CheckLens(call, keys.size(), pairs.vals.size(), pairs.lens);
 	slices->resize(ranges.size());
 	for (size_t server = 0; server < ranges.size(); server++) {
-		const size_t end = server + 1 == ranges.size()
-					   ? keys.size()
-					   : ps::FindRange(keys, 0, ranges[server].end()).end();
+		const size_t end =
+			server + 1 == ranges.size()
+				? keys.size()
+				: ps::FindRange(keys, 0, static_cast<ps::Key>(ranges[server].end()))
+					  .end();
 		ps::KVPairs<Val> &slice = (*slices)[server].second;
 		size_t end_value = first_value + (end - first) * each;
 

@@ -2,36 +2,39 @@
 /* What a program can ask about its job. Roles and counts are known before Start; the rest isn't. */
 #pragma once
 
+#include "environment.h"
 #include "process.h"
 
 namespace ps
 {
-
-class Environment
-{
-public:
-	static Environment *Get()
-	{
-		static Environment environment;
-
-		return &environment;
-	}
-
-	/* Null if the variable is unset. */
-	const char *find(const char *name) const
-	{
-		return std::getenv(name);
-	}
-};
 
 class Postoffice
 {
 public:
 	static Postoffice *Get()
 	{
-		static Postoffice office;
+		return Of<kvlane_ps::kEveryGroup>();
+	}
 
-		return &office;
+	/* These differ from Get only in `my_rank`, on a joint node. */
+	static Postoffice *GetWorker()
+	{
+		return Of<kWorkerGroup>();
+	}
+
+	static Postoffice *GetServer()
+	{
+		return Of<kServerGroup>();
+	}
+
+	static Postoffice *GetScheduler()
+	{
+		return Of<kScheduler>();
+	}
+
+	void Barrier(int node_group) const
+	{
+		Barrier(0, node_group);
 	}
 
 	void Barrier(int customer_id, int node_group) const
@@ -42,6 +45,7 @@ public:
 	/* By rank. The last server also owns kMaxKey, where its range ends. */
 	const std::vector<Range> &GetServerKeyRanges() const
 	{
+		kvlane_ps::KeyWidths::Check(); /* a library may have been loaded since Start */
 		return node().layout().ranges;
 	}
 
@@ -55,8 +59,7 @@ public:
 	{
 		const int self = node().layout().id;
 
-		kvlane_ps::ErrorOf(
-			[&] { node().Call(self, kvlane_ps::Message(kvlane_ps::Kind::kPing)); });
+		kvlane_ps::ErrorOf([&] { node().Call(self, kvlane_ps::Message::Ping()); });
 
 		const std::string failure = node().failure();
 
@@ -77,22 +80,22 @@ public:
 
 	int my_rank() const
 	{
-		return IDtoRank(node().layout().id);
+		return IDtoRank(node().layout().IdIn(group_));
 	}
 
 	bool is_worker() const
 	{
-		return node().plan().group == kWorkerGroup;
+		return node().plan().groups & kWorkerGroup;
 	}
 
 	bool is_server() const
 	{
-		return node().plan().group == kServerGroup;
+		return node().plan().groups & kServerGroup;
 	}
 
 	bool is_scheduler() const
 	{
-		return node().plan().group == kScheduler;
+		return node().plan().groups & kScheduler;
 	}
 
 	/* No node ever joins a running job. */
@@ -122,10 +125,24 @@ public:
 	}
 
 private:
+	explicit Postoffice(int group) : group_(group)
+	{
+	}
+
+	template <int Group>
+	static Postoffice *Of()
+	{
+		static Postoffice office(Group);
+
+		return &office;
+	}
+
 	static kvlane_ps::Node &node()
 	{
 		return kvlane_ps::Process::Get().node;
 	}
+
+	int group_;
 };
 
 } // namespace ps

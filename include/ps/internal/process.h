@@ -35,21 +35,27 @@ public:
 		return *process;
 	}
 
-	void Start(int customer, bool barrier)
+	/* With no groups, or a negative rank, the environment decides that. */
+	void Start(int customer, bool barrier, int groups = 0, int rank = -1)
 	{
 		const unsigned failed_before = failed_starts_;
 
+		KeyWidths::Check();
 		Enrol(customer);
 
 		Lock life(life_);
 
+		if (node.is_open() && groups & ~node.plan().groups)
+			Throw("ps::StartPS asks for the role ", RoleOf(groups),
+			      ", but this process has started as ", RoleOf(node.plan().groups),
+			      ": to be both worker and server, start as Node::JOINT");
 		if (node.is_open())
 			return;
 		if (failed_starts_ != failed_before) /* while we waited for it */
 			Throw(start_error_);
 		if (finalized_ && customer != 0)
 			Throw("ps::Start(", customer, ") came after ps::Finalize(0)");
-		start_error_ = ErrorOf([&] { Join(barrier); });
+		start_error_ = ErrorOf([&] { Join(barrier, groups, rank); });
 		if (start_error_.empty())
 			return;
 		if (node.is_open()) {
@@ -108,16 +114,23 @@ public:
 		return callback;
 	}
 
-	Endpoint *Attach(int app, int customer)
+	Endpoint *Attach(int app, int customer, Audience audience)
 	{
-		Lock lock(mutex_);
-		Endpoint *endpoint = &EndpointOf(app, customer);
-		Inbox &usual = EndpointOf(app, app).inbox;
+		KeyWidths::Check();
 
-		endpoint->inbox.Attach();
-		if (node.plan().group != ps::kWorkerGroup && !usual.is_attached())
-			for (const Message &request : usual.TakeRequests())
-				endpoint->inbox.Deliver(request);
+		Lock lock(mutex_);
+		const bool is_apart = audience.groups == ps::kServerGroup && node.plan().is_joint();
+		Endpoint *endpoint = &EndpointOf(app, customer, is_apart);
+
+		endpoint->inbox.Attach(audience);
+		/* Where InboxFor has left the requests that had no app. */
+		for (const bool apart : {false, true}) {
+			Inbox &usual = EndpointOf(app, app, apart).inbox;
+
+			if (!usual.is_attached())
+				for (const Message &request : usual.TakeRequests())
+					InboxFor(request).Deliver(request);
+		}
 		return endpoint;
 	}
 
@@ -170,19 +183,15 @@ private:
 		}
 	}
 
-	void Join(bool barrier)
+	void Join(bool barrier, int groups, int rank)
 	{
 		if (Plan::FromEnvironment().servers < 1)
 			Throw("a ps-lite job needs servers of its own: use `kvlane run "
 			      "--all-roles`, or "
 			      "set DMLC_NUM_SERVER to 1 or more, and the other DMLC_* variables");
-		if (Setting("KVLANE_ROLE", "DMLC_ROLE") == "joint")
-			Throw("DMLC_ROLE is joint, but ps-lite's API has one role for each "
-			      "process");
-		node.Open(TakeMessage, this);
-		/* kvlane's built-in roles would never come to a barrier. */
-		if (node.plan().group == ps::kWorkerGroup)
-			node.Call(kServices, Message(Kind::kPing));
+		node.Open(groups, rank, TakeMessage, this);
+		if (node.plan().works())
+			node.Greet();
 		if (barrier)
 			node.Barrier(kEveryGroup);
 	}
@@ -192,21 +201,22 @@ private:
 	 * the barriers. They spend the whole job here, and so wait for a worker to call them: in a
 	 * barrier that would be logged as a stall. The second barrier keeps everyone until
 	 * everyone's requests are through. These calls fail only at the job's end, which Close then
-	 * reports.
+	 * reports. A joint node always comes too, but as a worker, with nobody to wait for.
 	 */
 	void Leave(bool barrier)
 	{
-		const bool is_worker = node.plan().group == ps::kWorkerGroup;
+		const Plan plan = node.plan();
+		const bool meets = barrier || plan.groups != ps::kWorkerGroup;
 		const auto meet = [&] {
-			if (barrier || !is_worker)
+			if (meets)
 				ErrorOf([this] { node.Barrier(kEveryGroup); });
 		};
 
 		Seal(true);
 		barriers_.Seal();
-		if (!is_worker)
+		if (!plan.works())
 			node.AwaitEnding();
-		else if (barrier)
+		else if (meets)
 			ErrorOf([this] { node.Call(kServices, Message(Kind::kEnding)); });
 		meet();
 		for (bool stirred = true; stirred;) {
@@ -266,9 +276,11 @@ private:
 		return endpoints;
 	}
 
-	Endpoint &EndpointOf(int app, int customer)
+	/* A joint node's KVServer is `apart`, since its KVWorker may have the same ids. */
+	Endpoint &EndpointOf(int app, int customer, bool apart)
 	{
-		const auto found = endpoints_.find({app, customer});
+		const auto ids = std::make_tuple(app, customer, apart);
+		const auto found = endpoints_.find(ids);
 
 		if (found != endpoints_.end())
 			return *found->second;
@@ -276,24 +288,66 @@ private:
 		std::unique_ptr<Endpoint> endpoint(new Endpoint(&node, &unanswered, app, customer));
 
 		endpoint->inbox.Seal(sealed_);
-		return *(endpoints_[{app, customer}] = std::move(endpoint));
+		return *(endpoints_[ids] = std::move(endpoint));
 	}
 
-	/* A worker has an app for each customer. Other roles have one, usually with the app's id.
-	 */
-	Inbox &InboxFor(const Header &header)
+	Inbox &InboxFor(const Message &request)
 	{
-		if (node.plan().group == ps::kWorkerGroup)
-			return EndpointOf(header.app, header.customer).inbox;
+		return request.receiver == ps::kWorkerGroup ? WorkersInboxFor(request)
+							    : ServicesInboxFor(request.header);
+	}
 
-		Inbox &usual = EndpointOf(header.app, header.app).inbox;
+	/* A worker has an app for each customer. A KVServer's customer is its app's id. */
+	Inbox &WorkersInboxFor(const Message &request)
+	{
+		const Header &header = request.header;
+		Inbox &named = EndpointOf(header.app, header.customer, false).inbox;
 
-		if (!usual.is_attached())
-			for (auto &endpoint : endpoints_)
-				if (endpoint.first.first == header.app &&
-				    endpoint.second->inbox.is_attached())
-					return endpoint.second->inbox;
+		if (header.customer != header.app || named.is_attached() ||
+		    GroupOf(request.sender) == ps::kWorkerGroup)
+			return named;
+
+		Inbox &first = EndpointOf(header.app, 0, false).inbox;
+
+		return first.audience().is_sole ? first : named;
+	}
+
+	/* Other roles have one app of an id, usually with that as its customer. */
+	Inbox &ServicesInboxFor(const Header &header)
+	{
+		const bool is_joint = node.plan().is_joint();
+		Inbox &usual = EndpointOf(header.app, header.app, is_joint).inbox;
+
+		if (usual.is_attached())
+			return usual;
+		for (auto &endpoint : endpoints_) {
+			if (std::get<0>(endpoint.first) != header.app)
+				continue;
+
+			const int groups = endpoint.second->inbox.audience().groups;
+
+			if (is_joint ? groups == ps::kServerGroup ||
+					       (groups == kJoint && header.kind == Kind::kSimple)
+				     : groups != 0)
+				return endpoint.second->inbox;
+		}
 		return usual;
+	}
+
+	/* The scheduler has no keys, so it may be of either width. */
+	Message AnswerTo(const Message &ping) const
+	{
+		const int bits = 8 * sizeof(ps::Key);
+		Message response(Kind::kResponse);
+
+		if (ping.receiver == ps::kServerGroup && ping.header.head != bits / 8)
+			return Message(Kind::kRefusal,
+				       Text("has ", bits, "-bit keys, but ", NameOf(ping.sender),
+					    " has ", 8LL * ping.header.head,
+					    "-bit keys: build all of a job's programs with "
+					    "-DUSE_KEY32=1, or none"));
+		response.header.head = node.layout().id;
+		return response;
 	}
 
 	void Dispatch(kvl_message *received)
@@ -305,12 +359,16 @@ private:
 			Lock lock(mutex_);
 
 			unanswered.Add(request, received);
-			InboxFor(request.header).Deliver(request);
+			InboxFor(request).Deliver(request);
 		} else if (kind == Kind::kBarrier) {
 			barriers_.Admit(request.header, received);
+		} else if (kind == Kind::kPing) {
+			node.Reply(received, AnswerTo(request));
 		} else {
 			if (kind == Kind::kGoodbye)
 				unanswered.Goodbye(request.sender);
+			if (kind == Kind::kGoodbye && request.header.server)
+				unanswered.Goodbye(request.header.server);
 			if (kind == Kind::kEnding)
 				node.NoteEnding();
 			node.Reply(received, Message(Kind::kResponse));
@@ -332,7 +390,7 @@ private:
 	std::mutex mutex_;
 	std::condition_variable customers_changed_;
 	std::map<int, std::thread::id> customers_; /* between their Start and their Finalize */
-	std::map<std::pair<int, int>, std::unique_ptr<Endpoint>> endpoints_;
+	std::map<std::tuple<int, int, bool>, std::unique_ptr<Endpoint>> endpoints_;
 	bool sealed_ = false;
 	std::function<void()> exit_callback_;
 	CustomerBarriers barriers_{&node};

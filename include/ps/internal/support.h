@@ -8,8 +8,9 @@
 #include <memory>
 #include <mutex>
 #include <sstream>
-#include <stdexcept>
 #include <string>
+
+#include "dmlc.h"
 
 namespace kvlane_ps
 {
@@ -27,7 +28,7 @@ std::string Text(const Pieces &...pieces)
 template <typename... Pieces>
 [[noreturn]] void Throw(const Pieces &...pieces)
 {
-	throw std::runtime_error(Text(pieces...));
+	throw ::dmlc::Error(Text(pieces...));
 }
 
 /* One write, so that the lines of several threads don't mix. */

@@ -15,14 +15,15 @@ namespace kvlane_ps
 class Unanswered
 {
 public:
-	/* The app, and the sender with its customer and timestamp. */
-	using RequestId = std::tuple<int, int, int, int>;
+	/* The app, the sender with its customer and timestamp, and the group that it came to. */
+	using RequestId = std::tuple<int, int, int, int, int>;
 
 	static RequestId RequestIdOf(const Message &request)
 	{
 		const Header &header = request.header;
 
-		return RequestId(header.app, request.sender, header.customer, header.timestamp);
+		return RequestId(header.app, request.sender, header.customer, header.timestamp,
+				 request.receiver);
 	}
 
 	explicit Unanswered(Node *node) : node_(node)
@@ -36,10 +37,12 @@ public:
 		entries_[RequestIdOf(request)] = Entry{received, nullptr};
 	}
 
+	/* The id's last field may be several groups, of which the first with such a request counts.
+	 */
 	void Answer(const RequestId &id, const Message &reply)
 	{
 		Lock lock(mutex_);
-		const auto entry = entries_.find(id);
+		const auto entry = Find(id);
 		const int sender = std::get<1>(id);
 
 		if (entry == entries_.end()) {
@@ -113,6 +116,23 @@ private:
 		kvl_message *received;
 		const void *keeper; /* null until it has been through a handler */
 	};
+
+	std::map<RequestId, Entry>::iterator Find(RequestId id)
+	{
+		const int groups = std::get<4>(id);
+
+		for (const int group : {ps::kServerGroup, ps::kWorkerGroup, ps::kScheduler}) {
+			if (!(group & groups))
+				continue;
+			std::get<4>(id) = group;
+
+			const auto entry = entries_.find(id);
+
+			if (entry != entries_.end())
+				return entry;
+		}
+		return entries_.end();
+	}
 
 	void Settle(std::map<RequestId, Entry>::iterator entry, const Message &reply)
 	{
