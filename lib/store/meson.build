@@ -11,9 +11,9 @@ lib_sources += files(
   'snapshot.c',
   'store.c',
   'sweep.c',
-  'table.c',
   'table_op.c',
   'table_snapshot.c',
+  'table_store.c',
   'update.c',
   'updaters.c',
 )

@@ -1,5 +1,7 @@
 #include "worker/route.h"
 
+#include <stdio.h>
+
 /* Above this, a lane that can map the buffers does better without the two copies. */
 enum { MAPPED_INLINE_BYTES = 256 };
 
@@ -186,6 +188,10 @@ COLD static void take_refusal(struct piece *piece, const struct record *record)
 
 	memcpy(message, record->payload, record->payload_bytes);
 	kvi_text_sanitize(message, record->payload_bytes + 1);
+	if (!message[0])
+		snprintf(message, sizeof(message),
+			 "server %u refused it, with no memory left to say why",
+			 piece->route->server);
 	if (status == -ENOTCONN && !control->assign.elastic)
 		kvi_control_report_refused_sum(control, message);
 	outcome_record(&piece->outcome, status, message);

@@ -143,8 +143,7 @@ TEST_ON(ON_SHM | ON_TCP, a_key_beyond_ulimit_v_names_it)
 
 static void check_exhausted(int status, const char *key, const char *what)
 {
-	CHECK_FAILS(status, -ECONNRESET, formatted("ran out of memory for key \"%s\"", key));
-	CHECK_CONTAINS(kvl_error(), "server 0");
+	CHECK_FAILS(status, -ENOMEM, formatted("key \"%s\": server 0 has no room", key));
 	CHECK_CONTAINS(kvl_error(), formatted("for %s is too much", what));
 	CHECK_CONTAINS(kvl_error(), "its cgroup's limit is 128 MiB");
 }
@@ -160,11 +159,13 @@ static void outgrow_by_state(struct process *self)
 	CHECK_OK(kvl_set_updater(key, KVL_UPDATER(.kind = KVL_UPDATE_ADD), NULL));
 	CHECK_OK(declare_bytes(self, "other", 50 * MIB, &other));
 	check_exhausted(kvl_set_updater(key, momentum, NULL), "weights", "an updater's state");
+	CHECK_OK(kvl_undeclare(other));
+	CHECK_OK(kvl_set_updater(key, momentum, NULL));
 }
 
-TEST(an_updaters_state_that_does_not_fit_fails_the_job_by_name)
+TEST(an_updaters_state_that_does_not_fit_is_refused_by_name)
 {
-	run_in_cgroup(IN_128_MIB(.body = outgrow_by_state, .end_status = ANY_ERROR));
+	run_in_cgroup(IN_128_MIB(.body = outgrow_by_state));
 }
 
 static void outgrow_by_rows(struct process *self)
@@ -172,7 +173,7 @@ static void outgrow_by_rows(struct process *self)
 	enum { ROW_BYTES = 64 * KIB, BATCH = 16 };
 	uint32_t *rows = alloc_words(self, (size_t)BATCH * ROW_BYTES, 1);
 	kvl_key *ballast, *table;
-	uint64_t stored = 0;
+	uint64_t stored = 0, count;
 	int status = 0;
 
 	CHECK_OK(declare_bytes(self, "ballast", 110 * MIB, &ballast));
@@ -187,11 +188,13 @@ static void outgrow_by_rows(struct process *self)
 		stored += status ? 0 : BATCH;
 	}
 	check_exhausted(status, "rows", "more rows");
-	CHECK_EQ(stored * ROW_BYTES,
-		 11 * MIB); /* of the 12 that were left: spare capacity is free */
+	/* Of the 12 that were left. Each lane takes them a huge page at a time. */
+	CHECK_BETWEEN(stored * ROW_BYTES, 7 * MIB, 11 * MIB);
+	CHECK_OK(kvl_count_rows(table, &count));
+	CHECK_EQ(count, stored);
 }
 
-TEST(rows_that_do_not_fit_fail_the_job_by_name)
+TEST(rows_that_do_not_fit_are_refused_by_name)
 {
-	run_in_cgroup(IN_128_MIB(.body = outgrow_by_rows, .end_status = ANY_ERROR));
+	run_in_cgroup(IN_128_MIB(.body = outgrow_by_rows));
 }

@@ -1,6 +1,6 @@
-#include "store/table.h"
-
+/* A table as a store. */
 #include "base/error.h"
+#include "store/table.h"
 #include "store/update.h"
 
 static int table_init(struct store *store)
