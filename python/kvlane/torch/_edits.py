@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import Error, Node, UsageError
+from .. import Node, OutOfMemoryError, UsageError
 from ._common import Mode, checksum
 from ._parts import Part, Weights
 from ._rounds import gather, wait_for_members
@@ -80,12 +80,10 @@ class Edits:
         try:
             for part in parts:
                 part.write_state(self._state.entry(part))
-        except Error as error:
-            if error.errno != errno.ENOMEM:
-                raise
+        except OutOfMemoryError as error:
             refusal = str(error)
         for each in filter(None, gather(node, name, refusal).values()):
-            raise Error(
+            raise OutOfMemoryError(
                 f'the optimizer "{name}" could not take its new state: {each}', errno.ENOMEM
             )
 

@@ -10,6 +10,7 @@ state. So they all take the same rounds after it, and one with no inputs left ca
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import compress
 from numbers import Real
 from typing import Any, NoReturn, Protocol
@@ -17,11 +18,11 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from .. import Error, Node, Updater, UsageError
+from .. import Error, Node, OutOfMemoryError, Updater, UsageError
 from .._process_group import check_job_is_group
 from ._common import Mode, Registry, check_dtype, check_on_cpu
 from ._edits import Edits
-from ._exchange import Exchange, ignoring_refusals
+from ._exchange import Exchange
 from ._founding import agree, digest_of
 from ._names import Label, find_labels, some_of
 from ._norm import Term, follow_norm, norm_of_mean
@@ -95,7 +96,7 @@ class Engine:
         for parameter, label in labels.items():
             if updaters[parameter].kind == "rowwise_adagrad" and not isinstance(parameter, Anchor):
                 raise UsageError(
-                    f'RowwiseAdagrad trains only the embeddings of kvlane.torch, and "{label.text}" '
+                    f'RowwiseAdagrad trains only the embeddings of kvlane, and "{label.text}" '
                     "is dense; give that parameter to another optimizer, such as Adagrad"
                 )
         late = self.team.is_late(digest_of(labels))
@@ -199,7 +200,7 @@ class Engine:
             if list(tally.calls) == [Call.FOLLOW]:
                 return missed
             missed |= Call.STEP in tally.calls
-            with ignoring_refusals():
+            with suppress(OutOfMemoryError):  # The others raise it, and may well go on.
                 if Call.NORM in tally.calls:
                     follow_norm(self.node, self.team, self._terms(tally))
                 self._apply_changes(tally, Edits([], self.state), follows=True)
@@ -452,11 +453,10 @@ class Engine:
         for part in self.parts:
             if part not in refused:
                 part.parameter.grad = None
-        cause = next(iter(refused.values()))
-        raise Error(
-            f'the optimizer "{self.name}" could not step {some_of(each.label for each in refused)}'
-            f": {cause}. Any other parameters have stepped. Make room and call step() again, or "
-            "call zero_grad() and go on",
+        cause, labels = next(iter(refused.values())), [each.label for each in refused]
+        raise OutOfMemoryError(
+            f'the optimizer "{self.name}" could not step {some_of(labels)}: {cause}. Any other '
+            "parameters have stepped. Make room and call step() again, or call zero_grad()",
             cause.errno,
         ) from cause
 

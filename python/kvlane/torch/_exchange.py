@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from .. import Error, Future, Node, Op
 from ._parts import Part, RowsPart, Weights
@@ -12,16 +10,6 @@ from ._prefetch import Prefetches, follow_step
 
 # Gradients leave in batches of this size, so that the servers work while the rest is copied.
 _BATCH_BYTES = 4 << 20
-
-
-@contextmanager
-def ignoring_refusals() -> Iterator[None]:
-    """For a worker that follows the others' rounds: they raise, and may well go on."""
-    try:
-        yield
-    except Error as error:
-        if error.errno != errno.ENOMEM:
-            raise
 
 
 class Exchange:

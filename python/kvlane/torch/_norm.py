@@ -21,6 +21,8 @@ from ._common import as_array
 from ._parts import Part, RowsPart
 from ._team import Team
 
+_ALIGNMENT = 64  # bytes
+
 
 class Term(NamedTuple):
     """A part whose gradient counts in the norm."""
@@ -84,8 +86,8 @@ def _table_of(team: Team, place: int, part: RowsPart) -> Table:
 class _Slice:
     """Some elements of one mean."""
 
-    def __init__(self, key: Key, term: Term, first: int, count: int) -> None:
-        self._values = torch.empty(count, dtype=term.part.dtype, device="cpu")
+    def __init__(self, key: Key, term: Term, first: int, memory: Tensor) -> None:
+        self._values = memory.view(term.part.dtype)
         self._share = term.share
         self.op = Op("pull", key, None, as_array(self._values), offset=first)
 
@@ -100,6 +102,7 @@ class _Dense:
 
     def __init__(self, node: Node, team: Team, terms: Sequence[Term]) -> None:
         self._terms = [(team.mean_key(each.place, each.part.parameter), each) for each in terms]
+        self._team = team
         self._ranks = node.num_workers
         self._size = sum(each.part.parameter.numel() for each in terms)
 
@@ -110,16 +113,22 @@ class _Dense:
             yield Op("push", key, as_array(gradient))
 
     def slices(self, ranks: Iterable[int]) -> list[_Slice]:
-        found = []
+        """They share their memory with those of any earlier call."""
+        found, used = [], 0
         for rank in ranks:
             start, end = (self._size * each // self._ranks for each in (rank, rank + 1))
             for key, term in self._terms:
                 size = term.part.parameter.numel()
                 first, last = max(start, 0), min(end, size)
                 if first < last:
-                    found.append(_Slice(key, term, first, last - first))
+                    nbytes = (last - first) * term.part.dtype.itemsize
+                    found.append((key, term, first, slice(used, used + nbytes)))
+                    used += nbytes + -nbytes % _ALIGNMENT
                 start, end = start - size, end - size
-        return found
+        return [
+            _Slice(key, term, first, self._team.scratch(used)[place])
+            for key, term, first, place in found
+        ]
 
 
 class _Rows:

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Array, Error, Future, Key, Node, Table, UsageError
-from ._common import as_array, is_elastic
+from .. import Array, Error, Future, Key, Node, OutOfMemoryError, Table, UsageError
+from ._common import Staging, as_array, is_elastic
 from ._rounds import gather, release, wait_for_members
 
 
@@ -73,6 +73,7 @@ class Team:
         self._staleness = staleness
         self._keys: dict[str, Key] = {}
         self._tables: dict[str, Table] = {}
+        self._scratch: Staging | None = None
         #: For each time that parameters were added, a digest of them.
         self._digests: list[int] = []
 
@@ -107,6 +108,12 @@ class Team:
             self._tables[name] = self._node.declare_table(name, width, dtype, reduce="mean")
         return self._tables[name]
 
+    def scratch(self, size: int) -> Tensor:
+        """Bytes that the servers write directly. Fresh memory would cost as much as the pull."""
+        if self._scratch is None or len(self._scratch.tensor) < size:
+            self._scratch = Staging(self._node, torch.empty(size, dtype=torch.uint8, device="meta"))
+        return self._scratch.tensor
+
     def add_up(self, purpose: str, array: Array) -> None:
         """In place, over the members."""
         self._key(purpose, array.shape, array.dtype, uneven=True).pushpull(array)
@@ -131,7 +138,7 @@ class Team:
                     with _renewed(claim, lease):
                         action()
                         done.set(b"\1")
-                except Error:  # A server may have refused it, and the job lives.
+                except OutOfMemoryError:  # The job lives, and the others are waiting.
                     claim.set(np.array([_GIVEN_UP]))
                     raise
             if _is_set_within_lease(done, claim, lease):
@@ -171,6 +178,7 @@ class Team:
         wait_for_members(self._node, self._name)
 
     def release(self) -> None:
+        self._scratch = None
         for keys in self._keys, self._tables:
             while keys:
                 release(keys.popitem()[1])

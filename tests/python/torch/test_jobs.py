@@ -29,6 +29,7 @@ SERVER_MODULES = (
     "clipping_checks",
     "leaving_checks",
 )
+SCRIPT_MODULES = "differential_checks", "join_checks", "full_server_checks"
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def job_of_torchrun(start, torchrun, folder):
 
 @pytest.fixture(scope="module")
 def job_of_scripts(start, torchrun, folder):
-    modules = "differential_checks", "join_checks", "clipping_checks"
+    modules = *SCRIPT_MODULES, "clipping_checks"
     return start(*torchrun, "--nproc-per-node", WORKERS, WORKER, *modules, folder=folder).finish()
 
 
@@ -70,7 +71,7 @@ def test_under_torchrun(job_of_torchrun, check):
     assert_passed(job_of_torchrun, check)
 
 
-@pytest.mark.parametrize("check", [*checks_of("differential_checks"), *checks_of("join_checks")])
+@pytest.mark.parametrize("check", [name for each in SCRIPT_MODULES for name in checks_of(each)])
 def test_against_plain_pytorch(job_of_scripts, check):
     assert_passed(job_of_scripts, check)
 
