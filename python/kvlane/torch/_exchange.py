@@ -35,7 +35,7 @@ class Exchange:
         """Gives the parts that a server had no memory for, which are as they were."""
         self._submit()
         follow_step(self._tables)
-        refused = {}
+        refused: dict[Part, Error] = {}
         for future, parts in self._started:
             if error := future.exception():
                 codes = future._errnos()

@@ -144,7 +144,7 @@ def test_ctrl_c_in_a_step_fails_the_job(monkeypatch):
         optimizer = kvlane.torch.SGD(model.parameters(), node=node)
         loss(model, 0, 0).backward()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(kvlane.Future, "result", lambda _: signal.raise_signal(signal.SIGINT))
+            patch.setattr(kvlane.Future, "result", lambda *_: signal.raise_signal(signal.SIGINT))
             optimizer.step()
         with pytest.raises(kvlane.JobError, match=r"KeyboardInterrupt.* in a step"):
             optimizer.step()
