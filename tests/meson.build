@@ -7,6 +7,9 @@ tap_env = environment({'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
 # Tests in a guest are the longest, so they have a priority that starts them first.
 guest_runner = find_program('../soft-roce/run')
 
+# For programs that run on both links. ASan has the TCP link's own code from the other programs.
+twins = {'shm': [], 'tcp': ['twins']}
+
 subdir('harness')
 subdir('checkpoint')
 subdir('conformance')

@@ -16,5 +16,5 @@ test_allocation = executable(
   dependencies: [harness_dep, lib_dependencies],
 )
 foreach link : ['shm', 'tcp']
-  test('allocation-' + link, test_allocation, args: link, protocol: 'tap', timeout: 600)
+  test('allocation-' + link, test_allocation, args: link, protocol: 'tap', suite: twins[link], timeout: 600)
 endforeach

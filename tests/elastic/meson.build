@@ -5,7 +5,7 @@ test_elastic = executable(
   dependencies: faults_support,
 )
 foreach link : ['shm', 'tcp']
-  test('elastic-' + link, test_elastic, args: link, protocol: 'tap', timeout: 600)
+  test('elastic-' + link, test_elastic, args: link, protocol: 'tap', suite: twins[link], timeout: 600)
 endforeach
 
 # With the tests of status, so that one boot serves both.

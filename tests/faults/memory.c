@@ -160,6 +160,8 @@ static void outgrow_by_state(struct process *self)
 	CHECK_OK(declare_bytes(self, "other", 50 * MIB, &other));
 	check_exhausted(kvl_set_updater(key, momentum, NULL), "weights", "an updater's state");
 	CHECK_OK(kvl_undeclare(other));
+	CHECK_OK(declare_bytes(self, "other", 8 * KIB,
+			       &other)); /* which waits until that is freed */
 	CHECK_OK(kvl_set_updater(key, momentum, NULL));
 }
 

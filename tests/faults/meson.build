@@ -22,7 +22,7 @@ test_guards = executable(
 
 foreach link : ['shm', 'tcp']
   test('faults-' + link, test_faults, args: link, protocol: 'tap', timeout: 600)
-  test('guards-' + link, test_guards, args: link, protocol: 'tap', timeout: 600)
+  test('guards-' + link, test_guards, args: link, protocol: 'tap', suite: twins[link], timeout: 600)
   test('footprint-' + link, test_footprint, args: link, protocol: 'tap', suite: 'slow', timeout: 600)
 endforeach
 

@@ -21,7 +21,7 @@ test_groups = executable(
 )
 
 foreach link : ['shm', 'tcp']
-  test('groups-' + link, test_groups, args: link, protocol: 'tap', timeout: 900)
+  test('groups-' + link, test_groups, args: link, protocol: 'tap', suite: twins[link], timeout: 900)
 endforeach
 # For ThreadSanitizer, under which all of them would take minutes.
 test('groups-threads', test_groups, args: ['shm', 'thread'], protocol: 'tap', suite: 'slow', timeout: 600)

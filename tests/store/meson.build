@@ -38,7 +38,7 @@ store = executable(
 )
 
 foreach link : ['shm', 'tcp']
-  test('store-' + link, store, args: link, protocol: 'tap', timeout: 900)
+  test('store-' + link, store, args: link, protocol: 'tap', suite: twins[link], timeout: 900)
 endforeach
 
 test(
