@@ -496,6 +496,12 @@ static void use_up_the_memory(struct process *self)
 	CHECK_OK(kvl_undeclare(spare));
 }
 
+/* Only from 32 steps on does a row that has expired stay in the store for a while. */
+static uint32_t random_life(uint64_t *random, int turns)
+{
+	return turns >= 64 && below(random, 4) ? 32 + below(random, 18) : 1 + below(random, 8);
+}
+
 /* The seed's low bits choose the settings, so that any 8 in a row have every combination. */
 static void run_trials(struct process *self)
 {
@@ -517,7 +523,7 @@ static void run_trials(struct process *self)
 				      .mode = trial.seed & 1 ? KVL_MODE_ASYNC : KVL_MODE_SYNC);
 		trial.spec.count = 1 + below(&random, MODEL_MAX_WIDTH);
 		if (trial.seed & 2)
-			trial.spec.expire_after = 1 + (uint32_t)below(&random, trial.turns / 2);
+			trial.spec.expire_after = random_life(&random, trial.turns);
 		if (trial.seed & 4)
 			trial.spec.admit_after = 1 + (uint32_t)below(&random, 4);
 		CHECK_OK(kvl_barrier(self->node));
@@ -544,7 +550,7 @@ TEST(random_ops_on_a_table_match_the_model_to_the_bit)
 /* One model serves them all, so they have the same bits too. */
 TEST_ON(ON_HOST, random_ops_on_a_table_match_the_model_on_any_servers_and_lanes)
 {
-	struct trial trial = {.seed = 8, .seeds = 8, .rows = 400, .longest_list = 120, .turns = 60};
+	struct trial trial = {.seed = 8, .seeds = 8, .rows = 400, .longest_list = 120, .turns = 90};
 
 	run_on(1, 1, "lanes=1", trial);
 	run_on(1, 3, "lanes=2", trial);
