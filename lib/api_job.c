@@ -113,10 +113,23 @@ int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes)
 		node, KVL_OP(.kind = KVL_OP_SAVE, .name = folder, .src = blob, .bytes = bytes));
 }
 
+int kvl_save_changes(kvl_node *node, const char *folder, const void *blob, size_t bytes)
+{
+	return kvi_node_call(node, KVL_OP(.kind = KVL_OP_SAVE, .name = folder, .src = blob,
+					  .bytes = bytes, .flags = KVL_OP_CHANGES));
+}
+
 int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes)
 {
 	return kvi_node_call(
 		node, KVL_OP(.kind = KVL_OP_RESTORE, .name = folder, .dst = blob, .length = bytes));
+}
+
+int kvl_restore_key(kvl_node *node, const char *folder, const char *name)
+{
+	/* With no name, the op would load every key. */
+	return kvi_node_call(
+		node, KVL_OP(.kind = KVL_OP_RESTORE, .name = folder, .src = name ? name : ""));
 }
 
 int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes)

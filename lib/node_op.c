@@ -72,7 +72,8 @@ static int run_save(struct work *work)
 	const struct node_op *op = op_of(work);
 
 	return kvi_worker_save(op->node->worker, op->folder,
-			       (struct kvl_part){op->args.src, op->args.bytes});
+			       (struct kvl_part){op->args.src, op->args.bytes},
+			       op->args.flags & KVL_OP_CHANGES);
 }
 
 static int prepare_read_blob(struct node_op *op, const char *call)
@@ -89,9 +90,20 @@ static int run_read_blob(struct work *work)
 	return kvi_worker_read_blob(op->node->worker, op->folder, op->args.dst, op->args.length);
 }
 
+static int copy_key_name(struct node_op *op, const char *name, const char *call)
+{
+	if (!kvi_text_is_name(name, sizeof(op->name)))
+		return kvi_fail(-EINVAL, "%s: a key's name has 1 to %d bytes of printable UTF-8",
+				call, KEY_NAME_MAX);
+	kvi_text_copy(op->name, sizeof(op->name), name);
+	return 0;
+}
+
 static int prepare_restore(struct node_op *op, const char *call)
 {
-	return op->args.dst || op->args.length ? prepare_read_blob(op, call) : 0;
+	int status = op->args.src ? copy_key_name(op, op->args.src, call) : 0;
+
+	return !status && (op->args.dst || op->args.length) ? prepare_read_blob(op, call) : status;
 }
 
 static int run_restore(struct work *work)
@@ -99,7 +111,8 @@ static int run_restore(struct work *work)
 	const struct node_op *op = op_of(work);
 
 	node_seal_updaters(op->node);
-	return kvi_worker_restore(op->node->worker, op->folder, op->args.dst, op->args.length);
+	return kvi_worker_restore(op->node->worker, op->folder, op->args.src ? op->name : "",
+				  op->args.dst, op->args.length);
 }
 
 static int prepare_declare(struct node_op *op, const char *call)
@@ -132,13 +145,8 @@ static int run_undeclare(struct work *work)
 
 static int prepare_drop(struct node_op *op, const char *call)
 {
-	if (!op->args.name)
-		return check_given(NULL, "name", call);
-	if (!kvi_text_is_name(op->args.name, sizeof(op->name)))
-		return kvi_fail(-EINVAL, "%s: a key's name has 1 to %d bytes of printable UTF-8",
-				call, KEY_NAME_MAX);
-	kvi_text_copy(op->name, sizeof(op->name), op->args.name);
-	return 0;
+	return op->args.name ? copy_key_name(op, op->args.name, call)
+			     : check_given(NULL, "name", call);
 }
 
 static int run_drop(struct work *work)
@@ -251,6 +259,7 @@ static int prepare(struct node_op *op, kvl_node *node, const struct kvl_op *args
 		   struct checkpoint_folder *folder)
 {
 	const struct kind *kind = kind_of(args);
+	uint64_t allowed_flags = args->kind == KVL_OP_SAVE ? KVL_OP_CHANGES : 0;
 	int status = kind->traits & FOR_WORKERS ? check_worker(node, kind->call) : 0;
 
 	*op = (struct node_op){.work = {.run = kind->run,
@@ -260,9 +269,9 @@ static int prepare(struct node_op *op, kvl_node *node, const struct kvl_op *args
 			       .node = node,
 			       .args = *args,
 			       .folder = folder};
-	if (!status && args->flags && args->kind != KVL_OP_BARRIER)
-		status = kvi_fail(-EINVAL, "%s: flags is %#" PRIx64 ", but must be 0", kind->call,
-				  args->flags);
+	if (!status && args->flags & ~allowed_flags && args->kind != KVL_OP_BARRIER)
+		status = kvi_fail(-EINVAL, "%s: flags is %#" PRIx64 ", but must be 0%s", kind->call,
+				  args->flags, allowed_flags ? " or KVL_OP_CHANGES" : "");
 	if (!status && kind->traits & HAS_FOLDER) {
 		status = check_given(args->name, "folder", kind->call);
 		if (!status)

@@ -22,6 +22,14 @@
 KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes);
 
 /*
+ * The same, but of each table it writes only what has changed since this job's last full save to
+ * the folder. Where that can't be right, or would save little, it writes in full by itself. The
+ * result loads like any checkpoint, and needs no other. It is KVL_OP_SAVE with this flag.
+ */
+KVL_API int kvl_save_changes(kvl_node *node, const char *folder, const void *blob, size_t bytes);
+#define KVL_OP_CHANGES 0x8000u
+
+/*
  * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
  * with the same type, count and shape; other keys stay as they are. A refusal changes nothing.
  *
@@ -29,9 +37,16 @@ KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_
  * be NULL to do without it.
  *
  * -ENOENT if there is no checkpoint, -EBADMSG naming a damaged file, -ERANGE with too little room,
- * -ENOTSUP for the format of a later release. A read that fails in mid-load fails the job: -EIO.
+ * -ENOTSUP for the format of a later release, -ENOMEM if a server can't hold its part. A read that
+ * fails in mid-load fails the job: -EIO.
  */
 KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
+
+/*
+ * Loads only the key of that name; the checkpoint's others need not be declared. -EINVAL if it has
+ * no such key. It is KVL_OP_RESTORE with the key's name in src.
+ */
+KVL_API int kvl_restore_key(kvl_node *node, const char *folder, const char *name);
 
 /* Gives the blob as kvl_restore would, but loads no key and waits for no other worker. */
 KVL_API int kvl_read_blob(kvl_node *node, const char *folder, void *blob, size_t *bytes);

@@ -1,13 +1,15 @@
 /*
  * Checkpoints on disk; docs/checkpoints.md has the format. A folder holds numbered generations,
  * each with a safetensors file for every server, and a manifest whose arrival commits it.
- * Every failure names the file.
+ * A server that saves only changes also links its file of the last full save, its base, into the
+ * generation. So no generation needs another. Every failure names the file.
  */
 #pragma once
 
 #include "base/options.h"
 #include "base/updater.h"
 #include "checkpoint/lock.h"
+#include "checkpoint/saved_file.h"
 #include "wire/spec.h"
 
 /* The arrays that make up a shard. */
@@ -18,21 +20,40 @@ enum plane {
 	PLANE_STATE1,
 	PLANE_ROW_STATE,
 	PLANE_IDS,
-	PLANE_COUNT
+	PLANE_STEPS,  /* of a row's last write, of a candidate's last push, or of a deletion */
+	PLANE_COUNTS, /* of the pushes that have named a candidate */
+	PLANE_COUNT,
 };
 _Static_assert(PLANE_ROW_STATE == PLANE_STATE0 + ROW_STATE, "states and planes are in one order");
 
-/* A unit is an element of a tensor, or a row of a table. */
+/* A unit is an element of a tensor, or an entry of a table. */
 static inline size_t plane_unit_bytes(const struct spec *spec, enum plane plane)
 {
 	size_t elements = spec->flags & KVL_KEY_TABLE && plane != PLANE_ROW_STATE ? spec->count : 1;
 
-	if (plane == PLANE_IDS)
-		return sizeof(uint64_t);
+	if (plane >= PLANE_IDS)
+		return plane == PLANE_COUNTS ? sizeof(uint32_t) : sizeof(uint64_t);
 	if (plane == PLANE_VALUE || spec->dtype == KVL_F64)
 		return elements * dtype_size(spec->dtype);
 	return elements * sizeof(float);
 }
+
+/* The entries that a shard of a table has. */
+enum holding { HOLDS_ROWS, HOLDS_CANDIDATES, HOLDS_DELETIONS, HOLDING_COUNT };
+
+/* What a shard of a table says of its entries. */
+struct scope {
+	enum holding holds;
+	struct span hashes; /* of their ids */
+	bool in_base;       /* they were saved earlier, so later ones may override them */
+};
+
+/* A table's steps. */
+struct history {
+	uint64_t step;
+	uint64_t horizon; /* every deletion after this step is kept */
+	uint32_t expire_after;
+};
 
 /* One lane's part of a key. */
 struct shard {
@@ -44,10 +65,17 @@ struct shard {
 	uint64_t units;  /* may be 0 in a table */
 	unsigned planes; /* bit i: it has plane i */
 	const void *data[PLANE_COUNT];
-	/* If it isn't NULL, this copies units of a plane, and `data` is unused. */
-	void (*read)(const struct shard *shard, enum plane plane, uint64_t first, uint64_t units,
+	/*
+	 * In place of `data`: copies the next units of a plane. For each plane the cursor starts as
+	 * `cursor_bytes` of zeros.
+	 */
+	void (*read)(const struct shard *shard, enum plane plane, size_t units, void *cursor,
 		     void *to);
-	const void *owner;
+	size_t cursor_bytes;
+	const void *source;
+
+	struct scope scope;
+	struct history history;
 };
 
 /* A generation that is being written. It travels between servers as it is. */
@@ -65,16 +93,20 @@ int kvi_checkpoint_claim(const char *folder, uint64_t deadline, struct file_lock
 /* On that server. Clears what failed saves left, and makes the next generation. */
 int kvi_checkpoint_begin(const char *folder, struct draft *draft);
 
+struct base;
+
 /*
  * On every server. If the draft can't be seen from here, it fails with -EXDEV before writing, and
  * says that the servers share no disk. The report is text for kvi_checkpoint_commit; free it.
+ * Shards that are in the base, which must be linked, are only reported. If there are none, the new
+ * file becomes the base.
  */
 int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struct shard *shards,
-			 size_t count, char **report);
+			 size_t count, struct base *base, char **report);
 
 /*
  * On the first server again. When this returns 0 the checkpoint is durable. Shards of a key may
- * differ in step (the greatest counts), in written (any), and in planes.
+ * differ in their steps (the greatest counts), in written (any), and in planes.
  */
 int kvi_checkpoint_commit(const struct draft *draft, const struct kvl_part *reports, size_t count,
 			  struct kvl_part blob);
@@ -83,11 +115,12 @@ void kvi_checkpoint_discard(const struct draft *draft);
 
 /*
  * After a commit, the generations before it are verified, newest first, until one is sound. Then
- * the rest are removed. The caller does the verifying, so that all servers can share it.
+ * the rest are removed; but if that one shares a base with the new one, the newest sound one that
+ * doesn't is kept too. The caller does the verifying, so that all servers can share it.
  */
 struct pruning {
 	char next[PATH_BYTES]; /* the generation to verify; "" at the end */
-	char damaged[PATH_BYTES];
+	char committed[PATH_BYTES], damaged[PATH_BYTES];
 	bool first;
 };
 
@@ -98,7 +131,8 @@ void kvi_pruning_advance(struct pruning *pruning, int verdict);
 struct saved_shard {
 	uint64_t first, units;
 	unsigned planes;
-	unsigned file;
+	struct scope scope;
+	unsigned server, file;
 	uint64_t offsets[PLANE_COUNT]; /* in the file */
 };
 
@@ -107,6 +141,7 @@ struct saved_key {
 	struct updater updater;
 	uint64_t step;
 	bool written;
+	struct history history;
 	struct saved_shard *shards; /* by `first`; a tensor's cover it exactly once */
 	size_t shard_count;
 };
@@ -116,8 +151,9 @@ struct checkpoint {
 	struct saved_key *keys; /* by name, as strcmp orders them */
 	size_t key_count;
 	uint64_t blob_bytes;
-	struct saved_file *files;
-	size_t file_count;
+	struct saved_file *files; /* the servers' by rank, any bases by rank, and the blob */
+	size_t file_count, server_count;
+	unsigned version;
 	struct file_lock lock; /* on the manifest */
 };
 
@@ -131,12 +167,12 @@ int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint);
 /* Harmless on NULL. */
 void kvi_checkpoint_close(struct checkpoint *checkpoint);
 
-/* Checks the checksums of every `parts`th file from `part` on, so that servers share the work. */
-int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, unsigned parts);
+/*
+ * Checks the checksums of one of `parts` shares of the files, so that servers divide the work. It
+ * takes the file `trusted`, if there is one, as sound.
+ */
+int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, unsigned parts,
+			  const struct file_version *trusted);
 
-/* `first` counts units from the shard's start. */
-int kvi_checkpoint_read(const struct checkpoint *checkpoint, const struct saved_key *key,
-			const struct saved_shard *shard, enum plane plane, uint64_t first,
-			uint64_t units, void *to);
 /* blob_bytes of it. */
 int kvi_checkpoint_read_blob(const struct checkpoint *checkpoint, void *to);

@@ -5,12 +5,6 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/read.h"
 
-static int compare_files(const void *a, const void *b)
-{
-	return strverscmp(((const struct saved_file *)a)->name,
-			  ((const struct saved_file *)b)->name);
-}
-
 static int compare_parts(const void *left, const void *right)
 {
 	const struct saved_key *a = left, *b = right;
@@ -48,6 +42,8 @@ static int join_parts(struct saved_key *parts, size_t count)
 		       part->shard_count * sizeof(*shards));
 		key->shard_count += part->shard_count;
 		key->step = max_u64(key->step, part->step);
+		key->history.step = max_u64(key->history.step, part->history.step);
+		key->history.horizon = max_u64(key->history.horizon, part->history.horizon);
 		key->written |= part->written;
 		free(part->shards);
 		part->shards = NULL;
@@ -90,21 +86,22 @@ static int assemble(const struct draft *draft, const struct kvl_part *reports, s
 	if (status)
 		return status;
 
-	struct saved_file *files = reallocarray(checkpoint->files, count + 1, sizeof(*files));
+	size_t blob = checkpoint->file_count;
+	struct saved_file *files = reallocarray(checkpoint->files, blob + 1, sizeof(*files));
 
 	if (!files)
 		return kvi_fail_memory("its files");
-	qsort(files, count, sizeof(*files), compare_files);
-	files[count] = (struct saved_file){.name = BLOB_NAME};
+	qsort(files, blob, sizeof(*files), kvi_server_files_compare);
+	files[blob] = (struct saved_file){.name = BLOB_NAME};
 	checkpoint->files = files;
-	checkpoint->file_count = count + 1;
+	checkpoint->file_count = blob + 1;
 	status = join_keys(checkpoint);
 	return status ? status : kvi_manifest_check(checkpoint);
 }
 
 static int write_blob(struct checkpoint *checkpoint, int fd, struct kvl_part blob)
 {
-	struct saved_file *file = &checkpoint->files[checkpoint_servers(checkpoint)];
+	struct saved_file *file = &checkpoint->files[blob_file(checkpoint)];
 	struct output output;
 
 	file->bytes = blob.bytes;

@@ -119,6 +119,17 @@ int kvi_json_unpack(json_t *value, const char *format, ...)
 	return failed ? json_failure(&error) : 0;
 }
 
+json_t *kvi_json_extend(json_t *object, json_t *more)
+{
+	int failed = json_object_update(object, more);
+
+	json_decref(more);
+	if (!failed)
+		return object;
+	json_decref(object);
+	return NULL;
+}
+
 bool kvi_json_is_text(const json_t *value, const char *text)
 {
 	return json_is_string(value) && !strcmp(json_string_value(value), text);

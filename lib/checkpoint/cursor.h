@@ -36,6 +36,8 @@ int kvi_cursor_finish(struct cursor *cursor);
 
 /* json_unpack that also refuses members which the format doesn't name. */
 int kvi_json_unpack(json_t *value, const char *format, ...);
+/* Adds the members of `more`, which it releases. NULL, with both released, if memory ran out. */
+json_t *kvi_json_extend(json_t *object, json_t *more);
 bool kvi_json_is_text(const json_t *value, const char *text);
 /* Digits only, with no leading zero. */
 bool kvi_decimal_parse(const char *text, uint64_t *number);

@@ -43,9 +43,9 @@ static bool is_marker(const char *name)
 
 static bool is_data_file(const char *name)
 {
-	unsigned server;
+	struct saved_file file;
 
-	return !strcmp(name, BLOB_NAME) || kvi_server_file_parse(name, &server);
+	return !strcmp(name, BLOB_NAME) || kvi_server_file_parse(name, &file);
 }
 
 /* NULL at the end, with errno 0 unless the listing failed. */
@@ -76,7 +76,7 @@ static enum generation_state state_by_manifest(const char *path)
 static enum generation_state state_of(const char *path)
 {
 	bool marker = false, manifest = false, blob = false, any_server = false;
-	unsigned server;
+	struct saved_file file;
 	DIR *listing = opendir(path);
 
 	if (!listing)
@@ -87,7 +87,7 @@ static enum generation_state state_of(const char *path)
 		marker |= is_marker(name);
 		manifest |= !strcmp(name, MANIFEST_NAME);
 		blob |= !strcmp(name, BLOB_NAME);
-		any_server |= kvi_server_file_parse(name, &server);
+		any_server |= kvi_server_file_parse(name, &file);
 	}
 
 	bool failed = errno;
@@ -225,15 +225,56 @@ bool kvi_generation_is_gone(const char *path)
 	return !generation_is_saved(state_of(path));
 }
 
-void kvi_generation_advise(const char *path)
+bool kvi_generation_before(const char *path, struct path *earlier)
 {
-	char damage[ERROR_MAX];
-	struct path folder, earlier;
+	struct path folder;
 	uint64_t number, highest;
 
+	return kvi_generation_parse(kvi_path_split(path, &folder), &number) &&
+	       !find_newest_below(folder.text, number, earlier, &highest);
+}
+
+/* Whether `other` has that file of the generation at `path`, under either of its names. */
+static bool has_link_to(const char *other, const char *path, const char *name)
+{
+	struct path own = kvi_path_join(path, name);
+	struct saved_file file;
+
+	if (!kvi_server_file_parse(name, &file))
+		return false;
+	for (int is_base = 0; is_base <= 1; is_base++)
+		if (kvi_paths_are_one_file(
+			    own.text,
+			    kvi_path_join(other, kvi_server_file(file.server, is_base).name).text))
+			return true;
+	return false;
+}
+
+bool kvi_generations_share_files(const char *path, const char *other)
+{
+	DIR *listing = opendir(path);
+	bool shared = false;
+
+	if (!listing)
+		return true;
+	for (const char *name; !shared && (name = next_name(listing));)
+		shared = has_link_to(other, path, name);
+	closedir(listing);
+	return shared;
+}
+
+void kvi_generation_advise(const char *path, const char *damaged)
+{
+	char damage[ERROR_MAX];
+	struct path earlier;
+
 	kvi_text_copy(damage, sizeof(damage), kvl_error());
-	if (kvi_generation_parse(kvi_path_split(path, &folder), &number) &&
-	    !find_newest_below(folder.text, number, &earlier, &highest))
+
+	bool found = kvi_generation_before(path, &earlier);
+
+	while (found && has_link_to(earlier.text, path, damaged))
+		found = kvi_generation_before(earlier.text, &earlier);
+	if (found)
 		kvi_error_set("%s; to go back to the checkpoint before it, load %s", damage,
 			      earlier.text);
 	else

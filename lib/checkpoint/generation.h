@@ -42,8 +42,12 @@ int kvi_generation_choose(const char *folder, char path[PATH_BYTES]);
 bool kvi_generation_hold(const char *path, struct file_lock *lock);
 /* Whether a generation that was committed has been removed since, or is being removed. */
 bool kvi_generation_is_gone(const char *path);
-/* Adds to the error message how to recover from damage to this generation. */
-void kvi_generation_advise(const char *path);
+/* Gives the newest saved one that is older, in the same folder. `path` may lie in `earlier`. */
+bool kvi_generation_before(const char *path, struct path *earlier);
+/* Whether damage to one file would spoil both; true also if it can't tell. */
+bool kvi_generations_share_files(const char *path, const char *other);
+/* Adds to the error message how to recover from damage to this generation's file of that name. */
+void kvi_generation_advise(const char *path, const char *damaged);
 
 /* A committed one, unless it is held. Whatever isn't ours stays, and so then does its folder. */
 void kvi_generation_remove(const char *path);

@@ -80,10 +80,25 @@ int kvi_folder_sync(const char *path)
 	return status;
 }
 
+bool kvi_file_versions_match(const struct file_version *a, const struct file_version *b)
+{
+	return a->inode && a->device == b->device && a->inode == b->inode &&
+	       a->modified.tv_sec == b->modified.tv_sec &&
+	       a->modified.tv_nsec == b->modified.tv_nsec;
+}
+
+bool kvi_paths_are_one_file(const char *a, const char *b)
+{
+	struct stat first, second;
+
+	return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev &&
+	       first.st_ino == second.st_ino;
+}
+
 int kvi_input_open(struct input *input, const char *folder, const char *name)
 {
 	const char *path = input->path.text;
-	struct stat file;
+	struct stat file = {0};
 	int status = 0;
 
 	input->path = kvi_path_join(folder, name);
@@ -95,8 +110,8 @@ int kvi_input_open(struct input *input, const char *folder, const char *name)
 		status = kvi_fail_errno("can't open %s", path);
 	else if (!S_ISREG(file.st_mode))
 		status = kvi_fail(-EBADMSG, "%s is not a regular file", path);
-	else
-		input->bytes = (uint64_t)file.st_size;
+	input->bytes = (uint64_t)file.st_size;
+	input->version = (struct file_version){file.st_dev, file.st_ino, file.st_mtim};
 	if (status)
 		kvi_input_close(input);
 	return status;

@@ -5,13 +5,7 @@
 
 #include "base/error.h"
 #include "base/options.h"
-
-/* BLAKE2b-512 in lower-case hex, as b2sum prints it. */
-enum { CHECKSUM_DIGITS = 128 };
-
-struct checksum {
-	char hex[CHECKSUM_DIGITS + 1];
-};
+#include "checkpoint/saved_file.h"
 
 struct checksum kvi_checksum_of(const void *data, size_t bytes);
 
@@ -29,9 +23,14 @@ int kvi_folder_open(const char *path);
 /* Makes the folder's list of names durable. */
 int kvi_folder_sync(const char *path);
 
+bool kvi_file_versions_match(const struct file_version *a, const struct file_version *b);
+/* Whether both exist, and are links to one file. */
+bool kvi_paths_are_one_file(const char *a, const char *b);
+
 struct input {
 	int fd; /* -1 when closed */
 	uint64_t bytes;
+	struct file_version version;
 	struct path path;
 };
 

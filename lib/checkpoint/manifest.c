@@ -3,7 +3,7 @@
 #include "base/array.h"
 
 #define FORMAT_NAME "kvlane-checkpoint"
-enum { FORMAT_VERSION = 2 };
+enum { FORMAT_VERSION = 3 };
 
 /* The first line holds the checksum of all the others. */
 struct seal {
@@ -21,18 +21,29 @@ static struct seal seal_of(const char *body, size_t bytes)
 	return seal;
 }
 
-struct saved_file kvi_server_file(unsigned server)
+struct saved_file kvi_server_file(unsigned server, bool is_base)
 {
-	struct saved_file file = {0};
+	struct saved_file file = {.server = server, .is_base = is_base};
 
-	snprintf(file.name, sizeof(file.name), "server-%u.safetensors", server);
+	snprintf(file.name, sizeof(file.name), "%s-%u.safetensors", is_base ? "base" : "server",
+		 server);
 	return file;
 }
 
-bool kvi_server_file_parse(const char *name, unsigned *server)
+bool kvi_server_file_parse(const char *name, struct saved_file *file)
 {
-	*server = (unsigned)strtoul(name + strcspn(name, "0123456789"), NULL, 10);
-	return !strcmp(name, kvi_server_file(*server).name);
+	*file = kvi_server_file((unsigned)strtoul(name + strcspn(name, "0123456789"), NULL, 10),
+				*name == 'b');
+	return !strcmp(name, file->name);
+}
+
+int kvi_server_files_compare(const void *left, const void *right)
+{
+	const struct saved_file *a = left, *b = right;
+
+	if (a->is_base != b->is_base)
+		return a->is_base - b->is_base;
+	return (a->server > b->server) - (a->server < b->server);
 }
 
 /* ---- Writing --------------------------------------------------------------------------------- */
@@ -43,14 +54,23 @@ static void add_item(struct document *document, size_t index, json_t *item)
 	kvi_document_add(document, item);
 }
 
+static json_t *file_to_json(const struct saved_file *file)
+{
+	json_t *record = json_pack("{s:s, s:I, s:s}", "name", file->name, "bytes",
+				   (json_int_t)file->bytes, "blake2b", file->checksum.hex);
+
+	if (!file->is_base)
+		return record;
+	return kvi_json_extend(record,
+			       json_pack("{s:I}", "data_bytes", (json_int_t)file->data_bytes));
+}
+
 /* Leaves the list of keys open. */
 static void begin_lists(struct document *document, const struct saved_file *files, size_t count)
 {
 	kvi_document_print(document, ",\n\"files\":[");
 	for (size_t i = 0; i < count; i++)
-		add_item(document, i,
-			 json_pack("{s:s, s:I, s:s}", "name", files[i].name, "bytes",
-				   (json_int_t)files[i].bytes, "blake2b", files[i].checksum.hex));
+		add_item(document, i, file_to_json(&files[i]));
 	kvi_document_print(document, "\n],\n\"keys\":[");
 }
 
@@ -84,11 +104,11 @@ int kvi_manifest_write(const struct checkpoint *checkpoint, int folder_fd, const
 }
 
 void kvi_report_open(struct document *report, const struct draft *draft,
-		     const struct saved_file *file)
+		     const struct saved_file *files, size_t count)
 {
 	kvi_document_open(report);
 	kvi_document_print(report, "{\"draft\":\"%s\"", draft->nonce);
-	begin_lists(report, file, 1);
+	begin_lists(report, files, count);
 }
 
 void kvi_report_add(struct document *report, size_t index, const struct saved_key *key)
@@ -106,7 +126,6 @@ int kvi_report_close(struct document *report)
 struct lists {
 	struct checkpoint *checkpoint;
 	size_t file_capacity, key_capacity;
-	unsigned version;
 };
 
 static int append_file(void *context, json_t *record)
@@ -114,25 +133,26 @@ static int append_file(void *context, json_t *record)
 	struct lists *lists = context;
 	struct checkpoint *checkpoint = lists->checkpoint;
 	const char *name, *hex;
-	json_int_t bytes;
-	unsigned server;
-	int status = kvi_json_unpack(record, "{s:s, s:I, s:s}", "name", &name, "bytes", &bytes,
-				     "blake2b", &hex);
+	json_int_t bytes, data_bytes = -1;
+	struct saved_file file;
+	int status = kvi_json_unpack(record, "{s:s, s:I, s:s, s?I}", "name", &name, "bytes", &bytes,
+				     "blake2b", &hex, "data_bytes", &data_bytes);
 
 	if (status)
 		return status;
-	if (strcmp(name, BLOB_NAME) != 0 && !kvi_server_file_parse(name, &server))
+	if (!strcmp(name, BLOB_NAME))
+		file = (struct saved_file){.name = BLOB_NAME};
+	else if (!kvi_server_file_parse(name, &file) || (file.is_base && checkpoint->version < 3))
 		return kvi_malformed("\"%.64s\" is not a file of a checkpoint", name);
-	if (bytes < 0 || strspn(hex, "0123456789abcdef") != CHECKSUM_DIGITS || hex[CHECKSUM_DIGITS])
+	if (bytes < 0 || (file.is_base ? data_bytes < 0 : data_bytes != -1) ||
+	    strspn(hex, "0123456789abcdef") != CHECKSUM_DIGITS || hex[CHECKSUM_DIGITS])
 		return kvi_malformed("it has a bad size or checksum for %s", name);
 	if (!array_reserve(checkpoint->files, lists->file_capacity, checkpoint->file_count + 1))
 		return kvi_fail_memory("its files");
-
-	struct saved_file *file = &checkpoint->files[checkpoint->file_count++];
-
-	kvi_text_copy(file->name, sizeof(file->name), name);
-	kvi_text_copy(file->checksum.hex, sizeof(file->checksum.hex), hex);
-	file->bytes = (uint64_t)bytes;
+	kvi_text_copy(file.checksum.hex, sizeof(file.checksum.hex), hex);
+	file.bytes = (uint64_t)bytes;
+	file.data_bytes = file.is_base ? (uint64_t)data_bytes : 0;
+	checkpoint->files[checkpoint->file_count++] = file;
 	return 0;
 }
 
@@ -143,7 +163,7 @@ static int append_key(void *context, json_t *record)
 
 	if (!array_reserve(checkpoint->keys, lists->key_capacity, checkpoint->key_count + 1))
 		return kvi_fail_memory("its keys");
-	return kvi_saved_key_from_json(record, lists->version,
+	return kvi_saved_key_from_json(record, checkpoint->version,
 				       &checkpoint->keys[checkpoint->key_count++]);
 }
 
@@ -185,28 +205,59 @@ static int read_version(struct cursor *cursor, struct lists *lists)
 				"it has format version %lld, and this kvlane reads up to version "
 				"%d; use a newer kvlane",
 				(long long)version, FORMAT_VERSION);
-	lists->version = (unsigned)version;
+	lists->checkpoint->version = (unsigned)version;
 	return version < 1 ? kvi_malformed("its version is not a positive integer") : 0;
 }
 
-int kvi_manifest_check(const struct checkpoint *checkpoint)
+static int check_files(struct checkpoint *checkpoint)
 {
-	size_t servers = checkpoint_servers(checkpoint);
-	int status = 0;
+	const struct saved_file *files = checkpoint->files;
+	size_t blob = blob_file(checkpoint), at = 0;
 
-	if (checkpoint->file_count < 2 || strcmp(checkpoint->files[servers].name, BLOB_NAME) != 0)
+	if (checkpoint->file_count < 2 || strcmp(files[blob].name, BLOB_NAME) != 0)
 		return kvi_malformed("its files must be the servers' and then " BLOB_NAME);
-	for (unsigned i = 0; i < servers; i++)
-		if (strcmp(checkpoint->files[i].name, kvi_server_file(i).name) != 0)
-			return kvi_malformed("it has %s in place of %s", checkpoint->files[i].name,
-					     kvi_server_file(i).name);
+	for (; at < blob && !(at && files[at].is_base); at++)
+		if (strcmp(files[at].name, kvi_server_file(at, false).name) != 0)
+			return kvi_malformed("it has %s in place of %s", files[at].name,
+					     kvi_server_file(at, false).name);
+	for (checkpoint->server_count = at; at < blob; at++)
+		if (!files[at].is_base || files[at].server >= checkpoint->server_count ||
+		    kvi_server_files_compare(&files[at - 1], &files[at]) >= 0)
+			return kvi_malformed("%s is out of place among its files", files[at].name);
+	return 0;
+}
+
+static int find_files(const struct checkpoint *checkpoint, struct saved_key *key)
+{
+	for (size_t i = 0; i < key->shard_count; i++) {
+		struct saved_shard *shard = &key->shards[i];
+		const struct saved_file wanted = {.server = shard->server,
+						  .is_base = shard->scope.in_base};
+		const struct saved_file *file =
+			bsearch(&wanted, checkpoint->files, blob_file(checkpoint), sizeof(wanted),
+				kvi_server_files_compare);
+
+		if (!file)
+			return kvi_malformed("key \"%s\": server %u has no %s", key->spec.name,
+					     shard->server, wanted.is_base ? "base" : "file");
+		shard->file = (unsigned)(file - checkpoint->files);
+	}
+	return 0;
+}
+
+int kvi_manifest_check(struct checkpoint *checkpoint)
+{
+	int status = check_files(checkpoint);
+
 	for (size_t i = 0; i < checkpoint->key_count && !status; i++) {
-		const struct saved_key *key = &checkpoint->keys[i];
+		struct saved_key *key = &checkpoint->keys[i];
 
 		if (i && strcmp(key[-1].spec.name, key->spec.name) >= 0)
 			return kvi_malformed("key \"%s\" is repeated or out of order",
 					     key->spec.name);
-		status = kvi_saved_key_check_whole(key, servers);
+		status = find_files(checkpoint, key);
+		if (!status)
+			status = kvi_saved_key_check_whole(key);
 	}
 	return status;
 }
@@ -229,7 +280,7 @@ static int parse_manifest(const char *text, size_t bytes, struct checkpoint *che
 	if (!status)
 		status = kvi_manifest_check(checkpoint);
 	if (!status)
-		checkpoint->blob_bytes = checkpoint->files[checkpoint_servers(checkpoint)].bytes;
+		checkpoint->blob_bytes = checkpoint->files[blob_file(checkpoint)].bytes;
 	return status;
 }
 
@@ -260,13 +311,19 @@ static int read_report(const struct draft *draft, struct kvl_part report, struct
 int kvi_reports_read(const struct draft *draft, const struct kvl_part *reports, size_t count,
 		     struct checkpoint *checkpoint)
 {
-	struct lists lists = {.checkpoint = checkpoint, .version = FORMAT_VERSION};
+	struct lists lists = {.checkpoint = checkpoint};
 	int status = 0;
 
+	checkpoint->version = FORMAT_VERSION;
 	for (size_t i = 0; i < count && !status; i++) {
+		size_t own = checkpoint->file_count;
+
 		status = read_report(draft, reports[i], &lists);
-		if (!status && checkpoint->file_count != i + 1)
-			status = kvi_malformed("a report must have one file");
+
+		size_t files = checkpoint->file_count - own;
+
+		if (!status && !(files == 1 || (files == 2 && checkpoint->files[own + 1].is_base)))
+			status = kvi_malformed("a report must have one file, and at most one base");
 	}
 	return status;
 }

@@ -1,7 +1,9 @@
 checkpoint_sources = files(
+  'base.c',
   'claim.c',
   'commit.c',
   'cursor.c',
+  'entries.c',
   'exported.c',
   'generation.c',
   'id_list.c',

@@ -1,4 +1,7 @@
-/* Removes what a new generation supersedes, but never the newest sound one before it. */
+/*
+ * Removes what a new generation supersedes, but never the newest sound one before it,
+ * nor the newest that would outlive damage to the new one's bases.
+ */
 #include "checkpoint/generation.h"
 
 /* Returns how many there are, and leaves them at the start of the list, which the caller frees. */
@@ -26,10 +29,32 @@ void kvi_pruning_begin(struct pruning *pruning, const struct draft *committed)
 	struct path folder;
 
 	*pruning = (struct pruning){.first = true};
+	memcpy(pruning->committed, committed->path, sizeof(pruning->committed));
 	if (list_older(committed->path, &folder, &older) > 1)
 		kvi_text_copy(pruning->next, sizeof(pruning->next),
 			      kvi_generation_path(folder.text, older[0].number).text);
 	free(older);
+}
+
+/* Removes those that the sound `next` supersedes. Returns how many are left, at the list's start.
+ */
+static size_t remove_superseded(const struct pruning *pruning, const char *folder,
+				struct generation *older, size_t count)
+{
+	bool stands_alone = !kvi_generations_share_files(pruning->committed, pruning->next);
+	size_t left = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		struct path path = kvi_generation_path(folder, older[i].number);
+
+		if (stands_alone || kvi_generations_share_files(pruning->committed, path.text))
+			kvi_generation_remove(path.text);
+		else
+			older[left++] = older[i];
+	}
+	if (pruning->damaged[0])
+		kvi_generation_remove(pruning->damaged);
+	return left;
 }
 
 void kvi_pruning_advance(struct pruning *pruning, int verdict)
@@ -43,13 +68,14 @@ void kvi_pruning_advance(struct pruning *pruning, int verdict)
 		memcpy(pruning->damaged, pruning->next, sizeof(pruning->damaged));
 	else if (verdict == -EBADMSG)
 		kvi_generation_remove(pruning->next);
-	for (size_t i = 0; !verdict && i < count; i++)
-		kvi_generation_remove(kvi_generation_path(folder.text, older[i].number).text);
-	if (!verdict && pruning->damaged[0])
-		kvi_generation_remove(pruning->damaged);
+	if (!verdict)
+		count = remove_superseded(pruning, folder.text, older, count);
 	pruning->first = false;
+
+	/* The last one isn't read when nothing would be removed for its sake. */
+	bool goes_on = count > (verdict ? 0 : 1);
+
 	kvi_text_copy(pruning->next, sizeof(pruning->next),
-		      verdict && count ? kvi_generation_path(folder.text, older[0].number).text
-				       : "");
+		      goes_on ? kvi_generation_path(folder.text, older[0].number).text : "");
 	free(older);
 }

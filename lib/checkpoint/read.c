@@ -10,30 +10,42 @@
 /* How often a reader starts again because saves removed the generation that it chose. */
 enum { OPEN_ATTEMPTS = 100, RETRY_MICROSECONDS = 10000 };
 
+#define GATHER_BYTES (256 * KiB)
+/* Reading this much more costs about as much as another read. */
+#define GAP_BYTES (4 * KiB)
+
 static int fail_removed(const struct checkpoint *checkpoint)
 {
 	return kvi_fail(-ESTALE, "%s was removed while it was being read; try again",
 			checkpoint->path);
 }
 
-static int with_advice(int status, const struct checkpoint *checkpoint)
+static int with_advice(int status, const struct reader *reader)
 {
+	const struct checkpoint *checkpoint = reader->checkpoint;
+
 	if (status == -EBADMSG && kvi_generation_is_gone(checkpoint->path))
 		return fail_removed(checkpoint);
 	if (status == -EBADMSG)
-		kvi_generation_advise(checkpoint->path);
+		kvi_generation_advise(checkpoint->path,
+				      reader->file < checkpoint->file_count
+					      ? checkpoint->files[reader->file].name
+					      : MANIFEST_NAME);
 	return status;
 }
 
 void kvi_reader_open(struct reader *reader, const struct checkpoint *checkpoint)
 {
 	reader->checkpoint = checkpoint;
+	reader->file = SIZE_MAX;
 	reader->input.fd = -1;
+	reader->block = NULL;
 }
 
 void kvi_reader_close(struct reader *reader)
 {
 	kvi_input_close(&reader->input);
+	free(reader->block);
 }
 
 static int select_file(struct reader *reader, size_t index)
@@ -56,7 +68,7 @@ static int select_file(struct reader *reader, size_t index)
 			 input->path.text);
 }
 
-/* Adds the key's arrays to each server's total. A total that overflows then fits no file. */
+/* Adds the key's arrays to each file's total. A total that overflows then fits no file. */
 static void add_data_bytes(const struct saved_key *key, uint64_t *totals)
 {
 	for (size_t i = 0; i < key->shard_count * PLANE_COUNT; i++) {
@@ -71,34 +83,45 @@ static void add_data_bytes(const struct saved_key *key, uint64_t *totals)
 	}
 }
 
-int kvi_checkpoint_locate(struct checkpoint *checkpoint)
+static int locate(struct checkpoint *checkpoint, struct reader *reader)
 {
 	uint64_t *data_bytes = calloc(checkpoint->file_count, sizeof(*data_bytes));
-	struct reader reader;
 	int status = 0;
 
 	if (!data_bytes)
 		return kvi_fail_memory(checkpoint->path);
 	for (size_t i = 0; i < checkpoint->key_count; i++)
 		add_data_bytes(&checkpoint->keys[i], data_bytes);
-	kvi_reader_open(&reader, checkpoint);
 	for (unsigned i = 0; i < checkpoint->file_count && !status; i++) {
-		status = select_file(&reader, i);
-		if (!status && i < checkpoint_servers(checkpoint))
-			status = kvi_header_read(&reader.input, checkpoint, i, data_bytes[i]);
+		status = select_file(reader, i);
+		if (!status && i != blob_file(checkpoint))
+			status = kvi_header_read(&reader->input, checkpoint, i, data_bytes[i]);
 	}
-	kvi_reader_close(&reader);
 	free(data_bytes);
+	return status;
+}
+
+int kvi_checkpoint_locate(struct checkpoint *checkpoint)
+{
+	struct reader reader;
+
+	kvi_reader_open(&reader, checkpoint);
+
+	int status = locate(checkpoint, &reader);
+
+	kvi_reader_close(&reader);
 	return status;
 }
 
 static int open_once(const char *folder, struct checkpoint **checkpoint)
 {
 	struct checkpoint *opened = calloc(1, sizeof(*opened));
+	struct reader reader;
 
 	*checkpoint = NULL;
 	if (!opened)
 		return kvi_fail_memory("a checkpoint");
+	kvi_reader_open(&reader, opened);
 
 	int status = kvi_generation_choose(folder, opened->path);
 
@@ -107,8 +130,9 @@ static int open_once(const char *folder, struct checkpoint **checkpoint)
 	if (!status)
 		status = kvi_manifest_read(opened);
 	if (!status)
-		status = kvi_checkpoint_locate(opened);
-	status = with_advice(status, opened);
+		status = locate(opened, &reader);
+	status = with_advice(status, &reader);
+	kvi_reader_close(&reader);
 	if (status)
 		kvi_checkpoint_close(opened);
 	else
@@ -139,25 +163,38 @@ void kvi_checkpoint_close(struct checkpoint *checkpoint)
 	free(checkpoint);
 }
 
-int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, unsigned parts)
+static int verify_file(struct reader *reader, size_t index, const struct file_version *trusted)
 {
 	struct checksum found;
+	int status = select_file(reader, index);
+
+	if (status || (trusted && kvi_file_versions_match(trusted, &reader->input.version)))
+		return status;
+	status = kvi_input_checksum(&reader->input, &found);
+	if (status || !strcmp(found.hex, reader->checkpoint->files[index].checksum.hex))
+		return status;
+	return kvi_blame(kvi_malformed("it doesn't match its checksum"), reader->input.path.text);
+}
+
+int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, unsigned parts,
+			  const struct file_version *trusted)
+{
 	struct reader reader;
 	int status = 0;
 
 	if (part >= parts)
 		return kvi_fail(-EINVAL, "%s has no part %u of %u", checkpoint->path, part, parts);
 	kvi_reader_open(&reader, checkpoint);
-	for (size_t i = part; i < checkpoint->file_count && !status; i += parts) {
-		status = select_file(&reader, i);
-		if (!status)
-			status = kvi_input_checksum(&reader.input, &found);
-		if (!status && strcmp(found.hex, checkpoint->files[i].checksum.hex) != 0)
-			status = kvi_blame(kvi_malformed("it doesn't match its checksum"),
-					   reader.input.path.text);
+	for (size_t i = 0; i < checkpoint->file_count && !status; i++) {
+		const struct saved_file *file = &checkpoint->files[i];
+
+		/* A base goes to the server that wrote it, which may have verified it already. */
+		if ((file->is_base ? file->server : i) % parts == part)
+			status = verify_file(&reader, i, trusted);
 	}
+	status = with_advice(status, &reader);
 	kvi_reader_close(&reader);
-	return with_advice(status, checkpoint);
+	return status;
 }
 
 static int read_bytes(struct reader *reader, size_t file, uint64_t offset, uint64_t bytes, void *to)
@@ -169,7 +206,7 @@ static int read_bytes(struct reader *reader, size_t file, uint64_t offset, uint6
 
 	if (!status)
 		status = kvi_input_read(&reader->input, offset, bytes, to);
-	return with_advice(status, reader->checkpoint);
+	return with_advice(status, reader);
 }
 
 int kvi_reader_read(struct reader *reader, const struct saved_key *key,
@@ -187,23 +224,54 @@ int kvi_reader_read(struct reader *reader, const struct saved_key *key,
 			  units * unit_bytes, to);
 }
 
-int kvi_reader_read_blob(struct reader *reader, uint64_t offset, uint64_t bytes, void *to)
+/* How many units, from this one on, are worth one read. */
+static size_t run_length(const struct pick *run, size_t count, size_t unit_bytes)
 {
-	return read_bytes(reader, checkpoint_servers(reader->checkpoint), offset, bytes, to);
+	uint64_t limit = run->place + GATHER_BYTES / unit_bytes;
+	size_t length = 1;
+
+	while (length < count && run[length].place < limit &&
+	       (run[length].place - run[length - 1].place - 1) * unit_bytes <= GAP_BYTES)
+		length++;
+	return length;
 }
 
-int kvi_checkpoint_read(const struct checkpoint *checkpoint, const struct saved_key *key,
-			const struct saved_shard *shard, enum plane plane, uint64_t first,
-			uint64_t units, void *to)
+int kvi_reader_gather(struct reader *reader, const struct saved_key *key, enum plane plane,
+		      const struct picks *picks)
 {
-	struct reader reader;
+	size_t bytes = plane_unit_bytes(&key->spec, plane);
 
-	kvi_reader_open(&reader, checkpoint);
+	if (!has_plane(picks->shard->planes, plane)) {
+		for (size_t i = 0; i < picks->count; i++)
+			memset(picks->destination(picks->context, picks->list[i].tag), 0, bytes);
+		return 0;
+	}
+	if (!reader->block && !(reader->block = malloc(GATHER_BYTES)))
+		return kvi_fail_memory("reading a table");
+	for (size_t done = 0, length; done < picks->count; done += length) {
+		const struct pick *run = picks->list + done;
 
-	int status = kvi_reader_read(&reader, key, shard, plane, first, units, to);
+		length = run_length(run, picks->count - done, bytes);
 
-	kvi_reader_close(&reader);
-	return status;
+		/* A unit that is alone may be larger than the block. */
+		char *to =
+			length > 1 ? reader->block : picks->destination(picks->context, run->tag);
+		int status = kvi_reader_read(reader, key, picks->shard, plane,
+					     run->place - picks->origin,
+					     run[length - 1].place - run->place + 1, to);
+
+		if (status)
+			return status;
+		for (size_t i = 0; i < length && length > 1; i++)
+			memcpy(picks->destination(picks->context, run[i].tag),
+			       to + (run[i].place - run->place) * bytes, bytes);
+	}
+	return 0;
+}
+
+int kvi_reader_read_blob(struct reader *reader, uint64_t offset, uint64_t bytes, void *to)
+{
+	return read_bytes(reader, blob_file(reader->checkpoint), offset, bytes, to);
 }
 
 int kvi_checkpoint_read_blob(const struct checkpoint *checkpoint, void *to)

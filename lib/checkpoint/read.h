@@ -1,4 +1,4 @@
-/* What committing and exporting need of reading, beyond checkpoint.h. */
+/* What committing, loading and exporting need of reading, beyond checkpoint.h. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -12,12 +12,33 @@ struct reader {
 	const struct checkpoint *checkpoint;
 	size_t file;
 	struct input input;
+	char *block; /* for kvi_reader_gather */
 };
 
 void kvi_reader_open(struct reader *reader, const struct checkpoint *checkpoint);
-/* As kvi_checkpoint_read. */
+/* `first` counts units from the shard's start. */
 int kvi_reader_read(struct reader *reader, const struct saved_key *key,
 		    const struct saved_shard *shard, enum plane plane, uint64_t first,
 		    uint64_t units, void *to);
+
+/* A unit to read, and the caller's name for it. */
+struct pick {
+	uint64_t place, tag;
+};
+
+/* Some units of one shard, by rising place. */
+struct picks {
+	const struct saved_shard *shard;
+	const struct pick *list;
+	size_t count;
+	uint64_t origin; /* the place of the shard's first unit */
+	void *(*destination)(void *context, uint64_t tag);
+	void *context;
+};
+
+/* Reads neighbours in one go, and skips the larger gaps. A plane that the shard lacks is zeros. */
+int kvi_reader_gather(struct reader *reader, const struct saved_key *key, enum plane plane,
+		      const struct picks *picks);
+
 int kvi_reader_read_blob(struct reader *reader, uint64_t offset, uint64_t bytes, void *to);
 void kvi_reader_close(struct reader *reader);

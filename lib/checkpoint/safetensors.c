@@ -8,8 +8,9 @@ struct array_type kvi_plane_type(const struct spec *spec, enum plane plane, uint
 						       "I32", "I64", "I8",  "U8"};
 	uint32_t dtype = plane == PLANE_VALUE || spec->dtype == KVL_F64 ? spec->dtype : KVL_F32;
 
-	if (plane == PLANE_IDS)
-		return (struct array_type){"U64", sizeof(uint64_t), units, 0, NULL};
+	if (plane >= PLANE_IDS)
+		return (struct array_type){plane == PLANE_COUNTS ? "U32" : "U64",
+					   plane_unit_bytes(spec, plane), units, 0, NULL};
 	return (struct array_type){
 		names[dtype - KVL_F32], dtype_size(dtype), units,
 		spec->flags & KVL_KEY_TABLE && plane != PLANE_ROW_STATE ? spec->count : 0, NULL};
@@ -19,7 +20,7 @@ struct array_type kvi_whole_plane_type(const struct spec *spec, enum plane plane
 {
 	struct array_type type = kvi_plane_type(spec, plane, units);
 
-	if (plane != PLANE_IDS && plane != PLANE_ROW_STATE && spec->shape[0])
+	if (plane < PLANE_IDS && plane != PLANE_ROW_STATE && spec->shape[0])
 		type.shape = spec->shape;
 	return type;
 }
@@ -96,9 +97,10 @@ uint64_t kvi_header_write(struct header *header, struct output *output)
 
 struct header_walk {
 	struct checkpoint *checkpoint;
-	unsigned server;
-	uint64_t data_start; /* in the file */
-	uint64_t data_bytes; /* of the arrays so far */
+	unsigned file;
+	uint64_t data_start, data_end; /* in the file */
+	uint64_t data_bytes;           /* of the arrays so far */
+	uint64_t listed_bytes;         /* of those of them that are in the manifest */
 };
 
 static int compare_first_to_shard(const void *first, const void *shard)
@@ -140,7 +142,7 @@ static uint64_t *find_array(const struct header_walk *walk, const char *name,
 	struct saved_shard *shard = bsearch(&first, key->shards, key->shard_count,
 					    sizeof(*key->shards), compare_first_to_shard);
 
-	if (!shard || shard->file != walk->server || !has_plane(shard->planes, plane))
+	if (!shard || shard->file != walk->file || !has_plane(shard->planes, plane))
 		return NULL;
 	*type = kvi_plane_type(&key->spec, plane, shard->units);
 	return &shard->offsets[plane];
@@ -163,7 +165,8 @@ static int place_array(struct header_walk *walk, const char *name, json_t *recor
 	const char *dtype;
 	json_t *shape;
 
-	if (!offset || *offset)
+	/* A base has all that its server had then, some of which has been saved anew. */
+	if (offset ? *offset != 0 : !walk->checkpoint->files[walk->file].is_base)
 		return kvi_malformed("the array \"%.300s\" is repeated or not in the manifest",
 				     name);
 
@@ -172,14 +175,20 @@ static int place_array(struct header_walk *walk, const char *name, json_t *recor
 
 	if (status)
 		return status;
-	if (strcmp(dtype, type.dtype) != 0 || !has_shape(shape, type))
+	if (offset && (strcmp(dtype, type.dtype) != 0 || !has_shape(shape, type)))
 		return kvi_malformed("the array \"%s\" has another type or shape in the manifest",
 				     name);
-	if ((uint64_t)start != walk->data_bytes ||
-	    (uint64_t)end != walk->data_bytes + array_bytes(type))
-		return kvi_malformed("the array \"%s\" has the wrong offsets", name);
-	*offset = walk->data_start + walk->data_bytes;
-	walk->data_bytes += array_bytes(type);
+
+	uint64_t bytes = (uint64_t)end - (uint64_t)start;
+
+	if ((uint64_t)start != walk->data_bytes || (offset && bytes != array_bytes(type)) ||
+	    !range_fits(walk->data_start + walk->data_bytes, bytes, walk->data_end))
+		return kvi_malformed("the array \"%.300s\" has the wrong offsets", name);
+	if (offset) {
+		*offset = walk->data_start + walk->data_bytes;
+		walk->listed_bytes += bytes;
+	}
+	walk->data_bytes += bytes;
 	return 0;
 }
 
@@ -201,7 +210,7 @@ static int read_array(struct cursor *cursor, struct header_walk *walk)
 	return status;
 }
 
-static int parse_header(struct cursor cursor, struct header_walk *walk, uint64_t data_bytes)
+static int parse_header(struct cursor cursor, struct header_walk *walk, uint64_t listed_bytes)
 {
 	json_t *metadata;
 	int status = kvi_cursor_member(&cursor, '{', METADATA_NAME, &metadata);
@@ -212,15 +221,16 @@ static int parse_header(struct cursor cursor, struct header_walk *walk, uint64_t
 	if (!status)
 		status = kvi_cursor_finish(&cursor);
 	/* None came twice, so this shows that all came but empty ones, which are never read. */
-	if (!status && walk->data_bytes != data_bytes)
+	if (!status && walk->listed_bytes != listed_bytes)
 		status = kvi_malformed("it lacks an array that the manifest lists");
 	return status;
 }
 
-int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, unsigned server,
-		    uint64_t data_bytes)
+int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, unsigned file,
+		    uint64_t listed_bytes)
 {
-	uint64_t length;
+	const struct saved_file *saved = &checkpoint->files[file];
+	uint64_t length, data_bytes = saved->is_base ? saved->data_bytes : listed_bytes;
 	int status = kvi_input_read(input, 0, LENGTH_BYTES, &length);
 
 	if (status)
@@ -230,13 +240,13 @@ int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, un
 		return kvi_blame(kvi_malformed("its header's length doesn't fit the manifest"),
 				 input->path.text);
 
-	struct header_walk walk = {checkpoint, server, LENGTH_BYTES + length, 0};
+	struct header_walk walk = {checkpoint, file, LENGTH_BYTES + length, input->bytes, 0, 0};
 	char *text;
 
 	status = kvi_input_load(input, LENGTH_BYTES, length, &text);
 	if (!status)
 		status = kvi_blame(
-			parse_header((struct cursor){text, text + length}, &walk, data_bytes),
+			parse_header((struct cursor){text, text + length}, &walk, listed_bytes),
 			input->path.text);
 	free(text);
 	return status;

@@ -48,8 +48,8 @@ uint64_t kvi_header_add(struct header *header, const char *name, struct array_ty
 uint64_t kvi_header_write(struct header *header, struct output *output);
 
 /*
- * Checks that a server's file has the arrays which the manifest gives it, `data_bytes` in all, and
- * no others, and fills in their offsets.
+ * Checks that a file has the arrays which the manifest gives it, `listed_bytes` in all, and fills
+ * in their offsets. Only a base may have others.
  */
-int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, unsigned server,
-		    uint64_t data_bytes);
+int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, unsigned file,
+		    uint64_t listed_bytes);

@@ -54,7 +54,7 @@ static void check_agreement(const struct client *first, const struct client *oth
 		 "the workers disagree: %s is in %s, but %s is in %s%s",
 		 kvi_client_name(first).text, calls[first->barrier.purpose],
 		 kvi_client_name(other).text, calls[other->barrier.purpose],
-		 same_call ? " with another folder" : "");
+		 same_call ? " with another folder or key" : "");
 }
 
 void kvi_barriers_number_members(struct scheduler *job)

@@ -1,12 +1,14 @@
 /*
  * During a checkpoint no worker writes, and no key is made or freed. Observers still read, but not
- * while a restore loads. So files are written from the stores, and read into them, with no copy.
+ * while a restore loads. So files are written from the stores, and read into them, with no lock.
  */
 #include "server/service.h"
 
 #include "checkpoint/key.h"
 #include "link/link.h"
 #include "server/lane.h"
+#include "store/restore.h"
+#include "store/save.h"
 #include "wire/message.h"
 
 /* Not an errno: the request must wait for the program to register its updaters. */
@@ -97,21 +99,23 @@ static int begin_save(struct service *service, const char *folder, struct answer
 	return kvi_checkpoint_begin(folder, &answer->draft);
 }
 
-static int write_shards(struct service *service, const struct draft *draft, struct answer *answer)
+static int write_shards(struct service *service, const struct draft *draft, bool only_changes,
+			struct answer *answer)
 {
+	struct saving saving = {draft, (unsigned)service->control->assign.server, &service->base,
+				only_changes};
 	struct stripe **stripes;
 	size_t count;
 	int status = list_stripes(service, &stripes, &count);
-	struct shard *shards = status ? NULL : calloc(count + 1, sizeof(*shards));
+	struct store **stores = status ? NULL : calloc(count + 1, sizeof(struct store *));
 	char *report = NULL;
 
-	for (size_t i = 0; shards && i < count; i++)
-		shards[i] = stripes[i]->store->ops->snapshot(stripes[i]->store);
-	status = shards ? kvi_checkpoint_write(draft, (unsigned)service->control->assign.server,
-					       shards, count, &report)
+	for (size_t i = 0; stores && i < count; i++)
+		stores[i] = stripes[i]->store;
+	status = stores ? kvi_stores_save(stores, count, &saving, &report)
 			: kvi_fail_memory("a checkpoint");
 	meet_lanes(service);
-	free(shards);
+	free(stores);
 	free(stripes);
 	if (!status)
 		add_text(answer, answer->owned = report);
@@ -172,8 +176,8 @@ static int continue_save(struct service *service, const struct kvl_message *requ
 		return kvi_fail(-EPROTO, "a request to save makes no sense");
 	memcpy(&draft, parts[0].data, sizeof(draft));
 	draft.path[sizeof(draft.path) - 1] = draft.nonce[sizeof(draft.nonce) - 1] = '\0';
-	if (request->tag == SYSTEM_WRITE)
-		return write_shards(service, &draft, answer);
+	if (request->tag == SYSTEM_WRITE || request->tag == SYSTEM_WRITE_CHANGES)
+		return write_shards(service, &draft, request->tag == SYSTEM_WRITE_CHANGES, answer);
 	if (request->tag == SYSTEM_COMMIT)
 		return commit(service, &draft, parts[1], parts[2], answer);
 	kvi_checkpoint_discard(&draft);
@@ -192,8 +196,12 @@ static int reopen(struct service *service, const char *path)
 	return kvi_checkpoint_open(path, &service->checkpoint);
 }
 
-static int list_names(const struct checkpoint *checkpoint, struct answer *answer)
+static int list_names(const struct checkpoint *checkpoint, const char *only, struct answer *answer)
 {
+	if (*only && !kvi_saved_key_find(checkpoint, only))
+		return kvi_fail(-EINVAL, "%s has no key \"%s\"; its manifest.json lists the keys",
+				checkpoint->path, only);
+
 	char *names = answer->owned = calloc(checkpoint->key_count + 1, KEY_NAME_MAX + 1);
 	char *end = names;
 
@@ -206,50 +214,62 @@ static int list_names(const struct checkpoint *checkpoint, struct answer *answer
 	return 0;
 }
 
-/* Checks each stripe that the checkpoint has, and marks its key; or with no marks, loads it. */
-static int visit_stripes(struct service *service, uint8_t *marks)
-{
-	const struct checkpoint *checkpoint = service->checkpoint;
-	struct stripe **stripes;
+/* The stripes that the open checkpoint has a key for, or those of its key `only`. */
+struct targets {
+	struct stripe **stripes; /* every one */
+	size_t stripe_count;
+	struct restore_target *list;
 	size_t count;
-	int status = list_stripes(service, &stripes, &count);
+};
 
-	for (size_t i = 0; !status && i < count; i++) {
-		struct store *store = stripes[i]->store;
-		const struct saved_key *saved = kvi_saved_key_find(checkpoint, store->spec.name);
-		const struct custom_updater *custom;
+static const struct saved_key *saved_key_of(const struct service *service,
+					    const struct store *store, const char *only)
+{
+	if (*only && strcmp(only, store->spec.name) != 0)
+		return NULL;
+	return kvi_saved_key_find(service->checkpoint, store->spec.name);
+}
 
-		if (!saved && !marks && !store->span.offset)
-			kvi_log(service->control->logger, LOG_WARN,
-				"%s has no key \"%s\", which stays as it is", checkpoint->path,
-				store->spec.name);
-		if (!saved)
+/* Checks that each can take its key. Call free_targets whatever this returns. */
+static int list_targets(struct service *service, const char *only, struct targets *targets)
+{
+	*targets = (struct targets){0};
+
+	int status = list_stripes(service, &targets->stripes, &targets->stripe_count);
+
+	targets->list = calloc(targets->stripe_count + 1, sizeof(*targets->list));
+	if (!targets->list)
+		return kvi_fail_memory("a checkpoint");
+	for (size_t i = 0; !status && i < targets->stripe_count; i++) {
+		struct store *store = targets->stripes[i]->store;
+		struct restore_target target = {store, saved_key_of(service, store, only), NULL};
+
+		if (!target.saved)
 			continue;
-		status = kvi_store_check_saved(store, saved);
+		status = kvi_store_check_saved(store, target.saved);
 		if (!status)
-			status = find_updater(service, &saved->updater, &custom);
+			status = find_updater(service, &target.saved->updater, &target.custom);
 		if (status == -ENOENT) /* to the program, that would mean no checkpoint */
 			status = kvi_fail(-EINVAL, "key \"%s\" was saved with an updater, but %s",
 					  store->spec.name, kvl_error());
-		if (marks) {
-			marks[saved - checkpoint->keys] = 1;
-		} else if (!status) {
-			status = store->ops->restore(store, checkpoint, saved, custom);
-			stripes[i]->initialised =
-				store->written || !(store->spec.flags & KVL_KEY_NEEDS_INIT);
-		}
+		targets->list[targets->count++] = target;
 	}
-	meet_lanes(service);
-	free(stripes);
 	return status;
 }
 
-static int verify_share(const struct service *service)
+static void free_targets(struct service *service, struct targets *targets)
+{
+	meet_lanes(service);
+	free(targets->stripes);
+	free(targets->list);
+}
+
+static int verify_share(const struct service *service, const struct file_version *trusted)
 {
 	const struct control_assign *assign = &service->control->assign;
 
-	return kvi_checkpoint_verify(service->checkpoint, (unsigned)assign->server,
-				     assign->servers);
+	return kvi_checkpoint_verify(service->checkpoint, (unsigned)assign->server, assign->servers,
+				     trusted);
 }
 
 static int verify(struct service *service, const char *path)
@@ -257,12 +277,12 @@ static int verify(struct service *service, const char *path)
 	int status = reopen(service, path);
 
 	if (!status)
-		status = verify_share(service);
+		status = verify_share(service, &service->base.verified);
 	close_checkpoint(service);
 	return status;
 }
 
-static int check(struct service *service, const char *path, struct answer *answer)
+static int check(struct service *service, const char *path, const char *only, struct answer *answer)
 {
 	const struct control_assign *assign = &service->control->assign;
 	int status = assign->server || !service->checkpoint ? reopen(service, path) : 0;
@@ -273,12 +293,23 @@ static int check(struct service *service, const char *path, struct answer *answe
 			"it can't see %s, which server 0 can: the servers must share a disk", path);
 	if (status)
 		return status;
-	answer->owned = calloc(service->checkpoint->key_count + 1, 1);
-	answer->parts[answer->count++] =
-		(struct kvl_part){answer->owned, service->checkpoint->key_count};
-	status = answer->owned ? visit_stripes(service, answer->owned)
-			       : kvi_fail_memory("a checkpoint");
-	return status ? status : verify_share(service);
+
+	const struct checkpoint *checkpoint = service->checkpoint;
+	uint8_t *marks = answer->owned = calloc(checkpoint->key_count + 1, 1);
+	struct targets targets;
+
+	if (!marks)
+		return kvi_fail_memory("a checkpoint");
+	answer->parts[answer->count++] = (struct kvl_part){marks, checkpoint->key_count};
+	status = list_targets(service, only, &targets);
+	for (size_t i = 0; i < targets.count; i++)
+		marks[targets.list[i].saved - checkpoint->keys] = 1;
+	if (!status)
+		status = verify_share(service, NULL);
+	if (!status)
+		status = kvi_stores_check_restore(checkpoint, targets.list, targets.count);
+	free_targets(service, &targets);
+	return status;
 }
 
 static int read_blob(const struct checkpoint *checkpoint, struct answer *answer)
@@ -311,14 +342,37 @@ static void set_loading(struct service *service, bool loading)
 		kvi_lane_call(service->lanes[i], set_loading_here, &loading);
 }
 
+static int load_stripes(struct service *service, const char *only)
+{
+	struct targets targets;
+	int status = list_targets(service, only, &targets);
+
+	if (!status)
+		status = kvi_stores_restore(service->checkpoint, targets.list, targets.count);
+	for (size_t i = 0; !status && i < targets.stripe_count; i++) {
+		struct stripe *stripe = targets.stripes[i];
+		const struct store *store = stripe->store;
+
+		if (saved_key_of(service, store, only))
+			stripe->initialised =
+				store->written || !(store->spec.flags & KVL_KEY_NEEDS_INIT);
+		else if (!*only && !store->span.offset)
+			kvi_log(service->control->logger, LOG_WARN,
+				"%s has no key \"%s\", which stays as it is",
+				service->checkpoint->path, store->spec.name);
+	}
+	free_targets(service, &targets);
+	return status;
+}
+
 /* With some stripes loaded and some not, training must not go on. */
-static int load(struct service *service)
+static int load(struct service *service, const char *only)
 {
 	set_loading(service, true);
 	for (unsigned i = 0; i < service->lane_count; i++)
 		kvi_lane_await_acks(service->lanes[i], ALL_KEYS);
 
-	int status = visit_stripes(service, NULL);
+	int status = load_stripes(service, only);
 
 	if (!status) {
 		set_loading(service, false);
@@ -330,7 +384,7 @@ static int load(struct service *service)
 	return status ? -EIO : 0;
 }
 
-static int serve_path(struct service *service, uint64_t tag, const char *path,
+static int serve_path(struct service *service, uint64_t tag, const char *path, const char *only,
 		      struct answer *answer)
 {
 	int status;
@@ -347,14 +401,15 @@ static int serve_path(struct service *service, uint64_t tag, const char *path,
 		return 0;
 	case SYSTEM_OPEN:
 		status = reopen(service, path);
-		return status ? status : list_names(service->checkpoint, answer);
+		return status ? status : list_names(service->checkpoint, only, answer);
 	case SYSTEM_CHECK:
-		return check(service, path, answer);
+		return check(service, path, only, answer);
 	default:
 		if (!service->checkpoint || (tag != SYSTEM_READ_BLOB && tag != SYSTEM_LOAD))
 			return kvi_fail(-EPROTO,
 					"a request with the tag %" PRIu64 " is out of place", tag);
-		return tag == SYSTEM_LOAD ? load(service) : read_blob(service->checkpoint, answer);
+		return tag == SYSTEM_LOAD ? load(service, only)
+					  : read_blob(service->checkpoint, answer);
 	}
 }
 
@@ -410,9 +465,9 @@ static int serve(struct service *service, const struct kvl_message *request, str
 		return continue_save(service, request, answer);
 	if (request->tag == SYSTEM_PRUNE)
 		return prune(service, first, answer);
-	if (!is_text(first))
+	if (request->part_count != 2 || !is_text(first) || !is_text(request->parts[1]))
 		return kvi_fail(-EPROTO, "a request has no path");
-	return serve_path(service, request->tag, first.data, answer);
+	return serve_path(service, request->tag, first.data, request->parts[1].data, answer);
 }
 
 bool kvi_service_serve(struct service *service, struct kvl_message *request)

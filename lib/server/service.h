@@ -1,7 +1,7 @@
 /* The library's own requests to a server, on the message thread: updaters, checkpoints, links. */
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/base.h"
 #include "message/messenger.h"
 #include "store/updaters.h"
 
@@ -21,6 +21,7 @@ struct service {
 	struct file_lock claim;        /* on the folder of the last save */
 	bool warned_of_no_locks;
 	struct pruning pruning;
+	struct base base;
 };
 
 void kvi_service_close(struct service *service);

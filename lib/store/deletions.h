@@ -30,6 +30,11 @@ static inline uint64_t deletion_step(const struct deletion_block *block, size_t 
 	return block->base + (uint64_t)(int64_t)block->offsets[at];
 }
 
+static inline uint64_t deletions_bytes_for(uint64_t count)
+{
+	return div_up(count, DELETIONS_PER_BLOCK) * sizeof(struct deletion_block);
+}
+
 void kvi_deletions_init(struct deletions *deletions, struct budget *budget);
 /* Forgets them all. */
 void kvi_deletions_clear(struct deletions *deletions);

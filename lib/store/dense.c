@@ -1,5 +1,7 @@
 /* The store of a span of a value. The value lies in an arena, where links can reach it. */
 #include "base/error.h"
+#include "checkpoint/key.h"
+#include "checkpoint/read.h"
 #include "store/snapshot.h"
 #include "store/update.h"
 
@@ -175,22 +177,39 @@ static void dense_forget(struct store *store, unsigned rank)
 	kvi_update_release(planes_of(store));
 }
 
-static struct shard dense_snapshot(const struct store *store)
+static size_t dense_snapshot(const struct store *store, bool only_changes, struct shard *shard)
 {
 	const struct planes *planes = planes_of(store);
-	struct shard shard = kvi_snapshot_take(planes, first_element(store), planes->capacity);
 
+	(void)only_changes;
+	*shard = kvi_snapshot_take(planes, first_element(store), planes->capacity);
 	for_each_plane(plane, planes->set)
-		shard.data[plane] = plane_at(planes, plane, 0);
-	return shard;
+		shard->data[plane] = plane_at(planes, plane, 0);
+	return 1;
 }
 
-static int dense_restore(struct store *store, const struct checkpoint *checkpoint,
-			 const struct saved_key *saved, const struct custom_updater *custom)
+static int dense_measure(const struct restoration *key, int64_t *growth)
 {
+	for (size_t i = 0; i < key->count; i++) {
+		const struct planes *planes = planes_of(key->stores[i]);
+
+		*growth += (int64_t)(kvi_planes_bytes(planes, kvi_snapshot_planes(planes, key)) -
+				     kvi_planes_bytes(planes, planes->set));
+	}
+	return 0;
+}
+
+static void dense_vacate(struct store *store)
+{
+	kvi_update_reset(planes_of(store));
+}
+
+static int restore_stripe(struct store *store, const struct restoration *key)
+{
+	const struct saved_key *saved = key->saved;
 	struct planes *planes = planes_of(store);
 	const struct span own = {first_element(store), planes->capacity};
-	int status = kvi_snapshot_adopt_updater(planes, saved, custom);
+	int status = kvi_snapshot_adopt_updater(planes, key);
 
 	store_begin_write(store);
 	for (size_t i = 0; !status && i < saved->shard_count; i++) {
@@ -199,13 +218,22 @@ static int dense_restore(struct store *store, const struct checkpoint *checkpoin
 		const struct span units = {part.offset - own.offset, part.bytes};
 
 		for (enum plane plane = 0; part.bytes && !status && plane < PLANE_IDS; plane++)
-			if (snapshot_has(planes, shard, plane))
-				status = kvi_checkpoint_read(checkpoint, saved, shard, plane,
-							     part.offset - shard->first, part.bytes,
-							     plane_at(planes, plane, units.offset));
-		if (!snapshot_has(planes, shard, PLANE_MASTER))
+			if (has_plane(shard->planes & planes->set, plane))
+				status = kvi_reader_read(key->reader, saved, shard, plane,
+							 part.offset - shard->first, part.bytes,
+							 plane_at(planes, plane, units.offset));
+		if (!has_plane(shard->planes, PLANE_MASTER))
 			kvi_planes_refresh_master(planes, units);
 	}
+	return status;
+}
+
+static int dense_restore(const struct restoration *key)
+{
+	int status = 0;
+
+	for (size_t i = 0; i < key->count && !status; i++)
+		status = restore_stripe(key->stores[i], key);
 	return status;
 }
 
@@ -219,5 +247,7 @@ const struct store_ops kvi_dense_store = {
 	.settle = dense_settle,
 	.forget = dense_forget,
 	.snapshot = dense_snapshot,
+	.measure = dense_measure,
+	.vacate = dense_vacate,
 	.restore = dense_restore,
 };

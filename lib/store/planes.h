@@ -16,6 +16,7 @@ struct planes {
 	struct updater updater;
 	const struct custom_updater *custom;
 	uint64_t step;
+	uint64_t resets;        /* how often the state has been forgotten */
 	struct column reserved; /* bytes that are set aside for the next updater's state */
 };
 

@@ -38,14 +38,49 @@ static size_t list_columns(struct rows *rows, struct column_demand *demands)
 	return count;
 }
 
-void kvi_rows_free(struct rows *rows)
+void kvi_rows_vacate(struct rows *rows)
 {
 	struct column_demand demands[MAX_COLUMNS];
 
+	kvi_rows_clear(rows);
+	rows->planes.capacity = rows->candidate_capacity = 0;
 	for (size_t i = list_columns(rows, demands); i--;)
 		kvi_column_free(context_of(rows), demands[i].column);
+}
+
+void kvi_rows_free(struct rows *rows)
+{
+	kvi_rows_vacate(rows);
 	kvi_update_release(&rows->planes);
-	kvi_deletions_clear(&rows->deletions);
+}
+
+uint64_t kvi_rows_bytes(const struct rows *rows)
+{
+	struct column_demand demands[MAX_COLUMNS];
+	struct rows copy = *rows;
+	uint64_t bytes = 0;
+
+	for (size_t i = list_columns(&copy, demands); i--;)
+		bytes += kvi_column_bytes(demands[i].column);
+	list_for_each(struct deletion_block, block, &rows->deletions.blocks, node)
+		bytes += sizeof(*block);
+	return bytes;
+}
+
+uint64_t kvi_rows_bytes_for(const struct rows *rows, unsigned set, struct rows_room room)
+{
+	struct column_demand demands[MAX_COLUMNS];
+	struct rows copy = *rows;
+	uint64_t bytes = 0;
+
+	index_clear(&copy.index);
+	index_clear(&copy.candidates);
+	copy.planes.set = set;
+	copy.planes.capacity = room.rows;
+	copy.candidate_capacity = room.candidates;
+	for (size_t i = list_columns(&copy, demands); i--;)
+		bytes += kvi_column_bytes_for(demands[i].column, demands[i].units);
+	return bytes;
 }
 
 uint64_t kvi_rows_bytes_each(const struct rows *rows)
@@ -63,20 +98,25 @@ static uint64_t candidates_with(const struct rows *rows, uint64_t more)
 	return rows->candidates.count + (rows_spec(rows)->admit_after ? more : 0);
 }
 
-int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what)
+int kvi_rows_check_room(struct rows_room room)
+{
+	if (max_u64(room.rows, room.candidates) <= MAX_UNITS)
+		return 0;
+	return kvi_fail(-ENOMEM, "a lane can have at most %u rows of a table: add lanes or servers",
+			MAX_UNITS);
+}
+
+int kvi_rows_reserve(struct rows *rows, struct rows_room room, const char *what)
 {
 	uint64_t had = rows->planes.capacity, had_candidates = rows->candidate_capacity;
-	uint64_t units = rows->index.count + more, candidates = candidates_with(rows, more);
 	struct column_demand demands[MAX_COLUMNS];
 
-	if (units <= had && candidates <= had_candidates)
+	if (room.rows <= had && room.candidates <= had_candidates)
 		return 0;
-	if (max_u64(units, candidates) > MAX_UNITS)
-		return kvi_fail(-ENOMEM,
-				"a lane can have at most %u rows of a table: add lanes or servers",
-				MAX_UNITS);
-	rows->planes.capacity = max_u64(units, had);
-	rows->candidate_capacity = max_u64(candidates, had_candidates);
+	if (kvi_rows_check_room(room))
+		return -ENOMEM;
+	rows->planes.capacity = max_u64(room.rows, had);
+	rows->candidate_capacity = max_u64(room.candidates, had_candidates);
 
 	int status = kvi_columns_grow(context_of(rows), demands, list_columns(rows, demands), what);
 
@@ -85,6 +125,13 @@ int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what)
 		rows->candidate_capacity = had_candidates;
 	}
 	return status;
+}
+
+int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what)
+{
+	return kvi_rows_reserve(
+		rows, (struct rows_room){rows->index.count + more, candidates_with(rows, more)},
+		what);
 }
 
 bool kvi_rows_trim(struct rows *rows, uint64_t more)

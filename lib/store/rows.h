@@ -18,7 +18,8 @@ struct rows {
 	struct column pushes;        /* of each candidate, as a uint32_t */
 	uint64_t candidate_capacity; /* as the planes' */
 	struct deletions deletions;
-	uint64_t step; /* pushes so far. Any other write belongs to the next */
+	uint64_t step;   /* pushes so far. Any other write belongs to the next */
+	uint64_t undone; /* a step before this may be one that a restore has undone */
 };
 
 /* At most INDEX_BATCH ids, and room for a row each. Both are aligned for their type. */
@@ -75,7 +76,22 @@ uint64_t kvi_rows_bytes_each(const struct rows *rows);
  * as for kvi_columns_grow.
  */
 int kvi_rows_make_room(struct rows *rows, uint64_t more, const char *what);
-/* Frees some of the memory beyond that. True if there is more to free. */
+
+/* In all, for a restore. */
+struct rows_room {
+	uint64_t rows, candidates;
+};
+
+/* -ENOMEM if a lane can't number so many. */
+int kvi_rows_check_room(struct rows_room room);
+int kvi_rows_reserve(struct rows *rows, struct rows_room room, const char *what);
+/* What they take, deletions included; and what they would with that room and set of planes. */
+uint64_t kvi_rows_bytes(const struct rows *rows);
+uint64_t kvi_rows_bytes_for(const struct rows *rows, unsigned set, struct rows_room room);
+/* Leaves no row, no deletion and no room. */
+void kvi_rows_vacate(struct rows *rows);
+
+/* Frees some of the memory beyond the room for `more`. True if there is more to free. */
 bool kvi_rows_trim(struct rows *rows, uint64_t more);
 
 /* NO_ROW for the ids that have no row, or one that has expired. */

@@ -18,6 +18,11 @@ int kvi_scan_check_since(const struct rows *rows, uint64_t since)
 				"it is at step %" PRIu64 ", and has not had step %" PRIu64
 				"; read all of its rows afresh",
 				rows->step, since);
+	if (since < rows->undone)
+		return kvi_fail(-ESTALE,
+				"a restore has replaced what it had up to step %" PRIu64
+				"; read all of its rows afresh",
+				rows->undone - 1);
 	if (since < rows->deletions.horizon)
 		return kvi_fail(-ESTALE,
 				"it knows its deletions only after step %" PRIu64

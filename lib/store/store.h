@@ -54,6 +54,17 @@ static inline void store_begin_write(const struct store *store)
 	dma_store_barrier();
 }
 
+enum { MAX_STORE_SHARDS = 2 * HOLDING_COUNT };
+
+/* A saved key, and a server's stripes of it. */
+struct restoration {
+	struct reader *reader;
+	const struct saved_key *saved;
+	const struct custom_updater *custom;
+	struct store *const *stores; /* a table's by rising hashes */
+	size_t count;
+};
+
 /* From `apply`: it has done a slice of the work. */
 enum { STORE_MORE = 1 };
 
@@ -80,11 +91,20 @@ struct store_ops {
 	/* Frees what was reserved for a worker that has gone. A checkpoint may be under way. */
 	void (*forget)(struct store *store, unsigned rank);
 
-	/* These two run on another thread, while nothing writes the store. */
-	struct shard (*snapshot)(const struct store *store);
-	/* Takes its own part, however the key was cut when saved. An error leaves it undefined. */
-	int (*restore)(struct store *store, const struct checkpoint *checkpoint,
-		       const struct saved_key *saved, const struct custom_updater *custom);
+	/* The rest run on another thread, while nothing writes the store. */
+
+	/* Returns how many shards. With `only_changes`, some may lie in the server's base. */
+	size_t (*snapshot)(const struct store *store, bool only_changes, struct shard *shards);
+	/* Optional: a snapshot of all that it has is now the server's base. */
+	void (*rebase)(struct store *store);
+
+	/* Adds how much more memory the stores would take once restored, which may be less. */
+	int (*measure)(const struct restoration *key, int64_t *growth);
+	/* Before `restore`: frees what that would replace. */
+	void (*vacate)(struct store *store);
+	/* Each takes its part, however the key was cut when saved. An error leaves them undefined.
+	 */
+	int (*restore)(const struct restoration *key);
 };
 
 extern const struct store_ops kvi_dense_store, kvi_table_store;

@@ -4,6 +4,7 @@
 #include "store/credit.h"
 #include "store/push.h"
 #include "store/sweep.h"
+#include "store/table_base.h"
 
 /* How far the op that is being applied has got. */
 struct table_op {
@@ -26,6 +27,7 @@ struct table {
 	struct sweep sweep;
 	uint64_t swept_at; /* one more than the step of the last whole lap */
 	struct table_op op;
+	struct table_base base;
 };
 
 static inline struct table *table_of(const struct store *store)
@@ -38,7 +40,11 @@ int kvi_table_apply(struct store *store, struct store_request *first, uint32_t i
 /* Frees what an op holds, also one that will never finish. */
 void kvi_table_end_op(struct table *table);
 
-/* and these in table_snapshot.c. */
-struct shard kvi_table_snapshot(const struct store *store);
-int kvi_table_restore(struct store *store, const struct checkpoint *checkpoint,
-		      const struct saved_key *saved, const struct custom_updater *custom);
+/* these in table_save.c, */
+size_t kvi_table_snapshot(const struct store *store, bool only_changes, struct shard *shards);
+void kvi_table_rebase(struct store *store);
+
+/* and these in table_load.c. */
+int kvi_table_measure(const struct restoration *key, int64_t *growth);
+void kvi_table_vacate(struct store *store);
+int kvi_table_restore(const struct restoration *key);

@@ -101,6 +101,17 @@ static int ensure_room(struct table *table, struct row_list list)
 	return kvi_rows_make_room(rows, missing, NULL);
 }
 
+static int note_list(struct table *table, struct row_list list)
+{
+	kvi_table_base_note_write(&table->base, list);
+	return 0;
+}
+
+static int note_writes(struct table *table)
+{
+	return table_base_watches(&table->base, &table->rows) ? visit_lists(table, note_list) : 0;
+}
+
 static int write_list(struct table *table, struct row_list list)
 {
 	int status = ensure_room(table, list);
@@ -180,8 +191,11 @@ static int trim(struct table *table)
 
 static int delete_list(struct table *table, struct row_list list)
 {
+	uint64_t candidates = table->rows.candidates.count;
+
 	kvi_rows_delete(&table->rows, list.ids, list.count);
 	kvi_rows_delete_candidates(&table->rows, list.ids, list.count);
+	table->base.lost_candidates |= table->rows.candidates.count != candidates;
 	return 0;
 }
 
@@ -193,6 +207,7 @@ static int delete_rows(struct table *table)
 static int clear(struct table *table)
 {
 	kvi_rows_clear(&table->rows);
+	kvi_table_base_forget(&table->base);
 	return 0;
 }
 
@@ -343,7 +358,7 @@ static int apply_setting(struct table *table)
 static stage *const *stages_of(uint32_t kind, uint32_t inputs)
 {
 	if (op_is_push(kind) && inputs)
-		STAGES(begin_push, gather, update, read_rows, sweep, trim);
+		STAGES(note_writes, begin_push, gather, update, read_rows, sweep, trim);
 	if (op_is_push(kind) || op_is_pull(kind))
 		STAGES(read_rows);
 	if (op_is_scan(kind))
@@ -351,7 +366,7 @@ static stage *const *stages_of(uint32_t kind, uint32_t inputs)
 	switch (kind) {
 	case KVL_OP_SET:
 	case OP_SET_STATE:
-		STAGES(write_rows);
+		STAGES(note_writes, write_rows);
 	case OP_DELETE_ROWS:
 		STAGES(delete_rows, trim);
 	case OP_CLEAR_ROWS:

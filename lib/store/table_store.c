@@ -18,6 +18,7 @@ static void table_free(struct store *store)
 
 	kvi_table_end_op(table);
 	kvi_credit_free(&table->credit);
+	kvi_table_base_forget(&table->base);
 	kvi_rows_free(&table->rows);
 }
 
@@ -89,5 +90,8 @@ const struct store_ops kvi_table_store = {
 	.settle = table_settle,
 	.forget = table_forget,
 	.snapshot = kvi_table_snapshot,
+	.rebase = kvi_table_rebase,
+	.measure = kvi_table_measure,
+	.vacate = kvi_table_vacate,
 	.restore = kvi_table_restore,
 };

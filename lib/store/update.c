@@ -28,10 +28,10 @@ void kvi_update_reset(struct planes *planes)
 	kvi_planes_drop(planes, PLANE_ROW_STATE);
 	adopt(planes, &(struct updater){.kind = KVL_UPDATE_ASSIGN}, NULL); /* which needs none */
 	planes->step = 0;
+	planes->resets++;
 }
 
-/* The planes of an updater's state, a bit each. */
-static unsigned state_planes(const struct updater *updater, const struct custom_updater *custom)
+unsigned kvi_update_state_planes(const struct updater *updater, const struct custom_updater *custom)
 {
 	if (updater->kind == KVL_UPDATE_ROWWISE_ADAGRAD)
 		return 1U << PLANE_ROW_STATE;
@@ -44,7 +44,7 @@ int kvi_update_change(struct planes *planes, const struct updater *updater,
 {
 	if (!kvi_updater_continues(&planes->updater, updater))
 		kvi_update_reset(planes);
-	for_each_plane(plane, state_planes(updater, custom))
+	for_each_plane(plane, kvi_update_state_planes(updater, custom))
 		if (kvi_planes_add(planes, plane, what))
 			return -ENOMEM;
 	adopt(planes, updater, custom);
@@ -59,7 +59,8 @@ static int reserve_state(struct planes *planes, const struct updater *updater,
 				   ? planes->set
 				   : planes->set & (1U << PLANE_VALUE | 1U << PLANE_MASTER);
 	uint64_t now = kvi_planes_bytes(planes, planes->set);
-	uint64_t then = kvi_planes_bytes(planes, lasting | state_planes(updater, custom));
+	uint64_t then =
+		kvi_planes_bytes(planes, lasting | kvi_update_state_planes(updater, custom));
 	const struct column_demand demand = {&planes->reserved, max_u64(then, now) - now};
 
 	return kvi_columns_grow(planes->store.context, &demand, 1, STATE_TEXT);

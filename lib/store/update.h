@@ -7,6 +7,9 @@
 int kvi_update_init(struct planes *planes);
 /* Forgets the updater and its state. */
 void kvi_update_reset(struct planes *planes);
+/* The planes of an updater's state, a bit each. */
+unsigned kvi_update_state_planes(const struct updater *updater,
+				 const struct custom_updater *custom);
 /* `custom` is the updater's, if it names one. `what` is as for kvi_columns_grow. */
 int kvi_update_change(struct planes *planes, const struct updater *updater,
 		      const struct custom_updater *custom, const char *what);

@@ -34,11 +34,13 @@ void kvi_message_parts(const char *head, uint32_t count, struct kvl_part *parts)
 
 /*
  * The tags of the library's own requests, from a worker to a server: their parts, and the reply's.
+ * A folder or a generation is followed by the name of the one key to restore, or "".
  */
 enum system_tag {
 	SYSTEM_FIND_UPDATER = 1, /* an updater */
 	SYSTEM_BEGIN_SAVE,       /* a folder: a draft */
 	SYSTEM_WRITE,            /* a draft: a report */
+	SYSTEM_WRITE_CHANGES,    /* likewise */
 	SYSTEM_COMMIT,           /* a draft, the reports in a row, and the blob: as SYSTEM_PRUNE */
 	SYSTEM_DISCARD,          /* a draft */
 	SYSTEM_OPEN,             /* a folder: a generation, and its keys' names one after another */

@@ -20,6 +20,7 @@ struct session {
 	bool is_over; /* an observer gets only the result */
 	bool any_busy, bars_declarations;
 	const char *folder;
+	const char *only; /* the one key to restore, or "" */
 };
 
 /* Every worker brings its status, with this thread's error, and all leave with the first. */
@@ -60,15 +61,23 @@ static int make_absolute(const char *folder, char path[PATH_BYTES])
 	return 0;
 }
 
-void kvi_folder_resolve(const char *name, struct checkpoint_folder *folder)
+static uint64_t digest_of(const char *text)
 {
 	uint8_t digest[crypto_generichash_BYTES_MIN];
+	uint64_t word;
+
+	crypto_generichash(digest, sizeof(digest), (const uint8_t *)text, strlen(text), NULL, 0);
+	memcpy(&word, digest, sizeof(word));
+	return word;
+}
+
+void kvi_folder_resolve(const char *name, struct checkpoint_folder *folder)
+{
 	int status = make_absolute(name, folder->path);
 
 	folder->failure.status = 0;
 	kvi_failure_set(&folder->failure, status, "%s", kvl_error());
-	crypto_generichash(digest, sizeof(digest), (const uint8_t *)name, strlen(name), NULL, 0);
-	memcpy(&folder->digest, digest, sizeof(folder->digest));
+	folder->digest = digest_of(name);
 }
 
 static bool has_no_op_under_way(const void *worker)
@@ -184,12 +193,15 @@ static int gather(struct session *session, const struct checkpoint_folder *folde
 
 /* Call end whatever this returns. */
 static int begin(struct session *session, struct worker *worker, enum barrier_purpose purpose,
-		 const struct checkpoint_folder *folder)
+		 const struct checkpoint_folder *folder, const char *only)
 {
+	uint64_t terms = folder->digest + 2 * digest_of(only);
+
 	*session = (struct session){
 		.worker = worker,
-		.barrier = {.roles = KVL_WORKERS, .purpose = purpose, .terms = folder->digest},
-		.folder = folder->path};
+		.barrier = {.roles = KVL_WORKERS, .purpose = purpose, .terms = terms},
+		.folder = folder->path,
+		.only = only};
 	return gather(session, folder);
 }
 
@@ -247,7 +259,10 @@ static int ask(const struct session *session, int server, enum system_tag tag,
 static int ask_about(const struct session *session, int server, enum system_tag tag,
 		     const char *path, struct replies *replies)
 {
-	return ask(session, server, tag, &(struct kvl_part){path, strlen(path) + 1}, 1, replies);
+	const struct kvl_part parts[] = {{path, strlen(path) + 1},
+					 {session->only, strlen(session->only) + 1}};
+
+	return ask(session, server, tag, parts, ARRAY_SIZE(parts), replies);
 }
 
 /* `next` names the first generation to verify. The save has succeeded, whatever happens here. */
@@ -266,7 +281,7 @@ static void direct_pruning(const struct session *session, struct replies *next)
 	}
 }
 
-static int direct_save(const struct session *session, struct kvl_part blob)
+static int direct_save(const struct session *session, struct kvl_part blob, bool only_changes)
 {
 	struct replies draft = {0}, reports = {0}, older = {0};
 	struct failure failure = {0};
@@ -277,7 +292,8 @@ static int direct_save(const struct session *session, struct kvl_part blob)
 		free(draft.data);
 		return status;
 	}
-	status = ask(session, KVL_EVERY_RANK, SYSTEM_WRITE, parts, 1, &reports);
+	status = ask(session, KVL_EVERY_RANK, only_changes ? SYSTEM_WRITE_CHANGES : SYSTEM_WRITE,
+		     parts, 1, &reports);
 	parts[1] = (struct kvl_part){reports.data, reports.bytes};
 	if (!status)
 		status = ask(session, 0, SYSTEM_COMMIT, parts, ARRAY_SIZE(parts), &older);
@@ -293,13 +309,14 @@ static int direct_save(const struct session *session, struct kvl_part blob)
 }
 
 int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folder,
-		    struct kvl_part blob)
+		    struct kvl_part blob, bool only_changes)
 {
 	struct session session;
-	int status = begin(&session, worker, BARRIER_SAVE, folder);
+	int status = begin(&session, worker, BARRIER_SAVE, folder, "");
 
 	if (!status && !session.is_over)
-		status = meet_last(&session, session.leads ? direct_save(&session, blob) : 0);
+		status = meet_last(&session,
+				   session.leads ? direct_save(&session, blob, only_changes) : 0);
 	return end(&session, status);
 }
 
@@ -307,21 +324,22 @@ int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folde
  * `opened` has the generation's path and its keys' names; `marks` a byte of each server for each.
  */
 static int check_declared(const struct replies *opened, const struct replies *marks,
-			  unsigned servers)
+			  unsigned servers, const char *only)
 {
 	size_t count = marks->bytes / servers;
 	size_t at = strlen(opened->data) + 1;
 
 	for (size_t key = 0; at < opened->bytes; key++, at += strlen(opened->data + at) + 1) {
-		bool declared = false;
+		bool declared = *only && strcmp(opened->data + at, only) != 0;
 
 		for (unsigned server = 0; key < count && server < servers; server++)
 			declared |= marks->data[server * count + key];
 		if (!declared)
 			return kvi_fail(-EINVAL,
 					"%s has key \"%s\", which no worker has declared: declare "
-					"every key first",
-					opened->data, opened->data + at);
+					"%s first",
+					opened->data, opened->data + at,
+					*only ? "it" : "every key");
 	}
 	return 0;
 }
@@ -334,7 +352,8 @@ static int direct_check(const struct session *session)
 	if (!status)
 		status = ask_about(session, KVL_EVERY_RANK, SYSTEM_CHECK, opened.data, &marks);
 	if (!status)
-		status = check_declared(&opened, &marks, session->worker->control->assign.servers);
+		status = check_declared(&opened, &marks, session->worker->control->assign.servers,
+					session->only);
 	free(opened.data);
 	free(marks.data);
 	return status;
@@ -378,7 +397,7 @@ static int give_blob(int status, struct replies *saved, void *blob, size_t *byte
 int kvi_worker_read_blob(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
 			 size_t *bytes)
 {
-	struct session session = {.worker = worker, .folder = folder->path};
+	struct session session = {.worker = worker, .folder = folder->path, .only = ""};
 	struct replies saved = {0};
 	int status = kvi_failure_raise(&folder->failure);
 
@@ -405,12 +424,12 @@ static int restore(struct session *session, struct replies *saved, size_t *bytes
 	return status;
 }
 
-int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
-		       size_t *bytes)
+int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder,
+		       const char *only, void *blob, size_t *bytes)
 {
 	struct session session;
 	struct replies saved = {0};
-	int status = begin(&session, worker, BARRIER_RESTORE, folder);
+	int status = begin(&session, worker, BARRIER_RESTORE, folder, only);
 
 	if (!status && !session.is_over)
 		status = restore(&session, &saved, bytes);
@@ -418,7 +437,7 @@ int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *fo
 		status = fetch_blob(&session, SYSTEM_PEEK_BLOB, &saved, bytes);
 	if (!status) {
 		worker_lock(worker);
-		kvi_keys_note_restore(&worker->keys);
+		kvi_keys_note_restore(&worker->keys, only);
 		worker_unlock(worker);
 	}
 	return end(&session, give_blob(status, &saved, blob, bytes));

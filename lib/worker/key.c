@@ -126,9 +126,11 @@ void kvi_keys_restart_rounds(struct keys *keys)
 		key->next_round = key->placed_round = 0;
 }
 
-void kvi_keys_note_restore(struct keys *keys)
+void kvi_keys_note_restore(struct keys *keys, const char *only)
 {
 	slab_for_each(struct kvl_key, key, &keys->slab) {
+		if (*only && strcmp(key->spec.name, only) != 0)
+			continue;
 		key->state_tag = 0;
 		if (key->residual && !key->is_dropped)
 			memset(key->residual, 0, key->spec.count * sizeof(float));

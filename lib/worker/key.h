@@ -81,8 +81,11 @@ void kvi_keys_let_go(struct keys *keys, uint32_t id);
 
 /* Numbers every key's rounds from 0 again. */
 void kvi_keys_restart_rounds(struct keys *keys);
-/* A restore has replaced the updaters, and the values that residuals were owed to. */
-void kvi_keys_note_restore(struct keys *keys);
+/*
+ * A restore has replaced the updaters, and the values that residuals were owed to: of the key named
+ * `only`, or with "" of all.
+ */
+void kvi_keys_note_restore(struct keys *keys, const char *only);
 
 static inline int key_check_not_dropped(const struct kvl_key *key)
 {

@@ -118,6 +118,7 @@ int kvi_worker_read_blob(struct worker *worker, const struct checkpoint_folder *
 /* These are work items of STRAND_BARRIERS, and have been through kvi_worker_issue. */
 int kvi_worker_barrier(struct worker *worker, uint32_t roles);
 int kvi_worker_save(struct worker *worker, const struct checkpoint_folder *folder,
-		    struct kvl_part blob);
-int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder, void *blob,
-		       size_t *bytes);
+		    struct kvl_part blob, bool only_changes);
+/* `only` is the name of the one key to load, or "" for all. */
+int kvi_worker_restore(struct worker *worker, const struct checkpoint_folder *folder,
+		       const char *only, void *blob, size_t *bytes);

@@ -237,21 +237,29 @@ class Node:
         among = {choose("a role", role, _core.ROLE_SETS) for role in roles or ("worker",)}
         self._handle.barrier(sum(among))
 
-    def save(self, folder: str | os.PathLike[str], blob: bytes = b"") -> None:
+    def save(
+        self, folder: str | os.PathLike[str], blob: bytes = b"", *, incremental: bool = False
+    ) -> None:
         """Saves every key with its updater's state, and the blob of the lowest rank.
 
         Every member calls this together. The servers write, so they must all see the folder.
+        With `incremental`, they write only the rows of tables that have changed since this job's
+        last full save to the folder, where that can be right and saves much.
         """
         with checkpoint_errors(CheckpointError):
-            self._handle.save(folder, blob)
+            self._handle.save(folder, blob, incremental)
 
-    def restore(self, folder: str | os.PathLike[str]) -> bytes:
+    def restore(
+        self, folder: str | os.PathLike[str], *, key: Key | Table | str | None = None
+    ) -> bytes:
         """Loads the folder's newest checkpoint into the declared keys, and returns its blob.
 
-        Every member calls this together. NoCheckpointError says that there is none.
+        Every member calls this together. NoCheckpointError says that there is none. With `key`, or
+        its name, it loads only that, and the checkpoint's other keys need not be declared.
         """
+        name = key.name if isinstance(key, (Key, Table)) else key
         with checkpoint_errors(NoCheckpointError):
-            return self._handle.restore(folder)
+            return self._handle.restore(folder, name)
 
     def read_blob(self, folder: str | os.PathLike[str]) -> bytes:
         """The blob that `restore` would give. It loads no key, and waits for no other worker."""

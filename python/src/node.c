@@ -200,12 +200,15 @@ static PyObject *node_save(struct node *node, PyObject *args)
 {
 	PyObject *folder;
 	Py_buffer blob;
+	int incremental;
 
-	if (!PyArg_ParseTuple(args, "O&y*:save", PyUnicode_FSConverter, &folder, &blob))
+	if (!PyArg_ParseTuple(args, "O&y*p:save", PyUnicode_FSConverter, &folder, &blob,
+			      &incremental))
 		return NULL;
 
-	const struct kvl_op op = KVL_OP(.kind = KVL_OP_SAVE, .name = PyBytes_AS_STRING(folder),
-					.src = blob.buf, .bytes = (uint64_t)blob.len);
+	const struct kvl_op op =
+		KVL_OP(.kind = KVL_OP_SAVE, .name = PyBytes_AS_STRING(folder), .src = blob.buf,
+		       .bytes = (uint64_t)blob.len, .flags = incremental ? KVL_OP_CHANGES : 0);
 	int status = node_run_op(node, NULL, op, "in save");
 
 	PyBuffer_Release(&blob);
@@ -214,7 +217,8 @@ static PyObject *node_save(struct node *node, PyObject *args)
 }
 
 /* A second try would need every worker, so there is room for any blob. Unused pages are free. */
-static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, const char *where)
+static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, const char *key,
+			   const char *where)
 {
 	PyObject *folder, *result = NULL;
 	size_t bytes = MAX_BLOB_BYTES;
@@ -223,7 +227,8 @@ static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, con
 		return NULL;
 
 	const struct kvl_op op =
-		KVL_OP(.kind = kind, .name = PyBytes_AS_STRING(folder), .length = &bytes,
+		KVL_OP(.kind = kind, .name = PyBytes_AS_STRING(folder), .src = key,
+		       .length = &bytes,
 		       .dst = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
 				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
@@ -238,14 +243,19 @@ static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, con
 	return result;
 }
 
-static PyObject *node_restore(struct node *node, PyObject *path)
+static PyObject *node_restore(struct node *node, PyObject *args)
 {
-	return blob_from(node, KVL_OP_RESTORE, path, "in restore");
+	PyObject *path;
+	const char *key;
+
+	if (!PyArg_ParseTuple(args, "Oz:restore", &path, &key))
+		return NULL;
+	return blob_from(node, KVL_OP_RESTORE, path, key, "in restore");
 }
 
 static PyObject *node_read_blob(struct node *node, PyObject *path)
 {
-	return blob_from(node, KVL_OP_READ_BLOB, path, "in read_blob");
+	return blob_from(node, KVL_OP_READ_BLOB, path, NULL, "in read_blob");
 }
 
 static PyMethodDef node_methods[] = {
@@ -263,7 +273,7 @@ static PyMethodDef node_methods[] = {
 	METHOD("identity", node_identity, METH_NOARGS),
 	METHOD("read_blob", node_read_blob, METH_O),
 	METHOD("register", node_register, METH_O),
-	METHOD("restore", node_restore, METH_O),
+	METHOD("restore", node_restore, METH_VARARGS),
 	METHOD("run", node_run, METH_FASTCALL),
 	METHOD("save", node_save, METH_VARARGS),
 	METHOD("serve", node_serve, METH_NOARGS),

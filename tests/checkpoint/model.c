@@ -1,5 +1,9 @@
 #include "model.h"
 
+#include "checkpoint/base.h"
+#include "checkpoint/read.h"
+#include "wire/stripes.h"
+
 #define TABLE .flags = KVL_KEY_TABLE
 enum { READ_UNITS = 7 };
 
@@ -81,7 +85,7 @@ uint64_t model_units(const struct model_key *key)
 
 unsigned model_planes(const struct model_key *key)
 {
-	return 1U << PLANE_VALUE | (is_table(key) ? 1U << PLANE_IDS : 0) | key->extra_planes;
+	return 1U << PLANE_VALUE | (is_table(key) ? ROW_INDEX : 0) | key->extra_planes;
 }
 
 /* Ids rise with the row, and reach past 2^63. */
@@ -101,6 +105,8 @@ void model_fill(const struct model_key *key, enum plane plane, uint64_t unit, vo
 		word = (word ^ word >> 29) * UINT64_C(0x9e3779b97f4a7c15) + 1;
 		if (plane == PLANE_IDS)
 			word = model_id(unit);
+		if (plane == PLANE_STEPS)
+			word = 1 + unit % (key->step + 1);
 		memcpy((char *)to + done, &word, min_u64(sizeof(word), bytes - done));
 	}
 }
@@ -113,7 +119,9 @@ static struct shard make_shard(const struct model_key *key, uint64_t index, uint
 			      .updater = rule_of(key),
 			      .step = key->step,
 			      .written = key->step > 0,
-			      .planes = model_planes(key)};
+			      .planes = model_planes(key),
+.scope.hashes.bytes = ROW_HASHES,
+.history.step = is_table(key) ? key->step : 0};
 
 	shard.first = is_table(key) ? UINT64_MAX - index : total * index / count;
 	shard.units = is_table(key) ? (total + count - 1 - index) / count
@@ -138,7 +146,7 @@ static struct shard make_shard(const struct model_key *key, uint64_t index, uint
 int save_shards(struct save *save, const struct shard *shards, size_t count)
 {
 	char *report;
-	int status = kvi_checkpoint_write(&save->draft, save->servers, shards, count, &report);
+	int status = kvi_checkpoint_write(&save->draft, save->servers, shards, count, &(struct base){0}, &report);
 
 	if (status)
 		return status;
@@ -212,8 +220,22 @@ int load_status(const char *folder)
 	int status = kvi_checkpoint_open(folder, &checkpoint);
 
 	if (!status)
-		status = kvi_checkpoint_verify(checkpoint, 0, 1);
+		status = kvi_checkpoint_verify(checkpoint, 0, 1, NULL);
 	kvi_checkpoint_close(checkpoint);
+	return status;
+}
+
+int read_units(const struct checkpoint *checkpoint, const struct saved_key *key,
+	       const struct saved_shard *shard, enum plane plane, uint64_t first, uint64_t units,
+	       void *to)
+{
+	struct reader reader;
+
+	kvi_reader_open(&reader, checkpoint);
+
+	int status = kvi_reader_read(&reader, key, shard, plane, first, units, to);
+
+	kvi_reader_close(&reader);
 	return status;
 }
 
@@ -224,7 +246,7 @@ static void check_piece(const struct checkpoint *checkpoint, const struct saved_
 	uint64_t count = min_u64(READ_UNITS, shard->units - first), ids[READ_UNITS] = {0};
 
 	if (is_table(key))
-		assert_ok(kvi_checkpoint_read(checkpoint, saved, shard, PLANE_IDS, first, count,
+		assert_ok(read_units(checkpoint, saved, shard, PLANE_IDS, first, count,
 					      ids));
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++) {
 		if (!has_plane(shard->planes, plane))
@@ -233,7 +255,7 @@ static void check_piece(const struct checkpoint *checkpoint, const struct saved_
 		size_t unit_bytes = plane_unit_bytes(&key->spec, plane);
 		char *got = zalloc(count * unit_bytes), *wanted = zalloc(count * unit_bytes);
 
-		assert_ok(kvi_checkpoint_read(checkpoint, saved, shard, plane, first, count, got));
+		assert_ok(read_units(checkpoint, saved, shard, plane, first, count, got));
 		for (uint64_t i = 0; i < count; i++)
 			model_fill(key, plane,
 				   is_table(key) ? ids[i] & INT64_MAX : shard->first + first + i,
@@ -270,7 +292,7 @@ void assert_holds(const char *folder, struct model model)
 	struct checkpoint *checkpoint;
 
 	assert_ok(kvi_checkpoint_open(folder, &checkpoint));
-	assert_ok(kvi_checkpoint_verify(checkpoint, 0, 1));
+	assert_ok(kvi_checkpoint_verify(checkpoint, 0, 1, NULL));
 	assert_int_equal(checkpoint->key_count, model.count);
 	for (size_t i = 0; i < model.count; i++)
 		check_key(checkpoint, &model.keys[i]);

@@ -7,6 +7,8 @@
 enum {
 	MASTER = 1 << PLANE_MASTER,
 	STATE0 = 1 << PLANE_STATE0,
+	STEPS = 1 << PLANE_STEPS,
+	ROW_INDEX = 1 << PLANE_IDS | STEPS,
 	STATES = STATE0 | 1 << PLANE_STATE1,
 };
 
@@ -51,6 +53,9 @@ void save_free(struct save *save);
 /* All of the above. A draft that fails is left behind. */
 int model_save(struct model model, const char *folder, unsigned servers, unsigned lanes);
 
+int read_units(const struct checkpoint *checkpoint, const struct saved_key *key,
+	       const struct saved_shard *shard, enum plane plane, uint64_t first, uint64_t units,
+	       void *to);
 /* Opens and verifies. */
 int load_status(const char *folder);
 /* Reads all of it back, in pieces that ignore how it was written. */

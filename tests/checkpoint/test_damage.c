@@ -2,7 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "checkpoint/io.h"
+#include "checkpoint/entries.h"
 #include "model.h"
 
 #define NEWEST "run/checkpoint-000002/"
@@ -83,7 +83,7 @@ static void verifiers_share_the_files(void **state)
 			int sum = 0;
 
 			for (unsigned part = 0; part < parts; part++)
-				sum += kvi_checkpoint_verify(checkpoint, part, parts);
+				sum += kvi_checkpoint_verify(checkpoint, part, parts, NULL);
 			assert_fails(sum, -EBADMSG, files[i]);
 		}
 		flip_byte(files[i], file_size(files[i]) - 1, 1);
@@ -100,7 +100,7 @@ static void forge_manifest(const char *original, struct edit edit)
 {
 	const char *body = strchr(original, '\n') + 1;
 	const char *at = strstr(body, edit.from);
-	char forged[4096], sealed[4352];
+	char forged[8192], sealed[8448];
 
 	assert_non_null(at);
 	snprintf(forged, sizeof(forged), "%.*s%s%s", (int)(at - body), body, edit.to,
@@ -130,8 +130,8 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 {
 	static const struct edit edits[] = {
 		{"kvlane-checkpoint", "other", "its format"},
-		{"\"version\":2", "\"version\":0", "its version"},
-		{"\"version\":2", "\"version\":\"2\"", "its version"},
+		{"\"version\":3", "\"version\":0", "its version"},
+		{"\"version\":3", "\"version\":\"2\"", "its version"},
 		{"\"files\"", "\"flies\"", "\"files\" is missing"},
 		{"server-0.safetensors", "../checkpoint-000001/server-0.safetensors", "not a file"},
 		{"server-1.safetensors", "server-0.safetensors", "in place of server-1"},
@@ -152,7 +152,7 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 		{"[2,3]", "[2,3.0]", "list of sizes"},
 		{"[2,3]", "\"[2,3]\"", "list of sizes"},
 		{"\"shape\":[2,3],", "", "lacks a shape"},
-		{"\"version\":2", "\"version\":1", "has a shape"},
+		{"\"version\":3", "\"version\":1", "has a shape"},
 		{"\"seed\":\"9\"", "\"seed\":\"18446744073709551616\"", "seed"},
 		{"\"seed\":\"9\"", "\"seed\":\"-1\"", "seed"},
 		{"\"init_range\":0.0", "\"init_range\":-1", "init_range"},
@@ -172,6 +172,20 @@ static void a_bad_manifest_with_the_right_checksum(void **state)
 		{"\"value\",\"ids\"", "\"value\",\"ids\",\"ids\"", "repeated plane"},
 		{"\"value\",\"ids\"", "\"value\",\"master\",\"ids\"", "only some"},
 		{"\"value\",\"state0\"", "\"value\",\"master\"", "wrong planes"},
+		{"\"version\":3", "\"version\":2", "has a history"},
+		{",\"history\":{\"step\":0,\"horizon\":0,\"expire_after\":0}", "",
+		 "lacks a history"},
+		{"\"history\":{\"step\":0", "\"history\":{\"step\":-1", "step is out of range"},
+		{"\"horizon\":0", "\"horizon\":2", "its horizon"},
+		{"\"expire_after\":0", "\"expire_after\":4294967296", "expire_after"},
+		{",\"steps\"", "", "wrong planes"},
+		{"\"value\",\"state0\"", "\"value\",\"steps\"", "wrong planes"},
+		{"\"rows\"", "\"candidates\"", "wrong planes"},
+		{"\"rows\"", "\"columns\"", "bad \"holds\""},
+		{"[0,4294967296]", "[1,4294967297]", "or \"hashes\""},
+		{"[0,4294967296]", "[5,4]", "or \"hashes\""},
+		{"\"base\":false", "\"base\":true", "has no base"},
+		{"server-1.safetensors", "base-0.safetensors", "bad size"},
 		{"\n]}\n", "\n]}\n{}", "follows"},
 		{"\n]}\n", "\n]", "lacks a '}'"},
 	};
@@ -194,6 +208,87 @@ static void a_manifest_that_contradicts_a_header(void **state)
 	assert_edits_refused(edits, ARRAY_SIZE(edits), ".safetensors is damaged");
 }
 
+static const char *const files_of_changes[] = {"manifest.json",        "server-0.safetensors",
+					       "server-1.safetensors", "base-0.safetensors",
+					       "base-1.safetensors",   "blob.bin"};
+
+static void copy_changes(void)
+{
+	assert_ok(model_save(small_model(), "run", 1, 1));
+	assert_int_equal(mkdir(NEWEST, 0777), 0);
+	for (size_t i = 0; i < ARRAY_SIZE(files_of_changes); i++) {
+		struct bytes file = read_file(
+			kvi_path_join(FIXTURES "/v3/checkpoint-000002", files_of_changes[i]).text);
+
+		write_file(kvi_path_join(NEWEST, files_of_changes[i]).text, file.data, file.size);
+		free(file.data);
+	}
+	assert_ok(load_status("run"));
+}
+
+static void any_flipped_byte_of_a_base(void **state)
+{
+	const char *base = NEWEST "base-1.safetensors";
+
+	(void)state;
+	copy_changes();
+	for (size_t offset = file_size(base); offset--;) {
+		flip_byte(base, offset, 1 << offset % 8);
+		assert_refused(base);
+		flip_byte(base, offset, 1 << offset % 8);
+	}
+	assert_int_equal(unlink(base), 0);
+	assert_refused(base);
+}
+
+static int pass_over(void *context, const struct entries *entries)
+{
+	(void)context, (void)entries;
+	return 0;
+}
+
+static int walk_status(void)
+{
+	struct checkpoint *checkpoint;
+	struct reader reader;
+	int status = kvi_checkpoint_open("run", &checkpoint);
+
+	kvi_reader_open(&reader, checkpoint);
+	for (enum holding holds = 0; holds < HOLDING_COUNT && !status; holds++)
+		status = kvi_entries_walk(&reader, kvi_saved_key_find(checkpoint, "t"),
+					  &(struct walk){holds, true, .visit = pass_over});
+	kvi_reader_close(&reader);
+	kvi_checkpoint_close(checkpoint);
+	return status;
+}
+
+static void a_bad_manifest_of_changes(void **state)
+{
+	static const struct edit edits[] = {
+		{"base-1", "base-0", "out of place"},
+		{"base-1", "base-2", "out of place"},
+		{"\"data_bytes\":", "\"data_bytes\":-", "bad size"},
+		{"\"data_bytes\":", "\"data_bytes\":1", "length doesn't fit"},
+		{"\"base\":true", "\"base\":false", "length doesn't fit"},
+		{"\"first\":\"0\",\"units\":", "\"first\":\"0\",\"units\":1", "shape"},
+		{"\"first\":\"8\"", "\"first\":\"7\"", "lacks an array"},
+		{"[0,2147483648]", "[0,1]", "wrong shard"},
+		{"\"history\":{\"step\":2", "\"history\":{\"step\":1", "bad step"},
+	};
+
+	(void)state;
+	copy_changes();
+	assert_ok(walk_status());
+
+	struct bytes original = read_file(MANIFEST);
+
+	for (size_t i = 0; i < ARRAY_SIZE(edits); i++) {
+		forge_manifest(original.data, edits[i]);
+		assert_fails(walk_status(), -EBADMSG, edits[i].complaint);
+	}
+	free(original.data);
+}
+
 static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
 {
 	(void)state;
@@ -202,9 +297,9 @@ static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
 	struct bytes original = read_file(MANIFEST);
 
 	forge_manifest(original.data,
-		       (struct edit){"\"version\":2", "\"version\":3,\"novelty\":[]", NULL});
+		       (struct edit){"\"version\":3", "\"version\":4,\"novelty\":[]", NULL});
 	free(original.data);
-	assert_fails(load_status("run"), -ENOTSUP, MANIFEST ": it has format version 3");
+	assert_fails(load_status("run"), -ENOTSUP, MANIFEST ": it has format version 4");
 	assert_ok(model_save(small_model(), "run", 1, 1));
 	assert_listing("run", "checkpoint-000001 checkpoint-000002 checkpoint-000003");
 }
@@ -218,6 +313,8 @@ int main(void)
 		scratch_test(verifiers_share_the_files),
 		scratch_test(a_bad_manifest_with_the_right_checksum),
 		scratch_test(a_manifest_that_contradicts_a_header),
+		scratch_test(any_flipped_byte_of_a_base),
+		scratch_test(a_bad_manifest_of_changes),
 		scratch_test(a_later_version_is_neither_loaded_nor_taken_for_damage),
 	};
 

@@ -106,7 +106,7 @@ static void assert_exported(const char *path, struct model model, unsigned left_
 	assert_memory_equal(array_data(exported, "__blob__", bytes), model.blob, bytes);
 	for (size_t i = 0; i < model.count; i++)
 		for (enum plane plane = 0; plane < PLANE_COUNT; plane++)
-			if (has_plane(model_planes(&model.keys[i]) & ~left_out, plane))
+			if (has_plane(model_planes(&model.keys[i]) & ~(left_out | STEPS), plane))
 				bytes += check_plane(exported, &model.keys[i], plane);
 	assert_int_equal(exported.data_start + bytes, exported.file.size);
 	unload(exported);
@@ -190,36 +190,23 @@ static void keys_larger_than_the_buffers(void **state)
 	assert_exported("out", MODEL(keys, "blob"), 0);
 }
 
-/* Two shards of a table with a row each, of which only the first has state. */
+/* Two shards of a table with a row each, of which only that of `first_id` has state. */
 static void save_rows(uint64_t first_id, uint64_t second_id)
 {
 	const struct spec spec = {.name = "t", .flags = KVL_KEY_TABLE, .dtype = KVL_U8, .count = 1};
 	const struct updater updater = {.kind = KVL_UPDATE_ADD};
-	const unsigned planes = 1U << PLANE_VALUE | 1U << PLANE_IDS;
-	const struct shard shards[] = {
-		{&spec,
-		 &updater,
-		 0,
-		 true,
-		 0,
-		 1,
-		 planes | STATE0,
-		 {"a", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &first_id},
-		 NULL,
-		 NULL},
-		{&spec,
-		 &updater,
-		 0,
-		 true,
-		 1,
-		 1,
-		 planes,
-		 {"b", [PLANE_IDS] = &second_id},
-		 NULL,
-		 NULL},
-	};
+	struct shard shards[2] = {
+		{&spec, &updater, .units = 1, .planes = 1U << PLANE_VALUE | ROW_INDEX,
+		 .data = {"b", [PLANE_STATE0] = &(float){2.5F}, [PLANE_IDS] = &second_id,
+			  [PLANE_STEPS] = &(uint64_t){1}},
+		 .scope.hashes.bytes = UINT64_C(1) << 32}};
 	struct save save = {0};
 
+	shards[1] = shards[0];
+	shards[1].first = 1;
+	shards[1].planes |= STATE0;
+	shards[1].data[PLANE_VALUE] = "a";
+	shards[1].data[PLANE_IDS] = &first_id;
 	assert_ok(kvi_checkpoint_begin("run", &save.draft));
 	assert_ok(save_shards(&save, shards, ARRAY_SIZE(shards)));
 	assert_ok(save_commit(&save, NULL));
@@ -345,6 +332,39 @@ static void format_1_exports_as_it_did(void **state)
 	free(then.data);
 }
 
+/* tests/store/fixture.c says what the checkpoint has. */
+static void one_key_and_its_changes(void **state)
+{
+	char folder[] = FIXTURES "/v3";
+
+	(void)state;
+	assert_export(0, "the table is at step 2", "--key", "t", "--since", "1", folder, "out");
+
+	struct exported exported = load("out");
+
+	assert_memory_equal(array_data(exported, "t:ids", 16), ((uint64_t[]){2, 101}), 16);
+	assert_memory_equal(array_data(exported, "t", 8), ((int32_t[]){103, 1}), 8);
+	assert_memory_equal(array_data(exported, "t:deleted", 16), ((uint64_t[]){1, 3}), 16);
+	assert_non_null(strstr(exported.file.data + 8, "\"t:table_step\":\"2\",\"t:since\":\"1\""));
+	assert_int_equal(json_object_size(exported.header), 4);
+	unload(exported);
+
+	assert_export(0, "1 key from", "--key", "w", folder, "out");
+	exported = load("out");
+	array_data(exported, "w", 8);
+	assert_int_equal(json_object_size(exported.header), 2);
+	unload(exported);
+
+	assert_export(1, "has not had step 3", "--key", "t", "--since", "3", folder, "no");
+	assert_export(1, "is no table", "--key", "w", "--since", "1", folder, "no");
+	assert_export(1, "has no key \"u\"", "--key", "u", folder, "no");
+	assert_export(2, "needs --key", "--since", "1", folder, "no");
+	assert_export(2, "must be a step", "--key", "t", "--since", "-1", folder, "no");
+	folder[strlen(folder) - 1] = '2';
+	assert_export(1, "without --since", "--key", "table", "--since", "2", folder, "no");
+	assert_listing(".", "out");
+}
+
 static void bad_arguments(void **state)
 {
 	(void)state;
@@ -372,6 +392,7 @@ int main(int argc, char **argv)
 		scratch_test(a_failure_leaves_the_old_file),
 		scratch_test(a_signal_leaves_only_the_old_file),
 		scratch_test(format_1_exports_as_it_did),
+		scratch_test(one_key_and_its_changes),
 		scratch_test(bad_arguments),
 	};
 

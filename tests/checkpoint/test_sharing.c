@@ -77,7 +77,7 @@ static void a_generation_that_is_taken_away_is_not_called_damaged(void **state)
 	assert_ok(model_save(small_model(), "run", 2, 1));
 	assert_ok(kvi_checkpoint_open("run", &read));
 	assert_int_equal(rename(read->path, "best"), 0);
-	assert_fails(kvi_checkpoint_verify(read, 0, 1), -ESTALE, "removed while");
+	assert_fails(kvi_checkpoint_verify(read, 0, 1, NULL), -ESTALE, "removed while");
 	kvi_checkpoint_close(read);
 }
 

@@ -1,6 +1,7 @@
 /* More than a server's memory holds. Large keys here are async, and so never pinned or touched. */
 #include <sys/resource.h>
 
+#include "folder.h"
 #include "support.h"
 
 #define GIB (1024 * MIB)
@@ -199,4 +200,57 @@ static void outgrow_by_rows(struct process *self)
 TEST(rows_that_do_not_fit_are_refused_by_name)
 {
 	run_in_cgroup(IN_128_MIB(.body = outgrow_by_rows));
+}
+
+enum { WIDE_ROW = 64 * KIB };
+
+static kvl_key *table_with_rows(struct process *self, const char *name, size_t bytes)
+{
+	void *zeros = calloc(1, MIB);
+	kvl_key *table;
+
+	CHECK_OK(kvl_declare(
+		self->node,
+		KVL_KEY(.name = name, .count = WIDE_ROW / sizeof(float), .flags = KVL_KEY_TABLE),
+		&table));
+	for (size_t at = 0; at < bytes; at += MIB)
+		CHECK_OK(kvl_submit(self->node,
+				    &KVL_OP(.kind = KVL_OP_SET, .key = table, .src = zeros,
+					    .offset = at / WIDE_ROW, .bytes = MIB),
+				    1, NULL));
+	free(zeros);
+	return table;
+}
+
+static void check_rows(kvl_key *table, size_t bytes)
+{
+	uint64_t rows;
+
+	CHECK_OK(kvl_count_rows(table, &rows));
+	CHECK_EQ(rows, bytes / WIDE_ROW);
+}
+
+static void restore_too_much(struct process *self)
+{
+	kvl_key *early = table_with_rows(self, "a", 16 * MIB), *filler;
+	kvl_key *late = table_with_rows(self, "b", 0);
+	const char *folder = in_scratch("run");
+
+	CHECK_OK(kvl_save(self->node, folder, NULL, 0));
+	CHECK_OK(kvl_clear_rows(early));
+	table_with_rows(self, "b", 16 * MIB);
+	CHECK_OK(declare_bytes(self, "filler", 88 * MIB, &filler));
+	CHECK_FAILS(kvl_restore_key(self->node, folder, "a"), -ENOMEM, "cgroup's limit is 128 MiB");
+	check_rows(early, 0);
+	check_rows(late, 16 * MIB);
+	/* The one table gives up the room that the other needs. */
+	CHECK_OK(kvl_restore(self->node, folder, NULL, NULL));
+	check_rows(early, 16 * MIB);
+	check_rows(late, 0);
+}
+
+TEST_ON(ON_SHM, a_restore_that_does_not_fit_changes_nothing)
+{
+	make_scratch();
+	run_in_cgroup(IN_128_MIB(.body = restore_too_much));
 }

@@ -1,14 +1,15 @@
 /*
  * An input is a byte of flags, and then texts with a zero after each: a manifest less its first
  * line, and the header of each server's file. Checksums and lengths are made to fit, so that the
- * parsers behind them are reached. The files are written into the working folder.
+ * parsers behind them are reached. The files are written into the working folder. Their arrays are
+ * small numbers, so that ids meet and steps fit.
  */
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "checkpoint/entries.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/read.h"
 #include "fuzz.h"
 
 #define FOLDER "saved"
@@ -83,10 +84,13 @@ static struct checksum write_listed_file(const struct checkpoint *manifest, unsi
 {
 	static char content[MOST_FILE_BYTES];
 	const struct saved_file *file = &manifest->files[index];
-	uint64_t length = file->bytes - sizeof(length) - data_bytes(manifest, index);
+	uint64_t length = file->bytes - sizeof(length) -
+			  (file->is_base ? file->data_bytes : data_bytes(manifest, index));
 	size_t size = min_u64(file->bytes, sizeof(content)), start = raw ? 0 : sizeof(length);
 
 	memset(content, ' ', size);
+	for (size_t at = 0; length < size && start + length + at < size; at++)
+		content[start + length + at] = (char)(at % 8 ? 0 : 1 + (at / 8 + index) % 3);
 	memcpy(content, &length, start);
 	memcpy(content + start, text.data, min_u64(text.size, sizeof(content) - start));
 	write_file(GENERATION, file->name, (struct bytes){content, size}, nothing);
@@ -122,9 +126,10 @@ static void check_round_trip(struct checkpoint *manifest)
 }
 
 /* Every array can be read whole, and no byte of a file belongs to two. */
-static void check_arrays(const struct checkpoint *checkpoint, const struct saved_key *key,
+static void check_arrays(struct reader *reader, const struct saved_key *key,
 			 char taken[MOST_FILES][MOST_FILE_BYTES])
 {
+	const struct checkpoint *checkpoint = reader->checkpoint;
 	uint64_t covered = 0;
 
 	for (size_t i = 0; i < key->shard_count * PLANE_COUNT; i++) {
@@ -140,19 +145,59 @@ static void check_arrays(const struct checkpoint *checkpoint, const struct saved
 
 		void *array = allocate(bytes);
 
-		require(!fails(kvi_checkpoint_read(checkpoint, key, shard, plane, 0, shard->units,
-						   array)));
+		require(!fails(kvi_reader_read(reader, key, shard, plane, 0, shard->units, array)));
 		free(array);
 		covered += plane == PLANE_VALUE ? shard->units : 0;
 	}
 	require(spec_is_table(&key->spec) || covered == key->spec.count);
 }
 
+static void *same_place(void *context, uint64_t tag)
+{
+	(void)tag;
+	return context;
+}
+
+struct visit {
+	struct reader *reader;
+	const struct saved_key *key;
+};
+
+static int check_entries(void *context, const struct entries *entries)
+{
+	const struct visit *visit = context;
+	uint64_t id;
+
+	for (size_t i = 0; i < entries->count; i++) {
+		require(entries->picks[i].place < entries->shard->units);
+		require(!i || entries->picks[i].place > entries->picks[i - 1].place);
+		require(entries->steps[i] && entries->steps[i] <= visit->key->history.step + 1);
+	}
+	require(!fails(kvi_reader_gather(visit->reader, visit->key, PLANE_IDS,
+					 &(struct picks){entries->shard, entries->picks,
+							 entries->count, 0, same_place, &id})));
+	require(id == entries->ids[entries->count - 1]);
+	return 0;
+}
+
+static void walk_table(struct reader *reader, const struct saved_key *key)
+{
+	for (enum holding holds = 0; holds < HOLDING_COUNT; holds++) {
+		const struct walk walk = {holds, true, NULL, check_entries,
+					  &(struct visit){reader, key}};
+		int status = kvi_entries_walk(reader, key, &walk);
+
+		require(!status || (status == -EBADMSG && strstr(kvl_error(), GENERATION)));
+	}
+}
+
 static void check_opened(struct checkpoint *checkpoint, const struct checksum *checksums)
 {
 	static char taken[MOST_FILES][MOST_FILE_BYTES];
 	char *blob = allocate(checkpoint->blob_bytes);
+	struct reader reader;
 
+	kvi_reader_open(&reader, checkpoint);
 	memset(taken, 0, sizeof(taken));
 	for (size_t i = 0; i < checkpoint->key_count; i++) {
 		const struct saved_key *key = &checkpoint->keys[i];
@@ -160,14 +205,19 @@ static void check_opened(struct checkpoint *checkpoint, const struct checksum *c
 		require(kvi_text_is_name(key->spec.name, sizeof(key->spec.name)));
 		require(kvi_shape_holds(key->spec.shape, key->spec.count));
 		require(kvi_saved_key_find(checkpoint, key->spec.name) == key);
-		check_arrays(checkpoint, key, taken);
+		check_arrays(&reader, key, taken);
+		if (spec_is_table(&key->spec))
+			walk_table(&reader, key);
 	}
+	kvi_reader_close(&reader);
 	require(!fails(kvi_checkpoint_read_blob(checkpoint, blob)));
 	free(blob);
-	require(fails(kvi_checkpoint_verify(checkpoint, 0, MOST_FILES)) ==
+	for (size_t i = 1; i < checkpoint->file_count; i++)
+		checkpoint->files[i].checksum = checksums[i];
+	require(fails(kvi_checkpoint_verify(checkpoint, 0, 1, NULL)) ==
 		(strcmp(checkpoint->files[0].checksum.hex, checksums[0].hex) != 0));
 	checkpoint->files[0].checksum = checksums[0];
-	require(!fails(kvi_checkpoint_verify(checkpoint, 0, MOST_FILES)));
+	require(!fails(kvi_checkpoint_verify(checkpoint, 0, 1, NULL)));
 }
 
 static void fuzz_reports(struct bytes input)
@@ -183,7 +233,7 @@ static void fuzz_reports(struct bytes input)
 		reports[count++] = (struct kvl_part){text.data, text.size};
 	}
 	if (!fails(kvi_reports_read(&draft, reports, count, checkpoint)))
-		require(checkpoint->file_count == count);
+		require(checkpoint->file_count >= count && checkpoint->file_count <= 2 * count);
 	kvi_checkpoint_close(checkpoint);
 }
 
@@ -212,7 +262,9 @@ void fuzz_one(struct bytes input)
 		require(!mkdir(GENERATION, 0700) && !mkdir(COPY, 0700));
 	write_manifest(take_until(&input, '\0'), flags & RAW_MANIFEST);
 	if (!is_refused(kvi_manifest_read(manifest)) && manifest->file_count <= MOST_FILES) {
-		check_round_trip(manifest);
+		/* Only the present version can be written. */
+		if (manifest->version == 3)
+			check_round_trip(manifest);
 		for (unsigned i = 0; i < manifest->file_count; i++)
 			checksums[i] = write_listed_file(manifest, i, take_until(&input, '\0'),
 							 flags & RAW_FILES);
@@ -254,14 +306,37 @@ void fuzz_one(struct bytes input)
 	ARRAY("t:ids:0", "U64", "1", "0,8")                                                        \
 	ARRAY("t:master:0", "F32", "1,2", "8,16") ARRAY("t:value:0", "F16", "1,2", "16,20")
 
+#define BASE                                                                                       \
+	"{'name':'base-0.safetensors','bytes':600,'blake2b':'" ZEROS ZEROS ZEROS ZEROS             \
+	"','data_bytes':44}"
+#define SHARD(first, units, planes, holds, base)                                                   \
+	"{'server':0,'first':'" #first "','units':" #units ",'planes':['ids','steps'" planes       \
+	"],'holds':'" holds "','hashes':[0,4294967296],'base':" #base "}"
+#define SHARDS_OF_CHANGES                                                                          \
+	SHARD(0, 2, ",'value'", "rows", true)                                                      \
+	"," SHARD(5, 1, ",'counts'", "candidates", false) "," SHARD(6, 1, "", "deletions", false)
+#define CHANGES                                                                                    \
+	"{'name':'t','dtype':'f32','count':1,'shape':null,'table':true,'seed':'0','init_range':0," \
+	"'updater':{'kind':'add','pytorch':false,'settings':{}},'step':1,'written':true,"          \
+	"'shards':[" SHARDS_OF_CHANGES "],'history':{'step':3,'horizon':0,'expire_after':2}}"
+#define INDEX(first, units, ids, steps)                                                            \
+	ARRAY("t:ids:" #first, "U64", #units, ids) ARRAY("t:steps:" #first, "U64", #units, steps)
+#define CHANGES_HEADERS                                                                            \
+	HEADER(INDEX(5, 1, "0,8", "8,16") INDEX(6, 1, "16,24", "24,32")                            \
+		       ARRAY("t:counts:5", "U32", "1", "32,36"))                                   \
+	HEADER(INDEX(0, 2, "0,16", "16,32") ARRAY("t:value:0", "F32", "2,1", "32,40")              \
+		       ARRAY("w:value:0", "F32", "1", "40,44"))
+
 void fuzz_write_seeds(void)
 {
-	char seeds[][2 * KiB] = {
+	char seeds[][3 * KiB] = {
+		OPENING(3, SERVER(0) "," BASE) "'keys':[" CHANGES "]}" CHANGES_HEADERS,
+		OPENING(3, TWO_SERVERS) "'keys':[" TENSOR(SHAPE("[4]")) "]}" TENSOR_HEADERS,
 		OPENING(1, TWO_SERVERS) "'keys':[" TENSOR("") "]}" TENSOR_HEADERS,
 		OPENING(2, TWO_SERVERS) "'keys':[" TENSOR(SHAPE("[2,1,2]")) "]}" TENSOR_HEADERS,
 		OPENING(2, SERVER(0)) "'keys':[" TABLE(SHAPE("null")) "]}" HEADER(TABLE_ARRAYS),
 		OPENING(1, TWO_SERVERS) "'keys':[" TENSOR("") "," TABLE("") "]}",
-		"D{'draft':'n','files':[" SERVER(0) "],'keys':[" TABLE(SHAPE("[2]")) "]}",
+		"D{'draft':'n','files':[" SERVER(0) "," BASE "],'keys':[" CHANGES "]}",
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(seeds); i++) {

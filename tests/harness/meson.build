@@ -1,6 +1,6 @@
 harness_lib = static_library(
   'harness',
-  files('check.c', 'child.c', 'job.c', 'main.c', 'wait.c'),
+  files('check.c', 'child.c', 'folder.c', 'job.c', 'main.c', 'wait.c'),
   dependencies: [cmocka_dep, kvlane_dep],
 )
 

@@ -1,8 +1,8 @@
 /*
  * fixtures/v1 is a checkpoint that two servers of kvlane 0.1.0 wrote, after the steps of `retrace`.
- * fixtures/v2 is the same in format 2, with shapes. Every later version must load them, so they are
- * never written again: if a test fails, the reader is wrong, or the numbers that mirror.c draws
- * have changed.
+ * fixtures/v2 is the same in format 2, with shapes. fixtures/v3 is described below. Every later
+ * version must load them, so they are never written again: if a test fails, the reader is wrong, or
+ * the numbers that mirror.c draws have changed.
  */
 #include "store.h"
 
@@ -117,4 +117,54 @@ TEST_ON(ON_HOST, a_checkpoint_of_format_2_loads_only_into_its_shapes)
 {
 	run_with_drift(JOB(.workers = 2, .servers = 3, .body = resume, .argument = FIXTURES "/v2"));
 	run_job(JOB(.workers = 1, .servers = 2, .body = restore_other_shapes));
+}
+
+static void check_scan(kvl_key *table, bool of_deletions, uint64_t since, uint64_t sum_of_squares)
+{
+	uint64_t cursor = 0, ids[8];
+	size_t count;
+
+	do {
+		count = ARRAY_SIZE(ids);
+		CHECK_OK((of_deletions ? kvl_scan_deletions
+				       : kvl_scan_changes)(table, since, &cursor, ids, &count));
+		for (size_t i = 0; i < count; i++)
+			sum_of_squares -= ids[i] * ids[i];
+	} while (count);
+	CHECK_EQ(sum_of_squares, 0);
+}
+
+/*
+ * Two servers wrote fixtures/v3, a save of changes. The ids 1 to 40 were set to 100 more than
+ * themselves, 1 was pushed to 101 and 102, and 1 was deleted. That is the base. Then 1 was pushed
+ * to 2, 101 and 103, and 3 was deleted.
+ */
+static void resume_from_changes(struct process *self)
+{
+	kvl_key *table = declare(self->node,
+				 INT_KEY("t", 4, .flags = KVL_KEY_TABLE, .update = KVL_UPDATE_ADD,
+					 .expire_after = 4, .admit_after = 2));
+	const uint64_t ids[] = {102, 103, 104, 101, 1, 2, 3, 40};
+	const int32_t ones[] = {1, 1, 1}, wanted[] = {1, 1, 0, 1, 0, 103, 0, 140};
+	int32_t rows[ARRAY_SIZE(ids)];
+	uint64_t count;
+
+	CHECK_OK(kvl_restore_key(self->node, FIXTURES "/v3", "t"));
+	check_scan(table, false, 1, 2 * 2 + 101 * 101);
+	check_scan(table, true, 1, 1 * 1 + 3 * 3);
+	check_scan(table, true, 2, UINT64_C(3) * 3);
+	CHECK_OK(kvl_push_rows(table, ids, 3, ones, sizeof(ones), NULL));
+	CHECK_OK(kvl_pull_rows(table, ids, ARRAY_SIZE(ids), rows, sizeof(rows), NULL));
+	check_bytes(__FILE__, __LINE__, "the rows", rows, wanted, sizeof(rows));
+	for (uint64_t step = 4; step <= 5; step++) {
+		CHECK_OK(kvl_push_rows(table, ids, 1, ones, sizeof(*ones), NULL));
+		CHECK_OK(kvl_count_rows(table, &count));
+		CHECK_EQ(count, step == 4 ? 41 : 4);
+	}
+}
+
+TEST_ON(ON_HOST, a_checkpoint_of_format_3_goes_on_admitting_and_expiring)
+{
+	for (int servers = 1; servers <= 3; servers += 2)
+		run_job(JOB(.workers = 1, .servers = servers, .body = resume_from_changes));
 }

@@ -1,9 +1,5 @@
-/* Jobs whose servers run code of their own, and a folder for their checkpoints. */
+/* Jobs whose servers run code of their own. */
 #include "store.h"
-
-#include <ftw.h>
-#include <limits.h>
-#include <unistd.h>
 
 static struct job *start(const struct job_plan *plan, process_function *scheduler_body,
 			 struct process_plan server)
@@ -52,41 +48,6 @@ uint32_t role_set(uint32_t role)
 bool is_node(const struct process *self, enum kvl_role role, int rank)
 {
 	return self->plan.role == role && self->rank == rank;
-}
-
-static char scratch[PATH_MAX];
-static pid_t scratch_owner;
-
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
-{
-	(void)status, (void)type, (void)walk;
-	return remove(path);
-}
-
-static void remove_scratch(void)
-{
-	if (getpid() == scratch_owner)
-		nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-}
-
-void make_scratch(void)
-{
-	const char *parent = getenv("TMPDIR");
-
-	if (!scratch_owner)
-		CHECK_OK(atexit(remove_scratch));
-	remove_scratch();
-	snprintf(scratch, sizeof(scratch), "%s/kvlane-store.XXXXXX", parent ? parent : "/tmp");
-	CHECK(mkdtemp(scratch));
-	scratch_owner = getpid();
-}
-
-const char *in_scratch(const char *name)
-{
-	static char path[PATH_MAX];
-
-	snprintf(path, sizeof(path), "%s/%s", scratch, name);
-	return path;
 }
 
 float *alloc_floats(kvl_node *node, size_t count, float value)

@@ -13,6 +13,7 @@ store = executable(
     'forms.c',
     'handlers.c',
     'in_place.c',
+    'increments.c',
     'jobs.c',
     'medley.c',
     'messages.c',

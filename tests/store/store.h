@@ -3,6 +3,7 @@
 
 #include "../conformance/support.h"
 #include "../sum/optimizers.h"
+#include "folder.h"
 
 /* For what no link has a part in, since a job is slow to start in the RDMA guest. */
 enum { ON_HOST = ON_SHM | ON_TCP };
@@ -29,11 +30,6 @@ struct job *run_on_every_node(const struct job_plan *plan);
 /* KVL_WORKERS for KVL_ROLE_WORKER, and so on. */
 uint32_t role_set(uint32_t role);
 bool is_node(const struct process *self, enum kvl_role role, int rank);
-
-/* An empty folder, until the next call or the program's end. Later processes inherit the name. */
-void make_scratch(void);
-/* A path in it, valid until the next call. */
-const char *in_scratch(const char *name);
 
 /* Memory from kvl_alloc, left for kvl_close to free. */
 float *alloc_floats(kvl_node *node, size_t count, float value);

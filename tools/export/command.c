@@ -1,25 +1,57 @@
 #include "support/command.h"
+#include "checkpoint/key.h"
 #include "commands.h"
 #include "export.h"
 
 static const char program[] = "kvlane export";
 static const char usage[] =
-	"Usage: kvlane export [--values-only] DIR FILE\n"
+	"Usage: kvlane export [--values-only] [--key NAME [--since STEP]] DIR FILE\n"
 	"Verifies the newest checkpoint in DIR, or the one that DIR itself is, and merges it\n"
 	"into one safetensors file. A tensor is NAME; a table is NAME and NAME:ids.\n"
 	"\n"
 	"      --values-only  leave out NAME:master and the updaters' states\n"
+	"      --key NAME     only this key, and no blob\n"
+	"      --since STEP   only the table's rows that were written after that step, and the\n"
+	"                     ids that were deleted or have expired, as NAME:deleted\n"
 	"  -h, --help\n"
 	"\n"
 	"Examples:\n"
 	"  kvlane export --values-only run1 model.safetensors\n"
+	"  kvlane export --key items --since 1200 run1 changes.safetensors\n"
 	"  kvlane export run1/checkpoint-000006 earlier.safetensors\n";
+
+static int take_since(void *context, const char *name, const char *value)
+{
+	struct export_options *options = context;
+
+	options->has_since = kvi_decimal_parse(value, &options->since);
+	return options->has_since
+		       ? 0
+		       : kvi_fail(-EINVAL, "%s is \"%.64s\", but must be a step, such as 1200",
+				  name, value);
+}
+
+static void report(const struct checkpoint *checkpoint, const struct export_options *options,
+		   const char *path)
+{
+	size_t count = options->key ? 1 : checkpoint->key_count;
+	const struct saved_key *key =
+		options->key ? kvi_saved_key_find(checkpoint, options->key) : NULL;
+
+	printf("exported %zu key%s from %s to %s", count, plural(count), checkpoint->path, path);
+	if (key && spec_is_table(&key->spec))
+		printf("; the table is at step %" PRIu64, key->history.step);
+	putchar('\n');
+}
 
 int command_export(int argc, char **argv)
 {
 	const char *paths[2] = {0};
-	bool values_only = false;
-	const struct flag flags[] = {{"values-only", .given = &values_only}, {0}};
+	struct export_options options = {0};
+	const struct flag flags[] = {{"values-only", .given = &options.values_only},
+				     {"key", .text = &options.key},
+				     {"since", .take = take_since, .context = &options},
+				     {0}};
 	const struct command command = {program,
 					usage,
 					flags,
@@ -33,14 +65,17 @@ int command_export(int argc, char **argv)
 		kvi_error_set("give the checkpoint's folder and the file to write");
 		return usage_error(program);
 	}
+	if (options.has_since && !options.key) {
+		kvi_error_set("each table has its own steps, so --since needs --key");
+		return usage_error(program);
+	}
 
 	int status = kvi_checkpoint_open(paths[0], &checkpoint);
 
 	if (!status)
-		status = export_checkpoint(checkpoint, paths[1], values_only);
+		status = export_checkpoint(checkpoint, paths[1], &options);
 	if (!status)
-		printf("exported %zu key%s from %s to %s\n", checkpoint->key_count,
-		       plural(checkpoint->key_count), checkpoint->path, paths[1]);
+		report(checkpoint, &options, paths[1]);
 	kvi_checkpoint_close(checkpoint);
 	return status ? runtime_error(program) : EXIT_SUCCESS;
 }

@@ -7,6 +7,7 @@
 #include "support/json.h"
 
 #define BLOB_ARRAY "__blob__"
+#define DELETED_SUFFIX "deleted"
 
 static struct array_name name_with(const struct saved_key *key, const char *suffix)
 {
@@ -22,24 +23,27 @@ static struct array_name name_of(const struct saved_key *key, enum plane plane)
 	return name_with(key, plane == PLANE_VALUE ? "" : kvi_plane_name(plane));
 }
 
-static struct merged_key merge_shards(const struct saved_key *saved, bool values_only)
+static int survey_key(struct merger *merger, struct merged_key *key)
 {
-	unsigned values =
-		1U << PLANE_VALUE | (saved->spec.flags & KVL_KEY_TABLE ? 1U << PLANE_IDS : 0);
-	struct merged_key key = {.saved = saved, .planes = values};
+	const struct saved_key *saved = key->saved;
+	bool is_table = spec_is_table(&saved->spec);
+	int status = is_table ? export_survey_table(merger, key) : 0;
 
-	for (size_t i = 0; i < saved->shard_count; i++) {
-		key.units += saved->shards[i].units;
-		/* Whether there are empty shards depends on the sharding, so they have no say. */
-		if (saved->shards[i].units && !values_only)
-			key.planes |= saved->shards[i].planes;
+	for (size_t i = 0; !is_table && i < saved->shard_count; i++) {
+		key->units += saved->shards[i].units;
+		key->planes |= saved->shards[i].planes;
 	}
-	return key;
+	key->planes &= merger->options->values_only ? 0 : (1U << PLANE_IDS) - 1;
+	key->planes |= 1U << PLANE_VALUE | (is_table ? 1U << PLANE_IDS : 0);
+	return status;
 }
 
-static int check_name_free(const struct checkpoint *checkpoint, const char *name, const char *use)
+static int check_name_free(const struct merger *merger, const char *name, const char *use)
 {
-	if (!kvi_saved_key_find(checkpoint, name))
+	const struct checkpoint *checkpoint = merger->reader.checkpoint;
+	const char *only = merger->options->key;
+
+	if (only ? strcmp(only, name) != 0 : !kvi_saved_key_find(checkpoint, name))
 		return 0;
 	return kvi_fail(-EEXIST,
 			"can't export %s: the name of the key \"%s\" is needed for %s; declare the "
@@ -48,17 +52,17 @@ static int check_name_free(const struct checkpoint *checkpoint, const char *name
 }
 
 /* Suffixes differ, so a name that we make can clash only with a key's own. */
-static int check_names(const struct checkpoint *checkpoint, const struct merged_key *keys)
+static int check_names(const struct merger *merger)
 {
-	int status = check_name_free(checkpoint, METADATA_NAME, "the file's metadata");
+	int status = check_name_free(merger, METADATA_NAME, "the file's metadata");
 
-	if (!status && checkpoint->blob_bytes)
-		status = check_name_free(checkpoint, BLOB_ARRAY, "the blob");
-	for (size_t i = 0; i < checkpoint->key_count; i++)
+	if (!status && merger->blob_bytes)
+		status = check_name_free(merger, BLOB_ARRAY, "the blob");
+	for (const struct merged_key *key = merger->keys; key < merger->keys + merger->key_count;
+	     key++)
 		for (enum plane plane = PLANE_VALUE + 1; plane < PLANE_COUNT && !status; plane++)
-			if (has_plane(keys[i].planes, plane))
-				status = check_name_free(checkpoint,
-							 name_of(keys[i].saved, plane).text,
+			if (has_plane(key->planes, plane))
+				status = check_name_free(merger, name_of(key->saved, plane).text,
 							 "an array of another key");
 	return status;
 }
@@ -76,13 +80,13 @@ static int note(json_t *metadata, const struct saved_key *key, const char *suffi
 	return json_object_set_new(metadata, name_with(key, suffix).text, value);
 }
 
-static json_t *make_metadata(const struct checkpoint *checkpoint)
+static json_t *make_metadata(const struct merger *merger)
 {
 	json_t *metadata = json_pack("{s:s}", "kvlane-export", "1");
 	int failed = 0;
 
-	for (size_t i = 0; i < checkpoint->key_count && !failed; i++) {
-		const struct saved_key *key = &checkpoint->keys[i];
+	for (size_t i = 0; i < merger->key_count && !failed; i++) {
+		const struct saved_key *key = merger->keys[i].saved;
 
 		failed |= note(metadata, key, "step", json_integer((json_int_t)key->step));
 		failed |= note(metadata, key, "updater", kvi_saved_updater_to_json(&key->updater));
@@ -92,6 +96,13 @@ static json_t *make_metadata(const struct checkpoint *checkpoint)
 			failed |=
 				note(metadata, key, "init_range", json_real(key->spec.init_range));
 		}
+		/* The older formats export to the bytes that they always did. */
+		if (spec_is_table(&key->spec) && merger->reader.checkpoint->version >= 3)
+			failed |= note(metadata, key, "table_step",
+				       json_integer((json_int_t)key->history.step));
+		if (merger->options->has_since)
+			failed |= note(metadata, key, "since",
+				       json_integer((json_int_t)merger->options->since));
 	}
 	if (!failed)
 		return metadata;
@@ -108,30 +119,35 @@ static void add_arrays(struct header *header, struct merged_key *key, size_t ele
 			key->offsets[plane] =
 				kvi_header_add(header, name_of(key->saved, plane).text, type);
 	}
+	if (key->deleted && element_bytes == sizeof(*key->deleted))
+		key->deleted_offset = kvi_header_add(
+			header, name_with(key->saved, DELETED_SUFFIX).text,
+			kvi_plane_type(&key->saved->spec, PLANE_IDS, key->deleted_count));
 }
 
 /* Places every array, and returns the blob's offset. */
-static uint64_t write_header(struct merger *merger, struct merged_key *keys)
+static uint64_t write_header(struct merger *merger)
 {
-	const struct checkpoint *checkpoint = merger->reader.checkpoint;
 	struct header header;
 
-	kvi_header_open(&header, make_metadata(checkpoint));
+	kvi_header_open(&header, make_metadata(merger));
 	for (size_t element_bytes = WIDEST_ELEMENT; element_bytes; element_bytes /= 2)
-		for (size_t i = 0; i < checkpoint->key_count; i++)
-			add_arrays(&header, &keys[i], element_bytes);
+		for (size_t i = 0; i < merger->key_count; i++)
+			add_arrays(&header, &merger->keys[i], element_bytes);
 
 	uint64_t blob_offset = header.data_bytes;
 
-	if (checkpoint->blob_bytes)
+	if (merger->blob_bytes)
 		kvi_header_add(&header, BLOB_ARRAY,
-			       (struct array_type){"U8", 1, checkpoint->blob_bytes, 0, NULL});
+			       (struct array_type){"U8", 1, merger->blob_bytes, 0, NULL});
 	merger->data_start = kvi_header_write(&header, &merger->output);
 	return blob_offset;
 }
 
-int export_read(struct merger *merger, const struct saved_key *key, const struct saved_shard *shard,
-		enum plane plane, uint64_t first, uint64_t units, void *to)
+/* A plane that the shard lacks is zeros. */
+static int read_units(struct merger *merger, const struct saved_key *key,
+		      const struct saved_shard *shard, enum plane plane, uint64_t first,
+		      uint64_t units, void *to)
 {
 	/* Nothing more is worth reading once a write has failed. */
 	if (merger->output.failure.status)
@@ -158,7 +174,7 @@ static int copy_shard(struct merger *merger, const struct saved_key *key,
 	for (uint64_t done = 0, units; done < shard->units; done += units) {
 		units = min_u64(shard->units - done, EXPORT_BLOCK_BYTES / unit_bytes);
 
-		int status = export_read(merger, key, shard, plane, done, units, merger->block);
+		int status = read_units(merger, key, shard, plane, done, units, merger->block);
 
 		if (status)
 			return status;
@@ -183,7 +199,7 @@ static int export_tensor(struct merger *merger, const struct merged_key *key)
 
 static int export_blob(struct merger *merger, uint64_t offset)
 {
-	uint64_t total = merger->reader.checkpoint->blob_bytes;
+	uint64_t total = merger->blob_bytes;
 
 	kvi_output_seek(&merger->output, merger->data_start + offset);
 	for (uint64_t done = 0; done < total; done += EXPORT_BLOCK_BYTES) {
@@ -197,34 +213,20 @@ static int export_blob(struct merger *merger, uint64_t offset)
 	return 0;
 }
 
-static int write_arrays(struct merger *merger, struct merged_key *keys)
+static int write_file(struct merger *merger, int folder_fd, const char *folder, const char *name)
 {
-	uint64_t blob_offset = write_header(merger, keys);
 	int status = 0;
 
-	for (size_t i = 0; i < merger->reader.checkpoint->key_count && !status; i++)
-		status = keys[i].saved->spec.flags & KVL_KEY_TABLE
-				 ? export_table(merger, &keys[i])
-				 : export_tensor(merger, &keys[i]);
-	return status ? status : export_blob(merger, blob_offset);
-}
+	draft_open(&merger->output, folder_fd, folder, name);
 
-static int write_file(const struct checkpoint *checkpoint, struct merged_key *keys, int folder_fd,
-		      const char *folder, const char *name)
-{
-	struct merger merger = {.block = malloc(EXPORT_BLOCK_BYTES)};
+	uint64_t blob_offset = write_header(merger);
 
-	if (!merger.block)
-		return kvi_fail_memory("copying");
-	draft_open(&merger.output, folder_fd, folder, name);
-	kvi_reader_open(&merger.reader, checkpoint);
-
-	int status = write_arrays(&merger, keys);
-
-	keep_failure(&merger.output.failure, status);
-	kvi_reader_close(&merger.reader);
-	free(merger.block);
-	status = draft_close(&merger.output, folder, name);
+	for (size_t i = 0; i < merger->key_count && !status; i++)
+		status = spec_is_table(&merger->keys[i].saved->spec)
+				 ? export_table(merger, &merger->keys[i])
+				 : export_tensor(merger, &merger->keys[i]);
+	keep_failure(&merger->output.failure, status ? status : export_blob(merger, blob_offset));
+	status = draft_close(&merger->output, folder, name);
 	return status ? status : kvi_folder_sync(folder);
 }
 
@@ -246,7 +248,54 @@ static int check_destination(const struct checkpoint *checkpoint, const char *pa
 	return 0;
 }
 
-int export_checkpoint(const struct checkpoint *checkpoint, const char *path, bool values_only)
+static int check_since(const struct checkpoint *checkpoint, const struct saved_key *key,
+		       uint64_t since)
+{
+	const char *name = key->spec.name;
+
+	if (!spec_is_table(&key->spec))
+		return kvi_fail(-EINVAL, "key \"%s\" is no table: export it without --since", name);
+	if (since > key->history.step)
+		return kvi_fail(-ESTALE,
+				"table \"%s\" is at step %" PRIu64
+				" in %s, and has not had step %" PRIu64
+				"; wait for a later save, or if the job went back, export it "
+				"without --since",
+				name, key->history.step, checkpoint->path, since);
+	if (since < key->history.horizon)
+		return kvi_fail(-ESTALE,
+				"%s knows the deletions from table \"%s\" only after step %" PRIu64
+				", and not after step %" PRIu64
+				"; export it without --since, and replace your copy with that",
+				checkpoint->path, name, key->history.horizon, since);
+	return 0;
+}
+
+static int choose_keys(struct merger *merger)
+{
+	const struct checkpoint *checkpoint = merger->reader.checkpoint;
+	const struct export_options *options = merger->options;
+	const struct saved_key *only = NULL;
+
+	if (options->key && !(only = kvi_saved_key_find(checkpoint, options->key)))
+		return kvi_fail(-EINVAL, "%s has no key \"%s\"; its manifest.json lists the keys",
+				checkpoint->path, options->key);
+
+	size_t count = only ? 1 : checkpoint->key_count;
+
+	merger->keys = calloc(count + 1, sizeof(*merger->keys));
+	if (!merger->keys)
+		return kvi_fail_memory("the keys");
+	merger->key_count = count;
+	merger->blob_bytes = only ? 0 : checkpoint->blob_bytes;
+	for (size_t i = 0; i < count; i++)
+		merger->keys[i] = (struct merged_key){.saved = only ? only : &checkpoint->keys[i],
+						      .since = options->since};
+	return only && options->has_since ? check_since(checkpoint, only, options->since) : 0;
+}
+
+int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
+		      const struct export_options *options)
 {
 	struct path folder;
 	const char *name = kvi_path_split(path, &folder);
@@ -256,16 +305,23 @@ int export_checkpoint(const struct checkpoint *checkpoint, const char *path, boo
 	if (folder_fd < 0)
 		return folder_fd;
 
-	struct merged_key *keys = calloc(checkpoint->key_count + 1, sizeof(*keys));
+	struct merger merger = {.options = options, .block = malloc(EXPORT_BLOCK_BYTES)};
 
-	for (size_t i = 0; keys && i < checkpoint->key_count; i++)
-		keys[i] = merge_shards(&checkpoint->keys[i], values_only);
-	status = keys ? check_names(checkpoint, keys) : kvi_fail_memory("the keys");
+	kvi_reader_open(&merger.reader, checkpoint);
+	status = merger.block ? choose_keys(&merger) : kvi_fail_memory("copying");
 	if (!status)
-		status = kvi_checkpoint_verify(checkpoint, 0, 1);
+		status = kvi_checkpoint_verify(checkpoint, 0, 1, NULL);
+	for (size_t i = 0; i < merger.key_count && !status; i++)
+		status = survey_key(&merger, &merger.keys[i]);
 	if (!status)
-		status = write_file(checkpoint, keys, folder_fd, folder.text, name);
-	free(keys);
+		status = check_names(&merger);
+	if (!status)
+		status = write_file(&merger, folder_fd, folder.text, name);
+	for (size_t i = 0; i < merger.key_count; i++)
+		free(merger.keys[i].deleted);
+	kvi_reader_close(&merger.reader);
+	free(merger.keys);
+	free(merger.block);
 	close(folder_fd);
 	return status;
 }

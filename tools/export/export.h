@@ -1,8 +1,15 @@
 /* Merges a checkpoint into one safetensors file, whose bytes don't depend on how it was sharded. */
 #pragma once
 
-#include "checkpoint/read.h"
+#include "checkpoint/entries.h"
 #include "support/base.h"
+
+struct export_options {
+	const char *key; /* NULL for all, and the blob */
+	bool values_only;
+	bool has_since; /* of that key, which is a table */
+	uint64_t since;
+};
 
 /* The arrays of one key in the merged file. */
 struct merged_key {
@@ -10,9 +17,18 @@ struct merged_key {
 	uint64_t units;
 	unsigned planes;
 	uint64_t offsets[PLANE_COUNT]; /* from the header's end */
+
+	uint64_t since;    /* a table's rows are those of later steps */
+	uint64_t *deleted; /* with has_since; ascending */
+	size_t deleted_count;
+	uint64_t deleted_offset;
 };
 
 struct merger {
+	const struct export_options *options;
+	struct merged_key *keys;
+	size_t key_count;
+	uint64_t blob_bytes;
 	struct output output;
 	struct reader reader;
 	uint64_t data_start;
@@ -22,11 +38,11 @@ struct merger {
 #define EXPORT_BLOCK_BYTES MiB
 
 /* Replaces `path` only if all went well. */
-int export_checkpoint(const struct checkpoint *checkpoint, const char *path, bool values_only);
+int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
+		      const struct export_options *options);
 
-/* Reads as kvi_checkpoint_read does, with zeros for a plane that the shard lacks. */
-int export_read(struct merger *merger, const struct saved_key *key, const struct saved_shard *shard,
-		enum plane plane, uint64_t first, uint64_t units, void *to);
-
+/* Counts the rows to export, finds their planes, and lists the deleted ids, for the caller to free.
+ */
+int export_survey_table(struct merger *merger, struct merged_key *key);
 /* Writes each plane of a table, in the order of the ids. */
 int export_table(struct merger *merger, const struct merged_key *key);

@@ -34,13 +34,19 @@ _FORMAT_1 = "kvlane.torch 1"
 
 
 def save(
-    node: Node, folder: str | os.PathLike[str], extra: Any = None, *, model: nn.Module | None = None
+    node: Node,
+    folder: str | os.PathLike[str],
+    extra: Any = None,
+    *,
+    model: nn.Module | None = None,
+    incremental: bool = False,
 ) -> None:
     """Saves the embeddings, the optimizers with their parameters and state, and `extra`.
 
     Every worker calls this together, between steps. With `model`, it also saves what the servers
     don't hold of that, such as its buffers. Those and `extra` are the lowest rank's. `extra` may
     hold what torch.load takes with weights_only=True: an epoch, or a scheduler's state_dict().
+    With `incremental`, the embeddings' rows are written only if they changed, as in Node.save.
     """
     engines = ENGINES.on(node)
     paths = {} if model is None else paths_in(model)
@@ -63,11 +69,11 @@ def save(
             "restored; keep to tensors, Python's own numbers and strings, and containers of them"
         ) from error
     if node.member_rank is None:
-        node.save(folder, blob)
+        node.save(folder, blob, incremental=incremental)
         return
     _settle(node, list(engines.values()))
     with _only_parameters(node, list(engines.values())):
-        node.save(folder, blob)
+        node.save(folder, blob, incremental=incremental)
 
 
 def restore(
