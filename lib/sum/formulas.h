@@ -52,7 +52,8 @@ ALWAYS_INLINE vector square_root(uint32_t dtype, vector value)
 
 ALWAYS_INLINE vector sign_bits(uint32_t dtype)
 {
-	return dtype == KVL_F64 ? (vector)(-(vector_f64){0}) : (vector)(-(vector_f32){0});
+	return dtype == KVL_F64 ? (vector)((vector_u64){0} + (UINT64_C(1) << 63))
+				: (vector){0} + (UINT32_C(1) << 31);
 }
 
 /* value / (sqrt(squares) + epsilon) */
