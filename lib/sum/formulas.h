@@ -162,15 +162,13 @@ ALWAYS_INLINE vector adagrad_direction(const struct sum_pass *pass, struct slice
 	return normalize(dtype, gradient, squares, &update->epsilon);
 }
 
-ALWAYS_INLINE vector momentum_direction(const struct sum_pass *pass, struct slice slice, size_t v,
+ALWAYS_INLINE vector nesterov_direction(const struct sum_pass *pass, struct slice slice, size_t v,
 					vector gradient)
 {
-	const struct update *update = pass->update;
-	vector momentum = advance(pass->state[0], slice, v, &update->gradients, gradient);
+	const struct averaging *averaging = &pass->update->gradients;
 
-	return update->formula == FORMULA_NESTEROV
-		       ? blend(slice.dtype, &update->gradients, momentum, gradient)
-		       : momentum;
+	return blend(slice.dtype, averaging, advance(pass->state[0], slice, v, averaging, gradient),
+		     gradient);
 }
 
 ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct slice slice,
@@ -178,12 +176,15 @@ ALWAYS_INLINE void gradients_to_directions(const struct sum_pass *pass, struct s
 {
 	const struct update *update = pass->update;
 
-	if (update->formula == FORMULA_MOMENTUM || update->formula == FORMULA_NESTEROV) {
-		for_each_vector(v, slice) values[v] = momentum_direction(pass, slice, v, values[v]);
+	if (update->formula == FORMULA_MOMENTUM) {
+		for_each_vector(v, slice) values[v] =
+			advance(pass->state[0], slice, v, &update->gradients, values[v]);
 	} else if (update->formula == FORMULA_ADAM) {
 		for_each_vector(v, slice) values[v] = adam_direction(pass, slice, v, values[v]);
 	} else if (update->formula == FORMULA_ADAGRAD) {
 		for_each_vector(v, slice) values[v] = adagrad_direction(pass, slice, v, values[v]);
+	} else if (update->formula == FORMULA_NESTEROV) {
+		for_each_vector(v, slice) values[v] = nesterov_direction(pass, slice, v, values[v]);
 	}
 }
 

@@ -69,14 +69,13 @@ ALWAYS_INLINE void run_step(const struct sum_pass *pass, struct step step, enum 
 
 /* ---- A pass --------------------------------------------------------------------------------- */
 
-/* The first three are constants. */
-ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, enum pass_kind kind,
+/* The first four are constants. */
+ALWAYS_INLINE void run_steps_as(uint32_t dtype, bool alternate, enum pass_kind kind, size_t ahead,
 				const struct sum_pass *restrict pass, struct store_plan plan)
 {
 	const size_t vectors =
 		kind != PASS_SUM || dtype_is_half(dtype) ? STEP_VECTORS : LONG_STEP_VECTORS;
 	const size_t step_bytes = vectors * VECTOR_BYTES;
-	size_t ahead = kind == PASS_UPDATE && plan.scattered ? 0 : SUM_PREFETCH_BYTES;
 	size_t total = pass->count * dtype_size(dtype);
 
 	for (size_t offset = 0; offset < total;) {
@@ -105,9 +104,9 @@ ALWAYS_INLINE void run_steps(uint32_t dtype, enum pass_kind kind, const struct s
 {
 	/* Widening bf16 needs no shuffle unless an array of f32 must have the elements in order. */
 	if (dtype == KVL_BF16 && kind == PASS_SUM && !pass->resume && pass->output_count)
-		run_steps_as(dtype, true, PASS_SUM, pass, plan);
+		run_steps_as(dtype, true, PASS_SUM, SUM_PREFETCH_BYTES, pass, plan);
 	else
-		run_steps_as(dtype, false, kind, pass, plan);
+		run_steps_as(dtype, false, kind, SUM_PREFETCH_BYTES, pass, plan);
 }
 
 static void run_pass(const struct sum_pass *pass, struct store_plan plan)
@@ -138,7 +137,10 @@ static void run_pass(const struct sum_pass *pass, struct store_plan plan)
 
 static void run_update_pass(const struct sum_pass *pass, struct store_plan plan)
 {
-	if (pass->dtype == KVL_F32)
+	/* A variable distance would slow large values, and a loop for every type the compiler. */
+	if (pass->dtype == KVL_F32 && plan.scattered)
+		run_steps_as(KVL_F32, false, PASS_UPDATE, 0, pass, (struct store_plan){0});
+	else if (pass->dtype == KVL_F32)
 		run_steps(KVL_F32, PASS_UPDATE, pass, plan);
 	else if (pass->dtype == KVL_F64)
 		run_steps(KVL_F64, PASS_UPDATE, pass, plan);

@@ -20,7 +20,7 @@ struct step {
 	size_t bytes;       /* in each vector: fewer than VECTOR_BYTES only at the ends */
 	size_t offset;      /* in bytes, into the inputs and outputs */
 	unsigned streaming; /* as in the plan; 0 at the ends */
-	size_t ahead;       /* how far beyond itself a whole step fetches */
+	size_t ahead;       /* a constant: how far beyond itself a whole step fetches */
 };
 
 /* ---- Arithmetic ----------------------------------------------------------------------------- */
