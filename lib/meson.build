@@ -6,13 +6,14 @@ lib_dependencies = [
   dependency('libsodium'),
   dependency('jansson'),
   cc.find_library('m', required: false),
+  cc.find_library('dl', required: false),
 ]
 
 subdir('sum')
 subdir('checkpoint')
 
 lib_sources = files('api.c', 'api_counters.c', 'api_exports.c', 'api_groups.c', 'api_job.c', 'api_network.c', 'api_state.c', 'api_tables.c', 'node.c', 'node_op.c')
-foreach layer : ['base', 'mem', 'wire', 'store', 'net', 'link', 'engine', 'cluster', 'message', 'request', 'collective', 'server', 'worker']
+foreach layer : ['base', 'mem', 'wire', 'store', 'net', 'link', 'engine', 'cluster', 'message', 'request', 'device', 'collective', 'server', 'worker']
   subdir(layer)
 endforeach
 

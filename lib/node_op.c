@@ -272,6 +272,8 @@ static int prepare(struct node_op *op, kvl_node *node, const struct kvl_op *args
 	if (!status && args->flags & ~allowed_flags && args->kind != KVL_OP_BARRIER)
 		status = kvi_fail(-EINVAL, "%s: flags is %#" PRIx64 ", but must be 0%s", kind->call,
 				  args->flags, allowed_flags ? " or KVL_OP_CHANGES" : "");
+	if (!status && args->on_device)
+		status = kvi_fail(-EINVAL, "%s: " NOT_ON_DEVICE, kind->call);
 	if (!status && kind->traits & HAS_FOLDER) {
 		status = check_given(args->name, "folder", kind->call);
 		if (!status)

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "collective/device.h"
 #include "collective/plan.h"
 #include "collective/reducer.h"
 
@@ -279,12 +280,18 @@ int kvi_calls_launch(kvl_group *group)
 		return 0;
 	while (!list_empty(&group->waiting) && !group->window[group->launched % CALL_WINDOW]) {
 		struct group_op *op = list_first(&group->waiting, struct group_op, node);
+
+		if (group_op_awaits_source(op))
+			break;
+
 		int status = op->exchanges || !is_eager(group, op->call.bytes)
 				     ? kvi_plan_collective(op)
 				     : 0;
 
 		if (status)
 			return status;
+		if (op->stage && op->plan)
+			kvi_group_op_pipe(op);
 		list_remove(&op->node);
 		op->state = OP_AWAITS_CALLS;
 		op->unsent = group->size - 1;

@@ -4,6 +4,7 @@
 
 #include "collective/arguments.h"
 #include "collective/call.h"
+#include "collective/device.h"
 #include "collective/group.h"
 #include "collective/mailbox.h"
 #include "collective/reducer.h"
@@ -170,6 +171,33 @@ void kvi_collectives_advance(struct collectives *collectives)
 		kvi_flow_copy(collectives);
 }
 
+/* ---- From the device ------------------------------------------------------------------------ */
+
+static void take_device_news(struct stage *stage)
+{
+	struct group_op *op = stage->owner;
+	kvl_group *group = op->group;
+	int status = 0;
+
+	if (op->state == OP_AWAITS_LAUNCH)
+		group_wake(group);
+	else if (op->state == OP_AWAITS_DEVICE)
+		status = kvi_mailbox_release_sends(op);
+	else if (op->state == OP_AWAITS_COPY_BACK)
+		kvi_group_op_succeed(op);
+	else
+		status = kvi_group_op_feed(op);
+	if (status)
+		fail_for_memory(group, status);
+}
+
+static void start_copies(struct group_op *op)
+{
+	op->stage->advance = take_device_news;
+	op->stage->owner = op;
+	kvi_stage_allow(op->stage, TO_HOST);
+}
+
 /* ---- From the program ----------------------------------------------------------------------- */
 
 int kvi_collectives_open_group(struct collectives *collectives, const char *name,
@@ -256,6 +284,8 @@ int kvi_collectives_prepare(struct collectives *collectives, const struct kvl_op
 		status = kvi_fail_memory("an op");
 	if (!status)
 		status = kvi_group_op_read(op, args);
+	if (!status && args->on_device)
+		status = kvi_group_op_stage(op, args);
 	if (!status)
 		status = kvi_completion_add(&op->completion, target, args->user);
 	if (!status) {
@@ -290,6 +320,8 @@ void kvi_collectives_start(struct collectives *collectives, struct list *batch, 
 		list_append(is_message ? &group->pending_messages : &group->pending_calls,
 			    &op->age_node);
 		look_by(collectives, group_op_due(op));
+		if (op->stage)
+			start_copies(op);
 		if (group->failure.status) {
 			kvi_group_op_fail(op, group->failure.status,
 					  outcome_message(&group->failure));

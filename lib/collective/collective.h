@@ -29,7 +29,10 @@ static inline int group_check_open(const kvl_group *group)
 	return group->is_open ? 0 : kvi_fail(-EINVAL, "the group was closed");
 }
 
-/* Checks an op on a group, and appends it to `batch`. Start the batch or discard it. */
+/*
+ * Checks an op on a group, and appends it to `batch`. Start the batch or discard it. It may release
+ * the lock for an op on device memory.
+ */
 int kvi_collectives_prepare(struct collectives *collectives, const struct kvl_op *args,
 			    struct waitable *target, struct list *batch);
 void kvi_collectives_discard(struct list *batch);

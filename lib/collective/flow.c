@@ -61,7 +61,9 @@ void kvi_flows_start(struct group_op *op)
 void kvi_flows_feed(struct outflow *feeds, uint64_t bytes)
 {
 	for (struct outflow *flow = feeds; flow; flow = flow->next_fed) {
-		flow->ready = bytes;
+		flow->ready = outflow_whole_chunks(flow, bytes);
+		if (flow->op->state != OP_AWAITS_DATA)
+			continue;
 		if (flow->type == PEER_INPUT)
 			member_wake(flow->to);
 		else
@@ -99,6 +101,8 @@ int kvi_flow_take_output(struct group_op *op, const struct member *from,
 	memcpy(flow->target + flow->received, payload.data, payload.bytes);
 	flow->received += payload.bytes;
 	kvi_flows_feed(flow->feeds, flow->received);
+	if (flow->to_device)
+		kvi_copy_allow(flow->to_device, flow->received);
 	if (flow->received == flow->bytes)
 		group_op_advance(op);
 	return 0;
@@ -107,8 +111,12 @@ int kvi_flow_take_output(struct group_op *op, const struct member *from,
 void kvi_flow_copy(struct collectives *collectives)
 {
 	struct outflow *flow = list_first(&collectives->copying, struct outflow, node);
-	size_t bytes = min_u64(flow->bytes - flow->sent, MAX_CHUNK_BYTES);
+	size_t bytes = min_u64(flow->ready - flow->sent, MAX_CHUNK_BYTES);
 
 	memcpy(flow->target + flow->sent, flow->source + flow->sent, bytes);
+	if (flow->to_device)
+		kvi_copy_allow(flow->to_device, flow->sent + bytes);
+	if (flow->sent + bytes == flow->ready)
+		list_remove(&flow->node);
 	outflow_advance(flow, bytes);
 }

@@ -26,6 +26,14 @@ int kvi_flow_take_output(struct group_op *op, const struct member *from,
 /* One chunk of the first of `copying`. */
 void kvi_flow_copy(struct collectives *collectives);
 
+/* How much of it can go if so many bytes are at hand. A reducer takes inputs only in its steps. */
+static inline uint64_t outflow_whole_chunks(const struct outflow *flow, uint64_t bytes)
+{
+	return flow->type == PEER_INPUT && flow->source && bytes < flow->bytes
+		       ? bytes - bytes % flow->op->plan->step
+		       : bytes;
+}
+
 /* May complete its op. */
 static inline void outflow_advance(struct outflow *flow, size_t bytes)
 {

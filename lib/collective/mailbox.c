@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "collective/device.h"
 #include "collective/flow.h"
 
 /* One that waits for its receive is followed by a copy of its payload. */
@@ -132,12 +133,16 @@ static int pair(struct group_op *op, const struct offer *offer)
 
 	leave_mailbox(op);
 	op->peer = (int)from->rank;
+	if (op->stage) /* the rest of the buffer stays as it is */
+		op->stage->job.copies[TO_DEVICE]->bytes = offer->bytes;
 	if (offer->handle && !send) {
 		int status = kvi_group_op_add_plan(op, 1);
 
 		if (status)
 			return status;
 		kvi_inflow_add(op, 0, (struct inflow){from, op->dst, .bytes = offer->bytes});
+		if (op->stage)
+			kvi_group_op_pipe(op);
 		op->far_handle = offer->handle;
 		queue_notice(op);
 		return 0;
@@ -302,16 +307,55 @@ static int send_to_self(struct group_op *op)
 	return status;
 }
 
-int kvi_mailbox_issue(struct group_op *op)
+static int issue_send(struct group_op *op)
 {
 	op->state = OP_AWAITS_MATCH;
-	if (op->call.kind == KVL_OP_GROUP_RECEIVE)
-		return issue_receive(op);
 	if (op->peer == (int)op->group->rank)
 		return send_to_self(op);
 	if (!fail_if_alone(op))
 		queue_notice(op);
 	return 0;
+}
+
+/* A send to this member itself is copied in one go. */
+static bool send_awaits_source(const struct group_op *op)
+{
+	return op->stage && op->peer == (int)op->group->rank ? !kvi_stage_is_loaded(op->stage)
+							     : group_op_awaits_source(op);
+}
+
+int kvi_mailbox_issue(struct group_op *op)
+{
+	kvl_group *group = op->group;
+	uint64_t key = key_of(op->call.tag, op->peer);
+
+	op->state = OP_AWAITS_MATCH;
+	if (op->call.kind == KVL_OP_GROUP_RECEIVE)
+		return issue_receive(op);
+	if (!send_awaits_source(op) && !find(&group->held_sends, key))
+		return issue_send(op);
+	if (fail_if_alone(op))
+		return 0;
+	op->state = OP_AWAITS_DEVICE;
+	op->mailbox = put(group, &group->held_sends, key, &op->node);
+	return op->mailbox ? 0 : kvi_fail_memory("a send");
+}
+
+int kvi_mailbox_release_sends(const struct group_op *held)
+{
+	const struct tree *tree = &held->group->held_sends;
+	uint64_t key = held->mailbox->node.key;
+	int status = 0;
+
+	for (const struct mailbox *mailbox; !status && (mailbox = find(tree, key));) {
+		struct group_op *op = list_first(&mailbox->items, struct group_op, node);
+
+		if (send_awaits_source(op))
+			break;
+		leave_mailbox(op);
+		status = issue_send(op);
+	}
+	return status;
 }
 
 bool kvi_mailbox_send_notice(struct member *member)
@@ -375,6 +419,8 @@ int kvi_mailbox_take_accept(struct member *from, const struct peer_accept *accep
 							      .bytes = op->call.bytes});
 	if (status)
 		return status;
+	if (op->stage)
+		kvi_group_op_pipe(op);
 	op->far_handle = accept->receive;
 	kvi_flows_start(op);
 	group_op_advance(op);
@@ -384,7 +430,8 @@ int kvi_mailbox_take_accept(struct member *from, const struct peer_accept *accep
 void kvi_mailboxes_end(struct member *closer)
 {
 	list_for_each(struct group_op, op, &closer->group->pending_messages, age_node)
-		fail_if_alone(op);
+		if (op->state != OP_AWAITS_COPY_BACK)
+			fail_if_alone(op);
 }
 
 void kvi_mailboxes_forget(kvl_group *group)

@@ -7,7 +7,7 @@
 
 #include "collective/op.h"
 
-/* Receives that await offers, or the reverse, of one tag and one member, oldest first. */
+/* Of one tag and one member, oldest first: receives, offers, or sends that are held back. */
 struct mailbox {
 	struct tree_node node;
 	struct tree *tree;
@@ -16,6 +16,9 @@ struct mailbox {
 
 /* A new send or receive. After an error the group must fail. */
 int kvi_mailbox_issue(struct group_op *op);
+
+/* For a send in OP_AWAITS_DEVICE: issues those of its peer and tag that can go. Likewise. */
+int kvi_mailbox_release_sends(const struct group_op *held);
 
 /* For the first of the member's `notices`. False if the link has no room. */
 bool kvi_mailbox_send_notice(struct member *member);

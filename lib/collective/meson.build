@@ -2,6 +2,7 @@ lib_sources += files(
   'arguments.c',
   'call.c',
   'collective.c',
+  'device.c',
   'dialer.c',
   'flow.c',
   'group.c',

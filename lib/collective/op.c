@@ -16,6 +16,7 @@ struct group_op *kvi_group_op_new(kvl_group *group)
 	op->plan = NULL;
 	op->exchanges = NULL;
 	op->mailbox = NULL;
+	op->stage = NULL;
 	op->unfinished = 1;
 	list_init(&op->node);
 	list_init(&op->age_node);
@@ -91,6 +92,8 @@ void kvi_group_op_free(struct group_op *op)
 	kvl_group *group = op->group;
 	struct collectives *collectives = group->collectives;
 
+	if (op->stage)
+		kvi_stage_close(op->stage);
 	if (op->plan)
 		free_plan(collectives, op->plan);
 	if (op->exchanges) {
@@ -122,6 +125,12 @@ static void end(struct group_op *op, int status, const char *message)
 
 void kvi_group_op_succeed(struct group_op *op)
 {
+	if (op->stage) {
+		op->state = OP_AWAITS_COPY_BACK;
+		kvi_stage_allow(op->stage, TO_DEVICE);
+		if (!op->stage->job.is_idle)
+			return;
+	}
 	end(op, 0, NULL);
 }
 

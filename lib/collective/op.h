@@ -8,9 +8,9 @@ struct group_op *kvi_group_op_new(kvl_group *group);
 /* For one that has no completion, or whose completion is over. */
 void kvi_group_op_free(struct group_op *op);
 
-/* Completes it, and frees it. */
+/* Completes it, and frees it. If copies remain it only starts them; call it again after those. */
 void kvi_group_op_succeed(struct group_op *op);
-/* Likewise, with the op and its group named before the reason. */
+/* Completes it at once, with the op and its group named before the reason. */
 void kvi_group_op_fail(struct group_op *op, int status, const char *reason);
 
 /* One of the things that `unfinished` counts is over. */
@@ -23,6 +23,12 @@ static inline void group_op_advance(struct group_op *op)
 static inline bool group_op_is_message(const struct group_op *op)
 {
 	return op->call.kind >= KVL_OP_GROUP_SEND;
+}
+
+/* Whether other members can't be told of it yet. */
+static inline bool group_op_awaits_source(const struct group_op *op)
+{
+	return op->stage && !kvi_stage_has_begun(op->stage);
 }
 
 /* Gives the op an empty plan, with `size` inflows and inputs. */

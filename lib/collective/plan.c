@@ -32,15 +32,6 @@ void kvi_plan_find_hosts(kvl_group *group)
 	}
 }
 
-/* One of `count` slices, which start on cache lines. The last ones may be empty. */
-static struct span slice_of(uint64_t bytes, unsigned count, unsigned index)
-{
-	uint64_t stride = round_up(div_up(bytes, count), CACHE_LINE);
-	uint64_t start = min_u64(index * stride, bytes);
-
-	return (struct span){start, min_u64(stride, bytes - start)};
-}
-
 static struct outflow input_to(struct member *to, const char *source, uint64_t bytes)
 {
 	return (struct outflow){.to = to, .type = PEER_INPUT, .source = source, .bytes = bytes};
@@ -104,6 +95,7 @@ static int plan_direct_allreduce(struct group_op *op)
 	const kvl_group *group = op->group;
 	struct span own = slice_of(op->call.bytes, group->size, group->rank);
 
+	op->plan->slices = group->size;
 	kvi_reducer_add(op, (struct reducer){.bytes = own.bytes,
 					     .own = op->src + own.offset,
 					     .target = op->dst + own.offset,
@@ -170,6 +162,7 @@ static int plan_chained_allreduce(struct group_op *op)
 
 	op->plan->step = group->chunk_bytes / widening / CACHE_LINE * CACHE_LINE;
 	for_each_member(member, group) slices = min_u64(slices, member->host_size);
+	op->plan->slices = slices;
 	for (unsigned index = 0; !status && index < slices; index++) {
 		struct span slice = slice_of(op->call.bytes, slices, index);
 
@@ -274,6 +267,7 @@ int kvi_plan_collective(struct group_op *op)
 	if (status)
 		return status;
 	op->plan->step = group->chunk_bytes;
+	op->plan->slices = 1;
 	if (group->size == 1 && call_reduces(op->call.kind))
 		return copy_locally(op, op->dst, op->src, op->call.bytes);
 	switch (op->call.kind) {

@@ -117,6 +117,8 @@ static int reduce_chunk(struct group_op *op, const struct member *last, const vo
 			kvi_staged_free(collectives, partial);
 		owe_credits(group, reducer);
 		kvi_flows_feed(reducer->feeds, reducer->done);
+		if (reducer->to_device)
+			kvi_copy_allow(reducer->to_device, reducer->done);
 	} else { /* the credits wait until it has gone, so that a slow host holds up those before it
 		  */
 		list_append(&reducer->partials, &partial->node);
@@ -125,6 +127,25 @@ static int reduce_chunk(struct group_op *op, const struct member *last, const vo
 	if (reducer->done == reducer->bytes)
 		group_op_advance(op);
 	return 0;
+}
+
+static bool has_own_chunk(const struct op_plan *plan)
+{
+	const struct reducer *reducer = &plan->reducer;
+
+	return !reducer->from_device ||
+	       reducer->from_device->done >= min_u64(reducer->done + plan->step, reducer->bytes);
+}
+
+int kvi_reducer_resume(struct group_op *op)
+{
+	const struct reducer *reducer = &op->plan->reducer;
+	int status = 0;
+
+	while (!status && reducer->done < reducer->bytes && reducer->present == reducer->awaited &&
+	       has_own_chunk(op->plan))
+		status = reduce_chunk(op, NULL, NULL);
+	return status;
 }
 
 static bool is_expected(const struct group_op *op, const struct member *from, uint64_t offset,
@@ -151,7 +172,8 @@ int kvi_reducer_take_input(struct group_op *op, struct member *from, const struc
 	struct reducer *reducer = &op->plan->reducer;
 	struct input *input = &op->plan->inputs[from->rank];
 	bool is_next = list_empty(&input->staged);
-	bool completes = is_next && reducer->present + 1 == reducer->awaited;
+	bool completes =
+		is_next && reducer->present + 1 == reducer->awaited && has_own_chunk(op->plan);
 
 	input->received += min_u64(op->plan->step, reducer->bytes - input->received);
 	if (completes && from != reducer->prior) /* whose chunk becomes the carry, and is written */

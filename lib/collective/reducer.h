@@ -26,6 +26,9 @@ void kvi_reducer_add(struct group_op *op, struct reducer reducer);
 int kvi_reducer_take_input(struct group_op *op, struct member *from, const struct peer_chunk *chunk,
 			   struct kvl_part payload);
 
+/* When more of this member's own input has come from its device. */
+int kvi_reducer_resume(struct group_op *op);
+
 static inline bool member_has_input_ready(const struct member *member)
 {
 	if (!member->credit || list_empty(&member->inputs))

@@ -8,6 +8,7 @@
  *   group       who is in a group, and its end
  *   call        the members' agreement on each collective, and the small ones whole
  *   mailbox     pairs sends with receives
+ *   device      joins the copies of an op on device memory to its flows
  *   plan        the algorithms: who sends what to whom
  *   reducer     folds inputs in rank order
  *   flow        a run of chunks from one member to another
@@ -20,6 +21,7 @@
 #include "base/stall.h"
 #include "base/tree.h"
 #include "collective/mesh.h"
+#include "device/stage.h"
 #include "request/completion.h"
 #include "sum/sum.h"
 
@@ -29,6 +31,7 @@ typedef int hold_function(void *owner, const void *start, size_t bytes, unsigned
 struct collectives {
 	/* Set before kvi_collectives_init, with the mesh's first fields. */
 	const struct sum_kernels *kernels;
+	struct stager *stager;
 	hold_function *hold;
 	void *owner;
 
@@ -116,7 +119,7 @@ struct kvl_group {
 	struct group_op *window[CALL_WINDOW];
 	const void **inputs; /* scratch: one for each member */
 
-	struct tree receives, offers; /* mailboxes */
+	struct tree receives, offers, held_sends; /* mailboxes */
 	uint64_t receives_issued;
 	unsigned next_source; /* where a receive from any member looks first */
 
@@ -136,9 +139,11 @@ struct exchange {
 enum group_op_state {
 	OP_AWAITS_LAUNCH, /* on the group's `waiting` */
 	OP_AWAITS_CALLS,
+	OP_AWAITS_DEVICE, /* a send, in a mailbox, for its own device's or an earlier send's */
 	OP_AWAITS_NOTICE, /* to be sent: on its member's `notices` */
 	OP_AWAITS_MATCH,  /* a send for its acceptance; a receive, in a mailbox, for an offer */
 	OP_AWAITS_DATA,
+	OP_AWAITS_COPY_BACK, /* of its result, to the device */
 };
 
 struct group_op {
@@ -157,6 +162,9 @@ struct group_op {
 	unsigned unfinished;  /* its flows and its reducer, and 1 until it is decided */
 	struct op_plan *plan; /* NULL if all of its data rides in calls or in an offer */
 	struct exchange *exchanges;
+
+	struct stage *stage; /* NULL unless it has a buffer on a device */
+	const char *on_device[DIRECTIONS];
 
 	/* A send's or a receive's. */
 	int peer;
@@ -182,14 +190,16 @@ struct outflow {
 	char *target;       /* if it is to this member itself */
 	uint64_t bytes, ready, sent;
 	struct outflow *next;     /* of its plan */
-	struct outflow *next_fed; /* by the same inflow or reducer */
+	struct outflow *next_fed; /* by the same inflow, reducer or copy */
+	struct copy *to_device;   /* of its target, or NULL */
 };
 
 struct inflow {
 	const struct member *from; /* NULL if there is no such flow */
 	char *target;
 	uint64_t bytes, received;
-	struct outflow *feeds; /* those that pass it on */
+	struct outflow *feeds;  /* those that pass it on */
+	struct copy *to_device; /* of its target, or NULL */
 };
 
 struct input {
@@ -207,12 +217,14 @@ struct reducer {
 	unsigned awaited, present; /* inputs from others, and those with the next chunk staged */
 	struct outflow *feeds;
 	struct list partials;
+	struct copy *from_device, *to_device; /* of `own` and of `target`, or NULL */
 };
 
 struct op_plan {
 	struct outflow *outflows;
 	struct reducer reducer;
 	size_t step;             /* how much of a slice each chunk of input covers */
+	unsigned slices;         /* of an all-reduce */
 	unsigned size;           /* of both arrays */
 	struct input *inputs;    /* by member */
 	struct inflow inflows[]; /* by block */

@@ -60,6 +60,13 @@ void kvi_group_wait_describe(const struct group_op *op, struct group_wait *wait)
 	enum reason reason = FOR_LINK;
 	unsigned count = 0;
 
+	if (op->state == OP_AWAITS_DEVICE || op->state == OP_AWAITS_COPY_BACK ||
+	    (op->state == OP_AWAITS_LAUNCH && group_op_awaits_source(op))) {
+		*wait = (struct group_wait){group->name, op->stall.since, -1, ""};
+		snprintf(wait->text, sizeof(wait->text), "for the work on the CUDA stream of %s",
+			 kvi_group_op_text(op).text);
+		return;
+	}
 	for (;; reason++) {
 		for_each_member(member, group)
 		{

@@ -45,6 +45,7 @@ struct chunk {
 	uint64_t offset;
 	size_t bytes;
 	struct list node;                 /* on the engine's `folding` */
+	struct list task_node;            /* on its task's `moving` */
 	const struct participant *cursor; /* the first whose input isn't folded yet */
 	struct room *rooms;
 	const struct room *room_cursor; /* the first of `cursor` or a later participant */

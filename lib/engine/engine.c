@@ -14,6 +14,7 @@
 #define MIN_FETCH_BYTES (16 * KiB)
 /* Of one chunk in a row, so that the links don't run dry meanwhile. */
 #define FOLD_BYTES (1 * MiB)
+#define REPORT_BYTES (1 * MiB)
 
 void kvi_engine_init(struct engine *engine, struct poll_group *group,
 		     const struct sum_kernels *kernels)
@@ -133,12 +134,17 @@ static enum reach plan(const struct pool *pool, struct task *task)
 {
 	enum reach furthest = REACH_NONE;
 	unsigned inputs = 0;
+	uint64_t missing = 0;
 
 	for_each_participant(at, task) {
+		missing |= at->missing;
 		inputs += at->src.reach != REACH_NONE;
 		furthest = max_u64(furthest, max_u64(at->src.reach, at->dst.reach));
 	}
 	task->inputs = inputs;
+	task->lacks_input = missing;
+	task->reported = 0;
+	list_init(&task->moving);
 	task->moves = furthest >= REACH_STREAMED;
 	task->bypasses_cache =
 		task->bytes >= LARGE_TASK_BYTES || (task->cold && furthest > REACH_LOCAL);
@@ -186,6 +192,16 @@ static bool awaits_room(const struct task *task, const struct participant *parti
 
 	return bounce && share_of(task, participant)->rooms_held &&
 	       !kvi_bounce_has_room(bounce, next_chunk_bytes(task));
+}
+
+static bool awaits_input(const struct task *task)
+{
+	uint64_t rest = task->bytes - task->started - next_chunk_bytes(task);
+
+	for_each_participant(at, task)
+		if (at->missing > rest && !at->endpoint->lost)
+			return true;
+	return false;
 }
 
 /* The heap to wait in, or NULL if the task's next chunk can start. */
@@ -315,9 +331,21 @@ static void begin_chunk(struct task *task, struct chunk *chunk)
 	task->chunks++;
 }
 
+static void report(struct task *task)
+{
+	uint64_t bytes = list_empty(&task->moving)
+				 ? task->started
+				 : list_first(&task->moving, struct chunk, task_node)->offset;
+
+	if (bytes / REPORT_BYTES > task->reported / REPORT_BYTES && bytes < task->bytes)
+		task->delivered(task, task->reported = bytes);
+}
+
 /* This and the functions below return the task, if the caller is to get it back now. */
 static struct task *end_chunk(struct task *task)
 {
+	if (task->delivered)
+		report(task);
 	if (--task->chunks || task->started < task->bytes)
 		return NULL;
 	task->state = task->unacknowledged ? TASK_AWAITS_ACKS : TASK_DONE;
@@ -333,6 +361,7 @@ static struct task *end_delivery(struct engine *engine, struct chunk *chunk)
 		return_slots(engine, chunk, chunk->unacknowledged > 0);
 	return_rooms(&engine->space, chunk);
 	return_windows(engine, chunk);
+	list_remove(&chunk->task_node);
 	chunk->state = CHUNK_AWAITS_ACKS;
 	if (chunk->unacknowledged)
 		task->unacknowledged++;
@@ -418,6 +447,7 @@ static struct task *start_moving_chunk(struct engine *engine, struct task *task)
 	}
 	begin_chunk(task, chunk);
 	list_init(&chunk->node);
+	list_append(&task->moving, &chunk->task_node);
 	take_resources(&engine->space.pool, chunk);
 	take_rooms(&engine->space, chunk);
 	kvi_chunk_fetch(&engine->space, chunk);
@@ -451,12 +481,15 @@ bool kvi_engine_start(struct engine *engine, struct task *task)
 static struct task *run_first_task(struct engine *engine, int64_t *budget)
 {
 	struct task *task = task_of(engine->runnable.top);
-	struct heap *shortage = task->moves ? find_shortage(engine, task) : NULL;
+	struct heap *shortage = task->lacks_input && awaits_input(task) ? &engine->awaiting_input
+				: task->moves ? find_shortage(engine, task)
+					      : NULL;
 	size_t bytes = next_chunk_bytes(task);
 
 	if (shortage) {
-		task->state = shortage == &engine->awaiting_slots ? TASK_AWAITS_SLOTS
-								  : TASK_AWAITS_WINDOW;
+		task->state = shortage == &engine->awaiting_slots   ? TASK_AWAITS_SLOTS
+			      : shortage == &engine->awaiting_input ? TASK_AWAITS_INPUT
+								    : TASK_AWAITS_WINDOW;
 		kvi_heap_push(shortage, kvi_heap_pop(&engine->runnable));
 		if (shortage != task->woken_from)
 			wake_one(engine, task->woken_from);
@@ -488,6 +521,18 @@ struct task *kvi_engine_run(struct engine *engine, int64_t *budget)
 	return done;
 }
 
+/* These are few, as a worker fills its inputs one after another. */
+void kvi_engine_note_input(struct engine *engine)
+{
+	while (engine->awaiting_input.top) {
+		struct task *task = task_of(kvi_heap_pop(&engine->awaiting_input));
+
+		task->state = TASK_RUNNABLE;
+		task->woken_from = NULL;
+		kvi_heap_push(&engine->runnable, &task->order);
+	}
+}
+
 /* Once the link is closed nothing can write the slots any more, so its transfers are over. */
 void kvi_engine_cut(struct engine *engine, struct endpoint *endpoint)
 {
@@ -506,6 +551,7 @@ void kvi_engine_cut(struct engine *engine, struct endpoint *endpoint)
 	kvi_link_close(endpoint->link);
 	endpoint->link = NULL;
 	endpoint->lost = true;
+	kvi_engine_note_input(engine);
 	list_drain(struct transfer, transfer, &cancelled, node)
 		list_append(&engine->group->finished, &transfer->node);
 }

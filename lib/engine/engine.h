@@ -20,7 +20,7 @@ struct engine {
 	struct workspace space;
 	struct poll_group *group;
 	struct slab chunks;
-	struct heap runnable, awaiting_slots;
+	struct heap runnable, awaiting_slots, awaiting_input;
 	struct list folding; /* chunks with more inputs at hand than one turn should fold */
 	uint64_t sequence;
 };
@@ -46,6 +46,9 @@ bool kvi_engine_start(struct engine *engine, struct task *task);
  * must its sink, unchanged, unless the results left `from_copy`.
  */
 struct task *kvi_engine_run(struct engine *engine, int64_t *budget);
+
+/* After lowering a participant's `missing`. A task that waits for that holds no slots. */
+void kvi_engine_note_input(struct engine *engine);
 
 static inline bool engine_has_work(const struct engine *engine)
 {

@@ -43,12 +43,14 @@ struct participant {
 	struct endpoint *endpoint;
 	uint64_t id; /* by which the far end knows these buffers */
 	struct operand src, dst;
+	uint64_t missing; /* bytes at the end of its input that aren't there yet */
 };
 
 enum task_state {
 	TASK_RUNNABLE,
 	TASK_AWAITS_WINDOW, /* a link's, or its share of the slots */
 	TASK_AWAITS_SLOTS,
+	TASK_AWAITS_INPUT,     /* that a participant is still missing */
 	TASK_AWAITS_TRANSFERS, /* every chunk has started */
 	TASK_AWAITS_ACKS,      /* see kvi_engine_run */
 	TASK_DONE,
@@ -64,6 +66,8 @@ struct task {
 	bool sink_changes;   /* before transfers could end; the result then leaves from a copy */
 	bool sink_read_next; /* so it should stay in the cache */
 	bool cold;           /* the cache can't hold all that tasks such as this one go through */
+	/* Optional, now and then: records sent from here on arrive after so much of the result. */
+	void (*delivered)(const struct task *task, uint64_t bytes);
 
 	/* The engine's. */
 	bool cut_short;  /* some chunk had none of its inputs, as their endpoints were lost */
@@ -71,6 +75,7 @@ struct task {
 	bool many_links; /* several do */
 	bool from_copy;  /* the result leaves from a slot, and not from the sink */
 	bool bypasses_cache;
+	bool lacks_input; /* some was missing at the start */
 	enum task_state state;
 	unsigned inputs, participant_count;
 	unsigned batch; /* how many inputs a chunk fetches at once; 0 if none needs it */
@@ -83,6 +88,8 @@ struct task {
 	size_t chunk_bytes;
 	uint64_t started;     /* bytes, by chunks so far */
 	uint64_t sink_offset; /* of sink.memory in the task */
+	uint64_t reported;    /* to `delivered` */
+	struct list moving;   /* chunks that aren't delivered, in order */
 	struct heap_entry order;
 	struct heap *woken_from; /* it owes the next waiter there a wake-up */
 };

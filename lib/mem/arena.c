@@ -39,6 +39,13 @@ static void retire_zone(struct arena *arena, struct zone *zone)
 		slab_give(&arena->extents, extent);
 }
 
+void kvi_arena_retire_huge(struct arena *arena)
+{
+	list_for_each(struct zone, zone, &arena->zones, node)
+		if (!zone->block_count && zone->region.size > MAX_SCRATCH_ZONE_BYTES)
+			retire_zone(arena, zone);
+}
+
 void kvi_arena_retire_all(struct arena *arena)
 {
 	list_drain(struct zone, zone, &arena->zones, node)
@@ -210,7 +217,8 @@ void kvi_arena_put(struct arena *arena, const struct block *block)
 	/* The first small zone stays, or a loop of alloc and free would register on every turn. */
 	bool stays = &zone->node == arena->zones.next && zone->region.size == FIRST_ZONE_BYTES;
 
-	stays |= arena->scratch && zone->region.size <= MAX_SCRATCH_ZONE_BYTES;
+	stays |= arena->keeps_huge ||
+		 (arena->scratch && zone->region.size <= MAX_SCRATCH_ZONE_BYTES);
 	if (!--zone->block_count && !stays) {
 		retire_zone(arena, zone);
 		return;

@@ -25,6 +25,7 @@ struct arena {
 	bool shareable;   /* as far as ulimit -f allows: a larger region is private */
 	bool zeroed;      /* blocks start as zeros */
 	bool scratch;     /* blocks come and go all the time, so all but huge regions stay */
+	bool keeps_huge;  /* so do those, until kvi_arena_retire_huge */
 	struct list zones;
 	struct list retired; /* zones that are empty, and still mapped */
 	atomic_uint zone_count;
@@ -59,6 +60,8 @@ int kvi_arena_add(struct arena *arena, struct region *region, size_t bytes, stru
 
 /* May retire the block's region. */
 void kvi_arena_put(struct arena *arena, const struct block *block);
+/* Retires the huge regions that are empty. */
+void kvi_arena_retire_huge(struct arena *arena);
 void kvi_arena_retire_all(struct arena *arena);
 /* A retired region, which the caller must unmap; NULL if there is none. */
 struct region *kvi_arena_next_retired(struct arena *arena);

@@ -19,6 +19,7 @@ void kvi_peer_expect(struct peers *peers, unsigned rank, uint32_t incarnation, b
 	};
 	list_init(&peer->staged);
 	list_init(&peer->replies);
+	list_init(&peer->marked);
 	list_init(&peer->segments);
 }
 
@@ -53,6 +54,8 @@ static void free_request(struct peers *peers, struct request *request)
 		kvi_buffer_cache_give(&peers->payloads, request->payload, request->body.sizes.held);
 	if (request->message)
 		free(request->message);
+	if (request->record.flags & REQUEST_MARKS_SOURCE)
+		list_remove(&request->marked_node);
 	request->state = REQUEST_FREE;
 	slab_give(&peers->requests, request);
 }
@@ -275,7 +278,39 @@ bool kvi_peer_take(struct request *request)
 	peer->inline_used += request->charge;
 	peer->bulk_requests += !request->charge;
 	peer->requests++;
+	request->participant.missing = 0;
+	if (request->record.flags & REQUEST_MARKS_SOURCE) {
+		request->participant.missing = request->body.sizes.src;
+		list_append(&peer->marked, &request->marked_node);
+	}
 	return !(request->charge || request->body.buffered) || give_memory(peer->peers, request);
+}
+
+/* It may have crossed with its request's refusal. */
+bool kvi_peer_take_mark(struct peer *peer, const struct mark_record *mark)
+{
+	list_for_each(struct request, request, &peer->marked, marked_node) {
+		uint64_t bytes = request->body.sizes.src;
+
+		if (request->record.id != mark->id)
+			continue;
+		if (mark->bytes > bytes || bytes - mark->bytes > request->participant.missing)
+			return false;
+		request->participant.missing = bytes - mark->bytes;
+		if (mark->bytes == bytes)
+			list_remove(&request->marked_node);
+		break;
+	}
+	return true;
+}
+
+void kvi_peer_mark_result(const struct request *request, uint64_t bytes)
+{
+	const struct mark_record mark = {RECORD_MARK, .id = request->record.id, .bytes = bytes};
+	struct link *link = request->peer->endpoint.link;
+
+	if (link)
+		kvi_link_send(link, &mark, sizeof(mark), NULL, 0);
 }
 
 static bool has_inline_result(const struct request *request)

@@ -33,6 +33,7 @@ struct peer {
 	uint32_t inline_used;
 	struct list staged;  /* its buffered requests, until they and all before them are whole */
 	struct list replies; /* requests that await credit */
+	struct list marked;  /* requests whose sources aren't all there */
 
 	struct list segments; /* of messages for it */
 	enum offer offer;
@@ -78,6 +79,10 @@ void kvi_peer_link_writable(struct link *link);
 
 /* Charges a checked request to its worker, and gives it memory. False if memory ran out. */
 bool kvi_peer_take(struct request *request);
+/* False if it makes no sense. */
+bool kvi_peer_take_mark(struct peer *peer, const struct mark_record *mark);
+/* Says that so much of the result has been sent, if the link has room for that. */
+void kvi_peer_mark_result(const struct request *request, uint64_t bytes);
 /* Sends the reply, now or when there is credit, and then frees the request. */
 void kvi_peer_reply(struct request *request);
 

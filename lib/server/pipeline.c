@@ -359,6 +359,16 @@ static COLD void refuse_read(struct pipeline *pipeline, struct request *request)
 	reply(request);
 }
 
+static void take_mark(struct pipeline *pipeline, struct peer *peer, const struct mark_record *mark)
+{
+	if (kvi_peer_take_mark(peer, mark)) {
+		kvi_engine_note_input(&pipeline->engine);
+		return;
+	}
+	kvi_error_set("it marked %" PRIu64 " bytes of a source, too few or too many", mark->bytes);
+	blame(peer->endpoint.link);
+}
+
 static void receive_record(struct link *link, const void *data, size_t bytes)
 {
 	struct peer *peer = link->owner;
@@ -369,6 +379,10 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 		return;
 	if (kvi_record_decode(data, bytes, &record)) {
 		blame(link);
+		return;
+	}
+	if (record.type == RECORD_MARK) {
+		take_mark(pipeline, peer, &record.mark);
 		return;
 	}
 

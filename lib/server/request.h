@@ -49,6 +49,7 @@ struct request {
 	/* kvi_intake_check zeroes the fields above, but not these. */
 	struct request_record record; /* as it came */
 	struct participant participant;
+	struct list marked_node; /* with REQUEST_MARKS_SOURCE */
 };
 
 #define for_each_request(item, list) list_for_each(struct request, item, list, node)

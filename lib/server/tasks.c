@@ -60,6 +60,16 @@ static struct participant *participant_of(struct request *request)
 	return participant;
 }
 
+static void mark_results(const struct task *task, uint64_t bytes)
+{
+	for_each_participant(at, task) {
+		const struct request *request = container_of(at, struct request, participant);
+
+		if (request->record.flags & REQUEST_WANTS_MARKS)
+			kvi_peer_mark_result(request, bytes);
+	}
+}
+
 struct lane_task *kvi_task_of_op(struct tasks *tasks, const struct ordering *ordering,
 				 struct op *op)
 {
@@ -79,11 +89,14 @@ struct lane_task *kvi_task_of_op(struct tasks *tasks, const struct ordering *ord
 	task->priority = INT32_MIN;
 	task->sink_changes = !op->stripe->is_sync || op->observes;
 	task->sink_read_next = false;
+	task->delivered = NULL;
 	task->cold = ordering->value_bytes * copies > LANE_CACHE_BYTES;
 	for_each_request(request, &op->requests) {
 		request->state = REQUEST_RUNNING;
 		*last = participant_of(request);
 		last = &request->participant.next;
+		if (request->record.flags & REQUEST_WANTS_MARKS)
+			task->delivered = mark_results;
 		if (request->record.priority > task->priority)
 			task->priority = request->record.priority;
 	}
@@ -106,6 +119,7 @@ struct lane_task *kvi_task_of_staging(struct tasks *tasks, struct request *reque
 		.sink = {.memory = in ? body->input : body->result, .dtype = KVL_U8},
 		.priority = request->record.priority,
 		.sink_read_next = true,
+		.delivered = in ? NULL : mark_results,
 	};
 	(in ? &request->participant.dst : &request->participant.src)->reach = REACH_NONE;
 	return own;

@@ -36,7 +36,8 @@ const char *kvi_op_name(uint32_t kind)
 
 static bool flags_suit_kind(const struct request_record *request)
 {
-	uint32_t flags = request->flags, state = flags & STATE_FLAGS;
+	uint32_t flags = request->flags & ~(REQUEST_MARKS_SOURCE | REQUEST_WANTS_MARKS);
+	uint32_t state = flags & STATE_FLAGS;
 	uint32_t step = flags & (REQUEST_ASKS | REQUEST_FENCED);
 
 	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_ORDERING | STATE_FLAGS) ||
@@ -62,6 +63,9 @@ static bool buffers_suit_kind(const struct request_record *request)
 	bool src = request->src_access != ACCESS_NONE;
 	bool dst = request->dst_access != ACCESS_NONE;
 
+	if ((request->flags & REQUEST_MARKS_SOURCE && request->src_access <= ACCESS_INLINE) ||
+	    (request->flags & REQUEST_WANTS_MARKS && request->dst_access <= ACCESS_INLINE))
+		return false;
 	if (request->flags & REQUEST_ASKS)
 		return !src && !dst && request->kind >= KVL_OP_PUSH &&
 		       (request->kind <= KVL_OP_SET_ONCE || request->kind >= OP_SET_UPDATER);
@@ -170,6 +174,9 @@ int kvi_record_decode(const void *data, size_t bytes, struct record *record)
 		return 0;
 	if (type == RECORD_SEGMENT &&
 	    copy_record(record, type, sizeof(record->segment), data, bytes))
+		return 0;
+	if (type == RECORD_MARK && bytes == sizeof(record->mark) &&
+	    copy_record(record, type, sizeof(record->mark), data, bytes))
 		return 0;
 	return refuse_record(type, bytes);
 }

@@ -4,7 +4,7 @@
 #include "base/updater.h"
 #include "wire/spec.h"
 
-enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT };
+enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT, RECORD_MARK };
 
 #define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1 | KVL_OP_ROW_STATE)
 
@@ -19,6 +19,9 @@ enum {
 	REQUEST_ASKS_FENCE = 0x20,
 	REQUEST_FENCED = 0x40,
 	REQUEST_ASKS_VALUE = 0x80, /* is answered once the key has its first value */
+	/* For buffers that are copied from or to a device meanwhile; see struct mark_record. */
+	REQUEST_MARKS_SOURCE = 0x1000,
+	REQUEST_WANTS_MARKS = 0x2000,
 
 	/* These have no buffers. */
 	REQUEST_ASKS = REQUEST_ASKS_VALUE | REQUEST_ASKS_TICKET | REQUEST_ASKS_FENCE,
@@ -143,6 +146,19 @@ struct segment_record {
 };
 WIRE_SIZE(struct segment_record, 16);
 
+/*
+ * How far one of a request's buffers has come. With REQUEST_MARKS_SOURCE, a lane reads only as much
+ * of the source as the worker has marked. With REQUEST_WANTS_MARKS, it may mark how much of the
+ * result has arrived, before it replies.
+ */
+struct mark_record {
+	uint8_t type;
+	uint8_t reserved[7];
+	uint64_t id; /* the request's */
+	uint64_t bytes;
+};
+WIRE_SIZE(struct mark_record, 24);
+
 /* A stripe's version is the word this far before its value. */
 enum { VERSION_OFFSET = CACHE_LINE };
 
@@ -167,6 +183,7 @@ struct record {
 		struct request_record request;
 		struct reply_record reply;
 		struct segment_record segment;
+		struct mark_record mark;
 	};
 	const char *payload; /* still where it arrived */
 	size_t payload_bytes;

@@ -74,8 +74,15 @@ static int make_region(struct buffers *buffers, struct arena *arena, size_t byte
 	/* A job that never outgrows the first regions takes only the pages that it touches. */
 	if (region->fd >= 0 && !arena->scratch && region->size > FIRST_ZONE_BYTES)
 		kvi_region_use_huge_pages(region);
-	register_region(buffers, region);
-	return 0;
+	if (arena == &buffers->pinned.arena) {
+		kvi_region_use_huge_pages(region);
+		status = kvi_stager_pin(buffers->stager, region);
+	}
+	if (status)
+		kvi_arena_unmap(region);
+	else
+		register_region(buffers, region);
+	return status;
 }
 
 /* No link has seen a new region, so a job that fails meanwhile has nothing to fence in it. */
@@ -102,12 +109,27 @@ static int pool_alloc(struct buffers *buffers, struct pool *pool, size_t bytes, 
 	return status;
 }
 
+/*
+ * A failed job's pinned memory is never used again, so only its unmapping needs a fence. That must
+ * come after this, as a device would keep the old pages of a region that is mapped again.
+ */
+static void unpin_region(struct buffers *buffers, struct region *region, bool has_failed)
+{
+	kvi_stager_unpin(buffers->stager, region);
+	if (has_failed)
+		kvi_buffers_fence(buffers, region, NULL, 0);
+}
+
 static void pool_trim(struct buffers *buffers, struct pool *pool)
 {
 	for (struct region *region; (region = kvi_arena_next_retired(&pool->arena));) {
+		bool has_failed = buffers->routes->failure.status;
+
 		kvi_routes_withdraw(buffers->routes, region);
 		lock_release(buffers->lock);
 		kvi_poll_group_deregister(&buffers->routes->group, region);
+		if (pool == &buffers->pinned)
+			unpin_region(buffers, region, has_failed);
 		kvi_arena_unmap(region);
 		kvi_lock(buffers->lock);
 	}
@@ -132,6 +154,33 @@ void kvi_staging_trim(struct buffers *buffers)
 {
 	pool_trim(buffers, &buffers->staging);
 }
+
+/* Pinning is slow, so a region stays until an op finds it empty and too small. */
+static int alloc_pinned(void *owner, size_t bytes, struct block *block)
+{
+	struct buffers *buffers = owner;
+	int status = kvi_arena_take(&buffers->pinned.arena, bytes, block);
+
+	if (status != -ENOSPC)
+		return status;
+	kvi_arena_retire_huge(&buffers->pinned.arena);
+	pool_trim(buffers, &buffers->pinned);
+	return pool_alloc(buffers, &buffers->pinned, bytes, block);
+}
+
+static void free_pinned(void *owner, const struct block *block)
+{
+	kvi_arena_put(&((struct buffers *)owner)->pinned.arena, block);
+}
+
+static void abort_for_device(void *owner)
+{
+	kvi_error_set("failed: %s", kvl_error());
+	kvi_control_abort(((struct buffers *)owner)->routes->control, -EIO, kvl_error());
+}
+
+const struct stager_handler kvi_buffers_stager_handler = {alloc_pinned, free_pinned,
+							  abort_for_device};
 
 static void insert(struct buffers *buffers, struct buffer *buffer)
 {
@@ -274,25 +323,33 @@ static void pool_init(struct pool *pool)
 	pthread_mutex_init(&pool->growth_lock, NULL);
 }
 
-void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes)
+void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes,
+		      struct stager *stager)
 {
 	*buffers = (struct buffers){
 		.lock = lock,
 		.routes = routes,
+		.stager = stager,
 		.allocated.arena.what = "a buffer",
-		/* The two arenas' regions go to the same links, so their ids must differ. */
+		/* The arenas' regions go to the same links, so their ids must differ. */
 		.staging.arena = {.what = "staging an op",
 				  .scratch = true,
 				  .last_id = UINT32_MAX / 2},
+		.pinned.arena = {.what = "staging device memory",
+				 .scratch = true,
+				 .keeps_huge = true,
+				 .last_id = UINT32_MAX / 4 * 3},
 	};
 	pool_init(&buffers->allocated);
 	pool_init(&buffers->staging);
+	pool_init(&buffers->pinned);
 }
 
 /* Otherwise private memory is better: more huge pages, no descriptors. */
 void kvi_buffers_share(struct buffers *buffers)
 {
 	buffers->allocated.arena.shareable = buffers->staging.arena.shareable = true;
+	buffers->pinned.arena.shareable = true;
 }
 
 static void pool_destroy(struct buffers *buffers, struct pool *pool)
@@ -310,6 +367,7 @@ void kvi_buffers_destroy(struct buffers *buffers)
 		free_buffer(buffers, buffer);
 	pool_destroy(buffers, &buffers->allocated);
 	pool_destroy(buffers, &buffers->staging);
+	pool_destroy(buffers, &buffers->pinned);
 	lock_release(buffers->lock);
 	if (buffers->topology)
 		hwloc_topology_destroy(buffers->topology);

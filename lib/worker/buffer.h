@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/tree.h"
+#include "device/stage.h"
 #include "mem/arena.h"
 #include "mem/placement.h"
 #include "request/lock.h"
@@ -32,13 +33,18 @@ struct pool {
 struct buffers {
 	struct node_lock *lock;
 	struct routes *routes;
+	struct stager *stager;
 	struct tree by_end;
-	struct pool allocated, staging;
+	struct pool allocated, staging, pinned;
 	_Atomic(hwloc_topology_t) topology; /* loaded with the first region */
 	atomic_bool told_of_memlock, told_of_file_limit;
 };
 
-void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes);
+/* For the stager, whose owner they are. */
+extern const struct stager_handler kvi_buffers_stager_handler;
+
+void kvi_buffers_init(struct buffers *buffers, struct node_lock *lock, struct routes *routes,
+		      struct stager *stager);
 /* A lane in another process on this host will map the regions. Before the first is made. */
 void kvi_buffers_share(struct buffers *buffers);
 /* Without the lock, and after the links are closed. */

@@ -1,5 +1,6 @@
 #include "worker/dispatcher.h"
 
+#include "worker/device.h"
 #include "worker/phase.h"
 #include "worker/room.h"
 
@@ -113,6 +114,8 @@ static bool try_start(struct dispatcher *dispatcher, struct kvl_key *key, struct
 		return hold_back(op, OP_AWAITS_RESUME);
 	if (op->needs_lookup)
 		return hold_back(op, OP_AWAITS_LOOKUP);
+	if (op->awaits_source && !kvi_op_load(op))
+		return hold_back(op, OP_AWAITS_SOURCE);
 	if (needs_lease(dispatcher, op)) {
 		if (must_ask_for_value(key, op)) {
 			begin_turn(key, op);
@@ -156,6 +159,18 @@ bool kvi_dispatcher_is_drained(const void *subject)
 					     dispatcher->checkpoints_ended;
 }
 
+static void take_device_news(struct stage *stage);
+
+/* Rows are taken when they are issued, as a host's are, and a value when its turn has come. */
+static void watch_device(struct dispatcher *dispatcher, struct op *op)
+{
+	op->stage->advance = take_device_news;
+	op->stage->owner = op;
+	op->stage->context = dispatcher;
+	if (op->layout->is_buffered)
+		kvi_stage_allow(op->stage, TO_HOST);
+}
+
 void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint32_t checkpoints,
 			uint64_t now)
 {
@@ -176,6 +191,8 @@ void kvi_dispatcher_add(struct dispatcher *dispatcher, struct list *ops, uint32_
 		dispatcher->count++;
 		list_append(&dispatcher->pending, &op->age_node);
 		op->state = OP_AWAITS_TURN;
+		if (op->stage)
+			watch_device(dispatcher, op);
 		if (!list_empty(&key->waiting) || !try_start(dispatcher, key, op))
 			list_append(&key->waiting, &op->node);
 	}
@@ -233,10 +250,17 @@ void kvi_dispatcher_confirm_paused(struct dispatcher *dispatcher,
 				   const struct control_message *echo)
 {
 	if (dispatcher_has_checkpoint(dispatcher) && !dispatcher->frozen &&
-	    !dispatcher->handler_moved &&
+	    !dispatcher->handler_moved && !stager_is_busy(dispatcher->pool.buffers->stager) &&
 	    (dispatcher->handler_waits || !kvi_messenger_is_busy(dispatcher->messenger)))
 		kvi_control_post(dispatcher->control, echo);
 	dispatcher->handler_moved = false;
+}
+
+static inline void finish_layout(struct op *op)
+{
+	if (op->needs_finish && !op->outcome.status && op->layout->finish)
+		op->layout->finish(op);
+	op->needs_finish = false;
 }
 
 /* Gives the op's result to the caller, and frees it. */
@@ -246,8 +270,7 @@ static inline void complete(struct dispatcher *dispatcher, struct op *op)
 	if (dispatcher->trace)
 		kvi_trace_end(dispatcher->trace, slab_handle(op), op->args.key->spec.name,
 			      op->outcome.status);
-	if (op->needs_finish && !op->outcome.status && op->layout->finish)
-		op->layout->finish(op);
+	finish_layout(op);
 	if (!--dispatcher->count || (dispatcher_has_checkpoint(dispatcher) &&
 				     (op->passes_pause || kvi_dispatcher_is_drained(dispatcher))))
 		kvi_lock_notify(dispatcher->lock);
@@ -275,6 +298,30 @@ static void finish(struct dispatcher *dispatcher, struct op *op)
 		kvi_dispatcher_start_waiting(dispatcher);
 	if (key->is_dropped && !key->active)
 		kvi_keys_let_go(dispatcher->keys, key->id);
+}
+
+/* It keeps its turn until its result is on the device. */
+static void finish_on_device(struct dispatcher *dispatcher, struct op *op)
+{
+	finish_layout(op);
+	if (!op->outcome.status && kvi_op_unload(op))
+		op->state = OP_AWAITS_COPIES;
+	else
+		finish(dispatcher, op);
+}
+
+static void take_device_news(struct stage *stage)
+{
+	struct dispatcher *dispatcher = stage->context;
+	struct op *op = stage->owner;
+	struct kvl_key *key = op->args.key;
+
+	stuck_note_progress(dispatcher->stuck);
+	if (op->state != OP_AWAITS_COPIES)
+		kvi_op_mark_source(op);
+	else if (stage->job.is_idle)
+		finish(dispatcher, op);
+	start_waiting_ops(dispatcher, key);
 }
 
 /* The op has only asked for the key's first value, and is next again. False if it has failed. */
@@ -317,7 +364,7 @@ void kvi_dispatcher_advance(struct dispatcher *dispatcher)
 		if (!kvi_phase_take_answer(op, piece))
 			continue;
 		if (phase_is_last(op) || !goes_on(dispatcher, op))
-			finish(dispatcher, op);
+			(op->stage ? finish_on_device : finish)(dispatcher, op);
 		start_waiting_ops(dispatcher, key);
 	}
 }

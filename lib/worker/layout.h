@@ -18,6 +18,8 @@ struct layout {
 	 * any worker may have set; towards staleness; or as the first value.
 	 */
 	int (*plan)(struct op_pool *pool, struct op *op);
+	/* Optional: when a source that was on a device has come. `plan` must not read that. */
+	void (*load)(const struct op *op);
 	/* Optional, for an op that has staging: when its turn has come. Needs no lock. */
 	void (*compress)(const struct op *op, const struct sum_kernels *kernels);
 	/* Optional, for an op that has staging or asks for it: when it has succeeded. */

@@ -4,6 +4,7 @@ lib_sources += files(
   'checkpoint.c',
   'declare.c',
   'dense.c',
+  'device.c',
   'dispatcher.c',
   'groups.c',
   'key.c',

@@ -8,6 +8,7 @@
  *   dispatcher  the pending ops, and their turns on their keys
  *   phase       the steps of an op that must agree across stripes
  *   room        reserves memory on the lanes for a write
+ *   device      an op's copies from and to device memory, which lib/device makes
  *   layout      checks an op and cuts it into pieces: dense.c, table.c and whole_key.c
  *   op          an op, and what it holds
  *   key         the declared keys
@@ -35,6 +36,7 @@ struct worker {
 	struct dispatcher dispatcher;
 	struct keys keys;
 	struct buffers buffers;
+	struct stager stager;
 	struct routes routes;
 	struct collectives collectives;
 	struct stuck stuck;

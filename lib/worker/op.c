@@ -15,6 +15,8 @@ void kvi_op_pool_destroy(struct op_pool *pool)
 
 void kvi_op_free(struct op_pool *pool, struct op *op)
 {
+	if (op->stage)
+		kvi_stage_close(op->stage);
 	for (struct piece *piece = op->pieces, *next; piece; piece = next) {
 		next = piece->next;
 		piece_free(piece);

@@ -16,6 +16,7 @@ enum op_state {
 	OP_AWAITS_TURN,   /* behind earlier ops of its key */
 	OP_AWAITS_RESUME, /* the worker is paused for a checkpoint or a new member */
 	OP_AWAITS_LOOKUP, /* of its custom updater, on every server */
+	OP_AWAITS_SOURCE, /* from a device */
 	OP_AWAITS_LEASE,
 
 	OP_AWAITS_COMPRESSOR, /* a thread that has time for it */
@@ -29,12 +30,15 @@ enum op_state {
 	OP_AWAITS_FENCES,
 	OP_AWAITS_DECISION, /* on who wins a set-once */
 	OP_AWAITS_RESULT,
+
+	OP_AWAITS_COPIES, /* of its result, to a device */
 };
 
 struct op {
 	enum op_state state;
 	bool passes_pause; /* a handler waits for it, or it needs no other worker */
 	bool needs_lookup;
+	bool awaits_source;   /* from a device */
 	bool needs_finish;    /* by its layout */
 	unsigned unanswered;  /* pieces */
 	uint32_t flags;       /* of its requests */
@@ -51,6 +55,7 @@ struct op {
 
 	uint64_t state_tag;      /* of a change of updater; see room.h */
 	uint64_t since;          /* of a scan */
+	struct stage *stage;     /* if it has a buffer on a device */
 	struct row_map *row_map; /* on a table */
 	struct block staging;    /* with a region, if the lanes don't get the caller's own bytes */
 

@@ -44,6 +44,36 @@ static inline enum access offer(const struct piece *piece, struct piece_buffer b
 	return ACCESS_STREAMED;
 }
 
+/* A mark waits for no request: its own is at the lane, where others may be waiting for it. */
+static void send_marks(struct route *route)
+{
+	list_for_each(struct piece, piece, &route->marks, mark_node) {
+		const struct mark_record mark = {RECORD_MARK, .id = slab_handle(piece),
+						 .bytes = piece->sizes.src - piece->pacing.missing};
+
+		if (!kvi_link_send(route->link, &mark, sizeof(mark), NULL, 0))
+			return;
+		piece_drop_mark(piece);
+	}
+}
+
+static void mark(struct piece *piece)
+{
+	if (!piece->pacing.is_mark_due)
+		list_append(&piece->route->marks, &piece->mark_node);
+	piece->pacing.is_mark_due = true;
+	send_marks(piece->route);
+}
+
+void kvi_piece_mark_source(struct piece *piece, uint64_t missing)
+{
+	if (missing == piece->pacing.missing)
+		return;
+	piece->pacing.missing = missing;
+	if (piece->state == PIECE_AWAITS_REPLY && moves_data(piece))
+		mark(piece);
+}
+
 /* False if the link is out of credit. */
 static bool write_request(struct piece *piece)
 {
@@ -68,6 +98,12 @@ static bool write_request(struct piece *piece)
 	if (payload)
 		memcpy(record + 1, piece->src.start, payload);
 	piece->state = PIECE_AWAITS_REPLY;
+	if (piece->pacing.take_mark && dst_access)
+		record->flags |= REQUEST_WANTS_MARKS;
+	if (piece->pacing.missing && src_access) {
+		record->flags |= REQUEST_MARKS_SOURCE;
+		mark(piece);
+	}
 	return true;
 }
 
@@ -75,6 +111,7 @@ static void send_backlog(struct link *link)
 {
 	struct route *route = link->owner;
 
+	send_marks(route);
 	list_for_each(struct piece, piece, &route->backlog, node) {
 		if (!write_request(piece))
 			return;
@@ -111,7 +148,8 @@ void kvi_piece_read(struct piece *piece, const struct reply_record *last, uint64
 {
 	struct link *link = piece->route->link;
 
-	if (piece->sizes.dst <= link->inline_max || !link_has_registered(link, piece->dst.region) ||
+	if (piece->sizes.dst <= link->inline_max || piece->pacing.take_mark ||
+	    !link_has_registered(link, piece->dst.region) ||
 	    !(piece->dst.region->access & REGION_LOCAL_WRITE)) {
 		kvi_piece_send(piece);
 		return;
@@ -216,7 +254,19 @@ static int take_reply(struct route *route, const struct record *record)
 	else if (expected)
 		memcpy(piece->dst.start, record->payload, expected);
 	piece->reply = *reply;
+	piece_drop_mark(piece);
 	answer(piece);
+	return 0;
+}
+
+static int take_mark(const struct route *route, const struct mark_record *mark)
+{
+	struct piece *piece = find_sent(route, mark->id);
+
+	if (!piece || !piece->pacing.take_mark || !moves_data(piece) ||
+	    mark->bytes > piece->sizes.dst)
+		return kvi_fail(-EPROTO, "it marked a result that no request awaits");
+	piece->pacing.take_mark(piece, mark->bytes);
 	return 0;
 }
 
@@ -228,6 +278,8 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 
 	if (!status && record.type == RECORD_SEGMENT)
 		status = route->routes->handler->segment(route->routes->owner, route, &record);
+	else if (!status && record.type == RECORD_MARK)
+		status = take_mark(route, &record.mark);
 	else if (!status)
 		status = take_reply(route, &record);
 	if (status)
@@ -280,6 +332,7 @@ int kvi_routes_open(struct routes *routes, struct control_client *control,
 		routes->to[lane].routes = routes;
 		routes->to[lane].server = control->lanes[lane].server;
 		list_init(&routes->to[lane].backlog);
+		list_init(&routes->to[lane].marks);
 	}
 	return 0;
 }

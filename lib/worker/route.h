@@ -20,6 +20,7 @@ struct route {
 	unsigned server;
 	enum transport transport;
 	struct list backlog; /* pieces that await credit */
+	struct list marks;   /* pieces whose marks do */
 	uint32_t inline_used;
 	struct link_counters counters;
 };
@@ -56,6 +57,16 @@ struct piece_buffer {
 	const struct region *region; /* NULL for ordinary memory */
 };
 
+struct piece;
+
+/* For a piece whose buffers are copied from or to a device while the lane has it. */
+struct pacing {
+	/* The owner's, or NULL: so much of the result has arrived. It runs during a poll. */
+	void (*take_mark)(struct piece *piece, uint64_t bytes);
+	uint64_t missing; /* of the source's end */
+	bool is_mark_due;
+};
+
 struct piece {
 	enum piece_state state;
 	bool is_inline;
@@ -80,6 +91,8 @@ struct piece {
 	struct outcome outcome;
 	struct reply_record reply;
 
+	struct pacing pacing;
+	struct list mark_node;
 	struct transfer transfer;
 };
 
@@ -115,7 +128,15 @@ static inline struct piece *piece_new(struct route *route, void *owner, struct l
 	piece->owner = owner;
 	piece->next = NULL;
 	piece->outcome.status = 0;
+	piece->pacing = (struct pacing){0};
 	return piece;
+}
+
+static inline void piece_drop_mark(struct piece *piece)
+{
+	if (piece->pacing.is_mark_due)
+		list_remove(&piece->mark_node);
+	piece->pacing.is_mark_due = false;
 }
 
 /* One that is under way may be freed only after the links are closed. */
@@ -125,6 +146,7 @@ static inline void piece_free(struct piece *piece)
 		list_remove(&piece->node);
 		outcome_clear(&piece->outcome);
 	}
+	piece_drop_mark(piece);
 	slab_give(&piece->route->routes->pieces, piece);
 }
 
@@ -135,6 +157,8 @@ static inline bool piece_is_under_way(const struct piece *piece)
 
 /* The request leaves when the poll group is next flushed. */
 void kvi_piece_send(struct piece *piece);
+/* Before or after that: all of the source is there but so much, which only gets less. */
+void kvi_piece_mark_source(struct piece *piece, uint64_t missing);
 /*
  * Answers a pull by reading the stripe one-sided from `offset` on, if it still has the version of
  * the lane's `last` reply. If it hasn't, or the link can't do that, the request is sent.

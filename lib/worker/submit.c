@@ -1,6 +1,7 @@
 /* From a caller's arguments to ops that are known to be good. All of them start, or none. */
 #include "base/sized.h"
 #include "worker/declare.h"
+#include "worker/device.h"
 #include "worker/room.h"
 #include "worker/wait.h"
 
@@ -236,6 +237,8 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 		return kvi_fail(-EINVAL,
 				"key \"%s\": kind is %#x, but must be one of enum kvl_op_kind",
 				args->key->spec.name, args->kind);
+	if (args->kind > KVL_OP_SET_ONCE && args->on_device)
+		return kvi_fail(-EINVAL, "key \"%s\": " NOT_ON_DEVICE, args->key->spec.name);
 	if (args->kind > KVL_OP_SET_ONCE)
 		status = settle_own_kind(worker, batch, op, &updater);
 	if (!status)
@@ -243,7 +246,7 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 	if (status)
 		return kvi_fail(status, "%s of key \"%s\": %s", kvi_op_name(args->kind),
 				args->key->spec.name, kvl_error());
-	status = op->layout->plan(pool, op);
+	status = args->on_device ? kvi_op_plan_on_device(pool, op) : op->layout->plan(pool, op);
 	batch->has_staging |= op->staging.region != NULL;
 	return status;
 }
@@ -261,6 +264,7 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 
 		if (status)
 			return status;
+		batch->has_staging |= ops[i].on_device != 0;
 		status = op_is_on_group(ops[i].kind)
 				 ? kvi_collectives_prepare(&worker->collectives, &ops[i],
 							   batch->target, &batch->group_ops)
@@ -296,7 +300,8 @@ COLD static void discard(struct worker *worker, struct batch *batch)
 static bool is_urgent(const struct kvl_op *ops, size_t count, const struct waitable *target)
 {
 	for (size_t i = 0; i < count; i++)
-		if (ops[i].bytes > HANDOFF_SMALL_BYTES || op_is_on_node(ops[i].kind))
+		if (ops[i].bytes > HANDOFF_SMALL_BYTES || op_is_on_node(ops[i].kind) ||
+		    ops[i].on_device)
 			return true;
 	return target->is_queue && container_of(target, kvl_queue, waitable)->fd_wanted;
 }

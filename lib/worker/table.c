@@ -54,10 +54,27 @@ static void gather_rows(const struct op *op, struct piece *const *pieces, size_t
 		size_t place = filled[op->row_map->stripes[row]]++;
 
 		((uint64_t *)piece->src.start)[place] = id_at(args, row);
-		if (args->src)
+		if (args->src && !op->awaits_source)
 			memcpy(piece->src.start + piece->range.bytes * sizeof(uint64_t) +
 				       place * row_bytes,
 			       (const char *)args->src + row * row_bytes, row_bytes);
+	}
+}
+
+/* For a source that gather_rows had to leave out. */
+static void load_rows(const struct op *op)
+{
+	size_t row_bytes = row_size(&op->args);
+	char *next[MAX_STRIPES];
+
+	op_for_each_piece(piece, op)
+		next[piece->stripe - op->args.key->stripes] =
+			piece->src.start + piece->range.bytes * sizeof(uint64_t);
+	for (size_t row = 0; row * row_bytes < op->args.bytes; row++) {
+		char **place = &next[op->row_map->stripes[row]];
+
+		memcpy(*place, (const char *)op->args.src + row * row_bytes, row_bytes);
+		*place += row_bytes;
 	}
 }
 
@@ -131,6 +148,7 @@ static void scatter_rows(struct op *op)
 const struct layout kvi_table_layout = {
 	.check = check_rows,
 	.plan = plan_rows,
+	.load = load_rows,
 	.finish = scatter_rows,
 	.is_buffered = true,
 };

@@ -14,15 +14,16 @@ bool kvi_watch_find_oldest(const struct watch *watch, struct oldest *oldest)
 	if (!list_empty(ops)) {
 		struct op *op = list_first(ops, struct op, age_node);
 
-		*oldest = (struct oldest){&op->stall, op->pieces, op->args.kind,
-					  op->args.key->spec.name};
+		*oldest = (struct oldest){
+			&op->stall, op->pieces, op->args.kind, op->args.key->spec.name,
+			op->state == OP_AWAITS_SOURCE || op->state == OP_AWAITS_COPIES};
 	}
 	if (!list_empty(segments)) {
 		struct segment_op *op = list_first(segments, struct segment_op, age_node);
 
 		if (!oldest->stall || op->stall.since < oldest->stall->since)
 			*oldest = (struct oldest){&op->stall, op->piece, OP_SEND_SEGMENT,
-						  MESSAGES_NAME};
+						  MESSAGES_NAME, false};
 	}
 	return oldest->stall;
 }
@@ -41,6 +42,11 @@ void kvi_watch_describe(const struct watch *watch, const struct oldest *oldest, 
 	unsigned server = awaited_server(oldest->pieces);
 	const struct identity *identity = &watch->routes->control->servers[server].identity;
 
+	if (oldest->awaits_device) {
+		snprintf(text, size, "for the work on the CUDA stream of a %s",
+			 kvi_op_name(oldest->kind));
+		return;
+	}
 	snprintf(text, size, "for %s to answer a %s",
 		 kvi_node_name(KVL_ROLE_SERVER, (int)server, identity).text,
 		 kvi_op_name(oldest->kind));
@@ -100,7 +106,8 @@ static bool count_requests(const struct watch *watch, uint64_t *requests)
 		}
 	}
 	return watch->dispatcher->lease.state != LEASE_WANTED &&
-	       list_empty(&watch->segments->pending);
+	       list_empty(&watch->segments->pending) &&
+	       !stager_is_busy(watch->dispatcher->pool.buffers->stager);
 }
 
 uint64_t kvi_watch_look_if_stuck(struct watch *watch, uint64_t now)

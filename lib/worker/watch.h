@@ -19,6 +19,7 @@ struct oldest {
 	const struct piece *pieces;
 	uint32_t kind;
 	const char *key;
+	bool awaits_device;
 };
 
 /* False if there is none. */

@@ -96,7 +96,12 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 			     .dispatcher = &worker->dispatcher,
 			     .segments = &worker->segments,
 			     .collectives = &worker->collectives},
-		.collectives = {.hold = hold_buffer,
+		.stager = {.lock = strands->lock,
+			   .reactor = &worker->routes.group.reactor,
+			   .handler = &kvi_buffers_stager_handler,
+			   .owner = &worker->buffers},
+		.collectives = {.stager = &worker->stager,
+				.hold = hold_buffer,
 				.owner = &worker->buffers,
 				.mesh = {.control = control,
 					 .group = &worker->routes.group,
@@ -117,7 +122,8 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	strands->wake = wake_driver;
 	strands->context = worker;
 	pthread_mutex_init(&worker->declare_lock, NULL);
-	kvi_buffers_init(&worker->buffers, worker->lock, &worker->routes);
+	kvi_stager_init(&worker->stager);
+	kvi_buffers_init(&worker->buffers, worker->lock, &worker->routes, &worker->stager);
 	kvi_keys_init(&worker->keys, worker, &worker->routes);
 	kvi_dispatcher_init(&worker->dispatcher, &worker->buffers);
 	kvi_collectives_init(&worker->collectives, worker->lock);
@@ -272,6 +278,7 @@ void kvi_worker_close(struct worker *worker)
 	kvi_dispatcher_destroy(&worker->dispatcher);
 	kvi_keys_destroy(&worker->keys);
 	kvi_buffers_destroy(&worker->buffers);
+	kvi_stager_destroy(&worker->stager);
 	kvi_routes_close(&worker->routes);
 	pthread_mutex_destroy(&worker->declare_lock);
 	free(worker->known_updaters);

@@ -69,6 +69,8 @@ kvl_node *kvi_group_node(const kvl_group *group);
 int kvi_group_rank(const kvl_group *group);
 int kvi_group_size(const kvl_group *group);
 
+#define NOT_ON_DEVICE "on_device must be 0, as only values, rows and a group's data can be on one"
+
 enum op_form {
 	FORM_GENERAL,
 	FORM_WHOLE, /* it must cover its key's value */

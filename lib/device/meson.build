@@ -1,0 +1,1 @@
+lib_sources += files('copier.c', 'cuda.c', 'stage.c')
