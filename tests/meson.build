@@ -43,3 +43,4 @@ test(
   timeout: 900,
 )
 subdir('verbs-model')
+subdir('cuda')

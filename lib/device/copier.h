@@ -17,8 +17,10 @@
 #include "base/tree.h"
 #include "device/cuda.h"
 
-/* Long enough to hide the driver's few microseconds for each copy. */
+/* Long enough to hide the driver's few microseconds for each copy. Tests build with less. */
+#ifndef COPY_PART_BYTES
 #define COPY_PART_BYTES (1 * MiB)
+#endif
 
 enum direction { TO_HOST, TO_DEVICE, DIRECTIONS };
 
@@ -97,7 +99,7 @@ struct copier {
 	struct slab watches;
 	struct list news; /* jobs */
 	uint32_t sequence;
-	size_t duties;    /* awaited events, queued backlogs and parts in flight */
+	size_t duties; /* awaited events, queued backlogs and parts in flight */
 	bool is_stopping;
 	struct failure fault;
 };

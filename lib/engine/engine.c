@@ -14,7 +14,9 @@
 #define MIN_FETCH_BYTES (16 * KiB)
 /* Of one chunk in a row, so that the links don't run dry meanwhile. */
 #define FOLD_BYTES (1 * MiB)
-#define REPORT_BYTES (1 * MiB)
+#ifndef DELIVERY_STEP /* between calls of `delivered`. Tests build with less. */
+#define DELIVERY_STEP (1 * MiB)
+#endif
 
 void kvi_engine_init(struct engine *engine, struct poll_group *group,
 		     const struct sum_kernels *kernels)
@@ -337,7 +339,7 @@ static void report(struct task *task)
 				 ? task->started
 				 : list_first(&task->moving, struct chunk, task_node)->offset;
 
-	if (bytes / REPORT_BYTES > task->reported / REPORT_BYTES && bytes < task->bytes)
+	if (bytes / DELIVERY_STEP > task->reported / DELIVERY_STEP && bytes < task->bytes)
 		task->delivered(task, task->reported = bytes);
 }
 
