@@ -29,7 +29,7 @@ PyObject *node_abort(struct node *node, PyObject *reason)
 
 	if (!text)
 		return NULL;
-	node_abort_with(node, PyBytes_AS_STRING(text));
+	node_abort_with(node, PyBytes_AsString(text));
 	Py_DECREF(text);
 	Py_RETURN_NONE;
 }
@@ -162,6 +162,6 @@ PyObject *node_close_at_exit(struct node *node, PyObject *args)
 	leftover->failed |= interrupted;
 	leftovers = leftover;
 	node->handle = NULL;
-	Py_INCREF(node); /* registered arrays must outlive the interpreter */
+	Py_INCREF((PyObject *)node); /* registered arrays must outlive the interpreter */
 	Py_RETURN_NONE;
 }

@@ -6,12 +6,25 @@
  */
 #pragma once
 
+#include <patchlevel.h>
+#include <pyconfig.h>
+
+/*
+ * The stable ABI, so that one wheel serves every Python. It has the buffer protocol from 3.11 on.
+ * What is used of it here is the same in 3.9 and 3.10, though their headers leave some out.
+ */
+#if PY_VERSION_HEX >= 0x030b0000 && !defined(Py_GIL_DISABLED)
+#define Py_LIMITED_API 0x030b0000
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <errno.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include <kvlane.h>
 
@@ -27,11 +40,8 @@
 		name, (PyCFunction)(void (*)(void))(function), flags, NULL                         \
 	}
 
-#define TYPE(name, type, dealloc)                                                                  \
-	PyVarObject_HEAD_INIT(NULL, 0).tp_name = "kvlane._core." name,                             \
-				    .tp_basicsize = sizeof(type),                                  \
-				    .tp_dealloc = (destructor)(dealloc),                           \
-				    .tp_flags = Py_TPFLAGS_DEFAULT
+#define TYPE(short_name, type)                                                                     \
+	.name = "kvlane._core." short_name, .basicsize = sizeof(type), .flags = Py_TPFLAGS_DEFAULT
 
 enum { LONG_WAIT_MS = 250 };
 enum { SLICE_MS = 50 }; /* the longest that a wait goes without running signal handlers */
@@ -124,6 +134,11 @@ struct subject {
 	PyObject *key;
 };
 
+static inline Py_ssize_t request_size(const struct request *request)
+{
+	return request->ob_base.ob_size;
+}
+
 static inline PyObject *none_unless(int status)
 {
 	if (status)
@@ -144,6 +159,12 @@ static inline bool ends_the_group(int status)
 
 /* module.c */
 extern unsigned fork_generation;
+extern PyTypeObject *group_type, *key_type, *memory_type, *request_type;
+PyObject *refuse_new(PyTypeObject *type, PyObject *args, PyObject *keywords);
+void free_object(void *object); /* the end of every type's dealloc */
+PyObject *name_of_type(PyObject *object);
+/* Borrows the items of a tuple that must have `count`. -1 raises. */
+int unpack_tuple(PyObject *tuple, PyObject **items, Py_ssize_t count);
 PyObject *fail(int status, const char *format, ...); /* as PyUnicode_FromFormat; gives NULL */
 PyObject *fail_in_group(int status, const char *message);
 const char *dtype_name(uint32_t dtype);
@@ -152,7 +173,7 @@ int to_uint64(PyObject *number, const char *what, uint64_t *value);
 int to_int32(PyObject *number, const char *what, int32_t *value);
 
 /* node.c */
-extern PyTypeObject node_type;
+extern PyType_Spec node_type_spec;
 int node_check_process(const struct node *node);
 int node_enter(struct node *node);
 void node_leave(struct node *node);
@@ -168,16 +189,16 @@ PyObject *node_close(struct node *node, PyObject *unused);
 PyObject *node_close_at_exit(struct node *node, PyObject *args);
 
 /* key.c */
-extern PyTypeObject key_type;
+extern PyType_Spec key_type_spec;
 int key_check(const struct key *key);
 PyObject *node_drop(struct node *node, PyObject *args);
 PyObject *node_declare(struct node *node, PyObject *args);
 
 /* export.c */
-extern PyTypeObject export_type;
+extern PyType_Spec export_type_spec;
 
 /* group.c */
-extern PyTypeObject group_type;
+extern PyType_Spec group_type_spec;
 PyObject *node_group(struct node *node, PyObject *args);
 void group_abort_with(struct group *group, const char *reason);
 
@@ -185,7 +206,7 @@ void group_abort_with(struct group *group, const char *reason);
 PyObject *index_ids(PyObject *module, PyObject *args);
 
 /* view.c */
-extern PyTypeObject view_type;
+extern PyType_Spec view_type_spec;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);
 int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject);
 void view_close(struct view *view);
@@ -194,7 +215,7 @@ int complain(const struct subject *subject, const char *format, ...); /* gives -
 size_t dtype_bytes(uint32_t dtype);
 
 /* memory.c */
-extern PyTypeObject memory_type;
+extern PyType_Spec memory_type_spec;
 PyObject *node_allocate(struct node *node, PyObject *args);
 
 /* register.c */
@@ -217,7 +238,7 @@ PyObject *node_start(struct node *node, PyObject *const *ops, Py_ssize_t count);
 PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count);
 
 /* request.c */
-extern PyTypeObject request_type;
+extern PyType_Spec request_type_spec;
 struct request *request_new(struct node *node, Py_ssize_t ops);
 void request_release_arrays(struct request *request);
 /*

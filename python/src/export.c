@@ -19,7 +19,7 @@ static PyObject *export_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 	if (!PyArg_ParseTuple(args, "yz:ExportedTable", &path, &name))
 		return NULL;
 
-	struct exported *table = (struct exported *)type->tp_alloc(type, 0);
+	struct exported *table = (struct exported *)PyType_GenericAlloc(type, 0);
 
 	if (!table)
 		return NULL;
@@ -33,7 +33,7 @@ static PyObject *export_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static void export_dealloc(struct exported *table)
 {
 	kvl_export_close(table->handle);
-	Py_TYPE(table)->tp_free(table);
+	free_object(table);
 }
 
 static PyObject *export_apply(struct exported *table, PyObject *args)
@@ -58,7 +58,7 @@ static PyObject *export_describe(struct exported *table, PyObject *Py_UNUSED(arg
 	for (size_t i = 0; shape && i < info.dimensions; i++) {
 		PyObject *size = PyLong_FromUnsignedLongLong(info.shape[i]);
 
-		PyTuple_SET_ITEM(shape, i, size);
+		PyTuple_SetItem(shape, i, size);
 		if (!size)
 			Py_CLEAR(shape);
 	}
@@ -98,7 +98,7 @@ static PyObject *export_pull(struct exported *table, PyObject *args)
 
 	PyObject *stored = PyBytes_FromStringAndSize(NULL, ids.len / (Py_ssize_t)sizeof(uint64_t));
 	PyObject *done =
-		stored ? pull_into(table, &ids, array, name, (uint8_t *)PyBytes_AS_STRING(stored))
+		stored ? pull_into(table, &ids, array, name, (uint8_t *)PyBytes_AsString(stored))
 		       : NULL;
 
 	PyBuffer_Release(&ids);
@@ -115,8 +115,11 @@ static PyMethodDef export_methods[] = {
 	{0},
 };
 
-PyTypeObject export_type = {
-	TYPE("Export", struct exported, export_dealloc),
-	.tp_new = export_new,
-	.tp_methods = export_methods,
+static PyType_Slot export_slots[] = {
+	{Py_tp_new, export_new},
+	{Py_tp_dealloc, export_dealloc},
+	{Py_tp_methods, export_methods},
+	{0},
 };
+
+PyType_Spec export_type_spec = {TYPE("Export", struct exported), .slots = export_slots};

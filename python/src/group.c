@@ -28,12 +28,12 @@ static int check_open(const struct group *group)
 
 static int *read_ranks(PyObject *tuple)
 {
-	int *ranks = PyMem_Calloc((size_t)PyTuple_GET_SIZE(tuple), sizeof(*ranks));
+	int *ranks = PyMem_Calloc((size_t)PyTuple_Size(tuple), sizeof(*ranks));
 
 	if (!ranks)
 		PyErr_NoMemory();
-	for (Py_ssize_t i = 0; ranks && i < PyTuple_GET_SIZE(tuple); i++) {
-		if (to_int32(PyTuple_GET_ITEM(tuple, i), "a rank", &ranks[i])) {
+	for (Py_ssize_t i = 0; ranks && i < PyTuple_Size(tuple); i++) {
+		if (to_int32(PyTuple_GetItem(tuple, i), "a rank", &ranks[i])) {
 			PyMem_Free(ranks);
 			return NULL;
 		}
@@ -66,14 +66,14 @@ PyObject *node_group(struct node *node, PyObject *args)
 		return NULL;
 
 	int *ranks = read_ranks(members);
-	struct group *group = ranks ? (struct group *)group_type.tp_alloc(&group_type, 0) : NULL;
+	struct group *group = ranks ? (struct group *)PyType_GenericAlloc(group_type, 0) : NULL;
 
 	if (group) {
 		group->node = node;
-		group->name = PyTuple_GET_ITEM(args, 0);
-		Py_INCREF(group->node);
+		group->name = PyTuple_GetItem(args, 0);
+		Py_INCREF((PyObject *)group->node);
 		Py_INCREF(group->name);
-		if (open_group(group, name, ranks, (size_t)PyTuple_GET_SIZE(members)))
+		if (open_group(group, name, ranks, (size_t)PyTuple_Size(members)))
 			Py_CLEAR(group);
 	}
 	PyMem_Free(ranks);
@@ -104,10 +104,10 @@ static int to_uint32(PyObject *number, const char *what, uint32_t *value)
 static int read_block(PyObject *blocks, size_t member, struct kvl_room *block)
 {
 	PyObject *pair = PySequence_GetItem(blocks, (Py_ssize_t)member);
-	bool valid = pair && PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2;
+	bool valid = pair && PyTuple_Check(pair) && PyTuple_Size(pair) == 2;
 
-	if (valid && !to_address(PyTuple_GET_ITEM(pair, 0), &block->data))
-		block->bytes = PyLong_AsSize_t(PyTuple_GET_ITEM(pair, 1));
+	if (valid && !to_address(PyTuple_GetItem(pair, 0), &block->data))
+		block->bytes = PyLong_AsSize_t(PyTuple_GetItem(pair, 1));
 	else if (pair && !valid)
 		PyErr_BadArgument();
 	Py_XDECREF(pair);
@@ -138,14 +138,10 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 {
 	const struct group *group = slot->request->group;
 	void *src;
+	PyObject *fields[FIELDS];
 
-	if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != FIELDS) {
-		PyErr_BadArgument();
+	if (unpack_tuple(tuple, fields, FIELDS))
 		return -1;
-	}
-
-	PyObject *const *fields = PySequence_Fast_ITEMS(tuple);
-
 	*op = KVL_OP(.group = group->handle, .user = (uintptr_t)slot);
 	if (to_uint32(fields[KIND], "kind", &op->kind) ||
 	    to_uint64(fields[BYTES], "the number of bytes", &op->bytes) ||
@@ -187,7 +183,7 @@ static struct request *submit(struct group *group, PyObject *owner, PyObject *co
 
 	if (!request || !count)
 		return request;
-	Py_INCREF(group);
+	Py_INCREF((PyObject *)group);
 	Py_XINCREF(owner);
 	request->group = group;
 	request->owner = owner;
@@ -226,7 +222,7 @@ static PyObject *group_run(struct group *group, PyObject *const *ops, Py_ssize_t
 		Py_DECREF(result);
 		result = count ? slot_received(&request->slots[count - 1]) : none_unless(0);
 	}
-	Py_XDECREF(request);
+	Py_XDECREF((PyObject *)request);
 	return result;
 }
 
@@ -275,7 +271,7 @@ static PyObject *group_abort(struct group *group, PyObject *reason)
 
 	if (!text)
 		return NULL;
-	group_abort_with(group, PyBytes_AS_STRING(text));
+	group_abort_with(group, PyBytes_AsString(text));
 	Py_DECREF(text);
 	Py_RETURN_NONE;
 }
@@ -302,7 +298,7 @@ static PyObject *group_close(struct group *group, PyObject *Py_UNUSED(args))
 
 	group->closing = true;
 	while (is_open(group) && (request = oldest_request(group))) {
-		Py_INCREF(request);
+		Py_INCREF((PyObject *)request);
 
 		int status = request_await_or_abort(request, "in close");
 
@@ -320,7 +316,7 @@ static void group_dealloc(struct group *group)
 	close_handle(group);
 	Py_DECREF(group->name);
 	Py_DECREF(group->node);
-	Py_TYPE(group)->tp_free(group);
+	free_object(group);
 }
 
 static PyMethodDef group_methods[] = {
@@ -334,4 +330,11 @@ static PyMethodDef group_methods[] = {
 	{0},
 };
 
-PyTypeObject group_type = {TYPE("Group", struct group, group_dealloc), .tp_methods = group_methods};
+static PyType_Slot group_slots[] = {
+	{Py_tp_new, refuse_new},
+	{Py_tp_dealloc, group_dealloc},
+	{Py_tp_methods, group_methods},
+	{0},
+};
+
+PyType_Spec group_type_spec = {TYPE("Group", struct group), .slots = group_slots};

@@ -44,9 +44,9 @@ static int read_spec(PyObject *args, struct kvl_key_spec *spec, PyObject **shape
 static int read_shape(PyObject *shape, uint64_t sizes[MAX_DIMENSIONS], struct kvl_key_spec *spec)
 {
 	spec->shape = sizes;
-	spec->dimensions = (uint64_t)PyTuple_GET_SIZE(shape); /* the library refuses too many */
+	spec->dimensions = (uint64_t)PyTuple_Size(shape); /* the library refuses too many */
 	for (size_t i = 0; i < Py_MIN(spec->dimensions, MAX_DIMENSIONS); i++)
-		if (to_uint64(PyTuple_GET_ITEM(shape, i), "a size", &sizes[i]))
+		if (to_uint64(PyTuple_GetItem(shape, i), "a size", &sizes[i]))
 			return -1;
 	return 0;
 }
@@ -60,16 +60,16 @@ PyObject *node_declare(struct node *node, PyObject *args)
 	if (read_spec(args, spec, &shape) || read_shape(shape, sizes, spec))
 		return NULL;
 
-	struct key *key = (struct key *)key_type.tp_alloc(&key_type, 0);
+	struct key *key = (struct key *)PyType_GenericAlloc(key_type, 0);
 
 	if (!key)
 		return NULL;
 	key->node = node;
-	key->name = PyTuple_GET_ITEM(args, 1);
+	key->name = PyTuple_GetItem(args, 1);
 	key->count = spec->count;
 	key->dtype = spec->dtype;
 	key->table = spec->flags & KVL_KEY_TABLE;
-	Py_INCREF(key->node);
+	Py_INCREF((PyObject *)key->node);
 	Py_INCREF(key->name);
 	if (node_run_op(node, NULL,
 			KVL_OP(.kind = KVL_OP_DECLARE, .src = spec, .dst = &key->handle),
@@ -185,7 +185,7 @@ static void key_dealloc(struct key *key)
 {
 	Py_DECREF(key->name);
 	Py_DECREF(key->node);
-	Py_TYPE(key)->tp_free(key);
+	free_object(key);
 }
 
 static PyMethodDef key_methods[] = {
@@ -200,4 +200,11 @@ static PyMethodDef key_methods[] = {
 	{0},
 };
 
-PyTypeObject key_type = {TYPE("Key", struct key, key_dealloc), .tp_methods = key_methods};
+static PyType_Slot key_slots[] = {
+	{Py_tp_new, refuse_new},
+	{Py_tp_dealloc, key_dealloc},
+	{Py_tp_methods, key_methods},
+	{0},
+};
+
+PyType_Spec key_type_spec = {TYPE("Key", struct key), .slots = key_slots};

@@ -373,7 +373,7 @@ static struct memory *memory_new(struct node *node, struct size_class *class, si
 		PyErr_NoMemory();
 		return NULL;
 	}
-	Py_INCREF(node);
+	Py_INCREF((PyObject *)node);
 	*memory = (struct memory){.node = node,
 				  .bytes = slots * slot_bytes,
 				  .is_staging = is_staging,
@@ -439,7 +439,7 @@ PyObject *node_allocate(struct node *node, PyObject *args)
 	    to_uint64(size, "the array's size in bytes", &bytes))
 		return NULL;
 
-	struct array *array = (struct array *)memory_type.tp_alloc(&memory_type, 0);
+	struct array *array = (struct array *)PyType_GenericAlloc(memory_type, 0);
 
 	if (array && !node_enter(node)) {
 		array->bytes = bytes;
@@ -457,7 +457,7 @@ static void array_dealloc(struct array *array)
 {
 	if (array->memory)
 		give_slot(array->memory, array->data);
-	Py_TYPE(array)->tp_free(array);
+	free_object(array);
 }
 
 static int array_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
@@ -467,7 +467,11 @@ static int array_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
 	return PyBuffer_FillInfo(buffer, self, array->data, (Py_ssize_t)array->bytes, 0, flags);
 }
 
-static PyBufferProcs memory_buffer = {.bf_getbuffer = array_get_buffer};
+static PyType_Slot memory_slots[] = {
+	{Py_tp_new, refuse_new},
+	{Py_tp_dealloc, array_dealloc},
+	{Py_bf_getbuffer, array_get_buffer},
+	{0},
+};
 
-PyTypeObject memory_type = {TYPE("Memory", struct array, array_dealloc),
-			    .tp_as_buffer = &memory_buffer};
+PyType_Spec memory_type_spec = {TYPE("Memory", struct array), .slots = memory_slots};

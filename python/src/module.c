@@ -73,6 +73,7 @@ static const struct word role_sets[] = {
 };
 
 unsigned fork_generation;
+PyTypeObject *group_type, *key_type, *memory_type, *request_type;
 static PyObject *from_errno;
 
 static const char *text_of(const struct word *word, uint32_t value)
@@ -130,6 +131,35 @@ static int out_of_range(PyObject *number, const char *what, const char *range)
 	return -1;
 }
 
+PyObject *refuse_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+{
+	return PyErr_Format(PyExc_TypeError, "only a node makes instances of %R", type);
+}
+
+void free_object(void *object)
+{
+	PyTypeObject *type = Py_TYPE((PyObject *)object);
+
+	PyObject_Free(object);
+	Py_DECREF(type);
+}
+
+PyObject *name_of_type(PyObject *object)
+{
+	return PyObject_GetAttrString((PyObject *)Py_TYPE(object), "__name__");
+}
+
+int unpack_tuple(PyObject *tuple, PyObject **items, Py_ssize_t count)
+{
+	if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != count) {
+		PyErr_BadArgument();
+		return -1;
+	}
+	for (Py_ssize_t i = 0; i < count; i++)
+		items[i] = PyTuple_GetItem(tuple, i);
+	return 0;
+}
+
 int to_uint64(PyObject *number, const char *what, uint64_t *value)
 {
 	PyObject *index = PyNumber_Index(number);
@@ -184,13 +214,28 @@ static int add_words(PyObject *module, const char *name, const struct word *word
 	return status;
 }
 
+/* The type lives as long as the process. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
+{
+	PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+
+	return type && !PyModule_AddType(module, type) ? type : NULL;
+}
+
+static bool add_types(PyObject *module)
+{
+	return add_type(module, &node_type_spec) && add_type(module, &view_type_spec) &&
+	       add_type(module, &export_type_spec) &&
+	       (group_type = add_type(module, &group_type_spec)) &&
+	       (key_type = add_type(module, &key_type_spec)) &&
+	       (request_type = add_type(module, &request_type_spec)) &&
+	       (memory_type = (PyTypeObject *)PyType_FromSpec(&memory_type_spec));
+}
+
 static bool fill(PyObject *module)
 {
-	return !(PyModule_AddType(module, &node_type) || PyModule_AddType(module, &key_type) ||
-		 PyModule_AddType(module, &request_type) || PyType_Ready(&memory_type) ||
-		 PyModule_AddType(module, &group_type) || PyModule_AddType(module, &view_type) ||
-		 PyModule_AddType(module, &export_type) ||
-		 add_words(module, "GROUP_OPS", group_ops) ||
+	return add_types(module) &&
+	       !(add_words(module, "GROUP_OPS", group_ops) ||
 		 add_words(module, "COMPRESSIONS", compressions) ||
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
 		 add_words(module, "OPS", ops) || add_words(module, "PLANES", planes) ||

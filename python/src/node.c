@@ -64,7 +64,7 @@ static int join(struct node *node, const char *const *options)
 
 static int open_node(struct node *node, PyObject *settings)
 {
-	Py_ssize_t count = PyTuple_GET_SIZE(settings);
+	Py_ssize_t count = PyTuple_Size(settings);
 	char **options = PyMem_Calloc((size_t)count + 1, sizeof(*options));
 	int status = 0;
 
@@ -73,7 +73,7 @@ static int open_node(struct node *node, PyObject *settings)
 		return -1;
 	}
 	for (Py_ssize_t i = 0; i < count && !status; i++)
-		status = PyBytes_AsStringAndSize(PyTuple_GET_ITEM(settings, i), &options[i], NULL);
+		status = PyBytes_AsStringAndSize(PyTuple_GetItem(settings, i), &options[i], NULL);
 	if (!status) {
 		WITHOUT_GIL(status = join(node, (const char *const *)options));
 		if (status)
@@ -85,7 +85,7 @@ static int open_node(struct node *node, PyObject *settings)
 
 static PyObject *node_new(PyTypeObject *type, PyObject *settings, PyObject *Py_UNUSED(keywords))
 {
-	struct node *node = (struct node *)type->tp_alloc(type, 0);
+	struct node *node = (struct node *)PyType_GenericAlloc(type, 0);
 
 	if (!node)
 		return NULL;
@@ -103,7 +103,7 @@ static void node_dealloc(struct node *node)
 	progress_destroy(node);
 	Py_XDECREF(node->registered);
 	PyMem_Free(node->aliases);
-	Py_TYPE(node)->tp_free(node);
+	free_object(node);
 }
 
 static const char *role_name(uint32_t role)
@@ -207,7 +207,7 @@ static PyObject *node_save(struct node *node, PyObject *args)
 		return NULL;
 
 	const struct kvl_op op =
-		KVL_OP(.kind = KVL_OP_SAVE, .name = PyBytes_AS_STRING(folder), .src = blob.buf,
+		KVL_OP(.kind = KVL_OP_SAVE, .name = PyBytes_AsString(folder), .src = blob.buf,
 		       .bytes = (uint64_t)blob.len, .flags = incremental ? KVL_OP_CHANGES : 0);
 	int status = node_run_op(node, NULL, op, "in save");
 
@@ -227,8 +227,7 @@ static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, con
 		return NULL;
 
 	const struct kvl_op op =
-		KVL_OP(.kind = kind, .name = PyBytes_AS_STRING(folder), .src = key,
-		       .length = &bytes,
+		KVL_OP(.kind = kind, .name = PyBytes_AsString(folder), .src = key, .length = &bytes,
 		       .dst = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
 				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
@@ -285,8 +284,11 @@ static PyMethodDef node_methods[] = {
 	{0},
 };
 
-PyTypeObject node_type = {
-	TYPE("Node", struct node, node_dealloc),
-	.tp_new = node_new,
-	.tp_methods = node_methods,
+static PyType_Slot node_slots[] = {
+	{Py_tp_new, node_new},
+	{Py_tp_dealloc, node_dealloc},
+	{Py_tp_methods, node_methods},
+	{0},
 };
+
+PyType_Spec node_type_spec = {TYPE("Node", struct node), .slots = node_slots};

@@ -34,7 +34,7 @@ void progress_add(struct request *request)
 {
 	struct node *node = request->node;
 
-	Py_INCREF(request);
+	Py_INCREF((PyObject *)request);
 	request->older = node->newest;
 	*(node->newest ? &node->newest->newer : &node->oldest) = request;
 	node->newest = request;
@@ -127,8 +127,11 @@ static void release_all(struct node *node, struct request *ended)
 		ended = request->newer;
 		if (request->status && !request->observed && node->handle &&
 		    !progress_lost_a_failure(node)) {
-			Py_INCREF(request);
-			Py_XSETREF(node->lost, request);
+			struct request *earlier = node->lost;
+
+			Py_INCREF((PyObject *)request);
+			node->lost = request;
+			Py_XDECREF((PyObject *)earlier);
 		}
 		request_release_arrays(request);
 		Py_CLEAR(request->callbacks);
@@ -229,7 +232,7 @@ void progress_end_long_wait(struct node *node)
 void progress_collect(struct node *node)
 {
 	if (node->pending && !node->polling && node->generation == fork_generation &&
-	    (Py_REFCNT(node->oldest) == 1 || node->pending % STARTS_PER_POLL == 0))
+	    (Py_REFCNT((PyObject *)node->oldest) == 1 || node->pending % STARTS_PER_POLL == 0))
 		progress_turn(node, NULL, 0);
 }
 
@@ -237,7 +240,7 @@ PyObject *node_due_callbacks(struct node *node, PyObject *Py_UNUSED(unused))
 {
 	if (node_check_process(node))
 		return NULL;
-	while (node->watched && !PyList_GET_SIZE(node->due))
+	while (node->watched && !PyList_Size(node->due))
 		progress_turn(node, NULL, SLICE_MS);
 
 	PyObject *fresh = PyList_New(0), *due = node->due;

@@ -5,11 +5,11 @@
 
 struct request *request_new(struct node *node, Py_ssize_t ops)
 {
-	struct request *request = (struct request *)request_type.tp_alloc(&request_type, ops);
+	struct request *request = (struct request *)PyType_GenericAlloc(request_type, ops);
 
 	if (!request)
 		return NULL;
-	Py_INCREF(node);
+	Py_INCREF((PyObject *)node);
 	request->node = node;
 	request->ops_left = ops;
 	request->done = !ops;
@@ -21,7 +21,7 @@ struct request *request_new(struct node *node, Py_ssize_t ops)
 
 void request_release_arrays(struct request *request)
 {
-	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++) {
+	for (Py_ssize_t i = 0; i < request_size(request); i++) {
 		view_close(&request->slots[i].src);
 		view_close(&request->slots[i].dst);
 		view_close(&request->slots[i].ids);
@@ -34,9 +34,9 @@ static void request_dealloc(struct request *request)
 	request_release_arrays(request);
 	free(request->message);
 	Py_XDECREF(request->callbacks);
-	Py_XDECREF(request->group);
+	Py_XDECREF((PyObject *)request->group);
 	Py_DECREF(request->node);
-	Py_TYPE(request)->tp_free(request);
+	free_object(request);
 }
 
 const char *request_message(const struct request *request)
@@ -115,7 +115,7 @@ static PyObject *request_result(struct request *request, PyObject *Py_UNUSED(arg
 		Py_CLEAR(request->node->lost); /* the caller has a reference too */
 	if (request->status)
 		return request_fail(request);
-	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++)
+	for (Py_ssize_t i = 0; i < request_size(request); i++)
 		most = Py_MAX(most, request->slots[i].contributors);
 	return PyLong_FromUnsignedLong(most);
 }
@@ -127,21 +127,24 @@ static void give_up(struct request *request, const char *where)
 	PyErr_Fetch(&type, &value, &traceback);
 	PyErr_NormalizeException(&type, &value, &traceback);
 
-	PyObject *text = PyObject_Str(value);
+	PyObject *name = name_of_type(value);
+	PyObject *text = name ? PyObject_Str(value) : NULL;
 	PyObject *reason =
-		text ? PyUnicode_FromFormat("%s%s%U %s", ((PyTypeObject *)type)->tp_name,
-					    PyUnicode_GET_LENGTH(text) ? ": " : "", text, where)
+		text ? PyUnicode_FromFormat("%S%s%U %s", name,
+					    PyUnicode_GetLength(text) ? ": " : "", text, where)
 		     : NULL;
-	const char *utf8 = reason ? PyUnicode_AsUTF8(reason) : NULL;
+	PyObject *encoded = reason ? PyUnicode_AsEncodedString(reason, "utf-8", "replace") : NULL;
+	const char *utf8 = encoded ? PyBytes_AsString(encoded) : "an exception";
 
 	PyErr_Clear();
-	utf8 = utf8 ? utf8 : ((PyTypeObject *)type)->tp_name;
 	if (request->group)
 		group_abort_with(request->group, utf8);
 	else
 		node_abort_with(request->node, utf8);
+	Py_XDECREF(encoded);
 	Py_XDECREF(reason);
 	Py_XDECREF(text);
+	Py_XDECREF(name);
 	while (!request->done && request->node->generation == fork_generation)
 		progress_turn(request->node, request, SLICE_MS);
 	PyErr_Restore(type, value, traceback);
@@ -166,12 +169,12 @@ PyObject *request_complete(struct request *request, PyObject *Py_UNUSED(unused))
 
 static PyObject *for_each_slot(struct request *request, long long (*number_of)(const struct slot *))
 {
-	PyObject *numbers = PyTuple_New(Py_SIZE(request));
+	PyObject *numbers = PyTuple_New(request_size(request));
 
-	for (Py_ssize_t i = 0; numbers && i < Py_SIZE(request); i++) {
+	for (Py_ssize_t i = 0; numbers && i < request_size(request); i++) {
 		PyObject *number = PyLong_FromLongLong(number_of(&request->slots[i]));
 
-		PyTuple_SET_ITEM(numbers, i, number);
+		PyTuple_SetItem(numbers, i, number);
 		if (!number)
 			Py_CLEAR(numbers);
 	}
@@ -212,7 +215,7 @@ static PyObject *request_received(struct request *request, PyObject *number)
 
 	if (PyErr_Occurred())
 		return NULL;
-	if (!request->done || index < 0 || index >= Py_SIZE(request))
+	if (!request->done || index < 0 || index >= request_size(request))
 		return fail(-EINVAL, "the request has no op %zd that has ended", index);
 	return slot_received(&request->slots[index]);
 }
@@ -248,8 +251,12 @@ static PyMethodDef request_methods[] = {
 	{0},
 };
 
-PyTypeObject request_type = {
-	TYPE("Request", struct request, request_dealloc),
-	.tp_itemsize = sizeof(struct slot),
-	.tp_methods = request_methods,
+static PyType_Slot request_slots[] = {
+	{Py_tp_new, refuse_new},
+	{Py_tp_dealloc, request_dealloc},
+	{Py_tp_methods, request_methods},
+	{0},
 };
+
+PyType_Spec request_type_spec = {TYPE("Request", struct request), .itemsize = sizeof(struct slot),
+				 .slots = request_slots};

@@ -110,14 +110,15 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 {
 	static char no_elements;
 	int32_t kind;
+	PyObject *fields[FIELDS];
 
-	if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != FIELDS ||
-	    !Py_IS_TYPE(PyTuple_GET_ITEM(tuple, KEY), &key_type)) {
+	if (unpack_tuple(tuple, fields, FIELDS))
+		return -1;
+	if (!Py_IS_TYPE(fields[KEY], key_type)) {
 		PyErr_BadArgument();
 		return -1;
 	}
 
-	PyObject *const *fields = PySequence_Fast_ITEMS(tuple);
 	struct key *key = slot->key = (struct key *)fields[KEY];
 
 	*op = KVL_OP(.user = (uintptr_t)slot);
@@ -143,7 +144,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 
 static void count_key_calls(const struct request *request, int change)
 {
-	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++)
+	for (Py_ssize_t i = 0; i < request_size(request); i++)
 		if (request->slots[i].key)
 			request->slots[i].key->calls += change;
 }
@@ -153,7 +154,7 @@ static int call_library(struct request *request, const struct kvl_op *ops, bool 
 			int *result)
 {
 	struct node *node = request->node;
-	size_t count = (size_t)Py_SIZE(request);
+	size_t count = (size_t)request_size(request);
 
 	*result = -EAGAIN;
 	if (!request->by_handle)
@@ -196,7 +197,7 @@ int request_submit(struct request *request, const struct kvl_op *ops, bool and_w
 /* Reading an array can run any Python code, so the handles are taken only after that. */
 static int take_handles(const struct request *request, struct kvl_op *ops)
 {
-	for (Py_ssize_t i = 0; i < Py_SIZE(request); i++) {
+	for (Py_ssize_t i = 0; i < request_size(request); i++) {
 		const struct slot *slot = &request->slots[i];
 
 		if (key_check(slot->key))
@@ -271,6 +272,6 @@ PyObject *node_run(struct node *node, PyObject *const *ops, Py_ssize_t count)
 	struct request *request = submit(node, ops, count);
 	PyObject *result = request ? request_complete(request, NULL) : NULL;
 
-	Py_XDECREF(request);
+	Py_XDECREF((PyObject *)request);
 	return result;
 }

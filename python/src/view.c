@@ -183,20 +183,28 @@ static PyObject *export_capsule(PyObject *array, const struct subject *subject)
 
 	if (!method) {
 		PyErr_Clear();
-		return PyErr_Format(
-			PyExc_TypeError,
-			"%s must be an array with the buffer protocol or DLPack, not %s",
-			subject->argument, Py_TYPE(array)->tp_name);
+
+		PyObject *name = name_of_type(array);
+
+		if (name)
+			PyErr_Format(
+				PyExc_TypeError,
+				"%s must be an array with the buffer protocol or DLPack, not %S",
+				subject->argument, name);
+		Py_XDECREF(name);
+		return NULL;
 	}
 
-	PyObject *keywords = Py_BuildValue("{s(ii)}", "max_version", 1, 0);
-	PyObject *capsule = keywords ? PyObject_VectorcallDict(method, NULL, 0, keywords) : NULL;
+	PyObject *none = PyTuple_New(0);
+	PyObject *keywords = none ? Py_BuildValue("{s(ii)}", "max_version", 1, 0) : NULL;
+	PyObject *capsule = keywords ? PyObject_Call(method, none, keywords) : NULL;
 
 	if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* from before version 1 */
 		PyErr_Clear();
 		capsule = PyObject_CallNoArgs(method);
 	}
 	Py_XDECREF(keywords);
+	Py_XDECREF(none);
 	Py_DECREF(method);
 	return capsule;
 }
@@ -311,7 +319,7 @@ static PyObject *held_view_new(PyTypeObject *type, PyObject *args, PyObject *Py_
 	if (!PyArg_ParseTuple(args, "Osp:View", &array, &subject.argument, &writable))
 		return NULL;
 
-	struct held_view *held = (struct held_view *)type->tp_alloc(type, 0);
+	struct held_view *held = (struct held_view *)PyType_GenericAlloc(type, 0);
 
 	if (held && (view_open(&held->view, array, writable, &subject) ||
 		     !(held->element = name_elements(&held->view, &subject))))
@@ -323,7 +331,7 @@ static void held_view_dealloc(struct held_view *held)
 {
 	view_close(&held->view);
 	Py_XDECREF(held->element);
-	Py_TYPE(held)->tp_free(held);
+	free_object(held);
 }
 
 static PyObject *held_view_address(struct held_view *held, void *Py_UNUSED(closure))
@@ -355,8 +363,11 @@ static PyGetSetDef held_view_attributes[] = {
 	{0},
 };
 
-PyTypeObject view_type = {
-	TYPE("View", struct held_view, held_view_dealloc),
-	.tp_new = held_view_new,
-	.tp_getset = held_view_attributes,
+static PyType_Slot view_slots[] = {
+	{Py_tp_new, held_view_new},
+	{Py_tp_dealloc, held_view_dealloc},
+	{Py_tp_getset, held_view_attributes},
+	{0},
 };
+
+PyType_Spec view_type_spec = {TYPE("View", struct held_view), .slots = view_slots};
