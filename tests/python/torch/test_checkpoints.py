@@ -247,7 +247,7 @@ def test_a_state_dict_loads_by_name(node, source):
     [
         ("Adam", {}, ["ab"], "is of Adam, but the optimizer .* is SGD"),
         ("RMSprop", {}, ["ab"], "is of another optimizer"),
-        ("SGD", {"momentum": 0.5, "nesterov": True}, ["ab"], "doesn't support nesterov"),
+        ("SGD", {"momentum": 0.5, "dampening": 0.1}, ["ab"], "doesn't support dampening"),
         ("SGD", {}, ["ac"], 'different parameters: "b", "c"'),
         ("SGD", {"momentum": 0.5}, ["ab", 2], r'"momentum_buffer" is \[2\], which doesn\'t fit'),
     ],
