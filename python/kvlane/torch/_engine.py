@@ -405,6 +405,8 @@ class Engine:
         """The weight of a gradient. Under Join, DDP by default divides by all its ranks."""
         if Call.FOLLOW not in tally.calls or part.mode == "async":
             return 1.0
+        if isinstance(part, Weights) and part.has_share():
+            return 1.0
         if (ddp := part.ddp()) is not None:
             divides_by_all = isinstance(part, RowsPart) and ddp._divide_by_initial_world_size
         else:
@@ -426,8 +428,8 @@ class Engine:
                 parameter.grad = torch.zeros_like(parameter)
             mine = None if follows else parameter.grad.contiguous()
             self.team.mean(place, parameter, mine)
-            if mine is not None:
-                parameter.grad.copy_(mine)
+            if mine is not None and isinstance(part, Weights):
+                part.take_mean(mine, self._share(part, tally))
 
     def _terms(self, tally: Tally) -> list[Term]:
         return [

@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -137,6 +138,7 @@ class Weights(Part):
         self.declare(node, name)
         self._staging = Staging(node, parameter)
         self.nbytes = self._staging.array.nbytes
+        self._weighted: Callable[[], Tensor | None] = lambda: None
 
     @property
     def key(self) -> Key:
@@ -192,8 +194,20 @@ class Weights(Part):
             check_dense(gradient, f'the gradient of the parameter "{self.key.name}"')
         return gradient is not None
 
+    def take_mean(self, mean: Tensor, share: float) -> None:
+        gradient = self.parameter.grad
+        gradient.copy_(mean)
+        if share != 1:
+            gradient.mul_(share)
+            self._weighted = weakref.ref(gradient)
+
+    def has_share(self) -> bool:
+        """Whether `take_mean` has weighted the gradient since the last step."""
+        return (gradient := self._weighted()) is not None and gradient is self.parameter.grad
+
     def push(self, share: float) -> Op:
         gradient, staged = self.parameter.grad, self._staging.tensor
+        self._weighted = lambda: None
         if gradient is None:
             staged.zero_()
         else:

@@ -161,6 +161,9 @@ def uneven_shards(stack):
                 run.forward(10 * epoch + batch).backward()
                 if batch % 2 == epoch:
                     run.norms.append(run.clip_grad_norm_(run.model.parameters(), 0.1))
+                elif batch:
+                    run.before_clipping()
+                    run.norms.append(nn.utils.clip_grad_norm_(run.model.parameters(), 0.1))
                 step(run)
         run.share_state(last=2 - epoch)
     return run
