@@ -78,3 +78,28 @@ def test_a_lack_of_memory_is_a_memory_error_too(node):
         node.declare("huge", 2**43)
     assert isinstance(raised.value, kvlane.OutOfMemoryError)
     assert raised.value.errno == errno.ENOMEM
+
+
+def test_exports_of_changes_keep_a_file_equal_to_the_live_table(node, tmp_path):
+    random = np.random.default_rng(3)
+    table = node.declare_table("t", 3, update="add", init_range=1, expire_after=7, admit_after=2)
+    ids = np.arange(300)
+
+    def train():
+        for _ in range(4):
+            table.push(random.choice(ids, 100), random.random((100, 3), "f"))
+        table.delete(random.choice(ids, 20))
+        table.set(random.choice(ids, 5), random.random((5, 3), "f"))
+
+    train()
+    full = export(node, tmp_path, "full")
+    file = kvlane.ExportedTable(full)
+    for turn in range(4):
+        train()
+        last = export(node, tmp_path, f"changes{turn}", "--key", "t", "--since", str(file.step))
+        file.apply(last)
+        assert file.step == table.table_step()
+        assert np.array_equal(file.pull(ids), table.pull(ids))
+        assert np.array_equal(ids[file.contains(ids)], table.ids())
+    with pytest.raises(kvlane.CheckpointError, match="the table is at step 4"):
+        kvlane.ExportedTable(full).apply(last)

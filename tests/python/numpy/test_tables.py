@@ -116,6 +116,22 @@ def test_changes_are_those_since_a_step(node):
     assert table.changes(step).afresh
 
 
+@pytest.mark.parametrize("steps_after", [0, 2, 9])
+def test_a_reader_catches_up_with_a_table_that_a_restore_took_back(node, tmp_path, steps_after):
+    table = node.declare_table("t", 2, update="add")
+    table.push([0], ones(1))
+    node.save(tmp_path)
+    for each in range(5):
+        table.push([0, each], ones(2))
+    copy = {}
+    since = apply(copy, table.changes())
+    node.restore(tmp_path)
+    for each in range(steps_after):
+        table.push([100 + each], ones(1))
+    apply(copy, table.changes(since))
+    assert copy == contents(table)
+
+
 def test_a_reader_that_stops_at_any_page_can_go_on_from_its_step(node):
     random = np.random.default_rng(2)
     table = node.declare_table("t", 2, update="add", expire_after=9)
