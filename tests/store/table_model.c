@@ -58,6 +58,15 @@ void table_model_open(struct table_model *model, const struct kvl_key_spec *spec
 		forget(model, number, 0);
 }
 
+void table_model_copy(struct table_model *to, const struct table_model *from)
+{
+	struct model_row *rows = reallocarray(to->rows, from->size, sizeof(*rows));
+
+	CHECK(rows);
+	*to = *from;
+	to->rows = memcpy(rows, from->rows, from->size * sizeof(*rows));
+}
+
 size_t table_model_count(const struct table_model *model)
 {
 	size_t count = 0;
@@ -189,7 +198,7 @@ void table_model_delete(struct table_model *model, const struct model_list *list
 
 void table_model_clear(struct table_model *model)
 {
-	model->cleared = model->step + 1;
+	model->cleared = max_u64(model->cleared, model->step + 1);
 	for (size_t number = 0; number < model->size; number++)
-		forget(model, number, model->cleared);
+		forget(model, number, model->step + 1);
 }

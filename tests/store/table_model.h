@@ -25,7 +25,7 @@ struct table_model {
 	struct model_row *rows;
 	enum model_updater updater;
 	uint64_t step, updater_step;
-	uint64_t cleared; /* the step of the last clearing */
+	uint64_t cleared; /* a reader from before this step may have to start afresh */
 };
 
 struct model_list {
@@ -35,6 +35,8 @@ struct model_list {
 };
 
 void table_model_open(struct table_model *model, const struct kvl_key_spec *spec, size_t size);
+/* `to` is open, or zeros. */
+void table_model_copy(struct table_model *to, const struct table_model *from);
 uint64_t table_model_id(const struct table_model *model, size_t number);
 /* Fails the test if no row has that id. */
 size_t table_model_number(const struct table_model *model, uint64_t id);

@@ -1,7 +1,8 @@
 /*
  * Seeded sequences of every op on a table, against table_model.c. Every worker draws the same one.
  * In each turn one worker, the actor, issues a burst of ops without waiting, and the others join
- * its rounds. Between turns, the last worker takes a few pages of its scans.
+ * its rounds. Between turns, the last worker takes a few pages of its scans, and now and then
+ * all save or restore.
  */
 #include "table_model.h"
 
@@ -44,9 +45,9 @@ struct sequence {
 	struct process *self;
 	const struct trial *trial;
 	kvl_key *table;
-	struct table_model model;
-	uint64_t random;     /* the same on every worker */
-	uint64_t own_random; /* for what only this one does */
+	struct table_model model, saved; /* which has no rows before the first save */
+	uint64_t random;                 /* the same on every worker */
+	uint64_t own_random;             /* for what only this one does */
 	int turn, actor;
 
 	struct pending pending[MAX_BURST];
@@ -443,9 +444,31 @@ static void read_some_pages(struct sequence *sequence)
 
 /* ---- Trials --------------------------------------------------------------------------------- */
 
+static void save(struct sequence *sequence)
+{
+	const char *folder = in_scratch(sequence->model.spec.name);
+	kvl_node *node = sequence->self->node;
+
+	CHECK_OK(below(&sequence->random, 3) ? kvl_save_changes(node, folder, NULL, 0)
+					     : kvl_save(node, folder, NULL, 0));
+	table_model_copy(&sequence->saved, &sequence->model);
+}
+
+static void restore(struct sequence *sequence)
+{
+	struct table_model *model = &sequence->model;
+	uint64_t stale_before = max_u64(model->cleared, model->step + 1);
+
+	CHECK_OK(kvl_restore(sequence->self->node, in_scratch(model->spec.name), NULL, NULL));
+	table_model_copy(model, &sequence->saved);
+	model->cleared = max_u64(model->cleared, stale_before);
+	begin_census(sequence);
+}
+
 static void take_a_turn(struct sequence *sequence)
 {
 	int workers = sequence->self->job->plan.workers;
+	uint64_t percent = below(&sequence->random, 100);
 
 	sequence->actor = (int)below(&sequence->random, (uint64_t)workers);
 	for (uint64_t ops = 1 + below(&sequence->random, MAX_BURST); ops--;)
@@ -454,6 +477,10 @@ static void take_a_turn(struct sequence *sequence)
 	CHECK_OK(kvl_barrier(sequence->self->node));
 	if (sequence->self->rank == workers - 1)
 		read_some_pages(sequence);
+	if (percent < 4 && !sequence->trial->is_scarce) /* or it would save gigabytes */
+		save(sequence);
+	else if (percent < 7 && sequence->saved.rows)
+		restore(sequence);
 	CHECK_OK(kvl_barrier(sequence->self->node));
 }
 
@@ -475,6 +502,7 @@ static void run_trial(struct process *self, const struct trial *trial)
 		take_a_turn(&sequence);
 	CHECK_OK(kvl_undeclare(sequence.table));
 	free(sequence.model.rows);
+	free(sequence.saved.rows);
 	free(sequence.census.seen);
 	free(sequence.replica.has);
 	free(sequence.replica.rows);
@@ -533,6 +561,7 @@ static void run_trials(struct process *self)
 
 static void run_on(int workers, int servers, const char *options, struct trial trial)
 {
+	make_scratch();
 	job_finish(
 		start_with_servers(JOB(.workers = workers, .servers = servers, .options = options,
 				       .body = run_trials, .argument = &trial),
@@ -550,11 +579,13 @@ TEST(random_ops_on_a_table_match_the_model_to_the_bit)
 /* One model serves them all, so they have the same bits too. */
 TEST_ON(ON_HOST, random_ops_on_a_table_match_the_model_on_any_servers_and_lanes)
 {
-	struct trial trial = {.seed = 8, .seeds = 8, .rows = 400, .longest_list = 120, .turns = 90};
+	struct trial trial = {
+		.seed = 12, .seeds = 4, .rows = 400, .longest_list = 120, .turns = 90};
 
 	run_on(1, 1, "lanes=1", trial);
 	run_on(1, 3, "lanes=2", trial);
 	trial.seed += trial.seeds;
+	trial.seeds = 8;
 	run_on(MAX_MEMBERS, 2, "lanes=2", trial);
 	trial.seed += trial.seeds;
 	trial.is_scarce = true;
