@@ -477,9 +477,9 @@ static void take_a_turn(struct sequence *sequence)
 	CHECK_OK(kvl_barrier(sequence->self->node));
 	if (sequence->self->rank == workers - 1)
 		read_some_pages(sequence);
-	if (percent < 4 && !sequence->trial->is_scarce) /* or it would save gigabytes */
+	if (percent < 2 && !sequence->trial->is_scarce) /* or it would save gigabytes */
 		save(sequence);
-	else if (percent < 7 && sequence->saved.rows)
+	else if (percent < 5 && sequence->saved.rows)
 		restore(sequence);
 	CHECK_OK(kvl_barrier(sequence->self->node));
 }
