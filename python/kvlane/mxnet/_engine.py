@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Optional
 
 import mxnet as mx
+import numpy as np
 
 # Ends an operation, from any thread, with the error that failed it if one did.
 Finish = Callable[[Optional[BaseException]], None]
@@ -48,11 +50,18 @@ class _OnComplete(ctypes.Structure):
 _tickets = itertools.count(1)
 _scheduled: dict[int, Callable[[Finish], None]] = {}
 _starting: dict[int, None] = {}  # the tickets that threads of the engine are in _start for
+_unfinished: set[int] = set()
 
 
 def _start(_context: int, on_complete: ctypes._Pointer[_OnComplete], ticket: int) -> None:
     _starting[ticket] = None
-    _scheduled.pop(ticket)(_OnComplete.from_buffer_copy(on_complete.contents).finish)
+    own = _OnComplete.from_buffer_copy(on_complete.contents)
+
+    def finish(error: BaseException | None) -> None:
+        _unfinished.remove(ticket)
+        own.finish(error)
+
+    _scheduled.pop(ticket)(finish)
     del _starting[ticket]
 
 
@@ -69,6 +78,7 @@ def schedule(arrays: list[mx.nd.NDArray], priority: int, start: Callable[[Finish
     """
     ticket = next(_tickets)
     _scheduled[ticket] = start
+    _unfinished.add(ticket)
     mx.base.check_call(
         _LIB.MXEnginePushAsyncND(
             _START,
@@ -85,6 +95,30 @@ def schedule(arrays: list[mx.nd.NDArray], priority: int, start: Callable[[Finish
             False,
         )
     )
+
+
+def has_pending() -> bool:
+    return bool(_unfinished)
+
+
+def wait_to_write(array: mx.nd.NDArray) -> None:
+    mx.base.check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+
+
+def address(array: mx.nd.NDArray) -> int:
+    """Once its writers are done. MXNet first undoes any layout of oneDNN's."""
+    data = ctypes.c_void_p()
+    array.wait_to_read()
+    mx.base.check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(data)))
+    return data.value or 0
+
+
+def memory(array: mx.nd.NDArray, shape: tuple[int, ...]) -> Any:
+    """A row_sparse array's rows, for NumPy. Only an operation that holds the array may use them."""
+    size = math.prod(shape) * np.dtype(array.dtype).itemsize
+    data = (ctypes.c_char * size).from_address(address(array))
+    data.owner = array
+    return np.frombuffer(data, array.dtype).reshape(shape)
 
 
 def view(array: Any) -> mx.nd.NDArray:

@@ -17,8 +17,9 @@ import mxnet as mx
 import kvlane
 
 from . import _job, _meeting, _saved
+from ._dense import DenseSlot
 from ._optimizer import ServerOptimizer, State
-from ._slot import Entry, read_state
+from ._slot import PLANES, Entry
 
 
 def would_restore(entry: Entry) -> bool:
@@ -28,17 +29,22 @@ def would_restore(entry: Entry) -> bool:
 def read(fname: str, entries: Sequence[Entry], server: ServerOptimizer) -> list[State]:
     """Every worker calls it. It gives the optimizer its saved settings, and keeps the weights."""
     node = _job.node()
+    if not all(isinstance(entry.slot, DenseSlot) for entry in entries):
+        raise kvlane.CheckpointError(
+            f"{fname} is a checkpoint folder, which has no states of row_sparse parameters: load "
+            "it into a dense model, and save the states again"
+        )
     by_position = any(
         isinstance(each.key, int) and each.identity.name != str(each.key) for each in entries
     )
     olds: Sequence[int | str] = (
         range(len(entries)) if by_position else [each.key for each in entries]
     )
-    weights = [entry.slot.key.pull() for entry in entries]
+    weights = [entry.slot.get() for entry in entries]
     with contextlib.ExitStack() as declared:
         keys = [_key_for(entry, old, declared) for entry, old in zip(entries, olds)]
         blob = node.restore(os.path.abspath(fname))
-        states = [read_state(key, server.plane_count) for key in keys]
+        states = [_read_state(key, server.plane_count) for key in keys]
         places = (
             _by_value([key.pull() for key in keys], weights) if by_position else range(len(keys))
         )
@@ -69,6 +75,7 @@ def read(fname: str, entries: Sequence[Entry], server: ServerOptimizer) -> list[
 
 def _key_for(entry: Entry, old: int | str, declared: contextlib.ExitStack) -> kvlane.Key:
     like = entry.slot.key
+    assert isinstance(like, kvlane.Key)
     if would_restore(entry):
         return like
     # Being uneven, it can't agree with another store's key of that name, which must stay as it is.
@@ -82,6 +89,11 @@ def _key_for(entry: Entry, old: int | str, declared: contextlib.ExitStack) -> kv
         ) from None
     declared.callback(key.undeclare)
     return key
+
+
+def _read_state(key: kvlane.Key, plane_count: int) -> State:
+    planes = [key.pull_state(name) for name in PLANES[:plane_count]]
+    return State(planes, key.pull_state("master") if key.dtype == "float16" else None, key.steps())
 
 
 def _by_value(saved: list[Any], weights: list[Any]) -> Sequence[int]:

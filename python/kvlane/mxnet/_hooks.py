@@ -9,7 +9,7 @@ import mxnet as mx
 
 import kvlane
 
-from . import _job, _module, _names, _trainer
+from . import _job, _module, _names, _trainer, _waits
 from ._store import TYPES, KVStore
 
 _Function = Callable[..., Any]
@@ -21,6 +21,7 @@ def install() -> None:
     # Each module has imported these by name.
     for module in mx.model, mx.gluon.trainer, mx.module.module:
         _wrap(module, "_create_kvstore", _never_alone)
+        _wrap(module, "_create_sparse_kvstore", _local_for_none)
         _wrap(module, "_create_sparse_kvstore", _never_alone)
         for function in _module.initialize_kvstore, _module.update_params_on_kvstore:
             _wrap(module, f"_{function.__name__}", functools.partial(_given_our_store, function))
@@ -34,6 +35,10 @@ def install() -> None:
     trainer.__getstate__ = _trainer.state_for_a_copy
     _wrap(trainer, "__init__", functools.partial(_followed_by, _trainer.note))
     _wrap(mx.gluon.Block, "collect_params", functools.partial(_followed_by, _names.note_block))
+    for name in "set_data", "_init_impl":
+        _wrap(mx.gluon.Parameter, name, functools.partial(_followed_by, _trainer.note_edit))
+    _wrap(mx.mod.Module, "init_optimizer", _module.init_optimizer)
+    _waits.install()
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[[_Function], _Function]) -> None:
@@ -58,6 +63,11 @@ def _never_alone(create: _Function) -> _Function:
         return create(kvstore, *rest)
 
     return checked
+
+
+def _local_for_none(create: _Function) -> _Function:
+    """None is how to ask for a model that isn't shared, but row_sparse weights need some store."""
+    return lambda kvstore: create("local" if kvstore is None else kvstore)
 
 
 def _given_our_store(ours: _Function, original: _Function) -> _Function:

@@ -60,9 +60,18 @@ def _join() -> kvlane.Node:
         ) from None
 
 
-def _before_fork() -> None:
+def _drain_or_abort() -> None:
+    """A fork or an exit goes on after Ctrl-C, and would then hang on the pending requests."""
     try:
         _engine.drain()
+    except KeyboardInterrupt:
+        node().abort("KeyboardInterrupt")
+        _engine.drain()
+
+
+def _before_fork() -> None:
+    try:
+        _drain_or_abort()
     except mx.MXNetError as error:  # which a fork can't raise
         fail(error)
 
@@ -92,7 +101,7 @@ def _before_exit(joined: kvlane.Node) -> None:
             _engine.drain()
         return
     try:
-        _engine.drain()
+        _drain_or_abort()
         raise_failure()
     except (mx.MXNetError, kvlane.Error) as error:
         print(f"kvlane: a step of this worker failed: {error}", file=sys.stderr)

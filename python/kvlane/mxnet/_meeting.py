@@ -72,13 +72,40 @@ def total(array: NDArray[Any]) -> NDArray[Any]:
     return array
 
 
+def total_of_rows(ids: NDArray[Any], rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The ids that any worker has, sorted, and the sums of their rows. It follows a meeting."""
+    group = _group()
+    counts = np.empty(group.size, np.int64)
+    group.allgather(np.array([len(ids)], np.int64), counts)
+    if not counts.any():
+        return ids, rows
+    lists = np.empty((group.size, counts.max()), np.int64)
+    lists[group.rank] = np.pad(ids, (0, counts.max() - len(ids)))
+    group.allgather(lists[group.rank], lists)
+    union = np.unique(np.concatenate([each[:count] for each, count in zip(lists, counts)]))
+
+    sums = np.zeros((len(union), *rows.shape[1:]), rows.dtype)
+    # Each device's ids rise, so a run of rising ids has no repeats. np.add.at is much slower.
+    starts = np.flatnonzero(np.diff(ids) <= 0) + 1
+    for places, run in zip(np.split(np.searchsorted(union, ids), starts), np.split(rows, starts)):
+        sums[places] += run
+    group.allreduce(sums)
+    return union, sums
+
+
+def first(array: NDArray[Any]) -> NDArray[Any]:
+    """Gives the array worker 0's contents. It follows a meeting."""
+    _group().broadcast(array)
+    return array
+
+
 def first_text(text: str) -> str:
     """The text of the lowest rank that has one. It follows a meeting."""
     node, data = _job.node(), np.frombuffer(text.encode(), np.uint8)
     sizes = np.zeros(node.num_workers, np.int64)
     sizes[node.rank] = len(data)
-    first = np.flatnonzero(total(sizes))[0]
-    shared = data.copy() if first == node.rank else np.zeros(sizes[first], np.uint8)
+    lowest = np.flatnonzero(total(sizes))[0]
+    shared = data.copy() if lowest == node.rank else np.zeros(sizes[lowest], np.uint8)
     return total(shared).tobytes().decode()
 
 
@@ -98,3 +125,8 @@ def all_or_none(what: str, kind: type[kvlane.Error] = kvlane.UsageError) -> Iter
 @functools.cache
 def _meeting_key() -> kvlane.Key:
     return _job.node().declare("mxnet meeting", 2 * len(fingerprint(b"")) + 1, "int64")
+
+
+@functools.cache
+def _group() -> kvlane.Group:
+    return _job.node().group("mxnet meeting")

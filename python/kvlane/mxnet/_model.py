@@ -17,9 +17,12 @@ from mxnet.ndarray import NDArray
 import kvlane
 
 from . import _job, _meeting
+from ._arguments import ndarrays
 from ._names import Identity, match
+from ._optimizer import ServerOptimizer
 from ._slot import Buffer, Entry
-from ._store import KVStore, dense_arrays
+from ._store import KVStore
+from ._table import TableSlot
 
 # Of a key's name, in bytes. The library takes 255.
 _LONGEST_NAME = 200
@@ -27,11 +30,14 @@ _LONGEST_NAME = 200
 
 class Parameter(NamedTuple):
     key: int | str
+    #: Where MXNet would keep its state.
+    position: int
     identity: Identity
     #: One for each device.
     weights: list[NDArray]
     #: MXNet's own name for it.
     label: str
+    has_sparse_gradient: bool
 
 
 class Arrays(NamedTuple):
@@ -41,47 +47,56 @@ class Arrays(NamedTuple):
 
 
 class Model:
-    def __init__(
-        self, store: KVStore, parameters: Sequence[Parameter], other_labels: Collection[str] = ()
-    ) -> None:
-        """Gives every worker the weights of worker 0. `other_labels` are other models'."""
-        _job.raise_failure()
+    def __init__(self, store: KVStore) -> None:
         self._store = store
         self._ever_fresh: set[int | str] = set()
         #: Whether an optimizer on this worker has loaded states since the last step.
         self.has_loaded = False
-        entries = []
-        for order, (place, name) in enumerate(_agree_on_names(parameters, other_labels)):
-            key, identity, weights, _ = parameters[place]
-            weights = dense_arrays(key, weights)
+
+    @property
+    def _name(self) -> str:
+        return f"model {self._store._number}"
+
+    def add(self, parameters: Sequence[Parameter], other_labels: Collection[str] = ()) -> None:
+        """Gives every worker the weights of worker 0. `other_labels` are other models'."""
+        _job.raise_failure()
+        store, entries = self._store, list(self._store._entries)
+        for place, name in _agree_on_names(parameters, other_labels):
+            key, position, identity, weights, _, by_rows = parameters[place]
+            weights = ndarrays(key, weights)
             shown = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
-            slot = store._declare(key, f".{order}/{shown}", weights[0])
-            slot.pulled = Buffer(slot.key)
+            slot = store._declare(key, f".{len(entries)}/{shown}", weights[0], by_rows)
             with mx.autograd.pause():
                 slot.start_from(weights[0])
-                slot.exchange(None, weights, 0, into=slot.pulled)
-            entries.append(Entry(key, place, identity, slot))
+                if slot.stype == "default":  # The script pulls the rows of any other.
+                    slot.pulled = Buffer(slot)
+                    slot.exchange(None, weights, 0, into=slot.pulled)
+            entries.append(Entry(key, position, identity, slot))
         store._entries = entries
-        self._name = f"model {store._number}"
 
     def step(self, trained: Mapping[Any, Arrays]) -> None:
-        """Has the servers' optimizer update the parameters that aren't frozen."""
-        server = self._store._updater
-        assert server is not None
+        """Has the store's optimizer update the parameters that aren't frozen."""
+        placed = self._store._updater
+        assert placed is not None
         entries, arrays = self._checked(trained)
+        counts = []
+        if isinstance(placed, ServerOptimizer) and placed.kind == "adam":
+            counts = [placed.count(entry.key) for entry in entries]
         with mx.autograd.pause():
-            edits = _find_edits(entries, arrays)
-            counts = [server.count(entry.key) for entry in entries] if server.kind == "adam" else []
-            stepped, edited = self._meet(entries, arrays, edits, counts)
-
+            stepped, edited = self._write_edits(entries, arrays, counts)
             for order, (key, _, _, slot) in enumerate(entries):
-                if edits[order] is not None:
-                    slot.key.set(edits[order])
-                if stepped[order] or edited[order]:
-                    weights, gradients = arrays[order]
-                    step = server.next_step(key) if stepped[order] else None
-                    pushed = gradients if gradients or self._store._sync else None
-                    slot.exchange(pushed, weights, -order, step, slot.pulled)
+                weights, gradients = arrays[order]
+                outs = weights if slot.pulled else []
+                if stepped[order]:
+                    step = placed.next_step(key, slot.stype)
+                    slot.exchange(gradients, outs, -order, step, slot.pulled)
+                elif edited[order]:
+                    slot.exchange(None, outs, -order, into=slot.pulled)
+
+    def table_of(self, key: int | str) -> TableSlot | None:
+        """If the parameter is row_sparse. Its arrays then have only the rows last pulled."""
+        slot = self._store._slots.get(key)
+        return slot if isinstance(slot, TableSlot) and slot.stype == "row_sparse" else None
 
     def sum(
         self, trained: Mapping[Any, Arrays], gradients: Mapping[Any, list[NDArray]]
@@ -91,7 +106,7 @@ class Model:
         fresh = self._share_edits(entries, arrays)
         with mx.autograd.pause():
             for order, (key, _, _, slot) in enumerate(entries):
-                outs = dense_arrays(key, gradients[key])
+                outs = ndarrays(key, gradients[key])
                 if fresh[order]:
                     self._ever_fresh.add(key)
                     slot.exchange(arrays[order].gradients, outs, -order)
@@ -108,7 +123,7 @@ class Model:
         with mx.autograd.pause():
             for key, _, _, slot in self._store._entries:
                 if key in trained and slot.pulled:
-                    slot.pulled.gather(dense_arrays(key, trained[key].weights[:1]))
+                    slot.pulled.gather(ndarrays(key, trained[key].weights[:1]))
 
     def anyone(self, what: str, flag: bool) -> bool:
         return _meeting.meet(f"{what} of {self._name}", flag=flag)[1] if self._store._sync else flag
@@ -118,28 +133,37 @@ class Model:
         self._store._check_it_can_push()
         entries = [entry for entry in self._store._entries if entry.key in trained]
         arrays = [
-            Arrays(*(dense_arrays(entry.key, each) for each in trained[entry.key]))
-            for entry in entries
+            Arrays(*(ndarrays(entry.key, each) for each in trained[entry.key])) for entry in entries
         ]
         for entry, (weights, gradients) in zip(entries, arrays):
             entry.slot.check(weights + gradients)
+            self._store._check_gradients(entry.key, gradients)
         return entries, arrays
 
     def _share_edits(self, entries: list[Entry], arrays: list[Arrays]) -> list[bool]:
         """Gives, for each parameter, whether any worker has a gradient."""
         with mx.autograd.pause():
-            edits = _find_edits(entries, arrays)
-            fresh, edited = self._meet(entries, arrays, edits, [self.has_loaded])
+            fresh, edited = self._write_edits(entries, arrays, [self.has_loaded])
             self.has_loaded = False
-            for entry, edit in zip(entries, edits):
-                if edit is not None:
-                    entry.slot.key.set(edit)
-            if any(edited):
-                _meeting.meet(f"the edits of {self._name}")
             for entry, (weights, _), chosen in zip(entries, arrays, edited):
                 if chosen:
                     entry.slot.exchange(None, weights, 0, into=entry.slot.pulled)
         return fresh
+
+    def _write_edits(
+        self, entries: list[Entry], arrays: list[Arrays], counts: list[int]
+    ) -> tuple[list[bool], list[bool]]:
+        """Gives what `_meet` does, once the servers have every worker's edits."""
+        edits = [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
+        fresh, edited = self._meet(entries, arrays, edits, counts)
+        for entry, edit, chosen in zip(entries, edits, edited):
+            if edit is not None:
+                entry.slot.set(edit)
+            if chosen:
+                entry.slot.forget()
+        if self._store._sync and any(edited):
+            _meeting.meet(f"the edits of {self._name}")
+        return fresh, edited
 
     def _meet(
         self, entries: list[Entry], arrays: list[Arrays], edits: list[Any], counts: list[int]
@@ -185,14 +209,13 @@ def _agree_on_names(
     return [(place, name) for place, (name, _, _) in zip(places, first)]
 
 
-def _find_edits(entries: list[Entry], arrays: list[Arrays]) -> list[Any]:
-    return [_find_edit(entry, each.weights) for entry, each in zip(entries, arrays)]
-
-
 def _find_edit(entry: Entry, weights: list[NDArray]) -> Any:
     """The weight, if it isn't what the last step left."""
-    pulled = entry.slot.pulled
-    assert pulled is not None
+    slot, pulled = entry.slot, entry.slot.pulled
+    if pulled is None:
+        assert isinstance(slot, TableSlot)
+        slot.wait()  # Another worker's edit must not overtake this one's pulls.
+        return None if slot.edit is None else slot.edit.asnumpy()
     edits = [weight.asnumpy() for weight in weights if not pulled.equals(weight)]
     if any(edit.tobytes() != edits[0].tobytes() for edit in edits[1:]):
         raise _conflict(entry, "devices")

@@ -1,25 +1,30 @@
-"""An optimizer of MXNet's, as settings and state for the servers' updaters."""
+"""An optimizer of MXNet's: as settings and state for the servers' updaters, or on the workers."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 import mxnet as mx
 import numpy as np
 
 import kvlane
 
+from . import _sparse
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-ON_WORKERS = (
-    "Run the optimizer on the workers, with a sync store: give Trainer update_on_kvstore=False, or "
-    "for Module set MXNET_UPDATE_ON_KVSTORE=0"
-)
-
 # By exact class, since a subclass may compute anything.
-_KINDS = {mx.optimizer.SGD: "sgd", mx.optimizer.Adam: "adam", mx.optimizer.AdaGrad: "adagrad"}
+_KINDS = {
+    mx.optimizer.SGD: "sgd",
+    mx.optimizer.NAG: "sgd",
+    mx.optimizer.Adam: "adam",
+    mx.optimizer.AdaGrad: "adagrad",
+    mx.optimizer.Ftrl: "ftrl",
+}
 _serials = itertools.count()
 
 
@@ -33,70 +38,121 @@ class State(NamedTuple):
 
 class Step(NamedTuple):
     updater: kvlane.Updater
-    #: The serial number of its ServerOptimizer.
+    #: The serial number of its optimizer.
     owner: int
     #: How many steps the optimizer had counted for the key before this one.
-    taken: int
+    taken: int = 0
+    #: Whether it leaves alone the rows that a sparse gradient lacks, or takes them as zeros.
+    is_lazy: bool = True
+    #: For a step on the workers. It is given the sum of the gradients, and changes the weight.
+    update: Callable[[mx.nd.NDArray, mx.nd.NDArray], object] | None = None
+    #: The storage type in which `update` gets the weight.
+    stype: str = "default"
+
+
+class WorkerOptimizer:
+    """Every worker runs it, on its own copy of the weights and the states."""
+
+    def __init__(self, updater: Any) -> None:
+        self.updater = updater
+        self.optimizer = getattr(updater, "optimizer", None)
+        self.serial = next(_serials)
+
+    def next_step(self, key: int | str, stype: str) -> Step:
+        # Test raises at the end of a row_sparse weight's step, which MXNet's stores ignore.
+        stype = "default" if type(self.optimizer) is mx.optimizer.Test else stype
+        update = functools.partial(self.updater, key)
+        return Step(kvlane.Updater("assign"), self.serial, update=update, stype=stype)
+
+    def takes_sparse_as_dense(self, _key: int | str) -> bool:
+        return False
 
 
 class ServerOptimizer:
     """The optimizer stays on the worker, where it counts steps and keeps the schedule."""
 
     def __init__(self, optimizer: Any) -> None:
-        if type(optimizer) not in _KINDS:
-            raise kvlane.UsageError(
-                f"the servers run SGD, Adam and AdaGrad, but not {type(optimizer).__name__}. "
-                + ON_WORKERS
-            )
         self.optimizer = optimizer
         self.kind: Any = _KINDS[type(optimizer)]
         self.serial = next(_serials)
-        self.plane_count = 2 if self.kind == "adam" else 1
+        self.plane_count = 2 if self.kind in ("adam", "ftrl") else 1
+        self._is_nesterov = type(optimizer) is mx.optimizer.NAG
 
     def count(self, key: int | str) -> int:
         return int(self.optimizer._index_update_count.get(key, self.optimizer.begin_num_update))
 
-    def next_step(self, key: int | str) -> Step:
-        """Counts a step of the key, and gives its settings."""
+    def next_step(self, key: int | str, stype: str) -> Step:
+        """Counts a step of the key, whose weight has that storage type, and gives its settings."""
         optimizer, count = self.optimizer, self.count(key)
+        own: dict[str, Any] = {"weight_decay": float(optimizer._get_wd(key))}
         if self.kind == "sgd":
-            own = {"momentum": max(optimizer.momentum, 0.0)}
+            own.update(momentum=max(optimizer.momentum, 0.0), nesterov=self._is_nesterov)
         elif self.kind == "adagrad":
-            own = {"epsilon": optimizer.float_stable_eps}
+            own.update(epsilon=optimizer.float_stable_eps)
+        elif self.kind == "ftrl":
+            own = {"l1": optimizer.lamda1, "l2": own["weight_decay"], "beta": optimizer.beta}
         else:
-            own = {name: getattr(optimizer, name) for name in ("beta1", "beta2", "epsilon")}
+            own.update({name: getattr(optimizer, name) for name in ("beta1", "beta2", "epsilon")})
         optimizer._update_count(key)
         updater = kvlane.Updater(
             self.kind,
             learning_rate=float(optimizer._get_lr(key)),
-            weight_decay=float(optimizer._get_wd(key)),
             rescale=float(optimizer.rescale_grad),
             clip=max(optimizer.clip_gradient or 0.0, 0.0),
             **own,
         )
-        return Step(updater, self.serial, count)
+        return Step(updater, self.serial, count, self._is_lazy(stype))
+
+    def takes_sparse_as_dense(self, key: int | str) -> bool:
+        """Whether a dense weight ends the same if its sparse gradient is filled up with zeros."""
+        coasts = self.kind == "adam" or (self.kind == "sgd" and self.optimizer.momentum > 0)
+        return not self._is_lazy("default") or not (coasts or self.optimizer._get_wd(key))
 
     def holder(self, key: int | str) -> Step:
         """Settings that have all of this kind's state, and are the same on every worker."""
-        momentum = 0.5 if self.kind == "sgd" else 0.0
-        return Step(kvlane.Updater(self.kind, momentum=momentum), self.serial, self.count(key))
+        own: Any = {"sgd": {"momentum": 0.5}, "ftrl": {"learning_rate": 1.0}}.get(self.kind, {})
+        return Step(kvlane.Updater(self.kind, **own), self.serial, self.count(key))
 
-    def to_mxnet(self, state: State) -> Any:
+    def to_mxnet(self, state: State, stype: str) -> Any:
         """In the form of the optimizer's `create_state_multi_precision`."""
-        mixed = state.master is not None
-        planes = [mx.nd.array(plane, mx.cpu(), plane.dtype) for plane in state.planes]
-        inner = tuple(planes) if self.kind == "adam" else planes[0]
-        if not mixed:
+        of_planes = stype if self._is_lazy(stype) else "default"
+        planes = [_sparse.whole(plane, of_planes) for plane in state.planes]
+        inner = tuple(planes) if self.plane_count > 1 else planes[0]
+        if state.master is None:
             return inner
-        master = mx.nd.array(state.master, mx.cpu())
+        master = _sparse.whole(state.master, stype)
         return (inner, master) if self.kind == "sgd" else (master, inner)
 
     def from_mxnet(self, saved: Any, steps: int) -> State:
         master = None
-        if isinstance(saved, tuple) and (self.kind != "adam" or isinstance(saved[1], tuple)):
+        if isinstance(saved, tuple) and (self.plane_count == 1 or isinstance(saved[1], tuple)):
             master, saved = saved[::-1] if self.kind == "sgd" else saved
         planes = () if saved is None else saved if isinstance(saved, tuple) else (saved,)
         if len(planes) not in (0, self.plane_count):
             raise kvlane.CheckpointError(f"the saved states aren't those of {self.kind}")
         weights = None if master is None else master.asnumpy().astype(np.float32)
         return State([plane.asnumpy() for plane in planes], weights, steps)
+
+    def _is_lazy(self, stype: str) -> bool:
+        """Where MXNet has no sparse kernel, it makes the gradient dense."""
+        if self._is_nesterov:
+            return not self.optimizer.momentum
+        if self.kind == "ftrl":
+            return stype == "row_sparse"
+        return bool(getattr(self.optimizer, "lazy_update", True))
+
+
+Optimizer = Union[ServerOptimizer, WorkerOptimizer]
+
+
+def place(optimizer: Any, sync: bool) -> Optimizer:
+    """On the servers if they have it, and else on the workers.
+
+    MXNet's NAG decays its momentum by the new weight, against its own manual and unlike the
+    servers. So they run it only where the workers can't.
+    """
+    if type(optimizer) in _KINDS and not (sync and type(optimizer) is mx.optimizer.NAG):
+        return ServerOptimizer(optimizer)
+    if not isinstance(optimizer, mx.optimizer.Optimizer):
+        raise TypeError(f"an optimizer must be an Optimizer, not {type(optimizer).__name__}")
+    return WorkerOptimizer(mx.optimizer.get_updater(optimizer))

@@ -84,9 +84,11 @@ def read(fname: str, kind: type, identities: Mapping[Any, Identity]) -> Saved:
         except kvlane.UsageError as error:
             raise kvlane.CheckpointError(str(error)) from None
         moves = {old: positions[place] for old, place in zip(entry["parameters"], places)}
+    # Other optimizers, such as GroupAdaGrad, may have states of any shape.
+    is_elementwise = kind.__module__ == mx.optimizer.SGD.__module__
     for old, state in states.items():
         shapes = {array.shape for array in _arrays(state)}
-        if old not in moves or shapes - {identities[moves[old]].shape}:
+        if old not in moves or (is_elementwise and shapes - {identities[moves[old]].shape}):
             raise kvlane.CheckpointError(
                 f"{fname} has a state of shape {shapes} for parameter {old!r}, where this model "
                 f"has {identities.get(moves.get(old), 'none')}"
@@ -116,6 +118,11 @@ def adopt(optimizer: Any, saved: Any) -> None:
     if isinstance(schedule, SimpleNamespace) or (schedule and type(schedule) is type(mine)):
         getattr(mine, "__dict__", {}).update(vars(fields.pop("lr_scheduler")))
     vars(optimizer).update(fields)
+
+
+def give(updater: Any, states: dict[Any, Any]) -> None:
+    """One of MXNet's updaters moves them to its device at their next step."""
+    updater.states, updater.states_synced = states, dict.fromkeys(states, False)
 
 
 def _picklable(optimizer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Moves an optimizer's state between the servers and a file."""
+"""Moves an optimizer's state between a store and a file."""
 
 from __future__ import annotations
 
@@ -8,27 +8,45 @@ from collections.abc import Sequence
 import kvlane
 
 from . import _folder, _meeting, _saved
-from ._optimizer import ServerOptimizer, State
+from ._names import Identity
+from ._optimizer import Optimizer, ServerOptimizer, State, WorkerOptimizer
 from ._slot import Entry
 
 
-def save(
-    fname: str, entries: Sequence[Entry], server: ServerOptimizer, with_settings: bool
-) -> None:
-    saved = _saved.Saved({}, server.optimizer if with_settings else None, {})
-    for _, position, _, slot in entries:
-        if slot.last and slot.last.owner != server.serial:
-            continue  # The next step drops that optimizer's state.
-        state = slot.read_state(server.plane_count)
-        saved.steps[position] = state.steps
-        if state.master is not None or any(plane.any() for plane in state.planes):
-            saved.states[position] = server.to_mxnet(state)
-    identities = {entry.position: entry.identity for entry in entries}
-    _saved.write(fname, saved, type(server.optimizer), identities)
+def save(fname: str, entries: Sequence[Entry], placed: Optimizer, with_settings: bool) -> None:
+    saved = _saved.Saved({}, placed.optimizer if with_settings else None, {})
+    for key, position, _, slot in entries:
+        if isinstance(placed, WorkerOptimizer):
+            if key in placed.updater.states:
+                saved.states[position] = placed.updater.states[key]
+        elif not slot.last or slot.last.owner == placed.serial:  # Else the next step drops it.
+            state = slot.read_state(placed.plane_count)
+            saved.steps[position] = state.steps
+            if state.master is not None or any(plane.any() for plane in state.planes):
+                saved.states[position] = placed.to_mxnet(state, slot.stype)
+    _saved.write(fname, saved, type(placed.optimizer), identities(entries))
 
 
-def load(fname: str, entries: Sequence[Entry], server: ServerOptimizer, sync: bool) -> None:
+def load(fname: str, entries: Sequence[Entry], placed: Optimizer, sync: bool) -> None:
     """Every worker calls it."""
+    if isinstance(placed, ServerOptimizer):
+        _load_on_servers(fname, entries, placed, sync)
+        return
+    with _meeting.all_or_none("a load of states", kvlane.CheckpointError):
+        saved = _saved.read(fname, type(placed.optimizer), identities(entries))
+    if saved.optimizer:
+        _saved.adopt(placed.optimizer, saved.optimizer)
+    keys = {entry.position: entry.key for entry in entries}
+    _saved.give(placed.updater, {keys[position]: each for position, each in saved.states.items()})
+
+
+def identities(entries: Sequence[Entry]) -> dict[int | str, Identity]:
+    return {entry.position: entry.identity for entry in entries}
+
+
+def _load_on_servers(
+    fname: str, entries: Sequence[Entry], server: ServerOptimizer, sync: bool
+) -> None:
     is_folder = os.path.isdir(fname) and not _saved.file_at(fname).exists()
     if not _meeting.meet("a load of states", flag=is_folder)[1]:
         _write(entries, _read_file(fname, entries, server, sync), server)
@@ -48,8 +66,7 @@ def _read_file(
     fname: str, entries: Sequence[Entry], server: ServerOptimizer, sync: bool
 ) -> list[State]:
     with _meeting.all_or_none("a load of states", kvlane.CheckpointError):
-        identities = {entry.position: entry.identity for entry in entries}
-        saved = _saved.read(fname, type(server.optimizer), identities)
+        saved = _saved.read(fname, type(server.optimizer), identities(entries))
         states = [
             server.from_mxnet(saved.states.get(entry.position), saved.steps.get(entry.position, 0))
             for entry in entries
@@ -66,7 +83,7 @@ def _write(entries: Sequence[Entry], states: Sequence[State], server: ServerOpti
     _meeting.meet("a load of states")
     for (key, _, _, slot), state in zip(entries, states):
         puts_back = state.master is not None and not slot.pulled and slot.key.node.rank == 0
-        value = slot.key.pull() if puts_back else None
+        value = slot.get() if puts_back else None
         slot.write_state(state, server.holder(key))
         if value is not None:
             slot.put_back(value)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, Union
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -13,10 +13,13 @@ from mxnet.ndarray import NDArray
 
 import kvlane
 
-from . import _engine, _job, _states
+from . import _engine, _job, _meeting, _sparse, _states
+from ._arguments import ArgumentError, Key, by_key, with_row_ids
+from ._dense import DenseSlot
 from ._names import Identity
-from ._optimizer import ServerOptimizer
+from ._optimizer import Optimizer, ServerOptimizer, WorkerOptimizer, place
 from ._slot import Entry, Slot
+from ._table import TableSlot
 
 # MXNet searches a store's type for "dist", "_sync" and "async", so these must keep their spelling.
 TYPES = (
@@ -29,16 +32,13 @@ TYPES = (
     "dist_async_device",
 )
 
-_Key = Union[int, str]
-_NO_SPARSE = "kvlane.mxnet takes only dense arrays: use stype='default' and sparse_grad=False"
-
 # Stores are numbered as they get their first keys.
 _numbers = itertools.count()
 # This keeps their buffers for operations that the engine has yet to run.
-_filled: list[tuple[weakref.ref[KVStore], dict[_Key, Slot]]] = []
+_filled: list[tuple[weakref.ref[KVStore], dict[Key, Slot]]] = []
 
 
-class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
+class KVStore(mx.kv.KVStore):  # type: ignore[misc]
     """What `mx.kv.create` gives for "dist_sync", "dist_async" and their aliases.
 
     The methods are those of `mx.kv.KVStore`. As there, pushes and pulls return at once, and
@@ -53,13 +53,16 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         self.node = _job.node()
         self._type = name
         self._sync = "async" not in name
-        self._slots: dict[_Key, Slot] = {}
+        self._slots: dict[Key, Slot] = {}
         self._compression: dict[str, Any] = {}
         self._number: int | None = None
         # The parameters of the Trainer or Module that uses this store, in worker 0's order.
         self._entries: list[Entry] = []
         # Trainer.load_states reads `_updater.optimizer`.
-        self._updater: ServerOptimizer | None = None
+        self._updater: Optimizer | None = None
+
+    def __del__(self) -> None:
+        """There is no store of MXNet's to free. The next store to get keys frees this one's."""
 
     @property
     def type(self) -> str:
@@ -80,9 +83,12 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         return True
 
     def init(self, key: Any, value: Any) -> None:
-        """Gives keys worker 0's values. Every worker makes the same calls, in one order."""
+        """Gives keys worker 0's values. Every worker makes the same calls, in one order.
+
+        A key whose value is row_sparse is a table on the servers.
+        """
         _job.raise_failure()
-        for name, (first, *_) in sorted(_by_key(key, value).items(), key=lambda item: str(item[0])):
+        for name, (first, *_) in sorted(by_key(key, value).items(), key=lambda item: str(item[0])):
             slot = self._slots.get(name) or self._declare(name, f"/{name}", first)
             with mx.autograd.pause():
                 slot.start_from(first)
@@ -90,25 +96,49 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
     def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
         """`init`, and then `pull`."""
         self.init(key, value)
-        self.pull(key, out, priority)
+        self.pull(key, out, priority, ignore_sparse=False)
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Pushes each key's value, or the sum of its list of values."""
-        self._exchange(_by_key(key, value), {}, priority)
+        self._exchange(by_key(key, value), {}, priority)
 
     def pull(
         self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True
     ) -> None:
-        """Copies each key's value to its array, or to each of its list of arrays."""
-        self._exchange({}, _by_key(key, out), priority)
+        """Copies each key's value to its array, or to each of its list of arrays.
+
+        As in MXNet, row_sparse arrays are left as they are unless `ignore_sparse` is false.
+        """
+        outs = {
+            name: [each for each in arrays if not (ignore_sparse and _sparse.is_sparse(each))]
+            for name, arrays in by_key(key, out).items()
+        }
+        self._exchange({}, {name: arrays for name, arrays in outs.items() if arrays}, priority)
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         """`push` and `pull` in one request. With no `out`, the result replaces `value`."""
-        values = _by_key(key, value)
-        self._exchange(values, values if out is None else _by_key(key, out), priority)
+        values = by_key(key, value)
+        self._exchange(values, values if out is None else by_key(key, out), priority)
 
-    def row_sparse_pull(self, *_arguments: Any, **_keywords: Any) -> None:
-        raise kvlane.UsageError(_NO_SPARSE)
+    def row_sparse_pull(
+        self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
+    ) -> None:
+        """Leaves in each row_sparse array just the rows that `row_ids` names, once those are known.
+
+        That is one array of ids for all, or one for each array of `out`. Ids may be repeated.
+        """
+        _job.raise_failure()
+        pulls = []
+        for name, ids, outs in with_row_ids(key, out, row_ids):
+            slot = self._slot(name)
+            slot.check(outs, converts=True)
+            if not all(map(_sparse.is_sparse, outs)):
+                raise ArgumentError(f"key {name!r} has a dense out: use pull, or a row_sparse one")
+            checked = _sparse.checked_ids(slot.key.name, ids, slot.shape[0])
+            pulls.append((slot, np.unique(checked), outs))
+        with mx.autograd.pause():
+            for slot, ids, outs in pulls:
+                slot.pull_rows(ids, outs, priority)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """{"type": "2bit", "threshold": 0.5}, or {"type": "bf16"}; before the first `init`."""
@@ -126,26 +156,41 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         self._compression = {"compression": kind, "threshold": threshold and float(threshold)}
 
     def set_optimizer(self, optimizer: Any) -> None:
-        """Has the servers run it. Every worker calls this.
+        """Has the servers run it, or the workers if the servers lack it. Every worker calls this.
 
         Each push takes the settings that it has by then. Another object starts with fresh state.
         """
         if self._updater is None or self._updater.optimizer is not optimizer:
-            self._updater = ServerOptimizer(optimizer)
+            self._use(place(optimizer, self._sync), type(optimizer).__name__)
 
     def save_optimizer_states(self, fname: str, dump_optimizer: bool = False) -> None:
         """Writes the states to a file that MXNet reads too. One worker may call this alone."""
-        server = self._settle("save")
-        _states.save(fname, self._stateful(), server, dump_optimizer)
+        optimizer = self._settle("save")
+        _states.save(fname, self._stateful(), optimizer, dump_optimizer)
 
     def load_optimizer_states(self, fname: str) -> None:
         """Loads the saved states, and leaves the weights as they are. Every worker calls this."""
-        server = self._settle("load")
-        _states.load(fname, self._stateful(), server, self._sync)
+        optimizer = self._settle("load")
+        _states.load(fname, self._stateful(), optimizer, self._sync)
 
     def _barrier(self) -> None:
         """Private in MXNet, but its only barrier, and so widely used."""
         self.node.barrier()
+
+    def _set_updater(self, updater: Callable[[Key, NDArray, NDArray], object]) -> None:
+        """Private too, but in MXNet's tutorial. It gets the key, the sum and the value."""
+        self._use(WorkerOptimizer(updater), "an updater that is a function")
+
+    def _send_command_to_servers(self, _head: int, _body: str) -> None:
+        raise kvlane.UsageError("kvlane's servers take no commands of MXNet's")
+
+    def _use(self, optimizer: Optimizer, name: str) -> None:
+        if isinstance(optimizer, WorkerOptimizer) and not self._sync:
+            raise kvlane.UsageError(
+                f"{self._type} needs the optimizer on the servers, which run SGD, NAG, Adam, "
+                f"AdaGrad and Ftrl, but not {name}. With 'dist_sync' it runs on the workers"
+            )
+        self._updater = optimizer
 
     def _for_a_model(self) -> KVStore:
         """Each model needs keys and an optimizer of its own, so a used store gives a new one."""
@@ -155,40 +200,81 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
         store._compression = self._compression
         return store
 
-    def _declare(self, name: _Key, suffix: str, like: NDArray) -> Slot:
-        if name in self._slots:  # from a start that failed half-way
+    def _declare(self, name: Key, suffix: str, like: NDArray, by_rows: bool = False) -> Slot:
+        """`by_rows` asks for a table even if the value is dense."""
+        if name in self._slots:  # It moves to a table, or a start failed half-way.
             self._slots.pop(name).free()
         if self._number is None:
             _free_unused_keys()
             self._number = next(_numbers)
             _filled.append((weakref.ref(self), self._slots))
-        key = self.node.declare(
-            f"mxnet{self._number}{suffix}",
-            like.shape,
-            like.dtype,
-            mode="sync" if self._sync else "async",
+        full_name = f"mxnet{self._number}{suffix}"
+        options: dict[str, Any] = {
+            "mode": "sync" if self._sync else "async",
             # Whether the optimizer will ask for multi_precision may not be known yet.
-            master_copy=like.dtype == np.float16,
-            **self._compression,
-        )
-        self._slots[name] = Slot(key, self._sync)
+            "master_copy": like.dtype == np.float16,
+        }
+        if by_rows or _sparse.is_sparse(like):
+            table = self.node.declare_table(full_name, like.shape[1:], like.dtype, **options)
+            self._slots[name] = TableSlot(table, like.shape[0], like.stype, self._sync)
+        else:
+            options.update(self._compression)
+            key = self.node.declare(full_name, like.shape, like.dtype, **options)
+            self._slots[name] = DenseSlot(key, self._sync)
+        return self._slots[name]
+
+    def _slot(self, name: Key) -> Slot:
+        if name not in self._slots:
+            raise ArgumentError(f"key {name!r} needs an init or a broadcast first")
         return self._slots[name]
 
     def _exchange(
-        self, values: dict[_Key, list[NDArray]], outs: dict[_Key, list[NDArray]], priority: int
+        self, values: dict[Key, list[NDArray]], outs: dict[Key, list[NDArray]], priority: int
     ) -> None:
         _job.raise_failure()
         if values:
             self._check_it_can_push()
         for name, arrays in (*values.items(), *outs.items()):
-            if name not in self._slots:
-                raise kvlane.UsageError(f"key {name!r} needs an init or a broadcast first")
-            self._slots[name].check(arrays)
+            self._slot(name).check(arrays)
 
         with mx.autograd.pause():
+            for name, arrays in values.items():
+                if self._sync and not self._entries and self._needs_a_table(name, arrays):
+                    self._move_to_a_table(name)
+                self._check_gradients(name, arrays)
             for name in values or outs:
-                step = self._updater.next_step(name) if values and self._updater else None
-                self._slots[name].exchange(values.get(name), outs.get(name, []), priority, step)
+                slot, updater = self._slots[name], self._updater
+                step = updater.next_step(name, slot.stype) if values and updater else None
+                slot.exchange(values.get(name), outs.get(name, []), priority, step)
+
+    def _needs_a_table(self, name: Key, gradients: list[NDArray]) -> bool:
+        """Whether a dense key would update rows that the optimizer should leave alone."""
+        return (
+            isinstance(self._slots[name], DenseSlot)
+            and bool(gradients)
+            and all(map(_sparse.is_sparse, gradients))
+            and self._updater is not None
+            and not self._updater.takes_sparse_as_dense(name)
+        )
+
+    def _check_gradients(self, name: Key, gradients: list[NDArray]) -> None:
+        if self._needs_a_table(name, gradients):
+            raise ArgumentError(
+                f"key {name!r} started as a dense key, which can't update only the rows of a "
+                "row_sparse gradient. Init it with a row_sparse value, or give the parameter a "
+                "row_sparse gradient from the start"
+            )
+
+    def _move_to_a_table(self, name: Key) -> None:
+        _meeting.meet(f"the first row_sparse push of key {name!r}")
+        dense, server = self._slots[name], self._updater
+        value, state = _sparse.whole(dense.get(), "default"), None
+        if isinstance(server, ServerOptimizer) and dense.last and dense.last.owner == server.serial:
+            state = dense.read_state(server.plane_count), server.holder(name)
+        table = self._declare(name, f":{name}", value, by_rows=True)
+        table.start_from(value)
+        if state:
+            table.write_state(*state)
 
     def _check_it_can_push(self) -> None:
         if not self._sync and self._updater is None:
@@ -200,12 +286,12 @@ class KVStore(mx.kv.KVStoreBase):  # type: ignore[misc]
     def _stateful(self) -> list[Entry]:
         slots = sorted(self._slots.items(), key=lambda item: str(item[0]))
         return self._entries or [
-            Entry(name, name, Identity(str(name), slot.key.shape), slot) for name, slot in slots
+            Entry(name, name, Identity(str(name), slot.shape), slot) for name, slot in slots
         ]
 
-    def _settle(self, verb: str) -> ServerOptimizer:
+    def _settle(self, verb: str) -> Optimizer:
         """Saving and loading must follow the steps that the engine still holds."""
-        if self._updater is None:
+        if self._updater is None or self._updater.optimizer is None:
             raise kvlane.UsageError(f"there are no states to {verb}: set_optimizer wasn't called")
         _engine.drain()
         _job.raise_failure()
@@ -218,28 +304,3 @@ def _free_unused_keys() -> None:
         while store() is None and slots:
             slots.popitem()[1].free()
     _filled[:] = [each for each in _filled if each[0]() is not None or each[1]]
-
-
-def _by_key(key: Any, value: Any) -> dict[_Key, list[NDArray]]:
-    """MXNet takes a key or a list of them, and for each an array or a list of one per device."""
-    keys, values = (key, value) if isinstance(key, (list, tuple)) else ([key], [value])
-    if not isinstance(values, (list, tuple)) or len(keys) != len(values):
-        raise kvlane.UsageError(f"a list of {len(keys)} keys needs a list of as many values")
-    grouped: dict[_Key, list[NDArray]] = {}
-    for name, arrays in zip(keys, values):
-        if not isinstance(name, (int, str)):
-            raise TypeError(f"a key must be an int or a str, not {type(name).__name__}")
-        listed = arrays if isinstance(arrays, (list, tuple)) and arrays else [arrays]
-        grouped.setdefault(name, []).extend(dense_arrays(name, listed))
-    return grouped
-
-
-def dense_arrays(name: _Key, arrays: Iterable[Any]) -> list[NDArray]:
-    checked = []
-    for array in arrays:
-        if not isinstance(array, NDArray):
-            raise TypeError(f"key {name!r} needs an NDArray, not {type(array).__name__}")
-        checked.append(array.as_nd_ndarray())  # of an mx.np.ndarray, a view
-        if checked[-1].stype != "default":
-            raise kvlane.UsageError(f"key {name!r} has a {checked[-1].stype} array. {_NO_SPARSE}")
-    return checked

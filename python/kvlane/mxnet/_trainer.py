@@ -8,26 +8,28 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import mxnet as mx
+
 import kvlane
 
-from . import _names, _saved
+from . import _names, _saved, _states
 from ._model import Arrays, Model, Parameter
-from ._optimizer import ON_WORKERS
 from ._store import KVStore
 
 _Method = Callable[..., Any]
 _trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class _StatesOnServers:
+class _StatesInStore:
     """In place of a Trainer's own updaters, whose states would be empty, and deaf to edits."""
 
     def _refuse(self, name: str, *_: Any) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         raise kvlane.UsageError(
-            "this Trainer's states are on the servers: use save_states and load_states, or make a "
-            "new Trainer to start afresh. Or: " + ON_WORKERS
+            "this Trainer's states are in its store: use save_states and load_states, or make a "
+            "new Trainer to start afresh. With dense gradients and a sync store, "
+            "update_on_kvstore=False keeps them in the Trainer"
         )
 
     __getattr__ = __setattr__ = _refuse
@@ -35,6 +37,15 @@ class _StatesOnServers:
 
 def note(trainer: Any) -> None:
     _trainers.add(trainer)
+
+
+def note_edit(parameter: Any) -> None:
+    """Follows whatever gives a parameter a whole new value. Steps find the edits of dense ones."""
+    trainer = parameter._trainer
+    model = getattr(trainer, "_kvlane_model", None)
+    if model and (table := model.table_of(trainer._param2idx[parameter.name])):
+        with mx.autograd.pause():
+            table.note_edit(_weights(parameter)[0])
 
 
 def state_for_a_copy(trainer: Any) -> dict[str, Any]:
@@ -49,15 +60,22 @@ def state_for_a_copy(trainer: Any) -> dict[str, Any]:
 
 
 def _init_params(trainer: Any, _original: _Method) -> None:
-    if isinstance(trainer._updaters[0], _StatesOnServers):
+    if isinstance(trainer._updaters[0], _StatesInStore) and not trainer._kvstore._entries:
         raise kvlane.UsageError(
-            "this is a copy of a Trainer whose states are on the servers, and lacks them: make a "
+            "this is a copy of a Trainer whose states are in its store, and lacks them: make a "
             "new Trainer, and use save_states and load_states"
         )
+    # A row_sparse weight is pulled during the first forward, before later layers have shapes.
+    waiting = trainer._params_to_init if trainer._contains_sparse_weight else []
+    deferred = [each for each in waiting if each._deferred_init]
+    ready = set(trainer._params_to_init) - set(deferred)
+    if not ready:
+        return
     identities = _names.of_gluon(trainer._params)
     parameters = [
-        Parameter(index, identity, each.list_data(), each.name)
+        Parameter(index, index, identity, _weights(each), each.name, each._grad_stype != "default")
         for index, (identity, each) in enumerate(zip(identities, trainer._params))
+        if each in ready
     ]
     others = {
         each.name
@@ -66,10 +84,12 @@ def _init_params(trainer: Any, _original: _Method) -> None:
         for each in other._params
     }
     others -= {each.name for each in trainer._params}
-    trainer._kvlane_model = Model(trainer._kvstore, parameters, others)
-    trainer._params_to_init = []
+    if not trainer._kvstore._entries:
+        trainer._kvlane_model = Model(trainer._kvstore)
+    trainer._kvlane_model.add(parameters, others)
+    trainer._params_to_init = deferred
     if trainer._update_on_kvstore:
-        trainer._updaters = [_StatesOnServers()]
+        trainer._updaters = [_StatesInStore()]
 
 
 def _reset_kvstore(_trainer: Any, _original: _Method) -> None:
@@ -110,7 +130,8 @@ def save_states(trainer: Any, original: _Method, fname: str) -> None:
         original(trainer, fname)
         return
     saved = _saved.Saved(trainer._updaters[0].states, trainer._optimizer, {})
-    _saved.write(fname, saved, type(trainer._optimizer), _identities(trainer._kvstore))
+    identities = _states.identities(trainer._kvstore._entries)
+    _saved.write(fname, saved, type(trainer._optimizer), identities)
 
 
 def load_states(trainer: Any, original: _Method, fname: str) -> None:
@@ -118,24 +139,26 @@ def load_states(trainer: Any, original: _Method, fname: str) -> None:
         _follow_new_updaters(trainer)
         original(trainer, fname)
         return
-    saved = _saved.read(fname, type(trainer._optimizer), _identities(trainer._kvstore))
+    saved = _saved.read(
+        fname, type(trainer._optimizer), _states.identities(trainer._kvstore._entries)
+    )
     trainer._kvlane_model.has_loaded = True
     if saved.optimizer:
         _saved.adopt(trainer._optimizer, saved.optimizer)
     for updater in trainer._updaters:
-        updater.states = copy.deepcopy(saved.states)
-        updater.states_synced = dict.fromkeys(saved.states, False)
+        _saved.give(updater, copy.deepcopy(saved.states))
 
 
-def _identities(store: KVStore) -> dict[Any, _names.Identity]:
-    return {entry.position: entry.identity for entry in store._entries}
+def _weights(parameter: Any) -> Any:
+    """As `list_data`, which refuses a row_sparse parameter."""
+    return parameter._check_and_get(parameter._data, list)
 
 
 def _trained(trainer: Any) -> dict[int, Arrays]:
     trained = {}
     for index, parameter in enumerate(trainer._params):
         if parameter.grad_req != "null":
-            weights = parameter.list_data()
+            weights = _weights(parameter)
             pairs = zip(weights, parameter.list_grad())
             trained[index] = Arrays(weights, [grad for each, grad in pairs if each._fresh_grad])
     return trained
@@ -149,13 +172,13 @@ def _mark(arrays: Arrays, fresh: bool) -> None:
 def _follow_new_updaters(trainer: Any) -> None:
     """Scripts replace them, as by _init_optimizer, to start afresh."""
     first = trainer._updaters[0]
-    if isinstance(first, _StatesOnServers):
+    if isinstance(first, _StatesInStore):
         return
     if first.states:
-        _StatesOnServers()._refuse("states")
+        _StatesInStore()._refuse("states")
     trainer._kvstore._updater = None
     trainer._kvstore.set_optimizer(first.optimizer)
-    trainer._updaters = [_StatesOnServers()]
+    trainer._updaters = [_StatesInStore()]
 
 
 def _share_overflow(trainer: Any) -> bool:

@@ -8,8 +8,10 @@ import copy
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -17,10 +19,12 @@ from pathlib import Path
 import kvlane.mxnet
 
 # isort: split
+import contract
 import mxnet as mx
 import numpy as np
 import pytest
 import scripts
+import sparse_checks
 from fixtures.make import CASES
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -189,8 +193,9 @@ def a_folder_is_saved_over_and_kept():
 
 
 def mxnet_reads_our_states_and_we_read_its():
-    for name, dtype in ("adam", "float32"), *((n, "float16") for n in ("adam", "sgd", "adagrad")):
-        own = {"momentum": 0.9} if name == "sgd" else {}
+    halves = ((name, "float16") for name in ("adam", "sgd", "adagrad", "nag", "ftrl", "rmsprop"))
+    for name, dtype in ("adam", "float32"), ("ftrl", "float32"), ("rmsprop", "float32"), *halves:
+        own = {"momentum": 0.9} if name in ("sgd", "nag") else {}
         twins = Twins(name, {"learning_rate": 0.1, "multi_precision": True, **own}.copy, dtype)
         twins.train(range(3))
         ours, its = (FOLDER / f"{whose}-{RANK}" for whose in ("ours", "its"))
@@ -303,9 +308,9 @@ def edits_that_cant_hold_are_refused():
     with pytest.raises(kvlane.UsageError, match='changed the parameter "scaled" to different'):
         step(twins.trainer, twins.shared, 1, [RANK])
     twins.shared[1].set_data(before)
-    with pytest.raises(kvlane.UsageError, match="states are on the servers"):
+    with pytest.raises(kvlane.UsageError, match="states are in its store"):
         twins.trainer._updaters[0].states.clear()
-    with pytest.raises(kvlane.UsageError, match="states are on the servers"):
+    with pytest.raises(kvlane.UsageError, match="states are in its store"):
         twins.trainer._updaters[0].states = {}
     with pytest.raises(kvlane.UsageError, match="copy of a Trainer"):
         copy.deepcopy(twins.trainer).step(1)
@@ -403,10 +408,29 @@ def optimizers_match_mxnets():
         ("adam", {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01}),
         ("adam", {"beta1": 0}),
         ("adagrad", {"eps": 0.1}),
+        ("ftrl", {"lamda1": 0.3, "beta": 0.5}),
     ):
         twins = Twins(name, {**common, **own}.copy)
         twins.train(range(STEPS))
         twins.compare()
+        assert twins.trainer._kvstore._slots[0].key.steps() == STEPS
+
+
+def async_nag_runs_on_the_servers():
+    """Worker 0 alone steps, so the result is known. With wd, MXNet's kernel has its own formula."""
+    for stype, own in (
+        ("default", {"momentum": 0.9}),
+        ("row_sparse", {"momentum": 0.9}),
+        (
+            "row_sparse",
+            {"wd": 0.1},
+        ),
+    ):
+        pair = sparse_checks.Pair(stype, "dist_async")
+        pair.use("nag", own)
+        if RANK == 0:
+            pair.train(range(4))
+        job._barrier()
 
 
 def learning_rates_arrive():
@@ -451,14 +475,34 @@ def a_new_optimizer_starts_afresh():
         assert value.asscalar() == expected
 
 
-def other_optimizers_are_refused():
-    class Custom(mx.optimizer.SGD):
-        pass
+class Doubled(mx.optimizer.SGD):
+    def update_multi_precision(self, index, weight, grad, state):
+        super().update_multi_precision(index, weight, [each * 2 for each in grad], state)
 
-    for optimizer in "nag", Custom():
-        made = parameters(RANK)
-        with pytest.raises(kvlane.UsageError, match="update_on_kvstore=False"):
-            step(mx.gluon.Trainer(made, optimizer, kvstore="dist_sync"), made, 0, [RANK])
+
+def other_optimizers_run_on_the_workers():
+    names = set(mx.optimizer.Optimizer.opt_registry) - {"sgld", "groupadagrad"}
+    assert {"rmsprop", "lamb", "test"} < names
+    for name in sorted(names):
+        twins = Twins(name, {"learning_rate": 0.1, "wd": 0.01}.copy)
+        twins.train(range(3))
+        twins.compare()
+
+    shared, local = parameters(RANK), parameters(0)
+    trainer = mx.gluon.Trainer(shared, Doubled(momentum=0.9), kvstore="dist_sync")
+    reference = mx.gluon.Trainer(local, Doubled(momentum=0.9), kvstore=None)
+    for number in range(4):
+        step(trainer, shared, number, [RANK])
+        step(reference, local, number, range(WORKERS))
+        for each in local, shared if RANK == 1 else []:
+            for parameter in each[:1]:
+                parameter.data()[number] = 7
+    step(trainer, shared, 4, [RANK])
+    step(reference, local, 4, range(WORKERS))
+    assert_allclose(weights(shared), weights(local), atol=1e-5)
+
+    with pytest.raises(kvlane.UsageError, match=r"not Doubled\. With 'dist_sync'"):
+        mx.kv.create("dist_async").set_optimizer(Doubled())
 
 
 def modules_that_update_themselves_stay_together():
@@ -526,6 +570,56 @@ def requests_are_in_flight_together():
     (FOLDER / "issued").touch()
     for key in keys:
         assert_array_equal(values[key].asnumpy(), (key * WORKERS + 1) * WORKERS)
+
+
+def the_contract_of_mxnets_store_holds():
+    for case in contract.CASES.values():
+        case(mx.kv.create("dist_sync"))
+
+
+def the_store_is_one_of_mxnets():
+    assert isinstance(job, mx.kv.KVStore)
+    inherited = {name for name in vars(mx.kv.KVStore) if name not in vars(type(job))}
+    assert not inherited, "these would use a handle that the store lacks"
+
+    store, value = mx.kv.create("dist_sync"), mx.nd.ones(2)
+    store.init("key", value)
+    store._set_updater(lambda key, total, stored: stored.__iadd__(total * len(key)))
+    store.pushpull("key", value)
+    assert_array_equal(value.asnumpy(), 1 + 3 * WORKERS)
+
+
+def ctrl_c_ends_a_wait():
+    """Worker 1 joins the round only when all of worker 0's waits for it have been interrupted."""
+
+    def interrupt_the_wait():
+        # Anywhere else, Python would see the signal with no help.
+        frames = sys._current_frames
+        while frames()[main].f_code.co_name != "interruptible":
+            time.sleep(0.001)
+        signal.pthread_kill(main, signal.SIGINT)
+
+    store, value = mx.kv.create("dist_sync"), mx.nd.ones(3)
+    store.init(0, value)
+    if RANK == 1:
+        wait_for(FOLDER / "interrupted")
+    store.pushpull(0, value)
+    main, before = threading.get_ident(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    waits = (
+        lambda: (value + 1).asnumpy(),
+        value.wait_to_read,
+        mx.nd.waitall,
+        lambda: mx.nd.save(str(FOLDER / "never"), [value]),
+    )
+    for wait in waits if RANK == 0 else ():
+        sender = threading.Thread(target=interrupt_the_wait, daemon=True)
+        sender.start()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+        sender.join()
+    signal.signal(signal.SIGINT, before)
+    (FOLDER / "interrupted").touch()
+    assert_array_equal(value.asnumpy(), WORKERS)
 
 
 def forking_with_requests_pending():
@@ -622,8 +716,8 @@ def mistakes_are_named():
         r"shape \(3,\).*has \(4,\)": lambda: store.push(0, mx.nd.ones(4)),
         "float32.*float64": lambda: store.pull(0, value.astype("float64")),
         "list of 2 keys": lambda: store.push([0, 0], [value]),
-        "only dense": lambda: store.init(1, mx.nd.zeros((2, 2), stype="row_sparse")),
-        "sparse_grad=False": lambda: store.row_sparse_pull(0, value, row_ids=value),
+        "csr array": lambda: store.init(1, mx.nd.zeros((2, 2), stype="csr")),
+        "no commands": lambda: store._send_command_to_servers(0, ""),
         "before the first key": lambda: store.set_gradient_compression({"type": "2bit"}),
         "takes a 'type'": lambda: job.set_gradient_compression({"type": "1bit"}),
         "above 0": lambda: job.set_gradient_compression({"type": "2bit", "threshold": 0}),
@@ -691,7 +785,7 @@ def an_uncaught_error_with_a_round_pending():
 
 for check in sys.argv[2:]:
     try:
-        globals()[check]()
+        (globals().get(check) or getattr(sparse_checks, check))()
     except BaseException:
         (FOLDER / f"{check}.{RANK}").write_text(traceback.format_exc())
         raise

@@ -52,6 +52,27 @@ def gluon_nag_on_workers(store):
     return gluon(store, "nag", {"learning_rate": 0.002, "momentum": 0.9}, update_on_kvstore=False)
 
 
+def gluon_sparse(store):
+    """A row_sparse weight is pulled before the next layer has a shape."""
+    net = mx.gluon.nn.Sequential(prefix="net_")
+    with net.name_scope():
+        net.add(*(mx.gluon.contrib.nn.SparseEmbedding(200, 4) for _ in range(2)))
+        net.add(mx.gluon.nn.Dense(CLASSES))
+    net[2].initialize(mx.init.Constant(0.1))  # Its first forward is each worker's own.
+    net[:2].initialize(mx.init.Normal(1))
+    settings = {"learning_rate": 0.05, "wd": 0.1, "epsilon": 0.01}
+    # MXNet's servers get the optimizer at the first forward, so step can't rescale.
+    trainer = mx.gluon.Trainer(net.collect_params(), "adam", settings, kvstore=store)
+    loss, random = mx.gluon.loss.SoftmaxCrossEntropyLoss(), np.random.RandomState(store.rank)
+    for _, labels in batches(store.rank):
+        ids = mx.nd.array(random.randint(200, size=(BATCH, 3)))
+        with mx.autograd.record():
+            mean = loss(net[2](net[0](ids) * net[1](ids)), labels).mean()
+        mean.backward()
+        trainer.step(1)
+    return {name: parameter._reduce() for name, parameter in net.collect_params().items()}
+
+
 def module_adam(store):
     weight = mx.sym.Variable("conv_weight", lr_mult=0.5, wd_mult=3)
     net = mx.sym.Convolution(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 SCRIPT = Path(__file__).with_name("same_script.py")
-CASES = ["gluon_sgd", "gluon_nag_on_workers", "module_adam"]
+CASES = ["gluon_sgd", "gluon_nag_on_workers", "gluon_sparse", "module_adam"]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Runs the functions of checks.py, in as few jobs as they allow."""
+"""Runs the functions of checks.py and sparse_checks.py, in as few jobs as they allow."""
 
 import functools
 import re
@@ -28,14 +28,18 @@ JOBS = {
             "clipping_with_a_layer_that_some_skip",
             "keys_go_with_their_trainer",
             "optimizers_match_mxnets",
+            "async_nag_runs_on_the_servers",
             "learning_rates_arrive",
             "multi_precision_keeps_small_steps",
             "a_new_optimizer_starts_afresh",
-            "other_optimizers_are_refused",
+            "other_optimizers_run_on_the_workers",
             "modules_that_update_themselves_stay_together",
             "lists_of_keys_and_devices",
             "numpy_arrays",
             "requests_are_in_flight_together",
+            "the_contract_of_mxnets_store_holds",
+            "the_store_is_one_of_mxnets",
+            "ctrl_c_ends_a_wait",
             "forking_with_requests_pending",
             "two_bit_compression",
             "bf16_compression",
@@ -43,6 +47,17 @@ JOBS = {
             "async_module_learns",
             "no_worker_trains_alone",
             "mistakes_are_named",
+            "sparse_keys_match_mxnets_optimizers",
+            "optimizers_change_on_a_key",
+            "a_sparse_sum_replaces_the_value",
+            "forms_of_row_sparse_pull",
+            "a_table_costs_only_its_rows",
+            "random_optimizers_leave_the_workers_together",
+            "sparse_mistakes_are_named",
+            "sparse_scripts_end_as_without_a_store",
+            "an_edit_of_a_sparse_weight_waits_for_the_step",
+            "sparse_states_pass_to_mxnet_and_back",
+            "async_sparse_module_keeps_the_others_steps",
             "a_step_without_a_worker_that_left_fails",
         ],
     ),
