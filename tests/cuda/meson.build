@@ -11,7 +11,6 @@ cases_lib = static_library(
   include_directories: model_include,
 )
 cases = executable('cases', link_whole: cases_lib, dependencies: [cmocka_dep, internal_dep])
-on_stand_in = {'CUDA_STAND_IN': stand_in.full_path()}
 
 # Other suites with their buffers on the device. Short parts make their small ops overlap too.
 on_device_lib = static_library(
@@ -38,43 +37,86 @@ on_device_dep = declare_dependency(
   dependencies: [cmocka_dep, internal_dep],
 )
 
-suites = {}
+seeded_lib = static_library(
+  'cuda-seeded',
+  'seeded.c',
+  objects: exercise_lib.extract_objects(exercise_sources),
+  include_directories: model_include,
+)
+moved = {}
 foreach name, targets : {
-  'conformance': [conformance],
-  'groups': [test_groups, exercise_lib, faults_lib],
-  'store': [store],
   'allocation': [test_allocation],
+  'conformance': [conformance, seeded_lib],
+  'groups': [test_groups, exercise_lib, faults_lib],
+  'modelled-conformance': [conformance, seeded_lib, verbs_model],
+  'store': [store],
 }
   objects = []
   foreach target : targets
-    objects += target.extract_all_objects(recursive: false)
+    objects += target.extract_all_objects(recursive: true)
   endforeach
-  suites += {
-    name: executable(
-      name,
-      objects: objects,
-      link_args: name == 'allocation' ? wrap_args : [],
-      dependencies: on_device_dep,
-    ),
-  }
+  program = executable(
+    name,
+    objects: objects,
+    link_args: name == 'allocation' ? wrap_args : [],
+    dependencies: on_device_dep,
+    build_by_default: name != 'store',
+  )
+  moved += {name: program}
 endforeach
-modelled_conformance = executable(
-  'modelled-conformance',
-  objects: conformance.extract_all_objects(recursive: false),
-  link_whole: verbs_model,
-  dependencies: on_device_dep,
-)
-seeded = executable(
-  'seeded',
-  'seeded.c',
-  objects: [
-    conformance.extract_objects(conformance_sources),
-    exercise_lib.extract_objects(exercise_sources),
-  ],
-  include_directories: model_include,
-  dependencies: on_device_dep,
-)
 
-foreach link : ['shm', 'tcp']
-  test('cuda-' + link, cases, args: link, env: on_stand_in, depends: stand_in, protocol: 'tap', suite: 'cuda', timeout: 600)
+# A short form. docs/internals/testing.md has the long one.
+foreach name, run : {
+  'cases-shm': [[], ['1', '1', cases, 'shm']],
+  'cases-tcp': [['twins'], ['2', '2', cases, 'tcp']],
+  'conformance-shm': [['slow'], ['1', '1', moved['conformance'], 'shm']],
+  'seeds-shm': [[], ['2', '5', moved['conformance'], 'shm', 'seeded']],
+  'seeds-tcp': [['twins'], ['6', '9', moved['conformance'], 'tcp', 'seeded']],
+  'seeds-model': [['twins'], ['10', '13', moved['modelled-conformance'], 'rdma', 'seeded']],
+  'hosts': [['twins'], ['2', '2', moved['groups'], 'shm', 'cross_hosts']],
+  'allocation': [['twins'], ['1', '1', moved['allocation'], 'shm', 'steady']],
+}
+  test(
+    'cuda-' + name,
+    find_program('run-seeds'),
+    args: run[1],
+    depends: stand_in,
+    protocol: 'tap',
+    suite: ['cuda'] + run[0],
+    timeout: 900,
+  )
 endforeach
+
+test(
+  'cuda-rdma',
+  guest_runner,
+  args: ['--timeout', '1000', files('guest.sh'), meson.current_build_dir()],
+  depends: [cases, moved['conformance']],
+  protocol: 'tap',
+  suite: ['cuda', 'rdma'],
+  priority: 1,
+  timeout: 1200,
+)
+test(
+  'cuda-declarations',
+  find_program('declarations.sh'),
+  env: {'SOURCE_DIR': meson.project_source_root()},
+  protocol: 'tap',
+  suite: ['cuda', 'twins'],
+  timeout: 300,
+)
+test(
+  'cuda-planted-bugs',
+  find_program('planted-bugs.sh'),
+  env: {
+    'SOURCE_DIR': meson.project_source_root(),
+    'COMPILER': ' '.join(cc.cmd_array() + sanitize),
+    'CASES_ARCHIVE': cases_lib.full_path(),
+    'LIBRARY_ARCHIVE': static_lib.full_path(),
+    'CUDA_STAND_IN': stand_in.full_path(),
+  },
+  depends: [cases_lib, static_lib, stand_in],
+  protocol: 'tap',
+  suite: ['cuda', 'slow'],
+  timeout: 900,
+)

@@ -25,6 +25,7 @@ __typeof__(test_register) __real_test_register, __wrap_test_register;
 static const char *const left_out[] = {
 	/* These misuse buffers of kvl_alloc. */
 	"a_pending_request_keeps_its_buffers",
+	"a_buffer_or_a_group_that_is_in_use",
 	"bad_ops_name_the_cause",
 	/* These need a request to be at its lane when the call returns. */
 	"a_round_that_waits_on_a_stopped_worker",

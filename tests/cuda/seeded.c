@@ -1,6 +1,7 @@
 /* The suites' random sequences, from any seed. on_device.c moves their buffers. */
 #include "../conformance/support.h"
 #include "../groups/sequence.h"
+#include "driver/stand_in.h"
 
 static void follow_sequences(struct process *self)
 {
@@ -10,6 +11,11 @@ static void follow_sequences(struct process *self)
 	CHECK_OK(run_sequence_of_ops(self, &(struct sequence_plan){.seed = seed, .ops = 100}));
 	CHECK_OK(run_group_sequence(
 		self, &(struct group_sequence){.seed = seed, .steps = 30, .max_bytes = 600000}));
+
+	struct stand_in_counts counts;
+
+	CHECK_OK(cuda_stand_in_count(&counts));
+	CHECK(counts.bytes_to_host && counts.bytes_to_device);
 }
 
 TEST(seeded_ops_and_collectives_match_their_models)

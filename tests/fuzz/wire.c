@@ -13,7 +13,7 @@ static void fuzz_record(struct bytes input)
 
 	if (fails(kvi_record_decode(input.data, input.size, &record)))
 		return;
-	require(record.type >= RECORD_REQUEST && record.type <= RECORD_SEGMENT);
+	require(record.type >= RECORD_REQUEST && record.type <= RECORD_MARK);
 	require(record.payload > input.data && record.payload_bytes < input.size);
 	require(record.payload + record.payload_bytes == input.data + input.size);
 	require(!memcmp(&record, input.data, input.size - record.payload_bytes));

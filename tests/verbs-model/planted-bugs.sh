@@ -5,21 +5,15 @@
 set -uo pipefail
 # shellcheck source=tests/tools/tap.sh
 source "${SOURCE_DIR:?}/tests/tools/tap.sh"
+# shellcheck source=tests/tools/plant.sh
+source "$SOURCE_DIR/tests/tools/plant.sh"
 
 read -ra compiler <<<"${COMPILER:?}"
 read -ra libraries <<<"$(pkg-config --libs cmocka hwloc libsodium jansson) -lm -pthread"
 
 # plant FILE OLD NEW [OLD NEW]...: each OLD must be in lib/FILE exactly once.
 plant() {
-    local file=$1 text
-    text=$(<"$SOURCE_DIR/lib/$file")
-    shift
-    while (($#)); do
-        [[ $text == *"$1"* && $text != *"$1"*"$1"* ]] || fail "lib/$file must have once: $1"
-        text=${text/"$1"/"$2"}
-        shift 2
-    done
-    printf '%s\n' "$text" >planted.c
+    write_planted "$@"
     # The copy comes first, so the linker leaves the archive's own version out.
     expect 0 "${compiler[@]}" -std=c11 -D_GNU_SOURCE -w -I"$SOURCE_DIR/include" \
         -I"$SOURCE_DIR/lib" -o workload planted.c \

@@ -1,0 +1,19 @@
+#!/bin/bash
+# In the guest, where all is slow: a few of the tests, over Soft-RoCE. Takes their folder.
+set -uo pipefail
+# shellcheck source=tests/tools/tap.sh
+source "$(dirname "$0")/../tools/tap.sh"
+
+programs=$(realpath "${1:?}")
+hang_limit=480
+export CUDA_STAND_IN=$programs/driver/libcuda.so.1
+
+test_copies_overlap_transfers() {
+    expect 0 "$programs/cases" rdma overlap
+}
+
+test_seeded_ops_and_collectives() {
+    CUDA_STAND_IN_SEED=2 expect 0 "$programs/conformance" rdma seeded
+}
+
+run_tests
