@@ -22,6 +22,22 @@ MAX_PAGE_IDS = 1 << 16
 _SCAN_END = 2**64 - 1
 
 
+class Step(int):
+    """A table's step, which knows whose it is.
+
+    A job that resumes from a checkpoint takes the later steps again, with other results. So the
+    same number from another table, or from an earlier job, says nothing about this one.
+    """
+
+    origin: bytes
+
+    @classmethod
+    def of(cls, number: int, origin: bytes) -> Step:
+        step = cls(number)
+        step.origin = origin
+        return step
+
+
 class Changes(NamedTuple):
     """What brings a copy of a table up to date. Apply the fields in this order."""
 
@@ -42,10 +58,13 @@ def checked_page_size(page_size: int) -> int:
     return page_size
 
 
-def checked_step(since: int | None) -> int | None:
-    if since is not None and not 0 <= operator.index(since) < 2**64:
+def checked_step(table: Table, since: int | None) -> int | None:
+    """None if the reader must start afresh."""
+    if since is None or (isinstance(since, Step) and since.origin != table._origin):
+        return None
+    if not 0 <= operator.index(since) < 2**64:
         raise UsageError(f"since is {since}, but must be a step of the table, or None")
-    return None if since is None else int(since)
+    return since if isinstance(since, Step) else int(since)
 
 
 def scan(table: Table, what: str, page_size: int, since: int = 0) -> Iterator[NDArray[np.uint64]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
@@ -46,6 +47,7 @@ class _Declared:
         #: The element type's name, such as "float32".
         self.dtype = dtype
         self._handle = handle
+        self._origin = os.urandom(16)  # for the steps that a table gives out
         self._run = node._handle.run
         self._start = node._start
 
@@ -252,7 +254,7 @@ class Table(_Declared):
 
     def table_step(self) -> int:
         """How many pushes, or rounds with a contributor, it has had, under any updater."""
-        return self._handle.table_step()
+        return _changes.Step.of(self._handle.table_step(), self._origin)
 
     def scan(self, page_size: int = MAX_PAGE_IDS) -> Iterator[NDArray[np.uint64]]:
         """The ids of its rows, in no order, in arrays of at most `page_size`.
@@ -270,7 +272,7 @@ class Table(_Declared):
 
         What happens during the call may be in the result, and is in the next one too.
         """
-        return _changes.whole(self, _changes.checked_step(since), self._rows_in_a_page())
+        return _changes.whole(self, _changes.checked_step(self, since), self._rows_in_a_page())
 
     def iter_changes(
         self, since: int | None = None, page_size: int | None = None
@@ -280,7 +282,8 @@ class Table(_Declared):
         There is at least one. A reader may stop after any of them, and go on later from its `step`.
         """
         size = self._rows_in_a_page() if page_size is None else page_size
-        return _changes.pages(self, _changes.checked_step(since), _changes.checked_page_size(size))
+        step = _changes.checked_step(self, since)
+        return _changes.pages(self, step, _changes.checked_page_size(size))
 
     def clear(self) -> None:
         """Frees every row with its state, so that all have their initial values again."""

@@ -1,5 +1,7 @@
 """Counting, scanning, deleting and copying a table's rows."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -170,3 +172,21 @@ def test_a_worker_keeps_a_copy_while_the_others_train(jobs):
                 done.push(np.ones(1, "f"))
 
     jobs.run(worker, workers=3, servers=2)
+
+
+def test_a_step_of_an_earlier_job_starts_afresh(tmp_path):
+    row = np.ones((1, 1), "f")
+    with kvlane.Node() as node:
+        table = node.declare_table("t", 1)
+        node.save(tmp_path)
+        table.push([1], row)
+        since = pickle.loads(pickle.dumps(table.changes().step))
+        assert not table.changes(since).afresh
+    with kvlane.Node() as node:
+        table = node.declare_table("t", 1)
+        node.restore(tmp_path)
+        table.push([2], row)
+        changes = table.changes(since)
+        assert changes.step == since
+        assert changes.afresh
+        assert changes.ids.tolist() == [2]
