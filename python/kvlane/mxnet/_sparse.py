@@ -13,7 +13,7 @@ from ._arguments import ArgumentError
 
 
 class Rows(NamedTuple):
-    """NumPy arrays. An id may be repeated, and its rows then add up."""
+    """An id may be repeated, and its rows then add up."""
 
     ids: Any
     values: Any

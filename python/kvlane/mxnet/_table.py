@@ -85,7 +85,7 @@ class TableSlot(Slot):
         if (own := self._own()) is not None:
             rows = _sparse.retain(own, ids)
         else:
-            values = np.empty((len(ids), *self.key.shape), self._dtype)
+            values = mx.nd.empty((len(ids), *self.key.shape), mx.cpu(), self._dtype)
             rows = _sparse.array_of(Rows(ids, values), self.shape)
             if len(ids):
                 self._pull(ids, _engine.memory(rows, values.shape), rows, priority)

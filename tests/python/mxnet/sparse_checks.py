@@ -237,6 +237,9 @@ def sparse_mistakes_are_named():
         assert isinstance(caught.value, kvlane.UsageError)
     with pytest.raises(kvlane.UsageError, match="another isn't"):
         store.push(RANK, out)
+    store.set_optimizer(mx.optimizer.AdaGrad())
+    with pytest.raises(kvlane.CheckpointError, match="no states of row_sparse parameters"):
+        store.load_optimizer_states(Path(__file__).with_name("fixtures") / "unnamed/keys.states")
     assert_array_equal(out.asnumpy(), gradient(0, 0).asnumpy())
     assert_array_equal(pulled(store, 0), 1)
 
