@@ -1,6 +1,6 @@
 math_dep = cc.find_library('m', required: false)
 
-executable('allreduce', 'allreduce.c', dependencies: kvlane_dep)
+allreduce_exe = executable('allreduce', 'allreduce.c', dependencies: kvlane_dep)
 kmeans_exe = executable('kmeans', 'kmeans.c', dependencies: kvlane_dep)
 logistic_exe = executable('logistic', 'logistic.c', dependencies: [kvlane_dep, math_dep])
 

@@ -1,12 +1,15 @@
 lib_dependencies = [
   dependency('threads'),
   dependency('hwloc', version: '>= 2.5'),
-  dependency('libibverbs'),
-  dependency('librdmacm'),
   dependency('libsodium'),
   dependency('jansson'),
   cc.find_library('m', required: false),
   cc.find_library('dl', required: false),
+]
+# link/rdma/library.c loads the libraries themselves.
+rdma_headers = [
+  dependency('libibverbs').partial_dependency(compile_args: true, includes: true),
+  dependency('librdmacm').partial_dependency(compile_args: true, includes: true),
 ]
 
 subdir('sum')
@@ -23,7 +26,7 @@ static_lib = static_library(
   sum_sources,
   checkpoint_sources,
   include_directories: private_include,
-  dependencies: lib_dependencies,
+  dependencies: [lib_dependencies, rdma_headers],
   link_whole: sum_variants,
   gnu_symbol_visibility: 'hidden',
   pic: true,
@@ -47,7 +50,7 @@ shared_lib = shared_library(
 internal_dep = declare_dependency(
   link_with: static_lib,
   include_directories: private_include,
-  dependencies: lib_dependencies,
+  dependencies: [lib_dependencies, rdma_headers],
 )
 
 # What other projects find. docs/installing.md describes it.

@@ -35,8 +35,9 @@ static json_t *rdma_core_version(void)
 	char path[PATH_MAX];
 	unsigned major, minor;
 	Dl_info library;
+	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW);
 
-	if (dladdr(dlsym(RTLD_NEXT, "ibv_fork_init"), &library) &&
+	if (verbs && dladdr(dlsym(verbs, "ibv_fork_init"), &library) &&
 	    realpath(library.dli_fname, path) &&
 	    /* NOLINTNEXTLINE(cert-err34-c): a name that doesn't fit is only unknown */
 	    sscanf(basename(path), "libibverbs.so.%*u.%*u.%u.%u", &major, &minor) == 2)

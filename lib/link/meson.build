@@ -16,6 +16,7 @@ lib_sources += files(
   'rdma/driver.c',
   'rdma/events.c',
   'rdma/info.c',
+  'rdma/library.c',
   'rdma/path.c',
   'rdma/qp.c',
   'rdma/queue.c',

@@ -59,7 +59,7 @@ foreach name, targets : {
     name,
     objects: objects,
     link_args: name == 'allocation' ? wrap_args : [],
-    dependencies: on_device_dep,
+    dependencies: [on_device_dep, name == 'modelled-conformance' ? model_loader_dep : []],
     build_by_default: name != 'store',
   )
   moved += {name: program}

@@ -188,6 +188,18 @@ TEST(no_rdma_fails_only_if_it_was_asked_for)
 	assert_finding(&report, "rdma", "failure", "transport is rdma");
 }
 
+TEST(a_missing_library_is_named)
+{
+	strcpy(rdma.no_cm_library, "install librdmacm");
+	assert_int_equal(judge(), GRADE_WARNING);
+	assert_finding(&report, "rdma_cm", "warning", "do without", "install librdmacm");
+	leave_one_unusable_port();
+	port->fabric = FABRIC_UNKNOWN;
+	strcpy(rdma.no_verbs_library, "install libibverbs");
+	assert_int_equal(judge(), GRADE_WARNING);
+	assert_finding(&report, "rdma", "warning", "no RDMA port is usable", "install libibverbs");
+}
+
 TEST(a_device_that_verbs_cannot_use_is_explained)
 {
 	leave_one_unusable_port();
@@ -466,6 +478,7 @@ int main(void)
 		CASE(a_port_that_is_not_active_gets_the_remedy_for_its_cause),
 		CASE(another_port_that_is_down_is_only_noted),
 		CASE(no_rdma_fails_only_if_it_was_asked_for),
+		CASE(a_missing_library_is_named),
 		CASE(a_device_that_verbs_cannot_use_is_explained),
 		CASE(options_that_rule_out_every_port_are_blamed),
 		CASE(a_rate_is_not_rounded),

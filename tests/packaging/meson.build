@@ -9,3 +9,12 @@ foreach name : ['installed', 'subproject']
     timeout: 900,
   )
 endforeach
+
+test(
+  'packaging-rdma-core',
+  find_program('rdma-core.sh'),
+  env: project_env,
+  depends: [kvlane_exe, allreduce_exe],
+  protocol: 'tap',
+  timeout: 300,
+)

@@ -53,7 +53,7 @@ test_the_library_has_one_event_loop() {
 insides_for() {
     case $1 in
     tools/support/*)
-        echo '(base|wire|net)_.*|mem_(placement|region)|sum_(sum|cpu)|link_rdma_(rdma|devices|info)' \
+        echo '(base|wire|net)_.*|mem_(placement|region)|sum_(sum|cpu)|link_rdma_(rdma|calls|devices|info|library)' \
             'link_(devices|transports)|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
         ;;
     tools/export/*) echo 'checkpoint_.*' ;;

@@ -27,12 +27,18 @@ test_every_global_symbol_has_a_prefix() {
 }
 
 # Tables of pointers are in .data.rel.ro, which only the loader writes.
-test_the_only_writable_data_is_a_threads_own() {
+test_the_only_writable_data_is_a_threads_own_or_where_rdma_core_is() {
     expect 0 nm --format=sysv "$archive"
     tr -d ' ' <out | awk -F '|' '$4 ~ /^(OBJECT|TLS)$/ && $7 !~ /^(\.rodata|\.data\.rel\.ro|\*UND\*)/ {
         print $1, $7
     }' >writable
-    has_lines writable 'message .tbss' 'interrupter .tdata'
+    has_lines writable 'message .tbss' 'interrupter .tdata' 'kvi_rdma_core .bss'
+}
+
+test_nothing_needs_rdma_core_to_start() {
+    expect 0 readelf --dynamic "$BUILD_DIR"/{lib/libkvlane.so,tools/kvlane,bench/kvlane-bench}
+    has out 'NEEDED.*libhwloc'
+    lacks out 'NEEDED.*lib(ibverbs|rdmacm)'
 }
 
 test_nothing_ends_the_process_or_handles_signals() {

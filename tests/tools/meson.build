@@ -26,7 +26,7 @@ counting_bench = executable(
   'counted_verbs.c',
   objects: bench_exe.extract_all_objects(recursive: false),
   dependencies: bench_dependencies,
-  link_args: '-Wl,--wrap=ibv_alloc_pd',
+  link_args: '-Wl,--wrap=kvi_rdma_load_verbs',
 )
 test(
   'tools-bench-rdma',

@@ -1,6 +1,8 @@
 # The library's and the tests' own objects, with the model in place of libibverbs and librdmacm.
 # Neither is linked, so a call that the model lacks is an error at once.
+model_loader_dep = declare_dependency(link_args: '-Wl,--wrap=kvi_rdma_load_verbs,--wrap=kvi_rdma_load_cm')
 modelled_deps = [
+  model_loader_dep,
   cmocka_dep,
   dependency('threads'),
   dependency('hwloc'),
@@ -24,6 +26,7 @@ verbs_model = static_library(
     'events.c',
     'gauges.c',
     'layout.c',
+    'library.c',
     'host.c',
     'machine.c',
     'memory.c',

@@ -18,6 +18,7 @@ plant() {
     expect 0 "${compiler[@]}" -std=c11 -D_GNU_SOURCE -w -I"$SOURCE_DIR/include" \
         -I"$SOURCE_DIR/lib" -o workload planted.c \
         -Wl,--strip-debug,--wrap=kvi_link_accept,--wrap=kvi_memlock_limit \
+        -Wl,--wrap=kvi_rdma_load_verbs,--wrap=kvi_rdma_load_cm \
         -Wl,--whole-archive "${WORKLOAD_ARCHIVE:?}" "${ROUNDS_ARCHIVE:?}" -Wl,--no-whole-archive \
         "${LIBRARY_ARCHIVE:?}" "${libraries[@]}"
 }

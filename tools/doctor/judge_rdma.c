@@ -259,7 +259,9 @@ static void judge_no_usable_port(struct report *report, const struct host_facts 
 		ruled_out |= rdma->ports[i].reachable;
 	report_add(report, demanded ? GRADE_FAILURE : grade, "rdma", "%s, %s",
 		   rdma->port_count ? "no RDMA port is usable" : "there is no RDMA device", effect);
-	if (ruled_out)
+	if (rdma->no_verbs_library[0])
+		report_remedy(report, "%s", rdma->no_verbs_library);
+	else if (ruled_out)
 		report_remedy(report, "the device or interface option, or roce_version, rules out "
 				      "the ports that work: correct or unset it");
 	else if (rdma->port_count)
@@ -275,7 +277,8 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 
 	for (unsigned i = 0; i < rdma->port_count; i++)
 		any_usable |= rdma->ports[i].allowed;
-	for (unsigned i = 0; i < rdma->port_count; i++) {
+	/* Without libibverbs, nothing is known of a port but its name. */
+	for (unsigned i = 0; i < rdma->port_count && !rdma->no_verbs_library[0]; i++) {
 		const struct port_facts *port = &rdma->ports[i];
 		struct verdict verdict = {report, port,
 					  .unusable = any_usable ? GRADE_NOTE : GRADE_WARNING};
@@ -292,11 +295,17 @@ void judge_rdma(struct report *report, const struct host_facts *host, const stru
 		judge_bond(report, port);
 		judge_pcie(report, rdma, port);
 	}
-	if (any_usable && rdma->cm_error)
+	if (any_usable && rdma->no_cm_library[0]) {
+		report_add(report, GRADE_WARNING, "rdma_cm",
+			   "links do without it, and take their service level, partition and "
+			   "traffic class from the options alone");
+		report_remedy(report, "%s", rdma->no_cm_library);
+	} else if (any_usable && rdma->cm_error) {
 		report_add(report, GRADE_OK, "rdma_cm",
 			   "it can't be opened (%s). Links do without it, and take their service "
 			   "level, partition and traffic class from the options alone",
 			   strerror(rdma->cm_error));
+	}
 	judge_traffic_class(report, rdma);
 	judge_arp(report, rdma);
 	judge_routes(report, rdma);

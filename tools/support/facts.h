@@ -158,6 +158,9 @@ struct rdma_facts {
 	bool uses_cm;                       /* links ask rdma_cm for their paths */
 	int cm_error;                       /* why rdma_cm can't be opened */
 	char fault[ERROR_MAX];              /* why a node could use no port */
+
+	/* Why each can't be loaded, and what to install. Empty if it can. */
+	char no_verbs_library[ERROR_MAX], no_cm_library[ERROR_MAX];
 };
 
 /* Either may block in a driver or a file system, so they run as forked calls. */

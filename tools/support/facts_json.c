@@ -77,6 +77,16 @@ static json_t *near_nodes_json(const struct host_facts *host, const struct port_
 	return nodes;
 }
 
+/* As ibv_port_state_str, which a host without libibverbs lacks. */
+static const char *state_name(enum ibv_port_state state)
+{
+	static const char *const names[] = {
+		"no state change (NOP)", "down", "init", "armed", "active", "active defer",
+	};
+
+	return (unsigned)state < ARRAY_SIZE(names) ? names[state] : "unknown";
+}
+
 static json_t *port_json(const struct host_facts *host, const struct port_facts *port)
 {
 	static const char *const fabrics[] = {
@@ -88,7 +98,7 @@ static json_t *port_json(const struct host_facts *host, const struct port_facts 
 		"device", string_of(port->device),
 		"port", port->number,
 		"fabric", fabrics[port->fabric],
-		"state", ibv_port_state_str(port->state),
+		"state", state_name(port->state),
 		"usable", port->allowed,
 		"spare", port->spare,
 		"emulated", port->emulated,

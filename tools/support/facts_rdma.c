@@ -4,8 +4,8 @@
 #include <arpa/inet.h>
 #include <glob.h>
 #include <net/if_arp.h>
-#include <rdma/rdma_cma.h>
 
+#include "link/rdma/calls.h"
 #include "link/rdma/rdma.h"
 #include "mem/placement.h"
 #include "settings.h"
@@ -140,7 +140,7 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 {
 	const struct link_device *device = find_port(&scan->allowed, port);
 	struct ibv_port_attr attributes;
-	union ibv_gid first_gid = {0};
+	struct ibv_gid_entry first = {0};
 
 	port->open_error = ibv_query_port(verbs, port->number, &attributes);
 	if (port->open_error)
@@ -168,8 +168,8 @@ static void describe_port(const struct scan *scan, struct ibv_context *verbs,
 		kvi_text_copy(port->address, sizeof(port->address),
 			      kvi_ip_text(&device->offered.addresses[0].ip).text);
 	} else {
-		ibv_query_gid(verbs, port->number, 0, &first_gid);
-		find_interface(port, &first_gid);
+		ibv_query_gid_ex(verbs, port->number, 0, &first, 0);
+		find_interface(port, &first.gid);
 	}
 	pair_interface_and_address(port);
 	find_gid(verbs, attributes.gid_tbl_len, port);
@@ -242,16 +242,34 @@ static void add_unlisted_devices(struct rdma_facts *rdma)
 	globfree(&found);
 }
 
+static void try_cm(struct rdma_facts *rdma)
+{
+	if (kvi_rdma_load_cm()) {
+		kvi_text_copy(rdma->no_cm_library, sizeof(rdma->no_cm_library), kvl_error());
+		rdma->cm_error = ELIBACC;
+		return;
+	}
+
+	struct rdma_event_channel *events = rdma_create_event_channel();
+
+	if (events)
+		rdma_destroy_event_channel(events);
+	else
+		rdma->cm_error = errno;
+}
+
 void gather_rdma(const struct host_facts *host, struct rdma_facts *rdma)
 {
 	struct scan scan = {.host = host, .rdma = rdma};
-	struct ibv_device **devices = ibv_get_device_list(NULL);
-	struct rdma_event_channel *events = rdma_create_event_channel();
+	struct ibv_device **devices = NULL;
 	struct options options;
 
-	*rdma = (struct rdma_facts){.cm_error = events ? 0 : errno};
-	if (events)
-		rdma_destroy_event_channel(events);
+	*rdma = (struct rdma_facts){0};
+	if (kvi_rdma_load_verbs())
+		kvi_text_copy(rdma->no_verbs_library, sizeof(rdma->no_verbs_library), kvl_error());
+	else
+		devices = ibv_get_device_list(NULL);
+	try_cm(rdma);
 	load_settings(&options); /* gather_host reports a bad one */
 	rdma->traffic_class = options.traffic_class;
 	rdma->roce_version = options.roce_version;

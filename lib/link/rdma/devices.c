@@ -279,6 +279,10 @@ int kvi_rdma_discover(const struct options *options, struct link_devices *device
 	cpu_set_t allowed;
 
 	*devices = (struct link_devices){0};
+	if (kvi_rdma_load_verbs()) {
+		kvi_failure_set(&devices->why_none, -ENODEV, "%s", kvl_error());
+		return -ENODEV;
+	}
 	/* Kernels before 5.12 would otherwise give a forking parent new pages under its MRs. */
 	if (ibv_is_fork_initialized() == IBV_FORK_DISABLED)
 		ibv_fork_init();

@@ -1,6 +1,7 @@
 /*
  * The RDMA link's own parts:
  *
+ *   library.c    loads rdma-core
  *   devices.c    finds ports and their addresses
  *   address.c    looks GIDs and partitions up in a port's tables
  *   nic.c        what a poll group's links on one port share: context, PD, CQ, registrations
@@ -16,8 +17,7 @@
  */
 #pragma once
 
-#include <rdma/rdma_cma.h>
-
+#include "link/rdma/calls.h"
 #include "link/rdma/rdma.h"
 #include "link/ring.h"
 

@@ -86,20 +86,29 @@ void kvi_rdma_close_cm(struct rdma *rdma)
 	rdma->events = NULL;
 }
 
-/* A host or a container may lack its module or its device file. */
+static int watch_cm(struct rdma *rdma)
+{
+	int status = kvi_rdma_load_cm();
+
+	if (status)
+		return status;
+	rdma->poller.ready = take_event;
+	rdma->events = rdma_create_event_channel();
+	status = rdma->events ? kvi_set_nonblocking(rdma->events->fd)
+			      : kvi_fail_errno("can't open rdma_cm");
+	if (status)
+		return status;
+	return kvi_reactor_watch(&rdma->group->reactor, rdma->events->fd, EPOLLIN, &rdma->poller);
+}
+
+/* A host or a container may lack its library, its module or its device file. */
 static bool open_cm(struct rdma *rdma)
 {
 	if (rdma->events || rdma->lacks_cm || !rdma->group->options->rdma_cm)
 		return rdma->events;
-	rdma->poller.ready = take_event;
-	rdma->events = rdma_create_event_channel();
 
-	int status = rdma->events ? kvi_set_nonblocking(rdma->events->fd)
-				  : kvi_fail_errno("can't open rdma_cm");
+	int status = watch_cm(rdma);
 
-	if (!status)
-		status = kvi_reactor_watch(&rdma->group->reactor, rdma->events->fd, EPOLLIN,
-					   &rdma->poller);
 	if (status) {
 		kvi_log(rdma->group->logger, LOG_INFO, "makes its links without rdma_cm: %s",
 			kvl_error());
