@@ -67,10 +67,10 @@ json_t *kvi_saved_updater_to_json(const struct updater *updater)
 
 static json_t *scope_to_json(const struct scope *scope)
 {
+	uint64_t end = scope->hashes.offset + scope->hashes.bytes;
+
 	return json_pack("{s:s, s:[II], s:b}", "holds", holding_names[scope->holds], "hashes",
-			 (json_int_t)scope->hashes.offset,
-			 (json_int_t)(scope->hashes.offset + scope->hashes.bytes), "base",
-			 scope->in_base);
+			 (json_int_t)scope->hashes.offset, (json_int_t)end, "base", scope->in_base);
 }
 
 static json_t *shard_to_json(const struct saved_shard *shard, bool of_table)

@@ -54,10 +54,33 @@ static void meet_lanes(struct service *service)
 		kvi_lane_call(service->lanes[i], do_nothing, NULL);
 }
 
+static void look_for_writes(struct lane *lane, void *found)
+{
+	if (lane->pipeline.failed)
+		return;
+	list_for_each(struct stripe, stripe, &lane->pipeline.slices.stripes, slices_node)
+		list_for_each(struct op, op, &stripe->applying, node)
+			*(bool *)found |= op_writes(op->kind) || op->kind == OP_RESERVE_ROWS;
+}
+
+/* A worker that was lost may have left a long write, which goes on in slices without it. */
+static void await_writes(struct service *service)
+{
+	for (unsigned i = 0; i < service->lane_count;) {
+		bool found = false;
+
+		kvi_lane_call(service->lanes[i], look_for_writes, &found);
+		if (found)
+			nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+		else
+			i++;
+	}
+}
+
 /* Every stripe, for the caller to free. */
 static int list_stripes(struct service *service, struct stripe ***stripes, size_t *count)
 {
-	meet_lanes(service);
+	await_writes(service);
 	*count = 1;
 	for (unsigned i = 0; i < service->lane_count; i++)
 		*count += service->lanes[i]->pipeline.ordering.stripe_count;

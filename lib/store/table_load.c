@@ -302,9 +302,9 @@ static int compare_steps(const void *left, const void *right)
 /* Oldest first, since those that come first are forgotten first. None is forgotten yet. */
 static void keep_deletions(const struct loader *loader)
 {
-	if (loader->deletions)
-		qsort(loader->deletions, loader->deletion_count, sizeof(*loader->deletions),
-		      compare_steps);
+	if (!loader->deletions)
+		return;
+	qsort(loader->deletions, loader->deletion_count, sizeof(*loader->deletions), compare_steps);
 	for (size_t i = 0; i < loader->deletion_count; i++) {
 		const struct deletion *deletion = &loader->deletions[i];
 		struct rows *rows = &table_at(loader, stripe_of(loader, deletion->id))->rows;

@@ -120,8 +120,8 @@ static struct shard make_shard(const struct model_key *key, uint64_t index, uint
 			      .step = key->step,
 			      .written = key->step > 0,
 			      .planes = model_planes(key),
-.scope.hashes.bytes = ROW_HASHES,
-.history.step = is_table(key) ? key->step : 0};
+			      .scope.hashes.bytes = ROW_HASHES,
+			      .history.step = is_table(key) ? key->step : 0};
 
 	shard.first = is_table(key) ? UINT64_MAX - index : total * index / count;
 	shard.units = is_table(key) ? (total + count - 1 - index) / count
@@ -146,7 +146,8 @@ static struct shard make_shard(const struct model_key *key, uint64_t index, uint
 int save_shards(struct save *save, const struct shard *shards, size_t count)
 {
 	char *report;
-	int status = kvi_checkpoint_write(&save->draft, save->servers, shards, count, &(struct base){0}, &report);
+	int status = kvi_checkpoint_write(&save->draft, save->servers, shards, count,
+					  &(struct base){0}, &report);
 
 	if (status)
 		return status;
@@ -246,8 +247,7 @@ static void check_piece(const struct checkpoint *checkpoint, const struct saved_
 	uint64_t count = min_u64(READ_UNITS, shard->units - first), ids[READ_UNITS] = {0};
 
 	if (is_table(key))
-		assert_ok(read_units(checkpoint, saved, shard, PLANE_IDS, first, count,
-					      ids));
+		assert_ok(read_units(checkpoint, saved, shard, PLANE_IDS, first, count, ids));
 	for (enum plane plane = 0; plane < PLANE_COUNT; plane++) {
 		if (!has_plane(shard->planes, plane))
 			continue;

@@ -104,10 +104,10 @@ static void shards_that_differ_are_joined(void **state)
 	assert_true(key->written);
 	assert_int_equal(key->updater.kind, KVL_UPDATE_ADD);
 	assert_int_equal(key->shards[0].file, 1);
-	assert_fails(read_units(checkpoint, key, key->shards, PLANE_VALUE, 2, 2, bytes),
-		     -EINVAL, "outside its shard");
-	assert_fails(read_units(checkpoint, key, key->shards, PLANE_STATE0, 0, 1, bytes),
-		     -EINVAL, "outside its shard");
+	assert_fails(read_units(checkpoint, key, key->shards, PLANE_VALUE, 2, 2, bytes), -EINVAL,
+		     "outside its shard");
+	assert_fails(read_units(checkpoint, key, key->shards, PLANE_STATE0, 0, 1, bytes), -EINVAL,
+		     "outside its shard");
 	kvi_checkpoint_close(checkpoint);
 }
 
