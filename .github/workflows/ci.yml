@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [lint, test --quick, test --all]
+        command: [lint, test --quick, test --all, wheel --check]
     container:
       image: debian:12
       # The tests make namespaces, lock memory, and expect orphans to be reaped.

@@ -15,7 +15,7 @@ except ImportError as error:
         raise
     raise ImportError(
         f"kvlane needs a system library that is missing ({error}). On Debian and Ubuntu, install "
-        "libibverbs1 librdmacm1 ibverbs-providers libhwloc15 libsodium23 libjansson4"
+        "libhwloc15 libsodium23 libjansson4"
     ) from None
 
 from ._arrays import Array, DType, Ids, Shape
