@@ -1,8 +1,5 @@
 #include "device/copier.h"
 
-#include <sched.h>
-
-#include "base/clock.h"
 #include "base/reactor.h"
 
 /* Covers a nap at any link's rate, and is all that a job of higher priority waits behind. */
@@ -11,7 +8,6 @@
  * Events are polled. The driver can wake a thread for only one of them, or by a function on the
  * stream, which would hold up the stream's later work.
  */
-#define SPIN_TIME (100 * MICROSECOND)
 #define MIN_NAP (20 * MICROSECOND)
 #define MAX_NAP (200 * MICROSECOND)
 
@@ -246,17 +242,17 @@ static bool serve_gpu(struct gpu *gpu, struct current *current)
 	return worked;
 }
 
-static void pause_polling(struct copier *copier, uint64_t last_work)
+static void pause_polling(struct copier *copier)
 {
-	uint64_t now = clock_now(), quiet = now - last_work;
+	uint64_t now = clock_now(), quiet = now - copier->spin.last_work;
 
-	if (quiet >= SPIN_TIME) {
+	if (!spin_goes_on(&copier->spin, now)) {
 		kvi_cond_wait_until(&copier->has_work, &copier->mutex,
 				    now + clamp_u64(quiet / 8, MIN_NAP, MAX_NAP));
 		return;
 	}
 	pthread_mutex_unlock(&copier->mutex);
-	sched_yield();
+	spin_relax(&copier->spin, now);
 	pthread_mutex_lock(&copier->mutex);
 }
 
@@ -264,7 +260,6 @@ static void *copier_main(void *argument)
 {
 	struct copier *copier = argument;
 	struct current current = {0};
-	uint64_t last_work = 0;
 
 	pthread_mutex_lock(&copier->mutex);
 	while (!copier->is_stopping) {
@@ -274,12 +269,12 @@ static void *copier_main(void *argument)
 			if (!gpu->has_failed && has_duties(gpu))
 				worked |= serve_gpu(gpu, &current);
 		if (copier->duties && !worked) {
-			pause_polling(copier, last_work);
+			pause_polling(copier);
 			continue;
 		}
 		while (!copier->duties && !copier->is_stopping)
 			pthread_cond_wait(&copier->has_work, &copier->mutex);
-		last_work = clock_now();
+		copier->spin.last_work = clock_now();
 	}
 	switch_to(copier, &current, NULL);
 	pthread_mutex_unlock(&copier->mutex);
@@ -524,9 +519,10 @@ bool kvi_copier_is_busy(struct copier *copier)
 	return is_busy;
 }
 
-void kvi_copier_init(struct copier *copier)
+void kvi_copier_init(struct copier *copier, uint64_t spin_time)
 {
-	*copier = (struct copier){0};
+	/* It always yields, as nobody has counted a CPU for it. */
+	*copier = (struct copier){.spin = {.budget = spin_time, .patience = 0}};
 	pthread_mutex_init(&copier->mutex, NULL);
 	kvi_cond_init(&copier->has_work);
 	kvi_cond_init(&copier->settled);

@@ -13,7 +13,7 @@
 
 #include "base/list.h"
 #include "base/slab.h"
-#include "base/thread.h"
+#include "base/spin.h"
 #include "base/tree.h"
 #include "device/cuda.h"
 
@@ -91,6 +91,7 @@ struct copier {
 	struct cuda cuda;
 	int doorbell; /* rung when there is news */
 	struct thread thread;
+	struct spin spin;
 	atomic_bool has_news;
 
 	pthread_mutex_t mutex;
@@ -104,7 +105,7 @@ struct copier {
 	struct failure fault;
 };
 
-void kvi_copier_init(struct copier *copier);
+void kvi_copier_init(struct copier *copier, uint64_t spin_time);
 /* With no job left. */
 void kvi_copier_destroy(struct copier *copier);
 

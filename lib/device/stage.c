@@ -26,13 +26,13 @@ static void arm(struct poller *poller)
 	(void)poller;
 }
 
-void kvi_stager_init(struct stager *stager)
+void kvi_stager_init(struct stager *stager, uint64_t spin_time)
 {
 	stager->poller = (struct poller){.poll = take_news, .arm = arm};
 	list_init(&stager->poller.node);
 	list_init(&stager->spares);
 	pthread_mutex_init(&stager->driver_lock, NULL);
-	kvi_copier_init(&stager->copier);
+	kvi_copier_init(&stager->copier, spin_time);
 }
 
 static void free_stage(struct stage *stage)
@@ -117,7 +117,8 @@ int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const voi
 	if (status)
 		return status;
 	if (plan->has_device && ordinal != plan->ordinal)
-		return kvi_fail(-EINVAL, "its buffers are on CUDA devices %d and %d, and not on one",
+		return kvi_fail(-EINVAL,
+				"its buffers are on CUDA devices %d and %d, and not on one",
 				plan->ordinal, ordinal);
 	plan->has_device = true;
 	plan->ordinal = ordinal;
@@ -229,10 +230,10 @@ static int compare_with_copy(const void *host, const void *copy)
 struct copy *kvi_stage_find_copy(const struct stage *stage, enum direction direction,
 				 const char *host, uint64_t bytes)
 {
-	struct copy *copy = !host ? NULL
-				  : bsearch(host, stage->job.copies[direction],
-					    stage->job.counts[direction], sizeof(*copy),
-					    compare_with_copy);
+	struct copy *copy =
+		!host ? NULL
+		      : bsearch(host, stage->job.copies[direction], stage->job.counts[direction],
+				sizeof(*copy), compare_with_copy);
 
 	return copy && copy->bytes == bytes ? copy : NULL;
 }

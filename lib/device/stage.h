@@ -60,7 +60,8 @@ struct stage_plan {
 	size_t copies[DIRECTIONS]; /* at most */
 };
 
-void kvi_stager_init(struct stager *stager);
+/* Its thread polls for `spin_time` after its last work, before it naps. */
+void kvi_stager_init(struct stager *stager, uint64_t spin_time);
 /* Without the lock, with no stage left, and once all is unpinned. */
 void kvi_stager_destroy(struct stager *stager);
 

@@ -122,7 +122,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	strands->wake = wake_driver;
 	strands->context = worker;
 	pthread_mutex_init(&worker->declare_lock, NULL);
-	kvi_stager_init(&worker->stager);
+	kvi_stager_init(&worker->stager, kvi_control_spin(control).budget);
 	kvi_buffers_init(&worker->buffers, worker->lock, &worker->routes, &worker->stager);
 	kvi_keys_init(&worker->keys, worker, &worker->routes);
 	kvi_dispatcher_init(&worker->dispatcher, &worker->buffers);
