@@ -286,7 +286,7 @@ static void end_turn(struct kvl_key *key, const struct op *op)
 		key->blocker = NULL;
 }
 
-static void finish(struct dispatcher *dispatcher, struct op *op)
+static inline void finish(struct dispatcher *dispatcher, struct op *op)
 {
 	struct kvl_key *key = op->args.key;
 	bool had_lease = needs_lease(dispatcher, op) && op->state != OP_AWAITS_FIRST_VALUE;
@@ -300,14 +300,14 @@ static void finish(struct dispatcher *dispatcher, struct op *op)
 		kvi_keys_let_go(dispatcher->keys, key->id);
 }
 
-/* It keeps its turn until its result is on the device. */
-static void finish_on_device(struct dispatcher *dispatcher, struct op *op)
+/* For an op that is over at the lanes. It keeps its turn until its result is on the device. */
+static bool awaits_copies(struct op *op)
 {
 	finish_layout(op);
-	if (!op->outcome.status && kvi_op_unload(op))
-		op->state = OP_AWAITS_COPIES;
-	else
-		finish(dispatcher, op);
+	if (op->outcome.status || !kvi_op_unload(op))
+		return false;
+	op->state = OP_AWAITS_COPIES;
+	return true;
 }
 
 static void take_device_news(struct stage *stage)
@@ -363,8 +363,9 @@ void kvi_dispatcher_advance(struct dispatcher *dispatcher)
 
 		if (!kvi_phase_take_answer(op, piece))
 			continue;
-		if (phase_is_last(op) || !goes_on(dispatcher, op))
-			(op->stage ? finish_on_device : finish)(dispatcher, op);
+		if ((phase_is_last(op) || !goes_on(dispatcher, op)) &&
+		    !(op->stage && awaits_copies(op)))
+			finish(dispatcher, op);
 		start_waiting_ops(dispatcher, key);
 	}
 }

@@ -18,6 +18,10 @@ static int settle_broadcast(const struct worker *worker, struct kvl_op *args)
 	if (args->root != worker->control->assign.worker) {
 		args->src = NULL;
 	} else if (!args->src || args->src == args->dst) {
+		if (args->on_device & KVL_DST_ON_DEVICE)
+			args->on_device |= KVL_SRC_ON_DEVICE;
+		else if (!args->src)
+			args->on_device &= ~(uint64_t)KVL_SRC_ON_DEVICE;
 		args->src = args->dst;
 		args->dst = NULL;
 	}

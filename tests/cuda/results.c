@@ -194,6 +194,27 @@ GPU_TEST(ops_on_values_give_the_hosts_bits_and_steps)
 	run_job(JOB(.workers = WORKERS, .servers = 1, .options = "lanes=2", .body = exercise_keys));
 }
 
+static void broadcast_from_dst(struct process *self)
+{
+	gpu_start();
+
+	int32_t *host = alloc_ints(self->node, 64, 2), *device = gpu_ints(64, self->rank + 1);
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_BROADCAST, .dst = device, .bytes = 64,
+				  .key = declare(self->node, INT_KEY("key", 64)),
+				  .on_device = KVL_DST_ON_DEVICE);
+
+	CHECK_OK(submit(self->node, op));
+	CHECK_GPU_INTS(device, 64, 1);
+	op.dst = host;
+	op.on_device = KVL_SRC_ON_DEVICE;
+	CHECK_OK(submit(self->node, op));
+}
+
+GPU_TEST(a_broadcasts_root_sends_dst_from_where_dst_is)
+{
+	run_job(JOB(.workers = 2, .servers = 1, .body = broadcast_from_dst));
+}
+
 static void exercise_tables(struct process *self)
 {
 	static const uint32_t kinds[] = {KVL_OP_PUSH, KVL_OP_PUSHPULL, KVL_OP_PULL, KVL_OP_SET,
