@@ -7,6 +7,7 @@
  * chooses for each buffer.
  */
 #include <stdatomic.h>
+#include <unistd.h>
 
 #include "driver/stand_in.h"
 #include "harness.h"
@@ -27,9 +28,8 @@ static const char *const left_out[] = {
 	"a_pending_request_keeps_its_buffers",
 	"a_buffer_or_a_group_that_is_in_use",
 	"bad_ops_name_the_cause",
-	/* These need a request to be at its lane when the call returns. */
+	/* This needs a buffer that moves only while its worker runs. */
 	"a_round_that_waits_on_a_stopped_worker",
-	"higher_priorities_are_served_first",
 };
 
 void __wrap_test_register(const char *name, void (*function)(void), unsigned links)
@@ -130,13 +130,35 @@ static int end(struct batch *batch, int status)
 	return status;
 }
 
+static bool awaits_a_source(struct worker *worker)
+{
+	bool awaits = false;
+
+	worker_lock(worker);
+	list_for_each(struct op, op, &worker->dispatcher.pending, age_node)
+		awaits |= op->state == OP_AWAITS_SOURCE;
+	worker_unlock(worker);
+	return awaits;
+}
+
+/* Some tests count on a request's having left when its call returns, as a host buffer's has. */
+static int let_leave(struct worker *worker, int status)
+{
+	while (!status && awaits_a_source(worker))
+		usleep(100);
+	return status;
+}
+
 int __wrap_kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count,
 		      enum op_form form, kvl_request *handle)
 {
 	struct batch batch;
 
 	ops = move(&batch, worker, ops, count);
-	return end(&batch, __real_kvi_submit(worker, ops, count, form, handle));
+
+	int status = end(&batch, __real_kvi_submit(worker, ops, count, form, handle));
+
+	return handle ? let_leave(worker, status) : status;
 }
 
 int __wrap_kvi_submit_and_wait(struct worker *worker, const struct kvl_op *ops, size_t count,
@@ -153,7 +175,7 @@ int __wrap_kvi_queue_submit(kvl_queue *queue, const struct kvl_op *ops, size_t c
 	struct batch batch;
 
 	ops = move(&batch, queue->worker, ops, count);
-	return end(&batch, __real_kvi_queue_submit(queue, ops, count));
+	return let_leave(queue->worker, end(&batch, __real_kvi_queue_submit(queue, ops, count)));
 }
 
 int __wrap_kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t count,
