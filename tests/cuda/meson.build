@@ -1,5 +1,8 @@
 subdir('driver')
 
+# For the conformance suite's look at the RDMA device.
+verbs_dep = dependency('libibverbs')
+
 # The library is inside, so that the program can be copied to a host with a GPU.
 cases_lib = static_library(
   'cuda-cases',
@@ -10,7 +13,7 @@ cases_lib = static_library(
   ],
   include_directories: model_include,
 )
-cases = executable('cases', link_whole: cases_lib, dependencies: [cmocka_dep, internal_dep])
+cases = executable('cases', link_whole: cases_lib, dependencies: [cmocka_dep, internal_dep, verbs_dep])
 
 # Other suites with their buffers on the device. Short parts make their small ops overlap too.
 on_device_lib = static_library(
@@ -59,7 +62,7 @@ foreach name, targets : {
     name,
     objects: objects,
     link_args: name == 'allocation' ? wrap_args : [],
-    dependencies: [on_device_dep, name == 'modelled-conformance' ? model_loader_dep : []],
+    dependencies: [on_device_dep, name == 'modelled-conformance' ? model_loader_dep : verbs_dep],
     build_by_default: name != 'store',
   )
   moved += {name: program}
