@@ -30,6 +30,8 @@ static const char *const left_out[] = {
 	"bad_ops_name_the_cause",
 	/* This needs a buffer that moves only while its worker runs. */
 	"a_round_that_waits_on_a_stopped_worker",
+	/* This needs the sources of a batch to be whole at the same moment. */
+	"higher_priorities_are_served_first",
 };
 
 void __wrap_test_register(const char *name, void (*function)(void), unsigned links)
