@@ -10,6 +10,7 @@ install_data(
 )
 install_data(
   files('../training/mxnet_step.py', '../training/torch_allreduce.py', '../training/torch_step.py'),
+  files('../training/torch_bags.py'),
   files('../../examples/mnist_data.py', '../../examples/mnist_networks.py'),
   install_dir: get_option('datadir') / 'kvlane' / 'training',
 )

@@ -38,6 +38,7 @@ class Rows:
         yield from self.gloo()
         for group in self.limits, self.sums, self.stresses, self.rdma, self.training:
             yield from group()
+        yield from self.fbgemm()
 
     def crowds(self) -> Iterator[tuple[str, Work]]:
         for ranks in 4, 8:
@@ -161,3 +162,10 @@ class Rows:
             measure = partial(training.added_beside_gloo, "mlp", method)
             work = f"what communication adds to {MODELS['mlp']}, {METHODS[method]}"
             yield Row(f"training-added-{method}", "shm", work, "Gloo", "us", 3, measure)
+
+    def fbgemm(self) -> Iterator[Row]:
+        for width in 16, 128:
+            for ids, text in ("zipf", "Zipf"), ("uniform", "uniform"):
+                measure = partial(training.beside_fbgemm, ids, width)
+                work = f"a step of 1,024 bags of 20 {text} ids, width {width}"
+                yield Row(f"fbgemm-{ids}-{width}", "shm", work, "FBGEMM", "us", 1, measure)

@@ -13,6 +13,7 @@ from comparison import Figures, Setup, Work
 
 SCRIPTS = Path(__file__).resolve().parents[1] / "training"
 TIME_LIMIT = 600
+MODULES = {"fbgemm": "fbgemm_gpu"}
 # Each of MXNet's turns is three new jobs.
 MAX_MXNET_TURNS = 2
 MXNET_STEPS = {"lenet": 30, "mlp": 4}
@@ -40,7 +41,7 @@ def find_python(framework: str, setup: Setup) -> Path:
     python = python.absolute()  # a Path drops the "./" that would keep it from being sought
     probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))"
     try:
-        run([python, "-c", probe, framework, "kvlane"])
+        run([python, "-c", probe, MODULES.get(framework, framework), "kvlane"])
     except Failed:
         raise Unavailable(
             f"{python} lacks {framework} or kvlane; name another with --{framework}-python"
@@ -132,3 +133,15 @@ def added_beside_gloo(model: str, method: str, setup: Setup) -> Figures:
 
     settings = f"{gloo_settings(method)}; a step with no communication takes {base / 1000:.0f} ms"
     return Figures(added(method), added(ON_GLOO[method]), settings)
+
+
+def beside_fbgemm(ids: str, width: int, setup: Setup) -> Figures:
+    """The script fails if the two sides' rows differ."""
+    arguments: list[object] = [SCRIPTS / "torch_bags.py", "--ids", ids, "--width", width]
+    lines = lines_of("fbgemm", f"{ids} {width}", [*arguments, "--turns", setup.passes], setup)
+    sides = {line["side"]: line for line in lines}
+    ours, theirs = sides["kvlane"], sides["fbgemm"]
+    setup.versions["FBGEMM"] = theirs["fbgemm"]
+    settings = f"{theirs['settings']}; kvlane has {ours['settings']}"
+    details = {"distance": ours["distance"]}
+    return Figures(ours["turns_us"], theirs["turns_us"], settings, details=details)

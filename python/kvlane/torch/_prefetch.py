@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,11 +28,15 @@ class Prefetch:
         self, table: Table, ids: Tensor, padding: int | None, stale: bool, batch: list[Prefetch]
     ) -> None:
         self.table, self.ids, self.padding, self.stale = table, ids.clone(), padding, stale
-        self.lookup = Lookup(self.ids, padding)
         self.has_seen_step = False
         self.pull: tuple[Future, Tensor] | None = None
         self._batch = batch
         batch.append(self)
+
+    @cached_property
+    def lookup(self) -> Lookup:
+        """Made for the pull. If that follows a push, the servers work on the push meanwhile."""
+        return Lookup(self.ids, self.padding)
 
     def rows(self) -> Tensor:
         """Those of the distinct ids."""
