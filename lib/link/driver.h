@@ -77,6 +77,7 @@ struct link_ops {
 	void (*withdraw)(struct link *link, const struct region *region);
 	/* It may note the region in the link's `recent`, until it is unmapped. */
 	char *(*map)(struct link *link, struct remote_buffer remote, size_t bytes);
+	struct held_region *(*find_mapped)(struct link *link, uint32_t rkey); /* goes with `map` */
 	void (*start_direct)(struct link *link, struct transfer *transfer);
 	/* When the link fails, and before `destroy`: stops the device's work on its transfers. */
 	void (*halt)(struct link *link);

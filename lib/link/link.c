@@ -251,6 +251,23 @@ char *kvi_link_map_afresh(struct link *link, struct remote_buffer remote, uint64
 	return start;
 }
 
+struct held_region *kvi_link_hold(struct link *link, uint32_t rkey)
+{
+	struct held_region *held = link->ops->find_mapped(link, rkey);
+
+	if (held)
+		held->holders++;
+	return held;
+}
+
+void kvi_link_release(struct held_region *held)
+{
+	if (!held || --held->holders)
+		return;
+	kvi_region_unmap(&held->region);
+	free(held);
+}
+
 void kvi_link_start(struct link *link, struct transfer *transfer)
 {
 	transfer->link = link;

@@ -150,6 +150,20 @@ static inline char *kvi_link_map(struct link *link, struct remote_buffer remote,
 	return kvi_link_map_afresh(link, remote, offset, bytes);
 }
 
+/* A peer's region, which stays mapped until the last of its holders lets go. */
+struct held_region {
+	struct region region;
+	unsigned holders;
+};
+
+/*
+ * After kvi_link_map has succeeded: keeps that address valid until kvi_link_release, even if the
+ * link is closed. NULL within one process, where nothing has to be kept.
+ */
+struct held_region *kvi_link_hold(struct link *link, uint32_t rkey);
+/* Harmless on NULL. */
+void kvi_link_release(struct held_region *held);
+
 static inline struct remote_buffer link_bounce_buffer(const struct link *link)
 {
 	return (struct remote_buffer){link->bounce.offer.address, link->bounce.offer.rkey};

@@ -14,6 +14,8 @@ static int check_meaning(const struct membership *membership, const struct spec 
 		return kvi_fail(-EPROTO, "its broadcast makes no sense");
 	if (record->flags & REQUEST_ORDERING && is_round)
 		return kvi_fail(-EPROTO, "it mistakes a round for a write with a ticket");
+	if (record->flags & REQUEST_IN_PLACE && !request->peer->maps)
+		return kvi_fail(-EPROTO, "its rows can't be in place on this link");
 	if (record->flags & KVL_OP_MASTER_COPY && !(spec->flags & KVL_KEY_MASTER_COPY))
 		return kvi_fail(-EPROTO, "the key has no master copy");
 	return 0;
@@ -89,8 +91,33 @@ int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 		       : check_op(ordering, request, record->payload_bytes);
 }
 
-int kvi_intake_check_input(const struct request *request)
+/* The store checks the other places against the last, as it comes to them. */
+static int map_rows(struct request *request)
 {
+	const struct request_record *record = &request->record;
+	const struct spec *spec = &request->stripe->store->spec;
+	struct store_request *body = &request->body;
+	struct peer *peer = request->peer;
+	uint64_t bytes = record->bytes * spec_bytes(spec);
+
+	if (record->dst_address % dtype_size(spec->dtype))
+		return kvi_fail(-EPROTO, "its rows are not aligned");
+	body->places = (const uint32_t *)(body->input + record->bytes * sizeof(uint64_t));
+	body->result = kvi_link_map(peer->endpoint.link,
+				    (struct remote_buffer){record->dst_address, record->dst_key}, 0,
+				    (body->places[record->bytes - 1] + UINT64_C(1)) * spec_bytes(spec));
+	if (!body->result)
+		return kvi_fail(-EPROTO, "its rows are not in memory that it has shared");
+	request->held = kvi_link_hold(peer->endpoint.link, record->dst_key);
+	count_rows_in_place(&peer->counters, op_has_result(record->kind) ? bytes : 0,
+			    record->flags & REQUEST_VALUES ? bytes : 0);
+	return 0;
+}
+
+int kvi_intake_check_input(struct request *request)
+{
+	if (request->record.flags & REQUEST_IN_PLACE && request->record.bytes)
+		return map_rows(request);
 	if ((request->record.kind == OP_SET_UPDATER || request->record.kind == OP_RESERVE_STATE) &&
 	    kvi_updater_check((const struct updater *)request->body.input,
 			      request->stripe->store->spec.dtype,

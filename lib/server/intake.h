@@ -8,4 +8,4 @@
 int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 		     const struct record *record, struct request *request);
 /* Once a buffered request is whole. */
-int kvi_intake_check_input(const struct request *request);
+int kvi_intake_check_input(struct request *request);

@@ -56,6 +56,8 @@ static void free_request(struct peers *peers, struct request *request)
 		free(request->message);
 	if (request->record.flags & REQUEST_MARKS_SOURCE)
 		list_remove(&request->marked_node);
+	if (request->held)
+		kvi_link_release(request->held);
 	request->state = REQUEST_FREE;
 	slab_give(&peers->requests, request);
 }

@@ -101,7 +101,7 @@ void kvi_push_gather(struct push *push, struct rows *rows, struct row_list list)
 		/* An id that the batch repeats may have been added since. */
 		gather_row(push, rows, id,
 			   units[i] == NO_ROW ? kvi_index_find(&rows->index, id) : units[i],
-			   list.rows + i * row_bytes);
+			   row_list_at(list, i, row_bytes));
 	}
 	kvi_rows_balance(rows);
 }

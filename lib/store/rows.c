@@ -200,7 +200,7 @@ void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list li
 	for (size_t i = 0; i < min_u64(AHEAD, list.count); i++)
 		kvi_rows_prefetch(rows, plane, units[i]);
 	for (size_t i = 0; i < list.count; i++) {
-		char *to = list.rows + i * bytes;
+		char *to = row_list_at(list, i, bytes);
 
 		if (i + AHEAD < list.count)
 			kvi_rows_prefetch(rows, plane, units[i + AHEAD]);
@@ -254,7 +254,7 @@ void kvi_rows_write(struct rows *rows, enum plane plane, struct row_list list)
 						    : kvi_rows_create(rows, id, unit);
 		index_header(&rows->index, unit)->stamp = rows_next_stamp(rows);
 		kvi_planes_write(planes, plane, (struct span){unit, 1},
-				 list.rows + plane_bytes(planes, plane, i));
+				 row_list_at(list, i, plane_bytes(planes, plane, 1)));
 		if (plane == PLANE_VALUE)
 			kvi_planes_refresh_master(planes, (struct span){unit, 1});
 	}

@@ -27,7 +27,13 @@ struct row_list {
 	const uint64_t *ids;
 	char *rows;
 	size_t count;
+	const uint32_t *places; /* of the rows; NULL if they are in order */
 };
+
+static inline char *row_list_at(struct row_list list, size_t at, size_t row_bytes)
+{
+	return list.rows + (list.places ? list.places[at] : at) * row_bytes;
+}
 
 static inline const struct spec *rows_spec(const struct rows *rows)
 {

@@ -26,6 +26,7 @@ struct store_request {
 
 	uint64_t number;            /* for its reply */
 	char *input, *result;       /* if it is buffered or inline */
+	const uint32_t *places;     /* of its rows in `result`; NULL if they are in order */
 	struct store_request *next; /* of the same round, in rank order */
 };
 

@@ -115,3 +115,9 @@ static inline bool op_has_extent(uint32_t kind)
 {
 	return kind < OP_SET_UPDATER || op_is_on_state(kind) || op_has_only_ids(kind);
 }
+
+/* Whether it fills its dst on every worker, as a broadcast doesn't. */
+static inline bool op_has_result(uint32_t kind)
+{
+	return op_is_pull(kind) || kind == KVL_OP_PUSHPULL;
+}

@@ -40,7 +40,7 @@ static bool flags_suit_kind(const struct request_record *request)
 	uint32_t state = flags & STATE_FLAGS;
 	uint32_t step = flags & (REQUEST_ASKS | REQUEST_FENCED);
 
-	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_ORDERING | STATE_FLAGS) ||
+	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_IN_PLACE | REQUEST_ORDERING | STATE_FLAGS) ||
 	    state & (state - 1) || step & (step - 1) || !state == op_is_on_state(request->kind))
 		return false;
 	if (flags & REQUEST_ROWS
@@ -49,6 +49,8 @@ static bool flags_suit_kind(const struct request_record *request)
 			      (flags & KVL_OP_ROW_STATE && !(flags & REQUEST_ASKS)))
 		return false;
 	if (flags & REQUEST_VALUES && op_has_only_ids(request->kind))
+		return false;
+	if (flags & REQUEST_IN_PLACE && (!(flags & REQUEST_ROWS) || request->kind > KVL_OP_SET))
 		return false;
 	if (!(flags & REQUEST_ORDERING))
 		return true;
@@ -73,6 +75,11 @@ static bool buffers_suit_kind(const struct request_record *request)
 		if (!src)
 			return false;
 		src = request->flags & REQUEST_VALUES;
+	}
+	if (request->flags & REQUEST_IN_PLACE) {
+		if (request->dst_access != ACCESS_DIRECT)
+			return false;
+		dst = op_has_result(request->kind);
 	}
 	switch (request->kind) {
 	case KVL_OP_PUSH:

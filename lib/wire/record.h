@@ -12,6 +12,11 @@ enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT, RECORD_MARK
 enum {
 	REQUEST_ROWS = 1,   /* of a table: `bytes` counts ids, and the source starts with them */
 	REQUEST_VALUES = 2, /* and their rows follow */
+	/*
+	 * But with this, each id's u32 place follows, the greatest last. The destination is an array
+	 * that the lane maps, and it reads and writes the rows at those places there.
+	 */
+	REQUEST_IN_PLACE = 0x4000,
 	/* The steps that put a write in order; see server/sequencer.h. */
 	REQUEST_ASKS_TICKET = 4,
 	REQUEST_HAS_TICKET = 8,
@@ -213,6 +218,10 @@ static inline struct request_sizes request_sizes(const struct spec *spec, uint32
 
 		if (op_has_only_ids(kind))
 			rows = 0;
+		if (flags & REQUEST_IN_PLACE) {
+			ids += amount * sizeof(uint32_t);
+			rows = 0;
+		}
 		return (struct request_sizes){flags & REQUEST_VALUES ? ids + rows : ids, rows,
 					      ids + rows};
 	}

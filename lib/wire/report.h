@@ -19,6 +19,14 @@ static inline void count_request(struct link_counters *counters, uint64_t sent, 
 	counters->bytes_received += received;
 }
 
+/* They are in neither of a request's sizes. */
+static inline void count_rows_in_place(struct link_counters *counters, uint64_t sent,
+				       uint64_t received)
+{
+	counters->bytes_sent += sent;
+	counters->bytes_received += received;
+}
+
 /* A worker, a lane or the scheduler, in answer to one query. */
 struct reporter {
 	uint32_t query;

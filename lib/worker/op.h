@@ -145,9 +145,3 @@ static inline uint64_t op_buffer_bytes(const struct kvl_op *args, uint64_t value
 	return op_is_on_state(args->kind) ? spec_state_bytes(&args->key->spec, value_bytes)
 					  : value_bytes;
 }
-
-/* Whether it fills its dst on every worker, as a broadcast doesn't. */
-static inline bool op_has_result(uint32_t kind)
-{
-	return op_is_pull(kind) || kind == KVL_OP_PUSHPULL;
-}

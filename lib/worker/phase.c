@@ -12,7 +12,7 @@ static bool only_asks(const struct op *op)
 
 static uint32_t question_flags(const struct op *op)
 {
-	uint32_t flags = op->flags & ~(REQUEST_ROWS | REQUEST_VALUES);
+	uint32_t flags = op->flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_IN_PLACE);
 
 	if (op->state == OP_AWAITS_FENCES)
 		return flags | REQUEST_ASKS_FENCE;

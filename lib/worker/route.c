@@ -21,6 +21,8 @@ static bool goes_inline(const struct piece *piece)
 	const struct route *route = piece->route;
 	size_t bytes = piece->sizes.held;
 
+	if (piece->request.flags & REQUEST_IN_PLACE)
+		return false;
 	if (bytes > MAPPED_INLINE_BYTES && piece->prefers_mapping && route->link->maps &&
 	    is_shared(piece->src) && is_shared(piece->dst))
 		return false;

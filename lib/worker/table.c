@@ -1,5 +1,11 @@
-/* Ops on rows of a table. The rows are sorted by stripe, into staging that links can reach. */
+/*
+ * Ops on rows of a table. The ids are sorted by stripe, into staging that links can reach. So are
+ * the rows, unless the lanes can map the caller's array.
+ */
 #include "worker/layout.h"
+
+/* For each stripe. Fewer go inline, in one step. */
+#define MIN_IN_PLACE_BYTES (16 * KiB)
 
 /* How much of an op's `bytes` each id stands for. */
 static size_t row_size(const struct kvl_op *args)
@@ -90,52 +96,133 @@ static struct row_map *new_row_map(struct op_pool *pool, unsigned stripes, size_
 	return map;
 }
 
-/* A piece's staging is its ids and then its rows; the result takes the rows' place. */
-static int plan_rows(struct op_pool *pool, struct op *op)
+/* Fills in the row map's stripes, and each stripe's count. */
+static void assign_rows(const struct op *op, size_t rows, size_t *counts)
 {
-	const struct kvl_op *args = &op->args;
-	unsigned stripes = args->key->stripe_count;
-	size_t rows = args->bytes / row_size(args);
-	size_t counts[MAX_STRIPES] = {0};
-	struct piece *pieces[MAX_STRIPES] = {0};
+	const struct kvl_op args = op->args;
+	uint8_t *stripes = op->row_map->stripes;
 
 	_Static_assert(MAX_STRIPES <= UINT8_MAX + 1, "a stripe's index is a byte");
-	op->flags |= REQUEST_ROWS;
-	if (args->src || (op_adds_rows(args->kind) && !op_is_push(args->kind)))
-		op->flags |= REQUEST_VALUES;
-	op->row_map = new_row_map(pool, stripes, rows);
-	if (!op->row_map)
-		return kvi_fail_memory("an op");
+	if (args.key->stripe_count == 1) {
+		memset(stripes, 0, counts[0] = rows);
+		return;
+	}
 	for (size_t row = 0; row < rows; row++)
-		counts[op->row_map->stripes[row] = stripe_of_row(args->key, id_at(args, row))]++;
-	for (unsigned i = stripes; i--;) {
-		if (!counts[i] && (rows || i) && !op_writes(args->kind))
+		counts[stripes[row] = stripe_of_row(args.key, id_at(&args, row))]++;
+}
+
+static int add_pieces(struct op_pool *pool, struct op *op, const size_t *counts,
+		      struct piece **pieces)
+{
+	for (unsigned i = op->args.key->stripe_count; i--;) {
+		if (!counts[i] && (op->args.bytes || i) && !op_writes(op->args.kind))
 			continue;
 		pieces[i] = op_add_piece(pool, op, i, (struct span){0, counts[i]}, counts[i]);
 		if (!pieces[i])
 			return kvi_fail_memory("an op");
 	}
+	return 0;
+}
 
-	int status = kvi_op_stage(pool, op, true);
-
-	if (status)
-		return status;
-	for (unsigned i = 0; op_has_result(args->kind) && i < stripes; i++) {
+/* A piece's staging is its ids and then its rows; the result takes the rows' place. */
+static void divide_staging(const struct op *op, struct piece *const *pieces, size_t rows)
+{
+	for (unsigned i = 0; op_has_result(op->args.kind) && i < op->args.key->stripe_count; i++) {
 		if (pieces[i]) {
 			pieces[i]->dst = pieces[i]->src;
-			pieces[i]->dst.start += counts[i] * sizeof(uint64_t);
+			pieces[i]->dst.start += pieces[i]->range.bytes * sizeof(uint64_t);
 			op->row_map->results[i] = pieces[i]->dst.start;
 		}
 	}
 	gather_rows(op, pieces, rows);
-	return 0;
+}
+
+/* Whether every lane of the key can map it. */
+static bool is_mapped(const struct kvl_key *key, struct piece_buffer buffer)
+{
+	for (unsigned i = 0; i < key->stripe_count; i++) {
+		struct link *link = key->stripes[i].route->link;
+		struct remote_buffer remote;
+
+		if (!link || !link->maps ||
+		    !kvi_link_expose(link, buffer.region, buffer.start, true, &remote))
+			return false;
+	}
+	return true;
+}
+
+/* The caller's one array of rows, if the lanes can work there; else none. */
+static struct piece_buffer rows_in_place(const struct op *op)
+{
+	const struct kvl_op *args = &op->args;
+	const struct piece_buffer rows = {
+		args->dst ? args->dst : (char *)args->src,
+		buffer_region(args->dst ? op->dst_buffer : op->src_buffer),
+	};
+
+	if (args->kind > KVL_OP_SET || args->on_device || (args->src && args->src != rows.start) ||
+	    args->bytes < MIN_IN_PLACE_BYTES * args->key->stripe_count ||
+	    (uintptr_t)rows.start % dtype_size(args->key->spec.dtype) || !is_mapped(args->key, rows))
+		return (struct piece_buffer){0};
+	return rows;
+}
+
+/* A piece's staging is its ids, and then their places in the caller's array. */
+static void list_places(const struct op *op, struct piece_buffer array, size_t rows)
+{
+	const struct kvl_op args = op->args;
+	const uint8_t *stripes = op->row_map->stripes;
+	uint64_t *ids[MAX_STRIPES];
+	uint32_t *places[MAX_STRIPES];
+
+	op_for_each_piece(piece, op) {
+		size_t stripe = (size_t)(piece->stripe - args.key->stripes);
+		uint64_t bytes = piece->range.bytes * row_size(&args);
+
+		piece->dst = array;
+		ids[stripe] = (uint64_t *)piece->src.start;
+		places[stripe] = (uint32_t *)(ids[stripe] + piece->range.bytes);
+		count_rows_in_place(&piece->route->counters, args.src ? bytes : 0,
+				    args.dst ? bytes : 0);
+	}
+	for (size_t row = 0; row < rows; row++) {
+		*ids[stripes[row]]++ = id_at(&args, row);
+		*places[stripes[row]]++ = (uint32_t)row;
+	}
+}
+
+static int plan_rows(struct op_pool *pool, struct op *op)
+{
+	const struct kvl_op *args = &op->args;
+	const struct piece_buffer in_place = rows_in_place(op);
+	size_t rows = args->bytes / row_size(args);
+	size_t counts[MAX_STRIPES] = {0};
+	struct piece *pieces[MAX_STRIPES] = {0};
+
+	op->flags |= REQUEST_ROWS | (in_place.start ? REQUEST_IN_PLACE : 0);
+	if (args->src || (op_adds_rows(args->kind) && !op_is_push(args->kind)))
+		op->flags |= REQUEST_VALUES;
+	op->row_map = new_row_map(pool, args->key->stripe_count, rows);
+	if (!op->row_map)
+		return kvi_fail_memory("an op");
+	assign_rows(op, rows, counts);
+
+	int status = add_pieces(pool, op, counts, pieces);
+
+	if (!status)
+		status = kvi_op_stage(pool, op, true);
+	if (!status && in_place.start)
+		list_places(op, in_place, rows);
+	else if (!status)
+		divide_staging(op, pieces, rows);
+	return status;
 }
 
 static void scatter_rows(struct op *op)
 {
 	size_t row_bytes = row_size(&op->args);
 
-	if (!op_has_result(op->args.kind))
+	if (!op_has_result(op->args.kind) || op->flags & REQUEST_IN_PLACE)
 		return;
 	for (size_t row = 0; row * row_bytes < op->args.bytes; row++) {
 		char **next = &op->row_map->results[op->row_map->stripes[row]];

@@ -26,7 +26,7 @@ struct shm_link {
 	bool wants_room;
 
 	/* At a lane, the mappings of the worker's regions; at a worker, only their ids. */
-	struct region *shared;
+	struct held_region **shared;
 	size_t shared_count, shared_capacity;
 };
 
@@ -42,4 +42,5 @@ int kvi_shm_swap_doorbells(struct shm_link *shm, int lane_doorbell);
 bool kvi_shm_expose(struct link *link, const struct region *region, const void *buffer, bool write,
 		    struct remote_buffer *remote);
 void kvi_shm_withdraw(struct link *link, const struct region *region);
+struct held_region *kvi_shm_find_shared(struct link *link, uint32_t id);
 char *kvi_shm_map(struct link *link, struct remote_buffer remote, size_t bytes);

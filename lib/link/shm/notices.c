@@ -11,23 +11,46 @@
 /* No region has this id: it stands for the doorbell, and for a plain address. */
 enum { NO_REGION = 0 };
 
-static struct region *find_shared(struct shm_link *shm, uint32_t id)
+static struct held_region **find_shared(struct shm_link *shm, uint32_t id)
 {
 	for (size_t i = 0; i < shm->shared_count; i++)
-		if (shm->shared[i].id == id)
+		if (shm->shared[i]->region.id == id)
 			return &shm->shared[i];
 	return NULL;
 }
 
+struct held_region *kvi_shm_find_shared(struct link *link, uint32_t id)
+{
+	struct held_region **found = find_shared(shm_of(link), id);
+
+	return found ? *found : NULL;
+}
+
+/* With nothing mapped yet. NULL when memory runs out. */
+static struct region *add_shared(struct shm_link *shm, uint32_t id)
+{
+	/* NOLINTNEXTLINE(bugprone-sizeof-expression): it is an array of pointers */
+	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1))
+		return NULL;
+
+	struct held_region *held = malloc(sizeof(*held));
+
+	if (!held)
+		return NULL;
+	*held = (struct held_region){{.id = id, .fd = -1}, 1};
+	shm->shared[shm->shared_count++] = held;
+	return &held->region;
+}
+
 static bool forget_shared(struct shm_link *shm, uint32_t id)
 {
-	struct region *region = find_shared(shm, id);
+	struct held_region **found = find_shared(shm, id);
 
-	if (!region)
+	if (!found)
 		return false;
 	shm->link.recent[id % RECENT_MAPPINGS].size = 0;
-	kvi_region_unmap(region);
-	*region = shm->shared[--shm->shared_count];
+	kvi_link_release(*found);
+	*found = shm->shared[--shm->shared_count];
 	return true;
 }
 
@@ -46,13 +69,17 @@ static int take_notice(struct shm_link *shm, uint32_t id, int fd)
 	forget_shared(shm, id);
 	if (fd < 0)
 		return 0;
-	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1))
+
+	struct region *region = add_shared(shm, id);
+
+	if (!region)
 		return kvi_fail_memory("the list of shared regions");
 
-	int status = kvi_region_map_peer(&shm->shared[shm->shared_count], fd);
+	int status = kvi_region_map_peer(region, fd);
 
-	if (!status)
-		shm->shared[shm->shared_count++].id = id;
+	region->id = id;
+	if (status)
+		forget_shared(shm, id);
 	return status;
 }
 
@@ -82,11 +109,10 @@ static bool send_notice(struct shm_link *shm, uint32_t id, int fd)
 
 static COLD bool share(struct shm_link *shm, const struct region *region)
 {
-	if (!array_reserve(shm->shared, shm->shared_capacity, shm->shared_count + 1) ||
-	    !send_notice(shm, region->id, region->fd))
-		return false;
-	shm->shared[shm->shared_count++] = (struct region){.id = region->id};
-	return true;
+	if (add_shared(shm, region->id) && send_notice(shm, region->id, region->fd))
+		return true;
+	forget_shared(shm, region->id);
+	return false;
 }
 
 bool kvi_shm_expose(struct link *link, const struct region *region, const void *buffer, bool write,
@@ -125,12 +151,12 @@ char *kvi_shm_map(struct link *link, struct remote_buffer remote, size_t bytes)
 		return (char *)(uintptr_t)remote.address;
 	}
 
-	const struct region *region = find_shared(shm, remote.rkey);
-
-	if (!region) { /* its notice was sent before the record that names it */
+	if (!find_shared(shm, remote.rkey)) /* its notice was sent before the record that names it */
 		kvi_shm_read_notices(shm);
-		region = find_shared(shm, remote.rkey);
-	}
+
+	const struct held_region *held = kvi_shm_find_shared(link, remote.rkey);
+	const struct region *region = held ? &held->region : NULL;
+
 	if (!region || !range_fits(remote.address, bytes, region->size))
 		return NULL;
 	*recent = (struct mapping){(uintptr_t)region->base, region->size, remote.rkey};

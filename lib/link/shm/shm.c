@@ -180,7 +180,7 @@ static void shm_destroy(struct link *link)
 
 	list_remove(&shm->poller.node);
 	for (size_t i = 0; i < shm->shared_count; i++)
-		kvi_region_unmap(&shm->shared[i]);
+		kvi_link_release(shm->shared[i]);
 	unmap_rings(shm);
 	if (shm->peer_doorbell >= 0)
 		close(shm->peer_doorbell);
@@ -272,4 +272,5 @@ const struct link_ops kvi_shm_ops = {
 	.expose = kvi_shm_expose,
 	.withdraw = kvi_shm_withdraw,
 	.map = kvi_shm_map,
+	.find_mapped = kvi_shm_find_shared,
 };
