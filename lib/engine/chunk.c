@@ -344,6 +344,6 @@ void kvi_chunk_look_ahead(const struct task *task)
 
 #pragma GCC unroll 8
 		for (size_t line = 0; line < SUM_PREFETCH_BYTES; line += CACHE_LINE)
-			__builtin_prefetch((const void *)(start + line));
+			prefetch((const void *)(start + line));
 	}
 }

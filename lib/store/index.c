@@ -33,7 +33,7 @@ static uint32_t *head_of(const struct row_index *index, uint64_t id)
 /* With no branch, since none could be predicted. */
 static void prefetch_header(const struct row_index *index, uint32_t unit)
 {
-	__builtin_prefetch(index_header(index, unit == NO_ROW ? 0 : unit));
+	prefetch(index_header(index, unit == NO_ROW ? 0 : unit));
 }
 
 /* Takes every chain one link further in each pass, so that the cache misses overlap. */
@@ -49,7 +49,7 @@ void kvi_index_find_batch(const struct row_index *index, const uint64_t *ids, si
 		return;
 	}
 	for (size_t i = 0; i < count; i++)
-		__builtin_prefetch(heads[i] = head_of(index, ids[i]));
+		prefetch(heads[i] = head_of(index, ids[i]));
 	for (size_t i = 0; i < count; i++) {
 		prefetch_header(index, units[i] = *heads[i]);
 		open[left] = (uint8_t)i;

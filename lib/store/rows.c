@@ -162,7 +162,7 @@ void kvi_rows_prefetch(const struct rows *rows, enum plane plane, uint32_t unit)
 	size_t bytes = min_u64(plane_bytes(&rows->planes, plane, 1), 8 * CACHE_LINE);
 
 	for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
-		__builtin_prefetch(start + at);
+		prefetch(start + at);
 }
 
 static void initial_value(const struct rows *rows, uint64_t id, char *to)

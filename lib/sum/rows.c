@@ -38,7 +38,7 @@ ALWAYS_INLINE void fetch(const void *array, size_t bytes)
 
 	for (uintptr_t line = (uintptr_t)array & -(uintptr_t)CACHE_LINE; line < end;
 	     line += CACHE_LINE)
-		__builtin_prefetch((const void *)line);
+		prefetch((const void *)line);
 }
 
 ALWAYS_INLINE void fetch_row(const struct sum_row *row, const struct extents *extents)
