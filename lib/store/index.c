@@ -23,7 +23,7 @@ static uint64_t hash_of(const struct row_index *index, uint64_t id)
 }
 
 /* A bucket that isn't there yet is still part of the one that it will be split from. */
-static uint32_t *head_of(const struct row_index *index, uint64_t id)
+static inline uint32_t *head_of(const struct row_index *index, uint64_t id)
 {
 	uint64_t bucket = hash_of(index, id) & index->mask;
 
@@ -31,15 +31,17 @@ static uint32_t *head_of(const struct row_index *index, uint64_t id)
 }
 
 /* With no branch, since none could be predicted. */
-static void prefetch_header(const struct row_index *index, uint32_t unit)
+static inline void prefetch_header(const struct row_index *index, uint32_t unit)
 {
 	prefetch(index_header(index, unit == NO_ROW ? 0 : unit));
 }
 
 /* Takes every chain one link further in each pass, so that the cache misses overlap. */
-void kvi_index_find_batch(const struct row_index *index, const uint64_t *ids, size_t count,
+void kvi_index_find_batch(const struct row_index *given, const uint64_t *ids, size_t count,
 			  uint32_t *units)
 {
+	/* The fields of a copy can stay in registers. */
+	const struct row_index copy = *given, *index = &copy;
 	const uint32_t *heads[INDEX_BATCH];
 	uint8_t open[INDEX_BATCH];
 	size_t left = 0;

@@ -46,7 +46,7 @@ static inline struct row_header *index_header(const struct row_index *index, uin
 }
 
 /* NO_ROW where there is none. At most INDEX_BATCH. It leaves their chains in the cache. */
-void kvi_index_find_batch(const struct row_index *index, const uint64_t *ids, size_t count,
+void kvi_index_find_batch(const struct row_index *given, const uint64_t *ids, size_t count,
 			  uint32_t *units);
 uint32_t kvi_index_find(const struct row_index *index, uint64_t id);
 

@@ -167,28 +167,42 @@ static struct piece_buffer rows_in_place(const struct op *op)
 	return rows;
 }
 
-/* A piece's staging is its ids, and then their places in the caller's array. */
-static void list_places(const struct op *op, struct piece_buffer array, size_t rows)
+/* With one stripe there is nothing to sort. */
+static void list_places(const struct op *op, uint64_t **ids, uint32_t **places, size_t rows)
 {
 	const struct kvl_op args = op->args;
 	const uint8_t *stripes = op->row_map->stripes;
-	uint64_t *ids[MAX_STRIPES];
-	uint32_t *places[MAX_STRIPES];
 
-	op_for_each_piece(piece, op) {
-		size_t stripe = (size_t)(piece->stripe - args.key->stripes);
-		uint64_t bytes = piece->range.bytes * row_size(&args);
-
-		piece->dst = array;
-		ids[stripe] = (uint64_t *)piece->src.start;
-		places[stripe] = (uint32_t *)(ids[stripe] + piece->range.bytes);
-		count_rows_in_place(&piece->route->counters, args.src ? bytes : 0,
-				    args.dst ? bytes : 0);
+	if (args.key->stripe_count == 1 && args.ids) {
+		memcpy(ids[0], args.ids, rows * sizeof(*args.ids));
+		for (uint32_t row = 0, *place = places[0]; row < rows; row++)
+			place[row] = row;
+		return;
 	}
 	for (size_t row = 0; row < rows; row++) {
 		*ids[stripes[row]]++ = id_at(&args, row);
 		*places[stripes[row]]++ = (uint32_t)row;
 	}
+}
+
+/* A piece's staging is its ids, and then their places in the caller's array. */
+static void point_at_rows(const struct op *op, struct piece_buffer array, size_t rows)
+{
+	const struct kvl_op *args = &op->args;
+	uint64_t *ids[MAX_STRIPES] = {0};
+	uint32_t *places[MAX_STRIPES] = {0};
+
+	op_for_each_piece(piece, op) {
+		size_t stripe = (size_t)(piece->stripe - args->key->stripes);
+		uint64_t bytes = piece->range.bytes * row_size(args);
+
+		piece->dst = array;
+		ids[stripe] = (uint64_t *)piece->src.start;
+		places[stripe] = (uint32_t *)(ids[stripe] + piece->range.bytes);
+		count_rows_in_place(&piece->route->counters, args->src ? bytes : 0,
+				    args->dst ? bytes : 0);
+	}
+	list_places(op, ids, places, rows);
 }
 
 static int plan_rows(struct op_pool *pool, struct op *op)
@@ -212,7 +226,7 @@ static int plan_rows(struct op_pool *pool, struct op *op)
 	if (!status)
 		status = kvi_op_stage(pool, op, true);
 	if (!status && in_place.start)
-		list_places(op, in_place, rows);
+		point_at_rows(op, in_place, rows);
 	else if (!status)
 		divide_staging(op, pieces, rows);
 	return status;

@@ -281,7 +281,9 @@ def prefetch(
     for module, ids in pairs:
         rows = module.anchor.rows
         if rows.table:  # A copy has its rows at hand.
-            rows.prefetches.add(Prefetch(rows.table, ids, module.padding_idx, stale, batch))
+            rows.prefetches.add(
+                Prefetch(rows.table, rows.buffers, ids, module.padding_idx, stale, batch)
+            )
     if stale or not expects_step:
         start_pulls(batch)
 

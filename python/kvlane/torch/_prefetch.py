@@ -10,12 +10,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import Future, Node, Op, Table
-from ._common import as_array
+from .. import Array, Future, Node, Op, Table
+from ._common import as_tensor
 from ._lookup import Lookup
+from ._row_buffers import RowBuffers
 
 # For each table. It bounds the memory of a program that never uses what it prefetches.
 _MOST_KEPT = 64
@@ -25,11 +27,18 @@ class Prefetch:
     """One lookup to come. Those of a `batch` share an exchange."""
 
     def __init__(
-        self, table: Table, ids: Tensor, padding: int | None, stale: bool, batch: list[Prefetch]
+        self,
+        table: Table,
+        buffers: RowBuffers,
+        ids: Tensor,
+        padding: int | None,
+        stale: bool,
+        batch: list[Prefetch],
     ) -> None:
-        self.table, self.ids, self.padding, self.stale = table, ids.clone(), padding, stale
+        self.table, self.buffers = table, buffers
+        self.ids, self.padding, self.stale = ids.clone(), padding, stale
         self.has_seen_step = False
-        self.pull: tuple[Future, Tensor] | None = None
+        self.pull: tuple[Future, Array] | None = None
         self._batch = batch
         batch.append(self)
 
@@ -47,7 +56,7 @@ class Prefetch:
                 self._batch.remove(self)
         assert self.pull
         self.pull[0].result()
-        return self.pull[1].detach()
+        return as_tensor(self.pull[1])
 
     def cancel(self) -> None:
         """Waits for its pull, during which the table could not be undeclared."""
@@ -76,7 +85,7 @@ class Prefetches:
             return None
         is_repeat = torch._C._current_graph_task_id() != -1  # in a backward pass
         for each in reversed(self._used_stale) if is_repeat else self.pending:
-            if each.padding == padding and torch.equal(each.ids, ids):
+            if each.padding == padding and np.array_equal(each.ids.numpy(), ids.numpy()):
                 if not is_repeat:
                     self.pending.remove(each)
                     if each.stale and each.has_seen_step:
@@ -102,15 +111,14 @@ class Prefetches:
 
 def start_pulls(prefetches: Iterable[Prefetch]) -> None:
     """Pulls for those that have no pull, in one exchange for each node."""
-    by_node: dict[Node, dict[Prefetch, Tensor]] = defaultdict(dict)
+    by_node: dict[Node, dict[Prefetch, Array]] = defaultdict(dict)
     for each in prefetches:
         if not each.pull:
-            shape = len(each.lookup.distinct), *each.table.shape
-            dtype = getattr(torch, each.table.dtype)
-            by_node[each.table.node][each] = torch.empty(shape, dtype=dtype, device="cpu")
+            rows = each.buffers.take(each.table, len(each.lookup.distinct))
+            by_node[each.table.node][each] = rows
     for node, wanted in by_node.items():
         future = node.submit(
-            Op("pull", each.table, None, as_array(rows), each.lookup.distinct.numpy())
+            Op("pull", each.table, None, rows, each.lookup.distinct.numpy())
             for each, rows in wanted.items()
         )
         for each, rows in wanted.items():

@@ -21,6 +21,7 @@ from ._common import HALF_TYPES, Mode, Registry, as_array, as_tensor, callers
 from ._gradient import Entries, RowGradient
 from ._prefetch import Prefetches
 from ._rounds import drop, wait_for_members
+from ._row_buffers import RowBuffers
 from ._snapshot import Snapshot, Start, linear_factors, weighted_sum
 
 # A lane holds an op's rows whole, so whole tables travel in pieces of about this many elements.
@@ -49,6 +50,7 @@ class Rows:
         self.trainer: Trainer | None = None
         self.was_trained = False
         self.prefetches = Prefetches()
+        self.buffers = RowBuffers()
         #: Of arithmetic on parameters.
         self.is_result = False
         self._anchor: Callable[[], Anchor | None] = lambda: None
@@ -92,7 +94,7 @@ class Rows:
     def look_up(self, ids: Tensor) -> Tensor:
         if self.table is None:
             return self.copy.look_up(ids)
-        return as_tensor(self.table.pull(ids.numpy()))
+        return as_tensor(self.table.pull(ids.numpy(), self.buffers.take(self.table, len(ids))))
 
     def snapshot(self) -> Snapshot:
         if self.table is None:

@@ -1,0 +1,37 @@
+"""Memory for the rows that a lookup pulls, which servers on this host write by themselves."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+
+import numpy as np
+
+from .. import Array, Table
+from .._arrays import numpy_dtype
+
+# Outside of this range, ordinary memory is as quick, or kvlane's would be too much to keep.
+_LEAST_BYTES, _MOST_BYTES = 32 << 10, 256 << 20
+_MOST_KEPT = 4
+
+
+class RowBuffers:
+    """They are reused, as a new one would cost as much in page faults as the pull itself."""
+
+    def __init__(self) -> None:
+        self._free: deque[Array] = deque(maxlen=_MOST_KEPT)
+
+    def take(self, table: Table, count: int) -> Array:
+        """For so many rows. The memory comes back when nothing refers to the array any more."""
+        (width,), dtype = table.shape, numpy_dtype(table.dtype)
+        size = count * width * dtype.itemsize
+        if not _LEAST_BYTES <= size <= _MOST_BYTES:
+            return np.empty((count, width), dtype)
+        try:
+            while len(memory := self._free.pop()) < size:
+                pass
+        except IndexError:  # The next batch may have a few more distinct ids.
+            memory = table.node._zeros(size + size // 8, "uint8", staging=True)
+        rows = np.frombuffer(memory.data, dtype, count * width)
+        weakref.finalize(rows, self._free.append, memory).atexit = False
+        return rows.reshape(count, width)
