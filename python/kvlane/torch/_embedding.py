@@ -22,7 +22,7 @@ from ._common import Mode, callers, check_dtype
 from ._gradient import RowGradient
 from ._lookup import Lookup, flat_ids
 from ._prefetch import Prefetch, start_pulls
-from ._rows import TABLES, Anchor, Rows
+from ._rows import TABLES, Anchor, Lifetime, Rows
 from ._snapshot import Snapshot, Start
 
 # Uniform in this range has the variance of nn.Embedding's rows, which is 1.
@@ -48,6 +48,7 @@ class TableModule(nn.Module):
         init_range: float,
         seed: int | None,
         padding_idx: int | None,
+        lifetime: Lifetime,
     ) -> None:
         super().__init__()
         check_dtype(dtype, f'the embedding "{name}"')
@@ -59,7 +60,7 @@ class TableModule(nn.Module):
         start = Start(zlib.crc32(name.encode()) if seed is None else seed, float(init_range))
         no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
         no_rows = torch.empty((0, max(embedding_dim, 0)), dtype=dtype, device="cpu")
-        rows = Rows(name, Snapshot(no_ids, no_rows, start))
+        rows = Rows(name, Snapshot(no_ids, no_rows, start), lifetime)
         table = rows.declare(node, name, mode)
         tied = TABLES.on(node).get(name)
         if tied and tied.is_declared():
@@ -175,7 +176,8 @@ class Embedding(TableModule):
     An optimizer of kvlane.torch that is given its parameters trains it. Rows start uniform in
     [-init_range, init_range), by their id and the seed, whose default follows from the name.
     Embeddings of one name on one node are tied. A deep copy or a pickle has rows of its own.
-    The id `padding_idx` gives zeros, and is never sent.
+    The id `padding_idx` gives zeros, and is never sent. `expire_after` and `admit_after` are as for
+    `Node.declare_table`.
     """
 
     def __init__(
@@ -189,8 +191,11 @@ class Embedding(TableModule):
         init_range: float = _UNIT_VARIANCE,
         seed: int | None = None,
         padding_idx: int | None = None,
+        expire_after: int = 0,
+        admit_after: int = 0,
     ) -> None:
-        super().__init__(name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx)
+        lifetime = Lifetime(expire_after, admit_after)
+        super().__init__(name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx, lifetime)
 
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
@@ -227,14 +232,17 @@ class EmbeddingBag(TableModule):
         init_range: float = _UNIT_VARIANCE,
         seed: int | None = None,
         padding_idx: int | None = None,
+        expire_after: int = 0,
+        admit_after: int = 0,
     ) -> None:
         if mode not in get_args(Pooling):
             raise UsageError(
                 f'the mode of the embedding "{name}" is {mode!r}, but must be one of: sum, mean, '
                 "max. Its table_mode is sync or async"
             )
+        lifetime = Lifetime(expire_after, admit_after)
         super().__init__(
-            name, embedding_dim, node, table_mode, dtype, init_range, seed, padding_idx
+            name, embedding_dim, node, table_mode, dtype, init_range, seed, padding_idx, lifetime
         )
         self.mode = mode
         self.include_last_offset = include_last_offset

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -38,11 +38,22 @@ class Trainer(Protocol):
     def across_tables(self, change: Callable[[], None], leads: bool) -> None: ...
 
 
+class Lifetime(NamedTuple):
+    """When a table's rows come and go. By default every id keeps a row from its first step on."""
+
+    expire_after: int = 0
+    admit_after: int = 0
+
+
+_FOR_EVER = Lifetime()
+
+
 class Rows:
     """They are in `table`, or else in `copy` until an optimizer moves them to the servers."""
 
-    def __init__(self, name: str, copy: Snapshot) -> None:
+    def __init__(self, name: str, copy: Snapshot, lifetime: Lifetime = _FOR_EVER) -> None:
         self.name = name
+        self.lifetime = lifetime
         self.width, self.dtype, self.start = copy.values.shape[1], copy.values.dtype, copy.start
         self.copy = copy
         self.table: Table | None = None
@@ -74,6 +85,7 @@ class Rows:
             reduce="mean",
             master_copy=self.dtype in HALF_TYPES,
             **self.start._asdict(),
+            **self.lifetime._asdict(),
         )
 
     def is_declared(self) -> bool:
@@ -116,7 +128,10 @@ class Rows:
         ids = written_ids(self.table)
         others = ids[~torch.isin(ids, saved.ids)]
         for piece in self.pieces(len(others)):
-            self._write(others[piece], self.start.rows(others[piece], self.width))
+            if any(self.lifetime):  # A write would admit the row, and renew it.
+                self.table.delete(others[piece].numpy())
+            else:  # As in PyTorch, the optimizer's state stays.
+                self._write(others[piece], self.start.rows(others[piece], self.width))
         self._write(saved.ids, saved.values)
 
     def restart(self, start: Start) -> None:
@@ -216,10 +231,13 @@ class Anchor(nn.Parameter):
         return result
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
-        return _copied, (self.rows.name, self.rows.snapshot(), self.requires_grad)
+        return _copied, self._contents()
 
     def __deepcopy__(self, _memo: Any) -> Anchor:
-        return _copied(self.rows.name, self.rows.snapshot(), self.requires_grad)
+        return _copied(*self._contents())
+
+    def _contents(self) -> tuple[str, Snapshot, bool, Lifetime]:
+        return self.rows.name, self.rows.snapshot(), self.requires_grad, self.rows.lifetime
 
     def __repr__(self, **_: Any) -> str:
         return f'Parameter that stands for the rows of the embedding "{self.rows.name}"'
@@ -229,8 +247,10 @@ def written_ids(table: Table) -> Tensor:
     return torch.from_numpy(np.sort(table.ids().view(np.int64)))
 
 
-def _copied(name: str, rows: Snapshot, requires_grad: bool) -> Anchor:
-    anchor = Rows(name, rows).anchor()
+def _copied(
+    name: str, rows: Snapshot, requires_grad: bool, lifetime: Lifetime = _FOR_EVER
+) -> Anchor:
+    anchor = Rows(name, rows, lifetime).anchor()
     anchor.requires_grad = requires_grad
     return anchor
 

@@ -109,6 +109,39 @@ def check_bags_match_pytorchs_with_any_prefetch(node):
         ours.close()
 
 
+def check_rows_expire_and_are_admitted(node):
+    """The reference hides gradients until a row's second step, and resets rows that are old."""
+    every_id = torch.arange(Recommender.IDS)
+    bag = kvlane.torch.EmbeddingBag(
+        "lives", 4, node=node, dtype=torch.float64, expire_after=2, admit_after=2
+    )
+    first_rows = torch.from_numpy(bag.table.pull(every_id))
+    reference = nn.EmbeddingBag.from_pretrained(first_rows.clone(), freeze=False)
+    ours = kvlane.torch.Adagrad(bag.parameters(), lr=0.5, node=node)
+    theirs = torch.optim.Adagrad(reference.parameters(), lr=0.5)
+    pushes, ages, expired = torch.zeros_like(every_id), torch.zeros_like(every_id), 0
+    for step in range(4 * STEPS):
+        batches = [bags_of(step, rank)[0][:3].view(1, -1) for rank in range(node.num_workers)]
+        ours.zero_grad()
+        bag(batches[node.rank]).tanh().sum().backward()
+        ours.step()
+
+        theirs.zero_grad()
+        (sum(reference(each).tanh().sum() for each in batches if each.numel())).backward()
+        named = torch.isin(every_id, torch.cat(batches, 1))
+        pushes, ages = pushes + named, (ages + 1) * ~named
+        reference.weight.grad *= (pushes >= 2).unsqueeze(1) / torch.tensor(node.num_workers).double()
+        theirs.step()
+        old = ages >= 2
+        expired += int((pushes[old] >= 2).sum())
+        pushes[old], theirs.state[reference.weight]["sum"][old] = 0, 0
+        reference.weight.data[old] = first_rows[old]
+        assert_close(torch.from_numpy(bag.table.pull(every_id)), reference.weight, **EXACT)
+        assert bag.state_dict()["ids"].tolist() == every_id[pushes >= 2].tolist()
+    assert expired
+    ours.close()
+
+
 def check_an_async_embedding_of_any_ids(node):
     ids = torch.tensor([-1, 2**63 - 1, -1])
     for dtype in torch.float32, torch.bfloat16:

@@ -158,6 +158,50 @@ def test_a_bag_loads_copies_and_shares_its_table(node):
     assert_close(single(IDS), theirs.weight[IDS])
 
 
+@pytest.mark.parametrize("target", ["itself", "another seed", "a copy"])
+def test_rows_come_and_go_after_a_load(node, target):
+    def make(name):
+        options = {"expire_after": 3, "admit_after": 2, "mode": "sum"}
+        bag = kvlane.torch.EmbeddingBag(name, 3, node=node, **options)
+        return bag, kvlane.torch.RowwiseAdagrad(bag.parameters(), lr=0.5, node=node)
+
+    def train(bag, optimizer, *steps):
+        for ids in steps:
+            optimizer.zero_grad()
+            bag(torch.tensor([ids])).tanh().sum().backward()
+            optimizer.step()
+        return bag.state_dict()["ids"].tolist()
+
+    pair = make("bags")
+    assert train(*pair, [0], [0], [1], [1], [1, 2], [2]) == [1, 2]
+    saved = copy.deepcopy([each.state_dict() for each in pair])
+    later = [1, 5], [1, 4], [1, 4], [1], [1]
+    assert train(*pair, *later) == [1, 4]
+    expected = rows_of(pair[0])
+
+    if target == "another seed":
+        pair = make("other")
+    elif target == "a copy":
+        bag = pickle.loads(pickle.dumps(pair[0]))
+        pair = bag, kvlane.torch.RowwiseAdagrad(bag.parameters(), node=node)
+    assert 5 in train(*pair, [5], [5])  # After the load it must wait for admission again.
+    for each, state in zip(pair, saved):
+        each.load_state_dict(state)
+    assert train(*pair) == [1, 2]
+    assert train(*pair, *later) == [1, 4]
+    assert torch.equal(rows_of(pair[0]), expected)
+
+
+def test_pulled_rows_stay_until_their_backward(node):
+    """Their memory is reused, and the weights' gradient needs them."""
+    bag = kvlane.torch.EmbeddingBag("bags", 64, node=node, mode="sum").requires_grad_(False)
+    ids = torch.arange(8 * 512).view(8, 1, 512)
+    weights = torch.ones(ids.shape, requires_grad=True)
+    for _ in range(2):
+        sum(bag(each, None, own).sum() for each, own in zip(ids, weights)).backward()
+    assert_close(weights.grad, 2 * torch.from_numpy(bag.table.pull(ids)).sum(-1))
+
+
 def test_an_embeddings_padding(node):
     theirs = nn.Embedding(8, 3, padding_idx=2, dtype=torch.float64)
     ours = kvlane.torch.Embedding("items", 3, node=node, padding_idx=2, dtype=torch.float64)
