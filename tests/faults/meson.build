@@ -15,7 +15,7 @@ test_footprint = executable(
 # These speak the protocol by themselves, or look into a node.
 test_guards = executable(
   'test_guards',
-  files('bounds.c', 'hellos.c', 'listeners.c', 'unauthenticated.c'),
+  files('bounds.c', 'hellos.c', 'listeners.c', 'rows_in_place.c', 'unauthenticated.c'),
   files('blame.c', 'forged.c', 'bounce.c', 'held_round.c', 'lane_excess.c', 'worker_excess.c'),
   dependencies: [support_dep, faults_support],
 )
