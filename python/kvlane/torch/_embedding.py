@@ -195,7 +195,9 @@ class Embedding(TableModule):
         admit_after: int = 0,
     ) -> None:
         lifetime = Lifetime(expire_after, admit_after)
-        super().__init__(name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx, lifetime)
+        super().__init__(
+            name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx, lifetime
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""

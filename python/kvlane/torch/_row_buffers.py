@@ -33,5 +33,5 @@ class RowBuffers:
         except IndexError:  # The next batch may have a few more distinct ids.
             memory = table.node._zeros(size + size // 8, "uint8", staging=True)
         rows = np.frombuffer(memory.data, dtype, count * width)
-        weakref.finalize(rows, self._free.append, memory).atexit = False
+        weakref.finalize(rows, self._free.append, memory)
         return rows.reshape(count, width)

@@ -130,7 +130,9 @@ def check_rows_expire_and_are_admitted(node):
         (sum(reference(each).tanh().sum() for each in batches if each.numel())).backward()
         named = torch.isin(every_id, torch.cat(batches, 1))
         pushes, ages = pushes + named, (ages + 1) * ~named
-        reference.weight.grad *= (pushes >= 2).unsqueeze(1) / torch.tensor(node.num_workers).double()
+        reference.weight.grad *= (pushes >= 2).unsqueeze(1) / torch.tensor(
+            node.num_workers
+        ).double()
         theirs.step()
         old = ages >= 2
         expired += int((pushes[old] >= 2).sum())
