@@ -51,6 +51,11 @@ class TableModule(nn.Module):
         lifetime: Lifetime,
     ) -> None:
         super().__init__()
+        if not isinstance(name, str):
+            raise UsageError(
+                f"an embedding's first argument is its table's name, not {name!r}; "
+                "it needs no number of rows"
+            )
         check_dtype(dtype, f'the embedding "{name}"')
         if padding_idx is not None:
             self.padding_idx = operator.index(padding_idx)
@@ -82,6 +87,11 @@ class TableModule(nn.Module):
         """torch.distributed.checkpoint expects an attribute for each entry of a state_dict."""
         if name in _ENTRIES and any(callers("torch.distributed.checkpoint.state_dict")):
             return None
+        if name == "weight" and name not in {**self._parameters, **self._buffers, **self._modules}:
+            raise AttributeError(
+                "an embedding of kvlane has no weight, since the servers hold its rows; "
+                "init_range chooses how they start, and its table reads and sets them"
+            )
         return super().__getattr__(name)
 
     def extra_repr(self) -> str:

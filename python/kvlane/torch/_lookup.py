@@ -12,7 +12,9 @@ from ._common import check_on_cpu
 
 def check_integers(tensor: Tensor, what: str, name: str) -> None:
     subject = f'the {what} for the embedding "{name}"'
-    if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"{subject} must be a tensor, but are of type {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
         raise UsageError(f"{subject} must be a tensor that is neither nested nor sparse")
     check_on_cpu(tensor, f'the tensor of {what} for the embedding "{name}"')
     if tensor.dtype not in (torch.int32, torch.int64):
@@ -20,6 +22,8 @@ def check_integers(tensor: Tensor, what: str, name: str) -> None:
 
 
 def flat_ids(ids: Tensor, name: str) -> Tensor:
+    if isinstance(ids, Tensor) and ids.dtype == torch.uint64:  # as hashes often are
+        ids = ids.view(torch.int64)
     check_integers(ids, "ids", name)
     return ids.long().contiguous().view(-1)
 

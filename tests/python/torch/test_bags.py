@@ -115,7 +115,7 @@ def test_the_weights_of_a_frozen_bag_learn(node):
         ((IDS.view(3, 3), BOUNDS), "2-D ids with offsets"),
         ((IDS.view(1, 3, 3),), "3-D ids"),
         ((IDS.float(), BOUNDS), "ids .* must be int32 or int64"),
-        ((IDS.tolist(), BOUNDS), "must be a tensor"),
+        ((IDS.tolist(), BOUNDS), "must be a tensor, but are of type list"),
         ((IDS, BOUNDS.float()), "offsets .* must be int32 or int64"),
         ((IDS, BOUNDS[None]), "must be 1-D"),
         ((IDS, BOUNDS[:0]), "start at 0"),
@@ -129,6 +129,19 @@ def test_the_weights_of_a_frozen_bag_learn(node):
 def test_bad_bags_are_refused(node, arguments, problem):
     with pytest.raises(kvlane.UsageError, match=problem):
         kvlane.torch.EmbeddingBag("bags", 3, node=node, mode="sum")(*arguments)
+
+
+def test_unsigned_ids_name_the_same_rows(node):
+    bag = kvlane.torch.EmbeddingBag("bags", 3, node=node)
+    unsigned = torch.tensor([[1, 2**64 - 5]], dtype=torch.uint64)
+    assert_close(bag(unsigned), bag(torch.tensor([[1, -5]])), **EXACT)
+
+
+def test_habits_from_pytorch_get_a_remedy(node):
+    with pytest.raises(kvlane.UsageError, match="its table's name, not 1000"):
+        kvlane.torch.EmbeddingBag(1000, 3, node=node)
+    with pytest.raises(AttributeError, match="init_range chooses how they start"):
+        nn.init.zeros_(kvlane.torch.Embedding("bags", 3, node=node).weight)
 
 
 def test_bad_settings_are_refused(node):
