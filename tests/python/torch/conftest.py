@@ -1,6 +1,7 @@
 """Starts the jobs of this folder's tests."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -66,3 +67,16 @@ def torchrun():
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     )
+
+
+@pytest.fixture
+def here(monkeypatch, capsys, tmp_path):
+    """Runs a script in this process, and gives its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(each) for each in (script, *arguments)])
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

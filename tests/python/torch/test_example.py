@@ -2,7 +2,6 @@
 
 import gzip
 import re
-import runpy
 import shutil
 import struct
 import sys
@@ -41,19 +40,6 @@ def digits(tmp_path_factory):
         images[np.arange(count), 4 + 2 * labels] = 255
         write_part(folder, part, images, labels)
     return folder
-
-
-@pytest.fixture
-def here(monkeypatch, capsys, tmp_path):
-    """Runs a script in this process, and gives its output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(script, *arguments):
-        monkeypatch.setattr(sys, "argv", [str(each) for each in (script, *arguments)])
-        runpy.run_path(str(script), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture
