@@ -297,3 +297,19 @@ def test_format_1_of_another_optimizer_is_refused(node):
     optimizer = kvlane.torch.AdamW(model.parameters(), node=node)
     with refused_without_change("is Adam, but this job's is AdamW", model, optimizer):
         kvlane.torch.restore(node, FIXTURES / "format-1")
+
+
+def test_an_incremental_save_leaves_unchanged_rows_in_its_base(node, tmp_path):
+    embedding = kvlane.torch.Embedding("rows", 2, node=node)
+    optimizer = sgd(embedding.named_parameters(), node)
+    ids = torch.arange(500)
+    for batch in ids, ids[:3]:
+        optimizer.zero_grad()
+        embedding(batch).sum().backward()
+        optimizer.step()
+        kvlane.torch.save(node, tmp_path, incremental=True)
+    assert list(tmp_path.glob("checkpoint-000002/base-*"))
+    saved = embedding(ids).detach()
+    optimizer.step()
+    kvlane.torch.restore(node, tmp_path)
+    assert_close(embedding(ids), saved, rtol=0, atol=0)
