@@ -7,6 +7,7 @@ endif
 python.extension_module(
   '_core',
   files(
+    'src/bags.c',
     'src/closing.c',
     'src/export.c',
     'src/group.c',

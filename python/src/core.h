@@ -202,6 +202,9 @@ extern PyType_Spec group_type_spec;
 PyObject *node_group(struct node *node, PyObject *args);
 void group_abort_with(struct group *group, const char *reason);
 
+/* bags.c */
+PyObject *spread_bags(PyObject *module, PyObject *args);
+
 /* ids.c */
 PyObject *index_ids(PyObject *module, PyObject *args);
 

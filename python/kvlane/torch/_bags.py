@@ -4,17 +4,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .. import UsageError
+from .. import Array, UsageError, _core
 from ._common import HALF_TYPES, check_on_cpu
 from ._lookup import Lookup, check_integers
 
 Pooling = Literal["sum", "mean", "max"]
+#: Gives an array for so many rows of the table.
+Allocate = Callable[[int], Array]
 
 
 class Bags(NamedTuple):
@@ -23,7 +26,7 @@ class Bags(NamedTuple):
     bounds: Tensor
     weights: Tensor | None
 
-    def pool(self, rows: Tensor, lookup: Lookup, mode: Pooling) -> Tensor:
+    def pool(self, rows: Tensor, lookup: Lookup, mode: Pooling, allocate: Allocate) -> Tensor:
         """`rows` are those of the lookup's distinct ids."""
         bounds, weights = self
         if lookup.kept is not None:
@@ -33,13 +36,13 @@ class Bags(NamedTuple):
             return nn.functional.embedding_bag(
                 lookup.places, rows, bounds, mode=mode, include_last_offset=True
             )
+        place = allocate if rows.dtype == torch.float32 else None
         if mode == "sum":
-            pooled: Tensor = _Sum.apply(rows, weights, bounds, lookup)
+            pooled: Tensor = _Sum.apply(rows, weights, bounds, lookup, place)
             return pooled
         # In float16, a sum may overflow though the mean would not.
-        pooled = _Sum.apply(
-            rows.float() if rows.dtype in HALF_TYPES else rows, None, bounds, lookup
-        )
+        wide = rows.float() if rows.dtype in HALF_TYPES else rows
+        pooled = _Sum.apply(wide, None, bounds, lookup, place)
         return (pooled / bounds.diff().clamp_(min=1).unsqueeze(1)).to(rows.dtype)
 
 
@@ -86,17 +89,34 @@ def _sum_runs(rows: Tensor, places: Tensor, bounds: Tensor, weights: Tensor | No
     return torch.embedding_bag(rows.detach(), places, bounds, False, 0, False, weights, True)[0]
 
 
-class _Sum(torch.autograd.Function):
-    """The gradient of a row is a sum over its bags, so the forward kernel gives that too.
+def _spread(
+    gradient: Tensor, bags: Tensor, weights: Tensor | None, lookup: Lookup, place: Allocate | None
+) -> Tensor:
+    """The gradient of each distinct row, which is a sum over its bags. `place` is for float32."""
+    order, starts = lookup.order, lookup.starts
+    if place is None:
+        factors = None if weights is None else weights.index_select(0, order)
+        return _sum_runs(gradient, bags.index_select(0, order), starts, factors)
+    sums = place(len(lookup.distinct))
+    given = gradient, weights, bags, order, starts
+    arrays = (None if each is None else each.numpy(force=True) for each in given)
+    _core.spread_bags(gradient.shape[1], sums, *arrays)
+    return torch.from_numpy(sums)
 
-    PyTorch's own backward would sort the ids again, and clear its result first.
-    """
+
+class _Sum(torch.autograd.Function):
+    """PyTorch's own backward would sort the ids again, and clear its result first."""
 
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, weights: Tensor | None, bounds: Tensor, lookup: Lookup
+        context: Any,
+        rows: Tensor,
+        weights: Tensor | None,
+        bounds: Tensor,
+        lookup: Lookup,
+        place: Allocate | None,
     ) -> Tensor:
-        context.lookup = lookup
+        context.lookup, context.place = lookup, place
         context.save_for_backward(rows if context.needs_input_grad[1] else None, weights, bounds)
         return _sum_runs(rows, lookup.places, bounds, None if weights is None else weights.detach())
 
@@ -108,12 +128,9 @@ class _Sum(torch.autograd.Function):
         bags = torch.repeat_interleave(bounds.diff(), output_size=len(lookup.places))
         of_rows = of_weights = None
         if context.needs_input_grad[0]:
-            factors = None if weights is None else weights.index_select(0, lookup.order)
-            of_rows = _sum_runs(
-                gradient, bags.index_select(0, lookup.order), lookup.starts, factors
-            )
+            of_rows = _spread(gradient, bags, weights, lookup, context.place)
         if context.needs_input_grad[1]:
             of_weights = torch.ops.aten._embedding_bag_per_sample_weights_backward(
                 gradient, rows, lookup.places, bounds, bags, 0
             )
-        return of_rows, of_weights, None, None
+        return of_rows, of_weights, None, None, None

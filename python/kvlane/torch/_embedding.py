@@ -270,7 +270,7 @@ class EmbeddingBag(TableModule):
             None if weights is None else flat_weights(weights, input, self.mode, dtype, name),
         )
         lookup, rows = self._look_up(ids)
-        return bags.pool(rows, lookup, self.mode)
+        return bags.pool(rows, lookup, self.mode, self.anchor.rows.allocate)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,4 +1,4 @@
-"""Memory for the rows that a lookup pulls, which servers on this host write by themselves."""
+"""Memory for a lookup's rows and their gradient, which servers on this host reach in place."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class RowBuffers:
             while len(memory := self._free.pop()) < size:
                 pass
         except IndexError:  # The next batch may have a few more distinct ids.
-            memory = table.node._zeros(size + size // 8, "uint8", staging=True)
+            memory = table.node.zeros(size + size // 8, "uint8")
         rows = np.frombuffer(memory.data, dtype, count * width)
         weakref.finalize(rows, self._free.append, memory)
         return rows.reshape(count, width)

@@ -103,10 +103,16 @@ class Rows:
             self._write(self.copy.ids, self.copy.values)
         self.copy = Snapshot(self.copy.ids[:0].clone(), self.copy.values[:0].clone(), self.start)
 
+    def allocate(self, count: int) -> Array:
+        """For so many rows on their way to or from the table."""
+        if self.table is None:
+            return as_array(self.copy.values.new_empty((count, self.width)))
+        return self.buffers.take(self.table, count)
+
     def look_up(self, ids: Tensor) -> Tensor:
         if self.table is None:
             return self.copy.look_up(ids)
-        return as_tensor(self.table.pull(ids.numpy(), self.buffers.take(self.table, len(ids))))
+        return as_tensor(self.table.pull(ids.numpy(), self.allocate(len(ids))))
 
     def snapshot(self) -> Snapshot:
         if self.table is None:

@@ -68,6 +68,28 @@ def test_bags_train_as_pytorchs(node, mode, form, padding):
     train_both(node, ours, theirs, lambda module, own: module(ids, offsets, own), weights)
 
 
+@pytest.mark.parametrize("width", [1, 4, 67])
+@pytest.mark.parametrize("mode", ["sum", "weighted", "mean"])
+def test_the_gradient_of_float32_bags(node, mode, width):
+    """It has a kernel of its own. Small integers make every sum exact."""
+    pooling = mode.replace("weighted", "sum")
+    ours = kvlane.torch.EmbeddingBag("bags", width, node=node, mode=pooling)
+    theirs = nn.EmbeddingBag(500, width, mode=pooling)
+    modules = ours, copy.deepcopy(ours)
+    kvlane.torch.SGD(ours.parameters(), node=node)
+    for seed in range(3):  # The gradients add up, while their memory is reused.
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(500, (128, 8), generator=generator)
+        weights = torch.randint(-3, 4, ids.shape, generator=generator).float()
+        gradient = torch.randint(-3, 4, (width, 128), generator=generator).float().T
+        for module in *modules, theirs:
+            module(ids, None, weights if mode == "weighted" else None).backward(gradient)
+    for module in modules:
+        found = module.anchor.grad
+        dense = torch.zeros(500, width).index_copy_(0, found.indices()[0], found.values())
+        assert torch.equal(dense, theirs.weight.grad)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_a_long_bag_is_summed_in_float32(node, mode, dtype):
