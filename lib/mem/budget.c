@@ -167,11 +167,24 @@ int kvi_budget_overdraw(struct budget *budget, uint64_t bytes)
 	return take_within(budget, bytes, budget->limit.bytes) ? 0 : refuse(budget, bytes, "it");
 }
 
-int kvi_budget_check_passing(const struct budget *budget, uint64_t bytes)
+int kvi_budget_expect(struct budget *budget, uint64_t bytes)
 {
-	return bytes <= kvi_budget_left(budget) + budget->limit.bytes / MARGIN_DIVISOR / 2
-		       ? 0
-		       : refuse(budget, bytes, "the request itself, which could be sent in parts,");
+	uint64_t room = kvi_budget_left(budget) + budget->limit.bytes / MARGIN_DIVISOR / 2;
+
+	if (atomic_fetch_add(&budget->passing, bytes) + bytes <= room)
+		return 0;
+	budget->passing -= bytes;
+	return refuse(budget, bytes, "the request itself, which could be sent in parts,");
+}
+
+void kvi_budget_expect_less(struct budget *budget, uint64_t bytes)
+{
+	budget->passing -= bytes;
+}
+
+void kvi_budget_pin(struct budget *budget, uint64_t bytes)
+{
+	budget->held += bytes;
 }
 
 uint64_t kvi_budget_left(const struct budget *budget)

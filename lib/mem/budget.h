@@ -17,6 +17,7 @@ struct budget {
 	struct memory_limit limit;
 	uint64_t allowed; /* the limit, less what the server needs for all else */
 	_Atomic uint64_t held;
+	_Atomic uint64_t passing; /* for large requests that are on their way */
 };
 
 /* The least of the host's memory, the cgroup's limit and the process's own. */
@@ -37,8 +38,11 @@ int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what);
 bool kvi_budget_try(struct budget *budget, uint64_t bytes);
 /* For what can no longer be refused: it may also take what the server keeps for all else. */
 int kvi_budget_overdraw(struct budget *budget, uint64_t bytes);
-/* Whether there is room for memory that is held only for a moment, and so isn't counted. */
-int kvi_budget_check_passing(const struct budget *budget, uint64_t bytes);
+/* Keeps other threads from memory that is about to be freed and taken again. Give it back. */
+void kvi_budget_pin(struct budget *budget, uint64_t bytes);
+/* For a request that is held only while it is applied, and so may use half of that margin. */
+int kvi_budget_expect(struct budget *budget, uint64_t bytes);
+void kvi_budget_expect_less(struct budget *budget, uint64_t bytes);
 uint64_t kvi_budget_left(const struct budget *budget);
 void kvi_budget_give(struct budget *budget, uint64_t bytes);
 /* "its keys have 1 GiB of the 1.9 GiB that they may (its cgroup's limit is 2 GiB)" */

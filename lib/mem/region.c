@@ -81,6 +81,7 @@ char *kvi_map_huge_pages(size_t size)
 
 	if (base == MAP_FAILED)
 		return NULL;
+	madvise(base, size, MADV_DONTFORK);
 	madvise(base, size, MADV_HUGEPAGE);
 	return base;
 }

@@ -58,6 +58,8 @@ static void settle(struct request *request, bool was_applied)
 	struct store *store = request->stripe->store;
 
 	store->ops->settle(store, &request->body, was_applied);
+	if (request->peer->state == PEER_LOST) /* it may have been a reservation */
+		store->ops->forget(store, request->rank);
 	request->reply.number = request->body.number;
 	request->settled = true;
 }

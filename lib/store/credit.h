@@ -10,14 +10,25 @@
 
 #include "store/rows.h"
 
+struct account {
+	uint64_t rows;     /* also those that requests under way have claimed */
+	uint64_t expected; /* bytes of a write that it has announced */
+};
+
 struct credit {
-	uint32_t *by_rank;         /* in rows, also those that requests under way have claimed */
-	_Atomic uint64_t promised; /* their sum, for which the rows have room */
+	struct budget *budget;
+	struct account *by_rank;
+	unsigned workers;
+	_Atomic uint64_t promised; /* all of their rows, for which the table has room */
 };
 
 /* Free it whatever this returns. */
-int kvi_credit_init(struct credit *credit, unsigned workers);
+int kvi_credit_init(struct credit *credit, const struct store_context *context);
 void kvi_credit_free(struct credit *credit);
+
+/* The lane will have to hold a write of so many bytes, until it has come or been withdrawn. */
+int kvi_credit_expect(struct credit *credit, unsigned rank, uint64_t bytes);
+void kvi_credit_expect_nothing(struct credit *credit, unsigned rank);
 
 /* At most so much. It frees no memory. */
 void kvi_credit_take_back(struct credit *credit, unsigned rank, uint64_t count);

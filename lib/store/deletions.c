@@ -28,6 +28,8 @@ static void forget_oldest(struct deletions *deletions)
 		container_of(list_shift(&deletions->blocks), struct deletion_block, node);
 
 	forget_step(deletions, block->newest);
+	if (deletions->last_scanned == block)
+		deletions->last_scanned = NULL;
 	free(block);
 	kvi_budget_give(deletions->budget, sizeof(*block));
 }

@@ -20,9 +20,10 @@ struct deletion_block {
 
 struct deletions {
 	struct budget *budget;
-	struct list blocks; /* oldest first */
-	uint64_t total;     /* that there have ever been */
-	uint64_t horizon;   /* it has every deletion of a later step than this */
+	struct list blocks;                        /* oldest first */
+	const struct deletion_block *last_scanned; /* or NULL */
+	uint64_t total;                            /* that there have ever been */
+	uint64_t horizon; /* it has every deletion of a later step than this */
 };
 
 static inline uint64_t deletion_step(const struct deletion_block *block, size_t at)

@@ -173,8 +173,7 @@ static void dense_settle(struct store *store, struct store_request *request, boo
 
 static void dense_forget(struct store *store, unsigned rank)
 {
-	(void)rank;
-	kvi_update_release(planes_of(store));
+	kvi_update_forget(planes_of(store), rank);
 }
 
 static size_t dense_snapshot(const struct store *store, bool only_changes, struct shard *shard)

@@ -18,6 +18,7 @@ struct planes {
 	uint64_t step;
 	uint64_t resets;        /* how often the state has been forgotten */
 	struct column reserved; /* bytes that are set aside for the next updater's state */
+	bool *reservers;        /* by rank: who asked for them. NULL if nobody has */
 };
 
 static inline struct planes *planes_of(const struct store *store)

@@ -62,15 +62,17 @@ static uint64_t deletion_place(uint64_t number)
 }
 
 /* The block of the newest deletion before `end` that may be of a later step, or NULL. */
-static const struct deletion_block *block_before(const struct deletions *deletions, uint64_t end,
+static const struct deletion_block *block_before(struct deletions *deletions, uint64_t end,
 						 uint64_t since)
 {
-	for (const struct list *at = deletions->blocks.prev; at != &deletions->blocks;
-	     at = at->prev) {
-		const struct deletion_block *block = container_of(at, struct deletion_block, node);
+	const struct deletion_block *block = deletions->last_scanned;
+	const struct list *at =
+		block && end <= block->first + block->count ? &block->node : deletions->blocks.prev;
 
+	for (; at != &deletions->blocks; at = at->prev) {
+		block = container_of(at, struct deletion_block, node);
 		if (block->first < end && block->newest > since)
-			return block;
+			return deletions->last_scanned = block;
 	}
 	return NULL;
 }
@@ -92,10 +94,10 @@ static void drop_present(const struct rows *rows, struct scan_page *page, uint64
 	}
 }
 
-static size_t scan_deletions(const struct rows *rows, const struct request_record *record,
+static size_t scan_deletions(struct rows *rows, const struct request_record *record,
 			     struct scan_page *page)
 {
-	const struct deletions *deletions = &rows->deletions;
+	struct deletions *deletions = &rows->deletions;
 	uint64_t behind = (deletions->total - page->place) & (IN_DELETIONS - 1);
 	uint64_t end = deletions->total - min_u64(behind, deletions->total), listed = page->count;
 	const struct deletion_block *block = block_before(deletions, end, record->since);
@@ -115,8 +117,7 @@ static size_t scan_deletions(const struct rows *rows, const struct request_recor
 	return MOST_SEEN * 4; /* a look-up costs far more than a stamp */
 }
 
-size_t kvi_scan_run(const struct rows *rows, const struct request_record *record,
-		    struct scan_page *page)
+size_t kvi_scan_run(struct rows *rows, const struct request_record *record, struct scan_page *page)
 {
 	if (record->kind != OP_SCAN_DELETIONS)
 		return scan_units(rows, record, page);

@@ -1,5 +1,5 @@
 /*
- * Lists the ids of a table's rows, changes or deletions, a page at a time, and changes nothing.
+ * Lists the ids of a table's rows, changes or deletions, a page at a time, and changes no row.
  *
  * It goes from the last unit to the first. A removal moves the last unit down, so a scan that is
  * under way never misses a row, though it may meet one again.
@@ -18,8 +18,7 @@ struct scan_page {
 int kvi_scan_check_since(const struct rows *rows, uint64_t since);
 
 /* Looks a little further, for a request of one of the scans' kinds. Returns at how many. */
-size_t kvi_scan_run(const struct rows *rows, const struct request_record *record,
-		    struct scan_page *page);
+size_t kvi_scan_run(struct rows *rows, const struct request_record *record, struct scan_page *page);
 
 /* How many of the units from `first` on, up to `end`, have rows that haven't expired. */
 uint64_t kvi_scan_count(const struct rows *rows, uint64_t first, uint64_t end);

@@ -18,7 +18,11 @@ struct table_op {
 	uint64_t done;
 
 	struct push push;
-	struct row_index missing; /* the ids that a reservation has found to be new */
+
+	/* Of a reservation. */
+	struct row_index missing; /* the ids that it has found to be new */
+	uint64_t needed;          /* how many those were */
+	bool is_granted;
 };
 
 struct table {

@@ -58,8 +58,9 @@ static int check_places(const struct store_request *request, struct row_list lis
 
 	for (size_t i = 0; list.places && i < list.count; i++)
 		is_beyond |= list.places[i] > request->places[request->record->bytes - 1];
-	return is_beyond ? kvi_fail(-EPROTO, "worker %u named a row beyond its array", request->rank)
-			 : 0;
+	return is_beyond
+		       ? kvi_fail(-EPROTO, "worker %u named a row beyond its array", request->rank)
+		       : 0;
 }
 
 static int visit_lists(struct table *table, int (*visit)(struct table *, struct row_list))
@@ -284,26 +285,18 @@ static int scan(struct table *table)
 	return 0;
 }
 
-/* The worker has handed in its unused credit, and has some for all of its ids if there is plenty.
- */
+/* The worker hands in its unused credit. If there is plenty, it gets some for all of its ids. */
 static int offer_credit(struct table *table)
 {
 	struct store_request *request = table->op.first;
 	uint64_t ids = request->record->bytes;
 
-	kvi_credit_take_back(&table->credit, request->rank, request->claim);
+	kvi_credit_take_back(&table->credit, request->rank,
+			     request->record->flags & REQUEST_FIRST ? UINT64_MAX : request->claim);
 	request->claim = 0;
 	request->number =
 		kvi_credit_offer(&table->credit, &table->rows, request->rank, ids, 2 * ids);
-	table->sweep.rows.due = table->sweep.candidates.due = 0;
-	/* Steps drive the sweep, and a table that refuses every push would take none. */
-	if (!request->number && rows_spec(&table->rows)->expire_after &&
-	    table->swept_at != table->rows.step + 1 &&
-	    kvi_budget_left(table->rows.planes.store.context->budget) <
-		    ids * kvi_rows_bytes_each(&table->rows) + MAX_COLUMNS * HUGE_PAGE_BYTES) {
-		kvi_sweep_plan_lap(&table->sweep, &table->rows);
-		table->swept_at = table->rows.step + 1;
-	}
+	table->op.is_granted = request->number;
 	return 0;
 }
 
@@ -330,7 +323,7 @@ static int note_missing(struct table *table, struct row_list list)
 
 static int find_missing(struct table *table)
 {
-	return table->op.first->number ? 0 : visit_lists(table, note_missing);
+	return table->op.is_granted ? 0 : visit_lists(table, note_missing);
 }
 
 static void forget_missing(struct table *table)
@@ -342,28 +335,40 @@ static void forget_missing(struct table *table)
 	kvi_column_free(context, &table->op.missing.heads);
 }
 
-/* The lane will also have to hold the whole request, though only for a moment. */
-static int grant_credit(struct table *table)
+static int try_to_grant(struct table *table)
+{
+	struct table_op *op = &table->op;
+
+	op->needed = op->missing.count;
+	forget_missing(table);
+	table->sweep.rows.due = table->sweep.candidates.due = 0;
+	if (op->is_granted)
+		return 0;
+	op->is_granted =
+		!kvi_credit_grant(&table->credit, &table->rows, op->first->rank, op->needed);
+	op->first->number = op->needed;
+	/* Steps drive the sweep, and a table that refuses every push would take none. */
+	if (!op->is_granted && rows_spec(&table->rows)->expire_after &&
+	    table->swept_at != table->rows.step + 1) {
+		kvi_sweep_plan_lap(&table->sweep, &table->rows);
+		table->swept_at = table->rows.step + 1;
+	}
+	return 0;
+}
+
+static int grant(struct table *table)
 {
 	struct store_request *request = table->op.first;
-	struct rows *rows = &table->rows;
-	uint64_t missing = table->op.missing.count;
-	uint64_t held = request->record->bytes *
-			(sizeof(uint64_t) + spec_bytes(rows_spec(rows)) + LISTING_BYTES);
-
-	if (request->number)
-		return 0;
-	forget_missing(table);
-
-	int status = kvi_credit_grant(&table->credit, rows, request->rank, missing);
+	uint64_t each = sizeof(uint64_t) + spec_bytes(rows_spec(&table->rows)) + LISTING_BYTES;
+	int status = table->op.is_granted ? 0
+					  : kvi_credit_grant(&table->credit, &table->rows,
+							     request->rank, table->op.needed);
 
 	if (status)
 		return status;
-	status = kvi_budget_check_passing(rows->planes.store.context->budget, held);
+	status = kvi_credit_expect(&table->credit, request->rank, request->record->bytes * each);
 	if (status)
-		request->claim = missing; /* which is taken back as it is settled */
-	else
-		request->number = missing;
+		request->claim = request->number; /* which is taken back as it is settled */
 	return status;
 }
 
@@ -399,7 +404,7 @@ static stage *const *stages_of(uint32_t kind, uint32_t inputs)
 	case OP_GET_TABLE_STEP:
 		STAGES(get_step);
 	case OP_RESERVE_ROWS:
-		STAGES(offer_credit, sweep, trim, find_missing, grant_credit);
+		STAGES(offer_credit, find_missing, try_to_grant, sweep, trim, grant);
 	default:
 		STAGES(apply_setting);
 	}

@@ -9,7 +9,7 @@ static int table_init(struct store *store)
 	int status = kvi_rows_init(&table->rows);
 
 	kvi_index_init(&table->op.missing);
-	return status ? status : kvi_credit_init(&table->credit, store->context->workers);
+	return status ? status : kvi_credit_init(&table->credit, store->context);
 }
 
 static void table_free(struct store *store)
@@ -41,7 +41,7 @@ static int table_check(const struct store *store, struct store_request *request)
 		if (!record->bytes || record->bytes > MAX_SCAN_ROWS ||
 		    record->offset >= SCAN_PLACES)
 			return kvi_fail(-EPROTO, "its page is impossible");
-	} else if (record->offset > table_of(store)->credit.by_rank[request->rank]) {
+	} else if (record->offset > table_of(store)->credit.by_rank[request->rank].rows) {
 		return kvi_fail(-EPROTO, "it claims more credit for rows than it has");
 	} else {
 		request->claim = record->offset;
@@ -59,9 +59,13 @@ static int table_check(const struct store *store, struct store_request *request)
 static void table_settle(struct store *store, struct store_request *request, bool was_applied)
 {
 	struct table *table = table_of(store);
-	uint64_t claim = min_u64(request->claim, table->credit.by_rank[request->rank]);
+	uint64_t claim = min_u64(request->claim, table->credit.by_rank[request->rank].rows);
 
+	if (!was_applied)
+		request->number = 0;
 	kvi_update_settle(planes_of(store), request);
+	if (op_adds_rows(request->record->kind) || op_withdraws(request->record->kind))
+		kvi_credit_expect_nothing(&table->credit, request->rank);
 	if (!claim)
 		return;
 	kvi_credit_take_back(&table->credit, request->rank, claim);
@@ -78,7 +82,8 @@ static void table_settle(struct store *store, struct store_request *request, boo
 static void table_forget(struct store *store, unsigned rank)
 {
 	kvi_credit_take_back(&table_of(store)->credit, rank, UINT64_MAX);
-	kvi_update_release(planes_of(store));
+	kvi_credit_expect_nothing(&table_of(store)->credit, rank);
+	kvi_update_forget(planes_of(store), rank);
 }
 
 const struct store_ops kvi_table_store = {

@@ -51,30 +51,68 @@ int kvi_update_change(struct planes *planes, const struct updater *updater,
 	return 0;
 }
 
+static unsigned lasting_planes(const struct planes *planes, const struct updater *next)
+{
+	return kvi_updater_continues(&planes->updater, next)
+		       ? planes->set
+		       : planes->set & (1U << PLANE_VALUE | 1U << PLANE_MASTER);
+}
+
 /* The memory is mapped as well as charged, so that the kernel too has agreed to it. */
-static int reserve_state(struct planes *planes, const struct updater *updater,
+static int reserve_state(struct planes *planes, unsigned rank, const struct updater *updater,
 			 const struct custom_updater *custom)
 {
-	unsigned lasting = kvi_updater_continues(&planes->updater, updater)
-				   ? planes->set
-				   : planes->set & (1U << PLANE_VALUE | 1U << PLANE_MASTER);
+	unsigned lasting = lasting_planes(planes, updater);
 	uint64_t now = kvi_planes_bytes(planes, planes->set);
 	uint64_t then =
 		kvi_planes_bytes(planes, lasting | kvi_update_state_planes(updater, custom));
 	const struct column_demand demand = {&planes->reserved, max_u64(then, now) - now};
 
+	if (!demand.units)
+		return 0;
+	if (!planes->reservers &&
+	    !(planes->reservers = calloc(planes->store.context->workers, sizeof(bool))))
+		return kvi_fail_memory(STATE_TEXT);
+	planes->reservers[rank] = true;
 	return kvi_columns_grow(planes->store.context, &demand, 1, STATE_TEXT);
 }
 
 void kvi_update_release(struct planes *planes)
 {
 	kvi_column_free(planes->store.context, &planes->reserved);
+	free(planes->reservers);
+	planes->reservers = NULL;
+}
+
+void kvi_update_forget(struct planes *planes, unsigned rank)
+{
+	if (!planes->reservers)
+		return;
+	planes->reservers[rank] = false;
+	if (!memchr(planes->reservers, true, planes->store.context->workers))
+		kvi_update_release(planes);
 }
 
 void kvi_update_settle(struct planes *planes, const struct store_request *request)
 {
 	if (request->record->kind == OP_SET_UPDATER || op_withdraws(request->record->kind))
-		kvi_update_release(planes);
+		kvi_update_forget(planes, request->rank);
+}
+
+/* No other lane may take the old state's memory, or what was reserved, before the new state has. */
+static int change_as_reserved(struct planes *planes, const struct updater *updater,
+			      const struct custom_updater *custom)
+{
+	struct budget *budget = planes->store.context->budget;
+	uint64_t bytes = kvi_planes_bytes(planes, kvi_update_state_planes(updater, custom) &
+							  ~lasting_planes(planes, updater));
+
+	kvi_budget_pin(budget, bytes);
+	kvi_column_free(planes->store.context, &planes->reserved);
+	if (!kvi_updater_continues(&planes->updater, updater))
+		kvi_update_reset(planes);
+	kvi_budget_give(budget, bytes);
+	return kvi_update_change(planes, updater, custom, NULL);
 }
 
 int kvi_update_check_rangeless(const struct store *store, struct store_request *request)
@@ -101,9 +139,8 @@ static int apply_updater(struct planes *planes, const struct store_request *requ
 	if (kvi_updaters_find(planes->store.context->updaters, updater, &custom))
 		return -EPROTO; /* the worker didn't ask first */
 	if (request->record->kind == OP_RESERVE_STATE)
-		return reserve_state(planes, updater, custom);
-	kvi_update_release(planes);
-	return kvi_update_change(planes, updater, custom, NULL);
+		return reserve_state(planes, request->rank, updater, custom);
+	return change_as_reserved(planes, updater, custom);
 }
 
 int kvi_update_apply_setting(struct planes *planes, const struct store_request *request)

@@ -17,6 +17,8 @@ int kvi_update_change(struct planes *planes, const struct updater *updater,
 
 /* Frees what OP_RESERVE_STATE has set aside. */
 void kvi_update_release(struct planes *planes);
+/* Likewise, unless another worker has asked for it too. */
+void kvi_update_forget(struct planes *planes, unsigned rank);
 /* For a store's `settle`. */
 void kvi_update_settle(struct planes *planes, const struct store_request *request);
 

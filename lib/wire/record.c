@@ -40,7 +40,10 @@ static bool flags_suit_kind(const struct request_record *request)
 	uint32_t state = flags & STATE_FLAGS;
 	uint32_t step = flags & (REQUEST_ASKS | REQUEST_FENCED);
 
-	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_IN_PLACE | REQUEST_ORDERING | STATE_FLAGS) ||
+	if (request->kind == OP_RESERVE_ROWS)
+		flags &= ~REQUEST_FIRST;
+	if (flags & ~(REQUEST_ROWS | REQUEST_VALUES | REQUEST_IN_PLACE | REQUEST_ORDERING |
+		      STATE_FLAGS) ||
 	    state & (state - 1) || step & (step - 1) || !state == op_is_on_state(request->kind))
 		return false;
 	if (flags & REQUEST_ROWS

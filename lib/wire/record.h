@@ -13,10 +13,12 @@ enum {
 	REQUEST_ROWS = 1,   /* of a table: `bytes` counts ids, and the source starts with them */
 	REQUEST_VALUES = 2, /* and their rows follow */
 	/*
-	 * But with this, each id's u32 place follows, the greatest last. The destination is an array
-	 * that the lane maps, and it reads and writes the rows at those places there.
+	 * But with this, each id's u32 place follows, the greatest last. The destination is an
+	 * array that the lane maps, and it reads and writes the rows at those places there.
 	 */
 	REQUEST_IN_PLACE = 0x4000,
+	/* In a handle's first reservation of rows: it knows of no credit that its worker had. */
+	REQUEST_FIRST = 0x8000,
 	/* The steps that put a write in order; see server/sequencer.h. */
 	REQUEST_ASKS_TICKET = 4,
 	REQUEST_HAS_TICKET = 8,

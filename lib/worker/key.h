@@ -7,6 +7,7 @@ struct key_stripe {
 	struct route *route;
 	struct span span;               /* of a dense value's bytes, or of a table's hashes */
 	uint64_t credit;                /* for new rows of a table, and unclaimed */
+	bool has_reserved;              /* any, ever */
 	struct reply_record last_reply; /* has its stamp, and how to read it one-sided */
 };
 

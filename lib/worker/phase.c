@@ -142,6 +142,21 @@ COLD static void take_failure(struct op *op, struct piece *piece)
 	outcome_clear(&piece->outcome);
 }
 
+/* A veto fails a round on every stripe, unless its worker is lost before all have it. */
+COLD static void check_refused_whole(struct op *op)
+{
+	op_for_each_piece(piece, op) {
+		if (piece->reply.status)
+			continue;
+		kvi_error_set("key \"%s\": a worker was lost while it refused round %u for want of "
+			      "memory, and only some of the servers have applied that round",
+			      op->args.key->spec.name, op->round + 1);
+		outcome_clear(&op->outcome);
+		outcome_record(&op->outcome, -ENOTCONN, kvl_error());
+		return;
+	}
+}
+
 bool kvi_phase_take_answer(struct op *op, struct piece *piece)
 {
 	piece->state = only_asks(op) ? PIECE_IDLE : PIECE_DONE;
@@ -155,7 +170,12 @@ bool kvi_phase_take_answer(struct op *op, struct piece *piece)
 		if (op->flags & REQUEST_ROWS || op->args.kind == OP_SET_UPDATER)
 			kvi_room_take_reply(op, piece);
 	}
-	return !--op->unanswered;
+	if (--op->unanswered)
+		return false;
+	if (op->outcome.status == -ENOMEM && op->state == OP_AWAITS_RESULT &&
+	    spec_is_round(&op->args.key->spec, op->args.kind))
+		check_refused_whole(op);
+	return true;
 }
 
 /*

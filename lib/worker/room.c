@@ -30,10 +30,14 @@ static void recast(const struct op *op, struct piece *piece, uint32_t kind, uint
 /* The ids, or the updater, are what the piece's source starts with. */
 void kvi_room_ask(const struct op *op, struct piece *piece)
 {
-	if (room_is_for_rows(op))
-		recast(op, piece, OP_RESERVE_ROWS, REQUEST_ROWS, piece->range.bytes);
-	else
+	if (!room_is_for_rows(op)) {
 		recast(op, piece, OP_RESERVE_STATE, 0, 0);
+		return;
+	}
+	recast(op, piece, OP_RESERVE_ROWS,
+	       REQUEST_ROWS | (piece->stripe->has_reserved ? 0 : REQUEST_FIRST),
+	       piece->range.bytes);
+	piece->stripe->has_reserved = true;
 }
 
 void kvi_room_end_asking(const struct op *op, struct piece *piece)
