@@ -17,9 +17,10 @@ static int find_calls(struct cuda *cuda, void *library)
 		void *call = dlsym(library, calls[i].name);
 
 		if (!call)
-			return kvi_fail(-ENODEV,
-					"the CUDA driver has no %s; install one for CUDA 11 or later",
-					calls[i].name);
+			return kvi_fail(
+				-ENODEV,
+				"the CUDA driver has no %s; install one for CUDA 11 or later",
+				calls[i].name);
 		memcpy((char *)cuda + calls[i].offset, &call, sizeof(call));
 	}
 	return 0;

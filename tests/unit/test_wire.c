@@ -66,6 +66,22 @@ TEST(a_requests_buffers_must_suit_its_kind)
 	assert_int_equal(decode_request(KVL_OP_PUSHPULL, ACCESS_INLINE, ACCESS_DIRECT, 8), -EPROTO);
 }
 
+TEST(marks_are_only_for_buffers_that_a_lane_moves)
+{
+	for (uint8_t access = ACCESS_NONE; access <= ACCESS_DIRECT; access++) {
+		const struct request_record requests[] = {
+			{RECORD_REQUEST, KVL_OP_PUSH, access, .flags = REQUEST_MARKS_SOURCE},
+			{RECORD_REQUEST, KVL_OP_PULL, .dst_access = access,
+			 .flags = REQUEST_WANTS_MARKS},
+		};
+		struct record record;
+
+		for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+			assert_int_equal(decode_record(&requests[i], sizeof(requests[i]), &record),
+					 access > ACCESS_INLINE ? 0 : -EPROTO);
+	}
+}
+
 TEST(a_record_needs_a_known_type_and_all_its_bytes)
 {
 	uint8_t bytes[sizeof(struct request_record) + 1] = {0, KVL_OP_PUSH};
