@@ -263,6 +263,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_requests_buffers_must_suit_its_kind),
+		cmocka_unit_test(marks_are_only_for_buffers_that_a_lane_moves),
 		cmocka_unit_test(a_record_needs_a_known_type_and_all_its_bytes),
 		cmocka_unit_test(a_message_must_account_for_every_byte_of_its_segment),
 		cmocka_unit_test(a_control_message_waits_for_its_last_byte),
