@@ -70,7 +70,7 @@ class DenseSlot(Slot):
         self.wait()
         self.key.set(value)
 
-    def forget(self) -> None:
+    def drop_replica(self) -> None:
         self._replica_is_current = False
 
     def free(self) -> None:

@@ -9,7 +9,8 @@ import os
 import subprocess
 import sys
 import threading
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 import mxnet as mx
 
@@ -18,6 +19,14 @@ import kvlane
 from . import _engine
 from ._roles import MXNET_CAME_FIRST
 
+
+class _Slot(Protocol):
+    def flush(self) -> None: ...
+    def drop_replica(self) -> None: ...
+
+
+#: The keys of all stores.
+slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
 _node: kvlane.Node | None = None
 _opening = threading.Lock()
 _failure: BaseException | None = None
@@ -47,9 +56,26 @@ def raise_failure() -> None:
         raise _failure.with_traceback(None)
 
 
+class _Node(kvlane.Node):
+    """Its checkpoints take in the steps that the engine holds, and the values on the workers."""
+
+    def save(self, *arguments: Any, **keywords: Any) -> None:
+        for slot in list(slots):
+            slot.flush()
+        super().save(*arguments, **keywords)
+
+    def restore(self, *arguments: Any, **keywords: Any) -> bytes:
+        for slot in list(slots):  # The checkpoint may lack some of them.
+            slot.flush()
+        blob = super().restore(*arguments, **keywords)
+        for slot in list(slots):
+            slot.drop_replica()
+        return blob
+
+
 def _join() -> kvlane.Node:
     try:
-        return kvlane.Node()
+        return _Node()
     except kvlane.Error as error:
         if not MXNET_CAME_FIRST or isinstance(error, kvlane.UsageError):
             raise

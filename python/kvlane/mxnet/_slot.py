@@ -78,6 +78,7 @@ class Slot(abc.ABC):
         self.last: Step | None = None
         self._sync = sync
         self._turn = mx.nd.zeros(1, mx.cpu())
+        _job.slots.add(self)
 
     @abc.abstractmethod
     def start_from(self, value: NDArray) -> None:
@@ -110,8 +111,8 @@ class Slot(abc.ABC):
         """Replaces the servers' value, in no round. Every worker must then `forget` its copy."""
 
     @abc.abstractmethod
-    def forget(self) -> None:
-        """The servers' value is now the only one."""
+    def drop_replica(self) -> None:
+        """An optimizer on the workers must start again from the servers' value."""
 
     @abc.abstractmethod
     def _pull_state(self, plane: Plane) -> Any: ...
@@ -132,6 +133,18 @@ class Slot(abc.ABC):
     def wait(self) -> None:
         """Until this worker's requests on the key are done."""
         _engine.wait_to_write(self._turn)
+
+    def forget(self) -> None:
+        """The servers' value is now the only one."""
+        self.drop_replica()
+
+    def seen(self) -> Any:
+        """As `get`, but with a change by this worker that has yet to be sent."""
+        return self.get()
+
+    def flush(self) -> None:
+        """Every worker calls it. Once all have, the servers have the value."""
+        self.wait()
 
     def read_state(self, plane_count: int) -> State:
         self.wait()
@@ -162,6 +175,7 @@ class Slot(abc.ABC):
             self.set(value)
 
     def free(self) -> None:
+        _job.slots.discard(self)
         self.wait()
         if self.pulled:
             self.pulled.wait()

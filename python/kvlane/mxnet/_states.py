@@ -83,7 +83,7 @@ def _write(entries: Sequence[Entry], states: Sequence[State], server: ServerOpti
     _meeting.meet("a load of states")
     for (key, _, _, slot), state in zip(entries, states):
         puts_back = state.master is not None and not slot.pulled and slot.key.node.rank == 0
-        value = slot.get() if puts_back else None
+        value = slot.seen() if puts_back else None
         slot.write_state(state, server.holder(key))
         if value is not None:
             slot.put_back(value)

@@ -101,8 +101,20 @@ class TableSlot(Slot):
         ids = np.flatnonzero((new != old).any(axis=1))
         self._set_rows(Rows(ids, value[ids]))
 
+    def seen(self) -> Any:
+        return self.get() if self.edit is None else self.edit.asnumpy()
+
+    def flush(self) -> None:
+        super().flush()
+        if self._replica is not None and self.key.node.rank == 0:
+            self.set(self._replica.asnumpy())
+
+    def drop_replica(self) -> None:
+        self._replica = self._digest = None
+
     def forget(self) -> None:
-        self.edit = self._replica = self._digest = None
+        super().forget()
+        self.edit = None
 
     def note_read(self, value: NDArray) -> None:
         self._digest = _digest(value.asnumpy())
@@ -180,8 +192,8 @@ class TableSlot(Slot):
 
     def _return_to_servers(self) -> None:
         """A round follows, so no worker reads the table before worker 0 has written it."""
-        if self._replica is not None and self.key.node.rank == 0:
-            self.set(self._replica.asnumpy())
+        if self._replica is not None:
+            self.flush()
         self._replica = None
 
     def _update_here(self, values: list[NDArray], step: Step | None) -> None:

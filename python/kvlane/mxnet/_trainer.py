@@ -65,10 +65,18 @@ def _init_params(trainer: Any, _original: _Method) -> None:
             "this is a copy of a Trainer whose states are in its store, and lacks them: make a "
             "new Trainer, and use save_states and load_states"
         )
-    # A row_sparse weight is pulled during the first forward, before later layers have shapes.
-    waiting = trainer._params_to_init if trainer._contains_sparse_weight else []
-    deferred = [each for each in waiting if each._deferred_init]
-    ready = set(trainer._params_to_init) - set(deferred)
+    if not trainer._contains_sparse_weight:
+        _start(trainer, set(trainer._params_to_init))
+        return
+    # A row_sparse weight is pulled during the first forward. Which layers have their shapes by then
+    # depends on the worker's batch, so the others start together, once all have.
+    ready = {each for each in trainer._params_to_init if not each._deferred_init}
+    _start(trainer, {each for each in ready if each._stype != "default"})
+    if all(each in ready or each.grad_req == "null" for each in trainer._params_to_init):
+        _start(trainer, {each for each in ready if each._stype == "default"})
+
+
+def _start(trainer: Any, ready: set[Any]) -> None:
     if not ready:
         return
     identities = _names.of_gluon(trainer._params)
@@ -87,7 +95,7 @@ def _init_params(trainer: Any, _original: _Method) -> None:
     if not trainer._kvstore._entries:
         trainer._kvlane_model = Model(trainer._kvstore)
     trainer._kvlane_model.add(parameters, others)
-    trainer._params_to_init = deferred
+    trainer._params_to_init = [each for each in trainer._params_to_init if each not in ready]
     if trainer._update_on_kvstore:
         trainer._updaters = [_StatesInStore()]
 

@@ -208,6 +208,21 @@ def random_optimizers_leave_the_workers_together():
             assert (value != 1).all() and same_on_all_workers(value)
 
 
+def the_nodes_checkpoints_have_the_workers_values():
+    """An optimizer on the workers keeps the value there, where the servers wouldn't look."""
+    for stype in "row_sparse", "default":
+        pair, folder = Pair(stype), FOLDER / f"node-{stype}"
+        pair.use("signum", {"momentum": 0})
+        pair.train([0, 3], stype)
+        job.node.save(folder)
+        saved = pair.weight.copy()
+        pair.train([4], stype)
+        job.node.restore(folder, key=pair.store._slots[0].key)
+        pair.weight = saved
+        assert_array_equal(pulled(pair.store, 0, stype), saved.asnumpy())
+        pair.train([5], stype)
+
+
 def sparse_mistakes_are_named():
     store, unordered = mx.kv.create("dist_sync"), mx.kv.create("dist_async")
     out, dense = gradient(0, 0), mx.nd.ones(SHAPE)
@@ -360,6 +375,52 @@ def sparse_scripts_end_as_without_a_store():
         expected = script(Run(folder, RANK), kind, settings)
         assert np.isfinite(expected).all()
         assert_allclose(ours, expected, 1e-4, 1e-5, err_msg=f"{script.__name__} {kind}")
+
+
+def a_first_batch_may_skip_a_table():
+    """A pull starts the Trainer, so the workers start it with different layers still deferred."""
+
+    def train(kvstore, ranks):
+        tables = [mx.gluon.contrib.nn.SparseEmbedding(*SHAPE) for _ in range(2)]
+        net = mx.gluon.nn.Sequential()
+        net.add(*tables, *(mx.gluon.nn.Dense(WIDTH) for _ in tables))
+        net.initialize(mx.init.Constant(0.5))
+        trainer = mx.gluon.Trainer(net.collect_params(), "sgd", kvstore=kvstore)
+        for step in range(2):
+            losses = []
+            with mx.autograd.record():
+                for rank in ranks:
+                    ids, value = mx.nd.array(some_ids(step)), mx.nd.ones((4, WIDTH))
+                    for table, dense in zip(tables, net[2:]):
+                        value = dense(value * table(ids) if step or rank == 0 else value)
+                    losses.append(value.sum())
+                loss = mx.nd.add_n(*losses)
+            loss.backward()
+            trainer.step(8, ignore_stale_grad=True)
+        return np.concatenate([layer.weight._reduce().asnumpy() for layer in net])
+
+    assert_allclose(train("dist_sync", [RANK]), train(None, range(WORKERS)), atol=1e-6)
+
+
+def a_float16_table_rolls_back_with_its_master_copy():
+    weight = mx.gluon.Parameter("half", "write", SHAPE, "float16", stype="row_sparse")
+    weight.initialize(mx.init.One(), default_init=mx.init.One())
+    settings = {"learning_rate": 1.6e-4, "multi_precision": True}
+    trainer = mx.gluon.Trainer([weight], "sgd", settings, kvstore="dist_sync")
+
+    def train(count):
+        for _ in range(count):
+            rows = weight.row_sparse_data(EVERY_ROW)
+            weight.grad()[:], rows._fresh_grad = 1, True
+            trainer.step(1)
+            yield weight.row_sparse_data(EVERY_ROW).copy()
+
+    (saved,) = train(1)
+    trainer.save_states(states := FOLDER / f"half-{RANK}")
+    expected = [each.asnumpy() for each in train(4)]
+    weight.set_data(saved)
+    trainer.load_states(states)
+    assert_array_equal([each.asnumpy() for each in train(4)], expected)
 
 
 def an_edit_of_a_sparse_weight_waits_for_the_step():
