@@ -103,9 +103,9 @@ static int map_rows(struct request *request)
 	if (record->dst_address % dtype_size(spec->dtype))
 		return kvi_fail(-EPROTO, "its rows are not aligned");
 	body->places = (const uint32_t *)(body->input + record->bytes * sizeof(uint64_t));
-	body->result = kvi_link_map(peer->endpoint.link,
-				    (struct remote_buffer){record->dst_address, record->dst_key}, 0,
-				    (body->places[record->bytes - 1] + UINT64_C(1)) * spec_bytes(spec));
+	body->result = kvi_link_map(
+		peer->endpoint.link, (struct remote_buffer){record->dst_address, record->dst_key},
+		0, (body->places[record->bytes - 1] + UINT64_C(1)) * spec_bytes(spec));
 	if (!body->result)
 		return kvi_fail(-EPROTO, "its rows are not in memory that it has shared");
 	request->held = kvi_link_hold(peer->endpoint.link, record->dst_key);

@@ -40,10 +40,10 @@ struct request {
 	bool observer;
 	bool settled; /* by its store */
 	struct peer *peer;
-	struct stripe *stripe; /* NULL for a segment of a message */
-	char *payload;         /* the memory of one that is inline or buffered */
+	struct stripe *stripe;    /* NULL for a segment of a message */
+	char *payload;            /* the memory of one that is inline or buffered */
 	struct held_region *held; /* where its rows are, if they are in place */
-	char *message;         /* of a failure */
+	char *message;            /* of a failure */
 	struct reply_record reply;
 	struct store_request body;
 

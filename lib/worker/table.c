@@ -162,21 +162,25 @@ static struct piece_buffer rows_in_place(const struct op *op)
 
 	if (args->kind > KVL_OP_SET || args->on_device || (args->src && args->src != rows.start) ||
 	    args->bytes < MIN_IN_PLACE_BYTES * args->key->stripe_count ||
-	    (uintptr_t)rows.start % dtype_size(args->key->spec.dtype) || !is_mapped(args->key, rows))
+	    (uintptr_t)rows.start % dtype_size(args->key->spec.dtype) ||
+	    !is_mapped(args->key, rows))
 		return (struct piece_buffer){0};
 	return rows;
 }
 
-/* With one stripe there is nothing to sort. */
+/* With one piece there is nothing to sort. */
 static void list_places(const struct op *op, uint64_t **ids, uint32_t **places, size_t rows)
 {
 	const struct kvl_op args = op->args;
 	const uint8_t *stripes = op->row_map->stripes;
 
-	if (args.key->stripe_count == 1 && args.ids) {
-		memcpy(ids[0], args.ids, rows * sizeof(*args.ids));
-		for (uint32_t row = 0, *place = places[0]; row < rows; row++)
-			place[row] = row;
+	if (!op->pieces->next && args.ids) {
+		uint64_t *all_ids = (uint64_t *)op->pieces->src.start;
+		uint32_t *all_places = (uint32_t *)(all_ids + rows);
+
+		memcpy(all_ids, args.ids, rows * sizeof(*all_ids));
+		for (uint32_t row = 0; row < rows; row++)
+			all_places[row] = row;
 		return;
 	}
 	for (size_t row = 0; row < rows; row++) {

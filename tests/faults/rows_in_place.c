@@ -111,8 +111,9 @@ static void push_or_survive(struct process *self)
 
 TEST_ON(ON_SHM, a_push_in_place_outlives_its_worker)
 {
-	struct job *job = job_create(JOB(.workers = 2, .servers = 1,
-					 .options = "lanes=1 max_workers=2", .body = push_or_survive));
+	struct job *job =
+		job_create(JOB(.workers = 2, .servers = 1, .options = "lanes=1 max_workers=2",
+			       .body = push_or_survive));
 
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
 	job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .body = register_adding_slowly));

@@ -149,6 +149,21 @@ END
     row_is training-added-ddp '.skipped | test("a weight under ddp is 0.5 from")'
 }
 
+test_fbgemm_is_compared_by_turns_and_a_wrong_row_fails() {
+    cat >python <<'END'
+#!/bin/bash
+side() { echo "{\"side\": \"$1\", \"turns_us\": [$2], \"settings\": \"$3\", \"distance\": 0, \"fbgemm\": \"1\"}"; }
+[[ $* != *"--ids uniform"* ]] || { echo 'rows differ' >&2; exit 1; }
+side kvlane '400, 500, 900' lanes=2
+side fbgemm '200, 250, 300' threads=2
+END
+    chmod +x python
+    expect 1 "$compare" --bench "$bench" --fbgemm-python ./python --json fbgemm-{zipf,uniform}-16
+    row_is fbgemm-zipf-16 '[.ours, .theirs, .ratio, .met] == [500, 250, 0.5, false]'
+    row_is fbgemm-zipf-16 '.peer_settings == "threads=2; kvlane has lanes=2"'
+    row_is fbgemm-uniform-16 '.failed and (.skipped | test("rows differ"))'
+}
+
 test_a_missing_peer_is_skipped_with_its_package() {
     local python
     python=$(python3 -c 'import sys; print(sys.executable)')

@@ -151,7 +151,8 @@ char *kvi_shm_map(struct link *link, struct remote_buffer remote, size_t bytes)
 		return (char *)(uintptr_t)remote.address;
 	}
 
-	if (!find_shared(shm, remote.rkey)) /* its notice was sent before the record that names it */
+	if (!find_shared(shm,
+			 remote.rkey)) /* its notice was sent before the record that names it */
 		kvi_shm_read_notices(shm);
 
 	const struct held_region *held = kvi_shm_find_shared(link, remote.rkey);
