@@ -40,6 +40,8 @@ class TableSlot(Slot):
         # Unless the servers run the optimizer, each worker has the value, and the table's is old.
         self._replica: NDArray | None = None
         self._replica_owner: int | None = None
+        # The last optimizer on the workers whose results have differed between them.
+        self._parted_under: int | None = None
         # Of the value that the script last read, if no step has come since.
         self._digest: bytes | None = None
 
@@ -210,9 +212,12 @@ class TableSlot(Slot):
         if self._replica is None or self._replica_owner != step.owner:
             self._replica, self._replica_owner = _sparse.whole(self.get(), step.stype), step.owner
         step.update(gradient.tostype("default") if any_dense else gradient, self._replica)
-        # An optimizer that draws random numbers has left the workers apart, and worker 0 wins.
-        digest = _digest(_sparse.take(self._replica, total.ids if len(total.ids) else [0]))
-        if not _meeting.meet(what, digest)[0]:
+        # Random numbers or unequal settings leave the workers apart, and worker 0 wins.
+        # That first shows in the gradient's rows. From then on their states may move any row.
+        some = total.ids if len(total.ids) and self._parted_under != step.owner else None
+        rows = self._replica.asnumpy() if some is None else _sparse.take(self._replica, some)
+        if not _meeting.meet(what, _digest(rows))[0]:
+            self._parted_under = step.owner
             self._replica = _sparse.whole(_meeting.first(self._replica.asnumpy()), step.stype)
 
 

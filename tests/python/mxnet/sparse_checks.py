@@ -208,6 +208,20 @@ def random_optimizers_leave_the_workers_together():
             assert (value != 1).all() and same_on_all_workers(value)
 
 
+def settings_that_differ_once_leave_the_workers_together():
+    """The momentum of row 1 then differs, and moves it in steps that have no gradient for it."""
+    for rows in ([1], [1], [2]), ([1], [], [2]):
+        store, optimizer = mx.kv.create("dist_sync"), mx.optimizer.NAG(momentum=0.5)
+        store.init(0, mx.nd.ones(SHAPE).tostype("row_sparse"))
+        store.set_optimizer(optimizer)
+        for ids, rate in zip(rows, (0.125, 0.125 * (1 + RANK), 0.125)):
+            optimizer.set_learning_rate(rate)
+            dense = np.zeros(SHAPE, "float32")
+            dense[ids] = 1
+            store.push(0, mx.nd.array(dense).tostype("row_sparse"))
+            assert same_on_all_workers(pulled(store, 0)), rows
+
+
 def the_nodes_checkpoints_have_the_workers_values():
     """An optimizer on the workers keeps the value there, where the servers wouldn't look."""
     for stype in "row_sparse", "default":

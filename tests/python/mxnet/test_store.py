@@ -53,6 +53,7 @@ JOBS = {
             "forms_of_row_sparse_pull",
             "a_table_costs_only_its_rows",
             "random_optimizers_leave_the_workers_together",
+            "settings_that_differ_once_leave_the_workers_together",
             "the_nodes_checkpoints_have_the_workers_values",
             "sparse_mistakes_are_named",
             "a_first_batch_may_skip_a_table",
