@@ -12,6 +12,15 @@ test_copies_overlap_transfers() {
     expect 0 "$programs/cases" rdma overlap
 }
 
+test_values_and_collectives_have_the_hosts_bits() {
+    expect 0 "$programs/cases" rdma ops_on_values
+    expect 0 "$programs/cases" rdma ops_on_groups
+}
+
+test_random_ops_in_a_joint_job() {
+    expect 0 "$programs/conformance" rdma random_ops_match_the_model_in
+}
+
 test_seeded_ops_and_collectives() {
     CUDA_STAND_IN_SEED=2 expect 0 "$programs/conformance" rdma seeded
 }

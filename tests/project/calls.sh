@@ -39,6 +39,7 @@ test_the_engine_has_no_cycle() { has_no_cycle engine; }
 test_the_stores_have_no_cycle() { has_no_cycle store; }
 test_the_server_has_no_cycle() { has_no_cycle server; }
 test_the_requests_have_no_cycle() { has_no_cycle request; }
+test_the_device_code_has_no_cycle() { has_no_cycle device; }
 test_the_collectives_have_no_cycle() { has_no_cycle collective; }
 test_the_worker_has_no_cycle() { has_no_cycle worker; }
 
