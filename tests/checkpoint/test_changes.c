@@ -1,6 +1,7 @@
 /* Saves of changes by a job of one process: what they write, and what the folder keeps. */
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "checkpoint/io.h"
@@ -13,6 +14,16 @@ enum { ROWS = 1000, MANY_ROWS = 150000, WIDTH = 16 };
 
 static kvl_node *node;
 static kvl_key *table;
+static _Atomic int link_error;
+
+/* In place of the C library's, so that a test can have a file system with no hard links. */
+int linkat(int fromfd, const char *from, int tofd, const char *to, int flags)
+{
+	if (!link_error)
+		return (int)syscall(SYS_linkat, fromfd, from, tofd, to, flags);
+	errno = link_error;
+	return -1;
+}
 
 static void open_job(uint32_t expire_after, uint32_t admit_after)
 {
@@ -31,6 +42,7 @@ static int close_job(void **state)
 	int status = node ? kvl_close(node) : 0;
 
 	node = NULL;
+	link_error = 0;
 	return status | scratch_leave(state);
 }
 
@@ -175,6 +187,23 @@ static void a_save_is_in_full_once_deletions_are_forgotten(void **state)
 	assert_restores("run", 3, MANY_ROWS - DELETED);
 }
 
+static void a_save_is_in_full_where_hard_links_are_refused(void **state)
+{
+	(void)state;
+	start(ROWS);
+	step_and_save(CHANGES);
+	for (const int *error = (const int[]){EPERM, EOPNOTSUPP, EMLINK, 0}; *error; error++) {
+		link_error = *error;
+		assert_ok(kvl_delete_rows(table, (uint64_t[]){row_count() - 1}, 1, NULL));
+		step_and_save(FULL);
+	}
+	assert_listing("run", "checkpoint-000004 checkpoint-000005");
+	link_error = 0;
+	step_and_save(CHANGES);
+	assert_restores("run", 6, ROWS - 3);
+	assert_restores("run/checkpoint-000005", 5, ROWS - 3);
+}
+
 static void a_generation_needs_no_other(void **state)
 {
 	(void)state;
@@ -293,6 +322,7 @@ int main(void)
 		job_test(only_the_changes_are_written),
 		job_test(a_save_is_in_full_when_changes_would_be_wrong),
 		job_test(a_save_is_in_full_once_deletions_are_forgotten),
+		job_test(a_save_is_in_full_where_hard_links_are_refused),
 		job_test(a_generation_needs_no_other),
 		job_test(a_folder_keeps_a_generation_that_shares_no_base),
 		job_test(a_damaged_base_is_named_and_not_built_on),

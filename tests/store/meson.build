@@ -5,6 +5,7 @@ store = executable(
     'barriers.c',
     'checkpoints.c',
     'compression.c',
+    'credit.c',
     'custom.c',
     'damage.c',
     'deadlocks.c',
