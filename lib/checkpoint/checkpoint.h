@@ -53,7 +53,15 @@ struct history {
 	uint64_t step;
 	uint64_t horizon; /* every deletion after this step is kept */
 	uint32_t expire_after;
+	uint64_t
+		lag; /* of the stripe that is furthest behind, having missed a lost worker's push */
 };
+
+/* The last that every stripe has taken, so whatever is written later has a later one. */
+static inline uint64_t history_common_step(const struct history *history)
+{
+	return history->step - history->lag;
+}
 
 /* One lane's part of a key. */
 struct shard {

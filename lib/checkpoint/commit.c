@@ -14,6 +14,15 @@ static int compare_parts(const void *left, const void *right)
 	return by_name ? by_name : (first_a > first_b) - (first_a < first_b);
 }
 
+static void join_history(struct history *whole, const struct history *part)
+{
+	uint64_t common = min_u64(history_common_step(whole), history_common_step(part));
+
+	whole->step = max_u64(whole->step, part->step);
+	whole->lag = whole->step - common;
+	whole->horizon = max_u64(whole->horizon, part->horizon);
+}
+
 /* Gives the first part the shards of all. */
 static int join_parts(struct saved_key *parts, size_t count)
 {
@@ -42,8 +51,7 @@ static int join_parts(struct saved_key *parts, size_t count)
 		       part->shard_count * sizeof(*shards));
 		key->shard_count += part->shard_count;
 		key->step = max_u64(key->step, part->step);
-		key->history.step = max_u64(key->history.step, part->history.step);
-		key->history.horizon = max_u64(key->history.horizon, part->history.horizon);
+		join_history(&key->history, &part->history);
 		key->written |= part->written;
 		free(part->shards);
 		part->shards = NULL;

@@ -92,9 +92,14 @@ static json_t *shard_to_json(const struct saved_shard *shard, bool of_table)
 
 static json_t *history_to_json(const struct history *history)
 {
-	return json_pack("{s:{s:I, s:I, s:I}}", "history", "step", (json_int_t)history->step,
-			 "horizon", (json_int_t)history->horizon, "expire_after",
-			 (json_int_t)history->expire_after);
+	json_t *record = json_pack("{s:I, s:I, s:I}", "step", (json_int_t)history->step, "horizon",
+				   (json_int_t)history->horizon, "expire_after",
+				   (json_int_t)history->expire_after);
+
+	if (history->lag)
+		record = kvi_json_extend(record,
+					 json_pack("{s:I}", "lag", (json_int_t)history->lag));
+	return json_pack("{s:o}", "history", record);
 }
 
 /* A shape's text is JSON. */
@@ -254,12 +259,14 @@ static int shape_from_json(const json_t *list, struct spec *spec)
 /* Without a record, the rows count as written at the updater's step. */
 static int history_from_json(json_t *record, struct saved_key *key)
 {
-	json_int_t step = (json_int_t)key->step, horizon = step, expire_after = 0;
-	int status = record ? kvi_json_unpack(record, "{s:I, s:I, s:I}", "step", &step, "horizon",
-					      &horizon, "expire_after", &expire_after)
-			    : 0;
+	json_int_t step = (json_int_t)key->step, horizon = step, expire_after = 0, lag = 0;
+	int status =
+		record ? kvi_json_unpack(record, "{s:I, s:I, s:I, s?I}", "step", &step, "horizon",
+					 &horizon, "expire_after", &expire_after, "lag", &lag)
+		       : 0;
 
-	key->history = (struct history){(uint64_t)step, (uint64_t)horizon, (uint32_t)expire_after};
+	key->history = (struct history){(uint64_t)step, (uint64_t)horizon, (uint32_t)expire_after,
+					(uint64_t)lag};
 	if (!status && expire_after != key->history.expire_after)
 		return kvi_malformed("its expire_after is out of range");
 	return status;
@@ -381,6 +388,8 @@ static int check_fields(const struct saved_key *key)
 		return kvi_malformed("its step is out of range");
 	if (key->history.horizon > key->history.step + 1)
 		return kvi_malformed("its horizon is past its next step");
+	if (key->history.lag > key->history.step)
+		return kvi_malformed("its lag is more than its step");
 	return kvi_updater_check(&key->updater, spec->dtype, spec_is_table(spec)) ? -EBADMSG : 0;
 }
 

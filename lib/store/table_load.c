@@ -80,13 +80,13 @@ static bool has_expired(const struct loader *loader, uint64_t step)
 	return life && step + life <= loader->key->saved->history.step;
 }
 
-static int walk_all(struct loader *loader, bool needs_steps,
-		    int (*visit)(void *, const struct entries *))
+/* Always with the steps, so that measuring finds a bad one while nothing has changed. */
+static int walk_all(struct loader *loader, int (*visit)(void *, const struct entries *))
 {
 	int status = 0;
 
 	for (enum holding holds = 0; holds < HOLDING_COUNT && !status; holds++) {
-		const struct walk walk = {holds, needs_steps, wants, visit, loader};
+		const struct walk walk = {holds, true, wants, visit, loader};
 
 		if (holds != HOLDS_CANDIDATES || spec_of(loader)->admit_after)
 			status = kvi_entries_walk(loader->key->reader, loader->key->saved, &walk);
@@ -142,7 +142,7 @@ int kvi_table_measure(const struct restoration *key, int64_t *growth)
 		return kvi_fail_memory("reading a table");
 	loader->key = key;
 
-	int status = walk_all(loader, spec_of(loader)->expire_after, count_entries);
+	int status = walk_all(loader, count_entries);
 
 	for (size_t i = 0; i < key->count && !status; i++) {
 		const struct rows *rows = &table_at(loader, i)->rows;
@@ -331,7 +331,7 @@ int kvi_table_restore(const struct restoration *key)
 	if (!status)
 		status = make_room(loader);
 	if (!status)
-		status = walk_all(loader, true, load_entries);
+		status = walk_all(loader, load_entries);
 	if (!status)
 		keep_deletions(loader);
 	free(loader->deletions);

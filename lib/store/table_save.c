@@ -207,7 +207,7 @@ static struct shard describe(const struct table *table, enum holding holds, bool
 	shard.source = table;
 	shard.scope = (struct scope){holds, store->hashes, false};
 	shard.history =
-		(struct history){rows->step, rows->deletions.horizon, store->spec.expire_after};
+		(struct history){rows->step, rows->deletions.horizon, store->spec.expire_after, 0};
 	return shard;
 }
 

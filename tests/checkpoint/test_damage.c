@@ -274,6 +274,8 @@ static void a_bad_manifest_of_changes(void **state)
 		{"\"first\":\"8\"", "\"first\":\"7\"", "lacks an array"},
 		{"[0,2147483648]", "[0,1]", "wrong shard"},
 		{"\"history\":{\"step\":2", "\"history\":{\"step\":1", "bad step"},
+		{"\"history\":{", "\"history\":{\"lag\":3,", "its lag"},
+		{"\"history\":{", "\"history\":{\"lag\":-1,", "its lag"},
 	};
 
 	(void)state;
@@ -287,6 +289,35 @@ static void a_bad_manifest_of_changes(void **state)
 		assert_fails(walk_status(), -EBADMSG, edits[i].complaint);
 	}
 	free(original.data);
+}
+
+static void a_row_with_a_bad_step_is_found_before_anything_is_replaced(void **state)
+{
+	const uint64_t id = 7;
+	float row = 1;
+	kvl_node *node;
+	kvl_key *table;
+
+	(void)state;
+	assert_ok(kvl_open(&node, (const char *[]){"lanes=1", "spin_us=0", NULL}));
+	assert_ok(kvl_declare(
+		node,
+		KVL_KEY(.name = "t", .flags = KVL_KEY_TABLE, .count = 1, .update = KVL_UPDATE_ADD),
+		&table));
+	for (int step = 0; step < 2; step++) {
+		assert_ok(kvl_push_rows(table, &id, 1, &row, sizeof(row), NULL));
+		assert_ok(kvl_save(node, "run", NULL, 0));
+	}
+
+	struct bytes original = read_file(MANIFEST);
+
+	forge_manifest(original.data,
+		       (struct edit){"\"history\":{\"step\":2", "\"history\":{\"step\":0", NULL});
+	free(original.data);
+	assert_fails(kvl_restore(node, "run", NULL, NULL), -EBADMSG, "bad step");
+	assert_ok(kvl_pull_rows(table, &id, 1, &row, sizeof(row), NULL));
+	assert_true(row == 2);
+	assert_ok(kvl_close(node));
 }
 
 static void a_later_version_is_neither_loaded_nor_taken_for_damage(void **state)
@@ -315,6 +346,7 @@ int main(void)
 		scratch_test(a_manifest_that_contradicts_a_header),
 		scratch_test(any_flipped_byte_of_a_base),
 		scratch_test(a_bad_manifest_of_changes),
+		scratch_test(a_row_with_a_bad_step_is_found_before_anything_is_replaced),
 		scratch_test(a_later_version_is_neither_loaded_nor_taken_for_damage),
 	};
 

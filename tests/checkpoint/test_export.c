@@ -10,6 +10,9 @@
 #include <unistd.h>
 
 #include "model.h"
+#include "node.h"
+#include "server/lane.h"
+#include "store/table.h"
 
 static char *kvlane;
 
@@ -380,6 +383,64 @@ static void bad_arguments(void **state)
 	assert_holds("run", small_model());
 }
 
+/* As if a worker was lost when its push had reached only this lane. */
+static void step_alone(struct lane *lane, void *argument)
+{
+	(void)argument;
+	for_each_stripe(stripe, &lane->pipeline.ordering)
+		kvi_push_take_step(&table_of(stripe->store)->rows);
+}
+
+static void changes_are_not_missed_where_a_stripe_lags(void **state)
+{
+	enum { ROWS = 400, CHANGED = 40 };
+	float ones[ROWS], live[ROWS], read[ROWS];
+	uint64_t ids[ROWS];
+	struct kvl_export_info info = {.size = sizeof(info)};
+	kvl_export *copy;
+	kvl_node *node;
+	kvl_key *table;
+
+	(void)state;
+	for (size_t i = 0; i < ROWS; i++) {
+		ids[i] = i;
+		ones[i] = 1;
+	}
+	assert_ok(kvl_open(&node, (const char *[]){"lanes=2", "spin_us=0", NULL}));
+	assert_ok(kvl_declare(node,
+			      KVL_KEY(.name = "t", .flags = KVL_KEY_TABLE, .count = 1,
+				      .mode = KVL_MODE_ASYNC, .update = KVL_UPDATE_ADD),
+			      &table));
+	assert_ok(kvl_push_rows(table, ids, ROWS, ones, sizeof(ones), NULL));
+	kvi_lane_call(node->server->lanes[1], step_alone, NULL);
+	assert_ok(kvl_save(node, "run", NULL, 0));
+	assert_export(0, "", "--key", "t", "run", "all");
+	assert_ok(kvl_export_open("all", "t", &copy));
+
+	/* The second turn follows a restore, which brings the stripes level. */
+	for (size_t turn = 0; turn < 2; turn++) {
+		const uint64_t *changed = ids + 2 * turn * CHANGED;
+		char since[24];
+
+		assert_ok(kvl_export_describe(copy, &info));
+		snprintf(since, sizeof(since), "%" PRIu64, info.step);
+		assert_ok(kvl_delete_rows(table, changed + CHANGED, CHANGED, NULL));
+		assert_ok(kvl_push_rows(table, changed, CHANGED, ones, CHANGED * sizeof(float),
+					NULL));
+		assert_ok(kvl_save_changes(node, "run", NULL, 0));
+		assert_export(0, "", "--key", "t", "--since", since, "run", "changes");
+		assert_ok(kvl_export_apply(copy, "changes"));
+		assert_ok(kvl_export_pull(copy, ids, ROWS, read, sizeof(read), NULL));
+		assert_ok(kvl_pull_rows(table, ids, ROWS, live, sizeof(live), NULL));
+		assert_memory_equal(read, live, sizeof(live));
+		assert_ok(kvl_restore(node, "run", NULL, NULL));
+		assert_ok(kvl_pull_rows(table, ids, ROWS, live, sizeof(live), NULL));
+		assert_memory_equal(read, live, sizeof(live));
+	}
+	kvl_export_close(copy);
+	assert_ok(kvl_close(node));
+}
+
 int main(int argc, char **argv)
 {
 	const struct CMUnitTest tests[] = {
@@ -391,6 +452,7 @@ int main(int argc, char **argv)
 		scratch_test(names_that_clash),
 		scratch_test(a_failure_leaves_the_old_file),
 		scratch_test(a_signal_leaves_only_the_old_file),
+		scratch_test(changes_are_not_missed_where_a_stripe_lags),
 		scratch_test(format_1_exports_as_it_did),
 		scratch_test(one_key_and_its_changes),
 		scratch_test(bad_arguments),

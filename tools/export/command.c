@@ -40,7 +40,7 @@ static void report(const struct checkpoint *checkpoint, const struct export_opti
 
 	printf("exported %zu key%s from %s to %s", count, plural(count), checkpoint->path, path);
 	if (key && spec_is_table(&key->spec))
-		printf("; the table is at step %" PRIu64, key->history.step);
+		printf("; the table is at step %" PRIu64, history_common_step(&key->history));
 	putchar('\n');
 }
 

@@ -98,8 +98,9 @@ static json_t *make_metadata(const struct merger *merger)
 		}
 		/* The older formats export to the bytes that they always did. */
 		if (spec_is_table(&key->spec) && merger->reader.checkpoint->version >= 3)
-			failed |= note(metadata, key, "table_step",
-				       json_integer((json_int_t)key->history.step));
+			failed |=
+				note(metadata, key, "table_step",
+				     json_integer((json_int_t)history_common_step(&key->history)));
 		if (merger->options->has_since)
 			failed |= note(metadata, key, "since",
 				       json_integer((json_int_t)merger->options->since));
@@ -252,16 +253,17 @@ static int check_since(const struct checkpoint *checkpoint, const struct saved_k
 		       uint64_t since)
 {
 	const char *name = key->spec.name;
+	uint64_t step = history_common_step(&key->history);
 
 	if (!spec_is_table(&key->spec))
 		return kvi_fail(-EINVAL, "key \"%s\" is no table: export it without --since", name);
-	if (since > key->history.step)
+	if (since > step)
 		return kvi_fail(-ESTALE,
 				"table \"%s\" is at step %" PRIu64
 				" in %s, and has not had step %" PRIu64
 				"; wait for a later save, or if the job went back, export it "
 				"without --since",
-				name, key->history.step, checkpoint->path, since);
+				name, step, checkpoint->path, since);
 	if (since < key->history.horizon)
 		return kvi_fail(-ESTALE,
 				"%s knows the deletions from table \"%s\" only after step %" PRIu64
