@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Union
 import numpy as np
 
 from . import _core
+from ._device import DeviceArray, of_view
 from ._errors import UsageError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-#: A C-contiguous array in host memory, with the buffer protocol or DLPack. It is never copied.
+#: A C-contiguous array, with the buffer protocol, DLPack or the CUDA array interface. It is used
+#: in place, in host memory or on a CUDA device.
 Array = Any
 #: "float32", "float64", "float16", "bfloat16", "int32", "int64", "int8" or "uint8", or the same
 #: type of NumPy, PyTorch or TensorFlow.
@@ -50,6 +52,18 @@ def as_numpy(array: Array) -> NDArray[Any]:
     if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
         return np.from_dlpack(array) if not hasattr(array, "__array__") else np.asarray(array)
     return np.asarray(memoryview(array))
+
+
+def as_flat(array: Array, what: str, writable: bool) -> NDArray[Any] | DeviceArray:
+    """The same memory, for `slice_of`."""
+    view = _core.View(array, what, writable)
+    return of_view(view) if view.on_device else as_numpy(array).reshape(-1)
+
+
+def slice_of(flat: NDArray[Any] | DeviceArray, start: int, end: int) -> Array:
+    if isinstance(flat, DeviceArray):
+        return flat._replace(address=flat.address + start * flat.itemsize, size=end - start)
+    return flat[start:end]
 
 
 def as_ids(ids: Ids) -> NDArray[Any]:

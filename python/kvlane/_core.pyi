@@ -9,9 +9,10 @@ from typing_extensions import TypeAlias
 # kind, key, src, dst, offset, priority, root, and the ids or the length of a range of them
 Op: TypeAlias = tuple[int, Key, Any, Any, int | None, int, int, Any]
 # kind, src, dst, bytes, dtype, reduce, peer, tag. src and dst are addresses, or for an alltoall
-# each member's address and bytes
+# each member's address and bytes. Then, optionally: whether src and dst are on a device, and the
+# stream
 _Buffer: TypeAlias = int | Sequence[tuple[int, int]]
-GroupOp: TypeAlias = tuple[int, _Buffer, _Buffer, int, int, int, int, int]
+GroupOp: TypeAlias = tuple[int | _Buffer, ...]
 
 COMPRESSIONS: dict[str, int]
 DTYPES: dict[str, int]
@@ -76,7 +77,9 @@ class View:
     address: int
     element: str
     nbytes: int
+    on_device: bool
     size: int
+    stream: int
     def __init__(self, array: object, what: str, writable: bool, /) -> None: ...
 
 class Group:

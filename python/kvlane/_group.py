@@ -238,9 +238,26 @@ class Group:
         views: list[_core.View] = []
         return self._handle.run(self._encode(views, *op))
 
-    def _encode(
+    def _encode(self, views: list[_core.View], word: str, *fields: Any) -> _core.GroupOp:
+        """The op for the extension. `views` gets what keeps its arrays in place."""
+        kind = choose("an op's kind", word, _core.GROUP_OPS)
+        srcs: list[_core.View] = []
+        dsts: list[_core.View] = []
+        try:
+            op = self._read(srcs, dsts, kind, word, *fields)
+            views += (own := srcs + dsts)
+            for view in own:
+                if view.on_device:
+                    return (*op, _on_device(srcs), _on_device(dsts), _stream_of(own))
+        except UsageError as error:
+            raise UsageError(f'{word} of group "{self.name}": {error}') from None
+        return op
+
+    def _read(
         self,
-        views: list[_core.View],
+        srcs: list[_core.View],
+        dsts: list[_core.View],
+        kind: int,
         word: str,
         src: Array = None,
         dst: Array = None,
@@ -249,41 +266,36 @@ class Group:
         peer: int | None = None,
         tag: int = 0,
     ) -> _core.GroupOp:
-        """The op for the extension. `views` gets what keeps its arrays in place."""
-        kind = choose("an op's kind", word, _core.GROUP_OPS)
-        try:
-            if word in ("allreduce", "reduce_scatter"):
-                in_place = dst is None and word == "allreduce"
-                sent = _view(views, src, "src", in_place)
-                got = sent if in_place else _view(views, dst, "dst", True)
-                _check_blocks(sent, "src", got, "dst", 1 if word == "allreduce" else self.size)
-                how = choose("reduce", reduce, _core.REDUCTIONS)
-                element = _reduced_as(sent.element, reduce, dtype)
-                return (kind, sent.address, got.address, got.nbytes, element, how, 0, 0)
-            if word == "allgather":
-                sent, got = _view(views, src, "src", False), _view(views, dst, "dst", True)
-                _check_blocks(got, "dst", sent, "src", self.size)
-                return (kind, sent.address, got.address, sent.nbytes, _moved_as(sent), 0, 0, 0)
-            if word == "alltoall":
-                sends = self._blocks(views, src, "sends", False)
-                return (kind, sends, self._blocks(views, dst, "receives", True), 0, 0, 0, 0, 0)
-            if word == "send":
-                _check_absent(dst, "dst")
-                sent = _view(views, src, "src", False)
-                return (kind, sent.address, 0, sent.nbytes, 0, 0, self._member(peer), tag)
-            _check_absent(src, "src")
-            if word == "recv":
-                got = _view(views, dst, "dst", True)
-                source = _ANY_MEMBER if peer is None else self._member(peer)
-                return (kind, 0, got.address, got.nbytes, 0, 0, source, tag)
-            if word == "broadcast":
-                root = self._member(peer or 0)
-                got = _view(views, dst, "the array", root != self.rank)
-                return (kind, 0, got.address, got.nbytes, _moved_as(got), 0, root, 0)
+        if word in ("allreduce", "reduce_scatter"):
+            in_place = dst is None and word == "allreduce"
+            sent = _view(srcs, src, "src", in_place)
+            dsts.append(got := sent if in_place else _core.View(dst, "dst", True))
+            _check_blocks(sent, "src", got, "dst", 1 if word == "allreduce" else self.size)
+            how = choose("reduce", reduce, _core.REDUCTIONS)
+            element = _reduced_as(sent.element, reduce, dtype)
+            return (kind, sent.address, got.address, got.nbytes, element, how, 0, 0)
+        if word == "allgather":
+            sent, got = _view(srcs, src, "src", False), _view(dsts, dst, "dst", True)
+            _check_blocks(got, "dst", sent, "src", self.size)
+            return (kind, sent.address, got.address, sent.nbytes, _moved_as(sent), 0, 0, 0)
+        if word == "alltoall":
+            sends = self._blocks(srcs, src, "sends", False)
+            return (kind, sends, self._blocks(dsts, dst, "receives", True), 0, 0, 0, 0, 0)
+        if word == "send":
             _check_absent(dst, "dst")
-            return (kind, 0, 0, 0, 0, 0, 0, 0)
-        except UsageError as error:
-            raise UsageError(f'{word} of group "{self.name}": {error}') from None
+            sent = _view(srcs, src, "src", False)
+            return (kind, sent.address, 0, sent.nbytes, 0, 0, self._member(peer), tag)
+        _check_absent(src, "src")
+        if word == "recv":
+            got = _view(dsts, dst, "dst", True)
+            source = _ANY_MEMBER if peer is None else self._member(peer)
+            return (kind, 0, got.address, got.nbytes, 0, 0, source, tag)
+        if word == "broadcast":
+            root = self._member(peer or 0)
+            got = _view(dsts, dst, "the array", root != self.rank)
+            return (kind, 0, got.address, got.nbytes, _moved_as(got), 0, root, 0)
+        _check_absent(dst, "dst")
+        return (kind, 0, 0, 0, 0, 0, 0, 0)
 
     def _member(self, rank: int | None) -> int:
         if rank is None or not 0 <= rank < self.size:
@@ -314,6 +326,20 @@ def _milliseconds(timeout: float | None) -> int:
 def _view(views: list[_core.View], array: Array, what: str, writable: bool) -> _core.View:
     views.append(view := _core.View(array, what, writable))
     return view
+
+
+def _on_device(views: list[_core.View]) -> bool:
+    places = {view.on_device for view in views if view.nbytes}
+    if len(places) > 1:
+        raise UsageError("the sends must be all on a GPU or all on the host, and so must the receives")
+    return True in places
+
+
+def _stream_of(views: list[_core.View]) -> int:
+    streams = {view.stream for view in views} - {0}
+    if len(streams) > 1:
+        raise UsageError("the arrays name different CUDA streams, and an op follows one")
+    return max(streams, default=0)
 
 
 def _check_absent(array: Array, what: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 import numpy as np
 
 from . import _changes, _core
-from ._arrays import Array, Ids, as_ids, as_numpy, numpy_dtype
+from ._arrays import Array, Ids, as_flat, as_ids, numpy_dtype, slice_of
 from ._changes import MAX_PAGE_IDS, Changes
 from ._errors import UsageError, choose
 from ._future import Future
@@ -88,17 +88,15 @@ class _Declared:
         pulls, kind = kind == _PULL, kind | choose("plane", plane, _core.PLANES)
         size = 1 if plane == "row_state" and ids is not None else math.prod(self.shape)
         units, width = (size, 1) if ids is None else (ids.size, size)
-        _core.check_on_host(array, "the state")
-        whole = as_numpy(array)
-        if whole.size != units * width or not whole.flags.c_contiguous:
+        whole = as_flat(array, "the state", pulls)
+        if whole.size != units * width:
             raise UsageError(
                 f'the {plane} of "{self.name}" needs a contiguous array of {units * width} '
                 f"elements, and this one has {whole.size} elements"
             )
-        rows = whole.reshape(units, width)
         page = max(_PAGE_BYTES // (width * whole.itemsize), 1)
         for first in range(0, units, page):
-            part = rows[first : first + page]
+            part = slice_of(whole, first * width, min(first + page, units) * width)
             src, dst = (None, part) if pulls else (part, None)
             if ids is None:
                 self._run((kind, self._handle, src, dst, first, 0, 0, None))

@@ -96,7 +96,9 @@ struct view {
 	size_t bytes;
 	unsigned code, bits; /* the element type, as DLPack gives it */
 	Py_buffer buffer;    /* from the buffer protocol, */
-	PyObject *capsule;   /* or from DLPack */
+	PyObject *holder;    /* or DLPack's capsule, or a DeviceArray of kvlane/_device.py */
+	bool on_device;
+	void *stream; /* that has work for it, or NULL */
 };
 
 struct slot {
@@ -211,6 +213,8 @@ PyObject *index_ids(PyObject *module, PyObject *args);
 /* view.c */
 extern PyType_Spec view_type_spec;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);
+int view_open_on_host(struct view *view, PyObject *array, bool writable,
+		      const struct subject *subject);
 int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject);
 void view_close(struct view *view);
 int check_on_host(PyObject *array, const struct subject *subject);

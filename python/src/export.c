@@ -76,7 +76,7 @@ static PyObject *pull_into(struct exported *table, const Py_buffer *ids, PyObjec
 	int status;
 
 	kvl_export_describe(table->handle, &info);
-	if (!view_open(&dst, array, true, &subject) &&
+	if (!view_open_on_host(&dst, array, true, &subject) &&
 	    !view_check_dtype(&dst, info.dtype, &subject)) {
 		WITHOUT_GIL(status = kvl_export_pull(table->handle, ids->buf,
 						     (size_t)ids->len / sizeof(uint64_t), dst.data,

@@ -6,7 +6,21 @@
  */
 #include "core.h"
 
-enum field { KIND, SRC, DST, BYTES, DTYPE, REDUCE, PEER, TAG, FIELDS };
+/* An op on host memory may end after its tag. */
+enum field {
+	KIND,
+	SRC,
+	DST,
+	BYTES,
+	DTYPE,
+	REDUCE,
+	PEER,
+	TAG,
+	SRC_ON_DEVICE,
+	DST_ON_DEVICE,
+	STREAM,
+	FIELDS
+};
 
 static bool is_open(const struct group *group)
 {
@@ -134,13 +148,21 @@ static int read_blocks(const struct group *group, PyObject *const *fields, struc
 	return 0;
 }
 
+static int read_device(PyObject *const *fields, struct kvl_op *op)
+{
+	op->on_device = (fields[SRC_ON_DEVICE] == Py_True ? KVL_SRC_ON_DEVICE : 0) |
+			(fields[DST_ON_DEVICE] == Py_True ? KVL_DST_ON_DEVICE : 0);
+	return to_address(fields[STREAM], &op->stream);
+}
+
 static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 {
 	const struct group *group = slot->request->group;
 	void *src;
 	PyObject *fields[FIELDS];
+	bool has_device = PyTuple_Check(tuple) && PyTuple_Size(tuple) == FIELDS;
 
-	if (unpack_tuple(tuple, fields, FIELDS))
+	if (unpack_tuple(tuple, fields, has_device ? FIELDS : TAG + 1))
 		return -1;
 	*op = KVL_OP(.group = group->handle, .user = (uintptr_t)slot);
 	if (to_uint32(fields[KIND], "kind", &op->kind) ||
@@ -149,7 +171,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 	    to_uint32(fields[REDUCE], "reduce", &op->reduce) ||
 	    to_int32(fields[PEER], "the member",
 		     op->kind == KVL_OP_GROUP_BROADCAST ? &op->root : &op->peer) ||
-	    to_uint32(fields[TAG], "tag", &op->tag))
+	    to_uint32(fields[TAG], "tag", &op->tag) || (has_device && read_device(fields, op)))
 		return -1;
 	if (op->kind == KVL_OP_ALLTOALL)
 		return read_blocks(group, fields, op);

@@ -23,7 +23,7 @@ static PyObject *hold(PyObject *array, struct view **view)
 
 	if (!holder)
 		PyMem_Free(*view);
-	else if (view_open(*view, array, false, &subject))
+	else if (view_open_on_host(*view, array, false, &subject))
 		Py_CLEAR(holder);
 	return holder;
 }

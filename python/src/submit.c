@@ -32,6 +32,7 @@ static int open_arrays(struct slot *slot, PyObject *const *fields, const struct 
 	if (fields[DST] == Py_None && (has_src || !writes)) {
 		slot->dst.data = writes ? slot->src.data : NULL;
 		slot->dst.bytes = slot->src.bytes;
+		slot->dst.on_device = writes && slot->src.on_device;
 		return 0;
 	}
 	subject->argument = "dst";
@@ -48,6 +49,19 @@ static int open_arrays(struct slot *slot, PyObject *const *fields, const struct 
 	return 0;
 }
 
+static int settle_device(const struct slot *slot, struct kvl_op *op, const struct subject *subject)
+{
+	const struct view *src = &slot->src, *dst = &slot->dst;
+
+	if (src->stream && dst->stream && src->stream != dst->stream)
+		return complain(subject,
+				"and src name different CUDA streams, and an op follows one");
+	op->on_device =
+		(src->on_device ? KVL_SRC_ON_DEVICE : 0) | (dst->on_device ? KVL_DST_ON_DEVICE : 0);
+	op->stream = src->stream ? src->stream : dst->stream;
+	return 0;
+}
+
 static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op *op,
 		       const struct subject *subject)
 {
@@ -61,7 +75,7 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 		    to_uint64(fields[OFFSET], "the first id", &op->offset))
 			return -1;
 	} else {
-		if (view_open(&slot->ids, fields[IDS], false, &about_ids))
+		if (view_open_on_host(&slot->ids, fields[IDS], false, &about_ids))
 			return -1;
 		rows = slot->ids.bytes / sizeof(uint64_t);
 		op->ids = rows ? slot->ids.data : no_ids;
@@ -133,7 +147,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 
 	if (key->node != slot->request->node)
 		return complain(&subject, "is another node's");
-	if (open_arrays(slot, fields, op, &subject))
+	if (open_arrays(slot, fields, op, &subject) || settle_device(slot, op, &subject))
 		return -1;
 	if (fields[SRC] != Py_None && !slot->src.bytes) /* it still counts as a contribution */
 		slot->src.data = &no_elements;

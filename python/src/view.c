@@ -1,4 +1,4 @@
-/* Finds an array's memory and element type, by the buffer protocol or by DLPack. */
+/* Finds an array's memory and element type: by the buffer protocol, DLPack or kvlane/_device.py. */
 #include "core.h"
 
 /* DLPack's binary interface, version 1. */
@@ -19,7 +19,8 @@ struct dl_versioned_tensor {
 };
 
 enum { DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
-enum { DL_CPU = 1, DL_CUDA_HOST = 3, DL_ROCM_HOST = 11 };
+enum { DL_UNSAID, DL_CPU, DL_CUDA, DL_CUDA_HOST, DL_ROCM_HOST = 11, DL_CUDA_MANAGED = 13 };
+enum { LEGACY_STREAM = 1 };
 enum { DL_INT, DL_UINT, DL_FLOAT, DL_OPAQUE, DL_BFLOAT, DL_COMPLEX, DL_BOOL };
 
 static const struct element {
@@ -153,31 +154,75 @@ static bool get_buffer(struct view *view, PyObject *array)
 	return true;
 }
 
+static bool is_host(int type)
+{
+	return type == DL_CPU || type == DL_CUDA_HOST || type == DL_ROCM_HOST;
+}
+
+/* Kernels may be writing managed memory, so it is copied in their stream's order too. */
+static bool is_cuda(int type)
+{
+	return type == DL_CUDA || type == DL_CUDA_MANAGED;
+}
+
 static int check_device(int type, int id, const struct subject *subject)
 {
-	if (type == DL_CPU || type == DL_CUDA_HOST || type == DL_ROCM_HOST)
+	if (is_host(type) || is_cuda(type))
 		return 0;
 	return complain(subject,
-			"is on a GPU or another device (DLPack's device type %d, number %d), but "
-			"kvlane moves host memory only: copy it to the CPU first",
+			"is on a device that isn't CUDA's (DLPack's device type %d, number %d): "
+			"copy it to the CPU first",
 			type, id);
 }
 
-int check_on_host(PyObject *array, const struct subject *subject)
+/* Gives DLPack's type of device. -1 raises. */
+static int ask_device(PyObject *array, const struct subject *subject)
 {
 	int type, id;
 
 	if (!PyObject_HasAttrString(array, "__dlpack_device__"))
-		return 0;
+		return DL_UNSAID;
 
 	PyObject *device = PyObject_CallMethod(array, "__dlpack_device__", NULL);
 	bool known = device && PyArg_Parse(device, "(ii)", &type, &id);
 
 	Py_XDECREF(device);
-	return known ? check_device(type, id, subject) : -1;
+	return known && !check_device(type, id, subject) ? type : -1;
 }
 
-static PyObject *export_capsule(PyObject *array, const struct subject *subject)
+int check_on_host(PyObject *array, const struct subject *subject)
+{
+	int type = ask_device(array, subject);
+
+	if (is_cuda(type) || (type == DL_UNSAID && !PyObject_CheckBuffer(array) &&
+			      PyObject_HasAttrString(array, "__cuda_array_interface__")))
+		return complain(
+			subject,
+			"is on a GPU, but must be in host memory: copy it to the CPU first");
+	return type < 0 ? -1 : 0;
+}
+
+/* The exporter has that stream wait for its own work on the array. */
+static PyObject *call_exporter(PyObject *method, bool on_device, bool versioned)
+{
+	PyObject *none = PyTuple_New(0), *keywords;
+
+	if (versioned && on_device)
+		keywords = Py_BuildValue("{s(ii)si}", "max_version", 1, 0, "stream", LEGACY_STREAM);
+	else if (versioned)
+		keywords = Py_BuildValue("{s(ii)}", "max_version", 1, 0);
+	else
+		keywords =
+			on_device ? Py_BuildValue("{si}", "stream", LEGACY_STREAM) : PyDict_New();
+
+	PyObject *capsule = none && keywords ? PyObject_Call(method, none, keywords) : NULL;
+
+	Py_XDECREF(keywords);
+	Py_XDECREF(none);
+	return capsule;
+}
+
+static PyObject *export_capsule(PyObject *array, bool on_device, const struct subject *subject)
 {
 	PyObject *method = PyObject_GetAttrString(array, "__dlpack__");
 
@@ -187,24 +232,20 @@ static PyObject *export_capsule(PyObject *array, const struct subject *subject)
 		PyObject *name = name_of_type(array);
 
 		if (name)
-			PyErr_Format(
-				PyExc_TypeError,
-				"%s must be an array with the buffer protocol or DLPack, not %S",
-				subject->argument, name);
+			PyErr_Format(PyExc_TypeError,
+				     "%s must be an array with the buffer protocol, DLPack or the "
+				     "CUDA array interface, not %S",
+				     subject->argument, name);
 		Py_XDECREF(name);
 		return NULL;
 	}
 
-	PyObject *none = PyTuple_New(0);
-	PyObject *keywords = none ? Py_BuildValue("{s(ii)}", "max_version", 1, 0) : NULL;
-	PyObject *capsule = keywords ? PyObject_Call(method, none, keywords) : NULL;
+	PyObject *capsule = call_exporter(method, on_device, true);
 
 	if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* from before version 1 */
 		PyErr_Clear();
-		capsule = PyObject_CallNoArgs(method);
+		capsule = call_exporter(method, on_device, false);
 	}
-	Py_XDECREF(keywords);
-	Py_XDECREF(none);
 	Py_DECREF(method);
 	return capsule;
 }
@@ -223,26 +264,26 @@ static bool measure(const struct dl_tensor *tensor, size_t *count)
 }
 
 /* The capsule is kept as it came, unconsumed, so that its own destructor frees the tensor. */
-static int open_dlpack(struct view *view, PyObject *array, bool writable,
+static int open_dlpack(struct view *view, PyObject *array, int device, bool writable,
 		       const struct subject *subject)
 {
 	const struct dl_tensor *tensor;
 	uint64_t flags = 0;
 	size_t count;
 
-	if (check_on_host(array, subject) || !(view->capsule = export_capsule(array, subject)))
+	if (!(view->holder = export_capsule(array, is_cuda(device), subject)))
 		return -1;
-	if (PyCapsule_IsValid(view->capsule, "dltensor_versioned")) {
+	if (PyCapsule_IsValid(view->holder, "dltensor_versioned")) {
 		const struct dl_versioned_tensor *versioned =
-			PyCapsule_GetPointer(view->capsule, "dltensor_versioned");
+			PyCapsule_GetPointer(view->holder, "dltensor_versioned");
 
 		if (versioned->major > 1)
 			return complain(subject, "has version %u of DLPack, and kvlane knows 1",
 					versioned->major);
 		tensor = &versioned->tensor;
 		flags = versioned->flags;
-	} else if (PyCapsule_IsValid(view->capsule, "dltensor")) {
-		tensor = PyCapsule_GetPointer(view->capsule, "dltensor");
+	} else if (PyCapsule_IsValid(view->holder, "dltensor")) {
+		tensor = PyCapsule_GetPointer(view->holder, "dltensor");
 	} else {
 		return complain(subject, "gave no DLPack capsule");
 	}
@@ -253,18 +294,70 @@ static int open_dlpack(struct view *view, PyObject *array, bool writable,
 	view->code = tensor->lanes == 1 ? tensor->code : DL_OPAQUE;
 	view->bits = (unsigned)tensor->bits * tensor->lanes;
 	view->bytes = count * view->bits / 8;
+	view->on_device = is_cuda(tensor->device_type);
+	view->stream = view->on_device ? (void *)LEGACY_STREAM : NULL;
 	if (check_device(tensor->device_type, tensor->device_id, subject))
 		return -1;
 	return check_layout(contiguous, writable && flags & (DL_READ_ONLY | DL_IS_COPIED), subject);
 }
 
+static PyObject *describe(PyObject *array)
+{
+	static PyObject *module;
+
+	if (!module && !(module = PyImport_ImportModule("kvlane._device")))
+		return NULL;
+	return PyObject_CallMethod(module, "describe", "(O)", array);
+}
+
+static int open_described(struct view *view, bool writable, const struct subject *subject)
+{
+	unsigned long long address, stream;
+	Py_ssize_t size, itemsize;
+	int contiguous, read_only;
+	PyObject *owner;
+
+	if (!PyArg_ParseTuple(view->holder, "OKnInKpp", &owner, &address, &size, &view->code,
+			      &itemsize, &stream, &contiguous, &read_only))
+		return -1;
+	if (size < 0 || itemsize < 0 || __builtin_mul_overflow(size, itemsize, &view->bytes) ||
+	    __builtin_mul_overflow(itemsize, 8, &view->bits) || (size && !address))
+		return complain(subject, "has no valid address and size");
+	view->data = (void *)(uintptr_t)address;
+	view->on_device = true;
+	view->stream = (void *)(uintptr_t)stream;
+	return check_layout(contiguous, writable && read_only, subject);
+}
+
 /* The view must be zeroed before, and closed after even if this fails. */
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject)
 {
-	if (!get_buffer(view, array))
-		return open_dlpack(view, array, writable, subject);
-	return check_layout(PyBuffer_IsContiguous(&view->buffer, 'C'),
-			    writable && view->buffer.readonly, subject);
+	if (get_buffer(view, array))
+		return check_layout(PyBuffer_IsContiguous(&view->buffer, 'C'),
+				    writable && view->buffer.readonly, subject);
+
+	int device = ask_device(array, subject);
+
+	if (device < 0)
+		return -1;
+	if (!is_host(device)) {
+		if (!(view->holder = describe(array)))
+			return -1;
+		if (view->holder != Py_None)
+			return open_described(view, writable, subject);
+		Py_CLEAR(view->holder);
+	}
+	return open_dlpack(view, array, device, writable, subject);
+}
+
+int view_open_on_host(struct view *view, PyObject *array, bool writable,
+		      const struct subject *subject)
+{
+	if (!PyObject_CheckBuffer(array) && check_on_host(array, subject))
+		return -1;
+	if (view_open(view, array, writable, subject))
+		return -1;
+	return view->on_device ? complain(subject, "must be in host memory") : 0;
 }
 
 /* An exporter's destructor may be Python code, which mustn't start with an exception set. */
@@ -272,11 +365,11 @@ void view_close(struct view *view)
 {
 	PyObject *type, *value, *traceback;
 
-	if (!view->buffer.obj && !view->capsule)
+	if (!view->buffer.obj && !view->holder)
 		return;
 	PyErr_Fetch(&type, &value, &traceback);
 	PyBuffer_Release(&view->buffer);
-	Py_CLEAR(view->capsule);
+	Py_CLEAR(view->holder);
 	PyErr_Restore(type, value, traceback);
 }
 
@@ -355,11 +448,23 @@ static PyObject *held_view_element(struct held_view *held, void *Py_UNUSED(closu
 	return held->element;
 }
 
+static PyObject *held_view_on_device(struct held_view *held, void *Py_UNUSED(closure))
+{
+	return PyBool_FromLong(held->view.on_device);
+}
+
+static PyObject *held_view_stream(struct held_view *held, void *Py_UNUSED(closure))
+{
+	return PyLong_FromVoidPtr(held->view.stream);
+}
+
 static PyGetSetDef held_view_attributes[] = {
 	{.name = "address", .get = (getter)held_view_address},
 	{.name = "element", .get = (getter)held_view_element},
 	{.name = "nbytes", .get = (getter)held_view_nbytes},
+	{.name = "on_device", .get = (getter)held_view_on_device},
 	{.name = "size", .get = (getter)held_view_size},
+	{.name = "stream", .get = (getter)held_view_stream},
 	{0},
 };
 

@@ -22,6 +22,7 @@ from ._job import Job
 from ._work import DONE, BackendUsageError, for_pytorch
 
 NAME = "kvlane"
+_DEVICES = ("cpu", "cuda")
 
 # PyTorch's own groups take a tensor for a list of one, and a root or an operator for the options.
 _Tensors = Union[Tensor, Sequence[Tensor]]
@@ -212,12 +213,13 @@ class ProcessGroup(dist.ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         """While it makes a group, PyTorch would take a device to mean a backend in C++."""
-        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+        is_made = self in dist.distributed_c10d._world.pg_map
+        return [torch.device(each) for each in _DEVICES] if is_made else []
 
     def _get_backend(self, device: torch.device) -> Any:
         """PyTorch asks this of a group for what it can do besides."""
-        if device.type != "cpu":
-            raise BackendUsageError(f"the backend kvlane takes CPU tensors only, not {device}'s")
+        if device.type not in _DEVICES:
+            raise BackendUsageError(f"kvlane takes only CPU and CUDA tensors, not {device}'s")
         return _NO_EXTRAS
 
     def _issue(
@@ -276,5 +278,5 @@ def _root(opts: Any) -> int:
 def register() -> None:
     """Importing kvlane.torch calls this, and so does PyTorch, by the package's entry point."""
     if NAME.upper() not in dist.Backend._plugins:
-        dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=[*_DEVICES])
         _detours.install(ProcessGroup)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .. import Array, UsageError, _core
-from ._common import HALF_TYPES, check_on_cpu
+from ._common import HALF_TYPES, check_device
 from ._lookup import Lookup, check_integers
 
 Pooling = Literal["sum", "mean", "max"]
@@ -75,7 +75,7 @@ def flat_weights(
     what = f'per_sample_weights for the embedding "{name}"'
     if mode != "sum":
         raise UsageError(f'{what} needs mode="sum", as in PyTorch, but its mode is "{mode}"')
-    check_on_cpu(weights, what)
+    check_device(weights, what)
     if weights.shape != ids.shape or weights.dtype != dtype:
         raise UsageError(
             f"{what} is {list(weights.shape)} of {weights.dtype}, but needs the ids' shape and the "

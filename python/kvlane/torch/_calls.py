@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .. import UsageError, _core
-from ._buffers import Buffers, check_on_host
+from ._buffers import Buffers
 
 # kind, src, dst, bytes, dtype, reduce, peer, tag
 Op = tuple[int, Any, Any, int, int, int, int, int]
-Call = Generator[Sequence[Op], None, None]
+Call = Generator[Sequence[tuple[Any, ...]], None, None]
 
 ANY_RANK = -1
 # PyTorch's tags are below this, and those of sparse all-reduces start here.
@@ -171,17 +171,18 @@ class Calls:
             dst = buffers.output(tensor, reduction.dtype, keep=True)
             src = reduction.input(buffers, dst, op) if reduction.scales else dst
             ops.append(reduction.op(_ALLREDUCE, src, dst))
-        yield ops
+        yield buffers.placed(ops)
         buffers.finish()
 
     def sparse_allreduce(self, tensor: Tensor, op: ReduceOp) -> Call:
         """The entries go by sends, since other collectives may be issued before their turn."""
-        check_on_host(tensor)
+        buffers = Buffers()
+        buffers.note(tensor)
         if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
             raise UsageError(f"Cannot use ReduceOp.{op.op.name} with a sparse tensor")
         tag = _OWN_TAGS + self._sparse_calls % _OWN_TAGS
         self._sparse_calls += 1
-        mine = tensor.detach().coalesce()
+        mine = tensor.detach().cpu().coalesce()  # The CPU adds in a fixed order.
         form = f"{list(mine.shape)} of {mine.dtype} with {mine.sparse_dim()} sparse dimensions"
         header = torch.tensor([mine._nnz(), zlib.crc32(form.encode())], device="cpu")
         headers = header.new_empty(self._size, 2)
@@ -205,8 +206,9 @@ class Calls:
         total = torch.sparse_coo_tensor(
             indices, values, mine.shape, device="cpu", check_invariants=True
         ).coalesce()
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(total.div_(self._size) if op.op == ReduceOp.AVG else total)
+        with buffers.finishing(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            total = total.div_(self._size) if op.op == ReduceOp.AVG else total
+            tensor.copy_(total.to(tensor.device))
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Call:
         self._check_rank(root, "root")
@@ -214,7 +216,7 @@ class Calls:
         room = buffers.output if root == self._rank else buffers.scratch
         dst = room(tensor, reduction.dtype)
         src = reduction.input(buffers, tensor, op, dst.data_ptr())
-        yield [reduction.op(_ALLREDUCE, src, dst, _tag(_REDUCE, tensor.dtype, root))]
+        yield buffers.placed([reduction.op(_ALLREDUCE, src, dst, _tag(_REDUCE, tensor.dtype, root))])
         buffers.finish()
 
     def reduce_scatter(
@@ -228,7 +230,7 @@ class Calls:
             _check_blocks(tensor, output, self._size, ("input", "output"))
             src = reduction.input(buffers, tensor, op, dst.data_ptr() - self._rank * dst.nbytes)
             ops.append(reduction.op(_REDUCE_SCATTER, src, dst))
-        yield ops
+        yield buffers.placed(ops)
         buffers.finish()
 
     def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp) -> Call:
@@ -246,14 +248,14 @@ class Calls:
         for rank, tensor in enumerate(inputs):
             dst = own if rank == self._rank else buffers.scratch(tensor, reduction.dtype)
             ops.append(reduction.op(_ALLREDUCE, reduction.input(buffers, tensor, op), dst))
-        yield ops
+        yield buffers.placed(ops)
         buffers.finish()
 
     def broadcast(self, tensor: Tensor, root: int) -> Call:
         self._check_rank(root, "root")
         buffers = Buffers()
         buffer = buffers.input(tensor) if root == self._rank else buffers.output(tensor)
-        yield [_move(_BROADCAST, buffer, buffer, root)]
+        yield buffers.placed([_move(_BROADCAST, buffer, buffer, root)])
         buffers.finish()
 
     def allgather(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
@@ -263,7 +265,7 @@ class Calls:
             _check_blocks(dst, tensor, self._size, ("output", "input"))
             src = buffers.input(tensor, shared=dst.data_ptr() + self._rank * tensor.nbytes)
             ops.append(_move(_ALLGATHER, src, dst))
-        yield ops
+        yield buffers.placed(ops)
         buffers.finish()
 
     def allgather_lists(self, lists: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]) -> Call:
@@ -288,7 +290,7 @@ class Calls:
             else:
                 tag = _tag(_GATHER_ALL, tensor.dtype)
                 ops.append((_ALLTOALL, [_span(src)] * self._size, room, 0, 0, 0, 0, tag))
-        yield ops
+        yield buffers.placed(ops)
         buffers.finish()
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Call:
@@ -318,7 +320,7 @@ class Calls:
         buffers = Buffers()
         rooms = [_span(each if each is None else buffers.output(each)) for each in outputs]
         parts = [_span(each if each is None else buffers.input(each)) for each in inputs]
-        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, tag)]
+        yield buffers.placed([(_ALLTOALL, parts, rooms, 0, 0, 0, 0, tag)])
         buffers.finish()
 
     def alltoall_split(
@@ -327,7 +329,7 @@ class Calls:
         buffers = Buffers()
         rooms = self._split(buffers.output(output), output_rows, "output")
         parts = self._split(buffers.input(tensor), input_rows, "input")
-        yield [(_ALLTOALL, parts, rooms, 0, 0, 0, 0, _tag(_EXCHANGE, tensor.dtype))]
+        yield buffers.placed([(_ALLTOALL, parts, rooms, 0, 0, 0, 0, _tag(_EXCHANGE, tensor.dtype))])
         buffers.finish()
 
     def barrier(self) -> Call:
@@ -336,8 +338,9 @@ class Calls:
     def send(self, tensor: Tensor, rank: int, tag: int) -> Call:
         self._check_rank(rank, "destination")
         _check_tag(tag)
-        src = Buffers().input(tensor)
-        yield [_move(_SEND, src, src, rank, tag)]
+        buffers = Buffers()
+        src = buffers.input(tensor)
+        yield buffers.placed([_move(_SEND, src, src, rank, tag)])
 
     def recv(self, tensor: Tensor, rank: int | None, tag: int) -> Call:
         """A shorter message leaves the rest of the tensor as it is."""
@@ -346,7 +349,7 @@ class Calls:
         _check_tag(tag)
         buffers = Buffers()
         dst = buffers.output(tensor, keep=True)
-        yield [_move(_RECV, dst, dst, ANY_RANK if rank is None else rank, tag)]
+        yield buffers.placed([_move(_RECV, dst, dst, ANY_RANK if rank is None else rank, tag)])
         buffers.finish()
 
     def _split(self, tensor: Tensor, rows: Sequence[int], what: str) -> list[tuple[int, int]]:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import CheckpointError, Node, UsageError
@@ -291,9 +292,19 @@ def _settle(node: Node, engines: list[Engine]) -> None:
         for engine in engines:
             engine.settle()
         return
+    parameters = [part.parameter for engine in engines for part in engine.parts]
+    devices = {each.device for each in parameters if each.is_cuda}
+    streams = [torch.cuda.current_stream(each) for each in devices]
+
+    def settle(engine: Engine) -> None:
+        with ExitStack() as stack:
+            for stream in streams:  # A new thread would start on the default ones.
+                stack.enter_context(torch.cuda.stream(stream))
+            engine.settle()
+
     with ThreadPoolExecutor(len(engines)) as pool:
         try:
-            for settled in as_completed([pool.submit(engine.settle) for engine in engines]):
+            for settled in as_completed([pool.submit(settle, engine) for engine in engines]):
                 settled.result()
         except BaseException as error:
             node.abort(f"{error!r} before a checkpoint")  # The other rounds may never end.

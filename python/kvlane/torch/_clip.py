@@ -51,7 +51,7 @@ def clip_grad_norm_(
         )
     if not max_norm / (total + 1e-6) >= 1:  # Otherwise PyTorch's factor is 1.
         nn.utils.clip_grads_with_norm_(given, max_norm, total, foreach)
-    return total
+    return total.to(next(iter(gradients or given), total).device)
 
 
 def _norms_of_means(given: list[Tensor], order: float) -> tuple[list[Tensor], set[Tensor]]:

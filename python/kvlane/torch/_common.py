@@ -6,9 +6,9 @@ import itertools
 import sys
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import Array, Node, UsageError
+from .._device import of_tensor
 
 Mode = Literal["sync", "async"]
 _Owner = TypeVar("_Owner")
@@ -26,12 +27,16 @@ FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
 DDP_MODELS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def check_on_cpu(tensor: Tensor, what: str) -> None:
-    if not tensor.is_cpu:
+def check_device(tensor: Tensor, what: str) -> None:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise UsageError(
-            f"{what} is on the device {tensor.device}, but kvlane works on host memory only; "
-            "keep it on the CPU"
+            f"{what} is on the device {tensor.device}, but kvlane takes only CPU and CUDA tensors"
         )
+
+
+def future_for(tensors: Iterable[Tensor]) -> torch.futures.Future[Any]:
+    """With its devices, a future orders the kernels of its callbacks and of those who wait."""
+    return torch.futures.Future(devices=list({each.device for each in tensors if each.is_cuda}))
 
 
 def check_dtype(dtype: torch.dtype, what: str) -> None:
@@ -45,22 +50,27 @@ def check_dense(gradient: Tensor, what: str) -> None:
 
 
 def as_array(tensor: Tensor) -> Array:
-    """In row-major order. NumPy has no bfloat16, whose bits kvlane takes as uint16."""
+    """In row-major order. NumPy has no bfloat16, whose bits kvlane takes as uint16.
+
+    An op on a CUDA tensor's array follows the stream that is current now.
+    """
     tensor = tensor.detach().contiguous()
+    if tensor.is_cuda:
+        return of_tensor(tensor)
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(np.uint16)
     return tensor.numpy()
 
 
 def as_tensor(array: Array) -> Tensor:
-    """The reverse of `as_array`."""
+    """The reverse of `as_array`, in host memory."""
     if array.dtype == np.uint16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(as_array(tensor).reshape(-1))
+    return zlib.crc32(as_array(tensor.cpu()).reshape(-1))
 
 
 def callers(module: str) -> Iterator[FrameType]:
@@ -89,12 +99,21 @@ class Staging:
     """Memory that the servers reach by themselves, as an array for kvlane and as a tensor.
 
     A model's own tensors are never moved there: a failed operation would leave them undefined, and
-    a forked DataLoader worker would not inherit them.
+    a forked DataLoader worker would not inherit them. For a CUDA tensor it is on that device, and the
+    library's own copies reach the servers.
     """
 
     def __init__(self, node: Node, like: Tensor) -> None:
-        self.array = node._zeros(like.numel(), like.dtype, staging=True)
-        self.tensor = torch.frombuffer(self.array, dtype=like.dtype).view(like.shape)
+        self._host: Array | None = None
+        if like.is_cuda:
+            self.tensor = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+        else:
+            self._host = node._zeros(like.numel(), like.dtype, staging=True)
+            self.tensor = torch.frombuffer(self._host, dtype=like.dtype).view(like.shape)
+
+    @property
+    def array(self) -> Array:
+        return of_tensor(self.tensor) if self._host is None else self._host
 
 
 def is_elastic(node: Node) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import Error, Node, UsageError
 from .._process_group import check_job_is_group
-from ._common import Registry, as_array, check_dtype, check_on_cpu, is_elastic
+from ._common import Registry, as_array, check_dtype, check_device, future_for, is_elastic
 from ._means import Mean, Means, link_members
 from ._rounds import gather
 
@@ -29,7 +29,7 @@ def register_comm_hook(model: DistributedDataParallel, node: Node) -> None:
         raise TypeError(f"the model is a {type(model).__name__}, not a DistributedDataParallel")
     for name, parameter in model.module.named_parameters():
         if parameter.requires_grad:
-            check_on_cpu(parameter, f'the parameter "{name}"')
+            check_device(parameter, f'the parameter "{name}"')
             check_dtype(parameter.dtype, f'the parameter "{name}"')
 
     check_job_is_group(node)
@@ -82,7 +82,7 @@ class _Hook:
 
     def average(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         index, gradients = bucket.index(), bucket.buffer()
-        group, divisor = self._model.process_group, self._divisor()
+        group, divisor = self._model.process_group, self._divisor(gradients.device)
         travels = gradients.layout == torch.strided and gradients.numel() > 0
         if travels:
             if index in self._in_flight:  # from a backward in which DDP skipped its last bucket
@@ -92,7 +92,7 @@ class _Hook:
             dist.all_reduce(gradients.div_(divisor), group=group)
         scale = group.size() / divisor if travels else 1.0
 
-        outcome: torch.futures.Future[Tensor] = torch.futures.Future()
+        outcome: torch.futures.Future[Tensor] = future_for([gradients])
         # Nothing is left to overlap with, and DDP's own wait would not answer Ctrl-C.
         if bucket.is_last():
             self._wait()
@@ -104,13 +104,13 @@ class _Hook:
         outcome.set_result(_scaled(gradients, scale))
         return outcome
 
-    def _divisor(self) -> int:
+    def _divisor(self, device: torch.device) -> int:
         """What DDP divides the sum by. It doesn't tell a hook how many ranks have yet to join."""
         model = self._model
         if not model._join_config.enable or getattr(model, "_divide_by_initial_world_size", True):
             return int(model.process_group.size())
         # A rank that has joined calls the hook too, but outside any backward.
-        training = torch.tensor([int(torch._C._current_graph_task_id() >= 0)])
+        training = torch.tensor([int(torch._C._current_graph_task_id() >= 0)], device=device)
         dist.all_reduce(training, group=model.process_group)
         return int(training)
 

@@ -24,7 +24,8 @@ def install(ours: type) -> None:
     _keep_work_for_reducer()
     if torch.__version__ < "2.16":
         _reach_monitored_barrier(ours)
-        _reach_all_gather_out(ours)
+        for key in "CPU", "CUDA":
+            _reach_all_gather_out(ours, key)
 
 
 def _keep_work_for_reducer() -> None:
@@ -58,12 +59,12 @@ def _reach_monitored_barrier(ours: type) -> None:
     dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier
 
 
-def _reach_all_gather_out(ours: type) -> None:
+def _reach_all_gather_out(ours: type, key: str) -> None:
     """torch.compile makes this functional collective, whose kernel looks for a backend in C++."""
     if not hasattr(torch.library, "get_kernel"):
         return
     c10d = torch._C._distributed_c10d
-    original = torch.library.get_kernel("_c10d_functional::all_gather_into_tensor_out", "CPU")
+    original = torch.library.get_kernel("_c10d_functional::all_gather_into_tensor_out", key)
 
     def all_gather(keys: Any, tensor: Tensor, size: int, name: Any, *, out: Tensor) -> Any:
         group: Any = c10d._resolve_process_group(name) if isinstance(name, str) else name
@@ -73,4 +74,4 @@ def _reach_all_gather_out(ours: type) -> None:
         return out
 
     _libraries.append(torch.library.Library("_c10d_functional", "IMPL"))
-    _libraries[-1].impl("all_gather_into_tensor_out", all_gather, "CPU", with_keyset=True)
+    _libraries[-1].impl("all_gather_into_tensor_out", all_gather, key, with_keyset=True)

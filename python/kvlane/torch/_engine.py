@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .. import Error, Node, OutOfMemoryError, Updater, UsageError
 from .._process_group import check_job_is_group
-from ._common import Mode, Registry, check_dtype, check_on_cpu
+from ._common import Mode, Registry, check_dtype, check_device
 from ._edits import Edits
 from ._exchange import Exchange
 from ._founding import agree, digest_of
@@ -245,7 +245,7 @@ class Engine:
             labels = dict(zip(kept, find_labels(kept, taken)))
         for parameter, label in labels.items():
             what = f'the parameter "{self.name}/{label.text}"'
-            check_on_cpu(parameter, what)
+            check_device(parameter, what)
             check_dtype(parameter.dtype, what)
             if not isinstance(parameter, Anchor):
                 continue

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import UsageError, _core
-from ._common import check_on_cpu
+from ._common import check_device
 
 
 def check_integers(tensor: Tensor, what: str, name: str) -> None:
@@ -16,7 +16,7 @@ def check_integers(tensor: Tensor, what: str, name: str) -> None:
         raise UsageError(f"{subject} must be a tensor, but are of type {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
         raise UsageError(f"{subject} must be a tensor that is neither nested nor sparse")
-    check_on_cpu(tensor, f'the tensor of {what} for the embedding "{name}"')
+    check_device(tensor, f'the tensor of {what} for the embedding "{name}"')
     if tensor.dtype not in (torch.int32, torch.int64):
         raise UsageError(f"{subject} are of {tensor.dtype}, but must be int32 or int64")
 

@@ -34,16 +34,16 @@ class Term(NamedTuple):
 
 
 def join_norms(norms: Iterable[Tensor], order: float) -> Tensor:
-    """The norm of the whole, from those of its pieces, in float64."""
-    pieces = [each.double() for each in norms]
-    whole: Tensor = vector_norm(torch.stack([torch.zeros((), dtype=torch.float64), *pieces]), order)
+    """The norm of the whole, from those of its pieces, in float64 on the CPU."""
+    pieces = [each.to("cpu", torch.float64) for each in (torch.zeros((), device="cpu"), *norms)]
+    whole: Tensor = vector_norm(torch.stack(pieces), order)
     return whole
 
 
 def norm_of_mean(node: Node, team: Team, terms: Sequence[Term], order: float) -> Tensor:
     """Every member calls this or `follow_norm`."""
     if not terms:
-        return torch.zeros(())
+        return torch.zeros((), device="cpu")
     dense = _Dense(node, team, [each for each in terms if not isinstance(each.part, RowsPart)])
     rows = [_Rows(team, each) for each in terms if isinstance(each.part, RowsPart)]
     mine = dense.slices([node.rank])
@@ -148,7 +148,7 @@ class _Rows:
 
     def norm(self, order: float, contributors: int) -> Tensor:
         if not len(self._means):
-            return torch.zeros(())
+            return torch.zeros((), device="cpu")
         holders = (self._means[:, -1].double() * contributors).round()
         norms = vector_norm(self._means[:, :-1], order, dim=1).double()
         norm: Tensor = vector_norm(norms / holders ** (1 / order), order)

@@ -146,7 +146,10 @@ class Optimizer(torch.optim.Optimizer, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return torch.device("cpu")
+        """Join needs the same of all its joinables, and one that the process group takes."""
+        if (model := model_of(self._engine)) is not None:
+            return torch.device(model.device)
+        return next((part.parameter.device for part in self._engine.parts), torch.device("cpu"))
 
     @property
     def join_process_group(self) -> Any:

@@ -23,7 +23,7 @@ from ._common import (
     as_array,
     as_tensor,
     check_dense,
-    check_on_cpu,
+    check_device,
     ddp_parameters,
 )
 from ._gradient import RowGradient, add_up
@@ -104,7 +104,7 @@ class Part(ABC):
         steps = self.key.steps()
         if not steps and "sum" not in self._planes():  # The others make state in their first step.
             return {}
-        entry = {} if self.sent.kind == "sgd" else {"step": torch.tensor(float(steps))}
+        entry = {} if self.sent.kind == "sgd" else {"step": torch.tensor(float(steps), device="cpu")}
         entry |= {name: read(plane) for name, plane in self._planes().items()}
         if self.dtype in HALF_TYPES:
             entry["master"] = read("master")
@@ -137,7 +137,7 @@ class Weights(Part):
         self.mode = mode
         self.declare(node, name)
         self._staging = Staging(node, parameter)
-        self.nbytes = self._staging.array.nbytes
+        self.nbytes = self._staging.tensor.nbytes
         self._weighted: Callable[[], Tensor | None] = lambda: None
 
     @property
@@ -159,13 +159,16 @@ class Weights(Part):
     def is_edited(self) -> bool:
         """By its bits, since PyTorch doesn't record a change through .data or NumPy."""
         mine, given = self.parameter, self._staging.tensor
-        if not mine.is_cpu or mine.dtype != given.dtype or mine.shape != given.shape:
-            check_on_cpu(mine, f'the parameter "{self.key.name}"')
+        if mine.dtype != given.dtype or mine.shape != given.shape:
             raise UsageError(
                 f'the parameter "{self.key.name}" has become {describe(mine)}, but its optimizer '
                 f"was made for {describe(given)}; close that, and make another"
             )
-        if mine.is_contiguous():
+        if mine.device != given.device:  # The model has moved, as by model.cuda().
+            check_device(mine, f'the parameter "{self.key.name}"')
+            self._staging = Staging(self.key.node, mine)
+            given = self._staging.tensor.copy_(given)
+        if mine.is_cpu and mine.is_contiguous():
             return bool(_memcmp(mine.data_ptr(), given.data_ptr(), self.nbytes))
         return not torch.equal(_bits(mine), _bits(given))
 
@@ -173,7 +176,7 @@ class Weights(Part):
         """Their places in row-major order, and their bits."""
         bits = _bits(self.parameter).flatten()
         places = (bits != _bits(self._staging.tensor).flatten()).nonzero().flatten()
-        return places, bits[places]
+        return places.cpu(), bits[places].cpu()
 
     def with_elements(self, places: Tensor, bits: Tensor) -> Tensor:
         """The servers' value with those replaced."""
@@ -236,7 +239,7 @@ class Weights(Part):
     def write_state(self, entry: Entry) -> None:
         for name, plane in self._planes().items():
             value = entry.get(name)
-            value = torch.zeros(self.key.shape) if value is None else value.to_dense()
+            value = torch.zeros(self.key.shape, device="cpu") if value is None else value.to_dense()
             self.key.set_state(plane, as_array(value.to("cpu", self.state_dtype())))
         if self.dtype in HALF_TYPES and entry.get("master") is not None:
             refined = _refined(as_tensor(self.key.pull()), entry["master"])
@@ -315,13 +318,13 @@ class RowsPart(Part):
 
     def entries(self) -> tuple[Tensor, Tensor]:
         entries = self.gradient().entries
-        return entries.ids, entries.values
+        return entries.ids, entries.values.cpu()
 
     def take_mean(self, entries: list[tuple[Tensor, Tensor]], share: float) -> None:
         """Makes the gradient the mean of the workers' `entries`, times `share`."""
         ids, total = add_up([(ids, values.to(self.state_dtype())) for ids, values in entries])
         self.parameter.grad = gradient = self.gradient()
-        gradient.entries.runs = [(ids, total.mul_(share / len(entries)).to(self.dtype))]
+        gradient.entries.runs = [(ids, total.mul_(share / len(entries)).to(gradient.device, self.dtype))]
         gradient.entries.averaged = True
 
     def average_like_ddp(self) -> None:
@@ -360,7 +363,7 @@ class RowsPart(Part):
         for name, plane in self._planes().items():
             ids, values = self._rows_of(entry, name)
             others = written[~torch.isin(written, ids)]
-            zeros = torch.zeros(()).expand(len(others), *self._row_shape(name))
+            zeros = torch.zeros((), device="cpu").expand(len(others), *self._row_shape(name))
             self._write_plane(plane, others, zeros)
             self._write_plane(plane, ids, values)
         if self.dtype in HALF_TYPES:
@@ -386,8 +389,8 @@ class RowsPart(Part):
         """The state of an nn.Embedding has no ids: its rows count from 0."""
         values = entry.get(name)
         if values is None:
-            return torch.arange(0), torch.empty(0, *self._row_shape(name))
-        return entry.get("ids", torch.arange(len(values))), values.to_dense()
+            return torch.arange(0, device="cpu"), torch.empty(0, *self._row_shape(name), device="cpu")
+        return entry.get("ids", torch.arange(len(values))).cpu(), values.to_dense()
 
     def _write_plane(self, plane: Plane, ids: Tensor, values: Tensor) -> None:
         for piece in self.rows.pieces(len(ids)):
@@ -401,4 +404,5 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _refined(value: Tensor, master: Tensor) -> Tensor:
     """A master copy of a 16-bit value: the old one, wherever that still rounds to it."""
+    value, master = value.cpu(), master.cpu()
     return torch.where(master.to(value.dtype) == value, master.float(), value.float())

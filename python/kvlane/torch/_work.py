@@ -22,6 +22,7 @@ from torch.futures import Future
 
 from .. import Error, Group, GroupError, UsageError
 from ._calls import Call, explain_tags
+from ._common import future_for
 
 # What sends and receives that nobody waited for still get when their group is destroyed.
 _GRACE_SECONDS = 1.0
@@ -186,7 +187,7 @@ class Work(dist.Work):
         return True
 
     def synchronize(self) -> None:
-        """There is no stream to wait for."""
+        """No stream has to wait: when `wait` returns, the copies are over."""
 
     def is_completed(self) -> bool:
         return self.settle(0.0)
@@ -212,7 +213,7 @@ class Work(dist.Work):
         with self._lock:
             if self._future is not None:
                 return self._future
-            self._promise = Future()
+            self._promise = future_for(self._result)
             # C++ would take an exception that Python set for a result; it understands a raised one.
             self._future = future = self._promise.then(Future.value)
         if self.paired:

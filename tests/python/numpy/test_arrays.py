@@ -13,7 +13,7 @@ import kvlane
 from kvlane import Op, UsageError
 
 FLOAT, BFLOAT = 2, 4
-CPU, CUDA, CUDA_HOST = 1, 2, 3
+CPU, CUDA, CUDA_HOST, ROCM = 1, 2, 3, 10
 
 
 class Tensor(ctypes.Structure):
@@ -147,7 +147,7 @@ BAD_DESTINATIONS = {
     "is not contiguous in C order, and": Exporter(floats().reshape(2, 2).T),
     "is read-only": read_only(floats()),
     "is read-": Exporter(read_only(floats())),
-    "is on a GPU": Exporter(floats(), device=CUDA),
+    "is on a device that isn't CUDA's": Exporter(floats(), device=ROCM),
 }
 
 
@@ -157,7 +157,7 @@ def test_a_bad_destination_is_named(node, complaint):
         node.declare("weights", 4).pull(BAD_DESTINATIONS[complaint])
 
 
-def test_a_gpu_tensor_is_refused_before_it_is_exported(node):
+def test_where_host_memory_is_needed_a_gpu_tensor_is_refused_before_it_is_exported(node):
     class OnGpu:
         def __dlpack_device__(self):
             return CUDA, 3
@@ -166,8 +166,8 @@ def test_a_gpu_tensor_is_refused_before_it_is_exported(node):
             raise AssertionError
 
     table = node.declare_table("table", 4)
-    for call in node.declare("key", 4).push, node.register, table.pull:
-        with pytest.raises(UsageError, match=r"GPU.*number 3.*copy it to the CPU"):
+    for call in node.register, table.pull:
+        with pytest.raises(UsageError, match=r"GPU.*host memory.*copy it to the CPU"):
             call(OnGpu())
 
 

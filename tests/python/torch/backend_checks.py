@@ -368,8 +368,8 @@ def check_functional_collectives(me):
 def check_bad_arguments_are_refused(me):
     tensor = values(me)
     for complaint, call in {
-        "device meta.*CPU tensors only": lambda: dist.all_reduce(tensor.to("meta")),
-        "device meta.*nccl": lambda: dist.isend(tensor.to("meta"), (me + 1) % 3),
+        "device meta.*only CPU and CUDA": lambda: dist.all_reduce(tensor.to("meta")),
+        "a tensor is on the device meta": lambda: dist.isend(tensor.to("meta"), (me + 1) % 3),
         "BAND with torch.float32": lambda: dist.all_reduce(tensor, ReduceOp.BAND),
         "AVG with torch.bool": lambda: dist.all_reduce(tensor.bool(), ReduceOp.AVG),
         "must be dense": lambda: dist.broadcast(tensor.to_sparse(), 0),

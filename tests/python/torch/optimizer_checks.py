@@ -286,7 +286,7 @@ def check_refusals(node):
     refuses("beta2 is 1", "Adam", betas=(0.9, 1))
     refuses("staleness", staleness=1)
     refuses("mode is 'fast'", mode="fast")
-    refuses("on the device meta.*host memory", parameters=Net().to("meta").parameters())
+    refuses("on the device meta.*only CPU and CUDA", parameters=Net().to("meta").parameters())
     refuses("complex64", parameters=[torch.zeros(1, dtype=torch.complex64)])
     refuses("differ in number, name, shape", parameters=[torch.zeros(1 + (node.rank == 1))])
     refuses("differ in number", parameters=[torch.zeros(1) for _ in range(1 + node.rank)])
