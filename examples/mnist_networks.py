@@ -99,7 +99,7 @@ def load_model(path: Path) -> tuple[str, nn.Module]:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} has a wrong checksum")
-        saved = dict(torch.load(path, weights_only=True))
+        saved = dict(torch.load(path, weights_only=True, map_location="cpu"))
         model = build(saved["network"])
         model.load_state_dict(saved["weights"])
     except OSError as error:

@@ -3,6 +3,8 @@
 
 # mypy: allow-untyped-calls
 
+from __future__ import annotations
+
 import argparse
 import os
 import sys
@@ -35,11 +37,20 @@ def natural(text: str) -> int:
     return int(text)
 
 
+def gpu_list(text: str) -> list[int]:
+    gpus = [int(each) for each in text.split(",")]
+    count = torch.cuda.device_count()
+    if not all(0 <= each < count for each in gpus):
+        raise argparse.ArgumentTypeError(f"PyTorch finds {count} GPUs, which count from 0")
+    return gpus
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--network", choices=mnist_networks.NETWORKS, default="mlp")
     add("--kv-store", choices=KV_STORES, default="local")
+    add("--gpus", metavar="0,1", type=gpu_list, help="the workers take these in turn, by rank")
     add("--data", metavar="DIR", default=mnist_data.DEFAULT_FOLDER, help="the IDX files' folder")
     add("--num-epochs", metavar="N", type=natural, default=11, help="with those loaded")
     add("--model-prefix", metavar="P", help="save each epoch as P-0001.pt, P-0002.pt and so on")
@@ -56,6 +67,13 @@ def share_the_cores(node: kvlane.Node) -> None:
     """PyTorch would give each worker a thread for every core, and they would spin on each other."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // node.num_workers))
+
+
+def choose_device(node: kvlane.Node, gpus: list[int] | None) -> torch.device:
+    if not gpus:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpus[node.rank % len(gpus)])
+    return torch.empty(0).cuda().device
 
 
 def state_folder(model_path: Path) -> Path:
@@ -90,13 +108,17 @@ def train_epoch(
 
 
 def train(node: kvlane.Node, args: argparse.Namespace) -> None:
-    images, labels = mnist_networks.load_data(args.data, "train")
-    test_images, test_labels = mnist_networks.load_data(args.data, "t10k")
+    device = choose_device(node, args.gpus)
+    images, labels, test_images, test_labels = (
+        each.to(device)
+        for part in ("train", "t10k")
+        for each in mnist_networks.load_data(args.data, part)
+    )
     if args.model_prefix and node.rank == 0:
         mnist_networks.model_path(args.model_prefix, 1).parent.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
-    model = mnist_networks.build(args.network)
+    model = mnist_networks.build(args.network).to(device)
     is_async = args.kv_store == "dist_async"
     optimizer = kvlane.torch.SGD(
         model.named_parameters(),

@@ -32,7 +32,6 @@ subdir('tools')
 subdir('launch')
 subdir('unit')
 subdir('examples')
-subdir('python')
 
 test(
   'soft-roce',
@@ -44,3 +43,4 @@ test(
 )
 subdir('verbs-model')
 subdir('cuda')
+subdir('python')

@@ -9,6 +9,7 @@ pytest_runs = {
   'rdma': ['numpy', 'test_rdma.py', ['python', 'rdma']],
   'report': ['report', 'report', 'python'],
   'oldest': ['oldest', 'numpy', 'frameworks'],
+  'gpu': ['torch', 'gpu', 'frameworks'],
 }
 
 # A folder with requirements of the same name holds a framework's tests.
@@ -33,7 +34,8 @@ foreach name, run : pytest_runs
     'python-' + name,
     pytest_runner,
     args: [pytest_flags, run[0], meson.current_source_dir() / run[1]],
-    depends: [shared_lib, kvlane_exe, bench_exe],
+    depends: [shared_lib, kvlane_exe, bench_exe, stand_in],
+    env: name == 'gpu' ? {'CUDA_STAND_IN': stand_in.full_path()} : {},
     protocol: 'tap',
     suite: run[2],
     priority: name == 'rdma' ? 1 : 0,

@@ -28,7 +28,8 @@ class Bags(NamedTuple):
 
     def pool(self, rows: Tensor, lookup: Lookup, mode: Pooling, allocate: Allocate) -> Tensor:
         """`rows` are those of the lookup's distinct ids."""
-        bounds, weights = self
+        bounds, weights = self.bounds.to(rows.device), self.weights
+        weights = None if weights is None else weights.to(rows.device)
         if lookup.kept is not None:
             bounds = torch.searchsorted(lookup.kept, bounds)
             weights = None if weights is None else weights[lookup.kept]
@@ -36,7 +37,7 @@ class Bags(NamedTuple):
             return nn.functional.embedding_bag(
                 lookup.places, rows, bounds, mode=mode, include_last_offset=True
             )
-        place = allocate if rows.dtype == torch.float32 else None
+        place = allocate if rows.dtype == torch.float32 and rows.is_cpu else None
         if mode == "sum":
             pooled: Tensor = _Sum.apply(rows, weights, bounds, lookup, place)
             return pooled
@@ -56,7 +57,7 @@ def find_bounds(ids: Tensor, offsets: Tensor | None, includes_last: bool, name: 
         )
     check_integers(offsets, "offsets", name)
     if offsets.dim() == 1:
-        bounds = offsets.long().contiguous()
+        bounds = offsets.cpu().long().contiguous()
         if not includes_last:
             bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
         listed = bounds.numpy()

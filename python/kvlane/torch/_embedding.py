@@ -74,6 +74,8 @@ class TableModule(nn.Module):
         else:
             rows.move_to(table, mode, uploads=False)
         self.anchor = rows.anchor()
+        if (default := torch.empty(0)).is_cuda:  # as under `with torch.device("cuda")`
+            rows.compute_on(default.device)
 
     @property
     def table(self) -> Table:
@@ -99,22 +101,25 @@ class TableModule(nn.Module):
         return f"{self.anchor.rows.name!r}, {self.embedding_dim}{padding}"
 
     def _look_up(self, ids: Tensor) -> tuple[Lookup, Tensor]:
-        """Of flat ids. The tensor has the rows of the distinct ones."""
+        """Of flat ids. The tensor has the rows of the distinct ones, on the module's device."""
         anchor = self.anchor
         prefetches = anchor.rows.prefetches
         early = prefetches.take(ids, self.padding_idx)
         lookup = early.lookup if early else Lookup(ids, self.padding_idx)
         rows = _Pull.apply(anchor, lookup.distinct, early)
         prefetches.is_in_step |= rows.requires_grad
-        return lookup, rows
+        return lookup if rows.is_cpu else lookup.to(rows.device), rows
 
     def _check_weight(self, weight: Tensor) -> str | None:
         """What keeps it from standing in for the PyTorch module that had this weight."""
         return None
 
-    def _apply(self: _Module, *arguments: Any, **keywords: Any) -> _Module:
+    def _apply(self: _Module, fn: Any, *arguments: Any, **keywords: Any) -> _Module:
+        """The anchor takes a new device, and keeps the table's type."""
         with self._without_anchor():
-            super()._apply(*arguments, **keywords)
+            super()._apply(fn, *arguments, **keywords)
+        rows = self.anchor.rows
+        rows.compute_on(fn(torch.empty(0, dtype=rows.dtype, device=rows.device)).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -322,7 +327,7 @@ class _Pull(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, anchor: Anchor, ids: Tensor, early: Prefetch | None) -> Tensor:
         context.anchor, context.ids = anchor, ids
-        return early.rows() if early else anchor.rows.look_up(ids)
+        return early.rows().to(anchor.rows.device) if early else anchor.rows.look_up(ids)
 
     @staticmethod
     @once_differentiable

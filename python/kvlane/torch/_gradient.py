@@ -26,7 +26,7 @@ _SCALINGS = {
 }
 
 
-#: Sorted, distinct ids, and their rows.
+#: Sorted, distinct ids, and their rows. The ids are in host memory wherever the rows are.
 Run = tuple[Tensor, Tensor]
 
 
@@ -70,7 +70,7 @@ class Entries:
         if len(ids) == len(self.ids):
             return self.values
         spread = self.values.new_zeros((len(ids), *self.values.shape[1:]))
-        return spread.index_copy_(0, torch.searchsorted(ids, self.ids), self.values)
+        return spread.index_copy_(0, torch.searchsorted(ids, self.ids).to(spread.device), self.values)
 
     def _merged(self) -> Run:
         if len(self.runs) > 1:
@@ -84,7 +84,8 @@ class Entries:
 def add_up(runs: Sequence[Run]) -> Run:
     ids, values = (torch.cat(column) for column in zip(*runs))
     ids, places = ids.unique(return_inverse=True)
-    return ids, values.new_zeros((len(ids), *values.shape[1:])).index_add_(0, places, values)
+    total = values.new_zeros((len(ids), *values.shape[1:]))
+    return ids, total.index_add_(0, places.to(total.device), values)
 
 
 class RowGradient(Tensor):
@@ -98,14 +99,15 @@ class RowGradient(Tensor):
 
     @staticmethod
     def __new__(cls: type[RowGradient], entries: Entries) -> RowGradient:
+        values = entries.runs[0][1]
         gradient: RowGradient = Tensor._make_wrapper_subclass(
-            cls, (0,), dtype=entries.runs[0][1].dtype, device="cpu"
+            cls, (0,), dtype=values.dtype, device=values.device
         )
         gradient.entries = entries
         return gradient
 
     def indices(self) -> Tensor:
-        return self.entries.ids.unsqueeze(0)
+        return self.entries.ids.unsqueeze(0).to(self.device)
 
     def values(self) -> Tensor:
         return self.entries.values
@@ -152,9 +154,10 @@ class RowGradient(Tensor):
         if name in _EMPTIES:
             return cls(first.entries.none())
         if name in ("clone", "_to_copy"):
-            dtype = keywords.get("dtype") or first.dtype
+            device, dtype = (keywords.get(key) or getattr(first, key) for key in ("device", "dtype"))
             old = first.entries
-            return cls(Entries(old.ids, old.values.to(dtype, copy=True), old.average, old.averaged))
+            values = old.values.to(device, dtype, copy=True)
+            return cls(Entries(old.ids, values, old.average, old.averaged))
         if name == "zero_":
             return first._become(first.entries.none())
         if name == "_foreach_zero_":
@@ -190,7 +193,7 @@ class RowGradient(Tensor):
         entries = self.entries
         every: list[Any] = [None] * group.size()
         dist.all_gather_object(every, entries.ids.tolist(), group)
-        ids = torch.tensor(sorted(set().union(*every)), dtype=torch.int64)
+        ids = torch.tensor(sorted(set().union(*every)), dtype=torch.int64, device="cpu")
         entries.runs, entries.averaged = [(ids, entries.spread_over(ids))], True
         return entries.values
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,10 +24,11 @@ def check_integers(tensor: Tensor, what: str, name: str) -> None:
 
 
 def flat_ids(ids: Tensor, name: str) -> Tensor:
+    """In host memory, where the library reads them."""
     if isinstance(ids, Tensor) and ids.dtype == torch.uint64:  # as hashes often are
         ids = ids.view(torch.int64)
     check_integers(ids, "ids", name)
-    return ids.long().contiguous().view(-1)
+    return ids.cpu().long().contiguous().view(-1)
 
 
 class Lookup:
@@ -45,3 +48,11 @@ class Lookup:
         #: The positions at which distinct[i] stands are order[starts[i] : starts[i + 1]], rising.
         self.order = torch.from_numpy(order[:count])
         self.starts = torch.from_numpy(starts[: found + 1])
+
+    def to(self, device: torch.device) -> Lookup:
+        """With what indexes the rows on their device, by one copy. `distinct` stays."""
+        names = ["places", "order", "starts"] + ["kept"] * (self.kept is not None)
+        fields = [getattr(self, name) for name in names]
+        moved = copy.copy(self)
+        vars(moved).update(zip(names, torch.cat(fields).to(device).split([*map(len, fields)])))
+        return moved

@@ -56,6 +56,8 @@ class Rows:
         self.lifetime = lifetime
         self.width, self.dtype, self.start = copy.values.shape[1], copy.values.dtype, copy.start
         self.copy = copy
+        #: Of the anchor, of what a lookup gives, and of gradients. Ids and copies are on the host.
+        self.device = torch.device("cpu")
         self.table: Table | None = None
         self.mode: Mode = "sync"
         self.trainer: Trainer | None = None
@@ -70,11 +72,22 @@ class Rows:
         """One for all the modules on this table, as with tied weights."""
         anchor = self._anchor()
         if anchor is None:
-            anchor = Anchor(torch.empty(0, dtype=self.dtype, device="cpu"))
+            anchor = Anchor(torch.empty(0, dtype=self.dtype, device=self.device))
             anchor.rows = self
             anchor.register_post_accumulate_grad_hook(_check_trained)
             self._anchor = weakref.ref(anchor)
         return anchor
+
+    def compute_on(self, device: torch.device) -> None:
+        """Any device but the CPU and CUDA's, such as meta, changes nothing."""
+        empty = torch.empty(0, dtype=self.dtype, device=device)
+        if empty.device == self.device or not (empty.is_cpu or empty.is_cuda):
+            return
+        self.device, anchor = empty.device, self.anchor()
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient, anchor.grad = anchor.grad, None
+            anchor.data = empty
+            anchor.grad = None if gradient is None else gradient.to(self.device)
 
     def declare(self, node: Node, name: str, mode: Mode) -> Table:
         return node.declare_table(
@@ -111,7 +124,11 @@ class Rows:
 
     def look_up(self, ids: Tensor) -> Tensor:
         if self.table is None:
-            return self.copy.look_up(ids)
+            return self.copy.look_up(ids).to(self.device)
+        if self.device.type != "cpu":
+            rows = torch.empty((len(ids), self.width), dtype=self.dtype, device=self.device)
+            self.table.pull(ids.numpy(), as_array(rows))
+            return rows
         return as_tensor(self.table.pull(ids.numpy(), self.allocate(len(ids))))
 
     def snapshot(self) -> Snapshot:
@@ -169,7 +186,7 @@ class Rows:
     def gradient(self, ids: Tensor | None = None, values: Tensor | None = None) -> RowGradient:
         """By default, of no rows."""
         if ids is None or values is None:
-            ids, values = self.copy.ids[:0], self.copy.values[:0].clone()
+            ids, values = self.copy.ids[:0], self.copy.values[:0].to(self.device, copy=True)
         return RowGradient(Entries(ids, values, self._average))
 
     def pieces(self, count: int) -> Iterator[slice]:
@@ -242,8 +259,10 @@ class Anchor(nn.Parameter):
     def __deepcopy__(self, _memo: Any) -> Anchor:
         return _copied(*self._contents())
 
-    def _contents(self) -> tuple[str, Snapshot, bool, Lifetime]:
-        return self.rows.name, self.rows.snapshot(), self.requires_grad, self.rows.lifetime
+    def _contents(self) -> tuple[str, Snapshot, bool, Lifetime, Tensor]:
+        """A tensor gives the device, so that torch.load's map_location applies."""
+        rows, place = self.rows, torch.empty(0, device=self.rows.device)
+        return rows.name, rows.snapshot(), self.requires_grad, rows.lifetime, place
 
     def __repr__(self, **_: Any) -> str:
         return f'Parameter that stands for the rows of the embedding "{self.rows.name}"'
@@ -254,10 +273,12 @@ def written_ids(table: Table) -> Tensor:
 
 
 def _copied(
-    name: str, rows: Snapshot, requires_grad: bool, lifetime: Lifetime = _FOR_EVER
+    name: str, rows: Snapshot, requires_grad: bool, lifetime: Lifetime = _FOR_EVER, place: Tensor | None = None
 ) -> Anchor:
     anchor = Rows(name, rows, lifetime).anchor()
     anchor.requires_grad = requires_grad
+    if place is not None:
+        anchor.rows.compute_on(place.device)
     return anchor
 
 
