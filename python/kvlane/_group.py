@@ -331,7 +331,9 @@ def _view(views: list[_core.View], array: Array, what: str, writable: bool) -> _
 def _on_device(views: list[_core.View]) -> bool:
     places = {view.on_device for view in views if view.nbytes}
     if len(places) > 1:
-        raise UsageError("the sends must be all on a GPU or all on the host, and so must the receives")
+        raise UsageError(
+            "the sends must be all on a GPU or all on the host, and so must the receives"
+        )
     return True in places
 
 

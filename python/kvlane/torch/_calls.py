@@ -216,7 +216,9 @@ class Calls:
         room = buffers.output if root == self._rank else buffers.scratch
         dst = room(tensor, reduction.dtype)
         src = reduction.input(buffers, tensor, op, dst.data_ptr())
-        yield buffers.placed([reduction.op(_ALLREDUCE, src, dst, _tag(_REDUCE, tensor.dtype, root))])
+        yield buffers.placed(
+            [reduction.op(_ALLREDUCE, src, dst, _tag(_REDUCE, tensor.dtype, root))]
+        )
         buffers.finish()
 
     def reduce_scatter(

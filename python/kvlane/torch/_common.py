@@ -99,8 +99,8 @@ class Staging:
     """Memory that the servers reach by themselves, as an array for kvlane and as a tensor.
 
     A model's own tensors are never moved there: a failed operation would leave them undefined, and
-    a forked DataLoader worker would not inherit them. For a CUDA tensor it is on that device, and the
-    library's own copies reach the servers.
+    a forked DataLoader worker would not inherit them. For a CUDA tensor it is on that device, and
+    the library's own copies reach the servers.
     """
 
     def __init__(self, node: Node, like: Tensor) -> None:

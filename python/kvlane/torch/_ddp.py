@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import Error, Node, UsageError
 from .._process_group import check_job_is_group
-from ._common import Registry, as_array, check_dtype, check_device, future_for, is_elastic
+from ._common import Registry, as_array, check_device, check_dtype, future_for, is_elastic
 from ._means import Mean, Means, link_members
 from ._rounds import gather
 

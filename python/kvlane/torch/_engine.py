@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .. import Error, Node, OutOfMemoryError, Updater, UsageError
 from .._process_group import check_job_is_group
-from ._common import Mode, Registry, check_dtype, check_device
+from ._common import Mode, Registry, check_device, check_dtype
 from ._edits import Edits
 from ._exchange import Exchange
 from ._founding import agree, digest_of

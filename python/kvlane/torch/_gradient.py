@@ -70,7 +70,9 @@ class Entries:
         if len(ids) == len(self.ids):
             return self.values
         spread = self.values.new_zeros((len(ids), *self.values.shape[1:]))
-        return spread.index_copy_(0, torch.searchsorted(ids, self.ids).to(spread.device), self.values)
+        return spread.index_copy_(
+            0, torch.searchsorted(ids, self.ids).to(spread.device), self.values
+        )
 
     def _merged(self) -> Run:
         if len(self.runs) > 1:
@@ -154,7 +156,9 @@ class RowGradient(Tensor):
         if name in _EMPTIES:
             return cls(first.entries.none())
         if name in ("clone", "_to_copy"):
-            device, dtype = (keywords.get(key) or getattr(first, key) for key in ("device", "dtype"))
+            device, dtype = (
+                keywords.get(key) or getattr(first, key) for key in ("device", "dtype")
+            )
             old = first.entries
             values = old.values.to(device, dtype, copy=True)
             return cls(Entries(old.ids, values, old.average, old.averaged))

@@ -170,7 +170,9 @@ class Optimizer(torch.optim.Optimizer, Joinable):
             if record["stage"] is OptState.READY:
                 scaler.unscale_(optimizer)
             overflow = self._engine.agree_on_overflow(any(record["found_inf_per_device"].values()))
-            record["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(overflow), device="cpu")}
+            record["found_inf_per_device"] = {
+                torch.device("cpu"): torch.tensor(float(overflow), device="cpu")
+            }
         return False
 
     def __getstate__(self) -> NoReturn:

@@ -104,7 +104,9 @@ class Part(ABC):
         steps = self.key.steps()
         if not steps and "sum" not in self._planes():  # The others make state in their first step.
             return {}
-        entry = {} if self.sent.kind == "sgd" else {"step": torch.tensor(float(steps), device="cpu")}
+        entry = (
+            {} if self.sent.kind == "sgd" else {"step": torch.tensor(float(steps), device="cpu")}
+        )
         entry |= {name: read(plane) for name, plane in self._planes().items()}
         if self.dtype in HALF_TYPES:
             entry["master"] = read("master")
@@ -324,7 +326,9 @@ class RowsPart(Part):
         """Makes the gradient the mean of the workers' `entries`, times `share`."""
         ids, total = add_up([(ids, values.to(self.state_dtype())) for ids, values in entries])
         self.parameter.grad = gradient = self.gradient()
-        gradient.entries.runs = [(ids, total.mul_(share / len(entries)).to(gradient.device, self.dtype))]
+        gradient.entries.runs = [
+            (ids, total.mul_(share / len(entries)).to(gradient.device, self.dtype))
+        ]
         gradient.entries.averaged = True
 
     def average_like_ddp(self) -> None:
@@ -389,7 +393,9 @@ class RowsPart(Part):
         """The state of an nn.Embedding has no ids: its rows count from 0."""
         values = entry.get(name)
         if values is None:
-            return torch.arange(0, device="cpu"), torch.empty(0, *self._row_shape(name), device="cpu")
+            return torch.arange(0, device="cpu"), torch.empty(
+                0, *self._row_shape(name), device="cpu"
+            )
         return entry.get("ids", torch.arange(len(values))).cpu(), values.to_dense()
 
     def _write_plane(self, plane: Plane, ids: Tensor, values: Tensor) -> None:

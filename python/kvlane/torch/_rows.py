@@ -273,7 +273,11 @@ def written_ids(table: Table) -> Tensor:
 
 
 def _copied(
-    name: str, rows: Snapshot, requires_grad: bool, lifetime: Lifetime = _FOR_EVER, place: Tensor | None = None
+    name: str,
+    rows: Snapshot,
+    requires_grad: bool,
+    lifetime: Lifetime = _FOR_EVER,
+    place: Tensor | None = None,
 ) -> Anchor:
     anchor = Rows(name, rows, lifetime).anchor()
     anchor.requires_grad = requires_grad

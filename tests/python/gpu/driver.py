@@ -46,7 +46,13 @@ def synchronize(stream):
 
 
 def fill(address, count, bits, stream):
-    call("cuMemsetD32Async", c_uint64(address), ctypes.c_uint(bits), c_size_t(count), c_void_p(stream))
+    call(
+        "cuMemsetD32Async",
+        c_uint64(address),
+        ctypes.c_uint(bits),
+        c_size_t(count),
+        c_void_p(stream),
+    )
 
 
 class Gate:

@@ -181,13 +181,7 @@ def _all_reduce(tensor, *arguments, group=None, original=dist.all_reduce, **keyw
 _filled = []  # The stand-in may write them at any time.
 _fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")
-# PyTorch would make these of others that only a backend has.
-for _op in (
-    aten.copy_.default,
-    aten.convolution.default,
-    aten.convolution_backward.default,
-):
-    _kernels.impl(_op, lambda *a, op=_op, **k: _run(op, *a, **k), "PrivateUse1")
+_kernels.impl("copy_", lambda *a, **k: _run(aten.copy_.default, *a, **k), "PrivateUse1")
 # As between the CPU and CUDA, `module.to` keeps the parameters and replaces their data.
 _kernels.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
 _kernels.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")

@@ -35,7 +35,9 @@ def close(ours, theirs, tolerance=1e-4):
     ours, theirs = list(ours), list(theirs)
     assert len(ours) == len(theirs) > 0
     for mine, other in zip(ours, theirs):
-        torch.testing.assert_close(mine.detach().cpu(), other.detach().cpu(), rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(
+            mine.detach().cpu(), other.detach().cpu(), rtol=tolerance, atol=tolerance
+        )
 
 
 def numbers(device, *shape, dtype=torch.float32):
@@ -148,7 +150,7 @@ def batch(step, device):
     return inputs.to(device), ids.to(device)
 
 
-def train(model, optimizer, steps=range(3), clip=None):
+def train(model, optimizer, steps=(0, 1, 2), clip=None):
     device, norms = next(model.parameters()).device, []
     for step in steps:
         optimizer.zero_grad()
