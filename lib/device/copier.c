@@ -513,7 +513,8 @@ bool kvi_copier_is_busy(struct copier *copier)
 {
 	pthread_mutex_lock(&copier->mutex);
 
-	bool is_busy = copier->duties || copier->has_news || copier->fault.status;
+	/* Not by `has_news`: a job that has ended leaves that set, and then nobody need poll. */
+	bool is_busy = copier->duties || !list_empty(&copier->news) || copier->fault.status;
 
 	pthread_mutex_unlock(&copier->mutex);
 	return is_busy;

@@ -297,6 +297,34 @@ GPU_TEST(a_busy_stream_is_no_deadlock_but_a_real_one_is_proved)
 	}
 }
 
+/* A batch's first op may have news by the time its last is refused, and nothing then takes that. */
+static void deadlock_after_refusals(struct process *self)
+{
+	gpu_start();
+
+	struct kvl_op ops[64];
+
+	ops[0] = sum_op(self->node, "key", false, LARGE);
+	CHECK_OK(kvl_set_sole_caller(self->node, 1));
+	if (self->rank) {
+		CHECK_FAILS(submit(self->node, ops[0]), -EDEADLK, "");
+		return;
+	}
+	ops[0].bytes = SMALL;
+	for (size_t i = 1; i < ARRAY_SIZE(ops); i++)
+		ops[i] = ops[0];
+	ops[ARRAY_SIZE(ops) - 1].key = NULL;
+	for (int i = 0; i < 100; i++)
+		CHECK_FAILS(kvl_submit(self->node, ops, ARRAY_SIZE(ops), NULL), -EINVAL, "is NULL");
+	CHECK_FAILS(kvl_barrier(self->node), -EDEADLK, "");
+}
+
+GPU_TEST(a_refused_batch_does_not_hide_a_later_deadlock)
+{
+	run_job(JOB(.workers = 2, .servers = 1, .body = deadlock_after_refusals,
+		    .end_status = -EDEADLK));
+}
+
 static void *sum_without_a_context(void *argument)
 {
 	const struct process *self = argument;
