@@ -121,9 +121,29 @@ static int stage_exchanges(struct group_op *op, const struct kvl_op *args)
 	return 0;
 }
 
+static bool is_in_place(const struct group_op *op)
+{
+	unsigned rank = op->group->rank;
+	uint64_t own = rank * op->call.bytes;
+
+	switch (op->call.kind) {
+	case KVL_OP_ALLREDUCE:
+		return op->call.bytes && op->src == op->dst;
+	case KVL_OP_REDUCE_SCATTER:
+		return op->call.bytes && op->src + own == op->dst;
+	case KVL_OP_ALLGATHER:
+		return op->call.bytes && op->src == op->dst + own;
+	case KVL_OP_ALLTOALL:
+		return op->exchanges[rank].send.bytes &&
+		       op->exchanges[rank].send.data == op->exchanges[rank].receive.data;
+	default:
+		return false;
+	}
+}
+
 int kvi_group_op_stage(struct group_op *op, const struct kvl_op *args)
 {
-	int status = kvi_check_on_device(args);
+	int status = kvi_check_on_device(args, is_in_place(op));
 
 	if (status)
 		return status;

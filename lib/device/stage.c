@@ -86,13 +86,18 @@ void kvi_stager_unpin(struct stager *stager, const struct region *region)
 	kvi_cuda_leave(cuda, mode);
 }
 
-int kvi_check_on_device(const struct kvl_op *args)
+int kvi_check_on_device(const struct kvl_op *args, bool is_in_place)
 {
 	if (args->on_device & ~(uint64_t)KVL_ON_DEVICE)
 		return kvi_fail(-EINVAL,
 				"on_device is %#" PRIx64
 				", but must be made of KVL_SRC_ON_DEVICE and KVL_DST_ON_DEVICE",
 				args->on_device);
+	if (is_in_place && args->on_device != KVL_ON_DEVICE)
+		return kvi_fail(-EINVAL,
+				"it works in place, but on_device says that only %s is on a "
+				"device; use KVL_ON_DEVICE",
+				args->on_device == KVL_SRC_ON_DEVICE ? "src" : "dst");
 	return 0;
 }
 

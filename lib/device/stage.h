@@ -75,8 +75,8 @@ static inline bool stager_is_busy(struct stager *stager)
 	return stager->is_polled && kvi_copier_is_busy(&stager->copier);
 }
 
-/* -EINVAL unless `on_device` is made of the known flags. */
-int kvi_check_on_device(const struct kvl_op *args);
+/* -EINVAL unless `on_device` is made of the known flags, and of both if the op works in place. */
+int kvi_check_on_device(const struct kvl_op *args, bool is_in_place);
 
 /* Without the lock. Checks where a buffer is, which isn't empty, and makes room for it. */
 int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const void *start,

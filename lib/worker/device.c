@@ -71,7 +71,7 @@ int kvi_op_plan_on_device(struct op_pool *pool, struct op *op)
 	struct kvl_op *args = &op->args;
 	const void *src = args->on_device & KVL_SRC_ON_DEVICE && args->bytes ? args->src : NULL;
 	void *dst = args->on_device & KVL_DST_ON_DEVICE && args->bytes ? args->dst : NULL;
-	int status = kvi_check_on_device(args);
+	int status = kvi_check_on_device(args, args->bytes && args->src && args->src == args->dst);
 
 	if (!status && (src || dst))
 		status = open_stage(pool, op, src, dst);

@@ -73,6 +73,42 @@ GPU_TEST(bad_ops_are_named_and_change_nothing)
 	run_job(JOB(.workers = 2, .servers = 1, .body = make_mistakes));
 }
 
+static void name_half_of_one_buffer(struct process *self)
+{
+	gpu_start();
+
+	int32_t *device = gpu_ints(4, 5);
+	const struct kvl_part send = {device, 4};
+	struct kvl_room receive = {device, 4};
+	kvl_group *group = open_world(self->node);
+	struct kvl_op ops[] = {
+		KVL_OP(.kind = KVL_OP_PUSHPULL, .key = declare(self->node, INT_KEY("key", 4))),
+		KVL_OP(.kind = KVL_OP_ALLREDUCE, .group = group),
+		KVL_OP(.kind = KVL_OP_REDUCE_SCATTER, .group = group),
+		KVL_OP(.kind = KVL_OP_ALLGATHER, .group = group),
+		KVL_OP(.kind = KVL_OP_ALLTOALL, .group = group, .src = &send, .dst = &receive),
+	};
+
+	for (struct kvl_op *op = ops; op < ops + ARRAY_SIZE(ops); op++) {
+		if (!op->src) {
+			op->src = op->dst = device;
+			op->bytes = 4;
+		}
+		op->on_device = KVL_SRC_ON_DEVICE;
+		CHECK_FAILS(submit(self->node, *op), -EINVAL, "only src is on a device");
+		op->on_device = KVL_DST_ON_DEVICE;
+		CHECK_FAILS(submit(self->node, *op), -EINVAL, "only dst is on a device");
+		op->on_device = KVL_ON_DEVICE;
+		CHECK_OK(submit(self->node, *op));
+		CHECK_GPU_INTS(device, 4, 5);
+	}
+}
+
+GPU_TEST(an_op_in_place_is_refused_if_only_one_side_is_said_to_be_on_the_device)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = name_half_of_one_buffer));
+}
+
 static struct kvl_op large_sum(kvl_node *node, bool in_group)
 {
 	int32_t *device = gpu_ints(LARGE, 1);
