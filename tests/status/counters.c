@@ -11,6 +11,12 @@ static struct kvl_link_counters counters_of(struct process *self, size_t link)
 	return counters;
 }
 
+/* Where the lane maps the rows, each of the three ids comes with its place among them. */
+static size_t bytes_of_ids(void)
+{
+	return 3 * (sizeof(uint64_t) + (test_is_on(ON_SHM) ? sizeof(uint32_t) : 0));
+}
+
 static void move_known_amounts(struct process *self)
 {
 	kvl_key *small = declare_words(self, "small", 64, KVL_MODE_ASYNC);
@@ -33,7 +39,7 @@ static void move_known_amounts(struct process *self)
 	CHECK_EQ(counters.role, KVL_ROLE_SERVER);
 	CHECK_CONTAINS(counters.transport, test_transport());
 	CHECK_EQ(counters.requests, 4);
-	CHECK_EQ(counters.bytes_sent, 64 + MIB + sizeof(ids));
+	CHECK_EQ(counters.bytes_sent, 64 + MIB + bytes_of_ids());
 	CHECK_EQ(counters.bytes_received, 2 * MIB + 192 * KIB);
 	CHECK_EQ(counters.credit_stalls, 0);
 	CHECK_FAILS(kvl_counters(self->node, 1, &counters), -ENOENT, "has 1 links");
@@ -51,7 +57,7 @@ static void count_after_the_end(struct process *self)
 		CHECK_EQ(counters.role, KVL_ROLE_WORKER);
 		CHECK_EQ(counters.rank, worker);
 		CHECK_EQ(counters.requests, 4);
-		CHECK_EQ(counters.bytes_received, 64 + MIB + 24);
+		CHECK_EQ(counters.bytes_received, 64 + MIB + bytes_of_ids());
 		CHECK_EQ(counters.bytes_sent, 2 * MIB + 192 * KIB);
 	}
 }
