@@ -16,7 +16,7 @@ test_every_row_names_tests_that_exist() {
     tr -d '` ' <cells | tr , '\n' >names
     while IFS=: read -r file name; do
         has "$SOURCE_DIR/tests/$file" \
-            "^(TEST\\($name\\)|TEST_ON\\(.*, $name\\)|test_$name\\(\\).*|def $name\\(.*)\$"
+            "^(TEST\\($name\\)|TEST_ON\\(.*, $name\\)|test_$name\\(\\).*|(def|static void) $name\\(.*)\$"
     done <names
 }
 
