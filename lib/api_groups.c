@@ -16,7 +16,9 @@ int kvl_group_open(kvl_node *node, const char *name, const int *ranks, size_t co
 	if (status)
 		return status;
 	*group = NULL;
-	status = check_given(name, "name", __func__);
+	status = check_in_job(node, __func__);
+	if (!status)
+		status = check_given(name, "name", __func__);
 	return status ? status : kvi_worker_open_group(node->worker, name, ranks, count, group);
 }
 

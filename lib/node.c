@@ -115,6 +115,8 @@ static int host_scheduler_if_ours(kvl_node *node)
 	struct options *options = &node->options;
 	bool may_be_first = options->rank_wish <= 0 || options->rank_wish >= options->workers;
 
+	if (options->store)
+		return options->also_server ? kvi_scheduler_open(options, &node->scheduler) : 0;
 	if (options->server_schedules && options->role == KVL_ROLE_SERVER && options->rank == 0)
 		return kvi_scheduler_open(options, &node->scheduler);
 	if (options->servers || options->rank > 0 || (options->rank < 0 && !may_be_first))
@@ -250,35 +252,34 @@ static void give_up_start(kvl_node *node, int status)
 		kvi_control_abort(&node->control, status, what);
 }
 
-int kvl_open(kvl_node **opened, const char *const *options)
+static const char *first_name(const struct options *options)
 {
-	if (!opened)
-		return kvi_fail(-EINVAL, "kvl_open: node is NULL");
-	*opened = NULL;
-	if (sodium_init() < 0)
-		return kvi_fail(-EIO, "libsodium can't start");
+	if (!options->store || options->role != KVL_ROLE_WORKER)
+		return kvi_role_name(options->role);
+	return options->also_server ? "store" : "store client";
+}
 
-	kvl_node *node = calloc(1, sizeof(*node));
+int kvi_node_open(kvl_node **opened, struct options *options)
+{
+	bool can_start = sodium_init() >= 0;
+	kvl_node *node = can_start ? calloc(1, sizeof(*node)) : NULL;
 
+	if (node)
+		node->options = *options;
+	sodium_memzero(options->token, sizeof(options->token));
 	if (!node)
-		return kvi_fail_memory("a node");
-
-	int status = kvi_options_load(&node->options, options);
-
-	if (status) {
-		free(node);
-		return status;
-	}
+		return can_start ? kvi_fail_memory("a node")
+				 : kvi_fail(-EIO, "libsodium can't start");
 	node->logger.level = node->options.log;
-	kvi_text_copy(node->logger.name, sizeof(node->logger.name),
-		      kvi_role_name(node->options.role));
+	kvi_text_copy(node->logger.name, sizeof(node->logger.name), first_name(options));
 	kvi_fork_guard_open(&node->fork_guard);
 	kvi_lock_init(&node->lock);
 	kvi_completions_init(&node->completions, &node->lock);
 	kvi_strands_init(&node->strands, &node->lock);
 	kvi_control_init(&node->control, &node->options, &node->logger);
 
-	status = start(node);
+	int status = start(node);
+
 	if (status) {
 		give_up_start(node, status);
 		destroy(node, status);
@@ -288,8 +289,33 @@ int kvl_open(kvl_node **opened, const char *const *options)
 	return 0;
 }
 
-/* The program has set every handler and updater that it is going to. */
-static void seal(kvl_node *node)
+int kvl_open(kvl_node **opened, const char *const *options)
+{
+	struct options settings;
+
+	if (!opened)
+		return kvi_fail(-EINVAL, "kvl_open: node is NULL");
+	*opened = NULL;
+
+	int status = kvi_options_load(&settings, options);
+
+	return status ? status : kvi_node_open(opened, &settings);
+}
+
+int kvl_connect(kvl_node **opened, const char *address, const char *const *options)
+{
+	struct options settings;
+
+	if (!opened)
+		return kvi_fail(-EINVAL, "kvl_connect: node is NULL");
+	*opened = NULL;
+
+	int status = kvi_options_load_client(&settings, address, options);
+
+	return status ? status : kvi_node_open(opened, &settings);
+}
+
+void kvi_node_seal(kvl_node *node)
 {
 	kvi_messenger_seal(node->messenger);
 	node_seal_updaters(node);
@@ -297,7 +323,7 @@ static void seal(kvl_node *node)
 
 int kvi_node_await_end(kvl_node *node)
 {
-	seal(node);
+	kvi_node_seal(node);
 	return kvi_control_await_end(&node->control);
 }
 
@@ -342,7 +368,7 @@ static int leave(kvl_node *node)
 	struct control_message message = {.type = CONTROL_LEAVE};
 	char what[64];
 
-	seal(node);
+	kvi_node_seal(node);
 
 	unsigned pending = kvi_messenger_drain(node->messenger);
 
@@ -360,7 +386,9 @@ static int leave(kvl_node *node)
 		abort_job(node, what);
 		return kvi_fail(-EBUSY, "%s %s, which %s: wait for every request first",
 				node->logger.name, what,
-				spared ? "drops it from the job" : "fails the job");
+				node->options.store ? "cancels them"
+				: spared            ? "drops it from the job"
+						    : "fails the job");
 	}
 	kvi_control_call(&node->control, &message, CONTROL_LEAVE,
 			 "for the scheduler to let it leave");

@@ -50,6 +50,17 @@ static inline int check_serves(const kvl_node *node, const char *call)
 			node->logger.name);
 }
 
+/* A store's clients never wait for each other, and leave nothing there but objects. */
+static inline int check_in_job(const kvl_node *node, const char *call)
+{
+	if (!node->options.store || node->server)
+		return 0;
+	return kvi_fail(
+		-EPERM,
+		"%s needs a job, and this node is a client of a store, which has only objects",
+		call);
+}
+
 static inline int check_given(const void *pointer, const char *name, const char *call)
 {
 	return pointer ? 0 : kvi_fail(-EINVAL, "%s: %s is NULL", call, name);
@@ -84,7 +95,11 @@ static inline void node_seal_updaters(kvl_node *node)
 		kvi_service_seal(&node->server->service);
 }
 
-/* node.c. Returns the job's failure, which doesn't yet count as given to the program. */
+/* node.c. Wipes the token from `options`. */
+int kvi_node_open(kvl_node **opened, struct options *options);
+/* The program has set every handler and updater that it is going to. */
+void kvi_node_seal(kvl_node *node);
+/* Returns the job's failure, which doesn't yet count as given to the program. */
 int kvi_node_await_end(kvl_node *node);
 
 /* node_op.c. Checks the node and an op on it, of our size, runs that, and waits for it. */

@@ -160,6 +160,8 @@ int kvi_node_read_envelope(kvl_node *node, const struct kvl_envelope *given,
 	int status = given ? sized_copy(kvl_envelope, own, given)
 			   : check_given(NULL, "envelope", "kvl_send");
 
+	if (!status)
+		status = check_in_job(node, "kvl_send");
 	if (!status && node->worker && (own->roles & KVL_SERVERS || own->on_reply || own->on_done))
 		kvi_worker_listen(node->worker);
 	return status;
@@ -269,6 +271,8 @@ static int prepare(struct node_op *op, kvl_node *node, const struct kvl_op *args
 			       .node = node,
 			       .args = *args,
 			       .folder = folder};
+	if (!status && args->kind <= KVL_OP_SERVE)
+		status = check_in_job(node, kind->call);
 	if (!status && args->flags & ~allowed_flags && args->kind != KVL_OP_BARRIER)
 		status = kvi_fail(-EINVAL, "%s: flags is %#" PRIx64 ", but must be 0%s", kind->call,
 				  args->flags, allowed_flags ? " or KVL_OP_CHANGES" : "");

@@ -6,3 +6,4 @@ int command_export(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_serve(int argc, char **argv); /* scheduler and server */
 int command_status(int argc, char **argv);
+int command_store(int argc, char **argv);

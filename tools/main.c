@@ -9,6 +9,7 @@ static const char usage[] =
 	"  run        start a job, on this machine or on others\n"
 	"  scheduler  be the scheduler of a job that is started some other way\n"
 	"  server     be a server of a job that is started some other way\n"
+	"  store      keep objects for clients that come and go\n"
 	"  status     show a running job, and who in it waits for whom\n"
 	"  doctor     check that hosts are ready for a job\n"
 	"  export     merge a checkpoint into one safetensors file\n"
@@ -22,13 +23,10 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand subcommands[] = {
-		{"run", command_run},
-		{"scheduler", command_serve},
-		{"server", command_serve},
-		{"status", command_status},
-		{"doctor", command_doctor},
-		{"export", command_export},
-		{0},
+		{"run", command_run},       {"scheduler", command_serve},
+		{"server", command_serve},  {"store", command_store},
+		{"status", command_status}, {"doctor", command_doctor},
+		{"export", command_export}, {0},
 	};
 
 	return run_subcommand("kvlane", usage, subcommands, argc, argv);

@@ -11,6 +11,7 @@ kvlane_exe = executable(
   files('export/command.c', 'export/draft.c', 'export/export.c', 'export/table.c'),
   files('run/command.c', 'run/dry_run.c', 'run/wrap.c'),
   files('status/command.c', 'status/json.c', 'status/snapshot.c', 'status/table.c'),
+  files('store/command.c', 'store/stopping.c', 'store/token.c'),
   dependencies: doctor_dep,
   install: true,
 )

@@ -35,13 +35,6 @@ static struct {
 	atomic_bool job_started; /* until then there is nothing to save, and no delay */
 } watch;
 
-static _Noreturn void die_of(int signal_number)
-{
-	restore_process();
-	raise(signal_number);
-	_exit(EXIT_SIGNALLED + signal_number); /* a container's pid 1 survives that */
-}
-
 /* A stalled reader mustn't keep us from ending. */
 static bool can_print(void)
 {

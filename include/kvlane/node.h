@@ -20,6 +20,19 @@ enum kvl_role { KVL_ROLE_WORKER = 0x10, KVL_ROLE_SERVER, KVL_ROLE_SCHEDULER };
  */
 KVL_API int kvl_open(kvl_node **node, const char *const *options);
 
+/*
+ * Connects to a store that `kvlane store` runs; see docs/store.md. The node is a worker that has
+ * only objects: keys, groups, messages, barriers and checkpoints fail with -EPERM. Nothing that it
+ * does ends the store, and it has nothing to do with a job that this process is in.
+ *
+ * address: "HOST:PORT", or NULL for the variable KVL_STORE. options: as for kvl_open, less those
+ * that describe a job; they override KVL_STORE_NAME.
+ *
+ * The errors are kvl_open's, and -ENOSPC if the store has all the clients that it may. Once the
+ * store has been stopped, calls fail with -ECANCELED.
+ */
+KVL_API int kvl_connect(kvl_node **node, const char *address, const char *const *options);
+
 /* Servers and the scheduler: returns when the job ends, with its failure if it failed. */
 KVL_API int kvl_serve(kvl_node *node);
 

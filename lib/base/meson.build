@@ -7,6 +7,7 @@ lib_sources += files(
   'option_dmlc.c',
   'option_launchers.c',
   'option_sources.c',
+  'option_store.c',
   'option_table.c',
   'option_tensorflow.c',
   'options.c',

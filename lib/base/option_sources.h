@@ -21,6 +21,14 @@ struct setting {
 	char source[64];   /* as messages call it: "option rank", "KVLANE_RANK" */
 };
 
+void kvi_options_default(struct options *options);
+int kvi_option_check_names(const char *const *given);
+/* token and token_file are two ways to say one thing, so a variable doesn't outrank an option. */
+void kvi_options_prefer_given_token(struct options *options, const char *const *given);
+
+struct setting kvi_setting_given(const struct option_row *row, const char *const *given);
+struct setting kvi_setting_of_variable(const struct option_row *row, const char *prefix);
+/* The first of `given`, KVLANE_NAME and ps-lite's variable that has it. */
 struct setting kvi_setting_find(const struct option_row *row, const char *const *given);
 struct setting kvi_setting_of(const char *name, const char *const *given);
 

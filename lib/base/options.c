@@ -1,32 +1,10 @@
 /* Finds each option's value among its sources, and checks that together they describe a job. */
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/option_sources.h"
 
 enum { ROLE_JOINT = KVL_ROLE_SCHEDULER + 1 }; /* the last keyword of the option */
-
-static int check_names(const char *const *given)
-{
-	for (; given && *given; given++) {
-		size_t length = strcspn(*given, "=");
-		int shown = (int)min_u64(length, 64);
-
-		if (!(*given)[length])
-			return kvi_fail(-EINVAL, "option \"%.*s\" must have the form name=value",
-					shown, *given);
-		if (!kvi_option_find(*given, length))
-			return kvi_fail(-EINVAL, "\"%.*s\" is not an option: see kvlane run --help",
-					shown, *given);
-	}
-	return 0;
-}
-
-static bool is_given(const char *name, const char *const *given)
-{
-	return strncmp(kvi_setting_of(name, given).source, "option ", 7) == 0;
-}
 
 /* Kubernetes injects variables named after services, so an unknown one can't be an error. */
 static void warn_of_unknown_variables(const struct options *options)
@@ -137,24 +115,9 @@ static int load_other_systems(struct options *options, const char *const *given)
 int kvi_options_load(struct options *options, const char *const *given)
 {
 	const struct option_row *row;
-	int status = check_names(given);
+	int status = kvi_option_check_names(given);
 
-	*options = (struct options){
-		.role = KVL_ROLE_WORKER,
-		.rank = -1,
-		.rank_wish = -1,
-		.task_index = -1,
-		.traffic_class = -1,
-		.service_level = -1,
-		.rdma_cm = true,
-		.relaxed_ordering = true,
-		.auth = true,
-		.start_timeout = 300 * SECOND,
-		.peer_timeout = 60 * SECOND,
-		.stall_warning = 10 * SECOND,
-		.spin_us = 100,
-		.log = LOG_WARN,
-	};
+	kvi_options_default(options);
 	for (size_t i = 0; !status && (row = kvi_option_row(i)); i++) {
 		struct setting setting = kvi_setting_find(row, given);
 
@@ -172,9 +135,7 @@ int kvi_options_load(struct options *options, const char *const *given)
 	if (status)
 		return status;
 
-	/* They are two ways to say one thing, so a variable doesn't outrank an option. */
-	if (is_given("token_file", given) && !is_given("token", given))
-		memset(options->token, 0, sizeof(options->token));
+	kvi_options_prefer_given_token(options, given);
 	options->peer_timeout_given = kvi_setting_of("peer_timeout", given).value;
 	if (!kvi_setting_of("stall_warning", given).value && options->peer_timeout)
 		options->stall_warning = min_u64(options->stall_warning, options->peer_timeout);

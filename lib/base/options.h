@@ -39,6 +39,7 @@ struct options {
 	int max_workers; /* 0 unless the job is elastic */
 	int observer;
 	bool alone; /* no settings describe a job */
+	bool store; /* the node is a store's, or a client of one */
 	struct host_port scheduler;
 	char rendezvous[PATH_BYTES];
 
@@ -103,6 +104,17 @@ int kvi_option_check(const char *name, const char *value, const char *source);
  * overriding those before it.
  */
 int kvi_options_load(struct options *options, const char *const *given);
+
+#define STORE_VARIABLE "KVL_STORE"
+#define STORE_PREFIX STORE_VARIABLE "_"
+#define STORE_TOKEN_FILE "~/.config/kvlane/store-token"
+
+/* The options that a store refuses; the list ends in NULL. */
+extern const char *const kvi_options_of_jobs[];
+/* Reads the defaults, those KVLANE_* that describe the host, KVL_STORE_* and `given`. */
+int kvi_options_load_store(struct options *options, const char *const *given);
+/* Likewise, for kvl_connect. */
+int kvi_options_load_client(struct options *options, const char *address, const char *const *given);
 
 const char *kvi_transport_name(enum transport transport);
 const char *kvi_isa_name(enum isa isa);

@@ -11,6 +11,9 @@ struct phrase kvi_client_name(const struct client *client)
 	struct phrase name =
 		kvi_node_name(client->join.role, client_rank(client), &client->join.identity);
 
+	if (client->job->options.store && client->join.role == KVL_ROLE_WORKER)
+		return kvi_process_name(client->join.hosts_scheduler ? "the store" : "a client",
+					&client->join.identity);
 	if (client->join.role == KVL_ROLE_WORKER && client->server >= 0)
 		kvi_text_append(name.text, sizeof(name.text), ", which runs server %d,",
 				client->server);
@@ -75,7 +78,9 @@ static bool leave(struct scheduler *job, struct client *client)
 		return false;
 	if (!client->join.observer)
 		kvi_job_report_worker(job, client, VERDICT_CLOSED);
-	for (unsigned rank = 0; rank < job->server_count; rank++)
+	/* Lanes take the notice on trust, so of a store's client they get only RANK_CLEAR. */
+	for (unsigned rank = 0; !client_visits_store(job, client) && rank < job->server_count;
+	     rank++)
 		kvi_client_send(job, job->servers[rank], &notice);
 	if (client->server < 0)
 		kvi_client_send(job, client, &notice);
@@ -118,6 +123,8 @@ static bool suspect(struct scheduler *job, struct client *accuser,
 		kvi_cuts_add(job, accuser, accused, reason);
 	} else if (!client_is_arriving(worker) && kvi_elastic_can_spare(job, worker)) {
 		kvi_elastic_suspect(job, worker, reason);
+	} else if (client_visits_store(job, worker)) {
+		kvi_elastic_drop(job, worker, -ECONNRESET, "%s", reason);
 	} else if (!job->suspicion.status) {
 		kvi_failure_set(&job->suspicion, -ECONNRESET, "%s", reason);
 		job->suspicion_due = job->now + SUSPICION_TIME;
@@ -162,6 +169,8 @@ static bool handle(struct scheduler *job, struct client *client,
 
 	if (client_is_arriving(client))
 		return kvi_elastic_handle(job, client, message);
+	if (client_visits_store(job, client) && !kvi_job_store_takes(message))
+		return false;
 	switch (message->type) {
 	case CONTROL_HEARTBEAT:
 		return true;
@@ -194,6 +203,8 @@ static bool handle(struct scheduler *job, struct client *client,
 		return works && kvi_directory_undeclare(job, client, &message->item);
 	case CONTROL_RANK:
 		return serves && kvi_elastic_answered(job, &message->rank);
+	case CONTROL_STORE:
+		return serves && kvi_job_store_order(job, client, message->item.id);
 	case CONTROL_STALL:
 		return serves && kvi_barrier_explain_stall(job, message);
 	case CONTROL_SUSPECT:
@@ -224,9 +235,12 @@ static void lose(struct scheduler *job, struct client *client, int status)
 	}
 	kvi_client_hang_up(job, client);
 	kvi_job_read_clock(job); /* we may have been stopped in the middle of this turn */
-	if (status == -EPROTO && !client_is_arriving(client))
+	if (status == -EPROTO && !client_is_arriving(client) && !client_visits_store(job, client))
 		kvi_job_blame(job, client, status, "%s broke the protocol: %s", name.text,
 			      kvl_error());
+	else if (status == -EPROTO && !client->left && job->phase != PHASE_ENDED)
+		kvi_elastic_drop(job, client, status, "%s broke the protocol: %s", name.text,
+				 kvl_error());
 	else if (client_is_present(client) && job->now < job->suspension.explains_until &&
 		 !kvi_elastic_can_spare(job, client))
 		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " SUSPENSION_TEXT,
@@ -302,6 +316,8 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 
 	int status = kvi_control_check_join(&client->join);
 
+	if (client_visits_store(job, client)) /* it can't ask never to be timed out */
+		client->join.peer_timeout = job->options.peer_timeout;
 	if (!status)
 		status = kvi_ranks_check(job, client);
 	if (!status)

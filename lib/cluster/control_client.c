@@ -18,7 +18,8 @@ void kvi_control_init(struct control_client *control, const struct options *opti
 	kvi_identity_own(&control->identity);
 	kvi_channel_init(&control->channel, -1);
 	kvi_workqueue_init(&control->orders, kvi_orders_run, control);
-	control->launcher = kvi_verdict_connect(); /* now, while there are descriptors */
+	/* Now, while there are descriptors. A store is nothing to this process's launcher. */
+	control->launcher = options->store ? -1 : kvi_verdict_connect();
 	pthread_mutex_init(&control->lock, NULL);
 	kvi_cond_init(&control->changed);
 }

@@ -82,7 +82,7 @@ uint64_t kvi_deadlock_watch(struct scheduler *job)
 	struct deadlock *search = &job->deadlock;
 
 	/* A busy server isn't sent probe after probe, but a worker that was lost gives no echo. */
-	if (search->answers_due)
+	if (search->answers_due || job->options.store) /* whose clients never wait for each other */
 		return NEVER;
 	if (job->now >= search->due)
 		probe(job);

@@ -41,7 +41,7 @@ bool kvi_elastic_is_late(const struct scheduler *job, const struct control_join 
 	if (!job->options.max_workers || join->role != KVL_ROLE_WORKER || join->hosts_scheduler ||
 	    join->also_server)
 		return false;
-	if (job->phase != PHASE_JOINING || join->rank >= job->options.workers)
+	if (job->options.store || job->phase != PHASE_JOINING || join->rank >= job->options.workers)
 		return true;
 	list_for_each(struct client, client, &job->clients, node)
 		joined += client->join.role == KVL_ROLE_WORKER;
@@ -88,7 +88,12 @@ static int free_rank(const struct scheduler *job, const struct control_join *joi
 static void describe_queue(const struct scheduler *job, const struct client *client, char *text,
 			   size_t size)
 {
-	if (job->phase != PHASE_RUNNING)
+	if (job->options.store)
+		snprintf(text, size, "the store %s",
+			 job->phase != PHASE_RUNNING    ? "waits for its other servers"
+			 : job->store == STORE_STARTING ? "is restoring its checkpoint"
+							: "has a server that doesn't answer");
+	else if (job->phase != PHASE_RUNNING)
 		snprintf(text, size, "the job hasn't started");
 	else if (client->join.rank >= 0)
 		snprintf(text, size, "its rank is taken by %s",
@@ -143,7 +148,7 @@ static void let_in(struct scheduler *job, struct client *client)
 	client->standing = STANDING_OUTSIDER;
 	client->deadline = NEVER;
 	client->heard = job->now;
-	client->relays = true;
+	client->relays = !job->options.store;
 	kvi_relay_announce(job, (unsigned)client->worker, job->incarnations[client->worker]);
 	kvi_contact_announce(job, (unsigned)client->worker, job->incarnations[client->worker]);
 	list_remove(&client->node);
@@ -205,6 +210,23 @@ bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *cli
 	       client != job->host && client->worker != job->checkpoint_leader;
 }
 
+void kvi_elastic_dismiss(struct scheduler *job, struct client *client,
+			 const struct control_message *farewell)
+{
+	kvi_client_send(job, client, farewell);
+	kvi_client_hang_up(job, client);
+	list_remove(&client->declare_node);
+	kvi_barrier_withdraw(job, client);
+	if (!client_is_arriving(client)) {
+		kvi_job_report_worker(job, client, VERDICT_DROPPED);
+		kvi_job_worker_gone(job, client);
+		return;
+	}
+	client->left = true;
+	if (client->worker >= 0)
+		kvi_elastic_order(job, client, RANK_CLEAR);
+}
+
 void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, const char *format,
 		      ...)
 {
@@ -219,20 +241,10 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 		kvi_job_blame(job, client, status, "%s", farewell.text);
 		return;
 	}
-	kvi_text_append(farewell.text, sizeof(farewell.text), "; the job goes on without it");
+	kvi_text_append(farewell.text, sizeof(farewell.text), "; the %s goes on without it",
+			job->options.store ? "store" : "job");
 	kvi_job_log(job, LOG_WARN, "%s", farewell.text);
-	kvi_client_send(job, client, &farewell);
-	kvi_client_hang_up(job, client);
-	list_remove(&client->declare_node);
-	kvi_barrier_withdraw(job, client);
-	if (had_arrived) {
-		kvi_job_report_worker(job, client, VERDICT_DROPPED);
-		kvi_job_worker_gone(job, client);
-		return;
-	}
-	client->left = true;
-	if (client->worker >= 0)
-		kvi_elastic_order(job, client, RANK_CLEAR);
+	kvi_elastic_dismiss(job, client, &farewell);
 }
 
 void kvi_elastic_suspect(struct scheduler *job, struct client *worker, const char *reason)
@@ -251,7 +263,8 @@ static bool is_done_with(const struct client *client)
 
 static uint64_t advance_latecomer(struct scheduler *job, struct client *client)
 {
-	bool running = job->phase == PHASE_RUNNING;
+	bool running =
+		job->phase == PHASE_RUNNING && (!job->options.store || job->store == STORE_SERVING);
 
 	if (client->left)
 		return NEVER;

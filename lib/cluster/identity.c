@@ -35,17 +35,24 @@ uint64_t kvi_identity_digest(const struct identity *identity, const char *text)
 	return digest;
 }
 
-struct phrase kvi_node_name(enum kvl_role role, int rank, const struct identity *identity)
+struct phrase kvi_process_name(const char *what, const struct identity *identity)
 {
-	struct phrase name;
+	struct phrase name = {""};
 
-	if (role == KVL_ROLE_SCHEDULER)
-		snprintf(name.text, sizeof(name.text), "the scheduler");
-	else if (rank < 0)
-		snprintf(name.text, sizeof(name.text), "a %s", kvi_role_name(role));
-	else
-		snprintf(name.text, sizeof(name.text), "%s %d", kvi_role_name(role), rank);
-	kvi_text_append(name.text, sizeof(name.text), " (host %s, pid %u)", identity->host,
+	kvi_text_append(name.text, sizeof(name.text), "%s (host %s, pid %u)", what, identity->host,
 			identity->pid);
 	return name;
+}
+
+struct phrase kvi_node_name(enum kvl_role role, int rank, const struct identity *identity)
+{
+	char what[32];
+
+	if (role == KVL_ROLE_SCHEDULER)
+		snprintf(what, sizeof(what), "the scheduler");
+	else if (rank < 0)
+		snprintf(what, sizeof(what), "a %s", kvi_role_name(role));
+	else
+		snprintf(what, sizeof(what), "%s %d", kvi_role_name(role), rank);
+	return kvi_process_name(what, identity);
 }

@@ -14,3 +14,5 @@ static inline bool same_host(const struct identity *a, const struct identity *b)
 
 /* "worker 1 (host gpu7, pid 4242)"; with a rank below 0, "a worker (...)". */
 struct phrase kvi_node_name(enum kvl_role role, int rank, const struct identity *identity);
+/* Likewise, for what has no rank. */
+struct phrase kvi_process_name(const char *what, const struct identity *identity);

@@ -10,6 +10,7 @@
  *   ranks.c       who may join, and under which rank
  *   assembly.c   the steps of the start
  *   elastic.c    workers that come and go while it runs
+ *   store.c      an elastic job that outlives its clients
  *   barrier.c    barriers, and reports of who waits for whom
  *   observers.c  how checkpoints do without them
  *   deadlock.c   workers that provably wait for each other
@@ -44,6 +45,8 @@ enum phase {
 	PHASE_RUNNING,
 	PHASE_ENDED, /* well or badly; the last messages are on their way */
 };
+
+enum store_state { STORE_STARTING, STORE_SERVING, STORE_STOPPING };
 
 /* A latecomer's way into an elastic job; see elastic.c. Every other client is a member. */
 enum client_standing {
@@ -168,6 +171,7 @@ struct scheduler {
 	struct thread thread;
 
 	enum phase phase;
+	enum store_state store;
 	uint64_t now;
 	uint64_t deadline; /* of the start, or of the last messages */
 	struct stall start_stall;
@@ -205,6 +209,7 @@ struct scheduler {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	bool started, finished;
+	bool stop_due; /* a store has dismissed its clients, and its keeper has yet to hear */
 	struct failure failure;
 	char abort_reason[REASON_MAX];
 	atomic_bool abort_due;
@@ -221,6 +226,8 @@ void kvi_client_free(struct scheduler *job, struct client *client);
 /* It has left, or been dropped. */
 void kvi_job_worker_gone(struct scheduler *job, struct client *worker);
 void kvi_job_read_clock(struct scheduler *job);
+/* Sets one of the flags under `lock`. */
+void kvi_job_announce(struct scheduler *job, bool *news);
 void kvi_job_started(struct scheduler *job);
 /* Writes the address into `options`, and into the rendezvous file if there is one. */
 int kvi_job_listen(struct scheduler *job, struct options *options);
@@ -274,9 +281,18 @@ bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *cli
 /* Goes on without a client that is lost, if the job can, and else fails it. */
 void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, const char *format,
 		      ...) PRINTF_LIKE(4, 5);
+/* Likewise and in silence, for one that the job can spare. */
+void kvi_elastic_dismiss(struct scheduler *job, struct client *client,
+			 const struct control_message *farewell);
 void kvi_elastic_suspect(struct scheduler *job, struct client *worker, const char *reason);
 /* Returns when to call it again. */
 uint64_t kvi_elastic_tick(struct scheduler *job);
+
+/* An error, with the reason, unless it and the job agree on being a store, and there is room. */
+int kvi_job_store_check(const struct scheduler *job, const struct client *client);
+/* Whether a store's client may send that. */
+bool kvi_job_store_takes(const struct control_message *message);
+bool kvi_job_store_order(struct scheduler *job, const struct client *server, uint32_t order);
 
 /* Both are workers in the job. */
 void kvi_cuts_add(struct scheduler *job, struct client *accuser, struct client *accused,
@@ -364,6 +380,13 @@ bool kvi_inspection_forward(struct scheduler *job, const struct client *client,
 static inline bool client_is_arriving(const struct client *client)
 {
 	return client->standing >= STANDING_CONNECTED;
+}
+
+/* Whether it is what users call a store's client. */
+static inline bool client_visits_store(const struct scheduler *job, const struct client *client)
+{
+	return job->options.store && client->join.role == KVL_ROLE_WORKER &&
+	       !client->join.hosts_scheduler;
 }
 
 /* Within the role that it joined in. Until ranks are given, the one that it asked for, or -1. */

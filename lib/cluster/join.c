@@ -16,6 +16,12 @@
 #define VERDICT_TIME (1 * SECOND)
 #define EXPLANATION_TIME (250 * MILLISECOND)
 
+/* What users take themselves to be joining. */
+static const char *host_kind(const struct options *options)
+{
+	return options->store ? "store" : "scheduler";
+}
+
 static uint64_t digest_nic_choice(const struct control_client *control)
 {
 	const struct options *options = control->options;
@@ -40,8 +46,8 @@ static void describe_self(const struct control_client *control, bool hosts_sched
 		.role = options->role,
 		.rank = options->rank,
 		.rank_wish = options->rank_wish,
-		.workers = (uint32_t)options->workers,
-		.servers = (uint32_t)options->servers,
+		.workers = options->store ? 0 : (uint32_t)options->workers,
+		.servers = options->store ? 0 : (uint32_t)options->servers,
 		.observer = (uint8_t)options->observer,
 		.hosts_scheduler = hosts_scheduler,
 		.also_server = options->also_server,
@@ -113,7 +119,8 @@ static int dial_once(struct control_client *control, struct options *options, bo
 		fd = kvi_auth_dial(&addresses.items[i], &control->lane_secret, &join, sizeof(join),
 				   attempt_deadline(control));
 		snprintf(control->assign.scheduler, sizeof(control->assign.scheduler),
-			 "the scheduler (at %s)", kvi_address_text(&addresses.items[i]).text);
+			 "the %s (at %s)", host_kind(options),
+			 kvi_address_text(&addresses.items[i]).text);
 	}
 	return fd;
 }
@@ -223,7 +230,7 @@ static int take_assignment(struct control_client *control)
 	    message.assign.max_workers < (unsigned)options->workers)
 		return out_of_place(control, &message);
 	*assign = message.assign;
-	if (has_rank)
+	if (has_rank && !(options->store && is_worker))
 		snprintf(control->logger->name, sizeof(control->logger->name), "%s %d",
 			 kvi_role_name(options->role), rank);
 	if (options->rank_wish >= 0 && options->rank_wish != rank)
@@ -286,7 +293,9 @@ static int try_joining(struct control_client *control, struct options *options,
 	}
 	if (fd < 0) {
 		*again = may_pass(options, fd) && !(hosts_scheduler && fd == -ECONNREFUSED);
-		return *again ? fd : kvi_fail(fd, "can't join the scheduler: %s", kvl_error());
+		return *again ? fd
+			      : kvi_fail(fd, "can't join the %s: %s", host_kind(options),
+					 kvl_error());
 	}
 	kvi_channel_init(&control->channel, fd);
 
@@ -318,15 +327,15 @@ int kvi_control_join(struct control_client *control, struct options *options, bo
 		if (!again)
 			return status;
 		if (now >= control->deadline || control->gave_up)
-			return kvi_fail(-ETIMEDOUT,
-					"found no scheduler in %g s (start_timeout): %s",
-					in_seconds(options->start_timeout), kvl_error());
+			return kvi_fail(-ETIMEDOUT, "found no %s in %g s (start_timeout): %s",
+					host_kind(options), in_seconds(options->start_timeout),
+					kvl_error());
 		if (pause == FIRST_PAUSE)
 			kvi_log(control->logger, LOG_INFO, "waits for the scheduler: %s",
 				kvl_error());
 		if (stall_due(&stall, now))
-			kvi_log(control->logger, LOG_WARN, "has found no scheduler in %g s: %s",
-				stall_seconds(&stall, now), kvl_error());
+			kvi_log(control->logger, LOG_WARN, "has found no %s in %g s: %s",
+				host_kind(options), stall_seconds(&stall, now), kvl_error());
 		poll(NULL, 0, milliseconds_until(due_by(control, now + pause)));
 	}
 }

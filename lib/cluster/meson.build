@@ -22,6 +22,7 @@ lib_sources += files(
   'ranks.c',
   'scheduler.c',
   'shares.c',
+  'store.c',
   'verdict.c',
   'workqueue.c',
 )

@@ -45,8 +45,13 @@ int kvi_ranks_check(struct scheduler *job, const struct client *client)
 	if (job->failure.status)
 		return kvi_fail(job->failure.status, "the job has failed: %s",
 				job->failure.message);
-	if (join->workers != declared(job, KVL_ROLE_WORKER) ||
-	    join->servers != declared(job, KVL_ROLE_SERVER))
+
+	int status = kvi_job_store_check(job, client);
+
+	if (status)
+		return status;
+	if (!job->options.store && (join->workers != declared(job, KVL_ROLE_WORKER) ||
+				    join->servers != declared(job, KVL_ROLE_SERVER)))
 		return kvi_fail(
 			-EINVAL,
 			"it has workers=%u and servers=%u, but the scheduler has workers=%d "
@@ -116,7 +121,7 @@ static void assign_ranks(struct scheduler *job, uint32_t role, struct client **b
 static void rank_workers_that_serve(struct scheduler *job)
 {
 	for (int rank = 0, vacant = 0; rank < job->options.workers; rank++) {
-		if (!job->workers[rank]->join.also_server)
+		if (!job->workers[rank]->join.also_server || job->workers[rank]->server >= 0)
 			continue;
 		while (job->servers[vacant])
 			vacant++;
@@ -158,6 +163,8 @@ bool kvi_ranks_assign(struct scheduler *job)
 		return false;
 	}
 	assign_ranks(job, KVL_ROLE_WORKER, job->workers, queue);
+	if (job->options.store) /* its first process is server 0 */
+		rank_workers_that_serve(job);
 	assign_ranks(job, KVL_ROLE_SERVER, job->servers, queue);
 	free(queue);
 	rank_workers_that_serve(job);

@@ -9,6 +9,8 @@ struct phrase kvi_job_scheduler_name(const struct scheduler *job)
 {
 	struct phrase name = kvi_node_name(job->options.role, 0, &job->identity);
 
+	if (job->options.store)
+		return kvi_process_name("the store", &job->identity);
 	if (job->options.role != KVL_ROLE_SCHEDULER)
 		kvi_text_append(name.text, sizeof(name.text), ", which runs the scheduler,");
 	return name;
@@ -49,7 +51,7 @@ void kvi_job_read_clock(struct scheduler *job)
 				job->peer_timeout);
 }
 
-static void announce(struct scheduler *job, bool *news)
+void kvi_job_announce(struct scheduler *job, bool *news)
 {
 	pthread_mutex_lock(&job->lock);
 	*news = true;
@@ -68,25 +70,36 @@ void kvi_job_started(struct scheduler *job)
 		client->heard = job->now;
 		client->relays = job->options.max_workers; /* it must know whom it addresses */
 	}
-	announce(job, &job->started);
+	kvi_job_announce(job, &job->started);
+}
+
+/* A node that times nobody out is under a debugger. A store also waits for no client to hang up. */
+static bool is_timed(const struct scheduler *job, const struct client *client)
+{
+	return client->join.peer_timeout &&
+	       (client_is_present(client) || (job->options.store && client->channel.fd >= 0));
 }
 
 static void check_silence(struct scheduler *job)
 {
 	job->next_silence = NEVER;
 	list_for_each(struct client, client, &job->clients, node) {
-		/* A node that times nobody out is under a debugger, and isn't timed out either. */
-		if (!client_is_present(client) || !client->join.peer_timeout)
+		uint64_t due = client->heard + job->peer_timeout;
+
+		if (!is_timed(job, client))
 			continue;
-		if (job->now >= client->heard + job->peer_timeout)
+		if (job->now < due) {
+			job->next_silence = min_u64(job->next_silence, due);
+		} else if (client_is_present(client)) {
 			kvi_elastic_drop(
 				job, client, -ETIMEDOUT,
 				"%s has been silent for %g s (peer_timeout): it is stopped, or "
 				"its host or the network is down",
 				kvi_client_name(client).text, in_seconds(job->peer_timeout));
-		else
-			job->next_silence =
-				min_u64(job->next_silence, client->heard + job->peer_timeout);
+		} else {
+			kvi_client_hang_up(job, client);
+			job->next_sweep = job->now;
+		}
 	}
 }
 
@@ -192,7 +205,7 @@ static void *scheduler_main(void *argument)
 		kvi_client_hang_up(job, client);
 	kvi_inspection_close(job);
 	kvi_workqueue_finish(&job->log);
-	announce(job, &job->finished);
+	kvi_job_announce(job, &job->finished);
 	return NULL;
 }
 
@@ -244,7 +257,7 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened)
 		kvi_token_invent(options->token);
 	job->options = *options;
 	kvi_job_log_init(job);
-	job->launcher = kvi_verdict_connect();
+	job->launcher = options->store ? -1 : kvi_verdict_connect();
 	job->local_socket = -1;
 	job->now = clock_now();
 	job->deadline = deadline_after(job->now, options->start_timeout);
@@ -286,6 +299,18 @@ void kvi_scheduler_await_end(struct scheduler *job)
 {
 	if (job)
 		await(job, &job->finished);
+}
+
+bool kvi_scheduler_await_stop(struct scheduler *job)
+{
+	await(job, &job->stop_due);
+	pthread_mutex_lock(&job->lock);
+
+	bool stops = !job->finished;
+
+	job->stop_due = false;
+	pthread_mutex_unlock(&job->lock);
+	return stops;
 }
 
 int kvi_scheduler_failure(struct scheduler *job)

@@ -13,24 +13,37 @@
 	"~/" DEFAULT_TOKEN_FILE "` and copy it to every host, or set KVLANE_TOKEN; "               \
 	"on a network that you trust, set KVLANE_AUTH=off"
 
-int kvi_token_load(struct options *options, const struct logger *logger)
+int kvi_token_path(const struct options *options, char path[PATH_BYTES])
 {
 	const char *home = getenv("HOME");
+	const char *name = options->token_file[0] ? options->token_file : "~/" DEFAULT_TOKEN_FILE;
+	bool is_at_home = strncmp(name, "~/", 2) == 0;
+
+	if (is_at_home && !home)
+		return kvi_fail(-ENOENT, "can't find token file %s, since HOME isn't set", name);
+	snprintf(path, PATH_BYTES, "%s%s", is_at_home ? home : "", name + is_at_home);
+	return 0;
+}
+
+int kvi_token_load(struct options *options, const struct logger *logger)
+{
 	char path[PATH_BYTES];
 	char text[4 * TOKEN_MAX];
 	struct stat file;
 
-	if (!options->auth || options->token[0] || (!options->token_file[0] && !home))
+	if (!options->auth || options->token[0])
 		return 0;
-	if (!options->token_file[0])
-		snprintf(path, sizeof(path), "%s/" DEFAULT_TOKEN_FILE, home);
-	else if (home && strncmp(options->token_file, "~/", 2) == 0)
-		snprintf(path, sizeof(path), "%s%s", home, options->token_file + 1);
-	else
-		kvi_text_copy(path, sizeof(path), options->token_file);
 
-	int status = kvi_file_read_text("token file", path, text, sizeof(text), &file);
+	int status = kvi_token_path(options, path);
 
+	if (!status)
+		status = kvi_file_read_text("token file", path, text, sizeof(text), &file);
+	if (status == -ENOENT && options->store)
+		return kvi_fail(-EACCES,
+				"%s. Copy the file that kvlane store names, or give the token by "
+				"token, token_file, " STORE_PREFIX "TOKEN or " STORE_PREFIX
+				"TOKEN_FILE",
+				kvl_error());
 	if (!options->token_file[0] &&
 	    (status == -ENOENT || status == -ENOTDIR || status == -EACCES))
 		return 0;

@@ -10,6 +10,7 @@ struct secret {
 	bool guards; /* false with no token: the key is then one that everybody knows */
 };
 
+int kvi_token_path(const struct options *options, char path[PATH_BYTES]);
 /* Fills options->token from the token file, if it is empty and there is such a file. */
 int kvi_token_load(struct options *options, const struct logger *logger);
 /* Makes a token up. */

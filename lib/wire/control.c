@@ -24,6 +24,7 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_PROBE] = sizeof(struct control_probe),
 	[CONTROL_FINDINGS] = sizeof(struct control_findings),
 	[CONTROL_ECHO] = sizeof(struct control_item),
+	[CONTROL_STORE] = sizeof(struct control_item),
 	[CONTROL_STALL] = sizeof(struct control_stall),
 	[CONTROL_SUSPECT] = sizeof(struct control_suspect),
 	[CONTROL_LEAVE] = sizeof(struct control_item),

@@ -33,6 +33,7 @@ enum control_type {
 	CONTROL_FINDINGS, /* from each */
 	CONTROL_ECHO,     /* to a worker, and back */
 
+	CONTROL_STORE,   /* from a server of a store */
 	CONTROL_STALL,   /* from a server, then to a worker that waits */
 	CONTROL_SUSPECT, /* from a node whose link broke */
 	CONTROL_FAIL,    /* from a node that aborts; to all when the job fails or one is refused */
@@ -67,8 +68,8 @@ struct identity {
 struct control_join {
 	struct identity identity;
 	uint32_t role;
-	int32_t rank, rank_wish; /* -1 for none */
-	uint32_t workers, servers;
+	int32_t rank, rank_wish;   /* -1 for none */
+	uint32_t workers, servers; /* both 0 from a store's node or client */
 	uint8_t observer, hosts_scheduler, peer_timeout_given, also_server;
 	uint64_t peer_timeout;
 	uint8_t cpus[CPU_MASK_BYTES]; /* that it may run on */
@@ -166,6 +167,9 @@ struct control_rank {
 	uint32_t rank, incarnation, step;
 	uint32_t observer; /* to clear a rank: one that can have left no write unfinished */
 };
+
+/* The id of a STORE's item. Any server may stop the store; the rest is for the scheduler's own. */
+enum store_order { STORE_ORDER_OPEN, STORE_ORDER_STOP, STORE_ORDER_RESUME };
 
 /* What a barrier is for. Callers must agree on that, and on its terms. */
 enum barrier_purpose { BARRIER_PLAIN, BARRIER_SAVE, BARRIER_RESTORE, BARRIER_ADMIT };

@@ -33,7 +33,7 @@ from ._export import ExportedTable
 from ._future import Future, Received
 from ._group import Group, GroupOp
 from ._keys import Key, Op, Table
-from ._node import LinkCounters, Node
+from ._node import LinkCounters, Node, connect
 from ._updater import Updater
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "Table",
     "Updater",
     "UsageError",
+    "connect",
 ]
 
 __version__: str = _core.version()

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -17,7 +17,15 @@ import numpy as np
 
 from . import _core
 from ._arrays import Array, DType, Shape, as_shape, dtype_name, numpy_dtype
-from ._errors import CheckpointError, Error, NoCheckpointError, checkpoint_errors, choose, describe
+from ._errors import (
+    CheckpointError,
+    Error,
+    NoCheckpointError,
+    UsageError,
+    checkpoint_errors,
+    choose,
+    describe,
+)
 from ._future import CallbackThread, Future
 from ._group import Group
 from ._keys import Key, Op, Table, encode
@@ -69,7 +77,11 @@ class Node:
         with job_options(given) as complete:
             settings = [_setting(*each) for each in complete.items()]
             # An open that was given up goes on; if it succeeds, dropping the handle aborts the job.
-            self._handle = interruptible(partial(_core.Node, *settings))
+            handle = interruptible(partial(_core.Node, *settings))
+        self._adopt(handle, given)
+
+    def _adopt(self, handle: _core.Node, given: Mapping[str, object]) -> None:
+        self._handle = handle
         self._options = given
         self._callbacks = CallbackThread(self._handle)
         self._closing = threading.RLock()
@@ -342,6 +354,26 @@ class Node:
 
     def _start(self, *ops: _core.Op) -> Future:
         return Future(self._handle.start(*ops), self._callbacks)
+
+
+def connect(
+    address: str | None = None, **options: str | float | bool | os.PathLike[str] | None
+) -> Node:
+    """Connects to the store that `kvlane store` runs at "HOST:PORT", by default that of KVL_STORE.
+
+    The node has only objects. Nothing that it does ends the store, and it has nothing to do with a
+    job that this process is in. The keywords are options, such as `token` or `token_file`.
+    """
+    if address is not None and not address.strip():
+        raise UsageError("the store's address is empty, but must be HOST:PORT")
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = [_setting(*each) for each in given.items()]
+    node = Node.__new__(Node)
+    node._adopt(
+        interruptible(partial(_core.Node, *settings, store=os.fsencode(address or ""))), given
+    )
+    node._fails_the_exit = False  # a store may stop before its clients do
+    return node
 
 
 def _setting(name: str, value: object) -> bytes:

@@ -51,9 +51,11 @@ PyObject *node_finish(struct node *node, int status)
 	Py_RETURN_NONE;
 }
 
-static int join(struct node *node, const char *const *options)
+/* `store` is NULL for a job, and else an address, or "" for the default one. */
+static int join(struct node *node, const char *store, const char *const *options)
 {
-	int status = kvl_open(&node->handle, options);
+	int status = store ? kvl_connect(&node->handle, *store ? store : NULL, options)
+			   : kvl_open(&node->handle, options);
 
 	if (status || kvl_node_role(node->handle) != KVL_ROLE_WORKER)
 		return status;
@@ -62,8 +64,10 @@ static int join(struct node *node, const char *const *options)
 	return kvl_queue_open(node->handle, &node->queue);
 }
 
-static int open_node(struct node *node, PyObject *settings)
+static int open_node(struct node *node, PyObject *settings, PyObject *keywords)
 {
+	PyObject *address = keywords ? PyDict_GetItemString(keywords, "store") : NULL;
+	char *store = NULL;
 	Py_ssize_t count = PyTuple_Size(settings);
 	char **options = PyMem_Calloc((size_t)count + 1, sizeof(*options));
 	int status = 0;
@@ -72,10 +76,12 @@ static int open_node(struct node *node, PyObject *settings)
 		PyErr_NoMemory();
 		return -1;
 	}
+	if (address)
+		status = PyBytes_AsStringAndSize(address, &store, NULL);
 	for (Py_ssize_t i = 0; i < count && !status; i++)
 		status = PyBytes_AsStringAndSize(PyTuple_GetItem(settings, i), &options[i], NULL);
 	if (!status) {
-		WITHOUT_GIL(status = join(node, (const char *const *)options));
+		WITHOUT_GIL(status = join(node, store, (const char *const *)options));
 		if (status)
 			fail(status, "%s", kvl_error());
 	}
@@ -83,14 +89,15 @@ static int open_node(struct node *node, PyObject *settings)
 	return status;
 }
 
-static PyObject *node_new(PyTypeObject *type, PyObject *settings, PyObject *Py_UNUSED(keywords))
+static PyObject *node_new(PyTypeObject *type, PyObject *settings, PyObject *keywords)
 {
 	struct node *node = (struct node *)PyType_GenericAlloc(type, 0);
 
 	if (!node)
 		return NULL;
 	node->generation = fork_generation;
-	if (progress_init(node) || !(node->registered = PyDict_New()) || open_node(node, settings))
+	if (progress_init(node) || !(node->registered = PyDict_New()) ||
+	    open_node(node, settings, keywords))
 		Py_CLEAR(node);
 	return (PyObject *)node;
 }

@@ -57,6 +57,7 @@ insides_for() {
             'link_(devices|transports)|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
         ;;
     tools/export/*) echo 'checkpoint_.*' ;;
+    tools/store/*) echo keeper ;;
     bench/sum*) echo 'sum_.*' ;;
     *) echo none ;;
     esac

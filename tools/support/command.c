@@ -90,12 +90,20 @@ static int store_value(const struct flag *flag, const char *name, const char *va
 	return 0;
 }
 
-static int export_option(const char *option, const char *name, const char *value)
+static struct phrase variable_of(const struct command *command, const char *option)
+{
+	return command->for_store ? store_variable(option) : option_variable(option);
+}
+
+static int export_option(const struct command *command, const char *option, const char *name,
+			 const char *value)
 {
 	int status = kvi_option_check(option, value, name);
 
-	if (!status && setenv(option_variable(option).text, value, 1))
+	if (!status && setenv(variable_of(command, option).text, value, 1))
 		return kvi_fail_memory("the environment");
+	if (!status && command->for_store && !strcmp(option, "token_file"))
+		unsetenv(store_variable("token").text); /* which would outrank the flag */
 	return status;
 }
 
@@ -110,9 +118,11 @@ static int parse_flag(const struct command *command, char **words)
 	if (!flag && !option)
 		return kvi_fail(-EINVAL, "unknown flag %s", name.text);
 	if (option && !strcmp(option, "token"))
-		return kvi_fail(-EINVAL, "--token is refused, since every user can read a command "
-					 "line. kvlane run makes its own; elsewhere use "
-					 "--token-file or KVLANE_TOKEN");
+		return kvi_fail(-EINVAL,
+				"--token is refused, since every user can read a command "
+				"line. kvlane run makes its own; elsewhere use "
+				"--token-file or %s",
+				variable_of(command, option).text);
 	if (option && !takes_option(command, option))
 		return kvi_fail(-EINVAL, "%s can't be given: this command %s", name.text,
 				command->only_options ? "has no use for it" : "decides it");
@@ -125,24 +135,28 @@ static int parse_flag(const struct command *command, char **words)
 	if (!value && !(value = words[1]))
 		return kvi_fail(-EINVAL, "%s needs a value", name.text);
 	int status = flag ? store_value(flag, name.text, value)
-			  : export_option(option, name.text, value);
+			  : export_option(command, option, name.text, value);
 	return status ? -EINVAL : taken;
 }
 
 static void print_help(const struct command *command)
 {
 	enum { INDENT = 8, WIDTH = 80 };
-	const char *heading = "\nLibrary options, each also read from KVLANE_NAME:\n";
+	struct phrase heading = phrase_of("\nLibrary options, each also read from %s:\n",
+					  variable_of(command, "name").text);
 	const struct option_doc *doc;
 
 	fputs(command->usage, stdout);
 	for (size_t i = 0; (doc = kvi_option_doc(i)); i++) {
 		if (!takes_option(command, doc->name))
 			continue;
-		printf("%s  %s %s  (default: %s)\n", heading, option_flag(doc->name).text,
-		       doc->values, doc->fallback);
+
+		bool differs = command->for_store && !strcmp(doc->name, "token_file");
+
+		printf("%s  %s %s  (default: %s)\n", heading.text, option_flag(doc->name).text,
+		       doc->values, differs ? STORE_TOKEN_FILE : doc->fallback);
 		print_wrapped(doc->help, printf("%*s", INDENT, ""), INDENT, WIDTH);
-		heading = "";
+		heading.text[0] = '\0';
 	}
 }
 

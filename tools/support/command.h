@@ -43,6 +43,7 @@ struct command {
 	const char **operands; /* receives the words that aren't flags, up to operand_count */
 	size_t operand_count;
 	bool runs_program; /* the first such word ends the flags */
+	bool for_store;    /* its options are a store's, in KVL_STORE_NAME */
 };
 
 /*

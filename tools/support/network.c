@@ -32,6 +32,16 @@ static int resolve(struct address *address, const char *host)
 	return status;
 }
 
+bool is_wildcard(const char *host)
+{
+	struct address address;
+
+	if (!*host || resolve(&address, host))
+		return false;
+	return address.any.sa_family == AF_INET6 ? IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr)
+						 : address.v4.sin_addr.s_addr == INADDR_ANY;
+}
+
 /* Connecting a datagram socket picks a route, and sends nothing. */
 static int route_to(struct address *own, const char *peer)
 {

@@ -10,6 +10,9 @@ struct bracketed {
 /* The host as it is written before ":PORT", where an IPv6 address needs brackets. */
 struct bracketed bracketed(const char *host);
 
+/* Whether it stands for every address, as 0.0.0.0 does. */
+bool is_wildcard(const char *host);
+
 /* The address of this host to which ssh has connected; empty outside a session of ssh. */
 struct phrase ssh_address(void);
 /* That of the interface, unless its name is empty; else ssh_address; else loopback. */

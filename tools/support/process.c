@@ -109,3 +109,10 @@ void restore_process(void)
 	sigemptyset(&none);
 	pthread_sigmask(SIG_SETMASK, &none, NULL);
 }
+
+_Noreturn void die_of(int signal_number)
+{
+	restore_process();
+	raise(signal_number);
+	_exit(EXIT_SIGNALLED + signal_number); /* a container's pid 1 survives that */
+}

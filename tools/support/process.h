@@ -40,3 +40,5 @@ bool is_shield(uint64_t ignored);
 
 /* Undoes raise_file_limit and take_signals, before an exec or at the end. */
 void restore_process(void);
+/* Of a signal that was blocked and taken. */
+_Noreturn void die_of(int signal_number);

@@ -5,13 +5,21 @@
 
 #include "net/auth.h"
 
-struct phrase option_variable(const char *option)
+static struct phrase in_capitals(struct phrase variable)
 {
-	struct phrase variable = phrase_of("KVLANE_%s", option);
-
 	for (char *c = variable.text; *c; c++)
 		*c = (char)toupper((unsigned char)*c);
 	return variable;
+}
+
+struct phrase option_variable(const char *option)
+{
+	return in_capitals(phrase_of("KVLANE_%s", option));
+}
+
+struct phrase store_variable(const char *option)
+{
+	return in_capitals(phrase_of(STORE_PREFIX "%s", option));
 }
 
 const char *variable_value(const char *name)
@@ -76,4 +84,9 @@ int load_settings(struct options *options)
 void make_token(char token[TOKEN_MAX])
 {
 	kvi_token_invent(token);
+}
+
+int find_token_file(const struct options *options, char path[PATH_BYTES])
+{
+	return kvi_token_path(options, path);
 }

@@ -5,6 +5,8 @@
 
 /* "peer_timeout" gives "KVLANE_PEER_TIMEOUT". */
 struct phrase option_variable(const char *option);
+/* And "KVL_STORE_PEER_TIMEOUT". */
+struct phrase store_variable(const char *option);
 /* NULL if it is unset or empty. */
 const char *variable_value(const char *name);
 /* "NAME=VALUE" gives "NAME". */
@@ -23,3 +25,4 @@ void forget_job(void);
 int load_settings(struct options *options);
 
 void make_token(char token[TOKEN_MAX]);
+int find_token_file(const struct options *options, char path[PATH_BYTES]);
