@@ -56,7 +56,14 @@ static void describe_nodes(const struct scheduler *job, struct channel *out)
 				 .in_barrier = client->barrier.roles != 0},
 		};
 
-		if (!ranked && client->join.role == KVL_ROLE_WORKER)
+		if (job->options.store && client->left)
+			continue;
+		if (job->options.store && client == job->host) /* its worker is nothing to users */
+			message.node = (struct control_node){.identity = client->join.identity,
+							     .role = KVL_ROLE_SERVER,
+							     .worker = -1,
+							     .hosts_scheduler = true};
+		else if (!ranked && client->join.role == KVL_ROLE_WORKER)
 			message.node.worker = client->join.rank;
 		if (!ranked && client->join.role == KVL_ROLE_SERVER)
 			message.node.server = client->join.rank;
@@ -100,6 +107,10 @@ static void answer(struct scheduler *job, struct inspector *inspector)
 			.age = job->now - job->start_stall.since},
 	};
 
+	if (job->options.store) {
+		message.job.workers--;
+		message.job.max_clients = job->max_workers - 1;
+	}
 	kvi_text_copy(message.job.host, sizeof(message.job.host), job->options.scheduler.host);
 	kvi_channel_send(&inspector->channel, &message);
 	describe_nodes(job, &inspector->channel);

@@ -209,7 +209,7 @@ struct scheduler {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	bool started, finished;
-	bool stop_due; /* a store has dismissed its clients, and its keeper has yet to hear */
+	bool stop_due; /* a store has dismissed its clients, and its founder has yet to hear */
 	struct failure failure;
 	char abort_reason[REASON_MAX];
 	atomic_bool abort_due;

@@ -217,6 +217,7 @@ static int start(struct scheduler *job, struct options *options)
 						 .logger = &job->logger,
 						 .greeting_bytes = sizeof(struct control_join),
 						 .expected = job->awaited,
+						 .sheds = options->store,
 						 .admit = kvi_client_admit,
 						 .failed = acceptor_failed,
 						 .owner = job,

@@ -1,7 +1,7 @@
 /*
  * What makes an elastic job a store, which no client can end or hold up.
  *
- * Its only first worker is the keeper, in the scheduler's process. That never leaves while the
+ * Its only first worker is the founder, in the scheduler's process. That never leaves while the
  * store serves, and alone saves and restores. Every client is a latecomer and an observer, so
  * nothing waits for one. Whatever would be a verdict on the job is one on the client, which is
  * dropped.

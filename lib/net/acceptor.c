@@ -1,6 +1,8 @@
 #include "net/acceptor.h"
 
 #include <sodium.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "base/error.h"
 
@@ -34,6 +36,7 @@ struct acceptor {
 	struct list connections; /* oldest first */
 	unsigned connection_count;
 	unsigned refusals;
+	int spare; /* a descriptor to give up for a moment, or -1 */
 };
 
 int kvi_acceptor_open(const struct acceptor_config *config, struct acceptor **opened)
@@ -43,6 +46,7 @@ int kvi_acceptor_open(const struct acceptor_config *config, struct acceptor **op
 	if (!acceptor)
 		return kvi_fail_memory("a listener");
 	acceptor->config = *config;
+	acceptor->spare = config->sheds ? eventfd(0, EFD_CLOEXEC) : -1;
 	list_init(&acceptor->connections);
 	*opened = acceptor;
 	return 0;
@@ -76,6 +80,8 @@ void kvi_acceptor_close(struct acceptor *acceptor)
 		kvi_reactor_unwatch(acceptor->config.reactor, listener->fd, &listener->poller);
 		kvi_socket_close(listener->fd);
 	}
+	if (acceptor->spare >= 0)
+		close(acceptor->spare);
 	free(acceptor);
 }
 
@@ -121,16 +127,22 @@ static void admit(struct acceptor *acceptor, struct connection *connection)
 			       admitted.greeting);
 }
 
-static void refuse(struct acceptor *acceptor, struct connection *connection)
+/* With this thread's error. */
+static void log_refusal(struct acceptor *acceptor)
 {
 	enum log_level level = acceptor->refusals++ < LOUD_REFUSALS ? LOG_WARN : LOG_DEBUG;
 
-	kvi_error_set("refused a connection from %s: %s", kvi_address_text(&connection->from).text,
-		      kvl_error());
 	if (acceptor->config.log)
 		acceptor->config.log(acceptor->config.owner, level, kvl_error());
 	else
 		kvi_log(acceptor->config.logger, level, "%s", kvl_error());
+}
+
+static void refuse(struct acceptor *acceptor, struct connection *connection)
+{
+	kvi_error_set("refused a connection from %s: %s", kvi_address_text(&connection->from).text,
+		      kvl_error());
+	log_refusal(acceptor);
 	turn_away(acceptor, connection);
 }
 
@@ -209,6 +221,18 @@ static bool evict_oldest(struct acceptor *acceptor)
 	return false;
 }
 
+/* Takes the next connection only to close it, or its caller would wait and the listener spin. */
+static void shed(struct acceptor *acceptor, int listener)
+{
+	struct address from;
+
+	log_refusal(acceptor);
+	if (acceptor->spare >= 0)
+		close(acceptor->spare);
+	kvi_socket_close(kvi_socket_accept(listener, &from));
+	acceptor->spare = eventfd(0, EFD_CLOEXEC);
+}
+
 static void listener_ready(struct fd_poller *poller, uint32_t events)
 {
 	const struct listener *listener = container_of(poller, struct listener, poller);
@@ -220,7 +244,11 @@ static void listener_ready(struct fd_poller *poller, uint32_t events)
 		int fd = kvi_socket_accept(listener->fd, &from);
 
 		if (fd < 0) {
-			if (fd != -EAGAIN && !evict_oldest(acceptor))
+			if (fd == -EAGAIN || evict_oldest(acceptor))
+				return;
+			if (acceptor->config.sheds)
+				shed(acceptor, listener->fd);
+			else
 				acceptor->config.failed(acceptor->config.owner, fd);
 			return;
 		}

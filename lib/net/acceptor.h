@@ -17,6 +17,7 @@ struct acceptor_config {
 	const struct logger *logger;
 	size_t greeting_bytes;
 	unsigned expected; /* real callers that may come at once */
+	bool sheds;        /* with no descriptor free it turns callers away, and never fails */
 	/* Takes over the socket. */
 	void (*admit)(void *owner, int fd, const struct address *from, const void *greeting);
 	/* The process is out of descriptors or memory, as this thread's error says. Close it. */

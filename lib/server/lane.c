@@ -203,6 +203,7 @@ static int open_acceptor(struct lane *lane, struct address *address, struct cont
 					       .logger = lane->group.logger,
 					       .greeting_bytes = sizeof(struct link_hello),
 					       .expected = lane->group.link_count,
+					       .sheds = lane->group.options->store,
 					       .admit = admit_worker,
 					       .failed = acceptor_failed,
 					       .owner = lane};

@@ -33,7 +33,6 @@ enum control_type {
 	CONTROL_FINDINGS, /* from each */
 	CONTROL_ECHO,     /* to a worker, and back */
 
-	CONTROL_STORE,   /* from a server of a store */
 	CONTROL_STALL,   /* from a server, then to a worker that waits */
 	CONTROL_SUSPECT, /* from a node whose link broke */
 	CONTROL_FAIL,    /* from a node that aborts; to all when the job fails or one is refused */
@@ -52,6 +51,8 @@ enum control_type {
 	CONTROL_REPORT_LINK,
 	CONTROL_REPORT_WAIT,
 	CONTROL_REPORT_END,
+
+	CONTROL_STORE, /* from a server of a store */
 	CONTROL_TYPE_COUNT,
 };
 
@@ -299,10 +300,11 @@ struct control_suspect {
 struct control_job {
 	uint32_t workers, servers;
 	uint32_t port, running;
+	uint32_t max_clients, reserved; /* 0 unless it is a store, whose workers are its clients */
 	uint64_t age;
 	char host[HOST_MAX];
 };
-WIRE_SIZE(struct control_job, 280);
+WIRE_SIZE(struct control_job, 288);
 
 struct control_node {
 	struct identity identity;

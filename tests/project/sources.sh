@@ -57,7 +57,7 @@ insides_for() {
             'link_(devices|transports)|cluster_(inspection|rendezvous|verdict)' | tr ' ' '|'
         ;;
     tools/export/*) echo 'checkpoint_.*' ;;
-    tools/store/*) echo keeper ;;
+    tools/store/*) echo standing ;;
     bench/sum*) echo 'sum_.*' ;;
     *) echo none ;;
     esac

@@ -88,9 +88,10 @@ int snapshot_print_json(const struct snapshot *snapshot)
 	const struct control_job *job = &snapshot->job;
 
 	return print_json_line(json_pack(
-		"{ss si sb sf si si so so so so so}", "host", job->host, "port", (int)job->port,
+		"{ss si sb sf si si so so so so so so}", "host", job->host, "port", (int)job->port,
 		"running", job->running, "seconds", in_seconds(job->age), "workers",
-		(int)job->workers, "servers", (int)job->servers, "slowest_worker",
+		(int)job->workers, "servers", (int)job->servers, "max_clients",
+		job->max_clients ? json_integer(job->max_clients) : json_null(), "slowest_worker",
 		rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1), "nodes",
 		list_json(snapshot, snapshot->node_count, node_json), "links",
 		list_json(snapshot, snapshot->link_count, link_json), "worker_links",

@@ -237,6 +237,9 @@ static void merge_ends(struct snapshot *snapshot)
 	for (size_t i = 0; i < snapshot->link_count; i++) {
 		const struct status_link link = snapshot->links[i];
 
+		/* A lane also tells of a store's own worker, and of clients that have gone. */
+		if (snapshot->job.max_clients && !find_node(snapshot, KVL_ROLE_WORKER, link.worker))
+			continue;
 		if (!count || by_ends(&snapshot->links[count - 1], &link)) {
 			snapshot->links[count++] = link;
 			continue;

@@ -38,11 +38,15 @@ static struct phrase amount(const struct snapshot *snapshot, uint64_t bytes)
 static void print_heading(const struct snapshot *snapshot)
 {
 	const struct control_job *job = &snapshot->job;
+	struct phrase workers =
+		job->max_clients
+			? phrase_of("with %u of %u clients", job->workers, job->max_clients)
+			: phrase_of("of %u worker%s", job->workers, plural(job->workers));
 
-	printf("The job at %s:%u, of %u worker%s and %u server%s, has %s for %.1f s.\n",
-	       bracketed(job->host).text, job->port, job->workers, plural(job->workers),
-	       job->servers, plural(job->servers), job->running ? "run" : "been starting",
-	       in_seconds(job->age));
+	printf("The %s at %s:%u, %s and %u server%s, has %s for %.1f s.\n",
+	       job->max_clients ? "store" : "job", bracketed(job->host).text, job->port,
+	       workers.text, job->servers, plural(job->servers),
+	       job->running ? "run" : "been starting", in_seconds(job->age));
 	if (snapshot->period)
 		printf("The counts are of the last %.1f s.\n", in_seconds(snapshot->period));
 }

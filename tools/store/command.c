@@ -2,7 +2,7 @@
 #include <fcntl.h>
 
 #include "commands.h"
-#include "keeper.h"
+#include "standing.h"
 #include "stopping.h"
 #include "support/command.h"
 #include "support/network.h"
@@ -31,7 +31,7 @@ static const char usage[] =
 	"  kvlane store --listen node0:9090 --servers 2\n"
 	"  kvlane store --join node0:9090\n";
 
-/* With the keeper's rank that makes 128, up to which the links' rings have their full size. */
+/* With the founder's rank that makes 128, up to which the links' rings have their full size. */
 enum { USUAL_CLIENTS = 127 };
 
 struct arguments {
@@ -73,7 +73,7 @@ static int join(const struct arguments *arguments, struct options *options)
 	kvl_node *node;
 
 	options->scheduler = arguments->join;
-	if (kvi_keeper_join(&node, options))
+	if (kvi_standing_join(&node, options))
 		return runtime_error(program);
 	stop_at_signal(node);
 	say_ready(arguments->ready_fd);
@@ -127,7 +127,7 @@ static bool has_failed(int status)
 static int serve(kvl_node *node, const char *folder)
 {
 	for (bool again = false;; again = true) {
-		int status = kvi_keeper_serve(node, again);
+		int status = kvi_standing_serve(node, again);
 
 		if (status || !folder)
 			return status;
@@ -150,8 +150,8 @@ static int found(const struct arguments *arguments, struct options *options)
 		return runtime_error(program);
 
 	int status =
-		kvi_keeper_found(&node, options, arguments->servers ? arguments->servers : 1,
-				 arguments->max_clients ? arguments->max_clients : USUAL_CLIENTS);
+		kvi_standing_found(&node, options, arguments->servers ? arguments->servers : 1,
+				   arguments->max_clients ? arguments->max_clients : USUAL_CLIENTS);
 
 	close(reserved);
 	if (status)

@@ -1,6 +1,6 @@
 #include "stopping.h"
 
-#include "keeper.h"
+#include "standing.h"
 #include "support/process.h"
 
 static struct {
@@ -17,7 +17,7 @@ static void *watch_signals(void *unused)
 		if (!watch.has_served)
 			die_of(signal_number);
 		if (watch.node)
-			kvi_keeper_request_stop(watch.node);
+			kvi_standing_request_stop(watch.node);
 		pthread_mutex_unlock(&watch.lock);
 	}
 	return unused;

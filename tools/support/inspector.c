@@ -8,6 +8,8 @@
 #include "net/channel.h"
 #include "settings.h"
 
+static const struct logger logger = {LOG_WARN, "status"};
+
 static uint64_t deadline_of(const struct inspector *inspector)
 {
 	return clock_now() + inspector->timeout * SECOND;
@@ -64,7 +66,7 @@ static int find_local(struct inspector *inspector, int wanted, uint64_t deadline
 	fclose(sockets);
 	if (!seen)
 		return kvi_fail(-ESRCH, "you have no job whose scheduler is on this host; for one "
-					"elsewhere, give --scheduler HOST:PORT");
+					"elsewhere, give --scheduler HOST:PORT, or --store");
 	if (!matches)
 		return kvi_fail(-ESRCH, "none of your schedulers has pid %d; they have: %s", wanted,
 				pids);
@@ -101,7 +103,6 @@ int inspector_find(struct inspector *inspector, int pid, int timeout)
 	/* Only the address and the token matter, but the options must describe a whole node. */
 	static const char *const as_any_node[] = {"role=worker", "rank=0", "workers=1", "servers=0",
 						  NULL};
-	const struct logger logger = {LOG_WARN, "status"};
 
 	*inspector = (struct inspector){timeout,
 					.is_local = pid || !(variable_value("KVLANE_SCHEDULER") ||
@@ -116,6 +117,15 @@ int inspector_find(struct inspector *inspector, int pid, int timeout)
 		return status;
 	return inspector->options.rendezvous[0] ? kvi_rendezvous_read(&inspector->options)
 						: kvi_token_load(&inspector->options, &logger);
+}
+
+int inspector_find_store(struct inspector *inspector, const char *address, int timeout)
+{
+	*inspector = (struct inspector){.timeout = timeout};
+
+	int status = kvi_options_load_client(&inspector->options, address, NULL);
+
+	return status ? status : kvi_token_load(&inspector->options, &logger);
 }
 
 int inspector_ask(struct inspector *inspector,

@@ -14,6 +14,7 @@ struct inspector {
 
 /* By the options if they name a scheduler, and else among this user's on this host. */
 int inspector_find(struct inspector *inspector, int pid, int timeout);
+int inspector_find_store(struct inspector *inspector, const char *address, int timeout);
 
 /* Gives `take` each message of the answer, until that returns 1 for enough, or an error. */
 int inspector_ask(struct inspector *inspector,

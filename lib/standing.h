@@ -5,14 +5,15 @@
 #include "kvlane.h"
 
 /* The options are from kvi_options_load_store, with the address. Returns when all servers have. */
-int kvi_keeper_found(kvl_node **node, const struct options *options, int servers, int max_clients);
-int kvi_keeper_join(kvl_node **node, const struct options *options);
+int kvi_standing_found(kvl_node **node, const struct options *options, int servers,
+		       int max_clients);
+int kvi_standing_join(kvl_node **node, const struct options *options);
 
 /* From any thread, on a node of either kind: dismisses the clients, and refuses new ones. */
-void kvi_keeper_request_stop(kvl_node *node);
+void kvi_standing_request_stop(kvl_node *node);
 
 /*
  * On the founder. Lets clients in, `again` if a stop was given up, and returns once they have been
  * dismissed, or with the store's failure.
  */
-int kvi_keeper_serve(kvl_node *node, bool again);
+int kvi_standing_serve(kvl_node *node, bool again);

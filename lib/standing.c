@@ -1,8 +1,8 @@
-#include "keeper.h"
+#include "standing.h"
 
 #include "node.h"
 
-int kvi_keeper_found(kvl_node **node, const struct options *options, int servers, int max_clients)
+int kvi_standing_found(kvl_node **node, const struct options *options, int servers, int max_clients)
 {
 	struct options own = *options;
 
@@ -18,7 +18,7 @@ int kvi_keeper_found(kvl_node **node, const struct options *options, int servers
 	return status;
 }
 
-int kvi_keeper_join(kvl_node **node, const struct options *options)
+int kvi_standing_join(kvl_node **node, const struct options *options)
 {
 	struct options own = *options;
 
@@ -33,12 +33,12 @@ static void give_order(kvl_node *node, enum store_order order)
 			 &(struct control_message){.type = CONTROL_STORE, .item.id = order});
 }
 
-void kvi_keeper_request_stop(kvl_node *node)
+void kvi_standing_request_stop(kvl_node *node)
 {
 	give_order(node, STORE_ORDER_STOP);
 }
 
-int kvi_keeper_serve(kvl_node *node, bool again)
+int kvi_standing_serve(kvl_node *node, bool again)
 {
 	give_order(node, again ? STORE_ORDER_RESUME : STORE_ORDER_OPEN);
 	if (kvi_scheduler_await_stop(node->scheduler))
