@@ -28,12 +28,28 @@ static bool goes_alone(const struct op *op)
 	return op->args.kind >= OP_SET_UPDATER;
 }
 
+/* Each lane keeps the order by itself, so one could write rows that another has yet to read. */
+static bool writes_rows_in_use(const struct kvl_key *key, const struct op *op)
+{
+	uintptr_t dst = (uintptr_t)op->args.dst;
+
+	list_for_each(const struct op, earlier, &key->in_place, node) {
+		uintptr_t rows =
+			(uintptr_t)(earlier->args.dst ? earlier->args.dst : earlier->args.src);
+
+		if (dst && dst < rows + earlier->args.bytes && rows < dst + op->args.bytes)
+			return true;
+	}
+	return false;
+}
+
 static bool has_turn(const struct kvl_key *key, const struct op *op)
 {
 	if (!key->active)
 		return true;
 	if (key->blocker || (key->layout->is_buffered && key->active == MAX_BUFFERED) ||
-	    (key->ticketless && (!phase_needs_ticket(op) || room_must_ask(op))))
+	    (key->ticketless && (!phase_needs_ticket(op) || room_must_ask(op))) ||
+	    writes_rows_in_use(key, op))
 		return false;
 	/* A first value would pass our earlier ops, if the lane holds those for it. */
 	return !goes_alone(op) && !spec_initialises(&key->spec, op->args.kind);
@@ -102,6 +118,8 @@ static bool hold_back(struct op *op, enum op_state state)
 static void begin_turn(struct kvl_key *key, struct op *op)
 {
 	list_remove(&op->node);
+	if (op->flags & REQUEST_IN_PLACE)
+		list_append(&key->in_place, &op->node);
 	key->active++;
 }
 
@@ -279,8 +297,10 @@ static inline void complete(struct dispatcher *dispatcher, struct op *op)
 	kvi_op_free(&dispatcher->pool, op);
 }
 
-static void end_turn(struct kvl_key *key, const struct op *op)
+static void end_turn(struct kvl_key *key, struct op *op)
 {
+	if (op->flags & REQUEST_IN_PLACE)
+		list_remove(&op->node);
 	key->active--;
 	if (key->blocker == op)
 		key->blocker = NULL;

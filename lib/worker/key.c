@@ -59,6 +59,7 @@ static struct kvl_key *new_key(struct keys *keys, const struct spec *spec,
 		.spec = *spec,
 	};
 	list_init(&key->waiting);
+	list_init(&key->in_place);
 	kvi_stripes_cut(spec, placed->weights, key->stripe_count, spans);
 	for (unsigned i = 0; i < key->stripe_count; i++) {
 		stripes[i].route = &keys->routes->to[placed->lanes[i]];

@@ -30,6 +30,7 @@ struct kvl_key {
 	struct list waiting;           /* ops whose turn hasn't come */
 	unsigned active;               /* ops whose turn has */
 	unsigned ticketless;           /* those of them that await their tickets */
+	struct list in_place;          /* those whose rows the lanes reach in the caller's array */
 	const struct op *blocker;      /* an active op that later ones might overtake */
 	const struct op *last_awaited; /* scratch */
 	bool has_value;                /* for certain */

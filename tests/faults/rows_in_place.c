@@ -70,6 +70,36 @@ TEST_ON(ON_SHM, rows_in_place_and_staged_rows_share_a_round)
 	run_job(JOB(.workers = 3, .body = mix_kinds_of_memory));
 }
 
+/* One lane has all of the push, so the other comes to the pull long before it. */
+static void pull_into_the_pushed_array(struct process *self)
+{
+	static const uint64_t one_id[ROWS];
+	kvl_key *table = declare_table(self, KVL_MODE_ASYNC, KVL_I32);
+	uint32_t *rows = alloc_words(self, BYTES, 0), sum[WIDTH];
+
+	for (uint32_t pushes = 1; pushes <= 4; pushes++) {
+		const struct kvl_op ops[] = {
+			KVL_OP(.key = table, .ids = one_id, .src = rows, .bytes = BYTES),
+			KVL_OP(.kind = KVL_OP_PULL, .key = table, .offset = 1, .dst = rows,
+			       .bytes = BYTES),
+		};
+
+		for (size_t i = 0; i < BYTES / sizeof(*rows); i++)
+			rows[i] = 1;
+		CHECK_OK(kvl_submit(self->node, ops, ARRAY_SIZE(ops), NULL));
+		check_words(rows, BYTES, 0);
+		CHECK_OK(kvl_pull_rows(table, one_id, 1, sum, sizeof(sum), NULL));
+		for (size_t column = 0; column < WIDTH; column++)
+			CHECK_EQ(sum[column], pushes * ROWS);
+	}
+}
+
+TEST_ON(ON_SHM, a_pull_leaves_an_array_alone_until_an_earlier_push_has_read_it)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .options = "lanes=2",
+		    .body = pull_into_the_pushed_array));
+}
+
 /* Slow until the loss is known, so that most slices of the push come after it. */
 static void add_slowly(void *context, const struct kvl_update_call *call)
 {
