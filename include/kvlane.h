@@ -38,6 +38,7 @@
 #include "kvlane/exports.h"
 #include "kvlane/messages.h"
 #include "kvlane/groups.h"
+#include "kvlane/objects.h"
 #include "kvlane/device.h"
 #include "kvlane/counters.h"
 #include "kvlane/network.h"

@@ -213,7 +213,8 @@ static bool are_transfers(const struct kvl_op *ops, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
 		if (ops[i].size != sizeof(*ops) ||
-		    (ops[i].kind > KVL_OP_SET_ONCE && !op_is_on_group(ops[i].kind)))
+		    (ops[i].kind > KVL_OP_SET_ONCE && !op_is_on_group(ops[i].kind) &&
+		     !op_is_on_object(ops[i].kind)))
 			return false;
 	return true;
 }

@@ -15,7 +15,7 @@ rdma_headers = [
 subdir('sum')
 subdir('checkpoint')
 
-lib_sources = files('api.c', 'api_counters.c', 'api_exports.c', 'api_groups.c', 'api_job.c', 'api_network.c', 'api_state.c', 'api_tables.c', 'node.c', 'node_op.c')
+lib_sources = files('api.c', 'api_counters.c', 'api_exports.c', 'api_groups.c', 'api_job.c', 'api_network.c', 'api_objects.c', 'api_state.c', 'api_tables.c', 'node.c', 'node_op.c')
 lib_sources += files('standing.c')
 foreach layer : ['base', 'mem', 'wire', 'store', 'net', 'link', 'engine', 'cluster', 'message', 'request', 'device', 'collective', 'server', 'worker']
   subdir(layer)

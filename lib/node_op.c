@@ -412,6 +412,8 @@ static int read_op(kvl_node *node, struct batch *batch, const void *given, struc
 	if (own->kind == KVL_OP_SET_UPDATER && own->src &&
 	    !sized_copy(kvl_updater, &updater, own->src) && updater.kind == KVL_UPDATE_CUSTOM)
 		node_seal_updaters(node);
+	if (op_is_on_object(own->kind))
+		return check_worker(node, "kvl_submit of an op on an object");
 	return check_worker(node, op_is_on_group(own->kind) ? "kvl_submit of an op on a group"
 							    : "kvl_submit of an op on a key");
 }

@@ -19,6 +19,7 @@
 typedef struct kvl_node kvl_node;
 typedef struct kvl_key kvl_key;
 typedef struct kvl_group kvl_group;
+typedef struct kvl_object kvl_object;
 typedef struct kvl_queue kvl_queue;
 typedef struct kvl_kept kvl_kept;
 typedef uint64_t kvl_request; /* never 0; a stale one is an error, not a crash */

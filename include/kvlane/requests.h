@@ -6,6 +6,7 @@
 #include "base.h"
 
 struct kvl_received;
+struct kvl_object_info;
 
 /*
  * Gives a request's result, once; after that the request is stale, and -EINVAL.
@@ -49,6 +50,7 @@ KVL_API int kvl_set_sole_caller(kvl_node *node, int on);
  * An op that fails doesn't stop those after it.
  *
  * Sends have only the order of messages, and ops on a group only the order that groups.h gives.
+ * Ops on objects have the order that objects.h gives, and that of ops on keys with a checkpoint.
  */
 enum kvl_op_kind {
 	KVL_OP_PUSH = 0x80,
@@ -67,6 +69,21 @@ enum kvl_op_kind {
 	KVL_OP_GET_TABLE_STEP, /* likewise */
 	KVL_OP_SCAN_CHANGES,   /* as KVL_OP_SCAN_ROWS; src: the step, a uint64_t */
 	KVL_OP_SCAN_DELETIONS, /* likewise */
+
+	/*
+	 * These are on objects, and all but the last four take a name and an `info`. With a
+	 * part_count, src is an array of kvl_part and dst one of kvl_room, and `bytes` is 0.
+	 */
+	KVL_OP_PUT = 0xa0, /* src, bytes */
+	KVL_OP_GET,        /* dst, bytes: its room; length: gets the length, or is NULL; offset */
+	KVL_OP_STAT,       /* needs nothing more */
+	KVL_OP_AWAIT_VERSION, /* version, timeout_ms */
+	KVL_OP_DELETE,        /* its info is that of the deleted version */
+	KVL_OP_OBJECT_OPEN,   /* dst: a kvl_object *, for the handle */
+	KVL_OP_OBJECT_READ,   /* object, offset, dst, bytes */
+	KVL_OP_OBJECT_CLOSE,  /* object */
+	KVL_OP_LIST,          /* name: the prefix; src: after; dst: the entries; length: count */
+	KVL_OP_OBJECT_USAGE,  /* dst: a struct kvl_object_usage */
 
 	KVL_OP_BARRIER = 0xc0, /* flags: the roles, by default KVL_WORKERS */
 	KVL_OP_SAVE,           /* name: the folder; src and bytes: the blob */
@@ -116,13 +133,19 @@ struct kvl_op {
 
 	uint64_t on_device; /* 0, or see device.h */
 	void *stream;
+
+	uint32_t part_count;
+	int32_t timeout_ms;
+	uint64_t version;
+	struct kvl_object_info *info;
+	kvl_object *object;
 };
 
 #ifdef __cplusplus
 /* clang-format off */
 #define KVL_OP_INIT \
 	{sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr, nullptr, \
-	 nullptr, nullptr, 0, 0, 0, 0, nullptr, 0, nullptr}
+	 nullptr, nullptr, 0, 0, 0, 0, nullptr, 0, nullptr, 0, 0, 0, nullptr, nullptr}
 /* clang-format on */
 #else
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})

@@ -46,7 +46,14 @@ static void rebalance(struct trail *trail)
 	}
 }
 
-/* Gives the link that holds the node, or would. Addresses order the nodes with equal keys. */
+static bool precedes(const struct tree *tree, const struct tree_node *a, const struct tree_node *b)
+{
+	if (a->key != b->key)
+		return a->key < b->key;
+	return tree->breaks_tie ? tree->breaks_tie(a, b) : (uintptr_t)a < (uintptr_t)b;
+}
+
+/* Gives the link that holds the node, or would. */
 static struct tree_node **descend(struct tree *tree, const struct tree_node *node,
 				  struct trail *trail)
 {
@@ -55,8 +62,7 @@ static struct tree_node **descend(struct tree *tree, const struct tree_node *nod
 	trail->length = 0;
 	for (struct tree_node *at; (at = *link) && at != node;) {
 		trail->links[trail->length++] = link;
-		link = &at->children[at->key != node->key ? at->key < node->key
-							  : (uintptr_t)at < (uintptr_t)node];
+		link = &at->children[precedes(tree, at, node)];
 	}
 	return link;
 }

@@ -12,6 +12,9 @@ struct tree_node {
 /* All zeros is an empty one. */
 struct tree {
 	struct tree_node *root;
+	/* Optional: whether `a` comes before `b`, which has the same key. By default, by address.
+	 */
+	bool (*breaks_tie)(const struct tree_node *a, const struct tree_node *b);
 };
 
 void kvi_tree_insert(struct tree *tree, struct tree_node *node);

@@ -146,11 +146,10 @@ static void send_lanes_to(struct scheduler *job, struct client *worker)
 {
 	struct control_message message = {.type = CONTROL_LANE};
 
-	for (unsigned rank = 0; rank < job->server_count; rank++) {
-		for (uint32_t index = 0; index < job->servers[rank]->lane_count; index++) {
-			message.lane = job->servers[rank]->lanes[index];
-			kvi_client_send(job, worker, &message);
-		}
+	for (const struct lane_entry *at = job->lanes; at < job->lanes + job->lane_count; at++) {
+		message.lane = at->server->lanes[at->index];
+		message.lane.weight = at->weight;
+		kvi_client_send(job, worker, &message);
 	}
 }
 

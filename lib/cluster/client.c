@@ -205,6 +205,10 @@ static bool handle(struct scheduler *job, struct client *client,
 		return serves && kvi_elastic_answered(job, &message->rank);
 	case CONTROL_STORE:
 		return serves && kvi_job_store_order(job, client, message->item.id);
+	case CONTROL_ORPHAN:
+		for (unsigned rank = 0; serves && rank < job->server_count; rank++)
+			kvi_client_send(job, job->servers[rank], message);
+		return serves;
 	case CONTROL_STALL:
 		return serves && kvi_barrier_explain_stall(job, message);
 	case CONTROL_SUSPECT:

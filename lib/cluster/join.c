@@ -349,7 +349,8 @@ int kvi_control_await_lanes(struct control_client *control)
 
 		if (status)
 			return status;
-		if (message.lane.server != server || message.lane.index != index)
+		if (message.lane.server != server || message.lane.index != index ||
+		    !message.lane.weight || message.lane.weight > MAX_WEIGHT)
 			return out_of_place(control, &message);
 		if (!array_reserve(control->lanes, control->lane_capacity, control->lane_count + 1))
 			return kvi_fail_memory("the list of lanes");

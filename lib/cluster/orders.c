@@ -67,6 +67,7 @@ static bool dispatch(struct control_client *control, const struct control_messag
 	case CONTROL_CREATE:
 	case CONTROL_DROP:
 	case CONTROL_RANK:
+	case CONTROL_ORPHAN:
 		return serve(control, message);
 	case CONTROL_LEAVE:
 		return take_leave(control, message);

@@ -124,13 +124,14 @@ void kvi_chunk_fetch(struct workspace *space, struct chunk *chunk)
 		if (!needs_transfer(at->src))
 			continue;
 
-		char *buffer = buffer_of(chunk, count);
+		char *buffer = task->lands_in_sink ? sink_of(chunk) : buffer_of(chunk, count);
+		const struct region *region =
+			task->lands_in_sink ? task->sink.region : &space->pool.region;
 		const struct room *room = next_room(&rooms, at);
 
-		transfers[count++] = at->endpoint->lost
-					     ? NULL
-					     : new_transfer(space, chunk, at, false, buffer,
-							    &space->pool.region, room);
+		transfers[count++] = at->endpoint->lost ? NULL
+							: new_transfer(space, chunk, at, false,
+								       buffer, region, room);
 	}
 	start_scattered(space, transfers, count);
 }
@@ -296,7 +297,9 @@ void kvi_chunk_fold(struct workspace *space, struct chunk *chunk)
 		.divisor = task->sink.mean && task->inputs > 1 ? task->inputs : 0,
 	};
 
-	if (!gather_inputs(space, chunk, &pass))
+	if (task->lands_in_sink)
+		chunk->state = CHUNK_REDUCED;
+	else if (!gather_inputs(space, chunk, &pass))
 		chunk->state = CHUNK_STUCK;
 	else if (chunk->folded == task->inputs)
 		chunk->state = make_result(space, chunk, &pass) ? CHUNK_REDUCED : CHUNK_STUCK;

@@ -123,6 +123,8 @@ static void plan_transfers(const struct pool *pool, struct task *task)
 	task->many_links = links > 1;
 	if (!fetches) {
 		task->slots = task->from_copy;
+	} else if (task->lands_in_sink) {
+		task->batch = 1;
 	} else if (from_afar > 1 && task->inputs > SUM_MAX_INPUTS) {
 		plan_wide_batch(pool, task, fetches, 2 * by_device >= from_afar);
 	} else {

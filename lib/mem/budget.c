@@ -202,7 +202,7 @@ struct phrase kvi_budget_text(const struct budget *budget)
 	struct phrase phrase = {""};
 
 	kvi_text_append(phrase.text, sizeof(phrase.text),
-			"its keys have %s of the %s that they may (%s is %s)",
+			"its data has %s of the %s that it may (%s is %s)",
 			kvi_bytes_text(budget->held).text, kvi_bytes_text(budget->allowed).text,
 			budget->limit.source, kvi_bytes_text(budget->limit.bytes).text);
 	return phrase;

@@ -45,5 +45,5 @@ int kvi_budget_expect(struct budget *budget, uint64_t bytes);
 void kvi_budget_expect_less(struct budget *budget, uint64_t bytes);
 uint64_t kvi_budget_left(const struct budget *budget);
 void kvi_budget_give(struct budget *budget, uint64_t bytes);
-/* "its keys have 1 GiB of the 1.9 GiB that they may (its cgroup's limit is 2 GiB)" */
+/* "its data has 1 GiB of the 1.9 GiB that it may (its cgroup's limit is 2 GiB)" */
 struct phrase kvi_budget_text(const struct budget *budget);

@@ -1,1 +1,1 @@
-lib_sources += files('arena.c', 'budget.c', 'placement.c', 'region.c')
+lib_sources += files('arena.c', 'budget.c', 'placement.c', 'region.c', 'space.c')

@@ -84,8 +84,6 @@ int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 	request->body.rank = peer->rank;
 	if (record->type != RECORD_REQUEST)
 		return kvi_fail(-EPROTO, "a worker sent a lane's record");
-	if (peer->state == PEER_EXPECTED)
-		peer->state = PEER_PRESENT;
 	return is_segment(&request->record)
 		       ? check_segment(ordering, request, record->payload_bytes)
 		       : check_op(ordering, request, record->payload_bytes);

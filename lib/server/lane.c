@@ -17,12 +17,16 @@ static void call(struct lane *lane, void (*function)(struct lane *, void *), voi
 	pthread_mutex_unlock(&lane->call_lock);
 }
 
-void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
+bool kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument)
 {
 	pthread_mutex_lock(&lane->caller_lock);
-	if (lane->thread.running)
+
+	bool runs = lane->thread.running;
+
+	if (runs)
 		call(lane, function, argument);
 	pthread_mutex_unlock(&lane->caller_lock);
+	return runs;
 }
 
 struct ack_question {
@@ -108,7 +112,9 @@ void kvi_lane_post_query(struct lane *lane, uint32_t query)
 static void answer_query(struct lane *lane)
 {
 	if (atomic_load_explicit(&lane->query, memory_order_relaxed))
-		kvi_report_lane(&lane->pipeline.peers, &lane->pipeline.ordering, lane->config.index,
+		kvi_report_lane(&lane->pipeline.peers, &lane->pipeline.ordering,
+				kvi_object_store_usage(&lane->pipeline.objects.store),
+				lane->config.index,
 				(uint32_t)(atomic_exchange(&lane->query, 0) - 1));
 }
 
@@ -127,14 +133,25 @@ static void answer_call(struct lane *lane)
 static uint64_t run_timers(struct lane *lane)
 {
 	struct ordering *ordering = &lane->pipeline.ordering;
+	struct lane_objects *objects = &lane->pipeline.objects;
 	uint64_t next = kvi_report_stalls(lane->config.control, ordering);
 
-	if (list_empty(&ordering->lingering))
-		return next;
-	next = min_u64(next, kvi_turn_expire_lingering(ordering));
-	kvi_pipeline_advance(&lane->pipeline);
-	kvi_poll_group_flush(&lane->group);
+	if (lane_objects_have_timers(objects))
+		next = min_u64(next, kvi_lane_objects_run_timers(objects, ordering_time(ordering)));
+	if (!list_empty(&ordering->lingering)) {
+		next = min_u64(next, kvi_turn_expire_lingering(ordering));
+		kvi_pipeline_advance(&lane->pipeline);
+	}
+	if (!list_empty(&lane->group.dirty))
+		kvi_poll_group_flush(&lane->group);
 	return next;
+}
+
+static void call_supplier(struct lane *lane)
+{
+	if (!lane->awaits_supplier && lane_objects_need_supplier(&lane->pipeline.objects))
+		lane->awaits_supplier = kvi_workqueue_post(
+			lane->config.supplier, &lane->config.index, sizeof(lane->config.index));
 }
 
 static void *lane_main(void *argument)
@@ -151,6 +168,7 @@ static void *lane_main(void *argument)
 		uint64_t next_timer = run_timers(lane);
 		bool worked = true;
 
+		call_supplier(lane);
 		if (pipeline_has_work(&lane->pipeline) || spin_goes_on(&lane->spin, *now)) {
 			worked = kvi_poll_group_poll(&lane->group);
 		} else {
@@ -231,18 +249,29 @@ static void place_values(void *owner, struct region *region)
 			 region_mapped_bytes(region));
 }
 
+void kvi_lane_adopt_region(struct lane *lane, struct region *region, unsigned access)
+{
+	place_values(lane, region);
+	if (!kvi_poll_group_register(&lane->group, region, access))
+		return;
+	kvi_log(lane->group.logger,
+		atomic_exchange(&lane->told_of_memlock, true) ? LOG_DEBUG : LOG_WARN,
+		"%s. Until then %s are copied by the CPUs, where they could be one-sided",
+		kvl_error(), access & REGION_LOCAL_WRITE ? "objects" : "pulls");
+}
+
+void kvi_lane_unmap_zones(struct lane *lane, struct list *zones)
+{
+	list_drain(struct space_zone, zone, zones, node) {
+		kvi_poll_group_deregister(&lane->group, &zone->region);
+		kvi_space_unmap_zone(zone);
+	}
+}
+
 /* Only sync values are read by workers, or sent without a copy. */
 static void place_and_register(void *owner, struct region *region)
 {
-	struct lane *lane = owner;
-
-	place_values(lane, region);
-	if (!kvi_poll_group_register(&lane->group, region, REGION_REMOTE_READ))
-		return;
-	kvi_log(lane->group.logger, lane->told_of_memlock ? LOG_DEBUG : LOG_WARN,
-		"%s. Until then pulls are copied by the CPUs, where they could be one-sided",
-		kvl_error());
-	lane->told_of_memlock = true;
+	kvi_lane_adopt_region(owner, region, REGION_REMOTE_READ);
 }
 
 static void deregister(void *owner, struct region *region)
@@ -286,7 +315,7 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 	int status = kvi_poll_group_open(&lane->group);
 	int stores = kvi_store_context_open(&lane->stores);
 	int pipeline = kvi_pipeline_open(&lane->pipeline, config->control, config->messenger,
-					 &lane->group, config->kernels);
+					 &lane->group, &lane->stores, config->index);
 
 	lane->pipeline.engine.space.place =
 		(unsigned)config->control->assign.server * config->count + config->index;
@@ -360,6 +389,7 @@ void kvi_lane_close(struct lane *lane)
 	lane->stores.closing = true;
 	kvi_poll_group_deregister(&lane->group, &lane->pipeline.engine.space.pool.region);
 	kvi_pipeline_close(&lane->pipeline);
+	kvi_lane_unmap_zones(lane, &lane->pipeline.objects.store.space.retired);
 	kvi_store_context_close(&lane->stores);
 	kvi_poll_group_close(&lane->group);
 	pthread_cond_destroy(&lane->call_done);

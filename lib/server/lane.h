@@ -16,7 +16,8 @@ struct lane_config {
 	const struct place *place;
 	struct budget *budget;
 	struct updaters *updaters;
-	uint64_t pool_bytes; /* unless less can be locked */
+	struct workqueue *supplier; /* takes the lane's index; see supplier.h */
+	uint64_t pool_bytes;        /* unless less can be locked */
 	unsigned index, count;
 };
 
@@ -29,7 +30,8 @@ struct lane {
 	bool stopping;
 	struct pipeline pipeline;
 	struct store_context stores;
-	bool told_of_memlock; /* by the thread that makes the stores */
+	bool awaits_supplier;
+	atomic_bool told_of_memlock;
 
 	struct list outbox; /* segments for workers, under call_lock */
 	atomic_bool has_segments;
@@ -48,8 +50,13 @@ int kvi_lane_start(struct lane *lane);
 void kvi_lane_stop(struct lane *lane);
 void kvi_lane_close(struct lane *lane);
 
-/* Runs a function on the lane's thread, and waits for it; not if the lane has stopped. */
-void kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
+/* Any other thread: puts a new region on the lane's NUMA node, and registers it. */
+void kvi_lane_adopt_region(struct lane *lane, struct region *region, unsigned access);
+/* Likewise, and empties the list. */
+void kvi_lane_unmap_zones(struct lane *lane, struct list *zones);
+
+/* Runs a function on the lane's thread, and waits for it. False if the lane has stopped. */
+bool kvi_lane_call(struct lane *lane, void (*function)(struct lane *, void *), void *argument);
 /* Returns once no link can be reading the key's value for an op that has ended. Or ALL_KEYS. */
 void kvi_lane_await_acks(struct lane *lane, uint32_t key);
 /* These two don't wait. */

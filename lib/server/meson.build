@@ -1,6 +1,10 @@
 lib_sources += files(
   'intake.c',
   'lane.c',
+  'object_data.c',
+  'object_peers.c',
+  'object_waits.c',
+  'objects.c',
   'ordering.c',
   'peer.c',
   'pipeline.c',
@@ -10,6 +14,7 @@ lib_sources += files(
   'server.c',
   'service.c',
   'slices.c',
+  'supplier.c',
   'tasks.c',
   'turn.c',
   'waits.c',

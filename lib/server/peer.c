@@ -237,11 +237,16 @@ void kvi_peer_confirm_rank(const struct peer *peer)
 			 &(struct control_message){.type = CONTROL_RANK, .rank.rank = peer->rank});
 }
 
+void kvi_peer_end_request(struct peer *peer)
+{
+	if (!--peer->requests && peer->state == PEER_LOST)
+		kvi_peer_confirm_rank(peer);
+}
+
 static void drop_request(struct peer *peer, struct request *request)
 {
 	free_request(peer->peers, request);
-	if (!--peer->requests)
-		kvi_peer_confirm_rank(peer);
+	kvi_peer_end_request(peer);
 }
 
 void kvi_peer_lose(struct peer *peer)

@@ -72,6 +72,8 @@ bool kvi_peer_leave(struct peer *peer);
 /* Call kvi_engine_cut first. The scheduler is told once the last of its requests has ended. */
 void kvi_peer_lose(struct peer *peer);
 void kvi_peer_confirm_rank(const struct peer *peer);
+/* One of those that `requests` counts has been answered or dropped. */
+void kvi_peer_end_request(struct peer *peer);
 
 /* Of a struct link_handler. */
 void kvi_peer_link_failed(struct link *link);
@@ -92,6 +94,14 @@ void kvi_peer_post_segment(struct peer *peer, struct segment *segment);
  * OP_RECV_SEGMENT. -EPROTO if there is no such segment.
  */
 int kvi_peer_apply_segment(struct request *request);
+
+/* An inline buffer has no operand: it is in the record. */
+static inline enum reach peer_reach(const struct peer *peer, enum access access)
+{
+	if (access == ACCESS_DIRECT)
+		return peer->maps ? REACH_MAPPED : REACH_DIRECT;
+	return access == ACCESS_STREAMED ? REACH_STREAMED : REACH_NONE;
+}
 
 static inline void peer_count_lateness(struct peer *peer, uint64_t since, uint64_t now)
 {

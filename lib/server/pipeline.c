@@ -8,17 +8,21 @@
 
 int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
 		      struct messenger *messenger, struct poll_group *group,
-		      const struct sum_kernels *kernels)
+		      const struct store_context *stores, unsigned lane)
 {
 	struct peers *peers = &pipeline->peers;
 
-	kvi_engine_init(&pipeline->engine, group, kernels);
+	kvi_engine_init(&pipeline->engine, group, stores->kernels);
 	kvi_tasks_init(&pipeline->tasks);
 	list_init(&pipeline->slices.stripes);
 
+	int objects = kvi_lane_objects_open(&pipeline->objects, control, &pipeline->engine,
+					    stores->budget, lane);
 	int status = kvi_ordering_open(&pipeline->ordering, control->assign.max_workers,
 				       control->options->stall_warning);
 
+	if (!status)
+		status = objects;
 	if (!status)
 		status = kvi_peers_open(peers, control, messenger);
 	for (unsigned rank = 0; rank < peers->count; rank++)
@@ -29,6 +33,7 @@ int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
 
 void kvi_pipeline_close(struct pipeline *pipeline)
 {
+	kvi_lane_objects_close(&pipeline->objects);
 	kvi_peers_close(&pipeline->peers);
 	kvi_tasks_destroy(&pipeline->tasks);
 	kvi_ordering_close(&pipeline->ordering);
@@ -301,6 +306,7 @@ void kvi_pipeline_start(struct pipeline *pipeline)
 			stage_in(pipeline, request);
 		admit_staged(pipeline, peer);
 	}
+	kvi_lane_objects_start(&pipeline->objects);
 }
 
 static void end_staging(struct pipeline *pipeline, struct lane_task *task)
@@ -371,6 +377,17 @@ static void take_mark(struct pipeline *pipeline, struct peer *peer, const struct
 	blame(peer->endpoint.link);
 }
 
+static void take_object_request(struct pipeline *pipeline, struct peer *peer,
+				const struct record *record)
+{
+	int status = kvi_lane_objects_receive(&pipeline->objects, peer, record);
+
+	if (status == -EPROTO)
+		blame(peer->endpoint.link);
+	else if (status)
+		run_out_of_memory(pipeline);
+}
+
 static void receive_record(struct link *link, const void *data, size_t bytes)
 {
 	struct peer *peer = link->owner;
@@ -383,8 +400,14 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 		blame(link);
 		return;
 	}
+	if (peer->state == PEER_EXPECTED)
+		peer->state = PEER_PRESENT;
 	if (record.type == RECORD_MARK) {
 		take_mark(pipeline, peer, &record.mark);
+		return;
+	}
+	if (record.type == RECORD_OBJECT_REQUEST) {
+		take_object_request(pipeline, peer, &record);
 		return;
 	}
 
@@ -403,9 +426,18 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 	}
 }
 
+static void send_replies(struct link *link)
+{
+	const struct peer *peer = link->owner;
+
+	kvi_peer_link_writable(link);
+	kvi_object_peer_send_replies(
+		&container_of(peer->peers, struct pipeline, peers)->objects.peers, peer->rank);
+}
+
 const struct link_handler kvi_pipeline_link_handler = {
 	.record = receive_record,
-	.writable = kvi_peer_link_writable,
+	.writable = send_replies,
 	.failed = kvi_peer_link_failed,
 };
 
@@ -440,7 +472,9 @@ bool kvi_pipeline_run(struct pipeline *pipeline)
 	for (struct task *done; worked && (done = kvi_engine_run(&pipeline->engine, &budget));) {
 		struct lane_task *task = container_of(done, struct lane_task, task);
 
-		if (task->answered) {
+		if (task->moves_object) {
+			kvi_lane_objects_end_task(&pipeline->objects, task);
+		} else if (task->answered) {
 			kvi_task_acknowledged(&pipeline->tasks, &pipeline->ordering, task);
 			kvi_pipeline_advance(pipeline);
 		} else if (task->op) {
@@ -497,6 +531,7 @@ bool kvi_pipeline_worker_left(struct pipeline *pipeline, unsigned rank)
 	if (!pipeline->peers.control->assign.elastic)
 		kvi_membership_note_closed(&pipeline->ordering.membership, rank);
 	forget_reservations(pipeline, rank);
+	kvi_lane_objects_forget(&pipeline->objects, rank);
 	kvi_ordering_stop_waiting_for(&pipeline->ordering, rank);
 	kvi_pipeline_advance(pipeline);
 	return true;
@@ -509,6 +544,7 @@ static void lose_worker(struct pipeline *pipeline, struct peer *peer, bool only_
 
 	kvi_engine_cut(&pipeline->engine, &peer->endpoint);
 	forget_reservations(pipeline, peer->rank);
+	kvi_lane_objects_forget(&pipeline->objects, peer->rank);
 	kvi_ordering_evict(&pipeline->ordering, peer->rank, may_have_tickets);
 	kvi_peer_lose(peer);
 }

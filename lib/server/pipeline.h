@@ -7,10 +7,13 @@
  *   engine    fetches, reduces and delivers a value; or stages a buffered request in and out
  *   store     says where a value is; or applies a buffered op, in slices
  *
+ * A request about an object needs no order, and goes from the peers to objects.h.
+ *
  * Each part returns what it has finished, and a loop here passes that on, so nothing recurses.
  */
 #pragma once
 
+#include "server/objects.h"
 #include "server/ordering.h"
 #include "server/slices.h"
 #include "server/tasks.h"
@@ -21,6 +24,7 @@ struct pipeline {
 	struct engine engine;
 	struct tasks tasks;
 	struct slices slices;
+	struct lane_objects objects;
 	bool failed; /* it has failed the job, and starts nothing more */
 };
 
@@ -30,7 +34,7 @@ extern const struct link_handler kvi_pipeline_link_handler;
 /* Close it whatever this returns, once its links are closed. */
 int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
 		      struct messenger *messenger, struct poll_group *group,
-		      const struct sum_kernels *kernels);
+		      const struct store_context *stores, unsigned lane);
 void kvi_pipeline_close(struct pipeline *pipeline);
 /* Once the engine has its pool. */
 void kvi_pipeline_start(struct pipeline *pipeline);

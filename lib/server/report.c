@@ -50,8 +50,8 @@ struct report_link kvi_report_link(const struct peer *peer, unsigned lane)
 	return (struct report_link){peer->rank, lane, peer->transport, 0, peer->counters};
 }
 
-void kvi_report_lane(const struct peers *peers, struct ordering *ordering, unsigned lane,
-		     uint32_t query)
+void kvi_report_lane(const struct peers *peers, struct ordering *ordering,
+		     struct kvl_object_usage usage, unsigned lane, uint32_t query)
 {
 	struct control_client *control = peers->control;
 	struct control_message message = {
@@ -80,6 +80,10 @@ void kvi_report_lane(const struct peers *peers, struct ordering *ordering, unsig
 	}
 	message.type = CONTROL_REPORT_END;
 	message.report.backlog = count_waiting_keys(ordering);
+	message.report.objects = usage.objects;
+	message.report.object_bytes = usage.bytes;
+	message.report.object_held_bytes = usage.held_bytes;
+	message.report.object_memory_bytes = usage.memory_bytes;
 	message.text[0] = '\0';
 	kvi_control_post(control, &message);
 }

@@ -8,5 +8,5 @@
 uint64_t kvi_report_stalls(struct control_client *control, struct ordering *ordering);
 
 struct report_link kvi_report_link(const struct peer *peer, unsigned lane);
-void kvi_report_lane(const struct peers *peers, struct ordering *ordering, unsigned lane,
-		     uint32_t query);
+void kvi_report_lane(const struct peers *peers, struct ordering *ordering,
+		     struct kvl_object_usage usage, unsigned lane, uint32_t query);

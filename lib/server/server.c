@@ -171,8 +171,10 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 		.control = control, .messenger = messenger, .lanes = server->lanes};
 	kvi_updaters_init(&server->service.updaters);
 
-	int status = choose_address(control, &address);
+	int status = kvi_supplier_open(&server->supplier, server->lanes, &server->lane_count);
 
+	if (!status)
+		status = choose_address(control, &address);
 	if (!status)
 		status = kvi_topology_load(&server->topology);
 	if (!status)
@@ -192,6 +194,7 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 			.place = &server->plan.places[i],
 			.budget = &server->budget,
 			.updaters = &server->service.updaters,
+			.supplier = &server->supplier.queue,
 			.pool_bytes = pool_bytes,
 			.index = i,
 			.count = server->plan.count,
@@ -246,6 +249,9 @@ static void obey(struct lane *lane, void *argument)
 	case CONTROL_RANK:
 		order->refused = !kvi_pipeline_change_rank(pipeline, &message->rank);
 		break;
+	case CONTROL_ORPHAN:
+		kvi_object_drop_stripe(&pipeline->objects.store, message->stripes_id);
+		break;
 	default:
 		order->refused = !kvi_pipeline_worker_left(pipeline, message->item.id);
 	}
@@ -276,6 +282,8 @@ static bool create(struct server *server, const struct control_message *message)
 	if (message->create.lane >= server->lane_count)
 		return false;
 	answer.status = create_stripe(server->lanes[message->create.lane], message);
+	if (answer.status == -ENOMEM && kvi_supplier_retire_spares(&server->supplier))
+		answer.status = create_stripe(server->lanes[message->create.lane], message);
 	if (answer.status)
 		kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());
 	kvi_control_post(server->control, &answer);
@@ -335,6 +343,8 @@ void kvi_server_close(struct server *server)
 {
 	if (!server)
 		return;
+	kvi_server_stop(server);
+	kvi_supplier_close(&server->supplier);
 	for (unsigned i = 0; i < server->lane_count; i++) {
 		kvi_lane_close(server->lanes[i]);
 		free(server->lanes[i]);

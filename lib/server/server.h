@@ -5,6 +5,7 @@
 #include "mem/budget.h"
 #include "mem/placement.h"
 #include "server/service.h"
+#include "server/supplier.h"
 #include "sum/sum.h"
 
 struct server {
@@ -15,6 +16,7 @@ struct server {
 	struct lane *lanes[MAX_LANES];
 	unsigned lane_count;
 	struct budget budget;
+	struct supplier supplier;
 	struct service service;
 };
 

@@ -26,17 +26,9 @@ static struct lane_task *new_task(struct tasks *tasks, struct op *op)
 		task->op = op;
 		task->lent = NULL;
 		task->copy = NULL;
-		task->answered = task->torn = false;
+		task->answered = task->torn = task->moves_object = false;
 	}
 	return task;
-}
-
-/* An inline result has no operand: the reply takes it from the store. */
-static enum reach reach_of(const struct peer *peer, enum access access)
-{
-	if (access == ACCESS_DIRECT)
-		return peer->maps ? REACH_MAPPED : REACH_DIRECT;
-	return access == ACCESS_STREAMED ? REACH_STREAMED : REACH_NONE;
 }
 
 static struct participant *participant_of(struct request *request)
@@ -47,13 +39,13 @@ static struct participant *participant_of(struct request *request)
 	participant->next = NULL;
 	participant->endpoint = &request->peer->endpoint;
 	participant->id = record->id;
-	participant->dst.reach = reach_of(request->peer, record->dst_access);
+	participant->dst.reach = peer_reach(request->peer, record->dst_access);
 	participant->dst.remote = (struct remote_buffer){record->dst_address, record->dst_key};
 	if (record->src_access == ACCESS_INLINE) {
 		participant->src.reach = REACH_LOCAL;
 		participant->src.memory = request->body.input;
 	} else {
-		participant->src.reach = reach_of(request->peer, record->src_access);
+		participant->src.reach = peer_reach(request->peer, record->src_access);
 		participant->src.remote =
 			(struct remote_buffer){record->src_address, record->src_key};
 	}
@@ -88,7 +80,7 @@ struct lane_task *kvi_task_of_op(struct tasks *tasks, const struct ordering *ord
 	task->bytes = first->part.bytes;
 	task->priority = INT32_MIN;
 	task->sink_changes = !op->stripe->is_sync || op->observes;
-	task->sink_read_next = false;
+	task->sink_read_next = task->lands_in_sink = false;
 	task->delivered = NULL;
 	task->cold = ordering->value_bytes * copies > LANE_CACHE_BYTES;
 	for_each_request(request, &op->requests) {

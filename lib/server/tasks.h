@@ -8,6 +8,7 @@
 struct lane_task {
 	struct task task;
 	struct op *op;       /* NULL if it stages the request of its one participant */
+	bool moves_object;   /* or if it is part of a struct object_call */
 	bool answered;       /* its requests and its op are gone, and it awaits acknowledgements */
 	struct stripe *lent; /* whose value those are for, or NULL */
 

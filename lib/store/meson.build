@@ -1,9 +1,11 @@
 lib_sources += files(
+  'catalog.c',
   'column.c',
   'credit.c',
   'deletions.c',
   'dense.c',
   'index.c',
+  'objects.c',
   'planes.c',
   'push.c',
   'restore.c',

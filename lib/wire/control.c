@@ -33,12 +33,13 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_INCARNATION] = sizeof(struct control_item),
 	[CONTROL_CONTACT] = sizeof(struct control_contact),
 	[CONTROL_RANK] = sizeof(struct control_rank),
+	[CONTROL_ORPHAN] = sizeof(uint64_t),
 	[CONTROL_JOB] = sizeof(struct control_job),
 	[CONTROL_NODE] = sizeof(struct control_node),
 	[CONTROL_QUERY] = sizeof(struct control_item),
 	[CONTROL_REPORT_LINK] = REPORT_BYTES(link),
 	[CONTROL_REPORT_WAIT] = REPORT_BYTES(wait),
-	[CONTROL_REPORT_END] = REPORT_BYTES(backlog),
+	[CONTROL_REPORT_END] = REPORT_BYTES(object_memory_bytes),
 };
 
 size_t kvi_control_encode(const struct control_message *message, char *out)

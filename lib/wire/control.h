@@ -43,6 +43,7 @@ enum control_type {
 				relayed */
 	CONTROL_CONTACT,     /* from a worker, then to another, with which it wants a link */
 	CONTROL_RANK,        /* to the servers of an elastic job, and back from each lane */
+	CONTROL_ORPHAN,      /* from a server, then to all: an object's stripes are to be dropped */
 
 	/* Inspection. The scheduler passes workers' and lanes' reports to the inspector. */
 	CONTROL_JOB,   /* to the inspector, */
@@ -107,8 +108,9 @@ struct control_lane {
 	uint32_t port;
 	uint8_t socket_id[ID_BYTES]; /* names its Unix socket */
 	char host[HOST_MAX];
-	uint64_t nic;                /* names its RDMA port, whose lanes divide `megabits` */
-	uint32_t megabits, reserved; /* per second; 0 if unknown, or if no data will pass a port */
+	uint64_t nic;      /* names its RDMA port, whose lanes divide `megabits` */
+	uint32_t megabits; /* per second; 0 if unknown, or if no data will pass a port */
+	uint32_t weight;   /* from the scheduler; see cluster/shares.h */
 };
 WIRE_SIZE(struct control_lane, 304);
 
@@ -345,6 +347,7 @@ struct control_message {
 		struct control_relay relay;
 		struct control_contact contact;
 		struct control_rank rank;
+		uint64_t stripes_id;
 		struct control_job job;
 		struct control_node node;
 		struct report report;

@@ -44,9 +44,14 @@ static inline bool op_is_on_group(uint32_t kind)
 	return kind >= KVL_OP_ALLREDUCE && kind <= KVL_OP_GROUP_RECEIVE;
 }
 
+static inline bool op_is_on_object(uint32_t kind)
+{
+	return kind >= KVL_OP_PUT && kind <= KVL_OP_OBJECT_USAGE;
+}
+
 static inline bool op_is_on_key(uint32_t kind)
 {
-	return !op_is_on_node(kind) && !op_is_on_group(kind);
+	return !op_is_on_node(kind) && !op_is_on_group(kind) && !op_is_on_object(kind);
 }
 
 static inline bool op_is_checkpoint(uint32_t kind)

@@ -28,7 +28,11 @@ const char *kvi_op_name(uint32_t kind)
 	static const char *const on_groups[] = {"all-reduce", "reduce-scatter", "all-gather",
 						"broadcast",  "all-to-all",     "barrier",
 						"send",       "receive"};
+	static const char *const on_objects[] = {"put",     "get",  "stat",    "wait", "deletion",
+						 "opening", "read", "closing", "list", "count"};
 
+	if (op_is_on_object(kind))
+		return on_objects[kind - KVL_OP_PUT];
 	if (op_is_on_group(kind))
 		return on_groups[kind - KVL_OP_ALLREDUCE];
 	return kind >= OP_SET_UPDATER ? own[kind - OP_SET_UPDATER] : names[kind - KVL_OP_PUSH];
@@ -187,6 +191,12 @@ int kvi_record_decode(const void *data, size_t bytes, struct record *record)
 		return 0;
 	if (type == RECORD_MARK && bytes == sizeof(record->mark) &&
 	    copy_record(record, type, sizeof(record->mark), data, bytes))
+		return 0;
+	if (type == RECORD_OBJECT_REQUEST &&
+	    copy_record(record, type, sizeof(record->object_request), data, bytes))
+		return kvi_object_request_check(&record->object_request, record->payload_bytes);
+	if (type == RECORD_OBJECT_REPLY &&
+	    copy_record(record, type, sizeof(record->object_reply), data, bytes))
 		return 0;
 	return refuse_record(type, bytes);
 }

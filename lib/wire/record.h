@@ -2,9 +2,16 @@
 #pragma once
 
 #include "base/updater.h"
-#include "wire/spec.h"
+#include "wire/object.h"
 
-enum record_type { RECORD_REQUEST = 1, RECORD_REPLY, RECORD_SEGMENT, RECORD_MARK };
+enum record_type {
+	RECORD_REQUEST = 1,
+	RECORD_REPLY,
+	RECORD_SEGMENT,
+	RECORD_MARK,
+	RECORD_OBJECT_REQUEST, /* see object.h */
+	RECORD_OBJECT_REPLY,
+};
 
 #define STATE_FLAGS (KVL_OP_MASTER_COPY | KVL_OP_STATE0 | KVL_OP_STATE1 | KVL_OP_ROW_STATE)
 
@@ -191,6 +198,8 @@ struct record {
 		struct reply_record reply;
 		struct segment_record segment;
 		struct mark_record mark;
+		struct object_request object_request;
+		struct object_reply object_reply;
 	};
 	const char *payload; /* still where it arrived */
 	size_t payload_bytes;

@@ -56,7 +56,12 @@ struct report {
 	union {
 		struct report_link link;
 		struct report_wait wait;
-		uint64_t backlog; /* at the end: a worker's pending ops, or a lane's waiting keys */
+		struct {
+			uint64_t backlog; /* at the end: a worker's pending ops, or a lane's waiting
+					     keys */
+			/* A lane's; see struct kvl_object_usage. */
+			uint64_t objects, object_bytes, object_held_bytes, object_memory_bytes;
+		};
 	};
 };
 

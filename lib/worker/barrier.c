@@ -22,10 +22,17 @@ static void set_state(struct worker *worker, enum barrier_state state)
 	stuck_note_progress(&worker->stuck);
 }
 
+static bool is_drained(const void *subject)
+{
+	const struct worker *worker = subject;
+
+	return kvi_dispatcher_is_drained(&worker->dispatcher) && !worker->objects.active;
+}
+
 void kvi_worker_drain(struct worker *worker)
 {
 	set_state(worker, BARRIER_AWAITS_OPS);
-	kvi_worker_await(worker, kvi_dispatcher_is_drained, &worker->dispatcher, -1);
+	kvi_worker_await(worker, is_drained, worker, -1);
 	set_state(worker, BARRIER_MOVES);
 }
 
@@ -33,6 +40,7 @@ void kvi_worker_thaw(struct worker *worker)
 {
 	worker->dispatcher.frozen = false;
 	kvi_dispatcher_start_waiting(&worker->dispatcher);
+	kvi_objects_resume(&worker->objects, worker->dispatcher.checkpoints_ended);
 	kvi_progress_hand_over(&worker->progress);
 }
 

@@ -5,6 +5,7 @@
  *   progress    who drives the links, and how callers wait
  *   watch       stalls, dead paths and deadlocks
  *   segment     messages, as pieces
+ *   objects     the pending ops on objects; objects.h lists its parts
  *   dispatcher  the pending ops, and their turns on their keys
  *   phase       the steps of an op that must agree across stripes
  *   room        reserves memory on the lanes for a write
@@ -33,6 +34,7 @@ struct worker {
 
 	struct progress progress;
 	struct segments segments;
+	struct objects objects;
 	struct dispatcher dispatcher;
 	struct keys keys;
 	struct buffers buffers;

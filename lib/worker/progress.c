@@ -18,6 +18,8 @@ static bool finish_turn(struct progress *progress)
 		kvi_segments_advance(progress->segments);
 	if (!list_empty(&progress->dispatcher->pool.answered))
 		kvi_dispatcher_advance(progress->dispatcher);
+	if (objects_have_work(progress->objects))
+		kvi_objects_advance(progress->objects);
 	kvi_poll_group_flush(&progress->routes->group);
 	return has_work;
 }
@@ -26,6 +28,7 @@ static bool finish_turn(struct progress *progress)
 static bool arm(struct progress *progress)
 {
 	return !collectives_have_work(progress->collectives) &&
+	       !objects_have_work(progress->objects) &&
 	       kvi_poll_group_arm(&progress->routes->group);
 }
 
@@ -72,7 +75,7 @@ static bool links_need_driver(const struct progress *progress)
 
 	return !progress->driven && !progress->routes->failure.status &&
 	       (dispatcher->count > dispatcher->compressing || progress->segments->listening ||
-		!list_empty(&progress->segments->pending) ||
+		!list_empty(&progress->segments->pending) || progress->objects->count ||
 		collectives_need_driver(progress->collectives) ||
 		progress->routes->group.backlogged_links);
 }
@@ -87,7 +90,8 @@ static bool driver_can_wait(const struct progress *progress)
 
 static void find_driver(struct progress *progress)
 {
-	if (!progress->dispatcher->count && !progress->collectives->pending)
+	if (!progress->dispatcher->count && !progress->collectives->pending &&
+	    !progress->objects->active)
 		progress->handoff.is_urgent = false;
 	if (!links_need_driver(progress))
 		return;
@@ -314,6 +318,7 @@ void kvi_progress_init(struct progress *progress)
 	progress->watch = (struct watch){.routes = progress->routes,
 					 .dispatcher = progress->dispatcher,
 					 .segments = progress->segments,
+					 .objects = progress->objects,
 					 .collectives = progress->collectives};
 	kvi_cond_init(&progress->background_needed);
 }

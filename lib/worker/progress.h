@@ -28,6 +28,7 @@ struct progress {
 	struct buffers *buffers;
 	struct dispatcher *dispatcher;
 	struct segments *segments;
+	struct objects *objects;
 	struct collectives *collectives;
 
 	struct watch watch;

@@ -135,11 +135,19 @@ void kvi_worker_report(struct worker *worker, uint32_t query)
 				   sizeof(message.text));
 		kvi_control_post(control, &message);
 	}
+	if (kvi_objects_describe_oldest(&worker->objects, &message.report.wait, message.text,
+					sizeof(message.text))) {
+		message.type = CONTROL_REPORT_WAIT;
+		kvi_control_post(control, &message);
+	}
 	kvi_collectives_list_waits(&worker->collectives, report_group_wait,
 				   &(struct group_report){control, &message});
-	message.type = CONTROL_REPORT_END;
-	message.report.backlog = worker->dispatcher.count + worker->collectives.pending;
-	message.text[0] = '\0';
+	message = (struct control_message){
+		.type = CONTROL_REPORT_END,
+		.report = {.from = message.report.from,
+			   .backlog = worker->dispatcher.count + worker->objects.count +
+				      worker->collectives.pending},
+	};
 	kvi_control_post(control, &message);
 	kvi_trace_flush(worker->dispatcher.trace);
 	worker_unlock(worker);

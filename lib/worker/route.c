@@ -37,13 +37,7 @@ static inline enum access offer(const struct piece *piece, struct piece_buffer b
 {
 	if (!buffer.start || !moves_data(piece))
 		return ACCESS_NONE;
-	if (piece->is_inline)
-		return ACCESS_INLINE;
-	if (kvi_link_expose(piece->route->link, buffer.region, buffer.start, write, remote))
-		return ACCESS_DIRECT;
-	if (!write || !piece->route->link->maps) /* a mapped result bounces only behind a source */
-		kvi_bounce_offer(piece->route->link);
-	return ACCESS_STREAMED;
+	return piece->is_inline ? ACCESS_INLINE : route_offer(piece->route, buffer, write, remote);
 }
 
 /* A mark waits for no request: its own is at the lane, where others may be waiting for it. */
@@ -113,6 +107,7 @@ static void send_backlog(struct link *link)
 {
 	struct route *route = link->owner;
 
+	route->routes->object_handler->writable(route->routes->object_owner, route);
 	send_marks(route);
 	list_for_each(struct piece, piece, &route->backlog, node) {
 		if (!write_request(piece))
@@ -151,8 +146,7 @@ void kvi_piece_read(struct piece *piece, const struct reply_record *last, uint64
 	struct link *link = piece->route->link;
 
 	if (piece->sizes.dst <= link->inline_max || piece->pacing.take_mark ||
-	    !link_has_registered(link, piece->dst.region) ||
-	    !(piece->dst.region->access & REGION_LOCAL_WRITE)) {
+	    !route_can_read_into(piece->route, piece->dst.region)) {
 		kvi_piece_send(piece);
 		return;
 	}
@@ -192,7 +186,9 @@ void kvi_routes_finish_reads(struct routes *routes)
 	list_drain(struct transfer, transfer, &routes->group.finished, node) {
 		struct piece *piece = transfer->owner;
 
-		if (piece->state == PIECE_AWAITS_VALUE)
+		if (transfer->span.request & OBJECT_ID_BIT)
+			routes->object_handler->has_read(routes->object_owner, transfer);
+		else if (piece->state == PIECE_AWAITS_VALUE)
 			read_version(piece);
 		else if (transfer->word == piece->reply.version)
 			answer(piece);
@@ -211,7 +207,13 @@ static inline struct piece *find_sent(const struct route *route, uint64_t id)
 
 static char *locate(struct link *link, const struct frame_span *span, size_t bytes, bool store)
 {
-	const struct piece *piece = find_sent(link->owner, span->request);
+	struct route *route = link->owner;
+
+	if (span->request & OBJECT_ID_BIT)
+		return route->routes->object_handler->locate(route->routes->object_owner, route,
+							     span, bytes, store);
+
+	const struct piece *piece = find_sent(route, span->request);
 	char *start = !piece ? NULL : store ? piece->dst.start : piece->src.start;
 
 	if (!start || !moves_data(piece) ||
@@ -220,18 +222,23 @@ static char *locate(struct link *link, const struct frame_span *span, size_t byt
 	return start + span->offset;
 }
 
+void kvi_route_read_refusal(const struct route *route, const struct record *record,
+			    char message[REASON_MAX])
+{
+	memcpy(message, record->payload, record->payload_bytes);
+	kvi_text_sanitize(message, record->payload_bytes + 1);
+	if (!message[0])
+		snprintf(message, REASON_MAX,
+			 "server %u refused it, with no memory left to say why", route->server);
+}
+
 COLD static void take_refusal(struct piece *piece, const struct record *record)
 {
 	struct control_client *control = piece->route->routes->control;
 	int status = wire_status(record->reply.status);
 	char message[REASON_MAX];
 
-	memcpy(message, record->payload, record->payload_bytes);
-	kvi_text_sanitize(message, record->payload_bytes + 1);
-	if (!message[0])
-		snprintf(message, sizeof(message),
-			 "server %u refused it, with no memory left to say why",
-			 piece->route->server);
+	kvi_route_read_refusal(piece->route, record, message);
 	if (status == -ENOTCONN && !control->assign.elastic)
 		kvi_control_report_refused_sum(control, message);
 	outcome_record(&piece->outcome, status, message);
@@ -282,6 +289,9 @@ static void receive_record(struct link *link, const void *data, size_t bytes)
 		status = route->routes->handler->segment(route->routes->owner, route, &record);
 	else if (!status && record.type == RECORD_MARK)
 		status = take_mark(route, &record.mark);
+	else if (!status && record.type == RECORD_OBJECT_REPLY)
+		status = route->routes->object_handler->reply(route->routes->object_owner, route,
+							      &record);
 	else if (!status)
 		status = take_reply(route, &record);
 	if (status)

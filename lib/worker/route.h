@@ -30,10 +30,21 @@ struct route_handler {
 	int (*segment)(void *owner, struct route *route, const struct record *record);
 };
 
+/* Objects have pieces of their own, whose ids have OBJECT_ID_BIT. These run during a poll too. */
+struct object_handler {
+	int (*reply)(void *owner, struct route *route, const struct record *record);
+	void (*writable)(void *owner, struct route *route);
+	char *(*locate)(void *owner, struct route *route, const struct frame_span *span,
+			size_t bytes, bool store);
+	void (*has_read)(void *owner, struct transfer *transfer);
+};
+
 struct routes {
 	struct control_client *control;
 	const struct route_handler *handler;
 	void *owner;
+	const struct object_handler *object_handler;
+	void *object_owner;
 	struct poll_group group;
 	struct route *to; /* by lane */
 	size_t count;
@@ -56,6 +67,27 @@ struct piece_buffer {
 	char *start;                 /* NULL if there is none */
 	const struct region *region; /* NULL for ordinary memory */
 };
+
+/* How the lane is to reach a buffer that isn't inline. */
+static inline enum access route_offer(const struct route *route, struct piece_buffer buffer,
+				      bool write, struct remote_buffer *remote)
+{
+	if (kvi_link_expose(route->link, buffer.region, buffer.start, write, remote))
+		return ACCESS_DIRECT;
+	if (!write || !route->link->maps) /* a mapped result bounces only behind a source */
+		kvi_bounce_offer(route->link);
+	return ACCESS_STREAMED;
+}
+
+/* Whether a one-sided read can land there. */
+static inline bool route_can_read_into(const struct route *route, const struct region *region)
+{
+	return link_has_registered(route->link, region) && region->access & REGION_LOCAL_WRITE;
+}
+
+/* The text that follows a reply with a failure, of less than REASON_MAX bytes. */
+void kvi_route_read_refusal(const struct route *route, const struct record *record,
+			    char message[REASON_MAX]);
 
 struct piece;
 

@@ -135,7 +135,7 @@ static int check_key(const struct worker *worker, const struct kvl_op *args)
 struct batch {
 	struct waitable *target;
 	enum op_form form;
-	struct list ops, group_ops;
+	struct list ops, object_ops, group_ops;
 	struct list lookups; /* work items */
 	uint32_t checkpoints;
 	bool has_staging; /* so the lock may have been released */
@@ -255,6 +255,19 @@ static int prepare(struct worker *worker, struct batch *batch, const struct kvl_
 	return status;
 }
 
+static int prepare_on_object(struct worker *worker, struct batch *batch, const struct kvl_op *given)
+{
+	struct object_op *op;
+	int status = kvi_object_op_new(&worker->objects.pool, given, batch->target, &op);
+
+	if (status)
+		return status;
+	op->epoch = batch->checkpoints;
+	list_append(&batch->object_ops, &op->node);
+	batch->has_staging |= kvi_object_op_stage(&worker->objects.pool, op);
+	return 0;
+}
+
 static int prepare_all(struct worker *worker, struct batch *batch, const struct kvl_op *ops,
 		       size_t count)
 {
@@ -269,10 +282,13 @@ static int prepare_all(struct worker *worker, struct batch *batch, const struct 
 		if (status)
 			return status;
 		batch->has_staging |= ops[i].on_device != 0;
-		status = op_is_on_group(ops[i].kind)
-				 ? kvi_collectives_prepare(&worker->collectives, &ops[i],
-							   batch->target, &batch->group_ops)
-				 : prepare(worker, batch, &ops[i]);
+		if (op_is_on_group(ops[i].kind))
+			status = kvi_collectives_prepare(&worker->collectives, &ops[i],
+							 batch->target, &batch->group_ops);
+		else if (op_is_on_object(ops[i].kind))
+			status = prepare_on_object(worker, batch, &ops[i]);
+		else
+			status = prepare(worker, batch, &ops[i]);
 		if (status)
 			return blame_op(status, i, count);
 	}
@@ -296,6 +312,8 @@ COLD static void discard(struct worker *worker, struct batch *batch)
 		kvi_completion_cancel(&op->completion);
 		kvi_op_free(&worker->dispatcher.pool, op);
 	}
+	list_drain(struct object_op, op, &batch->object_ops, node)
+		kvi_object_op_discard(&worker->objects.pool, op);
 	kvi_collectives_discard(&batch->group_ops);
 	list_drain(struct work, lookup, &batch->lookups, node)
 		free(lookup);
@@ -305,7 +323,7 @@ static bool is_urgent(const struct kvl_op *ops, size_t count, const struct waita
 {
 	for (size_t i = 0; i < count; i++)
 		if (ops[i].bytes > HANDOFF_SMALL_BYTES || op_is_on_node(ops[i].kind) ||
-		    ops[i].on_device)
+		    ops[i].on_device || ops[i].part_count)
 			return true;
 	return target->is_queue && container_of(target, kvl_queue, waitable)->fd_wanted;
 }
@@ -317,6 +335,7 @@ static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t cou
 	struct batch batch = {.target = target, .form = form};
 
 	list_init(&batch.ops);
+	list_init(&batch.object_ops);
 	list_init(&batch.group_ops);
 	list_init(&batch.lookups);
 
@@ -333,6 +352,9 @@ static int start_ops(struct worker *worker, const struct kvl_op *ops, size_t cou
 		stuck_note_progress(&worker->stuck);
 		kvi_collectives_start(&worker->collectives, &batch.group_ops, clock_now());
 	}
+	if (!list_empty(&batch.object_ops))
+		kvi_objects_add(&worker->objects, &batch.object_ops,
+				worker->dispatcher.checkpoints_issued, clock_now());
 	if (!list_empty(&batch.ops) || (items && count))
 		kvi_dispatcher_add(&worker->dispatcher, &batch.ops, batch.checkpoints, clock_now());
 	if (items)

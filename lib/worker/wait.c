@@ -10,6 +10,7 @@ static bool await(struct worker *worker, bool (*done)(const void *), const struc
 	    !kvi_messenger_is_own_thread(worker->messenger))
 		return kvi_progress_await(&worker->progress, done, awaited, timeout_ms);
 	kvi_dispatcher_let_pass(dispatcher, awaited);
+	kvi_objects_let_pass(&worker->objects, awaited);
 	kvi_progress_hand_over(&worker->progress);
 	dispatcher->handler_waits = true;
 

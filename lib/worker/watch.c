@@ -67,8 +67,8 @@ static uint64_t check_paths(struct watch *watch, uint64_t now)
 	const struct routes *routes = watch->routes;
 
 	if (!routes->group.socket_links || !routes->group.peer_timeout ||
-	    (!watch->dispatcher->count && list_empty(&watch->segments->pending) &&
-	     !collectives_need_driver(watch->collectives)))
+	    (!watch->dispatcher->count && !watch->objects->count &&
+	     list_empty(&watch->segments->pending) && !collectives_need_driver(watch->collectives)))
 		return NEVER;
 	if (now >= watch->next_path_check) {
 		watch->next_path_check = now + routes->group.peer_timeout / 4;
@@ -85,6 +85,8 @@ uint64_t kvi_watch_pending(struct watch *watch, uint64_t now)
 		min_u64(check_paths(watch, now), collectives_watch(watch->collectives, now));
 	struct oldest oldest;
 
+	if (watch->objects->count)
+		next_check = min_u64(next_check, kvi_objects_watch(watch->objects, now));
 	if (!kvi_watch_find_oldest(watch, &oldest))
 		return next_check;
 	if (stall_due(oldest.stall, now))
@@ -106,7 +108,7 @@ static bool count_requests(const struct watch *watch, uint64_t *requests)
 		}
 	}
 	return watch->dispatcher->lease.state != LEASE_WANTED &&
-	       list_empty(&watch->segments->pending) &&
+	       !objects_may_move(watch->objects) && list_empty(&watch->segments->pending) &&
 	       !stager_is_busy(watch->dispatcher->pool.buffers->stager);
 }
 

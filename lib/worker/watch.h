@@ -3,12 +3,14 @@
 
 #include "collective/collective.h"
 #include "worker/dispatcher.h"
+#include "worker/objects.h"
 #include "worker/segment.h"
 
 struct watch {
 	struct routes *routes;
 	struct dispatcher *dispatcher;
 	struct segments *segments;
+	struct objects *objects;
 	struct collectives *collectives;
 	uint64_t next_path_check;
 };

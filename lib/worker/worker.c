@@ -95,6 +95,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 			     .buffers = &worker->buffers,
 			     .dispatcher = &worker->dispatcher,
 			     .segments = &worker->segments,
+			     .objects = &worker->objects,
 			     .collectives = &worker->collectives},
 		.stager = {.lock = strands->lock,
 			   .reactor = &worker->routes.group.reactor,
@@ -110,6 +111,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 		.segments = {.messenger = messenger,
 			     .routes = &worker->routes,
 			     .buffers = &worker->buffers},
+		.objects = {.stuck = &worker->stuck},
 		.dispatcher = {.control = control,
 			       .messenger = messenger,
 			       .lock = strands->lock,
@@ -127,6 +129,7 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	kvi_keys_init(&worker->keys, worker, &worker->routes);
 	kvi_dispatcher_init(&worker->dispatcher, &worker->buffers);
 	kvi_collectives_init(&worker->collectives, worker->lock);
+	kvi_objects_init(&worker->objects, worker, &worker->buffers);
 	kvi_progress_init(&worker->progress);
 
 	int status = kvi_routes_open(&worker->routes, control, &kvi_segments_route_handler,
@@ -135,12 +138,14 @@ int kvi_worker_open(kvl_node *node, struct control_client *control, struct compl
 	if (!status)
 		status = kvi_segments_open(&worker->segments);
 	if (!status)
+		status = kvi_objects_open(&worker->objects);
+	if (!status)
 		status = kvi_sum_select(control->options->isa, &worker->dispatcher.kernels);
 	if (!status && control->options->trace[0])
 		status = kvi_trace_open(control->options->trace, control->assign.worker,
 					control->logger, &worker->dispatcher.trace);
 	worker->collectives.kernels = worker->dispatcher.kernels;
-	worker->segments.trace = worker->dispatcher.trace;
+	worker->segments.trace = worker->objects.trace = worker->dispatcher.trace;
 	return status ? status : connect_routes(worker, devices);
 }
 
@@ -162,6 +167,11 @@ int kvi_buffer_register(struct worker *worker, void *start, size_t bytes)
 int kvi_buffer_release(struct worker *worker, void *start, bool registered)
 {
 	return kvi_buffers_release(&worker->buffers, start, registered);
+}
+
+kvl_node *kvi_object_node(const kvl_object *object)
+{
+	return object->worker->node;
 }
 
 void kvi_worker_send_segment(struct worker *worker, struct segment *segment)
@@ -231,7 +241,9 @@ void kvi_worker_fail(struct worker *worker, const struct failure *failure)
 	kvi_routes_disconnect(&worker->routes);
 	kvi_collectives_stop(&worker->collectives, failure);
 	kvi_segments_fail(&worker->segments);
+	kvi_objects_fence(&worker->objects);
 	kvi_dispatcher_fail(&worker->dispatcher, failure);
+	kvi_objects_fail(&worker->objects, failure);
 	kvi_trace_flush(worker->dispatcher.trace);
 	kvi_lock_notify(worker->lock);
 	kvi_progress_wake(&worker->progress);
@@ -250,11 +262,13 @@ unsigned kvi_worker_retire(struct worker *worker)
 {
 	worker_lock(worker);
 
-	unsigned pending = (unsigned)(worker->dispatcher.count + worker->collectives.pending) +
+	unsigned pending = (unsigned)(worker->dispatcher.count + worker->collectives.pending +
+				      worker->objects.count - worker->objects.pool.waits) +
 			   kvi_strands_owed(worker->strands);
 
 	/* A segment of a message may be on its way, or a collective's last records. */
 	if (!pending) {
+		kvi_objects_cancel_waits(&worker->objects);
 		kvi_collectives_leave(&worker->collectives);
 		kvi_progress_wake(&worker->progress);
 		worker->routes.retired = kvi_progress_await(&worker->progress, is_idle, worker, -1);
@@ -275,6 +289,7 @@ void kvi_worker_close(struct worker *worker)
 	kvi_routes_disconnect(&worker->routes);
 	kvi_trace_close(worker->dispatcher.trace);
 	kvi_segments_close(&worker->segments);
+	kvi_objects_close(&worker->objects);
 	kvi_dispatcher_destroy(&worker->dispatcher);
 	kvi_keys_destroy(&worker->keys);
 	kvi_buffers_destroy(&worker->buffers);

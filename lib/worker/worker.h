@@ -69,6 +69,8 @@ kvl_node *kvi_group_node(const kvl_group *group);
 int kvi_group_rank(const kvl_group *group);
 int kvi_group_size(const kvl_group *group);
 
+kvl_node *kvi_object_node(const kvl_object *object);
+
 #define NOT_ON_DEVICE "on_device must be 0, as only values, rows and a group's data can be on one"
 
 enum op_form {
@@ -87,7 +89,7 @@ static inline int blame_op(int status, size_t index, size_t count)
  */
 int kvi_worker_issue(struct worker *worker, const struct kvl_op *ops, size_t count,
 		     struct list *items, struct waitable *target);
-/* For ops on keys and groups, of our size. With `handle` NULL it waits. */
+/* For ops on keys, objects and groups, of our size. With `handle` NULL it waits. */
 int kvi_submit(struct worker *worker, const struct kvl_op *ops, size_t count, enum op_form form,
 	       kvl_request *handle);
 int kvi_submit_and_wait(struct worker *worker, const struct kvl_op *ops, size_t count,

@@ -43,7 +43,7 @@ static uint32_t mode_of(const struct process *self)
 /* What the small server has promised, which a refusal tells. */
 static double held_bytes(struct process *self)
 {
-	static const char before[] = "its keys have ";
+	static const char before[] = "its data has ";
 	kvl_key *key;
 	char *unit;
 

@@ -156,7 +156,7 @@ static void outgrow_by_state(struct process *self)
 
 	CHECK_OK(declare_bytes(self, "weights", 50 * MIB, &key));
 	CHECK_OK(kvl_set_updater(key, momentum, NULL));
-	CHECK_FAILS(declare_bytes(self, "other", 50 * MIB, &other), -ENOMEM, "its keys have");
+	CHECK_FAILS(declare_bytes(self, "other", 50 * MIB, &other), -ENOMEM, "its data has");
 	CHECK_OK(kvl_set_updater(key, KVL_UPDATER(.kind = KVL_UPDATE_ADD), NULL));
 	CHECK_OK(declare_bytes(self, "other", 50 * MIB, &other));
 	check_exhausted(kvl_set_updater(key, momentum, NULL), "weights", "an updater's state");

@@ -7,7 +7,7 @@
 /* What the server has promised, which a refusal tells. */
 static double promised_bytes(kvl_node *node)
 {
-	static const char before[] = "its keys have ";
+	static const char before[] = "its data has ";
 	kvl_key *key;
 	char *unit;
 

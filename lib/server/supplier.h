@@ -1,0 +1,25 @@
+/*
+ * Keeps the lanes supplied with memory for objects, on a thread of its own, since mapping,
+ * registering and unmapping are slow. Near the server's limit it has the lanes give up their spare
+ * zones and compact the others, and only then refuses a put.
+ */
+#pragma once
+
+#include "cluster/workqueue.h"
+
+struct lane;
+
+struct supplier {
+	struct lane *const *lanes;
+	const unsigned *lane_count;
+	struct workqueue queue; /* of the indices of lanes that need it */
+	uint64_t passes;        /* of compaction */
+};
+
+/* Close it whatever this returns, after the lanes have stopped and before they are closed. */
+int kvi_supplier_open(struct supplier *supplier, struct lane *const *lanes,
+		      const unsigned *lane_count);
+void kvi_supplier_close(struct supplier *supplier);
+
+/* Any thread but a lane's: gives the spare zones back to the budget. False if there were none. */
+bool kvi_supplier_retire_spares(const struct supplier *supplier);
