@@ -492,8 +492,9 @@ struct copy_job *kvi_copier_take_news(struct copier *copier)
 		job->is_idle = !job->in_flight && !job->gpu->has_failed &&
 			       list_empty(&job->backlogs[TO_HOST].due) &&
 			       list_empty(&job->backlogs[TO_DEVICE].due);
-		for (size_t i = 0; i < job->counts[TO_HOST]; i++)
-			job->copies[TO_HOST][i].done = job->copies[TO_HOST][i].finished;
+		for (int way = 0; way < DIRECTIONS; way++)
+			for (size_t i = 0; i < job->counts[way]; i++)
+				job->copies[way][i].done = job->copies[way][i].finished;
 	}
 	pthread_mutex_unlock(&copier->mutex);
 	return job;

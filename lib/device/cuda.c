@@ -81,10 +81,7 @@ int kvi_cuda_locate(const struct cuda *cuda, const void *start, uint64_t bytes, 
 	if (result)
 		return kvi_fail(-EIO, "the CUDA driver has failed (%s)",
 				kvi_cuda_error(cuda, result));
-	if (*ordinal < 0)
-		return kvi_fail(-EINVAL, "on_device is set, but %p is not memory of a CUDA device",
-				start);
-	if (last != *ordinal)
+	if (*ordinal >= 0 && last != *ordinal)
 		return kvi_fail(-EINVAL,
 				"%" PRIu64 " bytes at %p run past the memory of CUDA device %d",
 				bytes, start, *ordinal);

@@ -73,7 +73,7 @@ int kvi_cuda_load(struct cuda *cuda);
 /* "CUDA_ERROR_ILLEGAL_ADDRESS" */
 const char *kvi_cuda_error(const struct cuda *cuda, cu_result result);
 
-/* The number of the device that has the first and the last of these bytes. */
+/* The number of the device that has the first and the last of these bytes; -1 for the host. */
 int kvi_cuda_locate(const struct cuda *cuda, const void *start, uint64_t bytes, int *ordinal);
 
 /*

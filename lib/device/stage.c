@@ -112,14 +112,15 @@ static int load_driver(struct stager *stager)
 	return status;
 }
 
-int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const void *start,
-		       uint64_t bytes)
+int kvi_stage_plan_add_any(struct stager *stager, struct stage_plan *plan, const void *start,
+			   uint64_t bytes, bool *is_on_device)
 {
 	int ordinal, status = plan->has_device ? 0 : load_driver(stager);
 
 	if (!status)
 		status = kvi_cuda_locate(&stager->copier.cuda, start, bytes, &ordinal);
-	if (status)
+	*is_on_device = !status && ordinal >= 0;
+	if (!*is_on_device)
 		return status;
 	if (plan->has_device && ordinal != plan->ordinal)
 		return kvi_fail(-EINVAL,
@@ -129,6 +130,18 @@ int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const voi
 	plan->ordinal = ordinal;
 	plan->bytes += stage_room(bytes);
 	return 0;
+}
+
+int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const void *start,
+		       uint64_t bytes)
+{
+	bool is_on_device;
+	int status = kvi_stage_plan_add_any(stager, plan, start, bytes, &is_on_device);
+
+	if (!status && !is_on_device)
+		return kvi_fail(-EINVAL, "on_device is set, but %p is not memory of a CUDA device",
+				start);
+	return status;
 }
 
 /* One with an event of that device, or else a new one. NULL when memory runs out. */
@@ -223,6 +236,14 @@ struct copy *kvi_stage_add_copy(struct stage *stage, enum direction direction, c
 			      .bytes = bytes};
 	list_init(&copy->node);
 	return copy;
+}
+
+void kvi_stage_repeat_copy(struct copy *copy, const void *device, uint64_t bytes)
+{
+	copy->device = (uintptr_t)device;
+	copy->bytes = bytes;
+	copy->done = copy->allowed = copy->issued = copy->finished = 0;
+	kvi_copy_allow(copy, bytes);
 }
 
 static int compare_with_copy(const void *host, const void *copy)

@@ -81,6 +81,9 @@ int kvi_check_on_device(const struct kvl_op *args, bool is_in_place);
 /* Without the lock. Checks where a buffer is, which isn't empty, and makes room for it. */
 int kvi_stage_plan_add(struct stager *stager, struct stage_plan *plan, const void *start,
 		       uint64_t bytes);
+/* Likewise, for one that may be host memory, and then needs no room. */
+int kvi_stage_plan_add_any(struct stager *stager, struct stage_plan *plan, const void *start,
+			   uint64_t bytes, bool *is_on_device);
 /* Releases the lock. The stage's copies will come after the work that the stream has now. */
 int kvi_stage_open(struct stager *stager, const struct stage_plan *plan, void *stream,
 		   int32_t priority, struct stage **opened);
@@ -90,6 +93,8 @@ void kvi_stage_close(struct stage *stage);
 /* Add those of a direction in the order of their host addresses. None is allowed yet. */
 struct copy *kvi_stage_add_copy(struct stage *stage, enum direction direction, char *host,
 				const void *device, uint64_t bytes);
+/* Uses a copy that is done again, with its host memory, and allows all of it. */
+void kvi_stage_repeat_copy(struct copy *copy, const void *device, uint64_t bytes);
 /* The copy of exactly these bytes, or NULL. */
 struct copy *kvi_stage_find_copy(const struct stage *stage, enum direction direction,
 				 const char *host, uint64_t bytes);

@@ -9,6 +9,7 @@ lib_sources += files(
   'groups.c',
   'key.c',
   'lease.c',
+  'object_device.c',
   'object_list.c',
   'object_op.c',
   'object_route.c',

@@ -53,7 +53,7 @@ static int add_part(struct object_pool *pool, struct object_op *op, const void *
 	if (!range_fits(op->bytes, bytes, MAX_VALUE_BYTES))
 		return kvi_fail(-EINVAL, "its buffers have more than the %s that an object can",
 				kvi_bytes_text(MAX_VALUE_BYTES).text);
-	*part = (struct object_part){(char *)start, bytes, NULL};
+	*part = (struct object_part){.start = (char *)start, .bytes = bytes};
 	op->part_count++;
 	op->bytes += bytes;
 	return buffers_hold(pool->buffers, start, bytes, &part->buffer);
@@ -77,7 +77,7 @@ static void gather(struct object_op *op)
 	for (size_t i = 0; i < op->part_count; i++)
 		end = mempcpy(end, op->parts[i].start, op->parts[i].bytes);
 	let_go_of_parts(op);
-	op->one_part = (struct object_part){op->gathered, op->bytes, NULL};
+	op->one_part = (struct object_part){.start = op->gathered, .bytes = op->bytes};
 	op->parts = &op->one_part;
 	op->part_count = 1;
 }
@@ -100,7 +100,8 @@ static int take_parts(struct object_pool *pool, struct object_op *op)
 	for (size_t i = 0; !status && i < args->part_count; i++)
 		status = fills_parts(op) ? add_part(pool, op, rooms[i].data, rooms[i].bytes)
 					 : add_part(pool, op, parts[i].data, parts[i].bytes);
-	if (!status && !fills_parts(op) && op->part_count > 1 && op->bytes <= MAX_INLINE_BYTES)
+	if (!status && !fills_parts(op) && !args->on_device && op->part_count > 1 &&
+	    op->bytes <= MAX_INLINE_BYTES)
 		gather(op);
 	return status;
 }
@@ -123,17 +124,25 @@ static bool needs_slots(const struct object_pool *pool, const struct object_op *
 	return false;
 }
 
-/* Without slots, the lanes send the data. */
-bool kvi_object_op_stage(struct object_pool *pool, const struct object_op *op)
+int kvi_object_op_stage(struct object_pool *pool, struct object_op *op, bool *unlocked)
 {
 	struct block staging;
 
-	if (pool->tried_staging || !fills_parts(op) || !needs_slots(pool, op))
-		return false;
-	pool->tried_staging = true;
-	if (kvi_staging_alloc(pool->buffers, (size_t)READ_SLOTS * READ_SLOT_BYTES, &staging) == 0)
-		pool->routes.staging = staging;
-	return true;
+	if (!pool->tried_staging && fills_parts(op) && needs_slots(pool, op)) {
+		pool->tried_staging = *unlocked = true;
+		/* Without them, the lanes send the data. */
+		if (!kvi_staging_alloc(pool->buffers, (size_t)READ_SLOTS * READ_SLOT_BYTES,
+				       &staging))
+			pool->routes.staging = staging;
+	}
+	if (!(op->args.on_device & (fills_parts(op) ? KVL_DST_ON_DEVICE : KVL_SRC_ON_DEVICE)))
+		return 0;
+	*unlocked = true;
+
+	int status = kvi_object_pump_open(&pool->routes, pool->buffers->stager, &op->args,
+					  op->parts, op->part_count, &op->pump);
+
+	return status ? blame(op, status) : 0;
 }
 
 void kvi_object_op_fence(const struct object_pool *pool, const struct object_op *op)
@@ -244,9 +253,9 @@ static int check_common(const struct kvl_op *args)
 	if (args->offset && !args->flags && args->kind != KVL_OP_OBJECT_READ)
 		return kvi_fail(-EINVAL, "offset must be 0%s",
 				is_get ? " without KVL_OP_RANGE" : "");
-	if (args->on_device)
-		return kvi_fail(-EINVAL, "on_device must be 0");
-	return 0;
+	if (args->on_device && args->kind > KVL_OP_GET && args->kind != KVL_OP_OBJECT_READ)
+		return kvi_fail(-EINVAL, "on_device must be 0, as it moves no data");
+	return kvi_check_on_device(args, false);
 }
 
 static int check_kind(struct object_pool *pool, struct object_op *op)
@@ -291,6 +300,7 @@ static void free_op(struct object_pool *pool, struct object_op *op)
 	if (op->piece)
 		kvi_object_piece_free(&pool->routes, op->piece);
 	pool->waits -= op->args.kind == KVL_OP_AWAIT_VERSION;
+	kvi_object_pump_close(op->pump);
 	let_go_of_parts(op);
 	free(op->gathered);
 	kvi_listing_free(op->listing);
@@ -360,6 +370,8 @@ void kvi_object_op_complete(struct object_pool *pool, struct object_op *op)
 	struct kvl_op *args = &op->args;
 	int status = op->outcome.status;
 
+	kvi_object_pump_close(op->pump);
+	op->pump = NULL;
 	if (args->info && object_op_has_name(op) && (!status || status == -ERANGE))
 		*args->info = op->info;
 	if (!status)

@@ -3,7 +3,7 @@
 
 #include "base/stall.h"
 #include "request/completion.h"
-#include "worker/object_route.h"
+#include "worker/object_device.h"
 
 /* A version that this worker has a lease on. */
 struct leased_version {
@@ -17,13 +17,6 @@ struct kvl_object {
 	unsigned reads; /* pending */
 	struct leased_version version;
 	char name[KVL_OBJECT_NAME_MAX + 1];
-};
-
-/* One of the caller's parts or rooms. */
-struct object_part {
-	char *start;
-	uint64_t bytes;
-	struct buffer *buffer; /* that holds it, or NULL */
 };
 
 /* In the order in which an op passes through them. Most skip from the third to their end. */
@@ -53,7 +46,8 @@ struct object_op {
 	struct object_part *parts, one_part;
 	size_t part_count;
 	uint64_t bytes; /* of all the parts; of a get that has been answered, those to fill */
-	char *gathered; /* a small put's parts, as one */
+	struct object_pump *pump; /* if some are on a device */
+	char *gathered;           /* a small put's parts, as one */
 
 	struct kvl_op args;
 	uint32_t epoch; /* how many saves and restores were issued before it */
@@ -90,8 +84,8 @@ static inline bool object_op_writes(const struct object_op *op)
 /* Checks the arguments, and adds a completion to `target`. */
 int kvi_object_op_new(struct object_pool *pool, const struct kvl_op *args, struct waitable *target,
 		      struct object_op **made);
-/* Gets the slots for one-sided reads, if the op needs them. True if that released the lock. */
-bool kvi_object_op_stage(struct object_pool *pool, const struct object_op *op);
+/* Gets the staging that it needs. Sets `unlocked` if that has released the lock. */
+int kvi_object_op_stage(struct object_pool *pool, struct object_op *op, bool *unlocked);
 /* Undoes kvi_object_op_new. */
 void kvi_object_op_discard(struct object_pool *pool, struct object_op *op);
 /* Gives the op's results to the caller, and frees it. */

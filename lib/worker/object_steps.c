@@ -54,6 +54,12 @@ static struct piece_buffer buffer_at(const struct object_part *part, uint64_t of
 	return (struct piece_buffer){part->start + offset, buffer_region(part->buffer)};
 }
 
+/* Whether the request that asks for the object can name all of its memory. */
+static bool has_one_buffer(const struct object_op *op)
+{
+	return op->part_count <= 1 && !op->pump;
+}
+
 /* ---- What each state sends ------------------------------------------------------------------ */
 
 static void ask_all_lanes(struct object_pool *pool, struct object_op *op)
@@ -80,7 +86,7 @@ static void ask_to_put(struct object_pool *pool, struct object_op *op)
 {
 	op->version.bytes = op->bytes;
 
-	bool is_simple = op->part_count <= 1 && stripe_count(pool, op) == 1;
+	bool is_simple = has_one_buffer(op) && stripe_count(pool, op) == 1;
 
 	ask_home(pool, op,
 		 (struct object_request){.step = is_simple ? OBJECT_PUT : OBJECT_BEGIN,
@@ -104,7 +110,7 @@ static void ask(struct object_pool *pool, struct object_op *op)
 
 	if (op->part_count == 1)
 		op->piece->buffer = buffer_at(op->parts, 0);
-	if (kind == KVL_OP_GET && op->part_count <= 1)
+	if (kind == KVL_OP_GET && has_one_buffer(op))
 		request = describe_get(op);
 	else if (kind == KVL_OP_STAT || kind == KVL_OP_DELETE)
 		request.step = kind == KVL_OP_STAT ? OBJECT_STAT : OBJECT_DELETE;
@@ -121,21 +127,33 @@ static void ask(struct object_pool *pool, struct object_op *op)
 		ask_all_lanes(pool, op);
 }
 
-/* A piece for each run of bytes that lies in one part and in one stripe. */
+static void move_run(struct object_pool *pool, struct object_op *op, struct object_request request,
+		     unsigned lane, const struct object_part *part, uint64_t offset)
+{
+	struct object_piece *piece = part->is_on_device ? NULL : add_piece(pool, op);
+
+	if (part->is_on_device) {
+		kvi_object_pump_add(op->pump, request, lane, part->start + offset);
+	} else if (piece) {
+		piece->buffer = buffer_at(part, offset);
+		send_piece(pool, op, piece, lane, request);
+	}
+}
+
+/* A request for each run of bytes that lies in one part and in one stripe. */
 static void move_data(struct object_pool *pool, struct object_op *op)
 {
 	const struct object_part *part = op->parts;
 	uint64_t at = op->args.offset, end = at + op->bytes, part_offset = at;
 	struct span stripe = stripe_of(pool, op, 0);
 
-	for (unsigned index = 0; at < end;) {
+	for (unsigned index = 0; at < end && !op->outcome.status;) {
 		while (at >= stripe.offset + stripe.bytes)
 			stripe = stripe_of(pool, op, ++index);
 		if (at == part_offset + part->bytes)
 			part_offset += part++->bytes;
 
 		uint64_t stop = min_u64(part_offset + part->bytes, stripe.offset + stripe.bytes);
-		struct object_piece *piece = add_piece(pool, op);
 		const struct object_request request = {
 			.step = op->args.kind == KVL_OP_PUT ? OBJECT_WRITE : OBJECT_READ,
 			.flags = index ? 0 : OBJECT_AT_HOME,
@@ -143,13 +161,15 @@ static void move_data(struct object_pool *pool, struct object_op *op)
 			.offset = at - stripe.offset,
 			.bytes = min_u64(stop, end) - at,
 			.stripe_bytes = stripe.bytes,
+			.priority = op->args.priority,
 		};
 
-		if (!piece)
-			return;
-		piece->buffer = buffer_at(part, at - part_offset);
-		send_piece(pool, op, piece, lane_of(pool, op, index), request);
+		move_run(pool, op, request, lane_of(pool, op, index), part, at - part_offset);
 		at += request.bytes;
+	}
+	if (op->pump) {
+		op->unanswered++;
+		kvi_object_pump_start(op->pump, op->piece, &op->outcome.status);
 	}
 }
 
@@ -326,6 +346,8 @@ bool kvi_object_op_take_answer(struct object_pool *pool, struct object_op *op,
 		take_reply(op, piece);
 	piece->state = OBJECT_PIECE_IDLE;
 	outcome_clear(&piece->outcome);
+	if (op->pump && kvi_object_pump_take(op->pump, piece))
+		return false;
 	if (piece != op->piece)
 		kvi_object_piece_free(&pool->routes, piece);
 	if (--op->unanswered)

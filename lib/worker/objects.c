@@ -229,6 +229,11 @@ static void describe(const struct objects *objects, const struct object_op *op, 
 			 op->args.version);
 		return;
 	}
+	if (op->pump && kvi_object_pump_awaits_stream(op->pump)) {
+		snprintf(text, size, "for the work on the CUDA stream of a %s",
+			 kvi_op_name(op->args.kind));
+		return;
+	}
 	slab_for_each(const struct object_piece, piece, &objects->pool.routes.pieces)
 		if (piece->owner == op && piece->state != OBJECT_PIECE_IDLE &&
 		    piece->state != OBJECT_PIECE_ANSWERED)

@@ -2,10 +2,11 @@
  * The pending ops on objects, each from its turn on its name to its end. Reads of one name go side
  * by side, and a put or a deletion goes alone. Its parts, each calling only those below it:
  *
- *   object_steps  the exchanges that make up an op
- *   object_op     an op, its arguments and its results
- *   object_list   merges the lanes' pages of names
- *   object_route  one request and its reply
+ *   object_steps   the exchanges that make up an op
+ *   object_op      an op, its arguments and its results
+ *   object_device  moves the parts that are on a device
+ *   object_list    merges the lanes' pages of names
+ *   object_route   one request and its reply
  *
  * A call here may start ops. Their requests leave when the caller flushes the poll group.
  */

@@ -264,8 +264,7 @@ static int prepare_on_object(struct worker *worker, struct batch *batch, const s
 		return status;
 	op->epoch = batch->checkpoints;
 	list_append(&batch->object_ops, &op->node);
-	batch->has_staging |= kvi_object_op_stage(&worker->objects.pool, op);
-	return 0;
+	return kvi_object_op_stage(&worker->objects.pool, op, &batch->has_staging);
 }
 
 static int prepare_all(struct worker *worker, struct batch *batch, const struct kvl_op *ops,

@@ -71,7 +71,8 @@ int kvi_group_size(const kvl_group *group);
 
 kvl_node *kvi_object_node(const kvl_object *object);
 
-#define NOT_ON_DEVICE "on_device must be 0, as only values, rows and a group's data can be on one"
+#define NOT_ON_DEVICE                                                                              \
+	"on_device must be 0, as only values, rows, objects and a group's data can be on one"
 
 enum op_form {
 	FORM_GENERAL,

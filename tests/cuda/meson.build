@@ -6,7 +6,7 @@ verbs_dep = dependency('libibverbs')
 # The library is inside, so that the program can be copied to a host with a GPU.
 cases_lib = static_library(
   'cuda-cases',
-  files('failures.c', 'gpu.c', 'order.c', 'results.c'),
+  files('failures.c', 'gpu.c', 'objects.c', 'order.c', 'results.c'),
   objects: [
     harness_lib.extract_all_objects(recursive: true),
     conformance.extract_objects(conformance_sources),
