@@ -11,6 +11,9 @@
  * the entries' data. The arrays of entries, and a table's ids, are always in host memory. An op's
  * device buffers are on one device, and each worker chooses for itself, op by op.
  *
+ * It suits a put, a get and a read of an object too. Any of their parts may still be host memory,
+ * which doesn't wait for the stream.
+ *
  * `stream` is a CUstream or cudaStream_t of that device's primary context, which is the one that
  * the CUDA runtime uses. NULL is the legacy default stream. The op reads and writes its buffers
  * only after the work that the stream has at the call. It never makes the stream wait. When it is
