@@ -4,8 +4,15 @@
 #include "base/dtype.h"
 #include "sum/sum.h"
 
-/* Forced, so that a constant type or vector count selects its code at compile time. */
+/*
+ * Forced, so that a constant type or vector count selects its code at compile time. A debug build
+ * drops no dead branch, and would need gigabytes to compile all the copies.
+ */
+#ifdef __OPTIMIZE__
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#else
+#define ALWAYS_INLINE static inline
+#endif
 
 /* How one pass writes its outputs. */
 struct store_plan {
