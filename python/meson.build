@@ -16,6 +16,7 @@ python.extension_module(
     'src/memory.c',
     'src/module.c',
     'src/node.c',
+    'src/object.c',
     'src/progress.c',
     'src/register.c',
     'src/request.c',

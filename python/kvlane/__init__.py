@@ -26,14 +26,16 @@ from ._errors import (
     GroupError,
     JobError,
     NoCheckpointError,
+    NoObjectError,
     OutOfMemoryError,
     UsageError,
 )
 from ._export import ExportedTable
-from ._future import Future, Received
+from ._future import Future, ObjectInfo, Received
 from ._group import Group, GroupOp
 from ._keys import Key, Op, Table
 from ._node import LinkCounters, Node, connect
+from ._objects import ObjectUsage, OpenObject
 from ._updater import Updater
 
 __all__ = [
@@ -52,8 +54,12 @@ __all__ = [
     "Key",
     "LinkCounters",
     "NoCheckpointError",
+    "NoObjectError",
     "Node",
+    "ObjectInfo",
+    "ObjectUsage",
     "Op",
+    "OpenObject",
     "OutOfMemoryError",
     "Received",
     "Shape",

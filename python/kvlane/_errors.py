@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno as codes
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 
 class Error(Exception):
@@ -23,7 +24,18 @@ class UsageError(Error, ValueError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A server or this node has no room for a key, for new rows or for an updater's state."""
+    """A server or this node has no room for a key, new rows, an updater's state or an object."""
+
+
+class NoObjectError(Error, KeyError):
+    """No object has the name."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError's would put the message in quotes.
+
+
+class _NoVersionError(Error, TimeoutError):
+    pass
 
 
 class JobError(Error):
@@ -51,11 +63,19 @@ _CLASSES: dict[int, type[Error]] = {
     **dict.fromkeys((codes.EINVAL, codes.EBUSY, codes.EPERM, codes.EEXIST), UsageError),
     **dict.fromkeys((codes.ECONNRESET, codes.ETIMEDOUT, codes.ECANCELED, codes.EDEADLK), JobError),
 }
+_OBJECT_CLASSES: dict[int, type[Error]] = {
+    **_CLASSES,
+    codes.ENOENT: NoObjectError,
+    codes.ERANGE: UsageError,
+    codes.ETIME: _NoVersionError,
+}
 
 
-def from_errno(errno: int, message: str, ends_a_group: bool) -> Error:
-    """The extension makes every exception of its own with this."""
-    return (GroupError if ends_a_group else _CLASSES.get(errno, Error))(message, errno)
+def from_errno(errno: int, message: str, scope: Literal["node", "group", "object"]) -> Error:
+    """The extension makes every exception of its own with this. `scope` is what has failed."""
+    if scope == "group":
+        return GroupError(message, errno)
+    return (_OBJECT_CLASSES if scope == "object" else _CLASSES).get(errno, Error)(message, errno)
 
 
 @contextlib.contextmanager

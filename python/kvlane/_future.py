@@ -20,6 +20,16 @@ class Received(NamedTuple):
     nbytes: int
 
 
+class ObjectInfo(NamedTuple):
+    """One version of an object."""
+
+    name: str
+    #: The time of its put, in microseconds since 1970. Under one name it only grows.
+    version: int
+    #: Of the whole object, also after a get of a range.
+    nbytes: int
+
+
 class Future:
     """The result of operations that were started. Any thread may use it.
 
@@ -65,6 +75,12 @@ class Future:
         """Waits like `result`, and says what came for each `recv` among the operations."""
         messages = map(self._request.received, range(len(self.contributors)))
         return tuple(Received(*each) for each in messages if each)
+
+    @property
+    def objects(self) -> tuple[ObjectInfo, ...]:
+        """Waits like `result`, and gives the version that each operation on a name met or made."""
+        self.result()
+        return tuple(ObjectInfo(*each[:3]) for each in self._request.outcomes() if each[1])
 
     def add_done_callback(self, callback: Callable[[Future], object]) -> None:
         """Has `callback(future)` called once this is done: at once, if it is known to be already.

@@ -29,6 +29,7 @@ from ._errors import (
 from ._future import CallbackThread, Future
 from ._group import Group
 from ._keys import Key, Op, Table, encode
+from ._objects import ObjectCalls
 from ._process_group import job_options
 from ._waiting import interruptible
 
@@ -58,7 +59,7 @@ class LinkCounters(NamedTuple):
     waited_ns: int
 
 
-class Node:
+class Node(ObjectCalls):
     """Joins a job, and returns when every node has joined.
 
     The keywords are those of docs/options.md, such as `Node(workers=4, scheduler="host:9091")`, and

@@ -39,6 +39,7 @@ static int drain(struct node *node)
 	if (node_check_process(node))
 		return -1;
 	node->closing = true;
+	progress_abandon_waits(node, NULL);
 	while (node->pending || node->calls) {
 		if (node->pending)
 			progress_turn(node, node->oldest, SLICE_MS);
@@ -76,6 +77,7 @@ PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
 	else if (progress_lost_a_failure(node))
 		request_fail(node->lost);
 	Py_CLEAR(node->lost);
+	PySet_Clear(node->abandoned);
 	PyDict_Clear(node->registered);
 	if (PyErr_Occurred())
 		return NULL;

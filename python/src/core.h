@@ -45,6 +45,7 @@
 
 enum { LONG_WAIT_MS = 250 };
 enum { SLICE_MS = 50 }; /* the longest that a wait goes without running signal handlers */
+enum { OBJECT_MAY_BE_MISSING = 0x100 }; /* in an op's kind: -ENOENT is no failure */
 
 struct node {
 	PyObject ob_base;
@@ -58,6 +59,7 @@ struct node {
 	size_t pending, watched;
 	PyObject *due;        /* list of the callbacks of requests that have ended */
 	struct request *lost; /* a failure that the program may never look at */
+	PyObject *abandoned;  /* set of the waits that have ended here, but not in the library */
 	bool polling, is_sole_caller;
 	uint64_t epoch; /* counts the polls; written with both the GIL and `lock` */
 	pthread_mutex_t lock;
@@ -101,15 +103,30 @@ struct view {
 	void *stream; /* that has work for it, or NULL */
 };
 
+/* What only an op on an object has. */
+struct object_slot {
+	PyObject *name;
+	PyObject *result;      /* the bytes or the Object that the op makes, or NULL */
+	struct object *source; /* of a read */
+	struct view *views;    /* of a list of arrays, with the library's parts or rooms */
+	struct kvl_part *parts;
+	struct kvl_room *rooms;
+	uint32_t view_count;
+	bool may_be_missing, may_not_fit;
+	size_t length; /* of what came into new bytes */
+	struct kvl_object_info info;
+};
+
 struct slot {
 	struct request *request;
 	struct key *key;
 	struct view src, dst, ids;
 	uint32_t dtype; /* of src and dst */
 	uint32_t contributors;
-	int status; /* if it ended by an event of the queue */
+	int status; /* if it ended by an event of the queue, or was alone in its request */
 	bool is_receive;
 	struct kvl_received received;
+	struct object_slot object;
 };
 
 struct request {
@@ -122,7 +139,10 @@ struct request {
 	kvl_request handle;
 	Py_ssize_t ops_left;
 	bool done, observed;
-	bool claimed; /* a thread is submitting it, or waiting on its handle */
+	bool is_on_objects;
+	bool is_version_wait; /* it lends the library nothing of the caller's, so it can be given up
+			       */
+	bool claimed;         /* a thread is submitting it, or waiting on its handle */
 	int status;
 	char *message;
 	PyObject *callbacks; /* a list, or NULL */
@@ -134,6 +154,7 @@ struct subject {
 	const char *argument;
 	const char *op; /* NULL if there is no op, and so no key */
 	PyObject *key;
+	bool of_object; /* `key` is an object's name */
 };
 
 static inline Py_ssize_t request_size(const struct request *request)
@@ -161,7 +182,7 @@ static inline bool ends_the_group(int status)
 
 /* module.c */
 extern unsigned fork_generation;
-extern PyTypeObject *group_type, *key_type, *memory_type, *request_type;
+extern PyTypeObject *group_type, *key_type, *memory_type, *object_type, *request_type;
 PyObject *refuse_new(PyTypeObject *type, PyObject *args, PyObject *keywords);
 void free_object(void *object); /* the end of every type's dealloc */
 PyObject *name_of_type(PyObject *object);
@@ -169,6 +190,7 @@ PyObject *name_of_type(PyObject *object);
 int unpack_tuple(PyObject *tuple, PyObject **items, Py_ssize_t count);
 PyObject *fail(int status, const char *format, ...); /* as PyUnicode_FromFormat; gives NULL */
 PyObject *fail_in_group(int status, const char *message);
+PyObject *fail_on_object(int status, const char *message);
 const char *dtype_name(uint32_t dtype);
 const char *op_name(uint32_t kind);
 int to_uint64(PyObject *number, const char *what, uint64_t *value);
@@ -204,6 +226,16 @@ extern PyType_Spec group_type_spec;
 PyObject *node_group(struct node *node, PyObject *args);
 void group_abort_with(struct group *group, const char *reason);
 
+/* object.c */
+extern PyType_Spec object_type_spec;
+PyObject *node_start_objects(struct node *node, PyObject *const *ops, Py_ssize_t count);
+PyObject *node_run_objects(struct node *node, PyObject *const *ops, Py_ssize_t count);
+PyObject *node_list_objects(struct node *node, PyObject *args);
+PyObject *node_object_usage(struct node *node, PyObject *unused);
+PyObject *request_outcomes(struct request *request, PyObject *unused);
+bool object_slot_expects(const struct object_slot *own, int status); /* so it is no failure */
+void object_slot_release_arrays(struct object_slot *own);
+
 /* bags.c */
 PyObject *spread_bags(PyObject *module, PyObject *args);
 
@@ -216,6 +248,7 @@ int view_open(struct view *view, PyObject *array, bool writable, const struct su
 int view_open_on_host(struct view *view, PyObject *array, bool writable,
 		      const struct subject *subject);
 int view_check_dtype(const struct view *view, uint32_t dtype, const struct subject *subject);
+int view_check_no_pointers(const struct view *view, PyObject *array, const struct subject *subject);
 void view_close(struct view *view);
 int check_on_host(PyObject *array, const struct subject *subject);
 int complain(const struct subject *subject, const char *format, ...); /* gives -1 */
@@ -249,8 +282,8 @@ extern PyType_Spec request_type_spec;
 struct request *request_new(struct node *node, Py_ssize_t ops);
 void request_release_arrays(struct request *request);
 /*
- * If a signal handler raises, it fails the request's group, or else the job, and gives -1. `where`
- * completes the reason.
+ * If a signal handler raises, it gives -1, and fails the request's group, or else the job. `where`
+ * completes the reason. A wait for a version is only given up.
  */
 int request_await_or_abort(struct request *request, const char *where);
 PyObject *request_complete(struct request *request, PyObject *unused);
@@ -265,6 +298,8 @@ void progress_add(struct request *request);
 void progress_remove(struct request *request);
 void progress_announce(struct node *node);
 void progress_end(struct request *request, int status); /* with what kvl_wait gave */
+/* Ends one pending wait for a version, or with NULL all. It needs no exception to be set. */
+void progress_abandon_waits(struct node *node, struct request *only);
 void progress_turn(struct node *node, struct request *goal, int timeout_ms);
 /* For a wait with no end: tells the library whether another thread could end it. -1 raises. */
 int progress_note_long_wait(struct node *node);

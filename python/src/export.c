@@ -69,7 +69,7 @@ static PyObject *export_describe(struct exported *table, PyObject *Py_UNUSED(arg
 static PyObject *pull_into(struct exported *table, const Py_buffer *ids, PyObject *array,
 			   PyObject *name, uint8_t *stored)
 {
-	const struct subject subject = {"dst", "pull", name};
+	const struct subject subject = {.argument = "dst", .op = "pull", .key = name};
 	struct kvl_export_info info = {.size = sizeof(info)};
 	struct view dst = {0};
 	PyObject *result = NULL;

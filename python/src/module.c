@@ -34,6 +34,17 @@ static const struct word group_ops[] = {
 	{"recv", KVL_OP_GROUP_RECEIVE},
 	{NULL, 0},
 };
+static const struct word object_ops[] = {
+	{"put", KVL_OP_PUT},
+	{"get", KVL_OP_GET},
+	{"get_range", KVL_OP_GET | KVL_OP_RANGE},
+	{"stat", KVL_OP_STAT},
+	{"await", KVL_OP_AWAIT_VERSION},
+	{"delete", KVL_OP_DELETE},
+	{"open", KVL_OP_OBJECT_OPEN},
+	{"read", KVL_OP_OBJECT_READ},
+	{NULL, 0},
+};
 static const struct word updates[] = {
 	{"assign", KVL_UPDATE_ASSIGN},
 	{"add", KVL_UPDATE_ADD},
@@ -73,7 +84,7 @@ static const struct word role_sets[] = {
 };
 
 unsigned fork_generation;
-PyTypeObject *group_type, *key_type, *memory_type, *request_type;
+PyTypeObject *group_type, *key_type, *memory_type, *object_type, *request_type;
 static PyObject *from_errno;
 
 static const char *text_of(const struct word *word, uint32_t value)
@@ -94,11 +105,10 @@ const char *op_name(uint32_t kind)
 }
 
 /* Takes the reference to `message`, which is NULL if an exception is set already. */
-static PyObject *raise_error(int status, PyObject *message, bool ends_a_group)
+static PyObject *raise_error(int status, PyObject *message, const char *scope)
 {
 	PyObject *error =
-		message ? PyObject_CallFunction(from_errno, "iOi", -status, message, ends_a_group)
-			: NULL;
+		message ? PyObject_CallFunction(from_errno, "iOs", -status, message, scope) : NULL;
 
 	if (error)
 		PyErr_SetObject((PyObject *)Py_TYPE(error), error);
@@ -116,12 +126,18 @@ PyObject *fail(int status, const char *format, ...)
 	PyObject *message = PyUnicode_FromFormatV(format, arguments);
 
 	va_end(arguments);
-	return raise_error(status, message, false);
+	return raise_error(status, message, "node");
 }
 
 PyObject *fail_in_group(int status, const char *message)
 {
-	return raise_error(status, PyUnicode_FromFormat("%s", message), ends_the_group(status));
+	return raise_error(status, PyUnicode_FromFormat("%s", message),
+			   ends_the_group(status) ? "group" : "node");
+}
+
+PyObject *fail_on_object(int status, const char *message)
+{
+	return raise_error(status, PyUnicode_FromFormat("%s", message), "object");
 }
 
 static int out_of_range(PyObject *number, const char *what, const char *range)
@@ -228,6 +244,7 @@ static bool add_types(PyObject *module)
 	       add_type(module, &export_type_spec) &&
 	       (group_type = add_type(module, &group_type_spec)) &&
 	       (key_type = add_type(module, &key_type_spec)) &&
+	       (object_type = add_type(module, &object_type_spec)) &&
 	       (request_type = add_type(module, &request_type_spec)) &&
 	       (memory_type = (PyTypeObject *)PyType_FromSpec(&memory_type_spec));
 }
@@ -239,9 +256,11 @@ static bool fill(PyObject *module)
 		 add_words(module, "COMPRESSIONS", compressions) ||
 		 add_words(module, "DTYPES", dtypes) || add_words(module, "MODES", modes) ||
 		 add_words(module, "OPS", ops) || add_words(module, "PLANES", planes) ||
+		 add_words(module, "OBJECT_OPS", object_ops) ||
 		 add_words(module, "REDUCTIONS", reductions) ||
 		 add_words(module, "ROLE_SETS", role_sets) || add_words(module, "SCANS", scans) ||
 		 add_words(module, "UPDATES", updates) ||
+		 PyModule_AddIntConstant(module, "MAY_BE_MISSING", OBJECT_MAY_BE_MISSING) ||
 		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||
 		 PyModule_AddIntConstant(module, "KEY_NEEDS_INIT", KVL_KEY_NEEDS_INIT) ||
 		 PyModule_AddIntConstant(module, "KEY_TABLE", KVL_KEY_TABLE) ||

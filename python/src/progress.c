@@ -2,7 +2,8 @@
  * Who polls the node's queue. One waiting thread does, and so drives the links and gets its reply
  * with no hand-off. It ends every request whose events it meets; other threads sleep until then.
  *
- * A blocking op of a group goes past the queue: its caller waits on its handle, which is cheaper.
+ * A blocking op of a group or on an object goes past the queue: its caller waits on its handle,
+ * which is cheaper.
  */
 #include "core.h"
 
@@ -18,7 +19,8 @@ int progress_init(struct node *node)
 	pthread_cond_init(&node->polled, &attributes);
 	pthread_condattr_destroy(&attributes);
 	node->due = PyList_New(0);
-	return node->due ? 0 : -1;
+	node->abandoned = node->due ? PySet_New(NULL) : NULL;
+	return node->abandoned ? 0 : -1;
 }
 
 void progress_destroy(struct node *node)
@@ -28,6 +30,7 @@ void progress_destroy(struct node *node)
 		pthread_mutex_destroy(&node->lock);
 	}
 	Py_XDECREF(node->due);
+	Py_XDECREF(node->abandoned);
 }
 
 void progress_add(struct request *request)
@@ -139,6 +142,20 @@ static void release_all(struct node *node, struct request *ended)
 	}
 }
 
+/* Gives the op's failure, or 0 if its caller expects that status. */
+static int note_status(struct slot *slot, int status)
+{
+	slot->status = status;
+	return object_slot_expects(&slot->object, status) ? 0 : status;
+}
+
+static void end_by_handle(struct request *request, int status, struct request **ended)
+{
+	if (request_size(request) == 1)
+		status = note_status(request->slots, status);
+	end_op(request, status, kvl_error(), ended);
+}
+
 static void await_handle(struct request *request, int timeout_ms, struct request **ended)
 {
 	int status;
@@ -147,7 +164,7 @@ static void await_handle(struct request *request, int timeout_ms, struct request
 	WITHOUT_GIL(status = kvl_wait(request->node->handle, request->handle, timeout_ms));
 	request->claimed = false;
 	if (status != -EAGAIN)
-		end_op(request, status, kvl_error(), ended);
+		end_by_handle(request, status, ended);
 }
 
 void progress_end(struct request *request, int status)
@@ -155,7 +172,27 @@ void progress_end(struct request *request, int status)
 	struct node *node = request->node;
 	struct request *ended = NULL;
 
-	end_op(request, status, kvl_error(), &ended);
+	end_by_handle(request, status, &ended);
+	progress_announce(node);
+	release_all(node, ended);
+}
+
+/* The library has the request's slot until its event or kvl_close, so the node keeps it so long. */
+void progress_abandon_waits(struct node *node, struct request *only)
+{
+	struct request *ended = NULL;
+
+	for (struct request *each = only ? only : node->oldest, *next; each; each = next) {
+		next = only ? NULL : each->newer;
+		if (!each->is_version_wait || each->claimed)
+			continue;
+		if (PySet_Add(node->abandoned, (PyObject *)each)) {
+			PyErr_Clear();
+			Py_INCREF((PyObject *)each);
+		}
+		each->observed = true;
+		end_op(each, -EINVAL, "the node was closed", &ended);
+	}
 	progress_announce(node);
 	release_all(node, ended);
 }
@@ -170,9 +207,14 @@ static void poll_queue(struct node *node, int timeout_ms, struct request **ended
 	node->polling = false;
 	for (int i = 0; i < count; i++) {
 		struct slot *slot = (struct slot *)(uintptr_t)events[i].user;
-		int status = events[i].status;
 
-		slot->status = status;
+		if (slot->request->done) {
+			PySet_Discard(node->abandoned, (PyObject *)slot->request);
+			continue;
+		}
+
+		int status = note_status(slot, events[i].status);
+
 		slot->contributors = events[i].contributors;
 		end_op(slot->request, status, status ? kvl_queue_error(node->queue, (size_t)i) : "",
 		       ended);

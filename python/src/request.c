@@ -25,6 +25,8 @@ void request_release_arrays(struct request *request)
 		view_close(&request->slots[i].src);
 		view_close(&request->slots[i].dst);
 		view_close(&request->slots[i].ids);
+		if (request->is_on_objects)
+			object_slot_release_arrays(&request->slots[i].object);
 	}
 	Py_CLEAR(request->owner);
 }
@@ -32,6 +34,10 @@ void request_release_arrays(struct request *request)
 static void request_dealloc(struct request *request)
 {
 	request_release_arrays(request);
+	for (Py_ssize_t i = 0; i < request_size(request); i++) {
+		Py_XDECREF(request->slots[i].object.name);
+		Py_XDECREF(request->slots[i].object.result);
+	}
 	free(request->message);
 	Py_XDECREF(request->callbacks);
 	Py_XDECREF((PyObject *)request->group);
@@ -46,6 +52,8 @@ const char *request_message(const struct request *request)
 
 PyObject *request_fail(const struct request *request)
 {
+	if (request->is_on_objects && !ends_the_job(request->status))
+		return fail_on_object(request->status, request_message(request));
 	if (!request->group)
 		return node_fail(request->node, request->status, request_message(request));
 	request->node->failure_raised |=
@@ -150,12 +158,25 @@ static void give_up(struct request *request, const char *where)
 	PyErr_Restore(type, value, traceback);
 }
 
+static void stop_waiting(struct request *request)
+{
+	PyObject *type, *value, *traceback;
+
+	PyErr_Fetch(&type, &value, &traceback);
+	progress_abandon_waits(request->node, request);
+	PyErr_Restore(type, value, traceback);
+}
+
 /* The caller is about to have its arguments back, and an op can't be withdrawn. */
 int request_await_or_abort(struct request *request, const char *where)
 {
 	int status = await(request, INFINITY);
 
-	if (status && !request->done)
+	if (!status || request->done)
+		return status;
+	if (request->is_version_wait)
+		stop_waiting(request);
+	else
 		give_up(request, where);
 	return status;
 }
@@ -244,6 +265,7 @@ static PyMethodDef request_methods[] = {
 	METHOD("complete", request_complete, METH_NOARGS),
 	METHOD("contributors", request_contributors, METH_NOARGS),
 	METHOD("errnos", request_errnos, METH_NOARGS),
+	METHOD("outcomes", request_outcomes, METH_NOARGS),
 	METHOD("received", request_received, METH_O),
 	METHOD("result", request_result, METH_NOARGS),
 	METHOD("wait", request_wait, METH_O),

@@ -66,7 +66,8 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 		       const struct subject *subject)
 {
 	static const uint64_t no_ids[1];
-	const struct subject about_ids = {"ids", subject->op, subject->key};
+	const struct subject about_ids = {
+		.argument = "ids", .op = subject->op, .key = subject->key};
 	uint64_t rows, width = op->flags & KVL_OP_ROW_STATE ? 1 : slot->key->count;
 	uint64_t given = op->bytes / dtype_bytes(slot->dtype);
 
@@ -143,7 +144,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 	op->flags = (uint32_t)kind - op->kind;
 	slot->dtype = op->flags && key->dtype != KVL_F64 ? KVL_F32 : key->dtype;
 
-	struct subject subject = {"the key", op_name(op->kind), key->name};
+	struct subject subject = {.argument = "the key", .op = op_name(op->kind), .key = key->name};
 
 	if (key->node != slot->request->node)
 		return complain(&subject, "is another node's");

@@ -58,8 +58,8 @@ int complain(const struct subject *subject, const char *format, ...)
 
 	va_end(arguments);
 	if (fault && subject->op)
-		fail(-EINVAL, "%s of key \"%U\": %s %U", subject->op, subject->key,
-		     subject->argument, fault);
+		fail(-EINVAL, "%s of %s \"%U\": %s %U", subject->op,
+		     subject->of_object ? "object" : "key", subject->key, subject->argument, fault);
 	else if (fault)
 		fail(-EINVAL, "%s %U", subject->argument, fault);
 	Py_XDECREF(fault);
@@ -88,6 +88,24 @@ int view_check_dtype(const struct view *view, uint32_t dtype, const struct subje
 	return complain(subject,
 			"has elements of a type or byte order that kvlane lacks; the key has %s",
 			dtype_name(dtype));
+}
+
+/* For ops that take any type of element. NumPy's objects and strings are elsewhere. */
+int view_check_no_pointers(const struct view *view, PyObject *array, const struct subject *subject)
+{
+	if (view->code != DL_OPAQUE)
+		return 0;
+
+	PyObject *dtype = PyObject_GetAttrString(array, "dtype");
+	PyObject *answer = dtype ? PyObject_GetAttrString(dtype, "hasobject") : NULL;
+	const char *format = view->buffer.format;
+	bool has_pointers = answer == Py_True || (format && !strcmp(format, "O"));
+
+	Py_XDECREF(answer);
+	Py_XDECREF(dtype);
+	PyErr_Clear();
+	return has_pointers ? complain(subject, "holds pointers to Python objects, not their bytes")
+			    : 0;
 }
 
 static int check_layout(bool contiguous, bool refuses_writes, const struct subject *subject)
