@@ -105,18 +105,13 @@ TEST(objects_and_keys_share_one_limit)
 	run_in_cgroups(1, make_way_for_a_key);
 }
 
-static bool has_no_memory(void *node)
-{
-	return !usage_of(node).memory_bytes;
-}
-
 static void replace_and_delete(struct process *self)
 {
 	for (uint64_t i = 0; i < 30; i++)
 		PUT(self->node, "x", MIB + i * 4 * KIB, i);
 	CHECK_BETWEEN(usage_of(self->node).memory_bytes, MIB, 9 * MIB);
 	CHECK_OK(kvl_delete(self->node, "x", NULL));
-	job_await_condition(self->job, has_no_memory, self->node, "the memory to be given back");
+	await_no_memory(self);
 }
 
 TEST(memory_stays_flat_under_replacement_and_goes_back_after_deletion)

@@ -108,3 +108,13 @@ void await_held_bytes(struct process *self, uint64_t bytes)
 	job_await_condition(self->job, holds, &(struct holding){self->node, bytes},
 			    "the servers to hold the right number of bytes");
 }
+
+static bool has_no_memory(void *node)
+{
+	return !usage_of(node).memory_bytes;
+}
+
+void await_no_memory(struct process *self)
+{
+	job_await_condition(self->job, has_no_memory, self->node, "the memory to be given back");
+}

@@ -31,6 +31,7 @@ void check_object(kvl_node *node, const char *name, size_t bytes, uint64_t seed)
 struct kvl_object_usage usage_of(kvl_node *node);
 /* Polls until the servers hold so many bytes. */
 void await_held_bytes(struct process *self, uint64_t bytes);
+void await_no_memory(struct process *self);
 
 /* Four lanes, so that an object of 4 MiB has four stripes. */
 #define ON_FOUR_LANES(...) JOB(.servers = 2, .options = "lanes=2", __VA_ARGS__)
