@@ -148,7 +148,7 @@ int bench_growth(int argc, char **argv)
 {
 	struct settings settings = {.spec = {.rows = 10000000, .width = 16, .batch = 20000}};
 	struct growth_spec *spec = &settings.spec;
-	struct bench_job job = {-1, -1, run, .context = &settings, .answer = growth_tell_memory};
+	struct bench_job job = {-1, -1, run, .context = &settings, .answer = resident_tell};
 	const struct flag flags[] = {
 		JOB_FLAGS(job),
 		{"rows", .number = &spec->rows, .low = 1, .high = MAX_ROWS},

@@ -17,44 +17,6 @@ struct growth_workload {
 	float *values;
 };
 
-static uint64_t bytes_in(const char *status, const char *field)
-{
-	const char *line = strstr(status, field);
-
-	return line ? strtoull(line + strlen(field), NULL, 10) * KiB : 0;
-}
-
-void growth_tell_memory(void *node, struct kvl_message *request)
-{
-	char status[16 * KiB];
-
-	if (kvi_file_read_text("the file", "/proc/self/status", status, sizeof(status), NULL))
-		kvl_abort(node, kvl_error());
-
-	const struct server_memory own = {bytes_in(status, "\nVmRSS:"),
-					  bytes_in(status, "\nVmHWM:")};
-
-	kvl_reply(node, request, &(struct kvl_part){&own, sizeof(own)}, 1);
-}
-
-static void add_memory(void *context, const struct kvl_message *reply)
-{
-	struct server_memory *sum = context, one = {0};
-
-	if (reply->part_count == 1 && reply->parts->bytes == sizeof(one))
-		memcpy(&one, reply->parts->data, sizeof(one));
-	sum->resident += one.resident;
-	sum->peak += one.peak;
-}
-
-static int ask_memory(const struct team *team, struct server_memory *sum)
-{
-	return kvl_send(team->node,
-			KVL_ENVELOPE(.roles = KVL_SERVERS, .rank = KVL_EVERY_RANK,
-				     .on_reply = add_memory, .context = sum),
-			NULL);
-}
-
 static size_t batch_bytes(const struct growth_spec *spec)
 {
 	return sizeof(float) * spec->width * spec->batch;
@@ -123,7 +85,7 @@ static int take_mark(struct growth_workload *work, uint64_t steps, struct growth
 {
 	uint64_t ids_in_a_step = (uint64_t)work->team->workers * work->spec.batch;
 	struct server_memory *memory = &mark->memory;
-	int status = ask_memory(work->team, memory);
+	int status = resident_ask(work->team, memory);
 
 	memory->resident -= min_u64(memory->resident, work->empty.resident);
 	memory->peak -= min_u64(memory->peak, work->empty.resident);
@@ -175,7 +137,7 @@ static int warm_up(struct growth_workload *work)
 	if (!status && work->team->rank == 0)
 		status = kvl_clear_rows(work->table);
 	if (!status && work->team->rank == 0)
-		status = ask_memory(work->team, &work->empty);
+		status = resident_ask(work->team, &work->empty);
 	return status ? status : kvl_barrier(work->team->node);
 }
 

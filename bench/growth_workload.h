@@ -1,8 +1,8 @@
 /* The table of the growth benchmark: its pushes, the servers' memory, and the checks. */
 #pragma once
 
+#include "resident.h"
 #include "stats.h"
-#include "team.h"
 
 enum { GROWTH_MARKS = 10 };
 
@@ -10,11 +10,6 @@ struct growth_spec {
 	int rows; /* rounded up to whole steps */
 	int width, batch, expire_after;
 	bool adagrad;
-};
-
-/* In bytes, of all the servers together. */
-struct server_memory {
-	uint64_t resident, peak;
 };
 
 struct growth_mark {
@@ -32,6 +27,3 @@ struct growth {
 
 /* Every worker calls this. Only worker 0 gets the marks. After an error, abort the node. */
 int growth_measure(struct team *team, const struct growth_spec *spec, struct growth *result);
-
-/* Every node's message handler, with the node as its context. */
-void growth_tell_memory(void *node, struct kvl_message *request);

@@ -11,6 +11,7 @@ static const char usage[] =
 	"  pull        workers only pull\n"
 	"  rows        workers push and pull random rows of a table\n"
 	"  growth      a table gets only new ids: the slowest push, and the memory of a row\n"
+	"  objects     workers get, put and delete objects, and the memory of one\n"
 	"  links       each pair of a worker and a lane by itself, with its device and retries\n"
 	"  sum         the summing kernels alone, on one thread\n"
 	"  report      links, collectives, scaling, kernels and peers, as one HTML page\n"
@@ -34,6 +35,7 @@ int main(int argc, char **argv)
 		{"compare", bench_compare},
 		{"collective", bench_collective},
 		{"growth", bench_growth},
+		{"objects", bench_objects},
 		{0},
 	};
 

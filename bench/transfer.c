@@ -36,7 +36,6 @@ static const char usage[] =
 	"  kvlane run -n 8 -s 2 kvlane-bench pull --size 16M\n";
 
 static const char *const mode_names[] = {"sync", "async", NULL};
-static const char *const memory_names[] = {"alloc", "registered", "plain", NULL};
 
 struct benchmark {
 	const char *op_name;

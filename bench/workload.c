@@ -3,8 +3,6 @@
 #include "pattern.h"
 #include "stats.h"
 
-enum { PAGE = 4096 };
-
 struct workload {
 	struct team *team;
 	struct workload_spec spec;
@@ -22,18 +20,7 @@ static size_t buffer_bytes(const struct workload *work)
 
 static int acquire(const struct workload *work, char **buffer)
 {
-	kvl_node *node = work->team->node;
-	void *memory = NULL;
-	int status = 0;
-
-	if (work->spec.memory == MEMORY_ALLOC)
-		status = kvl_alloc(node, buffer_bytes(work), &memory);
-	else if (posix_memalign(&memory, PAGE, buffer_bytes(work)))
-		status = kvi_fail_memory("the benchmark's buffers");
-	else if (work->spec.memory == MEMORY_REGISTERED)
-		status = kvl_register(node, memory, buffer_bytes(work), 0);
-	*buffer = memory;
-	return status;
+	return memory_acquire(work->team->node, work->spec.memory, buffer_bytes(work), buffer);
 }
 
 static int set_up(struct workload *work)
@@ -60,10 +47,7 @@ static int set_up(struct workload *work)
 
 static int give_back(const struct workload *work, char *buffer)
 {
-	if (work->spec.memory == MEMORY_ALLOC)
-		return kvl_free(work->team->node, buffer);
-	return work->spec.memory == MEMORY_REGISTERED ? kvl_unregister(work->team->node, buffer)
-						      : 0;
+	return memory_give_back(work->team->node, work->spec.memory, buffer);
 }
 
 static int tear_down(const struct workload *work)
@@ -273,10 +257,8 @@ int workload_measure(struct team *team, const struct workload_spec *spec, uint64
 	/* After an error, kvl_close frees what is the library's. */
 	if (!status)
 		status = tear_down(&work);
-	if (spec->memory != MEMORY_ALLOC) {
-		free(work.inputs);
-		free(work.outputs);
-	}
+	memory_free(spec->memory, work.inputs);
+	memory_free(spec->memory, work.outputs);
 	free(work.ops);
 	return status;
 }

@@ -1,9 +1,8 @@
 /* One size of a transfer benchmark: its keys and buffers, its rounds, and the checks on them. */
 #pragma once
 
+#include "buffers.h"
 #include "rounds.h"
-
-enum memory { MEMORY_ALLOC, MEMORY_REGISTERED, MEMORY_PLAIN };
 
 struct workload_spec {
 	enum kvl_op_kind op;

@@ -25,6 +25,7 @@ _PART_BY_FIELD = {
     "isa": "kernels",
     "style": "collectives",
     "rows_per_second": "rows",
+    "op_us": "objects",
     "turns_ms": "training",
     "turns_us": "training",
     "op": "sizes",

@@ -110,6 +110,18 @@ def _table(_: str, row: Row) -> Iterator[Measure]:
     yield Measure(what, "rows", row["rows_per_second"], "/s", row.get("rounds"))
 
 
+def _objects(_: str, row: Row) -> Iterator[Measure]:
+    what = listed(
+        f"{row['op']} of objects on {row['transport']}",
+        f"{units.number(row['batch'])} of {units.number(row['objects'])}",
+        units.size(row["size"]),
+        when(row.get("memory") not in (None, "alloc"), f"memory {row.get('memory')}"),
+        units.counted(row["workers"], "worker"),
+        units.counted(row["servers"], "server"),
+    )
+    yield Measure(what, "an op", row["op_us"], "us", row.get("rounds"))
+
+
 def _comparison(_: str, row: Row) -> Iterator[Measure]:
     if not row.get("skipped"):
         work = row["work"].removeprefix("pushpull of ")  # which 0.1.0 left unsaid
@@ -136,6 +148,7 @@ _READERS: dict[str, Callable[[str, Row], Iterator[Measure]]] = {
     "links": _link,
     "kernels": _kernel,
     "rows": _table,
+    "objects": _objects,
     "training": _training,
 }
 

@@ -120,6 +120,14 @@ _table = _object(
     **_DETAILS,
 )
 
+_objects = _object(
+    {**_JOB, "op": _one_of("get put new stat"), "servers": _amount, "op_us": _figure}
+    | dict.fromkeys(["objects", "size", "batch"], _count),
+    memory=_text,
+    rounds=_amount,
+    **_ORIGIN,
+)
+
 _kernel = _object(
     {"dtype": _text, "isa": _text, "size": _figure, "inputs": _figure}
     | {"bytes_per_second": _figure, "verified": _flag},
@@ -194,6 +202,7 @@ PARTS = {
     "lanes": _transfer(lanes=_count),
     "kernels": _kernel,
     "rows": _table,
+    "objects": _objects,
     "training": _training,
 }
 

@@ -212,12 +212,13 @@ def others(runs: list[Run]) -> Section:
     lines = [
         line_of(row, run.titled(each.what), each.figure, str(each), optional(each.rounds))
         for run in runs
-        for part in ("rows", "training")
+        for part in ("rows", "objects", "training")
         for row in rows_of(run.data, part)
         for each in measures_of_row(part, row)
     ]
     table = Table("", ["what", "figure", "value", "rounds"], lines, words=2)
-    return Section("others", "Tables and training", "", [Block(tables=[table])] if lines else [])
+    blocks = [Block(tables=[table])] if lines else []
+    return Section("others", "Tables, objects and training", "", blocks)
 
 
 # ---- Machines

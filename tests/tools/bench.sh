@@ -65,6 +65,25 @@ test_growth_follows_the_rows_and_the_servers_memory() {
     expect 2 "$bench" growth --width 65536
 }
 
+test_each_op_on_objects_is_timed_and_checked() {
+    local flags=(--objects 10 --batch 3 --rounds 4 --milliseconds 1 --json) fault op
+    expect 0 "$bench" objects "${flags[@]}"
+    [[ $(jq -j '.op, .batch, " "' out) == 'get1 get3 put1 put3 new1 new3 stat1 stat3 ' ]] ||
+        fail 'other lines'
+    holds '.verified and near(.op_us * .messages_per_second; 1e6) and .counted_overhead > 0'
+    expect 0 "$bench" objects -s 2 --transport tcp --size 3M --objects 1 --memory plain --put --rounds 2
+    has out '^ +put +1 +2 .* yes$'
+    for op in get put new; do
+        for fault in flip stale; do
+            FAULT=$fault expect 1 "$faulty_bench" objects "--$op" "${flags[@]}"
+            holds '.verified == false'
+            has err '^\[worker 1\] .*wrong data of the object bench/'
+        done
+    done
+    refuses 'at most --objects' "$bench" objects --objects 2 --batch 3
+    refuses 'at least 32' "$bench" objects --size 8
+}
+
 test_a_tail_takes_a_hundred_rounds() {
     local command
     for command in pushpull collective sum; do

@@ -48,15 +48,17 @@ TRAINING = [
     {"backend": "gloo", "size": 8, "workers": 2, "median_us": 5, "turns_us": [5]},
     {"network": "mlp", "method": "ddp", "workers": 2, "step_ms": 5, "turns_ms": [5]},
 ]
+OBJECTS = {"op": "get", "transport": "tcp", "size": 64, "objects": 9, "batch": 3, "op_us": 5}
+OBJECTS |= {"workers": 1, "servers": 1, "verified": True, "emulated": False}
 
 
 @pytest.mark.parametrize("fields", [r"median_us|\w+_ms|rows_per_second", r"\w+_second|\w+_[mu]s"])
 def test_every_kind_of_line_is_flagged_when_three_times_slower(call, released, fields):
     rows = [json.loads(line) for line in released[1].read_text().splitlines()] + TRAINING
-    for row in rows:
+    for row in [*rows, OBJECTS]:
         if "skipped" in row or row.get("kind") == "versions":
             continue
-        worse = slowed(row, 3, f"{fields}|ours|bytes_per_second")
+        worse = slowed(row, 3, f"{fields}|ours|bytes_per_second|op_us")
         write_lines("old", [row]), write_lines("new", [worse], prefix="[worker 0] ")
         assert [call("compare", *pair).returncode for pair in (["old", "new"], ["new", "old"])] == [
             1,
