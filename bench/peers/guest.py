@@ -13,7 +13,7 @@ from comparison import Row, Setup
 HERE = Path(__file__).resolve().parent
 SOFT_ROCE = HERE.parents[1] / "soft-roce" / "run"
 BOOT_LIMIT = 300
-LIMIT_OF_A_PASS = 120
+LIMIT_OF_A_PASS = 240
 MAX_PASSES = 3
 CANNOT_BOOT = 125
 

@@ -1,4 +1,4 @@
-"""The limits of TCP on loopback: iperf3's bandwidth and sockperf's ping-pong."""
+"""Servers on loopback, and its limits for TCP: iperf3's bandwidth and sockperf's ping-pong."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from children import TIME_LIMIT, Failed, need, run, started
+from children import TIME_LIMIT, Failed, Unavailable, need, run, started
 from comparison import MIB, Figures, Setup, Work, in_turns
 from ours import Pushpull
 
@@ -50,6 +50,21 @@ def serving(command: Sequence[object]) -> Iterator[int]:
                 raise server.failure("didn't listen")
             time.sleep(0.01)
         yield port
+
+
+@contextmanager
+def private_network(peer: str) -> Iterator[list[object]]:
+    """Gives the words that run a command in a namespace that has nothing but loopback."""
+    unshare, nsenter = (need(name, "util-linux") for name in ("unshare", "nsenter"))
+    script = '"$0" link set lo up && echo ready && exec sleep infinity'
+    command = [unshare, "--map-root-user", "--net", "sh", "-c", script, need("ip", "iproute2")]
+    with started(command) as holder:
+        try:
+            holder.awaited("ready")
+        except Failed as failure:
+            raise Unavailable(f"{peer} needs a network namespace, but {failure}") from None
+        pid = holder.process.pid
+        yield [nsenter, "--target", pid, "--user", "--net", "--preserve-credentials"]
 
 
 def iperf(flags: str, total: int) -> float:

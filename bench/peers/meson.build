@@ -4,7 +4,8 @@ install_data('compare', install_dir: peers_dir, install_mode: 'rwxr-xr-x')
 install_data(
   files('children.py', 'comparison.py', 'race.py', 'table.py', 'targets.py'),
   files('guest.py', 'loopback.py', 'memory.py', 'mooncake.py', 'mpi.py'),
-  files('ours.py', 'rdma.py'),
+  files('mooncake_client.py', 'mooncake_store.py', 'objects.py'),
+  files('ours.py', 'rdma.py', 'redis_client.c', 'redis_store.py'),
   files('training.py', 'allreduce.c', 'pushpull.c', 'timing.h', 'writes.c'),
   install_dir: peers_dir,
 )
@@ -17,6 +18,7 @@ install_data(
 
 # compare builds its own, wherever it runs. These are for the compiler's warnings and the linter.
 executable('writes', 'writes.c', dependencies: dependency('threads'))
+executable('redis-client', 'redis_client.c')
 open_mpi = dependency('ompi-c', required: false, include_type: 'system')
 if open_mpi.found()
   executable('mpi-allreduce', 'allreduce.c', dependencies: open_mpi)

@@ -9,19 +9,20 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import rdma
-from children import Child, Failed, Unavailable, need, started
+from children import Child, Failed, Unavailable, started
 from comparison import KIB, MIB, Figures, Setup, Work, in_turns
-from loopback import ADDRESS
+from loopback import ADDRESS, private_network
 from ours import Pushpull
 
 PACKAGE = "mooncake_transfer_engine_non_cuda"
+PROGRAM = "transfer_engine_bench"
 LARGE = 64 * KIB
 SECONDS = 1  # the least that it takes
 
@@ -120,55 +121,46 @@ def best_settings(engine: Engine, search: Search) -> Settings:
     return best
 
 
-def find_program(setup: Setup) -> Path:
-    """The package's own command is only a Python script that starts this."""
+def find_package(setup: Setup) -> Path:
+    """The folder of its programs. Its own commands are only Python scripts that start those."""
     for packages in setup.environment("mooncake").glob("lib/python*/site-packages"):
         for info in packages.glob(f"{PACKAGE}-*.dist-info"):
             setup.versions["Mooncake"] = info.stem.removeprefix(f"{PACKAGE}-")
-            return packages / "mooncake" / "transfer_engine_bench"
+            return packages / "mooncake"
     raise Unavailable("Mooncake is missing; run tests/python/environment mooncake")
 
 
-@contextmanager
-def private_network() -> Iterator[list[object]]:
-    """Gives the words that run a command in a namespace that has nothing but loopback."""
-    unshare, nsenter = (need(name, "util-linux") for name in ("unshare", "nsenter"))
-    script = '"$0" link set lo up && echo ready && exec sleep infinity'
-    command = [unshare, "--map-root-user", "--net", "sh", "-c", script, need("ip", "iproute2")]
-    with started(command) as holder:
-        try:
-            holder.awaited("ready")
-        except Failed as failure:
-            raise Unavailable(f"Mooncake needs a network namespace, but {failure}") from None
-        pid = holder.process.pid
-        yield [nsenter, "--target", pid, "--user", "--net", "--preserve-credentials"]
+def guest_device(setup: Setup) -> rdma.Device:
+    if "SOFT_ROCE_GUEST" not in os.environ:
+        raise Unavailable(
+            "Mooncake opens its memory to the host's networks, so it runs only in a guest; "
+            "use soft-roce/run --always-guest"
+        )
+    return rdma.find_device(setup)
+
+
+def described(settings: Settings) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def compare(engine: Engine, search: Search, ours: Pushpull, setup: Setup) -> Figures:
     settings = search.start if setup.quick else best_settings(engine, search)
-    text = " ".join(f"{name}={value}" for name, value in settings.items())
     ours.seconds = SECONDS
     theirs = partial(engine.bytes_per_second, settings)
-    return in_turns(setup.passes, ours.bytes_per_second, theirs, text)
+    return in_turns(setup.passes, ours.bytes_per_second, theirs, described(settings))
 
 
 def over_tcp(work: Work, setup: Setup) -> Figures:
     """kvlane runs in the namespace too, so that both have the same TCP settings."""
-    program = find_program(setup)
-    with private_network() as enter:
+    program = find_package(setup) / PROGRAM
+    with private_network("Mooncake") as enter:
         engine = Engine([*enter, program, "-protocol=tcp"], ADDRESS, work.size)
         ours = Pushpull(replace(setup, wrapper=enter), "tcp", work)
         return compare(engine, SEARCHES["tcp", work.size >= LARGE], ours, setup)
 
 
 def over_rdma(work: Work, setup: Setup) -> Figures:
-    program = find_program(setup)
-    if "SOFT_ROCE_GUEST" not in os.environ:
-        raise Unavailable(
-            "Mooncake opens its memory to the host's networks, so it runs only in a guest; "
-            "use soft-roce/run --always-guest"
-        )
-    device = rdma.find_device(setup)
+    program, device = find_package(setup) / PROGRAM, guest_device(setup)
     command = [program, "-protocol=rdma", f"-device_name={device.name}"]
     engine = Engine(command, device.address, work.size)
     figures = compare(

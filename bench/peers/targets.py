@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import loopback
 import memory
 import mooncake
+import mooncake_store
 import mpi
+import objects
 import ours
 import rdma
+import redis_store
 import training
-from comparison import KIB, MIB, Row, Work
+from comparison import KIB, MIB, Row, Setup, Work
 
 STRAGGLE_US = 5000
 MODELS = {"lenet": "a step of LeNet", "mlp": "a step of a 25M-parameter MLP"}
 METHODS = {"ddp": "DDP", "fsdp": "FSDP2", "servers": "SGD on servers"}
+OBJECT_OPS = {
+    "get": "get",
+    "put": "put",
+    "new": "put of a new name, and a deletion,",
+    "stat": "stat",
+}
 
 
 class Rows:
@@ -32,13 +42,16 @@ class Rows:
         self.rdma_large, self.summed = work(8, MIB, workers=1), work(8, 64 * MIB)
         self.alone = {"1m": self.rdma_large, "4k": replace(self.small, workers=1)}
         self.medium = work(1, 16 * MIB)
+        self.objects = ObjectRows(work, 100 if quick else 100_000)
 
     def __iter__(self) -> Iterator[Row]:
         yield from self.mpi()
         yield from self.gloo()
-        for group in self.limits, self.sums, self.stresses, self.rdma, self.training:
+        for group in self.limits, self.sums, self.stresses:
             yield from group()
-        yield from self.fbgemm()
+        yield from self.objects
+        for group in self.rdma, self.training, self.fbgemm:
+            yield from group()
 
     def crowds(self) -> Iterator[tuple[str, Work]]:
         for ranks in 4, 8:
@@ -169,3 +182,59 @@ class Rows:
                 measure = partial(training.beside_fbgemm, ids, width)
                 work = f"a step of 1,024 bags of 20 {text} ids, width {width}"
                 yield Row(f"fbgemm-{ids}-{width}", "shm", work, "FBGEMM", "us", 1, measure)
+
+
+class ObjectRows:
+    def __init__(self, work: Callable[[int, int], Work], few_objects: int) -> None:
+        self.huge, self.medium = work(1, 64 * MIB), work(1, 16 * MIB)
+        self.batches = {"4k": work(64, 4 * KIB), "1m": work(8, MIB)}
+        self.crowd_batch, self.few_objects = work(64, 64), few_objects
+
+    def __iter__(self) -> Iterator[Row]:
+        """Those on RDMA come last, to share a guest with the rows that follow."""
+        yield from self.gets_beside_pulls("shm", self.huge)
+        yield from self.among_a_million()
+        yield from self.gets_beside_pulls("tcp", self.huge)
+        small, works = self.batches["4k"], list(self.batches.values())
+        hold = partial(redis_store.over_tcp, small)
+        yield from self.beside_store("tcp", "redis", "Redis", hold, {"4k": small})
+        hold = partial(mooncake_store.over_tcp, works)
+        yield from self.beside_store("tcp", "mooncake", "Mooncake's store", hold, self.batches)
+        yield from self.gets_beside_pulls("rdma", self.medium)
+        hold = partial(mooncake_store.over_rdma, works)
+        yield from self.beside_store("rdma", "mooncake", "Mooncake's store", hold, self.batches)
+
+    def gets_beside_pulls(self, link: str, work: Work) -> Iterator[Row]:
+        for memory_kind, place in ("alloc", "from kvl_alloc"), ("plain", "from malloc"):
+            measure = partial(objects.beside_pull, link, work, memory_kind)
+            row, text = f"objects-{link}-pull-{memory_kind}", f"get of {work}, into memory {place}"
+            yield Row(row, link, text, "kvlane's pull", "us", 0.9, measure)
+
+    def among_a_million(self) -> Iterator[Row]:
+        work, few, many = self.crowd_batch, self.few_objects, 10 * self.few_objects
+        hold = partial(objects.among_more, work, few, many)
+        for op, name in OBJECT_OPS.items():
+            case = objects.Case(op, work.size, work.keys)
+            measure = partial(objects.figures_of, "million", hold, case)
+            row = f"objects-shm-million-{op}"
+            text = f"a {name} in a batch of {work}, among {many:,}"
+            yield Row(row, "shm", text, f"kvlane, among {few:,}", "us", 0.5, measure)
+
+    def beside_store(
+        self,
+        link: str,
+        name: str,
+        peer: str,
+        hold: Callable[[Setup], objects.Contest],
+        batches: Mapping[str, Work],
+    ) -> Iterator[Row]:
+        start = f"objects-{link}-{name}"
+        for (size, batch), op in itertools.product(batches.items(), ("get", "put")):
+            for depth, work, text in (
+                ("alone", replace(batch, keys=1), f"a {op} of"),
+                ("batch", batch, f"a {op} in a batch of"),
+            ):
+                case = objects.Case(op, work.size, work.keys)
+                measure = partial(objects.figures_of, start, hold, case)
+                row = f"{start}-{size}-{op}-{depth}"
+                yield Row(row, link, f"{text} {work}", peer, "us", 1, measure)

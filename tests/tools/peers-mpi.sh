@@ -25,6 +25,9 @@ test_mooncake_runs_over_tcp() {
     hang_limit=300 expect 0 "$here/../python/environment" mooncake "$(dirname "$bench")/.."
     expect 0 "$here/../../bench/peers/compare" --bench "$bench" --quick --json tcp-mooncake-4k
     jq -es '.[0].ours > 0 and .[0].theirs > 0 and .[1].Mooncake' out >/dev/null || fail 'no figures'
+    expect 0 "$here/../../bench/peers/compare" --bench "$bench" --quick --json objects-tcp-mooncake
+    jq -es '.[:-1] | length == 8 and all(.ours > 0 and .theirs > 0)' out >/dev/null ||
+        fail 'no figures of its store'
 }
 
 run_tests

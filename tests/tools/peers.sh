@@ -32,6 +32,28 @@ test_kvlane_beside_itself_and_a_bare_read() {
     measures sum-bf16 straggler-shm plain-tcp keys-shm
 }
 
+test_objects_beside_pulls_and_fewer_objects() {
+    measures objects-shm-pull-alloc objects-tcp-pull-plain objects-shm-million-{get,new}
+}
+
+test_redis() {
+    type -P redis-server redis-check-rdb | grep -q . || skip 'needs redis-tools'
+    unshare --map-root-user --net true || skip "this user can't make a network namespace"
+    measures objects-tcp-redis-4k-{get,put}-{alone,batch}
+    has out '"Redis": "[0-9]'
+}
+
+test_one_run_serves_each_op_among_a_million_objects() {
+    mock_bench 'echo >>calls; [[ $* == *"--objects 1000000 "* ]] && get=3 new=9 || get=2 new=3
+        line() { result "\"op\": \"$1\", \"size\": 64, \"batch\": $2, \"op_us\": $3"; }
+        line get 1 50; line get 64 $get; line new 64 $new'
+    expect 1 "$compare" --bench ./mock --passes 2 --json objects-shm-million
+    row_is objects-shm-million-get '[.ours, .theirs, .met, .passes] == [3, 2, true, 2]'
+    row_is objects-shm-million-new '[.ours, .theirs, .met] == [9, 3, false]'
+    row_is objects-shm-million-put '.failed and (.skipped | test("no time"))'
+    (($(wc -l <calls) == 4)) || fail 'not one run for each side and pass'
+}
+
 test_bare_writes() {
     measures writes-64m writes-1m
 }
@@ -167,9 +189,11 @@ END
 test_a_missing_peer_is_skipped_with_its_package() {
     local python
     python=$(python3 -c 'import sys; print(sys.executable)')
-    expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json mpi tcp \
+    expect 0 env PATH="$PWD" "$python" "$compare" --bench "$bench" --json mpi tcp objects-tcp-{redis,moon} \
         --intel-mpi absent --mpich absent --mooncake absent
     row_is tcp-mooncake-1m '.skipped | test("environment mooncake")'
+    row_is objects-tcp-mooncake-1m-get-alone '.skipped | test("environment mooncake")'
+    row_is objects-tcp-redis-4k-put-batch '.skipped | test("install redis-tools")'
     row_is mpi-shm-64m '.skipped | test("install openmpi-bin.*environment intel-mpi.*environment mpich")'
     row_is tcp-64m '.skipped | test("install iperf3")'
     row_is tcp-pingpong '.skipped | test("install sockperf")'
