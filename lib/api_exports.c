@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "base/sized.h"
+#include "checkpoint/digest.h"
 #include "checkpoint/exported.h"
 #include "node.h"
 #include "sum/initial.h"
@@ -53,8 +54,67 @@ int kvl_export_open(const char *path, const char *name, kvl_export **table)
 	return status;
 }
 
-static int check_follows(const struct exported_table *next, const struct exported_table *last)
+static int read_layers(const struct layer *newest, const uint64_t *ids, size_t count, char *rows,
+		       uint8_t *fates)
 {
+	int status = 0;
+
+	for (const struct layer *layer = newest; layer && !status; layer = layer->older)
+		status = kvi_exported_read(&layer->file, ids, count, rows, fates);
+	return status;
+}
+
+/* Adds the digest of the rows that the layers have under the ids of one of a file's lists. */
+static int add_digest(const struct layer *newest, const struct exported_table *file,
+		      const struct id_list *list, uint64_t *digest)
+{
+	size_t row_bytes = spec_bytes(&file->spec);
+	size_t capacity = clamp_u64(MiB / row_bytes, 1, BATCH_IDS);
+	char *rows = malloc(capacity * row_bytes);
+	int status = rows ? 0 : kvi_fail_memory(file->input.path.text);
+
+	for (uint64_t done = 0; done < list->count && !status; done += capacity) {
+		size_t count = min_u64(list->count - done, capacity);
+		uint64_t ids[BATCH_IDS];
+		uint8_t fates[BATCH_IDS] = {ROW_UNMENTIONED};
+
+		status = kvi_input_read(&file->input, list->offset + done * sizeof(*ids),
+					count * sizeof(*ids), ids);
+		if (!status)
+			status = read_layers(newest, ids, count, rows, fates);
+		for (size_t i = 0; i < count && !status; i++)
+			if (fates[i] == ROW_STORED)
+				*digest += row_digest(ids[i], rows + i * row_bytes, row_bytes);
+	}
+	free(rows);
+	return status;
+}
+
+/* Steps can't tell whether the changes fit, since a restored table takes the same ones again. */
+static int check_digest(const struct layer *next)
+{
+	const struct exported_table *file = &next->file, *last = &next->older->file;
+	uint64_t before = last->digest, gone = 0, come = 0;
+	int status = last->holds_changes ? 0 : add_digest(next->older, last, &last->ids, &before);
+
+	if (!status)
+		status = add_digest(next->older, file, &file->ids, &gone);
+	if (!status)
+		status = add_digest(next->older, file, &file->deleted, &gone);
+	if (!status)
+		status = add_digest(next, file, &file->ids, &come);
+	if (status || before - gone + come == file->digest)
+		return status;
+	return kvi_fail(-ESTALE,
+			"the changes in %s don't lead from %s to the rows that were saved: table "
+			"\"%s\" was restored or declared anew in between, or a file is damaged; "
+			"export the table whole, and open that",
+			file->input.path.text, last->input.path.text, file->spec.name);
+}
+
+static int check_follows(const struct layer *layer)
+{
+	const struct exported_table *next = &layer->file, *last = &layer->older->file;
 	const char *path = next->input.path.text, *before = last->input.path.text;
 	const struct spec *a = &next->spec, *b = &last->spec;
 
@@ -73,7 +133,7 @@ static int check_follows(const struct exported_table *next, const struct exporte
 				" to %" PRIu64 ", but the table is at step %" PRIu64
 				": export the changes since that step",
 				path, a->name, next->since, next->step, last->step);
-	return 0;
+	return check_digest(layer);
 }
 
 int kvl_export_apply(kvl_export *table, const char *path)
@@ -89,7 +149,7 @@ int kvl_export_apply(kvl_export *table, const char *path)
 
 	int status = kvi_exported_open(&layer->file, path, table->base.file.spec.name);
 
-	while (!status && !(status = check_follows(&layer->file, &layer->older->file)))
+	while (!status && !(status = check_follows(layer)))
 		if (atomic_compare_exchange_strong(&table->newest, &layer->older, layer))
 			return 0;
 	kvi_exported_close(&layer->file);
@@ -133,14 +193,10 @@ int kvl_export_pull(kvl_export *table, const uint64_t *ids, size_t count, void *
 		size_t batch = min_u64(count - done, BATCH_IDS);
 		char *rows = (char *)dst + done * row_bytes;
 		uint8_t fates[BATCH_IDS] = {ROW_UNMENTIONED};
+		int status = read_layers(newest, ids + done, batch, rows, fates);
 
-		for (const struct layer *layer = newest; layer; layer = layer->older) {
-			int status =
-				kvi_exported_read(&layer->file, ids + done, batch, rows, fates);
-
-			if (status)
-				return status;
-		}
+		if (status)
+			return status;
 		fill_initial_rows(table, ids + done, batch, rows, fates);
 		for (size_t i = 0; stored && i < batch; i++)
 			stored[done + i] = fates[i] == ROW_STORED;

@@ -22,7 +22,8 @@ KVL_API int kvl_export_open(const char *path, const char *name, kvl_export **tab
  * thread sees all of the changes or none. A failure changes nothing.
  *
  * -ERANGE if the changes begin after the table's step or end before it, and -EINVAL if they are of
- * another type, width, seed or init_range.
+ * another type, width, seed or init_range. -ESTALE if the result wouldn't be the table that was
+ * saved. To check that, the first call reads all the rows, and later ones those that they change.
  */
 KVL_API int kvl_export_apply(kvl_export *table, const char *path);
 

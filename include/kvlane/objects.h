@@ -81,8 +81,7 @@ KVL_API int kvl_object_open(kvl_node *node, const char *name, kvl_object **objec
 KVL_API int kvl_object_read(kvl_object *object, uint64_t offset, const struct kvl_room *rooms,
 			    size_t count, kvl_request *request);
 
-/* -EBUSY while reads are pending. Otherwise the handle is gone, even on an error. NULL is allowed.
- */
+/* -EBUSY while reads are pending. On any other error the handle is gone too. NULL is allowed. */
 KVL_API int kvl_object_close(kvl_object *object, kvl_request *request);
 
 struct kvl_object_entry {
@@ -103,10 +102,10 @@ KVL_API int kvl_list(kvl_node *node, const char *prefix, const char *after,
 /* Over all the servers. */
 struct kvl_object_usage {
 	uint64_t objects, bytes; /* of the newest versions */
-	uint64_t
-		held_bytes; /* of those, of older ones that are being read, and of puts under way */
-	uint64_t memory_bytes; /* what counts against the servers' limits: also names and free space
-				*/
+	/* Of those, of older ones that are being read, and of puts under way. */
+	uint64_t held_bytes;
+	/* What counts against the servers' limits, which includes names and free space. */
+	uint64_t memory_bytes;
 };
 
 KVL_API int kvl_object_usage(kvl_node *node, struct kvl_object_usage *usage, kvl_request *request);

@@ -266,6 +266,8 @@ static int read_notes(const struct contents *contents, struct exported_table *ta
 	if (!parse_number(step ? step : note_of(contents, spec, ":step"), &table->step) ||
 	    (since && (!parse_number(since, &table->since) || table->since > table->step)))
 		return kvi_malformed("table \"%s\" has a bad step", spec->name);
+	if (since && !parse_number(note_of(contents, spec, ":digest"), &table->digest))
+		return kvi_malformed("table \"%s\" has a bad digest", spec->name);
 	return 0;
 }
 
@@ -367,12 +369,27 @@ void kvi_exported_close(struct exported_table *table)
 	free(table->deleted.firsts);
 }
 
+/* Rows that follow each other both in the file and in the caller's array, to be read at once. */
+struct run {
+	size_t first, count;
+	uint64_t place;
+};
+
+static int read_run(const struct exported_table *table, struct run run, char *rows)
+{
+	size_t row_bytes = spec_bytes(&table->spec);
+
+	return run.count ? kvi_input_read(&table->input, table->rows_offset + run.place * row_bytes,
+					  run.count * row_bytes, rows + run.first * row_bytes)
+			 : 0;
+}
+
 static int read_rows(const struct exported_table *table, const uint64_t *ids, size_t count,
 		     char *rows, uint8_t *fates)
 {
 	const struct input *input = &table->input;
-	size_t row_bytes = spec_bytes(&table->spec);
 	struct id_block stored = {0}, deleted = {0};
+	struct run run = {0};
 	int status = 0;
 
 	for (size_t i = 0; i < count && !status; i++) {
@@ -383,14 +400,17 @@ static int read_rows(const struct exported_table *table, const uint64_t *ids, si
 		status = kvi_id_list_find(&table->ids, input, &stored, ids[i], &place);
 		if (place != NOT_LISTED) {
 			fates[i] = ROW_STORED;
-			status = kvi_input_read(input, table->rows_offset + place * row_bytes,
-						row_bytes, rows + i * row_bytes);
+			if (i != run.first + run.count || place != run.place + run.count) {
+				status = read_run(table, run, rows);
+				run = (struct run){.first = i, .place = place};
+			}
+			run.count++;
 		} else if (!status) {
 			status = kvi_id_list_find(&table->deleted, input, &deleted, ids[i], &place);
 			fates[i] = place == NOT_LISTED ? ROW_UNMENTIONED : ROW_DELETED;
 		}
 	}
-	return status;
+	return status ? status : read_run(table, run, rows);
 }
 
 int kvi_exported_read(const struct exported_table *table, const uint64_t *ids, size_t count,

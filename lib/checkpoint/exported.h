@@ -21,6 +21,7 @@ struct exported_table {
 	uint64_t step;
 	bool holds_changes; /* only, which are those after `since` */
 	uint64_t since;
+	uint64_t digest; /* of the whole table with those changes */
 	uint64_t rows_offset;
 	struct id_list ids, deleted;
 };

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "checkpoint/digest.h"
 #include "scratch.h"
 
 #define NOTES "\"kvlane-export\":\"1\",\"t:step\":\"5\",\"t:seed\":\"0\",\"t:init_range\":\"0.0\""
@@ -16,6 +17,7 @@ struct sample {
 	uint64_t rows, stride, offset;
 	uint64_t since, step;  /* both 0 in a full export */
 	uint64_t deleted;      /* one id, in an export of changes */
+	uint64_t digest;       /* likewise */
 	const char *old, *new; /* an edit of the header */
 };
 #define SAMPLE(...) (&(const struct sample){__VA_ARGS__})
@@ -37,8 +39,9 @@ static void write_sample(const char *path, const struct sample *sample)
 
 	if (sample->step) {
 		snprintf(notes, sizeof(notes),
-			 ",\"t:since\":\"%" PRIu64 "\",\"t:table_step\":\"%" PRIu64 "\"",
-			 sample->since, sample->step);
+			 ",\"t:since\":\"%" PRIu64 "\",\"t:table_step\":\"%" PRIu64
+			 "\",\"t:digest\":\"%" PRIu64 "\"",
+			 sample->since, sample->step, sample->digest);
 		snprintf(
 			deleted, sizeof(deleted),
 			",\"t:deleted\":{\"dtype\":\"U64\",\"shape\":[1],\"data_offsets\":[%" PRIu64
@@ -76,6 +79,16 @@ static kvl_export *open_sample(const struct sample *sample)
 	write_sample("full", sample);
 	assert_ok(kvl_export_open("full", NULL, &table));
 	return table;
+}
+
+/* Of a table whose ids are below `count`. A row of 0 is none. */
+static uint64_t digest_of(const uint64_t *rows, size_t count)
+{
+	uint64_t digest = 0;
+
+	for (uint64_t id = 0; id < count; id++)
+		digest += rows[id] ? row_digest(id, &rows[id], sizeof(*rows)) : 0;
+	return digest;
 }
 
 static uint64_t row_of(kvl_export *table, uint64_t id)
@@ -160,18 +173,23 @@ static void initial_rows_are_a_live_tables_in_any_rounding_mode(void **state)
 static void changes_lie_over_a_full_export_unless_they_leave_a_gap(void **state)
 {
 	kvl_export *table = open_sample(SAMPLE(.rows = 10, .stride = 1, .offset = 100)), *alone;
+	const uint64_t at_8[] = {200, 0, 102, 103, 104, 105, 206, 107, 108, 109, 0, 0, 212};
+	const uint64_t at_9[] = {300, 301, 102, 103, 104, 105, 0, 107, 108, 109, 0, 0, 212};
 
 	(void)state;
 	write_sample("5-8", SAMPLE(.rows = 3, .stride = 6, .offset = 200, .since = 5, .step = 8,
-				   .deleted = 1));
+				   .deleted = 1, .digest = digest_of(at_8, ARRAY_SIZE(at_8))));
 	write_sample("7-9", SAMPLE(.rows = 2, .stride = 1, .offset = 300, .since = 7, .step = 9,
-				   .deleted = 6));
+				   .deleted = 6, .digest = digest_of(at_9, ARRAY_SIZE(at_9))));
+	write_sample("astray", SAMPLE(.rows = 3, .stride = 6, .offset = 200, .since = 5, .step = 8,
+				      .deleted = 2, .digest = digest_of(at_8, ARRAY_SIZE(at_8))));
 	write_sample("other", SAMPLE(.rows = 1, .stride = 1, .since = 5, .step = 8,
 				     .old = "seed\":\"0", .new = "seed\":\"1"));
 	assert_fails(kvl_export_open("5-8", "t", &alone), -EINVAL, "only the changes since step 5");
 	assert_fails(kvl_export_apply(table, "7-9"), -ERANGE, "the table is at step 5");
 	assert_fails(kvl_export_apply(table, "full"), -EINVAL, "not changes");
 	assert_fails(kvl_export_apply(table, "other"), -EINVAL, "seed");
+	assert_fails(kvl_export_apply(table, "astray"), -ESTALE, "export the table whole");
 	assert_fails(kvl_export_apply(table, "missing"), -ENOENT, "missing");
 	assert_int_equal(row_of(table, 1), 101);
 	assert_ok(kvl_export_apply(table, "5-8"));
@@ -203,7 +221,9 @@ static void a_damaged_header_is_refused_with_its_fault(void **state)
 		{"\"0.0\"", "\"0.5\"", -EBADMSG, "init_range"},
 		{"\"5\"", "5", -EBADMSG, "step"},
 		{"\"5\"", "\"5\",\"t:since\":\"6\"", -EBADMSG, "step"},
-		{"\"5\"", "\"5\",\"t:since\":\"4\"", -EBADMSG, "lacks the array \"t:deleted\""},
+		{"\"5\"", "\"5\",\"t:since\":\"4\"", -EBADMSG, "digest"},
+		{"\"5\"", "\"5\",\"t:since\":\"4\",\"t:digest\":\"0\"", -EBADMSG,
+		 "lacks the array \"t:deleted\""},
 		{"U64", "F64", -EBADMSG, "no list of U64"},
 		{"I64", "U64", -EBADMSG, "row for each id"},
 		{"[4,1]", "[2,2]", -EBADMSG, "row for each id"},
@@ -308,9 +328,14 @@ static void threads_see_all_of_a_files_changes_or_none(void **state)
 						read_until_the_last_version, &readers[i]),
 				 0);
 	for (uint64_t version = 1; version <= VERSIONS; version++) {
-		write_sample("changes", SAMPLE(.rows = SHARED_ROWS, .stride = 1, .offset = version,
-					       .since = 4 + version, .step = 5 + version,
-					       .deleted = UINT64_MAX));
+		uint64_t rows[SHARED_ROWS];
+
+		for (size_t id = 0; id < SHARED_ROWS; id++)
+			rows[id] = id + version;
+		write_sample("changes",
+			     SAMPLE(.rows = SHARED_ROWS, .stride = 1, .offset = version,
+				    .since = 4 + version, .step = 5 + version,
+				    .deleted = UINT64_MAX, .digest = digest_of(rows, SHARED_ROWS)));
 		assert_ok(kvl_export_apply(table, "changes"));
 		assert_int_equal(unlink("changes"), 0);
 	}

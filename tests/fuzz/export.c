@@ -79,7 +79,7 @@ void fuzz_write_seeds(void)
 	char seeds[][KiB] = {
 		"@" OPENING("") TABLE DATA,
 		"B" OPENING(",'u:seed':'0'") TABLE ARRAY("w", "I8", "", "24,25") DATA "w",
-		"@" OPENING(",'t:table_step':'9','t:since':'4'")
+		"@" OPENING(",'t:table_step':'9','t:since':'4','t:digest':'1'")
 			TABLE ARRAY("t:deleted", "U64", "1", "24,32") DATA "33333333",
 	};
 

@@ -101,9 +101,12 @@ static json_t *make_metadata(const struct merger *merger)
 			failed |=
 				note(metadata, key, "table_step",
 				     json_integer((json_int_t)history_common_step(&key->history)));
-		if (merger->options->has_since)
+		if (merger->options->has_since) {
 			failed |= note(metadata, key, "since",
 				       json_integer((json_int_t)merger->options->since));
+			failed |= note(metadata, key, "digest",
+				       json_sprintf("%" PRIu64, merger->keys[i].digest));
+		}
 	}
 	if (!failed)
 		return metadata;

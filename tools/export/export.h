@@ -22,6 +22,7 @@ struct merged_key {
 	uint64_t *deleted; /* with has_since; ascending */
 	size_t deleted_count;
 	uint64_t deleted_offset;
+	uint64_t digest; /* with has_since; of all its rows */
 };
 
 struct merger {
@@ -41,8 +42,7 @@ struct merger {
 int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
 		      const struct export_options *options);
 
-/* Counts the rows to export, finds their planes, and lists the deleted ids, for the caller to free.
- */
+/* Fills in what the header needs. The caller frees the deleted ids. */
 int export_survey_table(struct merger *merger, struct merged_key *key);
 /* Writes each plane of a table, in the order of the ids. */
 int export_table(struct merger *merger, const struct merged_key *key);

@@ -2,6 +2,7 @@
  * Sorts a table by id without holding it in memory. The output is made a window at a time, and a
  * window's rows are fetched in the order in which they were saved, neighbours in one read.
  */
+#include "checkpoint/digest.h"
 #include "checkpoint/key.h"
 #include "export.h"
 
@@ -105,6 +106,40 @@ static int note_rows(void *context, const struct entries *entries)
 	return 0;
 }
 
+struct digester {
+	struct merger *merger;
+	struct merged_key *key;
+	size_t first; /* the entry whose row begins the merger's block */
+};
+
+static void *row_in_block(void *context, uint64_t index)
+{
+	const struct digester *digester = context;
+
+	return digester->merger->block +
+	       (index - digester->first) * spec_bytes(&digester->key->saved->spec);
+}
+
+static int digest_rows(void *context, const struct entries *entries)
+{
+	struct digester *digester = context;
+	const struct saved_key *saved = digester->key->saved;
+	size_t row_bytes = spec_bytes(&saved->spec);
+	struct picks picks = {entries->shard, .destination = row_in_block, .context = digester};
+	int status = 0;
+
+	for (size_t first = 0; first < entries->count && !status; first += picks.count) {
+		digester->first = first;
+		picks.list = entries->picks + first;
+		picks.count = min_u64(entries->count - first, EXPORT_BLOCK_BYTES / row_bytes);
+		status = kvi_reader_gather(&digester->merger->reader, saved, PLANE_VALUE, &picks);
+		for (size_t i = first; i < first + picks.count && !status; i++)
+			digester->key->digest +=
+				row_digest(entries->ids[i], row_in_block(digester, i), row_bytes);
+	}
+	return status;
+}
+
 int export_survey_table(struct merger *merger, struct merged_key *key)
 {
 	struct survey survey = {.key = key};
@@ -113,6 +148,8 @@ int export_survey_table(struct merger *merger, struct merged_key *key)
 
 	if (!status)
 		status = walk_rows(merger, key, note_rows, &survey);
+	if (!status && merger->options->has_since)
+		status = walk_rows(merger, key, digest_rows, &(struct digester){merger, key, 0});
 	for (size_t i = 0; survey.is_back && i < key->deleted_count; i++)
 		if (!survey.is_back[i])
 			key->deleted[absent++] = key->deleted[i];

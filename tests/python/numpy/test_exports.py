@@ -103,3 +103,26 @@ def test_exports_of_changes_keep_a_file_equal_to_the_live_table(node, tmp_path):
         assert np.array_equal(ids[file.contains(ids)], table.ids())
     with pytest.raises(kvlane.CheckpointError, match="the table is at step 4"):
         kvlane.ExportedTable(full).apply(last)
+
+
+@pytest.mark.parametrize("how", ["restored", "declared anew"])
+def test_changes_of_a_table_that_took_its_steps_again_are_refused(node, tmp_path, how):
+    table = node.declare_table("t", 2, update="add")
+    one = np.ones((1, 2), "f")
+    table.push([1], one)
+    node.save(tmp_path / "early")
+    table.push([2], one)
+    file = kvlane.ExportedTable(export(node, tmp_path, "full"))
+    if how == "restored":
+        node.restore(tmp_path / "early")
+    else:
+        table.undeclare()
+        table = node.declare_table("t", 2, update="add")
+        table.push([1], one)
+    table.push([3], one)
+    table.push([4], one)
+    changes = export(node, tmp_path, "changes", "--key", "t", "--since", str(file.step))
+    with pytest.raises(kvlane.CheckpointError, match="export the table whole") as raised:
+        file.apply(changes)
+    assert raised.value.errno == errno.ESTALE
+    assert file.step == 2 and file.contains([1, 2, 3, 4]).tolist() == [True, True, False, False]
