@@ -4,7 +4,9 @@
 #include <stdatomic.h>
 
 #include "../groups/exercise.h"
+#include "../objects/traffic.h"
 #include "support.h"
+#include "upkeep.h"
 
 enum {
 	MAX_RANKS = 5,
@@ -54,6 +56,7 @@ struct board {
 	_Atomic int ticks;        /* steps begun, by all workers */
 	_Atomic unsigned present; /* the incarnations at the last roll call */
 	_Atomic bool finish;      /* the faults are over */
+	struct bulletin bulletin;
 	struct report {
 		_Atomic bool opened;
 		int status;

@@ -1,7 +1,11 @@
+# The model of verbs uses it too.
+upkeep_lib = static_library('upkeep', 'upkeep.c', dependencies: harness_dep)
+
 chaos_trial = executable(
   'trial',
   files('echo.c', 'faults.c', 'node.c', 'plan.c', 'team.c', 'trial.c', 'workload.c'),
   include_directories: '../faults',
+  link_with: [traffic_lib, upkeep_lib],
   dependencies: [exercise_dep, faults_support],
 )
 chaos_scale = executable(

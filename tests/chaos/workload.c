@@ -7,11 +7,12 @@
  *
  * A step ends with a roll call, a round in which all give their count of pushes and a digest of
  * their results. Whoever is in it must be in every word, and all digests must be the same. Then
- * come collectives.
+ * come collectives. Ops on objects are in flight all the time, and rows of tables come and go.
  */
 #include "chaos.h"
 
 enum { ROW_WORDS = 24, MOST_ROWS = 64, BITS_PER_RANK = 3, UNHURRIED_STEPS = 12 };
+enum { OBJECT_NAMES = 5, OBJECT_OPS = 6, TABLE_OPS = 3 };
 enum memory { ALLOCATED, REGISTERED, PLAIN, MEMORY_KINDS };
 
 static const struct shape {
@@ -51,6 +52,8 @@ struct worker {
 	struct answer roll[MAX_RANKS];
 	struct echo echo;
 	struct team team;
+	struct traffic *traffic;
+	struct upkeep *upkeep;
 	bool is_steady; /* never dropped, so the others can't run ahead of it */
 	uint32_t step, digest;
 	unsigned in_every_word, in_any_word; /* ranks */
@@ -267,6 +270,48 @@ static void plant_defect(struct worker *worker)
 		pause();
 }
 
+static int use_stores(struct worker *worker)
+{
+	int status = 0;
+
+	for (int i = 0; !status && i < TABLE_OPS; i++)
+		status = upkeep_step(worker->upkeep);
+	for (int i = 0; !status && i < OBJECT_OPS; i++)
+		status = traffic_step(worker->traffic);
+	return status;
+}
+
+static int open_stores(struct worker *worker)
+{
+	const struct trial *trial = worker->trial;
+	kvl_node *node = worker->self->node;
+	const struct traffic_plan plan = {.seed = trial->plan.seed,
+					  .writer = (uint16_t)(trial->incarnation + 1),
+					  .names = OBJECT_NAMES,
+					  .writes_in_8 = 4,
+					  .striped_in_64 = 12,
+					  .deletes = true,
+					  .bulletin = &trial->board->bulletin};
+	int status = traffic_open(&worker->traffic, node, &plan);
+
+	return status ? status
+		      : upkeep_open(&worker->upkeep, node, plan.seed, (unsigned)trial->incarnation);
+}
+
+/* Whatever the lost workers held, or had half written, must be gone. */
+static int close_stores(struct worker *worker, int status)
+{
+	if (!status)
+		status = traffic_rest(worker->traffic);
+	if (!status)
+		status = traffic_await_no_leak(worker->self);
+	if (status)
+		return status;
+	upkeep_close(worker->upkeep);
+	traffic_close(worker->traffic);
+	return 0;
+}
+
 static int take_step(struct worker *worker, bool *finish)
 {
 	const struct trial *trial = worker->trial;
@@ -278,6 +323,8 @@ static int take_step(struct worker *worker, bool *finish)
 
 	int status = echo_send(&worker->echo, worker->self, worker->step);
 
+	if (!status)
+		status = use_stores(worker);
 	if (!status)
 		status = exchange(worker, KVL_OP_PUSHPULL, true);
 	if (!status)
@@ -338,8 +385,10 @@ int workload_run(struct process *self)
 		status = declare(&worker, &worker.tensors[i], &random);
 	}
 	if (!status)
+		status = open_stores(&worker);
+	if (!status)
 		status = join(&worker);
 	while (!status && !finish)
 		status = take_step(&worker, &finish);
-	return status;
+	return close_stores(&worker, status);
 }

@@ -77,12 +77,15 @@ test('model-pacing', pacing, args: 'rdma', protocol: 'tap', suite: 'model', time
 # An archive, so that planted-bugs.sh can link it with a changed file in place of the library's.
 workload_lib = static_library(
   'model-workload',
-  files('burst.c', 'cluster.c', 'fabrics.c', 'late_nic.c', 'mishaps.c', 'ports.c', 'scenario.c', 'shares.c', 'workload.c'),
+  files('burst.c', 'cluster.c', 'fabrics.c', 'late_nic.c', 'mishaps.c', 'ports.c', 'scenario.c', 'shares.c'),
+  files('squeeze.c', 'stores.c', 'workload.c'),
   objects: [
     verbs_model.extract_all_objects(recursive: true),
     harness_lib.extract_all_objects(recursive: true),
     conformance.extract_objects(conformance_sources),
     exercise_lib.extract_objects(exercise_sources),
+    traffic_lib.extract_all_objects(recursive: false),
+    upkeep_lib.extract_all_objects(recursive: false),
   ],
   include_directories: model_include,
 )
@@ -97,11 +100,15 @@ workload = executable(
 # 70 seeds try every kind of fault once.
 seed_count = get_option('b_sanitize') == 'none' ? '70' : '16'
 test('model-mishaps', workload, args: 'rdma', protocol: 'tap', suite: 'model', timeout: 600)
-foreach name, flags : {'model-seeds': [], 'model-group-seeds': ['--groups']}
+foreach name, flags : {
+  'model-seeds': [seed_count],
+  'model-group-seeds': ['--groups', seed_count],
+  'model-object-seeds': ['--objects', '12'],
+}
   test(
     name,
     find_program('run-seeds'),
-    args: ['--tap', flags, '--workload', workload, seed_count],
+    args: ['--tap', '--workload', workload, flags],
     protocol: 'tap',
     suite: 'model',
     timeout: 900,

@@ -104,6 +104,16 @@ test_a_bounce_buffer_is_written_before_the_worker_has_drained_it() {
     caught 'key ".*": byte [0-9]+ of [0-9]+ is'
 }
 
+test_an_object_that_is_being_read_is_not_pinned() {
+    plant server/object_data.c 'call->blob, true)' 'call->blob, false)'
+    first_seed=8 caught 'is torn|stamp.bytes|ACCESS_ERR' managed_rows
+}
+
+test_a_reader_releases_an_object_before_its_read_has_completed() {
+    plant_hasty_reads '!link->link.at_lane'
+    caught 'is torn|stamp.bytes' managed_rows
+}
+
 test_transfers_ignore_the_largest_message() {
     plant $transfers 'min_u64(most, link->max_message)' most
     caught 'beyond max_msg_sz'

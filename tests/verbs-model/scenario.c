@@ -11,7 +11,9 @@
 #include <unistd.h>
 
 #include "../groups/sequence.h"
+#include "base/text.h"
 #include "link/setup.h"
+#include "squeeze.h"
 
 enum { SEQUENCE_OPS = 240, GROUP_STEPS = 60, HANG_SECONDS = 60 };
 
@@ -56,6 +58,8 @@ static void describe_scenario(const struct profile *profile)
 	     profile->machines[0].port_count,
 	     profile->machines[0].ports[0].is_infiniband ? "InfiniBand" : "RoCE",
 	     profile->lateness_us, scenario.queue_depth, profile->max_message);
+	if (scenario.object_bytes)
+		note("a server has %s for objects", kvi_bytes_text(scenario.object_bytes).text);
 	if (scenario.mishap == FAULT)
 		note("fault: %s, at chance %u%s", verbs_model_fault_name(profile->fault),
 		     profile->fault_turn, profile->fault_lasts ? " and from then on" : "");
@@ -112,6 +116,8 @@ void check_failure(struct process *self, int status)
 	last_status = status;
 	if (!counters->faults && !counters->memlock_refusals && !job_count(self->job, "killed"))
 		FAIL("a call failed for no reason");
+	if (scenario.is_elastic)
+		FAIL("a call failed, though the job can do without the worker that was killed");
 	if (scenario.mishap == SMALL_MEMLOCK && scenario.may_fall_back)
 		FAIL("a call failed, though TCP needs no locked memory");
 	if (status == -EPROTO || strstr(kvl_error(), "broke the") ||
@@ -127,11 +133,14 @@ static void work(struct process *self)
 	const struct group_sequence groups = {plan.seed, GROUP_STEPS, 300 * KiB, check_failure,
 					      verbs_model_drain};
 
+	job_post(self->job, "working");
 	for (int server = 0; server < kvl_num_servers(self->node); server++)
 		if (strcmp(kvl_transport(self->node, server), "tcp") == 0)
 			job_post(self->job, "fallbacks");
-	if (scenario.has_groups)
+	if (scenario.work == GROUPS)
 		run_group_sequence(self, &groups);
+	else if (scenario.work == STORES)
+		use_stores(self, scenario.object_bytes);
 	else if (send_burst(self))
 		run_sequence_of_ops(self, &plan);
 }
@@ -149,6 +158,8 @@ static void run_node(struct process *self)
 	/* The others would wait for start_timeout, for a node that gave up before it joined. */
 	if (status && strstr(kvl_error(), "transport is rdma"))
 		job_post(self->job, "absent");
+	if (!status && scenario.object_bytes)
+		squeeze_server(self->node, scenario.object_bytes);
 	if (!status && self->plan.role == KVL_ROLE_WORKER)
 		work(self);
 	else if (!status)
@@ -183,6 +194,12 @@ static void disturb_a_process(struct job *job)
 	int first = scenario.servers > 0; /* the scheduler has no part in RDMA */
 	struct process *victim = &job->processes[first + below(job->process_count - first)];
 
+	/* A worker of a job that goes on, mostly with READs in flight. */
+	if (scenario.is_elastic) {
+		job_await(job, "working", scenario.workers);
+		moment.requests += verbs_model_counters()->requests + below(400);
+		victim = job_process(job, KVL_ROLE_WORKER, (int)below(scenario.workers));
+	}
 	job_await_condition(job, has_come, &moment, "the moment of the mishap");
 	if (scenario.mishap == KILLED_PROCESS) {
 		job_post(job, "killed");

@@ -8,12 +8,16 @@
 
 enum mishap { CALM, SMALL_MEMLOCK, STOPPED_PROCESS, KILLED_PROCESS, FAULT /* the profile's */ };
 
+enum work { KEYS, GROUPS, STORES /* objects, and the upkeep of tables */ };
+
 struct scenario {
 	uint64_t random;
 	enum mishap mishap;
 	int workers, servers;
 	bool may_fall_back; /* to TCP; not in a joint job */
-	bool has_groups;    /* its work is collectives, and not ops on keys */
+	bool is_elastic;
+	enum work work;
+	uint64_t object_bytes; /* that a server has room for, if not 0 */
 	uint32_t queue_depth;
 	uint64_t memlock;
 	char options[200];
@@ -29,3 +33,4 @@ void forbid_shared_memory(void);
 void check_failure(struct process *self, int status);
 /* In a worker. False if the job has failed. */
 bool send_burst(struct process *self);
+void use_stores(struct process *self, bool may_be_full);

@@ -1,4 +1,5 @@
 /* One seed's job, whose shape, settings and mishap all follow from the seed. See run-seeds. */
+#include "base/text.h"
 #include "scenario.h"
 
 #define PICK(random, ...)                                                                          \
@@ -45,14 +46,26 @@ static struct scenario draw_scenario(struct profile *profile)
 	return scenario;
 }
 
-static void run_seed(bool has_groups)
+/* Half of the servers are so small that they compact their objects, and refuse some. */
+static void plan_stores(struct scenario *scenario)
+{
+	scenario->object_bytes = PICK(&scenario->random, 0, 0, 4, 8) * MiB;
+	scenario->is_elastic = scenario->mishap == KILLED_PROCESS && scenario->servers;
+	if (scenario->is_elastic)
+		kvi_text_append(scenario->options, sizeof(scenario->options), " max_workers=%d",
+				scenario->workers + 1);
+}
+
+static void run_seed(enum work work)
 {
 	static const char *const outcomes[] = {
 		[RIGHT] = "right", [FALLBACK] = "fallback", [NAMED_ERROR] = "error"};
 	struct scenario scenario = draw_scenario(verbs_model_profile());
 	const struct card_counters *counters = verbs_model_counters();
 
-	scenario.has_groups = has_groups;
+	scenario.work = work;
+	if (work == STORES)
+		plan_stores(&scenario);
 
 	enum outcome outcome = run_scenario(&scenario);
 
@@ -63,10 +76,15 @@ static void run_seed(bool has_groups)
 
 TEST_ON(ON_RDMA, a_seeded_job_ends_in_right_sums_or_a_named_error)
 {
-	run_seed(false);
+	run_seed(KEYS);
 }
 
 TEST_ON(ON_RDMA, random_collectives_end_in_right_results_or_a_named_error)
 {
-	run_seed(true);
+	run_seed(GROUPS);
+}
+
+TEST_ON(ON_RDMA, objects_and_managed_rows_end_in_right_results_or_a_named_error)
+{
+	run_seed(STORES);
 }
