@@ -35,7 +35,10 @@ class NoObjectError(Error, KeyError):
 
 
 class _NoVersionError(Error, TimeoutError):
-    pass
+    errno: int
+
+    def __reduce__(self) -> tuple[type[Error], tuple[str, int]]:
+        return type(self), (str(self), self.errno)  # OSError's would lose the errno.
 
 
 class JobError(Error):

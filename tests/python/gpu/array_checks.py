@@ -184,6 +184,33 @@ def check_a_checkpoint_falls_between_ops(node):
     assert (key.pull() == 2).all()
 
 
+def check_objects_go_from_and_to_the_device(node):
+    name, values = f"object {node.rank}", noise(node, LONG)
+    for on_gpu in KINDS:
+        source, room, head = on_gpu(values), on_gpu(np.zeros_like(values)), bytearray(4)
+        node.put(name, [b"head", source])
+        assert node.get(name) == b"head" + values.tobytes()
+        node.get(name, [head, room])
+        assert head == b"head"
+        same(room, values)
+        node.start_put(name, source).result()
+        with node.open(name) as held:
+            held.read(part := on_gpu(np.zeros(5, "f4")), offset=8)
+        same(part, values[2:7])
+
+    stream = driver.new_stream()
+    named = Interface(values, stream=stream)
+    gate().shut(stream)
+    named.fill(6, stream)
+    future = node.start_put(name, [b"", named])
+    with raises(TimeoutError):
+        future.result(0.05)
+    gate().open()
+    assert node.get(name) == np.full(LONG, 6, "f4").tobytes()
+    with raises(UsageError, match="different CUDA streams"):
+        node.put(name, [named, Interface(values, stream=driver.new_stream())])
+
+
 def check_bad_arrays_are_named_and_change_nothing(node):
     key, values = node.declare(f"strict {node.rank}", 4, mode="async"), np.ones(4, "f4")
     key.set(values)

@@ -256,7 +256,8 @@ def test_waiting_for_a_version(pair):
     for timeout in -1, 0, 0.01:
         with pytest.raises(TimeoutError, match='"x"') as raised:
             reader.await_version("x", timeout=timeout)
-        assert isinstance(raised.value, kvlane.Error)
+        error = pickle.loads(pickle.dumps(raised.value))
+        assert isinstance(error, kvlane.Error) and error.errno == errno.ETIME
     first = writer.put("x", b"1")
     assert reader.await_version("x", timeout=0) == ("x", first, 1)
 
