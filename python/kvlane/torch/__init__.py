@@ -1,4 +1,4 @@
-"""PyTorch on kvlane: a backend, a hook for DDP, optimizers on the servers, and embeddings.
+"""PyTorch on kvlane: a backend, a DDP hook, optimizers on the servers, embeddings, and publishing.
 
 Importing it registers the backend, for `init_process_group("kvlane")`.
 docs/pytorch.md is the manual.
@@ -11,6 +11,7 @@ from ._ddp import register_comm_hook
 from ._embedding import Embedding, EmbeddingBag, prefetch
 from ._optimizer import Optimizer
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
+from ._weights import Fetched, fetch, publish
 
 __all__ = [
     "SGD",
@@ -19,11 +20,14 @@ __all__ = [
     "AdamW",
     "Embedding",
     "EmbeddingBag",
+    "Fetched",
     "Ftrl",
     "Optimizer",
     "RowwiseAdagrad",
     "clip_grad_norm_",
+    "fetch",
     "prefetch",
+    "publish",
     "register_comm_hook",
     "restore",
     "save",

@@ -191,6 +191,33 @@ def check_a_checkpoint(node, gloo):
     dense.close(), rows.close()
 
 
+def check_weights_are_published_and_fetched(node, gloo):
+    def net(device):
+        model = Net().to(device)
+        model.register_buffer("counts", numbers(device, 3, dtype=torch.int64))
+        return model
+
+    name, source = f"weights {RANK}", DDP(net(GPU))
+    train(source, torch.optim.SGD(source.parameters(), lr=0.1))
+    source.module.counts += 5
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late(source.module.layers[0].bias.data, 2)
+        kvlane.torch.publish(node, name, source)
+    mixed = net(GPU)
+    mixed.layers[0].cpu(), mixed.layers[2].double()
+    for model in net(GPU), net(CPU), mixed, DDP(net(GPU)):
+        addresses = [each.data_ptr() for each in model.parameters()]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late(next(model.parameters()).data, 9)
+            kvlane.torch.fetch(node, name, model)
+            torch.cuda.synchronize()
+        ours, theirs = ([x.float() for x in each.state_dict().values()] for each in (model, source))
+        close(ours, theirs, 0)
+        assert addresses == [each.data_ptr() for each in model.parameters()]
+
+
 def check_ddp_on_the_backend_and_with_the_hook(node, gloo):
     expected = {hook: on_gloo(gloo, hook=hook)[0] for hook in (None, fp16_compress_hook)}
     for hook in None, fp16_compress_hook, "kvlane":
