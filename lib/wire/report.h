@@ -41,14 +41,22 @@ struct report_link {
 	struct link_counters counters;
 };
 
-enum wait_kind { WAIT_START, WAIT_BARRIER, WAIT_KEY, WAIT_REQUEST, WAIT_GROUP, WAIT_KIND_COUNT };
+enum wait_kind {
+	WAIT_START,
+	WAIT_BARRIER,
+	WAIT_KEY,
+	WAIT_REQUEST,
+	WAIT_GROUP,
+	WAIT_OBJECT,
+	WAIT_KIND_COUNT
+};
 
 /* The message's text says for whom. */
 struct report_wait {
 	uint32_t kind;
 	int32_t missing; /* the lowest worker that is, or -1 */
 	uint64_t time;
-	char key[KEY_NAME_MAX + 1]; /* or the group */
+	char key[KEY_NAME_MAX + 1]; /* or the group, or the object */
 };
 
 struct report {

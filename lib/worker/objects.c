@@ -268,7 +268,7 @@ bool kvi_objects_describe_oldest(struct objects *objects, struct report_wait *wa
 
 	if (!op)
 		return false;
-	*wait = (struct report_wait){WAIT_REQUEST, -1, clock_now() - op->stall.since, ""};
+	*wait = (struct report_wait){WAIT_OBJECT, -1, clock_now() - op->stall.since, ""};
 	kvi_text_copy(wait->key, sizeof(wait->key), shown_name(op));
 	describe(objects, op, text, size);
 	return true;

@@ -7,6 +7,13 @@ static json_t *rank_or_null(int rank)
 	return rank < 0 ? json_null() : json_integer(rank);
 }
 
+static json_t *objects_json(const struct kvl_object_usage *usage)
+{
+	return json_pack("{sI sI sI sI}", "count", (json_int_t)usage->objects, "bytes",
+			 (json_int_t)usage->bytes, "held_bytes", (json_int_t)usage->held_bytes,
+			 "memory_bytes", (json_int_t)usage->memory_bytes);
+}
+
 static json_t *node_json(const struct snapshot *snapshot, size_t index)
 {
 	const struct status_node *node = &snapshot->nodes[index];
@@ -19,11 +26,13 @@ static json_t *node_json(const struct snapshot *snapshot, size_t index)
 	for (enum transport each = TRANSPORT_RDMA; each <= TRANSPORT_TCP; each++)
 		if (node->transports & 1U << each)
 			json_array_append_new(transports, json_string(kvi_transport_name(each)));
-	return json_pack("{ss so ss sI so so ss sI}", "role", kvi_role_name(node->role), "rank",
+	return json_pack("{ss so ss sI so so ss sI so}", "role", kvi_role_name(node->role), "rank",
 			 rank_or_null(node->rank), "host", node->process.identity.host, "pid",
 			 (json_int_t)node->process.identity.pid, "ports", ports, "transports",
 			 transports, "state", status_node_state(snapshot, node), "pending",
-			 (json_int_t)node->backlog);
+			 (json_int_t)node->backlog, "objects",
+			 node->role == KVL_ROLE_SERVER ? objects_json(&node->objects)
+						       : json_null());
 }
 
 static json_t *link_json(const struct snapshot *snapshot, size_t index)
@@ -56,17 +65,18 @@ static json_t *peers_json(const struct snapshot *snapshot, size_t index)
 
 static json_t *wait_json(const struct snapshot *snapshot, size_t index)
 {
-	static const char *const kinds[WAIT_KIND_COUNT] = {"start", "barrier", "key", "request",
-							   "group"};
+	static const char *const kinds[WAIT_KIND_COUNT] = {"start",   "barrier", "key",
+							   "request", "group",   "object"};
 	const struct status_wait *wait = &snapshot->waits[index];
 	const struct report_wait *what = &wait->what;
-	bool in_group = what->kind == WAIT_GROUP;
+	bool in_group = what->kind == WAIT_GROUP, on_object = what->kind == WAIT_OBJECT;
 
-	return json_pack("{ss ss si ss? ss? sf so ss}", "kind", kinds[what->kind], "role",
+	return json_pack("{ss ss si ss? ss? ss? sf so ss}", "kind", kinds[what->kind], "role",
 			 kvi_role_name(wait->from.role), "rank", (int)wait->from.rank, "key",
-			 what->key[0] && !in_group ? what->key : NULL, "group",
-			 in_group ? what->key : NULL, "seconds", in_seconds(what->time),
-			 "missing_worker", rank_or_null(what->missing), "cause", wait->cause);
+			 what->key[0] && !in_group && !on_object ? what->key : NULL, "group",
+			 in_group ? what->key : NULL, "object", on_object ? what->key : NULL,
+			 "seconds", in_seconds(what->time), "missing_worker",
+			 rank_or_null(what->missing), "cause", wait->cause);
 }
 
 static json_t *list_json(const struct snapshot *snapshot, size_t count,
@@ -87,14 +97,15 @@ int snapshot_print_json(const struct snapshot *snapshot)
 {
 	const struct control_job *job = &snapshot->job;
 
-	return print_json_line(json_pack(
-		"{ss si sb sf si si so so so so so so}", "host", job->host, "port", (int)job->port,
-		"running", job->running, "seconds", in_seconds(job->age), "workers",
-		(int)job->workers, "servers", (int)job->servers, "max_clients",
-		job->max_clients ? json_integer(job->max_clients) : json_null(), "slowest_worker",
-		rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1), "nodes",
-		list_json(snapshot, snapshot->node_count, node_json), "links",
-		list_json(snapshot, snapshot->link_count, link_json), "worker_links",
-		list_json(snapshot, snapshot->peers_count, peers_json), "waits",
-		list_json(snapshot, snapshot->wait_count, wait_json)));
+	return print_json_line(
+		json_pack("{ss si sb sf si si so so so so so so so}", "host", job->host, "port",
+			  (int)job->port, "running", job->running, "seconds", in_seconds(job->age),
+			  "workers", (int)job->workers, "servers", (int)job->servers, "max_clients",
+			  job->max_clients ? json_integer(job->max_clients) : json_null(),
+			  "objects", objects_json(&snapshot->objects), "slowest_worker",
+			  rank_or_null(snapshot->slowest ? snapshot->slowest->rank : -1), "nodes",
+			  list_json(snapshot, snapshot->node_count, node_json), "links",
+			  list_json(snapshot, snapshot->link_count, link_json), "worker_links",
+			  list_json(snapshot, snapshot->peers_count, peers_json), "waits",
+			  list_json(snapshot, snapshot->wait_count, wait_json)));
 }

@@ -196,6 +196,14 @@ static bool take_listing(struct collection *collection, const struct control_mes
 	return true;
 }
 
+static void add_objects(struct kvl_object_usage *usage, const struct report *of_lane)
+{
+	usage->objects += of_lane->objects;
+	usage->bytes += of_lane->object_bytes;
+	usage->held_bytes += of_lane->object_held_bytes;
+	usage->memory_bytes += of_lane->object_memory_bytes;
+}
+
 static bool take_report(struct collection *collection, const struct control_message *message)
 {
 	const struct report *report = &message->report;
@@ -215,6 +223,10 @@ static bool take_report(struct collection *collection, const struct control_mess
 		return add_wait(collection->snapshot, message);
 	node->answered |= bit;
 	node->backlog += report->backlog;
+	if (node->role == KVL_ROLE_SERVER) {
+		add_objects(&node->objects, report);
+		add_objects(&collection->snapshot->objects, report);
+	}
 	collection->silent -= has_answered(node);
 	return true;
 }

@@ -11,8 +11,9 @@ struct status_node {
 
 	unsigned lane_count;
 	uint16_t ports[MAX_LANES];
-	uint64_t answered; /* a bit for each lane; bit 0 for the other roles */
-	uint64_t backlog;  /* a worker's pending ops, or a server's waiting keys */
+	uint64_t answered;               /* a bit for each lane; bit 0 for the other roles */
+	uint64_t backlog;                /* a worker's pending ops, or a server's waiting keys */
+	struct kvl_object_usage objects; /* a server's */
 
 	/* Made from the links, as this node sees them. */
 	unsigned transports; /* 1 << enum transport */
@@ -48,6 +49,7 @@ struct snapshot {
 	struct status_wait *waits;  /* by kind, the longest first */
 	size_t node_count, link_count, peers_count, wait_count;
 	size_t node_capacity, link_capacity, peers_capacity, wait_capacity;
+	struct kvl_object_usage objects;   /* of the lanes that have answered */
 	const struct status_node *slowest; /* NULL if no round has waited for anyone */
 	uint64_t period;                   /* that the counters cover, if not the whole job */
 };

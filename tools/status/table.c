@@ -35,6 +35,17 @@ static struct phrase amount(const struct snapshot *snapshot, uint64_t bytes)
 		kvi_bytes_text((uint64_t)((double)bytes / in_seconds(snapshot->period))).text);
 }
 
+static void print_objects(const struct kvl_object_usage *usage)
+{
+	printf("It holds %" PRIu64 " object%s of %s, in %s of memory", usage->objects,
+	       plural(usage->objects), kvi_bytes_text(usage->bytes).text,
+	       kvi_bytes_text(usage->memory_bytes).text);
+	if (usage->held_bytes > usage->bytes)
+		printf(", with %s of older versions and puts under way",
+		       kvi_bytes_text(usage->held_bytes - usage->bytes).text);
+	puts(".");
+}
+
 static void print_heading(const struct snapshot *snapshot)
 {
 	const struct control_job *job = &snapshot->job;
@@ -47,6 +58,8 @@ static void print_heading(const struct snapshot *snapshot)
 	       job->max_clients ? "store" : "job", bracketed(job->host).text, job->port,
 	       workers.text, job->servers, plural(job->servers),
 	       job->running ? "run" : "been starting", in_seconds(job->age));
+	if (job->max_clients || snapshot->objects.objects || snapshot->objects.held_bytes)
+		print_objects(&snapshot->objects);
 	if (snapshot->period)
 		printf("The counts are of the last %.1f s.\n", in_seconds(snapshot->period));
 }
@@ -121,8 +134,8 @@ static void print_wait(const struct status_wait *wait)
 	else if (what->kind == WAIT_GROUP)
 		printf("Group \"%s\" has waited %.1f s %s.\n", what->key, seconds, wait->cause);
 	else
-		printf("Worker %u has waited %.1f s %s of key \"%s\".\n", wait->from.rank, seconds,
-		       wait->cause, what->key);
+		printf("Worker %u has waited %.1f s %s of %s \"%s\".\n", wait->from.rank, seconds,
+		       wait->cause, what->kind == WAIT_OBJECT ? "object" : "key", what->key);
 }
 
 /* A key that waits for a worker says more than the others' waiting for that key. */
