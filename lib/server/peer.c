@@ -83,6 +83,15 @@ void kvi_peers_close(struct peers *peers)
 	free(peers->items);
 }
 
+/* A latecomer may have taken the link for good, and would wait on it for ever. */
+static void hang_up_on_latecomer(const struct peer *peer, const struct link *link)
+{
+	if (link->failure.status != -ECONNRESET)
+		kvi_log(peer->peers->control->logger, LOG_WARN, "hangs up on worker %u: %s",
+			peer->rank, link->failure.message);
+	shutdown(link->socket, SHUT_RDWR);
+}
+
 void kvi_peer_link_failed(struct link *link)
 {
 	const struct peer *peer = link->owner;
@@ -92,6 +101,8 @@ void kvi_peer_link_failed(struct link *link)
 		kvi_control_suspect(control, KVL_ROLE_WORKER, peer->rank, link->failure.message);
 	else if (link->failure.status == -EMFILE && !peer->peers->started) /* only we can know */
 		kvi_control_abort(control, -EMFILE, link->failure.message);
+	else if (peer->peers->started && link->proven)
+		hang_up_on_latecomer(peer, link);
 }
 
 void kvi_peers_start(struct peers *peers)
