@@ -171,21 +171,22 @@ static void stop_listening(struct scheduler *job)
 	inspection->listener = -1;
 }
 
+/* Edge-triggered, so that a caller for whom there is no descriptor waits for the next to come. */
 static void listener_ready(struct fd_poller *poller, uint32_t events)
 {
 	struct scheduler *job = container_of(poller, struct scheduler, inspection.poller);
 	struct address from;
-	int fd = kvi_socket_accept(job->inspection.listener, &from);
+	int fd;
 
 	(void)events;
-	if (fd >= 0 && kvi_socket_trusted_peer(fd)) {
-		kvi_inspection_admit(job, fd);
-	} else if (fd >= 0) {
-		kvi_socket_close(fd);
-	} else if (fd != -EAGAIN) {
-		kvi_job_log(job, LOG_WARN, "stops answering kvlane status: %s", kvl_error());
-		stop_listening(job);
+	while ((fd = kvi_socket_accept(job->inspection.listener, &from)) >= 0) {
+		if (kvi_socket_trusted_peer(fd))
+			kvi_inspection_admit(job, fd);
+		else
+			kvi_socket_close(fd);
 	}
+	if (fd != -EAGAIN)
+		kvi_job_log(job, LOG_WARN, "can't answer kvlane status: %s", kvl_error());
 }
 
 void kvi_inspection_init(struct inspection *inspection)
@@ -207,7 +208,7 @@ int kvi_inspection_open(struct scheduler *job)
 	if (fd < 0)
 		return fd;
 	job->inspection.listener = fd;
-	return kvi_reactor_watch(&job->reactor, fd, EPOLLIN, &job->inspection.poller);
+	return kvi_reactor_watch(&job->reactor, fd, EPOLLIN | EPOLLET, &job->inspection.poller);
 }
 
 void kvi_inspection_close(struct scheduler *job)
