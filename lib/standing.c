@@ -6,7 +6,7 @@ int kvi_standing_found(kvl_node **node, const struct options *options, int serve
 {
 	struct options own = *options;
 
-	own.rank = 0;
+	own.rank = STORE_FOUNDER;
 	own.also_server = true;
 	own.servers = servers;
 	own.max_workers = 1 + max_clients;

@@ -230,6 +230,7 @@ static bool handle(struct scheduler *job, struct client *client,
 static void lose(struct scheduler *job, struct client *client, int status)
 {
 	struct phrase name = kvi_client_name(client);
+	bool is_dispensable = client_is_arriving(client) || client_visits_store(job, client);
 
 	if (job->phase == PHASE_JOINING && !client_is_arriving(client)) { /* its place is free */
 		kvi_job_log(job, LOG_WARN, "%s went away before the start", name.text);
@@ -237,21 +238,25 @@ static void lose(struct scheduler *job, struct client *client, int status)
 		kvi_client_free(job, client);
 		return;
 	}
+	if (status == -EPROTO && is_dispensable && !client->left && job->phase != PHASE_ENDED) {
+		kvi_elastic_drop(job, client, status, "%s broke the protocol: %s", name.text,
+				 kvl_error()); /* which tells it why, before it hangs up */
+		return;
+	}
 	kvi_client_hang_up(job, client);
 	kvi_job_read_clock(job); /* we may have been stopped in the middle of this turn */
-	if (status == -EPROTO && !client_is_arriving(client) && !client_visits_store(job, client))
+	if (status == -EPROTO && !is_dispensable)
 		kvi_job_blame(job, client, status, "%s broke the protocol: %s", name.text,
 			      kvl_error());
-	else if (status == -EPROTO && !client->left && job->phase != PHASE_ENDED)
-		kvi_elastic_drop(job, client, status, "%s broke the protocol: %s", name.text,
-				 kvl_error());
 	else if (client_is_present(client) && job->now < job->suspension.explains_until &&
 		 !kvi_elastic_can_spare(job, client))
 		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " SUSPENSION_TEXT,
 			      kvi_job_scheduler_name(job).text, in_seconds(job->peer_timeout));
 	else if (client_is_present(client) && job->phase != PHASE_ENDED)
-		kvi_elastic_drop(job, client, -ECONNRESET,
-				 "%s died, or exited without calling kvl_close", name.text);
+		kvi_elastic_drop(job, client, -ECONNRESET, "%s died%s", name.text,
+				 job->options.store && !is_dispensable
+					 ? ""
+					 : ", or exited without calling kvl_close");
 	else if (job->options.max_workers)
 		job->next_sweep = job->now;
 }

@@ -200,6 +200,8 @@ int kvi_control_lost_scheduler(const struct control_client *control, int status)
 
 	if (status == -EPROTO)
 		kvi_error_set("%s broke the protocol: %s", name, kvl_error());
+	else if (control->options->store)
+		kvi_error_set("%s died, or the connection to it was cut", name);
 	else
 		kvi_error_set("%s died, or exited without calling kvl_close", name);
 	return blame_scheduler(control, status);

@@ -18,7 +18,9 @@ static void write_entry(void *owner, const char *entry, size_t bytes)
 
 void kvi_job_log_init(struct scheduler *job)
 {
-	job->logger = (struct logger){.level = job->options.log, .name = "scheduler"};
+	job->logger = (struct logger){.level = job->options.log};
+	kvi_text_copy(job->logger.name, sizeof(job->logger.name),
+		      job->options.store ? "store" : "scheduler");
 	kvi_workqueue_init(&job->log, write_entry, job);
 }
 

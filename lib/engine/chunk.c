@@ -142,7 +142,9 @@ static char *map(struct workspace *space, struct endpoint *endpoint, struct remo
 {
 	char *start = kvi_link_map(endpoint->link, remote, offset, bytes);
 
-	if (!start)
+	if (!start && space->loses_unmappable)
+		endpoint->lost = true;
+	else if (!start)
 		space->unmappable = endpoint;
 	return start;
 }
@@ -204,9 +206,10 @@ static bool gather_inputs(struct workspace *space, struct chunk *chunk, struct s
 			input = map_room(space, room);
 		else if (!input)
 			input = find_input(space, chunk, at);
-		if (!input)
+		if (input)
+			pass->inputs[count++] = input;
+		else if (!at->endpoint->lost)
 			return false;
-		pass->inputs[count++] = input;
 	}
 	chunk->cursor = at;
 	chunk->summed += pass->input_count = count;
@@ -249,6 +252,8 @@ static bool run_last_pass(struct workspace *space, const struct chunk *chunk, st
 				       : map(space, at->endpoint, at->dst.remote, chunk->offset,
 					     chunk->bytes);
 
+		if (!output && at->endpoint->lost)
+			continue;
 		if (!output)
 			return false;
 		pass->streaming |= (unsigned)(task->bypasses_cache && !bounces)

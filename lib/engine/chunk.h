@@ -13,6 +13,7 @@ struct workspace {
 	unsigned place;              /* among the engines that fetch from the same endpoints */
 	bool exhausted;              /* memory ran out, and a chunk is stuck */
 	struct endpoint *unmappable; /* it gave a bad handle, which has the same effect */
+	bool loses_unmappable; /* such an endpoint counts as lost instead, and nothing sticks */
 };
 
 /* Where one participant's part of a chunk lies in its link's mapped bounce buffer. */

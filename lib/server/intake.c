@@ -48,6 +48,8 @@ static int check_segment(const struct ordering *ordering, struct request *reques
 {
 	uint64_t bytes = request->record.bytes;
 
+	if (request->peer->peers->control->options->store && request->rank != STORE_FOUNDER)
+		return kvi_fail(-EPROTO, "a store takes no messages from its clients");
 	if (bytes - 1 >= MAX_VALUE_BYTES)
 		return kvi_fail(-EPROTO, "a segment has an impossible length");
 	request->body.sizes = (struct request_sizes){bytes, bytes, bytes};

@@ -13,6 +13,8 @@ int kvi_pipeline_open(struct pipeline *pipeline, struct control_client *control,
 	struct peers *peers = &pipeline->peers;
 
 	kvi_engine_init(&pipeline->engine, group, stores->kernels);
+	/* A store has no rounds, and the client whose link has failed is about to be dropped. */
+	pipeline->engine.space.loses_unmappable = control->options->store;
 	kvi_tasks_init(&pipeline->tasks);
 	list_init(&pipeline->slices.stripes);
 

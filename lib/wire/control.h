@@ -171,6 +171,9 @@ struct control_rank {
 	uint32_t observer; /* to clear a rank: one that can have left no write unfinished */
 };
 
+/* The rank of the one worker of a store that is no client. */
+enum { STORE_FOUNDER = 0 };
+
 /* The id of a STORE's item. Any server may stop the store; the rest is for the scheduler's own. */
 enum store_order { STORE_ORDER_OPEN, STORE_ORDER_STOP, STORE_ORDER_RESUME };
 

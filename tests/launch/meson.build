@@ -1,11 +1,11 @@
 launch_env = {'BUILD_DIR': meson.project_build_root()}
 
-foreach name, suite : {'plan': '', 'local': '', 'preemption': '', 'ssh': '', 'losses': 'slow', 'managers': 'slow'}
+foreach name, suite : {'plan': '', 'local': '', 'preemption': '', 'ssh': '', 'store': '', 'losses': 'slow', 'managers': 'slow'}
   test(
     'launch-' + name,
     find_program(name + '.sh'),
     env: launch_env,
-    depends: [kvlane_exe, bench_exe, quitter, saver],
+    depends: [kvlane_exe, bench_exe, quitter, saver, visitor],
     protocol: 'tap',
     suite: suite,
     timeout: 600,

@@ -1,6 +1,7 @@
 quitter = executable('quitter', 'quitter.c', dependencies: internal_dep)
 saver = executable('saver', 'saver.c', dependencies: internal_dep)
 summer = executable('summer', 'summer.c', dependencies: internal_dep)
+visitor = executable('visitor', 'visitor.c', dependencies: internal_dep)
 faulty_bench = executable(
   'faulty-bench',
   'faulty_submit.c',
@@ -13,6 +14,7 @@ foreach name, programs : {
   'launcher': [kvlane_exe],
   'endings': [kvlane_exe, quitter, saver, summer],
   'serving': [kvlane_exe, saver],
+  'store': [kvlane_exe, visitor],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
   'collective': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],

@@ -1,0 +1,283 @@
+#!/bin/bash
+# kvlane store and its clients. Usage: store.sh KVLANE VISITOR
+# VISITS is how often one client comes and goes; the default is short.
+set -u
+# shellcheck source=tests/tools/tap.sh
+source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
+kvlane=$(realpath "$1") visitor=$(realpath "$2")
+readonly kill=9 stop=19
+unset "${!KVL_STORE@}"
+
+# start FILE COMMAND...: in the background, with its output in FILE.
+start() {
+    "${@:2}" >"$1" 2>>log &
+    trap 'kill -KILL $(jobs -p) 2>/dev/null' EXIT
+}
+
+# found FLAG...: sets $store, and what a client needs.
+found() {
+    export HOME=$PWD
+    rm -f printed ready
+    start printed "$kvlane" store --ready-fd 3 "$@" 3>ready
+    store=$!
+    eventually grep -qs KVL_STORE= printed
+    KVL_STORE=$(sed -n 's/^KVL_STORE=//p' printed)
+    export KVL_STORE
+}
+
+start_store() {
+    found "$@"
+    eventually test -s ready
+}
+
+# Sets $server too.
+start_two_servers() {
+    found --servers 2 "$@"
+    start /dev/null "$kvlane" store --join "$KVL_STORE"
+    server=$!
+    eventually test -s ready
+}
+
+is_stopped() {
+    grep -q '^State:.T' "/proc/$1/status"
+}
+
+# start_client DEED...: sets $client, once it has said that it waits, or has stopped.
+start_client() {
+    rm -f said
+    start said "$visitor" "$@"
+    client=$!
+    eventually test -s said
+    if grep -q signalled said; then
+        eventually is_stopped "$client"
+    fi
+}
+
+# shows JQ_CONDITION
+shows() {
+    "$kvlane" status --store "$KVL_STORE" --json >out && jq -e "$1" out >/dev/null
+}
+
+stop_store() {
+    kill "$store"
+    jobs_end_with 0 "$store"
+}
+
+test_it_outlives_its_clients() {
+    start_store
+    has_lines printed "KVL_STORE=$KVL_STORE" "KVL_STORE_TOKEN_FILE=$(pwd -P)/.config/kvlane/store-token"
+    has printed '=127\.0\.0\.1:[0-9]+$'
+    [[ $(stat -c %a .config/kvlane/store-token) == 600 ]] || fail 'others can read the token'
+    for transport in shm tcp; do
+        export KVL_STORE_TRANSPORT=$transport
+        expect 0 "$visitor" put "$transport" 3M
+        expect 137 "$visitor" hold "$transport" begin "$transport" 3M signal "$kill"
+        expect 0 "$visitor" begin "$transport" 3M abort
+        expect 0 "$visitor" ask-for-a-job check "$transport" 3M
+    done
+    has log 'a client \(host .*\) died.*; the store goes on without it'
+    stop_store
+}
+
+test_a_client_that_breaks_the_protocol_or_a_link_is_dropped() {
+    start_store
+    expect 0 "$visitor" put a 100
+    for mistake in barrier stop accusation nonsense; do
+        expect 1 "$visitor" blurt "$mistake"
+        has err '^EPROTO: a client .* broke the protocol'
+    done
+    expect 1 "$visitor" blurt broken-link
+    has err "^ECONNRESET: .*can't be reached by a client .*the store goes on without it"
+    expect 1 "$visitor" send-to-servers
+    has err '^ECONNRESET: .*a store takes no messages'
+    expect 0 "$visitor" check a 100
+    stop_store
+}
+
+test_a_put_from_memory_that_it_cannot_map_costs_only_that_client() {
+    start_store --lanes 2
+    expect 0 "$visitor" put a 100
+    for bytes in 300K 5M; do
+        expect 1 "$visitor" withhold-memory put a "$bytes"
+        has err "^ECONNRESET: .*memory that it hasn't shared; the store goes on without it"
+    done
+    expect 0 "$visitor" check a 100
+    eventually shows '.workers == 0 and .objects.held_bytes == 100'
+    stop_store
+}
+
+test_stopped_clients_hold_nobody_up() {
+    start_store --lanes 1 --pool-bytes 1M --peer-timeout 0
+    expect 0 "$visitor" put a 8M
+    for transport in shm shm tcp tcp; do
+        KVL_STORE_TRANSPORT=$transport start_client hold a begin a 8M signal "$stop"
+    done
+    for transport in shm tcp; do
+        KVL_STORE_TRANSPORT=$transport expect 0 "$visitor" put a 9M check a 9M
+    done
+    stop_store
+}
+
+test_a_silent_client_loses_its_place_whatever_it_asks_for() {
+    start_store --max-clients 1 --peer-timeout 2
+    KVL_STORE_PEER_TIMEOUT=0 start_client signal "$stop" put a 100
+    eventually grep -q 'a client .* has been silent for 2 s' log
+    expect 0 "$visitor" put a 100
+    kill -CONT "$client"
+    jobs_end_with 1 "$client"
+    has log '^ETIMEDOUT: .*silent for 2 s'
+    stop_store
+}
+
+test_a_client_beyond_the_limit_is_refused_at_once() {
+    start_store --max-clients 2
+    start_client await a
+    start_client await a
+    expect 1 "$visitor"
+    has err '^ENOSPC: .*the store has all of its 2 clients already \(--max-clients\)'
+    kill -KILL "$client"
+    eventually shows '.workers == 1 and .max_clients == 2'
+    expect 0 "$visitor" put a 100
+    stop_store
+}
+
+descriptors() {
+    local all=("/proc/$store/fd/"*)
+    echo "${#all[@]}"
+}
+
+has_descriptors() {
+    (($(descriptors) == $1))
+}
+
+test_comings_and_goings_leave_nothing() {
+    local idle maps kib
+    start_store --max-clients 2 --log off
+    idle=$(descriptors)
+    expect 0 "$visitor" come-and-go 15
+    eventually has_descriptors "$idle"
+    maps=$(wc -l <"/proc/$store/maps") kib=$(awk '/RssAnon/ { print $2 }' "/proc/$store/status")
+    for transport in shm tcp; do
+        KVL_STORE_TRANSPORT=$transport hang_limit=3600 expect 0 "$visitor" come-and-go "${VISITS:-60}"
+    done
+    eventually has_descriptors "$idle"
+    eventually shows '.workers == 0 and .objects.count == 1 and .objects.held_bytes == 100'
+    if ! ldd "$kvlane" | grep -q 'lib[at]san'; then # which holds on to what is freed
+        (($(wc -l <"/proc/$store/maps") < maps + 10)) || fail 'it has more mappings'
+        (($(awk '/RssAnon/ { print $2 }' "/proc/$store/status") < kib + 1024)) || fail 'it has grown'
+    fi
+    stop_store
+}
+
+test_it_outlasts_a_lack_of_descriptors() {
+    local limit
+    start_store --lanes 1
+    limit=$(prlimit --pid "$store" --nofile --noheadings --output SOFT)
+    start_client signal "$stop" withhold-memory signal "$stop" put a 4M
+    prlimit --pid "$store" --nofile=3:
+    kill -CONT "$client" # so its link fails before its first request
+    eventually grep -q "hangs up on worker 1: can't take a descriptor" log
+    eventually is_stopped "$client"
+    kill -CONT "$client"
+    eventually grep -q "^ECONNRESET: .*can't be reached by a client" log
+    jobs_end_with 1 "$client"
+    KVL_STORE_START_TIMEOUT=0.2 expect 1 "$visitor"
+    eventually grep -q "can't accept a connection" log
+    expect 1 "$kvlane" status --pid "$store" --timeout 1
+    prlimit --pid "$store" --nofile="${limit// /}:"
+    expect 0 "$kvlane" status --pid "$store" --timeout 60
+    expect 1 "$visitor" check a 4M
+    has err '^ENOENT'
+    expect 0 "$visitor" put-in-place a 4M check a 4M
+    stop_store
+}
+
+test_a_job_in_the_same_process_is_kept_apart() {
+    start_store --transport tcp
+    expect 0 "$kvlane" run -n 2 -s 1 --transport shm "$visitor" put a 100 work
+    has_lines out '[worker '{'0] worker 0','1] worker 1'}' of 2, client by tcp'
+    expect 0 env RANK=3 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 KVLANE_TOKEN=other KVLANE_AUTH=off \
+        KVLANE_RENDEZVOUS=meet KVLANE_MAX_WORKERS=9 DMLC_ROLE=server TF_CONFIG='{' "$visitor" check a 100
+    stop_store
+}
+
+test_wrong_callers_are_refused() {
+    start_store
+    KVL_STORE_TOKEN=wrong expect 1 "$visitor"
+    has err "^EACCES: can't join the store: .*its token is not this node's"
+    HOME=$PWD/elsewhere expect 1 "$visitor"
+    has err '^EACCES: .*elsewhere/.config/kvlane/store-token.*KVL_STORE_TOKEN_FILE'
+    KVL_STORE='' expect 1 "$visitor"
+    has err "^EINVAL: the store's address is missing"
+    KVL_STORE=127.0.0.1 expect 1 "$visitor"
+    has err '^EINVAL: KVL_STORE is "127.0.0.1", but must be HOST:PORT'
+    expect 1 "$kvlane" server --scheduler "$KVL_STORE" --workers 1 --servers 1 \
+        --token-file .config/kvlane/store-token
+    has err "it is a store's, and no job's"
+    expect 1 "$kvlane" store --join "$KVL_STORE"
+    has err 'has all of its 1 servers already'
+    expect 1 "$kvlane" store --listen "$KVL_STORE"
+    has err 'already in use'
+    expect 0 "$visitor" put a 100
+    stop_store
+}
+
+test_a_job_is_no_store() {
+    start /dev/null "$kvlane" scheduler --rendezvous meet --interface lo --workers 1 --servers 1
+    eventually test -s meet
+    KVL_STORE=$(head -n 1 meet) KVL_STORE_TOKEN=$(tail -n 1 meet) expect 1 "$visitor"
+    has err "^EINVAL: .*it is a job's, and no store's"
+}
+
+test_bad_flags() {
+    export HOME=$PWD
+    refuses 'stands for all' "$kvlane" store --listen 0.0.0.0
+    refuses 'needs HOST:PORT' "$kvlane" store --join 127.0.0.1
+    refuses 'not for --join' "$kvlane" store --join 127.0.0.1:1 --servers 2
+    refuses 'KVL_STORE_TOKEN' "$kvlane" store --token secret
+    refuses 'this command decides it' "$kvlane" store --workers 2
+    refuses 'from 1 to' "$kvlane" store --max-clients 0
+    touch file
+    expect 1 "$kvlane" store --checkpoint file/folder
+    has err '^kvlane store: --checkpoint file/folder: '
+}
+
+test_status_shows_objects_and_who_waits_for_one() {
+    start_two_servers
+    expect 0 "$visitor" put large 6M put small 1K
+    start_client hold small put small 2K await never
+    eventually shows '.waits | any(.kind == "object" and .object == "never" and .seconds > 1)'
+    shows '.objects | .count == 2 and .bytes == 6293504 and .held_bytes == .bytes + 1024 and
+        .memory_bytes > .held_bytes' || fail 'the sums are wrong'
+    shows '[.nodes[].objects | select(.) | .held_bytes] | length == 2 and min > 0 and add == 6294528' ||
+        fail "the servers' parts are wrong"
+    expect 0 "$kvlane" status --store "$KVL_STORE"
+    has out '^The store at .*, with 1 of 127 clients and 2 servers, has run'
+    has out '^It holds 2 objects of 6.002 MiB, in .* of memory, with 1 KiB of older versions'
+    has out '^Worker 1 has waited .* of object "never"'
+    stop_store
+}
+
+test_its_clients_are_told_when_it_dies() {
+    for transport in shm tcp; do
+        start_store
+        : >log
+        KVL_STORE_TRANSPORT=$transport start_client await never
+        kill -KILL "$store"
+        jobs_end_with 1 "$client"
+        has log '^ECONNRESET: .*the store \(host .*, pid '"$store"'\) died'
+    done
+    KVL_STORE_START_TIMEOUT=0.2 expect 1 "$visitor"
+    has err '^ETIMEDOUT: found no store in 0.2 s .*refused'
+}
+
+test_a_lost_server_ends_it() {
+    start_two_servers
+    start_client await never
+    kill -KILL "$server"
+    jobs_end_with 1 "$store" "$client"
+    has log '^kvlane store: server 1 .* died'
+    has log '^ECONNRESET: .*server 1 .* died'
+}
+
+run_tests
