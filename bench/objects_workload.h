@@ -26,7 +26,7 @@ struct objects_workload;
 /* Every worker makes these calls, in the same order. After an error, abort the node. */
 
 /* Puts the objects. Only worker 0 gets their memory. objects_free follows even an error. */
-int objects_fill(struct team *team, const struct objects_spec *spec, struct objects_workload **work,
+int objects_fill(struct team *team, const struct objects_spec *spec, struct objects_workload **made,
 		 struct objects_memory *memory);
 /* A round is one batch. The rest is as for rounds_measure. */
 int objects_measure(struct objects_workload *work, enum objects_op op, int batch, uint64_t count,

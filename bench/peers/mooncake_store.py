@@ -23,6 +23,7 @@ SETTINGS: dict[str, list[Mapping[str, object]]] = {
     "tcp": [
         {"MC_TCP_SLICE_SIZE": 256 * KIB},
         {"MC_TCP_SLICE_SIZE": MIB, "MC_TCP_LANES_PER_PEER": 1},
+        {"MC_TCP_SLICE_SIZE": MIB, "MC_TCP_PROTO": 1},
     ],
     "rdma": [{"MC_WORKERS_PER_CTX": 1}],
 }

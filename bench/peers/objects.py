@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from ours import bench, bench_lines
 # Both sides draw from this many objects, or from as many as make these bytes.
 MAX_OBJECTS, MAX_BYTES = 1024, 64 * MIB
 MAX_CROWD_PASSES = 3
+OURS = "kvlane"
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,29 @@ def times_of(lines: Iterable[Any]) -> Times:
 def contest(
     passes: int, ours: Callable[[], Times], theirs: Mapping[str, Callable[[], Times]]
 ) -> Contest:
-    """All take turns. For each case, the peer's settings with the least median are compared."""
-    sides = [("", ours), *theirs.items()]
-    series: dict[Case, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(passes):
-        for settings, measure in sides:
-            for case, time in measure().items():
-                series[case][settings].append(time)
-        sides.reverse()
+    """All take turns. For each case, the peer's settings with the least median are compared.
 
-    def best(times: dict[str, list[float]]) -> Figures:
-        settings = min(theirs, key=lambda each: statistics.median(times[each]))
-        return Figures(times[""], times[settings], settings)
+    Settings that fail drop out, while there are others.
+    """
+    sides = {OURS: ours, **theirs}
+    series: dict[str, list[Times]] = {side: [] for side in sides}
+    for turn in range(passes):
+        for side in list(series)[:: -1 if turn % 2 else 1]:
+            try:
+                series[side].append(sides[side]())
+            except Failed:
+                del series[side]
+                if side == OURS or len(series) == 1:
+                    raise
 
-    return {case: best(times) for case, times in series.items() if len(times) == len(sides)}
+    def best(case: Case) -> Figures:
+        times = {side: [turn[case] for turn in turns] for side, turns in series.items()}
+        mine = times.pop(OURS)
+        settings = min(times, key=lambda each: statistics.median(times[each]))
+        return Figures(mine, times[settings], settings)
+
+    cases = set.intersection(*(set(turn) for turns in series.values() for turn in turns))
+    return {case: best(case) for case in cases}
 
 
 def object_count(work: Work, setup: Setup) -> int:

@@ -89,8 +89,10 @@ static void renew_values(size_t batch)
 /* As in kvlane-bench, no key comes twice in a batch. */
 static void choose_at_random(size_t batch)
 {
+	size_t choices = client.keys > batch ? client.keys / batch : 1;
+
 	for (size_t i = 0; i < batch; i++)
-		client.chosen[i] = random() % (client.keys / batch) * batch + i;
+		client.chosen[i] = random() % choices * batch + i;
 }
 
 /* Checks the start of each reply as it comes, or an error in its place would be a wait for ever. */
@@ -131,6 +133,14 @@ static void exchange(bool sets, size_t batch)
 		if (memcmp(client.received + i * replies->each + replies->value_offset,
 			   &client.chosen[i], sizeof(size_t)) != 0)
 			fail("a GET gave another key's value");
+}
+
+static void fill(void)
+{
+	for (size_t key = client.keys; key--;) {
+		client.chosen[0] = key;
+		exchange(true, 1);
+	}
 }
 
 static void check_every_byte(size_t batch)
@@ -211,8 +221,7 @@ int main(int argc, char **argv)
 	connect_to(number_of(argv[1], 1, UINT16_MAX));
 
 	renew_values(batch);
-	for (client.chosen[0] = 0; client.chosen[0] < client.keys; client.chosen[0]++)
-		exchange(true, 1);
+	fill();
 	for (int sets = 0; sets < 2; sets++) {
 		measure(sets, 1, seconds);
 		measure(sets, batch, seconds);

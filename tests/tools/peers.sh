@@ -133,6 +133,29 @@ END
     has out '"Mooncake": "9.9"'
 }
 
+test_mooncakes_store_gets_its_best_call_and_the_best_settings_that_work() {
+    local packages=env/lib/python3/site-packages
+    unshare --map-root-user --net true || skip "this user can't make a network namespace"
+    mkdir -p env/bin "$packages"/{mooncake,mooncake_transfer_engine_non_cuda-9.9.dist-info}
+    printf '#!/bin/sh\necho admin server started\nexec sleep 60\n' >"$packages/mooncake/mooncake_master"
+    cat >env/bin/python <<'END'
+#!/bin/bash
+[[ $(readlink /proc/self/ns/net) != "$OUTER_NETWORK" ]] || exit 1
+[[ $* == *--seconds* ]] || { echo holding; exec sleep 60; }
+[[ ! $MC_TCP_PROTO$ALL_FAIL ]] || { echo wrong data >&2; exit 1; }
+for time in $((MC_TCP_LANES_PER_PEER ? 20 : 30)) 90; do
+    echo "{\"op\": \"put\", \"size\": 4096, \"batch\": 1, \"op_us\": $time}"
+done
+END
+    chmod +x env/bin/python "$packages/mooncake/mooncake_master"
+    mock_bench 'result \"op\": \"put\", \"size\": 4096, \"batch\": 1, \"op_us\": 10'
+    local id=objects-tcp-mooncake-4k-put-alone flags=(--bench ./mock --mooncake env --passes 2 --json)
+    OUTER_NETWORK=$(readlink /proc/self/ns/net) expect 0 "$compare" "${flags[@]}" $id
+    row_is $id '[.ours, .theirs, .ratio] == [10, 20, 2] and (.peer_settings | test("PER_PEER=1"))'
+    ALL_FAIL=1 expect 1 "$compare" "${flags[@]}" $id
+    row_is $id '.failed and (.skipped | test("wrong data"))'
+}
+
 test_a_ratio_is_speed_over_speed_for_the_same_work() {
     mock_bench 'case $* in
         sum*) echo >>calls; result "\"bytes_per_second\": $(($(wc -l <calls) ** 2)), \"read_bytes_per_second\": 8" ;;
