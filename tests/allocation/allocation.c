@@ -10,12 +10,14 @@
 #include "scarcity.h"
 
 enum { WORKERS = 2, SMALL = 16, LARGE = 20000, ROWS = 3, ROW_WIDTH = 4 };
+enum { STRIPED_BYTES = 2 << 20 };
 
 /* The node that is short. */
 struct victim {
 	enum kvl_role role;
 	int rank, servers;
-	bool in_group; /* its work is in a group, and it is short only from then on */
+	bool in_group;   /* its work is in a group, and it is short only from then on */
+	bool on_objects; /* likewise */
 };
 
 struct run {
@@ -165,9 +167,59 @@ static bool use_keys(struct process *self)
 	       submit_a_batch(self);
 }
 
+static bool put_and_get(struct process *self, size_t bytes)
+{
+	static char src[STRIPED_BYTES], dst[STRIPED_BYTES];
+	const struct kvl_part parts[] = {{src, 1}, {src + 1, bytes - 1}};
+	struct kvl_object_info info;
+	kvl_node *node = self->node;
+
+	memset(src, (int)(bytes % 251), bytes);
+	if (!succeeds_in_two_tries(self, kvl_put(node, "x", parts, 2, NULL)) ||
+	    !succeeds_in_two_tries(
+		    self, kvl_get_parts(node, "x", &(struct kvl_room){dst, bytes}, 1, &info, NULL)))
+		return false;
+	CHECK(info.bytes == bytes && memcmp(src, dst, bytes) == 0);
+	return true;
+}
+
+static bool holds_nothing(void *subject)
+{
+	const struct process *self = subject;
+	struct kvl_object_usage usage;
+
+	return !succeeds(self, kvl_object_usage(self->node, &usage, NULL)) || !usage.held_bytes;
+}
+
+static bool use_objects(struct process *self)
+{
+	struct kvl_object_entry entries[2];
+	kvl_node *node = self->node;
+	size_t count = 2;
+	kvl_object *object;
+
+	if (self->rank)
+		return true;
+	job_await(self->job, "short", 1);
+	if (!put_and_get(self, SMALL) || !put_and_get(self, STRIPED_BYTES) ||
+	    !succeeds_in_two_tries(self, kvl_await_version(node, "x", 0, -1, NULL, NULL)) ||
+	    !succeeds_in_two_tries(self, kvl_object_open(node, "x", &object, NULL, NULL)) ||
+	    !put_and_get(self, 4 * LARGE) || !succeeds(self, kvl_object_close(object, NULL)) ||
+	    !succeeds_in_two_tries(self, kvl_list(node, NULL, NULL, entries, &count, NULL)) ||
+	    !succeeds_in_two_tries(self, kvl_delete(node, "x", NULL)))
+		return false;
+	CHECK_EQ(count, 1);
+	job_await_condition(self->job, holds_nothing, self, "the servers to free every version");
+	return true;
+}
+
 static void work(struct process *self)
 {
-	if (run_of(self)->victim.in_group ? use_a_group(self) : use_keys(self))
+	const struct victim *victim = &run_of(self)->victim;
+
+	if (victim->in_group     ? use_a_group(self)
+	    : victim->on_objects ? use_objects(self)
+				 : use_keys(self))
 		run_of(self)->right_sums++;
 	else
 		CHECK_OK(kvl_abort(self->node, "a call failed"));
@@ -177,10 +229,15 @@ static void live(struct process *self)
 {
 	static struct shortage none;
 	struct run *run = run_of(self);
+	bool is_spared_the_start = run->victim.in_group || run->victim.on_objects;
 
-	scarcity_begin(is_short(self) && !run->victim.in_group ? &run->shortage : &none);
+	scarcity_begin(is_short(self) && !is_spared_the_start ? &run->shortage : &none);
 	if (succeeds(self, job_open_node(self->job, &self->plan, &self->node))) {
 		run->opened[index_of(self)] = true;
+		if (is_short(self) && run->victim.on_objects) {
+			scarcity_change(&run->shortage);
+			job_post(self->job, "short");
+		}
 		if (self->plan.role == KVL_ROLE_WORKER)
 			work(self);
 		else
@@ -236,8 +293,10 @@ static const struct run *run_short(struct victim victim, const void *address, un
 {
 	jobs_destroy();
 
-	struct job *job = job_create(JOB(.workers = WORKERS, .servers = victim.servers,
-					 .options = "lanes=1 pool_bytes=1M spin_us=0"));
+	struct job *job =
+		job_create(JOB(.workers = WORKERS, .servers = victim.servers,
+			       .options = victim.on_objects ? "lanes=2 pool_bytes=1M spin_us=0"
+							    : "lanes=1 pool_bytes=1M spin_us=0"));
 	struct run *run = job->shared;
 
 	run->victim = victim;
@@ -291,3 +350,5 @@ TEST_NODE(the_scheduler, .role = KVL_ROLE_SCHEDULER, .servers = 1)
 TEST_NODE(a_worker_that_plays_every_role, .role = KVL_ROLE_WORKER, .servers = 0)
 TEST_NODE(a_member_that_listens, .role = KVL_ROLE_WORKER, .servers = 1, .in_group = true)
 TEST_NODE(a_member_that_dials, .role = KVL_ROLE_WORKER, .rank = 1, .servers = 1, .in_group = true)
+TEST_NODE(a_worker_with_objects, .role = KVL_ROLE_WORKER, .servers = 1, .on_objects = true)
+TEST_NODE(a_server_of_objects, .role = KVL_ROLE_SERVER, .servers = 1, .on_objects = true)

@@ -16,7 +16,8 @@ test_footprint = executable(
 test_guards = executable(
   'test_guards',
   files('bounds.c', 'hellos.c', 'listeners.c', 'rows_in_place.c', 'unauthenticated.c'),
-  files('blame.c', 'forged.c', 'bounce.c', 'held_round.c', 'lane_excess.c', 'worker_excess.c'),
+  files('forged.c', 'object_replies.c', 'object_requests.c'),
+  files('blame.c', 'bounce.c', 'held_round.c', 'lane_excess.c', 'worker_excess.c'),
   dependencies: [support_dep, faults_support],
 )
 

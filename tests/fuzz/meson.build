@@ -1,6 +1,7 @@
 # `run` builds the targets with clang. This has the project's warnings and clang-tidy see them.
 foreach name : [
-  'checkpoint', 'export', 'frames', 'fuzz', 'groups', 'handshake', 'hosts', 'network', 'options', 'wire',
+  'checkpoint', 'export', 'frames', 'fuzz', 'groups', 'handshake', 'hosts', 'network', 'objects',
+  'options', 'wire',
 ]
   static_library(
     'fuzz-' + name,

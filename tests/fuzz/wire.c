@@ -13,7 +13,7 @@ static void fuzz_record(struct bytes input)
 
 	if (fails(kvi_record_decode(input.data, input.size, &record)))
 		return;
-	require(record.type >= RECORD_REQUEST && record.type <= RECORD_MARK);
+	require(record.type >= RECORD_REQUEST && record.type <= RECORD_OBJECT_REPLY);
 	require(record.payload > input.data && record.payload_bytes < input.size);
 	require(record.payload + record.payload_bytes == input.data + input.size);
 	require(!memcmp(&record, input.data, input.size - record.payload_bytes));
@@ -197,6 +197,8 @@ void fuzz_write_seeds(void)
 	char *head = kvi_message_encode(&header, parts, KiB, &bytes);
 
 	add_form(RECORD, &request, sizeof(request));
+	add_form(RECORD, &(struct object_request){RECORD_OBJECT_REQUEST, .step = OBJECT_USAGE},
+		 sizeof(struct object_request));
 	add_form(JOIN, &join, sizeof(join));
 	add_form(MESSAGE, head, bytes);
 	free(head);

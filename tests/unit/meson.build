@@ -1,6 +1,6 @@
 foreach name : [
-  'acceptor', 'budget', 'containers', 'engine', 'huge_pages', 'link_info', 'link_memory', 'options', 'ordering',
-  'pairing', 'placement', 'reactor', 'ring', 'secret_files', 'spin', 'table', 'text', 'wire',
+  'acceptor', 'budget', 'catalog', 'containers', 'engine', 'huge_pages', 'link_info', 'link_memory', 'options', 'ordering',
+  'pairing', 'placement', 'reactor', 'ring', 'secret_files', 'space', 'spin', 'table', 'text', 'wire',
 ]
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka_dep, internal_dep])
   test('unit-' + name, program, env: tap_env, protocol: 'tap', timeout: 120)
