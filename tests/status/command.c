@@ -1,6 +1,7 @@
 /* `kvlane status` on jobs that are stuck in known ways, and the trace. */
 #include <jansson.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "support.h"
@@ -130,6 +131,50 @@ TEST(status_names_the_nodes_and_the_worker_that_a_key_waits_for)
 	job_await(job, "summed", 6);
 	await_status(job, "The slowest is worker 2");
 	CHECK_CONTAINS(output, "Nothing has waited long.");
+	job_post(job, "seen");
+	job_finish(job);
+}
+
+static void put_two_objects(struct process *self)
+{
+	const struct kvl_part part = {alloc_words(self, 3 * MIB, 1), 3 * MIB};
+
+	CHECK_OK(kvl_put(self->node, "large", &part, 1, NULL));
+	CHECK_OK(kvl_put(self->node, "empty", NULL, 0, NULL));
+	job_post(self->job, "put");
+	job_await(self->job, "seen", 1);
+}
+
+TEST(status_counts_a_jobs_objects)
+{
+	struct job *job = job_start(JOB(.workers = 1, .servers = 2, .body = put_two_objects));
+
+	job_await(job, "put", 1);
+	CHECK_EQ(run_status(by_pid(job)), 0);
+	CHECK_CONTAINS(output, "It holds 2 objects of 3 MiB");
+
+	json_t *status = status_json(by_pid(job)), *objects = json_object_get(status, "objects");
+
+	CHECK(json_is_null(json_object_get(status, "max_clients")));
+	CHECK_EQ(json_integer_value(json_object_get(objects, "count")), 2);
+	CHECK_EQ(json_integer_value(json_object_get(objects, "bytes")), 3 * MIB);
+	job_post(job, "seen");
+	job_finish(job);
+}
+
+TEST(status_is_answered_again_after_a_lack_of_descriptors)
+{
+	struct job *job = job_start(JOB(.workers = 1, .servers = 1, .body = put_two_objects));
+	pid_t scheduler = job_process(job, KVL_ROLE_SCHEDULER, 0)->pid;
+	struct rlimit usual;
+
+	job_await(job, "put", 1);
+	CHECK_OK(prlimit(scheduler, RLIMIT_NOFILE, NULL, &usual));
+	CHECK_OK(prlimit(scheduler, RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}, NULL));
+	CHECK_EQ(run_status(formatted("%s --timeout 1", by_pid(job))), 1);
+	job_await_log(job, "can't answer kvlane status");
+	CHECK_OK(prlimit(scheduler, RLIMIT_NOFILE, &usual, NULL));
+	CHECK_EQ(run_status(by_pid(job)), 0);
 	job_post(job, "seen");
 	job_finish(job);
 }
