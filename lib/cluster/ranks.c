@@ -192,11 +192,13 @@ static void describe_joiners(struct scheduler *job, uint32_t role, char *text, s
 			job->marks[rank] = false;
 			ranked++;
 		}
+
+		/* A store's founder is server 0 to its users. */
+		uint32_t shown = job->options.store ? role : client->join.role;
+
 		if (joined++ < 3)
-			kvi_text_append(
-				who, sizeof(who), "%s%s", who[0] ? ", " : ": ",
-				kvi_node_name(client->join.role, rank, &client->join.identity)
-					.text);
+			kvi_text_append(who, sizeof(who), "%s%s", who[0] ? ", " : ": ",
+					kvi_node_name(shown, rank, &client->join.identity).text);
 	}
 	if (joined == expected)
 		return;
