@@ -27,6 +27,17 @@ int kvi_standing_join(kvl_node **node, const struct options *options)
 	return kvi_node_open(node, &own);
 }
 
+int kvi_standing_restore(kvl_node *node, const char *folder)
+{
+	int status = kvi_service_claim(&node->server->service, folder);
+
+	if (status)
+		return status;
+	status = kvl_restore(node, folder, NULL, NULL);
+	/* A first save shows at once whether all the servers can write there. */
+	return status == -ENOENT ? kvl_save(node, folder, NULL, 0) : status;
+}
+
 static void give_order(kvl_node *node, enum store_order order)
 {
 	kvi_control_post(&node->control,

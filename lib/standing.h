@@ -9,6 +9,12 @@ int kvi_standing_found(kvl_node **node, const struct options *options, int serve
 		       int max_clients);
 int kvi_standing_join(kvl_node **node, const struct options *options);
 
+/*
+ * On the founder, before it serves. Locks the folder, so that no other store's save replaces ours,
+ * and loads its newest checkpoint, if it has one.
+ */
+int kvi_standing_restore(kvl_node *node, const char *folder);
+
 /* From any thread, on a node of either kind: dismisses the clients, and refuses new ones. */
 void kvi_standing_request_stop(kvl_node *node);
 

@@ -109,14 +109,21 @@ static void add_text(struct answer *answer, const char *text)
 	answer->parts[answer->count++] = (struct kvl_part){text, strlen(text) + 1};
 }
 
-static int begin_save(struct service *service, const char *folder, struct answer *answer)
+int kvi_service_claim(struct service *service, const char *folder)
 {
 	int status = kvi_checkpoint_claim(folder, clock_now() + CLAIM_PATIENCE, &service->claim);
 
 	if (status == -ENOLCK && !service->warned_of_no_locks)
 		kvi_log(service->control->logger, LOG_WARN, "%s", kvl_error());
 	service->warned_of_no_locks |= status == -ENOLCK;
-	if (status && status != -ENOLCK)
+	return status == -ENOLCK ? 0 : status;
+}
+
+static int begin_save(struct service *service, const char *folder, struct answer *answer)
+{
+	int status = kvi_service_claim(service, folder);
+
+	if (status)
 		return status;
 	answer->parts[answer->count++] = (struct kvl_part){&answer->draft, sizeof(answer->draft)};
 	return kvi_checkpoint_begin(folder, &answer->draft);

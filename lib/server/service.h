@@ -29,6 +29,9 @@ void kvi_service_close(struct service *service);
 /* The messenger's hook. */
 bool kvi_service_serve(struct service *service, struct kvl_message *request);
 
+/* Locks the folder, as a save to it would. On server 0, while no request can be under way. */
+int kvi_service_claim(struct service *service, const char *folder);
+
 /* From any thread. */
 int kvi_service_register(struct service *service, const struct custom_updater *updater);
 /* The program has registered all of its updaters, so a request for another need wait no longer. */

@@ -108,13 +108,10 @@ static int publish_address(const struct arguments *arguments, struct options *op
 	return reserved;
 }
 
-/* A first save shows at once whether all the servers can write there, and not only at the stop. */
 static int restore(kvl_node *node, const char *folder)
 {
-	int status = kvl_restore(node, folder, NULL, NULL);
+	int status = kvi_standing_restore(node, folder);
 
-	if (status == -ENOENT)
-		status = kvl_save(node, folder, NULL, 0);
 	return status ? kvi_fail(status, "--checkpoint %s: %s", folder, kvl_error()) : 0;
 }
 
