@@ -2,8 +2,6 @@
 
 #include "base/error.h"
 
-/* A lane moves this much in about 10 ms. */
-#define MAX_SHARED_ZONE (64 * MiB)
 #define MAX_SHARED_BLOCK (MAX_SHARED_ZONE / 4)
 #define SMALL_ZONE_UNIT (64 * KiB)
 
@@ -186,7 +184,7 @@ void kvi_space_unmap_zone(struct space_zone *zone)
 	free(zone);
 }
 
-void kvi_space_tick(struct space *space)
+static void tick_spares(struct space *space)
 {
 	uint64_t worth_keeping = min_u64(space->used, kvi_budget_left(space->budget));
 
@@ -265,6 +263,7 @@ static bool evacuate(struct space *space, struct space_zone *zone)
 		unlink_block(space, block);
 		link_block(space, block, before);
 		memcpy(block->start, old, block->bytes);
+		zone->slid_in = 0; /* should some stay, it has new gaps to close */
 	}
 	retire(space, zone);
 	return true;
@@ -291,9 +290,9 @@ static void slide(struct space *space, struct space_zone *zone)
 	set_open(space, zone, true);
 }
 
-bool kvi_space_compact(struct space *space, uint64_t pass)
+static bool evacuate_emptiest(struct space *space)
 {
-	struct space_zone *emptiest = NULL, *to_slide = NULL;
+	struct space_zone *emptiest = NULL;
 	uint64_t all_free = 0;
 
 	for_each_zone(zone, &space->zones)
@@ -303,15 +302,32 @@ bool kvi_space_compact(struct space *space, uint64_t pass)
 		all_free += free_bytes(zone);
 		if (!zone->pins && (!emptiest || zone->used < emptiest->used))
 			emptiest = zone;
-		if (zone->is_scattered && zone->slid_in != pass &&
+	}
+	return emptiest && all_free >= emptiest->region.size && evacuate(space, emptiest);
+}
+
+bool kvi_space_compact(struct space *space, uint64_t pass)
+{
+	struct space_zone *to_slide = NULL;
+
+	if (evacuate_emptiest(space))
+		return true;
+	for_each_zone(zone, &space->zones)
+	{
+		if (!zone->is_dedicated && zone->is_scattered && zone->slid_in < pass &&
 		    (!to_slide || free_bytes(zone) > free_bytes(to_slide)))
 			to_slide = zone;
 	}
-	if (emptiest && all_free >= emptiest->region.size && evacuate(space, emptiest))
-		return true;
 	if (to_slide) {
 		to_slide->slid_in = pass;
 		slide(space, to_slide);
 	}
 	return to_slide;
+}
+
+void kvi_space_tick(struct space *space)
+{
+	tick_spares(space);
+	if (space_is_wasteful(space))
+		evacuate_emptiest(space);
 }

@@ -15,6 +15,9 @@
 #include "mem/budget.h"
 #include "mem/region.h"
 
+/* A lane moves this much in about 10 ms. */
+#define MAX_SHARED_ZONE (64 * MiB)
+
 struct space_block {
 	char *start;             /* on a cache line; NULL if it is empty */
 	uint64_t bytes;          /* rounded up to that */
@@ -66,7 +69,22 @@ static inline void space_unpin(struct space_block *block)
 		block->zone->pins--;
 }
 
-/* Call it each second while there are spares. It retires those that aren't worth their memory. */
+/* Its gaps are far more than its blocks need, or more than the budget has left for anything else.
+ */
+static inline bool space_is_wasteful(const struct space *space)
+{
+	uint64_t gaps = space->size - space->spare_bytes - space->used;
+
+	return gaps > HUGE_PAGE_BYTES &&
+	       (gaps > space->used + MAX_SHARED_ZONE || gaps > kvi_budget_left(space->budget));
+}
+
+static inline bool space_needs_ticks(const struct space *space)
+{
+	return space->spare_bytes || space_is_wasteful(space);
+}
+
+/* Each second. Retires the spares that aren't worth their memory, and a zone if it is wasteful. */
 void kvi_space_tick(struct space *space);
 /* False if there were none. */
 bool kvi_space_retire_spares(struct space *space);

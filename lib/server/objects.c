@@ -406,7 +406,7 @@ uint64_t kvi_lane_objects_run_timers(struct lane_objects *objects, uint64_t now)
 		kvi_space_tick(space);
 		objects->next_tick = now + SECOND;
 	}
-	return min_u64(next_deadline, space->spare_bytes ? objects->next_tick : NEVER);
+	return min_u64(next_deadline, space_needs_ticks(space) ? objects->next_tick : NEVER);
 }
 
 const struct object_call *kvi_lane_objects_feed(struct lane_objects *objects)

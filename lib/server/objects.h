@@ -35,7 +35,7 @@ void kvi_lane_objects_forget(struct lane_objects *objects, unsigned rank);
 
 static inline bool lane_objects_have_timers(const struct lane_objects *objects)
 {
-	return objects->waits.by_deadline.root || objects->store.space.spare_bytes;
+	return objects->waits.by_deadline.root || space_needs_ticks(&objects->store.space);
 }
 
 /* Returns when the next is due. */

@@ -278,11 +278,14 @@ static bool create(struct server *server, const struct control_message *message)
 {
 	struct control_message answer = {.type = CONTROL_CREATED,
 					 .created = {message->create.key, kvi_host_memory() / MiB}};
+	uint64_t pass = ++server->supplier.passes;
 
 	if (message->create.lane >= server->lane_count)
 		return false;
 	answer.status = create_stripe(server->lanes[message->create.lane], message);
-	if (answer.status == -ENOMEM && kvi_supplier_retire_spares(&server->supplier))
+	while (answer.status == -ENOMEM &&
+	       kvi_supplier_make_room(&server->supplier, &server->budget,
+				      message->create.stripe.bytes, pass))
 		answer.status = create_stripe(server->lanes[message->create.lane], message);
 	if (answer.status)
 		kvi_text_copy(answer.text, sizeof(answer.text), kvl_error());

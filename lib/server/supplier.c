@@ -11,6 +11,7 @@ struct visit {
 	uint64_t starved;      /* the handle of the call that these visits are for, or 0 */
 	uint64_t wanted_bytes; /* by that call */
 	uint64_t space_size;
+	uint64_t pass;
 };
 
 static void visit_here(struct lane *lane, void *argument)
@@ -43,6 +44,7 @@ struct effort {
 	uint64_t pass;
 	uint64_t free_bytes;
 	bool helped;
+	struct list retired;
 };
 
 static void retire_spares_here(struct lane *lane, void *argument)
@@ -52,20 +54,27 @@ static void retire_spares_here(struct lane *lane, void *argument)
 
 	effort->helped |= kvi_space_retire_spares(space);
 	effort->free_bytes += space->size - space->used;
+	list_move_all(&effort->retired, &space->retired);
 }
 
 static void compact_here(struct lane *lane, void *argument)
 {
+	struct space *space = &lane->pipeline.objects.store.space;
 	struct effort *effort = argument;
 
-	effort->helped |= kvi_space_compact(&lane->pipeline.objects.store.space, effort->pass);
+	effort->helped |= kvi_space_compact(space, effort->pass);
+	list_move_all(&effort->retired, &space->retired);
 }
 
+/* The caller is about to map what the budget has got back, so that must be unmapped first. */
 static bool call_all(const struct supplier *supplier, void (*function)(struct lane *, void *),
 		     struct effort *effort)
 {
-	for (unsigned i = 0; i < *supplier->lane_count; i++)
+	list_init(&effort->retired);
+	for (unsigned i = 0; i < *supplier->lane_count; i++) {
 		kvi_lane_call(supplier->lanes[i], function, effort);
+		kvi_lane_unmap_zones(supplier->lanes[i], &effort->retired);
+	}
 	return effort->helped;
 }
 
@@ -74,10 +83,10 @@ bool kvi_supplier_retire_spares(const struct supplier *supplier)
 	return call_all(supplier, retire_spares_here, &(struct effort){0});
 }
 
-/* One step. False if nothing more can be done, or all of it would be too little. */
-static bool make_room(const struct supplier *supplier, const struct budget *budget, uint64_t bytes)
+bool kvi_supplier_make_room(const struct supplier *supplier, const struct budget *budget,
+			    uint64_t bytes, uint64_t pass)
 {
-	struct effort effort = {.pass = supplier->passes};
+	struct effort effort = {.pass = pass};
 
 	if (call_all(supplier, retire_spares_here, &effort))
 		return true;
@@ -99,14 +108,14 @@ static void supply(struct supplier *supplier, struct lane *lane, struct visit *v
 		return;
 	}
 	visit->zone = NULL;
-	if (!make_room(supplier, budget, visit->wanted_bytes))
+	if (!kvi_supplier_make_room(supplier, budget, visit->wanted_bytes, visit->pass))
 		kvi_failure_set(&visit->refusal, status, "%s", kvl_error());
 }
 
 static void serve(void *owner, const char *data, size_t bytes)
 {
 	struct supplier *supplier = owner;
-	struct visit visit = {0};
+	struct visit visit = {.pass = ++supplier->passes};
 	unsigned index;
 
 	memcpy(&index, data, bytes);
@@ -114,7 +123,6 @@ static void serve(void *owner, const char *data, size_t bytes)
 	struct lane *lane = supplier->lanes[index];
 
 	list_init(&visit.retired);
-	supplier->passes++;
 	for (;;) {
 		bool runs = kvi_lane_call(lane, visit_here, &visit);
 

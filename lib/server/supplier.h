@@ -7,13 +7,14 @@
 
 #include "cluster/workqueue.h"
 
+struct budget;
 struct lane;
 
 struct supplier {
 	struct lane *const *lanes;
 	const unsigned *lane_count;
-	struct workqueue queue; /* of the indices of lanes that need it */
-	uint64_t passes;        /* of compaction */
+	struct workqueue queue;  /* of the indices of lanes that need it */
+	_Atomic uint64_t passes; /* of compaction */
 };
 
 /* Close it whatever this returns, after the lanes have stopped and before they are closed. */
@@ -23,3 +24,9 @@ void kvi_supplier_close(struct supplier *supplier);
 
 /* Any thread but a lane's: gives the spare zones back to the budget. False if there were none. */
 bool kvi_supplier_retire_spares(const struct supplier *supplier);
+/*
+ * Likewise, and compacts too: one step towards so many bytes. False if nothing more can be done in
+ * this pass, which the caller takes from `passes`, or if all of it would be too little.
+ */
+bool kvi_supplier_make_room(const struct supplier *supplier, const struct budget *budget,
+			    uint64_t bytes, uint64_t pass);

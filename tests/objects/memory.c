@@ -105,6 +105,32 @@ TEST(objects_and_keys_share_one_limit)
 	run_in_cgroups(1, make_way_for_a_key);
 }
 
+static bool has_shrunk(void *node)
+{
+	return usage_of(node).memory_bytes < 40 * MIB;
+}
+
+/* The key needs more than the gaps that a server closes unasked, for the sake of rows and state. */
+static void close_gaps_for_a_key(struct process *self)
+{
+	const size_t small = 32 * KIB;
+	int count = fill_up(self->node, "small", small);
+
+	CHECK(!has_shrunk(self->node));
+	for (int i = 0; i < count; i++)
+		if (i % 4)
+			CHECK_OK(kvl_delete(self->node, formatted("small%d", i), NULL));
+	job_await_condition(self->job, has_shrunk, self->node, "the server to close gaps");
+	declare_words(self, "key", 24 * MIB, KVL_MODE_ASYNC);
+	for (int i = 0; i < count; i += 4)
+		check_object(self->node, formatted("small%d", i), small, (uint64_t)i);
+}
+
+TEST(the_gaps_between_objects_are_given_back_and_serve_a_key)
+{
+	run_in_cgroups(1, close_gaps_for_a_key);
+}
+
 static void replace_and_delete(struct process *self)
 {
 	for (uint64_t i = 0; i < 30; i++)

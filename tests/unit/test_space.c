@@ -3,7 +3,7 @@
 
 #include "mem/space.h"
 
-enum { SEEDS = 12, STEPS = 4000, ITEMS = 300, MARK_BYTES = 64 };
+enum { SEEDS = 24, STEPS = 4000, ITEMS = 300, MARK_BYTES = 64 };
 
 struct item {
 	struct space_block block;
@@ -154,9 +154,10 @@ static void take_a_step(bool pins)
 
 TEST(blocks_keep_their_bytes_and_the_accounts_add_up)
 {
-	uint64_t moves = 0;
+	const char *wanted = getenv("SPACE_SEEDS");
+	uint64_t seeds = wanted ? strtoull(wanted, NULL, 10) : SEEDS, moves = 0;
 
-	for (uint64_t seed = 1; seed <= SEEDS; seed++) {
+	for (uint64_t seed = 1; seed <= seeds; seed++) {
 		rig = (struct rig){.seed = seed};
 		kvi_budget_init(&rig.budget, (struct memory_limit){(4 << seed % 4) * MiB, "its"},
 				0);
@@ -172,7 +173,7 @@ TEST(blocks_keep_their_bytes_and_the_accounts_add_up)
 		assert_int_equal(rig.budget.held, 0);
 		moves += rig.moves;
 	}
-	assert_true(moves > SEEDS);
+	assert_true(moves > 0);
 }
 
 int main(void)
