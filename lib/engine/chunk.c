@@ -195,8 +195,8 @@ static bool gather_inputs(struct workspace *space, struct chunk *chunk, struct s
 		if (at->src.reach == REACH_NONE)
 			continue;
 
-		const char *input =
-			needs_transfer(at->src) ? buffer_of(chunk, chunk->buffer_cursor++) : NULL;
+		bool has_buffer = needs_transfer(at->src) && !chunk->task->lands_in_sink;
+		const char *input = has_buffer ? buffer_of(chunk, chunk->buffer_cursor++) : NULL;
 		const struct room *room = next_room(&chunk->room_cursor, at);
 
 		left--;
@@ -302,7 +302,7 @@ void kvi_chunk_fold(struct workspace *space, struct chunk *chunk)
 		.divisor = task->sink.mean && task->inputs > 1 ? task->inputs : 0,
 	};
 
-	if (task->lands_in_sink)
+	if (task->lands_in_sink && !chunk->rooms)
 		chunk->state = CHUNK_REDUCED;
 	else if (!gather_inputs(space, chunk, &pass))
 		chunk->state = CHUNK_STUCK;

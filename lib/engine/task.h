@@ -65,8 +65,8 @@ struct task {
 	int32_t priority;
 	bool sink_changes;   /* before transfers could end; the result then leaves from a copy */
 	bool sink_read_next; /* so it should stay in the cache */
-	bool lands_in_sink; /* its one input is a copy, and transfers may put that straight there */
-	bool cold;          /* the cache can't hold all that tasks such as this one go through */
+	bool lands_in_sink;  /* its one input is a copy, which goes there by no slot */
+	bool cold;           /* the cache can't hold all that tasks such as this one go through */
 	/* Optional, now and then: records sent from here on arrive after so much of the result. */
 	void (*delivered)(const struct task *task, uint64_t bytes);
 

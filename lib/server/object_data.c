@@ -13,7 +13,10 @@ static int start_task(struct engine *engine, struct object_call *call, uint64_t 
 	const struct operand buffer = {peer_reach(peer, call->request.access),
 				       .remote = buffer_of(call)};
 	bool is_registered = link_has_registered(link, &block->zone->region);
-	bool needs_slots = link->mr_index >= 0 && !is_registered; /* which a device can reach */
+	/* A stopped worker would keep the slots that wait for its CPU, so a store gives it none. */
+	bool may_have_slots = buffer.reach == REACH_DIRECT || !peer->peers->control->options->store;
+	/* A device can reach those. */
+	bool needs_slots = link->mr_index >= 0 && !is_registered && may_have_slots;
 	bool writes = step_has_source(call->request.step);
 
 	/* Later on, a bad address would leave a chunk stuck. */
@@ -30,7 +33,7 @@ static int start_task(struct engine *engine, struct object_call *call, uint64_t 
 				  .dtype = KVL_U8},
 			 .priority = call->request.priority,
 			 .sink_changes = needs_slots,
-			 .lands_in_sink = writes && !peer->maps && !needs_slots},
+			 .lands_in_sink = writes && buffer.reach != REACH_MAPPED && !needs_slots},
 		.moves_object = true,
 	};
 	call->is_in_engine = true;

@@ -108,9 +108,11 @@ test_a_put_from_memory_that_it_cannot_map_costs_only_that_client() {
 
 test_stopped_clients_hold_nobody_up() {
     start_store --lanes 1 --pool-bytes 1M --peer-timeout 0
-    expect 0 "$visitor" put a 8M
-    for transport in shm shm tcp tcp; do
-        KVL_STORE_TRANSPORT=$transport start_client hold a begin a 8M signal "$stop"
+    expect 0 "$visitor" put a 2M
+    for _ in {1..12}; do # a link may have an eighth of the pool
+        for transport in shm tcp; do
+            KVL_STORE_TRANSPORT=$transport start_client hold a begin a 2M signal "$stop"
+        done
     done
     for transport in shm tcp; do
         KVL_STORE_TRANSPORT=$transport expect 0 "$visitor" put a 9M check a 9M
