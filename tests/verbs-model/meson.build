@@ -42,15 +42,16 @@ verbs_model = static_library(
 foreach name, targets : {
   'conformance': [conformance],
   'groups': [test_groups, exercise_lib, faults_lib],
+  'objects': [objects, traffic_lib, faults_lib],
   'store': [store],
 }
-  objects = modelled_objects
+  linked = modelled_objects
   foreach target : targets
-    objects += target.extract_all_objects(recursive: true)
+    linked += target.extract_all_objects(recursive: true)
   endforeach
   modelled = executable(
     'modelled-' + name,
-    objects: objects,
+    objects: linked,
     link_whole: verbs_model,
     dependencies: modelled_deps,
   )
