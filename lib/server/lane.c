@@ -249,20 +249,42 @@ static void place_values(void *owner, struct region *region)
 			 region_mapped_bytes(region));
 }
 
+/* Objects could lock all of the limit, and the links of an elastic job's latecomers need some. */
+static int charge_zone(struct lane *lane, uint64_t bytes)
+{
+	uint64_t share = kvi_memlock_limit() / 2 / lane->config.count;
+
+	if ((lane->locked_for_objects += bytes) <= share || !lane->config.control->assign.elastic)
+		return 0;
+	lane->locked_for_objects -= bytes;
+	return kvi_fail(-ENOMEM,
+			"objects may have half of the %s that the memlock limit (RLIMIT_MEMLOCK) "
+			"allows, and need more; raise ulimit -l",
+			kvi_bytes_text(kvi_memlock_limit()).text);
+}
+
 void kvi_lane_adopt_region(struct lane *lane, struct region *region, unsigned access)
 {
+	bool is_zone = access & REGION_LOCAL_WRITE;
+
 	place_values(lane, region);
-	if (!kvi_poll_group_register(&lane->group, region, access))
+
+	int status = is_zone ? charge_zone(lane, region->size) : 0;
+
+	if (status && lane->config.place->nic < 0) /* it would be of no use */
+		return;
+	if (!status && !kvi_poll_group_register(&lane->group, region, access))
 		return;
 	kvi_log(lane->group.logger,
 		atomic_exchange(&lane->told_of_memlock, true) ? LOG_DEBUG : LOG_WARN,
 		"%s. Until then %s are copied by the CPUs, where they could be one-sided",
-		kvl_error(), access & REGION_LOCAL_WRITE ? "objects" : "pulls");
+		kvl_error(), is_zone ? "objects" : "pulls");
 }
 
 void kvi_lane_unmap_zones(struct lane *lane, struct list *zones)
 {
 	list_drain(struct space_zone, zone, zones, node) {
+		lane->locked_for_objects -= zone->region.access ? zone->region.size : 0;
 		kvi_poll_group_deregister(&lane->group, &zone->region);
 		kvi_space_unmap_zone(zone);
 	}

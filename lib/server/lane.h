@@ -32,6 +32,7 @@ struct lane {
 	struct store_context stores;
 	bool awaits_supplier;
 	atomic_bool told_of_memlock;
+	_Atomic uint64_t locked_for_objects; /* or to be, by a device that a later link opens */
 
 	struct list outbox; /* segments for workers, under call_lock */
 	atomic_bool has_segments;

@@ -43,12 +43,7 @@ static void audit(struct process *self)
 	while (!job_count(self->job, "all are dead"))
 		usleep(10000);
 	CHECK_OK(traffic_await_no_leak(self));
-
-	struct kvl_object_usage usage = usage_of(self->node);
-
-	note("%" PRIu64 " objects of %" PRIu64 " bytes are left, in %" PRIu64 " bytes of memory",
-	     usage.objects, usage.bytes, usage.memory_bytes);
-	CHECK_EQ(usage.objects, NAMES);
+	CHECK_EQ(usage_of(self->node).objects, NAMES);
 	for (int i = 0; i < NAMES; i++)
 		CHECK_OK(kvl_delete(self->node, formatted("traffic/%d", i), NULL));
 	await_no_memory(self);

@@ -83,7 +83,7 @@ void forbid_shared_memory(void)
 		       &(struct sock_fprog){ARRAY_SIZE(filter), filter}));
 }
 
-static void limit_memlock(void)
+void limit_memlock(uint64_t bytes)
 {
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
 	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
@@ -93,7 +93,7 @@ static void limit_memlock(void)
 	sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective &= ~CAP_TO_MASK(CAP_IPC_LOCK);
 	CHECK_OK(syscall(SYS_capset, &header, sets));
 	CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &limit));
-	limit.rlim_cur = min_u64(scenario.memlock, limit.rlim_max);
+	limit.rlim_cur = min_u64(bytes, limit.rlim_max);
 	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &limit));
 }
 
@@ -151,7 +151,7 @@ static void run_node(struct process *self)
 	if (scenario.may_fall_back)
 		forbid_shared_memory();
 	if (scenario.mishap == SMALL_MEMLOCK)
-		limit_memlock();
+		limit_memlock(scenario.memlock);
 
 	int status = job_open_node(self->job, &self->plan, &self->node);
 

@@ -29,6 +29,8 @@ enum outcome run_scenario(const struct scenario *plan);
 
 /* In a process of the job: transport=auto then goes on from shm to RDMA, as between two hosts. */
 void forbid_shared_memory(void);
+/* Likewise, if the profile `limits_memlock`. */
+void limit_memlock(uint64_t bytes);
 /* In a process of the job, while kvl_error() has the failure's text. */
 void check_failure(struct process *self, int status);
 /* In a worker. False if the job has failed. */
