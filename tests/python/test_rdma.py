@@ -38,6 +38,13 @@ def work(node):
     table.set_updater(kvlane.Updater("sgd", learning_rate=0.5))
     table.push([9, node.rank], np.ones((2, 4), np.float32))
     assert table.pull([9, 0, 5])[:, 0].tolist() == [-1, -0.5, 0]
+
+    node.put(f"ramp/{node.rank}", ramp + node.rank)
+    other = 1 - node.rank
+    node.await_version(f"ramp/{other}")
+    assert node.get(f"ramp/{other}") == (ramp + other).tobytes()
+    node.get(f"ramp/{other}", registered)
+    assert (registered == ramp + other).all()
     transport = node.transport()
     node.close()
     assert (allocated == ramp * 3).all()
