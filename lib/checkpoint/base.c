@@ -8,7 +8,7 @@
 
 struct base kvi_base_of(const struct saved_file *written)
 {
-	struct base base = {.file = kvi_server_file(written->server, true)};
+	struct base base = {.file = kvi_server_file(written->server, FILE_BASE)};
 
 	base.file.bytes = written->bytes;
 	base.file.data_bytes = written->data_bytes;
@@ -32,9 +32,10 @@ static bool is_sound(struct base *base, const char *generation)
 	return sound;
 }
 
-static bool link_from(const struct base *base, const char *earlier, bool as_base, int draft_fd)
+static bool link_from(const struct base *base, const char *earlier, enum file_kind kind,
+		      int draft_fd)
 {
-	struct path path = kvi_path_join(earlier, kvi_server_file(base->file.server, as_base).name);
+	struct path path = kvi_path_join(earlier, kvi_server_file(base->file.server, kind).name);
 
 	return !linkat(AT_FDCWD, path.text, draft_fd, base->file.name, AT_SYMLINK_FOLLOW);
 }
@@ -44,7 +45,7 @@ bool kvi_base_link(struct base *base, const struct draft *draft)
 	struct marker marker;
 	struct path earlier;
 
-	if (!base->file.is_base || !kvi_generation_before(draft->path, &earlier))
+	if (base->file.kind != FILE_BASE || !kvi_generation_before(draft->path, &earlier))
 		return false;
 
 	int fd = kvi_draft_open(draft, &marker);
@@ -52,8 +53,8 @@ bool kvi_base_link(struct base *base, const struct draft *draft)
 	if (fd < 0)
 		return false;
 
-	bool linked =
-		link_from(base, earlier.text, true, fd) || link_from(base, earlier.text, false, fd);
+	bool linked = link_from(base, earlier.text, FILE_BASE, fd) ||
+		      link_from(base, earlier.text, FILE_KEYS, fd);
 	/* The link is synced here, as the commit may be made on another host. */
 	bool usable = linked && is_sound(base, draft->path) && !kvi_folder_sync(draft->path);
 

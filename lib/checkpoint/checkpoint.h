@@ -1,6 +1,7 @@
 /*
  * Checkpoints on disk; docs/checkpoints.md has the format. A folder holds numbered generations,
- * each with a safetensors file for every server, and a manifest whose arrival commits it.
+ * each with a safetensors file of keys for every server, a file of objects for each that has any,
+ * and a manifest whose arrival commits it.
  * A server that saves only changes also links its file of the last full save, its base, into the
  * generation. So no generation needs another. Every failure names the file.
  */
@@ -107,10 +108,11 @@ struct base;
  * On every server. If the draft can't be seen from here, it fails with -EXDEV before writing, and
  * says that the servers share no disk. The report is text for kvi_checkpoint_commit; free it.
  * Shards that are in the base, which must be linked, are only reported. If there are none, the new
- * file becomes the base.
+ * file becomes the base. The file of `objects` is reported too, unless that is NULL or empty.
  */
 int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struct shard *shards,
-			 size_t count, struct base *base, char **report);
+			 size_t count, struct base *base, const struct saved_file *objects,
+			 char **report);
 
 /*
  * On the first server again. When this returns 0 the checkpoint is durable. Shards of a key may
@@ -159,7 +161,7 @@ struct checkpoint {
 	struct saved_key *keys; /* by name, as strcmp orders them */
 	size_t key_count;
 	uint64_t blob_bytes;
-	struct saved_file *files; /* the servers' by rank, any bases by rank, and the blob */
+	struct saved_file *files; /* by kind, and then by rank */
 	size_t file_count, server_count;
 	unsigned version;
 	struct file_lock lock; /* on the manifest */
@@ -174,6 +176,11 @@ struct checkpoint {
 int kvi_checkpoint_open(const char *folder, struct checkpoint **checkpoint);
 /* Harmless on NULL. */
 void kvi_checkpoint_close(struct checkpoint *checkpoint);
+
+static inline bool checkpoint_has_objects(const struct checkpoint *checkpoint)
+{
+	return checkpoint->files[checkpoint->file_count - 2].kind == FILE_OBJECTS;
+}
 
 /*
  * Checks the checksums of one of `parts` shares of the files, so that servers divide the work. It

@@ -100,7 +100,7 @@ static int assemble(const struct draft *draft, const struct kvl_part *reports, s
 	if (!files)
 		return kvi_fail_memory("its files");
 	qsort(files, blob, sizeof(*files), kvi_server_files_compare);
-	files[blob] = (struct saved_file){.name = BLOB_NAME};
+	files[blob] = (struct saved_file){.name = BLOB_NAME, .kind = FILE_BLOB};
 	checkpoint->files = files;
 	checkpoint->file_count = blob + 1;
 	status = join_keys(checkpoint);

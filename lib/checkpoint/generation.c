@@ -234,7 +234,7 @@ bool kvi_generation_before(const char *path, struct path *earlier)
 	       !find_newest_below(folder.text, number, earlier, &highest);
 }
 
-/* Whether `other` has that file of the generation at `path`, under either of its names. */
+/* Whether `other` has that file of the generation at `path`, under any of its names. */
 static bool has_link_to(const char *other, const char *path, const char *name)
 {
 	struct path own = kvi_path_join(path, name);
@@ -242,10 +242,10 @@ static bool has_link_to(const char *other, const char *path, const char *name)
 
 	if (!kvi_server_file_parse(name, &file))
 		return false;
-	for (int is_base = 0; is_base <= 1; is_base++)
+	for (enum file_kind kind = FILE_KEYS; kind < FILE_BLOB; kind++)
 		if (kvi_paths_are_one_file(
 			    own.text,
-			    kvi_path_join(other, kvi_server_file(file.server, is_base).name).text))
+			    kvi_path_join(other, kvi_server_file(file.server, kind).name).text))
 			return true;
 	return false;
 }

@@ -21,28 +21,36 @@ static struct seal seal_of(const char *body, size_t bytes)
 	return seal;
 }
 
-struct saved_file kvi_server_file(unsigned server, bool is_base)
+struct saved_file kvi_server_file(unsigned server, enum file_kind kind)
 {
-	struct saved_file file = {.server = server, .is_base = is_base};
+	struct saved_file file = {.server = server, .kind = kind};
 
-	snprintf(file.name, sizeof(file.name), "%s-%u.safetensors", is_base ? "base" : "server",
-		 server);
+	if (kind == FILE_OBJECTS)
+		snprintf(file.name, sizeof(file.name), "objects-%u.bin", server);
+	else
+		snprintf(file.name, sizeof(file.name), "%s-%u.safetensors",
+			 kind == FILE_BASE ? "base" : "server", server);
 	return file;
 }
 
 bool kvi_server_file_parse(const char *name, struct saved_file *file)
 {
-	*file = kvi_server_file((unsigned)strtoul(name + strcspn(name, "0123456789"), NULL, 10),
-				*name == 'b');
-	return !strcmp(name, file->name);
+	unsigned server = (unsigned)strtoul(name + strcspn(name, "0123456789"), NULL, 10);
+
+	for (enum file_kind kind = FILE_KEYS; kind < FILE_BLOB; kind++) {
+		*file = kvi_server_file(server, kind);
+		if (!strcmp(name, file->name))
+			return true;
+	}
+	return false;
 }
 
 int kvi_server_files_compare(const void *left, const void *right)
 {
 	const struct saved_file *a = left, *b = right;
 
-	if (a->is_base != b->is_base)
-		return a->is_base - b->is_base;
+	if (a->kind != b->kind)
+		return a->kind > b->kind ? 1 : -1;
 	return (a->server > b->server) - (a->server < b->server);
 }
 
@@ -59,7 +67,7 @@ static json_t *file_to_json(const struct saved_file *file)
 	json_t *record = json_pack("{s:s, s:I, s:s}", "name", file->name, "bytes",
 				   (json_int_t)file->bytes, "blake2b", file->checksum.hex);
 
-	if (!file->is_base)
+	if (file->kind != FILE_BASE)
 		return record;
 	return kvi_json_extend(record,
 			       json_pack("{s:I}", "data_bytes", (json_int_t)file->data_bytes));
@@ -141,17 +149,18 @@ static int append_file(void *context, json_t *record)
 	if (status)
 		return status;
 	if (!strcmp(name, BLOB_NAME))
-		file = (struct saved_file){.name = BLOB_NAME};
-	else if (!kvi_server_file_parse(name, &file) || (file.is_base && checkpoint->version < 3))
+		file = (struct saved_file){.name = BLOB_NAME, .kind = FILE_BLOB};
+	else if (!kvi_server_file_parse(name, &file) ||
+		 (file.kind != FILE_KEYS && checkpoint->version < 3))
 		return kvi_malformed("\"%.64s\" is not a file of a checkpoint", name);
-	if (bytes < 0 || (file.is_base ? data_bytes < 0 : data_bytes != -1) ||
+	if (bytes < 0 || (file.kind == FILE_BASE ? data_bytes < 0 : data_bytes != -1) ||
 	    strspn(hex, "0123456789abcdef") != CHECKSUM_DIGITS || hex[CHECKSUM_DIGITS])
 		return kvi_malformed("it has a bad size or checksum for %s", name);
 	if (!array_reserve(checkpoint->files, lists->file_capacity, checkpoint->file_count + 1))
 		return kvi_fail_memory("its files");
 	kvi_text_copy(file.checksum.hex, sizeof(file.checksum.hex), hex);
 	file.bytes = (uint64_t)bytes;
-	file.data_bytes = file.is_base ? (uint64_t)data_bytes : 0;
+	file.data_bytes = file.kind == FILE_BASE ? (uint64_t)data_bytes : 0;
 	checkpoint->files[checkpoint->file_count++] = file;
 	return 0;
 }
@@ -216,12 +225,12 @@ static int check_files(struct checkpoint *checkpoint)
 
 	if (checkpoint->file_count < 2 || strcmp(files[blob].name, BLOB_NAME) != 0)
 		return kvi_malformed("its files must be the servers' and then " BLOB_NAME);
-	for (; at < blob && !(at && files[at].is_base); at++)
-		if (strcmp(files[at].name, kvi_server_file(at, false).name) != 0)
+	for (; at < blob && (!at || files[at].kind == FILE_KEYS); at++)
+		if (strcmp(files[at].name, kvi_server_file(at, FILE_KEYS).name) != 0)
 			return kvi_malformed("it has %s in place of %s", files[at].name,
-					     kvi_server_file(at, false).name);
+					     kvi_server_file(at, FILE_KEYS).name);
 	for (checkpoint->server_count = at; at < blob; at++)
-		if (!files[at].is_base || files[at].server >= checkpoint->server_count ||
+		if (files[at].kind == FILE_BLOB || files[at].server >= checkpoint->server_count ||
 		    kvi_server_files_compare(&files[at - 1], &files[at]) >= 0)
 			return kvi_malformed("%s is out of place among its files", files[at].name);
 	return 0;
@@ -232,14 +241,15 @@ static int find_files(const struct checkpoint *checkpoint, struct saved_key *key
 	for (size_t i = 0; i < key->shard_count; i++) {
 		struct saved_shard *shard = &key->shards[i];
 		const struct saved_file wanted = {.server = shard->server,
-						  .is_base = shard->scope.in_base};
+						  .kind = shard->scope.in_base ? FILE_BASE
+									       : FILE_KEYS};
 		const struct saved_file *file =
 			bsearch(&wanted, checkpoint->files, blob_file(checkpoint), sizeof(wanted),
 				kvi_server_files_compare);
 
 		if (!file)
 			return kvi_malformed("key \"%s\": server %u has no %s", key->spec.name,
-					     shard->server, wanted.is_base ? "base" : "file");
+					     shard->server, shard->scope.in_base ? "base" : "file");
 		shard->file = (unsigned)(file - checkpoint->files);
 	}
 	return 0;
@@ -308,6 +318,17 @@ static int read_report(const struct draft *draft, struct kvl_part report, struct
 	return status ? status : read_lists(&cursor, lists);
 }
 
+static bool are_one_servers(const struct checkpoint *checkpoint, size_t first)
+{
+	const struct saved_file *files = checkpoint->files;
+
+	for (size_t i = first + 1; i < checkpoint->file_count; i++)
+		if (files[i].kind <= files[i - 1].kind || files[i].kind == FILE_BLOB ||
+		    files[i].server != files[first].server)
+			return false;
+	return first < checkpoint->file_count && files[first].kind == FILE_KEYS;
+}
+
 int kvi_reports_read(const struct draft *draft, const struct kvl_part *reports, size_t count,
 		     struct checkpoint *checkpoint)
 {
@@ -319,11 +340,8 @@ int kvi_reports_read(const struct draft *draft, const struct kvl_part *reports, 
 		size_t own = checkpoint->file_count;
 
 		status = read_report(draft, reports[i], &lists);
-
-		size_t files = checkpoint->file_count - own;
-
-		if (!status && !(files == 1 || (files == 2 && checkpoint->files[own + 1].is_base)))
-			status = kvi_malformed("a report must have one file, and at most one base");
+		if (!status && !are_one_servers(checkpoint, own))
+			status = kvi_malformed("a report must have one server's files, in order");
 	}
 	return status;
 }

@@ -15,10 +15,10 @@ static inline size_t blob_file(const struct checkpoint *checkpoint)
 }
 
 /* Has only its name, its server and its kind. */
-struct saved_file kvi_server_file(unsigned server, bool is_base);
-/* Whether it is the name of a server's file or base. It gets what kvi_server_file gives. */
+struct saved_file kvi_server_file(unsigned server, enum file_kind kind);
+/* Whether it is the name of one of a server's files. It gets what kvi_server_file gives. */
 bool kvi_server_file_parse(const char *name, struct saved_file *file);
-/* For qsort: the order of a manifest, apart from the blob. */
+/* For qsort: the order of a manifest. */
 int kvi_server_files_compare(const void *left, const void *right);
 
 /* Reads the manifest at checkpoint->path into it. -ENOTSUP for a later version. */
@@ -31,7 +31,7 @@ int kvi_manifest_check(struct checkpoint *checkpoint);
 /* Durably, into a file that exists. */
 int kvi_manifest_write(const struct checkpoint *checkpoint, int folder_fd, const char *name);
 
-/* A report has a server's file, perhaps its base, and a key for each shard in them. */
+/* A report has a server's files, and a key for each shard in them. */
 void kvi_report_open(struct document *report, const struct draft *draft,
 		     const struct saved_file *files, size_t count);
 void kvi_report_add(struct document *report, size_t index, const struct saved_key *key);

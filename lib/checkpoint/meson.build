@@ -11,6 +11,7 @@ checkpoint_sources = files(
   'key.c',
   'lock.c',
   'manifest.c',
+  'objects.c',
   'prune.c',
   'read.c',
   'safetensors.c',

@@ -13,6 +13,7 @@ enum { OPEN_ATTEMPTS = 100, RETRY_MICROSECONDS = 10000 };
 #define GATHER_BYTES (256 * KiB)
 /* Reading this much more costs about as much as another read. */
 #define GAP_BYTES (4 * KiB)
+#define AHEAD_BYTES (16 * KiB)
 
 static int fail_removed(const struct checkpoint *checkpoint)
 {
@@ -39,13 +40,15 @@ void kvi_reader_open(struct reader *reader, const struct checkpoint *checkpoint)
 	reader->checkpoint = checkpoint;
 	reader->file = SIZE_MAX;
 	reader->input.fd = -1;
-	reader->block = NULL;
+	reader->block = reader->ahead = NULL;
+	reader->ahead_span.bytes = 0;
 }
 
 void kvi_reader_close(struct reader *reader)
 {
 	kvi_input_close(&reader->input);
 	free(reader->block);
+	free(reader->ahead);
 }
 
 static int select_file(struct reader *reader, size_t index)
@@ -57,6 +60,7 @@ static int select_file(struct reader *reader, size_t index)
 		return 0;
 	kvi_input_close(input);
 	reader->file = index;
+	reader->ahead_span.bytes = 0;
 
 	int status = kvi_input_open(input, reader->checkpoint->path, file->name);
 
@@ -94,7 +98,7 @@ static int locate(struct checkpoint *checkpoint, struct reader *reader)
 		add_data_bytes(&checkpoint->keys[i], data_bytes);
 	for (unsigned i = 0; i < checkpoint->file_count && !status; i++) {
 		status = select_file(reader, i);
-		if (!status && i != blob_file(checkpoint))
+		if (!status && checkpoint->files[i].kind < FILE_OBJECTS)
 			status = kvi_header_read(&reader->input, checkpoint, i, data_bytes[i]);
 	}
 	free(data_bytes);
@@ -188,8 +192,8 @@ int kvi_checkpoint_verify(const struct checkpoint *checkpoint, unsigned part, un
 	for (size_t i = 0; i < checkpoint->file_count && !status; i++) {
 		const struct saved_file *file = &checkpoint->files[i];
 
-		/* A base goes to the server that wrote it, which may have verified it already. */
-		if ((file->is_base ? file->server : i) % parts == part)
+		/* A file goes to the server that wrote it, which may have verified its base. */
+		if ((file->kind == FILE_BLOB ? i : file->server) % parts == part)
 			status = verify_file(&reader, i, trusted);
 	}
 	status = with_advice(status, &reader);
@@ -267,6 +271,40 @@ int kvi_reader_gather(struct reader *reader, const struct saved_key *key, enum p
 			       to + (run[i].place - run->place) * bytes, bytes);
 	}
 	return 0;
+}
+
+int kvi_reader_read_ahead(struct reader *reader, size_t file, uint64_t offset, uint64_t bytes,
+			  void *to)
+{
+	struct span *ahead = &reader->ahead_span;
+
+	if (!bytes || bytes > AHEAD_BYTES / 2)
+		return read_bytes(reader, file, offset, bytes, to);
+	if (!reader->ahead && !(reader->ahead = malloc(AHEAD_BYTES)))
+		return kvi_fail_memory("reading objects");
+	if (file != reader->file || !ahead->bytes || offset < ahead->offset ||
+	    !range_fits(offset - ahead->offset, bytes, ahead->bytes)) {
+		uint64_t length =
+			min_u64(reader->checkpoint->files[file].bytes - offset, AHEAD_BYTES);
+		int status = read_bytes(reader, file, offset, length, reader->ahead);
+
+		*ahead = (struct span){offset, status ? 0 : length};
+		if (status)
+			return status;
+	}
+	memcpy(to, reader->ahead + (offset - ahead->offset), bytes);
+	return 0;
+}
+
+int kvi_reader_blame(struct reader *reader, size_t file)
+{
+	const struct checkpoint *checkpoint = reader->checkpoint;
+
+	kvi_input_close(&reader->input);
+	reader->file = file;
+	reader->ahead_span.bytes = 0;
+	kvi_blame(-EBADMSG, kvi_path_join(checkpoint->path, checkpoint->files[file].name).text);
+	return with_advice(-EBADMSG, reader);
 }
 
 int kvi_reader_read_blob(struct reader *reader, uint64_t offset, uint64_t bytes, void *to)

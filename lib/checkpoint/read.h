@@ -13,6 +13,8 @@ struct reader {
 	size_t file;
 	struct input input;
 	char *block; /* for kvi_reader_gather */
+	char *ahead; /* for kvi_reader_read_ahead: these bytes of the open file */
+	struct span ahead_span;
 };
 
 void kvi_reader_open(struct reader *reader, const struct checkpoint *checkpoint);
@@ -39,6 +41,12 @@ struct picks {
 /* Reads neighbours in one go, and skips the larger gaps. A plane that the shard lacks is zeros. */
 int kvi_reader_gather(struct reader *reader, const struct saved_key *key, enum plane plane,
 		      const struct picks *picks);
+
+/* Bytes that the file has. A short read also fetches those that follow, for the next. */
+int kvi_reader_read_ahead(struct reader *reader, size_t file, uint64_t offset, uint64_t bytes,
+			  void *to);
+/* Returns -EBADMSG: the file is damaged, as this thread's error says. */
+int kvi_reader_blame(struct reader *reader, size_t file);
 
 int kvi_reader_read_blob(struct reader *reader, uint64_t offset, uint64_t bytes, void *to);
 void kvi_reader_close(struct reader *reader);

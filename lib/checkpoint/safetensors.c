@@ -159,14 +159,14 @@ static bool has_shape(const json_t *shape, struct array_type type)
 
 static int place_array(struct header_walk *walk, const char *name, json_t *record)
 {
-	struct array_type type;
+	struct array_type type = {0};
 	uint64_t *offset = find_array(walk, name, &type);
 	json_int_t start, end;
 	const char *dtype;
 	json_t *shape;
 
 	/* A base has all that its server had then, some of which has been saved anew. */
-	if (offset ? *offset != 0 : !walk->checkpoint->files[walk->file].is_base)
+	if (offset ? *offset != 0 : walk->checkpoint->files[walk->file].kind != FILE_BASE)
 		return kvi_malformed("the array \"%.300s\" is repeated or not in the manifest",
 				     name);
 
@@ -230,7 +230,7 @@ int kvi_header_read(const struct input *input, struct checkpoint *checkpoint, un
 		    uint64_t listed_bytes)
 {
 	const struct saved_file *saved = &checkpoint->files[file];
-	uint64_t length, data_bytes = saved->is_base ? saved->data_bytes : listed_bytes;
+	uint64_t length, data_bytes = saved->kind == FILE_BASE ? saved->data_bytes : listed_bytes;
 	int status = kvi_input_read(input, 0, LENGTH_BYTES, &length);
 
 	if (status)

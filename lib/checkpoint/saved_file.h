@@ -20,12 +20,15 @@ struct file_version {
 	struct timespec modified;
 };
 
+/* In the order of a manifest. A server has at most one of each but the blob. */
+enum file_kind { FILE_KEYS, FILE_BASE, FILE_OBJECTS, FILE_BLOB };
+
 /* As a manifest lists it. */
 struct saved_file {
 	char name[32];
 	uint64_t bytes;
 	struct checksum checksum;
 	unsigned server;
-	bool is_base;
+	enum file_kind kind;
 	uint64_t data_bytes; /* of a base: of all its arrays, which the manifest doesn't list */
 };

@@ -97,9 +97,11 @@ static int write_file(const struct draft *draft, const struct shard *shards, siz
 }
 
 int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struct shard *shards,
-			 size_t count, struct base *base, char **report)
+			 size_t count, struct base *base, const struct saved_file *objects,
+			 char **report)
 {
-	struct saved_file files[] = {kvi_server_file(server, false), base->file};
+	struct saved_file files[FILE_BLOB] = {kvi_server_file(server, FILE_KEYS)};
+	size_t file_count = 1;
 	bool has_base = false;
 	struct saved_shard place;
 	struct document document;
@@ -117,7 +119,11 @@ int kvi_checkpoint_write(const struct draft *draft, unsigned server, const struc
 
 	if (status)
 		return status;
-	kvi_report_open(&document, draft, files, 1 + has_base);
+	if (has_base)
+		files[file_count++] = base->file;
+	if (objects && objects->bytes)
+		files[file_count++] = *objects;
+	kvi_report_open(&document, draft, files, file_count);
 	for (size_t i = 0; i < count; i++) {
 		struct saved_key key = describe(&shards[i], server, &place);
 

@@ -187,9 +187,21 @@ void kvi_budget_pin(struct budget *budget, uint64_t bytes)
 	budget->held += bytes;
 }
 
+void kvi_budget_stretch(struct budget *budget)
+{
+	budget->allowed += budget->limit.bytes / MARGIN_DIVISOR / 2;
+}
+
+void kvi_budget_unstretch(struct budget *budget)
+{
+	budget->allowed -= budget->limit.bytes / MARGIN_DIVISOR / 2;
+}
+
 uint64_t kvi_budget_left(const struct budget *budget)
 {
-	return budget->allowed - min_u64(budget->held, budget->allowed);
+	uint64_t allowed = budget->allowed;
+
+	return allowed - min_u64(budget->held, allowed);
 }
 
 void kvi_budget_give(struct budget *budget, uint64_t bytes)

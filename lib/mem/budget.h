@@ -15,7 +15,7 @@ struct memory_limit {
 
 struct budget {
 	struct memory_limit limit;
-	uint64_t allowed; /* the limit, less what the server needs for all else */
+	_Atomic uint64_t allowed; /* the limit, less what the server needs for all else */
 	_Atomic uint64_t held;
 	_Atomic uint64_t passing; /* for large requests that are on their way */
 };
@@ -43,6 +43,9 @@ void kvi_budget_pin(struct budget *budget, uint64_t bytes);
 /* For a request that is held only while it is applied, and so may use half of that margin. */
 int kvi_budget_expect(struct budget *budget, uint64_t bytes);
 void kvi_budget_expect_less(struct budget *budget, uint64_t bytes);
+/* Allows half of that margin more, and afterwards no longer. What was taken meanwhile stays. */
+void kvi_budget_stretch(struct budget *budget);
+void kvi_budget_unstretch(struct budget *budget);
 uint64_t kvi_budget_left(const struct budget *budget);
 void kvi_budget_give(struct budget *budget, uint64_t bytes);
 /* "its data has 1 GiB of the 1.9 GiB that it may (its cgroup's limit is 2 GiB)" */

@@ -212,6 +212,20 @@ void kvi_space_close(struct space *space)
 	for_each_zone(zone, &space->zones) retire(space, zone);
 }
 
+void kvi_space_absorb(struct space *space, struct space *other)
+{
+	kvi_space_retire_spares(other);
+	for (struct tree_node *gap; (gap = other->gaps.root);) {
+		kvi_tree_remove(&other->gaps, gap);
+		kvi_tree_insert(&space->gaps, gap);
+	}
+	list_drain(struct space_zone, zone, &other->zones, node)
+		list_append(&space->zones, &zone->node);
+	space->size += other->size;
+	space->used += other->used;
+	other->size = other->used = 0;
+}
+
 /* ---- Blocks --------------------------------------------------------------------------------- */
 
 bool kvi_space_take(struct space *space, struct space_block *block, uint64_t bytes)

@@ -51,6 +51,9 @@ void kvi_space_init(struct space *space, struct budget *budget);
 /* Retires every zone, whatever is in it. */
 void kvi_space_close(struct space *space);
 
+/* Takes over all the zones of another, with their blocks. */
+void kvi_space_absorb(struct space *space, struct space *other);
+
 /* False if it takes another zone. */
 bool kvi_space_take(struct space *space, struct space_block *block, uint64_t bytes);
 void kvi_space_give(struct space *space, struct space_block *block);

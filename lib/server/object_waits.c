@@ -42,19 +42,18 @@ void kvi_object_waits_add(struct object_waits *waits, struct object_call *call,
 	}
 }
 
-void kvi_object_waits_wake(struct object_waits *waits, const struct object_call *commit,
+void kvi_object_waits_wake(struct object_waits *waits, const char *name, uint64_t hash,
 			   const struct blob *newest)
 {
 	struct list unsatisfied;
 
 	list_init(&unsatisfied);
 	for (struct tree_node *node;
-	     (node = tree_at_least(&waits->by_hash, commit->hash)) && node->key == commit->hash;) {
+	     (node = tree_at_least(&waits->by_hash, hash)) && node->key == hash;) {
 		struct object_call *call = container_of(node, struct object_call, by_hash);
 
 		unlink_call(waits, call);
-		if (newest->version > call->request.version &&
-		    strcmp(call->name, commit->name) == 0)
+		if (newest->version > call->request.version && strcmp(call->name, name) == 0)
 			answer(waits, call, newest);
 		else
 			list_append(&unsatisfied, &call->node);

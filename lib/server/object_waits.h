@@ -11,8 +11,8 @@ struct object_waits {
 /* It is answered at once if it need not wait. `newest` may be NULL. */
 void kvi_object_waits_add(struct object_waits *waits, struct object_call *call,
 			  const struct blob *newest);
-/* Answers those that the commit has satisfied. */
-void kvi_object_waits_wake(struct object_waits *waits, const struct object_call *commit,
+/* Answers those that a commit under the name has satisfied. */
+void kvi_object_waits_wake(struct object_waits *waits, const char *name, uint64_t hash,
 			   const struct blob *newest);
 /* Returns the next deadline. */
 uint64_t kvi_object_waits_expire(struct object_waits *waits, uint64_t now);

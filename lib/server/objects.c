@@ -34,6 +34,8 @@ int kvi_lane_objects_open(struct lane_objects *objects, struct control_client *c
 	};
 	list_init(&objects->early);
 	list_init(&objects->starved);
+	list_init(&objects->held);
+	kvi_object_snapshot_init(&objects->snapshot, &objects->store);
 	kvi_object_store_init(&objects->store, budget);
 	return kvi_object_peers_open(&objects->peers, &objects->store, control->assign.max_workers);
 }
@@ -41,6 +43,7 @@ int kvi_lane_objects_open(struct lane_objects *objects, struct control_client *c
 void kvi_lane_objects_close(struct lane_objects *objects)
 {
 	objects->control = NULL;
+	kvi_object_snapshot_end(&objects->snapshot);
 	kvi_object_peers_close(&objects->peers);
 	kvi_object_store_close(&objects->store);
 }
@@ -71,6 +74,14 @@ static int name_the_shortage(const struct lane_objects *objects)
 
 /* ---- Writing -------------------------------------------------------------------------------- */
 
+/* The version has just lost its name. */
+static void supersede(struct lane_objects *objects, struct object_call *call, struct blob *blob)
+{
+	if (objects->snapshot.unreached)
+		kvi_object_snapshot_keep(&objects->snapshot, call->name, blob);
+	hand_over(objects, call, blob);
+}
+
 static int publish(struct lane_objects *objects, struct object_call *call, struct blob *blob)
 {
 	struct blob *replaced;
@@ -79,9 +90,23 @@ static int publish(struct lane_objects *objects, struct object_call *call, struc
 		return name_the_shortage(objects);
 	describe(call, blob);
 	if (replaced)
-		hand_over(objects, call, replaced);
+		supersede(objects, call, replaced);
 	if (objects->waits.by_hash.root)
-		kvi_object_waits_wake(&objects->waits, call, blob);
+		kvi_object_waits_wake(&objects->waits, call->name, call->hash, blob);
+	return 0;
+}
+
+int kvi_lane_objects_publish(struct lane_objects *objects, const struct arrival *arrival)
+{
+	struct blob *replaced;
+	int status = kvi_object_commit(&objects->store, arrival->name, arrival->hash, arrival->blob,
+				       &replaced);
+
+	if (status)
+		return status;
+	if (replaced)
+		kvi_blob_let_go(&objects->store, replaced);
+	kvi_object_waits_wake(&objects->waits, arrival->name, arrival->hash, arrival->blob);
 	return 0;
 }
 
@@ -164,7 +189,7 @@ static int step_delete(struct lane_objects *objects, struct object_call *call)
 
 	if (blob) {
 		describe(call, blob);
-		hand_over(objects, call, blob);
+		supersede(objects, call, blob);
 	} else {
 		call->reply.status = -ENOENT;
 	}
@@ -317,6 +342,23 @@ static void end_step(struct lane_objects *objects, struct object_call *call, int
 		kvi_object_call_reply(&objects->peers, call);
 }
 
+static void park(struct lane_objects *objects, struct object_call *call, struct list *list)
+{
+	if (kvi_object_call_keep_source(call)) {
+		list_remove(&call->node);
+		list_append(list, &call->node);
+		return;
+	}
+	kvi_error_set("out of memory for the request");
+	end_step(objects, call, name_the_shortage(objects));
+}
+
+static bool is_held(enum object_hold hold, enum object_step step)
+{
+	return step <= OBJECT_COMMIT || step == OBJECT_DELETE ||
+	       (hold == HOLD_NAMES && (step_has_name(step) || step == OBJECT_LIST));
+}
+
 /* False if it is starved, and is as it was. */
 static bool run(struct lane_objects *objects, struct object_call *call)
 {
@@ -329,22 +371,18 @@ static bool run(struct lane_objects *objects, struct object_call *call)
 		[OBJECT_AWAIT] = step_await, [OBJECT_DELETE] = step_delete,
 		[OBJECT_LIST] = step_list,   [OBJECT_USAGE] = step_usage,
 	};
+
+	if (objects->hold && is_held(objects->hold, call->request.step)) {
+		park(objects, call, &objects->held);
+		return true;
+	}
+
 	int status = steps[call->request.step](objects, call);
 
 	if (status == OBJECT_IN_ENGINE)
 		list_remove(&call->node);
 	end_step(objects, call, status);
 	return status != STARVED;
-}
-
-static void park(struct lane_objects *objects, struct object_call *call, struct list *list)
-{
-	if (kvi_object_call_keep_source(call)) {
-		list_append(list, &call->node);
-		return;
-	}
-	kvi_error_set("out of memory for the request");
-	end_step(objects, call, name_the_shortage(objects));
 }
 
 int kvi_lane_objects_receive(struct lane_objects *objects, struct peer *peer,
@@ -369,15 +407,39 @@ void kvi_lane_objects_start(struct lane_objects *objects)
 			park(objects, call, &objects->starved);
 }
 
+/* For a put whose data has come. */
+static void end_put(struct lane_objects *objects, struct object_call *call)
+{
+	if (objects->hold)
+		park(objects, call, &objects->held);
+	else
+		end_step(objects, call, publish(objects, call, call->blob));
+}
+
+void kvi_lane_objects_hold(struct lane_objects *objects, enum object_hold hold)
+{
+	struct list calls;
+
+	objects->hold = hold;
+	list_move_all(&calls, &objects->held);
+	list_drain(struct object_call, call, &calls, node) {
+		if (call->blob)
+			end_put(objects, call);
+		else if (!run(objects, call))
+			park(objects, call, &objects->starved);
+	}
+}
+
 void kvi_lane_objects_end_task(struct lane_objects *objects, struct lane_task *task)
 {
 	struct object_call *call = container_of(task, struct object_call, task);
 
 	if (!task->answered) {
-		bool commits = call->request.step == OBJECT_PUT && !call->peer->endpoint.lost;
-
 		task->answered = true;
-		end_step(objects, call, commits ? publish(objects, call, call->blob) : 0);
+		if (call->request.step == OBJECT_PUT && !call->peer->endpoint.lost)
+			end_put(objects, call);
+		else
+			end_step(objects, call, 0);
 	}
 	if (task->task.state == TASK_DONE)
 		kvi_object_call_leave_engine(&objects->peers, call);
@@ -393,6 +455,7 @@ void kvi_lane_objects_forget(struct lane_objects *objects, unsigned rank)
 {
 	drop_parked(objects, &objects->early, rank);
 	drop_parked(objects, &objects->starved, rank);
+	drop_parked(objects, &objects->held, rank);
 	kvi_object_waits_forget(&objects->waits, rank);
 	kvi_object_peer_forget(&objects->peers, rank);
 }

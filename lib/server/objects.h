@@ -7,6 +7,10 @@
 #pragma once
 
 #include "server/object_waits.h"
+#include "store/object_snapshot.h"
+
+/* Which calls wait for a checkpoint. Reads under a lease, releases and drops never do. */
+enum object_hold { HOLD_NOTHING, HOLD_WRITES, HOLD_NAMES /* writes, and reads by name */ };
 
 struct lane_objects {
 	struct control_client *control;
@@ -16,6 +20,9 @@ struct lane_objects {
 	struct object_waits waits;
 	struct list early; /* calls that came before the lane's start */
 	struct list starved;
+	enum object_hold hold;
+	struct list held;
+	struct object_snapshot snapshot;
 	uint64_t next_tick; /* of the space, or 0 */
 };
 
@@ -32,6 +39,11 @@ int kvi_lane_objects_receive(struct lane_objects *objects, struct peer *peer,
 void kvi_lane_objects_end_task(struct lane_objects *objects, struct lane_task *task);
 /* Once its link is closed. Only what it has in the engine remains, and comes to nothing. */
 void kvi_lane_objects_forget(struct lane_objects *objects, unsigned rank);
+
+/* Runs the calls that need wait no longer. */
+void kvi_lane_objects_hold(struct lane_objects *objects, enum object_hold hold);
+/* Makes a restored version the newest, as a put would. */
+int kvi_lane_objects_publish(struct lane_objects *objects, const struct arrival *arrival);
 
 static inline bool lane_objects_have_timers(const struct lane_objects *objects)
 {

@@ -167,8 +167,10 @@ int kvi_server_open(struct control_client *control, struct messenger *messenger,
 	if (!server)
 		return kvi_fail_memory("the server");
 	server->control = control;
-	server->service = (struct service){
-		.control = control, .messenger = messenger, .lanes = server->lanes};
+	server->service = (struct service){.control = control,
+					   .messenger = messenger,
+					   .lanes = server->lanes,
+					   .supplier = &server->supplier};
 	kvi_updaters_init(&server->service.updaters);
 
 	int status = kvi_supplier_open(&server->supplier, server->lanes, &server->lane_count);
@@ -348,6 +350,7 @@ void kvi_server_close(struct server *server)
 		return;
 	kvi_server_stop(server);
 	kvi_supplier_close(&server->supplier);
+	kvi_service_stop(&server->service);
 	for (unsigned i = 0; i < server->lane_count; i++) {
 		kvi_lane_close(server->lanes[i]);
 		free(server->lanes[i]);

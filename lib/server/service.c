@@ -1,12 +1,15 @@
 /*
- * During a checkpoint no worker writes, and no key is made or freed. Observers still read, but not
- * while a restore loads. So files are written from the stores, and read into them, with no lock.
+ * During a checkpoint no worker writes a key, and none is made or freed. Observers still read, but
+ * not while a restore loads. So files are written from the stores, and read into them, with no
+ * lock. Objects are never that quiet: see object_save.h and object_restore.h.
  */
 #include "server/service.h"
 
 #include "checkpoint/key.h"
 #include "link/link.h"
 #include "server/lane.h"
+#include "server/object_restore.h"
+#include "server/object_save.h"
 #include "store/restore.h"
 #include "store/save.h"
 #include "wire/message.h"
@@ -52,6 +55,19 @@ static void meet_lanes(struct service *service)
 {
 	for (unsigned i = 0; i < service->lane_count; i++)
 		kvi_lane_call(service->lanes[i], do_nothing, NULL);
+}
+
+static struct object_lanes lanes_of(const struct service *service)
+{
+	return (struct object_lanes){
+		.own = service->lanes, .count = service->lane_count, .control = service->control};
+}
+
+static void hold_objects(const struct service *service, enum object_hold hold)
+{
+	const struct object_lanes lanes = lanes_of(service);
+
+	kvi_object_lanes_hold(&lanes, hold);
 }
 
 static void look_for_writes(struct lane *lane, void *found)
@@ -129,11 +145,27 @@ static int begin_save(struct service *service, const char *folder, struct answer
 	return kvi_checkpoint_begin(folder, &answer->draft);
 }
 
+static void end_saving(struct service *service)
+{
+	kvi_object_save_end(service->saving);
+	service->saving = NULL;
+}
+
+static int take_snapshot(struct service *service, const struct draft *draft,
+			 struct kvl_part listed_lanes, struct answer *answer)
+{
+	const struct object_lanes lanes = lanes_of(service);
+
+	end_saving(service);
+	return kvi_object_save_begin(&lanes, listed_lanes, draft, &service->saving,
+				     &answer->parts[answer->count++]);
+}
+
 static int write_shards(struct service *service, const struct draft *draft, bool only_changes,
-			struct answer *answer)
+			const struct saved_file *objects, struct answer *answer)
 {
 	struct saving saving = {draft, (unsigned)service->control->assign.server, &service->base,
-				only_changes};
+				objects, only_changes};
 	struct stripe **stripes;
 	size_t count;
 	int status = list_stripes(service, &stripes, &count);
@@ -199,15 +231,24 @@ static int continue_save(struct service *service, const struct kvl_message *requ
 			 struct answer *answer)
 {
 	const struct kvl_part *parts = request->parts;
+	uint32_t count = request->tag == SYSTEM_COMMIT ? 3 : request->tag == SYSTEM_DISCARD ? 1 : 2;
+	struct saved_file objects;
 	struct draft draft;
 
-	if (parts[0].bytes != sizeof(draft) ||
-	    (request->tag == SYSTEM_COMMIT && (request->part_count != 3 || !is_text(parts[1]))))
+	if (request->part_count != count || parts[0].bytes != sizeof(draft) ||
+	    (request->tag == SYSTEM_COMMIT && !is_text(parts[1])))
 		return kvi_fail(-EPROTO, "a request to save makes no sense");
 	memcpy(&draft, parts[0].data, sizeof(draft));
 	draft.path[sizeof(draft.path) - 1] = draft.nonce[sizeof(draft.nonce) - 1] = '\0';
-	if (request->tag == SYSTEM_WRITE || request->tag == SYSTEM_WRITE_CHANGES)
-		return write_shards(service, &draft, request->tag == SYSTEM_WRITE_CHANGES, answer);
+	if (request->tag == SYSTEM_SNAPSHOT)
+		return take_snapshot(service, &draft, parts[1], answer);
+	if (request->tag == SYSTEM_WRITE || request->tag == SYSTEM_WRITE_CHANGES) {
+		int status = kvi_object_save_finish(service->saving, parts[1], &objects);
+
+		return status ? status
+			      : write_shards(service, &draft, request->tag == SYSTEM_WRITE_CHANGES,
+					     &objects, answer);
+	}
 	if (request->tag == SYSTEM_COMMIT)
 		return commit(service, &draft, parts[1], parts[2], answer);
 	kvi_checkpoint_discard(&draft);
@@ -216,6 +257,9 @@ static int continue_save(struct service *service, const struct kvl_message *requ
 
 static void close_checkpoint(struct service *service)
 {
+	kvi_object_restore_end(service->staged);
+	service->staged = NULL;
+	service->loads_objects = false;
 	kvi_checkpoint_close(service->checkpoint);
 	service->checkpoint = NULL;
 }
@@ -336,9 +380,40 @@ static int check(struct service *service, const char *path, const char *only, st
 		marks[targets.list[i].saved - checkpoint->keys] = 1;
 	if (!status)
 		status = verify_share(service, NULL);
+	kvi_supplier_retire_spares(service->supplier);
 	if (!status)
-		status = kvi_stores_check_restore(checkpoint, targets.list, targets.count);
+		status = kvi_stores_check_restore(checkpoint, targets.list, targets.count,
+						  &service->growth);
 	free_targets(service, &targets);
+	service->loads_objects = !status && !*only && checkpoint_has_objects(checkpoint);
+	return status;
+}
+
+/* From here on no put can take the memory that the keys will need. */
+static int stage(struct service *service, const struct kvl_message *request)
+{
+	const struct object_lanes lanes = lanes_of(service);
+	struct budget *budget = service->lanes[0]->config.budget;
+	uint64_t id_seed;
+	int status = 0;
+
+	if (!service->checkpoint || service->staged || request->part_count != 2 ||
+	    request->parts[0].bytes != sizeof(id_seed))
+		return kvi_fail(-EPROTO, "a request to restore objects makes no sense");
+	memcpy(&id_seed, request->parts[0].data, sizeof(id_seed));
+	hold_objects(service, HOLD_WRITES);
+	if (service->loads_objects) {
+		/* They may not pack as tightly as they did on a server that was full. */
+		kvi_budget_stretch(budget);
+		status = kvi_object_restore_stage(&lanes, request->parts[1], id_seed,
+						  service->checkpoint, &service->staged);
+		kvi_budget_unstretch(budget);
+	}
+	if (status || !service->checkpoint->key_count)
+		return status;
+	status = kvi_budget_take(budget, service->growth, "its keys, beside the objects,");
+	if (!status)
+		kvi_budget_give(budget, service->growth);
 	return status;
 }
 
@@ -402,10 +477,15 @@ static int load(struct service *service, const char *only)
 	for (unsigned i = 0; i < service->lane_count; i++)
 		kvi_lane_await_acks(service->lanes[i], ALL_KEYS);
 
-	int status = load_stripes(service, only);
+	int status = service->staged ? kvi_object_restore_publish(service->staged) : 0;
 
 	if (!status) {
+		hold_objects(service, HOLD_WRITES);
+		status = load_stripes(service, only);
+	}
+	if (!status) {
 		set_loading(service, false);
+		hold_objects(service, HOLD_NOTHING);
 	} else {
 		kvi_error_set("failed in the middle of a restore: %s", kvl_error());
 		kvi_control_abort(service->control, -EIO, kvl_error());
@@ -428,6 +508,7 @@ static int serve_path(struct service *service, uint64_t tag, const char *path, c
 		return peek_blob(path, answer);
 	case SYSTEM_CLOSE:
 		close_checkpoint(service);
+		hold_objects(service, HOLD_NOTHING);
 		return 0;
 	case SYSTEM_OPEN:
 		status = reopen(service, path);
@@ -472,6 +553,19 @@ static int describe_link(struct service *service, const struct kvl_message *requ
 	return 0;
 }
 
+static int serve_objects(struct service *service, const struct kvl_message *request)
+{
+	if (request->tag == SYSTEM_STAGE)
+		return stage(service, request);
+	if (request->tag == SYSTEM_RELEASE)
+		end_saving(service);
+	if (request->tag != SYSTEM_PLACE)
+		hold_objects(service, request->tag == SYSTEM_HOLD ? HOLD_WRITES : HOLD_NOTHING);
+	else if (service->staged)
+		kvi_object_restore_place(service->staged);
+	return 0;
+}
+
 static int serve(struct service *service, const struct kvl_message *request, struct answer *answer)
 {
 	const struct kvl_part first =
@@ -491,8 +585,11 @@ static int serve(struct service *service, const struct kvl_message *request, str
 
 		return status ? status : find_updater(service, &updater, &custom);
 	}
-	if (first.bytes && request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD)
+	if ((request->tag >= SYSTEM_WRITE && request->tag <= SYSTEM_DISCARD) ||
+	    request->tag == SYSTEM_SNAPSHOT)
 		return continue_save(service, request, answer);
+	if (request->tag >= SYSTEM_HOLD && request->tag <= SYSTEM_PLACE)
+		return serve_objects(service, request);
 	if (request->tag == SYSTEM_PRUNE)
 		return prune(service, first, answer);
 	if (request->part_count != 2 || !is_text(first) || !is_text(request->parts[1]))
@@ -513,9 +610,14 @@ bool kvi_service_serve(struct service *service, struct kvl_message *request)
 	return status != NOT_YET;
 }
 
+void kvi_service_stop(struct service *service)
+{
+	end_saving(service);
+	close_checkpoint(service);
+}
+
 void kvi_service_close(struct service *service)
 {
-	close_checkpoint(service);
 	kvi_lock_release(&service->claim);
 	kvi_updaters_destroy(&service->updaters);
 }

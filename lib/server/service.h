@@ -3,9 +3,8 @@
 
 #include "checkpoint/base.h"
 #include "message/messenger.h"
+#include "server/supplier.h"
 #include "store/updaters.h"
-
-struct lane;
 
 struct service {
 	/* The server sets these. */
@@ -13,17 +12,25 @@ struct service {
 	struct messenger *messenger;
 	struct lane *const *lanes;
 	unsigned lane_count;
+	const struct supplier *supplier;
 
 	struct updaters updaters;
 	atomic_bool sealed;
 
 	struct checkpoint *checkpoint; /* being restored */
-	struct file_lock claim;        /* on the folder of the last save */
+	uint64_t growth;               /* of the keys, by that */
+	bool loads_objects;
+	struct object_restore *staged;
+
+	struct object_save *saving;
+	struct file_lock claim; /* on the folder of the last save */
 	bool warned_of_no_locks;
 	struct pruning pruning;
 	struct base base;
 };
 
+/* Once the lanes have stopped, and before they are closed. */
+void kvi_service_stop(struct service *service);
 void kvi_service_close(struct service *service);
 
 /* The messenger's hook. */

@@ -5,6 +5,7 @@ lib_sources += files(
   'deletions.c',
   'dense.c',
   'index.c',
+  'object_snapshot.c',
   'objects.c',
   'planes.c',
   'push.c',

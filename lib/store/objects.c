@@ -21,6 +21,7 @@ void kvi_object_store_init(struct object_store *store, struct budget *budget)
 {
 	kvi_space_init(&store->space, budget);
 	kvi_catalog_init(&store->catalog);
+	kvi_catalog_init(&store->arrivals);
 }
 
 static void forget(struct blob *blob)
@@ -33,6 +34,8 @@ void kvi_object_store_close(struct object_store *store)
 	while (store->stripes.root)
 		kvi_object_drop_stripe(store, store->stripes.root->key);
 	kvi_catalog_destroy(&store->catalog, forget);
+	kvi_catalog_destroy(&store->arrivals, forget);
+	give_overhead(store, store->overhead_bytes);
 	kvi_space_close(&store->space);
 }
 
@@ -157,6 +160,37 @@ struct blob *kvi_object_delete(struct object_store *store, const char *name, uin
 	give_overhead(store, name_overhead(name));
 	kvi_catalog_remove(&store->catalog, entry);
 	return blob;
+}
+
+void kvi_object_store_absorb(struct object_store *store, struct object_store *other)
+{
+	kvi_space_absorb(&store->space, &other->space);
+	for (struct tree_node *stripe; (stripe = other->stripes.root);) {
+		kvi_tree_remove(&other->stripes, stripe);
+		kvi_tree_insert(&store->stripes, stripe);
+	}
+	store->arrivals = other->catalog;
+	kvi_catalog_init(&other->catalog);
+	store->held_bytes += other->held_bytes;
+	store->overhead_bytes += other->overhead_bytes;
+	other->newest_bytes = other->held_bytes = other->overhead_bytes = 0;
+}
+
+bool kvi_object_take_arrival(struct object_store *store, struct arrival *arrival)
+{
+	struct catalog_entry *entry = kvi_catalog_next(&store->arrivals, "", "");
+
+	if (!entry) {
+		kvi_catalog_destroy(&store->arrivals, forget);
+		kvi_catalog_init(&store->arrivals);
+		return false;
+	}
+	memcpy(arrival->name, entry->name, strlen(entry->name) + 1);
+	arrival->hash = entry->hash;
+	arrival->blob = entry->newest;
+	give_overhead(store, name_overhead(entry->name));
+	kvi_catalog_remove(&store->arrivals, entry);
+	return true;
 }
 
 struct kvl_object_usage kvi_object_store_usage(const struct object_store *store)

@@ -23,6 +23,7 @@ struct object_store {
 
 	struct space space;
 	struct catalog catalog;
+	struct catalog arrivals; /* restored versions that have yet to get their names */
 	struct tree stripes;
 	uint64_t last_version;
 	uint64_t newest_bytes, held_bytes, overhead_bytes;
@@ -60,5 +61,17 @@ int kvi_object_commit(struct object_store *store, const char *name, uint64_t has
 		      struct blob *blob, struct blob **replaced);
 /* Gives what was the newest version, which the caller holds; or NULL. */
 struct blob *kvi_object_delete(struct object_store *store, const char *name, uint64_t hash);
+
+/* Takes all that another has. Its objects become the arrivals, of which there must be none. */
+void kvi_object_store_absorb(struct object_store *store, struct object_store *other);
+
+struct arrival {
+	char name[KVL_OBJECT_NAME_MAX + 1];
+	uint64_t hash;
+	struct blob *blob; /* which the caller holds */
+};
+
+/* False if there is none left. */
+bool kvi_object_take_arrival(struct object_store *store, struct arrival *arrival);
 
 struct kvl_object_usage kvi_object_store_usage(const struct object_store *store);

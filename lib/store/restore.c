@@ -50,11 +50,12 @@ static bool kernel_allows(size_t bytes)
 }
 
 int kvi_stores_check_restore(const struct checkpoint *checkpoint, struct restore_target *targets,
-			     size_t count)
+			     size_t count, uint64_t *needed)
 {
 	int64_t growth = 0;
 	int status = visit_keys(checkpoint, targets, count, &growth);
 
+	*needed = growth > 0 ? (uint64_t)growth : 0;
 	if (status || growth <= 0)
 		return status;
 

@@ -9,9 +9,12 @@ struct restore_target {
 	const struct custom_updater *custom;
 };
 
-/* Both sort the targets. This one changes no store: -ENOMEM if they wouldn't fit, or -EBADMSG. */
+/*
+ * Both sort the targets. This one changes no store: -ENOMEM if they wouldn't fit, or -EBADMSG.
+ * It gives how much more memory they need.
+ */
 int kvi_stores_check_restore(const struct checkpoint *checkpoint, struct restore_target *targets,
-			     size_t count);
+			     size_t count, uint64_t *needed);
 /* While nothing else uses the stores. After an error they can only be freed. */
 int kvi_stores_restore(const struct checkpoint *checkpoint, struct restore_target *targets,
 		       size_t count);

@@ -50,7 +50,7 @@ int kvi_stores_save(struct store *const *stores, size_t count, const struct savi
 		status = take_snapshots(stores, count, false, &shards);
 	if (!status)
 		status = kvi_checkpoint_write(saving->draft, saving->server, shards.list,
-					      shards.count, saving->base, report);
+					      shards.count, saving->base, saving->objects, report);
 	for (size_t i = 0; !status && in_full && i < count; i++)
 		if (stores[i]->ops->rebase)
 			stores[i]->ops->rebase(stores[i]);

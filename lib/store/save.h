@@ -8,7 +8,8 @@ struct saving {
 	const struct draft *draft;
 	unsigned server;
 	struct base *base;
-	bool only_changes; /* since the base, where that is right and saves much */
+	const struct saved_file *objects; /* which has been written */
+	bool only_changes;                /* since the base, where that is right and saves much */
 };
 
 /* Of all the server's stores, while nothing writes them. The report is kvi_checkpoint_write's. */

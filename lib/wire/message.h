@@ -39,7 +39,7 @@ void kvi_message_parts(const char *head, uint32_t count, struct kvl_part *parts)
 enum system_tag {
 	SYSTEM_FIND_UPDATER = 1, /* an updater */
 	SYSTEM_BEGIN_SAVE,       /* a folder: a draft */
-	SYSTEM_WRITE,            /* a draft: a report */
+	SYSTEM_WRITE,            /* a draft, and all servers' striped versions: a report */
 	SYSTEM_WRITE_CHANGES,    /* likewise */
 	SYSTEM_COMMIT,           /* a draft, the reports in a row, and the blob: as SYSTEM_PRUNE */
 	SYSTEM_DISCARD,          /* a draft */
@@ -52,4 +52,23 @@ enum system_tag {
 	SYSTEM_PRUNE,     /* an i32, the status of that: the next generation to verify, or "" */
 	SYSTEM_PEEK_BLOB, /* a folder: the blob of its newest generation */
 	SYSTEM_CLOSE,     /* a folder; gives up the generation that is open */
+
+	/* See server/object_save.h and server/object_restore.h. */
+	SYSTEM_HOLD,     /* nothing; comes before the next */
+	SYSTEM_SNAPSHOT, /* a draft, and the lanes: striped versions; comes before SYSTEM_WRITE */
+	SYSTEM_RELEASE,  /* nothing; comes after that, or after a failure */
+	SYSTEM_STAGE,    /* a random u64, and the lanes; comes after SYSTEM_CHECK */
+	SYSTEM_PLACE,    /* nothing; comes before SYSTEM_LOAD */
 };
+
+/* Only workers know the job's lanes, so the leader of a checkpoint lists them in order. */
+struct listed_lane {
+	uint32_t server, weight;
+};
+WIRE_SIZE(struct listed_lane, 8);
+
+/* A version that is being saved, and has stripes away from its home lane. */
+struct striped_version {
+	uint64_t id, bytes, home;
+};
+WIRE_SIZE(struct striped_version, 24);

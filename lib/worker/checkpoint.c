@@ -265,6 +265,58 @@ static int ask_about(const struct session *session, int server, enum system_tag 
 	return ask(session, server, tag, parts, ARRAY_SIZE(parts), replies);
 }
 
+static int tell_all(const struct session *session, enum system_tag tag)
+{
+	return ask(session, KVL_EVERY_RANK, tag, NULL, 0, NULL);
+}
+
+/* With the job's lanes for a second part. */
+static int ask_with_lanes(const struct session *session, enum system_tag tag, struct kvl_part first,
+			  struct replies *replies)
+{
+	const struct control_client *control = session->worker->control;
+	struct listed_lane *lanes = calloc(control->lane_count, sizeof(*lanes));
+	const struct kvl_part parts[] = {first, {lanes, control->lane_count * sizeof(*lanes)}};
+
+	if (!lanes)
+		return kvi_fail_memory("the list of lanes");
+	for (size_t i = 0; i < control->lane_count; i++)
+		lanes[i] = (struct listed_lane){control->lanes[i].server, control->lanes[i].weight};
+
+	int status = ask(session, KVL_EVERY_RANK, tag, parts, ARRAY_SIZE(parts), replies);
+
+	free(lanes);
+	return status;
+}
+
+/* For a request that ends a hold on objects. If that is lost, puts would wait for ever. */
+static void abort_unless_sent(const struct session *session, int status)
+{
+	if (!status)
+		return;
+	kvi_error_set("couldn't end a checkpoint: %s", kvl_error());
+	kvi_control_abort(session->worker->control, status, kvl_error());
+}
+
+static int direct_writing(const struct session *session, struct kvl_part draft, bool only_changes,
+			  struct replies *reports)
+{
+	struct replies striped = {0};
+	struct failure failure = {0};
+	int status = tell_all(session, SYSTEM_HOLD);
+
+	if (!status)
+		status = ask_with_lanes(session, SYSTEM_SNAPSHOT, draft, &striped);
+	if (!status)
+		status = ask(session, KVL_EVERY_RANK,
+			     only_changes ? SYSTEM_WRITE_CHANGES : SYSTEM_WRITE,
+			     (struct kvl_part[]){draft, {striped.data, striped.bytes}}, 2, reports);
+	free(striped.data);
+	kvi_failure_set(&failure, status, "%s", kvl_error());
+	abort_unless_sent(session, tell_all(session, SYSTEM_RELEASE));
+	return kvi_failure_raise(&failure);
+}
+
 /* `next` names the first generation to verify. The save has succeeded, whatever happens here. */
 static void direct_pruning(const struct session *session, struct replies *next)
 {
@@ -292,8 +344,7 @@ static int direct_save(const struct session *session, struct kvl_part blob, bool
 		free(draft.data);
 		return status;
 	}
-	status = ask(session, KVL_EVERY_RANK, only_changes ? SYSTEM_WRITE_CHANGES : SYSTEM_WRITE,
-		     parts, 1, &reports);
+	status = direct_writing(session, parts[0], only_changes, &reports);
 	parts[1] = (struct kvl_part){reports.data, reports.bytes};
 	if (!status)
 		status = ask(session, 0, SYSTEM_COMMIT, parts, ARRAY_SIZE(parts), &older);
@@ -347,6 +398,7 @@ static int check_declared(const struct replies *opened, const struct replies *ma
 static int direct_check(const struct session *session)
 {
 	struct replies opened = {0}, marks = {0};
+	uint64_t id_seed;
 	int status = ask_about(session, 0, SYSTEM_OPEN, session->folder, &opened);
 
 	if (!status)
@@ -354,6 +406,10 @@ static int direct_check(const struct session *session)
 	if (!status)
 		status = check_declared(&opened, &marks, session->worker->control->assign.servers,
 					session->only);
+	randombytes_buf(&id_seed, sizeof(id_seed));
+	if (!status)
+		status = ask_with_lanes(session, SYSTEM_STAGE,
+					(struct kvl_part){&id_seed, sizeof(id_seed)}, NULL);
 	free(opened.data);
 	free(marks.data);
 	return status;
@@ -379,7 +435,8 @@ static void direct_close(const struct session *session, int status)
 	struct failure failure = {0};
 
 	kvi_failure_set(&failure, status, "%s", kvl_error());
-	ask_about(session, KVL_EVERY_RANK, SYSTEM_CLOSE, session->folder, NULL);
+	abort_unless_sent(session,
+			  ask_about(session, KVL_EVERY_RANK, SYSTEM_CLOSE, session->folder, NULL));
 	kvi_failure_raise(&failure);
 }
 
@@ -406,6 +463,14 @@ int kvi_worker_read_blob(struct worker *worker, const struct checkpoint_folder *
 	return give_blob(status, &saved, blob, bytes);
 }
 
+static int direct_load(const struct session *session)
+{
+	int status = tell_all(session, SYSTEM_PLACE);
+
+	return status ? status
+		      : ask_about(session, KVL_EVERY_RANK, SYSTEM_LOAD, session->folder, NULL);
+}
+
 static int restore(struct session *session, struct replies *saved, size_t *bytes)
 {
 	bool opens = session->leads;
@@ -415,10 +480,7 @@ static int restore(struct session *session, struct replies *saved, size_t *bytes
 		status = meet(session,
 			      bytes ? fetch_blob(session, SYSTEM_READ_BLOB, saved, bytes) : 0);
 	if (!status)
-		status = meet_last(session, session->leads
-						    ? ask_about(session, KVL_EVERY_RANK,
-								SYSTEM_LOAD, session->folder, NULL)
-						    : 0);
+		status = meet_last(session, session->leads ? direct_load(session) : 0);
 	if (status && opens)
 		direct_close(session, status);
 	return status;

@@ -147,7 +147,7 @@ int save_shards(struct save *save, const struct shard *shards, size_t count)
 {
 	char *report;
 	int status = kvi_checkpoint_write(&save->draft, save->servers, shards, count,
-					  &(struct base){0}, &report);
+					  &(struct base){0}, NULL, &report);
 
 	if (status)
 		return status;

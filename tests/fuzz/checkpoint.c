@@ -84,8 +84,9 @@ static struct checksum write_listed_file(const struct checkpoint *manifest, unsi
 {
 	static char content[MOST_FILE_BYTES];
 	const struct saved_file *file = &manifest->files[index];
-	uint64_t length = file->bytes - sizeof(length) -
-			  (file->is_base ? file->data_bytes : data_bytes(manifest, index));
+	uint64_t length =
+		file->bytes - sizeof(length) -
+		(file->kind == FILE_BASE ? file->data_bytes : data_bytes(manifest, index));
 	size_t size = min_u64(file->bytes, sizeof(content)), start = raw ? 0 : sizeof(length);
 
 	memset(content, ' ', size);
@@ -233,7 +234,7 @@ static void fuzz_reports(struct bytes input)
 		reports[count++] = (struct kvl_part){text.data, text.size};
 	}
 	if (!fails(kvi_reports_read(&draft, reports, count, checkpoint)))
-		require(checkpoint->file_count >= count && checkpoint->file_count <= 2 * count);
+		require(checkpoint->file_count >= count && checkpoint->file_count <= 3 * count);
 	kvi_checkpoint_close(checkpoint);
 }
 

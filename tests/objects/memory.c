@@ -1,28 +1,6 @@
 /* Space is reused as sizes change, and counts against the servers' limits. */
 #include "objects.h"
 
-static void in_a_small_cgroup(struct process *self)
-{
-	(void)self;
-	pretend_cgroup_limit("50331648");
-}
-
-/* Each server has 48 MiB, of which its data may have a little over 44. */
-static void run_in_cgroups(int servers, process_function *body)
-{
-	NEED_CGROUP_FILES();
-
-	struct job *job = job_create(JOB(.workers = 1, .servers = servers,
-					 .options = "lanes=2 pool_bytes=1M", .body = body));
-
-	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
-	for (int rank = 0; rank < servers; rank++)
-		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .rank = rank,
-				       .before_open = in_a_small_cgroup));
-	job_spawn(job, PROCESS(.rank = 0));
-	job_finish(job);
-}
-
 static void put_too_much(struct process *self)
 {
 	PUT(self->node, "x", 20 * MIB, 1);
@@ -35,20 +13,7 @@ static void put_too_much(struct process *self)
 
 TEST(a_put_that_does_not_fit_loses_nothing)
 {
-	run_in_cgroups(2, put_too_much);
-}
-
-/* Returns how many fitted. */
-static int fill_up(kvl_node *node, const char *prefix, size_t bytes)
-{
-	for (int count = 0;; count++) {
-		int status =
-			try_put(node, formatted("%s%d", prefix, count), bytes, (uint64_t)count);
-
-		if (status == -ENOMEM)
-			return count;
-		CHECK_OK(status);
-	}
+	run_in_cgroups(2, put_too_much, NULL);
 }
 
 /* The gaps that the small ones leave hold no large one until they are closed. */
@@ -83,7 +48,7 @@ static void change_sizes(struct process *self)
 
 TEST(space_is_reused_as_sizes_change)
 {
-	run_in_cgroups(1, change_sizes);
+	run_in_cgroups(1, change_sizes, NULL);
 }
 
 static void make_way_for_a_key(struct process *self)
@@ -102,7 +67,7 @@ static void make_way_for_a_key(struct process *self)
 
 TEST(objects_and_keys_share_one_limit)
 {
-	run_in_cgroups(1, make_way_for_a_key);
+	run_in_cgroups(1, make_way_for_a_key, NULL);
 }
 
 static bool has_shrunk(void *node)

@@ -3,7 +3,7 @@ traffic_lib = static_library('traffic', 'traffic.c', dependencies: harness_dep)
 
 objects = executable(
   'objects',
-  files('basics.c', 'churn.c', 'losses.c', 'memory.c', 'objects.c', 'waits.c'),
+  files('basics.c', 'checkpoints.c', 'churn.c', 'losses.c', 'memory.c', 'objects.c', 'waits.c'),
   include_directories: include_directories('../faults'),
   link_with: traffic_lib,
   dependencies: faults_support,

@@ -118,3 +118,37 @@ void await_no_memory(struct process *self)
 {
 	job_await_condition(self->job, has_no_memory, self->node, "the memory to be given back");
 }
+
+static void in_a_small_cgroup(struct process *self)
+{
+	(void)self;
+	pretend_cgroup_limit("50331648");
+}
+
+void run_in_cgroups(int servers, process_function *body, const void *argument)
+{
+	NEED_CGROUP_FILES();
+
+	struct job *job =
+		job_create(JOB(.workers = 1, .servers = servers, .options = "lanes=2 pool_bytes=1M",
+			       .body = body, .argument = argument));
+
+	job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER));
+	for (int rank = 0; rank < servers; rank++)
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER, .rank = rank,
+				       .before_open = in_a_small_cgroup));
+	job_spawn(job, PROCESS(.rank = 0));
+	job_finish(job);
+}
+
+int fill_up(kvl_node *node, const char *prefix, size_t bytes)
+{
+	for (int count = 0;; count++) {
+		int status =
+			try_put(node, formatted("%s%d", prefix, count), bytes, (uint64_t)count);
+
+		if (status == -ENOMEM)
+			return count;
+		CHECK_OK(status);
+	}
+}

@@ -33,5 +33,10 @@ struct kvl_object_usage usage_of(kvl_node *node);
 void await_held_bytes(struct process *self, uint64_t bytes);
 void await_no_memory(struct process *self);
 
+/* One worker. Each server has 48 MiB, of which its data may have a little over 44. May skip. */
+void run_in_cgroups(int servers, process_function *body, const void *argument);
+/* Puts PREFIX0, PREFIX1 and so on, each with its number for a seed. Returns how many fitted. */
+int fill_up(kvl_node *node, const char *prefix, size_t bytes);
+
 /* Four lanes, so that an object of 4 MiB has four stripes. */
 #define ON_FOUR_LANES(...) JOB(.servers = 2, .options = "lanes=2", __VA_ARGS__)

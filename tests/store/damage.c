@@ -331,8 +331,7 @@ TEST_ON(ON_HOST, a_server_killed_during_a_save_leaves_the_last_checkpoint)
 	struct process *victim = job_process(job, KVL_ROLE_SERVER, 1);
 
 	stop_when_asked(victim);
-	job_await_condition(job, exists_in_scratch, "run/checkpoint-000002/server-0.safetensors",
-			    "the other server's file");
+	job_await_condition(job, exists_in_scratch, "run/checkpoint-000002", "the draft");
 	process_kill(victim);
 	job_finish(job);
 	run_job(JOB(.workers = 1, .servers = 3, .body = restore_and_save_again));
