@@ -4,7 +4,7 @@ checkpoint_support = static_library(
   dependencies: [cmocka_dep, internal_dep],
 )
 
-foreach name : ['round_trip', 'damage', 'generations', 'sharing', 'changes', 'lookup', 'export']
+foreach name : ['round_trip', 'damage', 'generations', 'sharing', 'changes', 'lookup', 'objects', 'export']
   test(
     'checkpoint-' + name,
     executable(

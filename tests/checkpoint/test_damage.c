@@ -267,6 +267,8 @@ static void a_bad_manifest_of_changes(void **state)
 	static const struct edit edits[] = {
 		{"base-1", "base-0", "out of place"},
 		{"base-1", "base-2", "out of place"},
+		{"server-1.safetensors", "objects-0.bin", "out of place"},
+		{"base-1.safetensors", "objects-1.bin", "bad size"},
 		{"\"data_bytes\":", "\"data_bytes\":-", "bad size"},
 		{"\"data_bytes\":", "\"data_bytes\":1", "length doesn't fit"},
 		{"\"base\":true", "\"base\":false", "length doesn't fit"},

@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <signal.h>
+#include <sodium.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -368,10 +369,65 @@ static void one_key_and_its_changes(void **state)
 	assert_listing(".", "out");
 }
 
+/* tests/store/fixture.c says what the checkpoint has. */
+static void objects_are_listed_and_merged(void **state)
+{
+	char folder[] = FIXTURES "/v3-objects";
+
+	(void)state;
+	assert_export(0, "0\t7\tempty\n4\t9000000000000000\tfrom 2255/é\n26\t7\tsplit\n",
+		      "--list-objects", folder);
+	assert_export(0, "0 keys and 3 objects from", folder, "out");
+
+	struct exported exported = load("out");
+
+	array_data(exported, "__objects__/empty", 0);
+	assert_memory_equal(array_data(exported, "__objects__/from 2255/é", 4), "abcd", 4);
+	assert_memory_equal(array_data(exported, "__objects__/split", 26),
+			    "abcdefghijklmnopqrstuvwxyz", 26);
+	assert_int_equal(exported.data_start + 30, exported.file.size);
+	unload(exported);
+	assert_export(1, "has no object \"absent\"", "--object", "absent", folder, "out");
+	assert_export(2, "no other flag", "--object", "split", "--key", "t", folder, "out");
+	assert_export(2, "and no file", "--list-objects", folder, "out");
+}
+
+static void one_object_of_several_stripes(void **state)
+{
+	const size_t bytes = 3 * MiB + 1;
+	char *data = zalloc(bytes);
+	kvl_node *node;
+	kvl_key *key;
+
+	(void)state;
+	randombytes_buf(data, bytes);
+	assert_ok(kvl_open(&node, (const char *[]){"lanes=3", "spin_us=0", NULL}));
+	assert_ok(kvl_put(node, "x", &(struct kvl_part){data, bytes}, 1, NULL));
+	assert_ok(kvl_save(node, "plain", "blob", 4));
+	assert_ok(kvl_declare(node, KVL_KEY(.name = "__objects__/x", .count = 1), &key));
+	assert_ok(kvl_save(node, "clash", "blob", 4));
+	assert_ok(kvl_close(node));
+	assert_export(1, "is needed for the objects", "clash", "out");
+	assert_export(0, "exported 1 key from", "--key", "__objects__/x", "clash", "out");
+	assert_export(0, "exported 1 object from", "--object", "x", "clash", "out");
+	assert_export(0, "", "plain", "all");
+
+	struct bytes copy = read_file("out");
+	struct exported exported = load("all");
+
+	assert_int_equal(copy.size, bytes);
+	assert_int_equal(memcmp(copy.data, data, bytes), 0);
+	assert_int_equal(memcmp(array_data(exported, "__objects__/x", bytes), data, bytes), 0);
+	assert_memory_equal(array_data(exported, "__blob__", 4), "blob", 4);
+	unload(exported);
+	free(copy.data);
+	free(data);
+}
+
 static void bad_arguments(void **state)
 {
 	(void)state;
-	assert_export(0, "Examples:", "--help");
+	assert_export(0, "Usage: kvlane export", "--help");
 	assert_export(2, "the file to write", "run");
 	assert_export(2, "unexpected argument 'more'", "run", "out", "more");
 	assert_export(2, "unknown flag --all", "--all", "run", "out");
@@ -455,6 +511,8 @@ int main(int argc, char **argv)
 		scratch_test(changes_are_not_missed_where_a_stripe_lags),
 		scratch_test(format_1_exports_as_it_did),
 		scratch_test(one_key_and_its_changes),
+		scratch_test(objects_are_listed_and_merged),
+		scratch_test(one_object_of_several_stripes),
 		scratch_test(bad_arguments),
 	};
 

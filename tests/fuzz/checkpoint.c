@@ -2,7 +2,8 @@
  * An input is a byte of flags, and then texts with a zero after each: a manifest less its first
  * line, and the header of each server's file. Checksums and lengths are made to fit, so that the
  * parsers behind them are reached. The files are written into the working folder. Their arrays are
- * small numbers, so that ids meet and steps fit.
+ * small numbers, so that ids meet and steps fit. A file of objects is its text, with each digit
+ * turned into that byte and each capital into 8 bytes: A is 0, B is 1, and so on.
  */
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -10,6 +11,7 @@
 
 #include "checkpoint/entries.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/objects.h"
 #include "fuzz.h"
 
 #define FOLDER "saved"
@@ -78,6 +80,20 @@ static uint64_t data_bytes(const struct checkpoint *checkpoint, unsigned file)
 	return total;
 }
 
+static void expand_records(struct bytes text, char *content, size_t size)
+{
+	const char *from = text.data;
+
+	memset(content, 0, size);
+	for (size_t i = 0, at = 0; i < text.size && at < size; i++) {
+		bool is_word = from[i] >= 'A' && from[i] <= 'Z';
+		bool is_digit = from[i] >= '0' && from[i] <= '9';
+
+		content[at] = (char)(from[i] - (is_word ? 'A' : is_digit ? '0' : 0));
+		at += is_word ? sizeof(uint64_t) : 1;
+	}
+}
+
 /* At the size that the manifest gives it, with spaces after the text. Returns its checksum. */
 static struct checksum write_listed_file(const struct checkpoint *manifest, unsigned index,
 					 struct bytes text, bool raw)
@@ -94,6 +110,8 @@ static struct checksum write_listed_file(const struct checkpoint *manifest, unsi
 		content[start + length + at] = (char)(at % 8 ? 0 : 1 + (at / 8 + index) % 3);
 	memcpy(content, &length, start);
 	memcpy(content + start, text.data, min_u64(text.size, sizeof(content) - start));
+	if (file->kind == FILE_OBJECTS && !raw)
+		expand_records(text, content, size);
 	write_file(GENERATION, file->name, (struct bytes){content, size}, nothing);
 	return kvi_checksum_of(content, size);
 }
@@ -192,6 +210,42 @@ static void walk_table(struct reader *reader, const struct saved_key *key)
 	}
 }
 
+struct object_visit {
+	struct reader *reader;
+	char (*taken)[MOST_FILE_BYTES];
+};
+
+/* Likewise, and a range is a part of the whole. */
+static int check_object(void *context, const struct saved_object *object)
+{
+	const struct object_visit *visit = context;
+	uint64_t covered = 0;
+
+	require(kvi_text_is_name(object->name, KVL_OBJECT_NAME_MAX + 1) && object->version);
+	for (size_t i = 0; i < object->extent_count; i++) {
+		const struct object_extent *extent = &object->extents[i];
+		const struct saved_file *file = &visit->reader->checkpoint->files[extent->file];
+
+		require(extent->offset == covered && file->kind == FILE_OBJECTS);
+		require(range_fits(extent->position, extent->bytes, file->bytes));
+		require(!memchr(visit->taken[extent->file] + extent->position, 1, extent->bytes));
+		memset(visit->taken[extent->file] + extent->position, 1, extent->bytes);
+		covered += extent->bytes;
+	}
+	require(covered == object->bytes);
+
+	const struct span middle = {covered / 3, covered / 2};
+	char *whole = allocate(covered), *part = allocate(middle.bytes);
+
+	require(!fails(
+		kvi_saved_object_read(visit->reader, object, (struct span){0, covered}, whole)));
+	require(!fails(kvi_saved_object_read(visit->reader, object, middle, part)));
+	require(!memcmp(whole + middle.offset, part, middle.bytes));
+	free(whole);
+	free(part);
+	return 0;
+}
+
 static void check_opened(struct checkpoint *checkpoint, const struct checksum *checksums)
 {
 	static char taken[MOST_FILES][MOST_FILE_BYTES];
@@ -210,6 +264,11 @@ static void check_opened(struct checkpoint *checkpoint, const struct checksum *c
 		if (spec_is_table(&key->spec))
 			walk_table(&reader, key);
 	}
+
+	int status = kvi_saved_objects_walk(&reader, check_object,
+					    &(struct object_visit){&reader, taken});
+
+	require(!status || (status == -EBADMSG && strstr(kvl_error(), GENERATION)));
 	kvi_reader_close(&reader);
 	require(!fails(kvi_checkpoint_read_blob(checkpoint, blob)));
 	free(blob);
@@ -328,10 +387,15 @@ void fuzz_one(struct bytes input)
 	HEADER(INDEX(0, 2, "0,16", "16,32") ARRAY("t:value:0", "F32", "2,1", "32,40")              \
 		       ARRAY("w:value:0", "F32", "1", "40,44"))
 
+#define OBJECT_FILES SERVER(0) "," FILE_OF("objects-0.bin", 176)
+/* "x" is whole, and "y" has three pieces, out of order. */
+#define RECORDS "|AABFC0fgBDAAD1xabcBHBAC1yabAABCD0cde"
+
 void fuzz_write_seeds(void)
 {
 	char seeds[][3 * KiB] = {
 		OPENING(3, SERVER(0) "," BASE) "'keys':[" CHANGES "]}" CHANGES_HEADERS,
+		OPENING(3, OBJECT_FILES) "'keys':[]}" HEADER("") RECORDS,
 		OPENING(3, TWO_SERVERS) "'keys':[" TENSOR(SHAPE("[4]")) "]}" TENSOR_HEADERS,
 		OPENING(1, TWO_SERVERS) "'keys':[" TENSOR("") "]}" TENSOR_HEADERS,
 		OPENING(2, TWO_SERVERS) "'keys':[" TENSOR(SHAPE("[2,1,2]")) "]}" TENSOR_HEADERS,

@@ -93,7 +93,7 @@ static void close_gaps_for_a_key(struct process *self)
 
 TEST(the_gaps_between_objects_are_given_back_and_serve_a_key)
 {
-	run_in_cgroups(1, close_gaps_for_a_key);
+	run_in_cgroups(1, close_gaps_for_a_key, NULL);
 }
 
 static void replace_and_delete(struct process *self)

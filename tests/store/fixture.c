@@ -1,6 +1,6 @@
 /*
  * fixtures/v1 is a checkpoint that two servers of kvlane 0.1.0 wrote, after the steps of `retrace`.
- * fixtures/v2 is the same in format 2, with shapes. fixtures/v3 is described below. Every later
+ * fixtures/v2 is the same in format 2, with shapes. The others are described below. Every later
  * version must load them, so they are never written again: if a test fails, the reader is wrong, or
  * the numbers that mirror.c draws have changed.
  */
@@ -167,4 +167,32 @@ TEST_ON(ON_HOST, a_checkpoint_of_format_3_goes_on_admitting_and_expiring)
 {
 	for (int servers = 1; servers <= 3; servers += 2)
 		run_job(JOB(.workers = 1, .servers = servers, .body = resume_from_changes));
+}
+
+/*
+ * fixtures/v3-objects has two servers' files and no keys. Each object is a beginning of the
+ * alphabet. "split" lies in three records, and one version is from a clock that was far ahead.
+ */
+static void restore_objects(struct process *self)
+{
+	static const struct kvl_object_entry saved[] = {
+		{{7, 0}, "empty"}, {{9000000000000000, 4}, "from 2255/é"}, {{7, 26}, "split"}};
+	struct kvl_object_info info;
+	char data[32];
+
+	CHECK_OK(kvl_restore(self->node, FIXTURES "/v3-objects", NULL, NULL));
+	for (size_t i = 0; i < ARRAY_SIZE(saved); i++) {
+		CHECK_OK(kvl_get_parts(self->node, saved[i].name,
+				       &(struct kvl_room){data, sizeof(data)}, 1, &info, NULL));
+		CHECK_EQ(info.bytes, saved[i].info.bytes);
+		CHECK(info.version > saved[i].info.version);
+		check_bytes(__FILE__, __LINE__, saved[i].name, data, "abcdefghijklmnopqrstuvwxyz",
+			    info.bytes);
+	}
+}
+
+TEST_ON(ON_HOST, the_objects_of_format_3_load_as_later_versions)
+{
+	for (int servers = 1; servers <= 3; servers += 2)
+		run_job(JOB(.workers = 1, .servers = servers, .body = restore_objects));
 }

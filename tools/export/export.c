@@ -7,6 +7,7 @@
 #include "support/json.h"
 
 #define BLOB_ARRAY "__blob__"
+#define OBJECT_PREFIX "__objects__/"
 #define DELETED_SUFFIX "deleted"
 
 static struct array_name name_with(const struct saved_key *key, const char *suffix)
@@ -59,11 +60,16 @@ static int check_names(const struct merger *merger)
 	if (!status && merger->blob_bytes)
 		status = check_name_free(merger, BLOB_ARRAY, "the blob");
 	for (const struct merged_key *key = merger->keys; key < merger->keys + merger->key_count;
-	     key++)
+	     key++) {
+		const char *name = key->saved->spec.name;
+
+		if (merger->objects.count && !strncmp(name, OBJECT_PREFIX, strlen(OBJECT_PREFIX)))
+			return check_name_free(merger, name, "the objects");
 		for (enum plane plane = PLANE_VALUE + 1; plane < PLANE_COUNT && !status; plane++)
 			if (has_plane(key->planes, plane))
 				status = check_name_free(merger, name_of(key->saved, plane).text,
 							 "an array of another key");
+	}
 	return status;
 }
 
@@ -129,7 +135,15 @@ static void add_arrays(struct header *header, struct merged_key *key, size_t ele
 			kvi_plane_type(&key->saved->spec, PLANE_IDS, key->deleted_count));
 }
 
-/* Places every array, and returns the blob's offset. */
+static void add_object(struct header *header, const struct saved_object *object)
+{
+	char name[sizeof(OBJECT_PREFIX) + KVL_OBJECT_NAME_MAX];
+
+	snprintf(name, sizeof(name), OBJECT_PREFIX "%s", object->name);
+	kvi_header_add(header, name, (struct array_type){"U8", 1, object->bytes, 0, NULL});
+}
+
+/* Places every array, and returns the offset of the blob, which the objects follow. */
 static uint64_t write_header(struct merger *merger)
 {
 	struct header header;
@@ -144,6 +158,8 @@ static uint64_t write_header(struct merger *merger)
 	if (merger->blob_bytes)
 		kvi_header_add(&header, BLOB_ARRAY,
 			       (struct array_type){"U8", 1, merger->blob_bytes, 0, NULL});
+	for (size_t i = 0; i < merger->objects.count; i++)
+		add_object(&header, &merger->objects.items[i]);
 	merger->data_start = kvi_header_write(&header, &merger->output);
 	return blob_offset;
 }
@@ -217,19 +233,44 @@ static int export_blob(struct merger *merger, uint64_t offset)
 	return 0;
 }
 
+static int export_objects(struct merger *merger)
+{
+	int status = 0;
+
+	for (size_t i = 0; i < merger->objects.count && !status; i++) {
+		const struct saved_object *object = &merger->objects.items[i];
+
+		for (uint64_t done = 0; done < object->bytes && !status;
+		     done += EXPORT_BLOCK_BYTES) {
+			struct span range = {done,
+					     min_u64(object->bytes - done, EXPORT_BLOCK_BYTES)};
+
+			status = kvi_saved_object_read(&merger->reader, object, range,
+						       merger->block);
+			if (!status)
+				kvi_output_write(&merger->output, merger->block, range.bytes);
+			if (!status)
+				status = kvi_failure_raise(&merger->output.failure);
+		}
+	}
+	return status;
+}
+
 static int write_file(struct merger *merger, int folder_fd, const char *folder, const char *name)
 {
 	int status = 0;
 
 	draft_open(&merger->output, folder_fd, folder, name);
 
-	uint64_t blob_offset = write_header(merger);
+	uint64_t blob_offset = merger->options->object ? 0 : write_header(merger);
 
 	for (size_t i = 0; i < merger->key_count && !status; i++)
 		status = spec_is_table(&merger->keys[i].saved->spec)
 				 ? export_table(merger, &merger->keys[i])
 				 : export_tensor(merger, &merger->keys[i]);
-	keep_failure(&merger->output.failure, status ? status : export_blob(merger, blob_offset));
+	if (!status)
+		status = export_blob(merger, blob_offset);
+	keep_failure(&merger->output.failure, status ? status : export_objects(merger));
 	status = draft_close(&merger->output, folder, name);
 	return status ? status : kvi_folder_sync(folder);
 }
@@ -282,6 +323,8 @@ static int choose_keys(struct merger *merger)
 	const struct export_options *options = merger->options;
 	const struct saved_key *only = NULL;
 
+	if (options->object)
+		return 0;
 	if (options->key && !(only = kvi_saved_key_find(checkpoint, options->key)))
 		return kvi_fail(-EINVAL, "%s has no key \"%s\"; its manifest.json lists the keys",
 				checkpoint->path, options->key);
@@ -300,7 +343,7 @@ static int choose_keys(struct merger *merger)
 }
 
 int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
-		      const struct export_options *options)
+		      const struct export_options *options, size_t *object_count)
 {
 	struct path folder;
 	const char *name = kvi_path_split(path, &folder);
@@ -318,12 +361,16 @@ int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
 		status = kvi_checkpoint_verify(checkpoint, 0, 1, NULL);
 	for (size_t i = 0; i < merger.key_count && !status; i++)
 		status = survey_key(&merger, &merger.keys[i]);
-	if (!status)
+	if (!status && !options->key)
+		status = object_list_read(&merger.reader, options->object, &merger.objects);
+	if (!status && !options->object)
 		status = check_names(&merger);
 	if (!status)
 		status = write_file(&merger, folder_fd, folder.text, name);
 	for (size_t i = 0; i < merger.key_count; i++)
 		free(merger.keys[i].deleted);
+	*object_count = merger.objects.count;
+	object_list_free(&merger.objects);
 	kvi_reader_close(&merger.reader);
 	free(merger.keys);
 	free(merger.block);

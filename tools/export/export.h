@@ -2,10 +2,12 @@
 #pragma once
 
 #include "checkpoint/entries.h"
+#include "objects.h"
 #include "support/base.h"
 
 struct export_options {
-	const char *key; /* NULL for all, and the blob */
+	const char *key;    /* NULL for all, the objects and the blob */
+	const char *object; /* the file is then just its bytes */
 	bool values_only;
 	bool has_since; /* of that key, which is a table */
 	uint64_t since;
@@ -29,6 +31,7 @@ struct merger {
 	const struct export_options *options;
 	struct merged_key *keys;
 	size_t key_count;
+	struct object_list objects;
 	uint64_t blob_bytes;
 	struct output output;
 	struct reader reader;
@@ -40,7 +43,7 @@ struct merger {
 
 /* Replaces `path` only if all went well. */
 int export_checkpoint(const struct checkpoint *checkpoint, const char *path,
-		      const struct export_options *options);
+		      const struct export_options *options, size_t *object_count);
 
 /* Fills in what the header needs. The caller frees the deleted ids. */
 int export_survey_table(struct merger *merger, struct merged_key *key);
