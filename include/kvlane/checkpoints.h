@@ -15,9 +15,10 @@
  */
 
 /*
- * Saves every key with its updater, state and step count, and the blob of the lowest rank (NULL for
- * none, at most 1 GiB). The folder keeps the newest sound checkpoint before this one too. A save
- * that fails leaves the earlier ones as they were. -EBUSY if another job saves to the folder.
+ * Saves every key with its updater, state and step count, every object, and the blob of the lowest
+ * rank (NULL for none, at most 1 GiB). The folder keeps the newest sound checkpoint before this one
+ * too. A save that fails leaves the earlier ones as they were. -EBUSY if another job saves to the
+ * folder.
  */
 KVL_API int kvl_save(kvl_node *node, const char *folder, const void *blob, size_t bytes);
 
@@ -33,6 +34,9 @@ KVL_API int kvl_save_changes(kvl_node *node, const char *folder, const void *blo
  * Loads the folder's newest checkpoint, on any number of servers. Its keys must have been declared,
  * with the same type, count and shape; other keys stay as they are. A refusal changes nothing.
  *
+ * Each saved object is put again, as a new version, and needs room beside the one that it replaces.
+ * Other objects stay as they are.
+ *
  * *bytes gives the room in `blob`, and gets the blob's length, even if that is too much; both may
  * be NULL to do without it.
  *
@@ -43,8 +47,8 @@ KVL_API int kvl_save_changes(kvl_node *node, const char *folder, const void *blo
 KVL_API int kvl_restore(kvl_node *node, const char *folder, void *blob, size_t *bytes);
 
 /*
- * Loads only the key of that name; the checkpoint's others need not be declared. -EINVAL if it has
- * no such key. It is KVL_OP_RESTORE with the key's name in src.
+ * Loads only the key of that name, and no object; the checkpoint's other keys need not be declared.
+ * -EINVAL if it has no such key. It is KVL_OP_RESTORE with the key's name in src.
  */
 KVL_API int kvl_restore_key(kvl_node *node, const char *folder, const char *name);
 

@@ -253,7 +253,7 @@ class Node(ObjectCalls):
     def save(
         self, folder: str | os.PathLike[str], blob: bytes = b"", *, incremental: bool = False
     ) -> None:
-        """Saves every key with its updater's state, and the blob of the lowest rank.
+        """Saves every key with its updater's state, every object, and the blob of the lowest rank.
 
         Every member calls this together. The servers write, so they must all see the folder.
         With `incremental`, they write only the rows of tables that have changed since this job's
@@ -268,7 +268,8 @@ class Node(ObjectCalls):
         """Loads the folder's newest checkpoint into the declared keys, and returns its blob.
 
         Every member calls this together. NoCheckpointError says that there is none. With `key`, or
-        its name, it loads only that, and the checkpoint's other keys need not be declared.
+        its name, it loads only that, and the checkpoint's other keys need not be declared. Without,
+        it also puts each saved object again, as a new version.
         """
         name = key.name if isinstance(key, (Key, Table)) else key
         with checkpoint_errors(NoCheckpointError):
