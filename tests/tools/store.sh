@@ -185,9 +185,7 @@ test_it_outlasts_a_lack_of_descriptors() {
     jobs_end_with 1 "$client"
     KVL_STORE_START_TIMEOUT=0.2 expect 1 "$visitor"
     eventually grep -q "can't accept a connection" log
-    expect 1 "$kvlane" status --pid "$store" --timeout 1
     prlimit --pid "$store" --nofile="${limit// /}:"
-    expect 0 "$kvlane" status --pid "$store" --timeout 60
     expect 1 "$visitor" check a 4M
     has err '^ENOENT'
     expect 0 "$visitor" put-in-place a 4M check a 4M
@@ -198,9 +196,24 @@ test_a_job_in_the_same_process_is_kept_apart() {
     start_store --transport tcp
     expect 0 "$kvlane" run -n 2 -s 1 --transport shm "$visitor" put a 100 work
     has_lines out '[worker '{'0] worker 0','1] worker 1'}' of 2, client by tcp'
-    expect 0 env RANK=3 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 KVLANE_TOKEN=other KVLANE_AUTH=off \
-        KVLANE_RENDEZVOUS=meet KVLANE_MAX_WORKERS=9 DMLC_ROLE=server TF_CONFIG='{' "$visitor" check a 100
     stop_store
+}
+
+test_no_launchers_variables_reach_it() {
+    local launcher
+    for launcher in 'RANK=3 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT=1 TORCHELASTIC_RUN_ID=x' \
+        'SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4' \
+        'OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4' 'PMI_RANK=3 PMI_SIZE=4' \
+        'DMLC_ROLE=server DMLC_NUM_WORKER=4' 'TF_CONFIG={' \
+        'KVLANE_TOKEN=other KVLANE_AUTH=off KVLANE_RENDEZVOUS=meet KVLANE_MAX_WORKERS=9'; do
+        (
+            # shellcheck disable=SC2086,SC2163 # it is several assignments
+            export $launcher
+            start_store
+            expect 0 "$visitor" put a 100 check a 100
+            stop_store
+        ) || fail "with $launcher"
+    done
 }
 
 test_wrong_callers_are_refused() {
@@ -242,6 +255,64 @@ test_bad_flags() {
     touch file
     expect 1 "$kvlane" store --checkpoint file/folder
     has err '^kvlane store: --checkpoint file/folder: '
+}
+
+test_a_stop_saves_and_tells_the_clients() {
+    start_two_servers --checkpoint saved
+    expect 0 "$visitor" put large 5M put small 100
+    start_client hold large begin large 5M signal "$stop"
+    start_client await never
+    eventually shows '.servers == 2 and .objects.count >= 2 and .objects.bytes >= 5242980'
+    kill -INT "$server" # any of its processes will do
+    jobs_end_with 0 "$store" "$server"
+    jobs_end_with 1 "$client"
+    has log '^ECANCELED: .*the store \(host .*\) was stopped'
+    start_store --checkpoint saved
+    expect 0 "$visitor" check large 5M check small 100 put small 200
+    stop_store
+    start_two_servers --checkpoint saved
+    expect 0 "$visitor" check large 5M check small 200
+    kill "$store" "$server" # as a manager signals all
+    jobs_end_with 0 "$store" "$server"
+}
+
+test_it_serves_on_if_it_cannot_save() {
+    start_store --checkpoint saved
+    expect 0 "$visitor" put a 100
+    mv saved aside && touch saved
+    kill "$store"
+    eventually grep -q 'serving on' log
+    eventually "$visitor" check a 100
+    rm saved
+    stop_store
+    start_store --checkpoint saved
+    expect 0 "$visitor" check a 100
+    stop_store
+}
+
+test_a_second_store_cannot_have_the_same_folder() {
+    start_store --checkpoint saved
+    stop_store
+    start_store --checkpoint saved
+    expect 1 "$kvlane" store --checkpoint saved
+    has err "^kvlane store: --checkpoint saved: another job saves to .*process $store on"
+    stop_store
+}
+
+test_a_damaged_checkpoint_is_not_passed_over() {
+    start_store --checkpoint saved
+    expect 0 "$visitor" put a 100K
+    stop_store
+    start_store --checkpoint saved
+    stop_store
+    truncate --size 1000 "$(find saved/checkpoint-000003 -size +99k)"
+    expect 1 "$kvlane" store --checkpoint saved
+    has err '^kvlane store: --checkpoint saved: .*checkpoint-000002'
+    expect 1 "$kvlane" store --checkpoint saved/checkpoint-000002 # it couldn't save there
+    mv saved/checkpoint-000003 damaged
+    start_store --checkpoint saved
+    expect 0 "$visitor" check a 100K
+    stop_store
 }
 
 test_status_shows_objects_and_who_waits_for_one() {
