@@ -120,7 +120,9 @@ void *kvi_link_reserve(struct link *link, size_t bytes)
 bool kvi_link_send(struct link *link, const void *head, size_t head_bytes, const void *payload,
 		   size_t bytes)
 {
-	if (bytes >= LONG_PAYLOAD_BYTES && link->ops->send_long) {
+	/* A transfer may be half sent, and only a flush knows to finish that first. */
+	if (bytes >= LONG_PAYLOAD_BYTES && link->ops->send_long &&
+	    list_empty(&link->stream.outgoing)) {
 		if (link->failure.status ||
 		    !link->ops->send_long(link, head, head_bytes, payload, bytes)) {
 			link->starved = true;

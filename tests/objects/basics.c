@@ -366,3 +366,42 @@ TEST(bad_arguments_are_refused_and_change_nothing)
 {
 	run_job(JOB(.workers = 1, .body = give_bad_arguments));
 }
+
+/* The large ones fill a socket, which then takes one of their chunks only in part. */
+static void mix_long_records_with_bulk(struct process *self)
+{
+	enum { FLIGHTS = 16, OPS = 400 };
+	struct buffer buffers[FLIGHTS];
+	kvl_request requests[FLIGHTS];
+
+	for (int i = 0; i < FLIGHTS; i++) {
+		buffers[i] = buffer_open(self->node, PLAIN, i % 4 ? 24 * KIB : 2 * MIB - 1);
+		fill_contents(buffers[i].data, buffers[i].bytes, (uint64_t)i, 0);
+	}
+	for (int op = 0; op < OPS + FLIGHTS; op++) {
+		int i = op % FLIGHTS;
+		struct buffer *buffer = &buffers[i];
+		const char *name = formatted("%d", i);
+
+		if (op >= FLIGHTS)
+			CHECK_OK(kvl_wait(self->node, requests[i], -1));
+		if (op < OPS / 2)
+			CHECK_OK(kvl_put(self->node, name,
+					 &(struct kvl_part){buffer->data, buffer->bytes}, 1,
+					 &requests[i]));
+		else if (op < OPS)
+			CHECK_OK(kvl_get(self->node, name, buffer->data, &buffer->bytes,
+					 &requests[i]));
+		usleep(i % 4 ? 0 : 200);
+	}
+	for (int i = 0; i < FLIGHTS; i++) {
+		check_contents(buffers[i].data, buffers[i].bytes, (uint64_t)i, 0);
+		buffer_close(&buffers[i]);
+	}
+}
+
+TEST_ON(ON_TCP, long_inline_objects_never_cut_into_a_large_one)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .options = "lanes=1",
+		    .body = mix_long_records_with_bulk));
+}

@@ -162,7 +162,7 @@ static void tcp_flush(struct link *link)
 	}
 }
 
-/* What the socket doesn't take at once is copied. A link that sends so has no transfers. */
+/* What the socket doesn't take at once is copied. No transfer is on its way out. */
 static bool tcp_send_long(struct link *link, const void *head, size_t head_bytes,
 			  const void *payload, size_t bytes)
 {
