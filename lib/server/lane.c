@@ -253,8 +253,9 @@ static void place_values(void *owner, struct region *region)
 static int charge_zone(struct lane *lane, uint64_t bytes)
 {
 	uint64_t share = kvi_memlock_limit() / 2 / lane->config.count;
+	uint64_t locked = atomic_fetch_add(&lane->locked_for_objects, bytes) + bytes;
 
-	if ((lane->locked_for_objects += bytes) <= share || !lane->config.control->assign.elastic)
+	if (locked <= share || !lane->config.control->assign.elastic)
 		return 0;
 	lane->locked_for_objects -= bytes;
 	return kvi_fail(-ENOMEM,

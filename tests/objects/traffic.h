@@ -35,7 +35,7 @@ struct traffic_counts {
 struct traffic;
 
 /* Calls return the first error, and fail the test on a wrong result. After an error, only close. */
-int traffic_open(struct traffic **traffic, kvl_node *node, const struct traffic_plan *plan);
+int traffic_open(struct traffic **opened, kvl_node *node, const struct traffic_plan *plan);
 /* Issues one more op, once the oldest of TRAFFIC_FLIGHTS has ended. */
 int traffic_step(struct traffic *traffic);
 /* Waits for all ops, and lets go of the version that it may have open. */
