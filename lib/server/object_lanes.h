@@ -2,8 +2,7 @@
 #pragma once
 
 #include "server/objects.h"
-
-struct lane;
+#include "server/supplier.h"
 
 struct object_lanes {
 	struct lane *const *own;
@@ -11,6 +10,7 @@ struct object_lanes {
 	unsigned first; /* the job's number for the first of them */
 	struct object_map map;
 	const struct control_client *control;
+	struct supplier *supplier;
 };
 
 /* Fills in `first` and `map`, from the lanes that a worker has listed. Destroy the map anyway. */

@@ -15,6 +15,7 @@ struct object_restore {
 	struct object_lanes lanes;
 	struct reader reader;
 	uint64_t last_id, last_version;
+	uint64_t pass; /* of compaction */
 	bool takes_small, has_small;
 	struct object_store stores[]; /* for each lane */
 };
@@ -29,16 +30,34 @@ static struct blob *try_blob(struct object_store *store, uint64_t id, struct spa
 	return kvi_blob_at_home(store, stripe.bytes, object_bytes);
 }
 
-static int add_zone(struct lane *lane, struct space *space, uint64_t block_bytes)
+static bool add_zone(struct lane *lane, struct space *space, uint64_t block_bytes)
 {
 	struct space_zone *zone;
-	int status = kvi_space_map_zone(space->budget, space->size, block_bytes, &zone);
 
-	if (status)
-		return status;
+	if (kvi_space_map_zone(space->budget, space->size, block_bytes, &zone))
+		return false;
 	kvi_lane_adopt_region(lane, &zone->region, REGION_LOCAL_WRITE | REGION_REMOTE_READ);
 	kvi_space_add_zone(space, zone);
-	return 0;
+	return true;
+}
+
+/* NULL if there is no room, even once the lanes have closed the gaps between their objects. */
+static struct blob *make_blob(struct object_restore *restore, unsigned lane, struct span stripe,
+			      uint64_t object_bytes)
+{
+	struct object_store *store = &restore->stores[lane];
+	struct blob *blob;
+
+	for (bool has_new_zone = false;
+	     !(blob = try_blob(store, restore->last_id, stripe, object_bytes));) {
+		if (!has_new_zone &&
+		    add_zone(restore->lanes.own[lane], &store->space, stripe.bytes))
+			has_new_zone = true;
+		else if (!kvi_supplier_make_room(restore->lanes.supplier, store->space.budget,
+						 stripe.bytes, restore->pass))
+			break;
+	}
+	return blob;
 }
 
 static int fail_for_room(const struct object_restore *restore, const struct budget *budget)
@@ -54,10 +73,8 @@ static int stage_stripe(struct object_restore *restore, unsigned lane,
 {
 	struct object_store *store = &restore->stores[lane];
 	struct blob *replaced = NULL;
-	struct blob *blob = try_blob(store, restore->last_id, stripe, object->bytes);
+	struct blob *blob = make_blob(restore, lane, stripe, object->bytes);
 
-	if (!blob && !add_zone(restore->lanes.own[lane], &store->space, stripe.bytes))
-		blob = try_blob(store, restore->last_id, stripe, object->bytes);
 	if (!blob)
 		return fail_for_room(restore, store->space.budget);
 	blob->missing = 0;
@@ -118,6 +135,7 @@ int kvi_object_restore_stage(const struct object_lanes *lanes, struct kvl_part l
 		return kvi_fail_memory("a checkpoint");
 	restore->lanes = *lanes;
 	restore->last_id = id_seed;
+	restore->pass = ++lanes->supplier->passes;
 	for (unsigned i = 0; i < lanes->count; i++) {
 		restore->stores[i].orphaned = ignore_orphan;
 		kvi_object_store_init(&restore->stores[i], lanes->own[i]->config.budget);

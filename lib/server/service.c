@@ -59,8 +59,10 @@ static void meet_lanes(struct service *service)
 
 static struct object_lanes lanes_of(const struct service *service)
 {
-	return (struct object_lanes){
-		.own = service->lanes, .count = service->lane_count, .control = service->control};
+	return (struct object_lanes){.own = service->lanes,
+				     .count = service->lane_count,
+				     .control = service->control,
+				     .supplier = service->supplier};
 }
 
 static void hold_objects(const struct service *service, enum object_hold hold)
@@ -356,6 +358,29 @@ static int verify(struct service *service, const char *path)
 	return status;
 }
 
+/* Closes the gaps between objects. True if the keys' growth then fits the budget. */
+static bool make_room_for_keys(const struct service *service)
+{
+	const struct budget *budget = service->lanes[0]->config.budget;
+	uint64_t pass = ++service->supplier->passes;
+
+	while (kvi_budget_left(budget) <= service->growth)
+		if (!kvi_supplier_make_room(service->supplier, budget, service->growth, pass))
+			return false;
+	return true;
+}
+
+static int check_room(struct service *service, struct targets *targets)
+{
+	int status = kvi_stores_check_restore(service->checkpoint, targets->list, targets->count,
+					      &service->growth);
+
+	if (status != -ENOMEM || !make_room_for_keys(service))
+		return status;
+	return kvi_stores_check_restore(service->checkpoint, targets->list, targets->count,
+					&service->growth);
+}
+
 static int check(struct service *service, const char *path, const char *only, struct answer *answer)
 {
 	const struct control_assign *assign = &service->control->assign;
@@ -380,10 +405,8 @@ static int check(struct service *service, const char *path, const char *only, st
 		marks[targets.list[i].saved - checkpoint->keys] = 1;
 	if (!status)
 		status = verify_share(service, NULL);
-	kvi_supplier_retire_spares(service->supplier);
 	if (!status)
-		status = kvi_stores_check_restore(checkpoint, targets.list, targets.count,
-						  &service->growth);
+		status = check_room(service, &targets);
 	free_targets(service, &targets);
 	service->loads_objects = !status && !*only && checkpoint_has_objects(checkpoint);
 	return status;
@@ -411,6 +434,7 @@ static int stage(struct service *service, const struct kvl_message *request)
 	}
 	if (status || !service->checkpoint->key_count)
 		return status;
+	make_room_for_keys(service);
 	status = kvi_budget_take(budget, service->growth, "its keys, beside the objects,");
 	if (!status)
 		kvi_budget_give(budget, service->growth);

@@ -12,7 +12,7 @@ struct service {
 	struct messenger *messenger;
 	struct lane *const *lanes;
 	unsigned lane_count;
-	const struct supplier *supplier;
+	struct supplier *supplier;
 
 	struct updaters updaters;
 	atomic_bool sealed;

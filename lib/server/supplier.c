@@ -78,11 +78,6 @@ static bool call_all(const struct supplier *supplier, void (*function)(struct la
 	return effort->helped;
 }
 
-bool kvi_supplier_retire_spares(const struct supplier *supplier)
-{
-	return call_all(supplier, retire_spares_here, &(struct effort){0});
-}
-
 bool kvi_supplier_make_room(const struct supplier *supplier, const struct budget *budget,
 			    uint64_t bytes, uint64_t pass)
 {

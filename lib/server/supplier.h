@@ -22,11 +22,10 @@ int kvi_supplier_open(struct supplier *supplier, struct lane *const *lanes,
 		      const unsigned *lane_count);
 void kvi_supplier_close(struct supplier *supplier);
 
-/* Any thread but a lane's: gives the spare zones back to the budget. False if there were none. */
-bool kvi_supplier_retire_spares(const struct supplier *supplier);
 /*
- * Likewise, and compacts too: one step towards so many bytes. False if nothing more can be done in
- * this pass, which the caller takes from `passes`, or if all of it would be too little.
+ * Any thread but a lane's: gives the spare zones back to the budget, or else compacts the others,
+ * as one step towards so many bytes. False if nothing more can be done in this pass, which the
+ * caller takes from `passes`, or if all of it would be too little.
  */
 bool kvi_supplier_make_room(const struct supplier *supplier, const struct budget *budget,
 			    uint64_t bytes, uint64_t pass);

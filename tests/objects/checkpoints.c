@@ -294,6 +294,51 @@ TEST_ON(ON_SHM, a_full_server_is_restored_under_the_same_limit_but_not_beside_it
 	}
 }
 
+static kvl_key *declare_table(kvl_node *node)
+{
+	kvl_key *table;
+
+	CHECK_OK(kvl_declare(node, KVL_KEY(.name = "t", .count = KIB, .flags = KVL_KEY_TABLE),
+			     &table));
+	return table;
+}
+
+static void save_an_object(struct process *self)
+{
+	PUT(self->node, "x", 30 * MIB, 1);
+	save(self->node);
+}
+
+static void save_rows(struct process *self)
+{
+	static const float row[KIB];
+	kvl_key *table = declare_table(self->node);
+
+	for (uint64_t id = 0; id < 24 * MIB / sizeof(row); id++)
+		CHECK_OK(kvl_push_rows(table, &id, 1, row, sizeof(row), NULL));
+	save(self->node);
+}
+
+static void restore_into_gaps(struct process *self)
+{
+	declare_table(self->node);
+	for (int i = fill_up(self->node, "small", 32 * KIB); i--;)
+		if (i % 8)
+			CHECK_OK(kvl_delete(self->node, formatted("small%d", i), NULL));
+	CHECK_OK(try_restore(self->node));
+	check_object(self->node, "small8", 32 * KIB, 8);
+}
+
+TEST_ON(ON_SHM, the_gaps_between_objects_are_closed_for_a_restore)
+{
+	NEED_CGROUP_FILES();
+	make_scratch();
+	for (int i = 0; i < 2; i++) {
+		run_in_cgroups(1, i ? save_rows : save_an_object, NULL);
+		run_in_cgroups(1, restore_into_gaps, NULL);
+	}
+}
+
 /* ---- Observers that never pause ------------------------------------------------------------- */
 
 enum { RING = 24, RACED_SAVES = 6 };
