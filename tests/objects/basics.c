@@ -30,7 +30,7 @@ static void put_and_get_each_size(struct process *self)
 		buffer_close(&src);
 		buffer_close(&dst);
 	}
-	CHECK_BETWEEN(last_version / 1000000, time(NULL) - 600, time(NULL) + 1);
+	CHECK_BETWEEN((double)last_version / 1e6, time(NULL) - 600, time(NULL) + 1);
 }
 
 TEST(an_object_comes_back_as_it_was_put)
