@@ -93,7 +93,9 @@ TEST(a_record_needs_a_known_type_and_all_its_bytes)
 			bool whole = (type == RECORD_REQUEST && size == sizeof(record.request)) ||
 				     (type == RECORD_SEGMENT && size >= sizeof(record.segment)) ||
 				     (type == RECORD_MARK && size == sizeof(record.mark)) ||
-				     (type == RECORD_REPLY && size >= sizeof(record.reply));
+				     (type == RECORD_REPLY && size >= sizeof(record.reply)) ||
+				     (type == RECORD_OBJECT_REPLY &&
+				      size >= sizeof(record.object_reply));
 
 			assert_int_equal(decode_record(bytes, size, &record), whole ? 0 : -EPROTO);
 		}

@@ -1,8 +1,6 @@
 #include "objects.h"
 
-#include <stdio.h>
-
-#include "base/array.h"
+#include "support/base.h"
 
 struct collector {
 	struct object_list *list;
