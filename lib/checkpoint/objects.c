@@ -117,7 +117,7 @@ static int visit_object(const struct walker *walker, const struct piece *first,
 
 static int walk_file(struct walker *walker, size_t file)
 {
-	struct piece piece;
+	struct piece piece = {0};
 
 	for (uint64_t at = 0; at < walker->reader->checkpoint->files[file].bytes;
 	     at = piece.extent.position + piece.extent.bytes) {

@@ -339,6 +339,58 @@ TEST_ON(ON_SHM, the_gaps_between_objects_are_closed_for_a_restore)
 	}
 }
 
+/* ---- Many names ----------------------------------------------------------------------------- */
+
+enum { BATCH = 500 };
+
+/* Object N has the number N. */
+static void move_numbers(kvl_node *node, uint32_t kind, int count)
+{
+	static char names[BATCH][16];
+	struct kvl_op ops[BATCH];
+	uint64_t numbers[BATCH];
+
+	for (int first = 0; first < count; first += BATCH) {
+		for (int i = 0; i < BATCH; i++) {
+			snprintf(names[i], sizeof(names[i]), "n%d", first + i);
+			numbers[i] = kind == KVL_OP_PUT ? (uint64_t)first + i : 0;
+			ops[i] = KVL_OP(.kind = kind, .name = names[i], .bytes = 8);
+			if (kind == KVL_OP_PUT)
+				ops[i].src = &numbers[i];
+			else
+				ops[i].dst = &numbers[i];
+		}
+		CHECK_OK(kvl_submit(node, ops, BATCH, NULL));
+		for (int i = 0; i < BATCH; i++)
+			CHECK_EQ(numbers[i], first + i);
+	}
+}
+
+static void save_numbers(struct process *self)
+{
+	move_numbers(self->node, KVL_OP_PUT, *(const int *)self->argument);
+	save(self->node);
+}
+
+static void restore_numbers(struct process *self)
+{
+	const int *count = self->argument;
+
+	CHECK_OK(try_restore(self->node));
+	CHECK_EQ(usage_of(self->node).objects, *count);
+	move_numbers(self->node, KVL_OP_GET, *count);
+}
+
+TEST_ON(ON_SHM, many_names_are_saved_and_restored)
+{
+	const char *given = getenv("OBJECT_NAMES");
+	int count = given ? (int)strtol(given, NULL, 10) : 50000;
+
+	make_scratch();
+	run_job(ON_FOUR_LANES(.workers = 1, .body = save_numbers, .argument = &count));
+	run_job(JOB(.workers = 1, .servers = 3, .body = restore_numbers, .argument = &count));
+}
+
 /* ---- Observers that never pause ------------------------------------------------------------- */
 
 enum { RING = 24, RACED_SAVES = 6 };
@@ -443,6 +495,8 @@ TEST(a_save_under_a_writer_that_never_pauses_has_the_objects_of_one_moment)
 static void read_ring(struct process *self)
 {
 	struct buffer room = buffer_open(self->node, PLAIN, 4 * MIB);
+	struct buffer src = buffer_open(self->node, PLAIN, 4 * MIB);
+	kvl_request put = 0;
 	uint64_t round = 0;
 
 	job_await(self->job, "first", 1);
@@ -451,9 +505,18 @@ static void read_ring(struct process *self)
 
 		CHECK(found >= round);
 		round = found;
-		PUT(self->node, "the reader's", ring_bytes(i), i);
+
+		/* A restore holds puts, so the gets must not wait for them. */
+		int status = put ? kvl_wait(self->node, put, 0) : 0;
+
+		CHECK(!status || status == -EAGAIN);
+		if (!status)
+			CHECK_OK(kvl_put(self->node, "the reader's",
+					 &(struct kvl_part){src.data, ring_bytes(i)}, 1, &put));
 		job_post(self->job, "read");
 	}
+	CHECK_OK(kvl_wait(self->node, put, -1));
+	buffer_close(&src);
 	buffer_close(&room);
 	job_post(self->job, "stopped");
 }
@@ -462,6 +525,8 @@ static void restore_under_a_reader(struct process *self)
 {
 	struct buffer room = buffer_open(self->node, PLAIN, 4 * MIB);
 
+	/* So that the lanes take some time to publish. */
+	move_numbers(self->node, KVL_OP_PUT, 20 * BATCH);
 	for (int i = 0; i < RACED_SAVES * RING; i++) {
 		put_in_ring(self->node, (uint64_t)i, room.data);
 		if (i % RING == RING - 1)
@@ -482,56 +547,4 @@ static void restore_under_a_reader(struct process *self)
 TEST(a_reader_sees_a_restore_take_effect_at_one_moment)
 {
 	run_with_observer(restore_under_a_reader, read_ring);
-}
-
-/* ---- Many names ----------------------------------------------------------------------------- */
-
-enum { BATCH = 500 };
-
-/* Object N has the number N. */
-static void move_numbers(kvl_node *node, uint32_t kind, int count)
-{
-	static char names[BATCH][16];
-	struct kvl_op ops[BATCH];
-	uint64_t numbers[BATCH];
-
-	for (int first = 0; first < count; first += BATCH) {
-		for (int i = 0; i < BATCH; i++) {
-			snprintf(names[i], sizeof(names[i]), "n%d", first + i);
-			numbers[i] = kind == KVL_OP_PUT ? (uint64_t)first + i : 0;
-			ops[i] = KVL_OP(.kind = kind, .name = names[i], .bytes = 8);
-			if (kind == KVL_OP_PUT)
-				ops[i].src = &numbers[i];
-			else
-				ops[i].dst = &numbers[i];
-		}
-		CHECK_OK(kvl_submit(node, ops, BATCH, NULL));
-		for (int i = 0; i < BATCH; i++)
-			CHECK_EQ(numbers[i], first + i);
-	}
-}
-
-static void save_numbers(struct process *self)
-{
-	move_numbers(self->node, KVL_OP_PUT, *(const int *)self->argument);
-	save(self->node);
-}
-
-static void restore_numbers(struct process *self)
-{
-	const int *count = self->argument;
-
-	CHECK_OK(try_restore(self->node));
-	CHECK_EQ(usage_of(self->node).objects, *count);
-	move_numbers(self->node, KVL_OP_GET, *count);
-}
-
-TEST_ON(ON_SHM, many_names_are_saved_and_restored)
-{
-	const char *given = getenv("OBJECT_NAMES");
-	int count = given ? (int)strtol(given, NULL, 10) : 50000;
-
-	make_scratch();
-	run_job(ON_FOUR_LANES(.workers = 1, .body = save_numbers, .argument = &count));
-	run_job(JOB(.workers = 1, .servers = 3, .body = restore_numbers, .argument = &count));
 }
