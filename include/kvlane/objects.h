@@ -106,6 +106,7 @@ struct kvl_object_usage {
 	uint64_t held_bytes;
 	/* What counts against the servers' limits, which includes names and free space. */
 	uint64_t memory_bytes;
+	uint64_t changes; /* versions made and names deleted, since the servers started */
 };
 
 KVL_API int kvl_object_usage(kvl_node *node, struct kvl_object_usage *usage, kvl_request *request);

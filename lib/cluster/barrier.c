@@ -10,6 +10,8 @@ static struct barrier *barrier_of(struct scheduler *job, uint32_t roles)
 /* A latecomer holds up only a checkpoint, and not even that once it has paused in kvl_barrier. */
 static bool worker_belongs(struct scheduler *job, const struct client *client, uint32_t roles)
 {
+	if (client_visits_store(job, client))
+		return false;
 	if (client->join.observer && client->barrier.roles != roles &&
 	    barrier_is_checkpoint(barrier_of(job, roles)->purpose))
 		return !barrier_of(job, roles)->has_members &&
@@ -92,9 +94,11 @@ static unsigned move_all(struct scheduler *job, enum client_standing from, enum 
 	return count;
 }
 
-/* A checkpoint needs lanes that are idle, and new members need lanes that know them. */
+/* A checkpoint of keys needs lanes that are idle, and new members need lanes that know them. */
 static bool awaits_lanes(const struct scheduler *job, const struct barrier *barrier)
 {
+	if (job->options.store)
+		return false;
 	for (unsigned rank = 0; barrier->purpose != BARRIER_PLAIN && rank < job->max_workers;
 	     rank++)
 		if (job->workers[rank] && job->workers[rank]->answers_due)

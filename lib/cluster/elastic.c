@@ -5,7 +5,7 @@
  *   QUEUED      until the job runs and a rank is free
  *   ASSIGNING   until every lane expects it
  *   CONNECTING  until it has its links
- *   CONNECTED   until no checkpoint is under way; then kvl_open returns
+ *   CONNECTED   until no checkpoint is under way, but for a store's; then kvl_open returns
  *   OUTSIDER    it may pull, and push to async keys
  *   CANDIDATE   it waits in kvl_barrier; barrier.c takes it on from here, to MEMBER
  *
@@ -265,6 +265,7 @@ static uint64_t advance_latecomer(struct scheduler *job, struct client *client)
 {
 	bool running =
 		job->phase == PHASE_RUNNING && (!job->options.store || job->store == STORE_SERVING);
+	bool is_shut = job->checkpoint_leader >= 0 && !job->options.store;
 
 	if (client->left)
 		return NEVER;
@@ -275,12 +276,12 @@ static uint64_t advance_latecomer(struct scheduler *job, struct client *client)
 			take_rank(job, client, rank);
 		else
 			wait_in_queue(job, client);
-	} else if (client->standing == STANDING_CONNECTED && job->checkpoint_leader < 0) {
+	} else if (client->standing == STANDING_CONNECTED && !is_shut) {
 		let_in(job, client);
 	} else if (job->now >= client->deadline) {
 		kvi_elastic_drop(job, client, -ETIMEDOUT, "%s didn't get in within start_timeout%s",
 				 kvi_client_name(client).text,
-				 job->checkpoint_leader < 0 ? "" : ": a checkpoint is under way");
+				 is_shut ? ": a checkpoint is under way" : "");
 	}
 	return client->left ? job->now : min_u64(client->deadline, client->stall.due);
 }

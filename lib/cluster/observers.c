@@ -78,7 +78,7 @@ void kvi_observers_note_result(struct scheduler *job, const struct control_barri
 
 	list_for_each(struct client, client, &job->clients, node)
 		wanted |= client->join.observer && !client->left;
-	if (!wanted)
+	if (!wanted || job->options.store) /* whose clients can't ask */
 		return;
 	if (!array_reserve(job->results, job->result_capacity, job->result_count + 1)) {
 		kvi_job_blame(job, NULL, -ENOMEM, "the scheduler is out of memory");

@@ -302,16 +302,17 @@ void kvi_scheduler_await_end(struct scheduler *job)
 		await(job, &job->finished);
 }
 
-bool kvi_scheduler_await_stop(struct scheduler *job)
+int kvi_scheduler_await_stop(struct scheduler *job, uint64_t deadline)
 {
-	await(job, &job->stop_due);
 	pthread_mutex_lock(&job->lock);
+	while (!job->stop_due && !job->finished && clock_now() < deadline)
+		kvi_cond_wait_until(&job->changed, &job->lock, deadline);
 
-	bool stops = !job->finished;
+	int status = job->finished ? -ESHUTDOWN : job->stop_due ? 0 : -ETIMEDOUT;
 
 	job->stop_due = false;
 	pthread_mutex_unlock(&job->lock);
-	return stops;
+	return status;
 }
 
 int kvi_scheduler_failure(struct scheduler *job)

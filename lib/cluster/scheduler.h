@@ -19,8 +19,8 @@ int kvi_scheduler_open(struct options *options, struct scheduler **opened);
 int kvi_scheduler_failure(struct scheduler *job);
 /* Fails the job unless it has ended; `what` completes "the scheduler ...". */
 void kvi_scheduler_abort(struct scheduler *job, const char *what);
-/* Until a store has dismissed its clients. False if it has ended instead. */
-bool kvi_scheduler_await_stop(struct scheduler *job);
+/* Until a store has dismissed its clients. -ESHUTDOWN if it has ended instead, or -ETIMEDOUT. */
+int kvi_scheduler_await_stop(struct scheduler *job, uint64_t deadline);
 /* Until the job has ended and the nodes have the verdict. Both are harmless on NULL. */
 void kvi_scheduler_await_end(struct scheduler *job);
 void kvi_scheduler_close(struct scheduler *job);

@@ -3,8 +3,8 @@
  *
  * Its only first worker is the founder, in the scheduler's process. That never leaves while the
  * store serves, and alone saves and restores. Every client is a latecomer and an observer, so
- * nothing waits for one. Whatever would be a verdict on the job is one on the client, which is
- * dropped.
+ * nothing waits for one, and it may come and go during a save. Whatever would be a verdict on the
+ * job is one on the client, which is dropped.
  */
 #include <stdio.h>
 
@@ -54,6 +54,7 @@ bool kvi_job_store_takes(const struct control_message *message)
 	case CONTROL_BARRIER:
 	case CONTROL_DECLARE:
 	case CONTROL_DROP_KEY:
+	case CONTROL_LEASE:
 		return false;
 	case CONTROL_SUSPECT:
 		return message->suspect.role == KVL_ROLE_SERVER;

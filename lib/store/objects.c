@@ -144,6 +144,7 @@ int kvi_object_commit(struct object_store *store, const char *name, uint64_t has
 	blob->version = store->last_version;
 	blob->holders++;
 	entry->newest = blob;
+	store->changes++;
 	return 0;
 }
 
@@ -157,6 +158,7 @@ struct blob *kvi_object_delete(struct object_store *store, const char *name, uin
 	struct blob *blob = entry->newest;
 
 	store->newest_bytes -= blob->object_bytes;
+	store->changes++;
 	give_overhead(store, name_overhead(name));
 	kvi_catalog_remove(&store->catalog, entry);
 	return blob;
@@ -197,5 +199,5 @@ struct kvl_object_usage kvi_object_store_usage(const struct object_store *store)
 {
 	return (struct kvl_object_usage){store->catalog.count, store->newest_bytes,
 					 store->held_bytes,
-					 store->space.size + store->overhead_bytes};
+					 store->space.size + store->overhead_bytes, store->changes};
 }

@@ -25,7 +25,7 @@ struct object_store {
 	struct catalog catalog;
 	struct catalog arrivals; /* restored versions that have yet to get their names */
 	struct tree stripes;
-	uint64_t last_version;
+	uint64_t last_version, changes;
 	uint64_t newest_bytes, held_bytes, overhead_bytes;
 };
 

@@ -86,7 +86,7 @@ struct object_reply {
 	};
 };
 WIRE_SIZE(struct object_reply, 56);
-WIRE_SIZE(struct kvl_object_usage, 32);
+WIRE_SIZE(struct kvl_object_usage, 40);
 
 /* In a list, and followed by its name. */
 struct __attribute__((packed)) object_entry {

@@ -270,6 +270,7 @@ static void add_usage(struct kvl_object_usage *total, const char *payload)
 	total->objects += usage.objects;
 	total->bytes += usage.bytes;
 	total->held_bytes += usage.held_bytes;
+	total->changes += usage.changes;
 	total->memory_bytes += usage.memory_bytes;
 }
 

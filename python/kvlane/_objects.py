@@ -42,6 +42,8 @@ class ObjectUsage(NamedTuple):
     held_bytes: int
     #: What counts against the servers' limits: also names and free space.
     memory_bytes: int
+    #: Versions made and names deleted, since the servers started.
+    changes: int
 
 
 class ObjectCalls:

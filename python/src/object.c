@@ -384,9 +384,10 @@ PyObject *node_object_usage(struct node *node, PyObject *Py_UNUSED(unused))
 	if (node_run_op(node, NULL, KVL_OP(.kind = KVL_OP_OBJECT_USAGE, .dst = &usage),
 			"in object_usage"))
 		return NULL;
-	return Py_BuildValue("KKKK", (unsigned long long)usage.objects,
+	return Py_BuildValue("KKKKK", (unsigned long long)usage.objects,
 			     (unsigned long long)usage.bytes, (unsigned long long)usage.held_bytes,
-			     (unsigned long long)usage.memory_bytes);
+			     (unsigned long long)usage.memory_bytes,
+			     (unsigned long long)usage.changes);
 }
 
 /* ---- A held version -------------------------------------------------------------------------- */

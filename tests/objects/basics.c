@@ -60,6 +60,7 @@ static void miss(struct process *self)
 		CHECK_OK(kvl_delete(self->node, "x", NULL));
 		CHECK_EQ(usage_of(self->node).objects, 0);
 		CHECK_EQ(usage_of(self->node).held_bytes, 0);
+		CHECK_EQ(usage_of(self->node).changes, 2 * (i + 1));
 	}
 }
 

@@ -1,5 +1,5 @@
 /*
- * Linked into a copy of kvlane-bench with --wrap=kvi_rdma_load_verbs, this counts the bytes of the
+ * Linked into a copy of a program with --wrap=kvi_rdma_load_verbs, this counts the bytes of the
  * READs and the plain WRITEs that a process posts, and prints them as it ends.
  */
 #include <pthread.h>

@@ -2,6 +2,13 @@ quitter = executable('quitter', 'quitter.c', dependencies: internal_dep)
 saver = executable('saver', 'saver.c', dependencies: internal_dep)
 summer = executable('summer', 'summer.c', dependencies: internal_dep)
 visitor = executable('visitor', 'visitor.c', dependencies: internal_dep)
+stalling_kvlane = executable(
+  'stalling-kvlane',
+  'stalled_disk.c',
+  objects: kvlane_exe.extract_all_objects(recursive: false),
+  dependencies: doctor_dep,
+  link_args: '-Wl,--wrap=kvi_objects_output_add',
+)
 faulty_bench = executable(
   'faulty-bench',
   'faulty_submit.c',
@@ -14,7 +21,7 @@ foreach name, programs : {
   'launcher': [kvlane_exe],
   'endings': [kvlane_exe, quitter, saver, summer],
   'serving': [kvlane_exe, saver],
-  'store': [kvlane_exe, visitor],
+  'store': [kvlane_exe, visitor, stalling_kvlane],
   'bench': [kvlane_exe, bench_exe, faulty_bench],
   'collective': [kvlane_exe, bench_exe, faulty_bench],
   'links': [kvlane_exe, bench_exe, faulty_bench],
@@ -41,6 +48,22 @@ test(
   protocol: 'tap',
   suite: ['rdma', 'slow'],
   timeout: 1800,
+)
+
+counting_visitor = executable(
+  'counting-visitor',
+  'counted_verbs.c',
+  objects: visitor.extract_all_objects(recursive: false),
+  dependencies: internal_dep,
+  link_args: '-Wl,--wrap=kvi_rdma_load_verbs',
+)
+test(
+  'tools-store-rdma',
+  guest_runner,
+  args: ['--always-guest', '--timeout', '600', files('store-rdma.sh'), kvlane_exe, counting_visitor],
+  protocol: 'tap',
+  suite: 'rdma',
+  timeout: 900,
 )
 
 test_links = executable(

@@ -1,67 +1,10 @@
 #!/bin/bash
-# kvlane store and its clients. Usage: store.sh KVLANE VISITOR
+# kvlane store and its clients. Usage: store.sh KVLANE VISITOR STALLING_KVLANE
 # VISITS is how often one client comes and goes; the default is short.
 set -u
-# shellcheck source=tests/tools/tap.sh
-source "$(dirname "${BASH_SOURCE[0]}")/tap.sh"
-kvlane=$(realpath "$1") visitor=$(realpath "$2")
-readonly kill=9 stop=19
-unset "${!KVL_STORE@}"
-
-# start FILE COMMAND...: in the background, with its output in FILE.
-start() {
-    "${@:2}" >"$1" 2>>log &
-    trap 'kill -KILL $(jobs -p) 2>/dev/null' EXIT
-}
-
-# found FLAG...: sets $store, and what a client needs.
-found() {
-    export HOME=$PWD
-    rm -f printed ready
-    start printed "$kvlane" store --ready-fd 3 "$@" 3>ready
-    store=$!
-    eventually grep -qs KVL_STORE= printed
-    KVL_STORE=$(sed -n 's/^KVL_STORE=//p' printed)
-    export KVL_STORE
-}
-
-start_store() {
-    found "$@"
-    eventually test -s ready
-}
-
-# Sets $server too.
-start_two_servers() {
-    found --servers 2 "$@"
-    start /dev/null "$kvlane" store --join "$KVL_STORE"
-    server=$!
-    eventually test -s ready
-}
-
-is_stopped() {
-    grep -q '^State:.T' "/proc/$1/status"
-}
-
-# start_client DEED...: sets $client, once it has said that it waits, or has stopped.
-start_client() {
-    rm -f said
-    start said "$visitor" "$@"
-    client=$!
-    eventually test -s said
-    if grep -q signalled said; then
-        eventually is_stopped "$client"
-    fi
-}
-
-# shows JQ_CONDITION
-shows() {
-    "$kvlane" status --store "$KVL_STORE" --json >out && jq -e "$1" out >/dev/null
-}
-
-stop_store() {
-    kill "$store"
-    jobs_end_with 0 "$store"
-}
+# shellcheck source=tests/tools/store-support.sh
+source "$(dirname "${BASH_SOURCE[0]}")/store-support.sh"
+stalling_kvlane=$(realpath "$3")
 
 test_it_outlives_its_clients() {
     start_store
@@ -82,7 +25,7 @@ test_it_outlives_its_clients() {
 test_a_client_that_breaks_the_protocol_or_a_link_is_dropped() {
     start_store
     expect 0 "$visitor" put a 100
-    for mistake in barrier stop accusation nonsense; do
+    for mistake in barrier lease stop accusation nonsense; do
         expect 1 "$visitor" blurt "$mistake"
         has err '^EPROTO: a client .* broke the protocol'
     done
@@ -252,6 +195,8 @@ test_bad_flags() {
     refuses 'KVL_STORE_TOKEN' "$kvlane" store --token secret
     refuses 'this command decides it' "$kvlane" store --workers 2
     refuses 'from 1 to' "$kvlane" store --max-clients 0
+    refuses 'needs --checkpoint' "$kvlane" store --save-every 0
+    refuses 'number of seconds' "$kvlane" store --checkpoint saved --save-every -1
     touch file
     expect 1 "$kvlane" store --checkpoint file/folder
     has err '^kvlane store: --checkpoint file/folder: '
@@ -285,6 +230,107 @@ test_it_serves_on_if_it_cannot_save() {
     eventually "$visitor" check a 100
     rm saved
     stop_store
+    start_store --checkpoint saved
+    expect 0 "$visitor" check a 100
+    stop_store
+}
+
+saves() {
+    grep -c 'the store has saved' log
+}
+
+has_saved() {
+    (($(saves) >= $1))
+}
+
+crash_store() {
+    kill -KILL "$store"
+    jobs_end_with 137 "$store"
+}
+
+test_a_crash_under_writers_loses_nothing_that_was_saved() {
+    local size sizes=(64 300K 5M) writers=()
+    local -A least
+    start_two_servers --checkpoint saved --save-every 0.01 --log info --peer-timeout 0
+    expect 0 "$visitor" put a 5M
+    for transport in shm tcp; do
+        export KVL_STORE_TRANSPORT=$transport
+        start_client hold a begin a 5M signal "$stop"
+    done
+    unset KVL_STORE_TRANSPORT
+    for size in "${sizes[@]}"; do
+        start "put-$size" "$visitor" keep-putting "$size" "$size"
+        writers+=($!)
+    done
+    for size in "${sizes[@]}"; do
+        eventually grep -qx 3 "put-$size"
+        expect 137 "$visitor" follow "$size" "$size" 3 5 begin a 5M signal "$kill"
+    done
+    for size in "${sizes[@]}"; do
+        least[$size]=$(wc -l <"put-$size")
+    done
+    eventually has_saved $(($(saves) + 2)) # the first may have begun already
+    crash_store
+    jobs_end_with 1 "$server" "${writers[@]}"
+    start_store --checkpoint saved
+    for size in "${sizes[@]}"; do
+        expect 0 "$visitor" check a 5M follow "$size" "$size" "${least[$size]}" 1
+    done
+    stop_store
+}
+
+test_clients_come_and_go_during_a_save() {
+    touch stall
+    kvlane=$stalling_kvlane start_two_servers --checkpoint saved --save-every 0.01 --max-clients 2
+    expect 0 "$visitor" put a 5M
+    eventually test -e stalled
+    for transport in shm tcp; do
+        export KVL_STORE_TRANSPORT=$transport
+        expect 137 "$visitor" hold a begin a 5M signal "$kill"
+        expect 0 "$visitor" put a 6M check a 6M come-and-go 3
+    done
+    start_client await never
+    kill "$store"
+    jobs_end_with 1 "$client"
+    [[ ! -e saved/checkpoint-000002/manifest.json ]] || fail 'the save was over'
+    rm stall
+    jobs_end_with 0 "$store" "$server"
+    start_store --checkpoint saved
+    expect 0 "$visitor" check a 6M check visit 100
+    stop_store
+}
+
+test_it_saves_once_for_a_put_or_a_deletion_and_not_for_a_get() {
+    start_store --checkpoint saved --save-every 0.01 --log info
+    expect 0 "$visitor" put a 100
+    eventually has_saved 1
+    crash_store
+    start_store --checkpoint saved --save-every 0.01 --log info
+    expect 1 "$visitor" check a 100 delete never
+    sleep 0.2
+    (($(saves) == 1)) || fail 'it saved with nothing changed'
+    expect 0 "$visitor" delete a
+    eventually has_saved 2
+    sleep 0.2
+    (($(saves) == 2)) || fail 'it saved one change twice'
+    crash_store
+    start_store --checkpoint saved --save-every 0 --log info
+    expect 1 "$visitor" put b 100 check a 100
+    has err '^ENOENT'
+    sleep 0.2
+    (($(saves) == 2)) || fail 'it saved though told not to'
+    stop_store
+}
+
+test_a_periodic_save_that_fails_is_tried_again() {
+    start_store --checkpoint saved --save-every 0.05
+    mv saved aside && touch saved
+    expect 0 "$visitor" put a 100
+    eventually grep -q "the store couldn't save, and tries again in .*saved" log
+    expect 0 "$visitor" check a 100
+    rm saved
+    eventually has_saved 1
+    crash_store
     start_store --checkpoint saved
     expect 0 "$visitor" check a 100
     stop_store

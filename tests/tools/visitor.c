@@ -98,6 +98,55 @@ static void begin(char **words)
 	must(kvl_get(node, words[0], room, &bytes, &request));
 }
 
+/* Each word of a numbered version has its own place and that number. */
+static uint64_t word_at(size_t index, uint64_t serial)
+{
+	return serial << 32 | index;
+}
+
+/* NAME BYTES: puts version after version, and says each one's number once it is complete. */
+static void keep_putting(char **words)
+{
+	size_t bytes = number(words[1]);
+	uint64_t *data;
+
+	must(kvl_alloc(node, bytes, (void **)&data));
+	for (uint64_t serial = 1;; serial++) {
+		for (size_t i = 0; i < bytes / sizeof(*data); i++)
+			data[i] = word_at(i, serial);
+		must(kvl_put(node, words[0], &(struct kvl_part){data, bytes}, 1, NULL));
+		dprintf(STDOUT_FILENO, "%" PRIu64 "\n", serial);
+	}
+}
+
+/* NAME BYTES LEAST TIMES: each get gives a whole numbered version, no older than the last. */
+static void follow(char **words)
+{
+	size_t wanted = number(words[1]);
+	uint64_t least = number(words[2]), *data;
+
+	must(kvl_alloc(node, wanted, (void **)&data));
+	for (size_t left = number(words[3]); left; left--) {
+		size_t bytes = wanted;
+
+		must(kvl_get(node, words[0], data, &bytes, NULL));
+		if (data[0] >> 32 < least)
+			must(kvi_fail(-ESTALE, "%s has number %" PRIu64 ", and had %" PRIu64,
+				      words[0], data[0] >> 32, least));
+		least = data[0] >> 32;
+		for (size_t i = 0; i < wanted / sizeof(*data); i++)
+			if (bytes != wanted || data[i] != word_at(i, least))
+				must(kvi_fail(-EBADMSG, "%s is torn at word %zu", words[0], i));
+		dprintf(STDOUT_FILENO, "%" PRIu64 "\n", least);
+	}
+}
+
+/* NAME */
+static void erase(char **words)
+{
+	must(kvl_delete(node, words[0], NULL));
+}
+
 /* NAME */
 static void await(char **words)
 {
@@ -149,6 +198,7 @@ static void blurt(char **words)
 		struct control_message message;
 	} mistakes[] = {
 		{"barrier", {CONTROL_BARRIER, .barrier.roles = KVL_WORKERS}},
+		{"lease", {CONTROL_LEASE, .item.id = 1}},
 		{"stop", {CONTROL_STORE, .item.id = STORE_ORDER_STOP}},
 		{"accusation", {CONTROL_SUSPECT, .suspect.role = KVL_ROLE_WORKER}},
 		{"broken-link", {CONTROL_SUSPECT, .suspect.role = KVL_ROLE_SERVER}},
@@ -223,6 +273,9 @@ static const struct deed {
 	{"check", check, 2},
 	{"put-in-place", put_in_place, 2},
 	{"begin", begin, 2},
+	{"keep-putting", keep_putting, 2},
+	{"follow", follow, 4},
+	{"delete", erase, 1},
 	{"await", await, 1},
 	{"hold", hold, 1},
 	{"signal", take_signal, 1},

@@ -22,7 +22,10 @@ static const char usage[] =
 	"                            included; default 1\n"
 	"      --join HOST:PORT      be one of the others, of the store that listens there\n"
 	"      --max-clients N       how many may be connected at once; default 127\n"
-	"      --checkpoint DIR      restore from there at the start, and save at the stop\n"
+	"      --checkpoint DIR      restore from there at the start, and save there while\n"
+	"                            serving and at the stop\n"
+	"      --save-every SECONDS  the least time between saves, which are made only\n"
+	"                            after a change; default 60, and 0 for none\n"
 	"      --ready-fd FD         write a newline there, and close it, once it serves\n"
 	"  -h, --help\n"
 	"\n"
@@ -33,11 +36,13 @@ static const char usage[] =
 
 /* With the founder's rank that makes 128, up to which the links' rings have their full size. */
 enum { USUAL_CLIENTS = 127 };
+#define USUAL_SAVE_INTERVAL (60 * SECOND)
 
 struct arguments {
 	struct host_port listen, join;
 	int servers, max_clients, ready_fd;
 	const char *checkpoint;
+	uint64_t save_every; /* NEVER if it wasn't given */
 };
 
 static int check_arguments(const struct arguments *arguments)
@@ -49,6 +54,10 @@ static int check_arguments(const struct arguments *arguments)
 				"--listen needs the one address at which clients reach this host, "
 				"and %s stands for all",
 				arguments->listen.host);
+	if (arguments->save_every != NEVER && !arguments->checkpoint)
+		return kvi_fail(-EINVAL,
+				"--save-every needs --checkpoint DIR, and both are for the "
+				"store's first process");
 	if (!arguments->join.host[0])
 		return 0;
 	if (!arguments->join.port)
@@ -108,11 +117,20 @@ static int publish_address(const struct arguments *arguments, struct options *op
 	return reserved;
 }
 
-static int restore(kvl_node *node, const char *folder)
+static struct store_saves plan_saves(const struct arguments *arguments)
 {
-	int status = kvi_standing_restore(node, folder);
+	uint64_t usual = arguments->checkpoint ? USUAL_SAVE_INTERVAL : 0;
 
-	return status ? kvi_fail(status, "--checkpoint %s: %s", folder, kvl_error()) : 0;
+	return (struct store_saves){
+		.folder = arguments->checkpoint,
+		.interval = arguments->save_every == NEVER ? usual : arguments->save_every};
+}
+
+static int restore(kvl_node *node, struct store_saves *saves)
+{
+	int status = kvi_standing_restore(node, saves);
+
+	return status ? kvi_fail(status, "--checkpoint %s: %s", saves->folder, kvl_error()) : 0;
 }
 
 static bool has_failed(int status)
@@ -121,14 +139,14 @@ static bool has_failed(int status)
 }
 
 /* To exit after a save that failed would lose the objects. */
-static int serve(kvl_node *node, const char *folder)
+static int serve(kvl_node *node, struct store_saves *saves)
 {
 	for (bool again = false;; again = true) {
-		int status = kvi_standing_serve(node, again);
+		int status = kvi_standing_serve(node, saves, again);
 
-		if (status || !folder)
+		if (status || !saves->folder)
 			return status;
-		status = kvl_save(node, folder, NULL, 0);
+		status = kvl_save(node, saves->folder, NULL, 0);
 		if (!status || has_failed(status))
 			return status;
 		fprintf(stderr,
@@ -141,6 +159,7 @@ static int serve(kvl_node *node, const char *folder)
 static int found(const struct arguments *arguments, struct options *options)
 {
 	kvl_node *node;
+	struct store_saves saves = plan_saves(arguments);
 	int reserved = publish_address(arguments, options);
 
 	if (reserved < 0)
@@ -153,12 +172,12 @@ static int found(const struct arguments *arguments, struct options *options)
 	close(reserved);
 	if (status)
 		return runtime_error(program);
-	if (arguments->checkpoint)
-		status = restore(node, arguments->checkpoint);
+	if (saves.folder)
+		status = restore(node, &saves);
 	if (!status) {
 		stop_at_signal(node);
 		say_ready(arguments->ready_fd);
-		status = serve(node, arguments->checkpoint);
+		status = serve(node, &saves);
 		stop_at_signal(NULL);
 	}
 	if (status) { /* so that the other servers fail too, and say why */
@@ -173,7 +192,7 @@ static int found(const struct arguments *arguments, struct options *options)
 
 int command_store(int argc, char **argv)
 {
-	struct arguments arguments = {.ready_fd = -1};
+	struct arguments arguments = {.ready_fd = -1, .save_every = NEVER};
 	const struct flag flags[] = {
 		{"listen", .address = &arguments.listen},
 		{"join", .address = &arguments.join},
@@ -181,6 +200,7 @@ int command_store(int argc, char **argv)
 		{"max-clients", .number = &arguments.max_clients, .low = 1,
 		 .high = MAX_WORKERS - 1},
 		{"checkpoint", .text = &arguments.checkpoint},
+		{"save-every", .nanoseconds = &arguments.save_every},
 		{"ready-fd", .number = &arguments.ready_fd, .high = INT_MAX},
 		{0},
 	};

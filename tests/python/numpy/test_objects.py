@@ -184,6 +184,7 @@ def test_batches_and_lists(node):
     assert [each.name for each in node.list(after="item/2046")] == ["item/2047", "other"]
     assert node.get_many(items) == list(items.values())
     assert node.object_usage()[:2] == (2050, 2 + sum(map(len, items.values())))
+    assert node.object_usage().changes >= 2050
 
     assert node.get_many(["other", "none", "item"], missing_ok=True) == [b"12", None, b""]
     outs = np.zeros((2, 2), "uint8")

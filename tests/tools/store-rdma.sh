@@ -1,0 +1,42 @@
+#!/bin/bash
+# A store on an RDMA device. Usage: store-rdma.sh KVLANE COUNTING_VISITOR
+set -u
+# shellcheck source=tests/tools/store-support.sh
+source "$(dirname "${BASH_SOURCE[0]}")/store-support.sh"
+hang_limit=200
+export KVL_STORE_TRANSPORT=rdma
+
+# Kills a writer and a reader that never pause.
+kill_busy_clients() {
+    local writer
+    rm -f put got
+    start put "$visitor" keep-putting busy 3M
+    writer=$!
+    eventually test -s put
+    start got "$visitor" follow busy 3M 1 1M
+    eventually test -s got
+    kill -KILL "$writer" $!
+    jobs_end_with 137 "$writer" $!
+    expect 0 "$visitor" follow busy 3M "$(wc -l <put)" 1
+    eventually shows '.workers == 0 and .objects.held_bytes == .objects.bytes'
+}
+
+test_readers_fetch_by_themselves_and_may_die() {
+    start_store --listen "$SOFT_ROCE_ADDRESS" --lanes 2
+    expect 0 "$visitor" put small 100 put large 4M check small 100 check large 4M
+    has err '^READ 4 MiB, WRITE 4 MiB$|^READ 4 MiB, WRITE 0 MiB$'
+    kill_busy_clients
+    stop_store
+}
+
+test_objects_may_exceed_the_limit_on_locked_memory() {
+    printf '#!/bin/bash\nulimit -l 8192\nexec setpriv --bounding-set -ipc_lock %q "$@"\n' "$kvlane" >limited
+    chmod +x limited
+    kvlane=$PWD/limited start_store --listen "$SOFT_ROCE_ADDRESS" --lanes 1
+    expect 0 "$visitor" put large 9M check large 9M
+    has log 'ulimit -l'
+    kill_busy_clients
+    stop_store
+}
+
+run_tests
