@@ -28,9 +28,10 @@ static bool send_frame(struct link *link, enum frame_type type, const void *body
 static size_t affordable_bytes(const struct link *link)
 {
 	const struct poll_group *group = link->group;
-	uint64_t bytes = link->maps ? min_u64(MAPPED_BOUNCE_BYTES, kvi_shareable_limit())
-				    : min_u64(DEVICE_BOUNCE_BYTES,
-					      kvi_poll_group_pool_limit(group) / group->link_count);
+	uint64_t bytes =
+		link->maps ? min_u64(MAPPED_BOUNCE_BYTES, kvi_shareable_limit())
+			   : min_u64(DEVICE_BOUNCE_BYTES,
+				     kvi_poll_group_pool_limit(group, false) / group->link_count);
 
 	bytes = min_u64(bytes, BOUNCE_BUDGET / group->link_count);
 	return bytes < MIN_BOUNCE_BYTES ? 0 : UINT64_C(1) << (63 - __builtin_clzll(bytes));

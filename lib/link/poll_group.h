@@ -87,5 +87,6 @@ void kvi_poll_group_deregister(struct poll_group *group, struct region *region);
  * Any thread: the CPUs near the devices in use. False unless they are known, and the same for all.
  */
 bool kvi_poll_group_nic_cpus(struct poll_group *group, cpu_set_t *cpus);
-/* How large a fixed pool can count on being registered; UINT64_MAX while no device is in use. */
-uint64_t kvi_poll_group_pool_limit(const struct poll_group *group);
+/* How large a fixed pool can count on being registered; UINT64_MAX if no device is or may be used.
+ */
+uint64_t kvi_poll_group_pool_limit(const struct poll_group *group, bool may_get_nic);

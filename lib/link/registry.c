@@ -13,9 +13,10 @@ uint64_t kvi_poll_group_memlock(const struct poll_group *group)
 	return kvi_memlock_limit() / 4 / (group->siblings + 1);
 }
 
-uint64_t kvi_poll_group_pool_limit(const struct poll_group *group)
+uint64_t kvi_poll_group_pool_limit(const struct poll_group *group, bool may_get_nic)
 {
-	return group->registry.nic_count ? kvi_poll_group_memlock(group) : UINT64_MAX;
+	return group->registry.nic_count || may_get_nic ? kvi_poll_group_memlock(group)
+							: UINT64_MAX;
 }
 
 bool kvi_poll_group_nic_cpus(struct poll_group *group, cpu_set_t *cpus)

@@ -352,9 +352,11 @@ int kvi_lane_open(struct lane *lane, const struct lane_config *config, struct ad
 static int open_pool(struct lane *lane)
 {
 	struct pool *pool = &lane->pipeline.engine.space.pool;
+	/* A latecomer's link may be the first that needs the NIC. */
+	bool may_get_nic = lane->config.control->assign.elastic && lane->config.place->nic >= 0;
 	/* A small pool that is registered beats a large one that isn't. */
-	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group), MIN_POOL_BYTES,
-				   lane->config.pool_bytes);
+	uint64_t bytes = clamp_u64(kvi_poll_group_pool_limit(&lane->group, may_get_nic),
+				   MIN_POOL_BYTES, lane->config.pool_bytes);
 	int status = kvi_pool_open(pool, bytes);
 
 	if (status)

@@ -22,9 +22,9 @@ kill_busy_clients() {
 }
 
 test_readers_fetch_by_themselves_and_may_die() {
-    start_store --listen "$SOFT_ROCE_ADDRESS" --lanes 2
+    start_store --listen "$SOFT_ROCE_ADDRESS" --lanes 2 --checkpoint saved --save-every 1
     expect 0 "$visitor" put small 100 put large 4M check small 100 check large 4M
-    has err '^READ 4 MiB, WRITE 4 MiB$|^READ 4 MiB, WRITE 0 MiB$'
+    has err '^READ 4 MiB, WRITE 0 MiB$' # by the client, so the store moved none of it
     kill_busy_clients
     stop_store
 }
@@ -33,8 +33,9 @@ test_objects_may_exceed_the_limit_on_locked_memory() {
     printf '#!/bin/bash\nulimit -l 8192\nexec setpriv --bounding-set -ipc_lock %q "$@"\n' "$kvlane" >limited
     chmod +x limited
     kvlane=$PWD/limited start_store --listen "$SOFT_ROCE_ADDRESS" --lanes 1
-    expect 0 "$visitor" put large 9M check large 9M
-    has log 'ulimit -l'
+    expect 0 "$visitor" put large 5M check large 5M
+    has log 'objects may have half of the 8 MiB'
+    lacks log 'refused to register' # its pool, which no link needed at the start
     kill_busy_clients
     stop_store
 }
