@@ -4,20 +4,20 @@ set -u
 # shellcheck source=tests/tools/store-support.sh
 source "$(dirname "${BASH_SOURCE[0]}")/store-support.sh"
 hang_limit=200
-export KVL_STORE_TRANSPORT=rdma
+export KVL_STORE_TRANSPORT=rdma KVL_STORE_SPIN_US=0
 
 # Kills a writer and a reader that never pause.
 kill_busy_clients() {
     local writer
     rm -f put got
-    start put "$visitor" keep-putting busy 3M
+    start put "$visitor" keep-putting busy 2M
     writer=$!
     eventually test -s put
-    start got "$visitor" follow busy 3M 1 1M
+    start got "$visitor" follow busy 2M 1 1M
     eventually test -s got
     kill -KILL "$writer" $!
     jobs_end_with 137 "$writer" $!
-    expect 0 "$visitor" follow busy 3M "$(wc -l <put)" 1
+    expect 0 "$visitor" follow busy 2M "$(wc -l <put)" 1
     eventually shows '.workers == 0 and .objects.held_bytes == .objects.bytes'
 }
 
