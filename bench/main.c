@@ -25,18 +25,12 @@ static const char usage[] =
 int main(int argc, char **argv)
 {
 	static const struct subcommand benchmarks[] = {
-		{"pushpull", bench_transfer},
-		{"push", bench_transfer},
-		{"pull", bench_transfer},
-		{"rows", bench_rows},
-		{"links", bench_links},
-		{"sum", bench_sum},
-		{"report", bench_report},
-		{"compare", bench_compare},
-		{"collective", bench_collective},
-		{"growth", bench_growth},
-		{"objects", bench_objects},
-		{0},
+		{"pushpull", bench_transfer},     {"push", bench_transfer},
+		{"pull", bench_transfer},         {"rows", bench_rows},
+		{"links", bench_links},           {"sum", bench_sum},
+		{"report", bench_report},         {"compare", bench_compare},
+		{"collective", bench_collective}, {"growth", bench_growth},
+		{"objects", bench_objects},       {0},
 	};
 
 	return run_subcommand("kvlane-bench", usage, benchmarks, argc, argv);

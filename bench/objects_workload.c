@@ -275,7 +275,7 @@ static int ask_memory(const struct team *team, struct objects_memory *memory)
 	int status = kvl_barrier(team->node);
 
 	if (!status && team->rank == 0)
-		status = kvl_object_usage(team->node, &usage, NULL);
+		status = kvl_get_object_usage(team->node, &usage, NULL);
 	if (!status && team->rank == 0)
 		status = resident_ask(team, &servers);
 	*memory = (struct objects_memory){usage.memory_bytes, servers.resident};

@@ -10,7 +10,7 @@
  *              -EDEADLK    the job has failed, as its workers provably wait for each other
  *              -ECANCELED  this node aborted or closed
  *              -EPERM      the node's role doesn't allow the call, or this is a forked child
- * Roles.     Memory, keys, objects, groups, their ops and queues, and checkpoints are for workers only.
+ * Roles.     Memory, keys, objects, groups, queues and checkpoints are for workers only.
  * Threads.   Any thread may make any call at any time, except that nothing may run beside, or
  *            after, the call that ends a handle: kvl_close, kvl_undeclare, kvl_group_close,
  *            kvl_object_close, kvl_queue_close.

@@ -127,7 +127,7 @@ int kvl_list(kvl_node *node, const char *prefix, const char *after,
 		      request, __func__);
 }
 
-int kvl_object_usage(kvl_node *node, struct kvl_object_usage *usage, kvl_request *request)
+int kvl_get_object_usage(kvl_node *node, struct kvl_object_usage *usage, kvl_request *request)
 {
 	return submit(node, KVL_OP(.kind = KVL_OP_OBJECT_USAGE, .dst = usage), request, __func__);
 }

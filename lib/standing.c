@@ -42,7 +42,7 @@ int kvi_standing_restore(kvl_node *node, struct store_saves *saves)
 	if (status == -ENOENT)
 		status = kvl_save(node, saves->folder, NULL, 0);
 	if (!status)
-		status = kvl_object_usage(node, &usage, NULL);
+		status = kvl_get_object_usage(node, &usage, NULL);
 	saves->saved_changes = usage.changes;
 	return status;
 }
@@ -63,7 +63,7 @@ static uint64_t save_if_changed(kvl_node *node, struct store_saves *saves)
 {
 	struct kvl_object_usage usage;
 	/* Counted first, so a put that the save may have missed is a change the next time. */
-	int status = kvl_object_usage(node, &usage, NULL);
+	int status = kvl_get_object_usage(node, &usage, NULL);
 	uint64_t start = clock_now();
 
 	if (!status && usage.changes == saves->saved_changes)

@@ -109,6 +109,7 @@ struct kvl_object_usage {
 	uint64_t changes; /* versions made and names deleted, since the servers started */
 };
 
-KVL_API int kvl_object_usage(kvl_node *node, struct kvl_object_usage *usage, kvl_request *request);
+KVL_API int kvl_get_object_usage(kvl_node *node, struct kvl_object_usage *usage,
+				 kvl_request *request);
 
 #endif

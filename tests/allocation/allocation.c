@@ -188,7 +188,7 @@ static bool holds_nothing(void *subject)
 	const struct process *self = subject;
 	struct kvl_object_usage usage;
 
-	return !succeeds(self, kvl_object_usage(self->node, &usage, NULL)) || !usage.held_bytes;
+	return !succeeds(self, kvl_get_object_usage(self->node, &usage, NULL)) || !usage.held_bytes;
 }
 
 static bool use_objects(struct process *self)

@@ -118,7 +118,7 @@ static void assert_restore_refused(kvl_node *node, const char *complaint)
 	assert_non_null(strstr(kvl_error(), ".bin is damaged"));
 	assert_non_null(strstr(kvl_error(), "to go back"));
 	assert_object(node, "x", "live");
-	assert_ok(kvl_object_usage(node, &usage, NULL));
+	assert_ok(kvl_get_object_usage(node, &usage, NULL));
 	assert_int_equal(usage.held_bytes, 4);
 }
 

@@ -357,7 +357,7 @@ static void give_bad_arguments(struct process *self)
 	CHECK_FAILS(kvl_object_read(NULL, 0, NULL, 0, NULL), -EINVAL, "is NULL");
 	CHECK_FAILS(kvl_list(node, too_long, NULL, NULL, &count, NULL), -EINVAL, "at most 255");
 	CHECK_FAILS(kvl_list(node, NULL, NULL, NULL, &count, NULL), -EINVAL, "room for");
-	CHECK_FAILS(kvl_object_usage(node, NULL, NULL), -EINVAL, "is NULL");
+	CHECK_FAILS(kvl_get_object_usage(node, NULL, NULL), -EINVAL, "is NULL");
 	CHECK_FAILS(kvl_submit(node, half_bad, 2, NULL), -EINVAL,
 		    "op 1: get of object \"x\": offset");
 	check_object(node, "x", 10, 1);

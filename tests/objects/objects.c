@@ -87,7 +87,7 @@ struct kvl_object_usage usage_of(kvl_node *node)
 {
 	struct kvl_object_usage usage;
 
-	CHECK_OK(kvl_object_usage(node, &usage, NULL));
+	CHECK_OK(kvl_get_object_usage(node, &usage, NULL));
 	return usage;
 }
 

@@ -371,7 +371,7 @@ static bool holds_what_it_lists(void *subject)
 	uint64_t bytes = 0;
 
 	if ((audit->status = kvl_list(audit->node, NULL, NULL, entries, &count, NULL)) ||
-	    (audit->status = kvl_object_usage(audit->node, &usage, NULL)))
+	    (audit->status = kvl_get_object_usage(audit->node, &usage, NULL)))
 		return true;
 	for (size_t i = 0; i < count; i++)
 		bytes += entries[i].info.bytes;
