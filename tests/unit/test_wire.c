@@ -68,7 +68,7 @@ TEST(a_requests_buffers_must_suit_its_kind)
 
 TEST(marks_are_only_for_buffers_that_a_lane_moves)
 {
-	for (uint8_t access = ACCESS_NONE; access <= ACCESS_DIRECT; access++) {
+	for (int access = ACCESS_NONE; access <= ACCESS_DIRECT; access++) {
 		const struct request_record requests[] = {
 			{RECORD_REQUEST, KVL_OP_PUSH, access, .flags = REQUEST_MARKS_SOURCE},
 			{RECORD_REQUEST, KVL_OP_PULL, .dst_access = access,
