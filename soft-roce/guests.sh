@@ -145,19 +145,33 @@ await_answers() {
     done
 }
 
-boot_guests() {
+# Fails if SECONDS pass first, like await_answers.
+try_to_boot() {
     local guest
+    control_fds=() console_fds=() qemu_log_fds=()
+    rm -f answers control* cable*
     mkfifo answers
     exec {answers}<>answers
     for ((guest = 0; guest < guests; guest++)); do
         ((guest != 1)) || await_hub
         start_guest "$guest"
     done
-    if ! await_answers ready "$boot_seconds" 'failed to start'; then
-        for guest in "${late_guests[@]}"; do
-            fail_with_console "$guest" "did not boot in $boot_seconds s"
-        done
-    fi
+    await_answers ready "$1" 'failed to start'
+}
+
+# An emulated kernel now and then hangs in its boot, with nothing on its console. The command
+# hasn't begun by then, so another try is safe.
+boot_guests() {
+    local guest patience=${SOFT_ROCE_FIRST_BOOT_SECONDS:-$((45 + 15 * guests))}
+    [[ $patience =~ ^[1-9][0-9]{0,5}$ ]] ||
+        fail "SOFT_ROCE_FIRST_BOOT_SECONDS must be a whole number above 0, not '$patience'"
+    try_to_boot "$patience" && return
+    say "guest ${late_guests[*]} did not boot in $patience s; trying once more"
+    end_guests
+    try_to_boot "$boot_seconds" && return
+    for guest in "${late_guests[@]}"; do
+        fail_with_console "$guest" "did not boot in $boot_seconds s"
+    done
 }
 
 run_in_guests() {

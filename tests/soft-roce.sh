@@ -7,6 +7,8 @@ self=$(realpath "${BASH_SOURCE[0]}")
 soft_roce=$(dirname "$self")/../soft-roce
 run=$soft_roce/run
 setup=$soft_roce/setup
+# shellcheck source=soft-roce/host.sh
+source "$soft_roce/host.sh"
 
 # shellcheck disable=SC2016 # text that a shell would change
 readonly awkward=('two words' '' "it's" '"quoted"' '$HOME `id` $(id)' '*' $'line\nbreak' '--help'
@@ -273,7 +275,7 @@ finish_in() {
 # These three run at once, which shows as well that runs keep out of each other's way.
 test_bad_endings() {
     local slow crashing killed children child qemu=''
-    start_in slow --timeout 10 sh -c 'echo started; trap "" TERM; sleep 1000'
+    SOFT_ROCE_FIRST_BOOT_SECONDS=1 start_in slow --timeout 10 sh -c 'echo started; trap "" TERM; sleep 1000'
     slow=$!
     start_in crashing sh -c 'echo c >/proc/sysrq-trigger'
     crashing=$!
@@ -292,6 +294,7 @@ test_bad_endings() {
     finish_in slow "$slow"
     check 'the time limit is status 124' ended_with 124 'time limit of 10 s'
     check 'output from before the time limit is kept' printed started
+    kvm_is_usable || check 'a boot that is late is begun again' ended_with 124 'trying once more'
 
     finish_in crashing "$crashing"
     check 'a panic is status 125 and shows the console' ended_with 125 'Kernel panic'
