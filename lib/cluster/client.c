@@ -249,7 +249,7 @@ static void lose(struct scheduler *job, struct client *client, int status)
 		kvi_job_blame(job, client, status, "%s broke the protocol: %s", name.text,
 			      kvl_error());
 	else if (client_is_present(client) && job->now < job->suspension.explains_until &&
-		 !kvi_elastic_can_spare(job, client))
+		 !kvi_elastic_survives(job, client))
 		kvi_job_blame(job, NULL, -ETIMEDOUT, "%s " SUSPENSION_TEXT,
 			      kvi_job_scheduler_name(job).text, in_seconds(job->peer_timeout));
 	else if (client_is_present(client) && job->phase != PHASE_ENDED)

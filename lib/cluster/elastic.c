@@ -210,6 +210,12 @@ bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *cli
 	       client != job->host && client->worker != job->checkpoint_leader;
 }
 
+bool kvi_elastic_survives(const struct scheduler *job, const struct client *client)
+{
+	return kvi_elastic_can_spare(job, client) &&
+	       (client_is_arriving(client) || job->workers_present > 1);
+}
+
 void kvi_elastic_dismiss(struct scheduler *job, struct client *client,
 			 const struct control_message *farewell)
 {
@@ -231,13 +237,12 @@ void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, 
 		      ...)
 {
 	struct control_message farewell = {.type = CONTROL_FAIL, .status = status};
-	bool had_arrived = !client_is_arriving(client);
 	va_list args;
 
 	va_start(args, format);
 	vsnprintf(farewell.text, sizeof(farewell.text), format, args);
 	va_end(args);
-	if (!kvi_elastic_can_spare(job, client) || (had_arrived && job->workers_present == 1)) {
+	if (!kvi_elastic_survives(job, client)) {
 		kvi_job_blame(job, client, status, "%s", farewell.text);
 		return;
 	}

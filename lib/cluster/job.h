@@ -278,6 +278,8 @@ bool kvi_elastic_handle(struct scheduler *job, struct client *client,
 void kvi_elastic_order(struct scheduler *job, struct client *client, enum rank_step step);
 bool kvi_elastic_answered(struct scheduler *job, const struct control_rank *answer);
 bool kvi_elastic_can_spare(const struct scheduler *job, const struct client *client);
+/* It can be spared, and isn't the last worker. */
+bool kvi_elastic_survives(const struct scheduler *job, const struct client *client);
 /* Goes on without a client that is lost, if the job can, and else fails it. */
 void kvi_elastic_drop(struct scheduler *job, struct client *client, int status, const char *format,
 		      ...) PRINTF_LIKE(4, 5);

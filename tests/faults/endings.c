@@ -187,6 +187,36 @@ TEST(all_waiters_name_a_stopped_node)
 	end_each_role(SIGSTOP, NULL, "(peer_timeout)");
 }
 
+static void time_out(struct process *self)
+{
+	int status;
+
+	job_post(self->job, "waiting");
+	while (!(status = kvl_barrier(self->node)))
+		continue;
+	CHECK_EQ(status, -ETIMEDOUT);
+}
+
+/* The server is stopped too, so that the scheduler finds only its last worker gone. */
+TEST_ON(ON_TCP, a_stopped_scheduler_that_wakes_blames_itself_for_an_elastic_jobs_last_worker)
+{
+	struct job *job = job_create(JOB(.workers = 1, .servers = 1, .body = time_out,
+					 .options = "peer_timeout=3 max_workers=2"));
+	struct process *scheduler =
+		job_spawn(job, PROCESS(.role = KVL_ROLE_SCHEDULER, .end_status = -ETIMEDOUT));
+	struct process *server = job_spawn(job, PROCESS(.role = KVL_ROLE_SERVER));
+	struct process *worker = job_spawn(job, PROCESS(.role = KVL_ROLE_WORKER));
+
+	job_await(job, "waiting", 1);
+	process_stop(server);
+	process_stop(scheduler);
+	process_finish(worker);
+	process_continue(scheduler);
+	process_finish(scheduler);
+	CHECK_CONTAINS(process_log(scheduler), "was stopped for over 3 s");
+	process_kill(server);
+}
+
 static void abort_with_reason(struct process *self)
 {
 	CHECK_OK(kvl_abort(self->node, "the loss is NaN"));
