@@ -66,6 +66,14 @@ static void hand_over(struct lane_objects *objects, struct object_call *call, st
 	kvi_blob_let_go(&objects->store, blob);
 }
 
+static int lease_version(struct lane_objects *objects, struct object_call *call, struct blob *blob)
+{
+	int status = kvi_object_lease_grant(&objects->peers, call, blob, false);
+
+	call->reply.flags = status ? 0 : OBJECT_LEASED;
+	return status;
+}
+
 static int name_the_shortage(const struct lane_objects *objects)
 {
 	return kvi_fail(-ENOMEM, "server %d has no room for it, and nothing was changed: %s",
@@ -133,9 +141,8 @@ static int step_begin(struct lane_objects *objects, struct object_call *call)
 	if (!blob)
 		return STARVED;
 
-	int status = kvi_object_lease_grant(&objects->peers, call, blob, false);
+	int status = lease_version(objects, call, blob);
 
-	call->reply.flags = status ? 0 : OBJECT_LEASED;
 	kvi_blob_let_go(&objects->store, blob);
 	return status;
 }
@@ -235,14 +242,6 @@ static int step_stat(struct lane_objects *objects, struct object_call *call)
 {
 	look_up(objects, call);
 	return 0;
-}
-
-static int lease_version(struct lane_objects *objects, struct object_call *call, struct blob *blob)
-{
-	int status = kvi_object_lease_grant(&objects->peers, call, blob, false);
-
-	call->reply.flags = status ? 0 : OBJECT_LEASED;
-	return status;
 }
 
 static int step_open(struct lane_objects *objects, struct object_call *call)
@@ -385,6 +384,12 @@ static bool run(struct lane_objects *objects, struct object_call *call)
 	return status != STARVED;
 }
 
+static void run_or_park(struct lane_objects *objects, struct object_call *call)
+{
+	if (!run(objects, call))
+		park(objects, call, &objects->starved);
+}
+
 int kvi_lane_objects_receive(struct lane_objects *objects, struct peer *peer,
 			     const struct record *record)
 {
@@ -395,16 +400,15 @@ int kvi_lane_objects_receive(struct lane_objects *objects, struct peer *peer,
 		return status;
 	if (!peer->peers->started)
 		park(objects, call, &objects->early);
-	else if (!run(objects, call))
-		park(objects, call, &objects->starved);
+	else
+		run_or_park(objects, call);
 	return 0;
 }
 
 void kvi_lane_objects_start(struct lane_objects *objects)
 {
 	list_drain(struct object_call, call, &objects->early, node)
-		if (!run(objects, call))
-			park(objects, call, &objects->starved);
+		run_or_park(objects, call);
 }
 
 /* For a put whose data has come. */
@@ -425,8 +429,8 @@ void kvi_lane_objects_hold(struct lane_objects *objects, enum object_hold hold)
 	list_drain(struct object_call, call, &calls, node) {
 		if (call->blob)
 			end_put(objects, call);
-		else if (!run(objects, call))
-			park(objects, call, &objects->starved);
+		else
+			run_or_park(objects, call);
 	}
 }
 
