@@ -12,7 +12,7 @@
 readonly boot_seconds=240 drain_seconds=20
 
 qemu_pids=() relay_pids=() control_fds=() console_fds=() qemu_log_fds=()
-first_failure=0
+first_failure=0 dead_guest=''
 
 # What changes from run to run goes into a second archive, which the kernel unpacks over the first.
 write_initramfs() {
@@ -76,23 +76,30 @@ end_guests() {
     relay_pids=()
 }
 
+show_console() {
+    {
+        tail -n 60 "/dev/fd/${console_fds[$1]}"
+        tail -n 10 "/dev/fd/${qemu_log_fds[$1]}"
+    } | tr -d '\r' | sed 's/^/    /' >&2
+}
+
 fail_with_console() {
     local guest=$1 what_happened=$2
     end_guests
     say "guest $guest $what_happened; the last lines from its console and QEMU:"
-    {
-        tail -n 60 "/dev/fd/${console_fds[guest]}"
-        tail -n 10 "/dev/fd/${qemu_log_fds[guest]}"
-    } | tr -d '\r' | sed 's/^/    /' >&2
+    show_console "$guest"
     exit "$status_broken"
 }
 
-check_guests_are_alive() {
-    local what_a_death_means=$1 guest
+# Sets `dead_guest` if there is one.
+a_guest_has_died() {
+    local guest
     for guest in "${!qemu_pids[@]}"; do
-        kill -0 "${qemu_pids[guest]}" 2>/dev/null ||
-            fail_with_console "$guest" "$what_a_death_means"
+        kill -0 "${qemu_pids[guest]}" 2>/dev/null && continue
+        dead_guest=$guest
+        return 0
     done
+    return 1
 }
 
 # A relay that ends before its QEMU has lost its reader, as in `soft-roce/run yes | head`.
@@ -103,12 +110,13 @@ relays_are_alive() {
     done
 }
 
+# Fails like await_answers.
 await_hub() {
-    local last_socket deadline=$((SECONDS + boot_seconds))
+    local last_socket deadline=$((SECONDS + $1))
     last_socket=cable$((guests - 1))-$(hub_of $((devices - 1)))
+    late_guests=(0)
     until [[ -S $last_socket ]]; do
-        check_guests_are_alive 'failed to start'
-        ((SECONDS < deadline)) || fail_with_console 0 "opened no network in $boot_seconds s"
+        ! a_guest_has_died && ((SECONDS < deadline)) || return
         sleep 0.05
     done
 }
@@ -120,9 +128,9 @@ tell_guests() {
     done
 }
 
-# Fails if SECONDS pass first, leaving the guests that have not answered in `late_guests`.
+# Fails if a guest dies, or if SECONDS pass first. `late_guests` are those that have not answered.
 await_answers() {
-    local wanted=$1 deadline=$(($(now_ms) + $2 * 1000)) what_a_death_means=$3
+    local wanted=$1 deadline=$(($(now_ms) + $2 * 1000))
     local guest answer status
     late_guests=("${!qemu_pids[@]}")
     while ((${#late_guests[@]} > 0)); do
@@ -137,7 +145,7 @@ await_answers() {
         if ! relays_are_alive; then
             # A dying QEMU closes its output a moment before it is gone.
             sleep 0.5
-            check_guests_are_alive "$what_a_death_means"
+            ! a_guest_has_died || return
             exit "$status_reader_gone"
         fi
         (($(now_ms) < deadline)) || return
@@ -145,33 +153,48 @@ await_answers() {
     done
 }
 
-# Fails if SECONDS pass first, like await_answers.
+# Fails like await_answers.
 try_to_boot() {
     local guest
-    control_fds=() console_fds=() qemu_log_fds=()
+    control_fds=() console_fds=() qemu_log_fds=() dead_guest=''
     rm -f answers control* cable*
     mkfifo answers
     exec {answers}<>answers
     for ((guest = 0; guest < guests; guest++)); do
-        ((guest != 1)) || await_hub
+        ((guest != 1)) || await_hub "$1" || return
         start_guest "$guest"
     done
-    await_answers ready "$1" 'failed to start'
+    await_answers ready "$1"
 }
 
-# An emulated kernel now and then hangs in its boot, with nothing on its console. The command
-# hasn't begun by then, so another try is safe.
+# An emulated kernel now and then hangs or resets early in its boot. The command hasn't begun by
+# then, so another try is safe.
 boot_guests() {
-    local guest patience=${SOFT_ROCE_FIRST_BOOT_SECONDS:-$((45 + 15 * guests))}
+    local patience=${SOFT_ROCE_FIRST_BOOT_SECONDS:-$((45 + 15 * guests))}
     [[ $patience =~ ^[1-9][0-9]{0,5}$ ]] ||
         fail "SOFT_ROCE_FIRST_BOOT_SECONDS must be a whole number above 0, not '$patience'"
     try_to_boot "$patience" && return
-    say "guest ${late_guests[*]} did not boot in $patience s; trying once more"
     end_guests
-    try_to_boot "$boot_seconds" && return
-    for guest in "${late_guests[@]}"; do
-        fail_with_console "$guest" "did not boot in $boot_seconds s"
-    done
+    say "guest $(troubled_guest) $(boot_trouble "$patience"); trying once more"
+    show_console "$(troubled_guest)"
+    try_to_boot "$boot_seconds" ||
+        fail_with_console "$(troubled_guest)" "$(boot_trouble "$boot_seconds")"
+}
+
+troubled_guest() {
+    local candidates=(${dead_guest:+"$dead_guest"} "${late_guests[@]}")
+    echo "${candidates[0]}"
+}
+
+boot_trouble() {
+    if [[ $dead_guest ]]; then echo 'failed to start'; else echo "did not boot in $1 s"; fi
+}
+
+# Once the command has begun, a death is final.
+await_running_guests() {
+    await_answers "$@" && return
+    [[ -z $dead_guest ]] || fail_with_console "$dead_guest" 'crashed or shut down'
+    return 1
 }
 
 run_in_guests() {
@@ -190,15 +213,15 @@ run_in_guests() {
     # All that is still needed is open, and even a SIGKILL now leaves no files behind.
     cd / && rm -rf "$job"
 
-    local deadline=$((SECONDS + time_limit)) crashed='crashed or shut down'
+    local deadline=$((SECONDS + time_limit))
     tell_guests start
-    if await_answers exited "$time_limit" "$crashed"; then
+    if await_running_guests exited "$time_limit"; then
         tell_guests stop
-        await_answers drained $((deadline - SECONDS + drain_seconds)) "$crashed" &&
+        await_running_guests drained $((deadline - SECONDS + drain_seconds)) &&
             exit "$first_failure"
     else
         tell_guests stop
-        await_answers drained "$drain_seconds" "$crashed" || true
+        await_running_guests drained "$drain_seconds" || true
     fi
     end_guests
     report_time_limit

@@ -42,7 +42,7 @@ add_processors_and_memory() {
 add_kernel() {
     local guest=$1
     local arguments=(
-        console=ttyS0 quiet panic=-1 oops=panic
+        console=ttyS0 earlyprintk=ttyS0 quiet panic=-1 oops=panic
         # These cost an emulated CPU much and give a throwaway guest nothing.
         mitigations=off cryptomgr.notests init_on_alloc=0
         # On a busy host the kernel's checks of its clocks fail for no fault of the clocks.

@@ -164,6 +164,11 @@ ended_with() {
     ((status == $1)) && grep -aqF -- "$2" stderr
 }
 
+# Without the news of a first download, or of a boot that was begun again.
+stderr_after_the_boot() {
+    grep -av -e '^soft-roce: fetching' -e '; trying once more$' -e '^    ' stderr
+}
+
 refuses() {
     local message=$1
     shift
@@ -221,7 +226,8 @@ test_one_guest() {
     check 'arguments arrive byte for byte' \
         printed "arguments: 0 $(printf '%s\0' "${awkward[@]}" | sha256sum)"
     check 'variables arrive byte for byte' printed "variable: 0 $(sha256sum <<<"${awkward[*]}")"
-    check "stderr holds the command's bytes and no others" cmp -s stderr <(printf 'to\0stderr\n')
+    check "stderr holds the command's bytes and no others" \
+        cmp -s <(stderr_after_the_boot) <(printf 'to\0stderr\n')
     check 'a slow reader loses no output' \
         cmp -s <(tail -n "$bulk_lines" stdout) <(seq "$bulk_lines")
     check 'the working directory is kept' printed "directory: 0 $PWD"
@@ -272,6 +278,29 @@ finish_in() {
     cp "$1/stdout" "$1/stderr" .
 }
 
+# Puts a QEMU first in PATH that ends in silence the first COUNT times, as after a triple fault.
+with_qemu_that_dies() {
+    local folder
+    folder=$(mktemp -d -p "$scratch")
+    cat >"$folder/qemu-system-x86_64" <<END
+#!/bin/bash
+echo >>"\$0.starts"
+((\$(wc -l <"\$0.starts") <= $1)) || exec ${real_qemu@Q} "\$@"
+END
+    chmod +x "$folder/qemu-system-x86_64"
+    PATH=$folder:$PATH "${@:2}"
+}
+
+test_deaths_in_the_boot() {
+    local real_qemu
+    real_qemu=$(find_command qemu-system-x86_64)
+    with_qemu_that_dies 1 capture "$run" --guests 2 echo started
+    check 'a boot that dies is begun again' ended_with 0 'guest 0 failed to start; trying once more'
+    check 'the command then runs once in each guest' test "$(grep -c started stdout)" = 2
+    with_qemu_that_dies 2 capture "$run" --always-guest true
+    check 'a second death is status 125' ended_with 125 'guest 0 failed to start; the last lines'
+}
+
 # These three run at once, which shows as well that runs keep out of each other's way.
 test_bad_endings() {
     local slow crashing killed children child qemu=''
@@ -304,6 +333,7 @@ test_bad_endings() {
 test_bad_usage
 test_one_guest
 test_three_guests
+test_deaths_in_the_boot
 test_bad_endings
 echo "1..$checks"
 ((failures == 0))
