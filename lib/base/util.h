@@ -31,6 +31,15 @@ static inline void prefetch(const void *address)
 	__asm__ volatile("");
 }
 
+static inline void prefetch_bytes(const void *start, size_t bytes)
+{
+	uintptr_t end = (uintptr_t)start + bytes;
+
+	for (uintptr_t line = (uintptr_t)start & -(uintptr_t)CACHE_LINE; line < end;
+	     line += CACHE_LINE)
+		prefetch((const void *)line);
+}
+
 static inline uint64_t min_u64(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;

@@ -25,6 +25,12 @@ static inline void *column_at(const struct column *column, uint64_t unit)
 	       (unit & ((UINT64_C(1) << column->shift) - 1)) * column->unit_bytes;
 }
 
+/* NULL if it has no memory. */
+static inline void *column_at_if_any(const struct column *column, uint64_t unit)
+{
+	return column->chunks ? column_at(column, unit) : NULL;
+}
+
 /* What it has, and what it would have with room for so many units. */
 uint64_t kvi_column_bytes(const struct column *column);
 uint64_t kvi_column_bytes_for(const struct column *column, uint64_t units);

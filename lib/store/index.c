@@ -43,7 +43,7 @@ void kvi_index_find_batch(const struct row_index *given, const uint64_t *ids, si
 	/* The fields of a copy can stay in registers. */
 	const struct row_index copy = *given, *index = &copy;
 	const uint32_t *heads[INDEX_BATCH];
-	uint8_t open[INDEX_BATCH];
+	uint16_t open[INDEX_BATCH];
 	size_t left = 0;
 
 	if (!index->count) {
@@ -54,7 +54,7 @@ void kvi_index_find_batch(const struct row_index *given, const uint64_t *ids, si
 		prefetch(heads[i] = head_of(index, ids[i]));
 	for (size_t i = 0; i < count; i++) {
 		prefetch_header(index, units[i] = *heads[i]);
-		open[left] = (uint8_t)i;
+		open[left] = (uint16_t)i;
 		left += units[i] != NO_ROW;
 	}
 	while (left) {
@@ -68,7 +68,7 @@ void kvi_index_find_batch(const struct row_index *given, const uint64_t *ids, si
 
 			units[i] ^= (units[i] ^ header.next) & -differs;
 			prefetch_header(index, units[i]);
-			open[left] = (uint8_t)i;
+			open[left] = (uint16_t)i;
 			left += differs & (header.next != NO_ROW);
 		}
 	}

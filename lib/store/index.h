@@ -9,7 +9,8 @@
 
 #include "store/column.h"
 
-enum { INDEX_BATCH = 128 };
+/* A batch waits for memory once for each link of its longest chain, however few ids are left. */
+enum { INDEX_BATCH = 512 };
 #define NO_ROW UINT32_MAX
 #define MAX_UNITS (NO_ROW - 1)
 

@@ -45,7 +45,7 @@ static inline size_t plane_bytes(const struct planes *planes, enum plane plane, 
 /* NULL if there is no such plane. */
 static inline char *plane_at(const struct planes *planes, enum plane plane, uint64_t unit)
 {
-	return planes->data[plane].chunks ? column_at(&planes->data[plane], unit) : NULL;
+	return column_at_if_any(&planes->data[plane], unit);
 }
 
 /* With no planes yet. */

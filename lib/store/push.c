@@ -9,7 +9,7 @@
 #include "store/update.h"
 #include "sum/rows.h"
 
-enum { AHEAD = 12, UPDATE_BATCH = 256 };
+enum { AHEAD = 12, UPDATE_BATCH = 512 };
 
 struct row_target {
 	const struct row_input *first;
@@ -122,8 +122,13 @@ static void update_built_in(const struct push *push, const struct planes *planes
 				       .divisor = push->divisor,
 				       .update = step.fused,
 				       .assigns = store->assigns};
-	enum plane first_state =
-		planes_have(planes, PLANE_ROW_STATE) ? PLANE_ROW_STATE : PLANE_STATE0;
+	const struct column *first_state =
+		&planes->data[planes_have(planes, PLANE_ROW_STATE) ? PLANE_ROW_STATE
+								   : PLANE_STATE0];
+	/* The fields of copies can stay in registers. */
+	const struct column values = planes->data[PLANE_VALUE],
+			    masters = planes->data[PLANE_MASTER];
+	const struct column states[] = {*first_state, planes->data[PLANE_STATE1]};
 	struct sum_row rows[UPDATE_BATCH];
 
 	for (size_t i = 0; i < count; i++) {
@@ -131,10 +136,10 @@ static void update_built_in(const struct push *push, const struct planes *planes
 
 		rows[i] = (struct sum_row){
 			.inputs = targets[i].first,
-			.value = plane_at(planes, PLANE_VALUE, unit),
-			.master = (float *)plane_at(planes, PLANE_MASTER, unit),
-			.state = {plane_at(planes, first_state, unit),
-				  plane_at(planes, PLANE_STATE1, unit)},
+			.value = column_at(&values, unit),
+			.master = column_at_if_any(&masters, unit),
+			.state = {column_at_if_any(&states[0], unit),
+				  column_at_if_any(&states[1], unit)},
 		};
 	}
 	kvi_sum_rows(store->context->kernels, &batch, rows, count);
@@ -154,7 +159,7 @@ static void update_custom(const struct push *push, const struct rows *rows, stru
 
 		for_each_plane(plane, i + AHEAD < count ? rows->planes.set : 0)
 			kvi_rows_prefetch(rows, plane, targets[i + AHEAD].unit);
-		kvi_sum_take_inputs(context->kernels, &pass, targets[i].first);
+		sum_take_inputs(context->kernels, &pass, targets[i].first);
 		kvi_update_aim(&rows->planes, step, unit, index_header(&rows->index, unit)->id,
 			       &pass);
 	}

@@ -4,6 +4,11 @@
 #include "store/update.h"
 #include "sum/initial.h"
 
+/* Of a row; the CPU follows a longer one by itself. */
+enum { FETCHED_BYTES = 8 * CACHE_LINE };
+/* Of rows that are on their way from memory. */
+enum { AHEAD_BYTES = 8192, MAX_AHEAD = 64 };
+
 static struct store_context *context_of(const struct rows *rows)
 {
 	return rows->planes.store.context;
@@ -158,11 +163,9 @@ void kvi_rows_find(const struct rows *rows, const uint64_t *ids, size_t count, u
 void kvi_rows_prefetch(const struct rows *rows, enum plane plane, uint32_t unit)
 {
 	const char *start = unit == NO_ROW ? NULL : plane_at(&rows->planes, plane, unit);
-	/* The CPU follows a longer row by itself. */
-	size_t bytes = min_u64(plane_bytes(&rows->planes, plane, 1), 8 * CACHE_LINE);
 
-	for (size_t at = 0; start && at < bytes; at += CACHE_LINE)
-		prefetch(start + at);
+	if (start)
+		prefetch_bytes(start, min_u64(plane_bytes(&rows->planes, plane, 1), FETCHED_BYTES));
 }
 
 static void initial_value(const struct rows *rows, uint64_t id, char *to)
@@ -175,13 +178,11 @@ static void initial_value(const struct rows *rows, uint64_t id, char *to)
 }
 
 /* The master copy of a row that was never written is its initial value. */
-static void read_unwritten(const struct rows *rows, enum plane plane, uint64_t id, char *to)
+static void read_unwritten_state(const struct rows *rows, enum plane plane, uint64_t id, char *to)
 {
 	const struct store_context *context = context_of(rows);
 
-	if (plane == PLANE_VALUE) {
-		initial_value(rows, id, to);
-	} else if (plane == PLANE_MASTER) {
+	if (plane == PLANE_MASTER) {
 		initial_value(rows, id, context->carry);
 		kvi_sum_convert(context->kernels, to, KVL_F32, context->carry,
 				rows_spec(rows)->dtype, rows_spec(rows)->count);
@@ -190,29 +191,67 @@ static void read_unwritten(const struct rows *rows, enum plane plane, uint64_t i
 	}
 }
 
-void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list list)
+/* A call for each short row would cost as much as its copy. */
+static inline void copy_row(char *to, const char *from, size_t bytes)
+{
+	if (bytes % CACHE_LINE || bytes > 2 * CACHE_LINE) {
+		memcpy(to, from, bytes);
+		return;
+	}
+	memcpy(to, from, CACHE_LINE);
+	if (bytes > CACHE_LINE)
+		memcpy(to + CACHE_LINE, from + CACHE_LINE, CACHE_LINE);
+}
+
+static void read_values(const struct rows *rows, struct row_list list, const uint32_t *units)
+{
+	/* The fields of a copy can stay in registers. */
+	const struct column values = rows->planes.data[PLANE_VALUE];
+	size_t bytes = values.unit_bytes, fetched = min_u64(bytes, FETCHED_BYTES);
+	size_t ahead = clamp_u64(AHEAD_BYTES / fetched, 1, MAX_AHEAD);
+
+	for (size_t next = 0; next < list.count + ahead; next++) {
+		size_t i = next - ahead;
+
+		if (next < list.count && units[next] != NO_ROW)
+			prefetch_bytes(column_at(&values, units[next]), fetched);
+		if (next < ahead)
+			continue;
+		if (units[i] == NO_ROW)
+			initial_value(rows, list.ids[i], row_list_at(list, i, bytes));
+		else
+			copy_row(row_list_at(list, i, bytes), column_at(&values, units[i]), bytes);
+	}
+}
+
+static void read_state(const struct rows *rows, enum plane plane, struct row_list list,
+		       const uint32_t *units)
 {
 	enum { AHEAD = 16 };
 	size_t bytes = plane_bytes(&rows->planes, plane, 1);
-	uint32_t units[INDEX_BATCH];
 
-	kvi_rows_find(rows, list.ids, list.count, units);
-	for (size_t i = 0; i < min_u64(AHEAD, list.count); i++)
-		kvi_rows_prefetch(rows, plane, units[i]);
 	for (size_t i = 0; i < list.count; i++) {
 		char *to = row_list_at(list, i, bytes);
 
 		if (i + AHEAD < list.count)
 			kvi_rows_prefetch(rows, plane, units[i + AHEAD]);
 		if (units[i] == NO_ROW)
-			read_unwritten(rows, plane, list.ids[i], to);
-		else if (plane == PLANE_VALUE)
-			memcpy(to, column_at(&rows->planes.data[plane], units[i]), bytes);
+			read_unwritten_state(rows, plane, list.ids[i], to);
 		else
 			kvi_planes_read(&rows->planes, plane, (struct span){units[i], 1}, to);
 	}
-	if (plane != PLANE_VALUE)
-		kvi_update_reveal_initial(&rows->planes, plane, list.rows, list.count);
+	kvi_update_reveal_initial(&rows->planes, plane, list.rows, list.count);
+}
+
+void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list list)
+{
+	uint32_t units[INDEX_BATCH];
+
+	kvi_rows_find(rows, list.ids, list.count, units);
+	if (plane == PLANE_VALUE)
+		read_values(rows, list, units);
+	else
+		read_state(rows, plane, list, units);
 }
 
 /* A row with no state, and no value yet. */

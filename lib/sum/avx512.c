@@ -4,7 +4,7 @@
 #define VECTOR_BYTES 64
 #define VECTOR_HAS_MASKS
 #define VECTOR_HAS_STREAMING
-#include "sum/loop.h"
+#include "sum/row_loop.h"
 
 ALWAYS_INLINE struct wide widen_f16(const char *from)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/dtype.h"
-#include "sum/sum.h"
+#include "sum/rows.h"
 
 /*
  * Forced, so that a constant type or vector count selects its code at compile time. A debug build
@@ -33,6 +33,9 @@ struct sum_kernels {
 	sum_kernel *run_rowwise;
 	/* A pass whose `reduce` is set. */
 	sum_kernel *run_reduction;
+	/* As kvi_sum_rows, for one row or more. */
+	void (*run_rows)(const struct sum_kernels *kernels, const struct sum_rows *batch,
+			 const struct sum_row *rows, size_t count);
 	void (*pack_2bit)(uint8_t *packed, const char *values, const float *residual,
 			  float *next_residual, float threshold, size_t count);
 	void (*unpack_2bit)(float *values, const uint8_t *packed, float threshold, size_t count);

@@ -178,10 +178,3 @@ static void run_reduction_pass(const struct sum_pass *pass, struct store_plan pl
 		run_steps(KVL_U8, PASS_REDUCTION, pass, plan);
 	}
 }
-
-/* What a variant exports. */
-#define SUM_KERNELS(isa)                                                                           \
-	{                                                                                          \
-		(isa), run_pass, run_update_pass, run_rowwise_pass, run_reduction_pass, pack_2bit, \
-			unpack_2bit                                                                \
-	}

@@ -1,4 +1,4 @@
-sum_common_sources = files('convert.c', 'cpu.c', 'initial.c', 'integer_mean.c', 'portable.c', 'rows.c', 'sum.c', 'update.c')
+sum_common_sources = files('convert.c', 'cpu.c', 'initial.c', 'integer_mean.c', 'portable.c', 'sum.c', 'update.c')
 sum_neon_sources = files('neon.c')
 
 sum_sources = sum_common_sources

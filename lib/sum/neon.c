@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 #define VECTOR_BYTES 16
-#include "sum/loop.h"
+#include "sum/row_loop.h"
 
 ALWAYS_INLINE struct wide widen_f16(const char *from)
 {

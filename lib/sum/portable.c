@@ -2,7 +2,7 @@
 #include <math.h>
 
 #define VECTOR_BYTES 16
-#include "sum/loop.h"
+#include "sum/row_loop.h"
 
 /* Magnitudes as the bits of an f32, and how an f16's fields move to become them. */
 enum {

@@ -35,5 +35,21 @@ void kvi_sum_rows(const struct sum_kernels *kernels, const struct sum_rows *batc
  * Makes `pass` the last of these inputs' sum, by running those that come before it into its carry.
  * It must have no outputs yet.
  */
-void kvi_sum_take_inputs(const struct sum_kernels *kernels, struct sum_pass *pass,
-			 const struct row_input *inputs);
+static inline void sum_take_inputs(const struct sum_kernels *kernels, struct sum_pass *pass,
+				   const struct row_input *input)
+{
+	unsigned outputs = pass->output_count, count = 0;
+
+	pass->resume = false;
+	for (; input; input = input->next) {
+		if (count == SUM_MAX_INPUTS) {
+			pass->input_count = count;
+			pass->output_count = count = 0;
+			kvi_sum_run(kernels, pass);
+			pass->output_count = outputs;
+			pass->resume = true;
+		}
+		pass->inputs[count++] = input->row;
+	}
+	pass->input_count = count;
+}

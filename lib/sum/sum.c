@@ -61,6 +61,13 @@ void kvi_sum_run(const struct sum_kernels *kernels, const struct sum_pass *pass)
 	kvi_sum_kernel_for(kernels, pass)(pass, plan_stores(pass));
 }
 
+void kvi_sum_rows(const struct sum_kernels *kernels, const struct sum_rows *batch,
+		  const struct sum_row *rows, size_t count)
+{
+	if (count)
+		kernels->run_rows(kernels, batch, rows, count);
+}
+
 size_t kvi_sum_carry_size(uint32_t dtype, bool mean)
 {
 	if (mean && dtype_is_integer(dtype))
