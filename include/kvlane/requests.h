@@ -139,13 +139,18 @@ struct kvl_op {
 	uint64_t version;
 	struct kvl_object_info *info;
 	kvl_object *object;
+
+	/* A push to a table whose ids share rows: id i gets row places[i] of the src_rows in src.
+	 */
+	const uint32_t *places;
+	uint64_t src_rows;
 };
 
 #ifdef __cplusplus
 /* clang-format off */
 #define KVL_OP_INIT \
 	{sizeof(struct kvl_op), 0, nullptr, nullptr, nullptr, 0, 0, 0, 0, 0, 0, nullptr, nullptr, \
-	 nullptr, nullptr, 0, 0, 0, 0, nullptr, 0, nullptr, 0, 0, 0, nullptr, nullptr}
+	 nullptr, nullptr, 0, 0, 0, 0, nullptr, 0, nullptr, 0, 0, 0, nullptr, nullptr, nullptr, 0}
 /* clang-format on */
 #else
 #define KVL_OP(...) ((struct kvl_op){.size = sizeof(struct kvl_op), __VA_ARGS__})

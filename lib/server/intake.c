@@ -91,7 +91,16 @@ int kvi_intake_check(const struct ordering *ordering, struct peer *peer,
 		       : check_op(ordering, request, record->payload_bytes);
 }
 
-/* The store checks the other places against the last, as it comes to them. */
+static uint64_t rows_spanned(const uint32_t *places, size_t count)
+{
+	uint32_t greatest = 0;
+
+	for (size_t i = 0; i < count; i++)
+		greatest = places[i] > greatest ? places[i] : greatest;
+	return greatest + UINT64_C(1);
+}
+
+/* The places are in the lane's own memory by now, so the worker can't change them. */
 static int map_rows(struct request *request)
 {
 	const struct request_record *record = &request->record;
@@ -103,9 +112,9 @@ static int map_rows(struct request *request)
 	if (record->dst_address % dtype_size(spec->dtype))
 		return kvi_fail(-EPROTO, "its rows are not aligned");
 	body->places = (const uint32_t *)(body->input + record->bytes * sizeof(uint64_t));
-	body->result = kvi_link_map(
-		peer->endpoint.link, (struct remote_buffer){record->dst_address, record->dst_key},
-		0, (body->places[record->bytes - 1] + UINT64_C(1)) * spec_bytes(spec));
+	body->result = kvi_link_map(peer->endpoint.link,
+				    (struct remote_buffer){record->dst_address, record->dst_key}, 0,
+				    rows_spanned(body->places, record->bytes) * spec_bytes(spec));
 	if (!body->result)
 		return kvi_fail(-EPROTO, "its rows are not in memory that it has shared");
 	request->held = kvi_link_hold(peer->endpoint.link, record->dst_key);

@@ -51,18 +51,6 @@ static struct row_list list_of(const struct store_request *request, size_t first
 	return list;
 }
 
-/* Only the rows up to the request's last place are known to be mapped. */
-static int check_places(const struct store_request *request, struct row_list list)
-{
-	bool is_beyond = false;
-
-	for (size_t i = 0; list.places && i < list.count; i++)
-		is_beyond |= list.places[i] > request->places[request->record->bytes - 1];
-	return is_beyond
-		       ? kvi_fail(-EPROTO, "worker %u named a row beyond its array", request->rank)
-		       : 0;
-}
-
 static int visit_lists(struct table *table, int (*visit)(struct table *, struct row_list))
 {
 	struct table_op *op = &table->op;
@@ -76,10 +64,8 @@ static int visit_lists(struct table *table, int (*visit)(struct table *, struct 
 		while (op->done < count) {
 			const struct row_list list =
 				list_of(request, op->done, min_u64(count - op->done, batch));
-			int status = op->effort > 0 ? check_places(request, list) : STORE_MORE;
+			int status = op->effort > 0 ? visit(table, list) : STORE_MORE;
 
-			if (!status)
-				status = visit(table, list);
 			if (status)
 				return status;
 			op->done += list.count;

@@ -37,7 +37,8 @@ static bool writes_rows_in_use(const struct kvl_key *key, const struct op *op)
 		uintptr_t rows =
 			(uintptr_t)(earlier->args.dst ? earlier->args.dst : earlier->args.src);
 
-		if (dst && dst < rows + earlier->args.bytes && rows < dst + op->args.bytes)
+		if (dst && dst < rows + op_array_bytes(&earlier->args) &&
+		    rows < dst + op->args.bytes)
 			return true;
 	}
 	return false;

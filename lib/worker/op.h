@@ -139,6 +139,12 @@ int kvi_op_stage(struct op_pool *pool, struct op *op, bool with_result);
 /* After the links are closed: no lane can reach its memory any more. */
 void kvi_op_fence(const struct op_pool *pool, const struct op *op);
 
+/* Of the caller's src, and of its dst, which an op with places lacks. */
+static inline uint64_t op_array_bytes(const struct kvl_op *args)
+{
+	return args->places ? args->src_rows * spec_bytes(&args->key->spec) : args->bytes;
+}
+
 /* How many bytes of an op's buffers stand for so many of the value. */
 static inline uint64_t op_buffer_bytes(const struct kvl_op *args, uint64_t value_bytes)
 {

@@ -91,7 +91,8 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 
 	int status = args->flags ? settle_flags(args) : 0;
 
-	if (!status && op_needs_table(args->kind) && !spec_is_table(&args->key->spec))
+	if (!status && (op_needs_table(args->kind) || args->places) &&
+	    !spec_is_table(&args->key->spec))
 		return kvi_fail(-EINVAL, "it is no table: declare it with KVL_KEY_TABLE");
 	op->flags = (uint32_t)args->flags;
 	op->layout = layout_of_op(args);
@@ -111,7 +112,8 @@ static int check_op(struct worker *worker, struct op *op, enum op_form form)
 		return kvi_fail(-EINVAL,
 				"src and dst overlap in part; they may be equal, or apart");
 	if (src)
-		status = buffers_hold(&worker->buffers, args->src, args->bytes, &op->src_buffer);
+		status = buffers_hold(&worker->buffers, args->src, op_array_bytes(args),
+				      &op->src_buffer);
 	if (dst && !status)
 		status = buffers_hold(&worker->buffers, args->dst, args->bytes, &op->dst_buffer);
 	return status;
@@ -204,6 +206,7 @@ COLD static int settle_own_kind(struct worker *worker, struct batch *batch, stru
 		return settle_scan(op, &given);
 	if (own.kind == OP_DELETE_ROWS) {
 		op->args.ids = given.ids;
+		op->args.places = given.places; /* to be refused */
 		op->args.offset = given.offset;
 		op->args.bytes = given.bytes;
 	}

@@ -14,6 +14,21 @@ static size_t row_size(const struct kvl_op *args)
 					    : op_row_bytes(&args->key->spec, args->flags);
 }
 
+static int check_places(const struct kvl_op *args, uint64_t rows)
+{
+	if (args->kind != KVL_OP_PUSH || args->on_device)
+		return kvi_fail(-EINVAL, "it has places, which only a push from host memory takes");
+	if (args->src_rows > MAX_OP_ROWS)
+		return kvi_fail(-EINVAL, "src_rows is %" PRIu64 ", but may be at most %d",
+				args->src_rows, MAX_OP_ROWS);
+	for (uint64_t row = 0; row < rows; row++)
+		if (args->places[row] >= args->src_rows)
+			return kvi_fail(-EINVAL,
+					"places[%" PRIu64 "] is %u, but src has %" PRIu64 " rows",
+					row, args->places[row], args->src_rows);
+	return 0;
+}
+
 static int check_rows(const struct kvl_op *args, bool whole)
 {
 	uint64_t row_bytes = row_size(args);
@@ -32,12 +47,18 @@ static int check_rows(const struct kvl_op *args, bool whole)
 				rows, args->offset);
 	if (rows && !args->src && op_adds_rows(args->kind))
 		return kvi_fail(-EINVAL, "src is NULL, which needs an empty list of ids");
-	return 0;
+	return args->places ? check_places(args, rows) : 0;
 }
 
 static uint64_t id_at(const struct kvl_op *args, size_t row)
 {
 	return args->ids ? args->ids[row] : args->offset + row;
+}
+
+/* In the caller's array. */
+static uint32_t place_at(const struct kvl_op *args, size_t row)
+{
+	return args->places ? args->places[row] : (uint32_t)row;
 }
 
 /* The guess is right where the lanes weigh the same. */
@@ -63,7 +84,8 @@ static void gather_rows(const struct op *op, struct piece *const *pieces, size_t
 		if (args->src && !op->awaits_source)
 			memcpy(piece->src.start + piece->range.bytes * sizeof(uint64_t) +
 				       place * row_bytes,
-			       (const char *)args->src + row * row_bytes, row_bytes);
+			       (const char *)args->src + place_at(args, row) * row_bytes,
+			       row_bytes);
 	}
 }
 
@@ -179,13 +201,13 @@ static void list_places(const struct op *op, uint64_t **ids, uint32_t **places, 
 		uint32_t *all_places = (uint32_t *)(all_ids + rows);
 
 		memcpy(all_ids, args.ids, rows * sizeof(*all_ids));
-		for (uint32_t row = 0; row < rows; row++)
-			all_places[row] = row;
+		for (size_t row = 0; row < rows; row++)
+			all_places[row] = place_at(&args, row);
 		return;
 	}
 	for (size_t row = 0; row < rows; row++) {
 		*ids[stripes[row]]++ = id_at(&args, row);
-		*places[stripes[row]]++ = (uint32_t)row;
+		*places[stripes[row]]++ = place_at(&args, row);
 	}
 }
 

@@ -66,21 +66,31 @@ def slice_of(flat: NDArray[Any] | DeviceArray, start: int, end: int) -> Array:
     return flat[start:end]
 
 
-def as_ids(ids: Ids) -> NDArray[Any]:
+def as_ids(ids: Ids, what: str = "ids") -> NDArray[Any]:
     """An array of 64-bit ids. A negative id stands for the unsigned one with the same bits."""
     if isinstance(ids, (list, tuple, range)):
         if not isinstance(ids, range) and bool in map(type, ids):
-            raise UsageError("ids has a bool, but needs integers")
+            raise UsageError(f"{what} has a bool, but needs integers")
         # NumPy would make floats of a list with ids on both sides of 2**63.
         listed = [operator.index(each) for each in ids]
         if listed and not -(2**63) <= min(listed) <= max(listed) < 2**64:
             raise UsageError("an id doesn't fit in 64 bits")
         return np.array([each % 2**64 for each in listed], np.uint64)
     if not isinstance(ids, np.ndarray):
-        _core.check_on_host(ids, "ids")
+        _core.check_on_host(ids, what)
         only_dlpack = hasattr(ids, "__dlpack__") and not hasattr(ids, "__array__")
         ids = np.from_dlpack(ids) if only_dlpack else np.asarray(ids)
     if ids.dtype.kind not in "iu":
-        raise UsageError(f"ids has elements of {ids.dtype}, but needs integers")
+        raise UsageError(f"{what} has elements of {ids.dtype}, but needs integers")
     array: NDArray[Any] = ids.astype(ids.dtype.kind + "8", order="C", copy=False)
     return array if array.flags.aligned else array.copy()
+
+
+def as_places(places: Ids) -> NDArray[Any]:
+    """An array of uint32."""
+    if isinstance(places, np.ndarray) and places.dtype == np.uint32:
+        return np.require(places, requirements="CA")
+    wide = as_ids(places, "places").view(np.uint64)
+    if wide.size and wide.max() >= 2**32:
+        raise UsageError("places has a number that is negative or over 32 bits, and so no row's")
+    return wide.astype(np.uint32)

@@ -6,8 +6,12 @@ from typing import Any, Literal
 
 from typing_extensions import TypeAlias
 
-# kind, key, src, dst, offset, priority, root, and the ids or the length of a range of them
-Op: TypeAlias = tuple[int, Key, Any, Any, int | None, int, int, Any]
+# kind, key, src, dst, offset, priority, root, and the ids or the length of a range of them. Then,
+# optionally, the places
+Op: TypeAlias = (
+    tuple[int, Key, Any, Any, int | None, int, int, Any]
+    | tuple[int, Key, Any, Any, int | None, int, int, Any, Any]
+)
 # kind, src, dst, bytes, dtype, reduce, peer, tag. src and dst are addresses, or for an alltoall
 # each member's address and bytes. Then, optionally: whether src and dst are on a device, and the
 # stream
@@ -40,16 +44,17 @@ def check_on_host(array: object, what: str, /) -> None: ...
 def index_ids(
     ids: object, distinct: object, places: object, order: object, starts: object, /
 ) -> int: ...
-def spread_bags(
+def pack_bags(
     width: int,
-    sums: object,
+    rows: object,
+    places: object,
     gradient: object,
     weights: object,
-    bags: object,
+    bounds: object,
     order: object,
     starts: object,
     /,
-) -> None: ...
+) -> int: ...
 def before_fork() -> None: ...
 def after_fork_in_parent() -> None: ...
 def after_fork_in_child() -> None: ...

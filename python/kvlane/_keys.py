@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 import numpy as np
 
 from . import _changes, _core
-from ._arrays import Array, Ids, as_flat, as_ids, numpy_dtype, slice_of
+from ._arrays import Array, Ids, as_flat, as_ids, as_places, numpy_dtype, slice_of
 from ._changes import MAX_PAGE_IDS, Changes
 from ._errors import UsageError, choose
 from ._future import Future
@@ -200,12 +200,13 @@ class Table(_Declared):
     each id. A row that was never pushed or set has its initial value, and takes no memory.
     """
 
-    def push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> int:
+    def push(self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None) -> int:
         """Sums the rows given for each id and updates those rows; gives the contributors.
 
         With no ids and None, this worker is in a sync table's round and isn't a contributor.
+        With `places`, ids can share rows: it pushes `src[places]`, without making that array.
         """
-        return self._run(self._op(_PUSH, ids, src, None, priority))
+        return self._run(self._op(_PUSH, ids, src, None, priority, places))
 
     @overload
     def pull(self, ids: Ids, dst: None = None, *, priority: int = 0) -> NDArray[Any]: ...
@@ -287,9 +288,9 @@ class Table(_Declared):
         """Frees every row with its state, so that all have their initial values again."""
         self._handle.clear()
 
-    def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0) -> Future:
-        """Like `push`, without waiting. The ids are copied."""
-        return self._start(self._op(_PUSH, ids, src, None, priority))
+    def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None) -> Future:
+        """Like `push`, without waiting. The ids and the places are copied."""
+        return self._start(self._op(_PUSH, ids, src, None, priority, places))
 
     def start_pull(self, ids: Ids, dst: Array, *, priority: int = 0) -> Future:
         """Like `pull`, without waiting."""
@@ -308,10 +309,11 @@ class Table(_Declared):
     def _rows_in_a_page(self) -> int:
         return _PAGE_BYTES // (math.prod(self.shape) * numpy_dtype(self.dtype).itemsize)
 
-    def _op(self, kind: int, ids: Ids, src: Array, dst: Array, priority: int) -> _core.Op:
+    def _op(self, kind: int, ids: Ids, src: Array, dst: Array, priority: int, places: Ids | None = None) -> _core.Op:
+        listed = None if places is None else as_places(places)
         if _is_consecutive(ids):
-            return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids))
-        return (kind, self._handle, src, dst, None, priority, 0, as_ids(ids))
+            return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids), listed)
+        return (kind, self._handle, src, dst, None, priority, 0, as_ids(ids), listed)
 
 
 def _is_consecutive(ids: Ids) -> bool:
@@ -332,19 +334,21 @@ class Op(NamedTuple):
     offset: int | None = None
     priority: int = 0
     root: int = 0
+    places: Ids | None = None
 
 
 def encode(op: Op) -> _core.Op:
-    word, key, src, dst, ids, offset, priority, root = op
+    word, key, src, dst, ids, offset, priority, root, places = op
     kind = choose("an op's kind", word, _core.OPS)
     if isinstance(key, Key):
         if kind == _DELETE:
             raise UsageError(f'{word} of key "{key.name}": the key is no table')
-        if ids is not None:
-            raise UsageError(f'{word} of key "{key.name}": it has ids, but the key is no table')
+        if ids is not None or places is not None:
+            given = "places" if ids is None else "ids"
+            raise UsageError(f'{word} of key "{key.name}": it has {given}, but the key is no table')
         return (kind, key._handle, src, dst, offset, priority, root, None)
     if not isinstance(key, Table):
         raise TypeError(f"an op's key must be a Key or a Table, not {type(key).__name__}")
     if ids is None or offset is not None:
         raise UsageError(f'{word} of table "{key.name}": it needs ids, and takes no offset')
-    return key._op(kind, ids, src, dst, priority)
+    return key._op(kind, ids, src, dst, priority, places)

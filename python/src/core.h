@@ -120,7 +120,7 @@ struct object_slot {
 struct slot {
 	struct request *request;
 	struct key *key;
-	struct view src, dst, ids;
+	struct view src, dst, ids, places;
 	uint32_t dtype; /* of src and dst */
 	uint32_t contributors;
 	int status; /* if it ended by an event of the queue, or was alone in its request */
@@ -237,7 +237,7 @@ bool object_slot_expects(const struct object_slot *own, int status); /* so it is
 void object_slot_release_arrays(struct object_slot *own);
 
 /* bags.c */
-PyObject *spread_bags(PyObject *module, PyObject *args);
+PyObject *pack_bags(PyObject *module, PyObject *args);
 
 /* ids.c */
 PyObject *index_ids(PyObject *module, PyObject *args);

@@ -25,6 +25,7 @@ void request_release_arrays(struct request *request)
 		view_close(&request->slots[i].src);
 		view_close(&request->slots[i].dst);
 		view_close(&request->slots[i].ids);
+		view_close(&request->slots[i].places);
 		if (request->is_on_objects)
 			object_slot_release_arrays(&request->slots[i].object);
 	}

@@ -1,8 +1,8 @@
 /* From Python's tuples and calls to ops that have been submitted. */
 #include "core.h"
 
-/* The kind of an op on state has the op's flags in its higher bits. */
-enum field { KIND, KEY, SRC, DST, OFFSET, PRIORITY, ROOT, IDS, FIELDS };
+/* The kind of an op on state has the op's flags in its higher bits. PLACES may be left out. */
+enum field { KIND, KEY, SRC, DST, OFFSET, PRIORITY, ROOT, IDS, PLACES, FIELDS };
 enum { KIND_BITS = 0xff };
 
 static int open_array(struct view *view, PyObject *array, bool writable, uint32_t dtype,
@@ -62,6 +62,30 @@ static int settle_device(const struct slot *slot, struct kvl_op *op, const struc
 	return 0;
 }
 
+/* `places` is of uint32. From here on, the op's bytes are those of a row for each id. */
+static int settle_places(struct slot *slot, PyObject *places, uint64_t ids, struct kvl_op *op,
+			 const struct subject *subject)
+{
+	static const uint32_t no_places[1];
+	const struct subject about_places = {
+		.argument = "places", .op = subject->op, .key = subject->key};
+	uint64_t size = dtype_bytes(slot->dtype), row_bytes = slot->key->count * size;
+
+	if (view_open_on_host(&slot->places, places, false, &about_places))
+		return -1;
+	if (slot->places.bytes / sizeof(uint32_t) != ids)
+		return complain(&about_places, "has %zu elements, but there are %llu ids",
+				slot->places.bytes / sizeof(uint32_t), (unsigned long long)ids);
+	if (op->bytes % row_bytes)
+		return complain(subject, "has %llu elements, which are no whole rows of %llu",
+				(unsigned long long)(op->bytes / size),
+				(unsigned long long)slot->key->count);
+	op->places = ids ? slot->places.data : no_places;
+	op->src_rows = op->bytes / row_bytes;
+	op->bytes = ids * row_bytes;
+	return 0;
+}
+
 static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op *op,
 		       const struct subject *subject)
 {
@@ -88,6 +112,8 @@ static int settle_rows(struct slot *slot, PyObject *const *fields, struct kvl_op
 	}
 	if (fields[SRC] == Py_None && fields[DST] == Py_None && rows)
 		return complain(subject, "is None, which needs an empty list of ids");
+	if (fields[PLACES] != Py_None)
+		return settle_places(slot, fields[PLACES], rows, op, subject);
 	if (given % width || given / width != rows)
 		return complain(subject, "has %llu elements, but must have %llu rows of %llu",
 				(unsigned long long)given, (unsigned long long)rows,
@@ -127,7 +153,9 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 	int32_t kind;
 	PyObject *fields[FIELDS];
 
-	if (unpack_tuple(tuple, fields, FIELDS))
+	fields[PLACES] = Py_None;
+	if (unpack_tuple(tuple, fields,
+			 PyTuple_Check(tuple) && PyTuple_Size(tuple) == FIELDS ? FIELDS : PLACES))
 		return -1;
 	if (!Py_IS_TYPE(fields[KEY], key_type)) {
 		PyErr_BadArgument();

@@ -94,10 +94,38 @@ static void pull_into_the_pushed_array(struct process *self)
 	}
 }
 
+/* Likewise, where the push's one row lies beyond as many bytes as it pushes. */
+static void pull_over_a_far_place(struct process *self)
+{
+	static const uint64_t one_id[ROWS];
+	static uint32_t places[ROWS];
+	kvl_key *table = declare_table(self, KVL_MODE_ASYNC, KVL_I32);
+	uint32_t *rows = alloc_words(self, 2 * (size_t)BYTES, 0), sum[WIDTH];
+	uint32_t *far = rows + BYTES / sizeof(*rows);
+	const struct kvl_op ops[] = {
+		KVL_OP(.key = table, .ids = one_id, .src = rows, .bytes = BYTES, .places = places,
+		       .src_rows = ROWS + 64),
+		KVL_OP(.kind = KVL_OP_PULL, .key = table, .offset = 1, .dst = far,
+		       .bytes = 64 * (size_t)ROW_BYTES),
+	};
+
+	for (size_t i = 0; i < ROWS; i++)
+		places[i] = ROWS + i % 64;
+	for (uint32_t pushes = 1; pushes <= 4; pushes++) {
+		for (size_t i = 0; i < 64 * (size_t)WIDTH; i++)
+			far[i] = 1;
+		CHECK_OK(kvl_submit(self->node, ops, ARRAY_SIZE(ops), NULL));
+		CHECK_OK(kvl_pull_rows(table, one_id, 1, sum, sizeof(sum), NULL));
+		CHECK_EQ(sum[WIDTH - 1], pushes * ROWS);
+	}
+}
+
 TEST_ON(ON_SHM, a_pull_leaves_an_array_alone_until_an_earlier_push_has_read_it)
 {
 	run_job(JOB(.workers = 1, .servers = 1, .options = "lanes=2",
 		    .body = pull_into_the_pushed_array));
+	run_job(JOB(.workers = 1, .servers = 1, .options = "lanes=2",
+		    .body = pull_over_a_far_place));
 }
 
 /* Slow until the loss is known, so that most slices of the push come after it. */
@@ -162,7 +190,7 @@ static const struct misplacement {
 	uint32_t place;
 	unsigned shift; /* of the array */
 } misplacements[] = {
-	{"worker 0 named a row beyond its array", ROWS / 2, ROWS, 0},
+	{"memory that it hasn't shared", ROWS / 2, 1024 * ROWS, 0},
 	{"memory that it hasn't shared", ROWS - 1, UINT32_MAX, 0},
 	{"its rows are not aligned", 0, 0, 1},
 };

@@ -71,6 +71,75 @@ TEST_ON(ON_HOST, rows_are_summed_in_rank_order_and_then_list_order)
 	run_job(JOB(.workers = 2, .servers = 2, .body = push_cancelling_rows));
 }
 
+enum { SHARING_IDS = 6000, SHARED_ROWS = 50, SHARED_WIDTH = 8 };
+
+/* One table is pushed with places, and the other with the rows that those name. */
+static void push_shared_rows(struct process *self)
+{
+	static float spread[SHARING_IDS][SHARED_WIDTH], pulled[2][SHARING_IDS][SHARED_WIDTH];
+	static uint64_t ids[SHARING_IDS];
+	static uint32_t places[SHARING_IDS];
+	kvl_key *tables[] = {declare(self->node, TABLE("shared", SHARED_WIDTH)),
+			     declare(self->node, TABLE("spread", SHARED_WIDTH))};
+	float plain[SHARED_ROWS][SHARED_WIDTH], (*rows)[SHARED_WIDTH] = plain;
+
+	if (self->rank)
+		CHECK_OK(kvl_alloc(self->node, sizeof(plain), (void **)&rows));
+	for (size_t i = 0; i < (size_t)SHARED_ROWS * SHARED_WIDTH; i++)
+		rows[i / SHARED_WIDTH][i % SHARED_WIDTH] = 1 / (float)(1 + i + self->rank);
+	for (size_t i = 0; i < SHARING_IDS; i++) {
+		ids[i] = row_id(i % 4000);
+		places[i] = (i * 7 + i / 4000 + self->rank) % SHARED_ROWS;
+		memcpy(spread[i], rows[places[i]], sizeof(*spread));
+	}
+	/* With fewer ids than rows, too. */
+	for (size_t count = 6; count <= SHARING_IDS; count *= 1000) {
+		size_t bytes = count * sizeof(*spread);
+
+		run_op(self->node, KVL_OP(.key = tables[0], .ids = ids, .src = rows, .bytes = bytes,
+					  .places = places, .src_rows = SHARED_ROWS));
+		CHECK_OK(kvl_push_rows(tables[1], ids, count, spread, bytes, NULL));
+		for (size_t i = 0; i < 2; i++)
+			CHECK_OK(kvl_pull_rows(tables[i], ids, count, pulled[i], bytes, NULL));
+		CHECK(pulled[0][0][0] > 0);
+		check_bytes(__FILE__, __LINE__, "rows", pulled[0], pulled[1], bytes);
+	}
+}
+
+TEST(ids_that_share_rows_get_the_bits_of_rows_of_their_own)
+{
+	run_job(JOB(.workers = 2, .servers = 1, .options = "lanes=1", .body = push_shared_rows));
+	run_job(JOB(.workers = 2, .servers = 2, .body = push_shared_rows));
+}
+
+static void misuse_places(struct process *self)
+{
+	const uint32_t places[] = {0, 2};
+	float rows[3] = {1, 2, 3};
+	kvl_key *table = declare(self->node, TABLE("table", 1));
+	struct kvl_op op = KVL_OP(.key = table, .src = rows, .bytes = 2 * sizeof(*rows),
+				  .places = places, .src_rows = 2);
+	uint64_t count;
+
+	CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "places[1] is 2, but src has 2");
+	op.src_rows = UINT64_MAX;
+	CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "src_rows is");
+	op.src_rows = 3;
+	op.dst = rows;
+	for (op.kind = KVL_OP_PULL; op.kind <= KVL_OP_SET; op.kind++)
+		CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "only a push");
+	op.kind = KVL_OP_PUSH;
+	op.key = declare(self->node, KVL_KEY(.name = "dense", .count = 2));
+	CHECK_FAILS(kvl_submit(self->node, &op, 1, NULL), -EINVAL, "it is no table");
+	CHECK_OK(kvl_count_rows(table, &count));
+	CHECK_EQ(count, 0);
+}
+
+TEST_ON(ON_SHM, bad_places_are_refused)
+{
+	run_job(JOB(.workers = 1, .servers = 1, .body = misuse_places));
+}
+
 static void average_rows(struct process *self)
 {
 	kvl_key *table = declare(self->node, TABLE("mean", 1, .reduce = KVL_REDUCE_MEAN));

@@ -4,20 +4,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .. import Array, UsageError, _core
+from .. import UsageError, _core
 from ._common import HALF_TYPES, check_device
+from ._gradient import SharedRows
 from ._lookup import Lookup, check_integers
+from ._pull import Pull
 
 Pooling = Literal["sum", "mean", "max"]
-#: Gives an array for so many rows of the table.
-Allocate = Callable[[int], Array]
 
 
 class Bags(NamedTuple):
@@ -26,8 +26,8 @@ class Bags(NamedTuple):
     bounds: Tensor
     weights: Tensor | None
 
-    def pool(self, rows: Tensor, lookup: Lookup, mode: Pooling, allocate: Allocate) -> Tensor:
-        """`rows` are those of the lookup's distinct ids."""
+    def pool(self, pull: Pull, mode: Pooling) -> Tensor:
+        lookup, rows = pull.lookup, pull.anchor.rows
         bounds, weights = self.bounds.to(rows.device), self.weights
         weights = None if weights is None else weights.to(rows.device)
         if lookup.kept is not None:
@@ -35,15 +35,13 @@ class Bags(NamedTuple):
             weights = None if weights is None else weights[lookup.kept]
         if mode == "max":
             return nn.functional.embedding_bag(
-                lookup.places, rows, bounds, mode=mode, include_last_offset=True
+                lookup.places, pull.rows(), bounds, mode=mode, include_last_offset=True
             )
-        place = allocate if rows.dtype == torch.float32 and rows.is_cpu else None
-        if mode == "sum":
-            pooled: Tensor = _Sum.apply(rows, weights, bounds, lookup, place)
-            return pooled
         # In float16, a sum may overflow though the mean would not.
-        wide = rows.float() if rows.dtype in HALF_TYPES else rows
-        pooled = _Sum.apply(wide, None, bounds, lookup, place)
+        widens = mode == "mean" and rows.dtype in HALF_TYPES
+        pooled: Tensor = _Sum.apply(pull.anchor, weights, bounds, pull, widens)
+        if mode == "sum":
+            return pooled
         return (pooled / bounds.diff().clamp_(min=1).unsqueeze(1)).to(rows.dtype)
 
 
@@ -87,22 +85,31 @@ def flat_weights(
 
 def _sum_runs(rows: Tensor, places: Tensor, bounds: Tensor, weights: Tensor | None) -> Tensor:
     """For each run of places, the sum of those rows from first to last, whatever the threads."""
-    return torch.embedding_bag(rows.detach(), places, bounds, False, 0, False, weights, True)[0]
+    return torch.embedding_bag(rows, places, bounds, False, 0, False, weights, True)[0]
 
 
-def _spread(
-    gradient: Tensor, bags: Tensor, weights: Tensor | None, lookup: Lookup, place: Allocate | None
-) -> Tensor:
-    """The gradient of each distinct row, which is a sum over its bags. `place` is for float32."""
-    order, starts = lookup.order, lookup.starts
-    if place is None:
-        factors = None if weights is None else weights.index_select(0, order)
-        return _sum_runs(gradient, bags.index_select(0, order), starts, factors)
-    sums = place(len(lookup.distinct))
-    given = gradient, weights, bags, order, starts
-    arrays = (None if each is None else each.numpy(force=True) for each in given)
-    _core.spread_bags(gradient.shape[1], sums, *arrays)
-    return torch.from_numpy(sums)
+def _bags_by_position(bounds: Tensor, lookup: Lookup) -> Tensor:
+    return torch.repeat_interleave(bounds.diff(), output_size=len(lookup.places))
+
+
+def _spread(gradient: Tensor, bounds: Tensor, weights: Tensor | None, lookup: Lookup) -> Tensor:
+    """The gradient of each distinct row, which is a sum over its bags."""
+    bags = _bags_by_position(bounds, lookup).index_select(0, lookup.order)
+    factors = None if weights is None else weights.index_select(0, lookup.order)
+    return _sum_runs(gradient, bags, lookup.starts, factors)
+
+
+def _pack(gradient: Tensor, bounds: Tensor, weights: Tensor | None, pull: Pull) -> Tensor | SharedRows:
+    """The same for float32 on the host, where ids with no weight can share their bag's row."""
+    lookup, allocate = pull.lookup, pull.anchor.rows.allocate
+    given = gradient, weights, bounds, lookup.order, lookup.starts
+    arrays = [None if each is None else each.numpy(force=True) for each in given]
+    (bags, width), distinct = gradient.shape, lookup.distinct.numel()
+    most_repeated = min(distinct, lookup.order.numel() - distinct)
+    rows = allocate(bags + most_repeated if weights is None else distinct)
+    places = np.empty(distinct, np.uint32)
+    packed = torch.from_numpy(rows[: _core.pack_bags(width, rows, places, *arrays)])
+    return SharedRows(packed, places, allocate) if weights is None else packed
 
 
 class _Sum(torch.autograd.Function):
@@ -110,28 +117,27 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
-        rows: Tensor,
-        weights: Tensor | None,
-        bounds: Tensor,
-        lookup: Lookup,
-        place: Allocate | None,
+        context: Any, _anchor: Tensor, weights: Tensor | None, bounds: Tensor, pull: Pull, widens: bool
     ) -> Tensor:
-        context.lookup, context.place = lookup, place
+        rows = pull.fetch().float() if widens else pull.fetch()
+        context.pull = pull
         context.save_for_backward(rows if context.needs_input_grad[1] else None, weights, bounds)
-        return _sum_runs(rows, lookup.places, bounds, None if weights is None else weights.detach())
+        factors = None if weights is None else weights.detach()
+        return _sum_runs(rows, pull.lookup.places, bounds, factors)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, lookup = gradients[0].contiguous(), context.lookup
+        gradient, pull = gradients[0].contiguous(), context.pull
+        lookup, dtype = pull.lookup, pull.anchor.rows.dtype
         rows, weights, bounds = context.saved_tensors
-        bags = torch.repeat_interleave(bounds.diff(), output_size=len(lookup.places))
-        of_rows = of_weights = None
-        if context.needs_input_grad[0]:
-            of_rows = _spread(gradient, bags, weights, lookup, context.place)
+        of_anchor = of_weights = None
+        if context.needs_input_grad[0] and dtype == torch.float32 and gradient.is_cpu:
+            of_anchor = pull.gradient(_pack(gradient, bounds, weights, pull))
+        elif context.needs_input_grad[0]:
+            of_anchor = pull.gradient(_spread(gradient, bounds, weights, lookup).to(dtype))
         if context.needs_input_grad[1]:
             of_weights = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-                gradient, rows, lookup.places, bounds, bags, 0
+                gradient, rows, lookup.places, bounds, _bags_by_position(bounds, lookup), 0
             )
-        return of_rows, of_weights, None, None, None
+        return of_anchor, of_weights, None, None, None

@@ -14,15 +14,14 @@ from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .. import Node, Table, UsageError
 from ._bags import Bags, Pooling, find_bounds, flat_weights
 from ._common import Mode, callers, check_dtype
-from ._gradient import RowGradient
-from ._lookup import Lookup, flat_ids
+from ._lookup import flat_ids
 from ._prefetch import Prefetch, start_pulls
-from ._rows import TABLES, Anchor, Lifetime, Rows
+from ._pull import Pull
+from ._rows import TABLES, Lifetime, Rows
 from ._snapshot import Snapshot, Start
 
 # Uniform in this range has the variance of nn.Embedding's rows, which is 1.
@@ -99,16 +98,6 @@ class TableModule(nn.Module):
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.anchor.rows.name!r}, {self.embedding_dim}{padding}"
-
-    def _look_up(self, ids: Tensor) -> tuple[Lookup, Tensor]:
-        """Of flat ids. The tensor has the rows of the distinct ones, on the module's device."""
-        anchor = self.anchor
-        prefetches = anchor.rows.prefetches
-        early = prefetches.take(ids, self.padding_idx)
-        lookup = early.lookup if early else Lookup(ids, self.padding_idx)
-        rows = _Pull.apply(anchor, lookup.distinct, early)
-        prefetches.is_in_step |= rows.requires_grad
-        return lookup if rows.is_cpu else lookup.to(rows.device), rows
 
     def _check_weight(self, weight: Tensor) -> str | None:
         """What keeps it from standing in for the PyTorch module that had this weight."""
@@ -216,7 +205,9 @@ class Embedding(TableModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
-        lookup, rows = self._look_up(flat_ids(ids, self.anchor.rows.name))
+        anchor = self.anchor
+        pull = Pull(anchor, flat_ids(ids, anchor.rows.name), self.padding_idx)
+        lookup, rows = pull.lookup, pull.rows()
         places = lookup.places
         if lookup.kept is not None:
             places = places.new_full((ids.numel(),), len(rows)).index_copy_(0, lookup.kept, places)
@@ -268,14 +259,14 @@ class EmbeddingBag(TableModule):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """One row for each bag: for each row of 2-D ids, or each run that an offset starts."""
-        name, dtype = self.anchor.rows.name, self.anchor.rows.dtype
+        anchor = self.anchor
+        name, dtype = anchor.rows.name, anchor.rows.dtype
         ids, weights = flat_ids(input, name), per_sample_weights
         bags = Bags(
             find_bounds(input, offsets, self.include_last_offset, name),
             None if weights is None else flat_weights(weights, input, self.mode, dtype, name),
         )
-        lookup, rows = self._look_up(ids)
-        return bags.pool(rows, lookup, self.mode, self.anchor.rows.allocate)
+        return bags.pool(Pull(anchor, ids, self.padding_idx), self.mode)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -321,18 +312,3 @@ def without_tables() -> Iterator[None]:
         yield
     finally:
         _WITH_TABLES.reset(token)
-
-
-class _Pull(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, anchor: Anchor, ids: Tensor, early: Prefetch | None) -> Tensor:
-        context.anchor, context.ids = anchor, ids
-        return early.rows().to(anchor.rows.device) if early else anchor.rows.look_up(ids)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,), anchor = gradients, context.anchor
-        if anchor.grad is not None and not isinstance(anchor.grad, RowGradient):
-            anchor.grad = anchor.rows.gradient()  # It was cleared with zeros_like.
-        return anchor.rows.gradient(context.ids, gradient.contiguous()), None, None

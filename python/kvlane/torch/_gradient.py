@@ -5,14 +5,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import UsageError
+from .. import Array, UsageError
 from ._common import callers
 
 _ALIASES = {"alias", "detach"}
@@ -30,6 +30,20 @@ _SCALINGS = {
 Run = tuple[Tensor, Tensor]
 
 
+class SharedRows(NamedTuple):
+    """The rows `rows[places]`, of float32 on the host, as a push can take them."""
+
+    rows: Tensor
+    places: Array
+    #: Gives an array for so many rows.
+    allocate: Callable[[int], Array]
+
+    def expand(self) -> Tensor:
+        values = self.allocate(len(self.places))
+        self.rows.numpy().take(self.places, 0, values, mode="clip")  # "raise" would buffer.
+        return torch.from_numpy(values)
+
+
 class Entries:
     """What the aliases of one gradient share.
 
@@ -38,17 +52,34 @@ class Entries:
     """
 
     def __init__(
-        self, ids: Tensor, values: Tensor, average: Callable[[], None], averaged: bool = False
+        self, ids: Tensor, values: Tensor | SharedRows, average: Callable[[], None], averaged: bool = False
     ) -> None:
-        #: Several may be shared with other sums, so only a lone one is ever written.
-        self.runs: list[Run] = [(ids, values)]
+        #: The values, until somebody reads them.
+        self.shared = values if isinstance(values, SharedRows) else None
+        self._runs = [(ids, values.rows if isinstance(values, SharedRows) else values)]
         #: Makes the embedding's gradient the workers' mean, if DDP would have done so.
         self.average = average
         self.averaged = averaged
 
     @property
+    def runs(self) -> list[Run]:
+        """Several may be shared with other sums, so only a lone one is ever written."""
+        if self.shared:
+            self.runs = [(self.ids, self.shared.expand())]
+        return self._runs
+
+    @runs.setter
+    def runs(self, runs: list[Run]) -> None:
+        self._runs, self.shared = runs, None
+
+    @property
+    def like(self) -> Tensor:
+        """Has the width, the type and the device of the values."""
+        return self._runs[0][1]
+
+    @property
     def ids(self) -> Tensor:
-        return self._merged()[0]
+        return self._runs[0][0] if self.shared else self._merged()[0]
 
     @property
     def values(self) -> Tensor:
@@ -63,7 +94,7 @@ class Entries:
         return total
 
     def none(self) -> Entries:
-        return Entries(self.ids[:0], self.values[:0].clone(), self.average)
+        return Entries(self._runs[0][0][:0], self.like[:0].clone(), self.average)
 
     def spread_over(self, ids: Tensor) -> Tensor:
         """The values, with rows of zeros for the other ids."""
@@ -101,7 +132,7 @@ class RowGradient(Tensor):
 
     @staticmethod
     def __new__(cls: type[RowGradient], entries: Entries) -> RowGradient:
-        values = entries.runs[0][1]
+        values = entries.like
         gradient: RowGradient = Tensor._make_wrapper_subclass(
             cls, (0,), dtype=values.dtype, device=values.device
         )

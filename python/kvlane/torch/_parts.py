@@ -312,6 +312,10 @@ class RowsPart(Part):
         return entries.ids, values
 
     def push(self, share: float) -> Op:
+        entries = self.gradient().entries
+        if share == 1 and (shared := entries.shared):
+            listed = entries.ids.numpy()
+            return Op("push", self.key, shared.rows.numpy(), ids=listed, places=shared.places)
         ids, values = self.weighted(share)
         return Op("push", self.key, as_array(values), ids=ids.numpy())
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import Array, Error, Node, Table, UsageError
 from ._common import HALF_TYPES, Mode, Registry, as_array, as_tensor, callers
-from ._gradient import Entries, RowGradient
+from ._gradient import Entries, RowGradient, SharedRows
 from ._prefetch import Prefetches
 from ._rounds import drop, wait_for_members
 from ._row_buffers import RowBuffers
@@ -183,7 +183,7 @@ class Rows:
             declare_anew()
         wait()
 
-    def gradient(self, ids: Tensor | None = None, values: Tensor | None = None) -> RowGradient:
+    def gradient(self, ids: Tensor | None = None, values: Tensor | SharedRows | None = None) -> RowGradient:
         """By default, of no rows."""
         if ids is None or values is None:
             ids, values = self.copy.ids[:0], self.copy.values[:0].to(self.device, copy=True)

@@ -46,6 +46,34 @@ def test_rows_are_counted_scanned_and_deleted(node):
     assert np.array_equal(table.pull(gone), initial[gone])
 
 
+def test_ids_can_share_rows(node):
+    table = node.declare_table("t", 2, update="add")
+    rows = np.arange(6, dtype="f").reshape(3, 2)
+    table.push([7, 8, 7, 9], rows, places=[2, 0, 1, 2])
+    table.start_push(range(8, 10), rows, places=np.array([1, 9, 1], np.uint32)[::2]).result()
+    node.submit([kvlane.Op("push", table, rows, ids=[], places=[])]).result()
+    assert contents(table) == {7: [6, 8], 8: [2, 4], 9: [6, 8]}
+
+
+@pytest.mark.parametrize(
+    ("elements", "places", "problem"),
+    [
+        (4, [0, 2], r"places\[1\] is 2, but src has 2 rows"),
+        (0, [0, 0], r"places\[0\] is 0, but src has 0 rows"),
+        (4, [0, -1], "negative"),
+        (4, [0, 2**32], "over 32 bits"),
+        (4, [0], "has 1 elements, but there are 2 ids"),
+        (4, np.zeros(2), "places has elements of float64"),
+        (3, [0, 0], "no whole rows of 2"),
+    ],
+)
+def test_bad_places_change_nothing(node, elements, places, problem):
+    table = node.declare_table("t", 2)
+    with pytest.raises(kvlane.UsageError, match=problem):
+        table.push([1, 2], np.ones(elements, "f"), places=places)
+    assert (table.count(), table.table_step()) == (0, 0)
+
+
 def test_a_scan_can_delete_as_it_goes(node):
     table = node.declare_table("t", 2)
     table.set(range(500), ones(500))

@@ -68,7 +68,7 @@ def test_bags_train_as_pytorchs(node, mode, form, padding):
     train_both(node, ours, theirs, lambda module, own: module(ids, offsets, own), weights)
 
 
-@pytest.mark.parametrize("width", [1, 4, 67])
+@pytest.mark.parametrize("width", [1, 4, 87])
 @pytest.mark.parametrize("mode", ["sum", "weighted", "mean"])
 def test_the_gradient_of_float32_bags(node, mode, width):
     """It has a kernel of its own. Small integers make every sum exact."""
@@ -88,6 +88,30 @@ def test_the_gradient_of_float32_bags(node, mode, width):
         found = module.anchor.grad
         dense = torch.zeros(500, width).index_copy_(0, found.indices()[0], found.values())
         assert torch.equal(dense, theirs.weight.grad)
+
+
+@pytest.mark.parametrize("most_id", [3, 2000, 2**62])
+@pytest.mark.parametrize("width", [3, 64])
+def test_a_step_has_the_same_bits_whether_or_not_its_gradient_was_read(node, width, most_id):
+    generator = torch.Generator().manual_seed(width)
+    ids = torch.randint(most_id, (300, 7), generator=generator)
+    gradient = torch.randn(300, width, generator=generator)
+    results = []
+    for name in "unread", "read", "doubled":
+        bag = kvlane.torch.EmbeddingBag(name, width, node=node, mode="sum", init_range=0)
+        optimizer = kvlane.torch.SGD(bag.parameters(), lr=1, node=node)
+        given = gradient.clone()
+        bag(ids).backward(given)
+        given.zero_()
+        if name != "unread":
+            bag.anchor.grad.values().mul_(1 + (name == "doubled"))
+        optimizer.step()
+        results.append(bag.state_dict()["rows"])
+    distinct, places = ids.view(-1).unique(return_inverse=True)
+    sums = torch.zeros(len(distinct), width).index_add_(0, places, gradient.repeat_interleave(7, 0))
+    assert_close(results[0], -sums, atol=1e-3, rtol=1e-4)
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(2 * results[0], results[2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
