@@ -58,7 +58,7 @@ KVL_API int kvl_scan_rows(kvl_key *table, uint64_t *cursor, uint64_t *ids, size_
  * expired in such a step and have no row now, which may repeat. To keep a copy of a table, get its
  * step, scan both since the step that you got last time, and pull the rows that changed.
  *
- * A table keeps its latest deletions, a quarter as many as it has rows and at least 65,536. -ESTALE
+ * A table keeps its latest deletions, an eighth as many as it has rows and at least 65,536. -ESTALE
  * if those don't reach back to `since`, or if it was cleared or restored since: then copy it
  * afresh.
  */

@@ -1,10 +1,10 @@
 #include "store/deletions.h"
 
 /*
- * That costs 3 bytes a row. A reader that is further behind reads at most four times as much by
+ * That costs 1.5 bytes a row. A reader that is further behind reads at most eight times as much by
  * starting afresh.
  */
-enum { ROWS_PER_DELETION = 4, LEAST_KEPT = 1 << 16 };
+enum { ROWS_PER_DELETION = 8, LEAST_KEPT = 1 << 16 };
 
 void kvi_deletions_init(struct deletions *deletions, struct budget *budget)
 {

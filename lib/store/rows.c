@@ -20,7 +20,7 @@ int kvi_rows_init(struct rows *rows)
 	rows->planes.set = 1U << PLANE_VALUE;
 	kvi_index_init(&rows->index);
 	kvi_index_init(&rows->candidates);
-	rows->pushes = kvi_column_chunked(sizeof(uint32_t));
+	rows->floors = rows->candidate_floors = rows->pushes = kvi_column_chunked(sizeof(uint32_t));
 	kvi_deletions_init(&rows->deletions, context_of(rows)->budget);
 	return kvi_update_init(&rows->planes);
 }
@@ -40,6 +40,9 @@ static size_t list_columns(struct rows *rows, struct column_demand *demands)
 	demands[count++] = (struct column_demand){&rows->candidates.heads,
 						  index_heads_for(&rows->candidates, candidates)};
 	demands[count++] = (struct column_demand){&rows->pushes, candidates};
+	demands[count++] = (struct column_demand){&rows->floors, div_up(units, FLOOR_UNITS)};
+	demands[count++] =
+		(struct column_demand){&rows->candidate_floors, div_up(candidates, FLOOR_UNITS)};
 	return count;
 }
 
@@ -254,13 +257,40 @@ void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list li
 		read_state(rows, plane, list, units);
 }
 
+static void lower_floor(struct rows *rows, const struct row_index *index, uint32_t unit)
+{
+	uint32_t *floor = rows_floor(rows, index, unit), stamp = index_header(index, unit)->stamp;
+
+	if (rows_age(rows, stamp) > rows_age(rows, *floor))
+		*floor = stamp;
+}
+
+uint32_t kvi_rows_add_unit(struct rows *rows, struct row_index *index, uint64_t id, uint32_t stamp)
+{
+	uint32_t unit = kvi_index_add(index, id, stamp);
+
+	if (unit % FLOOR_UNITS)
+		lower_floor(rows, index, unit);
+	else
+		*rows_floor(rows, index, unit) = stamp;
+	return unit;
+}
+
+/* The last unit takes its place. */
+static void remove_unit(struct rows *rows, struct row_index *index, uint32_t unit)
+{
+	kvi_index_remove(index, unit);
+	if (unit < index->count)
+		lower_floor(rows, index, unit);
+}
+
 /* A row with no state, and no value yet. */
 static uint32_t occupy(struct rows *rows, uint64_t id, uint32_t unit)
 {
 	const struct planes *planes = &rows->planes;
 
 	if (unit == NO_ROW)
-		unit = kvi_index_add(&rows->index, id, 0);
+		unit = kvi_rows_add_unit(rows, &rows->index, id, rows_next_stamp(rows));
 	index_header(&rows->index, unit)->stamp = rows_next_stamp(rows);
 	for_each_plane(plane, planes->set & ~(1U << PLANE_VALUE | 1U << PLANE_MASTER))
 		memset(plane_at(planes, plane, unit), 0, plane_bytes(planes, plane, 1));
@@ -307,7 +337,7 @@ static uint32_t *pushes_of(const struct rows *rows, uint64_t candidate)
 
 static void remove_candidate(struct rows *rows, uint32_t candidate)
 {
-	kvi_index_remove(&rows->candidates, candidate);
+	remove_unit(rows, &rows->candidates, candidate);
 	*pushes_of(rows, candidate) = *pushes_of(rows, rows->candidates.count);
 }
 
@@ -316,7 +346,8 @@ bool kvi_rows_admit(struct rows *rows, uint64_t id)
 	uint32_t candidate = kvi_index_find(&rows->candidates, id);
 
 	if (candidate == NO_ROW) {
-		*pushes_of(rows, kvi_index_add(&rows->candidates, id, rows_next_stamp(rows))) = 1;
+		candidate = kvi_rows_add_unit(rows, &rows->candidates, id, rows_next_stamp(rows));
+		*pushes_of(rows, candidate) = 1;
 		return false;
 	}
 
@@ -344,7 +375,7 @@ static void remove_row(struct rows *rows, uint32_t unit)
 	const struct planes *planes = &rows->planes;
 	const struct row_header header = *index_header(&rows->index, unit);
 
-	kvi_index_remove(&rows->index, unit);
+	remove_unit(rows, &rows->index, unit);
 	for_each_plane(plane, unit == rows->index.count ? 0 : planes->set)
 		memcpy(plane_at(planes, plane, unit), plane_at(planes, plane, rows->index.count),
 		       plane_bytes(planes, plane, 1));

@@ -11,10 +11,14 @@
 #include "store/index.h"
 #include "store/planes.h"
 
+/* So many units in a row share a floor: a stamp that none of theirs is older than. */
+enum { FLOOR_UNITS = 32 };
+
 struct rows {
 	struct planes planes;
 	struct row_index index;
 	struct row_index candidates;
+	struct column floors, candidate_floors;
 	struct column pushes;        /* of each candidate, as a uint32_t */
 	uint64_t candidate_capacity; /* as the planes' */
 	struct deletions deletions;
@@ -71,6 +75,14 @@ static inline uint64_t rows_expiry_of(const struct rows *rows, uint32_t stamp)
 	return rows_step_of(rows, stamp) + rows_spec(rows)->expire_after;
 }
 
+/* `index` is that of the rows, or of the candidates. */
+static inline uint32_t *rows_floor(const struct rows *rows, const struct row_index *index,
+				   uint64_t unit)
+{
+	return column_at(index == &rows->index ? &rows->floors : &rows->candidate_floors,
+			 unit / FLOOR_UNITS);
+}
+
 /* Free them whatever this returns. */
 int kvi_rows_init(struct rows *rows);
 void kvi_rows_free(struct rows *rows);
@@ -107,6 +119,8 @@ void kvi_rows_prefetch(const struct rows *rows, enum plane plane, uint32_t unit)
 void kvi_rows_read(const struct rows *rows, enum plane plane, struct row_list list);
 void kvi_rows_write(struct rows *rows, enum plane plane, struct row_list list);
 
+/* As kvi_index_add, to either index. The caller fills in the unit. */
+uint32_t kvi_rows_add_unit(struct rows *rows, struct row_index *index, uint64_t id, uint32_t stamp);
 /* Gives an id a row with its initial value and no state. `unit` is its expired one, or NO_ROW. */
 uint32_t kvi_rows_create(struct rows *rows, uint64_t id, uint32_t unit);
 /* Counts the next step's push for an id with no row, at most once. True if that admits it. */

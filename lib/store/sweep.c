@@ -1,43 +1,88 @@
 #include "store/sweep.h"
 
-/* In a row's life. A steady stream of new ids then leaves at most 1/16 more units than rows. */
-enum { LAPS = 16, MOST_SEEN = 4096 };
+/* In a row's life. A steady stream of new ids then leaves about 1/512 more units than rows. */
+enum { LAPS = 512 };
+/* Rows that expire together take this part of a life or more to go, so that no push waits long. */
+enum { CLEARINGS = 16 };
+enum { MOST_SEEN = 4096 };
 
-void kvi_sweep_plan_step(struct sweep *sweep, const struct rows *rows)
+static uint64_t life_of(const struct rows *rows)
 {
-	uint64_t life = rows_spec(rows)->expire_after ? rows_spec(rows)->expire_after : MAX_AGE;
-	uint64_t steps = max_u64(life / LAPS, 1);
+	return rows_spec(rows)->expire_after ? rows_spec(rows)->expire_after : MAX_AGE;
+}
 
-	sweep->rows.due = div_up(rows->index.count, steps);
-	sweep->candidates.due = div_up(rows->candidates.count, steps);
+static uint64_t floors_of(const struct row_index *index)
+{
+	return div_up(index->count, FLOOR_UNITS);
+}
+
+static void plan_share(struct sweep_hand *hand, const struct row_index *index, uint64_t life,
+		       uint64_t pushed)
+{
+	hand->due = div_up(floors_of(index), max_u64(life / LAPS, 1));
+	hand->quota = 2 * pushed + div_up(index->count, max_u64(life / CLEARINGS, 1));
+}
+
+void kvi_sweep_plan_step(struct sweep *sweep, const struct rows *rows, uint64_t pushed)
+{
+	plan_share(&sweep->rows, &rows->index, life_of(rows), pushed);
+	plan_share(&sweep->candidates, &rows->candidates, life_of(rows), pushed);
 }
 
 void kvi_sweep_plan_lap(struct sweep *sweep, const struct rows *rows)
 {
-	*sweep = (struct sweep){.rows.due = rows->index.count,
-				.candidates.due = rows->candidates.count};
+	sweep->rows = (struct sweep_hand){.due = floors_of(&rows->index), .quota = UINT64_MAX};
+	sweep->candidates =
+		(struct sweep_hand){.due = floors_of(&rows->candidates), .quota = UINT64_MAX};
 }
 
-/* Lists the ids that have expired. */
-static struct swept look(struct sweep_hand *hand, const struct rows *rows,
-			 const struct row_index *index, uint64_t *ids, size_t room)
+/* Lists the expired ids of one floor, from `first` on, and raises the floor to the rest. */
+static size_t list_expired(const struct rows *rows, const struct row_index *index, uint64_t first,
+			   uint64_t *ids, size_t room)
 {
+	uint32_t oldest = 0;
+	size_t listed = 0;
+
+	for (uint64_t unit = min_u64(first + FLOOR_UNITS, index->count); unit-- > first;) {
+		struct row_header *header = index_header(index, unit);
+
+		if (rows_has_expired(rows, header->stamp) && listed < room) {
+			ids[listed++] = header->id;
+			continue;
+		}
+		if (rows_age(rows, header->stamp) > MAX_AGE)
+			header->stamp = rows_next_stamp(rows) - MAX_AGE;
+		oldest = (uint32_t)max_u64(oldest, rows_age(rows, header->stamp));
+	}
+	*rows_floor(rows, index, first) = rows_next_stamp(rows) - oldest;
+	return listed;
+}
+
+static struct swept look(struct sweep_hand *hand, const struct rows *rows,
+			 const struct row_index *index, uint64_t *ids, size_t most_removed)
+{
+	size_t room = min_u64(most_removed, hand->quota);
+	uint64_t life = life_of(rows);
 	struct swept swept = {0};
 
-	if (!hand->place || hand->place > index->count)
-		hand->place = index->count;
+	if (!hand->place || hand->place > floors_of(index))
+		hand->place = floors_of(index);
+	for (; hand->due && hand->place && swept.seen < MOST_SEEN && swept.removed < room;
+	     swept.seen++) {
+		uint64_t first = (hand->place - 1) * FLOOR_UNITS;
 
-	size_t most = min_u64(min_u64(hand->due, hand->place), MOST_SEEN);
-
-	for (; swept.seen < most && swept.removed < room; swept.seen++) {
-		struct row_header *header = index_header(index, --hand->place);
-
-		if (rows_has_expired(rows, header->stamp))
-			ids[swept.removed++] = header->id;
-		else if (rows_age(rows, header->stamp) > MAX_AGE)
-			header->stamp = rows_next_stamp(rows) - MAX_AGE;
+		/* It stays at a floor until it finds it young, as the list may have been too short.
+		 */
+		if (rows_age(rows, *rows_floor(rows, index, first)) > life) {
+			swept.removed += list_expired(rows, index, first, ids + swept.removed,
+						      room - swept.removed);
+			swept.seen += FLOOR_UNITS;
+			continue;
+		}
+		hand->place--;
+		hand->due--;
 	}
-	hand->due = swept.seen ? hand->due - swept.seen : 0;
+	hand->quota -= swept.removed;
 	return swept;
 }
 

@@ -233,8 +233,8 @@ static void index_run(struct loader *loader, const struct entries *entries, size
 		/* The batch's look-up only fills the cache, as an id might come twice in it. */
 		loader->units[i] = kvi_index_find(index, entries->ids[i]);
 		if (loader->units[i] == NO_ROW)
-			loader->units[i] = kvi_index_add(index, entries->ids[i],
-							 rows_next_stamp(rows) - (uint32_t)age);
+			loader->units[i] = kvi_rows_add_unit(rows, index, entries->ids[i],
+							     rows_next_stamp(rows) - (uint32_t)age);
 	}
 	kvi_index_balance(index);
 }

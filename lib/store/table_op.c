@@ -177,7 +177,7 @@ static int update(struct table *table)
 								(size_t)(op->effort / effort) + 1);
 	if (op->push.updated < op->push.target_count)
 		return STORE_MORE;
-	kvi_sweep_plan_step(&table->sweep, &table->rows);
+	kvi_sweep_plan_step(&table->sweep, &table->rows, op->push.input_count);
 	return 0;
 }
 

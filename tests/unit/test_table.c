@@ -188,6 +188,42 @@ TEST(a_full_table_sweeps_all_of_its_rows_only_when_that_may_help)
 	close_table();
 }
 
+TEST(a_stream_of_new_ids_leaves_few_dead_rows)
+{
+	enum { EACH = 100, LIFE = 1500 };
+	const struct rows *rows;
+
+	open_table(GiB, LIFE, 1);
+	rows = &bench.table->rows;
+	for (uint64_t step = 0; step < 3 * (uint64_t)LIFE; step++) {
+		/* Some ids come again, so that neighbours have all ages. */
+		assert_true(push(step % 3 ? step * EACH : step * EACH / 4 * 3, EACH) >= 0);
+		if (step % 100 == 99)
+			assert_in_range(rows->index.count - (uint64_t)count_rows(), 0,
+					rows->index.count / 200);
+	}
+	assert_true(rows->deletions.total > (uint64_t)LIFE * EACH);
+	close_table();
+}
+
+TEST(rows_that_expire_together_are_freed_over_many_steps)
+{
+	enum { ROWS = 1 << 16, LIFE = 1600 };
+	const struct rows *rows;
+
+	open_table(GiB, LIFE, 1);
+	rows = &bench.table->rows;
+	assert_true(push(0, ROWS) >= 0);
+	for (int step = 0; step < 2 * LIFE; step++) {
+		uint64_t before = rows->index.count;
+
+		assert_true(push(0, 1) >= 0);
+		assert_in_range(before - rows->index.count, 0, ROWS / 50);
+	}
+	assert_int_equal(rows->index.count, 1);
+	close_table();
+}
+
 TEST(rows_expire_on_time_while_their_stamps_wrap)
 {
 	enum { LIFE = 5 };
@@ -244,6 +280,8 @@ int main(void)
 		cmocka_unit_test(state_stays_reserved_until_its_own_worker_is_done),
 		cmocka_unit_test(a_new_handle_does_not_add_to_the_credit_of_the_last),
 		cmocka_unit_test(a_full_table_sweeps_all_of_its_rows_only_when_that_may_help),
+		cmocka_unit_test(a_stream_of_new_ids_leaves_few_dead_rows),
+		cmocka_unit_test(rows_that_expire_together_are_freed_over_many_steps),
 		cmocka_unit_test(rows_expire_on_time_while_their_stamps_wrap),
 		cmocka_unit_test(a_row_that_is_never_written_again_never_looks_new),
 		cmocka_unit_test(a_forked_child_has_no_share_in_a_large_table),
