@@ -6,6 +6,10 @@
  * sleep and a wake-up. But a thread that computes keeps the CPU for a whole time slice, whereas a
  * sleeper would take it back on waking. So after a long yield it only sleeps, for long enough that
  * such yields can't take more than a small part of the time.
+ *
+ * Other programs can crowd a host too, and leave two threads that wait for each other on one CPU.
+ * Each then polls in vain until it sleeps, and has its answer as soon as the other has done the
+ * same. So a thread that is woken that soon yields for a while, as on a crowded host.
  */
 #pragma once
 
@@ -18,11 +22,13 @@
 #define SPIN_LONG_YIELD (250 * MICROSECOND)
 #define SPIN_MAX_PAUSE SECOND /* the process may have been stopped */
 enum { SPIN_PAUSE_FACTOR = 20 };
+/* In budgets: what counts as soon, since the last work, and for how long it then yields. */
+enum { SPIN_SOON = 3, SPIN_SHARING = 200 };
 
 struct spin {
 	uint64_t budget;   /* of polling, since the last work */
 	uint64_t patience; /* of that, before it starts to yield; NEVER if it has a CPU to itself */
-	uint64_t last_work, paused_until;
+	uint64_t last_work, paused_until, shares_until;
 };
 
 static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
@@ -32,7 +38,7 @@ static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
 
 static inline bool spin_yields(const struct spin *spin, uint64_t now)
 {
-	return now - spin->last_work >= spin->patience;
+	return now - spin->last_work >= spin->patience || now < spin->shares_until;
 }
 
 static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t end)
@@ -40,6 +46,14 @@ static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t e
 	if (end - start > SPIN_LONG_YIELD)
 		spin->paused_until =
 			end + min_u64((end - start) * SPIN_PAUSE_FACTOR, SPIN_MAX_PAUSE);
+}
+
+static inline void spin_note_waking(struct spin *spin, uint64_t now)
+{
+	uint64_t quiet = now - spin->last_work;
+
+	if (quiet >= spin->budget && quiet < SPIN_SOON * spin->budget)
+		spin->shares_until = now + SPIN_SHARING * spin->budget;
 }
 
 /* After a poll that found nothing. Returns the time. */

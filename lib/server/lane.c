@@ -174,6 +174,7 @@ static void *lane_main(void *argument)
 		} else {
 			*now = 0;
 			kvi_poll_group_sleep(&lane->group, next_timer);
+			spin_note_waking(&lane->spin, clock_now());
 		}
 		answer_call(lane);
 		answer_query(lane);

@@ -54,6 +54,7 @@ static void sleep_on_links(struct progress *progress, uint64_t deadline)
 	deadline = min_u64(deadline, group->next_poll);
 	lock_release(progress->lock);
 	kvi_reactor_wait(&group->reactor, deadline, &events);
+	spin_note_waking(&progress->spin, clock_now());
 	kvi_lock(progress->lock);
 	if (progress->routes->failure.status)
 		return;

@@ -51,6 +51,22 @@ static void polling_resumes_soon_after_the_process_was_stopped(void **state)
 	assert_true(spin_goes_on(&spin, continued + SECOND));
 }
 
+TEST(a_thread_that_is_answered_just_after_polling_in_vain_yields_for_a_while)
+{
+	struct spin spin = spin_after_work_at(START);
+	uint64_t now = START + MILLISECOND;
+
+	spin.patience = NEVER;
+	spin_note_waking(&spin, now);
+	spin.last_work = now;
+	assert_false(spin_yields(&spin, now));
+	spin_note_waking(&spin, now += 210 * MICROSECOND);
+	spin.last_work = now;
+	assert_true(spin_yields(&spin, now));
+	spin.last_work = now += 100 * MILLISECOND;
+	assert_false(spin_yields(&spin, now));
+}
+
 static uint64_t leave_for(struct handoff *handoff, uint64_t now, uint64_t away)
 {
 	handoff_note_leaving(handoff, now);
@@ -94,6 +110,8 @@ int main(void)
 		cmocka_unit_test(polling_ends_when_the_budget_is_spent),
 		cmocka_unit_test(beside_a_thread_that_computes_yields_take_a_twentieth_of_the_time),
 		cmocka_unit_test(polling_resumes_soon_after_the_process_was_stopped),
+		cmocka_unit_test(
+			a_thread_that_is_answered_just_after_polling_in_vain_yields_for_a_while),
 		cmocka_unit_test(the_background_thread_dozes_only_while_callers_come_straight_back),
 		cmocka_unit_test(
 			a_caller_that_computes_between_its_ops_wakes_the_background_thread),
