@@ -80,10 +80,7 @@ void kvi_report_lane(const struct peers *peers, struct ordering *ordering,
 	}
 	message.type = CONTROL_REPORT_END;
 	message.report.backlog = count_waiting_keys(ordering);
-	message.report.objects = usage.objects;
-	message.report.object_bytes = usage.bytes;
-	message.report.object_held_bytes = usage.held_bytes;
-	message.report.object_memory_bytes = usage.memory_bytes;
+	message.report.objects = usage;
 	message.text[0] = '\0';
 	kvi_control_post(control, &message);
 }

@@ -39,7 +39,7 @@ static const uint16_t body_bytes[CONTROL_TYPE_COUNT] = {
 	[CONTROL_QUERY] = sizeof(struct control_item),
 	[CONTROL_REPORT_LINK] = REPORT_BYTES(link),
 	[CONTROL_REPORT_WAIT] = REPORT_BYTES(wait),
-	[CONTROL_REPORT_END] = REPORT_BYTES(object_memory_bytes),
+	[CONTROL_REPORT_END] = REPORT_BYTES(objects),
 };
 
 size_t kvi_control_encode(const struct control_message *message, char *out)

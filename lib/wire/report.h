@@ -27,6 +27,15 @@ static inline void count_rows_in_place(struct link_counters *counters, uint64_t 
 	counters->bytes_received += received;
 }
 
+static inline void add_object_usage(struct kvl_object_usage *total, struct kvl_object_usage usage)
+{
+	total->objects += usage.objects;
+	total->bytes += usage.bytes;
+	total->held_bytes += usage.held_bytes;
+	total->memory_bytes += usage.memory_bytes;
+	total->changes += usage.changes;
+}
+
 /* A worker, a lane or the scheduler, in answer to one query. */
 struct reporter {
 	uint32_t query;
@@ -67,8 +76,7 @@ struct report {
 		struct {
 			uint64_t backlog; /* at the end: a worker's pending ops, or a lane's waiting
 					     keys */
-			/* A lane's; see struct kvl_object_usage. */
-			uint64_t objects, object_bytes, object_held_bytes, object_memory_bytes;
+			struct kvl_object_usage objects; /* a lane's */
 		};
 	};
 };

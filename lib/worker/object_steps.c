@@ -267,11 +267,7 @@ static void add_usage(struct kvl_object_usage *total, const char *payload)
 	struct kvl_object_usage usage;
 
 	memcpy(&usage, payload, sizeof(usage));
-	total->objects += usage.objects;
-	total->bytes += usage.bytes;
-	total->held_bytes += usage.held_bytes;
-	total->changes += usage.changes;
-	total->memory_bytes += usage.memory_bytes;
+	add_object_usage(total, usage);
 }
 
 static void take_reply(struct object_op *op, const struct object_piece *piece)

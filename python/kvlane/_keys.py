@@ -200,7 +200,9 @@ class Table(_Declared):
     each id. A row that was never pushed or set has its initial value, and takes no memory.
     """
 
-    def push(self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None) -> int:
+    def push(
+        self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None
+    ) -> int:
         """Sums the rows given for each id and updates those rows; gives the contributors.
 
         With no ids and None, this worker is in a sync table's round and isn't a contributor.
@@ -288,7 +290,9 @@ class Table(_Declared):
         """Frees every row with its state, so that all have their initial values again."""
         self._handle.clear()
 
-    def start_push(self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None) -> Future:
+    def start_push(
+        self, ids: Ids, src: Array | None, *, priority: int = 0, places: Ids | None = None
+    ) -> Future:
         """Like `push`, without waiting. The ids and the places are copied."""
         return self._start(self._op(_PUSH, ids, src, None, priority, places))
 
@@ -309,7 +313,9 @@ class Table(_Declared):
     def _rows_in_a_page(self) -> int:
         return _PAGE_BYTES // (math.prod(self.shape) * numpy_dtype(self.dtype).itemsize)
 
-    def _op(self, kind: int, ids: Ids, src: Array, dst: Array, priority: int, places: Ids | None = None) -> _core.Op:
+    def _op(
+        self, kind: int, ids: Ids, src: Array, dst: Array, priority: int, places: Ids | None = None
+    ) -> _core.Op:
         listed = None if places is None else as_places(places)
         if _is_consecutive(ids):
             return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids), listed)

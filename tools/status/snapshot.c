@@ -196,14 +196,6 @@ static bool take_listing(struct collection *collection, const struct control_mes
 	return true;
 }
 
-static void add_objects(struct kvl_object_usage *usage, const struct report *of_lane)
-{
-	usage->objects += of_lane->objects;
-	usage->bytes += of_lane->object_bytes;
-	usage->held_bytes += of_lane->object_held_bytes;
-	usage->memory_bytes += of_lane->object_memory_bytes;
-}
-
 static bool take_report(struct collection *collection, const struct control_message *message)
 {
 	const struct report *report = &message->report;
@@ -224,8 +216,8 @@ static bool take_report(struct collection *collection, const struct control_mess
 	node->answered |= bit;
 	node->backlog += report->backlog;
 	if (node->role == KVL_ROLE_SERVER) {
-		add_objects(&node->objects, report);
-		add_objects(&collection->snapshot->objects, report);
+		add_object_usage(&node->objects, report->objects);
+		add_object_usage(&collection->snapshot->objects, report->objects);
 	}
 	collection->silent -= has_answered(node);
 	return true;

@@ -99,7 +99,9 @@ def _spread(gradient: Tensor, bounds: Tensor, weights: Tensor | None, lookup: Lo
     return _sum_runs(gradient, bags, lookup.starts, factors)
 
 
-def _pack(gradient: Tensor, bounds: Tensor, weights: Tensor | None, pull: Pull) -> Tensor | SharedRows:
+def _pack(
+    gradient: Tensor, bounds: Tensor, weights: Tensor | None, pull: Pull
+) -> Tensor | SharedRows:
     """The same for float32 on the host, where ids with no weight can share their bag's row."""
     lookup, allocate = pull.lookup, pull.anchor.rows.allocate
     given = gradient, weights, bounds, lookup.order, lookup.starts
@@ -117,7 +119,12 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, _anchor: Tensor, weights: Tensor | None, bounds: Tensor, pull: Pull, widens: bool
+        context: Any,
+        _anchor: Tensor,
+        weights: Tensor | None,
+        bounds: Tensor,
+        pull: Pull,
+        widens: bool,
     ) -> Tensor:
         rows = pull.fetch().float() if widens else pull.fetch()
         context.pull = pull

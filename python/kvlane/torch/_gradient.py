@@ -52,7 +52,11 @@ class Entries:
     """
 
     def __init__(
-        self, ids: Tensor, values: Tensor | SharedRows, average: Callable[[], None], averaged: bool = False
+        self,
+        ids: Tensor,
+        values: Tensor | SharedRows,
+        average: Callable[[], None],
+        averaged: bool = False,
     ) -> None:
         #: The values, until somebody reads them.
         self.shared = values if isinstance(values, SharedRows) else None

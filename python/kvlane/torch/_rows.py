@@ -183,7 +183,9 @@ class Rows:
             declare_anew()
         wait()
 
-    def gradient(self, ids: Tensor | None = None, values: Tensor | SharedRows | None = None) -> RowGradient:
+    def gradient(
+        self, ids: Tensor | None = None, values: Tensor | SharedRows | None = None
+    ) -> RowGradient:
         """By default, of no rows."""
         if ids is None or values is None:
             ids, values = self.copy.ids[:0], self.copy.values[:0].to(self.device, copy=True)
