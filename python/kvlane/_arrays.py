@@ -74,7 +74,7 @@ def as_ids(ids: Ids, what: str = "ids") -> NDArray[Any]:
         # NumPy would make floats of a list with ids on both sides of 2**63.
         listed = [operator.index(each) for each in ids]
         if listed and not -(2**63) <= min(listed) <= max(listed) < 2**64:
-            raise UsageError("an id doesn't fit in 64 bits")
+            raise UsageError(f"{what} has a number that doesn't fit in 64 bits")
         return np.array([each % 2**64 for each in listed], np.uint64)
     if not isinstance(ids, np.ndarray):
         _core.check_on_host(ids, what)
@@ -89,7 +89,7 @@ def as_ids(ids: Ids, what: str = "ids") -> NDArray[Any]:
 def as_places(places: Ids) -> NDArray[Any]:
     """An array of uint32."""
     if isinstance(places, np.ndarray) and places.dtype == np.uint32:
-        return np.require(places, requirements="CA")
+        return np.require(places, requirements=("C", "A"))
     wide = as_ids(places, "places").view(np.uint64)
     if wide.size and wide.max() >= 2**32:
         raise UsageError("places has a number that is negative or over 32 bits, and so no row's")

@@ -310,13 +310,24 @@ class Table(_Declared):
         """Like `delete`, without waiting."""
         return self._start(self._op(_DELETE, ids, None, None, 0))
 
+    def _checked_places(self, kind: int, src: Array, places: Ids) -> NDArray[Any]:
+        """The number of ids no longer shows a source of the wrong width, so its shape must."""
+        if kind != _PUSH:
+            raise UsageError(f'an op on table "{self.name}" has places, which only a push takes')
+        row, width = getattr(src, "shape", ())[1:], math.prod(self.shape)
+        if row and math.prod(row) != width:
+            raise UsageError(
+                f'push of table "{self.name}": src has rows of {math.prod(row)}, not of {width}'
+            )
+        return as_places(places)
+
     def _rows_in_a_page(self) -> int:
         return _PAGE_BYTES // (math.prod(self.shape) * numpy_dtype(self.dtype).itemsize)
 
     def _op(
         self, kind: int, ids: Ids, src: Array, dst: Array, priority: int, places: Ids | None = None
     ) -> _core.Op:
-        listed = None if places is None else as_places(places)
+        listed = None if places is None else self._checked_places(kind, src, places)
         if _is_consecutive(ids):
             return (kind, self._handle, src, dst, ids.start, priority, 0, len(ids), listed)
         return (kind, self._handle, src, dst, None, priority, 0, as_ids(ids), listed)

@@ -164,10 +164,14 @@ static void issue_on_rows(struct sequence *sequence, uint32_t kind, uint64_t fla
 	struct pending *pending =
 		add_pending(sequence, flags ? "a state" : "rows", list->count * bytes);
 	uint64_t *ids = ids_of(sequence, list);
+	/* Half of the pushes have their rows in reverse. */
+	bool is_placed = kind == KVL_OP_PUSH && list->count % 2;
+	uint32_t *places = zeroed(list->count * sizeof(*places));
 
 	for (size_t i = 0; i < list->count; i++) {
+		places[i] = (uint32_t)(is_placed ? list->count - 1 - i : i);
 		encode_row(sequence, flags, list->values + i * width,
-			   (char *)pending->src + i * bytes);
+			   (char *)pending->src + places[i] * bytes);
 		if (gets)
 			encode_row(sequence, flags,
 				   plane_in(&sequence->model.rows[list->numbers[i]], flags),
@@ -175,7 +179,9 @@ static void issue_on_rows(struct sequence *sequence, uint32_t kind, uint64_t fla
 	}
 	submit(sequence, pending,
 	       KVL_OP(.kind = kind, .flags = flags, .ids = ids, .bytes = pending->bytes,
-		      .src = gives ? pending->src : NULL, .dst = gets ? pending->dst : NULL));
+		      .src = gives ? pending->src : NULL, .dst = gets ? pending->dst : NULL,
+		      .places = is_placed ? places : NULL, .src_rows = list->count));
+	free(places);
 	free(ids);
 }
 

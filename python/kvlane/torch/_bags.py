@@ -15,7 +15,7 @@ from .. import UsageError, _core
 from ._common import HALF_TYPES, check_device
 from ._gradient import SharedRows
 from ._lookup import Lookup, check_integers
-from ._pull import Pull
+from ._pull import Pull, anchors_gradient
 
 Pooling = Literal["sum", "mean", "max"]
 
@@ -139,10 +139,12 @@ class _Sum(torch.autograd.Function):
         lookup, dtype = pull.lookup, pull.anchor.rows.dtype
         rows, weights, bounds = context.saved_tensors
         of_anchor = of_weights = None
-        if context.needs_input_grad[0] and dtype == torch.float32 and gradient.is_cpu:
-            of_anchor = pull.gradient(_pack(gradient, bounds, weights, pull))
-        elif context.needs_input_grad[0]:
-            of_anchor = pull.gradient(_spread(gradient, bounds, weights, lookup).to(dtype))
+        if context.needs_input_grad[0]:
+            if dtype == torch.float32 and gradient.is_cpu:
+                values = _pack(gradient, bounds, weights, pull)
+            else:
+                values = _spread(gradient, bounds, weights, lookup).to(dtype)
+            of_anchor = anchors_gradient(pull.anchor, lookup.distinct, values)
         if context.needs_input_grad[1]:
             of_weights = torch.ops.aten._embedding_bag_per_sample_weights_backward(
                 gradient, rows, lookup.places, bounds, _bags_by_position(bounds, lookup), 0

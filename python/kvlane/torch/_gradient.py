@@ -41,7 +41,8 @@ class SharedRows(NamedTuple):
     def expand(self) -> Tensor:
         values = self.allocate(len(self.places))
         self.rows.numpy().take(self.places, 0, values, mode="clip")  # "raise" would buffer.
-        return torch.from_numpy(values)
+        with torch.inference_mode(False):  # Or its first reader would decide who may write it.
+            return torch.from_numpy(values)
 
 
 class Entries:

@@ -36,21 +36,20 @@ class Pull:
         rows, early, self._early = self.anchor.rows, self._early, None
         return early.rows().to(rows.device) if early else rows.look_up(self.lookup.distinct)
 
-    def gradient(self, values: Tensor | SharedRows) -> RowGradient:
-        """The anchor's, from that of the rows."""
-        anchor = self.anchor
-        if not isinstance(anchor.grad, (RowGradient, type(None))):
-            anchor.grad = anchor.rows.gradient()  # It was cleared with zeros_like.
-        return anchor.rows.gradient(self.lookup.distinct, values)
+
+def anchors_gradient(anchor: Anchor, ids: Tensor, values: Tensor | SharedRows) -> RowGradient:
+    if not isinstance(anchor.grad, (RowGradient, type(None))):
+        anchor.grad = anchor.rows.gradient()  # It was cleared with zeros_like.
+    return anchor.rows.gradient(ids, values)
 
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _anchor: Anchor, pull: Pull) -> Tensor:
-        context.pull = pull
+    def forward(context: Any, anchor: Anchor, pull: Pull) -> Tensor:
+        context.anchor, context.ids = anchor, pull.lookup.distinct
         return pull.fetch()
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.pull.gradient(gradients[0].contiguous()), None
+        return anchors_gradient(context.anchor, context.ids, gradients[0].contiguous()), None

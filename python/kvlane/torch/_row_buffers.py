@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from .. import Array, Table
+from .. import Array, Error, Table
 from .._arrays import numpy_dtype
 
 # Outside of this range, ordinary memory is as quick, or kvlane's would be too much to keep.
@@ -28,10 +28,17 @@ class RowBuffers:
         if not _LEAST_BYTES <= size <= _MOST_BYTES:
             return np.empty((count, width), dtype)
         try:
+            memory = self._reuse_or_allocate(table, size)
+        except Error:  # A gradient may be read when the job is over.
+            return np.empty((count, width), dtype)
+        rows = np.frombuffer(memory.data, dtype, count * width)
+        weakref.finalize(rows, self._free.append, memory)
+        return rows.reshape(count, width)
+
+    def _reuse_or_allocate(self, table: Table, size: int) -> Array:
+        try:
             while len(memory := self._free.pop()) < size:
                 pass
         except IndexError:  # The next batch may have a few more distinct ids.
             memory = table.node.zeros(size + size // 8, "uint8")
-        rows = np.frombuffer(memory.data, dtype, count * width)
-        weakref.finalize(rows, self._free.append, memory)
-        return rows.reshape(count, width)
+        return memory

@@ -64,6 +64,8 @@ def test_ids_can_share_rows(node):
         (4, [0, 2**32], "over 32 bits"),
         (4, [0], "has 1 elements, but there are 2 ids"),
         (4, np.zeros(2), "places has elements of float64"),
+        (4, [0, 2**70], "places has a number that doesn't fit"),
+        ((1, 4), [0, 1], "has rows of 4"),
         (3, [0, 0], "no whole rows of 2"),
     ],
 )
@@ -72,6 +74,14 @@ def test_bad_places_change_nothing(node, elements, places, problem):
     with pytest.raises(kvlane.UsageError, match=problem):
         table.push([1, 2], np.ones(elements, "f"), places=places)
     assert (table.count(), table.table_step()) == (0, 0)
+
+
+def test_only_a_push_takes_places(node):
+    table = node.declare_table("t", 2)
+    table.set([1], ones(1))
+    with pytest.raises(kvlane.UsageError, match="only a push"):
+        node.submit([kvlane.Op("delete", table, ids=[1], places=[0])])
+    assert table.count() == 1
 
 
 def test_a_scan_can_delete_as_it_goes(node):

@@ -90,6 +90,17 @@ def test_the_gradient_of_float32_bags(node, mode, width):
         assert torch.equal(dense, theirs.weight.grad)
 
 
+def test_a_gradient_can_be_read_first_in_inference_mode_and_after_the_node_has_closed():
+    with kvlane.Node() as node:
+        bag = kvlane.torch.EmbeddingBag("bags", 64, node=node, mode="sum")
+        kvlane.torch.SGD(bag.parameters(), node=node)
+        bag(torch.arange(2000).view(200, 10)).sum().backward()
+        bag.anchor.rows.buffers._free.clear()
+    with torch.inference_mode():
+        assert bag.anchor.grad.sum() == 2000 * 64
+    assert bag.anchor.grad.values().mul_(2).sum() == 2 * 2000 * 64
+
+
 @pytest.mark.parametrize("most_id", [3, 2000, 2**62])
 @pytest.mark.parametrize("width", [3, 64])
 def test_a_step_has_the_same_bits_whether_or_not_its_gradient_was_read(node, width, most_id):
