@@ -9,7 +9,8 @@
  *
  * Other programs can crowd a host too, and leave two threads that wait for each other on one CPU.
  * Each then polls in vain until it sleeps, and has its answer as soon as the other has done the
- * same. So a thread that is woken that soon yields for a while, as on a crowded host.
+ * same. So a thread that is woken that soon, time after time, yields as on a crowded host, for as
+ * long as a few yields bring each answer.
  */
 #pragma once
 
@@ -22,13 +23,15 @@
 #define SPIN_LONG_YIELD (250 * MICROSECOND)
 #define SPIN_MAX_PAUSE SECOND /* the process may have been stopped */
 enum { SPIN_PAUSE_FACTOR = 20 };
-/* In budgets: what counts as soon, since the last work, and for how long it then yields. */
-enum { SPIN_SOON = 3, SPIN_SHARING = 200 };
+enum { SPIN_SOON = 3 }; /* budgets after the last work */
+enum { SPIN_SIGNS = 4, SPIN_VAIN_YIELDS = 4 };
 
 struct spin {
 	uint64_t budget;   /* of polling, since the last work */
 	uint64_t patience; /* of that, before it starts to yield; NEVER if it has a CPU to itself */
-	uint64_t last_work, paused_until, shares_until;
+	uint64_t last_work, paused_until;
+	unsigned signs;  /* in a row, that it shares its CPU with the thread that it waits for */
+	unsigned yields; /* since the last work */
 };
 
 static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
@@ -38,11 +41,19 @@ static inline bool spin_goes_on(const struct spin *spin, uint64_t now)
 
 static inline bool spin_yields(const struct spin *spin, uint64_t now)
 {
-	return now - spin->last_work >= spin->patience || now < spin->shares_until;
+	return now - spin->last_work >= spin->patience || spin->signs >= SPIN_SIGNS;
+}
+
+static inline void spin_note_work(struct spin *spin, uint64_t now)
+{
+	spin->last_work = now;
+	spin->yields = 0;
 }
 
 static inline void spin_note_yield(struct spin *spin, uint64_t start, uint64_t end)
 {
+	if (++spin->yields > SPIN_VAIN_YIELDS)
+		spin->signs = 0;
 	if (end - start > SPIN_LONG_YIELD)
 		spin->paused_until =
 			end + min_u64((end - start) * SPIN_PAUSE_FACTOR, SPIN_MAX_PAUSE);
@@ -52,8 +63,8 @@ static inline void spin_note_waking(struct spin *spin, uint64_t now)
 {
 	uint64_t quiet = now - spin->last_work;
 
-	if (quiet >= spin->budget && quiet < SPIN_SOON * spin->budget)
-		spin->shares_until = now + SPIN_SHARING * spin->budget;
+	if (quiet >= spin->budget && spin->signs < SPIN_SIGNS)
+		spin->signs = quiet < SPIN_SOON * spin->budget ? spin->signs + 1 : 0;
 }
 
 /* After a poll that found nothing. Returns the time. */

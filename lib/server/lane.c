@@ -184,7 +184,7 @@ static void *lane_main(void *argument)
 
 		*now = clock_now();
 		if (worked)
-			lane->spin.last_work = *now;
+			spin_note_work(&lane->spin, *now);
 		else
 			*now = spin_relax(&lane->spin, *now);
 	}

@@ -195,7 +195,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 			     : deadline == NEVER                          ? now + STUCK_PATIENCE
 									  : NEVER;
 
-	progress->spin.last_work = now;
+	spin_note_work(&progress->spin, now);
 	progress->spin.patience = patience(progress);
 	progress->driven = true;
 	do {
@@ -215,7 +215,7 @@ static void drive(struct progress *progress, bool (*done)(const void *), const v
 		kvi_lock_yield(progress->lock);
 		now = clock_now();
 		if (worked)
-			progress->spin.last_work = now;
+			spin_note_work(&progress->spin, now);
 		else if (now < deadline)
 			now = relax(progress, now);
 	} while (now < deadline && !done(subject) && !progress->routes->failure.status);

@@ -51,19 +51,28 @@ static void polling_resumes_soon_after_the_process_was_stopped(void **state)
 	assert_true(spin_goes_on(&spin, continued + SECOND));
 }
 
-TEST(a_thread_that_is_answered_just_after_polling_in_vain_yields_for_a_while)
+TEST(a_thread_that_is_answered_just_after_polling_in_vain_yields_while_that_helps)
 {
 	struct spin spin = spin_after_work_at(START);
-	uint64_t now = START + MILLISECOND;
+	uint64_t now = START;
 
 	spin.patience = NEVER;
-	spin_note_waking(&spin, now);
-	spin.last_work = now;
-	assert_false(spin_yields(&spin, now));
-	spin_note_waking(&spin, now += 210 * MICROSECOND);
-	spin.last_work = now;
-	assert_true(spin_yields(&spin, now));
-	spin.last_work = now += 100 * MILLISECOND;
+	for (int op = 0; op < 20; op++) {
+		spin_note_waking(&spin, now += op % 2 ? MILLISECOND : 210 * MICROSECOND);
+		spin_note_work(&spin, now);
+		assert_false(spin_yields(&spin, now));
+	}
+	for (int op = 0; op < SPIN_SIGNS; op++) {
+		spin_note_waking(&spin, now += 210 * MICROSECOND);
+		spin_note_work(&spin, now);
+	}
+	for (int op = 0; op < 20; op++) {
+		assert_true(spin_yields(&spin, now));
+		spin_note_yield(&spin, now, now + MICROSECOND);
+		spin_note_work(&spin, now += MICROSECOND);
+	}
+	for (int vain = 0; vain <= SPIN_VAIN_YIELDS; vain++)
+		spin_note_yield(&spin, now, now);
 	assert_false(spin_yields(&spin, now));
 }
 
@@ -111,7 +120,7 @@ int main(void)
 		cmocka_unit_test(beside_a_thread_that_computes_yields_take_a_twentieth_of_the_time),
 		cmocka_unit_test(polling_resumes_soon_after_the_process_was_stopped),
 		cmocka_unit_test(
-			a_thread_that_is_answered_just_after_polling_in_vain_yields_for_a_while),
+			a_thread_that_is_answered_just_after_polling_in_vain_yields_while_that_helps),
 		cmocka_unit_test(the_background_thread_dozes_only_while_callers_come_straight_back),
 		cmocka_unit_test(
 			a_caller_that_computes_between_its_ops_wakes_the_background_thread),
