@@ -89,6 +89,13 @@ TEST(a_reply_that_waits_for_room_keeps_the_value_of_its_time)
 
 enum { FLOOD = 10000, PAUSE_SECONDS = 2 };
 
+/* Keeping the flood would take twice that. */
+#ifdef __SANITIZE_THREAD__
+enum { MOST_GROWN_KIB = 6144 }; /* it shadows each byte with two, and keeps a history of accesses */
+#else
+enum { MOST_GROWN_KIB = 2048 };
+#endif
+
 static void flood(struct process *self)
 {
 	static int32_t tickets[FLOOD];
@@ -139,7 +146,7 @@ TEST(a_flood_into_tiny_rings_survives_paused_receivers)
 	job_post(job, "measured");
 	job_finish(job);
 	note("the server grew by %ld KiB", grown);
-	CHECK(grown < 2048); /* keeping the flood would take twice that */
+	CHECK(grown < MOST_GROWN_KIB);
 	if (has_device_counters()) {
 		note("RNR counters since the boot: %" PRIu64, receivers_not_ready());
 		CHECK_EQ(receivers_not_ready(), 0);
