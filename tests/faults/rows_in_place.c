@@ -190,7 +190,7 @@ static const struct misplacement {
 	uint32_t place;
 	unsigned shift; /* of the array */
 } misplacements[] = {
-	{"memory that it hasn't shared", ROWS / 2, 1024 * ROWS, 0},
+	{"memory that it hasn't shared", ROWS / 2, ROWS, 0},
 	{"memory that it hasn't shared", ROWS - 1, UINT32_MAX, 0},
 	{"its rows are not aligned", 0, 0, 1},
 };
