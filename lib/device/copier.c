@@ -274,7 +274,7 @@ static void *copier_main(void *argument)
 		}
 		while (!copier->duties && !copier->is_stopping)
 			pthread_cond_wait(&copier->has_work, &copier->mutex);
-		copier->spin.last_work = clock_now();
+		spin_note_work(&copier->spin, clock_now());
 	}
 	switch_to(copier, &current, NULL);
 	pthread_mutex_unlock(&copier->mutex);

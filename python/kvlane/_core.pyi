@@ -6,12 +6,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypeAlias
 
-# kind, key, src, dst, offset, priority, root, and the ids or the length of a range of them. Then,
-# optionally, the places
-Op: TypeAlias = (
-    tuple[int, Key, Any, Any, int | None, int, int, Any]
-    | tuple[int, Key, Any, Any, int | None, int, int, Any, Any]
-)
+# kind, key, src, dst, offset, priority, root, the ids or the length of a range of them, and places
+Op: TypeAlias = tuple[int, Key, Any, Any, int | None, int, int, Any, Any]
 # kind, src, dst, bytes, dtype, reduce, peer, tag. src and dst are addresses, or for an alltoall
 # each member's address and bytes. Then, optionally: whether src and dst are on a device, and the
 # stream

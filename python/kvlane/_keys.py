@@ -99,9 +99,11 @@ class _Declared:
             part = slice_of(whole, first * width, min(first + page, units) * width)
             src, dst = (None, part) if pulls else (part, None)
             if ids is None:
-                self._run((kind, self._handle, src, dst, first, 0, 0, None))
+                self._run((kind, self._handle, src, dst, first, 0, 0, None, None))
             else:
-                self._run((kind, self._handle, src, dst, None, 0, 0, ids.ravel()[first:][:page]))
+                self._run(
+                    (kind, self._handle, src, dst, None, 0, 0, ids.ravel()[first:][:page], None)
+                )
 
 
 class Key(_Declared):
@@ -120,7 +122,7 @@ class Key(_Declared):
 
         With None, this worker is in a sync key's round and adds nothing.
         """
-        return self._run((_PUSH, self._handle, src, None, offset, priority, 0, None))
+        return self._run((_PUSH, self._handle, src, None, offset, priority, 0, None, None))
 
     @overload
     def pull(self, dst: None = None, *, priority: int = 0) -> NDArray[Any]: ...
@@ -132,7 +134,7 @@ class Key(_Declared):
             if offset is not None:
                 raise UsageError("a pull with an offset needs dst, which gives the range's length")
             dst = np.empty(self.shape, numpy_dtype(self.dtype))
-        self._run((_PULL, self._handle, None, dst, offset, priority, 0, None))
+        self._run((_PULL, self._handle, None, dst, offset, priority, 0, None, None))
         return dst
 
     def pushpull(
@@ -144,19 +146,19 @@ class Key(_Declared):
         priority: int = 0,
     ) -> int:
         """A push, with the value that it left written to `dst`, or else over `src`."""
-        return self._run((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None))
+        return self._run((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None, None))
 
     def set(self, src: Array, *, offset: int | None = None) -> None:
         """Replaces the value: no round, no updater."""
-        self._run((_SET, self._handle, src, None, offset, 0, 0, None))
+        self._run((_SET, self._handle, src, None, offset, 0, 0, None, None))
 
     def set_once(self, src: Array) -> bool:
         """Sets the value unless it was ever set, pushed to or restored; says whether it did."""
-        return self._run((_SET_ONCE, self._handle, src, None, None, 0, 0, None)) > 0
+        return self._run((_SET_ONCE, self._handle, src, None, None, 0, 0, None, None)) > 0
 
     def broadcast(self, array: Array, root: int = 0) -> None:
         """A round in which the root's array becomes the value, and everyone else's array."""
-        self._run((_BROADCAST, self._handle, None, array, None, 0, root, None))
+        self._run((_BROADCAST, self._handle, None, array, None, 0, root, None, None))
 
     def pull_state(self, plane: Plane, dst: Array | None = None) -> Any:
         """Reads the master copy or a state, which is of float32, or of float64 if the key is.
@@ -175,11 +177,11 @@ class Key(_Declared):
         self, src: Array | None, *, offset: int | None = None, priority: int = 0
     ) -> Future:
         """Like `push`, without waiting."""
-        return self._start((_PUSH, self._handle, src, None, offset, priority, 0, None))
+        return self._start((_PUSH, self._handle, src, None, offset, priority, 0, None, None))
 
     def start_pull(self, dst: Array, *, offset: int | None = None, priority: int = 0) -> Future:
         """Like `pull`, without waiting."""
-        return self._start((_PULL, self._handle, None, dst, offset, priority, 0, None))
+        return self._start((_PULL, self._handle, None, dst, offset, priority, 0, None, None))
 
     def start_pushpull(
         self,
@@ -190,7 +192,7 @@ class Key(_Declared):
         priority: int = 0,
     ) -> Future:
         """Like `pushpull`, without waiting."""
-        return self._start((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None))
+        return self._start((_PUSHPULL, self._handle, src, dst, offset, priority, 0, None, None))
 
 
 class Table(_Declared):
@@ -363,7 +365,7 @@ def encode(op: Op) -> _core.Op:
         if ids is not None or places is not None:
             given = "places" if ids is None else "ids"
             raise UsageError(f'{word} of key "{key.name}": it has {given}, but the key is no table')
-        return (kind, key._handle, src, dst, offset, priority, root, None)
+        return (kind, key._handle, src, dst, offset, priority, root, None, None)
     if not isinstance(key, Table):
         raise TypeError(f"an op's key must be a Key or a Table, not {type(key).__name__}")
     if ids is None or offset is not None:

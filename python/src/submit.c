@@ -1,7 +1,7 @@
 /* From Python's tuples and calls to ops that have been submitted. */
 #include "core.h"
 
-/* The kind of an op on state has the op's flags in its higher bits. PLACES may be left out. */
+/* The kind of an op on state has the op's flags in its higher bits. */
 enum field { KIND, KEY, SRC, DST, OFFSET, PRIORITY, ROOT, IDS, PLACES, FIELDS };
 enum { KIND_BITS = 0xff };
 
@@ -153,9 +153,7 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 	int32_t kind;
 	PyObject *fields[FIELDS];
 
-	fields[PLACES] = Py_None;
-	if (unpack_tuple(tuple, fields,
-			 PyTuple_Check(tuple) && PyTuple_Size(tuple) == FIELDS ? FIELDS : PLACES))
+	if (unpack_tuple(tuple, fields, FIELDS))
 		return -1;
 	if (!Py_IS_TYPE(fields[KEY], key_type)) {
 		PyErr_BadArgument();

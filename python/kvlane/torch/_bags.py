@@ -88,15 +88,10 @@ def _sum_runs(rows: Tensor, places: Tensor, bounds: Tensor, weights: Tensor | No
     return torch.embedding_bag(rows, places, bounds, False, 0, False, weights, True)[0]
 
 
-def _bags_by_position(bounds: Tensor, lookup: Lookup) -> Tensor:
-    return torch.repeat_interleave(bounds.diff(), output_size=len(lookup.places))
-
-
-def _spread(gradient: Tensor, bounds: Tensor, weights: Tensor | None, lookup: Lookup) -> Tensor:
-    """The gradient of each distinct row, which is a sum over its bags."""
-    bags = _bags_by_position(bounds, lookup).index_select(0, lookup.order)
+def _spread(gradient: Tensor, bags: Tensor, weights: Tensor | None, lookup: Lookup) -> Tensor:
+    """The gradient of each distinct row, which is a sum over its bags. `bags` is by position."""
     factors = None if weights is None else weights.index_select(0, lookup.order)
-    return _sum_runs(gradient, bags, lookup.starts, factors)
+    return _sum_runs(gradient, bags.index_select(0, lookup.order), lookup.starts, factors)
 
 
 def _pack(
@@ -139,14 +134,17 @@ class _Sum(torch.autograd.Function):
         lookup, dtype = pull.lookup, pull.anchor.rows.dtype
         rows, weights, bounds = context.saved_tensors
         of_anchor = of_weights = None
+        packs = dtype == torch.float32 and gradient.is_cpu
+        if not packs or context.needs_input_grad[1]:
+            bags = torch.repeat_interleave(bounds.diff(), output_size=len(lookup.places))
         if context.needs_input_grad[0]:
-            if dtype == torch.float32 and gradient.is_cpu:
+            if packs:
                 values = _pack(gradient, bounds, weights, pull)
             else:
-                values = _spread(gradient, bounds, weights, lookup).to(dtype)
+                values = _spread(gradient, bags, weights, lookup).to(dtype)
             of_anchor = anchors_gradient(pull.anchor, lookup.distinct, values)
         if context.needs_input_grad[1]:
             of_weights = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-                gradient, rows, lookup.places, bounds, _bags_by_position(bounds, lookup), 0
+                gradient, rows, lookup.places, bounds, bags, 0
             )
         return of_anchor, of_weights, None, None, None

@@ -78,17 +78,14 @@ class Team:
         self._digests: list[int] = []
 
     def meet(self, ballot: Ballot, parts: int) -> Tally:
-        given = ballot.gradients, ballot.changed, ballot.wanted
-        if self._node.num_workers == 1:
-            own = (list(map(int, each)) or [0] * parts for each in given)
-            return Tally({ballot.call: 1}, ballot.overflow, ballot.edited, ballot.behind, *own)
         counts = np.zeros(_HEAD + 3 * parts, np.int32)
         counts[_CALLS.index(ballot.call)] = 1
         counts[len(_CALLS) : _HEAD] = ballot.overflow, ballot.edited, ballot.behind
         flags = counts[_HEAD:].reshape(3, parts)
-        for row, each in zip(flags, given):
-            row[: len(each)] = each
-        self.add_up(f"meeting {parts}", counts)
+        for row, given in zip(flags, (ballot.gradients, ballot.changed, ballot.wanted)):
+            row[: len(given)] = given
+        if self._node.num_workers > 1:
+            self.add_up(f"meeting {parts}", counts)
         head = counts[:_HEAD].tolist()
         calls = {call: count for call, count in zip(_CALLS, head) if count}
         return Tally(calls, *head[len(_CALLS) :], *flags.tolist())
