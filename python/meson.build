@@ -12,6 +12,7 @@ python.extension_module(
     'src/export.c',
     'src/group.c',
     'src/ids.c',
+    'src/instances.c',
     'src/key.c',
     'src/memory.c',
     'src/module.c',

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from typing_extensions import TypeAlias
+
+_T = TypeVar("_T")
 
 # kind, key, src, dst, offset, priority, root, the ids or the length of a range of them, and places
 Op: TypeAlias = tuple[int, Key, Any, Any, int | None, int, int, Any, Any]
@@ -40,6 +42,7 @@ def check_on_host(array: object, what: str, /) -> None: ...
 def index_ids(
     ids: object, distinct: object, places: object, order: object, starts: object, /
 ) -> int: ...
+def instances_of(kind: type[_T], /) -> list[_T]: ...
 def pack_bags(
     width: int,
     rows: object,

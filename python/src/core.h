@@ -242,6 +242,9 @@ PyObject *pack_bags(PyObject *module, PyObject *args);
 /* ids.c */
 PyObject *index_ids(PyObject *module, PyObject *args);
 
+/* instances.c */
+PyObject *instances_of(PyObject *module, PyObject *args);
+
 /* view.c */
 extern PyType_Spec view_type_spec;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);

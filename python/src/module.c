@@ -280,6 +280,7 @@ PyMODINIT_FUNC PyInit__core(void)
 		METHOD("version", version, METH_NOARGS),
 		METHOD("check_on_host", module_check_on_host, METH_VARARGS),
 		METHOD("index_ids", index_ids, METH_VARARGS),
+		METHOD("instances_of", instances_of, METH_VARARGS),
 		METHOD("pack_bags", pack_bags, METH_VARARGS),
 		METHOD("before_fork", memory_before_fork, METH_NOARGS),
 		METHOD("after_fork_in_parent", memory_after_fork_in_parent, METH_NOARGS),

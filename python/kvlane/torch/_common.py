@@ -24,7 +24,21 @@ _Owner = TypeVar("_Owner")
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
 
-DDP_MODELS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+class Living(Generic[_Owner]):
+    """A weak set that one thread may go through while another adds to it."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakValueDictionary[int, _Owner] = weakref.WeakValueDictionary()
+
+    def add(self, member: _Owner) -> None:
+        self._members[id(member)] = member
+
+    def __iter__(self) -> Iterator[_Owner]:
+        return (each for ref in self._members.valuerefs() if (each := ref()) is not None)
+
+
+DDP_MODELS: Living[DistributedDataParallel] = Living()
 
 
 def check_device(tensor: Tensor, what: str) -> None:
@@ -152,7 +166,7 @@ class Registry(Generic[_Owner]):
         self.add(node, owner, name)
 
     def on(self, node: Node) -> dict[str, _Owner]:
-        owners = self._nodes.get(node, {})
+        owners = self._nodes.get(node, {}).copy()
         return {name: owner for name, owner in owners.items() if owner is not None}
 
     def all(self) -> list[_Owner]:

@@ -17,13 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from .. import UsageError
-from ._common import DDP_MODELS, callers
+from ._common import DDP_MODELS, Living, callers
 from ._engine import ENGINES, Engine
 from ._parts import RowsPart
 from ._rows import Anchor
 
 #: Each lives as long as its Join.
-_HOOKS: weakref.WeakSet[Follower] = weakref.WeakSet()
+_HOOKS: Living[Follower] = Living()
 
 
 class Follower(JoinHook):

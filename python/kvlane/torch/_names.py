@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import gc
-import sys
-import traceback
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ._rows import Anchor
+from ._search import is_module, outermost_modules, variables
 
 # A key's name has at most 255 bytes, with its optimizer's.
 _LONGEST = 180
@@ -66,12 +64,11 @@ def find_labels(parameters: Sequence[Tensor], taken: Collection[str]) -> list[La
             texts[place] += f" in {shapes_of(owner.module):08x}"
 
     clashes = _clashes(texts, taken)
-    for variables in _variables() if clashes else ():
+    for scope in _scopes() if clashes else ():
         for clash in clashes:
             members = (parameters[place] for place in clash)
             names = [
-                variables.get(id(owners[each].module if each in owners else each))
-                for each in members
+                scope.get(id(owners[each].module if each in owners else each)) for each in members
             ]
             if None not in names:
                 for place, name in zip(clash, names):
@@ -125,39 +122,25 @@ def _digest_of_shapes(module: nn.Module) -> int:
     return zlib.crc32(repr(shapes).encode())
 
 
-def _variables() -> Iterator[dict[int, str]]:
+def _scopes() -> Iterator[dict[int, str]]:
     """For each caller, the outermost first, what it calls its tensors and modules, by their ids.
 
     A list's items have no names. Of several names the first counts, as the others are aliases.
     """
-    for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in ("kvlane", "torch"):
-            continue
-        for scope in frame.f_globals, frame.f_locals:
-            named: list[tuple[str, Any]] = list(scope.items())
-            named += getattr(scope.get("self"), "__dict__", {}).items()
-            for name, items in [each for each in named if type(each[1]) is dict]:
-                named += ((f"{name}[{key}]", items[key]) for key in list(items) if type(key) is str)
-            names: dict[int, str] = {}
-            for name, value in named:
-                if issubclass(type(value), (Tensor, nn.Module)):
-                    names.setdefault(id(value), name)
-                if issubclass(type(value), nn.Module) and "_modules" in vars(value):
-                    names.setdefault(id(unwrapped(value)), name)
-            yield names
+    for named in variables():
+        names: dict[int, str] = {}
+        for name, value in named:
+            if issubclass(type(value), (Tensor, nn.Module)):
+                names.setdefault(id(value), name)
+            if is_module(value):
+                names.setdefault(id(unwrapped(value)), name)
+        yield names
 
 
 def _find_owners(parameters: Sequence[Tensor]) -> dict[Tensor, _Owner]:
-    """A parameter doesn't know its module, so this looks through all that are alive."""
-    modules = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
-    ]
-    inner = {id(child) for each in modules for child in each._modules.values()}
     wanted = set(parameters)
     candidates = []
-    for root in (unwrapped(each) for each in modules if id(each) not in inner):
+    for root in map(unwrapped, outermost_modules(parameters)):
         paths = paths_in(root)
         if held := {each: path for each, path in paths.items() if each in wanted}:
             candidates.append((len(held), len(paths), type(root).__name__, held, root))
