@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .. import UsageError, _core
-from ._common import HALF_TYPES, check_device
+from ._common import HALF_TYPES, borrow, check_device
 from ._gradient import SharedRows
 from ._lookup import Lookup, check_integers
 from ._pull import Pull, anchors_gradient
@@ -58,7 +58,7 @@ def find_bounds(ids: Tensor, offsets: Tensor | None, includes_last: bool, name: 
         bounds = offsets.cpu().long().contiguous()
         if not includes_last:
             bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
-        listed = bounds.numpy()
+        listed = borrow(bounds)
         rises = len(listed) and (listed[:-1] <= listed[1:]).all()
         if rises and listed[0] == 0 and listed[-1] == len(ids):
             return bounds
@@ -99,8 +99,9 @@ def _pack(
 ) -> Tensor | SharedRows:
     """The same for float32 on the host, where ids with no weight can share their bag's row."""
     lookup, allocate = pull.lookup, pull.anchor.rows.allocate
-    given = gradient, weights, bounds, lookup.order, lookup.starts
-    arrays = [None if each is None else each.numpy(force=True) for each in given]
+    given = gradient, weights, bounds
+    arrays = [None if each is None else borrow(each.resolve_neg()) for each in given]
+    arrays += lookup.order.numpy(), lookup.starts.numpy()
     (bags, width), distinct = gradient.shape, lookup.distinct.numel()
     most_repeated = min(distinct, lookup.order.numel() - distinct)
     rows = allocate(bags + most_repeated if weights is None else distinct)

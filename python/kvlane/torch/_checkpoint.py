@@ -126,6 +126,8 @@ def restore(
             node.restore(folder)
             for plan in plans:
                 plan.adopt_settings()
+    for rows in _tables(node).values():
+        rows.prefetches.clear()
     for name in engines.keys() & catalogs.keys():
         engines[name].fetch()
     if node.member_rank is not None:  # Or a slow async worker could fetch a quick one's step.
@@ -333,7 +335,6 @@ def _reseeded(node: Node, saved: dict[str, tuple[int, float]]) -> Iterator[None]
     """The rows that were never written are part of a checkpoint too."""
     own = {}
     for name, rows in _tables(node).items():
-        rows.prefetches.clear()
         if saved.get(name, rows.start) != rows.start:
             own[rows] = rows.start
             rows.restart(Start(*saved[name]))

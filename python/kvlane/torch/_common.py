@@ -76,6 +76,11 @@ def as_array(tensor: Tensor) -> Array:
     return tensor.numpy()
 
 
+def borrow(tensor: Tensor) -> Array:
+    """To read a caller's tensor on the host, whose storage `numpy` would leave unresizable."""
+    return np.from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
+
+
 def as_tensor(array: Array) -> Tensor:
     """The reverse of `as_array`, in host memory."""
     if array.dtype == np.uint16:

@@ -61,7 +61,8 @@ class TableModule(nn.Module):
             if not -(2**63) <= self.padding_idx < 2**63:
                 raise UsageError(f'the padding_idx of the embedding "{name}" doesn\'t fit in int64')
         self.embedding_dim = embedding_dim
-        start = Start(zlib.crc32(name.encode()) if seed is None else seed, float(init_range))
+        seed = zlib.crc32(name.encode()) if seed is None else operator.index(seed)
+        start = Start(seed, float(init_range))
         no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
         no_rows = torch.empty((0, max(embedding_dim, 0)), dtype=dtype, device="cpu")
         rows = Rows(name, Snapshot(no_ids, no_rows, start), lifetime)
@@ -166,12 +167,15 @@ class TableModule(nn.Module):
 
     @contextmanager
     def _without_anchor(self) -> Iterator[None]:
-        """So that nn.Module neither converts nor replaces it."""
-        anchor, self._parameters["anchor"] = self.anchor, None
-        try:
-            yield
-        finally:
-            self._parameters["anchor"] = anchor
+        """So that nn.Module neither converts nor replaces it. Other threads can still look up."""
+        anchor = self.anchor
+        with anchor.rows.hiding:
+            self.__dict__["anchor"], self._parameters["anchor"] = anchor, None
+            try:
+                yield
+            finally:
+                self._parameters["anchor"] = anchor
+                self.__dict__.pop("anchor", None)
 
 
 class Embedding(TableModule):

@@ -18,8 +18,8 @@ from ._common import callers
 _ALIASES = {"alias", "detach"}
 _EMPTIES = {"empty_like", "new_empty_strided", "zeros_like"}
 _NORMS = {"linalg_vector_norm", "_foreach_norm"}
-_REDUCTIONS = {"all", "amax", "amin", "any", "count_nonzero", "max", "min", "norm", "sum", *_NORMS}
-_REDUCTIONS |= {"_is_all_true", "_is_any_true"}
+_REDUCTIONS = {"amax", "amin", "any", "count_nonzero", "max", "min", "norm", "sum", *_NORMS}
+_REDUCTIONS |= {"_is_any_true"}
 _SCALINGS = {
     "_amp_foreach_non_finite_check_and_unscale_",
     *(f"_foreach_{name}_" for name in ("mul", "div", "neg", "clamp_min", "clamp_max")),
@@ -218,6 +218,8 @@ class RowGradient(Tensor):
             for each in gradients:
                 if not each.entries.averaged:
                     each.entries.average()
+        if name in ("all", "_is_all_true"):  # which is true of no rows, but not of zeros
+            return op(first.values(), *arguments[1:], **keywords)
         if name in _REDUCTIONS or name in _SCALINGS:
             arguments, keywords = tree_map_only(cls, cls._some_values, (arguments, keywords))
             return op(*arguments, **keywords)

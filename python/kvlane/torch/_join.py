@@ -14,13 +14,13 @@ from torch.autograd import Variable
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from .. import UsageError
 from ._common import DDP_MODELS, Living, callers
 from ._engine import ENGINES, Engine
 from ._parts import RowsPart
 from ._rows import Anchor
+from ._search import tensors_in
 
 #: Each lives as long as its Join.
 _HOOKS: Living[Follower] = Living()
@@ -214,8 +214,8 @@ def _after_forward(model: DistributedDataParallel, _inputs: Any, outputs: Any) -
             at_end(lambda: at_end(lambda: after_backward(accumulates)))  # after DDP's own callback
 
     return_gradients()
-    for output in tree_leaves(outputs) if parts else ():
-        if isinstance(output, Tensor) and output.grad_fn:
+    for output in tensors_in(outputs) if parts else ():
+        if output.grad_fn:
             output.register_hook(before_backward)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import UsageError, _core
-from ._common import check_device
+from ._common import borrow, check_device
 
 
 def check_integers(tensor: Tensor, what: str, name: str) -> None:
@@ -37,7 +37,7 @@ class Lookup:
     def __init__(self, ids: Tensor, padding: int | None) -> None:
         #: The positions of the ids that aren't padding; None if there is no padding id.
         self.kept = None if padding is None else (ids != padding).nonzero().view(-1)
-        listed = (ids if self.kept is None else ids[self.kept]).numpy()
+        listed = borrow(ids if self.kept is None else ids[self.kept])
         count = len(listed)
         distinct, places, order, starts = (np.empty(count + 1, np.int64) for _ in range(4))
         found = _core.index_ids(listed, distinct, places, order, starts)

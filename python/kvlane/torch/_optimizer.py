@@ -96,7 +96,8 @@ class Optimizer(torch.optim.Optimizer, Joinable):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._engine.step()
+        with self._engine.state.lock:
+            self._engine.step()
         return loss
 
     def average_gradients(self) -> None:
@@ -109,10 +110,11 @@ class Optimizer(torch.optim.Optimizer, Joinable):
     def state_dict(self) -> Settings:
         """A copy in torch.optim's form, with the parameters' "names". Any worker may call it."""
         engine = self._engine
-        engine.state.expire(but=engine.state.edits())
-        saved: Settings = super().state_dict()
-        saved["state"] = copy.deepcopy(saved["state"])
-        engine.state.expire(but=engine.state.edits())
+        with engine.state.lock:
+            engine.state.expire(but=engine.state.edits())
+            saved: Settings = super().state_dict()
+            saved["state"] = copy.deepcopy(saved["state"])
+            engine.state.expire(but=engine.state.edits())
         if not any(part.ambiguous for part in engine.parts):
             saved["names"] = {
                 index: label

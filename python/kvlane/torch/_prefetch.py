@@ -6,21 +6,29 @@ it. So the steps that a pull sees are exactly those that this worker has pushed 
 
 from __future__ import annotations
 
+import os
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import Array, Future, Node, Op, Table
-from ._common import as_tensor
+from ._common import as_tensor, borrow
 from ._lookup import Lookup
 from ._row_buffers import RowBuffers
 
 # For each table. It bounds the memory of a program that never uses what it prefetches.
 _MOST_KEPT = 64
+
+# A loader's thread may prefetch while another steps. It is one lock as a batch spans tables and
+# nodes, so nothing waits for a pull while holding it.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Prefetch:
@@ -39,30 +47,33 @@ class Prefetch:
         self.ids, self.padding, self.stale = ids.clone(), padding, stale
         self.has_seen_step = False
         self.pull: tuple[Future, Array] | None = None
+        self._lookup: Lookup | None = None
         self._batch = batch
-        batch.append(self)
 
-    @cached_property
+    @property
     def lookup(self) -> Lookup:
         """Made for the pull. If that follows a push, the servers work on the push meanwhile."""
-        return Lookup(self.ids, self.padding)
+        if self._lookup is None:
+            self._lookup = Lookup(self.ids, self.padding)
+        return self._lookup
+
+    def join_batch(self) -> None:
+        self._batch.append(self)
+
+    def leave_batch(self) -> None:
+        self._batch.remove(self)
 
     def rows(self) -> Tensor:
         """Those of the distinct ids."""
-        if self in self._batch:
-            try:
-                start_pulls(self._batch)
-            finally:
-                self._batch.remove(self)
+        with _lock:
+            if self in self._batch:
+                try:
+                    start_pulls(self._batch)
+                finally:
+                    self.leave_batch()
         assert self.pull
         self.pull[0].result()
         return as_tensor(self.pull[1])
-
-    def cancel(self) -> None:
-        """Waits for its pull, during which the table could not be undeclared."""
-        self._batch.remove(self)
-        if self.pull:
-            self.pull[0].exception()
 
 
 class Prefetches:
@@ -76,57 +87,77 @@ class Prefetches:
         self._used_stale: deque[Prefetch] = deque(maxlen=_MOST_KEPT)
 
     def add(self, prefetch: Prefetch) -> None:
-        self.pending.append(prefetch)
-        if len(self.pending) > _MOST_KEPT:
-            self.pending.pop(0).cancel()
+        with _lock:
+            prefetch.join_batch()
+            self.pending.append(prefetch)
+            dropped = self._drop(max(len(self.pending) - _MOST_KEPT, 0))
+        _wait_for(dropped)
 
     def take(self, ids: Tensor, padding: int | None) -> Prefetch | None:
         if not (self.pending or self._used_stale):
             return None
         is_repeat = torch._C._current_graph_task_id() != -1  # in a backward pass
-        for each in reversed(self._used_stale) if is_repeat else self.pending:
-            if each.padding == padding and np.array_equal(each.ids.numpy(), ids.numpy()):
-                if not is_repeat:
-                    self.pending.remove(each)
-                    if each.stale and each.has_seen_step:
-                        self._used_stale.append(each)
-                return each
+        with _lock:
+            for each in reversed(self._used_stale) if is_repeat else self.pending:
+                if each.padding == padding and np.array_equal(each.ids.numpy(), borrow(ids)):
+                    if not is_repeat:
+                        self.pending.remove(each)
+                        if each.stale and each.has_seen_step:
+                            self._used_stale.append(each)
+                    return each
         return None
 
     def clear(self) -> None:
-        """When the rows change other than by this worker's step."""
-        while self.pending:
-            self.pending.pop().cancel()
+        """Before the table is undeclared, and after its rows change other than by a step."""
+        with _lock:
+            dropped = self._drop(len(self.pending))
+        _wait_for(dropped)
 
-    def note_step(self) -> None:
+    def note_step(self) -> list[Prefetch]:
+        """Gives those that it has dropped."""
         self.is_in_step = False
         self._used_stale.clear()
-        while self.pending and self.pending[0].has_seen_step:
-            self.pending.pop(0).cancel()
+        dropped = self._drop(sum(each.has_seen_step for each in self.pending))
         for each in self.pending:
             each.has_seen_step = True
             if not each.stale:
                 each.pull = None
+        return dropped
+
+    def _drop(self, count: int) -> list[Prefetch]:
+        dropped, self.pending = self.pending[:count], self.pending[count:]
+        for each in dropped:
+            each.leave_batch()
+        return dropped
 
 
 def start_pulls(prefetches: Iterable[Prefetch]) -> None:
     """Pulls for those that have no pull, in one exchange for each node."""
     by_node: dict[Node, dict[Prefetch, Array]] = defaultdict(dict)
-    for each in prefetches:
-        if not each.pull:
-            rows = each.buffers.take(each.table, len(each.lookup.distinct))
-            by_node[each.table.node][each] = rows
-    for node, wanted in by_node.items():
-        future = node.submit(
-            Op("pull", each.table, None, rows, each.lookup.distinct.numpy())
-            for each, rows in wanted.items()
-        )
-        for each, rows in wanted.items():
-            each.pull = future, rows
+    with _lock:
+        for each in prefetches:
+            if not each.pull:
+                rows = each.buffers.take(each.table, len(each.lookup.distinct))
+                by_node[each.table.node][each] = rows
+        for node, wanted in by_node.items():
+            future = node.submit(
+                Op("pull", each.table, None, rows, each.lookup.distinct.numpy())
+                for each, rows in wanted.items()
+            )
+            for each, rows in wanted.items():
+                each.pull = future, rows
 
 
 def follow_step(tables: list[Prefetches]) -> None:
     """Once a step's pushes to these tables have been submitted."""
-    for table in tables:
-        table.note_step()
-    start_pulls(each for table in tables for each in table.pending)
+    with _lock:
+        dropped = [each for table in tables for each in table.note_step()]
+        start_pulls(each for table in tables for each in table.pending)
+    _wait_for(dropped)
+
+
+def _wait_for(dropped: list[Prefetch]) -> None:
+    """A table can't be undeclared during a pull."""
+    for each in dropped:
+        if each.pull:
+            each.pull[0].exception()

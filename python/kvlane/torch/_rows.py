@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -64,6 +65,8 @@ class Rows:
         self.was_trained = False
         self.prefetches = Prefetches()
         self.buffers = RowBuffers()
+        #: Held while a module has taken the anchor out of its parameters.
+        self.hiding = threading.RLock()
         #: Of arithmetic on parameters.
         self.is_result = False
         self._anchor: Callable[[], Anchor | None] = lambda: None
@@ -145,7 +148,13 @@ class Rows:
                 saved.ids.clone(), saved.values.to(self.dtype, copy=True), self.start
             )
             return
-        self.prefetches.clear()
+        try:
+            self._replace_table(saved)
+        finally:
+            self.prefetches.clear()
+
+    def _replace_table(self, saved: Snapshot) -> None:
+        assert self.table
         if saved.start != self.start and (saved.start.init_range or self.start.init_range):
             self.restart(saved.start)
         ids = written_ids(self.table)

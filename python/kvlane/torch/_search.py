@@ -1,17 +1,23 @@
-"""Where a program keeps its parameters, found without disturbing it or its other threads."""
+"""Where a program keeps its tensors, found without disturbing it or its other threads."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
 import traceback
-from collections.abc import Collection, Iterator
-from types import FrameType
+from collections.abc import Collection, Iterable, Iterator
+from types import FrameType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from .._core import instances_of
+
+# An output may refer to much else, such as a whole data set.
+_DEEPEST = 5
+_HOLD_NO_OUTPUT = (int, float, str, type, ModuleType, nn.Module)
 
 
 def outermost_modules(parameters: Collection[Tensor]) -> list[nn.Module]:
@@ -40,6 +46,29 @@ def _holds_any(root: nn.Module, wanted: set[int]) -> bool:
 def is_module(value: Any) -> bool:
     """One whose constructor has got far enough. A proxy isn't asked for its `__class__`."""
     return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+
+
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """Those that a model returns, also as attributes of any object but a module."""
+    level = tree_leaves(output)
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        below: list[Any] = []
+        for each in level:
+            if isinstance(each, Tensor):
+                yield each
+            elif not isinstance(each, _HOLD_NO_OUTPUT) and id(each) not in seen:
+                seen.add(id(each))
+                below += _contents(each)
+        level = below
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        return value.values() if isinstance(value, dict) else value
+    if dataclasses.is_dataclass(value):
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def variables() -> Iterator[list[tuple[str, Any]]]:

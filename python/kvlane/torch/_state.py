@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -20,11 +21,14 @@ class State:
         #: The digest of each entry that is here, as it was fetched; None if it was loaded.
         self._fetched: dict[Part, str | None] = {}
         self._probe = object()
+        #: A step holds it too, so another thread reads the state between two steps.
+        self.lock = threading.RLock()
 
     def get(self, parts: Iterable[Part]) -> dict[Any, Entry]:
-        for part in parts:
-            if part not in self._fetched:
-                self._fetch(part)
+        with self.lock:
+            for part in parts:
+                if part not in self._fetched:
+                    self._fetch(part)
         return self._entries
 
     def replace(self, parts: Iterable[Part], entries: dict[Any, Entry]) -> None:
@@ -46,20 +50,22 @@ class State:
     def edits(self) -> dict[Part, str]:
         """The parts whose entries the program has changed, with digests of those."""
         edits = {}
-        for part, fetched in self._fetched.items():
-            part.check_state(self.entry(part))
-            if (digest := _digest(self.entry(part))) != fetched:
-                edits[part] = digest
+        with self.lock:
+            for part, fetched in self._fetched.items():
+                part.check_state(self.entry(part))
+                if (digest := _digest(self.entry(part))) != fetched:
+                    edits[part] = digest
         return edits
 
     def expire(self, but: Iterable[Part] = ()) -> None:
         """After the servers' state has changed. What the program still holds is kept current."""
-        for part in self._fetched.keys() - set(but):
-            if self._is_held(part):
-                self._fetch(part)
-            else:
-                del self._fetched[part]
-                self._update(part, {})
+        with self.lock:
+            for part in self._fetched.keys() - set(but):
+                if self._is_held(part):
+                    self._fetch(part)
+                else:
+                    del self._fetched[part]
+                    self._update(part, {})
 
     def _fetch(self, part: Part) -> None:
         self._update(part, part.read_state())

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -108,6 +109,34 @@ def check_an_all_reduce_by_hand(node):
     optimizer.step()
     assert embedding(torch.arange(-1, 4)).flatten().tolist() == [-3, -1, -1, -1, 0]
     optimizer.close()
+
+
+@dataclass(slots=True)
+class Output:
+    loss: torch.Tensor
+
+
+class Wrapping(nn.Module):
+    def __init__(self, embedding, wrap):
+        super().__init__()
+        self.items, self.scale, self.wrap = embedding, nn.Parameter(torch.ones(())), wrap
+
+    def forward(self, ids):
+        return self.wrap(self.scale * self.items(ids).sum())
+
+
+def check_ddp_averages_the_rows_whatever_the_model_returns(node):
+    for wrap, unwrap in (
+        (Output, lambda output: output.loss),
+        (lambda loss: SimpleNamespace(parts=[Output(loss)]), lambda output: output.parts[0].loss),
+        (lambda loss: (torch.distributions.Normal(loss, 1),), lambda output: output[0].mean),
+    ):
+        embedding = kvlane.torch.Embedding(f"items{next(NUMBERS)}", 1, node=node)
+        optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node)
+        model = DDP(Wrapping(embedding, wrap))
+        unwrap(model(torch.tensor([node.rank]))).backward()
+        assert_close(embedding.anchor.grad.values(), torch.full((3, 1), 1 / 3))
+        optimizer.close()
 
 
 check_plain_training = partial(compare, script=scripts.plain)

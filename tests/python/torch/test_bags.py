@@ -188,6 +188,17 @@ def test_bad_bags_are_refused(node, arguments, problem):
         kvlane.torch.EmbeddingBag("bags", 3, node=node, mode="sum")(*arguments)
 
 
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_the_callers_tensors_can_still_be_resized(node, prefetches):
+    bag = kvlane.torch.EmbeddingBag("items", 2, node=node, mode="sum", include_last_offset=True)
+    optimizer = kvlane.torch.SGD(bag.parameters(), lr=1, node=node)
+    given = IDS.clone(), BOUNDS.clone(), torch.ones(len(IDS)), torch.ones(len(BOUNDS) - 1, 2)
+    prefetch({bag: given[0]} if prefetches else {})
+    bag(*given[:3]).backward(given[3])
+    optimizer.step()
+    assert all(each.untyped_storage().resizable() for each in given)
+
+
 def test_unsigned_ids_name_the_same_rows(node):
     bag = kvlane.torch.EmbeddingBag("bags", 3, node=node)
     unsigned = torch.tensor([[1, 2**64 - 5]], dtype=torch.uint64)

@@ -6,6 +6,7 @@ import pickle
 from collections import OrderedDict
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -170,6 +171,22 @@ def test_cleared_rows_dont_coast(node):
     assert embedding.anchor.grad.coalesce().indices().tolist() == [[2]]
     optimizer.step()
     assert torch.equal(embedding(torch.tensor([1])), before)
+
+
+def test_a_gradient_of_no_rows_is_finite(node):
+    embedding, _ = trained(node, padding_idx=0)
+    loss(embedding, 0).backward()
+    gradient = embedding.anchor.grad
+    assert gradient.isfinite().all() and not gradient.isnan().any() and gradient.abs().max() == 0
+
+
+def test_settings_from_numpy_can_be_saved(node, tmp_path):
+    numbers = {"seed": 3, "padding_idx": 0, "expire_after": 9, "admit_after": 1}
+    settings = {name: np.int64(value) for name, value in numbers.items()}
+    embedding = kvlane.torch.Embedding("items", np.int64(3), node=node, **settings)
+    kvlane.torch.save(node, tmp_path, model=embedding)
+    kvlane.torch.restore(node, tmp_path, model=embedding)
+    assert embedding.state_dict()["seed"] == 3
 
 
 def test_what_a_gradient_cant_do_raises(node):
