@@ -30,7 +30,11 @@ static void put_and_get_each_size(struct process *self)
 		buffer_close(&src);
 		buffer_close(&dst);
 	}
-	CHECK_BETWEEN((double)last_version / 1e6, time(NULL) - 600, time(NULL) + 1);
+
+	struct timespec now; /* `time` may lag behind it */
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	CHECK_BETWEEN((double)last_version / 1e6, now.tv_sec - 600, now.tv_sec + 1);
 }
 
 TEST(an_object_comes_back_as_it_was_put)

@@ -82,6 +82,7 @@ static void push_in_two_orders(struct process *self)
 	kvl_key *keys[] = {declare(self->node, INT_KEY("a", STRIPED_BYTES)),
 			   declare(self->node, INT_KEY("b", STRIPED_BYTES))};
 
+	CHECK_OK(kvl_barrier(self->node));
 	run_in_one_thread(self);
 	if (self->rank == 2) {
 		job_await(self->job, "told", 2);
@@ -102,7 +103,10 @@ static void barrier_against_a_round(struct process *self)
 {
 	kvl_key *key = declare(self->node, INT_KEY("w", STRIPED_BYTES));
 
+	CHECK_OK(kvl_barrier(self->node));
 	run_in_one_thread(self);
+	if (self->rank == 0) /* or it and the first of the others would be proof enough */
+		usleep(LONG_WAIT_US);
 	CHECK_FAILS(self->rank ? kvl_barrier(self->node) : push_ones(self, key), -EDEADLK,
 		    "worker 0 waits in a push of key \"w\"; workers 1");
 	CHECK_CONTAINS(kvl_error(), "wait in a barrier");

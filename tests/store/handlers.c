@@ -17,7 +17,7 @@ static void *await_pause(void *node)
 
 	do
 		CHECK_OK(kvl_set(plain, &one, sizeof(one), &request));
-	while (kvl_wait(node, request, 100) == 0);
+	while (kvl_wait(node, request, 500) == 0);
 	job_post(me->job, "paused");
 	CHECK_OK(kvl_wait(node, request, -1));
 	return NULL;

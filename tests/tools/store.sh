@@ -95,9 +95,14 @@ has_descriptors() {
     (($(descriptors) == $1))
 }
 
+has_closed_its_ready_fd() {
+    [[ ! /proc/$store/fd/3 -ef ready ]]
+}
+
 test_comings_and_goings_leave_nothing() {
     local idle maps kib
     start_store --max-clients 2 --log off
+    eventually has_closed_its_ready_fd
     idle=$(descriptors)
     expect 0 "$visitor" come-and-go 15
     eventually has_descriptors "$idle"
@@ -269,7 +274,8 @@ test_a_crash_under_writers_loses_nothing_that_was_saved() {
     for size in "${sizes[@]}"; do
         least[$size]=$(wc -l <"put-$size")
     done
-    eventually has_saved $(($(saves) + 2)) # the first may have begun already
+    # The pause after a save is nine times as long as the save.
+    hang_limit=300 eventually has_saved $(($(saves) + 2)) # the first may have begun already
     crash_store
     jobs_end_with 1 "$server" "${writers[@]}"
     start_store --checkpoint saved
@@ -363,8 +369,7 @@ test_a_damaged_checkpoint_is_not_passed_over() {
 
 test_status_shows_objects_and_who_waits_for_one() {
     start_two_servers
-    expect 0 "$visitor" put large 6M put small 1K
-    start_client hold small put small 2K await never
+    start_client put large 6M put small 1K hold small put small 2K await never
     eventually shows '.waits | any(.kind == "object" and .object == "never" and .seconds > 1)'
     shows '.objects | .count == 2 and .bytes == 6293504 and .held_bytes == .bytes + 1024 and
         .memory_bytes > .held_bytes' || fail 'the sums are wrong'

@@ -790,3 +790,6 @@ for check in sys.argv[2:]:
         (FOLDER / f"{check}.{RANK}").write_text(traceback.format_exc())
         raise
     (FOLDER / f"{check}.{RANK}").touch()
+    if check in ("workers_that_disagree_fail", "a_lost_worker_fails_what_reads_the_weights"):
+        # Once one has exited, the launcher ends the other.
+        wait_for(FOLDER / f"{check}.{1 - RANK}")
