@@ -37,6 +37,9 @@ KVL_API int kvl_group_abort(kvl_group *group, const char *reason);
  */
 KVL_API int kvl_group_set_timeout(kvl_group *group, int64_t timeout_ms);
 
+/* In an op's flags: the limit doesn't apply to it, as for a receive that is issued far ahead. */
+#define KVL_OP_UNTIMED 0x20000u
+
 KVL_API int kvl_group_rank(const kvl_group *group);
 KVL_API int kvl_group_size(const kvl_group *group);
 

@@ -118,7 +118,7 @@ struct kvl_op {
 	void *dst;              /* likewise; a broadcast's buffer, on every member */
 	uint64_t offset, bytes; /* a range of the value, on element boundaries; bytes is never 0 */
 	int32_t priority, root; /* higher priorities are served first */
-	uint64_t flags;         /* 0, or see state.h */
+	uint64_t flags;         /* 0, or see state.h, objects.h and groups.h */
 	uint64_t user;          /* comes back in the op's event */
 	/* Tables: one id for each row in `bytes`, or NULL for consecutive ids from `offset` on. */
 	const uint64_t *ids;

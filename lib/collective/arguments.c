@@ -205,8 +205,10 @@ int kvi_group_op_read(struct group_op *op, const struct kvl_op *args)
 	op->call = (struct call){.kind = (uint8_t)args->kind, .tag = args->tag};
 	op->src = args->src;
 	op->dst = args->dst;
-	if (args->flags)
-		return kvi_fail(-EINVAL, "flags is %#" PRIx64 ", but must be 0", args->flags);
+	op->is_untimed = args->flags & KVL_OP_UNTIMED;
+	if (args->flags & ~(uint64_t)KVL_OP_UNTIMED)
+		return kvi_fail(-EINVAL, "flags is %#" PRIx64 ", but must be 0 or KVL_OP_UNTIMED",
+				args->flags);
 	if (args->kind == KVL_OP_GROUP_BARRIER)
 		return 0;
 	if (args->kind == KVL_OP_ALLTOALL)

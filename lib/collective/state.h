@@ -156,6 +156,7 @@ struct group_op {
 	struct completion completion;
 	struct list node, age_node;
 	struct stall stall;
+	bool is_untimed;
 
 	uint64_t number;      /* among the group's collectives, or its receives */
 	unsigned unsent;      /* members that have yet to be sent its call */

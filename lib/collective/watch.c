@@ -101,7 +101,7 @@ static uint64_t watch_op(struct group_op *op, uint64_t now)
 	if (now < group_op_due(op))
 		return group_op_due(op);
 	kvi_group_wait_describe(op, &wait);
-	if (now - op->stall.since >= group->timeout) {
+	if (now >= group_op_deadline(op)) {
 		kvi_error_set("%s has waited %g s, the group's timeout, %s",
 			      kvi_member_name(group_self(group)).text, in_seconds(group->timeout),
 			      wait.text);
@@ -115,6 +115,14 @@ static uint64_t watch_op(struct group_op *op, uint64_t now)
 	return group_op_due(op);
 }
 
+static struct group_op *oldest_timed_op(const struct list *pending)
+{
+	list_for_each(struct group_op, op, pending, age_node)
+		if (!op->is_untimed)
+			return op;
+	return NULL;
+}
+
 /* The ops behind the oldest are looked at when it is over, so that must cause a look. */
 static uint64_t watch_list(const struct list *pending, uint64_t now)
 {
@@ -122,7 +130,10 @@ static uint64_t watch_list(const struct list *pending, uint64_t now)
 		return NEVER;
 
 	uint64_t next = watch_op(oldest_op(pending), now);
+	struct group_op *timed = oldest_timed_op(pending);
 
+	if (timed && timed != oldest_op(pending))
+		next = min_u64(next, watch_op(timed, now));
 	return pending->next == pending->prev ? next : min_u64(next, now + SECOND);
 }
 

@@ -21,10 +21,15 @@ static inline struct group_op *oldest_op(const struct list *pending)
 	return list_empty(pending) ? NULL : list_first(pending, struct group_op, age_node);
 }
 
-/* When an op must next be looked at. */
-static inline uint64_t group_op_due(const struct group_op *op)
+static inline uint64_t group_op_deadline(const struct group_op *op)
 {
 	uint64_t timeout = op->group->timeout;
 
-	return min_u64(op->stall.due, timeout == NEVER ? NEVER : op->stall.since + timeout);
+	return timeout == NEVER || op->is_untimed ? NEVER : op->stall.since + timeout;
+}
+
+/* When an op must next be looked at. */
+static inline uint64_t group_op_due(const struct group_op *op)
+{
+	return min_u64(op->stall.due, group_op_deadline(op));
 }

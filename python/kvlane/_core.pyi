@@ -36,6 +36,7 @@ KEY_NEEDS_INIT: int
 KEY_TABLE: int
 KEY_UNEVEN: int
 MAY_BE_MISSING: int
+UNTIMED: int
 
 def version() -> str: ...
 def check_on_host(array: object, what: str, /) -> None: ...

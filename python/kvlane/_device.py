@@ -37,7 +37,7 @@ def describe(array: Any) -> DeviceArray | None:
         return array
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        is_plain = type(array) in (torch.Tensor, torch.nn.Parameter)
+        is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         is_plain = is_plain and array.layout is torch.strided and not array.requires_grad
         return of_tensor(array) if is_plain and not (array.is_conj() or array.is_neg()) else None
     has_dlpack = hasattr(array, "__dlpack__")

@@ -1,8 +1,10 @@
-"""Futures, and the thread that runs their callbacks."""
+"""Futures, and the threads that run their callbacks."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import queue
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -156,3 +158,39 @@ class CallbackThread(threading.Thread):
             callback()
         with self._changed:
             self._owed -= len(due)
+
+
+class TaskThread(threading.Thread):
+    """Started by the first task, and runs them in order. Once finished, it leaves them to `add`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._lock = threading.Lock()
+        self._finishing = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks.unfinished_tasks and self.is_alive()
+
+    def add(self, task: Callable[[], None]) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # No thread starts at some exits.
+            if not self._finishing:
+                if self.ident is None:
+                    self.start()
+                self._tasks.put(task)
+                return
+        task()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._finishing = True
+            self._tasks.put(None)
+        if self.ident is not None and threading.current_thread() is not self:
+            self.join()
+
+    def run(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # and all that it refers to
+            self._tasks.task_done()

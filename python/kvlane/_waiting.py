@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from ._future import CallbackThread
+from ._future import CallbackThread, TaskThread
 
 _Result = TypeVar("_Result")
 
@@ -19,7 +19,8 @@ _START_SLICES = 20
 
 def is_only_thread() -> bool:
     """Whether no other thread could make a call. Those of NumPy and the like run no Python."""
-    idle = sum(isinstance(each, CallbackThread) and each.is_idle for each in threading.enumerate())
+    ours = CallbackThread, TaskThread
+    idle = sum(isinstance(each, ours) and each.is_idle for each in threading.enumerate())
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and _thread._count() == idle
 

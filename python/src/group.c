@@ -173,6 +173,8 @@ static int read_op(struct slot *slot, PyObject *tuple, struct kvl_op *op)
 		     op->kind == KVL_OP_GROUP_BROADCAST ? &op->root : &op->peer) ||
 	    to_uint32(fields[TAG], "tag", &op->tag) || (has_device && read_device(fields, op)))
 		return -1;
+	op->flags = op->kind & KVL_OP_UNTIMED;
+	op->kind &= ~KVL_OP_UNTIMED;
 	if (op->kind == KVL_OP_ALLTOALL)
 		return read_blocks(group, fields, op);
 	if (op->kind == KVL_OP_GROUP_RECEIVE) {

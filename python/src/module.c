@@ -261,6 +261,7 @@ static bool fill(PyObject *module)
 		 add_words(module, "ROLE_SETS", role_sets) || add_words(module, "SCANS", scans) ||
 		 add_words(module, "UPDATES", updates) ||
 		 PyModule_AddIntConstant(module, "MAY_BE_MISSING", OBJECT_MAY_BE_MISSING) ||
+		 PyModule_AddIntConstant(module, "UNTIMED", KVL_OP_UNTIMED) ||
 		 PyModule_AddIntConstant(module, "KEY_MASTER_COPY", KVL_KEY_MASTER_COPY) ||
 		 PyModule_AddIntConstant(module, "KEY_NEEDS_INIT", KVL_KEY_NEEDS_INIT) ||
 		 PyModule_AddIntConstant(module, "KEY_TABLE", KVL_KEY_TABLE) ||

@@ -281,6 +281,21 @@ static bool measure(const struct dl_tensor *tensor, size_t *count)
 	return contiguous || !*count;
 }
 
+/* PyTorch would export a negated view without its sign. */
+static int check_sign(PyObject *array, const struct subject *subject)
+{
+	if (!PyObject_HasAttrString(array, "is_neg"))
+		return 0;
+
+	PyObject *answer = PyObject_CallMethod(array, "is_neg", NULL);
+	int status = answer ? 0 : -1;
+
+	if (answer == Py_True)
+		status = complain(subject, "is a negated view; pass its resolve_neg()");
+	Py_XDECREF(answer);
+	return status;
+}
+
 /* The capsule is kept as it came, unconsumed, so that its own destructor frees the tensor. */
 static int open_dlpack(struct view *view, PyObject *array, int device, bool writable,
 		       const struct subject *subject)
@@ -289,7 +304,8 @@ static int open_dlpack(struct view *view, PyObject *array, int device, bool writ
 	uint64_t flags = 0;
 	size_t count;
 
-	if (!(view->holder = export_capsule(array, is_cuda(device), subject)))
+	if (check_sign(array, subject) ||
+	    !(view->holder = export_capsule(array, is_cuda(device), subject)))
 		return -1;
 	if (PyCapsule_IsValid(view->holder, "dltensor_versioned")) {
 		const struct dl_versioned_tensor *versioned =

@@ -116,6 +116,30 @@ TEST_ON(ON_HOST, a_receive_times_out_too)
 	run_job(JOB(.workers = 2, .body = wait_for_a_message_in_vain));
 }
 
+static void wait_behind_an_untimed_receive(struct process *self)
+{
+	kvl_group *group = open_group(self, "patient", NULL);
+	struct kvl_op op = KVL_OP(.kind = KVL_OP_GROUP_RECEIVE, .group = group, .peer = 1, .tag = 7,
+				  .flags = KVL_OP_UNTIMED);
+	kvl_request request;
+
+	if (self->rank) {
+		job_await(self->job, "failed", 1);
+		return;
+	}
+	CHECK_OK(kvl_group_set_timeout(group, 100));
+	CHECK_OK(kvl_submit(self->node, &op, 1, &request));
+	CHECK_EQ(kvl_wait(self->node, request, 300), -EAGAIN);
+	CHECK_FAILS(kvl_group_receive(group, NULL, 0, 1, 8, NULL, NULL), -ETIMEDOUT, "tag 8");
+	CHECK_EQ(kvl_wait(self->node, request, -1), -ETIMEDOUT);
+	job_post(self->job, "failed");
+}
+
+TEST_ON(ON_HOST, an_untimed_receive_outlasts_the_limit_and_shields_no_other)
+{
+	run_job(JOB(.workers = 2, .body = wait_behind_an_untimed_receive));
+}
+
 /* Calls that keep several members busy for good. */
 struct stream {
 	struct exercise calls[4];

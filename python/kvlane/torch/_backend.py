@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 
 from .. import Error
 from . import _detours
-from ._calls import Call, Calls
+from ._calls import ANY_RANK, Call, Calls
 from ._gradient import RowGradient
 from ._job import Job
 from ._work import DONE, BackendUsageError, for_pytorch
@@ -168,8 +168,14 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None, **others: Any) -> dist.Work:
-        call = self._runner.after_earlier(self._calls.barrier())
-        return self._issue("barrier", call, [], opts, others)
+        earlier, call = self._runner.promised(), self._runner.after_earlier(self._calls.barrier())
+        work = self._issue("barrier", call, [], opts, others)
+        if getattr(opts, "asyncOp", True):
+            work.earlier = earlier
+        else:
+            for each in earlier:
+                each.await_callbacks()
+        return work
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -179,11 +185,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def send(self, tensors: _Tensors, dstRank: int, tag: int) -> dist.Work:
         tensor = _only(tensors)
-        return self._runner.start("send", self._calls.send(tensor, dstRank, tag), [tensor], True)
+        return self._runner.start("send", self._calls.send(tensor, dstRank, tag), [tensor], dstRank)
 
     def recv(self, tensors: _Tensors, srcRank: int | None, tag: int) -> dist.Work:
         tensor = _only(tensors)
-        return self._runner.start("recv", self._calls.recv(tensor, srcRank, tag), [tensor], True)
+        call = self._calls.recv(tensor, srcRank, tag)
+        return self._runner.start("recv", call, [tensor], ANY_RANK if srcRank is None else srcRank)
 
     def recv_anysource(self, tensors: _Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, None, tag)

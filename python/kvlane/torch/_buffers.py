@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,6 +36,12 @@ def _check_dense(tensor: Tensor) -> None:
         )
 
 
+@cache
+def _own_stream(device: torch.device) -> Any:
+    """PyTorch deals streams out of a pool for each priority, and programs seldom use this one."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call, unused-ignore]
+
+
 class Buffers:
     """The memory of one call. Ask for all the outputs first, and then for the inputs.
 
@@ -46,7 +53,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._bounds: list[int] = []  # where each output starts and ends, in order
-        self._kept: list[Tensor] = []
+        self._kept: list[Any] = []  # The caller may empty a list, or replace a tensor's `data`.
         self._staged: list[tuple[Tensor, Tensor]] = []
         self._device: torch.device | None = None
         self._stream: Any = None
@@ -71,14 +78,20 @@ class Buffers:
         return [(*op, True, True, self._stream.cuda_stream) for op in ops]
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """For the last writes, on any thread. As after the library's, any stream may then read."""
+    def finishing(self, allocates: bool = False) -> Iterator[None]:
+        """For the last writes, on any thread. As after the library's, any stream may then read.
+
+        The ops have followed the stream's earlier work, so these needn't queue behind its later
+        work. But what the caller will keep is allocated for the caller's stream.
+        """
         if self._stream is None:
             yield
             return
-        with torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
+        with torch.cuda.device(self._device):
+            stream = self._stream if allocates else _own_stream(self._device)
+            with torch.cuda.stream(stream):
+                yield
+            stream.synchronize()
 
     def output(
         self, tensor: Tensor, dtype: torch.dtype | None = None, keep: bool = False
@@ -90,6 +103,7 @@ class Buffers:
             if place is not None:
                 start = tensor.data_ptr()
                 self._bounds[place:place] = start, start + tensor.nbytes
+                self._kept.append(tensor.untyped_storage())
                 return tensor
         _check_dense(tensor)
         staged = self.copy(tensor, dtype) if keep else self.scratch(tensor, dtype)
@@ -104,6 +118,7 @@ class Buffers:
             and dtype in (None, tensor.dtype)
             and (tensor.data_ptr() == shared or self._free_place(tensor) is not None)
         ):
+            self._kept.append(tensor.untyped_storage())
             return tensor
         return self.copy(tensor, dtype)
 
@@ -112,8 +127,9 @@ class Buffers:
         self.note(like)
         _check_dense(like)
         shape = (blocks, *like.shape) if blocks else like.shape
-        self._kept.append(torch.empty(shape, dtype=dtype or like.dtype, device=like.device))
-        return self._kept[-1]
+        buffer = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+        self._kept.append(buffer)
+        return buffer
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self.fill(self.scratch(tensor, dtype), tensor)

@@ -206,7 +206,8 @@ class Calls:
         total = torch.sparse_coo_tensor(
             indices, values, mine.shape, device="cpu", check_invariants=True
         ).coalesce()
-        with buffers.finishing(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        is_inference = tensor.is_inference()
+        with buffers.finishing(allocates=True), torch.inference_mode(is_inference), torch.no_grad():
             total = total.div_(self._size) if op.op == ReduceOp.AVG else total
             tensor.copy_(total.to(tensor.device))
 
@@ -342,7 +343,7 @@ class Calls:
         _check_tag(tag)
         buffers = Buffers()
         src = buffers.input(tensor)
-        yield buffers.placed([_move(_SEND, src, src, rank, tag)])
+        yield buffers.placed([_move(_SEND | _core.UNTIMED, src, src, rank, tag)])
 
     def recv(self, tensor: Tensor, rank: int | None, tag: int) -> Call:
         """A shorter message leaves the rest of the tensor as it is."""
@@ -351,7 +352,8 @@ class Calls:
         _check_tag(tag)
         buffers = Buffers()
         dst = buffers.output(tensor, keep=True)
-        yield buffers.placed([_move(_RECV, dst, dst, ANY_RANK if rank is None else rank, tag)])
+        source = ANY_RANK if rank is None else rank
+        yield buffers.placed([_move(_RECV | _core.UNTIMED, dst, dst, source, tag)])
         buffers.finish()
 
     def _split(self, tensor: Tensor, rows: Sequence[int], what: str) -> list[tuple[int, int]]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import CheckpointError, Node, UsageError
-from ._common import as_tensor
+from ._common import as_tensor, on_device_of
 from ._ddp import release_buckets
 from ._embedding import TableModule, without_tables
 from ._engine import ENGINES, Engine, Settings
@@ -299,7 +299,7 @@ def _settle(node: Node, engines: list[Engine]) -> None:
     streams = [torch.cuda.current_stream(each) for each in devices]
 
     def settle(engine: Engine) -> None:
-        with ExitStack() as stack:
+        with on_device_of(parameters), ExitStack() as stack:
             for stream in streams:  # A new thread would start on the default ones.
                 stack.enter_context(torch.cuda.stream(stream))
             engine.settle()

@@ -7,6 +7,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, Generic, Literal, TypeVar
 
@@ -51,6 +52,12 @@ def check_device(tensor: Tensor, what: str) -> None:
 def future_for(tensors: Iterable[Tensor]) -> torch.futures.Future[Any]:
     """With its devices, a future orders the kernels of its callbacks and of those who wait."""
     return torch.futures.Future(devices=list({each.device for each in tensors if each.is_cuda}))
+
+
+def on_device_of(tensors: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """For our own threads. They start on GPU 0, where PyTorch would go on to make a context."""
+    device = next((each.device for each in tensors if each.is_cuda), None)
+    return nullcontext() if device is None else torch.cuda.device(device)
 
 
 def check_dtype(dtype: torch.dtype, what: str) -> None:

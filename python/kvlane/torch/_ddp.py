@@ -15,7 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import Error, Node, UsageError
 from .._process_group import check_job_is_group
-from ._common import Registry, as_array, check_device, check_dtype, future_for, is_elastic
+from ._common import (
+    Registry,
+    as_array,
+    check_device,
+    check_dtype,
+    future_for,
+    is_elastic,
+    on_device_of,
+)
 from ._means import Mean, Means, link_members
 from ._rounds import gather
 
@@ -130,10 +138,11 @@ def _scaled(mean: Tensor, scale: float) -> Tensor:
 def _settle(
     outcome: torch.futures.Future[Any], mean: Tensor, scale: float, error: Optional[Error]
 ) -> None:
-    if error:
-        outcome.set_exception(error)
-    else:
-        outcome.set_result(_scaled(mean, scale))
+    with on_device_of([mean]):
+        if error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(_scaled(mean, scale))
 
 
 _HOOKS: Registry[_Hook] = Registry("ddp")

@@ -32,7 +32,8 @@ class Job:
         self._closer: threading.Thread | None = None
         _jobs.append(self)
         if multiprocessing.parent_process():  # A forked one skips atexit.
-            multiprocessing.util.Finalize(None, self._leave_child, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._leave_failed_child, exitpriority=0)
+            multiprocessing.util.Finalize(None, self._leave_child, exitpriority=-sys.maxsize)
 
     def open(
         self, name: str, ranks: Sequence[int] | None, seconds: float | None, title: str
@@ -68,10 +69,19 @@ class Job:
         if self._closer and error is None:
             self._closer.join()
 
+    def _leave_failed_child(self) -> None:
+        if error := _failure(sys.exc_info()[1]):
+            # PyTorch's spawn turns an exception into an exit, and may report another rank's.
+            self._leave_now(error.__context__ or error if isinstance(error, SystemExit) else error)
+
     def _leave_child(self) -> None:
-        error = _failure(sys.exc_info()[1])
-        # PyTorch's spawn turns an exception into an exit, and may report another rank's instead.
-        self.leave(error.__context__ or error if isinstance(error, SystemExit) else error)
+        """Only afterwards would multiprocessing wait for threads, such as that of `async_save`."""
+        if not _failure(sys.exc_info()[1]):
+            threading._shutdown()  # type: ignore[attr-defined]
+            self._leave_now(None)
+
+    def _leave_now(self, error: BaseException | None) -> None:
+        self.leave(error)
         if not self._closer:
             self._close_node()
 
@@ -85,6 +95,7 @@ class Job:
         finally:
             with contextlib.suppress(Error):
                 runner.group.close()
+            runner.completer.finish()
 
     def _close_node(self) -> None:
         with contextlib.suppress(Error):

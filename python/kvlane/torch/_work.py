@@ -21,8 +21,10 @@ from torch.autograd import profiler
 from torch.futures import Future
 
 from .. import Error, Group, GroupError, UsageError
-from ._calls import Call, explain_tags
-from ._common import future_for
+from .._errors import describe
+from .._future import TaskThread
+from ._calls import ANY_RANK, Call, explain_tags
+from ._common import future_for, on_device_of
 
 # What sends and receives that nobody waited for still get when their group is destroyed.
 _GRACE_SECONDS = 1.0
@@ -67,6 +69,8 @@ class Runner:
         # Collectives' futures complete in the order asked for, since a callback may issue more.
         self._promised: deque[Work] = deque()
         self._keeping_promises = threading.RLock()
+        #: Completes the futures. Their callbacks may wait, and must hold up no other group's.
+        self.completer = TaskThread("kvlane-futures")
 
     def run(self, name: str, call: Call) -> None:
         try:
@@ -79,10 +83,12 @@ class Runner:
         finally:
             call.close()
 
-    def start(self, name: str, call: Call, result: Sequence[Tensor], paired: bool = False) -> Work:
-        """`paired` is for a send or a receive."""
+    def start(
+        self, name: str, call: Call, result: Sequence[Tensor], partner: int | None = None
+    ) -> Work:
+        """A send or a receive has a `partner`, which may be ANY_RANK."""
         self._reap()
-        work = Work(self, name, call, result, paired)
+        work = Work(self, name, call, result, partner)
         with self._lock:
             self._pending[work] = None
         try:
@@ -113,11 +119,17 @@ class Runner:
 
         return then_settle()
 
+    def promised(self) -> list[Work]:
+        """The collectives whose futures have yet to run all their callbacks."""
+        return list(self._promised)
+
     def drain(self) -> None:
         """Waits for the collectives in flight. A send or a receive may never be matched."""
         for work in self._in_flight():
             if not work.paired:
                 work.settle()
+        for work in self.promised():
+            work.await_callbacks()
         deadline = time.monotonic() + _GRACE_SECONDS
         if not all(work.settle(deadline) for work in self._in_flight()):
             self.group.abort("the process group was destroyed with a send or a receive pending")
@@ -136,9 +148,11 @@ class Runner:
         """Every rank has issued `last`, so those before it won't take long."""
         with self._keeping_promises:
             while last in self._promised:
-                work = self._promised.popleft()
+                work = self._promised[0]
                 work.settle()
                 work.fulfil()
+                with contextlib.suppress(ValueError):  # A callback may have waited for a later one.
+                    self._promised.remove(work)
 
     def _in_flight(self) -> list[Work]:
         with self._lock:
@@ -160,12 +174,14 @@ class Work(dist.Work):
     """A call in flight. Whichever thread sees its ops complete takes it further."""
 
     def __init__(
-        self, runner: Runner, name: str, call: Call, result: Sequence[Tensor], paired: bool
+        self, runner: Runner, name: str, call: Call, result: Sequence[Tensor], partner: int | None
     ) -> None:
         super().__init__()
-        self.paired = paired
-        self._runner, self._name, self._call, self._result = runner, name, call, result
-        self._lock = threading.RLock()
+        self.paired, self._partner = partner is not None, partner
+        #: Of a barrier: the works whose callbacks come before its end.
+        self.earlier: Sequence[Work] = ()
+        self._runner, self._name, self._call, self._result = runner, name, call, tuple(result)
+        self._lock, self._fulfilling = threading.RLock(), threading.RLock()
         self._request: Any = None
         self._ended = False
         self._limit: tuple[float, float] | None = None  # its own, in seconds and as a deadline
@@ -176,15 +192,24 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After `timeout` the call stays pending. Zero is no limit but the group's."""
         with _span("wait"):
+            if self._partner is not None and not timeout:
+                self._await_partner(self._partner)
             has_ended = self.settle(time.monotonic() + timeout.total_seconds() if timeout else None)
         if not has_ended:
             late = Error(f"it timed out after {timeout}, and is still pending", errno.ETIMEDOUT)
             raise self._runner.failure(late, self._name)
-        if self._promise is not None:
-            self._complete_future()
+        for work in *self.earlier, self:
+            work.await_callbacks()
         if self._error is not None:
             raise self._error
         return True
+
+    def await_callbacks(self) -> None:
+        """Those of its future, here or on the thread that has begun them."""
+        if self._promise is not None:
+            self._complete_future()
+        if self._future is not None:
+            self.fulfil()
 
     def synchronize(self) -> None:
         """No stream has to wait: when `wait` returns, the copies are over."""
@@ -217,13 +242,13 @@ class Work(dist.Work):
             # C++ would take an exception that Python set for a result; it understands a raised one.
             self._future = future = self._promise.then(Future.value)
         if self.paired:
-            self.watch()
+            self._complete_when_ended()
         elif _this_thread.runs_callbacks:  # No other thread would end a wait for this future.
             self.settle()
             self.fulfil()
         else:
             self._runner.promise(self)
-            self.watch()
+            self._complete_when_ended()
             if _is_called_by_ddp():  # Its own wait, which follows, wouldn't answer Ctrl-C.
                 torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         return future
@@ -260,21 +285,43 @@ class Work(dist.Work):
         if not self._ended:
             self._runner.group.node._callbacks.add(request, self._on_news)
         elif self._promise is not None:
-            self._complete_future()
+            self._runner.completer.add(self._complete_future)
 
     def fulfil(self) -> None:
-        with self._lock:
+        with self._fulfilling:
             promise, self._promise = self._promise, None
-        if promise is None:
-            return
-        was_running, _this_thread.runs_callbacks = _this_thread.runs_callbacks, True
+            if promise is None:
+                return
+            was_running, _this_thread.runs_callbacks = _this_thread.runs_callbacks, True
+            try:
+                with on_device_of(self._result):  # which the callbacks start on
+                    if self._error is None:
+                        promise.set_result(list(self._result))
+                    else:
+                        promise.set_exception(self._error)
+            finally:
+                _this_thread.runs_callbacks = was_running
+
+    def _await_partner(self, partner: int) -> None:
+        """As on Gloo, its time counts from the wait, as a program may listen all along."""
+        group = self._runner.group
         try:
-            if self._error is None:
-                promise.set_result(list(self._result))
-            else:
-                promise.set_exception(self._error)
-        finally:
-            _this_thread.runs_callbacks = was_running
+            if not (limit := group.timeout) or self.settle(time.monotonic() + limit):
+                return
+        except BaseException as error:
+            group.abort(f"{describe(error)} in {self._name}")
+            raise
+        whom = "anyone" if partner == ANY_RANK else f"worker {group.ranks[partner]}"
+        late = f"a {self._name} has waited {limit:g} s, the group's timeout, for {whom}"
+        group.abort(late)
+        if self.settle() and self._error:
+            self._error = self._runner.failure(Error(late, errno.ETIMEDOUT), self._name)
+
+    def _complete_when_ended(self) -> None:
+        if self.settle(0.0):
+            self._complete_future()
+        else:
+            self.watch()
 
     def _enforce_limit(self, request: Any) -> None:
         """Only once it has passed is it the group's, since older ops would fail by it too."""

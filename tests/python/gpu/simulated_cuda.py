@@ -12,6 +12,7 @@ import os
 import runpy
 import sys
 import threading
+import traceback
 import weakref
 
 import driver
@@ -32,7 +33,7 @@ driver.call("cuda_stand_in_adopt_host_memory")
 
 
 class Stream:
-    def __init__(self, device=None, handle=None):
+    def __init__(self, device=None, priority=0, handle=None):
         _this_thread.enter()
         self.cuda_stream = driver.new_stream() if handle is None else handle
 
@@ -44,6 +45,7 @@ class Stream:
 class _Thread(threading.local):
     stream = None
     has_context = False
+    has_device = False
 
     def enter(self):
         if not self.has_context:
@@ -60,7 +62,25 @@ def _current_stream(device=None):
 
 
 @contextlib.contextmanager
+def _use_device(device):
+    earlier, _this_thread.has_device = _this_thread.has_device, True
+    try:
+        yield
+    finally:
+        _this_thread.has_device = earlier
+
+
+def _check_has_device():
+    """A new thread is on device 0, and these calls would end by making a context there."""
+    if not _this_thread.has_device and threading.current_thread() is not threading.main_thread():
+        traceback.print_stack()
+        print("this thread has chosen no device", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+@contextlib.contextmanager
 def _use_stream(stream):
+    _check_has_device()
     earlier, _this_thread.stream = _this_thread.stream, stream
     try:
         yield
@@ -161,6 +181,13 @@ def _queue_fill(tensor, value):
 def _future_with_no_devices(self, *, devices=None, made=torch.futures.Future.__init__):
     """A device that is written in Python has no events."""
     made(self)
+    self.has_devices = bool(devices)
+
+
+def _set_result(future, result, original=torch.futures.Future.set_result):
+    if getattr(future, "has_devices", False):
+        _check_has_device()
+    original(future, result)
 
 
 def _clone_storage(storage, original=torch.UntypedStorage.clone):
@@ -193,7 +220,8 @@ Tensor.is_cuda = property(_is_ours)
 Tensor.cuda = lambda tensor, device=None: tensor.to(DEVICE)
 Tensor.__dlpack_device__ = lambda tensor: (driver.DL_CUDA if tensor.is_cuda else 1, 0)
 torch.futures.Future.__init__ = _future_with_no_devices
-torch.cuda.Stream, torch.cuda.stream = Stream, _use_stream
+torch.futures.Future.set_result = _set_result
+torch.cuda.Stream, torch.cuda.stream, torch.cuda.device = Stream, _use_stream, _use_device
 torch.cuda.current_stream = _current_stream
 torch.cuda.synchronize = lambda device=None: _current_stream().synchronize()
 torch.cuda.device_count = lambda: 1

@@ -7,6 +7,7 @@ On the stand-in it always gets the CPU's.
 import copy
 import io
 import os
+import threading
 
 import driver
 import torch
@@ -119,6 +120,36 @@ def check_a_futures_callback_may_compute(node, gloo):
         work = dist.all_reduce(late(numbers(GPU, 9), 1), async_op=True)
         doubled = work.get_future().then(lambda done: done.value()[0] * 2)
         assert doubled.wait().cpu().tolist() == [4] * 9
+
+
+def check_a_wait_is_not_for_later_work_on_the_stream(node, gloo):
+    stream, gate = torch.cuda.Stream(), driver.gate()
+    for is_held in False, True:  # The first run loads the kernels, which may wait for every stream.
+        with torch.cuda.stream(stream):
+            outputs = [numbers(GPU, 4).zero_() for _ in range(2)]
+            work = dist.all_gather(outputs, numbers(GPU, 4).fill_(RANK), async_op=True)
+        giving_up = threading.Timer(20, gate.open)
+        if is_held:
+            gate.shut(stream.cuda_stream)
+            giving_up.start()
+        work.wait()
+        if is_held:
+            assert giving_up.is_alive()
+            giving_up.cancel()
+            gate.open()
+        assert [each.cpu().tolist() for each in outputs] == [[0] * 4, [1] * 4]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def check_a_subclass_follows_the_current_stream_too(node, gloo):
+    key, result = node.declare("tagged", 9), numbers(GPU, 9)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        key.pushpull(late(numbers(GPU, 9), 1).as_subclass(Tagged), result)
+    assert result.cpu().tolist() == [2] * 9
 
 
 def check_refusals(node, gloo):

@@ -30,7 +30,7 @@ RANKS = range(3)
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
 COMPLEX = torch.complex64, torch.complex128
-SHORT = timedelta(seconds=0.2)
+SHORT, LONG = timedelta(seconds=0.2), timedelta(seconds=60)
 
 same = partial(assert_close, rtol=0, atol=0)
 
@@ -322,6 +322,80 @@ def check_works_and_futures(me):
 
     future = dist.all_reduce(values(me), async_op=True).get_future().then(again)
     same(future.wait(), 3 * total(values))
+
+
+def check_a_wait_and_a_barrier_follow_the_callbacks(me):
+    side = dist.new_group()
+    for wait in (
+        lambda work: work.wait(),
+        lambda _: dist.barrier(),
+        lambda _: dist.barrier(async_op=True).wait(),
+    ):
+        has_begun = threading.Event()
+
+        def negate(done, has_begun=has_begun):
+            has_begun.set()
+            time.sleep(0.1 * (me == 0))
+            done.value()[0].neg_()
+
+        if me:
+            dist.barrier(side)
+        work = dist.all_reduce(tensor := values(me), async_op=True)
+        work.get_future().then(negate)
+        if me == 0:
+            dist.barrier(side)
+        has_begun.wait()
+        wait(work)
+        same(tensor, -total(values))
+
+
+def check_a_callback_holds_up_no_other_groups(me):
+    """Or two ranks whose callbacks issue collectives could each be in another group's."""
+    first, second, side = (dist.new_group() for _ in range(3))
+    has_begun, is_over = threading.Event(), threading.Event()
+
+    def wait_for_the_second(_):
+        has_begun.set()
+        return is_over.wait(LONG.total_seconds())
+
+    if me:
+        for group in first, second:
+            dist.barrier(side)
+            dist.barrier(group)
+        return
+    waiting = dist.barrier(first, async_op=True).get_future().then(wait_for_the_second)
+    dist.barrier(side)
+    has_begun.wait()
+    dist.barrier(second, async_op=True).get_future().then(lambda _: is_over.set())
+    dist.barrier(side)
+    assert waiting.wait()
+
+
+def check_a_call_keeps_the_tensors_of_its_lists(me):
+    side = dist.new_group()
+    if me:
+        dist.barrier(side)
+    outputs = [values(rank) for rank in RANKS] if me == 0 else None
+    work = dist.gather(values(me), outputs, async_op=True)
+    if me == 0:
+        watcher = torch.multiprocessing.reductions.StorageWeakRef(outputs[1].untyped_storage())
+        outputs.pop(1).data = torch.empty(0)
+        assert not watcher.expired()
+        dist.barrier(side)
+    work.wait()
+
+
+def check_a_receive_is_timed_from_its_wait(me):
+    group = dist.new_group(timeout=LONG)
+    dist.barrier(group)
+    group.set_timeout(SHORT)
+    stop = dist.irecv(tensor := values(me), (me + 1) % 3, group)
+    time.sleep(3 * SHORT.total_seconds())
+    group.set_timeout(LONG)
+    dist.barrier()
+    dist.send(values(me), (me - 1) % 3, group)
+    stop.wait()
+    same(tensor, values((me + 1) % 3))
 
 
 def check_dropped_works_let_go_of_their_tensors(me):

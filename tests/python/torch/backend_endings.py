@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -174,6 +175,21 @@ def raised_under_spawn(rank):
         fails_in_rank_1(rank, lambda: 1 / 0)
 
     torch.multiprocessing.start_processes(child, start_method="fork")
+
+
+@story
+def a_spawned_ranks_threads_outlast_its_function(rank):
+    def later():
+        time.sleep(0.2)
+        add_up()
+        Path(f"{rank}.added").touch()
+
+    def child(_):
+        init(rank)
+        ThreadPoolExecutor().submit(later)  # as async_save does
+
+    torch.multiprocessing.start_processes(child, start_method="fork")
+    assert Path(f"{rank}.added").exists()
 
 
 def interrupt_rank_0(rank, call):

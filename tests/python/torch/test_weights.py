@@ -280,6 +280,11 @@ def test_what_the_layout_cannot_hold_is_refused(node):
         fetch(node, "w", nn.Linear(1, 1, device="meta"))
 
 
+def test_a_negated_view_is_not_put_without_its_sign(node):
+    with pytest.raises(UsageError, match="resolve_neg"):
+        node.put("x", torch.tensor([1j]).conj().imag)
+
+
 def test_a_bad_header_is_refused(node):
     def file(header, size=4):
         text = header if isinstance(header, bytes) else json.dumps(header).encode()
