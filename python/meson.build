@@ -22,6 +22,7 @@ python.extension_module(
     'src/register.c',
     'src/request.c',
     'src/submit.c',
+    'src/unseen.c',
     'src/view.c',
   ),
   include_directories: public_include,

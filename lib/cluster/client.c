@@ -289,13 +289,13 @@ static void serve(struct fd_poller *poller, uint32_t events)
 }
 
 /* Takes no memory, and keeps this thread's error. A new socket always has room. */
-static void send_refusal(int fd, int status)
+static void send_refusal(const struct scheduler *job, int fd, int status)
 {
 	struct control_message refusal = {.type = CONTROL_FAIL, .status = status};
 	char encoded[CONTROL_MAX_BYTES];
 
-	snprintf(refusal.text, sizeof(refusal.text), "the scheduler refused this node: %s",
-		 kvl_error());
+	snprintf(refusal.text, sizeof(refusal.text), "the %s refused this node: %s",
+		 job->options.store ? "store" : "scheduler", kvl_error());
 	send(fd, encoded, kvi_control_encode(&refusal, encoded), MSG_NOSIGNAL);
 }
 
@@ -311,7 +311,7 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 	struct client *client = calloc(1, sizeof(*client));
 
 	if (!client) {
-		send_refusal(fd, kvi_fail_memory("a node"));
+		send_refusal(job, fd, kvi_fail_memory("a node"));
 		kvi_socket_close(fd);
 		return;
 	}
@@ -341,7 +341,7 @@ void kvi_client_admit(void *owner, int fd, const struct address *from, const voi
 		return;
 	}
 
-	send_refusal(fd, status);
+	send_refusal(job, fd, status);
 	kvi_job_log(job, status == -EALREADY ? LOG_DEBUG : LOG_WARN,
 		    "refused pid %u of host %s, at %s: %s", client->join.identity.pid,
 		    client->join.identity.host, kvi_address_host(from).text, kvl_error());

@@ -39,10 +39,13 @@ class Future:
     arrays stay alive, and `Node.close` raises a failure that nobody has looked at.
     """
 
-    __slots__ = ("_callbacks", "_request")
+    __slots__ = ("_callbacks", "_owner", "_request")
 
-    def __init__(self, request: _core.Request, callbacks: CallbackThread) -> None:
+    def __init__(
+        self, request: _core.Request, callbacks: CallbackThread, owner: object = None
+    ) -> None:
         self._request = request
+        self._owner = owner  # A store's client closes once nothing refers to it.
         self._callbacks = callbacks
 
     def done(self) -> bool:

@@ -8,7 +8,9 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -95,7 +97,12 @@ class Node(ObjectCalls):
         #: Observers count as workers.
         self.num_workers: int = workers
         self.num_servers: int = servers
-        _open_nodes.append(self)
+        _open_nodes[id(self)] = lambda: self
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and id(self) in _open_nodes:
+            self.close()
+            warnings.warn("a store's client was never closed", ResourceWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<kvlane.Node {self.role} {self.rank}{', closed' if self.closed else ''}>"
@@ -272,6 +279,12 @@ class Node(ObjectCalls):
         it also puts each saved object again, as a new version.
         """
         name = key.name if isinstance(key, (Key, Table)) else key
+        blob = self._restore(folder, name)
+        for tell in after_restore:
+            tell(self, name)
+        return blob
+
+    def _restore(self, folder: str | os.PathLike[str], name: str | None = None) -> bytes:
         with checkpoint_errors(NoCheckpointError):
             return self._handle.restore(folder, name)
 
@@ -295,14 +308,14 @@ class Node(ObjectCalls):
         a failure that no call has raised yet. From its start, new calls are refused, those of
         callbacks too. Closing again, or in a forked child, does nothing.
         """
-        if self not in _open_nodes:
+        if id(self) not in _open_nodes:
             return
         try:
             self._settle()
         finally:
             with self._closing:
-                if self in _open_nodes:
-                    _open_nodes.remove(self)
+                if id(self) in _open_nodes:
+                    del _open_nodes[id(self)]
                     interruptible(self._handle.close)
 
     def _close_at_exit(self) -> None:
@@ -312,8 +325,8 @@ class Node(ObjectCalls):
         except BaseException:
             interrupted = True
         with self._closing:
-            if self in _open_nodes:
-                _open_nodes.remove(self)
+            if id(self) in _open_nodes:
+                del _open_nodes[id(self)]
                 self._handle.close_at_exit(interrupted, not self._fails_the_exit)
 
     def _settle(self) -> None:
@@ -375,6 +388,7 @@ def connect(
         interruptible(partial(_core.Node, *settings, store=os.fsencode(address or ""))), given
     )
     node._fails_the_exit = False  # a store may stop before its clients do
+    _open_nodes[id(node)] = weakref.ref(node)
     return node
 
 
@@ -394,13 +408,16 @@ def _uncaught_error() -> BaseException | None:
 
 def _leave_at_exit() -> None:
     error = _uncaught_error()
-    for node in _open_nodes[::-1]:
+    for node in filter(None, [each() for each in [*_open_nodes.values()][::-1]]):
         if error is not None and error is not node._earlier_error:
             node.abort(describe(error))
         node._close_at_exit()
 
 
-_open_nodes: list[Node] = []
+# By id. A job's node stays until it is closed, as the others count on it, but a client need not.
+_open_nodes: dict[int, Callable[[], Node | None]] = {}
+#: What keeps account of keys on behalf of a program is told of its restores, and of which key.
+after_restore: list[Callable[[Node, str | None], None]] = []
 atexit.register(_leave_at_exit)
 os.register_at_fork(after_in_child=_open_nodes.clear)
 os.register_at_fork(

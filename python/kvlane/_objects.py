@@ -209,7 +209,7 @@ class ObjectCalls:
         return self._start_objects(*_get_ops(_GET, names, outs))
 
     def _start_objects(self, *ops: _core.ObjectOp) -> Future:
-        return Future(self._handle.start_objects(*ops), self._callbacks)
+        return Future(self._handle.start_objects(*ops), self._callbacks, self)
 
     def _run_on_each(
         self, kind: int, names: Iterable[str], missing_ok: bool

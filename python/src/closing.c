@@ -74,9 +74,9 @@ PyObject *node_close(struct node *node, PyObject *Py_UNUSED(unused))
 	node->closed = true;
 	if (status)
 		fail(status, "%s", kvl_error());
-	else if (progress_lost_a_failure(node))
-		request_fail(node->lost);
-	Py_CLEAR(node->lost);
+	else if (unseen_failure(node))
+		request_fail(unseen_failure(node));
+	PyDict_Clear(node->unseen);
 	PySet_Clear(node->abandoned);
 	PyDict_Clear(node->registered);
 	if (PyErr_Occurred())
@@ -157,10 +157,10 @@ PyObject *node_close_at_exit(struct node *node, PyObject *args)
 	*leftover = (struct leftover){.next = leftovers,
 				      .handle = node->handle,
 				      .generation = fork_generation,
-				      .failed = !quiet && progress_lost_a_failure(node),
+				      .failed = !quiet && unseen_failure(node),
 				      .quiet = quiet};
 	if (leftover->failed)
-		fprintf(stderr, "kvlane: %s\n", request_message(node->lost));
+		fprintf(stderr, "kvlane: %s\n", request_message(unseen_failure(node)));
 	leftover->failed |= interrupted;
 	leftovers = leftover;
 	node->handle = NULL;

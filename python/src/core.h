@@ -57,9 +57,10 @@ struct node {
 	/* progress.c */
 	struct request *oldest, *newest; /* those pending; the list owns a reference to each */
 	size_t pending, watched;
-	PyObject *due;        /* list of the callbacks of requests that have ended */
-	struct request *lost; /* a failure that the program may never look at */
-	PyObject *abandoned;  /* set of the waits that have ended here, but not in the library */
+	PyObject *due;    /* list of the callbacks of requests that have ended */
+	PyObject *unseen; /* dict of the failed requests that nobody has looked at */
+	Py_ssize_t unseen_limit;
+	PyObject *abandoned; /* set of the waits that have ended here, but not in the library */
 	bool polling, is_sole_caller;
 	uint64_t epoch; /* counts the polls; written with both the GIL and `lock` */
 	pthread_mutex_t lock;
@@ -245,6 +246,12 @@ PyObject *index_ids(PyObject *module, PyObject *args);
 /* instances.c */
 PyObject *instances_of(PyObject *module, PyObject *args);
 
+/* unseen.c */
+void unseen_add(struct request *request);
+void unseen_remove(struct request *request);
+/* The oldest that the program hasn't heard of in any way, or NULL. */
+const struct request *unseen_failure(const struct node *node);
+
 /* view.c */
 extern PyType_Spec view_type_spec;
 int view_open(struct view *view, PyObject *array, bool writable, const struct subject *subject);
@@ -308,6 +315,5 @@ void progress_turn(struct node *node, struct request *goal, int timeout_ms);
 int progress_note_long_wait(struct node *node);
 void progress_end_long_wait(struct node *node);
 void progress_sleep(struct node *node, int timeout_ms);
-bool progress_lost_a_failure(const struct node *node);
 void progress_collect(struct node *node);
 PyObject *node_due_callbacks(struct node *node, PyObject *unused);

@@ -102,7 +102,7 @@ static PyObject *node_new(PyTypeObject *type, PyObject *settings, PyObject *keyw
 	return (PyObject *)node;
 }
 
-/* kvlane.Node keeps every open node, so one that is open here never reached its caller. */
+/* kvlane.Node closes its own, so one that is open here never reached its caller. */
 static void node_dealloc(struct node *node)
 {
 	if (node->handle && node->generation == fork_generation)

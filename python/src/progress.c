@@ -20,7 +20,8 @@ int progress_init(struct node *node)
 	pthread_condattr_destroy(&attributes);
 	node->due = PyList_New(0);
 	node->abandoned = node->due ? PySet_New(NULL) : NULL;
-	return node->abandoned ? 0 : -1;
+	node->unseen = node->abandoned ? PyDict_New() : NULL;
+	return node->unseen ? 0 : -1;
 }
 
 void progress_destroy(struct node *node)
@@ -31,6 +32,7 @@ void progress_destroy(struct node *node)
 	}
 	Py_XDECREF(node->due);
 	Py_XDECREF(node->abandoned);
+	Py_XDECREF(node->unseen);
 }
 
 void progress_add(struct request *request)
@@ -109,18 +111,6 @@ static void end_op(struct request *request, int status, const char *message, str
 		PyErr_WriteUnraisable(NULL);
 }
 
-/* The library counts a failure as told once it has given the event, but nobody may have looked. */
-bool progress_lost_a_failure(const struct node *node)
-{
-	const struct request *lost = node->lost;
-
-	if (!lost || lost->observed)
-		return false;
-	if (lost->group && lost->group->failure_raised && ends_the_group(lost->status))
-		return false;
-	return !(node->failure_raised && ends_the_job(lost->status));
-}
-
 /* Letting go of an array can run any Python code, so this comes when the node is in order. */
 static void release_all(struct node *node, struct request *ended)
 {
@@ -128,14 +118,8 @@ static void release_all(struct node *node, struct request *ended)
 		struct request *request = ended;
 
 		ended = request->newer;
-		if (request->status && !request->observed && node->handle &&
-		    !progress_lost_a_failure(node)) {
-			struct request *earlier = node->lost;
-
-			Py_INCREF((PyObject *)request);
-			node->lost = request;
-			Py_XDECREF((PyObject *)earlier);
-		}
+		if (request->status && !request->observed && node->handle)
+			unseen_add(request);
 		request_release_arrays(request);
 		Py_CLEAR(request->callbacks);
 		Py_DECREF(request);

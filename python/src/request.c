@@ -120,10 +120,10 @@ static PyObject *request_result(struct request *request, PyObject *Py_UNUSED(arg
 	uint32_t most = 0;
 
 	request->observed = true;
-	if (request->node->lost == request)
-		Py_CLEAR(request->node->lost); /* the caller has a reference too */
-	if (request->status)
+	if (request->status) {
+		unseen_remove(request);
 		return request_fail(request);
+	}
 	for (Py_ssize_t i = 0; i < request_size(request); i++)
 		most = Py_MAX(most, request->slots[i].contributors);
 	return PyLong_FromUnsignedLong(most);

@@ -79,7 +79,7 @@ test_a_client_beyond_the_limit_is_refused_at_once() {
     start_client await a
     start_client await a
     expect 1 "$visitor"
-    has err '^ENOSPC: .*the store has all of its 2 clients already \(--max-clients\)'
+    has err '^ENOSPC: the store refused .*the store has all of its 2 clients already \(--max-clients\)'
     kill -KILL "$client"
     eventually shows '.workers == 1 and .max_clients == 2'
     expect 0 "$visitor" put a 100

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import CheckpointError, Node, UsageError
+from .._node import after_restore
 from ._common import as_tensor, on_device_of
 from ._ddp import release_buckets
 from ._embedding import TableModule, without_tables
@@ -114,7 +115,7 @@ def restore(
         _check_rest(node, model, saved.get("model") or {}, strict)
 
     if node.member_rank is None:
-        node.restore(folder)
+        node._restore(folder)
     else:
         if not strict:  # Keeps edits of parameters that the checkpoint lacks.
             _settle(node, list(engines.values()))
@@ -123,11 +124,10 @@ def restore(
             stack.enter_context(_reseeded(node, saved.get("embeddings", {})))
             stack.enter_context(_renamed(node, old_names))
             stack.enter_context(_only_parameters(node, list(engines.values())))
-            node.restore(folder)
+            node._restore(folder)
             for plan in plans:
                 plan.adopt_settings()
-    for rows in _tables(node).values():
-        rows.prefetches.clear()
+    _note_restore(node, None, but=catalogs)
     for name in engines.keys() & catalogs.keys():
         engines[name].fetch()
     if node.member_rank is not None:  # Or a slow async worker could fetch a quick one's step.
@@ -176,6 +176,19 @@ class _Plan:
         for group, settings in zip(self._engine.front.param_groups, self._groups):
             group.update(settings)
         self._engine.send_settings(self._engine.parts)
+
+
+def _note_restore(node: Node, key: str | None, but: Collection[str] = ()) -> None:
+    """A key comes back with the settings that it was saved with, but its optimizer's own count."""
+    for rows in TABLES.on(node).values():
+        rows.prefetches.clear()
+    for name, engine in ENGINES.on(node).items():
+        if name not in but and node.member_rank is not None:
+            engine.send_settings(part for part in engine.parts if key in (None, part.key.name))
+            engine.state.expire(but=engine.state.edits())
+
+
+after_restore.append(_note_restore)
 
 
 def _read(node: Node, folder: str | os.PathLike[str]) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from .._device import of_tensor
 
 Mode = Literal["sync", "async"]
 _Owner = TypeVar("_Owner")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
@@ -97,6 +99,17 @@ def as_tensor(array: Array) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_array(tensor.cpu()).reshape(-1))
+
+
+def uncompiled(function: _Function) -> _Function:
+    """torch.compile runs it as it is. A program that hasn't imported the compiler doesn't now."""
+    hidden = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return cast("_Function", call)
 
 
 def callers(module: str) -> Iterator[FrameType]:

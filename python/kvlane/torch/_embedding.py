@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .. import Node, Table, UsageError
 from ._bags import Bags, Pooling, find_bounds, flat_weights
-from ._common import Mode, callers, check_dtype
+from ._common import Mode, callers, check_dtype, uncompiled
 from ._lookup import flat_ids
 from ._prefetch import Prefetch, start_pulls
 from ._pull import Pull
@@ -207,16 +207,19 @@ class Embedding(TableModule):
             name, embedding_dim, node, mode, dtype, init_range, seed, padding_idx, lifetime
         )
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """The rows of the ids, in a tensor of shape `ids.shape + (embedding_dim,)`."""
+    @uncompiled
+    def forward(self, input: Tensor) -> Tensor:
+        """The rows of the ids, in a tensor of shape `input.shape + (embedding_dim,)`."""
         anchor = self.anchor
-        pull = Pull(anchor, flat_ids(ids, anchor.rows.name), self.padding_idx)
+        pull = Pull(anchor, flat_ids(input, anchor.rows.name), self.padding_idx)
         lookup, rows = pull.lookup, pull.rows()
         places = lookup.places
         if lookup.kept is not None:
-            places = places.new_full((ids.numel(),), len(rows)).index_copy_(0, lookup.kept, places)
+            places = places.new_full((input.numel(),), len(rows)).index_copy_(
+                0, lookup.kept, places
+            )
             rows = nn.functional.pad(rows, (0, 0, 0, 1))
-        return nn.functional.embedding(places.view(ids.shape), rows)
+        return nn.functional.embedding(places.view(input.shape), rows)
 
     def _check_weight(self, weight: Tensor) -> str | None:
         padding = self.padding_idx
@@ -259,6 +262,7 @@ class EmbeddingBag(TableModule):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
+    @uncompiled
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -276,6 +280,7 @@ class EmbeddingBag(TableModule):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
+@uncompiled
 def prefetch(
     lookups: Mapping[Any, Tensor] | Iterable[tuple[TableModule, Tensor]], *, stale: bool = False
 ) -> None:

@@ -25,6 +25,7 @@ Model = Union[nn.Module, Mapping[str, Tensor]]
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _COMPILED = "_orig_mod"
+_COUNT = "num_batches_tracked"
 _MOST_SHAPES_SHOWN = 4
 # Loaders that take no other shape than their module's.
 _USUAL_LOADERS = {
@@ -82,6 +83,7 @@ class Load:
         for key in self._sources.keys() & targets.keys():
             check_plain(key, targets[key])
         self._add_tied(targets)
+        self._own = [each for each in targets.values() if not _why_not_plain(each)]
         self._targets = {key: each for key, each in targets.items() if key in self._sources}
 
         paired = set(names.values())
@@ -92,10 +94,10 @@ class Load:
         if faults := [*self._faults_of_names(), *self._faults_of_shapes(certain)]:
             remedy = [] if certain else ["strict=False loads those that both have"]
             raise self._mismatch("; ".join(faults + remedy))
-        self._offer_unexpected(entries)
 
-        # Only its module knows whether it takes another shape, so the load may have to be undone.
-        self._is_doubtful = bool(misfits)
+        # Only its module knows whether it takes another shape or name, so this may be undone.
+        self._is_doubtful = bool(misfits or (strict and (self._missing or self._unexpected)))
+        self._offer_unexpected(entries)
         #: The model's own tensor for each entry that can be read straight into one.
         self.in_place = {} if self._is_doubtful else self._choose_in_place()
         #: The entries that need a tensor of their own.
@@ -110,16 +112,21 @@ class Load:
                 for key, target in self._targets.items():
                     target.copy_(state[key])
                 return self._missing, self._unexpected
-            # The names are those of these modules' versions.
-            state._metadata = getattr(self._state, "_metadata", None)
+            state._metadata = self._versions()
             with self._undone_if_refused() if self._is_doubtful else contextlib.nullcontext():
-                missing, unexpected = self._model.load_state_dict(state, self._strict) or ([], [])
+                outcome = self._model.load_state_dict(state, strict=self._strict)
+        missing, unexpected = outcome or ([], [])
         return missing, self._unexpected + unexpected
+
+    def _versions(self) -> dict[str, Any]:
+        """The names are those of these modules' versions. But an old BatchNorm had no count."""
+        old = {key.rpartition(".")[0] for key in self._missing if key.endswith(_COUNT)}
+        versions = getattr(self._state, "_metadata", {})
+        return {path: version for path, version in versions.items() if path not in old}
 
     @contextlib.contextmanager
     def _undone_if_refused(self) -> Iterator[None]:
-        targets = (each for each in self._targets.values() if each.numel())
-        saved = [(each, each.to("cpu", copy=True)) for each in targets]
+        saved = [(each, each.to("cpu", copy=True)) for each in self._own if each.numel()]
         try:
             yield
         except RuntimeError as error:
@@ -154,10 +161,18 @@ class Load:
         ]
 
     def _faults_of_names(self) -> Iterator[str]:
-        if self._strict and self._missing:
-            yield f"it lacks {some_of(self._missing)}"
-        if self._strict and self._unexpected:
-            yield f"the model lacks {some_of(self._unexpected)}"
+        for whose, names in ("it", self._missing), ("the model", self._unexpected):
+            if certain := [each for each in names if self._strict and not self._may_pass(each)]:
+                yield f"{whose} lacks {some_of(certain)}"
+
+    def _may_pass(self, name: str) -> bool:
+        """Whether a module may translate or forgive a name that only one side has."""
+        has_count = name.endswith(_COUNT) and name in self._state
+        return isinstance(self._model, nn.Module) and (
+            has_count
+            or _is_customized(self._model, name)
+            or any(each._load_state_dict_post_hooks for each in _modules_to(self._model, name))
+        )
 
     def _faults_of_shapes(self, misfits: Sequence[str]) -> Iterator[str]:
         for key in misfits[:_MOST_SHAPES_SHOWN]:
@@ -169,7 +184,7 @@ class Load:
     def _offer_unexpected(self, entries: Mapping[str, Entry]) -> None:
         """A module's own loader or hook may know other names. The rest needn't be read."""
         for name in self._unexpected:
-            if _is_customized(self._model, name):
+            if self._may_pass(name):
                 self._sources.setdefault(name, entries[name])
         self._unexpected = [name for name in self._unexpected if name not in self._sources]
 
@@ -204,7 +219,12 @@ def _walk(model: Model | None, key: str) -> Iterator[tuple[str, nn.Module | None
     module = model if isinstance(model, nn.Module) else None
     for part in key.split("."):
         yield part, module
-        module = None if module is None else module._modules.get(part)
+        # A scripted module's has no `get`.
+        module = module._modules[part] if module is not None and part in module._modules else None
+
+
+def _modules_to(model: Model, key: str) -> Iterator[nn.Module]:
+    return (module for _, module in _walk(model, key) if module is not None)
 
 
 def _is_customized(model: Model, key: str) -> bool:
@@ -213,8 +233,7 @@ def _is_customized(model: Model, key: str) -> bool:
         module._load_state_dict_pre_hooks
         or type(module)._load_from_state_dict not in _USUAL_LOADERS
         or type(module).load_state_dict is not nn.Module.load_state_dict
-        for _, module in _walk(model, key)
-        if module is not None
+        for module in _modules_to(model, key)
     )
 
 
@@ -234,10 +253,16 @@ def _pair_up(model: Model, ours: Collection[str], theirs: Collection[str]) -> di
 
 
 def _with_and_without_ddp(names: dict[str, str]) -> Iterable[dict[str, str]]:
-    """A state_dict doesn't say whether its "module." is DDP's."""
+    """A state_dict doesn't say whether a "module." is DDP's."""
     yield names
     if all(plain.startswith("module.") for plain in names):
         yield {plain.removeprefix("module."): name for plain, name in names.items()}
+    bare = {
+        ".".join(part for part in plain.split(".") if part != "module"): name
+        for plain, name in names.items()
+    }
+    if len(bare) == len(names):
+        yield bare
 
 
 def _has_layout_of(tensor: Tensor, entry: Entry) -> bool:

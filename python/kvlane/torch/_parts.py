@@ -368,14 +368,22 @@ class RowsPart(Part):
 
     def write_state(self, entry: Entry) -> None:
         written = written_ids(self.key)
-        for name, plane in self._planes().items():
+
+        def rows_of(name: str) -> tuple[Tensor, Tensor]:
             ids, values = self._rows_of(entry, name)
+            if not any(self.rows.lifetime):
+                return ids, values
+            exists = torch.isin(ids, written)  # A write would bring the others back.
+            return ids[exists], values[exists.to(values.device)]
+
+        for name, plane in self._planes().items():
+            ids, values = rows_of(name)
             others = written[~torch.isin(written, ids)]
             zeros = torch.zeros((), device="cpu").expand(len(others), *self._row_shape(name))
             self._write_plane(plane, others, zeros)
             self._write_plane(plane, ids, values)
         if self.dtype in HALF_TYPES:
-            ids, master = self._rows_of(entry, "master")
+            ids, master = rows_of("master")
             values = self.rows.read(self.key.pull, ids, self.dtype)
             self._write_plane("master", ids, _refined(values, master))
         self._write_steps(entry)

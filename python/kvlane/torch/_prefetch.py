@@ -54,7 +54,8 @@ class Prefetch:
     def lookup(self) -> Lookup:
         """Made for the pull. If that follows a push, the servers work on the push meanwhile."""
         if self._lookup is None:
-            self._lookup = Lookup(self.ids, self.padding)
+            with torch.inference_mode(False):  # The call that uses it may be for training.
+                self._lookup = Lookup(self.ids, self.padding)
         return self._lookup
 
     def join_batch(self) -> None:

@@ -183,7 +183,8 @@ class Rows:
                 drop(node, old.name)
             wait()
             self.start = start
-            self.table = self.declare(node, old.name, self.mode)
+            # The program may have kept the old one.
+            vars(old).update(vars(self.declare(node, old.name, self.mode)))
             self._write(written.ids, written.values)
 
         if self.trainer:

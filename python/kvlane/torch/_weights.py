@@ -88,7 +88,7 @@ def _state_of(model: Model) -> dict[str, Tensor]:
         if not isinstance(key, str):
             raise UsageError(f"the state_dict has the key {key!r}, but needs strings")
         check_plain(key, value)
-        plain = plain_name(model, key) if isinstance(model, nn.Module) else key
+        plain = plain_name(model, key)
         if plain in state:
             raise UsageError(f'without its wrappers, the model has two tensors named "{plain}"')
         state[plain] = value.detach()

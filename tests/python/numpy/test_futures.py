@@ -143,6 +143,19 @@ def test_close_raises_a_failure_that_nobody_looked_at(pair):
     assert pair.node.closed
 
 
+@pytest.mark.parametrize("dropped", [1, 100])
+def test_a_failure_that_was_looked_at_hides_no_other(node, dropped):
+    kept = [node.start_delete(f"kept {number}") for number in range(40)]
+    node.start_put("kept 39", b"").result()
+    for _ in range(dropped):
+        node.start_delete("dropped")
+        node.start_put("dropped", b"").result()
+        node.delete("dropped")
+    assert all(each.exception() for each in kept)
+    with pytest.raises(kvlane.NoObjectError, match="dropped"):
+        node.close()
+
+
 def test_a_callback_may_close_the_node(pair):
     closed = threading.Event()
     pair.key.start_push(ones()).add_done_callback(lambda _: (pair.node.close(), closed.set()))

@@ -33,6 +33,18 @@ def test_objects_outlive_the_client_that_put_them(store, transport):
         assert [each.name for each in client.list()] == ["weights"]
 
 
+def test_a_dropped_client_finishes_its_calls_and_leaves(store):
+    with pytest.warns(ResourceWarning, match="never closed"):
+        waiting = kvlane.connect().start_await_version("name")
+        descriptors = len(os.listdir("/proc/self/fd"))
+        for number in range(3):
+            kvlane.connect().start_put("name", bytes(number + (1 << 20)))
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+        assert waiting.exception(300) is None
+        del waiting
+        assert kvlane.connect().stat("name").nbytes == 2 + (1 << 20)
+
+
 def test_a_client_has_only_objects(store):
     with kvlane.connect() as client:
         for call in client.barrier, lambda: client.declare("key", 4), lambda: client.save("saved"):

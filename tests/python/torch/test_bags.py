@@ -413,3 +413,30 @@ def test_unused_prefetches_dont_pile_up(counters):
         for each in range(100):
             counters.prefetch(torch.tensor([each]))
     assert len(counters.modules[0].anchor.rows.prefetches.pending) == 64
+
+
+def test_a_prefetch_in_inference_mode_serves_a_step(counters):
+    with torch.inference_mode():
+        counters.prefetch(IDS)
+    counters.step(IDS)
+    assert counters.read(IDS) == [2, 2]  # Its first id is in it twice.
+
+
+@pytest.mark.parametrize("kind", [kvlane.torch.Embedding, kvlane.torch.EmbeddingBag])
+def test_a_compiled_model_learns_the_same(node, kind):
+    results = []
+    for is_compiled in False, True:
+        module = kind(f"items {is_compiled}", 2, node=node, seed=1, padding_idx=0)
+        optimizer = kvlane.torch.SGD(module.parameters(), lr=0.1, node=node)
+
+        def forward(ids, module=module):
+            prefetch({module: ids})
+            return module(ids).tanh().sum()
+
+        run = torch.compile(forward, backend="aot_eager") if is_compiled else forward
+        for step in range(1, 4):
+            optimizer.zero_grad()
+            run(IDS.view(3, 3)[:step]).backward()
+            optimizer.step()
+        results.append(rows_of(module))
+    assert_close(*results)

@@ -389,3 +389,44 @@ def test_a_copy_trains_by_itself(node):
     assert torch.equal(embedding(WIDE_IDS), before)
     embedding.anchor.data.copy_(copied.anchor.data)
     assert_close(embedding(WIDE_IDS), before - 1)
+
+
+@pytest.mark.parametrize("kind", [kvlane.torch.SGD, kvlane.torch.Adagrad])
+def test_a_table_that_is_restored_alone_keeps_its_optimizers_settings(node, kind, tmp_path):
+    embedding = kvlane.torch.Embedding("items", 1, node=node, init_range=0)
+    earlier = kind(embedding.parameters(), lr=1, node=node)
+    embedding(EVERY_ID).sum().backward()
+    earlier.step()
+    kvlane.torch.save(node, tmp_path)
+    earlier.close()
+    optimizer = kvlane.torch.SGD(embedding.parameters(), lr=0.25, node=node)
+    optimizer.step()
+    kvlane.torch.prefetch({embedding: EVERY_ID}, stale=True)
+    node.restore(tmp_path, key=embedding.table)
+    assert embedding(EVERY_ID).eq(-1).all()
+    optimizer.step()
+    assert embedding(EVERY_ID).eq(-1.25).all()
+    kvlane.torch.restore(node, tmp_path, strict=False)
+    optimizer.step()
+    assert embedding(EVERY_ID).eq(-1.25).all()
+
+
+def test_loaded_state_brings_no_deleted_row_back(node):
+    embedding, optimizer = trained(node, expire_after=50)
+    optimizer.load_state_dict(optimizer.state_dict())
+    embedding.table.delete([1, 2**62])
+    loss(embedding, -1).backward()
+    optimizer.step()
+    assert embedding.table.count() == 1
+
+
+def test_a_kept_table_outlasts_the_load_of_another_seed(node):
+    source, embedding = trained(node)[0], kvlane.torch.Embedding("other", 3, node=node)
+    table = embedding.table
+    embedding.load_state_dict(source.state_dict())
+    assert table.count() == 3
+
+
+def test_the_ids_have_pytorchs_keyword(node):
+    embedding = kvlane.torch.Embedding("items", 3, node=node)
+    assert embedding(input=EVERY_ID).equal(embedding(EVERY_ID))

@@ -172,7 +172,7 @@ def test_a_prefetch_during_a_load_is_dropped(node, way, tmp_path, monkeypatch):
     embedding.load_state_dict(ones)
     kvlane.torch.save(node, tmp_path)
     embedding.load_state_dict(zeros)
-    owner, name = (kvlane.Table, "set") if way == "load" else (kvlane.Node, "restore")
+    owner, name = (kvlane.Table, "set") if way == "load" else (kvlane.Node, "_restore")
     write = getattr(owner, name)
 
     def prefetch_and_write(*arguments, **keywords):

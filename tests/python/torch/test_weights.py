@@ -182,7 +182,8 @@ def test_wrappers_make_no_difference(node):
         return model
 
     wrappers = [lambda model: model, lambda model: compiled(nn.DataParallel(model))]
-    forms = [*wrappers, in_parts, *(lambda model, f=f: f(model).state_dict() for f in wrappers)]
+    wrappers.append(in_parts)
+    forms = [*wrappers, *(lambda model, f=f: f(model).state_dict() for f in wrappers)]
     for wrap_source in forms:
         expected = bits(source := Net())
         publish(node, "w", wrap_source(source))
@@ -190,8 +191,50 @@ def test_wrappers_make_no_difference(node):
             state = (model := Net()).state_dict()
             fetch(node, "w", wrap(model))
             assert bits(state) == expected
-    publish(node, "w", wrappers[1](Net()))
-    assert fetch(node, "w").state_dict.keys() == expected.keys()
+    for source in wrappers[1](Net()), compiled(Net()).state_dict():
+        publish(node, "w", source)
+        assert fetch(node, "w").state_dict.keys() == expected.keys()
+
+
+def small():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_models(node):
+    traced = torch.jit.trace(small().eval(), torch.ones(2, 3))
+    for source in torch.jit.script(small()), traced:
+        loads_as_pytorch_does(node, source, small())
+        loads_as_pytorch_does(node, small(), source)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_names_that_a_module_forgives_or_translates(node):
+    def without(name):
+        source = small()
+        source.state_dict = lambda: {
+            key: each for key, each in nn.Module.state_dict(source).items() if name not in key
+        }
+        return source
+
+    class ByKeyword(nn.Sequential):
+        def load_state_dict(self, state_dict, *, strict=True):
+            return super().load_state_dict(state_dict, strict=strict)
+
+    old, new = nn.utils.weight_norm, nn.utils.parametrizations.weight_norm
+    loads_as_pytorch_does(node, old(nn.Linear(3, 3)), new(nn.Linear(3, 3)))
+    loads_as_pytorch_does(node, without("num_batches_tracked"), small())
+    loads_as_pytorch_does(node, small(), ByKeyword(*small()))
+    forgiving = small()
+    forgiving.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    loads_as_pytorch_does(node, without("0.bias"), forgiving)
+
+    model = new(nn.Linear(3, 3))
+    before = bits(model)
+    publish(node, "w", old(nn.Linear(3, 3, bias=False)))
+    with pytest.raises(UsageError, match="bias"):
+        fetch(node, "w", model)
+    assert bits(model) == before
 
 
 def test_modules_that_load_in_their_own_way(node):
