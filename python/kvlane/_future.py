@@ -185,11 +185,11 @@ class TaskThread(threading.Thread):
                 return
         task()
 
-    def finish(self) -> None:
+    def finish(self, waits: bool) -> None:
         with self._lock:
             self._finishing = True
             self._tasks.put(None)
-        if self.ident is not None and threading.current_thread() is not self:
+        if waits and self.ident is not None:
             self.join()
 
     def run(self) -> None:

@@ -94,7 +94,11 @@ class TableModule(nn.Module):
                 "an embedding of kvlane has no weight, since the servers hold its rows; "
                 "init_range chooses how they start, and its table reads and sets them"
             )
-        return super().__getattr__(name)
+        found = super().__getattr__(name)
+        if found is None and name == "anchor":  # Another thread has just hidden it.
+            found = self.__dict__.get(name)
+            return super().__getattr__(name) if found is None else found
+        return found
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

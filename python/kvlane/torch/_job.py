@@ -93,9 +93,7 @@ class Job:
             elif not runner.is_idle():
                 runner.group.abort(describe(error))
         finally:
-            with contextlib.suppress(Error):
-                runner.group.close()
-            runner.completer.finish()
+            runner.close()
 
     def _close_node(self) -> None:
         with contextlib.suppress(Error):

@@ -167,6 +167,7 @@ class Load:
 
     def _may_pass(self, name: str) -> bool:
         """Whether a module may translate or forgive a name that only one side has."""
+        name = _wrapped_name(self._model, name)
         has_count = name.endswith(_COUNT) and name in self._state
         return isinstance(self._model, nn.Module) and (
             has_count
@@ -183,10 +184,9 @@ class Load:
 
     def _offer_unexpected(self, entries: Mapping[str, Entry]) -> None:
         """A module's own loader or hook may know other names. The rest needn't be read."""
-        for name in self._unexpected:
-            if self._may_pass(name):
-                self._sources.setdefault(name, entries[name])
-        self._unexpected = [name for name in self._unexpected if name not in self._sources]
+        for name in filter(self._may_pass, self._unexpected):
+            self._sources.setdefault(_wrapped_name(self._model, name), entries[name])
+        self._unexpected = [name for name in self._unexpected if not self._may_pass(name)]
 
     def _choose_in_place(self) -> dict[Entry, Tensor]:
         tangled = _tangled(self._targets, self._sources)
@@ -221,6 +221,16 @@ def _walk(model: Model | None, key: str) -> Iterator[tuple[str, nn.Module | None
         yield part, module
         # A scripted module's has no `get`.
         module = module._modules[part] if module is not None and part in module._modules else None
+
+
+def _wrapped_name(model: Model, name: str) -> str:
+    """With the parts that this model's wrappers add, where it lacks them."""
+    parts = name.split(".")
+    for place, (part, module) in enumerate(_walk(model, name)):
+        inner = "module" if isinstance(module, _PARALLEL) else _COMPILED
+        if module is not None and inner in module._modules and part != inner:
+            return _wrapped_name(model, ".".join([*parts[:place], inner, *parts[place:]]))
+    return name
 
 
 def _modules_to(model: Model, key: str) -> Iterator[nn.Module]:

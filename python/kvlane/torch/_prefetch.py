@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -84,11 +85,14 @@ class Prefetches:
         self.pending: list[Prefetch] = []
         #: A forward pass has asked for gradients since the last step.
         self.is_in_step = False
+        self._is_suspended = False
         # Activation checkpointing repeats a forward pass, which must then see the same rows.
         self._used_stale: deque[Prefetch] = deque(maxlen=_MOST_KEPT)
 
     def add(self, prefetch: Prefetch) -> None:
         with _lock:
+            if self._is_suspended:
+                return
             prefetch.join_batch()
             self.pending.append(prefetch)
             dropped = self._drop(max(len(self.pending) - _MOST_KEPT, 0))
@@ -109,10 +113,20 @@ class Prefetches:
         return None
 
     def clear(self) -> None:
-        """Before the table is undeclared, and after its rows change other than by a step."""
+        """After the rows have changed other than by this worker's step."""
         with _lock:
             dropped = self._drop(len(self.pending))
         _wait_for(dropped)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """There are none meanwhile, whatever other threads ask for."""
+        self._is_suspended = True
+        try:
+            self.clear()
+            yield
+        finally:
+            self._is_suspended = False
 
     def note_step(self) -> list[Prefetch]:
         """Gives those that it has dropped."""

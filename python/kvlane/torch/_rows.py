@@ -170,7 +170,6 @@ class Rows:
         """A table's seed is part of its declaration, so all the members make the table anew."""
         old = self.table
         assert old
-        self.prefetches.clear()
         node = old.node
         wait = partial(wait_for_members, node, f"{old.name}, which every worker must load,")
         leads = wait() == node.rank
@@ -187,11 +186,12 @@ class Rows:
             vars(old).update(vars(self.declare(node, old.name, self.mode)))
             self._write(written.ids, written.values)
 
-        if self.trainer:
-            self.trainer.across_tables(declare_anew, leads)
-        else:
-            declare_anew()
-        wait()
+        with self.prefetches.suspended():
+            if self.trainer:
+                self.trainer.across_tables(declare_anew, leads)
+            else:
+                declare_anew()
+            wait()
 
     def gradient(
         self, ids: Tensor | None = None, values: Tensor | SharedRows | None = None

@@ -134,6 +134,12 @@ class Runner:
         if not all(work.settle(deadline) for work in self._in_flight()):
             self.group.abort("the process group was destroyed with a send or a receive pending")
 
+    def close(self) -> None:
+        with contextlib.suppress(Error):
+            self.group.close()
+        # That thread may be this one, or be waiting for this one's callback to end.
+        self.completer.finish(waits=not _this_thread.runs_callbacks)
+
     def is_idle(self) -> bool:
         return all(work.settle(0.0) for work in self._in_flight())
 
@@ -177,7 +183,7 @@ class Work(dist.Work):
         self, runner: Runner, name: str, call: Call, result: Sequence[Tensor], partner: int | None
     ) -> None:
         super().__init__()
-        self.paired, self._partner = partner is not None, partner
+        self.paired, self._partner = partner is not None, partner or 0
         #: Of a barrier: the works whose callbacks come before its end.
         self.earlier: Sequence[Work] = ()
         self._runner, self._name, self._call, self._result = runner, name, call, tuple(result)
@@ -185,6 +191,8 @@ class Work(dist.Work):
         self._request: Any = None
         self._ended = False
         self._limit: tuple[float, float] | None = None  # its own, in seconds and as a deadline
+        self._timer: threading.Timer | None = None
+        self._lateness: Error | None = None  # why it aborted the group
         self._error: Exception | None = None
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
@@ -192,8 +200,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After `timeout` the call stays pending. Zero is no limit but the group's."""
         with _span("wait"):
-            if self._partner is not None and not timeout:
-                self._await_partner(self._partner)
+            if self.paired and not timeout:
+                self._await_partner()
             has_ended = self.settle(time.monotonic() + timeout.total_seconds() if timeout else None)
         if not has_ended:
             late = Error(f"it timed out after {timeout}, and is still pending", errno.ETIMEDOUT)
@@ -242,6 +250,7 @@ class Work(dist.Work):
             # C++ would take an exception that Python set for a result; it understands a raised one.
             self._future = future = self._promise.then(Future.value)
         if self.paired:
+            self._start_timer()
             self._complete_when_ended()
         elif _this_thread.runs_callbacks:  # No other thread would end a wait for this future.
             self.settle()
@@ -302,20 +311,32 @@ class Work(dist.Work):
             finally:
                 _this_thread.runs_callbacks = was_running
 
-    def _await_partner(self, partner: int) -> None:
+    def _await_partner(self) -> None:
         """As on Gloo, its time counts from the wait, as a program may listen all along."""
         group = self._runner.group
         try:
-            if not (limit := group.timeout) or self.settle(time.monotonic() + limit):
-                return
+            if (limit := group.timeout) and not self.settle(time.monotonic() + limit):
+                self._time_out(limit)
         except BaseException as error:
             group.abort(f"{describe(error)} in {self._name}")
             raise
+
+    def _start_timer(self) -> None:
+        """A wait for a future can't be seen, so its time counts from now."""
+        with self._lock:
+            if (limit := self._runner.group.timeout) and not self._ended:
+                seconds = min(limit, threading.TIMEOUT_MAX)
+                self._timer = threading.Timer(seconds, self._time_out, [limit])
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _time_out(self, limit: float) -> None:
+        group, partner = self._runner.group, self._partner
         whom = "anyone" if partner == ANY_RANK else f"worker {group.ranks[partner]}"
         late = f"a {self._name} has waited {limit:g} s, the group's timeout, for {whom}"
-        group.abort(late)
-        if self.settle() and self._error:
-            self._error = self._runner.failure(Error(late, errno.ETIMEDOUT), self._name)
+        if not self.settle(0.0):
+            self._lateness = Error(late, errno.ETIMEDOUT)
+            group.abort(late)
 
     def _complete_when_ended(self) -> None:
         if self.settle(0.0):
@@ -346,7 +367,7 @@ class Work(dist.Work):
                 request.result()
                 self.issue()
             except Error as error:
-                self._end(self._runner.failure(error, self._name))
+                self._end(self._runner.failure(self._lateness or error, self._name))
             except Exception as error:
                 self._end(error)
             except BaseException:
@@ -355,6 +376,8 @@ class Work(dist.Work):
 
     def _end(self, error: Exception | None = None) -> None:
         self._call.close()
+        if self._timer:
+            self._timer.cancel()
         self._error, self._ended = error, True
         self._runner.forget(self)
 

@@ -371,6 +371,20 @@ def check_a_callback_holds_up_no_other_groups(me):
     assert waiting.wait()
 
 
+def check_a_callback_may_destroy_its_group(me):
+    def destroy(group, _):
+        time.sleep(0.05)  # by when the group's own thread has come for this future too
+        dist.destroy_process_group(group)
+
+    for _ in range(5):
+        group = dist.new_group()
+        time.sleep(0.02 * me)
+        work = dist.all_reduce(values(me), group=group, async_op=True)
+        destroyed = work.get_future().then(partial(destroy, group))
+        work.wait()
+        destroyed.wait()
+
+
 def check_a_call_keeps_the_tensors_of_its_lists(me):
     side = dist.new_group()
     if me:
@@ -483,7 +497,14 @@ def check_a_time_out_names_the_missing_rank(me):
         group.set_timeout(SHORT)
         dist.all_reduce(values(me), group=group, async_op=True).wait()
 
+    def await_future(group):
+        work = dist.irecv(values(me), 1, group)
+        with contextlib.suppress(RuntimeError):
+            work.get_future().wait()
+        raise work.exception()
+
     for timeout, call in (
+        (SHORT, await_future),
         (SHORT, lambda group: dist.all_reduce(values(me), group=group)),
         (SHORT, lambda group: dist.recv(values(me), 1, group)),
         (None, lambda group: dist.barrier(group, timeout=SHORT)),

@@ -184,6 +184,14 @@ def test_a_prefetch_during_a_load_is_dropped(node, way, tmp_path, monkeypatch):
     assert embedding(IDS).eq(1).all()
 
 
+def test_a_loader_prefetches_while_the_table_gets_another_seed(node):
+    embedding, *sources = (kvlane.torch.Embedding(name, 1, node=node) for name in "abc")
+    with beside(repeating(lambda: kvlane.torch.prefetch({embedding: IDS}))):
+        for source in sources * 5:
+            embedding.load_state_dict(source.state_dict())
+            assert embedding(IDS).equal(source(IDS))
+
+
 def test_two_threads_prefetch_the_same_ids(node):
     embedding = kvlane.torch.Embedding("items", 2, node=node).requires_grad_(False)
     ids = torch.arange(100_000) % 1000
@@ -204,8 +212,12 @@ def test_another_thread_looks_up_in_the_middle_of_a_load(node):
         embedding.register_load_state_dict_pre_hook(
             lambda *_: served.append(pool.submit(embedding, IDS).result())
         )
+        # As for a thread that had looked among the attributes just before the load began.
+        embedding.register_load_state_dict_pre_hook(
+            lambda *_: served.append(embedding.__getattr__("anchor"))
+        )
         embedding.load_state_dict(embedding.state_dict())
-    assert served[0].equal(embedding(IDS))
+    assert served[0].equal(embedding(IDS)) and served[1] is embedding.anchor
 
 
 def test_freeing_rows_runs_no_python_in_which_ctrl_c_would_be_lost(node):

@@ -223,6 +223,9 @@ def test_names_that_a_module_forgives_or_translates(node):
 
     old, new = nn.utils.weight_norm, nn.utils.parametrizations.weight_norm
     loads_as_pytorch_does(node, old(nn.Linear(3, 3)), new(nn.Linear(3, 3)))
+    model = new(nn.Linear(3, 3))
+    fetch(node, "w", nn.ModuleDict({"_orig_mod": nn.DataParallel(model)}))
+    assert model.parametrizations.weight.original0.equal(fetch(node, "w").state_dict["weight_g"])
     loads_as_pytorch_does(node, without("num_batches_tracked"), small())
     loads_as_pytorch_does(node, small(), ByKeyword(*small()))
     forgiving = small()
