@@ -43,7 +43,7 @@ def read(fname: str, entries: Sequence[Entry], server: ServerOptimizer) -> list[
     weights = [entry.slot.get() for entry in entries]
     with contextlib.ExitStack() as declared:
         keys = [_key_for(entry, old, declared) for entry, old in zip(entries, olds)]
-        blob = node.restore(os.path.abspath(fname))
+        blob = node.restore_keys(os.path.abspath(fname))
         states = [_read_state(key, server.plane_count) for key in keys]
         places = (
             _by_value([key.pull() for key in keys], weights) if by_position else range(len(keys))

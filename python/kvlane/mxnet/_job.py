@@ -21,18 +21,22 @@ from ._roles import MXNET_CAME_FIRST
 
 
 class _Slot(Protocol):
+    key: kvlane.Key | kvlane.Table
+    served_at: int
+
     def flush(self) -> None: ...
     def drop_replica(self) -> None: ...
+    def take_restored(self) -> None: ...
 
 
 #: The keys of all stores.
 slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
-_node: kvlane.Node | None = None
+_node: _Node | None = None
 _opening = threading.Lock()
 _failure: BaseException | None = None
 
 
-def node() -> kvlane.Node:
+def node() -> _Node:
     """Joins the job on the first call."""
     global _node
     with _opening:
@@ -64,16 +68,25 @@ class _Node(kvlane.Node):
             slot.flush()
         super().save(*arguments, **keywords)
 
-    def restore(self, *arguments: Any, **keywords: Any) -> bytes:
+    def restore_keys(self, folder: str | os.PathLike[str], name: str | None = None) -> bytes:
+        """Leaves the models' arrays as they are."""
         for slot in list(slots):  # The checkpoint may lack some of them.
             slot.flush()
-        blob = super().restore(*arguments, **keywords)
+        blob = super()._restore(folder, name)
         for slot in list(slots):
             slot.drop_replica()
         return blob
 
+    def _restore(self, folder: str | os.PathLike[str], name: str | None = None) -> bytes:
+        blob = self.restore_keys(folder, name)
+        # Of several Trainers for one net, the last that stepped has its weights.
+        for slot in sorted(slots, key=lambda each: each.served_at):
+            if name in (None, slot.key.name):
+                slot.take_restored()
+        return blob
 
-def _join() -> kvlane.Node:
+
+def _join() -> _Node:
     try:
         return _Node()
     except kvlane.Error as error:

@@ -47,6 +47,8 @@ def meet(
     try:
         _meeting_key().pushpull(sums)
     except kvlane.Error as error:
+        if error.errno == errno.EDEADLK:
+            raise type(error)(f"{what} needs every worker: {error}", error.errno) from None
         if error.errno != errno.ENOTCONN:
             raise
         raise kvlane.Error(

@@ -38,6 +38,8 @@ class Parameter(NamedTuple):
     #: MXNet's own name for it.
     label: str
     has_sparse_gradient: bool
+    #: It isn't frozen, and the store has the optimizer.
+    is_updated_in_store: bool
 
 
 class Arrays(NamedTuple):
@@ -50,6 +52,7 @@ class Model:
     def __init__(self, store: KVStore) -> None:
         self._store = store
         self._ever_fresh: set[int | str] = set()
+        self._turns: dict[int | str, int] = {}  # each key's position on worker 0
         #: Whether an optimizer on this worker has loaded states since the last step.
         self.has_loaded = False
 
@@ -61,8 +64,9 @@ class Model:
         """Gives every worker the weights of worker 0. `other_labels` are other models'."""
         _job.raise_failure()
         store, entries = self._store, list(self._store._entries)
-        for place, name in _agree_on_names(parameters, other_labels):
-            key, position, identity, weights, _, by_rows = parameters[place]
+        for place, name, turn in _agree_on_names(parameters, other_labels):
+            key, position, identity, weights, _, by_rows, is_updated = parameters[place]
+            self._turns[key] = turn
             weights = ndarrays(key, weights)
             shown = name.encode()[-_LONGEST_NAME:].decode(errors="ignore")
             slot = store._declare(key, f".{len(entries)}/{shown}", weights[0], by_rows)
@@ -71,8 +75,10 @@ class Model:
                 if slot.stype == "default":  # The script pulls the rows of any other.
                     slot.pulled = Buffer(slot)
                     slot.exchange(None, weights, 0, into=slot.pulled)
+                    slot.serve(weights if is_updated else [])
             entries.append(Entry(key, position, identity, slot))
-        store._entries = entries
+        # Sparse weights start before the others, but an optimizer such as Nadam minds the order.
+        store._entries = sorted(entries, key=lambda entry: self._turns[entry.key])
 
     def step(self, trained: Mapping[Any, Arrays]) -> None:
         """Has the store's optimizer update the parameters that aren't frozen."""
@@ -87,6 +93,7 @@ class Model:
             for order, (key, _, _, slot) in enumerate(entries):
                 weights, gradients = arrays[order]
                 outs = weights if slot.pulled else []
+                slot.serve(outs)
                 if stepped[order]:
                     step = placed.next_step(key, slot.stype)
                     slot.exchange(gradients, outs, -order, step, slot.pulled)
@@ -190,23 +197,23 @@ class Model:
 
 def _agree_on_names(
     parameters: Sequence[Parameter], other_labels: Collection[str]
-) -> list[tuple[int, str]]:
-    """Worker 0's parameters in its order, each as its place here and its name there."""
+) -> list[tuple[int, str, int]]:
+    """Worker 0's parameters in its order: each one's place here, and name and position there."""
     mine = [each.identity for each in parameters]
     _meeting.meet("the start of a model")
-    text = json.dumps([(*each.identity, each.label) for each in parameters])
+    text = json.dumps([(*each.identity, each.label, each.position) for each in parameters])
     first = json.loads(_meeting.first_text(text))
     with _meeting.all_or_none("the start of a model"):
         places = match(
-            mine, [Identity(name, tuple(shape)) for name, shape, _ in first], "worker 0's"
+            mine, [Identity(name, tuple(shape)) for name, shape, *_ in first], "worker 0's"
         )
-        for place, (_, _, label) in zip(places, first):
+        for place, (_, _, label, _) in zip(places, first):
             if label != parameters[place].label and label in other_labels:
                 raise kvlane.UsageError(
                     f'worker 0 is starting the Trainer of "{label}", and this one that of '
                     f'"{parameters[place].label}": all must start their Trainers in the same order'
                 )
-    return [(place, name) for place, (name, _, _) in zip(places, first)]
+    return [(place, name, turn) for place, (name, _, _, turn) in zip(places, first)]
 
 
 def _find_edit(entry: Entry, weights: list[NDArray]) -> Any:

@@ -48,12 +48,17 @@ def initialize_kvstore(
             )
         values = [arg_params[name]] if is_sparse else arrays
         identity = Identity(name, arrays[0].shape)
-        parameters.append(Parameter(name, position, identity, values, name, by_rows))
+        parameters.append(
+            Parameter(name, position, identity, values, name, by_rows, update_on_kvstore)
+        )
     model.add(parameters)
     for name, arrays in weights.items():
         if model.table_of(name):  # Module.fit doesn't pull the rows of its first batch.
             kvstore.pull(name, arrays, ignore_sparse=False)
+            kvstore._slots[name].copies += arrays
         arrays[0].copyto(arg_params[name])
+        if update_on_kvstore:
+            kvstore._slots[name].copies.append(arg_params[name])
 
 
 def _sparse_gradients() -> set[str]:

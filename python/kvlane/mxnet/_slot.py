@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import ctypes
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +27,7 @@ from ._optimizer import State, Step
 
 # Another form of updater starts afresh, and this one does no harm to an async push that meets it.
 _FORGET = kvlane.Updater("sgd", pytorch=True)
+_servings = itertools.count(1)
 PLANES: tuple[Literal["state0", "state1"], ...] = ("state0", "state1")
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
@@ -76,6 +78,12 @@ class Slot(abc.ABC):
         self.pulled: Buffer | None = None
         #: The last step that was scheduled on the servers, with the count that it leaves.
         self.last: Step | None = None
+        self._weights: list[NDArray] = []
+        #: Grows with each `serve`, of any slot.
+        self.served_at = 0
+        #: Other arrays that follow the weight, such as a Module's `arg_params`.
+        self.copies: list[NDArray] = []
+        self._has_other_settings = False
         self._sync = sync
         self._turn = mx.nd.zeros(1, mx.cpu())
         _job.slots.add(self)
@@ -138,6 +146,18 @@ class Slot(abc.ABC):
         """The servers' value is now the only one."""
         self.drop_replica()
 
+    def serve(self, weights: list[NDArray]) -> None:
+        """Notes the arrays in which a model has this key's value."""
+        self._weights, self.served_at = weights, next(_servings)
+
+    def take_restored(self) -> None:
+        """The servers now have a checkpoint's value, and its settings."""
+        self.forget()
+        self._has_other_settings = True
+        if outs := self._weights + self.copies:
+            with mx.autograd.pause():
+                self.exchange(None, outs, 0, into=self.pulled)
+
     def seen(self) -> Any:
         """As `get`, but with a change by this worker that has yet to be sent."""
         return self.get()
@@ -185,7 +205,8 @@ class Slot(abc.ABC):
         last, self.last = self.last, step._replace(taken=step.taken + 1)
         continues = last is not None and last.owner == step.owner
         changes = [] if last is None or continues or step.update else [_FORGET]
-        if last is None or not continues or last.updater != step.updater:
+        is_stale, self._has_other_settings = self._has_other_settings, False
+        if is_stale or last is None or not continues or last.updater != step.updater:
             changes.append(step.updater)
         if step.updater.kind != "adam" or step.taken == (last.taken if last and continues else 0):
             return changes

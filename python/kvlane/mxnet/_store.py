@@ -89,7 +89,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         """
         _job.raise_failure()
         for name, (first, *_) in sorted(by_key(key, value).items(), key=lambda item: str(item[0])):
-            slot = self._slots.get(name) or self._declare(name, f"/{name}", first)
+            slot = self._slots.get(name) or self._declare_new(name, first)
             with mx.autograd.pause():
                 slot.start_from(first)
 
@@ -199,6 +199,14 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         store = KVStore(self._type)
         store._compression = self._compression
         return store
+
+    def _declare_new(self, name: Key, like: NDArray) -> Slot:
+        text = str(name)
+        is_number = text.isascii() and text.removeprefix("-").isdigit()
+        twin = text if name != text else int(text) if is_number else None
+        if twin in self._slots and str(twin) == text:
+            raise ArgumentError(f"a store can't have both {twin!r} and {name!r} as keys")
+        return self._declare(name, f"/{name}", like)
 
     def _declare(self, name: Key, suffix: str, like: NDArray, by_rows: bool = False) -> Slot:
         """`by_rows` asks for a table even if the value is dense."""

@@ -46,6 +46,8 @@ def note_edit(parameter: Any) -> None:
     if model and (table := model.table_of(trainer._param2idx[parameter.name])):
         with mx.autograd.pause():
             table.note_edit(_weights(parameter)[0])
+    else:
+        parameter._kvlane_is_partial = False
 
 
 def state_for_a_copy(trainer: Any) -> dict[str, Any]:
@@ -81,7 +83,7 @@ def _start(trainer: Any, ready: set[Any]) -> None:
         return
     identities = _names.of_gluon(trainer._params)
     parameters = [
-        Parameter(index, index, identity, _weights(each), each.name, each._grad_stype != "default")
+        _described(trainer, index, identity)
         for index, (identity, each) in enumerate(zip(identities, trainer._params))
         if each in ready
     ]
@@ -95,9 +97,23 @@ def _start(trainer: Any, ready: set[Any]) -> None:
     if not trainer._kvstore._entries:
         trainer._kvlane_model = Model(trainer._kvstore)
     trainer._kvlane_model.add(parameters, others)
+    for each in ready:
+        each._kvlane_is_partial = each._stype != "default"
     trainer._params_to_init = [each for each in trainer._params_to_init if each not in ready]
     if trainer._update_on_kvstore:
         trainer._updaters = [_StatesInStore()]
+
+
+def _described(trainer: Any, index: int, identity: _names.Identity) -> Parameter:
+    given = trainer._params[index]
+    if getattr(given, "_kvlane_is_partial", False):
+        raise kvlane.UsageError(
+            f'the row_sparse parameter "{given.name}" has only the rows that an earlier Trainer '
+            "last pulled: call save_parameters with that Trainer, and load the file into a new net"
+        )
+    by_rows, is_trained = given._grad_stype != "default", given.grad_req != "null"
+    is_updated = is_trained and bool(trainer._update_on_kvstore)
+    return Parameter(index, index, identity, _weights(given), given.name, by_rows, is_updated)
 
 
 def _reset_kvstore(_trainer: Any, _original: _Method) -> None:

@@ -237,6 +237,96 @@ def the_nodes_checkpoints_have_the_workers_values():
         pair.train([5], stype)
 
 
+def a_restore_reaches_the_weights_and_keeps_the_settings():
+    """Each step takes a fifth off every weight, or with half the rate a tenth."""
+
+    def gluon(kind, **options):
+        net = mx.gluon.nn.Embedding(1, 1, **options)
+        net.initialize(mx.init.One())
+        trainer = mx.gluon.Trainer(net.collect_params(), kind, kvstore="dist_sync")
+
+        def step(rate):
+            with mx.autograd.record():
+                loss = net(mx.nd.zeros(1)) ** 2
+            loss.backward()
+            trainer.set_learning_rate(rate)
+            trainer.step(WORKERS)
+
+        return step, lambda: net.weight.data().asscalar(), trainer
+
+    def module():
+        weight = mx.sym.var("one_weight", shape=(1, 1))
+        net = mx.mod.Module(mx.sym.MakeLoss((mx.sym.var("data") * weight) ** 2), label_names=())
+        net.bind([("data", (1, 1))])
+        net.init_params(mx.init.One())
+        net.init_optimizer("dist_sync")
+
+        def step(rate):
+            net._optimizer.lr = rate
+            net.forward_backward(mx.io.DataBatch([mx.nd.ones((1, 1))]))
+            net.update()
+
+        return step, lambda: net.get_params()[0]["one_weight"].asscalar(), net
+
+    class OnTheWorkers(mx.optimizer.SGD):
+        pass
+
+    for number, (step, read, owner) in enumerate(
+        (gluon("sgd"), gluon("sgd", sparse_grad=True), gluon(OnTheWorkers()), module())
+    ):
+        step(0.1)
+        job.node.save(FOLDER / f"roll-back-{number}")
+        step(0.05)
+        assert_allclose(read(), 0.72, 1e-6)
+        (slot,) = owner._kvstore._slots.values()
+        job.node.restore(FOLDER / f"roll-back-{number}", key=slot.key)
+        assert_allclose(read(), 0.8, 1e-6)
+        step(0.05)
+        assert_allclose(read(), 0.72, 1e-6)
+
+    net, trainers = mx.gluon.nn.Embedding(1, 1), []
+    net.initialize(mx.init.Zero())
+    for _ in range(8):  # They all live on, each with a key that has the weight as it left it.
+        trainers.append(mx.gluon.Trainer(net.collect_params(), "sgd", kvstore="dist_sync"))
+        with mx.autograd.record():
+            loss = net(mx.nd.zeros(1))
+        loss.backward()
+        trainers[-1].step(WORKERS)
+    job.node.save(FOLDER / "trainers")
+    job.node.restore(FOLDER / "trainers")
+    assert_allclose(net.weight.data().asscalar(), -0.08, 1e-6)
+
+
+def a_sparse_weight_steps_in_the_trainers_order():
+    """Nadam's schedule moves on with each parameter."""
+    results = []
+    for store, ids in ("dist_sync", [RANK]), (None, range(WORKERS)):
+        net = mx.gluon.nn.Sequential()
+        net.add(mx.gluon.contrib.nn.SparseEmbedding(2, 1, prefix="z_"))
+        net.add(mx.gluon.nn.Dense(1, in_units=1, prefix="a_"))
+        net.initialize(mx.init.One())
+        trainer = mx.gluon.Trainer(net.collect_params(), "nadam", kvstore=store)
+        with mx.autograd.record():
+            loss = net(mx.nd.array(ids))
+        loss.backward()
+        trainer.step(WORKERS)
+        results.append([each._reduce().asnumpy().ravel() for each in net.collect_params().values()])
+    assert_allclose(*map(np.concatenate, results), atol=1e-6)
+
+
+def a_sparse_weight_never_starts_from_the_rows_last_pulled():
+    table = mx.gluon.contrib.nn.SparseEmbedding(4, 1)
+    table.initialize(mx.init.One())
+    mx.gluon.Trainer(table.collect_params(), "sgd", kvstore="dist_sync")
+    table(mx.nd.array([RANK]))
+    table.weight._trainer = None
+    mx.gluon.Trainer(table.collect_params(), "sgd", kvstore="dist_sync")
+    with pytest.raises(kvlane.UsageError, match="only the rows"):
+        table(mx.nd.array([3]))
+    table.weight.set_data(mx.nd.full((4, 1), 7).tostype("row_sparse"))
+    assert table(mx.nd.array([3])).asscalar() == 7
+
+
 def sparse_mistakes_are_named():
     store, unordered = mx.kv.create("dist_sync"), mx.kv.create("dist_async")
     out, dense = gradient(0, 0), mx.nd.ones(SHAPE)
@@ -254,6 +344,7 @@ def sparse_mistakes_are_named():
         "no row 0.5": lambda: pull([0.5]),
         "no row nan": lambda: pull([np.nan]),
         "no row 20": lambda: store.push(0, beyond),
+        "both 0 and '0'": lambda: store.init("0", dense),
         "key 2 needs an init": lambda: pull([0], key=2),
         "key 'absent' needs an init": lambda: store.pull("absent", out, ignore_sparse=False),
         "a dense out": lambda: pull([0], into=dense),

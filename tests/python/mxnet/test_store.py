@@ -55,6 +55,8 @@ JOBS = {
             "random_optimizers_leave_the_workers_together",
             "settings_that_differ_once_leave_the_workers_together",
             "the_nodes_checkpoints_have_the_workers_values",
+            "a_sparse_weight_steps_in_the_trainers_order",
+            "a_sparse_weight_never_starts_from_the_rows_last_pulled",
             "sparse_mistakes_are_named",
             "a_first_batch_may_skip_a_table",
             "a_float16_table_rolls_back_with_its_master_copy",
@@ -69,7 +71,14 @@ JOBS = {
         ["-s", "1", "--transport", "tcp"],
         ["resume_in_a_new_job", "workers_that_disagree_fail"],
     ),
-    "module": (["-s", "1"], ["module_states", "a_lost_worker_fails_what_reads_the_weights"]),
+    "module": (
+        ["-s", "1"],
+        [
+            "module_states",
+            "a_restore_reaches_the_weights_and_keeps_the_settings",
+            "a_lost_worker_fails_what_reads_the_weights",
+        ],
+    ),
 }
 
 
