@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -19,11 +20,13 @@ from .. import CheckpointError, Node, UsageError
 from .._node import after_restore
 from ._common import as_tensor, on_device_of
 from ._ddp import release_buckets
-from ._embedding import TableModule, without_tables
+from ._embedding import without_tables
 from ._engine import ENGINES, Engine, Settings
 from ._founding import confusable
+from ._loading import is_customized
 from ._names import describe, pair_up, paths_in, some_of, unwrapped
 from ._parts import Part, Weights
+from ._plain import find_unfit, without_numpy
 from ._rounds import decode, drop, drop_released, encode, wait_for_members
 from ._rows import TABLES, Anchor, Rows
 from ._snapshot import Start
@@ -52,23 +55,22 @@ def save(
     """
     engines = ENGINES.on(node)
     paths = {} if model is None else paths_in(model)
+    contents = {
+        "format": _FORMAT,
+        "optimizers": {name: _catalog(engine, paths) for name, engine in engines.items()},
+        "embeddings": {name: tuple(rows.start) for name, rows in _tables(node).items()},
+        "model": None if model is None else _rest_of(node, model),
+        "extra": without_numpy(extra),
+    }
     try:
-        blob = encode(
-            {
-                "format": _FORMAT,
-                "optimizers": {name: _catalog(engine, paths) for name, engine in engines.items()},
-                "embeddings": {name: tuple(rows.start) for name, rows in _tables(node).items()},
-                "model": None if model is None else _rest_of(node, model),
-                "extra": extra,
-            }
-        )
-        decode(blob)
+        decode(blob := encode(contents))
     except UsageError:
         raise
     except Exception as error:
+        unfit = next(filter(None, itertools.starmap(find_unfit, contents.items())), "something")
         raise UsageError(
-            "extra, a parameter group or the model's state holds something that could not be "
-            "restored; keep to tensors, Python's own numbers and strings, and containers of them"
+            f"{unfit} could not be restored; keep to tensors, numbers and strings, and lists, "
+            "tuples and dicts of them"
         ) from error
     if node.member_rank is None:
         node.save(folder, blob, incremental=incremental)
@@ -103,6 +105,8 @@ def restore(
         }
     else:
         catalogs = saved["optimizers"]
+    if node.member_rank is not None:
+        _check_has_optimizers(engines, catalogs)
     paths = {} if model is None else paths_in(model)
     plans = [
         _Plan(engine, catalogs[name], paths) for name, engine in engines.items() if name in catalogs
@@ -215,7 +219,7 @@ def _catalog(engine: Engine, paths: dict[Tensor, str]) -> Settings:
     group_of = {each: number for number, group in enumerate(groups) for each in group["params"]}
     return {
         "kind": engine.front._KIND,
-        "groups": list(map(settings_of, groups)),
+        "groups": [without_numpy(settings_of(each)) for each in groups],
         "parameters": {
             part.label: {
                 "key": part.key.name,
@@ -260,6 +264,17 @@ def _check_record(part: Part, record: Settings, path: str | None) -> None:
         )
 
 
+def _check_has_optimizers(ours: Collection[str], catalogs: Settings) -> None:
+    """Only an embedding has its key without one."""
+    for name, catalog in catalogs.items():
+        keys = (record["key"] for record in catalog["parameters"].values())
+        if name not in ours and any(key.startswith(f"{name}/") for key in keys):
+            raise UsageError(
+                f'the checkpoint has weights of the optimizer "{name}", which this job lacks: make '
+                "it as the saved job did, also only to evaluate"
+            )
+
+
 def _check_none_lacks(names: list[str]) -> None:
     if names:
         raise UsageError(
@@ -286,15 +301,15 @@ def _rest_of(node: Node, model: nn.Module) -> Any:
 
 
 def _check_rest(node: Node, model: nn.Module, saved: Settings, strict: bool) -> None:
-    ours = _rest_of(node, model)
     if strict:
-        _check_none_lacks([name for name in ours if name not in saved])
+        _check_none_lacks([name for name in _rest_of(node, model) if name not in saved])
+    with without_tables():  # What was frozen at the save may be on the servers now.
+        ours = unwrapped(model).state_dict(keep_vars=True)
     if spare := saved.keys() - ours.keys():
         raise UsageError(f"the checkpoint's model has {some_of(spare)}, which this one lacks")
-    modules = dict(unwrapped(model).named_modules(remove_duplicate=False))
     for name, value in saved.items():
-        grows = isinstance(modules.get(name.rpartition(".")[0]), TableModule)
-        if isinstance(value, Tensor) and not grows and value.shape != ours[name].shape:
+        is_fixed = isinstance(value, Tensor) and not is_customized(unwrapped(model), name)
+        if is_fixed and value.shape != ours[name].shape:
             raise UsageError(
                 f'the model\'s "{name}" is {describe(value)} in the checkpoint, but '
                 f"{describe(ours[name])} here"

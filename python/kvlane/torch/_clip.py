@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import UsageError
-from ._common import ddp_parameters
+from ._common import ddp_parameters, uncompiled
 from ._engine import ENGINES
 from ._norm import join_norms
 
 
+@uncompiled
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],

@@ -129,7 +129,8 @@ def ddp_parameters(averaged_over: int | None = None) -> set[Tensor]:
         if hasattr(model, "reducer")  # Its constructor may have failed.
         if averaged_over is None
         or (model.require_forward_param_sync and model.process_group.size() == averaged_over)
-        for each in model._module_parameters
+        # It never averages those that were frozen when it was made.
+        for each in {*model._module_parameters} - {*(model._kvlane_frozen if averaged_over else ())}
         if each.numel()
     }
 

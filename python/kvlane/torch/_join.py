@@ -151,6 +151,7 @@ def _notice_model(model: nn.Module, name: str, module: nn.Module | None) -> None
         return
     DDP_MODELS.add(model)
     named = dict(module.named_parameters(remove_duplicate=False))
+    vars(model)["_kvlane_frozen"] = [each for each in named.values() if not each.requires_grad]
     anchors = {path for path, each in named.items() if isinstance(each, Anchor)}
     # The servers average the rows. But DDP refuses a model in which it has nothing to do.
     if any(each.requires_grad for path, each in named.items() if path not in anchors):
@@ -183,11 +184,13 @@ def _average_rows(model: DistributedDataParallel) -> None:
 
 def _before_forward(model: DistributedDataParallel, _inputs: Any) -> None:
     _check_order(model)
-    for part in _rows_parts(model):
+    for part in _rows_parts(model) if torch.is_grad_enabled() else ():
         part.hold_gradient()
 
 
 def _after_forward(model: DistributedDataParallel, _inputs: Any, outputs: Any) -> None:
+    if not torch.is_grad_enabled():  # Another thread may be training meanwhile.
+        return
     parts = _rows_parts(model)
     syncs, queued = model.require_backward_grad_sync, False
 
@@ -215,8 +218,9 @@ def _after_forward(model: DistributedDataParallel, _inputs: Any, outputs: Any) -
 
     return_gradients()
     for output in tensors_in(outputs) if parts else ():
-        if output.grad_fn:
-            output.register_hook(before_backward)
+        for each in output, output._base:  # A view loses its hooks if it is changed in place.
+            if each is not None and each.grad_fn:
+                each.register_hook(before_backward)
 
 
 register_module_module_registration_hook(_notice_model)

@@ -90,7 +90,7 @@ class Load:
         self._missing = [key for key in self._state if key not in self._sources]
         self._unexpected = [name for name in entries if name not in paired]
         misfits = self._misfits()
-        certain = [key for key in misfits if key in targets and not _is_customized(model, key)]
+        certain = [key for key in misfits if key in targets and not is_customized(model, key)]
         if faults := [*self._faults_of_names(), *self._faults_of_shapes(certain)]:
             remedy = [] if certain else ["strict=False loads those that both have"]
             raise self._mismatch("; ".join(faults + remedy))
@@ -171,7 +171,7 @@ class Load:
         has_count = name.endswith(_COUNT) and name in self._state
         return isinstance(self._model, nn.Module) and (
             has_count
-            or _is_customized(self._model, name)
+            or is_customized(self._model, name)
             or any(each._load_state_dict_post_hooks for each in _modules_to(self._model, name))
         )
 
@@ -190,7 +190,7 @@ class Load:
 
     def _choose_in_place(self) -> dict[Entry, Tensor]:
         tangled = _tangled(self._targets, self._sources)
-        lent = {entry for key, entry in self._sources.items() if _is_customized(self._model, key)}
+        lent = {entry for key, entry in self._sources.items() if is_customized(self._model, key)}
         return {
             entry: tensor.detach()
             for key, tensor in self._targets.items()
@@ -237,7 +237,7 @@ def _modules_to(model: Model, key: str) -> Iterator[nn.Module]:
     return (module for _, module in _walk(model, key) if module is not None)
 
 
-def _is_customized(model: Model, key: str) -> bool:
+def is_customized(model: Model, key: str) -> bool:
     """Whether a loader or a hook other than PyTorch's usual ones sees that entry."""
     return any(
         module._load_state_dict_pre_hooks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import sys
 import traceback
@@ -66,9 +65,14 @@ def tensors_in(output: Any) -> Iterator[Tensor]:
 def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, (dict, list, tuple)):
         return value.values() if isinstance(value, dict) else value
-    if dataclasses.is_dataclass(value):
-        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
-    return list(getattr(value, "__dict__", {}).values())
+    slots = [
+        getattr(value, name, None)
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if inspect.ismemberdescriptor(member)
+    ]
+    return [*slots, *getattr(value, "__dict__", {}).values()]
 
 
 def variables() -> Iterator[list[tuple[str, Any]]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -111,9 +110,11 @@ def check_an_all_reduce_by_hand(node):
     optimizer.close()
 
 
-@dataclass(slots=True)
 class Output:
-    loss: torch.Tensor
+    __slots__ = ("loss", "unset")
+
+    def __init__(self, loss):
+        self.loss = loss
 
 
 class Wrapping(nn.Module):
@@ -128,6 +129,7 @@ class Wrapping(nn.Module):
 def check_ddp_averages_the_rows_whatever_the_model_returns(node):
     for wrap, unwrap in (
         (Output, lambda output: output.loss),
+        (lambda loss: loss.view(1), lambda output: output.mul_(1)),
         (lambda loss: SimpleNamespace(parts=[Output(loss)]), lambda output: output.parts[0].loss),
         (lambda loss: (torch.distributions.Normal(loss, 1),), lambda output: output[0].mean),
     ):
@@ -137,6 +139,34 @@ def check_ddp_averages_the_rows_whatever_the_model_returns(node):
         unwrap(model(torch.tensor([node.rank]))).backward()
         assert_close(embedding.anchor.grad.values(), torch.full((3, 1), 1 / 3))
         optimizer.close()
+
+
+def check_an_evaluation_brings_no_cleared_gradient_back(node):
+    """As if the training thread cleared it during another thread's forward."""
+    embedding = kvlane.torch.Embedding(f"items{next(NUMBERS)}", 1, node=node)
+    optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node)
+    model = DDP(Wrapping(embedding, lambda loss: loss))
+    model(EVERY_ID).backward()
+    model.module.wrap = lambda _: optimizer.zero_grad()
+    with torch.no_grad():
+        model(EVERY_ID)
+    assert embedding.anchor.grad is None
+    optimizer.close()
+
+
+def check_clipping_a_layer_that_ddp_doesnt_average(node):
+    layer = nn.Linear(1, 1)
+    layer.weight.requires_grad_(False)
+    model = DDP(layer)
+    optimizer = kvlane.torch.SGD(layer.requires_grad_().parameters(), lr=1, node=node)
+    for clip in (
+        kvlane.torch.clip_grad_norm_,
+        torch.compile(lambda *arguments: kvlane.torch.clip_grad_norm_(*arguments), backend="eager"),
+    ):
+        optimizer.zero_grad()
+        model(torch.tensor([float(node.rank)])).sum().backward()
+        assert_close(clip(list(layer.parameters()), 9), torch.tensor(2.0).sqrt())
+    optimizer.close()
 
 
 check_plain_training = partial(compare, script=scripts.plain)

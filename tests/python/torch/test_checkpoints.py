@@ -6,6 +6,7 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -313,3 +314,42 @@ def test_an_incremental_save_leaves_unchanged_rows_in_its_base(node, tmp_path):
     optimizer.step()
     kvlane.torch.restore(node, tmp_path)
     assert_close(embedding(ids), saved, rtol=0, atol=0)
+
+
+def test_numpys_numbers_are_saved_as_pythons(node, tmp_path):
+    model = layers("a")
+    optimizer = sgd(model.parameters(), node)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step + 1))
+    extra = {"scheduler": scheduler.state_dict(), "best": (np.float32(0.5), np.int64(3))}
+    kvlane.torch.save(node, tmp_path, extra)
+    assert isinstance(extra["best"][0], np.float32)
+    assert kvlane.torch.restore(node, tmp_path) == extra
+    assert optimizer.param_groups[0]["lr"] == np.cos(1)
+    with pytest.raises(
+        kvlane.UsageError, match=r"extra\['runs'\]\[1\], which is of type PosixPath"
+    ):
+        kvlane.torch.save(node, tmp_path, {"runs": [0, tmp_path]})
+
+
+def test_a_module_that_resizes_its_buffers_as_it_loads(node, tmp_path):
+    saved, model = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    saved(torch.eye(3))
+    kvlane.torch.save(node, tmp_path, model=saved)
+    kvlane.torch.restore(node, tmp_path, model=model)
+    assert model.max_val.tolist() == [1, 1, 1]
+
+
+def test_a_layer_that_was_frozen_at_the_save_is_restored_too(tmp_path):
+    with kvlane.Node() as node:
+        model = layers("ab")
+        model["b"].data.fill_(7)
+        sgd([model["a"]], node)
+        kvlane.torch.save(node, tmp_path, model=model)
+    with kvlane.Node() as node:
+        model = layers("ab")
+        with pytest.raises(kvlane.UsageError, match='optimizer "optimizer0", which this job lacks'):
+            kvlane.torch.restore(node, tmp_path, model=model)
+        optimizer = sgd(model.parameters(), node)
+        kvlane.torch.restore(node, tmp_path, model=model, strict=False)
+        step(model, optimizer)
+        assert values(model) == {"a": -1, "b": 5}
