@@ -13,6 +13,7 @@ enum { MARGIN_DIVISOR = 32 };
 
 /* Less than this isn't worth the reading of several files. */
 #define LEAST_CHECKED_BYTES (32 * MiB)
+#define MEASURED_EVERY (1 * MiB)
 
 /* "max", or no file, is no limit. */
 static uint64_t read_limit(const char *root, const char *mount, const char *group, const char *name)
@@ -88,10 +89,10 @@ uint64_t kvi_cgroup_memory_limit(const char *root)
 struct memory_limit kvi_memory_limit(void)
 {
 	const struct memory_limit limits[] = {
-		{kvi_host_memory(), "its host's memory"},
-		{kvi_cgroup_memory_limit(""), "its cgroup's limit"},
-		{kvi_soft_limit(RLIMIT_AS), "ulimit -v"},
-		{kvi_soft_limit(RLIMIT_DATA), "ulimit -d"},
+		{kvi_host_memory(), "its host's memory", MEMORY_RESIDENT},
+		{kvi_cgroup_memory_limit(""), "its cgroup's limit", MEMORY_RESIDENT},
+		{kvi_soft_limit(RLIMIT_AS), "ulimit -v", MEMORY_MAPPED},
+		{kvi_soft_limit(RLIMIT_DATA), "ulimit -d", MEMORY_WRITABLE},
 	};
 	struct memory_limit least = limits[0];
 
@@ -101,17 +102,20 @@ struct memory_limit kvi_memory_limit(void)
 	return least;
 }
 
-/* What is resident, less files and shared memory, which may be another process's. */
-static uint64_t private_bytes(void)
+/* Resident memory leaves out files and shared memory, which may be another process's. */
+static uint64_t bytes_in_use(enum memory_measure measure)
 {
-	char text[256], *at;
+	enum { SIZE, RESIDENT, SHARED, TEXT, LIBRARIES, DATA, FIELDS };
+	uint64_t pages[FIELDS];
+	char text[256], *at = text;
 
 	if (kvi_file_read_text("the file", "/proc/self/statm", text, sizeof(text), NULL))
 		return 0;
-
-	uint64_t resident = strtoull(text + strcspn(text, " "), &at, 10);
-
-	return (resident - strtoull(at, NULL, 10)) * kvi_page_size();
+	for (int field = 0; field < FIELDS; field++)
+		pages[field] = strtoull(at, &at, 10);
+	if (measure == MEMORY_RESIDENT)
+		return (pages[RESIDENT] - pages[SHARED]) * kvi_page_size();
+	return pages[measure == MEMORY_MAPPED ? SIZE : DATA] * kvi_page_size();
 }
 
 bool kvi_memory_can_hold(uint64_t bytes)
@@ -121,7 +125,7 @@ bool kvi_memory_can_hold(uint64_t bytes)
 
 	uint64_t limit = kvi_memory_limit().bytes;
 
-	return range_fits(private_bytes(), bytes, limit - limit / MARGIN_DIVISOR);
+	return range_fits(bytes_in_use(MEMORY_RESIDENT), bytes, limit - limit / MARGIN_DIVISOR);
 }
 
 void *kvi_memory_allocate(uint64_t bytes)
@@ -133,7 +137,35 @@ void kvi_budget_init(struct budget *budget, struct memory_limit limit, uint64_t 
 {
 	/* A small job touches little of what is reserved, and so may run under a small limit. */
 	reserved = min_u64(reserved + limit.bytes / MARGIN_DIVISOR, limit.bytes / 2);
-	*budget = (struct budget){.limit = limit, .allowed = limit.bytes - reserved};
+	*budget = (struct budget){.limit = limit, .usual = limit.bytes - reserved};
+	budget->allowed = budget->usual;
+}
+
+static uint64_t less(uint64_t bytes, uint64_t fewer)
+{
+	return bytes - min_u64(fewer, bytes);
+}
+
+static uint64_t allowed_now(const struct budget *budget)
+{
+	return less(budget->allowed, budget->shortfall);
+}
+
+/* Keeps the margin free, or a server that is full would lack the memory to list or save its data.
+ */
+static void measure_shortfall(struct budget *budget, uint64_t coming)
+{
+	const struct memory_limit *limit = &budget->limit;
+
+	if (limit->measure == MEMORY_RESIDENT ||
+	    ((budget->unmeasured += coming) < MEASURED_EVERY && coming <= kvi_budget_left(budget)))
+		return;
+	budget->unmeasured = 0;
+
+	uint64_t room =
+		less(limit->bytes - limit->bytes / MARGIN_DIVISOR, bytes_in_use(limit->measure));
+
+	budget->shortfall = less(less(budget->usual, budget->held), room);
 }
 
 static bool take_within(struct budget *budget, uint64_t bytes, uint64_t limit)
@@ -154,7 +186,8 @@ static int refuse(const struct budget *budget, uint64_t bytes, const char *what)
 
 bool kvi_budget_try(struct budget *budget, uint64_t bytes)
 {
-	return take_within(budget, bytes, budget->allowed);
+	measure_shortfall(budget, bytes);
+	return take_within(budget, bytes, allowed_now(budget));
 }
 
 int kvi_budget_take(struct budget *budget, uint64_t bytes, const char *what)
@@ -189,6 +222,7 @@ void kvi_budget_pin(struct budget *budget, uint64_t bytes)
 
 void kvi_budget_stretch(struct budget *budget)
 {
+	measure_shortfall(budget, MEASURED_EVERY); /* A restore plans by what is left. */
 	budget->allowed += budget->limit.bytes / MARGIN_DIVISOR / 2;
 }
 
@@ -199,9 +233,7 @@ void kvi_budget_unstretch(struct budget *budget)
 
 uint64_t kvi_budget_left(const struct budget *budget)
 {
-	uint64_t allowed = budget->allowed;
-
-	return allowed - min_u64(budget->held, allowed);
+	return less(allowed_now(budget), budget->held);
 }
 
 void kvi_budget_give(struct budget *budget, uint64_t bytes)
@@ -215,7 +247,7 @@ struct phrase kvi_budget_text(const struct budget *budget)
 
 	kvi_text_append(phrase.text, sizeof(phrase.text),
 			"its data has %s of the %s that it may (%s is %s)",
-			kvi_bytes_text(budget->held).text, kvi_bytes_text(budget->allowed).text,
+			kvi_bytes_text(budget->held).text, kvi_bytes_text(allowed_now(budget)).text,
 			budget->limit.source, kvi_bytes_text(budget->limit.bytes).text);
 	return phrase;
 }

@@ -8,14 +8,21 @@
 
 #include "base/text.h"
 
+/* A process's own limits also count what nobody touches, such as the stacks of its threads. */
+enum memory_measure { MEMORY_RESIDENT, MEMORY_MAPPED, MEMORY_WRITABLE };
+
 struct memory_limit {
 	uint64_t bytes;
 	const char *source; /* for messages */
+	enum memory_measure measure;
 };
 
 struct budget {
 	struct memory_limit limit;
-	_Atomic uint64_t allowed; /* the limit, less what the server needs for all else */
+	uint64_t usual;           /* the limit, less what the server should need for all else */
+	_Atomic uint64_t allowed; /* that, unless it is stretched */
+	_Atomic uint64_t shortfall,
+		unmeasured; /* what it needs besides; taken since that was seen */
 	_Atomic uint64_t held;
 	_Atomic uint64_t passing; /* for large requests that are on their way */
 };

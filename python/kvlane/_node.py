@@ -87,6 +87,7 @@ class Node(ObjectCalls):
         self._handle = handle
         self._options = given
         self._callbacks = CallbackThread(self._handle)
+        self._interrupted = {}
         self._closing = threading.RLock()
         self._earlier_error = _uncaught_error()
         self._fails_the_exit = True  # if it is still open then, and its job has failed

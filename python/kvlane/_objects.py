@@ -55,6 +55,7 @@ class ObjectCalls:
 
     _handle: _core.Node
     _callbacks: CallbackThread
+    _interrupted: dict[str, _core.Request]
     _room = _LEAST_ROOM
 
     def put(self, name: str, data: Parts) -> int:
@@ -103,7 +104,21 @@ class ObjectCalls:
         With 0 it waits for the object to exist. TimeoutError after `timeout` seconds, and Ctrl-C,
         leave the job as it was.
         """
-        return ObjectInfo(*self._handle.run_objects(_await_op(name, after, timeout))[0][:3])
+        op = _await_op(name, after, timeout)
+        if timeout is not None:
+            return ObjectInfo(*self._handle.run_objects(op)[0][:3])
+        # The servers keep a wait that was interrupted, so a like one takes that up.
+        earlier = self._interrupted.pop(repr(op), None)
+        request = earlier if earlier and not earlier.wait(0.0) else self._handle.start_objects(op)
+        try:
+            request.wait(None)
+        except BaseException:
+            pending = self._interrupted.copy().items()
+            self._interrupted = {key: each for key, each in pending if not each.wait(0.0)}
+            self._interrupted[repr(op)] = request
+            raise
+        request.result()
+        return ObjectInfo(*request.outcomes()[0][:3])
 
     def delete(self, name: str, *, missing_ok: bool = False) -> None:
         """Deletes the object, whoever put it. A version that is open can still be read."""

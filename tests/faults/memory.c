@@ -122,7 +122,7 @@ static void fill_the_address_space(struct process *self)
 
 	CHECK_FAILS(declare_bytes(self, "over", 2 * GIB, &key), -ENOMEM, "ulimit -v is 1 GiB");
 	/* This is within the count, but threads and libraries have taken the room. */
-	CHECK_FAILS(declare_bytes(self, "near", 990 * MIB, &key), -ENOMEM, "can't map");
+	CHECK_FAILS(declare_bytes(self, "near", 990 * MIB, &key), -ENOMEM, "too much");
 	CHECK_CONTAINS(kvl_error(), "ulimit -v is 1 GiB");
 	sum_once(self);
 }

@@ -269,7 +269,7 @@ void fuzz_one(struct bytes input)
 	memset(&rig, 0, sizeof(rig));
 	rig.control.assign.max_workers = WORKERS;
 	rig.peers = (struct peers){.control = &rig.control, .started = true};
-	kvi_budget_init(&rig.budget, (struct memory_limit){MiB, "its limit"}, 0);
+	kvi_budget_init(&rig.budget, (struct memory_limit){MiB, "its limit", MEMORY_RESIDENT}, 0);
 	require(!kvi_lane_objects_open(&rig.objects, &rig.control, NULL, &rig.budget, 0));
 	for (unsigned rank = 0; rank < WORKERS; rank++)
 		connect_worker(rank);

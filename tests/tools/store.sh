@@ -367,6 +367,22 @@ test_a_damaged_checkpoint_is_not_passed_over() {
     stop_store
 }
 
+test_a_store_that_has_filled_its_ulimit_can_still_save() {
+    local limited=$PWD/limited number=0
+    ! ldd "$kvlane" | grep -q 'lib[at]san' || skip "a sanitizer can't run under ulimit -d"
+    printf '#!/bin/bash\nulimit -d 307200\nexec %q "$@"\n' "$kvlane" >"$limited"
+    chmod +x "$limited"
+    kvlane=$limited start_store --checkpoint saved --lanes 4
+    while "$visitor" put "$number" 1536K 2>err; do
+        ((++number < 200)) || fail 'it took more than its limit'
+    done
+    has err '^ENOMEM: .*ulimit -d is 300 MiB'
+    stop_store
+    kvlane=$limited start_store --checkpoint saved --lanes 4
+    expect 0 "$visitor" check 0 1536K check $((number - 1)) 1536K
+    stop_store
+}
+
 test_status_shows_objects_and_who_waits_for_one() {
     start_two_servers
     start_client put large 6M put small 1K hold small put small 2K await never

@@ -64,7 +64,8 @@ TEST(a_budget_fills_to_its_last_byte)
 {
 	struct budget budget;
 
-	kvi_budget_init(&budget, (struct memory_limit){GiB, "the test's"}, 16 * MiB);
+	kvi_budget_init(&budget, (struct memory_limit){GiB, "the test's", MEMORY_RESIDENT},
+			16 * MiB);
 	assert_int_equal(kvi_budget_take(&budget, 976 * MiB, "all"), 0);
 	assert_refused(kvi_budget_take(&budget, 1, "more"), -ENOMEM, "1 B for more",
 		       "976 MiB of the 976 MiB", "the test's is 1 GiB");

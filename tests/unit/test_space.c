@@ -159,8 +159,9 @@ TEST(blocks_keep_their_bytes_and_the_accounts_add_up)
 
 	for (uint64_t seed = 1; seed <= seeds; seed++) {
 		rig = (struct rig){.seed = seed};
-		kvi_budget_init(&rig.budget, (struct memory_limit){(4 << seed % 4) * MiB, "its"},
-				0);
+		kvi_budget_init(
+			&rig.budget,
+			(struct memory_limit){(4 << seed % 4) * MiB, "its", MEMORY_RESIDENT}, 0);
 		kvi_space_init(&rig.space, &rig.budget);
 		for (int step = 0; step < STEPS; step++)
 			take_a_step(seed % 3);

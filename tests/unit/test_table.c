@@ -38,7 +38,8 @@ static void open_table(uint64_t limit, uint32_t expire_after, uint64_t width)
 					   .updaters = &bench.updaters,
 					   .workers = WORKERS,
 					   .lanes = 1}};
-	kvi_budget_init(&bench.budget, (struct memory_limit){limit, "the limit"}, 0);
+	kvi_budget_init(&bench.budget, (struct memory_limit){limit, "the limit", MEMORY_RESIDENT},
+			0);
 	kvi_updaters_init(&bench.updaters);
 	assert_int_equal(kvi_sum_select(ISA_AUTO, &bench.context.kernels), 0);
 	assert_int_equal(kvi_store_context_open(&bench.context), 0);

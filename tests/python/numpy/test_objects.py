@@ -302,6 +302,24 @@ def test_ctrl_c_ends_only_the_wait_and_a_script_ends_with_one_pending(jobs):
     assert jobs.finish(child) == (0, "")
 
 
+def test_interrupted_waits_dont_pile_up(node):
+    def give_up(*_):
+        raise InterruptedError
+
+    for number in range(4095):  # which leaves room for one more
+        node.start_await_version(f"other {number}")
+    earlier = signal.signal(signal.SIGALRM, give_up)
+    try:
+        for _ in range(3):
+            with pytest.raises(InterruptedError):
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                node.await_version("x")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+    assert node.put("x", b"") == node.await_version("x").version
+
+
 def test_threads_get_whole_versions(pair):
     reader, writer = pair
     sizes = [1, 70_000, 5000, 300_000]
