@@ -168,6 +168,11 @@ static void measure_shortfall(struct budget *budget, uint64_t coming)
 	budget->shortfall = less(less(budget->usual, budget->held), room);
 }
 
+void kvi_budget_measure(struct budget *budget)
+{
+	measure_shortfall(budget, MEASURED_EVERY);
+}
+
 static bool take_within(struct budget *budget, uint64_t bytes, uint64_t limit)
 {
 	uint64_t held = budget->held;
@@ -202,6 +207,8 @@ int kvi_budget_overdraw(struct budget *budget, uint64_t bytes)
 
 int kvi_budget_expect(struct budget *budget, uint64_t bytes)
 {
+	measure_shortfall(budget, bytes);
+
 	uint64_t room = kvi_budget_left(budget) + budget->limit.bytes / MARGIN_DIVISOR / 2;
 
 	if (atomic_fetch_add(&budget->passing, bytes) + bytes <= room)
@@ -222,7 +229,7 @@ void kvi_budget_pin(struct budget *budget, uint64_t bytes)
 
 void kvi_budget_stretch(struct budget *budget)
 {
-	measure_shortfall(budget, MEASURED_EVERY); /* A restore plans by what is left. */
+	kvi_budget_measure(budget);
 	budget->allowed += budget->limit.bytes / MARGIN_DIVISOR / 2;
 }
 

@@ -53,6 +53,8 @@ void kvi_budget_expect_less(struct budget *budget, uint64_t bytes);
 /* Allows half of that margin more, and afterwards no longer. What was taken meanwhile stays. */
 void kvi_budget_stretch(struct budget *budget);
 void kvi_budget_unstretch(struct budget *budget);
+/* Under ulimit, what is left follows all that the process maps. This brings it up to date. */
+void kvi_budget_measure(struct budget *budget);
 uint64_t kvi_budget_left(const struct budget *budget);
 void kvi_budget_give(struct budget *budget, uint64_t bytes);
 /* "its data has 1 GiB of the 1.9 GiB that it may (its cgroup's limit is 2 GiB)" */

@@ -59,8 +59,9 @@ int kvi_stores_check_restore(const struct checkpoint *checkpoint, struct restore
 	if (status || growth <= 0)
 		return status;
 
-	const struct budget *budget = targets->store->context->budget;
+	struct budget *budget = targets->store->context->budget;
 
+	kvi_budget_measure(budget);
 	if ((uint64_t)growth <= kvi_budget_left(budget) && kernel_allows((size_t)growth))
 		return 0;
 	return kvi_fail(-ENOMEM,

@@ -2,6 +2,7 @@
 #include "core.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #define MAX_BLOB_BYTES ((size_t)1 << 30)
 
@@ -223,27 +224,52 @@ static PyObject *node_save(struct node *node, PyObject *args)
 	return none_unless(status);
 }
 
-/* A second try would need every worker, so there is room for any blob. Unused pages are free. */
+static bool is_limited(int resource)
+{
+	struct rlimit limit;
+
+	return !getrlimit(resource, &limit) && limit.rlim_cur != RLIM_INFINITY;
+}
+
+/*
+ * A second try would need every worker, so there is room for any blob. Unused pages are free, but
+ * not under ulimit: there it is enough for the present blob, or for a newer one much like it.
+ */
+static size_t room_for_blob(struct node *node, const char *folder)
+{
+	size_t bytes = 0;
+	char none;
+
+	if (!is_limited(RLIMIT_AS) && !is_limited(RLIMIT_DATA))
+		return MAX_BLOB_BYTES;
+	if (node_enter(node))
+		return 0;
+	WITHOUT_GIL(
+		kvl_read_blob(node->handle, folder, &none, &bytes)); /* which fails again later */
+	node_leave(node);
+	return Py_MIN(2 * bytes + (1 << 20), (size_t)MAX_BLOB_BYTES);
+}
+
 static PyObject *blob_from(struct node *node, uint32_t kind, PyObject *path, const char *key,
 			   const char *where)
 {
 	PyObject *folder, *result = NULL;
-	size_t bytes = MAX_BLOB_BYTES;
 
 	if (!PyUnicode_FSConverter(path, &folder))
 		return NULL;
 
+	size_t room = room_for_blob(node, PyBytes_AsString(folder)), bytes = room;
 	const struct kvl_op op =
 		KVL_OP(.kind = kind, .name = PyBytes_AsString(folder), .src = key, .length = &bytes,
-		       .dst = mmap(NULL, MAX_BLOB_BYTES, PROT_READ | PROT_WRITE,
+		       .dst = mmap(NULL, room, PROT_READ | PROT_WRITE,
 				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
-	if (op.dst == MAP_FAILED) {
-		fail(-ENOMEM, "can't reserve 1 GiB of addresses for a checkpoint's blob");
-	} else {
+	if (op.dst != MAP_FAILED) {
 		if (!node_run_op(node, NULL, op, where))
 			result = PyBytes_FromStringAndSize(op.dst, (Py_ssize_t)bytes);
-		munmap(op.dst, MAX_BLOB_BYTES);
+		munmap(op.dst, room);
+	} else if (room) {
+		fail(-ENOMEM, "can't reserve %zu bytes of addresses for a checkpoint's blob", room);
 	}
 	Py_DECREF(folder);
 	return result;

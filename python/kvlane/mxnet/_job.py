@@ -13,6 +13,7 @@ import weakref
 from typing import Any, Protocol
 
 import mxnet as mx
+import numpy as np
 
 import kvlane
 
@@ -26,6 +27,7 @@ class _Slot(Protocol):
 
     def flush(self) -> None: ...
     def drop_replica(self) -> None: ...
+    def send_edit(self) -> None: ...
     def take_restored(self) -> None: ...
 
 
@@ -64,8 +66,7 @@ class _Node(kvlane.Node):
     """Its checkpoints take in the steps that the engine holds, and the values on the workers."""
 
     def save(self, *arguments: Any, **keywords: Any) -> None:
-        for slot in list(slots):
-            slot.flush()
+        self._send_edits()
         super().save(*arguments, **keywords)
 
     def restore_keys(self, folder: str | os.PathLike[str], name: str | None = None) -> bytes:
@@ -78,12 +79,28 @@ class _Node(kvlane.Node):
         return blob
 
     def _restore(self, folder: str | os.PathLike[str], name: str | None = None) -> bytes:
+        if name is None:
+            self._send_edits()
         blob = self.restore_keys(folder, name)
         # Of several Trainers for one net, the last that stepped has its weights.
         for slot in sorted(slots, key=lambda each: each.served_at):
             if name in (None, slot.key.name):
                 slot.take_restored()
         return blob
+
+    def _send_edits(self) -> None:
+        """After a round of the members, so that no edit overtakes a slower one's pulls."""
+        for slot in list(slots):
+            slot.flush()
+        if self.member_rank is None:
+            return
+        key = self.declare("mxnet checkpoint", 1, uneven=True)
+        try:
+            key.push(np.zeros(1, np.float32))
+        finally:
+            key.undeclare()
+        for slot in list(slots):
+            slot.send_edit()
 
 
 def _join() -> _Node:

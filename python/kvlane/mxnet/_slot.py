@@ -150,6 +150,11 @@ class Slot(abc.ABC):
         """Notes the arrays in which a model has this key's value."""
         self._weights, self.served_at = weights, next(_servings)
 
+    def send_edit(self) -> None:
+        """After `flush`: a change that this worker has made since the last step."""
+        if self._weights and self.pulled and not self.pulled.equals(self._weights[0]):
+            self.set(self._weights[0].asnumpy())
+
     def take_restored(self) -> None:
         """The servers now have a checkpoint's value, and its settings."""
         self.forget()

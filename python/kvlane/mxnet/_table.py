@@ -111,6 +111,12 @@ class TableSlot(Slot):
         if self._replica is not None and self.key.node.rank == 0:
             self.set(self._replica.asnumpy())
 
+    def send_edit(self) -> None:
+        super().send_edit()
+        if self.edit is not None:
+            self.set(self.edit.asnumpy())
+            self._replica = None  # or the next flush would undo that
+
     def drop_replica(self) -> None:
         self._replica = self._digest = None
 

@@ -4,12 +4,13 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from .. import CheckpointError, Node, UsageError
 from .._node import after_restore
 from ._common import as_tensor, on_device_of
 from ._ddp import release_buckets
-from ._embedding import without_tables
+from ._embedding import TableModule, without_tables
 from ._engine import ENGINES, Engine, Settings
 from ._founding import confusable
 from ._loading import is_customized
@@ -106,7 +107,7 @@ def restore(
     else:
         catalogs = saved["optimizers"]
     if node.member_rank is not None:
-        _check_has_optimizers(engines, catalogs)
+        _check_has_optimizers(engines, catalogs, saved.get("embeddings", ()))
     paths = {} if model is None else paths_in(model)
     plans = [
         _Plan(engine, catalogs[name], paths) for name, engine in engines.items() if name in catalogs
@@ -264,11 +265,13 @@ def _check_record(part: Part, record: Settings, path: str | None) -> None:
         )
 
 
-def _check_has_optimizers(ours: Collection[str], catalogs: Settings) -> None:
+def _check_has_optimizers(
+    ours: Collection[str], catalogs: Settings, tables: Collection[str]
+) -> None:
     """Only an embedding has its key without one."""
     for name, catalog in catalogs.items():
         keys = (record["key"] for record in catalog["parameters"].values())
-        if name not in ours and any(key.startswith(f"{name}/") for key in keys):
+        if name not in ours and any(key not in tables for key in keys):
             raise UsageError(
                 f'the checkpoint has weights of the optimizer "{name}", which this job lacks: make '
                 "it as the saved job did, also only to evaluate"
@@ -308,12 +311,25 @@ def _check_rest(node: Node, model: nn.Module, saved: Settings, strict: bool) -> 
     if spare := saved.keys() - ours.keys():
         raise UsageError(f"the checkpoint's model has {some_of(spare)}, which this one lacks")
     for name, value in saved.items():
-        is_fixed = isinstance(value, Tensor) and not is_customized(unwrapped(model), name)
-        if is_fixed and value.shape != ours[name].shape:
+        differs = isinstance(value, Tensor) and value.shape != ours[name].shape
+        if differs and not _would_load(unwrapped(model), name, value):
             raise UsageError(
                 f'the model\'s "{name}" is {describe(value)} in the checkpoint, but '
                 f"{describe(ours[name])} here"
             )
+
+
+def _would_load(model: nn.Module, name: str, value: Tensor) -> bool:
+    """Of another shape. A module's own loader may resize a buffer, which a copy of it shows."""
+    path, _, own_name = name.rpartition(".")
+    with suppress(Exception):
+        owner = model.get_submodule(path)
+        if isinstance(owner, TableModule):
+            return True
+        if is_customized(owner, own_name):
+            copy.deepcopy(owner).load_state_dict({own_name: value}, strict=False)
+            return True
+    return False
 
 
 def _settle(node: Node, engines: list[Engine]) -> None:

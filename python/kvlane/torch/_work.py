@@ -328,7 +328,8 @@ class Work(dist.Work):
                 seconds = min(limit, threading.TIMEOUT_MAX)
                 self._timer = threading.Timer(seconds, self._time_out, [limit])
                 self._timer.daemon = True
-                self._timer.start()
+                with contextlib.suppress(RuntimeError):  # No thread starts at some exits.
+                    self._timer.start()
 
     def _time_out(self, limit: float) -> None:
         group, partner = self._runner.group, self._partner

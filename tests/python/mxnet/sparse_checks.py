@@ -1,5 +1,6 @@
 """Checks of row_sparse weights and gradients, which checks.py runs on two workers."""
 
+import gc
 import itertools
 import sys
 from pathlib import Path
@@ -271,9 +272,9 @@ def a_restore_reaches_the_weights_and_keeps_the_settings():
     class OnTheWorkers(mx.optimizer.SGD):
         pass
 
-    for number, (step, read, owner) in enumerate(
-        (gluon("sgd"), gluon("sgd", sparse_grad=True), gluon(OnTheWorkers()), module())
-    ):
+    gc.collect()  # so that earlier keys are freed at once, and no checkpoint here has them
+    models = gluon("sgd"), gluon("sgd", sparse_grad=True), gluon(OnTheWorkers()), module()
+    for number, (step, read, owner) in enumerate(models):
         step(0.1)
         job.node.save(FOLDER / f"roll-back-{number}")
         step(0.05)
@@ -295,6 +296,16 @@ def a_restore_reaches_the_weights_and_keeps_the_settings():
     job.node.save(FOLDER / "trainers")
     job.node.restore(FOLDER / "trainers")
     assert_allclose(net.weight.data().asscalar(), -0.08, 1e-6)
+
+    if RANK == 1:
+        net.weight.set_data(mx.nd.full((1, 1), 5))
+    job.node.save(FOLDER / "trainers")
+    net.weight.set_data(mx.nd.full((1, 1), 6))
+    job.node.restore(FOLDER / "trainers")
+    assert net.weight.data().asscalar() == 5
+    net.weight.set_data(mx.nd.full((1, 1), 7))
+    job.node.restore(FOLDER / "roll-back-3")  # which lacks this net
+    assert net.weight.data().asscalar() == 7
 
 
 def a_sparse_weight_steps_in_the_trainers_order():

@@ -228,3 +228,25 @@ def test_forked_children_leave_the_job_alone(jobs, transport):
             assert array.sum() == 2000
 
     jobs.run(worker, transport=transport)
+
+
+def test_a_restore_under_ulimit_takes_what_is_free_then(jobs, tmp_path):
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("AddressSanitizer can't run under ulimit -d")
+
+    def worker(folder):
+        def in_use():
+            return int(pathlib.Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE
+
+        limit, blob = in_use() + (900 << 20), bytes(3 << 20)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        with kvlane.Node() as node:
+            table = node.declare_table("table", 256)
+            table.set(np.arange(100_000), np.ones((100_000, 256), "f4"))
+            node.save(folder, blob)
+            table.clear()
+            with mmap.mmap(-1, limit - limit // 32 - in_use() - (16 << 20), mmap.MAP_PRIVATE):
+                node.declare("key", 1 << 19)
+            assert node.restore(folder) == blob and table.count() == 100_000
+
+    jobs.run(worker, str(tmp_path / "saved"), workers=1, servers=0)

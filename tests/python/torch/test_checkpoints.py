@@ -353,3 +353,26 @@ def test_a_layer_that_was_frozen_at_the_save_is_restored_too(tmp_path):
         kvlane.torch.restore(node, tmp_path, model=model, strict=False)
         step(model, optimizer)
         assert values(model) == {"a": -1, "b": 5}
+
+
+def test_a_loader_of_its_own_that_refuses_a_shape_changes_nothing(node, tmp_path):
+    class Particular(nn.BatchNorm1d):
+        def load_state_dict(self, *arguments, **keywords):
+            return super().load_state_dict(*arguments, **keywords)
+
+    model = layers("a")
+    optimizer = sgd(model.parameters(), node)
+    kvlane.torch.save(node, tmp_path, model=Particular(2))
+    with refused_without_change("in the checkpoint, but", model, optimizer):
+        kvlane.torch.restore(node, tmp_path, model=Particular(3))
+
+
+def test_an_embedding_is_restored_without_its_optimizer(node, tmp_path):
+    embedding = kvlane.torch.Embedding("rec/items", 1, node=node, init_range=0)
+    optimizer = kvlane.torch.SGD(embedding.parameters(), lr=1, node=node, name="rec")
+    kvlane.torch.save(node, tmp_path)
+    embedding(torch.tensor(0)).sum().backward()
+    optimizer.step()
+    optimizer.close()
+    kvlane.torch.restore(node, tmp_path)
+    assert embedding(torch.tensor(0)) == 0
