@@ -157,8 +157,10 @@ static void measure_shortfall(struct budget *budget, uint64_t coming)
 {
 	const struct memory_limit *limit = &budget->limit;
 
-	if (limit->measure == MEMORY_RESIDENT ||
-	    ((budget->unmeasured += coming) < MEASURED_EVERY && coming <= kvi_budget_left(budget)))
+	if (limit->measure == MEMORY_RESIDENT)
+		return;
+	if (atomic_fetch_add(&budget->unmeasured, coming) + coming < MEASURED_EVERY &&
+	    coming <= kvi_budget_left(budget))
 		return;
 	budget->unmeasured = 0;
 
