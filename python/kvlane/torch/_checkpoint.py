@@ -60,7 +60,7 @@ def save(
         "format": _FORMAT,
         "optimizers": {name: _catalog(engine, paths) for name, engine in engines.items()},
         "embeddings": {name: tuple(rows.start) for name, rows in _tables(node).items()},
-        "model": None if model is None else _rest_of(node, model),
+        "model": None if model is None else _rest_of(node, _state_of(model)),
         "extra": without_numpy(extra),
     }
     try:
@@ -289,12 +289,16 @@ def _tables(node: Node) -> dict[str, Rows]:
     return {name: rows for name, rows in sorted(TABLES.on(node).items()) if rows.is_declared()}
 
 
-def _rest_of(node: Node, model: nn.Module) -> Any:
-    """The model's state_dict without what the servers hold."""
-    on_servers = {part.parameter for each in ENGINES.on(node).values() for part in each.parts}
+def _state_of(model: nn.Module) -> Any:
     with without_tables():
-        state = unwrapped(model).state_dict(keep_vars=True)
-    for name, value in list(state.items()):
+        return unwrapped(model).state_dict(keep_vars=True)
+
+
+def _rest_of(node: Node, whole: Any) -> Any:
+    """A model's state without what the servers hold."""
+    on_servers = {part.parameter for each in ENGINES.on(node).values() for part in each.parts}
+    state = copy.copy(whole)  # which keeps its `_metadata`
+    for name, value in whole.items():
         if isinstance(value, Tensor):
             if isinstance(value, Anchor) or value in on_servers:
                 del state[name]
@@ -304,10 +308,9 @@ def _rest_of(node: Node, model: nn.Module) -> Any:
 
 
 def _check_rest(node: Node, model: nn.Module, saved: Settings, strict: bool) -> None:
+    ours = _state_of(model)  # Whole, as what was frozen at the save may be on the servers now.
     if strict:
-        _check_none_lacks([name for name in _rest_of(node, model) if name not in saved])
-    with without_tables():  # What was frozen at the save may be on the servers now.
-        ours = unwrapped(model).state_dict(keep_vars=True)
+        _check_none_lacks([name for name in _rest_of(node, ours) if name not in saved])
     if spare := saved.keys() - ours.keys():
         raise UsageError(f"the checkpoint's model has {some_of(spare)}, which this one lacks")
     for name, value in saved.items():

@@ -184,9 +184,13 @@ class Load:
 
     def _offer_unexpected(self, entries: Mapping[str, Entry]) -> None:
         """A module's own loader or hook may know other names. The rest needn't be read."""
-        for name in filter(self._may_pass, self._unexpected):
-            self._sources.setdefault(_wrapped_name(self._model, name), entries[name])
-        self._unexpected = [name for name in self._unexpected if not self._may_pass(name)]
+        unread = []
+        for name in self._unexpected:
+            if self._may_pass(name):
+                self._sources.setdefault(_wrapped_name(self._model, name), entries[name])
+            else:
+                unread.append(name)
+        self._unexpected = unread
 
     def _choose_in_place(self) -> dict[Entry, Tensor]:
         tangled = _tangled(self._targets, self._sources)
